@@ -1,0 +1,1 @@
+"""The daemon and its I/O: devices, workers, stores, the broker and the command line. All private."""

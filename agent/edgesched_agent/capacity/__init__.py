@@ -1,0 +1,1 @@
+"""What this node has and how busy it is."""

@@ -1,0 +1,36 @@
+"""What the agent asks of a worker, and what comes back."""
+
+from msgspec import Struct
+
+from edgesched._errors import Failure
+from edgesched._task import Task
+
+
+class Job(Struct, frozen=True, array_like=True):
+    """Every argument has its dtype and shape, and any content is `data` or a file of exactly that size.
+
+    Only a function's `out` arguments may lack a dtype and shape: they say which outputs to keep.
+    """
+
+    task: Task
+    program: str  # _task.program_key
+    paths: dict[str, str] = {}  # an argument's ref to the file that holds it; never written to
+
+
+class Produced(Struct, frozen=True, array_like=True):
+    """One output: `data`, or for a kept or large one a new file in the spool folder, with its SHA-256."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes | None = None
+    path: str | None = None
+    digest: str | None = None
+    keep: bool = False
+
+
+class Outcome(Struct, frozen=True, array_like=True):
+    outputs: tuple[Produced, ...] = ()
+    failure: Failure | None = None
+    warmup_ms: float = 0.0  # starting the worker and building or importing; exactly 0 when warm
+    transfer_ms: float = 0.0  # between host and device
+    run_ms: float = 0.0

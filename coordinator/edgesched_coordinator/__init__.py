@@ -1,0 +1,1 @@
+"""Decisions: events and the time go in, effects come out. No I/O and no clock. All private."""

@@ -1,0 +1,50 @@
+"""The edgesched client. The names here are the whole public Python interface.
+
+They load on first use, so that an agent, which shares this package, does not pay for numpy.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from edgesched._errors import TaskError, Unreachable
+    from edgesched._sdk.async_mesh import AsyncMesh, AsyncTask, connect_async
+    from edgesched._sdk.mesh import Mesh, Task, connect
+    from edgesched._sdk.values import Ref, Result, inout, local, out
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsyncMesh",
+    "AsyncTask",
+    "Mesh",
+    "Ref",
+    "Result",
+    "Task",
+    "TaskError",
+    "Unreachable",
+    "connect",
+    "connect_async",
+    "inout",
+    "local",
+    "out",
+]
+
+_MODULES = {
+    "_errors": ("TaskError", "Unreachable"),
+    "_sdk.async_mesh": ("AsyncMesh", "AsyncTask", "connect_async"),
+    "_sdk.mesh": ("Mesh", "Task", "connect"),
+    "_sdk.values": ("Ref", "Result", "inout", "local", "out"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(f"edgesched.{module}"), name)
+            return value
+    raise AttributeError(f"module 'edgesched' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

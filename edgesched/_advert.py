@@ -1,0 +1,62 @@
+"""What a node says of itself."""
+
+from msgspec import Struct
+
+
+class Device(Struct, frozen=True):
+    id: str  # "a/gpu0"
+    type: str  # "cpu", "gpu", "fpga", "accelerator", or whatever --device declared
+    name: str  # the model; devices of one model share their learned run times
+    memory_bytes: int  # 0: unknown, as for a declared device
+    max_buffer_bytes: int = 0
+    opencl: bool = False
+    shares_host_memory: bool = False
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    """The facts that hold for as long as an agent runs, but for its addresses."""
+
+    name: str
+    boot: str  # drawn at each start: tells a restart from a second box with the same name
+    started_at: float  # by the node's own clock, which may be wrong: it only breaks ties
+    version: str
+    addresses: tuple[str, ...]  # "host:port" of the link
+    mqtt_port: int
+    coordinates: bool
+    cpus: int
+    memory_bytes: int
+    devices: tuple[Device, ...]  # always at least one of type "cpu"
+    labels: dict[str, str] = {}
+    functions: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
+
+
+class DeviceLoad(Struct, frozen=True):
+    """None where the device does not tell."""
+
+    load_percent: float | None = None
+    memory_used_bytes: int | None = None
+    temperature_c: float | None = None
+
+
+class Load(Struct, frozen=True):
+    cpu_percent: float = 0.0
+    memory_used_bytes: int = 0
+    temperature_c: float | None = None
+    disk_free_bytes: int = 0
+    devices: dict[str, DeviceLoad] = {}  # by device id
+
+
+class Advert(Struct, frozen=True):
+    profile: Profile
+    load: Load
+    sequence: int = 0  # rises within one boot
+    warnings: tuple[str, ...] = ()
+
+
+class Warm(Struct, frozen=True, array_like=True):
+    """A program that a live worker holds, ready to run."""
+
+    device: str
+    account: str
+    program: str  # _task.program_key

@@ -1,0 +1,28 @@
+"""Every bound that users can meet. docs/tasks.md lists them."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+MESSAGE_BYTES = 16 * MIB  # one task, or one result over MQTT
+BROKER_PACKET_BYTES = 64 * MIB  # above MESSAGE_BYTES, so that an oversized task still gets its answer
+FRAME_BYTES = 32 * MIB
+INLINE_BYTES = 1 * MIB  # a larger array travels as a blob
+INLINE_TOTAL_BYTES = 8 * MIB  # and so do smaller ones, past this much in one task or result
+CHUNK_BYTES = 1 * MIB
+SOURCE_BYTES = 1 * MIB
+NESTING = 32
+JSON_CONTAINERS = 500_000  # lists and objects in one value: each costs far more memory than its text
+NESTED_MSGPACK_BYTES = 4 * MIB  # the same bound, where containers cannot be counted cheaply
+ARGS = 256
+AFTER = 1024
+LABELS = 64
+RETRIES = 100
+
+WAITING_TASKS = 10_000  # per service
+WAITING_BYTES = 256 * MIB  # per service
+FINISHED_TASKS = 20_000
+FINISHED_BYTES = 64 * MIB
+RETENTION_S = 24 * 3600.0
+
+DEFAULT_TIMEOUT_S = 300.0
+DEFAULT_RETRIES = 2

@@ -1,0 +1,44 @@
+"""Names, sizes and suggestions, as messages show them."""
+
+import re
+from collections.abc import Iterable
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+NAME_RULE = "1 to 63 of A-Z a-z 0-9 . _ -, starting with a letter or digit"
+
+
+def is_name(text: str) -> bool:
+    """Whether text may name a mesh, node, service or function: it is safe in a topic, file or ACL."""
+    return _NAME.fullmatch(text) is not None
+
+
+def is_account(text: str) -> bool:
+    return len(text) <= 255 and all(is_name(part) for part in text.split("/"))
+
+
+def quoted(value: object) -> str:
+    """A user's value, escaped and cut short enough for a message."""
+    text = repr(value[:200] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= 140 else text[:137] + "..."
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, or else the choices."""
+    from difflib import get_close_matches
+
+    choices = sorted(known)
+    if close := get_close_matches(word[:200].lower(), choices, n=1):
+        return f"; did you mean {close[0]!r}?"
+    if not choices:
+        return ""
+    return f"; known: {', '.join(choices[:24])}{', ...' if len(choices) > 24 else ''}"
+
+
+def size_text(size_bytes: float) -> str:
+    if size_bytes < 1024:
+        return f"{size_bytes:.0f} B"
+    for unit in ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB"):  # noqa: B007
+        size_bytes /= 1024
+        if size_bytes < 1024:
+            break
+    return f"{size_bytes:.1f} {unit}"
