@@ -5,6 +5,10 @@ from collections.abc import Iterable
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 NAME_RULE = "1 to 63 of A-Z a-z 0-9 . _ -, starting with a letter or digit"
+_ID = re.compile(r"[A-Za-z0-9._-]{1,128}")
+ID_RULE = "1 to 128 of A-Z a-z 0-9 . _ -"
+_DATA_REF = re.compile(r"data-[0-9a-f]{32}")
+_OUTPUT_REF = re.compile(rf"({_ID.pattern})/([0-9]{{1,6}})")
 
 
 def is_name(text: str) -> bool:
@@ -14,6 +18,19 @@ def is_name(text: str) -> bool:
 
 def is_account(text: str) -> bool:
     return len(text) <= 255 and all(is_name(part) for part in text.split("/"))
+
+
+def is_task_id(text: str) -> bool:
+    return _ID.fullmatch(text) is not None
+
+
+def is_data_ref(text: str) -> bool:
+    return _DATA_REF.fullmatch(text) is not None
+
+
+def split_output_ref(text: str) -> tuple[str, int] | None:
+    """The task id and output index of a ref such as `frame-17/0`."""
+    return (match[1], int(match[2])) if (match := _OUTPUT_REF.fullmatch(text)) else None
 
 
 def quoted(value: object) -> str:

@@ -1,0 +1,33 @@
+"""How an agent is set up, once flags, variables and the config file are read and checked."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from edgesched._token import Token
+
+DEFAULT_MESH = "default"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    state_dir: Path
+    name: str | None = None  # None: the state folder's, or else the host name
+    token: Token | None = None  # None: the state folder's, or else a new mesh is founded
+    mesh: str | None = None  # None: the token's
+    bind: str = "0.0.0.0"  # an IPv4 address
+    port: int = 7420
+    mqtt_port: int = 1883
+    peers: tuple[str, ...] = ()  # "host:port"
+    labels: dict[str, str] = field(default_factory=dict)
+    devices: tuple[tuple[str, int], ...] = ()  # declared: (type in lower case, count)
+    functions: dict[str, str] = field(default_factory=dict)  # name to "module:callable"
+    coordinate: bool = True
+    cache_bytes: int = 1 << 30
+
+
+class AgentError(Exception):
+    """The agent cannot start or go on. The message says why and what to do."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code

@@ -1,0 +1,171 @@
+"""One argument as users write it, checked and turned into an `Arg`."""
+
+import base64
+import binascii
+import math
+from itertools import chain
+from typing import Annotated, Any, get_args
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from edgesched import _dtypes, _limits
+from edgesched._errors import TaskError
+from edgesched._task import Arg, Mode
+from edgesched._text import is_data_ref, quoted, size_text, split_output_ref, suggestion
+
+_Extent = Annotated[int, Meta(ge=0, le=2**62)]
+_MODES: dict[str, Mode] = {mode: mode for mode in get_args(Mode)}
+_MSGPACK_BIN = (0xC4, 0xC5, 0xC6)
+_FLAT = list[float | int | bool | str]
+_FLAT_FROM_JSON = msgspec.json.Decoder(_FLAT)
+_FLAT_FROM_MSGPACK = msgspec.msgpack.Decoder(_FLAT)
+
+
+class WrittenArg(Struct, forbid_unknown_fields=True):
+    mode: str = "in"
+    dtype: str | None = None
+    shape: Annotated[tuple[_Extent, ...], Meta(max_length=_limits.NESTING)] | _Extent | None = None
+    data: Raw = Raw()  # decoded only once its type is known and its cost is bounded
+    base64: str | None = None
+    ref: str | None = None
+    keep: bool = False
+
+
+def check_argument(written: WrittenArg, index: int, kind: str, binary: bool) -> Arg:
+    where = f"args[{index}]"
+    mode = _MODES.get(written.mode) or _MODES.get(written.mode.lower())
+    if mode is None:
+        raise _invalid(where, f"unknown mode {quoted(written.mode)}{suggestion(written.mode, _MODES)}")
+    dtype = written.dtype and written.dtype.lower()
+    if dtype is not None and dtype not in _dtypes.ITEM_BYTES:
+        raise _invalid(where, f"unknown dtype {quoted(dtype)}{suggestion(dtype, _dtypes.ITEM_BYTES)}")
+    if kind == "opencl" and dtype == "json":
+        raise _invalid(where, "a kernel cannot take dtype json")
+    if kind == "function" and mode in ("local", "inout"):
+        raise _invalid(where, f"mode {mode} is for kernels; a function's outputs are what it returns")
+    if written.keep and mode not in ("out", "inout"):
+        raise _invalid(where, f"only an output can be kept, and this has mode {mode}")
+    shape = (written.shape,) if isinstance(written.shape, int) else written.shape
+    if shape is not None and 16 * math.prod(shape) >= 2**63:
+        raise TaskError("too_large", f"{where}: shape {list(shape)} is larger than any memory")
+
+    contents = bool(written.data) + (written.base64 is not None) + (written.ref is not None)
+    if mode in ("out", "local"):
+        if contents:
+            raise _invalid(where, f"mode {mode} takes no data, base64 or ref; inout is read and written")
+        if kind == "opencl" and (dtype is None or shape is None):
+            raise _invalid(where, f"mode {mode} needs a dtype and a shape")
+        return Arg(mode, dtype, shape, keep=written.keep)
+    if contents != 1:
+        raise _invalid(where, f"mode {mode} needs exactly one of data, base64 and ref")
+    if written.ref is not None:
+        if not (is_data_ref(written.ref) or split_output_ref(written.ref)):
+            raise _invalid(where, f"ref {quoted(written.ref)} is neither data-... nor TASK_ID/INDEX")
+        return Arg(mode, dtype, shape, ref=written.ref, keep=written.keep)
+
+    raw = _raw_bytes(written, where, binary)
+    if dtype is None:
+        if kind == "opencl":
+            raise _invalid(where, 'needs a dtype, such as "float32"')
+        dtype = "json" if raw is None else "bytes"
+    if raw is None:
+        raw, listed = _from_values(written.data, dtype, where, binary)
+        shape = listed if shape is None else shape
+        if len(listed) > 1 and listed != shape:
+            raise _invalid(where, f"data is nested as {list(listed)}, but shape is {list(shape)}")
+    return Arg(mode, dtype, fit_shape(dtype, shape, len(raw), where), raw, keep=written.keep)
+
+
+def fit_shape(dtype: str, shape: tuple[int, ...] | None, size_bytes: int, where: str) -> tuple[int, ...]:
+    """The shape of content of this size: the given one if it fits, or else flat."""
+    count, spare = divmod(size_bytes, _dtypes.ITEM_BYTES[dtype])
+    if spare:
+        raise _invalid(where, f"{size_bytes} bytes are not a whole number of {dtype} elements")
+    if shape is None or dtype == "json":
+        return (count,)
+    if math.prod(shape) != count:
+        raise _invalid(
+            where, f"shape {list(shape)} needs {math.prod(shape)} {dtype} elements, but the data has {count}"
+        )
+    return shape
+
+
+def _invalid(where: str, problem: str) -> TaskError:
+    return TaskError("invalid", f"{where}: {problem}")
+
+
+def _raw_bytes(written: WrittenArg, where: str, binary: bool) -> bytes | None:
+    if written.base64 is not None:
+        try:
+            return base64.b64decode("".join(written.base64.split()), validate=True)
+        except (binascii.Error, ValueError) as error:
+            raise _invalid(where, f"base64 is malformed: {error}") from None
+    if binary and memoryview(written.data)[0] in _MSGPACK_BIN:
+        return msgspec.msgpack.decode(written.data, type=bytes)
+    return None
+
+
+def _from_values(data: Raw, dtype: str, where: str, binary: bool) -> tuple[bytes, tuple[int, ...]]:
+    """Raw bytes from a list, a nested list or a lone value, with the shape that it was written in."""
+    if dtype == "json":
+        value = _decode_any(data, where, binary)
+        _check_nesting(value, where)
+        try:
+            text = msgspec.json.encode(value) if binary else bytes(data)
+        except TypeError as error:
+            raise _invalid(where, f"data is not a JSON value: {error}") from None
+        return text, (len(text),)
+    try:
+        numbers: list[Any] = (_FLAT_FROM_MSGPACK if binary else _FLAT_FROM_JSON).decode(data)
+        shape: tuple[int, ...] = (len(numbers),)
+    except msgspec.ValidationError:
+        value = _decode_any(data, where, binary)
+        if dtype == "bytes" and isinstance(value, str):
+            text = value.encode()
+            return text, (len(text),)
+        numbers, shape = _flatten(value, where)
+    raw = _dtypes.pack("uint8" if dtype == "bytes" else dtype, numbers, where)
+    if dtype.startswith("complex") and shape:  # pairs, flat or as the last dimension
+        shape = shape[:-1] if len(shape) > 1 else (len(numbers) // 2,)
+    return raw, shape
+
+
+def _decode_any(data: Raw, where: str, binary: bool) -> Any:
+    if binary:
+        if len(data) > _limits.NESTED_MSGPACK_BYTES:
+            limit = size_text(_limits.NESTED_MSGPACK_BYTES)
+            raise TaskError("too_large", f"{where}: nested data is over {limit}; send it flat or as bytes")
+        return msgspec.msgpack.decode(data)
+    text = bytes(data)
+    if text.count(b"[") + text.count(b"{") > _limits.JSON_CONTAINERS:
+        raise TaskError(
+            "too_large", f"{where}: data has over {_limits.JSON_CONTAINERS:,} lists and objects; send it flat"
+        )
+    return msgspec.json.decode(text)
+
+
+def _too_deep(where: str) -> TaskError:
+    return _invalid(where, f"data is nested more than {_limits.NESTING} levels deep")
+
+
+def _flatten(value: Any, where: str) -> tuple[list[Any], tuple[int, ...]]:
+    level, shape = [value], []
+    while level and isinstance(level[0], list):
+        shape.append(len(level[0]))
+        if len(shape) > _limits.NESTING:
+            raise _too_deep(where)
+        if any(not isinstance(row, list) or len(row) != shape[-1] for row in level):
+            raise _invalid(where, f"data is ragged: its lists at depth {len(shape)} differ in length")
+        level = list(chain.from_iterable(level))
+    return level, tuple(shape)
+
+
+def _check_nesting(value: Any, where: str) -> None:
+    level = [value]
+    for _ in range(_limits.NESTING + 1):
+        rows = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)]
+        if not rows:
+            return
+        level = list(chain.from_iterable(rows))
+    raise _too_deep(where)

@@ -1,0 +1,28 @@
+"""Stored data. A blob is bytes, known by their SHA-256; a holding gives a blob a ref, an owner and a type."""
+
+import hashlib
+from typing import Literal
+
+from msgspec import Struct
+
+# stored: from `put` or `keep`; survives a restart.
+# input: an array that the SDK moved for one task, and deletes when that ends.
+# output: a result too large to inline; may be evicted once its service had the chance to read it.
+Purpose = Literal["stored", "input", "output"]
+
+
+class Holding(Struct, frozen=True):
+    ref: str
+    account: str
+    digest: str
+    size_bytes: int
+    dtype: str
+    shape: tuple[int, ...]
+    purpose: Purpose = "stored"
+    ttl_s: float | None = None  # time left when this was sent; None: until deleted
+
+
+def make_ref(account: str, digest: str, dtype: str, shape: tuple[int, ...], salt: str) -> str:
+    """Equal content has one ref per account. A salt sets apart what must be deleted on its own."""
+    text = repr((account, digest, dtype, shape, salt))
+    return "data-" + hashlib.sha256(text.encode()).hexdigest()[:32]

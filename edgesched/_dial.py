@@ -1,0 +1,67 @@
+"""Opens a link to an agent."""
+
+import asyncio
+import os
+import ssl
+from collections.abc import Sequence
+
+import msgspec
+
+from edgesched import __version__
+from edgesched._addresses import split_address
+from edgesched._credential import peer_of
+from edgesched._link import Link
+from edgesched._wire import PROTOCOL, Hello, Opening
+
+DIAL_TIMEOUT_S = 3.0
+
+
+class Foreign(ConnectionError):
+    """An agent answered, but with another mesh's certificate."""
+
+
+async def dial(addresses: Sequence[str], context: ssl.SSLContext, opening: Opening) -> Link:
+    """Races the addresses of one agent, since hosts announce useless ones too. Raises ConnectionError."""
+    if not addresses:
+        raise ConnectionError("no address is known")
+    attempts = [asyncio.ensure_future(_connect(address, context)) for address in addresses]
+    errors: list[ConnectionError] = []
+    winner = None
+    try:
+        for attempt in asyncio.as_completed(attempts):
+            try:
+                winner = await attempt
+            except ConnectionError as error:
+                errors.append(error)
+            else:
+                winner.send(Hello(PROTOCOL, __version__, msgspec.Raw(msgspec.msgpack.encode(opening))))
+                return winner
+        raise next((error for error in errors if isinstance(error, Foreign)), errors[0])
+    finally:
+        for task in attempts:
+            if not task.done():
+                task.cancel()
+            elif not task.cancelled() and task.exception() is None and task.result() is not winner:
+                task.result().abort("another address answered first")
+
+
+async def _connect(address: str, context: ssl.SSLContext) -> Link:
+    host, port = split_address(address)
+    try:
+        async with asyncio.timeout(DIAL_TIMEOUT_S):
+            _, link = await asyncio.get_running_loop().create_connection(
+                Link, host, port, ssl=context, server_hostname=""
+            )
+    except ssl.SSLCertVerificationError:
+        raise Foreign(f"{address} belongs to another mesh") from None
+    except ssl.SSLError as error:
+        raise ConnectionError(f"{address} is not an agent's link port ({error.reason})") from None
+    except TimeoutError:
+        raise ConnectionError(f"{address}: no answer in {DIAL_TIMEOUT_S:g} s") from None
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error) or "connection lost"
+        raise ConnectionError(f"{address}: {cause.lower()}") from None
+    if peer_of(link.info("peercert")).role != "node":
+        link.abort("not a node")
+        raise Foreign(f"{address} holds a service's credential, not a node's")
+    return link

@@ -1,0 +1,225 @@
+"""The link: messages as length-prefixed msgpack frames over one connection."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from edgesched import _limits
+from edgesched._errors import Failure, error_of
+from edgesched._wire import Message, Ping, Pong, Refused
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_S = 0.25
+FAILURE_TIMEOUT_S = 1.5
+STALL_TIMEOUT_S = 30.0
+_UNREAD_MESSAGES = 4  # before reading pauses, where the owner pulls them with `receive`
+_UNSENT_BYTES = 512 * _limits.MIB  # a peer that falls this far behind is dropped
+_GROUP_BYTES = 64 * _limits.KIB
+
+_encode_into = msgspec.msgpack.Encoder().encode_into
+_decode = msgspec.msgpack.Decoder(Message).decode
+M = TypeVar("M")
+
+
+class LinkClosed(ConnectionError):
+    pass
+
+
+class Link(asyncio.Protocol):
+    """Messages wait for `receive` until `listen` hands them to a callback. Pings answer themselves."""
+
+    def __init__(self, on_open: Callable[["Link"], None] | None = None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._on_open = on_open
+        self._transport: asyncio.Transport
+        self._incoming = bytearray()
+        self._outgoing = bytearray()
+        self._on_message: Callable[[Message], None] | None = None
+        self._unread: deque[Message] = deque()
+        self._arrived = asyncio.Event()
+        self._writable = asyncio.Event()
+        self._writable.set()
+        self._paused = False
+        self._pings: dict[int, tuple[float, Callable[[float], None]]] = {}
+        self._ping_number = 0
+        self._silent_beats = 0
+        self._closing = False
+        self.closed: asyncio.Future[str] = self._loop.create_future()  # with the reason
+
+    def info(self, name: str) -> Any:
+        return self._transport.get_extra_info(name)
+
+    def send(self, message: Message) -> None:
+        """Queues a message. All that one turn of the loop queues goes out in one write."""
+        if self._closing:
+            return
+        frames = self._outgoing
+        start = len(frames)
+        _encode_into(message, frames, start + 4)
+        frames[start : start + 4] = (len(frames) - start - 4).to_bytes(4)
+        if len(frames) >= _GROUP_BYTES:
+            self.flush()
+        elif start == 0:
+            self._loop.call_soon(self.flush)
+
+    def flush(self) -> None:
+        if self._outgoing and not self._transport.is_closing():
+            frames, self._outgoing = self._outgoing, bytearray()
+            self._transport.write(frames)
+            if not self._writable.is_set() and self._transport.get_write_buffer_size() > _UNSENT_BYTES:
+                self.abort("the peer stopped reading")
+
+    async def drain(self, timeout_s: float | None = STALL_TIMEOUT_S) -> None:
+        """Waits until the peer has room for more."""
+        if not self._writable.is_set():
+            try:
+                await asyncio.wait_for(self._writable.wait(), timeout_s)
+            except TimeoutError:
+                self.abort(f"the peer read nothing for {timeout_s:g} s")
+        if self._closing:
+            raise LinkClosed(await asyncio.shield(self.closed))
+
+    async def receive(self, timeout_s: float | None = STALL_TIMEOUT_S) -> Message:
+        """The next message. A refusal is raised as a TaskError."""
+        while not self._unread:
+            if self.closed.done():
+                raise LinkClosed(self.closed.result())
+            self._arrived.clear()
+            try:
+                async with asyncio.timeout(timeout_s):
+                    await self._arrived.wait()
+            except TimeoutError:
+                self.abort(f"the peer sent nothing for {timeout_s:g} s")
+        message = self._unread.popleft()
+        if not self._unread:
+            self._resume_reading()
+        if isinstance(message, Refused):
+            raise error_of(message.failure)
+        return message
+
+    async def expect(self, kind: type[M]) -> M:
+        message = await self.receive()
+        if not isinstance(message, kind):
+            self.abort(f"expected {kind.__name__}, got {type(message).__name__}")
+            raise LinkClosed(self.closed.result())
+        return message
+
+    def listen(self, on_message: Callable[[Message], None]) -> None:
+        self._on_message = on_message
+        while self._unread:
+            on_message(self._unread.popleft())
+        self._resume_reading()
+
+    def ping(self, on_pong: Callable[[float], None]) -> None:
+        """Calls back with the round trip in ms, once the peer has handled all that was sent before."""
+        self._ping_number += 1
+        self._pings[self._ping_number] = (time.perf_counter(), on_pong)
+        self.send(Ping(self._ping_number))
+        self.flush()
+
+    async def round_trip(self) -> float:
+        answer: asyncio.Future[float] = self._loop.create_future()
+        self.ping(answer.set_result)
+        either: list[asyncio.Future[Any]] = [answer, self.closed]
+        await asyncio.wait(either, timeout=STALL_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            self.abort("the peer did not answer a ping")
+            raise LinkClosed(self.closed.result())
+        return answer.result()
+
+    def beat(self, timeout_s: float = FAILURE_TIMEOUT_S) -> None:
+        """Call every HEARTBEAT_S. Silence is counted in calls, so a stall of our own is not the peer's."""
+        self._silent_beats += 1
+        if self._silent_beats * HEARTBEAT_S > timeout_s:
+            self.abort(f"silent for {timeout_s:g} s")
+
+    def refuse(self, failure: Failure) -> None:
+        self.send(Refused(failure))
+        self.close(failure.message)
+
+    def close(self, reason: str = "closed") -> None:
+        """Sends what is queued, then closes."""
+        if not self._closing:
+            self.flush()
+            self._transport.close()
+            self._end(reason)
+
+    def abort(self, reason: str) -> None:
+        if not self._closing:
+            self._transport.abort()
+            self._end(reason)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if self._on_open:
+            self._on_open(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self._closing:
+            self._end(str(exc or "") or "the peer closed the connection")
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    def data_received(self, data: bytes) -> None:
+        self._silent_beats = 0
+        frames = self._incoming
+        frames += data
+        start = 0
+        while len(frames) - start >= 4 and not self._closing:
+            length = int.from_bytes(frames[start : start + 4])
+            if length > _limits.FRAME_BYTES:
+                return self.abort(f"a frame of {length} bytes is over the limit")
+            end = start + 4 + length
+            if end > len(frames):
+                break
+            try:
+                message = _decode(frames[start + 4 : end])
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                return self.abort(f"a malformed frame: {error}")
+            start = end
+            self._deliver(message)
+        del frames[:start]
+        return None
+
+    def _deliver(self, message: Message) -> None:
+        if type(message) is Ping:
+            self.send(Pong(message.number))
+        elif type(message) is Pong:
+            if waiting := self._pings.pop(message.number, None):
+                waiting[1]((time.perf_counter() - waiting[0]) * 1000)
+        elif self._on_message:
+            try:
+                self._on_message(message)
+            except Exception:
+                # The owner starts afresh on its next connection, rather than go on half updated.
+                log.exception("failed to handle %s", type(message).__name__)
+                self.abort(f"an internal error on {type(message).__name__}")
+        else:
+            self._unread.append(message)
+            self._arrived.set()
+            if len(self._unread) >= _UNREAD_MESSAGES and not self._paused:
+                self._paused = True
+                self._transport.pause_reading()
+
+    def _resume_reading(self) -> None:
+        if self._paused and not self._closing:
+            self._paused = False
+            self._transport.resume_reading()
+
+    def _end(self, reason: str) -> None:
+        self._closing = True
+        self._arrived.set()
+        self._writable.set()
+        self._pings.clear()
+        if not self.closed.done():
+            self.closed.set_result(reason)

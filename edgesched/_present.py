@@ -1,0 +1,47 @@
+"""A report as users see it in JSON or msgpack."""
+
+import base64
+from typing import Any
+
+import msgspec
+
+from edgesched import _dtypes
+from edgesched._task import Output, Report
+
+
+def present(report: Report, *, binary: bool = False) -> dict[str, Any]:
+    """With `binary`, arrays stay raw bytes, for msgpack."""
+    shown: dict[str, Any] = {"id": report.id, "state": report.state}
+    if report.node is not None:
+        shown |= {"node": report.node, "device": report.device}
+    if report.state != "rejected":
+        shown["attempts"] = report.attempts
+    if not report.final:
+        shown["copies"] = report.copies
+    if report.reason is not None:
+        shown["reason"] = report.reason
+    if report.state == "succeeded":
+        shown["outputs"] = [_present_output(output, binary) for output in report.outputs]
+    if report.timings_ms is not None:
+        timings = msgspec.structs.asdict(report.timings_ms)
+        shown["timings_ms"] = {name: round(ms, 3) for name, ms in timings.items()}
+    if (error := report.error) is not None:
+        shown["error"] = {"code": error.code, "message": error.message, "retryable": error.retryable}
+    return shown
+
+
+def _present_output(output: Output, binary: bool) -> dict[str, Any]:
+    shown: dict[str, Any] = {"dtype": output.dtype}
+    if output.dtype != "json":
+        shown["shape"] = list(output.shape)
+    if output.data is None:
+        shown["ref"] = output.ref
+    elif output.dtype == "json":
+        shown["data"] = msgspec.json.decode(output.data)
+    elif binary:
+        shown["data"] = output.data
+    elif output.dtype == "bytes":
+        shown["base64"] = base64.b64encode(output.data).decode()
+    else:
+        shown["data"] = _dtypes.unpack(output.dtype, output.data)
+    return shown

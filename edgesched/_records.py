@@ -1,0 +1,41 @@
+"""The small facts that every node keeps a copy of."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from edgesched._advert import Profile
+
+OPERATOR = "operator"
+DEFAULT_ACCOUNT = "default"
+Right = Literal["source", "command"]
+
+
+class Service(Struct, frozen=True, tag="service"):
+    name: str
+    account: str
+    rights: tuple[Right, ...]
+    serial: str  # of its certificate: a name that is revoked and added again shuts out the old one
+    password_hash: str
+    revoked: bool = False
+
+    def reaches(self, account: str) -> bool:
+        return self.name == OPERATOR or account == self.account or account.startswith(self.account + "/")
+
+
+OPERATOR_SERVICE = Service(OPERATOR, DEFAULT_ACCOUNT, ("source", "command"), serial="", password_hash="")
+
+
+class Member(Struct, frozen=True, tag="node"):
+    """A node that has joined, up or down. Its record is also how the others remember where to look."""
+
+    name: str
+    profile: Profile | None  # None once forgotten
+
+
+class Record(Struct, frozen=True):
+    """Of two records of one thing, the one with the greater (counter, writer) stands."""
+
+    counter: int
+    writer: str
+    value: Service | Member

@@ -1,0 +1,200 @@
+"""A task as users write it, in JSON or msgpack, checked once and turned into a `Task`."""
+
+import codecs
+import math
+import re
+import secrets
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from edgesched import _limits
+from edgesched._arguments import WrittenArg, check_argument
+from edgesched._errors import TaskError
+from edgesched._task import NO_NEEDS, Labels, Needs, Task
+from edgesched._text import ID_RULE, is_account, is_task_id, quoted, size_text, suggestion
+
+_Name = Annotated[str, Meta(min_length=1, max_length=255)]
+_Extent = Annotated[int, Meta(ge=1, le=2**62)]
+_Range = Annotated[tuple[_Extent, ...], Meta(min_length=1, max_length=3)] | _Extent | None
+_Duration = Annotated[float, Meta(gt=0, le=1e12)]
+
+
+class _Written(Struct, forbid_unknown_fields=True):
+    id: str | None = None
+    kind: _Name | None = None
+    kernel: _Name | None = None
+    function: _Name | None = None
+    source: str | None = None
+    options: str | Annotated[tuple[str, ...], Meta(max_length=1024)] = ()
+    global_size: _Range = None
+    local_size: _Range = None
+    args: Annotated[tuple[WrittenArg, ...], Meta(max_length=_limits.ARGS)] = ()
+    needs: Needs = NO_NEEDS
+    prefer: Labels = {}
+    avoid: Labels = {}
+    near: _Name | None = None
+    after: Annotated[tuple[_Name, ...], Meta(max_length=_limits.AFTER)] = ()
+    timeout_s: _Duration = _limits.DEFAULT_TIMEOUT_S
+    deadline_ms: _Duration | None = None
+    retries: Annotated[int, Meta(ge=0, le=_limits.RETRIES)] = _limits.DEFAULT_RETRIES
+    durable: bool = True
+    account: _Name | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0
+
+
+class _Identified(Struct):
+    id: str
+
+
+_FROM_JSON = msgspec.json.Decoder(_Written)
+_FROM_MSGPACK = msgspec.msgpack.Decoder(_Written)
+_FIELDS_OF_KIND = {
+    "opencl": ("kernel", "source", "options", "global_size", "local_size"),
+    "function": ("function",),
+}
+_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `\$\.(.*)`)?", re.DOTALL)
+_JSON_ID = re.compile(rb'"id"\s*:\s*"([A-Za-z0-9._-]{1,128})"')
+_MSGPACK_ID = re.compile(rb"\xa2id(?:([\xa1-\xbf])|\xd9(.))", re.DOTALL)
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def is_msgpack(payload: bytes) -> bool:
+    """A msgpack map starts with a byte that no JSON text does."""
+    return payload[:1] >= b"\x80" and not payload.startswith(codecs.BOM_UTF8)
+
+
+def parse_task(payload: bytes, default_id: str) -> Task:
+    if len(payload) > _limits.MESSAGE_BYTES:
+        raise TaskError(
+            "too_large",
+            f"the task is {size_text(len(payload))} and the limit is {size_text(_limits.MESSAGE_BYTES)}; "
+            "store large inputs with `edgesched data put` and pass their ref",
+        )
+    binary = is_msgpack(payload)
+    try:
+        if binary:
+            written = _FROM_MSGPACK.decode(payload)
+        else:
+            written = _FROM_JSON.decode(payload.removeprefix(codecs.BOM_UTF8))
+        return _check(written, default_id, binary)
+    except msgspec.ValidationError as error:
+        raise TaskError("invalid", _reword(str(error))) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise TaskError("invalid", f"malformed {'msgpack' if binary else 'JSON'}: {error}") from None
+    except RecursionError:
+        raise TaskError("invalid", f"the task is nested more than {_limits.NESTING} levels deep") from None
+
+
+def readable_id(payload: bytes) -> str | None:
+    """The id in a message, even in one that is otherwise broken, so that its sender gets the answer."""
+    binary = is_msgpack(payload)
+    try:
+        if binary:
+            found = msgspec.msgpack.decode(payload, type=_Identified).id
+        else:
+            found = msgspec.json.decode(payload.removeprefix(codecs.BOM_UTF8), type=_Identified).id
+    except msgspec.ValidationError:
+        return None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None  # where a malformed message's fields begin and end is anyone's guess
+    except RecursionError:
+        found = _id_near_start(payload[:4096], binary)
+    return found if is_task_id(found) else None
+
+
+def _id_near_start(start: bytes, binary: bool) -> str:
+    if not binary:
+        return match[1].decode() if (match := _JSON_ID.search(start)) else ""
+    if not (match := _MSGPACK_ID.search(start)):
+        return ""
+    length = match[1][0] - 0xA0 if match[1] else match[2][0]
+    return start[match.end() : match.end() + length].decode("latin-1")
+
+
+def _reword(message: str) -> str:
+    if match := _UNKNOWN_FIELD.fullmatch(message):
+        field, place = match.groups()
+        owner = _Written if place is None else Needs if place == "needs" else WrittenArg
+        hint = suggestion(field, owner.__struct_fields__)
+        return f"unknown field {quoted(field)}{f' in {place}' if place else ''}{hint}"
+    problem, _, place = message.partition(" - at `$")
+    return f"{place.strip('.`') or 'the task'}: {problem[0].lower()}{problem[1:300]}"
+
+
+def _check(written: _Written, default_id: str, binary: bool) -> Task:
+    if written.id is not None and not is_task_id(written.id):
+        raise TaskError("invalid", f"id {quoted(written.id)} must be {ID_RULE}")
+    if written.account is not None and not is_account(written.account):
+        raise TaskError("invalid", f"account {quoted(written.account)} must be names joined by '/'")
+    kind = _kind(written)
+    entry = written.kernel or written.function
+    if entry is None:
+        raise TaskError("invalid", f"a task of kind {kind} needs the field {_FIELDS_OF_KIND[kind][0]!r}")
+    global_size, local_size = _ranges(written)
+    if written.source is not None and len(written.source) > _limits.SOURCE_BYTES:
+        raise TaskError("too_large", f"source is over the limit of {size_text(_limits.SOURCE_BYTES)}")
+    needs = written.needs
+    if needs.device_type is not None:
+        needs = msgspec.structs.replace(needs, device_type=needs.device_type.lower())
+    return Task(
+        id=written.id or default_id,
+        kind="opencl" if kind == "opencl" else "function",
+        entry=entry,
+        source=written.source and written.source.removeprefix("\ufeff"),
+        options=_options(written.options),
+        global_size=global_size,
+        local_size=local_size,
+        args=tuple([check_argument(arg, i, kind, binary) for i, arg in enumerate(written.args)]),
+        needs=needs,
+        prefer=written.prefer,
+        avoid=written.avoid,
+        near=written.near,
+        after=written.after,
+        timeout_s=written.timeout_s,
+        deadline_ms=written.deadline_ms,
+        retries=written.retries,
+        durable=written.durable,
+        account=written.account,
+        priority=written.priority,
+    )
+
+
+def _kind(written: _Written) -> str:
+    kind = written.kind.lower() if written.kind else "function" if written.function else "opencl"
+    if kind not in _FIELDS_OF_KIND:
+        raise TaskError("invalid", f"unknown kind {quoted(kind)}{suggestion(kind, _FIELDS_OF_KIND)}")
+    for other, fields in _FIELDS_OF_KIND.items():
+        if other != kind:
+            for field in fields:
+                if getattr(written, field):
+                    raise TaskError("invalid", f"the field {field!r} belongs to kind {other}, not {kind}")
+    return kind
+
+
+def _ranges(written: _Written) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
+    whole = (written.global_size,) if isinstance(written.global_size, int) else written.global_size
+    group = (written.local_size,) if isinstance(written.local_size, int) else written.local_size
+    if whole is None:
+        if written.source is not None:
+            raise TaskError("invalid", "a task with source needs a global_size, such as [1024]")
+    elif math.prod(whole) >= 2**63:
+        raise TaskError("too_large", f"global_size {list(whole)} is more than 2^63 work items")
+    elif group is not None and len(group) != len(whole):
+        raise TaskError(
+            "invalid", f"local_size {list(group)} and global_size {list(whole)} differ in dimensions"
+        )
+    return whole, group
+
+
+def _options(options: str | tuple[str, ...]) -> tuple[str, ...]:
+    if not options:
+        return ()
+    if sum(map(len, [options] if isinstance(options, str) else options)) > 64 * _limits.KIB:
+        raise TaskError("too_large", "options are over the limit of 64 KiB")
+    # The driver does its own splitting, so quotes must reach it as they were written.
+    return (options,) if isinstance(options, str) else tuple(options)

@@ -1,0 +1,215 @@
+"""What the SDK does, on one event loop. `Mesh` and `AsyncMesh` are thin fronts to this."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from edgesched import _limits
+from edgesched._errors import TaskError, Unreachable, error_of
+from edgesched._sdk import transfers
+from edgesched._sdk.connection import Connection
+from edgesched._sdk.draft import Draft
+from edgesched._sdk.target import Target
+from edgesched._sdk.values import Ref, Result, from_content, to_content
+from edgesched._task import Report
+from edgesched._wire import Cancel, DeleteData, Describe, Ended, Reply, Submit, Upload, Watch
+
+log = logging.getLogger(__name__)
+
+OVERLOAD_PAUSE_S = 0.05
+
+
+class Ticket:
+    """One task, from the client's side. `outcome` is set, once, before `on_end` is called."""
+
+    __slots__ = ("draft", "id", "on_end", "outcome", "report", "sending")
+
+    def __init__(self, task_id: str, draft: Draft | None, on_end: Callable[[], None]) -> None:
+        self.id = task_id
+        self.draft = draft
+        self.on_end = on_end
+        self.outcome: Result | Exception | None = None
+        self.report: Report | None = None
+        self.sending: asyncio.Task[None] | None = None
+
+    def result(self) -> Result:
+        assert self.outcome is not None
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        return self.outcome
+
+    @property
+    def overloaded(self) -> bool:
+        return (
+            self.report is not None
+            and self.report.error is not None
+            and self.report.error.code == "overloaded"
+        )
+
+
+class Client:
+    def __init__(self, target: Target, timeout_s: float) -> None:
+        self.connection = Connection(target, timeout_s)
+        self._chores: set[asyncio.Task[None]] = set()
+        self._moving = asyncio.Semaphore(4)
+
+    async def close(self) -> None:
+        if self._chores:
+            await asyncio.wait(self._chores, timeout=1)  # mostly deletions of moved inputs
+        await self.connection.close()
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+
+    def start(self, ticket: Ticket) -> None:
+        draft = ticket.draft
+        if draft is None:
+            self._request(Watch(self.connection.next_number(), ticket.id), ticket)
+        elif draft.error:
+            self._end(ticket, draft.error)
+        elif draft.large:
+            ticket.sending = self._chore(self._move_inputs(ticket, draft), ticket)
+        else:
+            self._request(Submit(self.connection.next_number(), ticket.id, draft.body), ticket)
+
+    async def accepted(self, ticket: Ticket, timeout_s: float | None) -> None:
+        """Asks only when the caller does, so that the usual submit and result need no third message."""
+        async with asyncio.timeout(timeout_s):
+            if ticket.sending:
+                await asyncio.wait([ticket.sending])
+            unknown = None
+            if ticket.outcome is None and ticket.report is None:
+                try:
+                    await self.connection.call(Describe(ticket.id), Report, timeout_s and timeout_s + 1)
+                except TaskError as error:
+                    unknown = error
+        # A rejection is answered before the question is, so the ticket knows of it by now.
+        if ticket.report is None or ticket.report.state == "rejected":
+            if isinstance(ticket.outcome, Exception):
+                raise ticket.outcome
+            if unknown:
+                raise unknown
+
+    async def cancel(self, ticket: Ticket) -> bool:
+        if ticket.sending:
+            await asyncio.wait([ticket.sending])
+        if ticket.outcome is None:
+            try:
+                return (await self.connection.call(Cancel(ticket.id), Report)).state == "cancelled"
+            except TaskError:
+                if ticket.outcome is None:
+                    raise
+        return ticket.report is not None and ticket.report.state == "cancelled"
+
+    async def put(self, value: Any, node: str | None, copies: int, ttl_s: float | None) -> Ref:
+        if ttl_s is not None and not 0 < ttl_s <= 1e12:
+            raise TaskError("invalid", f"ttl_s must be a positive number of seconds, not {ttl_s!r}")
+        content = to_content(value)
+        what = Upload(len(content.data), content.dtype, content.shape, "stored", ttl_s)
+        holding, _ = await transfers.upload(
+            self.connection, transfers.MemoryFile(content.data), what, node, int(copies)
+        )
+        return Ref(holding.ref)
+
+    async def get(self, ref: str) -> Any:
+        holding, data = await transfers.read_all(self.connection, ref)
+        return from_content(holding.dtype, holding.shape, data)
+
+    async def delete(self, ref: str) -> None:
+        await self.connection.call(DeleteData(str(ref)), str)
+
+    async def _move_inputs(self, ticket: Ticket, draft: Draft) -> None:
+        for arg, content in draft.large:
+            size = len(content.data)
+            what = Upload(size, content.dtype, content.shape, "input", _limits.RETENTION_S, salt=ticket.id)
+            async with self._moving:
+                holding, _ = await transfers.upload(self.connection, transfers.MemoryFile(content.data), what)
+            arg["ref"] = holding.ref
+            draft.moved.append(holding.ref)
+        draft.large = []
+        draft.encode()
+        self.start(ticket)
+
+    def _request(self, message: Submit | Watch, ticket: Ticket) -> None:
+        def on_answer(answer: Ended | Reply | Exception) -> None:
+            if isinstance(answer, Ended):
+                self._on_report(ticket, answer.report)
+            elif isinstance(answer, Exception):
+                self._end(ticket, answer)
+
+        self.connection.request(message, on_answer)
+
+    def _on_report(self, ticket: Ticket, report: Report) -> None:
+        ticket.report = report
+        # After an overload `map` sends the same refs again; after a conflict they may be the other task's.
+        moved = ticket.draft and ticket.draft.moved
+        if moved and not (report.error and report.error.code in ("overloaded", "conflict")):
+            self._chore(self._discard(moved), None)
+        if report.error:
+            self._end(ticket, error_of(report.error))
+        elif any(output.data is None and not output.kept for output in report.outputs):
+            self._chore(self._fetch_outputs(ticket, report), ticket)
+        else:
+            self._succeed(ticket, report, {})
+
+    async def _fetch_outputs(self, ticket: Ticket, report: Report) -> None:
+        fetched = {}
+        for output in report.outputs:
+            if output.ref is not None and not output.kept:
+                async with self._moving:
+                    _, fetched[output.ref] = await transfers.read_all(self.connection, output.ref)
+        self._succeed(ticket, report, fetched)
+
+    def _succeed(self, ticket: Ticket, report: Report, fetched: dict[str, bytearray]) -> None:
+        structs = ticket.draft.structs if ticket.draft else {}
+        outputs: list[Any] = []
+        for index, output in enumerate(report.outputs):
+            data = output.data if output.ref is None else fetched.get(output.ref)
+            if data is None:
+                outputs.append(Ref(output.ref))
+            elif index in structs:
+                element, shape = structs[index]
+                outputs.append(np.ndarray(shape, element, bytearray(data)))
+            else:
+                outputs.append(from_content(output.dtype, output.shape, data))
+        timings = msgspec.structs.asdict(report.timings_ms) if report.timings_ms else {}
+        self._end(
+            ticket,
+            Result(ticket.id, outputs, report.node or "", report.device or "", report.attempts, timings),
+        )
+
+    async def _discard(self, refs: list[str]) -> None:
+        for ref in refs:
+            try:
+                await self.delete(ref)
+            except (TaskError, Unreachable) as error:
+                log.debug("%s is left to expire: %s", ref, error)
+
+    def _end(self, ticket: Ticket, outcome: Result | Exception) -> None:
+        if ticket.outcome is None:
+            ticket.outcome = outcome
+            if not ticket.overloaded:
+                ticket.draft = None
+            ticket.on_end()
+
+    def _chore(self, work: Coroutine[Any, Any, None], ticket: Ticket | None) -> asyncio.Task[None]:
+        """Runs work in the background. If it fails, so does the ticket."""
+
+        def on_done(chore: asyncio.Task[None]) -> None:
+            self._chores.discard(chore)
+            error = (
+                Unreachable("this connection to the mesh is closed")
+                if chore.cancelled()
+                else chore.exception()
+            )
+            if ticket and isinstance(error, Exception):
+                self._end(ticket, error)
+
+        chore = asyncio.create_task(work)
+        self._chores.add(chore)
+        chore.add_done_callback(on_done)
+        return chore

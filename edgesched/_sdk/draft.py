@@ -1,0 +1,132 @@
+"""A task as the SDK's caller gives it, with arrays in it, made ready to send."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from edgesched import _limits
+from edgesched._errors import TaskError
+from edgesched._schema import new_id
+from edgesched._sdk.values import Content, Ref, dtype_name, plain, to_content
+from edgesched._text import size_text
+
+_encode = msgspec.msgpack.Encoder(enc_hook=plain).encode
+_ARRAY = np.ndarray | np.generic
+
+
+class Draft:
+    """Holds its own copy of every array, so the caller may reuse them as soon as `submit` returns."""
+
+    def __init__(self, task: Mapping[str, Any]) -> None:
+        if not isinstance(task, Mapping):
+            raise TypeError(f"a task is a dict, not a {type(task).__name__}")
+        self.fields = dict(task)
+        given = task.get("id")
+        self.id = given if isinstance(given, str) else new_id()
+        self.large: list[tuple[dict[str, Any], Content]] = []  # arguments that still need a ref
+        self.moved: list[str] = []  # the refs that they were given
+        self.structs: dict[int, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # by output index
+        self.body = b""
+        self.error: TaskError | None = None  # reported by the handle, as the mesh's own refusals are
+        self._inline_bytes = 0
+        self._outputs = 0
+        try:
+            if isinstance(args := task.get("args"), list | tuple):
+                self.fields["args"] = [self._argument(arg, f"args[{i}]") for i, arg in enumerate(args)]
+            if not self.large:
+                self.encode()
+        except TaskError as error:
+            self.error = error
+
+    def encode(self) -> None:
+        try:
+            self.body = _encode(self.fields)
+        except RecursionError:
+            raise TaskError(
+                "invalid", f"the task is nested more than {_limits.NESTING} levels deep"
+            ) from None
+        except (TypeError, OverflowError, UnicodeError) as error:
+            raise TaskError("invalid", f"the task cannot be encoded: {error}") from None
+        if len(self.body) > _limits.MESSAGE_BYTES:
+            raise TaskError(
+                "too_large",
+                f"the task is {size_text(len(self.body))} and the limit is "
+                f"{size_text(_limits.MESSAGE_BYTES)}; pass large inputs as arrays, not lists",
+            )
+        self.fields = {}
+
+    def _argument(self, given: Any, where: str) -> Any:
+        arg = _as_fields(given)
+        data, dtype, shape = arg.get("data"), arg.get("dtype"), arg.get("shape")
+        struct = None
+        if dtype is not None and not isinstance(dtype, str):
+            try:
+                element = np.dtype(dtype)
+            except TypeError as error:
+                raise TaskError("invalid", f"{where}: {error}") from None
+            dtype = arg["dtype"] = dtype_name(element)
+            if element.kind == "V" and shape is not None:
+                extents = tuple(np.atleast_1d(shape).tolist())
+                struct = (element, extents)
+                arg["shape"] = element.itemsize * math.prod(extents)
+        if dtype == "json" and "data" in arg and not isinstance(data, bytes):
+            self._place(arg, to_content(data.tolist() if isinstance(data, _ARRAY) else data))
+        elif isinstance(data, _ARRAY):
+            if data.dtype.kind == "V":
+                struct = (data.dtype, data.shape)
+            content = to_content(data)
+            if dtype not in (None, "bytes", content.dtype) and content.dtype != "bytes":
+                raise TaskError("invalid", f"{where}: dtype is {dtype}, but the array holds {content.dtype}")
+            self._place(arg, content)
+        elif isinstance(data, bytes | bytearray | memoryview):
+            self._place(arg, to_content(data))
+        if arg.get("mode") in ("out", "inout"):
+            if struct:
+                self.structs[self._outputs] = struct
+            self._outputs += 1
+        return arg
+
+    def _place(self, arg: dict[str, Any], content: Content) -> None:
+        if arg.get("dtype") is None:
+            arg["dtype"] = content.dtype
+        if arg["dtype"] == content.dtype and arg.get("shape") is None:
+            arg["shape"] = content.shape
+        size = len(content.data)
+        if size > _limits.INLINE_BYTES or self._inline_bytes + size > _limits.INLINE_TOTAL_BYTES:
+            del arg["data"]
+            self.large.append((arg, content._replace(data=memoryview(bytes(content.data)))))
+        else:
+            self._inline_bytes += size
+            arg["data"] = bytes(content.data)
+
+
+def _as_fields(given: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    if isinstance(given, Ref):
+        return {"ref": given}
+    # pyopencl's vectors and structs are numpy arrays of no dimensions.
+    if isinstance(given, _ARRAY) and given.ndim == 0:
+        return {"mode": "value", "data": given}
+    return {"data": given}
+
+
+def kernel_task(
+    fields: Mapping[str, Any],
+    global_size: int | Sequence[int] | None,
+    local_size: int | Sequence[int] | None,
+    args: Sequence[Any],
+) -> dict[str, Any]:
+    """The task for a call in pyopencl's order."""
+    written = []
+    for index, arg in enumerate(args):
+        if isinstance(arg, int | float) and not isinstance(arg, np.generic):
+            raise TypeError(
+                f"argument {index} is a Python {type(arg).__name__}, which has no size; "
+                "pass a numpy scalar such as np.int32(1) or np.float32(2.5)"
+            )
+        written.append({"ref": arg} if isinstance(arg, str) else arg)
+    return {**fields, "kind": "opencl", "global_size": global_size, "local_size": local_size, "args": written}

@@ -1,0 +1,57 @@
+"""Which mesh a client means, and where to start looking for it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgesched._addresses import join_address, split_address
+from edgesched._credential import Credential, parse_credential
+from edgesched._errors import Unreachable
+from edgesched._state import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, default_state_dir, read_state
+from edgesched._wire import Addresses
+
+StateDir = str | os.PathLike[str] | None
+Peers = str | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Target:
+    credential: Credential
+    peers: tuple[Addresses, ...]
+    folder: Path | None = None
+    node: str | None = None
+
+    def contact(self) -> Contact | None:
+        """Read anew each time: the local agent may have restarted on other ports."""
+        return read_state(self.folder / CONTACT_FILE, Contact) if self.folder else None
+
+    def mdns_bind(self) -> str | None:
+        """The interface to browse on. None where the caller named the peers."""
+        if self.peers:
+            return None
+        if contact := self.contact():
+            return contact.bind
+        if self.folder:
+            return None  # its agent has not said yet where it listens
+        return os.environ.get("EDGESCHED_BIND") or ("127.0.0.1" if self.credential.loopback else "0.0.0.0")
+
+
+def find_target(state_dir: StateDir = None, credential: str | None = None, peer: Peers = None) -> Target:
+    """Arguments win over variables, and a credential over a state folder. Raises ValueError on bad ones."""
+    if credential is None and state_dir is None:
+        credential = os.environ.get("EDGESCHED_CREDENTIAL") or None
+    if not peer and credential is not None:
+        peer = os.environ.get("EDGESCHED_PEER", "")
+    written = peer.replace(",", " ").split() if isinstance(peer, str) else peer or ()
+    peers = tuple((join_address(*split_address(text)),) for text in written)
+    if credential is not None:
+        return Target(parse_credential(credential), peers)
+    folder = default_state_dir() if state_dir is None else Path(state_dir).expanduser()
+    identity = read_state(folder / IDENTITY_FILE, Identity)
+    if identity is None:
+        raise Unreachable(
+            f"no agent has run with the state folder {folder}. Start one with `edgesched agent`, "
+            "name its folder with --state-dir, or set EDGESCHED_CREDENTIAL"
+        )
+    return Target(parse_credential(identity.operator_credential), peers, folder, identity.name)

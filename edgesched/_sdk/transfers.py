@@ -1,0 +1,123 @@
+"""Moves a client's data straight to and from the nodes that hold it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from edgesched._data import Holding
+from edgesched._dial import dial
+from edgesched._errors import TaskError, Unreachable
+from edgesched._sdk.connection import Connection
+from edgesched._stream import Progress, receive_blob, send_blob
+from edgesched._wire import ChooseHolders, Download, Holder, Locate, Located, Ready, Stored, Upload
+
+_UPLOAD_TRIES = 8
+_RETRY_S = 0.5  # with _UPLOAD_TRIES, longer than the mesh takes to notice a dead node
+
+
+class Readable(Protocol):
+    def seek(self, offset: int, /) -> int: ...
+    def read(self, size: int, /) -> bytes: ...
+
+
+async def upload(
+    connection: Connection,
+    file: Readable,
+    what: Upload,
+    node: str | None = None,
+    copies: int = 1,
+    progress: Progress | None = None,
+) -> tuple[Holding, list[str]]:
+    """Stores a seekable file on `copies` nodes, and names them. Progress counts every copy."""
+    problem = ""
+    for _ in range(_UPLOAD_TRIES):
+        holders = await connection.call(ChooseHolders(node, copies, what.size_bytes), list[Holder])
+        try:
+            for done, holder in enumerate(holders):
+                file.seek(0)
+                holding = await _upload_to(connection, holder, file, what, _offset(progress, done, what))
+        except ConnectionError as error:
+            problem = f"{holder.node}: {error}"
+            await asyncio.sleep(_RETRY_S)
+        else:
+            return holding, [holder.node for holder in holders]
+    raise Unreachable(f"cannot store the data on {problem}")
+
+
+def _offset(progress: Progress | None, copies_done: int, what: Upload) -> Progress | None:
+    if progress is None:
+        return None
+    return lambda sent: progress(copies_done * what.size_bytes + sent)
+
+
+async def _upload_to(
+    connection: Connection, holder: Holder, file: Readable, what: Upload, progress: Progress | None
+) -> Holding:
+    link = await dial(holder.addresses, connection.context, what)
+    try:
+        await link.expect(Ready)
+        try:
+            await send_blob(link, file.read, what.size_bytes, progress=progress)
+        except ConnectionError:
+            await link.receive()  # raises the holder's reason, if it gave one
+            raise
+        return (await link.expect(Stored)).holding
+    finally:
+        link.close()
+
+
+async def locate(connection: Connection, ref: str) -> Located:
+    return await connection.call(Locate(str(ref)), Located)
+
+
+async def download(
+    connection: Connection,
+    located: Located,
+    start: Callable[[], Callable[[bytes], object]],
+    progress: Progress | None = None,
+) -> None:
+    """Tries each holder. `start` is called before each try, and returns where to write from the top."""
+    holding, problems = located.holding, []
+    for holder in located.holders:
+        link = None
+        try:
+            link = await dial(holder.addresses, connection.context, Download(holding.digest, holding.ref))
+            await link.expect(Ready)
+            await receive_blob(link, start(), holding.size_bytes, holding.digest, progress)
+        except (ConnectionError, TaskError) as error:
+            problems.append(f"{holder.node}: {error.message if isinstance(error, TaskError) else error}")
+        else:
+            return
+        finally:
+            if link:
+                link.close()
+    raise TaskError("data_lost", f"no node could supply {holding.ref} ({'; '.join(problems)})")
+
+
+async def read_all(connection: Connection, ref: str) -> tuple[Holding, bytearray]:
+    located = await locate(connection, ref)
+    data = bytearray()
+
+    def start() -> Callable[[bytes], object]:
+        data.clear()
+        return data.extend
+
+    await download(connection, located, start)
+    return located.holding, data
+
+
+class MemoryFile:
+    """Reads an array's memory without copying all of it first, as BytesIO would."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+        self._at = 0
+
+    def seek(self, offset: int, /) -> int:
+        self._at = offset
+        return offset
+
+    def read(self, size: int, /) -> bytes:
+        part = self._data[self._at : self._at + size]
+        self._at += len(part)
+        return bytes(part)

@@ -1,0 +1,101 @@
+"""Python values to and from the raw bytes that travel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import DTypeLike
+
+from edgesched._dtypes import ITEM_BYTES
+from edgesched._errors import TaskError
+
+_NUMERIC = {name: np.dtype(name).newbyteorder("<") for name in ITEM_BYTES if name not in ("bytes", "json")}
+_NAMES = {dtype: name for name, dtype in _NUMERIC.items()}  # dtype.name is slow
+
+
+class Ref(str):
+    """Names stored data. It is a string, so it may be saved, printed or sent over MQTT."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"Ref({str(self)!r})"
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """A task that succeeded. A kept output is a `Ref`."""
+
+    id: str
+    outputs: list[Any]
+    node: str
+    device: str
+    attempts: int
+    timings_ms: dict[str, float]
+    state: str = "succeeded"
+
+
+def out(shape: int | Sequence[int], dtype: DTypeLike, *, keep: bool = False) -> dict[str, Any]:
+    """An array that the kernel writes. With `keep` it stays on its node, and the result holds its Ref."""
+    return {"mode": "out", "dtype": dtype, "shape": shape, "keep": keep}
+
+
+def inout(value: Any, *, keep: bool = False) -> dict[str, Any]:
+    """An array, or a Ref, that the kernel reads and writes. The original is left as it was."""
+    return {"mode": "inout", "ref" if isinstance(value, str) else "data": value, "keep": keep}
+
+
+def local(shape: int | Sequence[int], dtype: DTypeLike = "bytes") -> dict[str, Any]:
+    """Local memory for each work group: a size in bytes, or a shape and a dtype."""
+    return {"mode": "local", "dtype": dtype, "shape": shape}
+
+
+class Content(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    data: memoryview  # flat bytes
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Structs and OpenCL's vector types have no name in the mesh, and travel as `bytes`."""
+    if name := _NAMES.get(dtype) or _NAMES.get(dtype.newbyteorder("<")):
+        return name
+    if dtype.kind == "V" and not dtype.hasobject:
+        return "bytes"
+    raise TaskError("invalid", f"an array of {dtype} cannot be sent; use numbers, booleans or structs")
+
+
+def to_content(value: Any) -> Content:
+    """Arrays and bytes are not copied where they can be sent as they are. Anything else is JSON."""
+    if isinstance(value, np.ndarray | np.generic):
+        name = dtype_name(value.dtype)
+        array = np.asarray(value, dtype=_NUMERIC.get(name), order="C")
+        data = array.reshape(-1).view(np.uint8).data
+        return Content(name, (len(data),) if name == "bytes" else array.shape, data)
+    if isinstance(value, bytes | bytearray | memoryview):
+        data = memoryview(bytes(value))
+        return Content("bytes", (len(data),), data)
+    try:
+        text = msgspec.json.encode(value, enc_hook=plain)
+    except (TypeError, RecursionError) as error:
+        raise TaskError("invalid", f"the value is not an array, bytes or JSON: {error}") from None
+    return Content("json", (len(text),), memoryview(text))
+
+
+def from_content(dtype: str, shape: tuple[int, ...], data: bytes | bytearray) -> Any:
+    if dtype == "json":
+        return msgspec.json.decode(data)
+    if dtype == "bytes":
+        return bytes(data)
+    return np.ndarray(shape, _NUMERIC[dtype], data if isinstance(data, bytearray) else bytearray(data))
+
+
+def plain(value: Any) -> Any:
+    """For encoders: numpy's numbers and arrays, and Refs, as plain Python."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, str):
+        return str(value)
+    raise TypeError(f"cannot send a {type(value).__name__}")

@@ -1,0 +1,80 @@
+"""The files of an agent's state folder that its clients read too."""
+
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+IDENTITY_FILE = "identity.json"
+CONTACT_FILE = "contact.json"
+FORMAT = 1
+T = TypeVar("T")
+
+
+class StateError(ValueError):
+    """A file of the state folder cannot be used."""
+
+
+class Identity(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    token: str
+    name: str
+    node_credential: str
+    operator_credential: str
+
+
+class Contact(Struct, frozen=True, kw_only=True):
+    """Where this folder's agent listened last, and the peers that it knew."""
+
+    format: int = FORMAT
+    bind: str
+    addresses: tuple[str, ...]
+    peers: tuple[tuple[str, ...], ...]
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def default_state_dir() -> Path:
+    if chosen := os.environ.get("EDGESCHED_STATE_DIR"):
+        return Path(chosen).expanduser()
+    from platformdirs import user_state_path
+
+    return user_state_path("edgesched")
+
+
+def read_state(path: Path, kind: type[T]) -> T | None:
+    """None if there is no such file."""
+    try:
+        text = path.read_bytes()
+        if (found := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+            raise StateError(f"{path} has format {found}, from a newer edgesched; this one reads {FORMAT}")
+        return msgspec.json.decode(text, type=kind)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise StateError(f"cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StateError(f"{path} is damaged: {error}") from None
+
+
+def write_state(path: Path, value: Struct) -> None:
+    """Private, and whole or not at all, even across a power cut."""
+    draft = path.with_suffix(".new")
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(msgspec.json.format(msgspec.json.encode(value)))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    sync_path(path.parent)
+
+
+def sync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,122 @@
+"""What the coordinator reports about the mesh. The field names are public: `--json` prints these."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class DeviceView(Struct, kw_only=True):
+    id: str
+    type: str
+    name: str
+    memory_bytes: int  # 0: unknown
+    opencl: bool
+    reserved: float  # the share that running tasks hold, 0 to 1
+    running: int
+    queued: int  # tasks that wait for this device in particular
+    load_percent: float | None
+    memory_used_bytes: int | None
+    temperature_c: float | None
+
+
+class NodeView(Struct, kw_only=True):
+    """The load of a node that is down is None."""
+
+    name: str
+    state: Literal["ready", "down"]
+    version: str
+    address: str
+    mqtt_port: int
+    http_port: int | None = None
+    labels: dict[str, str]
+    functions: list[str]
+    cpus: int
+    memory_bytes: int
+    cpu_percent: float | None
+    memory_used_bytes: int | None
+    temperature_c: float | None
+    rtt_ms: float | None  # to the coordinator
+    stored_bytes: int
+    devices: list[DeviceView]
+
+
+class LinkView(Struct, kw_only=True):
+    nodes: tuple[str, str]
+    rtt_ms: float
+    bytes_per_s: float | None  # None until a transfer or a probe has measured it
+
+
+class QueueView(Struct, kw_only=True):
+    """The finished are counted since this coordinator took over."""
+
+    waiting: int
+    running: int
+    succeeded: int
+    failed: int
+    cancelled: int
+
+
+class StatusView(Struct, kw_only=True):
+    mesh: str
+    coordinator: str
+    epoch: int
+    broker: str  # "mosquitto" or "amqtt"
+    nodes: list[NodeView]
+    links: list[LinkView]
+    queue: QueueView
+    warnings: list[str]
+
+
+class TaskView(Struct, kw_only=True):
+    id: str
+    service: str
+    account: str
+    kind: str
+    name: str  # of the kernel or function
+    state: str
+    node: str | None
+    device: str | None
+    attempts: int
+    age_s: float
+    run_ms: float | None
+    reason: str | None  # why it waits
+    error: dict[str, str | bool] | None  # code, message, retryable
+
+
+class CandidateView(Struct, kw_only=True):
+    node: str
+    device: str
+    chosen: bool
+    score_ms: float
+    terms_ms: dict[str, float]  # queue, transfer, warmup, run, reply, penalty
+
+
+class Exclusion(Struct, kw_only=True):
+    device: str
+    why: str
+
+
+class Explanation(Struct, kw_only=True):
+    task: TaskView
+    summary: str  # one or two plain sentences
+    candidates: list[CandidateView]  # the best first
+    excluded: list[Exclusion]
+
+
+class DataView(Struct, kw_only=True):
+    ref: str
+    account: str
+    size_bytes: int
+    dtype: str
+    shape: list[int]
+    sha256: str
+    nodes: list[str]  # that hold it
+    cached_on: list[str]  # that have a copy for now
+    ttl_s: float | None
+
+
+class ServiceView(Struct, kw_only=True):
+    name: str
+    account: str
+    allow: list[str]
+    revoked: bool

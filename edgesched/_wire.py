@@ -1,0 +1,367 @@
+"""Every message on the link. A connection opens with `Hello`, whose opening says what it is for.
+
+Messages are arrays tagged with their class's name, so names and field order are the protocol: add fields
+at the end, with defaults, or raise PROTOCOL.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, Struct
+
+from edgesched._advert import Advert, Warm
+from edgesched._data import Holding, Purpose
+from edgesched._errors import Failure
+from edgesched._records import Record, Service
+from edgesched._task import Output, Report, Task, Timings
+
+PROTOCOL = 1
+Addresses = tuple[str, ...]
+_Count = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class _Message(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+# Any connection
+
+
+class Hello(_Message, frozen=True):
+    """This and `Refused` never change, so that any two releases can tell that they differ."""
+
+    protocol: int
+    version: str
+    opening: Raw
+
+
+class Refused(_Message, frozen=True):
+    failure: Failure
+
+
+class Ping(_Message, frozen=True):
+    number: int
+
+
+class Pong(_Message, frozen=True):
+    number: int
+
+
+class Moved(_Message, frozen=True):
+    """This agent is not the coordinator. It is at these addresses, if any is known."""
+
+    addresses: Addresses
+
+
+# Election
+
+
+class Reign(Struct, frozen=True):
+    since_epoch: int  # the epoch it was claimed in
+    nodes: int
+
+
+class Standing(_Message, frozen=True):
+    """Opens a connection to ask for the peer's own, which is the answer."""
+
+    boot: str
+    started_at: float
+    coordinates: bool
+    addresses: Addresses
+    epoch: int
+    reign: Reign | None = None  # set on a coordinator
+    leader: Addresses = ()  # set on a follower
+
+
+# A member and its coordinator
+
+
+class Join(_Message, frozen=True):
+    advert: Advert
+    epoch: int
+    records: tuple[Record, ...]
+    holdings: tuple[Holding, ...]
+    blobs: tuple[str, ...]
+    warm: tuple[Warm, ...]
+
+
+class Welcome(_Message, frozen=True):
+    """Also sent again when the epoch rises."""
+
+    coordinator: str
+    epoch: int
+
+
+class Records(_Message, frozen=True):
+    records: tuple[Record, ...]
+
+
+class Demand(Struct, frozen=True, array_like=True, gc=False):
+    """What one attempt takes from its node."""
+
+    count: float  # of one device; 0 for a function that asks for none
+    device_memory_bytes: int
+    cpus: float
+    memory_bytes: int
+
+
+class Holder(Struct, frozen=True, array_like=True):
+    node: str
+    addresses: Addresses
+
+
+class Source(Struct, frozen=True, array_like=True):
+    digest: str
+    size_bytes: int
+    holders: tuple[Holder, ...]  # the nearest first
+
+
+class Assign(_Message, frozen=True):
+    attempt: int
+    service: str
+    account: str
+    device: str
+    demand: Demand
+    program: str
+    task: Task  # with its arguments bound: each has data, or a ref that is a key of sources
+    sources: dict[str, Source]
+
+
+class Stop(_Message, frozen=True):
+    attempt: int
+
+
+class Finished(_Message, frozen=True):
+    attempt: int
+    outputs: tuple[Output, ...]
+    failure: Failure | None
+    timings: Timings
+    refused: bool = False  # the agent had no room, and nothing ran
+
+
+class Warmth(_Message, frozen=True):
+    warm: tuple[Warm, ...]
+
+
+class Stocked(_Message, frozen=True):
+    """Changes to a node's store. Sent before any message that names one of its new refs."""
+
+    holdings: tuple[Holding, ...] = ()
+    blobs: tuple[str, ...] = ()
+    gone_refs: tuple[str, ...] = ()
+    gone_blobs: tuple[str, ...] = ()
+
+
+class Discard(_Message, frozen=True):
+    ref: str
+    digest: str
+
+
+class Measure(_Message, frozen=True):
+    peer: Holder
+    bandwidth: bool
+
+
+class Measured(_Message, frozen=True):
+    peer: str
+    rtt_ms: float
+    bytes_per_ms: float | None
+
+
+class Changed(_Message, frozen=True):
+    """The node's addresses changed. That cannot wait for the broker."""
+
+    advert: Advert
+
+
+# A client and the coordinator. Each request has a number, which its answer repeats.
+
+
+class Attach(_Message, frozen=True):
+    node: str | None  # the node that the client runs on, if it knows
+
+
+class Attached(_Message, frozen=True):
+    peers: tuple[Addresses, ...]  # where to look after a failover
+
+
+class Submit(_Message, frozen=True):
+    number: int
+    id: str  # used if the body has none
+    body: bytes
+
+
+class Watch(_Message, frozen=True):
+    number: int
+    id: str
+
+
+class Ended(_Message, frozen=True):
+    number: int
+    report: Report
+
+
+class GetStatus(_Message, frozen=True):
+    pass
+
+
+class ListTasks(_Message, frozen=True):
+    limit: _Count
+    live_only: bool = False
+
+
+class Describe(_Message, frozen=True):
+    id: str
+
+
+class Explain(_Message, frozen=True):
+    id: str
+
+
+class Cancel(_Message, frozen=True):
+    id: str
+
+
+class ChooseHolders(_Message, frozen=True):
+    node: str | None
+    copies: int
+    size_bytes: _Count
+
+
+class Locate(_Message, frozen=True):
+    ref: str
+
+
+class Located(Struct, frozen=True):
+    holding: Holding
+    holders: tuple[Holder, ...]
+
+
+class ListData(_Message, frozen=True):
+    pass
+
+
+class DeleteData(_Message, frozen=True):
+    ref: str
+
+
+class AddService(_Message, frozen=True):
+    service: Service
+
+
+class RevokeService(_Message, frozen=True):
+    name: str
+
+
+class ListServices(_Message, frozen=True):
+    pass
+
+
+class ForgetNode(_Message, frozen=True):
+    name: str
+
+
+Request = (
+    GetStatus
+    | ListTasks
+    | Describe
+    | Explain
+    | Cancel
+    | ChooseHolders
+    | Locate
+    | ListData
+    | DeleteData
+    | AddService
+    | RevokeService
+    | ListServices
+    | ForgetNode
+)
+
+
+class Call(_Message, frozen=True):
+    number: int
+    request: Request
+
+
+class Reply(_Message, frozen=True):
+    number: int
+    value: Any = None
+    failure: Failure | None = None
+
+
+# Streams, each on a connection of its own
+
+
+class Tunnel(_Message, frozen=True):
+    """Opens a door's way to the broker: `Ready`, then `Chunk`s both ways."""
+
+
+class Download(_Message, frozen=True):
+    """Answered by `Ready`, `Chunk`s and `End`. A service must give a ref that its account holds."""
+
+    digest: str
+    ref: str | None = None
+
+
+class Upload(_Message, frozen=True):
+    """Answered by `Ready`; then `Chunk`s and `End`, answered by `Stored`."""
+
+    size_bytes: _Count
+    dtype: str
+    shape: Annotated[tuple[_Count, ...], Meta(max_length=64)]
+    purpose: Purpose
+    ttl_s: Annotated[float, Meta(gt=0, le=1e12)] | None
+    salt: str = ""
+
+
+class Sample(_Message, frozen=True):
+    """Like a download, of zeros, to measure the link."""
+
+    size_bytes: _Count
+
+
+class Ready(_Message, frozen=True):
+    pass
+
+
+class Chunk(_Message, frozen=True):
+    data: bytes
+
+
+class End(_Message, frozen=True):
+    digest: str
+
+
+class Stored(_Message, frozen=True):
+    holding: Holding
+
+
+Opening = Standing | Join | Attach | Tunnel | Download | Upload | Sample
+Message = (
+    Hello
+    | Refused
+    | Ping
+    | Pong
+    | Moved
+    | Standing
+    | Welcome
+    | Records
+    | Assign
+    | Stop
+    | Finished
+    | Warmth
+    | Stocked
+    | Discard
+    | Measure
+    | Measured
+    | Changed
+    | Attached
+    | Submit
+    | Watch
+    | Ended
+    | Call
+    | Reply
+    | Ready
+    | Chunk
+    | End
+    | Stored
+)
