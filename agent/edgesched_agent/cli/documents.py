@@ -1,0 +1,109 @@
+"""Reads JSON and TOML files as people save them. Errors are ValueErrors that name the place."""
+
+import codecs
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from edgesched._limits import MIB, NESTING
+from edgesched._text import quoted, size_text
+
+_TOML_BYTES = 4 * MIB  # tomllib reads about a megabyte a second
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# tomllib takes quadratic time and memory over the parts of a dotted key.
+_DEEP_KEY = (
+    r"""(?m)(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+)"""
+    f"{{{NESTING + 1}}}"
+)
+TOO_DEEP = f"it is nested more than {NESTING} levels deep"
+
+
+class TooLarge(ValueError):
+    pass
+
+
+def read_text(name: str, limit_bytes: int) -> str:
+    """The text of a file, or of stdin for `-`, with Unix line ends."""
+    try:
+        with sys.stdin.buffer if name == "-" else Path(name).expanduser().open("rb") as file:
+            data = file.read(limit_bytes + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read it: {error.strerror}") from None
+    if len(data) > limit_bytes:
+        raise TooLarge(f"it is over the limit of {size_text(limit_bytes)}")
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ValueError(f"line {line} is not {encoding.upper()} text; save the file as UTF-8") from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Both formats start in ASCII, so a zero byte gives away UTF-16 that has no mark.
+    return "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8"
+
+
+def parse_json(text: str) -> Any:
+    """NaN and Infinity become the strings that tasks spell them with."""
+    try:
+        return json.loads(text, parse_constant=str, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        problem = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise ValueError(
+            f"malformed JSON at line {error.lineno}, column {error.colno}: {problem[0].lower()}{problem[1:]}"
+        ) from None
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    import tomllib
+
+    if len(text) > _TOML_BYTES:
+        raise TooLarge(f"it is over the limit of {size_text(_TOML_BYTES)} for TOML")
+    if re.search(_DEEP_KEY, text):
+        raise ValueError(TOO_DEEP)
+    try:
+        return tomllib.loads(text, parse_float=_toml_float)
+    except tomllib.TOMLDecodeError as error:
+        problem, _, place = str(error).removesuffix(")").rpartition(" (at ")
+        if place == "end of document":
+            lines = text.rstrip("\n").split("\n")
+            place = f"line {len(lines)}, column {len(lines[-1]) + 1}"
+        raise ValueError(f"malformed TOML at {place}: {problem[:1].lower()}{problem[1:300]}") from None
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+
+
+def _toml_float(text: str) -> float | str:
+    if math.isfinite(number := float(text)):
+        return number
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def with_plain_keys(table: dict[str, Any]) -> dict[str, Any]:
+    """`State-Dir` becomes `state_dir`. Only for tables whose keys are ours, never for users' own."""
+    return _without_repeats((key.strip().lower().replace("-", "_"), value) for key, value in table.items())
+
+
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {quoted(key)} is given twice")
+        table[key] = value
+    return table

@@ -1,0 +1,24 @@
+"""Exit codes, and the errors that end a command with one."""
+
+from edgesched._errors import Code
+
+FAILED = 1
+BAD_INPUT = 2
+UNREACHABLE = 3
+
+
+class Failed(Exception):
+    """The message says what went wrong, and what to do."""
+
+    def __init__(self, message: str, exit_code: int = FAILED) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class BadInput(Failed):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, BAD_INPUT)
+
+
+def for_refusal(code: Code) -> int:
+    return BAD_INPUT if code in ("invalid", "too_large", "conflict") else FAILED

@@ -1,0 +1,86 @@
+"""Picks the command, and turns whatever ends it into one message and an exit code."""
+
+import io
+import os
+import signal
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from edgesched import __version__
+from edgesched._errors import TaskError, Unreachable
+from edgesched._state import StateError
+from edgesched._text import quoted, suggestion
+from edgesched_agent.cli import exits
+from edgesched_agent.cli.escaping import printable_lines, without_secrets
+
+_COMMANDS = ("agent",)
+
+
+class _LazyGroup(click.Group):
+    """Imports only the command that runs: an agent would carry the others' libraries for life."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS:
+            command: click.Command = import_module(f"{__package__}.commands.{cmd_name}").command
+            return command
+        if ctx.resilient_parsing or cmd_name.startswith("-"):
+            return None
+        ctx.fail(f"unknown command {quoted(cmd_name)}{suggestion(cmd_name, _COMMANDS)}")
+
+
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="Exit codes: 0 done, 1 failed, 2 bad usage or input, 3 mesh unreachable.",
+)
+@click.version_option(__version__, message="edgesched %(version)s")
+@click.option("--state-dir", metavar="DIR", help="The local agent's state folder.")
+def _edgesched(state_dir: str | None) -> None:
+    """Turns the boxes on a site into one pool of accelerators.
+
+    Try `edgesched demo`, or run `edgesched agent` on each box.
+    """
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the locale
+    try:
+        code = _edgesched.main(prog_name="edgesched", standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        code = exits.BAD_INPUT
+    except click.UsageError as error:
+        hint = f"\nTry `{error.ctx.command_path} --help`." if error.ctx else ""
+        _fail(error.format_message() + hint, exits.BAD_INPUT)
+    except exits.Failed as error:
+        _fail(str(error), error.exit_code)
+    except StateError as error:
+        _fail(str(error), exits.BAD_INPUT)
+    except TaskError as error:
+        _fail(str(error), exits.for_refusal(error.code))
+    except Unreachable as error:
+        _fail(str(error), exits.UNREACHABLE)
+    except (click.Abort, KeyboardInterrupt):
+        code = 128 + signal.SIGINT
+    except OSError as error:
+        # Python would flush stdout once more as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            place = f"{Path(os.fsdecode(error.filename))}: " if error.filename else ""
+            _fail(f"{place}{error.strerror or error}", exits.FAILED)
+        code = exits.FAILED
+    sys.exit(code or 0)
+
+
+def _fail(message: str, exit_code: int) -> NoReturn:
+    print(f"error: {printable_lines(without_secrets(message))}", file=sys.stderr)
+    sys.exit(exit_code)
