@@ -1,0 +1,49 @@
+"""The table of task kinds, and what a worker needs from each."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from edgesched._errors import TaskError
+from edgesched._task import Task
+from edgesched_agent.workers.job import Job, Outcome
+from edgesched_agent.workers.messages import Setup
+
+
+class Row(NamedTuple):
+    path: str  # "module:class", an Executor. Only workers import it
+    needs_opencl: bool
+    fault: str  # what most likely made the worker touch memory that is not its own
+
+
+EXECUTORS = {
+    "opencl": Row(
+        "edgesched_agent.workers.opencl.executor:OpenCLExecutor",
+        needs_opencl=True,
+        fault="an out-of-bounds write or read in the kernel; check global_size against the arguments' shapes",
+    ),
+    "function": Row(
+        "edgesched_agent.workers.function:FunctionExecutor",
+        needs_opencl=False,
+        fault="an out-of-bounds write or read in native code that the function calls",
+    ),
+}
+
+# Time spent inside `with warmup():` is not the task's own.
+Warmup = Callable[[], AbstractContextManager[None]]
+
+
+class Spoiled(TaskError):
+    """A failure after which the worker cannot be trusted with another job."""
+
+
+class Program(Protocol):
+    def run(self, job: Job, spool_prefix: str) -> Outcome:
+        """Raises TaskError."""
+
+
+class Executor(Protocol):
+    def __init__(self, setup: Setup, warmup: Warmup) -> None: ...
+
+    def load(self, task: Task) -> Program:
+        """Builds or imports what the task runs. Raises TaskError."""

@@ -1,0 +1,1 @@
+"""The `opencl` kind. Only workers import this."""

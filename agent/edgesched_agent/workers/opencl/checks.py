@@ -1,0 +1,131 @@
+"""Whether a call suits its kernel and its device. Drivers check little, and die of the rest."""
+
+import math
+from collections.abc import Sequence
+
+import pyopencl as cl
+
+from edgesched._dtypes import ITEM_BYTES
+from edgesched._errors import TaskError
+from edgesched._task import Arg
+from edgesched._text import size_text
+from edgesched_agent.workers.inputs import size_bytes
+from edgesched_agent.workers.opencl.driver import Driver
+from edgesched_agent.workers.opencl.signature import Parameter
+
+_MODES = {
+    "global": ("in", "out", "inout"),
+    "constant": ("in",),
+    "local": ("local",),
+    "private": ("value",),
+}
+_STORED_AS = {"bool": "int8", "complex64": "float32", "complex128": "float64"}
+
+
+def check_arguments(entry: str, parameters: Sequence[Parameter], args: Sequence[Arg]) -> None:
+    for parameter in parameters:
+        if parameter.opaque:
+            raise TaskError(
+                "invalid",
+                f"{entry} takes `{parameter.declaration()}`, but images, samplers and pipes "
+                "cannot be passed; use a buffer",
+            )
+    if len(args) != len(parameters):
+        raise TaskError(
+            "invalid",
+            f"{entry}({', '.join(parameter.declaration() for parameter in parameters)}) takes "
+            f"{len(parameters)} argument{'' if len(parameters) == 1 else 's'}, but was given {len(args)}",
+        )
+    for index, (parameter, arg) in enumerate(zip(parameters, args, strict=True)):
+        if wanted := _mismatch(parameter, arg):
+            raise TaskError(
+                "invalid",
+                f"args[{index}] of {entry} is `{parameter.declaration()}`, which takes {wanted}, "
+                f"but was given mode {arg.mode}, dtype {arg.dtype}, shape {list(arg.shape or ())} "
+                f"({size_bytes(arg)} bytes)",
+            )
+
+
+def _mismatch(parameter: Parameter, arg: Arg) -> str | None:
+    """What the parameter takes, if the argument is not that."""
+    if arg.mode not in _MODES[parameter.space]:
+        return "mode " + " or ".join(_MODES[parameter.space])
+    if arg.dtype == "json":
+        return f"dtype {parameter.dtype or 'bytes'}"
+    if parameter.dtype and arg.dtype and arg.dtype != "bytes" and _bits(arg.dtype) != _bits(parameter.dtype):
+        return f"dtype {parameter.dtype}"
+    given_bytes = size_bytes(arg)
+    if arg.mode in ("local", "value") and not given_bytes:
+        return "at least one element"
+    if arg.mode != "value" or parameter.size_bytes in (None, given_bytes):
+        return None
+    if parameter.dtype is None:
+        return f"{parameter.size_bytes} bytes"
+    if given_bytes == parameter.lanes * ITEM_BYTES[parameter.dtype]:  # a 3-vector without its padding
+        return None
+    return f"{parameter.lanes} {parameter.dtype} ({parameter.size_bytes} bytes)"
+
+
+def _bits(dtype: str) -> str:
+    return _STORED_AS.get(dtype, dtype).removeprefix("u")
+
+
+def check_memory(
+    driver: Driver, entry: str, parameters: Sequence[Parameter], args: Sequence[Arg], own_local_bytes: int
+) -> None:
+    device = driver.device
+    local_bytes = own_local_bytes + sum(size_bytes(arg) for arg in args if arg.mode == "local")
+    if local_bytes > device.local_mem_size:
+        raise TaskError(
+            "invalid",
+            f"{entry} needs {local_bytes} bytes of local memory, "
+            f"but {driver.name} has {device.local_mem_size}",
+        )
+    limits = {"global": device.max_mem_alloc_size, "constant": device.max_constant_buffer_size}
+    total_bytes = 0
+    for index, (parameter, arg) in enumerate(zip(parameters, args, strict=True)):
+        if (limit := limits.get(parameter.space)) is None:
+            continue
+        total_bytes += size_bytes(arg)
+        if size_bytes(arg) > limit:
+            raise TaskError(
+                "too_large",
+                f"args[{index}] of {entry} ({parameter.name}) needs {size_text(size_bytes(arg))}, but a "
+                f"{parameter.space} buffer on {driver.name} holds at most {size_text(limit)}",
+            )
+    if total_bytes > device.global_mem_size:
+        raise TaskError(
+            "too_large",
+            f"the buffers of {entry} need {size_text(total_bytes)} in all, "
+            f"but {driver.name} has {size_text(device.global_mem_size)}",
+        )
+
+
+def check_sizes(
+    driver: Driver, kernel: cl.Kernel, global_size: tuple[int, ...], local_size: tuple[int, ...] | None
+) -> tuple[int, ...] | None:
+    """The local size to launch with: the kernel's own, if it requires one."""
+    device = driver.device
+    if not 1 <= len(global_size) <= 3 or min(global_size) < 0:
+        raise TaskError("invalid", f"global_size {list(global_size)} must be 1 to 3 sizes, none negative")
+    if math.prod(global_size) >= 2 ** (device.address_bits - 1):
+        raise TaskError("invalid", f"global_size {list(global_size)} is more than {driver.name} can count")
+    required = tuple(kernel.get_work_group_info(cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE, device))
+    if local_size is None:
+        if not any(required):
+            return None
+        local_size = required[: len(global_size)]
+    if len(local_size) != len(global_size):
+        problem = f"must have as many dimensions as global_size {list(global_size)}"
+    elif any(required) and (*local_size, 1, 1)[:3] != required:
+        problem = f"differs from the kernel's reqd_work_group_size {list(required)}"
+    elif any(part < 1 or whole % part for whole, part in zip(global_size, local_size, strict=True)):
+        problem = f"must divide global_size {list(global_size)}"
+    # Not the kernel's own limit: some drivers launch larger work groups than they report.
+    elif math.prod(local_size) > device.max_work_group_size:
+        problem = f"is more than the {device.max_work_group_size} work items of a group on {driver.name}"
+    elif any(part > limit for part, limit in zip(local_size, device.max_work_item_sizes, strict=False)):
+        problem = f"is more than the {list(device.max_work_item_sizes)} that {driver.name} allows"
+    else:
+        return local_size
+    raise TaskError("invalid", f"local_size {list(local_size)} {problem}")

@@ -1,0 +1,190 @@
+"""One built kernel: plans each new shape of call once, then launches it with the least work."""
+
+import errno
+from collections.abc import Hashable
+from time import perf_counter, sleep
+from typing import Any, NamedTuple, Protocol
+
+import pyopencl as cl
+
+from edgesched._errors import TaskError
+from edgesched._task import Arg, Task
+from edgesched_agent.workers import inputs
+from edgesched_agent.workers.executors import Spoiled, Warmup
+from edgesched_agent.workers.job import Job, Outcome
+from edgesched_agent.workers.opencl import checks
+from edgesched_agent.workers.opencl.driver import Driver
+from edgesched_agent.workers.opencl.signature import Parameter
+from edgesched_agent.workers.outputs import Content, produce
+
+_MAX_PLANS = 256
+_PROMPT_START_S = 0.02  # a launch that takes longer to start is being compiled
+_STATUS = cl.status_code
+_OUT_OF_MEMORY = (
+    _STATUS.MEM_OBJECT_ALLOCATION_FAILURE,
+    _STATUS.OUT_OF_HOST_MEMORY,
+    _STATUS.INVALID_BUFFER_SIZE,
+)
+_BAD_SIZES = (
+    _STATUS.INVALID_WORK_GROUP_SIZE,
+    _STATUS.INVALID_WORK_ITEM_SIZE,
+    _STATUS.INVALID_GLOBAL_WORK_SIZE,
+)
+
+
+class Memory(Protocol):
+    """The buffers of one job at a time."""
+
+    queue: cl.CommandQueue
+
+    def stage(self, job: Job, arg: Arg, size_bytes: int) -> cl.Buffer:
+        """A buffer with the argument's content, or with zeros for an `out`."""
+
+    def finish(self, launch: cl.Event | None) -> tuple[list[Content], float]:
+        """Waits. Gives the outputs, which last until `release`, and the kernel's own time in seconds."""
+
+    def release(self) -> None: ...
+
+
+class _Plan(NamedTuple):
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...] | None
+    sizes_bytes: list[int]  # of each argument, as the kernel gets it
+
+
+class Kernel:
+    def __init__(
+        self, driver: Driver, memory: Memory, warmup: Warmup, kernel: cl.Kernel, parameters: list[Parameter]
+    ) -> None:
+        self._driver = driver
+        self._memory = memory
+        self._warmup = warmup
+        self._kernel = kernel
+        self._parameters = parameters
+        # Read now: later, these would count the `local` arguments of the last launch.
+        info = cl.kernel_work_group_info
+        self._own_local_bytes = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, driver.device)
+        self.max_group_items = kernel.get_work_group_info(info.WORK_GROUP_SIZE, driver.device)
+        self._plans: dict[Hashable, _Plan] = {}
+
+    def run(self, job: Job, task: Task, spool_prefix: str) -> Outcome:
+        """`task` is the job's, with whatever the library filled in."""
+        key = (task.global_size, task.local_size, *[(arg.mode, arg.dtype, arg.shape) for arg in task.args])
+        known = self._plans.get(key)
+        plan = known or self._plan(task)
+        try:
+            started = perf_counter()
+            self._set_arguments(job, task, plan)
+            launch = self._launch(task, plan)
+            launch_s = 0.0
+            if known is None:
+                launch_s = self._await_compiler(launch)
+                self._remember(key, plan)
+            contents, run_s = self._memory.finish(launch)
+            transfer_s = max(0.0, perf_counter() - started - run_s - launch_s)
+            args = [arg for arg in task.args if arg.mode in ("out", "inout")]
+            outputs = [
+                (arg.dtype or "bytes", arg.shape or (), content, arg.keep)
+                for arg, content in zip(args, contents, strict=True)
+            ]
+            outcome = Outcome(produce(outputs, spool_prefix), None, 0.0, transfer_s * 1e3, run_s * 1e3)
+        except cl.Error as error:
+            raise self._driver_failure(task, error) from error
+        except TaskError as error:
+            if not isinstance(error, Spoiled):
+                self._memory.release()
+            raise
+        self._memory.release()
+        return outcome
+
+    def _plan(self, task: Task) -> _Plan:
+        checks.check_arguments(task.entry, self._parameters, task.args)
+        checks.check_memory(self._driver, task.entry, self._parameters, task.args, self._own_local_bytes)
+        if task.global_size is None:
+            raise TaskError("invalid", f"{task.entry} needs a global_size")
+        local_size = checks.check_sizes(self._driver, self._kernel, task.global_size, task.local_size)
+        sizes_bytes = [
+            (arg.mode == "value" and parameter.size_bytes) or inputs.size_bytes(arg)
+            for parameter, arg in zip(self._parameters, task.args, strict=True)
+        ]
+        return _Plan(task.global_size, local_size, sizes_bytes)
+
+    def _remember(self, key: Hashable, plan: _Plan) -> None:
+        if len(self._plans) == _MAX_PLANS:
+            del self._plans[next(iter(self._plans))]
+        self._plans[key] = plan
+
+    def _set_arguments(self, job: Job, task: Task, plan: _Plan) -> None:
+        kernel: Any = self._kernel  # the stubs lack two of the calls below
+        for index, arg in enumerate(task.args):
+            size_bytes = plan.sizes_bytes[index]
+            try:
+                if arg.mode == "value":
+                    # set_arg tries the other kinds of argument first, which takes 20 microseconds.
+                    kernel._set_arg_buf(index, inputs.read(job, arg).ljust(size_bytes, b"\0"))
+                elif arg.mode == "local":
+                    kernel.set_arg(index, cl.LocalMemory(size_bytes))
+                else:
+                    kernel.set_arg(index, self._memory.stage(job, arg, size_bytes))
+            except cl.Error as error:
+                if error.code not in (_STATUS.INVALID_ARG_SIZE, _STATUS.INVALID_ARG_VALUE):
+                    raise
+                raise TaskError(
+                    "invalid",
+                    f"args[{index}] of {task.entry} is `{self._parameters[index].declaration()}`, "
+                    f"for which the driver refuses {size_bytes} bytes: {error}",
+                ) from error
+            except OSError as error:
+                if error.errno != errno.ENOMEM:
+                    raise
+                raise TaskError(
+                    "too_large",
+                    f"the node has no memory for args[{index}] of {task.entry}: {size_bytes} bytes",
+                ) from error
+
+    def _launch(self, task: Task, plan: _Plan) -> cl.Event | None:
+        if 0 in plan.global_size:
+            return None
+        try:
+            return cl.enqueue_nd_range_kernel(
+                self._memory.queue, self._kernel, plan.global_size, plan.local_size
+            )
+        except cl.Error as error:
+            if error.code not in (*_BAD_SIZES, _STATUS.OUT_OF_RESOURCES):
+                raise
+            # Lack of resources is how drivers refuse a large group, and also how they report being broken.
+            kind = Spoiled if error.code == _STATUS.OUT_OF_RESOURCES else TaskError
+            raise kind(
+                "invalid",
+                f"{self._driver.name} cannot launch {task.entry} with global_size {list(plan.global_size)} "
+                f"and local_size {plan.local_size and list(plan.local_size)} ({error}); "
+                f"try groups of at most {self.max_group_items} work items, or less local memory",
+            ) from error
+
+    def _await_compiler(self, launch: cl.Event | None) -> float:
+        """Keeps a driver's late compilation out of the task's time. Gives the seconds that it waited."""
+        if launch is None or not self._driver.compiles_at_launch:
+            return 0.0
+        started = perf_counter()
+        self._memory.queue.flush()
+        while _is_waiting(launch) and perf_counter() - started < _PROMPT_START_S:
+            sleep(0.00002)
+        if _is_waiting(launch):
+            with self._warmup():
+                while _is_waiting(launch):  # the pool kills a worker that builds for too long
+                    sleep(0.001)
+        return perf_counter() - started
+
+    def _driver_failure(self, task: Task, error: cl.Error) -> Spoiled:
+        """After a kernel's fault, a GPU's context fails every later call, so the worker must go."""
+        if error.code in _OUT_OF_MEMORY:
+            return Spoiled("too_large", f"{self._driver.name} has no free memory for {task.entry}: {error}")
+        return Spoiled(
+            "crashed",
+            f"{self._driver.name} failed while running {task.entry} ({error}); the likely cause is an "
+            "out-of-bounds write or read in the kernel; check global_size against the arguments' shapes",
+        )
+
+
+def _is_waiting(event: cl.Event) -> bool:
+    return event.command_execution_status > cl.command_execution_status.RUNNING

@@ -1,0 +1,42 @@
+"""Buffers kept between jobs, because making one costs more than a small kernel does."""
+
+import mmap
+from typing import Generic, TypeVar
+
+from edgesched import _limits
+
+_Buffer = TypeVar("_Buffer")
+_MAX_BYTES = 64 * _limits.MIB
+_MAX_BUFFERS = _limits.ARGS
+
+
+def whole_pages(size_bytes: int) -> int:
+    """At least one, since OpenCL has no empty buffers."""
+    return -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE or mmap.PAGESIZE
+
+
+class Spares(Generic[_Buffer]):
+    """Keeps the latest jobs' buffers by their capacity, within bounds."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, list[_Buffer]] = {}
+        self._count = 0
+        self._bytes = 0
+
+    def take(self, capacity: int) -> _Buffer | None:
+        if not (buffers := self._buffers.get(capacity)):
+            return None
+        self._count -= 1
+        self._bytes -= capacity
+        return buffers.pop()
+
+    def give(self, capacity: int, buffer: _Buffer) -> None:
+        if capacity > _MAX_BYTES:
+            return
+        # Sizes that are still in use come back with the next job; the others are rid of for good.
+        if self._bytes + capacity > _MAX_BYTES or self._count == _MAX_BUFFERS:
+            self._buffers.clear()
+            self._count = self._bytes = 0
+        self._buffers.setdefault(capacity, []).append(buffer)
+        self._count += 1
+        self._bytes += capacity

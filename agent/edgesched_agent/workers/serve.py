@@ -1,0 +1,103 @@
+"""A worker's main program: read a job, run it, answer."""
+
+import contextlib
+import os
+import pkgutil
+import resource
+import socket
+import sys
+import traceback
+from collections import OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import msgpack
+
+from edgesched import _limits
+from edgesched._errors import Failure, TaskError, failure_of
+from edgesched_agent.workers.executors import EXECUTORS, Executor, Program, Spoiled
+from edgesched_agent.workers.job import Job, Outcome
+from edgesched_agent.workers.messages import LENGTH, Building, Built, Reply, Request, Setup, frame, job_prefix
+
+_MESSAGE_CHARACTERS = 16 * _limits.KIB
+
+
+class _Server:
+    def __init__(self, connection: socket.socket) -> None:
+        self._send = connection.sendall
+        self._read = open(connection.fileno(), "rb", 64 * _limits.KIB, closefd=False).read  # noqa: SIM115
+        self._setup = msgpack.decode(self._receive(), type=Setup)
+        self._executor: Executor | None = None
+        self._programs: OrderedDict[str, Program] = OrderedDict()
+
+    def serve(self) -> None:
+        decode = msgpack.Decoder(Request).decode
+        while True:
+            self._send(frame(self._answer(decode(self._receive()))))
+
+    def _receive(self) -> bytes:
+        header = self._read(LENGTH.size)
+        if len(header) < LENGTH.size:
+            os._exit(0)  # the agent is gone, and a driver's exit handlers may hang
+        return self._read(LENGTH.unpack(header)[0])
+
+    def _answer(self, request: Request) -> Reply:
+        job = request.job
+        held = None
+        spoiled = False
+        try:
+            if (program := self._programs.get(job.program)) is None:
+                program = self._load(job)
+                held = frozenset(self._programs)
+            self._programs.move_to_end(job.program)
+            return Reply(program.run(job, job_prefix(self._setup.spool_prefix, request.serial)), held)
+        except TaskError as error:
+            failure, spoiled = failure_of(error), isinstance(error, Spoiled)
+        except MemoryError:
+            failure, spoiled = Failure("too_large", "the worker ran out of memory"), True
+        except Exception as error:  # noqa: BLE001
+            traceback.print_exc()
+            failure, spoiled = Failure("crashed", f"the worker failed: {type(error).__name__}: {error}"), True
+        # A message may quote a user's text, which need be neither short nor valid Unicode.
+        message = failure.message[:_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
+        return Reply(Outcome(failure=Failure(failure.code, message)), held, spoiled)
+
+    def _load(self, job: Job) -> Program:
+        with self._warmup():
+            if self._executor is None:
+                executor_class = pkgutil.resolve_name(EXECUTORS[self._setup.kind].path)
+                self._executor = executor_class(self._setup, self._warmup)
+            program = self._programs[job.program] = self._executor.load(job.task)
+            if len(self._programs) > self._setup.max_programs:
+                self._programs.popitem(last=False)
+        return program
+
+    @contextlib.contextmanager
+    def _warmup(self) -> Iterator[None]:
+        self._send(frame(Building()))
+        try:
+            yield
+        finally:
+            self._send(frame(Built()))
+
+
+def main() -> None:
+    connection = socket.socket(fileno=int(sys.argv.pop()))
+    # Only this process may speak to the pool, not one that a function starts.
+    connection.set_inheritable(False)
+    os.register_at_fork(after_in_child=connection.close)
+    # Tasks crash workers routinely, and dumps of them would fill a small disk.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    # When memory runs out, the kernel should take a worker and leave the agent.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    try:
+        _Server(connection).serve()
+    except Exception:  # noqa: BLE001
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # without waiting for threads that a function left running
+
+
+if __name__ == "__main__":
+    main()
