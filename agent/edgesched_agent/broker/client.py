@@ -1,0 +1,87 @@
+"""The MQTT client with which a node speaks to the mesh's own broker."""
+
+import contextlib
+import secrets
+import socket
+from typing import Any, Self
+
+import aiomqtt
+
+from edgesched_agent.broker.rules import NODE_USER
+
+# Further publishes wait their turn, in order. aiomqtt's cost for each grows with the number in flight.
+_IN_FLIGHT = 128
+_KEEPALIVE_S = 30
+
+
+def node_client(
+    host: str,
+    port: int,
+    node_password: str,
+    will: aiomqtt.Will | None = None,
+    *,
+    retain_as_published: bool = False,
+) -> aiomqtt.Client:
+    """A client for one connection: enter it once, and make another to reconnect.
+
+    In MQTT 3.1.1 only a replayed message has the retain flag. With `retain_as_published`, a live one has
+    it too if its sender set it, and the client is not sent its own messages. That is Mosquitto's bridge
+    mode, which the amqtt child copies; other brokers may refuse it.
+    """
+    client = _Client(
+        host,
+        port,
+        username=NODE_USER,
+        password=node_password,
+        identifier=secrets.token_hex(11),
+        will=will,
+        keepalive=_KEEPALIVE_S,
+        max_inflight_messages=_IN_FLIGHT,
+        max_concurrent_outgoing_calls=_IN_FLIGHT,
+        socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
+    )
+    client.pending_calls_threshold = _IN_FLIGHT
+    if retain_as_published:
+        client._client.enable_bridge_mode()
+    return client
+
+
+class _Client(aiomqtt.Client):
+    """Mends two faults of aiomqtt that show when connections come and go, as in a failover."""
+
+    _abandoned = False
+
+    async def __aenter__(self) -> Self:
+        # aiomqtt leaves the connection open, and pinging, if entering is cancelled or times out.
+        try:
+            return await super().__aenter__()
+        except BaseException:
+            self._abandoned = True
+            self._hang_up()
+            raise
+
+    def _client_connect(self) -> None:
+        super()._client_connect()  # in a thread, which cancelling does not stop
+        if self._abandoned:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        connection = self._client.socket()
+        if isinstance(connection, socket.socket):
+            with contextlib.suppress(OSError):  # it has ended already
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
+        # aiomqtt watches the descriptor a moment later, when it may be closed, or another socket's.
+        def watch() -> None:
+            if sock.fileno() >= 0:
+                self._loop.add_writer(sock.fileno(), write)
+
+        def write() -> None:
+            try:
+                client.loop_write()
+            except Exception as error:  # noqa: BLE001 - raised again to whoever reads the messages
+                if not self._disconnected.done():
+                    self._disconnected.set_exception(error)
+
+        self._loop.call_soon_threadsafe(watch)
