@@ -1,0 +1,74 @@
+"""NVIDIA GPUs' load, from a long-lived child: NVML is large, and hangs when its driver does."""
+
+import asyncio
+import time
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Sequence
+
+import msgspec
+
+from edgesched._advert import DeviceLoad
+from edgesched_agent import children
+from edgesched_agent.capacity import sysfs
+from edgesched_agent.capacity.local_device import LocalDevice
+
+_TIMEOUT_S = 30.0
+_RETRY_S = 60.0
+_ANSWER: msgspec.json.Decoder[dict[str, DeviceLoad] | str] = msgspec.json.Decoder(dict[str, DeviceLoad] | str)
+
+
+def is_nvidia(local: LocalDevice) -> bool:
+    if local.device.type != "gpu" or local.opencl is None:
+        return False
+    # Some sandboxes show no PCI devices in sysfs.
+    names = " ".join([local.device.name, *local.opencl.environment.values()])
+    return "nvidia" in names.lower() or (local.pci_address is not None and sysfs.is_nvidia(local.pci_address))
+
+
+class Nvml:
+    def __init__(self, devices: Sequence[LocalDevice]) -> None:
+        self._devices = devices
+        self._child: Process | None = None
+        self._retry_at = 0.0
+
+    async def read(self) -> dict[str, DeviceLoad] | None:
+        """By device id. After an error, None until it is time to start the child again."""
+        if time.monotonic() < self._retry_at:
+            return None
+        try:
+            cards = await self._ask()
+        except Exception:
+            self._retry_at = time.monotonic() + _RETRY_S
+            await self.close()
+            raise
+        if len(cards) == len(self._devices) == 1:  # a sandbox may hide or change its address
+            return {self._devices[0].device.id: next(iter(cards.values()))}
+        return {
+            local.device.id: cards[local.pci_address] for local in self._devices if local.pci_address in cards
+        }
+
+    async def _ask(self) -> dict[str, DeviceLoad]:
+        if self._child is None:
+            self._child = await children.spawn_module(
+                "edgesched_agent.capacity.nvml_child", stdin=PIPE, stdout=PIPE
+            )
+        child = self._child
+        assert child.stdin is not None and child.stdout is not None
+        if not child.stdin.is_closing():
+            child.stdin.write(b"\n")
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                line = await child.stdout.readline()
+                answer = (
+                    _ANSWER.decode(line) if line else f"its process {children.exit_text(await child.wait())}"
+                )
+        except TimeoutError:
+            answer = f"no answer in {_TIMEOUT_S:g} s"
+        if isinstance(answer, str):
+            raise OSError(answer)
+        return answer
+
+    async def close(self) -> None:
+        if self._child:
+            await children.stop(self._child)
+            self._child = None

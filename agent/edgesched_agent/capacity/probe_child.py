@@ -1,0 +1,127 @@
+"""Prints the devices of the one OpenCL driver that its environment shows. It may crash or hang."""
+
+import ctypes
+import os
+import struct
+import sys
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    import pyopencl
+
+_CPU, _GPU, _ACCELERATOR = 2, 4, 8
+_FPGA_WORDS = ("fpga", "xilinx", "altera")
+_HOST_UNIFIED_MEMORY = 0x1035
+_PCI_KHR = 0x410F
+_PCI_BUS_NV, _PCI_SLOT_NV, _PCI_DOMAIN_NV = 0x4008, 0x4009, 0x400A
+_TOPOLOGY_AMD, _TOPOLOGY_IS_PCI_AMD = 0x4037, 1
+_NO_PLATFORM, _NO_DEVICE = -1001, -1
+
+
+class Found(Struct, frozen=True):
+    platform: int
+    device: int
+    type: str
+    name: str
+    memory_bytes: int
+    max_buffer_bytes: int
+    shares_host_memory: bool
+    pci_address: str | None
+
+
+class Report(Struct, frozen=True):
+    devices: list[Found]
+    problems: list[str]  # each continues "OpenCL driver X ..."
+
+
+def device_type(type_bits: int, description: str) -> str:
+    # A simulator such as Oclgrind sets every bit, and runs on the CPU.
+    if type_bits & _CPU:
+        return "cpu"
+    if type_bits & _GPU:
+        return "gpu"
+    if type_bits & _ACCELERATOR and any(word in description.lower() for word in _FPGA_WORDS):
+        return "fpga"
+    return "accelerator"
+
+
+def _report() -> Report:
+    import pyopencl
+
+    report = Report([], [])
+    try:
+        platforms = pyopencl.get_platforms()
+    except pyopencl.Error as error:
+        if error.code != _NO_PLATFORM:
+            raise
+        return Report([], ["did not load, or found no hardware"])
+    for platform_index, platform in enumerate(platforms):
+        try:
+            devices = platform.get_devices()
+        except pyopencl.Error as error:
+            if error.code != _NO_DEVICE:
+                report.problems.append(f"could not list its devices: {error}")
+            continue
+        for index, device in enumerate(devices):
+            try:
+                if device.available:
+                    report.devices.append(_describe(platform, device, platform_index, index))
+                else:
+                    report.problems.append(f"says that {device.name.strip()} is not available")
+            except pyopencl.Error as error:
+                report.problems.append(f"could not describe its device {index}: {error}")
+    return report
+
+
+def _describe(
+    platform: "pyopencl.Platform", device: "pyopencl.Device", platform_index: int, index: int
+) -> Found:
+    kind = device_type(device.type, f"{platform.name} {platform.vendor} {device.name}")
+    unified = _query(device, _HOST_UNIFIED_MEMORY, "I")  # deprecated, so newer drivers may refuse it
+    return Found(
+        platform=platform_index,
+        device=index,
+        type=kind,
+        name=" ".join(device.name.split()),
+        memory_bytes=device.global_mem_size,
+        max_buffer_bytes=device.max_mem_alloc_size,
+        shares_host_memory=kind == "cpu" or bool(unified and unified[0]),
+        pci_address=_pci_address(device),
+    )
+
+
+def _pci_address(device: "pyopencl.Device") -> str | None:
+    extensions = device.extensions.split()
+    parts = _query(device, _PCI_KHR, "4I") if "cl_khr_pci_bus_info" in extensions else None
+    if parts is None and "cl_nv_device_attribute_query" in extensions:
+        bus, slot, domain = (
+            _query(device, name, "I") for name in (_PCI_BUS_NV, _PCI_SLOT_NV, _PCI_DOMAIN_NV)
+        )
+        if bus and slot:
+            parts = (domain[0] if domain else 0, bus[0], slot[0] >> 3, slot[0] & 7)
+    if parts is None and "cl_amd_device_attribute_query" in extensions:
+        topology = _query(device, _TOPOLOGY_AMD, "I17x3B")
+        if topology and topology[0] == _TOPOLOGY_IS_PCI_AMD:
+            parts = (0, *topology[1:])
+    return "{:04x}:{:02x}:{:02x}.{:x}".format(*parts) if parts else None
+
+
+def _query(device: "pyopencl.Device", name: int, layout: str) -> tuple[int, ...] | None:
+    """clGetDeviceInfo itself, since pyopencl does not know cl_khr_pci_bus_info. None if it is refused."""
+    from pyopencl import _cl
+
+    get_info = ctypes.CDLL(_cl.__file__).clGetDeviceInfo  # found in the loader that it links to
+    value = ctypes.create_string_buffer(struct.calcsize(layout))
+    status = get_info(ctypes.c_void_p(device.int_ptr), name, ctypes.c_size_t(len(value)), value, None)
+    return struct.unpack(layout, value.raw) if status == 0 else None
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "wb") as answer:
+        os.dup2(2, 1)  # drivers print
+        answer.write(msgspec.json.encode(_report()) + b"\n")
+    sys.stderr.flush()
+    os._exit(0)  # some crash or hang as they unload

@@ -1,0 +1,128 @@
+"""How busy this node is. A sensor that is missing, broken or slow costs only its own figure."""
+
+import asyncio
+import concurrent.futures
+import functools
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import psutil
+
+from edgesched._advert import DeviceLoad, Load
+from edgesched_agent.capacity import sysfs
+from edgesched_agent.capacity.host import Memory, host_size
+from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.capacity.nvml import Nvml, is_nvidia
+
+__all__ = ["Sensors", "host_size"]
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PATIENCE_S = 0.25  # a slower figure goes into the next reading
+_FRESH_S = 10.0
+
+
+class Sensors:
+    def __init__(self, devices: Sequence[LocalDevice], state_dir: Path) -> None:
+        self._devices = devices
+        self._memory = Memory()
+        thermometers = functools.cache(sysfs.cpu_thermometers)
+        nvidia = [local for local in devices if is_nvidia(local)]
+        self._nvml = Nvml(nvidia)
+        # /proc never blocks, and psutil keeps its last processor times by thread: this one stays on the loop.
+        self._host = _Sensor("the host's load", self._read_host)
+        self._heat = _Sensor("the host's temperature", _threaded(lambda: sysfs.hottest_c(thermometers())))
+        self._disk = _Sensor("free disk space", _threaded(lambda: psutil.disk_usage(str(state_dir)).free))
+        self._nvidia = _Sensor("NVML", self._nvml.read)
+        self._cards = {
+            local.device.id: _Sensor(local.device.id, _threaded(functools.partial(sysfs.card_load, address)))
+            for local in devices
+            if (address := local.pci_address) and local not in nvidia
+        }
+        self._sensors: list[_Sensor[Any]] = [self._host, self._heat, self._disk, *self._cards.values()]
+        if nvidia:
+            self._sensors.append(self._nvidia)
+
+    async def read(self) -> Load:
+        if started := [task for sensor in self._sensors if (task := sensor.refresh())]:
+            await asyncio.wait(started, timeout=_PATIENCE_S)
+        cpu_percent, memory_used_bytes = self._host.value or (0.0, 0)
+        host = DeviceLoad(cpu_percent, memory_used_bytes, self._heat.value)
+        loads = {device_id: sensor.value for device_id, sensor in self._cards.items()} | (
+            self._nvidia.value or {}
+        )
+        devices = {
+            local.device.id: host
+            if local.device.type == "cpu"
+            else loads.get(local.device.id) or DeviceLoad()
+            for local in self._devices
+        }
+        return Load(cpu_percent, memory_used_bytes, host.temperature_c, self._disk.value or 0, devices)
+
+    async def close(self) -> None:
+        if tasks := [sensor.task for sensor in self._sensors if sensor.task]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        await self._nvml.close()
+
+    async def _read_host(self) -> tuple[float, int]:
+        return psutil.cpu_percent(), self._memory.used_bytes()
+
+
+class _Sensor(Generic[T]):
+    """One figure, with at most one reading under way, so that a stuck one piles up no threads."""
+
+    def __init__(self, name: str, read: Callable[[], Awaitable[T | None]]) -> None:
+        self.task: asyncio.Task[None] | None = None
+        self._name = name
+        self._read = read
+        self._value: T | None = None
+        self._read_at = 0.0
+        self._trouble = ""
+
+    @property
+    def value(self) -> T | None:
+        return self._value if time.monotonic() - self._read_at < _FRESH_S else None
+
+    def refresh(self) -> asyncio.Task[None] | None:
+        """Start a reading, unless the last one has yet to end."""
+        if self.task and not self.task.done():
+            return None
+        self.task = asyncio.create_task(self._take_reading())
+        return self.task
+
+    async def _take_reading(self) -> None:
+        try:
+            self._value = await self._read()
+        except Exception as error:  # noqa: BLE001 - no sensor's fault is worth the node
+            self._value = None
+            if repr(error) != self._trouble:
+                log.warning("cannot read %s: %s", self._name, error)
+            self._trouble = repr(error)
+        self._read_at = time.monotonic()
+
+
+def _threaded(read: Callable[[], T]) -> Callable[[], Awaitable[T]]:
+    """Not the loop's executor: a thread stuck in a driver would keep the agent from exiting."""
+
+    def start() -> Awaitable[T]:
+        result: concurrent.futures.Future[T] = concurrent.futures.Future()
+        result.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                result.set_result(read())
+            except Exception as error:  # noqa: BLE001 - raised again in the task that waits
+                result.set_exception(error)
+
+        threading.Thread(target=work, name="sensor", daemon=True).start()
+        return asyncio.wrap_future(result)
+
+    return start
