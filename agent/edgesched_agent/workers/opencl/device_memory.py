@@ -38,7 +38,7 @@ class DeviceMemory:
             self._outputs.append((size_bytes, buffer))
         return buffer
 
-    def finish(self, launch: cl.Event | None) -> tuple[list[Content], float]:
+    def finish(self, launch: cl.Event | None, launched_at: float) -> tuple[list[Content], float]:
         contents: list[Content] = []
         for size_bytes, buffer in self._outputs:
             contents.append(content := bytearray(size_bytes))

@@ -100,11 +100,10 @@ class HostMemory:
             self._outputs.append(block.view[:size_bytes])
         return block.buffer
 
-    def finish(self, launch: cl.Event | None) -> tuple[list[Content], float]:
-        started = perf_counter()
+    def finish(self, launch: cl.Event | None, launched_at: float) -> tuple[list[Content], float]:
         if launch is not None:
             launch.wait()
-        return self._outputs, perf_counter() - started
+        return self._outputs, perf_counter() - launched_at
 
     def release(self) -> None:
         for block in self._reusable:

@@ -40,7 +40,7 @@ class Memory(Protocol):
     def stage(self, job: Job, arg: Arg, size_bytes: int) -> cl.Buffer:
         """A buffer with the argument's content, or with zeros for an `out`."""
 
-    def finish(self, launch: cl.Event | None) -> tuple[list[Content], float]:
+    def finish(self, launch: cl.Event | None, launched_at: float) -> tuple[list[Content], float]:
         """Waits. Gives the outputs, which last until `release`, and the kernel's own time in seconds."""
 
     def release(self) -> None: ...
@@ -75,13 +75,15 @@ class Kernel:
         try:
             started = perf_counter()
             self._set_arguments(job, task, plan)
+            staged = launched = perf_counter()
             launch = self._launch(task, plan)
-            launch_s = 0.0
             if known is None:
-                launch_s = self._await_compiler(launch)
+                if launch is not None and self._driver.compiles_at_launch:
+                    self._await_compiler(launch, task.timeout_s)
+                    launched = perf_counter()
                 self._remember(key, plan)
-            contents, run_s = self._memory.finish(launch)
-            transfer_s = max(0.0, perf_counter() - started - run_s - launch_s)
+            contents, run_s = self._memory.finish(launch, launched)
+            transfer_s = staged - started + max(0.0, perf_counter() - launched - run_s)
             args = [arg for arg in task.args if arg.mode in ("out", "inout")]
             outputs = [
                 (arg.dtype or "bytes", arg.shape or (), content, arg.keep)
@@ -161,19 +163,17 @@ class Kernel:
                 f"try groups of at most {self.max_group_items} work items, or less local memory",
             ) from error
 
-    def _await_compiler(self, launch: cl.Event | None) -> float:
-        """Keeps a driver's late compilation out of the task's time. Gives the seconds that it waited."""
-        if launch is None or not self._driver.compiles_at_launch:
-            return 0.0
-        started = perf_counter()
+    def _await_compiler(self, launch: cl.Event, timeout_s: float) -> None:
+        """Keeps a driver's late compilation out of the task's time."""
         self._memory.queue.flush()
-        while _is_waiting(launch) and perf_counter() - started < _PROMPT_START_S:
+        # A kernel's first launch nearly always compiles; a later one only if its groups are of a new size.
+        prompt_until = perf_counter() + (min(_PROMPT_START_S, timeout_s / 4) if self._plans else 0.0)
+        while _is_waiting(launch) and perf_counter() < prompt_until:
             sleep(0.00002)
         if _is_waiting(launch):
             with self._warmup():
                 while _is_waiting(launch):  # the pool kills a worker that builds for too long
                     sleep(0.001)
-        return perf_counter() - started
 
     def _driver_failure(self, task: Task, error: cl.Error) -> Spoiled:
         """After a kernel's fault, a GPU's context fails every later call, so the worker must go."""
