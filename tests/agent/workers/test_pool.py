@@ -1,0 +1,253 @@
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+from msgspec import json, structs
+
+from edgesched._advert import Warm
+from edgesched._errors import Failure
+from edgesched._task import program_key
+from edgesched_agent.capacity.local_device import OpenCLAddress
+from tests.agent.workers.rig import WAIT_S, as_json, call, given, kernel, out
+
+SPIN = "__kernel void spin(volatile __global int *x) { while (x[0]) x[1]++; }"
+CANCELLED = Failure("cancelled", "no longer wanted")
+
+
+@pytest.fixture
+def hold(tmp_path_factory):
+    """Starts a job that stays in its function. Gives its run, its future, its worker's id and its leash."""
+    path = str(tmp_path_factory.mktemp("s") / "s")
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))
+        server.setblocking(False)
+
+        def hold(rig):
+            run, future = rig.start(call("hold", as_json(path)))
+            leash = stack.enter_context(rig.wait(rig.loop.sock_accept(server))[0])
+            leash.settimeout(WAIT_S)
+            return run, future, int(leash.recv(10)), leash
+
+        yield hold
+
+
+def test_a_worker_stays_warm_for_its_own_account_only(new_rig):
+    rig = new_rig()
+    cold, warm, other = rig.run(call("pid")), rig.run(call("pid")), rig.run(call("pid"), account="shop")
+    assert cold.warmup_ms > 0
+    assert warm.warmup_ms == 0
+    assert cold.outputs == warm.outputs != other.outputs
+    device_id = rig.device.device.id
+    assert rig.pool.warm() == [
+        Warm(device_id, "lab", "function:pid"),
+        Warm(device_id, "shop", "function:pid"),
+    ]
+    assert not rig.cooled.is_set()
+
+
+def test_busy_workers_get_company_and_the_one_with_the_program_is_preferred(new_rig, hold):
+    rig = new_rig()
+    _, future, busy_pid, leash = hold(rig)
+    (second_pid,) = rig.values(call("pid"))
+    assert second_pid != busy_pid
+    leash.send(b"!")
+    assert rig.wait(future).failure is None
+    assert rig.values(call("pid")) == [second_pid]
+
+
+def test_stop_kills_the_worker_and_what_it_started(new_rig, hold):
+    rig = new_rig()
+    run, future, pid, leash = hold(rig)
+    rig.loop.call_soon(run.stop, CANCELLED)
+    rig.loop.call_soon(run.stop, Failure("lost", "too late"))
+    assert rig.wait(future).failure == CANCELLED
+    assert not psutil.pid_exists(pid)
+    assert leash.recv(1) == b""
+
+
+def test_stopping_a_finished_run_spares_the_next_job(new_rig, hold):
+    rig = new_rig()
+    finished, future = rig.start(call("pid"))
+    rig.wait(future)
+    _, future, _, leash = hold(rig)
+    rig.loop.call_soon(finished.stop, CANCELLED)
+    rig.loop.call_soon(leash.send, b"!")
+    assert rig.wait(future).failure is None
+
+
+def test_close_ends_running_idle_and_later_jobs(new_rig, hold):
+    rig = new_rig()
+    _, future, busy_pid, _ = hold(rig)
+    (idle_pid,) = rig.values(call("pid"))
+    rig.wait(rig.pool.close())
+    assert future.result().failure.code == "lost"
+    assert not psutil.pid_exists(busy_pid)
+    assert not psutil.pid_exists(idle_pid)
+    rig.fails(call("pid"), "lost")
+
+
+def test_an_endless_kernel_times_out_cold_or_warm(new_rig):
+    rig = new_rig()
+    endless = kernel(SPIN, "spin", (1,), given([1, 0], "int32"), timeout_s=0.1)
+    rig.fails(endless, "timeout", "spin", "0.1")
+    assert rig.values(kernel(SPIN, "spin", (1,), given([0, 0], "int32"))) == []
+    rig.fails(endless, "timeout", "timeout_s")
+    assert rig.pool.warm() == []
+
+
+def test_starting_and_building_do_not_count_against_the_timeout(new_rig, device, tmp_path):
+    # An empty cache makes PoCL compile, both at the build and at the first launch.
+    environment = {**device.opencl.environment, "POCL_CACHE_DIR": str(tmp_path / "cache")}
+    rig = new_rig(
+        device=structs.replace(device, opencl=structs.replace(device.opencl, environment=environment))
+    )
+    source = "__kernel void k(__global float *y) { y[0] = pow(y[0] + 2, 3) + tan(y[0]) + lgamma(y[0] + 1); }"
+    outcome = rig.run(kernel(source, "k", (1,), out(1), timeout_s=0.5))
+    assert outcome.failure is None
+    assert outcome.warmup_ms > outcome.run_ms
+
+
+def test_an_import_that_hangs_ends_too(new_rig, tmp_path, monkeypatch):
+    (tmp_path / "hangs.py").write_text("import signal\nsignal.pause()")
+    monkeypatch.chdir(tmp_path)
+    rig = new_rig({"f": "hangs:f"}, build_s=0.6)
+    rig.fails(call("f", timeout_s=0.1), "timeout", "not built or imported within 0.6 s")
+
+
+def test_a_dead_worker_fails_its_own_job_only(new_rig, tmp_path):
+    rig = new_rig()
+    rig.run(call("pid"))
+    rig.fails(call("count_and_crash", as_json(str(tmp_path / "runs"))), "crashed", "SIGSEGV", "out-of-bounds")
+    assert (tmp_path / "runs").read_text() == "x"
+    rig.wait(rig.cooled.wait())
+    assert rig.pool.warm() == []
+    rig.fails(call("die_leaving_a_child"), "crashed", "SIGKILL", "out of memory")
+    rig.fails(call("evaluate", as_json("os._exit(3)")), "crashed", "code 3")
+    assert rig.run(call("pid")).failure is None
+
+
+@pytest.mark.parametrize("size_bytes", [1, 4 << 20])
+def test_a_worker_that_died_while_idle_does_not_fail_the_next_job(new_rig, size_bytes):
+    rig = new_rig()
+    (pid,) = rig.values(call("pid"))
+    # Stopped first, it is sure to be handed the job, and sure never to read it.
+    os.kill(pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOWAIT)
+    _, future = rig.start(call("evaluate", as_json("len(values[0])"), given(bytes(size_bytes))))
+    os.kill(pid, signal.SIGKILL)
+    assert rig.wait(future).outputs[0].data == b"%d" % size_bytes
+
+
+def test_an_idle_worker_exits(new_rig):
+    rig = new_rig(idle_s=0.05)
+    worker = psutil.Process(rig.values(call("pid"))[0])
+    rig.wait(rig.cooled.wait())
+    assert rig.pool.warm() == []
+    rig.wait(asyncio.to_thread(_wait_for_exit, worker.pid))
+
+
+def _wait_for_exit(pid):
+    with contextlib.suppress(ChildProcessError):  # the pool has reaped it
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+
+
+def test_idle_workers_and_their_programs_are_bounded(new_rig):
+    rig = new_rig(max_idle=1, max_programs=2)
+    for name in ("pid", "echo", "pid", "loop_id"):
+        rig.values(call(name))
+    rig.wait(rig.cooled.wait())
+    assert [warm.program for warm in rig.pool.warm()] == ["function:loop_id", "function:pid"]
+    rig.values(call("pid"), account="shop")
+    assert [warm.account for warm in rig.pool.warm()] == ["shop"]
+
+
+def test_workers_get_no_secrets_and_no_terminal_signals(new_rig, monkeypatch):
+    for name in ("EDGESCHED_TOKEN", "EDGESCHED_CREDENTIAL", "SITE"):
+        monkeypatch.setenv(name, "x")
+    environment, session = new_rig().values(call("evaluate", as_json("dict(os.environ), os.getsid(0)")))
+    assert environment.keys() & {"EDGESCHED_TOKEN", "EDGESCHED_CREDENTIAL", "SITE"} == {"SITE"}
+    assert session != os.getsid(0)
+
+
+def test_modules_come_from_the_working_directory_and_pythonpath(new_rig, tmp_path, monkeypatch):
+    for name in ("numpy", "msgspec", "socket", "asyncio"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    (tmp_path / "here.py").write_text("async def f(): return 'here'")
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/there.py").write_text("def f(): return 'there'")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "lib"))
+    rig = new_rig({"here": "here:f", "there": "there:f"})
+    assert rig.values(call("here")) + rig.values(call("there")) == ["here", "there"]
+
+
+def test_a_job_that_cannot_start_fails_with_the_reason(new_rig, device, monkeypatch):
+    task = kernel(SPIN, "spin", (1,), out(2, "int32"))
+    new_rig().fails(task, "unplaceable", "a/gpu9", device_id="a/gpu9")
+    new_rig(device=structs.replace(device, opencl=None)).fails(task, "unplaceable", "no OpenCL driver")
+    new_rig(device=structs.replace(device, opencl=OpenCLAddress({}, 99, 0))).fails(
+        task, "crashed", "cannot open"
+    )
+    monkeypatch.setattr(sys, "executable", "/nonexistent/python")
+    new_rig().fails(task, "crashed", "could not start a worker")
+
+
+def test_workers_leave_no_descriptors_behind(new_rig):
+    rig = new_rig()
+    rig.fails(call("segfault"), "crashed")
+    before = psutil.Process().num_fds()
+    rig.fails(call("segfault"), "crashed")
+    assert psutil.Process().num_fds() <= before
+
+
+DOOMED_AGENT = """
+import asyncio, os, signal, sys
+from pathlib import Path
+import psutil, uvloop
+from msgspec import json
+from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.workers.job import Job
+from edgesched_agent.workers.pool import WorkerPool
+from edgesched._task import Task
+
+async def main(device, pairs):
+    pool = WorkerPool([device], {"shell": "os:system"}, Path("spool"), lambda: None)
+    for (first, program), _ in pairs:
+        future = asyncio.Future()
+        pool.run(Job(first, program), device.device.id, "lab", future.set_result)
+        assert (await future).failure is None
+    assert not {"numpy", "pyopencl"} & sys.modules.keys()
+    print(*[child.pid for child in psutil.Process().children()], flush=True)
+    for _, (endless, program) in pairs:
+        pool.run(Job(endless, program), device.device.id, "lab", print)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+Item = tuple[Task, str]
+uvloop.run(main(*json.decode(sys.argv[1], type=tuple[LocalDevice, list[tuple[Item, Item]]])))
+"""
+
+
+def test_stuck_workers_and_their_children_die_with_the_agent(device, tmp_path):
+    pairs = [
+        [kernel(SPIN, "spin", (1,), given([flag, 0], "int32")) for flag in (0, 1)],
+        [call("shell", as_json(command)) for command in ("sleep 110 &", "sleep 110")],
+    ]
+    plan = json.encode((device, [[(task, program_key(task)) for task in pair] for pair in pairs]))
+    command = [sys.executable, "-c", DOOMED_AGENT, plan]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as agent:
+        pids = [int(pid) for pid in agent.stdout.readline().split()]
+        try:
+            # They all hold the agent's stderr, so it ends only when the last has gone.
+            _, log = agent.communicate(timeout=30)
+        except subprocess.TimeoutExpired:
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+            raise
+    assert (agent.returncode, len(pids)) == (-signal.SIGKILL, 2), log.decode()
