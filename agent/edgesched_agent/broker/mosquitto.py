@@ -37,7 +37,6 @@ def config_files(mesh: str, port: int) -> dict[str, str]:
         "sys_interval 0",
         "log_dest stderr",
         "log_type error",
-        "log_type warning",
         "log_timestamp false",
         # Only root heeds this. It would else change user, and then neither read these files nor die
         # with the agent.
