@@ -15,7 +15,7 @@ from edgesched_agent.capacity.local_device import LocalDevice, OpenCLAddress
 from edgesched_agent.capacity.probe_child import Found, Report
 
 # A server's idle GPUs take seconds each to wake, and a Pi as long to import numpy from its SD card.
-_TIMEOUT_S = 30.0
+_TIMEOUT_S = 15.0
 _NO_DRIVER = (
     "no OpenCL driver is installed, so this node runs no kernels; install your GPU's, "
     "or one for the CPU (Debian and Ubuntu: sudo apt install pocl-opencl-icd)"
