@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 from importlib import import_module
-from pathlib import Path
 from typing import NoReturn
 
 import click
@@ -17,7 +16,19 @@ from edgesched._text import quoted, suggestion
 from edgesched_agent.cli import exits
 from edgesched_agent.cli.escaping import printable_lines, without_secrets
 
-_COMMANDS = ("agent",)
+_COMMANDS = (
+    "demo",
+    "agent",
+    "token",
+    "status",
+    "run",
+    "tasks",
+    "explain",
+    "cancel",
+    "data",
+    "service",
+    "forget",
+)
 
 
 class _LazyGroup(click.Group):
@@ -32,7 +43,7 @@ class _LazyGroup(click.Group):
             return command
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
-        ctx.fail(f"unknown command {quoted(cmd_name)}{suggestion(cmd_name, _COMMANDS)}")
+        raise click.UsageError(f"unknown command {quoted(cmd_name)}{suggestion(cmd_name, _COMMANDS)}", ctx)
 
 
 @click.group(
@@ -75,7 +86,7 @@ def main() -> NoReturn:
         # Python would flush stdout once more as it exits, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
-            place = f"{Path(os.fsdecode(error.filename))}: " if error.filename else ""
+            place = f"{error.filename}: " if error.filename else ""
             _fail(f"{place}{error.strerror or error}", exits.FAILED)
         code = exits.FAILED
     sys.exit(code or 0)

@@ -1,0 +1,28 @@
+"""`edgesched cancel`."""
+
+import click
+
+from edgesched._present import present
+from edgesched._task import Report
+from edgesched._wire import Cancel
+from edgesched_agent.cli import terminal
+from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.exits import Failed
+from edgesched_agent.cli.options import word
+
+
+@click.command("cancel")
+@click.argument("task_id", metavar="ID", type=word)
+@client_options
+def command(client: Client, task_id: str) -> None:
+    """Stop a task that waits or runs.
+
+    Where several services have that id, write SERVICE/ID.
+    """
+    report = client.ask(Cancel(task_id), Report)
+    if client.as_json:
+        terminal.show_json(present(report))
+    if report.state != "cancelled":
+        raise Failed(f"task {report.id} has already {report.state}")
+    if not client.as_json:
+        terminal.say(f"Task {report.id} cancelled")

@@ -1,0 +1,174 @@
+"""`edgesched data`."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import BinaryIO
+
+import click
+
+from edgesched._data import Holding
+from edgesched._records import DEFAULT_ACCOUNT
+from edgesched._sdk import transfers
+from edgesched._text import size_text
+from edgesched._views import DataView
+from edgesched._wire import DeleteData, ListData, Upload
+from edgesched_agent.cli import files, terminal
+from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.exits import BadInput
+from edgesched_agent.cli.interrupts import run_interruptibly
+from edgesched_agent.cli.options import word
+from edgesched_agent.cli.quantities import duration_text, parse_duration
+from edgesched_agent.cli.table import Cell, Column, table
+
+_COLUMNS = (
+    Column("REF"),
+    Column("SIZE", right=True),
+    Column("TYPE", shrinks_to=12, spare=1),
+    Column("NODES", shrinks_to=8),
+    Column("CACHED ON", shrinks_to=9, spare=4),
+    Column("EXPIRES", right=True, spare=2),
+    Column("ACCOUNT", spare=3),
+)
+
+
+@click.group("data")
+def command() -> None:
+    """Store data for tasks to read; fetch, list and delete it."""
+
+
+@command.command("put")
+@click.argument("file")
+@click.option("--node", metavar="NAME", type=word, help="Where to store it. Default: this node.")
+@click.option("--copies", metavar="N", type=click.IntRange(1, 1000), default=1, help="Default: 1.")
+@click.option("--ttl", "ttl_s", metavar="DURATION", type=parse_duration, help="Delete it after, such as 12h.")
+@client_options
+def put(client: Client, file: str, node: str | None, copies: int, ttl_s: float | None) -> None:
+    """Store a file, and print its ref.
+
+    A .npy file keeps its dtype and shape; any other is stored as bytes. `-` reads stdin.
+    """
+
+    async def upload(source: transfers.Readable, what: Upload) -> tuple[Holding, list[str]]:
+        async with client.connect() as connection:
+            with terminal.progress_bar(PurePath(file).name, what.size_bytes * copies) as progress:
+                return await transfers.upload(connection, source, what, node, copies, progress)
+
+    with files.seekable_source(file) as opened:
+        holding, nodes = run_interruptibly(upload(*_content(file, opened, ttl_s)))
+    if client.as_json:
+        terminal.show_json(_facts(holding) | {"nodes": nodes, "ttl_s": ttl_s})
+    else:
+        terminal.say(holding.ref)
+
+
+def _content(name: str, file: BinaryIO, ttl_s: float | None) -> tuple[transfers.Readable, Upload]:
+    if not _is_npy(name):
+        size_bytes = os.fstat(file.fileno()).st_size
+        return file, Upload(size_bytes, "bytes", (size_bytes,), "stored", ttl_s)
+    from edgesched_agent.cli import npy
+
+    try:
+        return npy.open_array(file, ttl_s)
+    except ValueError as error:
+        raise BadInput(f"{name}: {error}") from None
+
+
+@command.command("get")
+@click.argument("ref", type=word)
+@click.argument("file", required=False)
+@click.option("-o", "--output", metavar="FILE", help="The same as FILE.")
+@client_options
+def get(client: Client, ref: str, file: str | None, output: str | None) -> None:
+    """Write stored data to FILE, or to stdout.
+
+    It is written whole or not at all. A FILE that ends in .npy is one that numpy loads.
+    """
+    if file and output:
+        raise click.UsageError("give FILE or --output, not both")
+    name = file or output or "-"
+    if not (file or output) and sys.stdout.isatty():
+        raise click.UsageError("stdout is a terminal: name a FILE, or `-` to print the data anyway")
+    if name == "-" and client.as_json:
+        raise click.UsageError("--json needs a FILE, or the report would mix with the data")
+    holding = run_interruptibly(_download(client, ref, name))
+    if client.as_json:
+        terminal.show_json(_facts(holding) | {"file": os.fsencode(name).decode(errors="replace")})
+
+
+async def _download(client: Client, ref: str, name: str) -> Holding:
+    with files.whole_or_nothing(name) as file:
+        async with client.connect() as connection:
+            located = await transfers.locate(connection, ref)
+            header = _npy_header(located.holding) if _is_npy(name) else b""
+
+            def start() -> Callable[[bytes], object]:
+                file.seek(0)
+                file.truncate()
+                file.write(header)
+                return file.write
+
+            with terminal.progress_bar(PurePath(name).name, located.holding.size_bytes) as progress:
+                await transfers.download(connection, located, start, progress)
+    return located.holding
+
+
+def _npy_header(holding: Holding) -> bytes:
+    if holding.dtype == "json":
+        raise BadInput(f"{holding.ref} is JSON, not an array: name a file that does not end in .npy")
+    from edgesched_agent.cli import npy
+
+    return npy.header(holding.dtype, holding.shape)
+
+
+def _is_npy(name: str) -> bool:
+    return name.lower().endswith(".npy")
+
+
+def _facts(holding: Holding) -> dict[str, object]:
+    return {
+        "ref": holding.ref,
+        "size_bytes": holding.size_bytes,
+        "dtype": holding.dtype,
+        "shape": holding.shape,
+        "sha256": holding.digest,
+    }
+
+
+@command.command("list")
+@client_options
+def list_data(client: Client) -> None:
+    """List stored data."""
+    stored = client.ask(ListData(), list[DataView])
+    if client.as_json:
+        terminal.show_json(stored)
+    elif not stored:
+        terminal.remark("No data is stored.")
+    else:
+        accounts = any(data.account != DEFAULT_ACCOUNT for data in stored)
+        terminal.show(table(_COLUMNS, [_row(data, accounts) for data in stored]))
+
+
+def _row(data: DataView, with_account: bool) -> list[Cell]:
+    return [
+        data.ref,
+        size_text(data.size_bytes),
+        data.dtype if data.dtype in ("bytes", "json") else f"{data.dtype}{data.shape}".replace(" ", ""),
+        ",".join(data.nodes) or terminal.plain("none", "red"),
+        ",".join(data.cached_on) or None,
+        None if data.ttl_s is None else duration_text(data.ttl_s),
+        data.account if with_account else None,
+    ]
+
+
+@command.command("delete")
+@click.argument("ref", type=word)
+@client_options
+def delete(client: Client, ref: str) -> None:
+    """Delete stored data from every node."""
+    client.ask(DeleteData(ref), str)
+    if client.as_json:
+        terminal.show_json({"ref": ref, "deleted": True})
+    else:
+        terminal.say(f"Deleted {ref}")

@@ -1,0 +1,20 @@
+"""`edgesched forget`."""
+
+import click
+
+from edgesched._wire import ForgetNode
+from edgesched_agent.cli import terminal
+from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.options import word
+
+
+@click.command("forget")
+@click.argument("node", type=word)
+@client_options
+def command(client: Client, node: str) -> None:
+    """Drop a node that is down for good, so that no task waits for it."""
+    client.ask(ForgetNode(node), str)
+    if client.as_json:
+        terminal.show_json({"node": node, "forgotten": True})
+    else:
+        terminal.say(f"Forgot {node}")

@@ -1,0 +1,56 @@
+"""`edgesched tasks`."""
+
+import click
+
+from edgesched._records import OPERATOR
+from edgesched._views import TaskView
+from edgesched._wire import ListTasks
+from edgesched_agent.cli import terminal
+from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.quantities import duration_text, ms_text
+from edgesched_agent.cli.table import Cell, Column, table
+
+_COLUMNS = (
+    Column("ID"),
+    Column("SERVICE", spare=1),
+    Column("NAME", shrinks_to=10),
+    Column("STATE"),
+    Column("DEVICE"),
+    Column("AGE", right=True, spare=2),
+    Column("RUN", right=True, spare=3),
+    Column("NOTE", shrinks_to=14),
+)
+
+
+@click.command("tasks")
+@click.option("--limit", metavar="N", type=click.IntRange(1, 100_000), default=50, help="Default: 50.")
+@click.option("--live", is_flag=True, help="Only tasks that wait or run.")
+@client_options
+def command(client: Client, limit: int, live: bool) -> None:
+    """List tasks, newest first."""
+    tasks = client.ask(ListTasks(limit, live), list[TaskView])
+    if client.as_json:
+        terminal.show_json(tasks)
+    elif not tasks:
+        terminal.remark("No task waits or runs." if live else "No tasks.")
+    else:
+        services = any(task.service != OPERATOR for task in tasks)
+        terminal.show(table(_COLUMNS, [_row(task, services) for task in tasks]))
+        if len(tasks) == limit:
+            terminal.remark(f"These are the newest {limit:,}; --limit shows more.")
+
+
+def _row(task: TaskView, with_service: bool) -> list[Cell]:
+    note = task.reason
+    if task.error and task.state != "cancelled":
+        note = f"{task.error['code']}: {task.error['message']}".splitlines()[0]
+    return [
+        task.id,
+        task.service if with_service else None,
+        task.name,
+        terminal.state_text(task.state),
+        task.device or task.node,
+        duration_text(task.age_s),
+        None if task.run_ms is None else ms_text(task.run_ms),
+        note,
+    ]

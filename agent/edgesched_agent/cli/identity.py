@@ -1,0 +1,20 @@
+"""The join token, from the state folder of an agent that may be stopped."""
+
+from pathlib import Path
+
+from edgesched._errors import Unreachable
+from edgesched._state import IDENTITY_FILE, Identity, StateError, read_state
+from edgesched._token import Token, parse_token
+
+
+def read_token(state_dir: Path) -> Token:
+    identity = read_state(state_dir / IDENTITY_FILE, Identity)
+    if identity is None:
+        raise Unreachable(
+            f"no agent has run with the state folder {state_dir}. "
+            "Start one with `edgesched agent`, or name its folder with --state-dir"
+        )
+    try:
+        return parse_token(identity.token)
+    except ValueError as error:
+        raise StateError(f"{state_dir / IDENTITY_FILE} is damaged: {error}") from None

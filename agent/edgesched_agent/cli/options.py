@@ -1,0 +1,34 @@
+"""Options and argument types that several commands share."""
+
+from collections.abc import Callable
+
+import click
+
+from edgesched._text import quoted
+from edgesched_agent.cli.escaping import printable
+
+
+def _or_the_roots(context: click.Context, _: click.Parameter, given: str | None) -> str | None:
+    before_the_command: str | None = context.find_root().params["state_dir"]
+    return given or before_the_command or None
+
+
+state_dir_option = click.option(
+    "--state-dir", metavar="DIR", callback=_or_the_roots, help="The local agent's state folder."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def checked(test: Callable[[str], bool], rule: str) -> Callable[[str], str]:
+    """A click type for text that must pass a test."""
+
+    def text(given: str) -> str:
+        if not test(given):
+            raise ValueError(f"{quoted(given)} must be {rule}")
+        return given
+
+    return text
+
+
+# The coordinator says what it does not know. This only keeps out what cannot be sent.
+word = checked(lambda text: 0 < len(text) <= 255 and printable(text) == text, "1 to 255 printable characters")

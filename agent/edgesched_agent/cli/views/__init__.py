@@ -1,0 +1,1 @@
+"""What the mesh reports, as lines for a terminal."""

@@ -1,0 +1,54 @@
+"""How a task ended, with its outputs cut short."""
+
+import msgspec
+from rich.text import Text
+
+from edgesched import _dtypes
+from edgesched._task import Output, Report
+from edgesched._text import size_text
+from edgesched_agent.cli.quantities import ms_text
+from edgesched_agent.cli.terminal import plain, state_text
+
+_NUMBERS_SHOWN = 8
+_CHARACTERS_SHOWN = 200
+
+
+def report_lines(report: Report) -> list[Text]:
+    headline = plain(f"Task {report.id} ") + state_text(report.state)
+    if report.node:
+        headline += plain(f" on {report.node}" + (f" ({report.device})" if report.device else ""))
+    if report.attempts > 1:
+        headline += Text(f" after {report.attempts} attempts")
+    lines = [headline]
+    if report.timings_ms:
+        timings = msgspec.structs.asdict(report.timings_ms)
+        lines.append(Text(", ".join(f"{name} {ms_text(ms)}" for name, ms in timings.items()), "dim"))
+    for index, output in enumerate(report.outputs):
+        kind = output.dtype + ("" if output.dtype == "json" else str(list(output.shape)))
+        lines.append(Text.assemble((f"output {index}: ", "bold"), plain(f"{kind} = {_content(output)}")))
+    return lines
+
+
+def _content(output: Output) -> str:
+    if output.data is None:
+        if output.kept:
+            return f"kept as {output.ref}"
+        size = size_text(_dtypes.size_bytes(output.dtype, output.shape))
+        return f"{size}, for `edgesched data get {output.ref} FILE`"
+    if output.dtype in ("json", "bytes"):
+        start = output.data[:_CHARACTERS_SHOWN]
+        text = start.decode(errors="ignore") if output.dtype == "json" else repr(start)
+        return text + " ..." * (len(output.data) > len(start))
+    start = output.data[: _NUMBERS_SHOWN * _dtypes.ITEM_BYTES[output.dtype]]
+    numbers = [_number(number, output.dtype) for number in _dtypes.unpack(output.dtype, start)]
+    if output.dtype.startswith("complex"):
+        numbers = [
+            f"({real}, {imaginary})" for real, imaginary in zip(numbers[::2], numbers[1::2], strict=True)
+        ]
+    return f"[{', '.join(numbers)}{', ...' * (len(output.data) > len(start))}]"
+
+
+def _number(number: object, dtype: str) -> str:
+    if not isinstance(number, float):
+        return str(number)
+    return f"{number:.{7 if dtype in ('float16', 'float32', 'complex64') else 15}g}"
