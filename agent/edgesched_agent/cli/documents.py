@@ -63,9 +63,7 @@ def parse_json(text: str) -> Any:
         return json.loads(text, parse_constant=str, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise ValueError(
-            f"malformed JSON at line {error.lineno}, column {error.colno}: {problem[0].lower()}{problem[1:]}"
-        ) from None
+        raise _malformed("JSON", text, error.lineno, error.colno, problem) from None
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
 
@@ -81,12 +79,21 @@ def parse_toml(text: str) -> dict[str, Any]:
         return tomllib.loads(text, parse_float=_toml_float)
     except tomllib.TOMLDecodeError as error:
         problem, _, place = str(error).removesuffix(")").rpartition(" (at ")
-        if place == "end of document":
-            lines = text.rstrip("\n").split("\n")
-            place = f"line {len(lines)}, column {len(lines[-1]) + 1}"
-        raise ValueError(f"malformed TOML at {place}: {problem[:1].lower()}{problem[1:300]}") from None
+        end = text.rstrip("\n")
+        at_end = (end.count("\n") + 1, len(end) - end.rfind("\n"))
+        line, column = map(int, re.findall("[0-9]+", place) or at_end)
+        raise _malformed("TOML", text, line, column, problem) from None
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
+
+
+def _malformed(kind: str, text: str, line: int, column: int, problem: str) -> ValueError:
+    # The culprit may be invisible, as a no-break space is. The rest of the line may hold a token.
+    culprit = text.split("\n", line)[line - 1][column - 1 : column]
+    found = f" ({culprit!r})" if culprit else ""
+    return ValueError(
+        f"malformed {kind} at line {line}, column {column}{found}: {problem[:1].lower()}{problem[1:300]}"
+    )
 
 
 def _toml_float(text: str) -> float | str:

@@ -27,9 +27,9 @@ _NODES = (
 )
 _DEVICES = (
     Column("DEVICE"),
-    Column("TYPE", spare=1),
-    Column("MODEL", shrinks_to=16),
-    Column("OPENCL", spare=2),
+    Column("TYPE", spare=2),
+    Column("MODEL", shrinks_to=12, spare=1),
+    Column("OPENCL", spare=3),
     Column("LOAD", right=True),
     Column("MEMORY", right=True),
     Column("TEMP", right=True),
