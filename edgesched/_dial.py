@@ -21,6 +21,16 @@ class Foreign(ConnectionError):
 
 
 async def dial(addresses: Sequence[str], context: ssl.SSLContext, opening: Opening) -> Link:
+    link = await connect(addresses, context)
+    greet(link, opening)
+    return link
+
+
+def greet(link: Link, opening: Opening) -> None:
+    link.send(Hello(PROTOCOL, __version__, msgspec.Raw(msgspec.msgpack.encode(opening))))
+
+
+async def connect(addresses: Sequence[str], context: ssl.SSLContext) -> Link:
     """Races the addresses of one agent, since hosts announce useless ones too. Raises ConnectionError."""
     if not addresses:
         raise ConnectionError("no address is known")
@@ -34,7 +44,6 @@ async def dial(addresses: Sequence[str], context: ssl.SSLContext, opening: Openi
             except ConnectionError as error:
                 errors.append(error)
             else:
-                winner.send(Hello(PROTOCOL, __version__, msgspec.Raw(msgspec.msgpack.encode(opening))))
                 return winner
         raise next((error for error in errors if isinstance(error, Foreign)), errors[0])
     finally:
@@ -59,7 +68,9 @@ async def _connect(address: str, context: ssl.SSLContext) -> Link:
     except TimeoutError:
         raise ConnectionError(f"{address}: no answer in {DIAL_TIMEOUT_S:g} s") from None
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error) or "connection lost"
+        cause = (
+            os.strerror(error.errno) if error.errno and error.errno > 0 else str(error) or "connection lost"
+        )
         raise ConnectionError(f"{address}: {cause.lower()}") from None
     if peer_of(link.info("peercert")).role != "node":
         link.abort("not a node")

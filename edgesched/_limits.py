@@ -24,5 +24,8 @@ FINISHED_TASKS = 20_000
 FINISHED_BYTES = 64 * MIB
 RETENTION_S = 24 * 3600.0
 
+HOLDINGS = 100_000  # refs on one node
+UNREAD_OUTPUT_S = 600.0  # a large output is safe from eviction this long, or until it is read
+
 DEFAULT_TIMEOUT_S = 300.0
 DEFAULT_RETRIES = 2

@@ -123,6 +123,10 @@ class Link(asyncio.Protocol):
         self.send(Ping(self._ping_number))
         self.flush()
 
+    def reassure(self) -> None:
+        """A sign of life that asks for no answer."""
+        self.send(Pong(0))
+
     async def round_trip(self) -> float:
         answer: asyncio.Future[float] = self._loop.create_future()
         self.ping(answer.set_result)

@@ -9,8 +9,8 @@ from edgesched import _dtypes
 from edgesched._task import Output, Report
 
 
-def present(report: Report, *, binary: bool = False) -> dict[str, Any]:
-    """With `binary`, arrays stay raw bytes, for msgpack."""
+def present(report: Report, *, binary: bool = False, compact: bool = False) -> dict[str, Any]:
+    """With `binary`, arrays stay raw bytes, for msgpack. With `compact` they are base64."""
     shown: dict[str, Any] = {"id": report.id, "state": report.state}
     if report.node is not None:
         shown |= {"node": report.node, "device": report.device}
@@ -21,7 +21,7 @@ def present(report: Report, *, binary: bool = False) -> dict[str, Any]:
     if report.reason is not None:
         shown["reason"] = report.reason
     if report.state == "succeeded":
-        shown["outputs"] = [_present_output(output, binary) for output in report.outputs]
+        shown["outputs"] = [_present_output(output, binary, compact) for output in report.outputs]
     if report.timings_ms is not None:
         timings = msgspec.structs.asdict(report.timings_ms)
         shown["timings_ms"] = {name: round(ms, 3) for name, ms in timings.items()}
@@ -30,7 +30,7 @@ def present(report: Report, *, binary: bool = False) -> dict[str, Any]:
     return shown
 
 
-def _present_output(output: Output, binary: bool) -> dict[str, Any]:
+def _present_output(output: Output, binary: bool, compact: bool) -> dict[str, Any]:
     shown: dict[str, Any] = {"dtype": output.dtype}
     if output.dtype != "json":
         shown["shape"] = list(output.shape)
@@ -40,7 +40,7 @@ def _present_output(output: Output, binary: bool) -> dict[str, Any]:
         shown["data"] = msgspec.json.decode(output.data)
     elif binary:
         shown["data"] = output.data
-    elif output.dtype == "bytes":
+    elif compact or output.dtype == "bytes":
         shown["base64"] = base64.b64encode(output.data).decode()
     else:
         shown["data"] = _dtypes.unpack(output.dtype, output.data)

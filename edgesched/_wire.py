@@ -163,7 +163,7 @@ class Measure(_Message, frozen=True):
 
 class Measured(_Message, frozen=True):
     peer: str
-    rtt_ms: float
+    rtt_ms: float | None
     bytes_per_ms: float | None
 
 

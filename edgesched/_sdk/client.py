@@ -55,6 +55,7 @@ class Client:
     def __init__(self, target: Target, timeout_s: float) -> None:
         self.connection = Connection(target, timeout_s)
         self._chores: set[asyncio.Task[None]] = set()
+        self._held: set[asyncio.Task[None]] = set()  # the chores of tasks not sent yet
         self._moving = asyncio.Semaphore(4)
 
     async def close(self) -> None:
@@ -67,12 +68,20 @@ class Client:
 
     def start(self, ticket: Ticket) -> None:
         draft = ticket.draft
+        if self._held and (draft is None or draft.names_tasks):
+            # It may name a task whose inputs are still on their way, and must not overtake that.
+            self._hold(ticket, self._start_after(ticket, set(self._held)))
+        else:
+            self._start(ticket)
+
+    def _start(self, ticket: Ticket) -> None:
+        draft = ticket.draft
         if draft is None:
             self._request(Watch(self.connection.next_number(), ticket.id), ticket)
         elif draft.error:
             self._end(ticket, draft.error)
         elif draft.large:
-            ticket.sending = self._chore(self._move_inputs(ticket, draft), ticket)
+            self._hold(ticket, self._move_inputs(ticket, draft))
         else:
             self._request(Submit(self.connection.next_number(), ticket.id, draft.body), ticket)
 
@@ -132,7 +141,19 @@ class Client:
             draft.moved.append(holding.ref)
         draft.large = []
         draft.encode()
-        self.start(ticket)
+        self._start(ticket)
+
+    async def _start_after(self, ticket: Ticket, earlier: set[asyncio.Task[None]]) -> None:
+        await asyncio.wait(earlier)
+        if ticket.draft and ticket.draft.large and not ticket.draft.error:
+            await self._move_inputs(ticket, ticket.draft)
+        else:
+            self._start(ticket)
+
+    def _hold(self, ticket: Ticket, sending: Coroutine[Any, Any, None]) -> None:
+        ticket.sending = self._chore(sending, ticket)
+        self._held.add(ticket.sending)
+        ticket.sending.add_done_callback(self._held.discard)
 
     def _request(self, message: Submit | Watch, ticket: Ticket) -> None:
         def on_answer(answer: Ended | Reply | Exception) -> None:

@@ -29,6 +29,7 @@ class Draft:
         self.large: list[tuple[dict[str, Any], Content]] = []  # arguments that still need a ref
         self.moved: list[str] = []  # the refs that they were given
         self.structs: dict[int, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # by output index
+        self.names_tasks = bool(task.get("after"))
         self.body = b""
         self.error: TaskError | None = None  # reported by the handle, as the mesh's own refusals are
         self._inline_bytes = 0
@@ -61,6 +62,8 @@ class Draft:
     def _argument(self, given: Any, where: str) -> Any:
         arg = _as_fields(given)
         data, dtype, shape = arg.get("data"), arg.get("dtype"), arg.get("shape")
+        if isinstance(ref := arg.get("ref"), str) and "/" in ref:
+            self.names_tasks = True
         struct = None
         if dtype is not None and not isinstance(dtype, str):
             try:

@@ -73,7 +73,7 @@ class Search:
 
     async def _ask(self, peer: Addresses, follow: bool = True) -> None:
         self._asking.add(peer)
-        link = None
+        link, onward = None, None
         try:
             link = await dial(peer, self._context, Attach(self._target.node))
             answer = await link.receive(timeout_s=5)
@@ -83,7 +83,7 @@ class Search:
             elif isinstance(answer, Moved) and not answer.addresses:
                 self._problems[peer] = f"{peer[0]} answers, but has no coordinator"
             elif isinstance(answer, Moved) and follow and answer.addresses not in self._asking:
-                await self._ask(answer.addresses, follow=False)
+                onward = answer.addresses
         except Foreign as error:
             self._foreign.add(peer)
             self._problems[peer] = f"{error}, so it does not accept this credential"
@@ -97,6 +97,8 @@ class Search:
             self._asking.discard(peer)
             if link:
                 link.close()
+        if onward:
+            await self._ask(onward, follow=False)
 
     async def _browse(self) -> None:
         if self._known():

@@ -6,10 +6,11 @@ from typing import Protocol
 
 from edgesched._data import Holding
 from edgesched._dial import dial
-from edgesched._errors import TaskError, Unreachable
+from edgesched._errors import Unreachable
+from edgesched._fetch import fetch_blob, fetch_whole
 from edgesched._sdk.connection import Connection
-from edgesched._stream import Progress, receive_blob, send_blob
-from edgesched._wire import ChooseHolders, Download, Holder, Locate, Located, Ready, Stored, Upload
+from edgesched._stream import Progress, send_blob
+from edgesched._wire import ChooseHolders, Holder, Locate, Located, Ready, Source, Stored, Upload
 
 _UPLOAD_TRIES = 8
 _RETRY_S = 0.5  # with _UPLOAD_TRIES, longer than the mesh takes to notice a dead node
@@ -76,34 +77,15 @@ async def download(
     start: Callable[[], Callable[[bytes], object]],
     progress: Progress | None = None,
 ) -> None:
-    """Tries each holder. `start` is called before each try, and returns where to write from the top."""
-    holding, problems = located.holding, []
-    for holder in located.holders:
-        link = None
-        try:
-            link = await dial(holder.addresses, connection.context, Download(holding.digest, holding.ref))
-            await link.expect(Ready)
-            await receive_blob(link, start(), holding.size_bytes, holding.digest, progress)
-        except (ConnectionError, TaskError) as error:
-            problems.append(f"{holder.node}: {error.message if isinstance(error, TaskError) else error}")
-        else:
-            return
-        finally:
-            if link:
-                link.close()
-    raise TaskError("data_lost", f"no node could supply {holding.ref} ({'; '.join(problems)})")
+    """`start` is called before each holder is tried, and returns where to write from the top."""
+    holding = located.holding
+    source = Source(holding.digest, holding.size_bytes, located.holders)
+    await fetch_blob(connection.context, source, holding.ref, start, progress)
 
 
 async def read_all(connection: Connection, ref: str) -> tuple[Holding, bytearray]:
     located = await locate(connection, ref)
-    data = bytearray()
-
-    def start() -> Callable[[bytes], object]:
-        data.clear()
-        return data.extend
-
-    await download(connection, located, start)
-    return located.holding, data
+    return located.holding, await fetch_whole(connection.context, located)
 
 
 class MemoryFile:

@@ -1,0 +1,197 @@
+"""Starts an agent's parts, and stops them on a signal."""
+
+import asyncio
+import errno
+import gc
+import logging
+import secrets
+import signal
+import socket
+import time
+from contextlib import ExitStack
+
+import uvloop
+
+from edgesched import __version__
+from edgesched._addresses import join_address, local_hosts
+from edgesched._advert import Profile
+from edgesched._discovery import Discovery, Sighting
+from edgesched._state import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, StateError, write_state
+from edgesched._wire import Addresses
+from edgesched_agent.capacity.probe import probe_devices
+from edgesched_agent.capacity.sensors import Sensors, host_size
+from edgesched_agent.identity import claim_folder, settle_identity, spare_name
+from edgesched_agent.listener import Listener
+from edgesched_agent.mqtt.adverts import ADVERT_S, advertise
+from edgesched_agent.mqtt.door import Door
+from edgesched_agent.node import Node
+from edgesched_agent.settings import AgentError, Settings
+from edgesched_agent.succession import NameTaken, Succession
+from edgesched_bitstreams.library import kernel_names
+
+log = logging.getLogger(__name__)
+
+_PEERS_NOTED = 16
+
+
+def run_agent(settings: Settings) -> None:
+    """Runs until SIGTERM or SIGINT. Raises AgentError."""
+    with claim_folder(settings.state_dir):
+        try:
+            uvloop.run(_run_until_signal(settings))
+        except StateError as error:
+            raise AgentError(str(error)) from None
+        except OSError as error:
+            if error.filename is None and error.errno != errno.ENOSPC:
+                raise
+            raise AgentError(f"cannot use {error.filename or settings.state_dir}: {error.strerror}") from None
+
+
+async def _run_until_signal(settings: Settings) -> None:
+    life = asyncio.create_task(_run_named(settings))
+
+    def stop() -> None:
+        if not life.cancelling():
+            life.cancel()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    await asyncio.wait([life])
+    if life.cancelled():
+        log.info("stopped")
+    else:
+        life.result()
+
+
+async def _run_named(settings: Settings) -> None:
+    """Boxes made from one disk image share a host name, so a name that nobody chose gives way."""
+    name = None
+    while True:
+        founding = settings.token is None and not (settings.state_dir / IDENTITY_FILE).exists()
+        with ExitStack() as ports:
+            link_port = ports.enter_context(_listen(settings.bind, settings.port, "--port"))
+            mqtt_port = ports.enter_context(_listen(settings.bind, settings.mqtt_port, "--mqtt-port"))
+            identity = await settle_identity(settings, name)
+            try:
+                await _run_node(settings, identity, link_port, mqtt_port, founding)
+            except ExceptionGroup as group:
+                error = _first(group)
+                if isinstance(error, AgentError):
+                    raise error from None
+                if not isinstance(error, NameTaken):
+                    raise
+                if settings.name:
+                    raise AgentError(f"{error}; give this node another --name", exit_code=2) from None
+                name = spare_name(identity.name)
+                log.warning("%s; this node is now %r", error, name)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        return socket.create_server((host, port), backlog=1024)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            holder = "Another agent or an MQTT broker" if flag == "--mqtt-port" else "Another agent"
+            advice = (
+                f"the port is in use. {holder} may have it; choose another with {flag} (0 picks a free one)"
+            )
+        elif error.errno == errno.EADDRNOTAVAIL:
+            advice = "this box does not have that address; check --bind"
+        else:
+            advice = f"{errno.errorcode.get(error.errno or 0, error)}; choose another {flag}"
+        raise AgentError(f"cannot listen on {host}:{port}: {advice}") from None
+
+
+def _addresses(settings: Settings, port: int) -> Addresses:
+    return tuple(sorted(join_address(host, port) for host in local_hosts(settings.bind)))
+
+
+async def _run_node(
+    settings: Settings, identity: Identity, link_port: socket.socket, mqtt_port: socket.socket, founding: bool
+) -> None:
+    started_at, port = time.time(), link_port.getsockname()[1]
+    devices, warnings = await probe_devices(identity.name, settings.devices)
+    cpus, memory_bytes = host_size()
+    profile = Profile(
+        name=identity.name,
+        boot=secrets.token_hex(8),
+        started_at=started_at,
+        version=__version__,
+        addresses=_addresses(settings, port),
+        mqtt_port=mqtt_port.getsockname()[1],
+        coordinates=settings.coordinate,
+        cpus=cpus,
+        memory_bytes=memory_bytes,
+        devices=tuple(local.device for local in devices),
+        labels=settings.labels,
+        functions=tuple(sorted(settings.functions)),
+        kernels=kernel_names(),
+    )
+    log.info(
+        "%s listens on %s, and for MQTT on port %d; devices: %s",
+        profile.name,
+        ", ".join(profile.addresses),
+        profile.mqtt_port,
+        ", ".join(f"{device.id} ({device.name})" for device in profile.devices),
+    )
+    node = Node(settings, identity, profile, devices)
+    for warning in warnings:
+        node.warn(warning, warning)
+    succession = Succession(node, founding=founding and not settings.peers)
+    sensors = Sensors(devices, settings.state_dir)
+    door = Door(node, lambda: succession.hub.gateway.port if succession.hub else None)
+
+    def sighting() -> Sighting:
+        return Sighting(
+            node.token.mesh, node.credential.fingerprint, profile.name, profile.boot, node.profile.addresses
+        )
+
+    try:
+        node.load = await sensors.read()
+        gc.freeze()  # what the imports made lives for ever, and need not be scanned
+        async with asyncio.TaskGroup() as group:
+            group.create_task(succession.run())
+            group.create_task(Listener(node, succession).run(link_port))
+            group.create_task(door.run(mqtt_port))
+            group.create_task(Discovery(settings.bind, succession.on_seen).run(sighting))
+            group.create_task(advertise(node))
+            group.create_task(node.records.keep_saved())
+            group.create_task(_keep_current(node, sensors, port))
+    finally:
+        await node.runner.close()
+        await sensors.close()
+
+
+async def _keep_current(node: Node, sensors: Sensors, port: int) -> None:
+    """Follows the load and the addresses, expires data, and tells local clients where the mesh is."""
+    settings, noted = node.settings, None
+    changed = asyncio.Event()
+    node.records.watchers.append(lambda news: changed.set())
+    while True:
+        if (addresses := _addresses(settings, port)) != node.profile.addresses:
+            log.info("this node's addresses are now %s", ", ".join(addresses))
+            node.move_to(addresses)
+        others = [known for known in node.records.registry.profiles() if known.name != node.profile.name]
+        contact = Contact(
+            bind=settings.bind,
+            addresses=(join_address("127.0.0.1", port),) if settings.bind == "0.0.0.0" else addresses,
+            peers=tuple(known.addresses for known in others[:_PEERS_NOTED]),
+        )
+        if contact != noted:
+            try:
+                await asyncio.to_thread(write_state, settings.state_dir / CONTACT_FILE, contact)
+            except OSError as error:
+                node.warn("contact", f"cannot write to the state folder: {error.strerror}")
+            else:
+                node.warn("contact", None)
+                noted = contact
+        node.store.sweep()
+        try:
+            await asyncio.wait_for(changed.wait(), ADVERT_S)
+            changed.clear()
+        except TimeoutError:
+            node.load = await sensors.read()

@@ -1,0 +1,73 @@
+"""Answers uploads, downloads and bandwidth samples."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from edgesched import _limits
+from edgesched._arguments import fit_shape
+from edgesched._data import Holding, make_ref
+from edgesched._dtypes import ITEM_BYTES
+from edgesched._errors import TaskError
+from edgesched._link import Link
+from edgesched._records import Service
+from edgesched._stream import receive_blob, send_blob
+from edgesched._text import quoted
+from edgesched._wire import Download, Ready, Sample, Stored, Upload
+from edgesched_agent.data.store import Store
+
+
+async def serve_download(link: Link, request: Download, store: Store, service: Service | None) -> None:
+    """`service` is None for a node, which may read any blob."""
+    holding = store.holding(request.ref or "")
+    allowed = service is None or (
+        holding is not None and holding.digest == request.digest and service.reaches(holding.account)
+    )
+    path = store.path(request.digest) if allowed else None
+    if path is None:
+        raise TaskError("not_found", "it does not hold that data")
+    with store.pinned(request.digest):
+        try:
+            file, size_bytes = path.open("rb"), path.stat().st_size
+        except OSError as error:
+            raise TaskError("data_lost", f"it cannot read its copy: {error.strerror}") from None
+        with file:
+            link.send(Ready())
+            await send_blob(link, file.read, size_bytes, request.digest)
+        if service and request.ref:
+            store.was_read(request.ref)
+
+
+async def serve_upload(
+    link: Link, request: Upload, store: Store, service: Service, announced: Callable[[], Awaitable[None]]
+) -> None:
+    """`announced` returns once the coordinator knows all that the store reported."""
+    if request.dtype not in ITEM_BYTES:
+        raise TaskError("invalid", f"unknown dtype {quoted(request.dtype)}")
+    shape = fit_shape(request.dtype, request.shape, request.size_bytes, "the data")
+    with store.new_file(request.size_bytes) as path:
+        with path.open("wb") as file:
+            link.send(Ready())
+            digest = await receive_blob(link, file.write, request.size_bytes)
+        salt = "" if request.purpose == "stored" else f"{request.purpose}/{service.name}/{request.salt}"
+        holding = Holding(
+            ref=make_ref(service.account, digest, request.dtype, shape, salt),
+            account=service.account,
+            digest=digest,
+            size_bytes=request.size_bytes,
+            dtype=request.dtype,
+            shape=shape,
+            purpose=request.purpose,
+            ttl_s=request.ttl_s,
+        )
+        with store.pinned(digest):
+            store.adopt(path, digest)
+            await store.hold(holding)
+    await announced()  # the client's next message may name the ref
+    link.send(Stored(holding))
+
+
+async def serve_sample(link: Link, request: Sample) -> None:
+    link.send(Ready())
+    await link.expect(Ready)  # the peer has timed its pings
+    await send_blob(link, bytes, min(request.size_bytes, 16 * _limits.MIB))
+    await asyncio.wait([link.closed], timeout=5)

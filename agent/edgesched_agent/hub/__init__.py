@@ -1,0 +1,1 @@
+"""What an agent does while it is the coordinator."""

@@ -1,0 +1,224 @@
+"""Feeds the scheduler what members say and what time it is, and carries out its effects."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Hashable
+from functools import partial
+
+from edgesched._advert import Advert
+from edgesched._errors import TaskError
+from edgesched._link import HEARTBEAT_S, Link, LinkClosed
+from edgesched._records import Member, Record, Service
+from edgesched._task import Report
+from edgesched._wire import (
+    Addresses,
+    Changed,
+    Finished,
+    Join,
+    Measured,
+    Message,
+    Moved,
+    Records,
+    Stocked,
+    Warmth,
+    Welcome,
+)
+from edgesched_agent.hub.gateway import Gateway
+from edgesched_agent.hub.own_link import link_pair
+from edgesched_agent.node import Node
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.scheduler import Scheduler, Send
+
+log = logging.getLogger(__name__)
+
+_GATHER_S = 1.0
+Watcher = Callable[[Report], None]
+
+
+class Hub:
+    def __init__(self, node: Node, epoch: int, on_group: Callable[[frozenset[str], int], None]) -> None:
+        self.node = node
+        self.epoch = epoch
+        self.scheduler = Scheduler(node.profile.name, node.records.registry.profiles(), time.monotonic())
+        self.gateway = Gateway(self)
+        self.clients: set[Link] = set()
+        self._on_group = on_group
+        self._members: dict[str, Link] = {}
+        self._watchers: dict[tuple[str, str], dict[Hashable, Watcher]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._since = time.monotonic()
+        self.closed = False
+        node.records.watchers.append(self._on_records)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.gateway.run())
+            try:
+                while True:
+                    await asyncio.sleep(HEARTBEAT_S)
+                    for name, link in list(self._members.items()):
+                        link.beat()
+                        self._ping(name, link)
+                    for link in self.clients:
+                        link.reassure()
+                    self.scheduler.tick(time.monotonic())
+                    self.flush()
+            finally:
+                self.close(())
+
+    def close(self, successor: Addresses) -> None:
+        if not self.closed:
+            self.closed = True
+            self.node.records.watchers.remove(self._on_records)
+            if self._timer:
+                self._timer.cancel()
+            for link in (*self._members.values(), *self.clients):
+                link.send(Moved(successor))
+                link.close("the coordinator stepped down")
+
+    def raise_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        for link in self._members.values():
+            link.send(Welcome(self.node.profile.name, epoch))
+        self.gateway.health_changed()
+
+    def watch(self, entry: Entry, key: Hashable, watcher: Watcher) -> None:
+        """Calls back once, when the task has ended. Watching again under the same key changes nothing."""
+        if entry.report:
+            watcher(entry.report)
+        else:
+            self._watchers.setdefault((entry.service.name, entry.task.id), {})[key] = watcher
+
+    def flush(self) -> None:
+        """Call after any event that was given to the scheduler."""
+        for effect in self.scheduler.take():
+            if isinstance(effect, Send):
+                if link := self._members.get(effect.node):
+                    link.send(effect.message)
+            else:
+                for watcher in self._watchers.pop((effect.service, effect.report.id or ""), {}).values():
+                    watcher(effect.report)
+        if (due := self.scheduler.wake_at) < self._timer_at and not self.closed:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_at = due
+            # The loop's timers count whole milliseconds, and one that fires early would spin.
+            self._timer = asyncio.get_running_loop().call_later(due - time.monotonic() + 0.001, self._wake)
+
+    async def settled(self, *, until: Callable[[], bool] = bool) -> None:
+        """Waits, for a few seconds at most, for the nodes that were here a moment ago."""
+        while not until() and self.scheduler.expects_nodes(time.monotonic()) and not self.closed:
+            await asyncio.sleep(0.02)
+
+    async def gathered(self) -> None:
+        """Just after a takeover, waits for the members that are on their way: a listing would miss them."""
+        await self.settled(until=lambda: time.monotonic() - self._since >= _GATHER_S)
+
+    async def publish(self, value: Service | Member) -> None:
+        """Returns once the record is on this node's disk, and in force on every member and the broker."""
+        records = self.node.records
+        records.merge([records.registry.draft(value, self.node.profile.name)])
+        await self.heard_by_all()
+        await self.gateway.update_services()
+        try:
+            await records.save()
+        except OSError as error:
+            problem = f"the change is in force, but the coordinator cannot save it: {error.strerror}"
+            raise TaskError("too_large", problem) from None
+
+    async def heard_by_all(self) -> None:
+        """Returns once each member has handled all that was sent to it, or has left."""
+        trips = [link.round_trip() for link in self._members.values()]
+        for answer in await asyncio.gather(*trips, return_exceptions=True):
+            if isinstance(answer, BaseException) and not isinstance(answer, LinkClosed):
+                raise answer
+
+    def admit_own(self, join: Join) -> Link:
+        ours, theirs = link_pair()
+        self.admit(ours, join)
+        return theirs
+
+    def admit(self, link: Link, join: Join) -> None:
+        profile, now = join.advert.profile, time.monotonic()
+        name = profile.name
+        if earlier := self._members.get(name):
+            present = self.scheduler.facts.nodes[name].profile
+            if present.boot != profile.boot:
+                raise TaskError("conflict", f"the node at {present.addresses[0]} is already named {name!r}")
+            earlier.abort("it connected again")
+            self._on_left(name, earlier)
+        elif name == self.node.profile.name and profile.boot != self.node.profile.boot:
+            raise TaskError("conflict", f"the coordinator is already named {name!r}")
+
+        self.node.records.merge(join.records)
+        self._remember(join.advert)
+        self._members[name] = link
+        link.send(Welcome(self.node.profile.name, self.epoch))
+        link.send(Records(self.node.records.registry.records()))
+        self._ping(name, link)
+        self.scheduler.node_joined(join, now)
+        link.closed.add_done_callback(lambda _: self._on_left(name, link))
+        link.listen(partial(self._on_member_message, name))
+        if name != self.node.profile.name:
+            log.info("%s joined, from %s", name, profile.addresses[0])
+        self._group_changed(join.epoch)
+
+    def _on_left(self, name: str, link: Link) -> None:
+        if self._members.get(name) is link and not self.closed:
+            del self._members[name]
+            log.warning("%s left: %s", name, link.closed.result())
+            self.scheduler.node_left(name, link.closed.result(), time.monotonic())
+            self._group_changed(0)
+
+    def _group_changed(self, epoch: int) -> None:
+        self.flush()
+        self.gateway.health_changed()
+        nodes = self.scheduler.facts.nodes
+        self._on_group(frozenset(nodes[name].profile.boot for name in self._members), epoch)
+
+    def _on_member_message(self, name: str, message: Message) -> None:
+        scheduler = self.scheduler
+        match message:
+            case Finished():
+                scheduler.finished(name, message, time.monotonic())
+            case Stocked():
+                scheduler.facts.catalog.update(name, message, time.monotonic())
+            case Warmth(warm):
+                scheduler.warmth(name, warm)
+            case Measured(peer, rtt_ms, bytes_per_ms):
+                scheduler.facts.links.observe(name, peer, rtt_ms, bytes_per_ms)
+            case Changed(advert):
+                scheduler.advertised(advert)
+                self._remember(advert)
+        self.flush()
+
+    def _remember(self, advert: Advert) -> None:
+        records = self.node.records
+        if records.registry.profile(advert.profile.name) != advert.profile:
+            member = Member(advert.profile.name, advert.profile)
+            records.merge([records.registry.draft(member, self.node.profile.name)])
+
+    def _on_records(self, news: tuple[Record, ...]) -> None:
+        for link in self._members.values():
+            link.send(Records(news))
+        for value in (record.value for record in news):
+            if isinstance(value, Service):
+                self.gateway.services_changed()
+            elif value.name in self._members:  # an old record, from a node that was away
+                present = self.scheduler.facts.nodes[value.name]
+                self._remember(Advert(present.profile, present.load))
+            else:
+                self.scheduler.node_known(value.name, value.profile, time.monotonic())
+        self.gateway.health_changed()
+        self.flush()
+
+    def _ping(self, name: str, link: Link) -> None:
+        link.ping(partial(self.scheduler.facts.links.observe, self.node.profile.name, name))
+
+    def _wake(self) -> None:
+        self._timer, self._timer_at = None, math.inf
+        self.scheduler.wake(time.monotonic())
+        self.flush()

@@ -1,0 +1,51 @@
+"""Fits a report into one MQTT message, for services that cannot fetch blobs themselves."""
+
+import math
+import ssl
+
+import msgspec
+from msgspec.structs import replace
+
+from edgesched import _limits
+from edgesched._dtypes import size_bytes
+from edgesched._errors import TaskError, failure_of
+from edgesched._fetch import fetch_whole
+from edgesched._present import present
+from edgesched._records import Service
+from edgesched._task import Report
+from edgesched_coordinator.holders import locate
+from edgesched_coordinator.scheduler import Scheduler
+
+_LISTED_NUMBERS = 1 << 20  # writing more as JSON text would stall the coordinator
+
+
+async def with_outputs_fetched(
+    report: Report, service: Service, scheduler: Scheduler, context: ssl.SSLContext
+) -> Report:
+    """Brings in the outputs that were too large for the link, if a message can hold them."""
+    if (
+        sum(size_bytes(out.dtype, out.shape) for out in report.outputs if not out.kept)
+        > _limits.MESSAGE_BYTES
+    ):
+        return report
+    outputs = []
+    try:
+        for output in report.outputs:
+            if output.ref is not None and not output.kept:
+                located = locate(scheduler.facts, scheduler.look_up(service, output.ref), None)
+                output = replace(output, data=bytes(await fetch_whole(context, located)), ref=None)
+            outputs.append(output)
+    except TaskError as error:
+        lost = TaskError("data_lost", f"the task succeeded, but its output is gone: {error.message}")
+        return replace(report, state="failed", outputs=(), error=failure_of(lost))
+    return replace(report, outputs=tuple(outputs))
+
+
+def encode_report(whole: Report, with_refs: Report, binary: bool) -> bytes:
+    """The plainest form that fits: lists, or else base64, or else refs."""
+    encode = msgspec.msgpack.encode if binary else msgspec.json.encode
+    numbers = sum(math.prod(output.shape) for output in whole.outputs if output.data is not None)
+    for compact in (False, True) if numbers <= _LISTED_NUMBERS else (True,):
+        if len(payload := encode(present(whole, binary=binary, compact=compact))) <= _limits.MESSAGE_BYTES:
+            return payload
+    return encode(present(with_refs, binary=binary, compact=True))

@@ -1,0 +1,139 @@
+"""The link port: checks who calls, and hands each connection to what it came for."""
+
+import asyncio
+import logging
+import socket
+
+import msgspec
+
+from edgesched import __version__
+from edgesched._credential import Peer, peer_of
+from edgesched._errors import TaskError, failure_of
+from edgesched._link import Link
+from edgesched._records import Record, Service
+from edgesched._wire import (
+    PROTOCOL,
+    Attach,
+    Download,
+    Hello,
+    Join,
+    Moved,
+    Opening,
+    Sample,
+    Standing,
+    Tunnel,
+    Upload,
+)
+from edgesched_agent.data.serve import serve_download, serve_sample, serve_upload
+from edgesched_agent.hub.requests import serve_client
+from edgesched_agent.mqtt.door import serve_tunnel
+from edgesched_agent.node import Node
+from edgesched_agent.succession import Succession
+
+log = logging.getLogger(__name__)
+
+_decode_opening = msgspec.msgpack.Decoder(Opening).decode
+
+
+class Listener:
+    def __init__(self, node: Node, succession: Succession) -> None:
+        self._node = node
+        self._succession = succession
+        self._handlers: set[asyncio.Task[None]] = set()
+        self._services: dict[Link, Peer] = {}
+        node.records.watchers.append(self._cut_revoked)
+
+    async def run(self, sock: socket.socket) -> None:
+        server = await asyncio.get_running_loop().create_server(
+            lambda: Link(self._on_open),
+            sock=sock,
+            ssl=self._node.credential.context(server=True),
+            ssl_handshake_timeout=10,
+            ssl_shutdown_timeout=30,
+            backlog=1024,
+        )
+        try:
+            await asyncio.Future()
+        finally:
+            server.close()
+            for handler in self._handlers:
+                handler.cancel()
+            await asyncio.gather(*self._handlers, return_exceptions=True)
+
+    def _on_open(self, link: Link) -> None:
+        handler = asyncio.create_task(self._handle(link))
+        self._handlers.add(handler)
+        handler.add_done_callback(self._handlers.discard)
+
+    async def _handle(self, link: Link) -> None:
+        try:
+            peer = peer_of(link.info("peercert"))
+            hello = await link.expect(Hello)
+            if hello.protocol != PROTOCOL:
+                raise TaskError(
+                    "invalid",
+                    f"edgesched {__version__} here speaks protocol {PROTOCOL}, "
+                    f"and {hello.version[:32]} there speaks {hello.protocol}; upgrade the older one",
+                )
+            try:
+                opening = _decode_opening(hello.opening)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise TaskError("invalid", f"a malformed request: {error}") from None
+            if peer.role == "node":
+                await self._serve_node(link, opening)
+            else:
+                await self._serve_service(link, opening, peer)
+        except TaskError as error:
+            link.refuse(failure_of(error))
+        except ConnectionError as error:
+            log.debug("a connection ended early: %s", error)
+        except Exception:
+            log.exception("a connection failed inside the agent")
+        finally:
+            self._services.pop(link, None)
+            link.close()
+
+    async def _serve_node(self, link: Link, opening: Opening) -> None:
+        hub = self._succession.hub
+        match opening:
+            case Standing():
+                link.send(self._succession.answer(opening))
+            case Download():
+                await serve_download(link, opening, self._node.store, None)
+            case Sample():
+                await serve_sample(link, opening)
+            case Join() if hub:
+                hub.admit(link, opening)
+                await asyncio.wait([link.closed])
+            case Tunnel() if hub:
+                await serve_tunnel(link, hub.gateway.port)
+            case _:
+                link.send(Moved(self._node.coordinator))
+
+    async def _serve_service(self, link: Link, opening: Opening, peer: Peer) -> None:
+        node, hub = self._node, self._succession.hub
+        match opening:
+            case Attach() if hub:
+                if node.records.registry.service(peer.name) is None and peer.serial:
+                    await hub.settled()  # a node that is yet to rejoin may know the service
+                await serve_client(hub, link, self._authorise(link, peer), opening)
+            case Attach():
+                link.send(Moved(node.coordinator))
+            case Download():
+                await serve_download(link, opening, node.store, self._authorise(link, peer))
+            case Upload():
+                await serve_upload(link, opening, node.store, self._authorise(link, peer), node.announced)
+            case _:
+                raise TaskError("forbidden", "that takes a node's certificate, and this is a service's")
+
+    def _authorise(self, link: Link, peer: Peer) -> Service:
+        service = self._node.records.registry.authorise(peer.name, peer.serial)
+        self._services[link] = peer
+        return service
+
+    def _cut_revoked(self, news: tuple[Record, ...]) -> None:
+        for link, peer in self._services.items():
+            try:
+                self._node.records.registry.authorise(peer.name, peer.serial)
+            except TaskError as error:
+                link.refuse(failure_of(error))

@@ -1,0 +1,1 @@
+"""What every agent does over MQTT: its door and its adverts."""

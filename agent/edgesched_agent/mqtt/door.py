@@ -1,0 +1,132 @@
+"""The door: an MQTT port on every agent that leads to the current broker, wherever that is."""
+
+import asyncio
+import logging
+import socket
+from asyncio import StreamReader, StreamWriter
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from edgesched import _limits
+from edgesched._dial import dial
+from edgesched._errors import TaskError
+from edgesched._link import Link
+from edgesched._wire import Chunk, Ready, Tunnel
+from edgesched_agent.node import Node
+
+log = logging.getLogger(__name__)
+
+MOST_CLIENTS = 512
+_ROUTE_WAIT_S = 10.0  # a client that comes during a failover is held, not turned away
+_READ_BYTES = 256 * _limits.KIB
+BrokerPort = Callable[[], Awaitable[int]]
+
+
+class Door:
+    def __init__(self, node: Node, own_broker: Callable[[], BrokerPort | None]) -> None:
+        """`own_broker` gives None unless this agent coordinates."""
+        self._node = node
+        self._own_broker = own_broker
+        self._clients: set[asyncio.Task[Any]] = set()
+
+    async def run(self, sock: socket.socket) -> None:
+        server = await asyncio.start_server(self._on_client, sock=sock, limit=_READ_BYTES, backlog=1024)
+        try:
+            await asyncio.Future()
+        finally:
+            server.close()
+            for client in self._clients:
+                client.cancel()
+            await asyncio.gather(*self._clients, return_exceptions=True)
+
+    def _on_client(self, reader: StreamReader, writer: StreamWriter) -> None:
+        if len(self._clients) >= MOST_CLIENTS:
+            self._node.warn("door", f"the MQTT door has turned clients away: it takes {MOST_CLIENTS} at once")
+            writer.close()
+            return
+        client = asyncio.create_task(self._serve(reader, writer))
+        self._clients.add(client)
+        client.add_done_callback(self._clients.discard)
+
+    async def _serve(self, reader: StreamReader, writer: StreamWriter) -> None:
+        node = self._node
+        try:
+            await asyncio.wait_for(node.joined.wait(), _ROUTE_WAIT_S)
+            if node.link:
+                # A frozen coordinator keeps its sockets open, so its loss must close the client.
+                await _until_first(self._lead_through(reader, writer), asyncio.wait([node.link.closed]))
+        except (OSError, TaskError) as error:
+            log.debug("an MQTT client's way to the broker ended: %r", error)
+        finally:
+            writer.close()
+
+    async def _lead_through(self, reader: StreamReader, writer: StreamWriter) -> None:
+        if broker_port := self._own_broker():
+            broker_reader, broker_writer = await _open_broker(broker_port)
+            try:
+                await _until_first(_copy(reader, broker_writer), _copy(broker_reader, writer))
+            finally:
+                broker_writer.close()
+        else:
+            link = await dial(self._node.coordinator, self._node.context, Tunnel())
+            try:
+                await link.expect(Ready)
+                await _relay(link, reader, writer)
+            finally:
+                link.close()
+
+
+async def serve_tunnel(link: Link, broker_port: BrokerPort) -> None:
+    """The coordinator's end of another agent's door."""
+    try:
+        reader, writer = await _open_broker(broker_port)
+    except TimeoutError:
+        raise TaskError("overloaded", "the broker is not up") from None
+    try:
+        link.send(Ready())
+        await _relay(link, reader, writer)
+    finally:
+        writer.close()
+
+
+async def _open_broker(broker_port: BrokerPort) -> tuple[StreamReader, StreamWriter]:
+    async with asyncio.timeout(_ROUTE_WAIT_S):
+        return await asyncio.open_connection("127.0.0.1", await broker_port(), limit=_READ_BYTES)
+
+
+async def _relay(link: Link, reader: StreamReader, writer: StreamWriter) -> None:
+    async def into_link() -> None:
+        while data := await reader.read(_READ_BYTES):
+            link.send(Chunk(data))
+            link.flush()
+            await link.drain(timeout_s=None)
+
+    async def out_of_link() -> None:
+        while isinstance(chunk := await link.receive(timeout_s=None), Chunk):
+            await _write(writer, chunk.data)
+
+    await _until_first(into_link(), out_of_link())
+
+
+async def _copy(reader: StreamReader, writer: StreamWriter) -> None:
+    while data := await reader.read(_READ_BYTES):
+        await _write(writer, data)
+
+
+async def _write(writer: StreamWriter, data: bytes) -> None:
+    if writer.is_closing():
+        raise ConnectionResetError("the other side has closed")
+    writer.write(data)
+    await writer.drain()
+
+
+async def _until_first(*works: Coroutine[Any, Any, Any]) -> None:
+    """Runs them all until one ends, and raises what that one raised."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,90 @@
+"""This node: who it is, what it has, and its link to the coordinator."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from edgesched._advert import Advert, Load, Profile
+from edgesched._credential import parse_credential
+from edgesched._link import Link, LinkClosed
+from edgesched._state import Identity
+from edgesched._token import parse_token
+from edgesched._wire import Addresses, Changed, Join, Message
+from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.data.gather import Gatherer
+from edgesched_agent.data.store import Store
+from edgesched_agent.record_store import RecordStore
+from edgesched_agent.runner import Runner
+from edgesched_agent.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_ANNOUNCE_WAIT_S = 5.0
+
+
+class Node:
+    def __init__(
+        self, settings: Settings, identity: Identity, profile: Profile, devices: Sequence[LocalDevice]
+    ) -> None:
+        self.settings = settings
+        self.token = parse_token(identity.token)
+        self.credential = parse_credential(identity.node_credential)
+        self.context = self.credential.context()
+        self.broker_password = self.token.derive("broker").hex()
+        self.profile = profile
+        self.load = Load()
+        self.records = RecordStore(settings.state_dir)
+        self.store = Store(settings.state_dir, settings.cache_bytes)
+        self.store.report = self.send
+        self.gatherer = Gatherer(self.store, self.context, self.send)
+        self.runner = Runner(profile, devices, settings.functions, self.store, self.gatherer, self.send)
+        self.link: Link | None = None  # to the coordinator, from the moment that Join is sent
+        self.coordinator: Addresses = ()  # once it has said Welcome
+        self.joined = asyncio.Event()
+        self._warnings: dict[str, str] = {}
+        self._sequence = 0
+
+    def send(self, message: Message) -> None:
+        """With no coordinator there is no need: the next Join tells the whole state."""
+        if self.link:
+            self.link.send(message)
+
+    def advert(self) -> Advert:
+        self._sequence += 1
+        return Advert(self.profile, self.load, self._sequence, tuple(self._warnings.values())[:16])
+
+    def join_message(self) -> Join:
+        stock = self.store.inventory()
+        return Join(
+            self.advert(),
+            self.records.epoch,
+            self.records.registry.records(),
+            stock.holdings,
+            stock.blobs,
+            tuple(self.runner.pool.warm()),
+        )
+
+    def move_to(self, addresses: Addresses) -> None:
+        self.profile = replace(self.profile, addresses=addresses)
+        self.send(Changed(self.advert()))
+
+    def warn(self, topic: str, warning: str | None) -> None:
+        """Logs a warning once, and shows it in `status` until it is withdrawn with None."""
+        if warning is None:
+            self._warnings.pop(topic, None)
+        elif self._warnings.get(topic) != warning:
+            self._warnings[topic] = warning
+            log.warning("%s", warning)
+
+    async def announced(self) -> None:
+        """Returns once a coordinator has read all that this node has sent or would say on joining."""
+        try:
+            async with asyncio.timeout(_ANNOUNCE_WAIT_S):
+                await self.joined.wait()
+        except TimeoutError:
+            raise LinkClosed("this node has no coordinator") from None
+        if self.link is None:
+            raise LinkClosed("this node lost its coordinator")
+        await self.link.round_trip()

@@ -1,0 +1,91 @@
+"""Ties a task's refs to real data, and works out how large the task is."""
+
+import math
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from edgesched._arguments import fit_shape
+from edgesched._data import Holding
+from edgesched._dtypes import size_bytes
+from edgesched._errors import TaskError
+from edgesched._task import Arg, Report, Task
+from edgesched._text import split_output_ref
+from edgesched._wire import Demand
+from edgesched_coordinator.entry import Entry
+
+
+def prerequisites(task: Task) -> set[str]:
+    """The ids of the tasks that must succeed first."""
+    outputs = (split_output_ref(arg.ref) for arg in task.args if arg.ref)
+    return {*task.after, *(output[0] for output in outputs if output)}
+
+
+def bind_output(task: Task, report: Report) -> Task:
+    """Puts a finished task's outputs, or their refs, where this task names them."""
+    args = list(task.args)
+    for index, arg in enumerate(args):
+        named = split_output_ref(arg.ref) if arg.ref else None
+        if named is None or named[0] != report.id:
+            continue
+        if named[1] >= len(report.outputs):
+            raise TaskError(
+                "invalid", f"args[{index}]: ref is {arg.ref}, but that task has {len(report.outputs)} outputs"
+            )
+        output = report.outputs[named[1]]
+        size = size_bytes(output.dtype, output.shape)
+        typed = _typed(arg, index, task, output.dtype, output.shape, size)
+        args[index] = replace(typed, data=output.data, ref=output.ref)
+    return replace(task, args=tuple(args))
+
+
+def bind_data(entry: Entry, look_up: Callable[[str], Holding]) -> None:
+    """Gives each stored input its dtype and shape. `look_up` raises for a ref that cannot be had."""
+    task = entry.task
+    entry.blobs = {arg.ref: look_up(arg.ref) for arg in task.args if arg.ref}
+    if entry.blobs:
+        args = list(task.args)
+        for index, arg in enumerate(args):
+            if held := entry.blobs.get(arg.ref or ""):
+                args[index] = _typed(arg, index, task, held.dtype, held.shape, held.size_bytes)
+        entry.task = replace(task, args=tuple(args))
+
+
+def measure(entry: Entry) -> None:
+    """Counts what is known: before binding, that leaves out the refs."""
+    task, needs = entry.task, entry.task.needs
+    buffers = inline = outputs = largest = 0
+    for arg in task.args:
+        if arg.dtype is None or arg.shape is None or arg.mode == "local":
+            continue
+        size = size_bytes(arg.dtype, arg.shape)
+        if arg.data is not None:
+            inline += size
+        if arg.mode != "value":
+            buffers += size
+            largest = max(largest, size)
+        if arg.mode in ("out", "inout") and not arg.keep:
+            outputs += size
+    entry.inline_bytes, entry.output_bytes = inline, outputs
+    entry.work = max(math.prod(task.global_size or (1,)), largest // 4)
+    if task.kind == "opencl":
+        entry.largest_bytes = largest
+        device_bytes = max(buffers, needs.device_memory_bytes)
+        entry.demand = Demand(needs.count or 1.0, device_bytes, needs.cpus or 0.0, needs.memory_bytes)
+    else:
+        on_device = needs.device_type or needs.device_id or needs.count or needs.device_memory_bytes
+        count = (needs.count or 1.0) if on_device else 0.0
+        # Even a function that only waits is a process, so their number needs a bound.
+        cpus = max(needs.cpus, 1 / 16) if needs.cpus is not None else 0.0 if on_device else 1.0
+        entry.demand = Demand(count, needs.device_memory_bytes, cpus, max(buffers, needs.memory_bytes))
+
+
+def _typed(arg: Arg, index: int, task: Task, dtype: str, shape: tuple[int, ...], size: int) -> Arg:
+    where = f"args[{index}]"
+    if arg.dtype not in (None, "bytes", dtype) and dtype != "bytes":
+        raise TaskError("invalid", f"{where}: dtype is {arg.dtype}, but {arg.ref} holds {dtype}")
+    wanted = arg.dtype or dtype
+    if wanted == "json" and task.kind == "opencl":
+        raise TaskError("invalid", f"{where}: a kernel cannot take {arg.ref}, which holds json")
+    given = shape if arg.shape is None and wanted == dtype else arg.shape
+    return replace(arg, dtype=wanted, shape=fit_shape(wanted, given, size, where))

@@ -1,0 +1,246 @@
+"""Who coordinates: one agent's view of it.
+
+An agent keeps the coordinator it has. Without one it asks its peers, joins any live coordinator, gives way
+to a senior peer that is looking too, and only then claims. A coordinator keeps asking the peers outside its
+group, so that two groups find each other; the larger one stays.
+
+A peer is known by its addresses. The same agent may hide behind several, which its boot id reveals.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from edgesched._wire import Addresses, Reign, Standing
+
+ANSWER_WAIT_S = 0.4  # a later answer still counts, but holds up no claim
+PATIENCE_S = 2.0  # after this, nothing holds up a claim
+RETRY_S = 0.05
+PATROL_S = 2.0
+ASKS_AT_ONCE = 8
+MOST_PEERS = 4096
+
+
+class Ask(Struct, frozen=True):
+    """Trade standings with the peer, then call `answered`."""
+
+    peer: Addresses
+
+
+class Follow(Struct, frozen=True):
+    """Join this coordinator, then call `welcomed`; and `lost` when that fails or ends."""
+
+    peer: Addresses
+
+
+class Lead(Struct, frozen=True):
+    """Coordinate under this epoch. Given again when the epoch rises."""
+
+    epoch: int
+
+
+class StepDown(Struct, frozen=True):
+    """Stop coordinating, and send the group to the successor."""
+
+    successor: Addresses
+
+
+Effect = Ask | Follow | Lead | StepDown
+
+
+@dataclass(slots=True)
+class _Peer:
+    boot: str | None = None
+    asked_at: float | None = None  # while the question is open
+    heard_at: float = -math.inf  # of the last answer or failure, since this search began
+    standing: Standing | None = None
+
+
+class Election:
+    def __init__(
+        self,
+        *,
+        boot: str,
+        started_at: float,
+        coordinates: bool,
+        addresses: Addresses,
+        epoch: int,
+        now: float,
+        listen_s: float = 0.0,
+    ) -> None:
+        """`listen_s` gives discovery time to find a mesh before this agent starts one."""
+        self.role: Literal["seeking", "following", "leading"] = "seeking"
+        self.epoch = epoch
+        self.addresses = addresses
+        self._boot = boot
+        self._started_at = started_at
+        self._coordinates = coordinates
+        self._peers: dict[Addresses, _Peer] = {}
+        self._leader: Addresses = ()
+        self._since_epoch = 0
+        self._group: frozenset[str] = frozenset()
+        self._seeking_since = now
+        self._ask_from = now
+        self._claim_from = now + listen_s
+
+    def standing(self) -> Standing:
+        reign = Reign(self._since_epoch, len(self._group | {self._boot})) if self.role == "leading" else None
+        return Standing(
+            self._boot, self._started_at, self._coordinates, self.addresses, self.epoch, reign, self._leader
+        )
+
+    def learn(self, peer: Addresses, boot: str | None = None) -> None:
+        """Peers are asked in the order learned, so give the likeliest successors first."""
+        if not peer:
+            return
+        if peer not in self._peers and len(self._peers) >= MOST_PEERS:
+            del self._peers[next(reversed(self._peers))]
+        known = self._peers.setdefault(peer, _Peer())
+        if boot is not None and boot != known.boot:
+            known.boot, known.heard_at, known.standing = boot, -math.inf, None
+
+    def forget(self, peer: Addresses) -> None:
+        self._peers.pop(peer, None)
+
+    def tick(self, now: float) -> list[Effect]:
+        if self.role == "seeking":
+            return self._seek(now)
+        return self._patrol(now) if self.role == "leading" else []
+
+    def asked_by(self, other: Standing, now: float) -> list[Effect]:
+        """Call after answering with `standing()`, so that both sides compare the same two."""
+        if other.boot == self._boot:
+            return []
+        self.learn(other.addresses, other.boot)
+        effects: list[Effect] = []
+        if peer := self._peers.get(other.addresses):
+            if other.reign is None:
+                peer.heard_at, peer.standing = now, other
+            elif self.role == "leading" and _outranks(self.standing(), other):
+                effects += self._rise_above(other.epoch)
+            else:
+                # That it reaches us does not mean that we reach it: ask before following.
+                peer.heard_at = -math.inf
+                self._ask_first(other.addresses)
+        return effects + self.tick(now)
+
+    def answered(self, addresses: Addresses, other: Standing | None, now: float) -> list[Effect]:
+        """`other` is None if the peer could not be reached."""
+        peer = self._peers.get(addresses)
+        if peer is None:
+            return []
+        peer.asked_at, peer.heard_at, peer.standing = None, now, other
+        if other is None:
+            return self.tick(now)
+        peer.boot = other.boot
+        if other.boot == self._boot or self.role == "following":
+            return self.tick(now)
+        if other.reign is None:
+            if self.role == "seeking":
+                self.epoch = max(self.epoch, other.epoch)
+            self._ask_first(other.leader)
+            return self.tick(now)
+        if self.role == "seeking":
+            return [self._follow(addresses)]
+        if _outranks(self.standing(), other):
+            return self._rise_above(other.epoch)
+        return [StepDown(other.addresses), self._follow(addresses)]
+
+    def welcomed(self, epoch: int) -> None:
+        self.epoch = max(self.epoch, epoch)
+
+    def lost(self, now: float, *, successor: Addresses = (), joined: bool = True) -> list[Effect]:
+        """The link to the coordinator ended, or (not `joined`) never came up."""
+        if self.role != "following":
+            return []
+        for peer in self._peers.values():
+            peer.heard_at, peer.standing = -math.inf, None
+        self._ask_first(self._leader)
+        self._ask_first(successor)
+        self.role, self._leader, self._seeking_since = "seeking", (), now
+        self._ask_from = now if joined else now + RETRY_S
+        return self.tick(now)
+
+    def group_changed(self, boots: frozenset[str], highest_epoch: int = 0) -> list[Effect]:
+        """The agents that follow this one now, and the highest epoch that any of them has seen."""
+        self._group = boots
+        return self._rise_above(highest_epoch) if highest_epoch > self.epoch else []
+
+    def _seek(self, now: float) -> list[Effect]:
+        if now < self._ask_from:
+            return []
+        others = {key: peer for key, peer in self._peers.items() if peer.boot != self._boot}
+        waited_s = now - self._seeking_since
+        in_the_way = [key for key, peer in others.items() if self._in_the_way(peer.standing)]
+        unheard = [key for key, peer in others.items() if peer.heard_at == -math.inf]
+        awaited = [key for key in unheard if not _overdue(others[key], now)]
+        settled = not awaited and not in_the_way
+        if self._coordinates and now >= self._claim_from and (settled or waited_s >= PATIENCE_S):
+            self.role, self._group = "leading", frozenset()
+            self.epoch = self._since_epoch = self.epoch + 1
+            return [Lead(self.epoch)]
+
+        again = in_the_way if self._coordinates else sorted(others, key=lambda key: others[key].heard_at)
+        pause_s = min(PATROL_S, RETRY_S + waited_s / 8)
+        due = [key for key in again if now - others[key].heard_at >= pause_s]
+        # Whoever is in the way will soon name a coordinator, so a large mesh need not ask everyone.
+        return self._ask(due + unheard if in_the_way and waited_s < PATIENCE_S / 2 else unheard + due, now)
+
+    def _in_the_way(self, other: Standing | None) -> bool:
+        """A peer that still has a coordinator, or a senior one that is about to claim."""
+        if other is None:
+            return False
+        senior = (other.started_at, other.boot) < (self._started_at, self._boot)
+        return bool(other.leader) or (other.coordinates and senior)
+
+    def _patrol(self, now: float) -> list[Effect]:
+        strangers = [
+            key
+            for key, peer in self._peers.items()
+            if now - peer.heard_at >= PATROL_S and peer.boot not in self._group and peer.boot != self._boot
+        ]
+        return self._ask(sorted(strangers, key=lambda key: self._peers[key].heard_at), now)
+
+    def _ask(self, wanted: list[Addresses], now: float) -> list[Effect]:
+        if not wanted:
+            return []
+        room = ASKS_AT_ONCE - sum(
+            peer.asked_at is not None and not _overdue(peer, now) for peer in self._peers.values()
+        )
+        effects: list[Effect] = []
+        for key in wanted:
+            if len(effects) < room and self._peers[key].asked_at is None:
+                self._peers[key].asked_at = now
+                effects.append(Ask(key))
+        return effects
+
+    def _ask_first(self, key: Addresses) -> None:
+        if key:
+            self.learn(key)
+            self._peers = {key: self._peers[key]} | self._peers
+
+    def _follow(self, addresses: Addresses) -> Follow:
+        self.role, self._leader = "following", addresses
+        return Follow(addresses)
+
+    def _rise_above(self, epoch: int) -> list[Effect]:
+        if self.role != "leading" or epoch < self.epoch:
+            return []
+        self.epoch = epoch + 1
+        return [Lead(self.epoch)]
+
+
+def _overdue(peer: _Peer, now: float) -> bool:
+    return peer.asked_at is not None and now - peer.asked_at >= ANSWER_WAIT_S
+
+
+def _outranks(one: Standing, other: Standing) -> bool:
+    """The larger group; then the older reign, so that a node back from a lonely spell never wins a tie."""
+
+    def rank(standing: Standing) -> tuple[int, int, float, str]:
+        assert standing.reign is not None
+        return (-standing.reign.nodes, standing.reign.since_epoch, standing.started_at, standing.boot)
+
+    return rank(one) < rank(other)

@@ -1,0 +1,63 @@
+"""The coordinator's record of one task, and the steps that it may take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from edgesched._data import Holding
+from edgesched._records import Service
+from edgesched._task import Report, Task
+from edgesched._wire import Demand
+
+if TYPE_CHECKING:
+    from edgesched_coordinator.nodes import Attempt, Slot
+    from edgesched_coordinator.score import Score
+
+Phase = Literal["blocked", "queued", "parked", "stranded", "running", "done"]
+
+_NEXT: dict[Phase, tuple[Phase, ...]] = {
+    "blocked": ("queued", "done"),  # waits for other tasks, or for a holder of its data
+    "queued": ("parked", "stranded", "running", "blocked", "done"),  # waits for any device that fits
+    "parked": ("queued", "done"),  # waits for one device in particular
+    "stranded": ("queued", "done"),  # fits only nodes that are down
+    "running": ("blocked", "done"),
+    "done": (),
+}
+_NOTHING = Demand(0, 0, 0, 0)
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    service: Service
+    account: str
+    task: Task  # its arguments and source are dropped when it ends
+    fingerprint: bytes  # of the task as submitted
+    size_bytes: int
+    order: tuple[int, int]  # lower goes first
+    submitted_at: float
+    client_node: str | None
+    program: str
+    phase: Phase = "blocked"
+    awaited: set[str] = field(default_factory=set)  # ids of unfinished tasks that it needs
+    dependents: list[Entry] = field(default_factory=list)
+
+    # Known once its refs are bound.
+    blobs: dict[str, Holding] = field(default_factory=dict)
+    demand: Demand = _NOTHING
+    inline_bytes: int = 0
+    output_bytes: int = 0
+    largest_bytes: int = 0
+    work: int = 1
+
+    slot: Slot | None = None  # where it is parked or runs
+    parked_ms: float = 0.0
+    scores: list[Score] = field(default_factory=list)  # of the last decision, the best first
+    attempt: Attempt | None = None
+    attempts: int = 0
+    report: Report | None = None
+    ended_at: float = 0.0
+
+    def enter(self, phase: Phase) -> None:
+        assert phase in _NEXT[self.phase], f"task {self.task.id}: {self.phase} -> {phase}"
+        self.phase = phase

@@ -1,0 +1,108 @@
+"""Tells a service how its task stands, and why."""
+
+from edgesched._task import Report
+from edgesched._views import CandidateView, Exclusion, Explanation, TaskView
+from edgesched_coordinator import fit
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.scheduler import Scheduler
+from edgesched_coordinator.score import TERMS, Score
+
+_MOST_EXCLUSIONS = 32
+_EDGES = {
+    "queue": "its queue is shorter",
+    "transfer": "the inputs reach it sooner",
+    "warmup": "it is readier to run the program",
+    "run": "it runs the task faster",
+    "reply": "the result has a shorter way back",
+    "penalty": "it suits the task's preferences, or is cooler",
+}
+
+
+def report_of(entry: Entry) -> Report:
+    if entry.report:
+        return entry.report
+    if entry.phase == "running" and entry.slot:
+        return Report(entry.task.id, "running", entry.slot.node.name, entry.slot.device.id, entry.attempts)
+    return Report(entry.task.id, "accepted", attempts=entry.attempts, reason=_reason(entry))
+
+
+def _reason(entry: Entry) -> str:
+    if entry.awaited:
+        return f"waiting for {', '.join(sorted(entry.awaited)[:4])} to succeed"
+    if entry.phase == "blocked":
+        return "waiting for a node to come back with its data, or to make room"
+    if entry.phase == "stranded":
+        return "every node that could run it is down"
+    if entry.slot:
+        return f"waiting for {entry.slot.device.id}, which is busy but the quickest way to a result"
+    return "every device that could run it is busy"
+
+
+def task_view(entry: Entry, now: float) -> TaskView:
+    report = report_of(entry)
+    error = report.error
+    return TaskView(
+        id=entry.task.id,
+        service=entry.service.name,
+        account=entry.account,
+        kind=entry.task.kind,
+        name=entry.task.entry,
+        state=report.state,
+        node=report.node,
+        device=report.device,
+        attempts=report.attempts,
+        age_s=round(now - entry.submitted_at, 3),
+        run_ms=round(report.timings_ms.run, 3) if report.timings_ms else None,
+        reason=report.reason,
+        error={"code": error.code, "message": error.message, "retryable": error.retryable} if error else None,
+    )
+
+
+def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
+    """A placed task shows the scores that decided; one that still waits its turn, those of this moment."""
+    view = task_view(entry, now)
+    scores = entry.scores
+    if entry.phase == "queued":
+        scores = [score for score, _ in scheduler.placement.rank(entry, now)]
+    chosen = view.device or (entry.slot.device.id if entry.slot else None)
+    candidates = [
+        CandidateView(
+            node=score.device.partition("/")[0],
+            device=score.device,
+            chosen=score.device == chosen,
+            score_ms=round(score.total_ms, 3),
+            terms_ms={name: round(ms, 3) for name, ms in zip(TERMS, score.terms_ms, strict=True)},
+        )
+        for score in sorted(scores)
+    ]
+    scored = {score.device for score in scores}
+    excluded = []
+    for _, node in sorted(scheduler.facts.nodes.items()):
+        for slot in fit.slots_for(entry, node):
+            why = fit.mismatch(entry, slot) or fit.shortfall(entry, slot)
+            if slot.device.id not in scored and (why or not node.up):
+                excluded.append(Exclusion(device=slot.device.id, why=why or "is on a node that is down"))
+    summary = _summary(view, scores)
+    return Explanation(
+        task=view, summary=summary, candidates=candidates, excluded=excluded[:_MOST_EXCLUSIONS]
+    )
+
+
+def _summary(view: TaskView, scores: list[Score]) -> str:
+    if view.reason:
+        return f"It has not started: {view.reason}."
+    if view.device is None or not scores:
+        return f"It ended as {view.state} while it waited."
+    opening = f"It {'runs' if view.state == 'running' else 'ran'} on {view.device}"
+    if len(scores) == 1:
+        return f"{opening}, the only device that could take it."
+    best, other = scores[:2]
+    if other.total_ms < best.total_ms:
+        return (
+            f"{opening}: earlier tasks had lost more time queueing for {other.device} than a warm-up takes."
+        )
+    edge = max(TERMS, key=lambda name: other.term(name) - best.term(name))
+    figures = f"{best.total_ms:,.2f} ms predicted, against {other.total_ms:,.2f} ms on {other.device}"
+    if other.total_ms - best.total_ms < 0.005:
+        return f"{opening}, which tied with {other.device} at {best.total_ms:,.2f} ms predicted."
+    return f"{opening} because {_EDGES[edge]}: {figures}."

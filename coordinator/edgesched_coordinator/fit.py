@@ -1,0 +1,90 @@
+"""Hard limits: whether a slot could ever run a task, and if not, why."""
+
+from collections.abc import Collection, Hashable
+
+from edgesched._errors import TaskError
+from edgesched._text import quoted, size_text, suggestion
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.nodes import Node, Slot
+
+
+def lane_key(entry: Entry) -> Hashable:
+    """Tasks with the same key get the same answers from `mismatch`, and have the same preferences."""
+    task, needs = entry.task, entry.task.needs
+    return (
+        task.kind,
+        task.entry if task.source is None else None,
+        entry.demand.count == 0,
+        needs.device_type,
+        needs.device_id,
+        needs.node,
+        *(frozenset(labels.items()) for labels in (needs.labels, task.prefer, task.avoid)),
+    )
+
+
+def slots_for(entry: Entry, node: Node) -> list[Slot]:
+    return [slot for slot in node.slots if slot.host == (entry.demand.count == 0)]
+
+
+def mismatch(entry: Entry, slot: Slot) -> str | None:
+    """Why this is the wrong kind of place, whatever the task's size."""
+    task, needs, device, profile = entry.task, entry.task.needs, slot.device, slot.node.profile
+    if needs.node not in (None, profile.name):
+        return f"is not on the node {quoted(needs.node)}"
+    if needs.device_id not in (None, device.id):
+        return f"is not the device {quoted(needs.device_id)}"
+    if needs.device_type not in (None, device.type):
+        return f"is not of type {quoted(needs.device_type)}"
+    for key, value in needs.labels.items():
+        if profile.labels.get(key) != value:
+            return f"lacks the label {quoted(f'{key}={value}')}"
+    if task.kind == "function":
+        return None if task.entry in profile.functions else f"has no function {quoted(task.entry)}"
+    if not device.opencl:
+        return "has no OpenCL driver"
+    if task.source is None and task.entry not in profile.kernels:
+        return f"has no library kernel {quoted(task.entry)}"
+    return None
+
+
+def shortfall(entry: Entry, slot: Slot) -> str | None:
+    """Why it is too small, even when idle."""
+    demand, device, profile = entry.demand, slot.device, slot.node.profile
+    if demand.count > 1:
+        return f"is one device, and the task asks for {demand.count:g}; a kernel or function runs on one"
+    if demand.device_memory_bytes > device.memory_bytes:
+        has = size_text(device.memory_bytes) if device.memory_bytes else "an unknown amount"
+        return f"has {has} of device memory, and the task needs {size_text(demand.device_memory_bytes)}"
+    if entry.largest_bytes > device.max_buffer_bytes:
+        most, needed = size_text(device.max_buffer_bytes), size_text(entry.largest_bytes)
+        return f"can allocate {most} of memory in one buffer, and the task needs {needed}"
+    host_bytes = demand.memory_bytes + (demand.device_memory_bytes if device.shares_host_memory else 0)
+    if host_bytes > profile.memory_bytes:
+        return f"has {size_text(profile.memory_bytes)} of memory, and the task needs {size_text(host_bytes)}"
+    if demand.cpus > profile.cpus:
+        return f"has {profile.cpus} cpus, and the task needs {demand.cpus:g}"
+    return None
+
+
+def refusal(entry: Entry, nodes: Collection[Node]) -> TaskError:
+    """The error for a task that none of these nodes could run."""
+    task = entry.task
+    kernels = {kernel for node in nodes for kernel in node.profile.kernels}
+    if task.kind == "opencl" and task.source is None and task.entry not in kernels:
+        return TaskError(
+            "not_found",
+            f"the task has no source, and the library has no kernel {quoted(task.entry)}"
+            + suggestion(task.entry, kernels),
+        )
+    functions = {function for node in nodes for function in node.profile.functions}
+    if task.kind == "function" and task.entry not in functions:
+        return TaskError(
+            "unplaceable",
+            f"no node registers the function {quoted(task.entry)} (agent --function NAME=module:callable)"
+            + suggestion(task.entry, functions),
+        )
+    slots = [slot for node in nodes for slot in slots_for(entry, node)]
+    slots.sort(key=lambda slot: mismatch(entry, slot) is not None)  # the near misses say the most
+    reasons = [f"{slot.device.id} {mismatch(entry, slot) or shortfall(entry, slot)}" for slot in slots[:4]]
+    more = f"; and {len(slots) - 4} more" if len(slots) > 4 else ""
+    return TaskError("unplaceable", f"no known node can run this task: {'; '.join(reasons)}{more}")

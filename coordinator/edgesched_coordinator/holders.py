@@ -1,0 +1,40 @@
+"""Which nodes new data goes to, and where a client should read it from."""
+
+from edgesched._data import Holding
+from edgesched._errors import TaskError
+from edgesched._text import quoted, suggestion
+from edgesched._wire import ChooseHolders, Holder, Located
+from edgesched_coordinator.score import Facts
+
+
+def choose_holders(facts: Facts, request: ChooseHolders, client_node: str | None) -> list[Holder]:
+    """The named node or else the client's, then those with the most room."""
+    up = [node for node in facts.nodes.values() if node.up]
+    if request.node is not None:
+        if request.node not in facts.nodes:
+            hint = suggestion(request.node, facts.nodes)
+            raise TaskError("not_found", f"there is no node {quoted(request.node)}{hint}")
+        if not facts.nodes[request.node].up:
+            raise TaskError("unplaceable", f"the node {request.node} is down")
+    if request.copies < 1:
+        raise TaskError("invalid", f"copies must be at least 1, not {request.copies}")
+    if request.copies > len(up):
+        raise TaskError("unplaceable", f"{request.copies} copies need as many nodes, and {len(up)} are up")
+    up.sort(
+        key=lambda node: (
+            node.name != request.node,
+            node.load.disk_free_bytes < request.size_bytes,
+            node.name != client_node,
+            -node.load.disk_free_bytes,
+            node.name,
+        )
+    )
+    return [node.holder() for node in up[: request.copies]]
+
+
+def locate(facts: Facts, holding: Holding, client_node: str | None) -> Located:
+    """Only holders, not caches: a cache cannot tell whose data it has."""
+    reader = client_node or facts.links.coordinator
+    names = facts.catalog.holders(holding.ref)
+    names.sort(key=lambda name: facts.links.fetch_ms(name, reader, holding.size_bytes))
+    return Located(holding, tuple(facts.nodes[name].holder() for name in names))

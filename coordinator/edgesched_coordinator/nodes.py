@@ -1,0 +1,109 @@
+"""The coordinator's picture of a node: its slots, and what runs on them and waits for them."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from edgesched._advert import Advert, Device, Load, Profile
+from edgesched._wire import Demand, Holder
+from edgesched_coordinator.reservations import Reservations
+
+if TYPE_CHECKING:
+    from edgesched_coordinator.entry import Entry
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """Holds its share until the agent says that it is over, even if the task was cancelled before."""
+
+    number: int
+    entry: Entry
+    slot: Slot
+    demand: Demand
+    started_at: float
+    expected_ms: float
+
+    def remaining_ms(self, now: float) -> float:
+        """Once overdue, an attempt is expected to take as long again as it has so far."""
+        elapsed_ms = (now - self.started_at) * 1000
+        return self.expected_ms - elapsed_ms if elapsed_ms < self.expected_ms else elapsed_ms
+
+
+class Slot:
+    """Where a task can go: a device, or (`host`) the node's cores, for functions that ask for no device."""
+
+    def __init__(self, node: Node, device: Device, *, host: bool = False) -> None:
+        self.node = node
+        self.device = device
+        self.host = host
+        self.parked: list[Entry] = []  # in order: the tasks for which waiting here beats starting elsewhere
+        self._parked_ms = 0.0
+
+    def fits(self, demand: Demand) -> bool:
+        return self.node.reservations.fits(self.device.id, demand)
+
+    def is_next(self, entry: Entry) -> bool:
+        return not self.parked or entry.order < self.parked[0].order
+
+    def is_open(self, entry: Entry) -> bool:
+        """Whether it has any room that no earlier task waits for."""
+        held = self.node.reservations
+        used = held.cpus / self.node.profile.cpus if self.host else held.count[self.device.id]
+        return used < 0.999 and self.is_next(entry)
+
+    def park(self, entry: Entry, cost_ms: float) -> None:
+        demand = entry.demand
+        entry.parked_ms = cost_ms * (demand.cpus / self.node.profile.cpus if self.host else demand.count)
+        self.parked.insert(self._position(entry), entry)
+        self._parked_ms += entry.parked_ms
+
+    def unpark(self, entry: Entry) -> None:
+        del self.parked[self._position(entry)]
+        self._parked_ms = self._parked_ms - entry.parked_ms if self.parked else 0.0
+
+    def wait_ms(self, entry: Entry, now: float) -> float:
+        """Until the task could start here."""
+        wait_ms = 0.0 if self.fits(entry.demand) else self._until_room_ms(entry.demand, now)
+        if not self.parked:
+            return wait_ms
+        ahead = self._position(entry)
+        if ahead * 2 < len(self.parked):
+            return wait_ms + sum(other.parked_ms for other in self.parked[:ahead])
+        return wait_ms + self._parked_ms - sum(other.parked_ms for other in self.parked[ahead:])
+
+    def _until_room_ms(self, demand: Demand, now: float) -> float:
+        held, ended, wait_ms = self.node.reservations, [], 0.0
+        for attempt in sorted(self.node.attempts.values(), key=lambda attempt: attempt.remaining_ms(now)):
+            held.release(attempt.slot.device.id, attempt.demand)
+            ended.append(attempt)
+            wait_ms = attempt.remaining_ms(now)
+            if self.fits(demand):
+                break
+        for attempt in ended:
+            held.take(attempt.slot.device.id, attempt.demand)
+        return wait_ms
+
+    def _position(self, entry: Entry) -> int:
+        return bisect_left(self.parked, entry.order, key=lambda other: other.order)
+
+
+class Node:
+    """One spell of a node, up or down. A node that rejoins is a new object."""
+
+    def __init__(self, profile: Profile, advert: Advert | None = None) -> None:
+        self.name = profile.name
+        self.profile = profile
+        self.up = advert is not None
+        self.load = advert.load if advert else Load()
+        self.warnings = advert.warnings if advert else ()
+        self.sequence = advert.sequence if advert else 0
+        self.reservations = Reservations(profile)
+        self.attempts: dict[int, Attempt] = {}
+        self.warm: set[tuple[str, str, str]] = set()  # (device id, account, program)
+        cpu = next(device for device in profile.devices if device.type == "cpu")
+        self.slots = [Slot(self, cpu, host=True), *(Slot(self, device) for device in profile.devices)]
+
+    def holder(self) -> Holder:
+        return Holder(self.name, self.profile.addresses)

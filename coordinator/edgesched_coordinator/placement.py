@@ -1,0 +1,231 @@
+"""Decides which waiting task goes next, and where.
+
+Tasks wait in lanes, one for each set of hard limits, and are scored only when a slot that suits them has
+room. If the best slot is a busy one, the task parks there, and counts as its queue for the tasks behind.
+Nothing is sent to a node before it can start, so a parked task can still move when a forecast proves wrong.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.fit import lane_key, mismatch, shortfall, slots_for
+from edgesched_coordinator.nodes import Node, Slot
+from edgesched_coordinator.score import Facts, Score, preference_ms, score
+
+CANDIDATES = 16
+_REVIEWED = 8  # parked tasks, from each end of a slot's queue
+_REVIEW_S = (0.005, 0.25)  # the least and the most between reviews
+_IDLE_LANES = 256
+_MOST_REGRETS = 4096
+
+
+@dataclass(slots=True, eq=False)
+class _Lane:
+    slots: dict[Slot, None]  # of nodes up or down; the preferred first
+    waiting: list[tuple[tuple[int, int], Entry]] = field(default_factory=list)  # a heap
+
+    def head(self) -> Entry | None:
+        while self.waiting and self.waiting[0][1].phase != "queued":  # cancelled where it stood
+            heapq.heappop(self.waiting)
+        return self.waiting[0][1] if self.waiting else None
+
+
+class Placement:
+    def __init__(self, facts: Facts, start: Callable[[Entry, Slot, float], None]) -> None:
+        """`start` takes over a queued task that can begin on the slot now."""
+        self.review_at = math.inf
+        self._facts = facts
+        self._start = start
+        self._lanes: dict[Hashable, _Lane] = {}
+        self._busy_lanes: dict[_Lane, None] = {}
+        self._queues: dict[Slot, None] = {}  # slots with parked tasks
+        self._stranded: dict[Entry, None] = {}
+        self._regret_ms: dict[tuple[str, str, str], float] = {}
+
+    def could_run(self, entry: Entry) -> bool:
+        """On any known node, up or down."""
+        return any(shortfall(entry, slot) is None for slot in self._lane(entry).slots)
+
+    def add(self, entry: Entry) -> None:
+        entry.enter("queued")
+        self._push(entry)
+
+    def remove(self, entry: Entry) -> None:
+        """Call before a waiting task ends."""
+        if entry.phase == "parked":
+            self._unpark(entry)
+        self._stranded.pop(entry, None)
+
+    def nodes_changed(self) -> None:
+        """Every waiting task is decided afresh."""
+        waiting = [entry for lane in self._busy_lanes for _, entry in lane.waiting if entry.phase == "queued"]
+        for entry in [entry for slot in self._queues for entry in reversed(slot.parked)]:
+            self._unpark(entry)
+            waiting.append(entry)
+        for entry in self._stranded:
+            entry.enter("queued")
+            waiting.append(entry)
+        self._lanes, self._busy_lanes, self._stranded = {}, {}, {}
+        for entry in waiting:
+            self._push(entry)
+
+    def stranded(self) -> list[Entry]:
+        return list(self._stranded)
+
+    def place(self, now: float) -> None:
+        """Starts or parks every task that a slot with room could take."""
+        self._drain_lanes(now)
+        for slot in list(self._queues):
+            while slot.parked and slot.fits(slot.parked[0].demand):
+                # Through its lane, so that a more urgent task that came since goes first.
+                entry = slot.parked[0]
+                self._unpark(entry)
+                self._push(entry)
+                self._drain_lanes(now)
+        if self._queues:
+            oldest = min(slot.parked[0].submitted_at for slot in self._queues)
+            pause_s = min(max((now - oldest) / 4, _REVIEW_S[0]), _REVIEW_S[1])
+            self.review_at = min(self.review_at, now + pause_s)
+        else:
+            self.review_at = math.inf
+
+    def review(self, now: float) -> None:
+        """Lets parked tasks move, now that the waits they chose may have grown."""
+        self.review_at = math.inf
+        for slot in list(self._queues):
+            for entry in dict.fromkeys(slot.parked[:_REVIEWED] + slot.parked[-_REVIEWED:]):
+                if entry.phase == "parked" and self._has_room(self._lane(entry), entry):
+                    self._unpark(entry)
+                    self._decide(entry, now)
+        self.place(now)
+
+    def rank(self, entry: Entry, now: float) -> list[tuple[Score, Slot]]:
+        """The candidates, the best first."""
+        slots = self._candidates(entry, self._lane(entry))
+        return sorted(((score(entry, slot, self._facts, now), slot) for slot in slots), key=_by_score)
+
+    def _push(self, entry: Entry) -> None:
+        lane = self._lane(entry)
+        heapq.heappush(lane.waiting, (entry.order, entry))
+        self._busy_lanes[lane] = None
+
+    def _drain_lanes(self, now: float) -> None:
+        heads = []
+        for lane in list(self._busy_lanes):
+            if entry := lane.head():
+                heads.append((entry.order, lane))
+            else:
+                del self._busy_lanes[lane]
+        heapq.heapify(heads)
+        while heads:
+            _, lane = heapq.heappop(heads)
+            entry = lane.head()
+            if entry and self._has_room(lane, entry):
+                heapq.heappop(lane.waiting)
+                self._decide(entry, now)
+                if entry := lane.head():
+                    heapq.heappush(heads, (entry.order, lane))
+
+    def _has_room(self, lane: _Lane, entry: Entry) -> bool:
+        return any(slot.node.up and slot.is_open(entry) for slot in lane.slots) or not any(
+            slot.node.up for slot in lane.slots
+        )
+
+    def _decide(self, entry: Entry, now: float) -> None:
+        ranked = self.rank(entry, now)
+        if not ranked:
+            entry.scores = []
+            entry.enter("stranded")
+            self._stranded[entry] = None
+            return
+        chosen = ranked[0]
+        if not entry.scores and not _is_free(chosen[1], entry):  # each task counts once
+            chosen = self._worth_warming(entry, ranked) or chosen
+        best, slot = chosen
+        entry.scores = [best, *(other for other, _ in ranked[:8] if other is not best)]
+        if _is_free(slot, entry):
+            self._start(entry, slot, now)
+        else:
+            entry.enter("parked")
+            entry.slot = slot
+            slot.park(entry, best.term("transfer") + best.term("run") + best.term("reply"))
+            self._queues[slot] = None
+
+    def _worth_warming(self, entry: Entry, ranked: list[tuple[Score, Slot]]) -> tuple[Score, Slot] | None:
+        """No single short task gains by a cold start, so steady load would never spread to idle devices.
+
+        So add up what tasks lose by queueing instead, and pay for the warm-up once that sum exceeds it.
+        """
+        if entry.task.deadline_ms is not None:
+            return None
+        for other, slot in ranked[1:]:
+            warmup_ms = other.term("warmup")
+            lost_ms = ranked[0][0].total_ms - (other.total_ms - warmup_ms)
+            if warmup_ms and lost_ms > 0 and _is_free(slot, entry):
+                key = (slot.device.id, entry.account, entry.program)
+                regret_ms = self._regret_ms.pop(key, 0.0) + lost_ms
+                if regret_ms >= warmup_ms:
+                    return other, slot
+                if len(self._regret_ms) >= _MOST_REGRETS:
+                    self._regret_ms.clear()
+                self._regret_ms[key] = regret_ms
+                break
+        return None
+
+    def _candidates(self, entry: Entry, lane: _Lane) -> Iterable[Slot]:
+        def able(slots: Iterable[Slot]) -> Iterator[Slot]:
+            return (slot for slot in slots if slot.node.up and shortfall(entry, slot) is None)
+
+        if len(lane.slots) <= CANDIDATES:
+            return able(lane.slots)
+        half = CANDIDATES // 2
+        drawn = (slot for node in self._drawn_to(entry) for slot in node.slots if slot in lane.slots)
+        free = (slot for slot in able(lane.slots) if _is_free(slot, entry))
+        chosen = dict.fromkeys([*islice(able(drawn), half), *islice(free, half - 1)])
+        return chosen | dict.fromkeys(islice(able(lane.slots), 1))
+
+    def _drawn_to(self, entry: Entry) -> Iterator[Node]:
+        """The nodes that have an edge: the data, the reader, or the program built."""
+        facts = self._facts
+        names = [entry.task.near, entry.client_node]
+        for held in sorted(entry.blobs.values(), key=lambda held: -held.size_bytes):
+            names += sorted(facts.catalog.copies(held.digest))[:3]
+        yield from (facts.nodes[name] for name in dict.fromkeys(names) if name in facts.nodes)
+        yield from (
+            node
+            for node in facts.nodes.values()
+            if node.warm
+            and any((d.id, entry.account, entry.program) in node.warm for d in node.profile.devices)
+        )
+
+    def _unpark(self, entry: Entry) -> None:
+        slot = entry.slot
+        assert slot is not None
+        slot.unpark(entry)
+        if not slot.parked:
+            del self._queues[slot]
+        entry.slot = None
+        entry.enter("queued")
+
+    def _lane(self, entry: Entry) -> _Lane:
+        key = lane_key(entry)
+        lane = self._lanes.get(key)
+        if lane is None:
+            if len(self._lanes) > len(self._busy_lanes) + _IDLE_LANES:
+                self._lanes = {key: lane for key, lane in self._lanes.items() if lane.waiting}
+            nodes = sorted(self._facts.nodes.values(), key=lambda node: preference_ms(entry, node))
+            slots = (slot for node in nodes for slot in slots_for(entry, node))
+            lane = self._lanes[key] = _Lane(dict.fromkeys(s for s in slots if mismatch(entry, s) is None))
+        return lane
+
+
+def _is_free(slot: Slot, entry: Entry) -> bool:
+    return slot.is_next(entry) and slot.fits(entry.demand)
+
+
+def _by_score(candidate: tuple[Score, Slot]) -> Score:
+    return candidate[0]

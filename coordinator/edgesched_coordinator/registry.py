@@ -1,0 +1,86 @@
+"""Services and members: the records that every node holds, and how two copies merge."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from edgesched._advert import Profile
+from edgesched._errors import TaskError
+from edgesched._records import OPERATOR, OPERATOR_SERVICE, Member, Record, Service
+from edgesched._text import NAME_RULE, is_account, is_name, quoted, suggestion
+
+
+class Registry:
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self._records: dict[tuple[type, str], Record] = {}
+        self.merge(records)
+
+    def records(self) -> tuple[Record, ...]:
+        return tuple(self._records.values())
+
+    def merge(self, records: Iterable[Record]) -> tuple[Record, ...]:
+        """Returns those that were news. Any order of merging gives the same result."""
+        news = []
+        for record in records:
+            key = (type(record.value), record.value.name)
+            known = self._records.get(key)
+            if known is None or (known != record and _rank(record) > _rank(known)):
+                self._records[key] = record
+                news.append(record)
+        return tuple(news)
+
+    def draft(self, value: Service | Member, writer: str) -> Record:
+        """The record that would replace the present one."""
+        known = self._records.get((type(value), value.name))
+        return Record(known.counter + 1 if known else 1, writer, value)
+
+    def profiles(self) -> list[Profile]:
+        """Of every node not forgotten, the senior first."""
+        members = [r.value for r in self._records.values() if isinstance(r.value, Member)]
+        return sorted((m.profile for m in members if m.profile), key=lambda p: (p.started_at, p.boot))
+
+    def profile(self, name: str) -> Profile | None:
+        record = self._records.get((Member, name))
+        return record.value.profile if record and isinstance(record.value, Member) else None
+
+    def services(self) -> list[Service]:
+        services = [r.value for r in self._records.values() if isinstance(r.value, Service)]
+        return sorted(services, key=lambda service: service.name)
+
+    def service(self, name: str) -> Service | None:
+        record = self._records.get((Service, name))
+        return record.value if record and isinstance(record.value, Service) else None
+
+    def authorise(self, name: str, serial: str) -> Service:
+        """The service that a certificate stands for, if it still does."""
+        if name == OPERATOR:
+            return OPERATOR_SERVICE
+        service = self.service(name)
+        if service is None:
+            raise TaskError("forbidden", f"this mesh has no service {quoted(name)}")
+        if service.revoked or service.serial != serial:
+            raise TaskError("forbidden", f"this credential of the service {quoted(name)} was revoked")
+        return service
+
+    def check_new(self, service: Service) -> None:
+        if not is_name(service.name):
+            raise TaskError("invalid", f"the service name {quoted(service.name)} must be {NAME_RULE}")
+        if not is_account(service.account):
+            raise TaskError("invalid", f"the account {quoted(service.account)} must be names joined by '/'")
+        if service.name == OPERATOR:
+            raise TaskError("conflict", f"{OPERATOR!r} is the name that clients of a state folder go by")
+        known = self.service(service.name)
+        if known and not known.revoked and known != service:
+            raise TaskError("conflict", f"the service {service.name!r} exists; revoke it to issue it anew")
+
+    def revoked(self, name: str) -> Service:
+        """The named service as it will be once revoked."""
+        service = self.service(name)
+        if service is None:
+            hint = suggestion(name, (known.name for known in self.services()))
+            raise TaskError("not_found", f"there is no service {quoted(name)}{hint}")
+        return msgspec.structs.replace(service, revoked=True)
+
+
+def _rank(record: Record) -> tuple[int, str, bytes]:
+    return record.counter, record.writer, msgspec.msgpack.encode(record.value, order="sorted")

@@ -1,0 +1,47 @@
+"""What running attempts hold of one node. The coordinator plans with this, and the agent admits with it."""
+
+from edgesched._advert import Profile
+from edgesched._wire import Demand
+
+_SLACK = 1e-9  # ten tenths must fit in one
+
+
+class Reservations:
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        self._devices = {device.id: device for device in profile.devices}
+        self.count = dict.fromkeys(self._devices, 0.0)
+        self.cpus = 0.0
+        self._device_bytes = dict.fromkeys(self._devices, 0)
+        self._host_bytes = 0
+
+    def fits(self, device_id: str, demand: Demand) -> bool:
+        device = self._devices.get(device_id)
+        return (
+            device is not None
+            and self.count[device_id] + demand.count <= 1 + _SLACK
+            and self.cpus + demand.cpus <= self._profile.cpus + _SLACK
+            and self._host_bytes + self._on_host(device_id, demand) <= self._profile.memory_bytes
+            and self._device_bytes[device_id] + demand.device_memory_bytes <= device.memory_bytes
+        )
+
+    def take(self, device_id: str, demand: Demand) -> None:
+        self._add(device_id, demand, 1)
+
+    def release(self, device_id: str, demand: Demand) -> None:
+        self._add(device_id, demand, -1)
+
+    def _add(self, device_id: str, demand: Demand, sign: int) -> None:
+        self.count[device_id] += sign * demand.count
+        self.cpus += sign * demand.cpus
+        self._device_bytes[device_id] += sign * demand.device_memory_bytes
+        self._host_bytes += sign * self._on_host(device_id, demand)
+        # Rounding errors must not add up over millions of tasks.
+        if self.count[device_id] < _SLACK:
+            self.count[device_id] = 0.0
+        if self.cpus < _SLACK:
+            self.cpus = 0.0
+
+    def _on_host(self, device_id: str, demand: Demand) -> int:
+        shared = self._devices[device_id].shares_host_memory
+        return demand.memory_bytes + (demand.device_memory_bytes if shared else 0)

@@ -1,0 +1,121 @@
+"""The mesh and its data, as `status` and `data list` show them."""
+
+from collections import Counter
+
+from edgesched._advert import DeviceLoad
+from edgesched._records import Service
+from edgesched._views import DataView, DeviceView, LinkView, NodeView, QueueView, StatusView
+from edgesched_coordinator.nodes import Node
+from edgesched_coordinator.scheduler import Scheduler
+from edgesched_coordinator.score import Facts
+
+
+def status_view(scheduler: Scheduler, mesh: str, epoch: int, broker: str, now: float) -> StatusView:
+    facts, ended = scheduler.facts, scheduler.table.ended
+    nodes = [node for _, node in sorted(facts.nodes.items())]
+    stored: Counter[str] = Counter()
+    for holding in facts.catalog.listing(now):
+        stored.update(dict.fromkeys(facts.catalog.holders(holding.ref), holding.size_bytes))
+    running = sum(attempt.entry.attempt is attempt for node in nodes for attempt in node.attempts.values())
+    return StatusView(
+        mesh=mesh,
+        coordinator=facts.links.coordinator,
+        epoch=epoch,
+        broker=broker,
+        nodes=[_node_view(node, facts, stored[node.name]) for node in nodes],
+        links=[
+            LinkView(
+                nodes=pair,
+                rtt_ms=round(facts.links.rtt_ms(*pair), 3),
+                bytes_per_s=path.bytes_per_ms and round(path.bytes_per_ms * 1000),
+            )
+            for pair, path in sorted(facts.links.paths.items())
+        ],
+        queue=QueueView(
+            waiting=scheduler.table.live - running,
+            running=running,
+            succeeded=ended["succeeded"],
+            failed=ended["failed"],
+            cancelled=ended["cancelled"],
+        ),
+        warnings=[f"{node.name}: {warning}" for node in nodes for warning in node.warnings],
+    )
+
+
+def _node_view(node: Node, facts: Facts, stored_bytes: int) -> NodeView:
+    profile, load = node.profile, node.load
+    devices = []
+    for device in profile.devices:
+        used = load.devices.get(device.id, DeviceLoad())
+        devices.append(
+            DeviceView(
+                id=device.id,
+                type=device.type,
+                name=device.name,
+                memory_bytes=device.memory_bytes,
+                opencl=device.opencl,
+                reserved=round(node.reservations.count[device.id], 6),
+                running=sum(attempt.slot.device.id == device.id for attempt in node.attempts.values()),
+                queued=sum(len(slot.parked) for slot in node.slots if slot.device.id == device.id),
+                load_percent=used.load_percent,
+                memory_used_bytes=used.memory_used_bytes,
+                temperature_c=used.temperature_c,
+            )
+        )
+    return NodeView(
+        name=node.name,
+        state="ready" if node.up else "down",
+        version=profile.version,
+        address=profile.addresses[0],
+        mqtt_port=profile.mqtt_port,
+        labels=profile.labels,
+        functions=list(profile.functions),
+        cpus=profile.cpus,
+        memory_bytes=profile.memory_bytes,
+        cpu_percent=load.cpu_percent if node.up else None,
+        memory_used_bytes=load.memory_used_bytes if node.up else None,
+        temperature_c=load.temperature_c,
+        rtt_ms=round(facts.links.rtt_ms(node.name, facts.links.coordinator), 3) if node.up else None,
+        stored_bytes=stored_bytes,
+        devices=devices,
+    )
+
+
+def health(facts: Facts, mesh: str, epoch: int) -> dict[str, object]:
+    """What the `health` topic holds: any service may read it."""
+    up = [node for node in facts.nodes.values() if node.up]
+    capacity: dict[str, dict[str, int]] = {}
+    for device in (device for node in up for device in node.profile.devices):
+        sums = capacity.setdefault(device.type, {"devices": 0, "memory_bytes": 0})
+        sums["devices"] += 1
+        sums["memory_bytes"] += device.memory_bytes
+    return {
+        "mesh": mesh,
+        "coordinator": facts.links.coordinator,
+        "epoch": epoch,
+        "nodes_up": len(up),
+        "nodes_down": len(facts.nodes) - len(up),
+        "capacity": capacity,
+    }
+
+
+def data_views(facts: Facts, service: Service, now: float) -> list[DataView]:
+    """What was put or kept. Arrays in transit for one task are not the user's to manage."""
+    views = []
+    for holding in facts.catalog.listing(now):
+        if holding.purpose == "stored" and service.reaches(holding.account):
+            holders = facts.catalog.holders(holding.ref)
+            views.append(
+                DataView(
+                    ref=holding.ref,
+                    account=holding.account,
+                    size_bytes=holding.size_bytes,
+                    dtype=holding.dtype,
+                    shape=list(holding.shape),
+                    sha256=holding.digest,
+                    nodes=holders,
+                    cached_on=sorted(facts.catalog.copies(holding.digest).difference(holders)),
+                    ttl_s=holding.ttl_s and round(holding.ttl_s, 1),
+                )
+            )
+    return views

@@ -1,0 +1,27 @@
+"""What the test agents register with --function."""
+
+import os
+import time
+from pathlib import Path
+
+
+def echo(*args):
+    return args
+
+
+def pid():
+    return os.getpid()
+
+
+def hold(folder, name):
+    """Says that it has started, and runs until the test lets it go."""
+    with (Path(folder) / f"{name}.started").open("a") as file:
+        file.write(f"{os.getpid()}\n")
+    deadline = time.monotonic() + 60
+    while not (Path(folder) / f"{name}.go").exists() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return name
+
+
+def fail(message):
+    raise ValueError(message)
