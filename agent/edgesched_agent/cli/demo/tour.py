@@ -65,8 +65,8 @@ async def _work(mesh: edgesched.AsyncMesh, agents: Agents, holder: str) -> None:
     image = picture.make_image()
     _heading(f"2. Store an image on {holder}, and find its edges with the kernel conv2d", gap=True)
     ref = await mesh.put(image, node=holder)
-    result = await _filter(mesh, ref, image, "edges")
-    terminal.show(map(Text, picture.side_by_side(image, result.outputs[0])))
+    result, edges = await _filter(mesh, ref, image, "edges")
+    terminal.show(map(Text, picture.side_by_side(image, edges)))
     _tell(
         f"{image.shape[1]} x {image.shape[0]} pixels ({size_text(image.nbytes)}) on {result.device}: "
         f"warm-up {ms_text(result.timings_ms['warmup'])}, run {ms_text(result.timings_ms['run'])}. "
@@ -83,7 +83,7 @@ async def _work(mesh: edgesched.AsyncMesh, agents: Agents, holder: str) -> None:
     _heading(f"5. Kill the coordinator, {status.coordinator}, with SIGKILL, and run it again", gap=True)
     killed = time.monotonic()
     await agents.kill(status.coordinator)
-    result = await _filter(mesh, ref, image, "edges-again")
+    result, _ = await _filter(mesh, ref, image, "edges-again")
     took = _since(killed)
     _tell(
         f"{(await _status(mesh)).coordinator} took over. The result came from {result.device} "
@@ -93,15 +93,17 @@ async def _work(mesh: edgesched.AsyncMesh, agents: Agents, holder: str) -> None:
 
 async def _filter(
     mesh: edgesched.AsyncMesh, ref: str, image: picture.Image, task_id: str
-) -> edgesched.Result:
+) -> tuple[edgesched.Result, picture.Image]:
     weights = picture.EDGE_FILTER
     sizes = map(np.int32, (*image.shape, *weights.shape))
     conv2d = mesh.kernel("conv2d", id=task_id)
-    task = await conv2d(None, None, ref, weights, edgesched.out(image.shape, "float32"), *sizes)
+    # Kept, so that only the image's whereabouts decide the placement, and not this client's.
+    task = await conv2d(None, None, ref, weights, edgesched.out(image.shape, "float32", keep=True), *sizes)
     result = await task.result()
-    if not np.allclose(result.outputs[0], picture.filtered_by_numpy(image, weights), atol=1e-4):
+    edges = await mesh.get(result.outputs[0])
+    if not np.allclose(edges, picture.filtered_by_numpy(image, weights), atol=1e-4):
         raise Failed(f"the result from {result.device} differs from numpy's")
-    return result
+    return result, edges
 
 
 async def _status(mesh: edgesched.AsyncMesh) -> StatusView:

@@ -1,0 +1,60 @@
+import subprocess
+import sys
+
+import pytest
+
+import edgesched
+from edgesched._token import new_token
+from tests.harness import COMMAND, clean_environment
+
+TOKEN = new_token("site").text()
+AGENT = ["agent", "--bind=127.0.0.1", "--port=0", "--mqtt-port=0"]
+
+
+def cli(folder, *args, **variables):
+    environment = clean_environment(EDGESCHED_STATE_DIR=str(folder), **variables)
+    return subprocess.run(
+        [*COMMAND, *args],
+        env=environment,
+        input="{}",
+        capture_output=True,
+        text=True,
+        timeout=60,
+        check=False,
+    )
+
+
+def test_version(tmp_path):
+    assert cli(tmp_path, "--version").stdout == f"edgesched {edgesched.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("args", "code", "message"),
+    [
+        (["stauts"], 2, "did you mean 'status'"),
+        (["status"], 3, "no agent has run"),
+        (["token"], 3, "no agent has run"),
+        (["status", "--peer=127.0.0.1:x"], 2, "the port must be"),
+        (["run", "missing.json"], 2, "missing.json: cannot read it"),
+        (["run", "-"], 2, "stdin: a task of kind opencl needs"),
+        (["data", "put", "-", "--ttl=soon"], 2, "not a duration"),
+        (["data", "get", "ref", "."], 2, "cannot write .: Is a directory"),
+        (["service", "add", "cam", "--allow=sorce"], 2, "did you mean 'source'"),
+        ([*AGENT, f"--token={TOKEN[:-1]}"], 2, "mistyped or cut short"),
+        ([*AGENT, f"--name={TOKEN}"], 2, "--name"),
+        ([*AGENT, TOKEN], 2, "unexpected extra argument"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_gets_a_message_that_holds_no_token(tmp_path, args, code, message):
+    ended = cli(tmp_path, *args)
+    assert (ended.returncode, ended.stdout) == (code, "")
+    assert ended.stderr.startswith("error: ")
+    assert message in ended.stderr
+    assert TOKEN[-40:-10] not in ended.stderr
+
+
+def test_the_agent_command_loads_no_client_library():
+    script = "import sys, edgesched_agent.cli.commands.agent, edgesched_agent.daemon; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert not loaded & {"rich", "numpy", "cryptography", "edgesched._sdk", "edgesched_agent.cli.documents"}
