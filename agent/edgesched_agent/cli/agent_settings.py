@@ -229,5 +229,5 @@ def _read_config(name: str) -> dict[str, Any]:
             raise BadInput(f"{name}: give either {setting.key} or {setting.key}s, not both")
         fields[setting.field] = _checked(setting, value, f"{name}: {key}")
     if "state_dir" in fields:  # a system service starts in /, far from its config
-        fields["state_dir"] = Path(name).expanduser().parent / fields["state_dir"]
+        fields["state_dir"] = Path(name).parent / fields["state_dir"]
     return fields

@@ -34,7 +34,7 @@ class TooLarge(ValueError):
 def read_text(name: str, limit_bytes: int) -> str:
     """The text of a file, or of stdin for `-`, with Unix line ends."""
     try:
-        with sys.stdin.buffer if name == "-" else Path(name).expanduser().open("rb") as file:
+        with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
             data = file.read(limit_bytes + 1)
     except OSError as error:
         raise ValueError(f"cannot read it: {error.strerror}") from None

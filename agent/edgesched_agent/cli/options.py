@@ -1,6 +1,7 @@
 """Options and argument types that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import click
 
@@ -10,7 +11,12 @@ from edgesched_agent.cli.escaping import printable
 
 def _or_the_roots(context: click.Context, _: click.Parameter, given: str | None) -> str | None:
     before_the_command: str | None = context.find_root().params["state_dir"]
-    return given or before_the_command or None
+    if not (folder := given or before_the_command):
+        return None
+    try:
+        return str(Path(folder).expanduser())
+    except RuntimeError:
+        raise click.BadParameter(f"{quoted(folder)} starts with the home of an unknown user") from None
 
 
 state_dir_option = click.option(

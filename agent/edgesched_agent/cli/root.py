@@ -61,6 +61,7 @@ def _edgesched(state_dir: str | None) -> None:
 
 
 def main() -> NoReturn:
+    _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the locale
     try:
@@ -90,6 +91,15 @@ def main() -> NoReturn:
             _fail(f"{place}{error.strerror or error}", exits.FAILED)
         code = exits.FAILED
     sys.exit(code or 0)
+
+
+def _open_closed_streams() -> None:
+    """Or a socket would get one of their descriptors, and libuv aborts when it closes such a one."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)  # the lowest free one, so this stream's own
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode))
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:

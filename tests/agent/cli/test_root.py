@@ -54,6 +54,12 @@ def test_a_mistake_gets_a_message_that_holds_no_token(tmp_path, args, code, mess
     assert TOKEN[-40:-10] not in ended.stderr
 
 
+def test_closed_streams_read_as_empty():
+    argv = ["sh", "-c", 'exec "$@" <&- >&-', "sh", *COMMAND, "run", "-"]
+    ended = subprocess.run(argv, capture_output=True, text=True, timeout=60, check=False)
+    assert (ended.returncode, ended.stderr) == (2, "error: invalid: stdin: it is empty\n")
+
+
 def test_the_agent_command_loads_no_client_library():
     script = "import sys, edgesched_agent.cli.commands.agent, edgesched_agent.daemon; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())

@@ -71,7 +71,7 @@ class Agents:
 async def running_agents(names: Sequence[str]) -> AsyncIterator[Agents]:
     # A killed agent's broker and workers become this process's children, so it can see them gone.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
-    inherited = psutil.Process().children(recursive=True)  # from a shell that ran this with exec
+    inherited = psutil.Process().children()  # from a shell that ran this with exec
     with tempfile.TemporaryDirectory(prefix="edgesched-demo-") as folder:
         agents = Agents(Path(folder))
         try:
@@ -86,8 +86,8 @@ async def running_agents(names: Sequence[str]) -> AsyncIterator[Agents]:
 
 
 def _reap_descendants(spared: list[psutil.Process]) -> None:
-    for _ in range(5):  # one may fork as it is killed
-        orphans = [child for child in psutil.Process().children(recursive=True) if child not in spared]
+    for _ in range(5):  # the children of each round's dead are the next round's
+        orphans = [child for child in psutil.Process().children() if child not in spared]
         if not orphans:
             return
         for orphan in orphans:
