@@ -48,6 +48,7 @@ class _Identified(Struct):
     id: str
 
 
+_DEFAULT_TIMEOUT_S = _limits.DEFAULT_TIMEOUT_S
 _FROM_JSON = msgspec.json.Decoder(_Written)
 _FROM_MSGPACK = msgspec.msgpack.Decoder(_Written)
 _FIELDS_OF_KIND = {
@@ -150,12 +151,13 @@ def _check(written: _Written, default_id: str, binary: bool) -> Task:
         global_size=global_size,
         local_size=local_size,
         args=tuple([check_argument(arg, i, kind, binary) for i, arg in enumerate(written.args)]),
-        needs=needs,
+        # An encoder leaves out only the default object itself, and equal tasks must encode alike.
+        needs=NO_NEEDS if needs == NO_NEEDS else needs,
         prefer=written.prefer,
         avoid=written.avoid,
         near=written.near,
         after=written.after,
-        timeout_s=written.timeout_s,
+        timeout_s=_DEFAULT_TIMEOUT_S if written.timeout_s == _DEFAULT_TIMEOUT_S else written.timeout_s,
         deadline_ms=written.deadline_ms,
         retries=written.retries,
         durable=written.durable,

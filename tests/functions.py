@@ -25,3 +25,7 @@ def hold(folder, name):
 
 def fail(message):
     raise ValueError(message)
+
+
+def size(value):
+    return len(value)

@@ -15,12 +15,11 @@ from edgesched_agent.hub.hub import Hub
 from edgesched_agent.membership import Membership
 from edgesched_agent.node import Node
 from edgesched_agent.settings import AgentError
-from edgesched_coordinator.election import RETRY_S, Ask, Effect, Election, Follow, Lead, StepDown
+from edgesched_coordinator.election import RETRY_S, TICK_S, Ask, Effect, Election, Follow, Lead, StepDown
 
 log = logging.getLogger(__name__)
 
 _LISTEN_S = 0.5  # mDNS answers come in about 50 ms
-_TICK_S = 0.5
 _NAME_WAIT_S = 3.0  # longer than the coordinator takes to miss this node's previous life
 
 
@@ -61,7 +60,7 @@ class Succession:
                     self._election.addresses = self._node.profile.addresses
                     self._apply(self._election.tick(time.monotonic()))
                     self._stirred.clear()
-                    pause_s = RETRY_S / 2 if self._election.role == "seeking" else _TICK_S
+                    pause_s = RETRY_S / 2 if self._election.role == "seeking" else TICK_S
                     timer = asyncio.get_running_loop().call_later(pause_s, self._stirred.set)
                     await self._stirred.wait()
                     timer.cancel()
@@ -69,7 +68,7 @@ class Succession:
                 self._running = False
 
     def answer(self, other: Standing) -> Standing:
-        standing = self._election.standing()
+        standing = self._election.standing(time.monotonic())
         self._apply(self._election.asked_by(other, time.monotonic()))
         return standing
 
@@ -134,7 +133,7 @@ class Succession:
     async def _ask(self, peer: Addresses) -> None:
         link, standing, warning = None, None, None
         try:
-            link = await dial(peer, self._node.context, self._election.standing())
+            link = await dial(peer, self._node.context, self._election.standing(time.monotonic()))
             answer = await link.receive(timeout_s=3)
             standing = answer if isinstance(answer, Standing) else None
         except Foreign as error:

@@ -9,6 +9,7 @@ A peer is known by its addresses. The same agent may hide behind several, which 
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 from msgspec import Struct
@@ -18,7 +19,9 @@ from edgesched._wire import Addresses, Reign, Standing
 ANSWER_WAIT_S = 0.4  # a later answer still counts, but holds up no claim
 PATIENCE_S = 2.0  # after this, nothing holds up a claim
 RETRY_S = 0.05
+TICK_S = 0.25
 PATROL_S = 2.0
+_STALL_S = 1.25
 ASKS_AT_ONCE = 8
 MOST_PEERS = 4096
 
@@ -84,9 +87,13 @@ class Election:
         self._seeking_since = now
         self._ask_from = now
         self._claim_from = now + listen_s
+        self._awake_at = now
+        self._doubt_until = now
 
-    def standing(self) -> Standing:
-        reign = Reign(self._since_epoch, len(self._group | {self._boot})) if self.role == "leading" else None
+    def standing(self, now: float) -> Standing:
+        self._notice_stall(now)
+        nodes = 1 if now < self._doubt_until else len(self._group | {self._boot})
+        reign = Reign(self._since_epoch, nodes) if self.role == "leading" else None
         return Standing(
             self._boot, self._started_at, self._coordinates, self.addresses, self.epoch, reign, self._leader
         )
@@ -101,16 +108,15 @@ class Election:
         if boot is not None and boot != known.boot:
             known.boot, known.heard_at, known.standing = boot, -math.inf, None
 
-    def forget(self, peer: Addresses) -> None:
-        self._peers.pop(peer, None)
-
     def tick(self, now: float) -> list[Effect]:
+        """Call at least every TICK_S, and every RETRY_S while seeking."""
+        self._notice_stall(now)
         if self.role == "seeking":
             return self._seek(now)
         return self._patrol(now) if self.role == "leading" else []
 
     def asked_by(self, other: Standing, now: float) -> list[Effect]:
-        """Call after answering with `standing()`, so that both sides compare the same two."""
+        """Call after answering with `standing`, so that both sides compare the same two."""
         if other.boot == self._boot:
             return []
         self.learn(other.addresses, other.boot)
@@ -118,7 +124,7 @@ class Election:
         if peer := self._peers.get(other.addresses):
             if other.reign is None:
                 peer.heard_at, peer.standing = now, other
-            elif self.role == "leading" and _outranks(self.standing(), other):
+            elif self.role == "leading" and _outranks(self.standing(now), other):
                 effects += self._rise_above(other.epoch)
             else:
                 # That it reaches us does not mean that we reach it: ask before following.
@@ -144,7 +150,7 @@ class Election:
             return self.tick(now)
         if self.role == "seeking":
             return [self._follow(addresses)]
-        if _outranks(self.standing(), other):
+        if _outranks(self.standing(now), other):
             return self._rise_above(other.epoch)
         return [StepDown(other.addresses), self._follow(addresses)]
 
@@ -168,6 +174,12 @@ class Election:
         self._group = boots
         return self._rise_above(highest_epoch) if highest_epoch > self.epoch else []
 
+    def _notice_stall(self, now: float) -> None:
+        """After a long stall the followers have probably left, and their closed links are yet to be read."""
+        if now - self._awake_at > _STALL_S:
+            self._doubt_until = now + TICK_S
+        self._awake_at = now
+
     def _seek(self, now: float) -> list[Effect]:
         if now < self._ask_from:
             return []
@@ -182,11 +194,14 @@ class Election:
             self.epoch = self._since_epoch = self.epoch + 1
             return [Lead(self.epoch)]
 
-        again = in_the_way if self._coordinates else sorted(others, key=lambda key: others[key].heard_at)
+        again = in_the_way[:2] if self._coordinates else sorted(others, key=lambda key: others[key].heard_at)
         pause_s = min(PATROL_S, RETRY_S + waited_s / 8)
         due = [key for key in again if now - others[key].heard_at >= pause_s]
-        # Whoever is in the way will soon name a coordinator, so a large mesh need not ask everyone.
-        return self._ask(due + unheard if in_the_way and waited_s < PATIENCE_S / 2 else unheard + due, now)
+        if in_the_way and waited_s < PATIENCE_S / 2:
+            # Whoever is in the way will soon name a coordinator, so a large mesh need not ask everyone.
+            foremost = set(islice(others, ASKS_AT_ONCE))
+            unheard = [key for key in unheard if key in foremost]
+        return self._ask(unheard + due, now)
 
     def _in_the_way(self, other: Standing | None) -> bool:
         """A peer that still has a coordinator, or a senior one that is about to claim."""

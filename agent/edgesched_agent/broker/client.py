@@ -47,7 +47,7 @@ def node_client(
 
 
 class _Client(aiomqtt.Client):
-    """Mends two faults of aiomqtt that show when connections come and go, as in a failover."""
+    """Mends faults of aiomqtt that show when connections come and go, as in a failover."""
 
     _abandoned = False
 
@@ -64,6 +64,10 @@ class _Client(aiomqtt.Client):
         super()._client_connect()  # in a thread, which cancelling does not stop
         if self._abandoned:
             self._hang_up()
+
+    def _on_disconnect(self, *args: Any, **options: Any) -> None:
+        if not self._connected.cancelled():  # aiomqtt would ask the cancelled future for its exception
+            super()._on_disconnect(*args, **options)
 
     def _hang_up(self) -> None:
         connection = self._client.socket()
