@@ -98,9 +98,9 @@ class Placement:
         self.review_at = math.inf
         for slot in list(self._queues):
             for entry in dict.fromkeys(slot.parked[:_REVIEWED] + slot.parked[-_REVIEWED:]):
-                if entry.phase == "parked" and self._has_room(self._lane(entry), entry):
-                    self._unpark(entry)
-                    self._decide(entry, now)
+                # Through its lane: if no slot has room now, it is first in line for the next that does.
+                self._unpark(entry)
+                self._push(entry)
         self.place(now)
 
     def rank(self, entry: Entry, now: float) -> list[tuple[Score, Slot]]:

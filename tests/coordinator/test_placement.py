@@ -221,3 +221,15 @@ def test_no_history_overcommits_a_node_or_leaves_a_task_behind(seed):
     while stage.running:
         stage.finish(next(iter(stage.running)))
     assert len(stage.reports) == count and stage.scheduler.table.live == 0
+
+
+def test_a_task_that_chose_the_wrong_queue_is_not_overtaken_for_ever():
+    stage = Stage("a")
+    stage.join("b", rtt_ms=0.5)
+    assert [stage.submit("endless"), stage.submit("unlucky")] == ["a/cpu0", None]
+    for i in range(50):
+        stage.submit(f"t{i}")
+    while "unlucky" not in stage.running:
+        stage.wait(0.01)
+        stage.finish(next(name for name in stage.running if name != "endless"))
+    assert len(stage.reports) < 5

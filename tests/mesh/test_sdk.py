@@ -6,7 +6,7 @@ import pytest
 
 import edgesched
 from tests.harness import wait_for
-from tests.mesh.kit import SOURCE, hold_task, one_output_task, refusal, release, scale_task, started
+from tests.mesh.kit import SOURCE, hold_task, one_output_task, refusal, release, scale_task
 
 X = np.array([1, 2, 3, 4], np.float32)
 
@@ -140,14 +140,17 @@ def test_a_deadline_ends_a_running_task(mesh, tmp_path):
 
 def test_a_declared_device_is_never_overcommitted(mesh, tmp_path):
     tasks = [mesh.submit(hold_task(tmp_path, f"t{i}", needs={"device_type": "TPU"})) for i in range(3)]
-    started(tmp_path, "t0"), started(tmp_path, "t1")
-    assert mesh.explain(tasks[2].id)["task"]["state"] == "accepted"
+    wait_for(lambda: len(list(tmp_path.glob("*.started"))) >= 2, "two tasks to start")
+    assert sorted(mesh.explain(task.id)["task"]["state"] for task in tasks) == [
+        "accepted",
+        "running",
+        "running",
+    ]
     tpus = [d for node in mesh.status()["nodes"] for d in node["devices"] if d["type"] == "tpu"]
     assert [(d["id"], d["reserved"]) for d in tpus] == [("b/tpu0", 1), ("b/tpu1", 1)]
-    release(tmp_path, "t1"), release(tmp_path, "t2")
-    assert tasks[2].result(30).device == tasks[1].result(30).device
-    release(tmp_path, "t0")
-    assert tasks[0].result(30).device != tasks[1].result().device
+    for i in range(3):
+        release(tmp_path, f"t{i}")
+    assert {task.result(30).device for task in tasks} == {"b/tpu0", "b/tpu1"}
 
 
 @pytest.mark.parametrize(
