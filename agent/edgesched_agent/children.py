@@ -1,12 +1,15 @@
 """Child processes that never outlive the agent, miss its terminal's Ctrl-C, and hold none of its secrets.
 
-Each child starts as `python -P -m edgesched_agent.children`, ties itself to its parent, and only then
-becomes what was asked for. So even a driver that hangs while it is imported dies with the agent.
+Each child leads a process group and holds a lifeline: a pipe whose only writer is the agent. It starts as
+`python -m edgesched_agent.children`, has the kernel kill its group when that pipe closes, and only then
+becomes what was asked for. So even a driver that hangs while it is imported dies with the agent. The agent
+also closes the pipe when the child exits, which ends whatever the child left behind.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import signal
 import sys
@@ -18,42 +21,61 @@ if TYPE_CHECKING:
     from asyncio.subprocess import Process
 
 # NOTIFY_SOCKET would let a child speak to systemd in the agent's name.
-_WITHHELD = frozenset({"EDGESCHED_TOKEN", "EDGESCHED_CREDENTIAL", "NOTIFY_SOCKET"})
+_WITHHELD_PREFIXES = ("EDGESCHED_TOKEN", "EDGESCHED_CREDENTIAL", "EDGESCHED_BROKER", "NOTIFY_SOCKET")
 _PR_SET_PDEATHSIG = 1
 _REAP_S = 2.0
+_STREAM_BYTES = 64 * 1024  # as asyncio's own
 
 
 async def spawn_module(
     module: str, *args: str, environment: Mapping[str, str] | None = None, **options: Any
 ) -> Process:
-    """Run a module as `python -P -m` would. `environment` is added to the agent's.
+    """Run a module as `python -P -u -m` would. `environment` is added to the agent's.
 
-    `options` go to asyncio.create_subprocess_exec; stdin is /dev/null unless they say otherwise.
+    `options` are those of subprocess.Popen; stdin is /dev/null unless they say otherwise. Raises OSError.
     """
-    return await _spawn(["module", module, *args], environment, options)
+    return await _spawn(["module", module, *args], environment, **options)
 
 
 async def spawn_program(
     argv: Sequence[str], *, environment: Mapping[str, str] | None = None, **options: Any
 ) -> Process:
     """Run any program, as spawn_module runs a module. One that cannot start exits with 127."""
-    return await _spawn(["program", *argv], environment, options)
+    return await _spawn(["program", *argv], environment, **options)
 
 
 async def _spawn(
-    target: Sequence[str], environment: Mapping[str, str] | None, options: Mapping[str, Any]
+    target: Sequence[str], environment: Mapping[str, str] | None, pass_fds: Sequence[int] = (), **options: Any
 ) -> Process:
     import asyncio
 
-    inherited = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
-    # The kernel kills a child when the *thread* that spawned it ends. Spawning from a coroutine makes that
-    # the loop's thread, never an executor's.
-    return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", __name__, str(os.getpid()), *target),
-        env={**inherited, **(environment or {})},
-        start_new_session=True,
-        **{"stdin": asyncio.subprocess.DEVNULL, **options},
-    )
+    loop = asyncio.get_running_loop()
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD_PREFIXES)}
+    childs_end, own_end = os.pipe()
+    # The kernel signals only while a reading end is open, and a dead child's is not. So ours closes last.
+    lifeline = contextlib.ExitStack()
+    lifeline.callback(os.close, childs_end)
+    lifeline.callback(os.close, own_end)
+
+    class Protocol(asyncio.subprocess.SubprocessStreamProtocol):
+        def process_exited(self) -> None:
+            lifeline.close()
+            super().process_exited()
+
+    try:
+        # -P keeps the working directory off the path, where a user's numpy.py would be found first.
+        transport, protocol = await loop.subprocess_exec(
+            lambda: Protocol(_STREAM_BYTES, loop),
+            *(sys.executable, "-P", "-u", "-m", __name__, str(childs_end), *target),
+            env={**inherited, **(environment or {})},
+            pass_fds=(childs_end, *pass_fds),
+            start_new_session=True,
+            **{"stdin": asyncio.subprocess.DEVNULL, "stdout": None, "stderr": None, **options},
+        )
+    except BaseException:
+        lifeline.close()
+        raise
+    return asyncio.subprocess.Process(transport, protocol, loop)
 
 
 async def stop(process: Process, grace_s: float = 0.0) -> None:
@@ -68,7 +90,7 @@ async def stop(process: Process, grace_s: float = 0.0) -> None:
                 async with asyncio.timeout(grace_s):
                     await process.wait()
     finally:
-        _signal_group(process, signal.SIGKILL)
+        kill(process)
     try:
         async with asyncio.timeout(_REAP_S):
             await process.wait()
@@ -76,6 +98,11 @@ async def stop(process: Process, grace_s: float = 0.0) -> None:
         logging.getLogger(__name__).warning(
             "process %d has not ended after SIGKILL: it may be stuck in a driver", process.pid
         )
+
+
+def kill(process: Process) -> None:
+    """End a child and its process group, without waiting."""
+    _signal_group(process, signal.SIGKILL)
 
 
 def _signal_group(process: Process, number: int) -> None:
@@ -95,14 +122,13 @@ def exit_text(returncode: int) -> str:
         return f"was killed by signal {-returncode}"
 
 
-def die_with(parent_pid: int) -> None:
-    """Have the kernel kill this process when its parent ends. Changing user undoes it: call it again."""
-    import ctypes
-
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) != 0:
-        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
-    if os.getppid() != parent_pid:  # it ended before the kernel was told
+def _hold(lifeline: int) -> None:
+    """This needs nothing of a child that is stuck, and unlike PR_SET_PDEATHSIG it reaches its children."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with contextlib.suppress(BlockingIOError):
+        os.read(lifeline, 1)  # returns only if the agent ended before the kernel was told
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -113,6 +139,10 @@ def _become(kind: str, argv: list[str]) -> None:
         sys.argv = argv
         runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
         return
+    import ctypes
+
+    # Someone else's program may close every descriptor that it inherits, the lifeline too.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     # Python ignores these two, and an ignored signal stays ignored across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -124,5 +154,5 @@ def _become(kind: str, argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    die_with(int(sys.argv[1]))
+    _hold(int(sys.argv[1]))
     _become(sys.argv[2], sys.argv[3:])

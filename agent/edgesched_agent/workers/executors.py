@@ -1,6 +1,5 @@
 """The table of task kinds, and what a worker needs from each."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -29,8 +28,10 @@ EXECUTORS = {
     ),
 }
 
-# Time spent inside `with warmup():` is not the task's own.
-Warmup = Callable[[], AbstractContextManager[None]]
+
+class Warmup(Protocol):
+    def __call__(self, *, launched: bool = False) -> AbstractContextManager[None]:
+        """Time spent inside is not the task's own. With `launched`, its code may start at any moment."""
 
 
 class Spoiled(TaskError):

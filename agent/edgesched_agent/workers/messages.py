@@ -31,6 +31,8 @@ class Request(Struct, array_like=True, gc=False):
 class Building(Struct, array_like=True, tag=0):
     """Time from here on is warm-up, and does not count against the task's timeout."""
 
+    launched: bool = False  # the task's code may start before Built is sent, so a crash may be its own
+
 
 class Built(Struct, array_like=True, tag=1):
     """The task's own time starts now."""

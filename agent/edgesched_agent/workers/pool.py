@@ -33,7 +33,7 @@ _Group = tuple[str, str, str]  # account, kind, device id: what a worker is tied
 class Run:
     """One job, from its start to its outcome."""
 
-    __slots__ = ("building_since", "done", "failure", "job", "warmup_s", "worker")
+    __slots__ = ("building_since", "done", "failure", "job", "launched", "warmup_s", "worker")
 
     def __init__(self, job: Job, done: Callable[[Outcome], None]) -> None:
         self.job = job
@@ -41,6 +41,7 @@ class Run:
         self.worker: _Worker | None = None
         self.failure: Failure | None = None
         self.building_since: float | None = None
+        self.launched = False
         self.warmup_s = 0.0
 
     def stop(self, failure: Failure) -> None:
@@ -136,7 +137,7 @@ class WorkerPool:
             setup = Setup(kind, local, self._functions, _working_directory(), prefix, self._max_programs)
             worker = _Worker(self, group, setup, environment)
         except OSError as error:
-            raise TaskError("crashed", f"could not start a worker: {error}") from error
+            raise _unstarted(error) from error
         self._workers.add(worker)
         return worker
 
@@ -161,6 +162,10 @@ class WorkerPool:
             self._emptied.set()
 
 
+def _unstarted(error: OSError) -> TaskError:
+    return TaskError("crashed", f"could not start a worker: {error}")
+
+
 def _working_directory() -> str:
     try:
         return str(Path.cwd())
@@ -182,7 +187,7 @@ class _Worker:
         self._alarm = Alarm(self._on_alarm)
         self._channel = Channel(self._on_message)
         try:
-            self._process = Process(self._channel.far_end.fileno(), environment, self._on_exit)
+            self._process = Process(self._channel.far_end, environment, self._on_exit)
         except OSError:
             self._channel.close()
             raise
@@ -226,6 +231,7 @@ class _Worker:
         if isinstance(message, Reply):
             self._on_reply(run, message)
         elif isinstance(message, Building):
+            run.launched = message.launched
             self._allow_build(run)
         elif run.building_since is not None:
             run.warmup_s += monotonic() - run.building_since
@@ -267,17 +273,19 @@ class _Worker:
                 Failure("timeout", f"{run.job.task.entry} was not built or imported within {limit_s:g} s")
             )
 
-    def _on_exit(self, returncode: int) -> None:
+    def _on_exit(self, ending: int | OSError) -> None:
         run = self.run
         if run is not None and run.failure is None:
-            if self._serial > 1 and not self._channel.delivered():
+            if isinstance(ending, OSError):
+                run.failure = failure_of(_unstarted(ending))
+            elif self._serial > 1 and not self._channel.delivered():
                 # It died while idle. A worker's first job is never passed on, so this cannot loop.
                 self.run = run.worker = run.building_since = None
                 self._pool._dispatch(run, self.group)
-            elif run.building_since is None:
-                run.failure = Failure("crashed", describe_exit(returncode, EXECUTORS[self._setup.kind].fault))
+            elif run.building_since is None or run.launched:
+                run.failure = Failure("crashed", describe_exit(ending, EXECUTORS[self._setup.kind].fault))
             else:
-                how = describe_exit(returncode, "a fault in the compiler, the driver or an imported module")
+                how = describe_exit(ending, "a fault in the compiler, the driver or an imported module")
                 run.failure = Failure("crashed", f"while loading {run.job.task.entry}, {how}")
         self.kill()
         self._end()

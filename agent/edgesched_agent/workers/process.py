@@ -1,18 +1,14 @@
 """A worker's operating-system process: its start, its environment and its end."""
 
 import asyncio
-import contextlib
-import fcntl
 import os
 import signal
-import subprocess
-import sys
-import threading
+import socket
 from collections.abc import Callable, Mapping
 
 from edgesched import _limits
+from edgesched_agent import children
 
-_SECRETS = ("EDGESCHED_TOKEN", "EDGESCHED_CREDENTIAL", "EDGESCHED_BROKER")
 # Otherwise glibc maps and unmaps every large message, and each of its pages faults again.
 _MALLOC = {
     "MALLOC_MMAP_THRESHOLD_": str(4 * _limits.MIB),
@@ -22,64 +18,48 @@ _STDERR = 2
 
 
 class Process:
+    """A child that can be written to and killed at once, though spawning it takes the loop some turns."""
+
     def __init__(
-        self, socket_fd: int, environment: Mapping[str, str], on_exit: Callable[[int], None]
+        self,
+        connection: socket.socket,
+        environment: Mapping[str, str],
+        on_exit: Callable[[int | OSError], None],
     ) -> None:
-        """Raises OSError. `on_exit` gets the return code, once the process is reaped."""
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}
+        """Raises OSError. `on_exit` gets the return code of the reaped process, or why it never started."""
+        self._child: asyncio.subprocess.Process | None = None
+        self._killed = False
         self._on_exit = on_exit
-        lifeline, self._lifeline = os.pipe()
-        try:
-            # -P keeps the working directory off the path, where a user's numpy.py would be found first.
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "edgesched_agent.workers.serve", str(socket_fd)],
-                env={**_MALLOC, **inherited, **environment},
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,  # the agent's own output may be read by a program
-                pass_fds=(socket_fd, lifeline),
-                start_new_session=True,
-            )
-            _kill_on_hangup(lifeline, self._child.pid)
-        except OSError:
-            os.close(self._lifeline)
-            raise
-        finally:
-            os.close(lifeline)
-        # A thread, because the kernels of some boards predate pidfd.
-        loop = asyncio.get_running_loop()
-        try:
-            threading.Thread(target=self._wait, args=(loop,), name="worker-exit", daemon=True).start()
-        except RuntimeError as error:
-            self._reap()
-            raise OSError(str(error)) from error
+        # A copy, because the caller may close its own before the spawn.
+        self._life = asyncio.create_task(self._live(connection.dup(), environment))
+        self._life.add_done_callback(self._report)
 
     def kill(self) -> None:
         """Kills the worker and whatever it started."""
-        if self._child.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._child.pid, signal.SIGKILL)
+        self._killed = True
+        if self._child is not None:
+            children.kill(self._child)
 
-    def _wait(self, loop: asyncio.AbstractEventLoop) -> None:
-        # Left unreaped, the process keeps its id, so that `kill` can never hit a stranger.
-        with contextlib.suppress(ChildProcessError):
-            os.waitid(os.P_PID, self._child.pid, os.WEXITED | os.WNOWAIT)
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(lambda: self._on_exit(self._reap()))
+    async def _live(self, connection: socket.socket, environment: Mapping[str, str]) -> int | OSError:
+        malloc = {name: value for name, value in _MALLOC.items() if name not in os.environ}
+        try:
+            with connection:
+                self._child = await children.spawn_module(
+                    "edgesched_agent.workers.serve",
+                    str(connection.fileno()),
+                    environment={**malloc, **environment},
+                    stdout=_STDERR,  # the agent's own output may be read by a program
+                    pass_fds=(connection.fileno(),),
+                )
+        except OSError as error:
+            return error
+        if self._killed:
+            self.kill()
+        return await self._child.wait()
 
-    def _reap(self) -> int:
-        self.kill()
-        os.close(self._lifeline)
-        return self._child.wait()
-
-
-def _kill_on_hangup(pipe_fd: int, group: int) -> None:
-    """Has the kernel kill the process group when the pipe's writer, the agent, is gone.
-
-    This needs nothing of a worker that is stuck, and unlike PR_SET_PDEATHSIG it reaches its children.
-    """
-    fcntl.fcntl(pipe_fd, fcntl.F_SETOWN, -group)
-    fcntl.fcntl(pipe_fd, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(pipe_fd, fcntl.F_SETFL, os.O_ASYNC)
+    def _report(self, life: asyncio.Task[int | OSError]) -> None:
+        if not life.cancelled():  # only a loop that is closing cancels it
+            self._on_exit(life.result())
 
 
 def describe_exit(returncode: int, fault: str) -> str:
@@ -94,9 +74,7 @@ def describe_exit(returncode: int, fault: str) -> str:
         signal.SIGFPE: "an integer division by zero",
         signal.SIGKILL: "the node running out of memory",
     }
-    try:
-        name = signal.Signals(-returncode).name
-    except ValueError:
-        name = f"signal {-returncode}"
     cause = causes.get(-returncode)
-    return f"the worker was killed by {name}" + (f"; the likely cause is {cause}" if cause else "")
+    return f"the worker {children.exit_text(returncode)}" + (
+        f"; the likely cause is {cause}" if cause else ""
+    )

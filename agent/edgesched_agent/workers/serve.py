@@ -73,8 +73,8 @@ class _Server:
         return program
 
     @contextlib.contextmanager
-    def _warmup(self) -> Iterator[None]:
-        self._send(frame(Building()))
+    def _warmup(self, *, launched: bool = False) -> Iterator[None]:
+        self._send(frame(Building(launched)))
         try:
             yield
         finally:

@@ -1,30 +1,50 @@
+import functools
 from pathlib import Path
 
 import pytest
+import uvloop
 from msgspec import structs
 
 from edgesched._advert import Device
-from edgesched_agent.capacity.local_device import LocalDevice, OpenCLAddress
+from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.capacity.probe import probe_devices
 from tests.agent.workers import functions
 from tests.agent.workers.rig import Rig
 
 FUNCTIONS = {name: f"{functions.__name__}:{name}" for name in vars(functions) if not name.startswith("_")}
+NO_OPENCL = LocalDevice(Device("a/cpu0", "cpu", "plain", 0))
 
 
-@pytest.fixture(scope="session")
-def device():
-    """The OpenCL device under test."""
-    return LocalDevice(Device("a/cpu0", "cpu", "PoCL", 1 << 30, opencl=True), OpenCLAddress({}, 0, 0))
+@functools.cache
+def opencl_devices():
+    devices, warnings = uvloop.run(probe_devices("a", []))
+    found = {local.device.id.removeprefix("a/"): local for local in devices if local.opencl}
+    assert found, f"these tests need an OpenCL device: {warnings}"
+    return found
 
 
-@pytest.fixture(scope="module", params=["as probed", "as a gpu"])
-def kernels(request, device, tmp_path_factory):
-    """A pool that stays warm between tests. Calling a CPU a GPU exercises the path that copies buffers."""
-    if request.param == "as a gpu":
-        if device.device.type != "cpu":
-            pytest.skip("this device's buffers are copied anyway")
-        device = structs.replace(device, device=structs.replace(device.device, type="gpu"))
-    rig = Rig(device, tmp_path_factory.mktemp("spool"))
+def pytest_generate_tests(metafunc):
+    """`device` and `kernels` are each OpenCL device of this machine in turn, and `cpu_device` each CPU."""
+    for name in {"device", "cpu_device", "kernels"}.intersection(metafunc.fixturenames):
+        devices = opencl_devices()
+        cpus = {key: local for key, local in devices.items() if local.device.type == "cpu"}
+        if name == "cpu_device":
+            devices = cpus or {"none": pytest.param(None, marks=pytest.mark.skip("no CPU has OpenCL here"))}
+        elif name == "kernels":
+            # Calling a CPU a GPU exercises the path that copies buffers.
+            devices = devices | {
+                f"{key} as a gpu": structs.replace(local, device=structs.replace(local.device, type="gpu"))
+                for key, local in cpus.items()
+            }
+        metafunc.parametrize(
+            name, list(devices.values()), ids=list(devices), indirect=name == "kernels", scope="module"
+        )
+
+
+@pytest.fixture(scope="module")
+def kernels(request, tmp_path_factory):
+    """A pool that stays warm between tests."""
+    rig = Rig(request.param, tmp_path_factory.mktemp("spool"))
     yield rig
     rig.close()
 
@@ -34,19 +54,17 @@ def calls(tmp_path_factory):
     """A pool for functions, on a node without OpenCL, that stays warm between tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(Path(__file__).parents[3])
-        rig = Rig(
-            LocalDevice(Device("a/cpu0", "cpu", "plain", 0)), tmp_path_factory.mktemp("spool"), FUNCTIONS
-        )
+        rig = Rig(NO_OPENCL, tmp_path_factory.mktemp("spool"), FUNCTIONS)
         yield rig
         rig.close()
 
 
 @pytest.fixture
-def new_rig(device, tmp_path, monkeypatch):
+def new_rig(tmp_path, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[3])
     rigs = []
 
-    def new_rig(functions=FUNCTIONS, device=device, **options):
+    def new_rig(functions=FUNCTIONS, device=NO_OPENCL, **options):
         rigs.append(Rig(device, tmp_path / "spool", functions, **options))
         return rigs[-1]
 

@@ -208,10 +208,12 @@ def test_a_wild_write_fails_its_own_task_only(kernels):
     check_scale(kernels)
 
 
-def test_on_a_cpu_a_near_miss_is_harmless_or_fatal_at_once(new_rig, device):
-    if device.device.type != "cpu":
-        pytest.skip("only a CPU's kernels share the worker's memory")
-    rig = new_rig()
+def test_a_wild_write_in_a_first_launch_is_not_blamed_on_the_compiler(new_rig, device):
+    new_rig(device=device).fails(poke(1 << 44), "crashed", "out-of-bounds")
+
+
+def test_on_a_cpu_a_near_miss_is_harmless_or_fatal_at_once(new_rig, cpu_device):
+    rig = new_rig(device=cpu_device)
     for at in range(4, 1024, 3):
         assert_array_equal(rig.values(poke(at)), np.zeros((2, 4)))
     for at in (-1, 1021, 100_000):

@@ -14,6 +14,7 @@ from edgesched._advert import Warm
 from edgesched._errors import Failure
 from edgesched._task import program_key
 from edgesched_agent.capacity.local_device import OpenCLAddress
+from edgesched_agent.workers.job import Job
 from tests.agent.workers.rig import WAIT_S, as_json, call, given, kernel, out
 
 SPIN = "__kernel void spin(volatile __global int *x) { while (x[0]) x[1]++; }"
@@ -71,6 +72,19 @@ def test_stop_kills_the_worker_and_what_it_started(new_rig, hold):
     assert leash.recv(1) == b""
 
 
+def test_a_job_may_be_stopped_before_its_worker_has_started(new_rig):
+    rig = new_rig()
+    before = set(psutil.Process().children())
+
+    async def start_and_stop():
+        future = rig.loop.create_future()
+        rig.pool.run(Job(call("pid"), "pid"), rig.device.device.id, "lab", future.set_result).stop(CANCELLED)
+        return await future
+
+    assert rig.wait(start_and_stop()).failure == CANCELLED
+    assert set(psutil.Process().children()) <= before
+
+
 def test_stopping_a_finished_run_spares_the_next_job(new_rig, hold):
     rig = new_rig()
     finished, future = rig.start(call("pid"))
@@ -92,8 +106,8 @@ def test_close_ends_running_idle_and_later_jobs(new_rig, hold):
     rig.fails(call("pid"), "lost")
 
 
-def test_an_endless_kernel_times_out_cold_or_warm(new_rig):
-    rig = new_rig()
+def test_an_endless_kernel_times_out_cold_or_warm(new_rig, device):
+    rig = new_rig(device=device)
     endless = kernel(SPIN, "spin", (1,), given([1, 0], "int32"), timeout_s=0.1)
     rig.fails(endless, "timeout", "spin", "0.1")
     assert rig.values(kernel(SPIN, "spin", (1,), given([0, 0], "int32"))) == []
@@ -102,8 +116,9 @@ def test_an_endless_kernel_times_out_cold_or_warm(new_rig):
 
 
 def test_starting_and_building_do_not_count_against_the_timeout(new_rig, device, tmp_path):
-    # An empty cache makes PoCL compile, both at the build and at the first launch.
-    environment = {**device.opencl.environment, "POCL_CACHE_DIR": str(tmp_path / "cache")}
+    # An empty cache makes the driver compile; PoCL does so again at the first launch.
+    caches = dict.fromkeys(("POCL_CACHE_DIR", "CUDA_CACHE_PATH"), str(tmp_path / "cache"))
+    environment = device.opencl.environment | caches
     rig = new_rig(
         device=structs.replace(device, opencl=structs.replace(device.opencl, environment=environment))
     )
@@ -167,6 +182,14 @@ def test_idle_workers_and_their_programs_are_bounded(new_rig):
     assert [warm.account for warm in rig.pool.warm()] == ["shop"]
 
 
+def test_what_a_dead_worker_started_dies_too(new_rig, hold):
+    rig = new_rig()
+    _, future, pid, leash = hold(rig)
+    os.kill(pid, signal.SIGKILL)
+    assert rig.wait(future).failure.code == "crashed"
+    assert leash.recv(1) == b""
+
+
 def test_workers_get_no_secrets_and_no_terminal_signals(new_rig, monkeypatch):
     for name in ("EDGESCHED_TOKEN", "EDGESCHED_CREDENTIAL", "SITE"):
         monkeypatch.setenv(name, "x")
@@ -189,13 +212,13 @@ def test_modules_come_from_the_working_directory_and_pythonpath(new_rig, tmp_pat
 
 def test_a_job_that_cannot_start_fails_with_the_reason(new_rig, device, monkeypatch):
     task = kernel(SPIN, "spin", (1,), out(2, "int32"))
-    new_rig().fails(task, "unplaceable", "a/gpu9", device_id="a/gpu9")
+    new_rig(device=device).fails(task, "unplaceable", "a/gpu9", device_id="a/gpu9")
     new_rig(device=structs.replace(device, opencl=None)).fails(task, "unplaceable", "no OpenCL driver")
     new_rig(device=structs.replace(device, opencl=OpenCLAddress({}, 99, 0))).fails(
         task, "crashed", "cannot open"
     )
     monkeypatch.setattr(sys, "executable", "/nonexistent/python")
-    new_rig().fails(task, "crashed", "could not start a worker")
+    new_rig(device=device).fails(task, "crashed", "could not start a worker")
 
 
 def test_workers_leave_no_descriptors_behind(new_rig):

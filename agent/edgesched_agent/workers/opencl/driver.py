@@ -24,7 +24,10 @@ class Driver:
             self.device = platform.get_devices()[local.opencl.device]
             self.context = cl.Context([self.device])
         except (cl.Error, IndexError) as error:
-            raise Spoiled("crashed", f"cannot open {self.name} through OpenCL: {error}") from error
+            # What NVIDIA's driver says when it is the card that has no room for another context.
+            full = isinstance(error, cl.Error) and error.code == cl.status_code.OUT_OF_HOST_MEMORY
+            hint = "; other processes may have filled the device's memory" if full else ""
+            raise Spoiled("crashed", f"cannot open {self.name} through OpenCL: {error}{hint}") from error
         # PoCL generates machine code at a kernel's first launch with each work-group size.
         self.compiles_at_launch = platform.name == "Portable Computing Language"
 

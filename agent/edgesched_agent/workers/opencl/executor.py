@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import pyopencl as cl
 from msgspec import structs
+from pyopencl import _cl
 
 from edgesched._errors import TaskError
 from edgesched._task import Task
@@ -42,6 +43,13 @@ class OpenCLExecutor:
         return _LibraryProgram(manifest, program.kernel(task.entry))
 
 
+def _kernel_names(program: _cl._Program) -> list[str]:
+    # NVIDIA's driver crashes when asked for the names in a program that has no kernel.
+    if not program.get_info(cl.program_info.NUM_KERNELS):
+        return []
+    return [name for name in str(program.get_info(cl.program_info.KERNEL_NAMES)).split(";") if name]
+
+
 class _SourceProgram:
     def __init__(
         self, driver: Driver, memory: Memory, warmup: Warmup, source: str, options: Sequence[str]
@@ -52,9 +60,7 @@ class _SourceProgram:
         self._source = source
         self._options = options
         self._program = driver.build(source, options)
-        self._names = [
-            name for name in str(self._program.get_info(cl.program_info.KERNEL_NAMES)).split(";") if name
-        ]
+        self._names = _kernel_names(self._program)
         self._kernels: dict[str, Kernel] = {}
 
     def run(self, job: Job, spool_prefix: str) -> Outcome:

@@ -171,7 +171,7 @@ class Kernel:
         while _is_waiting(launch) and perf_counter() < prompt_until:
             sleep(0.00002)
         if _is_waiting(launch):
-            with self._warmup():
+            with self._warmup(launched=True):
                 while _is_waiting(launch):  # the pool kills a worker that builds for too long
                     sleep(0.001)
 
