@@ -40,7 +40,7 @@ class _Versioned(Struct):
 
 def default_state_dir() -> Path:
     if chosen := os.environ.get("EDGESCHED_STATE_DIR"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))  # noqa: PTH111 - pathlib's raises for an unknown user
     from platformdirs import user_state_path
 
     return user_state_path("edgesched")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -49,6 +50,7 @@ class Entry:
     output_bytes: int = 0
     largest_bytes: int = 0
     work: int = 1
+    lane: Hashable = None  # fit.lane_key, once worked out
 
     slot: Slot | None = None  # where it is parked or runs
     parked_ms: float = 0.0

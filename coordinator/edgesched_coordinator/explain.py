@@ -101,8 +101,10 @@ def _summary(view: TaskView, scores: list[Score]) -> str:
         return (
             f"{opening}: earlier tasks had lost more time queueing for {other.device} than a warm-up takes."
         )
-    edge = max(TERMS, key=lambda name: other.term(name) - best.term(name))
-    figures = f"{best.total_ms:,.2f} ms predicted, against {other.total_ms:,.2f} ms on {other.device}"
+    gains = {name: other.term(name) - best.term(name) for name in TERMS}
+    edges = " and ".join(_EDGES[name] for name, gain in gains.items() if gain >= 0.8 * max(gains.values()))
+    ours, theirs = round(best.total_ms, 3), round(other.total_ms, 3)  # as the candidates have them
+    figures = f"{ours:,.2f} ms predicted, against {theirs:,.2f} ms on {other.device}"
     if other.total_ms - best.total_ms < 0.005:
         return f"{opening}, which tied with {other.device} at {best.total_ms:,.2f} ms predicted."
-    return f"{opening} because {_EDGES[edge]}: {figures}."
+    return f"{opening} because {edges}: {figures}."

@@ -18,7 +18,9 @@ def lane_key(entry: Entry) -> Hashable:
         needs.device_type,
         needs.device_id,
         needs.node,
-        *(frozenset(labels.items()) for labels in (needs.labels, task.prefer, task.avoid)),
+        frozenset(needs.labels.items()) if needs.labels else None,
+        frozenset(task.prefer.items()) if task.prefer else None,
+        frozenset(task.avoid.items()) if task.avoid else None,
     )
 
 

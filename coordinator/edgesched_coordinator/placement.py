@@ -78,7 +78,8 @@ class Placement:
 
     def place(self, now: float) -> None:
         """Starts or parks every task that a slot with room could take."""
-        self._drain_lanes(now)
+        if self._busy_lanes:
+            self._drain_lanes(now)
         for slot in list(self._queues):
             while slot.parked and slot.fits(slot.parked[0].demand):
                 # Through its lane, so that a more urgent task that came since goes first.
@@ -129,6 +130,8 @@ class Placement:
                 self._decide(entry, now)
                 if entry := lane.head():
                     heapq.heappush(heads, (entry.order, lane))
+                else:
+                    del self._busy_lanes[lane]
 
     def _has_room(self, lane: _Lane, entry: Entry) -> bool:
         return any(slot.node.up and slot.is_open(entry) for slot in lane.slots) or not any(
@@ -212,7 +215,7 @@ class Placement:
         entry.enter("queued")
 
     def _lane(self, entry: Entry) -> _Lane:
-        key = lane_key(entry)
+        key = entry.lane = entry.lane or lane_key(entry)
         lane = self._lanes.get(key)
         if lane is None:
             if len(self._lanes) > len(self._busy_lanes) + _IDLE_LANES:

@@ -15,7 +15,8 @@ def status_view(scheduler: Scheduler, mesh: str, epoch: int, broker: str, now: f
     nodes = [node for _, node in sorted(facts.nodes.items())]
     stored: Counter[str] = Counter()
     for holding in facts.catalog.listing(now):
-        stored.update(dict.fromkeys(facts.catalog.holders(holding.ref), holding.size_bytes))
+        if holding.purpose == "stored":
+            stored.update(dict.fromkeys(facts.catalog.holders(holding.ref), holding.size_bytes))
     running = sum(attempt.entry.attempt is attempt for node in nodes for attempt in node.attempts.values())
     return StatusView(
         mesh=mesh,

@@ -47,7 +47,7 @@ def find_target(state_dir: StateDir = None, credential: str | None = None, peer:
     peers = tuple((join_address(*split_address(text)),) for text in written)
     if credential is not None:
         return Target(parse_credential(credential), peers)
-    folder = default_state_dir() if state_dir is None else Path(state_dir).expanduser()
+    folder = default_state_dir() if state_dir is None else Path(state_dir)
     identity = read_state(folder / IDENTITY_FILE, Identity)
     if identity is None:
         raise Unreachable(
