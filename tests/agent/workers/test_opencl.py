@@ -85,6 +85,18 @@ def test_local_memory(kernels):
     assert_array_equal(values, [[6, 22]])
 
 
+def test_a_kernel_may_declare_all_the_local_memory(kernels):
+    refusal = kernels.fails(task("sums", (8,), *SUMS, Arg("local", "int32", (1 << 28,))), "invalid", "has")
+    source = """__kernel void k(__global int *y) {
+        __local int all[BYTES / 4];
+        all[y[0]] = 5;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        y[0] = all[y[1]];
+    }"""
+    greedy = kernel(source, "k", (1,), out(2, "int32"), options=(f"-DBYTES={refusal.split()[-1]}",))
+    assert_array_equal(kernels.values(greedy), [[5, 0]])
+
+
 def test_three_dimensions_with_the_kernels_own_group_size(kernels):
     (y,) = kernels.values(task("grid", (4, 3, 2), out((2, 3, 4), "int32")))
     assert_array_equal(y, np.fromfunction(lambda k, j, i: 100 * k + 10 * j + i, (2, 3, 4)))

@@ -74,7 +74,10 @@ def check_memory(
     driver: Driver, entry: str, parameters: Sequence[Parameter], args: Sequence[Arg], own_local_bytes: int
 ) -> None:
     device = driver.device
-    local_bytes = own_local_bytes + sum(size_bytes(arg) for arg in args if arg.mode == "local")
+    local_bytes = sum(size_bytes(arg) for arg in args if arg.mode == "local")
+    # A GPU's driver judges the kernel's own share: NVIDIA's reports more than it is, and allows more too.
+    if device.type & cl.device_type.CPU:
+        local_bytes += own_local_bytes
     if local_bytes > device.local_mem_size:
         raise TaskError(
             "invalid",
