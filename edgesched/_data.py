@@ -6,9 +6,10 @@ from typing import Literal
 from msgspec import Struct
 
 # stored: from `put` or `keep`; survives a restart.
-# input: an array that the SDK moved for one task, and deletes when that ends.
+# input: an array that the SDK moved for one task, and deletes when that ends; survives a restart.
+# scratch: the same for a task that is not durable.
 # output: a result too large to inline; may be evicted once its service had the chance to read it.
-Purpose = Literal["stored", "input", "output"]
+Purpose = Literal["stored", "input", "scratch", "output"]
 
 
 class Holding(Struct, frozen=True):
@@ -20,6 +21,10 @@ class Holding(Struct, frozen=True):
     shape: tuple[int, ...]
     purpose: Purpose = "stored"
     ttl_s: float | None = None  # time left when this was sent; None: until deleted
+
+    @property
+    def is_synced(self) -> bool:
+        return self.purpose in ("stored", "input")
 
 
 def make_ref(account: str, digest: str, dtype: str, shape: tuple[int, ...], salt: str) -> str:

@@ -20,8 +20,9 @@ RETRIES = 100
 
 WAITING_TASKS = 10_000  # per service
 WAITING_BYTES = 256 * MIB  # per service
-FINISHED_TASKS = 20_000
-FINISHED_BYTES = 64 * MIB
+FINISHED_TASKS = 50_000  # per service
+FINISHED_BYTES = 128 * MIB  # per service
+EXPLAINED_TASKS = 2_000  # the latest finished, whose scores are kept
 RETENTION_S = 24 * 3600.0
 
 HOLDINGS = 100_000  # refs on one node

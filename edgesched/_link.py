@@ -20,6 +20,7 @@ FAILURE_TIMEOUT_S = 1.5
 STALL_TIMEOUT_S = 30.0
 _UNREAD_MESSAGES = 4  # before reading pauses, where the owner pulls them with `receive`
 _UNSENT_BYTES = 512 * _limits.MIB  # a peer that falls this far behind is dropped
+_FRAMES_A_TURN = 16  # then other connections, and the heartbeats, have theirs
 _GROUP_BYTES = 64 * _limits.KIB
 
 _encode_into = msgspec.msgpack.Encoder().encode_into
@@ -46,6 +47,7 @@ class Link(asyncio.Protocol):
         self._writable = asyncio.Event()
         self._writable.set()
         self._paused = False
+        self._behind = False
         self._pings: dict[int, tuple[float, Callable[[float], None]]] = {}
         self._ping_number = 0
         self._silent_beats = 0
@@ -97,8 +99,7 @@ class Link(asyncio.Protocol):
             except TimeoutError:
                 self.abort(f"the peer sent nothing for {timeout_s:g} s")
         message = self._unread.popleft()
-        if not self._unread:
-            self._resume_reading()
+        self._pace()
         if isinstance(message, Refused):
             raise error_of(message.failure)
         return message
@@ -114,7 +115,7 @@ class Link(asyncio.Protocol):
         self._on_message = on_message
         while self._unread:
             on_message(self._unread.popleft())
-        self._resume_reading()
+        self._pace()
 
     def ping(self, on_pong: Callable[[float], None]) -> None:
         """Calls back with the round trip in ms, once the peer has handled all that was sent before."""
@@ -139,6 +140,8 @@ class Link(asyncio.Protocol):
 
     def beat(self, timeout_s: float = FAILURE_TIMEOUT_S) -> None:
         """Call every HEARTBEAT_S. Silence is counted in calls, so a stall of our own is not the peer's."""
+        if self._incoming:  # the peer's pings are stuck behind a long frame, so it would hear nothing
+            self.reassure()
         self._silent_beats += 1
         if self._silent_beats * HEARTBEAT_S > timeout_s:
             self.abort(f"silent for {timeout_s:g} s")
@@ -165,6 +168,8 @@ class Link(asyncio.Protocol):
             self._on_open(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        while self._behind and not self._closing:  # its last words
+            self._read_frames()
         if not self._closing:
             self._end(str(exc or "") or "the peer closed the connection")
 
@@ -175,11 +180,19 @@ class Link(asyncio.Protocol):
         self._writable.set()
 
     def data_received(self, data: bytes) -> None:
+        self._incoming += data
+        if not self._behind:
+            self._read_frames()
+
+    def _read_frames(self) -> None:
         self._silent_beats = 0
-        frames = self._incoming
-        frames += data
-        start = 0
+        frames, start, count = self._incoming, 0, 0
+        was_behind, self._behind = self._behind, False
         while len(frames) - start >= 4 and not self._closing:
+            if (count := count + 1) > _FRAMES_A_TURN:
+                self._behind = True
+                self._loop.call_soon(self._read_frames)
+                break
             length = int.from_bytes(frames[start : start + 4])
             if length > _limits.FRAME_BYTES:
                 return self.abort(f"a frame of {length} bytes is over the limit")
@@ -193,6 +206,8 @@ class Link(asyncio.Protocol):
             start = end
             self._deliver(message)
         del frames[:start]
+        if self._behind != was_behind:
+            self._pace()
         return None
 
     def _deliver(self, message: Message) -> None:
@@ -211,14 +226,14 @@ class Link(asyncio.Protocol):
         else:
             self._unread.append(message)
             self._arrived.set()
-            if len(self._unread) >= _UNREAD_MESSAGES and not self._paused:
-                self._paused = True
-                self._transport.pause_reading()
+            self._pace()
 
-    def _resume_reading(self) -> None:
-        if self._paused and not self._closing:
-            self._paused = False
-            self._transport.resume_reading()
+    def _pace(self) -> None:
+        """Reads no more while it has a backlog, so that a sender who floods is the one who waits."""
+        pause = self._behind or len(self._unread) >= _UNREAD_MESSAGES
+        if pause != self._paused and not self._transport.is_closing():
+            self._paused = pause
+            (self._transport.pause_reading if pause else self._transport.resume_reading)()
 
     def _end(self, reason: str) -> None:
         self._closing = True

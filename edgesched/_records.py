@@ -33,9 +33,16 @@ class Member(Struct, frozen=True, tag="node"):
     profile: Profile | None  # None once forgotten
 
 
+class Holders(Struct, frozen=True, tag="holders"):
+    """The nodes that may have the ledger."""
+
+    nodes: tuple[str, ...]
+    name: str = "ledger"
+
+
 class Record(Struct, frozen=True):
     """Of two records of one thing, the one with the greater (counter, writer) stands."""
 
     counter: int
     writer: str
-    value: Service | Member
+    value: Service | Member | Holders

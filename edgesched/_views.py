@@ -64,6 +64,7 @@ class StatusView(Struct, kw_only=True):
     nodes: list[NodeView]
     links: list[LinkView]
     queue: QueueView
+    ledger: list[str] = []  # the nodes that hold it
     warnings: list[str]
 
 

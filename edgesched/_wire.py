@@ -82,6 +82,7 @@ class Join(_Message, frozen=True):
     holdings: tuple[Holding, ...]
     blobs: tuple[str, ...]
     warm: tuple[Warm, ...]
+    running: int = 0  # this many `Running` follow at once
 
 
 class Welcome(_Message, frozen=True):
@@ -124,6 +125,11 @@ class Assign(_Message, frozen=True):
     program: str
     task: Task  # with its arguments bound: each has data, or a ref that is a key of sources
     sources: dict[str, Source]
+    # What a coordinator that never heard of the task needs, to adopt it.
+    service_account: str
+    fingerprint: bytes
+    dispatches: int
+    attempts: int
 
 
 class Stop(_Message, frozen=True):
@@ -136,6 +142,58 @@ class Finished(_Message, frozen=True):
     failure: Failure | None
     timings: Timings
     refused: bool = False  # the agent had no room, and nothing ran
+
+
+class Running(_Message, frozen=True):
+    """An attempt from before this connection: still running, or finished and not known to be recorded."""
+
+    assign: Assign
+    elapsed_ms: float
+    finished: Finished | None
+
+
+class Settled(_Message, frozen=True):
+    """The ends of these attempts are recorded."""
+
+    attempts: tuple[int, ...]
+
+
+class Row(Struct, frozen=True, array_like=True, gc=False):
+    """One task in the ledger. Of two rows of a task, the one with the greater rank stands."""
+
+    service: str
+    id: str
+    rank: Annotated[bytes, Meta(min_length=1)]
+    age_s: float  # since it ended, or else since it was submitted: clocks differ, durations do not
+    body: bytes
+
+
+class Offer(_Message, frozen=True):
+    """Part of a node's ledger. A node offers all of it on every connection, a part for each `More`."""
+
+    rows: tuple[Row, ...]
+    last: bool
+
+
+class More(_Message, frozen=True):
+    pass
+
+
+class Commit(_Message, frozen=True):
+    number: int
+    rows: tuple[Row, ...]
+    drops: tuple[tuple[str, str], ...]  # (service, id)
+
+
+class Committed(_Message, frozen=True):
+    """Sent once the commit is synced to disk, or has failed."""
+
+    number: int
+    problem: str | None = None
+
+
+class Release(_Message, frozen=True):
+    """The holders have all that this node offered, so it may empty its ledger."""
 
 
 class Warmth(_Message, frozen=True):
@@ -225,6 +283,7 @@ class ChooseHolders(_Message, frozen=True):
     node: str | None
     copies: int
     size_bytes: _Count
+    or_fewer: bool = False
 
 
 class Locate(_Message, frozen=True):
@@ -348,6 +407,13 @@ Message = (
     | Assign
     | Stop
     | Finished
+    | Running
+    | Settled
+    | Offer
+    | More
+    | Commit
+    | Committed
+    | Release
     | Warmth
     | Stocked
     | Discard

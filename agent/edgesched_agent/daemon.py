@@ -151,6 +151,7 @@ async def _run_node(
         )
 
     try:
+        await node.ledger.open()
         node.load = await sensors.read()
         gc.freeze()  # what the imports made lives for ever, and need not be scanned
         async with asyncio.TaskGroup() as group:
@@ -163,6 +164,7 @@ async def _run_node(
             group.create_task(_keep_current(node, sensors, port))
     finally:
         await node.runner.close()
+        await node.ledger.close()
         await sensors.close()
 
 

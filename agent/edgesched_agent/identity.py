@@ -86,7 +86,7 @@ def _start_over(folder: Path, stored: Token) -> None:
             "Leave out --token and --mesh to stay in that mesh, or use another --state-dir",
             exit_code=2,
         )
-    for name in (RECORDS_FILE, CONTACT_FILE):
+    for name in (RECORDS_FILE, CONTACT_FILE):  # its ledger stays, and is offered to the new mesh
         (folder / name).unlink(missing_ok=True)
 
 

@@ -19,6 +19,7 @@ from edgesched._wire import (
     Join,
     Moved,
     Opening,
+    Running,
     Sample,
     Standing,
     Tunnel,
@@ -103,8 +104,10 @@ class Listener:
             case Sample():
                 await serve_sample(link, opening)
             case Join() if hub:
-                hub.admit(link, opening)
-                await asyncio.wait([link.closed])
+                running = [await link.expect(Running) for _ in range(opening.running)]
+                if not hub.closed:
+                    hub.admit(link, opening, running)
+                    await asyncio.wait([link.closed])
             case Tunnel() if hub:
                 await serve_tunnel(link, hub.gateway.port)
             case _:

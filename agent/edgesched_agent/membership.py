@@ -8,14 +8,21 @@ from edgesched._link import HEARTBEAT_S, Link
 from edgesched._wire import (
     Addresses,
     Assign,
+    Commit,
+    Committed,
     Discard,
     Measure,
     Message,
+    More,
     Moved,
+    Offer,
     Records,
+    Release,
+    Settled,
     Stop,
     Welcome,
 )
+from edgesched_agent.ledger_file import LedgerDamaged, LedgerUnwritable
 from edgesched_agent.node import Node
 
 log = logging.getLogger(__name__)
@@ -33,7 +40,9 @@ class Membership:
         self._link = node.link = link
         self._coordinator = coordinator
         self._on_epoch = on_epoch
+        self._problem: str | None = None
         self._probes: asyncio.Queue[Measure] = asyncio.Queue(8)
+        self._for_ledger: asyncio.Queue[More | Commit | Release] = asyncio.Queue()  # one of each at most
 
     async def run(self) -> None:
         """Returns when the link ends. Raises TaskError if the coordinator refuses this node."""
@@ -48,10 +57,11 @@ class Membership:
             node.joined.set()
             link.listen(self._on_message)
             async with asyncio.TaskGroup() as group:
-                prober = group.create_task(self._probe())
+                chores = [group.create_task(self._probe()), group.create_task(self._keep_ledger())]
                 while not (await asyncio.wait([link.closed], timeout=HEARTBEAT_S))[0]:
                     link.beat()
-                prober.cancel()
+                for chore in chores:
+                    chore.cancel()
             if not self.successor:
                 log.warning("lost the coordinator: %s", link.closed.result())
         finally:
@@ -67,6 +77,10 @@ class Membership:
                 node.runner.assign(message)
             case Stop(attempt):
                 node.runner.stop(attempt)
+            case Commit() | More() | Release():
+                self._for_ledger.put_nowait(message)
+            case Settled(attempts):
+                node.runner.attempts.settle(attempts)
             case Records(records):
                 node.records.merge(records)
             case Discard(ref, digest):
@@ -75,6 +89,7 @@ class Membership:
                 self._probes.put_nowait(message)
             case Welcome(coordinator, epoch):
                 if not self.welcomed and coordinator != node.profile.name:
+                    node.has_followed = True
                     log.info(
                         "joined the mesh %r; %s coordinates (epoch %d)", node.token.mesh, coordinator, epoch
                     )
@@ -86,3 +101,39 @@ class Membership:
     async def _probe(self) -> None:
         while True:
             await self._node.gatherer.measure(await self._probes.get())
+
+    async def _keep_ledger(self) -> None:
+        ledger, link = self._node.ledger, self._link
+        try:
+            after: int | None = 0
+            while after is not None:
+                rows, after = await ledger.page(after)
+                link.send(Offer(tuple(rows), last=after is None))
+                if after is not None:
+                    await self._for_ledger.get()
+            while True:
+                await self._write(await self._for_ledger.get())
+        except LedgerDamaged:
+            link.abort("this node's ledger was damaged")  # so that the coordinator fills the new one
+        except LedgerUnwritable as error:
+            # Rows that were not offered must not be overwritten, so this node holds none for now.
+            self._node.warn("ledger", f"cannot read the ledger: {error}")
+            link.send(Offer((), last=True))
+            while True:
+                if isinstance(request := await self._for_ledger.get(), Commit):
+                    link.send(Committed(request.number, f"cannot read its ledger: {error}"))
+
+    async def _write(self, request: More | Commit | Release) -> None:
+        problem = None
+        try:
+            if isinstance(request, Commit):
+                await self._node.ledger.commit(request.rows, request.drops)
+            elif isinstance(request, Release):
+                await self._node.ledger.clear()
+        except LedgerUnwritable as error:
+            problem = f"cannot write its ledger: {error}"
+        if problem != self._problem:
+            self._problem = problem
+            log.warning("this node %s", problem or "can write its ledger again")
+        if isinstance(request, Commit):
+            self._link.send(Committed(request.number, problem))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -11,10 +12,11 @@ from edgesched._credential import parse_credential
 from edgesched._link import Link, LinkClosed
 from edgesched._state import Identity
 from edgesched._token import parse_token
-from edgesched._wire import Addresses, Changed, Join, Message
+from edgesched._wire import Addresses, Changed, Join, Message, Running
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.store import Store
+from edgesched_agent.ledger_file import LedgerFile
 from edgesched_agent.record_store import RecordStore
 from edgesched_agent.runner import Runner
 from edgesched_agent.settings import Settings
@@ -36,12 +38,15 @@ class Node:
         self.profile = profile
         self.load = Load()
         self.records = RecordStore(settings.state_dir)
+        self.ledger = LedgerFile(settings.state_dir)
+        self.ledger.on_damage = lambda warning: self.warn("ledger", warning)
         self.store = Store(settings.state_dir, settings.cache_bytes)
         self.store.report = self.send
         self.gatherer = Gatherer(self.store, self.context, self.send)
         self.runner = Runner(profile, devices, settings.functions, self.store, self.gatherer, self.send)
         self.link: Link | None = None  # to the coordinator, from the moment that Join is sent
         self.coordinator: Addresses = ()  # once it has said Welcome
+        self.has_followed = False  # another agent, since this one started
         self.joined = asyncio.Event()
         self._warnings: dict[str, str] = {}
         self._sequence = 0
@@ -55,16 +60,19 @@ class Node:
         self._sequence += 1
         return Advert(self.profile, self.load, self._sequence, tuple(self._warnings.values())[:16])
 
-    def join_message(self) -> Join:
+    def join_messages(self) -> tuple[Join, list[Running]]:
+        running = self.runner.attempts.report(time.monotonic())
         stock = self.store.inventory()
-        return Join(
+        join = Join(
             self.advert(),
             self.records.epoch,
             self.records.registry.records(),
             stock.holdings,
             stock.blobs,
             tuple(self.runner.pool.warm()),
+            len(running),
         )
+        return join, running
 
     def move_to(self, addresses: Addresses) -> None:
         self.profile = replace(self.profile, addresses=addresses)

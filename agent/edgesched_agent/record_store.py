@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from edgesched._records import Member, Record
+from edgesched._records import Record
 from edgesched._state import FORMAT, read_state, write_state
 from edgesched_coordinator.registry import Registry
 
@@ -26,7 +26,8 @@ class _Saved(Struct, kw_only=True):
 def has_company(folder: Path) -> bool:
     """Whether the folder knows of any service, or of a second node."""
     records = (read_state(folder / RECORDS_FILE, _Saved) or _Saved()).records
-    return len(records) > 1 or any(not isinstance(record.value, Member) for record in records)
+    registry = Registry(records)
+    return len(registry.profiles()) > 1 or bool(registry.services())
 
 
 class RecordStore:

@@ -20,7 +20,7 @@ from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.store import Store
 from edgesched_agent.workers.job import Job, Outcome, Produced
 from edgesched_agent.workers.pool import Run, WorkerPool
-from edgesched_coordinator.reservations import Reservations
+from edgesched_coordinator.attempts import Attempts
 
 log = logging.getLogger(__name__)
 
@@ -46,40 +46,38 @@ class Runner:
         send: Callable[[Message], None],
     ) -> None:
         self.pool = WorkerPool(devices, functions, store.spool, self._report_warmth)
-        self._reservations = Reservations(profile)
+        self.attempts = Attempts(profile)
         self._store = store
         self._gatherer = gatherer
         self._send = send
-        self._attempts: dict[int, _Attempt] = {}  # those of the present coordinator
+        self._active: dict[int, _Attempt] = {}
         self._chores: set[asyncio.Task[None]] = set()
 
     def assign(self, assign: Assign) -> None:
-        if not self._reservations.fits(assign.device, assign.demand):
+        if not self.attempts.admit(assign, time.monotonic()):
             self._send(Finished(assign.attempt, (), None, Timings(), refused=True))
             self._report_warmth()
             return
-        self._reservations.take(assign.device, assign.demand)
-        attempt = self._attempts[assign.attempt] = _Attempt(assign)
+        attempt = self._active[assign.attempt] = _Attempt(assign)
         if assign.sources:
             self._chore(attempt, self._run_with_blobs(attempt))
         else:
             self._run(attempt, {}, lambda outcome: self._ran(attempt, outcome))
 
     def stop(self, number: int) -> None:
-        if attempt := self._attempts.get(number):
+        self.attempts.stop(number)
+        if attempt := self._active.get(number):
             if attempt.run:
                 attempt.run.stop(_STOPPED)
             elif attempt.chore:
                 attempt.chore.cancel()
 
     def disown(self) -> None:
-        """The coordinator is gone, and the next knows nothing of its attempts: stop them, and tell no one."""
-        for number in list(self._attempts):
+        """The coordinator is gone. Durable tasks run on, for the next one to adopt."""
+        for number in self.attempts.coordinator_lost():
             self.stop(number)
-        self._attempts = {}
 
     async def close(self) -> None:
-        self.disown()
         await self.pool.close()
         for chore in self._chores:
             chore.cancel()
@@ -138,14 +136,12 @@ class Runner:
         return Output(made.dtype, made.shape, ref=holding.ref, kept=made.keep)
 
     def _finish(self, attempt: _Attempt, outcome: Outcome, outputs: tuple[Output, ...] = ()) -> None:
-        assign = attempt.assign
-        self._reservations.release(assign.device, assign.demand)
-        if self._attempts.get(assign.attempt) is attempt:
-            del self._attempts[assign.attempt]
-            timings = Timings(
-                0.0, attempt.gathered_ms + outcome.transfer_ms, outcome.warmup_ms, outcome.run_ms
-            )
-            self._send(Finished(assign.attempt, outputs, outcome.failure, timings))
+        number = attempt.assign.attempt
+        del self._active[number]
+        timings = Timings(0.0, attempt.gathered_ms + outcome.transfer_ms, outcome.warmup_ms, outcome.run_ms)
+        finished = Finished(number, outputs, outcome.failure, timings)
+        if self.attempts.finish(finished, time.monotonic()):
+            self._send(finished)
         # The coordinator took the program to be warm from the moment that it assigned the task.
         if outcome.failure or outcome.warmup_ms:
             self._report_warmth()

@@ -169,7 +169,10 @@ class Succession:
         while True:
             try:
                 link = await connect(peer, node.context)
-                greet(link, node.join_message())
+                join, running = node.join_messages()
+                greet(link, join)
+                for attempt in running:
+                    link.send(attempt)
                 membership = Membership(node, link, peer, self._on_epoch)
                 await membership.run()
             except ConnectionError as error:
@@ -195,7 +198,7 @@ class Succession:
             async with asyncio.TaskGroup() as group:
                 group.create_task(hub.run())
                 while True:  # again only if an internal error broke the link
-                    link = hub.admit_own(node.join_message())
+                    link = hub.admit_own(*node.join_messages())
                     await Membership(node, link, node.profile.addresses, self._on_epoch).run()
                     await asyncio.sleep(RETRY_S)
         finally:

@@ -9,8 +9,9 @@ from edgesched._arguments import fit_shape
 from edgesched._data import Holding
 from edgesched._dtypes import size_bytes
 from edgesched._errors import TaskError
+from edgesched._limits import MESSAGE_BYTES
 from edgesched._task import Arg, Report, Task
-from edgesched._text import split_output_ref
+from edgesched._text import size_text, split_output_ref
 from edgesched._wire import Demand
 from edgesched_coordinator.entry import Entry
 
@@ -36,7 +37,10 @@ def bind_output(task: Task, report: Report) -> Task:
         size = size_bytes(output.dtype, output.shape)
         typed = _typed(arg, index, task, output.dtype, output.shape, size)
         args[index] = replace(typed, data=output.data, ref=output.ref)
-    return replace(task, args=tuple(args))
+    if sum(len(arg.data or b"") for arg in args) > MESSAGE_BYTES:
+        limit = size_text(MESSAGE_BYTES)
+        raise TaskError("too_large", f"with the outputs that it names, the task is over {limit}; keep them")
+    return replace(task, args=tuple(args), after=tuple(name for name in task.after if name != report.id))
 
 
 def bind_data(entry: Entry, look_up: Callable[[str], Holding]) -> None:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Phase = Literal["blocked", "queued", "parked", "stranded", "running", "done"]
 
 _NEXT: dict[Phase, tuple[Phase, ...]] = {
-    "blocked": ("queued", "done"),  # waits for other tasks, or for a holder of its data
+    "blocked": ("queued", "done"),  # waits for other tasks, or for a node with its data or its attempt
     "queued": ("parked", "stranded", "running", "blocked", "done"),  # waits for any device that fits
     "parked": ("queued", "done"),  # waits for one device in particular
     "stranded": ("queued", "done"),  # fits only nodes that are down
@@ -29,13 +29,23 @@ _NOTHING = Demand(0, 0, 0, 0)
 
 
 @dataclass(slots=True, eq=False)
+class Share:
+    """How many turns a service has had at the devices. The one with the fewest goes next."""
+
+    turns: int = 0
+
+
+_NO_SHARE = Share()
+
+
+@dataclass(slots=True, eq=False)
 class Entry:
     service: Service
     account: str
     task: Task  # its arguments and source are dropped when it ends
     fingerprint: bytes  # of the task as submitted
     size_bytes: int
-    order: tuple[int, int]  # lower goes first
+    order: tuple[int, int]  # within its service; lower goes first
     submitted_at: float
     client_node: str | None
     program: str
@@ -52,14 +62,45 @@ class Entry:
     work: int = 1
     lane: Hashable = None  # fit.lane_key, once worked out
 
+    share: Share = _NO_SHARE
+    ticket: int = 0  # tells its place in a lane from those that it has left
+    failed_on: tuple[Slot, ...] = ()
     slot: Slot | None = None  # where it is parked or runs
     parked_ms: float = 0.0
     scores: list[Score] = field(default_factory=list)  # of the last decision, the best first
     attempt: Attempt | None = None
     attempts: int = 0
+    dispatches: int = 0  # never falls, as attempts does when one turns out not to have started
+    sent_to: str | None = None  # the node of its last attempt, until that is known to be over
     report: Report | None = None
     ended_at: float = 0.0
+
+    durable: bool = True
+    inherited: bool = False  # from another coordinator, which may have accepted it
+    copies: int | None = None  # set once its service may be told that it is accepted
+    told: bool = False  # set once its service may be told how it ended
+    confirming: bool = False
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.service.name, self.task.id
 
     def enter(self, phase: Phase) -> None:
         assert phase in _NEXT[self.phase], f"task {self.task.id}: {self.phase} -> {phase}"
         self.phase = phase
+
+
+def waiting_reason(entry: Entry) -> str | None:
+    if entry.phase in ("running", "done"):
+        return None
+    if entry.awaited:
+        return f"waiting for {', '.join(sorted(entry.awaited)[:4])} to succeed"
+    if entry.phase == "blocked" and entry.sent_to:
+        return f"waiting for {entry.sent_to}, which was running it, to come back"
+    if entry.phase == "blocked":
+        return "waiting for a node to come back with its data, or to make room"
+    if entry.phase == "stranded":
+        return "every node that could run it is down"
+    if entry.slot:
+        return f"waiting for {entry.slot.device.id}, which is busy but the quickest way to a result"
+    return "every device that could run it is busy"

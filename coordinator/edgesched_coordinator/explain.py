@@ -3,7 +3,7 @@
 from edgesched._task import Report
 from edgesched._views import CandidateView, Exclusion, Explanation, TaskView
 from edgesched_coordinator import fit
-from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.entry import Entry, waiting_reason
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.score import TERMS, Score
 
@@ -19,23 +19,25 @@ _EDGES = {
 
 
 def report_of(entry: Entry) -> Report:
-    if entry.report:
+    """As the coordinator sees it, which may be a moment ahead of the ledger."""
+    return entry.report or _live_report(entry)
+
+
+def told_report(entry: Entry) -> Report | None:
+    """What its service may rely on. None until the ledger has the task."""
+    if entry.told:
         return entry.report
+    return None if entry.copies is None or entry.report else _live_report(entry)
+
+
+def _live_report(entry: Entry) -> Report:
+    copies = entry.copies or 0
     if entry.phase == "running" and entry.slot:
-        return Report(entry.task.id, "running", entry.slot.node.name, entry.slot.device.id, entry.attempts)
-    return Report(entry.task.id, "accepted", attempts=entry.attempts, reason=_reason(entry))
-
-
-def _reason(entry: Entry) -> str:
-    if entry.awaited:
-        return f"waiting for {', '.join(sorted(entry.awaited)[:4])} to succeed"
-    if entry.phase == "blocked":
-        return "waiting for a node to come back with its data, or to make room"
-    if entry.phase == "stranded":
-        return "every node that could run it is down"
-    if entry.slot:
-        return f"waiting for {entry.slot.device.id}, which is busy but the quickest way to a result"
-    return "every device that could run it is busy"
+        node, device = entry.slot.node.name, entry.slot.device.id
+        return Report(entry.task.id, "running", node, device, entry.attempts, copies=copies)
+    return Report(
+        entry.task.id, "accepted", attempts=entry.attempts, reason=waiting_reason(entry), copies=copies
+    )
 
 
 def task_view(entry: Entry, now: float) -> TaskView:
@@ -80,6 +82,8 @@ def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
     for _, node in sorted(scheduler.facts.nodes.items()):
         for slot in fit.slots_for(entry, node):
             why = fit.mismatch(entry, slot) or fit.shortfall(entry, slot)
+            if why is None and slot.suspicion.is_aside(now):
+                why = "is set aside, because tasks keep dying on it"
             if slot.device.id not in scored and (why or not node.up):
                 excluded.append(Exclusion(device=slot.device.id, why=why or "is on a node that is down"))
     summary = _summary(view, scores)
@@ -91,9 +95,11 @@ def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
 def _summary(view: TaskView, scores: list[Score]) -> str:
     if view.reason:
         return f"It has not started: {view.reason}."
-    if view.device is None or not scores:
+    if view.device is None:
         return f"It ended as {view.state} while it waited."
     opening = f"It {'runs' if view.state == 'running' else 'ran'} on {view.device}"
+    if not scores:
+        return f"{opening}. Scores are kept only for the present coordinator's latest decisions."
     if len(scores) == 1:
         return f"{opening}, the only device that could take it."
     best, other = scores[:2]

@@ -9,9 +9,10 @@ from edgesched_coordinator.nodes import Node, Slot
 
 
 def lane_key(entry: Entry) -> Hashable:
-    """Tasks with the same key get the same answers from `mismatch`, and have the same preferences."""
+    """Tasks with the same key have one service, the same preferences and the same `mismatch`es."""
     task, needs = entry.task, entry.task.needs
     return (
+        entry.service.name,
         task.kind,
         task.entry if task.source is None else None,
         entry.demand.count == 0,

@@ -18,7 +18,7 @@ def choose_holders(facts: Facts, request: ChooseHolders, client_node: str | None
             raise TaskError("unplaceable", f"the node {request.node} is down")
     if request.copies < 1:
         raise TaskError("invalid", f"copies must be at least 1, not {request.copies}")
-    if request.copies > len(up):
+    if request.copies > len(up) and not request.or_fewer:
         raise TaskError("unplaceable", f"{request.copies} copies need as many nodes, and {len(up)} are up")
     up.sort(
         key=lambda node: (

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from edgesched._advert import Advert, Device, Load, Profile
 from edgesched._wire import Demand, Holder
 from edgesched_coordinator.reservations import Reservations
+from edgesched_coordinator.suspicion import Suspicion
 
 if TYPE_CHECKING:
-    from edgesched_coordinator.entry import Entry
+    from edgesched_coordinator.entry import Entry, Share
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +25,7 @@ class Attempt:
     demand: Demand
     started_at: float
     expected_ms: float
+    sent: bool = False  # a durable task's is sent only once the ledger has it
 
     def remaining_ms(self, now: float) -> float:
         """Once overdue, an attempt is expected to take as long again as it has so far."""
@@ -38,14 +40,22 @@ class Slot:
         self.node = node
         self.device = device
         self.host = host
-        self.parked: list[Entry] = []  # in order: the tasks for which waiting here beats starting elsewhere
-        self._parked_ms = 0.0
+        self.suspicion = Suspicion()
+        # By service, in order: the tasks for which waiting here beats starting elsewhere.
+        self.parked: dict[Share, list[Entry]] = {}
+        self._parked_ms: dict[Share, float] = {}
 
     def fits(self, demand: Demand) -> bool:
         return self.node.reservations.fits(self.device.id, demand)
 
     def is_next(self, entry: Entry) -> bool:
-        return not self.parked or entry.order < self.parked[0].order
+        for share, queue in self.parked.items():
+            if queue[0].order < entry.order if share is entry.share else turn(queue[0]) < turn(entry):
+                return False
+        return True
+
+    def head(self) -> Entry:
+        return min((queue[0] for queue in self.parked.values()), key=turn)
 
     def is_open(self, entry: Entry) -> bool:
         """Whether it has any room that no earlier task waits for."""
@@ -56,22 +66,31 @@ class Slot:
     def park(self, entry: Entry, cost_ms: float) -> None:
         demand = entry.demand
         entry.parked_ms = cost_ms * (demand.cpus / self.node.profile.cpus if self.host else demand.count)
-        self.parked.insert(self._position(entry), entry)
-        self._parked_ms += entry.parked_ms
+        queue = self.parked.setdefault(entry.share, [])
+        queue.insert(_position(queue, entry), entry)
+        self._parked_ms[entry.share] = self._parked_ms.get(entry.share, 0.0) + entry.parked_ms
 
     def unpark(self, entry: Entry) -> None:
-        del self.parked[self._position(entry)]
-        self._parked_ms = self._parked_ms - entry.parked_ms if self.parked else 0.0
+        queue = self.parked[entry.share]
+        del queue[_position(queue, entry)]
+        self._parked_ms[entry.share] -= entry.parked_ms
+        if not queue:
+            del self.parked[entry.share], self._parked_ms[entry.share]
 
     def wait_ms(self, entry: Entry, now: float) -> float:
         """Until the task could start here."""
         wait_ms = 0.0 if self.fits(entry.demand) else self._until_room_ms(entry.demand, now)
         if not self.parked:
             return wait_ms
-        ahead = self._position(entry)
-        if ahead * 2 < len(self.parked):
-            return wait_ms + sum(other.parked_ms for other in self.parked[:ahead])
-        return wait_ms + self._parked_ms - sum(other.parked_ms for other in self.parked[ahead:])
+        ahead = _position(self.parked.get(entry.share, []), entry)
+        for share, queue in self.parked.items():
+            # Services take turns, so another's queue counts only as far as this task is deep in its own.
+            count = ahead if share is entry.share else ahead + (turn(queue[0]) < turn(entry))
+            if count * 2 < len(queue):
+                wait_ms += sum(other.parked_ms for other in queue[:count])
+            else:
+                wait_ms += self._parked_ms[share] - sum(other.parked_ms for other in queue[count:])
+        return wait_ms
 
     def _until_room_ms(self, demand: Demand, now: float) -> float:
         held, ended, wait_ms = self.node.reservations, [], 0.0
@@ -85,8 +104,14 @@ class Slot:
             held.take(attempt.slot.device.id, attempt.demand)
         return wait_ms
 
-    def _position(self, entry: Entry) -> int:
-        return bisect_left(self.parked, entry.order, key=lambda other: other.order)
+
+def turn(entry: Entry) -> tuple[int, str, tuple[int, int]]:
+    """The order of waiting tasks: services take turns, so that one's flood delays no other."""
+    return entry.share.turns, entry.service.name, entry.order
+
+
+def _position(queue: list[Entry], entry: Entry) -> int:
+    return bisect_left(queue, entry.order, key=lambda other: other.order)
 
 
 class Node:
@@ -101,9 +126,19 @@ class Node:
         self.sequence = advert.sequence if advert else 0
         self.reservations = Reservations(profile)
         self.attempts: dict[int, Attempt] = {}
+        self.settled: list[int] = []  # attempts whose ends are recorded, which it has yet to be told
         self.warm: set[tuple[str, str, str]] = set()  # (device id, account, program)
         cpu = next(device for device in profile.devices if device.type == "cpu")
         self.slots = [Slot(self, cpu, host=True), *(Slot(self, device) for device in profile.devices)]
+
+    def add(self, attempt: Attempt) -> Attempt:
+        self.attempts[attempt.number] = attempt
+        self.reservations.take(attempt.slot.device.id, attempt.demand)
+        return attempt
+
+    def drop(self, attempt: Attempt) -> None:
+        del self.attempts[attempt.number]
+        self.reservations.release(attempt.slot.device.id, attempt.demand)
 
     def holder(self) -> Holder:
         return Holder(self.name, self.profile.addresses)

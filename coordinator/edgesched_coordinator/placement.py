@@ -1,6 +1,6 @@
 """Decides which waiting task goes next, and where.
 
-Tasks wait in lanes, one for each set of hard limits, and are scored only when a slot that suits them has
+Tasks wait in lanes, by service and hard limits, and are scored only when a slot that suits them has
 room. If the best slot is a busy one, the task parks there, and counts as its queue for the tasks behind.
 Nothing is sent to a node before it can start, so a parked task can still move when a forecast proves wrong.
 """
@@ -9,11 +9,11 @@ import heapq
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, count, islice
 
-from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.entry import Entry, Share
 from edgesched_coordinator.fit import lane_key, mismatch, shortfall, slots_for
-from edgesched_coordinator.nodes import Node, Slot
+from edgesched_coordinator.nodes import Node, Slot, turn
 from edgesched_coordinator.score import Facts, Score, preference_ms, score
 
 CANDIDATES = 16
@@ -26,12 +26,12 @@ _MOST_REGRETS = 4096
 @dataclass(slots=True, eq=False)
 class _Lane:
     slots: dict[Slot, None]  # of nodes up or down; the preferred first
-    waiting: list[tuple[tuple[int, int], Entry]] = field(default_factory=list)  # a heap
+    waiting: list[tuple[tuple[int, int], int, Entry]] = field(default_factory=list)  # a heap
 
     def head(self) -> Entry | None:
-        while self.waiting and self.waiting[0][1].phase != "queued":  # cancelled where it stood
+        while self.waiting and self.waiting[0][1] != self.waiting[0][2].ticket:  # it has left
             heapq.heappop(self.waiting)
-        return self.waiting[0][1] if self.waiting else None
+        return self.waiting[0][2] if self.waiting else None
 
 
 class Placement:
@@ -44,6 +44,9 @@ class Placement:
         self._busy_lanes: dict[_Lane, None] = {}
         self._queues: dict[Slot, None] = {}  # slots with parked tasks
         self._stranded: dict[Entry, None] = {}
+        self._shares: dict[str, Share] = {}
+        self._turns = 0  # that the service last served had before
+        self._tickets = count(1)
         self._regret_ms: dict[tuple[str, str, str], float] = {}
 
     def could_run(self, entry: Entry) -> bool:
@@ -52,23 +55,26 @@ class Placement:
 
     def add(self, entry: Entry) -> None:
         entry.enter("queued")
+        share = entry.share = self._shares.setdefault(entry.service.name, Share())
+        share.turns = max(share.turns, self._turns)  # an idle service saves up no turns
         self._push(entry)
 
     def remove(self, entry: Entry) -> None:
-        """Call before a waiting task ends."""
+        """Takes a task out of wherever it waits, and leaves it queued."""
         if entry.phase == "parked":
             self._unpark(entry)
-        self._stranded.pop(entry, None)
+        elif entry.phase == "stranded":
+            del self._stranded[entry]
+            entry.enter("queued")
+        entry.ticket = 0
 
     def nodes_changed(self) -> None:
         """Every waiting task is decided afresh."""
-        waiting = [entry for lane in self._busy_lanes for _, entry in lane.waiting if entry.phase == "queued"]
-        for entry in [entry for slot in self._queues for entry in reversed(slot.parked)]:
-            self._unpark(entry)
-            waiting.append(entry)
-        for entry in self._stranded:
-            entry.enter("queued")
-            waiting.append(entry)
+        waiting = [e for lane in self._busy_lanes for _, ticket, e in lane.waiting if ticket == e.ticket]
+        waiting += [entry for slot in self._queues for queue in slot.parked.values() for entry in queue]
+        waiting += self._stranded
+        for entry in reversed(waiting):
+            self.remove(entry)
         self._lanes, self._busy_lanes, self._stranded = {}, {}, {}
         for entry in waiting:
             self._push(entry)
@@ -81,14 +87,13 @@ class Placement:
         if self._busy_lanes:
             self._drain_lanes(now)
         for slot in list(self._queues):
-            while slot.parked and slot.fits(slot.parked[0].demand):
+            while slot.parked and slot.fits((entry := slot.head()).demand):
                 # Through its lane, so that a more urgent task that came since goes first.
-                entry = slot.parked[0]
                 self._unpark(entry)
                 self._push(entry)
                 self._drain_lanes(now)
         if self._queues:
-            oldest = min(slot.parked[0].submitted_at for slot in self._queues)
+            oldest = min(slot.head().submitted_at for slot in self._queues)
             pause_s = min(max((now - oldest) / 4, _REVIEW_S[0]), _REVIEW_S[1])
             self.review_at = min(self.review_at, now + pause_s)
         else:
@@ -98,7 +103,8 @@ class Placement:
         """Lets parked tasks move, now that the waits they chose may have grown."""
         self.review_at = math.inf
         for slot in list(self._queues):
-            for entry in dict.fromkeys(slot.parked[:_REVIEWED] + slot.parked[-_REVIEWED:]):
+            ends = [queue[:_REVIEWED] + queue[-_REVIEWED:] for queue in slot.parked.values()]
+            for entry in dict.fromkeys(chain.from_iterable(ends)):
                 # Through its lane: if no slot has room now, it is first in line for the next that does.
                 self._unpark(entry)
                 self._push(entry)
@@ -106,32 +112,29 @@ class Placement:
 
     def rank(self, entry: Entry, now: float) -> list[tuple[Score, Slot]]:
         """The candidates, the best first."""
-        slots = self._candidates(entry, self._lane(entry))
+        slots = list(self._candidates(entry, self._lane(entry)))
+        # A device under suspicion is better than none.
+        slots = [s for s in slots if s not in entry.failed_on and not s.suspicion.is_aside(now)] or slots
         return sorted(((score(entry, slot, self._facts, now), slot) for slot in slots), key=_by_score)
 
     def _push(self, entry: Entry) -> None:
         lane = self._lane(entry)
-        heapq.heappush(lane.waiting, (entry.order, entry))
+        entry.ticket = next(self._tickets)
+        heapq.heappush(lane.waiting, (entry.order, entry.ticket, entry))
         self._busy_lanes[lane] = None
 
     def _drain_lanes(self, now: float) -> None:
-        heads = []
-        for lane in list(self._busy_lanes):
-            if entry := lane.head():
-                heads.append((entry.order, lane))
-            else:
-                del self._busy_lanes[lane]
-        heapq.heapify(heads)
+        heads = {lane: lane.head() for lane in self._busy_lanes}
         while heads:
-            _, lane = heapq.heappop(heads)
-            entry = lane.head()
-            if entry and self._has_room(lane, entry):
-                heapq.heappop(lane.waiting)
+            lane = min(heads, key=lambda lane: turn(head) if (head := heads[lane]) else ())
+            if (entry := heads[lane]) is None:
+                del self._busy_lanes[lane], heads[lane]
+            elif self._has_room(lane, entry):
+                entry.ticket = 0
                 self._decide(entry, now)
-                if entry := lane.head():
-                    heapq.heappush(heads, (entry.order, lane))
-                else:
-                    del self._busy_lanes[lane]
+                heads[lane] = lane.head()
+            else:
+                del heads[lane]
 
     def _has_room(self, lane: _Lane, entry: Entry) -> bool:
         return any(slot.node.up and slot.is_open(entry) for slot in lane.slots) or not any(
@@ -151,6 +154,8 @@ class Placement:
         best, slot = chosen
         entry.scores = [best, *(other for other, _ in ranked[:8] if other is not best)]
         if _is_free(slot, entry):
+            self._turns = max(self._turns, entry.share.turns)
+            entry.share.turns += 1
             self._start(entry, slot, now)
         else:
             entry.enter("parked")

@@ -6,7 +6,7 @@ import msgspec
 
 from edgesched._advert import Profile
 from edgesched._errors import TaskError
-from edgesched._records import OPERATOR, OPERATOR_SERVICE, Member, Record, Service
+from edgesched._records import OPERATOR, OPERATOR_SERVICE, Holders, Member, Record, Service
 from edgesched._text import NAME_RULE, is_account, is_name, quoted, suggestion
 
 
@@ -29,7 +29,7 @@ class Registry:
                 news.append(record)
         return tuple(news)
 
-    def draft(self, value: Service | Member, writer: str) -> Record:
+    def draft(self, value: Service | Member | Holders, writer: str) -> Record:
         """The record that would replace the present one."""
         known = self._records.get((type(value), value.name))
         return Record(known.counter + 1 if known else 1, writer, value)
@@ -42,6 +42,10 @@ class Registry:
     def profile(self, name: str) -> Profile | None:
         record = self._records.get((Member, name))
         return record.value.profile if record and isinstance(record.value, Member) else None
+
+    def holders(self) -> tuple[str, ...]:
+        record = self._records.get((Holders, "ledger"))
+        return record.value.nodes if record and isinstance(record.value, Holders) else ()
 
     def services(self) -> list[Service]:
         services = [r.value for r in self._records.values() if isinstance(r.value, Service)]

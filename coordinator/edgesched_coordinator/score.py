@@ -25,6 +25,11 @@ class Facts:
     nodes: dict[str, Node] = field(default_factory=dict)
     catalog: Catalog = field(default_factory=Catalog)
     costs: Costs = field(default_factory=Costs)
+    expected: dict[str, float] = field(default_factory=dict)  # nodes that may be back soon, and until when
+
+    def expects_nodes_until(self) -> float:
+        """Until then, an answer of "not here" could be wrong."""
+        return max(self.expected.values(), default=0.0)
 
 
 class Score(NamedTuple):

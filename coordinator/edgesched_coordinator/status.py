@@ -39,8 +39,22 @@ def status_view(scheduler: Scheduler, mesh: str, epoch: int, broker: str, now: f
             failed=ended["failed"],
             cancelled=ended["cancelled"],
         ),
-        warnings=[f"{node.name}: {warning}" for node in nodes for warning in node.warnings],
+        ledger=sorted(scheduler.replication.holders),
+        warnings=_warnings(scheduler, nodes, now),
     )
+
+
+def _warnings(scheduler: Scheduler, nodes: list[Node], now: float) -> list[str]:
+    warnings = [f"{node.name}: {warning}" for node in nodes for warning in node.warnings]
+    warnings += [f"{name}: {problem}" for name, problem in scheduler.replication.problems().items()]
+    if scheduler.replication.is_stuck():
+        warnings.append("too few nodes can write the ledger, so durable tasks are refused")
+    for slot in (slot for node in nodes for slot in node.slots if slot.suspicion.is_aside(now)):
+        warnings.append(
+            f"{slot.device.id} is set aside: {'functions' if slot.host else 'tasks'} keep dying on it, and "
+            f"it is tried again in {slot.suspicion.until - now:.0f} s"
+        )
+    return warnings
 
 
 def _node_view(node: Node, facts: Facts, stored_bytes: int) -> NodeView:
@@ -57,7 +71,7 @@ def _node_view(node: Node, facts: Facts, stored_bytes: int) -> NodeView:
                 opencl=device.opencl,
                 reserved=round(node.reservations.count[device.id], 6),
                 running=sum(attempt.slot.device.id == device.id for attempt in node.attempts.values()),
-                queued=sum(len(slot.parked) for slot in node.slots if slot.device.id == device.id),
+                queued=sum(len(q) for s in node.slots if s.device.id == device.id for q in s.parked.values()),
                 load_percent=used.load_percent,
                 memory_used_bytes=used.memory_used_bytes,
                 temperature_c=used.temperature_c,

@@ -1,76 +1,184 @@
 """Every task that the coordinator knows, with the bounds on how many."""
 
+import heapq
 from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from edgesched import _limits
 from edgesched._errors import TaskError
 from edgesched._records import OPERATOR
 from edgesched._text import quoted, size_text
+from edgesched._wire import Row
 from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.rows import Key, from_row, rank_of, to_row
+
+
+class _Result(NamedTuple):
+    """Packed, since there are many. Ordered by age."""
+
+    ended_at: float
+    id: str
+    rank: bytes
+    body: bytes
+    durable: bool
+
+
+@dataclass(slots=True)
+class _Shelf:
+    """One service's tasks."""
+
+    live: int = 0
+    live_bytes: int = 0
+    results: dict[str, _Result] = field(default_factory=dict)
+    result_bytes: int = 0
+    by_age: list[_Result] = field(default_factory=list)  # a heap, which may hold superseded ones too
 
 
 class Table:
     def __init__(self) -> None:
-        self.entries: dict[tuple[str, str], Entry] = {}  # by (service, id), the oldest first
+        self.entries: dict[Key, Entry] = {}  # the unfinished, and the latest finished with their scores
         self.ended: Counter[str] = Counter()  # by state
-        self._live: Counter[str] = Counter()  # by service
-        self._live_bytes: Counter[str] = Counter()
-        self._finished: deque[Entry] = deque()
-        self._finished_bytes = 0
+        self.expired: list[Key] = []  # results that the ledger has yet to drop
+        self._shelves: dict[str, _Shelf] = {}
+        self._recent: deque[Entry] = deque()
+        self._recent_bytes = 0
 
     @property
     def live(self) -> int:
-        return self._live.total()
+        return sum(shelf.live for shelf in self._shelves.values())
 
-    def find(self, service: str, task_id: str) -> Entry:
+    def knows(self, key: Key) -> bool:
+        return key in self.entries or self._result(key) is not None
+
+    def get(self, key: Key, now: float) -> Entry | None:
+        if (entry := self.entries.get(key)) is None and (result := self._result(key)):
+            entry = from_row(_row(key[0], result, now), 0, now)
+            entry.size_bytes, entry.durable = len(result.body), result.durable
+            self._remember(entry)
+        return entry
+
+    def find(self, service: str, task_id: str, now: float) -> Entry:
         """The operator may name any service's task, as SERVICE/ID or by an id that only one uses."""
-        if entry := self.entries.get((service, task_id)):
+        if entry := self.get((service, task_id), now):
             return entry
         if service == OPERATOR:
             owner, _, bare = task_id.rpartition("/")
-            owners = [owner] if owner else sorted(self._live)
-            found = [entry for name in owners if (entry := self.entries.get((name, bare)))]
+            owners = [owner] if owner else sorted(self._shelves)
+            found = [entry for name in owners if (entry := self.get((name, bare), now))]
             if len(found) == 1:
                 return found[0]
             if found:
                 choices = ", ".join(f"{entry.service.name}/{bare}" for entry in found[:8])
-                raise TaskError(
-                    "conflict", f"several services have a task {quoted(bare)}; name one: {choices}"
-                )
+                raise TaskError("conflict", f"several services have a task {quoted(bare)}: {choices}")
         raise TaskError("not_found", f"the coordinator knows no task {quoted(task_id)}")
 
+    def newest(self, service: str, limit: int, live_only: bool, now: float) -> list[Entry]:
+        names = list(self._shelves) if service == OPERATOR else [service]
+        found = [e for (name, _), e in self.entries.items() if name in names and not (live_only and e.report)]
+        for name in () if live_only else names:
+            for result in heapq.nlargest(limit, self._shelf(name).results.values()):
+                if (name, result.id) not in self.entries:
+                    found.append(from_row(_row(name, result, now), 0, now))
+        return heapq.nlargest(limit, found, key=lambda entry: (entry.submitted_at, entry.order[1]))
+
+    def rank(self, key: Key) -> bytes | None:
+        if result := self._result(key):
+            return result.rank
+        return rank_of(entry) if (entry := self.entries.get(key)) and not entry.report else None
+
+    def row(self, key: Key, now: float) -> Row | None:
+        """What the ledger should hold for this task, if anything."""
+        if result := self._result(key):
+            return _row(key[0], result, now) if result.durable else None
+        entry = self.entries.get(key)
+        return to_row(entry, now) if entry and entry.durable else None
+
+    def durable_keys(self) -> Iterator[Key]:
+        """The unfinished first: they matter most."""
+        yield from (key for key, entry in self.entries.items() if entry.durable and not entry.report)
+        for name, shelf in self._shelves.items():
+            yield from ((name, result.id) for result in shelf.results.values() if result.durable)
+
     def check_room(self, service: str, size_bytes: int) -> None:
-        if self._live[service] >= _limits.WAITING_TASKS:
+        shelf = self._shelf(service)
+        if shelf.live >= _limits.WAITING_TASKS:
             limit = f"{_limits.WAITING_TASKS:,} tasks"
-        elif self._live_bytes[service] + size_bytes > _limits.WAITING_BYTES:
+        elif shelf.live_bytes + size_bytes > _limits.WAITING_BYTES:
             limit = f"{size_text(_limits.WAITING_BYTES)} of tasks"
         else:
             return
         raise TaskError("overloaded", f"the service {service!r} already has its limit of {limit} unfinished")
 
     def add(self, entry: Entry) -> None:
-        self.entries[entry.service.name, entry.task.id] = entry
-        self._live[entry.service.name] += 1
-        self._live_bytes[entry.service.name] += entry.size_bytes
+        self.entries[entry.key] = entry
+        shelf = self._shelf(entry.service.name)
+        shelf.live += 1
+        shelf.live_bytes += entry.size_bytes
 
-    def retire(self, entry: Entry, now: float) -> None:
+    def remove(self, entry: Entry) -> None:
+        """Forgets an unfinished task."""
+        del self.entries[entry.key]
+        shelf = self._shelf(entry.service.name)
+        shelf.live -= 1
+        shelf.live_bytes -= entry.size_bytes
+
+    def retire(self, entry: Entry, row: Row, now: float) -> None:
         assert entry.report is not None
-        self._live[entry.service.name] -= 1
-        self._live_bytes[entry.service.name] -= entry.size_bytes
+        self.remove(entry)
         self.ended[entry.report.state] += 1
-        entry.size_bytes = sum(len(output.data or b"") for output in entry.report.outputs)
-        entry.size_bytes += len(entry.report.error.message) if entry.report.error else 0
-        self._finished.append(entry)
-        self._finished_bytes += entry.size_bytes
-        self.expire(now)
+        self.shelve(row, now, durable=entry.durable)
+        entry.size_bytes = len(row.body)
+        self._remember(entry)
+
+    def shelve(self, row: Row, now: float, *, durable: bool = True) -> None:
+        """Keeps a result, in place of any other with its id."""
+        shelf = self._shelf(row.service)
+        if earlier := shelf.results.get(row.id):
+            shelf.result_bytes -= len(earlier.body)
+            self.entries.pop((row.service, row.id), None)
+        result = shelf.results[row.id] = _Result(now - row.age_s, row.id, row.rank, row.body, durable)
+        shelf.result_bytes += len(row.body)
+        heapq.heappush(shelf.by_age, result)
+        self._trim(row.service, shelf, now)
 
     def expire(self, now: float) -> None:
-        finished = self._finished
-        while finished and (
-            len(finished) > _limits.FINISHED_TASKS
-            or self._finished_bytes > _limits.FINISHED_BYTES
-            or now - finished[0].ended_at > _limits.RETENTION_S
+        for name, shelf in self._shelves.items():
+            self._trim(name, shelf, now)
+
+    def _trim(self, service: str, shelf: _Shelf, now: float) -> None:
+        while shelf.by_age and (
+            len(shelf.results) > _limits.FINISHED_TASKS
+            or shelf.result_bytes > _limits.FINISHED_BYTES
+            or now - shelf.by_age[0].ended_at > _limits.RETENTION_S
         ):
-            entry = finished.popleft()
-            self._finished_bytes -= entry.size_bytes
-            del self.entries[entry.service.name, entry.task.id]
+            result = heapq.heappop(shelf.by_age)
+            if shelf.results.get(result.id) is result:
+                del shelf.results[result.id]
+                shelf.result_bytes -= len(result.body)
+                self.entries.pop((service, result.id), None)
+                if result.durable:
+                    self.expired.append((service, result.id))
+
+    def _remember(self, entry: Entry) -> None:
+        if self._result(entry.key) is None:
+            return
+        self.entries[entry.key] = entry
+        self._recent.append(entry)
+        self._recent_bytes += entry.size_bytes
+        while len(self._recent) > _limits.EXPLAINED_TASKS or self._recent_bytes > _limits.MESSAGE_BYTES:
+            oldest = self._recent.popleft()
+            self._recent_bytes -= oldest.size_bytes
+            if self.entries.get(oldest.key) is oldest:
+                del self.entries[oldest.key]
+
+    def _shelf(self, service: str) -> _Shelf:
+        return self._shelves.get(service) or self._shelves.setdefault(service, _Shelf())
+
+    def _result(self, key: Key) -> _Result | None:
+        return shelf.results.get(key[1]) if (shelf := self._shelves.get(key[0])) else None
+
+
+def _row(service: str, result: _Result, now: float) -> Row:
+    return Row(service, result.id, result.rank, now - result.ended_at, result.body)

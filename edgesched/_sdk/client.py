@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from edgesched import _limits
+from edgesched._data import Purpose
 from edgesched._errors import TaskError, Unreachable, error_of
 from edgesched._sdk import transfers
 from edgesched._sdk.connection import Connection
@@ -21,6 +22,7 @@ from edgesched._wire import Cancel, DeleteData, Describe, Ended, Reply, Submit, 
 log = logging.getLogger(__name__)
 
 OVERLOAD_PAUSE_S = 0.05
+_FOR_EVER_S = 1e7  # a handle waits through any outage
 
 
 class Ticket:
@@ -93,7 +95,7 @@ class Client:
             unknown = None
             if ticket.outcome is None and ticket.report is None:
                 try:
-                    await self.connection.call(Describe(ticket.id), Report, timeout_s and timeout_s + 1)
+                    await self.connection.call(Describe(ticket.id), Report, _FOR_EVER_S)
                 except TaskError as error:
                     unknown = error
         # A rejection is answered before the question is, so the ticket knows of it by now.
@@ -133,10 +135,13 @@ class Client:
 
     async def _move_inputs(self, ticket: Ticket, draft: Draft) -> None:
         for arg, content in draft.large:
-            size = len(content.data)
-            what = Upload(size, content.dtype, content.shape, "input", _limits.RETENTION_S, salt=ticket.id)
+            purpose: Purpose = "input" if draft.durable else "scratch"
+            what = Upload(
+                len(content.data), content.dtype, content.shape, purpose, _limits.RETENTION_S, ticket.id
+            )
+            file, copies = transfers.MemoryFile(content.data), 2 if draft.durable else 1
             async with self._moving:
-                holding, _ = await transfers.upload(self.connection, transfers.MemoryFile(content.data), what)
+                holding, _ = await transfers.upload(self.connection, file, what, copies=copies)
             arg["ref"] = holding.ref
             draft.moved.append(holding.ref)
         draft.large = []

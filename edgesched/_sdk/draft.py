@@ -29,6 +29,7 @@ class Draft:
         self.large: list[tuple[dict[str, Any], Content]] = []  # arguments that still need a ref
         self.moved: list[str] = []  # the refs that they were given
         self.structs: dict[int, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # by output index
+        self.durable = task.get("durable") is not False
         self.names_tasks = bool(task.get("after"))
         self.body = b""
         self.error: TaskError | None = None  # reported by the handle, as the mesh's own refusals are

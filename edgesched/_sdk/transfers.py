@@ -30,9 +30,9 @@ async def upload(
     progress: Progress | None = None,
 ) -> tuple[Holding, list[str]]:
     """Stores a seekable file on `copies` nodes, and names them. Progress counts every copy."""
-    problem = ""
+    problem, wanted = "", ChooseHolders(node, copies, what.size_bytes, or_fewer=what.purpose == "input")
     for _ in range(_UPLOAD_TRIES):
-        holders = await connection.call(ChooseHolders(node, copies, what.size_bytes), list[Holder])
+        holders = await connection.call(wanted, list[Holder])
         try:
             for done, holder in enumerate(holders):
                 file.seek(0)

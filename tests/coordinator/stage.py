@@ -4,12 +4,14 @@ import msgspec
 
 from edgesched._advert import Advert, Device, Load, Profile, Warm
 from edgesched._data import Holding
-from edgesched._records import OPERATOR_SERVICE
+from edgesched._records import OPERATOR_SERVICE, Holders, Member, Record
 from edgesched._schema import parse_task
 from edgesched._task import Timings, program_key
-from edgesched._wire import Assign, Finished, Join, Stocked
+from edgesched._wire import Assign, Commit, Committed, Finished, Join, Measure, Offer, Release, Stocked, Stop
+from edgesched_coordinator.effects import Announce, Send
 from edgesched_coordinator.explain import explain
-from edgesched_coordinator.scheduler import Announce, Scheduler
+from edgesched_coordinator.registry import Registry
+from edgesched_coordinator.scheduler import Scheduler
 
 GIB = 1 << 30
 KERNEL = {"kernel": "k", "source": "...", "global_size": [4]}
@@ -43,23 +45,33 @@ def profile_of(name, *, gpus=0, labels=None, cpus=2):
 class Stage:
     def __init__(self, names="abc", **options):
         self.now = 100.0
-        self.scheduler = Scheduler("a", [], self.now)
+        self.scheduler = Scheduler("a", Registry(), self.now, restarted=True, first_number=1)
+        self.disks = {}  # node: its rows by key
+        self.full = set()  # nodes whose writes fail
+        self.slow = set()  # nodes whose commits wait for `sync`
+        self.unsynced = []
+        self.accepted = {}  # task id: copies
         self.running = {}  # task id: (node, Assign)
         self.reports = {}
         self.sent = []
         for name in names:
             self.join(name, **options)
 
-    def join(self, name, *, warm=True, rtt_ms=0.2, **options):
+    def join(self, name, *, warm=True, rtt_ms=0.2, running=(), **options):
         profile = profile_of(name, **options)
         programs = [Warm(d.id, "default", program_key(task_of("x"))) for d in profile.devices] if warm else []
         self.scheduler.facts.links.observe("a", name, rtt_ms)
-        self.scheduler.node_joined(Join(Advert(profile, Load()), 0, (), (), (), tuple(programs)), self.now)
+        self.scheduler.node_joined(
+            Join(Advert(profile, Load()), 0, (), (), (), tuple(programs)), running, self.now
+        )
+        rows = tuple(self.disks.setdefault(name, {}).values())
+        self.scheduler.heard(name, Offer(rows, last=True), self.now)
+        self.running |= {one.assign.task.id: (name, one.assign) for one in running if not one.finished}
         self.collect()
 
     def leave(self, name):
         self.running = {task_id: at for task_id, at in self.running.items() if at[0] != name}
-        self.scheduler.node_left(name, "unplugged", self.now)
+        self.scheduler.node_left(name, self.now)
         self.collect()
 
     def store(self, node, size_bytes):
@@ -80,7 +92,7 @@ class Stage:
     def finish(self, task_id, *, run_ms=0.1, failure=None, outputs=(), refused=False):
         node, assign = self.running.pop(task_id)
         finished = Finished(assign.attempt, outputs, failure, Timings(run=run_ms), refused)
-        self.scheduler.finished(node, finished, self.now)
+        self.scheduler.heard(node, finished, self.now)
         self.collect()
 
     def cancel(self, task_id):
@@ -98,7 +110,7 @@ class Stage:
         self.collect()
 
     def entry(self, task_id):
-        return self.scheduler.table.find("operator", task_id)
+        return self.scheduler.table.find("operator", task_id, self.now)
 
     def explain(self, task_id):
         return explain(self.scheduler, self.entry(task_id), self.now)
@@ -106,12 +118,48 @@ class Stage:
     def code(self, task_id):
         return self.reports[task_id].error.code
 
+    def take_over(self, name, *, restarted=False):
+        """A new coordinator, with the old one's records and no member yet. Returns what was running."""
+        registry = Registry([Record(1, "a", Holders(tuple(self.scheduler.replication.holders)))])
+        registry.merge(
+            Record(1, "a", Member(n, node.profile)) for n, node in self.scheduler.facts.nodes.items()
+        )
+        self.scheduler = Scheduler(
+            name, registry, self.now, restarted=restarted, first_number=int(self.now) << 20
+        )
+        running, self.running, self.reports, self.unsynced = self.running, {}, {}, []
+        return {task_id: assign for task_id, (_, assign) in running.items()}
+
+    def sync(self, name):
+        self.slow.discard(name)
+        for effect in [effect for effect in self.unsynced if effect.node == name]:
+            self.unsynced.remove(effect)
+            self._commit(name, effect.message)
+        self.collect()
+
     def collect(self):
-        for effect in self.scheduler.take():
-            if isinstance(effect, Announce):
-                assert effect.report.id not in self.reports
-                self.reports[effect.report.id] = effect.report
-            elif isinstance(effect.message, Assign):
-                self.running[effect.message.task.id] = (effect.node, effect.message)
-            else:
-                self.sent.append(effect)
+        while effects := self.scheduler.take():
+            for effect in effects:
+                match effect:
+                    case Announce(_, report) if report.final:
+                        self.reports[report.id] = report
+                    case Announce(_, report):
+                        self.accepted[report.id] = report.copies
+                    case Send(node, Assign() as assign):
+                        self.running[assign.task.id] = (node, assign)
+                    case Send(node, Commit()) if node in self.slow:
+                        self.unsynced.append(effect)
+                    case Send(node, Commit() as commit):
+                        self._commit(node, commit)
+                    case Send(node, Release()):
+                        self.disks[node].clear()
+                    case Send(_, Measure() | Stop()):
+                        self.sent.append(effect)
+
+    def _commit(self, node, commit):
+        if node not in self.full:
+            self.disks[node] |= {(row.service, row.id): row for row in commit.rows}
+            for key in commit.drops:
+                self.disks[node].pop(key, None)
+        problem = "has a full disk" if node in self.full else None
+        self.scheduler.heard(node, Committed(commit.number, problem), self.now)

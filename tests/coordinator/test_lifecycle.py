@@ -125,10 +125,11 @@ def test_each_service_has_its_own_bound_and_results_are_kept_within_theirs(monke
     assert rejected(stage, "more") == "overloaded"
     stage.submit("other", service=CAMERA, function="f")
     for name in "xyz":
+        stage.wait(1)
         stage.finish(name)
-    assert [task_id for _, task_id in stage.scheduler.table.entries] == ["y", "z", "other"]
+    assert sorted(task_id for _, task_id in stage.disks["a"]) == ["other", "y", "z"]
     stage.wait(_limits.RETENTION_S + 1)
-    assert list(stage.scheduler.table.entries) == [("camera", "other")]
+    assert list(stage.disks["a"]) == list(stage.scheduler.table.entries) == [("camera", "other")]
 
 
 def test_records_merge_alike_in_any_order():

@@ -43,7 +43,7 @@ def test_a_task_is_accepted_and_then_answered_through_any_door(pair, door):
         service.send("submit", scale_task(id=f"via-{door}"))
         assert service.receive() == (
             f"via-{door}",
-            {"id": f"via-{door}", "state": "accepted", "attempts": 0, "copies": 0},
+            {"id": f"via-{door}", "state": "accepted", "attempts": 0, "copies": 2},
         )
         topic, result = service.receive()
         assert (topic, result["state"], result["outputs"]) == (f"via-{door}", "succeeded", ANSWER)

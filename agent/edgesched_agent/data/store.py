@@ -28,6 +28,7 @@ from edgesched._wire import Stocked
 
 log = logging.getLogger(__name__)
 
+_CLOCK_WAS_SET_AFTER = 1_750_000_000  # mid 2025
 _SPARE_DISK_BYTES = 64 * _limits.MIB  # left for the records, and for the rest of the box
 
 
@@ -127,7 +128,7 @@ class Store:
             held.expires_at = max(held.expires_at, known.expires_at)
         if holding.purpose == "output":
             held.evictable_at = now + _limits.UNREAD_OUTPUT_S
-        elif holding.purpose == "stored":
+        elif holding.is_synced:
             with _disk_errors():
                 await asyncio.to_thread(sync_path, self._blob_dir / holding.digest)
                 async with self._writing:
@@ -185,7 +186,7 @@ class Store:
     def _drop_ref(self, ref: str) -> None:
         holding = self._held.pop(ref).holding
         self._blobs[holding.digest].refs.discard(ref)
-        if holding.purpose == "stored":
+        if holding.is_synced:
             (self._ref_dir / f"{ref}.json").unlink(missing_ok=True)
         self.report(Stocked(gone_refs=(ref,)))
 
@@ -197,7 +198,7 @@ class Store:
     def _save(self, held: _Held) -> None:
         left_s = _with_time_left(held).ttl_s
         saved = _SavedHolding(
-            holding=held.holding, expires_at=None if left_s is None else time.time() + left_s
+            holding=_with_time_left(held), expires_at=None if left_s is None else time.time() + left_s
         )
         sync_path(self._blob_dir)
         write_state(self._ref_dir / f"{held.holding.ref}.json", saved)
@@ -224,12 +225,20 @@ class Store:
                 continue
             if holding.digest not in self._blobs:
                 self._add_blob(holding.digest, holding.size_bytes)
-            left_s = math.inf if saved.expires_at is None else saved.expires_at - time.time()
-            self._add_held(_Held(holding, time.monotonic() + left_s))
+            self._add_held(_Held(holding, time.monotonic() + _time_left_s(saved)))
         if all_read:
             for digest in sizes.keys() - self._blobs.keys():
                 (self._blob_dir / digest).unlink()
         self.sweep()
+
+
+def _time_left_s(saved: _SavedHolding) -> float:
+    """A box with no clock battery boots in 1970. Data must not expire for that, nor live for decades."""
+    if saved.expires_at is None or (ttl_s := saved.holding.ttl_s) is None:
+        return math.inf
+    if saved.expires_at - ttl_s < _CLOCK_WAS_SET_AFTER:
+        return ttl_s
+    return min(ttl_s, saved.expires_at - time.time())
 
 
 def _with_time_left(held: _Held) -> Holding:

@@ -3,33 +3,32 @@
 import asyncio
 import logging
 import math
+import secrets
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
-from edgesched._advert import Advert
+from edgesched._advert import Profile
 from edgesched._errors import TaskError
 from edgesched._link import HEARTBEAT_S, Link, LinkClosed
-from edgesched._records import Member, Record, Service
+from edgesched._records import Holders, Member, Record, Service
 from edgesched._task import Report
 from edgesched._wire import (
     Addresses,
     Changed,
-    Finished,
     Join,
-    Measured,
     Message,
     Moved,
     Records,
-    Stocked,
-    Warmth,
+    Running,
     Welcome,
 )
 from edgesched_agent.hub.gateway import Gateway
 from edgesched_agent.hub.own_link import link_pair
 from edgesched_agent.node import Node
+from edgesched_coordinator.effects import Announce, Send
 from edgesched_coordinator.entry import Entry
-from edgesched_coordinator.scheduler import Scheduler, Send
+from edgesched_coordinator.scheduler import RETURN_WAIT_S, Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +40,19 @@ class Hub:
     def __init__(self, node: Node, epoch: int, on_group: Callable[[frozenset[str], int], None]) -> None:
         self.node = node
         self.epoch = epoch
-        self.scheduler = Scheduler(node.profile.name, node.records.registry.profiles(), time.monotonic())
+        self.scheduler = Scheduler(
+            node.profile.name,
+            node.records.registry,
+            time.monotonic(),
+            restarted=not node.has_followed,
+            first_number=secrets.randbits(60),
+        )
+        self.opened = asyncio.Event()  # once it may serve clients
         self.gateway = Gateway(self)
         self.clients: set[Link] = set()
         self._on_group = on_group
         self._members: dict[str, Link] = {}
+        self._profiles: dict[str, Profile] = {}  # of the members
         self._watchers: dict[tuple[str, str], dict[Hashable, Watcher]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -86,11 +93,24 @@ class Hub:
         self.gateway.health_changed()
 
     def watch(self, entry: Entry, key: Hashable, watcher: Watcher) -> None:
-        """Calls back once, when the task has ended. Watching again under the same key changes nothing."""
-        if entry.report:
-            watcher(entry.report)
-        else:
-            self._watchers.setdefault((entry.service.name, entry.task.id), {})[key] = watcher
+        """Calls back with what is announced of the task, up to its end. One key has one watcher."""
+        self.scheduler.confirm(entry, time.monotonic())
+        self._watchers.setdefault(entry.key, {})[key] = watcher
+        self.flush()
+        # It had ended before, unless that flush was what announced it.
+        if entry.told and entry.report and (watchers := self._watchers.pop(entry.key, None)):
+            for waiting in watchers.values():
+                waiting(entry.report)
+
+    async def find(self, service: Service, task_id: str) -> Entry:
+        """Raises `not_found` only once no holder of the ledger may still bring the task."""
+        while True:
+            try:
+                return self.scheduler.table.find(service.name, task_id, time.monotonic())
+            except TaskError as error:
+                if error.code != "not_found" or not self.scheduler.expects_rows(time.monotonic()):
+                    raise
+            await asyncio.sleep(0.05)
 
     def flush(self) -> None:
         """Call after any event that was given to the scheduler."""
@@ -98,9 +118,16 @@ class Hub:
             if isinstance(effect, Send):
                 if link := self._members.get(effect.node):
                     link.send(effect.message)
+            elif isinstance(effect, Announce):
+                key, report = (effect.service, effect.report.id or ""), effect.report
+                for watcher in (
+                    self._watchers.pop(key, {}) if report.final else self._watchers.get(key, {})
+                ).values():
+                    watcher(report)
             else:
-                for watcher in self._watchers.pop((effect.service, effect.report.id or ""), {}).values():
-                    watcher(effect.report)
+                self._record(Holders(effect.holders))
+        if self.scheduler.is_open:
+            self.opened.set()
         if (due := self.scheduler.wake_at) < self._timer_at and not self.closed:
             if self._timer:
                 self._timer.cancel()
@@ -110,7 +137,8 @@ class Hub:
 
     async def settled(self, *, until: Callable[[], bool] = bool) -> None:
         """Waits, for a few seconds at most, for the nodes that were here a moment ago."""
-        while not until() and self.scheduler.expects_nodes(time.monotonic()) and not self.closed:
+        latest = time.monotonic() + RETURN_WAIT_S
+        while not until() and time.monotonic() < min(latest, self.scheduler.facts.expects_nodes_until()):
             await asyncio.sleep(0.02)
 
     async def gathered(self) -> None:
@@ -119,12 +147,11 @@ class Hub:
 
     async def publish(self, value: Service | Member) -> None:
         """Returns once the record is on this node's disk, and in force on every member and the broker."""
-        records = self.node.records
-        records.merge([records.registry.draft(value, self.node.profile.name)])
+        self._record(value)
         await self.heard_by_all()
-        await self.gateway.update_services()
+        await self.gateway.port()
         try:
-            await records.save()
+            await self.node.records.save()
         except OSError as error:
             problem = f"the change is in force, but the coordinator cannot save it: {error.strerror}"
             raise TaskError("too_large", problem) from None
@@ -136,16 +163,16 @@ class Hub:
             if isinstance(answer, BaseException) and not isinstance(answer, LinkClosed):
                 raise answer
 
-    def admit_own(self, join: Join) -> Link:
+    def admit_own(self, join: Join, running: Sequence[Running]) -> Link:
         ours, theirs = link_pair()
-        self.admit(ours, join)
+        self.admit(ours, join, running)
         return theirs
 
-    def admit(self, link: Link, join: Join) -> None:
+    def admit(self, link: Link, join: Join, running: Sequence[Running]) -> None:
         profile, now = join.advert.profile, time.monotonic()
         name = profile.name
         if earlier := self._members.get(name):
-            present = self.scheduler.facts.nodes[name].profile
+            present = self._profiles[name]
             if present.boot != profile.boot:
                 raise TaskError("conflict", f"the node at {present.addresses[0]} is already named {name!r}")
             earlier.abort("it connected again")
@@ -154,12 +181,12 @@ class Hub:
             raise TaskError("conflict", f"the coordinator is already named {name!r}")
 
         self.node.records.merge(join.records)
-        self._remember(join.advert)
-        self._members[name] = link
+        self._remember(profile)
+        self._members[name], self._profiles[name] = link, profile
         link.send(Welcome(self.node.profile.name, self.epoch))
         link.send(Records(self.node.records.registry.records()))
         self._ping(name, link)
-        self.scheduler.node_joined(join, now)
+        self.scheduler.node_joined(join, running, now)
         link.closed.add_done_callback(lambda _: self._on_left(name, link))
         link.listen(partial(self._on_member_message, name))
         if name != self.node.profile.name:
@@ -168,38 +195,30 @@ class Hub:
 
     def _on_left(self, name: str, link: Link) -> None:
         if self._members.get(name) is link and not self.closed:
-            del self._members[name]
+            del self._members[name], self._profiles[name]
             log.warning("%s left: %s", name, link.closed.result())
-            self.scheduler.node_left(name, link.closed.result(), time.monotonic())
+            self.scheduler.node_left(name, time.monotonic())
             self._group_changed(0)
 
     def _group_changed(self, epoch: int) -> None:
         self.flush()
         self.gateway.health_changed()
-        nodes = self.scheduler.facts.nodes
-        self._on_group(frozenset(nodes[name].profile.boot for name in self._members), epoch)
+        self._on_group(frozenset(profile.boot for profile in self._profiles.values()), epoch)
 
     def _on_member_message(self, name: str, message: Message) -> None:
-        scheduler = self.scheduler
-        match message:
-            case Finished():
-                scheduler.finished(name, message, time.monotonic())
-            case Stocked():
-                scheduler.facts.catalog.update(name, message, time.monotonic())
-            case Warmth(warm):
-                scheduler.warmth(name, warm)
-            case Measured(peer, rtt_ms, bytes_per_ms):
-                scheduler.facts.links.observe(name, peer, rtt_ms, bytes_per_ms)
-            case Changed(advert):
-                scheduler.advertised(advert)
-                self._remember(advert)
+        self.scheduler.heard(name, message, time.monotonic())
+        if isinstance(message, Changed):
+            self._profiles[name] = message.advert.profile
+            self._remember(message.advert.profile)
         self.flush()
 
-    def _remember(self, advert: Advert) -> None:
+    def _remember(self, profile: Profile) -> None:
+        if self.node.records.registry.profile(profile.name) != profile:
+            self._record(Member(profile.name, profile))
+
+    def _record(self, value: Service | Member | Holders) -> None:
         records = self.node.records
-        if records.registry.profile(advert.profile.name) != advert.profile:
-            member = Member(advert.profile.name, advert.profile)
-            records.merge([records.registry.draft(member, self.node.profile.name)])
+        records.merge([records.registry.draft(value, self.node.profile.name)])
 
     def _on_records(self, news: tuple[Record, ...]) -> None:
         for link in self._members.values():
@@ -207,9 +226,10 @@ class Hub:
         for value in (record.value for record in news):
             if isinstance(value, Service):
                 self.gateway.services_changed()
+            elif isinstance(value, Holders):
+                self.scheduler.holders_recorded(value.nodes)
             elif value.name in self._members:  # an old record, from a node that was away
-                present = self.scheduler.facts.nodes[value.name]
-                self._remember(Advert(present.profile, present.load))
+                self._remember(self._profiles[value.name])
             else:
                 self.scheduler.node_known(value.name, value.profile, time.monotonic())
         self.gateway.health_changed()

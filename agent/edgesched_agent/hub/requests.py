@@ -2,29 +2,33 @@
 
 import asyncio
 import time
-from itertools import islice
+
+from msgspec.structs import replace
 
 from edgesched import _wire as wire
 from edgesched._data import Holding
 from edgesched._errors import TaskError, failure_of
 from edgesched._link import Link
-from edgesched._records import OPERATOR, Member, Service
+from edgesched._records import Member, Service
 from edgesched._schema import parse_task
 from edgesched._task import Report
 from edgesched._text import ID_RULE, is_data_ref, is_task_id, quoted, split_output_ref, suggestion
 from edgesched._views import ServiceView
 from edgesched_agent.broker.passwords import is_password_hash
 from edgesched_agent.hub.hub import Hub
-from edgesched_coordinator.explain import explain, report_of, task_view
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.explain import explain, task_view, told_report
 from edgesched_coordinator.holders import choose_holders, locate
 from edgesched_coordinator.rights import require_operator
 from edgesched_coordinator.status import data_views, status_view
 
 _PEERS_TOLD = 16
 _MOST_LISTED = 10_000
+_MOST_PENDING = 100_000
 
 
 async def serve_client(hub: Hub, link: Link, service: Service, attach: wire.Attach) -> None:
+    await hub.opened.wait()
     if hub.closed:
         return
     peers = hub.node.records.registry.profiles()
@@ -33,8 +37,10 @@ async def serve_client(hub: Hub, link: Link, service: Service, attach: wire.Atta
     hub.clients.add(link)
     try:
         async with asyncio.TaskGroup() as group:
-            link.listen(_Client(hub, link, service, attach.node or _node_at(hub, link), group).on_message)
+            client = _Client(hub, link, service, attach.node or _node_at(hub, link), group)
+            link.listen(client.on_message)
             await asyncio.wait([link.closed])
+            client.close()
     finally:
         hub.clients.discard(link)
 
@@ -60,28 +66,64 @@ class _Client:
         self._service = service
         self._node = node
         self._group = group
+        self._pending: set[asyncio.Task[None]] = set()
 
     def on_message(self, message: wire.Message) -> None:
-        if isinstance(message, wire.Submit | wire.Watch):
-            self._follow_task(message)
-        elif isinstance(message, wire.Call):
-            self._group.create_task(self._reply(message))
+        if isinstance(message, wire.Submit):
+            self._submit(message)
+        elif isinstance(message, wire.Watch | wire.Call):
+            work = self._watch(message) if isinstance(message, wire.Watch) else self._reply(message)
+            self._pending.add(task := self._group.create_task(work))
+            task.add_done_callback(self._pending.discard)
+            if len(self._pending) > _MOST_PENDING:
+                self._link.abort("too many requests are unanswered")
 
-    def _follow_task(self, message: wire.Submit | wire.Watch) -> None:
-        link, number = self._link, message.number
+    def close(self) -> None:
+        for task in self._pending:
+            task.cancel()
+
+    def _submit(self, message: wire.Submit) -> None:
+        table, service = self._scheduler.table, self._service
         try:
-            if isinstance(message, wire.Watch):
-                entry = self._scheduler.table.find(self._service.name, message.id)
-            elif is_task_id(message.id):
-                task = parse_task(message.body, message.id)
-                entry = self._scheduler.submit(self._service, task, self._node, time.monotonic())
-            else:
+            if not is_task_id(message.id):
                 raise TaskError("invalid", f"id {quoted(message.id)} must be {ID_RULE}")
+            if not table.knows((service.name, message.id)):
+                table.check_room(service.name, 0)  # before parsing, so that a flood is cheap to refuse
+            task = parse_task(message.body, message.id)
+            self._follow(message, self._scheduler.submit(service, task, self._node, time.monotonic()))
         except TaskError as error:
-            link.send(wire.Ended(number, Report(message.id[:128], "rejected", error=failure_of(error))))
-        else:
-            self._hub.watch(entry, (link, number), lambda report: link.send(wire.Ended(number, report)))
-            self._hub.flush()
+            self._reject(message, error)
+
+    async def _watch(self, message: wire.Watch) -> None:
+        try:
+            self._follow(message, await self._hub.find(self._service, message.id))
+        except TaskError as error:
+            self._reject(message, error)
+
+    def _follow(self, message: wire.Submit | wire.Watch, entry: Entry) -> None:
+        link, number = self._link, message.number
+
+        def tell(report: Report) -> None:
+            if report.final:
+                link.send(wire.Ended(number, report))
+
+        self._hub.watch(entry, (link, number), tell)
+
+    def _reject(self, message: wire.Submit | wire.Watch, error: TaskError) -> None:
+        self._link.send(
+            wire.Ended(message.number, Report(message.id[:128], "rejected", error=failure_of(error)))
+        )
+        self._hub.flush()
+
+    async def _told(self, entry: Entry) -> Report:
+        """The task's state, as soon as that is one to rely on."""
+        if known := told_report(entry):
+            return known
+        announced: asyncio.Queue[Report] = asyncio.Queue()
+        self._hub.watch(entry, announced, announced.put_nowait)
+        while not (report := await announced.get()).final and entry.report:
+            pass
+        return report
 
     async def _reply(self, call: wire.Call) -> None:
         try:
@@ -96,21 +138,17 @@ class _Client:
             case wire.GetStatus():
                 return status_view(scheduler, hub.node.token.mesh, hub.epoch, hub.gateway.broker.kind, now)
             case wire.ListTasks(limit, live_only):
-                entries = (
-                    entry
-                    for entry in reversed(scheduler.table.entries.values())
-                    if service.name in (OPERATOR, entry.service.name) and not (live_only and entry.report)
-                )
-                return [task_view(entry, now) for entry in islice(entries, min(limit, _MOST_LISTED))]
+                entries = scheduler.table.newest(service.name, min(limit, _MOST_LISTED), live_only, now)
+                return [task_view(entry, now) for entry in entries]
             case wire.Describe(task_id):
-                report = report_of(scheduler.table.find(service.name, task_id))
-                return Report(report.id, report.state)
+                report = await self._told(await hub.find(service, task_id))
+                return replace(report, outputs=())
             case wire.Explain(task_id):
-                return explain(scheduler, scheduler.table.find(service.name, task_id), now)
+                return explain(scheduler, await hub.find(service, task_id), time.monotonic())
             case wire.Cancel(task_id):
-                entry = scheduler.table.find(service.name, task_id)
-                scheduler.cancel(entry, now)
-                return report_of(entry)
+                entry = await hub.find(service, task_id)
+                scheduler.cancel(entry, time.monotonic())
+                return await self._told(entry)
             case wire.ChooseHolders():
                 try:
                     return choose_holders(scheduler.facts, request, self._node)
@@ -139,7 +177,7 @@ class _Client:
 
     async def _holding(self, ref: str) -> Holding:
         if output := split_output_ref(ref):
-            report = self._scheduler.table.find(self._service.name, output[0]).report
+            report = (await self._hub.find(self._service, output[0])).report
             stored = report.outputs[output[1]].ref if report and output[1] < len(report.outputs) else None
             if stored is None:
                 raise TaskError("not_found", f"{ref} is not a kept output; read it from the task's result")

@@ -1,0 +1,124 @@
+"""One service's MQTT requests and results. On its own connection, so that its flood delays no other."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
+
+import aiomqtt
+
+from edgesched import _limits
+from edgesched._errors import TaskError, failure_of
+from edgesched._records import Service
+from edgesched._schema import is_msgpack, new_id, parse_task, readable_id
+from edgesched._task import Report
+from edgesched._text import ID_RULE
+from edgesched_agent.hub.payloads import encode_report, with_outputs_fetched
+from edgesched_agent.hub.subscription import Subscription
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.explain import told_report
+
+if TYPE_CHECKING:
+    from edgesched_agent.hub.hub import Hub
+
+log = logging.getLogger(__name__)
+
+_NO_ID = "_"
+_MOST_UNSENT = _limits.WAITING_TASKS
+_MOST_UNSENT_BYTES = 64 * _limits.MIB
+
+
+class Desk:
+    def __init__(self, hub: Hub, service: Service) -> None:
+        self.service = service
+        topics = [f"{verb}/{service.name}" for verb in ("submit", "fetch", "cancel")]
+        self.subscription = Subscription(hub, topics, self._on_message)
+        self._hub = hub
+        self._chores: set[asyncio.Task[None]] = set()
+        self._unsent_bytes = 0
+        self._fetching = asyncio.Semaphore(2)
+
+    async def run(self) -> None:
+        try:
+            await self.subscription.run()
+        finally:
+            for chore in self._chores:
+                chore.cancel()
+
+    def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
+        # A retained task would run again at each restart. One past the bounds is sent again by its service.
+        if message.retain or len(self._chores) >= _MOST_UNSENT or self._unsent_bytes >= _MOST_UNSENT_BYTES:
+            return
+        verb, payload = topic.partition("/")[0], bytes(message.payload)
+        binary = is_msgpack(payload)
+        try:
+            if verb == "submit":
+                self._submit(payload, binary)
+            elif (task_id := readable_id(payload)) is None:
+                raise TaskError("invalid", f'expected {{"id": ...}}, with an id of {ID_RULE}')
+            else:
+                self._chore(self._recall(task_id, binary, cancel=verb == "cancel"))
+        except TaskError as error:
+            self._reject(readable_id(payload), error, binary)
+        self._hub.flush()
+
+    def _submit(self, payload: bytes, binary: bool) -> None:
+        scheduler, drawn_id = self._hub.scheduler, new_id()
+        task = parse_task(payload, drawn_id)
+        known = scheduler.table.knows((self.service.name, task.id))
+        entry = scheduler.submit(self.service, task, None, time.monotonic())
+        topic_id = _NO_ID if task.id == drawn_id else task.id
+        if known:
+            self._follow(entry, topic_id, binary)
+        else:  # `accepted` is on its way, and should be the first reply
+            self._hub.watch(entry, (topic_id, binary), lambda report: self._reply(topic_id, report, binary))
+
+    async def _recall(self, task_id: str, binary: bool, *, cancel: bool) -> None:
+        try:
+            entry = await self._hub.find(self.service, task_id)
+        except TaskError as error:
+            return self._reject(task_id, error, binary)
+        if cancel:
+            self._hub.scheduler.cancel(entry, time.monotonic())
+        self._follow(entry, task_id, binary)
+        return self._hub.flush()
+
+    def _follow(self, entry: Entry, topic_id: str, binary: bool) -> None:
+        if (report := told_report(entry)) and not report.final:
+            self._reply(topic_id, report, binary)
+        self._hub.watch(entry, (topic_id, binary), lambda report: self._reply(topic_id, report, binary))
+
+    def _reject(self, task_id: str | None, error: TaskError, binary: bool) -> None:
+        self._reply(task_id or _NO_ID, Report(task_id, "rejected", error=failure_of(error)), binary)
+
+    def _reply(self, topic_id: str, report: Report, binary: bool) -> None:
+        self._chore(self._send(f"results/{self.service.name}/{topic_id}", report, binary))
+
+    async def _send(self, topic: str, report: Report, binary: bool) -> None:
+        if any(output.data is None and not output.kept for output in report.outputs):
+            async with self._fetching:
+                hub = self._hub
+                whole = await with_outputs_fetched(report, self.service, hub.scheduler, hub.node.context)
+                await self._publish(topic, encode_report(whole, report, binary))
+        else:
+            await self._publish(topic, encode_report(report, report, binary))
+
+    async def _publish(self, topic: str, payload: bytes) -> None:
+        self._unsent_bytes += len(payload)
+        try:
+            await self.subscription.publish(topic, payload)
+        finally:
+            self._unsent_bytes -= len(payload)
+
+    def _chore(self, work: Coroutine[Any, Any, None]) -> None:
+        def on_done(chore: asyncio.Task[None]) -> None:
+            self._chores.discard(chore)
+            if not chore.cancelled() and (error := chore.exception()):
+                log.error("a reply failed inside the agent", exc_info=error)
+
+        chore = asyncio.create_task(work)
+        self._chores.add(chore)
+        chore.add_done_callback(on_done)

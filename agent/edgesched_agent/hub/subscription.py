@@ -1,0 +1,81 @@
+"""One of the coordinator's connections to its broker, made anew whenever the broker is."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import aiomqtt
+
+from edgesched_agent.broker.client import node_client
+from edgesched_agent.mqtt.adverts import topic_prefix
+
+if TYPE_CHECKING:
+    from edgesched_agent.hub.hub import Hub
+
+log = logging.getLogger(__name__)
+
+_RECONNECT_S = 0.1
+_PUBLISH_TIMEOUT_S = 120.0
+
+
+class Subscription:
+    def __init__(
+        self, hub: Hub, topics: Sequence[str], on_message: Callable[[str, aiomqtt.Message], None]
+    ) -> None:
+        """Topics are given, and passed to `on_message`, without the mesh's prefix."""
+        self.ready = asyncio.Event()
+        self.on_ready: Callable[[], None] = lambda: None
+        self._hub = hub
+        self._prefix = topic_prefix(hub.node.token.mesh)
+        self._topics = topics
+        self._on_message = on_message
+        self._client: aiomqtt.Client | None = None
+        self._publishing: set[asyncio.Timeout] = set()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._serve()
+            except aiomqtt.MqttError as error:
+                log.debug("lost the broker: %s", error)
+            await asyncio.sleep(_RECONNECT_S)
+
+    async def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> None:
+        """Without a broker its clients are gone too, and ask again when they are back."""
+        if client := self._client:
+            try:
+                async with asyncio.timeout(_PUBLISH_TIMEOUT_S) as limit:
+                    self._publishing.add(limit)
+                    try:
+                        await client.publish(self._prefix + topic, payload, 1, retain, timeout=math.inf)
+                    finally:
+                        self._publishing.discard(limit)
+            except (aiomqtt.MqttError, TimeoutError) as error:
+                log.debug("cannot publish on %s: %r", topic, error)
+
+    async def _serve(self) -> None:
+        port, password = await self._hub.gateway.broker.port(), self._hub.node.broker_password
+        async with node_client("127.0.0.1", port, password, retain_as_published=True) as client:
+            try:
+                await client.subscribe([(self._prefix + topic, 1) for topic in self._topics])
+                await self._hub.opened.wait()
+                self._client = client
+                self.ready.set()
+                self.on_ready()
+                async for message in client.messages:
+                    try:
+                        self._on_message(message.topic.value.removeprefix(self._prefix), message)
+                    except Exception:
+                        log.exception("a message on %s failed inside the agent", self._topics[0])
+                    if len(client.messages) % 16 == 1:
+                        await asyncio.sleep(0)  # a burst must not hold up the heartbeats
+            finally:
+                self._client = None
+                self.ready.clear()
+                for limit in self._publishing:  # their acknowledgements will never come
+                    if not limit.expired():
+                        limit.reschedule(0)

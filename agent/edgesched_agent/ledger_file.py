@@ -1,0 +1,213 @@
+"""This node's copy of the ledger, in SQLite. All its I/O happens on one thread, in the order asked."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sqlite3
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from edgesched import _limits
+from edgesched._state import StateError, sync_path
+from edgesched._wire import Row
+
+log = logging.getLogger(__name__)
+
+LEDGER_FILE = "ledger.sqlite"
+FORMAT = 1
+_PAGE_ROWS = 2000
+_PAGE_BYTES = _limits.MIB
+T = TypeVar("T")
+
+# `at` is by the ledger's own clock, which counts only the time that its agent has run. So no wall clock
+# is trusted, and a result never expires early.
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE tasks (
+    service TEXT NOT NULL, id TEXT NOT NULL, rank BLOB NOT NULL, at REAL NOT NULL, body BLOB NOT NULL,
+    checksum INTEGER NOT NULL, UNIQUE (service, id)
+);
+CREATE TABLE clock (seconds REAL NOT NULL);
+INSERT INTO clock VALUES (0);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_SELECT = "SELECT rowid, service, id, rank, at, body, checksum FROM tasks WHERE rowid > ? ORDER BY rowid"
+
+
+class LedgerDamaged(Exception):
+    """The file was set aside, and a new one has what could be read of it. Offer the ledger again."""
+
+
+class LedgerUnwritable(Exception):
+    pass
+
+
+class LedgerFile:
+    def __init__(self, folder: Path) -> None:
+        self.on_damage: Callable[[str], None] = lambda warning: log.error("%s", warning)
+        self._path = folder / LEDGER_FILE
+        self._thread = ThreadPoolExecutor(1, "ledger")
+        self._db: sqlite3.Connection | None = None
+        self._clock_offset_s = -time.monotonic()
+
+    async def open(self) -> None:
+        """Checks the whole file. Raises StateError for a newer format. A full disk can wait for a write."""
+        with contextlib.suppress(LedgerDamaged, LedgerUnwritable):
+            await self._do(self._verify)
+
+    async def page(self, after: int) -> tuple[list[Row], int | None]:
+        """Some rows, and where the next page starts, if there is one. The first starts at 0."""
+        if not self._path.exists() or not (self._db or self._path.stat().st_size):  # it could not be made
+            return [], None
+        return await self._do(lambda db: self._page(db, after))
+
+    async def commit(self, rows: Sequence[Row], drops: Sequence[tuple[str, str]]) -> None:
+        """Returns once it is synced to disk."""
+        await self._do(lambda db: self._commit(db, rows, drops))
+
+    async def clear(self) -> None:
+        await self._do(self._clear)
+
+    async def close(self) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._disconnect)
+        self._thread.shutdown()
+
+    async def _do(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._guarded, work)
+        except LedgerDamaged as error:
+            self.on_damage(str(error))
+            raise
+
+    def _guarded(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            try:
+                return work(self._db or self._connect())
+            except sqlite3.DatabaseError as error:
+                # A full disk, an I/O error and the like have their own codes. The rest mean damage.
+                if isinstance(error, sqlite3.OperationalError) and _code(error) != sqlite3.SQLITE_ERROR:
+                    raise
+                raise LedgerDamaged(self._set_aside(error)) from None
+        except (sqlite3.Error, OSError) as error:
+            full = _code(error) == sqlite3.SQLITE_FULL
+            raise LedgerUnwritable("the disk is full" if full else str(error)) from None
+
+    def _connect(self) -> sqlite3.Connection:
+        os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
+        db = sqlite3.connect(self._path, isolation_level=None)
+        try:
+            db.execute("PRAGMA locking_mode = EXCLUSIVE")  # so WAL needs no shared-memory file
+            (found,) = db.execute("PRAGMA user_version").fetchone()
+            if found > FORMAT:
+                raise StateError(
+                    f"{self._path} has format {found}, from a newer edgesched; this reads {FORMAT}"
+                )
+            if found == 0:
+                db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA synchronous = FULL")
+            db.execute(f"PRAGMA journal_size_limit = {8 * _limits.MIB}")
+            db.execute("PRAGMA cache_size = -512")
+            if found == 0:
+                db.executescript(_SCHEMA)
+                sync_path(self._path.parent)
+            (seconds,) = db.execute("SELECT coalesce(max(seconds), 0) FROM clock").fetchone()
+        except BaseException:
+            db.close()
+            raise
+        self._db, self._clock_offset_s = db, seconds - time.monotonic()
+        return db
+
+    def _disconnect(self) -> None:
+        if self._db:
+            self._db.close()
+            self._db = None
+
+    def _clock(self) -> float:
+        return time.monotonic() + self._clock_offset_s
+
+    def _verify(self, db: sqlite3.Connection) -> None:
+        if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(verdict)
+        after: int | None = 0
+        while after is not None:
+            _, after = self._page(db, after)
+
+    def _page(self, db: sqlite3.Connection, after: int) -> tuple[list[Row], int | None]:
+        rows, size_bytes = [], 0
+        with contextlib.closing(db.execute(_SELECT, (after,))) as cursor:
+            for number, row in _checked(cursor, self._clock()):
+                if row is None:
+                    raise sqlite3.DatabaseError("a row fails its checksum")
+                rows.append(row)
+                size_bytes += len(row.body)
+                if len(rows) >= _PAGE_ROWS or size_bytes >= _PAGE_BYTES:
+                    return rows, number
+        return rows, None
+
+    def _commit(self, db: sqlite3.Connection, rows: Sequence[Row], drops: Sequence[tuple[str, str]]) -> None:
+        now = self._clock()
+        with db:
+            db.execute("BEGIN")
+            db.executemany("DELETE FROM tasks WHERE service = ? AND id = ?", drops)
+            db.executemany(
+                "INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (service, id) DO UPDATE SET "
+                "rank = excluded.rank, at = excluded.at, body = excluded.body, checksum = excluded.checksum",
+                [(row.service, row.id, row.rank, now - row.age_s, row.body, _checksum(row)) for row in rows],
+            )
+            db.execute("UPDATE clock SET seconds = ?", (now,))
+
+    def _clear(self, db: sqlite3.Connection) -> None:
+        db.executescript("DELETE FROM tasks; PRAGMA incremental_vacuum;")
+
+    def _set_aside(self, error: sqlite3.DatabaseError) -> str:
+        self._disconnect()
+        names = (self._path.with_name(f"ledger-damaged-{n}.sqlite") for n in range(1, 1 << 30))
+        aside = next(name for name in names if not name.exists())
+        for suffix in ("", "-wal"):
+            with contextlib.suppress(FileNotFoundError):
+                Path(f"{self._path}{suffix}").replace(f"{aside}{suffix}")
+        saved = 0
+        db = self._connect()
+        for rows in _salvage(aside):
+            self._commit(db, rows, ())
+            saved += len(rows)
+        return f"the ledger was damaged ({error}); {saved} tasks were saved, and it is now {aside.name}"
+
+
+def _code(error: Exception) -> int:
+    return int(getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)) & 0xFF
+
+
+def _checksum(row: Row) -> int:
+    return zlib.crc32(row.body, zlib.crc32(f"{row.service}/{row.id}".encode() + row.rank))
+
+
+def _checked(cursor: sqlite3.Cursor, now: float) -> Iterator[tuple[int, Row | None]]:
+    for number, service, task_id, rank, at, body, checksum in cursor:
+        try:
+            row = Row(service, task_id, rank, max(0.0, now - at), body)
+            yield number, row if _checksum(row) == checksum else None
+        except TypeError:  # damage changed a column's type
+            yield number, None
+
+
+def _salvage(path: Path) -> Iterator[list[Row]]:
+    """The sound rows up to the first page that cannot be read. They count as new, for retention."""
+    rows: list[Row] = []
+    try:
+        with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+            for _, row in _checked(db.execute(_SELECT, (0,)), 0.0):
+                rows += [row] if row else []
+                if len(rows) >= 100:
+                    yield rows
+                    rows = []
+    except sqlite3.Error as error:
+        log.warning("cannot read further in %s: %s", path, error)
+    yield rows

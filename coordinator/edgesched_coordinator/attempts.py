@@ -1,0 +1,58 @@
+"""An agent's side of its attempts: what it admits, and what it must tell the next coordinator."""
+
+from edgesched._advert import Profile
+from edgesched._wire import Assign, Finished, Running
+from edgesched_coordinator.reservations import Reservations
+
+
+class Attempts:
+    def __init__(self, profile: Profile) -> None:
+        self.reservations = Reservations(profile)
+        self._running: dict[int, tuple[Assign, float]] = {}
+        self._stopped: set[int] = set()
+        self._disowned: set[int] = set()
+        self._unsettled: dict[int, Running] = {}  # finished, but perhaps not in the ledger yet
+
+    def admit(self, assign: Assign, now: float) -> bool:
+        if not self.reservations.fits(assign.device, assign.demand):
+            return False
+        self.reservations.take(assign.device, assign.demand)
+        self._running[assign.attempt] = (assign, now)
+        return True
+
+    def finish(self, finished: Finished, now: float) -> bool:
+        """Returns whether a coordinator should be told."""
+        assign, started_at = self._running.pop(finished.attempt)
+        self.reservations.release(assign.device, assign.demand)
+        if finished.attempt in self._disowned:
+            self._disowned.remove(finished.attempt)
+            return False
+        if finished.attempt in self._stopped:
+            self._stopped.remove(finished.attempt)
+        elif assign.task.durable:
+            self._unsettled[finished.attempt] = Running(assign, (now - started_at) * 1000, finished)
+        return True
+
+    def stop(self, number: int) -> None:
+        """Its task no longer wants it, so its end is no news to a later coordinator."""
+        if number in self._running and number not in self._disowned:
+            self._stopped.add(number)
+
+    def settle(self, numbers: tuple[int, ...]) -> None:
+        for number in numbers:
+            self._unsettled.pop(number, None)
+
+    def coordinator_lost(self) -> list[int]:
+        """Returns the attempts to stop: those of tasks that no ledger has. The rest go on."""
+        self._disowned.update(n for n, (assign, _) in self._running.items() if not assign.task.durable)
+        self._disowned.update(self._stopped)
+        self._stopped.clear()
+        return sorted(self._disowned)
+
+    def report(self, now: float) -> list[Running]:
+        running = [
+            Running(assign, (now - started_at) * 1000, None)
+            for number, (assign, started_at) in self._running.items()
+            if number not in self._disowned
+        ]
+        return [*self._unsettled.values(), *running]

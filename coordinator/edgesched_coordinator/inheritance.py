@@ -1,0 +1,164 @@
+"""Takes over other coordinators' work: the rows that nodes offer, and the attempts that they still run."""
+
+from collections.abc import Callable, Iterator
+
+from edgesched import _limits
+from edgesched._errors import Failure
+from edgesched._wire import Row, Running, Stop
+from edgesched_coordinator import binding
+from edgesched_coordinator.effects import Effect, Send
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.lifecycle import Lifecycle
+from edgesched_coordinator.nodes import Attempt, Node
+from edgesched_coordinator.replication import Replication
+from edgesched_coordinator.rows import Key, TaskRecord, from_record, from_row, is_final, supersedes
+from edgesched_coordinator.score import Facts
+from edgesched_coordinator.table import Table
+
+ADOPTION_WAIT_S = 1.0  # for a node to report an attempt, before the task is run again
+LOST_AFTER_S = 60.0  # the same, where no retry is left
+
+
+class Inheritance:
+    def __init__(
+        self,
+        facts: Facts,
+        table: Table,
+        life: Lifecycle,
+        replication: Replication,
+        emit: Callable[[Effect], None],
+    ) -> None:
+        self._facts = facts
+        self._table = table
+        self._life = life
+        self._replication = replication
+        self._emit = emit
+        # Unfinished tasks wait here until the offers are in: a later row may say that one has ended.
+        self._waiting: dict[Key, tuple[Row, float]] = {}
+
+    def rank(self, key: Key) -> bytes | None:
+        return self._waiting[key][0].rank if key in self._waiting else self._table.rank(key)
+
+    def row(self, key: Key, now: float) -> Row | None:
+        if key not in self._waiting:
+            return self._table.row(key, now)
+        row, at = self._waiting[key]
+        return Row(row.service, row.id, row.rank, row.age_s + now - at, row.body)
+
+    def keys(self) -> Iterator[Key]:
+        yield from self._waiting
+        yield from self._table.durable_keys()
+
+    def merge(self, row: Row, now: float) -> bool:
+        """Returns whether the row was news."""
+        key = (row.service, row.id)
+        known = self.rank(key)
+        entry = self._table.entries.get(key)
+        if entry and not entry.report:
+            entry.inherited = entry.durable = True
+        if known is not None and not supersedes(row.rank, known):
+            return False
+        if is_final(row) and row.age_s > _limits.RETENTION_S:
+            return False
+        if entry is None or entry.report:
+            if is_final(row):
+                self._waiting.pop(key, None)
+                self._table.shelve(row, now)
+                # If the result that this replaces was on its way to its service, this one must be instead.
+                if known and self._replication.is_open(key) and (winner := self._table.get(key, now)):
+                    self._life.confirm(winner)
+            else:
+                self._waiting[key] = (row, now)
+            return True
+        theirs = from_row(row, 0, now)
+        if theirs.report:
+            entry.fingerprint = theirs.fingerprint
+            self._life.end(entry, theirs.report, now, row)
+        else:
+            entry.dispatches = theirs.dispatches
+            if theirs.attempts > entry.attempts:
+                if entry.phase != "running":
+                    self._life.block(entry)
+                    entry.sent_to = theirs.sent_to
+                    self.await_node(entry, now, attempts=theirs.attempts)
+                entry.attempts = theirs.attempts
+        return True
+
+    def restore(self, now: float, *, patient: bool) -> None:
+        """Brings the offered tasks to life. If `patient`, one that needs an unknown task stays waiting."""
+        while self._waiting:  # again, where ages put a task before one that it needs
+            before = len(self._waiting)
+            for key in sorted(
+                self._waiting, key=lambda key: self._waiting[key][1] - self._waiting[key][0].age_s
+            ):
+                self._restore(key, now, patient)
+            if len(self._waiting) == before:
+                return
+
+    def claim(self, key: Key, now: float) -> None:
+        """Restores one task now, because a service or a node names it."""
+        if key in self._waiting:
+            self.restore(now, patient=True)
+        if key in self._waiting:  # it needs a task that is yet to be offered: start from what is named
+            del self._waiting[key]
+
+    def await_node(self, entry: Entry, now: float, attempts: int, wait_s: float = ADOPTION_WAIT_S) -> None:
+        """Holds a blocked task back while the node of its last attempt may still report that."""
+        node = self._facts.nodes.get(entry.sent_to or "")
+        if node and node.up:
+            wait_s = 0.0
+        elif attempts > entry.task.retries:
+            wait_s = LOST_AFTER_S
+        self._life.pause(entry, now + wait_s)
+
+    def adopt(self, node: Node, running: Running, now: float) -> None:
+        """Counts the attempt against its node. It becomes its task's, unless that has no use for it."""
+        assign = running.assign
+        key, started_at = (assign.service, assign.task.id), now - running.elapsed_ms / 1000
+        self.claim(key, now)
+        entry = self._table.get(key, now)
+        if entry is None:
+            record = TaskRecord(assign.service_account, assign.account, assign.fingerprint, assign.task)
+            size_bytes = sum(len(arg.data or b"") for arg in assign.task.args)
+            entry = from_record(assign.service, record, size_bytes, self._life.next_number(), started_at)
+            self._life.enrol(entry, (), now)
+        host = assign.demand.count == 0
+        slot = next(slot for slot in node.slots if slot.device.id == assign.device and slot.host == host)
+        attempt = node.add(Attempt(assign.attempt, entry, slot, assign.demand, started_at, 0.0, sent=True))
+
+        succeeded = running.finished is not None and running.finished.failure is None
+        superseded = entry.attempt is not None and entry.attempt.sent
+        stale = running.finished is not None and assign.dispatches < entry.dispatches
+        if (
+            entry.report
+            or entry.fingerprint != assign.fingerprint
+            or (not succeeded and (superseded or stale))
+        ):
+            if running.finished is None:
+                self._emit(Send(node.name, Stop(assign.attempt)))
+            return
+        self._life.block(entry)
+        entry.task, entry.awaited, entry.scores, entry.inherited = assign.task, set(), [], True
+        entry.attempts = max(entry.attempts, assign.attempts)
+        entry.dispatches = max(entry.dispatches, assign.dispatches)
+        binding.measure(entry)
+        entry.enter("queued")
+        self._life.attach(entry, attempt)
+        self._life.confirm(entry)
+
+    def _restore(self, key: Key, now: float, patient: bool) -> None:
+        row, at = self._waiting[key]
+        entry = from_row(row, self._life.next_number(), at)
+        needed = [(key[0], task_id) for task_id in sorted(binding.prerequisites(entry.task))]
+        unknown = [other[1] for other in needed if not self._table.knows(other)]
+        if unknown and (patient or any((key[0], task_id) in self._waiting for task_id in unknown)):
+            return
+        del self._waiting[key]
+        earlier = [found for other in needed if (found := self._table.get(other, now))]
+        entry.awaited = {task_id for _, task_id in needed}
+        self._life.enrol(entry, earlier, now)
+        if unknown:
+            gone = f"the task {unknown[0]!r}, which it needs, was not durable or has expired"
+            self._life.fail(entry, Failure("dependency_failed", gone), now)
+        elif entry.sent_to and not entry.report:
+            self.await_node(entry, now, entry.attempts)

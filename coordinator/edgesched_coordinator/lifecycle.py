@@ -1,0 +1,297 @@
+"""The steps of a task's life, from queueing to its end. What must be recorded first waits for the ledger."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterable
+from itertools import count
+
+from msgspec.structs import replace
+
+from edgesched._data import Holding
+from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._records import Service
+from edgesched._task import Report, State, Timings
+from edgesched._text import quoted
+from edgesched._wire import Assign, Row, Source, Stop
+from edgesched_coordinator import binding, fit
+from edgesched_coordinator.effects import Announce, Effect, Send
+from edgesched_coordinator.entry import Entry, waiting_reason
+from edgesched_coordinator.nodes import Attempt, Slot
+from edgesched_coordinator.placement import Placement
+from edgesched_coordinator.replication import Replication
+from edgesched_coordinator.rows import to_row
+from edgesched_coordinator.score import Facts, sources
+from edgesched_coordinator.table import Table
+
+_RERUN_AFTER = frozenset({"crashed", "lost", "data_lost"})
+
+
+class _NotYet(Exception):
+    """The data is missing, but a node that may hold it could still return."""
+
+
+class Lifecycle:
+    def __init__(
+        self, facts: Facts, table: Table, replication: Replication, emit: Callable[[Effect], None], first: int
+    ) -> None:
+        """Attempts are numbered from `first`, which must be far from any other coordinator's."""
+        self.placement = Placement(facts, self._start)
+        self.next_number = count(first).__next__
+        self._facts = facts
+        self._table = table
+        self._replication = replication
+        self._emit = emit
+        self._paused: dict[Entry, float] = {}  # blocked tasks, and when to look at them again
+        self._resume_at = math.inf
+        self._deadlines: list[tuple[float, int, Entry]] = []
+        self._changed: list[Entry] = []  # ended, with tasks that wait for them; or no longer blocked
+
+    @property
+    def wake_at(self) -> float:
+        deadline = self._deadlines[0][0] if self._deadlines else math.inf
+        return min(deadline, self._resume_at, self.placement.review_at)
+
+    def wake(self, now: float) -> None:
+        while self._deadlines and self._deadlines[0][0] <= now:
+            entry = heapq.heappop(self._deadlines)[2]
+            late = f"no result within the deadline of {entry.task.deadline_ms:g} ms"
+            self.fail(entry, Failure("deadline_missed", late), now)
+        if now >= self._resume_at:
+            self.resume([entry for entry, until in self._paused.items() if until <= now])
+        if now >= self.placement.review_at:
+            self.placement.review(now)
+
+    def look_up(self, service: Service, ref: str) -> Holding:
+        """Another account's data is as absent as data that never was."""
+        holding = self._facts.catalog.holding(ref)
+        if holding and service.reaches(holding.account):
+            return holding
+        if down := sorted(name for name, node in self._facts.nodes.items() if not node.up):
+            names = ", ".join(down[:8])
+            raise TaskError("data_lost", f"no node that is up holds {quoted(ref)}; down: {names}")
+        raise TaskError("not_found", f"there is no data {quoted(ref)}; it may have expired or been deleted")
+
+    def check(self, entry: Entry, now: float) -> bool:
+        """Whether a blocked task can be queued. Raises TaskError if it never could."""
+
+        def look_up(ref: str) -> Holding:
+            if self._facts.catalog.holding(ref) is None and now < self._facts.expects_nodes_until():
+                raise _NotYet
+            return self.look_up(entry.service, ref)
+
+        ready = not entry.awaited
+        if ready:
+            try:
+                binding.bind_data(entry, look_up)
+            except _NotYet:
+                ready = False
+        binding.measure(entry)
+        if not self.placement.could_run(entry):
+            raise fit.refusal(entry, self._facts.nodes.values())
+        return ready
+
+    def enrol(self, entry: Entry, earlier: Iterable[Entry], now: float, *, ready: bool = False) -> None:
+        """Takes on a blocked task, which needs the `earlier` ones. `ready` is what `check` said of it."""
+        self._table.add(entry)
+        if entry.task.deadline_ms is not None:
+            if len(self._deadlines) > 2 * self._table.live + 1024:
+                self._deadlines = sorted(item for item in self._deadlines if not item[2].report)
+            due = entry.submitted_at + entry.task.deadline_ms / 1000
+            heapq.heappush(self._deadlines, (due, entry.order[1], entry))
+        if ready:
+            self.placement.add(entry)
+        elif not entry.awaited:
+            self._changed.append(entry)
+        for other in earlier:
+            if other.report:
+                self._pass_on(other, entry, now)
+            else:
+                other.dependents.append(entry)
+
+    def confirm(self, entry: Entry) -> None:
+        """Has its state announced, once that is safe."""
+        report = entry.report
+        rank = report and self._table.rank(entry.key)
+
+        def announce(copies: int) -> None:
+            if report and self._table.rank(entry.key) not in (rank, None):
+                return  # superseded while it was being written
+            entry.copies, entry.told = copies, entry.told or report is not None
+            accepted = Report(entry.task.id, "accepted", reason=waiting_reason(entry), copies=copies)
+            self._emit(Announce(entry.service.name, report or accepted))
+
+        entry.confirming = True
+        self.once_recorded(entry, announce)
+
+    def once_recorded(self, entry: Entry, then: Callable[[int], None]) -> None:
+        if entry.durable:
+            self._replication.write(entry.key, then)
+        else:
+            then(0)
+
+    def advance(self, now: float) -> None:
+        """Does all that can be done now. A loop, not recursion: a chain of tasks may be long."""
+        while True:
+            while self._changed:
+                entry = self._changed.pop()
+                if entry.report:
+                    dependents, entry.dependents = entry.dependents, []
+                    for dependent in dependents:
+                        self._pass_on(entry, dependent, now)
+                elif entry.phase == "blocked" and not entry.awaited and entry not in self._paused:
+                    self._unblock(entry, now)
+            self.placement.place(now)
+            if not self._changed:
+                return
+
+    def pause(self, entry: Entry, until: float) -> None:
+        self._paused[entry] = until
+        self._resume_at = min(self._resume_at, until)
+
+    def paused(self) -> list[Entry]:
+        return list(self._paused)
+
+    def resume(self, entries: list[Entry]) -> None:
+        for entry in reversed(entries):
+            del self._paused[entry]
+            self._changed.append(entry)
+        self._resume_at = min(self._paused.values(), default=math.inf)
+
+    def block(self, entry: Entry) -> None:
+        """Takes an unfinished task from wherever it runs or waits."""
+        if entry.attempt:
+            self._let_go(entry.attempt)
+        self.placement.remove(entry)
+        self._paused.pop(entry, None)
+        if entry.phase != "blocked":
+            entry.enter("blocked")
+        entry.attempt = entry.slot = None
+
+    def attach(self, entry: Entry, attempt: Attempt) -> None:
+        """Makes an attempt, which its node already counts, the one that a queued task waits for."""
+        node = attempt.slot.node
+        entry.enter("running")
+        entry.attempt, entry.slot, entry.sent_to = attempt, attempt.slot, node.name
+        node.warm.add((attempt.slot.device.id, entry.account, entry.program))
+
+    def retry(self, entry: Entry, failure: Failure, now: float, timings: Timings | None = None) -> None:
+        """After an attempt that is over."""
+        entry.attempt = entry.sent_to = None
+        if failure.code in _RERUN_AFTER and entry.attempts <= entry.task.retries:
+            self.block(entry)
+            self._changed.append(entry)
+        else:
+            self.fail(entry, failure, now, timings=timings)
+
+    def fail(
+        self,
+        entry: Entry,
+        failure: Failure,
+        now: float,
+        state: State = "failed",
+        timings: Timings | None = None,
+    ) -> None:
+        if entry.report is None:
+            slot = entry.slot if entry.phase == "running" else None
+            node, device = (slot.node.name, slot.device.id) if slot else (None, None)
+            self.end(
+                entry, Report(entry.task.id, state, node, device, entry.attempts, (), timings, failure), now
+            )
+
+    def end(self, entry: Entry, report: Report, now: float, row: Row | None = None) -> None:
+        """`row` is given where another coordinator ended it."""
+        self._finish(entry, report, now)
+        self._table.retire(entry, row or to_row(entry, now), now)
+        self.confirm(entry)
+
+    def withdraw(self, entry: Entry, failure: Failure, now: float) -> None:
+        """Rejects a task that was never accepted, and leaves its id free."""
+        report = Report(entry.task.id, "rejected", error=failure)
+        self._finish(entry, report, now)
+        self._table.remove(entry)
+        self._replication.abandon(entry.key)
+        self._emit(Announce(entry.service.name, report))
+
+    def _finish(self, entry: Entry, report: Report, now: float) -> None:
+        self.block(entry)
+        entry.enter("done")
+        entry.report, entry.ended_at, entry.sent_to, entry.failed_on = report, now, None, ()
+        entry.task = replace(entry.task, args=(), options=(), source=entry.task.source and "-")
+        if entry.dependents:
+            self._changed.append(entry)
+
+    def _let_go(self, attempt: Attempt) -> None:
+        node = attempt.slot.node
+        if attempt.sent:
+            self._emit(Send(node.name, Stop(attempt.number)))
+        else:
+            node.drop(attempt)
+            attempt.entry.attempts -= 1
+            attempt.entry.sent_to = None
+
+    def _unblock(self, entry: Entry, now: float) -> None:
+        if entry.sent_to is not None:  # its node did not come back in time, or came back without it
+            return self.retry(entry, Failure("lost", f"the node {entry.sent_to} was lost while it ran"), now)
+        try:
+            if self.check(entry, now):
+                self.placement.add(entry)
+            else:
+                self.pause(entry, self._facts.expects_nodes_until())
+        except TaskError as error:
+            self.fail(entry, failure_of(error), now)
+        return None
+
+    def _pass_on(self, earlier: Entry, entry: Entry, now: float) -> None:
+        report = earlier.report
+        assert report is not None
+        if entry.report or earlier.task.id not in entry.awaited:
+            return None
+        try:
+            if report.error:
+                ending = f"ended as {report.error.code}"
+                raise TaskError("dependency_failed", f"the task {report.id!r}, which it needs, {ending}")
+            entry.task = binding.bind_output(entry.task, report)
+        except TaskError as error:
+            return self.fail(entry, failure_of(error), now)
+        entry.awaited.remove(earlier.task.id)
+        if not entry.awaited:
+            self._changed.append(entry)
+        return None
+
+    def _start(self, entry: Entry, slot: Slot, now: float) -> None:
+        facts, node = self._facts, slot.node
+        if any(facts.catalog.holding(ref) is None for ref in entry.blobs):  # gone while it waited
+            entry.enter("blocked")
+            self._changed.append(entry)
+            return
+        best = entry.scores[0]
+        expected_ms = best.total_ms - best.term("queue") - best.term("penalty")
+        attempt = node.add(Attempt(self.next_number(), entry, slot, entry.demand, now, expected_ms))
+        self.attach(entry, attempt)
+        entry.attempts += 1
+        entry.dispatches += 1
+        found = {}
+        for ref, held in entry.blobs.items():
+            names = sources(held.digest, held.size_bytes, node.name, facts)
+            found[ref] = Source(held.digest, held.size_bytes, tuple(facts.nodes[n].holder() for n in names))
+        assign = Assign(
+            attempt.number,
+            entry.service.name,
+            entry.account,
+            slot.device.id,
+            entry.demand,
+            entry.program,
+            entry.task,
+            found,
+            entry.service.account,
+            entry.fingerprint,
+            entry.dispatches,
+            entry.attempts,
+        )
+
+        def send(copies: int) -> None:
+            if entry.attempt is attempt:
+                attempt.sent = True
+                self._emit(Send(node.name, assign))
+
+        self.once_recorded(entry, send)

@@ -1,0 +1,201 @@
+"""Keeps the ledger on three nodes, and says when a write is safe: once two have synced it.
+
+A holder has one commit in flight. What changes meanwhile is noted by key and goes in its next, so commits
+group themselves, and a slow disk costs no memory and holds up no one. A holder is written to only after it
+has offered all that it had. From then on the coordinator's row is never the lesser, and simply replaces its.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from edgesched import _limits
+from edgesched._wire import Commit, Committed, Release, Row
+from edgesched_coordinator.effects import Effect, Send
+from edgesched_coordinator.rows import Key
+
+HOLDERS = 3
+COPIES = 2
+RETRY_S = 1.0
+_GROUP_ROWS = 256
+_GROUP_BYTES = _limits.MIB
+
+OnSafe = Callable[[int], None]  # given the number of copies
+
+
+@dataclass(slots=True, eq=False)
+class _Write:
+    then: list[OnSafe]
+    row: Row | None = None  # made when first sent, so that changes in quick succession cost one
+    synced: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True, eq=False)
+class _Holder:
+    backlog: dict[Key, None]  # what it lacks, and no one waits for
+    urgent: dict[Key, None] = field(default_factory=dict)
+    number: int = 0
+    in_flight: list[tuple[Key, _Write | None]] | None = None
+    catching_up: bool = False  # whether the commit in flight has any of the backlog
+    problem: str | None = None
+    retry_at: float = 0.0
+
+
+class Replication:
+    def __init__(
+        self,
+        row_of: Callable[[Key, float], Row | None],
+        all_keys: Callable[[], Iterable[Key]],
+        emit: Callable[[Effect], None],
+        alone_from: float,
+    ) -> None:
+        """Before `alone_from`, a lone node waits for company rather than settle for one copy."""
+        self.offering: set[str] = set()
+        self.holders: dict[str, _Holder] = {}
+        self._row_of = row_of
+        self._all_keys = all_keys
+        self._emit = emit
+        self._alone_from = alone_from
+        self._members: dict[str, None] = {}
+        self._open: dict[Key, _Write] = {}
+        self._to_release: set[str] = set()
+
+    @property
+    def wake_at(self) -> float:
+        retries = [h.retry_at for h in self.holders.values() if h.problem and h.in_flight is None]
+        return min([self._alone_from or math.inf, *retries])
+
+    def problems(self) -> dict[str, str]:
+        return {name: holder.problem for name, holder in self.holders.items() if holder.problem}
+
+    def is_stuck(self) -> bool:
+        """Whether too few nodes can write for anything to be accepted."""
+        return len(self._members) - len(self.problems()) < min(COPIES, len(self._members))
+
+    def write(self, key: Key, then: OnSafe) -> None:
+        """Calls back once the task's row, as it is now or later, is safe."""
+        earlier = self._open.get(key)
+        self._open[key] = _Write([*earlier.then, then] if earlier else [then])
+        for holder in self.holders.values():
+            holder.urgent[key] = None
+
+    def is_open(self, key: Key) -> bool:
+        return key in self._open
+
+    def abandon(self, key: Key) -> None:
+        self._open.pop(key, None)
+        self.spread(key)
+
+    def spread(self, key: Key) -> None:
+        """Brings every holder's row up to date, or removes it, in no hurry."""
+        for holder in self.holders.values():
+            holder.backlog[key] = None
+
+    def joined(self, name: str) -> None:
+        self._members[name] = None
+        self.offering.add(name)
+        self._appoint()
+
+    def left(self, name: str) -> None:
+        del self._members[name]
+        self.offering.discard(name)
+        self._to_release.discard(name)
+        self.holders.pop(name, None)
+        self._appoint()
+        self._settle(list(self._open))
+
+    def offered(self, name: str, key: Key, *, news: bool, current: bool) -> None:
+        """A node has a row of this task: one that changed the coordinator's, or is the same, or neither."""
+        if news and key in self._open:  # the row that was being written is now the lesser
+            self.write(key, lambda copies: None)
+        if news or key in self._open:
+            self.spread(key)
+        if (holder := self.holders.get(name)) is None:
+            self._to_release.add(name)
+        elif current:
+            holder.backlog.pop(key, None)
+        else:
+            holder.backlog[key] = None
+
+    def committed(self, name: str, answer: Committed, now: float) -> None:
+        holder = self.holders.get(name)
+        if holder is None or holder.in_flight is None or answer.number != holder.number:
+            return
+        sent, holder.in_flight, holder.catching_up = holder.in_flight, None, False
+        holder.problem = answer.problem
+        if answer.problem:
+            holder.retry_at = now + RETRY_S
+            for key, write in sent:
+                (holder.urgent if write else holder.backlog)[key] = None
+            self._appoint()
+            return
+        for _, write in sent:
+            if write:
+                write.synced.add(name)
+        self._settle([key for key, write in sent if write])
+
+    def send(self, now: float) -> None:
+        """Call after each event."""
+        if self._alone_from and now >= self._alone_from:
+            self._alone_from = 0.0
+            self._settle(list(self._open))
+        for name, holder in self.holders.items():
+            due = now >= holder.retry_at if holder.problem else holder.urgent or holder.backlog
+            if due and holder.in_flight is None and name not in self.offering:
+                self._emit(Send(name, self._next_commit(holder, now)))
+        if self._to_release:
+            self._release()
+
+    def _next_commit(self, holder: _Holder, now: float) -> Commit:
+        sent: list[tuple[Key, _Write | None]] = []
+        rows, drops, size_bytes = [], [], 0
+        for keys in (holder.urgent, holder.backlog):
+            taken: list[Key] = []
+            for key in keys:
+                if len(taken) >= _GROUP_ROWS or size_bytes >= _GROUP_BYTES:
+                    break
+                taken.append(key)
+                if write := self._open.get(key):
+                    row = write.row = write.row or self._row_of(key, now)
+                else:
+                    row = self._row_of(key, now)
+                sent.append((key, write))
+                if row:
+                    rows.append(row)
+                    size_bytes += len(row.body)
+                else:
+                    drops.append(key)
+            for key in taken:
+                del keys[key]
+            holder.catching_up = bool(taken)  # the backlog's turn is the last
+        holder.number += 1
+        holder.in_flight = sent
+        return Commit(holder.number, tuple(rows), tuple(drops))
+
+    def _settle(self, keys: list[Key]) -> None:
+        needed = 1 if len(self._members) == 1 and not self._alone_from else COPIES
+        for key in keys:
+            write = self._open.get(key)
+            if write and len(write.synced) >= needed:
+                del self._open[key]
+                for then in write.then:
+                    then(len(write.synced))
+
+    def _appoint(self) -> None:
+        """The longest-standing members, with a spare for each holder that cannot write."""
+        for name in self._members:
+            if len(self.holders) - len(self.problems()) >= HOLDERS:
+                break
+            if name not in self.holders:
+                self.holders[name] = _Holder(dict.fromkeys(self._all_keys()), dict.fromkeys(self._open))
+                self._to_release.discard(name)
+
+    def _release(self) -> None:
+        """A node that is no holder may drop its rows once the holders have caught up."""
+        healthy = {name: holder for name, holder in self.holders.items() if not holder.problem}
+        if len(healthy) < COPIES or not self.offering.isdisjoint(healthy):
+            return
+        if not any(holder.backlog or holder.catching_up for holder in healthy.values()):
+            for name in sorted(self._to_release - self.offering):
+                self._to_release.remove(name)
+                self._emit(Send(name, Release()))
