@@ -1,0 +1,123 @@
+"""Holds the mesh to what it has promised, by looking at every disk and device at once."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from edgesched._wire import Assign, Commit, Row
+from edgesched_coordinator.rows import Key, TaskRecord
+from edgesched_coordinator.simulator.disk import Disk
+from edgesched_coordinator.simulator.timeline import Timeline, Violation
+
+_STATES = (None, "failed", "cancelled", "succeeded")
+_decode = msgspec.msgpack.Decoder(TaskRecord).decode
+_REGROUP_S = 6.0  # after a fault: a dial that times out, a patrol, and a join
+
+
+class Order(NamedTuple):
+    """The merge order as the design states it, worked out from a row's content and not taken on trust."""
+
+    state: int
+    dispatches: int = 0
+    tie: bytes = b""
+
+
+ACCEPTED = Order(0)
+
+
+@dataclass(slots=True)
+class Dispatch:
+    coordinator: object
+    name: str  # the coordinator's
+    node: str
+    decided_at: float
+    known: frozenset[str]  # the nodes that its coordinator had been told the task was sent to
+    copies: list[str]
+
+
+class Judge:
+    def __init__(self, timeline: Timeline, disks: list[Disk]) -> None:
+        self.timeline = timeline
+        self.disks = disks  # a destroyed one stays, as it was: it is the loss that two copies allow for
+        self.promises: dict[Key, dict[Order, int]] = {}  # what was acknowledged, and with how many copies
+        self.expired: set[Key] = set()  # nothing is promised of these any more
+        self.versions: dict[bytes, Row] = {}  # every row that any disk has had
+        self.dispatches: dict[int, Dispatch] = {}
+        self.troubled_until: dict[str, float] = {disk.name: 0.0 for disk in disks}
+        self.protected: str | None = None  # a coordinator that no fault touches
+        self._orders: dict[bytes, Order] = {}
+        self._starts: dict[Key, list[Dispatch]] = {}
+
+    def order(self, row: Row) -> Order:
+        if (order := self._orders.get(row.body)) is None:
+            record = _decode(row.body)
+            state = _STATES.index(record.report.state if record.report else None)
+            order = self._orders[row.body] = Order(state, record.dispatches, row.rank[-8:] if state else b"")
+        return order
+
+    def copies(self, key: Key, least: Order) -> list[str]:
+        return [disk.name for disk in self.disks if (row := disk.rows.get(key)) and self.order(row) >= least]
+
+    def acknowledged(self, what: str, key: Key, order: Order, copies: int) -> None:
+        if key in self.expired:
+            return
+        if len(found := self.copies(key, order)) < copies:
+            raise Violation(
+                "synced first", f"{key[1]} was {what} with {copies} copies due, and is on {found}"
+            )
+        promises = self.promises.setdefault(key, {})
+        promises[order] = max(copies, promises.get(order, 0))
+
+    def disk_changed(self, disk: Disk, before: dict[Key, Row | None], released: bool) -> None:
+        if released:
+            self.timeline.note("release", disk.name)
+        for key, old in before.items():
+            if new := disk.rows.get(key):
+                self.versions.setdefault(new.body, new)
+            if old is None or key in self.expired or (new and self.order(new) >= self.order(old)):
+                continue
+            if new and self.order(old).state:
+                raise Violation(
+                    "never reopens", f"{disk.name} replaced the result of {key[1]} by a lesser row"
+                )
+            for order, copies in self.promises.get(key, {}).items():
+                if len(found := self.copies(key, order)) < copies:
+                    check = "released safely" if released else "nothing lost"
+                    raise Violation(
+                        check, f"{key[1]} had {copies} copies, and {disk.name} left it on {found}"
+                    )
+
+    def started(self, assign: Assign) -> None:
+        if assign.task.retries or not assign.task.durable:
+            return
+        key, dispatch = (assign.service, assign.task.id), self.dispatches[assign.attempt]
+        starts = self._starts.setdefault(key, [])
+        for other in starts if key not in self.expired else ():
+            first, second = sorted((other, dispatch), key=lambda one: one.decided_at)
+            if not self._were_apart(first, second):
+                raise Violation("starts once", f"{key[1]} started on {first.node} and on {second.node}")
+            self.timeline.note("second start across a partition", second.node, key[1])
+        starts.append(dispatch)
+
+    def stepped_down(self, name: str, successor: str) -> None:
+        self.timeline.note("groups merged", name, f"into {successor}'s")
+        if name == self.protected:
+            raise Violation("not displaced", f"the healthy coordinator {name} gave way to {successor}")
+
+    def ledger_queue(self, name: str, queue: Collection[object]) -> None:
+        if len(queue) > 1 and sum(isinstance(request, Commit) for request in queue) > 1:
+            raise Violation("bounded", f"commits pile up on {name}")
+
+    def trouble(self, names: Collection[str], until: float = math.inf) -> None:
+        for name in names:
+            self.troubled_until[name] = max(self.troubled_until[name], until)
+
+    def _were_apart(self, first: Dispatch, second: Dispatch) -> bool:
+        """Whether a fault kept the second coordinator from every node that had the first dispatch on disk."""
+        if first.coordinator is second.coordinator or first.node in second.known:
+            return False
+        troubled = {n for n, until in self.troubled_until.items() if until + _REGROUP_S > first.decided_at}
+        return second.name in troubled or troubled.issuperset(first.copies)

@@ -1,0 +1,73 @@
+"""A node's blobs: the real `Shelf`, over files that are only names."""
+
+from collections.abc import Callable
+
+from edgesched._data import Holding
+from edgesched._wire import Assign, Message, Stocked
+from edgesched_coordinator.shelf import Shelf
+from edgesched_coordinator.simulator.site import Site
+from edgesched_coordinator.simulator.timeline import Process, Violation
+
+_BLOB_BYTES = 1000
+
+
+def stock(site: Site) -> list[str]:
+    """Puts data on the disks, in one or two copies. Returns the refs."""
+    random, refs = site.timeline.random, []
+    for number in range(3):
+        digest = f"{number:032x}"
+        holding = Holding(f"data-{digest}", "default", digest, _BLOB_BYTES, "bytes", (_BLOB_BYTES,))
+        for name in (random.choice(site.names), random.choice(site.names)):
+            site.disks[name].holdings[holding.ref] = holding
+        refs.append(holding.ref)
+    return refs
+
+
+class Store:
+    def __init__(self, site: Site, process: Process, send: Callable[[Message], None]) -> None:
+        self._site = site
+        self._process = process
+        self._disk = site.disks[process.host]
+        self._files: set[str] = set()
+        self._users: dict[int, set[str]] = {}  # attempt: the digests that it needs
+        self._send: Callable[[Message], None] = lambda change: None
+        self._shelf = Shelf(site.timeline.random.choice((0, _BLOB_BYTES)), self._on_change)
+        for holding in self._disk.holdings.values():
+            self._shelf.add(holding.digest, holding.size_bytes)
+            self._shelf.hold(holding, process.now)
+        self._send = send
+
+    def inventory(self) -> Stocked:
+        return self._shelf.inventory(self._process.now)
+
+    def pin(self, assign: Assign) -> None:
+        if assign.sources:
+            self._users[assign.attempt] = {source.digest for source in assign.sources.values()}
+            self._shelf.pin(self._users[assign.attempt])
+
+    def unpin(self, assign: Assign) -> None:
+        if assign.sources:
+            self._shelf.unpin(self._users.pop(assign.attempt), self._process.now)
+
+    def gather(self, assign: Assign) -> bool:
+        """Whether all the attempt's blobs are here now."""
+        site, here = self._site, self._process.host
+        for source in assign.sources.values():
+            if self._shelf.use(source.digest):
+                continue
+            agents = (site.agents.get(h.node) for h in source.holders if site.network.can_dial(here, h.node))
+            if not any(agent and source.digest in agent.runner.store._files for agent in agents):
+                return False
+            site.timeline.note("blob fetched", here, assign.task.id)
+            self._shelf.add(source.digest, source.size_bytes)
+        return True
+
+    def _on_change(self, change: Stocked) -> None:
+        self._files.update(change.blobs)
+        for digest in change.gone_blobs:
+            held = any(holding.digest == digest for holding in self._disk.holdings.values())
+            if held or any(digest in digests for digests in self._users.values()):
+                raise Violation("blobs kept", f"{self._disk.name} evicted {digest}, which is needed")
+            self._site.timeline.note("blob evicted", self._disk.name)
+            self._files.remove(digest)
+        self._send(change)

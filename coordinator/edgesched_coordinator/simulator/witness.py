@@ -1,0 +1,115 @@
+"""Watches one coordinator: what it was told, and what it then says to services and nodes."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from edgesched import _limits
+from edgesched._task import Report
+from edgesched._wire import Assign, Row, Running
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.rows import Key, from_row
+from edgesched_coordinator.scheduler import Scheduler
+from edgesched_coordinator.simulator.judge import ACCEPTED, Dispatch, Judge, Order
+from edgesched_coordinator.simulator.timeline import Process, Violation
+
+
+class _Expiries(list[Key]):
+    """Stands in for the table's list, which the scheduler empties before anyone else could look."""
+
+    def __init__(self, witness: "Witness") -> None:
+        self._witness = witness
+
+    def append(self, key: Key) -> None:
+        self._witness.expiring(key)
+        super().append(key)
+
+
+class Witness:
+    def __init__(
+        self, judge: Judge, process: Process, scheduler: Scheduler, members: Collection[str]
+    ) -> None:
+        self._judge = judge
+        self._process = process
+        self._scheduler = scheduler
+        self._members = members
+        self._ended: dict[Key, Order] = {}  # results that it has given, or been offered
+        self._sent_to: dict[Key, dict[str, float]] = {}  # by others, with when it heard so
+        scheduler.table.expired = _Expiries(self)
+
+    def joined(self, name: str, running: list[Running]) -> None:
+        for one in running:
+            key = (one.assign.service, one.assign.task.id)
+            self._sent_to.setdefault(key, {}).setdefault(name, self._process.now)
+            self._judge.timeline.counts["ended attempt reported" if one.finished else "adoption"] += 1
+
+    def offered(self, rows: tuple[Row, ...]) -> None:
+        for row in rows:
+            key, order = (row.service, row.id), self._judge.order(row)
+            if order.state:
+                if self._ended.get(key, order) != order:
+                    self._judge.timeline.note("two results merged", self._process.name, row.id)
+                self._ended[key] = max(order, self._ended.get(key, order))
+            elif order.dispatches and (node := from_row(row, 0, 0.0).sent_to):
+                self._sent_to.setdefault(key, {}).setdefault(node, self._process.now)
+
+    @contextmanager
+    def submitting(self, key: Key) -> Iterator[None]:
+        """A merge may bring more tasks than the limit, but a service may add none then."""
+        table = self._scheduler.table
+        known = table.knows(key) or key in self._ended or self._judge.copies(key, ACCEPTED)
+        live = sum(name == key[0] and not entry.report for (name, _), entry in table.entries.items())
+        yield
+        if not known and live >= _limits.WAITING_TASKS:
+            raise Violation("bounded", f"{key[1]} was taken on with {live} tasks unfinished")
+
+    def expiring(self, key: Key) -> None:
+        kept = self._scheduler.table.newest(key[0], 1000, False, self._process.now)
+        if sum(entry.report is not None for entry in kept) < _limits.FINISHED_TASKS:
+            raise Violation("nothing lost", f"the result of {key[1]} expired while there was room")
+        self._judge.timeline.note("result expired", self._process.name, key[1])
+        self._judge.expired.add(key)
+
+    def announced(self, key: Key, report: Report) -> None:
+        if report.state == "rejected":
+            self._judge.timeline.note("withdrawn", self._process.name, key[1])
+        else:
+            self._told(key, report, max(report.copies, self._copies_due()))
+
+    def repeated(self, entry: Entry, report: Report) -> None:
+        """It answers from what it announced before."""
+        self._told(entry.key, report, entry.copies or 1)
+
+    def dispatched(self, node: str, assign: Assign) -> None:
+        judge, key = self._judge, (assign.service, assign.task.id)
+        self._check_not_below(key, ACCEPTED)
+        if not assign.task.durable:
+            return
+        order = Order(0, assign.dispatches)
+        judge.acknowledged("dispatched", key, order, self._copies_due())
+        started_at = self._scheduler.facts.nodes[node].attempts[assign.attempt].started_at
+        known = frozenset(name for name, at in self._sent_to.get(key, {}).items() if at <= started_at)
+        decided_at = judge.timeline.now - (self._process.now - started_at)
+        copies = judge.copies(key, order)
+        judge.dispatches[assign.attempt] = Dispatch(self, self._process.name, node, decided_at, known, copies)
+
+    def _copies_due(self) -> int:
+        return min(2, len(self._members))
+
+    def _told(self, key: Key, report: Report, copies: int) -> None:
+        judge, now = self._judge, self._process.now
+        row = self._scheduler.table.row(key, now)
+        if row is None:  # not durable, or expired
+            return
+        order = ACCEPTED
+        if report.final:
+            order = judge.order(row)
+            if from_row(row, 0, now).report != report and key not in judge.expired:
+                raise Violation("one result", f"{key[1]} was told a result that is not the one in the ledger")
+            self._check_not_below(key, order)
+            self._ended[key] = order
+        judge.acknowledged(report.state, key, order, copies)
+        judge.timeline.counts[f"acknowledged with {'one copy' if copies == 1 else 'two copies'}"] += 1
+
+    def _check_not_below(self, key: Key, order: Order) -> None:
+        if order < self._ended.get(key, order) and key not in self._judge.expired:
+            raise Violation("never reopens", f"{self._process.name} went back on the result of {key[1]}")
