@@ -44,29 +44,28 @@ def pack(dtype: str, numbers: Sequence[Any], where: str) -> bytes:
     parts = []
     for start in range(0, len(numbers), _BATCH):
         batch = numbers[start : start + _BATCH]
-        if code != "?":
-            try:
-                parts.append(struct.pack(f"<{len(batch)}{code}", *batch))
-                continue
-            except (struct.error, OverflowError):
-                pass  # one by one, to convert the odd ones or name the culprit
-        parts += [_pack_one(dtype, number, where, start + i) for i, number in enumerate(batch)]
+        if (packed := _pack_all(code, batch)) is None:
+            index = next(i for i, number in enumerate(batch) if _pack_all(code, [number]) is None)
+            culprit = f"element {start + index} is {quoted(batch[index])}"
+            raise TaskError("invalid", f"{where}: {culprit}, which does not fit {dtype}")
+        parts.append(packed)
     return b"".join(parts)
 
 
-def _pack_one(dtype: str, number: Any, where: str, index: int) -> bytes:
-    code = _CODES[dtype]
-    value = number
-    if code in "efd" and isinstance(number, str):
-        value = _NOT_FINITE.get(number)
-    elif code not in "efd" and isinstance(number, float) and number.is_integer():
-        value = int(number)
+def _pack_all(code: str, numbers: Sequence[Any]) -> bytes | None:
+    layout = f"<{len(numbers)}{code}"
     try:
-        if code != "?" or value in (0, 1):
-            return struct.pack("<" + code, value)
-    except (struct.error, OverflowError):
-        pass
-    raise TaskError("invalid", f"{where}: element {index} is {quoted(number)}, which does not fit {dtype}")
+        if code == "?":
+            return struct.pack(layout, *numbers) if set(numbers) <= {0, 1} else None
+        try:
+            return struct.pack(layout, *numbers)
+        except struct.error:
+            if code in "efd":
+                return struct.pack(layout, *map(_NOT_FINITE.get, numbers, numbers))
+            whole = list(map(int, numbers))
+            return struct.pack(layout, *whole) if whole == list(numbers) else None
+    except (struct.error, OverflowError, TypeError, ValueError):
+        return None
 
 
 def unpack(dtype: str, data: bytes) -> list[Any]:

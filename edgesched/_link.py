@@ -10,7 +10,8 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from edgesched import _limits
-from edgesched._errors import Failure, error_of
+from edgesched._errors import Failure, TaskError, error_of
+from edgesched._text import size_text
 from edgesched._wire import Message, Ping, Pong, Refused
 
 log = logging.getLogger(__name__)
@@ -48,11 +49,16 @@ class Link(asyncio.Protocol):
         self._writable.set()
         self._paused = False
         self._behind = False
+        self._held = False
         self._pings: dict[int, tuple[float, Callable[[float], None]]] = {}
         self._ping_number = 0
         self._silent_beats = 0
         self._closing = False
         self.closed: asyncio.Future[str] = self._loop.create_future()  # with the reason
+
+    @property
+    def has_room(self) -> bool:
+        return self._writable.is_set()
 
     def info(self, name: str) -> Any:
         return self._transport.get_extra_info(name)
@@ -64,7 +70,10 @@ class Link(asyncio.Protocol):
         frames = self._outgoing
         start = len(frames)
         _encode_into(message, frames, start + 4)
-        frames[start : start + 4] = (len(frames) - start - 4).to_bytes(4)
+        if (length := len(frames) - start - 4) > _limits.FRAME_BYTES:
+            del frames[start:]
+            raise TaskError("too_large", f"the message is {size_text(length)}, more than a link carries")
+        frames[start : start + 4] = length.to_bytes(4)
         if len(frames) >= _GROUP_BYTES:
             self.flush()
         elif start == 0:
@@ -116,6 +125,14 @@ class Link(asyncio.Protocol):
         while self._unread:
             on_message(self._unread.popleft())
         self._pace()
+
+    def hold(self) -> None:
+        """Delivers nothing more until `go_on`, for a listener that needs time for this message."""
+        self._held = True
+
+    def go_on(self) -> None:
+        self._held = False
+        self._read_frames()
 
     def ping(self, on_pong: Callable[[float], None]) -> None:
         """Calls back with the round trip in ms, once the peer has handled all that was sent before."""
@@ -181,14 +198,14 @@ class Link(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._incoming += data
-        if not self._behind:
+        if not (self._behind or self._held):
             self._read_frames()
 
     def _read_frames(self) -> None:
         self._silent_beats = 0
         frames, start, count = self._incoming, 0, 0
-        was_behind, self._behind = self._behind, False
-        while len(frames) - start >= 4 and not self._closing:
+        self._behind = False
+        while len(frames) - start >= 4 and not (self._closing or self._held):
             if (count := count + 1) > _FRAMES_A_TURN:
                 self._behind = True
                 self._loop.call_soon(self._read_frames)
@@ -206,7 +223,7 @@ class Link(asyncio.Protocol):
             start = end
             self._deliver(message)
         del frames[:start]
-        if self._behind != was_behind:
+        if self._paused or self._behind or self._held:
             self._pace()
         return None
 
@@ -230,7 +247,7 @@ class Link(asyncio.Protocol):
 
     def _pace(self) -> None:
         """Reads no more while it has a backlog, so that a sender who floods is the one who waits."""
-        pause = self._behind or len(self._unread) >= _UNREAD_MESSAGES
+        pause = self._behind or self._held or len(self._unread) >= _UNREAD_MESSAGES
         if pause != self._paused and not self._transport.is_closing():
             self._paused = pause
             (self._transport.pause_reading if pause else self._transport.resume_reading)()

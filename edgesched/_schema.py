@@ -198,5 +198,7 @@ def _options(options: str | tuple[str, ...]) -> tuple[str, ...]:
         return ()
     if sum(map(len, [options] if isinstance(options, str) else options)) > 64 * _limits.KIB:
         raise TaskError("too_large", "options are over the limit of 64 KiB")
+    if "\0" in "".join(options):
+        raise TaskError("invalid", "options must not contain a NUL character")
     # The driver does its own splitting, so quotes must reach it as they were written.
     return (options,) if isinstance(options, str) else tuple(options)

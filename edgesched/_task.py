@@ -11,7 +11,8 @@ from edgesched._errors import Failure
 Kind = Literal["opencl", "function"]
 Mode = Literal["in", "out", "inout", "value", "local"]
 State = Literal["accepted", "running", "succeeded", "failed", "cancelled", "rejected"]
-Labels = Annotated[dict[str, str], Meta(max_length=_limits.LABELS)]
+_Short = Annotated[str, Meta(max_length=255)]
+Labels = Annotated[dict[_Short, _Short], Meta(max_length=_limits.LABELS)]
 _Bytes = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
@@ -27,13 +28,13 @@ class Arg(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Needs(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    device_type: str | None = None
-    device_id: str | None = None
+    device_type: _Short | None = None
+    device_id: _Short | None = None
     count: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     device_memory_bytes: _Bytes = 0
     memory_bytes: _Bytes = 0
     cpus: Annotated[float, Meta(ge=0, le=1e6)] | None = None
-    node: str | None = None
+    node: _Short | None = None
     labels: Labels = {}
 
 

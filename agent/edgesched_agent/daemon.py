@@ -191,7 +191,7 @@ async def _keep_current(node: Node, sensors: Sensors, port: int) -> None:
             else:
                 node.warn("contact", None)
                 noted = contact
-        node.store.sweep()
+        node.store.shelf.expire(time.monotonic())
         try:
             await asyncio.wait_for(changed.wait(), ADVERT_S)
             changed.clear()

@@ -84,7 +84,7 @@ class Membership:
             case Records(records):
                 node.records.merge(records)
             case Discard(ref, digest):
-                node.store.discard(ref, digest)
+                node.store.shelf.discard(ref, digest)
             case Measure() if not self._probes.full():
                 self._probes.put_nowait(message)
             case Welcome(coordinator, epoch):

@@ -62,7 +62,7 @@ class Node:
 
     def join_messages(self) -> tuple[Join, list[Running]]:
         running = self.runner.attempts.report(time.monotonic())
-        stock = self.store.inventory()
+        stock = self.store.shelf.inventory(time.monotonic())
         join = Join(
             self.advert(),
             self.records.epoch,

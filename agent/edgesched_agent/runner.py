@@ -131,7 +131,7 @@ class Runner:
             ttl_s=_limits.RETENTION_S,
         )
         with self._store.pinned(made.digest):
-            self._store.adopt(Path(made.path), made.digest)
+            await self._store.adopt(Path(made.path), made.digest)
             await self._store.hold(holding)
         return Output(made.dtype, made.shape, ref=holding.ref, kept=made.keep)
 

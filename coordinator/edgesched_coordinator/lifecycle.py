@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from edgesched._data import Holding
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._records import Service
-from edgesched._task import Report, State, Timings
+from edgesched._task import Report, State, Task, Timings
 from edgesched._text import quoted
-from edgesched._wire import Assign, Row, Source, Stop
+from edgesched._wire import Assign, Discard, Row, Source, Stop
 from edgesched_coordinator import binding, fit
 from edgesched_coordinator.effects import Announce, Effect, Send
 from edgesched_coordinator.entry import Entry, waiting_reason
@@ -200,9 +200,30 @@ class Lifecycle:
 
     def end(self, entry: Entry, report: Report, now: float, row: Row | None = None) -> None:
         """`row` is given where another coordinator ended it."""
+        task = entry.task
         self._finish(entry, report, now)
         self._table.retire(entry, row or to_row(entry, now), now)
         self.confirm(entry)
+        self.discard_inputs(entry, task)
+
+    def discard_inputs(self, entry: Entry, task: Task) -> None:
+        """Deletes the arrays that the SDK moved for a task, once its end is safe."""
+
+        def discard(copies: int) -> None:
+            for holding in moved:
+                self.delete(holding)
+
+        held = (self._facts.catalog.holding(arg.ref) for arg in task.args if arg.ref)
+        moved = [
+            h for h in held if h and h.purpose in ("input", "scratch") and entry.service.reaches(h.account)
+        ]
+        if moved:
+            self.once_recorded(entry, discard)
+
+    def delete(self, holding: Holding) -> None:
+        for node in sorted(self._facts.catalog.copies(holding.digest)):
+            self._emit(Send(node, Discard(holding.ref, holding.digest)))
+        self._facts.catalog.drop_ref(holding.ref)
 
     def withdraw(self, entry: Entry, failure: Failure, now: float) -> None:
         """Rejects a task that was never accepted, and leaves its id free."""

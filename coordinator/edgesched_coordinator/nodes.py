@@ -54,6 +54,22 @@ class Slot:
                 return False
         return True
 
+    def is_free(self, entry: Entry) -> bool:
+        """Whether the task can start now, and take nothing that an earlier one on this node waits for."""
+        if not (self.is_next(entry) and self.fits(entry.demand)):
+            return False
+        for other in self.node.slots:
+            if (
+                other.parked
+                and other is not self
+                and turn(head := other.head()) < turn(entry)
+                and self.node.reservations.would_delay(
+                    self.device.id, entry.demand, other.device.id, head.demand
+                )
+            ):
+                return False
+        return True
+
     def head(self) -> Entry:
         return min((queue[0] for queue in self.parked.values()), key=turn)
 

@@ -87,7 +87,7 @@ class Placement:
         if self._busy_lanes:
             self._drain_lanes(now)
         for slot in list(self._queues):
-            while slot.parked and slot.fits((entry := slot.head()).demand):
+            while slot.parked and slot.is_free(entry := slot.head()):
                 # Through its lane, so that a more urgent task that came since goes first.
                 self._unpark(entry)
                 self._push(entry)
@@ -149,11 +149,11 @@ class Placement:
             self._stranded[entry] = None
             return
         chosen = ranked[0]
-        if not entry.scores and not _is_free(chosen[1], entry):  # each task counts once
+        if not entry.scores and not chosen[1].is_free(entry):  # each task counts once
             chosen = self._worth_warming(entry, ranked) or chosen
         best, slot = chosen
         entry.scores = [best, *(other for other, _ in ranked[:8] if other is not best)]
-        if _is_free(slot, entry):
+        if slot.is_free(entry):
             self._turns = max(self._turns, entry.share.turns)
             entry.share.turns += 1
             self._start(entry, slot, now)
@@ -173,7 +173,7 @@ class Placement:
         for other, slot in ranked[1:]:
             warmup_ms = other.term("warmup")
             lost_ms = ranked[0][0].total_ms - (other.total_ms - warmup_ms)
-            if warmup_ms and lost_ms > 0 and _is_free(slot, entry):
+            if warmup_ms and lost_ms > 0 and slot.is_free(entry):
                 key = (slot.device.id, entry.account, entry.program)
                 regret_ms = self._regret_ms.pop(key, 0.0) + lost_ms
                 if regret_ms >= warmup_ms:
@@ -192,7 +192,7 @@ class Placement:
             return able(lane.slots)
         half = CANDIDATES // 2
         drawn = (slot for node in self._drawn_to(entry) for slot in node.slots if slot in lane.slots)
-        free = (slot for slot in able(lane.slots) if _is_free(slot, entry))
+        free = (slot for slot in able(lane.slots) if slot.is_free(entry))
         chosen = dict.fromkeys([*islice(able(drawn), half), *islice(free, half - 1)])
         return chosen | dict.fromkeys(islice(able(lane.slots), 1))
 
@@ -229,10 +229,6 @@ class Placement:
             slots = (slot for node in nodes for slot in slots_for(entry, node))
             lane = self._lanes[key] = _Lane(dict.fromkeys(s for s in slots if mismatch(entry, s) is None))
         return lane
-
-
-def _is_free(slot: Slot, entry: Entry) -> bool:
-    return slot.is_next(entry) and slot.fits(entry.demand)
 
 
 def _by_score(candidate: tuple[Score, Slot]) -> Score:

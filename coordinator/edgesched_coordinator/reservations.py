@@ -25,6 +25,13 @@ class Reservations:
             and self._device_bytes[device_id] + demand.device_memory_bytes <= device.memory_bytes
         )
 
+    def would_delay(self, device_id: str, demand: Demand, their_device_id: str, theirs: Demand) -> bool:
+        """Whether this takes cpus or memory of the node that a task on another slot is short of."""
+        memory_left = self._profile.memory_bytes - self._host_bytes
+        return (demand.cpus > 0 and self.cpus + theirs.cpus > self._profile.cpus + _SLACK) or (
+            self._on_host(device_id, demand) > 0 and self._on_host(their_device_id, theirs) > memory_left
+        )
+
     def take(self, device_id: str, demand: Demand) -> None:
         self._add(device_id, demand, 1)
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from edgesched import _limits
 from edgesched._advert import Advert, Profile, Warm
-from edgesched._data import Holding
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._records import Service
 from edgesched._task import Report, Task, program_key
@@ -17,7 +16,6 @@ from edgesched._text import quoted, size_text, suggestion
 from edgesched._wire import (
     Changed,
     Committed,
-    Discard,
     Finished,
     Join,
     Measure,
@@ -81,6 +79,7 @@ class Scheduler:
         self._now = now
         self.placement = self._life.placement
         self.look_up = self._life.look_up
+        self.delete = self._life.delete
 
     @property
     def is_open(self) -> bool:
@@ -113,6 +112,9 @@ class Scheduler:
             self.confirm(known, now)
             if known.fingerprint != fingerprint:
                 raise TaskError("conflict", f"the id {task.id!r} already names a task with another body")
+            if known.report:
+                self._life.discard_inputs(known, task)
+                self._advance(now)
             return known
         account = account_for(service, task)
         self._check_new(service, task, len(packed))
@@ -138,11 +140,6 @@ class Scheduler:
     def cancel(self, entry: Entry, now: float) -> None:
         self._life.fail(entry, Failure("cancelled", "the task was cancelled"), now, "cancelled")
         self.confirm(entry, now)
-
-    def delete(self, holding: Holding) -> None:
-        for node in sorted(self.facts.catalog.copies(holding.digest)):
-            self._effects.append(Send(node, Discard(holding.ref, holding.digest)))
-        self.facts.catalog.drop_ref(holding.ref)
 
     # Nodes
 
@@ -246,7 +243,9 @@ class Scheduler:
     def _prerequisite(self, service: Service, task_id: str, now: float) -> Entry:
         if entry := self.table.get((service.name, task_id), now):
             return entry
-        raise TaskError("not_found", f"the task needs {quoted(task_id)}, which was not submitted before it")
+        raise TaskError(
+            "not_found", f"the task needs {quoted(task_id)}, which was not submitted or has expired"
+        )
 
     def _stuck_text(self) -> str:
         problems = "; ".join(f"{name} {problem}" for name, problem in self.replication.problems().items())

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from edgesched._sdk.client import OVERLOAD_PAUSE_S, Client, Ticket
+from edgesched._sdk.client import Client, Ticket
 from edgesched._sdk.draft import Draft, kernel_task
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
 from edgesched._sdk.values import Ref, Result
@@ -20,11 +20,11 @@ def connect_async(
 
 
 class AsyncTask:
-    def __init__(self, client: Client, task_id: str, draft: Draft | None) -> None:
+    def __init__(self, client: Client, task_id: str, draft: Draft | None, patient: bool = False) -> None:
         self.id = task_id
         self._client = client
         self._ended = asyncio.Event()
-        self._ticket = Ticket(task_id, draft, self._ended.set)
+        self._ticket = Ticket(task_id, draft, self._ended.set, patient)
         client.start(self._ticket)
 
     def __repr__(self) -> str:
@@ -97,11 +97,11 @@ class AsyncMesh:
             await self._client.connection.open()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, failure: object, *_: object) -> None:
+        await self._client.close(gently=failure is None)
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._client.close(gently=True)
 
     async def submit(self, task: Mapping[str, Any]) -> AsyncTask:
         draft = Draft(task)
@@ -138,16 +138,9 @@ class AsyncMesh:
     async def _map(self, tasks: Iterable[Mapping[str, Any]], max_in_flight: int) -> AsyncIterator[Result]:
         window: deque[AsyncTask] = deque()
         for task in tasks:
-            window.append(await self.submit(task))
+            draft = Draft(task)
+            window.append(AsyncTask(self._client, draft.id, draft, patient=True))
             if len(window) >= max_in_flight:
-                yield await self._patiently(window.popleft())
+                yield await window.popleft().result()
         while window:
-            yield await self._patiently(window.popleft())
-
-    async def _patiently(self, task: AsyncTask) -> Result:
-        await task._ended.wait()
-        while task._ticket.overloaded:
-            await asyncio.sleep(OVERLOAD_PAUSE_S)
-            task = AsyncTask(self._client, task.id, task._ticket.draft)
-            await task._ended.wait()
-        return task._ticket.result()
+            yield await window.popleft().result()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -17,20 +18,24 @@ from edgesched._sdk.draft import Draft
 from edgesched._sdk.target import Target
 from edgesched._sdk.values import Ref, Result, from_content, to_content
 from edgesched._task import Report
+from edgesched._text import ID_RULE, quoted
 from edgesched._wire import Cancel, DeleteData, Describe, Ended, Reply, Submit, Upload, Watch
 
 log = logging.getLogger(__name__)
 
-OVERLOAD_PAUSE_S = 0.05
+_OVERLOAD_PAUSE_S = 0.05
+_RESENT_AT_ONCE = 256
 _FOR_EVER_S = 1e7  # a handle waits through any outage
 
 
 class Ticket:
     """One task, from the client's side. `outcome` is set, once, before `on_end` is called."""
 
-    __slots__ = ("draft", "id", "on_end", "outcome", "report", "sending")
+    __slots__ = ("draft", "id", "on_end", "outcome", "patient", "report", "sending")
 
-    def __init__(self, task_id: str, draft: Draft | None, on_end: Callable[[], None]) -> None:
+    def __init__(self, task_id: str, draft: Draft | None, on_end: Callable[[], None], patient: bool) -> None:
+        """A `patient` task is sent again while the mesh is overloaded."""
+        self.patient = patient
         self.id = task_id
         self.draft = draft
         self.on_end = on_end
@@ -44,25 +49,26 @@ class Ticket:
             raise self.outcome
         return self.outcome
 
-    @property
-    def overloaded(self) -> bool:
-        return (
-            self.report is not None
-            and self.report.error is not None
-            and self.report.error.code == "overloaded"
-        )
-
 
 class Client:
     def __init__(self, target: Target, timeout_s: float) -> None:
         self.connection = Connection(target, timeout_s)
         self._chores: set[asyncio.Task[None]] = set()
         self._held: set[asyncio.Task[None]] = set()  # the chores of tasks not sent yet
+        self._refused: deque[Ticket] = deque()  # patient ones
         self._moving = asyncio.Semaphore(4)
 
-    async def close(self) -> None:
-        if self._chores:
-            await asyncio.wait(self._chores, timeout=1)  # mostly deletions of moved inputs
+    async def close(self, *, gently: bool) -> None:
+        """`gently`: first sends what was submitted."""
+        try:
+            if gently:
+                while self._held:
+                    await asyncio.wait(self._held)
+                await self.connection.flush()
+        finally:
+            await self._close()
+
+    async def _close(self) -> None:
         await self.connection.close()
         for chore in self._chores:
             chore.cancel()
@@ -78,7 +84,9 @@ class Client:
 
     def _start(self, ticket: Ticket) -> None:
         draft = ticket.draft
-        if draft is None:
+        if not (isinstance(ticket.id, str) and ticket.id.isascii() and len(ticket.id) <= 255):
+            self._end(ticket, TaskError("invalid", f"id {quoted(ticket.id)} must be {ID_RULE}"))
+        elif draft is None:
             self._request(Watch(self.connection.next_number(), ticket.id), ticket)
         elif draft.error:
             self._end(ticket, draft.error)
@@ -170,17 +178,33 @@ class Client:
         self.connection.request(message, on_answer)
 
     def _on_report(self, ticket: Ticket, report: Report) -> None:
+        code = report.error.code if report.error else None
+        if code == "overloaded" and ticket.patient:
+            if not self._refused:
+                self._chore(self._resend_refused(), None)
+            self._refused.append(ticket)
+            return
         ticket.report = report
-        # After an overload `map` sends the same refs again; after a conflict they may be the other task's.
-        moved = ticket.draft and ticket.draft.moved
-        if moved and not (report.error and report.error.code in ("overloaded", "conflict")):
-            self._chore(self._discard(moved), None)
+        # The coordinator deletes those of a task that it took. After a conflict they may be that task's.
+        if report.state == "rejected" and code != "conflict" and ticket.draft and ticket.draft.moved:
+            self._chore(self._discard(ticket.draft.moved), None)
         if report.error:
             self._end(ticket, error_of(report.error))
         elif any(output.data is None and not output.kept for output in report.outputs):
             self._chore(self._fetch_outputs(ticket, report), ticket)
         else:
             self._succeed(ticket, report, {})
+
+    async def _resend_refused(self) -> None:
+        try:
+            while self._refused:
+                await asyncio.sleep(_OVERLOAD_PAUSE_S)
+                for _ in range(min(len(self._refused), _RESENT_AT_ONCE)):
+                    self._start(self._refused.popleft())
+        except asyncio.CancelledError:
+            while self._refused:
+                self._start(self._refused.popleft())  # the connection is closed, so this ends it
+            raise
 
     async def _fetch_outputs(self, ticket: Ticket, report: Report) -> None:
         fetched = {}
@@ -218,8 +242,7 @@ class Client:
     def _end(self, ticket: Ticket, outcome: Result | Exception) -> None:
         if ticket.outcome is None:
             ticket.outcome = outcome
-            if not ticket.overloaded:
-                ticket.draft = None
+            ticket.draft = None
             ticket.on_end()
 
     def _chore(self, work: Coroutine[Any, Any, None], ticket: Ticket | None) -> asyncio.Task[None]:

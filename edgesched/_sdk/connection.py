@@ -1,14 +1,16 @@
 """A client's link to whichever agent is the coordinator. Unanswered requests are sent again to the next."""
 
 import asyncio
+import contextlib
 import itertools
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 
 from edgesched._errors import TaskError, Unreachable, error_of
-from edgesched._link import HEARTBEAT_S, Link
+from edgesched._link import HEARTBEAT_S, Link, LinkClosed
 from edgesched._sdk.search import Search
 from edgesched._sdk.target import Target
 from edgesched._wire import Addresses, Call, Ended, Message, Refused, Reply, Request, Submit, Watch
@@ -28,6 +30,8 @@ class Connection:
         self._attached = asyncio.Event()
         self._search: Search | None = None
         self._unanswered: dict[int, tuple[Submit | Watch | Call, OnAnswer]] = {}
+        self._unsent: deque[int] = deque()  # the numbers of requests that wait for room on the link
+        self._stirred = asyncio.Event()
         self._ended_by: Exception | None = None
         self._keeper: asyncio.Task[None] | None = None
 
@@ -54,11 +58,31 @@ class Connection:
         if self._ended_by:
             return on_answer(self._ended_by)
         self._unanswered[message.number] = (message, on_answer)
-        if self._link:
+        if self._link and self._link.has_room and not self._unsent:
             self._link.send(message)
+        else:
+            self._unsent.append(message.number)
+            self._stirred.set()
         return None
 
+    async def flush(self) -> None:
+        """Returns once the coordinator has read every request. Raises Unreachable if there is none."""
+        absent_s = 0.0
+        while self._unanswered and absent_s < self._timeout_s:
+            if self._link and not self._unsent:
+                with contextlib.suppress(LinkClosed):
+                    await self._link.round_trip()
+                    return
+            await asyncio.sleep(0.02)
+            absent_s = 0.0 if self._link else absent_s + 0.02
+        if self._unanswered:
+            raise self._unreachable()
+
     async def call(self, request: Request, kind: type[T], timeout_s: float | None = None) -> T:
+        try:  # the coordinator would close the link on a malformed request, and on each resend of it
+            msgspec.msgpack.decode(msgspec.msgpack.encode(request), type=type(request))
+        except (msgspec.ValidationError, TypeError, OverflowError, UnicodeError) as error:
+            raise TaskError("invalid", f"{request!r:.200} is malformed: {error}") from None
         answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         number = self.next_number()
         self.request(Call(number, request), answer.set_result)
@@ -88,17 +112,29 @@ class Connection:
                 link, attached = await self._search.run()
                 self._link, self._search, remembered = link, None, attached.peers
                 self._attached.set()
+                self._unsent = deque(self._unanswered)
+                sender = asyncio.create_task(self._send_unsent(link))
                 try:
-                    for message, _ in self._unanswered.values():
-                        link.send(message)
                     link.listen(self._on_message)
                     while not (await asyncio.wait([link.closed], timeout=HEARTBEAT_S))[0]:
                         link.beat(_SILENCE_S)
                 finally:
                     self._link = None
+                    sender.cancel()
                     link.close()
         except Exception as error:  # noqa: BLE001 - whoever waits, now or later, is given it
             self._end(error)
+
+    async def _send_unsent(self, link: Link) -> None:
+        """As fast as the coordinator reads: a backlog may be far larger than a link's buffer."""
+        with contextlib.suppress(LinkClosed):
+            while True:
+                while self._unsent:
+                    if waiting := self._unanswered.get(self._unsent.popleft()):
+                        link.send(waiting[0])
+                    await link.drain(timeout_s=None)
+                self._stirred.clear()
+                await self._stirred.wait()
 
     def _on_message(self, message: Message) -> None:
         if isinstance(message, Ended | Reply):

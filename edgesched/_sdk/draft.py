@@ -8,10 +8,11 @@ import msgspec
 import numpy as np
 
 from edgesched import _limits
+from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
 from edgesched._schema import new_id
 from edgesched._sdk.values import Content, Ref, dtype_name, plain, to_content
-from edgesched._text import size_text
+from edgesched._text import quoted, size_text, suggestion
 
 _encode = msgspec.msgpack.Encoder(enc_hook=plain).encode
 _ARRAY = np.ndarray | np.generic
@@ -66,11 +67,12 @@ class Draft:
         if isinstance(ref := arg.get("ref"), str) and "/" in ref:
             self.names_tasks = True
         struct = None
-        if dtype is not None and not isinstance(dtype, str):
+        if dtype is not None and not (isinstance(dtype, str) and dtype.lower() in ITEM_BYTES):
             try:
                 element = np.dtype(dtype)
-            except TypeError as error:
-                raise TaskError("invalid", f"{where}: {error}") from None
+            except (TypeError, ValueError, SyntaxError):
+                hint = suggestion(str(dtype), ITEM_BYTES)
+                raise TaskError("invalid", f"{where}: unknown dtype {quoted(dtype)}{hint}") from None
             dtype = arg["dtype"] = dtype_name(element)
             if element.kind == "V" and shape is not None:
                 extents = tuple(np.atleast_1d(shape).tolist())

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
@@ -10,7 +9,7 @@ from typing import Any, Self, TypeVar
 import uvloop
 
 from edgesched._errors import Unreachable
-from edgesched._sdk.client import OVERLOAD_PAUSE_S, Client, Ticket
+from edgesched._sdk.client import Client, Ticket
 from edgesched._sdk.draft import Draft, kernel_task
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
 from edgesched._sdk.values import Ref, Result
@@ -32,12 +31,12 @@ def connect(
 class Task:
     """A submitted task."""
 
-    def __init__(self, mesh: "Mesh", task_id: str, draft: Draft | None) -> None:
+    def __init__(self, mesh: "Mesh", task_id: str, draft: Draft | None, patient: bool = False) -> None:
         self.id = task_id
         self._mesh = mesh
         self._pending = threading.Lock()  # several times cheaper than an Event
         self._pending.acquire()
-        self._ticket = Ticket(task_id, draft, self._pending.release)
+        self._ticket = Ticket(task_id, draft, self._pending.release, patient)
         mesh._start(self._ticket)
 
     def __repr__(self) -> str:
@@ -62,7 +61,7 @@ class Task:
 
     def _wait(self, timeout: float | None) -> None:
         if self._ticket.outcome is None:
-            if not self._pending.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            if not self._pending.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), 1e9)):
                 raise TimeoutError(f"task {self.id} did not end within {timeout:g} s")
             self._pending.release()
 
@@ -80,25 +79,18 @@ class Mesh:
         try:
             self._run(self._client.connection.open())
         except BaseException:
-            self.close()
+            self._close(gently=False)
             raise
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._close(gently=failure is None)
 
     def close(self) -> None:
-        """Tasks already submitted go on running; their handles raise Unreachable."""
-        with self._closing:
-            if self._closed:
-                return
-            self._closed = True
-        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        """Sends what was submitted, or raises Unreachable. Those tasks go on; their handles raise it too."""
+        self._close(gently=True)
 
     def submit(self, task: Mapping[str, Any]) -> Task:
         """Returns at once. A refusal is raised by the handle's `accepted` or `result`."""
@@ -115,11 +107,12 @@ class Mesh:
             raise ValueError("max_in_flight must be at least 1")
         window: deque[Task] = deque()
         for task in tasks:
-            window.append(self.submit(task))
+            draft = Draft(task)
+            window.append(Task(self, draft.id, draft, patient=True))
             if len(window) >= max_in_flight:
-                yield self._patiently(window.popleft())
+                yield window.popleft().result()
         while window:
-            yield self._patiently(window.popleft())
+            yield window.popleft().result()
 
     def kernel(self, name: str, source: str | None = None, **fields: Any) -> Callable[..., Task]:
         """A function of (global_size, local_size, *args), as in pyopencl, that submits the kernel.
@@ -156,13 +149,17 @@ class Mesh:
         """What `edgesched explain ID --json` prints."""
         return self._run(self._client.connection.call(Explain(id), dict[str, Any]))
 
-    def _patiently(self, task: Task) -> Result:
-        task._wait(None)
-        while task._ticket.overloaded:
-            time.sleep(OVERLOAD_PAUSE_S)
-            task = Task(self, task.id, task._ticket.draft)
-            task._wait(None)
-        return task.result()
+    def _close(self, *, gently: bool) -> None:
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+        try:
+            asyncio.run_coroutine_threadsafe(self._shut_down(gently), self._loop).result()
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
 
     def _start(self, ticket: Ticket) -> None:
         with self._closing:
@@ -181,10 +178,12 @@ class Mesh:
         finally:
             future.cancel()  # after Ctrl-C
 
-    async def _shut_down(self) -> None:
-        await self._client.close()
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        await self._loop.shutdown_default_executor()
+    async def _shut_down(self, gently: bool) -> None:
+        try:
+            await self._client.close(gently=gently)
+        finally:
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+            await self._loop.shutdown_default_executor()

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from edgesched._advert import Advert, DeviceLoad, Load
 from edgesched._errors import Failure, TaskError
+from edgesched._records import Service
 from edgesched._wire import Measure
 from edgesched_coordinator.placement import CANDIDATES
 from tests.coordinator.stage import GIB, Stage, profile_of
@@ -233,3 +234,33 @@ def test_a_task_that_chose_the_wrong_queue_is_not_overtaken_for_ever():
         stage.wait(0.01)
         stage.finish(next(name for name in stage.running if name != "endless"))
     assert len(stage.reports) < 5
+
+
+def test_functions_do_not_starve_an_earlier_kernel_of_the_nodes_cpus():
+    stage = Stage("a")
+    stage.submit("f0", function="f"), stage.submit("f1", function="f")
+    stage.submit("wide", needs={"cpus": 2})
+    for i in range(2, 6):
+        stage.submit(f"f{i}", function="f")
+    stage.finish("f0")
+    stage.wait(1)
+    assert list(stage.running) == ["f1"]
+    stage.finish("f1")
+    assert list(stage.running) == ["wide"]
+
+
+@pytest.mark.parametrize("idle_node", [False, True])
+def test_services_take_turns_whatever_their_priorities(idle_node):
+    stage = Stage("a")
+    if idle_node:  # then tasks park on a's device, rather than wait in their lanes
+        stage.join("cold", warm=False)
+    flood, quiet = (Service(name, "default", ("source",), "1", "") for name in ("flood", "quiet"))
+    for i in range(30):
+        stage.submit(f"flood{i}", service=flood, priority=9)
+    for i in range(3):
+        stage.submit(f"quiet{i}", service=quiet)
+    order = []
+    for _ in range(7):
+        order += stage.running
+        stage.finish(order[-1])
+    assert {"quiet0", "quiet1", "quiet2"} < set(order)

@@ -56,6 +56,8 @@ def test_a_byte_order_mark_and_crlf_change_nothing():
     ("fields", "cause"),
     [
         ({"dtype": "uint8", "data": [1, 256]}, "element 1 is 256, which does not fit uint8"),
+        ({"dtype": "bool", "data": [True, 0, 2]}, "element 2 is 2"),
+        ({"dtype": "int32", "data": ["7"]}, "element 0 is '7'"),
         ({"dtype": "int32", "data": [1.5]}, "1.5"),
         ({"dtype": "float32", "data": [1e300]}, "does not fit float32"),
         ({"dtype": "float32", "data": [1, None]}, "element 1 is None"),
@@ -88,6 +90,8 @@ def test_a_bad_argument_is_named(encode, fields, cause):
         ({"global_size": [1, 1, 1, 1]}, "length <= 3"),
         ({"local_size": [1, 1]}, "differ in dimensions"),
         ({"needs": {"gpu": 1}}, "'gpu' in needs"),
+        ({"prefer": {"zone": "x" * 256}}, "length <= 255"),
+        ({"options": "-D\0x"}, "NUL"),
         ({"timeout_s": 0}, "timeout_s"),
     ],
 )

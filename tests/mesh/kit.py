@@ -1,5 +1,6 @@
 """Kernels, tasks and an MQTT service that the end-to-end tests share."""
 
+import contextlib
 import json
 import queue
 import secrets
@@ -58,6 +59,14 @@ def started(folder, name):
 
 def release(folder, name):
     (folder / f"{name}.go").touch()
+
+
+def blob_sizes(agent):
+    sizes = []
+    for path in (agent.state_dir / "blobs").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            sizes.append(path.stat().st_size)
+    return sorted(sizes)
 
 
 def refusal(call, *args, **options):

@@ -2,13 +2,9 @@ import numpy as np
 
 import edgesched
 from tests.harness import wait_for
-from tests.mesh.kit import SOURCE, ends_task, one_output_task, refusal, scale_task
+from tests.mesh.kit import SOURCE, blob_sizes, ends_task, one_output_task, refusal, scale_task
 
 COUNT = 8 << 20  # 32 MiB of float32
-
-
-def blobs(agent):
-    return sorted(path.stat().st_size for path in (agent.state_dir / "blobs").iterdir())
 
 
 def test_put_get_and_delete(mesh):
@@ -72,7 +68,7 @@ def test_tasks_go_to_their_data_unless_its_node_is_busy(mesh):
 def test_a_damaged_copy_is_passed_over_or_reported(trio, mesh):
     value = np.full(1000, 7, np.uint8)
     ref = mesh.put(value, node="a", copies=2)
-    holders = [agent for agent in trio.agents.values() if 1000 in blobs(agent)]
+    holders = [agent for agent in trio.agents.values() if 1000 in blob_sizes(agent)]
     assert len(holders) == 2
     for index, agent in enumerate(holders):
         np.testing.assert_array_equal(mesh.get(ref), value)
@@ -80,6 +76,20 @@ def test_a_damaged_copy_is_passed_over_or_reported(trio, mesh):
         path.write_bytes(bytes([index]) * 1000)
     error = refusal(mesh.get, ref)
     assert error.code == "data_lost" and "checksum" in error.message
+    assert mesh.put(value, node="a") == ref
+    np.testing.assert_array_equal(mesh.get(ref), value)
+
+
+def test_a_blob_damaged_while_its_node_was_off_never_reaches_a_task(site):
+    site.start("a", "b")
+    with site["a"].connect() as mesh:
+        ref = mesh.put(b"intact", node="b", copies=2)
+        site["b"].kill()
+        (path,) = (site["b"].state_dir / "blobs").iterdir()
+        path.write_bytes(b"rotten")
+        site["b"].start()
+        task = {"function": "echo", "args": [ref], "needs": {"node": "b"}}
+        assert mesh.submit(task).result(60).outputs == [b"intact"]
 
 
 def test_the_cache_is_bounded_and_stored_data_outlives_a_restart(site):
@@ -93,7 +103,7 @@ def test_the_cache_is_bounded_and_stored_data_outlives_a_restart(site):
             assert mesh.submit({"function": "size", "args": [ref], "needs": {"node": "b"}}).result(
                 60
             ).outputs == [size]
-            assert 6 << 20 in blobs(site["b"]) and sum(blobs(site["b"])) <= (6 + 5) << 20
+            assert 6 << 20 in blob_sizes(site["b"]) and sum(blob_sizes(site["b"])) <= (6 + 5) << 20
 
         site["b"].kill()
         error = refusal(mesh.submit({"function": "size", "args": [own]}).result, 60)
@@ -101,4 +111,4 @@ def test_the_cache_is_bounded_and_stored_data_outlives_a_restart(site):
         site["b"].start()
         site.ready()
         assert mesh.get(own).sum() == 6 << 20
-        assert blobs(site["b"]) == [6 << 20]
+        assert blob_sizes(site["b"]) == [6 << 20]

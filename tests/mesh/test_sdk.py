@@ -6,7 +6,7 @@ import pytest
 
 import edgesched
 from tests.harness import wait_for
-from tests.mesh.kit import SOURCE, hold_task, one_output_task, refusal, release, scale_task
+from tests.mesh.kit import SOURCE, blob_sizes, hold_task, one_output_task, refusal, release, scale_task
 
 X = np.array([1, 2, 3, 4], np.float32)
 
@@ -221,3 +221,37 @@ def test_load_reaches_status_through_the_adverts(mesh):
     ballast = np.ones(200 << 20, np.uint8)
     wait_for(lambda: all(now != then for now, then in zip(memory_used(), before, strict=True)), "new adverts")
     assert ballast.all()
+
+
+def test_a_task_that_grows_past_the_limit_fails_alone(mesh):
+    swollen = {"function": "size", "args": [{"dtype": "float64", "data": [0] * 4_500_000}]}
+    assert refusal(mesh.submit(swollen).result, 60).code == "too_large"
+    mesh.submit({"id": "mebibyte", "function": "echo", "args": [bytes(1 << 20)]})
+    assert (
+        refusal(mesh.submit({"function": "echo", "args": [{"ref": "mebibyte/0"}] * 33}).result, 60).code
+        == "too_large"
+    )
+    assert mesh.status()["epoch"] == 1
+
+
+def test_a_wrongly_typed_request_harms_no_other(mesh):
+    for call in (lambda: mesh.task(5).result(30), lambda: mesh.explain(None), lambda: mesh.put(b"", node=5)):
+        assert refusal(call).code == "invalid"
+    assert mesh.submit({"function": "echo", "args": [1]}).result(float("inf")).outputs == [1]
+
+
+def test_closing_first_sends_what_was_submitted_and_moved_inputs_are_deleted(trio, mesh):
+    size = (1 << 20) + 17
+    with trio["b"].connect() as brief:
+        ids = [brief.submit({"function": "size", "args": [np.full(size, i, np.uint8)]}).id for i in range(40)]
+    assert [mesh.task(task_id).result(60).outputs for task_id in ids] == [[size]] * 40
+    wait_for(lambda: not any(size in blob_sizes(agent) for agent in trio.agents.values()), "the inputs to go")
+
+
+def test_a_backlog_larger_than_the_links_buffer_gets_through(trio):
+    async def flood():
+        async with edgesched.connect_async(state_dir=trio["a"].state_dir) as mesh:
+            task = {"function": "size", "args": [bytes(1 << 20)], "durable": False}
+            return [result.outputs async for result in mesh.map([task] * 560, max_in_flight=560)]
+
+    assert asyncio.run(flood()) == [[1 << 20]] * 560

@@ -30,7 +30,7 @@ class Gatherer:
 
     async def gather(self, ref: str, source: Source) -> Path:
         """Pin the digest first. Tasks that need the same blob share one transfer."""
-        while (path := self._store.path(source.digest)) is None:
+        while (path := await self._store.checked_path(source.digest)) is None:
             if arriving := self._arriving.get(source.digest):
                 await arriving.wait()
                 continue
@@ -69,6 +69,6 @@ class Gatherer:
                     return file.write
 
                 node, elapsed_ms = await fetch_blob(self._context, source, ref, start)
-            self._store.adopt(path, source.digest)
+            await self._store.adopt(path, source.digest)
         if source.size_bytes >= _SAMPLE_BYTES:  # a smaller one times the round trip, not the bandwidth
             self._report(Measured(node, None, source.size_bytes / elapsed_ms))

@@ -1,6 +1,7 @@
 """Answers uploads, downloads and bandwidth samples."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 from edgesched import _limits
@@ -18,7 +19,7 @@ from edgesched_agent.data.store import Store
 
 async def serve_download(link: Link, request: Download, store: Store, service: Service | None) -> None:
     """`service` is None for a node, which may read any blob."""
-    holding = store.holding(request.ref or "")
+    holding = store.shelf.holding(request.ref or "", time.monotonic())
     allowed = service is None or (
         holding is not None and holding.digest == request.digest and service.reaches(holding.account)
     )
@@ -34,7 +35,7 @@ async def serve_download(link: Link, request: Download, store: Store, service: S
             link.send(Ready())
             await send_blob(link, file.read, size_bytes, request.digest)
         if service and request.ref:
-            store.was_read(request.ref)
+            store.shelf.was_read(request.ref)
 
 
 async def serve_upload(
@@ -60,7 +61,7 @@ async def serve_upload(
             ttl_s=request.ttl_s,
         )
         with store.pinned(digest):
-            store.adopt(path, digest)
+            await store.adopt(path, digest)
             await store.hold(holding)
     await announced()  # the client's next message may name the ref
     link.send(Stored(holding))

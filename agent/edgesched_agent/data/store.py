@@ -1,19 +1,17 @@
-"""The blobs on this node's disk: those that refs hold, and a bounded cache of the rest.
+"""The files of this node's blobs. `Shelf` decides which stay.
 
-blobs/DIGEST is the content. refs/REF.json is a stored holding, written after its blob is synced, so a blob
-with no such file may be torn and is removed at start. spool/ has files still being written.
+blobs/DIGEST is the content. refs/REF.json is a holding, written after its blob is synced, so a blob with no
+such file may be torn and is removed at start. spool/ has files still being written.
 """
 
 import asyncio
+import hashlib
 import logging
-import math
 import secrets
 import shutil
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec import Struct
@@ -25,30 +23,24 @@ from edgesched._errors import TaskError
 from edgesched._state import FORMAT, StateError, read_state, sync_path, write_state
 from edgesched._text import size_text
 from edgesched._wire import Stocked
+from edgesched_coordinator.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
 _CLOCK_WAS_SET_AFTER = 1_750_000_000  # mid 2025
-_SPARE_DISK_BYTES = 64 * _limits.MIB  # left for the records, and for the rest of the box
+_SPARE_DISK_BYTES = 64 * _limits.MIB  # left for the ledger, and for the rest of the box
 
 
 class _SavedHolding(Struct, kw_only=True):
     format: int = FORMAT
     holding: Holding
-    expires_at: float | None  # by the wall clock, the only one that outlives a reboot
+    saved_at: float  # by the wall clock, the only one that runs while the box is off
 
-
-@dataclass(slots=True)
-class _Held:
-    holding: Holding
-    expires_at: float  # monotonic
-    evictable_at: float = math.inf
-
-
-@dataclass(slots=True)
-class _Blob:
-    size_bytes: int
-    refs: set[str] = field(default_factory=set)
+    def as_of_now(self) -> Holding:
+        """A box with no clock battery boots in 1970. Data must not expire for that, nor live for decades."""
+        if self.holding.ttl_s is None or self.saved_at < _CLOCK_WAS_SET_AFTER:
+            return self.holding
+        return replace(self.holding, ttl_s=self.holding.ttl_s - max(0.0, time.time() - self.saved_at))
 
 
 def holds_data(folder: Path) -> bool:
@@ -60,43 +52,37 @@ class Store:
         self.report: Callable[[Stocked], None] = lambda change: None
         folder = folder.absolute()  # workers are given these paths, and a function may change directory
         self.spool = folder / "spool"
+        self.shelf = Shelf(cache_bytes, self._on_change)
         self._blob_dir, self._ref_dir = folder / "blobs", folder / "refs"
-        self._cache_bytes = cache_bytes
-        self._blobs: dict[str, _Blob] = {}  # the least recently used first
-        self._held: dict[str, _Held] = {}
-        self._pins: Counter[str] = Counter()
-        self._total_bytes = 0
-        self._next_expiry = math.inf
+        self._unchecked: set[str] = set()  # blobs from before this start
         self._writing = asyncio.Lock()
         self._load()
 
-    def inventory(self) -> Stocked:
-        return Stocked(tuple(_with_time_left(held) for held in self._held.values()), tuple(self._blobs))
-
     def path(self, digest: str) -> Path | None:
-        if (blob := self._blobs.pop(digest, None)) is None:
-            return None
-        self._blobs[digest] = blob
-        return self._blob_dir / digest
+        return self._blob_dir / digest if self.shelf.use(digest) else None
 
-    def holding(self, ref: str) -> Holding | None:
-        return held.holding if (held := self._held.get(ref)) else None
+    async def checked_path(self, digest: str) -> Path | None:
+        """For a task, which reads it with no checksum. A blob from before this start is checked once."""
+        if (path := self.path(digest)) and digest in self._unchecked:
+            if await asyncio.to_thread(_digest_of, path) != digest and digest in self._unchecked:
+                log.error("the blob %s is damaged, and is dropped", digest)
+                self.shelf.remove(digest)
+            self._unchecked.discard(digest)
+        return self.path(digest)
 
     @contextmanager
     def pinned(self, *digests: str) -> Iterator[None]:
-        """Keeps these blobs on disk, also those that are yet to arrive."""
-        self._pins.update(digests)
+        self.shelf.pin(digests)
         try:
             yield
         finally:
-            self._pins -= Counter(digests)
-            self._trim(self._cache_bytes)
+            self.shelf.unpin(digests, time.monotonic())
 
     @contextmanager
     def new_file(self, size_bytes: int) -> Iterator[Path]:
         """A path in the spool with room for this much. A full disk, now or later, is a TaskError."""
         if self._room_bytes() < size_bytes:
-            self._trim(0)
+            self.shelf.trim(0, time.monotonic())
             if (room := self._room_bytes()) < size_bytes:
                 need, free = size_text(size_bytes), size_text(max(room, 0))
                 raise TaskError("too_large", f"the data is {need}, and the node's disk has room for {free}")
@@ -107,101 +93,50 @@ class Store:
         finally:
             path.unlink(missing_ok=True)
 
-    def adopt(self, path: Path, digest: str) -> None:
+    async def adopt(self, path: Path, digest: str) -> None:
         """Moves a whole file from the spool into the cache. Pin the digest first."""
+        target = self._blob_dir / digest
         with _disk_errors():
-            if digest in self._blobs:
-                path.unlink()
-                return
             size_bytes = path.stat().st_size
-            path.replace(self._blob_dir / digest)
-        self._add_blob(digest, size_bytes)
-        self.report(Stocked(blobs=(digest,)))
+            if self.shelf.use(digest):
+                if await asyncio.to_thread(_digest_of, target) == digest:
+                    return path.unlink()
+                await asyncio.to_thread(sync_path, path)  # it mends a copy that refs may rely on
+            path.replace(target)
+        self._unchecked.discard(digest)
+        return self.shelf.add(digest, size_bytes)
 
     async def hold(self, holding: Holding) -> None:
         """Gives a pinned blob a ref. Of two lifetimes for one ref, the longer counts."""
-        if len(self._held) >= _limits.HOLDINGS and holding.ref not in self._held:
+        if known := self.shelf.holding(holding.ref, time.monotonic()):
+            if known.ttl_s is None or (holding.ttl_s is not None and known.ttl_s > holding.ttl_s):
+                holding = known
+        elif self.shelf.is_full:
             raise TaskError("too_large", f"the node already holds its limit of {_limits.HOLDINGS:,} refs")
-        now = time.monotonic()
-        held = _Held(holding, math.inf if holding.ttl_s is None else now + holding.ttl_s)
-        if known := self._held.get(holding.ref):
-            held.expires_at = max(held.expires_at, known.expires_at)
-        if holding.purpose == "output":
-            held.evictable_at = now + _limits.UNREAD_OUTPUT_S
-        elif holding.is_synced:
+        if holding.is_synced:
             with _disk_errors():
                 await asyncio.to_thread(sync_path, self._blob_dir / holding.digest)
                 async with self._writing:
-                    await asyncio.to_thread(self._save, held)
-        self._add_held(held)
-        self.report(Stocked(holdings=(_with_time_left(held),)))
+                    await asyncio.to_thread(self._save, holding)
+        self.shelf.hold(holding, time.monotonic())
 
-    def was_read(self, ref: str) -> None:
-        if (held := self._held.get(ref)) and held.holding.purpose == "output":
-            held.evictable_at = 0.0
-
-    def discard(self, ref: str, digest: str) -> None:
-        """Drops a ref, and its blob or a cached copy of it, unless another ref or a task needs that."""
-        if ref in self._held:
-            self._drop_ref(ref)
-        if (blob := self._blobs.get(digest)) and not blob.refs and digest not in self._pins:
-            self._drop_blob(digest)
-
-    def sweep(self) -> None:
-        now = time.monotonic()
-        if now >= self._next_expiry:
-            for held in [held for held in self._held.values() if held.expires_at <= now]:
-                self.discard(held.holding.ref, held.holding.digest)
-            self._next_expiry = min((held.expires_at for held in self._held.values()), default=math.inf)
-
-    def _trim(self, limit_bytes: int) -> None:
-        if self._total_bytes <= limit_bytes:
-            return
-        now = time.monotonic()
-        cached = [
-            (digest, blob)
-            for digest, blob in self._blobs.items()
-            if all(self._held[ref].evictable_at <= now for ref in blob.refs)
-        ]
-        excess = sum(blob.size_bytes for _, blob in cached) - limit_bytes
-        for digest, blob in cached:
-            if excess > 0 and digest not in self._pins:
-                excess -= blob.size_bytes
-                for ref in list(blob.refs):
-                    self._drop_ref(ref)
-                self._drop_blob(digest)
+    def _on_change(self, change: Stocked) -> None:
+        files = [self._ref_dir / f"{ref}.json" for ref in change.gone_refs]
+        for path in (*files, *(self._blob_dir / digest for digest in change.gone_blobs)):
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:  # a failing card turns read-only
+                log.error("cannot remove %s: %s", path, error.strerror)
+        self.report(change)
 
     def _room_bytes(self) -> int:
         return shutil.disk_usage(self.spool).free - _SPARE_DISK_BYTES
 
-    def _add_blob(self, digest: str, size_bytes: int) -> None:
-        self._blobs[digest] = _Blob(size_bytes)
-        self._total_bytes += size_bytes
-
-    def _add_held(self, held: _Held) -> None:
-        self._held[held.holding.ref] = held
-        self._blobs[held.holding.digest].refs.add(held.holding.ref)
-        self._next_expiry = min(self._next_expiry, held.expires_at)
-
-    def _drop_ref(self, ref: str) -> None:
-        holding = self._held.pop(ref).holding
-        self._blobs[holding.digest].refs.discard(ref)
-        if holding.is_synced:
-            (self._ref_dir / f"{ref}.json").unlink(missing_ok=True)
-        self.report(Stocked(gone_refs=(ref,)))
-
-    def _drop_blob(self, digest: str) -> None:
-        self._total_bytes -= self._blobs.pop(digest).size_bytes
-        (self._blob_dir / digest).unlink(missing_ok=True)
-        self.report(Stocked(gone_blobs=(digest,)))
-
-    def _save(self, held: _Held) -> None:
-        left_s = _with_time_left(held).ttl_s
-        saved = _SavedHolding(
-            holding=_with_time_left(held), expires_at=None if left_s is None else time.time() + left_s
-        )
+    def _save(self, holding: Holding) -> None:
         sync_path(self._blob_dir)
-        write_state(self._ref_dir / f"{held.holding.ref}.json", saved)
+        write_state(
+            self._ref_dir / f"{holding.ref}.json", _SavedHolding(holding=holding, saved_at=time.time())
+        )
 
     def _load(self) -> None:
         if self.spool.exists():
@@ -218,32 +153,27 @@ class Store:
                 all_read = False
                 continue
             assert saved is not None
-            holding = saved.holding
+            holding = saved.as_of_now()
             if sizes.get(holding.digest) != holding.size_bytes:
                 log.error("the content of %s is missing or cut short; put it again", holding.ref)
                 path.unlink()
                 continue
-            if holding.digest not in self._blobs:
-                self._add_blob(holding.digest, holding.size_bytes)
-            self._add_held(_Held(holding, time.monotonic() + _time_left_s(saved)))
+            self._unchecked.add(holding.digest)
+            self.shelf.add(holding.digest, holding.size_bytes)
+            self.shelf.hold(holding, time.monotonic())
         if all_read:
-            for digest in sizes.keys() - self._blobs.keys():
+            for digest in sizes.keys() - self._unchecked:
                 (self._blob_dir / digest).unlink()
-        self.sweep()
+        self.shelf.expire(time.monotonic())
 
 
-def _time_left_s(saved: _SavedHolding) -> float:
-    """A box with no clock battery boots in 1970. Data must not expire for that, nor live for decades."""
-    if saved.expires_at is None or (ttl_s := saved.holding.ttl_s) is None:
-        return math.inf
-    if saved.expires_at - ttl_s < _CLOCK_WAS_SET_AFTER:
-        return ttl_s
-    return min(ttl_s, saved.expires_at - time.time())
-
-
-def _with_time_left(held: _Held) -> Holding:
-    left_s = None if held.expires_at == math.inf else max(0.0, held.expires_at - time.monotonic())
-    return replace(held.holding, ttl_s=left_s)
+def _digest_of(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        log.error("cannot read %s: %s", path, error.strerror)
+        return None
 
 
 @contextmanager

@@ -13,9 +13,10 @@ import aiomqtt
 from edgesched import _limits
 from edgesched._errors import TaskError, failure_of
 from edgesched._records import Service
-from edgesched._schema import is_msgpack, new_id, parse_task, readable_id
+from edgesched._schema import is_msgpack, new_id, readable_id
 from edgesched._task import Report
 from edgesched._text import ID_RULE
+from edgesched_agent.hub.parsing import parse_any
 from edgesched_agent.hub.payloads import encode_report, with_outputs_fetched
 from edgesched_agent.hub.subscription import Subscription
 from edgesched_coordinator.entry import Entry
@@ -48,7 +49,7 @@ class Desk:
             for chore in self._chores:
                 chore.cancel()
 
-    def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
+    async def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
         # A retained task would run again at each restart. One past the bounds is sent again by its service.
         if message.retain or len(self._chores) >= _MOST_UNSENT or self._unsent_bytes >= _MOST_UNSENT_BYTES:
             return
@@ -56,7 +57,7 @@ class Desk:
         binary = is_msgpack(payload)
         try:
             if verb == "submit":
-                self._submit(payload, binary)
+                await self._submit(payload, binary)
             elif (task_id := readable_id(payload)) is None:
                 raise TaskError("invalid", f'expected {{"id": ...}}, with an id of {ID_RULE}')
             else:
@@ -65,9 +66,9 @@ class Desk:
             self._reject(readable_id(payload), error, binary)
         self._hub.flush()
 
-    def _submit(self, payload: bytes, binary: bool) -> None:
+    async def _submit(self, payload: bytes, binary: bool) -> None:
         scheduler, drawn_id = self._hub.scheduler, new_id()
-        task = parse_task(payload, drawn_id)
+        task = await parse_any(payload, drawn_id)
         known = scheduler.table.knows((self.service.name, task.id))
         entry = scheduler.submit(self.service, task, None, time.monotonic())
         topic_id = _NO_ID if task.id == drawn_id else task.id

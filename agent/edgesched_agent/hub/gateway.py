@@ -76,6 +76,6 @@ class Gateway:
             payload = msgspec.json.encode(health(hub.scheduler.facts, hub.node.token.mesh, hub.epoch))
             await self._adverts.publish("health", payload, retain=True)
 
-    def _on_advert(self, topic: str, message: aiomqtt.Message) -> None:
+    async def _on_advert(self, topic: str, message: aiomqtt.Message) -> None:
         if advert := open_advert(bytes(message.payload), self._hub.node.token):
             self._hub.scheduler.advertised(advert)

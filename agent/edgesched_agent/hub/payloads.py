@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from edgesched import _limits
 from edgesched._dtypes import size_bytes
-from edgesched._errors import TaskError, failure_of
+from edgesched._errors import Failure, TaskError
 from edgesched._fetch import fetch_whole
 from edgesched._present import present
 from edgesched._records import Service
@@ -36,12 +36,21 @@ async def with_outputs_fetched(
                 output = replace(output, data=bytes(await fetch_whole(context, located)), ref=None)
             outputs.append(output)
     except TaskError as error:
-        lost = TaskError("data_lost", f"the task succeeded, but its output is gone: {error.message}")
-        return replace(report, state="failed", outputs=(), error=failure_of(lost))
+        lost = Failure("data_lost", f"the task succeeded, but its output is gone: {error.message}")
+        return replace(report, state="failed", outputs=(), error=lost)
     return replace(report, outputs=tuple(outputs))
 
 
 def encode_report(whole: Report, with_refs: Report, binary: bool) -> bytes:
+    try:
+        return _plainest(whole, with_refs, binary)
+    except (OverflowError, RecursionError, msgspec.DecodeError) as error:  # such as an integer of 65 bits
+        failure = Failure("invalid", f"the task succeeded, but its JSON output cannot be sent: {error}")
+        failed = replace(whole, state="failed", outputs=(), error=failure)
+        return _plainest(failed, failed, binary)
+
+
+def _plainest(whole: Report, with_refs: Report, binary: bool) -> bytes:
     """The plainest form that fits: lists, or else base64, or else refs."""
     encode = msgspec.msgpack.encode if binary else msgspec.json.encode
     numbers = sum(math.prod(output.shape) for output in whole.outputs if output.data is not None)

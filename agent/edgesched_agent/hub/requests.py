@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Coroutine
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,11 +13,12 @@ from edgesched._errors import TaskError, failure_of
 from edgesched._link import Link
 from edgesched._records import Member, Service
 from edgesched._schema import parse_task
-from edgesched._task import Report
+from edgesched._task import Report, Task
 from edgesched._text import ID_RULE, is_data_ref, is_task_id, quoted, split_output_ref, suggestion
 from edgesched._views import ServiceView
 from edgesched_agent.broker.passwords import is_password_hash
 from edgesched_agent.hub.hub import Hub
+from edgesched_agent.hub.parsing import QUICK_BYTES, parse_any
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.explain import explain, task_view, told_report
 from edgesched_coordinator.holders import choose_holders, locate
@@ -71,16 +74,20 @@ class _Client:
     def on_message(self, message: wire.Message) -> None:
         if isinstance(message, wire.Submit):
             self._submit(message)
-        elif isinstance(message, wire.Watch | wire.Call):
-            work = self._watch(message) if isinstance(message, wire.Watch) else self._reply(message)
-            self._pending.add(task := self._group.create_task(work))
-            task.add_done_callback(self._pending.discard)
-            if len(self._pending) > _MOST_PENDING:
-                self._link.abort("too many requests are unanswered")
+        elif isinstance(message, wire.Watch):
+            self._later(self._watch(message))
+        elif isinstance(message, wire.Call):
+            self._later(self._reply(message))
 
     def close(self) -> None:
         for task in self._pending:
             task.cancel()
+
+    def _later(self, work: Coroutine[Any, Any, None]) -> None:
+        self._pending.add(task := self._group.create_task(work))
+        task.add_done_callback(self._pending.discard)
+        if len(self._pending) > _MOST_PENDING:
+            self._link.abort("too many requests are unanswered")
 
     def _submit(self, message: wire.Submit) -> None:
         table, service = self._scheduler.table, self._service
@@ -89,10 +96,23 @@ class _Client:
                 raise TaskError("invalid", f"id {quoted(message.id)} must be {ID_RULE}")
             if not table.knows((service.name, message.id)):
                 table.check_room(service.name, 0)  # before parsing, so that a flood is cheap to refuse
-            task = parse_task(message.body, message.id)
-            self._follow(message, self._scheduler.submit(service, task, self._node, time.monotonic()))
+            if len(message.body) <= QUICK_BYTES:
+                self._take(message, parse_task(message.body, message.id))
+            else:
+                self._link.hold()  # its next task may need this one
+                self._later(self._submit_large(message))
         except TaskError as error:
             self._reject(message, error)
+
+    async def _submit_large(self, message: wire.Submit) -> None:
+        try:
+            self._take(message, await parse_any(message.body, message.id))
+        except TaskError as error:
+            self._reject(message, error)
+        self._link.go_on()
+
+    def _take(self, message: wire.Submit, task: Task) -> None:
+        self._follow(message, self._scheduler.submit(self._service, task, self._node, time.monotonic()))
 
     async def _watch(self, message: wire.Watch) -> None:
         try:

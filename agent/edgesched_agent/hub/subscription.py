@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
 import aiomqtt
@@ -24,7 +24,7 @@ _PUBLISH_TIMEOUT_S = 120.0
 
 class Subscription:
     def __init__(
-        self, hub: Hub, topics: Sequence[str], on_message: Callable[[str, aiomqtt.Message], None]
+        self, hub: Hub, topics: Sequence[str], on_message: Callable[[str, aiomqtt.Message], Awaitable[None]]
     ) -> None:
         """Topics are given, and passed to `on_message`, without the mesh's prefix."""
         self.ready = asyncio.Event()
@@ -68,7 +68,7 @@ class Subscription:
                 self.on_ready()
                 async for message in client.messages:
                     try:
-                        self._on_message(message.topic.value.removeprefix(self._prefix), message)
+                        await self._on_message(message.topic.value.removeprefix(self._prefix), message)
                     except Exception:
                         log.exception("a message on %s failed inside the agent", self._topics[0])
                     if len(client.messages) % 16 == 1:
