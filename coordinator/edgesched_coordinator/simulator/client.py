@@ -8,12 +8,11 @@ from itertools import count
 import msgspec
 
 from edgesched import _wire as wire
-from edgesched._link import HEARTBEAT_S
 from edgesched._records import Service
 from edgesched._task import Arg, Needs, Task
 from edgesched_coordinator.simulator.agent import Agent
 from edgesched_coordinator.simulator.hub import Request
-from edgesched_coordinator.simulator.network import Link
+from edgesched_coordinator.simulator.network import HEARTBEAT_S, Link
 from edgesched_coordinator.simulator.site import Site
 from edgesched_coordinator.simulator.timeline import Process
 

@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from edgesched._link import FAILURE_TIMEOUT_S, HEARTBEAT_S
 from edgesched_coordinator.simulator.timeline import Process, Timeline
 from edgesched_coordinator.simulator.transcript import describe
 
 Path = tuple[str, str]  # (from, to)
+# As in `edgesched._link`, which decisions may not import. A test holds them equal.
+HEARTBEAT_S = 0.25
+FAILURE_TIMEOUT_S = 1.5
 _CLOSE = object()
 _RESEND_S = 0.2
 
