@@ -50,6 +50,10 @@ def sdk_call(mesh: edgesched.Mesh, **fields: Any) -> Call:
     return lambda: mesh.submit(sdk_task(**fields)).result(60).outputs[0].tolist()
 
 
+def mqtt_call(service: MqttService, **fields: Any) -> Call:
+    return lambda: service.run(scale_task(**fields))["outputs"][0]["data"]
+
+
 def round_trips(calls: dict[str, Call]) -> None:
     """Interleaved, so that a busy spell of the machine falls on all alike. The first is the yardstick."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
@@ -111,17 +115,19 @@ def main() -> None:
         anywhere = {"device_type": device_type}
         with site["a"].connect() as mesh, MqttService(site.mqtt_port("b"), login) as service:
             here, there = ({"needs": anywhere | {"node": name}} for name in "ab")
+            fleeting = {"durable": False}
             round_trips(
                 {
                     "pyopencl, directly": direct,
-                    "SDK, on the coordinator's node": sdk_call(mesh, **here),
-                    "SDK, on another node": sdk_call(mesh, **there),
-                    "MQTT JSON, through another node's door": lambda: service.run(scale_task(**here))[
-                        "outputs"
-                    ][0]["data"],
+                    "SDK, on the coordinator's node": sdk_call(mesh, **here, **fleeting),
+                    "SDK, on another node": sdk_call(mesh, **there, **fleeting),
+                    "SDK, on another node, durable": sdk_call(mesh, **there),
+                    "MQTT JSON, through another node's door": mqtt_call(service, **here, **fleeting),
                 }
             )
-            print(f"\n{'Tasks per second, 64 in flight':44}{tasks_per_s(mesh, needs=anywhere):9,.0f}")
+            print("\nTasks per second, 64 in flight")
+            print(f"{'not durable':44}{tasks_per_s(mesh, needs=anywhere, **fleeting):9,.0f}")
+            print(f"{'durable':44}{tasks_per_s(mesh, needs=anywhere):9,.0f}")
 
 
 if __name__ == "__main__":

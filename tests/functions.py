@@ -29,3 +29,11 @@ def fail(message):
 
 def size(value):
     return len(value)
+
+
+def nap(seconds):
+    time.sleep(seconds)
+
+
+def die():
+    os.kill(os.getpid(), 9)

@@ -14,7 +14,9 @@ import edgesched
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "edgesched_agent"]
-FUNCTIONS = [f"--function={name}=tests.functions:{name}" for name in ("echo", "pid", "hold", "fail", "size")]
+FUNCTIONS = [
+    f"--function={name}=tests.functions:{name}" for name in ("echo", "pid", "hold", "fail", "size", "nap")
+]
 
 
 def wait_for(condition, what="the condition", timeout_s=30):
