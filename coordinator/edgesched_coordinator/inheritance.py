@@ -35,6 +35,7 @@ class Inheritance:
         self._emit = emit
         # Unfinished tasks wait here until the offers are in: a later row may say that one has ended.
         self._waiting: dict[Key, tuple[Row, float]] = {}
+        self._unlinked: dict[Entry, list[str]] = {}  # restored tasks, and the unknown ones that they need
 
     def rank(self, key: Key) -> bytes | None:
         return self._waiting[key][0].rank if key in self._waiting else self._table.rank(key)
@@ -85,22 +86,29 @@ class Inheritance:
         return True
 
     def restore(self, now: float, *, patient: bool) -> None:
-        """Brings the offered tasks to life. If `patient`, one that needs an unknown task stays waiting."""
-        while self._waiting:  # again, where ages put a task before one that it needs
-            before = len(self._waiting)
-            for key in sorted(
-                self._waiting, key=lambda key: self._waiting[key][1] - self._waiting[key][0].age_s
-            ):
-                self._restore(key, now, patient)
-            if len(self._waiting) == before:
-                return
+        """Brings the offered tasks to life. If `patient`, one that needs an unknown task waits for that."""
+        waiting, self._waiting = self._waiting, {}
+        for row, at in sorted(waiting.values(), key=lambda item: item[1] - item[0].age_s):
+            entry = from_row(row, self._life.next_number(), at)
+            entry.awaited = binding.prerequisites(entry.task)
+            self._life.enrol(entry, (), now)
+            if entry.awaited:
+                self._unlinked[entry] = sorted(entry.awaited)
+            if entry.sent_to:
+                self.await_node(entry, now, entry.attempts)
+        unlinked, self._unlinked = self._unlinked, {}
+        for entry, task_ids in unlinked.items():
+            if unknown := [task_id for task_id in task_ids if not self._link(entry, task_id, now)]:
+                if patient:
+                    self._unlinked[entry] = unknown
+                else:
+                    gone = f"the task {unknown[0]!r}, which it needs, was not durable or has expired"
+                    self._life.fail(entry, Failure("dependency_failed", gone), now)
 
     def claim(self, key: Key, now: float) -> None:
-        """Restores one task now, because a service or a node names it."""
+        """Restores a task before the offers are in, because a service or a node names it."""
         if key in self._waiting:
             self.restore(now, patient=True)
-        if key in self._waiting:  # it needs a task that is yet to be offered: start from what is named
-            del self._waiting[key]
 
     def await_node(self, entry: Entry, now: float, attempts: int, wait_s: float = ADOPTION_WAIT_S) -> None:
         """Holds a blocked task back while the node of its last attempt may still report that."""
@@ -146,19 +154,24 @@ class Inheritance:
         self._life.attach(entry, attempt)
         self._life.confirm(entry)
 
-    def _restore(self, key: Key, now: float, patient: bool) -> None:
-        row, at = self._waiting[key]
-        entry = from_row(row, self._life.next_number(), at)
-        needed = [(key[0], task_id) for task_id in sorted(binding.prerequisites(entry.task))]
-        unknown = [other[1] for other in needed if not self._table.knows(other)]
-        if unknown and (patient or any((key[0], task_id) in self._waiting for task_id in unknown)):
-            return
-        del self._waiting[key]
-        earlier = [found for other in needed if (found := self._table.get(other, now))]
-        entry.awaited = {task_id for _, task_id in needed}
-        self._life.enrol(entry, earlier, now)
-        if unknown:
-            gone = f"the task {unknown[0]!r}, which it needs, was not durable or has expired"
-            self._life.fail(entry, Failure("dependency_failed", gone), now)
-        elif entry.sent_to and not entry.report:
-            self.await_node(entry, now, entry.attempts)
+    def _link(self, entry: Entry, task_id: str, now: float) -> bool:
+        """Has a restored task wait for one that it needs. Returns False if that is yet to be known."""
+        if entry.report or task_id not in entry.awaited:
+            return True
+        if (earlier := self._table.get((entry.service.name, task_id), now)) is None:
+            return False
+        if _waits_for(earlier, entry):  # the id was used anew, for a task that comes after this one
+            circle = f"the task {task_id!r}, which it needs, needs it in turn"
+            self._life.fail(entry, Failure("dependency_failed", circle), now)
+        else:
+            self._life.depend(entry, earlier, now)
+        return True
+
+
+def _waits_for(entry: Entry, other: Entry) -> bool:
+    seen, front = {other}, [other]
+    while front:
+        later = [one for one in front.pop().dependents if one not in seen]
+        seen.update(later)
+        front += later
+    return entry in seen and not entry.report

@@ -103,10 +103,13 @@ class Lifecycle:
         elif not entry.awaited:
             self._changed.append(entry)
         for other in earlier:
-            if other.report:
-                self._pass_on(other, entry, now)
-            else:
-                other.dependents.append(entry)
+            self.depend(entry, other, now)
+
+    def depend(self, entry: Entry, earlier: Entry, now: float) -> None:
+        if earlier.report:
+            self._pass_on(earlier, entry, now)
+        else:
+            earlier.dependents.append(entry)
 
     def confirm(self, entry: Entry) -> None:
         """Has its state announced, once that is safe."""

@@ -28,6 +28,7 @@ class _Write:
     then: list[OnSafe]
     row: Row | None = None  # made when first sent, so that changes in quick succession cost one
     synced: set[str] = field(default_factory=set)
+    outdated: bool = False  # the task's row has changed or gone since `row` was made
 
 
 @dataclass(slots=True, eq=False)
@@ -58,7 +59,7 @@ class Replication:
         self._alone_from = alone_from
         self._members: dict[str, None] = {}
         self._open: dict[Key, _Write] = {}
-        self._to_release: set[str] = set()
+        self._to_release: dict[str, dict[Key, None]] = {}  # nodes that are no holders, and their rows
 
     @property
     def wake_at(self) -> float:
@@ -88,6 +89,8 @@ class Replication:
 
     def spread(self, key: Key) -> None:
         """Brings every holder's row up to date, or removes it, in no hurry."""
+        if write := self._open.get(key):
+            write.outdated = True
         for holder in self.holders.values():
             holder.backlog[key] = None
 
@@ -99,7 +102,7 @@ class Replication:
     def left(self, name: str) -> None:
         del self._members[name]
         self.offering.discard(name)
-        self._to_release.discard(name)
+        self._to_release.pop(name, None)
         self.holders.pop(name, None)
         self._appoint()
         self._settle(list(self._open))
@@ -111,7 +114,7 @@ class Replication:
         if news or key in self._open:
             self.spread(key)
         if (holder := self.holders.get(name)) is None:
-            self._to_release.add(name)
+            self._to_release.setdefault(name, {})[key] = None
         elif current:
             holder.backlog.pop(key, None)
         else:
@@ -178,6 +181,8 @@ class Replication:
             write = self._open.get(key)
             if write and len(write.synced) >= needed:
                 del self._open[key]
+                if write.outdated:
+                    self.spread(key)
                 for then in write.then:
                     then(len(write.synced))
 
@@ -187,8 +192,9 @@ class Replication:
             if len(self.holders) - len(self.problems()) >= HOLDERS:
                 break
             if name not in self.holders:
-                self.holders[name] = _Holder(dict.fromkeys(self._all_keys()), dict.fromkeys(self._open))
-                self._to_release.discard(name)
+                # What it offered may have expired since, and must then be dropped.
+                backlog = dict.fromkeys(self._all_keys()) | self._to_release.pop(name, {})
+                self.holders[name] = _Holder(backlog, dict.fromkeys(self._open))
 
     def _release(self) -> None:
         """A node that is no holder may drop its rows once the holders have caught up."""
@@ -196,6 +202,6 @@ class Replication:
         if len(healthy) < COPIES or not self.offering.isdisjoint(healthy):
             return
         if not any(holder.backlog or holder.catching_up for holder in healthy.values()):
-            for name in sorted(self._to_release - self.offering):
-                self._to_release.remove(name)
+            for name in sorted(self._to_release.keys() - self.offering):
+                del self._to_release[name]
                 self._emit(Send(name, Release()))

@@ -38,6 +38,7 @@ from edgesched_coordinator.nodes import Attempt, Node
 from edgesched_coordinator.registry import Registry
 from edgesched_coordinator.replication import Replication
 from edgesched_coordinator.rights import account_for
+from edgesched_coordinator.rows import Key
 from edgesched_coordinator.score import Facts
 from edgesched_coordinator.table import Table
 from edgesched_coordinator.takeover import RETURN_S, Takeover
@@ -102,6 +103,10 @@ class Scheduler:
         return bool(self.replication.offering or self._takeover.missing(now))
 
     # Services
+
+    def knows(self, key: Key) -> bool:
+        """Counts a task that has been offered, and is not in the table yet."""
+        return self._inheritance.rank(key) is not None
 
     def submit(self, service: Service, task: Task, client_node: str | None, now: float) -> Entry:
         """Returns the task's entry, new or known. Raises TaskError to reject it, and then keeps nothing."""
@@ -241,6 +246,7 @@ class Scheduler:
             raise TaskError("invalid", f"near: there is no node {quoted(task.near)}{hint}")
 
     def _prerequisite(self, service: Service, task_id: str, now: float) -> Entry:
+        self._inheritance.claim((service.name, task_id), now)
         if entry := self.table.get((service.name, task_id), now):
             return entry
         raise TaskError(

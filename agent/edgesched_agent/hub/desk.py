@@ -69,7 +69,7 @@ class Desk:
     async def _submit(self, payload: bytes, binary: bool) -> None:
         scheduler, drawn_id = self._hub.scheduler, new_id()
         task = await parse_any(payload, drawn_id)
-        known = scheduler.table.knows((self.service.name, task.id))
+        known = scheduler.knows((self.service.name, task.id))
         entry = scheduler.submit(self.service, task, None, time.monotonic())
         topic_id = _NO_ID if task.id == drawn_id else task.id
         if known:

@@ -94,7 +94,7 @@ class _Client:
         try:
             if not is_task_id(message.id):
                 raise TaskError("invalid", f"id {quoted(message.id)} must be {ID_RULE}")
-            if not table.knows((service.name, message.id)):
+            if not self._scheduler.knows((service.name, message.id)):
                 table.check_room(service.name, 0)  # before parsing, so that a flood is cheap to refuse
             if len(message.body) <= QUICK_BYTES:
                 self._take(message, parse_task(message.body, message.id))

@@ -1,0 +1,205 @@
+"""The ledger as stories: failovers, late offers, retention, and devices that keep failing."""
+
+import pytest
+
+from edgesched import _limits
+from edgesched._advert import Advert, Load
+from edgesched._errors import Failure, TaskError
+from edgesched._wire import Join, Offer, Running
+from edgesched_coordinator.inheritance import LOST_AFTER_S
+from edgesched_coordinator.suspicion import FIRST_REST_S, STRIKES
+from edgesched_coordinator.takeover import GATHER_S, RETURN_S
+from tests.coordinator.stage import Stage, profile_of
+
+CRASH = Failure("crashed", "the worker died")
+
+
+def ids_on(stage, node):
+    return sorted(task_id for _, task_id in stage.disks[node])
+
+
+def rows_of(stage, *task_ids):
+    return tuple(stage.disks["a"]["operator", task_id] for task_id in task_ids)
+
+
+def begin_offer(stage, name, rows):
+    stage.disks.setdefault(name, {})
+    stage.scheduler.node_joined(Join(Advert(profile_of(name), Load()), 0, (), (), (), ()), (), stage.now)
+    offer(stage, name, rows, last=False)
+
+
+def offer(stage, name, rows, *, last):
+    stage.scheduler.heard(name, Offer(rows, last), stage.now)
+    stage.collect()
+
+
+def other_side():
+    """The rows of a partition's other side, where `second` waits for `first`."""
+    stage = Stage("a")
+    stage.submit("busy")
+    stage.submit("first")
+    stage.submit("second", after=["first"])
+    return rows_of(stage, "first"), rows_of(stage, "second")
+
+
+def test_a_task_may_follow_one_whose_offer_is_still_coming_in():
+    first, _ = other_side()
+    stage = Stage("ab")
+    begin_offer(stage, "c", first)
+    assert stage.scheduler.knows(("operator", "first"))
+    stage.submit("next", after=["first"])
+    stage.finish("first")
+    assert stage.device("next")
+
+
+def test_a_resent_task_keeps_its_place_while_the_one_it_needs_is_yet_to_be_offered():
+    first, second = other_side()
+    stage = Stage("ab")
+    begin_offer(stage, "c", second)
+    assert stage.submit("second", after=["first"]) is None
+    offer(stage, "c", first, last=True)
+    stage.finish("first")
+    assert stage.device("second")
+
+
+def test_an_inherited_task_fails_if_the_one_it_needs_never_comes():
+    _, second = other_side()
+    stage = Stage("ab")
+    begin_offer(stage, "c", second)
+    offer(stage, "c", (), last=True)
+    assert stage.code("second") == "dependency_failed"
+
+
+def test_an_id_used_anew_cannot_make_two_tasks_wait_for_each_other():
+    _, second = other_side()
+    stage = Stage("ab")
+    begin_offer(stage, "c", second)
+    stage.submit("first", after=["second"])
+    offer(stage, "c", (), last=True)
+    assert stage.code("first") == stage.code("second") == "dependency_failed"
+
+
+def test_a_result_is_kept_through_a_failover_until_retention_ends():
+    stage = Stage()
+    stage.submit("t")
+    stage.finish("t")
+    stage.wait(_limits.RETENTION_S - 1)
+    assert stage.entry("t").report.state == "succeeded"
+    stage.take_over("b")
+    for name in "bc":
+        stage.join(name)
+    assert stage.entry("t").report.state == "succeeded"
+    stage.wait(_limits.RETENTION_S + 1)
+    with pytest.raises(TaskError, match="not_found"):
+        stage.entry("t")
+    assert ids_on(stage, "b") == ids_on(stage, "c") == []
+
+
+def test_a_result_that_expires_while_it_is_being_written_leaves_every_disk():
+    stage = Stage("ab")
+    stage.submit("t")
+    stage.slow.add("b")
+    stage.finish("t")
+    stage.wait(_limits.RETENTION_S + 1)
+    stage.sync("b")
+    assert ids_on(stage, "a") == ids_on(stage, "b") == []
+
+
+def test_a_new_holder_drops_what_expired_since_it_offered():
+    stage = Stage()
+    stage.submit("t")
+    stage.finish("t")
+    stage.disks["d"] = dict(stage.disks["a"])
+    stage.slow.add("c")
+    stage.wait(_limits.RETENTION_S + 1)
+    stage.join("d")  # not released, since c has not caught up
+    stage.wait(_limits.RETENTION_S + 1)
+    assert ids_on(stage, "d") == ["t"]
+    stage.leave("c")
+    assert ids_on(stage, "d") == []
+
+
+def test_a_node_is_released_only_once_the_holders_have_its_rows():
+    first, _ = other_side()
+    stage = Stage()
+    stage.slow.update("bc")
+    stage.disks["d"] = {("operator", "first"): first[0]}
+    stage.join("d")
+    stage.sync("b")
+    assert ids_on(stage, "d") == ["first"]
+    stage.sync("c")
+    assert ids_on(stage, "d") == [] and ids_on(stage, "c") == ["first"]
+
+
+def test_a_task_with_no_retry_is_lost_after_a_minute_of_silence():
+    stage = Stage()
+    stage.submit("t", retries=0, needs={"node": "c"})
+    stage.leave("c")
+    stage.wait(LOST_AFTER_S - 1)
+    assert "t" not in stage.reports and stage.device("t") is None
+    stage.wait(2)
+    assert stage.code("t") == "lost"
+
+
+def test_a_node_that_returns_within_the_minute_keeps_its_attempt():
+    stage = Stage()
+    stage.submit("t", retries=0, needs={"node": "c"})
+    _, assign = stage.running["t"]
+    stage.leave("c")
+    stage.wait(LOST_AFTER_S - 1)
+    stage.join("c", running=[Running(assign, 59_000.0, None)])
+    stage.wait(LOST_AFTER_S)
+    stage.finish("t")
+    assert (stage.reports["t"].state, stage.reports["t"].attempts) == ("succeeded", 1)
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_after_a_restart_no_task_is_unknown_until_every_holder_is_back_or_given_up(returns):
+    stage = Stage()
+    stage.take_over("a", restarted=True)
+    stage.join("a")
+    stage.join("b")
+    stage.wait(GATHER_S)
+    assert stage.scheduler.is_open and stage.scheduler.expects_rows(stage.now)
+    if returns:
+        stage.join("c")
+    else:
+        stage.wait(RETURN_S)
+    assert not stage.scheduler.expects_rows(stage.now)
+
+
+def test_after_a_failover_one_holder_may_stay_away():
+    stage = Stage()
+    stage.take_over("b")
+    stage.join("b")
+    assert not stage.scheduler.is_open
+    stage.join("c")
+    assert stage.scheduler.is_open and not stage.scheduler.expects_rows(stage.now)
+
+
+def test_a_device_that_keeps_failing_is_set_aside_and_tried_again():
+    stage = Stage("a")
+    stage.join("b", labels={"rack": "new"})
+
+    def run(task_id, failure=None):
+        device = stage.submit(task_id, retries=0, prefer={"rack": "new"})
+        stage.finish(task_id, failure=failure)
+        return device
+
+    assert {run(f"crash{n}", CRASH) for n in range(STRIKES)} == {"b/cpu0"}
+    assert run("meanwhile") == "a/cpu0"
+    stage.wait(FIRST_REST_S)
+    assert run("trial", CRASH) == "b/cpu0"
+    stage.wait(FIRST_REST_S)
+    assert run("longer") == "a/cpu0"
+    stage.wait(FIRST_REST_S)
+    assert run("mended") == run("one-crash", CRASH) == run("trusted") == "b/cpu0"
+
+
+def test_a_task_that_keeps_killing_workers_fails_and_sets_no_device_aside():
+    stage = Stage("a")
+    stage.submit("t", retries=2 * STRIKES)
+    for _ in range(2 * STRIKES + 1):
+        stage.finish("t", failure=CRASH)
+    assert stage.code("t") == "crashed"
+    assert not any(slot.suspicion.is_aside(stage.now) for slot in stage.scheduler.facts.nodes["a"].slots)
