@@ -47,6 +47,8 @@ class Client:
         else:
             task = self._draw_task(f"{self.name}{number}")
             self._ids.append(task.id)
+            if task.durable:
+                self._site.judge.durable.add((self._service.name, task.id))
             request = wire.Submit(number, task.id, msgspec.msgpack.encode(task))
             needs = f"retries={task.retries} durable={task.durable} after={task.after} args={len(task.args)}"
             timeline.note("task", self.name, f"{task.id} {needs}")

@@ -80,6 +80,7 @@ class Faults:
     def _cut(self, what: str, side: list[str], paths: list[Path], seconds: float) -> None:
         if paths:
             self._site.network.cut.update(paths)
+            self._site.judge.trouble({name for path in paths for name in path}, self._timeline.now + seconds)
             self._lasts(what, side, seconds, lambda: self._site.network.mend(paths))
 
     def _outward(self, side: list[str]) -> list[Path]:
@@ -112,6 +113,7 @@ class Faults:
             network.walled -= paths
 
         network.walled += paths
+        self._site.judge.trouble(self._site.names, self._timeline.now + seconds)
         self._lasts("firewall", [name], seconds, lift)
         self._reset(name, 0.0)
 

@@ -151,8 +151,11 @@ class Hub:
             task_id = request.id
         try:
             if isinstance(request, wire.Submit):
-                with self._witness.submitting((service.name, task_id)):
-                    entry = scheduler.submit(service, _decode_task(request.body), None, now)
+                task = _decode_task(request.body)
+                with self._witness.submitting(service.name, task):
+                    if not scheduler.knows((service.name, task_id)):
+                        scheduler.table.check_room(service.name, 0)
+                    entry = scheduler.submit(service, task, None, now)
             else:
                 entry = scheduler.table.find(service.name, task_id, now)
                 if isinstance(request, wire.Call):

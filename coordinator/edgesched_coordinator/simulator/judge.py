@@ -1,6 +1,5 @@
 """Holds the mesh to what it has promised, by looking at every disk and device at once."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,6 +42,7 @@ class Judge:
         self.timeline = timeline
         self.disks = disks  # a destroyed one stays, as it was: it is the loss that two copies allow for
         self.promises: dict[Key, dict[Order, int]] = {}  # what was acknowledged, and with how many copies
+        self.durable: set[Key] = set()  # as the clients asked
         self.expired: set[Key] = set()  # nothing is promised of these any more
         self.versions: dict[bytes, Row] = {}  # every row that any disk has had
         self.dispatches: dict[int, Dispatch] = {}
@@ -111,7 +111,7 @@ class Judge:
         if len(queue) > 1 and sum(isinstance(request, Commit) for request in queue) > 1:
             raise Violation("bounded", f"commits pile up on {name}")
 
-    def trouble(self, names: Collection[str], until: float = math.inf) -> None:
+    def trouble(self, names: Collection[str], until: float) -> None:
         for name in names:
             self.troubled_until[name] = max(self.troubled_until[name], until)
 

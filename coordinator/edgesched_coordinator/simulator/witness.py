@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from edgesched import _limits
-from edgesched._task import Report
+from edgesched._errors import TaskError
+from edgesched._task import Report, Task
 from edgesched._wire import Assign, Row, Running
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.rows import Key, from_row
@@ -34,6 +35,8 @@ class Witness:
         self._members = members
         self._ended: dict[Key, Order] = {}  # results that it has given, or been offered
         self._sent_to: dict[Key, dict[str, float]] = {}  # by others, with when it heard so
+        self._given: set[Key] = set()
+        self._offered: set[Key] = set()
         scheduler.table.expired = _Expiries(self)
 
     def joined(self, name: str, running: list[Running]) -> None:
@@ -45,6 +48,7 @@ class Witness:
     def offered(self, rows: tuple[Row, ...]) -> None:
         for row in rows:
             key, order = (row.service, row.id), self._judge.order(row)
+            self._offered.add(key)
             if order.state:
                 if self._ended.get(key, order) != order:
                     self._judge.timeline.note("two results merged", self._process.name, row.id)
@@ -53,12 +57,21 @@ class Witness:
                 self._sent_to.setdefault(key, {}).setdefault(node, self._process.now)
 
     @contextmanager
-    def submitting(self, key: Key) -> Iterator[None]:
+    def submitting(self, service: str, task: Task) -> Iterator[None]:
         """A merge may bring more tasks than the limit, but a service may add none then."""
-        table = self._scheduler.table
-        known = table.knows(key) or key in self._ended or self._judge.copies(key, ACCEPTED)
+        table, key = self._scheduler.table, (service, task.id)
+        offered = self._offered - self._judge.expired
+        known = table.knows(key) or key in self._offered
         live = sum(name == key[0] and not entry.report for (name, _), entry in table.entries.items())
-        yield
+        try:
+            yield
+        except TaskError as error:
+            needed = {(service, task_id) for task_id in task.after}
+            if key in offered or (error.message.startswith("the task needs") and needed <= offered):
+                raise Violation(
+                    "nothing lost", f"{task.id} is rejected despite the ledger: {error}"
+                ) from None
+            raise
         if not known and live >= _limits.WAITING_TASKS:
             raise Violation("bounded", f"{key[1]} was taken on with {live} tasks unfinished")
 
@@ -98,15 +111,22 @@ class Witness:
     def _told(self, key: Key, report: Report, copies: int) -> None:
         judge, now = self._judge, self._process.now
         row = self._scheduler.table.row(key, now)
-        if row is None:  # not durable, or expired
+        if key not in judge.durable or key in judge.expired:
             return
+        if row is None:
+            raise Violation("synced first", f"{key[1]} was {report.state}, and has no row")
+        if key in self._given and not report.final:
+            raise Violation("never reopens", f"{key[1]} is {report.state} after its result was given")
         order = ACCEPTED
         if report.final:
             order = judge.order(row)
-            if from_row(row, 0, now).report != report and key not in judge.expired:
+            if report.error and report.error.code == "unplaceable":
+                raise Violation("nothing lost", f"{key[1]} was accepted, and then found unplaceable")
+            if from_row(row, 0, now).report != report:
                 raise Violation("one result", f"{key[1]} was told a result that is not the one in the ledger")
             self._check_not_below(key, order)
             self._ended[key] = order
+            self._given.add(key)
         judge.acknowledged(report.state, key, order, copies)
         judge.timeline.counts[f"acknowledged with {'one copy' if copies == 1 else 'two copies'}"] += 1
 

@@ -1,0 +1,142 @@
+"""A quick batch of seeds, and proof that the simulator can fail: bugs planted in the real code."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from edgesched import _link
+from edgesched._wire import Release
+from edgesched_coordinator import election, inheritance, replication
+from edgesched_coordinator.effects import Send
+from edgesched_coordinator.reservations import Reservations
+from edgesched_coordinator.shelf import Shelf
+from edgesched_coordinator.simulator import network
+from edgesched_coordinator.simulator.history import replay_command, run
+from edgesched_coordinator.simulator.timeline import Violation
+from edgesched_coordinator.table import Table
+
+SEEDS = range(400)
+MUST_OCCUR = [
+    *("fault: kill", "fault: power cut", "fault: power cut of all nodes", "fault: disk destroyed"),
+    *("fault: partition", "fault: one-way partition", "fault: firewall", "fault: connection reset"),
+    *("fault: stall", "fault: suspend", "fault: slow disk", "fault: full disk", "wrong wall clock", "flap"),
+    *("packet resent", "probe vanished", "unsynced write dropped", "write failed", "blob evicted"),
+    *("failover", "adoption", "groups merged", "two results merged", "refusal", "release", "withdrawn"),
+    *("result expired", "told overloaded", "told lost", "told cancelled", "told dependency_failed"),
+]
+
+
+def test_a_quick_batch_passes_and_meets_every_fault_and_path():
+    totals = Counter()
+    for seed in SEEDS:
+        try:
+            totals += run(seed)
+        except Exception as error:
+            error.add_note(f"seed {seed}; replay with: {replay_command(seed)}")
+            raise
+    assert [what for what in MUST_OCCUR if not totals[what]] == []
+
+
+def test_a_seed_replays_alike_whatever_the_hash_seed():
+    script = "from edgesched_coordinator.simulator.history import run\nfor s in range(20): run(s, print)"
+    one, other = (
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": salt})
+        for salt in "12"
+    )
+    assert one == other and b"FAILOVER" in one
+
+
+def test_the_replay_command_prints_a_trace():
+    command = [sys.executable, *replay_command(3).split()[1:]]
+    trace = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2])
+    assert "HEALED" in trace and trace.endswith("seed 3 passed\n")
+
+
+def test_simulated_heartbeats_keep_the_real_times():
+    assert (network.HEARTBEAT_S, network.FAILURE_TIMEOUT_S) == (_link.HEARTBEAT_S, _link.FAILURE_TIMEOUT_S)
+
+
+def acknowledge_at_one_copy(patch):
+    patch.setattr(replication, "COPIES", 1)
+
+
+def release_before_the_holders_catch_up(patch):
+    def release(self):
+        for name in sorted(self._to_release.keys() - self.offering):
+            del self._to_release[name]
+            self._emit(Send(name, Release()))
+
+    patch.setattr(replication.Replication, "_release", release)
+
+
+def let_a_later_attempt_beat_a_result(patch):
+    patch.setattr(inheritance, "supersedes", lambda rank, other: (rank[1:5], rank) > (other[1:5], other))
+
+
+def keep_the_first_of_two_results(patch):
+    patch.setattr(inheritance, "supersedes", lambda rank, other: not other[0] and rank > other)
+
+
+def rerun_with_no_retry_left(patch):
+    real = inheritance.Inheritance.await_node
+
+    def await_node(self, entry, *args, **options):
+        entry.sent_to = None
+        real(self, entry, *args, **options)
+
+    patch.setattr(inheritance.Inheritance, "await_node", await_node)
+
+
+def admit_anything(patch):
+    patch.setattr(Reservations, "fits", lambda *_: True)
+
+
+def ignore_pins(patch):
+    patch.setattr(Shelf, "pin", lambda *_: None)
+
+
+def let_the_newer_reign_win(patch):
+    def outranks(one, other):
+        return (one.reign.since_epoch, one.boot) > (other.reign.since_epoch, other.boot)
+
+    patch.setattr(election, "_outranks", outranks)
+
+
+def never_look_for_other_groups(patch):
+    patch.setattr(election.Election, "_patrol", lambda *_: [])
+
+
+def take_any_number_of_tasks(patch):
+    patch.setattr(Table, "check_room", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "check"),
+    [
+        (acknowledge_at_one_copy, "synced first"),
+        (release_before_the_holders_catch_up, "released safely"),
+        (let_a_later_attempt_beat_a_result, "never reopens"),
+        (keep_the_first_of_two_results, "merge laws"),
+        (rerun_with_no_retry_left, "starts once"),
+        (admit_anything, "not overcommitted"),
+        (ignore_pins, "blobs kept"),
+        (let_the_newer_reign_win, "not displaced"),
+        (never_look_for_other_groups, "one coordinator"),
+        (take_any_number_of_tasks, "bounded"),
+    ],
+)
+def test_a_planted_bug_is_caught(plant, check, monkeypatch):
+    plant(monkeypatch)
+    caught_by = set()
+    for seed in SEEDS:
+        try:
+            run(seed)
+        except Violation as violation:
+            if violation.check == check:
+                return
+            caught_by.add(violation.check)
+    pytest.fail(f"the check {check!r} never failed; these did: {sorted(caught_by)}")
