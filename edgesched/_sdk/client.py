@@ -31,7 +31,7 @@ _FOR_EVER_S = 1e7  # a handle waits through any outage
 class Ticket:
     """One task, from the client's side. `outcome` is set, once, before `on_end` is called."""
 
-    __slots__ = ("draft", "id", "on_end", "outcome", "patient", "report", "sending")
+    __slots__ = ("answered", "draft", "id", "on_end", "outcome", "patient", "report", "sending")
 
     def __init__(self, task_id: str, draft: Draft | None, on_end: Callable[[], None], patient: bool) -> None:
         """A `patient` task is sent again while the mesh is overloaded."""
@@ -41,6 +41,7 @@ class Ticket:
         self.on_end = on_end
         self.outcome: Result | Exception | None = None
         self.report: Report | None = None
+        self.answered: asyncio.Future[None] | None = None  # made only if someone waits for it
         self.sending: asyncio.Task[None] | None = None
 
     def result(self) -> Result:
@@ -100,18 +101,29 @@ class Client:
         async with asyncio.timeout(timeout_s):
             if ticket.sending:
                 await asyncio.wait([ticket.sending])
-            unknown = None
             if ticket.outcome is None and ticket.report is None:
-                try:
-                    await self.connection.call(Describe(ticket.id), Report, _FOR_EVER_S)
-                except TaskError as error:
-                    unknown = error
-        # A rejection is answered before the question is, so the ticket knows of it by now.
-        if ticket.report is None or ticket.report.state == "rejected":
-            if isinstance(ticket.outcome, Exception):
-                raise ticket.outcome
-            if unknown:
-                raise unknown
+                await self._ask_state(ticket)
+        if isinstance(ticket.outcome, Exception) and (
+            ticket.report is None or ticket.report.state == "rejected"
+        ):
+            raise ticket.outcome
+
+    async def _ask_state(self, ticket: Ticket) -> None:
+        """Returns once the coordinator reports the task, or the task's own answer comes."""
+        question = asyncio.create_task(self.connection.call(Describe(ticket.id), Report, _FOR_EVER_S))
+        answer = ticket.answered = ticket.answered or asyncio.get_running_loop().create_future()
+        either: list[asyncio.Future[Any]] = [question, answer]
+        try:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            question.cancel()
+        if (
+            question.done()
+            and not question.cancelled()
+            and (error := question.exception())
+            and not answer.done()
+        ):
+            raise error
 
     async def cancel(self, ticket: Ticket) -> bool:
         if ticket.sending:
@@ -243,6 +255,8 @@ class Client:
         if ticket.outcome is None:
             ticket.outcome = outcome
             ticket.draft = None
+            if ticket.answered:
+                ticket.answered.set_result(None)
             ticket.on_end()
 
     def _chore(self, work: Coroutine[Any, Any, None], ticket: Ticket | None) -> asyncio.Task[None]:

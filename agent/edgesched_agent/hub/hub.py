@@ -79,6 +79,7 @@ class Hub:
     def close(self, successor: Addresses) -> None:
         if not self.closed:
             self.closed = True
+            self.opened.set()  # so that no one waits for it
             self.node.records.watchers.remove(self._on_records)
             if self._timer:
                 self._timer.cancel()
