@@ -12,12 +12,14 @@ from edgesched._dial import dial
 from edgesched._errors import TaskError
 from edgesched._link import Link
 from edgesched._wire import Chunk, Ready, Tunnel
+from edgesched_agent.mqtt.login import read_login
 from edgesched_agent.node import Node
 
 log = logging.getLogger(__name__)
 
 MOST_CLIENTS = 512
 _ROUTE_WAIT_S = 10.0  # a client that comes during a failover is held, not turned away
+_LOGIN_WAIT_S = 30.0
 _READ_BYTES = 256 * _limits.KIB
 BrokerPort = Callable[[], Awaitable[int]]
 
@@ -51,19 +53,22 @@ class Door:
     async def _serve(self, reader: StreamReader, writer: StreamWriter) -> None:
         node = self._node
         try:
+            login = await asyncio.wait_for(read_login(reader), _LOGIN_WAIT_S)
             await asyncio.wait_for(node.joined.wait(), _ROUTE_WAIT_S)
             if node.link:
                 # A frozen coordinator keeps its sockets open, so its loss must close the client.
-                await _until_first(self._lead_through(reader, writer), asyncio.wait([node.link.closed]))
+                lost = asyncio.wait([node.link.closed])
+                await _until_first(self._lead_through(login, reader, writer), lost)
         except (OSError, TaskError) as error:
             log.debug("an MQTT client's way to the broker ended: %r", error)
         finally:
             writer.close()
 
-    async def _lead_through(self, reader: StreamReader, writer: StreamWriter) -> None:
+    async def _lead_through(self, login: bytes, reader: StreamReader, writer: StreamWriter) -> None:
         if broker_port := self._own_broker():
             broker_reader, broker_writer = await _open_broker(broker_port)
             try:
+                await _write(broker_writer, login)
                 await _until_first(_copy(reader, broker_writer), _copy(broker_reader, writer))
             finally:
                 broker_writer.close()
@@ -71,6 +76,7 @@ class Door:
             link = await dial(self._node.coordinator, self._node.context, Tunnel())
             try:
                 await link.expect(Ready)
+                link.send(Chunk(login))
                 await _relay(link, reader, writer)
             finally:
                 link.close()
