@@ -1,5 +1,6 @@
 """The files of an agent's state folder that its clients read too."""
 
+import errno
 import os
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +16,10 @@ T = TypeVar("T")
 
 class StateError(ValueError):
     """A file of the state folder cannot be used."""
+
+
+class StateDamaged(StateError):
+    """It was read, and makes no sense."""
 
 
 class Identity(Struct, frozen=True, kw_only=True):
@@ -57,8 +62,8 @@ def read_state(path: Path, kind: type[T]) -> T | None:
         return None
     except OSError as error:
         raise StateError(f"cannot read {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise StateError(f"{path} is damaged: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise StateDamaged(f"{path} is damaged: {error}") from None
 
 
 def write_state(path: Path, value: Struct) -> None:
@@ -70,6 +75,16 @@ def write_state(path: Path, value: Struct) -> None:
         os.fsync(file.fileno())
     draft.replace(path)
     sync_path(path.parent)
+
+
+def overwrite_state(path: Path, value: Struct) -> None:
+    """Within the blocks that the file has, for a full disk. A power cut may tear it."""
+    with path.open("r+b", buffering=0) as file:
+        before = file.read()
+        text = msgspec.json.encode(value).ljust(len(before))
+        if (written := os.pwrite(file.fileno(), text, 0)) < len(text):
+            os.pwrite(file.fileno(), before.ljust(written), 0)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def sync_path(path: Path) -> None:

@@ -9,6 +9,7 @@ import signal
 import socket
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import uvloop
 
@@ -16,7 +17,15 @@ from edgesched import __version__
 from edgesched._addresses import join_address, local_hosts
 from edgesched._advert import Profile
 from edgesched._discovery import Discovery, Sighting
-from edgesched._state import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, StateError, write_state
+from edgesched._state import (
+    CONTACT_FILE,
+    IDENTITY_FILE,
+    Contact,
+    Identity,
+    StateError,
+    overwrite_state,
+    write_state,
+)
 from edgesched._wire import Addresses
 from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.capacity.sensors import Sensors, host_size
@@ -139,7 +148,7 @@ async def _run_node(
         ", ".join(f"{device.id} ({device.name})" for device in profile.devices),
     )
     node = Node(settings, identity, profile, devices)
-    for warning in warnings:
+    for warning in (*warnings, *node.records.warnings):
         node.warn(warning, warning)
     succession = Succession(node, founding=founding and not settings.peers)
     sensors = Sensors(devices, settings.state_dir)
@@ -160,12 +169,22 @@ async def _run_node(
             group.create_task(door.run(mqtt_port))
             group.create_task(Discovery(settings.bind, succession.on_seen).run(sighting))
             group.create_task(advertise(node))
-            group.create_task(node.records.keep_saved())
+            group.create_task(node.records.keep_saved(node.warn))
             group.create_task(_keep_current(node, sensors, port))
     finally:
         await node.runner.close()
         await node.ledger.close()
         await sensors.close()
+
+
+def _write_contact(path: Path, contact: Contact) -> None:
+    """Local clients need it most when the disk is full: `status` is what tells them so."""
+    try:
+        write_state(path, contact)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not path.exists():
+            raise
+        overwrite_state(path, contact)
 
 
 async def _keep_current(node: Node, sensors: Sensors, port: int) -> None:
@@ -185,7 +204,7 @@ async def _keep_current(node: Node, sensors: Sensors, port: int) -> None:
         )
         if contact != noted:
             try:
-                await asyncio.to_thread(write_state, settings.state_dir / CONTACT_FILE, contact)
+                await asyncio.to_thread(_write_contact, settings.state_dir / CONTACT_FILE, contact)
             except OSError as error:
                 node.warn("contact", f"cannot write to the state folder: {error.strerror}")
             else:

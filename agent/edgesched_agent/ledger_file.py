@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
+import math
 import os
+import shutil
 import sqlite3
 import time
 import zlib
@@ -15,11 +18,13 @@ from typing import TypeVar
 from edgesched import _limits
 from edgesched._state import StateError, sync_path
 from edgesched._wire import Row
+from edgesched_agent.ledger_check import examine
 
 log = logging.getLogger(__name__)
 
 LEDGER_FILE = "ledger.sqlite"
 FORMAT = 1
+_UNSALVAGED_FILE = "ledger-damaged.sqlite"  # it gets a number once its rows are in the new ledger
 _PAGE_ROWS = 2000
 _PAGE_BYTES = _limits.MIB
 T = TypeVar("T")
@@ -38,6 +43,8 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 _SELECT = "SELECT rowid, service, id, rank, at, body, checksum FROM tasks WHERE rowid > ? ORDER BY rowid"
+# SQLite's complaint may quote a damaged schema, which Python then fails to decode.
+_SQLITE_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)
 
 
 class LedgerDamaged(Exception):
@@ -52,6 +59,8 @@ class LedgerFile:
     def __init__(self, folder: Path) -> None:
         self.on_damage: Callable[[str], None] = lambda warning: log.error("%s", warning)
         self._path = folder / LEDGER_FILE
+        self._unsalvaged = folder / _UNSALVAGED_FILE
+        self._cause = "before this start"
         self._thread = ThreadPoolExecutor(1, "ledger")
         self._db: sqlite3.Connection | None = None
         self._clock_offset_s = -time.monotonic()
@@ -59,12 +68,15 @@ class LedgerFile:
     async def open(self) -> None:
         """Checks the whole file. Raises StateError for a newer format. A full disk can wait for a write."""
         with contextlib.suppress(LedgerDamaged, LedgerUnwritable):
-            await self._do(self._verify)
+            await self.verify()
+
+    async def verify(self) -> None:
+        await self._do(self._verify)
 
     async def page(self, after: int) -> tuple[list[Row], int | None]:
         """Some rows, and where the next page starts, if there is one. The first starts at 0."""
-        if not self._path.exists() or not (self._db or self._path.stat().st_size):  # it could not be made
-            return [], None
+        if not (self._db or self._unsalvaged.exists() or (self._path.exists() and self._path.stat().st_size)):
+            return [], None  # it could not be made
         return await self._do(lambda db: self._page(db, after))
 
     async def commit(self, rows: Sequence[Row], drops: Sequence[tuple[str, str]]) -> None:
@@ -88,26 +100,41 @@ class LedgerFile:
     def _guarded(self, work: Callable[[sqlite3.Connection], T]) -> T:
         try:
             try:
-                return work(self._db or self._connect())
-            except sqlite3.DatabaseError as error:
+                return work(self._sound_db())
+            except _SQLITE_ERRORS as error:
                 # A full disk, an I/O error and the like have their own codes. The rest mean damage.
                 if isinstance(error, sqlite3.OperationalError) and _code(error) != sqlite3.SQLITE_ERROR:
                     raise
-                raise LedgerDamaged(self._set_aside(error)) from None
+                self._disconnect()
+                self._cause = " ".join(str(error).split())[:200]
+                # With a salvage under way, this file has nothing that the earlier one lacks.
+                _move(self._path, self._aside() if self._unsalvaged.exists() else self._unsalvaged)
+                raise LedgerDamaged(self._salvage(self._connect())) from None
         except (sqlite3.Error, OSError) as error:
-            full = _code(error) == sqlite3.SQLITE_FULL
+            full = _code(error) == sqlite3.SQLITE_FULL or getattr(error, "errno", None) == errno.ENOSPC
             raise LedgerUnwritable("the disk is full" if full else str(error)) from None
 
+    def _sound_db(self) -> sqlite3.Connection:
+        if self._db:
+            return self._db
+        db = self._connect()
+        if self._unsalvaged.exists():  # a full disk or a power cut came in between
+            raise LedgerDamaged(self._salvage(db))
+        return db
+
     def _connect(self) -> sqlite3.Connection:
+        findings = examine(self._path)
+        if findings.format > FORMAT:
+            raise StateError(
+                f"{self._path} has format {findings.format}, from a newer edgesched; this one reads {FORMAT}"
+            )
+        if findings.log_is_damaged:
+            raise sqlite3.DatabaseError("its write-ahead log fails a checksum")
         os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
         db = sqlite3.connect(self._path, isolation_level=None)
         try:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")  # so WAL needs no shared-memory file
             (found,) = db.execute("PRAGMA user_version").fetchone()
-            if found > FORMAT:
-                raise StateError(
-                    f"{self._path} has format {found}, from a newer edgesched; this reads {FORMAT}"
-                )
             if found == 0:
                 db.execute("PRAGMA auto_vacuum = INCREMENTAL")
             db.execute("PRAGMA journal_mode = WAL")
@@ -118,6 +145,8 @@ class LedgerFile:
                 db.executescript(_SCHEMA)
                 sync_path(self._path.parent)
             (seconds,) = db.execute("SELECT coalesce(max(seconds), 0) FROM clock").fetchone()
+            if not isinstance(seconds, int | float):
+                raise sqlite3.DatabaseError("its clock is not a number")
         except BaseException:
             db.close()
             raise
@@ -166,19 +195,29 @@ class LedgerFile:
     def _clear(self, db: sqlite3.Connection) -> None:
         db.executescript("DELETE FROM tasks; PRAGMA incremental_vacuum;")
 
-    def _set_aside(self, error: sqlite3.DatabaseError) -> str:
-        self._disconnect()
+    def _aside(self) -> Path:
         names = (self._path.with_name(f"ledger-damaged-{n}.sqlite") for n in range(1, 1 << 30))
-        aside = next(name for name in names if not name.exists())
-        for suffix in ("", "-wal"):
-            with contextlib.suppress(FileNotFoundError):
-                Path(f"{self._path}{suffix}").replace(f"{aside}{suffix}")
-        saved = 0
-        db = self._connect()
-        for rows in _salvage(aside):
-            self._commit(db, rows, ())
-            saved += len(rows)
-        return f"the ledger was damaged ({error}); {saved} tasks were saved, and it is now {aside.name}"
+        return next(name for name in names if not name.exists())
+
+    def _salvage(self, db: sqlite3.Connection) -> str:
+        """Nothing else is written until this has succeeded, so it can start over at any point."""
+        try:
+            for rows in _sound_rows(self._unsalvaged):
+                self._commit(db, rows, ())
+            (saved,) = db.execute("SELECT count(*) FROM tasks").fetchone()
+            Path(f"{self._unsalvaged}-shm").unlink(missing_ok=True)
+            _move(self._unsalvaged, aside := self._aside())
+        except BaseException:
+            self._disconnect()
+            raise
+        return f"the ledger was damaged ({self._cause}); {saved} tasks were saved, and it is now {aside.name}"
+
+
+def _move(database: Path, to: Path) -> None:
+    for suffix in ("", "-wal"):
+        with contextlib.suppress(FileNotFoundError):
+            Path(f"{database}{suffix}").replace(f"{to}{suffix}")
+    sync_path(to.parent)
 
 
 def _code(error: Exception) -> int:
@@ -198,16 +237,22 @@ def _checked(cursor: sqlite3.Cursor, now: float) -> Iterator[tuple[int, Row | No
             yield number, None
 
 
-def _salvage(path: Path) -> Iterator[list[Row]]:
-    """The sound rows up to the first page that cannot be read. They count as new, for retention."""
+def _sound_rows(path: Path) -> Iterator[list[Row]]:
+    """From the start up to a page that cannot be read, then from the end. For retention they count as new."""
     rows: list[Row] = []
-    try:
-        with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
-            for _, row in _checked(db.execute(_SELECT, (0,)), 0.0):
-                rows += [row] if row else []
-                if len(rows) >= 100:
-                    yield rows
-                    rows = []
-    except sqlite3.Error as error:
-        log.warning("cannot read further in %s: %s", path, error)
+    for query in (_SELECT, f"{_SELECT} DESC"):
+        try:
+            with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+                db.text_factory = lambda text: text.decode(errors="replace")
+                for _, row in _checked(db.execute(query, (0,)), -math.inf):
+                    rows += [row] if row else []
+                    if len(rows) >= 100:
+                        yield rows
+                        rows = []
+            break
+        except _SQLITE_ERRORS as error:
+            # Even to read, SQLite makes an index file.
+            if _code(error) == sqlite3.SQLITE_IOERR and shutil.disk_usage(path.parent).free < _limits.MIB:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+            log.warning("cannot read further in %s: %s", path, error)
     yield rows

@@ -27,6 +27,8 @@ from edgesched_agent.node import Node
 
 log = logging.getLogger(__name__)
 
+_REOPEN_S = 5.0
+
 
 class Membership:
     """Make one in the same turn of the loop as the Join is sent, so that no change falls in between."""
@@ -116,12 +118,30 @@ class Membership:
         except LedgerDamaged:
             link.abort("this node's ledger was damaged")  # so that the coordinator fills the new one
         except LedgerUnwritable as error:
-            # Rows that were not offered must not be overwritten, so this node holds none for now.
-            self._node.warn("ledger", f"cannot read the ledger: {error}")
             link.send(Offer((), last=True))
-            while True:
-                if isinstance(request := await self._for_ledger.get(), Commit):
-                    link.send(Committed(request.number, f"cannot read its ledger: {error}"))
+            await self._until_readable(error)
+            link.abort("this node can read its ledger again")  # it is offered on the next connection
+
+    async def _until_readable(self, error: LedgerUnwritable) -> None:
+        """Rows that were not offered must not be overwritten, so this node holds none meanwhile."""
+        node = self._node
+        while True:
+            node.warn("unreadable ledger", f"cannot open its ledger: {error}")
+            try:
+                request = await asyncio.wait_for(self._for_ledger.get(), _REOPEN_S)
+            except TimeoutError:
+                request = None
+            try:
+                await node.ledger.verify()
+            except LedgerDamaged:
+                break
+            except LedgerUnwritable as still:
+                error = still
+            else:
+                break
+            if isinstance(request, Commit):
+                self._link.send(Committed(request.number, f"cannot open its ledger: {error}"))
+        node.warn("unreadable ledger", None)
 
     async def _write(self, request: More | Commit | Release) -> None:
         problem = None

@@ -1,17 +1,14 @@
 """This node's copy of the mesh's records, kept on disk."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from msgspec import Struct
 
 from edgesched._records import Record
-from edgesched._state import FORMAT, read_state, write_state
+from edgesched._state import FORMAT, StateDamaged, read_state, write_state
 from edgesched_coordinator.registry import Registry
-
-log = logging.getLogger(__name__)
 
 RECORDS_FILE = "records.json"
 _RETRY_S = 5.0
@@ -33,7 +30,8 @@ def has_company(folder: Path) -> bool:
 class RecordStore:
     def __init__(self, folder: Path) -> None:
         self._path = folder / RECORDS_FILE
-        self._saved = read_state(self._path, _Saved) or _Saved()
+        self.warnings: list[str] = []
+        self._saved = self._load()
         self.registry = Registry(self._saved.records)
         self.epoch = self._saved.epoch
         self.watchers: list[Callable[[tuple[Record, ...]], None]] = []  # told of each batch of news
@@ -59,13 +57,27 @@ class RecordStore:
                 await asyncio.to_thread(write_state, self._path, current)
                 self._saved = current
 
-    async def keep_saved(self) -> None:
+    async def keep_saved(self, warn: Callable[[str, str | None], None]) -> None:
         while True:
             await self._changed.wait()
             self._changed.clear()
             try:
                 await self.save()
             except OSError as error:
-                log.error("cannot write %s: %s; trying again", self._path, error.strerror)
+                warn("records", f"cannot write {RECORDS_FILE}: {error.strerror}")
                 self._changed.set()
                 await asyncio.sleep(_RETRY_S)
+            else:
+                warn("records", None)
+
+    def _load(self) -> _Saved:
+        """Every node has the records, so damage to this copy must not keep an unattended box down."""
+        try:
+            return read_state(self._path, _Saved) or _Saved()
+        except StateDamaged as error:
+            names = (self._path.with_name(f"records-damaged-{n}.json") for n in range(1, 1 << 30))
+            aside = self._path.replace(next(name for name in names if not name.exists()))
+            self.warnings.append(
+                f"{error}. It is now {aside.name}; services and peers are learned again from any other node"
+            )
+            return _Saved()

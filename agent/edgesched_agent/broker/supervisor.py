@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
+import tempfile
 import time
 from asyncio.subprocess import PIPE, STDOUT, Process
 from collections import deque
@@ -29,6 +32,8 @@ _CONFIRM_TIMEOUT_S = 30.0
 _FIRST_BACKOFF_S = 0.05
 _LAST_BACKOFF_S = 5.0
 _MOSQUITTO_TRIES = 3
+_MEMORY_FOLDER = "/dev/shm"
+_NO_WRITING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 class Broker:
@@ -48,7 +53,7 @@ class Broker:
             raise FileNotFoundError("mosquitto is not on PATH; install it, or use the amqtt broker")
         self._may_fall_back = kind == "auto"
         self._mesh = mesh
-        self._folder = folder
+        self._home = self._folder = folder
         self._node_hash = hash_password(node_password)
         self._services = _checked(services)
         self._process: Process | None = None
@@ -77,6 +82,13 @@ class Broker:
             await in_force.wait()
 
     async def run(self) -> None:
+        try:
+            await self._keep_running()
+        finally:
+            if self._folder != self._home:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _keep_running(self) -> None:
         backoff_s = _FIRST_BACKOFF_S
         failures = 0
         while True:
@@ -99,9 +111,16 @@ class Broker:
     async def _run_once(self) -> str:
         """Run one broker process to its end, and say what ended it."""
         port = _free_port()
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         services = self._services
-        check_password = self._write_passwords(services)
+        try:
+            check_password = self._write_files(port, services)
+        except OSError as error:
+            if error.errno not in _NO_WRITING or self._folder != self._home:
+                raise
+            # MQTT services must still be told that the disk is full, and get their earlier results.
+            self._folder = Path(tempfile.mkdtemp("-broker", "edgesched-", _MEMORY_FOLDER))
+            log.warning("cannot write to %s (%s); using %s", self._home, error.strerror, self._folder)
+            check_password = self._write_files(port, services)
         self._process = process = await self._spawn(port)
         last_lines: deque[str] = deque(maxlen=5)
         ending = asyncio.create_task(_read_to_end(process, last_lines))
@@ -125,8 +144,6 @@ class Broker:
         if self._mosquitto is None:
             module = "edgesched_agent.broker.amqtt_child"
             return await children.spawn_module(module, self._mesh, str(port), environment=None, **options)
-        for name, text in mosquitto.config_files(self._mesh, port).items():
-            _write_private(self._folder / name, text)
         argv = [self._mosquitto, "-c", mosquitto.CONFIG_FILE]
         return await children.spawn_program(argv, environment=None, **options)
 
@@ -155,6 +172,13 @@ class Broker:
         for in_force in self._waiting[:callers]:
             in_force.set()
         del self._waiting[:callers]
+
+    def _write_files(self, port: int, services: Mapping[str, str]) -> str:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._mosquitto:
+            for name, text in mosquitto.config_files(self._mesh, port).items():
+                _write_private(self._folder / name, text)
+        return self._write_passwords(services)
 
     def _write_passwords(self, services: Mapping[str, str]) -> str:
         """Returns a password that is in this version of the file alone: it works once the rest does."""

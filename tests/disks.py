@@ -1,0 +1,40 @@
+"""A small file system of a test's own, to fill up."""
+
+import errno
+import os
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+needs_mounts = pytest.mark.skipif(
+    os.geteuid() != 0 or subprocess.run(["unshare", "-m", "true"], check=False).returncode != 0,
+    reason="mounting needs root",
+)
+_SIZE_MIB = 16
+
+
+class Disk:
+    def __init__(self, folder):
+        self.folder = folder
+        self._filler = folder / "filler"
+
+    def fill(self, leave_bytes=0):
+        with self._filler.open("ab", buffering=0) as file:
+            with pytest.raises(OSError, check=lambda error: error.errno == errno.ENOSPC):
+                for _ in range(_SIZE_MIB + 1):
+                    file.write(bytes(1 << 20))
+            file.truncate(self._filler.stat().st_size - leave_bytes)
+
+    def free(self):
+        self._filler.unlink()
+
+
+@contextmanager
+def small_disk(folder):
+    folder.mkdir(parents=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={_SIZE_MIB}m,mode=700", "tmpfs", folder], check=True)
+    try:
+        yield Disk(folder)
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)  # a failed test's agent may still be there
