@@ -77,6 +77,25 @@ class Network:
         self.run(host, f"ip address add {address}/24 dev eth0")
         self.run(host, f"ip route replace default via {address.rpartition('.')[0]}.254")
 
+    def drop(self, host, *matches, hook="input", verdict="drop"):
+        """Packets that meet any of these nftables matches. On `output`, the sender gets an error."""
+        rules = "".join(f"{match} {verdict}; " for match in matches)
+        chain = f"chain {hook} {{ type filter hook {hook} priority 0; {rules}}}"
+        subprocess.run([*self.prefix(host), "nft", f"table ip faults {{ {chain}; }}"], check=True)
+
+    def unplug(self, host):
+        """Silently, as a radio link fades: the host's own interface stays up."""
+        self.drop(host, "iifname eth0")
+        self.drop(host, "oifname eth0", hook="postrouting")
+
+    def throttle(self, host, mbit):
+        """Both ways, behind a queue of 200 ms as in a modem."""
+        for space, device in ((host, "eth0"), ("switch", f"to-{host}")):
+            self.run(space, f"tc qdisc replace dev {device} root tbf rate {mbit}mbit burst 64k latency 200ms")
+
+    def mend(self, host):
+        self.run(host, "nft flush ruleset")
+
     def add_agent(self, site, host, *flags, **options):
         return site.add(host, *flags, prefix=self.prefix(host), bind="0.0.0.0", **options)
 
