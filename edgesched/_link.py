@@ -33,6 +33,14 @@ class LinkClosed(ConnectionError):
     pass
 
 
+def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """For `set_exception_handler`. uvloop's TLS reports a write to a just-reset connection as a fault."""
+    if "transport" in context and str(context.get("exception")).endswith("the handler is closed"):
+        log.debug("a connection was reset during a write")
+    else:
+        loop.default_exception_handler(context)
+
+
 class Link(asyncio.Protocol):
     """Messages wait for `receive` until `listen` hands them to a callback. Pings answer themselves."""
 

@@ -17,6 +17,7 @@ from edgesched import __version__
 from edgesched._addresses import join_address, local_hosts
 from edgesched._advert import Profile
 from edgesched._discovery import Discovery, Sighting
+from edgesched._link import on_loop_error
 from edgesched._state import (
     CONTACT_FILE,
     IDENTITY_FILE,
@@ -57,6 +58,7 @@ def run_agent(settings: Settings) -> None:
 
 
 async def _run_until_signal(settings: Settings) -> None:
+    asyncio.get_running_loop().set_exception_handler(on_loop_error)
     life = asyncio.create_task(_run_named(settings))
 
     def stop() -> None:

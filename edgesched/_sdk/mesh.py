@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import uvloop
 
 from edgesched._errors import Unreachable
+from edgesched._link import on_loop_error
 from edgesched._sdk.client import Client, Ticket
 from edgesched._sdk.draft import Draft, kernel_task
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
@@ -72,6 +73,7 @@ class Mesh:
     def __init__(self, target: Target, timeout_s: float) -> None:
         self._client = Client(target, timeout_s)
         self._loop = uvloop.new_event_loop()
+        self._loop.set_exception_handler(on_loop_error)
         self._closed = False
         self._closing = threading.Lock()  # so that nothing is handed to a loop that will not run it
         self._thread = threading.Thread(target=self._loop.run_forever, name="edgesched", daemon=True)
