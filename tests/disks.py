@@ -19,12 +19,11 @@ class Disk:
         self.folder = folder
         self._filler = folder / "filler"
 
-    def fill(self, leave_bytes=0):
-        with self._filler.open("ab", buffering=0) as file:
-            with pytest.raises(OSError, check=lambda error: error.errno == errno.ENOSPC):
-                for _ in range(_SIZE_MIB + 1):
-                    file.write(bytes(1 << 20))
-            file.truncate(self._filler.stat().st_size - leave_bytes)
+    def fill(self):
+        full = pytest.raises(OSError, check=lambda error: error.errno == errno.ENOSPC)
+        with self._filler.open("ab", buffering=0) as file, full:
+            for _ in range(_SIZE_MIB + 2):
+                file.write(bytes(1 << 20))
 
     def free(self):
         self._filler.unlink()

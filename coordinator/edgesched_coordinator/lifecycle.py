@@ -111,7 +111,7 @@ class Lifecycle:
         else:
             earlier.dependents.append(entry)
 
-    def confirm(self, entry: Entry) -> None:
+    def confirm(self, entry: Entry, *, unchanged: bool = False) -> None:
         """Has its state announced, once that is safe."""
         report = entry.report
         rank = report and self._table.rank(entry.key)
@@ -124,11 +124,11 @@ class Lifecycle:
             self._emit(Announce(entry.service.name, report or accepted))
 
         entry.confirming = True
-        self.once_recorded(entry, announce)
+        self.once_recorded(entry, announce, unchanged=unchanged)
 
-    def once_recorded(self, entry: Entry, then: Callable[[int], None]) -> None:
+    def once_recorded(self, entry: Entry, then: Callable[[int], None], *, unchanged: bool = False) -> None:
         if entry.durable:
-            self._replication.write(entry.key, then)
+            self._replication.write(entry.key, then, unchanged=unchanged)
         else:
             then(0)
 

@@ -28,6 +28,7 @@ class _Write:
     then: list[OnSafe]
     row: Row | None = None  # made when first sent, so that changes in quick succession cost one
     synced: set[str] = field(default_factory=set)
+    held_by: frozenset[str] = frozenset()  # holders that had this very row before
     outdated: bool = False  # the task's row has changed or gone since `row` was made
 
 
@@ -40,6 +41,9 @@ class _Holder:
     catching_up: bool = False  # whether the commit in flight has any of the backlog
     problem: str | None = None
     retry_at: float = 0.0
+
+    def lacks(self, key: Key) -> bool:
+        return key in self.backlog or key in self.urgent or any(key == k for k, _ in self.in_flight or ())
 
 
 class Replication:
@@ -73,10 +77,12 @@ class Replication:
         """Whether too few nodes can write for anything to be accepted."""
         return len(self._members) - len(self.problems()) < min(COPIES, len(self._members))
 
-    def write(self, key: Key, then: OnSafe) -> None:
+    def write(self, key: Key, then: OnSafe, *, unchanged: bool = False) -> None:
         """Calls back once the task's row, as it is now or later, is safe."""
         earlier = self._open.get(key)
-        self._open[key] = _Write([*earlier.then, then] if earlier else [then])
+        write = self._open[key] = _Write([*earlier.then, then] if earlier else [then])
+        if unchanged and not earlier:
+            write.held_by = frozenset(name for name, holder in self.holders.items() if not holder.lacks(key))
         for holder in self.holders.values():
             holder.urgent[key] = None
 
@@ -129,7 +135,11 @@ class Replication:
         if answer.problem:
             holder.retry_at = now + RETRY_S
             for key, write in sent:
-                (holder.urgent if write else holder.backlog)[key] = None
+                if write and name in write.held_by:  # a full disk must not lock away the results on it
+                    write.synced.add(name)
+                else:
+                    (holder.urgent if write else holder.backlog)[key] = None
+            self._settle([key for key, write in sent if write])
             self._appoint()
             return
         for _, write in sent:

@@ -139,7 +139,7 @@ class Scheduler:
     def confirm(self, entry: Entry, now: float) -> None:
         """Sees to it that the task's state is announced, if it is not yet one to rely on."""
         if not entry.confirming:
-            self._life.confirm(entry)
+            self._life.confirm(entry, unchanged=entry.report is not None)
         self._advance(now)
 
     def cancel(self, entry: Entry, now: float) -> None:
