@@ -27,6 +27,7 @@ MUST_OCCUR = [
     *("packet resent", "probe vanished", "unsynced write dropped", "write failed", "blob evicted"),
     *("failover", "adoption", "groups merged", "two results merged", "refusal", "release", "withdrawn"),
     *("result expired", "told overloaded", "told lost", "told cancelled", "told dependency_failed"),
+    *("told conflict", "input discarded"),
 ]
 
 

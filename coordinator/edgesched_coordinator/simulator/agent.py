@@ -248,6 +248,8 @@ class _Membership:
                 agent.runner.stop(attempt)
             case wire.Settled(attempts):
                 agent.runner.attempts.settle(attempts)
+            case wire.Discard(ref, digest):
+                agent.runner.store.discard(ref, digest)
             case wire.Records(records):
                 agent.merge(records)
             case wire.Welcome(coordinator, epoch):

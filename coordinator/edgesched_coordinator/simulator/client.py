@@ -8,6 +8,7 @@ from itertools import count
 import msgspec
 
 from edgesched import _wire as wire
+from edgesched._data import Holding
 from edgesched._records import Service
 from edgesched._task import Arg, Needs, Task
 from edgesched_coordinator.simulator.agent import Agent
@@ -21,11 +22,11 @@ _SEARCH_S = 0.2
 
 
 class Client:
-    def __init__(self, site: Site, name: str, service: str, refs: list[str]) -> None:
+    def __init__(self, site: Site, name: str, service: str, data: list[Holding]) -> None:
         self.name = name
         self.unanswered: dict[int, Request] = {}
         self._site = site
-        self._refs = refs
+        self._data = data  # shared with the other clients
         self._service = Service(service, "default", (), serial="", password_hash="")
         self._process = Process(site.timeline, site.timeline.random.choice(site.names), name)
         self._numbers = count()
@@ -60,13 +61,18 @@ class Client:
 
     def _draw_task(self, task_id: str) -> Task:
         chance, choice = self._site.timeline.chance, self._site.timeline.random.choice
-        refs = [choice(self._refs)] if chance(0.25) else []
+        if chance(0.07):  # a service's mistake: one id for several bodies
+            return Task("twin", "function", "f", priority=choice((0, 1)))
+        data = [choice(self._data)] if chance(0.3) else []
+        if data and data[0].purpose == "input":
+            self._data.remove(data[0])
+            self._site.judge.inputs[data[0].ref] = (self._service.name, task_id)
         node = choice(self._site.names) if chance(0.15) else None
         return Task(
             task_id,
             "function",
             "f",
-            args=tuple(Arg("in", None, None, ref=ref) for ref in refs),
+            args=tuple(Arg("in", None, None, ref=holding.ref) for holding in data),
             needs=Needs(count=choice((None, 0.25, 0.5, 0.6, 1.0)), node=node),
             after=(choice(self._ids[-2:]),) if self._ids and chance(0.25) else (),
             deadline_ms=800.0 if chance(0.05) else None,

@@ -25,11 +25,11 @@ def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
     site = Site(timeline, "abcde"[: random.choice((1, 2, 2, 3, 3, 3, 4, 4, 5, 5))])
     timeline.note(f"{len(site.names)} nodes", "")
     with _small_limits(waiting=random.choice((3, 6, 100)), finished=random.choice((4, 100, 100, 100))):
-        refs = stock(site)
+        data = stock(site)
         for name in site.names:
             timeline.at(random.uniform(0.0, 0.1), None, Agent, site, name)
         _await_quiet(site, [])
-        clients = [Client(site, name, random.choice("ST"), refs) for name in "xyz"[: random.randint(1, 3)]]
+        clients = [Client(site, name, random.choice("ST"), data) for name in "xyz"[: random.randint(1, 3)]]
         faults = Faults(site)
         _plan(site, clients, faults)
         timeline.run_until(timeline.now + _STORM_S)

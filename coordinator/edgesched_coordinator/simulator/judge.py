@@ -25,6 +25,7 @@ class Order(NamedTuple):
 
 
 ACCEPTED = Order(0)
+_ENDED = Order(1)
 
 
 @dataclass(slots=True)
@@ -43,6 +44,7 @@ class Judge:
         self.disks = disks  # a destroyed one stays, as it was: it is the loss that two copies allow for
         self.promises: dict[Key, dict[Order, int]] = {}  # what was acknowledged, and with how many copies
         self.durable: set[Key] = set()  # as the clients asked
+        self.inputs: dict[str, Key] = {}  # refs that were moved for one task
         self.expired: set[Key] = set()  # nothing is promised of these any more
         self.versions: dict[bytes, Row] = {}  # every row that any disk has had
         self.dispatches: dict[int, Dispatch] = {}
@@ -101,6 +103,12 @@ class Judge:
                 raise Violation("starts once", f"{key[1]} started on {first.node} and on {second.node}")
             self.timeline.note("second start across a partition", second.node, key[1])
         starts.append(dispatch)
+
+    def ref_dropped(self, name: str, ref: str) -> None:
+        key = self.inputs.get(ref)
+        if key is None or (key in self.durable and key not in self.expired and not self.copies(key, _ENDED)):
+            raise Violation("blobs kept", f"{name} dropped {ref}, which is stored or needed")
+        self.timeline.note("input discarded", name, key[1])
 
     def stepped_down(self, name: str, successor: str) -> None:
         self.timeline.note("groups merged", name, f"into {successor}'s")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from edgesched._data import Holding
+from edgesched._data import Holding, Purpose
 from edgesched._wire import Assign, Message, Stocked
 from edgesched_coordinator.shelf import Shelf
 from edgesched_coordinator.simulator.site import Site
@@ -11,16 +11,17 @@ from edgesched_coordinator.simulator.timeline import Process, Violation
 _BLOB_BYTES = 1000
 
 
-def stock(site: Site) -> list[str]:
-    """Puts data on the disks, in one or two copies. Returns the refs."""
-    random, refs = site.timeline.random, []
-    for number in range(3):
+def stock(site: Site) -> list[Holding]:
+    """Puts data on the disks, in one or two copies: some stored, and some moved there for one task."""
+    random, holdings = site.timeline.random, []
+    for number in range(5):
         digest = f"{number:032x}"
-        holding = Holding(f"data-{digest}", "default", digest, _BLOB_BYTES, "bytes", (_BLOB_BYTES,))
+        purpose: Purpose = "stored" if number < 3 else "input"
+        holding = Holding(f"data-{digest}", "default", digest, _BLOB_BYTES, "bytes", (_BLOB_BYTES,), purpose)
         for name in (random.choice(site.names), random.choice(site.names)):
             site.disks[name].holdings[holding.ref] = holding
-        refs.append(holding.ref)
-    return refs
+        holdings.append(holding)
+    return holdings
 
 
 class Store:
@@ -49,6 +50,9 @@ class Store:
         if assign.sources:
             self._shelf.unpin(self._users.pop(assign.attempt), self._process.now)
 
+    def discard(self, ref: str, digest: str) -> None:
+        self._shelf.discard(ref, digest)
+
     def gather(self, assign: Assign) -> bool:
         """Whether all the attempt's blobs are here now."""
         site, here = self._site, self._process.host
@@ -64,6 +68,9 @@ class Store:
 
     def _on_change(self, change: Stocked) -> None:
         self._files.update(change.blobs)
+        for ref in change.gone_refs:
+            self._site.judge.ref_dropped(self._disk.name, ref)
+            del self._disk.holdings[ref]
         for digest in change.gone_blobs:
             held = any(holding.digest == digest for holding in self._disk.holdings.values())
             if held or any(digest in digests for digests in self._users.values()):

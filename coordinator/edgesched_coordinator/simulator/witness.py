@@ -67,7 +67,8 @@ class Witness:
             yield
         except TaskError as error:
             needed = {(service, task_id) for task_id in task.after}
-            if key in offered or (error.message.startswith("the task needs") and needed <= offered):
+            unknown = error.message.startswith("the task needs") and needed <= offered
+            if unknown or (key in offered and error.code != "conflict"):
                 raise Violation(
                     "nothing lost", f"{task.id} is rejected despite the ledger: {error}"
                 ) from None
