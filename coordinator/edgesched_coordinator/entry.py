@@ -77,6 +77,7 @@ class Entry:
 
     durable: bool = True
     inherited: bool = False  # from another coordinator, which may have accepted it
+    fits_by: float = 0.0  # until then, the node that it was accepted for may be one that is not known yet
     copies: int | None = None  # set once its service may be told that it is accepted
     told: bool = False  # set once its service may be told how it ended
     confirming: bool = False

@@ -66,7 +66,7 @@ class Inheritance:
                 self._waiting.pop(key, None)
                 self._table.shelve(row, now)
                 # If the result that this replaces was on its way to its service, this one must be instead.
-                if known and self._replication.is_open(key) and (winner := self._table.get(key, now)):
+                if self._replication.is_open(key) and (winner := self._table.get(key, now)):
                     self._life.confirm(winner)
             else:
                 self._waiting[key] = (row, now)
@@ -90,7 +90,7 @@ class Inheritance:
         waiting, self._waiting = self._waiting, {}
         for row, at in sorted(waiting.values(), key=lambda item: item[1] - item[0].age_s):
             entry = from_row(row, self._life.next_number(), at)
-            entry.awaited = binding.prerequisites(entry.task)
+            entry.awaited, entry.fits_by = binding.prerequisites(entry.task), now + LOST_AFTER_S
             self._life.enrol(entry, (), now)
             if entry.awaited:
                 self._unlinked[entry] = sorted(entry.awaited)

@@ -262,7 +262,11 @@ class Lifecycle:
             else:
                 self.pause(entry, self._facts.expects_nodes_until())
         except TaskError as error:
-            self.fail(entry, failure_of(error), now)
+            # A node's records reach its disk apart from its ledger, so a crash may leave them behind it.
+            if error.code == "unplaceable" and now < entry.fits_by:
+                self.pause(entry, entry.fits_by)
+            else:
+                self.fail(entry, failure_of(error), now)
         return None
 
     def _pass_on(self, earlier: Entry, entry: Entry, now: float) -> None:

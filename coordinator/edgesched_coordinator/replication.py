@@ -42,6 +42,10 @@ class _Holder:
     problem: str | None = None
     retry_at: float = 0.0
 
+    def awaits_any(self, keys: dict[Key, None]) -> bool:
+        in_flight = (key for key, _ in self.in_flight or ())
+        return not (keys.keys().isdisjoint(in_flight) and keys.keys().isdisjoint(self.urgent.keys()))
+
     def lacks(self, key: Key) -> bool:
         return key in self.backlog or key in self.urgent or any(key == k for k, _ in self.in_flight or ())
 
@@ -213,5 +217,7 @@ class Replication:
             return
         if not any(holder.backlog or holder.catching_up for holder in healthy.values()):
             for name in sorted(self._to_release.keys() - self.offering):
-                del self._to_release[name]
-                self._emit(Send(name, Release()))
+                # A former holder's row may have been counted as a copy, in place of a slow holder's.
+                if not any(holder.awaits_any(self._to_release[name]) for holder in healthy.values()):
+                    del self._to_release[name]
+                    self._emit(Send(name, Release()))

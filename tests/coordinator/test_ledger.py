@@ -1,6 +1,7 @@
 """The ledger as stories: failovers, late offers, retention, and devices that keep failing."""
 
 import pytest
+from msgspec.structs import replace
 
 from edgesched import _limits
 from edgesched._advert import Advert, Load
@@ -129,6 +130,54 @@ def test_a_node_is_released_only_once_the_holders_have_its_rows():
     assert ids_on(stage, "d") == ["first"]
     stage.sync("c")
     assert ids_on(stage, "d") == [] and ids_on(stage, "c") == ["first"]
+
+
+def test_a_former_holder_is_not_released_while_its_copy_is_one_of_the_two():
+    stage = Stage("abcd")
+    stage.slow.update("ac")
+    stage.submit("t")
+    stage.leave("b")  # d takes its place, and makes the second copy
+    assert stage.accepted == {"t": 2}
+    stage.join("b")
+    assert ids_on(stage, "b") == ids_on(stage, "d") == ["t"]
+    stage.sync("a")
+    stage.sync("c")
+    assert ids_on(stage, "b") == []
+
+
+def test_a_result_that_expires_and_is_offered_again_while_being_written_is_still_announced(monkeypatch):
+    other = Stage("a")
+    other.submit("t")
+    other.finish("t")
+    (result,) = rows_of(other, "t")
+    monkeypatch.setattr(_limits, "FINISHED_TASKS", 1)
+    stage = Stage("ab")
+    stage.submit("newer")
+    stage.finish("newer")
+    stage.submit("t")
+    stage.slow.add("b")
+    begin_offer(stage, "c", (replace(result, age_s=10.0),))
+    stage.wait(1)
+    offer(stage, "c", (result,), last=False)  # by another clock, it is the newest
+    stage.sync("b")
+    assert stage.reports["t"].state == "succeeded"
+
+
+@pytest.mark.parametrize("comes", [True, False])
+def test_an_inherited_task_waits_for_a_node_that_the_records_do_not_name_yet(comes):
+    other = Stage("ab")
+    for task_id in ("busy", "t"):
+        other.submit(task_id, needs={"node": "b"})
+    stage = Stage("a")
+    stage.disks["c"] = {("operator", "t"): other.disks["a"]["operator", "t"]}
+    stage.join("c")
+    stage.wait(LOST_AFTER_S - 1)
+    if comes:
+        stage.join("b")
+        assert stage.device("t") == "b/cpu0"
+    else:
+        stage.wait(2)
+        assert stage.code("t") == "unplaceable"
 
 
 def test_a_task_with_no_retry_is_lost_after_a_minute_of_silence():

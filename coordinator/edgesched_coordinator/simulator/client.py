@@ -35,6 +35,7 @@ class Client:
         self._attached = self._searching = self._beating = False
         # An SDK waits on for the result. An MQTT service stops at `accepted`, and only the ledger has it.
         self._waits = site.timeline.chance(0.6)
+        self._durable_share = site.timeline.random.choice((0.4, 0.9, 1.0, 1.0))
 
     def act(self) -> None:
         timeline = self._site.timeline
@@ -77,7 +78,7 @@ class Client:
             after=(choice(self._ids[-2:]),) if self._ids and chance(0.25) else (),
             deadline_ms=800.0 if chance(0.05) else None,
             retries=choice((0, 0, 1, 2)),
-            durable=chance(0.85),
+            durable=chance(self._durable_share),
         )
 
     def _search(self) -> None:

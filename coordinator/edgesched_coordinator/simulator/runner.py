@@ -12,7 +12,7 @@ from edgesched_coordinator.simulator.store import Store
 from edgesched_coordinator.simulator.timeline import Process, Violation
 
 _RUN_S = (0.002, 0.02, 0.2, 0.8, 2.5)
-_STOP_S = (0.001, 0.05, 0.5)  # a worker may take a while to die
+_STOP_S = (0.001, 0.5, 2.0)  # a worker may take a while to die
 _FAILURES = (*[None] * 10, Failure("crashed", "the worker died"), Failure("raised", "the function raised"))
 _STOPPED = Failure("cancelled", "the attempt was stopped")
 
@@ -60,6 +60,8 @@ class Runner:
             return
         if self.store.gather(assign):
             run_s, failure = self._random.choice(_RUN_S), self._random.choice(_FAILURES)
+            if not assign.task.durable:  # so that it is often still there, unreported, after a failover
+                run_s += 2.0
             self._process.after(run_s, self._finish, assign.attempt, failure, run_s)
         else:
             self._finish(assign.attempt, Failure("data_lost", "no holder answers"))
