@@ -31,6 +31,13 @@ class Clock:
         self._path.with_suffix(".new").replace(self._path)
 
 
+def switch_off(agent):
+    """faketime leaves its shared memory behind, under the id of the process that made it."""
+    agent.kill()
+    for name in ("faketime_shm", "sem.faketime_sem"):
+        Path(f"/dev/shm/{name}_{agent.process.pid}").unlink(missing_ok=True)
+
+
 def test_a_box_from_1970_founds_a_mesh_and_its_clock_may_jump(site, tmp_path):
     clock = Clock(tmp_path / "clock", "1970-01-01")
     site.add("a", environment=clock.environment)
@@ -55,6 +62,7 @@ def test_a_box_from_1970_founds_a_mesh_and_its_clock_may_jump(site, tmp_path):
         release(tmp_path, "long")
         assert long.result(60).attempts == 1
         assert (mesh.status()["coordinator"], mesh.status()["epoch"]) == ("a", 1)
+    switch_off(site["a"])
 
 
 def test_a_stored_ttl_across_boots_with_and_without_the_time(site, tmp_path):
@@ -62,7 +70,7 @@ def test_a_stored_ttl_across_boots_with_and_without_the_time(site, tmp_path):
     site.add("a", environment=clock.environment)
 
     def reboot(date):
-        site["a"].kill()
+        switch_off(site["a"])
         clock.set(date)
         site["a"].start()
         site.ready()
@@ -76,3 +84,4 @@ def test_a_stored_ttl_across_boots_with_and_without_the_time(site, tmp_path):
         blind = mesh.put(b"stored in 1970", ttl_s=DAY_S)
         assert reboot("2030-01-03") == {week: 5, blind: 1}
         assert mesh.task("early").result(60).outputs == [1]
+    switch_off(site["a"])
