@@ -72,6 +72,10 @@ class Entry:
     attempts: int = 0
     dispatches: int = 0  # never falls, as attempts does when one turns out not to have started
     sent_to: str | None = None  # the node of its last attempt, until that is known to be over
+    # These tell, where no retry is allowed, another coordinator's dispatch from an old one of its own.
+    inherited_dispatches: int = 0
+    tried: frozenset[str] = frozenset()  # nodes
+    rival: str | None = None  # the node that another coordinator sent it to
     report: Report | None = None
     ended_at: float = 0.0
 

@@ -8,15 +8,14 @@ from edgesched._wire import Row, Running, Stop
 from edgesched_coordinator import binding
 from edgesched_coordinator.effects import Effect, Send
 from edgesched_coordinator.entry import Entry
-from edgesched_coordinator.lifecycle import Lifecycle
+from edgesched_coordinator.lifecycle import LOST_AFTER_S, Lifecycle
 from edgesched_coordinator.nodes import Attempt, Node
 from edgesched_coordinator.replication import Replication
 from edgesched_coordinator.rows import Key, TaskRecord, from_record, from_row, is_final, supersedes
 from edgesched_coordinator.score import Facts
 from edgesched_coordinator.table import Table
 
-ADOPTION_WAIT_S = 1.0  # for a node to report an attempt, before the task is run again
-LOST_AFTER_S = 60.0  # the same, where no retry is left
+ADOPTION_WAIT_S = 1.0  # for a node to report an attempt, before the task is run again, if it may
 
 
 class Inheritance:
@@ -57,6 +56,8 @@ class Inheritance:
         entry = self._table.entries.get(key)
         if entry and not entry.report:
             entry.inherited = entry.durable = True
+            if entry.task.retries == 0 and not is_final(row):
+                _note_rival(entry, from_row(row, 0, now))
         if known is not None and not supersedes(row.rank, known):
             return False
         if is_final(row) and row.age_s > _limits.RETENTION_S:
@@ -166,6 +167,16 @@ class Inheritance:
         else:
             self._life.depend(entry, earlier, now)
         return True
+
+
+def _note_rival(entry: Entry, theirs: Entry) -> None:
+    """Even a lesser row may tell of a start, on the other side of a partition."""
+    if (
+        theirs.sent_to
+        and theirs.sent_to not in entry.tried
+        and theirs.dispatches > entry.inherited_dispatches
+    ):
+        entry.rival = theirs.sent_to
 
 
 def _waits_for(entry: Entry, other: Entry) -> bool:

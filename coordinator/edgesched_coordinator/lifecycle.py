@@ -23,6 +23,7 @@ from edgesched_coordinator.rows import to_row
 from edgesched_coordinator.score import Facts, sources
 from edgesched_coordinator.table import Table
 
+LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
 _RERUN_AFTER = frozenset({"crashed", "lost", "data_lost"})
 
 
@@ -292,6 +293,14 @@ class Lifecycle:
             entry.enter("blocked")
             self._changed.append(entry)
             return
+        if entry.task.retries == 0:
+            if entry.rival:
+                entry.enter("blocked")
+                entry.sent_to, entry.attempts = entry.rival, 1
+                is_up = entry.rival in facts.nodes and facts.nodes[entry.rival].up
+                self.pause(entry, now if is_up else now + LOST_AFTER_S)
+                return
+            entry.tried |= {node.name}
         best = entry.scores[0]
         expected_ms = best.total_ms - best.term("queue") - best.term("penalty")
         attempt = node.add(Attempt(self.next_number(), entry, slot, entry.demand, now, expected_ms))

@@ -7,7 +7,7 @@ from edgesched import _limits
 from edgesched._advert import Advert, Load
 from edgesched._errors import Failure, TaskError
 from edgesched._wire import Join, Offer, Running
-from edgesched_coordinator.inheritance import LOST_AFTER_S
+from edgesched_coordinator.lifecycle import LOST_AFTER_S
 from edgesched_coordinator.suspicion import FIRST_REST_S, STRIKES
 from edgesched_coordinator.takeover import GATHER_S, RETURN_S
 from tests.coordinator.stage import Stage, profile_of
@@ -178,6 +178,20 @@ def test_an_inherited_task_waits_for_a_node_that_the_records_do_not_name_yet(com
     else:
         stage.wait(2)
         assert stage.code("t") == "unplaceable"
+
+
+def test_a_refusal_does_not_free_a_task_with_no_retry_that_started_on_the_other_side():
+    other = Stage("a")
+    other.submit("t", retries=0)
+    stage = Stage("")
+    stage.take_over("b")
+    stage.join("b")
+    stage.submit("t", retries=0)
+    begin_offer(stage, "c", rows_of(other, "t"))
+    stage.finish("t", refused=True)
+    offer(stage, "c", (), last=True)
+    stage.wait(LOST_AFTER_S + 1)
+    assert stage.device("t") is None and stage.code("t") == "lost"
 
 
 def test_a_task_with_no_retry_is_lost_after_a_minute_of_silence():

@@ -103,7 +103,7 @@ class Witness:
         started_at = self._scheduler.facts.nodes[node].attempts[assign.attempt].started_at
         known = frozenset(name for name, at in self._sent_to.get(key, {}).items() if at <= started_at)
         decided_at = judge.timeline.now - (self._process.now - started_at)
-        copies = judge.copies(key, order)
+        copies = [name for name in judge.copies(key, order) if name in self._members]
         judge.dispatches[assign.attempt] = Dispatch(self, self._process.name, node, decided_at, known, copies)
 
     def _copies_due(self) -> int:
