@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import aiomqtt
 
 from edgesched_agent.broker.client import node_client
-from edgesched_agent.mqtt.adverts import topic_prefix
+from edgesched_agent.broker.rules import topic_prefix
 
 if TYPE_CHECKING:
     from edgesched_agent.hub.hub import Hub

@@ -12,6 +12,7 @@ import msgspec
 from edgesched._advert import Advert
 from edgesched._token import Token
 from edgesched_agent.broker.client import node_client
+from edgesched_agent.broker.rules import topic_prefix
 from edgesched_agent.node import Node
 
 log = logging.getLogger(__name__)
@@ -22,10 +23,6 @@ ADVERT_S = 2.0
 class _Signed(msgspec.Struct):
     advert: msgspec.Raw
     signature: bytes
-
-
-def topic_prefix(mesh: str) -> str:
-    return f"edgesched/v1/{mesh}/"
 
 
 def sign_advert(advert: Advert, token: Token) -> bytes:
