@@ -5,6 +5,7 @@ Usage: .venv/bin/python -m benchmarks.faults [DRILL ...]     All of them take ab
 
 import argparse
 import asyncio
+import json
 import signal
 import statistics
 import subprocess
@@ -20,6 +21,7 @@ import edgesched
 from tests import drills
 from tests import network as networks
 from tests.harness import Site
+from tests.mesh.kit import MqttService
 
 SATURATED_S = 600
 OVERLOAD_S = 60
@@ -130,8 +132,28 @@ async def _overload(site: Site, credential: str) -> None:
             sender.cancel()
 
 
+def mqtt_overload(site: Site) -> None:
+    """Tasks that are costly to read, as fast as one client can publish them."""
+    site.start("a", "b", "c")
+    process, memory, outcomes = psutil.Process(site["a"].process.pid), [], Counter[str]()
+    argument = {"dtype": "float32", "data": [0.5] * 120_000}
+    payload = json.dumps({"function": "size", "args": [argument], "durable": False})
+    with MqttService(site.mqtt_port("b"), site["a"].add_service("flood")) as service:
+        sent, began = 0, time.monotonic()
+        while (elapsed_s := time.monotonic() - began) < OVERLOAD_S:
+            service.send("submit", payload).wait_for_publish(30)
+            sent += 1
+            if elapsed_s >= 10 * (len(memory) + 0.99):
+                memory.append(process.memory_info().rss / 2**20)
+        for _ in range(sent):
+            reply = service.final()[1]
+            outcomes[reply["error"]["code"] if "error" in reply else reply["state"]] += 1
+    print(f"  {sent:,} tasks of 600 KB in {OVERLOAD_S} s: {dict(outcomes)}; epoch {site.ready()['epoch']}")
+    print("  the coordinator's MiB every 10 s:", " ".join(f"{mib:.1f}" for mib in memory))
+
+
 DRILLS: dict[str, Callable[[Site], None]] = {
-    drill.__name__: drill for drill in (failover, churn, blackout, split, overload, saturation)
+    drill.__name__: drill for drill in (failover, churn, blackout, split, overload, mqtt_overload, saturation)
 }
 
 

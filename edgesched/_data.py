@@ -9,7 +9,8 @@ from msgspec import Struct
 # input: an array that the SDK moved for one task, and deletes when that ends; survives a restart.
 # scratch: the same for a task that is not durable.
 # output: a result too large to inline; may be evicted once its service had the chance to read it.
-Purpose = Literal["stored", "input", "scratch", "output"]
+# result: the same for a durable task; survives a restart.
+Purpose = Literal["stored", "input", "scratch", "output", "result"]
 
 
 class Holding(Struct, frozen=True):
@@ -24,7 +25,11 @@ class Holding(Struct, frozen=True):
 
     @property
     def is_synced(self) -> bool:
-        return self.purpose in ("stored", "input")
+        return self.purpose in ("stored", "input", "result")
+
+    @property
+    def is_evictable(self) -> bool:
+        return self.purpose in ("output", "result")
 
 
 def make_ref(account: str, digest: str, dtype: str, shape: tuple[int, ...], salt: str) -> str:

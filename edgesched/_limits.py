@@ -25,6 +25,7 @@ FINISHED_BYTES = 128 * MIB  # per service
 EXPLAINED_TASKS = 2_000  # the latest finished, whose scores are kept
 RETENTION_S = 24 * 3600.0
 
+SPARE_DISK_BYTES = 64 * MIB  # that blobs leave for the ledger, and for the rest of the box
 HOLDINGS = 100_000  # refs on one node
 UNREAD_OUTPUT_S = 600.0  # a large output is safe from eviction this long, or until it is read
 

@@ -75,6 +75,13 @@ class Standing(_Message, frozen=True):
 # A member and its coordinator
 
 
+class Seen(Struct, frozen=True):
+    """The attempts that an agent has been sent since it started."""
+
+    recent: frozenset[int]
+    floors: tuple[int, ...]  # for each coordinator, the highest that has dropped out of `recent`
+
+
 class Join(_Message, frozen=True):
     advert: Advert
     epoch: int
@@ -83,6 +90,7 @@ class Join(_Message, frozen=True):
     blobs: tuple[str, ...]
     warm: tuple[Warm, ...]
     running: int = 0  # this many `Running` follow at once
+    seen: Seen | None = None
 
 
 class Welcome(_Message, frozen=True):

@@ -99,9 +99,12 @@ def blackout(site, folder, tasks):
     with first.connect() as mesh:
         ref = mesh.put(big, node=list(site.agents)[-1])
         before = mesh.submit(add_task(tasks)).result(60)
+        mesh.submit(
+            {"id": "large", "kernel": "vector_add", "args": [ref, ref, edgesched.out(big.shape, "f4")]}
+        ).result(60)
         handles = [mesh.submit(hold_task(folder, "gate", id="gate"))]
         handles += [mesh.submit(add_task(number, after=["gate"])) for number in range(tasks)]
-        mixed = [ref, big, edgesched.out(big.shape, "float32")]
+        mixed = [{"ref": "large/0"}, big, edgesched.out(big.shape, "float32")]
         handles.append(mesh.submit({"id": "big", "kernel": "vector_add", "args": mixed, "after": ["gate"]}))
         assert all(handle.accepted(60) for handle in handles)
         started(folder, "gate")
@@ -118,7 +121,8 @@ def blackout(site, folder, tasks):
         for number in range(tasks):
             check_sum(number, mesh.task(f"add-{number}").result(90))
         took_s = time.perf_counter() - began
-        np.testing.assert_array_equal(mesh.task("big").result(60).outputs[0], 2 * big)
+        np.testing.assert_array_equal(mesh.task("big").result(60).outputs[0], 3 * big)
+        np.testing.assert_array_equal(mesh.task("large").result(60).outputs[0], 2 * big)
         np.testing.assert_array_equal(mesh.get(ref), big)
         assert mesh.task(before.id).result(60).timings_ms == before.timings_ms
     with edgesched.connect(credential=login["credential"], peer=first.address) as service:

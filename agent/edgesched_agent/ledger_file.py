@@ -11,9 +11,9 @@ import sqlite3
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from edgesched import _limits
 from edgesched._state import StateError, sync_path
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 LEDGER_FILE = "ledger.sqlite"
 FORMAT = 1
 _UNSALVAGED_FILE = "ledger-damaged.sqlite"  # it gets a number once its rows are in the new ledger
+HUNG_S = 5.0
 _PAGE_ROWS = 2000
 _PAGE_BYTES = _limits.MIB
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class LedgerFile:
         self._unsalvaged = folder / _UNSALVAGED_FILE
         self._cause = "before this start"
         self._thread = ThreadPoolExecutor(1, "ledger")
+        self._overdue: Future[Any] | None = None
         self._db: sqlite3.Connection | None = None
         self._clock_offset_s = -time.monotonic()
 
@@ -71,7 +73,7 @@ class LedgerFile:
             await self.verify()
 
     async def verify(self) -> None:
-        await self._do(self._verify)
+        await self._do(self._verify, patient=True)
 
     async def page(self, after: int) -> tuple[list[Row], int | None]:
         """Some rows, and where the next page starts, if there is one. The first starts at 0."""
@@ -90,9 +92,16 @@ class LedgerFile:
         await asyncio.get_running_loop().run_in_executor(self._thread, self._disconnect)
         self._thread.shutdown()
 
-    async def _do(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def _do(self, work: Callable[[sqlite3.Connection], T], *, patient: bool = False) -> T:
+        hung = LedgerUnwritable(f"the disk has not answered for {HUNG_S:g} s")
+        if self._overdue and not self._overdue.done():
+            raise hung
+        job = self._thread.submit(self._guarded, work)
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, self._guarded, work)
+            return await asyncio.wait_for(asyncio.wrap_future(job), None if patient else HUNG_S)
+        except TimeoutError:
+            self._overdue = job
+            raise hung from None
         except LedgerDamaged as error:
             self.on_damage(str(error))
             raise

@@ -71,6 +71,7 @@ class Node:
             stock.blobs,
             tuple(self.runner.pool.warm()),
             len(running),
+            self.runner.attempts.seen(),
         )
         return join, running
 

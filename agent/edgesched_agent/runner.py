@@ -12,7 +12,7 @@ from edgesched import _limits
 from edgesched._advert import Profile
 from edgesched._data import Holding, make_ref
 from edgesched._dtypes import size_bytes
-from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._errors import Failure, TaskError
 from edgesched._task import Output, Timings
 from edgesched._wire import Assign, Finished, Message, Warmth
 from edgesched_agent.capacity.local_device import LocalDevice
@@ -127,7 +127,7 @@ class Runner:
             size_bytes=size_bytes(made.dtype, made.shape),
             dtype=made.dtype,
             shape=made.shape,
-            purpose="stored" if made.keep else "output",
+            purpose="stored" if made.keep else "result" if assign.task.durable else "output",
             ttl_s=_limits.RETENTION_S,
         )
         with self._store.pinned(made.digest):
@@ -157,7 +157,9 @@ class Runner:
             if chore.cancelled():
                 self._finish(attempt, Outcome(failure=_STOPPED))
             elif isinstance(error := chore.exception(), TaskError):
-                self._finish(attempt, Outcome(failure=failure_of(error)))
+                # A full disk is this node's trouble, not the task's: another node may run it.
+                code = "overloaded" if error.code == "too_large" else error.code
+                self._finish(attempt, Outcome(failure=Failure(code, error.message)))
             elif error:
                 log.error("task %s failed inside the agent", attempt.assign.task.id, exc_info=error)
                 self._finish(attempt, Outcome(failure=Failure("crashed", f"the agent failed: {error!r}")))

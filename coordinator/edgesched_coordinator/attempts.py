@@ -1,14 +1,25 @@
 """An agent's side of its attempts: what it admits, and what it must tell the next coordinator."""
 
+from collections import deque
+
 from edgesched._advert import Profile
-from edgesched._wire import Assign, Finished, Running
+from edgesched._wire import Assign, Finished, Running, Seen
 from edgesched_coordinator.reservations import Reservations
+
+_RECENT = 1024
+_REIGN = 1 << 40  # coordinators number attempts upwards from random starts, which are further apart than this
+
+
+def never_saw(seen: Seen, number: int) -> bool:
+    return number not in seen.recent and not any(0 <= floor - number < _REIGN for floor in seen.floors)
 
 
 class Attempts:
     def __init__(self, profile: Profile) -> None:
         self.reservations = Reservations(profile)
         self._running: dict[int, tuple[Assign, float]] = {}
+        self._recent: deque[int] = deque()
+        self._floors: list[int] = []
         self._stopped: set[int] = set()
         self._disowned: set[int] = set()
         self._unsettled: dict[int, Running] = {}  # finished, but perhaps not in the ledger yet
@@ -18,7 +29,18 @@ class Attempts:
             return False
         self.reservations.take(assign.device, assign.demand)
         self._running[assign.attempt] = (assign, now)
+        self._recent.append(assign.attempt)
+        if len(self._recent) > _RECENT:
+            dropped = self._recent.popleft()
+            if self._floors and abs(dropped - self._floors[-1]) < _REIGN:
+                self._floors[-1] = max(self._floors[-1], dropped)
+            else:
+                self._floors.append(dropped)
         return True
+
+    def seen(self) -> Seen:
+        """Lets the next coordinator tell an attempt that was recorded but never started."""
+        return Seen(frozenset(self._recent), tuple(self._floors))
 
     def finish(self, finished: Finished, now: float) -> bool:
         """Returns whether a coordinator should be told."""

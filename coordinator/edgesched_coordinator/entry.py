@@ -76,6 +76,7 @@ class Entry:
     inherited_dispatches: int = 0
     tried: frozenset[str] = frozenset()  # nodes
     rival: str | None = None  # the node that another coordinator sent it to
+    sent_as: tuple[str, int] | None = None  # that node's boot, and the attempt's number
     report: Report | None = None
     ended_at: float = 0.0
 

@@ -9,7 +9,7 @@ from edgesched_coordinator.nodes import Node, Slot
 
 
 def lane_key(entry: Entry) -> Hashable:
-    """Tasks with the same key have one service, the same preferences and the same `mismatch`es."""
+    """Tasks with the same key have one service, and get the same answers from `mismatch`."""
     task, needs = entry.task, entry.task.needs
     return (
         entry.service.name,
@@ -20,8 +20,6 @@ def lane_key(entry: Entry) -> Hashable:
         needs.device_id,
         needs.node,
         frozenset(needs.labels.items()) if needs.labels else None,
-        frozenset(task.prefer.items()) if task.prefer else None,
-        frozenset(task.avoid.items()) if task.avoid else None,
     )
 
 

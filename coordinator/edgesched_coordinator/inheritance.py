@@ -81,7 +81,7 @@ class Inheritance:
             if theirs.attempts > entry.attempts:
                 if entry.phase != "running":
                     self._life.block(entry)
-                    entry.sent_to = theirs.sent_to
+                    entry.sent_to, entry.sent_as = theirs.sent_to, theirs.sent_as
                     self.await_node(entry, now, attempts=theirs.attempts)
                 entry.attempts = theirs.attempts
         return True

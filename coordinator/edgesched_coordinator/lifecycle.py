@@ -14,6 +14,7 @@ from edgesched._task import Report, State, Task, Timings
 from edgesched._text import quoted
 from edgesched._wire import Assign, Discard, Row, Source, Stop
 from edgesched_coordinator import binding, fit
+from edgesched_coordinator.attempts import never_saw
 from edgesched_coordinator.effects import Announce, Effect, Send
 from edgesched_coordinator.entry import Entry, waiting_reason
 from edgesched_coordinator.nodes import Attempt, Slot
@@ -24,7 +25,7 @@ from edgesched_coordinator.score import Facts, sources
 from edgesched_coordinator.table import Table
 
 LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
-_RERUN_AFTER = frozenset({"crashed", "lost", "data_lost"})
+_RERUN_AFTER = frozenset({"crashed", "lost", "data_lost", "overloaded"})
 
 
 class _NotYet(Exception):
@@ -176,6 +177,7 @@ class Lifecycle:
         node = attempt.slot.node
         entry.enter("running")
         entry.attempt, entry.slot, entry.sent_to = attempt, attempt.slot, node.name
+        entry.sent_as = (node.profile.boot, attempt.number)
         node.warm.add((attempt.slot.device.id, entry.account, entry.program))
 
     def retry(self, entry: Entry, failure: Failure, now: float, timings: Timings | None = None) -> None:
@@ -254,7 +256,16 @@ class Lifecycle:
             attempt.entry.attempts -= 1
             attempt.entry.sent_to = None
 
+    def _never_started(self, entry: Entry) -> bool:
+        """A coordinator recorded an attempt and was lost before sending it, as the node can vouch."""
+        node = self._facts.nodes.get(entry.sent_to or "")
+        if node is None or node.seen is None or entry.sent_as is None:
+            return False
+        return node.profile.boot == entry.sent_as[0] and never_saw(node.seen, entry.sent_as[1])
+
     def _unblock(self, entry: Entry, now: float) -> None:
+        if self._never_started(entry):
+            entry.sent_to, entry.attempts = None, entry.attempts - 1
         if entry.sent_to is not None:  # its node did not come back in time, or came back without it
             return self.retry(entry, Failure("lost", f"the node {entry.sent_to} was lost while it ran"), now)
         try:
@@ -266,6 +277,8 @@ class Lifecycle:
             # A node's records reach its disk apart from its ledger, so a crash may leave them behind it.
             if error.code == "unplaceable" and now < entry.fits_by:
                 self.pause(entry, entry.fits_by)
+            elif error.code == "not_found" and any(arg.ref for arg in entry.task.args):
+                self.fail(entry, Failure("data_lost", error.message), now)  # it was accepted with that data
             else:
                 self.fail(entry, failure_of(error), now)
         return None
@@ -296,7 +309,7 @@ class Lifecycle:
         if entry.task.retries == 0:
             if entry.rival:
                 entry.enter("blocked")
-                entry.sent_to, entry.attempts = entry.rival, 1
+                entry.sent_to, entry.sent_as, entry.attempts = entry.rival, None, 1
                 is_up = entry.rival in facts.nodes and facts.nodes[entry.rival].up
                 self.pause(entry, now if is_up else now + LOST_AFTER_S)
                 return

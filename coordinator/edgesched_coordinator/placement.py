@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, count, islice
 
+from edgesched import _limits
 from edgesched_coordinator.entry import Entry, Share
 from edgesched_coordinator.fit import lane_key, mismatch, shortfall, slots_for
 from edgesched_coordinator.nodes import Node, Slot, turn
@@ -25,7 +26,7 @@ _MOST_REGRETS = 4096
 
 @dataclass(slots=True, eq=False)
 class _Lane:
-    slots: dict[Slot, None]  # of nodes up or down; the preferred first
+    slots: dict[Slot, None]  # of nodes up or down
     waiting: list[tuple[tuple[int, int], int, Entry]] = field(default_factory=list)  # a heap
 
     def head(self) -> Entry | None:
@@ -113,9 +114,19 @@ class Placement:
     def rank(self, entry: Entry, now: float) -> list[tuple[Score, Slot]]:
         """The candidates, the best first."""
         slots = list(self._candidates(entry, self._lane(entry)))
-        # A device under suspicion is better than none.
-        slots = [s for s in slots if s not in entry.failed_on and not s.suspicion.is_aside(now)] or slots
+        # A doubtful slot is better than none.
+        slots = [s for s in slots if not self._is_doubtful(entry, s, now)] or slots
         return sorted(((score(entry, slot, self._facts, now), slot) for slot in slots), key=_by_score)
+
+    def _is_doubtful(self, entry: Entry, slot: Slot, now: float) -> bool:
+        if slot in entry.failed_on or slot.suspicion.is_aside(now):
+            return True
+        copies, node = self._facts.catalog.copies, slot.node
+        to_disk = sum(
+            held.size_bytes for held in entry.blobs.values() if node.name not in copies(held.digest)
+        )
+        to_disk += entry.output_bytes if entry.output_bytes > _limits.INLINE_BYTES else 0
+        return to_disk > 0 and to_disk + _limits.SPARE_DISK_BYTES > node.load.disk_free_bytes
 
     def _push(self, entry: Entry) -> None:
         lane = self._lane(entry)
@@ -124,17 +135,20 @@ class Placement:
         self._busy_lanes[lane] = None
 
     def _drain_lanes(self, now: float) -> None:
-        heads = {lane: lane.head() for lane in self._busy_lanes}
-        while heads:
-            lane = min(heads, key=lambda lane: turn(head) if (head := heads[lane]) else ())
-            if (entry := heads[lane]) is None:
-                del self._busy_lanes[lane], heads[lane]
-            elif self._has_room(lane, entry):
-                entry.ticket = 0
-                self._decide(entry, now)
-                heads[lane] = lane.head()
-            else:
-                del heads[lane]
+        lanes = list(self._busy_lanes)
+        while True:
+            heads = {}
+            for lane in lanes:
+                if (entry := lane.head()) is None:
+                    del self._busy_lanes[lane]
+                elif self._has_room(lane, entry):
+                    heads[lane] = entry
+            if not heads:
+                return
+            entry = min(heads.values(), key=turn)
+            entry.ticket = 0
+            self._decide(entry, now)
+            lanes = list(heads)
 
     def _has_room(self, lane: _Lane, entry: Entry) -> bool:
         return any(slot.node.up and slot.is_open(entry) for slot in lane.slots) or not any(
@@ -192,9 +206,12 @@ class Placement:
             return able(lane.slots)
         half = CANDIDATES // 2
         drawn = (slot for node in self._drawn_to(entry) for slot in node.slots if slot in lane.slots)
-        free = (slot for slot in able(lane.slots) if slot.is_free(entry))
+        liked: Iterable[Slot] = lane.slots
+        if entry.task.prefer or entry.task.avoid:
+            liked = sorted(liked, key=lambda slot: preference_ms(entry, slot.node))
+        free = (slot for slot in able(liked) if slot.is_free(entry))
         chosen = dict.fromkeys([*islice(able(drawn), half), *islice(free, half - 1)])
-        return chosen | dict.fromkeys(islice(able(lane.slots), 1))
+        return chosen | dict.fromkeys(islice(able(liked), 1))
 
     def _drawn_to(self, entry: Entry) -> Iterator[Node]:
         """The nodes that have an edge: the data, the reader, or the program built."""
@@ -225,8 +242,7 @@ class Placement:
         if lane is None:
             if len(self._lanes) > len(self._busy_lanes) + _IDLE_LANES:
                 self._lanes = {key: lane for key, lane in self._lanes.items() if lane.waiting}
-            nodes = sorted(self._facts.nodes.values(), key=lambda node: preference_ms(entry, node))
-            slots = (slot for node in nodes for slot in slots_for(entry, node))
+            slots = (slot for node in self._facts.nodes.values() for slot in slots_for(entry, node))
             lane = self._lanes[key] = _Lane(dict.fromkeys(s for s in slots if mismatch(entry, s) is None))
         return lane
 

@@ -28,6 +28,7 @@ class TaskRecord(Struct, frozen=True, omit_defaults=True):
     node: str | None = None  # where its last attempt was sent
     report: Report | None = None
     took_s: float = 0.0
+    sent_as: tuple[str, int] | None = None
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -62,6 +63,7 @@ def to_row(entry: Entry, now: float) -> Row:
         entry.sent_to,
         entry.report,
         entry.ended_at - entry.submitted_at if entry.report else 0.0,
+        entry.sent_as if entry.sent_to else None,
     )
     body = _encode(record)
     age_s = now - (entry.ended_at if entry.report else entry.submitted_at)
@@ -88,6 +90,7 @@ def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, 
         inherited_dispatches=record.dispatches,
         attempts=record.attempts,
         sent_to=record.node,
+        sent_as=record.sent_as,
         inherited=True,
     )
     if record.report:

@@ -249,6 +249,10 @@ class Scheduler:
         self._inheritance.claim((service.name, task_id), now)
         if entry := self.table.get((service.name, task_id), now):
             return entry
+        if self.expects_rows(now):
+            raise TaskError(
+                "overloaded", f"the task needs {quoted(task_id)}, which a returning node may yet bring"
+            )
         raise TaskError(
             "not_found", f"the task needs {quoted(task_id)}, which was not submitted or has expired"
         )
@@ -277,6 +281,7 @@ class Scheduler:
 
     def _join(self, join: Join, running: Sequence[Running], now: float) -> None:
         node = Node(join.advert.profile, join.advert)
+        node.seen = join.seen
         self.facts.nodes[node.name] = node
         self.facts.expected.pop(node.name, None)
         self.facts.catalog.update(node.name, Stocked(join.holdings, join.blobs), now)
@@ -380,7 +385,7 @@ class Scheduler:
             report = Report(entry.task.id, "succeeded", *where, entry.attempts, finished.outputs, timings)
             self._life.end(entry, report, now)
         else:
-            if failure.code in ("crashed", "timeout") and slot not in entry.failed_on:
+            if failure.code in ("crashed", "timeout", "overloaded") and slot not in entry.failed_on:
                 entry.failed_on += (slot,)
                 slot.suspicion.strike(now)
             self._life.retry(entry, failure, now, timings)

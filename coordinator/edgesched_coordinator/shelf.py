@@ -74,14 +74,14 @@ class Shelf:
     def hold(self, holding: Holding, now: float) -> None:
         """Gives a blob that is here a ref."""
         expires_at = math.inf if holding.ttl_s is None else now + holding.ttl_s
-        evictable_at = now + _limits.UNREAD_OUTPUT_S if holding.purpose == "output" else math.inf
+        evictable_at = now + _limits.UNREAD_OUTPUT_S if holding.is_evictable else math.inf
         self._held[holding.ref] = _Held(holding, expires_at, evictable_at)
         self._blobs[holding.digest].refs[holding.ref] = None
         self._next_expiry = min(self._next_expiry, expires_at)
         self._on_change(Stocked(holdings=(holding,)))
 
     def was_read(self, ref: str) -> None:
-        if (held := self._held.get(ref)) and held.holding.purpose == "output":
+        if (held := self._held.get(ref)) and held.holding.is_evictable:
             held.evictable_at = -math.inf
 
     def discard(self, ref: str, digest: str) -> None:

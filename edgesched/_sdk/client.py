@@ -13,7 +13,7 @@ from edgesched import _limits
 from edgesched._data import Purpose
 from edgesched._errors import TaskError, Unreachable, error_of
 from edgesched._sdk import transfers
-from edgesched._sdk.connection import Connection
+from edgesched._sdk.connection import FOR_EVER_S, Connection
 from edgesched._sdk.draft import Draft
 from edgesched._sdk.target import Target
 from edgesched._sdk.values import Ref, Result, from_content, to_content
@@ -25,19 +25,19 @@ log = logging.getLogger(__name__)
 
 _OVERLOAD_PAUSE_S = 0.05
 _RESENT_AT_ONCE = 256
-_FOR_EVER_S = 1e7  # a handle waits through any outage
 
 
 class Ticket:
     """One task, from the client's side. `outcome` is set, once, before `on_end` is called."""
 
-    __slots__ = ("answered", "draft", "id", "on_end", "outcome", "patient", "report", "sending")
+    __slots__ = ("answered", "draft", "id", "number", "on_end", "outcome", "patient", "report", "sending")
 
     def __init__(self, task_id: str, draft: Draft | None, on_end: Callable[[], None], patient: bool) -> None:
         """A `patient` task is sent again while the mesh is overloaded."""
         self.patient = patient
         self.id = task_id
         self.draft = draft
+        self.number = -1  # of its latest request
         self.on_end = on_end
         self.outcome: Result | Exception | None = None
         self.report: Report | None = None
@@ -57,6 +57,7 @@ class Client:
         self._chores: set[asyncio.Task[None]] = set()
         self._held: set[asyncio.Task[None]] = set()  # the chores of tasks not sent yet
         self._refused: deque[Ticket] = deque()  # patient ones
+        self._once_refused: set[str] = set()  # their ids, until they end
         self._moving = asyncio.Semaphore(4)
 
     async def close(self, *, gently: bool) -> None:
@@ -77,7 +78,7 @@ class Client:
 
     def start(self, ticket: Ticket) -> None:
         draft = ticket.draft
-        if self._held and (draft is None or draft.names_tasks):
+        if self._held and (draft is None or draft.needed):
             # It may name a task whose inputs are still on their way, and must not overtake that.
             self._hold(ticket, self._start_after(ticket, set(self._held)))
         else:
@@ -107,10 +108,11 @@ class Client:
             ticket.report is None or ticket.report.state == "rejected"
         ):
             raise ticket.outcome
+        self.connection.note_accepted(ticket.number)
 
     async def _ask_state(self, ticket: Ticket) -> None:
         """Returns once the coordinator reports the task, or the task's own answer comes."""
-        question = asyncio.create_task(self.connection.call(Describe(ticket.id), Report, _FOR_EVER_S))
+        question = asyncio.create_task(self.connection.call(Describe(ticket.id), Report, FOR_EVER_S))
         answer = ticket.answered = ticket.answered or asyncio.get_running_loop().create_future()
         either: list[asyncio.Future[Any]] = [question, answer]
         try:
@@ -187,11 +189,17 @@ class Client:
             elif isinstance(answer, Exception):
                 self._end(ticket, answer)
 
+        ticket.number = message.number
         self.connection.request(message, on_answer)
 
     def _on_report(self, ticket: Ticket, report: Report) -> None:
         code = report.error.code if report.error else None
-        if code == "overloaded" and ticket.patient:
+        # One that needs a refused task was sent too early, and must follow it.
+        early = (
+            code == "not_found" and ticket.draft and not self._once_refused.isdisjoint(ticket.draft.needed)
+        )
+        if ticket.patient and report.state == "rejected" and (code == "overloaded" or early):
+            self._once_refused.add(ticket.id)
             if not self._refused:
                 self._chore(self._resend_refused(), None)
             self._refused.append(ticket)
@@ -223,7 +231,7 @@ class Client:
         for output in report.outputs:
             if output.ref is not None and not output.kept:
                 async with self._moving:
-                    _, fetched[output.ref] = await transfers.read_all(self.connection, output.ref)
+                    _, fetched[output.ref] = await transfers.read_all(self.connection, output.ref, FOR_EVER_S)
         self._succeed(ticket, report, fetched)
 
     def _succeed(self, ticket: Ticket, report: Report, fetched: dict[str, bytearray]) -> None:
@@ -255,6 +263,8 @@ class Client:
         if ticket.outcome is None:
             ticket.outcome = outcome
             ticket.draft = None
+            if ticket.patient:
+                self._once_refused.discard(ticket.id)
             if ticket.answered:
                 ticket.answered.set_result(None)
             ticket.on_end()

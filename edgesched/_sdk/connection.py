@@ -16,6 +16,7 @@ from edgesched._sdk.target import Target
 from edgesched._wire import Addresses, Call, Ended, Message, Refused, Reply, Request, Submit, Watch
 
 _SILENCE_S = 2.0  # a little longer than agents wait, so that the next coordinator is there to be found
+FOR_EVER_S = 1e7  # a handle waits through any outage
 T = TypeVar("T")
 OnAnswer = Callable[[Ended | Reply | Exception], None]
 
@@ -31,6 +32,7 @@ class Connection:
         self._search: Search | None = None
         self._unanswered: dict[int, tuple[Submit | Watch | Call, OnAnswer]] = {}
         self._unsent: deque[int] = deque()  # the numbers of requests that wait for room on the link
+        self._accepted: set[int] = set()  # of the unanswered, the tasks known to be in the mesh's care
         self._stirred = asyncio.Event()
         self._ended_by: Exception | None = None
         self._keeper: asyncio.Task[None] | None = None
@@ -66,16 +68,16 @@ class Connection:
         return None
 
     async def flush(self) -> None:
-        """Returns once the coordinator has read every request. Raises Unreachable if there is none."""
+        """Returns once the coordinator has read every task. Raises Unreachable if there is none."""
         absent_s = 0.0
-        while self._unanswered and absent_s < self._timeout_s:
+        while self._has_doubtful_task() and absent_s < self._timeout_s:
             if self._link and not self._unsent:
                 with contextlib.suppress(LinkClosed):
                     await self._link.round_trip()
                     return
             await asyncio.sleep(0.02)
             absent_s = 0.0 if self._link else absent_s + 0.02
-        if self._unanswered:
+        if self._has_doubtful_task():
             raise self._unreachable()
 
     async def call(self, request: Request, kind: type[T], timeout_s: float | None = None) -> T:
@@ -99,6 +101,16 @@ class Connection:
         if reply.failure:
             raise error_of(reply.failure)
         return msgspec.convert(reply.value, kind)
+
+    def note_accepted(self, number: int) -> None:
+        if number in self._unanswered:
+            self._accepted.add(number)
+
+    def _has_doubtful_task(self) -> bool:
+        requests = (request for request, _ in self._unanswered.values())
+        return any(
+            isinstance(request, Submit) and request.number not in self._accepted for request in requests
+        )
 
     def _unreachable(self) -> Unreachable:
         problem = self._search.problem() if self._search else "the coordinator does not answer"
@@ -139,6 +151,7 @@ class Connection:
     def _on_message(self, message: Message) -> None:
         if isinstance(message, Ended | Reply):
             if waiting := self._unanswered.pop(message.number, None):
+                self._accepted.discard(message.number)
                 waiting[1](message)
         elif isinstance(message, Refused):
             self._end(TaskError(message.failure.code, message.failure.message))

@@ -31,7 +31,8 @@ class Draft:
         self.moved: list[str] = []  # the refs that they were given
         self.structs: dict[int, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # by output index
         self.durable = task.get("durable") is not False
-        self.names_tasks = bool(task.get("after"))
+        after = task.get("after")
+        self.needed = [str(name) for name in after] if isinstance(after, list | tuple) else []  # task ids
         self.body = b""
         self.error: TaskError | None = None  # reported by the handle, as the mesh's own refusals are
         self._inline_bytes = 0
@@ -65,7 +66,7 @@ class Draft:
         arg = _as_fields(given)
         data, dtype, shape = arg.get("data"), arg.get("dtype"), arg.get("shape")
         if isinstance(ref := arg.get("ref"), str) and "/" in ref:
-            self.names_tasks = True
+            self.needed.append(ref.partition("/")[0])
         struct = None
         if dtype is not None and not (isinstance(dtype, str) and dtype.lower() in ITEM_BYTES):
             try:

@@ -8,11 +8,12 @@ from edgesched._data import Holding
 from edgesched._dial import dial
 from edgesched._errors import Unreachable
 from edgesched._fetch import fetch_blob, fetch_whole
-from edgesched._sdk.connection import Connection
+from edgesched._sdk.connection import FOR_EVER_S, Connection
 from edgesched._stream import Progress, send_blob
 from edgesched._wire import ChooseHolders, Holder, Locate, Located, Ready, Source, Stored, Upload
 
 _UPLOAD_TRIES = 8
+_PATIENT_TRIES = 120  # a node that the coordinator reaches and this client cannot is given up at last
 _RETRY_S = 0.5  # with _UPLOAD_TRIES, longer than the mesh takes to notice a dead node
 
 
@@ -30,9 +31,10 @@ async def upload(
     progress: Progress | None = None,
 ) -> tuple[Holding, list[str]]:
     """Stores a seekable file on `copies` nodes, and names them. Progress counts every copy."""
+    timeout_s = FOR_EVER_S if what.purpose != "stored" else None  # a task's inputs wait as its handle does
     problem, wanted = "", ChooseHolders(node, copies, what.size_bytes, or_fewer=what.purpose == "input")
-    for _ in range(_UPLOAD_TRIES):
-        holders = await connection.call(wanted, list[Holder])
+    for _ in range(_UPLOAD_TRIES if timeout_s is None else _PATIENT_TRIES):
+        holders = await connection.call(wanted, list[Holder], timeout_s)
         try:
             for done, holder in enumerate(holders):
                 file.seek(0)
@@ -67,8 +69,8 @@ async def _upload_to(
         link.close()
 
 
-async def locate(connection: Connection, ref: str) -> Located:
-    return await connection.call(Locate(str(ref)), Located)
+async def locate(connection: Connection, ref: str, timeout_s: float | None = None) -> Located:
+    return await connection.call(Locate(str(ref)), Located, timeout_s)
 
 
 async def download(
@@ -83,8 +85,10 @@ async def download(
     await fetch_blob(connection.context, source, holding.ref, start, progress)
 
 
-async def read_all(connection: Connection, ref: str) -> tuple[Holding, bytearray]:
-    located = await locate(connection, ref)
+async def read_all(
+    connection: Connection, ref: str, timeout_s: float | None = None
+) -> tuple[Holding, bytearray]:
+    located = await locate(connection, ref, timeout_s)
     return located.holding, await fetch_whole(connection.context, located)
 
 

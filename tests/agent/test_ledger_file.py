@@ -3,6 +3,7 @@ import contextlib
 import random
 import shutil
 import sqlite3
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -214,3 +215,19 @@ def test_a_salvage_waits_for_room_even_across_a_restart(tmp_path):
             with pytest.raises(LedgerDamaged, match="99 tasks were saved"):
                 ledger.page(0)
             assert len(ledger.bodies()) == 99
+
+
+def test_a_hung_disk_is_reported_and_used_again_once_it_answers(tmp_path, monkeypatch):
+    with Opened(tmp_path) as ledger:
+        answer = threading.Event()
+        commit = LedgerFile._commit
+        with monkeypatch.context() as patch:
+            patch.setattr(ledger_file, "HUNG_S", 0.2)
+            patch.setattr(LedgerFile, "_commit", lambda *args: answer.wait(30) and commit(*args))
+            for number in (1, 2):  # the second is refused without joining the queue
+                with pytest.raises(LedgerUnwritable, match="has not answered"):
+                    ledger.commit([row(number)], [])
+            answer.set()
+            ledger._ledger._thread.submit(lambda: None).result()
+        ledger.commit([row(3)], [])
+        assert [found.id for found in ledger.page(0)[0]] == ["t1", "t3"]

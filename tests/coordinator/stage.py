@@ -57,12 +57,24 @@ class Stage:
         for name in names:
             self.join(name, **options)
 
-    def join(self, name, *, warm=True, rtt_ms=0.2, running=(), **options):
+    def join(
+        self, name, *, warm=True, rtt_ms=0.2, running=(), disk_free_bytes=64 * GIB, seen=None, **options
+    ):
         profile = profile_of(name, **options)
         programs = [Warm(d.id, "default", program_key(task_of("x"))) for d in profile.devices] if warm else []
         self.scheduler.facts.links.observe("a", name, rtt_ms)
         self.scheduler.node_joined(
-            Join(Advert(profile, Load()), 0, (), (), (), tuple(programs)), running, self.now
+            Join(
+                Advert(profile, Load(disk_free_bytes=disk_free_bytes)),
+                0,
+                (),
+                (),
+                (),
+                tuple(programs),
+                seen=seen,
+            ),
+            running,
+            self.now,
         )
         rows = tuple(self.disks.setdefault(name, {}).values())
         self.scheduler.heard(name, Offer(rows, last=True), self.now)

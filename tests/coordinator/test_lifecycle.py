@@ -1,15 +1,17 @@
 import itertools
 
 import pytest
+from msgspec.structs import replace
 
 from edgesched import _limits
 from edgesched._errors import Failure, TaskError
 from edgesched._records import Record, Service
-from edgesched._task import Output
-from edgesched._wire import Stop
+from edgesched._task import Output, Timings
+from edgesched._wire import Finished, Stop
+from edgesched_coordinator.attempts import Attempts
 from edgesched_coordinator.registry import Registry
 from edgesched_coordinator.scheduler import RETURN_WAIT_S
-from tests.coordinator.stage import Stage
+from tests.coordinator.stage import Stage, profile_of
 
 CAMERA = Service("camera", "vision", (), "1", "")
 
@@ -144,3 +146,22 @@ def test_records_merge_alike_in_any_order():
         assert len({Registry(order).records() for order in itertools.permutations(chosen)}) == 1
     with pytest.raises(TaskError, match="revoked"):
         Registry(records).authorise("camera", "1")
+
+
+@pytest.mark.parametrize(("admitted", "later"), [(False, 0), (False, 3000), (True, 0), (True, 3000)])
+def test_an_attempt_that_its_node_never_got_spends_no_retry(admitted, later):
+    stage = Stage()
+    stage.submit("t", retries=0, needs={"node": "c"})
+    assign = stage.take_over("b")["t"]
+    agent = Attempts(profile_of("c"))
+    # Earlier attempts of the same coordinator fill the agent's memory; later ones push this one out of it.
+    numbers = range(assign.attempt, assign.attempt + later + 1) if admitted else range(-later, assign.attempt)
+    for number in numbers:
+        agent.admit(replace(assign, attempt=number), 0)
+        agent.finish(Finished(number, (), None, Timings()), 0)
+    stage.join("b"), stage.join("c", seen=agent.seen())
+    stage.wait(1)
+    if admitted:
+        assert stage.code("t") == "lost"
+    else:
+        assert stage.running["t"][1].attempts == 1

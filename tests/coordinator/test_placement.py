@@ -264,3 +264,24 @@ def test_services_take_turns_whatever_their_priorities(idle_node):
         order += stage.running
         stage.finish(order[-1])
     assert {"quiet0", "quiet1", "quiet2"} < set(order)
+
+
+def test_preferences_make_no_lanes_and_still_steer_in_a_large_mesh():
+    stage = Stage(["a", *(f"n{i}" for i in range(40))])
+    stage.join("liked", labels={"camera": "7"}, warm=False)
+    for i in range(10):
+        stage.submit(f"t{i}", prefer={"camera": str(i)})
+    assert stage.device("t7") == "liked/cpu0"
+    assert len({stage.entry(f"t{i}").lane for i in range(10)}) == 1
+
+
+def test_a_task_that_needs_the_disk_avoids_a_full_one_and_is_rerun_after_one():
+    stage = Stage("a")
+    stage.join("full", disk_free_bytes=MIB, rtt_ms=0.01)
+    stage.join("far", rtt_ms=5)
+    stage.submit("busy", needs={"node": "a"})
+    stage.wait(1)
+    assert stage.submit("t", args=[{"ref": stage.store("a", 2 * MIB)}]) == "far/cpu0"
+    stage.finish("busy")
+    stage.finish("t", failure=Failure("overloaded", "no room"))
+    assert stage.device("t") == "a/cpu0"

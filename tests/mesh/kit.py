@@ -117,7 +117,7 @@ class MqttService:
 
     def send(self, verb, payload, **options):
         payload = json.dumps(payload) if isinstance(payload, dict) else payload
-        self._client.publish(f"{self._prefix}{verb}/{self.name}", payload, 1, **options)
+        return self._client.publish(f"{self._prefix}{verb}/{self.name}", payload, 1, **options)
 
     def receive(self):
         """The last part of the topic, and the message."""

@@ -5,6 +5,7 @@ import signal
 import numpy as np
 import pytest
 
+import edgesched
 from tests import drills
 from tests import network as networks
 from tests.harness import wait_for
@@ -81,13 +82,14 @@ def test_a_flooding_service_is_refused_and_another_is_served(site, tmp_path):
         assert 9_000 < status["queue"]["waiting"] <= 10_000 and status["epoch"] == 1
 
 
-def test_map_waits_at_the_bound(site):
+def test_map_waits_at_the_bound_and_keeps_a_chain_in_order(site):
     site.start("a")
     with site["a"].connect() as mesh:
         tasks = (
-            {"function": "echo", "args": [n], "durable": False, "after": ["gate"]} for n in range(10_300)
+            {"function": "echo", "args": [n], "durable": False, "after": [str(n - 1)], "id": str(n)}
+            for n in range(10_300)
         )
-        mesh.submit({"id": "gate", "function": "nap", "args": [3]})
+        mesh.submit({"id": "-1", "function": "nap", "args": [3]})
         assert [r.outputs[0] for r in mesh.map(tasks, max_in_flight=20_000)] == list(range(10_300))
 
 
@@ -108,3 +110,16 @@ def test_a_node_whose_workers_keep_dying_is_set_aside(site):
             False,
             3,
         )
+
+
+def test_a_handle_with_large_arrays_waits_through_an_outage_and_closing_needs_no_mesh(site, tmp_path):
+    site.start("a")
+    with edgesched.connect(state_dir=site["a"].state_dir, timeout=0.5) as mesh:
+        site["a"].kill()
+        task = mesh.submit({"function": "echo", "args": [np.ones(2 << 20, np.uint8)]})
+        with pytest.raises(edgesched.Unreachable):
+            mesh.status()
+        site["a"].start()
+        assert task.result(60).outputs[0].sum() == 2 << 20
+        assert mesh.submit(hold_task(tmp_path, "left")).accepted(30)
+        site["a"].kill()

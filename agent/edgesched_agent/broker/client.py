@@ -1,5 +1,6 @@
 """The MQTT client with which a node speaks to the mesh's own broker."""
 
+import asyncio
 import contextlib
 import secrets
 import socket
@@ -21,6 +22,7 @@ def node_client(
     will: aiomqtt.Will | None = None,
     *,
     retain_as_published: bool = False,
+    queue_type: type[asyncio.Queue[aiomqtt.Message]] | None = None,
 ) -> aiomqtt.Client:
     """A client for one connection: enter it once, and make another to reconnect.
 
@@ -35,6 +37,7 @@ def node_client(
         password=node_password,
         identifier=secrets.token_hex(11),
         will=will,
+        queue_type=queue_type,
         keepalive=_KEEPALIVE_S,
         max_inflight_messages=_IN_FLIGHT,
         max_concurrent_outgoing_calls=_IN_FLIGHT,

@@ -28,7 +28,6 @@ from edgesched_coordinator.shelf import Shelf
 log = logging.getLogger(__name__)
 
 _CLOCK_WAS_SET_AFTER = 1_750_000_000  # mid 2025
-_SPARE_DISK_BYTES = 64 * _limits.MIB  # left for the ledger, and for the rest of the box
 
 
 class _SavedHolding(Struct, kw_only=True):
@@ -130,7 +129,7 @@ class Store:
         self.report(change)
 
     def _room_bytes(self) -> int:
-        return shutil.disk_usage(self.spool).free - _SPARE_DISK_BYTES
+        return shutil.disk_usage(self.spool).free - _limits.SPARE_DISK_BYTES
 
     def _save(self, holding: Holding) -> None:
         sync_path(self._blob_dir)

@@ -56,7 +56,9 @@ class Desk:
         verb, payload = topic.partition("/")[0], bytes(message.payload)
         binary = is_msgpack(payload)
         try:
-            if verb == "submit":
+            if verb == "submit" and self.subscription.is_swamped:
+                self._shed(readable_id(payload), binary)
+            elif verb == "submit":
                 await self._submit(payload, binary)
             elif (task_id := readable_id(payload)) is None:
                 raise TaskError("invalid", f'expected {{"id": ...}}, with an id of {ID_RULE}')
@@ -65,6 +67,12 @@ class Desk:
         except TaskError as error:
             self._reject(readable_id(payload), error, binary)
         self._hub.flush()
+
+    def _shed(self, task_id: str | None, binary: bool) -> None:
+        """Refuses a task unread. One that is already accepted gets no reply, rather than a false one."""
+        if task_id is None or not self._hub.scheduler.knows((self.service.name, task_id)):
+            problem = f"the service {self.service.name!r} publishes faster than the coordinator can read"
+            self._reject(task_id, TaskError("overloaded", problem), binary)
 
     async def _submit(self, payload: bytes, binary: bool) -> None:
         scheduler, drawn_id = self._hub.scheduler, new_id()
@@ -101,7 +109,8 @@ class Desk:
     async def _send(self, topic: str, report: Report, binary: bool) -> None:
         if any(output.data is None and not output.kept for output in report.outputs):
             async with self._fetching:
-                hub = self._hub
+                hub, catalog = self._hub, self._hub.scheduler.facts.catalog
+                await hub.settled(until=lambda: all(catalog.holding(o.ref) for o in report.outputs if o.ref))
                 whole = await with_outputs_fetched(report, self.service, hub.scheduler, hub.node.context)
                 await self._publish(topic, encode_report(whole, report, binary))
         else:

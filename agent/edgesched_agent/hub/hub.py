@@ -103,6 +103,10 @@ class Hub:
             for waiting in watchers.values():
                 waiting(entry.report)
 
+    def unwatch(self, task: tuple[str, str], key: Hashable) -> None:
+        if (watchers := self._watchers.get(task)) and watchers.pop(key, None) and not watchers:
+            del self._watchers[task]
+
     async def find(self, service: Service, task_id: str) -> Entry:
         """Raises `not_found` only once no holder of the ledger may still bring the task."""
         while True:

@@ -35,9 +35,8 @@ async def with_outputs_fetched(
                 located = locate(scheduler.facts, scheduler.look_up(service, output.ref), None)
                 output = replace(output, data=bytes(await fetch_whole(context, located)), ref=None)
             outputs.append(output)
-    except TaskError as error:
-        lost = Failure("data_lost", f"the task succeeded, but its output is gone: {error.message}")
-        return replace(report, state="failed", outputs=(), error=lost)
+    except TaskError:
+        return report  # the task did succeed, and its refs work again if their node returns
     return replace(report, outputs=tuple(outputs))
 
 

@@ -69,6 +69,7 @@ class _Client:
         self._service = service
         self._node = node
         self._group = group
+        self._watched: dict[int, tuple[str, str]] = {}  # tasks, by the number of the request
         self._pending: set[asyncio.Task[None]] = set()
 
     def on_message(self, message: wire.Message) -> None:
@@ -82,6 +83,8 @@ class _Client:
     def close(self) -> None:
         for task in self._pending:
             task.cancel()
+        for number, key in self._watched.items():
+            self._hub.unwatch(key, (self._link, number))
 
     def _later(self, work: Coroutine[Any, Any, None]) -> None:
         self._pending.add(task := self._group.create_task(work))
@@ -125,8 +128,12 @@ class _Client:
 
         def tell(report: Report) -> None:
             if report.final:
+                self._watched.pop(number, None)
                 link.send(wire.Ended(number, report))
 
+        if len(self._watched) >= _MOST_PENDING:
+            raise TaskError("overloaded", f"this connection already waits for {_MOST_PENDING:,} results")
+        self._watched[number] = entry.key
         self._hub.watch(entry, (link, number), tell)
 
     def _reject(self, message: wire.Submit | wire.Watch, error: TaskError) -> None:
@@ -141,8 +148,11 @@ class _Client:
             return known
         announced: asyncio.Queue[Report] = asyncio.Queue()
         self._hub.watch(entry, announced, announced.put_nowait)
-        while not (report := await announced.get()).final and entry.report:
-            pass
+        try:
+            while not (report := await announced.get()).final and entry.report:
+                pass
+        finally:
+            self._hub.unwatch(entry.key, announced)
         return report
 
     async def _reply(self, call: wire.Call) -> None:

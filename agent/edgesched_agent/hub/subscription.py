@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import aiomqtt
 
+from edgesched import _limits
 from edgesched_agent.broker.client import node_client
 from edgesched_agent.broker.rules import topic_prefix
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_MOST_BACKLOG_BYTES = 32 * _limits.MIB
 _RECONNECT_S = 0.1
 _PUBLISH_TIMEOUT_S = 120.0
 
@@ -34,7 +36,13 @@ class Subscription:
         self._topics = topics
         self._on_message = on_message
         self._client: aiomqtt.Client | None = None
+        self._backlog_bytes = 0
         self._publishing: set[asyncio.Timeout] = set()
+
+    @property
+    def is_swamped(self) -> bool:
+        """aiomqtt reads all that comes, so a handler that falls behind must shed messages."""
+        return self._backlog_bytes > _MOST_BACKLOG_BYTES
 
     async def run(self) -> None:
         while True:
@@ -57,9 +65,22 @@ class Subscription:
             except (aiomqtt.MqttError, TimeoutError) as error:
                 log.debug("cannot publish on %s: %r", topic, error)
 
+    def _counting_queue(self) -> type[asyncio.Queue[aiomqtt.Message]]:
+        subscription = self
+
+        class Counting(asyncio.Queue[aiomqtt.Message]):
+            def put_nowait(self, item: aiomqtt.Message) -> None:
+                subscription._backlog_bytes += _weight(item)
+                super().put_nowait(item)
+
+        return Counting
+
     async def _serve(self) -> None:
         port, password = await self._hub.gateway.broker.port(), self._hub.node.broker_password
-        async with node_client("127.0.0.1", port, password, retain_as_published=True) as client:
+        self._backlog_bytes = 0
+        async with node_client(
+            "127.0.0.1", port, password, retain_as_published=True, queue_type=self._counting_queue()
+        ) as client:
             try:
                 await client.subscribe([(self._prefix + topic, 1) for topic in self._topics])
                 await self._hub.opened.wait()
@@ -67,6 +88,7 @@ class Subscription:
                 self.ready.set()
                 self.on_ready()
                 async for message in client.messages:
+                    self._backlog_bytes -= _weight(message)
                     try:
                         await self._on_message(message.topic.value.removeprefix(self._prefix), message)
                     except Exception:
@@ -79,3 +101,7 @@ class Subscription:
                 for limit in self._publishing:  # their acknowledgements will never come
                     if not limit.expired():
                         limit.reschedule(0)
+
+
+def _weight(message: aiomqtt.Message) -> int:
+    return len(message.payload) + _limits.KIB  # the objects around it

@@ -37,7 +37,7 @@ def _spool(content: Content, spool_prefix: str, index: int) -> str:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         problem = "has no room for" if full else "could not store"
         raise TaskError(
-            "too_large" if full else "crashed",
+            "overloaded" if full else "crashed",
             f"the node's disk {problem} output {index} ({size_text(len(content))}): {error.strerror}",
         ) from error
     return str(path)

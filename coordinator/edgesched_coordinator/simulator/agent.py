@@ -204,7 +204,9 @@ class Agent:
         running = self.runner.attempts.report(self.process.now)
         stock, advert = self.runner.store.inventory(), Advert(self.profile, Load())
         records = self.registry.records()
-        return wire.Join(advert, self.epoch, records, stock.holdings, stock.blobs, (), len(running)), running
+        seen = self.runner.attempts.seen()
+        join = wire.Join(advert, self.epoch, records, stock.holdings, stock.blobs, (), len(running), seen)
+        return join, running
 
     def _on_left(self, membership: "_Membership", peer: wire.Addresses) -> None:
         if membership is self._membership:

@@ -135,7 +135,7 @@ def test_kept_and_large_outputs_become_files(calls):
 
 @pytest.mark.parametrize(
     ("fatal", "code", "words"),
-    [(False, "too_large", "disk has no room for output 1"), (True, "crashed", "SIGXFSZ")],
+    [(False, "overloaded", "disk has no room for output 1"), (True, "crashed", "SIGXFSZ")],
 )
 def test_a_failed_job_leaves_no_files_and_spares_earlier_ones(new_rig, fatal, code, words):
     rig = new_rig()
