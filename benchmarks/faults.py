@@ -141,8 +141,9 @@ def mqtt_overload(site: Site) -> None:
     with MqttService(site.mqtt_port("b"), site["a"].add_service("flood")) as service:
         sent, began = 0, time.monotonic()
         while (elapsed_s := time.monotonic() - began) < OVERLOAD_S:
-            service.send("submit", payload).wait_for_publish(30)
-            sent += 1
+            published = service.send("submit", payload)
+            if (sent := sent + 1) % 16 == 0:
+                published.wait_for_publish(30)
             if elapsed_s >= 10 * (len(memory) + 0.99):
                 memory.append(process.memory_info().rss / 2**20)
         for _ in range(sent):

@@ -1,5 +1,6 @@
 """What is accepted is not lost."""
 
+import json
 import signal
 
 import numpy as np
@@ -123,3 +124,14 @@ def test_a_handle_with_large_arrays_waits_through_an_outage_and_closing_needs_no
         assert task.result(60).outputs[0].sum() == 2 << 20
         assert mesh.submit(hold_task(tmp_path, "left")).accepted(30)
         site["a"].kill()
+
+
+def test_tasks_that_come_faster_than_they_can_be_read_are_all_answered(site):
+    site.start("a")
+    argument = {"dtype": "int32", "data": [1.0] * 1_000_000}
+    payload = json.dumps({"function": "size", "args": [argument], "durable": False})
+    with MqttService(site.mqtt_port("a"), site["a"].add_service("flood")) as service:
+        for _ in range(40):
+            service.send("submit", payload)
+        replies = [service.final()[1] for _ in range(40)]
+    assert {reply.get("error", {}).get("code") for reply in replies} == {None, "overloaded"}

@@ -37,6 +37,7 @@ class Desk:
         self.service = service
         topics = [f"{verb}/{service.name}" for verb in ("submit", "fetch", "cancel")]
         self.subscription = Subscription(hub, topics, self._on_message)
+        self.subscription.on_excess = self._shed
         self._hub = hub
         self._chores: set[asyncio.Task[None]] = set()
         self._unsent_bytes = 0
@@ -50,15 +51,12 @@ class Desk:
                 chore.cancel()
 
     async def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
-        # A retained task would run again at each restart. One past the bounds is sent again by its service.
-        if message.retain or len(self._chores) >= _MOST_UNSENT or self._unsent_bytes >= _MOST_UNSENT_BYTES:
+        if self._ignores(message):
             return
         verb, payload = topic.partition("/")[0], bytes(message.payload)
         binary = is_msgpack(payload)
         try:
-            if verb == "submit" and self.subscription.is_swamped:
-                self._shed(readable_id(payload), binary)
-            elif verb == "submit":
+            if verb == "submit":
                 await self._submit(payload, binary)
             elif (task_id := readable_id(payload)) is None:
                 raise TaskError("invalid", f'expected {{"id": ...}}, with an id of {ID_RULE}')
@@ -68,11 +66,18 @@ class Desk:
             self._reject(readable_id(payload), error, binary)
         self._hub.flush()
 
-    def _shed(self, task_id: str | None, binary: bool) -> None:
+    def _shed(self, topic: str, message: aiomqtt.Message) -> None:
         """Refuses a task unread. One that is already accepted gets no reply, rather than a false one."""
+        if self._ignores(message) or not topic.startswith("submit/"):
+            return
+        task_id = readable_id(payload := bytes(message.payload))
         if task_id is None or not self._hub.scheduler.knows((self.service.name, task_id)):
             problem = f"the service {self.service.name!r} publishes faster than the coordinator can read"
-            self._reject(task_id, TaskError("overloaded", problem), binary)
+            self._reject(task_id, TaskError("overloaded", problem), is_msgpack(payload))
+
+    def _ignores(self, message: aiomqtt.Message) -> bool:
+        """A retained task would run again at each restart. One past the bounds will be sent again."""
+        return message.retain or len(self._chores) >= _MOST_UNSENT or self._unsent_bytes >= _MOST_UNSENT_BYTES
 
     async def _submit(self, payload: bytes, binary: bool) -> None:
         scheduler, drawn_id = self._hub.scheduler, new_id()

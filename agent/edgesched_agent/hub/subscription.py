@@ -31,6 +31,8 @@ class Subscription:
         """Topics are given, and passed to `on_message`, without the mesh's prefix."""
         self.ready = asyncio.Event()
         self.on_ready: Callable[[], None] = lambda: None
+        # Given, at once, the messages that the backlog has no room for.
+        self.on_excess: Callable[[str, aiomqtt.Message], None] = lambda topic, message: None
         self._hub = hub
         self._prefix = topic_prefix(hub.node.token.mesh)
         self._topics = topics
@@ -38,11 +40,6 @@ class Subscription:
         self._client: aiomqtt.Client | None = None
         self._backlog_bytes = 0
         self._publishing: set[asyncio.Timeout] = set()
-
-    @property
-    def is_swamped(self) -> bool:
-        """aiomqtt reads all that comes, so a handler that falls behind must shed messages."""
-        return self._backlog_bytes > _MOST_BACKLOG_BYTES
 
     async def run(self) -> None:
         while True:
@@ -65,21 +62,25 @@ class Subscription:
             except (aiomqtt.MqttError, TimeoutError) as error:
                 log.debug("cannot publish on %s: %r", topic, error)
 
-    def _counting_queue(self) -> type[asyncio.Queue[aiomqtt.Message]]:
+    def _bounded_queue(self) -> type[asyncio.Queue[aiomqtt.Message]]:
+        """aiomqtt reads all that comes, however far behind its reader is."""
         subscription = self
 
-        class Counting(asyncio.Queue[aiomqtt.Message]):
+        class Bounded(asyncio.Queue[aiomqtt.Message]):
             def put_nowait(self, item: aiomqtt.Message) -> None:
-                subscription._backlog_bytes += _weight(item)
-                super().put_nowait(item)
+                if subscription._backlog_bytes > _MOST_BACKLOG_BYTES:
+                    subscription.on_excess(item.topic.value.removeprefix(subscription._prefix), item)
+                else:
+                    subscription._backlog_bytes += _weight(item)
+                    super().put_nowait(item)
 
-        return Counting
+        return Bounded
 
     async def _serve(self) -> None:
         port, password = await self._hub.gateway.broker.port(), self._hub.node.broker_password
         self._backlog_bytes = 0
         async with node_client(
-            "127.0.0.1", port, password, retain_as_published=True, queue_type=self._counting_queue()
+            "127.0.0.1", port, password, retain_as_published=True, queue_type=self._bounded_queue()
         ) as client:
             try:
                 await client.subscribe([(self._prefix + topic, 1) for topic in self._topics])
