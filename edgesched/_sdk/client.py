@@ -64,9 +64,7 @@ class Client:
         """`gently`: first sends what was submitted."""
         try:
             if gently:
-                while self._held:
-                    await asyncio.wait(self._held)
-                await self.connection.flush()
+                await self.connection.flush(self._held)
         finally:
             await self._close()
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any, TypeVar
 
 import msgspec
@@ -67,18 +67,21 @@ class Connection:
             self._stirred.set()
         return None
 
-    async def flush(self) -> None:
-        """Returns once the coordinator has read every task. Raises Unreachable if there is none."""
+    async def flush(self, held: Sized) -> None:
+        """Returns once the coordinator has read every task, also those `held` back while their inputs move.
+
+        Raises Unreachable if there is no coordinator for too long.
+        """
         absent_s = 0.0
-        while self._has_doubtful_task() and absent_s < self._timeout_s:
-            if self._link and not self._unsent:
+        while held or self._has_doubtful_task():
+            if absent_s >= self._timeout_s:
+                raise self._unreachable()
+            if self._link and not (held or self._unsent):
                 with contextlib.suppress(LinkClosed):
                     await self._link.round_trip()
                     return
             await asyncio.sleep(0.02)
             absent_s = 0.0 if self._link else absent_s + 0.02
-        if self._has_doubtful_task():
-            raise self._unreachable()
 
     async def call(self, request: Request, kind: type[T], timeout_s: float | None = None) -> T:
         try:  # the coordinator would close the link on a malformed request, and on each resend of it

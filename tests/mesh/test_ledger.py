@@ -115,7 +115,7 @@ def test_a_node_whose_workers_keep_dying_is_set_aside(site):
 
 def test_a_handle_with_large_arrays_waits_through_an_outage_and_closing_needs_no_mesh(site, tmp_path):
     site.start("a")
-    with edgesched.connect(state_dir=site["a"].state_dir, timeout=0.5) as mesh:
+    with edgesched.connect(state_dir=site["a"].state_dir, timeout=2) as mesh:
         site["a"].kill()
         task = mesh.submit({"function": "echo", "args": [np.ones(2 << 20, np.uint8)]})
         with pytest.raises(edgesched.Unreachable):
@@ -135,3 +135,15 @@ def test_tasks_that_come_faster_than_they_can_be_read_are_all_answered(site):
             service.send("submit", payload)
         replies = [service.final()[1] for _ in range(40)]
     assert {reply.get("error", {}).get("code") for reply in replies} == {None, "overloaded"}
+
+
+@pytest.mark.parametrize("size", [1, 2 << 20])
+def test_closing_says_so_when_a_task_could_not_be_sent(site, size):
+    site.start("a")
+    mesh = edgesched.connect(state_dir=site["a"].state_dir, timeout=2)
+    site["a"].kill()
+    task = mesh.submit({"function": "size", "args": [bytes(size)]})
+    with pytest.raises(edgesched.Unreachable, match="cannot reach"):
+        mesh.close()
+    with pytest.raises(edgesched.Unreachable, match="closed"):
+        task.result(30)
