@@ -25,6 +25,7 @@ from edgesched_coordinator.score import Facts, sources
 from edgesched_coordinator.table import Table
 
 LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
+_OFFER_PAUSE_S = 0.05
 _RERUN_AFTER = frozenset({"crashed", "lost", "data_lost", "overloaded"})
 
 
@@ -265,6 +266,8 @@ class Lifecycle:
 
     def _unblock(self, entry: Entry, now: float) -> None:
         if self._never_started(entry):
+            if self._replication.offering:  # an offer on its way may show that another side has run it since
+                return self.pause(entry, now + _OFFER_PAUSE_S)
             entry.sent_to, entry.attempts = None, entry.attempts - 1
         if entry.sent_to is not None:  # its node did not come back in time, or came back without it
             return self.retry(entry, Failure("lost", f"the node {entry.sent_to} was lost while it ran"), now)

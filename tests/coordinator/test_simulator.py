@@ -141,3 +141,8 @@ def test_a_planted_bug_is_caught(plant, check, monkeypatch):
                 return
             caught_by.add(violation.check)
     pytest.fail(f"the check {check!r} never failed; these did: {sorted(caught_by)}")
+
+
+def test_an_unsent_attempt_is_not_made_again_before_the_offers_are_in():
+    """In this history the other side of a split has run the task meanwhile, with `retries = 0`."""
+    assert run(5424)["healed"] == 1
