@@ -77,6 +77,8 @@ class Entry:
     tried: frozenset[str] = frozenset()  # nodes
     rival: str | None = None  # the node that another coordinator sent it to
     sent_as: tuple[str, int] | None = None  # that node's boot, and the attempt's number
+    never_got: tuple[str, int] | None = None  # the same, once that node has said that it never arrived
+    vouched_at: float = 0.0  # when it said so
     report: Report | None = None
     ended_at: float = 0.0
 

@@ -34,6 +34,7 @@ class Inheritance:
         self._emit = emit
         # Unfinished tasks wait here until the offers are in: a later row may say that one has ended.
         self._waiting: dict[Key, tuple[Row, float]] = {}
+        self._disputed: set[Key] = set()  # those of them that two coordinators each sent somewhere
         self._unlinked: dict[Entry, list[str]] = {}  # restored tasks, and the unknown ones that they need
 
     def rank(self, key: Key) -> bytes | None:
@@ -58,6 +59,8 @@ class Inheritance:
             entry.inherited = entry.durable = True
             if entry.task.retries == 0 and not is_final(row):
                 _note_rival(entry, from_row(row, 0, now))
+        elif key in self._waiting and row.rank == known and row.body != self._waiting[key][0].body:
+            self._disputed.add(key)
         if known is not None and not supersedes(row.rank, known):
             return False
         if is_final(row) and row.age_s > _limits.RETENTION_S:
@@ -89,9 +92,12 @@ class Inheritance:
     def restore(self, now: float, *, patient: bool) -> None:
         """Brings the offered tasks to life. If `patient`, one that needs an unknown task waits for that."""
         waiting, self._waiting = self._waiting, {}
+        disputed, self._disputed = self._disputed, set()
         for row, at in sorted(waiting.values(), key=lambda item: item[1] - item[0].age_s):
             entry = from_row(row, self._life.next_number(), at)
             entry.awaited, entry.fits_by = binding.prerequisites(entry.task), now + LOST_AFTER_S
+            if entry.key in disputed:
+                entry.sent_as = None
             self._life.enrol(entry, (), now)
             if entry.awaited:
                 self._unlinked[entry] = sorted(entry.awaited)
@@ -171,6 +177,8 @@ class Inheritance:
 
 def _note_rival(entry: Entry, theirs: Entry) -> None:
     """Even a lesser row may tell of a start, on the other side of a partition."""
+    if theirs.sent_as not in (None, entry.sent_as) and theirs.dispatches >= entry.dispatches:
+        entry.sent_as = None  # no one node can now vouch that it never started
     if (
         theirs.sent_to
         and theirs.sent_to not in entry.tried

@@ -14,7 +14,6 @@ from edgesched._task import Report, State, Task, Timings
 from edgesched._text import quoted
 from edgesched._wire import Assign, Discard, Row, Source, Stop
 from edgesched_coordinator import binding, fit
-from edgesched_coordinator.attempts import never_saw
 from edgesched_coordinator.effects import Announce, Effect, Send
 from edgesched_coordinator.entry import Entry, waiting_reason
 from edgesched_coordinator.nodes import Attempt, Slot
@@ -26,6 +25,7 @@ from edgesched_coordinator.table import Table
 
 LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
 _OFFER_PAUSE_S = 0.05
+_VOUCH_S = 1.5  # after this long, as across a stall, a node may have left unnoticed for another coordinator
 _RERUN_AFTER = frozenset({"crashed", "lost", "data_lost", "overloaded"})
 
 
@@ -257,15 +257,9 @@ class Lifecycle:
             attempt.entry.attempts -= 1
             attempt.entry.sent_to = None
 
-    def _never_started(self, entry: Entry) -> bool:
-        """A coordinator recorded an attempt and was lost before sending it, as the node can vouch."""
-        node = self._facts.nodes.get(entry.sent_to or "")
-        if node is None or node.seen is None or entry.sent_as is None:
-            return False
-        return node.profile.boot == entry.sent_as[0] and never_saw(node.seen, entry.sent_as[1])
-
     def _unblock(self, entry: Entry, now: float) -> None:
-        if self._never_started(entry):
+        fresh = now - entry.vouched_at < _VOUCH_S
+        if entry.sent_to and entry.sent_as and entry.sent_as == entry.never_got and fresh:
             if self._replication.offering:  # an offer on its way may show that another side has run it since
                 return self.pause(entry, now + _OFFER_PAUSE_S)
             entry.sent_to, entry.attempts = None, entry.attempts - 1

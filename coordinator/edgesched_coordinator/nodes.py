@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from edgesched._advert import Advert, Device, Load, Profile
-from edgesched._wire import Demand, Holder, Seen
+from edgesched._wire import Demand, Holder
 from edgesched_coordinator.reservations import Reservations
 from edgesched_coordinator.suspicion import Suspicion
 
@@ -142,7 +142,6 @@ class Node:
         self.sequence = advert.sequence if advert else 0
         self.reservations = Reservations(profile)
         self.attempts: dict[int, Attempt] = {}
-        self.seen: Seen | None = None  # as of its joining
         self.settled: list[int] = []  # attempts whose ends are recorded, which it has yet to be told
         self.warm: set[tuple[str, str, str]] = set()  # (device id, account, program)
         cpu = next(device for device in profile.devices if device.type == "cpu")

@@ -29,6 +29,7 @@ from edgesched._wire import (
     Warmth,
 )
 from edgesched_coordinator import binding, fit
+from edgesched_coordinator.attempts import never_saw
 from edgesched_coordinator.effects import Appointed, Effect, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.inheritance import Inheritance
@@ -150,7 +151,7 @@ class Scheduler:
 
     def node_joined(self, join: Join, running: Sequence[Running], now: float) -> None:
         self.replication.joined(join.advert.profile.name)
-        self._when_open(lambda now: self._join(join, running, now), now)
+        self._when_open(lambda later: self._join(join, running, now, later), now)
 
     def node_left(self, name: str, now: float) -> None:
         self.replication.left(name)
@@ -279,9 +280,8 @@ class Scheduler:
             self._effects.append(Send(name, More()))
         self._restore(now)
 
-    def _join(self, join: Join, running: Sequence[Running], now: float) -> None:
+    def _join(self, join: Join, running: Sequence[Running], joined_at: float, now: float) -> None:
         node = Node(join.advert.profile, join.advert)
-        node.seen = join.seen
         self.facts.nodes[node.name] = node
         self.facts.expected.pop(node.name, None)
         self.facts.catalog.update(node.name, Stocked(join.holdings, join.blobs), now)
@@ -291,7 +291,13 @@ class Scheduler:
             self._inheritance.adopt(node, one, now)
             if one.finished:
                 self._finished(node, one.finished, now)
-        self._life.resume([entry for entry in self._life.paused() if entry.sent_to in (None, node.name)])
+        waiting = [entry for entry in self._life.paused() if entry.sent_to in (None, node.name)]
+        # What a node has seen holds for this moment only: later, it may have left for another coordinator.
+        for entry in waiting:
+            boot, number = entry.sent_as or ("", 0)
+            if join.seen and boot == node.profile.boot and never_saw(join.seen, number):
+                entry.never_got, entry.vouched_at = entry.sent_as, joined_at
+        self._life.resume(waiting)
 
     def _leave(self, name: str, now: float) -> None:
         gone = self.facts.nodes[name]
@@ -300,6 +306,10 @@ class Scheduler:
         self.facts.catalog.drop_node(name)
         self.facts.links.drop_node(name)
         self.placement.nodes_changed()
+        for entry in self._life.paused():
+            if entry.sent_to == name and entry.never_got:  # wherever it has gone, it may be sent it there
+                entry.never_got = None
+                self._inheritance.await_node(entry, now, entry.attempts)
         for attempt in list(gone.attempts.values()):
             if (entry := attempt.entry).attempt is attempt:
                 if attempt.sent:

@@ -143,6 +143,7 @@ def test_a_planted_bug_is_caught(plant, check, monkeypatch):
     pytest.fail(f"the check {check!r} never failed; these did: {sorted(caught_by)}")
 
 
-def test_an_unsent_attempt_is_not_made_again_before_the_offers_are_in():
-    """In this history the other side of a split has run the task meanwhile, with `retries = 0`."""
-    assert run(5424)["healed"] == 1
+@pytest.mark.parametrize("seed", [5424, 10046, 15538, 15857])
+def test_an_unsent_attempt_is_made_again_only_on_fresh_word_from_its_node(seed):
+    """In these histories the other side of a split has run the task meanwhile, with `retries = 0`."""
+    assert run(seed)["healed"] == 1
