@@ -11,6 +11,12 @@ class Device(Struct, frozen=True):
     max_buffer_bytes: int = 0
     opencl: bool = False
     shares_host_memory: bool = False
+    board: str = ""  # what a binary must have been built for
+
+    @property
+    def is_board(self) -> bool:
+        """It runs binaries only, holds one at a time, and serves one task at a time."""
+        return self.opencl and self.type == "fpga"
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -47,11 +53,22 @@ class Load(Struct, frozen=True):
     devices: dict[str, DeviceLoad] = {}  # by device id
 
 
+class DeviceState(Struct, frozen=True, omit_defaults=True):
+    """What the agent has put on a device. The totals count from its start."""
+
+    image: str | None = None  # the digest of the binary that a board holds
+    reprogrammings: int = 0
+    resident_bytes: int = 0
+    to_device_bytes: int = 0
+    from_device_bytes: int = 0
+
+
 class Advert(Struct, frozen=True):
     profile: Profile
     load: Load
     sequence: int = 0  # rises within one boot
     warnings: tuple[str, ...] = ()
+    states: dict[str, DeviceState] = {}  # by device id
 
 
 class Warm(Struct, frozen=True, array_like=True):
@@ -59,4 +76,4 @@ class Warm(Struct, frozen=True, array_like=True):
 
     device: str
     account: str
-    program: str  # _task.program_key
+    program: str  # _task.program_key, or Variant.program

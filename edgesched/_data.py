@@ -10,7 +10,8 @@ from msgspec import Struct
 # scratch: the same for a task that is not durable.
 # output: a result too large to inline; may be evicted once its service had the chance to read it.
 # result: the same for a durable task; survives a restart.
-Purpose = Literal["stored", "input", "scratch", "output", "result"]
+# deployed: a file of a kernel or model, which the coordinator keeps on two nodes; survives a restart.
+Purpose = Literal["stored", "input", "scratch", "output", "result", "deployed"]
 
 
 class Holding(Struct, frozen=True):
@@ -25,7 +26,7 @@ class Holding(Struct, frozen=True):
 
     @property
     def is_synced(self) -> bool:
-        return self.purpose in ("stored", "input", "result")
+        return self.purpose in ("stored", "input", "result", "deployed")
 
     @property
     def is_evictable(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from edgesched._advert import Profile
+from edgesched._library import Kernel
 
 OPERATOR = "operator"
 DEFAULT_ACCOUNT = "default"
@@ -40,9 +41,19 @@ class Holders(Struct, frozen=True, tag="holders"):
     name: str = "ledger"
 
 
+class Learned(Struct, frozen=True, tag="learned"):
+    """Part of what coordinators have learned about costs."""
+
+    name: str
+    body: bytes  # the coordinator's own format, with its own version
+
+
+Value = Service | Member | Holders | Kernel | Learned
+
+
 class Record(Struct, frozen=True):
     """Of two records of one thing, the one with the greater (counter, writer) stands."""
 
     counter: int
     writer: str
-    value: Service | Member | Holders
+    value: Value

@@ -11,6 +11,7 @@ from msgspec import Meta, Raw, Struct
 from edgesched._advert import Advert, Warm
 from edgesched._data import Holding, Purpose
 from edgesched._errors import Failure
+from edgesched._library import Choice, Kernel
 from edgesched._records import Record, Service
 from edgesched._task import Output, Report, Task, Timings
 
@@ -82,6 +83,15 @@ class Seen(Struct, frozen=True):
     floors: tuple[int, ...]  # for each coordinator, the highest that has dropped out of `recent`
 
 
+class Resident(_Message, frozen=True):
+    """Changes to the blobs in a device's own memory. Sent before the `Finished` that caused them."""
+
+    device: str
+    saved: tuple[str, ...] = ()  # digests; the node's disk has these too
+    unsaved: tuple[str, ...] = ()  # to use these elsewhere, they must first be read back
+    gone: tuple[str, ...] = ()
+
+
 class Join(_Message, frozen=True):
     advert: Advert
     epoch: int
@@ -91,6 +101,7 @@ class Join(_Message, frozen=True):
     warm: tuple[Warm, ...]
     running: int = 0  # this many `Running` follow at once
     seen: Seen | None = None
+    resident: tuple[Resident, ...] = ()
 
 
 class Welcome(_Message, frozen=True):
@@ -138,6 +149,29 @@ class Assign(_Message, frozen=True):
     fingerprint: bytes
     dispatches: int
     attempts: int
+    kernel: Choice | None = None  # for a kernel that an operator added
+
+
+class Prefetch(_Message, frozen=True):
+    """A hint: the device's next task will probably read these, so move them while it is busy."""
+
+    device: str
+    account: str
+    inputs: dict[str, Source]  # by ref
+    files: tuple[Source, ...] = ()  # needed on the node, but not on the device
+
+
+class Needed(_Message, frozen=True):
+    """All the evictable blobs of this node that waiting tasks name. It replaces the last such list."""
+
+    digests: tuple[str, ...]
+
+
+class Keep(_Message, frozen=True):
+    """Fetch this blob, and hold it."""
+
+    holding: Holding
+    source: Source
 
 
 class Stop(_Message, frozen=True):
@@ -150,6 +184,8 @@ class Finished(_Message, frozen=True):
     failure: Failure | None
     timings: Timings
     refused: bool = False  # the agent had no room, and nothing ran
+    bus_bytes: int = 0  # moved between host and device, either way
+    bus_ms: float = 0.0  # the part of timings.transfer that this took
 
 
 class Running(_Message, frozen=True):
@@ -327,6 +363,26 @@ class ForgetNode(_Message, frozen=True):
     name: str
 
 
+class AddKernel(_Message, frozen=True):
+    """Its files must be in the mesh already, under any ref."""
+
+    kernel: Kernel
+
+
+class RemoveKernel(_Message, frozen=True):
+    name: str
+
+
+class ListKernels(_Message, frozen=True):
+    pass
+
+
+class Forecast(_Message, frozen=True):
+    """How long would each device take? The task's arrays have shapes and no content."""
+
+    body: bytes
+
+
 Request = (
     GetStatus
     | ListTasks
@@ -341,6 +397,10 @@ Request = (
     | RevokeService
     | ListServices
     | ForgetNode
+    | AddKernel
+    | RemoveKernel
+    | ListKernels
+    | Forecast
 )
 
 
@@ -413,6 +473,10 @@ Message = (
     | Welcome
     | Records
     | Assign
+    | Prefetch
+    | Needed
+    | Keep
+    | Resident
     | Stop
     | Finished
     | Running

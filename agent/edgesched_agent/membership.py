@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
+from edgesched._chores import Chores
 from edgesched._link import HEARTBEAT_S, Link
 from edgesched._wire import (
     Addresses,
@@ -11,6 +12,7 @@ from edgesched._wire import (
     Commit,
     Committed,
     Discard,
+    Keep,
     Measure,
     Message,
     More,
@@ -22,6 +24,7 @@ from edgesched._wire import (
     Stop,
     Welcome,
 )
+from edgesched_agent.data.keep import keep
 from edgesched_agent.ledger_file import LedgerDamaged, LedgerUnwritable
 from edgesched_agent.node import Node
 
@@ -43,6 +46,7 @@ class Membership:
         self._coordinator = coordinator
         self._on_epoch = on_epoch
         self._problem: str | None = None
+        self._keeping = Chores()
         self._probes: asyncio.Queue[Measure] = asyncio.Queue(8)
         self._for_ledger: asyncio.Queue[More | Commit | Release] = asyncio.Queue()  # one of each at most
 
@@ -71,6 +75,7 @@ class Membership:
             node.link, node.coordinator = None, ()
             node.joined.clear()
             node.runner.disown()
+            self._keeping.cancel()
 
     def _on_message(self, message: Message) -> None:
         node = self._node
@@ -87,6 +92,8 @@ class Membership:
                 node.records.merge(records)
             case Discard(ref, digest):
                 node.store.shelf.discard(ref, digest)
+            case Keep():
+                self._keeping.start(keep(message, node.store, node.gatherer))
             case Measure() if not self._probes.full():
                 self._probes.put_nowait(message)
             case Welcome(coordinator, epoch):

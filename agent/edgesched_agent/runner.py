@@ -86,7 +86,7 @@ class Runner:
     def _run(self, attempt: _Attempt, paths: dict[str, str], done: Callable[[Outcome], None]) -> None:
         assign = attempt.assign
         attempt.run = self.pool.run(
-            Job(assign.task, assign.program, paths), assign.device, assign.account, done
+            Job(assign.task, assign.program, paths, assign.kernel), assign.device, assign.account, done
         )
 
     async def _run_with_blobs(self, attempt: _Attempt) -> None:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from edgesched._records import Value
 from edgesched._task import Report
 from edgesched._wire import Message
 
@@ -18,10 +19,10 @@ class Announce(Struct, frozen=True):
     report: Report
 
 
-class Appointed(Struct, frozen=True):
-    """These nodes may hold the ledger. Record that, so that the next coordinator waits for them."""
+class Publish(Struct, frozen=True):
+    """Record this on every node, for the next coordinator."""
 
-    holders: tuple[str, ...]
+    value: Value
 
 
-Effect = Send | Announce | Appointed
+Effect = Send | Announce | Publish

@@ -1,13 +1,16 @@
-"""Services and members: the records that every node holds, and how two copies merge."""
+"""The records that every node holds, and how two copies merge."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 import msgspec
 
 from edgesched._advert import Profile
 from edgesched._errors import TaskError
-from edgesched._records import OPERATOR, OPERATOR_SERVICE, Holders, Member, Record, Service
+from edgesched._records import OPERATOR, OPERATOR_SERVICE, Holders, Member, Record, Service, Value
 from edgesched._text import NAME_RULE, is_account, is_name, quoted, suggestion
+
+V = TypeVar("V", bound=Value)
 
 
 class Registry:
@@ -29,31 +32,36 @@ class Registry:
                 news.append(record)
         return tuple(news)
 
-    def draft(self, value: Service | Member | Holders, writer: str) -> Record:
+    def draft(self, value: Value, writer: str) -> Record:
         """The record that would replace the present one."""
         known = self._records.get((type(value), value.name))
         return Record(known.counter + 1 if known else 1, writer, value)
 
+    def values(self, kind: type[V]) -> list[V]:
+        return [record.value for record in self._records.values() if isinstance(record.value, kind)]
+
+    def value(self, kind: type[V], name: str) -> V | None:
+        record = self._records.get((kind, name))
+        return record.value if record and isinstance(record.value, kind) else None
+
     def profiles(self) -> list[Profile]:
         """Of every node not forgotten, the senior first."""
-        members = [r.value for r in self._records.values() if isinstance(r.value, Member)]
+        members = self.values(Member)
         return sorted((m.profile for m in members if m.profile), key=lambda p: (p.started_at, p.boot))
 
     def profile(self, name: str) -> Profile | None:
-        record = self._records.get((Member, name))
-        return record.value.profile if record and isinstance(record.value, Member) else None
+        member = self.value(Member, name)
+        return member.profile if member else None
 
     def holders(self) -> tuple[str, ...]:
-        record = self._records.get((Holders, "ledger"))
-        return record.value.nodes if record and isinstance(record.value, Holders) else ()
+        holders = self.value(Holders, "ledger")
+        return holders.nodes if holders else ()
 
     def services(self) -> list[Service]:
-        services = [r.value for r in self._records.values() if isinstance(r.value, Service)]
-        return sorted(services, key=lambda service: service.name)
+        return sorted(self.values(Service), key=lambda service: service.name)
 
     def service(self, name: str) -> Service | None:
-        record = self._records.get((Service, name))
-        return record.value if record and isinstance(record.value, Service) else None
+        return self.value(Service, name)
 
     def authorise(self, name: str, serial: str) -> Service:
         """The service that a certificate stands for, if it still does."""

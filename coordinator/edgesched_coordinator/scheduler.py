@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from edgesched import _limits
 from edgesched._advert import Advert, Profile, Warm
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched._records import Service
+from edgesched._library import Kernel
+from edgesched._records import Holders, Learned, Service
 from edgesched._task import Report, Task, program_key
 from edgesched._text import quoted, size_text, suggestion
 from edgesched._wire import (
@@ -30,7 +31,7 @@ from edgesched._wire import (
 )
 from edgesched_coordinator import binding, fit
 from edgesched_coordinator.attempts import never_saw
-from edgesched_coordinator.effects import Appointed, Effect, Send
+from edgesched_coordinator.effects import Effect, Publish, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.inheritance import Inheritance
 from edgesched_coordinator.lifecycle import Lifecycle
@@ -63,6 +64,7 @@ class Scheduler:
         emit = self._effects.append
         self.facts = Facts(Links(name), known)
         self.facts.expected = dict.fromkeys(known, now + (RETURN_S if restarted else RETURN_WAIT_S))
+        self.facts.kernels = {kernel.name: kernel for kernel in registry.values(Kernel)}
         self.table = Table()
         self.replication = Replication(
             lambda key, now: self._inheritance.row(key, now),
@@ -168,6 +170,11 @@ class Scheduler:
             self._appointed = holders
             self._takeover.expect(holders)
 
+    def recorded(self, value: Kernel | Learned, now: float) -> None:
+        """The records now say this."""
+        if isinstance(value, Kernel):
+            self.facts.kernels[value.name] = value
+
     def heard(self, name: str, message: Message, now: float) -> None:
         """A message from a member."""
         if isinstance(message, Committed):
@@ -204,7 +211,7 @@ class Scheduler:
         holders = tuple(sorted(self.replication.holders.keys() | self._takeover.missing(now)))
         if self.is_open and holders != self._appointed:
             self._appointed = holders
-            self._effects.append(Appointed(holders))
+            self._effects.append(Publish(Holders(holders)))
         self._restore(now)
 
     # Steps

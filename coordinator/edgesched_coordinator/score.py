@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from edgesched import _limits
+from edgesched._library import Kernel
 from edgesched_coordinator.catalog import Catalog
 from edgesched_coordinator.costs import Costs
 from edgesched_coordinator.entry import Entry
@@ -25,6 +26,7 @@ class Facts:
     nodes: dict[str, Node] = field(default_factory=dict)
     catalog: Catalog = field(default_factory=Catalog)
     costs: Costs = field(default_factory=Costs)
+    kernels: dict[str, Kernel] = field(default_factory=dict)  # added, or added and removed
     expected: dict[str, float] = field(default_factory=dict)  # nodes that may be back soon, and until when
 
     def expects_nodes_until(self) -> float:

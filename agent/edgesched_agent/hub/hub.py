@@ -11,7 +11,7 @@ from functools import partial
 from edgesched._advert import Profile
 from edgesched._errors import TaskError
 from edgesched._link import HEARTBEAT_S, Link, LinkClosed
-from edgesched._records import Holders, Member, Record, Service
+from edgesched._records import Holders, Member, Record, Service, Value
 from edgesched._task import Report
 from edgesched._wire import (
     Addresses,
@@ -130,7 +130,7 @@ class Hub:
                 ).values():
                     watcher(report)
             else:
-                self._record(Holders(effect.holders))
+                self._record(effect.value)
         if self.scheduler.is_open:
             self.opened.set()
         if (due := self.scheduler.wake_at) < self._timer_at and not self.closed:
@@ -150,7 +150,7 @@ class Hub:
         """Just after a takeover, waits for the members that are on their way: a listing would miss them."""
         await self.settled(until=lambda: time.monotonic() - self._since >= _GATHER_S)
 
-    async def publish(self, value: Service | Member) -> None:
+    async def publish(self, value: Value) -> None:
         """Returns once the record is on this node's disk, and in force on every member and the broker."""
         self._record(value)
         await self.heard_by_all()
@@ -221,7 +221,7 @@ class Hub:
         if self.node.records.registry.profile(profile.name) != profile:
             self._record(Member(profile.name, profile))
 
-    def _record(self, value: Service | Member | Holders) -> None:
+    def _record(self, value: Value) -> None:
         records = self.node.records
         records.merge([records.registry.draft(value, self.node.profile.name)])
 
@@ -233,6 +233,8 @@ class Hub:
                 self.gateway.services_changed()
             elif isinstance(value, Holders):
                 self.scheduler.holders_recorded(value.nodes)
+            elif not isinstance(value, Member):
+                self.scheduler.recorded(value, time.monotonic())
             elif value.name in self._members:  # an old record, from a node that was away
                 self._remember(self._profiles[value.name])
             else:

@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from edgesched._errors import TaskError
-from edgesched._task import Task
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Setup
 
@@ -46,5 +45,5 @@ class Program(Protocol):
 class Executor(Protocol):
     def __init__(self, setup: Setup, warmup: Warmup) -> None: ...
 
-    def load(self, task: Task) -> Program:
-        """Builds or imports what the task runs. Raises TaskError."""
+    def load(self, job: Job) -> Program:
+        """Builds or imports what the job runs. A board's last program has been dropped. Raises TaskError."""

@@ -39,7 +39,8 @@ class FunctionExecutor:
         if setup.working_directory:
             _add_to_path(setup.working_directory)
 
-    def load(self, task: Task) -> "_Function":
+    def load(self, job: Job) -> "_Function":
+        task = job.task
         if (target := self._targets.get(task.entry)) is None:
             hint = suggestion(task.entry, self._targets)
             raise TaskError("invalid", f"this node has no function {quoted(task.entry)}{hint}")

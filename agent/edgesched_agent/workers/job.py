@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from edgesched._errors import Failure
+from edgesched._library import Choice
 from edgesched._task import Task
 
 
@@ -13,8 +14,9 @@ class Job(Struct, frozen=True, array_like=True):
     """
 
     task: Task
-    program: str  # _task.program_key
+    program: str  # _task.program_key, or Variant.program
     paths: dict[str, str] = {}  # an argument's ref to the file that holds it; never written to
+    kernel: Choice | None = None  # its file is paths[kernel.digest]
 
 
 class Produced(Struct, frozen=True, array_like=True):

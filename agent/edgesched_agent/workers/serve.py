@@ -67,7 +67,9 @@ class _Server:
             if self._executor is None:
                 executor_class = pkgutil.resolve_name(EXECUTORS[self._setup.kind].path)
                 self._executor = executor_class(self._setup, self._warmup)
-            program = self._programs[job.program] = self._executor.load(job.task)
+            if self._setup.device.device.is_board and self._setup.kind == "opencl":
+                self._programs.clear()
+            program = self._programs[job.program] = self._executor.load(job)
             if len(self._programs) > self._setup.max_programs:
                 self._programs.popitem(last=False)
         return program

@@ -12,7 +12,8 @@ import msgspec
 from edgesched import _wire as wire
 from edgesched._advert import Profile
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched._records import Holders, Member, Record, Service
+from edgesched._library import Kernel
+from edgesched._records import Holders, Learned, Member, Record, Service, Value
 from edgesched._task import Report, Task
 from edgesched_coordinator.effects import Announce, Send
 from edgesched_coordinator.entry import Entry
@@ -101,6 +102,8 @@ class Hub:
         for value in (record.value for record in news):
             if isinstance(value, Holders):
                 self.scheduler.holders_recorded(value.nodes)
+            elif isinstance(value, Kernel | Learned):
+                self.scheduler.recorded(value, self._process.now)
             elif value.name in self.members:
                 self._remember(self._profiles[value.name])
             elif isinstance(value, Member):
@@ -129,7 +132,7 @@ class Hub:
         if self._agent.registry.profile(profile.name) != profile:
             self._record(Member(profile.name, profile))
 
-    def _record(self, value: Member | Holders) -> None:
+    def _record(self, value: Value) -> None:
         self._agent.merge((self._agent.registry.draft(value, self._agent.name),))
 
     # Clients
@@ -197,7 +200,7 @@ class Hub:
                 self._witness.announced(key, effect.report)
                 self._tell(key, effect.report)
             else:
-                self._record(Holders(effect.holders))
+                self._record(effect.value)
         while self._unattached and self.scheduler.is_open:
             self._unattached.pop().send(wire.Attached(()))
         if (due := self.scheduler.wake_at) < self._timer_at:

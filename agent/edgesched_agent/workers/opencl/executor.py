@@ -7,7 +7,6 @@ from msgspec import structs
 from pyopencl import _cl
 
 from edgesched._errors import TaskError
-from edgesched._task import Task
 from edgesched._text import quoted, suggestion
 from edgesched_agent.workers import inputs
 from edgesched_agent.workers.executors import Program, Warmup
@@ -32,7 +31,8 @@ class OpenCLExecutor:
         host = HostMemory(self._driver.context) if setup.device.device.type == "cpu" else None
         self._memory: Memory = host if host and host.works_in_place() else DeviceMemory(self._driver.context)
 
-    def load(self, task: Task) -> Program:
+    def load(self, job: Job) -> Program:
+        task = job.task
         if task.source is not None:
             return _SourceProgram(self._driver, self._memory, self._warmup, task.source, task.options)
         if task.options:
