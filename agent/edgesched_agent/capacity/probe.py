@@ -67,6 +67,7 @@ def _local_device(device_id: str, found: Found, driver: Driver) -> LocalDevice:
         max_buffer_bytes=found.max_buffer_bytes,
         opencl=True,
         shares_host_memory=found.shares_host_memory,
+        board=found.board,
     )
     return LocalDevice(
         device, OpenCLAddress(driver.environment, found.platform, found.device), found.pci_address

@@ -30,6 +30,7 @@ class Found(Struct, frozen=True):
     max_buffer_bytes: int
     shares_host_memory: bool
     pci_address: str | None
+    board: str
 
 
 class Report(Struct, frozen=True):
@@ -46,6 +47,11 @@ def device_type(type_bits: int, description: str) -> str:
     if type_bits & _ACCELERATOR and any(word in description.lower() for word in _FPGA_WORDS):
         return "fpga"
     return "accelerator"
+
+
+def board_name(device_name: str) -> str:
+    """XRT names a device for its board. Intel's runtime adds a description: "pac_a10 : Intel PAC Platform"."""
+    return " ".join(device_name.partition(" : ")[0].split())
 
 
 def _report() -> Report:
@@ -90,6 +96,7 @@ def _describe(
         max_buffer_bytes=device.max_mem_alloc_size,
         shares_host_memory=kind == "cpu" or bool(unified and unified[0]),
         pci_address=_pci_address(device),
+        board=board_name(device.name) if kind == "fpga" else "",
     )
 
 
