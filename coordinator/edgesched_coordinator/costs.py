@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from edgesched._advert import Device
 from edgesched._task import Timings
 from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.programs import Programs
 
 _WARMUP_GUESS_MS = {"opencl": 600.0, "function": 200.0}
 _LAUNCH_MS = 0.1
@@ -15,7 +16,9 @@ _MOST_KEYS = 20_000
 
 
 class Costs:
-    def __init__(self) -> None:
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
+        self._measured: set[Hashable] = set()
         self._samples: dict[Hashable, list[float]] = {}
         self._typical: dict[Hashable, float] = {}
 
@@ -25,6 +28,10 @@ class Costs:
             return known
         on_cpu_ms = self._typical.get(job, _LAUNCH_MS + entry.work / _CPU_WORK_PER_MS)
         return _LAUNCH_MS + max(0.0, on_cpu_ms - _LAUNCH_MS) / _speedup(entry, device)
+
+    def is_measured(self, entry: Entry, device: Device) -> bool:
+        """Whether `run_ms` rests on runs of this kernel on this device or its model, at any size."""
+        return (self._programs.program(entry, device), entry.task.entry, device.name) in self._measured
 
     def warmup_ms(self, entry: Entry, device: Device) -> float:
         return self._typical.get((entry.program, device.name), _WARMUP_GUESS_MS[entry.task.kind])
@@ -36,6 +43,7 @@ class Costs:
         else:
             job = (entry.program, entry.task.entry, entry.work.bit_length())
             self._add((job, device.name), timings.run)
+            self._measured.add((self._programs.program(entry, device), entry.task.entry, device.name))
             self._add(job, _LAUNCH_MS + max(0.0, timings.run - _LAUNCH_MS) * _speedup(entry, device))
 
     def _add(self, key: Hashable, sample_ms: float) -> None:

@@ -81,7 +81,9 @@ def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
     excluded = []
     for _, node in sorted(scheduler.facts.nodes.items()):
         for slot in fit.slots_for(entry, node):
-            why = fit.mismatch(entry, slot) or fit.shortfall(entry, slot)
+            why = fit.mismatch(entry, slot, scheduler.facts.programs) or fit.shortfall(entry, slot)
+            if why is None and not scheduler.facts.has_file(entry, slot.device):
+                why = "needs a file of the kernel that no node which is up holds"
             if why is None and slot.suspicion.is_aside(now):
                 why = "is set aside, because tasks keep dying on it"
             if slot.device.id not in scored and (why or not node.up):

@@ -6,6 +6,7 @@ from edgesched._errors import TaskError
 from edgesched._text import quoted, size_text, suggestion
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.nodes import Node, Slot
+from edgesched_coordinator.programs import Programs
 
 
 def lane_key(entry: Entry) -> Hashable:
@@ -15,6 +16,7 @@ def lane_key(entry: Entry) -> Hashable:
         entry.service.name,
         task.kind,
         task.entry if task.source is None else None,
+        entry.account if task.source is None else None,  # a board holds an image for one account
         entry.demand.count == 0,
         needs.device_type,
         needs.device_id,
@@ -27,9 +29,8 @@ def slots_for(entry: Entry, node: Node) -> list[Slot]:
     return [slot for slot in node.slots if slot.host == (entry.demand.count == 0)]
 
 
-def mismatch(entry: Entry, slot: Slot) -> str | None:
-    """Why this is the wrong kind of place, whatever the task's size."""
-    task, needs, device, profile = entry.task, entry.task.needs, slot.device, slot.node.profile
+def _unwanted(entry: Entry, slot: Slot) -> str | None:
+    needs, device, profile = entry.task.needs, slot.device, slot.node.profile
     if needs.node not in (None, profile.name):
         return f"is not on the node {quoted(needs.node)}"
     if needs.device_id not in (None, device.id):
@@ -39,10 +40,26 @@ def mismatch(entry: Entry, slot: Slot) -> str | None:
     for key, value in needs.labels.items():
         if profile.labels.get(key) != value:
             return f"lacks the label {quoted(f'{key}={value}')}"
+    return None
+
+
+def mismatch(entry: Entry, slot: Slot, programs: Programs) -> str | None:
+    """Why this is the wrong kind of place, whatever the task's size."""
+    task, device, profile = entry.task, slot.device, slot.node.profile
+    if why := _unwanted(entry, slot):
+        return why
     if task.kind == "function":
         return None if task.entry in profile.functions else f"has no function {quoted(task.entry)}"
     if not device.opencl:
         return "has no OpenCL driver"
+    if programs.added(task):
+        if programs.pick(task, device):
+            return None
+        if device.is_board:
+            return f"is the board {quoted(device.board)}, for which {quoted(task.entry)} has no binary"
+        return f"suits no variant of the kernel {quoted(task.entry)}"
+    if device.is_board:
+        return "is a board, which runs only the binaries of added kernels (edgesched kernel add)"
     if task.source is None and task.entry not in profile.kernels:
         return f"has no library kernel {quoted(task.entry)}"
     return None
@@ -67,11 +84,14 @@ def shortfall(entry: Entry, slot: Slot) -> str | None:
     return None
 
 
-def refusal(entry: Entry, nodes: Collection[Node]) -> TaskError:
+def refusal(entry: Entry, nodes: Collection[Node], programs: Programs) -> TaskError:
     """The error for a task that none of these nodes could run."""
     task = entry.task
     kernels = {kernel for node in nodes for kernel in node.profile.kernels}
+    kernels.update(name for name, kernel in programs.kernels.items() if kernel.variants)
     if task.kind == "opencl" and task.source is None and task.entry not in kernels:
+        if task.entry in programs.kernels:
+            return TaskError("not_found", f"the kernel {quoted(task.entry)} was removed from the library")
         return TaskError(
             "not_found",
             f"the task has no source, and the library has no kernel {quoted(task.entry)}"
@@ -85,7 +105,9 @@ def refusal(entry: Entry, nodes: Collection[Node]) -> TaskError:
             + suggestion(task.entry, functions),
         )
     slots = [slot for node in nodes for slot in slots_for(entry, node)]
-    slots.sort(key=lambda slot: mismatch(entry, slot) is not None)  # the near misses say the most
-    reasons = [f"{slot.device.id} {mismatch(entry, slot) or shortfall(entry, slot)}" for slot in slots[:4]]
+    wrong = {slot: mismatch(entry, slot, programs) for slot in slots}
+    # The near misses say the most.
+    slots.sort(key=lambda slot: (wrong[slot] is not None, _unwanted(entry, slot) is not None))
+    reasons = [f"{slot.device.id} {wrong[slot] or shortfall(entry, slot)}" for slot in slots[:4]]
     more = f"; and {len(slots) - 4} more" if len(slots) > 4 else ""
     return TaskError("unplaceable", f"no known node can run this task: {'; '.join(reasons)}{more}")

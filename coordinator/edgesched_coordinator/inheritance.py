@@ -139,7 +139,9 @@ class Inheritance:
             self._life.enrol(entry, (), now)
         host = assign.demand.count == 0
         slot = next(slot for slot in node.slots if slot.device.id == assign.device and slot.host == host)
-        attempt = node.add(Attempt(assign.attempt, entry, slot, assign.demand, started_at, 0.0, sent=True))
+        attempt = node.add(
+            Attempt(assign.attempt, entry, slot, assign.demand, started_at, 0.0, assign.program, sent=True)
+        )
 
         succeeded = running.finished is not None and running.finished.failure is None
         superseded = entry.attempt is not None and entry.attempt.sent

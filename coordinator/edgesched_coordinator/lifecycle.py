@@ -12,7 +12,7 @@ from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._records import Service
 from edgesched._task import Report, State, Task, Timings
 from edgesched._text import quoted
-from edgesched._wire import Assign, Discard, Row, Source, Stop
+from edgesched._wire import Assign, Discard, Row, Stop
 from edgesched_coordinator import binding, fit
 from edgesched_coordinator.effects import Announce, Effect, Send
 from edgesched_coordinator.entry import Entry, waiting_reason
@@ -20,7 +20,7 @@ from edgesched_coordinator.nodes import Attempt, Slot
 from edgesched_coordinator.placement import Placement
 from edgesched_coordinator.replication import Replication
 from edgesched_coordinator.rows import to_row
-from edgesched_coordinator.score import Facts, sources
+from edgesched_coordinator.score import Facts, source
 from edgesched_coordinator.table import Table
 
 LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
@@ -74,7 +74,7 @@ class Lifecycle:
             raise TaskError("data_lost", f"no node that is up holds {quoted(ref)}; down: {names}")
         raise TaskError("not_found", f"there is no data {quoted(ref)}; it may have expired or been deleted")
 
-    def check(self, entry: Entry, now: float) -> bool:
+    def check(self, entry: Entry, now: float, *, accepted: bool = False) -> bool:
         """Whether a blocked task can be queued. Raises TaskError if it never could."""
 
         def look_up(ref: str) -> Holding:
@@ -88,10 +88,31 @@ class Lifecycle:
                 binding.bind_data(entry, look_up)
             except _NotYet:
                 ready = False
+            except TaskError as error:
+                if accepted and error.code == "not_found":  # it was accepted with that data
+                    raise TaskError("data_lost", error.message) from None
+                raise
         binding.measure(entry)
         if not self.placement.could_run(entry):
-            raise fit.refusal(entry, self._facts.nodes.values())
+            raise fit.refusal(entry, self._facts.nodes.values(), self._facts.programs)
+        if ready and self.placement.lacks_file(entry):
+            if now < self._facts.expects_nodes_until():
+                return False
+            name = quoted(entry.task.entry)
+            raise TaskError(
+                "data_lost", f"no node that is up holds the file of the kernel {name}; add it again"
+            )
         return ready
+
+    def reconsider(self, name: str) -> None:
+        """The library now has another kernel of this name, or none. Running tasks keep what they have."""
+        for entry in list(self._table.entries.values()):
+            task = entry.task
+            named = task.entry == name and task.kind == "opencl" and task.source is None
+            if named and entry.phase not in ("running", "done") and entry.sent_to is None:
+                self.block(entry)
+                self._changed.append(entry)
+        self.placement.nodes_changed()
 
     def enrol(self, entry: Entry, earlier: Iterable[Entry], now: float, *, ready: bool = False) -> None:
         """Takes on a blocked task, which needs the `earlier` ones. `ready` is what `check` said of it."""
@@ -179,7 +200,7 @@ class Lifecycle:
         entry.enter("running")
         entry.attempt, entry.slot, entry.sent_to = attempt, attempt.slot, node.name
         entry.sent_as = (node.profile.boot, attempt.number)
-        node.warm.add((attempt.slot.device.id, entry.account, entry.program))
+        node.warm_up(attempt.slot, entry.account, attempt.program)
 
     def retry(self, entry: Entry, failure: Failure, now: float, timings: Timings | None = None) -> None:
         """After an attempt that is over."""
@@ -266,16 +287,14 @@ class Lifecycle:
         if entry.sent_to is not None:  # its node did not come back in time, or came back without it
             return self.retry(entry, Failure("lost", f"the node {entry.sent_to} was lost while it ran"), now)
         try:
-            if self.check(entry, now):
+            if self.check(entry, now, accepted=True):
                 self.placement.add(entry)
             else:
                 self.pause(entry, self._facts.expects_nodes_until())
         except TaskError as error:
             # A node's records reach its disk apart from its ledger, so a crash may leave them behind it.
-            if error.code == "unplaceable" and now < entry.fits_by:
+            if error.code in ("unplaceable", "not_found") and now < entry.fits_by:
                 self.pause(entry, entry.fits_by)
-            elif error.code == "not_found" and any(arg.ref for arg in entry.task.args):
-                self.fail(entry, Failure("data_lost", error.message), now)  # it was accepted with that data
             else:
                 self.fail(entry, failure_of(error), now)
         return None
@@ -299,7 +318,8 @@ class Lifecycle:
 
     def _start(self, entry: Entry, slot: Slot, now: float) -> None:
         facts, node = self._facts, slot.node
-        if any(facts.catalog.holding(ref) is None for ref in entry.blobs):  # gone while it waited
+        gone = any(facts.catalog.holding(ref) is None for ref in entry.blobs)  # while it waited
+        if gone or not facts.has_file(entry, slot.device):
             entry.enter("blocked")
             self._changed.append(entry)
             return
@@ -313,27 +333,33 @@ class Lifecycle:
             entry.tried |= {node.name}
         best = entry.scores[0]
         expected_ms = best.total_ms - best.term("queue") - best.term("penalty")
-        attempt = node.add(Attempt(self.next_number(), entry, slot, entry.demand, now, expected_ms))
+        program, pick = (
+            facts.programs.program(entry, slot.device),
+            facts.programs.pick(entry.task, slot.device),
+        )
+        attempt = node.add(Attempt(self.next_number(), entry, slot, entry.demand, now, expected_ms, program))
         self.attach(entry, attempt)
         entry.attempts += 1
         entry.dispatches += 1
-        found = {}
-        for ref, held in entry.blobs.items():
-            names = sources(held.digest, held.size_bytes, node.name, facts)
-            found[ref] = Source(held.digest, held.size_bytes, tuple(facts.nodes[n].holder() for n in names))
+        found = {ref: source(h.digest, h.size_bytes, node.name, facts) for ref, h in entry.blobs.items()}
+        if pick:
+            found[pick.variant.digest] = source(
+                pick.variant.digest, pick.variant.size_bytes, node.name, facts
+            )
         assign = Assign(
             attempt.number,
             entry.service.name,
             entry.account,
             slot.device.id,
             entry.demand,
-            entry.program,
+            program,
             entry.task,
             found,
             entry.service.account,
             entry.fingerprint,
             entry.dispatches,
             entry.attempts,
+            pick.choice if pick else None,
         )
 
         def send(copies: int) -> None:

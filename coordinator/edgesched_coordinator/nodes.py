@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from edgesched._advert import Advert, Device, Load, Profile
+from edgesched._advert import Advert, Device, Load, Profile, Warm
 from edgesched._wire import Demand, Holder
 from edgesched_coordinator.reservations import Reservations
 from edgesched_coordinator.suspicion import Suspicion
@@ -25,6 +26,7 @@ class Attempt:
     demand: Demand
     started_at: float
     expected_ms: float
+    program: str
     sent: bool = False  # a durable task's is sent only once the ledger has it
 
     def remaining_ms(self, now: float) -> float:
@@ -41,6 +43,8 @@ class Slot:
         self.device = device
         self.host = host
         self.suspicion = Suspicion()
+        self.board = device.is_board
+        self.image: tuple[str, str] | None = None  # the account and program that a board holds, or is loading
         # By service, in order: the tasks for which waiting here beats starting elsewhere.
         self.parked: dict[Share, list[Entry]] = {}
         self._parked_ms: dict[Share, float] = {}
@@ -81,7 +85,8 @@ class Slot:
 
     def park(self, entry: Entry, cost_ms: float) -> None:
         demand = entry.demand
-        entry.parked_ms = cost_ms * (demand.cpus / self.node.profile.cpus if self.host else demand.count)
+        share = self.node.reservations.share(self.device.id, demand)
+        entry.parked_ms = cost_ms * (demand.cpus / self.node.profile.cpus if self.host else share)
         queue = self.parked.setdefault(entry.share, [])
         queue.insert(_position(queue, entry), entry)
         self._parked_ms[entry.share] = self._parked_ms.get(entry.share, 0.0) + entry.parked_ms
@@ -155,6 +160,25 @@ class Node:
     def drop(self, attempt: Attempt) -> None:
         del self.attempts[attempt.number]
         self.reservations.release(attempt.slot.device.id, attempt.demand)
+
+    def set_warm(self, warm: Iterable[Warm]) -> None:
+        """The node's word, and what it has been sent since."""
+        self.warm = set()
+        devices = {slot.device.id: slot for slot in self.slots}
+        for slot in self.slots:
+            slot.image = None
+        for one in warm:
+            if one.device in devices:
+                self.warm_up(devices[one.device], one.account, one.program)
+        for attempt in self.attempts.values():
+            self.warm_up(attempt.slot, attempt.entry.account, attempt.program)
+
+    def warm_up(self, slot: Slot, account: str, program: str) -> None:
+        if slot.board and not program.startswith("function:"):
+            if slot.image:
+                self.warm.discard((slot.device.id, *slot.image))
+            slot.image = (account, program)
+        self.warm.add((slot.device.id, account, program))
 
     def holder(self) -> Holder:
         return Holder(self.name, self.profile.addresses)

@@ -54,6 +54,13 @@ class Placement:
         """On any known node, up or down."""
         return any(shortfall(entry, slot) is None for slot in self._lane(entry).slots)
 
+    def lacks_file(self, entry: Entry) -> bool:
+        """Whether each device that is up and could run the task needs a file that no such node holds."""
+        if self._facts.programs.added(entry.task) is None:
+            return False
+        able = [s for s in self._lane(entry).slots if s.node.up and shortfall(entry, s) is None]
+        return bool(able) and not any(self._facts.has_file(entry, slot.device) for slot in able)
+
     def add(self, entry: Entry) -> None:
         entry.enter("queued")
         share = entry.share = self._shares.setdefault(entry.service.name, Share())
@@ -113,7 +120,12 @@ class Placement:
 
     def rank(self, entry: Entry, now: float) -> list[tuple[Score, Slot]]:
         """The candidates, the best first."""
-        slots = list(self._candidates(entry, self._lane(entry)))
+        lane = self._lane(entry)
+        slots = list(
+            self._candidates(entry, lane, with_file=self._facts.programs.added(entry.task) is not None)
+        )
+        # With no file for any of them, it goes on to be refused where it would start.
+        slots = slots or list(self._candidates(entry, lane, with_file=False))
         # A doubtful slot is better than none.
         slots = [s for s in slots if not self._is_doubtful(entry, s, now)] or slots
         return sorted(((score(entry, slot, self._facts, now), slot) for slot in slots), key=_by_score)
@@ -188,7 +200,7 @@ class Placement:
             warmup_ms = other.term("warmup")
             lost_ms = ranked[0][0].total_ms - (other.total_ms - warmup_ms)
             if warmup_ms and lost_ms > 0 and slot.is_free(entry):
-                key = (slot.device.id, entry.account, entry.program)
+                key = (slot.device.id, entry.account, self._facts.programs.program(entry, slot.device))
                 regret_ms = self._regret_ms.pop(key, 0.0) + lost_ms
                 if regret_ms >= warmup_ms:
                     return other, slot
@@ -198,9 +210,10 @@ class Placement:
                 break
         return None
 
-    def _candidates(self, entry: Entry, lane: _Lane) -> Iterable[Slot]:
+    def _candidates(self, entry: Entry, lane: _Lane, *, with_file: bool) -> Iterable[Slot]:
         def able(slots: Iterable[Slot]) -> Iterator[Slot]:
-            return (slot for slot in slots if slot.node.up and shortfall(entry, slot) is None)
+            found = (slot for slot in slots if slot.node.up and shortfall(entry, slot) is None)
+            return (s for s in found if self._facts.has_file(entry, s.device)) if with_file else found
 
         if len(lane.slots) <= CANDIDATES:
             return able(lane.slots)
@@ -224,7 +237,10 @@ class Placement:
             node
             for node in facts.nodes.values()
             if node.warm
-            and any((d.id, entry.account, entry.program) in node.warm for d in node.profile.devices)
+            and any(
+                (d.id, entry.account, facts.programs.program(entry, d)) in node.warm
+                for d in node.profile.devices
+            )
         )
 
     def _unpark(self, entry: Entry) -> None:
@@ -243,7 +259,8 @@ class Placement:
             if len(self._lanes) > len(self._busy_lanes) + _IDLE_LANES:
                 self._lanes = {key: lane for key, lane in self._lanes.items() if lane.waiting}
             slots = (slot for node in self._facts.nodes.values() for slot in slots_for(entry, node))
-            lane = self._lanes[key] = _Lane(dict.fromkeys(s for s in slots if mismatch(entry, s) is None))
+            suited = (slot for slot in slots if mismatch(entry, slot, self._facts.programs) is None)
+            lane = self._lanes[key] = _Lane(dict.fromkeys(suited))
         return lane
 
 

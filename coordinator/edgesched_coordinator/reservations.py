@@ -11,15 +11,20 @@ class Reservations:
         self._profile = profile
         self._devices = {device.id: device for device in profile.devices}
         self.count = dict.fromkeys(self._devices, 0.0)
+        self._boards = {device.id for device in profile.devices if device.is_board}
         self.cpus = 0.0
         self._device_bytes = dict.fromkeys(self._devices, 0)
         self._host_bytes = 0
+
+    def share(self, device_id: str, demand: Demand) -> float:
+        """A board serves one task at a time."""
+        return 1.0 if device_id in self._boards and demand.count else demand.count
 
     def fits(self, device_id: str, demand: Demand) -> bool:
         device = self._devices.get(device_id)
         return (
             device is not None
-            and self.count[device_id] + demand.count <= 1 + _SLACK
+            and self.count[device_id] + self.share(device_id, demand) <= 1 + _SLACK
             and self.cpus + demand.cpus <= self._profile.cpus + _SLACK
             and self._host_bytes + self._on_host(device_id, demand) <= self._profile.memory_bytes
             and self._device_bytes[device_id] + demand.device_memory_bytes <= device.memory_bytes
@@ -39,7 +44,7 @@ class Reservations:
         self._add(device_id, demand, -1)
 
     def _add(self, device_id: str, demand: Demand, sign: int) -> None:
-        self.count[device_id] += sign * demand.count
+        self.count[device_id] += sign * self.share(device_id, demand)
         self.cpus += sign * demand.cpus
         self._device_bytes[device_id] += sign * demand.device_memory_bytes
         self._host_bytes += sign * self._on_host(device_id, demand)

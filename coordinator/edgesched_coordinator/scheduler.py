@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from edgesched import _limits
-from edgesched._advert import Advert, Profile, Warm
+from edgesched._advert import Advert, Profile
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._library import Kernel
 from edgesched._records import Holders, Learned, Service
@@ -64,7 +64,7 @@ class Scheduler:
         emit = self._effects.append
         self.facts = Facts(Links(name), known)
         self.facts.expected = dict.fromkeys(known, now + (RETURN_S if restarted else RETURN_WAIT_S))
-        self.facts.kernels = {kernel.name: kernel for kernel in registry.values(Kernel)}
+        self.facts.kernels.update((kernel.name, kernel) for kernel in registry.values(Kernel))
         self.table = Table()
         self.replication = Replication(
             lambda key, now: self._inheritance.row(key, now),
@@ -174,6 +174,7 @@ class Scheduler:
         """The records now say this."""
         if isinstance(value, Kernel):
             self.facts.kernels[value.name] = value
+            self._when_open(lambda now: self._life.reconsider(value.name), now)
 
     def heard(self, name: str, message: Message, now: float) -> None:
         """A message from a member."""
@@ -292,7 +293,7 @@ class Scheduler:
         self.facts.nodes[node.name] = node
         self.facts.expected.pop(node.name, None)
         self.facts.catalog.update(node.name, Stocked(join.holdings, join.blobs), now)
-        self._warmth(node, join.warm)
+        node.set_warm(join.warm)
         self.placement.nodes_changed()
         for one in running:
             self._inheritance.adopt(node, one, now)
@@ -345,7 +346,8 @@ class Scheduler:
             self._life.advance(now)
             for entry in self.placement.stranded():
                 if not self.placement.could_run(entry):
-                    self._life.fail(entry, failure_of(fit.refusal(entry, self.facts.nodes.values())), now)
+                    refusal = fit.refusal(entry, self.facts.nodes.values(), self.facts.programs)
+                    self._life.fail(entry, failure_of(refusal), now)
 
     def _hear(self, name: str, message: Message, now: float) -> None:
         match message:
@@ -354,15 +356,11 @@ class Scheduler:
             case Stocked():
                 self.facts.catalog.update(name, message, now)
             case Warmth(warm):
-                self._warmth(self.facts.nodes[name], warm)
+                self.facts.nodes[name].set_warm(warm)
             case Measured(peer, rtt_ms, bytes_per_ms):
                 self.facts.links.observe(name, peer, rtt_ms, bytes_per_ms)
             case Changed(advert):
                 self.advertised(advert)
-
-    def _warmth(self, node: Node, warm: Sequence[Warm]) -> None:
-        node.warm = {(one.device, one.account, one.program) for one in warm}
-        node.warm.update((a.slot.device.id, a.entry.account, a.entry.program) for a in node.attempts.values())
 
     def _finished(self, node: Node, finished: Finished, now: float) -> None:
         if (attempt := node.attempts.get(finished.attempt)) is None:

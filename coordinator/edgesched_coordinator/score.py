@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from edgesched import _limits
+from edgesched._advert import Device
 from edgesched._library import Kernel
+from edgesched._wire import Source
 from edgesched_coordinator.catalog import Catalog
 from edgesched_coordinator.costs import Costs
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.links import Links
 from edgesched_coordinator.nodes import Node, Slot
+from edgesched_coordinator.programs import Programs
 
 PREFERENCE_MS = 2000.0  # more than most builds take, so a preferred node wins even when it is cold
 _BUS_BYTES_PER_MS = 8e6
@@ -25,9 +28,17 @@ class Facts:
     links: Links
     nodes: dict[str, Node] = field(default_factory=dict)
     catalog: Catalog = field(default_factory=Catalog)
-    costs: Costs = field(default_factory=Costs)
     kernels: dict[str, Kernel] = field(default_factory=dict)  # added, or added and removed
     expected: dict[str, float] = field(default_factory=dict)  # nodes that may be back soon, and until when
+
+    def __post_init__(self) -> None:
+        self.programs = Programs(self.kernels)
+        self.costs = Costs(self.programs)
+
+    def has_file(self, entry: Entry, device: Device) -> bool:
+        """False if the task would run a variant there whose file is on no node that is up."""
+        pick = self.programs.pick(entry.task, device)
+        return pick is None or bool(self.catalog.copies(pick.variant.digest))
 
     def expects_nodes_until(self) -> float:
         """Until then, an answer of "not here" could be wrong."""
@@ -50,8 +61,21 @@ def sources(digest: str, size_bytes: int, node: str, facts: Facts) -> list[str]:
     return ranked[:_HOLDERS_TRIED]
 
 
+def source(digest: str, size_bytes: int, node: str, facts: Facts) -> Source:
+    names = sources(digest, size_bytes, node, facts)
+    return Source(digest, size_bytes, tuple(facts.nodes[name].holder() for name in names))
+
+
 def _queue(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
     return slot.wait_ms(entry, now)
+
+
+def _fetch_ms(digest: str, size_bytes: int, node: str, facts: Facts) -> float:
+    if node not in facts.catalog.copies(digest):
+        for holder in sources(digest, size_bytes, node, facts)[:1]:
+            facts.links.want(holder, node, size_bytes)
+            return facts.links.fetch_ms(holder, node, size_bytes)
+    return 0.0
 
 
 def _transfer(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
@@ -59,17 +83,16 @@ def _transfer(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
     total_ms = links.rtt_ms(links.coordinator, node) / 2
     total_ms += links.carry_ms(links.coordinator, node, entry.inline_bytes)
     for held in entry.blobs.values():
-        if node not in facts.catalog.copies(held.digest):
-            for holder in sources(held.digest, held.size_bytes, node, facts)[:1]:
-                links.want(holder, node, held.size_bytes)
-                total_ms += links.fetch_ms(holder, node, held.size_bytes)
+        total_ms += _fetch_ms(held.digest, held.size_bytes, node, facts)
+    if pick := facts.programs.pick(entry.task, slot.device):
+        total_ms += _fetch_ms(pick.variant.digest, pick.variant.size_bytes, node, facts)
     if not slot.device.shares_host_memory:
         total_ms += entry.demand.device_memory_bytes / _BUS_BYTES_PER_MS
     return total_ms
 
 
 def _warmup(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
-    if (slot.device.id, entry.account, entry.program) in slot.node.warm:
+    if (slot.device.id, entry.account, facts.programs.program(entry, slot.device)) in slot.node.warm:
         return 0.0
     return facts.costs.warmup_ms(entry, slot.device)
 

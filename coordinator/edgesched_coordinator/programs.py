@@ -1,0 +1,55 @@
+"""What a task runs on a given device: its own program, or a variant of a kernel that an operator added."""
+
+from typing import NamedTuple
+
+from edgesched._advert import Device
+from edgesched._library import Choice, Kernel, Variant
+from edgesched._task import Task
+from edgesched_coordinator.entry import Entry
+
+_MOST_CHOICES = 8192
+
+
+class Pick(NamedTuple):
+    """The variant that suits one device."""
+
+    variant: Variant
+    choice: Choice
+
+
+class Programs:
+    def __init__(self, kernels: dict[str, Kernel]) -> None:
+        self.kernels = kernels
+        self._picks: dict[tuple[str, Device], tuple[Kernel, Pick | None]] = {}
+
+    def added(self, task: Task) -> Kernel | None:
+        """The added kernel that the task names. One that was removed leaves its name to the shipped one."""
+        kernel = self.kernels.get(task.entry)
+        return (
+            kernel if kernel and kernel.variants and task.source is None and task.kind == "opencl" else None
+        )
+
+    def pick(self, task: Task, device: Device) -> Pick | None:
+        if not self.kernels or (kernel := self.added(task)) is None:
+            return None
+        known = self._picks.get((kernel.name, device))
+        if known is None or known[0] is not kernel:
+            if len(self._picks) >= _MOST_CHOICES:
+                self._picks.clear()
+            known = self._picks[kernel.name, device] = (kernel, _pick(kernel, device))
+        return known[1]
+
+    def program(self, entry: Entry, device: Device) -> str:
+        """What a worker of the device must hold."""
+        if not self.kernels or (pick := self.pick(entry.task, device)) is None:
+            return entry.program
+        if entry.task.options and not pick.variant.binary:  # other options make another build of the file
+            return f"{pick.variant.program}:{entry.program}"
+        return pick.variant.program
+
+
+def _pick(kernel: Kernel, device: Device) -> Pick | None:
+    if (index := kernel.variant_for(device)) is None:
+        return None
+    variant = kernel.variants[index]
+    return Pick(variant, Choice(kernel.manifest, index, variant.digest))
