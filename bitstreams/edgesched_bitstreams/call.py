@@ -1,68 +1,104 @@
 """Holds a call to its kernel's manifest. Services that may not send code rely on this for memory safety."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from edgesched._dtypes import ITEM_BYTES
+from edgesched._dtypes import ITEM_BYTES, pack, unpack
 from edgesched._errors import TaskError
 from edgesched._task import Arg
-from edgesched_bitstreams.manifest import Array, Manifest
-
-# Half of what an int holds, so that a kernel can add two sizes or indexes without overflow.
-MAX_ELEMENTS = 2**30
+from edgesched_bitstreams.manifest import MAX_ELEMENTS, Array, Extent, Limit, Manifest, Value, Variant
 
 
 class Call(Struct, frozen=True):
-    """What completes a safe call, after its arrays."""
+    """How to launch a safe call. It holds for any arrays of the same modes, dtypes and shapes."""
 
-    sizes: tuple[Arg, ...]
+    slots: tuple[int | Arg, ...]  # for each of the kernel's parameters: an array's index, or a scalar
     global_size: tuple[int, ...]
-    local_size: tuple[int, ...]
+    local_size: tuple[int, ...] | None
+
+    def arguments(self, args: Sequence[Arg]) -> tuple[Arg, ...]:
+        """What the kernel takes, in its own order. The outputs keep theirs."""
+        return tuple([args[slot] if isinstance(slot, int) else slot for slot in self.slots])
 
 
 def check_call(
-    manifest: Manifest, args: Sequence[Arg], local_size: tuple[int, ...] | None, max_group_items: int
+    manifest: Manifest,
+    variant_index: int,
+    args: Sequence[Arg],
+    local_size: tuple[int, ...] | None,
+    max_group_items: int,
 ) -> Call:
     """Raises TaskError. A `value` argument must have its `data`."""
-    count = len(manifest.arrays)
-    if not count <= len(args) <= count + len(manifest.sizes):
-        problem = (
-            f"takes {count} arrays and up to {len(manifest.sizes)} sizes, but was given {len(args)} arguments"
-        )
-        raise _invalid(manifest, problem)
-    shapes = [_shape(manifest, array, arg) for array, arg in zip(manifest.arrays, args, strict=False)]
-    given = {
-        name: _size(manifest, name, arg) for name, arg in zip(manifest.sizes, args[count:], strict=False)
-    }
-    sizes = dict(given)
-    for array, shape in zip(manifest.arrays, shapes, strict=True):
-        if len(shape) == len(array.shape):
-            sizes = dict(zip(array.shape, shape, strict=True)) | sizes
-    for name in manifest.sizes:
-        if name not in sizes:
-            raise _invalid(manifest, f"needs {name}, which the arrays' shapes do not give")
-        if not 0 <= sizes[name] <= MAX_ELEMENTS:
-            raise _invalid(manifest, f"needs {name} to be from 0 to {MAX_ELEMENTS}, but it is {sizes[name]}")
-    for array, shape in zip(manifest.arrays, shapes, strict=True):
-        _check_shape(manifest, array, shape, sizes, stated=given.keys() >= set(array.shape))
-    local_size = _local_size(manifest, local_size, max_group_items)
-    wanted = [sizes[name] for name in manifest.source.global_size]
+    variant = manifest.variants[variant_index]
+    count, names = len(manifest.arrays), manifest.names
+    if not count <= len(args) <= len(names):
+        values = f", {len(manifest.values)} values" if manifest.values else ""
+        takes = f"takes {count} arrays{values} and up to {len(manifest.sizes)} sizes"
+        raise _invalid(manifest, f"{takes}, but was given {len(args)} arguments")
+    given = dict(zip(names, args, strict=False))
+    sizes = _sizes(manifest, variant, given)
+    slots: dict[str, int | Arg] = {array.name: index for index, array in enumerate(manifest.arrays)}
+    for value in manifest.values:
+        slots[value.name] = _value(manifest, value, given.get(value.name))
+    for name, size in sizes.items():
+        dtype = size_dtype(variant, name)
+        slots[name] = Arg("value", dtype, (), pack(dtype, [size], name))
     return Call(
-        tuple(Arg("value", "int32", (), sizes[name].to_bytes(4, "little")) for name in manifest.sizes),
-        tuple(-(-whole // part) * part for whole, part in zip(wanted, local_size, strict=True)),
-        local_size,
+        tuple(slots[name] for name in manifest.order(variant)),
+        *_grid(manifest, variant, sizes, local_size, max_group_items),
     )
 
 
+def size_dtype(variant: Variant, name: str) -> str:
+    return variant.dtypes.get(name, "int32")
+
+
+def resolved(extents: Sequence[Extent], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(sizes[extent] if isinstance(extent, str) else extent for extent in extents)
+
+
 def _invalid(manifest: Manifest, problem: str) -> TaskError:
-    names = (*(array.name for array in manifest.arrays), *manifest.sizes)
-    return TaskError("invalid", f"{manifest.name}({', '.join(names)}) {problem}")
+    return TaskError("invalid", f"{manifest.name}({', '.join(manifest.names)}) {problem}")
 
 
 def _given(arg: Arg) -> str:
     return f"but was given mode {arg.mode}, dtype {arg.dtype}, shape {list(arg.shape or ())}"
+
+
+def _sizes(manifest: Manifest, variant: Variant, given: dict[str, Arg]) -> dict[str, int]:
+    """Every size, once all the arrays are known to be large enough for them."""
+    shapes = [_shape(manifest, array, given[array.name]) for array in manifest.arrays]
+    stated = {
+        name: int(_number(manifest, name, "int32", given[name])) for name in manifest.sizes if name in given
+    }
+    sizes = dict(stated)
+    for array, shape in zip(manifest.arrays, shapes, strict=True):
+        if len(shape) == len(array.shape):
+            sizes = {n: s for n, s in zip(array.shape, shape, strict=True) if isinstance(n, str)} | sizes
+    for name in manifest.sizes:
+        if name not in sizes:
+            raise _invalid(manifest, f"needs {name}, which the arrays' shapes do not give")
+        _check_limit(manifest, name, sizes[name], manifest.limits.get(name, Limit()), "")
+    for array, shape in zip(manifest.arrays, shapes, strict=True):
+        named = {extent for extent in array.shape if isinstance(extent, str)}
+        _check_shape(manifest, array, shape, sizes, stated=bool(named) and stated.keys() >= named)
+    where = f" for {variant.file}"
+    for name, limit in variant.limits.items():
+        _check_limit(manifest, name, sizes[name], limit, where)
+    for name, dtype in variant.dtypes.items():
+        largest = 2 ** (8 * ITEM_BYTES[dtype] - dtype.startswith("int")) - 1
+        _check_limit(manifest, name, sizes[name], Limit(max=min(largest, MAX_ELEMENTS)), where)
+    return sizes
+
+
+def _check_limit(manifest: Manifest, name: str, size: int, limit: Limit, where: str) -> None:
+    if not limit.min <= size <= limit.max or size % limit.multiple_of:
+        step = f"a multiple of {limit.multiple_of} " if limit.multiple_of > 1 else ""
+        raise _invalid(
+            manifest, f"needs {name} to be {step}from {limit.min} to {limit.max}{where}, but it is {size}"
+        )
 
 
 def _shape(manifest: Manifest, array: Array, arg: Arg) -> tuple[int, ...]:
@@ -76,19 +112,41 @@ def _shape(manifest: Manifest, array: Array, arg: Arg) -> tuple[int, ...]:
     return (math.prod(arg.shape),) if len(array.shape) == 1 else arg.shape
 
 
-def _size(manifest: Manifest, name: str, arg: Arg) -> int:
+def _number(manifest: Manifest, name: str, wanted: str, arg: Arg) -> float:
+    """An integer of any width will do, and for a float, a float of any width too."""
     dtype = arg.dtype or ""
-    if arg.mode != "value" or "int" not in dtype or arg.data is None or len(arg.data) != ITEM_BYTES[dtype]:
-        raise _invalid(manifest, f"takes {name} as mode value, one int32, {_given(arg)}")
-    return int.from_bytes(arg.data, "little", signed=dtype.startswith("int"))
+    suits = "int" in dtype or ("float" in dtype and "float" in wanted)
+    if arg.mode != "value" or not suits or arg.data is None or len(arg.data) != ITEM_BYTES[dtype]:
+        raise _invalid(manifest, f"takes {name} as mode value, one {wanted}, {_given(arg)}")
+    (number,) = unpack(dtype, arg.data)
+    return number if isinstance(number, int) else float(number)
+
+
+def _value(manifest: Manifest, value: Value, arg: Arg | None) -> Arg:
+    number = value.default if arg is None else _number(manifest, value.name, value.dtype, arg)
+    if number is None:
+        raise _invalid(manifest, f"needs {value.name}, which has no default")
+    if (data := value.packed(number)) is None:
+        raise _invalid(manifest, f"needs {value.name} to fit {value.dtype}, but it is {number}")
+
+    def rounded(exact: float) -> float:
+        """As the kernel sees it: a float32 0.1 is within max = 0.1."""
+        return unpack(value.dtype, value.packed(exact) or b"")[0] if math.isfinite(exact) else exact
+
+    # Each test is written so that NaN fails it.
+    if value.min is not None and not rounded(number) >= rounded(value.min):
+        raise _invalid(manifest, f"needs {value.name} to be at least {value.min}, but it is {number}")
+    if value.max is not None and not rounded(number) <= rounded(value.max):
+        raise _invalid(manifest, f"needs {value.name} to be at most {value.max}, but it is {number}")
+    return Arg("value", value.dtype, (), data)
 
 
 def _check_shape(
     manifest: Manifest, array: Array, shape: tuple[int, ...], sizes: dict[str, int], *, stated: bool
 ) -> None:
-    wanted = tuple(sizes[name] for name in array.shape)
+    wanted = resolved(array.shape, sizes)
     elements = math.prod(wanted)
-    described = f"{array.name} to have shape [{', '.join(array.shape)}] = {list(wanted)}"
+    described = f"{array.name} to have shape [{', '.join(map(str, array.shape))}] = {list(wanted)}"
     if elements > MAX_ELEMENTS:
         raise _invalid(manifest, f"needs {described}, which is more than {MAX_ELEMENTS} elements")
     # A flat array may stand for any shape. To use only a part of it, the caller must say so with the sizes.
@@ -97,9 +155,34 @@ def _check_shape(
         raise _invalid(manifest, f"needs {described}, but it has {list(shape)}")
 
 
-def _local_size(manifest: Manifest, given: tuple[int, ...] | None, max_group_items: int) -> tuple[int, ...]:
+def _grid(
+    manifest: Manifest,
+    variant: Variant,
+    sizes: dict[str, int],
+    given: tuple[int, ...] | None,
+    max_group_items: int,
+) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    if variant.single_work_item:
+        return (1,), (1,)
+    wanted = resolved(variant.global_size, sizes)
+    if not variant.local_size:
+        return wanted, None
+    group = _local_size(manifest, variant, given, max_group_items)
+    for extent, whole, part in zip(variant.global_size, wanted, group, strict=True):
+        # Only a kernel that is passed the size can tell the surplus work items from the rest.
+        if whole % part and extent not in manifest.order(variant):
+            problem = f"needs its local_size {list(group)} to divide its global_size {list(wanted)}"
+            raise _invalid(manifest, problem)
+    return tuple(-(-whole // part) * part for whole, part in zip(wanted, group, strict=True)), group
+
+
+def _local_size(
+    manifest: Manifest, variant: Variant, given: tuple[int, ...] | None, max_group_items: int
+) -> tuple[int, ...]:
     """One size for all inputs, since some drivers compile the kernel again for each."""
-    parts = list(manifest.source.local_size)
+    if not variant.any_local_size:  # its local arrays may be made for this one
+        return variant.local_size
+    parts = list(variant.local_size)
     if given is not None:
         if len(given) != len(parts) or min(given) < 1:
             raise _invalid(manifest, f"takes a local_size of {len(parts)} positive sizes, not {list(given)}")

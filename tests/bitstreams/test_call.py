@@ -8,7 +8,7 @@ from edgesched._task import Arg
 from edgesched_bitstreams import library
 from edgesched_bitstreams.call import check_call
 
-MATMUL, _ = library.load("matmul")
+MATMUL, _, _ = library.load("matmul")
 
 
 def arrays(a=(2, 3), b=(3, 20), out=(2, 20)):
@@ -31,15 +31,15 @@ def sizes(*numbers, bits=32):
     ],
 )
 def test_sizes_and_the_grid_are_worked_out(args):
-    call = check_call(MATMUL, args, None, 256)
-    assert (list(call.sizes), call.global_size, call.local_size) == (sizes(2, 20, 3), (32, 16), (16, 16))
+    call = check_call(MATMUL, 0, args, None, 256)
+    assert (list(call.slots[3:]), call.global_size, call.local_size) == (sizes(2, 20, 3), (32, 16), (16, 16))
 
 
 def test_groups_shrink_to_suit_the_device_unless_the_caller_chose():
-    assert check_call(MATMUL, arrays(), None, 100).local_size == (8, 8)
-    assert check_call(MATMUL, arrays(), (3, 1), 100).global_size == (21, 2)
+    assert check_call(MATMUL, 0, arrays(), None, 100).local_size == (8, 8)
+    assert check_call(MATMUL, 0, arrays(), (3, 1), 100).global_size == (21, 2)
     with pytest.raises(TaskError, match="local_size of 2"):
-        check_call(MATMUL, arrays(), (4,), 100)
+        check_call(MATMUL, 0, arrays(), (4,), 100)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_groups_shrink_to_suit_the_device_unless_the_caller_chose():
 )
 def test_an_unsafe_or_mistaken_call_is_refused(args, words):
     with pytest.raises(TaskError) as caught:
-        check_call(MATMUL, args, None, 256)
+        check_call(MATMUL, 0, args, None, 256)
     assert caught.value.code == "invalid"
     assert words in caught.value.message
 
@@ -74,11 +74,11 @@ def test_no_accepted_call_reaches_past_an_array():
     accepted = 0
     for *given, numbers in itertools.product(shapes, shapes, shapes, stated):
         try:
-            call = check_call(MATMUL, arrays(*given) + sizes(*numbers), None, 256)
+            call = check_call(MATMUL, 0, arrays(*given) + sizes(*numbers), None, 256)
         except TaskError:
             continue
         accepted += 1
-        m, n, k = (int.from_bytes(size.data, "little") for size in call.sizes)
+        m, n, k = (int.from_bytes(size.data, "little") for size in call.slots[3:])
         for shape, touched in zip(given, (m * k, k * n, m * n), strict=True):
             assert touched <= math.prod(shape), (given, numbers)
     assert accepted > 100

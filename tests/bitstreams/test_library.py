@@ -6,7 +6,7 @@ import pytest
 
 from edgesched._errors import TaskError
 from edgesched_bitstreams import library
-from edgesched_bitstreams.manifest import read_manifest
+from edgesched_bitstreams.manifest_file import read_manifest
 
 
 def test_listing_the_kernels_needs_no_numpy():
@@ -18,7 +18,7 @@ def test_listing_the_kernels_needs_no_numpy():
 
 @pytest.mark.parametrize("name", library.kernel_names())
 def test_a_manifest_names_its_kernels_arguments_in_order(name):
-    manifest, source = library.load(name)
+    manifest, _, source = library.load(name)
     parameters = source.split(f"__kernel void {manifest.name}(")[1].split(")")[0].split(",")
     assert manifest.name == name
     assert [parameter.split()[-1] for parameter in parameters] == [
@@ -39,9 +39,8 @@ def test_a_name_is_not_a_path():
         ('["m", "k"]', '["m", "q"]', "'q' is not among the sizes"),
         ("float32", "float", "unknown dtype"),
         ("[16, 16]", "[16]", "as many dimensions"),
-        ("matmul.cl", "../matmul.cl", "file"),
         ("summary", "sumary", "sumary"),
-        ("[source]", "[source", "line"),
+        ("[[variants]]", "[[variants", "line"),
     ],
 )
 def test_a_bad_manifest_is_refused(tmp_path, old, new, words):

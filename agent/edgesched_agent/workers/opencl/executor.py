@@ -38,7 +38,7 @@ class OpenCLExecutor:
         if task.options:
             # A macro can replace any word of the source, which would be sending code without the right to.
             raise TaskError("invalid", f"the library's kernel {quoted(task.entry)} takes no build options")
-        manifest, source = library.load(task.entry)
+        manifest, _, source = library.load(task.entry)
         program = _SourceProgram(self._driver, self._memory, self._warmup, source, ())
         return _LibraryProgram(manifest, program.kernel(task.entry))
 
@@ -100,13 +100,13 @@ class _LibraryProgram:
         ]
         key = (task.local_size, *[(a.mode, a.dtype, a.shape, a.mode == "value" and a.data) for a in args])
         if (call := self._calls.get(key)) is None:
-            call = check_call(self._manifest, args, task.local_size, self._kernel.max_group_items)
+            call = check_call(self._manifest, 0, args, task.local_size, self._kernel.max_group_items)
             if len(self._calls) == _MAX_CALLS:
                 del self._calls[next(iter(self._calls))]
             self._calls[key] = call
         complete = structs.replace(
             task,
-            args=(*args[: len(self._manifest.arrays)], *call.sizes),
+            args=call.arguments(args),
             global_size=call.global_size,
             local_size=call.local_size,
         )
