@@ -19,6 +19,7 @@ _PCI_KHR = 0x410F
 _PCI_BUS_NV, _PCI_SLOT_NV, _PCI_DOMAIN_NV = 0x4008, 0x4009, 0x400A
 _TOPOLOGY_AMD, _TOPOLOGY_IS_PCI_AMD = 0x4037, 1
 _NO_PLATFORM, _NO_DEVICE = -1001, -1
+_XRT_HINT = "set XILINX_XRT to the folder whose lib/ holds XRT's libraries, such as /opt/xilinx/xrt"
 
 
 class Found(Struct, frozen=True):
@@ -50,8 +51,8 @@ def device_type(type_bits: int, description: str) -> str:
 
 
 def board_name(device_name: str) -> str:
-    """XRT names a device for its board. Intel's runtime adds a description: "pac_a10 : Intel PAC Platform"."""
-    return " ".join(device_name.partition(" : ")[0].split())
+    """XRT names a device for its board. Intel's runtime adds to that: "pac_a10 : Intel PAC Platform"."""
+    return " ".join(device_name.partition(" : ")[0].split()) or "unnamed"
 
 
 def _report() -> Report:
@@ -64,6 +65,10 @@ def _report() -> Report:
         if error.code != _NO_PLATFORM:
             raise
         return Report([], ["did not load, or found no hardware"])
+    except RuntimeError as error:  # XRT throws through the loader
+        if "XILINX_XRT" not in str(error) and "libxrt" not in str(error):
+            raise
+        return Report([], [f"is not used ({error}): {_XRT_HINT}"])
     for platform_index, platform in enumerate(platforms):
         try:
             devices = platform.get_devices()
@@ -73,7 +78,7 @@ def _report() -> Report:
             continue
         for index, device in enumerate(devices):
             try:
-                if device.available:
+                if _is_available(device):
                     report.devices.append(_describe(platform, device, platform_index, index))
                 else:
                     report.problems.append(f"says that {device.name.strip()} is not available")
@@ -82,16 +87,30 @@ def _report() -> Report:
     return report
 
 
+def _is_available(device: "pyopencl.Device") -> bool:
+    import pyopencl
+
+    if device.available or not device.type & _ACCELERATOR:
+        return bool(device.available)
+    try:
+        context = pyopencl.Context([device])  # XRT calls a board available only while it is open
+    except pyopencl.Error:
+        return False
+    return bool(context.devices[0].available)
+
+
 def _describe(
     platform: "pyopencl.Platform", device: "pyopencl.Device", platform_index: int, index: int
 ) -> Found:
     kind = device_type(device.type, f"{platform.name} {platform.vendor} {device.name}")
     unified = _query(device, _HOST_UNIFIED_MEMORY, "I")  # deprecated, so newer drivers may refuse it
+    if platform.name == "Xilinx" and os.uname().machine == "x86_64":
+        unified = None  # XRT claims it for every board, but one in a PC is across the bus
     return Found(
         platform=platform_index,
         device=index,
         type=kind,
-        name=" ".join(device.name.split()),
+        name=" ".join(device.name.split() or platform.name.split()),
         memory_bytes=device.global_mem_size,
         max_buffer_bytes=device.max_mem_alloc_size,
         shares_host_memory=kind == "cpu" or bool(unified and unified[0]),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pyopencl as cl
 
 from edgesched._dtypes import ITEM_BYTES
-from edgesched._errors import TaskError
+from edgesched._errors import TaskError, failure_of
 from edgesched._task import Arg
 from edgesched._text import size_text
 from edgesched_agent.workers.inputs import size_bytes
@@ -44,6 +44,15 @@ def check_arguments(entry: str, parameters: Sequence[Parameter], args: Sequence[
                 f"but was given mode {arg.mode}, dtype {arg.dtype}, shape {list(arg.shape or ())} "
                 f"({size_bytes(arg)} bytes)",
             )
+
+
+def check_manifest(entry: str, parameters: Sequence[Parameter], passed: Sequence[Arg], file: str) -> None:
+    """The same check, before any call: a mismatch is then the manifest's fault, not a caller's."""
+    try:
+        check_arguments(entry, parameters, passed)
+    except TaskError as error:
+        problem = failure_of(error).message.replace("was given", "the manifest passes")
+        raise TaskError("invalid", f"the manifest disagrees with {file}: {problem}") from None
 
 
 def _mismatch(parameter: Parameter, arg: Arg) -> str | None:
@@ -96,7 +105,7 @@ def check_memory(
                 f"args[{index}] of {entry} ({parameter.name}) needs {size_text(size_bytes(arg))}, but a "
                 f"{parameter.space} buffer on {driver.name} holds at most {size_text(limit)}",
             )
-    if total_bytes > device.global_mem_size:
+    if 0 < device.global_mem_size < total_bytes:  # XRT may not know it
         raise TaskError(
             "too_large",
             f"the buffers of {entry} need {size_text(total_bytes)} in all, "

@@ -1,5 +1,6 @@
-"""One open OpenCL device, and its compiler."""
+"""One open OpenCL device, its compiler and its loader."""
 
+import gc
 import os
 import re
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.workers.executors import Spoiled
 
 _LOG_CHARACTERS = 8000
+_STATUS = cl.status_code
+_BAD_BINARY = (_STATUS.INVALID_BINARY, _STATUS.BUILD_PROGRAM_FAILURE)
 _TEMPORARY_SOURCE = re.compile(r"/[^\s:'\"<=]*/(?:tempfile_\w+|program|OCL\w+|CompileSource)(?:\.cl)?(?=:)")
 
 
@@ -19,6 +22,8 @@ class Driver:
     def __init__(self, local: LocalDevice) -> None:
         assert local.opencl is not None
         self.name = local.device.id
+        self.board = local.device.board
+        self.is_board = local.device.is_board
         try:
             platform = cl.get_platforms()[local.opencl.platform]
             self.device = platform.get_devices()[local.opencl.device]
@@ -33,6 +38,12 @@ class Driver:
 
     def build(self, source: str, options: Sequence[str]) -> _cl._Program:
         """Bypasses pyopencl's cache, whose binaries lose the arguments' types. Drivers have their own."""
+        if self.is_board:
+            raise TaskError(
+                "invalid",
+                f"{self.name} is an FPGA board, which runs no source; build the kernel with the vendor's "
+                "compiler, and add the binary with `edgesched kernel add`",
+            )
         program = _cl._Program(self.context, source or "\n")
         try:
             flags = " ".join((*options, "-cl-kernel-arg-info")).encode()
@@ -45,6 +56,22 @@ class Driver:
     def build_afresh(self, source: str, options: Sequence[str]) -> _cl._Program:
         """Misses the driver's cache too."""
         return self.build(source, (*options, f"-DEDGESCHED_BUILD_{os.urandom(8).hex()}"))
+
+    def load(self, binary: bytes, file: str) -> _cl._Program:
+        """On a board this is the reprogramming. A driver may die of a binary that nobody has checked."""
+        if self.is_board:
+            # It is refused while the last program or a kernel of it lives, as one may in a cycle.
+            gc.collect()
+        try:
+            program = _cl._Program(self.context, [self.device], [binary])
+            program._build(options=b"", devices=None)
+        except cl.Error as error:
+            if error.code in _BAD_BINARY:
+                problem = f"the driver of {self.name} refuses {file} ({error})"
+                raise TaskError("build_failed", f"{problem}; build it for this device and driver") from error
+            hint = "; another process may hold the board" if self.is_board else ""
+            raise Spoiled("crashed", f"{self.name} could not load {file} ({error}){hint}") from error
+        return program
 
     def _build_log(self, program: _cl._Program) -> str:
         try:

@@ -1,95 +1,106 @@
-"""Turns a task's source, or its name in the library, into something that runs."""
+"""Turns a task's source, or its kernel in the library, into something that runs."""
 
-from collections.abc import Hashable, Sequence
+import hashlib
+from collections.abc import Hashable
+from pathlib import Path
 
-import pyopencl as cl
 from msgspec import structs
-from pyopencl import _cl
 
 from edgesched._errors import TaskError
-from edgesched._text import quoted, suggestion
+from edgesched._library import Choice
+from edgesched._text import quoted
 from edgesched_agent.workers import inputs
 from edgesched_agent.workers.executors import Program, Warmup
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Setup
-from edgesched_agent.workers.opencl import signature
 from edgesched_agent.workers.opencl.device_memory import DeviceMemory
 from edgesched_agent.workers.opencl.driver import Driver
 from edgesched_agent.workers.opencl.host_memory import HostMemory
-from edgesched_agent.workers.opencl.kernel import Kernel, Memory
+from edgesched_agent.workers.opencl.kernel import Memory
+from edgesched_agent.workers.opencl.programs import Bench, BinaryProgram, SourceProgram
 from edgesched_bitstreams import library
+from edgesched_bitstreams.binaries import check_variant
 from edgesched_bitstreams.call import Call, check_call
-from edgesched_bitstreams.manifest import Manifest
+from edgesched_bitstreams.manifest import Manifest, from_json
 
 _MAX_CALLS = 256
+_MAX_KERNELS = 64  # of one file, counting each version of a manifest
 
 
 class OpenCLExecutor:
     def __init__(self, setup: Setup, warmup: Warmup) -> None:
         self._driver = Driver(setup.device)
-        self._warmup = warmup
         host = HostMemory(self._driver.context) if setup.device.device.type == "cpu" else None
         self._memory: Memory = host if host and host.works_in_place() else DeviceMemory(self._driver.context)
+        self._bench = Bench(self._driver, self._memory, warmup)
 
     def load(self, job: Job) -> Program:
         task = job.task
         if task.source is not None:
-            return _SourceProgram(self._driver, self._memory, self._warmup, task.source, task.options)
-        if task.options:
-            # A macro can replace any word of the source, which would be sending code without the right to.
-            raise TaskError("invalid", f"the library's kernel {quoted(task.entry)} takes no build options")
-        manifest, _, source = library.load(task.entry)
-        program = _SourceProgram(self._driver, self._memory, self._warmup, source, ())
-        return _LibraryProgram(manifest, program.kernel(task.entry))
+            return SourceProgram(self._bench, task.source, task.options)
+        _refuse_options(job)
+        if job.kernel is not None:
+            return _AddedFile(self._bench, job, job.kernel)
+        manifest, variant_index, source = library.load(task.entry)
+        return _LibraryKernel(SourceProgram(self._bench, source), manifest, variant_index)
 
 
-def _kernel_names(program: _cl._Program) -> list[str]:
-    # NVIDIA's driver crashes when asked for the names in a program that has no kernel.
-    if not program.get_info(cl.program_info.NUM_KERNELS):
-        return []
-    return [name for name in str(program.get_info(cl.program_info.KERNEL_NAMES)).split(";") if name]
+def _refuse_options(job: Job) -> None:
+    # A macro can replace any word of the source, which would be sending code without the right to.
+    if job.task.options:
+        raise TaskError("invalid", f"the library's kernel {quoted(job.task.entry)} takes no build options")
 
 
-class _SourceProgram:
-    def __init__(
-        self, driver: Driver, memory: Memory, warmup: Warmup, source: str, options: Sequence[str]
-    ) -> None:
-        self._driver = driver
-        self._memory = memory
-        self._warmup = warmup
-        self._source = source
-        self._options = options
-        self._program = driver.build(source, options)
-        self._names = _kernel_names(self._program)
-        self._kernels: dict[str, Kernel] = {}
+class _AddedFile:
+    """One file of the library, which serves every kernel in it, each by its job's manifest."""
+
+    def __init__(self, bench: Bench, job: Job, choice: Choice) -> None:
+        self._board = bench.driver.board
+        self._kernels: dict[Choice, _LibraryKernel] = {}
+        content = _read_whole(job, choice)
+        self._first = choice, self._checked_manifest(job, choice)
+        variant = self._first[1].variants[choice.variant]
+        self._program = (
+            BinaryProgram(bench, content, variant.file)
+            if variant.binary
+            else SourceProgram(bench, content.decode("utf-8-sig"))
+        )
 
     def run(self, job: Job, spool_prefix: str) -> Outcome:
-        task = job.task
-        return (self._kernels.get(task.entry) or self.kernel(task.entry)).run(job, task, spool_prefix)
+        _refuse_options(job)
+        choice = job.kernel
+        assert choice is not None
+        if (kernel := self._kernels.get(choice)) is None:
+            manifest = self._first[1] if choice == self._first[0] else self._checked_manifest(job, choice)
+            if len(self._kernels) == _MAX_KERNELS:
+                del self._kernels[next(iter(self._kernels))]
+            kernel = self._kernels[choice] = _LibraryKernel(self._program, manifest, choice.variant)
+        return kernel.run(job, spool_prefix)
 
-    def kernel(self, name: str) -> Kernel:
-        if name not in self._names:
-            hint = suggestion(name, self._names) or "; it has no __kernel function at all"
-            raise TaskError("invalid", f"the source has no kernel {quoted(name)}{hint}")
-        kernel = cl.Kernel(self._program, name)
-        try:
-            parameters = signature.read_parameters(kernel)
-        except cl.Error:  # a driver's cache may lose them, as pyopencl's does
-            with self._warmup():
-                self._program = self._driver.build_afresh(self._source, self._options)
-            kernel = cl.Kernel(self._program, name)
-            parameters = signature.read_parameters(kernel)
-        if any(map(signature.is_unresolved, parameters)):
-            with self._warmup():
-                parameters = signature.resolve(self._driver, self._source, self._options, parameters)
-        self._kernels[name] = Kernel(self._driver, self._memory, self._warmup, kernel, parameters)
-        return self._kernels[name]
+    def _checked_manifest(self, job: Job, choice: Choice) -> Manifest:
+        manifest = from_json(choice.manifest)
+        check_variant(manifest, choice.variant, Path(job.paths[choice.digest]), self._board)
+        return manifest
 
 
-class _LibraryProgram:
-    def __init__(self, manifest: Manifest, kernel: Kernel) -> None:
+def _read_whole(job: Job, choice: Choice) -> bytes:
+    copy = f"this node's copy of the file of {job.task.entry}"
+    try:
+        content = Path(job.paths[choice.digest]).read_bytes()
+    except OSError as error:
+        raise TaskError("data_lost", f"cannot read {copy}: {error.strerror}") from error
+    if hashlib.sha256(content).hexdigest() != choice.digest:
+        raise TaskError("data_lost", f"{copy} is damaged: its SHA-256 is not {choice.digest}")
+    return content
+
+
+class _LibraryKernel:
+    def __init__(
+        self, program: SourceProgram | BinaryProgram, manifest: Manifest, variant_index: int
+    ) -> None:
         self._manifest = manifest
-        self._kernel = kernel
+        self._variant_index = variant_index
+        self._kernel = program.kernel_for(manifest, variant_index)
         self._calls: dict[Hashable, Call] = {}
 
     def run(self, job: Job, spool_prefix: str) -> Outcome:
@@ -100,14 +111,12 @@ class _LibraryProgram:
         ]
         key = (task.local_size, *[(a.mode, a.dtype, a.shape, a.mode == "value" and a.data) for a in args])
         if (call := self._calls.get(key)) is None:
-            call = check_call(self._manifest, 0, args, task.local_size, self._kernel.max_group_items)
+            max_group_items = self._kernel.max_group_items
+            call = check_call(self._manifest, self._variant_index, args, task.local_size, max_group_items)
             if len(self._calls) == _MAX_CALLS:
                 del self._calls[next(iter(self._calls))]
             self._calls[key] = call
         complete = structs.replace(
-            task,
-            args=call.arguments(args),
-            global_size=call.global_size,
-            local_size=call.local_size,
+            task, args=call.arguments(args), global_size=call.global_size, local_size=call.local_size
         )
         return self._kernel.run(job, complete, spool_prefix)

@@ -1,15 +1,18 @@
-"""What a kernel takes, as its driver and its compiler tell it."""
+"""What a kernel takes, as its driver and its compiler tell it, or else its manifest."""
 
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pyopencl as cl
 from msgspec import Struct, structs
 
 from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
+from edgesched._task import Arg
 from edgesched_agent.workers.opencl.driver import Driver
+from edgesched_bitstreams.call import size_dtype
+from edgesched_bitstreams.manifest import Manifest
 
 _SCALARS = {
     "char": "int8",
@@ -69,6 +72,23 @@ def read_parameters(kernel: cl.Kernel) -> list[Parameter]:
         parameter = Parameter(name, space, type_name, opaque=space == "global" and "*" not in spelled)
         parameters.append(_as_type(parameter, type_name.replace("unsigned ", "u")))
     return parameters
+
+
+def passed_by(manifest: Manifest, variant_index: int) -> dict[str, Arg]:
+    """The mode and dtype of everything that the variant's kernel is passed, by name and in its order."""
+    variant = manifest.variants[variant_index]
+    args = {array.name: Arg(array.mode, array.dtype, (1,)) for array in manifest.arrays}
+    args |= {value.name: Arg("value", value.dtype, ()) for value in manifest.values}
+    args |= {name: Arg("value", size_dtype(variant, name), ()) for name in manifest.sizes}
+    return {name: args[name] for name in manifest.order(variant)}
+
+
+def assumed_parameters(passed: Mapping[str, Arg]) -> list[Parameter]:
+    """For a binary, of whose kernels a driver may know no more than the number of arguments."""
+    return [
+        Parameter(name, "private" if arg.mode == "value" else "global", arg.dtype or "", arg.dtype)
+        for name, arg in passed.items()
+    ]
 
 
 def _as_type(parameter: Parameter, type_name: str) -> Parameter:

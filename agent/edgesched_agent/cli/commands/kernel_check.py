@@ -1,0 +1,214 @@
+"""`edgesched kernel check`."""
+
+import asyncio
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import click
+from msgspec import Struct, structs
+
+from edgesched._errors import TaskError, failure_of
+from edgesched._library import Choice, Kernel
+from edgesched._task import Task
+from edgesched._text import quoted, suggestion
+from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.capacity.probe import probe_devices
+from edgesched_agent.cli import terminal
+from edgesched_agent.cli.exits import BadInput, Failed
+from edgesched_agent.cli.interrupts import run_interruptibly
+from edgesched_agent.cli.options import json_option
+from edgesched_agent.cli.table import Column, table
+from edgesched_agent.workers.job import Job, Outcome, Produced
+from edgesched_agent.workers.pool import WorkerPool
+from edgesched_bitstreams import library
+from edgesched_bitstreams.binaries import check_variant
+from edgesched_bitstreams.binaries.matching import MAX_BINARY_BYTES
+from edgesched_bitstreams.files import measure
+from edgesched_bitstreams.folder import Folder, file_in, read_folder
+from edgesched_bitstreams.manifest import to_json
+from edgesched_bitstreams.manifest_file import MANIFEST, read_manifest
+from edgesched_bitstreams.trial import sample_call
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_NODE = "local"
+_COLUMNS = (
+    Column("DEVICE"),
+    Column("MODEL", shrinks_to=12),
+    Column("FILE", shrinks_to=12),
+    Column("LOAD", right=True),
+    Column("RUN", right=True),
+    Column("VERDICT"),
+)
+_STYLES = {"passed": "green", "failed": "bold red", "skipped": "dim"}
+
+
+class _Finding(Struct, frozen=True):
+    """Public: --json prints it as it is."""
+
+    device: str
+    name: str
+    board: str | None
+    verdict: Literal["passed", "failed", "skipped"]
+    reason: str | None = None
+    file: str | None = None
+    load_ms: float | None = None  # starting a worker, then building or reprogramming
+    run_ms: float | None = None
+
+
+class _Trial(NamedTuple):
+    folder: Folder
+    task: Task
+    answers: "list[NDArray[Any]]"
+    tolerance: float
+
+
+@click.command("check")
+@click.argument("kernel", metavar="NAME_OR_DIR")
+@click.option("--binary", metavar="FILE", help="Try this build of the kernel's FPGA source.")
+@click.option("--raw", is_flag=True, help="FILE is a driver's own binary, which cannot be inspected.")
+@click.option("--device", metavar="ID", help="Try only this device, such as fpga0.")
+@json_option
+def command(kernel: str, binary: str | None, raw: bool, device: str | None, as_json: bool) -> None:
+    """Run a kernel on this box's devices, and compare it with its reference.py.
+
+    It needs no mesh, and reprograms the boards. It succeeds only if a board passed and nothing failed.
+    """
+    if raw and not binary:
+        raise BadInput("--raw describes the file of --binary")
+    try:
+        shipped = kernel in library.kernel_names() or ("/" not in kernel and not Path(kernel).exists())
+        path = library.folder_of(kernel) if shipped else Path(kernel)
+        folder = _with_binary(path, Path(binary), raw) if binary else read_folder(path)
+        args, answers, tolerance = sample_call(path)
+    except (TaskError, OSError) as error:
+        raise BadInput(failure_of(error).message if isinstance(error, TaskError) else str(error)) from error
+    trial = _Trial(folder, Task("check", "opencl", folder.kernel.name, args=args), answers, tolerance)
+    findings = run_interruptibly(_try_all(trial, device))
+    problem = _problem(findings)
+    if as_json:
+        terminal.show_json({"kernel": folder.kernel.name, "passed": not problem, "devices": findings})
+    elif findings:
+        _show(findings)
+    if problem:
+        raise Failed(problem)
+
+
+def _with_binary(path: Path, binary: Path, raw: bool) -> Folder:
+    """The kernel with one variant: the binary, launched as its FPGA source says."""
+    manifest = read_manifest(file_in(path, MANIFEST))
+    source = next((variant for variant in manifest.variants if variant.is_fpga_source), None)
+    if source is None:
+        raise BadInput(f'--binary needs a variant with source and device_type = "fpga" in {path / MANIFEST}')
+    digest, _ = measure(binary, MAX_BINARY_BYTES)
+    devices = source.devices or (("*",) if raw and not source.board else ())
+    built = structs.replace(source, source=None, binary=binary.name, sha256=digest, raw=raw, devices=devices)
+    manifest = structs.replace(manifest, variants=(built,))
+    record = check_variant(manifest, 0, binary, None)
+    return Folder(Kernel(manifest.name, to_json(manifest), (record,)), manifest, {digest: binary})
+
+
+async def _try_all(trial: _Trial, only: str | None) -> list[_Finding]:
+    found, warnings = await probe_devices(_NODE, [])
+    for warning in warnings:
+        terminal.remark(warning)
+    devices = {_short_id(local.device.id): local for local in found if local.opencl}
+    if only is not None:
+        if (wanted := _short_id(only).lower()) not in devices:
+            raise BadInput(f"this box has no OpenCL device {quoted(only)}{suggestion(wanted, devices)}")
+        devices = {wanted: devices[wanted]}
+    with tempfile.TemporaryDirectory(prefix="edgesched-") as spool:
+        pool = WorkerPool(list(devices.values()), {}, Path(spool), lambda: None)
+        try:
+            return [await _try(trial, pool, local) for local in devices.values()]
+        finally:
+            await pool.close()
+
+
+def _short_id(device_id: str) -> str:
+    return device_id.rpartition("/")[2]
+
+
+async def _try(trial: _Trial, pool: WorkerPool, local: LocalDevice) -> _Finding:
+    """Runs twice: the second run is warm, and shows a kernel that is right only on a fresh device."""
+    device, kernel = local.device, trial.folder.kernel
+    finding = _Finding(_short_id(device.id), device.name, device.board or None, "skipped")
+    if (index := kernel.variant_for(device)) is None:
+        return structs.replace(finding, reason=_why_unsuited(kernel, local))
+    variant = kernel.variants[index]
+    paths = {variant.digest: str(trial.folder.files[variant.digest].absolute())}
+    job = Job(trial.task, variant.program, paths, Choice(kernel.manifest, index, variant.digest))
+    finding = structs.replace(finding, file=trial.folder.manifest.variants[index].file)
+    for _ in range(2):
+        done: asyncio.Queue[Outcome] = asyncio.Queue(1)
+        pool.run(job, device.id, "operator", done.put_nowait)
+        outcome = await done.get()
+        if outcome.failure:
+            return structs.replace(finding, verdict="failed", reason=outcome.failure.message)
+        load_ms = finding.load_ms or round(outcome.warmup_ms, 3)
+        finding = structs.replace(finding, load_ms=load_ms, run_ms=round(outcome.run_ms, 3))
+        if difference := _difference(trial, outcome.outputs):
+            return structs.replace(finding, verdict="failed", reason=difference)
+    return structs.replace(finding, verdict="passed")
+
+
+def _why_unsuited(kernel: Kernel, local: LocalDevice) -> str:
+    if not local.device.is_board:
+        return f"no variant is for a {local.device.type}"
+    boards = [
+        board for variant in kernel.variants if variant.device_type == "fpga" for board in variant.boards
+    ]
+    if not boards:
+        return "the kernel has no binary; build its FPGA source, and give the result as --binary"
+    return f"its binaries are for {' or '.join(boards)}, but this board is {quoted(local.device.board)}"
+
+
+def _difference(trial: _Trial, outputs: Sequence[Produced]) -> str | None:
+    import numpy as np
+
+    names = [array.name for array in trial.folder.manifest.arrays if array.mode != "in"]
+    for name, output, answer in zip(names, outputs, trial.answers, strict=True):
+        data = Path(output.path).read_bytes() if output.path else output.data or b""
+        got = np.frombuffer(data, output.dtype).reshape(output.shape)
+        if trial.tolerance:
+            right = np.isclose(got, answer, trial.tolerance, trial.tolerance, equal_nan=True)
+        else:  # isclose would round 64-bit integers
+            right = (got == answer) | ((got != got) & (answer != answer))
+        if not right.all():
+            first = tuple(int(place) for place in np.unravel_index(np.argmin(right), right.shape))
+            return (
+                f"{right.size - np.count_nonzero(right):,} of the {right.size:,} elements of {name} are "
+                f"wrong; {name}{list(first)} is {got[first]}, but the reference gives {answer[first]}"
+            )
+    return None
+
+
+def _problem(findings: Sequence[_Finding]) -> str | None:
+    if failed := [finding.device for finding in findings if finding.verdict == "failed"]:
+        return f"the kernel failed on {', '.join(failed)}"
+    boards = [finding for finding in findings if finding.board]
+    if any(finding.verdict == "passed" for finding in boards):
+        return None
+    why = "no variant suits one" if boards else "none was found or chosen; see docs/fpga.md for its runtime"
+    return f"no board was tried: {why}"
+
+
+def _show(findings: Sequence[_Finding]) -> None:
+    rows = [
+        (
+            finding.device,
+            finding.name,
+            finding.file,
+            None if finding.load_ms is None else f"{finding.load_ms:,.0f} ms",
+            None if finding.run_ms is None else f"{finding.run_ms:,.3f} ms",
+            terminal.plain(finding.verdict, _STYLES[finding.verdict]),
+        )
+        for finding in findings
+    ]
+    reasons = [f"{finding.device}: {finding.reason}" for finding in findings if finding.reason]
+    terminal.show(
+        [*table(_COLUMNS, rows), *(line for text in reasons for line in terminal.plain_lines(text))]
+    )
