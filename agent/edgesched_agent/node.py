@@ -58,7 +58,8 @@ class Node:
 
     def advert(self) -> Advert:
         self._sequence += 1
-        return Advert(self.profile, self.load, self._sequence, tuple(self._warnings.values())[:16])
+        warnings = tuple(self._warnings.values())[:16]
+        return Advert(self.profile, self.load, self._sequence, warnings, self.runner.states())
 
     def join_messages(self) -> tuple[Join, list[Running]]:
         running = self.runner.attempts.report(time.monotonic())

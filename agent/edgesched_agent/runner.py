@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from edgesched import _limits
-from edgesched._advert import Profile
+from edgesched._advert import DeviceState, Profile
+from edgesched._chores import Chores
 from edgesched._data import Holding, make_ref
 from edgesched._dtypes import size_bytes
 from edgesched._errors import Failure, TaskError
@@ -19,7 +20,8 @@ from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.store import Store
 from edgesched_agent.workers.job import Job, Outcome, Produced
-from edgesched_agent.workers.pool import Run, WorkerPool
+from edgesched_agent.workers.pool import WorkerPool
+from edgesched_agent.workers.run import Run
 from edgesched_coordinator.attempts import Attempts
 
 log = logging.getLogger(__name__)
@@ -51,7 +53,7 @@ class Runner:
         self._gatherer = gatherer
         self._send = send
         self._active: dict[int, _Attempt] = {}
-        self._chores: set[asyncio.Task[None]] = set()
+        self._chores = Chores()
 
     def assign(self, assign: Assign) -> None:
         if not self.attempts.admit(assign, time.monotonic()):
@@ -79,9 +81,12 @@ class Runner:
 
     async def close(self) -> None:
         await self.pool.close()
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        await self._chores.close()
+
+    def states(self) -> dict[str, DeviceState]:
+        return {
+            id: DeviceState(board.image(), board.reprogrammings) for id, board in self.pool.boards.items()
+        }
 
     def _run(self, attempt: _Attempt, paths: dict[str, str], done: Callable[[Outcome], None]) -> None:
         assign = attempt.assign
@@ -153,7 +158,6 @@ class Runner:
         """Runs a step of the attempt in the background. If it does not get to the end, the attempt fails."""
 
         def on_done(chore: asyncio.Task[None]) -> None:
-            self._chores.discard(chore)
             if chore.cancelled():
                 self._finish(attempt, Outcome(failure=_STOPPED))
             elif isinstance(error := chore.exception(), TaskError):
@@ -164,6 +168,4 @@ class Runner:
                 log.error("task %s failed inside the agent", attempt.assign.task.id, exc_info=error)
                 self._finish(attempt, Outcome(failure=Failure("crashed", f"the agent failed: {error!r}")))
 
-        attempt.chore = chore = asyncio.create_task(work)
-        self._chores.add(chore)
-        chore.add_done_callback(on_done)
+        attempt.chore = self._chores.start(work, on_done)

@@ -37,6 +37,14 @@ class Spoiled(TaskError):
     """A failure after which the worker cannot be trusted with another job."""
 
 
+class NoRoom(TaskError):
+    """The device had too little free memory. The job may succeed once resident data has made way."""
+
+    def __init__(self, message: str, *, spoiled: bool) -> None:
+        super().__init__("too_large", message)
+        self.spoiled = spoiled
+
+
 class Program(Protocol):
     def run(self, job: Job, spool_prefix: str) -> Outcome:
         """Raises TaskError."""

@@ -36,3 +36,6 @@ class Outcome(Struct, frozen=True, array_like=True):
     warmup_ms: float = 0.0  # starting the worker and building or importing; exactly 0 when warm
     transfer_ms: float = 0.0  # between host and device
     run_ms: float = 0.0
+    to_device_bytes: int = 0
+    from_device_bytes: int = 0
+    no_room: bool = False  # it failed for want of free device memory

@@ -1,17 +1,25 @@
 """What the pool and a worker say to each other: msgpack, each message behind its length.
 
 The pool sends one Setup, then a Request at a time. A warm worker answers with a Reply and nothing else.
+On a second socket, a worker that keeps data on its device answers each Errand with an ErrandDone.
 """
 
 import struct
 
 from msgspec import Struct, msgpack
 
+from edgesched._advert import Device
+from edgesched._errors import Failure
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.workers.job import Job, Outcome
 
 LENGTH = struct.Struct("<I")
 _encode_into = msgpack.Encoder().encode_into
+
+
+def keeps_data(device: Device) -> bool:
+    """Whether blobs stay in its memory between jobs. A CPU's are mapped from their files."""
+    return device.opencl and device.type != "cpu"
 
 
 class Setup(Struct, frozen=True):
@@ -21,6 +29,14 @@ class Setup(Struct, frozen=True):
     working_directory: str
     spool_prefix: str  # the start of the path of every file that this worker writes
     max_programs: int
+
+    @property
+    def drives_board(self) -> bool:
+        return self.kind == "opencl" and self.device.device.is_board
+
+    @property
+    def keeps_data(self) -> bool:
+        return self.kind == "opencl" and keeps_data(self.device.device)
 
 
 class Request(Struct, array_like=True, gc=False):
@@ -37,11 +53,38 @@ class Building(Struct, array_like=True, tag=0):
 class Built(Struct, array_like=True, tag=1):
     """The task's own time starts now."""
 
+    programs: frozenset[str] | None = None  # all that the worker holds, if that may have changed
+
 
 class Reply(Struct, array_like=True, tag=2, gc=False):
     outcome: Outcome
-    programs: frozenset[str] | None = None  # all that the worker holds, if that has changed
     spoiled: bool = False  # the worker must run nothing more
+
+
+class Load(Struct, array_like=True, tag=0):
+    """Copy this file to the device."""
+
+    digest: str
+    path: str
+
+
+class Save(Struct, array_like=True, tag=1):
+    """Copy this blob from the device to a new file."""
+
+    digest: str
+    path: str
+
+
+class Drop(Struct, array_like=True, tag=2):
+    digests: tuple[str, ...]
+
+
+Errand = Load | Save | Drop
+
+
+class ErrandDone(Struct, array_like=True):
+    failure: Failure | None = None
+    sha256: str = ""  # of what was saved
 
 
 def frame(message: Struct) -> bytearray:

@@ -1,10 +1,11 @@
 """A worker's operating-system process: its start, its environment and its end."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from edgesched import _limits
 from edgesched_agent import children
@@ -22,7 +23,7 @@ class Process:
 
     def __init__(
         self,
-        connection: socket.socket,
+        sockets: Sequence[socket.socket],
         environment: Mapping[str, str],
         on_exit: Callable[[int | OSError], None],
     ) -> None:
@@ -30,8 +31,10 @@ class Process:
         self._child: asyncio.subprocess.Process | None = None
         self._killed = False
         self._on_exit = on_exit
-        # A copy, because the caller may close its own before the spawn.
-        self._life = asyncio.create_task(self._live(connection.dup(), environment))
+        # Copies, because the caller may close its own before the spawn.
+        with contextlib.ExitStack() as copies:
+            descriptors = [copies.enter_context(each.dup()).fileno() for each in sockets]
+            self._life = asyncio.create_task(self._live(descriptors, copies.pop_all(), environment))
         self._life.add_done_callback(self._report)
 
     def kill(self) -> None:
@@ -40,16 +43,18 @@ class Process:
         if self._child is not None:
             children.kill(self._child)
 
-    async def _live(self, connection: socket.socket, environment: Mapping[str, str]) -> int | OSError:
+    async def _live(
+        self, descriptors: list[int], copies: contextlib.ExitStack, environment: Mapping[str, str]
+    ) -> int | OSError:
         malloc = {name: value for name, value in _MALLOC.items() if name not in os.environ}
         try:
-            with connection:
+            with copies:
                 self._child = await children.spawn_module(
                     "edgesched_agent.workers.serve",
-                    str(connection.fileno()),
+                    *map(str, descriptors),
                     environment={**malloc, **environment},
                     stdout=_STDERR,  # the agent's own output may be read by a program
-                    pass_fds=(connection.fileno(),),
+                    pass_fds=descriptors,
                 )
         except OSError as error:
             return error

@@ -15,7 +15,7 @@ from msgspec import msgpack
 
 from edgesched import _limits
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched_agent.workers.executors import EXECUTORS, Executor, Program, Spoiled
+from edgesched_agent.workers.executors import EXECUTORS, Executor, NoRoom, Program, Spoiled
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import LENGTH, Building, Built, Reply, Request, Setup, frame, job_prefix
 
@@ -43,14 +43,14 @@ class _Server:
 
     def _answer(self, request: Request) -> Reply:
         job = request.job
-        held = None
-        spoiled = False
+        spoiled = no_room = False
         try:
             if (program := self._programs.get(job.program)) is None:
                 program = self._load(job)
-                held = frozenset(self._programs)
             self._programs.move_to_end(job.program)
-            return Reply(program.run(job, job_prefix(self._setup.spool_prefix, request.serial)), held)
+            return Reply(program.run(job, job_prefix(self._setup.spool_prefix, request.serial)))
+        except NoRoom as error:
+            failure, spoiled, no_room = failure_of(error), error.spoiled, True
         except TaskError as error:
             failure, spoiled = failure_of(error), isinstance(error, Spoiled)
         except MemoryError:
@@ -60,18 +60,21 @@ class _Server:
             failure, spoiled = Failure("crashed", f"the worker failed: {type(error).__name__}: {error}"), True
         # A message may quote a user's text, which need be neither short nor valid Unicode.
         message = failure.message[:_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
-        return Reply(Outcome(failure=Failure(failure.code, message)), held, spoiled)
+        return Reply(Outcome(failure=Failure(failure.code, message), no_room=no_room), spoiled)
 
     def _load(self, job: Job) -> Program:
-        with self._warmup():
+        self._send(frame(Building()))
+        try:
             if self._executor is None:
                 executor_class = pkgutil.resolve_name(EXECUTORS[self._setup.kind].path)
                 self._executor = executor_class(self._setup, self._warmup)
-            if self._setup.device.device.is_board and self._setup.kind == "opencl":
+            if self._setup.drives_board:
                 self._programs.clear()
             program = self._programs[job.program] = self._executor.load(job)
             if len(self._programs) > self._setup.max_programs:
                 self._programs.popitem(last=False)
+        finally:
+            self._send(frame(Built(frozenset(self._programs))))
         return program
 
     @contextlib.contextmanager
@@ -84,17 +87,19 @@ class _Server:
 
 
 def main() -> None:
-    connection = socket.socket(fileno=int(sys.argv.pop()))
+    sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
+    del sys.argv[1:]
     # Only this process may speak to the pool, not one that a function starts.
-    connection.set_inheritable(False)
-    os.register_at_fork(after_in_child=connection.close)
+    for each in sockets:
+        each.set_inheritable(False)
+        os.register_at_fork(after_in_child=each.close)
     # Tasks crash workers routinely, and dumps of them would fill a small disk.
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     # When memory runs out, the kernel should take a worker and leave the agent.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
-        _Server(connection).serve()
+        _Server(sockets[0]).serve()
     except Exception:  # noqa: BLE001
         traceback.print_exc()
     finally:

@@ -1,0 +1,269 @@
+"""The agent's view of one worker: idle, busy with a run, retiring or dying."""
+
+import asyncio
+import contextlib
+import logging
+from pathlib import Path
+from time import monotonic
+from typing import NamedTuple, Protocol
+
+from msgspec import DecodeError, msgpack, structs
+
+from edgesched._advert import Warm
+from edgesched._errors import Failure, TaskError, failure_of
+from edgesched_agent.workers.alarm import Alarm
+from edgesched_agent.workers.channel import Channel
+from edgesched_agent.workers.executors import EXECUTORS
+from edgesched_agent.workers.job import Job, Outcome
+from edgesched_agent.workers.messages import Building, Built, Reply, Request, Setup, frame, job_prefix
+from edgesched_agent.workers.process import Process, describe_exit
+from edgesched_agent.workers.run import Group, Run
+from edgesched_agent.workers.side import Side
+
+log = logging.getLogger(__name__)
+
+# A process stuck inside a driver can outlive SIGKILL.
+_KILL_WAIT_S = 5.0
+_decode = msgpack.Decoder(Building | Built | Reply).decode
+
+
+class Patience(NamedTuple):
+    idle_s: float | None  # None: for ever
+    load_s: float
+
+
+class Owner(Protocol):
+    def on_idle(self, worker: "Worker") -> None: ...
+    def on_programs(self, worker: "Worker", before: frozenset[str]) -> None: ...
+    def on_dying(self, worker: "Worker") -> None: ...
+    def on_end(self, worker: "Worker") -> None: ...
+    def retire(self, worker: "Worker") -> None: ...
+    def dispatch(self, run: Run, *, again: bool = False) -> None: ...
+
+
+def unstarted(error: OSError) -> TaskError:
+    return TaskError("crashed", f"could not start a worker: {error}")
+
+
+class Worker:
+    def __init__(
+        self, owner: Owner, group: Group, setup: Setup, environment: dict[str, str], patience: Patience
+    ) -> None:
+        """Raises OSError."""
+        self.group = group
+        self.programs: frozenset[str] = frozenset()
+        self.run: Run | None = None
+        self.retiring = self.dying = self.is_stuck = False
+        self.side: Side | None = None
+        self._owner = owner
+        self._setup = setup
+        self._patience = patience
+        self._serial = 0
+        self._preparing: asyncio.Task[Job] | None = None
+        self._alarm = Alarm(self._on_alarm)
+        self._channel = Channel(self._on_message)
+        try:
+            sockets = [self._channel.far_end]
+            if setup.keeps_data:
+                self.side = Side(self._on_side_late, self._on_side_corrupt)
+                sockets.append(self.side.far_end)
+            self._process = Process(sockets, environment, self._on_exit)
+        except OSError:
+            self._close_sockets()
+            raise
+        self._channel.send(frame(setup))
+
+    @property
+    def is_idle(self) -> bool:
+        return self.run is None and not (self.retiring or self.dying)
+
+    @property
+    def is_reprogramming(self) -> bool:
+        run = self.run
+        return run is not None and self._preparing is None and self.must_reprogram(run.job.program)
+
+    def must_reprogram(self, program: str) -> bool:
+        return self._setup.drives_board and program not in self.programs
+
+    def warm(self) -> list[Warm]:
+        return [Warm(self.group[2], self.group[0], program) for program in self.programs]
+
+    def start(self, run: Run) -> None:
+        self.run = run
+        if run.staging is None:
+            self._send(run)
+        else:
+            self._alarm.cancel()
+            self._preparing = asyncio.create_task(run.staging.prepare(self))
+            self._preparing.add_done_callback(self._on_prepared)
+            run.halt = self._preparing.cancel
+
+    def kill(self) -> None:
+        if not self.dying:
+            self.dying = True
+            self._process.kill()
+            self._close_sockets()
+            self._alarm.set(_KILL_WAIT_S)
+            self._owner.on_dying(self)
+            self._set_programs(frozenset())
+
+    def _close_sockets(self) -> None:
+        self._channel.close()
+        if self.side is not None:
+            self.side.close()
+
+    def _set_programs(self, programs: frozenset[str]) -> None:
+        before, self.programs = self.programs, programs
+        self._owner.on_programs(self, before)
+
+    def _send(self, run: Run) -> None:
+        self._serial += 1
+        self._channel.send(frame(Request(run.job, self._serial)))
+        run.halt = self.kill
+        if run.job.program in self.programs:
+            self._alarm.set(run.job.task.timeout_s)
+        else:
+            self._allow_build(run)
+
+    def _on_prepared(self, preparing: asyncio.Task[Job]) -> None:
+        run, self._preparing = self.run, None
+        assert run is not None
+        error = None if preparing.cancelled() else preparing.exception()
+        if isinstance(error, TaskError):
+            run.failure = run.failure or failure_of(error)
+        elif error is not None:
+            log.error("task %s failed inside the agent", run.job.task.id, exc_info=error)
+            run.failure = Failure("crashed", f"the agent failed: {error!r}")
+        if run.failure is not None:
+            self._hand_back(run, Outcome(failure=run.failure))
+        elif self.dying and self._serial:
+            self._pass_on(run)
+        elif self.dying:
+            self._hand_back(run, Outcome(failure=Failure("crashed", "the worker ended as it started")))
+        elif not preparing.cancelled():  # as when the loop closes
+            run.job = preparing.result()
+            self._send(run)
+
+    def _pass_on(self, run: Run) -> None:
+        """It died while idle. A worker's first job is never passed on, so this cannot loop."""
+        self.run = run.halt = run.building_since = None
+        self.kill()
+        self._owner.dispatch(run, again=True)
+
+    def _hand_back(self, run: Run, outcome: Outcome) -> None:
+        self.run = run.halt = None
+        if not self.dying:
+            # Idle before `done`, which may well start the next job.
+            if self._patience.idle_s is None:
+                self._alarm.cancel()
+            else:
+                self._alarm.set(self._patience.idle_s)
+            self._owner.on_idle(self)
+        run.done(outcome)
+
+    def _load_limit_s(self, run: Run) -> float:
+        return max(self._patience.load_s, run.job.task.timeout_s)
+
+    def _allow_build(self, run: Run) -> None:
+        if run.building_since is None:
+            run.building_since = monotonic()
+            self._alarm.set(self._load_limit_s(run))
+
+    def _on_message(self, data: memoryview) -> None:
+        if (run := self.run) is None or self._preparing is not None:
+            self.kill()
+            return
+        try:
+            message = _decode(data)
+        except DecodeError as error:
+            run.stop(Failure("crashed", f"the worker sent a corrupt message: {error}"))
+            return
+        if isinstance(message, Reply):
+            self._on_reply(run, message)
+        elif isinstance(message, Building):
+            run.launched = message.launched
+            self._allow_build(run)
+        else:
+            if message.programs is not None:
+                self._set_programs(message.programs)
+            if run.building_since is not None:
+                run.warmup_s += monotonic() - run.building_since
+                run.building_since = None
+                self._alarm.set(run.job.task.timeout_s)
+
+    def _on_reply(self, run: Run, reply: Reply) -> None:
+        outcome = reply.outcome
+        if outcome.failure is not None:
+            run.no_room = outcome.no_room
+            if reply.spoiled:
+                run.stop(outcome.failure)
+                return
+            self._delete_outputs()
+        if run.warmup_s:
+            outcome = structs.replace(outcome, warmup_ms=run.warmup_s * 1e3)
+        self._hand_back(run, outcome)
+
+    def _on_side_late(self) -> None:
+        # A driver may hold copies back until its kernel ends, and a running job has its own timeout.
+        if self.run is None or self._preparing is not None:
+            self.kill()
+
+    def _on_side_corrupt(self) -> None:
+        if self.run is not None:
+            self.run.stop(Failure("crashed", "the worker sent a corrupt message"))
+        self.kill()
+
+    def _on_alarm(self) -> None:
+        if self.dying:
+            self.is_stuck = True
+            self._end()
+        elif (run := self.run) is None:
+            self._owner.retire(self)
+        elif self._channel.readable():
+            self._alarm.set(0.001)  # it may be the agent that was late, not the worker
+        else:
+            run.stop(Failure("timeout", self._lateness(run)))
+
+    def _lateness(self, run: Run) -> str:
+        task, limit_s = run.job.task, self._load_limit_s(run)
+        if run.building_since is None:
+            return f"{task.entry} ran for longer than its timeout_s of {task.timeout_s:g}"
+        if self.is_reprogramming:
+            return f"reprogramming {self.group[2]} for {task.entry} did not finish within {limit_s:g} s"
+        return f"{task.entry} was not built or imported within {limit_s:g} s"
+
+    def _on_exit(self, ending: int | OSError) -> None:
+        run, self.is_stuck = self.run, False
+        if run is not None and run.failure is None:
+            if isinstance(ending, OSError):
+                run.failure = failure_of(unstarted(ending))
+            elif self._preparing is not None:
+                pass  # `_on_prepared` finds it another worker
+            elif self._serial > 1 and not self._channel.delivered():
+                self._pass_on(run)
+            elif run.building_since is None or run.launched:
+                run.failure = Failure("crashed", describe_exit(ending, EXECUTORS[self._setup.kind].fault))
+            else:
+                how = describe_exit(ending, "a fault in the compiler, the driver or an imported module")
+                run.failure = Failure("crashed", f"while loading {run.job.task.entry}, {how}")
+        self.kill()
+        self._end()
+
+    def _end(self) -> None:
+        self._alarm.cancel()
+        if self._preparing is not None:
+            self._preparing.cancel()
+            self._preparing.add_done_callback(lambda _: self._end())
+            return
+        self._owner.on_end(self)
+        if (run := self.run) is not None:
+            self._delete_outputs()
+            warmup_ms = run.warmup_s * 1e3
+            self._hand_back(run, Outcome(failure=run.failure, warmup_ms=warmup_ms, no_room=run.no_room))
+
+    def _delete_outputs(self) -> None:
+        prefix = Path(job_prefix(self._setup.spool_prefix, self._serial))
+        # A disk that refuses this must not also cost the job its outcome.
+        with contextlib.suppress(OSError):
+            for path in prefix.parent.glob(prefix.name + "*"):
+                path.unlink()
