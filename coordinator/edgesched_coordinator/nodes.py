@@ -144,6 +144,7 @@ class Node:
         self.up = advert is not None
         self.load = advert.load if advert else Load()
         self.warnings = advert.warnings if advert else ()
+        self.states = advert.states if advert else {}
         self.sequence = advert.sequence if advert else 0
         self.reservations = Reservations(profile)
         self.attempts: dict[int, Attempt] = {}

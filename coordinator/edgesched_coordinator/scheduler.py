@@ -191,7 +191,7 @@ class Scheduler:
     def advertised(self, advert: Advert) -> None:
         node = self.facts.nodes.get(advert.profile.name)
         if node and node.up and node.profile.boot == advert.profile.boot and advert.sequence > node.sequence:
-            node.profile, node.load = advert.profile, advert.load
+            node.profile, node.load, node.states = advert.profile, advert.load, advert.states
             node.warnings, node.sequence = advert.warnings, advert.sequence
 
     # Time
