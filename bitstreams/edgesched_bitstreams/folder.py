@@ -18,7 +18,7 @@ from edgesched_bitstreams.manifest_file import MANIFEST, read_manifest
 
 class Folder(Struct, frozen=True):
     kernel: Kernel
-    manifest: Manifest  # as in the record: without FPGA source, so its variants are those of `kernel`
+    manifest: Manifest  # as in the record: without [check] and FPGA source, which no agent needs
     files: dict[str, Path]  # by digest
 
 
@@ -41,7 +41,7 @@ def read_folder(path: Path) -> Folder:
     if not variants:
         problem = "has only FPGA source, which no device runs; build it, and add the binary as a variant"
         raise TaskError("invalid", f"{path / MANIFEST} {problem}")
-    manifest = structs.replace(manifest, variants=tuple(variants))
+    manifest = structs.replace(manifest, variants=tuple(variants), check=None)
     return Folder(Kernel(manifest.name, to_json(manifest), tuple(records)), manifest, files)
 
 

@@ -23,6 +23,7 @@ _Count = Annotated[int, Meta(ge=0, le=MAX_ELEMENTS)]
 _Positive = Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)]
 Extent = _Positive | _Word  # a constant, or the name of a size
 
+_DEVICE_TYPES = ("cpu", "gpu", "fpga", "accelerator")  # those that OpenCL devices have
 _INTEGERS = tuple(name for name in ITEM_BYTES if "int" in name)
 _SCALARS = (*_INTEGERS, "float16", "float32", "float64")
 _ELEMENTS = tuple(name for name in ITEM_BYTES if name not in ("json", "bytes"))
@@ -112,8 +113,7 @@ class Variant(_Table, frozen=True):
             raise ValueError("raw is for a binary, and needs a device_type")
         if self.raw and self.runs_on == "fpga" and not (self.board or self.devices):
             raise ValueError("a raw binary for an fpga needs board or devices, since it is not inspected")
-        if not is_name(self.device_type or "any"):
-            raise ValueError(f"device_type must be {NAME_RULE}")
+        _require_known([self.runs_on or "cpu"], _DEVICE_TYPES, "unknown device_type {}")
         _require_known(self.dtypes.values(), _INTEGERS, "a size cannot have the dtype {}")
 
     @property

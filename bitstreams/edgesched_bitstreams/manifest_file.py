@@ -14,6 +14,7 @@ from edgesched_bitstreams.manifest import Array, Check, Limit, Manifest, Value, 
 
 MANIFEST = "manifest.toml"
 _MAX_BYTES = 64 * KIB
+_MAX_DOTS = 256  # tomllib takes memory by the square of a dotted key's length
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "": Manifest,
     "arrays": Array,
@@ -28,6 +29,8 @@ _UNKNOWN_KEY = re.compile(r"Object contains unknown field `(.*)`", re.DOTALL)
 def read_manifest(path: Path) -> Manifest:
     text = read_text(path, _MAX_BYTES)
     try:
+        if any(line.count(".") > _MAX_DOTS for line in text.split("\n")):
+            raise ValueError(f"a line has more than {_MAX_DOTS} dots")
         written = tomllib.loads(text)
         if written.get("format") != 1:
             raise ValueError("it must say format = 1, the only format that this edgesched reads")

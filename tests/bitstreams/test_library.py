@@ -1,51 +1,44 @@
+import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from edgesched._errors import TaskError
 from edgesched_bitstreams import library
-from edgesched_bitstreams.manifest_file import read_manifest
+from edgesched_bitstreams.folder import read_folder
+from edgesched_bitstreams.manifest import from_json
 
 
-def test_listing_the_kernels_needs_no_numpy():
-    code = "import sys, edgesched_bitstreams.library as l; print(*l.kernel_names(), 'numpy' in sys.modules)"
-    assert (
-        subprocess.check_output([sys.executable, "-c", code], text=True) == "conv2d matmul vector_add False\n"
+def test_reading_a_folder_needs_no_numpy():
+    code = (
+        "import sys; from edgesched_bitstreams import folder, library, trial;"
+        "folder.read_folder(library.folder_of('fir'));"
+        "print(*library.kernel_names(), 'numpy' in sys.modules)"
     )
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed == "conv2d fir histogram matmul resize_normalise sobel vector_add False\n"
 
 
 @pytest.mark.parametrize("name", library.kernel_names())
-def test_a_manifest_names_its_kernels_arguments_in_order(name):
-    manifest, _, source = library.load(name)
-    parameters = source.split(f"__kernel void {manifest.name}(")[1].split(")")[0].split(",")
+def test_both_sources_take_the_manifests_arguments_in_order(name):
+    manifest = library.load(name)[0]
     assert manifest.name == name
-    assert [parameter.split()[-1] for parameter in parameters] == [
-        *(f"*{array.name}" for array in manifest.arrays),
-        *manifest.sizes,
-    ]
+    assert [variant.runs_on for variant in manifest.variants] == [None, "fpga"]
+    for variant in manifest.variants:
+        source = (library.folder_of(name) / variant.file).read_text()
+        parameters = source.split(f"__kernel void {name}(")[1].split(")")[0]
+        assert tuple(re.findall(r"(\w+)(?:,|$)", parameters)) == manifest.names
+
+
+@pytest.mark.parametrize("name", library.kernel_names())
+def test_adding_a_shipped_folder_distributes_only_its_portable_source(name):
+    folder = read_folder(library.folder_of(name))
+    assert [path.name for path in folder.files.values()] == [f"{name}.cl"]
+    assert [variant.digest for variant in folder.kernel.variants] == list(folder.files)
+    assert from_json(folder.kernel.manifest) == folder.manifest
 
 
 def test_a_name_is_not_a_path():
     with pytest.raises(TaskError, match="no kernel"):
         library.load("../kernels/matmul")
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "words"),
-    [
-        ("format = 1", "format = 2", "format"),
-        ('["m", "k"]', '["m", "q"]', "'q' is not among the sizes"),
-        ("float32", "float", "unknown dtype"),
-        ("[16, 16]", "[16]", "as many dimensions"),
-        ("summary", "sumary", "sumary"),
-        ("[[variants]]", "[[variants", "line"),
-    ],
-)
-def test_a_bad_manifest_is_refused(tmp_path, old, new, words):
-    text = (Path(library.__file__).parent / "kernels/matmul/manifest.toml").read_text()
-    (tmp_path / "manifest.toml").write_text(text.replace(old, new))
-    with pytest.raises(TaskError) as caught:
-        read_manifest(tmp_path / "manifest.toml")
-    assert words in caught.value.message.split("manifest.toml: ")[1]

@@ -1,0 +1,5 @@
+import numpy as np
+
+
+def reference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.asarray(a + b)
