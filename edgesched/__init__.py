@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from edgesched._errors import TaskError, Unreachable
     from edgesched._sdk.async_mesh import AsyncMesh, AsyncTask, connect_async
     from edgesched._sdk.mesh import Mesh, Task, connect
+    from edgesched._sdk.split import Split
     from edgesched._sdk.values import Ref, Result, inout, local, out
 
 __version__ = "0.1.0"
@@ -20,6 +21,7 @@ __all__ = [
     "Mesh",
     "Ref",
     "Result",
+    "Split",
     "Task",
     "TaskError",
     "Unreachable",
@@ -34,6 +36,7 @@ _MODULES = {
     "_errors": ("TaskError", "Unreachable"),
     "_sdk.async_mesh": ("AsyncMesh", "AsyncTask", "connect_async"),
     "_sdk.mesh": ("Mesh", "Task", "connect"),
+    "_sdk.split": ("Split",),
     "_sdk.values": ("Ref", "Result", "inout", "local", "out"),
 }
 

@@ -17,6 +17,7 @@ ARGS = 256
 AFTER = 1024
 LABELS = 64
 RETRIES = 100
+KERNELS = 256  # that an operator adds
 
 WAITING_TASKS = 10_000  # per service
 WAITING_BYTES = 256 * MIB  # per service

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable
+from typing import TypeVar
 
+T = TypeVar("T")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 NAME_RULE = "1 to 63 of A-Z a-z 0-9 . _ -, starting with a letter or digit"
 _ID = re.compile(r"[A-Za-z0-9._-]{1,128}")
@@ -49,6 +51,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if not choices:
         return ""
     return f"; known: {', '.join(choices[:24])}{', ...' if len(choices) > 24 else ''}"
+
+
+def once_each(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    table: dict[str, T] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {quoted(key)} is given twice")
+        table[key] = value
+    return table
 
 
 def size_text(size_bytes: float) -> str:

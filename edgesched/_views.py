@@ -17,6 +17,13 @@ class DeviceView(Struct, kw_only=True):
     load_percent: float | None
     memory_used_bytes: int | None
     temperature_c: float | None
+    board: str | None = None  # of an FPGA
+    image: str | None = None  # the SHA-256 of the binary that a board holds
+    image_kernels: list[str] = []  # the library's kernels in that binary
+    reprogrammings: int = 0  # this and the totals of bytes count from the agent's start
+    resident_bytes: int = 0
+    to_device_bytes: int = 0
+    from_device_bytes: int = 0
 
 
 class NodeView(Struct, kw_only=True):
@@ -121,3 +128,32 @@ class ServiceView(Struct, kw_only=True):
     account: str
     allow: list[str]
     revoked: bool
+
+
+class VariantView(Struct, kw_only=True):
+    device_type: str | None  # None: any that compiles source
+    boards: list[str]
+    binary: bool
+    size_bytes: int
+    sha256: str
+    nodes: list[str]  # that hold it
+    cached_on: list[str]
+    devices: list[str]  # that would run it, on nodes that are up
+
+
+class KernelView(Struct, kw_only=True):
+    name: str
+    version: int
+    summary: str
+    shipped: bool
+    variants: list[VariantView]  # none for a shipped kernel, which every node has
+    devices: list[str]
+
+
+class ForecastView(Struct):
+    """For the SDK alone."""
+
+    device: str
+    needs: dict[str, str]  # what ties a task to it
+    total_ms: float
+    measured: bool

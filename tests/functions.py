@@ -23,6 +23,11 @@ def hold(folder, name):
     return name
 
 
+def hold_rows(folder, rows):
+    hold(folder, "rows")
+    return rows
+
+
 def fail(message):
     raise ValueError(message)
 

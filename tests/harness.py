@@ -15,7 +15,8 @@ import edgesched
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "edgesched_agent"]
 FUNCTIONS = [
-    f"--function={name}=tests.functions:{name}" for name in ("echo", "pid", "hold", "fail", "size", "nap")
+    f"--function={name}=tests.functions:{name}"
+    for name in ("echo", "pid", "hold", "hold_rows", "fail", "size", "nap")
 ]
 
 

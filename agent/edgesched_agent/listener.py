@@ -7,6 +7,7 @@ import socket
 import msgspec
 
 from edgesched import __version__
+from edgesched._chores import Chores
 from edgesched._credential import Peer, peer_of
 from edgesched._errors import TaskError, failure_of
 from edgesched._link import Link
@@ -40,7 +41,7 @@ class Listener:
     def __init__(self, node: Node, succession: Succession) -> None:
         self._node = node
         self._succession = succession
-        self._handlers: set[asyncio.Task[None]] = set()
+        self._handlers = Chores()
         self._services: dict[Link, Peer] = {}
         node.records.watchers.append(self._cut_revoked)
 
@@ -57,14 +58,10 @@ class Listener:
             await asyncio.Future()
         finally:
             server.close()
-            for handler in self._handlers:
-                handler.cancel()
-            await asyncio.gather(*self._handlers, return_exceptions=True)
+            await self._handlers.close()
 
     def _on_open(self, link: Link) -> None:
-        handler = asyncio.create_task(self._handle(link))
-        self._handlers.add(handler)
-        handler.add_done_callback(self._handlers.discard)
+        self._handlers.start(self._handle(link))
 
     async def _handle(self, link: Link) -> None:
         try:

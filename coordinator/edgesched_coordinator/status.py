@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from edgesched._advert import DeviceLoad
+from edgesched._advert import DeviceLoad, DeviceState
 from edgesched._records import Service
 from edgesched._views import DataView, DeviceView, LinkView, NodeView, QueueView, StatusView
 from edgesched_coordinator.nodes import Node
@@ -62,6 +62,7 @@ def _node_view(node: Node, facts: Facts, stored_bytes: int) -> NodeView:
     devices = []
     for device in profile.devices:
         used = load.devices.get(device.id, DeviceLoad())
+        state = getattr(node, "states", {}).get(device.id, DeviceState())
         devices.append(
             DeviceView(
                 id=device.id,
@@ -75,6 +76,17 @@ def _node_view(node: Node, facts: Facts, stored_bytes: int) -> NodeView:
                 load_percent=used.load_percent,
                 memory_used_bytes=used.memory_used_bytes,
                 temperature_c=used.temperature_c,
+                board=device.board if device.is_board else None,
+                image=state.image,
+                image_kernels=sorted(
+                    kernel.name
+                    for kernel in facts.kernels.values()
+                    if state.image and any(variant.digest == state.image for variant in kernel.variants)
+                ),
+                reprogrammings=state.reprogrammings,
+                resident_bytes=state.resident_bytes,
+                to_device_bytes=state.to_device_bytes,
+                from_device_bytes=state.from_device_bytes,
             )
         )
     return NodeView(

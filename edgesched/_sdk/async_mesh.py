@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from edgesched._sdk.client import Client, Ticket
 from edgesched._sdk.draft import Draft, kernel_task
+from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
 from edgesched._sdk.values import Ref, Result
 from edgesched._wire import Explain, GetStatus
@@ -117,6 +118,9 @@ class AsyncMesh:
 
     def kernel(self, name: str, source: str | None = None, **fields: Any) -> _Kernel:
         return _Kernel(self, {"kernel": name, "source": source, **fields})
+
+    async def split(self, task_for: TaskFor, *arrays: Any, step: int = 1, overlap: int = 0) -> Split:
+        return await Splitter(self._client, task_for, arrays, step, overlap).run()
 
     async def put(
         self, value: Any, *, node: str | None = None, copies: int = 1, ttl_s: float | None = None

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from edgesched import _limits
+from edgesched._chores import Chores
 from edgesched._data import Purpose
 from edgesched._errors import TaskError, Unreachable, error_of
 from edgesched._sdk import transfers
@@ -54,7 +55,7 @@ class Ticket:
 class Client:
     def __init__(self, target: Target, timeout_s: float) -> None:
         self.connection = Connection(target, timeout_s)
-        self._chores: set[asyncio.Task[None]] = set()
+        self._chores = Chores()
         self._held: set[asyncio.Task[None]] = set()  # the chores of tasks not sent yet
         self._refused: deque[Ticket] = deque()  # patient ones
         self._once_refused: set[str] = set()  # their ids, until they end
@@ -70,9 +71,7 @@ class Client:
 
     async def _close(self) -> None:
         await self.connection.close()
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        await self._chores.close()
 
     def start(self, ticket: Ticket) -> None:
         draft = ticket.draft
@@ -161,7 +160,7 @@ class Client:
             )
             file, copies = transfers.MemoryFile(content.data), 2 if draft.durable else 1
             async with self._moving:
-                holding, _ = await transfers.upload(self.connection, file, what, copies=copies)
+                holding, _ = await transfers.upload(self.connection, file, what, copies=copies, patient=True)
             arg["ref"] = holding.ref
             draft.moved.append(holding.ref)
         draft.large = []
@@ -271,7 +270,6 @@ class Client:
         """Runs work in the background. If it fails, so does the ticket."""
 
         def on_done(chore: asyncio.Task[None]) -> None:
-            self._chores.discard(chore)
             error = (
                 Unreachable("this connection to the mesh is closed")
                 if chore.cancelled()
@@ -280,7 +278,4 @@ class Client:
             if ticket and isinstance(error, Exception):
                 self._end(ticket, error)
 
-        chore = asyncio.create_task(work)
-        self._chores.add(chore)
-        chore.add_done_callback(on_done)
-        return chore
+        return self._chores.start(work, on_done)

@@ -97,10 +97,7 @@ class Draft:
         return arg
 
     def _place(self, arg: dict[str, Any], content: Content) -> None:
-        if arg.get("dtype") is None:
-            arg["dtype"] = content.dtype
-        if arg["dtype"] == content.dtype and arg.get("shape") is None:
-            arg["shape"] = content.shape
+        _describe(arg, content)
         size = len(content.data)
         if size > _limits.INLINE_BYTES or self._inline_bytes + size > _limits.INLINE_TOTAL_BYTES:
             del arg["data"]
@@ -108,6 +105,30 @@ class Draft:
         else:
             self._inline_bytes += size
             arg["data"] = bytes(content.data)
+
+
+class Sketch(Draft):
+    """A task with the shapes of its arrays and not their content, to ask how long it would take."""
+
+    def __init__(self, task: Mapping[str, Any]) -> None:
+        self._arrays = 0
+        super().__init__(task)
+
+    def _place(self, arg: dict[str, Any], content: Content) -> None:
+        if arg.get("mode") == "value":
+            return super()._place(arg, content)
+        _describe(arg, content)
+        del arg["data"]
+        self._arrays += 1
+        arg["ref"] = f"data-{self._arrays:032x}"
+        return None
+
+
+def _describe(arg: dict[str, Any], content: Content) -> None:
+    if arg.get("dtype") is None:
+        arg["dtype"] = content.dtype
+    if arg["dtype"] == content.dtype and arg.get("shape") is None:
+        arg["shape"] = content.shape
 
 
 def _as_fields(given: Any) -> dict[str, Any]:

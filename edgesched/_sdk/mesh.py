@@ -12,6 +12,7 @@ from edgesched._errors import Unreachable
 from edgesched._link import on_loop_error
 from edgesched._sdk.client import Client, Ticket
 from edgesched._sdk.draft import Draft, kernel_task
+from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
 from edgesched._sdk.values import Ref, Result
 from edgesched._wire import Explain, GetStatus
@@ -132,6 +133,14 @@ class Mesh:
             return self.submit(kernel_task(named, global_size, local_size, args))
 
         return call
+
+    def split(self, task_for: TaskFor, *arrays: Any, step: int = 1, overlap: int = 0) -> Split:
+        """Cuts the arrays along their first axis, for each device a share that suits its measured speed.
+
+        `task_for(*pieces)` gives the task for one share. Shares are multiples of `step` rows, and get
+        `overlap` more on either side, which are cut from the outputs before those are joined.
+        """
+        return self._run(Splitter(self._client, task_for, arrays, step, overlap).run())
 
     def put(self, value: Any, *, node: str | None = None, copies: int = 1, ttl_s: float | None = None) -> Ref:
         """Stores an array, bytes or a JSON value: on `node`, or else on this client's."""

@@ -29,9 +29,14 @@ async def upload(
     node: str | None = None,
     copies: int = 1,
     progress: Progress | None = None,
+    *,
+    patient: bool = False,
 ) -> tuple[Holding, list[str]]:
-    """Stores a seekable file on `copies` nodes, and names them. Progress counts every copy."""
-    timeout_s = FOR_EVER_S if what.purpose != "stored" else None  # a task's inputs wait as its handle does
+    """Stores a seekable file on `copies` nodes, and names them. Progress counts every copy.
+
+    A `patient` upload waits through an outage, as a task's handle does.
+    """
+    timeout_s = FOR_EVER_S if patient else None
     problem, wanted = "", ChooseHolders(node, copies, what.size_bytes, or_fewer=what.purpose == "input")
     for _ in range(_UPLOAD_TRIES if timeout_s is None else _PATIENT_TRIES):
         holders = await connection.call(wanted, list[Holder], timeout_s)

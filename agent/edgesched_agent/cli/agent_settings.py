@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from edgesched import _limits
 from edgesched._addresses import join_address, split_address
 from edgesched._state import default_state_dir
-from edgesched._text import NAME_RULE, is_name, quoted, suggestion
+from edgesched._text import NAME_RULE, is_name, once_each, quoted, suggestion
 from edgesched._token import Token, parse_token
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.quantities import parse_size
@@ -56,15 +56,6 @@ def _pairs(value: object, joint: str, form: str) -> Iterable[tuple[str, str]]:
         yield key.strip(), rest.strip()
 
 
-def _once_each(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
-    table: dict[str, str] = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"{quoted(key)} is given twice")
-        table[key] = value
-    return table
-
-
 def _name(value: object) -> str:
     if not is_name(text := _text(value)):
         raise ValueError(f"{quoted(text)} must be {NAME_RULE}")
@@ -104,7 +95,7 @@ def _peers(value: object) -> tuple[str, ...]:
 
 
 def _labels(value: object) -> dict[str, str]:
-    labels = _once_each(_pairs(value, "=", "KEY=VALUE, such as zone=north"))
+    labels = once_each(_pairs(value, "=", "KEY=VALUE, such as zone=north"))
     if len(labels) > _limits.LABELS:
         raise ValueError(f"a node may have {_limits.LABELS} labels, not {len(labels)}")
     for text in (*labels, *labels.values()):
@@ -117,7 +108,7 @@ def _labels(value: object) -> dict[str, str]:
 
 def _devices(value: object) -> tuple[tuple[str, int], ...]:
     pairs = _pairs(value, ":", "TYPE:COUNT, such as gpu:2")
-    counts = _once_each((_name(kind).lower(), count) for kind, count in pairs)
+    counts = once_each((_name(kind).lower(), count) for kind, count in pairs)
     for kind, count in counts.items():
         if not re.fullmatch("[0-9]{1,4}", count) or not 1 <= int(count) <= _DECLARED_DEVICES:
             raise ValueError(f"the count of {kind} must be 1 to {_DECLARED_DEVICES}, not {quoted(count)}")
@@ -125,7 +116,7 @@ def _devices(value: object) -> tuple[tuple[str, int], ...]:
 
 
 def _functions(value: object) -> dict[str, str]:
-    functions = _once_each(_pairs(value, "=", "NAME=module:callable"))
+    functions = once_each(_pairs(value, "=", "NAME=module:callable"))
     for name, target in functions.items():
         _name(name)
         module, _, attribute = target.partition(":")

@@ -5,12 +5,11 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from edgesched._limits import MIB, NESTING
-from edgesched._text import quoted, size_text
+from edgesched._text import once_each, size_text
 
 _TOML_BYTES = 4 * MIB  # tomllib reads about a megabyte a second
 _MARKS = (
@@ -60,7 +59,7 @@ def _encoding(data: bytes) -> str:
 def parse_json(text: str) -> Any:
     """NaN and Infinity become the strings that tasks spell them with."""
     try:
-        return json.loads(text, parse_constant=str, object_pairs_hook=_without_repeats)
+        return json.loads(text, parse_constant=str, object_pairs_hook=once_each)
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
         raise _malformed("JSON", text, error.lineno, error.colno, problem) from None
@@ -104,13 +103,4 @@ def _toml_float(text: str) -> float | str:
 
 def with_plain_keys(table: dict[str, Any]) -> dict[str, Any]:
     """`State-Dir` becomes `state_dir`. Only for tables whose keys are ours, never for users' own."""
-    return _without_repeats((key.strip().lower().replace("-", "_"), value) for key, value in table.items())
-
-
-def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"the key {quoted(key)} is given twice")
-        table[key] = value
-    return table
+    return once_each((key.strip().lower().replace("-", "_"), value) for key, value in table.items())

@@ -26,6 +26,7 @@ _COMMANDS = (
     "explain",
     "cancel",
     "data",
+    "kernel",
     "service",
     "forget",
 )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import aiomqtt
 
 from edgesched import _limits
+from edgesched._chores import Chore, Chores
 from edgesched._errors import TaskError, failure_of
 from edgesched._records import Service
 from edgesched._schema import is_msgpack, new_id, readable_id
@@ -39,7 +40,7 @@ class Desk:
         self.subscription = Subscription(hub, topics, self._on_message)
         self.subscription.on_excess = self._shed
         self._hub = hub
-        self._chores: set[asyncio.Task[None]] = set()
+        self._chores = Chores()
         self._unsent_bytes = 0
         self._fetching = asyncio.Semaphore(2)
 
@@ -47,8 +48,7 @@ class Desk:
         try:
             await self.subscription.run()
         finally:
-            for chore in self._chores:
-                chore.cancel()
+            self._chores.cancel()
 
     async def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
         if self._ignores(message):
@@ -129,11 +129,9 @@ class Desk:
             self._unsent_bytes -= len(payload)
 
     def _chore(self, work: Coroutine[Any, Any, None]) -> None:
-        def on_done(chore: asyncio.Task[None]) -> None:
-            self._chores.discard(chore)
-            if not chore.cancelled() and (error := chore.exception()):
-                log.error("a reply failed inside the agent", exc_info=error)
+        self._chores.start(work, _log_failure)
 
-        chore = asyncio.create_task(work)
-        self._chores.add(chore)
-        chore.add_done_callback(on_done)
+
+def _log_failure(chore: Chore) -> None:
+    if not chore.cancelled() and (error := chore.exception()):
+        log.error("a reply failed inside the agent", exc_info=error)

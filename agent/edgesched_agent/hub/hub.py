@@ -23,6 +23,7 @@ from edgesched._wire import (
     Running,
     Welcome,
 )
+from edgesched_agent.hub.deployments import Deployments
 from edgesched_agent.hub.gateway import Gateway
 from edgesched_agent.hub.own_link import link_pair
 from edgesched_agent.node import Node
@@ -49,6 +50,7 @@ class Hub:
         )
         self.opened = asyncio.Event()  # once it may serve clients
         self.gateway = Gateway(self)
+        self.deployments = Deployments(self)
         self.clients: set[Link] = set()
         self._on_group = on_group
         self._members: dict[str, Link] = {}
@@ -63,6 +65,7 @@ class Hub:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self.gateway.run())
+            group.create_task(self.deployments.run())
             try:
                 while True:
                     await asyncio.sleep(HEARTBEAT_S)
@@ -117,12 +120,15 @@ class Hub:
                     raise
             await asyncio.sleep(0.05)
 
+    def send(self, effect: Send) -> None:
+        if link := self._members.get(effect.node):
+            link.send(effect.message)
+
     def flush(self) -> None:
         """Call after any event that was given to the scheduler."""
         for effect in self.scheduler.take():
             if isinstance(effect, Send):
-                if link := self._members.get(effect.node):
-                    link.send(effect.message)
+                self.send(effect)
             elif isinstance(effect, Announce):
                 key, report = (effect.service, effect.report.id or ""), effect.report
                 for watcher in (

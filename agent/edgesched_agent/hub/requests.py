@@ -3,11 +3,13 @@
 import asyncio
 import time
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from edgesched import _wire as wire
+from edgesched._chores import Chores
 from edgesched._data import Holding
 from edgesched._errors import TaskError, failure_of
 from edgesched._link import Link
@@ -18,9 +20,11 @@ from edgesched._text import ID_RULE, is_data_ref, is_task_id, quoted, split_outp
 from edgesched._views import ServiceView
 from edgesched_agent.broker.passwords import is_password_hash
 from edgesched_agent.hub.hub import Hub
+from edgesched_agent.hub.kernels import answer_about_kernels
 from edgesched_agent.hub.parsing import QUICK_BYTES, parse_any
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.explain import explain, task_view, told_report
+from edgesched_coordinator.forecast import forecast
 from edgesched_coordinator.holders import choose_holders, locate
 from edgesched_coordinator.rights import require_operator
 from edgesched_coordinator.status import data_views, status_view
@@ -68,9 +72,8 @@ class _Client:
         self._link = link
         self._service = service
         self._node = node
-        self._group = group
         self._watched: dict[int, tuple[str, str]] = {}  # tasks, by the number of the request
-        self._pending: set[asyncio.Task[None]] = set()
+        self._pending = Chores(group)
 
     def on_message(self, message: wire.Message) -> None:
         if isinstance(message, wire.Submit):
@@ -81,14 +84,12 @@ class _Client:
             self._later(self._reply(message))
 
     def close(self) -> None:
-        for task in self._pending:
-            task.cancel()
+        self._pending.cancel()
         for number, key in self._watched.items():
             self._hub.unwatch(key, (self._link, number))
 
     def _later(self, work: Coroutine[Any, Any, None]) -> None:
-        self._pending.add(task := self._group.create_task(work))
-        task.add_done_callback(self._pending.discard)
+        self._pending.start(work)
         if len(self._pending) > _MOST_PENDING:
             self._link.abort("too many requests are unanswered")
 
@@ -202,6 +203,12 @@ class _Client:
                 return holding.ref
             case wire.AddService() | wire.RevokeService() | wire.ListServices():
                 return await self._answer_about_services(request)
+            case wire.AddKernel() | wire.RemoveKernel() | wire.ListKernels():
+                return await answer_about_kernels(hub, service, request)
+            case wire.Forecast(body):
+                task = await parse_any(body, "sketch")
+                look_up = partial(scheduler.look_up, service)
+                return forecast(scheduler.facts, service, task, look_up, self._node, time.monotonic())
             case wire.ForgetNode(name):
                 return await self._forget(name)
 

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from edgesched import _limits
+from edgesched._chores import Chores
 from edgesched._dial import dial
 from edgesched._errors import TaskError
 from edgesched._link import Link
@@ -29,7 +30,7 @@ class Door:
         """`own_broker` gives None unless this agent coordinates."""
         self._node = node
         self._own_broker = own_broker
-        self._clients: set[asyncio.Task[Any]] = set()
+        self._clients = Chores()
 
     async def run(self, sock: socket.socket) -> None:
         server = await asyncio.start_server(self._on_client, sock=sock, limit=_READ_BYTES, backlog=1024)
@@ -37,18 +38,14 @@ class Door:
             await asyncio.Future()
         finally:
             server.close()
-            for client in self._clients:
-                client.cancel()
-            await asyncio.gather(*self._clients, return_exceptions=True)
+            await self._clients.close()
 
     def _on_client(self, reader: StreamReader, writer: StreamWriter) -> None:
         if len(self._clients) >= MOST_CLIENTS:
             self._node.warn("door", f"the MQTT door has turned clients away: it takes {MOST_CLIENTS} at once")
             writer.close()
             return
-        client = asyncio.create_task(self._serve(reader, writer))
-        self._clients.add(client)
-        client.add_done_callback(self._clients.discard)
+        self._clients.start(self._serve(reader, writer))
 
     async def _serve(self, reader: StreamReader, writer: StreamWriter) -> None:
         node = self._node

@@ -33,6 +33,8 @@ _DEVICES = (
     Column("LOAD", right=True),
     Column("MEMORY", right=True),
     Column("TEMP", right=True),
+    Column("RESIDENT", right=True, spare=2),
+    Column("IMAGE", shrinks_to=12),
     Column("TASKS"),
 )
 _LINKS = (Column("LINK"), Column("RTT", right=True), Column("BANDWIDTH", right=True))
@@ -104,6 +106,8 @@ def _device(node: NodeView, device: DeviceView) -> list[Cell]:
         _load(device.load_percent),
         _memory(device.memory_used_bytes, device.memory_bytes),
         _temperature(device.temperature_c),
+        size_text(device.resident_bytes) if device.resident_bytes else None,
+        ",".join(device.image_kernels) or (device.image and device.image[:12]),
         state_text("down") if node.state == "down" else plain(busy, "cyan") or plain("idle", "dim"),
     ]
 

@@ -1,0 +1,107 @@
+"""`edgesched kernel`."""
+
+import shutil
+from pathlib import Path
+
+import click
+
+from edgesched._sdk.connection import FOR_EVER_S
+from edgesched._sdk.staging import staged
+from edgesched._views import KernelView
+from edgesched._wire import AddKernel, ListKernels, RemoveKernel
+from edgesched_agent.cli import terminal
+from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.commands import kernel_check
+from edgesched_agent.cli.exits import BadInput
+from edgesched_agent.cli.interrupts import run_interruptibly
+from edgesched_agent.cli.options import json_option, word
+from edgesched_agent.cli.views.kernels import added_lines, binary_lines, library_lines
+from edgesched_bitstreams import library
+from edgesched_bitstreams.binaries import inspect_file
+from edgesched_bitstreams.folder import read_folder
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.group("kernel")
+def command() -> None:
+    """The kernel library: add to it, list it, and inspect FPGA binaries."""
+
+
+command.add_command(kernel_check.command)
+
+
+@command.command("add")
+@click.argument("directory", metavar="DIR", type=_PATH)
+@client_options
+def add(client: Client, directory: Path) -> None:
+    """Check a kernel's folder, and put it in force on every node.
+
+    It replaces any kernel of the same name. A node fetches a file when it first needs it.
+    """
+    folder = read_folder(directory)
+    size_bytes = sum({variant.digest: variant.size_bytes for variant in folder.kernel.variants}.values())
+
+    async def deploy() -> KernelView:
+        async with client.connect() as connection:
+            with terminal.progress_bar(folder.kernel.name, size_bytes) as progress:
+                async with staged(connection, folder.files, progress):
+                    return await connection.call(AddKernel(folder.kernel), KernelView, FOR_EVER_S)
+
+    kernel = run_interruptibly(deploy())
+    if client.as_json:
+        terminal.show_json(kernel)
+    else:
+        terminal.show(added_lines(kernel))
+    if not kernel.devices:
+        terminal.remark("warning: no device that is up can run it; `status --json` gives each FPGA's board")
+
+
+@command.command("list")
+@client_options
+def list_kernels(client: Client) -> None:
+    """List the library's kernels, and the devices that can run them."""
+    kernels = client.ask(ListKernels(), list[KernelView])
+    if client.as_json:
+        terminal.show_json(kernels)
+    else:
+        terminal.show(library_lines(kernels))
+
+
+@command.command("remove")
+@click.argument("name", type=word)
+@client_options
+def remove(client: Client, name: str) -> None:
+    """Remove an added kernel. A shipped one of the same name is used again."""
+    client.ask(RemoveKernel(name), str)
+    if client.as_json:
+        terminal.show_json({"name": name, "removed": True})
+    else:
+        terminal.say(f"Removed {name}")
+
+
+@command.command("inspect")
+@click.argument("file", type=_PATH)
+@json_option
+def inspect(file: Path, as_json: bool) -> None:
+    """Show the board and kernels of an .xclbin, .aocx, .aocr or .bit file. Needs no mesh."""
+    binary = inspect_file(file)
+    if as_json:
+        terminal.show_json(binary)
+    else:
+        terminal.show(binary_lines(binary))
+
+
+@command.command("export")
+@click.argument("name", type=word)
+@click.argument("directory", metavar="DIR", type=_PATH)
+def export(name: str, directory: Path) -> None:
+    """Copy a shipped kernel's folder, to build it for a board or to start your own from it."""
+    shipped = library.folder_of(name)
+    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise BadInput(f"{directory} exists, and is not an empty folder")
+    directory.mkdir(parents=True, exist_ok=True)
+    for path in shipped.iterdir():
+        if path.is_file():
+            shutil.copyfile(path, directory / path.name)
+    terminal.say(f"Copied {name} to {directory}")

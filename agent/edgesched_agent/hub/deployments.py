@@ -1,0 +1,67 @@
+"""Puts records that come with files into force, and keeps those files safe."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from edgesched._errors import TaskError
+from edgesched._library import Kernel
+from edgesched._records import Value
+from edgesched_coordinator.custody import Custody, File, kernel_files
+from edgesched_coordinator.effects import Send
+
+if TYPE_CHECKING:
+    from edgesched_agent.hub.hub import Hub
+
+_REVIEW_S = 1.0
+_NODES_TRIED = 3
+
+
+class Deployments:
+    def __init__(self, hub: Hub) -> None:
+        self.custody = Custody(hub.scheduler.facts, time.monotonic())
+        self._hub = hub
+        self._arriving: list[File] = []
+
+    async def run(self) -> None:
+        await self._hub.opened.wait()
+        while True:
+            await asyncio.sleep(_REVIEW_S)
+            self._send(self.custody.review(self._files(), time.monotonic()))
+
+    async def deploy(self, value: Value, files: Sequence[File]) -> None:
+        """The record is published only once its files, which some node must have, are safe."""
+        self._arriving += files
+        try:
+            for file in files:
+                await self._secure(file)
+            await self._hub.publish(value)
+        finally:
+            for file in files:
+                self._arriving.remove(file)
+
+    async def _secure(self, file: File) -> None:
+        hub = self._hub
+        await hub.settled(until=lambda: bool(hub.scheduler.facts.catalog.copies(file.digest)))
+        until = time.monotonic() + _NODES_TRIED * file.patience_s
+        while not self.custody.is_safe(file):
+            if not hub.scheduler.facts.catalog.copies(file.digest):
+                raise TaskError("data_lost", "the node that took the files was lost; try again")
+            if time.monotonic() > until:
+                raise TaskError(
+                    "overloaded", "the files could not be stored on two nodes; see `status` for full disks"
+                )
+            self._send(self.custody.secure(file, time.monotonic()))
+            await asyncio.sleep(0.02)
+
+    def _files(self) -> Iterator[File]:
+        yield from self._arriving
+        for kernel in self._hub.node.records.registry.values(Kernel):
+            yield from kernel_files(kernel)
+
+    def _send(self, sends: Iterable[Send]) -> None:
+        for send in sends:
+            self._hub.send(send)

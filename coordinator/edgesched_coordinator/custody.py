@@ -1,0 +1,107 @@
+"""Keeps two copies of each deployed file, on nodes that can use it if there are any, and drops the rest."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from edgesched import _limits
+from edgesched._data import Holding, make_ref
+from edgesched._library import Kernel
+from edgesched._wire import Discard, Keep
+from edgesched_coordinator.effects import Send
+from edgesched_coordinator.nodes import Node
+from edgesched_coordinator.score import Facts, source
+
+COPIES = 2
+_OWNER = "(deployed)"  # no account has this name, so no service can read or delete the files
+_SWEEP_S = 60.0  # a file outlives its record by one sweep, for the attempts that still fetch it
+_PATIENCE_S = 5.0
+_SLOWEST_BYTES_PER_S = 1e6
+
+
+class File(NamedTuple):
+    digest: str
+    size_bytes: int
+    suits: Callable[[Node], bool]
+
+    @property
+    def ref(self) -> str:
+        return make_ref(_OWNER, self.digest, "bytes", (self.size_bytes,), "")
+
+    @property
+    def patience_s(self) -> float:
+        """For one node to take a copy."""
+        return _PATIENCE_S + self.size_bytes / _SLOWEST_BYTES_PER_S
+
+
+def kernel_files(kernel: Kernel) -> Iterator[File]:
+    def used_by(index: int) -> Callable[[Node], bool]:
+        return lambda node: any(kernel.variant_for(device) == index for device in node.profile.devices)
+
+    return (File(one.digest, one.size_bytes, used_by(index)) for index, one in enumerate(kernel.variants))
+
+
+class Custody:
+    def __init__(self, facts: Facts, now: float) -> None:
+        self._facts = facts
+        self._asked: dict[str, dict[str, float]] = {}  # ref, node: until when it may be fetching
+        self._unwanted: set[str] = set()  # refs, at the last sweep
+        self._sweep_at = now + _SWEEP_S
+
+    def holders(self, file: File) -> list[str]:
+        return self._facts.catalog.holders(file.ref)
+
+    def is_safe(self, file: File) -> bool:
+        return len(self.holders(file)) >= min(COPIES, sum(node.up for node in self._facts.nodes.values()))
+
+    def secure(self, file: File, now: float) -> list[Send]:
+        """Asks for the copies that are missing. One that does not come in time is asked of another node."""
+        facts, holders = self._facts, self.holders(file)
+        if len(holders) >= COPIES or not facts.catalog.copies(file.digest):
+            self._asked.pop(file.ref, None)
+            return []
+        asked = self._asked.setdefault(file.ref, {})
+        for name in holders:
+            asked.pop(name, None)
+        others = [node for node in facts.nodes.values() if node.up and node.name not in holders]
+        idle = [node for node in others if asked.get(node.name, 0.0) <= now]
+        idle.sort(key=lambda node: (asked.get(node.name, 0.0), self._unfitness(file, node)))
+        holding = Holding(
+            file.ref, _OWNER, file.digest, file.size_bytes, "bytes", (file.size_bytes,), "deployed"
+        )
+        sends = []
+        for node in idle[: max(0, COPIES - len(holders) - (len(others) - len(idle)))]:
+            asked[node.name] = now + file.patience_s
+            found = source(file.digest, file.size_bytes, node.name, facts)
+            sends.append(Send(node.name, Keep(holding, found)))
+        return sends
+
+    def review(self, files: Iterable[File], now: float) -> list[Send]:
+        """`files` are all that are deployed, or are being deployed."""
+        if now < self._facts.expects_nodes_until():  # a holder that is only restarting needs no stand-in
+            return []
+        wanted = {file.ref: file for file in files}
+        sends = [send for file in wanted.values() for send in self.secure(file, now)]
+        if now >= self._sweep_at:
+            self._sweep_at = now + _SWEEP_S
+            sends += self._sweep(wanted, now)
+        return sends
+
+    def _sweep(self, wanted: dict[str, File], now: float) -> Iterator[Send]:
+        facts, before = self._facts, self._unwanted
+        held = [holding for holding in facts.catalog.listing(now) if holding.purpose == "deployed"]
+        self._unwanted = {holding.ref for holding in held} - wanted.keys()
+        self._asked = {ref: asked for ref, asked in self._asked.items() if ref in wanted}
+        for holding in held:
+            names = facts.catalog.holders(holding.ref)
+            if file := wanted.get(holding.ref):
+                ranked = sorted((self._unfitness(file, facts.nodes[name]), name) for name in names)
+                names = [name for _, name in ranked[COPIES:]]
+            elif holding.ref not in before:
+                continue
+            yield from (Send(name, Discard(holding.ref, holding.digest)) for name in names)
+
+    def _unfitness(self, file: File, node: Node) -> tuple[bool, bool, bool, int, str]:
+        lacks = node.name not in self._facts.catalog.copies(file.digest)
+        free_bytes = node.load.disk_free_bytes
+        is_full = lacks and free_bytes < file.size_bytes + _limits.SPARE_DISK_BYTES
+        return is_full, not file.suits(node), lacks, -free_bytes, node.name

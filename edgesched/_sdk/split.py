@@ -1,0 +1,171 @@
+"""Runs one piece of work on several devices at once, each with the rows that it has time for."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from edgesched._errors import TaskError, Unreachable
+from edgesched._sdk.client import Client, Ticket
+from edgesched._sdk.connection import FOR_EVER_S
+from edgesched._sdk.draft import Draft, Sketch
+from edgesched._sdk.shares import Speed, divide
+from edgesched._sdk.values import Result
+from edgesched._views import ForecastView
+from edgesched._wire import Forecast
+
+TaskFor = Callable[..., Mapping[str, Any]]
+_TRIAL_ROUNDS = 3  # a device's first run is cold, and says little
+_TRIAL_SHARE = 16  # a round takes one in so many of the rows
+_CHECK_S = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """The outputs joined; and for each part, in order, the rows that it covered and its own result."""
+
+    outputs: list[Any]
+    parts: list[tuple[range, Result]]
+
+
+class Splitter:
+    def __init__(
+        self, client: Client, task_for: TaskFor, arrays: Sequence[Any], step: int, overlap: int
+    ) -> None:
+        self._arrays = [np.asarray(array) for array in arrays]
+        if not self._arrays or any(array.ndim == 0 for array in self._arrays):
+            raise ValueError("split needs one or more arrays, each with at least one dimension")
+        if len(lengths := {len(array) for array in self._arrays}) > 1:
+            raise ValueError(f"the arrays must have the same number of rows, not {sorted(lengths)}")
+        if step < 1 or overlap < 0:
+            raise ValueError("step must be at least 1, and overlap at least 0")
+        self._client = client
+        self._task_for = task_for
+        self._rows = lengths.pop()
+        self._step = step
+        self._overlap = overlap
+        self._next = 0  # the first row that no part has
+        self._parts: list[tuple[range, Result]] = []
+
+    async def run(self) -> Split:
+        least = max(1, self._steps_left() // (_TRIAL_SHARE * _TRIAL_SHARE))
+        devices = await self._forecast(least)
+        trial = self._steps_left() // (_TRIAL_SHARE * max(1, len(devices)))
+        for _ in range(_TRIAL_ROUNDS if trial and len(devices) > 1 else 0):
+            if untried := [device for device in devices.values() if not device.measured]:
+                await self._run([(device, trial) for device in untried])
+                devices = await self._forecast(least)
+        await self._run(await self._plan(least, devices))
+        count = len(self._parts[0][1].outputs)
+        return Split(
+            [np.concatenate([self._own(*part, i) for part in self._parts]) for i in range(count)], self._parts
+        )
+
+    async def _plan(
+        self, least: int, few: dict[str, ForecastView]
+    ) -> Sequence[tuple[ForecastView | None, int]]:
+        steps = self._steps_left()
+        if not (few and steps):  # the coordinator places it, once a device is up
+            return [(None, steps)]
+        sample = -(-steps // len(few))
+        many = await self._forecast(sample, or_none=True)
+        speeds = {
+            name: Speed.through(least, device.total_ms, sample, many[name].total_ms)
+            for name, device in few.items()
+            if name in many
+        }
+        shares = divide(steps, speeds) if speeds else dict.fromkeys(few, sample)
+        return [piece for name, share in shares.items() for piece in await self._fitted(few[name], share)]
+
+    async def _fitted(self, device: ForecastView, steps: int) -> list[tuple[ForecastView, int]]:
+        """A share that is too large for its device's memory goes in several parts."""
+        size = steps
+        while size > 1 and not await self._forecast(size, device, or_none=True):
+            size = -(-size // 2)
+        return [(device, min(size, steps - done)) for done in range(0, steps, size)]
+
+    def _steps_left(self) -> int:
+        return -(-(self._rows - self._next) // self._step)
+
+    def _widened(self, rows: range) -> slice:
+        return slice(max(0, rows.start - self._overlap), min(self._rows, rows.stop + self._overlap))
+
+    async def _draft(self, kind: type[Draft], rows: range, device: ForecastView | None) -> Draft:
+        def draft() -> Draft:
+            task = self._task_for(*(array[self._widened(rows)] for array in self._arrays))
+            if device and isinstance(task, Mapping) and isinstance(needs := task.get("needs") or {}, Mapping):
+                task = {**task, "needs": {**needs, **device.needs}}
+            return kind(task)
+
+        return await asyncio.to_thread(draft)  # the caller's function may itself wait for the mesh
+
+    async def _forecast(
+        self, steps: int, device: ForecastView | None = None, *, or_none: bool = False
+    ) -> dict[str, ForecastView]:
+        sketch = await self._draft(Sketch, range(min(self._rows, steps * self._step)), device)
+        if sketch.error:
+            raise sketch.error
+        try:
+            views = await self._client.connection.call(Forecast(sketch.body), list[ForecastView], FOR_EVER_S)
+        except TaskError as error:
+            if or_none and error.code == "unplaceable":
+                return {}
+            raise
+        return {view.device: view for view in views}
+
+    async def _run(self, shares: Sequence[tuple[ForecastView | None, int]]) -> None:
+        running: list[asyncio.Task[tuple[range, Result]]] = []
+        for device, steps in shares:
+            rows = range(self._next, min(self._rows, self._next + steps * self._step))
+            if rows or not (self._parts or running):
+                self._next = rows.stop
+                running.append(asyncio.create_task(self._part(rows, device)))
+        try:
+            self._parts += await asyncio.gather(*running)
+        finally:
+            for part in running:
+                part.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+
+    async def _part(self, rows: range, device: ForecastView | None) -> tuple[range, Result]:
+        draft, ended = await self._draft(Draft, rows, device), asyncio.Event()
+        ticket = Ticket(draft.id, draft, ended.set, patient=True)
+        self._client.start(ticket)
+        try:
+            while not ended.is_set():
+                try:
+                    await asyncio.wait_for(ended.wait(), _CHECK_S)
+                except TimeoutError:
+                    if (
+                        device
+                        and not await self._forecast(1, device, or_none=True)
+                        and await self._stop(ticket)
+                    ):
+                        return await self._part(rows, None)  # its device is gone, so any other will do
+        except BaseException:
+            await self._stop(ticket)
+            raise
+        return rows, ticket.result()
+
+    async def _stop(self, ticket: Ticket) -> bool:
+        try:
+            return await self._client.cancel(ticket)
+        except (TaskError, Unreachable):
+            return False
+
+    def _own(self, rows: range, result: Result, index: int) -> Any:
+        """One output of a part, without the rows that it shares with its neighbours."""
+        output, given = result.outputs[index], self._widened(rows)
+        if not isinstance(output, np.ndarray):
+            raise TaskError("invalid", f"split joins arrays, but output {index} is a {type(output).__name__}")
+        if not self._overlap:
+            return np.atleast_1d(output)
+        if output.shape[:1] != (given.stop - given.start,):
+            raise TaskError(
+                "invalid",
+                f"with overlap, an output needs a row for each of its part's {given.stop - given.start}, "
+                f"but output {index} has shape {list(output.shape)}",
+            )
+        return output[rows.start - given.start : rows.stop - given.start]
