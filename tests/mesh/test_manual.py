@@ -39,7 +39,8 @@ def test_the_mosquitto_example_works_through_every_agent(trio):
     [
         ("README.md", 0, "256.0"),
         ("docs/python.md", 0, "[  0. 100. 200. 300.]"),
-        ("docs/python.md", 1, "[2., 4.]"),
+        ("docs/python.md", 1, "(1024, 1024)"),
+        ("docs/python.md", 2, "[2., 4.]"),
     ],
 )
 def test_the_python_examples(trio, page, index, printed):
