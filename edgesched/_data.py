@@ -1,6 +1,10 @@
-"""Stored data. A blob is bytes, known by their SHA-256; a holding gives a blob a ref, an owner and a type."""
+"""Stored data. A blob is bytes, known by their SHA-256; a holding gives a blob a ref, an owner and a type.
+
+One that was not read back from its device when it was made has a made-up name as its digest, for life.
+"""
 
 import hashlib
+import os
 from typing import Literal
 
 from msgspec import Struct
@@ -13,6 +17,8 @@ from msgspec import Struct
 # deployed: a file of a kernel or model, which the coordinator keeps on two nodes; survives a restart.
 Purpose = Literal["stored", "input", "scratch", "output", "result", "deployed"]
 
+_MADE = "made-"
+
 
 class Holding(Struct, frozen=True):
     ref: str
@@ -23,6 +29,12 @@ class Holding(Struct, frozen=True):
     shape: tuple[int, ...]
     purpose: Purpose = "stored"
     ttl_s: float | None = None  # time left when this was sent; None: until deleted
+    checksum: str | None = None  # of a blob with a made-up name, once it has been saved
+
+    @property
+    def sha256(self) -> str | None:
+        """None until the content has left its device."""
+        return self.checksum if is_made_up(self.digest) else self.digest
 
     @property
     def is_synced(self) -> bool:
@@ -31,6 +43,14 @@ class Holding(Struct, frozen=True):
     @property
     def is_evictable(self) -> bool:
         return self.purpose in ("output", "result")
+
+
+def make_name() -> str:
+    return _MADE + os.urandom(16).hex()
+
+
+def is_made_up(digest: str) -> bool:
+    return digest.startswith(_MADE)
 
 
 def make_ref(account: str, digest: str, dtype: str, shape: tuple[int, ...], salt: str) -> str:

@@ -4,10 +4,12 @@ import ssl
 import time
 from collections.abc import Callable
 
+from edgesched._data import is_made_up
 from edgesched._dial import dial
 from edgesched._errors import TaskError
+from edgesched._link import LinkClosed
 from edgesched._stream import Progress, receive_blob
-from edgesched._wire import Download, Located, Ready, Source
+from edgesched._wire import Download, Located, Preparing, Ready, Source
 
 
 async def fetch_blob(
@@ -16,25 +18,28 @@ async def fetch_blob(
     ref: str,
     start: Callable[[], Callable[[bytes], object]],
     progress: Progress | None = None,
-) -> tuple[str, float]:
-    """Returns the node that supplied it and how many ms the bytes took.
+) -> tuple[str, float, str]:
+    """Returns the node that supplied it, how many ms the bytes took, and their SHA-256.
 
     `start` is called before each holder is tried, and returns where to write from the top.
     """
     problems = []
+    expected = None if is_made_up(source.digest) else source.digest  # else the holder tells what it saved
     for holder in source.holders:
         link = None
         try:
             link = await dial(holder.addresses, context, Download(source.digest, ref))
-            await link.expect(Ready)
+            while not isinstance(answer := await link.receive(), Ready):
+                if not isinstance(answer, Preparing):
+                    raise LinkClosed(f"expected Ready, got {type(answer).__name__}")
             began = time.perf_counter()
-            await receive_blob(link, start(), source.size_bytes, source.digest, progress)
+            sha256 = await receive_blob(link, start(), source.size_bytes, expected, progress)
         except (ConnectionError, TaskError) as error:
             if isinstance(error, BrokenPipeError):
                 raise  # the writer's: a link that breaks is a LinkClosed
             problems.append(f"{holder.node}: {error.message if isinstance(error, TaskError) else error}")
         else:
-            return holder.node, (time.perf_counter() - began) * 1000
+            return holder.node, (time.perf_counter() - began) * 1000, sha256
         finally:
             if link:
                 link.close()

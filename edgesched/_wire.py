@@ -450,6 +450,10 @@ class Ready(_Message, frozen=True):
     pass
 
 
+class Preparing(_Message, frozen=True):
+    """Sent now and then before a download's `Ready`, while the blob is read back or made again."""
+
+
 class Chunk(_Message, frozen=True):
     data: bytes
 
@@ -498,6 +502,7 @@ Message = (
     | Ended
     | Call
     | Reply
+    | Preparing
     | Ready
     | Chunk
     | End

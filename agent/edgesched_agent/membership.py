@@ -17,7 +17,9 @@ from edgesched._wire import (
     Message,
     More,
     Moved,
+    Needed,
     Offer,
+    Prefetch,
     Records,
     Release,
     Settled,
@@ -59,6 +61,7 @@ class Membership:
             if not isinstance(answer, Welcome):
                 return
             self.welcomed = True
+            node.store.shelf.needed = frozenset()  # the last coordinator's word held until now
             node.coordinator = self._coordinator
             node.joined.set()
             link.listen(self._on_message)
@@ -92,6 +95,10 @@ class Membership:
                 node.records.merge(records)
             case Discard(ref, digest):
                 node.store.shelf.discard(ref, digest)
+            case Prefetch():
+                node.runner.prefetcher.hint(message)
+            case Needed(digests):
+                node.store.shelf.needed = frozenset(digests)
             case Keep():
                 self._keeping.start(keep(message, node.store, node.gatherer))
             case Measure() if not self._probes.full():

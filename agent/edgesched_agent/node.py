@@ -73,6 +73,7 @@ class Node:
             tuple(self.runner.pool.warm()),
             len(running),
             self.runner.attempts.seen(),
+            self.runner.residents.inventory(),
         )
         return join, running
 

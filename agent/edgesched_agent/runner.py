@@ -1,7 +1,9 @@
 """Runs what the coordinator assigns: admits it, gathers its inputs, and stores its large outputs."""
 
 import asyncio
+import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +20,12 @@ from edgesched._task import Output, Timings
 from edgesched._wire import Assign, Finished, Message, Warmth
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.data.gather import Gatherer
+from edgesched_agent.data.prefetch import Prefetcher
+from edgesched_agent.data.recipes import Order
+from edgesched_agent.data.residents import Residents
 from edgesched_agent.data.store import Store
+from edgesched_agent.data.unsaved import Unsaved
+from edgesched_agent.data.visit import STOPPED, Visit, delete_files
 from edgesched_agent.workers.job import Job, Outcome, Produced
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched_agent.workers.run import Run
@@ -26,13 +33,13 @@ from edgesched_coordinator.attempts import Attempts
 
 log = logging.getLogger(__name__)
 
-_STOPPED = Failure("cancelled", "the attempt was stopped")
+_LAST_SAVES_S = 10.0  # what is still unsaved after this has its recipe
 
 
 @dataclass(slots=True, eq=False)
 class _Attempt:
     assign: Assign
-    chore: asyncio.Task[Any] | None = None
+    chore: asyncio.Task[Any] | None = None  # None once it is too late to stop
     run: Run | None = None
     gathered_ms: float = 0.0
 
@@ -49,6 +56,11 @@ class Runner:
     ) -> None:
         self.pool = WorkerPool(devices, functions, store.spool, self._report_warmth)
         self.attempts = Attempts(profile)
+        self.residents = self.pool.keeper = Residents(profile.devices, store, self._reserved_bytes, send)
+        self.prefetcher = Prefetcher(
+            [one.id for one in profile.devices], self.pool, store, gatherer, self.residents
+        )
+        self._unsaved = Unsaved(self.pool, store, self.residents, self._report_warmth)
         self._store = store
         self._gatherer = gatherer
         self._send = send
@@ -61,68 +73,106 @@ class Runner:
             self._report_warmth()
             return
         attempt = self._active[assign.attempt] = _Attempt(assign)
-        if assign.sources:
+        if assign.sources or self._touches_residents(assign):
             self._chore(attempt, self._run_with_blobs(attempt))
         else:
-            self._run(attempt, {}, lambda outcome: self._ran(attempt, outcome))
+            job = Job(assign.task, assign.program, {}, assign.kernel)
+            attempt.run = self.pool.run(
+                job, assign.device, assign.account, lambda outcome: self._ran(attempt, outcome)
+            )
 
     def stop(self, number: int) -> None:
         self.attempts.stop(number)
         if attempt := self._active.get(number):
             if attempt.run:
-                attempt.run.stop(_STOPPED)
+                attempt.run.stop(STOPPED)
             elif attempt.chore:
                 attempt.chore.cancel()
+                attempt.chore = None
 
     def disown(self) -> None:
         """The coordinator is gone. Durable tasks run on, for the next one to adopt."""
+        self.prefetcher.cancel()
         for number in self.attempts.coordinator_lost():
             self.stop(number)
 
     async def close(self) -> None:
+        await self.prefetcher.close()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.residents.save_all(), _LAST_SAVES_S)
         await self.pool.close()
         await self._chores.close()
+        await self._unsaved.close()
+        await self.residents.close()
 
     def states(self) -> dict[str, DeviceState]:
-        return {
-            id: DeviceState(board.image(), board.reprogrammings) for id, board in self.pool.boards.items()
-        }
+        states = {}
+        for device, memory in self.residents.memories.items():
+            board = self.pool.boards.get(device)
+            states[device] = DeviceState(
+                board.image() if board else None,
+                board.reprogrammings if board else 0,
+                memory.occupancy.total_bytes,
+                memory.to_device_bytes,
+                memory.from_device_bytes,
+            )
+        return states
 
-    def _run(self, attempt: _Attempt, paths: dict[str, str], done: Callable[[Outcome], None]) -> None:
-        assign = attempt.assign
-        attempt.run = self.pool.run(
-            Job(assign.task, assign.program, paths, assign.kernel), assign.device, assign.account, done
+    def _reserved_bytes(self, device: str) -> int:
+        assigns = (attempt.assign for attempt in self._active.values())
+        return sum(assign.demand.device_memory_bytes for assign in assigns if assign.device == device)
+
+    def _touches_residents(self, assign: Assign) -> bool:
+        """Whether a task that reads no blob must still leave one on its device, or have room made."""
+        return assign.device in self.residents.memories and (
+            self.residents.is_crowded(assign.device)
+            or assign.demand.device_memory_bytes > _limits.INLINE_BYTES
+            or any(arg.keep for arg in assign.task.args)
         )
 
-    async def _run_with_blobs(self, attempt: _Attempt) -> None:
-        sources = attempt.assign.sources
-        began = time.perf_counter()
-        with self._store.pinned(*(source.digest for source in sources.values())):
-            paths = {ref: str(await self._gatherer.gather(ref, source)) for ref, source in sources.items()}
-            attempt.gathered_ms = (time.perf_counter() - began) * 1000
-            ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-            self._run(attempt, paths, ended.set_result)
-            outcome = await asyncio.shield(ended)
-        self._ran(attempt, outcome)
-
     def _ran(self, attempt: _Attempt, outcome: Outcome) -> None:
-        if any(produced.path for produced in outcome.outputs):
-            self._chore(attempt, self._store_outputs(attempt, outcome))
+        attempt.run = None
+        if memory := self.residents.memories.get(attempt.assign.device):
+            memory.count(outcome)
+        if memory and outcome.no_room:
+            self._chore(attempt, self._run_with_blobs(attempt, no_room=True))
+        elif any(produced.path for produced in outcome.outputs):
+            self._chore(attempt, self._store_and_finish(attempt, outcome))
+            attempt.chore = None
         else:
             outputs = tuple([Output(made.dtype, made.shape, made.data) for made in outcome.outputs])
             self._finish(attempt, outcome, outputs)
 
-    async def _store_outputs(self, attempt: _Attempt, outcome: Outcome) -> None:
+    async def _run_with_blobs(self, attempt: _Attempt, *, no_room: bool = False) -> None:
+        assign, began = attempt.assign, time.perf_counter()
+        blobs = {ref: source.digest for ref, source in assign.sources.items()}
+        order = Order(assign.account, assign.device, assign.task, assign.program, assign.kernel, blobs)
+        visit = Visit(order, self.pool, self._store, self.residents)
+        with self._store.pinned(*blobs.values()):
+            for ref, source in assign.sources.items():
+                if not self._store.is_unsaved(source.digest):
+                    await self._gatherer.gather(ref, source)
+            gathered_ms = (time.perf_counter() - began) * 1000
+            async with self._unsaved.promised(order) as names:
+                outcome = await (visit.run_plainly(math.inf) if no_room else visit.run(names))
+                attempt.gathered_ms, attempt.chore = gathered_ms + visit.moving_ms, None
+                outputs = await self._store_outputs(assign, outcome)
+        self._finish(attempt, outcome, outputs)
+        if assign.device in self.residents.memories and self.residents.is_crowded(assign.device):
+            self._chores.start(self.residents.make_room(assign.device))
+
+    async def _store_and_finish(self, attempt: _Attempt, outcome: Outcome) -> None:
+        self._finish(attempt, outcome, await self._store_outputs(attempt.assign, outcome))
+
+    async def _store_outputs(self, assign: Assign, outcome: Outcome) -> tuple[Output, ...]:
         try:
-            outputs = [await self._output(attempt.assign, i, made) for i, made in enumerate(outcome.outputs)]
+            await self._unsaved.save_if_dear(outcome)
+            return tuple([await self._output(assign, i, made) for i, made in enumerate(outcome.outputs)])
         finally:
-            for made in outcome.outputs:
-                if made.path:
-                    Path(made.path).unlink(missing_ok=True)
-        self._finish(attempt, outcome, tuple(outputs))
+            delete_files(outcome)
 
     async def _output(self, assign: Assign, index: int, made: Produced) -> Output:
-        if made.path is None or made.digest is None:
+        if made.digest is None:
             return Output(made.dtype, made.shape, made.data)
         salt = f"output/{assign.service}/{assign.task.id}/{index}"
         holding = Holding(
@@ -136,7 +186,8 @@ class Runner:
             ttl_s=_limits.RETENTION_S,
         )
         with self._store.pinned(made.digest):
-            await self._store.adopt(Path(made.path), made.digest)
+            if made.path is not None:
+                await self._store.adopt(Path(made.path), made.digest)
             await self._store.hold(holding)
         return Output(made.dtype, made.shape, ref=holding.ref, kept=made.keep)
 
@@ -144,7 +195,9 @@ class Runner:
         number = attempt.assign.attempt
         del self._active[number]
         timings = Timings(0.0, attempt.gathered_ms + outcome.transfer_ms, outcome.warmup_ms, outcome.run_ms)
-        finished = Finished(number, outputs, outcome.failure, timings)
+        bus_bytes = outcome.to_device_bytes + outcome.from_device_bytes
+        bus_ms = outcome.transfer_ms if bus_bytes else 0.0
+        finished = Finished(number, outputs, outcome.failure, timings, False, bus_bytes, bus_ms)
         if self.attempts.finish(finished, time.monotonic()):
             self._send(finished)
         # The coordinator took the program to be warm from the moment that it assigned the task.
@@ -159,7 +212,7 @@ class Runner:
 
         def on_done(chore: asyncio.Task[None]) -> None:
             if chore.cancelled():
-                self._finish(attempt, Outcome(failure=_STOPPED))
+                self._finish(attempt, Outcome(failure=STOPPED))
             elif isinstance(error := chore.exception(), TaskError):
                 # A full disk is this node's trouble, not the task's: another node may run it.
                 code = "overloaded" if error.code == "too_large" else error.code

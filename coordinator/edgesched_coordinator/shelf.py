@@ -28,11 +28,22 @@ class _Held:
 class _Blob:
     size_bytes: int
     refs: dict[str, None] = field(default_factory=dict)
+    unwanted: bool = False  # it goes with its last pin
 
 
 class Shelf:
-    def __init__(self, cache_bytes: int, on_change: Callable[[Stocked], None]) -> None:
-        """`on_change` removes the files of what is gone, and tells the coordinator."""
+    def __init__(
+        self,
+        cache_bytes: int,
+        on_change: Callable[[Stocked], None],
+        on_unwanted: Callable[[str], None] = lambda digest: None,
+    ) -> None:
+        """`on_change` removes the files of what is gone, and tells the coordinator.
+
+        `on_unwanted` hears of a blob that has lost its last ref, and stays only while it is pinned.
+        """
+        self.needed: frozenset[str] = frozenset()  # by waiting tasks, and so not to be evicted
+        self._on_unwanted = on_unwanted
         self._cache_bytes = cache_bytes
         self._on_change = on_change
         self._blobs: dict[str, _Blob] = {}  # the least recently used first
@@ -62,11 +73,20 @@ class Shelf:
         self._pins.update(digests)
 
     def unpin(self, digests: Iterable[str], now: float) -> None:
-        self._pins -= Counter(digests)
+        for digest in digests:
+            self._pins[digest] -= 1
+            if self._pins[digest] <= 0:
+                del self._pins[digest]
+                if self.is_unwanted(digest):
+                    self.remove(digest)
         self.trim(self._cache_bytes, now)
 
     def add(self, digest: str, size_bytes: int) -> None:
-        if not self.use(digest):
+        """`size_bytes` is what it takes on the disk, which changes when an unsaved blob is saved."""
+        if self.use(digest):
+            self._total_bytes += size_bytes - self._blobs[digest].size_bytes
+            self._blobs[digest].size_bytes = size_bytes
+        else:
             self._blobs[digest] = _Blob(size_bytes)
             self._total_bytes += size_bytes
             self._on_change(Stocked(blobs=(digest,)))
@@ -77,20 +97,39 @@ class Shelf:
         evictable_at = now + _limits.UNREAD_OUTPUT_S if holding.is_evictable else math.inf
         self._held[holding.ref] = _Held(holding, expires_at, evictable_at)
         self._blobs[holding.digest].refs[holding.ref] = None
+        self._blobs[holding.digest].unwanted = False
         self._next_expiry = min(self._next_expiry, expires_at)
         self._on_change(Stocked(holdings=(holding,)))
+
+    def set_checksum(self, digest: str, sha256: str, now: float) -> None:
+        """For a blob with a made-up name, whose content is now known."""
+        if helds := [self._held[ref] for ref in self._blobs[digest].refs]:
+            for held in helds:
+                held.holding = replace(held.holding, checksum=sha256)
+            self._on_change(Stocked(holdings=tuple(held.as_of(now) for held in helds)))
+
+    def is_unwanted(self, digest: str) -> bool:
+        return (blob := self._blobs.get(digest)) is not None and blob.unwanted
 
     def was_read(self, ref: str) -> None:
         if (held := self._held.get(ref)) and held.holding.is_evictable:
             held.evictable_at = -math.inf
 
     def discard(self, ref: str, digest: str) -> None:
-        """Drops a ref, and its blob or a cached copy of it, unless another ref or a task needs that."""
+        """Drops a ref, and its blob or a cached copy of it, once no other ref or task needs that."""
         if held := self._held.pop(ref, None):
             del self._blobs[held.holding.digest].refs[ref]
             self._on_change(Stocked(gone_refs=(ref,)))
-        if (blob := self._blobs.get(digest)) and not blob.refs and digest not in self._pins:
-            self.remove(digest)
+        self.disown(digest)
+
+    def disown(self, digest: str) -> None:
+        """If no ref holds the blob, it is not to stay as a cached copy."""
+        if (blob := self._blobs.get(digest)) and not blob.refs:
+            if digest in self._pins:
+                blob.unwanted = True
+                self._on_unwanted(digest)
+            else:
+                self.remove(digest)
 
     def remove(self, digest: str) -> None:
         """Drops a blob and its refs, needed or not."""
@@ -117,6 +156,6 @@ class Shelf:
         ]
         excess = sum(size_bytes for _, size_bytes in cached) - limit_bytes
         for digest, size_bytes in cached:
-            if excess > 0 and digest not in self._pins:
+            if excess > 0 and digest not in self._pins and digest not in self.needed:
                 excess -= size_bytes
                 self.remove(digest)

@@ -68,7 +68,7 @@ class Gatherer:
                     file.seek(0)
                     return file.write
 
-                node, elapsed_ms = await fetch_blob(self._context, source, ref, start)
-            await self._store.adopt(path, source.digest)
+                node, elapsed_ms, sha256 = await fetch_blob(self._context, source, ref, start)
+            await self._store.adopt(path, source.digest, sha256)
         if source.size_bytes >= _SAMPLE_BYTES:  # a smaller one times the round trip, not the bandwidth
             self._report(Measured(node, None, source.size_bytes / elapsed_ms))

@@ -13,8 +13,10 @@ from edgesched._link import Link
 from edgesched._records import Service
 from edgesched._stream import receive_blob, send_blob
 from edgesched._text import quoted
-from edgesched._wire import Download, Ready, Sample, Stored, Upload
+from edgesched._wire import Download, Preparing, Ready, Sample, Stored, Upload
 from edgesched_agent.data.store import Store
+
+_PREPARING_S = 5.0
 
 
 async def serve_download(link: Link, request: Download, store: Store, service: Service | None) -> None:
@@ -23,19 +25,32 @@ async def serve_download(link: Link, request: Download, store: Store, service: S
     allowed = service is None or (
         holding is not None and holding.digest == request.digest and service.reaches(holding.account)
     )
-    path = store.path(request.digest) if allowed else None
-    if path is None:
-        raise TaskError("not_found", "it does not hold that data")
     with store.pinned(request.digest):
+        if allowed and store.is_unsaved(request.digest):
+            await _await_saving(link, store, request.digest)
+        if (path := store.path(request.digest) if allowed else None) is None:
+            raise TaskError("not_found", "it does not hold that data")
         try:
             file, size_bytes = path.open("rb"), path.stat().st_size
         except OSError as error:
             raise TaskError("data_lost", f"it cannot read its copy: {error.strerror}") from None
         with file:
             link.send(Ready())
-            await send_blob(link, file.read, size_bytes, request.digest)
+            await send_blob(link, file.read, size_bytes, store.sha256(request.digest))
         if service and request.ref:
             store.shelf.was_read(request.ref)
+
+
+async def _await_saving(link: Link, store: Store, name: str) -> None:
+    """That may mean waiting for a device, and for longer than a silent link is trusted."""
+    saving = asyncio.create_task(store.checked_path(name))
+    try:
+        while not (await asyncio.wait([saving], timeout=_PREPARING_S))[0]:
+            link.send(Preparing())
+            await link.drain()
+        saving.result()
+    finally:
+        saving.cancel()
 
 
 async def serve_upload(

@@ -2,6 +2,9 @@
 
 blobs/DIGEST is the content. refs/REF.json is a holding, written after its blob is synced, so a blob with no
 such file may be torn and is removed at start. spool/ has files still being written.
+
+A blob with a made-up name is recipes/NAME.json while it is unsaved, and then blobs/NAME.SHA256. A recipe is
+written after the blobs that it reads are synced, and pins them.
 """
 
 import asyncio
@@ -10,7 +13,7 @@ import logging
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,11 +21,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from edgesched import _limits
-from edgesched._data import Holding
+from edgesched._data import Holding, is_made_up
 from edgesched._errors import TaskError
 from edgesched._state import FORMAT, StateError, read_state, sync_path, write_state
 from edgesched._text import size_text
 from edgesched._wire import Stocked
+from edgesched_agent.data.recipes import Recipe, read_recipes
 from edgesched_coordinator.shelf import Shelf
 
 log = logging.getLogger(__name__)
@@ -49,21 +53,38 @@ def holds_data(folder: Path) -> bool:
 class Store:
     def __init__(self, folder: Path, cache_bytes: int) -> None:
         self.report: Callable[[Stocked], None] = lambda change: None
+        self.on_unwanted: Callable[[str], None] = lambda digest: None  # or gone
+        self.save: Callable[[str], Awaitable[None]] | None = None  # gives an unsaved blob its file
+        self.recipes: dict[str, Recipe] = {}  # of the unsaved blobs, by name
         folder = folder.absolute()  # workers are given these paths, and a function may change directory
         self.spool = folder / "spool"
-        self.shelf = Shelf(cache_bytes, self._on_change)
+        self.shelf = Shelf(cache_bytes, self._on_change, lambda digest: self.on_unwanted(digest))
         self._blob_dir, self._ref_dir = folder / "blobs", folder / "refs"
+        self._recipe_dir = folder / "recipes"
+        self._checksums: dict[str, str] = {}  # of saved blobs with made-up names
         self._unchecked: set[str] = set()  # blobs from before this start
         self._writing = asyncio.Lock()
         self._load()
 
     def path(self, digest: str) -> Path | None:
-        return self._blob_dir / digest if self.shelf.use(digest) else None
+        return self._file(digest) if self.shelf.use(digest) and not self.is_unsaved(digest) else None
+
+    def is_unsaved(self, digest: str) -> bool:
+        return digest in self.recipes
+
+    def sha256(self, digest: str) -> str:
+        """Of a blob that has its file."""
+        return self._checksums.get(digest, digest)
 
     async def checked_path(self, digest: str) -> Path | None:
-        """For a task, which reads it with no checksum. A blob from before this start is checked once."""
+        """For a task, which reads it with no checksum. A blob from before this start is checked once.
+
+        An unsaved one is saved first, which may raise TaskError.
+        """
+        if self.save is not None and self.is_unsaved(digest):
+            await self.save(digest)
         if (path := self.path(digest)) and digest in self._unchecked:
-            if await asyncio.to_thread(_digest_of, path) != digest and digest in self._unchecked:
+            if await asyncio.to_thread(_digest_of, path) != self.sha256(digest) and digest in self._unchecked:
                 log.error("the blob %s is damaged, and is dropped", digest)
                 self.shelf.remove(digest)
             self._unchecked.discard(digest)
@@ -92,9 +113,15 @@ class Store:
         finally:
             path.unlink(missing_ok=True)
 
-    async def adopt(self, path: Path, digest: str) -> None:
-        """Moves a whole file from the spool into the cache. Pin the digest first."""
-        target = self._blob_dir / digest
+    async def adopt(self, path: Path, digest: str, sha256: str | None = None) -> None:
+        """Moves a whole file from the spool into the cache. Pin the digest first.
+
+        A made-up name needs the content's `sha256`.
+        """
+        if is_made_up(digest):
+            assert sha256 is not None
+            return await self._adopt_named(path, digest, sha256)
+        target = self._file(digest)
         with _disk_errors():
             size_bytes = path.stat().st_size
             if self.shelf.use(digest):
@@ -105,6 +132,14 @@ class Store:
         self._unchecked.discard(digest)
         return self.shelf.add(digest, size_bytes)
 
+    async def promise(self, recipe: Recipe) -> None:
+        """Shelves the recipe's outputs as unsaved. Pin them first, and its inputs."""
+        files = [path for digest in recipe.order.blobs.values() if (path := self.path(digest))]
+        for name in recipe.names:
+            self._shelve(name, recipe)
+        with _disk_errors():
+            await asyncio.to_thread(self._save_recipe, recipe, files)
+
     async def hold(self, holding: Holding) -> None:
         """Gives a pinned blob a ref. Of two lifetimes for one ref, the longer counts."""
         if known := self.shelf.holding(holding.ref, time.monotonic()):
@@ -114,19 +149,56 @@ class Store:
             raise TaskError("too_large", f"the node already holds its limit of {_limits.HOLDINGS:,} refs")
         if holding.is_synced:
             with _disk_errors():
-                await asyncio.to_thread(sync_path, self._blob_dir / holding.digest)
+                if not self.is_unsaved(holding.digest):
+                    await asyncio.to_thread(sync_path, self._file(holding.digest))
                 async with self._writing:
                     await asyncio.to_thread(self._save, holding)
-        self.shelf.hold(holding, time.monotonic())
+        self._hold(holding)
+
+    def _hold(self, holding: Holding) -> None:
+        self.shelf.hold(replace(holding, checksum=self._checksums.get(holding.digest)), time.monotonic())
+
+    def _file(self, digest: str) -> Path:
+        checksum = self._checksums.get(digest)
+        return self._blob_dir / (f"{digest}.{checksum}" if checksum else digest)
+
+    async def _adopt_named(self, path: Path, name: str, sha256: str) -> None:
+        with _disk_errors():
+            size_bytes = path.stat().st_size
+            await asyncio.to_thread(sync_path, path)
+            path.replace(self._blob_dir / f"{name}.{sha256}")
+            await asyncio.to_thread(sync_path, self._blob_dir)  # before the recipe goes
+        self._checksums[name] = sha256
+        self._unchecked.discard(name)
+        self.shelf.add(name, size_bytes)
+        self._drop_recipe(name)
+        self.shelf.set_checksum(name, sha256, time.monotonic())
+
+    def _shelve(self, name: str, recipe: Recipe) -> None:
+        self.recipes[name] = recipe
+        self.shelf.pin(recipe.order.blobs.values())
+        self.shelf.add(name, 0)
+
+    def _save_recipe(self, recipe: Recipe, inputs: list[Path]) -> None:
+        for path in (*inputs, self._blob_dir):
+            sync_path(path)
+        for name in recipe.names:
+            write_state(self._recipe_dir / f"{name}.json", recipe)
+
+    def _drop_recipe(self, name: str) -> None:
+        if recipe := self.recipes.pop(name, None):
+            _remove(self._recipe_dir / f"{name}.json")
+            self.shelf.unpin(recipe.order.blobs.values(), time.monotonic())
 
     def _on_change(self, change: Stocked) -> None:
-        files = [self._ref_dir / f"{ref}.json" for ref in change.gone_refs]
-        for path in (*files, *(self._blob_dir / digest for digest in change.gone_blobs)):
-            try:
-                path.unlink(missing_ok=True)
-            except OSError as error:  # a failing card turns read-only
-                log.error("cannot remove %s: %s", path, error.strerror)
+        for ref in change.gone_refs:
+            _remove(self._ref_dir / f"{ref}.json")
         self.report(change)
+        for digest in change.gone_blobs:
+            _remove(self._file(digest))
+            self._checksums.pop(digest, None)
+            self.on_unwanted(digest)
+            self._drop_recipe(digest)
 
     def _room_bytes(self) -> int:
         return shutil.disk_usage(self.spool).free - _limits.SPARE_DISK_BYTES
@@ -140,10 +212,17 @@ class Store:
     def _load(self) -> None:
         if self.spool.exists():
             shutil.rmtree(self.spool)
-        for folder in (self.spool, self._blob_dir, self._ref_dir):
+        for folder in (self.spool, self._blob_dir, self._ref_dir, self._recipe_dir):
             folder.mkdir(mode=0o700, exist_ok=True)
-        sizes = {path.name: path.stat().st_size for path in self._blob_dir.iterdir()}
-        all_read = True
+        sizes = {path.stem: path.stat().st_size for path in self._blob_dir.iterdir()}
+        self._checksums = {path.stem: path.suffix[1:] for path in self._blob_dir.glob("*.*")}
+        recipes = read_recipes(self._recipe_dir)
+        all_read = None not in recipes.values()
+        for name, recipe in recipes.items():
+            if name in sizes:  # the agent ended just as it was saved
+                _remove(self._recipe_dir / f"{name}.json")
+            elif recipe is not None:
+                self._shelve(name, recipe)
         for path in self._ref_dir.glob("*.json"):
             try:
                 saved = read_state(path, _SavedHolding)
@@ -153,17 +232,36 @@ class Store:
                 continue
             assert saved is not None
             holding = saved.as_of_now()
+            if recipes.get(holding.digest, True) is None and holding.digest not in sizes:
+                continue  # it is back once its recipe can be read
+            if self.is_unsaved(holding.digest):
+                self._hold(holding)
+                continue
             if sizes.get(holding.digest) != holding.size_bytes:
                 log.error("the content of %s is missing or cut short; put it again", holding.ref)
                 path.unlink()
                 continue
             self._unchecked.add(holding.digest)
             self.shelf.add(holding.digest, holding.size_bytes)
-            self.shelf.hold(holding, time.monotonic())
+            self._hold(holding)
+        ingredients = {digest for recipe in self.recipes.values() for digest in recipe.order.blobs.values()}
+        for digest in ingredients.intersection(sizes):
+            self._unchecked.add(digest)
+            self.shelf.add(digest, sizes[digest])
         if all_read:
             for digest in sizes.keys() - self._unchecked:
-                (self._blob_dir / digest).unlink()
+                self._file(digest).unlink()
+                self._checksums.pop(digest, None)
+            for digest in (*self.recipes, *ingredients):
+                self.shelf.disown(digest)
         self.shelf.expire(time.monotonic())
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:  # a failing card turns read-only
+        log.error("cannot remove %s: %s", path, error.strerror)
 
 
 def _digest_of(path: Path) -> str | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from edgesched._advert import Warm
 from edgesched._errors import Failure
@@ -24,6 +24,14 @@ class Board:
         if self.worker is None or self.worker.is_reprogramming:
             return None
         return next((program.partition(":")[2] or program for program in self.worker.programs), None)
+
+    def stays_with(self, files: Collection[str]) -> bool:
+        """Whether it will still hold its image for a later job that needs these files."""
+        worker = self.worker
+        programs = [run.job.program for run in (worker and worker.run, *self._waiting) if run]
+        if worker is None or any(map(worker.must_reprogram, programs)):
+            return False
+        return not files or self.image() in files
 
     def warm(self) -> list[Warm]:
         """What the next job will find: so while it is being reprogrammed, the new program."""

@@ -2,9 +2,21 @@
 
 from msgspec import Struct
 
+from edgesched import _limits
 from edgesched._errors import Failure
 from edgesched._library import Choice
 from edgesched._task import Task
+
+
+def can_stay_unsaved(keep: bool, size_bytes: int) -> bool:
+    return keep and size_bytes > _limits.INLINE_BYTES
+
+
+class Residence(Struct, frozen=True, array_like=True):
+    """If the job succeeds, these inputs stay on the device, and so does every output that has a digest."""
+
+    digests: dict[str, str]  # by ref. One that the worker holds may have no path
+    names: tuple[str, ...] = ()  # for the outputs that can stay unsaved, in their order; none: read back all
 
 
 class Job(Struct, frozen=True, array_like=True):
@@ -17,10 +29,14 @@ class Job(Struct, frozen=True, array_like=True):
     program: str  # _task.program_key, or Variant.program
     paths: dict[str, str] = {}  # an argument's ref to the file that holds it; never written to
     kernel: Choice | None = None  # its file is paths[kernel.digest]
+    residence: Residence | None = None
 
 
 class Produced(Struct, frozen=True, array_like=True):
-    """One output: `data`, or for a kept or large one a new file in the spool folder, with its SHA-256."""
+    """One output: `data`, or for a kept or large one a new file in the spool folder, with its SHA-256.
+
+    One that stayed unsaved on the device has only its name, as `digest`.
+    """
 
     dtype: str
     shape: tuple[int, ...]

@@ -12,14 +12,17 @@ from edgesched_agent.workers.job import Produced
 
 Content = bytes | bytearray | memoryview  # a view is flat, and of single bytes
 RawOutput = tuple[str, tuple[int, ...], Content, bool]  # dtype, shape, content, keep
+_AnyOutput = tuple[str, tuple[int, ...], Content | str, bool]  # an unsaved one has a name for its content
 
 
-def produce(outputs: Iterable[RawOutput], spool_prefix: str) -> tuple[Produced, ...]:
+def produce(outputs: Iterable[_AnyOutput], spool_prefix: str) -> tuple[Produced, ...]:
     """If this fails part of the way, the pool deletes the files."""
     produced: list[Produced] = []
     room = _limits.INLINE_TOTAL_BYTES
     for dtype, shape, content, keep in outputs:
-        if keep or len(content) > _limits.INLINE_BYTES or len(content) > room:
+        if isinstance(content, str):
+            produced.append(Produced(dtype, shape, None, None, content, keep))
+        elif keep or len(content) > _limits.INLINE_BYTES or len(content) > room:
             path = _spool(content, spool_prefix, len(produced))
             produced.append(Produced(dtype, shape, None, path, hashlib.sha256(content).hexdigest(), keep))
         else:

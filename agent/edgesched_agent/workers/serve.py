@@ -6,10 +6,12 @@ import pkgutil
 import resource
 import socket
 import sys
+import threading
 import traceback
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from msgspec import msgpack
 
@@ -17,15 +19,37 @@ from edgesched import _limits
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched_agent.workers.executors import EXECUTORS, Executor, NoRoom, Program, Spoiled
 from edgesched_agent.workers.job import Job, Outcome
-from edgesched_agent.workers.messages import LENGTH, Building, Built, Reply, Request, Setup, frame, job_prefix
+from edgesched_agent.workers.messages import (
+    LENGTH,
+    Building,
+    Built,
+    Errand,
+    Reply,
+    Request,
+    Setup,
+    frame,
+    job_prefix,
+)
 
 _MESSAGE_CHARACTERS = 16 * _limits.KIB
+
+
+def _receiver(connection: socket.socket) -> Callable[[], bytes]:
+    read = open(connection.fileno(), "rb", 64 * _limits.KIB, closefd=False).read  # noqa: SIM115
+
+    def receive() -> bytes:
+        header = read(LENGTH.size)
+        if len(header) < LENGTH.size:
+            os._exit(0)  # the agent is gone, and a driver's exit handlers may hang
+        return read(LENGTH.unpack(header)[0])
+
+    return receive
 
 
 class _Server:
     def __init__(self, connection: socket.socket) -> None:
         self._send = connection.sendall
-        self._read = open(connection.fileno(), "rb", 64 * _limits.KIB, closefd=False).read  # noqa: SIM115
+        self._receive = _receiver(connection)
         self._setup = msgpack.decode(self._receive(), type=Setup)
         self._executor: Executor | None = None
         self._programs: OrderedDict[str, Program] = OrderedDict()
@@ -34,12 +58,6 @@ class _Server:
         decode = msgpack.Decoder(Request).decode
         while True:
             self._send(frame(self._answer(decode(self._receive()))))
-
-    def _receive(self) -> bytes:
-        header = self._read(LENGTH.size)
-        if len(header) < LENGTH.size:
-            os._exit(0)  # the agent is gone, and a driver's exit handlers may hang
-        return self._read(LENGTH.unpack(header)[0])
 
     def _answer(self, request: Request) -> Reply:
         job = request.job
@@ -86,6 +104,24 @@ class _Server:
             self._send(frame(Built()))
 
 
+def _run_errands(connection: socket.socket) -> None:
+    receive, decode = _receiver(connection), msgpack.Decoder(Errand).decode
+    while True:
+        errand = decode(receive())
+        from edgesched_agent.workers.opencl.held import HELD  # by now the main thread has loaded the driver
+
+        connection.sendall(frame(HELD.do(errand)))
+
+
+def _exit_after(work: Callable[[], None]) -> NoReturn:
+    try:
+        work()
+    except Exception:  # noqa: BLE001
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # without waiting for threads that a function left running
+
+
 def main() -> None:
     sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
     del sys.argv[1:]
@@ -98,12 +134,9 @@ def main() -> None:
     # When memory runs out, the kernel should take a worker and leave the agent.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    try:
-        _Server(sockets[0]).serve()
-    except Exception:  # noqa: BLE001
-        traceback.print_exc()
-    finally:
-        os._exit(1)  # without waiting for threads that a function left running
+    if len(sockets) > 1:
+        threading.Thread(target=_exit_after, args=[lambda: _run_errands(sockets[1])]).start()
+    _exit_after(lambda: _Server(sockets[0]).serve())
 
 
 if __name__ == "__main__":

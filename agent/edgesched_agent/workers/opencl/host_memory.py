@@ -8,6 +8,7 @@ reads get zeros: published stencil kernels read past their arrays' edges, and wo
 import ctypes
 import mmap
 import os
+from collections.abc import Sequence
 from time import perf_counter
 
 import pyopencl as cl
@@ -15,7 +16,7 @@ import pyopencl as cl
 from edgesched import _limits
 from edgesched._task import Arg
 from edgesched_agent.workers import inputs
-from edgesched_agent.workers.job import Job
+from edgesched_agent.workers.job import Job, Produced
 from edgesched_agent.workers.opencl.spares import Spares, whole_pages
 from edgesched_agent.workers.outputs import Content
 
@@ -62,6 +63,8 @@ def _advise_huge_pages(region: mmap.mmap, capacity: int) -> None:
 
 
 class HostMemory:
+    to_device_bytes = from_device_bytes = 0
+
     def __init__(self, context: cl.Context) -> None:
         self.queue = cl.CommandQueue(context)
         self._context = context
@@ -79,7 +82,7 @@ class HostMemory:
         cl.enqueue_copy(self.queue, seen, block.buffer)
         return seen == bytes(block.view[:6]) == b"to fro"
 
-    def stage(self, job: Job, arg: Arg, size_bytes: int) -> cl.Buffer:
+    def stage(self, job: Job, arg: Arg, size_bytes: int, is_const: bool) -> cl.Buffer:
         capacity = whole_pages(size_bytes)
         if arg.ref is not None and arg.mode == "in" and size_bytes >= inputs.MAP_FROM_BYTES:
             with inputs.open_ref(job, arg) as file:
@@ -104,6 +107,12 @@ class HostMemory:
         if launch is not None:
             launch.wait()
         return self._outputs, perf_counter() - launched_at
+
+    def retain(self, produced: Sequence[Produced]) -> None:
+        """Nothing: the system's page cache does that for files."""
+
+    def recover(self) -> bool:
+        return False
 
     def release(self) -> None:
         for block in self._reusable:

@@ -1,17 +1,17 @@
 """One built kernel: plans each new shape of call once, then launches it with the least work."""
 
 import errno
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from time import perf_counter, sleep
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import pyopencl as cl
 
 from edgesched._errors import TaskError
 from edgesched._task import Arg, Task
 from edgesched_agent.workers import inputs
-from edgesched_agent.workers.executors import Spoiled, Warmup
-from edgesched_agent.workers.job import Job, Outcome
+from edgesched_agent.workers.executors import NoRoom, Spoiled, Warmup
+from edgesched_agent.workers.job import Job, Outcome, Produced
 from edgesched_agent.workers.opencl import checks
 from edgesched_agent.workers.opencl.driver import Driver
 from edgesched_agent.workers.opencl.signature import Parameter
@@ -36,14 +36,22 @@ class Memory(Protocol):
     """The buffers of one job at a time."""
 
     queue: cl.CommandQueue
+    to_device_bytes: int
+    from_device_bytes: int
 
-    def stage(self, job: Job, arg: Arg, size_bytes: int) -> cl.Buffer:
+    def stage(self, job: Job, arg: Arg, size_bytes: int, is_const: bool) -> cl.Buffer:
         """A buffer with the argument's content, or with zeros for an `out`."""
 
-    def finish(self, launch: cl.Event | None, launched_at: float) -> tuple[list[Content], float]:
+    def finish(self, launch: cl.Event | None, launched_at: float) -> tuple[Sequence[Content | str], float]:
         """Waits. Gives the outputs, which last until `release`, and the kernel's own time in seconds."""
 
+    def retain(self, produced: Sequence[Produced]) -> None:
+        """Keeps the blobs that the job read and made, for later jobs."""
+
     def release(self) -> None: ...
+
+    def recover(self) -> bool:
+        """After a failed allocation. Returns whether the worker holds data, and can go on."""
 
 
 class _Plan(NamedTuple):
@@ -65,6 +73,7 @@ class Kernel:
         info = cl.kernel_work_group_info
         self._own_local_bytes = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, driver.device)
         self.max_group_items = kernel.get_work_group_info(info.WORK_GROUP_SIZE, driver.device)
+        self._is_const = [_is_const(driver, kernel, index, one) for index, one in enumerate(parameters)]
         self._plans: dict[Hashable, _Plan] = {}
 
     def run(self, job: Job, task: Task, spool_prefix: str) -> Outcome:
@@ -89,7 +98,11 @@ class Kernel:
                 (arg.dtype or "bytes", arg.shape or (), content, arg.keep)
                 for arg, content in zip(args, contents, strict=True)
             ]
-            outcome = Outcome(produce(outputs, spool_prefix), None, 0.0, transfer_s * 1e3, run_s * 1e3)
+            produced, memory = produce(outputs, spool_prefix), self._memory
+            moved = memory.to_device_bytes, memory.from_device_bytes
+            outcome = Outcome(produced, None, 0.0, transfer_s * 1e3, run_s * 1e3, *moved)
+            if job.residence is not None:
+                memory.retain(produced)
         except cl.Error as error:
             raise self._driver_failure(task, error) from error
         except TaskError as error:
@@ -127,7 +140,7 @@ class Kernel:
                 elif arg.mode == "local":
                     kernel.set_arg(index, cl.LocalMemory(size_bytes))
                 else:
-                    kernel.set_arg(index, self._memory.stage(job, arg, size_bytes))
+                    kernel.set_arg(index, self._memory.stage(job, arg, size_bytes, self._is_const[index]))
             except cl.Error as error:
                 if error.code not in (_STATUS.INVALID_ARG_SIZE, _STATUS.INVALID_ARG_VALUE):
                     raise
@@ -175,15 +188,27 @@ class Kernel:
                 while _is_waiting(launch):  # the pool kills a worker that builds for too long
                     sleep(0.001)
 
-    def _driver_failure(self, task: Task, error: cl.Error) -> Spoiled:
+    def _driver_failure(self, task: Task, error: cl.Error) -> TaskError:
         """After a kernel's fault, a GPU's context fails every later call, so the worker must go."""
         if error.code in _OUT_OF_MEMORY:
-            return Spoiled("too_large", f"{self._driver.name} has no free memory for {task.entry}: {error}")
+            problem = f"{self._driver.name} has no free memory for {task.entry}: {error}"
+            return NoRoom(problem, spoiled=not self._memory.recover())
         return Spoiled(
             "crashed",
             f"{self._driver.name} failed while running {task.entry} ({error}); the likely cause is an "
             "out-of-bounds write or read in the kernel; check global_size against the arguments' shapes",
         )
+
+
+def _is_const(driver: Driver, kernel: cl.Kernel, index: int, parameter: Parameter) -> bool:
+    """Whether the compiler holds the kernel to reading this buffer. A binary's driver may not know."""
+    if driver.is_board or parameter.space != "global":
+        return parameter.space == "constant"
+    try:
+        qualifiers = cast(int, kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_QUALIFIER))
+    except cl.Error:
+        return False
+    return bool(qualifiers & cl.kernel_arg_type_qualifier.CONST)
 
 
 def _is_waiting(event: cl.Event) -> bool:

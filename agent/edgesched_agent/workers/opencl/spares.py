@@ -18,7 +18,8 @@ def whole_pages(size_bytes: int) -> int:
 class Spares(Generic[_Buffer]):
     """Keeps the latest jobs' buffers by their capacity, within bounds."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int = _MAX_BYTES) -> None:
+        self._max_bytes = min(max_bytes, _MAX_BYTES)
         self._buffers: dict[int, list[_Buffer]] = {}
         self._count = 0
         self._bytes = 0
@@ -31,12 +32,15 @@ class Spares(Generic[_Buffer]):
         return buffers.pop()
 
     def give(self, capacity: int, buffer: _Buffer) -> None:
-        if capacity > _MAX_BYTES:
+        if capacity > self._max_bytes:
             return
         # Sizes that are still in use come back with the next job; the others are rid of for good.
-        if self._bytes + capacity > _MAX_BYTES or self._count == _MAX_BUFFERS:
-            self._buffers.clear()
-            self._count = self._bytes = 0
+        if self._bytes + capacity > self._max_bytes or self._count == _MAX_BUFFERS:
+            self.clear()
         self._buffers.setdefault(capacity, []).append(buffer)
         self._count += 1
         self._bytes += capacity
+
+    def clear(self) -> None:
+        self._buffers.clear()
+        self._count = self._bytes = 0

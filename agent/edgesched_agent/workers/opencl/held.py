@@ -1,0 +1,71 @@
+"""The blobs that this worker holds on its device, and their moves on a second queue while a kernel runs.
+
+The agent decides what comes and goes. A held buffer is never written to.
+"""
+
+import hashlib
+import mmap
+from pathlib import Path
+
+import pyopencl as cl
+from pyopencl import _cl
+
+from edgesched import _limits
+from edgesched._errors import Failure
+from edgesched_agent.workers.messages import Drop, Errand, ErrandDone, Load, Save
+from edgesched_agent.workers.opencl.spares import whole_pages
+
+_READ_BYTES = 8 * _limits.MIB
+
+
+class Held:
+    """Two threads use it. Each step on the dict is atomic, and a buffer lives while either refers to it."""
+
+    def __init__(self) -> None:
+        self.blobs: dict[str, tuple[cl.Buffer, int]] = {}  # by digest, with its size in bytes
+        self.context: cl.Context | None = None
+        self._queue: cl.CommandQueue | None = None
+
+    def do(self, errand: Errand) -> ErrandDone:
+        try:
+            match errand:
+                case Load(digest, path):
+                    self._load(digest, Path(path))
+                case Save(digest, path):
+                    return ErrandDone(sha256=self._save(digest, Path(path)))
+                case Drop(digests):
+                    for digest in digests:
+                        self.blobs.pop(digest, None)
+        except (cl.Error, KeyError, ValueError) as error:
+            return ErrandDone(Failure("crashed", f"the copy failed: {error!r}"))
+        except OSError as error:
+            return ErrandDone(Failure("overloaded", f"the node cannot write to its disk: {error.strerror}"))
+        return ErrandDone()
+
+    def _own_queue(self) -> cl.CommandQueue:
+        if self.context is None:
+            raise ValueError("the device is not open yet")
+        self._queue = self._queue or cl.CommandQueue(self.context)
+        return self._queue
+
+    def _load(self, digest: str, path: Path) -> None:
+        queue = self._own_queue()
+        with path.open("rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, whole_pages(len(content)))
+        _cl._enqueue_write_buffer(queue, buffer, content, 0, None, False).wait()
+        self.blobs[digest] = buffer, len(content)
+
+    def _save(self, digest: str, path: Path) -> str:
+        buffer, size_bytes = self.blobs[digest]
+        checksum, room = hashlib.sha256(), memoryview(bytearray(min(size_bytes, _READ_BYTES)))
+        with path.open("wb") as file:
+            for offset in range(0, size_bytes, _READ_BYTES):
+                part = room[: size_bytes - offset]
+                _cl._enqueue_read_buffer(self._own_queue(), buffer, part, offset, None, False).wait()
+                checksum.update(part)
+                file.write(part)
+        return checksum.hexdigest()
+
+
+HELD = Held()  # a worker serves one device
