@@ -36,8 +36,12 @@ _STATE_BYTES = 32 * 1024
 _MAX_DEVICES = 8
 _BUILD = """
 import sys, pyopencl as cl
-program = cl._cl._Program(cl.Context(cl.get_platforms()[0].get_devices()[:1]), sys.stdin.read())
-program._build(options=b"", devices=None)
+device = cl.get_platforms()[0].get_devices()[0]
+program = cl._cl._Program(cl.Context([device]), sys.stdin.read())
+try:
+    program._build(options=b"", devices=None)
+except cl.Error:
+    sys.exit(program.get_build_info(device, cl.program_build_info.LOG))
 open(sys.argv[1], "wb").write(program.get_info(cl.program_info.BINARIES)[0])
 """
 

@@ -111,7 +111,7 @@ def _describe(
         device=index,
         type=kind,
         name=" ".join(device.name.split() or platform.name.split()),
-        memory_bytes=device.global_mem_size,
+        memory_bytes=device.global_mem_size or device.max_mem_alloc_size,  # XRT may not know it
         max_buffer_bytes=device.max_mem_alloc_size,
         shares_host_memory=kind == "cpu" or bool(unified and unified[0]),
         pci_address=_pci_address(device),

@@ -11,7 +11,7 @@ import uvloop
 from edgesched_agent.capacity import probe
 from edgesched_agent.capacity.drivers import find_drivers
 from edgesched_agent.capacity.probe import probe_devices
-from edgesched_agent.capacity.probe_child import device_type
+from edgesched_agent.capacity.probe_child import board_name, device_type
 from edgesched_agent.capacity.sensors import host_size
 
 POCL = Path("/etc/OpenCL/vendors/pocl.icd")
@@ -144,6 +144,19 @@ def test_the_vendors_variable_may_name_a_file_or_a_library(vendors, monkeypatch)
 )
 def test_type_bits_and_platform_give_the_type(bits, description, expected):
     assert device_type(bits, description) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("pac_a10 : Intel PAC Platform (pac_ee00000)", "pac_a10"),
+        ("xilinx_u50_gen3x16_xdma_base_5", "xilinx_u50_gen3x16_xdma_base_5"),
+        ("xilinx:adm-pcie-7v3:1ddr:3.0", "xilinx:adm-pcie-7v3:1ddr:3.0"),
+        ("", "unnamed"),
+    ],
+)
+def test_a_device_s_name_gives_its_board(name, expected):
+    assert board_name(name) == expected
 
 
 @needs_pocl

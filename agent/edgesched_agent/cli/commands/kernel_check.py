@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import click
 from msgspec import Struct, structs
 
-from edgesched._errors import TaskError, failure_of
 from edgesched._library import Choice, Kernel
 from edgesched._task import Task
 from edgesched._text import quoted, suggestion
@@ -79,13 +78,10 @@ def command(kernel: str, binary: str | None, raw: bool, device: str | None, as_j
     """
     if raw and not binary:
         raise BadInput("--raw describes the file of --binary")
-    try:
-        shipped = kernel in library.kernel_names() or ("/" not in kernel and not Path(kernel).exists())
-        path = library.folder_of(kernel) if shipped else Path(kernel)
-        folder = _with_binary(path, Path(binary), raw) if binary else read_folder(path)
-        args, answers, tolerance = sample_call(path)
-    except (TaskError, OSError) as error:
-        raise BadInput(failure_of(error).message if isinstance(error, TaskError) else str(error)) from error
+    shipped = kernel in library.kernel_names() or ("/" not in kernel and not Path(kernel).exists())
+    path = library.folder_of(kernel) if shipped else Path(kernel)
+    folder = _with_binary(path, Path(binary), raw) if binary else read_folder(path)
+    args, answers, tolerance = sample_call(path)
     trial = _Trial(folder, Task("check", "opencl", folder.kernel.name, args=args), answers, tolerance)
     findings = run_interruptibly(_try_all(trial, device))
     problem = _problem(findings)
