@@ -63,7 +63,7 @@ def type_inputs(entry: Entry) -> None:
 def measure(entry: Entry) -> None:
     """Counts what is known: before binding, that leaves out the refs."""
     task, needs = entry.task, entry.task.needs
-    buffers = inline = outputs = largest = 0
+    buffers = inline = outputs = kept = largest = inline_buffers = 0
     for arg in task.args:
         if arg.dtype is None or arg.shape is None or arg.mode == "local":
             continue
@@ -73,9 +73,14 @@ def measure(entry: Entry) -> None:
         if arg.mode != "value":
             buffers += size
             largest = max(largest, size)
-        if arg.mode in ("out", "inout") and not arg.keep:
+            if arg.data is not None:
+                inline_buffers += size
+        if arg.keep:
+            kept += size
+        elif arg.mode in ("out", "inout"):
             outputs += size
-    entry.inline_bytes, entry.output_bytes = inline, outputs
+    entry.inline_bytes, entry.inline_buffer_bytes = inline, inline_buffers
+    entry.output_bytes, entry.kept_bytes = outputs, kept
     entry.work = max(math.prod(task.global_size or (1,)), largest // 4)
     if task.kind == "opencl":
         entry.largest_bytes = largest

@@ -1,58 +1,151 @@
-"""How long warming up and running take, from recent attempts or else from a guess."""
+"""How long running, warming up and a device's bus take: from past attempts, or else from a guess."""
 
-from collections.abc import Hashable
+import math
+from dataclasses import dataclass
+from typing import TypeVar
 
 from edgesched._advert import Device
-from edgesched._task import Timings
+from edgesched._wire import Finished
+from edgesched_coordinator.curves import MOST_MS, Curve, add_sample, is_news
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.programs import Programs
 
-_WARMUP_GUESS_MS = {"opencl": 600.0, "function": 200.0}
+Key = tuple[str, str]
+K = TypeVar("K")
+V = TypeVar("V")
+
+MOST_WORK = 1 << 62
+MOST_KEYS = 4096
+_MOST_CURVES = 32  # of one kernel
+_WARMUP_GUESS_MS = {"opencl": 600.0, "function": 200.0, "board": 2000.0}
+_BUS_GUESS_MS_PER_GB = 125.0
+_BUS_SAMPLE_BYTES = 256 << 10  # a smaller copy is mostly overhead
 _LAUNCH_MS = 0.1
-_CPU_WORK_PER_MS = 1e6
+_CPU_MS_PER_WORK = 1e-6
 _ACCELERATOR_SPEEDUP = 10.0
-_SAMPLES = 5
-_MOST_KEYS = 20_000
+_LEAST_WORK = {"opencl": 16, "function": 1024}  # below this, size says nothing
+
+
+@dataclass(slots=True)
+class Figure:
+    """A time that does not depend on a task's size."""
+
+    ms: float
+    samples: list[float]
+    told_ms: float = math.inf
 
 
 class Costs:
     def __init__(self, programs: Programs) -> None:
+        # All are in the order of use, the latest last.
+        self.kernels: dict[Key, dict[Key, Curve]] = {}  # by (task's program, name), then (variant, model)
+        self.figures: dict[Key, Figure] = {}  # by (a program, a key of _WARMUP_GUESS_MS or "bus"; model)
+        self.news: set[Key] = set()  # keys of either, changed enough to be worth keeping
+        self.revision = 0  # rises with each such change
         self._programs = programs
-        self._measured: set[Hashable] = set()
-        self._samples: dict[Hashable, list[float]] = {}
-        self._typical: dict[Hashable, float] = {}
 
-    def run_ms(self, entry: Entry, device: Device) -> float:
-        job = (entry.program, entry.task.entry, entry.work.bit_length())
-        if (known := self._typical.get((job, device.name))) is not None:
-            return known
-        on_cpu_ms = self._typical.get(job, _LAUNCH_MS + entry.work / _CPU_WORK_PER_MS)
-        return _LAUNCH_MS + max(0.0, on_cpu_ms - _LAUNCH_MS) / _speedup(entry, device)
+    def curve(self, entry: Entry, device: Device) -> Curve | None:
+        curves = self.kernels.get((entry.program, entry.task.entry))
+        return curves.get((self._programs.program(entry, device), device.name)) if curves else None
 
     def is_measured(self, entry: Entry, device: Device) -> bool:
         """Whether `run_ms` rests on runs of this kernel on this device or its model, at any size."""
-        return (self._programs.program(entry, device), entry.task.entry, device.name) in self._measured
+        return self.curve(entry, device) is not None
+
+    def run_ms(self, entry: Entry, device: Device) -> float:
+        if (curve := self.curve(entry, device)) is None:
+            return self._guess_ms(entry, device)
+        pace = curve.paces.get(device.id)
+        return curve.ms(work_of(entry)) * (pace.factor if pace else 1.0)
 
     def warmup_ms(self, entry: Entry, device: Device) -> float:
-        return self._typical.get((entry.program, device.name), _WARMUP_GUESS_MS[entry.task.kind])
+        """A board's images all take about as long to load."""
+        kind = _kind(entry, device)
+        figure = self.figures.get((self._programs.program(entry, device), device.name))
+        figure = figure or self.figures.get((kind, device.name))
+        return figure.ms if figure else _WARMUP_GUESS_MS[kind]
 
-    def observe(self, entry: Entry, device: Device, timings: Timings) -> None:
+    def bus_ms(self, device: Device, size_bytes: int) -> float:
+        if device.shares_host_memory or not size_bytes:
+            return 0.0
+        figure = self.figures.get(("bus", device.name))
+        return size_bytes / 1e9 * (figure.ms if figure else _BUS_GUESS_MS_PER_GB)
+
+    def observe(
+        self, entry: Entry, device: Device, program: str, finished: Finished, now: float, *, shared: bool
+    ) -> None:
+        timings, kind = finished.timings, _kind(entry, device)
         if timings.warmup > 0:
-            # Drivers finish compiling during the first run, so its time says little.
-            self._add((entry.program, device.name), timings.warmup)
-        else:
-            job = (entry.program, entry.task.entry, entry.work.bit_length())
-            self._add((job, device.name), timings.run)
-            self._measured.add((self._programs.program(entry, device), entry.task.entry, device.name))
-            self._add(job, _LAUNCH_MS + max(0.0, timings.run - _LAUNCH_MS) * _speedup(entry, device))
+            self._add((kind, device.name), timings.warmup)
+            if kind != "board":
+                self._add((program, device.name), timings.warmup)
+        if finished.bus_bytes >= _BUS_SAMPLE_BYTES and finished.bus_ms > 0 and not shared:
+            self._add(("bus", device.name), finished.bus_ms * 1e9 / finished.bus_bytes)
+        if not timings.run >= 0:
+            return
+        # Drivers finish compiling during the first run, but a board's image is ready once it is loaded.
+        clean = not shared and (timings.warmup == 0 or kind == "board")
+        key = (entry.program, entry.task.entry)
+        curve = self.curve_for(key, (program, device.name), _is_accelerated(entry, device))
+        if curve.observe(device.id, work_of(entry), timings.run, now, clean=clean):
+            self._note(key)
 
-    def _add(self, key: Hashable, sample_ms: float) -> None:
-        samples = self._samples[key] = [*self._samples.pop(key, ())[1 - _SAMPLES :], sample_ms]
-        self._typical[key] = sorted(samples)[(len(samples) - 1) // 2]
-        if len(self._samples) > _MOST_KEYS:
-            oldest = next(iter(self._samples))
-            del self._samples[oldest], self._typical[oldest]
+    def curve_for(self, kernel: Key, where: Key, accelerated: bool) -> Curve:
+        """Counts as a use. If the curve is new, the caller must give it a point."""
+        curves = self.kernels.pop(kernel, None) or {}
+        curve = curves.pop(where, None) or Curve(accelerated, _LAUNCH_MS, _ms_per_work(accelerated))
+        _put(self.kernels, kernel, curves, MOST_KEYS)
+        _put(curves, where, curve, _MOST_CURVES)
+        return curve
+
+    def put_figure(self, key: Key, figure: Figure) -> None:
+        _put(self.figures, key, figure, MOST_KEYS)
+
+    def _guess_ms(self, entry: Entry, device: Device) -> float:
+        """From the kernel's curve on the most alike of the other models, or else from the size alone."""
+        work, accelerated = work_of(entry), _is_accelerated(entry, device)
+        curves = self.kernels.get((entry.program, entry.task.entry))
+        if not curves:
+            return _LAUNCH_MS + work * _ms_per_work(accelerated)
+        like = min(
+            curves.values(), key=lambda c: (c.distance(work) > 2, c.accelerated != accelerated, c.ms(work))
+        )
+        if like.accelerated == accelerated:
+            return like.ms(work)
+        growth_ms = max(0.0, like.ms(work) - like.ms(1))
+        return _LAUNCH_MS + growth_ms * _ms_per_work(accelerated) / _ms_per_work(like.accelerated)
+
+    def _add(self, key: Key, sample_ms: float) -> None:
+        figure = self.figures.pop(key, None) or Figure(sample_ms, [])
+        figure.ms = add_sample(figure.samples, min(sample_ms, MOST_MS))
+        self.put_figure(key, figure)
+        if is_news(figure.ms, figure.told_ms):
+            figure.told_ms = figure.ms
+            self._note(key)
+
+    def _note(self, key: Key) -> None:
+        self.news.add(key)
+        self.revision += 1
 
 
-def _speedup(entry: Entry, device: Device) -> float:
-    return _ACCELERATOR_SPEEDUP if entry.task.kind == "opencl" and device.type != "cpu" else 1.0
+def work_of(entry: Entry) -> int:
+    work = entry.work
+    return work if 1024 <= work <= MOST_WORK else min(max(work, _LEAST_WORK[entry.task.kind]), MOST_WORK)
+
+
+def _put(table: dict[K, V], key: K, value: V, most: int) -> None:
+    table[key] = value
+    if len(table) > most:
+        del table[next(iter(table))]
+
+
+def _kind(entry: Entry, device: Device) -> str:
+    return "board" if entry.task.kind == "opencl" and device.is_board else entry.task.kind
+
+
+def _is_accelerated(entry: Entry, device: Device) -> bool:
+    return entry.task.kind == "opencl" and device.type != "cpu"
+
+
+def _ms_per_work(accelerated: bool) -> float:
+    return _CPU_MS_PER_WORK / (_ACCELERATOR_SPEEDUP if accelerated else 1.0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from edgesched._data import Holding
 from edgesched._records import Service
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from edgesched_coordinator.score import Score
 
 Phase = Literal["blocked", "queued", "parked", "stranded", "running", "done"]
+# Why a task did not simply wait its turn for the device with the best score.
+Motive = Literal["warming", "trial", "retrial", "grouped"]
 
 _NEXT: dict[Phase, tuple[Phase, ...]] = {
     "blocked": ("queued", "done"),  # waits for other tasks, or for a node with its data or its attempt
@@ -38,6 +40,15 @@ class Share:
 _NO_SHARE = Share()
 
 
+class Heir(NamedTuple):
+    """A task that will read another's outputs."""
+
+    size_bytes: int
+    places: list[
+        tuple[Slot, float]
+    ]  # each with how much longer it takes there than at the best, but for these
+
+
 @dataclass(slots=True, eq=False)
 class Entry:
     service: Service
@@ -45,19 +56,25 @@ class Entry:
     task: Task  # its arguments and source are dropped when it ends
     fingerprint: bytes  # of the task as submitted
     size_bytes: int
-    order: tuple[int, int]  # within its service; lower goes first
+    order: tuple[float, ...]  # within its service, the lowest first: -priority, a time, a unique number
     submitted_at: float
     client_node: str | None
     program: str
     phase: Phase = "blocked"
     awaited: set[str] = field(default_factory=set)  # ids of unfinished tasks that it needs
     dependents: list[Entry] = field(default_factory=list)
+    earlier: list[Entry] = field(default_factory=list)  # those that were unfinished, for as long as it waits
+    own_ms: float = 0.0  # in a graph: its typical time,
+    path_ms: float = 0.0  # and that of the longest chain that starts with it
+    heirs: tuple[Heir, ...] = ()  # only while it is being scored
 
     # Known once its refs are bound.
     blobs: dict[str, Holding] = field(default_factory=dict)
     demand: Demand = _NOTHING
     inline_bytes: int = 0
-    output_bytes: int = 0
+    output_bytes: int = 0  # but for those that it keeps
+    kept_bytes: int = 0
+    inline_buffer_bytes: int = 0
     largest_bytes: int = 0
     work: int = 1
     lane: Hashable = None  # fit.lane_key, once worked out
@@ -68,6 +85,9 @@ class Entry:
     slot: Slot | None = None  # where it is parked or runs
     parked_ms: float = 0.0
     scores: list[Score] = field(default_factory=list)  # of the last decision, the best first
+    motive: Motive | None = None
+    weighed: bool = False  # whether it has counted towards a warm-up or a trial
+    passed_at: float | None = None  # when a later task first took a board ahead of it
     attempt: Attempt | None = None
     attempts: int = 0
     dispatches: int = 0  # never falls, as attempts does when one turns out not to have started
@@ -109,6 +129,8 @@ def waiting_reason(entry: Entry) -> str | None:
         return "waiting for a node to come back with its data, or to make room"
     if entry.phase == "stranded":
         return "every node that could run it is down"
+    if entry.slot and entry.slot.board and entry.passed_at is not None:
+        return f"waiting for {entry.slot.device.id}, which first runs the tasks that want the image it holds"
     if entry.slot:
         return f"waiting for {entry.slot.device.id}, which is busy but the quickest way to a result"
     return "every device that could run it is busy"

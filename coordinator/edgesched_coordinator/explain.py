@@ -3,7 +3,7 @@
 from edgesched._task import Report
 from edgesched._views import CandidateView, Exclusion, Explanation, TaskView
 from edgesched_coordinator import fit
-from edgesched_coordinator.entry import Entry, waiting_reason
+from edgesched_coordinator.entry import Entry, Motive, waiting_reason
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.score import TERMS, Score
 
@@ -13,8 +13,14 @@ _EDGES = {
     "transfer": "the inputs reach it sooner",
     "warmup": "it is readier to run the program",
     "run": "it runs the task faster",
-    "reply": "the result has a shorter way back",
-    "penalty": "it suits the task's preferences, or is cooler",
+    "reply": "the result has a shorter way to whoever wants it",
+    "penalty": "it suits the task's preferences, is cooler, or takes no board from other tasks",
+}
+_MOTIVES = {
+    "warming": ": earlier tasks had lost more time on {best}, or queueing for it, than a warm-up takes",
+    "trial": " as a trial, though {best} scored better: its time for this kernel and size was a guess",
+    "retrial": " as a trial, though {best} scored better: it had not run this lately, and may be quicker now",
+    "grouped": ", ahead of its turn, because the board held its image",
 }
 
 
@@ -88,13 +94,21 @@ def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
                 why = "is set aside, because tasks keep dying on it"
             if slot.device.id not in scored and (why or not node.up):
                 excluded.append(Exclusion(device=slot.device.id, why=why or "is on a node that is down"))
-    summary = _summary(view, scores)
+    summary = _summary(view, scores, entry.motive) + _board_note(scheduler, view, scores)
     return Explanation(
         task=view, summary=summary, candidates=candidates, excluded=excluded[:_MOST_EXCLUSIONS]
     )
 
 
-def _summary(view: TaskView, scores: list[Score]) -> str:
+def _board_note(scheduler: Scheduler, view: TaskView, scores: list[Score]) -> str:
+    node = scheduler.facts.nodes.get(view.node or "")
+    on_board = node and any(device.id == view.device and device.is_board for device in node.profile.devices)
+    if on_board and view.kind == "opencl" and scores and scores[0].term("warmup"):
+        return " The board did not hold its image, so the warm-up is a reprogramming."
+    return ""
+
+
+def _summary(view: TaskView, scores: list[Score], motive: Motive | None) -> str:
     if view.reason:
         return f"It has not started: {view.reason}."
     if view.device is None:
@@ -102,13 +116,11 @@ def _summary(view: TaskView, scores: list[Score]) -> str:
     opening = f"It {'runs' if view.state == 'running' else 'ran'} on {view.device}"
     if not scores:
         return f"{opening}. Scores are kept only for the present coordinator's latest decisions."
+    if motive:
+        return f"{opening}{_MOTIVES[motive].format(best=min(scores).device)}."
     if len(scores) == 1:
         return f"{opening}, the only device that could take it."
     best, other = scores[:2]
-    if other.total_ms < best.total_ms:
-        return (
-            f"{opening}: earlier tasks had lost more time queueing for {other.device} than a warm-up takes."
-        )
     gains = {name: other.term(name) - best.term(name) for name in TERMS}
     edges = " and ".join(_EDGES[name] for name, gain in gains.items() if gain >= 0.8 * max(gains.values()))
     ours, theirs = round(best.total_ms, 3), round(other.total_ms, 3)  # as the candidates have them

@@ -156,6 +156,7 @@ class Inheritance:
             return
         self._life.block(entry)
         entry.task, entry.awaited, entry.scores, entry.inherited = assign.task, set(), [], True
+        entry.motive = None
         entry.attempts = max(entry.attempts, assign.attempts)
         entry.dispatches = max(entry.dispatches, assign.dispatches)
         binding.measure(entry)

@@ -16,11 +16,13 @@ from edgesched._wire import Assign, Discard, Row, Stop
 from edgesched_coordinator import binding, fit
 from edgesched_coordinator.effects import Announce, Effect, Send
 from edgesched_coordinator.entry import Entry, waiting_reason
+from edgesched_coordinator.hints import Hints
 from edgesched_coordinator.nodes import Attempt, Slot
+from edgesched_coordinator.paths import STEPS_A_TICK, STEPS_AN_EVENT, Paths
 from edgesched_coordinator.placement import Placement
 from edgesched_coordinator.replication import Replication
 from edgesched_coordinator.rows import to_row
-from edgesched_coordinator.score import Facts, source
+from edgesched_coordinator.score import Facts, busy_ms, source
 from edgesched_coordinator.table import Table
 
 LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
@@ -39,6 +41,8 @@ class Lifecycle:
     ) -> None:
         """Attempts are numbered from `first`, which must be far from any other coordinator's."""
         self.placement = Placement(facts, self._start)
+        self.hints = Hints(facts, self.placement, emit)
+        self._paths = Paths(facts, self.placement)
         self.next_number = count(first).__next__
         self._facts = facts
         self._table = table
@@ -46,7 +50,7 @@ class Lifecycle:
         self._emit = emit
         self._paused: dict[Entry, float] = {}  # blocked tasks, and when to look at them again
         self._resume_at = math.inf
-        self._deadlines: list[tuple[float, int, Entry]] = []
+        self._deadlines: list[tuple[float, float, Entry]] = []
         self._changed: list[Entry] = []  # ended, with tasks that wait for them; or no longer blocked
 
     @property
@@ -63,6 +67,10 @@ class Lifecycle:
             self.resume([entry for entry, until in self._paused.items() if until <= now])
         if now >= self.placement.review_at:
             self.placement.review(now)
+
+    def tick(self) -> None:
+        self._paths.spread(STEPS_A_TICK)
+        self.hints.send_needed()
 
     def look_up(self, service: Service, ref: str) -> Holding:
         """Another account's data is as absent as data that never was."""
@@ -121,9 +129,11 @@ class Lifecycle:
             if len(self._deadlines) > 2 * self._table.live + 1024:
                 self._deadlines = sorted(item for item in self._deadlines if not item[2].report)
             due = entry.submitted_at + entry.task.deadline_ms / 1000
-            heapq.heappush(self._deadlines, (due, entry.order[1], entry))
+            heapq.heappush(self._deadlines, (due, entry.order[-1], entry))
+        if entry.blobs or not ready:
+            self.hints.note_refs(entry)
         if ready:
-            self.placement.add(entry)
+            self._queue(entry)
         elif not entry.awaited:
             self._changed.append(entry)
         for other in earlier:
@@ -134,6 +144,7 @@ class Lifecycle:
             self._pass_on(earlier, entry, now)
         else:
             earlier.dependents.append(entry)
+            self._paths.link(entry, earlier)
 
     def confirm(self, entry: Entry, *, unchanged: bool = False) -> None:
         """Has its state announced, once that is safe."""
@@ -167,9 +178,11 @@ class Lifecycle:
                         self._pass_on(entry, dependent, now)
                 elif entry.phase == "blocked" and not entry.awaited and entry not in self._paused:
                     self._unblock(entry, now)
+            if self._paths.grown:
+                self._paths.spread(STEPS_AN_EVENT)
             self.placement.place(now)
             if not self._changed:
-                return
+                return self.hints.send(now)
 
     def pause(self, entry: Entry, until: float) -> None:
         self._paused[entry] = until
@@ -200,6 +213,8 @@ class Lifecycle:
         entry.enter("running")
         entry.attempt, entry.slot, entry.sent_to = attempt, attempt.slot, node.name
         entry.sent_as = (node.profile.boot, attempt.number)
+        entry.passed_at = None
+        self.hints.started(entry)
         node.warm_up(attempt.slot, entry.account, attempt.program)
 
     def retry(self, entry: Entry, failure: Failure, now: float, timings: Timings | None = None) -> None:
@@ -264,10 +279,16 @@ class Lifecycle:
     def _finish(self, entry: Entry, report: Report, now: float) -> None:
         self.block(entry)
         entry.enter("done")
+        entry.earlier.clear()
+        self.hints.ended(entry)
         entry.report, entry.ended_at, entry.sent_to, entry.failed_on = report, now, None, ()
         entry.task = replace(entry.task, args=(), options=(), source=entry.task.source and "-")
         if entry.dependents:
             self._changed.append(entry)
+
+    def _queue(self, entry: Entry) -> None:
+        self.placement.add(entry)
+        self.hints.queued(entry)
 
     def _let_go(self, attempt: Attempt) -> None:
         node = attempt.slot.node
@@ -288,7 +309,7 @@ class Lifecycle:
             return self.retry(entry, Failure("lost", f"the node {entry.sent_to} was lost while it ran"), now)
         try:
             if self.check(entry, now, accepted=True):
-                self.placement.add(entry)
+                self._queue(entry)
             else:
                 self.pause(entry, self._facts.expects_nodes_until())
         except TaskError as error:
@@ -312,7 +333,9 @@ class Lifecycle:
         except TaskError as error:
             return self.fail(entry, failure_of(error), now)
         entry.awaited.remove(earlier.task.id)
+        self.hints.note_refs(entry)
         if not entry.awaited:
+            entry.earlier.clear()
             self._changed.append(entry)
         return None
 
@@ -332,7 +355,7 @@ class Lifecycle:
                 return
             entry.tried |= {node.name}
         best = entry.scores[0]
-        expected_ms = best.total_ms - best.term("queue") - best.term("penalty")
+        expected_ms = best.term("warmup") + busy_ms(entry, slot, best, facts)
         program, pick = (
             facts.programs.program(entry, slot.device),
             facts.programs.pick(entry.task, slot.device),

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from edgesched._advert import Advert, Device, Load, Profile, Warm
-from edgesched._wire import Demand, Holder
+from edgesched._wire import Demand, Holder, Resident
+from edgesched_coordinator.boards import Board, Image
 from edgesched_coordinator.reservations import Reservations
 from edgesched_coordinator.suspicion import Suspicion
 
@@ -28,6 +29,7 @@ class Attempt:
     expected_ms: float
     program: str
     sent: bool = False  # a durable task's is sent only once the ledger has it
+    shared: bool = False  # another ran on its device meanwhile, so its time says little
 
     def remaining_ms(self, now: float) -> float:
         """Once overdue, an attempt is expected to take as long again as it has so far."""
@@ -43,8 +45,11 @@ class Slot:
         self.device = device
         self.host = host
         self.suspicion = Suspicion()
-        self.board = device.is_board
-        self.image: tuple[str, str] | None = None  # the account and program that a board holds, or is loading
+        self.board = Board() if device.is_board else None
+        self.resident: dict[
+            str, bool
+        ] = {}  # the blobs in the device's memory, and whether each is on disk too
+        self.hinted: Entry | None = None  # the task that it was last told to prefetch for
         # By service, in order: the tasks for which waiting here beats starting elsewhere.
         self.parked: dict[Share, list[Entry]] = {}
         self._parked_ms: dict[Share, float] = {}
@@ -83,15 +88,19 @@ class Slot:
         used = held.cpus / self.node.profile.cpus if self.host else held.count[self.device.id]
         return used < 0.999 and self.is_next(entry)
 
-    def park(self, entry: Entry, cost_ms: float) -> None:
+    def park(self, entry: Entry, cost_ms: float, image: Image) -> None:
         demand = entry.demand
         share = self.node.reservations.share(self.device.id, demand)
         entry.parked_ms = cost_ms * (demand.cpus / self.node.profile.cpus if self.host else share)
         queue = self.parked.setdefault(entry.share, [])
         queue.insert(_position(queue, entry), entry)
         self._parked_ms[entry.share] = self._parked_ms.get(entry.share, 0.0) + entry.parked_ms
+        if self.board:
+            self.board.park(entry, image)
 
     def unpark(self, entry: Entry) -> None:
+        if self.board:
+            self.board.unpark(entry)
         queue = self.parked[entry.share]
         del queue[_position(queue, entry)]
         self._parked_ms[entry.share] -= entry.parked_ms
@@ -99,9 +108,9 @@ class Slot:
             del self.parked[entry.share], self._parked_ms[entry.share]
 
     def wait_ms(self, entry: Entry, now: float) -> float:
-        """Until the task could start here."""
+        """Until the task could start here. A board adds its parked tasks itself, by image."""
         wait_ms = 0.0 if self.fits(entry.demand) else self._until_room_ms(entry.demand, now)
-        if not self.parked:
+        if not self.parked or self.board:
             return wait_ms
         ahead = _position(self.parked.get(entry.share, []), entry)
         for share, queue in self.parked.items():
@@ -126,7 +135,7 @@ class Slot:
         return wait_ms
 
 
-def turn(entry: Entry) -> tuple[int, str, tuple[int, int]]:
+def turn(entry: Entry) -> tuple[int, str, tuple[float, ...]]:
     """The order of waiting tasks: services take turns, so that one's flood delays no other."""
     return entry.share.turns, entry.service.name, entry.order
 
@@ -150,10 +159,15 @@ class Node:
         self.attempts: dict[int, Attempt] = {}
         self.settled: list[int] = []  # attempts whose ends are recorded, which it has yet to be told
         self.warm: set[tuple[str, str, str]] = set()  # (device id, account, program)
+        self.needed: tuple[str, ...] | None = None  # the last `Needed` that it was sent
         cpu = next(device for device in profile.devices if device.type == "cpu")
         self.slots = [Slot(self, cpu, host=True), *(Slot(self, device) for device in profile.devices)]
 
     def add(self, attempt: Attempt) -> Attempt:
+        if self.attempts and not attempt.slot.host:
+            for other in self.attempts.values():
+                if other.slot is attempt.slot:
+                    other.shared = attempt.shared = True
         self.attempts[attempt.number] = attempt
         self.reservations.take(attempt.slot.device.id, attempt.demand)
         return attempt
@@ -167,7 +181,8 @@ class Node:
         self.warm = set()
         devices = {slot.device.id: slot for slot in self.slots}
         for slot in self.slots:
-            slot.image = None
+            if slot.board:
+                slot.board.image = None
         for one in warm:
             if one.device in devices:
                 self.warm_up(devices[one.device], one.account, one.program)
@@ -176,10 +191,17 @@ class Node:
 
     def warm_up(self, slot: Slot, account: str, program: str) -> None:
         if slot.board and not program.startswith("function:"):
-            if slot.image:
-                self.warm.discard((slot.device.id, *slot.image))
-            slot.image = (account, program)
+            if slot.board.image:
+                self.warm.discard((slot.device.id, *slot.board.image))
+            slot.board.image = (account, program)
         self.warm.add((slot.device.id, account, program))
+
+    def set_resident(self, change: Resident) -> None:
+        for slot in self.slots:
+            if slot.device.id == change.device and not slot.host:
+                for digest in change.gone:
+                    slot.resident.pop(digest, None)
+                slot.resident |= dict.fromkeys(change.unsaved, False) | dict.fromkeys(change.saved, True)
 
     def holder(self) -> Holder:
         return Holder(self.name, self.profile.addresses)

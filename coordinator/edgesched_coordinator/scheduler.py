@@ -24,6 +24,7 @@ from edgesched._wire import (
     Message,
     More,
     Offer,
+    Resident,
     Running,
     Settled,
     Stocked,
@@ -37,6 +38,7 @@ from edgesched_coordinator.inheritance import Inheritance
 from edgesched_coordinator.lifecycle import Lifecycle
 from edgesched_coordinator.links import Links
 from edgesched_coordinator.nodes import Attempt, Node
+from edgesched_coordinator.notebook import Notebook
 from edgesched_coordinator.registry import Registry
 from edgesched_coordinator.replication import Replication
 from edgesched_coordinator.rights import account_for
@@ -65,6 +67,9 @@ class Scheduler:
         self.facts = Facts(Links(name), known)
         self.facts.expected = dict.fromkeys(known, now + (RETURN_S if restarted else RETURN_WAIT_S))
         self.facts.kernels.update((kernel.name, kernel) for kernel in registry.values(Kernel))
+        self._notebook = Notebook(self.facts.costs)
+        for learned in registry.values(Learned):
+            self._notebook.read(learned)
         self.table = Table()
         self.replication = Replication(
             lambda key, now: self._inheritance.row(key, now),
@@ -126,7 +131,7 @@ class Scheduler:
             return known
         account = account_for(service, task)
         self._check_new(service, task, len(packed))
-        order = (-task.priority, self._life.next_number())
+        order = (-task.priority, now, self._life.next_number())
         entry = Entry(
             service, account, task, fingerprint, len(packed), order, now, client_node, program_key(task)
         )
@@ -175,6 +180,8 @@ class Scheduler:
         if isinstance(value, Kernel):
             self.facts.kernels[value.name] = value
             self._when_open(lambda now: self._life.reconsider(value.name), now)
+        else:
+            self._notebook.read(value)
 
     def heard(self, name: str, message: Message, now: float) -> None:
         """A message from a member."""
@@ -203,6 +210,9 @@ class Scheduler:
     def tick(self, now: float) -> None:
         """Upkeep, a few times a second."""
         self.table.expire(now)
+        if self.is_open:
+            self._life.tick()
+            self._effects.extend(map(Publish, self._notebook.due(now)))
         for node in self.facts.nodes.values():
             self._tell_settled(node)
         if probe := self.facts.links.next_probe(now):
@@ -294,6 +304,9 @@ class Scheduler:
         self.facts.expected.pop(node.name, None)
         self.facts.catalog.update(node.name, Stocked(join.holdings, join.blobs), now)
         node.set_warm(join.warm)
+        for resident in join.resident:
+            node.set_resident(resident)
+        self._life.hints.node_joined()
         self.placement.nodes_changed()
         for one in running:
             self._inheritance.adopt(node, one, now)
@@ -357,6 +370,8 @@ class Scheduler:
                 self.facts.catalog.update(name, message, now)
             case Warmth(warm):
                 self.facts.nodes[name].set_warm(warm)
+            case Resident():
+                self.facts.nodes[name].set_resident(message)
             case Measured(peer, rtt_ms, bytes_per_ms):
                 self.facts.links.observe(name, peer, rtt_ms, bytes_per_ms)
             case Changed(advert):
@@ -392,7 +407,9 @@ class Scheduler:
             self._life.block(entry)
             self._life.pause(entry, now + _REFUSAL_PAUSE_S)
         elif failure is None:
-            self.facts.costs.observe(entry, slot.device, timings)
+            self.facts.costs.observe(
+                entry, slot.device, attempt.program, finished, now, shared=attempt.shared
+            )
             for other in entry.failed_on:
                 other.suspicion.strike(now)
             slot.suspicion.clear()

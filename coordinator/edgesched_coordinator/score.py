@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from edgesched import _limits
 from edgesched._advert import Device
+from edgesched._data import Holding
 from edgesched._library import Kernel
 from edgesched._wire import Source
+from edgesched_coordinator.boards import Image
 from edgesched_coordinator.catalog import Catalog
 from edgesched_coordinator.costs import Costs
 from edgesched_coordinator.entry import Entry
@@ -16,7 +18,6 @@ from edgesched_coordinator.nodes import Node, Slot
 from edgesched_coordinator.programs import Programs
 
 PREFERENCE_MS = 2000.0  # more than most builds take, so a preferred node wins even when it is cold
-_BUS_BYTES_PER_MS = 8e6
 _HOT_C = 80.0
 _HOLDERS_TRIED = 4
 
@@ -34,6 +35,9 @@ class Facts:
     def __post_init__(self) -> None:
         self.programs = Programs(self.kernels)
         self.costs = Costs(self.programs)
+
+    def image(self, entry: Entry, slot: Slot) -> Image:
+        return entry.account, self.programs.program(entry, slot.device)
 
     def has_file(self, entry: Entry, device: Device) -> bool:
         """False if the task would run a variant there whose file is on no node that is up."""
@@ -54,6 +58,9 @@ class Score(NamedTuple):
         return self.terms_ms[_INDEX[name]]
 
 
+Ranked = list[tuple[Score, Slot]]  # the best first
+
+
 def sources(digest: str, size_bytes: int, node: str, facts: Facts) -> list[str]:
     """The nodes to fetch a blob from, the quickest first."""
     copies = facts.catalog.copies(digest)
@@ -66,28 +73,66 @@ def source(digest: str, size_bytes: int, node: str, facts: Facts) -> Source:
     return Source(digest, size_bytes, tuple(facts.nodes[name].holder() for name in names))
 
 
+def input_ms(held: Holding, slot: Slot, facts: Facts, *, resident: bool) -> float:
+    """To bring a blob to the slot's node, and if `resident`, on into its device."""
+    digest, size_bytes, node = held.digest, held.size_bytes, slot.node.name
+    if resident and digest in slot.resident:
+        return 0.0
+    total_ms = facts.costs.bus_ms(slot.device, size_bytes) if resident else 0.0
+    for holder in (
+        [node] if node in facts.catalog.copies(digest) else sources(digest, size_bytes, node, facts)[:1]
+    ):
+        facts.links.want(holder, node, size_bytes)
+        total_ms += facts.links.fetch_ms(holder, node, size_bytes)
+        for other in facts.nodes[holder].slots:
+            if other.resident.get(digest) is False:  # it must be read back first
+                return total_ms + facts.costs.bus_ms(other.device, size_bytes)
+    return total_ms
+
+
+def handover_ms(size_bytes: int, origin: Slot, slot: Slot, facts: Facts) -> float:
+    """To bring an output that is yet to be made from one device to another."""
+    if origin is slot:
+        return 0.0
+    buses_ms = facts.costs.bus_ms(origin.device, size_bytes) + facts.costs.bus_ms(slot.device, size_bytes)
+    return buses_ms + facts.links.fetch_ms(origin.node.name, slot.node.name, size_bytes)
+
+
+def busy_ms(entry: Entry, slot: Slot, predicted: Score, facts: Facts) -> float:
+    """How long the task keeps a warm slot from the next one."""
+    links = facts.links
+    report_ms = links.rtt_ms(slot.node.name, links.coordinator) / 2
+    if entry.output_bytes <= _limits.INLINE_BYTES:
+        report_ms += links.carry_ms(slot.node.name, links.coordinator, entry.output_bytes)
+    return predicted.term("transfer") + predicted.term("run") + report_ms
+
+
 def _queue(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
-    return slot.wait_ms(entry, now)
-
-
-def _fetch_ms(digest: str, size_bytes: int, node: str, facts: Facts) -> float:
-    if node not in facts.catalog.copies(digest):
-        for holder in sources(digest, size_bytes, node, facts)[:1]:
-            facts.links.want(holder, node, size_bytes)
-            return facts.links.fetch_ms(holder, node, size_bytes)
-    return 0.0
+    wait_ms = slot.wait_ms(entry, now)
+    if slot.board and slot.parked:
+        load_ms = facts.costs.warmup_ms(entry, slot.device)
+        wait_ms += slot.board.queue_ms(entry, facts.image(entry, slot), load_ms, now)
+    return wait_ms
 
 
 def _transfer(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
-    links, node = facts.links, slot.node.name
+    links, node, is_kernel = facts.links, slot.node.name, entry.task.kind == "opencl"
     total_ms = links.rtt_ms(links.coordinator, node) / 2
     total_ms += links.carry_ms(links.coordinator, node, entry.inline_bytes)
-    for held in entry.blobs.values():
-        total_ms += _fetch_ms(held.digest, held.size_bytes, node, facts)
-    if pick := facts.programs.pick(entry.task, slot.device):
-        total_ms += _fetch_ms(pick.variant.digest, pick.variant.size_bytes, node, facts)
+    if entry.blobs:
+        for held in {held.digest: held for held in entry.blobs.values()}.values():
+            total_ms += input_ms(held, slot, facts, resident=is_kernel)
+    if facts.kernels and (pick := facts.programs.pick(entry.task, slot.device)):
+        file = pick.variant
+        if node not in facts.catalog.copies(file.digest):
+            for holder in sources(file.digest, file.size_bytes, node, facts)[:1]:
+                total_ms += links.fetch_ms(holder, node, file.size_bytes)
     if not slot.device.shares_host_memory:
-        total_ms += entry.demand.device_memory_bytes / _BUS_BYTES_PER_MS
+        # A kept output stays on the device. What a function moves is its own affair.
+        moved = (
+            entry.inline_buffer_bytes + entry.output_bytes if is_kernel else entry.demand.device_memory_bytes
+        )
+        total_ms += facts.costs.bus_ms(slot.device, moved)
     return total_ms
 
 
@@ -103,13 +148,21 @@ def _run(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
 
 def _reply(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
     links, node, size = facts.links, slot.node.name, entry.output_bytes
+    onward_ms = 0.0
+    for heir in entry.heirs:
+        ways_ms = (
+            later_ms + handover_ms(heir.size_bytes, slot, place, facts) for place, later_ms in heir.places
+        )
+        onward_ms += min(ways_ms) / len(entry.heirs)
     if (near := entry.task.near) is not None:
         links.want(node, near, size)
-        return links.rtt_ms(node, near) + links.carry_ms(node, near, size)
+        return onward_ms + links.rtt_ms(node, near) + links.carry_ms(node, near, size)
     # The report goes through the coordinator, with the outputs if they are small.
     report_ms = links.rtt_ms(node, links.coordinator) / 2
     if size <= _limits.INLINE_BYTES:
-        return report_ms + links.carry_ms(node, links.coordinator, size)
+        return onward_ms + report_ms + links.carry_ms(node, links.coordinator, size)
+    if entry.heirs:  # they want it, more likely than the client
+        return onward_ms + report_ms
     reader = entry.client_node or links.coordinator
     links.want(node, reader, size)
     return report_ms + links.fetch_ms(node, reader, size)
@@ -130,6 +183,8 @@ def _penalty(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
     if load and load.temperature_c is not None and load.temperature_c > _HOT_C:
         # A hot device throttles: at 100 C it counts as half as fast.
         total_ms += _run(entry, slot, facts, now) * (load.temperature_c - _HOT_C) / 20
+    if slot.board and slot.board.is_in_demand(now) and entry.task.kind == "opencl":
+        total_ms += _warmup(entry, slot, facts, now)  # the present image will have to be loaded again
     return total_ms
 
 

@@ -81,7 +81,7 @@ class Table:
             for result in heapq.nlargest(limit, self._shelf(name).results.values()):
                 if (name, result.id) not in self.entries:
                     found.append(from_row(_row(name, result, now), 0, now))
-        return heapq.nlargest(limit, found, key=lambda entry: (entry.submitted_at, entry.order[1]))
+        return heapq.nlargest(limit, found, key=lambda entry: (entry.submitted_at, entry.order[-1]))
 
     def rank(self, key: Key) -> bytes | None:
         if result := self._result(key):

@@ -8,7 +8,7 @@ from edgesched._advert import Advert, DeviceLoad, Load
 from edgesched._errors import Failure, TaskError
 from edgesched._records import Service
 from edgesched._wire import Measure
-from edgesched_coordinator.placement import CANDIDATES
+from edgesched_coordinator.lanes import CANDIDATES
 from tests.coordinator.stage import GIB, Stage, profile_of
 
 MIB = 1 << 20

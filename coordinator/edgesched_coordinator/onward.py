@@ -1,0 +1,62 @@
+"""Looks one step ahead in a graph: where the tasks that read a task's outputs could run, and how soon."""
+
+import heapq
+from itertools import islice
+
+from edgesched._dtypes import size_bytes
+from edgesched._text import split_output_ref
+from edgesched_coordinator.entry import Entry, Heir
+from edgesched_coordinator.lanes import Lanes
+from edgesched_coordinator.nodes import Slot
+from edgesched_coordinator.score import Facts, handover_ms, input_ms
+
+_HEIRS = 3
+_LOOKED_AT = 16  # dependents, and inputs of each
+_LEAST_BYTES = 64 << 10  # less costs about the same to move anywhere
+
+
+def handed_bytes(entry: Entry, dependent: Entry) -> int:
+    """How much of a task's outputs another reads, as far as their shapes are known."""
+    outputs = [arg for arg in entry.task.args if arg.mode in ("out", "inout")]
+    total = 0
+    for arg in dependent.task.args:
+        named = split_output_ref(arg.ref) if arg.ref else None
+        if named and named[0] == entry.task.id and named[1] < len(outputs):
+            output = outputs[named[1]]
+            if output.dtype and output.shape is not None:
+                total += size_bytes(output.dtype, output.shape)
+    return total
+
+
+def heirs_of(entry: Entry, lanes: Lanes, facts: Facts, now: float) -> tuple[Heir, ...]:
+    """Those of its dependents that have the longest way to go."""
+    readers = [
+        (dependent, size)
+        for dependent in islice(entry.dependents, _LOOKED_AT)
+        if not dependent.report and (size := handed_bytes(entry, dependent)) >= _LEAST_BYTES
+    ]
+    heirs = []
+    for dependent, size in heapq.nlargest(_HEIRS, readers, key=lambda reader: reader[0].path_ms):
+        places = _places(dependent, entry, lanes, facts, now)
+        if places:
+            heirs.append(Heir(size, places))
+    return tuple(heirs)
+
+
+def _places(
+    dependent: Entry, entry: Entry, lanes: Lanes, facts: Facts, now: float
+) -> list[tuple[Slot, float]]:
+    named = islice((arg.ref for arg in dependent.task.args if arg.ref), _LOOKED_AT)
+    stored = [held for ref in named if (held := facts.catalog.holding(ref))]
+    coming = [
+        (other.slot, size)
+        for other in dependent.earlier[:_LOOKED_AT]
+        if other is not entry and other.slot and (size := handed_bytes(other, dependent))
+    ]
+    places = []
+    for slot in lanes.candidates(dependent, now):
+        others_ms = sum(input_ms(held, slot, facts, resident=True) for held in stored)
+        others_ms += sum(handover_ms(size, origin, slot, facts) for origin, size in coming)
+        places.append((slot, others_ms + facts.costs.run_ms(dependent, slot.device)))
+    least_ms = min((ms for _, ms in places), default=0.0)
+    return [(slot, ms - least_ms) for slot, ms in places]
