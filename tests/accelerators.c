@@ -164,7 +164,7 @@ static cl_program from_binary(cl_context context, cl_uint count, const cl_device
     int device = index_of(ids[0]);
     if (MODEL(device).kind != BOARD) return real->clCreateProgramWithBinary(context, count, ids, lengths, binaries, statuses, error);
     double start = now();
-    if (in_all().programs[device]) {
+    if (in_all().programs[device] || in_all().bytes[device]) {
         record(device, "refusal", lengths[0], start);
         REFUSE(CL_OUT_OF_RESOURCES);
     }

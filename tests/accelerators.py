@@ -11,7 +11,8 @@ Kernels really compute. The product is not told: it sees only what the OpenCL AP
 of its own, as the processes of one box share its devices' memory and its boards.
 
 A Board refuses source, gives no argument information, and refuses a program while any living process holds
-another, or a kernel of it. Copies and launches stay asynchronous, so two queues can overlap.
+another, a kernel of it, or a buffer, as an Alveo card does. Copies and launches stay asynchronous, so two
+queues can overlap.
 """
 
 import dataclasses

@@ -104,7 +104,7 @@ def test_a_board_is_reprogrammed_for_another_image_and_not_for_another_kernel(bo
         assert [warm.program for warm in board.pool.warm()] == [job.program]
     loads = box.events(BOARD, "reprogramming")[before - 1 :]
     assert len(loads) == 1 + 4
-    # One process did them all, so it released each program and its kernels in time.
+    # One process did them all, so it released each program, its kernels and its buffers in time.
     assert len({load.pid for load in loads}) == 1 and box.count(BOARD, "refusal") == 0
 
 

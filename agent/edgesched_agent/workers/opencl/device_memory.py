@@ -91,6 +91,9 @@ class DeviceMemory:
         self._spares.clear()
         return True
 
+    def drop_spares(self) -> None:
+        self._spares.clear()
+
     def _take(self, size_bytes: int) -> cl.Buffer:
         capacity = whole_pages(size_bytes)
         if (buffer := self._spares.take(capacity)) is None:

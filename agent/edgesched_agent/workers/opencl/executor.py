@@ -36,6 +36,8 @@ class OpenCLExecutor:
 
     def load(self, job: Job) -> Program:
         task = job.task
+        if self._driver.is_board and isinstance(self._memory, DeviceMemory):
+            self._memory.drop_spares()  # an Alveo card refuses an image while any buffer is allocated
         if task.source is not None:
             return SourceProgram(self._bench, task.source, task.options)
         _refuse_options(job)
