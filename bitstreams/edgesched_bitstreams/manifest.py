@@ -21,6 +21,7 @@ _Word = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z", max_length=127
 _Text = Annotated[str, Meta(min_length=1, max_length=255)]
 _Count = Annotated[int, Meta(ge=0, le=MAX_ELEMENTS)]
 _Positive = Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)]
+_Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
 Extent = _Positive | _Word  # a constant, or the name of a size
 
 _DEVICE_TYPES = ("cpu", "gpu", "fpga", "accelerator")  # those that OpenCL devices have
@@ -135,8 +136,8 @@ class Check(_Table, frozen=True):
     """A sample call, whose outputs must match those of reference.py."""
 
     sizes: dict[str, _Count] = {}
-    values: dict[str, int | float] = {}
-    ranges: dict[str, tuple[float, float]] = {}  # of an input's random elements
+    values: dict[str, int | _Finite] = {}
+    ranges: dict[str, tuple[_Finite, _Finite]] = {}  # of an input's random elements
     tolerance: Annotated[float, Meta(ge=0, le=1e30)] = 0.0  # both absolute and relative
 
 

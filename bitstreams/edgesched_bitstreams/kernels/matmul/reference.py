@@ -2,4 +2,4 @@ import numpy as np
 
 
 def reference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return a.astype("float64") @ b
+    return np.asarray(a.astype("float64") @ b)
