@@ -28,6 +28,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     order: Order
     names: tuple[str, ...]  # of the outputs that can stay unsaved, in their order
     depth: int  # the longest run of jobs that making them again can take
+    inline_bytes: int  # of source and arguments, which the agent keeps in memory
 
 
 def read_recipes(folder: Path) -> dict[str, Recipe | None]:

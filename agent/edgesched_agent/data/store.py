@@ -137,8 +137,15 @@ class Store:
         files = [path for digest in recipe.order.blobs.values() if (path := self.path(digest))]
         for name in recipe.names:
             self._shelve(name, recipe)
+
+        def tidy(_: object) -> None:
+            for name in set(recipe.names).difference(self.recipes):  # the task was stopped meanwhile
+                _remove(self._recipe_dir / f"{name}.json")
+
+        writing = asyncio.get_running_loop().run_in_executor(None, self._save_recipe, recipe, files)
+        writing.add_done_callback(tidy)
         with _disk_errors():
-            await asyncio.to_thread(self._save_recipe, recipe, files)
+            await asyncio.shield(writing)
 
     async def hold(self, holding: Holding) -> None:
         """Gives a pinned blob a ref. Of two lifetimes for one ref, the longer counts."""

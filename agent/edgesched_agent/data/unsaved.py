@@ -23,6 +23,8 @@ from edgesched_agent.workers.job import Outcome, can_stay_unsaved
 from edgesched_agent.workers.pool import WorkerPool
 
 MAX_DEPTH = 32
+MAX_RECIPES = 1024
+_MAX_INLINE_BYTES = 32 * _limits.MIB  # in all of them
 # A run is worth saving at once if it took over a second, and 20 times as long as saving at 500 MB/s would.
 _DEAR_MS = 1000.0
 _DEAR_MS_PER_BYTE = 20 / 500_000
@@ -74,11 +76,18 @@ class Unsaved:
         args = order.task.args
         outputs = [arg for arg in args if arg.mode in ("out", "inout")]
         names = tuple(make_name() for arg in outputs if can_stay_unsaved(arg.keep, inputs.size_bytes(arg)))
-        if not names or sum(len(arg.data or b"") for arg in args) > _limits.INLINE_BYTES:
+        if not names:
+            return None
+        inline_bytes = len(order.task.source or "") + sum(len(arg.data or b"") for arg in args)
+        others = self._store.recipes.values()
+        total_bytes = inline_bytes + sum(other.inline_bytes for other in others)
+        if len(others) + len(names) > MAX_RECIPES or total_bytes > _MAX_INLINE_BYTES:
             return None
         parents = filter(None, map(self._store.recipes.get, order.blobs.values()))
         depth = 1 + max((parent.depth for parent in parents), default=0)
-        return Recipe(order=order, names=names, depth=depth) if depth <= MAX_DEPTH else None
+        if depth > MAX_DEPTH:
+            return None
+        return Recipe(order=order, names=names, depth=depth, inline_bytes=inline_bytes)
 
     async def _remake(self, name: str) -> None:
         if (recipe := self._store.recipes.get(name)) is None:
