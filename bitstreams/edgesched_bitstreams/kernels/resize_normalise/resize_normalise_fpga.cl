@@ -19,9 +19,9 @@ __kernel void resize_normalise(__global const uchar *restrict image, __global co
     // The divisions are made once, so that the loop needs no divider.
     const float x_step = (float)width / out_width, y_step = (float)height / out_height;
     float centre[3], gain[3];
-    for (int channel = 0; channel < 3; channel++) {
-        centre[channel] = mean[channel];
-        gain[channel] = 1.0f / std[channel];
+    for (int colour = 0; colour < 3; colour++) {
+        centre[colour] = mean[colour];
+        gain[colour] = 1.0f / std[colour];
     }
 
     for (int y = 0; y < out_height; y++) {
@@ -32,12 +32,12 @@ __kernel void resize_normalise(__global const uchar *restrict image, __global co
             int left, right;
             const float across = locate(x, width, x_step, &left, &right);
             #pragma unroll
-            for (int channel = 0; channel < 3; channel++) {
-                const int first = left * 3 + channel, second = right * 3 + channel;
+            for (int colour = 0; colour < 3; colour++) {
+                const int first = left * 3 + colour, second = right * 3 + colour;
                 const float upper = mix((float)image[above + first], (float)image[above + second], across);
                 const float lower = mix((float)image[below + first], (float)image[below + second], across);
-                out[(channel * out_height + y) * out_width + x] =
-                    (mix(upper, lower, down) * scale - centre[channel]) * gain[channel];
+                out[(colour * out_height + y) * out_width + x] =
+                    (mix(upper, lower, down) * scale - centre[colour]) * gain[colour];
             }
         }
     }
