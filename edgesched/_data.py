@@ -4,7 +4,6 @@ One that was not read back from its device when it was made has a made-up name a
 """
 
 import hashlib
-import os
 from typing import Literal
 
 from msgspec import Struct
@@ -45,8 +44,8 @@ class Holding(Struct, frozen=True):
         return self.purpose in ("output", "result")
 
 
-def make_name() -> str:
-    return _MADE + os.urandom(16).hex()
+def make_name(random: bytes) -> str:
+    return _MADE + random.hex()
 
 
 def is_made_up(digest: str) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -75,7 +76,8 @@ class Unsaved:
             return None
         args = order.task.args
         outputs = [arg for arg in args if arg.mode in ("out", "inout")]
-        names = tuple(make_name() for arg in outputs if can_stay_unsaved(arg.keep, inputs.size_bytes(arg)))
+        kept = [arg for arg in outputs if can_stay_unsaved(arg.keep, inputs.size_bytes(arg))]
+        names = tuple(make_name(os.urandom(16)) for _ in kept)
         if not names:
             return None
         inline_bytes = len(order.task.source or "") + sum(len(arg.data or b"") for arg in args)
