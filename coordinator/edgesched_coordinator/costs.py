@@ -14,7 +14,7 @@ Key = tuple[str, str]
 K = TypeVar("K")
 V = TypeVar("V")
 
-MOST_WORK = 1 << 62
+MOST_WORK = 1 << 48
 MOST_KEYS = 4096
 _MOST_CURVES = 32  # of one kernel
 _WARMUP_GUESS_MS = {"opencl": 600.0, "function": 200.0, "board": 2000.0}
@@ -39,7 +39,8 @@ class Costs:
     def __init__(self, programs: Programs) -> None:
         # All are in the order of use, the latest last.
         self.kernels: dict[Key, dict[Key, Curve]] = {}  # by (task's program, name), then (variant, model)
-        self.figures: dict[Key, Figure] = {}  # by (a program, a key of _WARMUP_GUESS_MS or "bus"; model)
+        # By (what, model): a program, a key of _WARMUP_GUESS_MS, "bus" or "a second on" another model.
+        self.figures: dict[Key, Figure] = {}
         self.news: set[Key] = set()  # keys of either, changed enough to be worth keeping
         self.revision = 0  # rises with each such change
         self._programs = programs
@@ -89,6 +90,8 @@ class Costs:
         curve = self.curve_for(key, (program, device.name), _is_accelerated(entry, device))
         if curve.observe(device.id, work_of(entry), timings.run, now, clean=clean):
             self._note(key)
+            if entry.task.kind == "opencl":  # a function's time may be all waiting
+                self._compare(self.kernels[key], curve, device.name, work_of(entry))
 
     def curve_for(self, kernel: Key, where: Key, accelerated: bool) -> Curve:
         """Counts as a use. If the curve is new, the caller must give it a point."""
@@ -107,13 +110,24 @@ class Costs:
         curves = self.kernels.get((entry.program, entry.task.entry))
         if not curves:
             return _LAUNCH_MS + work * _ms_per_work(accelerated)
-        like = min(
-            curves.values(), key=lambda c: (c.distance(work) > 2, c.accelerated != accelerated, c.ms(work))
+        (_, model), like = min(
+            curves.items(),
+            key=lambda one: (one[1].distance(work) > 2, one[1].accelerated != accelerated, one[1].ms(work)),
         )
         if like.accelerated == accelerated:
-            return like.ms(work)
+            versus = self.figures.get((f"a second on {model}", device.name))
+            return like.ms(work) * (versus.ms / 1000 if versus else 1.0)
         growth_ms = max(0.0, like.ms(work) - like.ms(1))
         return _LAUNCH_MS + growth_ms * _ms_per_work(accelerated) / _ms_per_work(like.accelerated)
+
+    def _compare(self, curves: dict[Key, Curve], curve: Curve, model: str, work: int) -> None:
+        """How two alike models compare on one kernel is the best guess of how they do on the next."""
+        for (_, name), other in curves.items():
+            ours_ms, theirs_ms = curve.ms(work), other.ms(work)
+            alike = name != model and other.accelerated == curve.accelerated
+            if alike and other.distance(work) <= 2 and min(ours_ms, theirs_ms) > 10 * _LAUNCH_MS:
+                self._add((f"a second on {name}", model), 1000 * ours_ms / theirs_ms)
+                self._add((f"a second on {model}", name), 1000 * theirs_ms / ours_ms)
 
     def _add(self, key: Key, sample_ms: float) -> None:
         figure = self.figures.pop(key, None) or Figure(sample_ms, [])

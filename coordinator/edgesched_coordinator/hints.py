@@ -1,15 +1,19 @@
 """Tells nodes what waiting tasks will want: data to move early, and outputs that must not be evicted."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from edgesched._data import Holding
+from edgesched._task import Report
 from edgesched._wire import Needed, Prefetch
 from edgesched_coordinator.effects import Effect, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.nodes import Slot
+from edgesched_coordinator.onward import places_of
 from edgesched_coordinator.placement import Placement
-from edgesched_coordinator.score import Facts, source
+from edgesched_coordinator.score import Facts, send_for
 
+_EARLY_AWAITED = 4  # with more tasks yet to end, where their reader will run is too unsure
 _AT_ONCE = 64  # while no more refs than this are named, a new one does not wait for the next tick
 
 
@@ -41,6 +45,15 @@ class Hints:
             self._refs.update(refs)
             self._changed = self._urgent = True
 
+    def made(self, report: Report, reader: Entry, now: float) -> None:
+        """Starts a task's outputs on their way to a reader that still waits for others."""
+        refs = {output.ref for output in report.outputs if output.ref} & {arg.ref for arg in reader.task.args}
+        blobs = [held for ref in sorted(refs) if (held := self._facts.catalog.holding(ref))]
+        if blobs and len(reader.awaited) <= _EARLY_AWAITED:
+            places = places_of(reader, None, self._placement.lanes, self._facts, now)
+            if places:
+                self._prefetch(reader, min(places, key=lambda place: place[1])[0], blobs, now)
+
     def queued(self, entry: Entry) -> None:
         if entry.blobs or self._facts.programs.added(entry.task):
             self._movers.add(entry)
@@ -66,7 +79,8 @@ class Hints:
             self._moved = False
             for entry in self._placement.next_in_line():
                 if entry in self._movers and (slot := entry.slot or self._likely(entry, now)):
-                    self._prefetch(entry, slot)
+                    self._movers.remove(entry)
+                    self._prefetch(entry, slot, entry.blobs.values(), now)
 
     def send_needed(self) -> None:
         if not self._changed:
@@ -94,26 +108,19 @@ class Hints:
     def _likely(self, entry: Entry, now: float) -> Slot | None:
         return next((slot for _, slot in self._placement.rank(entry, now)), None)
 
-    def _prefetch(self, entry: Entry, slot: Slot) -> None:
-        """A device has one hint outstanding, so that guesses cannot crowd out its data."""
-        if slot.hinted and slot.hinted.phase in ("queued", "parked") and slot.hinted.slot in (None, slot):
-            return
+    def _prefetch(self, entry: Entry, slot: Slot, blobs: Iterable[Holding], now: float) -> None:
         facts, node, device = self._facts, slot.node, slot.device
-        self._movers.remove(entry)
         copies = facts.catalog.copies
         on_device = entry.task.kind == "opencl" and not device.shares_host_memory
         inputs, files = {}, []
-        for ref, held in entry.blobs.items():
-            if not copies(held.digest):
-                continue
+        for held in (held for held in blobs if copies(held.digest)):
             if on_device and held.digest not in slot.resident:
-                inputs[ref] = source(held.digest, held.size_bytes, node.name, facts)
+                inputs[held.ref] = send_for(held.digest, held.size_bytes, node, facts, now)
             elif node.name not in copies(held.digest):
-                files.append(source(held.digest, held.size_bytes, node.name, facts))
+                files.append(send_for(held.digest, held.size_bytes, node, facts, now))
         if (pick := facts.programs.pick(entry.task, device)) and facts.has_file(entry, device):
             variant = pick.variant
             if node.name not in copies(variant.digest):
-                files.append(source(variant.digest, variant.size_bytes, node.name, facts))
+                files.append(send_for(variant.digest, variant.size_bytes, node, facts, now))
         if inputs or files:
-            slot.hinted = entry
             self._emit(Send(node.name, Prefetch(device.id, entry.account, inputs, tuple(files))))

@@ -13,6 +13,7 @@ from edgesched_coordinator.score import Facts, preference_ms
 
 CANDIDATES = 16
 _IDLE_LANES = 256
+_TIDY_EVERY = 1024
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +38,7 @@ class Lanes:
         self._facts = facts
         self._lanes: dict[Hashable, Lane] = {}
         self._tickets = count(1)
+        self._moves = count(1)
 
     def of(self, entry: Entry) -> Lane:
         key = entry.lane = entry.lane or lane_key(entry)
@@ -57,9 +59,9 @@ class Lanes:
         heapq.heappush(lane.waiting, (entry.order, entry.ticket, entry))
         self.busy[lane] = None
 
-    def tidy(self, entry: Entry) -> None:
+    def tidy(self) -> None:
         """Drops the places that tasks have left, so that one which keeps moving up cannot fill its lane."""
-        if entry.ticket % 1024 == 0:
+        if next(self._moves) % _TIDY_EVERY == 0:
             for lane in self.busy:
                 lane.waiting = sorted(place for place in lane.waiting if place[1] == place[2].ticket)
 

@@ -12,8 +12,9 @@ from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._records import Service
 from edgesched._task import Report, State, Task, Timings
 from edgesched._text import quoted
-from edgesched._wire import Assign, Discard, Row, Stop
+from edgesched._wire import Discard, Row, Stop
 from edgesched_coordinator import binding, fit
+from edgesched_coordinator.assignment import assignment
 from edgesched_coordinator.effects import Announce, Effect, Send
 from edgesched_coordinator.entry import Entry, waiting_reason
 from edgesched_coordinator.hints import Hints
@@ -22,7 +23,7 @@ from edgesched_coordinator.paths import STEPS_A_TICK, STEPS_AN_EVENT, Paths
 from edgesched_coordinator.placement import Placement
 from edgesched_coordinator.replication import Replication
 from edgesched_coordinator.rows import to_row
-from edgesched_coordinator.score import Facts, busy_ms, source
+from edgesched_coordinator.score import Facts, busy_ms
 from edgesched_coordinator.table import Table
 
 LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
@@ -334,7 +335,9 @@ class Lifecycle:
             return self.fail(entry, failure_of(error), now)
         entry.awaited.remove(earlier.task.id)
         self.hints.note_refs(entry)
-        if not entry.awaited:
+        if entry.awaited:
+            self.hints.made(report, entry, now)
+        else:
             entry.earlier.clear()
             self._changed.append(entry)
         return None
@@ -354,36 +357,13 @@ class Lifecycle:
                 self.pause(entry, now if is_up else now + LOST_AFTER_S)
                 return
             entry.tried |= {node.name}
-        best = entry.scores[0]
+        best, program = entry.scores[0], facts.programs.program(entry, slot.device)
         expected_ms = best.term("warmup") + busy_ms(entry, slot, best, facts)
-        program, pick = (
-            facts.programs.program(entry, slot.device),
-            facts.programs.pick(entry.task, slot.device),
-        )
         attempt = node.add(Attempt(self.next_number(), entry, slot, entry.demand, now, expected_ms, program))
         self.attach(entry, attempt)
         entry.attempts += 1
         entry.dispatches += 1
-        found = {ref: source(h.digest, h.size_bytes, node.name, facts) for ref, h in entry.blobs.items()}
-        if pick:
-            found[pick.variant.digest] = source(
-                pick.variant.digest, pick.variant.size_bytes, node.name, facts
-            )
-        assign = Assign(
-            attempt.number,
-            entry.service.name,
-            entry.account,
-            slot.device.id,
-            entry.demand,
-            program,
-            entry.task,
-            found,
-            entry.service.account,
-            entry.fingerprint,
-            entry.dispatches,
-            entry.attempts,
-            pick.choice if pick else None,
-        )
+        assign = assignment(attempt, facts, now)
 
         def send(copies: int) -> None:
             if entry.attempt is attempt:

@@ -49,7 +49,6 @@ class Slot:
         self.resident: dict[
             str, bool
         ] = {}  # the blobs in the device's memory, and whether each is on disk too
-        self.hinted: Entry | None = None  # the task that it was last told to prefetch for
         # By service, in order: the tasks for which waiting here beats starting elsewhere.
         self.parked: dict[Share, list[Entry]] = {}
         self._parked_ms: dict[Share, float] = {}
@@ -159,6 +158,7 @@ class Node:
         self.attempts: dict[int, Attempt] = {}
         self.settled: list[int] = []  # attempts whose ends are recorded, which it has yet to be told
         self.warm: set[tuple[str, str, str]] = set()  # (device id, account, program)
+        self.incoming: dict[str, float] = {}  # the last blobs that it was sent for, and when each is due
         self.needed: tuple[str, ...] | None = None  # the last `Needed` that it was sent
         cpu = next(device for device in profile.devices if device.type == "cpu")
         self.slots = [Slot(self, cpu, host=True), *(Slot(self, device) for device in profile.devices)]

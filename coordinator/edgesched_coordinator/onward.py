@@ -37,15 +37,16 @@ def heirs_of(entry: Entry, lanes: Lanes, facts: Facts, now: float) -> tuple[Heir
     ]
     heirs = []
     for dependent, size in heapq.nlargest(_HEIRS, readers, key=lambda reader: reader[0].path_ms):
-        places = _places(dependent, entry, lanes, facts, now)
+        places = places_of(dependent, entry, lanes, facts, now)
         if places:
             heirs.append(Heir(size, places))
     return tuple(heirs)
 
 
-def _places(
-    dependent: Entry, entry: Entry, lanes: Lanes, facts: Facts, now: float
+def places_of(
+    dependent: Entry, entry: Entry | None, lanes: Lanes, facts: Facts, now: float
 ) -> list[tuple[Slot, float]]:
+    """How much longer it would take on each slot than on the best, leaving out the outputs of `entry`."""
     named = islice((arg.ref for arg in dependent.task.args if arg.ref), _LOOKED_AT)
     stored = [held for ref in named if (held := facts.catalog.holding(ref))]
     coming = [
@@ -55,7 +56,7 @@ def _places(
     ]
     places = []
     for slot in lanes.candidates(dependent, now):
-        others_ms = sum(input_ms(held, slot, facts, resident=True) for held in stored)
+        others_ms = sum(input_ms(held, slot, facts, now, resident=True) for held in stored)
         others_ms += sum(handover_ms(size, origin, slot, facts) for origin, size in coming)
         places.append((slot, others_ms + facts.costs.run_ms(dependent, slot.device)))
     least_ms = min((ms for _, ms in places), default=0.0)

@@ -19,6 +19,7 @@ from edgesched_coordinator.score import Facts, Ranked, Score, busy_ms, score
 from edgesched_coordinator.trials import WORTH_MS, Trials
 
 _REVIEWED = 8  # parked tasks, from each end of a slot's queue
+_NEXT = 2  # parked tasks that count as next in line
 _REVIEW_S = (0.005, 0.25)  # the least and the most between reviews
 _RECOST_S = 0.002  # for each parked task, between reviews of them all
 
@@ -69,7 +70,7 @@ class Placement:
         entry.order = order
         if waits:
             self.lanes.push(entry)
-            self.lanes.tidy(entry)
+            self.lanes.tidy()
 
     def nodes_changed(self) -> None:
         """Every waiting task is decided afresh."""
@@ -83,8 +84,10 @@ class Placement:
         return list(self._stranded)
 
     def next_in_line(self) -> Iterator[Entry]:
-        """The first task of each slot's queue, and of each lane."""
-        yield from (slot.head() for slot in self._queues)
+        """The first few tasks of each slot's queues, and the first of each lane."""
+        yield from (
+            entry for slot in self._queues for queue in slot.parked.values() for entry in queue[:_NEXT]
+        )
         yield from (entry for lane in self.lanes.busy if (entry := lane.head()))
 
     def place(self, now: float) -> None:

@@ -1,5 +1,6 @@
 """The score of a task on a slot: the predicted milliseconds until its result reaches whoever wants it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from edgesched_coordinator.programs import Programs
 PREFERENCE_MS = 2000.0  # more than most builds take, so a preferred node wins even when it is cold
 _HOT_C = 80.0
 _HOLDERS_TRIED = 4
+_MOST_INCOMING = 256
+_LATE_S = 0.5  # a blob that is this overdue is no longer taken to be on its way
 
 
 @dataclass
@@ -73,21 +76,39 @@ def source(digest: str, size_bytes: int, node: str, facts: Facts) -> Source:
     return Source(digest, size_bytes, tuple(facts.nodes[name].holder() for name in names))
 
 
-def input_ms(held: Holding, slot: Slot, facts: Facts, *, resident: bool) -> float:
-    """To bring a blob to the slot's node, and if `resident`, on into its device."""
-    digest, size_bytes, node = held.digest, held.size_bytes, slot.node.name
-    if resident and digest in slot.resident:
-        return 0.0
-    total_ms = facts.costs.bus_ms(slot.device, size_bytes) if resident else 0.0
-    for holder in (
-        [node] if node in facts.catalog.copies(digest) else sources(digest, size_bytes, node, facts)[:1]
-    ):
-        facts.links.want(holder, node, size_bytes)
-        total_ms += facts.links.fetch_ms(holder, node, size_bytes)
-        for other in facts.nodes[holder].slots:
-            if other.resident.get(digest) is False:  # it must be read back first
-                return total_ms + facts.costs.bus_ms(other.device, size_bytes)
+def send_for(digest: str, size_bytes: int, node: Node, facts: Facts, now: float) -> Source:
+    """Where the node is to fetch a blob from. From now on, the blob counts as on its way there."""
+    if node.name not in facts.catalog.copies(digest):
+        node.incoming[digest] = now + _arrival_ms(digest, size_bytes, node, facts, now) / 1000
+        if len(node.incoming) > _MOST_INCOMING:
+            del node.incoming[next(iter(node.incoming))]
+    return source(digest, size_bytes, node.name, facts)
+
+
+def _fetch_ms(digest: str, size_bytes: int, holder: str, node: Node, facts: Facts, now: float) -> float:
+    if holder != node.name and now < (due_at := node.incoming.get(digest, -math.inf)) + _LATE_S:
+        return max(0.0, due_at - now) * 1000
+    facts.links.want(holder, node.name, size_bytes)
+    total_ms = facts.links.fetch_ms(holder, node.name, size_bytes)
+    for slot in facts.nodes[holder].slots:
+        if slot.resident.get(digest) is False:  # it must be read back first
+            return total_ms + facts.costs.bus_ms(slot.device, size_bytes)
     return total_ms
+
+
+def _arrival_ms(digest: str, size_bytes: int, node: Node, facts: Facts, now: float) -> float:
+    """Until a blob is on the node's disk."""
+    is_here = node.name in facts.catalog.copies(digest)
+    holders = [node.name] if is_here else sources(digest, size_bytes, node.name, facts)
+    return _fetch_ms(digest, size_bytes, holders[0], node, facts, now) if holders else 0.0
+
+
+def input_ms(held: Holding, slot: Slot, facts: Facts, now: float, *, resident: bool) -> float:
+    """To bring a blob to the slot's node, and if `resident`, on into its device."""
+    if resident and held.digest in slot.resident:
+        return 0.0
+    bus_ms = facts.costs.bus_ms(slot.device, held.size_bytes) if resident else 0.0
+    return bus_ms + _arrival_ms(held.digest, held.size_bytes, slot.node, facts, now)
 
 
 def handover_ms(size_bytes: int, origin: Slot, slot: Slot, facts: Facts) -> float:
@@ -115,18 +136,26 @@ def _queue(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
     return wait_ms
 
 
+def _overlap_ms(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
+    """The next task's inputs move while the present one runs, but no faster while its own are moving."""
+    if slot.fits(entry.demand) or not slot.is_next(entry):
+        return 0.0
+    running = (attempt for attempt in slot.node.attempts.values() if attempt.slot is slot)
+    return min(
+        (min(a.remaining_ms(now), facts.costs.run_ms(a.entry, slot.device)) for a in running), default=0.0
+    )
+
+
 def _transfer(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
     links, node, is_kernel = facts.links, slot.node.name, entry.task.kind == "opencl"
     total_ms = links.rtt_ms(links.coordinator, node) / 2
     total_ms += links.carry_ms(links.coordinator, node, entry.inline_bytes)
     if entry.blobs:
-        for held in {held.digest: held for held in entry.blobs.values()}.values():
-            total_ms += input_ms(held, slot, facts, resident=is_kernel)
+        blobs = {held.digest: held for held in entry.blobs.values()}.values()
+        if blobs_ms := sum(input_ms(held, slot, facts, now, resident=is_kernel) for held in blobs):
+            total_ms += max(0.0, blobs_ms - _overlap_ms(entry, slot, facts, now))
     if facts.kernels and (pick := facts.programs.pick(entry.task, slot.device)):
-        file = pick.variant
-        if node not in facts.catalog.copies(file.digest):
-            for holder in sources(file.digest, file.size_bytes, node, facts)[:1]:
-                total_ms += links.fetch_ms(holder, node, file.size_bytes)
+        total_ms += _arrival_ms(pick.variant.digest, pick.variant.size_bytes, slot.node, facts, now)
     if not slot.device.shares_host_memory:
         # A kept output stays on the device. What a function moves is its own affair.
         moved = (

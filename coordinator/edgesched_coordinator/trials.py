@@ -16,6 +16,7 @@ from edgesched_coordinator.score import Facts, Ranked, Score
 WORTH_MS = 1.0  # a task that runs for less has too little to gain from any other device
 _TRIALS = 3  # of one kernel on one model, for each eightfold range of sizes
 _HOPED_SPEEDUP = 10.0  # over a guess
+_CAUTION = 4.0  # a guess may as well be too low, so a trial is priced at this many more runs
 _MOST_LOSS_MS = 5000.0  # or twice the task's best time, if that is more
 _RETRIAL_SHARE = 0.01  # of the time of the tasks that passed a device by
 _SLOWED_RETRIAL_SHARE = 0.05
@@ -42,7 +43,7 @@ class Trials:
         free = [(other, slot) for other, slot in ranked[1:] if slot.is_free(entry)]
         if found := self._warming(entry, best, free, now):
             return found
-        if best.term("run") < WORTH_MS:
+        if best.term("run") < WORTH_MS or entry.dependents:  # they would all wait for the trial
             return None
         most_ms = best.total_ms + max(_MOST_LOSS_MS, 2 * best.total_ms)
         safe = [
@@ -74,10 +75,13 @@ class Trials:
             if curve and curve.is_familiar(work):
                 continue
             key = (self._program(entry, slot), entry.task.entry, slot.device.name, work.bit_length() // 3)
-            hoped_ms = other.total_ms - other.term("warmup") - other.term("run") * (1 - 1 / _HOPED_SPEEDUP)
+            speedup = min(_HOPED_SPEEDUP, 2.0 + curve.distance(work)) if curve else _HOPED_SPEEDUP
+            warm_ms = other.total_ms - other.term("warmup")
+            hoped_ms = warm_ms - other.term("run") * (1 - 1 / speedup)
             gain_ms = best.total_ms - hoped_ms
             if gain_ms > 0 and self._trials.get(key, 0) < _TRIALS:
-                if not self._accrue("trial", entry, slot, gain_ms, other.total_ms - best.total_ms):
+                price_ms = other.total_ms - best.total_ms + _CAUTION * other.term("run")
+                if not self._accrue("trial", entry, slot, gain_ms, price_ms):
                     return None
                 if len(self._trials) >= _MOST_KEYS:
                     del self._trials[next(iter(self._trials))]

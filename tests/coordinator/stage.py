@@ -1,14 +1,17 @@
 """A scheduler with made-up nodes around it, and no I/O."""
 
+from itertools import count
+
 import msgspec
 
 from edgesched._advert import Advert, Device, Load, Profile, Warm
 from edgesched._data import Holding
-from edgesched._records import OPERATOR_SERVICE, Holders, Member, Record
+from edgesched._library import Kernel
+from edgesched._records import OPERATOR_SERVICE, Holders, Learned, Member, Record
 from edgesched._schema import parse_task
 from edgesched._task import Timings, program_key
 from edgesched._wire import Assign, Commit, Committed, Finished, Join, Measure, Offer, Release, Stocked, Stop
-from edgesched_coordinator.effects import Announce, Send
+from edgesched_coordinator.effects import Announce, Publish, Send
 from edgesched_coordinator.explain import explain
 from edgesched_coordinator.registry import Registry
 from edgesched_coordinator.scheduler import Scheduler
@@ -22,9 +25,12 @@ def task_of(task_id, **fields):
     return parse_task(msgspec.msgpack.encode(body), task_id)
 
 
-def profile_of(name, *, gpus=0, labels=None, cpus=2):
-    devices = [Device(f"{name}/cpu0", "cpu", "Cortex", 4 * GIB, GIB, True, True)]
+def profile_of(name, *, gpus=0, boards=0, labels=None, cpus=2, cpu="Cortex"):
+    devices = [Device(f"{name}/cpu0", "cpu", cpu, 4 * GIB, GIB, True, True)]
     devices += [Device(f"{name}/gpu{i}", "gpu", "Radeon", 8 * GIB, 2 * GIB, True) for i in range(gpus)]
+    devices += [
+        Device(f"{name}/fpga{i}", "fpga", "Alveo", GIB, GIB, True, board="U50-x") for i in range(boards)
+    ]
     return Profile(
         name=name,
         boot=name,
@@ -54,14 +60,32 @@ class Stage:
         self.running = {}  # task id: (node, Assign)
         self.reports = {}
         self.sent = []
+        self.messages = []  # every other Send
+        self.published = []  # learned costs
+        self.registry = Registry()  # those, and added kernels
+        self._numbers = count()
         for name in names:
             self.join(name, **options)
 
     def join(
-        self, name, *, warm=True, rtt_ms=0.2, running=(), disk_free_bytes=64 * GIB, seen=None, **options
+        self,
+        name,
+        *,
+        warm=True,
+        rtt_ms=0.2,
+        running=(),
+        disk_free_bytes=64 * GIB,
+        seen=None,
+        blobs=(),
+        resident=(),
+        **options,
     ):
         profile = profile_of(name, **options)
-        programs = [Warm(d.id, "default", program_key(task_of("x"))) for d in profile.devices] if warm else []
+        programs = [
+            Warm(d.id, "default", program_key(task_of("x")))
+            for d in profile.devices
+            if warm and not d.is_board
+        ]
         self.scheduler.facts.links.observe("a", name, rtt_ms)
         self.scheduler.node_joined(
             Join(
@@ -69,9 +93,10 @@ class Stage:
                 0,
                 (),
                 (),
-                (),
+                blobs,
                 tuple(programs),
                 seen=seen,
+                resident=resident,
             ),
             running,
             self.now,
@@ -86,11 +111,27 @@ class Stage:
         self.scheduler.node_left(name, self.now)
         self.collect()
 
-    def store(self, node, size_bytes):
+    def store(self, node, size_bytes, purpose="stored"):
         digest = f"{size_bytes:032x}"
-        holding = Holding(f"data-{digest}", "default", digest, size_bytes, "bytes", (size_bytes,))
+        holding = Holding(f"data-{digest}", "default", digest, size_bytes, "bytes", (size_bytes,), purpose)
         self.scheduler.facts.catalog.update(node, Stocked((holding,)), self.now)
         return holding.ref
+
+    def add_kernel(self, name, *variants, node="a"):
+        """With no variants, removes it."""
+        self.hear(node, Stocked(blobs=tuple(variant.digest for variant in variants)))
+        self._record(Kernel(name, "{}", variants))
+        self.collect()
+
+    def hear(self, node, message):
+        self.scheduler.heard(node, message, self.now)
+        self.collect()
+
+    def told(self, kind):
+        return [(sent.node, sent.message) for sent in self.messages if isinstance(sent.message, kind)]
+
+    def fresh_id(self):
+        return f"n{next(self._numbers)}"
 
     def submit(self, task_id, *, service=OPERATOR_SERVICE, **fields):
         """Returns the device that the task started on, if it did."""
@@ -101,11 +142,12 @@ class Stage:
     def device(self, task_id):
         return self.running[task_id][1].device if task_id in self.running else None
 
-    def finish(self, task_id, *, run_ms=0.1, failure=None, outputs=(), refused=False):
+    def finish(self, task_id, *, run_ms=0.1, warmup_ms=0, failure=None, outputs=(), refused=False, **bus):
         node, assign = self.running.pop(task_id)
-        finished = Finished(assign.attempt, outputs, failure, Timings(run=run_ms), refused)
-        self.scheduler.heard(node, finished, self.now)
-        self.collect()
+        finished = Finished(
+            assign.attempt, outputs, failure, Timings(run=run_ms, warmup=warmup_ms), refused, **bus
+        )
+        self.hear(node, finished)
 
     def cancel(self, task_id):
         self.scheduler.cancel(self.entry(task_id), self.now)
@@ -133,6 +175,7 @@ class Stage:
     def take_over(self, name, *, restarted=False):
         """A new coordinator, with the old one's records and no member yet. Returns what was running."""
         registry = Registry([Record(1, "a", Holders(tuple(self.scheduler.replication.holders)))])
+        registry.merge(self.registry.records())
         registry.merge(
             Record(1, "a", Member(n, node.profile)) for n, node in self.scheduler.facts.nodes.items()
         )
@@ -167,6 +210,15 @@ class Stage:
                         self.disks[node].clear()
                     case Send(_, Measure() | Stop()):
                         self.sent.append(effect)
+                    case Send():
+                        self.messages.append(effect)
+                    case Publish(Learned() as learned):
+                        self.published.append(learned)
+                        self._record(learned)
+
+    def _record(self, value):
+        self.registry.merge([self.registry.draft(value, "a")])
+        self.scheduler.recorded(value, self.now)
 
     def _commit(self, node, commit):
         if node not in self.full:
