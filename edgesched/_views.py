@@ -117,7 +117,7 @@ class DataView(Struct, kw_only=True):
     size_bytes: int
     dtype: str
     shape: list[int]
-    sha256: str
+    sha256: str | None  # None while a kept output has not left its device
     nodes: list[str]  # that hold it
     cached_on: list[str]  # that have a copy for now
     ttl_s: float | None

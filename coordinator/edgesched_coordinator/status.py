@@ -139,7 +139,7 @@ def data_views(facts: Facts, service: Service, now: float) -> list[DataView]:
                     size_bytes=holding.size_bytes,
                     dtype=holding.dtype,
                     shape=list(holding.shape),
-                    sha256=holding.digest,
+                    sha256=holding.sha256,
                     nodes=holders,
                     cached_on=sorted(facts.catalog.copies(holding.digest).difference(holders)),
                     ttl_s=holding.ttl_s and round(holding.ttl_s, 1),

@@ -132,7 +132,7 @@ def _facts(holding: Holding) -> dict[str, object]:
         "size_bytes": holding.size_bytes,
         "dtype": holding.dtype,
         "shape": holding.shape,
-        "sha256": holding.digest,
+        "sha256": holding.sha256,
     }
 
 
