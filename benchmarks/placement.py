@@ -32,6 +32,12 @@ def types_by_size(mix, seed):
     return types
 
 
+def quickest_type(mix, size):
+    world = World(MIXES[mix])
+    orders, _ = heft.plan(world, [Job("t", CONVOLVE, SIZES[size])])
+    return next(world.models[device].type for device, order in orders.items() if order)
+
+
 def mean_completion_ms(kind, mix, load, seed, count=STREAM_JOBS):
     """From cold: nothing is built, and nothing has been learned."""
     jobs = workloads.stream(random.Random(seed), MIXES[mix], count, load)
@@ -61,13 +67,15 @@ def reprogrammings(boards, run_ms, in_flight, seed):
 
 
 def print_sizes(options):
-    print("Where one kernel runs, by the size of its input, with no hints (% of the last 200 of 400 jobs)")
+    print("Share of one kernel's jobs that run on a CPU, with no hints: the last 200 of 400, from cold")
+    print("  In brackets, the type that is truly quickest, with the way there and back.")
     for mix in MIXES:
         runs = [types_by_size(mix, seed) for seed in range(options.seeds)]
         cells = []
         for size in SIZES:
             types = sum((run[size] for run in runs), Counter())
-            cells.append(f"{size}: {100 * types['cpu'] / types.total():3.0f}% CPU")
+            share = 100 * types["cpu"] / types.total()
+            cells.append(f"{size}: {share:3.0f}% ({quickest_type(mix, size):<4})")
         print(f"  {mix:<8}", "   ".join(cells))
 
 

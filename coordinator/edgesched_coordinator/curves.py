@@ -19,6 +19,7 @@ _BAND = 1.25  # within this factor, two times agree
 _NEAR = 4  # and within this, two sizes
 _STEEPEST = 2.0  # the greatest power of the size that a time is taken to grow by
 _NOISE_MS = 0.5
+_EXACT_MS = 0.05
 _REMEMBERED = 64
 
 
@@ -54,6 +55,7 @@ class Pace:
     ratios: list[float] = field(default_factory=lambda: [1.0, 1.0])
     told: float = 1.0
     ran_at: float = -math.inf
+    exact: int = 0  # runs in a row that were predicted to within _EXACT_MS
 
 
 class Curve:
@@ -90,14 +92,19 @@ class Curve:
             pace = self.paces[device_id] = Pace()
         rested = now - pace.ran_at >= STALE_S
         pace.ran_at = self.ran_at = now
-        run_ms = min(max(run_ms, LEAST_MS), MOST_MS)
         point = self.points.get(work.bit_length())
+        is_settled = point is not None and point.clean and len(point.samples) >= _SETTLED
+        exact = is_settled and abs(run_ms - self.ms(work) * pace.factor) < _EXACT_MS
+        pace.exact = pace.exact + 1 if exact else 0
+        if pace.exact > _SAMPLES:  # nothing to learn, and the smallest tasks have no time to spare
+            return False
+        run_ms = min(max(run_ms, LEAST_MS), MOST_MS)
         if not clean and any(other.clean for other in self._near(work)):
             return False
         if point is None or (clean and not point.clean):
             return self._found(work, run_ms / pace.factor, clean)
         ratio = run_ms / self.ms(work)
-        if len(point.samples) < _SETTLED or not clean:
+        if not (is_settled and clean):
             return self._move(point, point.ms * ratio / pace.factor)
         news = self._follow(pace, ratio, rested) and run_ms > _NOISE_MS
         # While a device's other runs keep its pace, one that does not says that the point is wrong.

@@ -65,7 +65,8 @@ class Hints:
 
     def ended(self, entry: Entry) -> None:
         self._movers.discard(entry)
-        self._release(entry)
+        if entry in self._named:
+            self._release(entry)
 
     def node_joined(self) -> None:
         self._changed = True

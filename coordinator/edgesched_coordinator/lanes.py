@@ -29,7 +29,10 @@ class Lane:
 
     def has_room(self, entry: Entry) -> bool:
         """With every node down it has, so that the task is found to be stranded."""
-        return any(slot.node.up and slot.is_open(entry) for slot in self.slots) or not self.models
+        for slot in self.slots:
+            if slot.node.up and slot.is_open(entry):
+                return True
+        return not self.models
 
 
 class Lanes:
@@ -73,31 +76,38 @@ class Lanes:
 
     def candidates(self, entry: Entry, now: float) -> list[Slot]:
         """The few slots worth scoring."""
-        lane = self.of(entry)
-        slots = list(
-            self._shortlist(entry, lane, with_file=self._facts.programs.added(entry.task) is not None)
-        )
-        # With no file for any of them, it goes on to be refused where it would start.
-        slots = slots or list(self._shortlist(entry, lane, with_file=False))
+        lane, facts = self.of(entry), self._facts
+        has_files = bool(facts.kernels and facts.programs.added(entry.task))
+        if len(lane.slots) <= CANDIDATES:
+            slots = [slot for slot in lane.slots if slot.node.up and shortfall(entry, slot) is None]
+        else:
+            slots = self._shortlist(entry, lane, with_file=has_files)
+            slots = slots or self._shortlist(entry, lane, with_file=False)
+        if len(slots) < 2:
+            return slots
+        if has_files:  # with no file for any of them, it goes on to be refused where it would start
+            slots = [slot for slot in slots if facts.has_file(entry, slot.device)] or slots
         # A doubtful slot is better than none.
         return [slot for slot in slots if not self._is_doubtful(entry, slot, now)] or slots
 
     def _is_doubtful(self, entry: Entry, slot: Slot, now: float) -> bool:
         if slot in entry.failed_on or slot.suspicion.is_aside(now):
             return True
+        if not entry.blobs and entry.output_bytes <= _limits.INLINE_BYTES:
+            return False
         copies, node = self._facts.catalog.copies, slot.node
         to_disk = entry.output_bytes if entry.output_bytes > _limits.INLINE_BYTES else 0
         for held in entry.blobs.values():
             to_disk += 0 if node.name in copies(held.digest) else held.size_bytes
         return to_disk > 0 and to_disk + _limits.SPARE_DISK_BYTES > node.load.disk_free_bytes
 
-    def _shortlist(self, entry: Entry, lane: Lane, *, with_file: bool) -> Iterable[Slot]:
+    def _shortlist(self, entry: Entry, lane: Lane, *, with_file: bool) -> list[Slot]:
+        """For a lane of many slots."""
+
         def able(slots: Iterable[Slot]) -> Iterator[Slot]:
             found = (slot for slot in slots if slot.node.up and shortfall(entry, slot) is None)
             return (s for s in found if self._facts.has_file(entry, s.device)) if with_file else found
 
-        if len(lane.slots) <= CANDIDATES:
-            return able(lane.slots)
         half = CANDIDATES // 2
         drawn = (slot for node in self._drawn_to(entry) for slot in node.slots if slot in lane.slots)
         liked: Iterable[Slot] = lane.slots
@@ -110,7 +120,7 @@ class Lanes:
                 alike = able(slot for slot in liked if slot.device.name == model.device.name)
                 chosen[next((slot for slot in alike if slot.is_free(entry)), model)] = None
         free = (slot for slot in able(liked) if slot.is_free(entry))
-        return chosen | dict.fromkeys(islice(free, min(half - 1, CANDIDATES - len(chosen))))
+        return list(chosen | dict.fromkeys(islice(free, min(half - 1, CANDIDATES - len(chosen)))))
 
     def _drawn_to(self, entry: Entry) -> Iterator[Node]:
         """The nodes that have an edge: the data, the reader, or the program built."""

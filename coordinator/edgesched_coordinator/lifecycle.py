@@ -344,8 +344,8 @@ class Lifecycle:
 
     def _start(self, entry: Entry, slot: Slot, now: float) -> None:
         facts, node = self._facts, slot.node
-        gone = any(facts.catalog.holding(ref) is None for ref in entry.blobs)  # while it waited
-        if gone or not facts.has_file(entry, slot.device):
+        gone = entry.blobs and any(facts.catalog.holding(ref) is None for ref in entry.blobs)
+        if gone or not facts.has_file(entry, slot.device):  # while it waited
             entry.enter("blocked")
             self._changed.append(entry)
             return

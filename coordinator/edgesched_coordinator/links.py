@@ -54,6 +54,12 @@ class Links:
         path = self.paths.get(_pair(one, other))
         return size_bytes / ((path and path.bytes_per_ms) or DEFAULT_BYTES_PER_MS)
 
+    def message_ms(self, node: str, size_bytes: int) -> float:
+        """One way, between a node and the coordinator."""
+        if node == self.coordinator:
+            return 0.0
+        return self.rtt_ms(node, self.coordinator) / 2 + self.carry_ms(node, self.coordinator, size_bytes)
+
     def fetch_ms(self, one: str, other: str, size_bytes: int) -> float:
         """A blob comes on a new connection: TCP, TLS and the request take a round trip each."""
         if one == other:

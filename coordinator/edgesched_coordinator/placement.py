@@ -8,6 +8,7 @@ Nothing is sent to a node before it can start, so a parked task can still move w
 import math
 from collections.abc import Callable, Iterator
 from itertools import chain
+from operator import itemgetter
 
 from edgesched_coordinator.entry import Entry, Share
 from edgesched_coordinator.fit import shortfall
@@ -15,13 +16,14 @@ from edgesched_coordinator.grouping import Grouping
 from edgesched_coordinator.lanes import Lanes
 from edgesched_coordinator.nodes import Slot, turn
 from edgesched_coordinator.onward import heirs_of
-from edgesched_coordinator.score import Facts, Ranked, Score, busy_ms, score
+from edgesched_coordinator.score import Facts, Ranked, busy_ms, score
 from edgesched_coordinator.trials import WORTH_MS, Trials
 
 _REVIEWED = 8  # parked tasks, from each end of a slot's queue
 _NEXT = 2  # parked tasks that count as next in line
 _REVIEW_S = (0.005, 0.25)  # the least and the most between reviews
 _RECOST_S = 0.002  # for each parked task, between reviews of them all
+_by_score = itemgetter(0)
 
 
 class Placement:
@@ -53,7 +55,8 @@ class Placement:
 
     def add(self, entry: Entry) -> None:
         entry.enter("queued")
-        share = entry.share = self._shares.setdefault(entry.service.name, Share())
+        name = entry.service.name
+        share = entry.share = self._shares.get(name) or self._shares.setdefault(name, Share())
         share.turns = max(share.turns, self._turns)  # an idle service saves up no turns
         self._grouping.note(entry)
         self.lanes.push(entry)
@@ -127,7 +130,8 @@ class Placement:
         slots = self.lanes.candidates(entry, now)
         if entry.dependents and len(slots) > 1:
             entry.heirs = heirs_of(entry, self.lanes, self._facts, now)
-        ranked = sorted(((score(entry, slot, self._facts, now), slot) for slot in slots), key=_by_score)
+        ranked = [(score(entry, slot, self._facts, now), slot) for slot in slots]
+        ranked.sort(key=_by_score)
         entry.heirs = ()
         return ranked
 
@@ -167,7 +171,7 @@ class Placement:
             if detour := self._trials.detour(entry, ranked, now):
                 best, slot, entry.motive = detour
                 is_free = True
-        entry.scores = [best, *(other for other, _ in ranked[:8] if other is not best)]
+        entry.scores = [best] + [other for other, _ in ranked[:8] if other is not best]
         if is_free and slot.board and offered is None:
             is_free = not self._pass_over(entry, slot, now)
         if is_free:
@@ -221,7 +225,3 @@ class Placement:
             del self._queues[slot]
         entry.slot = None
         entry.enter("queued")
-
-
-def _by_score(candidate: tuple[Score, Slot]) -> Score:
-    return candidate[0]

@@ -121,10 +121,8 @@ def handover_ms(size_bytes: int, origin: Slot, slot: Slot, facts: Facts) -> floa
 
 def busy_ms(entry: Entry, slot: Slot, predicted: Score, facts: Facts) -> float:
     """How long the task keeps a warm slot from the next one."""
-    links = facts.links
-    report_ms = links.rtt_ms(slot.node.name, links.coordinator) / 2
-    if entry.output_bytes <= _limits.INLINE_BYTES:
-        report_ms += links.carry_ms(slot.node.name, links.coordinator, entry.output_bytes)
+    size = entry.output_bytes
+    report_ms = facts.links.message_ms(slot.node.name, size if size <= _limits.INLINE_BYTES else 0)
     return predicted.term("transfer") + predicted.term("run") + report_ms
 
 
@@ -148,8 +146,7 @@ def _overlap_ms(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
 
 def _transfer(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
     links, node, is_kernel = facts.links, slot.node.name, entry.task.kind == "opencl"
-    total_ms = links.rtt_ms(links.coordinator, node) / 2
-    total_ms += links.carry_ms(links.coordinator, node, entry.inline_bytes)
+    total_ms = links.message_ms(node, entry.inline_bytes)
     if entry.blobs:
         blobs = {held.digest: held for held in entry.blobs.values()}.values()
         if blobs_ms := sum(input_ms(held, slot, facts, now, resident=is_kernel) for held in blobs):
@@ -187,9 +184,9 @@ def _reply(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
         links.want(node, near, size)
         return onward_ms + links.rtt_ms(node, near) + links.carry_ms(node, near, size)
     # The report goes through the coordinator, with the outputs if they are small.
-    report_ms = links.rtt_ms(node, links.coordinator) / 2
     if size <= _limits.INLINE_BYTES:
-        return onward_ms + report_ms + links.carry_ms(node, links.coordinator, size)
+        return onward_ms + links.message_ms(node, size)
+    report_ms = links.message_ms(node, 0)
     if entry.heirs:  # they want it, more likely than the client
         return onward_ms + report_ms
     reader = entry.client_node or links.coordinator
@@ -199,15 +196,13 @@ def _reply(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
 
 def preference_ms(entry: Entry, node: Node) -> float:
     task, labels = entry.task, node.profile.labels
-    if not (task.prefer or task.avoid):
-        return 0.0
     unmet = sum(labels.get(key) != value for key, value in task.prefer.items())
     unmet += sum(labels.get(key) == value for key, value in task.avoid.items())
     return unmet * PREFERENCE_MS
 
 
 def _penalty(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
-    total_ms = preference_ms(entry, slot.node)
+    total_ms = preference_ms(entry, slot.node) if entry.task.prefer or entry.task.avoid else 0.0
     load = slot.node.load.devices.get(slot.device.id)
     if load and load.temperature_c is not None and load.temperature_c > _HOT_C:
         # A hot device throttles: at 100 C it counts as half as fast.

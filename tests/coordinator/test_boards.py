@@ -1,8 +1,10 @@
+import random
+
 import pytest
 
 from edgesched._errors import TaskError
 from edgesched._library import Variant
-from edgesched._records import Service
+from edgesched._records import OPERATOR_SERVICE, Service
 from edgesched._wire import Stocked
 from tests.coordinator.stage import Stage
 
@@ -188,3 +190,41 @@ def test_steady_load_gets_a_board_programmed_and_a_lesser_rival_does_not_take_it
         stage.wait(0.1)
         on_board += [name] * board
     assert set(on_board) == {"A"} and len(on_board) > 180
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_no_history_of_images_graphs_and_library_changes_leaves_a_task_behind(seed):
+    chance, stage = random.Random(seed), Stage("ab", boards=1, gpus=1)
+    services = [OPERATOR_SERVICE, Service("other", "other", (), "1", "")]
+    ids = {service: [] for service in services}
+    for name in "ABC":
+        stage.add_kernel(name, image(name), SOURCE)
+    for _ in range(300):
+        action, name = chance.random(), chance.choice("ABC")
+        if action < 0.5:
+            service, task_id = chance.choice(services), stage.fresh_id()
+            fields = {
+                "after": chance.sample(
+                    ids[service][-6:], min(len(ids[service]), chance.choice([0, 0, 1, 2]))
+                ),
+                "args": [{"ref": stage.store("a", 2 * MIB)}] * (service is OPERATOR_SERVICE),
+                "priority": chance.choice([0, 0, 1]),
+                "deadline_ms": chance.choice([None, None, None, 9000]),
+                "needs": {"device_type": chance.choice([None, "fpga"])},
+            }
+            stage.submit(task_id, service=service, **fields, **call(name))
+            ids[service].append(task_id)
+        elif action < 0.8 and stage.running:
+            stage.finish(chance.choice(list(stage.running)), run_ms=chance.choice([1, 50, 3000]))
+        elif action < 0.83:
+            stage.add_kernel(name, image(chance.choice("ABC")), *[SOURCE] * chance.randrange(2))
+        elif action < 0.85:
+            stage.leave("b") if stage.scheduler.facts.nodes["b"].up else stage.join("b", boards=1)
+        else:
+            stage.wait(chance.expovariate(5))
+        devices = [assign.device for _, assign in stage.running.values()]
+        assert len(devices) == len(set(devices))
+    stage.wait(2)
+    while stage.running:
+        stage.finish(next(iter(stage.running)))
+    assert len(stage.reports) == sum(map(len, ids.values())) and stage.scheduler.table.live == 0
