@@ -44,7 +44,7 @@ def mean_completion_ms(kind, mix, load, seed, count=STREAM_JOBS):
     return fmean(ended_ms - job.at_ms for job, ended_ms in play(kind(World(MIXES[mix])), jobs).items())
 
 
-def makespans_ms(mix, seed, graphs, *, calibrated):
+def makespans_ms(mix, seed, graphs, *, calibrated, noisy=True):
     """Ours, HEFT's plan as carried out with the same noise, and as planned; for each graph."""
     chance, world, theirs = random.Random(seed), World(MIXES[mix]), World(MIXES[mix])
     ours = Ours(world)
@@ -52,6 +52,8 @@ def makespans_ms(mix, seed, graphs, *, calibrated):
         play(ours, workloads.calibration(random.Random(seed), world.models))
     for number in range(graphs):
         jobs = workloads.graph(chance, f"g{number}")
+        for job in () if noisy else jobs:
+            job.luck = 1.0
         # HEFT knows nothing of warm-ups, so it is spared them.
         theirs.warm = {device: {routine.name for routine in GRAPH_ROUTINES} for device in theirs.models}
         orders, planned_ms = heft.plan(theirs, jobs)
@@ -97,13 +99,18 @@ def print_streams(options):
 def print_graphs(options):
     print(f"Makespan of {options.graphs} random graphs on each mix, as the mean of its ratios to HEFT's")
     print("  Ours is sent a job at a time. HEFT has the whole graph, the true costs, and no warm-ups.")
-    for calibrated, how in ((True, "each kernel has run 9 times on each device"), (False, "nothing has run")):
-        print(f"  Beforehand, {how}:")
+    for calibrated, noisy, how in (
+        (True, True, "Each kernel has run 9 times on each device before"),
+        (True, False, "The same, and the graphs have no noise, so HEFT's costs are exact"),
+        (False, True, "Nothing has been built or learned before the first graph"),
+    ):
+        print(f"  {how}:")
         print(
             f"  {'mix':<8}{'to its plan, run with our noise':>34}{'median':>8}{'worst':>8}{'to its plan':>14}"
         )
         runs = {
-            m: list(makespans_ms(m, options.graph_seed, options.graphs, calibrated=calibrated)) for m in MIXES
+            m: list(makespans_ms(m, options.graph_seed, options.graphs, calibrated=calibrated, noisy=noisy))
+            for m in MIXES
         }
         for mix, some in (runs | {"all": list(chain(*runs.values()))}).items():
             ratios = [ours / followed for ours, followed, _ in some]
