@@ -44,13 +44,8 @@ def bind_output(task: Task, report: Report) -> Task:
 
 
 def bind_data(entry: Entry, look_up: Callable[[str], Holding]) -> None:
-    """`look_up` raises for a ref that cannot be had."""
+    """Gives each stored input its dtype and shape. `look_up` raises for a ref that cannot be had."""
     entry.blobs = {arg.ref: look_up(arg.ref) for arg in entry.task.args if arg.ref}
-    type_inputs(entry)
-
-
-def type_inputs(entry: Entry) -> None:
-    """Gives each stored input its dtype and shape."""
     if entry.blobs:
         task = entry.task
         args = list(task.args)

@@ -62,7 +62,7 @@ def _node_view(node: Node, facts: Facts, stored_bytes: int) -> NodeView:
     devices = []
     for device in profile.devices:
         used = load.devices.get(device.id, DeviceLoad())
-        state = getattr(node, "states", {}).get(device.id, DeviceState())
+        state = node.states.get(device.id, DeviceState())
         devices.append(
             DeviceView(
                 id=device.id,
