@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from edgesched._data import is_made_up
 from edgesched._dial import dial
-from edgesched._errors import TaskError
+from edgesched._errors import Code, TaskError
 from edgesched._link import LinkClosed
 from edgesched._stream import Progress, receive_blob
 from edgesched._wire import Download, Located, Preparing, Ready, Source
@@ -24,6 +24,7 @@ async def fetch_blob(
     `start` is called before each holder is tried, and returns where to write from the top.
     """
     problems = []
+    code: Code = "data_lost"
     expected = None if is_made_up(source.digest) else source.digest  # else the holder tells what it saved
     for holder in source.holders:
         link = None
@@ -37,13 +38,15 @@ async def fetch_blob(
         except (ConnectionError, TaskError) as error:
             if isinstance(error, BrokenPipeError):
                 raise  # the writer's: a link that breaks is a LinkClosed
+            if isinstance(error, TaskError) and error.code == "overloaded":
+                code = error.code  # it has the data, but no room to save it
             problems.append(f"{holder.node}: {error.message if isinstance(error, TaskError) else error}")
         else:
             return holder.node, (time.perf_counter() - began) * 1000, sha256
         finally:
             if link:
                 link.close()
-    raise TaskError("data_lost", f"no node could supply {ref} ({'; '.join(problems) or 'none holds it'})")
+    raise TaskError(code, f"no node could supply {ref} ({'; '.join(problems) or 'none holds it'})")
 
 
 async def fetch_whole(context: ssl.SSLContext, located: Located) -> bytearray:
