@@ -92,8 +92,8 @@ class Residents:
     async def vacate(self, worker: Worker) -> None:
         """Reprogramming a board may wipe its memory."""
         await self.save_all(worker)
-        if digests := self._memory(worker).occupancy.digests(worker):
-            await asyncio.shield(self._drop(worker, digests))
+        if worker.programs or self._digests(worker):  # with nothing to drop, earlier errands must still end
+            await asyncio.shield(self._drop(worker, self._digests(worker)))
 
     async def preload(
         self, worker: Worker, digest: str, path: Path, size_bytes: int, spared: Collection[str]
