@@ -42,6 +42,7 @@ class _Attempt:
     chore: asyncio.Task[Any] | None = None  # None once it is too late to stop
     run: Run | None = None
     gathered_ms: float = 0.0
+    stopped: bool = False
 
 
 class Runner:
@@ -84,6 +85,7 @@ class Runner:
     def stop(self, number: int) -> None:
         self.attempts.stop(number)
         if attempt := self._active.get(number):
+            attempt.stopped = True
             if attempt.run:
                 attempt.run.stop(STOPPED)
             elif attempt.chore:
@@ -134,7 +136,9 @@ class Runner:
         attempt.run = None
         if memory := self.residents.memories.get(attempt.assign.device):
             memory.count(outcome)
-        if memory and outcome.no_room:
+        if outcome.no_room and attempt.stopped:  # the stop came after the failure, and so did nothing
+            self._finish(attempt, Outcome(failure=STOPPED))
+        elif memory and outcome.no_room:
             self._chore(attempt, self._run_with_blobs(attempt, no_room=True))
         elif any(produced.path for produced in outcome.outputs):
             self._chore(attempt, self._store_and_finish(attempt, outcome))
