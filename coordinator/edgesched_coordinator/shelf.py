@@ -111,6 +111,10 @@ class Shelf:
     def is_unwanted(self, digest: str) -> bool:
         return (blob := self._blobs.get(digest)) is not None and blob.unwanted
 
+    def unheld_bytes(self, digests: Iterable[str]) -> int:
+        """Of those that no ref holds."""
+        return sum(blob.size_bytes for blob in map(self._blobs.get, digests) if blob and not blob.refs)
+
     def was_read(self, ref: str) -> None:
         if (held := self._held.get(ref)) and held.holding.is_evictable:
             held.evictable_at = -math.inf

@@ -13,7 +13,7 @@ import logging
 import secrets
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -61,6 +61,7 @@ class Store:
         self.shelf = Shelf(cache_bytes, self._on_change, lambda digest: self.on_unwanted(digest))
         self._blob_dir, self._ref_dir = folder / "blobs", folder / "refs"
         self._recipe_dir = folder / "recipes"
+        self._cache_bytes = cache_bytes
         self._checksums: dict[str, str] = {}  # of saved blobs with made-up names
         self._unchecked: set[str] = set()  # blobs from before this start
         self._writing = asyncio.Lock()
@@ -132,6 +133,13 @@ class Store:
         self._unchecked.discard(digest)
         return self.shelf.add(digest, size_bytes)
 
+    def can_promise(self, inputs: Iterable[str]) -> bool:
+        """Recipes pin deleted inputs and cached copies, which must not fill the disk."""
+        ingredients = self._ingredients()
+        if all(digest in ingredients or self.is_unsaved(digest) for digest in inputs):
+            return True
+        return self.shelf.unheld_bytes(ingredients) <= min(self._cache_bytes, max(self._room_bytes(), 0))
+
     async def promise(self, recipe: Recipe) -> None:
         """Shelves the recipe's outputs as unsaved. Pin them first, and its inputs."""
         files = [path for digest in recipe.order.blobs.values() if (path := self.path(digest))]
@@ -180,6 +188,9 @@ class Store:
         self.shelf.add(name, size_bytes)
         self._drop_recipe(name)
         self.shelf.set_checksum(name, sha256, time.monotonic())
+
+    def _ingredients(self) -> set[str]:
+        return {digest for recipe in self.recipes.values() for digest in recipe.order.blobs.values()}
 
     def _shelve(self, name: str, recipe: Recipe) -> None:
         self.recipes[name] = recipe
@@ -251,7 +262,7 @@ class Store:
             self._unchecked.add(holding.digest)
             self.shelf.add(holding.digest, holding.size_bytes)
             self._hold(holding)
-        ingredients = {digest for recipe in self.recipes.values() for digest in recipe.order.blobs.values()}
+        ingredients = self._ingredients()
         for digest in ingredients.intersection(sizes):
             self._unchecked.add(digest)
             self.shelf.add(digest, sizes[digest])

@@ -29,6 +29,7 @@ _MAX_INLINE_BYTES = 32 * _limits.MIB  # in all of them
 # A run is worth saving at once if it took over a second, and 20 times as long as saving at 500 MB/s would.
 _DEAR_MS = 1000.0
 _DEAR_MS_PER_BYTE = 20 / 500_000
+_NO_ROOM = ("overloaded", "too_large")  # on the disk or the device: the node's trouble, not the data's
 
 
 class Unsaved:
@@ -87,7 +88,7 @@ class Unsaved:
             return None
         parents = filter(None, map(self._store.recipes.get, order.blobs.values()))
         depth = 1 + max((parent.depth for parent in parents), default=0)
-        if depth > MAX_DEPTH:
+        if depth > MAX_DEPTH or not self._store.can_promise(order.blobs.values()):
             return None
         return Recipe(order=order, names=names, depth=depth, inline_bytes=inline_bytes)
 
@@ -104,11 +105,9 @@ class Unsaved:
                 try:
                     await self._run(order, recipe.names)
                 except TaskError as error:
-                    if error.code in (
-                        "overloaded",
-                        "too_large",
-                        "lost",
-                    ):  # the node's trouble, not the data's
+                    if error.code in _NO_ROOM:
+                        raise TaskError("overloaded", error.message) from None
+                    if error.code == "lost":
                         raise
                     raise TaskError(
                         "data_lost",

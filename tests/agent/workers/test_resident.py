@@ -75,7 +75,7 @@ class Counts:
 def driver(probed):
     yield Counts(probed[0])
     probed[0].change(GPU, slowdown=1, memory_bytes=MEMORY)
-    probed[0].change(BOARD, slowdown=1, hangs=False)
+    probed[0].change(BOARD, slowdown=1, hangs=False, bytes_per_s=0)
 
 
 @pytest.fixture
@@ -338,3 +338,54 @@ def test_a_reprogramming_that_hangs_times_out(probed, driver, images, tmp_path):
         assert run_job(rig, images[1]).failure is None
     finally:
         rig.close()
+
+
+def test_recipes_keep_no_more_deleted_inputs_than_the_cache_would(probed, driver, tmp_path):
+    solo = Solo(probed[1][GPU], tmp_path / "state", cache_bytes=SIZE)
+    try:
+        kept = []
+        for number in range(4):
+            x = solo.put(X + number)
+            kept += chain(solo, x, 1)
+            solo.delete(x)
+        assert [solo.where(one) for one in kept] == ["unsaved", "unsaved", "saved", "saved"]
+        assert solo.where(*chain(solo, kept[0], 1)) == "unsaved"  # it pins no more
+        assert all(np.array_equal(solo.get(one), X + number) for number, one in enumerate(kept, 1))
+        assert solo.where(*chain(solo, solo.put(X), 1)) == "unsaved"
+    finally:
+        solo.close()
+
+
+def test_a_board_is_not_reprogrammed_under_a_copy_of_deleted_data(new_solo, driver, images):
+    solo = new_solo(BOARD)
+    twice, thrice = images
+    x = solo.put(X)
+    (kept,) = solo.run(replace(twice.task, args=(x, out(N, keep=True))), like=twice)
+    solo.delete(x)
+    driver.change(BOARD, bytes_per_s=2 * SIZE)
+    digest = solo.holding(kept).digest
+    with solo.store.pinned(digest):
+        download = solo.call(lambda: [solo.loop.create_task(solo.store.checked_path(digest))])[0]
+        solo.until(lambda: files(solo, "spool"))
+        solo.call(solo.store.shelf.discard, kept.ref, digest)
+        solo.run(thrice.task, like=thrice)
+        assert np.array_equal(np.fromfile(solo.wait(download), np.float32), 2 * X)
+    assert not driver.events("refusal")
+
+
+def test_a_task_that_is_stopped_as_its_allocation_fails_is_not_tried_again(solo, driver):
+    wide = task("next", given(X[:1]), out(N // 3), items=1)
+    solo.run(wide)
+    driver.change(GPU, memory_bytes=SIZE // 6)
+    (worker,) = solo.workers()
+    kill = worker.kill
+
+    def kill_and_stop():
+        kill()
+        driver.change(GPU, memory_bytes=MEMORY)
+        solo.runner.stop(number)
+
+    worker.kill = kill_and_stop
+    number = solo.start(wide)
+    assert solo.end(number).failure == STOPPED and len(driver.events("run")) == 1
+    assert driver.events("full")
