@@ -39,13 +39,15 @@ class Splitter:
             raise ValueError("split needs one or more arrays, each with at least one dimension")
         if len(lengths := {len(array) for array in self._arrays}) > 1:
             raise ValueError(f"the arrays must have the same number of rows, not {sorted(lengths)}")
+        if not all(isinstance(count, int | np.integer) for count in (step, overlap)):
+            raise TypeError(f"step and overlap are whole numbers of rows, not {step!r} and {overlap!r}")
         if step < 1 or overlap < 0:
             raise ValueError("step must be at least 1, and overlap at least 0")
         self._client = client
         self._task_for = task_for
         self._rows = lengths.pop()
-        self._step = step
-        self._overlap = overlap
+        self._step = int(step)
+        self._overlap = int(overlap)
         self._next = 0  # the first row that no part has
         self._parts: list[tuple[range, Result]] = []
 
@@ -55,7 +57,7 @@ class Splitter:
         trial = self._steps_left() // (_TRIAL_SHARE * max(1, len(devices)))
         for _ in range(_TRIAL_ROUNDS if trial and len(devices) > 1 else 0):
             if untried := [device for device in devices.values() if not device.measured]:
-                await self._run([(device, trial) for device in untried])
+                await self._run([(device, await self._fitting(device, trial)) for device in untried])
                 devices = await self._forecast(least)
         await self._run(await self._plan(least, devices))
         count = len(self._parts[0][1].outputs)
@@ -71,20 +73,30 @@ class Splitter:
             return [(None, steps)]
         sample = -(-steps // len(few))
         many = await self._forecast(sample, or_none=True)
-        speeds = {
-            name: Speed.through(least, device.total_ms, sample, many[name].total_ms)
-            for name, device in few.items()
-            if name in many
-        }
-        shares = divide(steps, speeds) if speeds else dict.fromkeys(few, sample)
-        return [piece for name, share in shares.items() for piece in await self._fitted(few[name], share)]
+        speeds = {}
+        for name, device in few.items():
+            if name in many:
+                speeds[name] = Speed.through(least, device.total_ms, sample, many[name].total_ms)
+                continue
+            size = await self._fitting(device, sample)
+            if part := (await self._forecast(size, device, or_none=True)).get(name):
+                speeds[name] = Speed(0.0, max(part.total_ms, 1e-9) / size)  # each part pays the fixed time
+        if not speeds:
+            return [(None, steps)]
+        pieces = []
+        for name, share in divide(steps, speeds).items():
+            size = await self._fitting(few[name], share)
+            pieces += [(few[name], min(size, share - done)) for done in range(0, share, size)]
+        return pieces
 
-    async def _fitted(self, device: ForecastView, steps: int) -> list[tuple[ForecastView, int]]:
-        """A share that is too large for its device's memory goes in several parts."""
+    async def _fitting(self, device: ForecastView, steps: int) -> int:
+        """Halves a piece until the device has the memory for it."""
         size = steps
-        while size > 1 and not await self._forecast(size, device, or_none=True):
+        while not await self._forecast(size, device, or_none=True):
+            if size == 1:  # it is gone, not small: `_part` will move the piece
+                return steps
             size = -(-size // 2)
-        return [(device, min(size, steps - done)) for done in range(0, steps, size)]
+        return size
 
     def _steps_left(self) -> int:
         return -(-(self._rows - self._next) // self._step)
@@ -97,14 +109,19 @@ class Splitter:
             task = self._task_for(*(array[self._widened(rows)] for array in self._arrays))
             if device and isinstance(task, Mapping) and isinstance(needs := task.get("needs") or {}, Mapping):
                 task = {**task, "needs": {**needs, **device.needs}}
-            return kind(task)
+            drafted = kind(task)
+            if task.get("id") is not None:
+                raise ValueError("a task of split must have no id, since each part needs its own")
+            return drafted
 
         return await asyncio.to_thread(draft)  # the caller's function may itself wait for the mesh
 
     async def _forecast(
         self, steps: int, device: ForecastView | None = None, *, or_none: bool = False
     ) -> dict[str, ForecastView]:
-        sketch = await self._draft(Sketch, range(min(self._rows, steps * self._step)), device)
+        rows = min(self._rows, steps * self._step)
+        first = (self._rows - rows) // 2  # a piece in the middle has overlap on both sides
+        sketch = await self._draft(Sketch, range(first, first + rows), device)
         if sketch.error:
             raise sketch.error
         try:

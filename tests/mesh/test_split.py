@@ -56,6 +56,14 @@ def test_a_share_larger_than_its_device_goes_in_parts(unlike):
     assert len(split.parts) >= 3 and rows_on(split, "a/gpu0") == len(a)
 
 
+def test_a_device_too_small_for_a_trial_piece_still_takes_part(site, tmp_path):
+    box = Accelerators(tmp_path / "box", Cpu(), Gpu(memory_bytes=256 << 10))
+    a = np.arange(1 << 20, dtype=np.float32)
+    with site.add("a", environment=box.environment).connect() as mesh:
+        split = mesh.split(add, a, a)
+    assert np.array_equal(split.outputs[0], 2 * a) and rows_on(split, "a/gpu0")
+
+
 def test_overlap_gives_a_stencil_its_neighbours(unlike):
     image = np.random.default_rng(0).random((200, 64), np.float32)
     weights = np.ones((5, 5), np.float32)
@@ -86,6 +94,10 @@ def test_what_cannot_be_split_says_why(mesh):
     x = np.ones(100, np.float32)
     with pytest.raises(ValueError, match="same number of rows"):
         mesh.split(add, x, x[:5])
+    with pytest.raises(TypeError, match="whole numbers of rows"):
+        mesh.split(add, x, x, step=2.5)
+    with pytest.raises(ValueError, match="must have no id"):
+        mesh.split(lambda a: add(a, a) | {"id": "mine"}, x)
     with pytest.raises(edgesched.TaskError, match="did you mean 'vector_add'"):
         mesh.split(lambda a: add(a, a) | {"kernel": "vector_ad"}, x)
     with pytest.raises(edgesched.TaskError, match="joins arrays"):
