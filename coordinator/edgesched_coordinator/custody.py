@@ -51,7 +51,13 @@ class Custody:
         return self._facts.catalog.holders(file.ref)
 
     def is_safe(self, file: File) -> bool:
-        return len(self.holders(file)) >= min(COPIES, sum(node.up for node in self._facts.nodes.values()))
+        return len(self.holders(file)) >= self._copies_due()
+
+    def lacking_room(self, file: File) -> list[str]:
+        """The nodes whose disks are too full for the file, if too few others are up to make it safe."""
+        up = [node for node in self._facts.nodes.values() if node.up]
+        full = sorted(node.name for node in up if self._is_full(file, node))
+        return full if len(up) - len(full) < self._copies_due() else []
 
     def secure(self, file: File, now: float) -> list[Send]:
         """Asks for the copies that are missing. One that does not come in time is asked of another node."""
@@ -100,8 +106,13 @@ class Custody:
                 continue
             yield from (Send(name, Discard(holding.ref, holding.digest)) for name in names)
 
+    def _copies_due(self) -> int:
+        return min(COPIES, sum(node.up for node in self._facts.nodes.values()))
+
+    def _is_full(self, file: File, node: Node) -> bool:
+        has_room = node.load.disk_free_bytes >= file.size_bytes + _limits.SPARE_DISK_BYTES
+        return not has_room and node.name not in self._facts.catalog.copies(file.digest)
+
     def _unfitness(self, file: File, node: Node) -> tuple[bool, bool, bool, int, str]:
         lacks = node.name not in self._facts.catalog.copies(file.digest)
-        free_bytes = node.load.disk_free_bytes
-        is_full = lacks and free_bytes < file.size_bytes + _limits.SPARE_DISK_BYTES
-        return is_full, not file.suits(node), lacks, -free_bytes, node.name
+        return self._is_full(file, node), not file.suits(node), lacks, -node.load.disk_free_bytes, node.name

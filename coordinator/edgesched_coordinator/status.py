@@ -49,6 +49,11 @@ def _warnings(scheduler: Scheduler, nodes: list[Node], now: float) -> list[str]:
     warnings += [f"{name}: {problem}" for name, problem in scheduler.replication.problems().items()]
     if scheduler.replication.is_stuck():
         warnings.append("too few nodes can write the ledger, so durable tasks are refused")
+    warnings += [
+        f"no node that is up holds a file of the kernel {name}; start one that did, or add the kernel again"
+        for name, kernel in sorted(scheduler.facts.kernels.items())
+        if not all(scheduler.facts.catalog.copies(variant.digest) for variant in kernel.variants)
+    ]
     for slot in (slot for node in nodes for slot in node.slots if slot.suspicion.is_aside(now)):
         warnings.append(
             f"{slot.device.id} is set aside: {'functions' if slot.host else 'tasks'} keep dying on it, and "

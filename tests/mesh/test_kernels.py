@@ -1,12 +1,14 @@
 """Added kernels, through real agents. `b` and `c` have modelled boards."""
 
 import json
+import signal
 
 import numpy as np
 import pytest
 
 import edgesched
 from tests.accelerators import Accelerators, Board, Cpu
+from tests.disks import needs_mounts, small_disk
 from tests.harness import Site, wait_for
 from tests.kernels import scaling, scaling_kernel
 
@@ -129,3 +131,24 @@ def test_a_kernel_outlives_each_of_its_holders_in_turn(site, tmp_path):
     site[last].start()
     with site[last].connect() as mesh:
         assert np.array_equal(mesh.submit(scaling("lasting", X)).result(60).outputs[0], 9 * X)
+
+
+def test_a_kernel_whose_holders_are_all_down_is_shown_as_lost(site, tmp_path):
+    site.start("a", "b")
+    add(site["a"], scaling_kernel(tmp_path, "lost", 2))
+    site.add("c")
+    assert not any("kernel" in warning for warning in site.ready()["warnings"])
+    for name in "ab":
+        site[name].process.send_signal(signal.SIGSTOP)  # so that neither replaces the other's copy
+    site["a"].kill(), site["b"].kill()
+    assert any("a file of the kernel lost" in warning for warning in site.ready()["warnings"])
+    assert listed(site["c"], "lost")["devices"] == []
+
+
+@needs_mounts
+def test_a_kernel_that_cannot_be_held_twice_is_refused_and_the_full_node_named(site, tmp_path):
+    with small_disk(site.folder / "b"):  # smaller than what a store leaves spare
+        site.start("a", "b")
+        refused = site["a"].cli("kernel", "add", scaling_kernel(tmp_path, "roomy", 2))
+        assert refused.returncode == 1 and "the disk is too full on b" in refused.stderr
+        assert listed(site["a"], "roomy") is None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from edgesched._errors import TaskError
 from edgesched._library import Kernel
 from edgesched._records import Value
+from edgesched._text import size_text
 from edgesched_coordinator.custody import Custody, File, kernel_files
 from edgesched_coordinator.effects import Send
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _REVIEW_S = 1.0
 _NODES_TRIED = 3
+_ROOM_S = 5.0  # for a full node to empty its cache, and to say so
 
 
 class Deployments:
@@ -46,14 +48,16 @@ class Deployments:
     async def _secure(self, file: File) -> None:
         hub = self._hub
         await hub.settled(until=lambda: bool(hub.scheduler.facts.catalog.copies(file.digest)))
-        until = time.monotonic() + _NODES_TRIED * file.patience_s
+        began, had_room = time.monotonic(), False
         while not self.custody.is_safe(file):
             if not hub.scheduler.facts.catalog.copies(file.digest):
                 raise TaskError("data_lost", "the node that took the files was lost; try again")
-            if time.monotonic() > until:
-                raise TaskError(
-                    "overloaded", "the files could not be stored on two nodes; see `status` for full disks"
-                )
+            waited_s, full = time.monotonic() - began, self.custody.lacking_room(file)
+            had_room = had_room or not full  # a copy on its way uses up the room that it needs
+            if waited_s > (_NODES_TRIED * file.patience_s if had_room else _ROOM_S):
+                why = f"the disk is too full on {', '.join(full)}" if full else "their logs may say why"
+                size = size_text(file.size_bytes)
+                raise TaskError("overloaded", f"a file of {size} could not be stored on two nodes: {why}")
             self._send(self.custody.secure(file, time.monotonic()))
             await asyncio.sleep(0.02)
 

@@ -66,7 +66,7 @@ def _added_view(hub: Hub, kernel: Kernel) -> KernelView:
     ]
     variants = []
     for index, (variant, file) in enumerate(zip(kernel.variants, kernel_files(kernel), strict=True)):
-        holders = hub.deployments.custody.holders(file)
+        holders, copies = hub.deployments.custody.holders(file), facts.catalog.copies(variant.digest)
         variants.append(
             VariantView(
                 device_type=variant.device_type,
@@ -75,8 +75,8 @@ def _added_view(hub: Hub, kernel: Kernel) -> KernelView:
                 size_bytes=variant.size_bytes,
                 sha256=variant.digest,
                 nodes=holders,
-                cached_on=sorted(facts.catalog.copies(variant.digest).difference(holders)),
-                devices=[device.id for device in devices if kernel.variant_for(device) == index],
+                cached_on=sorted(copies.difference(holders)),
+                devices=[device.id for device in devices if copies and kernel.variant_for(device) == index],
             )
         )
     return KernelView(
