@@ -41,12 +41,14 @@ def rows_on(split, device):
 
 
 def test_the_device_that_is_measured_to_be_slow_gets_less(unlike):
-    x = np.arange(64 * 1024, dtype=np.float32)
-    for _ in range(3):
-        split = unlike.split(churn, x, step=64)
+    """The model multiplies a busy machine's delays too, so pieces are long, and no one split decides."""
+    x = np.arange(256 * 1024, dtype=np.float32)
+    splits = [unlike.split(churn, x, step=64) for _ in range(5)]
+    for split in splits:
         assert np.array_equal(split.outputs[0], 1e6 - x)
         assert [row for rows, _ in split.parts for row in rows] == list(range(len(x)))
-    assert 0 < 2 * rows_on(split, "a/gpu0") < rows_on(split, "a/cpu0")
+    slow, quick = (sum(rows_on(split, device) for split in splits[1:]) for device in ("a/gpu0", "a/cpu0"))
+    assert 0 < 2 * slow < quick  # without the first, whose trial pieces every device gets
 
 
 def test_a_share_larger_than_its_device_goes_in_parts(unlike):
