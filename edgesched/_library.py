@@ -1,10 +1,61 @@
 """A kernel that an operator added, as far as placement must know it."""
 
+import math
+from collections.abc import Container, Sequence
 from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
 from edgesched._advert import Device
+from edgesched._dtypes import ITEM_BYTES, unpack
+from edgesched._task import Arg
+
+
+class Axis(Struct, frozen=True, array_like=True):
+    """A dimension of one of a kernel's arrays."""
+
+    argument: int
+    dtype: str
+    rank: int
+    index: int
+
+    def length(self, arg: Arg) -> int | None:
+        if arg.dtype is None or arg.shape is None:
+            return None
+        if self.rank == 1:  # any shape will do, and so will raw bytes
+            return math.prod(arg.shape) // (ITEM_BYTES[self.dtype] if arg.dtype == "bytes" else 1)
+        return arg.shape[self.index] if len(arg.shape) == self.rank else None
+
+
+class Size(Struct, frozen=True, array_like=True):
+    """Where a call gives one of a kernel's sizes."""
+
+    argument: int  # if the call states it
+    axes: tuple[Axis, ...]
+
+    def read(self, args: Sequence[Arg]) -> int | None:
+        """None if the call is wrong, which its worker will say, or waits for another task's output."""
+        if self.argument < len(args):
+            dtype, data = args[self.argument].dtype or "", args[self.argument].data
+            is_whole = "int" in dtype and data is not None and len(data) == ITEM_BYTES[dtype]
+            return int(unpack(dtype, data or b"")[0]) if is_whole else None
+        lengths = (axis.length(args[axis.argument]) for axis in self.axes if axis.argument < len(args))
+        return next((length for length in lengths if length is not None), None)
+
+
+class Bound(Struct, frozen=True, array_like=True):
+    """What a size may be."""
+
+    name: str
+    min: int
+    max: int
+    multiple_of: int
+
+    def broken_by(self, size: int, where: str = "") -> str | None:
+        if self.min <= size <= self.max and not size % self.multiple_of:
+            return None
+        step = f"a multiple of {self.multiple_of} " if self.multiple_of > 1 else ""
+        return f"needs {self.name} to be {step}from {self.min} to {self.max}{where}, but it is {size}"
 
 
 class Variant(Struct, frozen=True):
@@ -15,6 +66,7 @@ class Variant(Struct, frozen=True):
     binary: bool = False
     device_type: str | None = None  # None: any that compiles source
     boards: tuple[str, ...] = ()  # lower-case patterns for Device.board; none: any
+    bounds: tuple[Bound, ...] = ()  # beyond those of the kernel
 
     @property
     def program(self) -> str:
@@ -35,13 +87,24 @@ class Kernel(Struct, frozen=True, tag="kernel"):
     name: str
     manifest: str  # JSON, with the variants in the same order as here
     variants: tuple[Variant, ...]  # none once removed
+    sizes: dict[str, Size] = {}  # those that a variant bounds
 
-    def variant_for(self, device: Device) -> int | None:
+    def exceeded(self, args: Sequence[Arg]) -> dict[int, str]:
+        """The variants that cannot take this call, and why."""
+        sizes = {name: size.read(args) for name, size in self.sizes.items()}
+        return {
+            index: why
+            for index, variant in enumerate(self.variants)
+            for bound in reversed(variant.bounds)
+            if (size := sizes.get(bound.name)) is not None and (why := bound.broken_by(size))
+        }
+
+    def variant_for(self, device: Device, exceeded: Container[int] = ()) -> int | None:
         """The most particular one that suits the device; of equals, the first."""
         suited = [
             (not variant.boards, variant.device_type is None, index)
             for index, variant in enumerate(self.variants)
-            if variant.suits(device)
+            if variant.suits(device) and index not in exceeded
         ]
         return min(suited)[2] if suited else None
 

@@ -23,8 +23,8 @@ sizes = ["n"]
 _LAUNCH = 'global_size = ["n"]\nlocal_size = [64]\n'
 
 
-def scaling_kernel(folder, name, factor, *, source=True, boards=()):
-    """With a binary of its own for each of the modelled `boards`."""
+def scaling_kernel(folder, name, factor, *, source=True, boards=(), most=None):
+    """With a binary of its own for each of the modelled `boards`, which takes an n of up to `most`."""
     folder = folder / f"{name}-{factor}"
     folder.mkdir(parents=True)
     text, manifest = _SOURCE.format(name=name, factor=factor), _MANIFEST.format(name=name, factor=factor)
@@ -36,6 +36,7 @@ def scaling_kernel(folder, name, factor, *, source=True, boards=()):
         (folder / f"{board}.bin").write_bytes(image)
         manifest += f'[[variants]]\nbinary = "{board}.bin"\nsha256 = "{hashlib.sha256(image).hexdigest()}"\n'
         manifest += f'raw = true\ndevice_type = "fpga"\nboard = "{board}"\n{_LAUNCH}'
+        manifest += f"limits = {{ n = {{ max = {most} }} }}\n" if most else ""
     (folder / "manifest.toml").write_text(manifest)
     return folder
 

@@ -1,12 +1,13 @@
 """Holds a call to its kernel's manifest. Services that may not send code rely on this for memory safety."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
 from edgesched._dtypes import ITEM_BYTES, pack, unpack
 from edgesched._errors import TaskError
+from edgesched._library import Axis, Bound, Size
 from edgesched._task import Arg
 from edgesched_bitstreams.manifest import MAX_ELEMENTS, Array, Extent, Limit, Manifest, Value, Variant
 
@@ -59,6 +60,34 @@ def resolved(extents: Sequence[Extent], sizes: Mapping[str, int]) -> tuple[int, 
     return tuple(sizes[extent] if isinstance(extent, str) else extent for extent in extents)
 
 
+def bounds_of(manifest: Manifest, variant: Variant) -> tuple[Bound, ...]:
+    """What placement must know, to keep a call from a variant that `check_call` would refuse it for."""
+    fixed_group = () if variant.any_local_size else variant.local_size
+    divided = (
+        _bound(extent, Limit(multiple_of=part))
+        for extent, part in zip(variant.global_size, fixed_group, strict=False)
+        if isinstance(extent, str) and extent not in manifest.order(variant)
+    )
+    return (*_stated_bounds(variant), *divided)
+
+
+def size_of(manifest: Manifest, name: str) -> Size:
+    axes = (
+        Axis(argument, array.dtype, len(array.shape), array.shape.index(name))
+        for argument, array in enumerate(manifest.arrays)
+        if name in array.shape
+    )
+    return Size(manifest.names.index(name), tuple(axes))
+
+
+def _stated_bounds(variant: Variant) -> Iterator[Bound]:
+    yield from (_bound(name, limit) for name, limit in variant.limits.items())
+    for name, dtype in variant.dtypes.items():
+        largest = 2 ** (8 * ITEM_BYTES[dtype] - dtype.startswith("int")) - 1
+        if largest < MAX_ELEMENTS:
+            yield _bound(name, Limit(max=largest))
+
+
 def _invalid(manifest: Manifest, problem: str) -> TaskError:
     return TaskError("invalid", f"{manifest.name}({', '.join(manifest.names)}) {problem}")
 
@@ -80,25 +109,22 @@ def _sizes(manifest: Manifest, variant: Variant, given: dict[str, Arg]) -> dict[
     for name in manifest.sizes:
         if name not in sizes:
             raise _invalid(manifest, f"needs {name}, which the arrays' shapes do not give")
-        _check_limit(manifest, name, sizes[name], manifest.limits.get(name, Limit()), "")
+        _check_bound(manifest, _bound(name, manifest.limits.get(name, Limit())), sizes[name], "")
     for array, shape in zip(manifest.arrays, shapes, strict=True):
         named = {extent for extent in array.shape if isinstance(extent, str)}
         _check_shape(manifest, array, shape, sizes, stated=bool(named) and stated.keys() >= named)
-    where = f" for {variant.file}"
-    for name, limit in variant.limits.items():
-        _check_limit(manifest, name, sizes[name], limit, where)
-    for name, dtype in variant.dtypes.items():
-        largest = 2 ** (8 * ITEM_BYTES[dtype] - dtype.startswith("int")) - 1
-        _check_limit(manifest, name, sizes[name], Limit(max=min(largest, MAX_ELEMENTS)), where)
+    for bound in _stated_bounds(variant):
+        _check_bound(manifest, bound, sizes[bound.name], f" for {variant.file}")
     return sizes
 
 
-def _check_limit(manifest: Manifest, name: str, size: int, limit: Limit, where: str) -> None:
-    if not limit.min <= size <= limit.max or size % limit.multiple_of:
-        step = f"a multiple of {limit.multiple_of} " if limit.multiple_of > 1 else ""
-        raise _invalid(
-            manifest, f"needs {name} to be {step}from {limit.min} to {limit.max}{where}, but it is {size}"
-        )
+def _bound(name: str, limit: Limit) -> Bound:
+    return Bound(name, limit.min, limit.max, limit.multiple_of)
+
+
+def _check_bound(manifest: Manifest, bound: Bound, size: int, where: str) -> None:
+    if problem := bound.broken_by(size, where):
+        raise _invalid(manifest, problem)
 
 
 def _shape(manifest: Manifest, array: Array, arg: Arg) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from edgesched._library import Kernel
 from edgesched._limits import SOURCE_BYTES
 from edgesched._text import quoted
 from edgesched_bitstreams.binaries import check_variant
+from edgesched_bitstreams.call import bounds_of, size_of
 from edgesched_bitstreams.files import read_text
 from edgesched_bitstreams.manifest import Manifest, to_json
 from edgesched_bitstreams.manifest_file import MANIFEST, read_manifest
@@ -36,13 +37,14 @@ def read_folder(path: Path) -> Folder:
         if variant.source:
             _check_source(file, manifest.entry(index))
         variants.append(variant)
-        records.append(record)
+        records.append(structs.replace(record, bounds=bounds_of(manifest, variant)))
         files[record.digest] = file
     if not variants:
         problem = "has only FPGA source, which no device runs; build it, and add the binary as a variant"
         raise TaskError("invalid", f"{path / MANIFEST} {problem}")
     manifest = structs.replace(manifest, variants=tuple(variants), check=None)
-    return Folder(Kernel(manifest.name, to_json(manifest), tuple(records)), manifest, files)
+    sizes = {bound.name: size_of(manifest, bound.name) for record in records for bound in record.bounds}
+    return Folder(Kernel(manifest.name, to_json(manifest), tuple(records), sizes), manifest, files)
 
 
 def file_in(folder: Path, name: str) -> Path:

@@ -10,7 +10,7 @@ def assignment(attempt: Attempt, facts: Facts, now: float) -> Assign:
     found = {
         ref: send_for(held.digest, held.size_bytes, node, facts, now) for ref, held in entry.blobs.items()
     }
-    if pick := facts.programs.pick(entry.task, device):
+    if pick := facts.programs.pick(entry, device):
         found[pick.variant.digest] = send_for(pick.variant.digest, pick.variant.size_bytes, node, facts, now)
     return Assign(
         attempt.number,

@@ -77,6 +77,7 @@ class Entry:
     inline_buffer_bytes: int = 0
     largest_bytes: int = 0
     work: int = 1
+    exceeded: dict[int, str] = field(default_factory=dict)  # the variants that cannot take it, and why
     lane: Hashable = None  # fit.lane_key, once worked out
 
     share: Share = _NO_SHARE

@@ -17,6 +17,7 @@ def lane_key(entry: Entry) -> Hashable:
         task.kind,
         task.entry if task.source is None else None,
         entry.account if task.source is None else None,  # a board holds an image for one account
+        tuple(entry.exceeded),
         entry.demand.count == 0,
         needs.device_type,
         needs.device_id,
@@ -52,9 +53,11 @@ def mismatch(entry: Entry, slot: Slot, programs: Programs) -> str | None:
         return None if task.entry in profile.functions else f"has no function {quoted(task.entry)}"
     if not device.opencl:
         return "has no OpenCL driver"
-    if programs.added(task):
-        if programs.pick(task, device):
+    if kernel := programs.added(task):
+        if programs.pick(entry, device):
             return None
+        if (index := kernel.variant_for(device)) is not None:
+            return f"has a variant of {quoted(task.entry)} that {entry.exceeded[index]}"
         if device.is_board:
             return f"is the board {quoted(device.board)}, for which {quoted(task.entry)} has no binary"
         return f"suits no variant of the kernel {quoted(task.entry)}"

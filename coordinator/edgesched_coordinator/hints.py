@@ -119,7 +119,7 @@ class Hints:
                 inputs[held.ref] = send_for(held.digest, held.size_bytes, node, facts, now)
             elif node.name not in copies(held.digest):
                 files.append(send_for(held.digest, held.size_bytes, node, facts, now))
-        if (pick := facts.programs.pick(entry.task, device)) and facts.has_file(entry, device):
+        if (pick := facts.programs.pick(entry, device)) and facts.has_file(entry, device):
             variant = pick.variant
             if node.name not in copies(variant.digest):
                 files.append(send_for(variant.digest, variant.size_bytes, node, facts, now))

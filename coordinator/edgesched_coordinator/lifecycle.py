@@ -102,6 +102,7 @@ class Lifecycle:
                     raise TaskError("data_lost", error.message) from None
                 raise
         binding.measure(entry)
+        self._facts.programs.rule_out(entry)
         if not self.placement.could_run(entry):
             raise fit.refusal(entry, self._facts.nodes.values(), self._facts.programs)
         if ready and self.placement.lacks_file(entry):

@@ -20,7 +20,7 @@ class Pick(NamedTuple):
 class Programs:
     def __init__(self, kernels: dict[str, Kernel]) -> None:
         self.kernels = kernels
-        self._picks: dict[tuple[str, Device], tuple[Kernel, Pick | None]] = {}
+        self._picks: dict[tuple[str, Device, tuple[int, ...]], tuple[Kernel, Pick | None]] = {}
 
     def added(self, task: Task) -> Kernel | None:
         """The added kernel that the task names. One that was removed leaves its name to the shipped one."""
@@ -29,27 +29,37 @@ class Programs:
             kernel if kernel and kernel.variants and task.source is None and task.kind == "opencl" else None
         )
 
-    def pick(self, task: Task, device: Device) -> Pick | None:
-        if not self.kernels or (kernel := self.added(task)) is None:
+    def rule_out(self, entry: Entry) -> None:
+        """Notes the variants that a blocked task is beyond. If that is all of them, its worker says so."""
+        kernel = self.added(entry.task)
+        exceeded = kernel.exceeded(entry.task.args) if kernel and kernel.sizes else {}
+        if kernel and len(exceeded) == len(kernel.variants):
+            exceeded = {}
+        if exceeded or entry.exceeded:
+            entry.exceeded, entry.lane = exceeded, None
+
+    def pick(self, entry: Entry, device: Device) -> Pick | None:
+        if not self.kernels or (kernel := self.added(entry.task)) is None:
             return None
-        known = self._picks.get((kernel.name, device))
+        key = (kernel.name, device, tuple(entry.exceeded))
+        known = self._picks.get(key)
         if known is None or known[0] is not kernel:
             if len(self._picks) >= _MOST_CHOICES:
                 self._picks.clear()
-            known = self._picks[kernel.name, device] = (kernel, _pick(kernel, device))
+            known = self._picks[key] = (kernel, _pick(kernel, device, key[2]))
         return known[1]
 
     def program(self, entry: Entry, device: Device) -> str:
         """What a worker of the device must hold."""
-        if not self.kernels or (pick := self.pick(entry.task, device)) is None:
+        if not self.kernels or (pick := self.pick(entry, device)) is None:
             return entry.program
         if entry.task.options and not pick.variant.binary:  # other options make another build of the file
             return f"{pick.variant.program}:{entry.program}"
         return pick.variant.program
 
 
-def _pick(kernel: Kernel, device: Device) -> Pick | None:
-    if (index := kernel.variant_for(device)) is None:
+def _pick(kernel: Kernel, device: Device, exceeded: tuple[int, ...]) -> Pick | None:
+    if (index := kernel.variant_for(device, exceeded)) is None:
         return None
     variant = kernel.variants[index]
     return Pick(variant, Choice(kernel.manifest, index, variant.digest))

@@ -44,7 +44,7 @@ class Facts:
 
     def has_file(self, entry: Entry, device: Device) -> bool:
         """False if the task would run a variant there whose file is on no node that is up."""
-        pick = self.programs.pick(entry.task, device)
+        pick = self.programs.pick(entry, device)
         return pick is None or bool(self.catalog.copies(pick.variant.digest))
 
     def expects_nodes_until(self) -> float:
@@ -151,7 +151,7 @@ def _transfer(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
         blobs = {held.digest: held for held in entry.blobs.values()}.values()
         if blobs_ms := sum(input_ms(held, slot, facts, now, resident=is_kernel) for held in blobs):
             total_ms += max(0.0, blobs_ms - _overlap_ms(entry, slot, facts, now))
-    if facts.kernels and (pick := facts.programs.pick(entry.task, slot.device)):
+    if facts.kernels and (pick := facts.programs.pick(entry, slot.device)):
         total_ms += _arrival_ms(pick.variant.digest, pick.variant.size_bytes, slot.node, facts, now)
     if not slot.device.shares_host_memory:
         # A kept output stays on the device. What a function moves is its own affair.

@@ -68,6 +68,21 @@ def test_each_device_gets_its_own_variant(boards, tmp_path):
             assert result.device == device and np.array_equal(result.outputs[0], 3 * X)
 
 
+def test_a_call_beyond_a_boards_variant_runs_where_it_can(boards, tmp_path):
+    add(boards["a"], scaling_kernel(tmp_path, "short", 10, boards=["beta"], most=99))
+    with boards["a"].connect() as mesh:
+        assert mesh.submit(scaling("short", X[:99], needs=ON_BOARD)).result(60).device == "c/fpga0"
+        # The board is now warm and the CPUs are cold, so it has the best score.
+        mesh.submit(scaling("short", X, id="too-long"))
+        second = mesh.submit(
+            {"kernel": "short", "args": [{"ref": "too-long/0"}, edgesched.out(100, "float32")]}
+        )
+        assert np.array_equal(second.result(60).outputs[0], 100 * X)
+        with pytest.raises(edgesched.TaskError, match=r"unplaceable.*from 0 to 99, but it is 100"):
+            mesh.submit(scaling("short", X, needs=ON_BOARD)).result(60)
+    assert "needs n to be from 0 to 99" in boards["a"].cli("explain", "too-long").stdout
+
+
 def test_alternating_tasks_are_grouped_by_image(boards, tmp_path):
     for name, factor in (("even", 4), ("odd", 5)):
         add(boards["a"], scaling_kernel(tmp_path, name, factor, source=False, boards=["alpha"]))
