@@ -69,17 +69,17 @@ def test_each_device_gets_its_own_variant(boards, tmp_path):
 
 
 def test_a_call_beyond_a_boards_variant_runs_where_it_can(boards, tmp_path):
-    add(boards["a"], scaling_kernel(tmp_path, "short", 10, boards=["beta"], most=99))
+    add(boards["a"], scaling_kernel(tmp_path, "bounded", 10, boards=["beta"], most=99))
     with boards["a"].connect() as mesh:
-        assert mesh.submit(scaling("short", X[:99], needs=ON_BOARD)).result(60).device == "c/fpga0"
+        assert mesh.submit(scaling("bounded", X[:99], needs=ON_BOARD)).result(60).device == "c/fpga0"
         # The board is now warm and the CPUs are cold, so it has the best score.
-        mesh.submit(scaling("short", X, id="too-long"))
+        mesh.submit(scaling("bounded", X, id="too-long"))
         second = mesh.submit(
-            {"kernel": "short", "args": [{"ref": "too-long/0"}, edgesched.out(100, "float32")]}
+            {"kernel": "bounded", "args": [{"ref": "too-long/0"}, edgesched.out(100, "float32")]}
         )
         assert np.array_equal(second.result(60).outputs[0], 100 * X)
         with pytest.raises(edgesched.TaskError, match=r"unplaceable.*from 0 to 99, but it is 100"):
-            mesh.submit(scaling("short", X, needs=ON_BOARD)).result(60)
+            mesh.submit(scaling("bounded", X, needs=ON_BOARD)).result(60)
     assert "needs n to be from 0 to 99" in boards["a"].cli("explain", "too-long").stdout
 
 
