@@ -20,7 +20,9 @@ _MOST_CURVES = 32  # of one kernel
 _WARMUP_GUESS_MS = {"opencl": 600.0, "function": 200.0, "board": 2000.0}
 _BUS_GUESS_MS_PER_GB = 125.0
 _BUS_SAMPLE_BYTES = 256 << 10  # a smaller copy is mostly overhead
+_MOST_TRIP_MS = 2.0  # only small tasks correct it, so one stall must not keep large ones away
 _LAUNCH_MS = 0.1
+_OVERHEAD_MS = 1.0  # a shorter run may be all launch
 _CPU_MS_PER_WORK = 1e-6
 _ACCELERATOR_SPEEDUP = 10.0
 _LEAST_WORK = {"opencl": 16, "function": 1024}  # below this, size says nothing
@@ -39,7 +41,7 @@ class Costs:
     def __init__(self, programs: Programs) -> None:
         # All are in the order of use, the latest last.
         self.kernels: dict[Key, dict[Key, Curve]] = {}  # by (task's program, name), then (variant, model)
-        # By (what, model): a program, a key of _WARMUP_GUESS_MS, "bus" or "a second on" another model.
+        # By (what, model): a program, a key of _WARMUP_GUESS_MS, "bus", "trip" or "a second on" a model.
         self.figures: dict[Key, Figure] = {}
         self.news: set[Key] = set()  # keys of either, changed enough to be worth keeping
         self.revision = 0  # rises with each such change
@@ -56,8 +58,13 @@ class Costs:
     def run_ms(self, entry: Entry, device: Device) -> float:
         if (curve := self.curve(entry, device)) is None:
             return self._guess_ms(entry, device)
-        pace = curve.paces.get(device.id)
-        return curve.ms(work_of(entry)) * (pace.factor if pace else 1.0)
+        ms, pace = curve.ms(work := work_of(entry)), curve.paces.get(device.id)
+        if ms > _OVERHEAD_MS and (seen_ms := curve.largest().ms) < _OVERHEAD_MS:
+            # Scaling up runs that were mostly overhead could rule the device out for good.
+            curves = self.kernels[entry.program, entry.task.entry].values()
+            if work > 16 * curve.largest().work and any(other.distance(work) <= 2 for other in curves):
+                ms = min(ms, max(seen_ms, self._guess_ms(entry, device)))
+        return ms * (pace.factor if pace else 1.0)
 
     def warmup_ms(self, entry: Entry, device: Device) -> float:
         """A board's images all take about as long to load."""
@@ -72,6 +79,11 @@ class Costs:
         figure = self.figures.get(("bus", device.name))
         return size_bytes / 1e9 * (figure.ms if figure else _BUS_GUESS_MS_PER_GB)
 
+    def trip_ms(self, device: Device) -> float:
+        """What any kernel costs a device with its own memory, which times only the kernel as the run."""
+        figure = self.figures.get(("trip", device.name))
+        return figure.ms if figure else 0.0
+
     def observe(
         self, entry: Entry, device: Device, program: str, finished: Finished, now: float, *, shared: bool
     ) -> None:
@@ -82,6 +94,9 @@ class Costs:
                 self._add((program, device.name), timings.warmup)
         if finished.bus_bytes >= _BUS_SAMPLE_BYTES and finished.bus_ms > 0 and not shared:
             self._add(("bus", device.name), finished.bus_ms * 1e9 / finished.bus_bytes)
+        elif finished.bus_bytes and finished.bus_ms > 0 and not shared and timings.warmup == 0:
+            fixed_ms = finished.bus_ms - self.bus_ms(device, finished.bus_bytes)
+            self._add(("trip", device.name), min(max(fixed_ms, 0.0), _MOST_TRIP_MS))
         if not timings.run >= 0:
             return
         # Drivers finish compiling during the first run, but a board's image is ready once it is loaded.

@@ -80,6 +80,9 @@ class Curve:
         """Whether two runs of about this size stand behind the prediction."""
         return sum(len(point.samples) for point in self._near(work) if point.clean) >= 2
 
+    def largest(self) -> Point:
+        return self.points[max(self.points)]
+
     def distance(self, work: int) -> int:
         """To the nearest point, in doublings."""
         return min(abs(bits - work.bit_length()) for bits in self.points)

@@ -158,7 +158,7 @@ def _transfer(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
         moved = (
             entry.inline_buffer_bytes + entry.output_bytes if is_kernel else entry.demand.device_memory_bytes
         )
-        total_ms += facts.costs.bus_ms(slot.device, moved)
+        total_ms += facts.costs.bus_ms(slot.device, moved) + is_kernel * facts.costs.trip_ms(slot.device)
     return total_ms
 
 

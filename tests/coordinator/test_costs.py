@@ -47,6 +47,22 @@ def test_two_sizes_predict_those_between_and_beyond(true_ms):
         assert predicted(stage, "a/cpu0", global_size=[size]) == pytest.approx(true_ms(size), rel=0.1)
 
 
+def test_tiny_runs_do_not_rule_a_device_out_for_large_tasks():
+    stage = Stage("a", gpus=1)
+    teach(stage, "a/cpu0", 64, 0.6, 0.6, 0.6)
+    teach(stage, "a/gpu0", MIB, 10, 10, 10)
+    assert predicted(stage, "a/cpu0", global_size=[MIB]) == pytest.approx(100, rel=0.1)
+
+
+def test_a_gpus_launch_and_copies_count_against_its_tiny_run_time():
+    stage = Stage("a", gpus=1)
+    teach(stage, "a/cpu0", 64, 0.1, 0.1, 0.1)
+    for name in "xyz":
+        stage.submit(name, global_size=[64], needs={"device_id": "a/gpu0"})
+        stage.finish(name, run_ms=0.004, bus_bytes=512, bus_ms=0.3)
+    assert stage.submit("free", global_size=[64]) == "a/cpu0"
+
+
 def test_outliers_move_nothing_even_at_a_new_size():
     stage = Stage("a")
     teach(stage, "a/cpu0", 100_000, 10, 900, 10, 10, 10, 700, 10, 800)
