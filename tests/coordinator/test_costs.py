@@ -49,7 +49,7 @@ def test_two_sizes_predict_those_between_and_beyond(true_ms):
 
 def test_tiny_runs_do_not_rule_a_device_out_for_large_tasks():
     stage = Stage("a", gpus=1)
-    teach(stage, "a/cpu0", 64, 0.6, 0.6, 0.6)
+    teach(stage, "a/cpu0", 64, 1.7, 1.7, 1.7)
     teach(stage, "a/gpu0", MIB, 10, 10, 10)
     assert predicted(stage, "a/cpu0", global_size=[MIB]) == pytest.approx(100, rel=0.1)
 
