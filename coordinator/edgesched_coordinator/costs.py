@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from edgesched._advert import Device
 from edgesched._wire import Finished
-from edgesched_coordinator.curves import MOST_MS, Curve, add_sample, is_news
+from edgesched_coordinator.curves import MOST_MS, OVERHEAD_MS, Curve, add_sample, is_news
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.programs import Programs
 
@@ -22,7 +22,6 @@ _BUS_GUESS_MS_PER_GB = 125.0
 _BUS_SAMPLE_BYTES = 256 << 10  # a smaller copy is mostly overhead
 _MOST_TRIP_MS = 2.0  # only small tasks correct it, so one stall must not keep large ones away
 _LAUNCH_MS = 0.1
-_OVERHEAD_MS = 10.0  # on a busy node, a shorter run may be all launch
 _CPU_MS_PER_WORK = 1e-6
 _ACCELERATOR_SPEEDUP = 10.0
 _LEAST_WORK = {"opencl": 16, "function": 1024}  # below this, size says nothing
@@ -59,7 +58,7 @@ class Costs:
         if (curve := self.curve(entry, device)) is None:
             return self._guess_ms(entry, device)
         ms, pace = curve.ms(work := work_of(entry)), curve.paces.get(device.id)
-        if ms > _OVERHEAD_MS and (seen_ms := curve.largest().ms) < _OVERHEAD_MS:
+        if ms > OVERHEAD_MS and (seen_ms := curve.largest().ms) < OVERHEAD_MS:
             # Scaling up runs that were mostly overhead could rule the device out for good.
             curves = self.kernels[entry.program, entry.task.entry].values()
             if work > 16 * curve.largest().work and any(other.distance(work) <= 2 for other in curves):

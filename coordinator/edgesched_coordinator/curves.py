@@ -13,6 +13,7 @@ MOST_MS = 1e9
 MOST_PACE = 1000.0
 PACES = 256
 STALE_S = 30.0
+OVERHEAD_MS = 10.0  # on a busy node, a shorter run may be all launch
 _SAMPLES = 5
 _SETTLED = 3  # samples, of which one may be an outlier
 _BAND = 1.25  # within this factor, two times agree
@@ -107,7 +108,9 @@ class Curve:
         if point is None or (clean and not point.clean):
             return self._found(work, run_ms / pace.factor, clean)
         ratio = run_ms / self.ms(work)
-        if not (is_settled and clean):
+        # A millisecond of jitter in a tiny run must not multiply the time of the large ones.
+        is_slight = run_ms < OVERHEAD_MS and run_ms * 10 < self.largest().ms
+        if is_slight or not (is_settled and clean):
             return self._move(point, point.ms * ratio / pace.factor)
         news = self._follow(pace, ratio, rested) and run_ms > _NOISE_MS
         # While a device's other runs keep its pace, one that does not says that the point is wrong.

@@ -54,6 +54,14 @@ def test_tiny_runs_do_not_rule_a_device_out_for_large_tasks():
     assert predicted(stage, "a/cpu0", global_size=[MIB]) == pytest.approx(100, rel=0.1)
 
 
+def test_jitter_in_tiny_runs_leaves_large_tasks_alone():
+    stage = Stage("a")
+    teach(stage, "a/cpu0", MIB, 250, 250, 250)
+    teach(stage, "a/cpu0", 64, 0.4, 0.4, 0.4, 2.6, 2.6, 2.6, 2.6)
+    assert predicted(stage, "a/cpu0", global_size=[MIB]) == pytest.approx(250)
+    assert predicted(stage, "a/cpu0", global_size=[64]) == pytest.approx(2.6)
+
+
 def test_a_gpus_launch_and_copies_count_against_its_tiny_run_time():
     stage = Stage("a", gpus=1)
     teach(stage, "a/cpu0", 64, 0.1, 0.1, 0.1)
