@@ -44,7 +44,9 @@ def alternate(folder: Path, boards: int, in_flight: int) -> None:
 def split(folder: Path) -> None:
     x = np.arange(128 * 1024, dtype=np.float32)
     box = Accelerators(folder / "box", Cpu(slowdown=12), Gpu(slowdown=4))
-    with Site(folder) as site, site.add("a", environment=box.environment).connect() as mesh:
+    # A core for each, or the two devices would slow each other as real ones do not.
+    environment = box.environment | {"POCL_MAX_PTHREAD_COUNT": "1", "POCL_CPU_MAX_CU_COUNT": "1"}
+    with Site(folder) as site, site.add("a", environment=environment).connect() as mesh:
         times_s: dict[str, list[float]] = {"split": [], "a/cpu0": [], "a/gpu0": []}
         for _ in range(7):
             for way, samples in times_s.items():

@@ -34,6 +34,7 @@ def forecast(
     unsent_bytes = sum(held.size_bytes for held in unsent.values())
     binding.bind_data(entry, lambda ref: unsent.get(ref) or look_up(ref))
     binding.measure(entry)
+    facts.programs.rule_out(entry)
     slots = [
         slot
         for node in facts.nodes.values()
