@@ -182,7 +182,11 @@ async def test_results_wait_for_a_service_that_is_away_and_for_no_other(site):
         async with away("cam", identifier) as cam:
             await cam.subscribe(P + "results/#", qos=1)
     async with site.node() as node:
-        await node.publish(P + "results/cam/1", b"result", qos=1)
+        # A PUBACK may come before the message is routed, and then it could meet its reader coming back.
+        async with site.service("cam") as witness:
+            await witness.subscribe(P + "results/#", qos=1)
+            await node.publish(P + "results/cam/1", b"result", qos=1)
+            await receive_until(witness, b"result")
         async with away("cam", "mine") as cam, away("cam2", "shared") as other:
             await other.subscribe(P + "results/cam2/#", qos=1)
             await node.publish(P + "results/cam/2", b"end", qos=1)
