@@ -35,6 +35,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     labels: dict[str, str] = {}
     functions: tuple[str, ...] = ()
     kernels: tuple[str, ...] = ()
+    providers: tuple[str, ...] = ()  # of onnxruntime, such as "CUDA" and "CPU"; none without it
+    http_port: int | None = None
 
 
 class DeviceLoad(Struct, frozen=True):

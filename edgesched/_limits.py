@@ -18,6 +18,10 @@ AFTER = 1024
 LABELS = 64
 RETRIES = 100
 KERNELS = 256  # that an operator adds
+MODELS = 128
+MODEL_FILES = 2048
+REPLICAS = 256  # of one model
+INFERENCE_BYTES = 256 * MIB  # one request, or one answer
 
 WAITING_TASKS = 10_000  # per service
 WAITING_BYTES = 256 * MIB  # per service

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from edgesched._advert import Profile
 from edgesched._library import Kernel
+from edgesched._models import Model
 
 OPERATOR = "operator"
 DEFAULT_ACCOUNT = "default"
@@ -48,7 +49,7 @@ class Learned(Struct, frozen=True, tag="learned"):
     body: bytes  # the coordinator's own format, with its own version
 
 
-Value = Service | Member | Holders | Kernel | Learned
+Value = Service | Member | Holders | Kernel | Model | Learned
 
 
 class Record(Struct, frozen=True):

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from edgesched._models import Port
+
 
 class DeviceView(Struct, kw_only=True):
     id: str
@@ -35,6 +37,7 @@ class NodeView(Struct, kw_only=True):
     address: str
     mqtt_port: int
     http_port: int | None = None
+    providers: list[str] = []  # of onnxruntime
     labels: dict[str, str]
     functions: list[str]
     cpus: int
@@ -63,6 +66,41 @@ class QueueView(Struct, kw_only=True):
     cancelled: int
 
 
+class _Requests(Struct, kw_only=True):
+    """The counts are since this coordinator took over. Times are from arrival at a replica's agent."""
+
+    rate_per_s: float  # of the last ten seconds
+    p50_ms: float | None  # of the last minute
+    p99_ms: float | None
+    answered: int
+    missed: int
+    failed: int
+
+
+class ReplicaView(_Requests, kw_only=True):
+    node: str
+    device: str
+    state: str
+    provider: str | None
+    threads: int | None
+    run_ms: float | None
+    largest_batch: int
+
+
+class ModelView(_Requests, kw_only=True):
+    name: str
+    version: int
+    earlier_versions: list[int]  # that `rollback` would go through
+    size_bytes: int
+    pre: str | None
+    post: str | None
+    inputs: list[Port]
+    outputs: list[Port]
+    replicas_wanted: int
+    replicas: list[ReplicaView]
+    problem: str | None  # why it has fewer
+
+
 class StatusView(Struct, kw_only=True):
     mesh: str
     coordinator: str
@@ -71,6 +109,7 @@ class StatusView(Struct, kw_only=True):
     nodes: list[NodeView]
     links: list[LinkView]
     queue: QueueView
+    models: list[ModelView] = []
     ledger: list[str] = []  # the nodes that hold it
     warnings: list[str]
 

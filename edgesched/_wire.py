@@ -12,6 +12,7 @@ from edgesched._advert import Advert, Warm
 from edgesched._data import Holding, Purpose
 from edgesched._errors import Failure
 from edgesched._library import Choice, Kernel
+from edgesched._models import Replica, Routing, Tensor, Traffic, Version
 from edgesched._records import Record, Service
 from edgesched._task import Output, Report, Task, Timings
 
@@ -102,6 +103,7 @@ class Join(_Message, frozen=True):
     running: int = 0  # this many `Running` follow at once
     seen: Seen | None = None
     resident: tuple[Resident, ...] = ()
+    replicas: tuple[Replica, ...] = ()
 
 
 class Welcome(_Message, frozen=True):
@@ -269,6 +271,35 @@ class Measured(_Message, frozen=True):
     bytes_per_ms: float | None
 
 
+class Host(_Message, frozen=True):
+    """Start this replica. It serves until it is retired, with a coordinator or without."""
+
+    replica: str
+    model: str
+    version: Version
+    device: str
+    sources: tuple[Source, ...]  # of the version's files, in their order
+
+
+class Retire(_Message, frozen=True):
+    """No route leads to it any more. It answers those who have not heard yet, and then stops."""
+
+    replica: str
+
+
+class Hosting(_Message, frozen=True):
+    """All of a node's replicas that are not retired. Sent on each change, and each second with traffic."""
+
+    replicas: tuple[Replica, ...]
+    traffic: tuple[Traffic, ...] = ()
+
+
+class Routes(_Message, frozen=True):
+    """Every deployed model. Sent to members and clients as they connect, and on each change."""
+
+    models: tuple[Routing, ...]
+
+
 class Changed(_Message, frozen=True):
     """The node's addresses changed. That cannot wait for the broker."""
 
@@ -383,6 +414,27 @@ class Forecast(_Message, frozen=True):
     body: bytes
 
 
+class DeployModel(_Message, frozen=True):
+    """Its files must be in the mesh already, under any ref."""
+
+    name: str
+    version: Version
+
+
+class RollBackModel(_Message, frozen=True):
+    name: str
+    token: str
+
+
+class RemoveModel(_Message, frozen=True):
+    name: str
+    token: str
+
+
+class ListModels(_Message, frozen=True):
+    pass
+
+
 Request = (
     GetStatus
     | ListTasks
@@ -401,6 +453,10 @@ Request = (
     | RemoveKernel
     | ListKernels
     | Forecast
+    | DeployModel
+    | RollBackModel
+    | RemoveModel
+    | ListModels
 )
 
 
@@ -413,6 +469,49 @@ class Reply(_Message, frozen=True):
     number: int
     value: Any = None
     failure: Failure | None = None
+
+
+# A caller and the agent of a replica. Requests are not recorded anywhere.
+
+
+class Inference(_Message, frozen=True):
+    """Opens a connection for `Infer`s. Answered by `Ready`."""
+
+    node: str | None  # that the caller runs on, if it knows
+
+
+class Infer(_Message, frozen=True, gc=False):
+    number: int
+    replica: str
+    budget_ms: float | None  # from its arrival until the answer must leave
+    inputs: tuple[Tensor, ...] = ()
+    raw: bytes | None = None  # in place of inputs: for the model's `pre`, and answered by its `post`
+    outputs: tuple[str, ...] = ()  # none: all
+    service: str = ""  # for whom a node asks; a service is known by its certificate
+
+
+class Inferred(_Message, frozen=True, gc=False):
+    number: int
+    version: int
+    outputs: tuple[Tensor, ...] = ()
+    raw: bytes | None = None
+    failure: Failure | None = None  # `lost`: this agent has no such replica ready, and nothing ran
+    queue_ms: float = 0.0
+    run_ms: float = 0.0
+    backlog_ms: float = 0.0  # the work that the replica had left as this was sent
+
+
+class Withdraw(_Message, frozen=True):
+    """The caller no longer wants that answer. If its request has not started, none is sent."""
+
+    number: int
+
+
+class Part(_Message, frozen=True):
+    """A piece of a message that is too large for one frame."""
+
+    data: bytes
+    last: bool
 
 
 # Streams, each on a connection of its own
@@ -466,7 +565,7 @@ class Stored(_Message, frozen=True):
     holding: Holding
 
 
-Opening = Standing | Join | Attach | Tunnel | Download | Upload | Sample
+Opening = Standing | Join | Attach | Inference | Tunnel | Download | Upload | Sample
 Message = (
     Hello
     | Refused
@@ -495,6 +594,14 @@ Message = (
     | Discard
     | Measure
     | Measured
+    | Host
+    | Retire
+    | Hosting
+    | Routes
+    | Infer
+    | Inferred
+    | Withdraw
+    | Part
     | Changed
     | Attached
     | Submit

@@ -6,8 +6,10 @@ from typing import NamedTuple
 from edgesched import _limits
 from edgesched._data import Holding, make_ref
 from edgesched._library import Kernel
+from edgesched._models import Version
 from edgesched._wire import Discard, Keep
 from edgesched_coordinator.effects import Send
+from edgesched_coordinator.models.sites import sites_on
 from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.score import Facts, source
 
@@ -38,6 +40,10 @@ def kernel_files(kernel: Kernel) -> Iterator[File]:
         return lambda node: any(kernel.variant_for(device) == index for device in node.profile.devices)
 
     return (File(one.digest, one.size_bytes, used_by(index)) for index, one in enumerate(kernel.variants))
+
+
+def version_files(version: Version) -> Iterator[File]:
+    return (File(one.digest, one.size_bytes, lambda node: bool(sites_on(node, version))) for one in version.files)
 
 
 class Custody:

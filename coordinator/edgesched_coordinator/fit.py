@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Hashable
 
+from edgesched._advert import Device, Profile
 from edgesched._errors import TaskError
+from edgesched._task import Needs
 from edgesched._text import quoted, size_text, suggestion
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.nodes import Node, Slot
@@ -31,7 +33,10 @@ def slots_for(entry: Entry, node: Node) -> list[Slot]:
 
 
 def _unwanted(entry: Entry, slot: Slot) -> str | None:
-    needs, device, profile = entry.task.needs, slot.device, slot.node.profile
+    return unwanted(entry.task.needs, slot.device, slot.node.profile)
+
+
+def unwanted(needs: Needs, device: Device, profile: Profile) -> str | None:
     if needs.node not in (None, profile.name):
         return f"is not on the node {quoted(needs.node)}"
     if needs.device_id not in (None, device.id):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from edgesched._advert import Advert, Device, Load, Profile, Warm
+from edgesched._models import Replica
 from edgesched._wire import Demand, Holder, Resident
 from edgesched_coordinator.boards import Board, Image
 from edgesched_coordinator.reservations import Reservations
@@ -154,6 +155,7 @@ class Node:
         self.warnings = advert.warnings if advert else ()
         self.states = advert.states if advert else {}
         self.sequence = advert.sequence if advert else 0
+        self.replicas: dict[str, Replica] = {}  # by id
         self.reservations = Reservations(profile)
         self.attempts: dict[int, Attempt] = {}
         self.settled: list[int] = []  # attempts whose ends are recorded, which it has yet to be told

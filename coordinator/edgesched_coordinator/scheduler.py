@@ -11,6 +11,7 @@ from edgesched import _limits
 from edgesched._advert import Advert, Profile
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._library import Kernel
+from edgesched._models import Model
 from edgesched._records import Holders, Learned, Service
 from edgesched._task import Report, Task, program_key
 from edgesched._text import quoted, size_text, suggestion
@@ -18,6 +19,7 @@ from edgesched._wire import (
     Changed,
     Committed,
     Finished,
+    Hosting,
     Join,
     Measure,
     Measured,
@@ -67,6 +69,7 @@ class Scheduler:
         self.facts = Facts(Links(name), known)
         self.facts.expected = dict.fromkeys(known, now + (RETURN_S if restarted else RETURN_WAIT_S))
         self.facts.kernels.update((kernel.name, kernel) for kernel in registry.values(Kernel))
+        self.facts.models.update((model.name, model) for model in registry.values(Model))
         self._notebook = Notebook(self.facts.costs)
         for learned in registry.values(Learned):
             self._notebook.read(learned)
@@ -175,11 +178,13 @@ class Scheduler:
             self._appointed = holders
             self._takeover.expect(holders)
 
-    def recorded(self, value: Kernel | Learned, now: float) -> None:
+    def recorded(self, value: Kernel | Model | Learned, now: float) -> None:
         """The records now say this."""
         if isinstance(value, Kernel):
             self.facts.kernels[value.name] = value
             self._when_open(lambda now: self._life.reconsider(value.name), now)
+        elif isinstance(value, Model):
+            self.facts.models[value.name] = value
         else:
             self._notebook.read(value)
 
@@ -300,6 +305,7 @@ class Scheduler:
 
     def _join(self, join: Join, running: Sequence[Running], joined_at: float, now: float) -> None:
         node = Node(join.advert.profile, join.advert)
+        node.replicas = {replica.id: replica for replica in join.replicas}
         self.facts.nodes[node.name] = node
         self.facts.expected.pop(node.name, None)
         self.facts.catalog.update(node.name, Stocked(join.holdings, join.blobs), now)
@@ -372,6 +378,8 @@ class Scheduler:
                 self.facts.nodes[name].set_warm(warm)
             case Resident():
                 self.facts.nodes[name].set_resident(message)
+            case Hosting(replicas):
+                self.facts.nodes[name].replicas = {replica.id: replica for replica in replicas}
             case Measured(peer, rtt_ms, bytes_per_ms):
                 self.facts.links.observe(name, peer, rtt_ms, bytes_per_ms)
             case Changed(advert):

@@ -9,6 +9,7 @@ from edgesched import _limits
 from edgesched._advert import Device
 from edgesched._data import Holding
 from edgesched._library import Kernel
+from edgesched._models import Model
 from edgesched._wire import Source
 from edgesched_coordinator.boards import Image
 from edgesched_coordinator.catalog import Catalog
@@ -33,6 +34,7 @@ class Facts:
     nodes: dict[str, Node] = field(default_factory=dict)
     catalog: Catalog = field(default_factory=Catalog)
     kernels: dict[str, Kernel] = field(default_factory=dict)  # added, or added and removed
+    models: dict[str, Model] = field(default_factory=dict)  # deployed, or deployed and removed
     expected: dict[str, float] = field(default_factory=dict)  # nodes that may be back soon, and until when
 
     def __post_init__(self) -> None:

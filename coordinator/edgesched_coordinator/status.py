@@ -4,13 +4,13 @@ from collections import Counter
 
 from edgesched._advert import DeviceLoad, DeviceState
 from edgesched._records import Service
-from edgesched._views import DataView, DeviceView, LinkView, NodeView, QueueView, StatusView
+from edgesched._views import DataView, DeviceView, LinkView, ModelView, NodeView, QueueView, StatusView
 from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.score import Facts
 
 
-def status_view(scheduler: Scheduler, mesh: str, epoch: int, broker: str, now: float) -> StatusView:
+def status_view(scheduler: Scheduler, mesh: str, epoch: int, broker: str, models: list[ModelView], now: float) -> StatusView:
     facts, ended = scheduler.facts, scheduler.table.ended
     nodes = [node for _, node in sorted(facts.nodes.items())]
     stored: Counter[str] = Counter()
@@ -40,7 +40,8 @@ def status_view(scheduler: Scheduler, mesh: str, epoch: int, broker: str, now: f
             cancelled=ended["cancelled"],
         ),
         ledger=sorted(scheduler.replication.holders),
-        warnings=_warnings(scheduler, nodes, now),
+        models=models,
+        warnings=_warnings(scheduler, nodes, now) + [f"model {m.name}: {m.problem}" for m in models if m.problem],
     )
 
 
@@ -100,6 +101,8 @@ def _node_view(node: Node, facts: Facts, stored_bytes: int) -> NodeView:
         version=profile.version,
         address=profile.addresses[0],
         mqtt_port=profile.mqtt_port,
+        http_port=profile.http_port,
+        providers=list(profile.providers),
         labels=profile.labels,
         functions=list(profile.functions),
         cpus=profile.cpus,

@@ -16,6 +16,7 @@ from edgesched._task import Report
 from edgesched._wire import (
     Addresses,
     Changed,
+    Hosting,
     Join,
     Message,
     Moved,
@@ -25,6 +26,7 @@ from edgesched._wire import (
 )
 from edgesched_agent.hub.deployments import Deployments
 from edgesched_agent.hub.gateway import Gateway
+from edgesched_agent.hub.models import Models
 from edgesched_agent.hub.own_link import link_pair
 from edgesched_agent.node import Node
 from edgesched_coordinator.effects import Announce, Send
@@ -51,6 +53,7 @@ class Hub:
         self.opened = asyncio.Event()  # once it may serve clients
         self.gateway = Gateway(self)
         self.deployments = Deployments(self)
+        self.models = Models(self)
         self.clients: set[Link] = set()
         self._on_group = on_group
         self._members: dict[str, Link] = {}
@@ -66,6 +69,7 @@ class Hub:
         async with asyncio.TaskGroup() as group:
             group.create_task(self.gateway.run())
             group.create_task(self.deployments.run())
+            group.create_task(self.models.run())
             try:
                 while True:
                     await asyncio.sleep(HEARTBEAT_S)
@@ -123,6 +127,10 @@ class Hub:
     def send(self, effect: Send) -> None:
         if link := self._members.get(effect.node):
             link.send(effect.message)
+
+    def tell_all(self, message: Message) -> None:
+        for link in (*self._members.values(), *self.clients):
+            link.send(message)
 
     def flush(self) -> None:
         """Call after any event that was given to the scheduler."""
@@ -196,6 +204,7 @@ class Hub:
         self._members[name], self._profiles[name] = link, profile
         link.send(Welcome(self.node.profile.name, self.epoch))
         link.send(Records(self.node.records.registry.records()))
+        link.send(self.models.routes)
         self._ping(name, link)
         self.scheduler.node_joined(join, running, now)
         link.closed.add_done_callback(lambda _: self._on_left(name, link))
@@ -213,12 +222,15 @@ class Hub:
 
     def _group_changed(self, epoch: int) -> None:
         self.flush()
+        self.models.changed()
         self.gateway.health_changed()
         self._on_group(frozenset(profile.boot for profile in self._profiles.values()), epoch)
 
     def _on_member_message(self, name: str, message: Message) -> None:
         self.scheduler.heard(name, message, time.monotonic())
-        if isinstance(message, Changed):
+        if isinstance(message, Hosting):
+            self.models.heard(message)
+        elif isinstance(message, Changed):
             self._profiles[name] = message.advert.profile
             self._remember(message.advert.profile)
         self.flush()
@@ -245,6 +257,7 @@ class Hub:
                 self._remember(self._profiles[value.name])
             else:
                 self.scheduler.node_known(value.name, value.profile, time.monotonic())
+        self.models.changed()
         self.gateway.health_changed()
         self.flush()
 

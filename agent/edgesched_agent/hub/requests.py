@@ -41,6 +41,7 @@ async def serve_client(hub: Hub, link: Link, service: Service, attach: wire.Atta
     peers = hub.node.records.registry.profiles()
     peers.sort(key=lambda peer: not hub.scheduler.facts.nodes[peer.name].up)
     link.send(wire.Attached(tuple(peer.addresses for peer in peers[:_PEERS_TOLD])))
+    link.send(hub.models.routes)
     hub.clients.add(link)
     try:
         async with asyncio.TaskGroup() as group:
@@ -167,7 +168,8 @@ class _Client:
         hub, scheduler, service, now = self._hub, self._scheduler, self._service, time.monotonic()
         match request:
             case wire.GetStatus():
-                return status_view(scheduler, hub.node.token.mesh, hub.epoch, hub.gateway.broker.kind, now)
+                mesh, broker = hub.node.token.mesh, hub.gateway.broker.kind
+                return status_view(scheduler, mesh, hub.epoch, broker, hub.models.views(), now)
             case wire.ListTasks(limit, live_only):
                 entries = scheduler.table.newest(service.name, min(limit, _MOST_LISTED), live_only, now)
                 return [task_view(entry, now) for entry in entries]
@@ -205,6 +207,11 @@ class _Client:
                 return await self._answer_about_services(request)
             case wire.AddKernel() | wire.RemoveKernel() | wire.ListKernels():
                 return await answer_about_kernels(hub, service, request)
+            case wire.DeployModel(name, version):
+                nearby = wire.DeployModel(name, replace(version, near=self._node))
+                return await hub.models.answer(service, nearby)
+            case wire.RollBackModel() | wire.RemoveModel() | wire.ListModels():
+                return await hub.models.answer(service, request)
             case wire.Forecast(body):
                 task = await parse_any(body, "sketch")
                 look_up = partial(scheduler.look_up, service)

@@ -1,0 +1,128 @@
+"""Carries out the plan for replicas, tells everyone the routes, and answers requests about models."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from edgesched._errors import TaskError, error_of
+from edgesched._models import Model, Signature
+from edgesched._records import Service
+from edgesched._views import ModelView
+from edgesched._wire import DeployModel, Hosting, ListModels, RemoveModel, RollBackModel, Routes
+from edgesched_coordinator.custody import version_files
+from edgesched_coordinator.models import history
+from edgesched_coordinator.models.fleet import Fleet
+from edgesched_coordinator.models.views import model_view
+from edgesched_coordinator.rights import require_operator
+
+if TYPE_CHECKING:
+    from edgesched_agent.hub.hub import Hub
+
+_PLAN_S = 0.25
+_LOAD_S = 1800.0  # agents give up on one replica sooner; this bounds the tries on several
+
+
+class Models:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._facts = hub.scheduler.facts
+        self._fleet = Fleet(self._facts, lambda: secrets.token_hex(8), time.monotonic())
+        self._fleet.plan(time.monotonic())  # with no member yet, this only lists the models
+        self.routes = Routes(self._fleet.routes())
+        self._changed = asyncio.Event()
+        self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def run(self) -> None:
+        await self._hub.opened.wait()
+        while True:
+            self._changed.clear()
+            self.plan()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _PLAN_S if self._fleet.groups else None)
+
+    def changed(self) -> None:
+        self._changed.set()
+
+    def heard(self, hosting: Hosting) -> None:
+        replicas = {replica.id: replica for replica in hosting.replicas}
+        reports = [(replicas[one.replica], one) for one in hosting.traffic if one.replica in replicas]
+        self._fleet.count(reports, time.monotonic())
+        if not reports:  # otherwise it is the report of each second, and the next plan is soon enough
+            self.changed()
+
+    def plan(self) -> None:
+        hub, before = self._hub, _ways(self.routes)
+        sends = self._fleet.plan(time.monotonic())
+        self.routes = Routes(self._fleet.routes())
+        if _ways(self.routes) != before:
+            hub.tell_all(self.routes)
+        for send in sends:
+            hub.send(send)
+
+    def views(self) -> list[ModelView]:
+        now = time.monotonic()
+        return [model_view(self._fleet, self._facts, group, now) for group in self._fleet.serving()]
+
+    async def answer(
+        self, service: Service, request: DeployModel | RollBackModel | RemoveModel | ListModels
+    ) -> ModelView | list[ModelView] | str:
+        await self._hub.gathered()
+        if isinstance(request, ListModels):
+            return self.views()
+        require_operator(service, "change models")
+        name, models = request.name, self._facts.models
+        token = request.version.token if isinstance(request, DeployModel) else request.token
+        async with self._changing[name]:
+            is_new = name not in models or models[name].last_change != token  # or sent again, after a failover
+            if is_new and isinstance(request, DeployModel):
+                await self._switch_to(history.with_version(models, name, request.version))
+            elif is_new and isinstance(request, RollBackModel):
+                await self._switch_to(history.rolled_back(models, name, token))
+            elif is_new:
+                await self._hub.publish(history.removed(models, name, token))
+            self.plan()
+            await self._hub.heard_by_all()
+            if isinstance(request, RemoveModel):
+                return name
+            return next(view for view in self.views() if view.name == name)
+
+    async def _switch_to(self, model: Model) -> None:
+        """The version that serves goes on serving until the new one's replicas are ready."""
+        version = model.versions[0]
+        async with self._hub.deployments.secured(list(version_files(version))):
+            self._fleet.candidates[model.name] = version
+            try:
+                signature = await self._loaded(model.name, version.token)
+                versions = (replace(version, signature=signature), *model.versions[1:])
+                await self._hub.publish(replace(model, versions=versions))
+            finally:
+                del self._fleet.candidates[model.name]
+                self.changed()
+
+    async def _loaded(self, name: str, token: str) -> Signature:
+        until = time.monotonic() + _LOAD_S
+        self.plan()
+        self.changed()
+        while not (group := self._fleet.groups[name, token]).is_settled:
+            if time.monotonic() > until:
+                raise TaskError("timeout", f"its replicas were not ready within {_LOAD_S:g} s")
+            await asyncio.sleep(0.01)
+        if not group.ready:
+            assert group.problem is not None
+            raise error_of(group.problem)
+        return group.ready[0].replica.signature or Signature()
+
+
+def _ways(routes: Routes) -> list[object]:
+    """All but the run times, which change with every report and are only a newcomer's first guess."""
+    return [
+        (routing.model, routing.version, [(route.replica, route.addresses) for route in routing.routes])
+        for routing in routes.models
+    ]

@@ -1,0 +1,1 @@
+"""Replicas of models on this node, and the ways in to them."""

@@ -1,0 +1,64 @@
+"""What an agent and a replica's worker say to each other, framed as in `workers.messages`.
+
+The agent sends a `Load`, and then one request at a time. Each has one answer.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from edgesched._errors import Failure
+from edgesched._models import Signature, Tensor
+
+
+class Load(Struct, frozen=True, tag=True, kw_only=True):
+    """Answered by `Loaded`, once warmed up, or by `NotLoaded`."""
+
+    model: str
+    path: str  # of the graph; its external weights lie beside it as it names them
+    device_type: str
+    pci_address: str | None
+    threads: int
+    pre: str | None  # "module:callable"
+    post: str | None
+    working_directory: str
+
+
+class Loaded(Struct, frozen=True, tag=True):
+    signature: Signature
+    provider: str
+    run_ms: float | None  # on made-up inputs; None if the model refused those
+
+
+class NotLoaded(Struct, frozen=True, tag=True):
+    failure: Failure
+
+
+class Work(Struct, frozen=True, array_like=True, gc=False):
+    """One request: tensors, or `raw` bytes for `pre` and `post`."""
+
+    inputs: tuple[Tensor, ...]
+    raw: bytes | None = None
+    outputs: tuple[str, ...] = ()  # none: all
+
+
+class Run(Struct, frozen=True, array_like=True, tag=True, gc=False):
+    """`batch` joins the works along their first axis, and runs them singly if that fails.
+
+    `trial` answers them singly, and then runs them joined as well, to compare.
+    """
+
+    works: tuple[Work, ...]
+    mode: Literal["single", "batch", "trial"] = "single"
+
+
+class Done(Struct, frozen=True, array_like=True, gc=False):
+    outputs: tuple[Tensor, ...] = ()
+    raw: bytes | None = None
+    failure: Failure | None = None
+
+
+class Ran(Struct, frozen=True, array_like=True, tag=True, gc=False):
+    results: tuple[Done, ...]
+    run_ms: float  # for them all; in a trial, singly
+    joined_ms: float | None = None  # set if they ran joined and, in a trial, gave the same outputs

@@ -1,0 +1,1 @@
+"""Where the replicas of deployed models run. Requests never pass through the coordinator."""

@@ -1,0 +1,74 @@
+"""Where a replica could run, and how well that would serve its callers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from edgesched import _limits
+from edgesched._advert import Device
+from edgesched._models import Version
+from edgesched._text import quoted, size_text
+from edgesched_coordinator.fit import unwanted
+from edgesched_coordinator.links import Links
+from edgesched_coordinator.nodes import Node
+
+_GPU_PROVIDERS = frozenset({"TensorRT", "CUDA", "ROCm", "MIGraphX"})
+_WORKER_BYTES = 100 * _limits.MIB
+
+
+class Site(NamedTuple):
+    node: Node
+    device: Device
+
+
+def memory_needed(version: Version) -> int:
+    """While it loads, onnxruntime holds the weights twice."""
+    return _WORKER_BYTES + 2 * sum(file.size_bytes for file in version.files)
+
+
+def sites_on(node: Node, version: Version) -> list[Site]:
+    return [] if _lack(node, version) else [Site(node, device) for device in _devices(node, version)]
+
+
+def has_room(site: Site, version: Version, loading_bytes: int) -> bool:
+    """`loading_bytes` is what other replicas on the node are about to take."""
+    node, needed = site.node, memory_needed(version)
+    if node.load.memory_used_bytes + loading_bytes + needed > node.profile.memory_bytes:
+        return False
+    load = node.load.devices.get(site.device.id)
+    if site.device.type == "cpu" or not (site.device.memory_bytes and load and load.memory_used_bytes):
+        return True
+    return load.memory_used_bytes + needed // 2 <= site.device.memory_bytes
+
+
+def why_nowhere(nodes: Iterable[Node], version: Version) -> str:
+    reasons = []
+    for node in sorted(nodes, key=lambda node: (not node.up, bool(_lack(node, version)), node.name)):
+        free = size_text(max(0, node.profile.memory_bytes - node.load.memory_used_bytes))
+        short = f"has no room for about {size_text(memory_needed(version))}, with {free} of memory free"
+        reasons.append(f"{node.name} {_lack(node, version) or (short if node.up else 'is down')}")
+    return "; ".join(reasons[:4]) + (f"; and {len(reasons) - 4} more" if len(reasons) > 4 else "")
+
+
+def reach_ms(callers: Mapping[str, float], nodes: Sequence[str], links: Links) -> float:
+    """The mean round trip from the callers, each to the nearest of the nodes."""
+    trips = (weight * min(links.rtt_ms(caller, node) for node in nodes) for caller, weight in callers.items())
+    return sum(trips) / (sum(callers.values()) or 1.0)
+
+
+def _usable(node: Node) -> list[Device]:
+    cpu = next(device for device in node.profile.devices if device.type == "cpu")
+    has_gpu = not _GPU_PROVIDERS.isdisjoint(node.profile.providers)
+    return [*(device for device in node.profile.devices if has_gpu and device.type == "gpu"), cpu]
+
+
+def _devices(node: Node, version: Version) -> list[Device]:
+    return [device for device in _usable(node) if not unwanted(version.needs, device, node.profile)]
+
+
+def _lack(node: Node, version: Version) -> str | None:
+    if not node.profile.providers:
+        return "has no onnxruntime (install edgesched with the extra `onnx`, and restart its agent)"
+    for function in (version.pre, version.post):
+        if function and function not in node.profile.functions:
+            return f"has no function {quoted(function)} (agent --function NAME=module:callable)"
+    return None if _devices(node, version) else unwanted(version.needs, _usable(node)[0], node.profile)

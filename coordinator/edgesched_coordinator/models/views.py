@@ -1,0 +1,51 @@
+"""Models, as `status` and `model list` show them."""
+
+from typing import Any
+
+from edgesched._views import ModelView, ReplicaView
+from edgesched_coordinator.models.fleet import Fleet, Group
+from edgesched_coordinator.models.traffic import Tally
+from edgesched_coordinator.score import Facts
+
+
+def model_view(fleet: Fleet, facts: Facts, group: Group, now: float) -> ModelView:
+    version = group.version
+    replicas = [
+        ReplicaView(
+            node=node.name,
+            device=replica.device,
+            state=replica.state,
+            provider=replica.provider or None,
+            threads=replica.threads or None,
+            run_ms=replica.run_ms and round(replica.run_ms, 3),
+            largest_batch=replica.largest_batch,
+            **_figures(fleet.replicas.get(replica.id, Tally()), now),
+        )
+        for node, replica in sorted(group.placed, key=lambda placed: placed.replica.device)
+    ]
+    return ModelView(
+        name=group.model,
+        version=version.number,
+        earlier_versions=[earlier.number for earlier in facts.models[group.model].versions[1:]],
+        size_bytes=sum(file.size_bytes for file in version.files),
+        pre=version.pre,
+        post=version.post,
+        inputs=list(version.signature.inputs),
+        outputs=list(version.signature.outputs),
+        replicas_wanted=group.wanted,
+        replicas=replicas,
+        problem=group.problem.message if group.problem else None,
+        **_figures(fleet.models.get(group.model, Tally()), now),
+    )
+
+
+def _figures(tally: Tally, now: float) -> dict[str, Any]:
+    median_ms, tail_ms = tally.latency_ms(0.5, now), tally.latency_ms(0.99, now)
+    return {
+        "rate_per_s": round(tally.rate_per_s(now), 2),
+        "p50_ms": median_ms and round(median_ms, 3),
+        "p99_ms": tail_ms and round(tail_ms, 3),
+        "answered": tally.answered,
+        "missed": tally.missed,
+        "failed": tally.failed,
+    }
