@@ -10,7 +10,7 @@ from edgesched._task import NO_NEEDS, Needs
 
 
 class Tensor(Struct, frozen=True, array_like=True, gc=False):
-    """`data` is little endian, in C order. `_tensors` has the dtypes, and how those with no fixed size lie."""
+    """`data` is little endian, in C order. `_tensors` has the dtypes, and how each lies."""
 
     name: str
     dtype: str

@@ -37,7 +37,8 @@ def pack_strings(strings: Iterable[bytes]) -> bytes:
 
 
 def unpack_strings(data: bytes, where: str) -> list[bytes]:
-    strings, at = [], 0
+    strings: list[bytes] = []
+    at = 0
     while at < len(data):
         start = at + 4
         at = start + int.from_bytes(data[at:start], "little")

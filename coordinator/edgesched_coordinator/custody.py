@@ -43,7 +43,9 @@ def kernel_files(kernel: Kernel) -> Iterator[File]:
 
 
 def version_files(version: Version) -> Iterator[File]:
-    return (File(one.digest, one.size_bytes, lambda node: bool(sites_on(node, version))) for one in version.files)
+    return (
+        File(one.digest, one.size_bytes, lambda node: bool(sites_on(node, version))) for one in version.files
+    )
 
 
 class Custody:

@@ -10,7 +10,9 @@ from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.score import Facts
 
 
-def status_view(scheduler: Scheduler, mesh: str, epoch: int, broker: str, models: list[ModelView], now: float) -> StatusView:
+def status_view(
+    scheduler: Scheduler, mesh: str, epoch: int, broker: str, models: list[ModelView], now: float
+) -> StatusView:
     facts, ended = scheduler.facts, scheduler.table.ended
     nodes = [node for _, node in sorted(facts.nodes.items())]
     stored: Counter[str] = Counter()
@@ -41,7 +43,8 @@ def status_view(scheduler: Scheduler, mesh: str, epoch: int, broker: str, models
         ),
         ledger=sorted(scheduler.replication.holders),
         models=models,
-        warnings=_warnings(scheduler, nodes, now) + [f"model {m.name}: {m.problem}" for m in models if m.problem],
+        warnings=_warnings(scheduler, nodes, now)
+        + [f"model {m.name}: {m.problem}" for m in models if m.problem],
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Generator, Iterable, Mapping, Sequenc
 from typing import Any, Self
 
 from edgesched._sdk.client import Client, Ticket
+from edgesched._sdk.deploy import ModelPath, as_printed, deploy
 from edgesched._sdk.draft import Draft, kernel_task
 from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
@@ -132,6 +133,19 @@ class AsyncMesh:
 
     async def delete(self, ref: str) -> None:
         await self._client.delete(ref)
+
+    async def deploy(
+        self,
+        name: str,
+        file: ModelPath,
+        *,
+        replicas: int | None = None,
+        pre: str | None = None,
+        post: str | None = None,
+        needs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        work = deploy(self._client.connection, name, file, replicas=replicas, pre=pre, post=post, needs=needs)
+        return as_printed(await work)
 
     async def status(self) -> dict[str, Any]:
         return await self._client.connection.call(GetStatus(), dict[str, Any])

@@ -11,6 +11,7 @@ import uvloop
 from edgesched._errors import Unreachable
 from edgesched._link import on_loop_error
 from edgesched._sdk.client import Client, Ticket
+from edgesched._sdk.deploy import ModelPath, as_printed, deploy
 from edgesched._sdk.draft import Draft, kernel_task
 from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
@@ -151,6 +152,20 @@ class Mesh:
 
     def delete(self, ref: str) -> None:
         self._run(self._client.delete(ref))
+
+    def deploy(
+        self,
+        name: str,
+        file: ModelPath,
+        *,
+        replicas: int | None = None,
+        pre: str | None = None,
+        post: str | None = None,
+        needs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Deploys an ONNX file, and returns once it serves, with what `model deploy --json` prints."""
+        work = deploy(self._client.connection, name, file, replicas=replicas, pre=pre, post=post, needs=needs)
+        return as_printed(self._run(work))
 
     def status(self) -> dict[str, Any]:
         """What `edgesched status --json` prints."""

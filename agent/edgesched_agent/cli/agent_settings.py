@@ -94,7 +94,7 @@ def _peers(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(join_address(*split_address(peer)) for peer in written))
 
 
-def _labels(value: object) -> dict[str, str]:
+def parse_labels(value: object) -> dict[str, str]:
     labels = once_each(_pairs(value, "=", "KEY=VALUE, such as zone=north"))
     if len(labels) > _limits.LABELS:
         raise ValueError(f"a node may have {_limits.LABELS} labels, not {len(labels)}")
@@ -167,7 +167,7 @@ SETTINGS = (
     Setting("port", "port", _port, "PORT", "For agents and the SDK; 0 picks one. Default: 7420."),
     Setting("mqtt_port", "mqtt_port", _port, "PORT", "For MQTT services; 0 picks one. Default: 1883."),
     Setting("peer", "peers", _peers, "HOST:PORT", "An agent that mDNS cannot find.", repeats=True),
-    Setting("label", "labels", _labels, "K=V", "A label that tasks may need or prefer.", repeats=True),
+    Setting("label", "labels", parse_labels, "K=V", "A label that tasks may need or prefer.", repeats=True),
     Setting("device", "devices", _devices, "TYPE:COUNT", "Devices that no probe finds.", repeats=True),
     Setting("function", "functions", _functions, "NAME=MODULE:CALLABLE", "For tasks to call.", repeats=True),
     Setting("no_coordinate", "coordinate", _negated_switch, None, "Never become the coordinator."),

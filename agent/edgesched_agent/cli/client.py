@@ -40,10 +40,10 @@ class Client:
         finally:
             await connection.close()
 
-    def ask(self, request: Request, kind: type[T]) -> T:
+    def ask(self, request: Request, kind: type[T], timeout_s: float | None = None) -> T:
         async def ask() -> T:
             async with self.connect() as connection:
-                return await connection.call(request, kind)
+                return await connection.call(request, kind, timeout_s)
 
         return run_interruptibly(ask())
 

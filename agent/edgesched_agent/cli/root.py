@@ -27,6 +27,7 @@ _COMMANDS = (
     "cancel",
     "data",
     "kernel",
+    "model",
     "service",
     "forget",
 )

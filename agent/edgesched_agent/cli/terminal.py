@@ -16,6 +16,7 @@ _STATE_STYLES = {
     "ready": "green",
     "succeeded": "green",
     "running": "cyan",
+    "loading": "yellow",
     "accepted": "yellow",
     "cancelled": "yellow",
     "down": "red",

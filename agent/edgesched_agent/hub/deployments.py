@@ -1,17 +1,18 @@
-"""Puts records that come with files into force, and keeps those files safe."""
+"""Keeps the files of kernels and models safe."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from edgesched._errors import TaskError
 from edgesched._library import Kernel
-from edgesched._records import Value
+from edgesched._models import Model
 from edgesched._text import size_text
-from edgesched_coordinator.custody import Custody, File, kernel_files
+from edgesched_coordinator.custody import Custody, File, kernel_files, version_files
 from edgesched_coordinator.effects import Send
 
 if TYPE_CHECKING:
@@ -34,13 +35,14 @@ class Deployments:
             await asyncio.sleep(_REVIEW_S)
             self._send(self.custody.review(self._files(), time.monotonic()))
 
-    async def deploy(self, value: Value, files: Sequence[File]) -> None:
-        """The record is published only once its files, which some node must have, are safe."""
+    @contextlib.asynccontextmanager
+    async def secured(self, files: Sequence[File]) -> AsyncIterator[None]:
+        """Makes files, which some node must have, safe. Publish the record that names them within."""
         self._arriving += files
         try:
             for file in files:
                 await self._secure(file)
-            await self._hub.publish(value)
+            yield
         finally:
             for file in files:
                 self._arriving.remove(file)
@@ -65,6 +67,9 @@ class Deployments:
         yield from self._arriving
         for kernel in self._hub.node.records.registry.values(Kernel):
             yield from kernel_files(kernel)
+        for model in self._hub.node.records.registry.values(Model):
+            for version in model.versions:
+                yield from version_files(version)
 
     def _send(self, sends: Iterable[Send]) -> None:
         for send in sends:

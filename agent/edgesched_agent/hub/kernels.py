@@ -37,7 +37,8 @@ async def answer_about_kernels(
     if kernel.name not in added and len(added) >= _limits.KERNELS:
         raise TaskError("too_large", f"the library has its limit of {_limits.KERNELS} added kernels")
     from_json(kernel.manifest)
-    await hub.deployments.deploy(kernel, list(kernel_files(kernel)))
+    async with hub.deployments.secured(list(kernel_files(kernel))):
+        await hub.publish(kernel)
     return _added_view(hub, kernel)
 
 

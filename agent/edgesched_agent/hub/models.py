@@ -80,7 +80,9 @@ class Models:
         name, models = request.name, self._facts.models
         token = request.version.token if isinstance(request, DeployModel) else request.token
         async with self._changing[name]:
-            is_new = name not in models or models[name].last_change != token  # or sent again, after a failover
+            is_new = (
+                name not in models or models[name].last_change != token
+            )  # or sent again, after a failover
             if is_new and isinstance(request, DeployModel):
                 await self._switch_to(history.with_version(models, name, request.version))
             elif is_new and isinstance(request, RollBackModel):

@@ -1,4 +1,4 @@
-"""Keeps each model's replicas up, spread over nodes and near its callers. New ones start before old ones stop."""
+"""Keeps each model's replicas up, spread over nodes and near its callers."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -109,14 +109,17 @@ class Fleet:
         facts = self._facts
         serving = [(name, model.versions[0]) for name, model in facts.models.items() if model.versions]
         self.groups = {
-            (name, version.token): self.groups.get((name, version.token)) or Group(name, version, now + WINDOW_S)
+            (name, version.token): self.groups.get((name, version.token))
+            or Group(name, version, now + WINDOW_S)
             for name, version in (*serving, *self.candidates.items())
         }
         for each in self.groups.values():
             each.placed = []
         for name, version in serving:  # the record adds the signature
             self.groups[name, version.token].version = version
-        reported = {id_: Placed(n, replica) for n in facts.nodes.values() for id_, replica in n.replicas.items()}
+        reported = {
+            id_: Placed(n, replica) for n in facts.nodes.values() for id_, replica in n.replicas.items()
+        }
         self._asked = {
             id_: placed
             for id_, placed in self._asked.items()
@@ -224,7 +227,9 @@ class Fleet:
             else:
                 run_ms = group.run_ms.get(site.device.name, slowest_ms * (_UNTRIED_SLOWER if on_cpu else 1.0))
             # Mostly what it adds to the others; but alone it must serve well too, once they are lost.
-            trip_ms = reach_ms(callers, [node.name, *crowds], links) + reach_ms(callers, [node.name], links) / 4
+            trip_ms = (
+                reach_ms(callers, [node.name, *crowds], links) + reach_ms(callers, [node.name], links) / 4
+            )
             return (
                 crowds[node.name] + devices[site.device.id],
                 round(trip_ms + run_ms),
@@ -252,7 +257,9 @@ class Fleet:
         )
         self._asked[replica.id] = placed = Placed(node, replica)
         group.placed.append(placed)
-        sources = tuple(source(file.digest, file.size_bytes, node.name, self._facts) for file in version.files)
+        sources = tuple(
+            source(file.digest, file.size_bytes, node.name, self._facts) for file in version.files
+        )
         return Send(node.name, Host(replica.id, group.model, version, site.device.id, sources))
 
     def _retire(self, placed: Placed) -> Send:

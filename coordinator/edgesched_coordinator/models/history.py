@@ -25,7 +25,9 @@ def with_version(models: Mapping[str, Model], name: str, version: Version) -> Mo
         raise TaskError("invalid", f"the model's name {quoted(name)} must be {NAME_RULE}")
     if version.replicas is not None and not 1 <= version.replicas <= _limits.REPLICAS:
         raise TaskError("invalid", f"replicas must be from 1 to {_limits.REPLICAS}, not {version.replicas}")
-    if not 1 <= len(version.files) <= _limits.MODEL_FILES or not all(is_inside(f.path) for f in version.files):
+    if not 1 <= len(version.files) <= _limits.MODEL_FILES or not all(
+        is_inside(f.path) for f in version.files
+    ):
         raise TaskError("invalid", f"a model has 1 to {_limits.MODEL_FILES:,} files, all within its folder")
     known = models.get(name) or Model(name, (), 0, "")
     if not known.versions and sum(bool(model.versions) for model in models.values()) >= _limits.MODELS:

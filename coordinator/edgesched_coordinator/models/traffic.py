@@ -35,7 +35,9 @@ class Tally:
     def rate_per_s(self, now: float) -> float:
         """Of answers, in the last ten seconds. A report covers the second before it."""
         recent = [(at, traffic.answered) for at, traffic in self._recent if now - at < _RATE_S]
-        return sum(count for _, count in recent) / min(_RATE_S, now - self._recent[0][0] + 1) if recent else 0.0
+        return (
+            sum(count for _, count in recent) / min(_RATE_S, now - self._recent[0][0] + 1) if recent else 0.0
+        )
 
     def latency_ms(self, share: float, now: float) -> float | None:
         counts = _summed(traffic.latencies for traffic in self._within_window(now))

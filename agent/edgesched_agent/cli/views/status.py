@@ -7,6 +7,7 @@ from edgesched._views import DeviceView, LinkView, NodeView, QueueView, StatusVi
 from edgesched_agent.cli.quantities import ms_text
 from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.terminal import plain, prose, state_text, stdout, width
+from edgesched_agent.cli.views.models import model_table
 
 _LINKS_SHOWN = 10
 _BAR_CELLS = 6
@@ -16,6 +17,7 @@ _NODES = (
     Column("STATE"),
     Column("ADDRESS"),
     Column("MQTT", right=True, spare=1),
+    Column("HTTP", right=True, spare=1),
     Column("LOAD", right=True),
     Column("MEMORY", right=True),
     Column("TEMP", right=True),
@@ -47,6 +49,7 @@ def status_lines(status: StatusView) -> list[Text]:
         [*prose(_headline(status)), *prose(_queue(status.queue))],
         table(_NODES, [_node(node, status.coordinator, mixed) for node in status.nodes]),
         table(_DEVICES, devices) if devices else [],
+        model_table(status.models) if status.models else [],
         _links(status.links),
         [line for text in status.warnings for line in prose(plain(f"warning: {text}", "yellow"))],
     ]
@@ -84,6 +87,7 @@ def _node(node: NodeView, coordinator: str, mixed_versions: bool) -> list[Cell]:
         state_text(node.state),
         node.address,
         str(node.mqtt_port),
+        str(node.http_port) if node.http_port else None,
         _load(node.cpu_percent),
         _memory(node.memory_used_bytes, node.memory_bytes),
         _temperature(node.temperature_c),

@@ -1,0 +1,75 @@
+"""Deploys a model from a file on the client's machine."""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from edgesched._errors import TaskError
+from edgesched._models import ModelFile, Version
+from edgesched._onnx_files import external_files
+from edgesched._schema import new_id
+from edgesched._sdk.connection import FOR_EVER_S, Connection
+from edgesched._sdk.staging import staged
+from edgesched._stream import Progress
+from edgesched._task import Needs
+from edgesched._views import ModelView
+from edgesched._wire import DeployModel
+
+ModelPath = str | os.PathLike[str]
+_PLACES = ("node", "labels", "device_type", "device_id")
+
+
+async def deploy(
+    connection: Connection,
+    name: str,
+    file: ModelPath,
+    *,
+    replicas: int | None,
+    pre: str | None,
+    post: str | None,
+    needs: Mapping[str, Any] | None,
+    progress: Callable[[int], AbstractContextManager[Progress | None]] = lambda size_bytes: nullcontext(),
+) -> ModelView:
+    """Returns once it serves. `progress` is given the size of the files."""
+    path, where = Path(file), _needs(needs or {})
+    files = await asyncio.to_thread(_files, path)
+    version = Version(token=new_id(), files=files, replicas=replicas, pre=pre, post=post, needs=where)
+    paths = {one.digest: path.parent / one.path for one in files[1:]} | {files[0].digest: path}
+    with progress(sum({one.digest: one.size_bytes for one in files}.values())) as report:
+        async with staged(connection, paths, report):
+            return await connection.call(DeployModel(name, version), ModelView, FOR_EVER_S)
+
+
+def as_printed(model: ModelView) -> dict[str, Any]:
+    return msgspec.json.decode(msgspec.json.encode(model), type=dict[str, Any])
+
+
+def _needs(given: Mapping[str, Any]) -> Needs:
+    if unknown := sorted(map(str, given.keys() - set(_PLACES))):
+        raise TaskError("invalid", f"a model's needs may have {', '.join(_PLACES)}, but not {unknown[0]!r}")
+    try:
+        needs = msgspec.convert(dict(given), Needs)
+    except msgspec.ValidationError as error:
+        raise TaskError("invalid", f"needs: {error}") from None
+    return msgspec.structs.replace(needs, device_type=needs.device_type and needs.device_type.lower())
+
+
+def _files(path: Path) -> tuple[ModelFile, ...]:
+    try:
+        weights = external_files(path)
+        # The graph's own name is of no use to a node, and need not be text.
+        graph = next(name for n in range(len(weights) + 1) if (name := f"model{n or ''}.onnx") not in weights)
+        return (_described(graph, path), *(_described(name, path.parent / name) for name in weights))
+    except OSError as error:
+        raise TaskError("invalid", f"cannot read {error.filename or path}: {error.strerror}") from None
+
+
+def _described(name: str, path: Path) -> ModelFile:
+    with path.open("rb") as file:
+        return ModelFile(name, hashlib.file_digest(file, "sha256").hexdigest(), file.tell())

@@ -1,0 +1,213 @@
+"""Where replicas go, and when they move."""
+
+from itertools import count
+
+import pytest
+from msgspec.structs import replace
+
+from edgesched._advert import Advert, Load
+from edgesched._errors import Failure, TaskError
+from edgesched._models import ModelFile, Replica, Traffic, Version, latency_bucket
+from edgesched._task import Needs
+from edgesched._wire import Host, Stocked
+from edgesched_coordinator.links import Links
+from edgesched_coordinator.models import history
+from edgesched_coordinator.models.fleet import Fleet
+from edgesched_coordinator.models.views import model_view
+from edgesched_coordinator.nodes import Node
+from edgesched_coordinator.score import Facts
+from tests.coordinator.stage import GIB, profile_of
+
+
+def version(token="one", size_bytes=1000, **fields):
+    return Version(token=token, files=(ModelFile("m", "digest", size_bytes),), **fields)
+
+
+class Yard:
+    """Nodes that do as the fleet tells them."""
+
+    def __init__(self, names="abc"):
+        self.now = 100.0
+        self.facts = Facts(Links("a"))
+        self.facts.catalog.update("a", Stocked(blobs=("digest",)), 0)
+        self.fleet = Fleet(self.facts, map(str, count()).__next__, 0.0)
+        self.broken = set()
+        for name in names:
+            self.join(name)
+
+    def join(self, name, providers=("CPU",), used_bytes=0, rtt_ms=0.2, **options):
+        profile = replace(profile_of(name, **options), providers=providers)
+        self.facts.nodes[name] = Node(profile, Advert(profile, Load(memory_used_bytes=used_bytes)))
+        self.facts.links.observe("a", name, rtt_ms)
+
+    def leave(self, name):
+        gone = self.facts.nodes[name]
+        self.facts.nodes[name] = Node(gone.profile)
+        return gone
+
+    def record(self, version):
+        self.facts.models["m"] = history.with_version(self.facts.models, "m", version)
+
+    def step(self, seconds=0.25):
+        """What was loading is now done, and new orders are taken."""
+        self.now += seconds
+        for node in self.facts.nodes.values():
+            ending = {"state": "ready", "run_ms": 5.0}
+            if node.name in self.broken:
+                ending = {"state": "failed", "failure": Failure("invalid", "it is corrupt")}
+            node.replicas = {id_: replace(replica, **ending) for id_, replica in node.replicas.items()}
+        for send in self.fleet.plan(self.now):
+            replicas, order = self.facts.nodes[send.node].replicas, send.message
+            if isinstance(order, Host):
+                fields = {"model": order.model, "token": order.version.token, "device": order.device}
+                replicas[order.replica] = Replica(id=order.replica, state="loading", **fields)
+            else:
+                del replicas[order.replica]
+        return self.routed()
+
+    def settle(self):
+        return [self.step() for _ in range(4)][-1]
+
+    def routed(self):
+        return sorted(route.device for routing in self.fleet.routes() for route in routing.routes)
+
+    def group(self, token="one"):
+        return self.fleet.groups["m", token]
+
+
+def test_two_replicas_by_default_one_of_them_beside_the_deployer():
+    yard = Yard()
+    yard.record(version(near="c"))
+    assert yard.step() == []
+    assert yard.step() == ["a/cpu0", "c/cpu0"]
+
+
+def test_a_lone_node_has_one_until_another_joins():
+    yard = Yard("a")
+    yard.record(version())
+    assert yard.settle() == ["a/cpu0"] and yard.group().problem is None
+    yard.join("b")
+    assert yard.settle() == ["a/cpu0", "b/cpu0"]
+
+
+def test_a_gpu_is_used_only_where_onnxruntime_can():
+    yard = Yard("a")
+    yard.join("b", gpus=1)
+    yard.join("c", gpus=1, providers=("CUDA", "CPU"))
+    yard.record(version(replicas=1))
+    assert yard.settle() == ["c/gpu0"]
+
+
+def test_nodes_without_memory_runtime_function_or_label_are_passed_over_and_named():
+    yard = Yard("")
+    yard.join("a", used_bytes=3 * GIB, labels={"k": "v"})
+    yard.join("b", providers=())
+    yard.join("c")
+    yard.record(version(size_bytes=GIB, needs=Needs(labels={"k": "v"})))
+    assert yard.settle() == []
+    for reason in ("a has no room for about 2.1 GiB", "b has no onnxruntime", "c lacks the label"):
+        assert reason in yard.group().problem.message
+    yard.record(version("two", pre="decode"))
+    yard.settle()
+    assert "has no function 'decode'" in yard.group("two").problem.message
+
+
+def test_a_lost_replica_is_replaced_and_the_surplus_goes_when_it_returns():
+    yard = Yard()
+    yard.record(version())
+    assert yard.settle() == ["a/cpu0", "b/cpu0"]
+    gone = yard.leave("b")
+    assert yard.step() == ["a/cpu0"]
+    assert yard.step() == ["a/cpu0", "c/cpu0"]
+    yard.facts.nodes["b"] = gone
+    assert len(yard.settle()) == 2
+    assert sum(len(node.replicas) for node in yard.facts.nodes.values()) == 2
+
+
+def test_replicas_that_had_to_share_a_node_spread_out_and_never_drop_below_their_number():
+    yard = Yard("a")
+    yard.record(version(replicas=2))
+    assert yard.settle() == ["a/cpu0", "a/cpu0"]
+    yard.join("b")
+    assert [yard.step(60), yard.step()] == [["a/cpu0", "a/cpu0"], ["a/cpu0", "b/cpu0"]]
+
+
+@pytest.mark.parametrize(("rtt_ms", "requests", "where"), [(30, 500, "c"), (30, 5, "a"), (0.3, 500, "a")])
+def test_a_replica_follows_busy_callers_that_are_far_away(rtt_ms, requests, where):
+    yard = Yard("ab")
+    yard.join("c", rtt_ms=rtt_ms)
+    yard.record(version(replicas=1))
+    assert yard.settle() == ["a/cpu0"]
+    (replica,) = yard.facts.nodes["a"].replicas.values()
+    yard.fleet.count([(replica, Traffic(replica=replica.id, callers={"c": requests}))], yard.now + 50)
+    assert yard.step(60) == ["a/cpu0"]
+    assert yard.step() == [f"{where}/cpu0"]
+
+
+def test_a_new_version_gets_no_route_until_it_is_recorded():
+    yard = Yard()
+    yard.record(version())
+    yard.settle()
+    old = yard.fleet.routes()
+    yard.fleet.candidates["m"] = version("two")
+    yard.settle()
+    assert yard.group("two").is_settled and yard.fleet.routes() == old
+    yard.record(yard.fleet.candidates.pop("m"))
+    assert len(yard.step()) == 2 and yard.fleet.routes()[0].version == 2
+    assert {r.token for node in yard.facts.nodes.values() for r in node.replicas.values()} == {"two"}
+
+
+def test_a_version_that_fails_on_two_nodes_is_given_up_but_one_bad_node_is_passed_over():
+    yard = Yard("abcde")
+    yard.broken = set("abcde")
+    yard.fleet.candidates["m"] = version(replicas=1)
+    yard.settle()
+    assert yard.group().is_settled and len(yard.group().failures) == 2
+    assert "it is corrupt" in yard.group().problem.message
+    yard.broken = {"a"}
+    yard.fleet.candidates["m"] = version("two", replicas=1)
+    yard.settle()
+    assert [placed.node.name for placed in yard.group("two").ready] == ["b"]
+
+
+def test_a_new_coordinator_adopts_the_replicas():
+    yard = Yard()
+    yard.record(version())
+    yard.settle()
+    before = yard.fleet.routes()
+    yard.fleet = Fleet(yard.facts, lambda: "new", yard.now)
+    assert yard.fleet.plan(yard.now) == [] and yard.fleet.routes() == before
+
+
+def test_version_numbers_never_repeat():
+    yard = Yard()
+    for token in "abcdefg":
+        yard.record(version(token))
+    models = yard.facts.models
+    models["m"] = history.rolled_back(models, "m", "x")
+    assert [one.number for one in models["m"].versions] == [6, 5, 4, 3]
+    models["m"] = history.removed(models, "m", "y")
+    with pytest.raises(TaskError, match="not_found"):
+        history.rolled_back(models, "m", "z")
+    yard.record(version())
+    assert [one.number for one in models["m"].versions] == [8]
+    with pytest.raises(TaskError, match="no version before 8"):
+        history.rolled_back(models, "m", "z")
+
+
+def test_the_figures_are_those_of_all_replicas_together():
+    yard = Yard()
+    yard.record(version())
+    yard.settle()
+    (_, quick), (_, slow) = yard.group().placed
+    for second in range(20):
+        reports = [
+            (quick, Traffic(replica=quick.id, answered=97, latencies={latency_bucket(4): 97})),
+            (slow, Traffic(replica=slow.id, answered=3, missed=1, latencies={latency_bucket(40): 3})),
+        ]
+        yard.fleet.count(reports, yard.now + second)
+    view = model_view(yard.fleet, yard.facts, yard.group(), yard.now + 19.5)
+    assert (view.rate_per_s, view.missed) == (100, 20)
+    assert (view.p50_ms, view.p99_ms) == pytest.approx((4, 40), rel=0.03)
+    idle = model_view(yard.fleet, yard.facts, yard.group(), yard.now + 200)
+    assert (idle.rate_per_s, idle.p50_ms, idle.answered) == (0, None, 2000)
