@@ -12,7 +12,7 @@ from edgesched._models import Signature, Tensor
 
 
 class Load(Struct, frozen=True, tag=True, kw_only=True):
-    """Answered by `Loaded`, once warmed up, or by `NotLoaded`."""
+    """Answered by `Loaded`, or by `NotLoaded`. With `warm_up`, a `Warming` comes before `Loaded`."""
 
     model: str
     path: str  # of the graph; its external weights lie beside it as it names them
@@ -22,6 +22,11 @@ class Load(Struct, frozen=True, tag=True, kw_only=True):
     pre: str | None  # "module:callable"
     post: str | None
     working_directory: str
+    warm_up: bool = True
+
+
+class Warming(Struct, frozen=True, tag=True):
+    """The model has loaded. If made-up inputs now crash or hang the worker, load it without `warm_up`."""
 
 
 class Loaded(Struct, frozen=True, tag=True):
