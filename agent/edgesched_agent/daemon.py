@@ -29,6 +29,7 @@ from edgesched._state import (
 )
 from edgesched._wire import Addresses
 from edgesched_agent.capacity.probe import probe_devices
+from edgesched_agent.capacity.providers import find_providers
 from edgesched_agent.capacity.sensors import Sensors, host_size
 from edgesched_agent.identity import claim_folder, settle_identity, spare_name
 from edgesched_agent.listener import Listener
@@ -141,6 +142,7 @@ async def _run_node(
         labels=settings.labels,
         functions=tuple(sorted(settings.functions)),
         kernels=kernel_names(),
+        providers=find_providers(),
     )
     log.info(
         "%s listens on %s, and for MQTT on port %d; devices: %s",
