@@ -62,6 +62,7 @@ class Link(asyncio.Protocol):
         self._ping_number = 0
         self._silent_beats = 0
         self._closing = False
+        self.received_bytes = 0
         self.closed: asyncio.Future[str] = self._loop.create_future()  # with the reason
 
     @property
@@ -205,6 +206,7 @@ class Link(asyncio.Protocol):
         self._writable.set()
 
     def data_received(self, data: bytes) -> None:
+        self.received_bytes += len(data)
         self._incoming += data
         if not (self._behind or self._held):
             self._read_frames()

@@ -1,0 +1,1 @@
+"""Takes each inference request straight to a replica. No numpy: agents route too."""

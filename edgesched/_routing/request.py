@@ -1,0 +1,35 @@
+"""What a router is asked, and what it answers."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from edgesched._models import Tensor
+
+
+class Request(Struct, frozen=True, gc=False):
+    model: str
+    inputs: tuple[Tensor, ...] = ()
+    raw: bytes | None = None  # in place of inputs: for the model's `pre`
+    outputs: tuple[str, ...] = ()  # none: all
+    deadline_ms: float | None = None
+    service: str = ""  # for whom a node asks
+    version: int | None = None  # only this version
+    node: str | None = None  # only this node's replicas
+
+
+class Answer(Struct, frozen=True, gc=False):
+    outputs: tuple[Tensor, ...]
+    raw: bytes | None
+    version: int
+    node: str
+    device: str
+    queue_ms: float
+    run_ms: float
+
+
+def payload_bytes(tensors: Iterable[Tensor], raw: bytes | None) -> int:
+    size_bytes = len(raw) if raw else 0
+    for tensor in tensors:
+        size_bytes += len(tensor.data)
+    return size_bytes

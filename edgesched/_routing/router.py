@@ -1,0 +1,220 @@
+"""Keeps the routes, and a line to each node that serves a model in use."""
+
+import asyncio
+import itertools
+import random
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from edgesched import _limits
+from edgesched._chores import Chore, Chores
+from edgesched._errors import TaskError, error_of
+from edgesched._models import Routing
+from edgesched._parts import too_large
+from edgesched._routing.choice import Choice, Outlook
+from edgesched._routing.flight import Done, Flight, now_ms
+from edgesched._routing.lines import Line, LocalLine, RemoteLine, Submit
+from edgesched._routing.request import Answer, Request, payload_bytes
+from edgesched._text import quoted, size_text, suggestion
+from edgesched._wire import Routes
+
+OPEN_REQUESTS = 10_000
+OPEN_BYTES = 4 * _limits.INFERENCE_BYTES
+_UNUSED_MS = 600_000.0
+_SWEEP_S = 30.0
+
+
+@dataclass(slots=True, eq=False)
+class Served:
+    """A model in use."""
+
+    version: int
+    choice: Choice
+    used_at: float = 0.0
+    outlooks: list[Outlook] = field(default_factory=list)
+
+
+class Router:
+    """For one event loop. `local` is this agent's name, and the way to its own replicas."""
+
+    loop: asyncio.AbstractEventLoop  # from the first request
+
+    def __init__(
+        self, context: ssl.SSLContext, node: str | None, local: tuple[str, Submit] | None = None
+    ) -> None:
+        self.lines: dict[str, Line] = {local[0]: LocalLine(*local)} if local else {}
+        self.waiting: dict[Flight, None] = {}  # for a route
+        self.next_number = itertools.count().__next__
+        self._context = context
+        self._node = node
+        self._routings: dict[str, Routing] | None = None
+        self._served: dict[str, Served] = {}
+        self._flights: set[Flight] = set()
+        self._bytes = 0
+        self._chores = Chores()
+        self._keepers: dict[str, Chore] = {}
+        self._sweeper: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    def update(self, routes: Routes) -> None:
+        before, self._routings = self._routings or {}, {}
+        for routing in routes.models:
+            last = before.get(routing.model)
+            # The last routes of another version lead to answers that callers must no longer get.
+            keep = last is not None and not routing.routes and last.version == routing.version
+            self._routings[routing.model] = last if last and keep else routing
+        for name, served in list(self._served.items()):
+            if name in self._routings:
+                self._follow(served, self._routings[name])
+            else:
+                self._served.pop(name).outlooks = []
+        self._drop_lines()
+        self._wake()
+
+    def routing(self, model: str) -> Routing | None:
+        return self._routings.get(model) if self._routings else None
+
+    def prepare(self, model: str) -> None:
+        """Opens the lines that the model's first request would otherwise wait for."""
+        if not self._closed and (routing := self.routing(model)):
+            self._use(routing)
+
+    def start(self, request: Request, done: Done, since_ms: float | None = None) -> Callable[[], None]:
+        """Calls `done` once, after it has returned, unless what it returns is called first.
+
+        The deadline counts from now, or from `since_ms` on the clock of `now_ms`.
+        """
+        self.loop = asyncio.get_running_loop()
+        size_bytes = payload_bytes(request.inputs, request.raw)
+        flight = Flight(self, request, size_bytes, done, now_ms() if since_ms is None else since_ms)
+        if error := self._refusal(size_bytes):
+            self.loop.call_soon(flight.end, error)
+        else:
+            self._flights.add(flight)
+            self._bytes += size_bytes
+            flight.go(at_once=False)
+        return flight.cancel
+
+    async def infer(self, request: Request, since_ms: float | None = None) -> Answer:
+        ended: asyncio.Future[Answer | TaskError] = asyncio.get_running_loop().create_future()
+
+        def done(outcome: Answer | TaskError) -> None:
+            if not ended.cancelled():
+                ended.set_result(outcome)
+
+        cancel = self.start(request, done, since_ms)
+        try:
+            outcome = await ended
+        finally:
+            cancel()
+        if isinstance(outcome, TaskError):
+            raise outcome
+        return outcome
+
+    async def close(self) -> None:
+        """Open requests fail as `lost`."""
+        self._closed = True
+        if self._sweeper:
+            self._sweeper.cancel()
+        for flight in list(self._flights):
+            flight.end(_closed())
+        await self._chores.close()
+
+    # For flights
+
+    def find(self, request: Request) -> Served | None:
+        """None until the first routes come. Raises TaskError for what is not deployed."""
+        if self._routings is None:
+            return None
+        name = request.model
+        if (routing := self._routings.get(name)) is None:
+            raise TaskError(
+                "not_found", f"no model is named {quoted(name)}{suggestion(name, self._routings)}"
+            )
+        if request.version not in (None, routing.version):
+            message = f"model {name!r} serves version {routing.version}, not {request.version}"
+            raise TaskError("not_found", message)
+        return self._use(routing)
+
+    def usable(self, served: Served, request: Request, size_bytes: int) -> list[Outlook]:
+        if request.version not in (None, served.version):
+            return []
+        lines, node = self.lines, request.node
+        return [
+            outlook
+            for outlook in served.outlooks
+            if lines[outlook.route.node].takes(size_bytes) and node in (None, outlook.route.node)
+        ]
+
+    def problem(self, served: Served, request: Request) -> str:
+        """Why the request cannot be sent. Raises TaskError if every node refuses this caller."""
+        nodes = {one.route.node for one in served.outlooks if request.node in (None, one.route.node)}
+        if not nodes:
+            return f"no replica is ready{f' on {request.node}' if request.node else ''}"
+        shut = {node: self.lines[node].problem for node in sorted(nodes) if not self.lines[node].is_open}
+        if len(shut) == len(nodes) and not any(problem.retryable for problem in shut.values()):
+            raise error_of(next(iter(shut.values())))
+        return "; ".join(f"{node}: {problem.message}" for node, problem in list(shut.items())[:4])
+
+    def forget(self, flight: Flight) -> None:
+        if flight in self._flights:
+            self._flights.remove(flight)
+            self._bytes -= flight.size_bytes
+            self.waiting.pop(flight, None)
+
+    def _refusal(self, size_bytes: int) -> TaskError | None:
+        if self._closed:
+            return _closed()
+        if size_bytes > _limits.INFERENCE_BYTES:
+            return too_large("the request", size_bytes)
+        if len(self._flights) >= OPEN_REQUESTS or self._bytes + size_bytes > OPEN_BYTES:
+            held = f"{len(self._flights):,} requests of {size_text(self._bytes)}"
+            return TaskError("overloaded", f"this caller already waits for {held}")
+        return None
+
+    def _use(self, routing: Routing) -> Served:
+        if (served := self._served.get(routing.model)) is None:
+            served = self._served[routing.model] = Served(routing.version, Choice(random.Random().random))
+            self._follow(served, routing)
+            self._sweeper = self._sweeper or asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
+        served.used_at = now_ms()
+        return served
+
+    def _follow(self, served: Served, routing: Routing) -> None:
+        known = {outlook.route.replica: outlook for outlook in served.outlooks}
+        served.version, served.outlooks = routing.version, []
+        for route in routing.routes:
+            if (line := self.lines.get(route.node)) is None:
+                line = self.lines[route.node] = RemoteLine(self._context, self._node, self._wake)
+                self._keepers[route.node] = self._chores.start(line.run())
+            line.addresses = route.addresses
+            outlook = known.get(route.replica) or Outlook(route, line.way, now_ms())
+            outlook.route = route
+            served.outlooks.append(outlook)
+
+    def _wake(self) -> None:
+        for flight in list(self.waiting):
+            if flight in self.waiting:
+                flight.go()
+
+    def _sweep(self) -> None:
+        in_use = {flight.request.model for flight in self._flights}
+        for name, served in list(self._served.items()):
+            if name not in in_use and now_ms() - served.used_at > _UNUSED_MS:
+                del self._served[name]
+        self._drop_lines()
+        self._sweeper = None
+        if self._served or self._keepers:
+            self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
+
+    def _drop_lines(self) -> None:
+        wanted = {outlook.route.node for served in self._served.values() for outlook in served.outlooks}
+        for node in self._keepers.keys() - wanted:
+            if self.lines[node].is_idle:  # else a retired replica still owes answers
+                del self.lines[node]
+                self._keepers.pop(node).cancel()
+
+
+def _closed() -> TaskError:
+    return TaskError("lost", "the caller is shutting down")
