@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from edgesched._errors import TaskError, Unreachable
     from edgesched._sdk.async_mesh import AsyncMesh, AsyncTask, connect_async
     from edgesched._sdk.mesh import Mesh, Task, connect
+    from edgesched._sdk.model import AsyncModel, Model, Outputs, Reply
     from edgesched._sdk.split import Split
     from edgesched._sdk.values import Ref, Result, inout, local, out
 
@@ -17,9 +18,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AsyncMesh",
+    "AsyncModel",
     "AsyncTask",
     "Mesh",
+    "Model",
+    "Outputs",
     "Ref",
+    "Reply",
     "Result",
     "Split",
     "Task",
@@ -36,6 +41,7 @@ _MODULES = {
     "_errors": ("TaskError", "Unreachable"),
     "_sdk.async_mesh": ("AsyncMesh", "AsyncTask", "connect_async"),
     "_sdk.mesh": ("Mesh", "Task", "connect"),
+    "_sdk.model": ("AsyncModel", "Model", "Outputs", "Reply"),
     "_sdk.split": ("Split",),
     "_sdk.values": ("Ref", "Result", "inout", "local", "out"),
 }

@@ -111,7 +111,7 @@ class Flight:
         self._timer: asyncio.TimerHandle | None = None
 
     def go(self, *, at_once: bool = True) -> None:
-        """With no try out: sends one, or waits for a route. Unless `at_once`, a failure comes a turn later."""
+        """Sends a try, or waits for a route. Unless `at_once`, a failure comes a turn later."""
         now = now_ms()
         try:
             if now >= self.deadline:

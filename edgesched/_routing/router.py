@@ -55,7 +55,7 @@ class Router:
         self._chores = Chores()
         self._keepers: dict[str, Chore] = {}
         self._sweeper: asyncio.TimerHandle | None = None
-        self._closed = False
+        self.is_closed = False
 
     def update(self, routes: Routes) -> None:
         before, self._routings = self._routings or {}, {}
@@ -77,7 +77,7 @@ class Router:
 
     def prepare(self, model: str) -> None:
         """Opens the lines that the model's first request would otherwise wait for."""
-        if not self._closed and (routing := self.routing(model)):
+        if not self.is_closed and (routing := self.routing(model)):
             self._use(routing)
 
     def start(self, request: Request, done: Done, since_ms: float | None = None) -> Callable[[], None]:
@@ -114,7 +114,7 @@ class Router:
 
     async def close(self) -> None:
         """Open requests fail as `lost`."""
-        self._closed = True
+        self.is_closed = True
         if self._sweeper:
             self._sweeper.cancel()
         for flight in list(self._flights):
@@ -164,7 +164,7 @@ class Router:
             self.waiting.pop(flight, None)
 
     def _refusal(self, size_bytes: int) -> TaskError | None:
-        if self._closed:
+        if self.is_closed:
             return _closed()
         if size_bytes > _limits.INFERENCE_BYTES:
             return too_large("the request", size_bytes)

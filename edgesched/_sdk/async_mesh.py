@@ -8,6 +8,7 @@ from typing import Any, Self
 from edgesched._sdk.client import Client, Ticket
 from edgesched._sdk.deploy import ModelPath, as_printed, deploy
 from edgesched._sdk.draft import Draft, kernel_task
+from edgesched._sdk.model import AsyncModel
 from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
 from edgesched._sdk.values import Ref, Result
@@ -146,6 +147,9 @@ class AsyncMesh:
     ) -> dict[str, Any]:
         work = deploy(self._client.connection, name, file, replicas=replicas, pre=pre, post=post, needs=needs)
         return as_printed(await work)
+
+    def model(self, name: str) -> AsyncModel:
+        return AsyncModel(name, self._client.router)
 
     async def status(self) -> dict[str, Any]:
         return await self._client.connection.call(GetStatus(), dict[str, Any])

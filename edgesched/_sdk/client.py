@@ -13,11 +13,12 @@ from edgesched import _limits
 from edgesched._chores import Chores
 from edgesched._data import Purpose
 from edgesched._errors import TaskError, Unreachable, error_of
+from edgesched._routing.router import Router
 from edgesched._sdk import transfers
 from edgesched._sdk.connection import FOR_EVER_S, Connection
 from edgesched._sdk.draft import Draft
 from edgesched._sdk.target import Target
-from edgesched._sdk.values import Ref, Result, from_content, to_content
+from edgesched._sdk.values import Ref, Result, from_content, from_output, to_content
 from edgesched._task import Report
 from edgesched._text import ID_RULE, quoted
 from edgesched._wire import Cancel, DeleteData, Describe, Ended, Reply, Submit, Upload, Watch
@@ -55,6 +56,8 @@ class Ticket:
 class Client:
     def __init__(self, target: Target, timeout_s: float) -> None:
         self.connection = Connection(target, timeout_s)
+        self.router = Router(self.connection.context, target.node)
+        self.connection.on_routes = self.router.update
         self._chores = Chores()
         self._held: set[asyncio.Task[None]] = set()  # the chores of tasks not sent yet
         self._refused: deque[Ticket] = deque()  # patient ones
@@ -70,6 +73,7 @@ class Client:
             await self._close()
 
     async def _close(self) -> None:
+        await self.router.close()
         await self.connection.close()
         await self._chores.close()
 
@@ -242,12 +246,16 @@ class Client:
                 element, shape = structs[index]
                 outputs.append(np.ndarray(shape, element, bytearray(data)))
             else:
-                outputs.append(from_content(output.dtype, output.shape, data))
+                outputs.append(from_output(output, data))
         timings = msgspec.structs.asdict(report.timings_ms) if report.timings_ms else {}
-        self._end(
-            ticket,
-            Result(ticket.id, outputs, report.node or "", report.device or "", report.attempts, timings),
+        named = {}
+        if report.version is not None:
+            named = {output.name or "": value for output, value in zip(report.outputs, outputs, strict=True)}
+        where = (report.node or "", report.device or "")
+        result = Result(
+            ticket.id, outputs, *where, report.attempts, timings, named=named, version=report.version
         )
+        self._end(ticket, result)
 
     async def _discard(self, refs: list[str]) -> None:
         for ref in refs:

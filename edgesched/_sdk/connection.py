@@ -13,7 +13,7 @@ from edgesched._errors import TaskError, Unreachable, error_of
 from edgesched._link import HEARTBEAT_S, Link, LinkClosed
 from edgesched._sdk.search import Search
 from edgesched._sdk.target import Target
-from edgesched._wire import Addresses, Call, Ended, Message, Refused, Reply, Request, Submit, Watch
+from edgesched._wire import Addresses, Call, Ended, Message, Refused, Reply, Request, Routes, Submit, Watch
 
 _SILENCE_S = 2.0  # a little longer than agents wait, so that the next coordinator is there to be found
 FOR_EVER_S = 1e7  # a handle waits through any outage
@@ -26,6 +26,7 @@ class Connection:
         self.target = target
         self.context = target.credential.context()
         self.next_number = itertools.count().__next__
+        self.on_routes: Callable[[Routes], None] | None = None
         self._timeout_s = timeout_s
         self._link: Link | None = None
         self._attached = asyncio.Event()
@@ -156,6 +157,8 @@ class Connection:
             if waiting := self._unanswered.pop(message.number, None):
                 self._accepted.discard(message.number)
                 waiting[1](message)
+        elif isinstance(message, Routes) and self.on_routes:
+            self.on_routes(message)
         elif isinstance(message, Refused):
             self._end(TaskError(message.failure.code, message.failure.message))
 

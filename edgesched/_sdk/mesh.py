@@ -13,6 +13,7 @@ from edgesched._link import on_loop_error
 from edgesched._sdk.client import Client, Ticket
 from edgesched._sdk.deploy import ModelPath, as_printed, deploy
 from edgesched._sdk.draft import Draft, kernel_task
+from edgesched._sdk.model import Model
 from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
 from edgesched._sdk.values import Ref, Result
@@ -40,7 +41,7 @@ class Task:
         self._pending = threading.Lock()  # several times cheaper than an Event
         self._pending.acquire()
         self._ticket = Ticket(task_id, draft, self._pending.release, patient)
-        mesh._start(self._ticket)
+        mesh._hand_over(mesh._client.start, self._ticket)
 
     def __repr__(self) -> str:
         return f"<edgesched.Task {self.id}>"
@@ -167,6 +168,10 @@ class Mesh:
         work = deploy(self._client.connection, name, file, replicas=replicas, pre=pre, post=post, needs=needs)
         return as_printed(self._run(work))
 
+    def model(self, name: str) -> Model:
+        """The handle of a deployed model. Its requests go straight to the replicas."""
+        return Model(name, self._client.router, self._hand_over)
+
     def status(self) -> dict[str, Any]:
         """What `edgesched status --json` prints."""
         return self._run(self._client.connection.call(GetStatus(), dict[str, Any]))
@@ -187,11 +192,11 @@ class Mesh:
             self._thread.join()
             self._loop.close()
 
-    def _start(self, ticket: Ticket) -> None:
+    def _hand_over(self, callback: Callable[..., object], *args: object) -> None:
         with self._closing:
             if self._closed:
                 raise Unreachable("this connection to the mesh is closed")
-            self._loop.call_soon_threadsafe(self._client.start, ticket)
+            self._loop.call_soon_threadsafe(callback, *args)
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         with self._closing:
