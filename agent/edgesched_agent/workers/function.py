@@ -1,14 +1,8 @@
 """The `function` kind: calls a registered Python function."""
 
-import importlib
-import pkgutil
-import site
-import sys
-import traceback
 from collections.abc import Callable
 from time import perf_counter
-from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from msgspec import DecodeError, EncodeError, json
@@ -22,12 +16,8 @@ from edgesched_agent.workers.executors import Warmup
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Setup
 from edgesched_agent.workers.outputs import Content, RawOutput, produce
+from edgesched_agent.workers.user_code import UserCode
 
-if TYPE_CHECKING:
-    from asyncio import Runner
-
-_FRAMES = 6
-_SUMMARY_CHARACTERS = 2000
 _DTYPES = {name: np.dtype(name).newbyteorder("<") for name in _dtypes.ITEM_BYTES.keys() - {"bytes", "json"}}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}  # numpy's own `.name` takes microseconds
 
@@ -35,58 +25,26 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}  # numpy's own `.name`
 class FunctionExecutor:
     def __init__(self, setup: Setup, warmup: Warmup) -> None:
         self._targets = setup.functions
-        self._runner: Runner | None = None
-        if setup.working_directory:
-            _add_to_path(setup.working_directory)
+        self._code = UserCode(setup.working_directory)
 
     def load(self, job: Job) -> "_Function":
         task = job.task
         if (target := self._targets.get(task.entry)) is None:
             hint = suggestion(task.entry, self._targets)
             raise TaskError("invalid", f"this node has no function {quoted(task.entry)}{hint}")
-        importlib.invalidate_caches()  # the file may have appeared since an import that failed
-        try:
-            function = pkgutil.resolve_name(target)
-        except BaseException as error:
-            raise TaskError("build_failed", f"cannot import {target}: {_describe(error)}") from error
-        if not callable(function):
-            raise TaskError(
-                "build_failed", f"{target} is not callable: its type is {type(function).__name__}"
-            )
-        return _Function(function, self._await)
-
-    def _await(self, coroutine: Any) -> Any:
-        # One loop for the worker's life, so that a function may keep connections between calls.
-        if self._runner is None:
-            import asyncio
-
-            self._runner = asyncio.Runner()
-        return self._runner.run(coroutine)
-
-
-def _add_to_path(folder: str) -> None:
-    """After the standard library, which the worker may still import from, and before installed packages."""
-    installed = {*site.getsitepackages(), site.getusersitepackages()}
-    sys.path.insert(
-        next((i for i, entry in enumerate(sys.path) if entry in installed), len(sys.path)), folder
-    )
+        return _Function(self._code.load(target), self._code)
 
 
 class _Function:
-    def __init__(self, function: Callable[..., Any], wait: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[..., Any], code: UserCode) -> None:
         self._function = function
-        self._await = wait
+        self._code = code
 
     def run(self, job: Job, spool_prefix: str) -> Outcome:
         args = job.task.args
         values = [_argument(job, index, arg) for index, arg in enumerate(args) if arg.mode != "out"]
         started = perf_counter()
-        try:
-            returned = self._function(*values)
-            if isinstance(returned, CoroutineType):
-                returned = self._await(returned)
-        except BaseException as error:
-            raise TaskError("raised", f"{job.task.entry} raised {_describe(error)}") from error
+        returned = self._code.call(job.task.entry, self._function, *values)
         run_ms = (perf_counter() - started) * 1e3
         outputs = _outputs(job.task, returned)
         return Outcome(produce(outputs, spool_prefix), run_ms=run_ms)
@@ -155,15 +113,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     raise TypeError(f"JSON cannot hold a value of type {type(value).__name__}")
-
-
-def _describe(error: BaseException) -> str:
-    """The exception's type and message, then its last frames, without the worker's own."""
-    summary = "".join(traceback.format_exception_only(error)).strip()[:_SUMMARY_CHARACTERS]
-    ours = (__name__, "importlib", "pkgutil", "asyncio")
-    frames = [
-        (frame, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if not any(f"{frame.f_globals.get('__name__')}.".startswith(f"{name}.") for name in ours)
-    ]
-    return "\n".join([summary, "".join(traceback.StackSummary.extract(frames[-_FRAMES:]).format())]).rstrip()

@@ -1,0 +1,1 @@
+"""A replica's worker process, which holds one model in onnxruntime."""

@@ -1,0 +1,92 @@
+"""Answers a Run. Each work succeeds or fails by itself."""
+
+from time import perf_counter
+
+import numpy as np
+
+from edgesched import _limits
+from edgesched._arrays import to_tensor
+from edgesched._errors import TaskError
+from edgesched._text import size_text
+from edgesched_agent.inference.messages import Done, Ran, Run, Work
+from edgesched_agent.inference.runtime.batches import Call, Values, are_alike, run_joined, same
+from edgesched_agent.inference.runtime.failures import failure_from
+from edgesched_agent.inference.runtime.raw import RawCodec
+from edgesched_agent.inference.runtime.session import Session
+
+
+class Answerer:
+    def __init__(self, session: Session, codec: RawCodec) -> None:
+        self._session = session
+        self._ports = session.ports
+        self._codec = codec
+
+    def answer(self, run: Run) -> Ran:
+        started = perf_counter()
+        prepared = [self._prepare(work) for work in run.works]
+        calls = [call for call in prepared if isinstance(call, Call)]
+        joined = run_joined(self._session, calls) if run.mode == "batch" else None
+        running = perf_counter()
+        outputs = joined or [self._run(call) for call in calls]
+        singly_s = perf_counter() - running
+        # Before `post`, which may change the outputs in place.
+        trial_s = self._try_joined(calls, outputs) if run.mode == "trial" else None
+        finishing = perf_counter()
+        remaining = iter(outputs)
+        results = tuple(
+            self._finish(work, next(remaining)) if isinstance(call, Call) else call
+            for work, call in zip(run.works, prepared, strict=True)
+        )
+        around_s = running - started + perf_counter() - finishing
+        run_ms = (around_s + singly_s) * 1e3
+        return Ran(results, run_ms, run_ms if joined else trial_s and (around_s + trial_s) * 1e3)
+
+    def _prepare(self, work: Work) -> Call | Done:
+        try:
+            names = self._ports.chosen(work.outputs)
+            if work.raw is None:
+                return Call(self._ports.feed(work.inputs), names)
+            return Call(self._codec.feed(work.raw, self._ports), names)
+        except Exception as error:  # noqa: BLE001
+            return Done(failure=failure_from(error))
+
+    def _run(self, call: Call) -> Values | Done:
+        try:
+            return self._session.run(call.feed, call.names)
+        except TaskError as error:
+            return Done(failure=failure_from(error))
+
+    def _try_joined(self, calls: list[Call], singly: list[Values] | list[Values | Done]) -> float | None:
+        """The seconds that they take joined, if that is shown to give the same outputs."""
+        if any(isinstance(outputs, Done) for outputs in singly):
+            return None
+        started = perf_counter()
+        joined = run_joined(self._session, calls)
+        joined_s = perf_counter() - started
+        try:
+            return joined_s if joined and not are_alike(calls) and same(singly, joined) else None
+        except MemoryError:
+            return None
+
+    def _finish(self, work: Work, outputs: Values | Done) -> Done:
+        if isinstance(outputs, Done):
+            return outputs
+        try:
+            if work.raw is not None:
+                _check_size(len(raw := self._codec.reply(outputs)))
+                return Done(raw=raw)
+            # First without copying them. Narrow elements take a byte each here, and less when packed.
+            _check_size(
+                sum(v.nbytes for v in outputs.values() if isinstance(v, np.ndarray) and v.itemsize > 1)
+            )
+            tensors = tuple(to_tensor(name, value) for name, value in outputs.items())
+            _check_size(sum(len(tensor.data) for tensor in tensors))
+            return Done(tensors)
+        except Exception as error:  # noqa: BLE001
+            return Done(failure=failure_from(error))
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > _limits.INFERENCE_BYTES:
+        limit = size_text(_limits.INFERENCE_BYTES)
+        raise TaskError("too_large", f"the answer has {size_text(size_bytes)}, and the limit is {limit}")

@@ -1,0 +1,45 @@
+"""A replica's main program: load the model, then answer one request at a time."""
+
+import os
+import socket
+
+from msgspec import msgpack
+
+from edgesched_agent.inference.messages import Load, Loaded, NotLoaded, Run, Warming
+from edgesched_agent.inference.runtime.failures import failure_from
+from edgesched_agent.workers.life import exit_after, receiver, start
+from edgesched_agent.workers.messages import frame
+
+
+def _serve(connection: socket.socket) -> None:
+    send, receive = connection.sendall, receiver(connection)
+    load = msgpack.decode(receive(), type=Load)
+    # Libraries read these as they are imported, numpy for `pre` and `post` among them.
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ[name] = str(load.threads)
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    try:
+        from edgesched_agent.inference.runtime.answers import Answerer
+        from edgesched_agent.inference.runtime.raw import RawCodec
+        from edgesched_agent.inference.runtime.session import Session
+        from edgesched_agent.inference.runtime.warm_up import warm_up
+
+        codec = RawCodec(load)
+        session = Session(load)
+    except Exception as error:  # noqa: BLE001
+        send(frame(NotLoaded(failure_from(error))))
+        receive()  # the agent ends a worker that it has no use for
+        return
+    run_ms = None
+    if load.warm_up:
+        send(frame(Warming()))
+        run_ms = warm_up(session)
+    send(frame(Loaded(session.ports.signature, session.provider, run_ms)))
+    answer, decode = Answerer(session, codec).answer, msgpack.Decoder(Run).decode
+    while True:
+        send(frame(answer(decode(receive()))))
+
+
+if __name__ == "__main__":
+    exit_after(lambda: _serve(start()[0]))

@@ -1,0 +1,130 @@
+"""One model in onnxruntime, run on arrays of every dtype."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnxruntime import OrtValue
+
+from edgesched import _limits
+from edgesched._arrays import NARROW, Array, from_tensor, to_tensor
+from edgesched._errors import TaskError
+from edgesched._models import Tensor
+from edgesched._tensors import tensor_bytes
+from edgesched._text import quoted
+from edgesched_agent.inference.messages import Load
+from edgesched_agent.inference.runtime.failures import onnxruntime_error
+from edgesched_agent.inference.runtime.graph import Graph, read_graph
+from edgesched_agent.inference.runtime.ports import Ports
+from edgesched_agent.inference.runtime.providers import open_best
+
+_FATAL = 4  # errors reach the caller, so the log need not have them
+# TensorProto.DataType in onnx.proto.
+_ELEMENT_TYPES = {
+    "bfloat16": 16,
+    "float8_e4m3fn": 17,
+    "float8_e4m3fnuz": 18,
+    "float8_e5m2": 19,
+    "float8_e5m2fnuz": 20,
+    "uint4": 21,
+    "int4": 22,
+    "float4_e2m1fn": 23,
+    "float8_e8m0fnu": 24,
+    "uint2": 25,
+    "int2": 26,
+}
+
+
+class Session:
+    def __init__(self, load: Load) -> None:
+        """Raises TaskError."""
+        self._path = Path(load.path)
+        onnxruntime.disable_telemetry_events()
+        onnxruntime.set_default_logger_severity(_FATAL)
+        try:
+            graph = read_graph(self._path)
+            self._session, self.provider = open_best(load, _options(load.threads, graph))
+        except Exception as error:
+            raise onnxruntime_error(error, "onnxruntime cannot load the model", self._path) from error
+        self.may_join = graph.may_join
+        self.ports = Ports(self._session, graph.ranked)
+        self._odd_inputs = [p for p in self.ports.inputs.values() if p.dtype in NARROW or p.dtype == "string"]
+        self._narrow_outputs = {port.name for port in self.ports.outputs.values() if port.dtype in NARROW}
+
+    def run(self, feed: dict[str, Any], names: list[str], options: Any = None) -> dict[str, Any]:
+        """Raises TaskError."""
+        try:
+            if self._odd_inputs:
+                feed = feed | {
+                    port.name: (_strings if port.dtype == "string" else _narrow)(port.name, feed[port.name])
+                    for port in self._odd_inputs
+                    if port.name in feed
+                }
+            if self._narrow_outputs.isdisjoint(names):
+                return dict(zip(names, self._session.run(names, feed, options), strict=True))
+            return self._run_for_narrow(feed, names, options)
+        except TaskError:
+            raise
+        except UnicodeDecodeError:
+            raise TaskError("invalid", "onnxruntime cannot return a string that is not UTF-8") from None
+        except Exception as error:
+            raise onnxruntime_error(error, "the model failed on these inputs", self._path) from error
+
+    def _run_for_narrow(self, feed: dict[str, Any], names: list[str], options: Any) -> dict[str, Any]:
+        """Only this call returns what numpy has no dtype for, and it handles nothing but tensors."""
+        ports = self.ports.outputs
+        values = {
+            k: v if isinstance(v, OrtValue) else OrtValue.ortvalue_from_numpy(v) for k, v in feed.items()
+        }
+        others = [name for name in names if ports[name].dtype in ("sequence", "json")]
+        outputs = dict(zip(others, self._session.run(others, feed, options), strict=True)) if others else {}
+        tensors = [name for name in names if name not in others]
+        for name, value in zip(
+            tensors, self._session.run_with_ort_values(tensors, values, options), strict=True
+        ):
+            if not value.has_value():
+                outputs[name] = None
+            elif name in self._narrow_outputs:
+                dtype, shape = ports[name].dtype, tuple(value.shape())
+                data = ctypes.string_at(value.data_ptr(), tensor_bytes(dtype, shape) or 0)
+                outputs[name] = from_tensor(Tensor(name, dtype, shape, data))
+            else:
+                outputs[name] = value.numpy().copy()
+        return {name: outputs[name] for name in names}
+
+
+def _options(threads: int, graph: Graph) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.enable_mem_pattern = False  # it keeps a plan for every shape that it has ever seen
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.load_model_format", "ORT" if graph.is_ort_format else "ONNX")
+    return options
+
+
+def _narrow(name: str, array: Array) -> Any:
+    tensor = to_tensor(name, array)
+    value = OrtValue.ortvalue_from_shape_and_type(list(tensor.shape), _ELEMENT_TYPES[tensor.dtype])
+    if tensor.data:
+        ctypes.memmove(value.data_ptr(), tensor.data, len(tensor.data))
+    return value
+
+
+def _strings(name: str, array: Array) -> Array:
+    """onnxruntime would take the repr of a bytes object, so bytes go in an array of fixed width."""
+    items = array.reshape(-1).tolist()
+    if bytes not in map(type, items):
+        return array
+    items = [item.encode() if isinstance(item, str) else item for item in items]
+    width = max(map(len, items))
+    if all(len(item) == width for item in items):
+        return np.frombuffer(b"".join(items), f"V{width}").reshape(array.shape)
+    if any(0 in item for item in items) or width * len(items) > _limits.INFERENCE_BYTES:
+        raise TaskError(
+            "invalid", f"onnxruntime takes the strings of {quoted(name)} only as UTF-8, or all of one length"
+        )
+    return np.array(items, f"S{width + 1}").reshape(array.shape)  # it reads each up to a zero byte
