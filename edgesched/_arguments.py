@@ -32,8 +32,7 @@ class WrittenArg(Struct, forbid_unknown_fields=True):
     keep: bool = False
 
 
-def check_argument(written: WrittenArg, index: int, kind: str, binary: bool) -> Arg:
-    where = f"args[{index}]"
+def check_argument(written: WrittenArg, where: str, kind: str, binary: bool) -> Arg:
     mode = _MODES.get(written.mode) or _MODES.get(written.mode.lower())
     if mode is None:
         raise _invalid(where, f"unknown mode {quoted(written.mode)}{suggestion(written.mode, _MODES)}")
@@ -95,21 +94,24 @@ def _invalid(where: str, problem: str) -> TaskError:
     return TaskError("invalid", f"{where}: {problem}")
 
 
+def is_raw(written: WrittenArg, binary: bool) -> bool:
+    """Of one that has data or base64."""
+    return written.base64 is not None or (binary and memoryview(written.data)[0] in _MSGPACK_BIN)
+
+
 def _raw_bytes(written: WrittenArg, where: str, binary: bool) -> bytes | None:
     if written.base64 is not None:
         try:
             return base64.b64decode("".join(written.base64.split()), validate=True)
         except (binascii.Error, ValueError) as error:
             raise _invalid(where, f"base64 is malformed: {error}") from None
-    if binary and memoryview(written.data)[0] in _MSGPACK_BIN:
-        return msgspec.msgpack.decode(written.data, type=bytes)
-    return None
+    return msgspec.msgpack.decode(written.data, type=bytes) if is_raw(written, binary) else None
 
 
 def _from_values(data: Raw, dtype: str, where: str, binary: bool) -> tuple[bytes, tuple[int, ...]]:
     """Raw bytes from a list, a nested list or a lone value, with the shape that it was written in."""
     if dtype == "json":
-        value = _decode_any(data, where, binary)
+        value = decode_any(data, where, binary)
         _check_nesting(value, where)
         try:
             text = msgspec.json.encode(value) if binary else bytes(data)
@@ -120,18 +122,18 @@ def _from_values(data: Raw, dtype: str, where: str, binary: bool) -> tuple[bytes
         numbers: list[Any] = (_FLAT_FROM_MSGPACK if binary else _FLAT_FROM_JSON).decode(data)
         shape: tuple[int, ...] = (len(numbers),)
     except msgspec.ValidationError:
-        value = _decode_any(data, where, binary)
+        value = decode_any(data, where, binary)
         if dtype == "bytes" and isinstance(value, str):
             text = value.encode()
             return text, (len(text),)
-        numbers, shape = _flatten(value, where)
+        numbers, shape = flatten(value, where)
     raw = _dtypes.pack("uint8" if dtype == "bytes" else dtype, numbers, where)
     if dtype.startswith("complex") and shape:  # pairs, flat or as the last dimension
         shape = shape[:-1] if len(shape) > 1 else (len(numbers) // 2,)
     return raw, shape
 
 
-def _decode_any(data: Raw, where: str, binary: bool) -> Any:
+def decode_any(data: Raw, where: str, binary: bool) -> Any:
     if binary:
         if len(data) > _limits.NESTED_MSGPACK_BYTES:
             limit = size_text(_limits.NESTED_MSGPACK_BYTES)
@@ -149,7 +151,7 @@ def _too_deep(where: str) -> TaskError:
     return _invalid(where, f"data is nested more than {_limits.NESTING} levels deep")
 
 
-def _flatten(value: Any, where: str) -> tuple[list[Any], tuple[int, ...]]:
+def flatten(value: Any, where: str) -> tuple[list[Any], tuple[int, ...]]:
     level, shape = [value], []
     while level and isinstance(level[0], list):
         shape.append(len(level[0]))

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from edgesched import _dtypes
+from edgesched._arguments import flatten
 from edgesched._task import Output, Report
 
 
@@ -14,6 +15,8 @@ def present(report: Report, *, binary: bool = False, compact: bool = False) -> d
     shown: dict[str, Any] = {"id": report.id, "state": report.state}
     if report.node is not None:
         shown |= {"node": report.node, "device": report.device}
+    if report.version is not None:
+        shown["version"] = report.version
     if report.state != "rejected":
         shown["attempts"] = report.attempts
     if not report.final:
@@ -31,13 +34,15 @@ def present(report: Report, *, binary: bool = False, compact: bool = False) -> d
 
 
 def _present_output(output: Output, binary: bool, compact: bool) -> dict[str, Any]:
-    shown: dict[str, Any] = {"dtype": output.dtype}
-    if output.dtype != "json":
-        shown["shape"] = list(output.shape)
+    shown: dict[str, Any] = {} if output.name is None else {"name": output.name}
+    shown["dtype"], shape = output.tensor or (output.dtype, output.shape)
+    if shown["dtype"] != "json":
+        shown["shape"] = list(shape)
     if output.data is None:
         shown["ref"] = output.ref
     elif output.dtype == "json":
-        shown["data"] = msgspec.json.decode(output.data)
+        value = msgspec.json.decode(output.data)
+        shown["data"] = flatten(value, "the output")[0] if output.tensor else value
     elif binary:
         shown["data"] = output.data
     elif compact or output.dtype == "bytes":

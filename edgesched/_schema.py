@@ -7,12 +7,13 @@ import secrets
 from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from edgesched import _limits
 from edgesched._arguments import WrittenArg, check_argument
 from edgesched._errors import TaskError
-from edgesched._task import NO_NEEDS, Labels, Needs, Task
+from edgesched._inputs import check_input, input_place, read_input
+from edgesched._task import NO_NEEDS, Arg, Input, Kind, Labels, Needs, Task
 from edgesched._text import ID_RULE, is_account, is_task_id, quoted, size_text, suggestion
 
 _Name = Annotated[str, Meta(min_length=1, max_length=255)]
@@ -26,6 +27,8 @@ class _Written(Struct, forbid_unknown_fields=True):
     kind: _Name | None = None
     kernel: _Name | None = None
     function: _Name | None = None
+    model: _Name | None = None
+    inputs: Annotated[dict[str, Raw], Meta(max_length=_limits.ARGS)] | None = None
     source: str | None = None
     options: str | Annotated[tuple[str, ...], Meta(max_length=1024)] = ()
     global_size: _Range = None
@@ -51,10 +54,12 @@ class _Identified(Struct):
 _DEFAULT_TIMEOUT_S = _limits.DEFAULT_TIMEOUT_S
 _FROM_JSON = msgspec.json.Decoder(_Written)
 _FROM_MSGPACK = msgspec.msgpack.Decoder(_Written)
-_FIELDS_OF_KIND = {
+_FIELDS_OF_KIND: dict[Kind, tuple[str, ...]] = {
     "opencl": ("kernel", "source", "options", "global_size", "local_size"),
     "function": ("function",),
+    "model": ("model", "inputs"),
 }
+_KINDS: dict[str, Kind] = {kind: kind for kind in _FIELDS_OF_KIND}
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `\$\.(.*)`)?", re.DOTALL)
 _JSON_ID = re.compile(rb'"id"\s*:\s*"([A-Za-z0-9._-]{1,128})"')
 _MSGPACK_ID = re.compile(rb"\xa2id(?:([\xa1-\xbf])|\xd9(.))", re.DOTALL)
@@ -117,13 +122,15 @@ def _id_near_start(start: bytes, binary: bool) -> str:
     return start[match.end() : match.end() + length].decode("latin-1")
 
 
-def _reword(message: str) -> str:
+def _reword(message: str, within: str | None = None) -> str:
+    """`within` is the input that was being read."""
     if match := _UNKNOWN_FIELD.fullmatch(message):
-        field, place = match.groups()
+        field, place = match[1], within or match[2]
         owner = _Written if place is None else Needs if place == "needs" else WrittenArg
         hint = suggestion(field, owner.__struct_fields__)
         return f"unknown field {quoted(field)}{f' in {place}' if place else ''}{hint}"
     problem, _, place = message.partition(" - at `$")
+    place = (within or "") + place
     return f"{place.strip('.`') or 'the task'}: {problem[0].lower()}{problem[1:300]}"
 
 
@@ -133,7 +140,7 @@ def _check(written: _Written, default_id: str, binary: bool) -> Task:
     if written.account is not None and not is_account(written.account):
         raise TaskError("invalid", f"account {quoted(written.account)} must be names joined by '/'")
     kind = _kind(written)
-    entry = written.kernel or written.function
+    entry = written.kernel or written.function or written.model
     if entry is None:
         raise TaskError("invalid", f"a task of kind {kind} needs the field {_FIELDS_OF_KIND[kind][0]!r}")
     global_size, local_size = _ranges(written)
@@ -142,15 +149,20 @@ def _check(written: _Written, default_id: str, binary: bool) -> Task:
     needs = written.needs
     if needs.device_type is not None:
         needs = msgspec.structs.replace(needs, device_type=needs.device_type.lower())
+    inputs: tuple[Input, ...] = ()
+    if kind == "model":
+        inputs, args = _inputs(written, binary)
+    else:
+        args = tuple([check_argument(arg, f"args[{i}]", kind, binary) for i, arg in enumerate(written.args)])
     return Task(
         id=written.id or default_id,
-        kind="opencl" if kind == "opencl" else "function",
+        kind=kind,
         entry=entry,
         source=written.source and written.source.removeprefix("\ufeff"),
         options=_options(written.options),
         global_size=global_size,
         local_size=local_size,
-        args=tuple([check_argument(arg, i, kind, binary) for i, arg in enumerate(written.args)]),
+        args=args,
         # An encoder leaves out only the default object itself, and equal tasks must encode alike.
         needs=NO_NEEDS if needs == NO_NEEDS else needs,
         prefer=written.prefer,
@@ -163,13 +175,31 @@ def _check(written: _Written, default_id: str, binary: bool) -> Task:
         durable=written.durable,
         account=written.account,
         priority=written.priority,
+        inputs=inputs,
     )
 
 
-def _kind(written: _Written) -> str:
-    kind = written.kind.lower() if written.kind else "function" if written.function else "opencl"
-    if kind not in _FIELDS_OF_KIND:
-        raise TaskError("invalid", f"unknown kind {quoted(kind)}{suggestion(kind, _FIELDS_OF_KIND)}")
+def _inputs(written: _Written, binary: bool) -> tuple[tuple[Input, ...], tuple[Arg, ...]]:
+    """In the order of their names, so that the order they were written in makes no other task."""
+    if written.args:
+        raise TaskError("invalid", "a task of kind model takes 'inputs', by name, and no 'args'")
+    for field in ("count", "device_memory_bytes", "memory_bytes", "cpus"):
+        if getattr(written.needs, field):
+            raise TaskError("invalid", f"needs.{field}: a model task reserves nothing; its replica does")
+    checked = []
+    for name, given in sorted((written.inputs or {}).items()):
+        try:
+            checked.append(check_input(name, read_input(given, binary), binary))
+        except msgspec.ValidationError as error:
+            raise TaskError("invalid", _reword(str(error), input_place(name))) from None
+    return tuple([named for named, _ in checked]), tuple([arg for _, arg in checked])
+
+
+def _kind(written: _Written) -> Kind:
+    implied = "function" if written.function else "model" if written.model else "opencl"
+    name = written.kind.lower() if written.kind else implied
+    if (kind := _KINDS.get(name)) is None:
+        raise TaskError("invalid", f"unknown kind {quoted(name)}{suggestion(name, _KINDS)}")
     for other, fields in _FIELDS_OF_KIND.items():
         if other != kind:
             for field in fields:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from edgesched import _limits
 from edgesched._errors import Failure
 
-Kind = Literal["opencl", "function"]
+Kind = Literal["opencl", "function", "model"]
 Mode = Literal["in", "out", "inout", "value", "local"]
 State = Literal["accepted", "running", "succeeded", "failed", "cancelled", "rejected"]
 _Short = Annotated[str, Meta(max_length=255)]
@@ -25,6 +25,14 @@ class Arg(Struct, frozen=True, array_like=True, gc=False):
     data: bytes | None = None  # little endian, C order
     ref: str | None = None
     keep: bool = False
+
+
+class Input(Struct, frozen=True, array_like=True, gc=False):
+    """Names one of a model task's arguments. A dtype or shape here is the tensor's, where that is raw."""
+
+    name: str
+    dtype: str | None = None  # of _tensors.DTYPES
+    shape: tuple[int, ...] | None = None
 
 
 class Needs(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -44,7 +52,7 @@ NO_NEEDS = Needs()
 class Task(Struct, frozen=True, omit_defaults=True):
     id: str
     kind: Kind
-    entry: str  # the kernel's or the function's name
+    entry: str  # the kernel's, the function's or the model's name
     source: str | None = None  # None: the library's kernel
     options: tuple[str, ...] = ()
     global_size: tuple[int, ...] | None = None  # None: a library kernel works it out
@@ -61,6 +69,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
     durable: bool = True
     account: str | None = None
     priority: int = 0
+    inputs: tuple[Input, ...] = ()  # of a model task: one for each argument
 
 
 def program_key(task: Task) -> str:
@@ -79,6 +88,8 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     data: bytes | None = None
     ref: str | None = None
     kept: bool = False
+    name: str | None = None  # a model's
+    tensor: tuple[str, tuple[int, ...]] | None = None  # dtype and shape, of one held as `json` or `bytes`
 
 
 class Timings(Struct, frozen=True, gc=False):
@@ -103,6 +114,7 @@ class Report(Struct, frozen=True, array_like=True):
     error: Failure | None = None
     reason: str | None = None
     copies: int = 0
+    version: int | None = None  # of the model that answered
 
     @property
     def final(self) -> bool:

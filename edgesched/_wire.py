@@ -124,6 +124,7 @@ class Demand(Struct, frozen=True, array_like=True, gc=False):
     device_memory_bytes: int
     cpus: float
     memory_bytes: int
+    places: int = 0  # of those for model tasks, which take nothing else
 
 
 class Holder(Struct, frozen=True, array_like=True):
@@ -152,6 +153,7 @@ class Assign(_Message, frozen=True):
     dispatches: int
     attempts: int
     kernel: Choice | None = None  # for a kernel that an operator added
+    budget_ms: float | None = None  # what is left of a model task's deadline
 
 
 class Prefetch(_Message, frozen=True):
@@ -180,6 +182,14 @@ class Stop(_Message, frozen=True):
     attempt: int
 
 
+class Served(Struct, frozen=True, array_like=True):
+    """The replica that answered a model task."""
+
+    node: str
+    device: str
+    version: int
+
+
 class Finished(_Message, frozen=True):
     attempt: int
     outputs: tuple[Output, ...]
@@ -188,6 +198,7 @@ class Finished(_Message, frozen=True):
     refused: bool = False  # the agent had no room, and nothing ran
     bus_bytes: int = 0  # moved between host and device, either way
     bus_ms: float = 0.0  # the part of timings.transfer that this took
+    served: Served | None = None
 
 
 class Running(_Message, frozen=True):

@@ -8,16 +8,18 @@ import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from edgesched import _limits
 from edgesched._advert import DeviceState, Profile
 from edgesched._chores import Chores
 from edgesched._data import Holding, make_ref
 from edgesched._dtypes import size_bytes
-from edgesched._errors import Failure, TaskError
+from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._task import Output, Timings
-from edgesched._wire import Assign, Finished, Message, Warmth
+from edgesched._wire import Assign, Finished, Message, Served, Warmth
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.prefetch import Prefetcher
@@ -31,6 +33,9 @@ from edgesched_agent.workers.pool import WorkerPool
 from edgesched_agent.workers.run import Run
 from edgesched_coordinator.attempts import Attempts
 
+if TYPE_CHECKING:
+    from edgesched_agent.node import Node
+
 log = logging.getLogger(__name__)
 
 _LAST_SAVES_S = 10.0  # what is still unsaved after this has its recipe
@@ -43,6 +48,8 @@ class _Attempt:
     run: Run | None = None
     gathered_ms: float = 0.0
     stopped: bool = False
+    served: Served | None = None
+    queue_ms: float = 0.0  # at a replica
 
 
 class Runner:
@@ -62,6 +69,7 @@ class Runner:
             [one.id for one in profile.devices], self.pool, store, gatherer, self.residents
         )
         self._unsaved = Unsaved(self.pool, store, self.residents, self._report_warmth)
+        self.node: Node | None = None  # whose router and records model tasks use
         self._store = store
         self._gatherer = gatherer
         self._send = send
@@ -74,7 +82,9 @@ class Runner:
             self._report_warmth()
             return
         attempt = self._active[assign.attempt] = _Attempt(assign)
-        if assign.sources or self._touches_residents(assign):
+        if assign.task.kind == "model":
+            self._chore(attempt, self._run_model(attempt))
+        elif assign.sources or self._touches_residents(assign):
             self._chore(attempt, self._run_with_blobs(attempt))
         else:
             job = Job(assign.task, assign.program, {}, assign.kernel)
@@ -165,6 +175,28 @@ class Runner:
         if assign.device in self.residents.memories and self.residents.is_crowded(assign.device):
             self._chores.start(self.residents.make_room(assign.device))
 
+    async def _run_model(self, attempt: _Attempt) -> None:
+        from edgesched_agent.inference.tasks import ask_replica, outcome_of
+
+        assert self.node is not None
+        assign, began = attempt.assign, time.monotonic()
+        due = None if assign.budget_ms is None else began + assign.budget_ms / 1000
+        with self._store.pinned(*(source.digest for source in assign.sources.values())):
+            paths = {ref: await self._gatherer.gather(ref, source) for ref, source in assign.sources.items()}
+            attempt.gathered_ms = (time.monotonic() - began) * 1000
+            try:
+                answer = await ask_replica(assign, paths, self.node, due)
+            except TaskError as error:
+                return self._finish(attempt, Outcome(failure=failure_of(error)))
+        attempt.chore, attempt.queue_ms = None, answer.queue_ms
+        attempt.served = Served(answer.node, answer.device, answer.version)
+        outcome = await outcome_of(answer, self._store.spool)
+        outputs = tuple(
+            replace(out, name=made.name, tensor=None if out.dtype == made.dtype else (made.dtype, made.shape))
+            for out, made in zip(await self._store_outputs(assign, outcome), answer.outputs, strict=True)
+        )
+        return self._finish(attempt, outcome, outputs)
+
     async def _store_and_finish(self, attempt: _Attempt, outcome: Outcome) -> None:
         self._finish(attempt, outcome, await self._store_outputs(attempt.assign, outcome))
 
@@ -198,10 +230,13 @@ class Runner:
     def _finish(self, attempt: _Attempt, outcome: Outcome, outputs: tuple[Output, ...] = ()) -> None:
         number = attempt.assign.attempt
         del self._active[number]
-        timings = Timings(0.0, attempt.gathered_ms + outcome.transfer_ms, outcome.warmup_ms, outcome.run_ms)
+        transfer_ms = attempt.gathered_ms + outcome.transfer_ms
+        timings = Timings(attempt.queue_ms, transfer_ms, outcome.warmup_ms, outcome.run_ms)
         bus_bytes = outcome.to_device_bytes + outcome.from_device_bytes
         bus_ms = outcome.transfer_ms if bus_bytes else 0.0
-        finished = Finished(number, outputs, outcome.failure, timings, False, bus_bytes, bus_ms)
+        finished = Finished(
+            number, outputs, outcome.failure, timings, False, bus_bytes, bus_ms, attempt.served
+        )
         if self.attempts.finish(finished, time.monotonic()):
             self._send(finished)
         # The coordinator took the program to be warm from the moment that it assigned the task.

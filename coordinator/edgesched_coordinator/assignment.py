@@ -12,6 +12,9 @@ def assignment(attempt: Attempt, facts: Facts, now: float) -> Assign:
     }
     if pick := facts.programs.pick(entry, device):
         found[pick.variant.digest] = send_for(pick.variant.digest, pick.variant.size_bytes, node, facts, now)
+    budget_ms = None
+    if entry.task.kind == "model" and entry.task.deadline_ms is not None:
+        budget_ms = entry.task.deadline_ms - (now - entry.submitted_at) * 1000
     return Assign(
         attempt.number,
         entry.service.name,
@@ -26,4 +29,5 @@ def assignment(attempt: Attempt, facts: Facts, now: float) -> Assign:
         entry.dispatches,
         entry.attempts,
         pick.choice if pick else None,
+        budget_ms,
     )

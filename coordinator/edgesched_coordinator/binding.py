@@ -9,11 +9,17 @@ from edgesched._arguments import fit_shape
 from edgesched._data import Holding
 from edgesched._dtypes import size_bytes
 from edgesched._errors import TaskError
-from edgesched._limits import MESSAGE_BYTES
-from edgesched._task import Arg, Report, Task
+from edgesched._inputs import input_place
+from edgesched._limits import MESSAGE_BYTES, MIB
+from edgesched._task import Arg, Input, Report, Task
 from edgesched._text import size_text, split_output_ref
 from edgesched._wire import Demand
 from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.reservations import MODEL_PLACES
+
+_PLACE_BYTES = (
+    4 * MIB
+)  # a model task's inputs pass through its agent's memory, so large ones take more places
 
 
 def prerequisites(task: Task) -> set[str]:
@@ -24,23 +30,27 @@ def prerequisites(task: Task) -> set[str]:
 
 def bind_output(task: Task, report: Report) -> Task:
     """Puts a finished task's outputs, or their refs, where this task names them."""
-    args = list(task.args)
+    args, inputs = list(task.args), list(task.inputs)
     for index, arg in enumerate(args):
         named = split_output_ref(arg.ref) if arg.ref else None
         if named is None or named[0] != report.id:
             continue
         if named[1] >= len(report.outputs):
-            raise TaskError(
-                "invalid", f"args[{index}]: ref is {arg.ref}, but that task has {len(report.outputs)} outputs"
-            )
+            problem = f"ref is {arg.ref}, but that task has {len(report.outputs)} outputs"
+            raise TaskError("invalid", f"{_place(task, index)}: {problem}")
         output = report.outputs[named[1]]
         size = size_bytes(output.dtype, output.shape)
         typed = _typed(arg, index, task, output.dtype, output.shape, size)
         args[index] = replace(typed, data=output.data, ref=output.ref)
+        if inputs and output.tensor and inputs[index].shape is None:
+            inputs[index] = Input(
+                inputs[index].name, inputs[index].dtype or output.tensor[0], output.tensor[1]
+            )
     if sum(len(arg.data or b"") for arg in args) > MESSAGE_BYTES:
         limit = size_text(MESSAGE_BYTES)
         raise TaskError("too_large", f"with the outputs that it names, the task is over {limit}; keep them")
-    return replace(task, args=tuple(args), after=tuple(name for name in task.after if name != report.id))
+    after = tuple(name for name in task.after if name != report.id)
+    return replace(task, args=tuple(args), inputs=tuple(inputs), after=after)
 
 
 def bind_data(entry: Entry, look_up: Callable[[str], Holding]) -> None:
@@ -81,6 +91,8 @@ def measure(entry: Entry) -> None:
         entry.largest_bytes = largest
         device_bytes = max(buffers, needs.device_memory_bytes)
         entry.demand = Demand(needs.count or 1.0, device_bytes, needs.cpus or 0.0, needs.memory_bytes)
+    elif task.kind == "model":
+        entry.demand = Demand(0.0, 0, 0.0, 0, min(1 + buffers // _PLACE_BYTES, MODEL_PLACES))
     else:
         on_device = needs.device_type or needs.device_id or needs.count or needs.device_memory_bytes
         count = (needs.count or 1.0) if on_device else 0.0
@@ -89,8 +101,12 @@ def measure(entry: Entry) -> None:
         entry.demand = Demand(count, needs.device_memory_bytes, cpus, max(buffers, needs.memory_bytes))
 
 
+def _place(task: Task, index: int) -> str:
+    return input_place(task.inputs[index].name) if task.inputs else f"args[{index}]"
+
+
 def _typed(arg: Arg, index: int, task: Task, dtype: str, shape: tuple[int, ...], size: int) -> Arg:
-    where = f"args[{index}]"
+    where = _place(task, index)
     if arg.dtype not in (None, "bytes", dtype) and dtype != "bytes":
         raise TaskError("invalid", f"{where}: dtype is {arg.dtype}, but {arg.ref} holds {dtype}")
     wanted = arg.dtype or dtype

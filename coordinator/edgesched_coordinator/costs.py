@@ -17,14 +17,14 @@ V = TypeVar("V")
 MOST_WORK = 1 << 48
 MOST_KEYS = 4096
 _MOST_CURVES = 32  # of one kernel
-_WARMUP_GUESS_MS = {"opencl": 600.0, "function": 200.0, "board": 2000.0}
+_WARMUP_GUESS_MS = {"opencl": 600.0, "function": 200.0, "board": 2000.0, "model": 0.0}
 _BUS_GUESS_MS_PER_GB = 125.0
 _BUS_SAMPLE_BYTES = 256 << 10  # a smaller copy is mostly overhead
 _MOST_TRIP_MS = 2.0  # only small tasks correct it, so one stall must not keep large ones away
 _LAUNCH_MS = 0.1
 _CPU_MS_PER_WORK = 1e-6
 _ACCELERATOR_SPEEDUP = 10.0
-_LEAST_WORK = {"opencl": 16, "function": 1024}  # below this, size says nothing
+_LEAST_WORK = {"opencl": 16, "function": 1024, "model": 16}  # below this, size says nothing
 
 
 @dataclass(slots=True)

@@ -128,6 +128,10 @@ def waiting_reason(entry: Entry) -> str | None:
         return f"waiting for {entry.sent_to}, which was running it, to come back"
     if entry.phase == "blocked":
         return "waiting for a node to come back with its data, or to make room"
+    if entry.task.kind == "model":
+        if entry.phase == "stranded":
+            return f"waiting for a replica of {entry.task.entry} that it may use"
+        return f"every node with a replica of {entry.task.entry} has its fill of model tasks"
     if entry.phase == "stranded":
         return "every node that could run it is down"
     if entry.slot and entry.slot.board and entry.passed_at is not None:

@@ -73,6 +73,8 @@ def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
     if entry.phase == "queued":
         scores = [score for score, _ in scheduler.placement.rank(entry, now)]
     chosen = view.device or (entry.slot.device.id if entry.slot else None)
+    if view.kind == "model" and chosen and scores:  # the report names the replica, not who asked it
+        chosen = scores[0].device
     candidates = [
         CandidateView(
             node=score.device.partition("/")[0],
@@ -116,6 +118,11 @@ def _summary(view: TaskView, scores: list[Score], motive: Motive | None) -> str:
     opening = f"It {'runs' if view.state == 'running' else 'ran'} on {view.device}"
     if not scores:
         return f"{opening}. Scores are kept only for the present coordinator's latest decisions."
+    if view.kind == "model":
+        node = scores[0].device.partition("/")[0]
+        if view.state == "running":
+            return f"The node {node} has handed it to a replica of {view.name}."
+        return f"{opening}. The node {node} took it, and chose a replica of {view.name} for it."
     if motive:
         return f"{opening}{_MOTIVES[motive].format(best=min(scores).device)}."
     if len(scores) == 1:

@@ -1,10 +1,11 @@
 """Hard limits: whether a slot could ever run a task, and if not, why."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 
 from edgesched._advert import Device, Profile
 from edgesched._errors import TaskError
-from edgesched._task import Needs
+from edgesched._models import Model
+from edgesched._task import Needs, Task
 from edgesched._text import quoted, size_text, suggestion
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.nodes import Node, Slot
@@ -29,7 +30,7 @@ def lane_key(entry: Entry) -> Hashable:
 
 
 def slots_for(entry: Entry, node: Node) -> list[Slot]:
-    return [slot for slot in node.slots if slot.host == (entry.demand.count == 0)]
+    return [slot for slot in node.slots if slot.is_for(entry.demand)]
 
 
 def _unwanted(entry: Entry, slot: Slot) -> str | None:
@@ -52,6 +53,8 @@ def unwanted(needs: Needs, device: Device, profile: Profile) -> str | None:
 def mismatch(entry: Entry, slot: Slot, programs: Programs) -> str | None:
     """Why this is the wrong kind of place, whatever the task's size."""
     task, device, profile = entry.task, slot.device, slot.node.profile
+    if task.kind == "model":
+        return _lacks_replica(entry, slot.node)
     if why := _unwanted(entry, slot):
         return why
     if task.kind == "function":
@@ -71,6 +74,35 @@ def mismatch(entry: Entry, slot: Slot, programs: Programs) -> str | None:
     if task.source is None and task.entry not in profile.kernels:
         return f"has no library kernel {quoted(task.entry)}"
     return None
+
+
+def _lacks_replica(entry: Entry, node: Node) -> str | None:
+    task, profile, serving = entry.task, node.profile, node.serving()
+    devices = [device for device in profile.devices if (task.entry, device.id) in serving]
+    if not devices:
+        return f"is on a node with no ready replica of {quoted(task.entry)}"
+    reasons = [unwanted(task.needs, device, profile) for device in devices]
+    return None if None in reasons else f"has a replica that {reasons[0]}"
+
+
+def model_refusal(task: Task, nodes: Collection[Node], models: Mapping[str, Model]) -> TaskError | None:
+    """A model task may wait for a replica, so only this refuses it."""
+    model = models.get(task.entry)
+    if model and not model.versions:
+        return TaskError("not_found", f"the model {quoted(task.entry)} was removed")
+    if model is None:
+        hint = suggestion(task.entry, [name for name, other in models.items() if other.versions])
+        return TaskError("not_found", f"no model {quoted(task.entry)} is deployed{hint}")
+    reasons = []
+    for profile in (node.profile for node in nodes):
+        for device in profile.devices:
+            why = unwanted(task.needs, device, profile)
+            if why is None and unwanted(model.versions[0].needs, device, profile):
+                why = "is not where the model was deployed to run"
+            if why is None:
+                return None
+            reasons.append(f"{device.id} {why}")
+    return TaskError("unplaceable", f"no known node can run this task: {'; '.join(reasons[:4])}")
 
 
 def shortfall(entry: Entry, slot: Slot) -> str | None:

@@ -137,8 +137,9 @@ class Inheritance:
             size_bytes = sum(len(arg.data or b"") for arg in assign.task.args)
             entry = from_record(assign.service, record, size_bytes, self._life.next_number(), started_at)
             self._life.enrol(entry, (), now)
-        host = assign.demand.count == 0
-        slot = next(slot for slot in node.slots if slot.device.id == assign.device and slot.host == host)
+        slot = next(
+            slot for slot in node.slots if slot.device.id == assign.device and slot.is_for(assign.demand)
+        )
         attempt = node.add(
             Attempt(assign.attempt, entry, slot, assign.demand, started_at, 0.0, assign.program, sent=True)
         )

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from edgesched._data import Holding
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._records import Service
-from edgesched._task import Report, State, Task, Timings
+from edgesched._task import Kind, Report, State, Task, Timings
 from edgesched._text import quoted
 from edgesched._wire import Discard, Row, Stop
-from edgesched_coordinator import binding, fit
+from edgesched_coordinator import binding
 from edgesched_coordinator.assignment import assignment
 from edgesched_coordinator.effects import Announce, Effect, Send
 from edgesched_coordinator.entry import Entry, waiting_reason
@@ -103,8 +103,8 @@ class Lifecycle:
                 raise
         binding.measure(entry)
         self._facts.programs.rule_out(entry)
-        if not self.placement.could_run(entry):
-            raise fit.refusal(entry, self._facts.nodes.values(), self._facts.programs)
+        if refusal := self.placement.refusal(entry):
+            raise refusal
         if ready and self.placement.lacks_file(entry):
             if now < self._facts.expects_nodes_until():
                 return False
@@ -114,11 +114,11 @@ class Lifecycle:
             )
         return ready
 
-    def reconsider(self, name: str) -> None:
-        """The library now has another kernel of this name, or none. Running tasks keep what they have."""
+    def reconsider(self, kind: Kind, name: str) -> None:
+        """There is now another kernel or model of this name, or none. Running tasks keep what they have."""
         for entry in list(self._table.entries.values()):
             task = entry.task
-            named = task.entry == name and task.kind == "opencl" and task.source is None
+            named = task.entry == name and task.kind == kind and task.source is None
             if named and entry.phase not in ("running", "done") and entry.sent_to is None:
                 self.block(entry)
                 self._changed.append(entry)
@@ -284,7 +284,7 @@ class Lifecycle:
         entry.earlier.clear()
         self.hints.ended(entry)
         entry.report, entry.ended_at, entry.sent_to, entry.failed_on = report, now, None, ()
-        entry.task = replace(entry.task, args=(), options=(), source=entry.task.source and "-")
+        entry.task = replace(entry.task, args=(), inputs=(), options=(), source=entry.task.source and "-")
         if entry.dependents:
             self._changed.append(entry)
 

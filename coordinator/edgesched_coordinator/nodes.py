@@ -11,7 +11,7 @@ from edgesched._advert import Advert, Device, Load, Profile, Warm
 from edgesched._models import Replica
 from edgesched._wire import Demand, Holder, Resident
 from edgesched_coordinator.boards import Board, Image
-from edgesched_coordinator.reservations import Reservations
+from edgesched_coordinator.reservations import MODEL_PLACES, Reservations
 from edgesched_coordinator.suspicion import Suspicion
 
 if TYPE_CHECKING:
@@ -39,12 +39,16 @@ class Attempt:
 
 
 class Slot:
-    """Where a task can go: a device, or (`host`) the node's cores, for functions that ask for no device."""
+    """Where a task can go: a device, or (`host`) the node's cores, for functions that ask for no device.
 
-    def __init__(self, node: Node, device: Device, *, host: bool = False) -> None:
+    A second host slot (`for_models`) has the places in which model tasks wait for a replica's answer.
+    """
+
+    def __init__(self, node: Node, device: Device, *, host: bool = False, for_models: bool = False) -> None:
         self.node = node
         self.device = device
         self.host = host
+        self.for_models = for_models
         self.suspicion = Suspicion()
         self.board = Board() if device.is_board else None
         self.resident: dict[
@@ -53,6 +57,9 @@ class Slot:
         # By service, in order: the tasks for which waiting here beats starting elsewhere.
         self.parked: dict[Share, list[Entry]] = {}
         self._parked_ms: dict[Share, float] = {}
+
+    def is_for(self, demand: Demand) -> bool:
+        return self.host == (demand.count == 0) and self.for_models == (demand.places > 0)
 
     def fits(self, demand: Demand) -> bool:
         return self.node.reservations.fits(self.device.id, demand)
@@ -85,13 +92,17 @@ class Slot:
     def is_open(self, entry: Entry) -> bool:
         """Whether it has any room that no earlier task waits for."""
         held = self.node.reservations
+        if self.for_models:
+            return held.places < MODEL_PLACES and self.is_next(entry)
         used = held.cpus / self.node.profile.cpus if self.host else held.count[self.device.id]
         return used < 0.999 and self.is_next(entry)
 
     def park(self, entry: Entry, cost_ms: float, image: Image) -> None:
         demand = entry.demand
         share = self.node.reservations.share(self.device.id, demand)
-        entry.parked_ms = cost_ms * (demand.cpus / self.node.profile.cpus if self.host else share)
+        if self.host:
+            share = demand.places / MODEL_PLACES if self.for_models else demand.cpus / self.node.profile.cpus
+        entry.parked_ms = cost_ms * share
         queue = self.parked.setdefault(entry.share, [])
         queue.insert(_position(queue, entry), entry)
         self._parked_ms[entry.share] = self._parked_ms.get(entry.share, 0.0) + entry.parked_ms
@@ -164,6 +175,11 @@ class Node:
         self.needed: tuple[str, ...] | None = None  # the last `Needed` that it was sent
         cpu = next(device for device in profile.devices if device.type == "cpu")
         self.slots = [Slot(self, cpu, host=True), *(Slot(self, device) for device in profile.devices)]
+        self.slots.append(Slot(self, cpu, host=True, for_models=True))
+
+    def serving(self) -> set[tuple[str, str]]:
+        """The model and device of each ready replica."""
+        return {(one.model, one.device) for one in self.replicas.values() if one.state == "ready"}
 
     def add(self, attempt: Attempt) -> Attempt:
         if self.attempts and not attempt.slot.host:
@@ -181,7 +197,7 @@ class Node:
     def set_warm(self, warm: Iterable[Warm]) -> None:
         """The node's word, and what it has been sent since."""
         self.warm = set()
-        devices = {slot.device.id: slot for slot in self.slots}
+        devices = {slot.device.id: slot for slot in self.slots if not slot.host}
         for slot in self.slots:
             if slot.board:
                 slot.board.image = None

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from operator import itemgetter
 
+from edgesched._errors import TaskError
 from edgesched_coordinator.entry import Entry, Share
-from edgesched_coordinator.fit import shortfall
+from edgesched_coordinator.fit import model_refusal, refusal, shortfall
 from edgesched_coordinator.grouping import Grouping
 from edgesched_coordinator.lanes import Lanes
 from edgesched_coordinator.nodes import Slot, turn
@@ -42,9 +43,14 @@ class Placement:
         self._revision = 0  # of the costs, when all parked tasks were last reviewed
         self._recost_at = 0.0
 
-    def could_run(self, entry: Entry) -> bool:
-        """On any known node, up or down."""
-        return any(shortfall(entry, slot) is None for slot in self.lanes.of(entry).slots)
+    def refusal(self, entry: Entry) -> TaskError | None:
+        """None if any known node, up or down, could run the task."""
+        facts = self._facts
+        if entry.task.kind == "model":
+            return model_refusal(entry.task, facts.nodes.values(), facts.models)
+        if any(shortfall(entry, slot) is None for slot in self.lanes.of(entry).slots):
+            return None
+        return refusal(entry, facts.nodes.values(), facts.programs)
 
     def lacks_file(self, entry: Entry) -> bool:
         """Whether each device that is up and could run the task needs a file that no such node holds."""

@@ -4,6 +4,7 @@ from edgesched._advert import Profile
 from edgesched._wire import Demand
 
 _SLACK = 1e-9  # ten tenths must fit in one
+MODEL_PLACES = 64  # on each node
 
 
 class Reservations:
@@ -13,6 +14,7 @@ class Reservations:
         self.count = dict.fromkeys(self._devices, 0.0)
         self._boards = {device.id for device in profile.devices if device.is_board}
         self.cpus = 0.0
+        self.places = 0
         self._device_bytes = dict.fromkeys(self._devices, 0)
         self._host_bytes = 0
 
@@ -22,6 +24,8 @@ class Reservations:
 
     def fits(self, device_id: str, demand: Demand) -> bool:
         device = self._devices.get(device_id)
+        if demand.places:  # inference goes ahead of whatever else holds the node
+            return device is not None and self.places + demand.places <= MODEL_PLACES
         return (
             device is not None
             and self.count[device_id] + self.share(device_id, demand) <= 1 + _SLACK
@@ -46,6 +50,7 @@ class Reservations:
     def _add(self, device_id: str, demand: Demand, sign: int) -> None:
         self.count[device_id] += sign * self.share(device_id, demand)
         self.cpus += sign * demand.cpus
+        self.places += sign * demand.places
         self._device_bytes[device_id] += sign * demand.device_memory_bytes
         self._host_bytes += sign * self._on_host(device_id, demand)
         # Rounding errors must not add up over millions of tasks.

@@ -32,7 +32,7 @@ from edgesched._wire import (
     Stocked,
     Warmth,
 )
-from edgesched_coordinator import binding, fit
+from edgesched_coordinator import binding
 from edgesched_coordinator.attempts import never_saw
 from edgesched_coordinator.effects import Effect, Publish, Send
 from edgesched_coordinator.entry import Entry
@@ -182,9 +182,10 @@ class Scheduler:
         """The records now say this."""
         if isinstance(value, Kernel):
             self.facts.kernels[value.name] = value
-            self._when_open(lambda now: self._life.reconsider(value.name), now)
+            self._when_open(lambda now: self._life.reconsider("opencl", value.name), now)
         elif isinstance(value, Model):
             self.facts.models[value.name] = value
+            self._when_open(lambda now: self._life.reconsider("model", value.name), now)
         else:
             self._notebook.read(value)
 
@@ -364,8 +365,7 @@ class Scheduler:
             self._life.resume([entry for entry in self._life.paused() if entry.sent_to in (None, name)])
             self._life.advance(now)
             for entry in self.placement.stranded():
-                if not self.placement.could_run(entry):
-                    refusal = fit.refusal(entry, self.facts.nodes.values(), self.facts.programs)
+                if refusal := self.placement.refusal(entry):
                     self._life.fail(entry, failure_of(refusal), now)
 
     def _hear(self, name: str, message: Message, now: float) -> None:
@@ -379,7 +379,10 @@ class Scheduler:
             case Resident():
                 self.facts.nodes[name].set_resident(message)
             case Hosting(replicas):
-                self.facts.nodes[name].replicas = {replica.id: replica for replica in replicas}
+                node = self.facts.nodes[name]
+                before, node.replicas = node.serving(), {replica.id: replica for replica in replicas}
+                if node.serving() != before:
+                    self.placement.nodes_changed()
             case Measured(peer, rtt_ms, bytes_per_ms):
                 self.facts.links.observe(name, peer, rtt_ms, bytes_per_ms)
             case Changed(advert):
@@ -408,7 +411,8 @@ class Scheduler:
 
     def _conclude(self, entry: Entry, attempt: Attempt, finished: Finished, now: float) -> None:
         slot, failure = attempt.slot, finished.failure
-        timings = replace(finished.timings, queue=max(0.0, attempt.started_at - entry.submitted_at) * 1000)
+        waited_ms = max(0.0, attempt.started_at - entry.submitted_at) * 1000
+        timings = replace(finished.timings, queue=waited_ms + finished.timings.queue)
         if finished.refused:
             entry.attempts -= 1
             entry.sent_to = None
@@ -423,9 +427,12 @@ class Scheduler:
             slot.suspicion.clear()
             where = (slot.node.name, slot.device.id)
             report = Report(entry.task.id, "succeeded", *where, entry.attempts, finished.outputs, timings)
+            if served := finished.served:
+                report = replace(report, node=served.node, device=served.device, version=served.version)
             self._life.end(entry, report, now)
         else:
-            if failure.code in ("crashed", "timeout", "overloaded") and slot not in entry.failed_on:
+            is_suspect = failure.code in ("crashed", "timeout", "overloaded") and not slot.for_models
+            if is_suspect and slot not in entry.failed_on:
                 entry.failed_on += (slot,)
                 slot.suspicion.strike(now)
             self._life.retry(entry, failure, now, timings)

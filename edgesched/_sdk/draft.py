@@ -10,8 +10,10 @@ import numpy as np
 from edgesched import _limits
 from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
+from edgesched._inputs import input_place
 from edgesched._schema import new_id
-from edgesched._sdk.values import Content, Ref, dtype_name, plain, to_content
+from edgesched._sdk.values import Content, Ref, dtype_name, is_plain, plain, to_content
+from edgesched._tensors import DTYPES
 from edgesched._text import quoted, size_text, suggestion
 
 _encode = msgspec.msgpack.Encoder(enc_hook=plain).encode
@@ -40,6 +42,8 @@ class Draft:
         try:
             if isinstance(args := task.get("args"), list | tuple):
                 self.fields["args"] = [self._argument(arg, f"args[{i}]") for i, arg in enumerate(args)]
+            if isinstance(inputs := task.get("inputs"), Mapping):
+                self.fields["inputs"] = {name: self._input(name, given) for name, given in inputs.items()}
             if not self.large:
                 self.encode()
         except TaskError as error:
@@ -61,6 +65,28 @@ class Draft:
                 f"{size_text(_limits.MESSAGE_BYTES)}; pass large inputs as arrays, not lists",
             )
         self.fields = {}
+
+    def _input(self, name: str, given: Any) -> Any:
+        arg = {"data": given} if isinstance(given, _ARRAY) else _as_fields(given)
+        data, dtype = arg.get("data"), arg.get("dtype")
+        is_sequence = isinstance(data, list) and bool(data) and dtype == "sequence"
+        if is_sequence or (isinstance(data, _ARRAY) and not is_plain(data)):
+            from edgesched._arrays import to_tensor
+
+            tensor = to_tensor(name, data)
+            dtype = tensor.dtype
+            arg |= {"data": tensor.data, "shape": arg.get("shape", tensor.shape)}
+        if not (isinstance(dtype, str) and dtype.lower() in DTYPES and dtype.lower() not in ITEM_BYTES):
+            return self._argument(arg, input_place(name))
+        # Only models know this dtype. Large content is moved as plain bytes, and its shape stays here.
+        shape = arg.pop("shape", None)
+        arg = self._argument(arg | {"dtype": None}, input_place(name))
+        if arg["dtype"] not in (None, "bytes"):
+            raise TaskError(
+                "invalid", f"{input_place(name)}: dtype is {dtype}, but the array holds {arg['dtype']}"
+            )
+        arg["dtype"], arg["shape"] = dtype, shape
+        return arg
 
     def _argument(self, given: Any, where: str) -> Any:
         arg = _as_fields(given)

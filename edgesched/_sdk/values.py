@@ -1,7 +1,7 @@
 """Python values to and from the raw bytes that travel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,6 +10,8 @@ from numpy.typing import DTypeLike
 
 from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
+from edgesched._models import Tensor
+from edgesched._task import Output
 
 _NUMERIC = {name: np.dtype(name).newbyteorder("<") for name in ITEM_BYTES if name not in ("bytes", "json")}
 _NAMES = {dtype: name for name, dtype in _NUMERIC.items()}  # dtype.name is slow
@@ -26,7 +28,7 @@ class Ref(str):
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """A task that succeeded. A kept output is a `Ref`."""
+    """A task that succeeded. A kept output is a `Ref`. A model task also has `named` and `version`."""
 
     id: str
     outputs: list[Any]
@@ -35,6 +37,8 @@ class Result:
     attempts: int
     timings_ms: dict[str, float]
     state: str = "succeeded"
+    named: dict[str, Any] = field(default_factory=dict)  # the outputs again, by name
+    version: int | None = None  # of the model that answered
 
 
 def out(shape: int | Sequence[int], dtype: DTypeLike, *, keep: bool = False) -> dict[str, Any]:
@@ -67,6 +71,11 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     raise TaskError("invalid", f"an array of {dtype} cannot be sent; use numbers, booleans or structs")
 
 
+def is_plain(array: np.ndarray[Any, Any] | np.generic) -> bool:
+    """Whether any task can take it: not strings, nor one of ONNX's narrow types."""
+    return array.dtype.newbyteorder("<") in _NAMES if array.dtype.kind in "biufc" else False
+
+
 def to_content(value: Any) -> Content:
     """Arrays and bytes are not copied where they can be sent as they are. Anything else is JSON."""
     if isinstance(value, np.ndarray | np.generic):
@@ -90,6 +99,17 @@ def from_content(dtype: str, shape: tuple[int, ...], data: bytes | bytearray) ->
     if dtype == "bytes":
         return bytes(data)
     return np.ndarray(shape, _NUMERIC[dtype], data if isinstance(data, bytearray) else bytearray(data))
+
+
+def from_output(output: Output, data: bytes | bytearray) -> Any:
+    if output.tensor is None:
+        return from_content(output.dtype, output.shape, data)
+    dtype, shape = output.tensor
+    if dtype == "string":
+        return np.array(msgspec.json.decode(data), object).reshape(shape)
+    from edgesched._arrays import from_tensor
+
+    return from_tensor(Tensor(output.name or "", dtype, shape, bytes(data)))
 
 
 def plain(value: Any) -> Any:

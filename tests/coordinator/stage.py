@@ -21,7 +21,7 @@ KERNEL = {"kernel": "k", "source": "...", "global_size": [4]}
 
 
 def task_of(task_id, **fields):
-    body = fields if "function" in fields else KERNEL | fields
+    body = fields if "function" in fields or "model" in fields else KERNEL | fields
     return parse_task(msgspec.msgpack.encode(body), task_id)
 
 

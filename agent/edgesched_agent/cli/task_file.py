@@ -44,6 +44,11 @@ def _with_plain_fields(written: Any) -> dict[str, Any]:
         task["needs"] = documents.with_plain_keys(needs)
     if isinstance(args := task.get("args"), list):
         task["args"] = [documents.with_plain_keys(arg) if isinstance(arg, dict) else arg for arg in args]
+    if isinstance(inputs := task.get("inputs"), dict):  # their names are the model's, in its letter case
+        task["inputs"] = {
+            name: documents.with_plain_keys(arg) if isinstance(arg, dict) else arg
+            for name, arg in inputs.items()
+        }
     return task
 
 

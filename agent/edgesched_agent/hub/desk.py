@@ -19,6 +19,7 @@ from edgesched._task import Report
 from edgesched._text import ID_RULE
 from edgesched_agent.hub.parsing import parse_any
 from edgesched_agent.hub.payloads import encode_report, with_outputs_fetched
+from edgesched_agent.hub.raw_inference import RawInference
 from edgesched_agent.hub.subscription import Subscription
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.explain import told_report
@@ -37,7 +38,10 @@ class Desk:
     def __init__(self, hub: Hub, service: Service) -> None:
         self.service = service
         topics = [f"{verb}/{service.name}" for verb in ("submit", "fetch", "cancel")]
-        self.subscription = Subscription(hub, topics, self._on_message)
+        self.subscription = Subscription(hub, [*topics, f"infer/{service.name}/#"], self._on_message)
+        self._raw = RawInference(hub.node, service.name, self.subscription, self._chore)
+        self.subscription.on_arrival = self._raw.take
+        self.subscription.on_ready = self._raw.drop_all
         self.subscription.on_excess = self._shed
         self._hub = hub
         self._chores = Chores()
@@ -48,6 +52,7 @@ class Desk:
         try:
             await self.subscription.run()
         finally:
+            self._raw.drop_all()
             self._chores.cancel()
 
     async def _on_message(self, topic: str, message: aiomqtt.Message) -> None:

@@ -33,8 +33,10 @@ class Subscription:
         self.on_ready: Callable[[], None] = lambda: None
         # Given, at once, the messages that the backlog has no room for.
         self.on_excess: Callable[[str, aiomqtt.Message], None] = lambda topic, message: None
+        # Given each message as it comes. Returns whether it has dealt with it.
+        self.on_arrival: Callable[[str, aiomqtt.Message], bool] = lambda topic, message: False
         self._hub = hub
-        self._prefix = topic_prefix(hub.node.token.mesh)
+        self.prefix = topic_prefix(hub.node.token.mesh)
         self._topics = topics
         self._on_message = on_message
         self._client: aiomqtt.Client | None = None
@@ -56,11 +58,19 @@ class Subscription:
                 async with asyncio.timeout(_PUBLISH_TIMEOUT_S) as limit:
                     self._publishing.add(limit)
                     try:
-                        await client.publish(self._prefix + topic, payload, 1, retain, timeout=math.inf)
+                        await client.publish(self.prefix + topic, payload, 1, retain, timeout=math.inf)
                     finally:
                         self._publishing.discard(limit)
             except (aiomqtt.MqttError, TimeoutError) as error:
                 log.debug("cannot publish on %s: %r", topic, error)
+
+    async def replay(self, topic: str) -> None:
+        """Has the broker send what it retains there."""
+        if client := self._client:
+            try:
+                await client.subscribe(self.prefix + topic, 1)
+            except aiomqtt.MqttError as error:
+                log.debug("cannot subscribe to %s: %r", topic, error)
 
     def _bounded_queue(self) -> type[asyncio.Queue[aiomqtt.Message]]:
         """aiomqtt reads all that comes, however far behind its reader is."""
@@ -68,8 +78,11 @@ class Subscription:
 
         class Bounded(asyncio.Queue[aiomqtt.Message]):
             def put_nowait(self, item: aiomqtt.Message) -> None:
+                topic = item.topic.value.removeprefix(subscription.prefix)
+                if subscription.on_arrival(topic, item):
+                    return
                 if subscription._backlog_bytes > _MOST_BACKLOG_BYTES:
-                    subscription.on_excess(item.topic.value.removeprefix(subscription._prefix), item)
+                    subscription.on_excess(topic, item)
                 else:
                     subscription._backlog_bytes += _weight(item)
                     super().put_nowait(item)
@@ -83,7 +96,7 @@ class Subscription:
             "127.0.0.1", port, password, retain_as_published=True, queue_type=self._bounded_queue()
         ) as client:
             try:
-                await client.subscribe([(self._prefix + topic, 1) for topic in self._topics])
+                await client.subscribe([(self.prefix + topic, 1) for topic in self._topics])
                 await self._hub.opened.wait()
                 self._client = client
                 self.ready.set()
@@ -91,7 +104,7 @@ class Subscription:
                 async for message in client.messages:
                     self._backlog_bytes -= _weight(message)
                     try:
-                        await self._on_message(message.topic.value.removeprefix(self._prefix), message)
+                        await self._on_message(message.topic.value.removeprefix(self.prefix), message)
                     except Exception:
                         log.exception("a message on %s failed inside the agent", self._topics[0])
                     if len(client.messages) % 16 == 1:

@@ -17,6 +17,8 @@ def report_lines(report: Report) -> list[Text]:
     headline = plain(f"Task {report.id} ") + state_text(report.state)
     if report.node:
         headline += plain(f" on {report.node}" + (f" ({report.device})" if report.device else ""))
+    if report.version is not None:
+        headline += Text(f" with version {report.version}")
     if report.attempts > 1:
         headline += Text(f" after {report.attempts} attempts")
     lines = [headline]
@@ -24,8 +26,10 @@ def report_lines(report: Report) -> list[Text]:
         timings = msgspec.structs.asdict(report.timings_ms)
         lines.append(Text(", ".join(f"{name} {ms_text(ms)}" for name, ms in timings.items()), "dim"))
     for index, output in enumerate(report.outputs):
-        kind = output.dtype + ("" if output.dtype == "json" else str(list(output.shape)))
-        lines.append(Text.assemble((f"output {index}: ", "bold"), plain(f"{kind} = {_content(output)}")))
+        dtype, shape = output.tensor or (output.dtype, output.shape)
+        kind = dtype + ("" if dtype == "json" else str(list(shape)))
+        label = f"output {index}" + ("" if output.name is None else f" ({output.name})")
+        lines.append(Text.assemble(plain(f"{label}: ", "bold"), plain(f"{kind} = {_content(output)}")))
     return lines
 
 
