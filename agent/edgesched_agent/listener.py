@@ -17,6 +17,7 @@ from edgesched._wire import (
     Attach,
     Download,
     Hello,
+    Inference,
     Join,
     Moved,
     Opening,
@@ -59,6 +60,7 @@ class Listener:
         finally:
             server.close()
             await self._handlers.close()
+            await self._node.stop_inference()
 
     def _on_open(self, link: Link) -> None:
         self._handlers.start(self._handle(link))
@@ -100,6 +102,8 @@ class Listener:
                 await serve_download(link, opening, self._node.store, None)
             case Sample():
                 await serve_sample(link, opening)
+            case Inference():
+                await self._serve_caller(link, opening, None)
             case Join() if hub:
                 running = [await link.expect(Running) for _ in range(opening.running)]
                 if not hub.closed:
@@ -121,10 +125,17 @@ class Listener:
                 link.send(Moved(node.coordinator))
             case Download():
                 await serve_download(link, opening, node.store, self._authorise(link, peer))
+            case Inference():
+                await self._serve_caller(link, opening, self._authorise(link, peer).name)
             case Upload():
                 await serve_upload(link, opening, node.store, self._authorise(link, peer), node.announced)
             case _:
                 raise TaskError("forbidden", "that takes a node's certificate, and this is a service's")
+
+    async def _serve_caller(self, link: Link, opening: Inference, service: str | None) -> None:
+        from edgesched_agent.inference.callers import serve_caller  # an agent with no model never loads it
+
+        await serve_caller(link, opening, self._node.replicas, service)
 
     def _authorise(self, link: Link, peer: Peer) -> Service:
         service = self._node.records.registry.authorise(peer.name, peer.serial)

@@ -12,6 +12,7 @@ from edgesched._wire import (
     Commit,
     Committed,
     Discard,
+    Host,
     Keep,
     Measure,
     Message,
@@ -22,6 +23,8 @@ from edgesched._wire import (
     Prefetch,
     Records,
     Release,
+    Retire,
+    Routes,
     Settled,
     Stop,
     Welcome,
@@ -99,6 +102,12 @@ class Membership:
                 node.runner.prefetcher.hint(message)
             case Needed(digests):
                 node.store.shelf.needed = frozenset(digests)
+            case Host():
+                node.replicas.host(message)
+            case Retire(replica):
+                node.replicas.retire(replica)
+            case Routes():
+                node.take_routes(message)
             case Keep():
                 self._keeping.start(keep(message, node.store, node.gatherer))
             case Measure() if not self._probes.full():

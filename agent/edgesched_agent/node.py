@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from edgesched._credential import parse_credential
 from edgesched._link import Link, LinkClosed
 from edgesched._state import Identity
 from edgesched._token import parse_token
-from edgesched._wire import Addresses, Changed, Join, Message, Running
+from edgesched._wire import Addresses, Changed, Join, Message, Routes, Running
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.store import Store
@@ -20,6 +21,10 @@ from edgesched_agent.ledger_file import LedgerFile
 from edgesched_agent.record_store import RecordStore
 from edgesched_agent.runner import Runner
 from edgesched_agent.settings import Settings
+
+if TYPE_CHECKING:
+    from edgesched._routing.router import Router
+    from edgesched_agent.inference.replicas import Replicas
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +49,59 @@ class Node:
         self.store.report = self.send
         self.gatherer = Gatherer(self.store, self.context, self.send)
         self.runner = Runner(profile, devices, settings.functions, self.store, self.gatherer, self.send)
+        self.runner.node = self
         self.link: Link | None = None  # to the coordinator, from the moment that Join is sent
         self.coordinator: Addresses = ()  # once it has said Welcome
         self.has_followed = False  # another agent, since this one started
         self.joined = asyncio.Event()
+        self._devices = devices
         self._warnings: dict[str, str] = {}
         self._sequence = 0
+        self._routes = Routes(())
+        self._router: Router | None = None
+        self._replicas: Replicas | None = None
+
+    @property
+    def replicas(self) -> "Replicas":
+        """Made when first needed, like the router: an agent with no model loads neither."""
+        if self._replicas is None:
+            from edgesched_agent.inference.replicas import Replicas
+
+            self._replicas = Replicas(
+                self._devices,
+                self.settings.functions,
+                self.store,
+                self.gatherer,
+                self.runner.pool.precedence,
+                lambda: self.profile.cpus - self.runner.attempts.reservations.cpus,
+                self.send,
+            )
+        return self._replicas
+
+    @property
+    def router(self) -> "Router":
+        if self._router is None:
+            from edgesched._routing.router import Router
+
+            name = self.profile.name
+            self._router = Router(self.context, name, local=(name, self.replicas.submit))
+            self._router.update(self._routes)
+        return self._router
+
+    def take_routes(self, routes: Routes) -> None:
+        """A new coordinator may not have heard of a model's replicas yet: then the last routes stand."""
+        last = {routing.model: routing for routing in self._routes.models}
+        self._routes = Routes(tuple(one if one.routes else last.get(one.model, one) for one in routes.models))
+        if self._replicas is not None:
+            self._replicas.renumber(routes)
+        if self._router is not None:
+            self._router.update(routes)
+
+    async def stop_inference(self) -> None:
+        if self._router is not None:
+            await self._router.close()
+        if self._replicas is not None:
+            await self._replicas.close()
 
     def send(self, message: Message) -> None:
         """With no coordinator there is no need: the next Join tells the whole state."""
@@ -74,6 +126,7 @@ class Node:
             len(running),
             self.runner.attempts.seen(),
             self.runner.residents.inventory(),
+            self._replicas.reports() if self._replicas else (),
         )
         return join, running
 

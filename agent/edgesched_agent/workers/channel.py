@@ -46,6 +46,11 @@ class Channel:
     def readable(self) -> bool:
         return _readable(self._socket)
 
+    def read_rest(self) -> None:
+        """Hands on what a worker wrote before it ended."""
+        while self._socket.fileno() >= 0 and self.readable():
+            self._read()
+
     def close(self) -> None:
         if self._socket.fileno() >= 0:
             self._loop.remove_reader(self._socket.fileno())

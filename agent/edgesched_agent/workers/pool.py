@@ -17,6 +17,7 @@ from edgesched_agent.workers.board import Board
 from edgesched_agent.workers.executors import EXECUTORS
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Setup
+from edgesched_agent.workers.precedence import Gated, Precedence
 from edgesched_agent.workers.run import Group, Run, Staging
 from edgesched_agent.workers.worker import Patience, Worker, unstarted
 
@@ -51,6 +52,8 @@ class WorkerPool:
         self.boards = {
             local.device.id: Board(self._start, self.retire) for local in devices if local.device.is_board
         }
+        cpus = [local.device.id for local in devices if local.device.type == "cpu"]
+        self.precedence = Precedence(cpus, lambda: None)
         self._devices = {local.device.id: local for local in devices}
         self._functions = dict(functions)
         self._spool = spool.absolute()
@@ -75,6 +78,8 @@ class WorkerPool:
         staging: Staging | None = None,
     ) -> Run:
         """Never raises. Calls `done` exactly once, and never before returning."""
+        if gate := self.precedence.gates.get(device_id):
+            staging = Gated(job, staging, gate)
         run = Run(job, (account, job.task.kind, device_id), done, staging)
         self.dispatch(run)
         return run
@@ -199,7 +204,7 @@ class WorkerPool:
             environment = {"OPENBLAS_NUM_THREADS": "1", **local.opencl.environment}
         try:
             prefix = str(self._spool / os.urandom(8).hex())
-            setup = Setup(kind, local, self._functions, _working_directory(), prefix, self._max_programs)
+            setup = Setup(kind, local, self._functions, working_directory(), prefix, self._max_programs)
             patience = self._board_patience if setup.drives_board else self._patience
             worker = Worker(self, group, setup, environment, patience)
         except OSError as error:
@@ -212,7 +217,7 @@ class WorkerPool:
             self._on_cooled()
 
 
-def _working_directory() -> str:
+def working_directory() -> str:
     try:
         return str(Path.cwd())
     except FileNotFoundError:  # deleted under the agent, which is no reason to stop running kernels

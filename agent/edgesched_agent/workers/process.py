@@ -26,9 +26,11 @@ class Process:
         sockets: Sequence[socket.socket],
         environment: Mapping[str, str],
         on_exit: Callable[[int | OSError], None],
+        module: str = "edgesched_agent.workers.serve",
     ) -> None:
         """Raises OSError. `on_exit` gets the return code of the reaped process, or why it never started."""
         self._child: asyncio.subprocess.Process | None = None
+        self._module = module
         self._killed = False
         self._on_exit = on_exit
         # Copies, because the caller may close its own before the spawn.
@@ -50,7 +52,7 @@ class Process:
         try:
             with copies:
                 self._child = await children.spawn_module(
-                    "edgesched_agent.workers.serve",
+                    self._module,
                     *map(str, descriptors),
                     environment={**malloc, **environment},
                     stdout=_STDERR,  # the agent's own output may be read by a program

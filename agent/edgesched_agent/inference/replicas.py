@@ -1,0 +1,166 @@
+"""The replicas that this node hosts, and what the coordinator is told of them."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from time import monotonic
+
+from edgesched._chores import Chore, Chores
+from edgesched._errors import Failure, TaskError
+from edgesched._models import Replica
+from edgesched._text import quoted
+from edgesched._wire import Host, Hosting, Infer, Inferred, Message, Routes
+from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.data.gather import Gatherer
+from edgesched_agent.data.store import Store
+from edgesched_agent.inference.folder import laid_out
+from edgesched_agent.inference.hosted import Hosted
+from edgesched_agent.inference.messages import Load
+from edgesched_agent.inference.meter import Meter
+from edgesched_agent.workers.pool import working_directory
+from edgesched_agent.workers.precedence import Precedence
+
+_REPORT_S = 1.0
+
+
+class Replicas:
+    def __init__(
+        self,
+        devices: Sequence[LocalDevice],
+        functions: Mapping[str, str],
+        store: Store,
+        gatherer: Gatherer,
+        precedence: Precedence,
+        free_cpus: Callable[[], float],
+        send: Callable[[Message], None],
+    ) -> None:
+        self._devices = {local.device.id: local for local in devices}
+        self._functions = functions
+        self._store = store
+        self._gatherer = gatherer
+        self._precedence = precedence
+        self._free_cpus = free_cpus
+        self._send = send
+        self._hosted: dict[str, Hosted] = {}
+        self._lives: dict[str, Chore] = {}
+        self._chores = Chores()
+        self._loop = asyncio.get_running_loop()
+        self._report_timer: asyncio.TimerHandle | None = None
+        self._is_closed = False
+
+    def submit(
+        self, request: Infer, caller_node: str | None, done: Callable[[Inferred], None]
+    ) -> Callable[[], None]:
+        """Returns how to withdraw it. Unless that happens before its turn, `done` is called once, later."""
+        hosted = self._hosted.get(request.replica)
+        if request.budget_ms is not None and math.isnan(request.budget_ms):
+            failure = Failure("invalid", "the deadline is not a number")
+        elif hosted is None or not hosted.takes_requests:
+            failure = Failure("lost", f"the node has no replica {quoted(request.replica)} ready")
+        else:
+            return hosted.server.submit(request, caller_node, done)
+        return self._loop.call_soon(done, Inferred(request.number, 0, failure=failure)).cancel
+
+    def host(self, host: Host) -> None:
+        if host.replica in self._hosted or self._is_closed:
+            return
+        on_busy = partial(self._precedence.set_busy, host.device, host.replica)
+        hosted = self._hosted[host.replica] = Hosted(host, self, on_busy)
+        self._lives[host.replica] = self._chores.start(
+            hosted.live(laid_out(host, self._store, self._gatherer))
+        )
+        self.on_change()
+
+    def retire(self, replica: str) -> None:
+        if (hosted := self._hosted.get(replica)) and not hosted.is_retired:
+            self._report()  # while its last traffic can still be put down to its model
+            hosted.retired_at = monotonic()
+            self._chores.start(self._stop(hosted))
+            self.on_change()
+
+    def renumber(self, routes: Routes) -> None:
+        """Another deploy may have taken the number that a version had while it loaded."""
+        for routing in routes.models:
+            for route in routing.routes:
+                if hosted := self._hosted.get(route.replica):
+                    hosted.server.version = routing.version
+
+    def reports(self) -> tuple[Replica, ...]:
+        return tuple(hosted.report() for hosted in self._hosted.values() if not hosted.is_retired)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self._chores.close()
+        if self._report_timer:
+            self._report_timer.cancel()
+
+    # The rest is what replicas call, and what that needs.
+
+    def on_change(self) -> None:
+        if not self._is_closed:
+            self._send(Hosting(self.reports()))
+            devices = {hosted.host.device for hosted in self._hosted.values() if hosted.state != "failed"}
+            self._precedence.set_hosts(devices)
+
+    def on_traffic(self) -> None:
+        if self._report_timer is None:
+            self._report_timer = self._loop.call_later(_REPORT_S, self._report)
+
+    def threads_for(self, hosted: Hosted) -> int:
+        """Another version of its own model is about to go, or to take its place."""
+        host = hosted.host
+        others = sum(
+            other is not hosted
+            and not other.is_retired
+            and other.state != "failed"
+            and self._is_on_cpu(other)
+            and (other.host.model != host.model or other.host.version.token == host.version.token)
+            for other in self._hosted.values()
+        )
+        return max(1, int(self._free_cpus() / (others + 1)))
+
+    def load_for(self, hosted: Hosted, graph: Path) -> Load:
+        host = hosted.host
+        if (local := self._devices.get(host.device)) is None:
+            raise TaskError("unplaceable", f"this node has no device {host.device}")
+        return Load(
+            model=host.model,
+            path=str(graph),
+            device_type=local.device.type,
+            pci_address=local.pci_address,
+            threads=self.threads_for(hosted),
+            pre=self._function(host.version.pre),
+            post=self._function(host.version.post),
+            working_directory=working_directory(),
+        )
+
+    def _is_on_cpu(self, hosted: Hosted) -> bool:
+        local = self._devices.get(hosted.host.device)
+        return local is not None and local.device.type == "cpu"
+
+    def _function(self, name: str | None) -> str | None:
+        if name is not None and name not in self._functions:
+            raise TaskError("unplaceable", f"this node has no function {quoted(name)}")
+        return name and self._functions[name]
+
+    def _report(self) -> None:
+        if self._report_timer:
+            self._report_timer.cancel()
+        self._report_timer = None
+        meters: dict[str, Meter] = {}
+        for replica, hosted in self._hosted.items():
+            if hosted.server.meter and not hosted.is_retired:
+                meters[replica] = hosted.server.meter
+            hosted.server.meter = None
+        if meters:
+            self._send(Hosting(self.reports(), tuple(one.traffic(id_) for id_, one in meters.items())))
+
+    async def _stop(self, hosted: Hosted) -> None:
+        await hosted.drained()
+        life = self._lives.pop(hosted.host.replica)
+        life.cancel()
+        await asyncio.wait([life])
+        del self._hosted[hosted.host.replica]
+        self.on_change()

@@ -1,0 +1,46 @@
+"""One request, from its arrival at a replica to its answer."""
+
+import math
+from collections.abc import Callable
+
+from edgesched._wire import Infer, Inferred
+from edgesched_agent.inference.run_times import RunTimes, shape_of
+
+
+class Ticket:
+    __slots__ = (
+        "arrived",
+        "caller",
+        "cost_s",
+        "deadline",
+        "done",
+        "due",
+        "is_queued",
+        "request",
+        "size_bytes",
+        "timing",
+    )
+
+    def __init__(
+        self,
+        request: Infer,
+        caller: str | None,
+        done: Callable[[Inferred], None] | None,
+        run_times: RunTimes,
+        now: float,
+    ) -> None:
+        self.request = request
+        self.caller = caller
+        self.done = done  # None once it is answered or withdrawn
+        self.arrived = now
+        self.deadline = math.inf if request.budget_ms is None else now + request.budget_ms / 1000
+        self.due = self.deadline  # its place in the queue
+        shape, self.size_bytes = shape_of(request)
+        self.timing = run_times.of(shape, self.size_bytes)
+        self.cost_s = self.timing.mean_s
+        self.is_queued = False
+
+    @property
+    def margin_s(self) -> float:
+        """Capped, so that a few stalls do not leave the replica with nothing queued."""
+        return min(self.timing.spread_s, (self.deadline - self.arrived) / 2)
