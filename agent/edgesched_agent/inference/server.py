@@ -42,7 +42,7 @@ class Server:
         self._run_times = RunTimes()
         self._worker: ReplicaWorker | None = None
         self._running: tuple[ReplicaWorker, Turn, float] | None = None
-        self._refused_at = self._measure_at = 0.0
+        self._measure_at = 0.0
         self._is_measuring = False
         self._alarm = Alarm(self._watch)
         self._call_soon = asyncio.get_running_loop().call_soon
@@ -84,7 +84,6 @@ class Server:
         now = self.active_at = monotonic()
         ticket = Ticket(request, caller, done, self._run_times, now)
         if refusals := self._queue.add(ticket, now):
-            self._refused_at = now
             self._call_soon(self._refuse, refusals)
         if self._running is None and self._queue:
             self._advance(now)
@@ -96,6 +95,8 @@ class Server:
         if ticket.is_queued:
             self._queue.remove(ticket)
             ticket.done = None
+            if (now := monotonic()) >= ticket.deadline:
+                self._count(ticket, Failure("deadline_missed", "its caller gave up"), 0.0, now)
 
     def _measure_again(self, refused: Ticket, now: float) -> None:
         """Now and then, an idle replica runs a request that it has refused, only to time it."""
@@ -163,10 +164,7 @@ class Server:
         done, ticket.done = ticket.done, None
         if done is None:
             return
-        if self.meter is None:
-            self.meter = Meter()
-            self._on_traffic()
-        self.meter.count(ticket, result.failure, busy_s, now)
+        self._count(ticket, result.failure, busy_s, now)
         answer = Inferred(
             ticket.request.number,
             self.version,
@@ -182,6 +180,12 @@ class Server:
         except Exception:  # the others of its batch are still owed theirs
             log.exception("failed to pass on a model's answer")
 
+    def _count(self, ticket: Ticket, failure: Failure | None, busy_s: float, now: float) -> None:
+        if self.meter is None:
+            self.meter = Meter()
+            self._on_traffic()
+        self.meter.count(ticket, failure, busy_s, now)
+
     def _watch(self) -> None:
         if self._running is None:
             return
@@ -191,7 +195,7 @@ class Server:
             started + max(_HUNG_TIMES * turn.cost_s, 0.0 if is_known else _HUNG_IF_NEW_S),
             max(ticket.deadline for ticket in turn.tickets) + HUNG_S,
         )
-        others_wait = bool(self._queue) or self._refused_at > started
+        others_wait = bool(self._queue) or self.active_at > started  # or came, and gave up
         if worker.ended.done():
             return
         if now < min(started + RUN_S, hung_at if others_wait else math.inf) or worker.has_spoken:

@@ -17,7 +17,8 @@ WARM_UP_S = 60.0
 _MODULE = "edgesched_agent.inference.runtime.main"
 _FAULT = "a fault in onnxruntime, a driver, or the model's functions"
 _KILL_WAIT_S = 5.0
-_decode = msgpack.Decoder(Warming | Loaded | NotLoaded | Ran).decode
+_decode_step = msgpack.Decoder(Warming | Loaded | NotLoaded).decode
+_decode_ran = msgpack.Decoder(Ran).decode
 
 
 class ReplicaWorker:
@@ -81,7 +82,7 @@ class ReplicaWorker:
 
     def _on_message(self, data: memoryview) -> None:
         try:
-            message = _decode(data)
+            message = _decode_ran(data) if self._loaded.done() else _decode_step(data)
         except (DecodeError, UnicodeDecodeError) as error:
             self.kill(Failure("crashed", f"the worker sent a corrupt message: {error}"))
             return
@@ -93,7 +94,7 @@ class ReplicaWorker:
             self._allow(WARM_UP_S, "warm up")
         elif isinstance(message, NotLoaded):
             self.kill(message.failure)
-        elif not self._loaded.done():
+        else:
             self._loaded.set_result(message)
 
     def _on_exit(self, ending: int | OSError) -> None:
