@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
+from edgesched._arrays import from_tensor, to_tensor
 from edgesched._errors import TaskError, Unreachable
 from edgesched._routing.flight import missed, now_ms
 from edgesched._routing.request import Answer, Request
@@ -177,8 +178,6 @@ def _tensor_request(model: str, inputs: object, deadline_ms: object, outputs: ob
     for name in (*inputs, *wanted):
         if not _is_text(name):
             raise TaskError("invalid", f"the name of an input or output must be text, not {quoted(name)}")
-    from edgesched._arrays import to_tensor
-
     tensors = tuple(to_tensor(str(name), value) for name, value in inputs.items())
     return Request(model, tensors, None, tuple(map(str, wanted)), _deadline(deadline_ms))
 
@@ -190,8 +189,6 @@ def _raw_request(model: str, raw: object, deadline_ms: object) -> Request:
 
 
 def _outputs(request: Request, answer: Answer, since_ms: float) -> Outputs:
-    from edgesched._arrays import from_tensor
-
     outputs = Outputs({tensor.name: from_tensor(tensor) for tensor in answer.outputs})
     return _stamped(outputs, request, answer, since_ms)
 
