@@ -43,6 +43,7 @@ from edgesched_bitstreams.library import kernel_names
 log = logging.getLogger(__name__)
 
 _PEERS_NOTED = 16
+_RIVALS = {"--mqtt-port": " or an MQTT broker", "--http-port": " or a web server"}
 
 
 def run_agent(settings: Settings) -> None:
@@ -83,9 +84,12 @@ async def _run_named(settings: Settings) -> None:
         with ExitStack() as ports:
             link_port = ports.enter_context(_listen(settings.bind, settings.port, "--port"))
             mqtt_port = ports.enter_context(_listen(settings.bind, settings.mqtt_port, "--mqtt-port"))
+            http_port = None
+            if settings.http_port is not None:
+                http_port = ports.enter_context(_listen(settings.bind, settings.http_port, "--http-port"))
             identity = await settle_identity(settings, name)
             try:
-                await _run_node(settings, identity, link_port, mqtt_port, founding)
+                await _run_node(settings, identity, link_port, mqtt_port, http_port, founding)
             except ExceptionGroup as group:
                 error = _first(group)
                 if isinstance(error, AgentError):
@@ -107,7 +111,7 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         return socket.create_server((host, port), backlog=1024)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            holder = "Another agent or an MQTT broker" if flag == "--mqtt-port" else "Another agent"
+            holder = "Another agent" + _RIVALS.get(flag, "")
             advice = (
                 f"the port is in use. {holder} may have it; choose another with {flag} (0 picks a free one)"
             )
@@ -123,7 +127,12 @@ def _addresses(settings: Settings, port: int) -> Addresses:
 
 
 async def _run_node(
-    settings: Settings, identity: Identity, link_port: socket.socket, mqtt_port: socket.socket, founding: bool
+    settings: Settings,
+    identity: Identity,
+    link_port: socket.socket,
+    mqtt_port: socket.socket,
+    http_port: socket.socket | None,
+    founding: bool,
 ) -> None:
     started_at, port = time.time(), link_port.getsockname()[1]
     devices, warnings = await probe_devices(identity.name, settings.devices)
@@ -135,6 +144,7 @@ async def _run_node(
         version=__version__,
         addresses=_addresses(settings, port),
         mqtt_port=mqtt_port.getsockname()[1],
+        http_port=http_port.getsockname()[1] if http_port else None,
         coordinates=settings.coordinate,
         cpus=cpus,
         memory_bytes=memory_bytes,
@@ -163,6 +173,10 @@ async def _run_node(
             node.token.mesh, node.credential.fingerprint, profile.name, profile.boot, node.profile.addresses
         )
 
+    if http_port:
+        from edgesched_agent.http.site import serve_http
+
+        log.info("%s serves HTTP on port %d", profile.name, profile.http_port)
     try:
         await node.ledger.open()
         node.load = await sensors.read()
@@ -171,6 +185,8 @@ async def _run_node(
             group.create_task(succession.run())
             group.create_task(Listener(node, succession).run(link_port))
             group.create_task(door.run(mqtt_port))
+            if http_port:
+                group.create_task(serve_http(node, http_port))
             group.create_task(Discovery(settings.bind, succession.on_seen).run(sighting))
             group.create_task(advertise(node))
             group.create_task(node.records.keep_saved(node.warn))

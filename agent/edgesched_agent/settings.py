@@ -17,6 +17,7 @@ class Settings:
     bind: str = "0.0.0.0"  # an IPv4 address
     port: int = 7420
     mqtt_port: int = 1883
+    http_port: int | None = None  # None: no HTTP
     peers: tuple[str, ...] = ()  # "host:port"
     labels: dict[str, str] = field(default_factory=dict)
     devices: tuple[tuple[str, int], ...] = ()  # declared: (type in lower case, count)

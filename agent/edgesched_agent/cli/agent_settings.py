@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -166,6 +167,7 @@ SETTINGS = (
     Setting("bind", "bind", _bind, "ADDRESS", "The address to listen on, mDNS too. Default: 0.0.0.0."),
     Setting("port", "port", _port, "PORT", "For agents and the SDK; 0 picks one. Default: 7420."),
     Setting("mqtt_port", "mqtt_port", _port, "PORT", "For MQTT services; 0 picks one. Default: 1883."),
+    Setting("http_port", "http_port", _port, "PORT", "For inference over HTTP; 0 picks one. Default: off."),
     Setting("peer", "peers", _peers, "HOST:PORT", "An agent that mDNS cannot find.", repeats=True),
     Setting("label", "labels", parse_labels, "K=V", "A label that tasks may need or prefer.", repeats=True),
     Setting("device", "devices", _devices, "TYPE:COUNT", "Devices that no probe finds.", repeats=True),
@@ -189,8 +191,10 @@ def resolve(
     log_level = fields.pop("log_level", "info")
     fields["state_dir"] = (fields.get("state_dir") or default_state_dir()).absolute()
     settings = Settings(**fields)
-    if settings.port == settings.mqtt_port != 0:
-        raise BadInput(f"--port and --mqtt-port are both {settings.port}; each needs its own")
+    ports = {"--port": settings.port, "--mqtt-port": settings.mqtt_port, "--http-port": settings.http_port}
+    for one, other in combinations(ports, 2):
+        if ports[one] and ports[one] == ports[other]:
+            raise BadInput(f"{one} and {other} are both {ports[one]}; each needs its own")
     if settings.token and settings.mesh not in (None, settings.token.mesh):
         raise BadInput(f"the token is for the mesh {settings.token.mesh!r}, not {settings.mesh!r}")
     return settings, log_level

@@ -1,0 +1,129 @@
+"""The bodies of requests and replies: their bounds, their compression, and threads for the large ones."""
+
+import asyncio
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from edgesched._errors import TaskError
+from edgesched._limits import CHUNK_BYTES
+from edgesched._link import STALL_TIMEOUT_S
+from edgesched._text import quoted, size_text
+from edgesched_agent.http import limits
+from edgesched_agent.http.server import Refusal
+
+T = TypeVar("T")
+Hold = Callable[[int], None]
+
+_WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
+_QUICK_DEFLATED_BYTES = 1024  # inflates to 1 MiB at most
+
+
+class Bodies:
+    def __init__(self) -> None:
+        self._held_bytes = 0
+        # Few, as each competes with the loop for the interpreter. The loop's own must stay free for the disk.
+        self._threads = ThreadPoolExecutor(2, "http")
+
+    async def work(self, quick: bool, job: Callable[[], T]) -> T:
+        return job() if quick else await asyncio.get_running_loop().run_in_executor(self._threads, job)
+
+    @contextmanager
+    def room(self) -> Iterator[Hold]:
+        """Gives a function that counts bytes against the bound of all requests, until the block ends."""
+        mine = 0
+
+        def hold(size_bytes: int) -> None:
+            nonlocal mine
+            if self._held_bytes + size_bytes > limits.HELD_BYTES:
+                limit = size_text(limits.HELD_BYTES)
+                raise TaskError("overloaded", f"this agent holds its limit of {limit} of HTTP requests")
+            mine += size_bytes
+            self._held_bytes += size_bytes
+
+        try:
+            yield hold
+        finally:
+            self._held_bytes -= mine
+
+    async def read(self, request: web.Request, hold: Hold) -> bytes:
+        coding = request.headers.get("Content-Encoding", "").strip().lower()
+        if coding not in ("", "identity", *_WINDOW_BITS):
+            raise Refusal(415, f"the Content-Encoding {quoted(coding)} is not supported; use gzip or deflate")
+        _check_size(request.content_length or 0)
+        chunks, size_bytes = [], 0
+        inflater = _Inflater(coding) if coding in _WINDOW_BITS else None
+        while chunk := await _next_chunk(request):
+            _check_size(size_bytes := size_bytes + len(chunk))
+            if inflater is None:
+                hold(len(chunk))
+                chunks.append(chunk)
+                continue
+            inflater.unread = chunk
+            while inflater.unread:
+                chunks.append(await self.work(size_bytes <= _QUICK_DEFLATED_BYTES, inflater.more))
+                hold(len(chunks[-1]))
+        if inflater:
+            inflater.check_ended()
+        return await self.work(sum(map(len, chunks)) <= 4 * CHUNK_BYTES, lambda: b"".join(chunks))
+
+
+class _Inflater:
+    def __init__(self, coding: str) -> None:
+        self.unread = b""
+        self._coding = coding
+        self._stream = zlib.decompressobj(_WINDOW_BITS[coding])
+        self._size_bytes = 0
+
+    def more(self) -> bytes:
+        try:
+            data = self._stream.decompress(self.unread, CHUNK_BYTES)
+        except zlib.error as error:
+            raise TaskError("invalid", f"the body is not {self._coding} data: {error}") from None
+        if self._stream.unused_data:
+            raise TaskError("invalid", f"the body goes on after the end of its {self._coding} data")
+        self.unread = self._stream.unconsumed_tail
+        self._size_bytes += len(data)
+        _check_size(self._size_bytes)
+        return data
+
+    def check_ended(self) -> None:
+        if not self._stream.eof:
+            raise TaskError("invalid", f"the body's {self._coding} data is cut short")
+
+
+def wanted_coding(accept_encoding: str) -> str | None:
+    """Libraries list several by default. On a local network, taking that offer costs more than it saves."""
+    offers = [offer.partition(";") for offer in accept_encoding.lower().replace(" ", "").split(",")]
+    names = [name for name, _, weight in offers if weight.rstrip("0.") != "q="]
+    refuses_plain = len(names) < len(offers) and any(name == "identity" for name, _, _ in offers)
+    if len(names) == 1 or (refuses_plain and "identity" not in names):
+        return next((name for name in names if name in ("gzip", "deflate")), None)
+    return None
+
+
+def compress(body: bytes, coding: str) -> bytes:
+    return zlib.compress(body, 1, _WINDOW_BITS[coding])
+
+
+async def _next_chunk(request: web.Request) -> bytes:
+    content = request.content
+    try:
+        if (chunk := content.read_nowait()) or content.at_eof():
+            return chunk
+        async with asyncio.timeout(STALL_TIMEOUT_S):
+            return await content.readany()
+    except TimeoutError:
+        raise Refusal(408, f"no more of the body came for {STALL_TIMEOUT_S:.0f} s") from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise TaskError("invalid", "the body's chunks are malformed or cut short") from None
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > limits.BODY_BYTES:
+        raise TaskError("too_large", f"the body is over the limit of {size_text(limits.BODY_BYTES)}")

@@ -1,0 +1,144 @@
+"""A tensor's `data`, to and from JSON text.
+
+A thread spares the loop only if no single call holds the interpreter for long, so both ways go in slices.
+That also keeps millions of numbers from being objects all at once.
+"""
+
+import math
+from collections.abc import Iterator
+
+import msgspec
+
+from edgesched import _dtypes
+from edgesched._errors import TaskError
+from edgesched._limits import KIB
+from edgesched._models import Tensor
+from edgesched._tensors import ITEM_BITS, pack_strings, unpack_strings
+from edgesched._text import quoted
+from edgesched_agent.http import narrow
+
+_SLICE_BYTES = 128 * KIB
+_SLICE_ITEMS = 16 * KIB
+_NOT_LAYOUT = bytes(set(range(256)) - set(b"[],"))
+_SPACE = b" \t\r\n"
+_decode_numbers = msgspec.json.Decoder(list[int | float | bool | str]).decode
+_decode_string = msgspec.json.Decoder(str).decode
+
+
+def quote_not_finite(text: bytes) -> bytes:
+    """tritonclient and Python write NaN and Infinity bare, which a strict parser refuses."""
+    result = bytearray()
+    for outside, string in _by_strings(text):
+        start = 0
+        while start < len(outside):
+            end = _slice_end(outside, start) + 1
+            part = outside[start:end].replace(b"NaN", b'"NaN"').replace(b"Infinity", b'"Infinity"')
+            result += part.replace(b'-"Infinity', b'"-Infinity')
+            start = end
+        result += string
+    return bytes(result)
+
+
+def read_data(text: bytes, dtype: str, shape: tuple[int, ...], where: str) -> bytes:
+    """`text` is well-formed JSON: a flat list, or lists nested as the shape says."""
+    count = math.prod(shape)
+    if dtype == "string":
+        return _read_strings(text, shape, where)
+    _check_layout(text, shape, where)
+    pack = _dtypes.pack if dtype in _dtypes.ITEM_BYTES else narrow.to_codes
+    parts, start, done = [], 0, 0
+    while count and start < len(text):
+        end = _slice_end(text, start)
+        try:
+            numbers = _decode_numbers(b"[%b]" % text[start:end].translate(None, b"[]"))
+        except msgspec.DecodeError:
+            raise TaskError("invalid", f"{where}: data must hold only numbers that fit {dtype}") from None
+        parts.append(pack(dtype, numbers, f"{where}, counting from element {done}" if done else where))
+        start, done = end + 1, done + len(numbers)
+    if done != count:
+        raise _miscounted(done, shape, where)
+    return narrow.squeeze(dtype, b"".join(parts))
+
+
+def write_data(tensor: Tensor) -> Iterator[bytes]:
+    """The pieces of a flat list."""
+    yield b"["
+    for index, items in enumerate(_string_slices(tensor) if tensor.dtype == "string" else _slices(tensor)):
+        yield b"," + items if index else items
+    yield b"]"
+
+
+def _slices(tensor: Tensor) -> Iterator[bytes]:
+    unpack = _dtypes.unpack if tensor.dtype in _dtypes.ITEM_BYTES else narrow.to_numbers
+    count, bits = math.prod(tensor.shape), ITEM_BITS[tensor.dtype]
+    for start in range(0, count, _SLICE_ITEMS):
+        numbers = unpack(tensor.dtype, tensor.data[start * bits // 8 : (start + _SLICE_ITEMS) * bits // 8])
+        yield msgspec.json.encode(numbers[: count - start]).translate(None, b'["]')  # NaN goes bare
+
+
+def _string_slices(tensor: Tensor) -> Iterator[bytes]:
+    where = f"output {quoted(tensor.name)}"
+    strings = unpack_strings(tensor.data, where)
+    for start in range(0, len(strings), _SLICE_ITEMS):
+        try:
+            yield msgspec.json.encode([one.decode() for one in strings[start : start + _SLICE_ITEMS]])[1:-1]
+        except UnicodeDecodeError:
+            raise TaskError("invalid", f"{where} is not UTF-8 text; ask for it with binary_data") from None
+
+
+def _read_strings(text: bytes, shape: tuple[int, ...], where: str) -> bytes:
+    layout, count = bytearray(), math.prod(shape)
+    strings: list[bytes] = []
+    for outside, string in _by_strings(text):
+        if outside.translate(None, b"[]," + _SPACE):
+            raise TaskError("invalid", f"{where}: data of BYTES must hold only strings")
+        layout += outside
+        if string:
+            if len(strings) == count:
+                raise _miscounted("more", shape, where)
+            layout += b"0"
+            strings.append(_decode_string(string).encode())
+    if len(strings) != count:
+        raise _miscounted(len(strings), shape, where)
+    _check_layout(bytes(layout), shape, where)
+    return pack_strings(strings)
+
+
+def _check_layout(text: bytes, shape: tuple[int, ...], where: str) -> None:
+    """Judges by the brackets and commas alone."""
+    count = math.prod(shape)
+    if text.find(b"[", 1) < 0:
+        found = text.count(b",") + 1 if text.strip(b"[]" + _SPACE) else 0
+        if found != count:
+            raise _miscounted(found, shape, where)
+        return
+    layout = text.translate(None, _NOT_LAYOUT if count else _SPACE)
+    expected = b""
+    for extent in reversed(shape[: shape.index(0) + 1] if not count else shape):
+        if extent * (len(expected) + 1) > len(layout):
+            expected = b""
+            break
+        expected = b"[%b]" % ((expected + b",") * extent)[:-1]
+    if layout != expected:
+        raise TaskError("invalid", f"{where}: data must be flat, or nested as its shape {list(shape)} says")
+
+
+def _miscounted(found: int | str, shape: tuple[int, ...], where: str) -> TaskError:
+    return TaskError(
+        "invalid", f"{where}: the shape {list(shape)} takes {math.prod(shape)} elements, and data has {found}"
+    )
+
+
+def _slice_end(text: bytes, start: int) -> int:
+    comma = text.find(b",", start + _SLICE_BYTES)
+    return len(text) if comma < 0 else comma
+
+
+def _by_strings(text: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each string, in its quotes, with what comes before it. The last is empty."""
+    masked = text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
+    at = 0
+    while (start := masked.find(b'"', at)) >= 0 and (end := masked.find(b'"', start + 1)) >= 0:
+        yield text[at:start], text[start : end + 1]
+        at = end + 1
+    yield text[at:], b""

@@ -1,0 +1,79 @@
+"""Which service a request comes from.
+
+Passwords are stored salted, so a token that comes alone must be tried against each service in turn. That is
+done once per service, off the loop; from then on the token is looked up.
+"""
+
+import asyncio
+import base64
+import hashlib
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+from edgesched._errors import TaskError
+from edgesched._records import Service
+from edgesched_agent.broker.passwords import verify_password
+from edgesched_coordinator.registry import Registry
+
+_TRIES_A_TURN = 64  # on a thread, which goes on even if the client has left
+
+
+class Logins:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._known: dict[bytes, Service] = {}  # by the password's digest; one entry per service
+        self._searching = asyncio.Lock()
+        # Addresses take turns to search, so that one's wrong tokens do not keep another waiting.
+        self._turns: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
+
+    async def service(self, authorization: str, address: str | None) -> Service:
+        """Raises TaskError."""
+        name, password = _read(authorization)
+        key = hashlib.sha256(password.encode(errors="surrogatepass")).digest()
+        service = self._known.get(key)
+        if service is None and name is None:
+            async with self._turns.setdefault(address, asyncio.Lock()), self._searching:
+                service = self._known.get(key) or self._learn(key, await self._search(password))
+        elif service is None and name and (named := self._registry.service(name)):
+            service = self._learn(key, _owner(password, [named]))
+        if service is None or name not in (None, service.name) or not self._stands(service):
+            raise TaskError("forbidden", "that is not the password of a service, or it was revoked")
+        return service
+
+    def _stands(self, service: Service) -> bool:
+        return not service.revoked and self._registry.service(service.name) == service
+
+    def _learn(self, key: bytes, service: Service | None) -> Service | None:
+        if service and self._stands(service):
+            self._known = {k: known for k, known in self._known.items() if known.name != service.name}
+            self._known[key] = service
+        return service
+
+    async def _search(self, password: str) -> Service | None:
+        seen = {service.password_hash for service in self._known.values()}
+        others = [s for s in self._registry.values(Service) if not s.revoked and s.password_hash not in seen]
+        for start in range(0, len(others), _TRIES_A_TURN):
+            if found := await asyncio.to_thread(_owner, password, others[start : start + _TRIES_A_TURN]):
+                return found
+        return None
+
+
+def _owner(password: str, services: Sequence[Service]) -> Service | None:
+    return next((service for service in services if verify_password(password, service.password_hash)), None)
+
+
+def _read(authorization: str) -> tuple[str | None, str]:
+    """The name, if there is one, and the password."""
+    scheme, _, rest = authorization.strip().partition(" ")
+    if scheme.lower() == "bearer":
+        return None, rest.strip()
+    if scheme.lower() == "basic":
+        try:
+            name, _, password = base64.b64decode(rest).decode().partition(":")
+        except ValueError:
+            raise TaskError("forbidden", "a Basic login must be NAME:PASSWORD, in base64") from None
+        return name, password
+    raise TaskError(
+        "forbidden",
+        "send a service's password as `Authorization: Bearer PASSWORD`; `edgesched service add` prints one",
+    )
