@@ -18,7 +18,6 @@ def _serve(connection: socket.socket) -> None:
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[name] = str(load.threads)
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
         from edgesched_agent.inference.runtime.answers import Answerer
         from edgesched_agent.inference.runtime.raw import RawCodec

@@ -57,7 +57,7 @@ class RawCodec:
 
 
 def _as_input(raw: bytes, port: Port) -> Tensor | None:
-    """None unless the bytes have just one shape. With two sizes that vary, the first is taken as a batch of 1."""
+    """None unless the bytes fill just one shape. Of two sizes that vary, the first is a batch of 1."""
     sizes = (None,) if port.shape is None else port.shape
     shape = [size if isinstance(size, int) else 1 for size in sizes]
     if port.dtype == "string" and math.prod(shape) == 1:

@@ -41,7 +41,6 @@ class Session:
     def __init__(self, load: Load) -> None:
         """Raises TaskError."""
         self._path = Path(load.path)
-        onnxruntime.disable_telemetry_events()
         onnxruntime.set_default_logger_severity(_FATAL)
         try:
             graph = read_graph(self._path)
