@@ -22,10 +22,11 @@ from edgesched_agent.node import Node
 
 _QUICK_BINARY_BYTES = 4 * MIB  # which is only copied
 _QUICK_OUTPUT_BYTES = 32 * KIB  # which is written as text, or compressed
+_NO_STATISTICS = "the statistics extension is not supported; see `edgesched model list`"
 _UNSUPPORTED = {
     "/v2/{kind:system|cuda}sharedmemory/{rest:.*}": "shared memory is not supported; use the body",
     "/v2/repository/models/{rest:.*}": "loading and unloading are not supported; see `edgesched model`",
-    "/v2/models/{rest:.+}/stats": "the statistics extension is not supported; see `edgesched model list`",
+    "/v2/models/{rest:.+}/stats": _NO_STATISTICS,
 }
 
 
@@ -78,6 +79,8 @@ class OpenInference:
 
     async def _metadata(self, request: web.Request) -> web.Response:
         await self._caller(request)
+        if request.path == "/v2/models/stats" and not self._registry.value(Model, "stats"):
+            raise Refusal(400, _NO_STATISTICS)
         return json_reply(model_metadata(*self._find(request)))
 
     async def _config(self, request: web.Request) -> web.Response:
