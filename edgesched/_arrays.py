@@ -27,7 +27,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
             import ml_dtypes
         except ImportError:
             raise TaskError("invalid", f"an array of {name} needs the package ml-dtypes") from None
-        return np.dtype(getattr(ml_dtypes, name))
+        scalar: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(scalar)
     return np.dtype(object) if name == "string" else _PLAIN[name]
 
 

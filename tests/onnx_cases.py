@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
 
 def tensor_cases(modules=None):
-    """Those whose inputs and outputs are all tensors. To generate all takes long, so `modules` may name some."""
+    """Those with only tensors in and out. To generate all takes long, so `modules` may name some."""
     with warnings.catch_warnings(action="ignore"):
         for module in modules or ():
             importlib.import_module(f"{node.__name__}.{module}")

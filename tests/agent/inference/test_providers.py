@@ -4,10 +4,12 @@ import subprocess
 
 import onnxruntime
 import pytest
+from onnx.helper import make_node
 
 from edgesched_agent.capacity import sysfs
 from edgesched_agent.inference.runtime import providers
 from edgesched_agent.inference.runtime.session import Session
+from edgesched_agent.inference.runtime.warm_up import warm_best
 from tests import models
 from tests.replica_worker import load_of
 
@@ -53,3 +55,14 @@ def test_a_provider_that_does_not_start_is_passed_over(cards, tmp_path, monkeypa
     assert Session(load).provider == "CPU"
     log = capfd.readouterr().err
     assert log.index("not run on TensorRT") < log.index("not run on CUDA") < log.index("not run on OpenVINO")
+
+
+def test_a_provider_that_cannot_run_the_model_gives_way_only_to_one_that_can(tmp_path):
+    kinds = {"x": (1, [5])}, {"y": (1, None)}
+    nodes = [make_node("Cast", ["x"], ["shape"], to=7), make_node("Reshape", ["x", "shape"], ["y"])]
+    failing = load_of(models.save(tmp_path / "failing.onnx", nodes, *kinds))
+    best = Session(failing)
+    best.provider = "CUDA"
+    assert warm_best(failing, best) == (best, None)
+    session, run_ms = warm_best(load_of(models.scaler(tmp_path / "m.onnx", 2)), best)
+    assert session.provider == "CPU" and run_ms is not None

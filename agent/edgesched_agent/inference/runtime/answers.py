@@ -27,7 +27,7 @@ class Answerer:
         calls = [call for call in prepared if isinstance(call, Call)]
         joined = run_joined(self._session, calls) if run.mode == "batch" else None
         running = perf_counter()
-        outputs = joined or [self._run(call) for call in calls]
+        outputs: list[Values | Done] = [*joined] if joined else [self._run(call) for call in calls]
         singly_s = perf_counter() - running
         # Before `post`, which may change the outputs in place.
         trial_s = self._try_joined(calls, outputs) if run.mode == "trial" else None
@@ -56,7 +56,7 @@ class Answerer:
         except TaskError as error:
             return Done(failure=failure_from(error))
 
-    def _try_joined(self, calls: list[Call], singly: list[Values] | list[Values | Done]) -> float | None:
+    def _try_joined(self, calls: list[Call], singly: list[Values | Done]) -> float | None:
         """The seconds that they take joined, if that is shown to give the same outputs."""
         if any(isinstance(outputs, Done) for outputs in singly):
             return None

@@ -7,10 +7,12 @@ from pathlib import Path
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched_agent.workers.life import sendable
 
+_CAUSE_CHARACTERS = 4000
 _STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?")
 # A place in onnxruntime's source, and the C++ function there.
 _SOURCE = re.compile(
-    r"\S*\.(?:cc|cpp|cu|h):\d+ (?:[\w:<>,*& ]*?::[^(\n]*\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )?"
+    r"(?<!\S)\S*\.(?:cc|cpp|cu|h):\d+ "
+    r"(?:[\w:<>,*& ]*?::[^(\n]*\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )?"
 )
 
 
@@ -25,7 +27,7 @@ def failure_from(error: Exception) -> Failure:
 
 def onnxruntime_error(error: Exception, what: str, graph: Path) -> TaskError:
     """Its message, without the paths of this node or of the machine that built it."""
-    cause = _SOURCE.sub("", _STATUS.sub("", str(error)))
+    cause = _SOURCE.sub("", _STATUS.sub("", str(error)[:_CAUSE_CHARACTERS]))
     for folder in (graph.parent.resolve(), graph.parent):
         cause = cause.replace(f"{folder}/", "").replace(str(folder), ".")
     message = f"{what}: {cause.strip()}"

@@ -22,7 +22,7 @@ def _serve(connection: socket.socket) -> None:
         from edgesched_agent.inference.runtime.answers import Answerer
         from edgesched_agent.inference.runtime.raw import RawCodec
         from edgesched_agent.inference.runtime.session import Session
-        from edgesched_agent.inference.runtime.warm_up import warm_up
+        from edgesched_agent.inference.runtime.warm_up import warm_best
 
         codec = RawCodec(load)
         session = Session(load)
@@ -33,7 +33,7 @@ def _serve(connection: socket.socket) -> None:
     run_ms = None
     if load.warm_up:
         send(frame(Warming()))
-        run_ms = warm_up(session)
+        session, run_ms = warm_best(load, session)
     send(frame(Loaded(session.ports.signature, session.provider, run_ms)))
     answer, decode = Answerer(session, codec).answer, msgpack.Decoder(Run).decode
     while True:

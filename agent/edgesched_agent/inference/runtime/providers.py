@@ -65,9 +65,9 @@ def _card(libraries: tuple[str, ...], prefix: str, pci_address: str | None) -> i
     return None
 
 
-def open_best(load: Load, options: Any) -> tuple[Any, str]:
+def open_best(load: Load, options: Any, without: Collection[str]) -> tuple[Any, str]:
     """A session, and the name of its provider. Raises what onnxruntime does, if not even the CPU's loads."""
-    ranked = candidates(load, onnxruntime.get_available_providers())
+    ranked = [p for p in candidates(load, onnxruntime.get_available_providers()) if p.name not in without]
     if any(provider.name == "CUDA" for provider in ranked) and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()  # CUDA and cuDNN, where pip installed them
     for place, provider in enumerate(ranked[:-1]):

@@ -1,6 +1,7 @@
 """One model in onnxruntime, run on arrays of every dtype."""
 
 import ctypes
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +39,13 @@ _ELEMENT_TYPES = {
 
 
 class Session:
-    def __init__(self, load: Load) -> None:
-        """Raises TaskError."""
+    def __init__(self, load: Load, without: Collection[str] = ()) -> None:
+        """`without` names providers to pass over. Raises TaskError."""
         self._path = Path(load.path)
         onnxruntime.set_default_logger_severity(_FATAL)
         try:
             graph = read_graph(self._path)
-            self._session, self.provider = open_best(load, _options(load.threads, graph))
+            self._session, self.provider = open_best(load, _options(load.threads, graph), without)
         except Exception as error:
             raise onnxruntime_error(error, "onnxruntime cannot load the model", self._path) from error
         self.may_join = graph.may_join

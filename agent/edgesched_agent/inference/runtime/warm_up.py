@@ -16,6 +16,7 @@ from edgesched import _limits
 from edgesched._arrays import numpy_dtype
 from edgesched._errors import TaskError
 from edgesched._models import Port
+from edgesched_agent.inference.messages import Load
 from edgesched_agent.inference.runtime.session import Session
 
 _GUESSES = (16, 224, 1)  # for the sizes that vary, past the first: tokens, pixels, or whatever is left
@@ -23,6 +24,20 @@ _INPUT_ELEMENTS = 16_000_000
 _SPARE_BYTES = 1024 * _limits.MIB
 _LIMIT_S = 5.0
 _RUNS, _ENOUGH_S = 4, 1.0
+
+
+def warm_best(load: Load, best: Session) -> tuple[Session, float | None]:
+    """Some providers load a model and fail only when it runs. One that does gives way to one that runs it."""
+    session, tried = best, set()
+    while (run_ms := warm_up(session)) is None:
+        if session.provider == "CPU":
+            return best, None  # so the made-up inputs are at fault
+        tried.add(session.provider)
+        try:
+            session = Session(load, without=tried)
+        except TaskError:
+            return best, None
+    return session, run_ms
 
 
 def warm_up(session: Session) -> float | None:
