@@ -73,9 +73,9 @@ def unpack(dtype: str, data: bytes) -> list[Any]:
     code = _CODES[dtype]
     numbers = list(struct.unpack(f"<{len(data) // struct.calcsize('<' + code)}{code}", data))
     if code in "efd" and not math.isfinite(sum(numbers)):
-        return [number if math.isfinite(number) else _spell(number) for number in numbers]
+        return [number if math.isfinite(number) else spell(number) for number in numbers]
     return numbers
 
 
-def _spell(number: float) -> str:
+def spell(number: float) -> str:
     return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"

@@ -41,14 +41,28 @@ def check_input(name: str, written: WrittenArg, binary: bool) -> tuple[Input, Ar
     arg = check_argument(replace(written, dtype=None, shape=None), where, "model", binary)
     if arg.ref is not None or is_raw(written, binary):
         return Input(name, None if dtype == "bytes" else dtype, shape), arg
-    if shape is not None:
-        text = msgspec.json.encode(_nested(decode_any(written.data, where, binary), shape, where))
+    if binary or shape is not None:
+        value = decode_any(written.data, where, binary)
+        value = _spelled(value, where) if binary else value
+        text = msgspec.json.encode(value if shape is None else _nested(value, shape, where))
         arg = Arg("in", "json", (len(text),), text)
     return Input(name), arg
 
 
 def input_place(name: str) -> str:
     return f"inputs[{quoted(name)}]"
+
+
+def _spelled(value: Any, where: str) -> Any:
+    """JSON would make null of msgpack's NaN, and base64 of its bytes."""
+    if isinstance(value, list):
+        return [_spelled(item, where) for item in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise TaskError("invalid", f"{where}: a listed string must be UTF-8") from None
+    return _dtypes.spell(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _nested(value: Any, shape: tuple[int, ...], where: str) -> Any:

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from edgesched import _limits
+from edgesched._arrays import to_tensor
 from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
 from edgesched._inputs import input_place
@@ -69,10 +70,8 @@ class Draft:
     def _input(self, name: str, given: Any) -> Any:
         arg = {"data": given} if isinstance(given, _ARRAY) else _as_fields(given)
         data, dtype = arg.get("data"), arg.get("dtype")
-        is_sequence = isinstance(data, list) and bool(data) and dtype == "sequence"
+        is_sequence = isinstance(data, list) and bool(data) and isinstance(data[0], np.ndarray)
         if is_sequence or (isinstance(data, _ARRAY) and not is_plain(data)):
-            from edgesched._arrays import to_tensor
-
             tensor = to_tensor(name, data)
             dtype = tensor.dtype
             arg |= {"data": tensor.data, "shape": arg.get("shape", tensor.shape)}

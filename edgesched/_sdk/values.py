@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import DTypeLike
 
+from edgesched._arrays import from_tensor
 from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
 from edgesched._models import Tensor
@@ -107,8 +108,6 @@ def from_output(output: Output, data: bytes | bytearray) -> Any:
     dtype, shape = output.tensor
     if dtype == "string":
         return np.array(msgspec.json.decode(data), object).reshape(shape)
-    from edgesched._arrays import from_tensor
-
     return from_tensor(Tensor(output.name or "", dtype, shape, bytes(data)))
 
 

@@ -1,6 +1,7 @@
 """A model task's inputs, as written."""
 
 import json
+import math
 
 import msgpack
 import msgspec
@@ -32,6 +33,11 @@ def test_what_has_no_plain_dtype_is_left_to_the_model(parse, given, value):
     task = parse({"X": given})
     assert (task.kind, task.inputs, task.args[0].dtype) == ("model", (Input("X"),), "json")
     assert json.loads(task.args[0].data) == value
+
+
+def test_what_only_msgpack_can_list_keeps_its_meaning():
+    task = parse_task(msgpack.packb({"model": "m", "inputs": {"a": [[-math.inf, 1.5]], "b": [b"text"]}}), "t")
+    assert [json.loads(arg.data) for arg in task.args] == [[["-Infinity", 1.5]], ["text"]]
 
 
 def test_the_order_of_inputs_makes_no_other_task(parse):
