@@ -9,12 +9,14 @@ from edgesched._models import Route
 _RUNS = 20  # the tail is the second longest of these, so that one hiccup is forgiven
 _TRIPS = 5
 _LARGE_BYTES = 32 * 1024  # below this, a trip says nothing about bandwidth
+_FIRST_MS_PER_BYTE = 8e-6  # a gigabit, until it is measured
 _JITTER = 0.2  # replicas that are this close share the callers, who would otherwise all pick the same
 _EXTRA_SHARE = 0.05
 _EXTRA_SAVED = 10.0
 _RETRY_MS = 500.0  # a replica that is passed over is tried again after this long,
 _RETRY_RUNS = 10  # or after this many of its runs
 _SHUN_MS = 100.0
+_SPARE_MS = 5000.0
 _SLOW_TIMES, _SLOW_MS = 1.5, 2.0  # beyond its forecast, a request is slow
 _STUCK_TIMES, _STUCK_MS = 10, 250.0
 
@@ -22,9 +24,9 @@ _STUCK_TIMES, _STUCK_MS = 10, 250.0
 class Way:
     """The link to a node."""
 
-    def __init__(self) -> None:
+    def __init__(self, ms_per_byte: float = _FIRST_MS_PER_BYTE) -> None:
         self.rtt_ms = 0.0
-        self._ms_per_byte = 0.0
+        self._ms_per_byte = ms_per_byte
         self._rtts: deque[float] = deque(maxlen=_TRIPS)
         self._paces: deque[float] = deque(maxlen=_TRIPS)
 
@@ -55,6 +57,7 @@ class Outlook:
         self.answer_bytes = 0
         self.sent_at = now
         self.shunned_until = -math.inf
+        self.usable_until = math.inf
         self._runs: deque[float] = deque(maxlen=_RUNS)
         self._free_at = now
         self._moved_at = now  # when it last answered, or was given work while it had none of ours
@@ -106,7 +109,16 @@ class Outlook:
         self._doubt_ms = max(self._doubt_ms, waited_ms)
 
     def failed(self, now: float) -> None:
-        self.shunned_until = now + _SHUN_MS
+        self.shunned_until = max(self.shunned_until, now + _SHUN_MS)
+
+    def listed(self, route: Route) -> None:
+        if self.usable_until < math.inf:
+            self.shunned_until, self.usable_until = -math.inf, math.inf
+        self.route = route
+
+    def unlisted(self, now: float) -> None:
+        """It is a last resort for a while: a new coordinator lists only the nodes that have rejoined."""
+        self.shunned_until = self.usable_until = min(self.usable_until, now + _SPARE_MS)
 
     def _note_backlog(self, backlog_ms: float, now: float) -> None:
         # The report counts those of our requests that had reached it.
@@ -121,7 +133,7 @@ class Choice:
         self._extra = _EXTRA_SAVED / 2
 
     def best(self, outlooks: Iterable[Outlook], size_bytes: int, now: float) -> tuple[Outlook, float] | None:
-        """With its forecast. One that has just failed comes last."""
+        """With its forecast. One that has just failed, or is no longer listed, comes last."""
         best, least = None, (True, math.inf)
         for outlook in outlooks:
             finish_ms = outlook.finish_ms(size_bytes, now)
@@ -147,6 +159,7 @@ class Choice:
             for outlook in outlooks
             if now - outlook.sent_at > _RETRY_MS
             and not outlook.in_flight
+            and now >= outlook.shunned_until
             and now - outlook.sent_at > max(_RETRY_MS, _RETRY_RUNS * outlook.typical_ms) * (1 + self._draw())
         ]
         if due and self.take_extra(keep=1):  # the last is for a request that someone does wait for
@@ -154,9 +167,10 @@ class Choice:
         return None
 
 
-def slow_after_ms(finish_ms: float) -> float:
+def slow_after_ms(finish_ms: float, left_ms: float) -> float:
     """When a request with this forecast is worth sending elsewhere too."""
-    return _SLOW_TIMES * finish_ms + _SLOW_MS
+    slow_ms, last_chance_ms = _SLOW_TIMES * finish_ms + _SLOW_MS, left_ms - finish_ms - _SLOW_MS
+    return min(slow_ms, last_chance_ms) if last_chance_ms > finish_ms else slow_ms
 
 
 def budget_ms(left_ms: float, trip_ms: float) -> float:

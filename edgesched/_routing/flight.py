@@ -172,7 +172,7 @@ class Flight:
         if code not in ("lost", "crashed", "overloaded", "deadline_missed") or self._crashes >= _CRASHES:
             self.end(error_of(failure))
         elif self._tries:
-            pass  # another may still answer
+            self._wake_at(now + _AGAIN_MS, now)  # the other may still answer, or need another copy
         elif code in ("lost", "crashed"):
             self.go()
         elif (
@@ -188,7 +188,7 @@ class Flight:
         """Of the replicas that do not have it and have not failed it."""
         if not (served := self._served):
             return None
-        outlooks = self._router.usable(served, self.request, self.size_bytes)
+        outlooks = self._router.usable(served, self.request, self.size_bytes, now)
         if self._spent or self._tries:
             taken = {*self._spent, *(one.outlook for one in self._tries)}
             outlooks = [outlook for outlook in outlooks if outlook not in taken]
@@ -205,7 +205,7 @@ class Flight:
             return
         self._router.waiting.pop(self, None)
         may_copy = len(self._tries) == 1 and len(self._served.outlooks) > 1 and not self._crashes
-        self._wake_at(now + slow_after_ms(finish_ms) if may_copy else math.inf, now)
+        self._wake_at(now + slow_after_ms(finish_ms, self.deadline - now) if may_copy else math.inf, now)
 
     def _wait(self, now: float) -> None:
         if self._served:
@@ -256,6 +256,6 @@ class Flight:
         """After the answer, so that the request pays nothing, and its input is known to be harmless."""
         served, router = self._served, self._router
         if served and len(served.outlooks) > 1:
-            usable = router.usable(served, self.request, self.size_bytes)
+            usable = router.usable(served, self.request, self.size_bytes, now)
             if outlook := served.choice.to_retry(usable, now):
                 Try(router, outlook, self, now, is_retry=True)

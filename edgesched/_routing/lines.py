@@ -1,6 +1,7 @@
 """A router's line to each node: a link that redials and notices silence, or a call within the agent."""
 
 import asyncio
+import contextlib
 import ssl
 from collections.abc import Callable
 from typing import Protocol
@@ -33,9 +34,8 @@ class Rider(Protocol):
 
 
 class Line:
-    def __init__(self) -> None:
-        self.way = Way()
-        self.addresses: Addresses = ()
+    def __init__(self, way: Way) -> None:
+        self.way = way
         self.is_open = False
         self.is_quiet = False
         self.problem = Failure("lost", "it has not answered yet")  # why it is not open
@@ -45,6 +45,9 @@ class Line:
     @property
     def is_idle(self) -> bool:
         return not self._riders
+
+    def lead_to(self, addresses: Addresses) -> None:
+        """The coordinator says that the node serves, and where."""
 
     def takes(self, size_bytes: int) -> bool:
         return self.is_open and self._bytes + size_bytes <= _limits.INFERENCE_BYTES
@@ -65,7 +68,7 @@ class Line:
 
 class LocalLine(Line):
     def __init__(self, node: str, submit: Submit) -> None:
-        super().__init__()
+        super().__init__(Way(ms_per_byte=0.0))
         self.is_open = True
         self._node = node
         self._submit = submit
@@ -87,7 +90,9 @@ class LocalLine(Line):
 
 class RemoteLine(Line):
     def __init__(self, context: ssl.SSLContext, caller: str | None, on_change: Callable[[], None]) -> None:
-        super().__init__()
+        super().__init__(Way())
+        self._addresses: Addresses = ()
+        self._news = asyncio.Event()
         self._context = context
         self._caller = caller
         self._on_change = on_change
@@ -105,8 +110,9 @@ class RemoteLine(Line):
         pause_s = _REDIAL_S[0]
         while True:
             link = None
+            self._news.clear()
             try:
-                link = await dial(self.addresses, self._context, Inference(self._caller))
+                link = await dial(self._addresses, self._context, Inference(self._caller))
                 if not isinstance(await link.receive(_DEAD_S), Ready):
                     raise ConnectionError("it does not serve models")
                 self._open(link)
@@ -120,8 +126,13 @@ class RemoteLine(Line):
             finally:
                 self._shut(link)
             self._on_change()
-            await asyncio.sleep(pause_s)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), pause_s)
             pause_s = min(2 * pause_s, _REDIAL_S[1])
+
+    def lead_to(self, addresses: Addresses) -> None:
+        self._addresses = addresses
+        self._news.set()
 
     def send(self, request: Infer, rider: Rider) -> None:
         assert self._link

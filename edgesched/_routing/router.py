@@ -137,14 +137,16 @@ class Router:
             raise TaskError("not_found", message)
         return self._use(routing)
 
-    def usable(self, served: Served, request: Request, size_bytes: int) -> list[Outlook]:
+    def usable(self, served: Served, request: Request, size_bytes: int, now: float) -> list[Outlook]:
         if request.version not in (None, served.version):
             return []
         lines, node = self.lines, request.node
         return [
             outlook
             for outlook in served.outlooks
-            if lines[outlook.route.node].takes(size_bytes) and node in (None, outlook.route.node)
+            if now < outlook.usable_until
+            and lines[outlook.route.node].takes(size_bytes)
+            and node in (None, outlook.route.node)
         ]
 
     def problem(self, served: Served, request: Request) -> str:
@@ -182,16 +184,21 @@ class Router:
         return served
 
     def _follow(self, served: Served, routing: Routing) -> None:
-        known = {outlook.route.replica: outlook for outlook in served.outlooks}
+        now, is_same = now_ms(), served.version == routing.version
+        known = {outlook.route.replica: outlook for outlook in served.outlooks if is_same}
         served.version, served.outlooks = routing.version, []
         for route in routing.routes:
             if (line := self.lines.get(route.node)) is None:
                 line = self.lines[route.node] = RemoteLine(self._context, self._node, self._wake)
                 self._keepers[route.node] = self._chores.start(line.run())
-            line.addresses = route.addresses
-            outlook = known.get(route.replica) or Outlook(route, line.way, now_ms())
-            outlook.route = route
+            line.lead_to(route.addresses)
+            outlook = known.pop(route.replica, None) or Outlook(route, line.way, now)
+            outlook.listed(route)
             served.outlooks.append(outlook)
+        for outlook in known.values():
+            outlook.unlisted(now)
+            if now < outlook.usable_until and self.lines[outlook.route.node].is_open:
+                served.outlooks.append(outlook)
 
     def _wake(self) -> None:
         for flight in list(self.waiting):
@@ -201,6 +208,7 @@ class Router:
     def _sweep(self) -> None:
         in_use = {flight.request.model for flight in self._flights}
         for name, served in list(self._served.items()):
+            served.outlooks = [outlook for outlook in served.outlooks if now_ms() < outlook.usable_until]
             if name not in in_use and now_ms() - served.used_at > _UNUSED_MS:
                 del self._served[name]
         self._drop_lines()

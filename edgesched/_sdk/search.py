@@ -3,6 +3,7 @@
 import asyncio
 import random
 import ssl
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from edgesched._dial import Foreign, dial
@@ -104,6 +105,8 @@ class Search:
         if self._known():
             await asyncio.sleep(_MDNS_AFTER_S)
         if (bind := self._target.mdns_bind()) is not None:
+            # Off the loop, since inference goes on while there is no coordinator.
+            await asyncio.to_thread(import_module, "edgesched._discovery")
             from edgesched._discovery import Discovery
 
             await Discovery(bind, self._on_seen).run()

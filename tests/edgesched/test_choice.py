@@ -2,7 +2,7 @@ import random
 from collections import Counter
 
 from edgesched._models import Route
-from edgesched._routing.choice import Choice, Outlook, Way, budget_ms
+from edgesched._routing.choice import Choice, Outlook, Way, budget_ms, slow_after_ms
 
 
 def replica(name, runs=(10.0,), rtt_ms=0.0):
@@ -79,6 +79,18 @@ def test_copies_are_a_twentieth_of_requests():
         choice.count_request()
         copies += choice.take_extra()
     assert 100 <= copies <= 110
+
+
+def test_a_slow_request_is_copied_while_the_copy_can_still_make_the_deadline():
+    assert 8.0 < slow_after_ms(8.0, 20.0) < 20.0 - 8.0 < slow_after_ms(8.0, 1000.0)
+
+
+def test_a_replica_that_is_no_longer_listed_is_a_last_resort():
+    quick, slow = replica("quick"), replica("slow", [50.0])
+    quick.unlisted(0.0)
+    assert (best(quick, slow), best(quick)) == ("slow", "quick")
+    quick.listed(quick.route)
+    assert best(quick, slow) == "quick"
 
 
 def test_the_budget_allows_for_the_trip_but_is_never_nothing():

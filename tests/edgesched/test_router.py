@@ -238,11 +238,14 @@ def test_routes_are_awaited_kept_and_replaced(play):
         assert "did you mean 'm'" in (await stage.error(model="M")).message
         assert (await stage.error(version=2)).code == "not_found"
         assert (await stage.ask(node="b")).node == "b"
-        stage.tell(a)
-        await until(b.links[0].closed.done)
         stage.tell()
-        assert (await stage.ask()).node == "a"
+        assert (await stage.ask(node="a")).node == "a"
+        stage.tell(b)  # as a new coordinator would, before `a` has rejoined
+        b.script = failing("lost")
+        assert ((await stage.ask()).node, len(b.asked) > 1) == ("a", True)
+        b.script = echo
         stage.tell(version=2)
+        await until(a.links[0].closed.done)
         asking = stage.ask()
         await until(lambda: stage.router.waiting)
         stage.tell(b, version=2)
