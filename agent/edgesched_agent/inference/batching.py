@@ -22,6 +22,7 @@ _LONGEST_S = 1.0
 _WORTHWHILE = 0.85  # of the time that they take singly
 _TRIAL_SHARE = 0.03  # of the replica's time, at most, goes to running requests twice
 _RETRIAL_S = 30.0
+_LOOK_AGAIN_S = 0.02  # after looking for a trial in vain, which takes longer than a small model does
 _GAINS = 512
 
 
@@ -69,6 +70,8 @@ class Batching:
                     for one in turn.tickets[1:]:
                         queue.remove(one)
                     return turn
+            if may_try:
+                self._next_trial_at = now + _LOOK_AGAIN_S
         return Turn((first,), first.timing.mean_s)
 
     def learn(self, turn: Turn, ran: Ran, held_s: float, now: float) -> None:

@@ -95,7 +95,7 @@ class Queue:
         """Whose turn it is, and those before it that can no longer make it."""
         if self._timed and self._patient and now >= self._promote_at:
             self._promote(now)
-        dropped = []
+        dropped: list[Refusal] = []
         while self._timed:
             self.remove(ticket := self._timed[0])
             margin_s = ticket.margin_s if self._timed else 0.0  # with nobody behind it, it is worth a try
@@ -231,7 +231,7 @@ def _first_made_late(line: list[Ticket], start: int, end: float, delay_s: float)
 
 
 def _missed(ticket: Ticket, why: str) -> Refusal:
-    budget = _ms(max(0.0, ticket.deadline - ticket.arrived))
+    budget = _ms(ticket.deadline - ticket.arrived)
     return ticket, Failure("deadline_missed", f"the request had {budget} left at the replica; {why}")
 
 

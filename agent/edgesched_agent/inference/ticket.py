@@ -33,7 +33,7 @@ class Ticket:
         self.caller = caller
         self.done = done  # None once it is answered or withdrawn
         self.arrived = now
-        self.deadline = math.inf if request.budget_ms is None else now + request.budget_ms / 1000
+        self.deadline = math.inf if request.budget_ms is None else now + max(request.budget_ms, 0) / 1000
         self.due = self.deadline  # its place in the queue
         shape, self.size_bytes = shape_of(request)
         self.timing = run_times.of(shape, self.size_bytes)

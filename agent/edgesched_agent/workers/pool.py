@@ -53,7 +53,7 @@ class WorkerPool:
             local.device.id: Board(self._start, self.retire) for local in devices if local.device.is_board
         }
         cpus = [local.device.id for local in devices if local.device.type == "cpu"]
-        self.precedence = Precedence(cpus, lambda: None)
+        self.precedence = Precedence(cpus, self._on_replicas_change)
         self._devices = {local.device.id: local for local in devices}
         self._functions = dict(functions)
         self._spool = spool.absolute()
@@ -130,6 +130,9 @@ class WorkerPool:
         if board := self._board(worker.group):
             asyncio.get_running_loop().call_soon(board.advance)
             return
+        if self._gives_way_needlessly(worker):
+            self.retire(worker)
+            return
         self._idle[worker] = None
         if len(self._idle) > self._max_idle:
             asyncio.get_running_loop().call_soon(self._retire_surplus)
@@ -153,6 +156,16 @@ class WorkerPool:
             board.advance()
         if self._closed and not self._workers:
             self._emptied.set()
+
+    def _on_replicas_change(self) -> None:
+        for worker in list(self._workers):
+            if worker.group[2] in self.precedence.hosting_cpus:
+                worker.process.give_way()
+            elif worker.is_idle and self._gives_way_needlessly(worker):
+                self.retire(worker)
+
+    def _gives_way_needlessly(self, worker: Worker) -> bool:
+        return worker.process.gives_way and worker.group[2] not in self.precedence.hosting_cpus
 
     def _board(self, group: Group) -> Board | None:
         return self.boards.get(group[2]) if group[1] == "opencl" else None
@@ -209,6 +222,8 @@ class WorkerPool:
             worker = Worker(self, group, setup, environment, patience)
         except OSError as error:
             raise unstarted(error) from error
+        if device_id in self.precedence.hosting_cpus:
+            worker.process.give_way()
         self._workers[worker] = None
         return worker
 

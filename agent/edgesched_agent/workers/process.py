@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from edgesched import _limits
 from edgesched_agent import children
+from edgesched_agent.workers import priority
 
 # Otherwise glibc maps and unmaps every large message, and each of its pages faults again.
 _MALLOC = {
@@ -30,6 +31,7 @@ class Process:
     ) -> None:
         """Raises OSError. `on_exit` gets the return code of the reaped process, or why it never started."""
         self._child: asyncio.subprocess.Process | None = None
+        self.gives_way = False
         self._module = module
         self._killed = False
         self._on_exit = on_exit
@@ -44,6 +46,12 @@ class Process:
         self._killed = True
         if self._child is not None:
             children.kill(self._child)
+
+    def give_way(self) -> None:
+        """For the rest of its life."""
+        if self._child is not None and not self.gives_way:
+            priority.give_way(self._child)
+        self.gives_way = True
 
     async def _live(
         self, descriptors: list[int], copies: contextlib.ExitStack, environment: Mapping[str, str]
@@ -62,6 +70,8 @@ class Process:
             return error
         if self._killed:
             self.kill()
+        elif self.gives_way:
+            priority.give_way(self._child)
         return await self._child.wait()
 
     def _report(self, life: asyncio.Task[int | OSError]) -> None:

@@ -67,7 +67,7 @@ class Worker:
             if setup.keeps_data:
                 self.side = Side(self._on_side_late, self._on_side_corrupt)
                 sockets.append(self.side.far_end)
-            self._process = Process(sockets, environment, self._on_exit)
+            self.process = Process(sockets, environment, self._on_exit)
         except OSError:
             self._close_sockets()
             raise
@@ -101,7 +101,7 @@ class Worker:
     def kill(self) -> None:
         if not self.dying:
             self.dying = True
-            self._process.kill()
+            self.process.kill()
             self._close_sockets()
             self._alarm.set(_KILL_WAIT_S)
             self._owner.on_dying(self)

@@ -1,0 +1,221 @@
+import random
+
+import pytest
+
+from edgesched._errors import Failure
+from edgesched._models import Port, Signature, Tensor
+from edgesched._wire import Infer
+from edgesched_agent.inference import queue as queue_module
+from edgesched_agent.inference.batching import TRIALS, Batching
+from edgesched_agent.inference.messages import Done, Ran
+from edgesched_agent.inference.queue import PATIENCE_S, REQUESTS, Queue
+from edgesched_agent.inference.run_times import RunTimes
+from edgesched_agent.inference.ticket import Ticket
+
+
+class Desk:
+    """A queue with a clock, where a request of the usual shape is known to take 10 ms."""
+
+    def __init__(self):
+        self.queue, self.run_times, self.now, self.count = Queue(), RunTimes(), 0.0, 0
+        self.refused = {}
+        self.ticket().timing.add(0.01, 0.0)
+
+    def ticket(self, budget_ms=None, service="cam", width=4, fill=None):
+        self.count += 1
+        data = (self.count if fill is None else fill).to_bytes(width, "little")
+        request = Infer(
+            self.count, "r", budget_ms, (Tensor("x", "uint8", (1, width), data),), service=service
+        )
+        return Ticket(request, None, None, self.run_times, self.now)
+
+    def add(self, *args, **options):
+        ticket = self.ticket(*args, **options)
+        self.refused.update(self.queue.add(ticket, self.now))
+        return ticket
+
+    def take(self):
+        ticket, dropped = self.queue.take(self.now)
+        self.refused.update(dropped)
+        return ticket
+
+    def run_one(self):
+        ticket = self.take()
+        self.now += 0.01
+        return ticket
+
+    def run_all(self):
+        return list(iter(self.run_one, None))
+
+
+@pytest.fixture
+def desk():
+    return Desk()
+
+
+def test_the_earliest_deadline_goes_first_and_none_goes_last(desk):
+    none, late, soon, equal = desk.add(), desk.add(500), desk.add(100), desk.add(100)
+    assert desk.run_all() == [soon, equal, late, none]
+    assert desk.queue.is_idle
+
+
+def test_what_cannot_make_it_is_refused_at_once_with_the_figures(desk):
+    assert desk.refused[desk.add(5)] == Failure(
+        "deadline_missed",
+        "the request had 5.0 ms left at the replica; it would wait 0.0 ms, and takes 10.0 ms",
+    )
+    tickets = [desk.add(50) for _ in range(6)]
+    assert [ticket in desk.refused for ticket in tickets] == [False] * 4 + [True] * 2
+    assert desk.queue.backlog_s(desk.now) == pytest.approx(0.04)
+
+
+def test_a_newcomer_may_not_make_an_admitted_request_late(desk):
+    admitted = [desk.add(47) for _ in range(4)]
+    assert "came before it late" in desk.refused[desk.add(20)].message
+    assert desk.run_all() == admitted
+
+
+def test_one_that_can_no_longer_make_it_is_dropped_at_its_turn(desk):
+    doomed, safe = desk.add(30), desk.add(300)
+    desk.now += 0.025
+    assert desk.run_all() == [safe]
+    assert "it waited 25.0 ms" in desk.refused[doomed].message
+
+
+def test_an_overdue_run_is_expected_to_go_on(desk):
+    desk.queue.start(0.01, desk.now)
+    assert desk.add(50) not in desk.refused
+    desk.now += 1
+    assert desk.add(50) in desk.refused
+
+
+def test_requests_with_no_deadline_are_served_under_overload_and_make_nobody_late(desk):
+    patient, served = [desk.add(service="batch") for _ in range(3)], []
+    while desk.now < 5 * PATIENCE_S:
+        for _ in range(3):
+            desk.add(100)
+        served.append(desk.run_one())
+        assert desk.now <= served[-1].deadline
+    assert [ticket for ticket in served if ticket in patient] == patient
+    assert not any("waited" in failure.message for failure in desk.refused.values())
+
+
+def test_a_backlog_with_no_deadlines_holds_up_no_other_service(desk):
+    for _ in range(REQUESTS):
+        desk.add(service="flood")
+    assert not desk.refused
+    assert desk.refused[desk.add(service="flood")].code == "overloaded"
+    patient, urgent = desk.add(), desk.add(20)
+    first = [desk.run_one() for _ in range(3)]
+    assert (first[0], first[2]) == (urgent, patient)
+
+
+def test_a_service_is_bounded_by_bytes(desk, monkeypatch):
+    monkeypatch.setattr(queue_module, "BYTES", 1000)
+    tickets = [desk.add(width=400) for _ in range(3)] + [desk.add(service="other", width=400)]
+    assert list(desk.refused) == [tickets[2]]
+
+
+@pytest.mark.parametrize("budget_ms", [30, 100, 150])
+def test_a_flood_with_deadlines_does_not_shut_out_another_service(desk, budget_ms):
+    modest, served = [], []
+    for turn in range(200):
+        for _ in range(10):
+            desk.add(100, "flood")
+        if turn % 4 == 0:
+            modest.append(desk.add(budget_ms))
+        served.append(desk.run_one())
+        assert desk.now <= served[-1].deadline
+    assert set(modest) <= {*served, *desk.run_all()}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_request_has_one_end_and_none_is_late(desk, seed):
+    draw, added, ended = random.Random(seed), [], []
+    for _ in range(2000):
+        if (step := draw.random()) < 0.6:
+            added.append(desk.add(draw.choice([None, 15, 40, 200, 5000]), draw.choice("aab")))
+        elif step < 0.65 and added and (ticket := draw.choice(added)).is_queued:
+            desk.queue.remove(ticket)
+            ended.append(ticket)
+        elif ticket := desk.run_one():
+            assert desk.now <= ticket.deadline + 1e-9
+            ended.append(ticket)
+    ended += [*desk.queue.clear(), *desk.refused]
+    assert sorted(ended, key=lambda ticket: ticket.request.number) == added
+    assert (desk.queue.is_idle, desk.queue.backlog_s(desk.now)) == (True, 0)
+
+
+def test_a_huge_request_does_not_change_what_small_ones_are_thought_to_take(desk):
+    desk.ticket(width=1_000_000).timing.add(10.0, desk.now)
+    assert desk.add(1000, width=1_000_000) in desk.refused
+    assert desk.add(20) not in desk.refused
+    assert desk.ticket(width=8).cost_s == pytest.approx(0.01, rel=0.01)
+    assert desk.ticket(width=500_000).cost_s == pytest.approx(5, rel=0.01)
+
+
+def test_the_margin_is_the_recent_tail_and_one_stall_is_forgiven(desk):
+    timing = desk.ticket().timing
+    for held_s in [*[0.01] * 20, 5.0, 0.014, 0.01]:
+        timing.add(held_s, desk.now)
+    assert (timing.usual_s, timing.spread_s) == (0.01, pytest.approx(0.004))
+
+
+class Batcher(Desk):
+    def __init__(self, ratio, first_axis="n"):
+        super().__init__()
+        self.batching = Batching(Signature((Port("x", "uint8", (first_axis, "w")),)))
+        self.ratio = ratio
+
+    def turn(self, waiting=2, budget_ms=None, same=True, **options):
+        """The next turn among this many, after a pause."""
+        self.now += 2
+        for _ in range(waiting):
+            self.add(budget_ms, **options)
+        turn = self.batching.turn(self.take(), self.queue, self.now)
+        self.left = self.queue.clear()
+        if turn.mode != "single":
+            singly_ms = 10 * len(turn.tickets)
+            ran = Ran((Done(),) * len(turn.tickets), singly_ms, singly_ms * self.ratio if same else None)
+            self.batching.learn(turn, ran, singly_ms * self.ratio / 1000, self.now)
+        return turn
+
+    def modes(self, turns, **options):
+        return [self.turn(**options).mode for _ in range(turns)]
+
+
+def test_batches_follow_trials_and_end_when_they_stop_helping():
+    batcher = Batcher(0.5)
+    assert batcher.modes(TRIALS + 1) == ["trial"] * TRIALS + ["batch"]
+    assert batcher.batching.largest == 2
+    assert batcher.turn(waiting=1).mode == "single"
+    assert batcher.turn(waiting=4).mode == "trial"
+    batcher.ratio = 1.0
+    assert batcher.modes(6)[-1] == "single"
+    assert batcher.batching.largest == 1
+
+
+def test_no_batch_without_gain_or_with_a_fixed_first_axis():
+    assert Batcher(0.95).modes(TRIALS + 2) == ["trial"] * TRIALS + ["single"] * 2
+    assert Batcher(0.5, first_axis=1).modes(2) == ["single"] * 2
+
+
+def test_one_mismatch_bans_batching_and_copies_prove_nothing():
+    batcher = Batcher(0.5)
+    assert batcher.modes(2, fill=7) == ["single"] * 2
+    batcher.modes(TRIALS)
+    assert batcher.turn(waiting=4, same=False).mode == "trial"
+    assert set(batcher.modes(30)) == {"single"}
+
+
+def test_a_batch_or_trial_risks_no_deadline_and_joins_only_like_shapes():
+    batcher = Batcher(0.5)
+    assert batcher.turn(budget_ms=35).mode == "single"
+    batcher.now += 60
+    batcher.modes(TRIALS)
+    batcher.ticket(width=8).timing.add(0.01, 0.0)
+    first, other, like = batcher.add(), batcher.add(width=8), batcher.add()
+    assert batcher.turn(waiting=0).tickets == (first, like)
+    assert batcher.left == [other]
+    batcher.add(2010.5)  # by its turn, it has time for itself alone
+    assert batcher.turn().mode == "single"
