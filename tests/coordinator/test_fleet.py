@@ -179,6 +179,15 @@ def test_a_new_coordinator_adopts_the_replicas():
     assert yard.fleet.plan(yard.now) == [] and yard.fleet.routes() == before
 
 
+def test_a_new_coordinator_retires_nothing_while_it_waits_for_nodes(monkeypatch):
+    yard = Yard()
+    yard.record(version())
+    before = yard.settle()
+    monkeypatch.setattr(Facts, "expects_nodes_until", lambda _: yard.now + 10)
+    yard.fleet = Fleet(yard.facts, lambda: "new", yard.now)
+    assert yard.step() == before
+
+
 def test_version_numbers_never_repeat():
     yard = Yard()
     for token in "abcdefg":

@@ -97,6 +97,7 @@ class Fleet:
         sends = list(self._take_stock(now))
         gathering = now < min(self._since + _GATHER_S, self._facts.expects_nodes_until())
         for group in self.groups.values():
+            group.wanted = group.version.replicas or DEFAULT_REPLICAS
             if not gathering:
                 sends += self._fill(group, now)
             sends += self._trim(group, now)
@@ -146,7 +147,6 @@ class Fleet:
     def _fill(self, group: Group, now: float) -> Iterator[Send]:
         version, facts = group.version, self._facts
         group.problem = None
-        group.wanted = version.replicas or DEFAULT_REPLICAS
         if len(group.placed) >= group.wanted:
             return
         is_unproven = version is self.candidates.get(group.model) and not group.ready
