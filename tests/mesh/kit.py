@@ -9,6 +9,7 @@ import socket
 import msgpack
 import numpy as np
 import paho.mqtt.client as mqtt
+import psutil
 import pytest
 
 import edgesched
@@ -67,6 +68,20 @@ def blob_sizes(agent):
         with contextlib.suppress(FileNotFoundError):
             sizes.append(path.stat().st_size)
     return sorted(sizes)
+
+
+@contextlib.contextmanager
+def frozen_replicas(agent):
+    children = psutil.Process(agent.process.pid).children(recursive=True)
+    workers = [child for child in children if "inference.runtime" in " ".join(child.cmdline())]
+    assert workers
+    try:
+        for worker in workers:
+            worker.suspend()
+        yield
+    finally:
+        for worker in workers:
+            worker.resume()
 
 
 def refusal(call, *args, **options):

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from tests import models
 from tests.harness import Site, wait_for
-from tests.mesh.kit import MqttService, hold_task, refusal, release, started
+from tests.mesh.kit import MqttService, frozen_replicas, hold_task, refusal, release, started
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 
@@ -71,10 +71,10 @@ def test_graphs_run_both_ways(mesh, rows):
     np.testing.assert_array_equal(mesh.submit(double(x)).result(30).named["y"], 2 * x, strict=True)
 
 
-@pytest.mark.parametrize("rows", [2, 300_000])
+@pytest.mark.parametrize("rows", [2, 1100])
 @pytest.mark.parametrize("model", ["words", "halves"])
 def test_strings_and_narrow_types_keep_their_dtype_through_a_graph(mesh, model, rows):
-    row = np.array(["é", ""], object) if model == "words" else np.array([1.5, -3], ml_dtypes.bfloat16)
+    row = np.array(["é" * 500, ""], object) if model == "words" else np.arange(500).astype(ml_dtypes.bfloat16)
     x = np.tile(row, (rows, 1))
     first = mesh.submit({"model": model, "inputs": {"In": x}})
     ref = {"ref": f"{first.id}/0"}
@@ -129,6 +129,18 @@ def test_it_runs_while_batch_work_holds_every_cpu(pair, mesh, tmp_path):
     batch.result(30)
 
 
+def test_cancelling_a_running_one_frees_its_place(pair, mesh):
+    def running():
+        return sum(device["running"] for node in mesh.status()["nodes"] for device in node["devices"])
+
+    with frozen_replicas(pair["b"]):
+        task = mesh.submit(double(X, durable=False))
+        wait_for(running, "the task to start")
+        assert task.cancel()
+        wait_for(lambda: not running(), "its agent to let it go")
+    assert refusal(task.result, 30).code == "cancelled"
+
+
 def test_it_waits_for_a_replica_to_return_and_can_be_cancelled_meanwhile(pair, mesh):
     pair["b"].kill()
     wait_for(lambda: any(node["state"] != "ready" for node in mesh.status()["nodes"]), "b to be missed")
@@ -138,3 +150,14 @@ def test_it_waits_for_a_replica_to_return_and_can_be_cancelled_meanwhile(pair, m
     assert "waiting for a replica of double" in pair["a"].cli("tasks", "--json").stdout
     pair["b"].start()
     np.testing.assert_array_equal(waiting.result(60).named["y"], 2 * X)
+
+
+def test_accepted_tasks_outlive_their_coordinator(pair, tmp_path):
+    with pair["b"].connect() as mesh:
+        gate = mesh.submit(hold_task(tmp_path, "gate", needs={"node": "b"}))
+        tasks = [mesh.submit(double(X + n, after=[gate.id])) for n in range(150)]
+        tasks[-1].accepted(30)
+        release(tmp_path, "gate")
+        tasks[0].result(30)
+        pair["a"].kill()
+        assert [task.result(60).named["y"][0, 0] for task in tasks] == [2 * n for n in range(150)]

@@ -4,7 +4,6 @@ import asyncio
 import json
 import shlex
 import shutil
-import signal
 
 import numpy as np
 import psutil
@@ -16,7 +15,7 @@ from edgesched_agent.broker.client import node_client
 from edgesched_agent.hub.raw_inference import MOST_RUNNING, encode_error
 from examples.lamp import classifier
 from tests.harness import ROOT, Site, wait_for
-from tests.mesh.kit import MqttService
+from tests.mesh.kit import MqttService, frozen_replicas
 from tests.mesh.test_manual import blocks, run_on
 
 START, DEPLOY, PLAY = blocks("examples/lamp/README.md", "sh")
@@ -91,16 +90,11 @@ def test_a_client_s_name_is_one_level_or_its_reply_goes_to_nobody_s(camera):
 
 def test_a_flood_is_refused_in_its_turn(pair, camera):
     ((label, jpeg),) = photographs(1)
-    children = psutil.Process(pair["b"].process.pid).children(recursive=True)
-    (worker,) = [child for child in children if "inference.runtime" in " ".join(child.cmdline())]
-    worker.send_signal(signal.SIGSTOP)
-    try:
+    with frozen_replicas(pair["b"]):
         for _ in range(MOST_RUNNING + 20):
             camera.ask(jpeg)
         camera.ask(jpeg, "lamp/two")
         assert camera.reply() == ("two", "overloaded")
-    finally:
-        worker.send_signal(signal.SIGCONT)
     said = [camera.reply()[1] for _ in range(MOST_RUNNING + 20)]
     assert said == [label] * MOST_RUNNING + ["overloaded"] * 20
 
