@@ -97,3 +97,10 @@ def test_closing_the_mesh_ends_the_calls_that_wait(agent, mesh):
         worker.send_signal(signal.SIGCONT)
     with pytest.raises(edgesched.Unreachable):
         model.infer({"x": X})
+
+
+def test_a_request_waits_for_the_only_replica_to_return(agent, mesh):
+    (worker,), model = replica_workers(agent), mesh.model("double")
+    model.infer({"x": X})
+    worker.kill()
+    assert np.array_equal(model.infer({"x": X}, deadline_ms=60_000)["y"], 2 * X)
