@@ -36,7 +36,7 @@ INPUTS = {"x": np.ones((1, WIDTH), np.float32)}
 
 
 class Outcome(NamedTuple):
-    kind: str  # on time, late or refused
+    kind: str  # on time, late, refused or unsent
     sent_s: float  # by the schedule
     ended_s: float
 
@@ -96,8 +96,10 @@ async def replay(model: Any, arrivals: list[float], deadline_ms: float) -> list[
 
     async def ask(at: float) -> Outcome:
         left_ms = deadline_ms - (time.monotonic() - began - at) * 1000
+        if left_ms <= 0:
+            return Outcome("unsent", at, at)
         try:
-            await model.infer(INPUTS, deadline_ms=max(left_ms, 0.001))
+            await model.infer(INPUTS, deadline_ms=left_ms)
         except edgesched.TaskError as error:
             if error.code != "deadline_missed":
                 raise
@@ -112,7 +114,8 @@ async def replay(model: Any, arrivals: list[float], deadline_ms: float) -> list[
 
     asked = []
     for at in arrivals:
-        await asyncio.sleep(max(0.0, began + at - time.monotonic()))
+        if (early_s := began + at - time.monotonic()) > 0 or len(asked) % 16 == 0:
+            await asyncio.sleep(early_s)
         asked.append(asyncio.create_task(ask(at)))
     return await asyncio.gather(*asked)
 
@@ -132,9 +135,11 @@ async def bursts(model: Any, trace: list[float], deadline_ms: float) -> None:
     print(f"capacity: {capacity:.0f} requests/s before the trace, {after:.0f} after it")
     print(f"{len(trace):,} requests in {length_s:.1f} s, each with a deadline of {deadline_ms:g} ms")
     print(f"{len(periods)} busy periods, {busy_s:.1f} s in all")
-    print(f"on time in the busy periods: {in_busy / busy_s / capacity:.1%} of capacity (target: 90%)")
+    share = in_busy / busy_s / max(capacity, after)
+    print(f"on time in the busy periods: {share:.1%} of the higher capacity (target: 90%)")
     print(f"answers on time: {len(ends) / (len(ends) + late):.2%} of {len(ends) + late:,} (target: 99%)")
     print(f"refused: {len(refusals_ms):,}, after a median of {statistics.median(refusals_ms):.1f} ms")
+    print(f"past their deadline before this process sent them: {sum(o.kind == 'unsent' for o in outcomes):,}")
 
 
 async def beside_tasks(mesh: Any, model: Any, cpus: int) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from edgesched._wire import Infer, Inferred
 from edgesched_agent.inference.run_times import RunTimes, shape_of
 
+_JITTER_S = 0.005  # a caller allows for its usual trip, and in a burst the trip is longer
+
 
 class Ticket:
     __slots__ = (
@@ -43,4 +45,5 @@ class Ticket:
     @property
     def margin_s(self) -> float:
         """Capped, so that a few stalls do not leave the replica with nothing queued."""
-        return min(self.timing.spread_s, (self.deadline - self.arrived) / 2)
+        budget_s = self.deadline - self.arrived
+        return min(self.timing.spread_s + min(_JITTER_S, budget_s / 20), budget_s / 2)

@@ -60,9 +60,9 @@ def test_the_earliest_deadline_goes_first_and_none_goes_last(desk):
 
 
 def test_what_cannot_make_it_is_refused_at_once_with_the_figures(desk):
-    assert desk.refused[desk.add(5)] == Failure(
+    assert desk.refused[desk.add(8)] == Failure(
         "deadline_missed",
-        "the request had 5.0 ms left at the replica; it would wait 0.0 ms, and takes 10.0 ms",
+        "the request had 8.0 ms left at the replica; it would wait 0.0 ms, and takes 10.4 ms",
     )
     tickets = [desk.add(50) for _ in range(6)]
     assert [ticket in desk.refused for ticket in tickets] == [False] * 4 + [True] * 2
@@ -70,7 +70,7 @@ def test_what_cannot_make_it_is_refused_at_once_with_the_figures(desk):
 
 
 def test_a_newcomer_may_not_make_an_admitted_request_late(desk):
-    admitted = [desk.add(47) for _ in range(4)]
+    admitted = [desk.add(49) for _ in range(4)]
     assert "came before it late" in desk.refused[desk.add(20)].message
     assert desk.run_all() == admitted
 
