@@ -1,10 +1,11 @@
 """One replica under a bursty trace at twice its capacity, and beside tasks that saturate its CPU.
 
-Usage: .venv/bin/python -m benchmarks.bursts TRACE.csv [--deadline-ms 100]
+Usage: .venv/bin/python -m benchmarks.bursts TRACE.csv [--run-ms 15] [--deadline-ms 100]
 
 The trace has a TIMESTAMP column, as Azure's LLM inference traces do. The model takes a fixed number
 of rows, so it is never batched, and capacity is what the replica answers when it always has work waiting.
-The caller has one core, as if on another box, and the node has the rest.
+The caller has one core, as if on another box, and the node has the rest. Where that is one core, the
+agent spends part of the replica's time on refusals: the quicker the model, the larger that part.
 """
 
 import argparse
@@ -29,8 +30,7 @@ from tests import models
 from tests.harness import Site
 
 OVERLOAD = 2
-RUN_MS = 8.0
-BESIDE_S = 4.0
+BESIDE_S, BESIDE_GAP_S = 4.0, 0.04
 WIDTH, ROWS = 512, 16
 INPUTS = {"x": np.ones((1, WIDTH), np.float32)}
 
@@ -144,7 +144,7 @@ async def bursts(model: Any, trace: list[float], deadline_ms: float) -> None:
 
 async def beside_tasks(mesh: Any, model: Any, cpus: int) -> None:
     async def latencies(label: str) -> None:
-        outcomes = await replay(model, list(np.arange(0, BESIDE_S, 4 * RUN_MS / 1000)), 10_000)
+        outcomes = await replay(model, list(np.arange(0, BESIDE_S, BESIDE_GAP_S)), 10_000)
         p50, p99 = np.percentile([(one.ended_s - one.sent_s) * 1000 for one in outcomes], [50, 99])
         print(f"{label}: p50 {p50:.1f} ms, p99 {p99:.1f} ms")
 
@@ -161,11 +161,11 @@ async def beside_tasks(mesh: Any, model: Any, cpus: int) -> None:
         await task.result(60)
 
 
-async def measure(site: Site, trace: list[float], deadline_ms: float, cpus: int) -> None:
+async def measure(site: Site, trace: list[float], run_ms: float, deadline_ms: float, cpus: int) -> None:
     async with edgesched.connect_async(state_dir=site["a"].state_dir) as mesh:
         await mesh.deploy("m", save_model(site.folder / "sizing.onnx", 50))
         model = mesh.model("m")
-        layers = max(1, round(50 * await capacity_per_s(model, 1) * RUN_MS / 1000))
+        layers = max(1, round(50 * await capacity_per_s(model, 2) * run_ms / 1000))
         await mesh.deploy("m", save_model(site.folder / "model.onnx", layers))
         await bursts(model, trace, deadline_ms)
         await beside_tasks(mesh, model, cpus)
@@ -174,6 +174,7 @@ async def measure(site: Site, trace: list[float], deadline_ms: float, cpus: int)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
+    parser.add_argument("--run-ms", type=float, default=15.0, help="the model is sized to take this long")
     parser.add_argument("--deadline-ms", type=float, default=100.0)
     options = parser.parse_args()
     trace = read_trace(options.trace)
@@ -184,7 +185,7 @@ def main() -> None:
         site.add("a", "--function=spin=benchmarks.bursts:spin")
         os.sched_setaffinity(0, [own])
         site.ready()
-        uvloop.run(measure(site, trace, options.deadline_ms, cpus))
+        uvloop.run(measure(site, trace, options.run_ms, options.deadline_ms, cpus))
 
 
 if __name__ == "__main__":
