@@ -2,12 +2,14 @@
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests import models
 from tests.harness import ROOT, clean_environment
 
 
@@ -50,3 +52,11 @@ def test_the_python_examples(trio, page, index, printed):
 def test_the_task_page_s_example_gives_its_result(mesh):
     task, result = map(json.loads, blocks("docs/tasks.md", "json"))
     assert mesh.submit(task).result(60).outputs[0].tolist() == result["outputs"][0]["data"]
+
+
+def test_the_inference_page_s_example(trio, tmp_path):
+    models.scaler(tmp_path / "scale.onnx", 2)
+    commands = f"cd {shlex.quote(str(tmp_path))}\n{blocks('docs/inference.md', 'sh')[0]}"
+    assert "2/2" in run_on(trio["b"], "bash", "-ec", commands)
+    printed = run_on(trio["c"], sys.executable, "-c", blocks("docs/inference.md", "python")[0])
+    assert "[[2. 2. 2. 2.]] 1" in printed
