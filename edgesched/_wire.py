@@ -510,12 +510,20 @@ class Inferred(_Message, frozen=True, gc=False):
     queue_ms: float = 0.0
     run_ms: float = 0.0
     backlog_ms: float = 0.0  # the work that the replica had left as this was sent
+    short_ms: float = 0.0  # if refused for a full queue: a like request needs a deadline this much later
 
 
 class Withdraw(_Message, frozen=True):
     """The caller no longer wants that answer. If its request has not started, none is sent."""
 
     number: int
+
+
+class Spared(_Message, frozen=True):
+    """The caller has itself refused this many requests, as `short_ms` told it that the replica would."""
+
+    replica: str
+    count: Annotated[int, Meta(ge=0, le=2**31)]
 
 
 class Part(_Message, frozen=True):
@@ -612,6 +620,7 @@ Message = (
     | Infer
     | Inferred
     | Withdraw
+    | Spared
     | Part
     | Changed
     | Attached

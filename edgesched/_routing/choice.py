@@ -2,8 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
 
+from edgesched._errors import Failure
 from edgesched._models import Route
 
 _RUNS = 20  # the tail is the second longest of these, so that one hiccup is forgiven
@@ -15,6 +17,7 @@ _EXTRA_SHARE = 0.05
 _EXTRA_SAVED = 10.0
 _RETRY_MS = 500.0  # a replica that is passed over is tried again after this long,
 _RETRY_RUNS = 10  # or after this many of its runs
+_FULL_MS = 50.0  # a queue may shorten sooner than it said, as when requests are withdrawn
 _SHUN_MS = 100.0
 _SPARE_MS = 5000.0
 _SLOW_TIMES, _SLOW_MS = 1.5, 2.0  # beyond its forecast, a request is slow
@@ -46,6 +49,13 @@ def _median_with(recent: deque[float], value: float) -> float:
     return sorted(recent)[(len(recent) - 1) // 2]
 
 
+class _Full(NamedTuple):
+    kind: Hashable
+    deadlines: tuple[float, float]  # from, and up to
+    until: float
+    failure: Failure
+
+
 class Outlook:
     """One replica: its queue and its run times."""
 
@@ -58,6 +68,7 @@ class Outlook:
         self.sent_at = now
         self.shunned_until = -math.inf
         self.usable_until = math.inf
+        self._full: _Full | None = None
         self._runs: deque[float] = deque(maxlen=_RUNS)
         self._free_at = now
         self._moved_at = now  # when it last answered, or was given work while it had none of ours
@@ -104,6 +115,24 @@ class Outlook:
         self._note_backlog(backlog_ms, now)
         if backlog_ms < budget_ms / 2:  # so it is the run that it thinks too long, and that will not drain
             self.outlasted(budget_ms)
+
+    def was_full(
+        self, kind: Hashable, deadline: float, short_ms: float, failure: Failure, now: float
+    ) -> None:
+        """It has refused a request of that kind, whose deadline would have had to be so much later."""
+        self._full = _Full(kind, (deadline, deadline + short_ms), now + min(short_ms, _FULL_MS), failure)
+
+    def refusal(self, kind: Hashable, deadline: float, now: float) -> Failure | None:
+        """What it would say, by its last answer. In a burst, saying it would take the replica's own time."""
+        full = self._full
+        if (
+            full
+            and now < full.until
+            and kind == full.kind
+            and full.deadlines[0] <= deadline < full.deadlines[1]
+        ):
+            return full.failure
+        return None
 
     def outlasted(self, waited_ms: float) -> None:
         self._doubt_ms = max(self._doubt_ms, waited_ms)

@@ -82,6 +82,8 @@ class Try:
             outlook.ran(answer.run_ms, answer.backlog_ms, now, afresh=self.is_retry)
         elif failure.code == "deadline_missed":
             outlook.refused(self.budget_ms or 0.0, answer.backlog_ms, now)
+            if answer.short_ms and (flight := self.flight):
+                outlook.was_full(flight.kind, flight.deadline, answer.short_ms, failure, now)
             if not answer.run_ms and now - self.sent_at < outlook.trip_ms(self.size_bytes):
                 outlook.way.note(now - self.sent_at, self.size_bytes)  # or one stall would starve all budgets
         elif failure.code in ("lost", "crashed", "overloaded"):
@@ -99,6 +101,7 @@ class Flight:
         self.request = request
         self.size_bytes = size_bytes
         self.deadline = math.inf if request.deadline_ms is None else since + request.deadline_ms
+        self.kind = (request.service, request.outputs, size_bytes)  # such requests take about as long
         self._router = router
         self._done: Done | None = done
         self._served: Served | None = None
@@ -198,6 +201,13 @@ class Flight:
 
     def _send(self, outlook: Outlook, finish_ms: float, now: float) -> None:
         assert self._served
+        route, refusal = outlook.route, outlook.refusal(self.kind, self.deadline, now)
+        if refusal and not self._tries and self._router.lines[route.node].spare(route.replica):
+            self._router.waiting.pop(self, None)
+            if self._timer:
+                self._timer.cancel()
+            self._router.loop.call_soon(self._on_spared, outlook, refusal)
+            return
         try:
             self._tries.append(Try(self._router, outlook, self, now, is_retry=False))
         except TaskError as error:
@@ -206,6 +216,10 @@ class Flight:
         self._router.waiting.pop(self, None)
         may_copy = len(self._tries) == 1 and len(self._served.outlooks) > 1 and not self._crashes
         self._wake_at(now + slow_after_ms(finish_ms, self.deadline - now) if may_copy else math.inf, now)
+
+    def _on_spared(self, outlook: Outlook, refusal: Failure) -> None:
+        if self._done:
+            self._on_failure(outlook, refusal, now_ms())
 
     def _wait(self, now: float) -> None:
         if self._served:

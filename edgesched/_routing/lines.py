@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ssl
+from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
 
@@ -12,7 +13,18 @@ from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._link import Link
 from edgesched._parts import Assembler, send_whole
 from edgesched._routing.choice import Way
-from edgesched._wire import Addresses, Infer, Inference, Inferred, Message, Part, Ready, Refused, Withdraw
+from edgesched._wire import (
+    Addresses,
+    Infer,
+    Inference,
+    Inferred,
+    Message,
+    Part,
+    Ready,
+    Refused,
+    Spared,
+    Withdraw,
+)
 
 Submit = Callable[[Infer, str | None, Callable[[Inferred], None]], Callable[[], object]]
 
@@ -21,6 +33,7 @@ _QUIET_S = 0.2  # with a ping unanswered this long, its requests are sent elsewh
 _DEAD_S = 5.0
 _SLOWEST_BYTES_PER_S = 1e6  # a ping waits behind what was sent before it
 _REDIAL_S = (0.05, 1.0)  # the first pause, and the longest
+_TELL_SPARED_S = 0.25
 _REMEMBERED = 64  # withdrawn requests, whose answers still tell how fast their replica is
 
 
@@ -59,6 +72,10 @@ class Line:
 
     def withdraw(self, number: int) -> None:
         raise NotImplementedError
+
+    def spare(self, replica: str) -> bool:
+        """Has a request counted as refused, without sending it. False where sending is as cheap."""
+        return False
 
     def _take(self, number: int) -> Rider | None:
         if rider := self._riders.pop(number, None):
@@ -100,6 +117,7 @@ class RemoteLine(Line):
         self._link: Link | None = None
         self._parts = Assembler()
         self._withdrawn: dict[int, Rider] = {}
+        self._spared: Counter[str] = Counter()
         self._ticker: asyncio.TimerHandle | None = None
         self._received_bytes = 0
         self._silent_s = 0.0
@@ -148,6 +166,18 @@ class RemoteLine(Line):
             self._withdrawn[number] = rider
             if len(self._withdrawn) > _REMEMBERED:
                 del self._withdrawn[next(iter(self._withdrawn))]
+
+    def spare(self, replica: str) -> bool:
+        if not self._spared:
+            self._loop.call_later(_TELL_SPARED_S, self._tell_spared)
+        self._spared[replica] += 1
+        return True
+
+    def _tell_spared(self) -> None:
+        while self._spared:
+            message = Spared(*self._spared.popitem())
+            if self._link:
+                self._link.send(message)
 
     def _open(self, link: Link) -> None:
         self._link, self._parts, self.is_open = link, Assembler(), True

@@ -13,11 +13,11 @@ from edgesched._link import Link
 from edgesched._mint import mint
 from edgesched._models import Route, Routing, Tensor
 from edgesched._parts import Assembler, send_whole
-from edgesched._routing import flight, lines, router
+from edgesched._routing import choice, flight, lines, router
 from edgesched._routing.request import Request
 from edgesched._routing.router import Router
 from edgesched._token import Token
-from edgesched._wire import Hello, Infer, Inferred, Part, Ready, Routes, Withdraw
+from edgesched._wire import Hello, Infer, Inferred, Part, Ready, Routes, Spared, Withdraw
 
 CREDENTIAL = mint(Token("test", bytes(32)), "node", "node")
 LONG_MS = 30_000
@@ -39,7 +39,7 @@ class Scripted:
     def __init__(self, name, script, run_ms):
         self.name, self.script, self.run_ms = name, script, run_ms
         self.asked, self.withdrawn, self.links = [], [], []
-        self.refusal = None
+        self.refusal, self.spared = None, 0
 
     async def listen(self, port=0):
         self.server = await asyncio.get_running_loop().create_server(
@@ -65,6 +65,8 @@ class Scripted:
                 self.asked.append(request)
                 if answer := self.script(request):
                     send_whole(link, answer)
+            case Spared(_, count):
+                self.spared += count
             case Withdraw(number):
                 self.withdrawn.append(number)
 
@@ -291,3 +293,25 @@ def test_parts_are_bounded_and_checked(monkeypatch):
     assert parts.add(Part(bytes(_limits.MIB), False)) is None
     with pytest.raises(TaskError, match="too_large"):
         parts.add(Part(b"x", False))
+
+
+def test_a_full_replica_is_spared_the_requests_that_it_has_said_it_would_refuse(play, monkeypatch):
+    monkeypatch.setattr(choice, "_FULL_MS", LONG_MS)
+    full = Failure("deadline_missed", "as scripted")
+
+    async def story(stage):
+        (agent,) = await stage.serve(
+            lambda request: Inferred(request.number, 1, failure=full, short_ms=LONG_MS)
+        )
+        for _ in range(5):
+            assert (await stage.error(deadline_ms=LONG_MS)).code == "deadline_missed"
+        assert len(agent.asked) == 1
+        await until(lambda: agent.spared == 4)
+        agent.script = echo
+        await stage.ask(deadline_ms=3 * LONG_MS)
+        await stage.ask(deadline_ms=LONG_MS / 3)
+        await stage.ask(deadline_ms=LONG_MS, raw=b"another size")
+        await stage.ask()
+        assert len(agent.asked) == 5
+
+    play(story)

@@ -16,7 +16,7 @@ from edgesched_agent.inference.ticket import Ticket
 REQUESTS = 4096  # that one service may have waiting
 BYTES = _limits.INFERENCE_BYTES
 PATIENCE_S = 0.5  # this often, one request with no deadline is given a place among those that have one
-_WAIT_ERROR = 1.2  # a newcomer must make it even if those ahead of it take this much longer
+_WAIT_ERROR = 1.1  # a newcomer must make it even if those ahead of it take this much longer
 _DISPLACED = 32  # for one newcomer
 _TIGHTEST_FOR_S = 10.0
 
@@ -147,7 +147,8 @@ class Queue:
             at = bisect_right(line, ticket.due, key=_due)
             ahead_s = total_s if at == len(line) else sum([one.cost_s for one in islice(line, at)])
             wait_s = self._running_s(now) + ahead_s
-            if now + wait_s * _WAIT_ERROR + ticket.cost_s + ticket.margin_s > ticket.deadline:
+            short_s = now + wait_s * _WAIT_ERROR + ticket.cost_s + ticket.margin_s - ticket.deadline
+            if short_s > 0:
                 takes = _ms(ticket.cost_s + ticket.margin_s)
                 late, why = at - 1, f"it would wait {_ms(wait_s * _WAIT_ERROR)}, and takes {takes}"
             elif (late := _first_made_late(line, at, now + wait_s, ticket.cost_s)) < len(line):
@@ -155,6 +156,8 @@ class Queue:
             else:
                 break
             if (surplus := self._surplus(ticket, line, late, displaced)) is None:
+                if 0 < at == len(line):  # an idle replica must go on hearing of requests, to time them again
+                    ticket.short_s = short_s
                 return [_missed(ticket, why)]
             displaced.append(surplus)
             line, total_s = [one for one in line if one is not surplus], total_s - surplus.cost_s

@@ -91,6 +91,12 @@ class Server:
             self._measure_again(ticket, now)
         return partial(self._withdraw, ticket)
 
+    def started_meter(self) -> Meter:
+        if self.meter is None:
+            self.meter = Meter()
+            self._on_traffic()
+        return self.meter
+
     def _withdraw(self, ticket: Ticket) -> None:
         if ticket.is_queued:
             self._queue.remove(ticket)
@@ -174,6 +180,7 @@ class Server:
             (started - ticket.arrived) * 1000,
             run_ms,
             self._queue.backlog_s(now) * 1000,
+            ticket.short_s * 1000,
         )
         try:
             done(answer)
@@ -181,10 +188,7 @@ class Server:
             log.exception("failed to pass on a model's answer")
 
     def _count(self, ticket: Ticket, failure: Failure | None, busy_s: float, now: float) -> None:
-        if self.meter is None:
-            self.meter = Meter()
-            self._on_traffic()
-        self.meter.count(ticket, failure, busy_s, now)
+        self.started_meter().count(ticket, failure, busy_s, now)
 
     def _watch(self) -> None:
         if self._running is None:

@@ -19,6 +19,7 @@ class Ticket:
         "due",
         "is_queued",
         "request",
+        "short_s",
         "size_bytes",
         "timing",
     )
@@ -41,6 +42,7 @@ class Ticket:
         self.timing = run_times.of(shape, self.size_bytes)
         self.cost_s = self.timing.mean_s
         self.is_queued = False
+        self.short_s = 0.0  # of time, if it was refused at the end of the queue
 
     @property
     def margin_s(self) -> float:

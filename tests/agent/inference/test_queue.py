@@ -219,3 +219,10 @@ def test_a_batch_or_trial_risks_no_deadline_and_joins_only_like_shapes():
     assert batcher.left == [other]
     batcher.add(2010.5)  # by its turn, it has time for itself alone
     assert batcher.turn().mode == "single"
+
+
+def test_a_refusal_says_how_much_later_the_deadline_had_to_be(desk):
+    assert desk.add(8).short_s == 0
+    refused = [desk.add(50) for _ in range(6)][-1]
+    assert desk.add(50 + 900 * refused.short_s) in desk.refused
+    assert desk.add(51 + 1000 * refused.short_s) not in desk.refused
