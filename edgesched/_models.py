@@ -1,6 +1,7 @@
 """Deployed models, their replicas, and the tensors that go in and out."""
 
 import math
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -101,6 +102,12 @@ class Routing(Struct, frozen=True):
     model: str
     version: int
     routes: tuple[Route, ...]
+
+
+def standing(told: Iterable[Routing], before: Iterable[Routing]) -> dict[str, Routing]:
+    """By model. The last routes of another version lead to answers that callers must no longer get."""
+    last = {(one.model, one.version): one for one in before}
+    return {one.model: one if one.routes else last.get((one.model, one.version), one) for one in told}
 
 
 def latency_bucket(ms: float) -> int:

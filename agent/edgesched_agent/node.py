@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from edgesched._advert import Advert, Load, Profile
 from edgesched._credential import parse_credential
 from edgesched._link import Link, LinkClosed
+from edgesched._models import standing
 from edgesched._state import Identity
 from edgesched._token import parse_token
 from edgesched._wire import Addresses, Changed, Join, Message, Routes, Running
@@ -57,7 +58,7 @@ class Node:
         self._devices = devices
         self._warnings: dict[str, str] = {}
         self._sequence = 0
-        self._routes = Routes(())
+        self._routes: Routes | None = None
         self._router: Router | None = None
         self._replicas: Replicas | None = None
 
@@ -85,13 +86,19 @@ class Node:
 
             name = self.profile.name
             self._router = Router(self.context, name, local=(name, self.replicas.submit))
-            self._router.update(self._routes)
+            if self._routes is not None:
+                self._router.update(self._routes)
         return self._router
+
+    @property
+    def is_briefed(self) -> bool:
+        """Whether a coordinator has sent its records and routes since this agent started."""
+        return self._routes is not None
 
     def take_routes(self, routes: Routes) -> None:
         """A new coordinator may not have heard of a model's replicas yet: then the last routes stand."""
-        last = {routing.model: routing for routing in self._routes.models}
-        self._routes = Routes(tuple(one if one.routes else last.get(one.model, one) for one in routes.models))
+        before = self._routes.models if self._routes else ()
+        self._routes = Routes(tuple(standing(routes.models, before).values()))
         if self._replicas is not None:
             self._replicas.renumber(routes)
         if self._router is not None:

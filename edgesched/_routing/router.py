@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from edgesched import _limits
 from edgesched._chores import Chore, Chores
 from edgesched._errors import TaskError, error_of
-from edgesched._models import Routing
+from edgesched._models import Routing, standing
 from edgesched._parts import too_large
 from edgesched._routing.choice import Choice, Outlook
 from edgesched._routing.flight import Done, Flight, now_ms
@@ -23,6 +23,7 @@ from edgesched._wire import Routes
 OPEN_REQUESTS = 10_000
 OPEN_BYTES = 4 * _limits.INFERENCE_BYTES
 _UNUSED_MS = 600_000.0
+_REJOIN_MS = 3000.0  # for a new coordinator to hear of the replicas
 _SWEEP_S = 30.0
 _LARGE_BYTES = 64 * _limits.KIB
 
@@ -51,6 +52,7 @@ class Router:
         self._context = context
         self._node = node
         self._routings: dict[str, Routing] | None = None
+        self._unrouted_since: dict[str, float] = {}  # by model: the coordinator knows of no replica
         self._served: dict[str, Served] = {}
         self._flights: set[Flight] = set()
         self._bytes = 0
@@ -60,12 +62,12 @@ class Router:
         self.is_closed = False
 
     def update(self, routes: Routes) -> None:
-        before, self._routings = self._routings or {}, {}
-        for routing in routes.models:
-            last = before.get(routing.model)
-            # The last routes of another version lead to answers that callers must no longer get.
-            keep = last is not None and not routing.routes and last.version == routing.version
-            self._routings[routing.model] = last if last and keep else routing
+        self._routings = standing(routes.models, (self._routings or {}).values())
+        self._unrouted_since = {
+            one.model: self._unrouted_since.get(one.model, now_ms())
+            for one in routes.models
+            if not one.routes
+        }
         for name, served in list(self._served.items()):
             if name in self._routings:
                 self._follow(served, self._routings[name])
@@ -76,6 +78,11 @@ class Router:
 
     def routing(self, model: str) -> Routing | None:
         return self._routings.get(model) if self._routings else None
+
+    def has_replica(self, model: str) -> bool:
+        """The last routes are tried for as long as there are no others, but are soon no longer believed."""
+        routing, now = self.routing(model), now_ms()
+        return bool(routing and routing.routes) and now - self._unrouted_since.get(model, now) < _REJOIN_MS
 
     def prepare(self, model: str) -> None:
         """Opens the lines that the model's first request would otherwise wait for."""

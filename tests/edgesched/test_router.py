@@ -256,6 +256,21 @@ def test_routes_are_awaited_kept_and_replaced(play):
         assert (await stage.error()).code == "not_found"
 
 
+def test_the_last_routes_soon_do_not_count_as_replicas(play, monkeypatch):
+    monkeypatch.setattr(router, "_REJOIN_MS", 50.0)
+
+    @play
+    async def _(stage):
+        (a,) = await stage.serve(echo)
+        stage.tell()
+        await until(lambda: not stage.router.has_replica("m"))
+        assert (await stage.ask()).node == "a"
+        stage.tell(a)
+        assert stage.router.has_replica("m")
+        stage.tell(version=2)
+        assert not stage.router.has_replica("m")
+
+
 def test_an_unused_models_links_are_closed(play, monkeypatch):
     monkeypatch.setattr(router, "_SWEEP_S", 0.05)
 

@@ -5,9 +5,10 @@ import gzip
 import http.client
 import json
 import selectors
+import signal
 import socket
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -92,6 +93,33 @@ def test_the_manual_s_examples(served):
     (curl,), (reply,), (script,) = (blocks("docs/http.md", kind) for kind in ("sh", "json", "python"))
     assert json.loads(run_on(served.site["c"], "bash", "-ec", curl, **variables)) == json.loads(reply)
     assert run_on(served.site["c"], sys.executable, "-c", script, **variables) == "[[2. 4. 6. 8.]]\n"
+
+
+def test_an_agent_that_has_just_started_denies_nothing(site, tmp_path):
+    site.start("a")
+    login = {"Authorization": f"Bearer {site['a'].add_service('camera')['password']}"}
+    with site["a"].connect() as mesh:
+        mesh.deploy("scale", models.scaler(tmp_path / "scale.onnx", 2))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        late = SimpleNamespace(port=free.getsockname()[1], login=login)
+
+    def status(path=INFER):
+        with suppress(ConnectionError):
+            return call(late, path, written({"deadline_ms": 300}) if path == INFER else None)[0]
+
+    site["a"].process.send_signal(signal.SIGSTOP)
+    site.add("b", "--no-coordinate", f"--http-port={late.port}")
+    assert wait_for(status) == 503  # it has no records
+    site["a"].process.send_signal(signal.SIGCONT)
+    wait_for(lambda: status() == 200)
+    with site["a"].connect() as mesh:
+        mesh.deploy("scale", tmp_path / "scale.onnx", needs={"node": "b"})
+    site["b"].end()
+    site["a"].process.send_signal(signal.SIGSTOP)
+    site["b"].start()
+    assert wait_for(status) == 504  # it has records, and waited for routes
+    site["a"].process.send_signal(signal.SIGCONT)
+    wait_for(lambda: status() == status("/v2/models/scale/ready") == 200)
 
 
 def test_probes_need_no_login(served):

@@ -64,12 +64,16 @@ class OpenInference:
 
     async def _ready(self, request: web.Request) -> web.Response:
         models = self._models()
-        ready = all(self._is_ready(model.name) for model in models) if models else self._node.joined.is_set()
+        ready = (
+            all(self._router.has_replica(model.name) for model in models)
+            if models
+            else self._node.joined.is_set()
+        )
         return json_reply({"live": True, "ready": ready}, 200 if ready else 503)
 
     async def _model_ready(self, request: web.Request) -> web.Response:
         name, _ = self._find(request, hint=False)
-        ready = self._is_ready(name)
+        ready = self._router.has_replica(name)
         return json_reply({"name": name, "ready": ready}, 200 if ready else 503)
 
     async def _server(self, request: web.Request) -> web.Response:
@@ -98,7 +102,7 @@ class OpenInference:
         index = []
         for model in self._models():
             entry = {"name": model.name, "version": str(model.versions[0].number)}
-            if self._is_ready(model.name):
+            if self._router.has_replica(model.name):
                 index.append(entry | {"state": "READY"})
             elif not asked.ready:
                 index.append(entry | {"state": "UNAVAILABLE", "reason": "no replica is ready"})
@@ -150,16 +154,21 @@ class OpenInference:
         return web.Response(body=body, headers=headers)
 
     async def _caller(self, request: web.Request) -> Service:
-        return await self._logins.service(request.headers.get("Authorization", ""), request.remote)
+        try:
+            return await self._logins.service(request.headers.get("Authorization", ""), request.remote)
+        except TaskError as error:
+            raise self._unless_early(error) from None
 
     def _models(self) -> list[Model]:
         return sorted(
             (model for model in self._registry.values(Model) if model.versions), key=lambda m: m.name
         )
 
-    def _is_ready(self, name: str) -> bool:
-        routing = self._router.routing(name)
-        return bool(routing and routing.routes)
+    def _unless_early(self, error: TaskError) -> TaskError:
+        """An agent that has just started may lack the records of a service, a model or a version."""
+        if self._node.is_briefed:
+            return error
+        return TaskError("lost", "this agent has not reached a coordinator since it started; try again")
 
     def _find(self, request: web.Request, hint: bool = True) -> tuple[str, Version]:
         """The model that the path names. A `hint` names the others, so it is not for strangers."""
@@ -167,10 +176,12 @@ class OpenInference:
         model = self._registry.value(Model, name)
         if model is None or not model.versions:
             others = [known.name for known in self._models()] if hint else []
-            raise TaskError("not_found", f"there is no model {quoted(name)}{suggestion(name, others)}")
+            problem = f"there is no model {quoted(name)}{suggestion(name, others)}"
+            raise self._unless_early(TaskError("not_found", problem))
         version, wanted = model.versions[0], request.match_info.get("version")
         if wanted not in (None, str(version.number)):
-            raise TaskError("not_found", f"{name!r} serves version {version.number}, not {quoted(wanted)}")
+            problem = f"{name!r} serves version {version.number}, not {quoted(wanted)}"
+            raise self._unless_early(TaskError("not_found", problem))
         return name, version
 
 
