@@ -23,7 +23,10 @@ _LEADS = {
 _EXTERNAL_DATA, _DATA_LOCATION, _EXTERNAL = 13, 14, 1
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _DEEPEST = 100  # protobuf's own limit
-_ORT_FORMAT = b"ORTM"
+
+
+def is_ort_format(data: mmap.mmap) -> bool:
+    return data[4:8] == b"ORTM"
 
 
 def external_files(path: Path) -> list[str]:
@@ -31,7 +34,7 @@ def external_files(path: Path) -> list[str]:
     if not stat.S_ISREG(path.stat().st_mode) or not path.stat().st_size:
         raise TaskError("invalid", f"{path} is not an ONNX model: it is empty, or is not a regular file")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        if data[4:8] == _ORT_FORMAT:
+        if is_ort_format(data):
             return []
         try:
             names = sorted({normpath(name) for name in _locations(data, "model", range(len(data)), 0)})
@@ -55,19 +58,19 @@ def _locations(data: mmap.mmap, kind: str, span: range, depth: int) -> Iterator[
     if depth > _DEEPEST:
         raise ValueError
     if kind != "tensor":
-        for number, value in _fields(data, span):
+        for number, value in fields(data, span):
             if isinstance(value, range) and (inner := _LEADS[kind].get(number)):
                 yield from _locations(data, inner, value, depth + 1)
         return
-    wanted = [field for field in _fields(data, span) if field[0] in (_EXTERNAL_DATA, _DATA_LOCATION)]
+    wanted = [field for field in fields(data, span) if field[0] in (_EXTERNAL_DATA, _DATA_LOCATION)]
     if (_DATA_LOCATION, _EXTERNAL) in wanted:
         for entry in (value for _, value in wanted if isinstance(value, range)):
-            pair = {n: data[at.start : at.stop] for n, at in _fields(data, entry) if isinstance(at, range)}
+            pair = {n: data[at.start : at.stop] for n, at in fields(data, entry) if isinstance(at, range)}
             if pair.get(1) == b"location":
                 yield pair.get(2, b"").decode()
 
 
-def _fields(data: mmap.mmap, span: range) -> Iterator[tuple[int, int | range]]:
+def fields(data: mmap.mmap, span: range) -> Iterator[tuple[int, int | range]]:
     """Each field's number, with its integer or with where its bytes lie."""
     at = span.start
     while at < span.stop:

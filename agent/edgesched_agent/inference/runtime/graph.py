@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from edgesched._onnx_files import _ORT_FORMAT, _fields
+from edgesched._onnx_files import fields, is_ort_format
 
 # With these, what a row gives depends on chance or on the other rows, though a trial may not show it.
 _UNJOINABLE = (b"DynamicQuantize", b"RandomNormal", b"RandomUniform", b"Multinomial", b"Bernoulli")
@@ -23,10 +23,10 @@ def read_graph(path: Path) -> Graph:
     """Raises OSError. A damaged file is left for onnxruntime to refuse."""
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            is_ort_format = data[4:8] == _ORT_FORMAT
+            is_ort = is_ort_format(data)
             # Both formats spell their operators out. A chance match costs only the batching.
             may_join = all(data.find(operator) < 0 for operator in _UNJOINABLE)
-            return Graph(is_ort_format, may_join, frozenset(() if is_ort_format else _ranked(data)))
+            return Graph(is_ort, may_join, frozenset(() if is_ort else _ranked(data)))
     except (ValueError, IndexError):
         return Graph(is_ort_format=False, may_join=False, ranked=frozenset())
 
@@ -39,6 +39,6 @@ def _ranked(data: mmap.mmap) -> Iterator[str]:
 
 
 def _within(data: mmap.mmap, span: range, wanted: int, *inner: int) -> Iterator[range]:
-    for number, value in _fields(data, span):
+    for number, value in fields(data, span):
         if number == wanted and isinstance(value, range):
             yield from _within(data, value, *inner) if inner else [value]
