@@ -18,6 +18,7 @@ from edgesched._sdk.connection import FOR_EVER_S, Connection
 from edgesched._sdk.staging import staged
 from edgesched._stream import Progress
 from edgesched._task import Needs
+from edgesched._text import quoted
 from edgesched._views import ModelView
 from edgesched._wire import DeployModel
 
@@ -37,6 +38,7 @@ async def deploy(
     progress: Callable[[int], AbstractContextManager[Progress | None]] = lambda size_bytes: nullcontext(),
 ) -> ModelView:
     """Returns once it serves. `progress` is given the size of the files."""
+    _check_options(replicas, pre=pre, post=post)
     path, where = Path(file), _needs(needs or {})
     files = await asyncio.to_thread(_files, path)
     version = Version(token=new_id(), files=files, replicas=replicas, pre=pre, post=post, needs=where)
@@ -48,6 +50,15 @@ async def deploy(
 
 def as_printed(model: ModelView) -> dict[str, Any]:
     return msgspec.json.decode(msgspec.json.encode(model), type=dict[str, Any])
+
+
+def _check_options(replicas: object, **functions: object) -> None:
+    if replicas is not None and type(replicas) is not int:
+        raise TaskError("invalid", f"replicas must be a whole number, not {quoted(replicas)}")
+    for option, name in functions.items():
+        if name is not None and not (isinstance(name, str) and name):
+            rule = "the name of a function that agents have (agent --function NAME=module:callable)"
+            raise TaskError("invalid", f"{option} must be {rule}, not {quoted(name)}")
 
 
 def _needs(given: Mapping[str, Any]) -> Needs:

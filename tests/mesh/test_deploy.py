@@ -57,6 +57,12 @@ def test_a_corrupt_model_fails_at_deploy_and_the_old_version_serves_on(trio, mes
     model(trio["a"], "remove", "steady")
 
 
+@pytest.mark.parametrize("option", [{"replicas": "2"}, {"replicas": 2.0}, {"pre": len}, {"post": ""}])
+def test_a_wrong_option_is_named(mesh, tmp_path, option):
+    with pytest.raises(edgesched.TaskError, match=f"invalid: {next(iter(option))} must be"):
+        mesh.deploy("wrong", models.scaler(tmp_path / "m.onnx", 2), **option)
+
+
 def test_status_counts_answers_and_missed_deadlines(trio, mesh, tmp_path):
     mesh.deploy("counted", models.heavy(tmp_path / "heavy.onnx", 20), replicas=1)
     handle, x = mesh.model("counted"), np.ones((256, 512), np.float32)
