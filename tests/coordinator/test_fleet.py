@@ -101,8 +101,8 @@ def test_a_gpu_is_used_only_where_onnxruntime_can():
 def test_nodes_without_memory_runtime_function_or_label_are_passed_over_and_named():
     yard = Yard("")
     yard.join("a", used_bytes=3 * GIB, labels={"k": "v"})
-    yard.join("b", providers=())
-    yard.join("c")
+    yard.join("b", providers=(), labels={"k": "v"})
+    yard.join("c", providers=())  # installing it there would not help
     yard.record(version(size_bytes=GIB, needs=Needs(labels={"k": "v"})))
     assert yard.settle() == []
     for reason in ("a has no room for about 2.1 GiB", "b has no onnxruntime", "c lacks the label"):

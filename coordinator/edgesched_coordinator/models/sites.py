@@ -41,8 +41,13 @@ def has_room(site: Site, version: Version, loading_bytes: int) -> bool:
 
 
 def why_nowhere(nodes: Iterable[Node], version: Version) -> str:
+    """The nodes that come nearest to serving it are first."""
+
+    def distance(node: Node) -> tuple[bool, bool, bool, str]:
+        return _is_ruled_out(node, version), bool(_lack(node, version)), not node.up, node.name
+
     reasons = []
-    for node in sorted(nodes, key=lambda node: (not node.up, bool(_lack(node, version)), node.name)):
+    for node in sorted(nodes, key=distance):
         free = size_text(max(0, node.profile.memory_bytes - node.load.memory_used_bytes))
         short = f"has no room for about {size_text(memory_needed(version))}, with {free} of memory free"
         reasons.append(f"{node.name} {_lack(node, version) or (short if node.up else 'is down')}")
@@ -65,10 +70,18 @@ def _devices(node: Node, version: Version) -> list[Device]:
     return [device for device in _usable(node) if not unwanted(version.needs, device, node.profile)]
 
 
+def _is_ruled_out(node: Node, version: Version) -> bool:
+    return all(unwanted(version.needs, device, node.profile) for device in node.profile.devices)
+
+
 def _lack(node: Node, version: Version) -> str | None:
+    if _is_ruled_out(node, version):
+        return unwanted(version.needs, _usable(node)[0], node.profile)
     if not node.profile.providers:
         return "has no onnxruntime (install edgesched with the extra `onnx`, and restart its agent)"
     for function in (version.pre, version.post):
         if function and function not in node.profile.functions:
             return f"has no function {quoted(function)} (agent --function NAME=module:callable)"
-    return None if _devices(node, version) else unwanted(version.needs, _usable(node)[0], node.profile)
+    if not _devices(node, version):
+        return f"has no execution provider for such a device, only {', '.join(node.profile.providers)}"
+    return None
