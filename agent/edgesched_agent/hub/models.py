@@ -6,8 +6,8 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections import defaultdict
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
@@ -37,7 +37,7 @@ class Models:
         self._fleet.plan(time.monotonic())  # with no member yet, this only lists the models
         self.routes = Routes(self._fleet.routes())
         self._changed = asyncio.Event()
-        self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._changing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def run(self) -> None:
         await self._hub.opened.wait()
@@ -79,10 +79,9 @@ class Models:
         require_operator(service, "change models")
         name, models = request.name, self._facts.models
         token = request.version.token if isinstance(request, DeployModel) else request.token
-        async with self._changing[name]:
-            is_new = (
-                name not in models or models[name].last_change != token
-            )  # or sent again, after a failover
+        async with self._changing.setdefault(name, asyncio.Lock()):
+            # It is sent again after a failover.
+            is_new = name not in models or models[name].last_change != token
             if is_new and isinstance(request, DeployModel):
                 await self._switch_to(history.with_version(models, name, request.version))
             elif is_new and isinstance(request, RollBackModel):
