@@ -36,6 +36,7 @@ class Draft:
         self.durable = task.get("durable") is not False
         after = task.get("after")
         self.needed = [str(name) for name in after] if isinstance(after, list | tuple) else []  # task ids
+        self.keeps = False  # any output
         self.body = b""
         self.error: TaskError | None = None  # reported by the handle, as the mesh's own refusals are
         self._inline_bytes = 0
@@ -119,6 +120,7 @@ class Draft:
             if struct:
                 self.structs[self._outputs] = struct
             self._outputs += 1
+            self.keeps = self.keeps or arg.get("keep") is True
         return arg
 
     def _place(self, arg: dict[str, Any], content: Content) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -89,11 +90,11 @@ class Splitter:
             pieces += [(few[name], min(size, share - done)) for done in range(0, share, size)]
         return pieces
 
-    async def _fitting(self, device: ForecastView, steps: int) -> int:
-        """Halves a piece until the device has the memory for it."""
+    async def _fitting(self, device: ForecastView | None, steps: int) -> int:
+        """Halves a piece until the device, or else any that is up, has the memory for it."""
         size = steps
         while not await self._forecast(size, device, or_none=True):
-            if size == 1:  # it is gone, not small: `_part` will move the piece
+            if size <= 1:  # it is gone, not small: `_part` will move the piece
                 return steps
             size = -(-size // 2)
         return size
@@ -112,6 +113,8 @@ class Splitter:
             drafted = kind(task)
             if task.get("id") is not None:
                 raise ValueError("a task of split must have no id, since each part needs its own")
+            if drafted.keeps:
+                raise ValueError("a task of split must keep no output, since the outputs are joined here")
             return drafted
 
         return await asyncio.to_thread(draft)  # the caller's function may itself wait for the mesh
@@ -133,20 +136,20 @@ class Splitter:
         return {view.device: view for view in views}
 
     async def _run(self, shares: Sequence[tuple[ForecastView | None, int]]) -> None:
-        running: list[asyncio.Task[tuple[range, Result]]] = []
+        running: list[asyncio.Task[list[tuple[range, Result]]]] = []
         for device, steps in shares:
             rows = range(self._next, min(self._rows, self._next + steps * self._step))
             if rows or not (self._parts or running):
                 self._next = rows.stop
                 running.append(asyncio.create_task(self._part(rows, device)))
         try:
-            self._parts += await asyncio.gather(*running)
+            self._parts += chain.from_iterable(await asyncio.gather(*running))
         finally:
             for part in running:
                 part.cancel()
             await asyncio.gather(*running, return_exceptions=True)
 
-    async def _part(self, rows: range, device: ForecastView | None) -> tuple[range, Result]:
+    async def _part(self, rows: range, device: ForecastView | None) -> list[tuple[range, Result]]:
         draft, ended = await self._draft(Draft, rows, device), asyncio.Event()
         ticket = Ticket(draft.id, draft, ended.set, patient=True)
         self._client.start(ticket)
@@ -160,11 +163,17 @@ class Splitter:
                         and not await self._forecast(1, device, or_none=True)
                         and await self._stop(ticket)
                     ):
-                        return await self._part(rows, None)  # its device is gone, so any other will do
+                        return await self._moved(rows)
         except BaseException:
             await self._stop(ticket)
             raise
-        return rows, ticket.result()
+        return [(rows, ticket.result())]
+
+    async def _moved(self, rows: range) -> list[tuple[range, Result]]:
+        """The share of a device that is gone, in pieces that some other has the memory for."""
+        size = self._step * await self._fitting(None, -(-len(rows) // self._step))
+        pieces = [rows[start : start + size] for start in range(0, len(rows), size)] if rows else [rows]
+        return [part for piece in pieces for part in await self._part(piece, None)]
 
     async def _stop(self, ticket: Ticket) -> bool:
         try:

@@ -167,3 +167,15 @@ def test_a_kernel_that_cannot_be_held_twice_is_refused_and_the_full_node_named(s
         refused = site["a"].cli("kernel", "add", scaling_kernel(tmp_path, "roomy", 2))
         assert refused.returncode == 1 and "the disk is too full on b" in refused.stderr
         assert listed(site["a"], "roomy") is None
+
+
+def test_a_node_that_joins_later_fetches_a_kernel_when_it_first_needs_it(site, tmp_path):
+    site.start("a", "b")
+    add(site["a"], scaling_kernel(tmp_path, "early", 2))
+    site.start("c")
+    assert listed(site["c"], "early")["variants"][0]["cached_on"] == []
+    with site["c"].connect() as mesh:
+        assert np.array_equal(
+            mesh.submit(scaling("early", X, needs={"node": "c"})).result(60).outputs[0], 2 * X
+        )
+    assert listed(site["c"], "early")["variants"][0]["cached_on"] == ["c"]

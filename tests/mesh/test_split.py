@@ -102,6 +102,8 @@ def test_what_cannot_be_split_says_why(mesh):
         mesh.split(lambda a: add(a, a) | {"id": "mine"}, x)
     with pytest.raises(edgesched.TaskError, match="did you mean 'vector_add'"):
         mesh.split(lambda a: add(a, a) | {"kernel": "vector_ad"}, x)
+    with pytest.raises(ValueError, match="keep no output"):
+        mesh.split(lambda a: add(a, a) | {"args": [a, a, edgesched.out(a.shape, "float32", keep=True)]}, x)
     with pytest.raises(edgesched.TaskError, match="joins arrays"):
         mesh.split(lambda a: {"function": "size", "args": [a]}, x)
     with pytest.raises(edgesched.TaskError, match="raised"):

@@ -79,6 +79,8 @@ def command(kernel: str, binary: str | None, raw: bool, device: str | None, as_j
     if raw and not binary:
         raise BadInput("--raw describes the file of --binary")
     shipped = kernel in library.kernel_names() or ("/" not in kernel and not Path(kernel).exists())
+    if shipped and Path(kernel).is_dir():
+        terminal.remark(f"Checking the shipped {kernel}. For the folder here, say ./{kernel}")
     path = library.folder_of(kernel) if shipped else Path(kernel)
     folder = _with_binary(path, Path(binary), raw) if binary else read_folder(path)
     args, answers, tolerance = sample_call(path)
