@@ -165,6 +165,32 @@ def test_strings_that_are_not_utf8_go_in_unchanged(path):
     assert "not UTF-8" in identity(path, STRING).refusal({"x": [b"\xff"]})
 
 
+def test_strings_go_in_beside_a_bfloat16_output(path):
+    nodes = [
+        make_node("Equal", ["a", "b"], ["same"]),
+        make_node("Cast", ["same"], ["y"], to=16),
+        make_node("Identity", ["a"], ["z"]),
+    ]
+    kind = (STRING, None)
+    model = Local(models.save(path, nodes, {"a": kind, "b": kind}, {"y": (16, None), "z": kind}))
+    texts = [["é" * 200, ""], ["a\0b", "c"]]
+    outputs = model.infer({"a": texts, "b": "c"})
+    assert outputs["y"].dtype == ml_dtypes.bfloat16
+    assert (outputs["y"].tolist(), outputs["z"].tolist()) == ([[0, 0], [0, 1]], texts)
+    outputs = model.infer({"a": [b"\xff\0a", b"\xff"], "b": [b"\xff\0b", b"\xff"]}, ("y",))
+    assert outputs["y"].tolist() == [0, 1]
+    assert model.infer({"a": np.empty((0, 2), object), "b": "c"})["y"].shape == (0, 2)
+
+
+def test_a_sequence_beside_a_bfloat16_output_is_refused_with_the_cause(path):
+    nodes = [make_node("SequenceLength", ["x"], ["n"]), make_node("Cast", ["n"], ["y"], to=16)]
+    tensor = helper.make_tensor_type_proto
+    inputs = {"x": helper.make_sequence_type_proto(tensor(FLOAT, None))}
+    model = typed(path, nodes, inputs, {"y": tensor(16, []), "n": tensor(INT64, [])})
+    assert "here 'x', is a sequence or a map" in model.refusal({"x": [X]})
+    assert model.infer({"x": [X]}, ("n",)) == {"n": 1}
+
+
 def test_defaults_chosen_outputs_and_no_inputs(path):
     nodes = [make_node("Neg", ["k"], ["y"]), make_node("Abs", ["k"], ["z"])]
     kind = (FLOAT, [1])

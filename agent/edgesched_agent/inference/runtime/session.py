@@ -12,14 +12,15 @@ from onnxruntime import OrtValue
 from edgesched import _limits
 from edgesched._arrays import NARROW, Array, from_tensor, to_tensor
 from edgesched._errors import TaskError
-from edgesched._models import Tensor
+from edgesched._models import Port, Tensor
 from edgesched._tensors import tensor_bytes
 from edgesched._text import quoted
 from edgesched_agent.inference.messages import Load
 from edgesched_agent.inference.runtime.failures import onnxruntime_error
-from edgesched_agent.inference.runtime.graph import Graph, read_graph
+from edgesched_agent.inference.runtime.graph import read_graph
 from edgesched_agent.inference.runtime.ports import Ports
 from edgesched_agent.inference.runtime.providers import open_best
+from edgesched_agent.inference.runtime.string_values import string_value
 
 _FATAL = 4  # errors reach the caller, so the log need not have them
 # TensorProto.DataType in onnx.proto.
@@ -45,7 +46,7 @@ class Session:
         onnxruntime.set_default_logger_severity(_FATAL)
         try:
             graph = read_graph(self._path)
-            self._session, self.provider = open_best(load, _options(load.threads, graph), without)
+            self._session, self.provider = open_best(load, _options(load.threads, graph.is_ort_format), without)
         except Exception as error:
             raise onnxruntime_error(error, "onnxruntime cannot load the model", self._path) from error
         self.may_join = graph.may_join
@@ -56,14 +57,8 @@ class Session:
     def run(self, feed: dict[str, Any], names: list[str], options: Any = None) -> dict[str, Any]:
         """Raises TaskError."""
         try:
-            if self._odd_inputs:
-                feed = feed | {
-                    port.name: (_strings if port.dtype == "string" else _narrow)(port.name, feed[port.name])
-                    for port in self._odd_inputs
-                    if port.name in feed
-                }
             if self._narrow_outputs.isdisjoint(names):
-                return dict(zip(names, self._session.run(names, feed, options), strict=True))
+                return self._run_for_numpy(feed, names, options)
             return self._run_for_narrow(feed, names, options)
         except TaskError:
             raise
@@ -72,14 +67,21 @@ class Session:
         except Exception as error:
             raise onnxruntime_error(error, "the model failed on these inputs", self._path) from error
 
+    def _run_for_numpy(self, feed: dict[str, Any], names: list[str], options: Any) -> dict[str, Any]:
+        if self._odd_inputs:
+            feed = feed | {
+                port.name: (_strings if port.dtype == "string" else _narrow)(port.name, feed[port.name])
+                for port in self._odd_inputs
+                if port.name in feed
+            }
+        return dict(zip(names, self._session.run(names, feed, options), strict=True))
+
     def _run_for_narrow(self, feed: dict[str, Any], names: list[str], options: Any) -> dict[str, Any]:
         """Only this call returns what numpy has no dtype for, and it handles nothing but tensors."""
         ports = self.ports.outputs
-        values = {
-            k: v if isinstance(v, OrtValue) else OrtValue.ortvalue_from_numpy(v) for k, v in feed.items()
-        }
+        values = {name: _ort_value(self.ports.inputs[name], value) for name, value in feed.items()}
         others = [name for name in names if ports[name].dtype in ("sequence", "json")]
-        outputs = dict(zip(others, self._session.run(others, feed, options), strict=True)) if others else {}
+        outputs = self._run_for_numpy(feed, others, options) if others else {}
         tensors = [name for name in names if name not in others]
         for name, value in zip(
             tensors, self._session.run_with_ort_values(tensors, values, options), strict=True
@@ -95,15 +97,27 @@ class Session:
         return {name: outputs[name] for name in names}
 
 
-def _options(threads: int, graph: Graph) -> Any:
+def _options(threads: int, is_ort_format: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.enable_mem_pattern = False  # it keeps a plan for every shape that it has ever seen
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry("session.load_model_format", "ORT" if graph.is_ort_format else "ONNX")
+    options.add_session_config_entry("session.load_model_format", "ORT" if is_ort_format else "ONNX")
     return options
+
+
+def _ort_value(port: Port, value: Any) -> Any:
+    if port.dtype in ("sequence", "json"):
+        raise TaskError(
+            "invalid",
+            f"onnxruntime cannot return bfloat16 or a narrower type if an input, here {quoted(port.name)}, "
+            "is a sequence or a map; ask for other outputs, or cast them to float32 in the model",
+        )
+    if port.dtype == "string":
+        return string_value(value, _options(1, is_ort_format=False))
+    return _narrow(port.name, value) if port.dtype in NARROW else OrtValue.ortvalue_from_numpy(value)
 
 
 def _narrow(name: str, array: Array) -> Any:
