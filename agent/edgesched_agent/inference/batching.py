@@ -83,6 +83,9 @@ class Batching:
             return  # a bad request says nothing of the model
         if turn.mode == "batch":
             gain.ratios.append(held_s / max(sum(one.timing.mean_s for one in turn.tickets), 1e-9))
+            if not gain.helps:  # the single times may date from when the node was less busy
+                gain.trials = 0
+                gain.ratios.clear()
         elif ran.joined_ms is None:
             self._is_banned = True
             self._gains.clear()
@@ -114,7 +117,7 @@ class Batching:
 def _shape_class(request: Infer) -> int | None:
     """The same for requests that can be joined along their first axis. None if this one cannot be."""
     inputs = request.inputs
-    if request.raw is not None or not inputs:
+    if request.raw is not None or not inputs or inputs[0].shape[:1] == (0,):
         return None
     for one in inputs:
         if not one.shape or one.shape[0] != inputs[0].shape[0] or ITEM_BITS.get(one.dtype, 0) < 8:

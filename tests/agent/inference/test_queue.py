@@ -191,8 +191,17 @@ def test_batches_follow_trials_and_end_when_they_stop_helping():
     assert batcher.turn(waiting=1).mode == "single"
     assert batcher.turn(waiting=4).mode == "trial"
     batcher.ratio = 1.0
-    assert batcher.modes(6)[-1] == "single"
+    assert batcher.modes(5 + TRIALS + 2) == ["batch"] * 5 + ["trial"] * TRIALS + ["single"] * 2
     assert batcher.batching.largest == 1
+
+
+def test_batches_return_soon_after_the_node_was_slow_for_a_while():
+    batcher = Batcher(0.5)
+    batcher.modes(TRIALS)
+    batcher.ratio = 1.5
+    assert batcher.modes(TRIALS) == ["batch"] * TRIALS
+    batcher.ratio = 0.5
+    assert batcher.modes(TRIALS + 1) == ["trial"] * TRIALS + ["batch"]
 
 
 def test_no_batch_without_gain_or_with_a_fixed_first_axis():
