@@ -76,9 +76,10 @@ class Draft:
             tensor = to_tensor(name, data)
             dtype = tensor.dtype
             arg |= {"data": tensor.data, "shape": arg.get("shape", tensor.shape)}
-        if not (isinstance(dtype, str) and dtype.lower() in DTYPES and dtype.lower() not in ITEM_BYTES):
+        is_odd = isinstance(dtype, str) and dtype.lower() in DTYPES and dtype.lower() not in ITEM_BYTES
+        if not (is_odd or (dtype is None and isinstance(data, bytes | bytearray | memoryview))):
             return self._argument(arg, input_place(name))
-        # Only models know this dtype. Large content is moved as plain bytes, and its shape stays here.
+        # Only the model knows the dtype. Large content is moved as plain bytes, and its shape stays here.
         shape = arg.pop("shape", None)
         arg = self._argument(arg | {"dtype": None}, input_place(name))
         if arg["dtype"] not in (None, "bytes"):

@@ -61,6 +61,14 @@ def test_an_input_with_no_dtype_takes_the_model_s(mesh):
 
 
 @pytest.mark.parametrize("rows", [2, 200_000])
+def test_bytes_with_no_dtype_are_counted_in_the_model_s(mesh, rows):
+    x = np.ones((rows, 4), np.float32)
+    result = mesh.submit(double({"data": x.tobytes(), "shape": x.shape})).result(30)
+    np.testing.assert_array_equal(result.named["y"], 2 * x, strict=True)
+    assert f"has shape [{x.size}]" in refusal(mesh.submit(double(x.tobytes())).result, 30).message
+
+
+@pytest.mark.parametrize("rows", [2, 200_000])
 def test_graphs_run_both_ways(mesh, rows):
     x = np.random.default_rng(0).random((rows, 4), np.float32)
     first = mesh.submit({"function": "echo", "args": [x]})

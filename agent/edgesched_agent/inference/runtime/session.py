@@ -46,7 +46,9 @@ class Session:
         onnxruntime.set_default_logger_severity(_FATAL)
         try:
             graph = read_graph(self._path)
-            self._session, self.provider = open_best(load, _options(load.threads, graph.is_ort_format), without)
+            self._session, self.provider = open_best(
+                load, _options(load.threads, graph.is_ort_format), without
+            )
         except Exception as error:
             raise onnxruntime_error(error, "onnxruntime cannot load the model", self._path) from error
         self.may_join = graph.may_join
