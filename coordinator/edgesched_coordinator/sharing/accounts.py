@@ -1,0 +1,134 @@
+"""The tree of accounts: their budgets, what each has used, and whose turn it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from edgesched._policy import HOUR_S, Account, Policy
+from edgesched_coordinator.sharing.meter import Meter
+
+# What an account holds counts as used for this much of a window more, so that a decision tells at once.
+LOOK_AHEAD = 1 / 40
+DEBUG_SHARE = 0.1  # of an account's budget, that may jump the queue
+_FRESH = 1 / 1000  # of a window: how long a standing holds, while nothing starts or ends
+_CAP_SLACK = 0.98  # an account that has reached its hours waits until it is this far below
+
+
+class Standing(NamedTuple):
+    """Shares of an account's budget."""
+
+    charged: float
+    received: float  # with the unallocated time
+
+
+class Branch:
+    """An account; or, as a leaf with its parent's name, the work of that account itself."""
+
+    def __init__(self, name: str, rules: Account, parent: Branch | None, window_s: float, now: float) -> None:
+        self.name = name
+        self.rules = rules
+        self.path: tuple[Branch, ...] = (*parent.path, self) if parent else (self,)  # from the root
+        self.children: list[Branch] = []
+        self.budget = 0.0  # in devices
+        self.charged = Meter(window_s, now)  # allocated work
+        self.received = Meter(window_s, now)  # all work
+        self.debug = Meter(window_s, now)
+        self._window_s = window_s
+        self._capped = [one for one in self.path if one.rules.max_devices is not None or one.rules.max_device_hours is not None]
+        self._fresh_until = -math.inf
+        self._standing = Standing(0.0, 0.0)
+        if parent:
+            parent.children.append(self)
+
+    def standing(self, now: float) -> Standing:
+        if now >= self._fresh_until:
+            self._fresh_until = now + _FRESH * self._window_s
+            self._standing = Standing(self._ratio(self.charged, now), self._ratio(self.received, now))
+        return self._standing
+
+    def is_within_budget(self, now: float) -> bool:
+        return self.budget >= self.path[0].budget or self.standing(now).charged < 1
+
+    def may_jump(self, devices: float, debug_runtime_s: float, now: float) -> bool:
+        """Debug work has an allowance, so that a chain of it gains little."""
+        ahead_s = min(debug_runtime_s, LOOK_AHEAD * self._window_s)
+        wanted_s = self.debug.used_s(now) + (self.debug.devices + max(0.0, devices - 1)) * ahead_s
+        return wanted_s < DEBUG_SHARE * self.budget * self._window_s
+
+    def cap_reached(self, devices: float, now: float) -> Branch | None:
+        """The account, this or one above, whose cap forbids that many devices more."""
+        for branch in self._capped:
+            rules, meter = branch.rules, branch.received
+            if rules.max_devices is not None and meter.devices + devices > rules.max_devices + 1e-9:
+                return branch
+            hours = rules.max_device_hours
+            if hours is not None and devices and meter.used_s(now) >= _CAP_SLACK * hours * HOUR_S:
+                return branch
+        return None
+
+    def count(self, devices: float, now: float, *, allocated: bool, jumped: bool) -> None:
+        for branch in self.path:
+            branch.received.change(devices, now)
+            if allocated:
+                branch.charged.change(devices, now)
+            if jumped:
+                branch.debug.change(devices, now)
+            branch._fresh_until = -math.inf
+
+    def _ratio(self, meter: Meter, now: float) -> float:
+        used = (meter.used_s(now) / self._window_s + meter.devices * LOOK_AHEAD) / (1 + LOOK_AHEAD)
+        return used / self.budget if self.budget > 0 else 1e9 + used
+
+
+class Accounts:
+    def __init__(self, policy: Policy, devices: float, now: float) -> None:
+        self.root = Branch("", Account(), None, policy.window_s, now)
+        self.branches = {"": self.root}
+        self._policy = policy
+        for name, rules in sorted(policy.accounts.items()):
+            parent = self.branches[name.rpartition("/")[0]]
+            self.branches[name] = Branch(name, rules, parent, policy.window_s, now)
+        self._leaves = {
+            name: Branch(name, Account(), branch, policy.window_s, now) if branch.children else branch
+            for name, branch in self.branches.items()
+        }
+        self._divide(self.root, devices)
+
+    def leaf(self, account: str) -> Branch:
+        """An account that the policy does not list counts as the nearest one above it that it does."""
+        while account not in self._leaves:
+            account = account.rpartition("/")[0]
+        return self._leaves[account]
+
+    def hours_left(self, now: float) -> Iterator[tuple[Branch, float]]:
+        """For each running account with a cap on its hours, the seconds until its work must be told to stop."""
+        for branch in self.branches.values():
+            if (hours := branch.rules.max_device_hours) is not None and (meter := branch.received).devices:
+                yield branch, (hours * HOUR_S - meter.used_s(now)) / meter.devices - self._policy.grace_s
+
+    def _divide(self, branch: Branch, budget: float) -> None:
+        branch.budget, branch._fresh_until = budget, -math.inf
+        stated = {}
+        for child in branch.children:
+            if child.rules.share is not None:
+                stated[child] = child.rules.share * budget
+            elif child.rules.hours is not None:
+                stated[child] = child.rules.hours * HOUR_S / self._policy.window_s
+        # Hours may add up to more than the mesh has at the moment.
+        total = sum(stated.values())
+        scale = min(1.0, budget / total) if total else 1.0
+        left = budget - total if budget - total > 1e-9 else 0.0
+        for child in branch.children:
+            self._divide(child, stated[child] * scale if child in stated else left / (len(branch.children) - len(stated)))
+
+
+def in_turn(leaves: Iterable[Branch], now: float) -> list[Branch]:
+    """Those that are owed time first. At each level, the account that has had the least of its budget leads."""
+
+    def key(leaf: Branch) -> tuple[float, ...]:
+        own = leaf.standing(now)
+        return own.received >= 1, own.charged >= 1, *[one.standing(now).received for one in leaf.path[1:]]
+
+    return sorted(leaves, key=key)

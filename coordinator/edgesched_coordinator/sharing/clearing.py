@@ -1,0 +1,91 @@
+"""Reservations: hosts that are being cleared for a job that would otherwise never find them free."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from heapq import nsmallest
+
+from edgesched._policy import Policy
+from edgesched_coordinator.sharing.accounts import Branch
+from edgesched_coordinator.sharing.jobs import Host, Job, Reservation, Run
+from edgesched_coordinator.sharing.victims import clear_at
+
+_MOST_RESERVED = 0.15  # of the hosts, past the first reservation
+
+
+class Clearing:
+    def __init__(self, policy: Policy, hosts: Sequence[Host]) -> None:
+        self.reservations: dict[Job, Reservation] = {}
+        self._policy = policy
+        self._hosts = hosts
+
+    def wake_at(self, now: float) -> float:
+        return min((one.due_at for one in self.reservations.values() if one.due_at > now), default=math.inf)
+
+    def free_at(self, run: Run, taker: Job | None = None) -> float:
+        """When it may be stopped. With no budgets no one is owed anything, so allocated work runs to its end."""
+        if run.stopping:
+            return -math.inf
+        if taker and not taker.min_runtime_s:  # it may stop only what has overtaken it
+            may = not run.allocated and run.job.arrived_at > taker.arrived_at
+        else:
+            may = not run.allocated or bool(self._policy.accounts)
+        return run.protected_until if may else math.inf
+
+    def yielding_to(self, taker: Job, now: float) -> Callable[[Run], bool]:
+        return lambda run: self.free_at(run, taker) <= now
+
+    def reserve(self, job: Job, branch: Branch, now: float) -> bool:
+        """An account has one reservation at a time."""
+        others = self.reservations.values()
+        taken = sum(len(other.hosts) for other in others)
+        if taken >= max(1.0, _MOST_RESERVED * len(self._hosts)) or any(one.branch is branch for one in others):
+            return False
+        free_at = partial(self.free_at, taker=job)
+        options = [
+            (max(now, outlook[0]), outlook[1], index)
+            for index, host in enumerate(self._hosts)
+            if host.reservation is None and (outlook := clear_at(host, job.shape, free_at))
+        ]
+        if len(chosen := nsmallest(job.shape.members, options)) < job.shape.members:
+            return False
+        hosts = tuple(self._hosts[index] for *_, index in chosen)
+        self.reservations[job] = reservation = Reservation(job, branch, hosts, chosen[-1][0], now)
+        for host in hosts:
+            host.reservation = reservation
+        return True
+
+    def review(self, reservation: Reservation) -> None:
+        job = reservation.job
+        outlooks = (clear_at(host, job.shape, partial(self.free_at, taker=job)) for host in reservation.hosts)
+        reservation.due_at = max(outlook[0] for outlook in outlooks if outlook)
+
+    def release(self, job: Job) -> bool:
+        if reservation := self.reservations.pop(job, None):
+            for host in reservation.hosts:
+                host.reservation = None
+        return reservation is not None
+
+    def admits(self, host: Host, job: Job, now: float, *, allocated: bool) -> bool:
+        """Whether the job could start here, and be gone or stoppable by the time that the host is wanted."""
+        if (reservation := host.reservation) is None:
+            return True
+        left_s, policy = self._time_left_s(reservation, now), self._policy
+        if job.limit_s <= left_s:
+            return True
+        if not (policy.accounts and reservation.job.min_runtime_s):
+            may_yield = not job.min_runtime_s and job.arrived_at > reservation.job.arrived_at
+            return may_yield and left_s >= policy.debug_runtime_s
+        protected_s = min(job.min_runtime_s, policy.max_min_runtime_s)
+        return left_s >= (protected_s if allocated else policy.debug_runtime_s)
+
+    def admits_debug(self, host: Host, now: float) -> bool:
+        return host.reservation is None or self._time_left_s(host.reservation, now) > 0
+
+    def _time_left_s(self, reservation: Reservation, now: float) -> float:
+        """Where the end of what is in the way is not known, short work may start while any of that runs."""
+        if reservation.due_at < math.inf:
+            return reservation.due_at - now
+        runs = (run for host in reservation.hosts for run in host.runs if run.chosen_at <= reservation.made_at)
+        waits = any(self.free_at(run, reservation.job) == math.inf for run in runs)
+        return self._policy.debug_runtime_s if waits else 0.0

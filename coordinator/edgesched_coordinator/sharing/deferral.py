@@ -1,0 +1,81 @@
+"""Holds jobs that may wait back until power is cleanest or cheapest, if there will be room for them then."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import count
+
+from edgesched._policy import HOUR_S
+from edgesched_coordinator.sharing.jobs import Host, Job
+from edgesched_coordinator.sharing.meter import Meter
+from edgesched_coordinator.sharing.tariffs import Tariff, Tariffs
+
+_STEP_S = 900.0
+_MOST_TIMES = 192  # tried for one job
+_LAST_SHARE = 0.1  # of its `defer_s`: left for finding room
+_BOOKED = 0.7  # of the devices that other work has been leaving free
+_WORTH = 0.02  # a smaller gain is not worth waiting for
+
+
+class Deferral:
+    def __init__(self, tariffs: Tariffs, hosts: Sequence[Host]) -> None:
+        self._tariffs = tariffs
+        self._hosts = hosts
+        self._held: list[tuple[float, int, Job]] = []  # a heap
+        self._booked: dict[int, float] = {}  # devices, by step
+        self._numbers = count()
+
+    @property
+    def wake_at(self) -> float:
+        return self._held[0][0] if self._held else math.inf
+
+    def hold(self, job: Job, load: Meter, now: float) -> bool:
+        """False if the job does best to queue at once. How long it runs is taken to be its minimum runtime."""
+        if not job.defer_s or job.debug:
+            return False
+        hosts = [host for host in self._hosts if host.could_seat(job.shape)]
+        tariffs = Counter(self._tariffs.of(host.name) for host in hosts)
+        span_s = min(job.min_runtime_s or HOUR_S, job.limit_s)
+        self._booked = {step: devices for step, devices in self._booked.items() if step >= now // _STEP_S}
+        others = max(0.0, load.devices - self._booked.get(int(now // _STEP_S), 0.0))
+        room = _BOOKED * (sum(len(host.whole.shares) for host in hosts) - others) - job.shape.size
+        latest_s = job.defer_s * (1 - _LAST_SHARE)
+        stride_s = _STEP_S * math.ceil(latest_s / _STEP_S / _MOST_TIMES)
+        first = (now // _STEP_S + 1) * _STEP_S
+        best_at, best = now, self._harm(tariffs, now, span_s) * (1 - _WORTH)
+        for at in (first + number * stride_s for number in range(int((now + latest_s - first) // stride_s) + 1)):
+            has_room = all(self._booked.get(step, 0.0) <= room for step in _steps(at, span_s))
+            if has_room and (harm := self._harm(tariffs, at, span_s)) < best:
+                best_at, best = at, harm * (1 - 1e-9)
+        for step in _steps(best_at, span_s):
+            self._booked[step] = self._booked.get(step, 0.0) + job.shape.size
+        if best_at > now:
+            heapq.heappush(self._held, (best_at, next(self._numbers), job))
+        return best_at > now
+
+    def release(self, now: float, *, crowded: bool) -> list[Job]:
+        """While jobs are queueing, those that have used most of their time join the queue early."""
+        due = []
+        while self._held and self._held[0][0] <= now:
+            due.append(heapq.heappop(self._held)[2])
+        if crowded and any(_is_pressed(job, now) for *_, job in self._held):
+            due += [job for *_, job in self._held if _is_pressed(job, now)]
+            self._held = sorted(held for held in self._held if not _is_pressed(held[2], now))
+        return due
+
+    def _harm(self, tariffs: Counter[Tariff], at: float, span_s: float) -> float:
+        """As the policy weighs it; or else the carbon; or else the price."""
+        bills = [(self._tariffs.bill(tariff, at, at + span_s), hosts) for tariff, hosts in tariffs.items()]
+        if self._tariffs.is_weighed:
+            return sum(self._tariffs.worth_ms(bill) * hosts for bill, hosts in bills)
+        by_carbon = any(len(tariff.carbon.values) > 1 and tariff.watts for tariff in tariffs)
+        return sum((bill.carbon_g if by_carbon else bill.cost) * hosts for bill, hosts in bills)
+
+
+def _is_pressed(job: Job, now: float) -> bool:
+    return now - job.arrived_at > 0.6 * job.defer_s
+
+
+def _steps(at: float, span_s: float) -> range:
+    return range(int(at // _STEP_S), math.ceil((at + span_s) / _STEP_S))

@@ -1,0 +1,36 @@
+"""Device time over a sliding window."""
+
+from collections import deque
+
+_MARKS = 256  # in a window: what leaves it is known to within one of these steps
+
+
+class Meter:
+    __slots__ = ("_at", "_marks", "_total_s", "_window_s", "devices")
+
+    def __init__(self, window_s: float, now: float) -> None:
+        self.devices = 0.0  # held at this moment
+        self._window_s = window_s
+        self._total_s = 0.0
+        self._at = now
+        self._marks = deque([(now, 0.0)])  # times, and the total at each
+
+    def change(self, devices: float, now: float) -> None:
+        self._total_s += self.devices * (now - self._at)
+        self._at = now
+        self.devices = round(self.devices + devices, 6)
+        marks = self._marks
+        # The last mark is always the last change, so that a quiet spell is known to have been quiet.
+        if len(marks) > 1 and now - marks[-2][0] < self._window_s / _MARKS:
+            marks.pop()
+        marks.append((now, self._total_s))
+
+    def used_s(self, now: float) -> float:
+        marks, since = self._marks, now - self._window_s
+        while len(marks) > 1 and marks[1][0] <= since:
+            marks.popleft()
+        at, before_s = marks[0]
+        if at < since:
+            devices = (marks[1][1] - before_s) / (marks[1][0] - at) if len(marks) > 1 else self.devices
+            before_s += devices * (since - at)
+        return self._total_s + self.devices * (now - self._at) - before_s

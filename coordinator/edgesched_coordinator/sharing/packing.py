@@ -1,0 +1,94 @@
+"""Chooses the seats that leave the most room for the jobs to come.
+
+This is fragmentation gradient descent (Weng et al., USENIX ATC 2023): a host's free devices are wasted for
+a job that cannot use them, and the best seat adds the least waste, on average over the jobs seen so far.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from heapq import nsmallest
+from operator import itemgetter
+
+from edgesched._policy import HOUR_S
+from edgesched_coordinator.sharing.jobs import WHOLE, Host, Room, Seat, Shape
+from edgesched_coordinator.sharing.tariffs import Tariffs
+
+_KINDS = 64  # of shapes, the commonest
+_MOST_SEEN = 4096
+_MOST_CACHED = 200_000
+_FORGET_AFTER = 4096  # jobs; then those seen so far count half
+_State = tuple[tuple[int, ...], int, int]
+_Kind = tuple[int, int, int, int]  # devices, share, millicpus, memory
+
+
+class Packer:
+    def __init__(self, tariffs: Tariffs) -> None:
+        self._tariffs = tariffs
+        self._seen: Counter[_Kind] = Counter()
+        self._count = 0
+        self._review_at = 1
+        self._mix: list[tuple[int, int, int, int, float]] = []
+        self._wastes: dict[_State, float] = {}
+
+    def note(self, shape: Shape) -> None:
+        """A job of this shape was submitted."""
+        self._seen[shape.devices, shape.share, shape.millicpus, shape.memory_bytes] += 1
+        self._count += 1
+        if self._count >= self._review_at:
+            self._review_at = self._count + min(self._count, _FORGET_AFTER)
+            common = self._seen.most_common(_KINDS)
+            total = sum(count for _, count in common)
+            self._mix, self._wastes = [(*kind, count / total) for kind, count in common], {}
+            if self._count > _FORGET_AFTER:
+                self._seen = Counter({kind: (n + 1) // 2 for kind, n in self._seen.most_common(_MOST_SEEN)})
+
+    def seats(self, shape: Shape, hosts: Iterable[Host], now: float) -> tuple[Seat, ...] | None:
+        """One for each member, each on another host. Where the policy weighs power, that comes before packing."""
+        found = []
+        for host in hosts:
+            if (usable := host.usable(shape.where)) is not None and host.room.fits(shape, usable):
+                rank, devices = self.best_on(host.room, shape, usable)
+                found.append(((self._worth_ms(host, now), *rank), devices, host))
+        if len(found) < shape.members:
+            return None
+        return tuple(Seat(host, devices) for _, devices, host in nsmallest(shape.members, found, itemgetter(0)))
+
+    def best_on(
+        self, room: Room, shape: Shape, usable: Sequence[int]
+    ) -> tuple[tuple[float, ...], tuple[int, ...]]:
+        """A rank, the lower the better, and the devices. The shape must fit."""
+        shares = room.shares
+        able = sorted((index for index in usable if shares[index] >= shape.share), key=shares.__getitem__)
+        if shape.devices == 1 and shape.share < WHOLE:
+            choices = [(index,) for index in {shares[index]: index for index in reversed(able)}.values()]
+        else:
+            choices = [tuple(able[: shape.devices])]
+        before = self._waste((tuple(sorted(shares)), room.millicpus, room.memory_bytes))
+        options = []
+        for devices in choices:
+            left = shares[:]
+            for index in devices:
+                left[index] -= shape.share
+            state = (tuple(sorted(left)), room.millicpus - shape.millicpus, room.memory_bytes - shape.memory_bytes)
+            # Of equals, the tightest fit: that keeps devices and hosts whole.
+            rank = (round(self._waste(state) - before), sum(left), sum(left[i] for i in devices), state[1])
+            options.append((rank, devices))
+        return min(options)
+
+    def _worth_ms(self, host: Host, now: float) -> float:
+        """Of a device's next hour."""
+        tariffs = self._tariffs
+        return tariffs.worth_ms(tariffs.bill(tariffs.of(host.name), now, now + HOUR_S)) if tariffs.is_weighed else 0.0
+
+    def _waste(self, state: _State) -> float:
+        if (waste := self._wastes.get(state)) is None:
+            shares, millicpus, memory_bytes = state
+            free, waste = sum(share for share in shares if share > 0), 0.0
+            for devices, share, their_millicpus, their_bytes, weight in self._mix:
+                able = [one for one in shares if one >= share] if devices else []
+                fits = len(able) >= devices and their_millicpus <= millicpus and their_bytes <= memory_bytes
+                waste += weight * (free - sum(able) if fits else free)
+            if len(self._wastes) >= _MOST_CACHED:
+                self._wastes.clear()
+            self._wastes[state] = waste
+        return waste

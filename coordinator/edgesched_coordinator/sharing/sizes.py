@@ -1,0 +1,39 @@
+"""Whether jobs that need a whole host get as much of what they ask for as smaller ones."""
+
+from collections.abc import Iterable
+
+from edgesched_coordinator.sharing.jobs import Host, Job
+
+_LAG = 0.9
+_REMEMBERED = 20_000  # jobs; then all that came before counts half
+
+
+class Sizes:
+    def __init__(self, hosts: Iterable[Host]) -> None:
+        self._widest = max(2, *(len(host.whole.shares) for host in hosts))
+        self._asked = [0.0, 0.0]  # devices, of small jobs and of large ones
+        self._served = [0.0, 0.0]
+        self._count = 0
+
+    def is_large(self, job: Job) -> bool:
+        return job.shape.size >= self._widest or job.shape.members > 1
+
+    def asked(self, job: Job) -> None:
+        if not job.debug:
+            self._asked[self.is_large(job)] += job.shape.size
+            self._count += 1
+            if self._count % _REMEMBERED == 0:
+                self._asked, self._served = ([half / 2 for half in pair] for pair in (self._asked, self._served))
+
+    def served(self, job: Job) -> None:
+        if not job.debug:
+            self._served[self.is_large(job)] += job.shape.size
+
+    def large_service(self) -> float:
+        """The share of large jobs that has finished, over that of small ones."""
+        small = self._served[False] * self._asked[True]
+        return self._served[True] * self._asked[False] / small if small else 1.0
+
+    def do_large_lag(self) -> bool:
+        """By enough to stop small jobs for them."""
+        return self.large_service() < _LAG
