@@ -36,7 +36,11 @@ class Branch:
         self.received = Meter(window_s, now)  # all work
         self.debug = Meter(window_s, now)
         self._window_s = window_s
-        self._capped = [one for one in self.path if one.rules.max_devices is not None or one.rules.max_device_hours is not None]
+        self._capped = [
+            one
+            for one in self.path
+            if one.rules.max_devices is not None or one.rules.max_device_hours is not None
+        ]
         self._fresh_until = -math.inf
         self._standing = Standing(0.0, 0.0)
         if parent:
@@ -103,7 +107,7 @@ class Accounts:
         return self._leaves[account]
 
     def hours_left(self, now: float) -> Iterator[tuple[Branch, float]]:
-        """For each running account with a cap on its hours, the seconds until its work must be told to stop."""
+        """For each busy account with a cap on its hours, the seconds until its work must be told to stop."""
         for branch in self.branches.values():
             if (hours := branch.rules.max_device_hours) is not None and (meter := branch.received).devices:
                 yield branch, (hours * HOUR_S - meter.used_s(now)) / meter.devices - self._policy.grace_s
@@ -121,11 +125,14 @@ class Accounts:
         scale = min(1.0, budget / total) if total else 1.0
         left = budget - total if budget - total > 1e-9 else 0.0
         for child in branch.children:
-            self._divide(child, stated[child] * scale if child in stated else left / (len(branch.children) - len(stated)))
+            self._divide(
+                child,
+                stated[child] * scale if child in stated else left / (len(branch.children) - len(stated)),
+            )
 
 
 def in_turn(leaves: Iterable[Branch], now: float) -> list[Branch]:
-    """Those that are owed time first. At each level, the account that has had the least of its budget leads."""
+    """Those that are owed time first. At each level, the one that has had the least of its budget leads."""
 
     def key(leaf: Branch) -> tuple[float, ...]:
         own = leaf.standing(now)

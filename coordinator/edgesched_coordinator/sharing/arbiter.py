@@ -55,7 +55,9 @@ class Arbiter:
         self._claims: list[Run] = []  # whose victims are stopping
         self._roomy = dict.fromkeys(self.hosts)  # that may have a device free
         self._unfit: set[Shape] = set()  # that found no free room, with none freed since
-        self._leading: dict[Branch, tuple[Job, float]] = {}  # each account's next allocated job, and since when
+        self._leading: dict[
+            Branch, tuple[Job, float]
+        ] = {}  # each account's next allocated job, and since when
         self._review_at = now
         self._stirred = False
         self._orders: list[Start | Stop] = []
@@ -101,7 +103,9 @@ class Arbiter:
             pass
         self._stirred = False
         review_at = max(self._review_at, now + 0.001) if self._queues or self._debug else math.inf
-        self.wake_at = min(review_at, self._enforce_caps(now), self._clearing.wake_at(now), self._deferral.wake_at)
+        self.wake_at = min(
+            review_at, self._enforce_caps(now), self._clearing.wake_at(now), self._deferral.wake_at
+        )
         orders, self._orders = self._orders, []
         return orders
 
@@ -189,7 +193,9 @@ class Arbiter:
                 return True
         patient = now - since < _PATIENCE * self._policy.window_s and bool(self._policy.accounts)
         urgent = job.shape.size > 1 and (needy or lagging) if job.min_runtime_s else False
-        return (urgent or (not patient and (first or job.min_runtime_s > 0))) and self._clearing.reserve(job, branch, now)
+        return (urgent or (not patient and (first or job.min_runtime_s > 0))) and self._clearing.reserve(
+            job, branch, now
+        )
 
     def _backfill(self, turn: list[Branch], hosts: list[Host], now: float) -> bool:
         idle = sum([share for host in self._roomy for share in host.room.shares if share > 0]) / WHOLE
@@ -200,8 +206,12 @@ class Arbiter:
                 if not job.shape.devices:
                     if self._seat_freely(job, branch, self._hosts_for_no_device(), now):
                         return True
-                elif is_spare and idle >= job.shape.size and (
-                    self._seat_freely(job, branch, hosts, now) or self._seat_on_reserved(job, branch, now)
+                elif (
+                    is_spare
+                    and idle >= job.shape.size
+                    and (
+                        self._seat_freely(job, branch, hosts, now) or self._seat_on_reserved(job, branch, now)
+                    )
                 ):
                     return True
         return False
@@ -210,13 +220,17 @@ class Arbiter:
         if job in self._clearing.reservations or not self._clearing.reservations:
             return False
         for allocated in (True, False)[not self._is_allocated(job, branch, now) :]:
-            hosts = [host for host in self._roomy if self._clearing.admits(host, job, now, allocated=allocated)]
-            if any(host.reservation for host in hosts) and self._seat(job, branch, hosts, now, allocated=allocated):
+            hosts = [
+                host for host in self._roomy if self._clearing.admits(host, job, now, allocated=allocated)
+            ]
+            if any(host.reservation for host in hosts) and self._seat(
+                job, branch, hosts, now, allocated=allocated
+            ):
                 return True
         return False
 
     def _enforce_caps(self, now: float) -> float:
-        """Stops the work of accounts that have had their hours, protected or not. Returns when to look again."""
+        """Stops even protected work of accounts that have had their hours. Returns when to look again."""
         due_at = math.inf
         for branch, left_s in self.accounts.hours_left(now):
             if left_s > 0.001:
@@ -228,7 +242,9 @@ class Arbiter:
         return due_at
 
     def _hosts_for_no_device(self) -> list[Host]:
-        return [host for host in self.hosts if host.reservation is None] if self._queues.need_no_device else []
+        return (
+            [host for host in self.hosts if host.reservation is None] if self._queues.need_no_device else []
+        )
 
     def _is_allocated(self, job: Job, branch: Branch, now: float) -> bool:
         return job.min_runtime_s > 0 and branch.is_within_budget(now)
@@ -266,7 +282,14 @@ class Arbiter:
         return eviction is not None
 
     def _grant(
-        self, job: Job, branch: Branch, seats: tuple[Seat, ...], victims: set[Run], now: float, *, allocated: bool
+        self,
+        job: Job,
+        branch: Branch,
+        seats: tuple[Seat, ...],
+        victims: set[Run],
+        now: float,
+        *,
+        allocated: bool,
     ) -> None:
         jumped = self._debug.has(job)
         (self._debug if jumped else self._queues).remove(job, branch)

@@ -23,7 +23,7 @@ class Clearing:
         return min((one.due_at for one in self.reservations.values() if one.due_at > now), default=math.inf)
 
     def free_at(self, run: Run, taker: Job | None = None) -> float:
-        """When it may be stopped. With no budgets no one is owed anything, so allocated work runs to its end."""
+        """When it may be stopped. With no budgets nothing is owed, so allocated work runs to its end."""
         if run.stopping:
             return -math.inf
         if taker and not taker.min_runtime_s:  # it may stop only what has overtaken it
@@ -39,7 +39,9 @@ class Clearing:
         """An account has one reservation at a time."""
         others = self.reservations.values()
         taken = sum(len(other.hosts) for other in others)
-        if taken >= max(1.0, _MOST_RESERVED * len(self._hosts)) or any(one.branch is branch for one in others):
+        if taken >= max(1.0, _MOST_RESERVED * len(self._hosts)) or any(
+            one.branch is branch for one in others
+        ):
             return False
         free_at = partial(self.free_at, taker=job)
         options = [
@@ -86,6 +88,8 @@ class Clearing:
         """Where the end of what is in the way is not known, short work may start while any of that runs."""
         if reservation.due_at < math.inf:
             return reservation.due_at - now
-        runs = (run for host in reservation.hosts for run in host.runs if run.chosen_at <= reservation.made_at)
+        runs = (
+            run for host in reservation.hosts for run in host.runs if run.chosen_at <= reservation.made_at
+        )
         waits = any(self.free_at(run, reservation.job) == math.inf for run in runs)
         return self._policy.debug_runtime_s if waits else 0.0

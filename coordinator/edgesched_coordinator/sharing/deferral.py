@@ -31,7 +31,7 @@ class Deferral:
         return self._held[0][0] if self._held else math.inf
 
     def hold(self, job: Job, load: Meter, now: float) -> bool:
-        """False if the job does best to queue at once. How long it runs is taken to be its minimum runtime."""
+        """False if the job does best to queue at once. It is taken to run for its minimum runtime."""
         if not job.defer_s or job.debug:
             return False
         hosts = [host for host in self._hosts if host.could_seat(job.shape)]
@@ -44,7 +44,9 @@ class Deferral:
         stride_s = _STEP_S * math.ceil(latest_s / _STEP_S / _MOST_TIMES)
         first = (now // _STEP_S + 1) * _STEP_S
         best_at, best = now, self._harm(tariffs, now, span_s) * (1 - _WORTH)
-        for at in (first + number * stride_s for number in range(int((now + latest_s - first) // stride_s) + 1)):
+        for at in (
+            first + number * stride_s for number in range(int((now + latest_s - first) // stride_s) + 1)
+        ):
             has_room = all(self._booked.get(step, 0.0) <= room for step in _steps(at, span_s))
             if has_room and (harm := self._harm(tariffs, at, span_s)) < best:
                 best_at, best = at, harm * (1 - 1e-9)

@@ -43,7 +43,7 @@ class Packer:
                 self._seen = Counter({kind: (n + 1) // 2 for kind, n in self._seen.most_common(_MOST_SEEN)})
 
     def seats(self, shape: Shape, hosts: Iterable[Host], now: float) -> tuple[Seat, ...] | None:
-        """One for each member, each on another host. Where the policy weighs power, that comes before packing."""
+        """One for each member, each on another host. Power, if the policy weighs it, comes first."""
         found = []
         for host in hosts:
             if (usable := host.usable(shape.where)) is not None and host.room.fits(shape, usable):
@@ -51,7 +51,9 @@ class Packer:
                 found.append(((self._worth_ms(host, now), *rank), devices, host))
         if len(found) < shape.members:
             return None
-        return tuple(Seat(host, devices) for _, devices, host in nsmallest(shape.members, found, itemgetter(0)))
+        return tuple(
+            Seat(host, devices) for _, devices, host in nsmallest(shape.members, found, itemgetter(0))
+        )
 
     def best_on(
         self, room: Room, shape: Shape, usable: Sequence[int]
@@ -59,6 +61,7 @@ class Packer:
         """A rank, the lower the better, and the devices. The shape must fit."""
         shares = room.shares
         able = sorted((index for index in usable if shares[index] >= shape.share), key=shares.__getitem__)
+        choices: list[tuple[int, ...]]
         if shape.devices == 1 and shape.share < WHOLE:
             choices = [(index,) for index in {shares[index]: index for index in reversed(able)}.values()]
         else:
@@ -69,7 +72,11 @@ class Packer:
             left = shares[:]
             for index in devices:
                 left[index] -= shape.share
-            state = (tuple(sorted(left)), room.millicpus - shape.millicpus, room.memory_bytes - shape.memory_bytes)
+            state = (
+                tuple(sorted(left)),
+                room.millicpus - shape.millicpus,
+                room.memory_bytes - shape.memory_bytes,
+            )
             # Of equals, the tightest fit: that keeps devices and hosts whole.
             rank = (round(self._waste(state) - before), sum(left), sum(left[i] for i in devices), state[1])
             options.append((rank, devices))
@@ -78,7 +85,11 @@ class Packer:
     def _worth_ms(self, host: Host, now: float) -> float:
         """Of a device's next hour."""
         tariffs = self._tariffs
-        return tariffs.worth_ms(tariffs.bill(tariffs.of(host.name), now, now + HOUR_S)) if tariffs.is_weighed else 0.0
+        return (
+            tariffs.worth_ms(tariffs.bill(tariffs.of(host.name), now, now + HOUR_S))
+            if tariffs.is_weighed
+            else 0.0
+        )
 
     def _waste(self, state: _State) -> float:
         if (waste := self._wastes.get(state)) is None:

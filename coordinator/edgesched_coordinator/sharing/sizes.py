@@ -23,7 +23,9 @@ class Sizes:
             self._asked[self.is_large(job)] += job.shape.size
             self._count += 1
             if self._count % _REMEMBERED == 0:
-                self._asked, self._served = ([half / 2 for half in pair] for pair in (self._asked, self._served))
+                self._asked, self._served = (
+                    [half / 2 for half in pair] for pair in (self._asked, self._served)
+                )
 
     def served(self, job: Job) -> None:
         if not job.debug:

@@ -66,7 +66,9 @@ def _area(forecast: Forecast, start: float, end: float) -> float:
     return (last - first) * day - before + after
 
 
-def _steps(times: tuple[float, ...], values: tuple[float, ...], initial: float, start: float, end: float) -> float:
+def _steps(
+    times: tuple[float, ...], values: tuple[float, ...], initial: float, start: float, end: float
+) -> float:
     index, total = bisect_right(times, start), 0.0
     while start < end:
         until = min(end, times[index] if index < len(times) else math.inf)

@@ -31,14 +31,16 @@ def cheapest_eviction(
             continue
         candidates = [run for run in host.runs if run.stopping or yields(run)]
         gain = sum([len(host.runs[run]) for run in candidates])
-        if gain + len([share for share in host.room.shares if share > 0]) >= shape.devices:
-            if (victims := _victims_on(host, shape, usable, candidates, cost)) is not None:
-                options.append((sum(map(cost, victims)), host, usable, victims))
+        if gain + len([share for share in host.room.shares if share > 0]) < shape.devices:
+            continue
+        if (victims := _victims_on(host, shape, usable, candidates, cost)) is not None:
+            options.append((sum(map(cost, victims)), host, usable, victims))
     if len(options) < shape.members:
         return None
     chosen = nsmallest(shape.members, options, itemgetter(0))
     seats = tuple(
-        Seat(host, packer.best_on(_without(host, victims), shape, usable)[1]) for _, host, usable, victims in chosen
+        Seat(host, packer.best_on(_without(host, victims), shape, usable)[1])
+        for _, host, usable, victims in chosen
     )
     return Eviction(seats, {run for *_, victims in chosen for run in victims})
 
@@ -63,7 +65,10 @@ def _victims_on(
     if not _without(host, candidates).fits(shape, usable):
         return None
     # Sparing the dearest first may leave many small ones where one large one would do, so try both ways.
-    ways = (sorted(candidates, key=cost, reverse=True), sorted(candidates, key=lambda run: len(host.runs[run])))
+    ways = (
+        sorted(candidates, key=cost, reverse=True),
+        sorted(candidates, key=lambda run: len(host.runs[run])),
+    )
     best: list[Run] | None = None
     for spared_first in ways[: 1 + (len(candidates) > 2)]:
         room, victims = _without(host, candidates), []
