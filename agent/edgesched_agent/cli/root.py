@@ -30,6 +30,7 @@ _COMMANDS = (
     "model",
     "service",
     "forget",
+    "simulate",
 )
 
 

@@ -1,0 +1,1 @@
+"""What `edgesched simulate` reads, works out and writes."""
