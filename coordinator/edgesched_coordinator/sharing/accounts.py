@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from edgesched._policy import HOUR_S, Account, Policy
@@ -13,7 +13,8 @@ from edgesched_coordinator.sharing.meter import Meter
 LOOK_AHEAD = 1 / 40
 DEBUG_SHARE = 0.1  # of an account's budget, that may jump the queue
 _FRESH = 1 / 1000  # of a window: how long a standing holds, while nothing starts or ends
-_CAP_SLACK = 0.98  # an account that has reached its hours waits until it is this far below
+# Shares of a cap on hours, with the grace time counted. The gap keeps work from being stopped as it starts.
+_CAP_STARTS, _CAP_STOPS = 0.98, 0.995
 
 
 class Standing(NamedTuple):
@@ -26,7 +27,8 @@ class Standing(NamedTuple):
 class Branch:
     """An account; or, as a leaf with its parent's name, the work of that account itself."""
 
-    def __init__(self, name: str, rules: Account, parent: Branch | None, window_s: float, now: float) -> None:
+    def __init__(self, name: str, rules: Account, parent: Branch | None, policy: Policy, now: float) -> None:
+        window_s = policy.window_s
         self.name = name
         self.rules = rules
         self.path: tuple[Branch, ...] = (*parent.path, self) if parent else (self,)  # from the root
@@ -36,7 +38,8 @@ class Branch:
         self.received = Meter(window_s, now)  # all work
         self.debug = Meter(window_s, now)
         self._window_s = window_s
-        self._capped = [
+        self._grace_s = min(policy.grace_s, window_s)
+        self.capped = [
             one
             for one in self.path
             if one.rules.max_devices is not None or one.rules.max_device_hours is not None
@@ -63,14 +66,31 @@ class Branch:
 
     def cap_reached(self, devices: float, now: float) -> Branch | None:
         """The account, this or one above, whose cap forbids that many devices more."""
-        for branch in self._capped:
+        for branch in self.capped:
             rules, meter = branch.rules, branch.received
             if rules.max_devices is not None and meter.devices + devices > rules.max_devices + 1e-9:
                 return branch
-            hours = rules.max_device_hours
-            if hours is not None and devices and meter.used_s(now) >= _CAP_SLACK * hours * HOUR_S:
-                return branch
+            if (hours := rules.max_device_hours) is not None and devices:
+                bound_s = meter.used_s(now) + (meter.devices + devices) * self._grace_s
+                if bound_s >= _CAP_STARTS * hours * HOUR_S:
+                    return branch
         return None
+
+    def is_barred(self, devices: float) -> bool:
+        """Whether a cap forbids that many devices, even if nothing else has run."""
+        return devices > 0 and any(
+            (most is not None and devices > most + 1e-9)
+            or (hours is not None and devices * self._grace_s >= _CAP_STARTS * hours * HOUR_S)
+            for most, hours in ((one.rules.max_devices, one.rules.max_device_hours) for one in self.capped)
+        )
+
+    def time_left_s(self, now: float) -> float:
+        """Until its cap on hours may need its work to be told to stop."""
+        hours, meter = self.rules.max_device_hours, self.received
+        if hours is None or not meter.devices:
+            return math.inf
+        bound_s = meter.used_s(now) + meter.devices * self._grace_s
+        return 0.0 if bound_s >= _CAP_STOPS * hours * HOUR_S else (hours * HOUR_S - bound_s) / meter.devices
 
     def count(self, devices: float, now: float, *, allocated: bool, jumped: bool) -> None:
         for branch in self.path:
@@ -88,16 +108,17 @@ class Branch:
 
 class Accounts:
     def __init__(self, policy: Policy, devices: float, now: float) -> None:
-        self.root = Branch("", Account(), None, policy.window_s, now)
+        self.root = Branch("", Account(), None, policy, now)
         self.branches = {"": self.root}
         self._policy = policy
         for name, rules in sorted(policy.accounts.items()):
             parent = self.branches[name.rpartition("/")[0]]
-            self.branches[name] = Branch(name, rules, parent, policy.window_s, now)
+            self.branches[name] = Branch(name, rules, parent, policy, now)
         self._leaves = {
-            name: Branch(name, Account(), branch, policy.window_s, now) if branch.children else branch
+            name: Branch(name, Account(), branch, policy, now) if branch.children else branch
             for name, branch in self.branches.items()
         }
+        self.metered = [one for one in self.branches.values() if one.rules.max_device_hours is not None]
         self._divide(self.root, devices)
 
     def leaf(self, account: str) -> Branch:
@@ -105,12 +126,6 @@ class Accounts:
         while account not in self._leaves:
             account = account.rpartition("/")[0]
         return self._leaves[account]
-
-    def hours_left(self, now: float) -> Iterator[tuple[Branch, float]]:
-        """For each busy account with a cap on its hours, the seconds until its work must be told to stop."""
-        for branch in self.branches.values():
-            if (hours := branch.rules.max_device_hours) is not None and (meter := branch.received).devices:
-                yield branch, (hours * HOUR_S - meter.used_s(now)) / meter.devices - self._policy.grace_s
 
     def _divide(self, branch: Branch, budget: float) -> None:
         branch.budget, branch._fresh_until = budget, -math.inf

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from edgesched._policy import Policy
 from edgesched_coordinator.sharing.accounts import Accounts, Branch, in_turn
-from edgesched_coordinator.sharing.clearing import Clearing
+from edgesched_coordinator.sharing.clearing import Clearing, can_spare
 from edgesched_coordinator.sharing.deferral import Deferral
 from edgesched_coordinator.sharing.jobs import WHOLE, Host, Job, Run, Seat, Shape
 from edgesched_coordinator.sharing.packing import Packer
@@ -27,6 +27,7 @@ _AHEAD = 0.12  # of an account that is this much further on
 _REVIEW = 1 / 1000  # between searches for victims, for one job
 _PATIENCE = 1 / 7  # that an account's next job waits before hosts are cleared for it
 
+_QUIET = 1 / 50  # of the time since a job came or went: the least between searches, for short windows
 _KEPT_FOR_DEBUG = 0.017  # of the devices: backfill leaves these, as debug work would only stop it again
 
 
@@ -55,10 +56,8 @@ class Arbiter:
         self._claims: list[Run] = []  # whose victims are stopping
         self._roomy = dict.fromkeys(self.hosts)  # that may have a device free
         self._unfit: set[Shape] = set()  # that found no free room, with none freed since
-        self._leading: dict[
-            Branch, tuple[Job, float]
-        ] = {}  # each account's next allocated job, and since when
-        self._review_at = now
+        self._leading: dict[Branch, tuple[Job, float]] = {}  # each account's next job, and since when
+        self._review_at = self._changed_at = now
         self._stirred = False
         self._orders: list[Start | Stop] = []
 
@@ -67,6 +66,7 @@ class Arbiter:
 
     def submit(self, job: Job, now: float) -> None:
         job.arrived_at = now
+        self._note_change(now)
         self._packer.note(job.shape)
         self._sizes.asked(job)
         if self._deferral.hold(job, self.accounts.root.received, now):
@@ -82,6 +82,7 @@ class Arbiter:
             self._roomy[host] = None
         self._unfit.clear()
         self._stirred = True
+        self._note_change(now)
         run.branch.count(-job.shape.size, now, allocated=run.allocated, jumped=run.jumped)
         for claim in self._claims:
             claim.awaited.discard(run)
@@ -140,38 +141,39 @@ class Arbiter:
         return False
 
     def _serve_queues(self, now: float) -> bool:
-        turn = in_turn(self._queues, now)
+        turn = [branch for branch in in_turn(self._queues, now) if self._queues.startable(branch, now)]
         hosts = [host for host in self._roomy if host.reservation is None]
-        if self._serve_in_turn(turn, hosts or self._hosts_for_no_device(), now):
+        if self._serve_in_turn(turn, hosts, now):
             return True
         reviewing = now >= self._review_at
         if any(self._press(branch, now, first=branch is turn[0], again=reviewing) for branch in turn):
             return True
         if reviewing:
-            self._review_at = now + _REVIEW * self._policy.window_s
+            self._review_at = now + max(_REVIEW * self._policy.window_s, _QUIET * (now - self._changed_at))
         return self._backfill(turn, hosts, now)
 
     def _serve_in_turn(self, turn: list[Branch], hosts: list[Host], now: float) -> bool:
         """While large jobs lag, a host that is wholly free goes to one of them."""
         if self._sizes.large_service() < 1 and any(not host.runs for host in hosts):
             for branch in turn:
-                heads = self._queues.heads(branch)
+                heads = self._queues.startable(branch, now)
                 small = heads[0] if branch.standing(now).received < _NEEDY else None
                 job = next(filter(self._sizes.is_large, heads), small)
                 if job and self._seat_freely(job, branch, hosts, now):
                     return True
-        return any(self._seat_freely(self._queues.heads(branch)[0], branch, hosts, now) for branch in turn)
+        firsts = ((self._queues.startable(branch, now)[0], branch) for branch in turn)
+        return any(self._seat_freely(job, branch, hosts, now) for job, branch in firsts)
 
     def _press(self, branch: Branch, now: float, *, first: bool, again: bool) -> bool:
         """Makes room for an account's next job: at once by preemption, or else by a reservation."""
-        heads = self._queues.heads(branch)
+        heads = self._queues.startable(branch, now)
         job = next((job for job in heads if job.min_runtime_s), heads[0])
         leader, since = self._leading.get(branch, (None, now))
         if leader is job and not again:
             return False
         since = since if leader is job else now
         self._leading[branch] = (job, since)
-        if not branch.is_within_budget(now) or branch.cap_reached(job.shape.size, now):
+        if not branch.is_within_budget(now):
             return False
         sizes, standing = self._sizes, branch.standing(now).received
         needy = standing < _NEEDY and bool(self._policy.accounts)
@@ -202,9 +204,9 @@ class Arbiter:
         root = self.accounts.root
         is_spare = idle > _KEPT_FOR_DEBUG * root.budget or not root.debug.used_s(now)
         for branch in turn:
-            for job in self._queues.heads(branch):
+            for job in self._queues.startable(branch, now):
                 if not job.shape.devices:
-                    if self._seat_freely(job, branch, self._hosts_for_no_device(), now):
+                    if self._seat_freely(job, branch, hosts, now):
                         return True
                 elif (
                     is_spare
@@ -217,7 +219,7 @@ class Arbiter:
         return False
 
     def _seat_on_reserved(self, job: Job, branch: Branch, now: float) -> bool:
-        if job in self._clearing.reservations or not self._clearing.reservations:
+        if job in self._clearing.reservations or not self._clearing.has_room_for(job):
             return False
         for allocated in (True, False)[not self._is_allocated(job, branch, now) :]:
             hosts = [
@@ -232,19 +234,18 @@ class Arbiter:
     def _enforce_caps(self, now: float) -> float:
         """Stops even protected work of accounts that have had their hours. Returns when to look again."""
         due_at = math.inf
-        for branch, left_s in self.accounts.hours_left(now):
-            if left_s > 0.001:
+        for branch in self.accounts.metered:
+            if (left_s := branch.time_left_s(now)) > 0.001:
                 due_at = min(due_at, now + left_s)
             else:
                 runs = (run for host in self.hosts for run in host.runs if branch in run.branch.path)
-                self._stop(run for run in runs if run.started_at is not None)
+                self._stop(run for run in runs if run.started_at is not None and run.job.shape.devices)
                 due_at = min(due_at, now + _REVIEW * self._policy.window_s)
         return due_at
 
-    def _hosts_for_no_device(self) -> list[Host]:
-        return (
-            [host for host in self.hosts if host.reservation is None] if self._queues.need_no_device else []
-        )
+    def _note_change(self, now: float) -> None:
+        self._changed_at = now
+        self._review_at = min(self._review_at, now + _REVIEW * self._policy.window_s)
 
     def _is_allocated(self, job: Job, branch: Branch, now: float) -> bool:
         return job.min_runtime_s > 0 and branch.is_within_budget(now)
@@ -256,11 +257,11 @@ class Arbiter:
 
     def _seat_freely(self, job: Job, branch: Branch, hosts: list[Host], now: float) -> bool:
         """`hosts` are all that are not reserved and have room."""
-        if not hosts or job.shape in self._unfit or branch.cap_reached(job.shape.size, now):
+        if job.shape in self._unfit or branch.cap_reached(job.shape.size, now):
             return False
         if not job.shape.devices:
-            hosts = self._hosts_for_no_device()
-        if self._seat(job, branch, hosts, now, allocated=self._is_allocated(job, branch, now)):
+            hosts = [host for host in self.hosts if can_spare(host, job.shape)]
+        if hosts and self._seat(job, branch, hosts, now, allocated=self._is_allocated(job, branch, now)):
             return True
         self._unfit.add(job.shape)
         return False
@@ -321,5 +322,5 @@ class Arbiter:
 
     def _begin(self, run: Run, now: float) -> None:
         run.started_at = now
-        run.protected_until = now + run.allocated * min(run.job.min_runtime_s, self._policy.max_min_runtime_s)
+        run.protected_until = now + run.allocated * self._clearing.protected_s(run.job)
         self._orders.append(Start(run))

@@ -7,10 +7,21 @@ from heapq import nsmallest
 
 from edgesched._policy import Policy
 from edgesched_coordinator.sharing.accounts import Branch
-from edgesched_coordinator.sharing.jobs import Host, Job, Reservation, Run
+from edgesched_coordinator.sharing.jobs import Host, Job, Reservation, Run, Shape
 from edgesched_coordinator.sharing.victims import clear_at
 
 _MOST_RESERVED = 0.15  # of the hosts, past the first reservation
+_LEAST_PROTECTED_S = 0.1
+
+
+def can_spare(host: Host, shape: Shape) -> bool:
+    """Whether the CPUs and memory for this are not wanted by a job that the host is reserved for."""
+    if host.reservation is None:
+        return True
+    wanted, room = host.reservation.job.shape, host.room
+    return (not shape.millicpus or shape.millicpus + wanted.millicpus <= room.millicpus) and (
+        not shape.memory_bytes or shape.memory_bytes + wanted.memory_bytes <= room.memory_bytes
+    )
 
 
 class Clearing:
@@ -31,6 +42,18 @@ class Clearing:
         else:
             may = not run.allocated or bool(self._policy.accounts)
         return run.protected_until if may else math.inf
+
+    def protected_s(self, job: Job) -> float:
+        """Never no time at all, or two jobs could stop each other for ever."""
+        return max(_LEAST_PROTECTED_S, min(job.min_runtime_s, self._policy.max_min_runtime_s))
+
+    def has_room_for(self, job: Job) -> bool:
+        """Whether one of its members would fit on a reserved host now."""
+        hosts = (host for one in self.reservations.values() for host in one.hosts)
+        return any(
+            (usable := host.usable(job.shape.where)) is not None and host.room.fits(job.shape, usable)
+            for host in hosts
+        )
 
     def yielding_to(self, taker: Job, now: float) -> Callable[[Run], bool]:
         return lambda run: self.free_at(run, taker) <= now
@@ -78,8 +101,7 @@ class Clearing:
         if not (policy.accounts and reservation.job.min_runtime_s):
             may_yield = not job.min_runtime_s and job.arrived_at > reservation.job.arrived_at
             return may_yield and left_s >= policy.debug_runtime_s
-        protected_s = min(job.min_runtime_s, policy.max_min_runtime_s)
-        return left_s >= (protected_s if allocated else policy.debug_runtime_s)
+        return left_s >= (self.protected_s(job) if allocated else policy.debug_runtime_s)
 
     def admits_debug(self, host: Host, now: float) -> bool:
         return host.reservation is None or self._time_left_s(host.reservation, now) > 0

@@ -5,7 +5,7 @@ a job that cannot use them, and the best seat adds the least waste, on average o
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from heapq import nsmallest
 from operator import itemgetter
 
@@ -19,6 +19,7 @@ _MOST_CACHED = 200_000
 _FORGET_AFTER = 4096  # jobs; then those seen so far count half
 _State = tuple[tuple[int, ...], int, int]
 _Kind = tuple[int, int, int, int]  # devices, share, millicpus, memory
+_Choice = tuple[tuple[float, ...], tuple[int, ...]]  # a rank, the lower the better, and the devices
 
 
 class Packer:
@@ -29,6 +30,8 @@ class Packer:
         self._review_at = 1
         self._mix: list[tuple[int, int, int, int, float]] = []
         self._wastes: dict[_State, float] = {}
+        self._choices: dict[Shape, dict[Hashable, _Choice | None]] = {}  # by what is free and usable
+        self._cached = 0
 
     def note(self, shape: Shape) -> None:
         """A job of this shape was submitted."""
@@ -39,26 +42,38 @@ class Packer:
             common = self._seen.most_common(_KINDS)
             total = sum(count for _, count in common)
             self._mix, self._wastes = [(*kind, count / total) for kind, count in common], {}
+            self._choices, self._cached = {}, 0
             if self._count > _FORGET_AFTER:
                 self._seen = Counter({kind: (n + 1) // 2 for kind, n in self._seen.most_common(_MOST_SEEN)})
 
     def seats(self, shape: Shape, hosts: Iterable[Host], now: float) -> tuple[Seat, ...] | None:
         """One for each member, each on another host. Power, if the policy weighs it, comes first."""
-        found = []
+        if self._cached >= _MOST_CACHED:
+            self._choices, self._cached = {}, 0
+        found, choices, where = [], self._choices.setdefault(shape, {}), shape.where
+        is_weighed = self._tariffs.is_weighed
         for host in hosts:
-            if (usable := host.usable(shape.where)) is not None and host.room.fits(shape, usable):
-                rank, devices = self.best_on(host.room, shape, usable)
-                found.append(((self._worth_ms(host, now), *rank), devices, host))
+            room, usable = host.room, host.usable(where)
+            try:
+                choice = choices[key := (room.millicpus, room.memory_bytes, usable, *room.shares)]
+            except KeyError:
+                choice = choices[key] = (
+                    self.best_on(room, shape, usable)
+                    if usable is not None and room.fits(shape, usable)
+                    else None
+                )
+                self._cached += 1
+            if choice:
+                rank = (self._worth_ms(host, now), *choice[0]) if is_weighed else choice[0]
+                found.append((rank, choice[1], host))
         if len(found) < shape.members:
             return None
         return tuple(
             Seat(host, devices) for _, devices, host in nsmallest(shape.members, found, itemgetter(0))
         )
 
-    def best_on(
-        self, room: Room, shape: Shape, usable: Sequence[int]
-    ) -> tuple[tuple[float, ...], tuple[int, ...]]:
-        """A rank, the lower the better, and the devices. The shape must fit."""
+    def best_on(self, room: Room, shape: Shape, usable: Sequence[int]) -> _Choice:
+        """The shape must fit."""
         shares = room.shares
         able = sorted((index for index in usable if shares[index] >= shape.share), key=shares.__getitem__)
         choices: list[tuple[int, ...]]
@@ -85,11 +100,7 @@ class Packer:
     def _worth_ms(self, host: Host, now: float) -> float:
         """Of a device's next hour."""
         tariffs = self._tariffs
-        return (
-            tariffs.worth_ms(tariffs.bill(tariffs.of(host.name), now, now + HOUR_S))
-            if tariffs.is_weighed
-            else 0.0
-        )
+        return tariffs.worth_ms(tariffs.bill(tariffs.of(host.name), now, now + HOUR_S))
 
     def _waste(self, state: _State) -> float:
         if (waste := self._wastes.get(state)) is None:

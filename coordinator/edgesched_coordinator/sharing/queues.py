@@ -15,7 +15,6 @@ class Queues:
     """Jobs of one kind fit or fail together, so only the first of each kind is ever looked at."""
 
     def __init__(self) -> None:
-        self.need_no_device = 0
         self._heaps: dict[Branch, dict[_Kind, list[tuple[tuple[float, ...], Job]]]] = {}
         self._heads: dict[Branch, list[Job]] = {}
         self._jobs: set[Job] = set()
@@ -36,11 +35,22 @@ class Queues:
             heads = self._heads[branch] = sorted(firsts, key=_by_order)
         return heads
 
+    def startable(self, branch: Branch, now: float) -> list[Job]:
+        """The heads that its caps allow. None overtakes one that waits for a cap: that one would starve."""
+        if not branch.capped:
+            return self.heads(branch)
+        jobs, blocked = [], False
+        for job in self.heads(branch):
+            if not branch.is_barred(size := job.shape.size):
+                blocked = blocked or branch.cap_reached(size, now) is not None
+                if not (blocked and size):
+                    jobs.append(job)
+        return jobs
+
     def add(self, job: Job, branch: Branch) -> None:
         heap = self._heaps.setdefault(branch, {}).setdefault(_kind(job), [])
         heapq.heappush(heap, (job.order, job))
         self._jobs.add(job)
-        self.need_no_device += not job.shape.devices
         if heap[0][1] is job:
             self._heads.pop(branch, None)
 
@@ -53,7 +63,6 @@ class Queues:
             heap.remove((job.order, job))
             heapq.heapify(heap)
         self._jobs.remove(job)
-        self.need_no_device -= not job.shape.devices
         self._heads.pop(branch, None)
         if not heap:
             del heaps[_kind(job)]

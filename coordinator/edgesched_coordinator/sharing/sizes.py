@@ -10,7 +10,7 @@ _REMEMBERED = 20_000  # jobs; then all that came before counts half
 
 class Sizes:
     def __init__(self, hosts: Iterable[Host]) -> None:
-        self._widest = max(2, *(len(host.whole.shares) for host in hosts))
+        self._widest = max([2, *(len(host.whole.shares) for host in hosts)])
         self._asked = [0.0, 0.0]  # devices, of small jobs and of large ones
         self._served = [0.0, 0.0]
         self._count = 0

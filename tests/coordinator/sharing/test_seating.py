@@ -1,0 +1,87 @@
+import pytest
+
+from edgesched._policy import DAY_S, HOUR_S, Policy
+from edgesched_coordinator.sharing.replay import NodeRow
+from tests.coordinator.sharing.stories import Story, budgets, job, many
+
+POLICIES = pytest.mark.parametrize(
+    "policy", [Policy(), budgets({"a": 0.5, "b": 0.5})], ids=["none", "halves"]
+)
+
+
+def test_one_large_victim_is_taken_before_many_small_ones():
+    jobs = [job("large", 4, protected=0), *many(4, "small", protected=0), job("paid", 4, at=60)]
+    assert Story(jobs, [8]).stopped == ["large"]
+
+
+def test_of_single_victims_the_smallest_is_taken():
+    jobs = [job("large", 3, protected=0), job("small", protected=0), job("paid", at=60)]
+    assert Story(jobs, [4]).stopped == ["small"]
+
+
+def test_the_victim_is_the_one_with_the_least_work_at_risk():
+    jobs = [job("old", protected=0), job("new", protected=0, at=1000), job("paid", at=1100)]
+    assert Story(jobs, [1, 1]).stopped == ["new"]
+
+
+def test_nothing_is_stopped_where_that_would_not_make_room():
+    story = Story([job("safe"), job("filler", protected=0), job("paid", 2, at=60)], [2])
+    assert (story.stopped, story.start("paid")) == ([], HOUR_S)
+
+
+def test_a_gang_starts_whole_or_not_at_all():
+    gang = Story([job("first"), job("gang", 8, at=1)], [4, 4]).first("gang")
+    assert (gang.start_s, sorted(gang.nodes)) == (HOUR_S, [("n0", 4), ("n1", 4)])
+
+
+@POLICIES
+@pytest.mark.parametrize("devices", [3, 8])
+@pytest.mark.parametrize("account", ["a", "b"])
+def test_a_wide_job_does_not_starve_behind_a_stream_of_small_ones(policy, devices, account):
+    jobs = [*many(600, "small", account="a", every=400), job("wide", devices, account=account, at=2 * HOUR_S)]
+    assert Story(jobs, [4, 4], policy).start("wide") <= 5 * HOUR_S
+
+
+@POLICIES
+def test_backfill_uses_a_reserved_node_without_delaying_its_job(policy):
+    jobs = [
+        job("first", account="a", runs=4 * HOUR_S, protected=4 * HOUR_S),
+        job("wide", 4, account="b", at=60),
+        job("short", account="a", at=120, runs=600, protected=600),
+        job("filler", account="a", at=120, runs=DAY_S, protected=0),
+        job("long", account="a", at=120, runs=DAY_S, protected=8 * HOUR_S),
+    ]
+    story = Story(jobs, [4], policy)
+    assert story.start("short") == story.start("filler") == 120
+    assert story.start("wide") <= 4 * HOUR_S + policy.grace_s
+
+
+def test_small_jobs_are_packed_so_that_a_node_stays_whole():
+    story = Story([*many(4, "small", every=1), job("wide", 4, at=60)], [4, 4])
+    assert story.start("wide") == 60
+
+
+def test_fractions_share_a_device_and_leave_the_other_whole():
+    story = Story([*many(4, "quarter", 0.25, every=1), job("whole", at=60), job("more", 0.25, at=61)], [2])
+    assert (story.start("whole"), story.start("more")) == (60, HOUR_S)
+
+
+@pytest.mark.parametrize("need", [{"cpus": 3}, {"memory_bytes": 3000}])
+def test_cpus_and_memory_run_out_before_devices(need):
+    story = Story(many(2, "job", **need), [NodeRow("n", 4, cpus=4, memory_bytes=4000)])
+    assert [run.start_s for run in story.runs] == [0, HOUR_S]
+
+
+def test_a_job_waits_for_its_model_and_one_that_fits_nowhere_is_named():
+    jobs = [*many(2, "job", device_models=frozenset({"a100"})), job("odd", device_models=frozenset({"h100"}))]
+    story = Story(jobs, [NodeRow("old", 1, device_model="T4"), NodeRow("new", 1, device_model="A100")])
+    assert (story.node("job0"), story.node("job1"), story.unplaceable) == ("new", "new", ["odd"])
+
+
+def test_jobs_with_no_device_pass_those_that_wait_for_one():
+    story = Story([*many(3, "gpu"), *many(3, "cpu", 0, cpus=2, at=60)], [NodeRow("n", 1, cpus=4)])
+    assert [story.start(f"cpu{number}") for number in range(3)] == [60, 60, 60 + HOUR_S]
+
+
+def test_with_no_nodes_every_job_is_unplaceable():
+    assert Story([job("job")], []).unplaceable == ["job"]
