@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ _FORECASTS = ("price_per_hour", "carbon")
 class PolicyFile(NamedTuple):
     policy: Policy
     start_s: float = 0.0  # in the forecasts' time: the earliest timestamp, where they have any
+    forecast_files: tuple[str, ...] = ()
 
 
 def read_policy(name: str) -> PolicyFile:
@@ -50,15 +51,15 @@ def _policy(document: dict[str, Any], folder: Path) -> PolicyFile:
     }
     weights = dict.fromkeys(("ms_per_joule", "ms_per_cent", "ms_per_gram_co2"), _number)
     times = _fields("fairshare", parts.get("fairshare", {}), durations)
-    power, start_s = _power(parts.get("nodes", {}), folder)
+    powered = _power(parts.get("nodes", {}), folder)
     policy = Policy(
         **{f"{key}_s": seconds for key, seconds in times.items()},
         **_fields("placement", parts.get("placement", {}), weights),
         accounts=_accounts(parts.get("accounts", {})),
-        power=power,
+        power=powered.policy.power,
     )
     _check_budgets(policy.accounts)
-    return PolicyFile(policy, start_s)
+    return powered._replace(policy=policy)
 
 
 def _accounts(tables: dict[str, Any]) -> dict[str, Account]:
@@ -100,17 +101,20 @@ def _check_budgets(accounts: dict[str, Account]) -> None:
                 raise ValueError(f"the budgets {within} add up to 100% and {given[parent]:g}h, over 100%")
 
 
-def _power(tables: dict[str, Any], folder: Path) -> tuple[tuple[Power, ...], float]:
+def _power(tables: dict[str, Any], folder: Path) -> PolicyFile:
+    """A policy that has only the rules for nodes."""
     if len(tables) > _NODE_RULES:
         raise ValueError(f"nodes: there are more than the limit of {_NODE_RULES} patterns")
-    read, points = cache(read_forecast), 0
+    paths: list[str] = []
+    points = 0
 
     def forecast(key: str, value: object) -> ForecastFile:
         nonlocal points
         if not isinstance(value, str) or re.fullmatch(r"[-+0-9.,\s]*", value):
             return ForecastFile(Forecast((0.0,), (_number(value),)), is_dated=False)
+        paths.append(str((folder / value).absolute()))
         with _at(value):
-            file = read(str((folder / value).absolute()), key)
+            file = read_forecast(paths[-1], key)
         if (points := points + len(file.forecast.values)) > _FORECAST_POINTS:
             raise ValueError(f"the forecasts are over the limit of {_FORECAST_POINTS:,} rows in all")
         return file
@@ -125,7 +129,8 @@ def _power(tables: dict[str, Any], folder: Path) -> tuple[tuple[Power, ...], flo
     start_s = min((file.forecast.times_s[0] for file in files if file.is_dated), default=0.0)
     for rule in rules.values():
         rule.update({key: _from(start_s, rule[key]) for key in _FORECASTS if key in rule})
-    return tuple(Power(nodes=pattern, **rule) for pattern, rule in rules.items()), start_s
+    power = tuple(Power(nodes=pattern, **rule) for pattern, rule in rules.items())
+    return PolicyFile(Policy(power=power), start_s, tuple(paths))
 
 
 def _from(start_s: float, file: ForecastFile) -> Forecast:

@@ -94,3 +94,16 @@ def progress_bar(title: str, size_bytes: int) -> Iterator[Callable[[int], None] 
     ) as bar:
         task = bar.add_task(printable(title)[:24], total=size_bytes)
         yield lambda moved: bar.update(task, completed=moved)
+
+
+@contextlib.contextmanager
+def share_bar(title: str, likely_total: float) -> Iterator[Callable[[float], None]]:
+    """For work whose end is a guess. It shows only on a terminal, and goes when the work is done."""
+    if not sys.stderr.isatty():
+        yield lambda done: None
+        return
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), redirect_stdout=False, transient=True) as bar:
+        task = bar.add_task(title, total=1.0)
+        yield lambda done: bar.update(task, completed=min(0.99, done / likely_total))
