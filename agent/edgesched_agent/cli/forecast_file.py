@@ -36,6 +36,9 @@ def read_forecast(name: str, key: str) -> ForecastFile:
         raise ValueError("it has no rows below its header")
     kind, in_hours = _kind(sheet.text(sheet.rows[0], time)), bool({"hour", "hours", "h"} & {*time.split("_")})
     times = [_seconds(sheet, row, time, kind, HOUR_S if in_hours else 1) for row in sheet.rows]
+    if not time.endswith("_s") and len(times) > 1 and _are_day_numbers(min(times), max(times)):
+        problem = "these look like a spreadsheet's numbers for dates; save them as ISO timestamps"
+        raise sheet.fault(sheet.rows[0], time, f"{problem}, or name the column time_s if they are seconds")
     daily = kind != "timestamp" and (
         max(times) < DAY_S or (max(times) == DAY_S and (in_hours or kind == "clock time"))
     )
@@ -64,6 +67,11 @@ def _columns(sheet: Sheet, key: str) -> tuple[str, str]:
             f" name just those two time and {key}"
         )
     return times[0], values[0]
+
+
+def _are_day_numbers(first: float, last: float) -> bool:
+    """A spreadsheet counts days from 1900; these are up to two years, from between 2000 and 2100."""
+    return 36_526 <= first < 73_051 and last - first <= 731
 
 
 def _kind(text: str) -> _Kind:

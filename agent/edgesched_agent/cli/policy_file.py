@@ -110,7 +110,7 @@ def _power(tables: dict[str, Any], folder: Path) -> PolicyFile:
 
     def forecast(key: str, value: object) -> ForecastFile:
         nonlocal points
-        if not isinstance(value, str) or re.fullmatch(r"[-+0-9.,\s]*", value):
+        if not isinstance(value, str) or re.fullmatch(r"[-+0-9.,\s]*|NaN|-?Infinity", value):
             return ForecastFile(Forecast((0.0,), (_number(value),)), is_dated=False)
         paths.append(str((folder / value).absolute()))
         with _at(value):

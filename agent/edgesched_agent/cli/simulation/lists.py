@@ -22,6 +22,7 @@ _MOST_S = 1e10
 _JOB_COLUMNS = ("id", "submit_s", "account", "devices", "duration_s", "min_runtime_s", "priority")
 _NEEDS = ("cpus", "memory_bytes", "device_model")
 _TEXTS = ("id", "name", "account", "device_model")
+_TOTAL = re.compile(r"(?:(?:grand |sub)?totals?|sum):?", re.IGNORECASE)
 Warn = Callable[[str], None]
 
 
@@ -68,6 +69,10 @@ def _named_rows(sheet: Sheet, column: str) -> Iterator[tuple[Row, str]]:
             raise sheet.fault(row, column, "it is empty")
         if seen.setdefault(name, row.number) != row.number:
             raise sheet.fault(row, column, f"{quoted(name)} is also in row {seen[name]}")
+        if row is sheet.rows[-1] and len(seen) > 1 and _TOTAL.fullmatch(name):
+            raise sheet.fault(
+                row, column, f"{quoted(name)} looks like a row of sums; delete it, or rename it"
+            )
         yield row, name
 
 
