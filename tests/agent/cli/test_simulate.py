@@ -94,11 +94,12 @@ def test_runs_keep_exact_times_and_hold_no_formula():
 
 
 def test_users_text_stays_text_in_warnings_and_the_report(tmp_path):
-    (tmp_path / "p.toml").write_text('[accounts.a]\nbudget = "50%"\n[nodes.tpu]\nwatts = 1')
-    jobs = "one,0,<script>\x1b[2J,1,10,0,0\n<img>,0,a,99,10,0,0\n"
+    (tmp_path / "p.toml").write_text('[accounts.a]\nbudget = "50%"\nmax_devices = 1\n[nodes.tpu]\nwatts = 1')
+    jobs = "one,0,<script>\x1b[2J,1,10,0,0\n<img>,0,b,99,10,0,0\nwide,0,a,2,10,0,0\n"
     done = simulate(tmp_path, jobs, "--nodes=1x2", "--policy=p.toml", "--report=r.html")
     page = (tmp_path / "r.html").read_text()
-    assert "lacks the account '<script>\\x1b[2J'" in done.stderr and "'<img>' could never run" in done.stderr
+    assert "the job 'wide' will never start" in done.stderr
+    assert "the accounts '<script>\\x1b[2J'" in done.stderr and "'<img>' could never run" in done.stderr
     assert "no node matches the pattern 'tpu'" in done.stderr and "(unlisted)" in done.stdout
     assert "&lt;script&gt;" in page and not re.search("<script|<img|\x1b", page)
 

@@ -72,7 +72,7 @@ def command(
             played = replay(rows, hosts, tariffs, until or math.inf, progress)
         if played.unplaceable:
             named = some("job", [row.id for row in played.unplaceable])
-            warn(f"{named} could never run: too large for every node, or for the account's cap")
+            warn(f"{named} could never run: no node has the devices, model, CPUs and memory asked for")
         figures = figures_of(rows, devices, played, tariffs)
         if runs_file:
             runs_file.write(runs_csv(played.stretches).encode())

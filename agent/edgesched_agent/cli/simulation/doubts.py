@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 from edgesched._policy import HOUR_S, Policy
 from edgesched._text import quoted
+from edgesched_coordinator.sharing.accounts import Accounts
 from edgesched_coordinator.sharing.replay import JobRow, NodeRow
 from edgesched_coordinator.sharing.tariffs import Tariffs
 
@@ -27,6 +28,9 @@ def doubts(rows: Sequence[JobRow], nodes: Sequence[NodeRow], tariffs: Tariffs) -
         yield f"the policy gives carbon but no watts for {some('node', unpowered)}, so none is counted there"
     if (excess := _promised(policy, devices := sum(node.devices for node in nodes))) > devices * (1 + 1e-9):
         yield f"the budgets come to {excess:,.1f} devices, so they are scaled down to {devices:,}"
+    tree = Accounts(policy, devices, 0.0)
+    if barred := [row.id for row in rows if tree.leaf(row.account).is_barred(row.devices)]:
+        yield f"{some('job', barred)} will never start: the account's cap is too small"
     if min(row.submit_s for row in rows) > _UNIX_TIME_S:
         yield "submit_s looks like Unix time, but counts from the start of the simulation, as the figures do"
 

@@ -26,7 +26,8 @@ def facts(figures: Figures) -> list[tuple[str, str]]:
     }
     outcome = ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count)
     said = {
-        "Simulated": f"{duration_text(figures.end_s)} on {figures.devices:,} devices",
+        "Simulated": f"{duration_text(figures.end_s)} on {figures.devices:,} device"
+        + "s" * (figures.devices != 1),
         "Jobs": f"{figures.jobs:,}: {outcome}" if outcome else "none",
         "Occupancy": figures.occupancy is not None and f"{figures.occupancy:.1%}",
         "Received": figures.owed_received is not None
