@@ -21,6 +21,7 @@ from edgesched_coordinator.sharing.victims import cheapest_eviction
 
 # Standings, as shares of a budget.
 _NEEDY = 0.92  # an account that has received less may stop others' work
+_STARVED = 0.8  # then any of its jobs may, even an unallocated one, that of accounts past their budgets
 _AHEAD = 0.12  # of an account that is this much further on
 
 # Shares of the window.
@@ -149,6 +150,8 @@ class Arbiter:
         if any(self._press(branch, now, first=branch is turn[0], again=reviewing) for branch in turn):
             return True
         if reviewing:
+            if any(self._catch_up(branch, now) for branch in turn):
+                return True
             self._review_at = now + max(_REVIEW * self._policy.window_s, _QUIET * (now - self._changed_at))
         return self._backfill(turn, hosts, now)
 
@@ -198,6 +201,27 @@ class Arbiter:
         return (urgent or (not patient and (first or job.min_runtime_s > 0))) and self._clearing.reserve(
             job, branch, now
         )
+
+    def _catch_up(self, branch: Branch, now: float) -> bool:
+        """An account that asks for less than its budget has no backlog with which to make up for a wait."""
+        if not self._policy.accounts or branch.standing(now).received >= _STARVED:
+            return False
+        settled_at = now - _REVIEW * self._policy.window_s  # or two accounts could take turns for ever
+
+        def yields(run: Run) -> bool:
+            is_free = self._clearing.free_at(run) <= now and run.chosen_at <= settled_at
+            return is_free and run.branch.standing(now).received > 1
+
+        hosts = [host for host in self.hosts if host.reservation is None]
+        for job in self._queues.startable(branch, now):
+            if self._evict_for(job, branch, hosts, yields, now):
+                return True
+            if job.shape.size > 1 and job not in self._clearing.reservations:
+                job.overdue = True
+                if self._clearing.reserve(job, branch, now):
+                    return True
+                job.overdue = False
+        return False
 
     def _backfill(self, turn: list[Branch], hosts: list[Host], now: float) -> bool:
         idle = sum([share for host in self._roomy for share in host.room.shares if share > 0]) / WHOLE
@@ -295,6 +319,7 @@ class Arbiter:
         jumped = self._debug.has(job)
         (self._debug if jumped else self._queues).remove(job, branch)
         self._release(job)
+        job.overdue = False
         if self._leading.get(branch, (None,))[0] is job:
             del self._leading[branch]
         run = Run(job, branch, seats, allocated, jumped, now, victims)

@@ -11,6 +11,7 @@ from edgesched_coordinator.sharing.jobs import Host, Job, Reservation, Run, Shap
 from edgesched_coordinator.sharing.victims import clear_at
 
 _MOST_RESERVED = 0.15  # of the hosts, past the first reservation
+_OVERDUE = 2  # times as many, for accounts that are far behind
 _LEAST_PROTECTED_S = 0.1
 
 
@@ -37,7 +38,7 @@ class Clearing:
         """When it may be stopped. With no budgets nothing is owed, so allocated work runs to its end."""
         if run.stopping:
             return -math.inf
-        if taker and not taker.min_runtime_s:  # it may stop only what has overtaken it
+        if taker and not (taker.min_runtime_s or taker.overdue):  # it may stop only what has overtaken it
             may = not run.allocated and run.job.arrived_at > taker.arrived_at
         else:
             may = not run.allocated or bool(self._policy.accounts)
@@ -59,12 +60,12 @@ class Clearing:
         return lambda run: self.free_at(run, taker) <= now
 
     def reserve(self, job: Job, branch: Branch, now: float) -> bool:
-        """An account has one reservation at a time."""
+        """An account has one reservation at a time, or a few if it is far behind."""
         others = self.reservations.values()
         taken = sum(len(other.hosts) for other in others)
-        if taken >= max(1.0, _MOST_RESERVED * len(self._hosts)) or any(
-            one.branch is branch for one in others
-        ):
+        most = _OVERDUE if job.overdue else 1
+        is_full = taken >= most * max(1.0, _MOST_RESERVED * len(self._hosts))
+        if is_full or job in self.reservations or sum(one.branch is branch for one in others) >= most:
             return False
         free_at = partial(self.free_at, taker=job)
         options = [
@@ -98,7 +99,7 @@ class Clearing:
         left_s, policy = self._time_left_s(reservation, now), self._policy
         if job.limit_s <= left_s:
             return True
-        if not (policy.accounts and reservation.job.min_runtime_s):
+        if not (policy.accounts and (reservation.job.min_runtime_s or reservation.job.overdue)):
             may_yield = not job.min_runtime_s and job.arrived_at > reservation.job.arrived_at
             return may_yield and left_s >= policy.debug_runtime_s
         return left_s >= (self.protected_s(job) if allocated else policy.debug_runtime_s)

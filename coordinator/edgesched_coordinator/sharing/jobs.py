@@ -40,6 +40,7 @@ class Job:
     limit_s: float = math.inf  # it is stopped after this long
     defer_s: float = 0.0  # how long it may wait for cleaner or cheaper power
     arrived_at: float = 0.0
+    overdue: bool = False  # its account is far behind: hosts are cleared for it as for allocated work
 
 
 class Room:
