@@ -190,7 +190,8 @@ class Arbiter:
                 return True
             if sizes.is_large(run.job) and not (needy and (sizes.is_large(job) or now > since)):
                 return False
-            return lagging or (needy and run.branch.standing(now).received > standing + _AHEAD)
+            theirs = run.branch.standing(now).received
+            return (lagging and theirs > min(standing, _NEEDY)) or (needy and theirs > standing + _AHEAD)
 
         if job.min_runtime_s and (needy or lagging or leader is not job):
             hosts = [host for host in self.hosts if host.reservation is None]

@@ -12,6 +12,7 @@ from edgesched_coordinator.sharing.victims import clear_at
 
 _MOST_RESERVED = 0.15  # of the hosts, past the first reservation
 _OVERDUE = 2  # times as many, for accounts that are far behind
+_RELUCTANCE = 1 / 20  # of the window
 _LEAST_PROTECTED_S = 0.1
 
 
@@ -69,14 +70,15 @@ class Clearing:
             return False
         free_at = partial(self.free_at, taker=job)
         options = [
-            (max(now, outlook[0]), outlook[1], index)
+            (max(now, outlook[0]) + self._reluctance_s(host, now), outlook[1], index, outlook[0])
             for index, host in enumerate(self._hosts)
             if host.reservation is None and (outlook := clear_at(host, job.shape, free_at))
         ]
         if len(chosen := nsmallest(job.shape.members, options)) < job.shape.members:
             return False
-        hosts = tuple(self._hosts[index] for *_, index in chosen)
-        self.reservations[job] = reservation = Reservation(job, branch, hosts, chosen[-1][0], now)
+        hosts = tuple(self._hosts[index] for _, _, index, _ in chosen)
+        due_at = max(now, *(at for *_, at in chosen))
+        self.reservations[job] = reservation = Reservation(job, branch, hosts, due_at, now)
         for host in hosts:
             host.reservation = reservation
         return True
@@ -106,6 +108,11 @@ class Clearing:
 
     def admits_debug(self, host: Host, now: float) -> bool:
         return host.reservation is None or self._time_left_s(host.reservation, now) > 0
+
+    def _reluctance_s(self, host: Host, now: float) -> float:
+        """The wait that is worth it, to leave the work of an account that is behind alone."""
+        behind = max((1 - run.branch.standing(now).received for run in host.runs), default=0.0)
+        return max(0.0, behind) * _RELUCTANCE * self._policy.window_s
 
     def _time_left_s(self, reservation: Reservation, now: float) -> float:
         """Where the end of what is in the way is not known, short work may start while any of that runs."""

@@ -19,11 +19,12 @@ def cheapest_eviction(
     shape: Shape, hosts: Iterable[Host], yields: Callable[[Run], bool], packer: Packer, now: float
 ) -> Eviction | None:
     def cost(run: Run) -> float:
-        """A stop is 1. Then come the devices that it idles, whether it is paid for, and the work at risk."""
+        """A stop is 1. More for time that its account is owed, idled devices, paid time and work at risk."""
         if run.stopping:
             return 0.0
         hours = (now - (run.started_at or 0.0)) / 3600
-        return 1 + run.job.shape.size / 2 + 0.5 * run.allocated + 0.1 * hours / (hours + 1)
+        owed = 8 * max(0.0, 1 - run.branch.standing(now).received)
+        return 1 + owed + run.job.shape.size / 2 + 0.5 * run.allocated + 0.1 * hours / (hours + 1)
 
     options = []
     for host in hosts:
