@@ -43,7 +43,7 @@ async def serving():
         finally:
             events.put_nowait("withdrawn")
 
-    router = SimpleNamespace(infer=infer, routing=lambda name: None)
+    router = SimpleNamespace(infer=infer, has_replica=lambda name: False)
     node = SimpleNamespace(records=SimpleNamespace(registry=registry), router=router)
     with socket.create_server(("127.0.0.1", 0)) as sock:
         url = f"http://127.0.0.1:{sock.getsockname()[1]}"
