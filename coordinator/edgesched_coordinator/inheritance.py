@@ -61,6 +61,8 @@ class Inheritance:
                 _note_rival(entry, from_row(row, 0, now))
         elif key in self._waiting and row.rank == known and row.body != self._waiting[key][0].body:
             self._disputed.add(key)
+            if from_row(row, 0, now).sent_to:  # of equals, the one that may have started must stand
+                self._waiting[key] = (row, now)
         if known is not None and not supersedes(row.rank, known):
             return False
         if is_final(row) and row.age_s > _limits.RETENTION_S:

@@ -357,6 +357,10 @@ class Lifecycle:
                 is_up = entry.rival in facts.nodes and facts.nodes[entry.rival].up
                 self.pause(entry, now if is_up else now + LOST_AFTER_S)
                 return
+            if entry.durable and self._replication.offering:  # another side may have run it meanwhile
+                entry.enter("blocked")
+                self.pause(entry, now + _OFFER_PAUSE_S)
+                return
             entry.tried |= {node.name}
         best, program = entry.scores[0], facts.programs.program(entry, slot.device)
         expected_ms = best.term("warmup") + busy_ms(entry, slot, best, facts)

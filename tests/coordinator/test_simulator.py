@@ -147,3 +147,8 @@ def test_a_planted_bug_is_caught(plant, check, monkeypatch):
 def test_an_unsent_attempt_is_made_again_only_on_fresh_word_from_its_node(seed):
     """In these histories the other side of a split has run the task meanwhile, with `retries = 0`."""
     assert run(seed)["healed"] == 1
+
+
+@pytest.mark.parametrize("seed", [3665, 5952])
+def test_a_task_with_no_retry_heeds_an_offer_that_tells_of_its_start(seed):
+    assert run(seed)["healed"] == 1
