@@ -95,7 +95,7 @@ class Entry:
     sent_to: str | None = None  # the node of its last attempt, until that is known to be over
     # These tell, where no retry is allowed, another coordinator's dispatch from an old one of its own.
     inherited_dispatches: int = 0
-    tried: frozenset[str] = frozenset()  # nodes
+    tried: frozenset[tuple[str, int]] = frozenset()  # as in `sent_as`
     rival: str | None = None  # the node that another coordinator sent it to
     sent_as: tuple[str, int] | None = None  # that node's boot, and the attempt's number
     never_got: tuple[str, int] | None = None  # the same, once that node has said that it never arrived

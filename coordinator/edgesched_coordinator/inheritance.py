@@ -187,7 +187,7 @@ def _note_rival(entry: Entry, theirs: Entry) -> None:
         entry.sent_as = None  # no one node can now vouch that it never started
     if (
         theirs.sent_to
-        and theirs.sent_to not in entry.tried
+        and theirs.sent_as not in entry.tried
         and theirs.dispatches > entry.inherited_dispatches
     ):
         entry.rival = theirs.sent_to

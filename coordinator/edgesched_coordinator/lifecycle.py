@@ -361,11 +361,12 @@ class Lifecycle:
                 entry.enter("blocked")
                 self.pause(entry, now + _OFFER_PAUSE_S)
                 return
-            entry.tried |= {node.name}
         best, program = entry.scores[0], facts.programs.program(entry, slot.device)
         expected_ms = best.term("warmup") + busy_ms(entry, slot, best, facts)
         attempt = node.add(Attempt(self.next_number(), entry, slot, entry.demand, now, expected_ms, program))
         self.attach(entry, attempt)
+        if entry.task.retries == 0:
+            entry.tried |= {(node.profile.boot, attempt.number)}
         entry.attempts += 1
         entry.dispatches += 1
         assign = assignment(attempt, facts, now)

@@ -149,6 +149,6 @@ def test_an_unsent_attempt_is_made_again_only_on_fresh_word_from_its_node(seed):
     assert run(seed)["healed"] == 1
 
 
-@pytest.mark.parametrize("seed", [3665, 5952])
+@pytest.mark.parametrize("seed", [3665, 4890, 5952])
 def test_a_task_with_no_retry_heeds_an_offer_that_tells_of_its_start(seed):
     assert run(seed)["healed"] == 1
