@@ -99,7 +99,8 @@ class Link(asyncio.Protocol):
         """Waits until the peer has room for more."""
         if not self._writable.is_set():
             try:
-                await asyncio.wait_for(self._writable.wait(), timeout_s)
+                async with asyncio.timeout(timeout_s):
+                    await self._writable.wait()
             except TimeoutError:
                 self.abort(f"the peer read nothing for {timeout_s:g} s")
         if self._closing:

@@ -232,7 +232,8 @@ async def _keep_current(node: Node, sensors: Sensors, port: int) -> None:
                 noted = contact
         node.store.shelf.expire(time.monotonic())
         try:
-            await asyncio.wait_for(changed.wait(), ADVERT_S)
+            async with asyncio.timeout(ADVERT_S):
+                await changed.wait()
             changed.clear()
         except TimeoutError:
             node.load = await sensors.read()

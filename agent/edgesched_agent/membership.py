@@ -151,7 +151,8 @@ class Membership:
         while True:
             node.warn("unreadable ledger", f"cannot open its ledger: {error}")
             try:
-                request = await asyncio.wait_for(self._for_ledger.get(), _REOPEN_S)
+                async with asyncio.timeout(_REOPEN_S):
+                    request = await self._for_ledger.get()
             except TimeoutError:
                 request = None
             try:

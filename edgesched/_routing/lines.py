@@ -145,7 +145,8 @@ class RemoteLine(Line):
                 self._shut(link)
             self._on_change()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), pause_s)
+                async with asyncio.timeout(pause_s):
+                    await self._news.wait()
             pause_s = min(2 * pause_s, _REDIAL_S[1])
 
     def lead_to(self, addresses: Addresses) -> None:

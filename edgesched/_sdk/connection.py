@@ -41,7 +41,8 @@ class Connection:
     async def open(self) -> None:
         self._keeper = asyncio.create_task(self._keep_attached())
         try:
-            await asyncio.wait_for(self._attached.wait(), self._timeout_s)
+            async with asyncio.timeout(self._timeout_s):
+                await self._attached.wait()
             if self._ended_by:
                 raise self._ended_by
         except BaseException as error:

@@ -156,7 +156,8 @@ class Splitter:
         try:
             while not ended.is_set():
                 try:
-                    await asyncio.wait_for(ended.wait(), _CHECK_S)
+                    async with asyncio.timeout(_CHECK_S):
+                        await ended.wait()
                 except TimeoutError:
                     if (
                         device

@@ -45,7 +45,8 @@ class Models:
             self._changed.clear()
             self.plan()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _PLAN_S if self._fleet.groups else None)
+                async with asyncio.timeout(_PLAN_S if self._fleet.groups else None):
+                    await self._changed.wait()
 
     def changed(self) -> None:
         self._changed.set()

@@ -51,7 +51,8 @@ class Door:
         node = self._node
         try:
             login = await asyncio.wait_for(read_login(reader), _LOGIN_WAIT_S)
-            await asyncio.wait_for(node.joined.wait(), _ROUTE_WAIT_S)
+            async with asyncio.timeout(_ROUTE_WAIT_S):
+                await node.joined.wait()
             if node.link:
                 # A frozen coordinator keeps its sockets open, so its loss must close the client.
                 lost = asyncio.wait([node.link.closed])
