@@ -143,8 +143,9 @@ def test_damaged_files_are_set_aside_and_the_other_node_fills_the_gap(site):
                 lambda name=name, mesh=mesh: warned(mesh, f"{name}: the ledger was damaged"), "a warning"
             )
             assert warned(mesh, f"{name}: ", "records-damaged-1.json")
+            wait_for(lambda mesh=mesh: len(mesh.status()["ledger"]) == 2, "both nodes")
             # Its contact file may still have the port from before the restart.
-            address = next(node["address"] for node in mesh.status()["nodes"] if node["name"] == name)
+            address = next(node["address"] for node in mesh.status()["nodes"] if node["name"] == other)
         with edgesched.connect(credential=credential, peer=address, timeout=30) as mesh:
             assert [mesh.task(task).result(60).outputs[0] for task in names] == names
         assert (folder / aside).read_bytes() == ruined
