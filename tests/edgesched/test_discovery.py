@@ -8,6 +8,7 @@ import secrets
 import shutil
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -170,6 +171,15 @@ class Namespaces:
         for command in commands:
             subprocess.run(["ip", *command.split()], check=True)
 
+    def await_carrier(self):
+        """The kernel readies a link a moment after it is set up, and drops what is sent until then."""
+        due = time.monotonic() + 10
+        for end, place in (("near", contextlib.nullcontext), ("far", self.far)):
+            with place():
+                while b"state UP" not in subprocess.check_output(["ip", "link", "show", end]):
+                    assert time.monotonic() < due
+                    time.sleep(0.01)
+
     def far_socket(self):
         with self.far():
             return self._stack.enter_context(group_socket("10.9.0.2"))
@@ -195,6 +205,7 @@ async def receive(udp):
 
 def test_bound_to_loopback_nothing_leaves_and_nothing_outside_is_heard(network):
     network.ip("link set lo up", "address add 10.9.0.1/24 dev near", "link set near up")
+    network.await_carrier()
     outside = network.far_socket()
 
     async def scenario():
