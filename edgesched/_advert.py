@@ -71,6 +71,7 @@ class Advert(Struct, frozen=True):
     sequence: int = 0  # rises within one boot
     warnings: tuple[str, ...] = ()
     states: dict[str, DeviceState] = {}  # by device id
+    faults: tuple[str, ...] = ()  # the health checks that it fails; with any, it is drained
 
 
 class Warm(Struct, frozen=True, array_like=True):

@@ -14,6 +14,7 @@ Code = Literal[
     "build_failed",
     "crashed",
     "raised",
+    "exited",
     "timeout",
     "deadline_missed",
     "cancelled",

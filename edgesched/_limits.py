@@ -17,6 +17,9 @@ ARGS = 256
 AFTER = 1024
 LABELS = 64
 RETRIES = 100
+COMMAND_BYTES = 128 * KIB  # its argv, env and cwd
+GANG_SIZE = 256
+STINTS = 128  # the latest attempts of a command, whose logs can be found
 KERNELS = 256  # that an operator adds
 MODELS = 128
 MODEL_FILES = 2048
@@ -36,3 +39,4 @@ UNREAD_OUTPUT_S = 600.0  # a large output is safe from eviction this long, or un
 
 DEFAULT_TIMEOUT_S = 300.0
 DEFAULT_RETRIES = 2
+DEFAULT_MIN_RUNTIME_S = 3600.0

@@ -1,4 +1,4 @@
-"""How an operator shares the mesh among accounts, as read from a policy file."""
+"""How an operator shares the mesh among accounts, as read from a policy file. Part of a stored format."""
 
 from msgspec import Struct
 
@@ -43,3 +43,6 @@ class Policy(Struct, frozen=True, omit_defaults=True, kw_only=True):
     ms_per_joule: float = 0.0
     ms_per_cent: float = 0.0
     ms_per_gram_co2: float = 0.0
+
+
+NO_POLICY = Policy()

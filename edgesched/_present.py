@@ -19,6 +19,8 @@ def present(report: Report, *, binary: bool = False, compact: bool = False) -> d
         shown["version"] = report.version
     if report.state != "rejected":
         shown["attempts"] = report.attempts
+    if report.exit_code is not None:
+        shown["exit_code"] = report.exit_code
     if not report.final:
         shown["copies"] = report.copies
     if report.reason is not None:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from edgesched._advert import Profile
 from edgesched._library import Kernel
 from edgesched._models import Model
+from edgesched._policy import Policy
 
 OPERATOR = "operator"
 DEFAULT_ACCOUNT = "default"
@@ -49,7 +50,19 @@ class Learned(Struct, frozen=True, tag="learned"):
     body: bytes  # the coordinator's own format, with its own version
 
 
-Value = Service | Member | Holders | Kernel | Model | Learned
+class Rules(Struct, frozen=True, tag="policy"):
+    policy: Policy
+    name: str = "policy"
+
+
+class Drain(Struct, frozen=True, tag="drain"):
+    """An operator's word on whether a node is to be emptied."""
+
+    name: str
+    draining: bool
+
+
+Value = Service | Member | Holders | Kernel | Model | Learned | Rules | Drain
 
 
 class Record(Struct, frozen=True):

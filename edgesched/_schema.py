@@ -20,6 +20,7 @@ _Name = Annotated[str, Meta(min_length=1, max_length=255)]
 _Extent = Annotated[int, Meta(ge=1, le=2**62)]
 _Range = Annotated[tuple[_Extent, ...], Meta(min_length=1, max_length=3)] | _Extent | None
 _Duration = Annotated[float, Meta(gt=0, le=1e12)]
+_Span = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class _Written(Struct, forbid_unknown_fields=True):
@@ -39,25 +40,33 @@ class _Written(Struct, forbid_unknown_fields=True):
     avoid: Labels = {}
     near: _Name | None = None
     after: Annotated[tuple[_Name, ...], Meta(max_length=_limits.AFTER)] = ()
-    timeout_s: _Duration = _limits.DEFAULT_TIMEOUT_S
+    timeout_s: _Duration | None = None
     deadline_ms: _Duration | None = None
-    retries: Annotated[int, Meta(ge=0, le=_limits.RETRIES)] = _limits.DEFAULT_RETRIES
+    retries: Annotated[int, Meta(ge=0, le=_limits.RETRIES)] | None = None
     durable: bool = True
     account: _Name | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0
+    min_runtime_s: _Span | None = None
+    defer_s: _Span = 0.0
+    debug: bool = False
+    argv: tuple[str, ...] | None = None
+    env: dict[str, str] | None = None
+    cwd: str | None = None
+    gang_size: Annotated[int, Meta(ge=1, le=_limits.GANG_SIZE)] | None = None
 
 
 class _Identified(Struct):
     id: str
 
 
-_DEFAULT_TIMEOUT_S = _limits.DEFAULT_TIMEOUT_S
+_DEFAULTS = Task("", "function", "")
 _FROM_JSON = msgspec.json.Decoder(_Written)
 _FROM_MSGPACK = msgspec.msgpack.Decoder(_Written)
 _FIELDS_OF_KIND: dict[Kind, tuple[str, ...]] = {
     "opencl": ("kernel", "source", "options", "global_size", "local_size"),
     "function": ("function",),
     "model": ("model", "inputs"),
+    "command": ("argv", "env", "cwd", "gang_size"),
 }
 _KINDS: dict[str, Kind] = {kind: kind for kind in _FIELDS_OF_KIND}
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `\$\.(.*)`)?", re.DOTALL)
@@ -140,7 +149,8 @@ def _check(written: _Written, default_id: str, binary: bool) -> Task:
     if written.account is not None and not is_account(written.account):
         raise TaskError("invalid", f"account {quoted(written.account)} must be names joined by '/'")
     kind = _kind(written)
-    entry = written.kernel or written.function or written.model
+    is_command = kind == "command"
+    entry = _program(written) if is_command else written.kernel or written.function or written.model
     if entry is None:
         raise TaskError("invalid", f"a task of kind {kind} needs the field {_FIELDS_OF_KIND[kind][0]!r}")
     global_size, local_size = _ranges(written)
@@ -154,6 +164,13 @@ def _check(written: _Written, default_id: str, binary: bool) -> Task:
         inputs, args = _inputs(written, binary)
     else:
         args = tuple([check_argument(arg, f"args[{i}]", kind, binary) for i, arg in enumerate(written.args)])
+    if written.debug and (written.defer_s or written.min_runtime_s == 0):
+        raise TaskError("invalid", "a debug task cannot also be deferred, or ask for unallocated time")
+    timeout_s = written.timeout_s or (math.inf if is_command else _DEFAULTS.timeout_s)
+    retries = (0 if is_command else _DEFAULTS.retries) if written.retries is None else written.retries
+    min_runtime_s = written.min_runtime_s
+    if min_runtime_s is None or min_runtime_s == _DEFAULTS.min_runtime_s:
+        min_runtime_s = _DEFAULTS.min_runtime_s
     return Task(
         id=written.id or default_id,
         kind=kind,
@@ -169,14 +186,46 @@ def _check(written: _Written, default_id: str, binary: bool) -> Task:
         avoid=written.avoid,
         near=written.near,
         after=written.after,
-        timeout_s=_DEFAULT_TIMEOUT_S if written.timeout_s == _DEFAULT_TIMEOUT_S else written.timeout_s,
+        timeout_s=_DEFAULTS.timeout_s if timeout_s == _DEFAULTS.timeout_s else timeout_s,
         deadline_ms=written.deadline_ms,
-        retries=written.retries,
+        retries=retries,
         durable=written.durable,
         account=written.account,
         priority=written.priority,
         inputs=inputs,
+        min_runtime_s=min_runtime_s,
+        defer_s=written.defer_s or _DEFAULTS.defer_s,
+        debug=written.debug,
+        argv=written.argv or (),
+        env=written.env or {},
+        cwd=written.cwd,
+        gang_size=written.gang_size or 1,
     )
+
+
+def _program(written: _Written) -> str | None:
+    """Checks what only a command has."""
+    argv, env, count = written.argv or (), written.env or {}, written.needs.count or 1
+    texts = {"argv": argv, "env": (*env, *env.values()), "cwd": (written.cwd or "",)}
+    if sum(len(text.encode()) + 1 for some in texts.values() for text in some) > _limits.COMMAND_BYTES:
+        raise TaskError(
+            "too_large", f"argv, env and cwd are over the limit of {size_text(_limits.COMMAND_BYTES)}"
+        )
+    for field, some in texts.items():
+        if "\0" in "".join(some):
+            raise TaskError("invalid", f"{field} must not contain a NUL character")
+    if written.args:
+        raise TaskError("invalid", "a task of kind command takes 'argv', and no 'args'")
+    if argv and not argv[0]:
+        raise TaskError("invalid", "argv[0] is empty; it must name a program")
+    for name in env:
+        if not name or "=" in name:
+            raise TaskError("invalid", f"env: {quoted(name)} cannot name a variable")
+    if written.cwd is not None and not written.cwd.startswith("/"):
+        raise TaskError("invalid", f"cwd {quoted(written.cwd)} must be an absolute path")
+    if count > 1 and count != int(count):
+        raise TaskError("invalid", f"needs.count is {count:g}; above 1 it must be a whole number")
+    return argv[0][:255] if argv else None
 
 
 def _inputs(written: _Written, binary: bool) -> tuple[tuple[Input, ...], tuple[Arg, ...]]:
@@ -197,7 +246,7 @@ def _inputs(written: _Written, binary: bool) -> tuple[tuple[Input, ...], tuple[A
 
 def _kind(written: _Written) -> Kind:
     implied = "function" if written.function else "model" if written.model else "opencl"
-    name = written.kind.lower() if written.kind else implied
+    name = written.kind.lower() if written.kind else "command" if written.argv is not None else implied
     if (kind := _KINDS.get(name)) is None:
         raise TaskError("invalid", f"unknown kind {quoted(name)}{suggestion(name, _KINDS)}")
     for other, fields in _FIELDS_OF_KIND.items():

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from edgesched import _limits
 from edgesched._errors import Failure
 
-Kind = Literal["opencl", "function", "model"]
+Kind = Literal["opencl", "function", "model", "command"]
 Mode = Literal["in", "out", "inout", "value", "local"]
 State = Literal["accepted", "running", "succeeded", "failed", "cancelled", "rejected"]
 _Short = Annotated[str, Meta(max_length=255)]
@@ -52,7 +52,7 @@ NO_NEEDS = Needs()
 class Task(Struct, frozen=True, omit_defaults=True):
     id: str
     kind: Kind
-    entry: str  # the kernel's, the function's or the model's name
+    entry: str  # the name of the kernel, function or model; or the program
     source: str | None = None  # None: the library's kernel
     options: tuple[str, ...] = ()
     global_size: tuple[int, ...] | None = None  # None: a library kernel works it out
@@ -70,6 +70,13 @@ class Task(Struct, frozen=True, omit_defaults=True):
     account: str | None = None
     priority: int = 0
     inputs: tuple[Input, ...] = ()  # of a model task: one for each argument
+    min_runtime_s: float = _limits.DEFAULT_MIN_RUNTIME_S  # 0 asks for unallocated time
+    defer_s: float = 0.0
+    debug: bool = False
+    argv: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    cwd: str | None = None
+    gang_size: int = 1
 
 
 def program_key(task: Task) -> str:
@@ -115,6 +122,7 @@ class Report(Struct, frozen=True, array_like=True):
     reason: str | None = None
     copies: int = 0
     version: int | None = None  # of the model that answered
+    exit_code: int | None = None
 
     @property
     def final(self) -> bool:

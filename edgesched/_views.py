@@ -128,6 +128,9 @@ class TaskView(Struct, kw_only=True):
     run_ms: float | None
     reason: str | None  # why it waits
     error: dict[str, str | bool] | None  # code, message, retryable
+    exit_code: int | None = None
+    allocated: bool | None = None  # while it runs
+    preemptions: int = 0
 
 
 class CandidateView(Struct, kw_only=True):

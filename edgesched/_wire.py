@@ -9,10 +9,12 @@ from typing import Annotated, Any
 from msgspec import Meta, Raw, Struct
 
 from edgesched._advert import Advert, Warm
+from edgesched._commands import Exit
 from edgesched._data import Holding, Purpose
 from edgesched._errors import Failure
 from edgesched._library import Choice, Kernel
 from edgesched._models import Replica, Routing, Tensor, Traffic, Version
+from edgesched._policy import Policy
 from edgesched._records import Record, Service
 from edgesched._task import Output, Report, Task, Timings
 
@@ -125,6 +127,7 @@ class Demand(Struct, frozen=True, array_like=True, gc=False):
     cpus: float
     memory_bytes: int
     places: int = 0  # of those for model tasks, which take nothing else
+    others: tuple[str, ...] = ()  # further devices that a command holds, each of them whole
 
 
 class Holder(Struct, frozen=True, array_like=True):
@@ -136,6 +139,23 @@ class Source(Struct, frozen=True, array_like=True):
     digest: str
     size_bytes: int
     holders: tuple[Holder, ...]  # the nearest first
+
+
+class Terms(Struct, frozen=True, array_like=True, gc=False):
+    """On what footing an attempt has its devices."""
+
+    allocated: bool = True
+    jumped: bool = False  # the queue, as debug work
+    protected_s: float = 0.0
+
+
+class Launch(Struct, frozen=True):
+    """One member's part in a command. All members have one attempt number, and rank 0 speaks for them."""
+
+    rank: int
+    members: tuple[Holder, ...]  # by rank
+    ordinal: int  # of the attempt, from 1
+    checkpoint: Source | None = None
 
 
 class Assign(_Message, frozen=True):
@@ -154,6 +174,8 @@ class Assign(_Message, frozen=True):
     attempts: int
     kernel: Choice | None = None  # for a kernel that an operator added
     budget_ms: float | None = None  # what is left of a model task's deadline
+    terms: Terms = Terms()
+    launch: Launch | None = None
 
 
 class Prefetch(_Message, frozen=True):
@@ -182,6 +204,13 @@ class Stop(_Message, frozen=True):
     attempt: int
 
 
+class Preempt(_Message, frozen=True):
+    """Stop, to be run again. A command is sent SIGTERM; anything else may finish within the grace time."""
+
+    attempt: int
+    grace_s: float
+
+
 class Served(Struct, frozen=True, array_like=True):
     """The replica that answered a model task."""
 
@@ -199,6 +228,8 @@ class Finished(_Message, frozen=True):
     bus_bytes: int = 0  # moved between host and device, either way
     bus_ms: float = 0.0  # the part of timings.transfer that this took
     served: Served | None = None
+    preempted: bool = False
+    exit: Exit | None = None  # of a command
 
 
 class Running(_Message, frozen=True):
@@ -251,6 +282,12 @@ class Committed(_Message, frozen=True):
 
 class Release(_Message, frozen=True):
     """The holders have all that this node offered, so it may empty its ledger."""
+
+
+class Used(_Message, frozen=True):
+    """Sheets of this node's usage, as they now stand. The ledger keeps them beside the tasks."""
+
+    rows: tuple[Row, ...]
 
 
 class Warmth(_Message, frozen=True):
@@ -312,7 +349,7 @@ class Routes(_Message, frozen=True):
 
 
 class Changed(_Message, frozen=True):
-    """The node's addresses changed. That cannot wait for the broker."""
+    """The node's addresses or faults changed. That cannot wait for the broker."""
 
     advert: Advert
 
@@ -446,6 +483,41 @@ class ListModels(_Message, frozen=True):
     pass
 
 
+class LocateLogs(_Message, frozen=True):
+    id: str
+
+
+class LogPlace(Struct, frozen=True):
+    attempt: int
+    members: tuple[Holder, ...]  # by rank; one that is down has no addresses
+
+
+class LogPlaces(Struct, frozen=True):
+    service: str
+    report: Report  # the task's state, which is final only once its service may be told so
+    gang_size: int
+    attempts: tuple[LogPlace, ...]  # the latest last
+
+
+class ApplyPolicy(_Message, frozen=True):
+    policy: Policy
+
+
+class GetPolicy(_Message, frozen=True):
+    pass
+
+
+class GetUsage(_Message, frozen=True):
+    """Periods lie between these times of the wall clock. With none, there is one: the policy's window."""
+
+    edges_s: Annotated[tuple[float, ...], Meta(max_length=1024)] = ()
+
+
+class SetDrain(_Message, frozen=True):
+    node: str
+    draining: bool
+
+
 Request = (
     GetStatus
     | ListTasks
@@ -468,6 +540,11 @@ Request = (
     | RollBackModel
     | RemoveModel
     | ListModels
+    | LocateLogs
+    | ApplyPolicy
+    | GetPolicy
+    | GetUsage
+    | SetDrain
 )
 
 
@@ -564,6 +641,37 @@ class Sample(_Message, frozen=True):
     size_bytes: _Count
 
 
+class ReadLog(_Message, frozen=True):
+    """Answered by `Ready`, `Printed`s and `End`. With `follow`, the end is that of the attempt."""
+
+    service: str
+    id: str
+    attempt: int
+    offset: _Count = 0  # as the last `Printed` gave it
+    follow: bool = False
+
+
+class Printed(_Message, frozen=True):
+    stream: int  # 1: stdout, 2: stderr
+    data: bytes
+    offset: int  # from which to go on
+
+
+class Muster(_Message, frozen=True):
+    """A member of a gang is ready, and tells rank 0. Answered by `Begin`, once all are.
+
+    Rank 0 may then send `Stop` or `Preempt`, and the member ends with `Finished`. If the link ends, both stop.
+    """
+
+    attempt: int
+    rank: int
+
+
+class Begin(_Message, frozen=True):
+    master_address: str
+    master_port: int
+
+
 class Ready(_Message, frozen=True):
     pass
 
@@ -584,7 +692,7 @@ class Stored(_Message, frozen=True):
     holding: Holding
 
 
-Opening = Standing | Join | Attach | Inference | Tunnel | Download | Upload | Sample
+Opening = Standing | Join | Attach | Inference | Tunnel | Download | Upload | Sample | ReadLog | Muster
 Message = (
     Hello
     | Refused
@@ -600,6 +708,10 @@ Message = (
     | Keep
     | Resident
     | Stop
+    | Preempt
+    | Used
+    | Printed
+    | Begin
     | Finished
     | Running
     | Settled

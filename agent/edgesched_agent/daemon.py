@@ -189,6 +189,8 @@ async def _run_node(
                 group.create_task(serve_http(node, http_port))
             group.create_task(Discovery(settings.bind, succession.on_seen).run(sighting))
             group.create_task(advertise(node))
+            group.create_task(node.meter.run())
+            group.create_task(node.logs.run())
             group.create_task(node.records.keep_saved(node.warn))
             group.create_task(_keep_current(node, sensors, port))
     finally:

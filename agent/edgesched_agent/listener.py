@@ -20,7 +20,9 @@ from edgesched._wire import (
     Inference,
     Join,
     Moved,
+    Muster,
     Opening,
+    ReadLog,
     Running,
     Sample,
     Standing,
@@ -102,6 +104,8 @@ class Listener:
                 await serve_download(link, opening, self._node.store, None)
             case Sample():
                 await serve_sample(link, opening)
+            case Muster():
+                await self._node.runner.serve_muster(link, opening)
             case Inference():
                 await self._serve_caller(link, opening, None)
             case Join() if hub:
@@ -127,6 +131,8 @@ class Listener:
                 await serve_download(link, opening, node.store, self._authorise(link, peer))
             case Inference():
                 await self._serve_caller(link, opening, self._authorise(link, peer).name)
+            case ReadLog():
+                await node.logs.serve(link, opening, self._authorise(link, peer))
             case Upload():
                 await serve_upload(link, opening, node.store, self._authorise(link, peer), node.announced)
             case _:

@@ -20,6 +20,7 @@ from edgesched._wire import (
     Moved,
     Needed,
     Offer,
+    Preempt,
     Prefetch,
     Records,
     Release,
@@ -67,6 +68,7 @@ class Membership:
             node.store.shelf.needed = frozenset()  # the last coordinator's word held until now
             node.coordinator = self._coordinator
             node.joined.set()
+            node.meter.rejoined()
             link.listen(self._on_message)
             async with asyncio.TaskGroup() as group:
                 chores = [group.create_task(self._probe()), group.create_task(self._keep_ledger())]
@@ -90,6 +92,8 @@ class Membership:
                 node.runner.assign(message)
             case Stop(attempt):
                 node.runner.stop(attempt)
+            case Preempt(attempt, grace_s):
+                node.runner.preempt(attempt, grace_s)
             case Commit() | More() | Release():
                 self._for_ledger.put_nowait(message)
             case Settled(attempts):

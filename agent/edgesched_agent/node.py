@@ -19,6 +19,8 @@ from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.store import Store
 from edgesched_agent.ledger_file import LedgerFile
+from edgesched_agent.logs import Logs
+from edgesched_agent.metering import NodeMeter
 from edgesched_agent.record_store import RecordStore
 from edgesched_agent.runner import Runner
 from edgesched_agent.settings import Settings
@@ -49,7 +51,11 @@ class Node:
         self.store = Store(settings.state_dir, settings.cache_bytes)
         self.store.report = self.send
         self.gatherer = Gatherer(self.store, self.context, self.send)
-        self.runner = Runner(profile, devices, settings.functions, self.store, self.gatherer, self.send)
+        self.logs = Logs(settings.state_dir)
+        self.meter = NodeMeter(profile, self.records, self.send)
+        self.runner = Runner(
+            profile, devices, settings.functions, self.store, self.gatherer, self.meter, self.send
+        )
         self.runner.node = self
         self.link: Link | None = None  # to the coordinator, from the moment that Join is sent
         self.coordinator: Addresses = ()  # once it has said Welcome
@@ -57,6 +63,7 @@ class Node:
         self.joined = asyncio.Event()
         self._devices = devices
         self._warnings: dict[str, str] = {}
+        self._faults: tuple[str, ...] = ()
         self._sequence = 0
         self._routes: Routes | None = None
         self._router: Router | None = None
@@ -118,7 +125,7 @@ class Node:
     def advert(self) -> Advert:
         self._sequence += 1
         warnings = tuple(self._warnings.values())[:16]
-        return Advert(self.profile, self.load, self._sequence, warnings, self.runner.states())
+        return Advert(self.profile, self.load, self._sequence, warnings, self.runner.states(), self._faults)
 
     def join_messages(self) -> tuple[Join, list[Running]]:
         running = self.runner.attempts.report(time.monotonic())
@@ -140,6 +147,11 @@ class Node:
     def move_to(self, addresses: Addresses) -> None:
         self.profile = replace(self.profile, addresses=addresses)
         self.send(Changed(self.advert()))
+
+    def report_faults(self, faults: tuple[str, ...]) -> None:
+        if faults != self._faults:
+            self._faults = faults
+            self.send(Changed(self.advert()))
 
     def warn(self, topic: str, warning: str | None) -> None:
         """Logs a warning once, and shows it in `status` until it is withdrawn with None."""

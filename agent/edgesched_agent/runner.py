@@ -28,6 +28,7 @@ from edgesched_agent.data.residents import Residents
 from edgesched_agent.data.store import Store
 from edgesched_agent.data.unsaved import Unsaved
 from edgesched_agent.data.visit import STOPPED, Visit, delete_files
+from edgesched_agent.metering import NodeMeter
 from edgesched_agent.workers.job import Job, Outcome, Produced
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched_agent.workers.run import Run
@@ -60,6 +61,7 @@ class Runner:
         functions: Mapping[str, str],
         store: Store,
         gatherer: Gatherer,
+        meter: NodeMeter,
         send: Callable[[Message], None],
     ) -> None:
         self.pool = WorkerPool(devices, functions, store.spool, self._report_warmth)
@@ -69,9 +71,10 @@ class Runner:
             [one.id for one in profile.devices], self.pool, store, gatherer, self.residents
         )
         self._unsaved = Unsaved(self.pool, store, self.residents, self._report_warmth)
-        self.node: Node | None = None  # whose router and records model tasks use
+        self.node: Node  # set by the node, as soon as it has made this
         self._store = store
         self._gatherer = gatherer
+        self._meter = meter
         self._send = send
         self._active: dict[int, _Attempt] = {}
         self._chores = Chores()
@@ -82,6 +85,7 @@ class Runner:
             self._report_warmth()
             return
         attempt = self._active[assign.attempt] = _Attempt(assign)
+        self._meter.began(assign)
         if assign.task.kind == "model":
             self._chore(attempt, self._run_model(attempt))
         elif assign.sources or self._touches_residents(assign):
@@ -178,7 +182,6 @@ class Runner:
     async def _run_model(self, attempt: _Attempt) -> None:
         from edgesched_agent.inference.tasks import ask_replica, outcome_of
 
-        assert self.node is not None
         assign, began = attempt.assign, time.monotonic()
         due = None if assign.budget_ms is None else began + assign.budget_ms / 1000
         with self._store.pinned(*(source.digest for source in assign.sources.values())):
@@ -230,6 +233,7 @@ class Runner:
     def _finish(self, attempt: _Attempt, outcome: Outcome, outputs: tuple[Output, ...] = ()) -> None:
         number = attempt.assign.attempt
         del self._active[number]
+        self._meter.ended(attempt.assign)
         transfer_ms = attempt.gathered_ms + outcome.transfer_ms
         timings = Timings(attempt.queue_ms, transfer_ms, outcome.warmup_ms, outcome.run_ms)
         bus_bytes = outcome.to_device_bytes + outcome.from_device_bytes

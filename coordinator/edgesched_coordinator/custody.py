@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from edgesched import _limits
+from edgesched._commands import Packed
 from edgesched._data import Holding, make_ref
 from edgesched._library import Kernel
 from edgesched._models import Version
@@ -30,6 +31,12 @@ class File(NamedTuple):
         return make_ref(_OWNER, self.digest, "bytes", (self.size_bytes,), "")
 
     @property
+    def holding(self) -> Holding:
+        return Holding(
+            self.ref, _OWNER, self.digest, self.size_bytes, "bytes", (self.size_bytes,), "deployed"
+        )
+
+    @property
     def patience_s(self) -> float:
         """For one node to take a copy."""
         return _PATIENCE_S + self.size_bytes / _SLOWEST_BYTES_PER_S
@@ -46,6 +53,10 @@ def version_files(version: Version) -> Iterator[File]:
     return (
         File(one.digest, one.size_bytes, lambda node: bool(sites_on(node, version))) for one in version.files
     )
+
+
+def checkpoint_file(packed: Packed) -> File:
+    return File(packed.digest, packed.size_bytes, lambda node: not node.draining)
 
 
 class Custody:
@@ -79,14 +90,11 @@ class Custody:
         others = [node for node in facts.nodes.values() if node.up and node.name not in holders]
         idle = [node for node in others if asked.get(node.name, 0.0) <= now]
         idle.sort(key=lambda node: (asked.get(node.name, 0.0), self._unfitness(file, node)))
-        holding = Holding(
-            file.ref, _OWNER, file.digest, file.size_bytes, "bytes", (file.size_bytes,), "deployed"
-        )
         sends = []
         for node in idle[: max(0, COPIES - len(holders) - (len(others) - len(idle)))]:
             asked[node.name] = now + file.patience_s
             found = source(file.digest, file.size_bytes, node.name, facts)
-            sends.append(Send(node.name, Keep(holding, found)))
+            sends.append(Send(node.name, Keep(file.holding, found)))
         return sends
 
     def review(self, files: Iterable[File], now: float) -> list[Send]:

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from edgesched._commands import NO_CAREER, Career
 from edgesched._data import Holding
 from edgesched._records import Service
 from edgesched._task import Report, Task
@@ -100,6 +101,7 @@ class Entry:
     sent_as: tuple[str, int] | None = None  # that node's boot, and the attempt's number
     never_got: tuple[str, int] | None = None  # the same, once that node has said that it never arrived
     vouched_at: float = 0.0  # when it said so
+    career: Career = NO_CAREER
     report: Report | None = None
     ended_at: float = 0.0
 

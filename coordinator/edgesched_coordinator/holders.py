@@ -1,9 +1,11 @@
-"""Which nodes new data goes to, and where a client should read it from."""
+"""Which nodes new data goes to, and where a client should read data or logs from."""
 
 from edgesched._data import Holding
 from edgesched._errors import TaskError
+from edgesched._task import Report
 from edgesched._text import quoted, suggestion
-from edgesched._wire import ChooseHolders, Holder, Located
+from edgesched._wire import ChooseHolders, Holder, Located, LogPlace, LogPlaces
+from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.score import Facts
 
 
@@ -38,3 +40,16 @@ def locate(facts: Facts, holding: Holding, client_node: str | None) -> Located:
     names = facts.catalog.holders(holding.ref)
     names.sort(key=lambda name: facts.links.fetch_ms(name, reader, holding.size_bytes))
     return Located(holding, tuple(facts.nodes[name].holder() for name in names))
+
+
+def log_places(facts: Facts, entry: Entry, report: Report) -> LogPlaces:
+    task = entry.task
+    if task.kind != "command":
+        raise TaskError("invalid", f"{quoted(task.id)} is of kind {task.kind}, and only commands have logs")
+
+    def holder(name: str) -> Holder:
+        node = facts.nodes.get(name)
+        return node.holder() if node and node.up else Holder(name, ())
+
+    places = tuple(LogPlace(stint.attempt, tuple(map(holder, stint.nodes))) for stint in entry.career.stints)
+    return LogPlaces(entry.service.name, report, task.gang_size, places)

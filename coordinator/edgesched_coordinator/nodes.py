@@ -164,6 +164,8 @@ class Node:
         self.up = advert is not None
         self.load = advert.load if advert else Load()
         self.warnings = advert.warnings if advert else ()
+        self.faults = advert.faults if advert else ()
+        self.draining = False  # by an operator's word, or for its faults
         self.states = advert.states if advert else {}
         self.sequence = advert.sequence if advert else 0
         self.replicas: dict[str, Replica] = {}  # by id

@@ -7,7 +7,8 @@ import msgspec
 
 from edgesched._advert import Profile
 from edgesched._errors import TaskError
-from edgesched._records import OPERATOR, OPERATOR_SERVICE, Holders, Member, Record, Service, Value
+from edgesched._policy import NO_POLICY, Policy
+from edgesched._records import OPERATOR, OPERATOR_SERVICE, Holders, Member, Record, Rules, Service, Value
 from edgesched._text import NAME_RULE, is_account, is_name, quoted, suggestion
 
 V = TypeVar("V", bound=Value)
@@ -56,6 +57,10 @@ class Registry:
     def holders(self) -> tuple[str, ...]:
         holders = self.value(Holders, "ledger")
         return holders.nodes if holders else ()
+
+    def policy(self) -> Policy:
+        rules = self.value(Rules, "policy")
+        return rules.policy if rules else NO_POLICY
 
     def services(self) -> list[Service]:
         return sorted(self.values(Service), key=lambda service: service.name)

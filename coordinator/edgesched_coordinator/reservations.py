@@ -29,8 +29,9 @@ class Reservations:
         return (
             device is not None
             and self.count[device_id] + self.share(device_id, demand) <= 1 + _SLACK
+            and not (demand.others and any(self.count.get(other, 1) for other in demand.others))
             and self.cpus + demand.cpus <= self._profile.cpus + _SLACK
-            and self._host_bytes + self._on_host(device_id, demand) <= self._profile.memory_bytes
+            and self._host_bytes + self.on_host(device_id, demand) <= self._profile.memory_bytes
             and self._device_bytes[device_id] + demand.device_memory_bytes <= device.memory_bytes
         )
 
@@ -38,7 +39,7 @@ class Reservations:
         """Whether this takes cpus or memory of the node that a task on another slot is short of."""
         memory_left = self._profile.memory_bytes - self._host_bytes
         return (demand.cpus > 0 and self.cpus + theirs.cpus > self._profile.cpus + _SLACK) or (
-            self._on_host(device_id, demand) > 0 and self._on_host(their_device_id, theirs) > memory_left
+            self.on_host(device_id, demand) > 0 and self.on_host(their_device_id, theirs) > memory_left
         )
 
     def take(self, device_id: str, demand: Demand) -> None:
@@ -49,16 +50,18 @@ class Reservations:
 
     def _add(self, device_id: str, demand: Demand, sign: int) -> None:
         self.count[device_id] += sign * self.share(device_id, demand)
+        for other in demand.others:
+            self.count[other] = float(sign > 0)
         self.cpus += sign * demand.cpus
         self.places += sign * demand.places
         self._device_bytes[device_id] += sign * demand.device_memory_bytes
-        self._host_bytes += sign * self._on_host(device_id, demand)
+        self._host_bytes += sign * self.on_host(device_id, demand)
         # Rounding errors must not add up over millions of tasks.
         if self.count[device_id] < _SLACK:
             self.count[device_id] = 0.0
         if self.cpus < _SLACK:
             self.cpus = 0.0
 
-    def _on_host(self, device_id: str, demand: Demand) -> int:
+    def on_host(self, device_id: str, demand: Demand) -> int:
         shared = self._devices[device_id].shares_host_memory
         return demand.memory_bytes + (demand.device_memory_bytes if shared else 0)

@@ -24,6 +24,7 @@ from edgesched._wire import (
     Running,
     Welcome,
 )
+from edgesched_agent.hub.budgets import Budgets
 from edgesched_agent.hub.deployments import Deployments
 from edgesched_agent.hub.gateway import Gateway
 from edgesched_agent.hub.models import Models
@@ -54,6 +55,7 @@ class Hub:
         self.gateway = Gateway(self)
         self.deployments = Deployments(self)
         self.models = Models(self)
+        self.budgets = Budgets(self)
         self.clients: set[Link] = set()
         self._on_group = on_group
         self._members: dict[str, Link] = {}
@@ -70,6 +72,7 @@ class Hub:
             group.create_task(self.gateway.run())
             group.create_task(self.deployments.run())
             group.create_task(self.models.run())
+            group.create_task(self.budgets.run())
             try:
                 while True:
                     await asyncio.sleep(HEARTBEAT_S)

@@ -19,13 +19,14 @@ from edgesched._task import Report, Task
 from edgesched._text import ID_RULE, is_data_ref, is_task_id, quoted, split_output_ref, suggestion
 from edgesched._views import ServiceView
 from edgesched_agent.broker.passwords import is_password_hash
+from edgesched_agent.hub.drains import set_drain
 from edgesched_agent.hub.hub import Hub
 from edgesched_agent.hub.kernels import answer_about_kernels
 from edgesched_agent.hub.parsing import QUICK_BYTES, parse_any
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.explain import explain, task_view, told_report
 from edgesched_coordinator.forecast import forecast
-from edgesched_coordinator.holders import choose_holders, locate
+from edgesched_coordinator.holders import choose_holders, locate, log_places
 from edgesched_coordinator.rights import require_operator
 from edgesched_coordinator.status import data_views, status_view
 
@@ -216,6 +217,13 @@ class _Client:
                 task = await parse_any(body, "sketch")
                 look_up = partial(scheduler.look_up, service)
                 return forecast(scheduler.facts, service, task, look_up, self._node, time.monotonic())
+            case wire.LocateLogs(task_id):
+                entry = await hub.find(service, task_id)
+                return log_places(scheduler.facts, entry, await self._told(entry))
+            case wire.ApplyPolicy() | wire.GetPolicy() | wire.GetUsage():
+                return await hub.budgets.answer(service, request)
+            case wire.SetDrain():
+                return await set_drain(hub, service, request)
             case wire.ForgetNode(name):
                 return await self._forget(name)
 

@@ -16,6 +16,8 @@ from edgesched._task import Arg, program_key
 from edgesched._wire import Assign, Demand, Finished, Prefetch, Resident, Source
 from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.store import Store
+from edgesched_agent.metering import NodeMeter
+from edgesched_agent.record_store import RecordStore
 from edgesched_agent.runner import Runner
 
 WAIT_S = 60
@@ -42,7 +44,8 @@ class Solo:
             devices=(local.device,),
         )
         gatherer = Gatherer(self.store, None, self.sent.append)
-        self.runner = Runner(profile, [local], {}, self.store, gatherer, self.sent.append)
+        meter = NodeMeter(profile, RecordStore(folder), lambda message: None)
+        self.runner = Runner(profile, [local], {}, self.store, gatherer, meter, self.sent.append)
         self._numbers = itertools.count(1)
 
     def wait(self, awaitable):

@@ -1,0 +1,1 @@
+"""What accounts have used: each node writes sheets of its own, and the ledger keeps them."""

@@ -1,0 +1,35 @@
+"""What a command has that other tasks do not: members, checkpoints and logs."""
+
+from msgspec import Struct
+
+
+class Packed(Struct, frozen=True, array_like=True):
+    """A checkpoint folder, as a blob."""
+
+    digest: str
+    size_bytes: int
+
+
+class Exit(Struct, frozen=True):
+    """How an attempt ended, over all its members."""
+
+    code: int | None = None  # as a shell gives it; None if it never ran
+    checkpoints: tuple[Packed | None, ...] = ()  # by rank; None keeps the one that the rank had
+
+
+class Stint(Struct, frozen=True, array_like=True):
+    """Where one attempt ran, and so where its logs are."""
+
+    attempt: int
+    nodes: tuple[str, ...]  # by rank
+
+
+class Career(Struct, frozen=True, omit_defaults=True):
+    """What a task's attempts leave for the next. Part of a stored format."""
+
+    preemptions: int = 0
+    stints: tuple[Stint, ...] = ()  # the latest last
+    checkpoints: tuple[Packed | None, ...] = ()  # by rank
+
+
+NO_CAREER = Career()
