@@ -98,7 +98,8 @@ class LedgerFile:
             raise hung
         job = self._thread.submit(self._guarded, work)
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(job), None if patient else HUNG_S)
+            async with asyncio.timeout(None if patient else HUNG_S):
+                return await asyncio.wrap_future(job)
         except TimeoutError:
             self._overdue = job
             raise hung from None

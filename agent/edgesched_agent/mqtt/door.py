@@ -50,7 +50,8 @@ class Door:
     async def _serve(self, reader: StreamReader, writer: StreamWriter) -> None:
         node = self._node
         try:
-            login = await asyncio.wait_for(read_login(reader), _LOGIN_WAIT_S)
+            async with asyncio.timeout(_LOGIN_WAIT_S):
+                login = await read_login(reader)
             async with asyncio.timeout(_ROUTE_WAIT_S):
                 await node.joined.wait()
             if node.link:
