@@ -3,21 +3,19 @@
 Usage: .venv/bin/python -m benchmarks.faults [DRILL ...]     All of them take about 20 minutes.
 """
 
-import argparse
 import asyncio
 import json
 import signal
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
 
 import psutil
 
 import edgesched
+from benchmarks.parts import run_parts
 from tests import drills
 from tests import network as networks
 from tests.harness import Site
@@ -153,22 +151,5 @@ def mqtt_overload(site: Site) -> None:
     print("  the coordinator's MiB every 10 s:", " ".join(f"{mib:.1f}" for mib in memory))
 
 
-DRILLS: dict[str, Callable[[Site], None]] = {
-    drill.__name__: drill for drill in (failover, churn, blackout, split, overload, mqtt_overload, saturation)
-}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("drills", nargs="*", metavar="DRILL", help=", ".join(DRILLS))
-    names = parser.parse_args().drills or DRILLS
-    if unknown := set(names) - DRILLS.keys():
-        parser.error(f"no such drill: {', '.join(unknown)}")
-    for name in names:
-        print(name, flush=True)
-        with tempfile.TemporaryDirectory() as folder, Site(folder) as site:
-            DRILLS[name](site)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, "drill", failover, churn, blackout, split, overload, mqtt_overload, saturation)

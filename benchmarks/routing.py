@@ -6,19 +6,17 @@ A replica's run is a `pre` that sleeps 5 ms, or 25 ms on the slow node, so that 
 Requests arrive at random (Poisson) times that are fixed beforehand, and are timed from those.
 """
 
-import argparse
 import asyncio
 import itertools
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
 
 import numpy as np
 from onnx import TensorProto, helper
 
 import edgesched
 from edgesched._routing.request import Request
+from benchmarks.parts import run_parts
 from tests import models
 from tests.harness import Site
 from tests.inference_drills import FUNCTIONS, RUN_MS, SLOWER, Upsets
@@ -102,22 +100,5 @@ def faults(site: Site) -> None:
         print("   ", failure)
 
 
-PARTS: dict[str, Callable[[Site], None]] = {
-    part.__name__: part for part in (round_trip, slow_replica, faults)
-}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    names = parser.parse_args().parts or PARTS
-    if unknown := set(names) - PARTS.keys():
-        parser.error(f"no such part: {', '.join(unknown)}")
-    for name in names:
-        print(name, flush=True)
-        with tempfile.TemporaryDirectory() as folder, Site(folder) as site:
-            PARTS[name](site)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, "part", round_trip, slow_replica, faults)
