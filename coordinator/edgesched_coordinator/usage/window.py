@@ -1,0 +1,98 @@
+"""Running sums of the sheets over the policy's window, so that reading them costs little."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Raw
+
+from edgesched_coordinator.usage.sheets import OWED, Dated, read_slices
+
+_BUCKETS = 64
+_NOTHING_S = 1e-6  # what rounding may leave, when a slice is taken out again
+
+_Sums = defaultdict[tuple[str, bool], list[float]]  # by account and pool: received, charged, debug
+
+
+class Past(NamedTuple):
+    """One account's use of one pool, in device seconds or core seconds, over a stretch of time."""
+
+    account: str  # as its tasks named it
+    on_cpu: bool
+    step: int  # which of the window's equal steps, from 0, the oldest
+    received_s: float
+    charged_s: float  # the part that was allocated
+    debug_s: float  # the part that jumped the queue
+
+
+class Window:
+    def __init__(self, length_s: float) -> None:
+        self.length_s = length_s
+        self._bucket_s = length_s / _BUCKETS
+        self._buckets: defaultdict[int, _Sums] = defaultdict(_no_sums)
+        self._from = -math.inf  # where the oldest bucket starts
+
+    def slide(self, now: float) -> None:
+        oldest = math.floor((now - self.length_s) / self._bucket_s)
+        self._from = max(self._from, oldest * self._bucket_s)
+        for number in [number for number in self._buckets if number < oldest]:
+            del self._buckets[number]
+
+    def exchange(self, old: Dated | None, new: Dated | None) -> None:
+        """Counts one copy of a sheet in place of another."""
+        same = 0
+        if old and new and old.began_at == new.began_at:
+            same = max(0, min(len(old.sheet.slices), len(new.sheet.slices)) - 1)
+        for dated, sign in ((old, -1.0), (new, 1.0)):
+            if dated and dated.began_at + dated.sheet.length_s > self._from:
+                self._count(dated.began_at, dated.sheet.slices[same:], sign)
+
+    def history(self, steps: int, now: float) -> list[Past]:
+        since, step_s = now - self.length_s, self.length_s / steps
+        by_step: defaultdict[int, _Sums] = defaultdict(_no_sums)
+        for number, bucket in self._buckets.items():
+            end = min(now, (number + 1) * self._bucket_s)
+            start = min(number * self._bucket_s, end - _NOTHING_S)
+            for step, part in _parts(start - since, end - since, step_s, 0.0):
+                sums = by_step[min(step, steps - 1)]
+                for key, (received_s, charged_s, debug_s) in bucket.items():
+                    own = sums[key]
+                    own[0] += part * received_s
+                    own[1] += part * charged_s
+                    own[2] += part * debug_s
+        return [
+            Past(*key, step, received_s, max(0.0, charged_s), max(0.0, debug_s))
+            for step in sorted(by_step)
+            for key, (received_s, charged_s, debug_s) in by_step[step].items()
+            if received_s > _NOTHING_S
+        ]
+
+    def _count(self, began_at: float, slices: Sequence[Raw], sign: float) -> None:
+        for one in read_slices(slices):
+            start, end = began_at + one.start_s, began_at + one.end_s
+            for number, part in _parts(start, end, self._bucket_s, self._from):
+                bucket = self._buckets[number]
+                for line in one.lines:
+                    if line.kind != OWED:
+                        sums, seconds = bucket[line.account, line.on_cpu], sign * part * line.seconds
+                        sums[0] += seconds
+                        if line.allocated:
+                            sums[1] += seconds
+                        if line.jumped:
+                            sums[2] += seconds
+
+
+def _no_sums() -> _Sums:
+    return defaultdict(lambda: [0.0, 0.0, 0.0])
+
+
+def _parts(start: float, end: float, width: float, earliest: float) -> list[tuple[int, float]]:
+    """The cells of a grid that a stretch lies in, and its share in each. `earliest` is a line of the grid."""
+    first, last = int(start // width), int(end // width)
+    if first == last:
+        return [(first, 1.0)] if start >= earliest else []
+    return [
+        (cell, (min(end, (cell + 1) * width) - max(start, cell * width)) / (end - start))
+        for cell in range(max(first, round(earliest / width)), last + 1)
+    ]
