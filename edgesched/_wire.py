@@ -511,6 +511,7 @@ class GetUsage(_Message, frozen=True):
     """Periods lie between these times of the wall clock. With none, there is one: the policy's window."""
 
     edges_s: Annotated[tuple[float, ...], Meta(max_length=1024)] = ()
+    account: str | None = None  # only this one, and those within it
 
 
 class SetDrain(_Message, frozen=True):

@@ -84,6 +84,7 @@ class Node:
                 lambda: self.profile.cpus - self.runner.attempts.reservations.cpus,
                 self.send,
             )
+            self._replicas.on_served = self.meter.served
         return self._replicas
 
     @property

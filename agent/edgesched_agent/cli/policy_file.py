@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +17,14 @@ from edgesched._text import NAME_RULE, is_account, quoted, suggestion
 from edgesched_agent.cli.documents import parse_toml, read_text, with_plain_keys
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.forecast_file import MOST_VALUE, ForecastFile, read_forecast
+from edgesched_agent.cli.policy_text import policy_document
 from edgesched_agent.cli.quantities import duration_text, parse_duration
 
 _BYTES = 1 * MIB
 _ACCOUNTS = 2000
 _NODE_RULES = 256
 _FORECAST_POINTS = 100_000  # over all the rules
+_LATEST_S = 1e12
 _SLACK = 1 + 1e-9
 _BUDGET = re.compile(r"\s*([0-9]{1,12}(?:\.[0-9]{1,20})?)\s*(%|h)\s*", re.IGNORECASE)
 _USER = re.compile(r"[A-Za-z_][A-Za-z0-9._-]{0,31}")
@@ -34,14 +37,20 @@ class PolicyFile(NamedTuple):
     forecast_files: tuple[str, ...] = ()
 
 
-def read_policy(name: str) -> PolicyFile:
+def read_policy(name: str, applied_s: float | None = None) -> PolicyFile:
+    """Forecasts in seconds from the start count from `applied_s`, a Unix time, if that is given."""
     try:
-        return _policy(parse_toml(read_text(name, _BYTES)), Path(name).parent)
+        return _policy(parse_toml(read_text(name, _BYTES)), Path(name).parent, applied_s)
     except ValueError as error:
         raise BadInput(f"{'stdin' if name == '-' else name}: {error}") from None
 
 
-def _policy(document: dict[str, Any], folder: Path) -> PolicyFile:
+def checked_policy(policy: Policy) -> Policy:
+    """Raises ValueError if no file could have given it."""
+    return _policy(policy_document(policy), Path(), None).policy
+
+
+def _policy(document: dict[str, Any], folder: Path, applied_s: float | None) -> PolicyFile:
     parts = _fields("", document, dict.fromkeys(("fairshare", "accounts", "nodes", "placement"), _table))
     durations = {
         "window": partial(_duration, 1, 366 * DAY_S),
@@ -51,7 +60,7 @@ def _policy(document: dict[str, Any], folder: Path) -> PolicyFile:
     }
     weights = dict.fromkeys(("ms_per_joule", "ms_per_cent", "ms_per_gram_co2"), _number)
     times = _fields("fairshare", parts.get("fairshare", {}), durations)
-    powered = _power(parts.get("nodes", {}), folder)
+    powered = _power(parts.get("nodes", {}), folder, applied_s)
     policy = Policy(
         **{f"{key}_s": seconds for key, seconds in times.items()},
         **_fields("placement", parts.get("placement", {}), weights),
@@ -101,7 +110,7 @@ def _check_budgets(accounts: dict[str, Account]) -> None:
                 raise ValueError(f"the budgets {within} add up to 100% and {given[parent]:g}h, over 100%")
 
 
-def _power(tables: dict[str, Any], folder: Path) -> PolicyFile:
+def _power(tables: dict[str, Any], folder: Path, applied_s: float | None) -> PolicyFile:
     """A policy that has only the rules for nodes."""
     if len(tables) > _NODE_RULES:
         raise ValueError(f"nodes: there are more than the limit of {_NODE_RULES} patterns")
@@ -110,11 +119,14 @@ def _power(tables: dict[str, Any], folder: Path) -> PolicyFile:
 
     def forecast(key: str, value: object) -> ForecastFile:
         nonlocal points
-        if not isinstance(value, str) or re.fullmatch(r"[-+0-9.,\s]*|NaN|-?Infinity", value):
+        if isinstance(value, dict):
+            file = _inline_forecast(value)
+        elif not isinstance(value, str) or re.fullmatch(r"[-+0-9.,\s]*|NaN|-?Infinity", value):
             return ForecastFile(Forecast((0.0,), (_number(value),)), is_dated=False)
-        paths.append(str((folder / value).absolute()))
-        with _at(value):
-            file = read_forecast(paths[-1], key)
+        else:
+            paths.append(str((folder / value).absolute()))
+            with _at(value):
+                file = read_forecast(paths[-1], key)
         if (points := points + len(file.forecast.values)) > _FORECAST_POINTS:
             raise ValueError(f"the forecasts are over the limit of {_FORECAST_POINTS:,} rows in all")
         return file
@@ -127,10 +139,21 @@ def _power(tables: dict[str, Any], folder: Path) -> PolicyFile:
         rules[pattern] = _fields(_place("nodes", pattern), table, readers | {"watts": _number})
     files = [rule[key] for rule in rules.values() for key in _FORECASTS if key in rule]
     start_s = min((file.forecast.times_s[0] for file in files if file.is_dated), default=0.0)
+    start_s = start_s if applied_s is None else applied_s
     for rule in rules.values():
         rule.update({key: _from(start_s, rule[key]) for key in _FORECASTS if key in rule})
     power = tuple(Power(nodes=pattern, **rule) for pattern, rule in rules.items())
     return PolicyFile(Policy(power=power), start_s, tuple(paths))
+
+
+def _inline_forecast(table: dict[str, Any]) -> ForecastFile:
+    fields = _fields("", table, {"times_s": _numbers, "values": _numbers, "daily": _truth})
+    times_s, daily = fields.get("times_s", ()), fields.get("daily", False)
+    if not 0 < len(times_s) == len(values := tuple(map(_number, fields.get("values", ())))):
+        raise ValueError("times_s and values must be lists of one length, and not empty")
+    if any(later <= at for at, later in pairwise(times_s)) or (daily and times_s[-1] >= DAY_S):
+        raise ValueError("times_s must rise" + f", and stay below {DAY_S:g}" * daily)
+    return ForecastFile(Forecast(times_s, values, daily), is_dated=not daily)
 
 
 def _from(start_s: float, file: ForecastFile) -> Forecast:
@@ -169,10 +192,22 @@ def _table(value: object) -> dict[str, Any]:
     return value
 
 
-def _number(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= MOST_VALUE:
-        raise ValueError(f"{quoted(value)} must be a number from 0 to {MOST_VALUE:g}, without quotes")
+def _number(value: object, least: float = 0, most: float = MOST_VALUE) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
+        raise ValueError(f"{quoted(value)} must be a number from {least:g} to {most:g}, without quotes")
     return float(value)
+
+
+def _numbers(value: object) -> tuple[float, ...]:
+    if not isinstance(value, list):
+        raise ValueError(f"{quoted(value)} must be a list of numbers")
+    return tuple(_number(one, -_LATEST_S, _LATEST_S) for one in value)
+
+
+def _truth(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{quoted(value)} must be true or false")
+    return value
 
 
 def _duration(least_s: float, most_s: float, value: object) -> float:

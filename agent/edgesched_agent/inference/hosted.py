@@ -31,6 +31,8 @@ _STOPPED = Failure("lost", "the replica has stopped")
 
 
 class Owner(Protocol):
+    on_served: Callable[[str, str, int, float], None]  # a service, the device, threads, and seconds
+
     def on_change(self) -> None: ...
     def on_traffic(self) -> None: ...
     def threads_for(self, hosted: "Hosted") -> int: ...
@@ -40,7 +42,7 @@ class Owner(Protocol):
 class Hosted:
     def __init__(self, host: Host, owner: Owner, on_busy: Callable[[bool], None]) -> None:
         self.host = host
-        self.server = Server(host.version.number, owner.on_traffic, on_busy)
+        self.server = Server(host.version.number, owner.on_traffic, on_busy, self._on_served)
         self.retired_at = math.inf
         self._replica = Replica(
             id=host.replica, model=host.model, token=host.version.token, device=host.device, state="loading"
@@ -167,6 +169,9 @@ class Hosted:
             old.kill(_STOPPED)
             self.server.detach(old, old.ended.result())
             await old.close()
+
+    def _on_served(self, service: str, busy_s: float) -> None:
+        self._owner.on_served(service, self.host.device, self._replica.threads, busy_s)
 
     def _become(self, replica: Replica) -> None:
         self._replica = replica

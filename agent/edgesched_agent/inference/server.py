@@ -29,7 +29,14 @@ _WATCH_S = 0.25
 
 
 class Server:
-    def __init__(self, version: int, on_traffic: Callable[[], None], on_busy: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        version: int,
+        on_traffic: Callable[[], None],
+        on_busy: Callable[[bool], None],
+        on_served: Callable[[str, float], None],
+    ) -> None:
+        """`on_served` is given a service, and the seconds that one of its requests held the worker."""
         self.meter: Meter | None = None  # None until there is something to report
         self.batching: Batching | None = None
         self.run_ms: float | None = None
@@ -38,6 +45,7 @@ class Server:
         self.version = version
         self._on_traffic = on_traffic
         self._on_busy = on_busy
+        self._on_served = on_served
         self._queue = Queue()
         self._run_times = RunTimes()
         self._worker: ReplicaWorker | None = None
@@ -67,6 +75,8 @@ class Server:
         now, refusals = monotonic(), []
         if self._running and self.is_using(worker):
             refusals = [(ticket, why) for ticket in self._running[1].tickets]
+            for ticket, _ in refusals:
+                self._on_served(ticket.request.service, (now - self._running[2]) / len(refusals))
             self._running, self._is_measuring = None, False
             self._queue.finish()
         if worker is self._worker:
@@ -145,6 +155,7 @@ class Server:
         busy_s = (now - started) / len(turn.tickets)
         for ticket, result in zip(turn.tickets, ran.results, strict=True):
             self._answer(ticket, result, started, ran.run_ms, busy_s, now)
+            self._on_served(ticket.request.service, busy_s)
 
     def _learn(self, turn: Turn, ran: Ran, held_s: float, now: float) -> None:
         was_measuring, self._is_measuring = self._is_measuring, False

@@ -46,7 +46,7 @@ class Book:
         return list(self._dated.values())
 
     def merge(self, row: Row, now: float, *, offered: bool = False) -> bool:
-        """Returns whether the row was news. One that a ledger `offered` is not `due`: the caller spreads it."""
+        """Returns whether the row was news. One that a ledger `offered` does not fall `due`."""
         if row.age_s > KEPT_S:
             return False
         known, began_at = self._dated.get(row.id), now - row.age_s

@@ -20,19 +20,24 @@ def doubts(rows: Sequence[JobRow], nodes: Sequence[NodeRow], tariffs: Tariffs) -
             f"the policy lacks {some('account', unlisted)}. Such work counts under the nearest account"
             " above its own, or else shares what the budgets leave"
         )
-    if unused := [
-        one.nodes for one in policy.power if not any(fnmatchcase(n.name, one.nodes) for n in nodes)
-    ]:
-        yield f"no node matches {some('pattern', unused)}; the first node is {quoted(nodes[0].name)}"
-    if unpowered := [one.name for one in nodes if _has_carbon_only(tariffs, one.name)]:
-        yield f"the policy gives carbon but no watts for {some('node', unpowered)}, so none is counted there"
-    if (excess := _promised(policy, devices := sum(node.devices for node in nodes))) > devices * (1 + 1e-9):
-        yield f"the budgets come to {excess:,.1f} devices, so they are scaled down to {devices:,}"
+    devices = sum(node.devices for node in nodes)
+    yield from policy_doubts(policy, [node.name for node in nodes], devices)
     tree = Accounts(policy, devices, 0.0)
     if barred := [row.id for row in rows if tree.leaf(row.account).is_barred(row.devices)]:
         yield f"{some('job', barred)} will never start: the account's cap is too small"
     if min(row.submit_s for row in rows) > _UNIX_TIME_S:
         yield "submit_s looks like Unix time, but counts from the start of the simulation, as the figures do"
+
+
+def policy_doubts(policy: Policy, nodes: Sequence[str], devices: float) -> Iterator[str]:
+    """These hold for a live mesh too."""
+    tariffs = Tariffs(policy)
+    if unused := [one.nodes for one in policy.power if not any(fnmatchcase(n, one.nodes) for n in nodes)]:
+        yield f"no node matches {some('pattern', unused)}; the first node is {quoted(nodes[0])}"
+    if unpowered := [node for node in nodes if _has_carbon_only(tariffs, node)]:
+        yield f"the policy gives carbon but no watts for {some('node', unpowered)}, so none is counted there"
+    if (excess := _promised(policy, devices)) > devices * (1 + 1e-9):
+        yield f"the budgets come to {excess:,.1f} devices, so they are scaled down to {devices:,.0f}"
 
 
 def some(noun: str, names: Sequence[str]) -> str:
@@ -44,6 +49,6 @@ def _has_carbon_only(tariffs: Tariffs, node: str) -> bool:
     return not (tariff := tariffs.of(node)).watts and any(tariff.carbon.values)
 
 
-def _promised(policy: Policy, devices: int) -> float:
+def _promised(policy: Policy, devices: float) -> float:
     tops = [account for name, account in policy.accounts.items() if "/" not in name]
     return sum((one.share or 0) * devices + (one.hours or 0) * HOUR_S / policy.window_s for one in tops)

@@ -1,0 +1,56 @@
+"""`edgesched policy`."""
+
+import time
+
+import click
+
+from edgesched._usage import PolicyView
+from edgesched._wire import ApplyPolicy, GetPolicy
+from edgesched_agent.cli import terminal
+from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.policy_file import read_policy
+from edgesched_agent.cli.policy_text import policy_document, policy_toml
+from edgesched_agent.cli.simulation.doubts import policy_doubts
+
+
+@click.group("policy")
+def command() -> None:
+    """Set the accounts' budgets and caps; show them."""
+
+
+@command.command("apply")
+@click.argument("file")
+@client_options
+def apply(client: Client, file: str) -> None:
+    """Put a policy file in force, in place of the last. An empty file lifts the policy."""
+    view = client.ask(ApplyPolicy(read_policy(file, applied_s=round(time.time())).policy), PolicyView)
+    for doubt in policy_doubts(view.policy, view.nodes, view.devices):
+        terminal.remark(f"warning: {doubt}")
+    if client.as_json:
+        _show_json(view)
+    else:
+        accounts, devices = _count(len(view.budgets), "account"), _count(view.devices, "accelerator")
+        terminal.say(f"Applied the policy, for {accounts} and {devices}")
+
+
+@command.command("show")
+@client_options
+def show(client: Client) -> None:
+    """Print the policy in force, as a file that can be applied again."""
+    view = client.ask(GetPolicy(), PolicyView)
+    if client.as_json:
+        _show_json(view)
+    else:
+        devices = _count(view.devices, "device")
+        remarks = {name: f"now {round(budget, 2):g} of {devices}" for name, budget in view.budgets.items()}
+        print(policy_toml(view.policy, remarks), flush=True)
+
+
+def _show_json(view: PolicyView) -> None:
+    terminal.show_json(
+        policy_document(view.policy) | {"devices": view.devices, "budget_devices": view.budgets}
+    )
+
+
+def _count(number: float, noun: str) -> str:
+    return f"{number:,g} {noun}{'s' * (number != 1)}"
