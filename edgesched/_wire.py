@@ -659,9 +659,11 @@ class Printed(_Message, frozen=True):
 
 
 class Muster(_Message, frozen=True):
-    """A member of a gang is ready, and tells rank 0. Answered by `Begin`, once all are.
+    """A member of a gang reports to rank 0, and says `Ready` when it is. `Begin` comes once all are.
 
-    Rank 0 may then send `Stop` or `Preempt`, and the member ends with `Finished`. If the link ends, both stop.
+    Rank 0 may send `Stop`, and the member says `Finished` when its processes have ended. If the gang is to
+    run again, rank 0 then says `Ready`, for a second `Finished` with the checkpoint. `Preempt` is a `Stop`
+    with a grace time of its own. If the link ends, both stop.
     """
 
     attempt: int

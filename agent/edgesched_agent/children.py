@@ -44,13 +44,16 @@ async def spawn_program(
     return await _spawn(["program", *argv], environment, **options)
 
 
+def inherited_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD_PREFIXES)}
+
+
 async def _spawn(
     target: Sequence[str], environment: Mapping[str, str] | None, pass_fds: Sequence[int] = (), **options: Any
 ) -> Process:
     import asyncio
 
     loop = asyncio.get_running_loop()
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD_PREFIXES)}
     childs_end, own_end = os.pipe()
     # The kernel signals only while a reading end is open, and a dead child's is not. So ours closes last.
     lifeline = contextlib.ExitStack()
@@ -67,7 +70,7 @@ async def _spawn(
         transport, protocol = await loop.subprocess_exec(
             lambda: Protocol(_STREAM_BYTES, loop),
             *(sys.executable, "-P", "-u", "-m", __name__, str(childs_end), *target),
-            env={**inherited, **(environment or {})},
+            env={**inherited_environment(), **(environment or {})},
             pass_fds=(childs_end, *pass_fds),
             start_new_session=True,
             **{"stdin": asyncio.subprocess.DEVNULL, "stdout": None, "stderr": None, **options},
@@ -132,13 +135,8 @@ def _hold(lifeline: int) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _become(kind: str, argv: list[str]) -> None:
-    if kind == "module":
-        import runpy
-
-        sys.argv = argv
-        runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
-        return
+def prepare_for_exec() -> None:
+    """Call after any change of user, which would undo it."""
     import ctypes
 
     # Someone else's program may close every descriptor that it inherits, the lifeline too.
@@ -146,6 +144,22 @@ def _become(kind: str, argv: list[str]) -> None:
     # Python ignores these two, and an ignored signal stays ignored across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
+
+
+def offer_to_oom_killer() -> None:
+    """When memory runs out, the kernel should take this process and leave the agent."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:  # noqa: PTH123
+        file.write("1000")
+
+
+def _become(kind: str, argv: list[str]) -> None:
+    if kind == "module":
+        import runpy
+
+        sys.argv = argv
+        runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
+        return
+    prepare_for_exec()
     try:
         os.execvp(argv[0], argv)
     except OSError as error:

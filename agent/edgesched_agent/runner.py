@@ -18,8 +18,9 @@ from edgesched._chores import Chores
 from edgesched._data import Holding, make_ref
 from edgesched._dtypes import size_bytes
 from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._link import Link
 from edgesched._task import Output, Timings
-from edgesched._wire import Assign, Finished, Message, Served, Warmth
+from edgesched._wire import Assign, Finished, Message, Muster, Served, Warmth
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.prefetch import Prefetcher
@@ -35,6 +36,7 @@ from edgesched_agent.workers.run import Run
 from edgesched_coordinator.attempts import Attempts
 
 if TYPE_CHECKING:
+    from edgesched_agent.commands.roster import Roster
     from edgesched_agent.node import Node
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,7 @@ class _Attempt:
     run: Run | None = None
     gathered_ms: float = 0.0
     stopped: bool = False
+    preempted: bool = False
     served: Served | None = None
     queue_ms: float = 0.0  # at a replica
 
@@ -71,13 +74,24 @@ class Runner:
             [one.id for one in profile.devices], self.pool, store, gatherer, self.residents
         )
         self._unsaved = Unsaved(self.pool, store, self.residents, self._report_warmth)
-        self.node: Node  # set by the node, as soon as it has made this
         self._store = store
         self._gatherer = gatherer
         self._meter = meter
         self._send = send
         self._active: dict[int, _Attempt] = {}
         self._chores = Chores()
+        self._roster: Roster | None = None
+
+    @property
+    def node(self) -> "Node":
+        """Set by the node, as soon as it has made this."""
+        return self._node
+
+    @node.setter
+    def node(self, node: "Node") -> None:
+        self._node = node
+        if any(node.settings.state_dir.glob("commands/*")):
+            self._commands().sweep()
 
     def assign(self, assign: Assign) -> None:
         if not self.attempts.admit(assign, time.monotonic()):
@@ -88,6 +102,8 @@ class Runner:
         self._meter.began(assign)
         if assign.task.kind == "model":
             self._chore(attempt, self._run_model(attempt))
+        elif assign.launch is not None:
+            self._commands().start(assign)
         elif assign.sources or self._touches_residents(assign):
             self._chore(attempt, self._run_with_blobs(attempt))
         else:
@@ -99,12 +115,21 @@ class Runner:
     def stop(self, number: int) -> None:
         self.attempts.stop(number)
         if attempt := self._active.get(number):
-            attempt.stopped = True
-            if attempt.run:
-                attempt.run.stop(STOPPED)
-            elif attempt.chore:
-                attempt.chore.cancel()
-                attempt.chore = None
+            if attempt.assign.launch is None:
+                self._halt(attempt)
+            else:
+                self._commands().stop(number)
+
+    def preempt(self, number: int, grace_s: float) -> None:
+        """Unlike after `stop`, its end is still news, to this coordinator or the next."""
+        if attempt := self._active.get(number):
+            if attempt.assign.launch is None:
+                asyncio.get_running_loop().call_later(grace_s, self._end_grace, number)
+            else:
+                self._commands().preempt(number, grace_s)
+
+    async def serve_muster(self, link: Link, opening: Muster) -> None:
+        await self._commands().serve_muster(link, opening)
 
     def disown(self) -> None:
         """The coordinator is gone. Durable tasks run on, for the next one to adopt."""
@@ -114,8 +139,11 @@ class Runner:
 
     async def close(self) -> None:
         await self.prefetcher.close()
+        if self._roster is not None:
+            await self._roster.close()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.residents.save_all(), _LAST_SAVES_S)
+            async with asyncio.timeout(_LAST_SAVES_S):
+                await self.residents.save_all()
         await self.pool.close()
         await self._chores.close()
         await self._unsaved.close()
@@ -133,6 +161,27 @@ class Runner:
                 memory.from_device_bytes,
             )
         return states
+
+    def _commands(self) -> "Roster":
+        """Made when first needed: an agent that runs no command loads none of it."""
+        if self._roster is None:
+            from edgesched_agent.commands.roster import Roster
+
+            self._roster = Roster(self.node, self.pool.devices, self._report)
+        return self._roster
+
+    def _halt(self, attempt: _Attempt) -> None:
+        attempt.stopped = True
+        if attempt.run:
+            attempt.run.stop(STOPPED)
+        elif attempt.chore:
+            attempt.chore.cancel()
+            attempt.chore = None
+
+    def _end_grace(self, number: int) -> None:
+        if (attempt := self._active.get(number)) and not attempt.stopped:
+            attempt.preempted = True
+            self._halt(attempt)
 
     def _reserved_bytes(self, device: str) -> int:
         assigns = (attempt.assign for attempt in self._active.values())
@@ -231,21 +280,23 @@ class Runner:
         return Output(made.dtype, made.shape, ref=holding.ref, kept=made.keep)
 
     def _finish(self, attempt: _Attempt, outcome: Outcome, outputs: tuple[Output, ...] = ()) -> None:
-        number = attempt.assign.attempt
-        del self._active[number]
-        self._meter.ended(attempt.assign)
+        number, failure = attempt.assign.attempt, outcome.failure
         transfer_ms = attempt.gathered_ms + outcome.transfer_ms
         timings = Timings(attempt.queue_ms, transfer_ms, outcome.warmup_ms, outcome.run_ms)
         bus_bytes = outcome.to_device_bytes + outcome.from_device_bytes
         bus_ms = outcome.transfer_ms if bus_bytes else 0.0
-        finished = Finished(
-            number, outputs, outcome.failure, timings, False, bus_bytes, bus_ms, attempt.served
+        preempted = attempt.preempted and failure == STOPPED  # or it ended by itself, at the last moment
+        self._report(
+            Finished(number, outputs, failure, timings, False, bus_bytes, bus_ms, attempt.served, preempted)
         )
-        if self.attempts.finish(finished, time.monotonic()):
-            self._send(finished)
         # The coordinator took the program to be warm from the moment that it assigned the task.
         if outcome.failure or outcome.warmup_ms:
             self._report_warmth()
+
+    def _report(self, finished: Finished) -> None:
+        self._meter.ended(self._active.pop(finished.attempt).assign)
+        if self.attempts.finish(finished, time.monotonic()):
+            self._send(finished)
 
     def _report_warmth(self) -> None:
         self._send(Warmth(tuple(self.pool.warm())))

@@ -1,17 +1,16 @@
 """What every worker's main program does: take its sockets, read from them, and end."""
 
-import contextlib
 import os
 import resource
 import socket
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 from edgesched import _limits
 from edgesched._errors import Failure
+from edgesched_agent.children import offer_to_oom_killer
 from edgesched_agent.workers.messages import LENGTH
 
 _MESSAGE_CHARACTERS = 16 * _limits.KIB
@@ -27,9 +26,7 @@ def start() -> list[socket.socket]:
         os.register_at_fork(after_in_child=each.close)
     # Tasks crash workers routinely, and dumps of them would fill a small disk.
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
-    # When memory runs out, the kernel should take a worker and leave the agent.
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    offer_to_oom_killer()
     return sockets
 
 

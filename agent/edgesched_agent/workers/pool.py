@@ -54,7 +54,7 @@ class WorkerPool:
         }
         cpus = [local.device.id for local in devices if local.device.type == "cpu"]
         self.precedence = Precedence(cpus, self._on_replicas_change)
-        self._devices = {local.device.id: local for local in devices}
+        self.devices = {local.device.id: local for local in devices}
         self._functions = dict(functions)
         self._spool = spool.absolute()
         self._on_cooled = on_cooled
@@ -207,7 +207,7 @@ class WorkerPool:
         _, kind, device_id = group
         if self._closed:
             raise TaskError(_CLOSED.code, _CLOSED.message)
-        if (local := self._devices.get(device_id)) is None:
+        if (local := self.devices.get(device_id)) is None:
             raise TaskError("unplaceable", f"this node has no device {device_id}")
         environment = {}
         if EXECUTORS[kind].needs_opencl:

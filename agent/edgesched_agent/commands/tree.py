@@ -1,0 +1,116 @@
+"""The agent's side of one command's processes: it starts their shepherd, and reads what they print."""
+
+import asyncio
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+from edgesched import _limits
+from edgesched._errors import TaskError
+from edgesched_agent import children
+from edgesched_agent.commands import cgroup
+from edgesched_agent.commands.plan import Ending, Plan
+
+log = logging.getLogger(__name__)
+
+_READ_BYTES = 64 * _limits.KIB
+_KILL_WAIT_S = 60.0  # freeing hundreds of GiB takes time, but a process stuck in a driver never ends
+
+
+class Tree:
+    def __init__(self, plan: Plan, write: Callable[[int, bytes], None]) -> None:
+        self._plan = plan
+        self._write = write
+        self._loop = asyncio.get_running_loop()
+        self._shepherd: asyncio.StreamWriter | None = None
+        self._patience: asyncio.Timeout | None = None
+        self._grace_s: float | None = None
+
+    def stop(self, grace_s: float) -> None:
+        """SIGTERM, once, and SIGKILL at the end of the grace time that ends first."""
+        self._grace_s = grace_s if self._grace_s is None else min(grace_s, self._grace_s)
+        if self._shepherd and not self._shepherd.is_closing():
+            self._shepherd.write(f"{grace_s}\n".encode())
+        if self._patience and not self._patience.expired():
+            due = self._loop.time() + grace_s + _KILL_WAIT_S
+            self._patience.reschedule(min(due, self._patience.when() or due))
+
+    async def run(self) -> Ending:
+        """Returns once no process is left, and all that they printed is written. Raises TaskError."""
+        with contextlib.ExitStack() as ours:
+            try:
+                reader, self._shepherd, shepherd = await self._spawn(ours)
+            except OSError as error:
+                raise TaskError("crashed", f"could not start the command: {error.strerror}") from None
+            self._shepherd.write(json.dumps(self._plan).encode() + b"\n")
+            try:
+                async with asyncio.timeout(None) as self._patience:
+                    if self._grace_s is not None:
+                        self.stop(self._grace_s)
+                    return await self._hear(reader, shepherd)
+            except TimeoutError:
+                log.warning("%r has not ended after SIGKILL: it may be stuck in a driver", self._plan.argv[0])
+                return Ending(-signal.SIGKILL, was_stopped=True)
+            finally:
+                self._patience = None
+
+    async def _spawn(
+        self, ours: contextlib.ExitStack
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, asyncio.subprocess.Process]:
+        with contextlib.ExitStack() as theirs:
+            stdout, stderr = (self._pipe(stream, ours, theirs) for stream in (1, 2))
+            near_end, far_end = socket.socketpair()
+            theirs.enter_context(far_end)
+            reader, writer = await asyncio.open_unix_connection(sock=near_end)
+            ours.callback(writer.close)
+            # Not by `children`, whose lifeline would kill it before it could kill the rest.
+            shepherd = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "edgesched_agent.commands.shepherd"),
+                env=children.inherited_environment(),
+                stdin=far_end.fileno(),
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+        return reader, writer, shepherd
+
+    async def _hear(self, reader: asyncio.StreamReader, shepherd: asyncio.subprocess.Process) -> Ending:
+        lines = []
+        with contextlib.suppress(ConnectionError):  # it ended with a request unread
+            async for line in reader:
+                lines.append(json.loads(line))
+                if len(lines) == 2:
+                    await shepherd.wait()
+                    return Ending(*lines[1])
+        cgroup.kill(self._plan.cgroup)
+        with contextlib.suppress(OSError, IndexError):
+            os.killpg(lines[0], signal.SIGKILL)
+        ending = children.exit_text(await shepherd.wait())
+        raise TaskError("crashed", f"the process that watched over the command {ending}")
+
+    def _pipe(self, stream: int, ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> int:
+        """The loop's own pipes are sockets, which a command could not open again as /dev/stdout."""
+        reading, writing = os.pipe()
+        theirs.callback(os.close, writing)
+        ours.callback(os.close, reading)
+        if user := self._plan.user:
+            os.fchown(writing, user.uid, user.gid)
+        os.set_blocking(reading, False)
+
+        def read(size_bytes: int) -> None:
+            with contextlib.suppress(BlockingIOError):
+                if data := os.read(reading, size_bytes):
+                    self._write(stream, data)
+                else:
+                    self._loop.remove_reader(reading)
+
+        self._loop.add_reader(reading, read, _READ_BYTES)
+        ours.callback(self._loop.remove_reader, reading)
+        ours.callback(lambda: read(fcntl.fcntl(reading, fcntl.F_GETPIPE_SZ)))
+        return writing

@@ -1,0 +1,71 @@
+"""The Unix user that an account's work runs as."""
+
+import os
+import pwd
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from edgesched._errors import TaskError
+
+if TYPE_CHECKING:
+    from edgesched._policy import Policy
+
+_PASSED_ON = re.compile(
+    r"PATH|LD_LIBRARY_PATH|PYTHONPATH|LANG|TZ|TMPDIR|\w+_NUM_THREADS"
+    r"|(LC|CUDA|NVIDIA|NCCL|GLOO|ROCM|ROCR|HIP|HSA|ZE|OCL|OPENCL|PYOPENCL|POCL|CL|XILINX|XCL)_\w+"
+)
+
+
+class User(NamedTuple):
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    home: str
+    shell: str
+
+    def environment(self, agents: Mapping[str, str]) -> dict[str, str]:
+        """Of the agent's variables, only those that find programs and drivers: any other may be a secret."""
+        kept = {name: value for name, value in agents.items() if _PASSED_ON.fullmatch(name)}
+        return kept | {"HOME": self.home, "USER": self.name, "LOGNAME": self.name, "SHELL": self.shell}
+
+    def become(self) -> None:
+        """For good. Raises TaskError."""
+        try:
+            os.setgroups(self.groups)
+            os.setgid(self.gid)
+            os.setuid(self.uid)
+        except OSError as error:
+            raise self.refusal(error.strerror) from None
+
+    def refusal(self, cause: str | None) -> TaskError:
+        return TaskError(
+            "forbidden", f"the policy's run_as is {self.name!r}, and the agent cannot switch to it: {cause}"
+        )
+
+
+def run_as(policy: "Policy", account: str) -> str | None:
+    """That of the nearest account, this one or above it, that names a user."""
+    while account:
+        if (rule := policy.accounts.get(account)) and rule.run_as:
+            return rule.run_as
+        account = account.rpartition("/")[0]
+    return None
+
+
+def find_user(name: str) -> User | None:
+    """None for the agent's own. Raises TaskError. It may wait for a directory server: not for the loop."""
+    try:
+        entry = pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        raise TaskError(
+            "forbidden", f"the policy's run_as is {name!r}, and this node has no such user"
+        ) from None
+    if entry.pw_uid == os.geteuid():
+        return None
+    groups = tuple(os.getgrouplist(name, entry.pw_gid))
+    user = User(name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, entry.pw_shell)
+    if os.geteuid() != 0:
+        raise user.refusal("it does not run as root")
+    return user
