@@ -15,8 +15,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 import edgesched
-from edgesched._routing.request import Request
 from benchmarks.parts import run_parts
+from edgesched._routing.request import Request
 from tests import models
 from tests.harness import Site
 from tests.inference_drills import FUNCTIONS, RUN_MS, SLOWER, Upsets
