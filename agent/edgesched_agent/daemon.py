@@ -28,6 +28,7 @@ from edgesched._state import (
     write_state,
 )
 from edgesched._wire import Addresses
+from edgesched_agent.capacity.health import Health
 from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.capacity.providers import find_providers
 from edgesched_agent.capacity.sensors import Sensors, host_size
@@ -192,6 +193,7 @@ async def _run_node(
             group.create_task(node.meter.run())
             group.create_task(node.logs.run())
             group.create_task(node.records.keep_saved(node.warn))
+            group.create_task(Health(settings, devices, sensors, node.report_faults).run())
             group.create_task(_keep_current(node, sensors, port))
     finally:
         await node.runner.close()

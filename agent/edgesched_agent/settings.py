@@ -24,6 +24,8 @@ class Settings:
     functions: dict[str, str] = field(default_factory=dict)  # name to "module:callable"
     coordinate: bool = True
     cache_bytes: int = 1 << 30
+    health_check: str | None = None  # a shell command
+    health_interval_s: float = 10.0
 
 
 class AgentError(Exception):

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs' load, from a long-lived child: NVML is large, and hangs when its driver does."""
+"""NVIDIA GPUs' load and faults, from a long-lived child: NVML is large, and hangs when its driver does."""
 
 import asyncio
 import time
@@ -11,10 +11,28 @@ from edgesched._advert import DeviceLoad
 from edgesched_agent import children
 from edgesched_agent.capacity import sysfs
 from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.capacity.vitals import heat_fault
 
 _TIMEOUT_S = 30.0
 _RETRY_S = 60.0
-_ANSWER: msgspec.json.Decoder[dict[str, DeviceLoad] | str] = msgspec.json.Decoder(dict[str, DeviceLoad] | str)
+
+
+class _Card(DeviceLoad, frozen=True):
+    shutdown_c: float | None = None
+    lost: str | None = None  # in the driver's words
+
+    @property
+    def load(self) -> DeviceLoad:
+        return DeviceLoad(self.load_percent, self.memory_used_bytes, self.temperature_c)
+
+    @property
+    def fault(self) -> str | None:
+        if self.lost:
+            return f"has failed, by its driver's word: {self.lost}"
+        return heat_fault(self.temperature_c, self.shutdown_c)
+
+
+_ANSWER: msgspec.json.Decoder[dict[str, _Card] | str] = msgspec.json.Decoder(dict[str, _Card] | str)
 
 
 def is_nvidia(local: LocalDevice) -> bool:
@@ -27,7 +45,10 @@ def is_nvidia(local: LocalDevice) -> bool:
 
 class Nvml:
     def __init__(self, devices: Sequence[LocalDevice]) -> None:
-        self._devices = devices
+        self.devices = devices
+        self.faults: dict[str, str] = {}  # by device id, as of the last reading
+        self._seen: set[str] = set()  # where NVML never worked, its silence says nothing of a card
+        self._has_failed = False
         self._child: Process | None = None
         self._retry_at = 0.0
 
@@ -37,17 +58,28 @@ class Nvml:
             return None
         try:
             cards = await self._ask()
-        except Exception:
+        except Exception as error:
+            if self._has_failed:  # once may be only the child's death
+                self.faults = dict.fromkeys(self._seen, f"has a driver that does not answer: {error}")
+            self._has_failed = True
             self._retry_at = time.monotonic() + _RETRY_S
             await self.close()
             raise
-        if len(cards) == len(self._devices) == 1:  # a sandbox may hide or change its address
-            return {self._devices[0].device.id: next(iter(cards.values()))}
+        found = self._by_id(cards)
+        self._has_failed = False
+        self._seen.update(found)
+        self.faults = dict.fromkeys(self._seen - found.keys(), "is no longer listed by its driver")
+        self.faults |= {device_id: card.fault for device_id, card in found.items() if card.fault}
+        return {device_id: card.load for device_id, card in found.items()}
+
+    def _by_id(self, cards: dict[str, _Card]) -> dict[str, _Card]:
+        if len(cards) == len(self.devices) == 1:  # a sandbox may hide or change its address
+            return {self.devices[0].device.id: next(iter(cards.values()))}
         return {
-            local.device.id: cards[local.pci_address] for local in self._devices if local.pci_address in cards
+            local.device.id: cards[local.pci_address] for local in self.devices if local.pci_address in cards
         }
 
-    async def _ask(self) -> dict[str, DeviceLoad]:
+    async def _ask(self) -> dict[str, _Card]:
         if self._child is None:
             self._child = await children.spawn_module(
                 "edgesched_agent.capacity.nvml_child", stdin=PIPE, stdout=PIPE

@@ -1,4 +1,4 @@
-"""Answers each line on stdin with a line of JSON: the load of every NVIDIA GPU, by PCI address."""
+"""Answers each line on stdin with a line of JSON: the state of every NVIDIA GPU, by PCI address."""
 
 import json
 import os
@@ -21,7 +21,7 @@ def _cards() -> dict[str, Any]:
     return cards
 
 
-def _load(handle: Any) -> dict[str, float | None]:
+def _load(handle: Any) -> dict[str, float | str | None]:
     use = _figure(pynvml.nvmlDeviceGetUtilizationRates, handle)
     # The first version of the call counts what the driver reserves as used.
     memory = _figure(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2) or _figure(
@@ -31,7 +31,24 @@ def _load(handle: Any) -> dict[str, float | None]:
         "load_percent": use.gpu if use else None,
         "memory_used_bytes": memory.used if memory else None,
         "temperature_c": _figure(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+        "shutdown_c": _shutdown_c(handle),
+        "lost": _loss(handle),
     }
+
+
+def _shutdown_c(handle: Any) -> Any:
+    return _figure(
+        pynvml.nvmlDeviceGetTemperatureThreshold, handle, pynvml.NVML_TEMPERATURE_THRESHOLD_SHUTDOWN
+    )
+
+
+def _loss(handle: Any) -> str | None:
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+            return str(error)
+    return None
 
 
 def _figure(query: Callable[..., Any], *args: object) -> Any:

@@ -18,7 +18,7 @@ from edgesched_agent.capacity.host import Memory, host_size
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.nvml import Nvml, is_nvidia
 
-__all__ = ["Sensors", "host_size"]
+__all__ = ["Sensors", "host_size", "threaded"]
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +34,14 @@ class Sensors:
         self._memory = Memory()
         thermometers = functools.cache(sysfs.cpu_thermometers)
         nvidia = [local for local in devices if is_nvidia(local)]
-        self._nvml = Nvml(nvidia)
+        self.nvml = Nvml(nvidia)
         # /proc never blocks, and psutil keeps its last processor times by thread: this one stays on the loop.
         self._host = _Sensor("the host's load", self._read_host)
-        self._heat = _Sensor("the host's temperature", _threaded(lambda: sysfs.hottest_c(thermometers())))
-        self._disk = _Sensor("free disk space", _threaded(lambda: psutil.disk_usage(str(state_dir)).free))
-        self._nvidia = _Sensor("NVML", self._nvml.read)
+        self._heat = _Sensor("the host's temperature", threaded(lambda: sysfs.hottest_c(thermometers())))
+        self._disk = _Sensor("free disk space", threaded(lambda: psutil.disk_usage(str(state_dir)).free))
+        self._nvidia = _Sensor("NVML", self.nvml.read)
         self._cards = {
-            local.device.id: _Sensor(local.device.id, _threaded(functools.partial(sysfs.card_load, address)))
+            local.device.id: _Sensor(local.device.id, threaded(functools.partial(sysfs.card_load, address)))
             for local in devices
             if (address := local.pci_address) and local not in nvidia
         }
@@ -70,7 +70,7 @@ class Sensors:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        await self._nvml.close()
+        await self.nvml.close()
 
     async def _read_host(self) -> tuple[float, int]:
         return psutil.cpu_percent(), self._memory.used_bytes()
@@ -109,7 +109,7 @@ class _Sensor(Generic[T]):
         self._read_at = time.monotonic()
 
 
-def _threaded(read: Callable[[], T]) -> Callable[[], Awaitable[T]]:
+def threaded(read: Callable[[], T]) -> Callable[[], Awaitable[T]]:
     """Not the loop's executor: a thread stuck in a driver would keep the agent from exiting."""
 
     def start() -> Awaitable[T]:

@@ -13,7 +13,7 @@ from edgesched._state import default_state_dir
 from edgesched._text import NAME_RULE, is_name, once_each, quoted, suggestion
 from edgesched._token import Token, parse_token
 from edgesched_agent.cli.exits import BadInput
-from edgesched_agent.cli.quantities import parse_size
+from edgesched_agent.cli.quantities import parse_duration, parse_size
 from edgesched_agent.settings import Settings
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -29,6 +29,7 @@ _SWITCH = {
 }
 _DECLARED_DEVICES = 1024
 _LABEL_LENGTH = 255
+_HEALTH_INTERVALS_S = (0.1, 86400)
 
 
 def _text(value: object) -> str:
@@ -136,6 +137,19 @@ def _size(value: object) -> int:
     return parse_size(_text(value))
 
 
+def _shell_command(value: object) -> str:
+    if not (text := _text(value)) or "\0" in text:
+        raise ValueError(f"{quoted(text)} is not a command")
+    return text
+
+
+def _interval(value: object) -> float:
+    shortest_s, longest_s = _HEALTH_INTERVALS_S
+    if not shortest_s <= (seconds := parse_duration(text := _text(value))) <= longest_s:
+        raise ValueError(f"{quoted(text)} must be from 100ms to 1d")
+    return seconds
+
+
 def _log_level(value: object) -> str:
     if (text := _text(value).lower()) not in _LOG_LEVELS:
         raise ValueError(f"unknown level {quoted(text)}{suggestion(text, _LOG_LEVELS)}")
@@ -174,6 +188,8 @@ SETTINGS = (
     Setting("function", "functions", _functions, "NAME=MODULE:CALLABLE", "For tasks to call.", repeats=True),
     Setting("no_coordinate", "coordinate", _negated_switch, None, "Never become the coordinator."),
     Setting("cache_size", "cache_bytes", _size, "SIZE", "For copies of others' data. Default: 1GiB."),
+    Setting("health_check", "health_check", _shell_command, "CMD", "Drain the node while this fails."),
+    Setting("health_interval", "health_interval_s", _interval, "TIME", "Between checks. Default: 10s."),
     Setting("log_level", "log_level", _log_level, "LEVEL", "debug, info (default), warning or error."),
 )
 

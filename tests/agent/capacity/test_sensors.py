@@ -20,8 +20,10 @@ MADE_UP_NVML = """
 import os, signal
 from types import SimpleNamespace as Fields
 NVML_TEMPERATURE_GPU, nvmlMemory_v2 = 0, 2
-class NVMLError(Exception): pass
+NVML_TEMPERATURE_THRESHOLD_SHUTDOWN, NVML_ERROR_GPU_IS_LOST, NVML_ERROR_RESET_REQUIRED = 0, 15, 16
+class NVMLError(Exception): value = 3
 def refuse(why): raise NVMLError(why)
+def nvmlDeviceGetTemperatureThreshold(card, which): return 95
 def nvmlInit(): {init}
 def nvmlDeviceGetCount(): return 2
 def nvmlDeviceGetHandleByIndex(index): return index
