@@ -28,11 +28,21 @@ class DeviceView(Struct, kw_only=True):
     from_device_bytes: int = 0
 
 
+class DrainView(Struct, kw_only=True):
+    """Any service may read this, so it names no task and no data."""
+
+    by_operator: bool
+    faults: list[str]  # the health checks that the node fails
+    waiting_for: list[str]  # none once it is drained
+    protected_s: float  # until the last of its tasks may be preempted
+    left_behind: list[str]  # what the mesh would be without, if the node stopped
+
+
 class NodeView(Struct, kw_only=True):
     """The load of a node that is down is None."""
 
     name: str
-    state: Literal["ready", "down"]
+    state: Literal["ready", "draining", "drained", "down"]
     version: str
     address: str
     mqtt_port: int
@@ -48,6 +58,7 @@ class NodeView(Struct, kw_only=True):
     rtt_ms: float | None  # to the coordinator
     stored_bytes: int
     devices: list[DeviceView]
+    drain: DrainView | None = None  # also of a node that is down, and will be draining when it returns
 
 
 class LinkView(Struct, kw_only=True):
@@ -85,6 +96,7 @@ class ReplicaView(_Requests, kw_only=True):
     threads: int | None
     run_ms: float | None
     largest_batch: int
+    cannot_move: str | None = None  # why it stays on a node that is draining
 
 
 class ModelView(_Requests, kw_only=True):

@@ -1,4 +1,4 @@
-"""Keeps two copies of each deployed file, on nodes that can use it if there are any, and drops the rest."""
+"""Keeps two copies of each deployed file and checkpoint, on nodes that suit it, and drops the rest."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from edgesched._library import Kernel
 from edgesched._models import Version
 from edgesched._wire import Discard, Keep
 from edgesched_coordinator.effects import Send
-from edgesched_coordinator.models.sites import sites_on
+from edgesched_coordinator.models.sites import is_open, sites_on
 from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.score import Facts, source
 
@@ -56,7 +56,15 @@ def version_files(version: Version) -> Iterator[File]:
 
 
 def checkpoint_file(packed: Packed) -> File:
-    return File(packed.digest, packed.size_bytes, lambda node: not node.draining)
+    return File(packed.digest, packed.size_bytes, lambda node: True)
+
+
+def deployed_files(facts: Facts) -> Iterator[File]:
+    for kernel in facts.kernels.values():
+        yield from kernel_files(kernel)
+    for model in facts.models.values():
+        for version in model.versions:
+            yield from version_files(version)
 
 
 class Custody:
@@ -70,24 +78,28 @@ class Custody:
         return self._facts.catalog.holders(file.ref)
 
     def is_safe(self, file: File) -> bool:
-        return len(self.holders(file)) >= self._copies_due()
+        keepers = self._keepers()
+        return len(keepers.keys() & self.holders(file)) >= min(COPIES, len(keepers))
 
     def lacking_room(self, file: File) -> list[str]:
         """The nodes whose disks are too full for the file, if too few others are up to make it safe."""
-        up = [node for node in self._facts.nodes.values() if node.up]
-        full = sorted(node.name for node in up if self._is_full(file, node))
-        return full if len(up) - len(full) < self._copies_due() else []
+        keepers = self._keepers()
+        full = sorted(name for name, node in keepers.items() if self._is_full(file, node))
+        return full if len(keepers) - len(full) < min(COPIES, len(keepers)) else []
 
     def secure(self, file: File, now: float) -> list[Send]:
         """Asks for the copies that are missing. One that does not come in time is asked of another node."""
         facts, holders = self._facts, self.holders(file)
-        if len(holders) >= COPIES or not facts.catalog.copies(file.digest):
+        staying = sum(not facts.nodes[name].draining for name in holders)
+        if staying >= COPIES or not facts.catalog.copies(file.digest):
             self._asked.pop(file.ref, None)
             return []
+        keepers = self._keepers()
+        holders = [name for name in holders if name in keepers]
         asked = self._asked.setdefault(file.ref, {})
         for name in holders:
             asked.pop(name, None)
-        others = [node for node in facts.nodes.values() if node.up and node.name not in holders]
+        others = [node for name, node in keepers.items() if name not in holders]
         idle = [node for node in others if asked.get(node.name, 0.0) <= now]
         idle.sort(key=lambda node: (asked.get(node.name, 0.0), self._unfitness(file, node)))
         sends = []
@@ -98,7 +110,7 @@ class Custody:
         return sends
 
     def review(self, files: Iterable[File], now: float) -> list[Send]:
-        """`files` are all that are deployed, or are being deployed."""
+        """`files` are all that are to be kept."""
         if now < self._facts.expects_nodes_until():  # a holder that is only restarting needs no stand-in
             return []
         wanted = {file.ref: file for file in files}
@@ -122,13 +134,16 @@ class Custody:
                 continue
             yield from (Send(name, Discard(holding.ref, holding.digest)) for name in names)
 
-    def _copies_due(self) -> int:
-        return min(COPIES, sum(node.up for node in self._facts.nodes.values()))
+    def _keepers(self) -> dict[str, Node]:
+        """The nodes whose copies count: those that drain do only if there is no other."""
+        up = {name: node for name, node in self._facts.nodes.items() if node.up}
+        return {name: node for name, node in up.items() if is_open(node)} or up
 
     def _is_full(self, file: File, node: Node) -> bool:
         has_room = node.load.disk_free_bytes >= file.size_bytes + _limits.SPARE_DISK_BYTES
         return not has_room and node.name not in self._facts.catalog.copies(file.digest)
 
-    def _unfitness(self, file: File, node: Node) -> tuple[bool, bool, bool, int, str]:
+    def _unfitness(self, file: File, node: Node) -> tuple[bool, bool, bool, bool, int, str]:
         lacks = node.name not in self._facts.catalog.copies(file.digest)
-        return self._is_full(file, node), not file.suits(node), lacks, -node.load.disk_free_bytes, node.name
+        is_full = self._is_full(file, node)
+        return node.draining, is_full, not file.suits(node), lacks, -node.load.disk_free_bytes, node.name

@@ -45,7 +45,7 @@ def forecast(
         raise fit.refusal(entry, facts.nodes.values(), facts.programs)
     views = []
     for slot in slots:
-        if slot.node.up and not slot.suspicion.is_aside(now):
+        if slot.node.up and not slot.node.draining and not slot.suspicion.is_aside(now):
             predicted = score(entry, slot, facts, now)
             # A build is paid once, and would keep a device out of every call. An image may be paid each time.
             total_ms = predicted.total_ms - (0.0 if slot.device.is_board else predicted.term("warmup"))

@@ -10,7 +10,7 @@ from edgesched_coordinator.score import Facts
 
 
 def choose_holders(facts: Facts, request: ChooseHolders, client_node: str | None) -> list[Holder]:
-    """The named node or else the client's, then those with the most room."""
+    """The named node or else the client's, then those with the most room. Draining nodes come last."""
     up = [node for node in facts.nodes.values() if node.up]
     if request.node is not None:
         if request.node not in facts.nodes:
@@ -26,6 +26,7 @@ def choose_holders(facts: Facts, request: ChooseHolders, client_node: str | None
         key=lambda node: (
             node.name != request.node,
             node.load.disk_free_bytes < request.size_bytes,
+            node.draining,
             node.name != client_node,
             -node.load.disk_free_bytes,
             node.name,

@@ -1,10 +1,22 @@
 """The mesh and its data, as `status` and `data list` show them."""
 
 from collections import Counter
+from typing import Literal
 
 from edgesched._advert import DeviceLoad, DeviceState
 from edgesched._records import Service
-from edgesched._views import DataView, DeviceView, LinkView, ModelView, NodeView, QueueView, StatusView
+from edgesched._views import (
+    DataView,
+    DeviceView,
+    DrainView,
+    LinkView,
+    ModelView,
+    NodeView,
+    QueueView,
+    StatusView,
+)
+from edgesched_coordinator.draining import Progress
+from edgesched_coordinator.models.sites import is_open
 from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.score import Facts
@@ -20,12 +32,13 @@ def status_view(
         if holding.purpose == "stored":
             stored.update(dict.fromkeys(facts.catalog.holders(holding.ref), holding.size_bytes))
     running = sum(attempt.entry.attempt is attempt for node in nodes for attempt in node.attempts.values())
+    progress = Progress(scheduler, models, now)
     return StatusView(
         mesh=mesh,
         coordinator=facts.links.coordinator,
         epoch=epoch,
         broker=broker,
-        nodes=[_node_view(node, facts, stored[node.name]) for node in nodes],
+        nodes=[_node_view(node, facts, stored[node.name], progress.view(node)) for node in nodes],
         links=[
             LinkView(
                 nodes=pair,
@@ -66,7 +79,15 @@ def _warnings(scheduler: Scheduler, nodes: list[Node], now: float) -> list[str]:
     return warnings
 
 
-def _node_view(node: Node, facts: Facts, stored_bytes: int) -> NodeView:
+def _state(node: Node, drain: DrainView | None) -> Literal["ready", "draining", "drained", "down"]:
+    if not node.up:
+        return "down"
+    if drain is None:
+        return "ready"
+    return "draining" if drain.waiting_for else "drained"
+
+
+def _node_view(node: Node, facts: Facts, stored_bytes: int, drain: DrainView | None) -> NodeView:
     profile, load = node.profile, node.load
     devices = []
     for device in profile.devices:
@@ -100,7 +121,7 @@ def _node_view(node: Node, facts: Facts, stored_bytes: int) -> NodeView:
         )
     return NodeView(
         name=node.name,
-        state="ready" if node.up else "down",
+        state=_state(node, drain),
         version=profile.version,
         address=profile.addresses[0],
         mqtt_port=profile.mqtt_port,
@@ -116,6 +137,7 @@ def _node_view(node: Node, facts: Facts, stored_bytes: int) -> NodeView:
         rtt_ms=round(facts.links.rtt_ms(node.name, facts.links.coordinator), 3) if node.up else None,
         stored_bytes=stored_bytes,
         devices=devices,
+        drain=drain,
     )
 
 
@@ -123,7 +145,7 @@ def health(facts: Facts, mesh: str, epoch: int) -> dict[str, object]:
     """What the `health` topic holds: any service may read it."""
     up = [node for node in facts.nodes.values() if node.up]
     capacity: dict[str, dict[str, int]] = {}
-    for device in (device for node in up for device in node.profile.devices):
+    for device in (device for node in up if is_open(node) for device in node.profile.devices):
         sums = capacity.setdefault(device.type, {"devices": 0, "memory_bytes": 0})
         sums["devices"] += 1
         sums["memory_bytes"] += device.memory_bytes
@@ -133,6 +155,7 @@ def health(facts: Facts, mesh: str, epoch: int) -> dict[str, object]:
         "epoch": epoch,
         "nodes_up": len(up),
         "nodes_down": len(facts.nodes) - len(up),
+        "nodes_draining": sum(node.draining for node in up),
         "capacity": capacity,
     }
 

@@ -60,3 +60,17 @@ def test_a_file_outlives_its_record_by_a_sweep():
     assert depot.after(60, files=()) == []
     assert depot.after(60, files=()) == ["b", "d"]
     assert depot.custody.holders(FILE) == []
+
+
+def test_a_draining_holder_is_replaced_and_keeps_its_copy_until_it_is_a_third():
+    depot = Depot()
+    depot.after(1)
+    nodes = depot.stage.scheduler.facts.nodes
+    for name in "abc":
+        nodes[name].draining = True
+    assert depot.after(100) == [] and depot.custody.holders(FILE) == ["b", "d"]
+    nodes["c"].draining = False
+    assert not depot.custody.is_safe(FILE)
+    assert depot.after(1) == ["c"]
+    depot.after(60)
+    assert depot.custody.holders(FILE) == ["c", "d"]

@@ -220,3 +220,46 @@ def test_the_figures_are_those_of_all_replicas_together():
     assert (view.p50_ms, view.p99_ms) == pytest.approx((4, 40), rel=0.03)
     idle = model_view(yard.fleet, yard.facts, yard.group(), yard.now + 200)
     assert (idle.rate_per_s, idle.p50_ms, idle.answered) == (0, None, 2000)
+
+
+def test_a_replica_leaves_a_draining_node_only_once_another_is_ready():
+    yard = Yard()
+    yard.record(version(replicas=1, near="c"))
+    assert yard.settle() == ["c/cpu0"]
+    yard.facts.nodes["c"].draining = True
+    assert yard.step() == ["c/cpu0"] and len(yard.group().placed) == 2
+    assert yard.step() == ["a/cpu0"] and not yard.facts.nodes["c"].replicas
+    assert yard.step(600) == yard.settle() == ["a/cpu0"]
+
+
+def test_by_default_no_second_replica_is_crowded_onto_the_last_open_node():
+    yard = Yard("ab")
+    yard.record(version())
+    yard.settle()
+    yard.facts.nodes["b"].draining = True
+    assert yard.settle() == ["a/cpu0"] and yard.group().problem is None
+    yard.facts.nodes["b"].draining = False
+    assert yard.settle() == ["a/cpu0", "b/cpu0"]
+
+
+def test_a_replica_with_nowhere_to_go_stays_and_says_why_until_there_is_a_place():
+    yard = Yard("a")
+    yard.join("b", labels={"k": "v"})
+    yard.record(version(needs=Needs(labels={"k": "v"})))
+    yard.settle()
+    yard.facts.nodes["b"].draining = True
+    assert yard.settle() == ["b/cpu0"]
+    view = model_view(yard.fleet, yard.facts, yard.group(), yard.now)
+    assert view.problem is None and "b is draining; a lacks the label" in view.replicas[0].cannot_move
+    yard.join("c", labels={"k": "v"})
+    assert yard.settle() == ["c/cpu0"]
+
+
+def test_a_replica_stays_if_its_stand_in_fails_to_load():
+    yard = Yard("ab")
+    yard.record(version(replicas=1, near="b"))
+    yard.settle()
+    yard.broken.add("a")
+    yard.facts.nodes["b"].draining = True
+    assert [yard.step() for _ in range(4)] == [["b/cpu0"]] * 4
+    assert "it is corrupt" in yard.group().stuck

@@ -1,4 +1,4 @@
-"""Keeps the files of kernels and models safe."""
+"""Keeps the files of kernels and models, and the checkpoints of commands, safe."""
 
 from __future__ import annotations
 
@@ -9,10 +9,8 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from edgesched._errors import TaskError
-from edgesched._library import Kernel
-from edgesched._models import Model
 from edgesched._text import size_text
-from edgesched_coordinator.custody import Custody, File, kernel_files, version_files
+from edgesched_coordinator.custody import Custody, File, checkpoint_file, deployed_files
 from edgesched_coordinator.effects import Send
 
 if TYPE_CHECKING:
@@ -33,7 +31,13 @@ class Deployments:
         await self._hub.opened.wait()
         while True:
             await asyncio.sleep(_REVIEW_S)
+            self._secure_checkpoints()
             self._send(self.custody.review(self._files(), time.monotonic()))
+
+    def _secure_checkpoints(self) -> None:
+        """Unlike a review, this waits for no absent node: a new checkpoint has but one copy."""
+        for file in map(checkpoint_file, self._hub.scheduler.checkpoints()):
+            self._send(self.custody.secure(file, time.monotonic()))
 
     @contextlib.asynccontextmanager
     async def secured(self, files: Sequence[File]) -> AsyncIterator[None]:
@@ -65,11 +69,8 @@ class Deployments:
 
     def _files(self) -> Iterator[File]:
         yield from self._arriving
-        for kernel in self._hub.node.records.registry.values(Kernel):
-            yield from kernel_files(kernel)
-        for model in self._hub.node.records.registry.values(Model):
-            for version in model.versions:
-                yield from version_files(version)
+        yield from deployed_files(self._hub.scheduler.facts)
+        yield from map(checkpoint_file, self._hub.scheduler.checkpoints())
 
     def _send(self, sends: Iterable[Send]) -> None:
         for send in sends:

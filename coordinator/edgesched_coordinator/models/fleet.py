@@ -9,7 +9,15 @@ from edgesched._errors import Failure
 from edgesched._models import Replica, Route, Routing, Traffic, Version
 from edgesched._wire import Host, Retire
 from edgesched_coordinator.effects import Send
-from edgesched_coordinator.models.sites import Site, has_room, memory_needed, reach_ms, sites_on, why_nowhere
+from edgesched_coordinator.models.sites import (
+    Site,
+    has_room,
+    is_open,
+    memory_needed,
+    reach_ms,
+    sites_on,
+    why_nowhere,
+)
 from edgesched_coordinator.models.traffic import WINDOW_S, Tally
 from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.score import Facts, source
@@ -46,6 +54,15 @@ class Group:
     failures: dict[str, tuple[float, float, Failure]] = field(default_factory=dict)  # node: until, pause
     run_ms: dict[str, float] = field(default_factory=dict)  # by device model
     move: tuple[str, str] | None = None  # a replica that is loading, and the one that it will relieve
+    stuck: str | None = None  # why its replicas on draining nodes have nowhere to go
+
+    @property
+    def staying(self) -> list[Placed]:
+        return [placed for placed in self.placed if not placed.node.draining]
+
+    @property
+    def leaving(self) -> list[Placed]:
+        return [placed for placed in self.placed if placed.node.draining]
 
     @property
     def ready(self) -> list[Placed]:
@@ -101,6 +118,7 @@ class Fleet:
             if not gathering:
                 sends += self._fill(group, now)
             sends += self._trim(group, now)
+            sends += self._relieve(group)
             if now >= group.review_at and group.move is None and len(group.ready) == len(group.placed):
                 group.review_at = now + WINDOW_S
                 sends += self._improve(group, now)
@@ -146,33 +164,34 @@ class Fleet:
 
     def _fill(self, group: Group, now: float) -> Iterator[Send]:
         version, facts = group.version, self._facts
-        group.problem = None
-        if len(group.placed) >= group.wanted:
+        group.problem = group.stuck = None
+        if len(group.staying) >= group.wanted:
             return
         is_unproven = version is self.candidates.get(group.model) and not group.ready
         if is_unproven and len(group.failures) >= _FAILURES_TO_GIVE_UP:
             group.problem = _last_failure(group)
             return
         if version.replicas is None:
-            able = sum(bool(node.up and sites_on(node, version)) for node in facts.nodes.values())
-            group.wanted = max(1, min(DEFAULT_REPLICAS, able))
-        while len(group.placed) < group.wanted:
+            able = sum(bool(is_open(node) and sites_on(node, version)) for node in facts.nodes.values())
+            group.wanted = max(1, min(DEFAULT_REPLICAS, able or len(group.placed)))
+        while len(group.staying) < group.wanted:
             if not all(facts.catalog.copies(file.digest) for file in version.files):
-                group.problem = Failure("data_lost", "no node that is up has the model's files")
+                _fall_short(group, Failure("data_lost", "no node that is up has the model's files"))
                 return
-            taken = [placed.site for placed in group.placed]
+            taken = [placed.site for placed in group.staying]
             sites = self._open_sites(group, now)
             if version.replicas is None:  # a second on the same node would guard against little
                 sites = [site for site in sites if all(site.node is not other.node for other in taken)]
             if not sites:
-                group.problem = _last_failure(group) or Failure(
-                    "unplaceable", f"no node can take a replica: {why_nowhere(facts.nodes.values(), version)}"
-                )
+                why = f"no node can take a replica: {why_nowhere(facts.nodes.values(), version)}"
+                _fall_short(group, _last_failure(group) or Failure("unplaceable", why))
                 return
             yield self._host(group, min(sites, key=self._ranking(group, taken, now)))
 
     def _trim(self, group: Group, now: float) -> Iterator[Send]:
         by_id = {placed.replica.id: placed for placed in group.placed}
+        if group.leaving:
+            group.move = None
         if group.move:
             new, old = (by_id.get(id_) for id_ in group.move)
             if new and old and new.replica.state != "ready":
@@ -181,14 +200,21 @@ class Fleet:
             if new and old and len(group.ready) > group.wanted:
                 group.placed.remove(old)
                 yield self._retire(old)
-        while len(group.placed) > group.wanted:
-            surplus = max(group.placed, key=lambda placed: self._dispensability(group, placed, now))
+        while len(group.staying) > group.wanted:
+            surplus = max(group.staying, key=lambda placed: self._dispensability(group, placed, now))
+            group.placed.remove(surplus)
+            yield self._retire(surplus)
+
+    def _relieve(self, group: Group) -> Iterator[Send]:
+        """A replica leaves a draining node only once another is ready to take its requests."""
+        needed = group.wanted - sum(placed.replica.state == "ready" for placed in group.staying)
+        for surplus in sorted(group.leaving, key=lambda placed: placed.replica.state != "ready")[needed:]:
             group.placed.remove(surplus)
             yield self._retire(surplus)
 
     def _improve(self, group: Group, now: float) -> Iterator[Send]:
         """Moves one replica: off a node that has two, or to where its callers would wait less."""
-        if not group.placed or not (sites := self._open_sites(group, now)):
+        if not group.placed or group.leaving or not (sites := self._open_sites(group, now)):
             return
         old = max(group.placed, key=lambda placed: self._dispensability(group, placed, now))
         rank = self._ranking(group, [placed.site for placed in group.placed if placed is not old], now)
@@ -207,7 +233,7 @@ class Fleet:
         return [
             site
             for node in self._facts.nodes.values()
-            if node.up and now >= group.failures.get(node.name, (0.0,))[0]
+            if is_open(node) and now >= group.failures.get(node.name, (0.0,))[0]
             for site in sites_on(node, group.version)
             if has_room(site, group.version, loading[node.name])
         ]
@@ -273,6 +299,13 @@ def _note_failure(group: Group, placed: Placed, now: float) -> None:
     earlier = group.failures.pop(name, None)
     pause_s = min(2 * earlier[1], _BACK_OFF_S[1]) if earlier else _BACK_OFF_S[0]
     group.failures[name] = (now + pause_s, pause_s, Failure(failure.code, f"on {name}, {failure.message}"))
+
+
+def _fall_short(group: Group, failure: Failure) -> None:
+    if len(group.placed) < group.wanted:
+        group.problem = failure
+    if all(placed.replica.state == "ready" for placed in group.staying):  # or one may yet be relieved
+        group.stuck = failure.message
 
 
 def _last_failure(group: Group) -> Failure | None:

@@ -25,6 +25,11 @@ def memory_needed(version: Version) -> int:
     return _WORKER_BYTES + 2 * sum(file.size_bytes for file in version.files)
 
 
+def is_open(node: Node) -> bool:
+    """Whether it takes new replicas and files."""
+    return node.up and not node.draining
+
+
 def sites_on(node: Node, version: Version) -> list[Site]:
     return [] if _lack(node, version) else [Site(node, device) for device in _devices(node, version)]
 
@@ -44,13 +49,14 @@ def why_nowhere(nodes: Iterable[Node], version: Version) -> str:
     """The nodes that come nearest to serving it are first."""
 
     def distance(node: Node) -> tuple[bool, bool, bool, str]:
-        return _is_ruled_out(node, version), bool(_lack(node, version)), not node.up, node.name
+        return _is_ruled_out(node, version), bool(_lack(node, version)), not is_open(node), node.name
 
     reasons = []
     for node in sorted(nodes, key=distance):
         free = size_text(max(0, node.profile.memory_bytes - node.load.memory_used_bytes))
         short = f"has no room for about {size_text(memory_needed(version))}, with {free} of memory free"
-        reasons.append(f"{node.name} {_lack(node, version) or (short if node.up else 'is down')}")
+        closed = "is draining" if node.up else "is down"
+        reasons.append(f"{node.name} {_lack(node, version) or (short if is_open(node) else closed)}")
     return "; ".join(reasons[:4]) + (f"; and {len(reasons) - 4} more" if len(reasons) > 4 else "")
 
 

@@ -19,6 +19,7 @@ def model_view(fleet: Fleet, facts: Facts, group: Group, now: float) -> ModelVie
             threads=replica.threads or None,
             run_ms=replica.run_ms and round(replica.run_ms, 3),
             largest_batch=replica.largest_batch,
+            cannot_move=group.stuck if node.draining else None,
             **_figures(fleet.replicas.get(replica.id, Tally()), now),
         )
         for node, replica in sorted(group.placed, key=lambda placed: placed.replica.device)

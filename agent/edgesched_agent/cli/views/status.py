@@ -7,6 +7,7 @@ from edgesched._views import DeviceView, LinkView, NodeView, QueueView, StatusVi
 from edgesched_agent.cli.quantities import ms_text
 from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.terminal import plain, prose, state_text, stdout, width
+from edgesched_agent.cli.views.drains import drain_lines
 from edgesched_agent.cli.views.models import model_table
 
 _LINKS_SHOWN = 10
@@ -51,6 +52,12 @@ def status_lines(status: StatusView) -> list[Text]:
         table(_DEVICES, devices) if devices else [],
         model_table(status.models) if status.models else [],
         _links(status.links),
+        [
+            line
+            for node in status.nodes
+            for text in drain_lines(node)
+            for line in prose(plain(text, "yellow"))
+        ],
         [line for text in status.warnings for line in prose(plain(f"warning: {text}", "yellow"))],
     ]
     return [line for section in sections if section for line in (Text(), *section)][1:]
@@ -84,7 +91,7 @@ def _queue(queue: QueueView) -> Text:
 def _node(node: NodeView, coordinator: str, mixed_versions: bool) -> list[Cell]:
     return [
         plain(node.name, "bold" if node.name == coordinator else ""),
-        state_text(node.state),
+        plain(node.state, "yellow") if node.state in ("draining", "drained") else state_text(node.state),
         node.address,
         str(node.mqtt_port),
         str(node.http_port) if node.http_port else None,

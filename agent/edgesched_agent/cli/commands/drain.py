@@ -1,0 +1,80 @@
+"""`edgesched drain`."""
+
+import asyncio
+import math
+import time
+
+import click
+
+from edgesched._sdk.connection import Connection
+from edgesched._views import DataView, NodeView, StatusView
+from edgesched._wire import GetStatus, ListData, SetDrain
+from edgesched_agent.cli import terminal
+from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.exits import Failed
+from edgesched_agent.cli.interrupts import run_interruptibly
+from edgesched_agent.cli.options import word
+from edgesched_agent.cli.views.drains import drain_lines, drain_report, waiting_text
+
+_POLL_S = 0.5
+_REMIND_S = 60.0
+_OUTAGE_S = 120.0  # a wait of hours should outlast a restart of the coordinator
+_DOWN_S = 10.0  # longer than a node takes to find the next coordinator
+_REFS_SHOWN = 10
+
+
+@click.command("drain")
+@click.argument("node", type=word)
+@click.option("--wait", is_flag=True, help="Return only once the node is drained.")
+@client_options
+def command(client: Client, node: str, wait: bool) -> None:
+    """Empty a node for maintenance, and give it no work until `undrain`.
+
+    Tasks run to the end of their minimum runtime, and are then requeued. Replicas, deployed files and
+    checkpoints move to other nodes. Stored data stays.
+    """
+    view, refs = run_interruptibly(_drain(client, node, wait))
+    if client.as_json:
+        terminal.show_json(drain_report(node, view) | {"only_copies": refs})
+        return
+    for line in (*drain_lines(view), *(f"    {ref}" for ref in refs[:_REFS_SHOWN])):
+        terminal.say(line)
+    if len(refs) > _REFS_SHOWN:
+        terminal.say(f"    and {len(refs) - _REFS_SHOWN:,} more, which --json lists")
+
+
+async def _drain(client: Client, name: str, wait: bool) -> tuple[NodeView, list[str]]:
+    """The node, and the refs of the stored data that it has and no ready node does."""
+    async with client.connect() as connection:
+        await connection.call(SetDrain(name, True), str)
+        status = await (_drained(connection, name) if wait else connection.call(GetStatus(), StatusView))
+        stored = await connection.call(ListData(), list[DataView])
+    ready = {node.name for node in status.nodes if node.state == "ready"}
+    refs = sorted(data.ref for data in stored if name in data.nodes and ready.isdisjoint(data.nodes))
+    return _node(status, name), refs
+
+
+async def _drained(connection: Connection, name: str) -> StatusView:
+    told: list[str] = []
+    told_at, down_since = -math.inf, math.inf
+    while True:
+        status = await connection.call(GetStatus(), StatusView, _OUTAGE_S)
+        node, now = _node(status, name), time.monotonic()
+        if node.drain is None or not node.drain.by_operator:
+            raise Failed(f"{name} was undrained meanwhile")
+        if node.state == "drained":
+            return status
+        down_since = min(down_since, now) if node.state == "down" else math.inf
+        if now - down_since > _DOWN_S:
+            raise Failed(f"{name} is down, so what it holds cannot move; it will drain when it returns")
+        if node.state == "draining" and (node.drain.waiting_for != told or now - told_at >= _REMIND_S):
+            told, told_at = node.drain.waiting_for, now
+            terminal.remark(waiting_text(node.drain))
+        await asyncio.sleep(_POLL_S)
+
+
+def _node(status: StatusView, name: str) -> NodeView:
+    for node in status.nodes:
+        if node.name == name:
+            return node
+    raise Failed(f"{name} was forgotten meanwhile")

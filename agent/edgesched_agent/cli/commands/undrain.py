@@ -1,0 +1,29 @@
+"""`edgesched undrain`."""
+
+import click
+
+from edgesched._views import StatusView
+from edgesched._wire import GetStatus, SetDrain
+from edgesched_agent.cli import terminal
+from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.options import word
+from edgesched_agent.cli.views.drains import drain_report
+
+
+@click.command("undrain")
+@click.argument("node", type=word)
+@client_options
+def command(client: Client, node: str) -> None:
+    """Let a drained node take work again, once it passes its health checks."""
+    client.ask(SetDrain(node, False), str)
+    view = next((one for one in client.ask(GetStatus(), StatusView).nodes if one.name == node), None)
+    if client.as_json:
+        terminal.show_json(drain_report(node, view))
+    elif view is None or view.state == "down":
+        terminal.say(f"{node} will take work when it returns")
+    elif view.drain and view.drain.faults:
+        terminal.say(
+            f"{node} will take work once it passes its health checks: {'; '.join(view.drain.faults)}"
+        )
+    else:
+        terminal.say(f"{node} takes work again")
