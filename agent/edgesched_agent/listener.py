@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 
 import msgspec
 
@@ -12,6 +13,7 @@ from edgesched._credential import Peer, peer_of
 from edgesched._errors import TaskError, failure_of
 from edgesched._link import Link
 from edgesched._records import Record, Service
+from edgesched._text import quoted
 from edgesched._wire import (
     PROTOCOL,
     Attach,
@@ -34,6 +36,7 @@ from edgesched_agent.hub.requests import serve_client
 from edgesched_agent.mqtt.door import serve_tunnel
 from edgesched_agent.node import Node
 from edgesched_agent.succession import Succession
+from edgesched_coordinator.takeover import RETURN_S
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ class Listener:
         self._node = node
         self._succession = succession
         self._handlers = Chores()
+        self._started_at = time.monotonic()
         self._services: dict[Link, Peer] = {}
         node.records.watchers.append(self._cut_revoked)
 
@@ -144,9 +148,20 @@ class Listener:
         await serve_caller(link, opening, self._node.replicas, service)
 
     def _authorise(self, link: Link, peer: Peer) -> Service:
-        service = self._node.records.registry.authorise(peer.name, peer.serial)
+        registry = self._node.records.registry
+        if peer.serial and registry.service(peer.name) is None and self._may_lack_records():
+            # The mesh signed its certificate, and a revocation would have left a record.
+            raise TaskError(
+                "overloaded",
+                f"this node has just started, and has yet to hear of the service {quoted(peer.name)}",
+            )
+        service = registry.authorise(peer.name, peer.serial)
         self._services[link] = peer
         return service
+
+    def _may_lack_records(self) -> bool:
+        """Its own may have been wiped, and then it does not even know which nodes to wait for."""
+        return time.monotonic() < self._started_at + RETURN_S
 
     def _cut_revoked(self, news: tuple[Record, ...]) -> None:
         for link, peer in self._services.items():
