@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from edgesched._sdk.mesh import Mesh, Task, connect
     from edgesched._sdk.model import AsyncModel, Model, Outputs, Reply
     from edgesched._sdk.split import Split
-    from edgesched._sdk.values import Ref, Result, inout, local, out
+    from edgesched._sdk.values import Logs, Ref, Result, inout, local, out
 
 __version__ = "0.1.0"
 
@@ -20,6 +20,7 @@ __all__ = [
     "AsyncMesh",
     "AsyncModel",
     "AsyncTask",
+    "Logs",
     "Mesh",
     "Model",
     "Outputs",
@@ -43,7 +44,7 @@ _MODULES = {
     "_sdk.mesh": ("Mesh", "Task", "connect"),
     "_sdk.model": ("AsyncModel", "Model", "Outputs", "Reply"),
     "_sdk.split": ("Split",),
-    "_sdk.values": ("Ref", "Result", "inout", "local", "out"),
+    "_sdk.values": ("Logs", "Ref", "Result", "inout", "local", "out"),
 }
 
 

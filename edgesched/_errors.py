@@ -40,8 +40,9 @@ class Failure(Struct, frozen=True):
 class TaskError(Exception):
     """The mesh refused or failed a task, or a request about tasks, data or services."""
 
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: Code, message: str, *, exit_code: int | None = None) -> None:
         super().__init__(code, message)
+        self.exit_code = exit_code  # of a command that ran
         self.code = code
         self.message = message
 
@@ -61,5 +62,5 @@ def failure_of(error: TaskError) -> Failure:
     return Failure(error.code, error.message)
 
 
-def error_of(failure: Failure) -> TaskError:
-    return TaskError(failure.code, failure.message)
+def error_of(failure: Failure, exit_code: int | None = None) -> TaskError:
+    return TaskError(failure.code, failure.message, exit_code=exit_code)

@@ -11,7 +11,7 @@ from edgesched._sdk.draft import Draft, kernel_task
 from edgesched._sdk.model import AsyncModel
 from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
-from edgesched._sdk.values import Ref, Result
+from edgesched._sdk.values import Logs, Ref, Result
 from edgesched._wire import Explain, GetStatus
 
 
@@ -50,6 +50,9 @@ class AsyncTask:
 
     async def cancel(self) -> bool:
         return await self._client.cancel(self._ticket)
+
+    async def logs(self, rank: int = 0) -> Logs:
+        return await self._client.logs(self._ticket, rank)
 
 
 class _Kernel:

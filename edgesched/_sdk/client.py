@@ -17,8 +17,9 @@ from edgesched._routing.router import Router
 from edgesched._sdk import transfers
 from edgesched._sdk.connection import FOR_EVER_S, Connection
 from edgesched._sdk.draft import Draft
+from edgesched._sdk.logs import Event, LogReader, Missing, Text
 from edgesched._sdk.target import Target
-from edgesched._sdk.values import Ref, Result, from_content, from_output, to_content
+from edgesched._sdk.values import Logs, Ref, Result, from_content, from_output, to_content
 from edgesched._task import Report
 from edgesched._text import ID_RULE, quoted
 from edgesched._wire import Cancel, DeleteData, Describe, Ended, Reply, Submit, Upload, Watch
@@ -139,6 +140,20 @@ class Client:
                     raise
         return ticket.report is not None and ticket.report.state == "cancelled"
 
+    async def logs(self, ticket: Ticket, rank: int) -> Logs:
+        if ticket.sending:
+            await asyncio.wait([ticket.sending])
+        streams, missing = {1: bytearray(), 2: bytearray()}, []
+
+        async def keep(event: Event) -> None:
+            if isinstance(event, Text):
+                streams[event.stream] += event.data
+            elif isinstance(event, Missing):
+                missing.append(event.why)
+
+        await LogReader(self.connection, ticket.id, keep).read(rank)
+        return Logs(bytes(streams[1]), bytes(streams[2]), missing)
+
     async def put(self, value: Any, node: str | None, copies: int, ttl_s: float | None) -> Ref:
         if ttl_s is not None and not 0 < ttl_s <= 1e12:
             raise TaskError("invalid", f"ttl_s must be a positive number of seconds, not {ttl_s!r}")
@@ -210,7 +225,7 @@ class Client:
         if report.state == "rejected" and code != "conflict" and ticket.draft and ticket.draft.moved:
             self._chore(self._discard(ticket.draft.moved), None)
         if report.error:
-            self._end(ticket, error_of(report.error))
+            self._end(ticket, error_of(report.error, report.exit_code))
         elif any(output.data is None and not output.kept for output in report.outputs):
             self._chore(self._fetch_outputs(ticket, report), ticket)
         else:
@@ -251,9 +266,16 @@ class Client:
         named = {}
         if report.version is not None:
             named = {output.name or "": value for output, value in zip(report.outputs, outputs, strict=True)}
-        where = (report.node or "", report.device or "")
         result = Result(
-            ticket.id, outputs, *where, report.attempts, timings, named=named, version=report.version
+            ticket.id,
+            outputs,
+            report.node or "",
+            report.device or "",
+            report.attempts,
+            timings,
+            named=named,
+            version=report.version,
+            exit_code=report.exit_code,
         )
         self._end(ticket, result)
 

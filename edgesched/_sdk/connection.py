@@ -17,6 +17,7 @@ from edgesched._wire import Addresses, Call, Ended, Message, Refused, Reply, Req
 
 _SILENCE_S = 2.0  # a little longer than agents wait, so that the next coordinator is there to be found
 FOR_EVER_S = 1e7  # a handle waits through any outage
+OUTAGE_S = 60.0  # that a command line waits through: enough for every box to reboot
 T = TypeVar("T")
 OnAnswer = Callable[[Ended | Reply | Exception], None]
 

@@ -16,7 +16,7 @@ from edgesched._sdk.draft import Draft, kernel_task
 from edgesched._sdk.model import Model
 from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
-from edgesched._sdk.values import Ref, Result
+from edgesched._sdk.values import Logs, Ref, Result
 from edgesched._wire import Explain, GetStatus
 
 T = TypeVar("T")
@@ -62,6 +62,10 @@ class Task:
     def cancel(self) -> bool:
         """Stops the task. False if it had already ended in another way."""
         return self._mesh._run(self._mesh._client.cancel(self._ticket))
+
+    def logs(self, rank: int = 0) -> Logs:
+        """What a command has printed so far. `rank` picks the member of a gang."""
+        return self._mesh._run(self._mesh._client.logs(self._ticket, rank))
 
     def _wait(self, timeout: float | None) -> None:
         if self._ticket.outcome is None:

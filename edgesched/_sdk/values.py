@@ -40,6 +40,16 @@ class Result:
     state: str = "succeeded"
     named: dict[str, Any] = field(default_factory=dict)  # the outputs again, by name
     version: int | None = None  # of the model that answered
+    exit_code: int | None = None  # of a command
+
+
+@dataclass(frozen=True, slots=True)
+class Logs:
+    """What one member of a command has printed so far, over all its attempts."""
+
+    stdout: bytes
+    stderr: bytes
+    missing: list[str]  # a sentence for each part that was dropped, or cannot be read
 
 
 def out(shape: int | Sequence[int], dtype: DTypeLike, *, keep: bool = False) -> dict[str, Any]:

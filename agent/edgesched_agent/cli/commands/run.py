@@ -1,8 +1,10 @@
 """`edgesched run`."""
 
 import asyncio
+import contextlib
 import math
 import time
+from typing import Any
 
 import click
 import msgspec
@@ -11,73 +13,127 @@ from edgesched._errors import TaskError, Unreachable, error_of, failure_of
 from edgesched._present import present
 from edgesched._schema import new_id, parse_task, readable_id
 from edgesched._sdk import transfers
-from edgesched._sdk.connection import Connection
+from edgesched._sdk.connection import OUTAGE_S, Connection
+from edgesched._sdk.logs import LogReader
 from edgesched._task import Report
 from edgesched._wire import Cancel, Describe, Ended, Reply, Submit
 from edgesched_agent.cli import exits, terminal
 from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.command_task import command_body, command_options, given
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.quantities import parse_duration
 from edgesched_agent.cli.task_file import read_task
+from edgesched_agent.cli.transcript import Transcript
 from edgesched_agent.cli.views.report import report_lines
 
 _ASK_EVERY_S = 1.0
-_OUTAGE_S = 60.0  # enough for every box to reboot
 _Answer = asyncio.Future[Ended | Reply | Exception]
 
 
-@click.command("run")
-@click.argument("file", metavar="TASK.json")
+class _Run(click.Command):
+    """Click drops the `--`, and that is what tells a command from a file."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:at])
+        ctx.params["argv"] = args[at + 1 :] if at < len(args) else None
+        return rest
+
+
+@click.command("run", cls=_Run)
+@click.argument("files", metavar="TASK.json | -- CMD ...", nargs=-1)
 @click.option("--detach", is_flag=True, help="Print the task's id once it is accepted, and leave.")
 @click.option(
     "--timeout",
     "timeout_s",
     metavar="DURATION",
     type=parse_duration,
-    help="Stop waiting after this long, such as 30s. The task goes on.",
+    help="Stop CMD once it has run this long, such as 30s. With a file, only stop waiting.",
 )
+@command_options
 @client_options
-def command(client: Client, file: str, detach: bool, timeout_s: float | None) -> None:
-    """Submit a task, wait, and print its result.
+def command(
+    client: Client,
+    files: tuple[str, ...],
+    argv: list[str] | None,
+    detach: bool,
+    timeout_s: float | None,
+    **options: Any,
+) -> None:
+    """Run a task from a file, or a command.
 
-    The file is JSON or TOML; `-` reads stdin. Ctrl-C cancels the task.
+    A file is JSON or TOML; `-` reads stdin. Its result is printed. A command's output is streamed, and its
+    exit code becomes this one's. The options from --gpus to --retries are for CMD. Ctrl-C cancels the task.
     """
-    body = b""
+    _check_usage(files, argv, options)
+    body, streamed = b"", False
     try:
-        body = read_task(file)
-        task_id = parse_task(body, new_id()).id
+        body = command_body(argv, options | {"timeout_s": timeout_s}) if argv else read_task(files[0])
+        task = parse_task(body, new_id())
     except TaskError as error:
-        refusal = TaskError(error.code, f"{'stdin' if file == '-' else file}: {error.message}")
+        place = "" if argv else f"{'stdin' if files[0] == '-' else files[0]}: "
+        refusal = TaskError(error.code, place + error.message)
         report = Report(readable_id(body), "rejected", error=failure_of(refusal))
     else:
-        report = run_interruptibly(_run(client, task_id, body, detach, timeout_s))
+        streamed = task.kind == "command" and not (detach or client.as_json)
+        wait_s = 0 if detach else None if argv else timeout_s
+        report = run_interruptibly(_run(client, task.id, body, wait_s, streamed))
 
     if client.as_json:
         terminal.show_json(present(report))
     elif detach and not report.error:
         terminal.say(str(report.id))
-    elif report.state != "rejected":
+    elif report.state != "rejected" and not streamed:
         terminal.show(report_lines(report))
     if report.error:
         exit_code = exits.for_refusal(report.error.code) if report.state == "rejected" else exits.FAILED
-        raise exits.Failed(str(error_of(report.error)), exit_code)
+        raise exits.Failed(str(error_of(report.error)), report.exit_code or exit_code)
     if not report.final and not detach:
         raise exits.Failed(
             f"no result in {timeout_s:g} s. The task goes on; `edgesched cancel {report.id}` stops it"
         )
 
 
-async def _run(client: Client, task_id: str, body: bytes, detach: bool, timeout_s: float | None) -> Report:
+def _check_usage(files: tuple[str, ...], argv: list[str] | None, options: dict[str, Any]) -> None:
+    if argv is None and len(files) == 1:
+        for param in command.params:
+            if param.name in given(options):
+                raise click.UsageError(f"{param.opts[0]} is for `run -- CMD`; a task file has its own fields")
+    elif files or not argv:
+        raise click.UsageError("give one task file, or a command after `--`, as in `run -- python train.py`")
+
+
+async def _run(client: Client, task_id: str, body: bytes, wait_s: float | None, streamed: bool) -> Report:
     async with client.connect() as connection:
         answer: _Answer = asyncio.get_running_loop().create_future()
         connection.request(Submit(connection.next_number(), task_id, body), answer.set_result)
         try:
-            report = await _wait(connection, task_id, answer, 0 if detach else timeout_s)
-        except asyncio.CancelledError:
+            report = await (_stream if streamed else _wait)(connection, task_id, answer, wait_s)
+        except Unreachable as error:
+            raise Unreachable(f"{error}. Task {task_id} may still run") from None
+        except (asyncio.CancelledError, OSError):  # a closed pipe ends a local command too
             if not answer.done():
                 await _cancel(connection, task_id)
             raise
         return await _with_large_outputs(connection, report) if client.as_json else report
+
+
+async def _stream(connection: Connection, task_id: str, answer: _Answer, timeout_s: float | None) -> Report:
+    """As `_wait`, and shows the command's output meanwhile."""
+    report = await _wait(connection, task_id, answer, 0)
+    if report.state == "rejected":  # after a conflict, the logs under that id are another task's
+        return report
+    transcript = Transcript(task_id, all_ranks=True, narrate=True)
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                report = await LogReader(connection, task_id, transcript.tell).follow(None)
+        await transcript.finish()
+        if report.state != "succeeded":
+            await transcript.end_line()
+    finally:
+        transcript.abandon()
+    return report
 
 
 async def _wait(connection: Connection, task_id: str, answer: _Answer, timeout_s: float | None) -> Report:
@@ -94,7 +150,7 @@ async def _wait(connection: Connection, task_id: str, answer: _Answer, timeout_s
         except (TaskError, Unreachable) as error:
             if answer.done():  # a rejection is answered before the question is
                 return _ended(answer)
-            if isinstance(error, TaskError) or time.monotonic() >= min(deadline, heard_at + _OUTAGE_S):
+            if isinstance(error, TaskError) or time.monotonic() >= min(deadline, heard_at + OUTAGE_S):
                 raise
             news = f"{error}; still trying"
         else:

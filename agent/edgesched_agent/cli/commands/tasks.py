@@ -15,6 +15,7 @@ _COLUMNS = (
     Column("SERVICE", spare=1),
     Column("NAME", shrinks_to=10),
     Column("STATE"),
+    Column("EXIT", right=True),
     Column("DEVICE"),
     Column("AGE", right=True, spare=2),
     Column("RUN", right=True, spare=3),
@@ -41,16 +42,21 @@ def command(client: Client, limit: int, live: bool) -> None:
 
 
 def _row(task: TaskView, with_service: bool) -> list[Cell]:
-    note = task.reason
+    notes = ["unallocated"] if task.allocated is False else []
+    if task.preemptions:
+        notes.append("preempted " + ("once" if task.preemptions == 1 else f"{task.preemptions:,} times"))
     if task.error and task.state != "cancelled":
-        note = f"{task.error['code']}: {task.error['message']}".splitlines()[0]
+        notes.append(f"{task.error['code']}: {task.error['message']}".splitlines()[0])
+    elif task.reason:
+        notes.append(task.reason)
     return [
         task.id,
         task.service if with_service else None,
         task.name,
         terminal.state_text(task.state),
+        None if task.exit_code is None else str(task.exit_code),
         task.device or task.node,
         duration_text(task.age_s),
         None if task.run_ms is None else ms_text(task.run_ms),
-        note,
+        "; ".join(notes) or None,
     ]

@@ -1,0 +1,120 @@
+"""The options of `run -- CMD`, turned into the body that the coordinator reads."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edgesched import _limits
+from edgesched._errors import TaskError
+from edgesched._text import once_each, quoted
+from edgesched_agent.cli.quantities import parse_duration, parse_size
+
+_ZERO = re.compile(r"\s*0+(\.0+)?\s*(ms|min|[smhdw])?\s*", re.IGNORECASE)
+_NEEDS = ("count", "cpus", "memory_bytes", "node", "labels")
+
+
+def _amount(text: str) -> float:
+    try:
+        amount = float(text)
+    except ValueError:
+        amount = math.nan
+    if not 0 <= amount <= 1e6:
+        raise ValueError(f"{quoted(text)} is not a number from 0 to 1,000,000")
+    return amount
+
+
+def _duration_or_zero(text: str) -> float:
+    return 0.0 if _ZERO.fullmatch(text) else parse_duration(text)
+
+
+def _label(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise ValueError(f"{quoted(text)} must be KEY=VALUE")
+    return key, value
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals and name not in os.environ:
+        raise ValueError(f"{quoted(name)} is not set here; write NAME=VALUE")
+    return name, value if equals else os.environ[name]
+
+
+_OPTIONS = (
+    click.option("--gpus", "count", metavar="N", type=_amount, help="For each member. May be a fraction."),
+    click.option(
+        "--gang",
+        "gang_size",
+        metavar="N",
+        type=click.IntRange(1, _limits.GANG_SIZE),
+        help="Start on this many nodes at once.",
+    ),
+    click.option("--cpus", metavar="N", type=_amount, help="Cores for each member."),
+    click.option(
+        "--memory", "memory_bytes", metavar="SIZE", type=parse_size, help="Its limit, such as 8GiB."
+    ),
+    click.option("--node", metavar="NAME", help="Run only on this node."),
+    click.option("--label", "labels", metavar="K=V", type=_label, multiple=True, help="Only on such nodes."),
+    click.option("--cwd", metavar="DIR", help="A folder on the node. Default: a scratch folder."),
+    click.option(
+        "--env", metavar="K[=V]", type=_variable, multiple=True, help="With no value, passes yours."
+    ),
+    click.option("--id", metavar="ID", help="Running the same again with it attaches to the task."),
+    click.option("--account", metavar="NAME", help="Who pays."),
+    click.option("--priority", metavar="N", type=int, help="The order within the account, higher first."),
+    click.option("--debug", is_flag=True, help="Jump the queue, and stop at the policy's debug_runtime."),
+    click.option(
+        "--min-runtime",
+        "min_runtime_s",
+        metavar="DURATION",
+        type=_duration_or_zero,
+        help="Safe from preemption this long. Default: 1h. 0 asks for unallocated time.",
+    ),
+    click.option(
+        "--defer",
+        "defer_s",
+        metavar="DURATION",
+        type=_duration_or_zero,
+        help="How long it may wait for cleaner or cheaper power.",
+    ),
+    click.option(
+        "--retries", metavar="N", type=click.IntRange(0, _limits.RETRIES), help="After a crash or a loss."
+    ),
+)
+
+
+def command_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Each is passed under the name of its field, in the task or in `needs`."""
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value not in (None, ()) and value is not False}
+
+
+def command_body(argv: list[str], options: dict[str, Any]) -> bytes:
+    """Raises TaskError, as the coordinator would."""
+    task = {"kind": "command", "argv": argv} | given(options)
+    if "env" in task:
+        task["env"] = dict(options["env"])  # the last stands, as with env(1)
+    if options["cwd"]:
+        task["cwd"] = str(Path(options["cwd"]).absolute())  # its links are for the node to resolve
+    needs: dict[str, Any] = {name: task.pop(name) for name in _NEEDS if name in task}
+    if count := needs.pop("count", 0):
+        needs |= {"device_type": "gpu", "count": count}
+    try:
+        needs["labels"] = once_each(options["labels"])
+        return json.dumps(task | {"needs": needs}, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise TaskError("invalid", "the command and its options must be UTF-8 text") from None
+    except ValueError as error:
+        raise TaskError("invalid", f"--label: {error}") from None

@@ -1,0 +1,216 @@
+"""Reads a command's logs from the nodes that ran it, attempt after attempt, each byte once."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import NamedTuple
+
+from edgesched._dial import dial
+from edgesched._errors import TaskError, Unreachable
+from edgesched._link import LinkClosed
+from edgesched._sdk.connection import OUTAGE_S, Connection
+from edgesched._task import Report
+from edgesched._text import quoted
+from edgesched._wire import Addresses, End, LocateLogs, LogPlace, LogPlaces, Printed, ReadLog, Ready
+
+_SOONEST_S, _LATEST_S = 0.02, 1.0  # between questions to the coordinator
+_SILENCE_S = 10.0
+_ABSENCE_S = 4.0  # a node seems down for a moment in a failover
+
+
+class Text(NamedTuple):
+    rank: int
+    stream: int  # 1: stdout, 2: stderr
+    data: bytes
+
+
+class Missing(NamedTuple):
+    why: str
+    for_now: bool  # its node cannot be reached
+
+
+class Began(NamedTuple):
+    rank: int
+    nodes: tuple[str, ...]  # of the attempt whose text comes next, by rank
+
+
+class Waits(NamedTuple):
+    report: Report
+
+
+class Delayed(NamedTuple):
+    why: str
+
+
+Event = Text | Missing | Began | Waits | Delayed
+
+
+class _Position:
+    """How far one member's log of one attempt has been read."""
+
+    def __init__(self, place: LogPlace, rank: int) -> None:
+        self.place = place
+        self.rank = rank
+        self.node = place.members[rank].node
+        self.offset = 0
+
+    def __str__(self) -> str:
+        return f"the log {f'of rank {self.rank} ' * (len(self.place.members) > 1)}on {self.node}"
+
+
+class LogReader:
+    def __init__(
+        self, connection: Connection, task_id: str, tell: Callable[[Event], Awaitable[None]]
+    ) -> None:
+        """Nothing more is read while `tell` is busy."""
+        self._connection = connection
+        self._request = LocateLogs(task_id)
+        self._tell = tell
+        self._places: LogPlaces
+        self._located = asyncio.Event()
+        self._wanted = asyncio.Event()
+        self._follow = False
+        self._absent_since: dict[str, float] = {}  # by node
+        self._addresses: dict[str, Addresses] = {}  # the last known
+
+    async def read(self, rank: int | None) -> None:
+        """What there is now: of one rank, or of each in turn."""
+        for one in await self._ranks(rank):
+            for place in self._places.attempts:
+                await self._read_attempt(place, one)
+
+    async def follow(self, rank: int | None) -> Report:
+        """Returns once the task has ended, and all that it printed is told."""
+        self._follow = True
+        readers = [asyncio.create_task(self._follow_rank(one)) for one in await self._ranks(rank)]
+        tasks = [*readers, asyncio.create_task(self._keep_located())]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        return self._places.report
+
+    async def _ranks(self, rank: int | None) -> range:
+        await self._locate()
+        size = self._places.gang_size
+        if rank is None:
+            return range(size)
+        if not isinstance(rank, int) or not 0 <= rank < size:
+            ranks = "only rank 0" if size == 1 else f"ranks 0 to {size - 1}"
+            raise TaskError("invalid", f"{quoted(self._request.id)} has {ranks}, and no rank {quoted(rank)}")
+        return range(rank, rank + 1)
+
+    async def _locate(self) -> None:
+        self._places = await self._connection.call(self._request, LogPlaces)
+        for place in self._places.attempts:
+            self._addresses |= {one.node: one.addresses for one in place.members if one.addresses}
+        self._located.set()
+        self._located.clear()
+
+    async def _keep_located(self) -> None:
+        """Output goes on flowing while there is no coordinator."""
+        pause_s, heard_at = _SOONEST_S, time.monotonic()
+        while not self._places.report.final:
+            await asyncio.sleep(_SOONEST_S)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause_s):
+                    await self._wanted.wait()
+            pause_s = _SOONEST_S if self._wanted.is_set() else min(_LATEST_S, pause_s * 1.5)
+            self._wanted.clear()
+            try:
+                await self._locate()
+            except Unreachable as error:
+                if time.monotonic() - heard_at > OUTAGE_S:
+                    raise
+                await self._tell(Delayed(str(error)))
+                continue
+            if self._places.report.reason and pause_s > _LATEST_S / 4:  # a short wait is not worth a word
+                await self._tell(Waits(self._places.report))
+            heard_at = time.monotonic()
+
+    async def _follow_rank(self, rank: int) -> None:
+        done: set[int] = set()
+        while True:
+            done &= {place.attempt for place in self._places.attempts}
+            if place := next((one for one in self._places.attempts if one.attempt not in done), None):
+                await self._read_attempt(place, rank)
+                done.add(place.attempt)
+                self._wanted.set()
+            elif self._places.report.final:
+                return
+            else:
+                await self._located.wait()
+
+    def _may_go_on(self, place: LogPlace) -> bool:
+        latest = [one.attempt for one in self._places.attempts[-1:]]
+        return self._follow and not self._places.report.final and latest == [place.attempt]
+
+    async def _read_attempt(self, place: LogPlace, rank: int) -> None:
+        at = _Position(place, rank)
+        await self._tell(Began(rank, tuple(member.node for member in place.members)))
+        while True:
+            may_go_on, offset = self._may_go_on(place), at.offset
+            if (error := await self._relay(at)) is None:
+                return None
+            if isinstance(error, TaskError):
+                if error.code not in ("not_found", "data_lost"):
+                    raise error
+                if error.code == "data_lost" or not may_go_on:  # else its Assign is on the way
+                    return await self._tell(Missing(f"{at} is incomplete: {error.message}", False))
+            elif at.offset > offset:
+                continue  # a node hangs up on a reader that pauses for long
+            else:
+                absent_s = time.monotonic() - self._absent_since.setdefault(at.node, time.monotonic())
+                why = f"{at} cannot be read: {error if self._is_up(at.node) else 'the node is down'}"
+                if not self._follow or (absent_s > _ABSENCE_S and not may_go_on):
+                    return await self._tell(Missing(why, True))
+                if absent_s > _ABSENCE_S:
+                    await self._tell(Delayed(why))
+            await asyncio.sleep(_LATEST_S / 4)
+
+    async def _relay(self, at: _Position) -> TaskError | ConnectionError | None:
+        """Tells what one connection brings, and returns why that ended early."""
+        follow, places = self._is_followed(at), self._places
+        request = ReadLog(places.service, places.report.id or "", at.place.attempt, at.offset, follow)
+        async with contextlib.aclosing(self._receive(at.node, request)) as answers:
+            async for answer in answers:
+                if not isinstance(answer, Printed):
+                    return answer
+                self._absent_since.pop(at.node, None)
+                if (dropped := answer.offset - len(answer.data) - at.offset) > 0:
+                    why = f"{dropped:,} bytes of {at} were dropped: it grew too long, or the disk failed"
+                    await self._tell(Missing(why, False))
+                if answer.data:
+                    await self._tell(Text(at.rank, answer.stream, answer.data))
+                at.offset = answer.offset
+                if follow and not self._is_followed(at):
+                    return LinkClosed("it has left the mesh")
+        return None
+
+    def _is_followed(self, at: _Position) -> bool:
+        """On a node that is cut off, an attempt may run on beside its successor."""
+        return self._may_go_on(at.place) or (self._follow and self._is_up(at.node))
+
+    def _is_up(self, node: str) -> bool:
+        return any(one.node == node and one.addresses for at in self._places.attempts for one in at.members)
+
+    async def _receive(
+        self, node: str, request: ReadLog
+    ) -> AsyncGenerator[Printed | TaskError | ConnectionError, None]:
+        """Failures are yielded, so that none is confused with one of `tell`, such as a broken pipe."""
+        link = None
+        try:
+            link = await dial(self._addresses.get(node, ()), self._connection.context, request)
+            while not isinstance(message := await link.receive(_SILENCE_S), End):
+                if isinstance(message, Printed):
+                    yield message
+                elif not isinstance(message, Ready):
+                    raise LinkClosed(f"expected Printed, got {type(message).__name__}")
+        except (TaskError, ConnectionError) as error:
+            yield error
+        finally:
+            if link:
+                link.close()
