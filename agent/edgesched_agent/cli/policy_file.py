@@ -74,7 +74,12 @@ def _policy(document: dict[str, Any], folder: Path, applied_s: float | None) -> 
 def _accounts(tables: dict[str, Any]) -> dict[str, Account]:
     if len(tables) > _ACCOUNTS:
         raise ValueError(f"accounts: there are more than the limit of {_ACCOUNTS:,}")
-    readers = {"budget": _budget, "max_devices": _number, "max_device_hours": _hours, "run_as": _user}
+    readers: dict[str, Callable[[Any], Any]] = {
+        "budget": _budget,
+        "max_devices": _number,
+        "max_device_hours": _hours,
+        "run_as": _user,
+    }
     accounts = {}
     for name, table in tables.items():
         with _at(place := _place("accounts", name)):

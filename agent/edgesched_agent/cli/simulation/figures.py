@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from edgesched._policy import HOUR_S, Policy
 from edgesched._records import DEFAULT_ACCOUNT
+from edgesched._usage import AccountUsage
 from edgesched_agent.cli.simulation.load import Load
-from edgesched_agent.cli.views.accounts import AccountUsage
 from edgesched_coordinator.sharing.accounts import Accounts, Branch
 from edgesched_coordinator.sharing.replay import JobRow, Replay, Stretch, is_debug
 from edgesched_coordinator.sharing.tariffs import Tariffs

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from msgspec import Struct
 from rich.text import Text
 
+from edgesched._usage import AccountUsage
 from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.terminal import plain
 
@@ -24,18 +24,6 @@ _RECEIVED = [column.title for column in COLUMNS].index("RECEIVED")
 _BAR_CELLS = 10
 
 
-class AccountUsage(Struct, frozen=True):
-    account: str
-    budget_devices: float
-    allocated_hours: float
-    unallocated_hours: float
-    owed_hours: float
-    owed_received_hours: float  # one account's excess makes up for no other's lack
-    energy_kwh: float
-    cost: float
-    carbon_g: float
-
-
 def account_cells(usage: AccountUsage) -> list[str | None]:
     """One for each of `COLUMNS`."""
     return [
@@ -52,12 +40,17 @@ def account_cells(usage: AccountUsage) -> list[str | None]:
 def account_table(accounts: Sequence[AccountUsage]) -> list[Text]:
     rows: list[list[Cell]] = [[*account_cells(usage)] for usage in accounts]
     for row, usage in zip(rows, accounts, strict=True):
-        if usage.owed_hours:
-            row[_RECEIVED] = _bar(usage.owed_received_hours / usage.owed_hours) + f" {row[_RECEIVED]!s:>6}"
+        row[_RECEIVED] = received_cell(usage)
     return table(COLUMNS, rows)
 
 
-def _bar(share: float) -> Text:
+def received_cell(usage: AccountUsage) -> Text | None:
+    if not usage.owed_hours:
+        return None
+    share = usage.owed_received_hours / usage.owed_hours
+    return bar(share, "green" if share >= 0.95 else "yellow" if share >= 0.8 else "red") + f" {share:>6.1%}"
+
+
+def bar(share: float, style: str) -> Text:
     filled = round(share * _BAR_CELLS)
-    style = "green" if share >= 0.95 else "yellow" if share >= 0.8 else "red"
     return Text.assemble(plain("#" * filled, style), plain("." * (_BAR_CELLS - filled), "dim"))

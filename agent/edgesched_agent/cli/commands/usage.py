@@ -1,0 +1,65 @@
+"""`edgesched usage`."""
+
+import time
+
+import click
+
+from edgesched._text import NAME_RULE, is_account
+from edgesched._usage import PolicyView, UsageView
+from edgesched._wire import GetPolicy, GetUsage
+from edgesched_agent.cli import terminal
+from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.exits import BadInput
+from edgesched_agent.cli.interrupts import run_interruptibly
+from edgesched_agent.cli.options import checked
+from edgesched_agent.cli.periods import UNITS, edges, parse_time
+from edgesched_agent.cli.views.usage import usage_csv, usage_lines
+
+
+def _time(text: str) -> float:
+    return parse_time(text, time.time())
+
+
+@click.command("usage")
+@click.option("--since", metavar="TIME", type=_time, help="A date in UTC, or how long ago, as 30d.")
+@click.option("--until", metavar="TIME", type=_time, help="Default: now.")
+@click.option("--by", type=click.Choice(UNITS, case_sensitive=False), help="A row for each such period.")
+@click.option(
+    "--account",
+    metavar="ACCOUNT",
+    type=checked(is_account, f"names joined by '/', each {NAME_RULE}"),
+    help="Only this one, and those within it.",
+)
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@client_options
+def command(
+    client: Client,
+    since: float | None,
+    until: float | None,
+    by: str | None,
+    account: str | None,
+    as_csv: bool,
+) -> None:
+    """Show what each account used, and was owed. By default, over the policy's window."""
+    if as_csv and client.as_json:
+        raise BadInput("give --json or --csv, not both")
+    until_s = time.time() if until is None else until
+    given = () if since is None else edges(since, until_s, by)
+
+    async def ask() -> UsageView:
+        async with client.connect() as connection:
+            edges_s = given
+            if since is None and (until is not None or by):
+                window_s = (await connection.call(GetPolicy(), PolicyView)).policy.window_s
+                edges_s = edges(until_s - window_s, until_s, by)
+            return await connection.call(GetUsage(edges_s, account), UsageView)
+
+    view = run_interruptibly(ask())
+    if client.as_json:
+        terminal.show_json(view)
+    elif as_csv:
+        print(usage_csv(view), end="", flush=True)
+    elif any(period.accounts for period in view.periods):
+        terminal.show(usage_lines(view))
+    else:
+        terminal.remark(f"Nothing was used in that time{f' by the account {account}' if account else ''}.")
