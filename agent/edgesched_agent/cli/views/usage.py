@@ -33,7 +33,7 @@ _LEGEND = (
     " Received is a share of the time owed. An account's row includes those within it."
 )
 _FIGURES = tuple(name for name in MeteredUsage.__struct_fields__[1:] if not name.endswith("_by_kind"))
-_TIME_UNITS = {"h": 1, "min": 60, "s": 3600, "ms": 3_600_000}
+_TIME_UNITS: dict[str, float] = {"h": 1, "min": 60, "s": 3600, "ms": 3_600_000}
 
 
 def usage_lines(view: UsageView) -> list[Text]:
