@@ -30,7 +30,7 @@ _STREAM_BYTES = 64 * 1024  # as asyncio's own
 async def spawn_module(
     module: str, *args: str, environment: Mapping[str, str] | None = None, **options: Any
 ) -> Process:
-    """Run a module as `python -P -u -m` would. `environment` is added to the agent's.
+    """Run a module as `python -P -u -m` would. `environment` is added to the agent's, or to `inherited`.
 
     `options` are those of subprocess.Popen; stdin is /dev/null unless they say otherwise. Raises OSError.
     """
@@ -49,7 +49,11 @@ def inherited_environment() -> dict[str, str]:
 
 
 async def _spawn(
-    target: Sequence[str], environment: Mapping[str, str] | None, pass_fds: Sequence[int] = (), **options: Any
+    target: Sequence[str],
+    environment: Mapping[str, str] | None,
+    pass_fds: Sequence[int] = (),
+    inherited: Mapping[str, str] | None = None,
+    **options: Any,
 ) -> Process:
     import asyncio
 
@@ -70,7 +74,7 @@ async def _spawn(
         transport, protocol = await loop.subprocess_exec(
             lambda: Protocol(_STREAM_BYTES, loop),
             *(sys.executable, "-P", "-u", "-m", __name__, str(childs_end), *target),
-            env={**inherited_environment(), **(environment or {})},
+            env={**(inherited_environment() if inherited is None else inherited), **(environment or {})},
             pass_fds=(childs_end, *pass_fds),
             start_new_session=True,
             **{"stdin": asyncio.subprocess.DEVNULL, "stdout": None, "stderr": None, **options},

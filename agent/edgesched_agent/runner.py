@@ -90,6 +90,8 @@ class Runner:
     @node.setter
     def node(self, node: "Node") -> None:
         self._node = node
+        self.pool.heed(node.records.registry.policy())
+        node.records.watchers.append(lambda news: self.pool.heed(node.records.registry.policy()))
         if any(node.settings.state_dir.glob("commands/*")):
             self._commands().sweep()
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from edgesched._policy import Policy
 
 _PASSED_ON = re.compile(
-    r"PATH|LD_LIBRARY_PATH|PYTHONPATH|LANG|TZ|TMPDIR|\w+_NUM_THREADS"
+    r"PATH|LD_LIBRARY_PATH|PYTHON(PATH|HOME)|LANG|TZ|TMPDIR|\w+_NUM_THREADS|MALLOC_\w+"
     r"|(LC|CUDA|NVIDIA|NCCL|GLOO|ROCM|ROCR|HIP|HSA|ZE|OCL|OPENCL|PYOPENCL|POCL|CL|XILINX|XCL)_\w+"
 )
 
@@ -25,10 +25,8 @@ class User(NamedTuple):
     home: str
     shell: str
 
-    def environment(self, agents: Mapping[str, str]) -> dict[str, str]:
-        """Of the agent's variables, only those that find programs and drivers: any other may be a secret."""
-        kept = {name: value for name, value in agents.items() if _PASSED_ON.fullmatch(name)}
-        return kept | {"HOME": self.home, "USER": self.name, "LOGNAME": self.name, "SHELL": self.shell}
+    def variables(self) -> dict[str, str]:
+        return {"HOME": self.home, "USER": self.name, "LOGNAME": self.name, "SHELL": self.shell}
 
     def become(self) -> None:
         """For good. Raises TaskError."""
@@ -43,6 +41,11 @@ class User(NamedTuple):
         return TaskError(
             "forbidden", f"the policy's run_as is {self.name!r}, and the agent cannot switch to it: {cause}"
         )
+
+
+def for_another_user(agents: Mapping[str, str]) -> dict[str, str]:
+    """Of the agent's variables, only those that find programs and drivers: any other may be a secret."""
+    return {name: value for name, value in agents.items() if _PASSED_ON.fullmatch(name)}
 
 
 def run_as(policy: "Policy", account: str) -> str | None:

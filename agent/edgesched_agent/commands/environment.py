@@ -8,7 +8,7 @@ from edgesched._wire import Assign, Begin
 from edgesched_agent import children
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.commands.visibility import device_variables
-from edgesched_agent.users import User
+from edgesched_agent.users import User, for_another_user
 
 
 def environment_of(
@@ -22,7 +22,7 @@ def environment_of(
     """The task's own variables go over the agent's, and those that edgesched sets go over both."""
     assert assign.launch is not None
     agents = children.inherited_environment()
-    inherited = user.environment(agents) if user else agents
+    inherited = for_another_user(agents) | user.variables() if user else agents
     given = [devices[name] for name in (assign.device, *assign.demand.others)] if assign.demand.count else []
     return {
         "PATH": os.defpath,

@@ -7,6 +7,7 @@ from io import FileIO
 from edgesched import _dtypes, _limits
 from edgesched._errors import TaskError
 from edgesched._task import Arg
+from edgesched_agent.workers.files import FILES
 from edgesched_agent.workers.job import Job
 
 MAP_FROM_BYTES = 256 * _limits.KIB  # a smaller file is quicker to copy than to map
@@ -20,7 +21,7 @@ def size_bytes(arg: Arg) -> int:
 def open_ref(job: Job, arg: Arg) -> FileIO:
     assert arg.ref is not None
     try:
-        file = FileIO(job.paths[arg.ref])
+        file = FileIO(job.paths[arg.ref], opener=FILES.opener)
     except OSError as error:
         raise TaskError("data_lost", f"cannot read {arg.ref} on this node: {error.strerror}") from error
     # Touching a mapping beyond its file's end would kill the worker.

@@ -29,6 +29,7 @@ class Setup(Struct, frozen=True):
     working_directory: str
     spool_prefix: str  # the start of the path of every file that this worker writes
     max_programs: int
+    user: str | None = None  # the policy's run_as; then its last socket leads to a Porter
 
     @property
     def drives_board(self) -> bool:

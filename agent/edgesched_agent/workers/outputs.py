@@ -3,11 +3,11 @@
 import errno
 import hashlib
 from collections.abc import Iterable
-from pathlib import Path
 
 from edgesched import _limits
 from edgesched._errors import TaskError
 from edgesched._text import size_text
+from edgesched_agent.workers.files import FILES
 from edgesched_agent.workers.job import Produced
 
 Content = bytes | bytearray | memoryview  # a view is flat, and of single bytes
@@ -32,10 +32,10 @@ def produce(outputs: Iterable[_AnyOutput], spool_prefix: str) -> tuple[Produced,
 
 
 def _spool(content: Content, spool_prefix: str, index: int) -> str:
-    path = Path(f"{spool_prefix}{index}")
+    path = f"{spool_prefix}{index}"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        with open(path, "wb", opener=FILES.opener) as file:
+            file.write(content)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         problem = "has no room for" if full else "could not store"
@@ -43,4 +43,4 @@ def _spool(content: Content, spool_prefix: str, index: int) -> str:
             "overloaded" if full else "crashed",
             f"the node's disk {problem} output {index} ({size_text(len(content))}): {error.strerror}",
         ) from error
-    return str(path)
+    return path

@@ -12,7 +12,9 @@ from typing import Protocol
 from edgesched._advert import Warm
 from edgesched._chores import Chores
 from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._policy import NO_POLICY, Policy
 from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.users import run_as
 from edgesched_agent.workers.board import Board
 from edgesched_agent.workers.executors import EXECUTORS
 from edgesched_agent.workers.job import Job, Outcome
@@ -66,6 +68,7 @@ class WorkerPool:
         self._workers: dict[Worker, None] = {}
         self._idle: dict[Worker, None] = {}  # the longest idle first; never a board's
         self._retirements = Chores()
+        self._policy = NO_POLICY
         self._closed = False
         self._emptied = asyncio.Event()
 
@@ -83,6 +86,15 @@ class WorkerPool:
         run = Run(job, (account, job.task.kind, device_id), done, staging)
         self.dispatch(run)
         return run
+
+    def heed(self, policy: Policy) -> None:
+        """A worker whose account has another `run_as` now takes no more jobs."""
+        self._policy = policy
+        for worker in list(self._workers):
+            if worker.user != run_as(policy, worker.group[0]):
+                if worker.is_idle:
+                    self.retire(worker)
+                worker.is_outdated = True
 
     def workers(self, group: Group) -> list[Worker]:
         """Those that will take more jobs."""
@@ -127,6 +139,9 @@ class WorkerPool:
 
     def on_idle(self, worker: Worker) -> None:
         # Others' turns come later, so that the job which just ended can first say what it left there.
+        if worker.is_outdated:
+            asyncio.get_running_loop().call_soon(self.retire, worker)
+            return
         if board := self._board(worker.group):
             asyncio.get_running_loop().call_soon(board.advance)
             return
@@ -204,7 +219,7 @@ class WorkerPool:
         return best
 
     def _spawn(self, group: Group) -> Worker:
-        _, kind, device_id = group
+        account, kind, device_id = group
         if self._closed:
             raise TaskError(_CLOSED.code, _CLOSED.message)
         if (local := self.devices.get(device_id)) is None:
@@ -217,7 +232,8 @@ class WorkerPool:
             environment = {"OPENBLAS_NUM_THREADS": "1", **local.opencl.environment}
         try:
             prefix = str(self._spool / os.urandom(8).hex())
-            setup = Setup(kind, local, self._functions, working_directory(), prefix, self._max_programs)
+            user = run_as(self._policy, account)
+            setup = Setup(kind, local, self._functions, working_directory(), prefix, self._max_programs, user)
             patience = self._board_patience if setup.drives_board else self._patience
             worker = Worker(self, group, setup, environment, patience)
         except OSError as error:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from edgesched import _limits
 from edgesched_agent import children
+from edgesched_agent.users import for_another_user
 from edgesched_agent.workers import priority
 
 # Otherwise glibc maps and unmaps every large message, and each of its pages faults again.
@@ -28,11 +29,14 @@ class Process:
         environment: Mapping[str, str],
         on_exit: Callable[[int | OSError], None],
         module: str = "edgesched_agent.workers.serve",
+        *,
+        changes_user: bool = False,
     ) -> None:
         """Raises OSError. `on_exit` gets the return code of the reaped process, or why it never started."""
         self._child: asyncio.subprocess.Process | None = None
         self.gives_way = False
         self._module = module
+        self._inherited = for_another_user(os.environ) if changes_user else None
         self._killed = False
         self._on_exit = on_exit
         # Copies, because the caller may close its own before the spawn.
@@ -63,6 +67,7 @@ class Process:
                     self._module,
                     *map(str, descriptors),
                     environment={**malloc, **environment},
+                    inherited=self._inherited,
                     stdout=_STDERR,  # the agent's own output may be read by a program
                     pass_fds=descriptors,
                 )

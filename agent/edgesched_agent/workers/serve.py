@@ -1,6 +1,7 @@
 """A worker's main program: read a job, run it, answer."""
 
 import contextlib
+import os
 import pkgutil
 import socket
 import threading
@@ -11,7 +12,9 @@ from collections.abc import Iterator
 from msgspec import msgpack
 
 from edgesched._errors import Failure, TaskError, failure_of
+from edgesched_agent.users import find_user
 from edgesched_agent.workers.executors import EXECUTORS, Executor, NoRoom, Program, Spoiled
+from edgesched_agent.workers.files import FILES
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.life import exit_after, receiver, sendable, start
 from edgesched_agent.workers.messages import (
@@ -27,12 +30,16 @@ from edgesched_agent.workers.messages import (
 
 
 class _Server:
-    def __init__(self, connection: socket.socket) -> None:
-        self._send = connection.sendall
-        self._receive = receiver(connection)
+    def __init__(self, sockets: list[socket.socket]) -> None:
+        self._send = sockets[0].sendall
+        self._receive = receiver(sockets[0])
         self._setup = msgpack.decode(self._receive(), type=Setup)
         self._executor: Executor | None = None
         self._programs: OrderedDict[str, Program] = OrderedDict()
+        if self._setup.user:
+            FILES.porter = sockets[-1]
+        if self._setup.keeps_data:
+            threading.Thread(target=exit_after, args=[lambda: _run_errands(sockets[1])]).start()
 
     def serve(self) -> None:
         decode = msgpack.Decoder(Request).decode
@@ -63,6 +70,9 @@ class _Server:
         try:
             if self._executor is None:
                 executor_class = pkgutil.resolve_name(EXECUTORS[self._setup.kind].path)
+                if self._setup.user and (user := find_user(self._setup.user)):
+                    user.become()  # before the driver, or any code of the account's, is loaded
+                    os.environ.update(user.variables())
                 self._executor = executor_class(self._setup, self._warmup)
             if self._setup.drives_board:
                 self._programs.clear()
@@ -93,9 +103,7 @@ def _run_errands(connection: socket.socket) -> None:
 
 def main() -> None:
     sockets = start()
-    if len(sockets) > 1:
-        threading.Thread(target=exit_after, args=[lambda: _run_errands(sockets[1])]).start()
-    exit_after(lambda: _Server(sockets[0]).serve())
+    exit_after(lambda: _Server(sockets).serve())
 
 
 if __name__ == "__main__":

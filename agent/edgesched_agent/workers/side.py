@@ -8,7 +8,7 @@ from msgspec import DecodeError, msgpack
 
 from edgesched._errors import Failure
 from edgesched_agent.workers.channel import Channel
-from edgesched_agent.workers.messages import Errand, ErrandDone, frame
+from edgesched_agent.workers.messages import Errand, ErrandDone, Load, Save, frame
 
 _PATIENCE_S = 120.0
 _GONE = ErrandDone(Failure("crashed", "the worker is gone"))
@@ -21,7 +21,7 @@ class Side:
         self.far_end = self._channel.far_end
         self._on_late = on_late
         self._on_corrupt = on_corrupt
-        self._unanswered: deque[asyncio.Future[ErrandDone]] = deque()
+        self._unanswered: deque[tuple[Errand, asyncio.Future[ErrandDone]]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
 
@@ -31,11 +31,16 @@ class Side:
         if self._closed:
             answer.set_result(_GONE)
         else:
-            self._unanswered.append(answer)
+            self._unanswered.append((errand, answer))
             self._channel.send(frame(errand))
             if self._timer is None:
                 self._watch()
         return answer
+
+    def needs(self, path: str, writing: bool) -> bool:
+        """Whether an errand that is not yet done reads, or writes, this file."""
+        kind = Save if writing else Load
+        return any(isinstance(errand, kind) and errand.path == path for errand, _ in self._unanswered)
 
     def close(self) -> None:
         self._closed = True
@@ -50,7 +55,7 @@ class Side:
             self._on_corrupt()
 
     def _answer(self, done: ErrandDone) -> None:
-        if not (answer := self._unanswered.popleft()).cancelled():
+        if not (answer := self._unanswered.popleft()[1]).cancelled():
             answer.set_result(done)
         self._watch()
 

@@ -16,6 +16,7 @@ from edgesched_agent.workers.channel import Channel
 from edgesched_agent.workers.executors import EXECUTORS
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Building, Built, Reply, Request, Setup, frame, job_prefix
+from edgesched_agent.workers.porter import Porter
 from edgesched_agent.workers.process import Process, describe_exit
 from edgesched_agent.workers.run import Group, Run
 from edgesched_agent.workers.side import Side
@@ -55,6 +56,9 @@ class Worker:
         self.run: Run | None = None
         self.retiring = self.dying = self.is_stuck = False
         self.side: Side | None = None
+        self.user = setup.user
+        self.is_outdated = False  # its account now runs as another user
+        self._porter: Porter | None = None
         self._owner = owner
         self._setup = setup
         self._patience = patience
@@ -67,7 +71,10 @@ class Worker:
             if setup.keeps_data:
                 self.side = Side(self._on_side_late, self._on_side_corrupt)
                 sockets.append(self.side.far_end)
-            self.process = Process(sockets, environment, self._on_exit)
+            if setup.user:
+                self._porter = Porter(self._may_open)
+                sockets.append(self._porter.far_end)
+            self.process = Process(sockets, environment, self._on_exit, changes_user=bool(setup.user))
         except OSError:
             self._close_sockets()
             raise
@@ -75,7 +82,7 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
-        return self.run is None and not (self.retiring or self.dying)
+        return self.run is None and not (self.retiring or self.dying or self.is_outdated)
 
     @property
     def is_reprogramming(self) -> bool:
@@ -111,6 +118,19 @@ class Worker:
         self._channel.close()
         if self.side is not None:
             self.side.close()
+        if self._porter is not None:
+            self._porter.close()
+
+    def _may_open(self, path: str, writing: bool) -> bool:
+        if self.side is not None and self.side.needs(path, writing):
+            return True
+        return self.run is not None and (
+            self._is_output(path) if writing else path in self.run.job.paths.values()
+        )
+
+    def _is_output(self, path: str) -> bool:
+        prefix = job_prefix(self._setup.spool_prefix, self._serial)
+        return path.startswith(prefix) and path.removeprefix(prefix).isdecimal()
 
     def _set_programs(self, programs: frozenset[str]) -> None:
         before, self.programs = self.programs, programs
@@ -193,6 +213,9 @@ class Worker:
 
     def _on_reply(self, run: Run, reply: Reply) -> None:
         outcome = reply.outcome
+        if self.user and not all(self._is_output(made.path) for made in outcome.outputs if made.path):
+            run.stop(Failure("crashed", "the worker named a file that is not its own as an output"))
+            return
         if outcome.failure is not None:
             run.no_room = outcome.no_room
             if reply.spoiled:

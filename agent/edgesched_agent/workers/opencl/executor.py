@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Hashable
-from pathlib import Path
 
 from msgspec import structs
 
@@ -11,6 +10,7 @@ from edgesched._library import Choice
 from edgesched._text import quoted
 from edgesched_agent.workers import inputs
 from edgesched_agent.workers.executors import Program, Warmup
+from edgesched_agent.workers.files import FILES
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Setup
 from edgesched_agent.workers.opencl.device_memory import DeviceMemory
@@ -81,14 +81,16 @@ class _AddedFile:
 
     def _checked_manifest(self, job: Job, choice: Choice) -> Manifest:
         manifest = from_json(choice.manifest)
-        check_variant(manifest, choice.variant, Path(job.paths[choice.digest]), self._board)
+        with FILES.path_to(job.paths[choice.digest]) as path:
+            check_variant(manifest, choice.variant, path, self._board)
         return manifest
 
 
 def _read_whole(job: Job, choice: Choice) -> bytes:
     copy = f"this node's copy of the file of {job.task.entry}"
     try:
-        content = Path(job.paths[choice.digest]).read_bytes()
+        with open(job.paths[choice.digest], "rb", opener=FILES.opener) as file:
+            content = file.read()
     except OSError as error:
         raise TaskError("data_lost", f"cannot read {copy}: {error.strerror}") from error
     if hashlib.sha256(content).hexdigest() != choice.digest:

@@ -5,13 +5,13 @@ The agent decides what comes and goes. A held buffer is never written to.
 
 import hashlib
 import mmap
-from pathlib import Path
 
 import pyopencl as cl
 from pyopencl import _cl
 
 from edgesched import _limits
 from edgesched._errors import Failure
+from edgesched_agent.workers.files import FILES
 from edgesched_agent.workers.messages import Drop, Errand, ErrandDone, Load, Save
 from edgesched_agent.workers.opencl.spares import whole_pages
 
@@ -30,9 +30,9 @@ class Held:
         try:
             match errand:
                 case Load(digest, path):
-                    self._load(digest, Path(path))
+                    self._load(digest, path)
                 case Save(digest, path):
-                    return ErrandDone(sha256=self._save(digest, Path(path)))
+                    return ErrandDone(sha256=self._save(digest, path))
                 case Drop(digests):
                     for digest in digests:
                         self.blobs.pop(digest, None)
@@ -48,18 +48,18 @@ class Held:
         self._queue = self._queue or cl.CommandQueue(self.context)
         return self._queue
 
-    def _load(self, digest: str, path: Path) -> None:
+    def _load(self, digest: str, path: str) -> None:
         queue = self._own_queue()
-        with path.open("rb") as file:
+        with open(path, "rb", opener=FILES.opener) as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, whole_pages(len(content)))
         _cl._enqueue_write_buffer(queue, buffer, content, 0, None, False).wait()
         self.blobs[digest] = buffer, len(content)
 
-    def _save(self, digest: str, path: Path) -> str:
+    def _save(self, digest: str, path: str) -> str:
         buffer, size_bytes = self.blobs[digest]
         checksum, room = hashlib.sha256(), memoryview(bytearray(min(size_bytes, _READ_BYTES)))
-        with path.open("wb") as file:
+        with open(path, "wb", opener=FILES.opener) as file:
             for offset in range(0, size_bytes, _READ_BYTES):
                 part = room[: size_bytes - offset]
                 _cl._enqueue_read_buffer(self._own_queue(), buffer, part, offset, None, False).wait()
