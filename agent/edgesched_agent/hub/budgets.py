@@ -40,7 +40,7 @@ class Budgets:
         """Counts what accounts are owed, which no node knows."""
         scheduler, writer = self._hub.scheduler, Writer(f"owed-{secrets.token_hex(8)}")
         await self._hub.opened.wait()
-        while hasattr(scheduler, "sharing"):
+        while True:
             since, window_s = time.monotonic(), self._registry.policy().window_s
             await asyncio.sleep(report_every_s(window_s))
             now = time.monotonic()

@@ -66,6 +66,7 @@ class Book:
         """The sheets that the ledger should now write or drop. Called a few times a second."""
         if now - self._swept_at >= _SWEEP_S or self._is_over(1.0):
             self._sweep(now)
+        self._counted(window_s, now)  # as sheets arrive, so that a takeover does not end in one long stall
         return self.take_unfiled(now) if now - self._filed_at >= min(10.0, window_s / 20) else []
 
     def take_unfiled(self, now: float) -> list[str]:
@@ -77,13 +78,16 @@ class Book:
 
     def history(self, window_s: float, steps: int, now: float) -> list[Past]:
         """Of the window that ends now."""
+        return self._counted(window_s, now).history(steps, now)
+
+    def _counted(self, window_s: float, now: float) -> Window:
         if self._window is None or self._window.length_s != window_s:
             self._window, self._uncounted = Window(window_s), dict.fromkeys(self._dated)
         self._window.slide(now)
         for sheet, counted in self._uncounted.items():
             self._window.exchange(counted, self._dated.get(sheet))
         self._uncounted.clear()
-        return self._window.history(steps, now)
+        return self._window
 
     def _put(self, row: Row, began_at: float) -> None:
         self._remove(row.id)
