@@ -70,3 +70,10 @@ def size_text(size_bytes: float) -> str:
         if size_bytes < 1024:
             break
     return f"{size_bytes:.1f} {unit}"
+
+
+def duration_text(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -1,12 +1,34 @@
 """What a node is sent, to run an attempt."""
 
-from edgesched._wire import Assign
+from itertools import zip_longest
+
+from msgspec.structs import replace
+
+from edgesched._wire import Assign, Launch
+from edgesched_coordinator.allotment.shapes import limit_s
 from edgesched_coordinator.nodes import Attempt
 from edgesched_coordinator.score import Facts, send_for
 
 
-def assignment(attempt: Attempt, facts: Facts, now: float) -> Assign:
+def assignments(leader: Attempt, facts: Facts, now: float) -> list[Assign]:
+    """One for each member, by rank."""
+    if not leader.is_command:
+        return [_assignment(leader, None, facts, now)]
+    entry, members = leader.entry, (leader, *leader.followers)
+    holders, assigns = tuple(member.slot.node.holder() for member in members), []
+    for rank, (member, packed) in enumerate(zip_longest(members, entry.career.checkpoints)):
+        checkpoint = (
+            send_for(packed.digest, packed.size_bytes, member.slot.node, facts, now) if packed else None
+        )
+        assigns.append(_assignment(member, Launch(rank, holders, entry.starts, checkpoint), facts, now))
+    return assigns
+
+
+def _assignment(attempt: Attempt, launch: Launch | None, facts: Facts, now: float) -> Assign:
     entry, node, device = attempt.entry, attempt.slot.node, attempt.slot.device
+    task = entry.task
+    if task.debug:
+        task = replace(task, timeout_s=limit_s(task, facts.tariffs.policy))
     found = {
         ref: send_for(held.digest, held.size_bytes, node, facts, now) for ref, held in entry.blobs.items()
     }
@@ -20,9 +42,9 @@ def assignment(attempt: Attempt, facts: Facts, now: float) -> Assign:
         entry.service.name,
         entry.account,
         device.id,
-        entry.demand,
+        attempt.demand,
         attempt.program,
-        entry.task,
+        task,
         found,
         entry.service.account,
         entry.fingerprint,
@@ -30,4 +52,6 @@ def assignment(attempt: Attempt, facts: Facts, now: float) -> Assign:
         entry.attempts,
         pick.choice if pick else None,
         budget_ms,
+        attempt.terms,
+        launch,
     )

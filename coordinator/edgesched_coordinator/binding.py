@@ -11,10 +11,11 @@ from edgesched._dtypes import size_bytes
 from edgesched._errors import TaskError
 from edgesched._inputs import input_place
 from edgesched._limits import MESSAGE_BYTES, MIB
-from edgesched._task import Arg, Input, Report, Task
+from edgesched._task import Arg, Input, Needs, Report, Task
 from edgesched._text import size_text, split_output_ref
 from edgesched._wire import Demand
 from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.fit import asks_for_devices
 from edgesched_coordinator.reservations import MODEL_PLACES
 
 _PLACE_BYTES = (
@@ -93,12 +94,25 @@ def measure(entry: Entry) -> None:
         entry.demand = Demand(needs.count or 1.0, device_bytes, needs.cpus or 0.0, needs.memory_bytes)
     elif task.kind == "model":
         entry.demand = Demand(0.0, 0, 0.0, 0, min(1 + buffers // _PLACE_BYTES, MODEL_PLACES))
+    elif task.kind == "command":  # in thousandths, as the arbiter counts
+        count = (
+            max(1, math.floor(min(needs.count or 1, 1) * 1000 + 1e-6)) / 1000
+            if asks_for_devices(needs)
+            else 0
+        )
+        entry.demand = Demand(
+            count, 0, math.ceil(_cpus(needs, count) * 1000 - 1e-6) / 1000, needs.memory_bytes
+        )
     else:
         on_device = needs.device_type or needs.device_id or needs.count or needs.device_memory_bytes
         count = (needs.count or 1.0) if on_device else 0.0
-        # Even a function that only waits is a process, so their number needs a bound.
-        cpus = max(needs.cpus, 1 / 16) if needs.cpus is not None else 0.0 if on_device else 1.0
-        entry.demand = Demand(count, needs.device_memory_bytes, cpus, max(buffers, needs.memory_bytes))
+        memory_bytes = max(buffers, needs.memory_bytes)
+        entry.demand = Demand(count, needs.device_memory_bytes, _cpus(needs, count), memory_bytes)
+
+
+def _cpus(needs: Needs, devices: float) -> float:
+    """Even one that only waits is a process, so their number needs a bound."""
+    return max(needs.cpus, 1 / 16) if needs.cpus is not None else 0.0 if devices else 1.0
 
 
 def _place(task: Task, index: int) -> str:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
-from edgesched._commands import NO_CAREER, Career
+from msgspec.structs import replace
+
+from edgesched import _limits
+from edgesched._commands import NO_CAREER, Career, Stint
 from edgesched._data import Holding
 from edgesched._records import Service
 from edgesched._task import Report, Task
@@ -18,7 +21,8 @@ if TYPE_CHECKING:
 
 Phase = Literal["blocked", "queued", "parked", "stranded", "running", "done"]
 # Why a task did not simply wait its turn for the device with the best score.
-Motive = Literal["warming", "trial", "retrial", "grouped"]
+Motive = Literal["warming", "trial", "retrial", "grouped", "allotted"]
+Standing = tuple[tuple[float, ...], str]  # the lowest goes first; and the account's name
 
 _NEXT: dict[Phase, tuple[Phase, ...]] = {
     "blocked": ("queued", "done"),  # waits for other tasks, or for a node with its data or its attempt
@@ -33,9 +37,12 @@ _NOTHING = Demand(0, 0, 0, 0)
 
 @dataclass(slots=True, eq=False)
 class Share:
-    """How many turns a service has had at the devices. The one with the fewest goes next."""
+    """A service's turns at the devices. Of those that stand level, the one with the fewest is next."""
+
+    LEVEL: ClassVar[Standing] = ((0,), "")
 
     turns: int = 0
+    standing: Callable[[], Standing] | None = None  # of its account; None is level
 
 
 _NO_SHARE = Share()
@@ -81,6 +88,8 @@ class Entry:
     exceeded: dict[int, str] = field(default_factory=dict)  # the variants that cannot take it, and why
     lane: Hashable = None  # fit.lane_key, once worked out
 
+    queued_at: float = 0.0  # when it first could have started
+    held_until: float = 0.0  # for cleaner or cheaper power
     share: Share = _NO_SHARE
     ticket: int = 0  # tells its place in a lane from those that it has left
     failed_on: tuple[Slot, ...] = ()
@@ -91,7 +100,7 @@ class Entry:
     weighed: bool = False  # whether it has counted towards a warm-up or a trial
     passed_at: float | None = None  # when a later task first took a board ahead of it
     attempt: Attempt | None = None
-    attempts: int = 0
+    attempts: int = 0  # but for those that were preempted
     dispatches: int = 0  # never falls, as attempts does when one turns out not to have started
     sent_to: str | None = None  # the node of its last attempt, until that is known to be over
     # These tell, where no retry is allowed, another coordinator's dispatch from an old one of its own.
@@ -116,6 +125,20 @@ class Entry:
     def key(self) -> tuple[str, str]:
         return self.service.name, self.task.id
 
+    @property
+    def starts(self) -> int:
+        return self.attempts + self.career.preemptions
+
+    def note_stint(self, stint: Stint) -> None:
+        if stint not in self.career.stints:
+            self.career = replace(self.career, stints=(*self.career.stints, stint)[-_limits.STINTS :])
+
+    def undo_attempt(self) -> None:
+        """The last one turns out never to have started."""
+        self.attempts, self.sent_to = self.attempts - 1, None
+        if self.career.stints:
+            self.career = replace(self.career, stints=self.career.stints[:-1])
+
     def enter(self, phase: Phase) -> None:
         assert phase in _NEXT[self.phase], f"task {self.task.id}: {self.phase} -> {phase}"
         self.phase = phase
@@ -128,14 +151,20 @@ def waiting_reason(entry: Entry) -> str | None:
         return f"waiting for {', '.join(sorted(entry.awaited)[:4])} to succeed"
     if entry.phase == "blocked" and entry.sent_to:
         return f"waiting for {entry.sent_to}, which was running it, to come back"
+    if entry.phase == "blocked" and entry.held_until:
+        return "held until power is cleaner or cheaper"
     if entry.phase == "blocked":
         return "waiting for a node to come back with its data, or to make room"
+    if entry.task.kind == "command":
+        return (
+            "preempted, and waiting for another turn" if entry.career.preemptions else "waiting for its turn"
+        )
     if entry.task.kind == "model":
         if entry.phase == "stranded":
             return f"waiting for a replica of {entry.task.entry} that it may use"
         return f"every node with a replica of {entry.task.entry} has its fill of model tasks"
     if entry.phase == "stranded":
-        return "every node that could run it is down"
+        return "every node that could run it is down or draining"
     if entry.slot and entry.slot.board and entry.passed_at is not None:
         return f"waiting for {entry.slot.device.id}, which first runs the tasks that want the image it holds"
     if entry.slot:

@@ -1,8 +1,10 @@
 """Tells a service how its task stands, and why."""
 
 from edgesched._task import Report
+from edgesched._text import duration_text
 from edgesched._views import CandidateView, Exclusion, Explanation, TaskView
 from edgesched_coordinator import fit
+from edgesched_coordinator.allotment.reasons import command_reason, lane_reason
 from edgesched_coordinator.entry import Entry, Motive, waiting_reason
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.score import TERMS, Score
@@ -14,13 +16,14 @@ _EDGES = {
     "warmup": "it is readier to run the program",
     "run": "it runs the task faster",
     "reply": "the result has a shorter way to whoever wants it",
-    "penalty": "it suits the task's preferences, is cooler, or takes no board from other tasks",
+    "penalty": "it suits the task's preferences, is cooler, has cheaper power, or takes no board from others",
 }
 _MOTIVES = {
     "warming": ": earlier tasks had lost more time on {best}, or queueing for it, than a warm-up takes",
     "trial": " as a trial, though {best} scored better: its time for this kernel and size was a guess",
     "retrial": " as a trial, though {best} scored better: it had not run this lately, and may be quicker now",
     "grouped": ", ahead of its turn, because the board held its image",
+    "allotted": ", which came free when it was its account's turn",
 }
 
 
@@ -40,9 +43,9 @@ def _live_report(entry: Entry) -> Report:
     copies = entry.copies or 0
     if entry.phase == "running" and entry.slot:
         node, device = entry.slot.node.name, entry.slot.device.id
-        return Report(entry.task.id, "running", node, device, entry.attempts, copies=copies)
+        return Report(entry.task.id, "running", node, device, entry.starts, copies=copies)
     return Report(
-        entry.task.id, "accepted", attempts=entry.attempts, reason=waiting_reason(entry), copies=copies
+        entry.task.id, "accepted", attempts=entry.starts, reason=waiting_reason(entry), copies=copies
     )
 
 
@@ -63,12 +66,17 @@ def task_view(entry: Entry, now: float) -> TaskView:
         run_ms=round(report.timings_ms.run, 3) if report.timings_ms else None,
         reason=report.reason,
         error={"code": error.code, "message": error.message, "retryable": error.retryable} if error else None,
+        exit_code=report.exit_code,
+        allocated=entry.attempt.terms.allocated if entry.attempt else None,
+        preemptions=entry.career.preemptions,
     )
 
 
 def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
     """A placed task shows the scores that decided; one that still waits its turn, those of this moment."""
     view = task_view(entry, now)
+    if view.kind == "command":
+        return _explain_command(scheduler, entry, view, now)
     scores = entry.scores
     if entry.phase == "queued":
         scores = [score for score, _ in scheduler.placement.rank(entry, now)]
@@ -94,12 +102,45 @@ def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
                 why = "needs a file of the kernel that no node which is up holds"
             if why is None and slot.suspicion.is_aside(now):
                 why = "is set aside, because tasks keep dying on it"
+            if why is None and node.up and not slot.takes_work:
+                why = "is on a node that is draining"
             if slot.device.id not in scored and (why or not node.up):
                 excluded.append(Exclusion(device=slot.device.id, why=why or "is on a node that is down"))
     summary = _summary(view, scores, entry.motive) + _board_note(scheduler, view, scores)
+    if entry.phase in ("queued", "parked"):
+        summary = f"{summary} {lane_reason(scheduler.sharing, entry, now)}".rstrip()
     return Explanation(
         task=view, summary=summary, candidates=candidates, excluded=excluded[:_MOST_EXCLUSIONS]
     )
+
+
+def _explain_command(scheduler: Scheduler, entry: Entry, view: TaskView, now: float) -> Explanation:
+    """Packing places a command, so it has no scores."""
+    if reason := command_reason(scheduler.sharing, entry, now):
+        summary = f"{'It was preempted, and waits' if view.preemptions else 'It has not started'}. {reason}"
+    elif view.device is None:
+        summary = _summary(view, [], None)
+    else:
+        nodes = ", ".join(entry.career.stints[-1].nodes[:8]) if entry.career.stints else view.node
+        summary = f"It {'runs' if entry.attempt else 'ran'} on {nodes}{_footing(entry, now)}."
+    excluded = []
+    for name, node in sorted(scheduler.facts.nodes.items()) if view.reason else ():
+        away = "is down" if not node.up else "is draining" if node.draining else None
+        if why := fit.command_lack(entry, node.profile) or away:
+            excluded.append(Exclusion(device=name, why=why))
+    return Explanation(task=view, summary=summary, candidates=[], excluded=excluded[:_MOST_EXCLUSIONS])
+
+
+def _footing(entry: Entry, now: float) -> str:
+    if (attempt := entry.attempt) is None:
+        return ""
+    if attempt.preempted:
+        return ", and is being preempted"
+    if not attempt.terms.allocated:
+        return " as unallocated work: it is free, and yields to allocated work at once"
+    left_s = attempt.started_at + attempt.terms.protected_s - now
+    protection = f"protected for another {duration_text(left_s)}" if left_s > 0 else "past its protection"
+    return f" as {'debug' if attempt.terms.jumped else 'allocated'} work, {protection}"
 
 
 def _board_note(scheduler: Scheduler, view: TaskView, scores: list[Score]) -> str:

@@ -1,5 +1,7 @@
 """Hard limits: whether a slot could ever run a task, and if not, why."""
 
+import math
+import re
 from collections.abc import Collection, Hashable, Mapping
 
 from edgesched._advert import Device, Profile
@@ -11,15 +13,18 @@ from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.nodes import Node, Slot
 from edgesched_coordinator.programs import Programs
 
+_CPU_ID = re.compile(r".*/cpu\d+")
+
 
 def lane_key(entry: Entry) -> Hashable:
-    """Tasks with the same key have one service, and get the same answers from `mismatch`."""
+    """Tasks with the same key have one service and account, and get the same answers from `mismatch`."""
     task, needs = entry.task, entry.task.needs
     return (
         entry.service.name,
         task.kind,
         task.entry if task.source is None else None,
-        entry.account if task.source is None else None,  # a board holds an image for one account
+        entry.account,
+        task.debug,
         tuple(entry.exceeded),
         entry.demand.count == 0,
         needs.device_type,
@@ -57,6 +62,8 @@ def mismatch(entry: Entry, slot: Slot, programs: Programs) -> str | None:
         return _lacks_replica(entry, slot.node)
     if why := _unwanted(entry, slot):
         return why
+    if task.kind == "command":
+        return None
     if task.kind == "function":
         return None if task.entry in profile.functions else f"has no function {quoted(task.entry)}"
     if not device.opencl:
@@ -105,6 +112,50 @@ def model_refusal(task: Task, nodes: Collection[Node], models: Mapping[str, Mode
     return TaskError("unplaceable", f"no known node can run this task: {'; '.join(reasons[:4])}")
 
 
+def asks_for_devices(needs: Needs) -> bool:
+    """Of a command, for which a node's CPU is its cores, and not a device to hold."""
+    if needs.device_type == "cpu" or _CPU_ID.fullmatch(needs.device_id or ""):
+        return False
+    return bool(needs.device_type or needs.device_id or needs.count or needs.device_memory_bytes)
+
+
+def devices_for(needs: Needs, profile: Profile) -> list[Device] | None:
+    """The accelerators that suit a command. None if the node does not."""
+    suited = [device for device in profile.devices if unwanted(needs, device, profile) is None]
+    if not asks_for_devices(needs):
+        return [] if suited else None
+    return [
+        one for one in suited if one.type != "cpu" and one.memory_bytes >= needs.device_memory_bytes
+    ] or None
+
+
+def command_lack(entry: Entry, profile: Profile) -> str | None:
+    """Why a node could never run one member."""
+    needs, demand = entry.task.needs, entry.demand
+    if why := unwanted(Needs(node=needs.node, labels=needs.labels), profile.devices[0], profile):
+        return f"is not {quoted(needs.node)}" if needs.node not in (None, profile.name) else why
+    devices, wanted = devices_for(needs, profile), math.ceil(needs.count or 1) if demand.count else 0
+    if devices is None or len(devices) < wanted:
+        what = needs.device_id or needs.device_type or "accelerator"
+        size = f" with {size_text(needs.device_memory_bytes)}" if needs.device_memory_bytes else ""
+        return f"has {len(devices or ())} of {quoted(what)}{size}, and the task needs {wanted or 1}"
+    return _host_shortfall(demand.memory_bytes, demand.cpus, profile)
+
+
+def command_refusal(entry: Entry, nodes: Collection[Node]) -> TaskError | None:
+    lacks = {node.name: why for node in nodes if (why := command_lack(entry, node.profile))}
+    if (able := len(nodes) - len(lacks)) >= (size := entry.task.gang_size):
+        return None
+    opening = f"a gang of {size} needs as many nodes, and {able} could take a member"
+    reasons = [f"{name} {why}" for name, why in sorted(lacks.items())[:4]]
+    text = (
+        "; ".join([opening, *reasons])
+        if size > 1
+        else f"no known node can run this task: {'; '.join(reasons)}"
+    )
+    return TaskError("unplaceable", text)
+
+
 def shortfall(entry: Entry, slot: Slot) -> str | None:
     """Why it is too small, even when idle."""
     demand, device, profile = entry.demand, slot.device, slot.node.profile
@@ -117,10 +168,16 @@ def shortfall(entry: Entry, slot: Slot) -> str | None:
         most, needed = size_text(device.max_buffer_bytes), size_text(entry.largest_bytes)
         return f"can allocate {most} of memory in one buffer, and the task needs {needed}"
     host_bytes = demand.memory_bytes + (demand.device_memory_bytes if device.shares_host_memory else 0)
-    if host_bytes > profile.memory_bytes:
-        return f"has {size_text(profile.memory_bytes)} of memory, and the task needs {size_text(host_bytes)}"
-    if demand.cpus > profile.cpus:
-        return f"has {profile.cpus} cpus, and the task needs {demand.cpus:g}"
+    return _host_shortfall(host_bytes, demand.cpus, profile)
+
+
+def _host_shortfall(memory_bytes: int, cpus: float, profile: Profile) -> str | None:
+    if memory_bytes > profile.memory_bytes:
+        return (
+            f"has {size_text(profile.memory_bytes)} of memory, and the task needs {size_text(memory_bytes)}"
+        )
+    if cpus > profile.cpus:
+        return f"has {profile.cpus} cpus, and the task needs {cpus:g}"
     return None
 
 

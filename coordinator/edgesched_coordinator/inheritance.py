@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 
 from edgesched import _limits
+from edgesched._commands import Stint
 from edgesched._errors import Failure
 from edgesched._wire import Row, Running, Stop
 from edgesched_coordinator import binding
 from edgesched_coordinator.effects import Effect, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.lifecycle import LOST_AFTER_S, Lifecycle
-from edgesched_coordinator.nodes import Attempt, Node
+from edgesched_coordinator.nodes import Attempt, Node, command_ms
 from edgesched_coordinator.replication import Replication
 from edgesched_coordinator.rows import Key, TaskRecord, from_record, from_row, is_final, supersedes
 from edgesched_coordinator.score import Facts
@@ -83,6 +84,8 @@ class Inheritance:
             self._life.end(entry, theirs.report, now, row)
         else:
             entry.dispatches = theirs.dispatches
+            if entry.phase != "running":
+                self._take_career(entry, theirs, now)
             if theirs.attempts > entry.attempts:
                 if entry.phase != "running":
                     self._life.block(entry)
@@ -134,19 +137,29 @@ class Inheritance:
         key, started_at = (assign.service, assign.task.id), now - running.elapsed_ms / 1000
         self.claim(key, now)
         entry = self._table.get(key, now)
+        launch = assign.launch
+        is_follower = launch is not None and launch.rank > 0
         if entry is None:
             record = TaskRecord(assign.service_account, assign.account, assign.fingerprint, assign.task)
             size_bytes = sum(len(arg.data or b"") for arg in assign.task.args)
             entry = from_record(assign.service, record, size_bytes, self._life.next_number(), started_at)
-            self._life.enrol(entry, (), now)
+            if not is_follower:
+                self._life.enrol(entry, (), now)
         slot = next(
             slot for slot in node.slots if slot.device.id == assign.device and slot.is_for(assign.demand)
         )
-        attempt = node.add(
-            Attempt(assign.attempt, entry, slot, assign.demand, started_at, 0.0, assign.program, sent=True)
+        expected_ms = command_ms(assign.task) if launch else 0.0
+        attempt = Attempt(
+            assign.attempt, entry, slot, assign.demand, started_at, expected_ms, assign.program, assign.terms
         )
+        node.add(attempt).sent = True
+        if is_follower:  # it ends when its rank 0 does
+            return
 
         succeeded = running.finished is not None and running.finished.failure is None
+        succeeded = succeeded and not (
+            running.finished and (running.finished.preempted or running.finished.refused)
+        )
         superseded = entry.attempt is not None and entry.attempt.sent
         stale = running.finished is not None and assign.dispatches < entry.dispatches
         if (
@@ -162,10 +175,23 @@ class Inheritance:
         entry.motive = None
         entry.attempts = max(entry.attempts, assign.attempts)
         entry.dispatches = max(entry.dispatches, assign.dispatches)
+        if launch:
+            entry.note_stint(Stint(assign.attempt, tuple(member.node for member in launch.members)))
         binding.measure(entry)
         entry.enter("queued")
         self._life.attach(entry, attempt)
         self._life.confirm(entry)
+
+    def _take_career(self, entry: Entry, theirs: Entry, now: float) -> None:
+        """From a later row. If that tells of a preemption, the attempt that was awaited is over."""
+        is_over = theirs.career.preemptions > entry.career.preemptions
+        if theirs.career.preemptions >= entry.career.preemptions:
+            entry.career = theirs.career
+        if is_over:
+            self._life.block(entry)
+            entry.attempts, entry.sent_to, entry.sent_as = theirs.attempts, theirs.sent_to, theirs.sent_as
+            entry.rival, entry.inherited_dispatches = None, theirs.dispatches
+            self.await_node(entry, now, entry.attempts if entry.sent_to else 0, wait_s=ADOPTION_WAIT_S)
 
     def _link(self, entry: Entry, task_id: str, now: float) -> bool:
         """Has a restored task wait for one that it needs. Returns False if that is yet to be known."""

@@ -1,7 +1,7 @@
 """Where tasks wait for any device: a lane for each service and set of hard limits."""
 
 import heapq
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
 
@@ -20,6 +20,7 @@ _TIDY_EVERY = 1024
 class Lane:
     slots: dict[Slot, None]  # of nodes up or down
     models: list[Slot]  # one of each model of device, of nodes that are up
+    on_cpu: bool  # none of them is an accelerator
     waiting: list[tuple[tuple[float, ...], int, Entry]] = field(default_factory=list)  # a heap
 
     def head(self) -> Entry | None:
@@ -27,17 +28,11 @@ class Lane:
             heapq.heappop(self.waiting)
         return self.waiting[0][2] if self.waiting else None
 
-    def has_room(self, entry: Entry) -> bool:
-        """With every node down it has, so that the task is found to be stranded."""
-        for slot in self.slots:
-            if slot.node.up and slot.is_open(entry):
-                return True
-        return not self.models
-
 
 class Lanes:
     def __init__(self, facts: Facts) -> None:
         self.busy: dict[Lane, None] = {}
+        self.gate: Callable[[Entry, Slot], bool] | None = None  # whether fair share lets it start there now
         self._facts = facts
         self._lanes: dict[Hashable, Lane] = {}
         self._tickets = count(1)
@@ -51,8 +46,9 @@ class Lanes:
                 self._lanes = {key: lane for key, lane in self._lanes.items() if lane.waiting}
             slots = (slot for node in self._facts.nodes.values() for slot in slots_for(entry, node))
             suited = dict.fromkeys(s for s in slots if mismatch(entry, s, self._facts.programs) is None)
-            models = {slot.device.name: slot for slot in reversed(suited) if slot.node.up}
-            lane = self._lanes[key] = Lane(suited, list(models.values())[:CANDIDATES])
+            models = {slot.device.name: slot for slot in reversed(suited) if slot.takes_work}
+            on_cpu = not any(slot.is_accelerator for slot in suited)
+            lane = self._lanes[key] = Lane(suited, list(models.values())[:CANDIDATES], on_cpu)
         return lane
 
     def push(self, entry: Entry) -> None:
@@ -74,12 +70,31 @@ class Lanes:
         self._lanes, self.busy = {}, {}
         return waiting
 
+    def has_room(self, lane: Lane, entry: Entry) -> bool:
+        """With every node down it has, so that the task is found to be stranded."""
+        if gate := self.gate:
+            able = list(_able(entry, lane.slots))
+            return not able or any(slot.is_open(entry) and gate(entry, slot) for slot in able)
+        for slot in lane.slots:
+            if slot.takes_work and slot.is_open(entry):
+                return True
+        return not lane.models
+
+    def able(self, entry: Entry, now: float) -> list[Slot]:
+        """Every slot that could run it, were that free."""
+        slots = [s for s in _able(entry, self.of(entry).slots) if self._facts.has_file(entry, s.device)]
+        return [slot for slot in slots if not self._is_doubtful(entry, slot, now)] or slots
+
+    def _allowed(self, entry: Entry, slots: Iterable[Slot]) -> Iterator[Slot]:
+        gate = self.gate
+        return (slot for slot in _able(entry, slots) if gate(entry, slot)) if gate else _able(entry, slots)
+
     def candidates(self, entry: Entry, now: float) -> list[Slot]:
         """The few slots worth scoring."""
         lane, facts = self.of(entry), self._facts
         has_files = bool(facts.kernels and facts.programs.added(entry.task))
         if len(lane.slots) <= CANDIDATES:
-            slots = [slot for slot in lane.slots if slot.node.up and shortfall(entry, slot) is None]
+            slots = list(self._allowed(entry, lane.slots))
         else:
             slots = self._shortlist(entry, lane, with_file=has_files)
             slots = slots or self._shortlist(entry, lane, with_file=False)
@@ -105,14 +120,14 @@ class Lanes:
         """For a lane of many slots."""
 
         def able(slots: Iterable[Slot]) -> Iterator[Slot]:
-            found = (slot for slot in slots if slot.node.up and shortfall(entry, slot) is None)
+            found = self._allowed(entry, slots)
             return (s for s in found if self._facts.has_file(entry, s.device)) if with_file else found
 
         half = CANDIDATES // 2
         drawn = (slot for node in self._drawn_to(entry) for slot in node.slots if slot in lane.slots)
         liked: Iterable[Slot] = lane.slots
         if entry.task.prefer or entry.task.avoid:
-            liked = sorted(liked, key=lambda slot: preference_ms(entry, slot.node))
+            liked = sorted(liked, key=lambda slot: preference_ms(entry.task, slot.node))
         chosen = dict.fromkeys([*islice(able(drawn), half), *islice(able(liked), 1)])
         if len(lane.models) > 1:  # one GPU among a hundred CPUs must still be seen
             quickest = sorted(able(lane.models), key=lambda s: self._facts.costs.run_ms(entry, s.device))
@@ -136,3 +151,7 @@ class Lanes:
             if node.warm
             and any((d.id, entry.account, program(entry, d)) in node.warm for d in node.profile.devices)
         )
+
+
+def _able(entry: Entry, slots: Iterable[Slot]) -> Iterator[Slot]:
+    return (slot for slot in slots if slot.takes_work and shortfall(entry, slot) is None)

@@ -2,23 +2,26 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from msgspec.structs import replace
 
+from edgesched._commands import Stint
 from edgesched._data import Holding
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._records import Service
 from edgesched._task import Kind, Report, State, Task, Timings
 from edgesched._text import quoted
-from edgesched._wire import Discard, Row, Stop
+from edgesched._wire import Discard, Preempt, Row, Stop
 from edgesched_coordinator import binding
-from edgesched_coordinator.assignment import assignment
+from edgesched_coordinator.allotment.allotment import Allotment, Place
+from edgesched_coordinator.allotment.standings import Standings
+from edgesched_coordinator.assignment import assignments
 from edgesched_coordinator.effects import Announce, Effect, Send
 from edgesched_coordinator.entry import Entry, waiting_reason
 from edgesched_coordinator.hints import Hints
-from edgesched_coordinator.nodes import Attempt, Slot
+from edgesched_coordinator.nodes import Attempt, Slot, command_ms
 from edgesched_coordinator.paths import STEPS_A_TICK, STEPS_AN_EVENT, Paths
 from edgesched_coordinator.placement import Placement
 from edgesched_coordinator.replication import Replication
@@ -38,10 +41,17 @@ class _NotYet(Exception):
 
 class Lifecycle:
     def __init__(
-        self, facts: Facts, table: Table, replication: Replication, emit: Callable[[Effect], None], first: int
+        self,
+        facts: Facts,
+        standings: Standings,
+        table: Table,
+        replication: Replication,
+        emit: Callable[[Effect], None],
+        first: int,
     ) -> None:
         """Attempts are numbered from `first`, which must be far from any other coordinator's."""
-        self.placement = Placement(facts, self._start)
+        self.placement = Placement(facts, standings, self._start)
+        self.allotment = Allotment(facts, standings, self.placement, self._launch, self.preempt)
         self.hints = Hints(facts, self.placement, emit)
         self._paths = Paths(facts, self.placement)
         self.next_number = count(first).__next__
@@ -57,7 +67,7 @@ class Lifecycle:
     @property
     def wake_at(self) -> float:
         deadline = self._deadlines[0][0] if self._deadlines else math.inf
-        return min(deadline, self._resume_at, self.placement.review_at)
+        return min(deadline, self._resume_at, self.placement.review_at, self.allotment.wake_at)
 
     def wake(self, now: float) -> None:
         while self._deadlines and self._deadlines[0][0] <= now:
@@ -69,7 +79,8 @@ class Lifecycle:
         if now >= self.placement.review_at:
             self.placement.review(now)
 
-    def tick(self) -> None:
+    def tick(self, now: float) -> None:
+        self.allotment.tick(now)
         self._paths.spread(STEPS_A_TICK)
         self.hints.send_needed()
 
@@ -112,6 +123,10 @@ class Lifecycle:
             raise TaskError(
                 "data_lost", f"no node that is up holds the file of the kernel {name}; add it again"
             )
+        if ready and self._lacks_checkpoint(entry):
+            if now < max(self._facts.expects_nodes_until(), entry.fits_by):
+                return False
+            raise TaskError("data_lost", "no node that is up holds the task's checkpoint")
         return ready
 
     def reconsider(self, kind: Kind, name: str) -> None:
@@ -135,7 +150,7 @@ class Lifecycle:
         if entry.blobs or not ready:
             self.hints.note_refs(entry)
         if ready:
-            self._queue(entry)
+            self._queue(entry, now)
         elif not entry.awaited:
             self._changed.append(entry)
         for other in earlier:
@@ -182,7 +197,7 @@ class Lifecycle:
                     self._unblock(entry, now)
             if self._paths.grown:
                 self._paths.spread(STEPS_AN_EVENT)
-            self.placement.place(now)
+            self.allotment.place(now)
             if not self._changed:
                 return self.hints.send(now)
 
@@ -204,6 +219,7 @@ class Lifecycle:
         if entry.attempt:
             self._let_go(entry.attempt)
         self.placement.remove(entry)
+        self.allotment.remove(entry)
         self._paused.pop(entry, None)
         if entry.phase != "blocked":
             entry.enter("blocked")
@@ -219,14 +235,50 @@ class Lifecycle:
         self.hints.started(entry)
         node.warm_up(attempt.slot, entry.account, attempt.program)
 
-    def retry(self, entry: Entry, failure: Failure, now: float, timings: Timings | None = None) -> None:
+    def drop(self, attempt: Attempt) -> None:
+        attempt.slot.node.drop(attempt)
+        self.allotment.ended(attempt)
+
+    def preempt(self, member: Attempt) -> None:
+        """Tells rank 0, if the attempt is still its task's."""
+        attempt = member.entry.attempt
+        if attempt and attempt.number == member.number and not attempt.preempted:
+            attempt.preempted = True
+            if attempt.sent:
+                self._tell_preempted(attempt)
+
+    def stop_followers(self, attempt: Attempt) -> None:
+        for follower in attempt.followers:
+            node = follower.slot.node
+            if follower.number in node.attempts and self._facts.nodes.get(node.name) is node:
+                if attempt.sent:
+                    self._emit(Send(node.name, Stop(attempt.number)))
+                else:
+                    self.drop(follower)
+
+    def requeue(self, entry: Entry) -> None:
+        """After a preemption, which spends no retry. The task has been started, and is to be again."""
+        entry.attempts, entry.sent_to, entry.rival = entry.attempts - 1, None, None
+        entry.inherited_dispatches = entry.dispatches
+        entry.career = replace(entry.career, preemptions=entry.career.preemptions + 1)
+        self.block(entry)
+        self._changed.append(entry)
+
+    def retry(
+        self,
+        entry: Entry,
+        failure: Failure,
+        now: float,
+        timings: Timings | None = None,
+        exit_code: int | None = None,
+    ) -> None:
         """After an attempt that is over."""
         entry.attempt = entry.sent_to = None
         if failure.code in _RERUN_AFTER and entry.attempts <= entry.task.retries:
             self.block(entry)
             self._changed.append(entry)
         else:
-            self.fail(entry, failure, now, timings=timings)
+            self.fail(entry, failure, now, timings=timings, exit_code=exit_code)
 
     def fail(
         self,
@@ -235,13 +287,13 @@ class Lifecycle:
         now: float,
         state: State = "failed",
         timings: Timings | None = None,
+        exit_code: int | None = None,
     ) -> None:
         if entry.report is None:
             slot = entry.slot if entry.phase == "running" else None
             node, device = (slot.node.name, slot.device.id) if slot else (None, None)
-            self.end(
-                entry, Report(entry.task.id, state, node, device, entry.attempts, (), timings, failure), now
-            )
+            report = Report(entry.task.id, state, node, device, entry.starts, (), timings, failure)
+            self.end(entry, replace(report, exit_code=exit_code), now)
 
     def end(self, entry: Entry, report: Report, now: float, row: Row | None = None) -> None:
         """`row` is given where another coordinator ended it."""
@@ -285,35 +337,56 @@ class Lifecycle:
         self.hints.ended(entry)
         entry.report, entry.ended_at, entry.sent_to, entry.failed_on = report, now, None, ()
         entry.task = replace(entry.task, args=(), inputs=(), options=(), source=entry.task.source and "-")
+        if entry.task.kind == "command":
+            entry.task, entry.career = (
+                replace(entry.task, argv=(), env={}),
+                replace(entry.career, checkpoints=()),
+            )
         if entry.dependents:
             self._changed.append(entry)
 
-    def _queue(self, entry: Entry) -> None:
+    def _queue(self, entry: Entry, now: float) -> None:
+        is_first, entry.queued_at = not entry.queued_at, entry.queued_at or now
+        if entry.task.kind == "command":
+            return self.allotment.add(entry)
+        if is_first and entry.task.defer_s and entry.task.kind != "model":
+            entry.held_until = self.allotment.held_until(entry)
+        if now < entry.held_until:
+            return self.pause(entry, entry.held_until)
+        entry.held_until = 0.0
         self.placement.add(entry)
-        self.hints.queued(entry)
+        return self.hints.queued(entry)
+
+    def _lacks_checkpoint(self, entry: Entry) -> bool:
+        return any(one and not self._facts.catalog.copies(one.digest) for one in entry.career.checkpoints)
+
+    def _tell_preempted(self, attempt: Attempt) -> None:
+        self._emit(Send(attempt.slot.node.name, Preempt(attempt.number, self.allotment.policy.grace_s)))
 
     def _let_go(self, attempt: Attempt) -> None:
-        node = attempt.slot.node
+        self.stop_followers(attempt)
         if attempt.sent:
-            self._emit(Send(node.name, Stop(attempt.number)))
+            self._emit(Send(attempt.slot.node.name, Stop(attempt.number)))
         else:
-            node.drop(attempt)
-            attempt.entry.attempts -= 1
-            attempt.entry.sent_to = None
+            self.drop(attempt)
+            attempt.entry.undo_attempt()
 
     def _unblock(self, entry: Entry, now: float) -> None:
         fresh = now - entry.vouched_at < _VOUCH_S
         if entry.sent_to and entry.sent_as and entry.sent_as == entry.never_got and fresh:
             if self._replication.offering:  # an offer on its way may show that another side has run it since
                 return self.pause(entry, now + _OFFER_PAUSE_S)
-            entry.sent_to, entry.attempts = None, entry.attempts - 1
+            entry.undo_attempt()
         if entry.sent_to is not None:  # its node did not come back in time, or came back without it
             return self.retry(entry, Failure("lost", f"the node {entry.sent_to} was lost while it ran"), now)
         try:
             if self.check(entry, now, accepted=True):
-                self._queue(entry)
+                self._queue(entry, now)
             else:
-                self.pause(entry, self._facts.expects_nodes_until())
+                self.pause(
+                    entry,
+                    max(self._facts.expects_nodes_until(), entry.fits_by * self._lacks_checkpoint(entry)),
+                )
         except TaskError as error:
             # A node's records reach its disk apart from its ledger, so a crash may leave them behind it.
             if error.code in ("unplaceable", "not_found") and now < entry.fits_by:
@@ -344,36 +417,61 @@ class Lifecycle:
         return None
 
     def _start(self, entry: Entry, slot: Slot, now: float) -> None:
-        facts, node = self._facts, slot.node
+        if self._may_start(entry, slot, now):
+            facts, best = self._facts, entry.scores[0]
+            expected_ms = best.term("warmup") + busy_ms(entry, slot, best, facts)
+            program, terms = facts.programs.program(entry, slot.device), self.allotment.terms(entry, slot)
+            self._dispatch(
+                Attempt(self.next_number(), entry, slot, entry.demand, now, expected_ms, program, terms), now
+            )
+
+    def _launch(self, entry: Entry, places: Sequence[Place], now: float) -> None:
+        if self._may_start(entry, places[0][0], now):
+            number, terms = self.next_number(), self.allotment.terms(entry, places[0][0])
+            leader, *followers = (
+                Attempt(number, entry, slot, demand, now, command_ms(entry.task), entry.program, terms)
+                for slot, demand in places
+            )
+            leader.followers = tuple(followers)
+            entry.note_stint(Stint(number, tuple(slot.node.name for slot, _ in places)))
+            self._dispatch(leader, now)
+
+    def _may_start(self, entry: Entry, slot: Slot, now: float) -> bool:
+        """If not, the task is blocked again."""
+        facts = self._facts
         gone = entry.blobs and any(facts.catalog.holding(ref) is None for ref in entry.blobs)
-        if gone or not facts.has_file(entry, slot.device):  # while it waited
+        if gone or not facts.has_file(entry, slot.device) or self._lacks_checkpoint(entry):  # while it waited
             entry.enter("blocked")
+            entry.fits_by = max(entry.fits_by, now + LOST_AFTER_S * self._lacks_checkpoint(entry))
             self._changed.append(entry)
-            return
-        if entry.task.retries == 0:
-            if entry.rival:
-                entry.enter("blocked")
-                entry.sent_to, entry.sent_as, entry.attempts = entry.rival, None, 1
-                is_up = entry.rival in facts.nodes and facts.nodes[entry.rival].up
-                self.pause(entry, now if is_up else now + LOST_AFTER_S)
-                return
-            if entry.durable and self._replication.offering:  # another side may have run it meanwhile
-                entry.enter("blocked")
-                self.pause(entry, now + _OFFER_PAUSE_S)
-                return
-        best, program = entry.scores[0], facts.programs.program(entry, slot.device)
-        expected_ms = best.term("warmup") + busy_ms(entry, slot, best, facts)
-        attempt = node.add(Attempt(self.next_number(), entry, slot, entry.demand, now, expected_ms, program))
+        elif entry.task.retries == 0 and entry.rival:
+            entry.enter("blocked")
+            entry.sent_to, entry.sent_as, entry.attempts = entry.rival, None, 1
+            is_up = entry.rival in facts.nodes and facts.nodes[entry.rival].up
+            self.pause(entry, now if is_up else now + LOST_AFTER_S)
+        elif entry.task.retries == 0 and entry.durable and self._replication.offering:
+            entry.enter("blocked")  # another side may have run it meanwhile
+            self.pause(entry, now + _OFFER_PAUSE_S)
+        return entry.phase == "queued"
+
+    def _dispatch(self, attempt: Attempt, now: float) -> None:
+        entry, members = attempt.entry, (attempt, *attempt.followers)
+        for member in members:
+            member.slot.node.add(member)
         self.attach(entry, attempt)
+        self.allotment.began(members)
         if entry.task.retries == 0:
-            entry.tried |= {(node.profile.boot, attempt.number)}
+            entry.tried |= {(attempt.slot.node.profile.boot, attempt.number)}
         entry.attempts += 1
         entry.dispatches += 1
-        assign = assignment(attempt, facts, now)
+        assigns = assignments(attempt, self._facts, now)
 
         def send(copies: int) -> None:
             if entry.attempt is attempt:
                 attempt.sent = True
-                self._emit(Send(node.name, assign))
+                for member, assign in zip(members, assigns, strict=True):
+                    self._emit(Send(member.slot.node.name, assign))
+                if attempt.preempted:
+                    self._tell_preempted(attempt)
 
         self.once_recorded(entry, send)

@@ -7,15 +7,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from edgesched import _limits
 from edgesched._advert import Advert, Device, Load, Profile, Warm
 from edgesched._models import Replica
-from edgesched._wire import Demand, Holder, Resident
+from edgesched._task import Task
+from edgesched._wire import Demand, Holder, Resident, Terms
 from edgesched_coordinator.boards import Board, Image
+from edgesched_coordinator.entry import Share
 from edgesched_coordinator.reservations import MODEL_PLACES, Reservations
 from edgesched_coordinator.suspicion import Suspicion
 
 if TYPE_CHECKING:
-    from edgesched_coordinator.entry import Entry, Share
+    from edgesched_coordinator.entry import Entry, Standing
 
 
 @dataclass(slots=True, eq=False)
@@ -29,13 +32,25 @@ class Attempt:
     started_at: float
     expected_ms: float
     program: str
+    terms: Terms
+    followers: tuple[Attempt, ...] = ()  # of a gang's rank 0: the other ranks, which have its number
+    preempted: bool = False
     sent: bool = False  # a durable task's is sent only once the ledger has it
     shared: bool = False  # another ran on its device meanwhile, so its time says little
+
+    @property
+    def is_command(self) -> bool:
+        return self.entry.task.kind == "command"
 
     def remaining_ms(self, now: float) -> float:
         """Once overdue, an attempt is expected to take as long again as it has so far."""
         elapsed_ms = (now - self.started_at) * 1000
         return self.expected_ms - elapsed_ms if elapsed_ms < self.expected_ms else elapsed_ms
+
+
+def command_ms(task: Task) -> float:
+    """Nothing predicts a command's time, but other tasks should not count on its ending soon."""
+    return min(task.timeout_s, _limits.DEFAULT_MIN_RUNTIME_S) * 1000
 
 
 class Slot:
@@ -49,6 +64,8 @@ class Slot:
         self.device = device
         self.host = host
         self.for_models = for_models
+        self.is_accelerator = device.type != "cpu"
+        self.takes_work = node.up
         self.suspicion = Suspicion()
         self.board = Board() if device.is_board else None
         self.resident: dict[
@@ -146,9 +163,15 @@ class Slot:
         return wait_ms
 
 
-def turn(entry: Entry) -> tuple[int, str, tuple[float, ...]]:
-    """The order of waiting tasks: services take turns, so that one's flood delays no other."""
-    return entry.share.turns, entry.service.name, entry.order
+def turn(entry: Entry) -> tuple[Standing, float, int, str, tuple[float, ...]]:
+    """The order of waiting tasks. Services take turns, so that one's flood delays no other.
+
+    Under a policy, their accounts' standing comes before that, and then the priority.
+    """
+    share = entry.share
+    standing = share.standing() if share.standing else Share.LEVEL
+    priority = 0 if standing is Share.LEVEL else entry.order[0]
+    return standing, priority, share.turns, entry.service.name, entry.order
 
 
 def _position(queue: list[Entry], entry: Entry) -> int:
@@ -178,6 +201,13 @@ class Node:
         cpu = next(device for device in profile.devices if device.type == "cpu")
         self.slots = [Slot(self, cpu, host=True), *(Slot(self, device) for device in profile.devices)]
         self.slots.append(Slot(self, cpu, host=True, for_models=True))
+        self.accelerators = [slot for slot in self.slots if slot.is_accelerator]
+
+    def set_draining(self, draining: bool) -> None:
+        """Its replicas serve until they have moved."""
+        self.draining = draining
+        for slot in self.slots:
+            slot.takes_work = self.up and (slot.for_models or not draining)
 
     def serving(self) -> set[tuple[str, str]]:
         """The model and device of each ready replica."""
@@ -210,6 +240,8 @@ class Node:
             self.warm_up(attempt.slot, attempt.entry.account, attempt.program)
 
     def warm_up(self, slot: Slot, account: str, program: str) -> None:
+        if program.startswith("command:"):
+            return
         if slot.board and not program.startswith("function:"):
             if slot.board.image:
                 self.warm.discard((slot.device.id, *slot.board.image))

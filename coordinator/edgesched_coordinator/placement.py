@@ -6,13 +6,15 @@ Nothing is sent to a node before it can start, so a parked task can still move w
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import chain
 from operator import itemgetter
 
 from edgesched._errors import TaskError
-from edgesched_coordinator.entry import Entry, Share
-from edgesched_coordinator.fit import model_refusal, refusal, shortfall
+from edgesched_coordinator.allotment.standings import Standings
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.fit import command_refusal, model_refusal, refusal, shortfall
 from edgesched_coordinator.grouping import Grouping
 from edgesched_coordinator.lanes import Lanes
 from edgesched_coordinator.nodes import Slot, turn
@@ -28,7 +30,9 @@ _by_score = itemgetter(0)
 
 
 class Placement:
-    def __init__(self, facts: Facts, start: Callable[[Entry, Slot, float], None]) -> None:
+    def __init__(
+        self, facts: Facts, standings: Standings, start: Callable[[Entry, Slot, float], None]
+    ) -> None:
         """`start` takes over a queued task that can begin on the slot now."""
         self.review_at = math.inf
         self.lanes = Lanes(facts)
@@ -38,7 +42,7 @@ class Placement:
         self._grouping = Grouping(facts)
         self._queues: dict[Slot, None] = {}  # slots with parked tasks
         self._stranded: dict[Entry, None] = {}
-        self._shares: dict[str, Share] = {}
+        self._standings = standings
         self._turns = 0  # that the service last served had before
         self._revision = 0  # of the costs, when all parked tasks were last reviewed
         self._recost_at = 0.0
@@ -48,6 +52,8 @@ class Placement:
         facts = self._facts
         if entry.task.kind == "model":
             return model_refusal(entry.task, facts.nodes.values(), facts.models)
+        if entry.task.kind == "command":
+            return command_refusal(entry, facts.nodes.values())
         if any(shortfall(entry, slot) is None for slot in self.lanes.of(entry).slots):
             return None
         return refusal(entry, facts.nodes.values(), facts.programs)
@@ -61,11 +67,8 @@ class Placement:
 
     def add(self, entry: Entry) -> None:
         entry.enter("queued")
-        name = entry.service.name
-        share = entry.share = self._shares.get(name) or self._shares.setdefault(name, Share())
-        share.turns = max(share.turns, self._turns)  # an idle service saves up no turns
         self._grouping.note(entry)
-        self.lanes.push(entry)
+        self._join_lane(entry)
 
     def remove(self, entry: Entry) -> None:
         """Takes a task out of wherever it waits, and leaves it queued."""
@@ -73,7 +76,7 @@ class Placement:
         self._take_out(entry)
 
     def reorder(self, entry: Entry, order: tuple[float, ...]) -> None:
-        waits = entry.phase in ("queued", "parked")
+        waits = entry.phase in ("queued", "parked") and entry.task.kind != "command"
         if waits:
             self._take_out(entry)
         entry.order = order
@@ -87,7 +90,7 @@ class Placement:
         for entry in reversed(waiting):
             self._take_out(entry)
         for entry in waiting:
-            self.lanes.push(entry)
+            self._join_lane(entry)
 
     def stranded(self) -> list[Entry]:
         return list(self._stranded)
@@ -98,6 +101,28 @@ class Placement:
             entry for slot in self._queues for queue in slot.parked.values() for entry in queue[:_NEXT]
         )
         yield from (entry for lane in self.lanes.busy if (entry := lane.head()))
+
+    def heads(self) -> Iterator[Entry]:
+        """The first task of each of those queues and lanes."""
+        yield from (queue[0] for slot in self._queues for queue in slot.parked.values())
+        yield from (entry for lane in self.lanes.busy if (entry := lane.head()))
+
+    def devices_asked(self) -> defaultdict[str, float]:
+        """Roughly how many accelerators each account's waiting tasks could use."""
+        asked: defaultdict[str, float] = defaultdict(float)
+        parked = [queue for slot in self._queues if slot.is_accelerator for queue in slot.parked.values()]
+        for queue in parked:
+            asked[queue[0].account] += len(queue) * queue[0].demand.count
+        for lane in self.lanes.busy:
+            if not lane.on_cpu and (entry := lane.head()):
+                asked[entry.account] += len(lane.waiting) * entry.demand.count
+        return asked
+
+    def start_on(self, entry: Entry, slot: Slot, now: float) -> None:
+        """Starts a waiting task on the slot that fair share has given it."""
+        self._take_out(entry)
+        entry.scores, entry.motive = [score(entry, slot, self._facts, now)], "allotted"
+        self._dispatch(entry, slot, now)
 
     def place(self, now: float) -> None:
         """Starts or parks every task that a slot with room could take."""
@@ -141,6 +166,11 @@ class Placement:
         entry.heirs = ()
         return ranked
 
+    def _join_lane(self, entry: Entry) -> None:
+        share = entry.share = self._standings.share_of(entry, on_cpu=self.lanes.of(entry).on_cpu)
+        share.turns = max(share.turns, self._turns)  # an idle service saves up no turns
+        self.lanes.push(entry)
+
     def _parked(self) -> list[Entry]:
         return [entry for slot in self._queues for queue in slot.parked.values() for entry in queue]
 
@@ -152,7 +182,7 @@ class Placement:
             for lane in lanes:
                 if (entry := lane.head()) is None:
                     del busy[lane]
-                elif lane.has_room(entry):
+                elif self.lanes.has_room(lane, entry):
                     heads[lane] = entry
             if not heads:
                 return
@@ -198,6 +228,8 @@ class Placement:
             heads = [head for lane in lanes if (head := lane.head())]
             waiting = sum(len(lane.waiting) for lane in lanes) + sum(map(len, slot.parked.values()))
             if (mate := self._grouping.stand_in(entry, slot, heads, waiting, now)) is None:
+                return False
+            if self.lanes.gate and not self.lanes.gate(mate, slot):
                 return False
             self._take_out(mate)
             self._decide(mate, now, offered=slot)

@@ -8,6 +8,7 @@ import hashlib
 import msgspec
 from msgspec import Struct
 
+from edgesched._commands import NO_CAREER, Career
 from edgesched._records import Service
 from edgesched._task import Report, Task, program_key
 from edgesched._wire import Row
@@ -29,6 +30,7 @@ class TaskRecord(Struct, frozen=True, omit_defaults=True):
     report: Report | None = None
     took_s: float = 0.0
     sent_as: tuple[str, int] | None = None
+    career: Career = NO_CAREER
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -64,6 +66,7 @@ def to_row(entry: Entry, now: float) -> Row:
         entry.report,
         entry.ended_at - entry.submitted_at if entry.report else 0.0,
         entry.sent_as if entry.sent_to else None,
+        entry.career,
     )
     body = _encode(record)
     age_s = now - (entry.ended_at if entry.report else entry.submitted_at)
@@ -91,6 +94,7 @@ def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, 
         attempts=record.attempts,
         sent_to=record.node,
         sent_as=record.sent_as,
+        career=record.career,
         inherited=True,
     )
     if record.report:

@@ -2,18 +2,19 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 
 import msgspec
-from msgspec.structs import replace
 
 from edgesched import _limits
 from edgesched._advert import Advert, Profile
+from edgesched._commands import Packed
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._library import Kernel
 from edgesched._models import Model
-from edgesched._records import Holders, Learned, Service
-from edgesched._task import Report, Task, program_key
+from edgesched._records import Drain, Holders, Learned, Rules, Service
+from edgesched._task import Task, program_key
 from edgesched._text import quoted, size_text, suggestion
 from edgesched._wire import (
     Changed,
@@ -28,40 +29,51 @@ from edgesched._wire import (
     Offer,
     Resident,
     Running,
-    Settled,
     Stocked,
+    Used,
     Warmth,
 )
 from edgesched_coordinator import binding
+from edgesched_coordinator.allotment.standings import Standings
 from edgesched_coordinator.attempts import never_saw
 from edgesched_coordinator.effects import Effect, Publish, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.inheritance import Inheritance
 from edgesched_coordinator.lifecycle import Lifecycle
 from edgesched_coordinator.links import Links
-from edgesched_coordinator.nodes import Attempt, Node
+from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.notebook import Notebook
+from edgesched_coordinator.outcomes import Outcomes
 from edgesched_coordinator.registry import Registry
 from edgesched_coordinator.replication import Replication
 from edgesched_coordinator.rights import account_for
 from edgesched_coordinator.rows import Key
 from edgesched_coordinator.score import Facts
+from edgesched_coordinator.sharing.tariffs import Tariffs
 from edgesched_coordinator.table import Table
 from edgesched_coordinator.takeover import RETURN_S, Takeover
+from edgesched_coordinator.usage.book import SHEETS, Book
 
 RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a coordinator took over
 _COMPANY_WAIT_S = 0.5
-_REFUSAL_PAUSE_S = 0.05
 _encode = msgspec.msgpack.Encoder(order="sorted").encode
 
 
 class Scheduler:
     def __init__(
-        self, name: str, registry: Registry, now: float, *, restarted: bool, first_number: int
+        self,
+        name: str,
+        registry: Registry,
+        now: float,
+        *,
+        restarted: bool,
+        first_number: int,
+        wall_s: float = 0.0,
     ) -> None:
         """`name` is the coordinator's own node, which must join like any other.
 
         `restarted`: this agent has followed no other since it started. `first_number` is drawn at random.
+        `wall_s` is the time of day's clock at `now`, for forecasts of power.
         """
         known = {profile.name: Node(profile) for profile in registry.profiles()}
         self._effects: list[Effect] = []
@@ -70,26 +82,34 @@ class Scheduler:
         self.facts.expected = dict.fromkeys(known, now + (RETURN_S if restarted else RETURN_WAIT_S))
         self.facts.kernels.update((kernel.name, kernel) for kernel in registry.values(Kernel))
         self.facts.models.update((model.name, model) for model in registry.values(Model))
+        self._wall_offset_s = wall_s - now
+        self.facts.tariffs = Tariffs(registry.policy(), self._wall_offset_s)
+        self.facts.drains.update(drain.name for drain in registry.values(Drain) if drain.draining)
+        self.book = Book()
+        self._standings = Standings(self.facts, self.book, now)
         self._notebook = Notebook(self.facts.costs)
         for learned in registry.values(Learned):
             self._notebook.read(learned)
         self.table = Table()
         self.replication = Replication(
-            lambda key, now: self._inheritance.row(key, now),
-            lambda: self._inheritance.keys(),
+            lambda key, now: (
+                self.book.row(key[1], now) if key[0] == SHEETS else self._inheritance.row(key, now)
+            ),
+            lambda: chain(self._inheritance.keys(), ((SHEETS, sheet) for sheet in self.book.ids())),
             emit,
             alone_from=now + _COMPANY_WAIT_S if known.keys() - {name} else 0.0,
         )
-        self._life = Lifecycle(self.facts, self.table, self.replication, emit, first_number)
+        self._life = Lifecycle(self.facts, self._standings, self.table, self.replication, emit, first_number)
         self._inheritance: Inheritance = Inheritance(
             self.facts, self.table, self._life, self.replication, emit
         )
+        self._outcomes = Outcomes(self.facts, self._life, self.replication, emit)
         self._takeover = Takeover(name, registry.holders(), restarted, now)
         self._appointed = registry.holders()
         # What members say during a takeover waits here, until the ledger can tell what it means.
         self._deferred: list[Callable[[float], None]] | None = []
-        self._now = now
         self.placement = self._life.placement
+        self.sharing = self._life.allotment
         self.look_up = self._life.look_up
         self.delete = self._life.delete
 
@@ -106,12 +126,16 @@ class Scheduler:
     @property
     def wake_at(self) -> float:
         """When `wake` is next due."""
-        takeover_at = math.inf if self.is_open else self._takeover.wake_at(self._now)
+        takeover_at = math.inf if self.is_open else self._takeover.wake_at(self._standings.now)
         return min(self._life.wake_at, self.replication.wake_at, takeover_at)
 
     def expects_rows(self, now: float) -> bool:
         """Whether a task that is unknown now may yet be offered."""
         return bool(self.replication.offering or self._takeover.missing(now))
+
+    def checkpoints(self) -> Iterator[Packed]:
+        """Of the unfinished tasks."""
+        return (one for entry in self.table.entries.values() for one in entry.career.checkpoints if one)
 
     # Services
 
@@ -121,6 +145,7 @@ class Scheduler:
 
     def submit(self, service: Service, task: Task, client_node: str | None, now: float) -> Entry:
         """Returns the task's entry, new or known. Raises TaskError to reject it, and then keeps nothing."""
+        self._standings.now = now
         packed = _encode(task)
         fingerprint = hashlib.sha256(packed).digest()
         self._inheritance.claim((service.name, task.id), now)
@@ -154,6 +179,7 @@ class Scheduler:
         self._advance(now)
 
     def cancel(self, entry: Entry, now: float) -> None:
+        self._standings.now = now
         self._life.fail(entry, Failure("cancelled", "the task was cancelled"), now, "cancelled")
         self.confirm(entry, now)
 
@@ -178,7 +204,7 @@ class Scheduler:
             self._appointed = holders
             self._takeover.expect(holders)
 
-    def recorded(self, value: Kernel | Model | Learned, now: float) -> None:
+    def recorded(self, value: Kernel | Model | Learned | Rules | Drain, now: float) -> None:
         """The records now say this."""
         if isinstance(value, Kernel):
             self.facts.kernels[value.name] = value
@@ -186,6 +212,14 @@ class Scheduler:
         elif isinstance(value, Model):
             self.facts.models[value.name] = value
             self._when_open(lambda now: self._life.reconsider("model", value.name), now)
+        elif isinstance(value, Rules):
+            self.facts.tariffs = Tariffs(value.policy, self._wall_offset_s)
+            self._when_open(lambda now: self.sharing.changed(policy=True), now)
+        elif isinstance(value, Drain):
+            (self.facts.drains.add if value.draining else self.facts.drains.discard)(value.name)
+            if node := self.facts.nodes.get(value.name):
+                self._review_drain(node)
+            self._advance(now)
         else:
             self._notebook.read(value)
 
@@ -198,6 +232,9 @@ class Scheduler:
             self._advance(now)
         elif isinstance(message, Offer):
             self._offer(name, message, now)
+        elif isinstance(message, Used):
+            for row in message.rows:
+                self.book.merge(row, now)
         else:
             self._when_open(lambda now: self._hear(name, message, now), now)
 
@@ -205,22 +242,27 @@ class Scheduler:
         node = self.facts.nodes.get(advert.profile.name)
         if node and node.up and node.profile.boot == advert.profile.boot and advert.sequence > node.sequence:
             node.profile, node.load, node.states = advert.profile, advert.load, advert.states
-            node.warnings, node.sequence = advert.warnings, advert.sequence
+            node.warnings, node.sequence, node.faults = advert.warnings, advert.sequence, advert.faults
+            self._review_drain(node)
 
     # Time
 
     def wake(self, now: float) -> None:
+        self._standings.now = now
         self._life.wake(now)
         self._advance(now)
 
     def tick(self, now: float) -> None:
         """Upkeep, a few times a second."""
         self.table.expire(now)
+        self._standings.now = now
+        for sheet in self.book.due(self.sharing.policy.window_s, now):
+            self.replication.spread((SHEETS, sheet))
         if self.is_open:
-            self._life.tick()
+            self._life.tick(now)
             self._effects.extend(map(Publish, self._notebook.due(now)))
         for node in self.facts.nodes.values():
-            self._tell_settled(node)
+            self._outcomes.tell_settled(node)
         if probe := self.facts.links.next_probe(now):
             one, other = (self.facts.nodes.get(name) for name in probe[:2])
             if one and other and one.up and other.up:
@@ -234,6 +276,7 @@ class Scheduler:
     # Steps
 
     def _when_open(self, event: Callable[[float], None], now: float) -> None:
+        self._standings.now = now
         if self._deferred is None:
             event(now)
         else:
@@ -241,7 +284,7 @@ class Scheduler:
         self._advance(now)
 
     def _advance(self, now: float) -> None:
-        self._now = now
+        self._standings.now = now
         if self._deferred is not None:
             if not self._takeover.is_complete(self.replication.offering, now):
                 return self.replication.send(now)
@@ -292,11 +335,20 @@ class Scheduler:
             if entry.copies is None and not (entry.inherited or entry.report):
                 self._life.withdraw(entry, failure, now)
 
+    def _review_drain(self, node: Node) -> None:
+        if (draining := node.name in self.facts.drains or bool(node.faults)) != node.draining:
+            node.set_draining(draining)
+            self.sharing.changed()
+
     def _offer(self, name: str, offer: Offer, now: float) -> None:
+        self._standings.now = now
         for row in offer.rows:
             key = (row.service, row.id)
-            news = self._inheritance.merge(row, now)
-            self.replication.offered(name, key, news=news, current=self._inheritance.rank(key) == row.rank)
+            if row.service == SHEETS:
+                news, rank = self.book.merge(row, now), self.book.rank(row.id)
+            else:
+                news, rank = self._inheritance.merge(row, now), self._inheritance.rank(key)
+            self.replication.offered(name, key, news=news, current=rank == row.rank)
         if offer.last:
             self.replication.offering.discard(name)
             self._takeover.offered(name)
@@ -314,11 +366,12 @@ class Scheduler:
         for resident in join.resident:
             node.set_resident(resident)
         self._life.hints.node_joined()
-        self.placement.nodes_changed()
+        self._review_drain(node)
+        self.sharing.changed()
         for one in running:
             self._inheritance.adopt(node, one, now)
             if one.finished:
-                self._finished(node, one.finished, now)
+                self._outcomes.finished(node, one.finished, now)
         waiting = [entry for entry in self._life.paused() if entry.sent_to in (None, node.name)]
         # What a node has seen holds for this moment only: later, it may have left for another coordinator.
         for entry in waiting:
@@ -333,13 +386,17 @@ class Scheduler:
         self.facts.expected[name] = now + RETURN_WAIT_S
         self.facts.catalog.drop_node(name)
         self.facts.links.drop_node(name)
-        self.placement.nodes_changed()
+        self.sharing.changed()
         for entry in self._life.paused():
             if entry.sent_to == name and entry.never_got:  # wherever it has gone, it may be sent it there
                 entry.never_got = None
                 self._inheritance.await_node(entry, now, entry.attempts)
         for attempt in list(gone.attempts.values()):
-            if (entry := attempt.entry).attempt is attempt:
+            if (entry := attempt.entry).attempt is not attempt:
+                if (leader := entry.attempt) and leader.number == attempt.number and not leader.sent:
+                    self._life.block(entry)  # a gang that has lost a member before it began
+                    self._life.pause(entry, now)
+            else:
                 if attempt.sent:
                     entry.attempt = None  # it may run on, and be adopted when its node returns
                 self._life.block(entry)
@@ -364,14 +421,14 @@ class Scheduler:
         if profile is None:
             self._life.resume([entry for entry in self._life.paused() if entry.sent_to in (None, name)])
             self._life.advance(now)
-            for entry in self.placement.stranded():
+            for entry in [*self.placement.stranded(), *self.sharing.jobs]:
                 if refusal := self.placement.refusal(entry):
                     self._life.fail(entry, failure_of(refusal), now)
 
     def _hear(self, name: str, message: Message, now: float) -> None:
         match message:
             case Finished():
-                self._finished(self.facts.nodes[name], message, now)
+                self._outcomes.finished(self.facts.nodes[name], message, now)
             case Stocked():
                 self.facts.catalog.update(name, message, now)
             case Warmth(warm):
@@ -387,57 +444,3 @@ class Scheduler:
                 self.facts.links.observe(name, peer, rtt_ms, bytes_per_ms)
             case Changed(advert):
                 self.advertised(advert)
-
-    def _finished(self, node: Node, finished: Finished, now: float) -> None:
-        if (attempt := node.attempts.get(finished.attempt)) is None:
-            return
-        node.drop(attempt)
-        entry = attempt.entry
-        if entry.attempt is attempt:
-            entry.attempt = None
-            self._conclude(entry, attempt, finished, now)
-        if not entry.durable:
-            return
-
-        def settle(copies: int = 0) -> None:
-            node.settled.append(attempt.number)
-            if entry.inline_bytes + entry.size_bytes > 64 * _limits.KIB:  # the agent holds it all meanwhile
-                self._tell_settled(node)
-
-        if entry.report and self.replication.is_open(entry.key):
-            self._life.once_recorded(entry, settle)
-        else:
-            settle()
-
-    def _conclude(self, entry: Entry, attempt: Attempt, finished: Finished, now: float) -> None:
-        slot, failure = attempt.slot, finished.failure
-        waited_ms = max(0.0, attempt.started_at - entry.submitted_at) * 1000
-        timings = replace(finished.timings, queue=waited_ms + finished.timings.queue)
-        if finished.refused:
-            entry.attempts -= 1
-            entry.sent_to = None
-            self._life.block(entry)
-            self._life.pause(entry, now + _REFUSAL_PAUSE_S)
-        elif failure is None:
-            self.facts.costs.observe(
-                entry, slot.device, attempt.program, finished, now, shared=attempt.shared
-            )
-            for other in entry.failed_on:
-                other.suspicion.strike(now)
-            slot.suspicion.clear()
-            where = (slot.node.name, slot.device.id)
-            report = Report(entry.task.id, "succeeded", *where, entry.attempts, finished.outputs, timings)
-            if served := finished.served:
-                report = replace(report, node=served.node, device=served.device, version=served.version)
-            self._life.end(entry, report, now)
-        else:
-            is_suspect = failure.code in ("crashed", "timeout", "overloaded") and not slot.for_models
-            if is_suspect and slot not in entry.failed_on:
-                entry.failed_on += (slot,)
-                slot.suspicion.strike(now)
-            self._life.retry(entry, failure, now, timings)
-
-    def _tell_settled(self, node: Node) -> None:
-        if node.settled:
-            self._effects.append(Send(node.name, Settled(tuple(node.settled))))
-            node.settled.clear()

@@ -10,6 +10,8 @@ from edgesched._advert import Device
 from edgesched._data import Holding
 from edgesched._library import Kernel
 from edgesched._models import Model
+from edgesched._policy import NO_POLICY
+from edgesched._task import Task
 from edgesched._wire import Source
 from edgesched_coordinator.boards import Image
 from edgesched_coordinator.catalog import Catalog
@@ -18,6 +20,7 @@ from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.links import Links
 from edgesched_coordinator.nodes import Node, Slot
 from edgesched_coordinator.programs import Programs
+from edgesched_coordinator.sharing.tariffs import Tariffs
 
 PREFERENCE_MS = 2000.0  # more than most builds take, so a preferred node wins even when it is cold
 _HOT_C = 80.0
@@ -36,6 +39,8 @@ class Facts:
     kernels: dict[str, Kernel] = field(default_factory=dict)  # added, or added and removed
     models: dict[str, Model] = field(default_factory=dict)  # deployed, or deployed and removed
     expected: dict[str, float] = field(default_factory=dict)  # nodes that may be back soon, and until when
+    tariffs: Tariffs = field(default_factory=lambda: Tariffs(NO_POLICY))  # and with them, the policy
+    drains: set[str] = field(default_factory=set)  # the nodes that an operator has drained
 
     def __post_init__(self) -> None:
         self.programs = Programs(self.kernels)
@@ -140,7 +145,9 @@ def _overlap_ms(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
     """The next task's inputs move while the present one runs, but no faster while its own are moving."""
     if slot.fits(entry.demand) or not slot.is_next(entry):
         return 0.0
-    running = (attempt for attempt in slot.node.attempts.values() if attempt.slot is slot)
+    running = (
+        attempt for attempt in slot.node.attempts.values() if attempt.slot is slot and not attempt.is_command
+    )
     return min(
         (min(a.remaining_ms(now), facts.costs.run_ms(a.entry, slot.device)) for a in running), default=0.0
     )
@@ -196,21 +203,25 @@ def _reply(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
     return report_ms + links.fetch_ms(node, reader, size)
 
 
-def preference_ms(entry: Entry, node: Node) -> float:
-    task, labels = entry.task, node.profile.labels
+def preference_ms(task: Task, node: Node) -> float:
+    labels = node.profile.labels
     unmet = sum(labels.get(key) != value for key, value in task.prefer.items())
     unmet += sum(labels.get(key) == value for key, value in task.avoid.items())
     return unmet * PREFERENCE_MS
 
 
 def _penalty(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
-    total_ms = preference_ms(entry, slot.node) if entry.task.prefer or entry.task.avoid else 0.0
+    total_ms = preference_ms(entry.task, slot.node) if entry.task.prefer or entry.task.avoid else 0.0
     load = slot.node.load.devices.get(slot.device.id)
     if load and load.temperature_c is not None and load.temperature_c > _HOT_C:
         # A hot device throttles: at 100 C it counts as half as fast.
         total_ms += _run(entry, slot, facts, now) * (load.temperature_c - _HOT_C) / 20
     if slot.board and slot.board.is_in_demand(now) and entry.task.kind == "opencl":
         total_ms += _warmup(entry, slot, facts, now)  # the present image will have to be loaded again
+    if (tariffs := facts.tariffs).is_weighed:
+        share = entry.demand.cpus / slot.node.profile.cpus if slot.host else entry.demand.count
+        bill = tariffs.bill(tariffs.of(slot.node.name), now, now + _run(entry, slot, facts, now) / 1000)
+        total_ms += share * tariffs.worth_ms(bill)
     return total_ms
 
 

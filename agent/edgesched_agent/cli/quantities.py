@@ -2,6 +2,7 @@
 
 import re
 
+from edgesched._text import duration_text as duration_text
 from edgesched._text import quoted
 
 _AMOUNT = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)\s*", re.IGNORECASE)
@@ -29,13 +30,6 @@ def parse_duration(text: str) -> float:
     if not 0 < (seconds := float(match[1]) * _SECONDS[match[2].lower()]) <= 1e12:
         raise ValueError(f"{quoted(text)} must be above 0 and at most 1e12 seconds")
     return seconds
-
-
-def duration_text(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} s"
 
 
 def ms_text(ms: float) -> str:

@@ -50,6 +50,7 @@ class Hub:
             time.monotonic(),
             restarted=not node.has_followed,
             first_number=secrets.randbits(60),
+            wall_s=time.time(),
         )
         self.opened = asyncio.Event()  # once it may serve clients
         self.gateway = Gateway(self)

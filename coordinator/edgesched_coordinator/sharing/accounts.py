@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from edgesched._policy import HOUR_S, Account, Policy
 from edgesched_coordinator.sharing.meter import Meter
@@ -58,6 +60,15 @@ class Branch:
     def is_within_budget(self, now: float) -> bool:
         return self.budget >= self.path[0].budget or self.standing(now).charged < 1
 
+    def allocates(self, min_runtime_s: float, now: float) -> bool:
+        """Whether work that starts now is charged and protected."""
+        return min_runtime_s > 0 and self.is_within_budget(now)
+
+    def turn(self, now: float) -> tuple[float, ...]:
+        """The lowest is next: those that are owed time, and at each level the one that has had the least."""
+        own = self.standing(now)
+        return own.received >= 1, own.charged >= 1, *[one.standing(now).received for one in self.path[1:]]
+
     def may_jump(self, devices: float, debug_runtime_s: float, now: float) -> bool:
         """Debug work has an allowance, so that a chain of it gains little."""
         ahead_s = min(debug_runtime_s, LOOK_AHEAD * self._window_s)
@@ -101,6 +112,13 @@ class Branch:
                 branch.debug.change(devices, now)
             branch._fresh_until = -math.inf
 
+    def top_up(self, steps_s: Sequence[Sequence[float]], now: float) -> bool:
+        """With what was received, charged and debug work. Returns whether any of it was news."""
+        meters = (self.received, self.charged, self.debug)
+        if news := [meter for meter, steps in zip(meters, steps_s, strict=True) if meter.top_up(steps, now)]:
+            self._fresh_until = -math.inf
+        return bool(news)
+
     def _ratio(self, meter: Meter, now: float) -> float:
         used = (meter.used_s(now) / self._window_s + meter.devices * LOOK_AHEAD) / (1 + LOOK_AHEAD)
         return used / self.budget if self.budget > 0 else 1e9 + used
@@ -114,27 +132,32 @@ class Accounts:
         for name, rules in sorted(policy.accounts.items()):
             parent = self.branches[name.rpartition("/")[0]]
             self.branches[name] = Branch(name, rules, parent, policy, now)
-        self._leaves = {
+        self.leaves = {
             name: Branch(name, Account(), branch, policy, now) if branch.children else branch
             for name, branch in self.branches.items()
         }
         self.metered = [one for one in self.branches.values() if one.rules.max_device_hours is not None]
-        self._divide(self.root, devices)
+        self.capped = any(branch.capped for branch in self.branches.values())
+        self.resize(devices)
+
+    def resize(self, capacity: float, per_hour: float = 1.0) -> None:
+        """An hour of a budget stands for `per_hour` hours of this capacity."""
+        self._divide(self.root, capacity, per_hour)
 
     def leaf(self, account: str) -> Branch:
         """An account that the policy does not list counts as the nearest one above it that it does."""
-        while account not in self._leaves:
+        while account not in self.leaves:
             account = account.rpartition("/")[0]
-        return self._leaves[account]
+        return self.leaves[account]
 
-    def _divide(self, branch: Branch, budget: float) -> None:
+    def _divide(self, branch: Branch, budget: float, per_hour: float) -> None:
         branch.budget, branch._fresh_until = budget, -math.inf
         stated = {}
         for child in branch.children:
             if child.rules.share is not None:
                 stated[child] = child.rules.share * budget
             elif child.rules.hours is not None:
-                stated[child] = child.rules.hours * HOUR_S / self._policy.window_s
+                stated[child] = child.rules.hours * per_hour * HOUR_S / self._policy.window_s
         # Hours may add up to more than the mesh has at the moment.
         total = sum(stated.values())
         scale = min(1.0, budget / total) if total else 1.0
@@ -143,14 +166,25 @@ class Accounts:
             self._divide(
                 child,
                 stated[child] * scale if child in stated else left / (len(branch.children) - len(stated)),
+                per_hour,
             )
 
 
+class Pools:
+    """Devices and CPU cores are shared apart, in the same proportions. Caps are on devices."""
+
+    def __init__(self, policy: Policy, now: float) -> None:
+        uncapped = {name: Account(share=one.share, hours=one.hours) for name, one in policy.accounts.items()}
+        self.devices = Accounts(policy, 0, now)
+        self.cores = Accounts(replace(policy, accounts=uncapped), 0, now)
+
+    def resize(self, devices: float, cores: float) -> None:
+        self.devices.resize(devices)
+        self.cores.resize(cores, cores / devices if devices else 1.0)
+
+    def leaf(self, account: str, *, on_cpu: bool) -> Branch:
+        return (self.cores if on_cpu else self.devices).leaf(account)
+
+
 def in_turn(leaves: Iterable[Branch], now: float) -> list[Branch]:
-    """Those that are owed time first. At each level, the one that has had the least of its budget leads."""
-
-    def key(leaf: Branch) -> tuple[float, ...]:
-        own = leaf.standing(now)
-        return own.received >= 1, own.charged >= 1, *[one.standing(now).received for one in leaf.path[1:]]
-
-    return sorted(leaves, key=key)
+    return sorted(leaves, key=lambda leaf: leaf.turn(now))

@@ -16,24 +16,35 @@ _RELUCTANCE = 1 / 20  # of the window
 _LEAST_PROTECTED_S = 0.1
 
 
-def can_spare(host: Host, shape: Shape) -> bool:
-    """Whether the CPUs and memory for this are not wanted by a job that the host is reserved for."""
+def is_open_to(host: Host, shape: Shape) -> bool:
+    """Whether this takes nothing that is wanted by a job that the host is reserved for."""
     if host.reservation is None:
         return True
     wanted, room = host.reservation.job.shape, host.room
+    if shape.devices and wanted.devices:
+        return False
     return (not shape.millicpus or shape.millicpus + wanted.millicpus <= room.millicpus) and (
         not shape.memory_bytes or shape.memory_bytes + wanted.memory_bytes <= room.memory_bytes
     )
 
 
+def protected_s(min_runtime_s: float, policy: Policy) -> float:
+    """Never no time at all, or two jobs could stop each other for ever."""
+    return max(_LEAST_PROTECTED_S, min(min_runtime_s, policy.max_min_runtime_s))
+
+
 class Clearing:
     def __init__(self, policy: Policy, hosts: Sequence[Host]) -> None:
         self.reservations: dict[Job, Reservation] = {}
-        self._policy = policy
+        self.policy = policy
         self._hosts = hosts
 
     def wake_at(self, now: float) -> float:
         return min((one.due_at for one in self.reservations.values() if one.due_at > now), default=math.inf)
+
+    def is_for_cpus(self) -> bool:
+        """Whether any host is reserved for a job with no device."""
+        return any(not job.shape.devices for job in self.reservations)
 
     def free_at(self, run: Run, taker: Job | None = None) -> float:
         """When it may be stopped. With no budgets nothing is owed, so allocated work runs to its end."""
@@ -42,12 +53,8 @@ class Clearing:
         if taker and not (taker.min_runtime_s or taker.overdue):  # it may stop only what has overtaken it
             may = not run.allocated and run.job.arrived_at > taker.arrived_at
         else:
-            may = not run.allocated or bool(self._policy.accounts)
+            may = not run.allocated or bool(self.policy.accounts)
         return run.protected_until if may else math.inf
-
-    def protected_s(self, job: Job) -> float:
-        """Never no time at all, or two jobs could stop each other for ever."""
-        return max(_LEAST_PROTECTED_S, min(job.min_runtime_s, self._policy.max_min_runtime_s))
 
     def has_room_for(self, job: Job) -> bool:
         """Whether one of its members would fit on a reserved host now."""
@@ -61,8 +68,12 @@ class Clearing:
         return lambda run: self.free_at(run, taker) <= now
 
     def reserve(self, job: Job, branch: Branch, now: float) -> bool:
-        """An account has one reservation at a time, or a few if it is far behind."""
-        others = self.reservations.values()
+        """An account has one reservation at a time, or a few if it is far behind. Devices come first."""
+
+        def gives_way(other: Reservation | None) -> bool:
+            return other is None or (job.shape.devices > 0 and not other.job.shape.devices)
+
+        others = [other for other in self.reservations.values() if not gives_way(other)]
         taken = sum(len(other.hosts) for other in others)
         most = _OVERDUE if job.overdue else 1
         is_full = taken >= most * max(1.0, _MOST_RESERVED * len(self._hosts))
@@ -72,7 +83,7 @@ class Clearing:
         options = [
             (max(now, outlook[0]) + self._reluctance_s(host, now), outlook[1], index, outlook[0])
             for index, host in enumerate(self._hosts)
-            if host.reservation is None and (outlook := clear_at(host, job.shape, free_at))
+            if gives_way(host.reservation) and (outlook := clear_at(host, job.shape, free_at))
         ]
         if len(chosen := nsmallest(job.shape.members, options)) < job.shape.members:
             return False
@@ -80,6 +91,8 @@ class Clearing:
         due_at = max(now, *(at for *_, at in chosen))
         self.reservations[job] = reservation = Reservation(job, branch, hosts, due_at, now)
         for host in hosts:
+            if host.reservation:
+                self.release(host.reservation.job)
             host.reservation = reservation
         return True
 
@@ -98,13 +111,13 @@ class Clearing:
         """Whether the job could start here, and be gone or stoppable by the time that the host is wanted."""
         if (reservation := host.reservation) is None:
             return True
-        left_s, policy = self._time_left_s(reservation, now), self._policy
+        left_s, policy = self._time_left_s(reservation, now), self.policy
         if job.limit_s <= left_s:
             return True
         if not (policy.accounts and (reservation.job.min_runtime_s or reservation.job.overdue)):
             may_yield = not job.min_runtime_s and job.arrived_at > reservation.job.arrived_at
             return may_yield and left_s >= policy.debug_runtime_s
-        return left_s >= (self.protected_s(job) if allocated else policy.debug_runtime_s)
+        return left_s >= (protected_s(job.min_runtime_s, policy) if allocated else policy.debug_runtime_s)
 
     def admits_debug(self, host: Host, now: float) -> bool:
         return host.reservation is None or self._time_left_s(host.reservation, now) > 0
@@ -112,7 +125,7 @@ class Clearing:
     def _reluctance_s(self, host: Host, now: float) -> float:
         """The wait that is worth it, to leave the work of an account that is behind alone."""
         behind = max((1 - run.branch.standing(now).received for run in host.runs), default=0.0)
-        return max(0.0, behind) * _RELUCTANCE * self._policy.window_s
+        return max(0.0, behind) * _RELUCTANCE * self.policy.window_s
 
     def _time_left_s(self, reservation: Reservation, now: float) -> float:
         """Where the end of what is in the way is not known, short work may start while any of that runs."""
@@ -122,4 +135,4 @@ class Clearing:
             run for host in reservation.hosts for run in host.runs if run.chosen_at <= reservation.made_at
         )
         waits = any(self.free_at(run, reservation.job) == math.inf for run in runs)
-        return self._policy.debug_runtime_s if waits else 0.0
+        return self.policy.debug_runtime_s if waits else 0.0

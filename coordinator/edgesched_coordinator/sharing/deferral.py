@@ -12,7 +12,8 @@ from edgesched_coordinator.sharing.meter import Meter
 from edgesched_coordinator.sharing.tariffs import Tariff, Tariffs
 
 _STEP_S = 900.0
-_MOST_TIMES = 192  # tried for one job
+_FEWEST_TIMES, _MOST_TIMES = 8, 192  # tried for one job
+_LONGEST_S = 24 * HOUR_S  # of a run, that is looked at
 _LAST_SHARE = 0.1  # of its `defer_s`: left for finding room
 _BOOKED = 0.7  # of the devices that other work has been leaving free
 _WORTH = 0.02  # a smaller gain is not worth waiting for
@@ -31,18 +32,27 @@ class Deferral:
         return self._held[0][0] if self._held else math.inf
 
     def hold(self, job: Job, load: Meter, now: float) -> bool:
-        """False if the job does best to queue at once. It is taken to run for its minimum runtime."""
-        if not job.defer_s or job.debug:
-            return False
+        """False if the job does best to queue at once."""
+        if (best_at := self.book(job, load, now)) > now:
+            heapq.heappush(self._held, (best_at, next(self._numbers), job))
+        return best_at > now
+
+    def book(self, job: Job, load: Meter, now: float) -> float:
+        """The best time for the job to queue. It is taken to run for its minimum runtime."""
+        latest_s = job.arrived_at + job.defer_s * (1 - _LAST_SHARE) - now
+        if latest_s <= 0 or job.debug:
+            return now
         hosts = [host for host in self._hosts if host.could_seat(job.shape)]
         tariffs = Counter(self._tariffs.of(host.name) for host in hosts)
-        span_s = min(job.min_runtime_s or HOUR_S, job.limit_s)
+        span_s = min(job.min_runtime_s or HOUR_S, job.limit_s, _LONGEST_S)
+        size = job.shape.size if job.shape.devices else 0.0
         self._booked = {step: devices for step, devices in self._booked.items() if step >= now // _STEP_S}
         others = max(0.0, load.devices - self._booked.get(int(now // _STEP_S), 0.0))
-        room = _BOOKED * (sum(len(host.whole.shares) for host in hosts) - others) - job.shape.size
-        latest_s = job.defer_s * (1 - _LAST_SHARE)
-        stride_s = _STEP_S * math.ceil(latest_s / _STEP_S / _MOST_TIMES)
-        first = (now // _STEP_S + 1) * _STEP_S
+        free = sum(len(host.whole.shares) for host in hosts) - others
+        room = max(_BOOKED * free - size, min(0.0, free - size)) if size else math.inf
+        step_s = min(_STEP_S, latest_s / _FEWEST_TIMES)
+        stride_s = step_s * math.ceil(latest_s / step_s / _MOST_TIMES)
+        first = (now // step_s + 1) * step_s
         best_at, best = now, self._harm(tariffs, now, span_s) * (1 - _WORTH)
         for at in (
             first + number * stride_s for number in range(int((now + latest_s - first) // stride_s) + 1)
@@ -51,10 +61,18 @@ class Deferral:
             if has_room and (harm := self._harm(tariffs, at, span_s)) < best:
                 best_at, best = at, harm * (1 - 1e-9)
         for step in _steps(best_at, span_s):
-            self._booked[step] = self._booked.get(step, 0.0) + job.shape.size
-        if best_at > now:
-            heapq.heappush(self._held, (best_at, next(self._numbers), job))
-        return best_at > now
+            self._booked[step] = self._booked.get(step, 0.0) + size
+        return best_at
+
+    def held_until(self, job: Job) -> float | None:
+        return next((at for at, _, held in self._held if held is job), None)
+
+    def drop(self, job: Job) -> bool:
+        """Returns whether it was held."""
+        if not job.defer_s or self.held_until(job) is None:
+            return False
+        self._held = sorted(held for held in self._held if held[2] is not job)
+        return True
 
     def release(self, now: float, *, crowded: bool) -> list[Job]:
         """While jobs are queueing, those that have used most of their time join the queue early."""

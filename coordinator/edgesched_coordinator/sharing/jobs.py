@@ -22,11 +22,13 @@ class Shape(NamedTuple):
     millicpus: int = 0
     memory_bytes: int = 0
     where: Hashable = None  # which devices will do: see `Host.usable`
+    cores: float = 0.0  # that it keeps busy, if it does not reserve them
 
     @property
     def size(self) -> float:
-        """In devices, over all its hosts."""
-        return self.devices * self.share * self.members / WHOLE
+        """In devices, over all its hosts. With no device, in cores."""
+        each = self.devices * self.share if self.devices else self.cores * 1000 or self.millicpus
+        return each * self.members / WHOLE
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +43,8 @@ class Job:
     defer_s: float = 0.0  # how long it may wait for cleaner or cheaper power
     arrived_at: float = 0.0
     overdue: bool = False  # its account is far behind: hosts are cleared for it as for allocated work
+    guest: bool = False  # it may start elsewhere at any moment, so no host is cleared for it
+    meek: bool = False  # nor is anything stopped for it
 
 
 class Room:
@@ -75,6 +79,7 @@ class Host:
     room: Room
     # The devices that suit a shape's `where`, by index; None if the host does not suit it at all.
     usable: Callable[[Hashable], tuple[int, ...] | None]
+    dislike_ms: Callable[[Hashable], float] | None = None  # how much a shape's `where` would rather avoid it
     runs: dict[Run, tuple[int, ...]] = field(default_factory=dict)  # with their devices here
     reservation: Reservation | None = None
     whole: Room = field(init=False)

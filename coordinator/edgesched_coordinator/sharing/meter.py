@@ -1,6 +1,8 @@
 """Device time over a sliding window."""
 
 from collections import deque
+from collections.abc import Sequence
+from itertools import accumulate
 
 _MARKS = 256  # in a window: what leaves it is known to within one of these steps
 
@@ -24,6 +26,14 @@ class Meter:
         if len(marks) > 1 and now - marks[-2][0] < self._window_s / _MARKS:
             marks.pop()
         marks.append((now, self._total_s))
+
+    def top_up(self, steps_s: Sequence[float], now: float) -> bool:
+        """Takes another's word for the window, in equal steps, if that knows of more than this has seen."""
+        if is_news := sum(steps_s) > self.used_s(now):
+            step_s, totals = self._window_s / len(steps_s), list(accumulate(steps_s, initial=0.0))
+            self._marks = deque((now - (len(steps_s) - n) * step_s, total) for n, total in enumerate(totals))
+            self._total_s, self._at = totals[-1], now
+        return is_news
 
     def used_s(self, now: float) -> float:
         marks, since = self._marks, now - self._window_s

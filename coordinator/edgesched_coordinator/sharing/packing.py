@@ -47,7 +47,7 @@ class Packer:
                 self._seen = Counter({kind: (n + 1) // 2 for kind, n in self._seen.most_common(_MOST_SEEN)})
 
     def seats(self, shape: Shape, hosts: Iterable[Host], now: float) -> tuple[Seat, ...] | None:
-        """One for each member, each on another host. Power, if the policy weighs it, comes first."""
+        """One for each member, on a host each. Preferences come first, and then power, if it is weighed."""
         if self._cached >= _MOST_CACHED:
             self._choices, self._cached = {}, 0
         found, choices, where = [], self._choices.setdefault(shape, {}), shape.where
@@ -64,7 +64,10 @@ class Packer:
                 )
                 self._cached += 1
             if choice:
-                rank = (self._worth_ms(host, now), *choice[0]) if is_weighed else choice[0]
+                rank = choice[0]
+                if is_weighed or host.dislike_ms:
+                    dislike_ms = host.dislike_ms(where) if host.dislike_ms else 0.0
+                    rank = (dislike_ms, self._worth_ms(host, now) if is_weighed else 0.0, *rank)
                 found.append((rank, choice[1], host))
         if len(found) < shape.members:
             return None

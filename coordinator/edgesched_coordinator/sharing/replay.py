@@ -9,8 +9,10 @@ from itertools import count
 from typing import NamedTuple
 
 from edgesched._policy import Policy
-from edgesched_coordinator.sharing.arbiter import Arbiter, Start
+from edgesched_coordinator.sharing.accounts import Pools
+from edgesched_coordinator.sharing.arbiter import Arbiter
 from edgesched_coordinator.sharing.jobs import WHOLE, Host, Job, Room, Run, Shape
+from edgesched_coordinator.sharing.seating import Start
 from edgesched_coordinator.sharing.tariffs import Tariffs
 
 _UNLIMITED = 1 << 62
@@ -95,7 +97,9 @@ def shape_of(row: JobRow, members: int = 1, devices: int | None = None) -> Shape
 class _Replayer:
     def __init__(self, nodes: Sequence[NodeRow], tariffs: Tariffs) -> None:
         self._policy = tariffs.policy
-        self._arbiter = Arbiter(tariffs.policy, map(host_of, nodes), tariffs, 0.0)
+        hosts, pools = [*map(host_of, nodes)], Pools(tariffs.policy, 0.0)
+        pools.resize(sum(node.devices for node in nodes), sum(host.whole.millicpus for host in hosts) / 1000)
+        self._arbiter = Arbiter(hosts, pools, tariffs, 0.0)
         self._could_run = cache(self._arbiter.could_run)
         self._widths = sorted({node.devices for node in nodes if node.devices}, reverse=True)
         self._rows: dict[Job, JobRow] = {}
@@ -155,7 +159,7 @@ class _Replayer:
         debug = is_debug(row, self._policy)
         limit_s = self._policy.debug_runtime_s if debug else math.inf
         order = (-row.priority, row.submit_s, number)
-        job = Job(row.id, row.account, shape, order, row.min_runtime_s, debug, limit_s, row.defer_s)
+        job = Job(row.id, row.account, shape, order, row.min_runtime_s, debug, limit_s, row.defer_s, now)
         self._rows[job], self._left_s[job] = row, min(row.duration_s, limit_s)
         self._arbiter.submit(job, now)
 

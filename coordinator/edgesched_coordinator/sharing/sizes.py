@@ -16,11 +16,11 @@ class Sizes:
         self._count = 0
 
     def is_large(self, job: Job) -> bool:
-        return job.shape.size >= self._widest or job.shape.members > 1
+        return job.shape.devices > 0 and (job.shape.size >= self._widest or job.shape.members > 1)
 
-    def asked(self, job: Job) -> None:
-        if not job.debug:
-            self._asked[self.is_large(job)] += job.shape.size
+    def asked(self, job: Job, sign: int = 1) -> None:
+        if _counts(job):
+            self._asked[self.is_large(job)] += sign * job.shape.size
             self._count += 1
             if self._count % _REMEMBERED == 0:
                 self._asked, self._served = (
@@ -28,14 +28,18 @@ class Sizes:
                 )
 
     def served(self, job: Job) -> None:
-        if not job.debug:
+        if _counts(job):
             self._served[self.is_large(job)] += job.shape.size
 
     def large_service(self) -> float:
         """The share of large jobs that has finished, over that of small ones."""
         small = self._served[False] * self._asked[True]
-        return self._served[True] * self._asked[False] / small if small else 1.0
+        return self._served[True] * self._asked[False] / small if small > 0 else 1.0
 
     def do_large_lag(self) -> bool:
         """By enough to stop small jobs for them."""
         return self.large_service() < _LAG
+
+
+def _counts(job: Job) -> bool:
+    return job.shape.devices > 0 and not (job.debug or job.guest)

@@ -31,6 +31,8 @@ def cheapest_eviction(
         if (usable := host.usable(shape.where)) is None:
             continue
         candidates = [run for run in host.runs if run.stopping or yields(run)]
+        if not shape.devices:  # work on CPUs never takes a device from another
+            candidates = [run for run in candidates if not host.runs[run]]
         gain = sum([len(host.runs[run]) for run in candidates])
         if gain + len([share for share in host.room.shares if share > 0]) < shape.devices:
             continue

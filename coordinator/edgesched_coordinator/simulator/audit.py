@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from edgesched import _limits
 from edgesched._wire import Row
+from edgesched_coordinator.allotment.standings import Standings
 from edgesched_coordinator.inheritance import Inheritance
 from edgesched_coordinator.lifecycle import Lifecycle
 from edgesched_coordinator.links import Links
@@ -16,6 +17,7 @@ from edgesched_coordinator.simulator.judge import Judge
 from edgesched_coordinator.simulator.site import Site
 from edgesched_coordinator.simulator.timeline import Violation
 from edgesched_coordinator.table import Table
+from edgesched_coordinator.usage.book import Book
 
 
 def unrest(site: Site, clients: Sequence[Client]) -> Violation | None:
@@ -92,7 +94,7 @@ def check_merging(judge: Judge) -> None:
 def _merged(rows: Iterable[Row]) -> dict[Key, Row]:
     facts, table = Facts(Links("a")), Table()
     replication = Replication(table.row, table.durable_keys, _ignore, 0.0)
-    life = Lifecycle(facts, table, replication, _ignore, 0)
+    life = Lifecycle(facts, Standings(facts, Book(), 0.0), table, replication, _ignore, 0)
     inheritance = Inheritance(facts, table, life, replication, _ignore)
     for row in rows:
         inheritance.merge(row, 0.0)

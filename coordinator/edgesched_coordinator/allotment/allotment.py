@@ -1,0 +1,210 @@
+"""Gives devices to commands, and takes them back from whatever must yield.
+
+Commands wait with the arbiter. Kernels and functions wait in lanes, in their accounts' order, and the score
+places them. Where the two compete, the task at the head of each lane also waits with the arbiter, as a guest.
+With no accounts in the policy and no command, there is no arbiter, and a task pays almost nothing for this.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from edgesched._policy import Policy
+from edgesched._wire import Demand, Terms
+from edgesched_coordinator.allotment import shapes
+from edgesched_coordinator.allotment.floor import Floor, protected_until
+from edgesched_coordinator.allotment.standings import Standings
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.nodes import Attempt, Slot
+from edgesched_coordinator.placement import Placement
+from edgesched_coordinator.score import Facts
+from edgesched_coordinator.sharing.jobs import Job, Run
+from edgesched_coordinator.sharing.seating import Start
+
+Place = tuple[Slot, Demand]
+_PATIENT_S = 0.25  # a kernel or function waits this long before anything is stopped for it
+_LONG_S = 1.0  # a run that has lasted this long may be worth stopping
+
+
+class Allotment:
+    def __init__(
+        self,
+        facts: Facts,
+        standings: Standings,
+        placement: Placement,
+        launch: Callable[[Entry, Sequence[Place], float], None],
+        preempt: Callable[[Attempt], None],
+    ) -> None:
+        """`launch` takes over a queued command, with a place for each member."""
+        self.standings = standings
+        self.floor: Floor | None = None
+        self.jobs: dict[Entry, Job] = {}  # the commands that wait
+        self._facts = facts
+        self._placement = placement
+        self._launch = launch
+        self._preempt = preempt
+        self._guests: dict[Entry, Job] = {}
+        self._entries: dict[Job, Entry] = {}
+        self._granted: Run | None = None  # while it is being started
+        self._stale = True
+        self._has_long_runs = False
+
+    @property
+    def policy(self) -> Policy:
+        return self.standings.policy
+
+    @property
+    def wake_at(self) -> float:
+        return self.floor.arbiter.wake_at if self.floor else math.inf
+
+    def budgets(self) -> dict[str, float]:
+        return self.standings.budgets()
+
+    def owed(self) -> dict[str, float]:
+        """The devices that each account's own work is owed at this moment."""
+        asked = self._placement.devices_asked()
+        for job in self.jobs.values():
+            asked[job.account] += job.shape.size if job.shape.devices else 0
+        for node in self._facts.nodes.values():
+            for attempt in node.attempts.values():
+                if attempt.slot.is_accelerator:
+                    asked[attempt.entry.account] += attempt.demand.count + len(attempt.demand.others)
+        return self.standings.owed(asked)
+
+    def changed(self, *, policy: bool = False) -> None:
+        """The nodes, or the policy, are not as they were."""
+        if self.floor:
+            self.floor.close()
+        self.floor = self._placement.lanes.gate = None
+        self._stale = True
+        if policy:
+            self.standings.start_afresh()
+        self._placement.nodes_changed()
+
+    def add(self, entry: Entry) -> None:
+        """A command."""
+        entry.enter("queued")
+        floor = self._floor()
+        self.jobs[entry] = job = shapes.job_of(entry, shapes.command_shape(entry), self.policy)
+        self._entries[job] = entry
+        floor.arbiter.submit(job, self.standings.now)
+
+    def remove(self, entry: Entry) -> None:
+        if job := self.jobs.pop(entry, None) or self._guests.pop(entry, None):
+            del self._entries[job]
+            if self.floor:
+                self.floor.arbiter.withdraw(job, self.standings.now)
+
+    def held_until(self, entry: Entry) -> float:
+        """When power will be best for a kernel or function that may wait."""
+        now, slots = self.standings.now, self.slots_of(entry)
+        if not (slots and self.policy.power):
+            return now
+        job = shapes.job_of(entry, shapes.shape_on(slots, entry.demand), self.policy)
+        return self._floor().arbiter.deferral.book(job, self.standings.pools.devices.root.received, now)
+
+    def terms(self, entry: Entry, slot: Slot) -> Terms:
+        if run := self._granted:
+            return Terms(run.allocated, run.jumped, run.protected_until - self.standings.now)
+        return self.standings.terms(entry, entry.demand.count, on_cpu=not slot.is_accelerator)
+
+    def began(self, members: Sequence[Attempt]) -> None:
+        if self.floor is None:
+            return
+        if self._granted:
+            self.floor.note(self._granted, members)
+        else:
+            self.remove(members[0].entry)
+            self.floor.adopt(members)
+
+    def ended(self, attempt: Attempt) -> None:
+        if self.floor:
+            self.floor.ended(attempt)
+
+    def place(self, now: float) -> None:
+        """Starts all that can start, and stops what must make room."""
+        if self._stale:
+            self._stale = False
+            self.standings.resize()
+            if self.policy.accounts or self.jobs:
+                self._floor()
+        if (floor := self.floor) is None:
+            return self._placement.place(now)
+        if self.jobs:  # what has come free goes by the accounts' standing, whatever the kind
+            self._host_guests(floor, now)
+            self._decide(floor, now)
+        self._placement.lanes.gate = floor.allows if floor.is_strict else None
+        self._placement.place(now)
+        self._host_guests(floor, now)
+        return self._decide(floor, now)
+
+    def tick(self, now: float) -> None:
+        attempts = [attempt for node in self._facts.nodes.values() for attempt in node.attempts.values()]
+        for attempt in attempts:
+            if attempt.slot.node.draining and now >= protected_until(attempt):
+                self._preempt(attempt)
+        stoppable = (a for a in attempts if self.policy.accounts or not a.terms.allocated)
+        self._has_long_runs = any(a.is_command or now - a.started_at > _LONG_S for a in stoppable)
+        if self._has_long_runs:
+            self._floor()
+        elif self.floor and not (self.policy.accounts or self.jobs or self._guests):
+            self.floor.close()
+            self.floor = self._placement.lanes.gate = None
+        self.standings.read_book(lambda: self.floor.arbiter.stir() if self.floor else None)
+
+    def _floor(self) -> Floor:
+        if self.floor is None:
+            self.standings.resize()
+            self.standings.read_book(lambda: None)
+            self.floor, self._guests = Floor(self._facts, self.standings), {}
+            self.jobs = {
+                entry: shapes.job_of(entry, job.shape, self.policy) for entry, job in self.jobs.items()
+            }
+            self._entries = {job: entry for entry, job in self.jobs.items()}
+            for job in self._entries:
+                self.floor.arbiter.submit(job, self.standings.now)
+        return self.floor
+
+    def slots_of(self, entry: Entry) -> list[Slot]:
+        """Those that a task in a lane waits for: its accelerators, if it can use any."""
+        slots = [entry.slot] if entry.slot else self._placement.lanes.able(entry, self.standings.now)
+        return [slot for slot in slots if slot.is_accelerator] or slots
+
+    def _host_guests(self, floor: Floor, now: float) -> None:
+        heads = dict.fromkeys(self._placement.heads() if self.jobs or self._has_long_runs else ())
+        for entry, job in list(self._guests.items()):
+            has_moved = entry.slot is not None and job.shape.where != frozenset([entry.slot])
+            if entry not in heads or has_moved or (job.meek and now - job.arrived_at >= _PATIENT_S):
+                self.remove(entry)
+        for entry in heads:
+            if entry in self._guests or entry.task.kind == "model":
+                continue
+            if (slots := self.slots_of(entry)) and (slots[0].is_accelerator or slots[0].host):
+                job = self._guests[entry] = shapes.job_of(
+                    entry, shapes.shape_on(slots, entry.demand), self.policy
+                )
+                job.guest, job.meek, job.defer_s = True, now - job.arrived_at < _PATIENT_S, 0.0
+                self._entries[job] = entry
+                floor.arbiter.submit(job, now)
+
+    def _decide(self, floor: Floor, now: float) -> None:
+        for order in floor.arbiter.decide(now):
+            if isinstance(order, Start):
+                self._start(floor, order.run, now)
+            else:
+                for attempt in floor.members.get(order.run, ()):
+                    self._preempt(attempt)
+
+    def _start(self, floor: Floor, run: Run, now: float) -> None:
+        entry = self._entries.pop(run.job)
+        places = [
+            shapes.place_of(entry, self._facts.nodes[host.name], devices) for host, devices in run.seats
+        ]
+        self._granted = run
+        if self.jobs.pop(entry, None):
+            self._launch(entry, places, now)
+        else:
+            del self._guests[entry]
+            self._placement.start_on(entry, places[0][0], now)
+        self._granted = None
+        if run not in floor.members:  # it turned out to have to wait
+            floor.arbiter.ended(run, now, requeue=False)

@@ -1,0 +1,103 @@
+"""An arbiter over the nodes that are up, and the attempts that its runs stand for."""
+
+import math
+from collections.abc import Sequence
+
+from edgesched_coordinator.allotment.shapes import host_of, is_preemptible, job_of, seat_of, shape_on
+from edgesched_coordinator.allotment.standings import Standings
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.nodes import Attempt, Slot
+from edgesched_coordinator.score import Facts
+from edgesched_coordinator.sharing.arbiter import Arbiter
+from edgesched_coordinator.sharing.clearing import is_open_to
+from edgesched_coordinator.sharing.jobs import Run
+
+_GUESS_ERROR = 4  # times its predicted run, within which a task is taken to be gone
+_LEAST_S = 0.25
+
+
+class Floor:
+    """Made anew whenever the nodes or the policy change."""
+
+    def __init__(self, facts: Facts, standings: Standings) -> None:
+        self._facts = facts
+        self._standings = standings
+        nodes = [node for _, node in sorted(facts.nodes.items()) if node.up]
+        self.hosts = {node.name: host_of(node) for node in nodes}
+        self.arbiter = Arbiter(self.hosts.values(), standings.pools, facts.tariffs, standings.now)
+        self.members: dict[Run, list[Attempt]] = {}  # those that have yet to end
+        self._runs: dict[Attempt, Run] = {}
+        gangs: dict[int, list[Attempt]] = {}
+        for node in nodes:
+            for attempt in node.attempts.values():
+                gangs.setdefault(attempt.number, []).append(attempt)
+        for members in gangs.values():
+            self.adopt(members)
+
+    def adopt(self, members: Sequence[Attempt]) -> None:
+        """An attempt that the arbiter did not start. A model task holds nothing: its replica is metered."""
+        first = members[0]
+        if first.slot.for_models:
+            return
+        terms, entry = first.terms, first.entry
+        job = job_of(entry, shape_on([first.slot], first.demand, len(members)), self._standings.policy)
+        job.guest = entry.task.kind != "command"
+        seats = tuple(seat_of(member, self.hosts[member.slot.node.name]) for member in members)
+        run = Run(
+            job, self.arbiter.branch_of(job), seats, terms.allocated, terms.jumped, first.started_at, set()
+        )
+        run.started_at, run.stopping = first.started_at, first.preempted
+        self.arbiter.adopt(run, self._standings.now)
+        self.note(run, members)
+
+    def note(self, run: Run, members: Sequence[Attempt]) -> None:
+        run.protected_until = protected_until(members[0])
+        self.members[run] = list(members)
+        self._runs |= dict.fromkeys(members, run)
+
+    def ended(self, attempt: Attempt) -> None:
+        if run := self._runs.pop(attempt, None):
+            self.members[run].remove(attempt)
+            if not self.members[run]:
+                del self.members[run]
+                self.arbiter.ended(run, self._standings.now, requeue=False)
+
+    def close(self) -> None:
+        """Leaves the accounts holding nothing, for the next floor to count afresh."""
+        for run in [*self.arbiter.seating.claims.values(), *self.members]:
+            self.arbiter.seating.vacate(run, self._standings.now)
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether `allows` could refuse anything."""
+        arbiter = self.arbiter
+        return bool(
+            self._standings.pools.devices.capped or arbiter.seating.claims or arbiter.clearing.reservations
+        )
+
+    def allows(self, entry: Entry, slot: Slot) -> bool:
+        """Whether a task may start there without the arbiter: under its caps, and in no other's way."""
+        arbiter, now = self.arbiter, self._standings.now
+        if slot.for_models or (host := self.hosts.get(slot.node.name)) is None:
+            return True
+        branch = self._standings.pools.leaf(entry.account, on_cpu=not slot.is_accelerator)
+        if branch.capped and branch.cap_reached(
+            slot.node.reservations.share(slot.device.id, entry.demand), now
+        ):
+            return False
+        is_claimed = any(run.started_at is None for run in host.runs)
+        if not is_claimed and host.reservation is None:
+            return True
+        shape = shape_on([slot], entry.demand)
+        if is_claimed and not host.room.fits(shape, host.usable(shape.where) or ()):
+            return False
+        if is_open_to(host, shape):
+            return True
+        job = job_of(entry, shape, self._standings.policy)
+        likely_s = _GUESS_ERROR * self._facts.costs.run_ms(entry, slot.device) / 1000
+        job.limit_s = min(job.limit_s, max(_LEAST_S, likely_s))
+        return arbiter.clearing.admits(host, job, now, allocated=branch.allocates(job.min_runtime_s, now))
+
+
+def protected_until(attempt: Attempt) -> float:
+    return attempt.started_at + attempt.terms.protected_s if is_preemptible(attempt.entry.task) else math.inf

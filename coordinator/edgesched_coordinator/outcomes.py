@@ -1,0 +1,110 @@
+"""What the end of an attempt means for its task."""
+
+from collections.abc import Callable
+from itertools import zip_longest
+
+from msgspec.structs import replace
+
+from edgesched import _limits
+from edgesched._errors import Failure
+from edgesched._task import Report
+from edgesched._wire import Finished, Settled
+from edgesched_coordinator.allotment.shapes import is_preemptible
+from edgesched_coordinator.effects import Effect, Send
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.lifecycle import Lifecycle
+from edgesched_coordinator.nodes import Attempt, Node
+from edgesched_coordinator.replication import Replication
+from edgesched_coordinator.score import Facts
+
+_REFUSAL_PAUSE_S = 0.05
+_CAPPED = Failure(
+    "forbidden", "it was stopped, as its account has had its max_device_hours, and it has no retry"
+)
+
+
+class Outcomes:
+    def __init__(
+        self, facts: Facts, life: Lifecycle, replication: Replication, emit: Callable[[Effect], None]
+    ) -> None:
+        self._facts = facts
+        self._life = life
+        self._replication = replication
+        self._emit = emit
+
+    def finished(self, node: Node, finished: Finished, now: float) -> None:
+        if (attempt := node.attempts.get(finished.attempt)) is None:
+            return
+        self._life.drop(attempt)
+        entry, must_record = attempt.entry, False
+        if entry.attempt is attempt:
+            entry.attempt = None
+            self._life.stop_followers(attempt)
+            self._conclude(entry, attempt, finished, now)
+            # What the next attempt needs of this one must not go with a coordinator.
+            if must_record := not entry.report and (finished.preempted or entry.task.kind == "command"):
+                entry.dispatches += 1
+                self._life.confirm(entry)
+        elif finished.refused:  # the rest of its gang would wait for it in vain
+            self._life.preempt(attempt)
+        if not entry.durable:
+            return
+
+        def settle(copies: int = 0) -> None:
+            node.settled.append(attempt.number)
+            if entry.inline_bytes + entry.size_bytes > 64 * _limits.KIB:  # the agent holds it all meanwhile
+                self.tell_settled(node)
+
+        if (entry.report or must_record) and self._replication.is_open(entry.key):
+            self._life.once_recorded(entry, settle)
+        else:
+            settle()
+
+    def tell_settled(self, node: Node) -> None:
+        if node.settled:
+            self._emit(Send(node.name, Settled(tuple(node.settled))))
+            node.settled.clear()
+
+    def _conclude(self, entry: Entry, attempt: Attempt, finished: Finished, now: float) -> None:
+        slot, failure, is_command = attempt.slot, finished.failure, entry.task.kind == "command"
+        waited_ms = max(0.0, attempt.started_at - entry.submitted_at) * 1000
+        timings = replace(finished.timings, queue=waited_ms + finished.timings.queue)
+        exit_code = finished.exit.code if finished.exit else None
+        if finished.exit and any(finished.exit.checkpoints):
+            pairs = zip_longest(finished.exit.checkpoints, entry.career.checkpoints)
+            entry.career = replace(entry.career, checkpoints=tuple([new or old for new, old in pairs]))
+        if finished.refused:
+            entry.undo_attempt()
+            self._life.block(entry)
+            self._life.pause(entry, now + _REFUSAL_PAUSE_S)
+        elif finished.preempted and is_preemptible(entry.task):
+            self._life.requeue(entry)
+        elif finished.preempted:
+            self._life.fail(entry, _CAPPED, now, timings=timings)
+        elif failure is None:
+            if not is_command:
+                self._facts.costs.observe(
+                    entry, slot.device, attempt.program, finished, now, shared=attempt.shared
+                )
+            for other in entry.failed_on:
+                other.suspicion.strike(now)
+            slot.suspicion.clear()
+            where = (slot.node.name, slot.device.id)
+            report = Report(
+                entry.task.id,
+                "succeeded",
+                *where,
+                entry.starts,
+                finished.outputs,
+                timings,
+                exit_code=exit_code,
+            )
+            if served := finished.served:
+                report = replace(report, node=served.node, device=served.device, version=served.version)
+            self._life.end(entry, report, now)
+        else:
+            is_suspect = failure.code in ("crashed", "timeout", "overloaded")
+            if is_suspect and not (slot.for_models or is_command) and slot not in entry.failed_on:
+                entry.failed_on += (slot,)
+                slot.suspicion.strike(now)
+            self._life.retry(entry, failure, now, timings, exit_code)
