@@ -34,7 +34,7 @@ class DrainView(Struct, kw_only=True):
     by_operator: bool
     faults: list[str]  # the health checks that the node fails
     waiting_for: list[str]  # none once it is drained
-    protected_s: float  # until the last of its tasks may be preempted
+    protected_s: float  # until the last of its tasks is preempted, or times out
     left_behind: list[str]  # what the mesh would be without, if the node stopped
 
 

@@ -5,9 +5,10 @@ from functools import cached_property
 from edgesched._data import Holding
 from edgesched._text import size_text
 from edgesched._views import DrainView, ModelView
+from edgesched_coordinator.allotment.floor import protected_until
 from edgesched_coordinator.custody import File, checkpoint_file, deployed_files
 from edgesched_coordinator.models.sites import is_open
-from edgesched_coordinator.nodes import Node
+from edgesched_coordinator.nodes import Attempt, Node
 from edgesched_coordinator.scheduler import Scheduler
 
 _DATA = {"stored": "stored item", "result": "task output", "input": "task input"}
@@ -52,12 +53,12 @@ class Progress:
                 one.size_bytes for one in self._exposed.get(node.name, ()) if one.purpose == purpose
             ]:
                 left_behind.append(f"the only copy of {_amount(sizes, noun)}")
-        protected_until = max((attempt.protected_until for attempt in node.attempts.values()), default=0.0)
+        protected_to = max(map(_stopped_at, node.attempts.values()), default=0.0)
         return DrainView(
             by_operator=by_operator,
             faults=list(node.faults),
             waiting_for=waiting_for,
-            protected_s=round(max(0.0, protected_until - self._now), 1),
+            protected_s=round(max(0.0, protected_to - self._now), 1),
             left_behind=left_behind,
         )
 
@@ -90,6 +91,11 @@ class Progress:
                 for name in self._facts.catalog.holders(holding.ref):
                     exposed.setdefault(name, []).append(holding)
         return exposed
+
+
+def _stopped_at(attempt: Attempt) -> float:
+    """One that may not be preempted still has a timeout."""
+    return min(protected_until(attempt), attempt.started_at + attempt.entry.task.timeout_s)
 
 
 def _count(number: int, noun: str) -> str:

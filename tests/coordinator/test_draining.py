@@ -3,6 +3,7 @@
 from edgesched._commands import Exit, Packed
 from edgesched._records import OPERATOR_SERVICE, Drain
 from edgesched._schema import parse_task
+from edgesched._task import Timings
 from edgesched._wire import ChooseHolders, Finished, Stocked
 from edgesched_coordinator.custody import checkpoint_file
 from edgesched_coordinator.holders import choose_holders
@@ -36,7 +37,8 @@ def with_checkpoint_on_b():
     assert 40 <= before.drain.protected_s <= 50
     stage.wait(60)
     stage.hear("b", Stocked((HOLDING,)))
-    stage.hear("b", Finished(stage.running.pop("t")[1].attempt, preempted=True, exit=Exit(143, (PACKED,))))
+    number = stage.running.pop("t")[1].attempt
+    stage.hear("b", Finished(number, (), None, Timings(), preempted=True, exit=Exit(143, (PACKED,))))
     return stage
 
 

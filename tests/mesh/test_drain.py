@@ -40,7 +40,7 @@ def test_a_drain_moves_replicas_and_tasks_and_outlasts_its_coordinator(site):
             draining = pool.submit(a.cli, "drain", "b", "--wait", "--json")
             wait_for(lambda: (node_in(mesh, "b")["drain"] or {}).get("waiting_for") == ["1 task to end"])
             node = node_in(mesh, "b")
-            assert node["state"] == "draining" and node["drain"]["protected_s"] > 3000
+            assert node["state"] == "draining" and 200 < node["drain"]["protected_s"] <= 300
             assert mesh.submit({"function": "pid", **on_b}).result(30).node == "a"
             assert [replica["node"] for replica in mesh.status()["models"][0]["replicas"]] == ["a"]
             assert not draining.done()
@@ -50,7 +50,7 @@ def test_a_drain_moves_replicas_and_tasks_and_outlasts_its_coordinator(site):
         requests.result()
         assert protected.result(30).node == "b"
         ended = draining.result()
-    assert ended.returncode == 0 and "1 task to end" in ended.stderr and "ends in 60 min" in ended.stderr
+    assert ended.returncode == 0 and "1 task to end" in ended.stderr and "is stopped in" in ended.stderr
     report = json.loads(ended.stdout)
     assert report["state"] == "drained" and report["only_copies"] == [str(ref)]
     assert report["drain"]["left_behind"] == ["the only copy of 1 stored item (16 B)"]
@@ -86,3 +86,20 @@ def test_a_failing_health_check_drains_its_node_until_it_passes(site):
     environment = clean_environment(EDGESCHED_CREDENTIAL=login["credential"])
     refused = a.cli("drain", "a", f"--peer={a.address}", env=environment)
     assert refused.returncode == 1 and "operator" in refused.stderr
+
+
+def test_a_checkpoint_leaves_a_drained_node_before_that_is_lost(site):
+    """The command fits only the drained node until a third joins, so only the drain can have moved it."""
+    a, b = site.add("a"), site.add("b", "--label=big=yes")
+    assert site.ready()["coordinator"] == "a"
+    script = f"""cd $EDGESCHED_CHECKPOINT_DIR; test -f step && exit 0
+        echo 7 > step; echo $$ > {site.folder}/first.started; sleep 60"""
+    task = {"kind": "command", "argv": ["sh", "-c", script], "min_runtime_s": 0}
+    with a.connect() as mesh:
+        running = mesh.submit(task | {"needs": {"labels": {"big": "yes"}}})
+        started(site.folder, "first")
+        ended = a.cli("drain", "b", "--wait")
+        assert ended.stdout == "b is drained: the operator asked\n", ended.stderr
+        b.kill()
+        site.add("c", "--label=big=yes")
+        assert running.result(30).node == "c"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from edgesched._errors import TaskError
@@ -26,18 +27,30 @@ class Deployments:
         self.custody = Custody(hub.scheduler.facts, time.monotonic())
         self._hub = hub
         self._arriving: list[File] = []
+        self._draining: set[str] = set()
 
     async def run(self) -> None:
         await self._hub.opened.wait()
         while True:
             await asyncio.sleep(_REVIEW_S)
-            self._secure_checkpoints()
-            self._send(self.custody.review(self._files(), time.monotonic()))
+            self._review(time.monotonic())
+            self._notice_drains()
 
-    def _secure_checkpoints(self) -> None:
-        """Unlike a review, this waits for no absent node: a new checkpoint has but one copy."""
-        for file in map(checkpoint_file, self._hub.scheduler.checkpoints()):
-            self._send(self.custody.secure(file, time.monotonic()))
+    def _notice_drains(self) -> None:
+        """One that a health check began or ended leaves no record, so nothing else tells the topic."""
+        draining = {name for name, node in self._hub.scheduler.facts.nodes.items() if node.draining}
+        if draining != self._draining:
+            self._draining = draining
+            self._hub.gateway.health_changed()
+
+    def _review(self, now: float) -> None:
+        scheduler = self._hub.scheduler
+        checkpoints = list(map(checkpoint_file, scheduler.checkpoints()))
+        for file in checkpoints:  # a new one has but one copy, so it waits for no absent node
+            self._send(self.custody.secure(file, now))
+        self._send(
+            self.custody.review(chain(self._arriving, deployed_files(scheduler.facts), checkpoints), now)
+        )
 
     @contextlib.asynccontextmanager
     async def secured(self, files: Sequence[File]) -> AsyncIterator[None]:
@@ -66,11 +79,6 @@ class Deployments:
                 raise TaskError("overloaded", f"a file of {size} could not be stored on two nodes: {why}")
             self._send(self.custody.secure(file, time.monotonic()))
             await asyncio.sleep(0.02)
-
-    def _files(self) -> Iterator[File]:
-        yield from self._arriving
-        yield from deployed_files(self._hub.scheduler.facts)
-        yield from map(checkpoint_file, self._hub.scheduler.checkpoints())
 
     def _send(self, sends: Iterable[Send]) -> None:
         for send in sends:

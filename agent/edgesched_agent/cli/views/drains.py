@@ -1,7 +1,7 @@
 """Why a node is draining, and how far that has come."""
 
+from edgesched._text import duration_text
 from edgesched._views import DrainView, NodeView
-from edgesched_agent.cli.quantities import duration_text
 
 
 def drain_lines(node: NodeView) -> list[str]:
@@ -19,7 +19,7 @@ def drain_lines(node: NodeView) -> list[str]:
 def waiting_text(drain: DrainView) -> str:
     text = f"waiting for {', and for '.join(drain.waiting_for)}"
     if drain.protected_s >= 1:
-        text += f"; the last minimum runtime ends in {duration_text(drain.protected_s)}"
+        text += f"; the last task is stopped in {duration_text(drain.protected_s)}"
     return text
 
 
