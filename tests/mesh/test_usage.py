@@ -74,7 +74,7 @@ def test_usage_and_the_policy_outlive_the_coordinator_and_then_every_node(site, 
     assert "[accounts.vision]  # now 3 of 4 devices" in run(a, "policy", "show").stdout
 
 
-def test_a_bad_policy_changes_nothing_and_a_service_sees_only_its_own(site):
+def test_a_bad_policy_changes_nothing_and_a_service_sees_only_its_own(site, tmp_path):
     agent = site.start("a")["a"]
     run(agent, "policy", "apply", "-", input=POLICY)
     refused = agent.cli("policy", "apply", "-", input=POLICY.replace("25%", "26%"))
@@ -83,26 +83,18 @@ def test_a_bad_policy_changes_nothing_and_a_service_sees_only_its_own(site):
     with agent.connect() as mesh:
         for account in ("vision", "speech/live"):
             mesh.submit({"function": "echo", "args": [{"data": 1}], "account": account}).result(30)
+        mesh.deploy("double", models.scaler(tmp_path / "double.onnx", 2))
     rows = csv.DictReader(run(agent, "usage", "--csv").stdout.splitlines())
     assert [row["account"] for row in rows if float(row["core_hours"])] == ["speech", "speech/live", "vision"]
 
     credential = agent.add_service("ear", "--account=speech")["credential"]
     service = {"env": clean_environment(EDGESCHED_CREDENTIAL=credential)}
     peer = f"--peer={agent.address}"
-    assert list(usage(agent, peer, **service)) == ["speech", "speech/live"]
+    with edgesched.connect(credential=credential, peer=agent.address) as mesh:
+        mesh.model("double").infer({"x": np.ones((1, 4), np.float32)})
+    kinds = {name: set(row["core_hours_by_kind"]) for name, row in usage(agent, peer, **service).items()}
+    assert kinds == {"speech": {"function", "model"}, "speech/live": {"function"}}
     assert "does not reach 'vision'" in agent.cli("usage", "--account=vision", peer, **service).stderr
     assert "only the operator" in agent.cli("policy", "apply", "-", peer, input="", **service).stderr
     shown = json.loads(run(agent, "policy", "show", "--json", peer, **service).stdout)
     assert shown["accounts"] == {"speech": {"budget": "25%"}}
-
-
-def test_a_replica_s_time_goes_to_the_service_that_called(site, tmp_path):
-    agent = site.start("a")["a"]
-    credential = agent.add_service("cam", "--account=vision")["credential"]
-    with agent.connect() as mesh:
-        mesh.deploy("double", models.scaler(tmp_path / "double.onnx", 2))
-    with edgesched.connect(credential=credential, peer=agent.address) as mesh:
-        mesh.model("double").infer({"x": np.ones((1, 4), np.float32)})
-    ((account, row),) = usage(agent).items()
-    assert (account, list(row["core_hours_by_kind"])) == ("vision", ["model"])
-    assert row["core_hours"] > 0
