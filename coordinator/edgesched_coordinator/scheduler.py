@@ -345,7 +345,7 @@ class Scheduler:
         for row in offer.rows:
             key = (row.service, row.id)
             if row.service == SHEETS:
-                news, rank = self.book.merge(row, now), self.book.rank(row.id)
+                news, rank = self.book.merge(row, now, offered=True), self.book.rank(row.id)
             else:
                 news, rank = self._inheritance.merge(row, now), self._inheritance.rank(key)
             self.replication.offered(name, key, news=news, current=rank == row.rank)
