@@ -21,7 +21,7 @@ KERNEL = {"kernel": "k", "source": "...", "global_size": [4]}
 
 
 def task_of(task_id, **fields):
-    body = fields if "function" in fields or "model" in fields else KERNEL | fields
+    body = fields if fields.keys() & {"function", "model", "argv"} else KERNEL | fields
     return parse_task(msgspec.msgpack.encode(body), task_id)
 
 
@@ -195,26 +195,29 @@ class Stage:
     def collect(self):
         while effects := self.scheduler.take():
             for effect in effects:
-                match effect:
-                    case Announce(_, report) if report.final:
-                        self.reports[report.id] = report
-                    case Announce(_, report):
-                        self.accepted[report.id] = report.copies
-                    case Send(node, Assign() as assign):
-                        self.running[assign.task.id] = (node, assign)
-                    case Send(node, Commit()) if node in self.slow:
-                        self.unsynced.append(effect)
-                    case Send(node, Commit() as commit):
-                        self._commit(node, commit)
-                    case Send(node, Release()):
-                        self.disks[node].clear()
-                    case Send(_, Measure() | Stop()):
-                        self.sent.append(effect)
-                    case Send():
-                        self.messages.append(effect)
-                    case Publish(Learned() as learned):
-                        self.published.append(learned)
-                        self._record(learned)
+                self.carry_out(effect)
+
+    def carry_out(self, effect):
+        match effect:
+            case Announce(_, report) if report.final:
+                self.reports[report.id] = report
+            case Announce(_, report):
+                self.accepted[report.id] = report.copies
+            case Send(node, Assign() as assign):
+                self.running[assign.task.id] = (node, assign)
+            case Send(node, Commit()) if node in self.slow:
+                self.unsynced.append(effect)
+            case Send(node, Commit() as commit):
+                self._commit(node, commit)
+            case Send(node, Release()):
+                self.disks[node].clear()
+            case Send(_, Measure() | Stop()):
+                self.sent.append(effect)
+            case Send():
+                self.messages.append(effect)
+            case Publish(Learned() as learned):
+                self.published.append(learned)
+                self._record(learned)
 
     def _record(self, value):
         self.registry.merge([self.registry.draft(value, "a")])

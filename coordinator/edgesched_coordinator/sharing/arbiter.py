@@ -75,6 +75,9 @@ class Arbiter:
         self.seating.vacate(run, now)
         self._stirred = True
         self._note_change(now)
+        for host, _ in run.seats:
+            if host.reservation:  # work often ends well within its protection
+                self.clearing.review(host.reservation)
         if requeue:
             self._wait(run.job)
         else:
