@@ -11,6 +11,7 @@ import stat
 import sys
 import tarfile
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO, cast
 
@@ -46,7 +47,8 @@ def pack(folder: Path, file: IO[bytes], skipped: Callable[[str], None]) -> str:
     with tarfile.TarFile(
         None, "w", sink, pax_headers={_VERSION_KEY: _VERSION}, copybufsize=_limits.CHUNK_BYTES
     ) as archive:
-        for path, status in _entries(folder):
+        # With the folder itself, since tarfile cannot read a header that no entry follows.
+        for path, status in chain([(folder, folder.stat())], _entries(folder)):
             entry = tarfile.TarInfo(str(path.relative_to(folder)))
             entry.mode, entry.mtime = status.st_mode & 0o777, status.st_mtime
             if stat.S_ISREG(status.st_mode):
@@ -78,7 +80,7 @@ def unpack(file: IO[bytes], folder: Path) -> None:
             ):
                 raise ValueError(f"{entry.name!r} leads out of the folder")
             if entry.isdir():
-                path.mkdir(mode=0o700)
+                path.mkdir(mode=0o700, exist_ok=True)
                 folders.append((path, entry))
             elif entry.issym():
                 path.symlink_to(entry.linkname)

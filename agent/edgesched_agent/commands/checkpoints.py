@@ -1,7 +1,9 @@
 """Moves a checkpoint between a command's folder and the node's store."""
 
 import asyncio
+import contextlib
 import json
+import time
 from asyncio.subprocess import PIPE
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +18,8 @@ from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.store import Store
 from edgesched_agent.users import User
 from edgesched_coordinator.custody import checkpoint_file
+
+_LOOK_AGAIN_S = 0.02
 
 
 async def restore(source: Source, folder: Path, user: User | None, store: Store, gatherer: Gatherer) -> None:
@@ -55,6 +59,18 @@ async def save(
         more = f" and {skipped - 1:,} more" if skipped > 1 else ""
         note(f"the checkpoint leaves out {first[0]!r}{more}: it holds files, folders and links within itself")
     return packed
+
+
+async def hold_until(done: Callable[[], bool], packed: Packed | None, store: Store) -> None:
+    """The coordinator sweeps a checkpoint that no task names, as none does until all ranks have packed."""
+    with store.pinned(*([packed.digest] if packed else [])):
+        while True:
+            if packed and not store.shelf.holding(checkpoint_file(packed).ref, time.monotonic()):
+                with contextlib.suppress(TaskError):  # the next attempt will say that it is missing
+                    await store.hold(checkpoint_file(packed).holding)
+            if done():
+                return
+            await asyncio.sleep(_LOOK_AGAIN_S)
 
 
 async def _run(verb: str, folder: Path, file: IO[bytes], user: User | None) -> bytes:

@@ -8,6 +8,7 @@ from edgesched._errors import Failure
 from edgesched._link import Link
 from edgesched._wire import Begin, Finished, Message, Muster, Preempt, Ready, Stop
 from edgesched_agent.commands import gang
+from edgesched_agent.commands.checkpoints import hold_until
 from edgesched_agent.commands.member import End, Member
 from edgesched_agent.data.visit import STOPPED
 
@@ -71,10 +72,12 @@ class Follower:
             return finished  # rank 0 did not ask for this: the end of the link makes it place the gang again
         link.send(finished)
         if await self._must_save:
-            finished = gang.report(member, end, {member.launch.rank: await member.save_checkpoint()})
+            packed = await member.save_checkpoint()
+            finished = gang.report(member, end, {member.launch.rank: packed})
             with contextlib.suppress(ConnectionError):  # rank 0's word must not overtake this node's
                 await member.node.announced()
             link.send(finished)
+            await hold_until(link.closed.done, packed, member.node.store)
         return finished
 
     def _hear(self, message: Message) -> None:

@@ -14,6 +14,7 @@ from edgesched._errors import Failure, TaskError
 from edgesched._link import Link
 from edgesched._wire import Begin, Finished, Message, Preempt, Ready, Stop
 from edgesched_agent.commands import gang
+from edgesched_agent.commands.checkpoints import hold_until
 from edgesched_agent.commands.member import End, Member
 from edgesched_agent.data.visit import STOPPED
 
@@ -107,8 +108,9 @@ class Leader:
         if (preempted or may_be_retried) and self._has_begun and not self._is_abandoned:
             for other in self._others.values():
                 other.link.send(Ready())
-            self._checkpoints[0] = await self.member.save_checkpoint()
-            await self._until(lambda: all(other.has_saved for other in self._others.values()))
+            packed = self._checkpoints[0] = await self.member.save_checkpoint()
+            others = self._others.values()
+            await hold_until(lambda: all(other.has_saved for other in others), packed, self.member.node.store)
         return gang.report(self.member, end, self._checkpoints, preempted=preempted)
 
     def _verdict(self) -> End:

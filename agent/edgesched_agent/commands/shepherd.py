@@ -167,10 +167,16 @@ def _become(plan: Plan, complaints: int) -> NoReturn:
 
 
 def _signal_all(*numbers: int) -> None:
+    """By process group, which also reaches a process that was forked after they were listed."""
+    targets = set()
     for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            for number in numbers:
-                process.send_signal(number)
+        with contextlib.suppress(OSError):
+            group = os.getpgid(process.pid)
+            targets.add(process.pid if group == os.getpgrp() else -group)
+    for number in numbers:
+        for target in targets:
+            with contextlib.suppress(OSError):
+                os.kill(target, number)
 
 
 def _excess_bytes(limit_bytes: int) -> int:
