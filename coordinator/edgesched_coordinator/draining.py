@@ -45,14 +45,14 @@ class Progress:
                 if self._has_open_node:
                     waiting_for.append(f"another node to copy {_amount(sizes, noun)}")
                 else:
-                    left_behind.append(f"the only copy of {_amount(sizes, noun)}: no other node can take it")
+                    left_behind.append(f"{_amount(sizes, noun)}, with no ready node to take a copy")
         if left_behind and any(until > self._now for until in self._others_expected(node)):
             waiting_for.append("nodes that were up a moment ago to return")
         for purpose, noun in _DATA.items():
             if sizes := [
                 one.size_bytes for one in self._exposed.get(node.name, ()) if one.purpose == purpose
             ]:
-                left_behind.append(f"the only copy of {_amount(sizes, noun)}")
+                left_behind.append(f"{_amount(sizes, noun)} that no ready node holds")
         protected_to = max(map(_stopped_at, node.attempts.values()), default=0.0)
         return DrainView(
             by_operator=by_operator,

@@ -60,9 +60,7 @@ def test_what_has_nowhere_to_go_is_named_once_no_node_is_about_to_return():
     assert view(stage, "b").drain.waiting_for == ["nodes that were up a moment ago to return"]
     stage.wait(10)
     assert view(stage, "b").state == "drained"
-    assert view(stage, "b").drain.left_behind == [
-        "the only copy of 1 checkpoint (2.0 KiB): no other node can take it"
-    ]
+    assert view(stage, "b").drain.left_behind == ["1 checkpoint (2.0 KiB), with no ready node to take a copy"]
 
 
 def test_new_data_avoids_a_draining_node_unless_it_is_named_or_needed():

@@ -53,7 +53,7 @@ def test_a_drain_moves_replicas_and_tasks_and_outlasts_its_coordinator(site):
     assert ended.returncode == 0 and "1 task to end" in ended.stderr and "is stopped in" in ended.stderr
     report = json.loads(ended.stdout)
     assert report["state"] == "drained" and report["only_copies"] == [str(ref)]
-    assert report["drain"]["left_behind"] == ["the only copy of 1 stored item (16 B)"]
+    assert report["drain"]["left_behind"] == ["1 stored item (16 B) that no ready node holds"]
 
     a.kill(), b.kill()
     b.start(), a.start()
