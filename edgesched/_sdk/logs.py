@@ -144,6 +144,9 @@ class LogReader:
             else:
                 await self._located.wait()
 
+    def _is_listed(self, place: LogPlace) -> bool:
+        return any(one.attempt == place.attempt for one in self._places.attempts)
+
     def _may_go_on(self, place: LogPlace) -> bool:
         latest = [one.attempt for one in self._places.attempts[-1:]]
         return self._follow and not self._places.report.final and latest == [place.attempt]
@@ -158,6 +161,8 @@ class LogReader:
             if isinstance(error, TaskError):
                 if error.code not in ("not_found", "data_lost"):
                     raise error
+                if error.code == "not_found" and not self._is_listed(place):
+                    return None  # the node refused it
                 if error.code == "data_lost" or not may_go_on:  # else its Assign is on the way
                     return await self._tell(Missing(f"{at} is incomplete: {error.message}", False))
             elif at.offset > offset:

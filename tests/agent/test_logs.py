@@ -103,6 +103,22 @@ def test_a_follower_that_comes_early_gets_each_byte_once_and_so_does_a_reader_af
         assert text(one for one in printed if one.stream == 2) == b"".join(d for s, d in writes if s == 2)
 
 
+def test_a_burst_that_outruns_the_disk_is_saved_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "_BACKLOG_BYTES", 64 * KIB)
+    monkeypatch.setattr(archive, "_TURN_BYTES", 64 * KIB)
+    data = random.Random(2).randbytes(2000 * KIB)
+
+    async def story():
+        async with running(tmp_path) as logs:
+            writer = logs.open(assign())
+            writer.write(1, data)
+            writer.close()
+            await until(lambda: not writer.backlog)
+            return await read(Logs(tmp_path))
+
+    assert text(asyncio.run(story())) == data
+
+
 def test_a_long_log_keeps_its_start_and_its_end(tmp_path, monkeypatch):
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 16 * KIB)
     monkeypatch.setattr(_limits, "LOG_BYTES", 100 * KIB)

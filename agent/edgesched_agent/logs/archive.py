@@ -17,7 +17,9 @@ from edgesched_agent.logs.segments import measure
 from edgesched_agent.logs.sending import send_log
 from edgesched_agent.logs.writer import LogWriter
 
-_BACKLOG_BYTES = 32 * _limits.MIB  # shared by the logs that are open or unsaved
+_BURST_BYTES = _limits.LOG_BYTES  # in memory, over all logs: one within its limit may outrun the disk
+_BACKLOG_BYTES = 32 * _limits.MIB  # the same where the disk fails, which may last
+_TURN_BYTES = 8 * _limits.MIB  # of one log, before the others are saved
 _UNSAVED_LOGS = 256  # closed ones, which wait in memory for room on the disk
 _GROUP_S = 0.01  # a trickle of lines is saved at most this often
 _RETRY_S = 1.0
@@ -92,10 +94,11 @@ class Logs:
         self._written.set()
 
     def _shed(self, writer: LogWriter) -> None:
-        share_bytes = _BACKLOG_BYTES // max(1, len(self._live))
+        room_bytes = _BACKLOG_BYTES if writer.appender.failing else _BURST_BYTES
+        share_bytes = room_bytes // max(1, len(self._live))
         if writer.backlog_bytes > share_bytes:
             others_bytes = sum(one.backlog_bytes for one in self._live.values() if one is not writer)
-            writer.shed(max(share_bytes, _BACKLOG_BYTES - others_bytes))
+            writer.shed(max(share_bytes, room_bytes - others_bytes))
 
     def _room_bytes(self) -> int:
         return min(_limits.LOG_BYTES, _limits.NODE_LOG_BYTES // max(1, len(self._live)))
@@ -103,7 +106,10 @@ class Logs:
     async def _save(self, name: str, writer: LogWriter) -> None:
         appender, room_bytes = writer.appender, self._room_bytes()
         if writer.backlog or (appender.size_bytes > room_bytes and appender.can_shrink):
-            writer.note_stored(await asyncio.to_thread(appender.append, list(writer.backlog), room_bytes))
+            pieces = writer.oldest(_TURN_BYTES)
+            writer.note_stored(await asyncio.to_thread(appender.append, pieces, room_bytes))
+            if writer.backlog and not appender.failing:
+                self._written.set()
         self._shed(writer)
         if writer.closed and not writer.backlog:
             self._retire(name, writer)

@@ -87,7 +87,7 @@ class Appender:
         for piece in pieces:
             if piece.end > self._end:
                 batch.append(piece)
-                if piece.end - batch[0].start >= PIECE_BYTES:
+                if piece.end - batch[0].start >= SEGMENT_BYTES:  # each system call waits for the GIL
                     yield batch
                     batch = []
         if batch:

@@ -1,9 +1,10 @@
 """The part of a log that is not on disk yet. A command never waits for the disk, nor for a reader."""
 
 import asyncio
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 
 from edgesched_agent.logs.segments import CLOSED, PIECE_BYTES, Appender, Piece
@@ -41,8 +42,16 @@ class LogWriter:
 
     def after(self, offset: int) -> list[Piece]:
         """The next pieces of the backlog that end past the offset."""
-        pieces = list(takewhile(lambda piece: piece.end > offset, reversed(self.backlog)))[::-1]
-        return list(takewhile(lambda piece: piece.start - pieces[0].start < PIECE_BYTES, pieces))
+        first = bisect_right(self.backlog, offset, key=lambda piece: piece.end)
+        return self._from(first, PIECE_BYTES)
+
+    def oldest(self, size_bytes: int) -> list[Piece]:
+        return self._from(0, size_bytes)
+
+    def _from(self, first: int, size_bytes: int) -> list[Piece]:
+        pieces = islice(self.backlog, first, None)
+        until = self.backlog[first].start + size_bytes if first < len(self.backlog) else 0
+        return list(takewhile(lambda piece: piece.start < until, pieces))
 
     def note_stored(self, offset: int) -> None:
         self.stored = offset
