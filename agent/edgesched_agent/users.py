@@ -4,6 +4,7 @@ import os
 import pwd
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from edgesched._errors import TaskError
@@ -46,6 +47,11 @@ class User(NamedTuple):
 def for_another_user(agents: Mapping[str, str]) -> dict[str, str]:
     """Of the agent's variables, only those that find programs and drivers: any other may be a secret."""
     return {name: value for name, value in agents.items() if _PASSED_ON.fullmatch(name)}
+
+
+def temporary_folder() -> Path:
+    """For the files of another user, who may not enter the state folder. /tmp is often in memory."""
+    return Path(os.environ.get("TMPDIR") or "/var/tmp").absolute()
 
 
 def run_as(policy: "Policy", account: str) -> str | None:

@@ -24,6 +24,8 @@ def test_a_gang_outlives_its_coordinator_and_nothing_outlives_a_killed_member(si
     site.add("b", "--device=gpu:1")
     site.add("c", "--device=gpu:1")
     assert site.ready()["coordinator"] == "a"
+    (tmp_path / "policy.toml").write_text('[fairshare]\ngrace = "0.1s"\n')
+    assert site["a"].cli("policy", "apply", tmp_path / "policy.toml").returncode == 0
     with site["b"].connect() as mesh:
         task, strays = start_gang(mesh, tmp_path / "first")
         site["a"].kill()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from edgesched._errors import TaskError
 from edgesched_agent.commands import cgroup
-from edgesched_agent.users import User
+from edgesched_agent.users import User, temporary_folder
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +20,7 @@ log = logging.getLogger(__name__)
 class Folders:
     def __init__(self, state_dir: Path, user: User | None) -> None:
         self.entry = state_dir.absolute() / "commands" / secrets.token_hex(8)
-        # /tmp is often in memory.
-        outside = Path(os.environ.get("TMPDIR") or "/var/tmp").absolute() / f"edgesched-{self.entry.name}"
-        self._root = outside if user else self.entry
+        self._root = temporary_folder() / f"edgesched-{self.entry.name}" if user else self.entry
         self._user = user
         self.scratch, self.checkpoint = self._root / "scratch", self._root / "checkpoint"
 

@@ -64,7 +64,7 @@ class _Shepherd:
         self._say(Ending(self._returncode, self._was_stopped, self._excess_bytes, problem))
 
     def _tend(self, plan: Plan, main: int) -> None:
-        watch_at = 0.0 if plan.memory_bytes else math.inf
+        watch_at = time.monotonic() + _WATCH_S if plan.memory_bytes else math.inf
         while self._reap(main):
             *requests, self._unread = self._unread.split(b"\n")
             for request in requests:

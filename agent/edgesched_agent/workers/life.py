@@ -1,5 +1,6 @@
 """What every worker's main program does: take its sockets, read from them, and end."""
 
+import contextlib
 import os
 import resource
 import socket
@@ -11,6 +12,7 @@ from typing import NoReturn
 from edgesched import _limits
 from edgesched._errors import Failure
 from edgesched_agent.children import offer_to_oom_killer
+from edgesched_agent.users import find_user, temporary_folder
 from edgesched_agent.workers.messages import LENGTH
 
 _MESSAGE_CHARACTERS = 16 * _limits.KIB
@@ -28,6 +30,21 @@ def start() -> list[socket.socket]:
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     offer_to_oom_killer()
     return sockets
+
+
+def switch_user(name: str) -> None:
+    """Raises TaskError."""
+    if (user := find_user(name)) is None:
+        return
+    user.become()
+    os.environ.update(user.variables())
+    # A system user often has no home, and PoCL shows no device unless it can make its cache.
+    if not os.access(user.home, os.W_OK):
+        cache = temporary_folder() / f"edgesched-cache-{user.uid}"
+        with contextlib.suppress(OSError):
+            cache.mkdir(mode=0o700, exist_ok=True)
+            if cache.lstat().st_uid == user.uid:
+                os.environ["XDG_CACHE_HOME"] = str(cache)
 
 
 def receiver(connection: socket.socket) -> Callable[[], bytes]:

@@ -1,7 +1,6 @@
 """A worker's main program: read a job, run it, answer."""
 
 import contextlib
-import os
 import pkgutil
 import socket
 import threading
@@ -12,11 +11,10 @@ from collections.abc import Iterator
 from msgspec import msgpack
 
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched_agent.users import find_user
 from edgesched_agent.workers.executors import EXECUTORS, Executor, NoRoom, Program, Spoiled
 from edgesched_agent.workers.files import FILES
 from edgesched_agent.workers.job import Job, Outcome
-from edgesched_agent.workers.life import exit_after, receiver, sendable, start
+from edgesched_agent.workers.life import exit_after, receiver, sendable, start, switch_user
 from edgesched_agent.workers.messages import (
     Building,
     Built,
@@ -70,9 +68,8 @@ class _Server:
         try:
             if self._executor is None:
                 executor_class = pkgutil.resolve_name(EXECUTORS[self._setup.kind].path)
-                if self._setup.user and (user := find_user(self._setup.user)):
-                    user.become()  # before the driver, or any code of the account's, is loaded
-                    os.environ.update(user.variables())
+                if self._setup.user:  # before the driver, or any code of the account's, is loaded
+                    switch_user(self._setup.user)
                 self._executor = executor_class(self._setup, self._warmup)
             if self._setup.drives_board:
                 self._programs.clear()

@@ -1,14 +1,21 @@
 """Workers that run as another user, whom the agent's folders keep out."""
 
+import asyncio
 import os
 import pwd
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec import structs
 
+from edgesched._errors import TaskError
 from edgesched._policy import NO_POLICY, Account, Policy
 from edgesched._task import Arg
-from tests.agent.workers.rig import as_json, call
+from edgesched_agent.users import find_user
+from edgesched_agent.workers.messages import Load, Save
+from tests.agent.workers.rig import as_json, call, kernel
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can switch user")
 # Already imported, for the tests may lie where another user cannot read them.
@@ -63,6 +70,30 @@ def test_it_reaches_its_own_inputs_and_outputs_and_no_other_file(rig, tmp_path):
     assert path.stat().st_size == array.nbytes
 
 
+@needs_root
+def test_a_kernel_and_its_resident_data_work_for_a_user_with_no_home(
+    new_rig, cpu_device, tmp_path, monkeypatch
+):
+    rig = new_rig(device=structs.replace(cpu_device, device=structs.replace(cpu_device.device, type="gpu")))
+    rig.spool.mkdir(mode=0o700)
+    array, path, saved = np.arange(1 << 19, dtype="float32"), rig.spool / "blob", rig.spool / "saved"
+    array.tofile(path)
+    source = "__kernel void twice(__global float *x) { x[get_global_id(0)] *= 2; }"
+    task = kernel(source, "twice", array.shape, Arg("inout", "float32", array.shape, ref="r"))
+    apply(rig, "nobody")
+    with tempfile.TemporaryDirectory(dir="/tmp") as open_to_all:
+        Path(open_to_all).chmod(0o1777)
+        monkeypatch.setenv("TMPDIR", open_to_all)
+        assert np.array_equal(rig.values(task, paths={"r": str(path)})[0], 2 * array)
+    [worker] = rig.pool.workers(("lab", "opencl", cpu_device.device.id))
+
+    async def move():
+        return await asyncio.gather(*map(worker.side.ask, [Load("d", str(path)), Save("d", str(saved))]))
+
+    assert [done.failure for done in rig.wait(move())] == [None, None]
+    assert saved.read_bytes() == array.tobytes()
+
+
 def test_a_missing_user_fails_the_task(rig):
     apply(rig, "no-such-user")
     rig.fails(evaluate("1"), "forbidden", "'no-such-user'", "no such user")
@@ -71,3 +102,9 @@ def test_a_missing_user_fails_the_task(rig):
 def test_the_agents_own_user_needs_no_privilege(rig):
     apply(rig, pwd.getpwuid(os.geteuid()).pw_name)
     assert rig.values(evaluate(f"{OS}.geteuid()")) == [os.geteuid()]
+
+
+def test_an_agent_that_is_not_root_says_that_it_cannot_switch(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    with pytest.raises(TaskError, match="cannot switch to it: it does not run as root"):
+        find_user("nobody")
