@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 from edgesched._limits import MIB
 from edgesched._policy import DAY_S, HOUR_S, Account, Forecast, Policy, Power
-from edgesched._text import NAME_RULE, is_account, quoted, suggestion
+from edgesched._text import NAME_RULE, duration_text, is_account, quoted, suggestion
 from edgesched_agent.cli.documents import parse_toml, read_text, with_plain_keys
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.forecast_file import MOST_VALUE, ForecastFile, read_forecast
 from edgesched_agent.cli.policy_text import policy_document
-from edgesched_agent.cli.quantities import duration_text, parse_duration
+from edgesched_agent.cli.quantities import parse_duration
 
 _BYTES = 1 * MIB
 _ACCOUNTS = 2000

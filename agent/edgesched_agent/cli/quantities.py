@@ -2,7 +2,6 @@
 
 import re
 
-from edgesched._text import duration_text as duration_text
 from edgesched._text import quoted
 
 _AMOUNT = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)\s*", re.IGNORECASE)

@@ -11,7 +11,7 @@ import click
 from edgesched._data import Holding
 from edgesched._records import DEFAULT_ACCOUNT
 from edgesched._sdk import transfers
-from edgesched._text import size_text
+from edgesched._text import duration_text, size_text
 from edgesched._views import DataView
 from edgesched._wire import DeleteData, ListData, Upload
 from edgesched_agent.cli import files, terminal
@@ -19,7 +19,7 @@ from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import word
-from edgesched_agent.cli.quantities import duration_text, parse_duration
+from edgesched_agent.cli.quantities import parse_duration
 from edgesched_agent.cli.table import Cell, Column, table
 
 _COLUMNS = (

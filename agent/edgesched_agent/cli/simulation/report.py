@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from edgesched_agent.cli.quantities import duration_text
+from edgesched._text import duration_text
 from edgesched_agent.cli.simulation.figures import Figures, Timeline
 from edgesched_agent.cli.simulation.plots import COLOURS, bars, escaped, stacked
 from edgesched_agent.cli.views.accounts import COLUMNS, LEGEND, account_cells

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from edgesched_agent.cli.quantities import duration_text
+from edgesched._text import duration_text
 from edgesched_agent.cli.simulation.figures import Figures, Waits
 from edgesched_agent.cli.terminal import plain, prose
 from edgesched_agent.cli.views.accounts import LEGEND, account_table
