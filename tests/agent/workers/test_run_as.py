@@ -36,7 +36,8 @@ def apply(rig, user):
 
 
 @pytest.fixture
-def rig(new_rig, tmp_path):
+def rig(new_rig, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     tmp_path.chmod(0o700)
     (tmp_path / "spool").mkdir(mode=0o700)
     return new_rig(FUNCTIONS)
