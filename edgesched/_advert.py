@@ -37,6 +37,9 @@ class Profile(Struct, frozen=True, kw_only=True):
     kernels: tuple[str, ...] = ()
     providers: tuple[str, ...] = ()  # of onnxruntime, such as "CUDA" and "CPU"; none without it
     http_port: int | None = None
+    tls: bool = False  # on its MQTT and HTTP ports
+    broker: str = ""  # "host:port" of the site's, if it uses that; its `mqtt_port` is then 0
+    etcd: bool = False
 
 
 class DeviceLoad(Struct, frozen=True):

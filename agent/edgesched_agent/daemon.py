@@ -84,8 +84,9 @@ async def _run_named(settings: Settings) -> None:
         founding = settings.token is None and not (settings.state_dir / IDENTITY_FILE).exists()
         with ExitStack() as ports:
             link_port = ports.enter_context(_listen(settings.bind, settings.port, "--port"))
-            mqtt_port = ports.enter_context(_listen(settings.bind, settings.mqtt_port, "--mqtt-port"))
-            http_port = None
+            mqtt_port = http_port = None
+            if settings.broker is None:
+                mqtt_port = ports.enter_context(_listen(settings.bind, settings.mqtt_port, "--mqtt-port"))
             if settings.http_port is not None:
                 http_port = ports.enter_context(_listen(settings.bind, settings.http_port, "--http-port"))
             identity = await settle_identity(settings, name)
@@ -131,7 +132,7 @@ async def _run_node(
     settings: Settings,
     identity: Identity,
     link_port: socket.socket,
-    mqtt_port: socket.socket,
+    mqtt_port: socket.socket | None,
     http_port: socket.socket | None,
     founding: bool,
 ) -> None:
@@ -144,7 +145,7 @@ async def _run_node(
         started_at=started_at,
         version=__version__,
         addresses=_addresses(settings, port),
-        mqtt_port=mqtt_port.getsockname()[1],
+        mqtt_port=mqtt_port.getsockname()[1] if mqtt_port else 0,
         http_port=http_port.getsockname()[1] if http_port else None,
         coordinates=settings.coordinate,
         cpus=cpus,
@@ -154,12 +155,15 @@ async def _run_node(
         functions=tuple(sorted(settings.functions)),
         kernels=kernel_names(),
         providers=find_providers(),
+        tls=settings.tls_cert is not None,
+        broker=str(settings.broker or ""),
+        etcd=bool(settings.etcd),
     )
     log.info(
-        "%s listens on %s, and for MQTT on port %d; devices: %s",
+        "%s listens on %s, and %s; devices: %s",
         profile.name,
         ", ".join(profile.addresses),
-        profile.mqtt_port,
+        f"uses the broker at {profile.broker}" if profile.broker else f"for MQTT on port {profile.mqtt_port}",
         ", ".join(f"{device.id} ({device.name})" for device in profile.devices),
     )
     node = Node(settings, identity, profile, devices)
@@ -185,7 +189,8 @@ async def _run_node(
         async with asyncio.TaskGroup() as group:
             group.create_task(succession.run())
             group.create_task(Listener(node, succession).run(link_port))
-            group.create_task(door.run(mqtt_port))
+            if mqtt_port:
+                group.create_task(door.run(mqtt_port))
             if http_port:
                 group.create_task(serve_http(node, http_port))
             group.create_task(Discovery(settings.bind, succession.on_seen).run(sighting))

@@ -2,10 +2,23 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from edgesched._token import Token
 
 DEFAULT_MESH = "default"
+
+
+class Server(NamedTuple):
+    """One of the site's own."""
+
+    host: str
+    port: int
+    tls: bool
+    user: str | None = None
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +39,17 @@ class Settings:
     cache_bytes: int = 1 << 30
     health_check: str | None = None  # a shell command
     health_interval_s: float = 10.0
+    log_format: str = "text"
+    tls_cert: Path | None = None  # for the MQTT door and HTTP
+    tls_key: Path | None = None
+    broker: Server | None = None  # None: the coordinator runs one
+    broker_ca: Path | None = None
+    broker_password_file: Path | None = None
+    trust_broker: bool = False
+    etcd: tuple[Server, ...] = ()  # none: the built-in election and ledger
+    etcd_ca: Path | None = None
+    etcd_cert: Path | None = None
+    etcd_key: Path | None = None
 
 
 class AgentError(Exception):

@@ -36,6 +36,9 @@ _COMMANDS = (
     "undrain",
     "forget",
     "simulate",
+    "install",
+    "uninstall",
+    "doctor",
 )
 
 

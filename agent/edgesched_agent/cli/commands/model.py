@@ -12,11 +12,11 @@ from edgesched._text import NAME_RULE, is_name
 from edgesched._views import ModelView
 from edgesched._wire import ListModels, RemoveModel, RollBackModel
 from edgesched_agent.cli import terminal
-from edgesched_agent.cli.agent_settings import parse_labels
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import checked, word
+from edgesched_agent.cli.setting_values import parse_labels
 from edgesched_agent.cli.views.models import deployed_lines, list_lines
 
 
