@@ -37,6 +37,10 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(TaskRecord).decode
 
 
+def read(row: Row) -> TaskRecord:
+    return _decode(row.body)
+
+
 def is_final(row: Row) -> bool:
     return row.rank[0] > 0
 
@@ -75,7 +79,7 @@ def to_row(entry: Entry, now: float) -> Row:
 
 def from_row(row: Row, number: int, now: float) -> Entry:
     """A blocked entry, or a finished one. `number` places it among the tasks of its priority."""
-    return from_record(row.service, _decode(row.body), len(row.body), number, now - row.age_s)
+    return from_record(row.service, read(row), len(row.body), number, now - row.age_s)
 
 
 def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, at: float) -> Entry:

@@ -29,7 +29,9 @@ class Agent:
         self.name = name
         self.process = process = Process(timeline, name, name)
         self.disk = disk = site.disks[name]
-        self.profile = profile = _profile(name, timeline.now + self._wall_clock_error_s(), timeline.now)
+        self.profile = profile = _profile(
+            name, timeline.now + self._wall_clock_error_s(), timeline.now, site.gpus[name]
+        )
         self.registry = Registry(disk.records)
         self.epoch = disk.epoch
         self.ledger = Ledger(process, disk, site.judge.disk_changed)
@@ -248,6 +250,10 @@ class _Membership:
                 agent.runner.assign(message)
             case wire.Stop(attempt):
                 agent.runner.stop(attempt)
+            case wire.Preempt(attempt, grace_s):
+                agent.runner.preempt(attempt, grace_s)
+            case wire.Keep():
+                agent.runner.store.keep(message)
             case wire.Settled(attempts):
                 agent.runner.attempts.settle(attempts)
             case wire.Discard(ref, digest):
@@ -290,7 +296,7 @@ class _Membership:
         self._work()
 
 
-def _profile(name: str, started_at: float, now: float) -> Profile:
+def _profile(name: str, started_at: float, now: float, gpus: int) -> Profile:
     return Profile(
         name=name,
         boot=f"{name}@{now:.6f}",
@@ -301,6 +307,9 @@ def _profile(name: str, started_at: float, now: float) -> Profile:
         coordinates=True,
         cpus=2,
         memory_bytes=4 * _GIB,
-        devices=(Device(f"{name}/cpu0", "cpu", "Cortex", 4 * _GIB),),
+        devices=(
+            Device(f"{name}/cpu0", "cpu", "Cortex", 4 * _GIB),
+            *(Device(f"{name}/gpu{index}", "gpu", "gpu", 0) for index in range(gpus)),
+        ),
         functions=("f",),
     )

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import count
 
 import msgspec
+from msgspec.structs import replace
 
 from edgesched import _wire as wire
 from edgesched._data import Holding
@@ -14,6 +15,7 @@ from edgesched._task import Arg, Needs, Task
 from edgesched_coordinator.simulator.agent import Agent
 from edgesched_coordinator.simulator.hub import Request
 from edgesched_coordinator.simulator.network import HEARTBEAT_S, Link
+from edgesched_coordinator.simulator.operator import ACCOUNTS
 from edgesched_coordinator.simulator.site import Site
 from edgesched_coordinator.simulator.timeline import Process
 
@@ -27,7 +29,7 @@ class Client:
         self.unanswered: dict[int, Request] = {}
         self._site = site
         self._data = data  # shared with the other clients
-        self._service = Service(service, "default", (), serial="", password_hash="")
+        self._service = Service(service, "default", ("command",), serial="", password_hash="")
         self._process = Process(site.timeline, site.timeline.random.choice(site.names), name)
         self._numbers = count()
         self._ids: list[str] = []
@@ -48,12 +50,14 @@ class Client:
             request = wire.Watch(number, timeline.random.choice(self._ids))
         else:
             task = self._draw_task(f"{self.name}{number}")
+            if self._site.shared and task.id != "twin":
+                task = self._contending(task)
             self._ids.append(task.id)
             if task.durable:
                 self._site.judge.durable.add((self._service.name, task.id))
             request = wire.Submit(number, task.id, msgspec.msgpack.encode(task))
             needs = f"retries={task.retries} durable={task.durable} after={task.after} args={len(task.args)}"
-            timeline.note("task", self.name, f"{task.id} {needs}")
+            timeline.note("task", self.name, f"{task.id} {task.kind} {needs}")
         self.unanswered[number] = request
         if self._link and self._attached:
             self._link.send(request)
@@ -79,6 +83,24 @@ class Client:
             deadline_ms=800.0 if chance(0.05) else None,
             retries=choice((0, 0, 1, 2)),
             durable=chance(self._durable_share),
+        )
+
+    def _contending(self, task: Task) -> Task:
+        """The task, charged to an account. Most want GPUs, and most of those become commands."""
+        chance, choice = self._site.timeline.chance, self._site.timeline.random.choice
+        task = replace(task, account=choice(ACCOUNTS), min_runtime_s=choice((0.0, 0.0, 0.2, 1.0)))
+        if task.args or chance(0.25):
+            return replace(task, needs=replace(task.needs, device_type="gpu")) if chance(0.6) else task
+        is_gang = len(self._site.names) > 1 and chance(0.3)
+        needs = Needs(device_type="gpu", count=1.0 if is_gang else choice((0.5, 1.0, 1.0, 2.0)))
+        return replace(
+            task,
+            kind="command",
+            argv=("f",),
+            needs=needs if chance(0.85) else Needs(),
+            gang_size=1 + is_gang,
+            retries=choice((0, 0, 0, 1)),
+            durable=chance(0.93),
         )
 
     def _search(self) -> None:

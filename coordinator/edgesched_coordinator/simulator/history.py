@@ -9,6 +9,7 @@ from edgesched_coordinator.simulator.agent import Agent
 from edgesched_coordinator.simulator.audit import check_merging, check_promises, unrest
 from edgesched_coordinator.simulator.client import Client
 from edgesched_coordinator.simulator.faults import Faults
+from edgesched_coordinator.simulator.operator import Operator
 from edgesched_coordinator.simulator.site import Site
 from edgesched_coordinator.simulator.store import stock
 from edgesched_coordinator.simulator.timeline import Timeline
@@ -18,11 +19,16 @@ _HEALING_S = 150.0  # a task may wait 60 s for a holder of the ledger, and 60 s 
 _LOOK_S = 0.5
 
 
-def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
-    """Returns how often each fault and path occurred. Raises Violation, or what the real code raised."""
+def run(seed: int, trace: Callable[[str], None] | None = None, *, plain: bool = False) -> Counter[str]:
+    """Returns how often each fault and path occurred. Raises Violation, or what the real code raised.
+
+    Odd seeds share GPUs among commands and accounts, unless `plain`.
+    """
     timeline = Timeline(seed, trace)
     random = timeline.random
-    site = Site(timeline, "abcde"[: random.choice((1, 2, 2, 3, 3, 3, 4, 4, 5, 5))])
+    site = Site(
+        timeline, "abcde"[: random.choice((1, 2, 2, 3, 3, 3, 4, 4, 5, 5))], shared=seed % 2 == 1 and not plain
+    )
     timeline.note(f"{len(site.names)} nodes", "")
     with _small_limits(waiting=random.choice((3, 6, 100)), finished=random.choice((4, 100, 100, 100))):
         data = stock(site)
@@ -49,7 +55,15 @@ def replay_command(seed: int) -> str:
 def _plan(site: Site, clients: list[Client], faults: Faults) -> None:
     timeline, random = site.timeline, site.timeline.random
     moments = [timeline.now + random.uniform(0.3, _STORM_S - 0.5) for _ in range(random.randint(2, 12))]
-    if len(site.names) > 1 and timeline.chance(0.1):
+    if site.shared:
+        operator = Operator(site)
+        if timeline.chance(0.6):
+            operator.apply_policy()
+        for _ in range(random.randint(0, 6)):
+            timeline.at(max(timeline.now, random.choice(moments) - random.random() ** 3), None, operator.act)
+    if site.shared and timeline.chance(0.1):
+        timeline.note("calm history", "")
+    elif len(site.names) > 1 and timeline.chance(0.1):
         site.judge.protected = next(name for name, agent in site.agents.items() if agent.hub)
         victim = random.choice([name for name in site.names if name != site.judge.protected])
         for moment in moments:
@@ -70,6 +84,7 @@ def _await_quiet(site: Site, clients: list[Client]) -> None:
     timeline = site.timeline
     give_up_at = timeline.now + _HEALING_S
     while True:
+        Operator(site).undrain_all()
         timeline.run_until(timeline.now + _LOOK_S)
         if (violation := unrest(site, clients)) is None:
             return

@@ -12,9 +12,9 @@ import msgspec
 from edgesched import _wire as wire
 from edgesched._advert import Profile
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched._library import Kernel
-from edgesched._records import Holders, Learned, Member, Record, Service, Value
+from edgesched._records import Holders, Member, Record, Service, Value
 from edgesched._task import Report, Task
+from edgesched_coordinator.custody import Custody, checkpoint_file
 from edgesched_coordinator.effects import Announce, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.explain import told_report
@@ -43,6 +43,7 @@ class Hub:
             first_number=agent.site.timeline.random.getrandbits(30) * 1000,
         )
         self.members: dict[str, Link] = {}
+        self._custody = Custody(self.scheduler.facts, agent.process.now)
         self._profiles: dict[str, Profile] = {}
         self._witness = Witness(agent.site.judge, agent.process, self.scheduler, self.members)
         self._watchers: dict[Key, dict[tuple[Link, int], None]] = {}
@@ -57,6 +58,9 @@ class Hub:
             link.beat(pinging=True)
         self.scheduler.tick(self._process.now)
         self._flush()
+        for packed in self.scheduler.checkpoints():
+            for send in self._custody.secure(checkpoint_file(packed), self._process.now):
+                self.members[send.node].send(send.message)
         finding, self._finding = self._finding, []
         for again in finding:
             again()
@@ -102,7 +106,7 @@ class Hub:
         for value in (record.value for record in news):
             if isinstance(value, Holders):
                 self.scheduler.holders_recorded(value.nodes)
-            elif isinstance(value, Kernel | Learned):
+            elif not isinstance(value, Member | Service):
                 self.scheduler.recorded(value, self._process.now)
             elif value.name in self.members:
                 self._remember(self._profiles[value.name])
@@ -130,9 +134,9 @@ class Hub:
 
     def _remember(self, profile: Profile) -> None:
         if self._agent.registry.profile(profile.name) != profile:
-            self._record(Member(profile.name, profile))
+            self.record(Member(profile.name, profile))
 
-    def _record(self, value: Value) -> None:
+    def record(self, value: Value) -> None:
         self._agent.merge((self._agent.registry.draft(value, self._agent.name),))
 
     # Clients
@@ -200,7 +204,8 @@ class Hub:
                 self._witness.announced(key, effect.report)
                 self._tell(key, effect.report)
             else:
-                self._record(effect.value)
+                self.record(effect.value)
+        self._witness.flushed()
         while self._unattached and self.scheduler.is_open:
             self._unattached.pop().send(wire.Attached(()))
         if (due := self.scheduler.wake_at) < self._timer_at:

@@ -1,18 +1,16 @@
 """Holds the mesh to what it has promised, by looking at every disk and device at once."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import msgspec
-
-from edgesched._wire import Assign, Commit, Row
-from edgesched_coordinator.rows import Key, TaskRecord
+from edgesched._wire import Assign, Commit, Finished, Row
+from edgesched_coordinator.rows import Key, read
 from edgesched_coordinator.simulator.disk import Disk
 from edgesched_coordinator.simulator.timeline import Timeline, Violation
 
 _STATES = (None, "failed", "cancelled", "succeeded")
-_decode = msgspec.msgpack.Decoder(TaskRecord).decode
 _REGROUP_S = 6.0  # after a fault: a dial that times out, a patrol, and a join
 
 
@@ -34,8 +32,11 @@ class Dispatch:
     name: str  # the coordinator's
     node: str
     decided_at: float
-    known: frozenset[str]  # the nodes that its coordinator had been told the task was sent to
+    known: frozenset[int]  # the attempts of the task that its coordinator had been told of
     copies: list[str]
+    number: int
+    preempted_at: float | None = None
+    progress: int = 0  # of the checkpoint that it began with, and then of the one that it left
 
 
 class Judge:
@@ -48,14 +49,15 @@ class Judge:
         self.expired: set[Key] = set()  # nothing is promised of these any more
         self.versions: dict[bytes, Row] = {}  # every row that any disk has had
         self.dispatches: dict[int, Dispatch] = {}
-        self.troubled_until: dict[str, float] = {disk.name: 0.0 for disk in disks}
+        self.troubled_until: dict[str, float] = {disk.name: -math.inf for disk in disks}
         self.protected: str | None = None  # a coordinator that no fault touches
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
+        self._forked: set[Key] = set()  # both sides of a partition have run these
 
     def order(self, row: Row) -> Order:
         if (order := self._orders.get(row.body)) is None:
-            record = _decode(row.body)
+            record = read(row)
             state = _STATES.index(record.report.state if record.report else None)
             order = self._orders[row.body] = Order(state, record.dispatches, row.rank[-8:] if state else b"")
         return order
@@ -99,10 +101,38 @@ class Judge:
         starts = self._starts.setdefault(key, [])
         for other in starts if key not in self.expired else ():
             first, second = sorted((other, dispatch), key=lambda one: one.decided_at)
-            if not self._were_apart(first, second):
+            if other.preempted_at is not None and other.progress <= dispatch.progress:
+                continue
+            if self._were_apart(first, second):
+                self._forked.add(key)
+                self.timeline.note("second start across a partition", second.node, key[1])
+            elif other.preempted_at is None:
                 raise Violation("starts once", f"{key[1]} started on {first.node} and on {second.node}")
-            self.timeline.note("second start across a partition", second.node, key[1])
+            elif key not in self._forked:
+                raise Violation("resumes", f"{key[1]} lacks the checkpoint that it left on {other.node}")
+        if dispatch.progress:
+            self.timeline.note("resumed from a checkpoint", dispatch.node, key[1])
         starts.append(dispatch)
+
+    def preempted(self, assign: Assign, finished: Finished) -> None:
+        self.timeline.note(f"{assign.task.kind} preempted", assign.device, assign.task.id)
+        if dispatch := self.dispatches.get(assign.attempt):
+            dispatch.preempted_at = self.timeline.now
+            if finished.exit and (packed := finished.exit.checkpoints[0]):
+                dispatch.progress = packed.size_bytes
+
+    def lost(self, key: Key, coordinator: str, nodes: Collection[str]) -> None:
+        """`nodes` are those of the last attempt that the ledger tells of."""
+        starts = self._starts.get(key)
+        if starts and all(one.preempted_at for one in starts) and key not in self._forked:
+            if self._troubled_since(starts[-1].decided_at).isdisjoint((coordinator, *nodes)):
+                raise Violation("outlives failover", f"{key[1]} was preempted, and is lost for no cause")
+            self.timeline.note("lost after a preemption", coordinator, key[1])
+
+    def refused(self, name: str, assign: Assign) -> None:
+        self.timeline.note("refusal", name, assign.task.id)
+        if not self._troubled_since(self.timeline.now):
+            raise Violation("no refusal in calm", f"{name} has no room for {assign.task.id}")
 
     def ref_dropped(self, name: str, ref: str) -> None:
         key = self.inputs.get(ref)
@@ -123,9 +153,12 @@ class Judge:
         for name in names:
             self.troubled_until[name] = max(self.troubled_until[name], until)
 
+    def _troubled_since(self, at: float) -> set[str]:
+        return {name for name, until in self.troubled_until.items() if until + _REGROUP_S > at}
+
     def _were_apart(self, first: Dispatch, second: Dispatch) -> bool:
         """Whether a fault kept the second coordinator from every node that had the first dispatch on disk."""
-        if first.coordinator is second.coordinator or first.node in second.known:
+        if first.coordinator is second.coordinator or first.number in second.known:
             return False
-        troubled = {n for n, until in self.troubled_until.items() if until + _REGROUP_S > first.decided_at}
+        troubled = self._troubled_since(first.decided_at)
         return second.name in troubled or troubled.issuperset(first.copies)

@@ -59,6 +59,7 @@ class Link:
         self.on_message: Callable[[Any], None] = lambda message: None
         self.on_close: Callable[[], None] = lambda: None
         self.closed = False
+        self.unread: list[Any] = []  # for a listener that is yet to come
         self._network = network
         self._unsent: list[object] = []
         self._last_arrival = 0.0

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+from edgesched._commands import Packed
 from edgesched._data import Holding, Purpose
-from edgesched._wire import Assign, Message, Stocked
+from edgesched._wire import Assign, Keep, Message, Source, Stocked
+from edgesched_coordinator.custody import checkpoint_file
 from edgesched_coordinator.shelf import Shelf
 from edgesched_coordinator.simulator.site import Site
 from edgesched_coordinator.simulator.timeline import Process, Violation
@@ -42,12 +44,12 @@ class Store:
         return self._shelf.inventory(self._process.now)
 
     def pin(self, assign: Assign) -> None:
-        if assign.sources:
-            self._users[assign.attempt] = {source.digest for source in assign.sources.values()}
+        if sources := _sources(assign):
+            self._users[assign.attempt] = {source.digest for source in sources}
             self._shelf.pin(self._users[assign.attempt])
 
     def unpin(self, assign: Assign) -> None:
-        if assign.sources:
+        if assign.attempt in self._users:
             self._shelf.unpin(self._users.pop(assign.attempt), self._process.now)
 
     def discard(self, ref: str, digest: str) -> None:
@@ -55,15 +57,34 @@ class Store:
 
     def gather(self, assign: Assign) -> bool:
         """Whether all the attempt's blobs are here now."""
+        return all(self._fetch(source, assign.task.id) for source in _sources(assign))
+
+    def save(self, packed: Packed) -> None:
+        self._hold(checkpoint_file(packed).holding)
+
+    def keep(self, keep: Keep) -> None:
+        self._shelf.pin({keep.source.digest})
+        if self._fetch(keep.source, "a second copy"):
+            self._hold(keep.holding)
+        self._shelf.unpin({keep.source.digest}, self._process.now)
+
+    def _hold(self, holding: Holding) -> None:
+        self._shelf.pin({holding.digest})
+        if not self._shelf.use(holding.digest):
+            self._shelf.add(holding.digest, holding.size_bytes)
+        self._disk.holdings[holding.ref] = holding
+        self._shelf.hold(holding, self._process.now)
+        self._shelf.unpin({holding.digest}, self._process.now)
+
+    def _fetch(self, source: Source, purpose: str) -> bool:
+        if self._shelf.use(source.digest):
+            return True
         site, here = self._site, self._process.host
-        for source in assign.sources.values():
-            if self._shelf.use(source.digest):
-                continue
-            agents = (site.agents.get(h.node) for h in source.holders if site.network.can_dial(here, h.node))
-            if not any(agent and source.digest in agent.runner.store._files for agent in agents):
-                return False
-            site.timeline.note("blob fetched", here, assign.task.id)
-            self._shelf.add(source.digest, source.size_bytes)
+        agents = (site.agents.get(h.node) for h in source.holders if site.network.can_dial(here, h.node))
+        if not any(agent and source.digest in agent.runner.store._files for agent in agents):
+            return False
+        site.timeline.note("blob fetched", here, purpose)
+        self._shelf.add(source.digest, source.size_bytes)
         return True
 
     def _on_change(self, change: Stocked) -> None:
@@ -78,3 +99,8 @@ class Store:
             self._site.timeline.note("blob evicted", self._disk.name)
             self._files.remove(digest)
         self._send(change)
+
+
+def _sources(assign: Assign) -> list[Source]:
+    checkpoint = assign.launch.checkpoint if assign.launch else None
+    return [*assign.sources.values(), *([checkpoint] if checkpoint else [])]

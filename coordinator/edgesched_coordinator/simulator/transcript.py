@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from edgesched import _wire as wire
-from edgesched_coordinator.rows import from_row
+from edgesched_coordinator.rows import read
 
 
 def describe(message: object) -> str | None:
@@ -17,7 +17,7 @@ def describe(message: object) -> str | None:
             return f"assign {message.task.id} to {message.device} as attempt {message.attempt}"
         case wire.Finished():
             ending = "refused" if message.refused else message.failure.code if message.failure else "success"
-            return f"attempt {message.attempt} ended: {ending}"
+            return f"attempt {message.attempt} ended: {'preempted' if message.preempted else ending}"
         case wire.Submit():
             return f"submit {message.id}"
         case wire.Ended(_, report):
@@ -26,7 +26,7 @@ def describe(message: object) -> str | None:
             return "join " + " ".join(
                 f"{one.assign.task.id}{'(ended)' * bool(one.finished)}" for one in running
             )
-        case wire.Records() | wire.Stocked() | wire.More():
+        case wire.Records() | wire.Stocked() | wire.Keep() | wire.More():
             return None
     return repr(message)
 
@@ -34,7 +34,7 @@ def describe(message: object) -> str | None:
 def _rows(rows: Iterable[wire.Row]) -> str:
     texts = []
     for row in rows:
-        entry = from_row(row, 0, 0.0)
-        state = entry.report.state if entry.report else f"live@{entry.sent_to or '-'}"
-        texts.append(f"{row.id}:{state}/{entry.dispatches}")
+        record = read(row)
+        state = record.report.state if record.report else f"live@{record.node or '-'}"
+        texts.append(f"{row.id}:{state}/{record.dispatches}{'p' * record.career.preemptions}")
     return f"[{' '.join(texts)}]"

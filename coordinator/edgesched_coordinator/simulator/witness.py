@@ -8,7 +8,7 @@ from edgesched._errors import TaskError
 from edgesched._task import Report, Task
 from edgesched._wire import Assign, Row, Running
 from edgesched_coordinator.entry import Entry
-from edgesched_coordinator.rows import Key, from_row
+from edgesched_coordinator.rows import Key, read
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.simulator.judge import ACCEPTED, Dispatch, Judge, Order
 from edgesched_coordinator.simulator.timeline import Process, Violation
@@ -34,7 +34,8 @@ class Witness:
         self._scheduler = scheduler
         self._members = members
         self._ended: dict[Key, Order] = {}  # results that it has given, or been offered
-        self._sent_to: dict[Key, dict[str, float]] = {}  # by others, with when it heard so
+        self._heard_of: dict[Key, dict[int, float]] = {}  # others' attempts, with when it heard of each
+        self._unsent: set[tuple[int, str]] = set()  # the attempts and nodes that gangs still lack
         self._given: set[Key] = set()
         self._offered: set[Key] = set()
         scheduler.table.expired = _Expiries(self)
@@ -42,7 +43,8 @@ class Witness:
     def joined(self, name: str, running: list[Running]) -> None:
         for one in running:
             key = (one.assign.service, one.assign.task.id)
-            self._sent_to.setdefault(key, {}).setdefault(name, self._process.now)
+            if not (one.assign.launch and one.assign.launch.rank):
+                self._heard_of.setdefault(key, {}).setdefault(one.assign.attempt, self._process.now)
             self._judge.timeline.counts["ended attempt reported" if one.finished else "adoption"] += 1
 
     def offered(self, rows: tuple[Row, ...]) -> None:
@@ -53,8 +55,8 @@ class Witness:
                 if self._ended.get(key, order) != order:
                     self._judge.timeline.note("two results merged", self._process.name, row.id)
                 self._ended[key] = max(order, self._ended.get(key, order))
-            elif order.dispatches and (node := from_row(row, 0, 0.0).sent_to):
-                self._sent_to.setdefault(key, {}).setdefault(node, self._process.now)
+            elif order.dispatches and (sent_as := read(row).sent_as):
+                self._heard_of.setdefault(key, {}).setdefault(sent_as[1], self._process.now)
 
     @contextmanager
     def submitting(self, service: str, task: Task) -> Iterator[None]:
@@ -96,15 +98,31 @@ class Witness:
     def dispatched(self, node: str, assign: Assign) -> None:
         judge, key = self._judge, (assign.service, assign.task.id)
         self._check_not_below(key, ACCEPTED)
+        launch = assign.launch
+        if launch and launch.rank:
+            if (assign.attempt, node) not in self._unsent:
+                raise Violation("whole gangs", f"{node} is sent a part of {key[1]} that has no rank 0")
+            self._unsent.remove((assign.attempt, node))
+            return
+        if launch:
+            if len({member.node for member in launch.members}) != assign.task.gang_size:
+                raise Violation("whole gangs", f"{key[1]} is not on {assign.task.gang_size} nodes")
+            self._unsent.update((assign.attempt, member.node) for member in launch.members[1:])
         if not assign.task.durable:
             return
         order = Order(0, assign.dispatches)
         judge.acknowledged("dispatched", key, order, self._copies_due())
         started_at = self._scheduler.facts.nodes[node].attempts[assign.attempt].started_at
-        known = frozenset(name for name, at in self._sent_to.get(key, {}).items() if at <= started_at)
+        known = frozenset(number for number, at in self._heard_of.get(key, {}).items() if at <= started_at)
         decided_at = judge.timeline.now - (self._process.now - started_at)
         copies = [name for name in judge.copies(key, order) if name in self._members]
-        judge.dispatches[assign.attempt] = Dispatch(self, self._process.name, node, decided_at, known, copies)
+        dispatch = Dispatch(self, self._process.name, node, decided_at, known, copies, assign.attempt)
+        dispatch.progress = launch.checkpoint.size_bytes if launch and launch.checkpoint else 0
+        judge.dispatches[assign.attempt] = dispatch
+
+    def flushed(self) -> None:
+        if self._unsent:
+            raise Violation("whole gangs", f"a rank 0 was sent without {sorted(self._unsent)}")
 
     def _copies_due(self) -> int:
         return min(2, len(self._members))
@@ -123,8 +141,11 @@ class Witness:
             order = judge.order(row)
             if report.error and report.error.code == "unplaceable":
                 raise Violation("nothing lost", f"{key[1]} was accepted, and then found unplaceable")
-            if from_row(row, 0, now).report != report:
+            if (record := read(row)).report != report:
                 raise Violation("one result", f"{key[1]} was told a result that is not the one in the ledger")
+            stints = record.career.stints
+            if stints and report.error and report.error.code == "lost" and key not in self._ended:
+                judge.lost(key, self._process.name, stints[-1].nodes)
             self._check_not_below(key, order)
             self._ended[key] = order
             self._given.add(key)
