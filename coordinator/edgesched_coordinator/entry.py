@@ -14,6 +14,7 @@ from edgesched._data import Holding
 from edgesched._records import Service
 from edgesched._task import Report, Task
 from edgesched._wire import Demand
+from edgesched_coordinator.trail import Trail
 
 if TYPE_CHECKING:
     from edgesched_coordinator.nodes import Attempt, Slot
@@ -102,14 +103,7 @@ class Entry:
     attempt: Attempt | None = None
     attempts: int = 0  # but for those that were preempted
     dispatches: int = 0  # never falls, as attempts does when one turns out not to have started
-    sent_to: str | None = None  # the node of its last attempt, until that is known to be over
-    # These tell, where no retry is allowed, another coordinator's dispatch from an old one of its own.
-    inherited_dispatches: int = 0
-    tried: frozenset[tuple[str, int]] = frozenset()  # as in `sent_as`
-    rival: str | None = None  # the node that another coordinator sent it to
-    sent_as: tuple[str, int] | None = None  # that node's boot, and the attempt's number
-    never_got: tuple[str, int] | None = None  # the same, once that node has said that it never arrived
-    vouched_at: float = 0.0  # when it said so
+    trail: Trail = field(default_factory=Trail)
     career: Career = NO_CAREER
     report: Report | None = None
     ended_at: float = 0.0
@@ -117,6 +111,7 @@ class Entry:
     durable: bool = True
     inherited: bool = False  # from another coordinator, which may have accepted it
     fits_by: float = 0.0  # until then, the node that it was accepted for may be one that is not known yet
+    restores_by: float = 0.0  # once its checkpoint could not be fetched: until when that is tried again
     copies: int | None = None  # set once its service may be told that it is accepted
     told: bool = False  # set once its service may be told how it ended
     confirming: bool = False
@@ -135,7 +130,8 @@ class Entry:
 
     def undo_attempt(self) -> None:
         """The last one turns out never to have started."""
-        self.attempts, self.sent_to = self.attempts - 1, None
+        self.attempts -= 1
+        self.trail.close()
         if self.career.stints:
             self.career = replace(self.career, stints=self.career.stints[:-1])
 
@@ -149,8 +145,8 @@ def waiting_reason(entry: Entry) -> str | None:
         return None
     if entry.awaited:
         return f"waiting for {', '.join(sorted(entry.awaited)[:4])} to succeed"
-    if entry.phase == "blocked" and entry.sent_to:
-        return f"waiting for {entry.sent_to}, which was running it, to come back"
+    if entry.phase == "blocked" and entry.trail.node:
+        return f"waiting for {entry.trail.node}, which was running it, to come back"
     if entry.phase == "blocked" and entry.held_until:
         return "held until power is cleaner or cheaper"
     if entry.phase == "blocked":

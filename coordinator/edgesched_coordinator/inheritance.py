@@ -12,7 +12,7 @@ from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.lifecycle import LOST_AFTER_S, Lifecycle
 from edgesched_coordinator.nodes import Attempt, Node, command_ms
 from edgesched_coordinator.replication import Replication
-from edgesched_coordinator.rows import Key, TaskRecord, from_record, from_row, is_final, supersedes
+from edgesched_coordinator.rows import Key, TaskRecord, from_record, from_row, is_final, read, supersedes
 from edgesched_coordinator.score import Facts
 from edgesched_coordinator.table import Table
 
@@ -59,10 +59,11 @@ class Inheritance:
         if entry and not entry.report:
             entry.inherited = entry.durable = True
             if entry.task.retries == 0 and not is_final(row):
-                _note_rival(entry, from_row(row, 0, now))
+                theirs = from_row(row, 0, now)
+                entry.trail.compare(theirs.trail, theirs.dispatches)
         elif key in self._waiting and row.rank == known and row.body != self._waiting[key][0].body:
             self._disputed.add(key)
-            if from_row(row, 0, now).sent_to:  # of equals, the one that may have started must stand
+            if read(row).node:  # of equals, the one that may have started must stand
                 self._waiting[key] = (row, now)
         if known is not None and not supersedes(row.rank, known):
             return False
@@ -89,7 +90,7 @@ class Inheritance:
             if theirs.attempts > entry.attempts:
                 if entry.phase != "running":
                     self._life.block(entry)
-                    entry.sent_to, entry.sent_as = theirs.sent_to, theirs.sent_as
+                    entry.trail.node, entry.trail.mark = theirs.trail.node, theirs.trail.mark
                     self.await_node(entry, now, attempts=theirs.attempts)
                 entry.attempts = theirs.attempts
         return True
@@ -102,11 +103,11 @@ class Inheritance:
             entry = from_row(row, self._life.next_number(), at)
             entry.awaited, entry.fits_by = binding.prerequisites(entry.task), now + LOST_AFTER_S
             if entry.key in disputed:
-                entry.sent_as = None
+                entry.trail.mark = None
             self._life.enrol(entry, (), now)
             if entry.awaited:
                 self._unlinked[entry] = sorted(entry.awaited)
-            if entry.sent_to:
+            if entry.trail.node:
                 self.await_node(entry, now, entry.attempts)
         unlinked, self._unlinked = self._unlinked, {}
         for entry, task_ids in unlinked.items():
@@ -124,7 +125,7 @@ class Inheritance:
 
     def await_node(self, entry: Entry, now: float, attempts: int, wait_s: float = ADOPTION_WAIT_S) -> None:
         """Holds a blocked task back while the node of its last attempt may still report that."""
-        node = self._facts.nodes.get(entry.sent_to or "")
+        node = self._facts.nodes.get(entry.trail.node or "")
         if node and node.up:
             wait_s = 0.0
         elif attempts > entry.task.retries:
@@ -156,18 +157,16 @@ class Inheritance:
         if is_follower:  # it ends when its rank 0 does
             return
 
-        succeeded = running.finished is not None and running.finished.failure is None
-        succeeded = succeeded and not (
-            running.finished and (running.finished.preempted or running.finished.refused)
-        )
+        end = running.finished
+        succeeded = end is not None and not (end.failure or end.preempted or end.refused)
         superseded = entry.attempt is not None and entry.attempt.sent
-        stale = running.finished is not None and assign.dispatches < entry.dispatches
+        stale = end is not None and assign.dispatches < entry.dispatches
         if (
             entry.report
             or entry.fingerprint != assign.fingerprint
             or (not succeeded and (superseded or stale))
         ):
-            if running.finished is None:
+            if end is None:
                 self._emit(Send(node.name, Stop(assign.attempt)))
             return
         self._life.block(entry)
@@ -179,7 +178,7 @@ class Inheritance:
             entry.note_stint(Stint(assign.attempt, tuple(member.node for member in launch.members)))
         binding.measure(entry)
         entry.enter("queued")
-        self._life.attach(entry, attempt)
+        self._life.dispatcher.attach(entry, attempt)
         self._life.confirm(entry)
 
     def _take_career(self, entry: Entry, theirs: Entry, now: float) -> None:
@@ -189,9 +188,8 @@ class Inheritance:
             entry.career = theirs.career
         if is_over:
             self._life.block(entry)
-            entry.attempts, entry.sent_to, entry.sent_as = theirs.attempts, theirs.sent_to, theirs.sent_as
-            entry.rival, entry.inherited_dispatches = None, theirs.dispatches
-            self.await_node(entry, now, entry.attempts if entry.sent_to else 0, wait_s=ADOPTION_WAIT_S)
+            entry.attempts, entry.trail = theirs.attempts, theirs.trail
+            self.await_node(entry, now, entry.attempts if entry.trail.node else 0)
 
     def _link(self, entry: Entry, task_id: str, now: float) -> bool:
         """Has a restored task wait for one that it needs. Returns False if that is yet to be known."""
@@ -205,18 +203,6 @@ class Inheritance:
         else:
             self._life.depend(entry, earlier, now)
         return True
-
-
-def _note_rival(entry: Entry, theirs: Entry) -> None:
-    """Even a lesser row may tell of a start, on the other side of a partition."""
-    if theirs.sent_as not in (None, entry.sent_as) and theirs.dispatches >= entry.dispatches:
-        entry.sent_as = None  # no one node can now vouch that it never started
-    if (
-        theirs.sent_to
-        and theirs.sent_as not in entry.tried
-        and theirs.dispatches > entry.inherited_dispatches
-    ):
-        entry.rival = theirs.sent_to
 
 
 def _waits_for(entry: Entry, other: Entry) -> bool:

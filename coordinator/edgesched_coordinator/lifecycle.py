@@ -2,41 +2,31 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import count
 
 from msgspec.structs import replace
 
-from edgesched._commands import Stint
-from edgesched._data import Holding
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched._records import Service
 from edgesched._task import Kind, Report, State, Task, Timings
-from edgesched._text import quoted
-from edgesched._wire import Discard, Preempt, Row, Stop
+from edgesched._wire import Row
 from edgesched_coordinator import binding
-from edgesched_coordinator.allotment.allotment import Allotment, Place
 from edgesched_coordinator.allotment.standings import Standings
-from edgesched_coordinator.assignment import assignments
-from edgesched_coordinator.effects import Announce, Effect, Send
+from edgesched_coordinator.dispatch import Dispatcher
+from edgesched_coordinator.effects import Announce, Effect
 from edgesched_coordinator.entry import Entry, waiting_reason
-from edgesched_coordinator.hints import Hints
-from edgesched_coordinator.nodes import Attempt, Slot, command_ms
+from edgesched_coordinator.inputs import Inputs
+from edgesched_coordinator.nodes import Slot
 from edgesched_coordinator.paths import STEPS_A_TICK, STEPS_AN_EVENT, Paths
-from edgesched_coordinator.placement import Placement
 from edgesched_coordinator.replication import Replication
 from edgesched_coordinator.rows import to_row
-from edgesched_coordinator.score import Facts, busy_ms
+from edgesched_coordinator.score import Facts
 from edgesched_coordinator.table import Table
+from edgesched_coordinator.trail import Trail
 
 LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
 _OFFER_PAUSE_S = 0.05
-_VOUCH_S = 1.5  # after this long, as across a stall, a node may have left unnoticed for another coordinator
 _RERUN_AFTER = frozenset({"crashed", "lost", "data_lost", "overloaded"})
-
-
-class _NotYet(Exception):
-    """The data is missing, but a node that may hold it could still return."""
 
 
 class Lifecycle:
@@ -50,11 +40,17 @@ class Lifecycle:
         first: int,
     ) -> None:
         """Attempts are numbered from `first`, which must be far from any other coordinator's."""
-        self.placement = Placement(facts, standings, self._start)
-        self.allotment = Allotment(facts, standings, self.placement, self._launch, self.preempt)
-        self.hints = Hints(facts, self.placement, emit)
-        self._paths = Paths(facts, self.placement)
         self.next_number = count(first).__next__
+        self.dispatcher = dispatcher = Dispatcher(
+            facts, standings, emit, self.next_number, self._may_start, self.once_recorded
+        )
+        self.placement, self.allotment, self.hints = (
+            dispatcher.placement,
+            dispatcher.allotment,
+            dispatcher.hints,
+        )
+        self.inputs = Inputs(facts, self.placement, emit)
+        self._paths = Paths(facts, self.placement)
         self._facts = facts
         self._table = table
         self._replication = replication
@@ -84,63 +80,18 @@ class Lifecycle:
         self._paths.spread(STEPS_A_TICK)
         self.hints.send_needed()
 
-    def look_up(self, service: Service, ref: str) -> Holding:
-        """Another account's data is as absent as data that never was."""
-        holding = self._facts.catalog.holding(ref)
-        if holding and service.reaches(holding.account):
-            return holding
-        if down := sorted(name for name, node in self._facts.nodes.items() if not node.up):
-            names = ", ".join(down[:8])
-            raise TaskError("data_lost", f"no node that is up holds {quoted(ref)}; down: {names}")
-        raise TaskError("not_found", f"there is no data {quoted(ref)}; it may have expired or been deleted")
-
-    def check(self, entry: Entry, now: float, *, accepted: bool = False) -> bool:
-        """Whether a blocked task can be queued. Raises TaskError if it never could."""
-
-        def look_up(ref: str) -> Holding:
-            if self._facts.catalog.holding(ref) is None and now < self._facts.expects_nodes_until():
-                raise _NotYet
-            return self.look_up(entry.service, ref)
-
-        ready = not entry.awaited
-        if ready:
-            try:
-                binding.bind_data(entry, look_up)
-            except _NotYet:
-                ready = False
-            except TaskError as error:
-                if accepted and error.code == "not_found":  # it was accepted with that data
-                    raise TaskError("data_lost", error.message) from None
-                raise
-        binding.measure(entry)
-        self._facts.programs.rule_out(entry)
-        if refusal := self.placement.refusal(entry):
-            raise refusal
-        if ready and self.placement.lacks_file(entry):
-            if now < self._facts.expects_nodes_until():
-                return False
-            name = quoted(entry.task.entry)
-            raise TaskError(
-                "data_lost", f"no node that is up holds the file of the kernel {name}; add it again"
-            )
-        if ready and self._lacks_checkpoint(entry):
-            if now < max(self._facts.expects_nodes_until(), entry.fits_by):
-                return False
-            raise TaskError("data_lost", "no node that is up holds the task's checkpoint")
-        return ready
-
     def reconsider(self, kind: Kind, name: str) -> None:
         """There is now another kernel or model of this name, or none. Running tasks keep what they have."""
         for entry in list(self._table.entries.values()):
             task = entry.task
             named = task.entry == name and task.kind == kind and task.source is None
-            if named and entry.phase not in ("running", "done") and entry.sent_to is None:
+            if named and entry.phase not in ("running", "done") and not entry.trail.node:
                 self.block(entry)
                 self._changed.append(entry)
         self.placement.nodes_changed()
 
     def enrol(self, entry: Entry, earlier: Iterable[Entry], now: float, *, ready: bool = False) -> None:
-        """Takes on a blocked task, which needs the `earlier` ones. `ready` is what `check` said of it."""
+        """Takes on a blocked task, which needs the `earlier` ones. `ready` is from `Inputs.check`."""
         self._table.add(entry)
         if entry.task.deadline_ms is not None:
             if len(self._deadlines) > 2 * self._table.live + 1024:
@@ -217,7 +168,7 @@ class Lifecycle:
     def block(self, entry: Entry) -> None:
         """Takes an unfinished task from wherever it runs or waits."""
         if entry.attempt:
-            self._let_go(entry.attempt)
+            self.dispatcher.let_go(entry.attempt)
         self.placement.remove(entry)
         self.allotment.remove(entry)
         self._paused.pop(entry, None)
@@ -225,41 +176,10 @@ class Lifecycle:
             entry.enter("blocked")
         entry.attempt = entry.slot = None
 
-    def attach(self, entry: Entry, attempt: Attempt) -> None:
-        """Makes an attempt, which its node already counts, the one that a queued task waits for."""
-        node = attempt.slot.node
-        entry.enter("running")
-        entry.attempt, entry.slot, entry.sent_to = attempt, attempt.slot, node.name
-        entry.sent_as = (node.profile.boot, attempt.number)
-        entry.passed_at = None
-        self.hints.started(entry)
-        node.warm_up(attempt.slot, entry.account, attempt.program)
-
-    def drop(self, attempt: Attempt) -> None:
-        attempt.slot.node.drop(attempt)
-        self.allotment.ended(attempt)
-
-    def preempt(self, member: Attempt) -> None:
-        """Tells rank 0, if the attempt is still its task's."""
-        attempt = member.entry.attempt
-        if attempt and attempt.number == member.number and not attempt.preempted:
-            attempt.preempted = True
-            if attempt.sent:
-                self._tell_preempted(attempt)
-
-    def stop_followers(self, attempt: Attempt) -> None:
-        for follower in attempt.followers:
-            node = follower.slot.node
-            if follower.number in node.attempts and self._facts.nodes.get(node.name) is node:
-                if attempt.sent:
-                    self._emit(Send(node.name, Stop(attempt.number)))
-                else:
-                    self.drop(follower)
-
     def requeue(self, entry: Entry) -> None:
         """After a preemption, which spends no retry. The task has been started, and is to be again."""
-        entry.attempts, entry.sent_to, entry.rival = entry.attempts - 1, None, None
-        entry.inherited_dispatches = entry.dispatches
+        entry.attempts, entry.restores_by = entry.attempts - 1, 0.0
+        entry.trail = Trail.inherited(None, None, entry.dispatches)
         entry.career = replace(entry.career, preemptions=entry.career.preemptions + 1)
         self.block(entry)
         self._changed.append(entry)
@@ -273,7 +193,8 @@ class Lifecycle:
         exit_code: int | None = None,
     ) -> None:
         """After an attempt that is over."""
-        entry.attempt = entry.sent_to = None
+        entry.attempt = None
+        entry.trail.close()
         if failure.code in _RERUN_AFTER and entry.attempts <= entry.task.retries:
             self.block(entry)
             self._changed.append(entry)
@@ -308,19 +229,10 @@ class Lifecycle:
 
         def discard(copies: int) -> None:
             for holding in moved:
-                self.delete(holding)
+                self.inputs.delete(holding)
 
-        held = (self._facts.catalog.holding(arg.ref) for arg in task.args if arg.ref)
-        moved = [
-            h for h in held if h and h.purpose in ("input", "scratch") and entry.service.reaches(h.account)
-        ]
-        if moved:
+        if moved := self.inputs.moved_for(entry, task):
             self.once_recorded(entry, discard)
-
-    def delete(self, holding: Holding) -> None:
-        for node in sorted(self._facts.catalog.copies(holding.digest)):
-            self._emit(Send(node, Discard(holding.ref, holding.digest)))
-        self._facts.catalog.drop_ref(holding.ref)
 
     def withdraw(self, entry: Entry, failure: Failure, now: float) -> None:
         """Rejects a task that was never accepted, and leaves its id free."""
@@ -335,7 +247,8 @@ class Lifecycle:
         entry.enter("done")
         entry.earlier.clear()
         self.hints.ended(entry)
-        entry.report, entry.ended_at, entry.sent_to, entry.failed_on = report, now, None, ()
+        entry.report, entry.ended_at, entry.failed_on = report, now, ()
+        entry.trail.close()
         entry.task = replace(entry.task, args=(), inputs=(), options=(), source=entry.task.source and "-")
         if entry.task.kind == "command":
             entry.task, entry.career = (
@@ -357,36 +270,16 @@ class Lifecycle:
         self.placement.add(entry)
         return self.hints.queued(entry)
 
-    def _lacks_checkpoint(self, entry: Entry) -> bool:
-        return any(one and not self._facts.catalog.copies(one.digest) for one in entry.career.checkpoints)
-
-    def _tell_preempted(self, attempt: Attempt) -> None:
-        self._emit(Send(attempt.slot.node.name, Preempt(attempt.number, self.allotment.policy.grace_s)))
-
-    def _let_go(self, attempt: Attempt) -> None:
-        self.stop_followers(attempt)
-        if attempt.sent:
-            self._emit(Send(attempt.slot.node.name, Stop(attempt.number)))
-        else:
-            self.drop(attempt)
-            attempt.entry.undo_attempt()
-
     def _unblock(self, entry: Entry, now: float) -> None:
-        fresh = now - entry.vouched_at < _VOUCH_S
-        if entry.sent_to and entry.sent_as and entry.sent_as == entry.never_got and fresh:
-            if self._replication.offering:  # an offer on its way may show that another side has run it since
-                return self.pause(entry, now + _OFFER_PAUSE_S)
-            entry.undo_attempt()
-        if entry.sent_to is not None:  # its node did not come back in time, or came back without it
-            return self.retry(entry, Failure("lost", f"the node {entry.sent_to} was lost while it ran"), now)
+        if entry.trail.node:  # its node did not come back in time, or came back without it
+            return self.retry(
+                entry, Failure("lost", f"the node {entry.trail.node} was lost while it ran"), now
+            )
         try:
-            if self.check(entry, now, accepted=True):
+            if self.inputs.check(entry, now, accepted=True):
                 self._queue(entry, now)
             else:
-                self.pause(
-                    entry,
-                    max(self._facts.expects_nodes_until(), entry.fits_by * self._lacks_checkpoint(entry)),
-                )
+                self.pause(entry, self.inputs.awaited_until(entry))
         except TaskError as error:
             # A node's records reach its disk apart from its ledger, so a crash may leave them behind it.
             if error.code in ("unplaceable", "not_found") and now < entry.fits_by:
@@ -416,62 +309,21 @@ class Lifecycle:
             self._changed.append(entry)
         return None
 
-    def _start(self, entry: Entry, slot: Slot, now: float) -> None:
-        if self._may_start(entry, slot, now):
-            facts, best = self._facts, entry.scores[0]
-            expected_ms = best.term("warmup") + busy_ms(entry, slot, best, facts)
-            program, terms = facts.programs.program(entry, slot.device), self.allotment.terms(entry, slot)
-            self._dispatch(
-                Attempt(self.next_number(), entry, slot, entry.demand, now, expected_ms, program, terms), now
-            )
-
-    def _launch(self, entry: Entry, places: Sequence[Place], now: float) -> None:
-        if self._may_start(entry, places[0][0], now):
-            number, terms = self.next_number(), self.allotment.terms(entry, places[0][0])
-            leader, *followers = (
-                Attempt(number, entry, slot, demand, now, command_ms(entry.task), entry.program, terms)
-                for slot, demand in places
-            )
-            leader.followers = tuple(followers)
-            entry.note_stint(Stint(number, tuple(slot.node.name for slot, _ in places)))
-            self._dispatch(leader, now)
-
     def _may_start(self, entry: Entry, slot: Slot, now: float) -> bool:
         """If not, the task is blocked again."""
         facts = self._facts
         gone = entry.blobs and any(facts.catalog.holding(ref) is None for ref in entry.blobs)
-        if gone or not facts.has_file(entry, slot.device) or self._lacks_checkpoint(entry):  # while it waited
+        if (
+            gone or not facts.has_file(entry, slot.device) or self.inputs.lacks_checkpoint(entry)
+        ):  # while it waited
             entry.enter("blocked")
-            entry.fits_by = max(entry.fits_by, now + LOST_AFTER_S * self._lacks_checkpoint(entry))
+            entry.fits_by = max(entry.fits_by, now + LOST_AFTER_S * self.inputs.lacks_checkpoint(entry))
             self._changed.append(entry)
-        elif entry.task.retries == 0 and entry.rival:
+        elif entry.task.retries == 0 and entry.trail.rival:
             entry.enter("blocked")
-            entry.sent_to, entry.sent_as, entry.attempts = entry.rival, None, 1
-            is_up = entry.rival in facts.nodes and facts.nodes[entry.rival].up
-            self.pause(entry, now if is_up else now + LOST_AFTER_S)
+            entry.attempts, node = 1, facts.nodes.get(entry.trail.follow_rival())
+            self.pause(entry, now if node and node.up else now + LOST_AFTER_S)
         elif entry.task.retries == 0 and entry.durable and self._replication.offering:
             entry.enter("blocked")  # another side may have run it meanwhile
             self.pause(entry, now + _OFFER_PAUSE_S)
         return entry.phase == "queued"
-
-    def _dispatch(self, attempt: Attempt, now: float) -> None:
-        entry, members = attempt.entry, (attempt, *attempt.followers)
-        for member in members:
-            member.slot.node.add(member)
-        self.attach(entry, attempt)
-        self.allotment.began(members)
-        if entry.task.retries == 0:
-            entry.tried |= {(attempt.slot.node.profile.boot, attempt.number)}
-        entry.attempts += 1
-        entry.dispatches += 1
-        assigns = assignments(attempt, self._facts, now)
-
-        def send(copies: int) -> None:
-            if entry.attempt is attempt:
-                attempt.sent = True
-                for member, assign in zip(members, assigns, strict=True):
-                    self._emit(Send(member.slot.node.name, assign))
-                if attempt.preempted:
-                    self._tell_preempted(attempt)
-
-        self.once_recorded(entry, send)

@@ -12,12 +12,13 @@ from edgesched._wire import Finished, Settled
 from edgesched_coordinator.allotment.shapes import is_preemptible
 from edgesched_coordinator.effects import Effect, Send
 from edgesched_coordinator.entry import Entry
-from edgesched_coordinator.lifecycle import Lifecycle
+from edgesched_coordinator.lifecycle import LOST_AFTER_S, Lifecycle
 from edgesched_coordinator.nodes import Attempt, Node
 from edgesched_coordinator.replication import Replication
 from edgesched_coordinator.score import Facts
 
 _REFUSAL_PAUSE_S = 0.05
+_RESTORE_PAUSE_S = 1.0
 _CAPPED = Failure(
     "forbidden", "it was stopped, as its account has had its max_device_hours, and it has no retry"
 )
@@ -35,18 +36,18 @@ class Outcomes:
     def finished(self, node: Node, finished: Finished, now: float) -> None:
         if (attempt := node.attempts.get(finished.attempt)) is None:
             return
-        self._life.drop(attempt)
+        self._life.dispatcher.drop(attempt)
         entry, must_record = attempt.entry, False
         if entry.attempt is attempt:
             entry.attempt = None
-            self._life.stop_followers(attempt)
+            self._life.dispatcher.stop_followers(attempt)
             self._conclude(entry, attempt, finished, now)
             # What the next attempt needs of this one must not go with a coordinator.
             if must_record := not entry.report and (finished.preempted or entry.task.kind == "command"):
                 entry.dispatches += 1
                 self._life.confirm(entry)
         elif finished.refused:  # the rest of its gang would wait for it in vain
-            self._life.preempt(attempt)
+            self._life.dispatcher.preempt(attempt)
         if not entry.durable:
             return
 
@@ -73,10 +74,15 @@ class Outcomes:
         if finished.exit and any(finished.exit.checkpoints):
             pairs = zip_longest(finished.exit.checkpoints, entry.career.checkpoints)
             entry.career = replace(entry.career, checkpoints=tuple([new or old for new, old in pairs]))
-        if finished.refused:
+        # A checkpoint that was out of reach cost no start, and its holder may be back in a moment.
+        unrestored = is_command and exit_code is None and failure is not None and failure.code == "data_lost"
+        if unrestored and not entry.restores_by:
+            entry.restores_by = now + LOST_AFTER_S
+            entry.fits_by = max(entry.fits_by, entry.restores_by)
+        if finished.refused or (unrestored and now < entry.restores_by):
             entry.undo_attempt()
             self._life.block(entry)
-            self._life.pause(entry, now + _REFUSAL_PAUSE_S)
+            self._life.pause(entry, now + (_RESTORE_PAUSE_S if unrestored else _REFUSAL_PAUSE_S))
         elif finished.preempted and is_preemptible(entry.task):
             self._life.requeue(entry)
         elif finished.preempted:

@@ -60,6 +60,8 @@ class Paths:
 
     def _typical_ms(self, entry: Entry) -> float:
         """The harmonic mean over the models of device, since the quick ones do most of the work."""
+        if entry.task.kind == "command":  # nothing predicts its time
+            return _HANDOVER_MS
         if entry.inherited and entry.phase == "blocked":
             binding.measure(entry)
         costs, models = self._facts.costs, self._placement.lanes.of(entry).models

@@ -13,6 +13,7 @@ from edgesched._records import Service
 from edgesched._task import Report, Task, program_key
 from edgesched._wire import Row
 from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.trail import Mark, Trail
 
 Key = tuple[str, str]  # (service, id)
 _STATE_RANKS = {"failed": 1, "cancelled": 2, "succeeded": 3}
@@ -29,7 +30,7 @@ class TaskRecord(Struct, frozen=True, omit_defaults=True):
     node: str | None = None  # where its last attempt was sent
     report: Report | None = None
     took_s: float = 0.0
-    sent_as: tuple[str, int] | None = None
+    sent_as: Mark | None = None
     career: Career = NO_CAREER
 
 
@@ -66,10 +67,10 @@ def to_row(entry: Entry, now: float) -> Row:
         entry.client_node,
         entry.dispatches,
         entry.attempts,
-        entry.sent_to,
+        entry.trail.node,
         entry.report,
         entry.ended_at - entry.submitted_at if entry.report else 0.0,
-        entry.sent_as if entry.sent_to else None,
+        entry.trail.mark,
         entry.career,
     )
     body = _encode(record)
@@ -94,10 +95,8 @@ def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, 
         client_node=record.client_node,
         program=program_key(record.task),
         dispatches=record.dispatches,
-        inherited_dispatches=record.dispatches,
         attempts=record.attempts,
-        sent_to=record.node,
-        sent_as=record.sent_as,
+        trail=Trail.inherited(record.node, record.sent_as, record.dispatches),
         career=record.career,
         inherited=True,
     )

@@ -8,39 +8,32 @@ from itertools import chain
 import msgspec
 
 from edgesched import _limits
-from edgesched._advert import Advert, Profile
+from edgesched._advert import Profile
 from edgesched._commands import Packed
-from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._errors import Failure, TaskError
 from edgesched._library import Kernel
 from edgesched._models import Model
 from edgesched._records import Drain, Holders, Learned, Rules, Service
 from edgesched._task import Task, program_key
 from edgesched._text import quoted, size_text, suggestion
 from edgesched._wire import (
-    Changed,
     Committed,
-    Finished,
-    Hosting,
     Join,
     Measure,
-    Measured,
     Message,
     More,
     Offer,
-    Resident,
     Running,
-    Stocked,
     Used,
-    Warmth,
 )
 from edgesched_coordinator import binding
 from edgesched_coordinator.allotment.standings import Standings
-from edgesched_coordinator.attempts import never_saw
 from edgesched_coordinator.effects import Effect, Publish, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.inheritance import Inheritance
 from edgesched_coordinator.lifecycle import Lifecycle
 from edgesched_coordinator.links import Links
+from edgesched_coordinator.members import RETURN_WAIT_S, Members
 from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.notebook import Notebook
 from edgesched_coordinator.outcomes import Outcomes
@@ -54,7 +47,6 @@ from edgesched_coordinator.table import Table
 from edgesched_coordinator.takeover import RETURN_S, Takeover
 from edgesched_coordinator.usage.book import SHEETS, Book
 
-RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a coordinator took over
 _COMPANY_WAIT_S = 0.5
 _encode = msgspec.msgpack.Encoder(order="sorted").encode
 
@@ -104,14 +96,16 @@ class Scheduler:
             self.facts, self.table, self._life, self.replication, emit
         )
         self._outcomes = Outcomes(self.facts, self._life, self.replication, emit)
+        self._members = Members(self.facts, self._life, self._inheritance, self._outcomes)
         self._takeover = Takeover(name, registry.holders(), restarted, now)
         self._appointed = registry.holders()
         # What members say during a takeover waits here, until the ledger can tell what it means.
         self._deferred: list[Callable[[float], None]] | None = []
         self.placement = self._life.placement
         self.sharing = self._life.allotment
-        self.look_up = self._life.look_up
-        self.delete = self._life.delete
+        self.look_up = self._life.inputs.look_up
+        self.delete = self._life.inputs.delete
+        self.advertised = self._members.advertised
 
     @property
     def is_open(self) -> bool:
@@ -166,7 +160,7 @@ class Scheduler:
         entry.durable = task.durable
         earlier = [self._prerequisite(service, name, now) for name in sorted(binding.prerequisites(task))]
         entry.awaited = {other.task.id for other in earlier}
-        ready = self._life.check(entry, now)
+        ready = self._life.inputs.check(entry, now)
         self._life.enrol(entry, earlier, now, ready=ready)
         self._life.advance(now)
         self.confirm(entry, now)
@@ -187,16 +181,18 @@ class Scheduler:
 
     def node_joined(self, join: Join, running: Sequence[Running], now: float) -> None:
         self.replication.joined(join.advert.profile.name)
-        self._when_open(lambda later: self._join(join, running, now, later), now)
+        self._when_open(lambda later: self._members.join(join, running, now, later), now)
 
     def node_left(self, name: str, now: float) -> None:
+        # Its leaving may complete a write, which must not then send an attempt that was meant for it.
+        self._do_or_defer(lambda now: self._members.leave(name, now), now)
         self.replication.left(name)
-        self._when_open(lambda now: self._leave(name, now), now)
+        self._advance(now)
         self._restore(now)
 
     def node_known(self, name: str, profile: Profile | None, now: float) -> None:
         """The records now say this of a node. One that is up speaks for itself."""
-        self._when_open(lambda now: self._know(name, profile, now), now)
+        self._when_open(lambda now: self._members.know(name, profile, now), now)
 
     def holders_recorded(self, holders: tuple[str, ...]) -> None:
         """The records now name these holders of the ledger, perhaps as another coordinator had them."""
@@ -218,7 +214,7 @@ class Scheduler:
         elif isinstance(value, Drain):
             (self.facts.drains.add if value.draining else self.facts.drains.discard)(value.name)
             if node := self.facts.nodes.get(value.name):
-                self._review_drain(node)
+                self._members.review_drain(node)
             self._advance(now)
         else:
             self._notebook.read(value)
@@ -236,14 +232,7 @@ class Scheduler:
             for row in message.rows:
                 self.book.merge(row, now)
         else:
-            self._when_open(lambda now: self._hear(name, message, now), now)
-
-    def advertised(self, advert: Advert) -> None:
-        node = self.facts.nodes.get(advert.profile.name)
-        if node and node.up and node.profile.boot == advert.profile.boot and advert.sequence > node.sequence:
-            node.profile, node.load, node.states = advert.profile, advert.load, advert.states
-            node.warnings, node.sequence, node.faults = advert.warnings, advert.sequence, advert.faults
-            self._review_drain(node)
+            self._when_open(lambda now: self._members.hear(name, message, now), now)
 
     # Time
 
@@ -276,12 +265,15 @@ class Scheduler:
     # Steps
 
     def _when_open(self, event: Callable[[float], None], now: float) -> None:
+        self._do_or_defer(event, now)
+        self._advance(now)
+
+    def _do_or_defer(self, event: Callable[[float], None], now: float) -> None:
         self._standings.now = now
         if self._deferred is None:
             event(now)
         else:
             self._deferred.append(event)
-        self._advance(now)
 
     def _advance(self, now: float) -> None:
         self._standings.now = now
@@ -335,11 +327,6 @@ class Scheduler:
             if entry.copies is None and not (entry.inherited or entry.report):
                 self._life.withdraw(entry, failure, now)
 
-    def _review_drain(self, node: Node) -> None:
-        if (draining := node.name in self.facts.drains or bool(node.faults)) != node.draining:
-            node.set_draining(draining)
-            self.sharing.changed()
-
     def _offer(self, name: str, offer: Offer, now: float) -> None:
         self._standings.now = now
         for row in offer.rows:
@@ -355,92 +342,3 @@ class Scheduler:
         else:
             self._effects.append(Send(name, More()))
         self._restore(now)
-
-    def _join(self, join: Join, running: Sequence[Running], joined_at: float, now: float) -> None:
-        node = Node(join.advert.profile, join.advert)
-        node.replicas = {replica.id: replica for replica in join.replicas}
-        self.facts.nodes[node.name] = node
-        self.facts.expected.pop(node.name, None)
-        self.facts.catalog.update(node.name, Stocked(join.holdings, join.blobs), now)
-        node.set_warm(join.warm)
-        for resident in join.resident:
-            node.set_resident(resident)
-        self._life.hints.node_joined()
-        self._review_drain(node)
-        self.sharing.changed()
-        for one in running:
-            self._inheritance.adopt(node, one, now)
-            if one.finished:
-                self._outcomes.finished(node, one.finished, now)
-        waiting = [entry for entry in self._life.paused() if entry.sent_to in (None, node.name)]
-        # What a node has seen holds for this moment only: later, it may have left for another coordinator.
-        for entry in waiting:
-            boot, number = entry.sent_as or ("", 0)
-            if join.seen and boot == node.profile.boot and never_saw(join.seen, number):
-                entry.never_got, entry.vouched_at = entry.sent_as, joined_at
-        self._life.resume(waiting)
-
-    def _leave(self, name: str, now: float) -> None:
-        gone = self.facts.nodes[name]
-        self.facts.nodes[name] = Node(gone.profile)
-        self.facts.expected[name] = now + RETURN_WAIT_S
-        self.facts.catalog.drop_node(name)
-        self.facts.links.drop_node(name)
-        self.sharing.changed()
-        for entry in self._life.paused():
-            if entry.sent_to == name and entry.never_got:  # wherever it has gone, it may be sent it there
-                entry.never_got = None
-                self._inheritance.await_node(entry, now, entry.attempts)
-        for attempt in list(gone.attempts.values()):
-            if (entry := attempt.entry).attempt is not attempt:
-                if (leader := entry.attempt) and leader.number == attempt.number and not leader.sent:
-                    self._life.block(entry)  # a gang that has lost a member before it began
-                    self._life.pause(entry, now)
-            else:
-                if attempt.sent:
-                    entry.attempt = None  # it may run on, and be adopted when its node returns
-                self._life.block(entry)
-                if entry.sent_to and entry.durable:
-                    self._inheritance.await_node(entry, now, entry.attempts, wait_s=0.0)
-                else:
-                    self._life.pause(entry, now)
-        self._life.wake(now)
-
-    def _know(self, name: str, profile: Profile | None, now: float) -> None:
-        node = self.facts.nodes.get(name)
-        if node and node.up:
-            return
-        if profile is None:
-            self.facts.nodes.pop(name, None)
-            self.facts.expected.pop(name, None)
-        else:
-            self.facts.nodes[name] = Node(profile)
-            if node is None:  # as when two groups merge, and its members are on their way
-                self.facts.expected[name] = now + RETURN_WAIT_S
-        self.placement.nodes_changed()
-        if profile is None:
-            self._life.resume([entry for entry in self._life.paused() if entry.sent_to in (None, name)])
-            self._life.advance(now)
-            for entry in [*self.placement.stranded(), *self.sharing.jobs]:
-                if refusal := self.placement.refusal(entry):
-                    self._life.fail(entry, failure_of(refusal), now)
-
-    def _hear(self, name: str, message: Message, now: float) -> None:
-        match message:
-            case Finished():
-                self._outcomes.finished(self.facts.nodes[name], message, now)
-            case Stocked():
-                self.facts.catalog.update(name, message, now)
-            case Warmth(warm):
-                self.facts.nodes[name].set_warm(warm)
-            case Resident():
-                self.facts.nodes[name].set_resident(message)
-            case Hosting(replicas):
-                node = self.facts.nodes[name]
-                before, node.replicas = node.serving(), {replica.id: replica for replica in replicas}
-                if node.serving() != before:
-                    self.placement.nodes_changed()
-            case Measured(peer, rtt_ms, bytes_per_ms):
-                self.facts.links.observe(name, peer, rtt_ms, bytes_per_ms)
-            case Changed(advert):
-                self.advertised(advert)

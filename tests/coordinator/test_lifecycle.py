@@ -9,8 +9,8 @@ from edgesched._records import Record, Service
 from edgesched._task import Output, Timings
 from edgesched._wire import Finished, Stop
 from edgesched_coordinator.attempts import Attempts
+from edgesched_coordinator.members import RETURN_WAIT_S
 from edgesched_coordinator.registry import Registry
-from edgesched_coordinator.scheduler import RETURN_WAIT_S
 from tests.coordinator.stage import Stage, profile_of
 
 CAMERA = Service("camera", "vision", (), "1", "")

@@ -86,7 +86,7 @@ def rerun_with_no_retry_left(patch):
     real = inheritance.Inheritance.await_node
 
     def await_node(self, entry, *args, **options):
-        entry.sent_to = None
+        entry.trail.close()
         real(self, entry, *args, **options)
 
     patch.setattr(inheritance.Inheritance, "await_node", await_node)
@@ -146,9 +146,9 @@ def test_a_planted_bug_is_caught(plant, check, monkeypatch):
 @pytest.mark.parametrize("seed", [5424, 10046, 15538, 15857])
 def test_an_unsent_attempt_is_made_again_only_on_fresh_word_from_its_node(seed):
     """In these histories the other side of a split has run the task meanwhile, with `retries = 0`."""
-    assert run(seed)["healed"] == 1
+    assert run(seed, plain=True)["healed"] == 1
 
 
 @pytest.mark.parametrize("seed", [3665, 4890, 5952])
 def test_a_task_with_no_retry_heeds_an_offer_that_tells_of_its_start(seed):
-    assert run(seed)["healed"] == 1
+    assert run(seed, plain=True)["healed"] == 1

@@ -32,7 +32,8 @@ from edgesched_agent.hub.own_link import link_pair
 from edgesched_agent.node import Node
 from edgesched_coordinator.effects import Announce, Send
 from edgesched_coordinator.entry import Entry
-from edgesched_coordinator.scheduler import RETURN_WAIT_S, Scheduler
+from edgesched_coordinator.members import RETURN_WAIT_S
+from edgesched_coordinator.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 

@@ -99,7 +99,9 @@ class Judge:
             return
         key, dispatch = (assign.service, assign.task.id), self.dispatches[assign.attempt]
         starts = self._starts.setdefault(key, [])
-        for other in starts if key not in self.expired else ():
+        # Once both sides of a partition have run it, either may resume what it has preempted.
+        is_free = key in self.expired or (key in self._forked and any(one.preempted_at for one in starts))
+        for other in () if is_free else starts:
             first, second = sorted((other, dispatch), key=lambda one: one.decided_at)
             if other.preempted_at is not None and other.progress <= dispatch.progress:
                 continue
@@ -108,7 +110,7 @@ class Judge:
                 self.timeline.note("second start across a partition", second.node, key[1])
             elif other.preempted_at is None:
                 raise Violation("starts once", f"{key[1]} started on {first.node} and on {second.node}")
-            elif key not in self._forked:
+            else:
                 raise Violation("resumes", f"{key[1]} lacks the checkpoint that it left on {other.node}")
         if dispatch.progress:
             self.timeline.note("resumed from a checkpoint", dispatch.node, key[1])

@@ -1,0 +1,120 @@
+"""Starts and stops attempts. One is sent to its nodes only once the ledger has it."""
+
+from collections.abc import Callable, Sequence
+
+from edgesched._commands import Stint
+from edgesched._wire import Preempt, Stop
+from edgesched_coordinator.allotment.allotment import Allotment, Place
+from edgesched_coordinator.allotment.standings import Standings
+from edgesched_coordinator.assignment import assignments
+from edgesched_coordinator.effects import Effect, Send
+from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.hints import Hints
+from edgesched_coordinator.nodes import Attempt, Slot, command_ms
+from edgesched_coordinator.placement import Placement
+from edgesched_coordinator.replication import OnSafe
+from edgesched_coordinator.score import Facts, busy_ms
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        facts: Facts,
+        standings: Standings,
+        emit: Callable[[Effect], None],
+        next_number: Callable[[], int],
+        may_start: Callable[[Entry, Slot, float], bool],
+        once_recorded: Callable[[Entry, OnSafe], None],
+    ) -> None:
+        """`may_start` has the last word on a task that has been given a place."""
+        self.placement = Placement(facts, standings, self._start)
+        self.allotment = Allotment(facts, standings, self.placement, self._launch, self.preempt)
+        self.hints = Hints(facts, self.placement, emit)
+        self._facts = facts
+        self._emit = emit
+        self._next_number = next_number
+        self._may_start = may_start
+        self._once_recorded = once_recorded
+
+    def attach(self, entry: Entry, attempt: Attempt) -> None:
+        """Makes an attempt, which its node already counts, the one that a queued task waits for."""
+        node = attempt.slot.node
+        entry.enter("running")
+        entry.attempt, entry.slot = attempt, attempt.slot
+        entry.trail.sent(node.name, (node.profile.boot, attempt.number), only_once=entry.task.retries == 0)
+        entry.passed_at = None
+        self.hints.started(entry)
+        node.warm_up(attempt.slot, entry.account, attempt.program)
+
+    def drop(self, attempt: Attempt) -> None:
+        attempt.slot.node.drop(attempt)
+        self.allotment.ended(attempt)
+
+    def preempt(self, member: Attempt) -> None:
+        """Tells rank 0, if the attempt is still its task's."""
+        attempt = member.entry.attempt
+        if attempt and attempt.number == member.number and not attempt.preempted:
+            attempt.preempted = True
+            if attempt.sent:
+                self._tell_preempted(attempt)
+
+    def stop_followers(self, attempt: Attempt) -> None:
+        for follower in attempt.followers:
+            node = follower.slot.node
+            if follower.number in node.attempts and self._facts.nodes.get(node.name) is node:
+                if attempt.sent:
+                    self._emit(Send(node.name, Stop(attempt.number)))
+                else:
+                    self.drop(follower)
+
+    def let_go(self, attempt: Attempt) -> None:
+        """Its task no longer wants it."""
+        self.stop_followers(attempt)
+        if attempt.sent:
+            self._emit(Send(attempt.slot.node.name, Stop(attempt.number)))
+        else:
+            self.drop(attempt)
+            attempt.entry.undo_attempt()
+
+    def _start(self, entry: Entry, slot: Slot, now: float) -> None:
+        if self._may_start(entry, slot, now):
+            facts, best = self._facts, entry.scores[0]
+            expected_ms = best.term("warmup") + busy_ms(entry, slot, best, facts)
+            program, terms = facts.programs.program(entry, slot.device), self.allotment.terms(entry, slot)
+            self._dispatch(
+                Attempt(self._next_number(), entry, slot, entry.demand, now, expected_ms, program, terms), now
+            )
+
+    def _launch(self, entry: Entry, places: Sequence[Place], now: float) -> None:
+        if self._may_start(entry, places[0][0], now):
+            number, terms = self._next_number(), self.allotment.terms(entry, places[0][0])
+            leader, *followers = (
+                Attempt(number, entry, slot, demand, now, command_ms(entry.task), entry.program, terms)
+                for slot, demand in places
+            )
+            leader.followers = tuple(followers)
+            entry.note_stint(Stint(number, tuple(slot.node.name for slot, _ in places)))
+            self._dispatch(leader, now)
+
+    def _dispatch(self, attempt: Attempt, now: float) -> None:
+        entry, members = attempt.entry, (attempt, *attempt.followers)
+        for member in members:
+            member.slot.node.add(member)
+        self.attach(entry, attempt)
+        self.allotment.began(members)
+        entry.attempts += 1
+        entry.dispatches += 1
+        assigns = assignments(attempt, self._facts, now)
+
+        def send(copies: int) -> None:
+            if entry.attempt is attempt:
+                attempt.sent = True
+                for member, assign in zip(members, assigns, strict=True):
+                    self._emit(Send(member.slot.node.name, assign))
+                if attempt.preempted:
+                    self._tell_preempted(attempt)
+
+        self._once_recorded(entry, send)
+
+    def _tell_preempted(self, attempt: Attempt) -> None:
+        self._emit(Send(attempt.slot.node.name, Preempt(attempt.number, self.allotment.policy.grace_s)))

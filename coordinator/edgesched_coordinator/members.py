@@ -1,0 +1,133 @@
+"""What it means for the tasks when a node joins, speaks, drains or leaves."""
+
+from collections.abc import Sequence
+
+from edgesched._advert import Advert, Profile
+from edgesched._errors import failure_of
+from edgesched._wire import (
+    Changed,
+    Finished,
+    Hosting,
+    Join,
+    Measured,
+    Message,
+    Resident,
+    Running,
+    Stocked,
+    Warmth,
+)
+from edgesched_coordinator.attempts import never_saw
+from edgesched_coordinator.inheritance import Inheritance
+from edgesched_coordinator.lifecycle import Lifecycle
+from edgesched_coordinator.nodes import Node
+from edgesched_coordinator.outcomes import Outcomes
+from edgesched_coordinator.score import Facts
+
+RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a coordinator took over
+_VOUCH_S = 1.5  # after this long, as across a stall, a node may have left unnoticed for another coordinator
+
+
+class Members:
+    def __init__(self, facts: Facts, life: Lifecycle, inheritance: Inheritance, outcomes: Outcomes) -> None:
+        self._facts = facts
+        self._life = life
+        self._inheritance = inheritance
+        self._outcomes = outcomes
+
+    def join(self, join: Join, running: Sequence[Running], joined_at: float, now: float) -> None:
+        node = Node(join.advert.profile, join.advert)
+        node.replicas = {replica.id: replica for replica in join.replicas}
+        self._facts.nodes[node.name] = node
+        self._facts.expected.pop(node.name, None)
+        self._facts.catalog.update(node.name, Stocked(join.holdings, join.blobs), now)
+        node.set_warm(join.warm)
+        for resident in join.resident:
+            node.set_resident(resident)
+        self._life.hints.node_joined()
+        self.review_drain(node)
+        self._life.allotment.changed()
+        for one in running:
+            self._inheritance.adopt(node, one, now)
+            if one.finished:
+                self._outcomes.finished(node, one.finished, now)
+        waiting = [entry for entry in self._life.paused() if entry.trail.node in (None, node.name)]
+        # What a node has seen holds for this moment only: later, it may have left for another coordinator.
+        if join.seen and now - joined_at < _VOUCH_S:
+            for entry in waiting:
+                boot, number = entry.trail.mark or ("", 0)
+                if boot == node.profile.boot and never_saw(join.seen, number):
+                    entry.undo_attempt()
+        self._life.resume(waiting)
+
+    def leave(self, name: str, now: float) -> None:
+        gone = self._facts.nodes[name]
+        self._facts.nodes[name] = Node(gone.profile)
+        self._facts.expected[name] = now + RETURN_WAIT_S
+        self._facts.catalog.drop_node(name)
+        self._facts.links.drop_node(name)
+        self._life.allotment.changed()
+        for attempt in list(gone.attempts.values()):
+            if (entry := attempt.entry).attempt is not attempt:
+                if (leader := entry.attempt) and leader.number == attempt.number and not leader.sent:
+                    self._life.block(entry)  # a gang that has lost a member before it began
+                    self._life.pause(entry, now)
+            else:
+                if attempt.sent:
+                    entry.attempt = None  # it may run on, and be adopted when its node returns
+                self._life.block(entry)
+                if entry.trail.node and entry.durable:
+                    self._inheritance.await_node(entry, now, entry.attempts, wait_s=0.0)
+                else:
+                    self._life.pause(entry, now)
+        self._life.wake(now)
+
+    def know(self, name: str, profile: Profile | None, now: float) -> None:
+        node = self._facts.nodes.get(name)
+        if node and node.up:
+            return
+        if profile is None:
+            self._facts.nodes.pop(name, None)
+            self._facts.expected.pop(name, None)
+        else:
+            self._facts.nodes[name] = Node(profile)
+            if node is None:  # as when two groups merge, and its members are on their way
+                self._facts.expected[name] = now + RETURN_WAIT_S
+        self._life.placement.nodes_changed()
+        if profile is None:
+            self._life.resume([entry for entry in self._life.paused() if entry.trail.node in (None, name)])
+            self._life.advance(now)
+            for entry in [*self._life.placement.stranded(), *self._life.allotment.jobs]:
+                if refusal := self._life.placement.refusal(entry):
+                    self._life.fail(entry, failure_of(refusal), now)
+
+    def hear(self, name: str, message: Message, now: float) -> None:
+        match message:
+            case Finished():
+                self._outcomes.finished(self._facts.nodes[name], message, now)
+            case Stocked():
+                self._facts.catalog.update(name, message, now)
+            case Warmth(warm):
+                self._facts.nodes[name].set_warm(warm)
+            case Resident():
+                self._facts.nodes[name].set_resident(message)
+            case Hosting(replicas):
+                node = self._facts.nodes[name]
+                before, node.replicas = node.serving(), {replica.id: replica for replica in replicas}
+                if node.serving() != before:
+                    self._life.placement.nodes_changed()
+            case Measured(peer, rtt_ms, bytes_per_ms):
+                self._facts.links.observe(name, peer, rtt_ms, bytes_per_ms)
+            case Changed(advert):
+                self.advertised(advert)
+
+    def advertised(self, advert: Advert) -> None:
+        node = self._facts.nodes.get(advert.profile.name)
+        if node and node.up and node.profile.boot == advert.profile.boot and advert.sequence > node.sequence:
+            node.profile, node.load, node.states = advert.profile, advert.load, advert.states
+            node.warnings, node.sequence, node.faults = advert.warnings, advert.sequence, advert.faults
+            self.review_drain(node)
+
+    def review_drain(self, node: Node) -> None:
+        if (draining := node.name in self._facts.drains or bool(node.faults)) != node.draining:
+            node.set_draining(draining)
+            self._life.allotment.changed()

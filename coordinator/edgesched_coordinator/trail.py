@@ -1,0 +1,44 @@
+"""Where a task has been sent, by this coordinator and by others, so that one with no retry starts once."""
+
+from dataclasses import dataclass
+
+Mark = tuple[str, int]  # names one attempt on one node: the node's boot, and the attempt's number
+
+
+@dataclass(slots=True)
+class Trail:
+    node: str | None = None  # of the last attempt, until that is known to be over
+    mark: Mark | None = None  # of that attempt. None if no one node could vouch that it never started
+    rival: str | None = None  # the node to which another coordinator has sent the task
+    # A row tells of no rival if it has no more dispatches than this, or one of these marks.
+    _old_dispatches: int = 0
+    _known: frozenset[Mark] = frozenset()
+
+    @classmethod
+    def inherited(cls, node: str | None, mark: Mark | None, dispatches: int) -> "Trail":
+        """As a row has it. With no node, all those dispatches are over."""
+        if node is None:
+            return cls(_old_dispatches=dispatches)
+        # Two coordinators may each have made the last dispatch, to different nodes.
+        return cls(node, mark, None, dispatches - 1, frozenset([mark] if mark else ()))
+
+    def sent(self, node: str, mark: Mark, *, only_once: bool) -> None:
+        """This coordinator has made or adopted an attempt."""
+        self.node, self.mark = node, mark
+        if only_once:
+            self._known |= {mark}
+
+    def close(self) -> None:
+        """The last attempt is over."""
+        self.node = self.mark = None
+
+    def compare(self, theirs: "Trail", dispatches: int) -> None:
+        """With another row's, which has so many dispatches. Even a lesser one may tell of a start."""
+        if theirs.node and theirs.mark not in self._known and dispatches > self._old_dispatches:
+            self.rival = theirs.node
+
+    def follow_rival(self) -> str:
+        """Takes its attempt for the task's last, and returns its node."""
+        assert self.rival is not None
+        self.node, self.mark = self.rival, None
+        return self.rival
