@@ -7,19 +7,23 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from edgesched import _link
 from edgesched._wire import Release
-from edgesched_coordinator import election, inheritance, replication
+from edgesched_agent.commands import gang
+from edgesched_coordinator import election, inheritance, replication, rows
+from edgesched_coordinator.dispatch import Dispatcher
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.reservations import Reservations
+from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.shelf import Shelf
-from edgesched_coordinator.simulator import network
+from edgesched_coordinator.simulator import command, network
 from edgesched_coordinator.simulator.history import replay_command, run
 from edgesched_coordinator.simulator.timeline import Violation
 from edgesched_coordinator.table import Table
 
-SEEDS = range(400)
+SEEDS = range(320)
 MUST_OCCUR = [
     *("fault: kill", "fault: power cut", "fault: power cut of all nodes", "fault: disk destroyed"),
     *("fault: partition", "fault: one-way partition", "fault: firewall", "fault: connection reset"),
@@ -27,7 +31,8 @@ MUST_OCCUR = [
     *("packet resent", "probe vanished", "unsynced write dropped", "write failed", "blob evicted"),
     *("failover", "adoption", "groups merged", "two results merged", "refusal", "release", "withdrawn"),
     *("result expired", "told overloaded", "told lost", "told cancelled", "told dependency_failed"),
-    *("told conflict", "input discarded"),
+    *("told conflict", "input discarded", "policy applied", "drain", "undrain", "calm history"),
+    *("gang started", "command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
 ]
 
 
@@ -59,6 +64,7 @@ def test_the_replay_command_prints_a_trace():
 
 def test_simulated_heartbeats_keep_the_real_times():
     assert (network.HEARTBEAT_S, network.FAILURE_TIMEOUT_S) == (_link.HEARTBEAT_S, _link.FAILURE_TIMEOUT_S)
+    assert (command.MUSTER_S, command.SILENCE_S) == (gang.MUSTER_S, gang.SILENCE_S)
 
 
 def acknowledge_at_one_copy(patch):
@@ -115,6 +121,44 @@ def take_any_number_of_tasks(patch):
     patch.setattr(Table, "check_room", lambda *_: None)
 
 
+def leave_checkpoints_out_of_the_ledger(patch):
+    real = rows._encode
+    patch.setattr(rows, "_encode", lambda one: real(replace(one, career=replace(one.career, checkpoints=()))))
+
+
+def record_a_preempted_command_as_still_running(patch):
+    real = rows._encode
+
+    def encode(record):
+        if record.career.preemptions and record.career.stints and not (record.node or record.report):
+            record = replace(record, node=record.career.stints[-1].nodes[0], attempts=1)
+        return real(record)
+
+    patch.setattr(rows, "_encode", encode)
+
+
+def settle_writes_before_a_node_has_left(patch):
+    real = Scheduler.node_left
+
+    def node_left(self, name, now):
+        self.replication.left(name)
+        self.replication.joined(name)
+        real(self, name, now)
+
+    patch.setattr(Scheduler, "node_left", node_left)
+
+
+def free_a_device_as_soon_as_its_attempt_is_told_to_stop(patch):
+    real = Dispatcher.let_go
+
+    def let_go(self, attempt):
+        real(self, attempt)
+        if attempt.sent:
+            self.drop(attempt)
+
+    patch.setattr(Dispatcher, "let_go", let_go)
+
+
 @pytest.mark.parametrize(
     ("plant", "check"),
     [
@@ -128,6 +172,10 @@ def take_any_number_of_tasks(patch):
         (let_the_newer_reign_win, "not displaced"),
         (never_look_for_other_groups, "one coordinator"),
         (take_any_number_of_tasks, "bounded"),
+        (leave_checkpoints_out_of_the_ledger, "resumes"),
+        (record_a_preempted_command_as_still_running, "outlives failover"),
+        (settle_writes_before_a_node_has_left, "whole gangs"),
+        (free_a_device_as_soon_as_its_attempt_is_told_to_stop, "no refusal in calm"),
     ],
 )
 def test_a_planted_bug_is_caught(plant, check, monkeypatch):

@@ -112,7 +112,7 @@ class Leader(Member):
         self._other_failure: Failure | None = None
         self._checkpoints: list[Packed | None] = [None] * len(self._launch.members)
         if not self._is_alone:
-            self._process.after(MUSTER_S, lambda: self._link or self._halt(_UNMUSTERED))
+            self._process.after(MUSTER_S, self._call_the_roll)
 
     def stop(self) -> None:
         self._is_abandoned = True
@@ -126,6 +126,10 @@ class Leader(Member):
             link.close()
         else:
             self._use(link)
+
+    def _call_the_roll(self) -> None:
+        if self._link is None:
+            self._halt(_UNMUSTERED)
 
     def _halt(self, cause: Failure) -> None:
         self._cause = self._cause or cause
