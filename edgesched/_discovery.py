@@ -40,8 +40,8 @@ _TTL_S = 240
 _SIGHTINGS = 4096
 _ADDRESSES = 32
 
-_GROUP = "224.0.0.251"
-_PORT = 5353
+GROUP = "224.0.0.251"
+PORT = 5353
 _IP_MULTICAST_ALL = 49
 _QUERY, _TYPE_PTR, _CLASS_IN = 0, 12, 1
 
@@ -95,7 +95,7 @@ class Discovery:
 
     async def _follow_interfaces(self) -> None:
         try:
-            hosts = _multicast_hosts(self._bind)
+            hosts = multicast_hosts(self._bind)
             if self._endpoint and self._endpoint.hosts == hosts:
                 return
             await self._close(goodbye=False)
@@ -171,7 +171,7 @@ class _Endpoint:
         self.hosts = hosts
         with contextlib.ExitStack() as on_error:
             listener = on_error.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
-            _listen(listener, hosts)
+            join_group(listener, hosts)
             self._owner = AsyncZeroconf(interfaces=list(hosts))
             on_error.pop_all()
         self._zeroconf = self._owner.zeroconf
@@ -230,7 +230,7 @@ class _Endpoint:
         await self._owner.async_close()
 
 
-def _multicast_hosts(bind: str) -> tuple[str, ...]:
+def multicast_hosts(bind: str) -> tuple[str, ...]:
     """One IPv4 address for each interface that `bind` covers."""
     if is_loopback(bind):
         return ("127.0.0.1",) if any("127.0.0.1" in hosts for hosts in interfaces().values()) else ()
@@ -239,7 +239,7 @@ def _multicast_hosts(bind: str) -> tuple[str, ...]:
     return tuple(sorted({bind if bind in hosts else hosts[0] for hosts in by_interface if hosts}))
 
 
-def _listen(listener: socket.socket, hosts: tuple[str, ...]) -> None:
+def join_group(listener: socket.socket, hosts: tuple[str, ...]) -> None:
     """Hear the mDNS group on these interfaces, and nothing else."""
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
@@ -247,11 +247,11 @@ def _listen(listener: socket.socket, hosts: tuple[str, ...]) -> None:
         listener.setsockopt(socket.IPPROTO_IP, _IP_MULTICAST_ALL, 0)
     except OSError as error:  # sandboxed kernels lack it
         log.info("mDNS may also hear other interfaces than those of %s: %s", ", ".join(hosts), error)
-    listener.bind((_GROUP, _PORT))
+    listener.bind((GROUP, PORT))
     refusals = {}
     for host in hosts:
         try:
-            membership = socket.inet_aton(_GROUP) + socket.inet_aton(host)
+            membership = socket.inet_aton(GROUP) + socket.inet_aton(host)
             listener.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, membership)
         except OSError as error:
             refusals[host] = f"cannot join the multicast group on {host}: {error}"

@@ -1,6 +1,7 @@
 """`edgesched agent`. Whatever this imports stays in every agent's memory."""
 
 import os
+from collections.abc import Mapping
 
 import click
 
@@ -17,8 +18,19 @@ def _option(setting: Setting) -> click.Option:
     return click.Option([setting.flag], metavar=setting.metavar, multiple=setting.repeats, help=text)
 
 
-@click.command("agent", params=[_option(setting) for setting in SETTINGS])
-@click.option("--config", metavar="FILE", envvar="EDGESCHED_CONFIG", help="A TOML file of these settings.")
+def setting_options() -> list[click.Parameter]:
+    text = "A TOML file of these settings."
+    config = click.Option(["--config"], metavar="FILE", envvar="EDGESCHED_CONFIG", help=text)
+    return [*map(_option, SETTINGS), config]
+
+
+def given_flags(context: click.Context, flags: Mapping[str, object]) -> dict[str, object]:
+    given = {key: value for key, value in flags.items() if value not in (None, (), False)}
+    given.setdefault("state_dir", context.find_root().params["state_dir"])
+    return given
+
+
+@click.command("agent", params=setting_options())
 @click.pass_context
 def command(context: click.Context, /, config: str | None, **flags: object) -> None:
     """Run a node. With no token it founds a mesh, and says how to join it.
@@ -26,9 +38,7 @@ def command(context: click.Context, /, config: str | None, **flags: object) -> N
     Each flag is also a variable (EDGESCHED_MQTT_PORT) and a key of the config file (mqtt_port).
     A flag beats a variable, and a variable beats the file.
     """
-    given = {key: value for key, value in flags.items() if value not in (None, (), False)}
-    given.setdefault("state_dir", context.find_root().params["state_dir"])
-    settings, log_level = resolve(given, os.environ, config)
+    settings, log_level = resolve(given_flags(context, flags), os.environ, config)
     start_logging(log_level)
 
     from edgesched_agent.daemon import run_agent

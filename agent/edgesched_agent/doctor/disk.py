@@ -1,0 +1,67 @@
+"""The state folder: its files, its owner, and the room on its disk."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+from edgesched._limits import MIB, SPARE_DISK_BYTES
+from edgesched._state import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, StateError, read_state
+from edgesched._text import size_text
+from edgesched_agent.doctor.box import Box
+from edgesched_agent.doctor.finding import Finding, failure, ok, warning
+
+_LOW_BYTES = 1024 * MIB
+_FULL_INODES = 16
+_FREE_IT = "Free some room (`edgesched data list` shows stored data), or move --state-dir to a larger disk"
+
+
+def check_disk(box: Box) -> list[Finding]:
+    folder, user = box.settings.state_dir, box.user
+    # os.path's answers False where a folder above is closed to this user; pathlib's raises.
+    place = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+    if not place.is_dir():
+        return [failure(f"{place} is a file, not a folder", "Choose another --state-dir")]
+    disk = os.statvfs(place)
+    if disk.f_flag & os.ST_RDONLY:
+        fix = "Look in `dmesg` for disk errors and remount it, or choose another --state-dir"
+        return [failure(f"the disk of {folder} is read-only", fix)]
+    if not user.may(place, write=True):
+        fix = (
+            "If it is the service's, run doctor with sudo. Otherwise chown it, or choose another --state-dir"
+        )
+        return [failure(f"the user {user.name} may not write to {place}", fix)]
+    findings = [_room(folder, disk), *_files(folder)]
+    if _file_system(place) in ("tmpfs", "ramfs"):
+        problem = f"{folder} is in memory, so a reboot loses this node's identity, ledger and data"
+        findings.append(warning(problem, "Put --state-dir on a disk"))
+    return findings
+
+
+def _room(folder: Path, disk: os.statvfs_result) -> Finding:
+    free_bytes = disk.f_bavail * disk.f_frsize
+    free = f"{size_text(free_bytes)} of {size_text(disk.f_blocks * disk.f_frsize)} is free"
+    if free_bytes <= SPARE_DISK_BYTES:  # the store takes no more data
+        return failure(f"the disk of {folder} is full: {free}", _FREE_IT)
+    if disk.f_files and disk.f_favail < _FULL_INODES:
+        problem = f"the disk of {folder} is full: it has no inodes left"
+        return failure(problem, "Delete small files; `du --inodes` finds them")
+    if free_bytes < _LOW_BYTES:
+        return warning(f"the disk of {folder} has little room for data: {free}", _FREE_IT)
+    return ok(f"{free} for {folder}")
+
+
+def _files(folder: Path) -> list[Finding]:
+    try:
+        read_state(folder / IDENTITY_FILE, Identity)
+        read_state(folder / CONTACT_FILE, Contact)
+    except StateError as error:
+        fix = "Use the release and the user that wrote it, or join again with the token and a new --state-dir"
+        return [failure(str(error), fix)]
+    return []
+
+
+def _file_system(place: Path) -> str:
+    real = place.resolve()
+    kinds = {Path(one.mountpoint): one.fstype for one in psutil.disk_partitions(all=True)}
+    return next((kinds[path] for path in (real, *real.parents) if path in kinds), "")

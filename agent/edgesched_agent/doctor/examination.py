@@ -1,0 +1,55 @@
+"""Runs all the checks at once, each within a limit."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from edgesched._discovery import Sighting
+from edgesched_agent.capacity.sensors import threaded
+from edgesched_agent.doctor import certificates, clock, devices, disk, joining, multicast, ports, servers
+from edgesched_agent.doctor.box import Box, look_at
+from edgesched_agent.doctor.finding import Finding, failure
+from edgesched_agent.settings import Settings
+
+_LIMIT_S = 20.0  # longer than a driver's probe may take
+
+
+async def examine(settings: Settings) -> list[Finding]:
+    box = look_at(settings)
+    browsing = asyncio.ensure_future(multicast.browse(box))
+
+    def on_thread(check: Callable[[Box], list[Finding]]) -> Awaitable[list[Finding]]:
+        return threaded(partial(check, box))()
+
+    async def once_browsed(check: Callable[[Box, Sequence[Sighting]], list[Finding]]) -> list[Finding]:
+        return await threaded(partial(check, box, await browsing))()
+
+    checks = {
+        "agent": joining.check_agent(box),
+        "drivers": devices.check_drivers(box),
+        "permissions": on_thread(devices.check_permissions),
+        "multicast": once_browsed(multicast.check_multicast),
+        "ports": on_thread(ports.check_ports),
+        "token": once_browsed(joining.check_token),
+        "peers": joining.check_peers(box),
+        "clock": on_thread(clock.check_clock),
+        "disk": on_thread(disk.check_disk),
+        "tls": on_thread(certificates.check_files),
+        "broker": servers.check_broker(box),
+        "etcd": servers.check_etcd(box),
+    }
+    reports = await asyncio.gather(*map(_within_limit, checks.values()))
+    return [replace(one, check=name) for name, report in zip(checks, reports, strict=True) for one in report]
+
+
+async def _within_limit(check: Awaitable[list[Finding]]) -> list[Finding]:
+    """One check's trouble must not hide what the others found."""
+    try:
+        async with asyncio.timeout(_LIMIT_S):
+            return await check
+    except TimeoutError:
+        return [failure(f"the check hung for {_LIMIT_S:g} s", "Look in `dmesg` for a stuck disk or driver")]
+    except (OSError, ValueError) as error:
+        return [failure(f"the check could not be made: {error}", "Mend that, and run doctor again")]

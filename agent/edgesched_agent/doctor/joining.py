@@ -1,0 +1,105 @@
+"""Whether the token suits the state folder and the agents around, and whether those answer."""
+
+import asyncio
+from collections.abc import Sequence
+
+from edgesched._addresses import split_address
+from edgesched._credential import Credential
+from edgesched._dial import Foreign, dial
+from edgesched._discovery import Sighting
+from edgesched._errors import TaskError
+from edgesched._mint import mint
+from edgesched._records import OPERATOR
+from edgesched._token import Token
+from edgesched._wire import Addresses, Attach
+from edgesched_agent.data.store import holds_data
+from edgesched_agent.doctor.box import Box
+from edgesched_agent.doctor.finding import Finding, failure, ok, warning
+from edgesched_agent.record_store import has_company
+
+_COPY_IT = "Run `edgesched token` on a node of that mesh, and give what it prints as --token or --token-file"
+
+
+def check_token(box: Box, seen: Sequence[Sighting]) -> list[Finding]:
+    token, stored, folder = box.token, box.stored_token, box.settings.state_dir
+    if token is None:
+        if seen:
+            problem = (
+                f"with no token this node founds a new mesh, though {_named(seen[0])} is on this network"
+            )
+            return [warning(problem, f"To join that one: {_COPY_IT[0].lower()}{_COPY_IT[1:]}")]
+        return [ok("none is given, so the agent will found a new mesh")]
+    if stored and stored != token and (has_company(folder) or holds_data(folder)):
+        return [
+            failure(
+                f"the token is wrong for {folder}, which belongs to a mesh ({stored.mesh!r}) with another",
+                "Leave out the token to stay in that mesh, or use another --state-dir",
+            )
+        ]
+    fingerprint = _credential(token).fingerprint
+    if ours := sorted(one.name for one in seen if one.fingerprint == fingerprint):
+        return [ok(f"it is that of the mesh {token.mesh!r}, as on {', '.join(ours[:8])}")]
+    proven = stored == token and has_company(folder)
+    if not proven and (namesake := next((one for one in seen if one.mesh == token.mesh), None)):
+        # Without a token of its own it is a founder, and perhaps meant to be one.
+        level = failure if box.settings.token else warning
+        return [level(f"the token is wrong for {_named(namesake)}, which has another", _COPY_IT)]
+    if seen and box.settings.token and not proven:
+        problem = f"the token is for the mesh {token.mesh!r}, but mDNS finds only {_named(seen[0])}"
+        return [warning(problem, f"If that one is meant: {_COPY_IT[0].lower()}{_COPY_IT[1:]}")]
+    return [ok(f"it is a well-formed token of the mesh {token.mesh!r}")]
+
+
+async def check_agent(box: Box) -> list[Finding]:
+    if not box.pid:
+        return [ok(f"none is running with the state folder {box.settings.state_dir}")]
+    if not (box.contact and box.identity and (token := box.stored_token)):
+        return [ok(f"it is starting, as pid {box.pid}")]
+    try:
+        await _greet(box.contact.addresses, token)
+    except ConnectionError as error:
+        fix = "Read its log, check this box's firewall, and restart it"
+        return [failure(f"the agent (pid {box.pid}) does not answer: {error}", fix)]
+    except TaskError as error:
+        return [warning(f"the agent (pid {box.pid}) refuses: {error.message}", "Restart it after an upgrade")]
+    return [ok(f"{box.identity.name} is running as pid {box.pid}, and answers")]
+
+
+async def check_peers(box: Box) -> list[Finding]:
+    if (token := box.token) is None:
+        problem = "--peer is given, but no token to join it with"
+        return [failure(problem, _COPY_IT)] if box.settings.peers else []
+    return list(await asyncio.gather(*(_check_peer(box, peer, token) for peer in box.settings.peers)))
+
+
+async def _check_peer(box: Box, peer: str, token: Token) -> Finding:
+    host, port = split_address(peer)
+    if skipped := box.out_of_bounds(host):
+        return skipped
+    try:
+        await _greet((peer,), token)
+    except Foreign as error:
+        return failure(f"the token is wrong: {error}", _COPY_IT)
+    except ConnectionError as error:
+        fix = f"Start the agent there, and allow TCP port {port} through the firewalls between"
+        return failure(f"cannot reach {error}", fix)
+    except TaskError as error:
+        return failure(f"{peer} refuses this node: {error.message}", "Run the same release on both")
+    return ok(f"{peer} answers, and accepts the token")
+
+
+async def _greet(addresses: Addresses, token: Token) -> None:
+    """As a client, so that no election hears of it."""
+    link = await dial(addresses, _credential(token).context(), Attach(None))
+    try:
+        await link.receive(timeout_s=5)
+    finally:
+        link.close()
+
+
+def _credential(token: Token) -> Credential:
+    return mint(token, "service", OPERATOR)
+
+
+def _named(sighting: Sighting) -> str:
+    return f"the mesh {sighting.mesh!r} of the node {sighting.name}"
