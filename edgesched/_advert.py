@@ -58,6 +58,9 @@ class Load(Struct, frozen=True):
     devices: dict[str, DeviceLoad] = {}  # by device id
 
 
+LEAVING = "its agent is stopping"  # as a fault: the drain that it starts waits for no minimum runtime
+
+
 class DeviceState(Struct, frozen=True, omit_defaults=True):
     """What the agent has put on a device. The totals count from its start."""
 

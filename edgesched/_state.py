@@ -10,6 +10,7 @@ from msgspec import Struct
 
 IDENTITY_FILE = "identity.json"
 CONTACT_FILE = "contact.json"
+SERVICE_STATE_LINK = Path("/etc/edgesched/state")  # to the state folder, while the service is installed
 FORMAT = 1
 T = TypeVar("T")
 
@@ -51,12 +52,39 @@ def default_state_dir() -> Path:
     return user_state_path("edgesched")
 
 
+def local_state_dir() -> Path:
+    """For clients: the installed service's, unless this user cannot read it and has an agent of their own."""
+    own = default_state_dir()
+    if os.environ.get("EDGESCHED_STATE_DIR") or not os.path.islink(SERVICE_STATE_LINK):  # noqa: PTH114 - never raises
+        return own
+    if os.access(folder := SERVICE_STATE_LINK.readlink(), os.X_OK):
+        return folder
+    if os.access(own / IDENTITY_FILE, os.F_OK):
+        return own
+    raise StateError(
+        f"the agent runs here as a service, and only root and its own user may read {folder}. "
+        "Use sudo, or set EDGESCHED_CREDENTIAL to a credential from `sudo edgesched service add NAME`"
+    )
+
+
+def stored_format(path: Path) -> int:
+    """0 for a damaged file."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Versioned).format
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return 0
+
+
+def too_new(path: Path, found: int, known: int) -> str:
+    return f"{path} has format {found}, from a newer edgesched; this one reads {known}"
+
+
 def read_state(path: Path, kind: type[T]) -> T | None:
     """None if there is no such file."""
     try:
         text = path.read_bytes()
         if (found := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
-            raise StateError(f"{path} has format {found}, from a newer edgesched; this one reads {FORMAT}")
+            raise StateError(too_new(path, found, FORMAT))
         return msgspec.json.decode(text, type=kind)
     except FileNotFoundError:
         return None

@@ -8,7 +8,7 @@ import secrets
 import signal
 import socket
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import uvloop
@@ -16,6 +16,7 @@ import uvloop
 from edgesched import __version__
 from edgesched._addresses import join_address, local_hosts
 from edgesched._advert import Profile
+from edgesched._chores import Chores
 from edgesched._discovery import Discovery, Sighting
 from edgesched._link import on_loop_error
 from edgesched._state import (
@@ -32,11 +33,14 @@ from edgesched_agent.capacity.health import Health
 from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.capacity.providers import find_providers
 from edgesched_agent.capacity.sensors import Sensors, host_size
+from edgesched_agent.departure import depart
+from edgesched_agent.formats import refuse_newer
 from edgesched_agent.identity import claim_folder, settle_identity, spare_name
 from edgesched_agent.listener import Listener
 from edgesched_agent.mqtt.adverts import ADVERT_S, advertise
 from edgesched_agent.mqtt.door import Door
 from edgesched_agent.node import Node
+from edgesched_agent.notify import feed_watchdog, notify
 from edgesched_agent.settings import AgentError, Settings
 from edgesched_agent.succession import NameTaken, Succession
 from edgesched_bitstreams.library import kernel_names
@@ -49,6 +53,12 @@ _RIVALS = {"--mqtt-port": " or an MQTT broker", "--http-port": " or a web server
 
 def run_agent(settings: Settings) -> None:
     """Runs until SIGTERM or SIGINT. Raises AgentError."""
+    try:
+        refuse_newer(settings.state_dir)
+    except StateError as error:
+        raise AgentError(str(error), exit_code=2) from None
+    except OSError:
+        pass  # claiming the folder says what is wrong with it
     with claim_folder(settings.state_dir):
         try:
             uvloop.run(_run_until_signal(settings))
@@ -60,24 +70,49 @@ def run_agent(settings: Settings) -> None:
             raise AgentError(f"cannot use {error.filename or settings.state_dir}: {error.strerror}") from None
 
 
+class _Life:
+    """The first signal hands the node's work over, and then ends it. A second ends it at once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.node: Node | None = None  # while it serves
+        self.chores = Chores()
+        self.task = asyncio.create_task(_run_named(settings, self))
+
+    def on_signal(self) -> None:
+        node, self.node = self.node, None
+        if node:
+            self.chores.start(self._depart(node))
+        else:
+            self._end()
+
+    async def _depart(self, node: Node) -> None:
+        try:
+            await depart(node)
+        except Exception:
+            log.exception("the handover failed inside the agent")
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        if not self.task.cancelling():
+            self.task.cancel()
+
+
 async def _run_until_signal(settings: Settings) -> None:
     asyncio.get_running_loop().set_exception_handler(on_loop_error)
-    life = asyncio.create_task(_run_named(settings))
-
-    def stop() -> None:
-        if not life.cancelling():
-            life.cancel()
-
+    life = _Life(settings)
+    life.chores.start(feed_watchdog())
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    await asyncio.wait([life])
-    if life.cancelled():
+        asyncio.get_running_loop().add_signal_handler(number, life.on_signal)
+    await asyncio.wait([life.task])
+    await life.chores.close()
+    if life.task.cancelled():
         log.info("stopped")
     else:
-        life.result()
+        life.task.result()
 
 
-async def _run_named(settings: Settings) -> None:
+async def _run_named(settings: Settings, life: _Life) -> None:
     """Boxes made from one disk image share a host name, so a name that nobody chose gives way."""
     name = None
     while True:
@@ -91,7 +126,7 @@ async def _run_named(settings: Settings) -> None:
                 http_port = ports.enter_context(_listen(settings.bind, settings.http_port, "--http-port"))
             identity = await settle_identity(settings, name)
             try:
-                await _run_node(settings, identity, link_port, mqtt_port, http_port, founding)
+                await _run_node(settings, identity, link_port, mqtt_port, http_port, founding, life)
             except ExceptionGroup as group:
                 error = _first(group)
                 if isinstance(error, AgentError):
@@ -135,6 +170,7 @@ async def _run_node(
     mqtt_port: socket.socket | None,
     http_port: socket.socket | None,
     founding: bool,
+    life: _Life,
 ) -> None:
     started_at, port = time.time(), link_port.getsockname()[1]
     devices, warnings = await probe_devices(identity.name, settings.devices)
@@ -200,8 +236,12 @@ async def _run_node(
             group.create_task(node.records.keep_saved(node.warn))
             group.create_task(Health(settings, devices, sensors, node.report_faults).run())
             group.create_task(_keep_current(node, sensors, port))
+            life.node = node
     finally:
+        life.node = None
         await node.runner.close()
+        with suppress(OSError):  # it has been warned of
+            await node.records.save()
         await node.ledger.close()
         await sensors.close()
 
@@ -218,7 +258,7 @@ def _write_contact(path: Path, contact: Contact) -> None:
 
 async def _keep_current(node: Node, sensors: Sensors, port: int) -> None:
     """Follows the load and the addresses, expires data, and tells local clients where the mesh is."""
-    settings, noted = node.settings, None
+    settings, noted, is_ready = node.settings, None, False
     changed = asyncio.Event()
     node.records.watchers.append(lambda news: changed.set())
     while True:
@@ -239,6 +279,9 @@ async def _keep_current(node: Node, sensors: Sensors, port: int) -> None:
             else:
                 node.warn("contact", None)
                 noted = contact
+        if not is_ready:  # it listens, and local clients can find it
+            is_ready = True
+            notify("READY=1", f"STATUS=Node {node.profile.name} of the mesh {node.token.mesh}")
         node.store.shelf.expire(time.monotonic())
         try:
             async with asyncio.timeout(ADVERT_S):

@@ -19,12 +19,14 @@ from edgesched_agent.settings import DEFAULT_MESH, AgentError, Settings
 
 log = logging.getLogger(__name__)
 
+LOCK_FILE = "lock"
+
 
 @contextmanager
 def claim_folder(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (folder / "lock").open("a")
+        lock = (folder / LOCK_FILE).open("a")
     except OSError as error:
         raise AgentError(f"cannot use the state folder {folder}: {error.strerror}") from None
     with lock:
@@ -69,6 +71,11 @@ async def settle_identity(settings: Settings, name: str | None = None) -> Identi
     return identity
 
 
+def is_committed(folder: Path) -> bool:
+    """Whether the node has anything to lose by joining another mesh."""
+    return has_company(folder) or holds_data(folder)
+
+
 def spare_name(taken: str) -> str:
     return f"{taken[:58]}-{secrets.token_hex(2)}"
 
@@ -80,7 +87,7 @@ def _host_name() -> str:
 
 def _start_over(folder: Path, stored: Token) -> None:
     """A node that was started once without its token, or with a wrong one, has nothing to lose."""
-    if has_company(folder) or holds_data(folder):
+    if is_committed(folder):
         raise AgentError(
             f"the state folder {folder} belongs to a mesh ({stored.mesh!r}) with another token or name. "
             "Leave out --token and --mesh to stay in that mesh, or use another --state-dir",

@@ -40,6 +40,7 @@ from edgesched_coordinator.takeover import RETURN_S
 
 log = logging.getLogger(__name__)
 
+_REFUSAL_SHOWN_S = 10.0  # a node that was refused asks again well within this
 _decode_opening = msgspec.msgpack.Decoder(Opening).decode
 
 
@@ -49,6 +50,7 @@ class Listener:
         self._succession = succession
         self._handlers = Chores()
         self._started_at = time.monotonic()
+        self._refusal_ends: asyncio.TimerHandle | None = None
         self._services: dict[Link, Peer] = {}
         node.records.watchers.append(self._cut_revoked)
 
@@ -76,11 +78,7 @@ class Listener:
             peer = peer_of(link.info("peercert"))
             hello = await link.expect(Hello)
             if hello.protocol != PROTOCOL:
-                raise TaskError(
-                    "invalid",
-                    f"edgesched {__version__} here speaks protocol {PROTOCOL}, "
-                    f"and {hello.version[:32]} there speaks {hello.protocol}; upgrade the older one",
-                )
+                raise self._incompatible(link, peer, hello)
             try:
                 opening = _decode_opening(hello.opening)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -98,6 +96,27 @@ class Listener:
         finally:
             self._services.pop(link, None)
             link.close()
+
+    def _incompatible(self, link: Link, peer: Peer, hello: Hello) -> TaskError:
+        """Both sides show the message, so it names both."""
+        name = self._node.profile.name
+        caller = f"the node at {link.info('peername')[0]}" if peer.role == "node" else "the client"
+        problem = (
+            f"{name} runs edgesched {__version__} (protocol {PROTOCOL}), and {caller} runs "
+            f"{quoted(hello.version[:32])} (protocol {hello.protocol}), so they cannot work together; "
+            f"upgrade {name if hello.protocol > PROTOCOL else caller}"
+        )
+        if peer.role == "node":
+            if self._refusal_ends:
+                self._refusal_ends.cancel()
+            else:  # only the first: several such nodes would take turns, and fill the log
+                self._node.warn("incompatible", problem)
+            self._refusal_ends = asyncio.get_running_loop().call_later(_REFUSAL_SHOWN_S, self._end_refusal)
+        return TaskError("invalid", problem)
+
+    def _end_refusal(self) -> None:
+        self._refusal_ends = None
+        self._node.warn("incompatible", None)
 
     async def _serve_node(self, link: Link, opening: Opening) -> None:
         hub = self._succession.hub

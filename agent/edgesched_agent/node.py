@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from edgesched._advert import Advert, Load, Profile
+from edgesched._advert import LEAVING, Advert, Load, Profile
 from edgesched._credential import parse_credential
 from edgesched._link import Link, LinkClosed
 from edgesched._models import standing
@@ -64,6 +64,7 @@ class Node:
         self._devices = devices
         self._warnings: dict[str, str] = {}
         self._faults: tuple[str, ...] = ()
+        self._is_leaving = False
         self._sequence = 0
         self._routes: Routes | None = None
         self._router: Router | None = None
@@ -103,6 +104,10 @@ class Node:
         """Whether a coordinator has sent its records and routes since this agent started."""
         return self._routes is not None
 
+    @property
+    def hosts_replicas(self) -> bool:
+        return self._replicas is not None and not self._replicas.is_empty
+
     def take_routes(self, routes: Routes) -> None:
         """A new coordinator may not have heard of a model's replicas yet: then the last routes stand."""
         before = self._routes.models if self._routes else ()
@@ -126,7 +131,8 @@ class Node:
     def advert(self) -> Advert:
         self._sequence += 1
         warnings = tuple(self._warnings.values())[:16]
-        return Advert(self.profile, self.load, self._sequence, warnings, self.runner.states(), self._faults)
+        faults = self._faults + (LEAVING,) * self._is_leaving
+        return Advert(self.profile, self.load, self._sequence, warnings, self.runner.states(), faults)
 
     def join_messages(self) -> tuple[Join, list[Running]]:
         running = self.runner.attempts.report(time.monotonic())
@@ -153,6 +159,11 @@ class Node:
         if faults != self._faults:
             self._faults = faults
             self.send(Changed(self.advert()))
+
+    def leave(self) -> None:
+        """Has the coordinator drain this node, for the rest of this agent's life."""
+        self._is_leaving = True
+        self.send(Changed(self.advert()))
 
     def warn(self, topic: str, warning: str | None) -> None:
         """Logs a warning once, and shows it in `status` until it is withdrawn with None."""

@@ -95,6 +95,10 @@ class Runner:
         if any(node.settings.state_dir.glob("commands/*")):
             self._commands().sweep()
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._active)
+
     def assign(self, assign: Assign) -> None:
         if not self.attempts.admit(assign, time.monotonic()):
             self._send(Finished(assign.attempt, (), None, Timings(), refused=True))

@@ -21,6 +21,8 @@ from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.score import Facts
 
+_NAMED = 4
+
 
 def status_view(
     scheduler: Scheduler, mesh: str, epoch: int, broker: str, models: list[ModelView], now: float
@@ -64,6 +66,7 @@ def status_view(
 def _warnings(scheduler: Scheduler, nodes: list[Node], now: float) -> list[str]:
     warnings = [f"{node.name}: {warning}" for node in nodes for warning in node.warnings]
     warnings += [f"{name}: {problem}" for name, problem in scheduler.replication.problems().items()]
+    warnings += _mixed_versions(nodes)
     if scheduler.replication.is_stuck():
         warnings.append("too few nodes can write the ledger, so durable tasks are refused")
     warnings += [
@@ -77,6 +80,20 @@ def _warnings(scheduler: Scheduler, nodes: list[Node], now: float) -> list[str]:
             f"it is tried again in {slot.suspicion.until - now:.0f} s"
         )
     return warnings
+
+
+def _mixed_versions(nodes: list[Node]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for node in nodes:
+        if node.up:
+            names.setdefault(node.profile.version, []).append(node.name)
+    if len(names) < 2:
+        return []
+    groups = (
+        f"{version} on {', '.join(some[:_NAMED])}" + f" and {len(some) - _NAMED} more" * (len(some) > _NAMED)
+        for version, some in sorted(names.items())
+    )
+    return [f"the nodes run different versions of edgesched ({'; '.join(groups)}); finish the upgrade"]
 
 
 def _state(node: Node, drain: DrainView | None) -> Literal["ready", "draining", "drained", "down"]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from edgesched._addresses import join_address, split_address
 from edgesched._credential import Credential, parse_credential
 from edgesched._errors import Unreachable
-from edgesched._state import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, default_state_dir, read_state
+from edgesched._state import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, local_state_dir, read_state
 from edgesched._wire import Addresses
 
 StateDir = str | os.PathLike[str] | None
@@ -47,7 +47,7 @@ def find_target(state_dir: StateDir = None, credential: str | None = None, peer:
     peers = tuple((join_address(*split_address(text)),) for text in written)
     if credential is not None:
         return Target(parse_credential(credential), peers)
-    folder = default_state_dir() if state_dir is None else Path(state_dir)
+    folder = local_state_dir() if state_dir is None else Path(state_dir)
     identity = read_state(folder / IDENTITY_FILE, Identity)
     if identity is None:
         raise Unreachable(

@@ -89,7 +89,7 @@ def test_another_protocol_is_refused_with_both_versions(trio):
         link.send(Hello(99, "9.0.0", msgspec.Raw(b"\xc0")))
         await link.receive()
 
-    with pytest.raises(edgesched.TaskError, match=rf"{edgesched.__version__} here .* 9\.0\.0 there"):
+    with pytest.raises(edgesched.TaskError, match=rf"{edgesched.__version__} .*9\.0\.0.* upgrade a$"):
         asyncio.run(call())
 
 

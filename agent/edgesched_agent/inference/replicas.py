@@ -51,6 +51,11 @@ class Replicas:
         self._report_timer: asyncio.TimerHandle | None = None
         self._is_closed = False
 
+    @property
+    def is_empty(self) -> bool:
+        """A retired replica counts, until it has answered its last request."""
+        return not self._hosted
+
     def submit(
         self, request: Infer, caller_node: str | None, done: Callable[[Inferred], None]
     ) -> Callable[[], None]:

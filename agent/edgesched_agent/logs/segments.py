@@ -24,7 +24,8 @@ PIECE_BYTES = 256 * _limits.KIB
 SEGMENT_BYTES = 2 * _limits.MIB
 CLOSED = 0  # in place of a stream, in the last piece of a complete log
 _NAME = b"edgesched-log-"
-_MAGIC = _NAME + b"1\n"
+FORMAT = 1
+_MAGIC = _NAME + b"%d\n" % FORMAT
 _HEADER = struct.Struct("<BQII")  # stream, offset, length, CRC-32
 _BLOCK_BYTES = 4 * _limits.KIB
 
@@ -41,6 +42,13 @@ class Piece(NamedTuple):
 
 def _checksum(piece: Piece) -> int:
     return zlib.crc32(piece.data, (piece.start + piece.stream) & 0xFFFFFFFF)
+
+
+def stored_format(path: Path) -> int:
+    """0 for a file that is no segment."""
+    with path.open("rb") as file:
+        name, _, number = file.readline(len(_MAGIC) + 8).rpartition(b"-")
+    return int(number) if name + b"-" == _NAME and number.strip().isdigit() else 0
 
 
 def _starts(folder: Path) -> list[int]:

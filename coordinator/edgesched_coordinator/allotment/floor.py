@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from edgesched._advert import LEAVING
 from edgesched_coordinator.allotment.shapes import host_of, is_preemptible, job_of, seat_of, shape_on
 from edgesched_coordinator.allotment.standings import Standings
 from edgesched_coordinator.entry import Entry
@@ -100,4 +101,6 @@ class Floor:
 
 
 def protected_until(attempt: Attempt) -> float:
-    return attempt.started_at + attempt.terms.protected_s if is_preemptible(attempt.entry.task) else math.inf
+    if not is_preemptible(attempt.entry.task):
+        return math.inf
+    return attempt.started_at + (0.0 if LEAVING in attempt.slot.node.faults else attempt.terms.protected_s)

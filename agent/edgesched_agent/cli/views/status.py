@@ -44,11 +44,10 @@ _LINKS = (Column("LINK"), Column("RTT", right=True), Column("BANDWIDTH", right=T
 
 
 def status_lines(status: StatusView) -> list[Text]:
-    mixed = len({node.version for node in status.nodes}) > 1
     devices = [_device(node, device) for node in status.nodes for device in node.devices]
     sections = [
         [*prose(_headline(status)), *prose(_queue(status.queue))],
-        table(_NODES, [_node(node, status.coordinator, mixed) for node in status.nodes]),
+        table(_NODES, [_node(node, status.coordinator) for node in status.nodes]),
         table(_DEVICES, devices) if devices else [],
         model_table(status.models) if status.models else [],
         _links(status.links),
@@ -88,19 +87,19 @@ def _queue(queue: QueueView) -> Text:
     return Text("Tasks: ") + Text(", ").join(parts)
 
 
-def _node(node: NodeView, coordinator: str, mixed_versions: bool) -> list[Cell]:
+def _node(node: NodeView, coordinator: str) -> list[Cell]:
     return [
         plain(node.name, "bold" if node.name == coordinator else ""),
         plain(node.state, "yellow") if node.state in ("draining", "drained") else state_text(node.state),
         node.address,
-        str(node.mqtt_port),
+        str(node.mqtt_port) if node.mqtt_port else None,
         str(node.http_port) if node.http_port else None,
         _load(node.cpu_percent),
         _memory(node.memory_used_bytes, node.memory_bytes),
         _temperature(node.temperature_c),
         size_text(node.stored_bytes) if node.stored_bytes else None,
         ms_text(node.rtt_ms) if node.rtt_ms else None,
-        node.version if mixed_versions else None,
+        node.version,
         " ".join(f"{key}={value}" for key, value in node.labels.items()) or None,
         " ".join(node.functions) or None,
     ]
