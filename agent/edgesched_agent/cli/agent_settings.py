@@ -111,7 +111,8 @@ def resolve(
     flags: Mapping[str, object], variables: Mapping[str, str], config: str | None
 ) -> tuple[Settings, str]:
     """The settings, and the log level. A flag that was not given is None."""
-    fields = _read_config(config) if config else {}
+    table = read_config(config) if config else {}
+    fields: dict[str, Any] = {one.field: one.check(table[one.key]) for one in SETTINGS if one.key in table}
     for setting in SETTINGS:
         if (given := flags.get(setting.key)) is not None:
             fields[setting.field] = _checked(setting, given, setting.flag)
@@ -150,7 +151,8 @@ def _read_token(path: Path) -> Token:
         raise BadInput(f"{path}: {error}") from None
 
 
-def _read_config(name: str) -> dict[str, Any]:
+def read_config(name: str, beside: Path | None = None) -> dict[str, Any]:
+    """The values as written, once checked, by key. Paths start from the file's folder, or `beside`."""
     from edgesched_agent.cli import documents
 
     try:
@@ -159,14 +161,13 @@ def _read_config(name: str) -> dict[str, Any]:
         raise BadInput(f"{name}: {error}") from None
     known = {setting.key: setting for setting in SETTINGS}
     plurals = {setting.key + "s": setting for setting in SETTINGS if setting.repeats}
-    fields = {}
+    written = {}
     for key, value in table.items():
         if (setting := known.get(key) or plurals.get(key)) is None:
             raise BadInput(f"{name}: unknown key {quoted(key)}{suggestion(key, known)}")
-        if setting.field in fields:
+        if setting.key in written:
             raise BadInput(f"{name}: give either {setting.key} or {setting.key}s, not both")
-        fields[setting.field] = _checked(setting, value, f"{name}: {key}")
-    for field, value in fields.items():
-        if isinstance(value, Path):  # a system service starts in /, far from its config
-            fields[field] = Path(name).parent / value
-    return fields
+        written[setting.key] = value
+        if isinstance(path := _checked(setting, value, f"{name}: {key}"), Path):
+            written[setting.key] = str((beside or Path(name).parent) / path)  # the agent may start anywhere
+    return written

@@ -1,0 +1,1 @@
+"""Sets the agent up as a systemd service, and takes it away again."""

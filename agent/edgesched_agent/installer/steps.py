@@ -1,0 +1,97 @@
+"""Installing and uninstalling, step by step. Each step does only what is still to do."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from edgesched._state import IDENTITY_FILE
+from edgesched_agent.cli.agent_settings import read_config
+from edgesched_agent.cli.exits import BadInput, Failed
+from edgesched_agent.cli.terminal import remark
+from edgesched_agent.formats import refuse_newer
+from edgesched_agent.identity import LOCK_FILE
+from edgesched_agent.installer import access, layout, unit
+from edgesched_agent.installer.box import Box
+from edgesched_agent.installer.config import Configured, installed_state_dir
+from edgesched_agent.installer.groups import device_groups
+
+
+def install(box: Box, configured: Configured) -> None:
+    settings = configured.settings
+    unit_text = unit.unit_text(settings, device_groups(box), configured.text)
+    if not _is_ours(box.path(settings.state_dir)):
+        raise BadInput(f"--state-dir: {settings.state_dir} has other files; name a new or empty folder")
+    refuse_newer(box.path(settings.state_dir))
+    _heed(box, access.python_problem(box))
+
+    os.umask(0o022)  # the service must be able to enter the folders that are made here
+    box.write(layout.SYSUSERS, unit.SYSUSERS)
+    if box.service_ids() is None and (os.geteuid() == 0 or box.dry_run):
+        box.run("systemd-sysusers", f"--root={box.root}", layout.SYSUSERS.name)
+    if box.root == Path("/"):  # only now is there a group to give the files to
+        _heed(box, "\n".join(access.file_problems(box, settings)))
+
+    is_new = box.read(layout.UNIT) != unit_text
+    box.give_folder(settings.state_dir)
+    box.write(layout.TOKEN, configured.token.text() + "\n", secret=True)
+    box.write(layout.CONFIG, configured.text)
+    box.link(layout.STATE_LINK, settings.state_dir)
+    _link_command(box)
+    box.write(layout.UNIT, unit_text)
+    box.link(layout.ENABLING_LINK, layout.UNIT)
+    if box.runs_systemd:
+        _start(box, again=is_new)
+
+
+def uninstall(box: Box, *, purge: bool) -> Path:
+    """Returns the state folder."""
+    state_dir = installed_state_dir(box)
+    if not box.path(layout.STATE_LINK).is_symlink() and box.path(layout.CONFIG).exists():
+        table = read_config(str(box.path(layout.CONFIG)), beside=layout.SETTINGS_DIR)
+        state_dir = Path(table.get("state_dir", state_dir))
+    if purge and not _is_ours(box.path(state_dir)):
+        raise Failed(f"{state_dir} does not look like a state folder, so nothing was removed")
+    is_loaded = box.runs_systemd and box.path(layout.UNIT).exists()
+    if is_loaded:
+        box.run("systemctl", "stop", layout.UNIT_NAME)
+    for path in (layout.ENABLING_LINK, layout.UNIT, layout.STATE_LINK):
+        box.remove(path)
+    if is_loaded:
+        box.run("systemctl", "daemon-reload")
+    if purge:
+        for path in (state_dir, layout.HOME, layout.SETTINGS_DIR, layout.SYSUSERS, Path(f"{layout.UNIT}.d")):
+            box.remove(path)
+        if box.path(layout.COMMAND_LINK).is_symlink():
+            box.remove(layout.COMMAND_LINK)
+    return state_dir
+
+
+def _is_ours(folder: Path) -> bool:
+    """It is given to the service's user, and deleted by --purge, so it must hold nothing else."""
+    names = {path.name for path in folder.iterdir()} - {"lost+found"} if folder.exists() else set()
+    return not names or IDENTITY_FILE in names or names == {LOCK_FILE}
+
+
+def _heed(box: Box, problem: str | None) -> None:
+    if problem and box.is_live:
+        raise Failed(problem)
+    for line in (problem or "").splitlines():
+        remark(f"warning: {line}")
+
+
+def _link_command(box: Box) -> None:
+    """sudo has a PATH of its own, with no virtual environment on it."""
+    command, link = Path(sys.executable).with_name("edgesched"), box.path(layout.COMMAND_LINK)
+    if command.exists() and command != layout.COMMAND_LINK and (link.is_symlink() or not link.exists()):
+        box.link(layout.COMMAND_LINK, command)
+
+
+def _start(box: Box, *, again: bool) -> None:
+    box.run("systemctl", "daemon-reload")
+    try:
+        box.run("systemctl", "restart" if again else "start", layout.UNIT_NAME)
+    except Failed as error:
+        journal = ["journalctl", f"--identifier={layout.USER}", "--lines=5", "--output=cat", "--quiet"]
+        said = subprocess.run(journal, capture_output=True, text=True).stdout.strip()
+        raise Failed(f"the service is installed, but did not start:\n{said or error}") from None

@@ -1,0 +1,106 @@
+"""The text of the unit, and of the file that declares its user."""
+
+import hashlib
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from edgesched import __version__
+from edgesched_agent.cli.exits import BadInput
+from edgesched_agent.installer import layout
+from edgesched_agent.settings import Settings
+
+SYSUSERS = f'u {layout.USER} - "edgesched agent" {layout.HOME}\n'
+_NVIDIA_MODPROBE = "/usr/bin/nvidia-modprobe"
+
+_UNIT = """\
+# Written by `edgesched install`, which overwrites it. Make changes with `systemctl edit edgesched`.
+# Settings: {digest}
+
+[Unit]
+Description=edgesched agent {version}
+# The agent follows addresses as they come, so a box with no network need not wait for one.
+After=network.target
+RequiresMountsFor={state_dir}
+StartLimitIntervalSec=0
+
+[Service]
+Type=notify
+# CUDA would run this setuid program to make its device files, which NoNewPrivileges forbids.
+ExecStartPre=-+/bin/sh -c 'test ! -x {modprobe} || {modprobe} -u -c=0'
+ExecStart={python} -P -m edgesched_agent agent --config {config}
+SyslogIdentifier=edgesched
+User={user}
+Group={user}
+SupplementaryGroups={groups}
+WorkingDirectory={settings_dir}
+EnvironmentFile=-{environment}
+CacheDirectory={home}
+CacheDirectoryMode=0700
+
+Restart=always
+RestartSec=2
+# Bad settings or a wrong token, which another try cannot mend.
+RestartPreventExitStatus=2
+TimeoutStartSec=180
+WatchdogSec=60
+# The agent alone gets SIGTERM. It hands its work over, and asks for the time that this may take.
+KillMode=mixed
+TimeoutStopSec=60
+
+# Each command gets a cgroup, and one that runs out of memory does not take the service with it.
+Delegate=yes
+OOMPolicy=continue
+TasksMax=infinity
+LimitNOFILE=65536
+LimitMEMLOCK=infinity
+
+# Left out: PrivateDevices and ProtectClock hide accelerators, MemoryDenyWriteExecute stops kernel
+# compilers, and ProtectControlGroups undoes Delegate.
+NoNewPrivileges=yes
+CapabilityBoundingSet={capabilities}
+AmbientCapabilities={capabilities}
+ProtectSystem=full
+ProtectHome=read-only
+ReadWritePaths={state_dir}
+PrivateTmp=yes
+ProtectKernelTunables=yes
+ProtectKernelModules=yes
+ProtectKernelLogs=yes
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK AF_IB
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+LockPersonality=yes
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def unit_text(settings: Settings, groups: Sequence[str], config: str) -> str:
+    """It changes with the version, the settings and the mesh, and so tells when a restart is due."""
+    mesh = settings.token.derive("unit") if settings.token else b""
+    ports = (settings.port, settings.mqtt_port, settings.http_port)
+    return _UNIT.format(
+        digest=hashlib.sha256(config.encode() + mesh).hexdigest()[:16],
+        version=__version__,
+        python=_word(Path(sys.executable)),
+        state_dir=_word(settings.state_dir),
+        groups=" ".join(groups),
+        capabilities="CAP_NET_BIND_SERVICE" if any(port and port < 1024 for port in ports) else "",
+        modprobe=_NVIDIA_MODPROBE,
+        config=layout.CONFIG,
+        user=layout.USER,
+        settings_dir=layout.SETTINGS_DIR,
+        environment=layout.ENVIRONMENT,
+        home=layout.HOME.name,
+    )
+
+
+def _word(path: Path) -> str:
+    text = str(path)
+    if re.search(r"""["'\\$]""", text) or not text.isprintable():
+        raise BadInput(f"a unit cannot name {text!r}: choose a path without quotes, \\ or $")
+    text = text.replace("%", "%%")
+    return f'"{text}"' if " " in text else text
