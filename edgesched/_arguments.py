@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Annotated, Any, get_args
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 from edgesched import _dtypes, _limits
 from edgesched._errors import TaskError
@@ -26,7 +26,7 @@ class WrittenArg(Struct, forbid_unknown_fields=True):
     mode: str = "in"
     dtype: str | None = None
     shape: Annotated[tuple[_Extent, ...], Meta(max_length=_limits.NESTING)] | _Extent | None = None
-    data: Raw = Raw()  # decoded only once its type is known and its cost is bounded
+    data: Raw = field(default_factory=Raw)  # decoded only once its type is known and its cost is bounded
     base64: str | None = None
     ref: str | None = None
     keep: bool = False

@@ -23,7 +23,7 @@ _Duration = Annotated[float, Meta(gt=0, le=1e12)]
 _Span = Annotated[float, Meta(ge=0, le=1e12)]
 
 
-class _Written(Struct, forbid_unknown_fields=True):
+class WrittenTask(Struct, forbid_unknown_fields=True):
     id: str | None = None
     kind: _Name | None = None
     kernel: _Name | None = None
@@ -60,15 +60,15 @@ class _Identified(Struct):
 
 
 _DEFAULTS = Task("", "function", "")
-_FROM_JSON = msgspec.json.Decoder(_Written)
-_FROM_MSGPACK = msgspec.msgpack.Decoder(_Written)
-_FIELDS_OF_KIND: dict[Kind, tuple[str, ...]] = {
+_FROM_JSON = msgspec.json.Decoder(WrittenTask)
+_FROM_MSGPACK = msgspec.msgpack.Decoder(WrittenTask)
+FIELDS_OF_KIND: dict[Kind, tuple[str, ...]] = {
     "opencl": ("kernel", "source", "options", "global_size", "local_size"),
     "function": ("function",),
     "model": ("model", "inputs"),
     "command": ("argv", "env", "cwd", "gang_size"),
 }
-_KINDS: dict[str, Kind] = {kind: kind for kind in _FIELDS_OF_KIND}
+_KINDS: dict[str, Kind] = {kind: kind for kind in FIELDS_OF_KIND}
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `\$\.(.*)`)?", re.DOTALL)
 _JSON_ID = re.compile(rb'"id"\s*:\s*"([A-Za-z0-9._-]{1,128})"')
 _MSGPACK_ID = re.compile(rb"\xa2id(?:([\xa1-\xbf])|\xd9(.))", re.DOTALL)
@@ -135,7 +135,7 @@ def _reword(message: str, within: str | None = None) -> str:
     """`within` is the input that was being read."""
     if match := _UNKNOWN_FIELD.fullmatch(message):
         field, place = match[1], within or match[2]
-        owner = _Written if place is None else Needs if place == "needs" else WrittenArg
+        owner = WrittenTask if place is None else Needs if place == "needs" else WrittenArg
         hint = suggestion(field, owner.__struct_fields__)
         return f"unknown field {quoted(field)}{f' in {place}' if place else ''}{hint}"
     problem, _, place = message.partition(" - at `$")
@@ -143,7 +143,7 @@ def _reword(message: str, within: str | None = None) -> str:
     return f"{place.strip('.`') or 'the task'}: {problem[0].lower()}{problem[1:300]}"
 
 
-def _check(written: _Written, default_id: str, binary: bool) -> Task:
+def _check(written: WrittenTask, default_id: str, binary: bool) -> Task:
     if written.id is not None and not is_task_id(written.id):
         raise TaskError("invalid", f"id {quoted(written.id)} must be {ID_RULE}")
     if written.account is not None and not is_account(written.account):
@@ -152,7 +152,7 @@ def _check(written: _Written, default_id: str, binary: bool) -> Task:
     is_command = kind == "command"
     entry = _program(written) if is_command else written.kernel or written.function or written.model
     if entry is None:
-        raise TaskError("invalid", f"a task of kind {kind} needs the field {_FIELDS_OF_KIND[kind][0]!r}")
+        raise TaskError("invalid", f"a task of kind {kind} needs the field {FIELDS_OF_KIND[kind][0]!r}")
     global_size, local_size = _ranges(written)
     if written.source is not None and len(written.source) > _limits.SOURCE_BYTES:
         raise TaskError("too_large", f"source is over the limit of {size_text(_limits.SOURCE_BYTES)}")
@@ -203,7 +203,7 @@ def _check(written: _Written, default_id: str, binary: bool) -> Task:
     )
 
 
-def _program(written: _Written) -> str | None:
+def _program(written: WrittenTask) -> str | None:
     """Checks what only a command has."""
     argv, env, count = written.argv or (), written.env or {}, written.needs.count or 1
     texts = {"argv": argv, "env": (*env, *env.values()), "cwd": (written.cwd or "",)}
@@ -228,7 +228,7 @@ def _program(written: _Written) -> str | None:
     return argv[0][:255] if argv else None
 
 
-def _inputs(written: _Written, binary: bool) -> tuple[tuple[Input, ...], tuple[Arg, ...]]:
+def _inputs(written: WrittenTask, binary: bool) -> tuple[tuple[Input, ...], tuple[Arg, ...]]:
     """In the order of their names, so that the order they were written in makes no other task."""
     if written.args:
         raise TaskError("invalid", "a task of kind model takes 'inputs', by name, and no 'args'")
@@ -244,12 +244,12 @@ def _inputs(written: _Written, binary: bool) -> tuple[tuple[Input, ...], tuple[A
     return tuple([named for named, _ in checked]), tuple([arg for _, arg in checked])
 
 
-def _kind(written: _Written) -> Kind:
+def _kind(written: WrittenTask) -> Kind:
     implied = "function" if written.function else "model" if written.model else "opencl"
     name = written.kind.lower() if written.kind else "command" if written.argv is not None else implied
     if (kind := _KINDS.get(name)) is None:
         raise TaskError("invalid", f"unknown kind {quoted(name)}{suggestion(name, _KINDS)}")
-    for other, fields in _FIELDS_OF_KIND.items():
+    for other, fields in FIELDS_OF_KIND.items():
         if other != kind:
             for field in fields:
                 if getattr(written, field):
@@ -257,7 +257,7 @@ def _kind(written: _Written) -> Kind:
     return kind
 
 
-def _ranges(written: _Written) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
+def _ranges(written: WrittenTask) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
     whole = (written.global_size,) if isinstance(written.global_size, int) else written.global_size
     group = (written.local_size,) if isinstance(written.local_size, int) else written.local_size
     if whole is None:

@@ -11,6 +11,10 @@ _ID = re.compile(r"[A-Za-z0-9._-]{1,128}")
 ID_RULE = "1 to 128 of A-Z a-z 0-9 . _ -"
 _DATA_REF = re.compile(r"data-[0-9a-f]{32}")
 _OUTPUT_REF = re.compile(rf"({_ID.pattern})/([0-9]{{1,6}})")
+# For the JSON Schema.
+ID_PATTERN = _ID.pattern
+ACCOUNT_PATTERN = f"{_NAME.pattern}(/{_NAME.pattern})*"
+REF_PATTERN = f"{_DATA_REF.pattern}|{_OUTPUT_REF.pattern}"
 
 
 def is_name(text: str) -> bool:
