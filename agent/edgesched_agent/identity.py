@@ -13,6 +13,7 @@ from pathlib import Path
 from edgesched._state import CONTACT_FILE, IDENTITY_FILE, Identity, read_state, write_state
 from edgesched._token import Token, new_token, parse_token
 from edgesched_agent import children
+from edgesched_agent.cli.agent_log import name_node
 from edgesched_agent.data.store import holds_data
 from edgesched_agent.record_store import RECORDS_FILE, has_company
 from edgesched_agent.settings import DEFAULT_MESH, AgentError, Settings
@@ -49,6 +50,7 @@ async def settle_identity(settings: Settings, name: str | None = None) -> Identi
         log.warning("the token is of the mesh %r; --mesh makes a separate one, %r", token.mesh, settings.mesh)
         token = Token(settings.mesh or token.mesh, token.secret)
     name = name or settings.name or (stored.name if stored else _host_name())
+    name_node(name)
 
     if stored and stored_token == token:
         credentials = [stored.node_credential, stored.operator_credential]

@@ -21,6 +21,7 @@ from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._link import Link
 from edgesched._task import Output, Timings
 from edgesched._wire import Assign, Finished, Message, Muster, Served, Warmth
+from edgesched_agent import task_log
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.prefetch import Prefetcher
@@ -106,6 +107,7 @@ class Runner:
             return
         attempt = self._active[assign.attempt] = _Attempt(assign)
         self._meter.began(assign)
+        task_log.started(assign)
         if assign.task.kind == "model":
             self._chore(attempt, self._run_model(attempt))
         elif assign.launch is not None:
@@ -300,9 +302,11 @@ class Runner:
             self._report_warmth()
 
     def _report(self, finished: Finished) -> None:
-        self._meter.ended(self._active.pop(finished.attempt).assign)
+        assign = self._active.pop(finished.attempt).assign
+        self._meter.ended(assign)
         if self.attempts.finish(finished, time.monotonic()):
             self._send(finished)
+        task_log.ended(assign, finished)
 
     def _report_warmth(self) -> None:
         self._send(Warmth(tuple(self.pool.warm())))
@@ -318,7 +322,9 @@ class Runner:
                 code = "overloaded" if error.code == "too_large" else error.code
                 self._finish(attempt, Outcome(failure=Failure(code, error.message)))
             elif error:
-                log.error("task %s failed inside the agent", attempt.assign.task.id, exc_info=error)
+                log.error(
+                    "a task failed inside the agent", exc_info=error, extra=task_log.fields(attempt.assign)
+                )
                 self._finish(attempt, Outcome(failure=Failure("crashed", f"the agent failed: {error!r}")))
 
         attempt.chore = self._chores.start(work, on_done)

@@ -24,6 +24,7 @@ from edgesched._wire import (
     Running,
     Welcome,
 )
+from edgesched_agent import task_log
 from edgesched_agent.hub.budgets import Budgets
 from edgesched_agent.hub.deployments import Deployments
 from edgesched_agent.hub.gateway import Gateway
@@ -148,6 +149,7 @@ class Hub:
                     self._watchers.pop(key, {}) if report.final else self._watchers.get(key, {})
                 ).values():
                     watcher(report)
+                task_log.announced(effect.service, report)
             else:
                 self._record(effect.value)
         if self.scheduler.is_open:

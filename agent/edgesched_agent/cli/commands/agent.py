@@ -1,14 +1,18 @@
 """`edgesched agent`. Whatever this imports stays in every agent's memory."""
 
+import logging
 import os
 from collections.abc import Mapping
 
 import click
 
-from edgesched_agent.cli.agent_log import start_logging
+from edgesched_agent.cli.agent_log import name_node, start_logging
 from edgesched_agent.cli.agent_settings import SETTINGS, Setting, resolve
-from edgesched_agent.cli.exits import Failed
+from edgesched_agent.cli.escaping import without_secrets
+from edgesched_agent.cli.exits import FAILED, Failed
 from edgesched_agent.settings import AgentError
+
+log = logging.getLogger(__name__)
 
 
 def _option(setting: Setting) -> click.Option:
@@ -39,11 +43,18 @@ def command(context: click.Context, /, config: str | None, **flags: object) -> N
     A flag beats a variable, and a variable beats the file.
     """
     settings, log_level = resolve(given_flags(context, flags), os.environ, config)
-    start_logging(log_level)
+    start_logging(log_level, settings.log_format)
+    name_node(settings.name)
 
     from edgesched_agent.daemon import run_agent
 
     try:
         run_agent(settings)
     except AgentError as error:
-        raise Failed(str(error), error.exit_code) from None
+        if settings.log_format == "text":
+            raise Failed(str(error), error.exit_code) from None
+        log.error("%s", without_secrets(str(error)))
+        context.exit(error.exit_code)
+    except Exception:
+        log.exception("the agent failed")
+        context.exit(FAILED)
