@@ -13,6 +13,7 @@ import click
 from edgesched import _limits
 from edgesched._errors import TaskError
 from edgesched._text import once_each, quoted
+from edgesched_agent.cli import completion
 from edgesched_agent.cli.quantities import parse_duration, parse_size
 
 _ZERO = re.compile(r"\s*0+(\.0+)?\s*(ms|min|[smhdw])?\s*", re.IGNORECASE)
@@ -60,7 +61,7 @@ _OPTIONS = (
     click.option(
         "--memory", "memory_bytes", metavar="SIZE", type=parse_size, help="Its limit, such as 8GiB."
     ),
-    click.option("--node", metavar="NAME", help="Run only on this node."),
+    click.option("--node", metavar="NAME", shell_complete=completion.nodes, help="Run only on this node."),
     click.option("--label", "labels", metavar="K=V", type=_label, multiple=True, help="Only on such nodes."),
     click.option("--cwd", metavar="DIR", help="A folder on the node. Default: a scratch folder."),
     click.option(

@@ -51,6 +51,10 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
             command: click.Command = import_module(f"{__package__}.commands.{cmd_name}").command
+            if ctx.resilient_parsing:  # a shell is completing
+                from edgesched_agent.cli.completion import offer_paths
+
+                offer_paths(command)
             return command
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
@@ -63,7 +67,9 @@ class _LazyGroup(click.Group):
     epilog="Exit codes: 0 done, 1 failed, 2 bad usage or input, 3 mesh unreachable.",
 )
 @click.version_option(__version__, message="edgesched %(version)s")
-@click.option("--state-dir", metavar="DIR", help="The local agent's state folder.")
+@click.option(
+    "--state-dir", metavar="DIR", type=click.Path(readable=False), help="The local agent's state folder."
+)
 def _edgesched(state_dir: str | None) -> None:
     """Turns the boxes on a site into one pool of accelerators.
 

@@ -5,14 +5,14 @@ import click
 from edgesched._present import present
 from edgesched._task import Report
 from edgesched._wire import Cancel
-from edgesched_agent.cli import terminal
+from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import Failed
 from edgesched_agent.cli.options import word
 
 
 @click.command("cancel")
-@click.argument("task_id", metavar="ID", type=word)
+@click.argument("task_id", metavar="ID", type=word, shell_complete=completion.task_ids(live=True))
 @client_options
 def command(client: Client, task_id: str) -> None:
     """Stop a task that waits or runs.

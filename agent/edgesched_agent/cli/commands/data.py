@@ -14,7 +14,7 @@ from edgesched._sdk import transfers
 from edgesched._text import duration_text, size_text
 from edgesched._views import DataView
 from edgesched._wire import DeleteData, ListData, Upload
-from edgesched_agent.cli import files, terminal
+from edgesched_agent.cli import completion, files, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.interrupts import run_interruptibly
@@ -40,7 +40,13 @@ def command() -> None:
 
 @command.command("put")
 @click.argument("file")
-@click.option("--node", metavar="NAME", type=word, help="Where to store it. Default: this node.")
+@click.option(
+    "--node",
+    metavar="NAME",
+    type=word,
+    shell_complete=completion.nodes,
+    help="Where to store it. Default: this node.",
+)
 @click.option("--copies", metavar="N", type=click.IntRange(1, 1000), default=1, help="Default: 1.")
 @click.option("--ttl", "ttl_s", metavar="DURATION", type=parse_duration, help="Delete it after, such as 12h.")
 @client_options

@@ -9,7 +9,7 @@ import click
 from edgesched._sdk.connection import Connection
 from edgesched._views import DataView, NodeView, StatusView
 from edgesched._wire import GetStatus, ListData, SetDrain
-from edgesched_agent.cli import terminal
+from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import Failed
 from edgesched_agent.cli.interrupts import run_interruptibly
@@ -24,7 +24,7 @@ _REFS_SHOWN = 10
 
 
 @click.command("drain")
-@click.argument("node", type=word)
+@click.argument("node", type=word, shell_complete=completion.nodes)
 @click.option("--wait", is_flag=True, help="Return only once the node is drained.")
 @client_options
 def command(client: Client, node: str, wait: bool) -> None:

@@ -3,13 +3,13 @@
 import click
 
 from edgesched._wire import ForgetNode
-from edgesched_agent.cli import terminal
+from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.options import word
 
 
 @click.command("forget")
-@click.argument("node", type=word)
+@click.argument("node", type=word, shell_complete=completion.nodes)
 @client_options
 def command(client: Client, node: str) -> None:
     """Drop a node that is down for good, so that no task waits for it."""

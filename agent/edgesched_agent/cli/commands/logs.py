@@ -3,6 +3,7 @@
 import click
 
 from edgesched._sdk.logs import LogReader
+from edgesched_agent.cli import completion
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import Failed
 from edgesched_agent.cli.interrupts import run_interruptibly
@@ -11,7 +12,7 @@ from edgesched_agent.cli.transcript import Transcript
 
 
 @click.command("logs")
-@click.argument("task_id", metavar="ID", type=word)
+@click.argument("task_id", metavar="ID", type=word, shell_complete=completion.task_ids())
 @click.option("--follow", "-f", is_flag=True, help="Go on until the task ends. Ctrl-C leaves it running.")
 @click.option("--rank", metavar="N", type=click.IntRange(0), help="Only this member of a gang, from 0.")
 @client_options

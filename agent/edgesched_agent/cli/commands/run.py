@@ -40,6 +40,14 @@ class _Run(click.Command):
         return rest
 
 
+def _print_schema(context: click.Context, _: click.Parameter, asked: bool) -> None:
+    if asked and not context.resilient_parsing:
+        from edgesched._json_schema import task_schema
+
+        print(msgspec.json.format(msgspec.json.encode(task_schema())).decode())
+        context.exit()
+
+
 @click.command("run", cls=_Run)
 @click.argument("files", metavar="TASK.json | -- CMD ...", nargs=-1)
 @click.option("--detach", is_flag=True, help="Print the task's id once it is accepted, and leave.")
@@ -49,6 +57,14 @@ class _Run(click.Command):
     metavar="DURATION",
     type=parse_duration,
     help="Stop CMD once it has run this long, such as 30s. With a file, only stop waiting.",
+)
+@click.option(
+    "--schema",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_schema,
+    help="Print the JSON Schema of a task, and leave.",
 )
 @command_options
 @client_options

@@ -4,14 +4,14 @@ import click
 
 from edgesched._views import StatusView
 from edgesched._wire import GetStatus, SetDrain
-from edgesched_agent.cli import terminal
+from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.options import word
 from edgesched_agent.cli.views.drains import drain_report
 
 
 @click.command("undrain")
-@click.argument("node", type=word)
+@click.argument("node", type=word, shell_complete=completion.nodes)
 @client_options
 def command(client: Client, node: str) -> None:
     """Let a drained node take work again, once it passes its health checks."""
