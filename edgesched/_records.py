@@ -11,7 +11,7 @@ from edgesched._policy import Policy
 
 OPERATOR = "operator"
 DEFAULT_ACCOUNT = "default"
-Right = Literal["source", "command"]
+Right = Literal["source", "command", "monitor"]
 
 
 class Service(Struct, frozen=True, tag="service"):
@@ -24,6 +24,10 @@ class Service(Struct, frozen=True, tag="service"):
 
     def reaches(self, account: str) -> bool:
         return self.name == OPERATOR or account == self.account or account.startswith(self.account + "/")
+
+    def watches(self, account: str) -> bool:
+        """Whether the status page and the metrics show it that account."""
+        return "monitor" in self.rights or self.reaches(account)
 
 
 OPERATOR_SERVICE = Service(OPERATOR, DEFAULT_ACCOUNT, ("source", "command"), serial="", password_hash="")

@@ -385,6 +385,13 @@ class GetStatus(_Message, frozen=True):
     pass
 
 
+class GetOverview(_Message, frozen=True):
+    """From an agent, for its status page or its metrics."""
+
+    viewer: str  # the service that it will be shown to
+    reporter: str | None = None  # answer None, unless this node is the one to give the mesh's metrics
+
+
 class ListTasks(_Message, frozen=True):
     limit: _Count
     live_only: bool = False
@@ -546,6 +553,7 @@ Request = (
     | GetPolicy
     | GetUsage
     | SetDrain
+    | GetOverview
 )
 
 

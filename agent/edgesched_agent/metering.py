@@ -19,6 +19,7 @@ _Use = tuple[str, str, str, Demand, Terms]  # account, kind and device first
 
 class NodeMeter:
     def __init__(self, profile: Profile, records: RecordStore, send: Callable[[Message], None]) -> None:
+        self.on_lines: Callable[[list[Line]], None] = lambda _: None
         self._profile = profile
         self._registry = records.registry
         self._send = send
@@ -73,7 +74,8 @@ class NodeMeter:
             self._running[attempt] = (use, now)
         if policy is not self._tariffs.policy:
             self._tariffs = Tariffs(policy)
-        lines = self._lines(wall_s, max(now - since, 0.001))
+        lines = list(self._lines(wall_s, max(now - since, 0.001)))
+        self.on_lines(lines)
         row = self._writer.add(lines, since, now, wall_s, policy.window_s)
         self._held_s.clear()
         self._served_s.clear()

@@ -3,11 +3,16 @@
 import socket
 
 from edgesched_agent.http.logins import Logins
+from edgesched_agent.http.metrics import Metrics
 from edgesched_agent.http.open_inference import OpenInference
+from edgesched_agent.http.page import Page
 from edgesched_agent.http.server import serve
+from edgesched_agent.http.viewers import Viewers
 from edgesched_agent.node import Node
 
 
 async def serve_http(node: Node, sock: socket.socket) -> None:
     logins = Logins(node.records.registry)
-    await serve(sock, OpenInference(node, logins).routes())
+    viewers = Viewers(node, logins)
+    parts = (OpenInference(node, logins), Metrics(node, viewers), Page(viewers))
+    await serve(sock, [route for part in parts for route in part.routes()])

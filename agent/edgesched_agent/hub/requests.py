@@ -171,6 +171,10 @@ class _Client:
             case wire.GetStatus():
                 mesh, broker = hub.node.token.mesh, hub.gateway.broker.kind
                 return status_view(scheduler, mesh, hub.epoch, broker, hub.models.views(), now)
+            case wire.GetOverview():
+                from edgesched_agent.hub.overview import overview  # only meshes that serve HTTP load it
+
+                return await overview(hub, service, request, partial(self._answer, wire.GetStatus()))
             case wire.ListTasks(limit, live_only):
                 entries = scheduler.table.newest(service.name, min(limit, _MOST_LISTED), live_only, now)
                 return [task_view(entry, now) for entry in entries]

@@ -9,7 +9,7 @@ from time import monotonic
 
 from edgesched._chores import Chore, Chores
 from edgesched._errors import Failure, TaskError
-from edgesched._models import Replica
+from edgesched._models import Replica, Traffic
 from edgesched._text import quoted
 from edgesched._wire import Host, Hosting, Infer, Inferred, Message, Routes
 from edgesched_agent.capacity.local_device import LocalDevice
@@ -37,6 +37,7 @@ class Replicas:
         send: Callable[[Message], None],
     ) -> None:
         self.on_served: Callable[[str, str, int, float], None] = lambda *_: None
+        self.on_report: Callable[[str, Traffic], None] = lambda *_: None  # with the model's name
         self._devices = {local.device.id: local for local in devices}
         self._functions = functions
         self._store = store
@@ -165,7 +166,10 @@ class Replicas:
                 meters[replica] = hosted.server.meter
             hosted.server.meter = None
         if meters:
-            self._send(Hosting(self.reports(), tuple(one.traffic(id_) for id_, one in meters.items())))
+            traffic = tuple(one.traffic(id_) for id_, one in meters.items())
+            self._send(Hosting(self.reports(), traffic))
+            for one in traffic:
+                self.on_report(self._hosted[one.replica].host.model, one)
 
     async def _stop(self, hosted: Hosted) -> None:
         await hosted.drained()

@@ -100,6 +100,9 @@ class WorkerPool:
         """Those that will take more jobs."""
         return [one for one in self._workers if one.group == group and not (one.dying or one.retiring)]
 
+    def living(self) -> list[Worker]:
+        return list(self._workers)
+
     def warm(self) -> list[Warm]:
         held = {warm for worker in self._workers if not self._board(worker.group) for warm in worker.warm()}
         held.update(warm for board in self.boards.values() for warm in board.warm())

@@ -38,7 +38,12 @@ def command() -> None:
     default=DEFAULT_ACCOUNT,
     help=f"Whose data it reaches. Default: {DEFAULT_ACCOUNT}.",
 )
-@click.option("--allow", metavar="source,command", multiple=True, help="Rights to run code of its own.")
+@click.option(
+    "--allow",
+    metavar="source,command,monitor",
+    multiple=True,
+    help="Rights to run code of its own; to see every account on the status page and in metrics.",
+)
 @client_options
 def add(client: Client, name: str, account: str, allow: tuple[str, ...]) -> None:
     """Add a service, and print its password and credential, once.

@@ -1,0 +1,5 @@
+"""`/metrics`, for Prometheus. docs/monitoring.md lists what it gives."""
+
+from edgesched_agent.http.metrics.route import Metrics
+
+__all__ = ["Metrics"]

@@ -1,0 +1,91 @@
+"""What this node has done since it started.
+
+These add up the reports that it makes to the coordinator anyway, so no task or request pays for them.
+"""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from prometheus_client.utils import floatToGoString
+
+from edgesched._models import Model, Traffic, bucket_ms
+from edgesched._records import Service
+from edgesched_agent.http.metrics.scrape import Scrape
+from edgesched_agent.node import Node
+from edgesched_coordinator.usage.sheets import Line
+
+ACCOUNTS = 100  # a task may name any account within its service's
+_OTHERS = "(other)"
+_BOUNDS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, math.inf)
+
+
+@dataclass(slots=True)
+class _Requests:
+    answered: int = 0
+    missed: int = 0
+    failed: int = 0
+    latency_s: float = 0.0
+    by_bound: list[int] = field(default_factory=lambda: [0] * len(_BOUNDS_S))
+
+
+class Totals:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._used_s: dict[str, defaultdict[tuple[str, str], float]] = {}  # by account; kind and resource
+        self._requests: defaultdict[str, _Requests] = defaultdict(_Requests)  # by model
+        node.meter.on_lines = self._count_use
+        node.replicas.on_report = self._count_requests
+
+    def add_to(self, scrape: Scrape, viewer: Service) -> None:
+        node = self._node.profile.name
+        for account in filter(viewer.watches, self._used_s):
+            for (kind, resource), seconds in self._used_s[account].items():
+                labels = {"node": node, "account": account, "kind": kind, "resource": resource}
+                scrape.counter(
+                    "node_used_seconds", "Time of one device or core, used here.", seconds, **labels
+                )
+        self._follow_models()
+        for model, seen in self._requests.items():
+            for name, meaning, count in (
+                ("answered", "Requests that this node's replicas answered.", seen.answered),
+                ("missed", "Requests that were refused for their deadline, or answered late.", seen.missed),
+                ("failed", "Requests that failed for another reason.", seen.failed),
+            ):
+                scrape.counter(f"inference_{name}", meaning, count, node=node, model=model)
+            scrape.histogram(
+                "inference_latency_seconds",
+                "From a request's arrival at this node to its answer.",
+                list(zip(map(floatToGoString, _BOUNDS_S), accumulate(seen.by_bound), strict=True)),
+                seen.latency_s,
+                node=node,
+                model=model,
+            )
+
+    def _count_use(self, lines: list[Line]) -> None:
+        for line in lines:
+            has_room = line.account in self._used_s or len(self._used_s) < ACCOUNTS
+            used_s = self._used_s.setdefault(line.account if has_room else _OTHERS, defaultdict(float))
+            used_s[line.kind, "cores" if line.on_cpu else "devices"] += line.seconds
+
+    def _count_requests(self, model: str, traffic: Traffic) -> None:
+        if model not in self._requests:
+            self._follow_models()
+        seen = self._requests[model]
+        seen.answered += traffic.answered
+        seen.missed += traffic.missed
+        seen.failed += traffic.failed
+        for bucket, count in traffic.latencies.items():
+            latency_s = bucket_ms(bucket) / 1000
+            seen.by_bound[bisect_left(_BOUNDS_S, latency_s)] += count
+            seen.latency_s += latency_s * count
+
+    def _follow_models(self) -> None:
+        """A replica's counters start at 0, so that `rate` sees its first requests, and go with its model."""
+        deployed = {model.name for model in self._node.records.registry.values(Model) if model.versions}
+        for model in self._requests.keys() - deployed:
+            del self._requests[model]
+        for replica in self._node.replicas.reports():
+            self._requests.setdefault(replica.model, _Requests())

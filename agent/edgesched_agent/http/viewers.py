@@ -1,0 +1,82 @@
+"""Who is looking at the status page or the metrics, and what the coordinator has for them."""
+
+import asyncio
+from time import monotonic
+from typing import NamedTuple
+
+import msgspec
+from aiohttp import web
+
+from edgesched._errors import TaskError, Unreachable
+from edgesched._overview import Overview
+from edgesched._records import Service
+from edgesched._sdk.connection import Connection
+from edgesched._sdk.target import Target, find_target
+from edgesched._wire import GetOverview
+from edgesched_agent.http.logins import Logins
+from edgesched_agent.node import Node
+
+_FRESH_S = 1.0  # however many look, the coordinator is asked this often for each service
+_PATIENCE_S = 3.0  # well within a scrape's default timeout
+
+
+class _Answer(NamedTuple):
+    at: float
+    overview: Overview | None
+
+
+class Viewers:
+    def __init__(self, node: Node, logins: Logins) -> None:
+        self._node = node
+        self._logins = logins
+        self._operator = find_target(node.settings.state_dir).credential
+        self._answers: dict[tuple[Service, bool], _Answer] = {}
+        self._asking = asyncio.Lock()
+
+    async def service(self, request: web.Request) -> Service:
+        """Raises TaskError."""
+        authorization = request.headers.get("Authorization", "")
+        try:
+            return await self._logins.service(authorization, request.remote)
+        except TaskError:
+            if self._node.is_briefed or not authorization:
+                raise
+            raise TaskError("lost", "this agent has not reached a coordinator since it started") from None
+
+    async def overview(self, viewer: Service, *, as_reporter: bool = False) -> Overview | None:
+        """None only `as_reporter`, if another node gives the mesh's metrics. Raises TaskError."""
+        if as_reporter and self._coordinator_reports():
+            return None
+        key = (viewer, as_reporter)
+        try:
+            async with asyncio.timeout(_PATIENCE_S), self._asking:
+                self._answers = {
+                    k: one for k, one in self._answers.items() if monotonic() - one.at < _FRESH_S
+                }
+                if key not in self._answers:
+                    request = GetOverview(viewer.name, self._node.profile.name if as_reporter else None)
+                    overview = await self._ask(request)
+                    self._answers[key] = _Answer(monotonic(), overview)
+                return self._answers[key].overview
+        except (TimeoutError, Unreachable):
+            raise TaskError("lost", "the coordinator does not answer") from None
+
+    def _coordinator_reports(self) -> bool:
+        """Spares the coordinator a call from every node that is scraped."""
+        node = self._node
+        return node.coordinator != node.profile.addresses and any(
+            profile.http_port and profile.addresses == node.coordinator
+            for profile in node.records.registry.profiles()
+        )
+
+    async def _ask(self, request: GetOverview) -> Overview | None:
+        """On a connection of its own, so that an agent which nobody looks at holds none."""
+        if not self._node.coordinator:
+            raise TaskError("lost", "this agent has no coordinator")
+        connection = Connection(Target(self._operator, (self._node.coordinator,)), _PATIENCE_S)
+        await connection.open()
+        try:
+            answer = await connection.call(request, object, _PATIENCE_S)
+        finally:
+            await connection.close()
+        return None if answer is None else msgspec.convert(answer, Overview)
