@@ -1,8 +1,10 @@
 """What the checks share: the settings, the agent that runs with them, and the user that it runs as."""
 
 import contextlib
+import grp
 import os
 import pwd
+import re
 import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +14,7 @@ from edgesched._addresses import is_loopback
 from edgesched._state import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, StateError, read_state
 from edgesched._token import Token, parse_token
 from edgesched_agent.doctor.finding import Finding, warning
+from edgesched_agent.installer import layout
 from edgesched_agent.settings import Settings
 
 T = TypeVar("T")
@@ -104,5 +107,17 @@ def _user(folder: Path, pid: int | None) -> User:
                 status = {key: rest.split() for key, _, rest in (line.partition(":") for line in lines)}
                 return User(int(status["Uid"][1]), int(status["Gid"][1]), list(map(int, status["Groups"])))
             owner = pwd.getpwuid(folder.stat().st_uid)
-            return User(owner.pw_uid, owner.pw_gid, os.getgrouplist(owner.pw_name, owner.pw_gid))
+            groups = os.getgrouplist(owner.pw_name, owner.pw_gid)
+            if owner.pw_name == layout.USER:
+                groups += _unit_groups()
+            return User(owner.pw_uid, owner.pw_gid, groups)
     return User(os.geteuid(), os.getegid(), os.getgroups())
+
+
+def _unit_groups() -> list[int]:
+    """The service gets the devices' groups from its unit, not from /etc/group."""
+    try:
+        lines = re.findall(r"^SupplementaryGroups=(.*)", layout.UNIT.read_text(), re.MULTILINE)
+    except OSError:
+        return []
+    return [group.gr_gid for group in grp.getgrall() if group.gr_name in " ".join(lines).split()]

@@ -6,10 +6,11 @@ from pathlib import Path
 import psutil
 
 from edgesched._limits import MIB, SPARE_DISK_BYTES
-from edgesched._state import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, StateError, read_state
+from edgesched._state import IDENTITY_FILE, Identity, StateError, read_state
 from edgesched._text import size_text
 from edgesched_agent.doctor.box import Box
 from edgesched_agent.doctor.finding import Finding, failure, ok, warning
+from edgesched_agent.formats import refuse_newer
 
 _LOW_BYTES = 1024 * MIB
 _FULL_INODES = 16
@@ -53,10 +54,14 @@ def _room(folder: Path, disk: os.statvfs_result) -> Finding:
 
 def _files(folder: Path) -> list[Finding]:
     try:
-        read_state(folder / IDENTITY_FILE, Identity)
-        read_state(folder / CONTACT_FILE, Contact)
+        refuse_newer(folder)
     except StateError as error:
-        fix = "Use the release and the user that wrote it, or join again with the token and a new --state-dir"
+        problem, _, fix = str(error).rpartition(". ")
+        return [failure(problem, fix)]
+    try:
+        read_state(folder / IDENTITY_FILE, Identity)
+    except StateError as error:
+        fix = "Restore it from a backup, or join again with the token and a new --state-dir"
         return [failure(str(error), fix)]
     return []
 

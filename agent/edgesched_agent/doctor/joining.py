@@ -18,6 +18,7 @@ from edgesched_agent.doctor.finding import Finding, failure, ok, warning
 from edgesched_agent.record_store import has_company
 
 _COPY_IT = "Run `edgesched token` on a node of that mesh, and give what it prints as --token or --token-file"
+_JOIN_IT = "To join it, run `edgesched token` on that node, and give what it prints as --token"
 
 
 def check_token(box: Box, seen: Sequence[Sighting]) -> list[Finding]:
@@ -27,7 +28,7 @@ def check_token(box: Box, seen: Sequence[Sighting]) -> list[Finding]:
             problem = (
                 f"with no token this node founds a new mesh, though {_named(seen[0])} is on this network"
             )
-            return [warning(problem, f"To join that one: {_COPY_IT[0].lower()}{_COPY_IT[1:]}")]
+            return [warning(problem, _JOIN_IT)]
         return [ok("none is given, so the agent will found a new mesh")]
     if stored and stored != token and (has_company(folder) or holds_data(folder)):
         return [
@@ -46,7 +47,7 @@ def check_token(box: Box, seen: Sequence[Sighting]) -> list[Finding]:
         return [level(f"the token is wrong for {_named(namesake)}, which has another", _COPY_IT)]
     if seen and box.settings.token and not proven:
         problem = f"the token is for the mesh {token.mesh!r}, but mDNS finds only {_named(seen[0])}"
-        return [warning(problem, f"If that one is meant: {_COPY_IT[0].lower()}{_COPY_IT[1:]}")]
+        return [warning(problem, _JOIN_IT)]
     return [ok(f"it is a well-formed token of the mesh {token.mesh!r}")]
 
 

@@ -58,7 +58,8 @@ def check_multicast(box: Box, seen: Sequence[Sighting]) -> list[Finding]:
     if not (working := ", ".join(host for host in hosts if host not in faults)):
         return findings
     if seen:
-        return [*findings, ok(f"mDNS works on {working}, and finds {len(seen)} other agent(s)")]
+        others = "another agent" if len(seen) == 1 else f"{len(seen)} other agents"
+        return [*findings, ok(f"mDNS works on {working}, and finds {others}")]
     if neighbour := next(_neighbours(box), None):
         problem = f"mDNS does not find the agent at {neighbour}: it is down, or the network blocks multicast"
         fix = "If it is up, turn off client isolation or IGMP snooping on the switch or Wi-Fi, or use --peer"

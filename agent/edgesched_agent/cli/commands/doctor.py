@@ -16,9 +16,9 @@ from edgesched_agent.cli.escaping import without_secrets
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import json_option
 from edgesched_agent.doctor.finding import Finding
+from edgesched_agent.installer import layout
 from edgesched_agent.settings import Settings
 
-_INSTALLED_CONFIG = "/etc/edgesched/agent.toml"
 _STYLES = {"ok": "green", "warning": "yellow", "failure": "bold red"}
 _INDENT = 21
 
@@ -34,8 +34,8 @@ def command(context: click.Context, /, config: str | None, as_json: bool, **flag
     """
     given = given_flags(context, flags)
     own_folder = given["state_dir"] or os.environ.get("EDGESCHED_STATE_DIR")
-    if not config and not own_folder and os.path.exists(_INSTALLED_CONFIG):  # noqa: PTH110 - pathlib's raises
-        config = _INSTALLED_CONFIG
+    if not config and not own_folder and os.path.exists(layout.CONFIG):  # noqa: PTH110 - pathlib's raises
+        config = str(layout.CONFIG)
     try:
         settings, _ = resolve(given, os.environ, config)
     except exits.BadInput as error:
