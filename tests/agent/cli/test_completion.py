@@ -12,7 +12,7 @@ PAGE = (ROOT / "docs/operating.md").read_text()
 def in_bash(state_dir, *lines):
     """What Tab offers at the end of each line, once the manual's line has run."""
     script = [
-        re.search(r"^\| bash .*`(eval .*)` \|$", PAGE, re.MULTILINE)[1],
+        re.search(r"^eval .*bashrc$", PAGE, re.MULTILINE)[0],
         'compopt() { echo -n "<$2>"; }',
     ]
     for line in lines:
