@@ -45,8 +45,9 @@ class NodeView(Struct, kw_only=True):
     state: Literal["ready", "draining", "drained", "down"]
     version: str
     address: str
-    mqtt_port: int
+    mqtt_port: int  # 0 with the site's broker
     http_port: int | None = None
+    tls: bool = False  # on those two ports
     providers: list[str] = []  # of onnxruntime
     labels: dict[str, str]
     functions: list[str]
@@ -117,7 +118,7 @@ class StatusView(Struct, kw_only=True):
     mesh: str
     coordinator: str
     epoch: int
-    broker: str  # "mosquitto" or "amqtt"
+    broker: str  # "mosquitto", "amqtt", or the URL of the site's
     nodes: list[NodeView]
     links: list[LinkView]
     queue: QueueView

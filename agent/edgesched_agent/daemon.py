@@ -29,6 +29,7 @@ from edgesched._state import (
     write_state,
 )
 from edgesched._wire import Addresses
+from edgesched_agent.broker.site import SiteBroker
 from edgesched_agent.capacity.health import Health
 from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.capacity.providers import find_providers
@@ -43,6 +44,7 @@ from edgesched_agent.node import Node
 from edgesched_agent.notify import feed_watchdog, notify
 from edgesched_agent.settings import AgentError, Settings
 from edgesched_agent.succession import NameTaken, Succession
+from edgesched_agent.tls import load_certificate
 from edgesched_bitstreams.library import kernel_names
 
 log = logging.getLogger(__name__)
@@ -59,6 +61,8 @@ def run_agent(settings: Settings) -> None:
         raise AgentError(str(error), exit_code=2) from None
     except OSError:
         pass  # claiming the folder says what is wrong with it
+
+    _check_files(settings)
     with claim_folder(settings.state_dir):
         try:
             uvloop.run(_run_until_signal(settings))
@@ -96,6 +100,16 @@ class _Life:
     def _end(self) -> None:
         if not self.task.cancelling():
             self.task.cancel()
+
+
+def _check_files(settings: Settings) -> None:
+    try:
+        if settings.tls_cert and settings.tls_key:
+            load_certificate(settings.tls_cert, settings.tls_key)
+        if settings.broker:
+            SiteBroker(settings).check()
+    except ValueError as error:
+        raise AgentError(str(error), exit_code=2) from None
 
 
 async def _run_until_signal(settings: Settings) -> None:

@@ -143,6 +143,7 @@ def _node_view(node: Node, facts: Facts, stored_bytes: int, drain: DrainView | N
         address=profile.addresses[0],
         mqtt_port=profile.mqtt_port,
         http_port=profile.http_port,
+        tls=profile.tls,
         providers=list(profile.providers),
         labels=profile.labels,
         functions=list(profile.functions),

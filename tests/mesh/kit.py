@@ -93,13 +93,15 @@ def refusal(call, *args, **options):
 class MqttService:
     """A service that knows only MQTT, on libraries that share no code with the agent's encoders."""
 
-    def __init__(self, port, login, mesh="default"):
+    def __init__(self, port, login, mesh="default", ca=None):
         self.name = login["username"]
         self._prefix = f"edgesched/v1/{mesh}/"
         self._messages = queue.Queue()
         self.events = queue.Queue()
         self._client = client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, secrets.token_hex(8))
         client.username_pw_set(self.name, login["password"])
+        if ca:
+            client.tls_set(str(ca))
         client.reconnect_delay_set(0.1, 0.2)
         client.on_connect = self._on_connect
         client.on_subscribe = lambda *_: self.events.put("ready")

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import secrets
 import socket
-from typing import Any, Self
+import ssl
+from collections.abc import Awaitable
+from typing import Any, Self, TypeVar
 
 import aiomqtt
 
@@ -13,6 +15,7 @@ from edgesched_agent.broker.rules import NODE_USER
 # Further publishes wait their turn, in order. aiomqtt's cost for each grows with the number in flight.
 _IN_FLIGHT = 128
 _KEEPALIVE_S = 30
+T = TypeVar("T")
 
 
 def node_client(
@@ -21,6 +24,7 @@ def node_client(
     node_password: str,
     will: aiomqtt.Will | None = None,
     *,
+    tls: ssl.SSLContext | None = None,
     retain_as_published: bool = False,
     queue_type: type[asyncio.Queue[aiomqtt.Message]] | None = None,
 ) -> aiomqtt.Client:
@@ -30,13 +34,14 @@ def node_client(
     it too if its sender set it, and the client is not sent its own messages. That is Mosquitto's bridge
     mode, which the amqtt child copies; other brokers may refuse it.
     """
-    client = _Client(
+    client = MendedClient(
         host,
         port,
         username=NODE_USER,
         password=node_password,
         identifier=secrets.token_hex(11),
         will=will,
+        tls_context=tls,
         queue_type=queue_type,
         keepalive=_KEEPALIVE_S,
         max_inflight_messages=_IN_FLIGHT,
@@ -49,7 +54,7 @@ def node_client(
     return client
 
 
-class _Client(aiomqtt.Client):
+class MendedClient(aiomqtt.Client):
     """Mends faults of aiomqtt that show when connections come and go, as in a failover."""
 
     _abandoned = False
@@ -62,6 +67,13 @@ class _Client(aiomqtt.Client):
             self._abandoned = True
             self._hang_up()
             raise
+
+    async def _wait_for(self, fut: Awaitable[T], timeout: float | None, **_: Any) -> T:
+        try:  # aiomqtt uses asyncio.wait_for, which loses cancellations
+            async with asyncio.timeout(self.timeout if timeout is None else timeout):
+                return await fut
+        except TimeoutError:
+            raise aiomqtt.MqttError("it does not answer") from None
 
     def _client_connect(self) -> None:
         super()._client_connect()  # in a thread, which cancelling does not stop
@@ -76,7 +88,7 @@ class _Client(aiomqtt.Client):
         connection = self._client.socket()
         if isinstance(connection, socket.socket):
             with contextlib.suppress(OSError):  # it has ended already
-                connection.shutdown(socket.SHUT_RDWR)
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, if it has that
 
     def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
         # aiomqtt watches the descriptor a moment later, when it may be closed, or another socket's.

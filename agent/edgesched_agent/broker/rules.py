@@ -1,4 +1,7 @@
-"""Who may use which topics, and how much may wait for them: the same on both brokers."""
+"""Who may use which topics, and how much may wait for them: the same on every broker."""
+
+import json
+from collections.abc import Sequence
 
 from edgesched._limits import MIB
 
@@ -40,12 +43,28 @@ def _allowed(patterns: tuple[str, ...], mesh: str, user: str, topic: str) -> boo
     )
 
 
-def mosquitto_acl(mesh: str) -> str:
+def mosquitto_acl(mesh: str, node_users: Sequence[str] = (NODE_USER,)) -> str:
     prefix = topic_prefix(mesh)
     lines = [
         *(f"pattern write {prefix}{pattern}" for pattern in _SERVICE_WRITES),
         *(f"pattern read {prefix}{pattern}" for pattern in _SERVICE_READS),
-        f"user {NODE_USER}",
-        f"topic readwrite {prefix}#",
+        *(f"user {user}\ntopic readwrite {prefix}#" for user in node_users),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def emqx_acl(mesh: str, node_users: Sequence[str]) -> str:
+    """For EMQX 5's acl.conf, where the first rule that matches decides."""
+    prefix = topic_prefix(mesh)
+
+    def topics(*patterns: str) -> str:
+        return json.dumps([prefix + pattern.replace("%u", "${username}") for pattern in patterns])
+
+    names = [json.dumps(user, ensure_ascii=False) for user in node_users]
+    lines = [
+        *(f"{{allow, {{username, {name}}}, all, {topics('#')}}}." for name in names),
+        f"{{allow, all, publish, {topics(*_SERVICE_WRITES)}}}.",
+        f"{{allow, all, subscribe, {topics(*_SERVICE_READS)}}}.",
+        f"{{deny, all, all, {topics('#')}}}.",
     ]
     return "\n".join(lines) + "\n"

@@ -8,20 +8,24 @@ import asyncio
 import base64
 import hashlib
 from collections.abc import Sequence
+from contextvars import ContextVar
 from weakref import WeakValueDictionary
 
 from edgesched._errors import TaskError
-from edgesched._records import Service
+from edgesched._records import Record, Service
 from edgesched_agent.broker.passwords import verify_password
+from edgesched_agent.http import limits
 from edgesched_coordinator.registry import Registry
 
 _TRIES_A_TURN = 64  # on a thread, which goes on even if the client has left
+connection: ContextVar[asyncio.Transport | None] = ContextVar("connection", default=None)  # of this request
 
 
 class Logins:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._known: dict[bytes, Service] = {}  # by the password's digest; one entry per service
+        self._users: dict[asyncio.Transport, Service] = {}  # the last on each connection: a proxy's has many
         self._searching = asyncio.Lock()
         # Addresses take turns to search, so that one's wrong tokens do not keep another waiting.
         self._turns: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
@@ -38,7 +42,18 @@ class Logins:
             service = self._learn(key, _owner(password, [named]))
         if service is None or name not in (None, service.name) or not self._stands(service):
             raise TaskError("forbidden", "that is not the password of a service, or it was revoked")
+        if transport := connection.get():
+            if len(self._users) >= 2 * limits.CONNECTIONS:
+                self._users = {other: user for other, user in self._users.items() if not other.is_closing()}
+            self._users[transport] = service
         return service
+
+    def cut_revoked(self, news: tuple[Record, ...]) -> None:
+        """Their requests are withdrawn with their connections."""
+        if any(isinstance(record.value, Service) for record in news):
+            for transport in [other for other, user in self._users.items() if not self._stands(user)]:
+                del self._users[transport]
+                transport.abort()
 
     def _stands(self, service: Service) -> bool:
         return not service.revoked and self._registry.service(service.name) == service

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import ssl
 from collections.abc import Iterable
 
 import msgspec
@@ -14,6 +15,8 @@ from edgesched._errors import Code, TaskError
 from edgesched._link import STALL_TIMEOUT_S
 from edgesched._text import quoted
 from edgesched_agent.http import limits
+from edgesched_agent.http.logins import connection
+from edgesched_agent.tls import HANDSHAKE_S
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +50,9 @@ def json_reply(value: object, status: int = 200) -> web.Response:
     )
 
 
-async def serve(sock: socket.socket, routes: Iterable[web.RouteDef]) -> None:
+async def serve(
+    sock: socket.socket, routes: Iterable[web.RouteDef], tls: ssl.SSLContext | None = None
+) -> None:
     """A handler is cancelled when its client disconnects."""
     log.addFilter(_is_our_fault)
     app = web.Application(middlewares=[_errors_as_json])
@@ -68,7 +73,13 @@ async def serve(sock: socket.socket, routes: Iterable[web.RouteDef]) -> None:
         # Connections inherit this. It drops a client that has stopped reading its reply.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_TIMEOUT_S * 1000))
         loop = asyncio.get_running_loop()
-        server = await loop.create_server(lambda: _Gate(handlers), sock=sock, backlog=1024)
+        server = await loop.create_server(
+            lambda: _Gate(handlers),
+            sock=sock,
+            backlog=1024,
+            ssl=tls,
+            ssl_handshake_timeout=HANDSHAKE_S if tls else None,
+        )
         try:
             await asyncio.Future()
         finally:
@@ -99,6 +110,7 @@ class _Gate(asyncio.Protocol):
 
 @web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    connection.set(request.transport)
     try:
         return await handler(request)
     except TaskError as error:

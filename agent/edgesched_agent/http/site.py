@@ -9,10 +9,13 @@ from edgesched_agent.http.page import Page
 from edgesched_agent.http.server import serve
 from edgesched_agent.http.viewers import Viewers
 from edgesched_agent.node import Node
+from edgesched_agent.tls import server_context
 
 
 async def serve_http(node: Node, sock: socket.socket) -> None:
     logins = Logins(node.records.registry)
     viewers = Viewers(node, logins)
     parts = (OpenInference(node, logins), Metrics(node, viewers), Page(viewers))
-    await serve(sock, [route for part in parts for route in part.routes()])
+    routes = [route for part in parts for route in part.routes()]
+    node.records.watchers.append(logins.cut_revoked)
+    await serve(sock, routes, server_context(node.settings, node.warn))

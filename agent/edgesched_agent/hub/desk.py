@@ -9,20 +9,22 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
 import aiomqtt
+from msgspec.structs import replace
 
 from edgesched import _limits
 from edgesched._chores import Chore, Chores
-from edgesched._errors import TaskError, failure_of
+from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._records import Service
 from edgesched._schema import is_msgpack, new_id, readable_id
-from edgesched._task import Report
-from edgesched._text import ID_RULE
+from edgesched._task import Report, Task
+from edgesched._text import ID_RULE, size_text
 from edgesched_agent.hub.parsing import parse_any
 from edgesched_agent.hub.payloads import encode_report, with_outputs_fetched
 from edgesched_agent.hub.raw_inference import RawInference
 from edgesched_agent.hub.subscription import Subscription
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.explain import told_report
+from edgesched_coordinator.rights import account_for
 
 if TYPE_CHECKING:
     from edgesched_agent.hub.hub import Hub
@@ -40,10 +42,12 @@ class Desk:
         topics = [f"{verb}/{service.name}" for verb in ("submit", "fetch", "cancel")]
         self.subscription = Subscription(hub, [*topics, f"infer/{service.name}/#"], self._on_message)
         self._raw = RawInference(hub.node, service.name, self.subscription, self._chore)
-        self.subscription.on_arrival = self._raw.take
-        self.subscription.on_ready = self._raw.drop_all
+        self.subscription.on_arrival = self._on_arrival
+        self.subscription.on_ready = self._on_ready
         self.subscription.on_excess = self._shed
         self._hub = hub
+        settings = hub.node.settings
+        self._is_doubted = settings.broker is not None and not settings.trust_broker
         self._chores = Chores()
         self._unsent_bytes = 0
         self._fetching = asyncio.Semaphore(2)
@@ -54,6 +58,13 @@ class Desk:
         finally:
             self._raw.drop_all()
             self._chores.cancel()
+
+    def _on_ready(self) -> None:
+        self._raw.drop_all()
+        self._hub.gateway.desk_ready()
+
+    def _on_arrival(self, topic: str, message: aiomqtt.Message) -> bool:
+        return self._hub.gateway.is_outranked or self._raw.take(topic, message)
 
     async def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
         if self._ignores(message):
@@ -87,6 +98,8 @@ class Desk:
     async def _submit(self, payload: bytes, binary: bool) -> None:
         scheduler, drawn_id = self._hub.scheduler, new_id()
         task = await parse_any(payload, drawn_id)
+        if self._is_doubted:
+            self._refuse_code(task)
         known = scheduler.knows((self.service.name, task.id))
         entry = scheduler.submit(self.service, task, None, time.monotonic())
         topic_id = _NO_ID if task.id == drawn_id else task.id
@@ -94,6 +107,18 @@ class Desk:
             self._follow(entry, topic_id, binary)
         else:  # `accepted` is on its way, and should be the first reply
             self._hub.watch(entry, (topic_id, binary), lambda report: self._reply(topic_id, report, binary))
+
+    def _refuse_code(self, task: Task) -> None:
+        """Whoever runs the site's broker can publish in any service's name."""
+        account_for(self.service, task)
+        try:
+            account_for(replace(self.service, rights=()), task)
+        except TaskError:
+            raise TaskError(
+                "forbidden",
+                "kernel source, build options and commands are not taken from the site's broker; "
+                "send them with the SDK, or start the agents with --trust-broker",
+            ) from None
 
     async def _recall(self, task_id: str, binary: bool, *, cancel: bool) -> None:
         try:
@@ -122,9 +147,21 @@ class Desk:
                 hub, catalog = self._hub, self._hub.scheduler.facts.catalog
                 await hub.settled(until=lambda: all(catalog.holding(o.ref) for o in report.outputs if o.ref))
                 whole = await with_outputs_fetched(report, self.service, hub.scheduler, hub.node.context)
-                await self._publish(topic, encode_report(whole, report, binary))
+                await self._publish(topic, self._encode(whole, report, binary))
         else:
-            await self._publish(topic, encode_report(report, report, binary))
+            await self._publish(topic, self._encode(report, report, binary))
+
+    def _encode(self, whole: Report, with_refs: Report, binary: bool) -> bytes:
+        limit = self.subscription.payload_bytes
+        payload = encode_report(whole, with_refs, binary, limit)
+        if len(payload) <= limit or limit == _limits.MESSAGE_BYTES or not whole.outputs:
+            return payload
+        problem = (
+            f"the task succeeded, but its result is {size_text(len(payload))} and the broker takes "
+            f"{size_text(limit)}; raise its max_packet_size and fetch the task, or keep the outputs"
+        )
+        failed = replace(whole, state="failed", outputs=(), error=Failure("too_large", problem))
+        return encode_report(failed, failed, binary, limit)
 
     async def _publish(self, topic: str, payload: bytes) -> None:
         self._unsent_bytes += len(payload)

@@ -1,45 +1,61 @@
-"""The coordinator on MQTT: the broker, the adverts, the health topic, and a desk for each service."""
+"""The coordinator on MQTT, whoever runs the broker: the health topic, and a desk for each service."""
 
 from __future__ import annotations
 
 import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import aiomqtt
 import msgspec
 
 from edgesched._records import Service
-from edgesched_agent.broker.supervisor import Broker
 from edgesched_agent.hub.desk import Desk
-from edgesched_agent.hub.subscription import Subscription
-from edgesched_agent.mqtt.adverts import open_advert
+from edgesched_agent.hub.subscription import Queue, Subscription
 from edgesched_coordinator.status import health
 
 if TYPE_CHECKING:
     from edgesched_agent.hub.hub import Hub
 
+_NAMES_SHOWN = 5
 
-class Gateway:
-    def __init__(self, hub: Hub) -> None:
-        node = hub.node
+
+class Gateway(ABC):
+    def __init__(self, hub: Hub, topics: Sequence[str]) -> None:
         self._hub = hub
-        self.broker = Broker(node.token.mesh, node.settings.state_dir / "broker", node.broker_password, {})
-        self._adverts = Subscription(hub, ["nodes/+"], self._on_advert)
-        self._adverts.on_ready = self.health_changed
+        self._own = Subscription(hub, topics, self._on_message)
+        self._own.on_ready = self.health_changed
         self._desks: dict[Service, tuple[Desk, asyncio.Task[None]]] = {}
+        self._on_this_broker: set[str] = set()  # nodes seen there, by whatever address they know it
         self._services_changed = asyncio.Event()
         self._services_current = asyncio.Event()
         self._health_changed = asyncio.Event()
 
+    @property
+    @abstractmethod
+    def kind(self) -> str:
+        """The broker, as `status` names it."""
+
+    @property
+    def is_outranked(self) -> bool:
+        """Whether what services publish is for another coordinator to read."""
+        return False
+
+    @abstractmethod
+    async def client(self, subscription: Subscription, queue: Queue) -> aiomqtt.Client:
+        """For one connection, once that is worth trying."""
+
+    @abstractmethod
     async def port(self) -> int:
-        """The broker's, once every service can log in there, and a task published there would be read."""
-        while True:
-            port = await self.broker.port()
-            awaited = [self._services_current, self._adverts.ready]
-            awaited += [desk.subscription.ready for desk, _ in self._desks.values()]
-            if all(event.is_set() for event in awaited):
-                return port
-            await asyncio.sleep(0.005)
+        """Where doors lead, once every service can log in there, and a task published there would be read."""
+
+    @abstractmethod
+    async def in_force(self) -> None:
+        """Returns once MQTT follows the current services, as far as that is up to the mesh."""
+
+    def desk_ready(self) -> None:  # noqa: B027 - behind a door, its service has had to reconnect too
+        """A desk has a new connection."""
 
     def health_changed(self) -> None:
         self._health_changed.set()
@@ -49,13 +65,34 @@ class Gateway:
         self._services_changed.set()
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            await self._update_services(group)
-            group.create_task(self.broker.run())
-            group.create_task(self._adverts.run())
-            group.create_task(self._keep_health())
-            while await self._services_changed.wait():
+        try:
+            async with asyncio.TaskGroup() as group:
                 await self._update_services(group)
+                group.create_task(self._keep_broker())
+                group.create_task(self._own.run())
+                group.create_task(self._keep_health())
+                while await self._services_changed.wait():
+                    await self._update_services(group)
+        finally:
+            self._hub.node.warn("brokers", None)
+
+    @abstractmethod
+    async def _admit(self, services: list[Service]) -> None: ...
+
+    @abstractmethod
+    async def _keep_broker(self) -> None: ...
+
+    @abstractmethod
+    async def _publish_health(self, payload: bytes) -> None: ...
+
+    @abstractmethod
+    async def _on_message(self, topic: str, message: aiomqtt.Message) -> None: ...
+
+    def _subscriptions(self) -> list[Subscription]:
+        return [self._own, *(desk.subscription for desk, _ in self._desks.values())]
+
+    def _is_reading(self) -> bool:
+        return all(subscription.ready.is_set() for subscription in self._subscriptions())
 
     async def _update_services(self, group: asyncio.TaskGroup) -> None:
         self._services_changed.clear()
@@ -65,7 +102,7 @@ class Gateway:
         for service in services - self._desks.keys():
             desk = Desk(self._hub, service)
             self._desks[service] = (desk, group.create_task(desk.run()))
-        await self.broker.set_services({service.name: service.password_hash for service in services})
+        await self._admit(services)
         if not self._services_changed.is_set():
             self._services_current.set()
 
@@ -73,9 +110,23 @@ class Gateway:
         hub = self._hub
         while await self._health_changed.wait():
             self._health_changed.clear()
-            payload = msgspec.json.encode(health(hub.scheduler.facts, hub.node.token.mesh, hub.epoch))
-            await self._adverts.publish("health", payload, retain=True)
+            self._compare_brokers()
+            await self._publish_health(
+                msgspec.json.encode(health(hub.scheduler.facts, hub.node.token.mesh, hub.epoch))
+            )
 
-    async def _on_advert(self, topic: str, message: aiomqtt.Message) -> None:
-        if advert := open_advert(bytes(message.payload), self._hub.node.token):
-            self._hub.scheduler.advertised(advert)
+    def _compare_brokers(self) -> None:
+        node = self._hub.node
+        others = [
+            f"{name} ({other.profile.broker or 'none'})"
+            for name, other in self._hub.scheduler.facts.nodes.items()
+            if other.up
+            and other.profile.broker != node.profile.broker
+            and not (other.profile.broker and name in self._on_this_broker)
+        ]
+        listed = ", ".join(sorted(others)[:_NAMES_SHOWN]) + ", ..." * (len(others) > _NAMES_SHOWN)
+        warning = (
+            f"its --broker ({node.profile.broker or 'none'}) is not that of {listed}. MQTT services are "
+            "served only on the coordinator's, so give every node the same"
+        )
+        node.warn("brokers", warning if others else None)

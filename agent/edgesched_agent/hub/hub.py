@@ -29,7 +29,9 @@ from edgesched_agent.hub.budgets import Budgets
 from edgesched_agent.hub.deployments import Deployments
 from edgesched_agent.hub.gateway import Gateway
 from edgesched_agent.hub.models import Models
+from edgesched_agent.hub.own_gateway import OwnGateway
 from edgesched_agent.hub.own_link import link_pair
+from edgesched_agent.hub.site_gateway import SiteGateway
 from edgesched_agent.node import Node
 from edgesched_coordinator.effects import Announce, Send
 from edgesched_coordinator.entry import Entry
@@ -55,7 +57,7 @@ class Hub:
             wall_s=time.time(),
         )
         self.opened = asyncio.Event()  # once it may serve clients
-        self.gateway = Gateway(self)
+        self.gateway: Gateway = SiteGateway(self) if node.settings.broker else OwnGateway(self)
         self.deployments = Deployments(self)
         self.models = Models(self)
         self.budgets = Budgets(self)
@@ -175,7 +177,7 @@ class Hub:
         """Returns once the record is on this node's disk, and in force on every member and the broker."""
         self._record(value)
         await self.heard_by_all()
-        await self.gateway.port()
+        await self.gateway.in_force()
         try:
             await self.node.records.save()
         except OSError as error:

@@ -40,20 +40,22 @@ async def with_outputs_fetched(
     return replace(report, outputs=tuple(outputs))
 
 
-def encode_report(whole: Report, with_refs: Report, binary: bool) -> bytes:
+def encode_report(
+    whole: Report, with_refs: Report, binary: bool, limit_bytes: int = _limits.MESSAGE_BYTES
+) -> bytes:
     try:
-        return _plainest(whole, with_refs, binary)
+        return _plainest(whole, with_refs, binary, limit_bytes)
     except (OverflowError, RecursionError, msgspec.DecodeError) as error:  # such as an integer of 65 bits
         failure = Failure("invalid", f"the task succeeded, but its JSON output cannot be sent: {error}")
         failed = replace(whole, state="failed", outputs=(), error=failure)
-        return _plainest(failed, failed, binary)
+        return _plainest(failed, failed, binary, limit_bytes)
 
 
-def _plainest(whole: Report, with_refs: Report, binary: bool) -> bytes:
+def _plainest(whole: Report, with_refs: Report, binary: bool, limit_bytes: int) -> bytes:
     """The plainest form that fits: lists, or else base64, or else refs."""
     encode = msgspec.msgpack.encode if binary else msgspec.json.encode
     numbers = sum(math.prod(output.shape) for output in whole.outputs if output.data is not None)
     for compact in (False, True) if numbers <= _LISTED_NUMBERS else (True,):
-        if len(payload := encode(present(whole, binary=binary, compact=compact))) <= _limits.MESSAGE_BYTES:
+        if len(payload := encode(present(whole, binary=binary, compact=compact))) <= limit_bytes:
             return payload
     return encode(present(with_refs, binary=binary, compact=True))

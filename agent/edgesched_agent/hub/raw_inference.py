@@ -102,14 +102,14 @@ class RawInference:
             rule = f"one level of 1 to {_CLIENT_BYTES} printable bytes"
             return TaskError("invalid", f"in infer/SERVICE/MODEL/CLIENT, CLIENT is {rule}: {quoted(client)}")
         if size > _limits.MESSAGE_BYTES:
-            return _too_large("request", size)
+            return _too_large("request", size, _limits.MESSAGE_BYTES)
         if self._running >= MOST_RUNNING or self._running_bytes + size > _MOST_BYTES:
             return TaskError("overloaded", "the service has too many requests unanswered")
         return None
 
     def _answer(self, topic: str, turn: _Turn, reply: bytes | TaskError) -> None:
-        if not isinstance(reply, TaskError) and len(reply) > _limits.MESSAGE_BYTES:
-            reply = _too_large("reply", len(reply))
+        if not isinstance(reply, TaskError) and len(reply) > (limit := self._subscription.payload_bytes):
+            reply = _too_large("reply", len(reply), limit)
         if isinstance(reply, TaskError):
             reply = encode_error(reply, self._subscription.prefix + topic)
         turn.reply = reply
@@ -167,6 +167,5 @@ def _is_level(client: str) -> bool:
     )
 
 
-def _too_large(what: str, size: int) -> TaskError:
-    limit = size_text(_limits.MESSAGE_BYTES)
-    return TaskError("too_large", f"the {what} is {size_text(size)} and the limit is {limit}")
+def _too_large(what: str, size: int, limit: int) -> TaskError:
+    return TaskError("too_large", f"the {what} is {size_text(size)} and the limit is {size_text(limit)}")

@@ -169,7 +169,7 @@ class _Client:
         hub, scheduler, service, now = self._hub, self._scheduler, self._service, time.monotonic()
         match request:
             case wire.GetStatus():
-                mesh, broker = hub.node.token.mesh, hub.gateway.broker.kind
+                mesh, broker = hub.node.token.mesh, hub.gateway.kind
                 return status_view(scheduler, mesh, hub.epoch, broker, hub.models.views(), now)
             case wire.GetOverview():
                 from edgesched_agent.hub.overview import overview  # only meshes that serve HTTP load it

@@ -5,14 +5,17 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import aiomqtt
 
 from edgesched import _limits
-from edgesched_agent.broker.client import node_client
 from edgesched_agent.broker.rules import topic_prefix
+from edgesched_agent.broker.site import pauses_s
+from edgesched_agent.broker.site_client import Denied, SiteClient
 
 if TYPE_CHECKING:
     from edgesched_agent.hub.hub import Hub
@@ -20,8 +23,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_BACKLOG_BYTES = 32 * _limits.MIB
-_RECONNECT_S = 0.1
+_STEADY_S = 2.0  # a connection that lasted this long is made again at once
+_HEADER_BYTES = 512  # of a packet, with its topic
 _PUBLISH_TIMEOUT_S = 120.0
+Queue = type[asyncio.Queue[aiomqtt.Message]]
 
 
 class Subscription:
@@ -39,21 +44,40 @@ class Subscription:
         self.prefix = topic_prefix(hub.node.token.mesh)
         self._topics = topics
         self._on_message = on_message
-        self._client: aiomqtt.Client | None = None
+        self.client: aiomqtt.Client | None = None
+        self.denial: str | None = None  # why the broker refuses these topics
         self._backlog_bytes = 0
         self._publishing: set[asyncio.Timeout] = set()
 
     async def run(self) -> None:
+        pauses = pauses_s()
         while True:
+            client = await self._hub.gateway.client(self, self._bounded_queue())
+            since = time.monotonic()
             try:
-                await self._serve()
+                await self._serve(client)
             except aiomqtt.MqttError as error:
+                self.denial = str(error) if isinstance(error, Denied) else None
                 log.debug("lost the broker: %s", error)
-            await asyncio.sleep(_RECONNECT_S)
+            if time.monotonic() - since > _STEADY_S:
+                pauses = pauses_s()
+            await asyncio.sleep(next(pauses))
+
+    @property
+    def payload_bytes(self) -> int:
+        """The most that can be published. A broker hangs up on a packet over its limit."""
+        limit = self.client.packet_bytes if isinstance(self.client, SiteClient) else math.inf
+        return int(min(_limits.MESSAGE_BYTES, limit - _HEADER_BYTES))
+
+    async def hint(self, topic: str, payload: bytes) -> None:
+        """Publishes what will soon be said again."""
+        if client := self.client:
+            with suppress(aiomqtt.MqttError):
+                await client.publish(self.prefix + topic, payload)
 
     async def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> None:
         """Without a broker its clients are gone too, and ask again when they are back."""
-        if client := self._client:
+        if client := self.client:
             try:
                 async with asyncio.timeout(_PUBLISH_TIMEOUT_S) as limit:
                     self._publishing.add(limit)
@@ -66,13 +90,19 @@ class Subscription:
 
     async def replay(self, topic: str) -> None:
         """Has the broker send what it retains there."""
-        if client := self._client:
+        if client := self.client:
             try:
-                await client.subscribe(self.prefix + topic, 1)
+                await self._subscribe(client, [topic])
             except aiomqtt.MqttError as error:
                 log.debug("cannot subscribe to %s: %r", topic, error)
 
-    def _bounded_queue(self) -> type[asyncio.Queue[aiomqtt.Message]]:
+    async def _subscribe(self, client: aiomqtt.Client, topics: Sequence[str]) -> None:
+        if isinstance(client, SiteClient):
+            await client.listen([self.prefix + topic for topic in topics])
+        else:
+            await client.subscribe([(self.prefix + topic, 1) for topic in topics])
+
+    def _bounded_queue(self) -> Queue:
         """aiomqtt reads all that comes, however far behind its reader is."""
         subscription = self
 
@@ -89,16 +119,13 @@ class Subscription:
 
         return Bounded
 
-    async def _serve(self) -> None:
-        port, password = await self._hub.gateway.broker.port(), self._hub.node.broker_password
+    async def _serve(self, client: aiomqtt.Client) -> None:
         self._backlog_bytes = 0
-        async with node_client(
-            "127.0.0.1", port, password, retain_as_published=True, queue_type=self._bounded_queue()
-        ) as client:
+        async with client:
             try:
-                await client.subscribe([(self.prefix + topic, 1) for topic in self._topics])
+                await self._subscribe(client, self._topics)
                 await self._hub.opened.wait()
-                self._client = client
+                self.client, self.denial = client, None
                 self.ready.set()
                 self.on_ready()
                 async for message in client.messages:
@@ -110,7 +137,7 @@ class Subscription:
                     if len(client.messages) % 16 == 1:
                         await asyncio.sleep(0)  # a burst must not hold up the heartbeats
             finally:
-                self._client = None
+                self.client = None
                 self.ready.clear()
                 for limit in self._publishing:  # their acknowledgements will never come
                     if not limit.expired():

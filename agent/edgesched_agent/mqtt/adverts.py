@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import logging
-import random
+import ssl
 from contextlib import suppress
 
 import aiomqtt
@@ -11,13 +11,17 @@ import msgspec
 
 from edgesched._advert import Advert
 from edgesched._token import Token
+from edgesched._wire import Changed
 from edgesched_agent.broker.client import node_client
 from edgesched_agent.broker.rules import topic_prefix
+from edgesched_agent.broker.site import SiteBroker, pauses_s
+from edgesched_agent.broker.site_client import Denied, SiteClient
 from edgesched_agent.node import Node
 
 log = logging.getLogger(__name__)
 
 ADVERT_S = 2.0
+_KEPT_S = 30  # by the site's broker
 
 
 class _Signed(msgspec.Struct):
@@ -49,22 +53,81 @@ def _signature(packed: bytes, token: Token) -> bytes:
 
 
 async def advertise(node: Node) -> None:
-    """Publishes through this node's own door, as a service would."""
-    host = "127.0.0.1" if node.settings.bind == "0.0.0.0" else node.settings.bind
+    """The link carries the adverts whenever the coordinator may not get them by MQTT."""
+    through_door = asyncio.Event()
     topic = f"{topic_prefix(node.token.mesh)}nodes/{node.profile.name}"
     will = aiomqtt.Will(topic, b"", qos=1, retain=True)
+    async with asyncio.TaskGroup() as group:
+        group.create_task(
+            _at_site(node, will) if node.settings.broker else _at_door(node, will, through_door)
+        )
+        while True:
+            await asyncio.sleep(ADVERT_S)
+            if not through_door.is_set():
+                node.send(Changed(node.advert()))
+
+
+async def _at_door(node: Node, will: aiomqtt.Will, connected: asyncio.Event) -> None:
+    """Publishes through this node's own door, as a service would."""
+    host = "127.0.0.1" if node.settings.bind == "0.0.0.0" else node.settings.bind
+    port, tls, pauses = node.profile.mqtt_port, None, pauses_s()
+    if node.settings.tls_cert:  # this very process holds the port, whatever names its certificate has
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     while await node.joined.wait():
         try:
-            async with node_client(host, node.profile.mqtt_port, node.broker_password, will) as client:
+            async with node_client(host, port, node.broker_password, will, tls=tls) as client:
+                connected.set()
+                pauses = pauses_s()
                 try:
                     while True:
-                        await client.publish(topic, sign_advert(node.advert(), node.token), retain=True)
+                        await client.publish(will.topic, sign_advert(node.advert(), node.token), retain=True)
                         await asyncio.sleep(ADVERT_S)
                 except asyncio.CancelledError:
                     # A clean goodbye sends no will.
                     with suppress(aiomqtt.MqttError):
-                        await client.publish(topic, b"", retain=True, timeout=0.5)
+                        await client.publish(will.topic, b"", retain=True, timeout=0.5)
                     raise
         except aiomqtt.MqttError as error:
             log.debug("cannot advertise: %s", error)
-        await asyncio.sleep(random.uniform(0.05, 0.3))
+            if (task := asyncio.current_task()) and task.cancelling():  # the goodbye failed
+                raise asyncio.CancelledError from None
+        connected.clear()
+        await asyncio.sleep(next(pauses))
+
+
+async def _at_site(node: Node, will: aiomqtt.Will) -> None:
+    """Also how each node learns, before it has to coordinate, whether it can use the site's broker."""
+    broker, pauses = SiteBroker(node.settings), pauses_s()
+    problem = None
+    while True:
+        is_connected = False
+        try:
+            async with SiteClient(broker, node.profile.name, will) as client:
+                is_connected = True
+                await client.listen([will.topic], own=True)
+                while True:
+                    await _round_trip(client, will.topic, sign_advert(node.advert(), node.token))
+                    if problem:
+                        log.info("the broker at %s works again", broker.server)
+                        node.warn("broker", None)
+                        problem, pauses = None, pauses_s()
+                    await asyncio.sleep(ADVERT_S)
+        except aiomqtt.MqttError as error:
+            problem = "the connection was lost" if is_connected and not isinstance(error, Denied) else error
+            node.warn("broker", f"cannot use the broker at {broker.server}: {problem}")
+        await asyncio.sleep(next(pauses))
+
+
+async def _round_trip(client: SiteClient, topic: str, advert: bytes) -> None:
+    """A broker acknowledges even what its ACL drops, so the advert must be seen to come back."""
+    await client.retain(topic, advert, _KEPT_S)
+    try:
+        async with asyncio.timeout(ADVERT_S):
+            async for message in client.messages:
+                if message.payload == advert:
+                    return
+    except TimeoutError:
+        await client.retain(topic, advert, _KEPT_S)  # raises if it has only frozen
+        if not len(client.messages):
+            raise Denied(topic) from None

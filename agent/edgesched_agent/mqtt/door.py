@@ -15,6 +15,7 @@ from edgesched._link import Link
 from edgesched._wire import Chunk, Ready, Tunnel
 from edgesched_agent.mqtt.login import read_login
 from edgesched_agent.node import Node
+from edgesched_agent.tls import HANDSHAKE_S, server_context
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,15 @@ class Door:
         self._clients = Chores()
 
     async def run(self, sock: socket.socket) -> None:
-        server = await asyncio.start_server(self._on_client, sock=sock, limit=_READ_BYTES, backlog=1024)
+        tls = server_context(self._node.settings, self._node.warn)
+        server = await asyncio.start_server(
+            self._on_client,
+            sock=sock,
+            limit=_READ_BYTES,
+            backlog=1024,
+            ssl=tls,
+            ssl_handshake_timeout=HANDSHAKE_S if tls else None,
+        )
         try:
             await asyncio.Future()
         finally:

@@ -44,7 +44,8 @@ async def serving():
             events.put_nowait("withdrawn")
 
     router = SimpleNamespace(infer=infer, has_replica=lambda name: False)
-    node = SimpleNamespace(records=SimpleNamespace(registry=registry), router=router)
+    node = SimpleNamespace(records=SimpleNamespace(registry=registry, watchers=[]), router=router, warn=None)
+    node.settings = SimpleNamespace(tls_cert=None, tls_key=None)
     with socket.create_server(("127.0.0.1", 0)) as sock:
         url = f"http://127.0.0.1:{sock.getsockname()[1]}"
         chores.start(serve_http(node, sock))

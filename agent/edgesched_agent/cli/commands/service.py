@@ -1,6 +1,7 @@
 """`edgesched service`."""
 
 import secrets
+import shlex
 from typing import get_args
 
 import click
@@ -12,21 +13,26 @@ from edgesched._records import DEFAULT_ACCOUNT, Right, Service
 from edgesched._text import NAME_RULE, is_account, is_name, quoted, suggestion
 from edgesched._views import ServiceView, StatusView
 from edgesched._wire import AddService, GetStatus, ListServices, RevokeService
+from edgesched_agent.broker.rules import emqx_acl, mosquitto_acl
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.identity import read_token
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import checked, word
+from edgesched_agent.cli.setting_values import as_broker
 from edgesched_agent.cli.table import Cell, Column, table
+from edgesched_agent.settings import Server
 
 _RIGHTS: tuple[Right, ...] = get_args(Right)
 _COLUMNS = (Column("SERVICE"), Column("ACCOUNT"), Column("ALLOW"), Column("STATE"))
+_ACL_FORMATS = {"mosquitto": mosquitto_acl, "emqx": emqx_acl}
+_USUAL_USER = "edgesched"
 
 
 @click.group("service")
 def command() -> None:
-    """Give services their credentials; list and revoke them."""
+    """Give services their credentials; list and revoke them; print a broker's rules for them."""
 
 
 @command.command("add")
@@ -65,6 +71,8 @@ def add(client: Client, name: str, account: str, allow: tuple[str, ...]) -> None
         async with client.connect() as connection:
             # In this order, so that nothing can fail between adding a password and printing it.
             status = await connection.call(GetStatus(), StatusView)
+            if (broker := _site_broker(status)) and broker.user == name:
+                raise BadInput(f"the agents log in to the broker as {quoted(name)}; choose another name")
             return status, await connection.call(AddService(service), ServiceView)
 
     contact = target.contact()
@@ -75,7 +83,7 @@ def add(client: Client, name: str, account: str, allow: tuple[str, ...]) -> None
     if client.as_json:
         terminal.show_json(msgspec.structs.asdict(added) | login)
     else:
-        terminal.show(_welcome(added, login, status, target.node))
+        terminal.show(_welcome(service, login, status, target.node))
 
 
 def _rights(allow: tuple[str, ...]) -> tuple[Right, ...]:
@@ -86,9 +94,25 @@ def _rights(allow: tuple[str, ...]) -> tuple[Right, ...]:
     return tuple(right for right in _RIGHTS if right in asked)
 
 
-def _welcome(service: ServiceView, login: dict[str, str], status: StatusView, here: str | None) -> list[Text]:
-    door = min(status.nodes, key=lambda node: (node.state != "ready", node.name != here))
-    rights = f", allowed {' and '.join(service.allow)}" if service.allow else ""
+def _site_broker(status: StatusView) -> Server | None:
+    return as_broker(status.broker) if "://" in status.broker else None
+
+
+def _welcome(service: Service, login: dict[str, str], status: StatusView, here: str | None) -> list[Text]:
+    if server := _site_broker(status):
+        way = [
+            f"Over MQTT, once the broker at {server} has this user. For Mosquitto, put this line in its",
+            "password file, in place of any other of that name, and reload it:",
+            f"  {service.name}:{service.password_hash}",
+            "Then:",
+        ]
+    else:
+        door = min(
+            status.nodes, key=lambda node: (not node.mqtt_port, node.state != "ready", node.name != here)
+        )
+        server = Server(split_address(door.address)[0], door.mqtt_port, door.tls)
+        way = ["Over MQTT, through any agent:"]
+    rights = f", allowed {' and '.join(service.rights)}" if service.rights else ""
     lines = [
         f"Added the service {service.name}, of account {service.account}{rights}.",
         "Its password and credential are shown only now.",
@@ -96,8 +120,8 @@ def _welcome(service: ServiceView, login: dict[str, str], status: StatusView, he
         *(f"{key + ':':<12}{value}" for key, value in login.items()),
         "",
         "The SDK and this command read the credential from EDGESCHED_CREDENTIAL.",
-        "Over MQTT, through any agent:",
-        f"  mosquitto_sub -h {split_address(door.address)[0]} -p {door.mqtt_port} \\",
+        *way,
+        f"  mosquitto_sub -h {shlex.quote(server.host)} -p {server.port}{' --cafile ca.pem' * server.tls} \\",
         f"    -u {service.name} -P {login['password']} \\",
         f"    -t 'edgesched/v1/{status.mesh}/results/{service.name}/#'",
         f"Tasks go to the topic edgesched/v1/{status.mesh}/submit/{service.name}",
@@ -128,8 +152,67 @@ def _row(service: ServiceView) -> list[Cell]:
 @client_options
 def revoke(client: Client, name: str) -> None:
     """Shut out a service's password and credential for good."""
-    service = client.ask(RevokeService(name), ServiceView)
+
+    async def ask() -> tuple[StatusView, ServiceView]:
+        async with client.connect() as connection:
+            status = await connection.call(GetStatus(), StatusView)
+            return status, await connection.call(RevokeService(name), ServiceView)
+
+    status, service = run_interruptibly(ask())
     if client.as_json:
         terminal.show_json(service)
     else:
         terminal.say(f"Revoked {service.name}")
+    if broker := _site_broker(status):
+        terminal.remark(
+            f"The mesh no longer reads its topics. Remove its user from the broker at {broker} too: until "
+            "then it can stay connected there, and its password would work for a new service of that name."
+        )
+
+
+def _is_user(text: str) -> bool:
+    return bool(text) and text.isprintable() and text == text.strip()
+
+
+@command.command("acl")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(list(_ACL_FORMATS), case_sensitive=False),
+    default="mosquitto",
+    help="Default: mosquitto.",
+)
+@click.option(
+    "--user",
+    "users",
+    metavar="USER",
+    multiple=True,
+    type=checked(_is_user, "printable, with no space at either end"),
+    help=f"Whom agents log in as; may be repeated. Default: the coordinator's user, or {_USUAL_USER}.",
+)
+@click.option(
+    "--mesh",
+    metavar="NAME",
+    type=checked(is_name, NAME_RULE),
+    help="The mesh's name. No agent is then asked.",
+)
+@client_options
+def acl(client: Client, form: str, users: tuple[str, ...], mesh: str | None) -> None:
+    """Print the access rules for the site's own broker.
+
+    They hold for every service, so they need no change when one is added.
+    """
+    if mesh is None:
+        status = client.ask(GetStatus(), StatusView)
+        mesh, broker = status.mesh, _site_broker(status)
+        if not users and broker and broker.user:
+            users = (broker.user,)
+    if not users:
+        users = (_USUAL_USER,)
+        terminal.remark(f"These rules are for agents that log in as {_USUAL_USER}; --user names another.")
+    rules = _ACL_FORMATS[form](mesh, users)
+    if client.as_json:
+        terminal.show_json({"format": form, "mesh": mesh, "users": users, "acl": rules})
+    else:
+        for line in rules.splitlines():
+            terminal.say(line)

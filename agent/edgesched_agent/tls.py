@@ -1,0 +1,79 @@
+"""The site's certificate, which the MQTT door and HTTP present."""
+
+import logging
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from edgesched._limits import MIB
+from edgesched_agent.cli.documents import read_text
+from edgesched_agent.settings import Settings
+
+log = logging.getLogger(__name__)
+
+HANDSHAKE_S = 10.0
+
+
+def read_pem(flag: str, path: Path, kind: str) -> str:
+    """Raises ValueError unless the file holds a block of that kind."""
+    try:
+        text = read_text(str(path), 4 * MIB)
+    except ValueError as error:
+        raise ValueError(f"{flag} {path}: {error} (it must be a PEM file)") from None
+    if f"{kind}-----" not in text:
+        raise ValueError(f"{flag} {path}: it holds no {kind.lower()} in PEM form")
+    return text
+
+
+def load_certificate(cert: Path, key: Path) -> ssl.SSLContext:
+    """Raises ValueError, which names the file at fault."""
+
+    def no_passphrase() -> NoReturn:  # OpenSSL would ask the terminal
+        raise ValueError(f"--tls-key {key}: it is encrypted; `openssl pkey` removes the passphrase")
+
+    read_pem("--tls-cert", cert, "CERTIFICATE")
+    read_pem("--tls-key", key, "PRIVATE KEY")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(cert, key, no_passphrase)
+    except OSError as error:
+        reason = getattr(error, "reason", None)
+        if reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            raise ValueError(f"--tls-key {key} is not the key of the first certificate in {cert}") from None
+        cause = reason.lower().replace("_", " ") if reason else "one is damaged, or is not ASCII text"
+        raise ValueError(f"cannot use --tls-cert {cert} with --tls-key {key}: {cause}") from None
+    return context
+
+
+def server_context(settings: Settings, warn: Callable[[str, str | None], None]) -> ssl.SSLContext | None:
+    """None without --tls-cert. Each handshake gets the last pair of files that could be loaded."""
+    cert, key = settings.tls_cert, settings.tls_key
+    if cert is None or key is None:
+        return None
+    seen = _stamp(cert), _stamp(key)
+    first = current = load_certificate(cert, key)
+
+    def on_hello(connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> None:
+        nonlocal seen, current
+        if (stamps := (_stamp(cert), _stamp(key))) != seen:
+            seen = stamps
+            try:
+                current = load_certificate(cert, key)
+            except ValueError as error:
+                warn("tls", f"{error}; the earlier certificate stays in use")
+            else:
+                warn("tls", None)
+                log.info("loaded the certificate %s again", cert)
+        connection.context = current
+
+    first.sni_callback = on_hello
+    return first
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        facts = path.stat()
+    except OSError:
+        return ()
+    return facts.st_ino, facts.st_size, facts.st_ctime_ns
