@@ -16,7 +16,8 @@ from edgesched._models import Model, Version
 from edgesched._records import Service
 from edgesched_agent.broker.passwords import hash_password, verify_password
 from edgesched_agent.http import limits, logins
-from edgesched_agent.http.site import serve_http
+from edgesched_agent.http.open_inference import OpenInference
+from edgesched_agent.http.server import serve
 from edgesched_coordinator.registry import Registry
 
 BODY = b'{"inputs": []}'
@@ -44,11 +45,10 @@ async def serving():
             events.put_nowait("withdrawn")
 
     router = SimpleNamespace(infer=infer, has_replica=lambda name: False)
-    node = SimpleNamespace(records=SimpleNamespace(registry=registry, watchers=[]), router=router, warn=None)
-    node.settings = SimpleNamespace(tls_cert=None, tls_key=None)
+    node = SimpleNamespace(records=SimpleNamespace(registry=registry), router=router)
     with socket.create_server(("127.0.0.1", 0)) as sock:
         url = f"http://127.0.0.1:{sock.getsockname()[1]}"
-        chores.start(serve_http(node, sock))
+        chores.start(serve(sock, OpenInference(node, logins.Logins(registry)).routes()))
         try:
             async with aiohttp.ClientSession(url, headers={"Authorization": "Bearer secret"}) as session:
                 yield session, events
