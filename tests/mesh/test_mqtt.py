@@ -165,7 +165,7 @@ def test_a_service_has_only_its_rights_and_only_until_it_is_revoked(pair):
 
 def test_a_killed_broker_is_replaced(pair, service):
     children = psutil.Process(pair["a"].process.pid).children()
-    (broker,) = (child for child in children if child.cwd().endswith("broker"))
+    (broker,) = (child for child in children if child.cwd().endswith("/broker"))
     broker.kill()
     service.await_event("ready")
     assert service.run(scale_task())["outputs"] == ANSWER
