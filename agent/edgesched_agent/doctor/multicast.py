@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 import psutil
-from zeroconf import DNSOutgoing, DNSQuestion
+from zeroconf import DNSOutgoing, DNSQuestion  # type: ignore[attr-defined]  # its __all__ omits them
 
 from edgesched._addresses import is_loopback, is_wildcard, split_address
 from edgesched._discovery import GROUP, PORT, SERVICE, Discovery, Sighting, join_group, multicast_hosts
