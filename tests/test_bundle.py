@@ -1,0 +1,98 @@
+"""The bundle for this Python: installed with no network, and run by a real systemd."""
+
+import hashlib
+import json
+import os
+import platform
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from bundle import build
+from edgesched._token import new_token
+from tests import booted, network
+from tests.harness import ROOT, wait_for
+
+pytestmark = pytest.mark.timeout(400)
+SYSTEM_PYTHON = "/usr/bin/python3"  # a virtual environment's may lie where no other user can read
+PYTHON = subprocess.getoutput(f"{SYSTEM_PYTHON} -c 'import sys; print(*sys.version_info[:2], sep=\".\")'")
+if PYTHON not in build.PYTHONS:
+    PYTHON = None
+KERNEL = {
+    "kernel": "twice",
+    "source": "__kernel void twice(__global float *x) { x[get_global_id(0)] *= 2; }",
+    "global_size": [2],
+    "args": [{"mode": "inout", "dtype": "float32", "data": [1, 2]}],
+}
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundle")
+    flags = [f"--arch={platform.machine()}", f"--python={PYTHON or build.PYTHONS[0]}", f"--out={folder}"]
+    said = subprocess.check_output([sys.executable, ROOT / "bundle/build.py", *flags], text=True)
+    digest, archive = said.split()
+    assert hashlib.sha256(Path(archive).read_bytes()).hexdigest() == digest
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter="data")
+    return Path(archive).with_suffix("")
+
+
+def test_every_dependency_has_a_wheel_for_arm64(tmp_path):
+    pins = build.needed("aarch64", build.PYTHONS[0])
+    build.fetch(pins, "aarch64", build.PYTHONS[0], tmp_path / "wheels")
+    names = [wheel.name for wheel in (tmp_path / "wheels").iterdir()]
+    assert len(names) == len(pins) and all(name.endswith(("aarch64.whl", "-any.whl")) for name in names)
+    assert {"onnxruntime", "aetcd", "pyopencl"} <= {name.split("-")[0] for name in names}
+
+
+@pytest.mark.skipif(not PYTHON, reason="needs the system's Python to be 3.11 or later")
+def test_a_damaged_wheel_is_refused_before_anything_is_written(bundle, tmp_path):
+    wheel = next(bundle.glob("wheels/click-*"))
+    sound = wheel.read_bytes()
+    wheel.write_bytes(sound + b"\0")
+    argv = [SYSTEM_PYTHON, bundle / "install", "--no-service", f"--prefix={tmp_path}"]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    wheel.write_bytes(sound)
+    assert done.returncode == 1 and f"{wheel.name} is missing or damaged" in done.stderr
+    assert not os.listdir(tmp_path)  # noqa: PTH208
+
+
+@pytest.mark.skipif(
+    not (PYTHON and network.available() and booted.cgroup_parent()), reason="needs root, and cgroups (v2)"
+)
+def test_one_command_makes_a_box_with_no_network_a_node(bundle, tmp_path):
+    token = new_token("site").text()
+    with booted.Booted(tmp_path / "box", bundle) as box:
+        assert box.run("python3 -c 'import ensurepip'").returncode == 1
+        said = box.output("/media/install --token-file - --bind 127.0.0.1 --name a --mqtt-port 883", token)
+        assert "The service is running" in said and "found no other node" in said
+
+        def main_pid():
+            return box.output("systemctl show edgesched --value -p MainPID").strip()
+
+        pid = main_pid()
+        assert box.output(f"stat -c %U /proc/{pid}") == "edgesched\n"
+        assert box.output("edgesched token").strip() == token
+        ran = box.output("edgesched run --json -", json.dumps(KERNEL))
+        assert json.loads(ran)["outputs"][0]["data"] == [2, 4]
+        seen = box.output("edgesched run -- sh -c 'id -un; cat /proc/self/cgroup; touch ~/x; test ! -w /etc'")
+        assert seen.startswith("edgesched\n") and "/edgesched.service/edgesched-" in seen
+        refused = box.run("setpriv --reuid=65534 --regid=65534 --clear-groups edgesched status")
+        assert refused.returncode == 2 and "Use sudo" in refused.stderr
+        assert token not in box.output(f"journalctl; systemctl show edgesched; cat /proc/{pid}/cmdline")
+
+        box.output("chmod 700 /root; python3 -m venv --without-pip /root/venv")
+        hidden = box.run(
+            "PYTHONPATH=$(echo /opt/*/*/lib/*/site-*) /root/venv/bin/python -m edgesched_agent install"
+        )
+        assert hidden.returncode == 1 and "cannot run /root/venv/bin/python" in hidden.stderr
+
+        assert "systemctl start" in box.output("edgesched install --dry-run") and main_pid() == pid
+        box.output(f"kill -9 {pid}")
+        wait_for(lambda: box.run("systemctl is-active edgesched").returncode == 0 and main_pid() != pid)
+        assert "Kept" in box.output("edgesched uninstall; test -s /var/lib/edgesched/identity.json")
+        assert box.output("journalctl -t edgesched -n 1").endswith("stopped\n") and main_pid() == "0"
