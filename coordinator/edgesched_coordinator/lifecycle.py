@@ -11,6 +11,7 @@ from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._task import Kind, Report, State, Task, Timings
 from edgesched._wire import Row
 from edgesched_coordinator import binding
+from edgesched_coordinator.allotment.shapes import is_preemptible
 from edgesched_coordinator.allotment.standings import Standings
 from edgesched_coordinator.dispatch import Dispatcher
 from edgesched_coordinator.effects import Announce, Effect
@@ -271,10 +272,8 @@ class Lifecycle:
         return self.hints.queued(entry)
 
     def _unblock(self, entry: Entry, now: float) -> None:
-        if entry.trail.node:  # its node did not come back in time, or came back without it
-            return self.retry(
-                entry, Failure("lost", f"the node {entry.trail.node} was lost while it ran"), now
-            )
+        if entry.trail.node:
+            return self._give_up(entry, entry.trail.node, now)
         try:
             if self.inputs.check(entry, now, accepted=True):
                 self._queue(entry, now)
@@ -287,6 +286,22 @@ class Lifecycle:
             else:
                 self.fail(entry, failure_of(error), now)
         return None
+
+    def _give_up(self, entry: Entry, name: str, now: float) -> None:
+        """The node of its last attempt did not come back in time, or came back without it."""
+        node = self._facts.nodes.get(name)
+        # A late result would replace `lost`. Late word of a preemption would not, so that is waited for.
+        if (
+            node
+            and node.up
+            and entry.durable
+            and is_preemptible(entry.task)
+            and entry.attempts > entry.task.retries
+        ):
+            until = entry.trail.awaited_until(node.profile.boot, now + LOST_AFTER_S)
+            if now < until or self._replication.offering:
+                return self.pause(entry, max(until, now + _OFFER_PAUSE_S))
+        return self.retry(entry, Failure("lost", f"the node {name} was lost while it ran"), now)
 
     def _pass_on(self, earlier: Entry, entry: Entry, now: float) -> None:
         report = earlier.report

@@ -10,6 +10,7 @@ class Trail:
     node: str | None = None  # of the last attempt, until that is known to be over
     mark: Mark | None = None  # of that attempt. None if no one node could vouch that it never started
     rival: str | None = None  # the node to which another coordinator has sent the task
+    _given_up_at: float | None = None
     # A row tells of no rival if it has no more dispatches than this, or one of these marks.
     _old_dispatches: int = 0
     _known: frozenset[Mark] = frozenset()
@@ -20,17 +21,27 @@ class Trail:
         if node is None:
             return cls(_old_dispatches=dispatches)
         # Two coordinators may each have made the last dispatch, to different nodes.
-        return cls(node, mark, None, dispatches - 1, frozenset([mark] if mark else ()))
+        return cls(node, mark, _old_dispatches=dispatches - 1, _known=frozenset([mark] if mark else ()))
 
     def sent(self, node: str, mark: Mark, *, only_once: bool) -> None:
         """This coordinator has made or adopted an attempt."""
-        self.node, self.mark = node, mark
+        self.node, self.mark, self._given_up_at = node, mark, None
         if only_once:
             self._known |= {mark}
 
     def close(self) -> None:
         """The last attempt is over."""
         self.node = self.mark = None
+
+    def awaited_until(self, boot: str, latest: float) -> float:
+        """How long to wait for a row that tells of the last attempt's end, when its node is up without it.
+
+        A node that has not restarted forgets an attempt only once some coordinator has recorded its end.
+        """
+        if self.mark is None or self.mark[0] != boot:
+            return 0.0
+        self._given_up_at = self._given_up_at or latest
+        return self._given_up_at
 
     def compare(self, theirs: "Trail", dispatches: int) -> None:
         """With another row's, which has so many dispatches. Even a lesser one may tell of a start."""

@@ -35,6 +35,28 @@ def test_an_attempt_is_not_sent_to_the_node_whose_leaving_completes_its_write():
     assert stage.running["t"][1].attempts == 1
 
 
+@pytest.mark.parametrize("is_offered", [True, False])
+def test_word_of_a_preemption_on_the_other_side_of_a_partition_is_waited_for(is_offered):
+    stage = Stage()
+    stage.submit("t", argv=["x"], retries=0, needs={"node": "c"})
+    before = dict(stage.disks["b"])
+    assign = stage.running.pop("t")[1]
+    stage.hear("c", Finished(assign.attempt, (), Failure("cancelled", ""), Timings(), preempted=True))
+    stage.hear("c", Finished(stage.running.pop("t")[1].attempt, (), None, Timings(), refused=True))
+    stage.disks |= {"b": before, "c": {}}
+    stage.take_over("b")
+    stage.join("b"), stage.join("c")
+    stage.wait(5)
+    assert not (stage.reports or stage.running)
+    if is_offered:
+        stage.join("a")
+        stage.wait(2)
+        assert stage.running["t"][1].launch.ordinal == 2
+    else:
+        stage.wait(LOST_AFTER_S)
+        assert stage.code("t") == "lost"
+
+
 @pytest.mark.parametrize("comes_back", [True, False])
 def test_a_checkpoint_that_is_out_of_reach_is_tried_for_a_while(comes_back):
     stage = Stage()

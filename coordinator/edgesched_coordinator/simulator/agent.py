@@ -62,6 +62,7 @@ class Agent:
     def crash(self, *, power: bool) -> None:
         self.ledger.crash()
         self.process.end()
+        self.site.judge.crashed_at[self.name] = self.site.timeline.now
         del self.site.agents[self.name]
         if power:
             self.site.dark.add(self.name)

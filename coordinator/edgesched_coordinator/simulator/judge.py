@@ -50,9 +50,11 @@ class Judge:
         self.versions: dict[bytes, Row] = {}  # every row that any disk has had
         self.dispatches: dict[int, Dispatch] = {}
         self.troubled_until: dict[str, float] = {disk.name: -math.inf for disk in disks}
+        self.crashed_at: dict[str, float] = {}
         self.protected: str | None = None  # a coordinator that no fault touches
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
+        self._recorded: dict[Key, set[int]] = {}  # the attempts that any row has named
         self._forked: set[Key] = set()  # both sides of a partition have run these
 
     def order(self, row: Row) -> Order:
@@ -79,8 +81,10 @@ class Judge:
         if released:
             self.timeline.note("release", disk.name)
         for key, old in before.items():
-            if new := disk.rows.get(key):
-                self.versions.setdefault(new.body, new)
+            if (new := disk.rows.get(key)) and new.body not in self.versions:
+                self.versions[new.body] = new
+                if mark := read(new).sent_as:
+                    self._recorded.setdefault(key, set()).add(mark[1])
             if old is None or key in self.expired or (new and self.order(new) >= self.order(old)):
                 continue
             if new and self.order(old).state:
@@ -126,10 +130,18 @@ class Judge:
     def lost(self, key: Key, coordinator: str, nodes: Collection[str]) -> None:
         """`nodes` are those of the last attempt that the ledger tells of."""
         starts = self._starts.get(key)
-        if starts and all(one.preempted_at for one in starts) and key not in self._forked:
-            if self._troubled_since(starts[-1].decided_at).isdisjoint((coordinator, *nodes)):
-                raise Violation("outlives failover", f"{key[1]} was preempted, and is lost for no cause")
-            self.timeline.note("lost after a preemption", coordinator, key[1])
+        if not starts or key in self._forked or key in self.expired:
+            return
+        if not all(one.preempted_at for one in starts):
+            return
+        last = starts[-1]
+        if self._recorded.get(key, set()) <= {one.number for one in starts}:
+            has_cause = self.crashed_at.get(last.node, -math.inf) > last.decided_at
+        else:  # another attempt was recorded, and no node could say in time that it never began
+            has_cause = not self._troubled_since(last.decided_at).isdisjoint((coordinator, *nodes))
+        if not has_cause:
+            raise Violation("outlives failover", f"{key[1]} was preempted, and is lost for no cause")
+        self.timeline.note("lost after a preemption", coordinator, key[1])
 
     def refused(self, name: str, assign: Assign) -> None:
         self.timeline.note("refusal", name, assign.task.id)

@@ -29,7 +29,7 @@ class Operator:
             ACCOUNTS[1]: Account(share=1 - share),
         }
         policy = Policy(
-            window_s=choice((2.0, 10.0)),
+            window_s=choice((4.0, 20.0, 60.0)),
             max_min_runtime_s=choice((0.3, 1.0, 5.0)),
             grace_s=choice((0.0, 0.5)),
             accounts=accounts,
