@@ -141,12 +141,12 @@ def send_every_member_the_part_of_rank_0(patch):
     patch.setattr(dispatch, "assignments", lambda one, *more: real(one, *more)[:1] * (1 + len(one.followers)))
 
 
-def plan_as_if_no_core_were_held(patch):
+def plan_as_if_nothing_were_held(patch):
     real = Node.add
 
     def add(self, attempt):
         real(self, attempt)
-        self.reservations.cpus = 0.0
+        self.reservations = Reservations(self.profile)
         return attempt
 
     patch.setattr(Node, "add", add)
@@ -168,7 +168,7 @@ def plan_as_if_no_core_were_held(patch):
         (leave_checkpoints_out_of_the_ledger, "resumes"),
         (take_a_preempted_attempt_for_one_that_is_missing, "outlives failover"),
         (send_every_member_the_part_of_rank_0, "whole gangs"),
-        (plan_as_if_no_core_were_held, "no refusal in calm"),
+        (plan_as_if_nothing_were_held, "no refusal in calm"),
     ],
 )
 def test_a_planted_bug_is_caught(plant, check, monkeypatch):
