@@ -9,6 +9,8 @@ import subprocess
 
 import pytest
 
+from edgesched._token import parse_token
+from edgesched_agent.broker.rules import NODE_USER
 from edgesched_agent.tls import load_certificate
 from tests.harness import COMMAND, Site, clean_environment, wait_for
 from tests.mesh.kit import MqttService
@@ -50,6 +52,14 @@ def test_both_ports_speak_tls_and_revoking_cuts_that_service_alone(secure):
     assert get(kept, sound) == 200 and get(kept, leaky) == 401
     cut.close()
     kept.close()
+
+
+def test_the_node_advertises_through_its_own_door(secure):
+    token = parse_token(secure["a"].token)
+    login = {"username": NODE_USER, "password": token.derive("broker").hex()}
+    with MqttService(secure.node["mqtt_port"], login, ca=secure.files / "ca.pem") as node:
+        node.subscribe("nodes/+")
+        assert node.receive()[0] == "a"
 
 
 @pytest.mark.parametrize("port", ["mqtt_port", "http_port"])

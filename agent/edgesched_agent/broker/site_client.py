@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import secrets
 import socket
@@ -21,6 +22,9 @@ from edgesched_agent.broker.site import ACL_ADVICE, SiteBroker
 ANSWER_S = 5.0
 _KEEPALIVE_S = 10
 _IN_FLIGHT = 20  # what Mosquitto takes by default; EMQX takes 32
+# paho logs each failed try, where the agent warns once.
+_UNHEARD = logging.getLogger(f"{__name__}.paho")
+_UNHEARD.setLevel(logging.CRITICAL)
 
 
 class Denied(aiomqtt.MqttError):
@@ -44,6 +48,7 @@ class SiteClient(MendedClient):
             # The broker's log names the node, and no other client can guess the id and so evict it.
             identifier=f"edgesched-{node}-{secrets.token_hex(8)}",
             protocol=aiomqtt.ProtocolVersion.V5,
+            logger=_UNHEARD,
             will=will,
             queue_type=queue_type,
             keepalive=_KEEPALIVE_S,
