@@ -224,6 +224,9 @@ def test_the_page_and_the_metrics_ride_out_the_loss_of_coordinators(watched, bro
     site["c"].kill()
     wait_to_read(browser, "#stale", "old: this agent has no coordinator")
     assert "b/gpu0" in text(browser, "#devices") and text(browser, "#pulse") == "stale"
+    assert browser.execute_script("return document.querySelector('#stale a').href").endswith(
+        f":{ports['c']}/"
+    )
     assert 'edgesched_node_joined{node="b"} 0.0' in scrape(ports["b"], watched.ops)
     site["a"].start()
     wait_to_read(browser, "#pulse", "live")

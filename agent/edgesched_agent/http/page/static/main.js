@@ -91,10 +91,13 @@ function showFreshness(problem) {
 function otherPages(nodes) {
   return nodes
     .filter((node) => node.http_port && node.state !== "down")
-    .map((node) => ({ name: node.name, host: node.address.replace(/\d+$/, node.http_port) }))
+    .map((node) => ({ ...node, host: node.address.replace(/\d+$/, node.http_port) }))
     .filter(({ host }) => host !== location.host)
     .slice(0, OTHERS_OFFERED)
-    .map(({ name, host }) => Object.assign(element("a", "", name), { href: `//${host}/` }));
+    .map(({ name, host, tls }) => {
+      const href = `${tls ? "https" : "http"}://${host}/`;
+      return Object.assign(element("a", "", name), { href });
+    });
 }
 
 function signOut(reason) {
