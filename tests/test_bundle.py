@@ -1,5 +1,6 @@
 """The bundle for this Python: installed with no network, and run by a real systemd."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -9,6 +10,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import click
 import pytest
 
 from bundle import build
@@ -21,6 +23,14 @@ SYSTEM_PYTHON = "/usr/bin/python3"  # a virtual environment's may lie where no o
 PYTHON = subprocess.getoutput(f"{SYSTEM_PYTHON} -c 'import sys; print(*sys.version_info[:2], sep=\".\")'")
 if PYTHON not in build.PYTHONS:
     PYTHON = None
+BACKEND = """
+import zipfile
+def build_wheel(folder, *_, **__):
+    with zipfile.ZipFile(folder + "/plain-1-{tag}.whl", "w") as wheel:
+        wheel.writestr("plain-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: plain\\nVersion: 1\\n")
+        wheel.writestr("plain-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nTag: {tag}\\n")
+    return "plain-1-{tag}.whl"
+"""
 KERNEL = {
     "kernel": "twice",
     "source": "__kernel void twice(__global float *x) { x[get_global_id(0)] *= 2; }",
@@ -47,6 +57,32 @@ def test_every_dependency_has_a_wheel_for_arm64(tmp_path):
     names = [wheel.name for wheel in (tmp_path / "wheels").iterdir()]
     assert len(names) == len(pins) and all(name.endswith(("aarch64.whl", "-any.whl")) for name in names)
     assert {"onnxruntime", "aetcd", "pyopencl"} <= {name.split("-")[0] for name in names}
+
+
+@pytest.mark.parametrize(
+    ("tag", "is_locked", "refusal"),
+    [
+        ("py3-none-any", True, None),
+        ("py3-none-linux_x86_64", True, "no wheel"),
+        ("py3-none-any", False, "hash"),
+    ],
+)
+def test_a_locked_source_release_is_built_if_it_is_pure(tmp_path, monkeypatch, tag, is_locked, refusal):
+    (source := tmp_path / "plain-1").mkdir()
+    (source / "pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    )
+    (source / "backend.py").write_text(BACKEND.format(tag=tag))
+    with tarfile.open(release := tmp_path / "plain-1.tar.gz", "w:gz") as tar:
+        tar.add(source, source.name)
+    digest = build.digest(release) if is_locked else "0" * 64
+    monkeypatch.setattr(build, "locked", lambda: {"plain==1": f"--hash=sha256:{digest}"})
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_NO_CACHE_DIR", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    with pytest.raises(click.ClickException, match=refusal) if refusal else contextlib.nullcontext():
+        build.fetch(["plain==1"], "aarch64", "3.11", tmp_path / "wheels")
+    assert (tmp_path / f"wheels/plain-1-{tag}.whl").exists() == (refusal is None)
 
 
 @pytest.mark.skipif(not PYTHON, reason="needs the system's Python to be 3.11 or later")

@@ -1,6 +1,7 @@
 """What the service is to run with: the installed settings, under whatever this install was given."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -58,12 +59,13 @@ def configure(
     if table.get("token_file", str(layout.TOKEN)) == str(layout.TOKEN):
         table["token_file"] = str(box.path(layout.TOKEN)) if box.path(layout.TOKEN).exists() else None
     settings, _ = resolve(table, {}, None)
+    settings = replace(settings, state_dir=_absolute(settings.state_dir))
 
     token, founds = _settle_token(box, settings)
     for key in ("token", "mesh"):  # the token's file has both
         table.pop(key, None)
     table["token_file"] = str(layout.TOKEN)
-    table |= {key: str(setting_values.as_path(table[key]).absolute()) for key in _PATHS & table.keys()}
+    table |= {key: str(_absolute(setting_values.as_path(table[key]))) for key in _PATHS & table.keys()}
     table = {key: list(value) if isinstance(value, tuple) else value for key, value in table.items()}
     # Left alone where nothing changes, since it may have the operator's comments.
     text = installed_text if installed_text and table == installed else _toml(table)
@@ -73,6 +75,11 @@ def configure(
 def installed_state_dir(box: Box) -> Path:
     link = box.path(layout.STATE_LINK)
     return link.readlink() if link.is_symlink() else layout.STATE_DIR
+
+
+def _absolute(path: Path) -> Path:
+    """A unit may not have `..` in a path. Links stay: a renewed certificate is often behind one."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def _settle_token(box: Box, settings: Settings) -> tuple[Token, bool]:

@@ -79,7 +79,7 @@ def test_systemd_accepts_the_unit_with_the_groups_that_exist(root):
         (root / "dev").mkdir()
         os.mknod(root / "dev/dfl-port.0", stat.S_IFCHR | 0o660, os.stat("/dev/null").st_rdev)  # noqa: PTH116
         os.chown(root / "dev/dfl-port.0", 0, 777)
-    run(root, install, "--state-dir=/srv/100% mesh")
+    run(root, install, "--state-dir=/srv/x/../100% mesh")
     assert f"SupplementaryGroups={'fpga ' * has_board}video\n" in (root / UNIT).read_text()
     verified = subprocess.run(["systemd-analyze", "verify", root / UNIT], capture_output=True, text=True)
     assert verified.returncode == 0 and "edgesched" not in verified.stderr, verified.stderr

@@ -49,21 +49,22 @@ def command(
         say("The service is installed, but not started: systemd is not running here.")
     else:
         say("The service is running. See `sudo edgesched status`, and `sudo journalctl -u edgesched`.")
-        if not configured.founds:
-            _say_company(configured)
     if configured.founds:
         say(f"This box founds the mesh {configured.token.mesh!r}.")
+    if configured.founds or (box.is_live and box.runs_systemd and not _report_company(configured)):
         say("To add a box: run `sudo edgesched token` here, and paste what it prints")
         say("into `sudo edgesched install --token-file -` there.")
 
 
-def _say_company(configured: Configured) -> None:
-    """With a wrong token or no multicast, an agent starts well and stays alone."""
+def _report_company(configured: Configured) -> bool:
+    """Whether it has any: with a wrong token or no multicast, an agent starts well and stays alone."""
     client, until = Client(str(configured.settings.state_dir), (), False), time.monotonic() + _JOIN_S
     while time.monotonic() < until:
         with contextlib.suppress(Unreachable):
             status = client.ask(GetStatus(), StatusView)
             if (up := sum(node.state != "down" for node in status.nodes)) > 1:
-                return say(f"It is one of {up} nodes in the mesh {status.mesh!r}.")
+                say(f"It is one of {up} nodes in the mesh {status.mesh!r}.")
+                return True
         time.sleep(0.25)
-    return say("It has found no other node. If there is one, `sudo edgesched doctor` says why.")
+    say("It has found no other node. If there is one, `sudo edgesched doctor` says why.")
+    return False
