@@ -74,6 +74,7 @@ class Standing(_Message, frozen=True):
     epoch: int
     reign: Reign | None = None  # set on a coordinator
     leader: Addresses = ()  # set on a follower
+    etcd: bool = False
 
 
 # A member and its coordinator

@@ -42,6 +42,7 @@ from edgesched_agent.mqtt.adverts import ADVERT_S, advertise
 from edgesched_agent.mqtt.door import Door
 from edgesched_agent.node import Node
 from edgesched_agent.notify import feed_watchdog, notify
+from edgesched_agent.peer_succession import PeerSuccession
 from edgesched_agent.settings import AgentError, Settings
 from edgesched_agent.succession import NameTaken, Succession
 from edgesched_agent.tls import load_certificate
@@ -219,7 +220,7 @@ async def _run_node(
     node = Node(settings, identity, profile, devices)
     for warning in (*warnings, *node.records.warnings):
         node.warn(warning, warning)
-    succession = Succession(node, founding=founding and not settings.peers)
+    succession = _succession(node, founding=founding and not settings.peers)
     sensors = Sensors(devices, settings.state_dir)
     door = Door(node, lambda: succession.hub.gateway.port if succession.hub else None)
 
@@ -258,6 +259,17 @@ async def _run_node(
             await node.records.save()
         await node.ledger.close()
         await sensors.close()
+
+
+def _succession(node: Node, *, founding: bool) -> Succession:
+    if not node.settings.etcd:
+        return PeerSuccession(node, founding=founding)
+    from edgesched_agent.etcd import open_cluster
+
+    cluster = open_cluster(node.settings)
+    from edgesched_agent.etcd.succession import LeaseSuccession
+
+    return LeaseSuccession(node, cluster, founding=founding)
 
 
 def _write_contact(path: Path, contact: Contact) -> None:

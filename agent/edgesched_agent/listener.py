@@ -148,6 +148,8 @@ class Listener:
                 if node.records.registry.service(peer.name) is None and peer.serial:
                     await hub.settled()  # a node that is yet to rejoin may know the service
                 await serve_client(hub, link, self._authorise(link, peer), opening)
+            case Attach() if not node.coordinator and (obstacle := self._succession.obstacle):
+                raise TaskError("overloaded", f"{node.profile.name} has no coordinator: {obstacle}")
             case Attach():
                 link.send(Moved(node.coordinator))
             case Download():

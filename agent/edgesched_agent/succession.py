@@ -1,25 +1,25 @@
-"""Carries out the election: asks peers, joins the coordinator, or becomes it."""
+"""An agent's roles, member and coordinator. Each back end of the election says when to take them."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
-from typing import Any
+from abc import ABC, abstractmethod
 
 from edgesched._dial import Foreign, connect, dial, greet
 from edgesched._discovery import Sighting
 from edgesched._errors import TaskError
-from edgesched._records import Member, Record
+from edgesched._records import Record
 from edgesched._wire import Addresses, Standing
-from edgesched_agent.hub.hub import Hub
+from edgesched_agent.hub.hub import Hub, OutsideLedger
 from edgesched_agent.membership import Membership
 from edgesched_agent.node import Node
+from edgesched_agent.rivalry import Rivalry
 from edgesched_agent.settings import AgentError
-from edgesched_coordinator.election import RETRY_S, TICK_S, Ask, Effect, Election, Follow, Lead, StepDown
+from edgesched_coordinator.election import RETRY_S
 
 log = logging.getLogger(__name__)
 
-_LISTEN_S = 0.5  # mDNS answers come in about 50 ms
+LISTEN_S = 0.5  # mDNS answers come in about 50 ms
 _NAME_WAIT_S = 3.0  # longer than the coordinator takes to miss this node's previous life
 
 
@@ -27,55 +27,35 @@ class NameTaken(Exception):
     pass
 
 
-class Succession:
-    def __init__(self, node: Node, *, founding: bool) -> None:
-        profile = node.profile
+class Succession(ABC):
+    def __init__(self, node: Node) -> None:
         self.hub: Hub | None = None
         self._node = node
-        self._election = Election(
-            boot=profile.boot,
-            started_at=profile.started_at,
-            coordinates=profile.coordinates,
-            addresses=profile.addresses,
-            epoch=node.records.epoch,
-            now=time.monotonic(),
-            listen_s=0.0 if founding else _LISTEN_S,
-        )
-        self._group = asyncio.TaskGroup()
-        self._role: asyncio.Task[None] | None = None  # leading or following
-        self._stirred = asyncio.Event()
-        self._running = False
+        self._rivalry = Rivalry(node)
         self._foreign: set[Addresses] = set()
-        for peer in node.settings.peers:
-            self._election.learn((peer,))
-        for known in node.records.registry.profiles():
-            self._election.learn(known.addresses, known.boot)
         node.records.watchers.append(self._on_records)
 
+    @property
+    def obstacle(self) -> str | None:
+        """Why this agent has no coordinator, where that is more than a failover."""
+        return self._rivalry.objection
+
     async def run(self) -> None:
-        async with self._group:
-            self._running = True
-            try:
-                while True:
-                    self._election.addresses = self._node.profile.addresses
-                    self._apply(self._election.tick(time.monotonic()))
-                    self._stirred.clear()
-                    pause_s = RETRY_S / 2 if self._election.role == "seeking" else TICK_S
-                    timer = asyncio.get_running_loop().call_later(pause_s, self._stirred.set)
-                    await self._stirred.wait()
-                    timer.cancel()
-            finally:
-                self._running = False
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._rivalry.run())
+            await self._run()
 
     def answer(self, other: Standing) -> Standing:
-        standing = self._election.standing(time.monotonic())
-        self._apply(self._election.asked_by(other, time.monotonic()))
+        standing = self._standing()
+        if other.etcd == standing.etcd:
+            self._asked_by(other)
+        else:
+            self._rivalry.meet(standing, other)
         return standing
 
     def on_seen(self, sighting: Sighting) -> None:
         if sighting.fingerprint == self._node.credential.fingerprint:
-            self._election.learn(sighting.addresses, sighting.boot)
-            self._stirred.set()
+            self._learn(sighting.addresses, sighting.boot)
         elif sighting.mesh == self._node.token.mesh and self._alone() and sighting.addresses:
             self._node.warn(
                 "namesake",
@@ -83,57 +63,38 @@ class Succession:
                 "node's. To join it, start this node with what `edgesched token` prints there",
             )
 
+    @abstractmethod
+    async def _run(self) -> None:
+        """Calls `_join` or `_lead`, one at a time, for as long as the agent runs."""
+
+    @abstractmethod
+    def _standing(self) -> Standing: ...
+
+    @abstractmethod
+    def _learn(self, peer: Addresses, boot: str) -> None: ...
+
+    @abstractmethod
+    def _on_group(self, boots: frozenset[str], epoch: int) -> None:
+        """The agents that follow this one have changed."""
+
+    def _asked_by(self, other: Standing) -> None:
+        self._learn(other.addresses, other.boot)
+
+    def _on_epoch(self, epoch: int) -> None:
+        self._node.records.see_epoch(epoch)
+
     def _alone(self) -> bool:
         return all(known.name == self._node.profile.name for known in self._node.records.registry.profiles())
 
     def _on_records(self, news: tuple[Record, ...]) -> None:
-        for record in news:
-            if isinstance(record.value, Member) and (profile := record.value.profile):
-                self._election.learn(profile.addresses, profile.boot)
         if not self._alone():
             self._node.warn("namesake", None)
 
-    def _apply(self, effects: list[Effect]) -> None:
-        if not self._running:
-            return
-        for effect in effects:
-            match effect:
-                case Ask(peer):
-                    self._group.create_task(self._ask(peer))
-                case Follow(peer):
-                    self._take_role(self._follow(peer))
-                case Lead(epoch):
-                    self._node.records.see_epoch(epoch)
-                    if self.hub:
-                        self.hub.raise_epoch(epoch)
-                    elif not self._role or self._role.get_name() != "lead":
-                        self._take_role(self._lead(), "lead")
-                case StepDown(successor):
-                    log.info("found a larger or older group at %s; stepping down", successor[0])
-                    if self.hub:
-                        self.hub.close(successor)
-                        self.hub = None
-
-    def _take_role(self, work: Coroutine[Any, Any, None], name: str = "follow") -> None:
-        """Starts once the previous role has cleaned up after itself."""
-        previous = self._role
-
-        async def in_turn() -> None:
-            try:
-                if previous:
-                    await asyncio.wait([previous])
-                await work
-            finally:
-                work.close()
-
-        if previous:
-            previous.cancel()
-        self._role = self._group.create_task(in_turn(), name=name)
-
-    async def _ask(self, peer: Addresses) -> None:
+    async def _ask(self, peer: Addresses) -> Standing | None:
+        """None if the peer cannot be reached, or has the other back end."""
         link, standing, warning = None, None, None
         try:
-            link = await dial(peer, self._node.context, self._election.standing(time.monotonic()))
+            link = await dial(peer, self._node.context, self._standing())
             answer = await link.receive(timeout_s=3)
             standing = answer if isinstance(answer, Standing) else None
         except Foreign as error:
@@ -148,7 +109,10 @@ class Succession:
             if link:
                 link.close()
         self._node.warn(f"peer {peer}", warning)
-        self._apply(self._election.answered(peer, standing, time.monotonic()))
+        if standing and standing.etcd != self._node.profile.etcd:
+            self._rivalry.meet(self._standing(), standing)
+            return None
+        return standing
 
     def _wrong_token(self, peer: Addresses, error: Foreign) -> str | None:
         named = {(text,) for text in self._node.settings.peers}
@@ -163,7 +127,8 @@ class Succession:
             raise AgentError(problem, exit_code=2)
         return problem
 
-    async def _follow(self, peer: Addresses) -> None:
+    async def _join(self, peer: Addresses) -> Membership | None:
+        """Returns when the link to the coordinator has ended, or could not be made."""
         node, membership = self._node, None
         give_up_at = time.monotonic() + _NAME_WAIT_S
         while True:
@@ -184,16 +149,12 @@ class Succession:
                     await asyncio.sleep(0.2)
                     continue
                 node.warn(f"peer {peer}", f"{peer[0]} refuses this node: {error.message}")
-            break
-        self._role = None
-        successor, joined = (membership.successor, membership.welcomed) if membership else ((), False)
-        self._apply(self._election.lost(time.monotonic(), successor=successor, joined=joined))
-        self._stirred.set()
+            return membership
 
-    async def _lead(self) -> None:
+    async def _lead(self, epoch: int, ledger: OutsideLedger | None = None) -> None:
         node = self._node
-        log.info("coordinating the mesh %r (epoch %d)", node.token.mesh, self._election.epoch)
-        hub = self.hub = Hub(node, self._election.epoch, self._on_group)
+        log.info("coordinating the mesh %r (epoch %d)", node.token.mesh, epoch)
+        hub = self.hub = Hub(node, epoch, self._on_group, ledger)
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(hub.run())
@@ -205,10 +166,3 @@ class Succession:
             hub.close(())
             if self.hub is hub:
                 self.hub = None
-
-    def _on_epoch(self, epoch: int) -> None:
-        self._election.welcomed(epoch)
-        self._node.records.see_epoch(epoch)
-
-    def _on_group(self, boots: frozenset[str], epoch: int) -> None:
-        self._apply(self._election.group_changed(boots, epoch))

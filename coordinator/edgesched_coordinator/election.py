@@ -79,7 +79,7 @@ class Election:
         self.addresses = addresses
         self._boot = boot
         self._started_at = started_at
-        self._coordinates = coordinates
+        self.coordinates = coordinates
         self._peers: dict[Addresses, _Peer] = {}
         self._leader: Addresses = ()
         self._since_epoch = 0
@@ -95,7 +95,7 @@ class Election:
         nodes = 1 if now < self._doubt_until else len(self._group | {self._boot})
         reign = Reign(self._since_epoch, nodes) if self.role == "leading" else None
         return Standing(
-            self._boot, self._started_at, self._coordinates, self.addresses, self.epoch, reign, self._leader
+            self._boot, self._started_at, self.coordinates, self.addresses, self.epoch, reign, self._leader
         )
 
     def learn(self, peer: Addresses, boot: str | None = None) -> None:
@@ -189,12 +189,12 @@ class Election:
         unheard = [key for key, peer in others.items() if peer.heard_at == -math.inf]
         awaited = [key for key in unheard if not _overdue(others[key], now)]
         settled = not awaited and not in_the_way
-        if self._coordinates and now >= self._claim_from and (settled or waited_s >= PATIENCE_S):
+        if self.coordinates and now >= self._claim_from and (settled or waited_s >= PATIENCE_S):
             self.role, self._group = "leading", frozenset()
             self.epoch = self._since_epoch = self.epoch + 1
             return [Lead(self.epoch)]
 
-        again = in_the_way[:2] if self._coordinates else sorted(others, key=lambda key: others[key].heard_at)
+        again = in_the_way[:2] if self.coordinates else sorted(others, key=lambda key: others[key].heard_at)
         pause_s = min(PATROL_S, RETRY_S + waited_s / 8)
         due = [key for key in again if now - others[key].heard_at >= pause_s]
         if in_the_way and waited_s < PATIENCE_S / 2:

@@ -133,6 +133,8 @@ class Lifecycle:
     def once_recorded(self, entry: Entry, then: Callable[[int], None], *, unchanged: bool = False) -> None:
         if entry.durable:
             self._replication.write(entry.key, then, unchanged=unchanged)
+        elif self._replication.needs_quorum:
+            self._replication.write(entry.key, lambda copies: then(0), unchanged=unchanged)
         else:
             then(0)
 

@@ -17,6 +17,7 @@ from edgesched_coordinator.rows import Key
 HOLDERS = 3
 COPIES = 2
 RETRY_S = 1.0
+ETCD = "(etcd)"  # as a holder; no node can have this name
 _GROUP_ROWS = 256
 _GROUP_BYTES = _limits.MIB
 
@@ -51,6 +52,8 @@ class _Holder:
 
 
 class Replication:
+    needs_quorum = False  # whether even a task that is not durable waits for a commit
+
     def __init__(
         self,
         row_of: Callable[[Key, float], Row | None],
@@ -190,7 +193,7 @@ class Replication:
         return Commit(holder.number, tuple(rows), tuple(drops))
 
     def _settle(self, keys: list[Key]) -> None:
-        needed = 1 if len(self._members) == 1 and not self._alone_from else COPIES
+        needed = 1 if len(self._members) == 1 and not self._alone_from else self._enough()
         for key in keys:
             write = self._open.get(key)
             if write and len(write.synced) >= needed:
@@ -198,7 +201,14 @@ class Replication:
                 if write.outdated:
                     self.spread(key)
                 for then in write.then:
-                    then(len(write.synced))
+                    then(self._copies(write))
+
+    def _enough(self) -> int:
+        """Holders."""
+        return COPIES
+
+    def _copies(self, write: _Write) -> int:
+        return len(write.synced)
 
     def _appoint(self) -> None:
         """The longest-standing members, with a spare for each holder that cannot write."""
@@ -213,7 +223,7 @@ class Replication:
     def _release(self) -> None:
         """A node that is no holder may drop its rows once the holders have caught up."""
         healthy = {name: holder for name, holder in self.holders.items() if not holder.problem}
-        if len(healthy) < COPIES or not self.offering.isdisjoint(healthy):
+        if len(healthy) < self._enough() or not self.offering.isdisjoint(healthy):
             return
         if not any(holder.backlog or holder.catching_up for holder in healthy.values()):
             for name in sorted(self._to_release.keys() - self.offering):
@@ -221,3 +231,33 @@ class Replication:
                 if not any(holder.awaits_any(self._to_release[name]) for holder in healthy.values()):
                     del self._to_release[name]
                     self._emit(Send(name, Release()))
+
+
+class EtcdReplication(Replication):
+    """etcd is the one holder. What nodes offer, from before the mesh had it, moves there and is released."""
+
+    needs_quorum = True
+
+    def __init__(
+        self,
+        row_of: Callable[[Key, float], Row | None],
+        all_keys: Callable[[], Iterable[Key]],
+        emit: Callable[[Effect], None],
+        copies: int,
+    ) -> None:
+        super().__init__(row_of, all_keys, emit, alone_from=0.0)
+        self._majority = copies
+        self.holders[ETCD] = _Holder({})
+        self.offering.add(ETCD)
+
+    def is_stuck(self) -> bool:
+        return bool(self.problems())
+
+    def _enough(self) -> int:
+        return 1
+
+    def _copies(self, write: _Write) -> int:
+        return self._majority
+
+    def _appoint(self) -> None:
+        """No node stands in for it."""

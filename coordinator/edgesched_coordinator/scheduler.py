@@ -23,6 +23,7 @@ from edgesched._wire import (
     Message,
     More,
     Offer,
+    Row,
     Running,
     Used,
 )
@@ -38,7 +39,7 @@ from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.notebook import Notebook
 from edgesched_coordinator.outcomes import Outcomes
 from edgesched_coordinator.registry import Registry
-from edgesched_coordinator.replication import Replication
+from edgesched_coordinator.replication import ETCD, EtcdReplication, Replication
 from edgesched_coordinator.rights import account_for
 from edgesched_coordinator.rows import Key
 from edgesched_coordinator.score import Facts
@@ -61,11 +62,13 @@ class Scheduler:
         restarted: bool,
         first_number: int,
         wall_s: float = 0.0,
+        etcd_copies: int = 0,
     ) -> None:
         """`name` is the coordinator's own node, which must join like any other.
 
         `restarted`: this agent has followed no other since it started. `first_number` is drawn at random.
         `wall_s` is the time of day's clock at `now`, for forecasts of power.
+        With `etcd_copies`, the size of its majority, etcd holds the ledger, and is `heard` as ETCD.
         """
         known = {profile.name: Node(profile) for profile in registry.profiles()}
         self._effects: list[Effect] = []
@@ -83,21 +86,19 @@ class Scheduler:
         for learned in registry.values(Learned):
             self._notebook.read(learned)
         self.table = Table()
-        self.replication = Replication(
-            lambda key, now: (
-                self.book.row(key[1], now) if key[0] == SHEETS else self._inheritance.row(key, now)
-            ),
-            lambda: chain(self._inheritance.keys(), ((SHEETS, sheet) for sheet in self.book.ids())),
-            emit,
-            alone_from=now + _COMPANY_WAIT_S if known.keys() - {name} else 0.0,
-        )
+        self.replication: Replication
+        if etcd_copies:
+            self.replication = EtcdReplication(self._row, self._keys, emit, etcd_copies)
+        else:
+            alone_from = now + _COMPANY_WAIT_S if known.keys() - {name} else 0.0
+            self.replication = Replication(self._row, self._keys, emit, alone_from)
         self._life = Lifecycle(self.facts, self._standings, self.table, self.replication, emit, first_number)
         self._inheritance: Inheritance = Inheritance(
             self.facts, self.table, self._life, self.replication, emit
         )
         self._outcomes = Outcomes(self.facts, self._life, self.replication, emit)
         self._members = Members(self.facts, self._life, self._inheritance, self._outcomes)
-        self._takeover = Takeover(name, registry.holders(), restarted, now)
+        self._takeover = Takeover(ETCD if etcd_copies else name, registry.holders(), restarted, now)
         self._appointed = registry.holders()
         # What members say during a takeover waits here, until the ledger can tell what it means.
         self._deferred: list[Callable[[float], None]] | None = []
@@ -263,6 +264,12 @@ class Scheduler:
         self._restore(now)
 
     # Steps
+
+    def _row(self, key: Key, now: float) -> Row | None:
+        return self.book.row(key[1], now) if key[0] == SHEETS else self._inheritance.row(key, now)
+
+    def _keys(self) -> Iterator[Key]:
+        return chain(self._inheritance.keys(), ((SHEETS, sheet) for sheet in self.book.ids()))
 
     def _when_open(self, event: Callable[[float], None], now: float) -> None:
         self._do_or_defer(event, now)

@@ -10,7 +10,10 @@ RETURN_S = 60.0
 
 class Takeover:
     def __init__(self, name: str, holders: Iterable[str], restarted: bool, now: float) -> None:
-        """`restarted`: this agent has followed no coordinator since it started, so its news may be old."""
+        """`name` is the holder that it never goes on without: the coordinator's own node, or etcd.
+
+        `restarted`: this agent has followed no coordinator since it started, so its news may be old.
+        """
         self._name = name
         self._missing = set(holders)
         # Every safe write is on two holders, so one may stay away. After a restart that cannot be known:

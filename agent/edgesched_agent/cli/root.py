@@ -39,6 +39,7 @@ _COMMANDS = (
     "install",
     "uninstall",
     "doctor",
+    "leave-etcd",
 )
 
 
@@ -50,7 +51,8 @@ class _LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
-            command: click.Command = import_module(f"{__package__}.commands.{cmd_name}").command
+            module = cmd_name.replace("-", "_")
+            command: click.Command = import_module(f"{__package__}.commands.{module}").command
             if ctx.resilient_parsing:  # a shell is completing
                 from edgesched_agent.cli.completion import offer_paths
 

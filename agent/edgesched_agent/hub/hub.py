@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import Protocol
 
 from edgesched._advert import Profile
 from edgesched._errors import TaskError
@@ -36,6 +37,7 @@ from edgesched_agent.node import Node
 from edgesched_coordinator.effects import Announce, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.members import RETURN_WAIT_S
+from edgesched_coordinator.replication import ETCD
 from edgesched_coordinator.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -44,8 +46,27 @@ _GATHER_S = 1.0
 Watcher = Callable[[Report], None]
 
 
+class OutsideLedger(Protocol):
+    """Holds the ledger in place of the nodes, and trades the same messages with the scheduler."""
+
+    copies: int  # of a write that it has acknowledged
+
+    async def run(self, tell: Callable[[Message], None]) -> None: ...
+
+    def send(self, message: Message) -> None: ...
+
+    async def save_records(self) -> None: ...
+
+
 class Hub:
-    def __init__(self, node: Node, epoch: int, on_group: Callable[[frozenset[str], int], None]) -> None:
+    def __init__(
+        self,
+        node: Node,
+        epoch: int,
+        on_group: Callable[[frozenset[str], int], None],
+        ledger: OutsideLedger | None = None,
+    ) -> None:
+        self._ledger = ledger
         self.node = node
         self.epoch = epoch
         self.scheduler = Scheduler(
@@ -55,6 +76,7 @@ class Hub:
             restarted=not node.has_followed,
             first_number=secrets.randbits(60),
             wall_s=time.time(),
+            etcd_copies=ledger.copies if ledger else 0,
         )
         self.opened = asyncio.Event()  # once it may serve clients
         self.gateway: Gateway = SiteGateway(self) if node.settings.broker else OwnGateway(self)
@@ -78,6 +100,8 @@ class Hub:
             group.create_task(self.deployments.run())
             group.create_task(self.models.run())
             group.create_task(self.budgets.run())
+            if self._ledger:
+                group.create_task(self._ledger.run(partial(self._on_member_message, ETCD)))
             try:
                 while True:
                     await asyncio.sleep(HEARTBEAT_S)
@@ -135,6 +159,8 @@ class Hub:
     def send(self, effect: Send) -> None:
         if link := self._members.get(effect.node):
             link.send(effect.message)
+        elif self._ledger and effect.node == ETCD:
+            self._ledger.send(effect.message)
 
     def tell_all(self, message: Message) -> None:
         for link in (*self._members.values(), *self.clients):
@@ -176,6 +202,8 @@ class Hub:
     async def publish(self, value: Value) -> None:
         """Returns once the record is on this node's disk, and in force on every member and the broker."""
         self._record(value)
+        if self._ledger:
+            await self._ledger.save_records()
         await self.heard_by_all()
         await self.gateway.in_force()
         try:
@@ -199,6 +227,8 @@ class Hub:
     def admit(self, link: Link, join: Join, running: Sequence[Running]) -> None:
         profile, now = join.advert.profile, time.monotonic()
         name = profile.name
+        if profile.etcd != self.node.profile.etcd:
+            raise TaskError("invalid", "either every node of a mesh has --etcd, or none has")
         if earlier := self._members.get(name):
             present = self._profiles[name]
             if present.boot != profile.boot:

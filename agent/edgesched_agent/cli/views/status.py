@@ -9,6 +9,7 @@ from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.terminal import plain, prose, state_text, stdout, width
 from edgesched_agent.cli.views.drains import drain_lines
 from edgesched_agent.cli.views.models import model_table
+from edgesched_coordinator.replication import ETCD
 
 _LINKS_SHOWN = 10
 _BAR_CELLS = 6
@@ -71,7 +72,7 @@ def _headline(status: StatusView) -> Text:
         (f"{ready} of {known} node{'s' * (known != 1)} ready", "green" if ready == known else "yellow"),
         ", coordinator ",
         plain(status.coordinator, "bold"),
-        plain(f" (epoch {status.epoch}, {status.broker})", "dim"),
+        plain(f" (epoch {status.epoch}, {status.broker}{', etcd' * (ETCD in status.ledger)})", "dim"),
     )
 
 
