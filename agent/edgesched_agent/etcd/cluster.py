@@ -36,12 +36,15 @@ _REFUSALS = {
 _FULL = "database space exceeded"
 _CAUSES = {
     "no leader": "it has no quorum",
+    "leader changed": "it is electing a leader",
+    "deadline exceeded|timed out": "no answer in time",
     "connection refused": "connection refused",
     "certificate_verify_failed": "its certificate has expired, or is not signed by --etcd-ca",
     "hostname verification|peer name": "its certificate is not for that name or address",
     "wrong_version_number": "it does not speak TLS; use http://",
-    "bad_certificate|certificate_required|unknown_ca": "it refuses this node's --etcd-cert",
-    "socket closed|reset by|broken pipe|end of tcp": "it hangs up; check http or https, and --etcd-cert",
+    "socket closed|reset by|broken pipe|end of tcp|wrap failed|_alert_|handshake": (
+        "it hangs up; check http or https, and --etcd-cert"
+    ),
     "resolving|lookup failed": "its name does not resolve",
     _FULL: "its space quota is used up; free some with `etcdctl compact`, `defrag` and `alarm disarm`",
     "permission denied|user name": "it denies this node; give the CN of --etcd-cert a role for /edgesched/",
@@ -161,8 +164,6 @@ class Cluster:
 
 
 def _cause(error: Any) -> str:
-    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-        return "no answer in time"
     details = error.details() or error.code().name
     known = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, details, re.IGNORECASE))
     return next(known, " ".join(details.rpartition("last error: ")[2].split())[:200])
