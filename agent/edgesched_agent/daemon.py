@@ -220,6 +220,10 @@ async def _run_node(
     node = Node(settings, identity, profile, devices)
     for warning in (*warnings, *node.records.warnings):
         node.warn(warning, warning)
+    if http_port:  # first, or the import would use up the time in which the election listens for peers
+        from edgesched_agent.http.site import serve_http
+
+        log.info("%s serves HTTP on port %d", profile.name, profile.http_port)
     succession = _succession(node, founding=founding and not settings.peers)
     sensors = Sensors(devices, settings.state_dir)
     door = Door(node, lambda: succession.hub.gateway.port if succession.hub else None)
@@ -229,10 +233,6 @@ async def _run_node(
             node.token.mesh, node.credential.fingerprint, profile.name, profile.boot, node.profile.addresses
         )
 
-    if http_port:
-        from edgesched_agent.http.site import serve_http
-
-        log.info("%s serves HTTP on port %d", profile.name, profile.http_port)
     try:
         await node.ledger.open()
         node.load = await sensors.read()
