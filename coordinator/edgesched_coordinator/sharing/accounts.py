@@ -48,6 +48,8 @@ class Branch:
         ]
         self._fresh_until = -math.inf
         self._standing = Standing(0.0, 0.0)
+        self._turn_until = -math.inf
+        self._turn: tuple[float, ...] = ()
         if parent:
             parent.children.append(self)
 
@@ -66,8 +68,11 @@ class Branch:
 
     def turn(self, now: float) -> tuple[float, ...]:
         """The lowest is next: those that are owed time, and at each level the one that has had the least."""
-        own = self.standing(now)
-        return own.received >= 1, own.charged >= 1, *[one.standing(now).received for one in self.path[1:]]
+        if now >= self._turn_until:
+            own, levels = self.standing(now), [one.standing(now).received for one in self.path[1:]]
+            self._turn = (own.received >= 1, own.charged >= 1, *levels)
+            self._turn_until = min([one._fresh_until for one in self.path[1:] or self.path])
+        return self._turn
 
     def may_jump(self, devices: float, debug_runtime_s: float, now: float) -> bool:
         """Debug work has an allowance, so that a chain of it gains little."""
@@ -111,13 +116,22 @@ class Branch:
             if jumped:
                 branch.debug.change(devices, now)
             branch._fresh_until = -math.inf
+        self._forget_turns()
 
     def top_up(self, steps_s: Sequence[Sequence[float]], now: float) -> bool:
         """With what was received, charged and debug work. Returns whether any of it was news."""
         meters = (self.received, self.charged, self.debug)
         if news := [meter for meter, steps in zip(meters, steps_s, strict=True) if meter.top_up(steps, now)]:
             self._fresh_until = -math.inf
+            self._forget_turns()
         return bool(news)
+
+    def _forget_turns(self) -> None:
+        """Of all that share a level with this one."""
+        branches = [self.path[min(1, len(self.path) - 1)]]
+        for branch in branches:
+            branch._turn_until = -math.inf
+            branches += branch.children
 
     def _ratio(self, meter: Meter, now: float) -> float:
         used = (meter.used_s(now) / self._window_s + meter.devices * LOOK_AHEAD) / (1 + LOOK_AHEAD)
@@ -151,7 +165,7 @@ class Accounts:
         return self.leaves[account]
 
     def _divide(self, branch: Branch, budget: float, per_hour: float) -> None:
-        branch.budget, branch._fresh_until = budget, -math.inf
+        branch.budget, branch._fresh_until, branch._turn_until = budget, -math.inf, -math.inf
         stated = {}
         for child in branch.children:
             if child.rules.share is not None:

@@ -6,6 +6,7 @@ preemption; and backfill.
 
 import math
 from collections.abc import Iterable
+from functools import partial
 
 from edgesched_coordinator.sharing.accounts import Branch, Pools, in_turn
 from edgesched_coordinator.sharing.clearing import Clearing
@@ -89,7 +90,7 @@ class Arbiter:
             return []
         for job in self.deferral.release(now, crowded=bool(self._queues)):
             self._wait(job)
-        self.seating.begin_claims(now)
+        self.seating.begin_moment(now)
         while self._serve_debug(now) or self._serve_reserved(now) or self._serve_queues(now):
             pass
         self._stirred = False
@@ -107,29 +108,34 @@ class Arbiter:
                     self._debug.remove(job, branch)
                     self._queues.add(job, branch)
                     return True
-                hosts = [host for host in self.hosts if self.clearing.admits_debug(host, now)]
+                admits = partial(self.clearing.admits_debug, now=now)
+                hosts = list(filter(admits, self.seating.with_room_for(job)))
                 if self.seating.seat(job, branch, hosts, now, allocated=True) or self.seating.evict_for(
-                    job, branch, hosts, lambda run: self.clearing.free_at(run) <= now, now
+                    job, branch, self.seating.exposed(now), admits, now
                 ):
                     return True
         return False
 
     def _serve_reserved(self, now: float) -> bool:
+        widest = max(self.seating.roomy.values(), default=0)
         for job, reservation in self.clearing.reservations.items():
-            branch = self.branch_of(job)
+            branch = reservation.branch
             allocated = branch.allocates(job.min_runtime_s, now)
             if branch.cap_reached(job.shape.size, now) or (job.min_runtime_s and not allocated):
                 self.seating.release(job)
                 return True
-            hosts = [
-                host for host in self.seating.with_room_for(job) if host.reservation in (None, reservation)
-            ]
-            if self.seating.seat(job, branch, hosts, now, allocated=allocated):
-                return True
+            if job.shape.devices <= widest:
+                hosts = [
+                    host
+                    for host in self.seating.with_room_for(job)
+                    if host.reservation in (None, reservation)
+                ]
+                if self.seating.seat(job, branch, hosts, now, allocated=allocated):
+                    return True
             if not now < reservation.due_at < math.inf:
-                if self.seating.evict_for(
-                    job, branch, reservation.hosts, self.clearing.yielding_to(job, now), now
-                ):
+                runs = (run for host in reservation.hosts for run in host.runs)
+                free = [run for run in runs if self.clearing.free_at(run, job) <= now]
+                if self.seating.evict_for(job, branch, free, reservation.hosts.__contains__, now):
                     return True
                 self.clearing.review(reservation)
         return False
@@ -168,24 +174,24 @@ class Arbiter:
         idle = sum([share for host in self.seating.roomy for share in host.room.shares if share > 0]) / WHOLE
         root = self._pools.devices.root
         is_spare = idle > _KEPT_FOR_DEBUG * root.budget or not root.debug.used_s(now)
+        widest = max(self.seating.roomy.values(), default=0) if is_spare else 0
         for branch in turn:
             for job in self._queues.startable(branch, now):
-                if (not job.shape.devices or (is_spare and idle >= job.shape.size)) and (
-                    self.seating.seat_freely(job, branch, hosts, now)
-                    or self._seat_on_reserved(job, branch, now)
+                shape = job.shape
+                if shape.devices > widest or (shape.devices and idle < shape.size):
+                    continue
+                if self.seating.seat_freely(job, branch, hosts, now) or self._seat_on_reserved(
+                    job, branch, now
                 ):
                     return True
         return False
 
     def _seat_on_reserved(self, job: Job, branch: Branch, now: float) -> bool:
-        if job in self.clearing.reservations or not self.clearing.has_room_for(job):
+        if job in self.clearing.reservations or not self.clearing.reservations:
             return False
+        roomy = self.seating.with_room_for(job)
         for allocated in (True, False)[not branch.allocates(job.min_runtime_s, now) :]:
-            hosts = [
-                host
-                for host in self.seating.with_room_for(job)
-                if self.clearing.admits(host, job, now, allocated=allocated)
-            ]
+            hosts = [host for host in roomy if self.clearing.admits(host, job, now, allocated=allocated)]
             if any(host.reservation for host in hosts) and self.seating.seat(
                 job, branch, hosts, now, allocated=allocated
             ):

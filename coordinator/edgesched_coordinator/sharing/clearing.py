@@ -1,7 +1,7 @@
 """Reservations: hosts that are being cleared for a job that would otherwise never find them free."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from heapq import nsmallest
 
@@ -36,15 +36,12 @@ def protected_s(min_runtime_s: float, policy: Policy) -> float:
 class Clearing:
     def __init__(self, policy: Policy, hosts: Sequence[Host]) -> None:
         self.reservations: dict[Job, Reservation] = {}
+        self.is_for_cpus = False  # whether any host is reserved for a job with no device
         self.policy = policy
         self._hosts = hosts
 
     def wake_at(self, now: float) -> float:
         return min((one.due_at for one in self.reservations.values() if one.due_at > now), default=math.inf)
-
-    def is_for_cpus(self) -> bool:
-        """Whether any host is reserved for a job with no device."""
-        return any(not job.shape.devices for job in self.reservations)
 
     def free_at(self, run: Run, taker: Job | None = None) -> float:
         """When it may be stopped. With no budgets nothing is owed, so allocated work runs to its end."""
@@ -56,25 +53,16 @@ class Clearing:
             may = not run.allocated or bool(self.policy.accounts)
         return run.protected_until if may else math.inf
 
-    def has_room_for(self, job: Job) -> bool:
-        """Whether one of its members would fit on a reserved host now."""
-        hosts = (host for one in self.reservations.values() for host in one.hosts)
-        return any(
-            (usable := host.usable(job.shape.where)) is not None and host.room.fits(job.shape, usable)
-            for host in hosts
-        )
-
-    def yielding_to(self, taker: Job, now: float) -> Callable[[Run], bool]:
-        return lambda run: self.free_at(run, taker) <= now
-
     def reserve(self, job: Job, branch: Branch, now: float) -> bool:
         """An account has one reservation at a time, or a few if it is far behind. Devices come first."""
 
         def gives_way(other: Reservation | None) -> bool:
             return other is None or (job.shape.devices > 0 and not other.job.shape.devices)
 
-        others = [other for other in self.reservations.values() if not gives_way(other)]
-        taken = sum(len(other.hosts) for other in others)
+        others = list(self.reservations.values())
+        if self.is_for_cpus:
+            others = [other for other in others if not gives_way(other)]
+        taken = sum([len(other.hosts) for other in others])
         most = _OVERDUE if job.overdue else 1
         is_full = taken >= most * max(1.0, _MOST_RESERVED * len(self._hosts))
         if is_full or job in self.reservations or sum(one.branch is branch for one in others) >= most:
@@ -94,6 +82,7 @@ class Clearing:
             if host.reservation:
                 self.release(host.reservation.job)
             host.reservation = reservation
+        self._recount()
         return True
 
     def review(self, reservation: Reservation) -> None:
@@ -105,6 +94,7 @@ class Clearing:
         if reservation := self.reservations.pop(job, None):
             for host in reservation.hosts:
                 host.reservation = None
+            self._recount()
         return reservation is not None
 
     def admits(self, host: Host, job: Job, now: float, *, allocated: bool) -> bool:
@@ -121,6 +111,9 @@ class Clearing:
 
     def admits_debug(self, host: Host, now: float) -> bool:
         return host.reservation is None or self._time_left_s(host.reservation, now) > 0
+
+    def _recount(self) -> None:
+        self.is_for_cpus = any(not job.shape.devices for job in self.reservations)
 
     def _reluctance_s(self, host: Host, now: float) -> float:
         """The wait that is worth it, to leave the work of an account that is behind alone."""

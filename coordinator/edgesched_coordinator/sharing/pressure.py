@@ -1,9 +1,11 @@
 """When an account may stop others' work, or have hosts cleared, for a job that finds no room."""
 
+from bisect import bisect_right
+
 from edgesched._policy import Policy
 from edgesched_coordinator.sharing.accounts import Branch
-from edgesched_coordinator.sharing.clearing import Clearing
-from edgesched_coordinator.sharing.jobs import Run
+from edgesched_coordinator.sharing.clearing import Clearing, is_open_to
+from edgesched_coordinator.sharing.jobs import Job, Run
 from edgesched_coordinator.sharing.seating import Seating
 from edgesched_coordinator.sharing.sizes import Sizes
 
@@ -23,11 +25,12 @@ class Pressure:
         self._seating = seating
         self._clearing = clearing
         self._sizes = sizes
+        self._ranked: tuple[list[Run], list[Run], list[float]] = ([], [], [])  # see `_ahead_of`
 
     def press(self, branch: Branch, now: float, *, first: bool, again: bool) -> bool:
         """Makes room for an account's next job: at once by preemption, or else by a reservation."""
         heads = self._seating.queues.startable(branch, now)
-        job = next((job for job in heads if job.min_runtime_s), heads[0])
+        job = heads[0] if heads[0].min_runtime_s else next((j for j in heads if j.min_runtime_s), heads[0])
         leader, since = self._seating.leading.get(branch, (None, now))
         if leader is job and not again:
             return False
@@ -39,20 +42,20 @@ class Pressure:
         needy = standing < NEEDY and bool(self._policy.accounts)
         lagging = sizes.is_large(job) and sizes.do_large_lag()
 
-        def yields(run: Run) -> bool:
-            if self._clearing.free_at(run) > now:
-                return False
+        if job.min_runtime_s and (needy or lagging or leader is not job):
+            runs = self._seating.exposed(now)
             # One that started while this job waited had its turn first, and would only get it again.
-            if not run.allocated and run.chosen_at <= job.arrived_at:
+            yielding = [run for run in runs if not run.allocated and run.chosen_at <= job.arrived_at]
+            if needy or lagging:
+                above = min(standing, NEEDY) if lagging else standing + _AHEAD
+                may_stop_large = needy and (sizes.is_large(job) or now > since)
+                yielding += [
+                    run
+                    for run in self._ahead_of(above, now)
+                    if may_stop_large or not sizes.is_large(run.job)
+                ]
+            if self._evict_for(job, branch, yielding, now):
                 return True
-            if sizes.is_large(run.job) and not (needy and (sizes.is_large(job) or now > since)):
-                return False
-            theirs = run.branch.standing(now).received
-            return (lagging and theirs > min(standing, NEEDY)) or (needy and theirs > standing + _AHEAD)
-
-        may_evict = job.min_runtime_s and (needy or lagging or leader is not job)
-        if may_evict and self._seating.evict_for(job, branch, self._seating.open_to(job), yields, now):
-            return True
         patient = now - since < _PATIENCE * self._policy.window_s and bool(self._policy.accounts)
         urgent = job.shape.size > 1 and (needy or lagging) if job.min_runtime_s else False
         return (urgent or (not patient and (first or job.min_runtime_s > 0))) and self._seating.reserve(
@@ -64,13 +67,9 @@ class Pressure:
         if not self._policy.accounts or branch.standing(now).received >= _STARVED:
             return False
         settled_at = now - REVIEW * self._policy.window_s  # or two accounts could take turns for ever
-
-        def yields(run: Run) -> bool:
-            is_free = self._clearing.free_at(run) <= now and run.chosen_at <= settled_at
-            return is_free and run.branch.standing(now).received > 1
-
+        yielding = [run for run in self._ahead_of(1, now) if run.chosen_at <= settled_at]
         for job in self._seating.queues.startable(branch, now):
-            if self._seating.evict_for(job, branch, self._seating.open_to(job), yields, now):
+            if self._evict_for(job, branch, yielding, now):
                 return True
             if job.shape.size > 1 and job not in self._clearing.reservations:
                 job.overdue = True
@@ -78,3 +77,14 @@ class Pressure:
                     return True
                 job.overdue = False
         return False
+
+    def _ahead_of(self, standing: float, now: float) -> list[Run]:
+        """The runs that could be stopped, of accounts that have received more."""
+        runs = self._seating.exposed(now)
+        if self._ranked[0] is not runs:
+            ranked = sorted(runs, key=lambda run: run.branch.standing(now).received)
+            self._ranked = runs, ranked, [run.branch.standing(now).received for run in ranked]
+        return self._ranked[1][bisect_right(self._ranked[2], standing) :]
+
+    def _evict_for(self, job: Job, branch: Branch, runs: list[Run], now: float) -> bool:
+        return self._seating.evict_for(job, branch, runs, lambda host: is_open_to(host, job.shape), now)

@@ -26,16 +26,32 @@ class Seating:
         self.queues = Queues()
         self.debug = Queues()
         self.claims: dict[Job, Run] = {}  # whose victims are stopping
-        self.roomy = dict.fromkeys(hosts)  # that may have a device free
+        self.runs: dict[Run, None] = {}
+        self.roomy: dict[Host, int] = {}  # those with devices that are not full, and how many
         self.leading: dict[Branch, tuple[Job, float]] = {}  # each account's next job, and since when
         self.orders: list[Start | Stop] = []
         self._hosts = hosts
         self._packer = packer
         self._clearing = clearing
         self._unfit: set[Shape] = set()  # that found no free room, with none freed since
+        self._stopping: dict[Run, None] = {}
+        self._exposed: list[Run] | None = None
+        for host in hosts:
+            self._count_room(host)
 
-    def with_room_for(self, job: Job) -> Iterable[Host]:
-        return self.roomy if job.shape.devices else self._hosts
+    def with_room_for(self, job: Job) -> list[Host]:
+        """Those that may have."""
+        devices = job.shape.devices
+        return [host for host, free in self.roomy.items() if free >= devices] if devices else self._hosts
+
+    def exposed(self, now: float) -> list[Run]:
+        """The runs that allocated work could stop."""
+        if self._exposed is None:
+            runs = [run for run in self.runs if run.protected_until <= now]
+            if not self._clearing.policy.accounts:
+                runs = [run for run in runs if self._clearing.free_at(run) <= now]
+            self._exposed = runs
+        return self._exposed
 
     def open_to(self, job: Job) -> list[Host]:
         return [host for host in self._hosts if host.reservation is None or is_open_to(host, job.shape)]
@@ -44,7 +60,7 @@ class Seating:
         """`hosts` are all that are not reserved and have room."""
         if job.shape in self._unfit or branch.cap_reached(job.shape.size, now):
             return False
-        if not job.shape.devices or self._clearing.is_for_cpus():
+        if not job.shape.devices or self._clearing.is_for_cpus:
             hosts = self.open_to(job)
         if hosts and self.seat(job, branch, hosts, now, allocated=branch.allocates(job.min_runtime_s, now)):
             return True
@@ -52,22 +68,38 @@ class Seating:
         return False
 
     def seat(self, job: Job, branch: Branch, hosts: list[Host], now: float, *, allocated: bool) -> bool:
-        seats = self._packer.seats(job.shape, hosts, now)
+        seats = self._packer.seats(job.shape, hosts, now) if len(hosts) >= job.shape.members else None
         if seats is None or branch.cap_reached(job.shape.size, now):
             return False
         self._grant(job, branch, seats, set(), now, allocated=allocated)
         return True
 
     def evict_for(
-        self, job: Job, branch: Branch, hosts: Iterable[Host], yields: Callable[[Run], bool], now: float
+        self, job: Job, branch: Branch, runs: Iterable[Run], admits: Callable[[Host], bool], now: float
     ) -> bool:
-        if job.meek or branch.cap_reached(job.shape.size, now):
+        """In place of some of those runs, or of any that are stopping, on hosts that it is admitted to."""
+        shape = job.shape
+        if job.meek or branch.cap_reached(shape.size, now):
             return False
-        if eviction := cheapest_eviction(job.shape, hosts, yields, self._packer, now):
+        candidates: dict[Host, list[Run]] = {host: [] for host in self.with_room_for(job)}
+        gains = dict(self.roomy)
+        for run in dict.fromkeys(runs) | self._stopping:
+            for host, devices in run.seats:
+                if shape.devices or not devices:  # work on CPUs never takes a device from another
+                    candidates.setdefault(host, []).append(run)
+                    gains[host] = gains.get(host, 0) + len(devices)
+        candidates = {
+            host: theirs
+            for host, theirs in candidates.items()
+            if gains.get(host, 0) >= shape.devices and admits(host)
+        }
+        if eviction := cheapest_eviction(shape, candidates, self._packer, now):
             self._grant(job, branch, *eviction, now, allocated=job.min_runtime_s > 0)
         return eviction is not None
 
-    def begin_claims(self, now: float) -> None:
+    def begin_moment(self, now: float) -> None:
+        """Starts the jobs whose victims have gone."""
+        self._exposed = None
         for claim in [claim for claim in self.claims.values() if not claim.awaited]:
             del self.claims[claim.job]
             self._begin(claim, now)
@@ -77,8 +109,10 @@ class Seating:
         for host, devices in run.seats:
             host.runs[run] = devices
             host.room.add(shape, devices, -1)
-            if max(host.room.shares, default=0) <= 0:
-                self.roomy.pop(host, None)
+            self._count_room(host)
+        self.runs[run], self._exposed = None, None
+        if run.stopping:
+            self._stopping[run] = None
         run.branch.count(shape.size, now, allocated=run.allocated, jumped=run.jumped)
 
     def vacate(self, run: Run, now: float) -> None:
@@ -86,7 +120,10 @@ class Seating:
         for host, devices in run.seats:
             del host.runs[run]
             host.room.add(shape, devices)
-            self.roomy[host] = None
+            self._count_room(host)
+        del self.runs[run]
+        self._stopping.pop(run, None)
+        self._exposed = None
         self._unfit.clear()
         run.branch.count(-shape.size, now, allocated=run.allocated, jumped=run.jumped)
         for claim in self.claims.values():
@@ -100,7 +137,7 @@ class Seating:
             del self.leading[branch]
 
     def reserve(self, job: Job, branch: Branch, now: float) -> bool:
-        if self._clearing.is_for_cpus():  # it may displace one of those
+        if self._clearing.is_for_cpus:  # it may displace one of those
             self._unfit.clear()
         return not job.guest and self._clearing.reserve(job, branch, now)
 
@@ -111,8 +148,14 @@ class Seating:
     def stop(self, runs: Iterable[Run]) -> None:
         for run in runs:
             if not run.stopping:
-                run.stopping = True
+                run.stopping, self._stopping[run] = True, None
                 self.orders.append(Stop(run))
+
+    def _count_room(self, host: Host) -> None:
+        if free := len([share for share in host.room.shares if share > 0]):
+            self.roomy[host] = free
+        else:
+            self.roomy.pop(host, None)
 
     def _grant(
         self,
@@ -136,4 +179,5 @@ class Seating:
     def _begin(self, run: Run, now: float) -> None:
         run.started_at = now
         run.protected_until = now + run.allocated * protected_s(run.job.min_runtime_s, self._clearing.policy)
+        self._exposed = None
         self.orders.append(Start(run))

@@ -1,8 +1,8 @@
 """Which runs to stop, so that a job can start: the fewest, and of those the cheapest."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from heapq import nsmallest
+from bisect import insort
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -15,32 +15,38 @@ class Eviction(NamedTuple):
     victims: set[Run]  # some may be stopping already
 
 
-def cheapest_eviction(
-    shape: Shape, hosts: Iterable[Host], yields: Callable[[Run], bool], packer: Packer, now: float
-) -> Eviction | None:
-    def cost(run: Run) -> float:
-        """A stop is 1. More for time that its account is owed, idled devices, paid time and work at risk."""
-        if run.stopping:
-            return 0.0
-        hours = (now - (run.started_at or 0.0)) / 3600
-        owed = 8 * max(0.0, 1 - run.branch.standing(now).received)
-        return 1 + owed + run.job.shape.size / 2 + 0.5 * run.allocated + 0.1 * hours / (hours + 1)
+def cost_of(run: Run, now: float) -> float:
+    """A stop is 1. More for time that its account is owed, idled devices, paid time and work at risk."""
+    if run.stopping:
+        return 0.0
+    hours = (now - (run.started_at or 0.0)) / 3600
+    owed = 8 * max(0.0, 1 - run.branch.standing(now).received)
+    return 1 + owed + run.job.shape.size / 2 + 0.5 * run.allocated + 0.1 * hours / (hours + 1)
 
-    options = []
-    for host in hosts:
+
+def cheapest_eviction(
+    shape: Shape, candidates: Mapping[Host, list[Run]], packer: Packer, now: float
+) -> Eviction | None:
+    """Hosts are searched from the least that each could cost, until none could beat those found."""
+    if len(candidates) < shape.members:
+        return None
+    costs = {run: cost_of(run, now) for runs in candidates.values() for run in runs}
+    cost = costs.__getitem__
+    bounds = [
+        (0.0 if _may_fit(host, shape) else min(map(cost, runs), default=math.inf), host)
+        for host, runs in candidates.items()
+    ]
+    chosen: list[tuple[float, Host, Sequence[int], list[Run]]] = []
+    for least, host in sorted(bounds, key=itemgetter(0)):
+        if len(chosen) == shape.members and least >= chosen[-1][0]:
+            break
         if (usable := host.usable(shape.where)) is None:
             continue
-        candidates = [run for run in host.runs if run.stopping or yields(run)]
-        if not shape.devices:  # work on CPUs never takes a device from another
-            candidates = [run for run in candidates if not host.runs[run]]
-        gain = sum([len(host.runs[run]) for run in candidates])
-        if gain + len([share for share in host.room.shares if share > 0]) < shape.devices:
-            continue
-        if (victims := _victims_on(host, shape, usable, candidates, cost)) is not None:
-            options.append((sum(map(cost, victims)), host, usable, victims))
-    if len(options) < shape.members:
+        if (victims := _victims_on(host, shape, usable, candidates[host], cost)) is not None:
+            insort(chosen, (sum(map(cost, victims)), host, usable, victims), key=itemgetter(0))
+            del chosen[shape.members :]
+    if len(chosen) < shape.members:
         return None
-    chosen = nsmallest(shape.members, options, itemgetter(0))
     seats = tuple(
         Seat(host, packer.best_on(_without(host, victims), shape, usable)[1])
         for _, host, usable, victims in chosen
@@ -60,6 +66,10 @@ def clear_at(host: Host, shape: Shape, free_at: Callable[[Run], float]) -> tuple
         room.add(run.job.shape, host.runs[run])
         at, in_the_way = free_at(run), in_the_way + len(host.runs[run]) * run.job.shape.share / WHOLE
     return at, in_the_way
+
+
+def _may_fit(host: Host, shape: Shape) -> bool:
+    return not shape.devices or max(host.room.shares) >= shape.share
 
 
 def _victims_on(
