@@ -83,14 +83,20 @@ class Branch:
     def cap_reached(self, devices: float, now: float) -> Branch | None:
         """The account, this or one above, whose cap forbids that many devices more."""
         for branch in self.capped:
-            rules, meter = branch.rules, branch.received
-            if rules.max_devices is not None and meter.devices + devices > rules.max_devices + 1e-9:
+            if branch.excess(devices) > 0 or branch.is_out_of_hours(devices, now):
                 return branch
-            if (hours := rules.max_device_hours) is not None and devices:
-                bound_s = meter.used_s(now) + (meter.devices + devices) * self._grace_s
-                if bound_s >= _CAP_STARTS * hours * HOUR_S:
-                    return branch
         return None
+
+    def excess(self, devices: float) -> float:
+        """By how much that many devices more would pass its own cap on devices."""
+        most = self.rules.max_devices
+        return 0.0 if most is None else self.received.devices + devices - most - 1e-9
+
+    def is_out_of_hours(self, devices: float, now: float) -> bool:
+        hours, meter = self.rules.max_device_hours, self.received
+        if hours is None or not devices:
+            return False
+        return meter.used_s(now) + (meter.devices + devices) * self._grace_s >= _CAP_STARTS * hours * HOUR_S
 
     def is_barred(self, devices: float) -> bool:
         """Whether a cap forbids that many devices, even if nothing else has run."""

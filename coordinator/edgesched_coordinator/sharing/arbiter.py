@@ -1,7 +1,7 @@
 """Decides which jobs start and which runs stop. The caller carries that out, and says when a run has ended.
 
 In order: debug work; jobs whose reserved hosts are ready; each account's next job, on free devices or else by
-preemption; and backfill.
+preemption; backfill; and allocated work that waits only for a cap.
 """
 
 import math
@@ -91,7 +91,12 @@ class Arbiter:
         for job in self.deferral.release(now, crowded=bool(self._queues)):
             self._wait(job)
         self.seating.begin_moment(now)
-        while self._serve_debug(now) or self._serve_reserved(now) or self._serve_queues(now):
+        while (
+            self._serve_debug(now)
+            or self._serve_reserved(now)
+            or self._serve_queues(now)
+            or self._serve_capped(now)
+        ):
             pass
         self._stirred = False
         review_at = max(self._review_at, now + 0.001) if self._queues or self._debug else math.inf
@@ -157,6 +162,15 @@ class Arbiter:
                 return True
             self._review_at = now + max(REVIEW * self._policy.window_s, _QUIET * (now - self._changed_at))
         return self._backfill(turn, hosts, now)
+
+    def _serve_capped(self, now: float) -> bool:
+        for queues in (self._debug, self._queues) if self._pools.devices.capped else ():
+            for branch in in_turn((branch for branch in queues if branch.capped), now):
+                heads = (job for job in queues.heads(branch) if not branch.is_barred(job.shape.size))
+                job = next((job for job in heads if job.min_runtime_s), None)
+                if job and self.seating.displace_for(job, branch, now):
+                    return True
+        return False
 
     def _serve_in_turn(self, turn: list[Branch], hosts: list[Host], now: float) -> bool:
         """While large jobs lag, a host that is wholly free goes to one of them."""

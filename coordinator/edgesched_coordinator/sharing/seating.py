@@ -8,7 +8,7 @@ from edgesched_coordinator.sharing.clearing import Clearing, is_open_to, protect
 from edgesched_coordinator.sharing.jobs import Host, Job, Run, Seat, Shape
 from edgesched_coordinator.sharing.packing import Packer
 from edgesched_coordinator.sharing.queues import Queues
-from edgesched_coordinator.sharing.victims import cheapest_eviction
+from edgesched_coordinator.sharing.victims import Eviction, cheapest_eviction, under_caps
 
 
 class Start(NamedTuple):
@@ -78,24 +78,30 @@ class Seating:
         self, job: Job, branch: Branch, runs: Iterable[Run], admits: Callable[[Host], bool], now: float
     ) -> bool:
         """In place of some of those runs, or of any that are stopping, on hosts that it is admitted to."""
-        shape = job.shape
-        if job.meek or branch.cap_reached(shape.size, now):
+        if job.meek or branch.cap_reached(job.shape.size, now):
             return False
-        candidates: dict[Host, list[Run]] = {host: [] for host in self.with_room_for(job)}
-        gains = dict(self.roomy)
-        for run in dict.fromkeys(runs) | self._stopping:
-            for host, devices in run.seats:
-                if shape.devices or not devices:  # work on CPUs never takes a device from another
-                    candidates.setdefault(host, []).append(run)
-                    gains[host] = gains.get(host, 0) + len(devices)
-        candidates = {
-            host: theirs
-            for host, theirs in candidates.items()
-            if gains.get(host, 0) >= shape.devices and admits(host)
-        }
-        if eviction := cheapest_eviction(shape, candidates, self._packer, now):
+        if eviction := self._eviction(job, runs, admits, now):
             self._grant(job, branch, *eviction, now, allocated=job.min_runtime_s > 0)
         return eviction is not None
+
+    def displace_for(self, job: Job, branch: Branch, now: float) -> bool:
+        """At a cap on devices, allocated work takes the place of unallocated work under the same cap."""
+        size = job.shape.size
+        if job.meek or not (capped := branch.cap_reached(size, now)):
+            return False
+        if not branch.allocates(job.min_runtime_s, now) or any(
+            one.is_out_of_hours(size, now) for one in branch.capped
+        ):
+            return False
+        free = [run for run in self.exposed(now) if not (run.allocated or run.stopping)]
+        free += self._stopping
+        own = [run for run in free if capped in run.branch.path]
+        for runs in (own, free) if own else ():
+            eviction = self._eviction(job, runs, lambda host: is_open_to(host, job.shape), now)
+            if eviction and (victims := under_caps(size, branch, eviction.victims, free, now)):
+                self._grant(job, branch, eviction.seats, victims, now, allocated=True)
+                return True
+        return False
 
     def begin_moment(self, now: float) -> None:
         """Starts the jobs whose victims have gone."""
@@ -150,6 +156,24 @@ class Seating:
             if not run.stopping:
                 run.stopping, self._stopping[run] = True, None
                 self.orders.append(Stop(run))
+
+    def _eviction(
+        self, job: Job, runs: Iterable[Run], admits: Callable[[Host], bool], now: float
+    ) -> Eviction | None:
+        shape = job.shape
+        candidates: dict[Host, list[Run]] = {host: [] for host in self.with_room_for(job)}
+        gains = dict(self.roomy)
+        for run in dict.fromkeys(runs) | self._stopping:
+            for host, devices in run.seats:
+                if shape.devices or not devices:  # work on CPUs never takes a device from another
+                    candidates.setdefault(host, []).append(run)
+                    gains[host] = gains.get(host, 0) + len(devices)
+        candidates = {
+            host: theirs
+            for host, theirs in candidates.items()
+            if gains.get(host, 0) >= shape.devices and admits(host)
+        }
+        return cheapest_eviction(shape, candidates, self._packer, now)
 
     def _count_room(self, host: Host) -> None:
         if free := len([share for share in host.room.shares if share > 0]):

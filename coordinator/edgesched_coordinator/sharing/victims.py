@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
+from edgesched_coordinator.sharing.accounts import Branch
 from edgesched_coordinator.sharing.jobs import WHOLE, Host, Room, Run, Seat, Shape
 from edgesched_coordinator.sharing.packing import Packer
 
@@ -52,6 +53,25 @@ def cheapest_eviction(
         for _, host, usable, victims in chosen
     )
     return Eviction(seats, {run for *_, victims in chosen for run in victims})
+
+
+def under_caps(
+    size: float, branch: Branch, victims: set[Run], candidates: Sequence[Run], now: float
+) -> set[Run] | None:
+    """The victims, with as many more as bring the account under its caps on devices."""
+    victims = set(victims)
+    for capped in reversed(branch.capped):
+        excess = capped.excess(size) - sum(run.job.shape.size for run in victims if capped in run.branch.path)
+        own = [run for run in candidates if capped in run.branch.path and run not in victims]
+        while excess > 0:
+            if not own:
+                return None
+            _, index = min(
+                (cost_of(run, now) / min(excess, run.job.shape.size), index) for index, run in enumerate(own)
+            )
+            victims.add(run := own.pop(index))
+            excess -= run.job.shape.size
+    return victims
 
 
 def clear_at(host: Host, shape: Shape, free_at: Callable[[Run], float]) -> tuple[float, float] | None:

@@ -105,6 +105,20 @@ def test_a_cap_on_devices_binds_the_whole_branch_on_an_idle_mesh():
     assert story.used_s("a") == 12 * HOUR_S
 
 
+@pytest.mark.parametrize("protected", [60, HOUR_S])
+@pytest.mark.parametrize("idle", [0, 4])
+def test_at_a_cap_allocated_work_displaces_only_its_own_accounts_unallocated_work(protected, idle):
+    jobs = [
+        *many(3, "own", account="a/x", protected=0),
+        job("other", account="b", protected=0),
+        job("paid", 2, account="a/y", at=60, runs=60, protected=protected),
+    ]
+    story = Story(jobs, [4 + idle], budgets({"a": Account(max_devices=3), "a/x": 0.5, "a/y": 0.5, "b": 0.5}))
+    assert (story.start("paid"), story.first("paid").allocated) == (70, True)
+    assert [name[:3] for name in story.stopped] == ["own", "own"]
+    assert peak((run.start_s, run.end_s, run.row.devices) for run in story.runs if run.row.id != "other") == 3
+
+
 def test_a_job_over_the_cap_never_starts_and_holds_nothing_up():
     jobs = [
         job("filler", 8, account="b", protected=0),
