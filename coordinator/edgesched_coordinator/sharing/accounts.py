@@ -13,6 +13,7 @@ from edgesched_coordinator.sharing.meter import Meter
 
 # What an account holds counts as used for this much of a window more, so that a decision tells at once.
 LOOK_AHEAD = 1 / 40
+_MOST_ARREARS = 0.25  # of a window's budget, either way
 DEBUG_SHARE = 0.1  # of an account's budget, that may jump the queue
 _FRESH = 1 / 1000  # of a window: how long a standing holds, while nothing starts or ends
 # Shares of a cap on hours, with the grace time counted. The gap keeps work from being stopped as it starts.
@@ -48,6 +49,7 @@ class Branch:
         ]
         self._fresh_until = -math.inf
         self._standing = Standing(0.0, 0.0)
+        self._behind, self._behind_at = 0.0, now
         self._turn_until = -math.inf
         self._turn: tuple[float, ...] = ()
         if parent:
@@ -67,10 +69,11 @@ class Branch:
         return min_runtime_s > 0 and self.is_within_budget(now)
 
     def turn(self, now: float) -> tuple[float, ...]:
-        """The lowest is next: those that are owed time, and at each level the one that has had the least."""
+        """The lowest is next: the furthest behind; if none is, at each level the one that has had least."""
         if now >= self._turn_until:
             own, levels = self.standing(now), [one.standing(now).received for one in self.path[1:]]
-            self._turn = (own.received >= 1, own.charged >= 1, *levels)
+            served = min(1.0, own.received - self._arrears(now))
+            self._turn = (served, own.received >= 1, own.charged >= 1, *levels)
             self._turn_until = min([one._fresh_until for one in self.path[1:] or self.path])
         return self._turn
 
@@ -115,6 +118,7 @@ class Branch:
         return 0.0 if bound_s >= _CAP_STOPS * hours * HOUR_S else (hours * HOUR_S - bound_s) / meter.devices
 
     def count(self, devices: float, now: float, *, allocated: bool, jumped: bool) -> None:
+        self._behind, self._behind_at = self._arrears(now), now
         for branch in self.path:
             branch.received.change(devices, now)
             if allocated:
@@ -138,6 +142,16 @@ class Branch:
         for branch in branches:
             branch._turn_until = -math.inf
             branches += branch.children
+
+    def _arrears(self, now: float) -> float:
+        """How far it has fallen behind its budget's pace, as a share of a window's budget.
+
+        The window alone forgets, so each error would come back a window later, and never be made up for.
+        """
+        if self.budget <= 0:
+            return 0.0
+        gained = (1 - self.received.devices / self.budget) * (now - self._behind_at) / self._window_s
+        return max(-_MOST_ARREARS, min(_MOST_ARREARS, self._behind + gained))
 
     def _ratio(self, meter: Meter, now: float) -> float:
         used = (meter.used_s(now) / self._window_s + meter.devices * LOOK_AHEAD) / (1 + LOOK_AHEAD)

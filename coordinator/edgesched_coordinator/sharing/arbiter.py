@@ -11,7 +11,7 @@ from functools import partial
 from edgesched_coordinator.sharing.accounts import Branch, Pools, in_turn
 from edgesched_coordinator.sharing.clearing import Clearing
 from edgesched_coordinator.sharing.deferral import Deferral
-from edgesched_coordinator.sharing.jobs import WHOLE, Host, Job, Run, Shape
+from edgesched_coordinator.sharing.jobs import Host, Job, Run, Shape
 from edgesched_coordinator.sharing.packing import Packer
 from edgesched_coordinator.sharing.pressure import NEEDY, REVIEW, Pressure
 from edgesched_coordinator.sharing.seating import Seating, Start, Stop
@@ -19,7 +19,7 @@ from edgesched_coordinator.sharing.sizes import Sizes
 from edgesched_coordinator.sharing.tariffs import Tariffs
 
 _QUIET = 1 / 50  # of the time since a job came or went: the least between searches, for short windows
-_KEPT_FOR_DEBUG = 0.017  # of the devices: backfill leaves these, as debug work would only stop it again
+_KEPT_FOR_DEBUG = 0.017  # of the devices: small jobs leave these, as debug work would only stop them again
 
 
 class Arbiter:
@@ -30,7 +30,7 @@ class Arbiter:
         self._policy = tariffs.policy
         self._packer = Packer(tariffs)
         self._sizes = Sizes(self.hosts)
-        self.clearing = Clearing(self._policy, self.hosts)
+        self.clearing = Clearing(self._policy, self.hosts, self._sizes)
         self.deferral = Deferral(tariffs, self.hosts)
         self.seating = Seating(self.hosts, self._packer, self.clearing)
         self._pressure = Pressure(self._policy, self.seating, self.clearing, self._sizes)
@@ -148,15 +148,16 @@ class Arbiter:
     def _serve_queues(self, now: float) -> bool:
         if not self._queues and now < self._review_at:
             return False
-        turn = [branch for branch in in_turn(self._queues, now) if self._queues.startable(branch, now)]
+        turn = in_turn(self._queues, now)
+        if self._pools.devices.capped:
+            turn = [branch for branch in turn if self._queues.startable(branch, now)]
         hosts = [host for host in self.seating.roomy if host.reservation is None]
         if self._serve_in_turn(turn, hosts, now):
             return True
         reviewing = now >= self._review_at
-        if any(
-            self._pressure.press(branch, now, first=branch is turn[0], again=reviewing) for branch in turn
-        ):
-            return True
+        for branch in turn:
+            if self._pressure.press(branch, now, first=branch is turn[0], again=reviewing):
+                return True
         if reviewing:
             if any(self._pressure.catch_up(branch, now) for branch in turn):
                 return True
@@ -174,25 +175,35 @@ class Arbiter:
 
     def _serve_in_turn(self, turn: list[Branch], hosts: list[Host], now: float) -> bool:
         """While large jobs lag, a host that is wholly free goes to one of them."""
-        if self._sizes.large_service() < 1 and any(not host.runs for host in hosts):
+        if self._sizes.large_service < 1 and any(not host.runs for host in hosts):
             for branch in turn:
                 heads = self._queues.startable(branch, now)
                 small = heads[0] if branch.standing(now).received < NEEDY else None
                 job = next(filter(self._sizes.is_large, heads), small)
                 if job and self.seating.seat_freely(job, branch, hosts, now):
                     return True
-        firsts = ((self._queues.startable(branch, now)[0], branch) for branch in turn)
-        return any(self.seating.seat_freely(job, branch, hosts, now) for job, branch in firsts)
+        spare, widest = self._spare(now), max(self.seating.roomy.values(), default=0)
+        for branch in turn:
+            job = self._queues.startable(branch, now)[0]
+            devices = job.shape.devices
+            may_fit = devices <= widest and (devices <= spare or not devices or self._sizes.is_large(job))
+            if may_fit and self.seating.seat_freely(job, branch, hosts, now):
+                return True
+        return False
+
+    def _spare(self, now: float) -> float:
+        """The devices with room, less those kept for debug work while the window has seen any."""
+        root = self._pools.devices.root
+        kept = int(_KEPT_FOR_DEBUG * root.budget) - root.debug.devices if root.debug.used_s(now) else 0
+        return sum(self.seating.roomy.values()) - max(0, kept)
 
     def _backfill(self, turn: list[Branch], hosts: list[Host], now: float) -> bool:
-        idle = sum([share for host in self.seating.roomy for share in host.room.shares if share > 0]) / WHOLE
-        root = self._pools.devices.root
-        is_spare = idle > _KEPT_FOR_DEBUG * root.budget or not root.debug.used_s(now)
-        widest = max(self.seating.roomy.values(), default=0) if is_spare else 0
+        spare = self._spare(now)
+        widest = max(0, min(spare, max(self.seating.roomy.values(), default=0)))
         for branch in turn:
             for job in self._queues.startable(branch, now):
-                shape = job.shape
-                if shape.devices > widest or (shape.devices and idle < shape.size):
+                devices = job.shape.devices
+                if devices > widest or (devices and devices * job.shape.members > spare):
                     continue
                 if self.seating.seat_freely(job, branch, hosts, now) or self._seat_on_reserved(
                     job, branch, now

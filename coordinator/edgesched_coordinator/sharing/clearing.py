@@ -8,12 +8,14 @@ from heapq import nsmallest
 from edgesched._policy import Policy
 from edgesched_coordinator.sharing.accounts import Branch
 from edgesched_coordinator.sharing.jobs import Host, Job, Reservation, Run, Shape
+from edgesched_coordinator.sharing.sizes import Sizes
 from edgesched_coordinator.sharing.victims import clear_at
 
 _MOST_RESERVED = 0.15  # of the hosts, past the first reservation
 _OVERDUE = 2  # times as many, for accounts that are far behind
 _RELUCTANCE = 1 / 20  # of the window
 _LEAST_PROTECTED_S = 0.1
+_PER_STOP = 1 / 168  # of the window: the wait that is worth one stop fewer
 
 
 def is_open_to(host: Host, shape: Shape) -> bool:
@@ -34,11 +36,12 @@ def protected_s(min_runtime_s: float, policy: Policy) -> float:
 
 
 class Clearing:
-    def __init__(self, policy: Policy, hosts: Sequence[Host]) -> None:
+    def __init__(self, policy: Policy, hosts: Sequence[Host], sizes: Sizes) -> None:
         self.reservations: dict[Job, Reservation] = {}
         self.is_for_cpus = False  # whether any host is reserved for a job with no device
         self.policy = policy
         self._hosts = hosts
+        self._sizes = sizes
 
     def wake_at(self, now: float) -> float:
         return min((one.due_at for one in self.reservations.values() if one.due_at > now), default=math.inf)
@@ -55,6 +58,8 @@ class Clearing:
 
     def reserve(self, job: Job, branch: Branch, now: float) -> bool:
         """An account has one reservation at a time, or a few if it is far behind. Devices come first."""
+        if job in self.reservations:
+            return False
 
         def gives_way(other: Reservation | None) -> bool:
             return other is None or (job.shape.devices > 0 and not other.job.shape.devices)
@@ -65,11 +70,11 @@ class Clearing:
         taken = sum([len(other.hosts) for other in others])
         most = _OVERDUE if job.overdue else 1
         is_full = taken >= most * max(1.0, _MOST_RESERVED * len(self._hosts))
-        if is_full or job in self.reservations or sum(one.branch is branch for one in others) >= most:
+        if is_full or sum(one.branch is branch for one in others) >= most:
             return False
-        free_at = partial(self.free_at, taker=job)
+        free_at, large = partial(self.free_at, taker=job), self._sizes.weight_of_large()
         options = [
-            (max(now, outlook[0]) + self._reluctance_s(host, now), outlook[1], index, outlook[0])
+            (max(now, outlook[0]) + self._reluctance_s(host, large, now), outlook[1], index, outlook[0])
             for index, host in enumerate(self._hosts)
             if gives_way(host.reservation) and (outlook := clear_at(host, job.shape, free_at))
         ]
@@ -115,10 +120,11 @@ class Clearing:
     def _recount(self) -> None:
         self.is_for_cpus = any(not job.shape.devices for job in self.reservations)
 
-    def _reluctance_s(self, host: Host, now: float) -> float:
-        """The wait that is worth it, to leave the work of an account that is behind alone."""
+    def _reluctance_s(self, host: Host, large_weight: float, now: float) -> float:
+        """The wait that is worth it, to stop fewer runs, and none of an account that is behind."""
         behind = max((1 - run.branch.standing(now).received for run in host.runs), default=0.0)
-        return max(0.0, behind) * _RELUCTANCE * self.policy.window_s
+        stops = sum([large_weight if self._sizes.is_large(run.job) else 1 for run in host.runs])
+        return (max(0.0, behind) * _RELUCTANCE + stops * _PER_STOP) * self.policy.window_s
 
     def _time_left_s(self, reservation: Reservation, now: float) -> float:
         """Where the end of what is in the way is not known, short work may start while any of that runs."""

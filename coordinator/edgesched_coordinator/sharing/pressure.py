@@ -25,12 +25,12 @@ class Pressure:
         self._seating = seating
         self._clearing = clearing
         self._sizes = sizes
+        self._next: dict[Branch, tuple[tuple[list[Job], bool], Job]] = {}  # see `_next_of`
         self._ranked: tuple[list[Run], list[Run], list[float]] = ([], [], [])  # see `_ahead_of`
 
     def press(self, branch: Branch, now: float, *, first: bool, again: bool) -> bool:
         """Makes room for an account's next job: at once by preemption, or else by a reservation."""
-        heads = self._seating.queues.startable(branch, now)
-        job = heads[0] if heads[0].min_runtime_s else next((j for j in heads if j.min_runtime_s), heads[0])
+        job = self._next_of(branch, now)
         leader, since = self._seating.leading.get(branch, (None, now))
         if leader is job and not again:
             return False
@@ -40,7 +40,7 @@ class Pressure:
             return False
         sizes, standing = self._sizes, branch.standing(now).received
         needy = standing < NEEDY and bool(self._policy.accounts)
-        lagging = sizes.is_large(job) and sizes.do_large_lag()
+        lagging = sizes.is_large(job) and sizes.do_large_lag
 
         if job.min_runtime_s and (needy or lagging or leader is not job):
             runs = self._seating.exposed(now)
@@ -50,11 +50,9 @@ class Pressure:
                 above = min(standing, NEEDY) if lagging else standing + _AHEAD
                 may_stop_large = needy and (sizes.is_large(job) or now > since)
                 yielding += [
-                    run
-                    for run in self._ahead_of(above, now)
-                    if may_stop_large or not sizes.is_large(run.job)
+                    run for run in self._ahead_of(above, now) if may_stop_large or not sizes.is_large(run.job)
                 ]
-            if self._evict_for(job, branch, yielding, now):
+            if yielding and self._evict_for(job, branch, yielding, now):
                 return True
         patient = now - since < _PATIENCE * self._policy.window_s and bool(self._policy.accounts)
         urgent = job.shape.size > 1 and (needy or lagging) if job.min_runtime_s else False
@@ -77,6 +75,17 @@ class Pressure:
                     return True
                 job.overdue = False
         return False
+
+    def _next_of(self, branch: Branch, now: float) -> Job:
+        """Its first allocated job. While large jobs lag, its first large one."""
+        heads = self._seating.queues.startable(branch, now)
+        wants_large = self._sizes.do_large_lag and bool(self._policy.accounts)
+        key = (heads, wants_large)
+        if (known := self._next.get(branch)) is None or known[0] != key:
+            allocated = [job for job in heads if job.min_runtime_s] or heads[:1]
+            large = filter(self._sizes.is_large, allocated if wants_large else ())
+            known = self._next[branch] = key, next(large, allocated[0])
+        return known[1]
 
     def _ahead_of(self, standing: float, now: float) -> list[Run]:
         """The runs that could be stopped, of accounts that have received more."""
