@@ -2,8 +2,11 @@
 
 This is fragmentation gradient descent (Weng et al., USENIX ATC 2023): a host's free devices are wasted for
 a job that cannot use them, and the best seat adds the least waste, on average over the jobs seen so far.
+Their measure asks only whether one more job would fit. This one also sees CPUs and memory run short early.
 """
 
+import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from heapq import nsmallest
@@ -14,6 +17,7 @@ from edgesched_coordinator.sharing.jobs import WHOLE, Host, Room, Seat, Shape
 from edgesched_coordinator.sharing.tariffs import Tariffs
 
 _KINDS = 64  # of shapes, the commonest
+_STRANDED = 0.2  # how much devices count as wasted that suit one job, but that too few CPUs are left to fill
 _MOST_SEEN = 4096
 _MOST_CACHED = 200_000
 _FORGET_AFTER = 4096  # jobs; then those seen so far count half
@@ -108,11 +112,17 @@ class Packer:
     def _waste(self, state: _State) -> float:
         if (waste := self._wastes.get(state)) is None:
             shares, millicpus, memory_bytes = state
-            free, waste = sum(share for share in shares if share > 0), 0.0
-            for devices, share, their_millicpus, their_bytes, weight in self._mix:
-                able = [one for one in shares if one >= share] if devices else []
-                fits = len(able) >= devices and their_millicpus <= millicpus and their_bytes <= memory_bytes
-                waste += weight * (free - sum(able) if fits else free)
+            shares = shares[bisect_left(shares, 1) :]
+            waste = float(sum(shares))
+            for devices, share, their_millicpus, their_bytes, weight in self._mix if shares else ():
+                able = shares[bisect_left(shares, share) :]
+                if 0 < devices <= len(able) and their_millicpus <= millicpus and their_bytes <= memory_bytes:
+                    jobs = min(
+                        millicpus / their_millicpus if their_millicpus else math.inf,
+                        memory_bytes / their_bytes if their_bytes else math.inf,
+                    )
+                    usable = sum(able)
+                    waste -= weight * (usable - _STRANDED * max(0.0, usable - jobs * devices * share))
             if len(self._wastes) >= _MOST_CACHED:
                 self._wastes.clear()
             self._wastes[state] = waste

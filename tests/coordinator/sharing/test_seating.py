@@ -85,3 +85,9 @@ def test_jobs_with_no_device_pass_those_that_wait_for_one():
 
 def test_with_no_nodes_every_job_is_unplaceable():
     assert Story([job("job")], []).unplaceable == ["job"]
+
+
+def test_work_on_cpus_goes_where_it_leaves_enough_of_them_for_every_device():
+    nodes = [NodeRow("lean", 4, cpus=8), NodeRow("rich", 4, cpus=64)]
+    story = Story([job("usual", cpus=2, runs=60), job("cpu", 0, cpus=4, at=120)], nodes)
+    assert story.node("cpu") == "rich"
