@@ -77,6 +77,9 @@ class Branch:
             self._turn_until = min([one._fresh_until for one in self.path[1:] or self.path])
         return self._turn
 
+    def is_behind(self, now: float) -> bool:
+        return self.turn(now)[0] < 1
+
     def may_jump(self, devices: float, debug_runtime_s: float, now: float) -> bool:
         """Debug work has an allowance, so that a chain of it gains little."""
         ahead_s = min(debug_runtime_s, LOOK_AHEAD * self._window_s)

@@ -19,7 +19,8 @@ from edgesched_coordinator.sharing.sizes import Sizes
 from edgesched_coordinator.sharing.tariffs import Tariffs
 
 _QUIET = 1 / 50  # of the time since a job came or went: the least between searches, for short windows
-_KEPT_FOR_DEBUG = 0.017  # of the devices: small jobs leave these, as debug work would only stop them again
+# Of the devices. Small jobs leave these unless their account is behind: debug work would only stop them.
+_KEPT_FOR_DEBUG = 0.017
 
 
 class Arbiter:
@@ -186,8 +187,10 @@ class Arbiter:
         for branch in turn:
             job = self._queues.startable(branch, now)[0]
             devices = job.shape.devices
-            may_fit = devices <= widest and (devices <= spare or not devices or self._sizes.is_large(job))
-            if may_fit and self.seating.seat_freely(job, branch, hosts, now):
+            if devices > widest:
+                continue
+            may_take = devices <= max(0, spare) or self._sizes.is_large(job) or branch.is_behind(now)
+            if may_take and self.seating.seat_freely(job, branch, hosts, now):
                 return True
         return False
 
@@ -198,9 +201,10 @@ class Arbiter:
         return sum(self.seating.roomy.values()) - max(0, kept)
 
     def _backfill(self, turn: list[Branch], hosts: list[Host], now: float) -> bool:
-        spare = self._spare(now)
-        widest = max(0, min(spare, max(self.seating.roomy.values(), default=0)))
+        roomy, unkept = self.seating.roomy.values(), self._spare(now)
+        idle, widest = sum(roomy), max(roomy, default=0)
         for branch in turn:
+            spare = idle if branch.is_behind(now) else unkept
             for job in self._queues.startable(branch, now):
                 devices = job.shape.devices
                 if devices > widest or (devices and devices * job.shape.members > spare):
