@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from edgesched._addresses import is_loopback
+from edgesched._credential import Credential
+from edgesched._mint import mint
+from edgesched._records import OPERATOR
 from edgesched._state import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, StateError, read_state
 from edgesched._token import Token, parse_token
 from edgesched_agent.doctor.finding import Finding, warning
@@ -66,6 +69,10 @@ class Box:
                 "To check it, run doctor with the --bind of an address that reaches it",
             )
         return None
+
+
+def operator_of(token: Token) -> Credential:
+    return mint(token, "service", OPERATOR)
 
 
 def look_at(settings: Settings) -> Box:

@@ -1,6 +1,5 @@
 """The certificates, keys and password files that the settings name."""
 
-import ssl
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -8,8 +7,8 @@ from cryptography import x509
 
 from edgesched_agent.doctor.box import Box
 from edgesched_agent.doctor.finding import Finding, failure, ok, warning
+from edgesched_agent.tls import load_certificate
 
-_PAIRS = (("tls_cert", "tls_key"), ("etcd_cert", "etcd_key"))
 _AUTHORITIES = ("broker_ca", "etcd_ca")
 _SECRETS = ("tls_key", "etcd_key", "broker_password_file")
 _SOON = timedelta(days=14)
@@ -17,7 +16,7 @@ _SOON = timedelta(days=14)
 
 def check_files(box: Box) -> list[Finding]:
     findings, usable = [], {}
-    for field in (*(certificate for certificate, _ in _PAIRS), *_AUTHORITIES, *_SECRETS):
+    for field in ("tls_cert", "etcd_cert", *_AUTHORITIES, *_SECRETS):
         path: Path | None = getattr(box.settings, field)
         if path is None:
             continue
@@ -29,9 +28,11 @@ def check_files(box: Box) -> list[Finding]:
             findings.append(_validity(field, path))
         elif path.stat().st_mode & 0o004:
             findings.append(warning(f"every user may read {_place(field, path)}", f"Run `chmod o-r {path}`"))
-    for certificate, key in _PAIRS:
-        if certificate in usable and key in usable:
-            findings += _pairing(key, usable[certificate], usable[key])
+    if "tls_cert" in usable and "tls_key" in usable:  # etcd's pair is for its own check
+        try:
+            load_certificate(usable["tls_cert"], usable["tls_key"])
+        except ValueError as error:
+            findings.append(failure(str(error), "Give a certificate and its own key, unencrypted and in PEM"))
     return findings
 
 
@@ -68,16 +69,3 @@ def _validity(field: str, path: Path) -> Finding:
     if now + _SOON > ends:
         return warning(f"{place} expires on {ends:%Y-%m-%d}", "Renew it")
     return ok(f"{place} is valid until {ends:%Y-%m-%d}")
-
-
-def _pairing(field: str, certificate: Path, key: Path) -> list[Finding]:
-    try:
-        # With no password given, OpenSSL would prompt for one.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-    except ssl.SSLError as error:
-        if "MISMATCH" in str(error.reason) or error.reason == "NO_CERTIFICATE_ASSIGNED":
-            problem = f"{_place(field, key)} is not the key of {certificate}"
-            return [failure(problem, "Give the key that the certificate was made with")]
-        fix = "Give both in PEM, the key with no passphrase: `openssl pkey -in KEY` removes one"
-        return [failure(f"{_place(field, key)} cannot be loaded with {certificate}", fix)]
-    return []

@@ -4,16 +4,13 @@ import asyncio
 from collections.abc import Sequence
 
 from edgesched._addresses import split_address
-from edgesched._credential import Credential
 from edgesched._dial import Foreign, dial
 from edgesched._discovery import Sighting
 from edgesched._errors import TaskError
-from edgesched._mint import mint
-from edgesched._records import OPERATOR
 from edgesched._token import Token
 from edgesched._wire import Addresses, Attach
 from edgesched_agent.data.store import holds_data
-from edgesched_agent.doctor.box import Box
+from edgesched_agent.doctor.box import Box, operator_of
 from edgesched_agent.doctor.finding import Finding, failure, ok, warning
 from edgesched_agent.record_store import has_company
 
@@ -37,7 +34,7 @@ def check_token(box: Box, seen: Sequence[Sighting]) -> list[Finding]:
                 "Leave out the token to stay in that mesh, or use another --state-dir",
             )
         ]
-    fingerprint = _credential(token).fingerprint
+    fingerprint = operator_of(token).fingerprint
     if ours := sorted(one.name for one in seen if one.fingerprint == fingerprint):
         return [ok(f"it is that of the mesh {token.mesh!r}, as on {', '.join(ours[:8])}")]
     proven = stored == token and has_company(folder)
@@ -91,15 +88,11 @@ async def _check_peer(box: Box, peer: str, token: Token) -> Finding:
 
 async def _greet(addresses: Addresses, token: Token) -> None:
     """As a client, so that no election hears of it."""
-    link = await dial(addresses, _credential(token).context(), Attach(None))
+    link = await dial(addresses, operator_of(token).context(), Attach(None))
     try:
         await link.receive(timeout_s=5)
     finally:
         link.close()
-
-
-def _credential(token: Token) -> Credential:
-    return mint(token, "service", OPERATOR)
 
 
 def _named(sighting: Sighting) -> str:
