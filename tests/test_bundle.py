@@ -113,6 +113,8 @@ def test_one_command_makes_a_box_with_no_network_a_node(bundle, tmp_path):
         pid = main_pid()
         assert box.output(f"stat -c %U /proc/{pid}") == "edgesched\n"
         assert box.output("edgesched token").strip() == token
+        examined = box.run("edgesched doctor")
+        assert examined.returncode == 0 and f"running as pid {pid}," in examined.stdout, examined.stdout
         ran = box.output("edgesched run --json -", json.dumps(KERNEL))
         assert json.loads(ran)["outputs"][0]["data"] == [2, 4]
         seen = box.output("edgesched run -- sh -c 'id -un; cat /proc/self/cgroup; touch ~/x; test ! -w /etc'")

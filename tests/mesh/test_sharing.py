@@ -113,6 +113,8 @@ def test_a_preempted_command_resumes_from_its_checkpoint_on_another_node(pair, m
     assert (blocker.result(30).node, owner.result(30).node, idler.result(30).node) == ("b", "a", "b")
     printed = pair["b"].cli("logs", "idler").stdout.splitlines()
     assert printed == ["attempt 1 begins at 0", "attempt 2 begins at 100", "ends at 200"]
+    assert "task=idler service=operator attempt=1 attempt was preempted" in pair["a"].log
+    assert "task=idler service=operator attempt=2 attempt started" in pair["b"].log
 
 
 def test_a_gangs_members_connect_through_the_master_address(pair, mesh):

@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 from dataclasses import replace
-from importlib.util import find_spec
 
 import aiomqtt
 
@@ -13,6 +12,7 @@ from edgesched_agent.broker.site import ACL_ADVICE, SiteBroker
 from edgesched_agent.broker.site_client import SiteClient
 from edgesched_agent.doctor.box import Box, operator_of
 from edgesched_agent.doctor.finding import Finding, failure, ok, warning
+from edgesched_agent.etcd import open_cluster
 from edgesched_agent.settings import DEFAULT_MESH, AgentError, Server
 
 _ECHO_S = 3.0
@@ -57,12 +57,8 @@ async def _echoes(client: SiteClient, topic: str) -> bool:
 async def check_etcd(box: Box) -> list[Finding]:
     if not box.settings.etcd:
         return []
-    if find_spec("aetcd") is None:
-        return [failure("--etcd needs aetcd, which is missing", "Install edgesched with its extra `etcd`")]
-    from edgesched_agent.etcd.credentials import read_pems
-
     try:
-        read_pems(box.settings)
+        await open_cluster(box.settings).close()  # it connects only when called
     except AgentError as error:
         return [_failure(str(error), "correct that setting or file; the agent does not start with it")]
     findings = await asyncio.gather(*(_check_member(box, server) for server in box.settings.etcd))
@@ -72,12 +68,10 @@ async def check_etcd(box: Box) -> list[Finding]:
 
 
 async def _check_member(box: Box, server: Server) -> Finding:
-    from edgesched_agent.etcd.cluster import Cluster
-
     if skipped := box.out_of_bounds(server.host):
         return skipped
     fingerprint = operator_of(box.token).fingerprint if box.token else ""
-    cluster = Cluster(replace(box.settings, etcd=(server,)))
+    cluster = open_cluster(replace(box.settings, etcd=(server,)))
     try:
         problems = await cluster.ailing(f"/edgesched/{fingerprint}/".encode())
     finally:
