@@ -505,6 +505,7 @@ class LogPlaces(Struct, frozen=True):
     report: Report  # the task's state, which is final only once its service may be told so
     gang_size: int
     attempts: tuple[LogPlace, ...]  # the latest last
+    preemptions: int = 0
 
 
 class ApplyPolicy(_Message, frozen=True):
@@ -586,6 +587,7 @@ class Infer(_Message, frozen=True, gc=False):
     raw: bytes | None = None  # in place of inputs: for the model's `pre`, and answered by its `post`
     outputs: tuple[str, ...] = ()  # none: all
     service: str = ""  # for whom a node asks; a service is known by its certificate
+    account: str = ""  # who pays, if not that service's account; only a node may say
 
 
 class Inferred(_Message, frozen=True, gc=False):

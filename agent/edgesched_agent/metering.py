@@ -8,7 +8,7 @@ from time import monotonic
 
 from edgesched._advert import Profile
 from edgesched._records import DEFAULT_ACCOUNT
-from edgesched._wire import Assign, Demand, Message, Terms, Used
+from edgesched._wire import Assign, Demand, Infer, Message, Terms, Used
 from edgesched_agent.record_store import RecordStore
 from edgesched_coordinator.sharing.tariffs import Tariffs
 from edgesched_coordinator.usage.sheets import Line, report_every_s
@@ -29,7 +29,7 @@ class NodeMeter:
         self._tariffs = Tariffs(self._registry.policy())
         self._running: dict[int, tuple[_Use, float]] = {}  # by attempt, with the time counted up to
         self._held_s: defaultdict[_Use, float] = defaultdict(float)
-        self._served_s: defaultdict[tuple[str, str, int], float] = defaultdict(float)
+        self._served_s: defaultdict[tuple[str, str, str, int], float] = defaultdict(float)
         self._since: float | None = None  # the start of what is not yet reported, if anything is
         self._stirred = asyncio.Event()
 
@@ -45,9 +45,9 @@ class NodeMeter:
         if running := self._running.pop(assign.attempt, None):
             self._held_s[running[0]] += monotonic() - running[1]
 
-    def served(self, service: str, device: str, threads: int, busy_s: float) -> None:
+    def served(self, request: Infer, device: str, threads: int, busy_s: float) -> None:
         """A replica has just spent this long on a request."""
-        self._served_s[service, device, threads] += busy_s
+        self._served_s[request.service, request.account, device, threads] += busy_s
         if self._since is None:
             self._stir(monotonic() - busy_s)
 
@@ -107,7 +107,7 @@ class NodeMeter:
             else:
                 devices = (1.0 if device.is_board else demand.count) + len(demand.others)
                 yield account, kind, False, terms, held_s * devices
-        for (name, device_id, threads), busy_s in self._served_s.items():
+        for (name, named, device_id, threads), busy_s in self._served_s.items():
             service, on_cpu = self._registry.service(name), self._devices[device_id].type == "cpu"
-            account = service.account if service else DEFAULT_ACCOUNT
+            account = named or (service.account if service else DEFAULT_ACCOUNT)
             yield account, "model", on_cpu, Terms(), busy_s * (threads if on_cpu else 1)

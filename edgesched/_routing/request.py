@@ -16,6 +16,7 @@ class Request(Struct, frozen=True, gc=False):
     service: str = ""  # for whom a node asks
     version: int | None = None  # only this version
     node: str | None = None  # only this node's replicas
+    account: str = ""  # who pays, if not the service's account
 
 
 class Answer(Struct, frozen=True, gc=False):

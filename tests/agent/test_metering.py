@@ -5,7 +5,7 @@ import pytest
 from edgesched._advert import Device, Profile
 from edgesched._policy import HOUR_S, Forecast, Policy, Power
 from edgesched._records import Record, Rules, Service
-from edgesched._wire import Demand, Terms
+from edgesched._wire import Demand, Infer, Terms
 from edgesched_agent import metering
 from edgesched_agent.record_store import RecordStore
 from edgesched_coordinator.usage.book import Book
@@ -57,8 +57,8 @@ def test_each_kind_is_counted_in_its_pool_and_billed_at_the_time(tmp_path, monke
     bench.begin("asker", "model", "a/cpu0", Demand(0, 0, 0, 0, 1))
     bench.an_hour_later()
     bench.meter.ended(half)
-    bench.meter.served("cam", "a/gpu0", 4, HOUR_S / 4)
-    bench.meter.served("operator", "a/cpu0", 4, HOUR_S / 4)
+    bench.meter.served(Infer(1, "r", None, service="cam"), "a/gpu0", 4, HOUR_S / 4)
+    bench.meter.served(Infer(2, "r", None, service="operator"), "a/cpu0", 4, HOUR_S / 4)
     bench.an_hour_later()
     bench.meter.rejoined()
     assert {

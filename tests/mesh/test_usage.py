@@ -92,8 +92,10 @@ def test_a_bad_policy_changes_nothing_and_a_service_sees_only_its_own(site, tmp_
     peer = f"--peer={agent.address}"
     with edgesched.connect(credential=credential, peer=agent.address) as mesh:
         mesh.model("double").infer({"x": np.ones((1, 4), np.float32)})
+        x = {"x": {"data": [[1, 2, 3, 4]], "dtype": "float32"}}
+        mesh.submit({"model": "double", "inputs": x, "account": "speech/batch"}).result(30)
     kinds = {name: set(row["core_hours_by_kind"]) for name, row in usage(agent, peer, **service).items()}
-    assert kinds == {"speech": {"function", "model"}, "speech/live": {"function"}}
+    assert kinds == {"speech": {"function", "model"}, "speech/batch": {"model"}, "speech/live": {"function"}}
     assert "does not reach 'vision'" in agent.cli("usage", "--account=vision", peer, **service).stderr
     assert "only the operator" in agent.cli("policy", "apply", "-", peer, input="", **service).stderr
     shown = json.loads(run(agent, "policy", "show", "--json", peer, **service).stdout)

@@ -69,7 +69,7 @@ class _Caller:
             self._link.abort("two requests had one number")
             return
         if self._service is not None:
-            request = replace(request, service=self._service)
+            request = replace(request, service=self._service, account="")
         self._open[request.number] = self._replicas.submit(request, self._node, self._answer)
         if not self._link.has_room and not self._chores:
             self._link.hold()

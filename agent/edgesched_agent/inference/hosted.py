@@ -15,7 +15,7 @@ from edgesched._chores import Chores
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._models import Replica
 from edgesched._text import quoted
-from edgesched._wire import Host
+from edgesched._wire import Host, Infer
 from edgesched_agent.inference.messages import Load, Loaded
 from edgesched_agent.inference.server import Server
 from edgesched_agent.inference.worker import ReplicaWorker
@@ -31,7 +31,7 @@ _STOPPED = Failure("lost", "the replica has stopped")
 
 
 class Owner(Protocol):
-    on_served: Callable[[str, str, int, float], None]  # a service, the device, threads, and seconds
+    on_served: Callable[[Infer, str, int, float], None]  # a request, the device, threads, and seconds
 
     def on_change(self) -> None: ...
     def on_traffic(self) -> None: ...
@@ -170,8 +170,8 @@ class Hosted:
             self.server.detach(old, old.ended.result())
             await old.close()
 
-    def _on_served(self, service: str, busy_s: float) -> None:
-        self._owner.on_served(service, self.host.device, self._replica.threads, busy_s)
+    def _on_served(self, request: Infer, busy_s: float) -> None:
+        self._owner.on_served(request, self.host.device, self._replica.threads, busy_s)
 
     def _become(self, replica: Replica) -> None:
         self._replica = replica

@@ -36,7 +36,7 @@ class Replicas:
         free_cpus: Callable[[], float],
         send: Callable[[Message], None],
     ) -> None:
-        self.on_served: Callable[[str, str, int, float], None] = lambda *_: None
+        self.on_served: Callable[[Infer, str, int, float], None] = lambda *_: None
         self.on_report: Callable[[str, Traffic], None] = lambda *_: None  # with the model's name
         self._devices = {local.device.id: local for local in devices}
         self._functions = functions

@@ -34,9 +34,9 @@ class Server:
         version: int,
         on_traffic: Callable[[], None],
         on_busy: Callable[[bool], None],
-        on_served: Callable[[str, float], None],
+        on_served: Callable[[Infer, float], None],
     ) -> None:
-        """`on_served` is given a service, and the seconds that one of its requests held the worker."""
+        """`on_served` is given a request, and the seconds that it held the worker."""
         self.meter: Meter | None = None  # None until there is something to report
         self.batching: Batching | None = None
         self.run_ms: float | None = None
@@ -76,7 +76,7 @@ class Server:
         if self._running and self.is_using(worker):
             refusals = [(ticket, why) for ticket in self._running[1].tickets]
             for ticket, _ in refusals:
-                self._on_served(ticket.request.service, (now - self._running[2]) / len(refusals))
+                self._on_served(ticket.request, (now - self._running[2]) / len(refusals))
             self._running, self._is_measuring = None, False
             self._queue.finish()
         if worker is self._worker:
@@ -155,7 +155,7 @@ class Server:
         busy_s = (now - started) / len(turn.tickets)
         for ticket, result in zip(turn.tickets, ran.results, strict=True):
             self._answer(ticket, result, started, ran.run_ms, busy_s, now)
-            self._on_served(ticket.request.service, busy_s)
+            self._on_served(ticket.request, busy_s)
 
     def _learn(self, turn: Turn, ran: Ran, held_s: float, now: float) -> None:
         was_measuring, self._is_measuring = self._is_measuring, False

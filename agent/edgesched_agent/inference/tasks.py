@@ -44,7 +44,14 @@ async def ask_replica(assign: Assign, paths: Mapping[str, Path], node: Node, due
         async with asyncio.timeout(task.timeout_s):
             while True:
                 left_ms = None if due is None else max((due - time.monotonic()) * 1000, 0.001)
-                request = Request(task.entry, inputs, deadline_ms=left_ms, service=assign.service, node=here)
+                request = Request(
+                    task.entry,
+                    inputs,
+                    deadline_ms=left_ms,
+                    service=assign.service,
+                    node=here,
+                    account=assign.account,
+                )
                 if answer := await _try(request, node):
                     return answer
                 await asyncio.sleep(_OVERLOAD_PAUSE_S)
