@@ -86,6 +86,7 @@ class Member:
             return End(STOPPED)
         task, began = self.assign.task, time.monotonic()
         self._tree = Tree(self._plan(begin), self._write)
+        self._log.hold = self._tree.hold
         running = asyncio.create_task(self._tree.run())
         try:
             # uvloop's timers cannot be infinite.

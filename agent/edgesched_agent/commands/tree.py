@@ -31,6 +31,18 @@ class Tree:
         self._shepherd: asyncio.StreamWriter | None = None
         self._patience: asyncio.Timeout | None = None
         self._grace_s: float | None = None
+        self._pipes: dict[int, int] = {}  # those still open, each with its stream
+        self._is_held = False
+
+    def hold(self, is_held: bool) -> None:
+        """While its pipes are not read, a command that prints waits."""
+        if is_held != self._is_held:
+            self._is_held = is_held
+            for reading, stream in self._pipes.items():
+                if is_held:
+                    self._loop.remove_reader(reading)
+                else:
+                    self._loop.add_reader(reading, self._read, reading, stream)
 
     def stop(self, grace_s: float) -> None:
         """SIGTERM, once, and SIGKILL at the end of the grace time that ends first."""
@@ -102,15 +114,19 @@ class Tree:
         if user := self._plan.user:
             os.fchown(writing, user.uid, user.gid)
         os.set_blocking(reading, False)
-
-        def read(size_bytes: int) -> None:
-            with contextlib.suppress(BlockingIOError):
-                if data := os.read(reading, size_bytes):
-                    self._write(stream, data)
-                else:
-                    self._loop.remove_reader(reading)
-
-        self._loop.add_reader(reading, read, _READ_BYTES)
-        ours.callback(self._loop.remove_reader, reading)
-        ours.callback(lambda: read(fcntl.fcntl(reading, fcntl.F_GETPIPE_SZ)))
+        self._pipes[reading] = stream
+        self._loop.add_reader(reading, self._read, reading, stream)
+        ours.callback(self._forget, reading)
+        ours.callback(lambda: self._read(reading, stream, fcntl.fcntl(reading, fcntl.F_GETPIPE_SZ)))
         return writing
+
+    def _read(self, reading: int, stream: int, size_bytes: int = _READ_BYTES) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if data := os.read(reading, size_bytes):
+                self._write(stream, data)
+            else:
+                self._forget(reading)
+
+    def _forget(self, reading: int) -> None:
+        self._pipes.pop(reading, None)
+        self._loop.remove_reader(reading)

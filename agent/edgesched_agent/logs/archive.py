@@ -17,9 +17,9 @@ from edgesched_agent.logs.segments import measure
 from edgesched_agent.logs.sending import send_log
 from edgesched_agent.logs.writer import LogWriter
 
-_BURST_BYTES = _limits.LOG_BYTES  # in memory, over all logs: one within its limit may outrun the disk
-_BACKLOG_BYTES = 32 * _limits.MIB  # the same where the disk fails, which may last
-_TURN_BYTES = 8 * _limits.MIB  # of one log, before the others are saved
+_BACKLOG_BYTES = 32 * _limits.MIB  # in memory, over all logs; then commands pause, unless the disk has failed
+_BURST_BYTES = _limits.LOG_BYTES  # the same for what no pause holds back: the last words of many commands
+_TURN_BYTES = 4 * _limits.MIB  # of one log, before the others are saved
 _UNSAVED_LOGS = 256  # closed ones, which wait in memory for room on the disk
 _GROUP_S = 0.01  # a trickle of lines is saved at most this often
 _RETRY_S = 1.0
@@ -90,12 +90,14 @@ class Logs:
     def _on_write(self, writer: LogWriter) -> None:
         if self._stopped:  # these are the last words of commands that end with the agent
             writer.note_stored(writer.appender.append(list(writer.backlog), self._room_bytes()))
-        self._shed(writer)
+        self._bound(writer)
         self._written.set()
 
-    def _shed(self, writer: LogWriter) -> None:
-        room_bytes = _BACKLOG_BYTES if writer.appender.failing else _BURST_BYTES
-        share_bytes = room_bytes // max(1, len(self._live))
+    def _bound(self, writer: LogWriter) -> None:
+        failing, count = writer.appender.failing, max(1, len(self._live))
+        writer.hold(not failing and writer.backlog_bytes > min(2 * _TURN_BYTES, _BACKLOG_BYTES // count))
+        room_bytes = _BACKLOG_BYTES if failing else _BURST_BYTES
+        share_bytes = room_bytes // count
         if writer.backlog_bytes > share_bytes:
             others_bytes = sum(one.backlog_bytes for one in self._live.values() if one is not writer)
             writer.shed(max(share_bytes, room_bytes - others_bytes))
@@ -110,7 +112,7 @@ class Logs:
             writer.note_stored(await asyncio.to_thread(appender.append, pieces, room_bytes))
             if writer.backlog and not appender.failing:
                 self._written.set()
-        self._shed(writer)
+        self._bound(writer)
         if writer.closed and not writer.backlog:
             self._retire(name, writer)
 

@@ -1,4 +1,4 @@
-"""The part of a log that is not on disk yet. A command never waits for the disk, nor for a reader."""
+"""The part of a log that is not on disk yet. A command waits for a slow disk, but never for a reader."""
 
 import asyncio
 from bisect import bisect_right
@@ -21,6 +21,7 @@ class LogWriter:
         self.end = 0
         self.closed = False
         self.grown = asyncio.Event()
+        self.hold: Callable[[bool], None] = lambda _: None  # told whether the source is to pause
         self._on_write = on_write
 
     def write(self, stream: int, data: bytes) -> None:

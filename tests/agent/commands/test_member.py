@@ -1,5 +1,6 @@
 """A command on one node: what it gets, how it ends, and what it leaves."""
 
+import asyncio
 import os
 import pwd
 import signal
@@ -11,6 +12,9 @@ import pytest
 
 from edgesched._policy import Account
 from edgesched_agent.commands import archive, cgroup
+from edgesched_agent.logs import Logs
+from edgesched_agent.logs import archive as log_archive
+from edgesched_agent.logs.segments import Cursor
 from tests.agent.commands.bench import new_bench
 from tests.harness import is_gone
 
@@ -188,3 +192,25 @@ def test_what_a_crash_left_is_removed_at_the_next_start(tmp_path, identity):
     with new_bench(tmp_path, identity) as bench:
         bench.until(lambda: not list(tmp_path.glob("a/commands/*")))
     assert not outside.exists() and (kept / "file").exists()
+
+
+def test_a_flood_waits_for_a_slow_disk_and_loses_nothing(bench, monkeypatch):
+    monkeypatch.setattr(log_archive, "_BACKLOG_BYTES", 100_000)
+    monkeypatch.setattr(log_archive, "_BURST_BYTES", 400_000)
+    station, writers = bench.stations[0], []
+    logs = station.node.logs
+    logs.open = lambda assign: writers.append(Logs.open(logs, assign)) or writers[0]
+    attempt = bench.start("seq 200000")
+    bench.until(lambda: writers and writers[0].backlog_bytes > 100_000)  # nothing saves it yet
+    bench.start("true", on="b").end()
+    assert writers[0].end < 200_000 and not station.finished
+    saving = bench.call(asyncio.create_task, logs.run())
+    assert attempt.end().exit.code == 0
+    bench.until(lambda: not writers[0].backlog)
+    bench.call(saving.cancel)
+    (segment,) = station.node.settings.state_dir.glob("logs/*/*")
+    cursor, saved = Cursor(segment.parent), b""
+    while pieces := cursor.read(len(saved)):
+        assert pieces[0].start == len(saved)
+        saved += b"".join(piece.data for piece in pieces)
+    assert saved.split() == [b"%d" % n for n in range(1, 200_001)]
