@@ -27,21 +27,12 @@ class Deployments:
         self.custody = Custody(hub.scheduler.facts, time.monotonic())
         self._hub = hub
         self._arriving: list[File] = []
-        self._draining: set[str] = set()
 
     async def run(self) -> None:
         await self._hub.opened.wait()
         while True:
             await asyncio.sleep(_REVIEW_S)
             self._review(time.monotonic())
-            self._notice_drains()
-
-    def _notice_drains(self) -> None:
-        """One that a health check began or ended leaves no record, so nothing else tells the topic."""
-        draining = {name for name, node in self._hub.scheduler.facts.nodes.items() if node.draining}
-        if draining != self._draining:
-            self._draining = draining
-            self._hub.gateway.health_changed()
 
     def _review(self, now: float) -> None:
         scheduler = self._hub.scheduler

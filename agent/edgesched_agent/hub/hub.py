@@ -272,6 +272,7 @@ class Hub:
         elif isinstance(message, Changed):
             self._profiles[name] = message.advert.profile
             self._remember(message.advert.profile)
+            self.gateway.health_changed()
         self.flush()
 
     def _remember(self, profile: Profile) -> None:
