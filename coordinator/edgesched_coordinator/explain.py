@@ -1,5 +1,9 @@
 """Tells a service how its task stands, and why."""
 
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
 from edgesched._task import Report
 from edgesched._text import duration_text
 from edgesched._views import CandidateView, Exclusion, Explanation, TaskView
@@ -10,6 +14,7 @@ from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.score import TERMS, Score
 
 _MOST_EXCLUSIONS = 32
+_MOST_CAUSES = 100  # in one listing: each takes a look at every node
 _EDGES = {
     "queue": "its queue is shorter",
     "transfer": "the inputs reach it sooner",
@@ -49,8 +54,24 @@ def _live_report(entry: Entry) -> Report:
     )
 
 
-def task_view(entry: Entry, now: float) -> TaskView:
-    report = report_of(entry)
+def with_cause(scheduler: Scheduler, entry: Entry, report: Report, now: float) -> Report:
+    """For a command that waits for its turn, says what is in its way."""
+    if report.reason and (cause := command_reason(scheduler.sharing, entry, now, advise=False)):
+        return replace(report, reason=cause[0].lower() + cause[1:].removesuffix("."))
+    return report
+
+
+def task_views(scheduler: Scheduler, entries: Iterable[Entry], now: float) -> list[TaskView]:
+    views, causes = [], 0
+    for entry in entries:
+        report = report_of(entry)
+        if entry in scheduler.sharing.jobs and (causes := causes + 1) <= _MOST_CAUSES:
+            report = with_cause(scheduler, entry, report, now)
+        views.append(_view(entry, report, now))
+    return views
+
+
+def _view(entry: Entry, report: Report, now: float) -> TaskView:
     error = report.error
     return TaskView(
         id=entry.task.id,
@@ -74,7 +95,7 @@ def task_view(entry: Entry, now: float) -> TaskView:
 
 def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
     """A placed task shows the scores that decided; one that still waits its turn, those of this moment."""
-    view = task_view(entry, now)
+    (view,) = task_views(scheduler, [entry], now)
     if view.kind == "command":
         return _explain_command(scheduler, entry, view, now)
     scores = entry.scores
@@ -116,7 +137,7 @@ def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
 
 def _explain_command(scheduler: Scheduler, entry: Entry, view: TaskView, now: float) -> Explanation:
     """Packing places a command, so it has no scores."""
-    if reason := command_reason(scheduler.sharing, entry, now):
+    if reason := command_reason(scheduler.sharing, entry, now, advise=True):
         summary = f"{'It was preempted, and waits' if view.preemptions else 'It has not started'}. {reason}"
     elif view.device is None:
         summary = _summary(view, [], None)

@@ -53,4 +53,4 @@ def log_places(facts: Facts, entry: Entry, report: Report) -> LogPlaces:
         return node.holder() if node and node.up else Holder(name, ())
 
     places = tuple(LogPlace(stint.attempt, tuple(map(holder, stint.nodes))) for stint in entry.career.stints)
-    return LogPlaces(entry.service.name, report, task.gang_size, places)
+    return LogPlaces(entry.service.name, report, task.gang_size, places, entry.career.preemptions)

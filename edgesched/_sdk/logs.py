@@ -39,11 +39,15 @@ class Waits(NamedTuple):
     report: Report
 
 
+class Preempted(NamedTuple):
+    """Comes after all that the attempt printed."""
+
+
 class Delayed(NamedTuple):
     why: str
 
 
-Event = Text | Missing | Began | Waits | Delayed
+Event = Text | Missing | Began | Waits | Preempted | Delayed
 
 
 class _Position:
@@ -71,6 +75,7 @@ class LogReader:
         self._located = asyncio.Event()
         self._wanted = asyncio.Event()
         self._follow = False
+        self._preemptions = 0  # those told, or from before the first look
         self._absent_since: dict[str, float] = {}  # by node
         self._addresses: dict[str, Addresses] = {}  # the last known
 
@@ -84,6 +89,7 @@ class LogReader:
         """Returns once the task has ended, and all that it printed is told."""
         self._follow = True
         readers = [asyncio.create_task(self._follow_rank(one)) for one in await self._ranks(rank)]
+        self._preemptions = self._places.preemptions
         tasks = [*readers, asyncio.create_task(self._keep_located())]
         try:
             await asyncio.gather(*tasks)
@@ -134,6 +140,9 @@ class LogReader:
     async def _follow_rank(self, rank: int) -> None:
         done: set[int] = set()
         while True:
+            if done and self._places.preemptions > self._preemptions:
+                self._preemptions += 1
+                await self._tell(Preempted())
             done &= {place.attempt for place in self._places.attempts}
             if place := next((one for one in self._places.attempts if one.attempt not in done), None):
                 await self._read_attempt(place, rank)

@@ -38,7 +38,8 @@ def test_no_line_is_lost_or_repeated_through_a_failover_and_a_preemption(site, t
         remarks = run.stderr.read()
     (second,) = {"b", "c"} - {first}
     assert run.returncode == 0, remarks
-    assert f"starts on {first}\n" in remarks and f"starts again on {second}\n" in remarks
+    told = (f"starts on {first}\n", "was preempted", f"starts again on {second}\n")
+    assert sorted(told, key=remarks.index) == list(told)
     expected = []
     for attempt, last in enumerate((line for line in lines if line.startswith("last")), start=1):
         count = int(last.split()[1])

@@ -11,7 +11,7 @@ import select
 import threading
 from concurrent.futures import Future
 
-from edgesched._sdk.logs import Began, Delayed, Event, Missing, Text, Waits
+from edgesched._sdk.logs import Began, Delayed, Event, Missing, Preempted, Text, Waits
 from edgesched_agent.cli.escaping import printable
 
 _LINE_BYTES = 1 << 16  # a gang's longer line is shown in parts
@@ -127,6 +127,8 @@ class Transcript:
                 await self._remark(f"Task {self._task_id}: {why}")
             case Waits(report):
                 await self._remark_once(f"Task {self._task_id} waits: {report.reason}")
+            case Preempted():
+                await self._remark(f"Task {self._task_id} was preempted, and queues again")
             case Delayed(why):
                 await self._remark_once(f"{why}; still trying")
 

@@ -24,7 +24,7 @@ from edgesched_agent.hub.hub import Hub
 from edgesched_agent.hub.kernels import answer_about_kernels
 from edgesched_agent.hub.parsing import QUICK_BYTES, parse_any
 from edgesched_coordinator.entry import Entry
-from edgesched_coordinator.explain import explain, task_view, told_report
+from edgesched_coordinator.explain import explain, task_views, told_report, with_cause
 from edgesched_coordinator.forecast import forecast
 from edgesched_coordinator.holders import choose_holders, locate, log_places
 from edgesched_coordinator.rights import require_operator
@@ -158,6 +158,9 @@ class _Client:
             self._hub.unwatch(entry.key, announced)
         return report
 
+    async def _described(self, entry: Entry) -> Report:
+        return with_cause(self._scheduler, entry, await self._told(entry), time.monotonic())
+
     async def _reply(self, call: wire.Call) -> None:
         try:
             self._link.send(wire.Reply(call.number, await self._answer(call.request)))
@@ -177,10 +180,9 @@ class _Client:
                 return await overview(hub, service, request, partial(self._answer, wire.GetStatus()))
             case wire.ListTasks(limit, live_only):
                 entries = scheduler.table.newest(service.name, min(limit, _MOST_LISTED), live_only, now)
-                return [task_view(entry, now) for entry in entries]
+                return task_views(scheduler, entries, now)
             case wire.Describe(task_id):
-                report = await self._told(await hub.find(service, task_id))
-                return replace(report, outputs=())
+                return replace(await self._described(await hub.find(service, task_id)), outputs=())
             case wire.Explain(task_id):
                 return explain(scheduler, await hub.find(service, task_id), time.monotonic())
             case wire.Cancel(task_id):
@@ -223,7 +225,7 @@ class _Client:
                 return forecast(scheduler.facts, service, task, look_up, self._node, time.monotonic())
             case wire.LocateLogs(task_id):
                 entry = await hub.find(service, task_id)
-                return log_places(scheduler.facts, entry, await self._told(entry))
+                return log_places(scheduler.facts, entry, await self._described(entry))
             case wire.ApplyPolicy() | wire.GetPolicy() | wire.GetUsage():
                 return await hub.budgets.answer(service, request)
             case wire.SetDrain():

@@ -11,7 +11,8 @@ from edgesched_coordinator.sharing.jobs import Job
 from edgesched_coordinator.sharing.victims import clear_at
 
 
-def command_reason(allotment: Allotment, entry: Entry, now: float) -> str | None:
+def command_reason(allotment: Allotment, entry: Entry, now: float, *, advise: bool) -> str | None:
+    """Advice costs a look at every command that waits."""
     job, floor = allotment.jobs.get(entry), allotment.floor
     if job is None or floor is None:
         return None
@@ -36,6 +37,13 @@ def command_reason(allotment: Allotment, entry: Entry, now: float) -> str | None
         names = ", ".join(host.name for host in reservation.hosts[:8])
         return f"Room is being cleared for it on {names}. {_outlook(reservation.due_at, now)}"
     parts = [_room(arbiter, job, now), _standing(branch, job.min_runtime_s, now)]
+    if advise:
+        parts += _advice(allotment, arbiter, job)
+    return " ".join(filter(None, parts))
+
+
+def _advice(allotment: Allotment, arbiter: Arbiter, job: Job) -> list[str]:
+    parts, branch = [], arbiter.branch_of(job)
     if ahead := sum(
         other.order < job.order and arbiter.branch_of(other) is branch for other in allotment.jobs.values()
     ):
@@ -46,7 +54,7 @@ def command_reason(allotment: Allotment, entry: Entry, now: float) -> str | None
         parts.append(
             f"As debug work, of at most {duration_text(allotment.policy.debug_runtime_s)}, it would go first."
         )
-    return " ".join(filter(None, parts))
+    return parts
 
 
 def lane_reason(allotment: Allotment, entry: Entry, now: float) -> str:
