@@ -82,6 +82,10 @@ def _edgesched(state_dir: str | None) -> None:
 def main() -> NoReturn:
     _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
+        if isinstance(sys.stdout.buffer, io.RawIOBase):
+            # Under PYTHONUNBUFFERED, the rest of a write is dropped if a signal such as Ctrl-Z interrupts it.
+            buffer = io.BufferedWriter(io.FileIO(sys.stdout.fileno(), "w", closefd=False))
+            sys.stdout = io.TextIOWrapper(buffer, sys.stdout.encoding, line_buffering=True)
         sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the locale
     try:
         code = _edgesched.main(prog_name="edgesched", standalone_mode=False)

@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 
@@ -64,3 +66,14 @@ def test_the_agent_command_loads_no_client_library():
     script = "import sys, edgesched_agent.cli.commands.agent, edgesched_agent.daemon; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert not loaded & {"rich", "numpy", "cryptography", "edgesched._sdk", "edgesched_agent.cli.documents"}
+
+
+def test_a_suspended_command_loses_none_of_its_output():
+    program = "from edgesched_agent.cli import root; root._edgesched.main = lambda **_: print('x' * 10**6)"
+    argv, environment = [sys.executable, "-c", f"{program}; root.main()"], {"PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen(argv, env=os.environ | environment, stdout=subprocess.PIPE) as process:
+        first = process.stdout.read(1)  # so it is in the middle of its write
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        process.send_signal(signal.SIGCONT)
+        assert len(first + process.stdout.read()) == 10**6 + 1
