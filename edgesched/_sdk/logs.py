@@ -88,7 +88,8 @@ class LogReader:
     async def follow(self, rank: int | None) -> Report:
         """Returns once the task has ended, and all that it printed is told."""
         self._follow = True
-        readers = [asyncio.create_task(self._follow_rank(one)) for one in await self._ranks(rank)]
+        ranks = await self._ranks(rank)
+        readers = [asyncio.create_task(self._follow_rank(one, tells_causes=one == ranks[0])) for one in ranks]
         self._preemptions = self._places.preemptions
         tasks = [*readers, asyncio.create_task(self._keep_located())]
         try:
@@ -137,16 +138,18 @@ class LogReader:
                 await self._tell(Waits(self._places.report))
             heard_at = time.monotonic()
 
-    async def _follow_rank(self, rank: int) -> None:
+    async def _follow_rank(self, rank: int, *, tells_causes: bool) -> None:
         done: set[int] = set()
+        has_ended = False  # an attempt, and no cause has been told
         while True:
-            if done and self._places.preemptions > self._preemptions:
-                self._preemptions += 1
+            if has_ended and self._places.preemptions > self._preemptions:
+                self._preemptions, has_ended = self._preemptions + 1, False
                 await self._tell(Preempted())
             done &= {place.attempt for place in self._places.attempts}
             if place := next((one for one in self._places.attempts if one.attempt not in done), None):
                 await self._read_attempt(place, rank)
                 done.add(place.attempt)
+                has_ended = tells_causes
                 self._wanted.set()
             elif self._places.report.final:
                 return
