@@ -61,6 +61,10 @@ def with_cause(scheduler: Scheduler, entry: Entry, report: Report, now: float) -
     return report
 
 
+def task_view(entry: Entry, now: float) -> TaskView:
+    return _view(entry, report_of(entry), now)
+
+
 def task_views(scheduler: Scheduler, entries: Iterable[Entry], now: float) -> list[TaskView]:
     views, causes = [], 0
     for entry in entries:
@@ -95,7 +99,7 @@ def _view(entry: Entry, report: Report, now: float) -> TaskView:
 
 def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
     """A placed task shows the scores that decided; one that still waits its turn, those of this moment."""
-    (view,) = task_views(scheduler, [entry], now)
+    view = _view(entry, with_cause(scheduler, entry, report_of(entry), now), now)
     if view.kind == "command":
         return _explain_command(scheduler, entry, view, now)
     scores = entry.scores
