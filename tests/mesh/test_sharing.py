@@ -1,6 +1,5 @@
 """Budgets, preemption, gangs and drains, on real agents with declared GPUs."""
 
-import json
 import sys
 import time
 
@@ -51,15 +50,14 @@ def pair(tmp_path_factory):
         site.add("a", "--device=gpu:2")
         site.add("b", "--device=gpu:2")
         site.ready()
+        applied = site["a"].cli("policy", "apply", "-", input=POLICY)
+        assert applied.returncode == 0, applied.stderr
         yield site
 
 
 @pytest.fixture
-def mesh(pair, tmp_path):
+def mesh(pair):
     """Under the policy, with nothing running."""
-    (tmp_path / "policy.toml").write_text(POLICY)
-    applied = pair["a"].cli("policy", "apply", tmp_path / "policy.toml")
-    assert applied.returncode == 0, applied.stderr
     with pair["a"].connect() as mesh:
         wait_for(lambda: not any(d["running"] for n in mesh.status()["nodes"] for d in n["devices"]), "idle")
         yield mesh
@@ -71,10 +69,6 @@ def counter(folder, name, **more):
         "argv": ["bash", "-c", COUNTER, str(folder), name],
         "needs": GPU | {"count": 2},
     } | more
-
-
-def view(agent, task_id):
-    return json.loads(agent.cli("explain", task_id, "--json").stdout)
 
 
 @pytest.mark.parametrize("body", [{"argv": ["sleep", "0.2"]}, {"function": "nap", "args": [{"data": 0.2}]}])
@@ -100,11 +94,11 @@ def test_a_preempted_command_resumes_from_its_checkpoint_on_another_node(pair, m
     started(tmp_path, "blocker")
     idler = mesh.submit(counter(tmp_path, "idler", account="small", min_runtime_s=0))
     wait_for((tmp_path / "idler.1").exists, "the first attempt")
-    assert view(pair["a"], "idler")["task"]["node"] == "a"
+    assert mesh.explain("idler")["task"]["node"] == "a"
 
     owner = mesh.submit(counter(tmp_path, "owner", account="big"))
     wait_for((tmp_path / "owner.1").exists, "the preemption")
-    assert "preempted" in view(pair["a"], "idler")["summary"]
+    assert "preempted" in mesh.explain("idler")["summary"]
     assert mesh.explain("idler")["task"]["reason"].startswith("what it needs is in use")
     assert "protected for another" in pair["a"].cli("tasks", "--live", "--json").stdout
     release(tmp_path, "blocker")
