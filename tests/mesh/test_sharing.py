@@ -99,8 +99,8 @@ def test_a_preempted_command_resumes_from_its_checkpoint_on_another_node(pair, m
     owner = mesh.submit(counter(tmp_path, "owner", account="big"))
     wait_for((tmp_path / "owner.1").exists, "the preemption")
     assert "preempted" in mesh.explain("idler")["summary"]
-    assert mesh.explain("idler")["task"]["reason"].startswith("what it needs is in use")
-    assert "protected for another" in pair["a"].cli("tasks", "--live", "--json").stdout
+    assert "The work in its way" in mesh.explain("idler")["task"]["reason"]
+    assert "The work in its way" in pair["a"].cli("tasks", "--live", "--json").stdout
     release(tmp_path, "blocker")
     wait_for((tmp_path / "idler.2").exists, "the second attempt")
     release(tmp_path, "idler")
