@@ -101,7 +101,7 @@ def placed(
     for shape in map(shape_of, rows):
         if seat := choose(shape, hosts):
             seat.host.room.add(shape, seat.devices, -1)
-            total += shape.size
+            total += shape.size if shape.devices else 0
     return total
 
 
