@@ -98,7 +98,7 @@ class Etcd:
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    def keys(self, prefix="/edgesched/"):
+    def list_keys(self, prefix="/edgesched/"):
         return self.ctl("get", "--prefix", "--keys-only", prefix).split()
 
     def _ctl(self, *args):

@@ -92,7 +92,7 @@ def test_rows_past_etcd_s_limits_come_back_whole_with_their_ages_and_leave_nothi
         return seat.prefix.decode()
 
     prefix = on_seat(etcd.urls, story)
-    assert etcd.keys(prefix + "tasks") == [prefix + "tasks/camera/a%2Fb%20c"]
+    assert etcd.list_keys(prefix + "tasks") == [prefix + "tasks/camera/a%2Fb%20c"]
 
 
 def test_of_two_claims_one_wins_and_a_deposed_holder_can_neither_write_nor_confirm(etcd):
@@ -127,7 +127,7 @@ def test_a_large_value_that_is_cut_short_leaves_the_old_one_and_its_parts_are_sw
         lease = await take(seat)
         folder, write = Folder(lease, "tasks"), lease.write
         await folder.write({b"one": b"a" * MIB})
-        before = etcd.keys(seat.prefix.decode())
+        before = etcd.list_keys(seat.prefix.decode())
 
         async def last_write(operations):
             await write(operations)
@@ -136,9 +136,9 @@ def test_a_large_value_that_is_cut_short_leaves_the_old_one_and_its_parts_are_sw
         monkeypatch.setattr(lease, "write", last_write)
         with pytest.raises(Deposed):
             await folder.write({b"one": b"b" * 3 * MIB})
-        assert len(etcd.keys(seat.prefix.decode())) > len(before)
+        assert len(etcd.list_keys(seat.prefix.decode())) > len(before)
         assert await values(Folder(await take(seat), "tasks")) == [b"a" * MIB]
-        assert etcd.keys(seat.prefix.decode()) == before
+        assert etcd.list_keys(seat.prefix.decode()) == before
 
     on_seat(etcd.urls, story)
 
@@ -177,6 +177,10 @@ def test_tls_works_past_proxy_variables_and_each_mistake_is_named(etcd, tmp_path
         for name in ("no_proxy", "no_grpc_proxy"):
             monkeypatch.delenv(name, raising=False)
         assert on_seat(secure.urls, take, **good).epoch == 1
+        notepad = {name: tmp_path / name for name in good}
+        for name, path in notepad.items():
+            path.write_text(good[name].read_text(), "utf-8-sig", newline="\r\n")
+        assert on_seat(secure.urls, take, **notepad).epoch == 1
         for urls, files, named in [
             (secure.urls, good | {"etcd_ca": theirs / "ca.pem"}, "not signed by --etcd-ca"),
             (secure.urls, {"etcd_ca": good["etcd_ca"]}, "--etcd-cert"),

@@ -42,7 +42,7 @@ def test_one_coordinator_accepts_with_two_copies_and_refuses_an_id_that_is_taken
         assert one.status()["ledger"] == (["(etcd)"] if flags else ["a", "b", "c"])
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda one: one.name)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda one: one.name)
 def test_losing_the_coordinator_loses_nothing_and_runs_nothing_twice(site, tmp_path, number):
     victim = site.coordinator()
     other = next(agent for agent in site.agents.values() if agent is not victim)

@@ -97,23 +97,24 @@ def test_a_mesh_moves_to_etcd_and_back_with_its_tasks_and_never_has_a_rival(site
             assert mesh.submit(echo(2, after=["gate"])).accepted(30)
         early = restart("b", etcd.flag)
         wait_for(lambda: "runs this mesh without etcd" in early.log, "b to hold back")
-        assert etcd.keys() == []
+        assert etcd.list_keys() == []
         with restart("a", etcd.flag).connect() as mesh:
             wait_for(lambda: mesh.status()["ledger"] == ["(etcd)"], "the move")
             assert mesh.task("echo-1").result(30).outputs == [1]
             assert mesh.submit(echo(3, after=["gate"])).accepted(30)
-        wait_for(lambda: any(key.endswith("/echo-2") for key in etcd.keys()), "the waiting task to move")
+        wait_for(lambda: any(key.endswith("/echo-2") for key in etcd.list_keys()), "the waiting task to move")
 
         stranger = site.add("c", f"--peer={site['a'].address}")
         assert stranger.process.wait(30) == 2
         assert "the same --etcd" in stranger.log and "coordinating" not in stranger.log
 
         site["a"].end(), site["b"].end()
+        assert not any(key.endswith("/coordinator") for key in etcd.list_keys())  # the lease was given up
         left_out = restart("b")
         wait_for(lambda: "so it will not coordinate" in left_out.log, "b to hold back")
         left = site["a"].cli("leave-etcd", etcd.flag)
         assert "Moved 4 tasks" in left.stdout, left.stderr
-        assert [key.rpartition("/")[2] for key in etcd.keys()] == ["format", "head"]
+        assert [key.rpartition("/")[2] for key in etcd.list_keys()] == ["format", "head"]
     restart("a")
     assert site.ready()["coordinator"] == "a"
     release(tmp_path, "gate")

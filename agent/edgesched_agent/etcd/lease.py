@@ -128,8 +128,8 @@ class Lease:
             began, current = time.monotonic(), claimant()
             tell = [put(self.seat.key, msgspec.json.encode(current), self._number)] if current != told else []
             try:
+                await self._transact([], tell)  # first, since a failed stream hides its cause
                 await self._cluster.renew(self._number)
-                await self._transact([], tell)
             except EtcdError as error:
                 warn(str(error))
                 if time.monotonic() >= renewed_at + TTL_S:

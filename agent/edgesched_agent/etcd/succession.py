@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _SEEK_S = 0.2
 _CHECK_S = 5.0  # that etcd is there, and still names the coordinator that this node follows
 _SURVEYED = 32
+_REWORD_S = 10.0  # the causes of an outage come and go, and each change is a line of the log
 
 
 class LeaseSuccession(Succession):
@@ -28,8 +29,9 @@ class LeaseSuccession(Succession):
         self._claim_from = time.monotonic() + (0.0 if founding else LISTEN_S)
         self._peers: dict[Addresses, None] = {}  # the latest last
         self._nodes = 1
-        self._has_led = False
+        self._lease: Lease | None = None  # the last that it held
         self._unreachable: str | None = None
+        self._warned_at = 0.0
         self._holder: Claimant | None = None
         self._following: asyncio.Task[object] | None = None
 
@@ -64,7 +66,10 @@ class LeaseSuccession(Succession):
             return
         self._warn(None)
         node.warn("another etcd", None)
-        if holder and holder.boot != node.profile.boot and not self._following:
+        if holder and holder.boot == node.profile.boot:
+            if self._lease:  # etcd renews every lease when it gets its quorum back
+                await self._lease.give_up()
+        elif holder and not self._following:
             self._following = group.create_task(self._join(holder.addresses))
 
     async def _pause(self) -> None:
@@ -76,7 +81,7 @@ class LeaseSuccession(Succession):
     async def _may_claim(self) -> bool:
         """A node that has just started first asks its peers, lest it found a rival to their mesh."""
         node = self._node
-        if node.has_followed or self._has_led:
+        if node.has_followed or self._lease:
             return True
         if time.monotonic() < self._claim_from:
             return False
@@ -106,7 +111,7 @@ class LeaseSuccession(Succession):
         return lease
 
     async def _reign(self, lease: Lease) -> None:
-        node, self._has_led = self._node, True
+        node, self._lease = self._node, lease
         node.records.see_epoch(lease.epoch)
         try:
             async with asyncio.TaskGroup() as group:
@@ -138,8 +143,10 @@ class LeaseSuccession(Succession):
     def _warn(self, problem: str | None) -> None:
         if self._unreachable and not problem:
             log.info("etcd answers again")
+        if not (problem and self._unreachable) or time.monotonic() >= self._warned_at + _REWORD_S:
+            self._warned_at = time.monotonic()
+            self._node.warn("etcd", problem)
         self._unreachable = problem
-        self._node.warn("etcd", problem)
 
     def _standing(self) -> Standing:
         node, profile = self._node, self._node.profile

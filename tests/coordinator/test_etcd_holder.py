@@ -1,0 +1,31 @@
+"""The ledger's rules where etcd is its one holder."""
+
+from edgesched._wire import Commit, Committed, Release, Row
+from edgesched_coordinator.effects import Send
+from edgesched_coordinator.replication import ETCD, EtcdReplication
+
+ROW = Row("camera", "one", b"1", 0.0, b"body")
+KEY = ("camera", "one")
+
+
+def test_a_node_keeps_its_rows_until_etcd_has_them_and_never_stands_in_for_it():
+    sent, safe = [], []
+    replication = EtcdReplication(lambda key, now: ROW, list, sent.append, copies=3)
+    for name in "ab":
+        replication.joined(name)
+    replication.offered("a", KEY, news=True, current=True)
+    replication.write(KEY, safe.append)
+    replication.offering -= {"a", "b"}
+    replication.send(0.0)
+    assert sent == []  # etcd has yet to say what it holds
+
+    replication.offering.discard(ETCD)
+    replication.send(0.0)
+    replication.committed(ETCD, Committed(1, "is full"), 0.0)
+    replication.send(5.0)
+    assert replication.is_stuck() and safe == []
+    assert [(one.node, type(one.message)) for one in sent] == [(ETCD, Commit)] * 2
+
+    replication.committed(ETCD, Committed(2), 5.0)
+    replication.send(5.0)
+    assert safe == [3] and sent[2:] == [Send("a", Release())]
