@@ -1,0 +1,1 @@
+"""edgesched beside Ray, Dask, Celery and LitServe."""

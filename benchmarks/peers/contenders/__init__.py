@@ -1,0 +1,1 @@
+"""Each module starts one system as its makers advise, and gives the work that it can do."""
