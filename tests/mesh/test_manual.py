@@ -43,6 +43,7 @@ def test_the_mosquitto_example_works_through_every_agent(trio):
         ("docs/python.md", 0, "[  0. 100. 200. 300.]"),
         ("docs/python.md", 1, "(1024, 1024)"),
         ("docs/python.md", 2, "[2., 4.]"),
+        ("docs/python.md", 3, "exited 3"),
     ],
 )
 def test_the_python_examples(trio, page, index, printed):
@@ -60,3 +61,25 @@ def test_the_inference_page_s_example(trio, tmp_path):
     assert "2/2" in run_on(trio["b"], "bash", "-ec", commands)
     printed = run_on(trio["c"], sys.executable, "-c", blocks("docs/inference.md", "python")[0])
     assert "[[2. 2. 2. 2.]] 1" in printed
+
+
+def test_the_readme_s_budget_example_and_the_usage_page_s(site, tmp_path):
+    agent = site.add("a", "--device=gpu:2")
+    site.ready()
+    (example,) = (block for block in blocks("README.md", "sh") if "policy apply" in block)
+    (tmp_path / "train.py").write_text("import os; print('on', os.environ['EDGESCHED_DEVICES'])")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "policy.toml").write_text("")
+    in_folder = f"cd {shlex.quote(str(tmp_path))}\n"
+    printed = run_on(agent, "bash", "-ec", in_folder + example)
+    assert "on a/gpu0,a/gpu1" in printed and re.search(r"^ *vision +1\.5 ", printed, re.MULTILINE)
+    run_on(agent, "bash", "-ec", in_folder + blocks("docs/usage.md", "sh")[0])
+    assert "vision" in (tmp_path / "usage.csv").read_text()
+
+
+def test_the_checkpoint_example_resumes(tmp_path):
+    opening = "import os, signal, threading\nfrom pathlib import Path\n"
+    opening += "def train(step):\n    print(step)\n    if step == 400: os.kill(os.getpid(), signal.SIGTERM)\n"
+    argv = [sys.executable, "-c", opening + blocks("docs/commands.md", "python")[0]]
+    runs = [subprocess.check_output(argv, env={"EDGESCHED_CHECKPOINT_DIR": str(tmp_path)}) for _ in range(2)]
+    assert [list(map(int, run.split())) for run in runs] == [list(range(401)), list(range(401, 1000))]

@@ -1,10 +1,18 @@
 """Agents on hosts of their own, bound to every interface as on a real site."""
 
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from tests import network as networks
 from tests.harness import wait_for
 from tests.mesh.kit import scale_task
+from tests.mesh.test_manual import blocks
 
 pytestmark = pytest.mark.skipif(not networks.available(), reason="network namespaces need root")
 
@@ -40,3 +48,35 @@ def test_routed_subnets_need_one_peer_once(network, site):
             site[host].end()
         site["a"].start(), site["c"].start()  # neither has a --peer, and multicast does not cross
         assert [node["state"] for node in site.ready()["nodes"]] == ["ready", "down", "ready"]
+
+
+def test_the_readme_forms_a_mesh_with_one_command_a_host_and_no_address(network, tmp_path):
+    (steps,) = (block for block in blocks("README.md", "sh") if "edgesched token" in block)
+    found, token, join, status = (shlex.split(line, comments=True) for line in steps.splitlines())
+    agents = []
+
+    def on(host, argv):
+        environment = {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "HOME": str(tmp_path / host),
+        }
+        return {"args": [*network.prefix(host), *argv], "env": environment, "text": True}
+
+    def printed(host, argv):
+        return subprocess.run(**on(host, argv), capture_output=True, timeout=30).stdout
+
+    for host in "abc":
+        network.add(host)
+    try:
+        agents.append(subprocess.Popen(**on("a", found)))
+        secret = wait_for(lambda: printed("a", token).strip(), "the token")
+        agents += [
+            subprocess.Popen(**on(host, [word.replace("TOKEN", secret) for word in join])) for host in "bc"
+        ]
+        wait_for(
+            lambda: len(re.findall(r" ready .*10\.77\.1\.", printed("c", status))) == 3, "three nodes", 60
+        )
+    finally:
+        for agent in agents:
+            agent.kill()
+            agent.wait()

@@ -1,0 +1,39 @@
+"""What can be checked of every page without a mesh."""
+
+import re
+import shlex
+
+import click
+import pytest
+
+from edgesched_agent.cli.root import _edgesched
+from tests.harness import ROOT
+from tests.mesh.test_manual import blocks
+
+PAGES = [str(path.relative_to(ROOT)) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]]
+
+
+def anchors(path):
+    titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_every_example_names_real_commands_and_options():
+    """Also those that a test cannot run, as they need a site's own files or servers."""
+    text = "".join(block for page in PAGES for kind in ("sh", "console") for block in blocks(page, kind))
+    lines = re.findall(r"(?:^|[$(] ?|sudo )edgesched ([^|>)\n]*)", text.replace("\\\n", " "), re.MULTILINE)
+    assert len(lines) > 30
+    for line in lines:
+        command, words = _edgesched, shlex.split(line, comments=True)
+        while isinstance(command, click.Group):
+            command = command.get_command(click.Context(command), words.pop(0))
+            assert command, line
+        command.make_parser(click.Context(command)).parse_args(words)
