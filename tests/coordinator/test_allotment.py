@@ -282,3 +282,22 @@ def test_any_mix_finishes_and_overcommits_no_node(seed):
             floor.run(5)
     assert {name: floor.why(name) for name in names if name not in floor.reports} == {}
     assert {report.state for report in floor.reports.values()} <= {"succeeded", "cancelled"}
+
+
+@pytest.mark.parametrize(("gpus", "min_runtime_s"), [(2, 1), (4, 1), (2, 0)])
+def test_endless_commands_keep_their_shares_window_after_window(gpus, min_runtime_s):
+    floor = Floor(gpus=gpus)
+    floor.apply(10, grace_s=0.05)
+    for account in ("small", "big"):
+        for number in range(8):
+            floor.add(f"{account}{number}", 600, account=account, min_runtime_s=min_runtime_s)
+
+    def used_s(account):
+        running = (ran for ran in floor.active.values() if ran.assign.account == account)
+        return floor.used_s[account] + sum(floor.now - ran.start for ran in running)
+
+    floor.run(30)
+    big_s, small_s = used_s("big"), used_s("small")
+    floor.run(30)
+    big_s, small_s = used_s("big") - big_s, used_s("small") - small_s
+    assert big_s / (big_s + small_s) == pytest.approx(0.75, abs=0.05)

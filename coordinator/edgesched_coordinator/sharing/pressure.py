@@ -13,6 +13,7 @@ from edgesched_coordinator.sharing.sizes import Sizes
 NEEDY = 0.92  # an account that has received less may stop others' work
 _STARVED = 0.8  # then any of its jobs may, even an unallocated one, that of accounts past their budgets
 _AHEAD = 0.12  # of an account that is this much further on
+_LACK = 0.02  # of all devices: an account that lacks this much is starved, however large its budget
 
 # Shares of the window.
 REVIEW = 1 / 1000  # between searches for victims, for one job
@@ -62,10 +63,14 @@ class Pressure:
 
     def catch_up(self, branch: Branch, now: float) -> bool:
         """An account that asks for less than its budget has no backlog with which to make up for a wait."""
-        if not self._policy.accounts or branch.standing(now).received >= _STARVED:
+        if not self._policy.accounts:
+            return False
+        root, standing = branch.path[0], branch.standing(now).received
+        even = max(1.0, root.standing(now).received)  # devices that change hands count twice for a moment
+        if standing >= _STARVED and branch.budget * (1 - standing / even) <= _LACK * root.budget:
             return False
         settled_at = now - REVIEW * self._policy.window_s  # or two accounts could take turns for ever
-        yielding = [run for run in self._ahead_of(1, now) if run.chosen_at <= settled_at]
+        yielding = [run for run in self._ahead_of(even, now) if run.chosen_at <= settled_at]
         for job in self._seating.queues.startable(branch, now):
             if self._evict_for(job, branch, yielding, now):
                 return True
