@@ -210,6 +210,9 @@ class Preempt(_Message, frozen=True):
 
     attempt: int
     grace_s: float
+    protected: bool = (
+        False  # a command first has its whole minimum runtime, counted from when it really began
+    )
 
 
 class Served(Struct, frozen=True, array_like=True):

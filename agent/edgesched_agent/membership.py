@@ -92,8 +92,8 @@ class Membership:
                 node.runner.assign(message)
             case Stop(attempt):
                 node.runner.stop(attempt)
-            case Preempt(attempt, grace_s):
-                node.runner.preempt(attempt, grace_s)
+            case Preempt(attempt, grace_s, protected):
+                node.runner.preempt(attempt, grace_s, protected=protected)
             case Commit() | More() | Release():
                 self._for_ledger.put_nowait(message)
             case Settled(attempts):

@@ -128,13 +128,13 @@ class Runner:
             else:
                 self._commands().stop(number)
 
-    def preempt(self, number: int, grace_s: float) -> None:
+    def preempt(self, number: int, grace_s: float, *, protected: bool = False) -> None:
         """Unlike after `stop`, its end is still news, to this coordinator or the next."""
         if attempt := self._active.get(number):
             if attempt.assign.launch is None:
                 asyncio.get_running_loop().call_later(grace_s, self._end_grace, number)
             else:
-                self._commands().preempt(number, grace_s)
+                self._commands().preempt(number, grace_s, protected=protected)
 
     async def serve_muster(self, link: Link, opening: Muster) -> None:
         await self._commands().serve_muster(link, opening)

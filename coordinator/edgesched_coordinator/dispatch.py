@@ -117,4 +117,7 @@ class Dispatcher:
         self._once_recorded(entry, send)
 
     def _tell_preempted(self, attempt: Attempt) -> None:
-        self._emit(Send(attempt.slot.node.name, Preempt(attempt.number, self.allotment.policy.grace_s)))
+        """Only a cap, a stopping agent or a broken gang preempts within the protection, and at once."""
+        standings, protected_s = self.allotment.standings, attempt.terms.protected_s
+        is_due = 0 < protected_s <= standings.now - attempt.started_at + 1e-6
+        self._emit(Send(attempt.slot.node.name, Preempt(attempt.number, standings.policy.grace_s, is_due)))

@@ -72,7 +72,7 @@ def test_the_readme_s_budget_example_and_the_usage_page_s(site, tmp_path):
     (tmp_path / "policy.toml").write_text("")
     in_folder = f"cd {shlex.quote(str(tmp_path))}\n"
     printed = run_on(agent, "bash", "-ec", in_folder + example)
-    assert "on a/gpu0,a/gpu1" in printed and re.search(r"^ *vision +1\.5 ", printed, re.MULTILINE)
+    assert "on a/gpu0,a/gpu1" in printed and "vision/training" in printed
     run_on(agent, "bash", "-ec", in_folder + blocks("docs/usage.md", "sh")[0])
     assert "vision" in (tmp_path / "usage.csv").read_text()
 

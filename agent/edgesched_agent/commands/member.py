@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from edgesched._commands import Packed
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_LOADING_S = 0.1  # so that a program which runs for just its minimum runtime can finish
+
 
 class End(NamedTuple):
     failure: Failure | None  # STOPPED, if it did not end by itself
@@ -43,6 +45,8 @@ class Member:
         self._restoring: asyncio.Task[None] | None = None
         self._tree: Tree | None = None
         self._stopped_for: Failure | None = None
+        self._protected_until: float | None = None  # known once it runs
+        self._awaits_protection: Callable[[], None] | None = None
 
     def note(self, text: str) -> None:
         """A line of ours among what the command printed."""
@@ -56,6 +60,13 @@ class Member:
             self._restoring.cancel()
         if self._tree:
             self._tree.stop(self.node.records.registry.policy().grace_s if grace_s is None else grace_s)
+
+    def after_protection(self, then: Callable[[], None]) -> None:
+        """The coordinator counts from its decision, but a checkpoint or a gang may be slow to gather."""
+        if self._protected_until is None:
+            self._awaits_protection = then
+        else:
+            asyncio.get_running_loop().call_later(self._protected_until - time.monotonic(), then)
 
     async def prepare(self) -> End | None:
         """None once it is ready to run."""
@@ -85,7 +96,7 @@ class Member:
         if self._stopped_for:
             return End(STOPPED)
         task, began = self.assign.task, time.monotonic()
-        self._tree = Tree(self._plan(begin), self._write)
+        self._tree = Tree(self._plan(begin), self._write, self._on_start)
         self._log.hold = self._tree.hold
         running = asyncio.create_task(self._tree.run())
         try:
@@ -124,6 +135,11 @@ class Member:
         self._log.close()
         if self._folders is not None:
             await asyncio.to_thread(folders.remove, self._folders.entry)
+
+    def _on_start(self) -> None:
+        self._protected_until = time.monotonic() + self.assign.terms.protected_s + _LOADING_S
+        if self._awaits_protection:
+            self.after_protection(self._awaits_protection)
 
     def _write(self, stream: int, data: bytes) -> None:
         if stream == 2:

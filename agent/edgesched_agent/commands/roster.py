@@ -49,8 +49,11 @@ class Roster:
     def stop(self, number: int) -> None:
         self._parts[number].stop()
 
-    def preempt(self, number: int, grace_s: float) -> None:
-        self._parts[number].preempt(grace_s)
+    def preempt(self, number: int, grace_s: float, *, protected: bool = False) -> None:
+        if (part := self._parts.get(number)) and protected:
+            part.member.after_protection(lambda: self.preempt(number, grace_s))
+        elif part:
+            part.preempt(grace_s)
 
     async def serve_muster(self, link: Link, muster: Muster) -> None:
         """The member may have got its part before this node did."""

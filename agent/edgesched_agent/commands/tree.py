@@ -24,7 +24,8 @@ _KILL_WAIT_S = 60.0  # freeing hundreds of GiB takes time, but a process stuck i
 
 
 class Tree:
-    def __init__(self, plan: Plan, write: Callable[[int, bytes], None]) -> None:
+    def __init__(self, plan: Plan, write: Callable[[int, bytes], None], on_start: Callable[[], None]) -> None:
+        self._on_start = on_start
         self._plan = plan
         self._write = write
         self._loop = asyncio.get_running_loop()
@@ -97,7 +98,9 @@ class Tree:
         with contextlib.suppress(ConnectionError):  # it ended with a request unread
             async for line in reader:
                 lines.append(json.loads(line))
-                if len(lines) == 2:
+                if len(lines) == 1:
+                    self._on_start()
+                else:
                     await shepherd.wait()
                     return Ending(*lines[1])
         cgroup.kill(self._plan.cgroup)

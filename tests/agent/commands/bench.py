@@ -8,12 +8,13 @@ import socket
 from types import SimpleNamespace
 
 import uvloop
+from msgspec.structs import replace
 
 from edgesched._advert import Device, Profile
 from edgesched._policy import Policy
 from edgesched._records import Rules
 from edgesched._schema import parse_task
-from edgesched._wire import Assign, Demand, Finished, Holder, Launch, Source
+from edgesched._wire import Assign, Demand, Finished, Holder, Launch, Source, Terms
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.listener import Listener
 from edgesched_agent.node import Node
@@ -83,10 +84,10 @@ class Attempt:
         assign = Assign(
             self.number, "s", "lab", devices[0], demand, "p", task, {}, "lab", b"", 1, 1, launch=launch
         )
-        self._bench.call(station.runner.assign, assign)
+        self._bench.call(station.runner.assign, replace(assign, terms=Terms(protected_s=task.min_runtime_s)))
 
-    def preempt(self, grace_s):
-        self._bench.call(self._stations[0].runner.preempt, self.number, grace_s)
+    def preempt(self, grace_s, **options):
+        self._bench.call(lambda: self._stations[0].runner.preempt(self.number, grace_s, **options))
 
     def stop(self):
         for station in self._stations:

@@ -89,6 +89,12 @@ def test_one_that_had_ended_is_not_preempted_and_leaves_nothing(bench, tmp_path)
     assert is_gone(stray)
 
 
+def test_its_minimum_runtime_counts_from_when_it_really_began(bench):
+    attempt = bench.start("sleep 60", min_runtime_s=0.5)
+    attempt.preempt(0, protected=True)
+    assert attempt.end().preempted and attempt.end().timings.run >= 500
+
+
 def test_the_death_of_its_shepherd_is_a_crash(bench):
     attempt = bench.start("sleep 60 & echo $! $PPID; wait")
     child, shepherd = (psutil.Process(int(word)) for word in attempt.first_line().split())
