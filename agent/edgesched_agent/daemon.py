@@ -141,7 +141,10 @@ async def _run_named(settings: Settings, life: _Life) -> None:
                 http_port = ports.enter_context(_listen(settings.bind, settings.http_port, "--http-port"))
             identity = await settle_identity(settings, name)
             try:
-                await _run_node(settings, identity, link_port, mqtt_port, http_port, founding, life)
+                # Before Python 3.13, a task whose TaskGroup has failed counts as cancelling ever after.
+                await asyncio.create_task(
+                    _run_node(settings, identity, link_port, mqtt_port, http_port, founding, life)
+                )
             except ExceptionGroup as group:
                 error = _first(group)
                 if isinstance(error, AgentError):
@@ -150,6 +153,8 @@ async def _run_named(settings: Settings, life: _Life) -> None:
                     raise
                 if settings.name:
                     raise AgentError(f"{error}; give this node another --name", exit_code=2) from None
+                if life.task.cancelling():  # the group raised its error in place of the signal's
+                    raise asyncio.CancelledError from None
                 name = spare_name(identity.name)
                 log.warning("%s; this node is now %r", error, name)
 

@@ -94,6 +94,7 @@ def test_a_shared_host_name_gives_way_and_a_chosen_one_is_refused(site):
         twin.kill()
     names = [node["name"] for node in site.ready()["nodes"]]
     assert len(names) == 2 and names[1].startswith(names[0] + "-")
+    assert "this node is now" in site["two"].log and site["two"].end() == 0
 
 
 def test_a_state_folder_serves_one_agent_of_one_mesh(site):
