@@ -15,6 +15,7 @@ from edgesched_agent.broker.rules import NODE_USER
 # Further publishes wait their turn, in order. aiomqtt's cost for each grows with the number in flight.
 _IN_FLIGHT = 128
 _KEEPALIVE_S = 30
+_GOODBYE_S = 1.0
 T = TypeVar("T")
 
 
@@ -67,6 +68,15 @@ class MendedClient(aiomqtt.Client):
             self._abandoned = True
             self._hang_up()
             raise
+
+    async def __aexit__(self, *failure: Any) -> None:
+        """A goodbye that fails must not take the place of a cancellation, nor hold it up."""
+        self.timeout = _GOODBYE_S
+        try:
+            with contextlib.suppress(aiomqtt.MqttError):
+                await super().__aexit__(*failure)
+        finally:
+            self._hang_up()
 
     async def _wait_for(self, fut: Awaitable[T], timeout: float | None, **_: Any) -> T:
         try:  # aiomqtt uses asyncio.wait_for, which loses cancellations

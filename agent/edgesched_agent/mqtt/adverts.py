@@ -90,8 +90,6 @@ async def _at_door(node: Node, will: aiomqtt.Will, connected: asyncio.Event) -> 
                     raise
         except aiomqtt.MqttError as error:
             log.debug("cannot advertise: %s", error)
-            if (task := asyncio.current_task()) and task.cancelling():  # the goodbye failed
-                raise asyncio.CancelledError from None
         connected.clear()
         await asyncio.sleep(next(pauses))
 

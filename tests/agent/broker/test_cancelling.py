@@ -27,3 +27,36 @@ def test_silence_is_still_an_mqtt_error():
 
     with pytest.raises(aiomqtt.MqttError):
         asyncio.run(wait())
+
+
+@pytest.mark.parametrize("fault", ["fails", "hangs"])
+def test_a_cancellation_outlives_a_goodbye_that(fault):
+    async def accept(reader, writer):
+        await reader.read(1024)
+        writer.write(b"\x20\x02\x00\x00")  # CONNACK
+        await reader.read()
+        writer.close()
+        hung_up.set()
+
+    def disconnect(client):
+        if fault == "fails":
+            asyncio.get_running_loop().call_soon(
+                client._disconnected.set_exception, aiomqtt.MqttError("reset")
+            )
+        return 0
+
+    async def leave(port):
+        async with node_client("127.0.0.1", port, "") as client:
+            client._client.disconnect = lambda: disconnect(client)
+            asyncio.current_task().cancel()
+            await asyncio.Future()
+
+    async def main():
+        async with asyncio.timeout(30), await asyncio.start_server(accept, "127.0.0.1", 0) as server:
+            leaving = asyncio.create_task(leave(server.sockets[0].getsockname()[1]))
+            await asyncio.wait([leaving])
+            assert leaving.cancelled()
+            await hung_up.wait()
+
+    hung_up = asyncio.Event()
+    asyncio.run(main())
