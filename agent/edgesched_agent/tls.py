@@ -1,8 +1,10 @@
 """The site's certificate, which the MQTT door and HTTP present."""
 
 import logging
+import os
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,15 +17,31 @@ log = logging.getLogger(__name__)
 HANDSHAKE_S = 10.0
 
 
+def read_lasting(path: Path, limit_bytes: int) -> str:
+    """For a file that is read again while the agent runs, as stdin or a pipe cannot be. Raises ValueError."""
+    if str(path) == "-" or (os.path.exists(path) and not path.is_file()):  # noqa: PTH110 - pathlib's raises
+        raise ValueError("it is read more than once, so it must be an ordinary file")
+    return read_text(str(path), limit_bytes)
+
+
 def read_pem(flag: str, path: Path, kind: str) -> str:
-    """Raises ValueError unless the file holds a block of that kind."""
+    """In ASCII: comments may be in any language. Raises ValueError unless it has a block of that kind."""
     try:
-        text = read_text(str(path), 4 * MIB)
+        text = read_lasting(path, 4 * MIB)
     except ValueError as error:
         raise ValueError(f"{flag} {path}: {error} (it must be a PEM file)") from None
     if f"{kind}-----" not in text:
         raise ValueError(f"{flag} {path}: it holds no {kind.lower()} in PEM form")
-    return text
+    return text.encode("ascii", "ignore").decode()
+
+
+@contextmanager
+def _in_memory(pem: str) -> Iterator[str]:
+    """A path to it. `ssl` takes a certificate and its key only from files, and the key must reach no disk."""
+    with os.fdopen(os.memfd_create("pem"), "w") as file:
+        file.write(pem)
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}"
 
 
 def load_certificate(cert: Path, key: Path) -> ssl.SSLContext:
@@ -32,16 +50,16 @@ def load_certificate(cert: Path, key: Path) -> ssl.SSLContext:
     def no_passphrase() -> NoReturn:  # OpenSSL would ask the terminal
         raise ValueError(f"--tls-key {key}: it is encrypted; `openssl pkey` removes the passphrase")
 
-    read_pem("--tls-cert", cert, "CERTIFICATE")
-    read_pem("--tls-key", key, "PRIVATE KEY")
+    chain, secret = read_pem("--tls-cert", cert, "CERTIFICATE"), read_pem("--tls-key", key, "PRIVATE KEY")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        context.load_cert_chain(cert, key, no_passphrase)
+        with _in_memory(chain) as chain_path, _in_memory(secret) as secret_path:
+            context.load_cert_chain(chain_path, secret_path, no_passphrase)
     except OSError as error:
         reason = getattr(error, "reason", None)
         if reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
             raise ValueError(f"--tls-key {key} is not the key of the first certificate in {cert}") from None
-        cause = reason.lower().replace("_", " ") if reason else "one is damaged, or is not ASCII text"
+        cause = reason.lower().replace("_", " ") if reason else "one is damaged"
         raise ValueError(f"cannot use --tls-cert {cert} with --tls-key {key}: {cause}") from None
     return context
 

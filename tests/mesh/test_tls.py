@@ -104,3 +104,11 @@ def test_a_bad_file_is_named(tmp_path):
     refused = subprocess.run(argv, check=False, timeout=60, **options)
     assert refused.returncode == 2 and "is not the key of" in refused.stderr
     assert not (tmp_path / "s").exists()
+
+
+@pytest.mark.parametrize(("ending", "encoding"), [("\r", "utf-8"), ("\r\n", "utf-16")])
+def test_a_pair_loads_however_it_was_saved(tmp_path, ending, encoding):
+    pair = certify(tmp_path) / "cert.pem", tmp_path / "key.pem"
+    for path in pair:
+        path.write_text("# Zürich\n" + path.read_text(), encoding, newline=ending)
+    assert isinstance(load_certificate(*pair), ssl.SSLContext)

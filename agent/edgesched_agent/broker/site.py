@@ -9,9 +9,8 @@ from urllib.parse import quote
 import aiomqtt
 
 from edgesched._limits import KIB
-from edgesched_agent.cli.documents import read_text
 from edgesched_agent.settings import Settings
-from edgesched_agent.tls import read_pem
+from edgesched_agent.tls import read_lasting, read_pem
 
 _FIRST_PAUSE_S = 0.1
 _LAST_PAUSE_S = 2.0
@@ -43,9 +42,7 @@ class SiteBroker:
         if self._password_file is None:
             return None
         try:
-            lines = [
-                line for line in read_text(str(self._password_file), 16 * KIB).split("\n") if line.strip()
-            ]
+            lines = [line for line in read_lasting(self._password_file, 16 * KIB).split("\n") if line.strip()]
             if len(lines) != 1:
                 raise ValueError(f"it must hold the password alone, on one line, and has {len(lines)} lines")
         except ValueError as error:
@@ -57,8 +54,8 @@ class SiteBroker:
             return None
         if self._ca is None:
             return ssl.create_default_context()
-        # Bundles have comments in any language. Python 3.13's default context refuses most home-made CAs.
-        text = read_pem("--broker-ca", self._ca, "CERTIFICATE").encode("ascii", "ignore").decode()
+        # Python 3.13's default context refuses most home-made CAs.
+        text = read_pem("--broker-ca", self._ca, "CERTIFICATE")
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
             context.load_verify_locations(cadata=text)

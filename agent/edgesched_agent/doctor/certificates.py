@@ -7,7 +7,7 @@ from cryptography import x509
 
 from edgesched_agent.doctor.box import Box
 from edgesched_agent.doctor.finding import Finding, failure, ok, warning
-from edgesched_agent.tls import load_certificate
+from edgesched_agent.tls import load_certificate, read_pem
 
 _AUTHORITIES = ("broker_ca", "etcd_ca")
 _SECRETS = ("tls_key", "etcd_key", "broker_password_file")
@@ -54,7 +54,7 @@ def _access_fault(box: Box, field: str, path: Path) -> Finding | None:
 def _validity(field: str, path: Path) -> Finding:
     place, now = _place(field, path), datetime.now(UTC)
     try:
-        certificates = x509.load_pem_x509_certificates(path.read_bytes())
+        certificates = x509.load_pem_x509_certificates(read_pem(place, path, "CERTIFICATE").encode())
     except ValueError:
         fix = "Give a PEM file; `openssl x509 -inform der -in FILE` converts a DER one"
         return failure(f"{place} holds no PEM certificate", fix)

@@ -1,5 +1,8 @@
 """What is decided about the site's broker without connecting to it."""
 
+import os
+from pathlib import Path
+
 import msgspec
 import pytest
 
@@ -26,6 +29,16 @@ def test_settings_that_could_never_work_are_refused(tmp_path, url, field, text, 
     settings = Settings(state_dir=tmp_path, broker=as_broker(url), **{field: tmp_path / "file"})
     with pytest.raises(ValueError, match=cause):
         SiteBroker(settings).check()
+
+
+def test_a_password_that_could_be_read_only_once_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (Path("-"), tmp_path / "pipe"):
+        settings = Settings(
+            state_dir=tmp_path, broker=as_broker("mqtt://u@127.0.0.1"), broker_password_file=path
+        )
+        with pytest.raises(ValueError, match="ordinary file"):
+            SiteBroker(settings).check()
 
 
 def test_the_url_in_status_reads_back(tmp_path):
