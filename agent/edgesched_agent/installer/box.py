@@ -12,6 +12,8 @@ from edgesched_agent.cli.exits import Failed
 from edgesched_agent.cli.terminal import say
 from edgesched_agent.installer import layout
 
+_MOST_LINKS = 8
+
 
 class Ids(NamedTuple):
     uid: int
@@ -32,6 +34,15 @@ class Box:
 
     def path(self, path: Path) -> Path:
         return self.root / path.relative_to("/")
+
+    def follow(self, path: Path) -> Path:
+        """Where it leads, if it is a link. An image's links lead within the image."""
+        if self.root == Path("/"):
+            return Path(os.path.realpath(path))
+        for _ in range(_MOST_LINKS):
+            if self.path(path).is_symlink():
+                path = Path(os.path.normpath(path.parent / self.path(path).readlink()))
+        return path
 
     def read(self, path: Path) -> str | None:
         try:
@@ -86,7 +97,7 @@ class Box:
             folder.mkdir(0o700, parents=True)
         ids = self.service_ids()
         if ids and os.geteuid() == 0 and folder.exists() and folder.stat().st_uid != ids.uid:
-            self.run("chown", "-RH", "--no-dereference", f"{ids.uid}:{ids.gid}", str(folder))
+            self.run("chown", "-R", "--no-dereference", f"{ids.uid}:{ids.gid}", str(folder))
 
     def remove(self, path: Path) -> None:
         target = self.path(path)

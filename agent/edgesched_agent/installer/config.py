@@ -83,7 +83,7 @@ def _absolute(path: Path) -> Path:
 
 
 def _settle_token(box: Box, settings: Settings) -> tuple[Token, bool]:
-    folder = box.path(settings.state_dir)
+    folder = box.path(box.follow(settings.state_dir))
     stored = read_token(folder) if (folder / IDENTITY_FILE).exists() else None
     token = settings.token or stored
     if token is None:

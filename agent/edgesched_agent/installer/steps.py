@@ -20,9 +20,14 @@ from edgesched_agent.installer.groups import device_groups
 def install(box: Box, configured: Configured) -> None:
     settings = configured.settings
     unit_text = unit.unit_text(settings, device_groups(box), configured.text)
-    if not _is_ours(box.path(settings.state_dir)):
+    if settings.state_dir == layout.STATE_LINK:
+        raise BadInput(
+            f"--state-dir: {layout.STATE_LINK} is only a link to the state folder; name the folder"
+        )
+    folder = box.follow(settings.state_dir)
+    if not _is_ours(box.path(folder)):
         raise BadInput(f"--state-dir: {settings.state_dir} has other files; name a new or empty folder")
-    refuse_newer(box.path(settings.state_dir))
+    refuse_newer(box.path(folder))
     _heed(box, access.python_problem(box))
 
     os.umask(0o022)  # the service must be able to enter the folders that are made here
@@ -33,7 +38,7 @@ def install(box: Box, configured: Configured) -> None:
         _heed(box, "\n".join(access.file_problems(box, settings)))
 
     is_new = box.read(layout.UNIT) != unit_text
-    box.give_folder(settings.state_dir)
+    box.give_folder(folder)
     box.write(layout.TOKEN, configured.token.text() + "\n", secret=True)
     box.write(layout.CONFIG, configured.text)
     box.link(layout.STATE_LINK, settings.state_dir)
@@ -50,7 +55,8 @@ def uninstall(box: Box, *, purge: bool) -> Path:
     if not box.path(layout.STATE_LINK).is_symlink() and box.path(layout.CONFIG).exists():
         table = read_config(str(box.path(layout.CONFIG)), beside=layout.SETTINGS_DIR)
         state_dir = Path(table.get("state_dir", state_dir))
-    if purge and not _is_ours(box.path(state_dir)):
+    folder = box.follow(state_dir)
+    if purge and not _is_ours(box.path(folder)):
         raise Failed(f"{state_dir} does not look like a state folder, so nothing was removed")
     is_loaded = box.runs_systemd and box.path(layout.UNIT).exists()
     if is_loaded:
@@ -60,7 +66,10 @@ def uninstall(box: Box, *, purge: bool) -> Path:
     if is_loaded:
         box.run("systemctl", "daemon-reload")
     if purge:
-        for path in (state_dir, layout.HOME, layout.SETTINGS_DIR, layout.SYSUSERS, Path(f"{layout.UNIT}.d")):
+        drop_ins = Path(f"{layout.UNIT}.d")
+        for path in dict.fromkeys(
+            (folder, state_dir, layout.HOME, layout.SETTINGS_DIR, layout.SYSUSERS, drop_ins)
+        ):
             box.remove(path)
         if box.path(layout.COMMAND_LINK).is_symlink():
             box.remove(layout.COMMAND_LINK)

@@ -110,3 +110,17 @@ def test_a_folder_with_other_files_is_neither_taken_nor_deleted(root):
         with pytest.raises(Failed, match="/srv"):
             run(root, *command)
     assert (root / "srv/photos").exists() and (root / UNIT).exists()
+
+
+def test_a_state_folder_behind_a_link_is_given_to_the_user_and_purged(root):
+    (root / "etc/passwd").write_text("edgesched:x:977:977::/:/bin/false\n")
+    (folder := root / "disk/mesh").mkdir(parents=True)
+    (root / "var/lib").mkdir(parents=True)
+    (root / "var/lib/edgesched").symlink_to("../../disk/mesh")
+    run(root, install)
+    assert folder.stat().st_uid == (os.geteuid() or 977)
+    with pytest.raises(Failed, match="only a link"):
+        run(root, install, "--state-dir=/etc/edgesched/state")
+    (folder / "identity.json").write_text(TOKEN)
+    run(root, uninstall, "--purge")
+    assert not folder.exists() and not list(root.rglob("edgesched*"))
