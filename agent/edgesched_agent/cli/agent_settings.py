@@ -61,7 +61,7 @@ SETTINGS = (
         "http_port",
         values.as_port,
         "PORT",
-        "For inference over HTTP; 0 picks one. Default: off.",
+        "For inference, metrics and the status page; 0 picks one. Default: off.",
     ),
     Setting("peer", "peers", values.as_peers, "HOST:PORT", "An agent that mDNS cannot find.", repeats=True),
     Setting(
