@@ -11,7 +11,6 @@ from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._task import Kind, Report, State, Task, Timings
 from edgesched._wire import Row
 from edgesched_coordinator import binding
-from edgesched_coordinator.allotment.shapes import is_preemptible
 from edgesched_coordinator.allotment.standings import Standings
 from edgesched_coordinator.dispatch import Dispatcher
 from edgesched_coordinator.effects import Announce, Effect
@@ -292,14 +291,9 @@ class Lifecycle:
     def _give_up(self, entry: Entry, name: str, now: float) -> None:
         """The node of its last attempt did not come back in time, or came back without it."""
         node = self._facts.nodes.get(name)
-        # A late result would replace `lost`. Late word of a preemption would not, so that is waited for.
-        if (
-            node
-            and node.up
-            and entry.durable
-            and is_preemptible(entry.task)
-            and entry.attempts > entry.task.retries
-        ):
+        # Late word of its end would be too late: it undoes neither `lost` for a preempted task, nor the
+        # failure of those that need this one.
+        if node and node.up and entry.durable and entry.attempts > entry.task.retries:
             until = entry.trail.awaited_until(node.profile.boot, now + LOST_AFTER_S)
             if now < until or self._replication.offering:
                 return self.pause(entry, max(until, now + _OFFER_PAUSE_S))

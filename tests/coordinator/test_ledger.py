@@ -204,6 +204,32 @@ def test_a_task_with_no_retry_is_lost_after_a_minute_of_silence():
     assert stage.code("t") == "lost"
 
 
+@pytest.mark.parametrize("bringer", ["c", "a", "c, restarted"])
+def test_a_result_from_the_other_side_is_waited_for_so_that_dependents_do_not_fail(bringer):
+    stage = Stage()
+    stage.submit("t", retries=0, needs={"node": "c"})
+    stage.submit("next", after=["t"])
+    before = dict(stage.disks["b"])
+    stage.finish("t")
+    result = stage.disks["a"]["operator", "t"]
+    stage.disks = {"a": {("operator", "t"): result}, "b": before, "c": {}}
+    stage.take_over("b")
+    stage.join("b")
+    stage.wait(GATHER_S)
+    if bringer == "a":  # the node that ran it holds no rows
+        stage.join("c")
+        stage.wait(5)
+        stage.join("a")
+    else:
+        profile = replace(profile_of("c"), boot=bringer)
+        stage.scheduler.node_joined(Join(Advert(profile, Load()), 0, (), (), (), ()), (), stage.now)
+        stage.wait(1)
+        offer(stage, "c", (result,), last=True)
+    stage.wait(1)
+    assert stage.entry("t").report.state == "succeeded"
+    assert "next" not in stage.reports and stage.device("next")
+
+
 def test_a_node_that_returns_within_the_minute_keeps_its_attempt():
     stage = Stage()
     stage.submit("t", retries=0, needs={"node": "c"})

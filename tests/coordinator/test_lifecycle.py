@@ -9,6 +9,7 @@ from edgesched._records import Record, Service
 from edgesched._task import Output, Timings
 from edgesched._wire import Finished, Stop
 from edgesched_coordinator.attempts import Attempts
+from edgesched_coordinator.lifecycle import LOST_AFTER_S
 from edgesched_coordinator.members import RETURN_WAIT_S
 from edgesched_coordinator.registry import Registry
 from tests.coordinator.stage import Stage, profile_of
@@ -161,7 +162,9 @@ def test_an_attempt_that_its_node_never_got_spends_no_retry(admitted, later):
         agent.finish(Finished(number, (), None, Timings()), 0)
     stage.join("b"), stage.join("c", seen=agent.seen())
     stage.wait(1)
-    if admitted:
-        assert stage.code("t") == "lost"
+    if admitted:  # so some coordinator has recorded its end
+        assert not stage.reports
+        stage.wait(LOST_AFTER_S)
+        assert not stage.running and stage.code("t") == "lost"
     else:
         assert stage.running["t"][1].attempts == 1
