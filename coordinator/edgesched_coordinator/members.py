@@ -28,7 +28,11 @@ _VOUCH_S = 1.5  # after this long, as across a stall, a node may have left unnot
 
 
 class Members:
-    def __init__(self, facts: Facts, life: Lifecycle, inheritance: Inheritance, outcomes: Outcomes) -> None:
+    def __init__(
+        self, facts: Facts, life: Lifecycle, inheritance: Inheritance, outcomes: Outcomes, *, fenced: bool
+    ) -> None:
+        """`fenced`: once there is a later coordinator, this one can start nothing."""
+        self._fenced = fenced
         self._facts = facts
         self._life = life
         self._inheritance = inheritance
@@ -52,7 +56,7 @@ class Members:
                 self._outcomes.finished(node, one.finished, now)
         waiting = [entry for entry in self._life.paused() if entry.trail.node in (None, node.name)]
         # What a node has seen holds for this moment only: later, it may have left for another coordinator.
-        if join.seen and now - joined_at < _VOUCH_S:
+        if join.seen and (self._fenced or now - joined_at < _VOUCH_S):
             for entry in waiting:
                 boot, number = entry.trail.mark or ("", 0)
                 if boot == node.profile.boot and never_saw(join.seen, number):

@@ -97,7 +97,9 @@ class Scheduler:
             self.facts, self.table, self._life, self.replication, emit
         )
         self._outcomes = Outcomes(self.facts, self._life, self.replication, emit)
-        self._members = Members(self.facts, self._life, self._inheritance, self._outcomes)
+        self._members = Members(
+            self.facts, self._life, self._inheritance, self._outcomes, fenced=etcd_copies > 0
+        )
         self._takeover = Takeover(ETCD if etcd_copies else name, registry.holders(), restarted, now)
         self._appointed = registry.holders()
         # What members say during a takeover waits here, until the ledger can tell what it means.

@@ -172,7 +172,7 @@ class Stage:
     def code(self, task_id):
         return self.reports[task_id].error.code
 
-    def take_over(self, name, *, restarted=False):
+    def take_over(self, name, *, restarted=False, **options):
         """A new coordinator, with the old one's records and no member yet. Returns what was running."""
         registry = Registry([Record(1, "a", Holders(tuple(self.scheduler.replication.holders)))])
         registry.merge(self.registry.records())
@@ -180,7 +180,7 @@ class Stage:
             Record(1, "a", Member(n, node.profile)) for n, node in self.scheduler.facts.nodes.items()
         )
         self.scheduler = Scheduler(
-            name, registry, self.now, restarted=restarted, first_number=int(self.now) << 20
+            name, registry, self.now, restarted=restarted, first_number=int(self.now) << 20, **options
         )
         running, self.running, self.reports, self.unsynced = self.running, {}, {}, []
         return {task_id: assign for task_id, (_, assign) in running.items()}

@@ -1,8 +1,9 @@
 """The ledger's rules where etcd is its one holder."""
 
-from edgesched._wire import Commit, Committed, Release, Row
+from edgesched._wire import Commit, Committed, Offer, Release, Row, Seen
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.replication import ETCD, EtcdReplication
+from tests.coordinator.stage import Stage
 
 ROW = Row("camera", "one", b"1", 0.0, b"body")
 KEY = ("camera", "one")
@@ -29,3 +30,14 @@ def test_a_node_keeps_its_rows_until_etcd_has_them_and_never_stands_in_for_it():
     replication.committed(ETCD, Committed(2), 5.0)
     replication.send(5.0)
     assert safe == [3] and sent[2:] == [Send("a", Release())]
+
+
+def test_an_attempt_that_was_never_sent_is_made_again_however_long_etcd_takes_to_read():
+    stage = Stage()
+    stage.submit("t", retries=0, needs={"node": "c"})
+    stage.disks = {ETCD: stage.disks["a"]}
+    stage.take_over("b", etcd_copies=2)
+    stage.join("b"), stage.join("c", seen=Seen(frozenset(), ()))
+    stage.wait(5)
+    stage.hear(ETCD, Offer(tuple(stage.disks[ETCD].values()), last=True))
+    assert stage.running["t"][1].attempts == 1
