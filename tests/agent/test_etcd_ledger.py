@@ -5,6 +5,7 @@ import contextlib
 import random
 import secrets
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -17,6 +18,7 @@ from edgesched_agent.etcd.cluster import Unavailable
 from edgesched_agent.etcd.folder import Folder
 from edgesched_agent.etcd.lease import Claimant, Deposed, Seat, put
 from edgesched_agent.etcd.ledger import EtcdLedger
+from edgesched_agent.etcd.succession import LeaseSuccession
 from edgesched_agent.record_store import RecordStore
 from edgesched_agent.settings import AgentError, Settings
 from tests.etcd import Etcd, certificates
@@ -201,3 +203,35 @@ def test_a_missing_aetcd_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "edgesched_agent.etcd.cluster")
     with pytest.raises(AgentError, match=r"pip install 'edgesched\[etcd\]'"):
         open_cluster(Settings(state_dir=None))
+
+
+def test_an_agent_that_is_stopped_while_it_steps_down_does_stop(etcd, tmp_path):
+    async def story(seat):
+        node = Mock(records=RecordStore(tmp_path), has_followed=True)
+        node.credential.fingerprint = secrets.token_hex(8)
+        node.profile.configure_mock(name="a", boot="boot", addresses=())
+        stepping_down, reigns = asyncio.Event(), []
+
+        class SlowToStepDown(LeaseSuccession):
+            async def _lead(self, epoch, ledger):
+                reigns.append(epoch)
+                assert len(reigns) == 1, "it went on after it was stopped"
+                await self._lease.give_up()
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(hub())
+
+        async def hub():
+            try:
+                await asyncio.sleep(30)
+            finally:
+                stepping_down.set()
+                await asyncio.sleep(0.05)
+
+        running = asyncio.create_task(SlowToStepDown(node, seat.cluster, founding=True).run())
+        async with asyncio.timeout(30):
+            await stepping_down.wait()
+            running.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await running
+
+    on_seat(etcd.urls, story)

@@ -128,6 +128,9 @@ class LeaseSuccession(Succession):
         finally:
             node.warn("etcd's members", None)
             await lease.give_up()
+        # A task group that is ending with an error drops a cancellation, and the agent would never stop.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError
 
     async def _watch_members(self) -> None:
         while True:
