@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 _HANDOVER_S = 30.0  # after the policy's grace: for checkpoints to be packed and copied, and replicas to load
 _CLOSING_S = 30.0  # what stopping the agent's parts may take after that
 _COORDINATOR_WAIT_S = 3.0  # longer than a failover
+_ETCD_WAIT_S = 8.0  # the same with etcd, where a dead coordinator's lease must end first
 _LOOK_AGAIN_S = 0.1
 
 
@@ -50,7 +51,8 @@ async def _until_drained(node: Node, limit_s: float) -> None:
     from edgesched._sdk.connection import Connection
     from edgesched._sdk.target import find_target
 
-    connection, told = Connection(find_target(node.settings.state_dir), _COORDINATOR_WAIT_S), False
+    wait_s = _ETCD_WAIT_S if node.settings.etcd else _COORDINATOR_WAIT_S
+    connection, told = Connection(find_target(node.settings.state_dir), wait_s), False
     await connection.open()
     try:
         while True:

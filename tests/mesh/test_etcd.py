@@ -8,7 +8,7 @@ import edgesched
 from tests import network as networks
 from tests.etcd import Etcd
 from tests.harness import wait_for
-from tests.mesh.kit import hold_task, refusal, release
+from tests.mesh.kit import hold_task, refusal, release, started
 
 
 def echo(number, **more):
@@ -45,6 +45,23 @@ def test_a_member_may_hang_or_die_and_every_node_s_disk_may_be_lost(site, tmp_pa
         with edgesched.connect(credential=login["credential"], peer=site["b"].address) as service:
             assert service.submit(echo(7)).result(30).outputs == [7]
         site["b"].kill()
+
+
+def test_a_node_that_is_stopped_during_a_failover_finishes_its_task_first(site, tmp_path):
+    with Etcd(tmp_path / "etcd", 1) as etcd:
+        a = site.add("a", etcd.flag)
+        site.ready()
+        b = site.add("b", etcd.flag)
+        site.ready()
+        with b.connect() as mesh:
+            mesh.submit(hold_task(tmp_path, "once", needs={"node": "b"}, retries=0))
+            started(tmp_path, "once")
+        a.kill()
+        wait_for(lambda: "lost the coordinator" in b.log, "b to miss a")
+        b.process.terminate()
+        wait_for(lambda: "waiting up to" in b.log or not b.alive, "the handover")
+        release(tmp_path, "once")
+        assert b.process.wait(30) == 0 and "no handover" not in b.log
 
 
 @pytest.mark.skipif(not networks.available(), reason="network namespaces need root")
