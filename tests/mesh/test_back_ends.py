@@ -9,6 +9,8 @@ from tests import drills
 from tests.etcd import Etcd
 from tests.harness import Site, wait_for
 from tests.mesh.kit import MqttService, hold_task, refusal, release, started
+from tests.mesh.test_stopping import RESUMES
+from tests.mesh.test_usage import run, seconds, usage
 
 
 @pytest.fixture(scope="module", params=["built in", "etcd"])
@@ -25,7 +27,7 @@ def site(flags, tmp_path_factory):
     """Each test leaves all three running."""
     with Site(tmp_path_factory.mktemp("site")) as site:
         for name in "abc":
-            site.add(name, *flags)
+            site.add(name, f"--label=box={name}", "--device=gpu:1", *flags)
         site.ready()
         yield site
 
@@ -42,7 +44,7 @@ def test_one_coordinator_accepts_with_two_copies_and_refuses_an_id_that_is_taken
         assert one.status()["ledger"] == (["(etcd)"] if flags else ["a", "b", "c"])
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda one: one.name)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda one: one.name)
 def test_losing_the_coordinator_loses_nothing_and_runs_nothing_twice(site, tmp_path, number):
     victim = site.coordinator()
     other = next(agent for agent in site.agents.values() if agent is not victim)
@@ -68,8 +70,28 @@ def test_losing_the_coordinator_loses_nothing_and_runs_nothing_twice(site, tmp_p
     if number == signal.SIGSTOP:
         victim.process.send_signal(signal.SIGCONT)
     else:
+        assert victim.process.wait(30) == (0 if number == signal.SIGTERM else -number)
         victim.kill()
         victim.start()
+    assert site.coordinator() is not victim
+
+
+def test_a_stopping_coordinator_hands_over_its_command_the_policy_and_the_usage(site, tmp_path):
+    victim = site.coordinator()
+    other = next(agent for agent in site.agents.values() if agent is not victim)
+    run(other, "policy", "apply", "-", input='[accounts.vision]\nbudget = "50%"\n')
+    with other.connect() as mesh:
+        argv = ["sh", "-c", RESUMES, str(began := tmp_path / "began")]
+        where = {"needs": {"device_type": "gpu"}, "prefer": {"box": victim.name}}
+        task = mesh.submit({"argv": argv, "account": "vision", "retries": 0} | where)
+        wait_for(began.exists)
+        used_s = seconds(usage(other)["vision"])
+        assert victim.end() == 0 and "not all was handed over" not in victim.log
+        result = task.result(30)
+        assert result.exit_code == 0 and result.node != victim.name
+    assert seconds(usage(other)["vision"]) > used_s > 0
+    assert "[accounts.vision]" in run(other, "policy", "show").stdout
+    victim.start()
     assert site.coordinator() is not victim
 
 
