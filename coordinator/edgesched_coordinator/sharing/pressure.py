@@ -13,10 +13,13 @@ from edgesched_coordinator.sharing.sizes import Sizes
 NEEDY = 0.92  # an account that has received less may stop others' work
 _STARVED = 0.8  # then any of its jobs may, even an unallocated one, that of accounts past their budgets
 _AHEAD = 0.12  # of an account that is this much further on
-_LACK = 0.02  # of all devices: an account that lacks this much is starved, however large its budget
+_LACK = 0.02  # of all devices: an account that lacks this much may stop long runs of those past their budgets
+
+_BEGUN_S = 1.0  # starting a process takes a good part of this
 
 # Shares of the window.
 REVIEW = 1 / 1000  # between searches for victims, for one job
+_LONG = 1 / 5  # a shorter run is left to end, unless it keeps an account starved
 _PATIENCE = 1 / 7  # that an account's next job waits before hosts are cleared for it
 
 
@@ -69,7 +72,8 @@ class Pressure:
         even = max(1.0, root.standing(now).received)  # devices that change hands count twice for a moment
         if standing >= _STARVED and branch.budget * (1 - standing / even) <= _LACK * root.budget:
             return False
-        settled_at = now - REVIEW * self._policy.window_s  # or two accounts could take turns for ever
+        # Never one that has just begun, or two accounts could take turns for ever.
+        settled_at = now - max(_BEGUN_S, (REVIEW if standing < _STARVED else _LONG) * self._policy.window_s)
         yielding = [run for run in self._ahead_of(even, now) if run.chosen_at <= settled_at]
         for job in self._seating.queues.startable(branch, now):
             if self._evict_for(job, branch, yielding, now):
