@@ -1,6 +1,7 @@
-"""Keeps an agent out of a state folder that a newer release has written to."""
+"""What a state folder may hold: an agent's own files, and none that a newer release has written."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,18 @@ from edgesched_agent.record_store import RECORDS_FILE
 
 # Files that were set aside as damaged are left out: nothing in them can be believed.
 _JSON_FILES = (IDENTITY_FILE, CONTACT_FILE, RECORDS_FILE, "refs/*.json", "recipes/*.json")
+_NAMES = re.compile(
+    r"(identity|contact|records(-damaged-\d+)?)\.(json|new)|ledger(-damaged(-\d+)?)?\.sqlite(-wal|-shm|-journal)?"
+    r"|blobs|refs|recipes|spool|logs|commands|broker|lock|lost\+found"
+)
+
+
+def foreign_name(folder: Path) -> str | None:
+    """Of a file there that no agent made. Without an identity, even a folder of a familiar name is one."""
+    names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    if IDENTITY_FILE in names:
+        return min((name for name in names if not _NAMES.fullmatch(name)), default=None)
+    return min(names - {"lock", "lost+found"}, default=None)
 
 
 def refuse_newer(folder: Path) -> None:

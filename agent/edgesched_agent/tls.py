@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from edgesched._limits import MIB
-from edgesched_agent.cli.documents import read_text
 from edgesched_agent.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -19,6 +18,8 @@ HANDSHAKE_S = 10.0
 
 def read_lasting(path: Path, limit_bytes: int) -> str:
     """For a file that is read again while the agent runs, as stdin or a pipe cannot be. Raises ValueError."""
+    from edgesched_agent.cli.documents import read_text  # an agent that is given no such file never loads it
+
     if str(path) == "-" or (os.path.exists(path) and not path.is_file()):  # noqa: PTH110 - pathlib's raises
         raise ValueError("it is read more than once, so it must be an ordinary file")
     return read_text(str(path), limit_bytes)
@@ -44,13 +45,13 @@ def _in_memory(pem: str) -> Iterator[str]:
         yield f"/proc/self/fd/{file.fileno()}"
 
 
-def load_certificate(cert: Path, key: Path) -> ssl.SSLContext:
-    """Raises ValueError, which names the file at fault."""
+def load_certificate(cert: Path, key: Path, flag: str = "--tls") -> ssl.SSLContext:
+    """Raises ValueError, which names the file at fault, and its `flag`-cert or `flag`-key."""
 
     def no_passphrase() -> NoReturn:  # OpenSSL would ask the terminal
-        raise ValueError(f"--tls-key {key}: it is encrypted; `openssl pkey` removes the passphrase")
+        raise ValueError(f"{flag}-key {key}: it is encrypted; `openssl pkey` removes the passphrase")
 
-    chain, secret = read_pem("--tls-cert", cert, "CERTIFICATE"), read_pem("--tls-key", key, "PRIVATE KEY")
+    chain, secret = read_pem(f"{flag}-cert", cert, "CERTIFICATE"), read_pem(f"{flag}-key", key, "PRIVATE KEY")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         with _in_memory(chain) as chain_path, _in_memory(secret) as secret_path:
@@ -58,9 +59,9 @@ def load_certificate(cert: Path, key: Path) -> ssl.SSLContext:
     except OSError as error:
         reason = getattr(error, "reason", None)
         if reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
-            raise ValueError(f"--tls-key {key} is not the key of the first certificate in {cert}") from None
+            raise ValueError(f"{flag}-key {key} is not the key of the first certificate in {cert}") from None
         cause = reason.lower().replace("_", " ") if reason else "one is damaged"
-        raise ValueError(f"cannot use --tls-cert {cert} with --tls-key {key}: {cause}") from None
+        raise ValueError(f"cannot use {flag}-cert {cert} with {flag}-key {key}: {cause}") from None
     return context
 
 

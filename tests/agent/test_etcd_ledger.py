@@ -190,9 +190,9 @@ def test_tls_works_past_proxy_variables_and_each_mistake_is_named(etcd, tmp_path
             ([etcd.urls[0].replace("http", "https")], good, "http"),
             (etcd.urls, good, "need https://"),
             (etcd.urls + secure.urls, good, "mixes"),
-            (secure.urls, good | {"etcd_key": theirs / "node.key"}, "is not the private key of"),
+            (secure.urls, good | {"etcd_key": theirs / "node.key"}, "is not the key of"),
             (secure.urls, good | {"etcd_ca": ours / "ca.key"}, "holds no certificate"),
-            (secure.urls, good | {"etcd_ca": ours / "absent"}, "cannot read"),
+            (secure.urls, good | {"etcd_ca": ours / "absent"}, "absent: .*[Nn]o such file"),
         ]:
             with pytest.raises((AgentError, Unavailable), match=named):
                 on_seat(urls, take, **files)

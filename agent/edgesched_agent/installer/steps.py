@@ -5,12 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from edgesched._state import IDENTITY_FILE
+from edgesched._text import quoted
 from edgesched_agent.cli.agent_settings import read_config
 from edgesched_agent.cli.exits import BadInput, Failed
 from edgesched_agent.cli.terminal import remark
-from edgesched_agent.formats import refuse_newer
-from edgesched_agent.identity import LOCK_FILE
+from edgesched_agent.formats import foreign_name, refuse_newer
 from edgesched_agent.installer import access, layout, unit
 from edgesched_agent.installer.box import Box
 from edgesched_agent.installer.config import Configured, installed_state_dir
@@ -25,8 +24,8 @@ def install(box: Box, configured: Configured) -> None:
             f"--state-dir: {layout.STATE_LINK} is only a link to the state folder; name the folder"
         )
     folder = box.follow(settings.state_dir)
-    if not _is_ours(box.path(folder)):
-        raise BadInput(f"--state-dir: {settings.state_dir} has other files; name a new or empty folder")
+    if other := foreign_name(box.path(folder)):  # it would be given to the service's user
+        raise BadInput(f"--state-dir: {settings.state_dir} holds {quoted(other)}; name a new or empty folder")
     refuse_newer(box.path(folder))
     _heed(box, access.python_problem(box))
 
@@ -56,8 +55,8 @@ def uninstall(box: Box, *, purge: bool) -> Path:
         table = read_config(str(box.path(layout.CONFIG)), beside=layout.SETTINGS_DIR)
         state_dir = Path(table.get("state_dir", state_dir))
     folder = box.follow(state_dir)
-    if purge and not _is_ours(box.path(folder)):
-        raise Failed(f"{state_dir} does not look like a state folder, so nothing was removed")
+    if purge and (other := foreign_name(box.path(folder))):
+        raise Failed(f"{state_dir} holds {quoted(other)}, which is not an agent's, so nothing was removed")
     is_loaded = box.runs_systemd and box.path(layout.UNIT).exists()
     if is_loaded:
         box.run("systemctl", "stop", layout.UNIT_NAME)
@@ -74,12 +73,6 @@ def uninstall(box: Box, *, purge: bool) -> Path:
         if box.path(layout.COMMAND_LINK).is_symlink():
             box.remove(layout.COMMAND_LINK)
     return state_dir
-
-
-def _is_ours(folder: Path) -> bool:
-    """It is given to the service's user, and deleted by --purge, so it must hold nothing else."""
-    names = {path.name for path in folder.iterdir()} - {"lost+found"} if folder.exists() else set()
-    return not names or IDENTITY_FILE in names or names == {LOCK_FILE}
 
 
 def _heed(box: Box, problem: str | None) -> None:

@@ -104,10 +104,12 @@ def test_uninstall_keeps_data_and_another_mesh_is_refused_until_a_purge(root):
 
 def test_a_folder_with_other_files_is_neither_taken_nor_deleted(root):
     (root / "srv").mkdir()
-    run(root, install, "--state-dir=/srv")
+    run(root, install, "--state-dir=/srv", f"--token={TOKEN}")
     (root / "srv/photos").mkdir()
+    identity = _state.Identity(token=TOKEN, name="a", node_credential="", operator_credential="")
+    _state.write_state(root / "srv/identity.json", identity)
     for command in ([install], [uninstall, "--purge"]):
-        with pytest.raises(Failed, match="/srv"):
+        with pytest.raises(Failed, match="/srv holds 'photos'"):
             run(root, *command)
     assert (root / "srv/photos").exists() and (root / UNIT).exists()
 
