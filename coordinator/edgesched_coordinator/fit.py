@@ -143,9 +143,12 @@ def command_lack(entry: Entry, profile: Profile) -> str | None:
 
 
 def command_refusal(entry: Entry, nodes: Collection[Node]) -> TaskError | None:
-    lacks = {node.name: why for node in nodes if (why := command_lack(entry, node.profile))}
-    if (able := len(nodes) - len(lacks)) >= (size := entry.task.gang_size):
-        return None
+    lacks, able, size = {}, 0, entry.task.gang_size
+    for node in nodes:
+        if why := command_lack(entry, node.profile):
+            lacks[node.name] = why
+        elif (able := able + 1) >= size:
+            return None
     opening = f"a gang of {size} needs as many nodes, and {able} could take a member"
     reasons = [f"{name} {why}" for name, why in sorted(lacks.items())[:4]]
     text = (

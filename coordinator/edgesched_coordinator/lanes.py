@@ -3,13 +3,14 @@
 import heapq
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import chain, count, islice
 
 from edgesched import _limits
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.fit import lane_key, mismatch, shortfall, slots_for
-from edgesched_coordinator.nodes import Node, Slot
-from edgesched_coordinator.score import Facts, preference_ms
+from edgesched_coordinator.nodes import Slot
+from edgesched_coordinator.score import Facts
+from edgesched_coordinator.slot_index import SlotIndex
 
 CANDIDATES = 16
 _IDLE_LANES = 256
@@ -18,9 +19,10 @@ _TIDY_EVERY = 1024
 
 @dataclass(slots=True, eq=False)
 class Lane:
-    slots: dict[Slot, None]  # of nodes up or down
-    models: list[Slot]  # one of each model of device, of nodes that are up
-    on_cpu: bool  # none of them is an accelerator
+    slots: dict[Slot, None] = field(default_factory=dict)  # of nodes up or down
+    models: list[Slot] = field(default_factory=list)  # one of each model of device, of nodes that are up
+    on_cpu: bool = True  # none of them is an accelerator
+    indexed: int = 0  # if the slots are many: those that take work, as a set of the index
     waiting: list[tuple[tuple[float, ...], int, Entry]] = field(default_factory=list)  # a heap
 
     def head(self) -> Entry | None:
@@ -35,6 +37,8 @@ class Lanes:
         self.gate: Callable[[Entry, Slot], bool] | None = None  # whether fair share lets it start there now
         self._facts = facts
         self._lanes: dict[Hashable, Lane] = {}
+        self._index = SlotIndex(())
+        self._is_index_stale = True
         self._tickets = count(1)
         self._moves = count(1)
 
@@ -44,11 +48,8 @@ class Lanes:
         if lane is None:
             if len(self._lanes) > len(self.busy) + _IDLE_LANES:
                 self._lanes = {key: lane for key, lane in self._lanes.items() if lane.waiting}
-            slots = (slot for node in self._facts.nodes.values() for slot in slots_for(entry, node))
-            suited = dict.fromkeys(s for s in slots if mismatch(entry, s, self._facts.programs) is None)
-            models = {slot.device.name: slot for slot in reversed(suited) if slot.takes_work}
-            on_cpu = not any(slot.is_accelerator for slot in suited)
-            lane = self._lanes[key] = Lane(suited, list(models.values())[:CANDIDATES], on_cpu)
+            lane = self._lanes[key] = Lane()
+            self._survey(lane, entry)
         return lane
 
     def push(self, entry: Entry) -> None:
@@ -64,18 +65,27 @@ class Lanes:
             for lane in self.busy:
                 lane.waiting = sorted(place for place in lane.waiting if place[1] == place[2].ticket)
 
-    def empty(self) -> list[Entry]:
-        """Forgets which slots suit whom, and returns the tasks that were waiting."""
-        waiting = [e for lane in self.busy for _, ticket, e in lane.waiting if ticket == e.ticket]
-        self._lanes, self.busy = {}, {}
-        return waiting
+    def refresh(self, *, everyone: bool) -> list[Entry]:
+        """Finds anew which slots suit whom. Returns the waiting tasks whose share may be another now."""
+        moved: list[Entry] = []
+        self._is_index_stale = True
+        for lane in list(self.busy):
+            was_on_cpu = lane.on_cpu
+            if entry := lane.head():
+                self._survey(lane, entry)
+            if entry is None or everyone or lane.on_cpu != was_on_cpu:
+                moved += [entry for _, ticket, entry in lane.waiting if ticket == entry.ticket]
+                del self.busy[lane]
+        self._lanes = {key: lane for key, lane in self._lanes.items() if lane in self.busy}
+        return moved
 
     def has_room(self, lane: Lane, entry: Entry) -> bool:
         """With every node down it has, so that the task is found to be stranded."""
+        slots = self._index.slots(lane.indexed & self._index.vacant) if lane.indexed else lane.slots
         if gate := self.gate:
-            able = list(_able(entry, lane.slots))
-            return not able or any(slot.is_open(entry) and gate(entry, slot) for slot in able)
-        for slot in lane.slots:
+            is_open = any(slot.is_open(entry) and gate(entry, slot) for slot in _able(entry, slots))
+            return is_open or not any(_able(entry, lane.slots))
+        for slot in slots:
             if slot.takes_work and slot.is_open(entry):
                 return True
         return not lane.models
@@ -84,6 +94,19 @@ class Lanes:
         """Every slot that could run it, were that free."""
         slots = [s for s in _able(entry, self.of(entry).slots) if self._facts.has_file(entry, s.device)]
         return [slot for slot in slots if not self._is_doubtful(entry, slot, now)] or slots
+
+    def _survey(self, lane: Lane, entry: Entry) -> None:
+        nodes, named = self._facts.nodes, entry.task.needs.node
+        possible = [nodes[named]] if named in nodes else nodes.values()
+        slots = (slot for node in possible for slot in slots_for(entry, node))
+        lane.slots = dict.fromkeys(s for s in slots if mismatch(entry, s, self._facts.programs) is None)
+        models = {slot.device.name: slot for slot in reversed(lane.slots) if slot.takes_work}
+        lane.models = list(models.values())[:CANDIDATES]
+        lane.on_cpu, lane.indexed = not any(slot.is_accelerator for slot in lane.slots), 0
+        if len(lane.slots) > CANDIDATES:
+            if self._is_index_stale:
+                self._index, self._is_index_stale = SlotIndex(nodes.values()), False
+            lane.indexed = self._index.set_of(slot for slot in lane.slots if slot.takes_work)
 
     def _allowed(self, entry: Entry, slots: Iterable[Slot]) -> Iterator[Slot]:
         gate = self.gate
@@ -123,34 +146,35 @@ class Lanes:
             found = self._allowed(entry, slots)
             return (s for s in found if self._facts.has_file(entry, s.device)) if with_file else found
 
-        half = CANDIDATES // 2
-        drawn = (slot for node in self._drawn_to(entry) for slot in node.slots if slot in lane.slots)
-        liked: Iterable[Slot] = lane.slots
-        if entry.task.prefer or entry.task.avoid:
-            liked = sorted(liked, key=lambda slot: preference_ms(entry.task, slot.node))
-        chosen = dict.fromkeys([*islice(able(drawn), half), *islice(able(liked), 1)])
+        def liked(among: int) -> Iterator[Slot]:
+            return able(chain.from_iterable(index.slots(tier & among) for tier in tiers))
+
+        def free(among: int) -> Iterator[Slot]:
+            return (slot for slot in liked(among & index.vacant) if slot.is_free(entry))
+
+        index, half = self._index, CANDIDATES // 2
+        tiers = index.by_preference(entry.task)
+        drawn = able(self._drawn_to(entry, lane))
+        chosen = dict.fromkeys([*islice(drawn, half), *islice(liked(lane.indexed), 1)])
         if len(lane.models) > 1:  # one GPU among a hundred CPUs must still be seen
             quickest = sorted(able(lane.models), key=lambda s: self._facts.costs.run_ms(entry, s.device))
             for model in quickest[: half // 2]:
-                alike = able(slot for slot in liked if slot.device.name == model.device.name)
-                chosen[next((slot for slot in alike if slot.is_free(entry)), model)] = None
-        free = (slot for slot in able(liked) if slot.is_free(entry))
-        return list(chosen | dict.fromkeys(islice(free, min(half - 1, CANDIDATES - len(chosen)))))
+                chosen[next(free(lane.indexed & index.by_model[model.device.name]), model)] = None
+        more = islice(free(lane.indexed), min(half - 1, CANDIDATES - len(chosen)))
+        return list(chosen | dict.fromkeys(more))
 
-    def _drawn_to(self, entry: Entry) -> Iterator[Node]:
-        """The nodes that have an edge: the data, the reader, or the program built."""
+    def _drawn_to(self, entry: Entry, lane: Lane) -> Iterator[Slot]:
+        """On the nodes that have an edge: the data, the reader, or the program built."""
         facts = self._facts
         names = [entry.task.near, entry.client_node]
         for held in sorted(entry.blobs.values(), key=lambda held: -held.size_bytes):
             names += sorted(facts.catalog.copies(held.digest))[:3]
-        yield from (facts.nodes[name] for name in dict.fromkeys(names) if name in facts.nodes)
-        program = facts.programs.program
-        yield from (
-            node
-            for node in facts.nodes.values()
-            if node.warm
-            and any((d.id, entry.account, program(entry, d)) in node.warm for d in node.profile.devices)
-        )
+        nodes = (facts.nodes[name] for name in dict.fromkeys(names) if name in facts.nodes)
+        yield from (slot for node in nodes for slot in node.slots if slot in lane.slots)
+        warm = 0
+        for model in lane.models:
+            warm |= self._index.warm.get(facts.image(entry, model), 0)
+        yield from self._index.slots(warm & lane.indexed)
 
 
 def _able(entry: Entry, slots: Iterable[Slot]) -> Iterator[Slot]:

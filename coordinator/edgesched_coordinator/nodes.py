@@ -19,6 +19,7 @@ from edgesched_coordinator.suspicion import Suspicion
 
 if TYPE_CHECKING:
     from edgesched_coordinator.entry import Entry, Standing
+    from edgesched_coordinator.slot_index import SlotIndex
 
 
 @dataclass(slots=True, eq=False)
@@ -106,13 +107,15 @@ class Slot:
     def head(self) -> Entry:
         return min((queue[0] for queue in self.parked.values()), key=turn)
 
-    def is_open(self, entry: Entry) -> bool:
-        """Whether it has any room that no earlier task waits for."""
+    def has_room(self) -> bool:
         held = self.node.reservations
         if self.for_models:
-            return held.places < MODEL_PLACES and self.is_next(entry)
-        used = held.cpus / self.node.profile.cpus if self.host else held.count[self.device.id]
-        return used < 0.999 and self.is_next(entry)
+            return held.places < MODEL_PLACES
+        return (held.cpus / self.node.profile.cpus if self.host else held.count[self.device.id]) < 0.999
+
+    def is_open(self, entry: Entry) -> bool:
+        """Whether it has any room that no earlier task waits for."""
+        return self.has_room() and self.is_next(entry)
 
     def park(self, entry: Entry, cost_ms: float, image: Image) -> None:
         demand = entry.demand
@@ -198,6 +201,7 @@ class Node:
         self.warm: set[tuple[str, str, str]] = set()  # (device id, account, program)
         self.incoming: dict[str, float] = {}  # the last blobs that it was sent for, and when each is due
         self.needed: tuple[str, ...] | None = None  # the last `Needed` that it was sent
+        self.index: SlotIndex | None = None  # in a large mesh
         cpu = next(device for device in profile.devices if device.type == "cpu")
         self.slots = [Slot(self, cpu, host=True), *(Slot(self, device) for device in profile.devices)]
         self.slots.append(Slot(self, cpu, host=True, for_models=True))
@@ -220,11 +224,15 @@ class Node:
                     other.shared = attempt.shared = True
         self.attempts[attempt.number] = attempt
         self.reservations.take(attempt.slot.device.id, attempt.demand)
+        if self.index:
+            self.index.room_changed(self)
         return attempt
 
     def drop(self, attempt: Attempt) -> None:
         del self.attempts[attempt.number]
         self.reservations.release(attempt.slot.device.id, attempt.demand)
+        if self.index:
+            self.index.room_changed(self)
 
     def set_warm(self, warm: Iterable[Warm]) -> None:
         """The node's word, and what it has been sent since."""
@@ -238,6 +246,8 @@ class Node:
                 self.warm_up(devices[one.device], one.account, one.program)
         for attempt in self.attempts.values():
             self.warm_up(attempt.slot, attempt.entry.account, attempt.program)
+        if self.index:
+            self.index.warmth_changed(self)
 
     def warm_up(self, slot: Slot, account: str, program: str) -> None:
         if program.startswith("command:"):
@@ -246,7 +256,10 @@ class Node:
             if slot.board.image:
                 self.warm.discard((slot.device.id, *slot.board.image))
             slot.board.image = (account, program)
-        self.warm.add((slot.device.id, account, program))
+        if (key := (slot.device.id, account, program)) not in self.warm:
+            self.warm.add(key)
+            if self.index:
+                self.index.warmth_changed(self)
 
     def set_resident(self, change: Resident) -> None:
         for slot in self.slots:

@@ -62,8 +62,10 @@ class Placement:
         """Whether each device that is up and could run the task needs a file that no such node holds."""
         if self._facts.programs.added(entry.task) is None:
             return False
-        able = [s for s in self.lanes.of(entry).slots if s.node.up and shortfall(entry, s) is None]
-        return bool(able) and not any(self._facts.has_file(entry, slot.device) for slot in able)
+        able = (s for s in self.lanes.of(entry).slots if s.node.up and shortfall(entry, s) is None)
+        if (first := next(able, None)) is None:
+            return False
+        return not any(self._facts.has_file(entry, slot.device) for slot in chain([first], able))
 
     def add(self, entry: Entry) -> None:
         entry.enter("queued")
@@ -84,9 +86,13 @@ class Placement:
             self.lanes.push(entry)
             self.lanes.tidy()
 
-    def nodes_changed(self) -> None:
-        """Every waiting task is decided afresh."""
-        waiting = [*self.lanes.empty(), *self._parked(), *self._stranded]
+    @property
+    def is_empty(self) -> bool:
+        return not (self.lanes.busy or self._queues)
+
+    def nodes_changed(self, *, policy: bool = False) -> None:
+        """Every waiting task is decided afresh. Those in lanes have chosen nothing yet, and can stay."""
+        waiting = [*self.lanes.refresh(everyone=policy), *self._parked(), *self._stranded]
         for entry in reversed(waiting):
             self._take_out(entry)
         for entry in waiting:

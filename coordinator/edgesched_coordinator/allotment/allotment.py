@@ -78,7 +78,7 @@ class Allotment:
         self._stale = True
         if policy:
             self.standings.start_afresh()
-        self._placement.nodes_changed()
+        self._placement.nodes_changed(policy=policy)
 
     def add(self, entry: Entry) -> None:
         """A command."""
@@ -125,8 +125,8 @@ class Allotment:
         if self._stale:
             self._stale = False
             self.standings.resize()
-            if self.policy.accounts or self.jobs:
-                self._floor()
+        if self.floor is None and (self.jobs or (self.policy.accounts and not self._placement.is_empty)):
+            self._floor()  # no sooner, or a mesh that is forming would make one for each node
         if (floor := self.floor) is None:
             return self._placement.place(now)
         if self.jobs:  # what has come free goes by the accounts' standing, whatever the kind

@@ -123,7 +123,7 @@ class Arbiter:
         return False
 
     def _serve_reserved(self, now: float) -> bool:
-        widest = max(self.seating.roomy.values(), default=0)
+        widest = self.seating.widest
         for job, reservation in self.clearing.reservations.items():
             branch = reservation.branch
             allocated = branch.allocates(job.min_runtime_s, now)
@@ -152,8 +152,7 @@ class Arbiter:
         turn = in_turn(self._queues, now)
         if self._pools.devices.capped:
             turn = [branch for branch in turn if self._queues.startable(branch, now)]
-        hosts = [host for host in self.seating.roomy if host.reservation is None]
-        if self._serve_in_turn(turn, hosts, now):
+        if self._serve_in_turn(turn, now):
             return True
         reviewing = now >= self._review_at
         for branch in turn:
@@ -163,7 +162,7 @@ class Arbiter:
             if any(self._pressure.catch_up(branch, now) for branch in turn):
                 return True
             self._review_at = now + max(REVIEW * self._policy.window_s, _QUIET * (now - self._changed_at))
-        return self._backfill(turn, hosts, now)
+        return self._backfill(turn, now)
 
     def _serve_capped(self, now: float) -> bool:
         for queues in (self._debug, self._queues) if self._pools.devices.capped else ():
@@ -174,23 +173,24 @@ class Arbiter:
                     return True
         return False
 
-    def _serve_in_turn(self, turn: list[Branch], hosts: list[Host], now: float) -> bool:
+    def _serve_in_turn(self, turn: list[Branch], now: float) -> bool:
         """While large jobs lag, a host that is wholly free goes to one of them."""
-        if self._sizes.large_service < 1 and any(not host.runs for host in hosts):
+        empty = (not (host.runs or host.reservation) for host in self.seating.roomy)
+        if self._sizes.large_service < 1 and any(empty):
             for branch in turn:
                 heads = self._queues.startable(branch, now)
                 small = heads[0] if branch.standing(now).received < NEEDY else None
                 job = next(filter(self._sizes.is_large, heads), small)
-                if job and self.seating.seat_freely(job, branch, hosts, now):
+                if job and self.seating.seat_freely(job, branch, now):
                     return True
-        spare, widest = self._spare(now), max(self.seating.roomy.values(), default=0)
+        spare, widest = self._spare(now), self.seating.widest
         for branch in turn:
             job = self._queues.startable(branch, now)[0]
             devices = job.shape.devices
             if devices > widest:
                 continue
             may_take = devices <= max(0, spare) or self._sizes.is_large(job) or branch.is_behind(now)
-            if may_take and self.seating.seat_freely(job, branch, hosts, now):
+            if may_take and self.seating.seat_freely(job, branch, now):
                 return True
         return False
 
@@ -198,20 +198,17 @@ class Arbiter:
         """The devices with room, less those kept for debug work while the window has seen any."""
         root = self._pools.devices.root
         kept = int(_KEPT_FOR_DEBUG * root.budget) - root.debug.devices if root.debug.used_s(now) else 0
-        return sum(self.seating.roomy.values()) - max(0, kept)
+        return self.seating.idle - max(0, kept)
 
-    def _backfill(self, turn: list[Branch], hosts: list[Host], now: float) -> bool:
-        roomy, unkept = self.seating.roomy.values(), self._spare(now)
-        idle, widest = sum(roomy), max(roomy, default=0)
+    def _backfill(self, turn: list[Branch], now: float) -> bool:
+        idle, widest, unkept = self.seating.idle, self.seating.widest, self._spare(now)
         for branch in turn:
             spare = idle if branch.is_behind(now) else unkept
             for job in self._queues.startable(branch, now):
                 devices = job.shape.devices
                 if devices > widest or (devices and devices * job.shape.members > spare):
                     continue
-                if self.seating.seat_freely(job, branch, hosts, now) or self._seat_on_reserved(
-                    job, branch, now
-                ):
+                if self.seating.seat_freely(job, branch, now) or self._seat_on_reserved(job, branch, now):
                     return True
         return False
 

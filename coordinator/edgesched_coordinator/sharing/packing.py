@@ -37,6 +37,10 @@ class Packer:
         self._choices: dict[Shape, dict[Hashable, _Choice | None]] = {}  # by what is free and usable
         self._cached = 0
 
+    @property
+    def weighs_power(self) -> bool:
+        return self._tariffs.is_weighed
+
     def note(self, shape: Shape) -> None:
         """A job of this shape was submitted."""
         self._seen[shape.devices, shape.share, shape.millicpus, shape.memory_bytes] += 1

@@ -1,9 +1,12 @@
 """Moves jobs from their queues into seats, on free devices or in place of victims."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from edgesched_coordinator.sharing.accounts import Branch
+from edgesched_coordinator.sharing.alike import Alike
 from edgesched_coordinator.sharing.clearing import Clearing, is_open_to, protected_s
 from edgesched_coordinator.sharing.jobs import Host, Job, Run, Seat, Shape
 from edgesched_coordinator.sharing.packing import Packer
@@ -36,8 +39,20 @@ class Seating:
         self._unfit: set[Shape] = set()  # that found no free room, with none freed since
         self._stopping: dict[Run, None] = {}
         self._exposed: list[Run] | None = None
+        self._widths: Counter[int] = Counter()  # of the roomy hosts
+        self._all_alike, self._roomy_alike = Alike(), Alike()
         for host in hosts:
             self._count_room(host)
+
+    @property
+    def widest(self) -> int:
+        """The most devices with room on one host."""
+        return max((free for free, hosts in self._widths.items() if hosts), default=0)
+
+    @property
+    def idle(self) -> int:
+        """The devices with room."""
+        return sum([free * hosts for free, hosts in self._widths.items()])
 
     def with_room_for(self, job: Job) -> list[Host]:
         """Those that may have."""
@@ -54,14 +69,19 @@ class Seating:
         return self._exposed
 
     def open_to(self, job: Job) -> list[Host]:
-        return [host for host in self._hosts if host.reservation is None or is_open_to(host, job.shape)]
+        return [host for host in self._hosts if is_open_to(host, job.shape)]
 
-    def seat_freely(self, job: Job, branch: Branch, hosts: list[Host], now: float) -> bool:
-        """`hosts` are all that are not reserved and have room."""
-        if job.shape in self._unfit or branch.cap_reached(job.shape.size, now):
+    def seat_freely(self, job: Job, branch: Branch, now: float) -> bool:
+        """On room that is free, and that no reservation wants."""
+        shape = job.shape
+        if shape in self._unfit or branch.cap_reached(shape.size, now):
             return False
-        if not job.shape.devices or self._clearing.is_for_cpus:
-            hosts = self.open_to(job)
+        anywhere = not shape.devices or self._clearing.is_for_cpus
+        is_open = partial(is_open_to, shape=shape)
+        if self._packer.weighs_power:  # then no two hosts need be alike
+            hosts = list(filter(is_open, self._hosts if anywhere else self.roomy))
+        else:
+            hosts = (self._all_alike if anywhere else self._roomy_alike).shortlist(shape, is_open)
         if hosts and self.seat(job, branch, hosts, now, allocated=branch.allocates(job.min_runtime_s, now)):
             return True
         self._unfit.add(job.shape)
@@ -176,10 +196,16 @@ class Seating:
         return cheapest_eviction(shape, candidates, self._packer, now)
 
     def _count_room(self, host: Host) -> None:
+        self._all_alike.file(host)
+        if host in self.roomy:
+            self._widths[self.roomy[host]] -= 1
         if free := len([share for share in host.room.shares if share > 0]):
             self.roomy[host] = free
+            self._widths[free] += 1
+            self._roomy_alike.file(host)
         else:
             self.roomy.pop(host, None)
+            self._roomy_alike.drop(host)
 
     def _grant(
         self,

@@ -1,0 +1,115 @@
+"""What a placement decision costs the pure scheduler, in a large mesh or behind a long queue.
+
+Usage: .venv/bin/python -m benchmarks.decisions [kernels] [commands]
+
+Each node has two GPUs, and each task takes one. Twenty services submit, as one may have only 10,000
+unfinished tasks; commands run under a policy with two accounts. In an idle mesh a decision is a submission,
+up to its Assign. In a saturated one it is a Finished, up to the next Assign, and the submission that refills
+the queue. Figures are CPU time in the scheduler, the two cases taking turns. Tasks are not durable.
+"""
+
+import argparse
+import gc
+import statistics
+import time
+from collections import deque
+from itertools import count
+
+from msgspec.structs import replace
+
+from edgesched._commands import Exit
+from edgesched._policy import Account, Policy
+from edgesched._records import Rules, Service
+from edgesched._task import Timings
+from edgesched._wire import Assign, Finished
+from edgesched_coordinator.effects import Send
+from tests.coordinator.stage import Stage, task_of
+
+GPUS = 2
+ACCOUNTS = {"big": Account(share=0.75), "small": Account(share=0.25)}
+BODIES = {"kernels": {}, "commands": {"argv": ["x"]}}
+ROUNDS, DECISIONS = 9, 100
+STEP_S = 0.0001
+TARGET = 3
+
+
+class Mesh(Stage):
+    def __init__(self, kind: str, nodes: int, queued: int | None) -> None:
+        """With no queue, it is idle."""
+        self.assigned: deque[tuple[str, Assign]] = deque()
+        super().__init__(["a", *(f"n{number}" for number in range(1, nodes))], gpus=GPUS)
+        accounts = list(ACCOUNTS) if kind == "commands" else ["default"]
+        if kind == "commands":
+            self._record(Rules(Policy(accounts=ACCOUNTS)))
+        self._services = [
+            Service(f"s{n}", accounts[n % len(accounts)], ("source", "command"), "", "") for n in range(20)
+        ]
+        self._task = task_of("x", needs={"device_type": "gpu", "count": 1}, durable=False, **BODIES[kind])
+        self._ids, self._is_idle = count(), queued is None
+        for _ in range(0 if queued is None else nodes * GPUS + queued):
+            self._submit()
+        assert len(self.assigned) == (0 if self._is_idle else nodes * GPUS)
+
+    def carry_out(self, effect) -> None:
+        if isinstance(effect, Send) and isinstance(effect.message, Assign):
+            self.assigned.append((effect.node, effect.message))
+        else:
+            super().carry_out(effect)
+
+    def decision_s(self) -> float:
+        self.now += STEP_S
+        before = len(self.assigned)
+        if self._is_idle:
+            took_s = self._submit()
+            assert len(self.assigned) == 1, "the task did not start"
+            self._finish()
+            return took_s
+        took_s = self._finish() + self._submit()
+        assert len(self.assigned) == before, "the device was not given to the next task"
+        return took_s
+
+    def _submit(self) -> float:
+        number = next(self._ids)
+        service, task = self._services[number % len(self._services)], replace(self._task, id=f"t{number}")
+        return self._timed(self.scheduler.submit, service, task, None)
+
+    def _finish(self) -> float:
+        node, assign = self.assigned.popleft()
+        finished = Finished(assign.attempt, (), None, Timings(run=1.0), exit=assign.launch and Exit(0))
+        return self._timed(self.scheduler.heard, node, finished)
+
+    def _timed(self, event, *args) -> float:
+        began = time.process_time()
+        event(*args, self.now)
+        took_s = time.process_time() - began
+        self.collect()
+        return took_s
+
+
+def compare(label: str, small: Mesh, large: Mesh) -> None:
+    gc.collect()
+    means_us: dict[Mesh, list[float]] = {small: [], large: []}
+    for _ in range(ROUNDS):
+        for mesh, means in means_us.items():
+            means.append(statistics.fmean(mesh.decision_s() for _ in range(DECISIONS)) * 1e6)
+    few, many = map(statistics.median, means_us.values())
+    verdict = "" if many <= TARGET * few else f"  over {TARGET}"
+    print(f"  {label:<44}{few:8.0f} us{many:8.0f} us{many / few:7.2f} x{verdict}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(BODIES))
+    kinds = parser.parse_args().kinds or BODIES
+    if unknown := set(kinds) - BODIES.keys():
+        parser.error(f"no such kind: {', '.join(sorted(unknown))}")
+    for kind in kinds:
+        print(kind)
+        compare("idle, 10 and 1,000 nodes", Mesh(kind, 10, None), Mesh(kind, 1000, None))
+        small = Mesh(kind, 10, 100)
+        compare("saturated, 10 and 1,000 nodes", small, Mesh(kind, 1000, 100))
+        compare("saturated, 100 and 100,000 queued", small, Mesh(kind, 10, 100_000))
+
+
+if __name__ == "__main__":
+    main()

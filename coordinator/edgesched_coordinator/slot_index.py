@@ -1,0 +1,67 @@
+"""Finds slots in a large mesh without looking at each.
+
+A set of slots is an integer with a bit for each, so that two sets of thousands are intersected in one step.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+
+from edgesched._task import Task
+from edgesched_coordinator.nodes import Node, Slot
+from edgesched_coordinator.score import preference_ms
+
+_MOST_TASTES = 256
+
+
+class SlotIndex:
+    """Of the nodes as they were when it was made. They keep it up to date with their room and warmth."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.vacant = 0  # those that have any room
+        self.by_model: defaultdict[str, int] = defaultdict(int)
+        self.warm: dict[tuple[str, str], int] = {}  # by account and program: all slots of nodes that have it
+        self._bits: dict[Slot, int] = {}
+        self._programs: dict[Node, set[tuple[str, str]]] = {}
+        self._tastes: dict[Hashable, list[int]] = {}
+        for node in nodes:
+            for slot in node.slots:
+                self._bits[slot] = bit = 1 << len(self._bits)
+                self.by_model[slot.device.name] |= bit
+            node.index = self
+            self.room_changed(node)
+            self.warmth_changed(node)
+        self._slots = list(self._bits)
+
+    def set_of(self, slots: Iterable[Slot]) -> int:
+        return sum(map(self._bits.__getitem__, slots))
+
+    def slots(self, chosen: int) -> Iterator[Slot]:
+        """In the order of their nodes."""
+        while chosen:
+            lowest = chosen & -chosen
+            yield self._slots[lowest.bit_length() - 1]
+            chosen ^= lowest
+
+    def by_preference(self, task: Task) -> list[int]:
+        """All slots, in sets that the task likes equally, the best first."""
+        taste = (frozenset(task.prefer.items()), frozenset(task.avoid.items()))
+        if taste not in self._tastes:
+            if len(self._tastes) >= _MOST_TASTES:
+                self._tastes.clear()
+            tiers: defaultdict[float, int] = defaultdict(int)
+            for node in self._programs:
+                tiers[preference_ms(task, node)] |= self.set_of(node.slots)
+            self._tastes[taste] = [tiers[dislike_ms] for dislike_ms in sorted(tiers)]
+        return self._tastes[taste]
+
+    def room_changed(self, node: Node) -> None:
+        for slot in node.slots:
+            if slot.has_room() != bool(self.vacant & (bit := self._bits[slot])):
+                self.vacant ^= bit
+
+    def warmth_changed(self, node: Node) -> None:
+        programs, own = {(account, program) for _, account, program in node.warm}, self.set_of(node.slots)
+        for key in programs ^ self._programs.get(node, set()):
+            if chosen := self.warm.pop(key, 0) ^ own:
+                self.warm[key] = chosen
+        self._programs[node] = programs
