@@ -84,7 +84,7 @@ def play_round(number: int, mesh: edgesched.Mesh, service: MqttService) -> None:
 def role_of(child: psutil.Process) -> str:
     """A child's module or program."""
     words = child.cmdline()
-    module = next((word for word in words if word.startswith("edgesched_agent.")), None)
+    module = next((word for word in reversed(words) if word.startswith("edgesched_agent.")), None)
     return module.removeprefix("edgesched_agent.") if module else child.name()
 
 
@@ -154,7 +154,10 @@ def soak(site: Site, minutes: float) -> bool:
     ):
         began = time.monotonic()
         fill_retention(mesh)
-        print(f"filled retention with {_limits.FINISHED_TASKS:,} results in {time.monotonic() - began:.0f} s")
+        print(
+            f"filled retention with {_limits.FINISHED_TASKS:,} results in {time.monotonic() - began:.0f} s",
+            flush=True,
+        )
         samples, rounds, began, began_cpu_s = [], 0, time.monotonic(), cpu_s(site)
         while (elapsed_s := time.monotonic() - began) < minutes * 60:
             play_round(rounds, mesh, service)
