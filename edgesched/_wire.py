@@ -107,6 +107,7 @@ class Join(_Message, frozen=True):
     seen: Seen | None = None
     resident: tuple[Resident, ...] = ()
     replicas: tuple[Replica, ...] = ()
+    roll: bytes | None = None  # in a large mesh, a digest in place of the records of nodes
 
 
 class Welcome(_Message, frozen=True):
@@ -117,6 +118,8 @@ class Welcome(_Message, frozen=True):
 
 
 class Records(_Message, frozen=True):
+    """If a Join's roll differs, the first has every record, and the member answers with any that it lacks."""
+
     records: tuple[Record, ...]
 
 

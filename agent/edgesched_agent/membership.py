@@ -52,6 +52,7 @@ class Membership:
         self._coordinator = coordinator
         self._on_epoch = on_epoch
         self._problem: str | None = None
+        self._owes_records = node.records.registry.brief()[1] is not None  # its Join had only their digest
         self._keeping = Chores()
         self._probes: asyncio.Queue[Measure] = asyncio.Queue(8)
         self._for_ledger: asyncio.Queue[More | Commit | Release] = asyncio.Queue()  # one of each at most
@@ -100,6 +101,9 @@ class Membership:
                 node.runner.attempts.settle(attempts)
             case Records(records):
                 node.records.merge(records)
+                if self._owes_records and (unknown := node.records.registry.nodes_beyond(records)):
+                    self._link.send(Records(unknown))
+                self._owes_records = False
             case Discard(ref, digest):
                 node.store.shelf.discard(ref, digest)
             case Prefetch():

@@ -137,10 +137,11 @@ class Node:
     def join_messages(self) -> tuple[Join, list[Running]]:
         running = self.runner.attempts.report(time.monotonic())
         stock = self.store.shelf.inventory(time.monotonic())
+        records, roll = self.records.registry.brief()
         join = Join(
             self.advert(),
             self.records.epoch,
-            self.records.registry.records(),
+            records,
             stock.holdings,
             stock.blobs,
             tuple(self.runner.pool.warm()),
@@ -148,6 +149,7 @@ class Node:
             self.runner.attempts.seen(),
             self.runner.residents.inventory(),
             self._replicas.reports() if self._replicas else (),
+            roll,
         )
         return join, running
 

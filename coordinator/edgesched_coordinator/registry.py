@@ -1,6 +1,7 @@
 """The records that every node holds, and how two copies merge."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -12,11 +13,13 @@ from edgesched._records import OPERATOR, OPERATOR_SERVICE, Holders, Member, Reco
 from edgesched._text import NAME_RULE, is_account, is_name, quoted, suggestion
 
 V = TypeVar("V", bound=Value)
+MANY_NODES = 32  # past this, their records are not repeated to those who have them
 
 
 class Registry:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self._records: dict[tuple[type, str], Record] = {}
+        self._brief: tuple[tuple[Record, ...], bytes | None] | None = None
         self.merge(records)
 
     def records(self) -> tuple[Record, ...]:
@@ -31,7 +34,36 @@ class Registry:
             if known is None or (known != record and _rank(record) > _rank(known)):
                 self._records[key] = record
                 news.append(record)
+        if news:
+            self._brief = None
         return tuple(news)
+
+    def brief(self) -> tuple[tuple[Record, ...], bytes | None]:
+        """The records, with a digest in place of those of nodes if these are many.
+
+        Otherwise each node would trade a record of every other with each new coordinator.
+        """
+        if self._brief is None:
+            nodes = sorted((name, record) for (kind, name), record in self._records.items() if kind is Member)
+            self._brief = self.records(), None
+            if len(nodes) > MANY_NODES:
+                others = tuple(record for (kind, _), record in self._records.items() if kind is not Member)
+                self._brief = others, hashlib.sha256(msgspec.msgpack.encode(nodes, order="sorted")).digest()
+        return self._brief
+
+    def records_for(self, roll: bytes | None) -> tuple[Record, ...]:
+        """For a node that joins with this digest."""
+        if roll is not None and roll == self.brief()[1]:
+            return self.brief()[0]
+        return self.records()
+
+    def nodes_beyond(self, answer: Sequence[Record]) -> tuple[Record, ...]:
+        """The records of nodes that a coordinator lacks, given its `records_for`. Merge those first."""
+        theirs = {record.value.name: record for record in answer if isinstance(record.value, Member)}
+        if not theirs:  # the digests were equal
+            return ()
+        own = self._records.items()
+        return tuple(record for (kind, name), record in own if kind is Member and theirs.get(name) != record)
 
     def draft(self, value: Value, writer: str) -> Record:
         """The record that would replace the present one."""

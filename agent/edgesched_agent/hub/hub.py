@@ -37,6 +37,7 @@ from edgesched_agent.node import Node
 from edgesched_coordinator.effects import Announce, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.members import RETURN_WAIT_S
+from edgesched_coordinator.registry import MANY_NODES
 from edgesched_coordinator.replication import ETCD
 from edgesched_coordinator.scheduler import Scheduler
 
@@ -87,6 +88,7 @@ class Hub:
         self._on_group = on_group
         self._members: dict[str, Link] = {}
         self._profiles: dict[str, Profile] = {}  # of the members
+        self._untold: list[Record] = []  # news that the members get with the next heartbeat
         self._watchers: dict[tuple[str, str], dict[Hashable, Watcher]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -105,6 +107,7 @@ class Hub:
             try:
                 while True:
                     await asyncio.sleep(HEARTBEAT_S)
+                    self._tell_records()
                     for name, link in list(self._members.items()):
                         link.beat()
                         self._ping(name, link)
@@ -242,7 +245,7 @@ class Hub:
         self._remember(profile)
         self._members[name], self._profiles[name] = link, profile
         link.send(Welcome(self.node.profile.name, self.epoch))
-        link.send(Records(self.node.records.registry.records()))
+        link.send(Records(self.node.records.registry.records_for(join.roll)))
         link.send(self.models.routes)
         self._ping(name, link)
         self.scheduler.node_joined(join, running, now)
@@ -266,6 +269,9 @@ class Hub:
         self._on_group(frozenset(profile.boot for profile in self._profiles.values()), epoch)
 
     def _on_member_message(self, name: str, message: Message) -> None:
+        if isinstance(message, Records):
+            self.node.records.merge(message.records)
+            return
         self.scheduler.heard(name, message, time.monotonic())
         if isinstance(message, Hosting):
             self.models.heard(message)
@@ -283,9 +289,17 @@ class Hub:
         records = self.node.records
         records.merge([records.registry.draft(value, self.node.profile.name)])
 
+    def _tell_records(self) -> None:
+        if self._untold:
+            message, self._untold = Records(tuple(self._untold)), []
+            for link in self._members.values():
+                link.send(message)
+
     def _on_records(self, news: tuple[Record, ...]) -> None:
-        for link in self._members.values():
-            link.send(Records(news))
+        self._untold += news
+        are_arrivals = all(isinstance(record.value, Member) and record.value.profile for record in news)
+        if not (are_arrivals and len(self._members) > MANY_NODES):  # or each would cost a write to every node
+            self._tell_records()
         for value in (record.value for record in news):
             if isinstance(value, Service):
                 self.gateway.services_changed()

@@ -1,0 +1,91 @@
+"""What is done differently once there are many nodes must come to the same."""
+
+import random
+
+from edgesched._policy import NO_POLICY
+from edgesched._records import Drain, Member, Record
+from edgesched_coordinator.registry import MANY_NODES, Registry
+from edgesched_coordinator.sharing.alike import Alike
+from edgesched_coordinator.sharing.jobs import WHOLE, Host, Room, Shape
+from edgesched_coordinator.sharing.packing import Packer
+from edgesched_coordinator.sharing.tariffs import Tariffs
+from tests.coordinator.stage import Stage, profile_of
+
+NAMES = ["a", *(f"n{number}" for number in range(39))]
+DRAIN = Record(1, "a", Drain("n1", True))
+
+
+def member(name, counter=1):
+    return Record(counter, "a", Member(name, profile_of(name)))
+
+
+def test_each_of_many_devices_is_found_when_it_is_the_only_free_one():
+    stage = Stage(NAMES, gpus=1)
+    gpu = {"needs": {"device_type": "gpu"}}
+    devices = [stage.submit(f"t{number}", **gpu) for number in range(len(NAMES))]
+    while len(stage.running) < len(NAMES):  # some chose to wait for a node that is nearer
+        stage.wait(1)
+    assert len({stage.device(task_id) for task_id in stage.running}) == len(devices)
+    for number in reversed(range(len(NAMES))):
+        assert stage.submit(f"next{number}", **gpu) is None
+        freed = stage.device(f"t{number}")
+        stage.wait(5)
+        stage.finish(f"t{number}")
+        assert stage.device(f"next{number}") == freed
+
+
+def test_the_one_warm_or_preferred_node_among_many_is_seen():
+    stage = Stage(NAMES, warm=False)
+    stage.submit("cold")
+    stage.cancel("cold")
+    stage.join("warm")
+    stage.join("liked", warm=False, labels={"room": "7"})
+    assert stage.submit("one") == "warm/cpu0"
+    assert stage.submit("two", prefer={"room": "7"}) == "liked/cpu0"
+
+
+def test_a_shortlist_of_hosts_gives_the_seats_that_all_would():
+    chance, packer, alike = random.Random(1), Packer(Tariffs(NO_POLICY)), Alike()
+    usable, dislike_ms = [(0, 1), (0, 1), (1,), None], [0.0, 0.0, 5.0]
+    hosts = [
+        Host(
+            str(n), Room([WHOLE] * 2, 4000, 8), lambda _, n=n: usable[n % 4], lambda _, n=n: dislike_ms[n % 3]
+        )
+        for n in range(60)
+    ]
+    for host in hosts:
+        alike.file(host)
+    lengths = []
+    for _ in range(150):
+        devices, share = chance.choice([(0, WHOLE), (1, 250), (1, 500), (1, WHOLE), (2, WHOLE)])
+        shape = Shape(devices, share, chance.choice([1, 1, 2]), chance.choice([0, 1000]))
+        packer.note(shape)
+        shortlist = alike.shortlist(shape, lambda host: True)
+        lengths.append(len(shortlist))
+        seats = packer.seats(shape, hosts, 0.0)
+        assert packer.seats(shape, shortlist, 0.0) == seats
+        for host, taken in seats or ():
+            host.room.add(shape, taken, -1)
+            alike.file(host)
+    assert lengths[0] < 10
+
+
+def test_equal_records_of_many_nodes_are_not_traded():
+    records = [DRAIN, *map(member, NAMES)]
+    node, coordinator = Registry(records), Registry(reversed(records))
+    sent, roll = node.brief()
+    assert sent == coordinator.records_for(roll) == (DRAIN,)
+    assert node.nodes_beyond((DRAIN,)) == ()
+    few = Registry(records[: MANY_NODES + 1])
+    assert few.brief() == (few.records(), None)
+
+
+def test_records_of_many_nodes_that_differ_reach_both_sides():
+    node, coordinator = Registry(map(member, NAMES)), Registry(map(member, NAMES))
+    assert node.brief() == coordinator.brief()
+    node.merge([member("ours"), member("n1", 2)])
+    coordinator.merge([member("theirs"), member("n2", 2)])
+    answer = coordinator.records_for(node.brief()[1])
+    node.merge(answer)
+    assert len(coordinator.merge(node.nodes_beyond(answer))) == 2
+    assert node.brief() == coordinator.brief()
