@@ -1,11 +1,11 @@
 """What a placement decision costs the pure scheduler, in a large mesh or behind a long queue.
 
-Usage: .venv/bin/python -m benchmarks.decisions [kernels] [commands]
+Usage: .venv/bin/python -m benchmarks.decisions [kernels] [commands] [budgeted_kernels]
 
 Each node has two GPUs, and each task takes one. Twenty services submit, as one may have only 10,000
-unfinished tasks; commands run under a policy with two accounts. In an idle mesh a decision is a submission,
-up to its Assign. In a saturated one it is a Finished, up to the next Assign, and the submission that refills
-the queue. Figures are CPU time in the scheduler, the two cases taking turns. Tasks are not durable.
+unfinished tasks; all but plain kernels run under a policy with two accounts. In an idle mesh a decision is a
+submission, up to its Assign. In a saturated one it is a Finished, up to the next Assign, and the submission
+that refills the queue. Figures are CPU time in the scheduler, the cases taking turns. No task is durable.
 """
 
 import argparse
@@ -17,19 +17,21 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from edgesched._advert import Warm
 from edgesched._commands import Exit
 from edgesched._policy import Account, Policy
 from edgesched._records import Rules, Service
-from edgesched._task import Timings
-from edgesched._wire import Assign, Finished
+from edgesched._task import Timings, program_key
+from edgesched._wire import Assign, Finished, Warmth
 from edgesched_coordinator.effects import Send
 from tests.coordinator.stage import Stage, task_of
 
 GPUS = 2
 ACCOUNTS = {"big": Account(share=0.75), "small": Account(share=0.25)}
-BODIES = {"kernels": {}, "commands": {"argv": ["x"]}}
+BODIES = {"kernels": {}, "commands": {"argv": ["x"]}, "budgeted_kernels": {}}
 ROUNDS, DECISIONS = 9, 100
 STEP_S = 0.0001
+LONG_S = 2.0  # the first tasks have run for this long, so fair share weighs stopping them
 TARGET = 3
 
 
@@ -38,17 +40,22 @@ class Mesh(Stage):
         """With no queue, it is idle."""
         self.assigned: deque[tuple[str, Assign]] = deque()
         super().__init__(["a", *(f"n{number}" for number in range(1, nodes))], gpus=GPUS)
-        accounts = list(ACCOUNTS) if kind == "commands" else ["default"]
-        if kind == "commands":
+        accounts = list(ACCOUNTS) if kind != "kernels" else ["default"]
+        if kind != "kernels":
             self._record(Rules(Policy(accounts=ACCOUNTS)))
         self._services = [
             Service(f"s{n}", accounts[n % len(accounts)], ("source", "command"), "", "") for n in range(20)
         ]
         self._task = task_of("x", needs={"device_type": "gpu", "count": 1}, durable=False, **BODIES[kind])
+        for node in self.scheduler.facts.nodes.values():
+            program = program_key(self._task)
+            warm = [Warm(slot.device.id, name, program) for slot in node.accelerators for name in accounts]
+            self.hear(node.name, Warmth(tuple(warm)))
         self._ids, self._is_idle = count(), queued is None
         for _ in range(0 if queued is None else nodes * GPUS + queued):
             self._submit()
         assert len(self.assigned) == (0 if self._is_idle else nodes * GPUS)
+        self.wait(LONG_S)
 
     def carry_out(self, effect) -> None:
         if isinstance(effect, Send) and isinstance(effect.message, Assign):
@@ -64,9 +71,9 @@ class Mesh(Stage):
             assert len(self.assigned) == 1, "the task did not start"
             self._finish()
             return took_s
-        took_s = self._finish() + self._submit()
+        took_s = self._finish()
         assert len(self.assigned) == before, "the device was not given to the next task"
-        return took_s
+        return took_s + self._submit()
 
     def _submit(self) -> float:
         number = next(self._ids)

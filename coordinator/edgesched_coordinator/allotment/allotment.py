@@ -6,7 +6,7 @@ With no accounts in the policy and no command, there is no arbiter, and a task p
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from edgesched._policy import Policy
 from edgesched._wire import Demand, Terms
@@ -14,10 +14,11 @@ from edgesched_coordinator.allotment import shapes
 from edgesched_coordinator.allotment.floor import Floor, protected_until
 from edgesched_coordinator.allotment.standings import Standings
 from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.lanes import CANDIDATES
 from edgesched_coordinator.nodes import Attempt, Slot
 from edgesched_coordinator.placement import Placement
 from edgesched_coordinator.score import Facts
-from edgesched_coordinator.sharing.jobs import Job, Run
+from edgesched_coordinator.sharing.jobs import Job, Run, Shape
 from edgesched_coordinator.sharing.seating import Start
 
 Place = tuple[Slot, Demand]
@@ -44,6 +45,7 @@ class Allotment:
         self._preempt = preempt
         self._guests: dict[Entry, Job] = {}
         self._entries: dict[Job, Entry] = {}
+        self._wide_shapes: dict[Hashable, Shape] = {}  # of guests with many slots, until the next tick
         self._granted: Run | None = None  # while it is being started
         self._stale = True
         self._has_long_runs = False
@@ -75,7 +77,7 @@ class Allotment:
         if self.floor:
             self.floor.close()
         self.floor = self._placement.lanes.gate = None
-        self._stale = True
+        self._stale, self._wide_shapes = True, {}
         if policy:
             self.standings.start_afresh()
         self._placement.nodes_changed(policy=policy)
@@ -138,6 +140,7 @@ class Allotment:
         return self._decide(floor, now)
 
     def tick(self, now: float) -> None:
+        self._wide_shapes.clear()
         attempts = [attempt for node in self._facts.nodes.values() for attempt in node.attempts.values()]
         for attempt in attempts:
             if attempt.slot.node.draining and now >= protected_until(attempt):
@@ -178,13 +181,24 @@ class Allotment:
         for entry in heads:
             if entry in self._guests or entry.task.kind == "model":
                 continue
-            if (slots := self.slots_of(entry)) and (slots[0].is_accelerator or slots[0].host):
-                job = self._guests[entry] = shapes.job_of(
-                    entry, shapes.shape_on(slots, entry.demand), self.policy
-                )
+            if shape := self._guest_shape(entry):
+                job = self._guests[entry] = shapes.job_of(entry, shape, self.policy)
                 job.guest, job.meek, job.defer_s = True, now - job.arrived_at < _PATIENT_S, 0.0
                 self._entries[job] = entry
                 floor.arbiter.submit(job, now)
+
+    def _guest_shape(self, entry: Entry) -> Shape | None:
+        """Finding it takes a look at each slot, so like tasks of one lane share it."""
+        is_plain = not (entry.slot or entry.blobs or entry.failed_on)
+        key = (entry.lane, entry.demand, entry.largest_bytes, entry.output_bytes)
+        if is_plain and (known := self._wide_shapes.get(key)):
+            return known
+        if not ((slots := self.slots_of(entry)) and (slots[0].is_accelerator or slots[0].host)):
+            return None
+        shape = shapes.shape_on(slots, entry.demand)
+        if is_plain and len(slots) > CANDIDATES:
+            self._wide_shapes[key] = shape
+        return shape
 
     def _decide(self, floor: Floor, now: float) -> None:
         for order in floor.arbiter.decide(now):
