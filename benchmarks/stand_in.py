@@ -41,7 +41,7 @@ from edgesched._wire import (
 )
 from edgesched_agent.broker.rules import NODE_USER, topic_prefix
 from edgesched_agent.mqtt.adverts import ADVERT_S, sign_advert
-from edgesched_coordinator.election import PATROL_S, RETRY_S
+from edgesched_coordinator.election import PATROL_S, RETRY_S, stagger_s
 from edgesched_coordinator.registry import Registry
 
 _CONNECT, _PUBLISH_RETAINED = 0x10, 0x31
@@ -75,6 +75,7 @@ class StandIn:
         self._crowd = crowd
         self._epoch = self._sequence = 0
         self._rows = {}
+        self._stagger_s = stagger_s(len(crowd.agents) + len(crowd.members))
         model = crowd.model
         self._profile = replace(
             model,
@@ -99,6 +100,7 @@ class StandIn:
             while True:
                 with suppress(ConnectionError, TaskError):
                     await self._follow(await self._seek())
+                await asyncio.sleep(self._stagger_s)
 
     def _standing(self) -> Standing:
         own = self._profile
@@ -122,7 +124,7 @@ class StandIn:
                             return agent
                     finally:
                         link.close()
-            await asyncio.sleep(min(PATROL_S, RETRY_S + (time.monotonic() - began) / 8))
+            await asyncio.sleep(min(PATROL_S, RETRY_S + (time.monotonic() - began) / 8) + self._stagger_s)
 
     def _advert(self) -> Advert:
         self._sequence += 1

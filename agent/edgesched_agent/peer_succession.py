@@ -120,8 +120,18 @@ class PeerSuccession(Succession):
         membership = await self._join(peer)
         self._role = None
         successor, joined = (membership.successor, membership.welcomed) if membership else ((), False)
-        self._apply(self._election.lost(time.monotonic(), successor=successor, joined=joined))
+        seniors = self._seniors()
+        self._apply(
+            self._election.lost(time.monotonic(), successor=successor, joined=joined, seniors=seniors)
+        )
         self._stirred.set()
+
+    def _seniors(self) -> int:
+        """A holder of the ledger has none: the next coordinator waits for it."""
+        own, registry = self._node.profile, self._node.records.registry
+        if own.name in registry.holders():
+            return 0
+        return sum(other.started_at < own.started_at for other in registry.profiles())
 
     async def _reign(self) -> None:
         await self._lead(self._election.epoch)

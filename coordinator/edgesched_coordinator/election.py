@@ -15,6 +15,7 @@ from typing import Literal
 from msgspec import Struct
 
 from edgesched._wire import Addresses, Reign, Standing
+from edgesched_coordinator.registry import MANY_NODES
 
 ANSWER_WAIT_S = 0.4  # a later answer still counts, but holds up no claim
 PATIENCE_S = 2.0  # after this, nothing holds up a claim
@@ -24,6 +25,8 @@ PATROL_S = 2.0
 _STALL_S = 1.25
 ASKS_AT_ONCE = 8
 MOST_PEERS = 4096
+_STAGGER_S = 0.01  # about what one node's handshakes and Join cost a coordinator
+_CONGESTION = 4  # times its stagger, for which a junior node allows a busy coordinator not to answer
 
 
 class Ask(Struct, frozen=True):
@@ -61,6 +64,14 @@ class _Peer:
     standing: Standing | None = None
 
 
+def stagger_s(seniors: int) -> float:
+    """How long a node holds back after losing its coordinator.
+
+    Were a thousand to call the next at once, each would give up before its turn, and call again.
+    """
+    return max(0, seniors - MANY_NODES) * _STAGGER_S
+
+
 class Election:
     def __init__(
         self,
@@ -89,6 +100,9 @@ class Election:
         self._claim_from = now + listen_s
         self._awake_at = now
         self._doubt_until = now
+        self._stagger_s = 0.0
+        self._is_senior = False  # known once it has lost a coordinator
+        self._patrol_from = now
 
     def standing(self, now: float) -> Standing:
         self._notice_stall(now)
@@ -157,7 +171,9 @@ class Election:
     def welcomed(self, epoch: int) -> None:
         self.epoch = max(self.epoch, epoch)
 
-    def lost(self, now: float, *, successor: Addresses = (), joined: bool = True) -> list[Effect]:
+    def lost(
+        self, now: float, *, successor: Addresses = (), joined: bool = True, seniors: int = 0
+    ) -> list[Effect]:
         """The link to the coordinator ended, or (not `joined`) never came up."""
         if self.role != "following":
             return []
@@ -165,8 +181,9 @@ class Election:
             peer.heard_at, peer.standing = -math.inf, None
         self._ask_first(self._leader)
         self._ask_first(successor)
-        self.role, self._leader, self._seeking_since = "seeking", (), now
-        self._ask_from = now if joined else now + RETRY_S
+        self._stagger_s, self._is_senior = stagger_s(seniors), joined and seniors <= MANY_NODES
+        self.role, self._leader, self._seeking_since = "seeking", (), now + self._stagger_s
+        self._ask_from = self._seeking_since + (0.0 if joined else RETRY_S)
         return self.tick(now)
 
     def group_changed(self, boots: frozenset[str], highest_epoch: int = 0) -> list[Effect]:
@@ -184,20 +201,22 @@ class Election:
         if now < self._ask_from:
             return []
         others = {key: peer for key, peer in self._peers.items() if peer.boot != self._boot}
-        waited_s = now - self._seeking_since
+        if self._is_senior and self.coordinates:  # the rest are holding back, and will come to it
+            others = dict(islice(others.items(), MANY_NODES))
+        waited_s, patience_s = now - self._seeking_since, PATIENCE_S + _CONGESTION * self._stagger_s
         in_the_way = [key for key, peer in others.items() if self._in_the_way(peer.standing)]
         unheard = [key for key, peer in others.items() if peer.heard_at == -math.inf]
         awaited = [key for key in unheard if not _overdue(others[key], now)]
         settled = not awaited and not in_the_way
-        if self.coordinates and now >= self._claim_from and (settled or waited_s >= PATIENCE_S):
+        if self.coordinates and now >= self._claim_from and (settled or waited_s >= patience_s):
             self.role, self._group = "leading", frozenset()
             self.epoch = self._since_epoch = self.epoch + 1
             return [Lead(self.epoch)]
 
         again = in_the_way[:2] if self.coordinates else sorted(others, key=lambda key: others[key].heard_at)
-        pause_s = min(PATROL_S, RETRY_S + waited_s / 8)
+        pause_s = min(PATROL_S, RETRY_S + waited_s / 8) + self._stagger_s
         due = [key for key in again if now - others[key].heard_at >= pause_s]
-        if in_the_way and waited_s < PATIENCE_S / 2:
+        if in_the_way and waited_s < patience_s / 2:
             # Whoever is in the way will soon name a coordinator, so a large mesh need not ask everyone.
             foremost = set(islice(others, ASKS_AT_ONCE))
             unheard = [key for key in unheard if key in foremost]
@@ -211,11 +230,15 @@ class Election:
         return bool(other.leader) or (other.coordinates and senior)
 
     def _patrol(self, now: float) -> list[Effect]:
+        if now < self._patrol_from:
+            return []
         strangers = [
             key
             for key, peer in self._peers.items()
             if now - peer.heard_at >= PATROL_S and peer.boot not in self._group and peer.boot != self._boot
         ]
+        if len(strangers) > MANY_NODES:  # as after a failover, when those who join need the time
+            self._patrol_from = now + TICK_S
         return self._ask(sorted(strangers, key=lambda key: self._peers[key].heard_at), now)
 
     def _ask(self, wanted: list[Addresses], now: float) -> list[Effect]:

@@ -4,6 +4,8 @@ import random
 
 from edgesched._policy import NO_POLICY
 from edgesched._records import Drain, Member, Record
+from edgesched._wire import Reign, Standing
+from edgesched_coordinator.election import ASKS_AT_ONCE, PATIENCE_S, Ask, Election, Lead, stagger_s
 from edgesched_coordinator.registry import MANY_NODES, Registry
 from edgesched_coordinator.sharing.alike import Alike
 from edgesched_coordinator.sharing.jobs import WHOLE, Host, Room, Shape
@@ -89,3 +91,35 @@ def test_records_of_many_nodes_that_differ_reach_both_sides():
     node.merge(answer)
     assert len(coordinator.merge(node.nodes_beyond(answer))) == 2
     assert node.brief() == coordinator.brief()
+
+
+def follower_of_a_thousand():
+    election = Election(boot="own", started_at=1, coordinates=True, addresses=("own",), epoch=1, now=0)
+    for number in range(1000):
+        election.learn((str(number),), str(number))
+    election.answered(("0",), Standing("0", 0, True, ("0",), 1, Reign(1, 1000)), 0)
+    assert election.role == "following"
+    return election
+
+
+def test_a_junior_node_holds_back_and_is_slow_to_claim():
+    election, wait_s = follower_of_a_thousand(), stagger_s(900)
+    assert election.lost(0, seniors=900) == election.tick(wait_s - 0.1) == []
+    assert Ask(("0",)) in election.tick(wait_s)
+    election.tick(wait_s + PATIENCE_S + 1)
+    assert election.role == "seeking"
+    assert election.tick(60) == [Lead(2)]
+
+
+def test_a_senior_node_claims_without_asking_everyone_and_patrols_slowly():
+    election = follower_of_a_thousand()
+    effects, asked = election.lost(0, seniors=1), 0
+    while effects:
+        if isinstance(effect := effects.pop(0), Ask):
+            effects += election.answered(effect.peer, None, 0)
+            asked += 1
+    assert election.role == "leading" and asked <= MANY_NODES + ASKS_AT_ONCE + 1
+    patrol = election.tick(0.1)
+    assert len(patrol) == ASKS_AT_ONCE
+    assert not any(election.answered(ask.peer, None, 0.2) for ask in patrol)
+    assert len(election.tick(0.4)) == ASKS_AT_ONCE

@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import count
 from typing import Protocol
 
 from edgesched._advert import Profile
@@ -44,6 +45,7 @@ from edgesched_coordinator.scheduler import Scheduler
 log = logging.getLogger(__name__)
 
 _GATHER_S = 1.0
+_PINGED_EACH_BEAT = 128  # of more members, each is pinged every second beat: it is most of an idle hub's work
 Watcher = Callable[[Report], None]
 
 
@@ -105,12 +107,13 @@ class Hub:
             if self._ledger:
                 group.create_task(self._ledger.run(partial(self._on_member_message, ETCD)))
             try:
-                while True:
+                for beat in count():
                     await asyncio.sleep(HEARTBEAT_S)
                     self._tell_records()
                     for name, link in list(self._members.items()):
                         link.beat()
-                        self._ping(name, link)
+                        if len(self._members) <= _PINGED_EACH_BEAT or hash(name) % 2 == beat % 2:
+                            self._ping(name, link)
                     for link in self.clients:
                         link.reassure()
                     self.scheduler.tick(time.monotonic())
