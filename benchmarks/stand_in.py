@@ -41,7 +41,7 @@ from edgesched._wire import (
 )
 from edgesched_agent.broker.rules import NODE_USER, topic_prefix
 from edgesched_agent.mqtt.adverts import ADVERT_S, sign_advert
-from edgesched_coordinator.election import PATROL_S, RETRY_S, stagger_s
+from edgesched_coordinator.election import PATROL_S, RETRY_S, backlog_s, stagger_s
 from edgesched_coordinator.registry import Registry
 
 _CONNECT, _PUBLISH_RETAINED = 0x10, 0x31
@@ -60,6 +60,10 @@ class Crowd:
         self.registry = Registry()
         self.members: list[StandIn] = []
         self.chores = Chores()
+
+    @property
+    def backlog_s(self) -> float:
+        return backlog_s(len(self.agents) + len(self.members))
 
     def add(self) -> None:
         self.members.append(member := StandIn(self, f"s{len(self.members)}"))
@@ -118,7 +122,7 @@ class StandIn:
         while True:
             for agent in self._crowd.agents:
                 with suppress(ConnectionError):
-                    link = await dial(agent, self._crowd.context, self._standing())
+                    link = await dial(agent, self._crowd.context, self._standing(), self._crowd.backlog_s)
                     try:
                         if (await link.expect(Standing)).reign:
                             return agent
@@ -134,7 +138,7 @@ class StandIn:
         crowd = self._crowd
         records, roll = crowd.registry.brief() if self._epoch else ((), None)
         join = Join(self._advert(), self._epoch, records, (), (), (), roll=roll)
-        link, advertising = await dial(agent, crowd.context, join), Chores()
+        link, advertising = await dial(agent, crowd.context, join, crowd.backlog_s), Chores()
         try:
             if not isinstance(welcome := await link.receive(timeout_s=5), Welcome):
                 return

@@ -20,8 +20,10 @@ class Foreign(ConnectionError):
     """An agent answered, but with another mesh's certificate."""
 
 
-async def dial(addresses: Sequence[str], context: ssl.SSLContext, opening: Opening) -> Link:
-    link = await connect(addresses, context)
+async def dial(
+    addresses: Sequence[str], context: ssl.SSLContext, opening: Opening, more_s: float = 0.0
+) -> Link:
+    link = await connect(addresses, context, more_s)
     greet(link, opening)
     return link
 
@@ -30,11 +32,13 @@ def greet(link: Link, opening: Opening) -> None:
     link.send(Hello(PROTOCOL, __version__, msgspec.Raw(msgspec.msgpack.encode(opening))))
 
 
-async def connect(addresses: Sequence[str], context: ssl.SSLContext) -> Link:
+async def connect(addresses: Sequence[str], context: ssl.SSLContext, more_s: float = 0.0) -> Link:
     """Races the addresses of one agent, since hosts announce useless ones too. Raises ConnectionError."""
     if not addresses:
         raise ConnectionError("no address is known")
-    attempts = [asyncio.ensure_future(_connect(address, context)) for address in addresses]
+    attempts = [
+        asyncio.ensure_future(_connect(address, context, DIAL_TIMEOUT_S + more_s)) for address in addresses
+    ]
     errors: list[ConnectionError] = []
     winner = None
     try:
@@ -54,10 +58,10 @@ async def connect(addresses: Sequence[str], context: ssl.SSLContext) -> Link:
                 task.result().abort("another address answered first")
 
 
-async def _connect(address: str, context: ssl.SSLContext) -> Link:
+async def _connect(address: str, context: ssl.SSLContext, timeout_s: float) -> Link:
     host, port = split_address(address)
     try:
-        async with asyncio.timeout(DIAL_TIMEOUT_S):
+        async with asyncio.timeout(timeout_s):
             _, link = await asyncio.get_running_loop().create_connection(
                 Link, host, port, ssl=context, server_hostname=""
             )
@@ -66,7 +70,7 @@ async def _connect(address: str, context: ssl.SSLContext) -> Link:
     except ssl.SSLError as error:
         raise ConnectionError(f"{address} is not an agent's link port ({error.reason})") from None
     except TimeoutError:
-        raise ConnectionError(f"{address}: no answer in {DIAL_TIMEOUT_S:g} s") from None
+        raise ConnectionError(f"{address}: no answer in {timeout_s:g} s") from None
     except OSError as error:
         cause = (
             os.strerror(error.errno) if error.errno and error.errno > 0 else str(error) or "connection lost"

@@ -8,14 +8,14 @@ from abc import ABC, abstractmethod
 from edgesched._dial import Foreign, connect, dial, greet
 from edgesched._discovery import Sighting
 from edgesched._errors import TaskError
-from edgesched._records import Record
+from edgesched._records import Member, Record
 from edgesched._wire import Addresses, Standing
 from edgesched_agent.hub.hub import Hub, OutsideLedger
 from edgesched_agent.membership import Membership
 from edgesched_agent.node import Node
 from edgesched_agent.rivalry import Rivalry
 from edgesched_agent.settings import AgentError
-from edgesched_coordinator.election import RETRY_S
+from edgesched_coordinator.election import RETRY_S, backlog_s
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +83,10 @@ class Succession(ABC):
     def _on_epoch(self, epoch: int) -> None:
         self._node.records.see_epoch(epoch)
 
+    @property
+    def _backlog_s(self) -> float:
+        return backlog_s(len(self._node.records.registry.values(Member)))
+
     def _alone(self) -> bool:
         return all(known.name == self._node.profile.name for known in self._node.records.registry.profiles())
 
@@ -94,8 +98,8 @@ class Succession(ABC):
         """None if the peer cannot be reached, or has the other back end."""
         link, standing, warning = None, None, None
         try:
-            link = await dial(peer, self._node.context, self._standing())
-            answer = await link.receive(timeout_s=3)
+            link = await dial(peer, self._node.context, self._standing(), self._backlog_s)
+            answer = await link.receive(timeout_s=3 + self._backlog_s)
             standing = answer if isinstance(answer, Standing) else None
         except Foreign as error:
             warning = self._wrong_token(peer, error)
@@ -133,7 +137,7 @@ class Succession(ABC):
         give_up_at = time.monotonic() + _NAME_WAIT_S
         while True:
             try:
-                link = await connect(peer, node.context)
+                link = await connect(peer, node.context, self._backlog_s)
                 join, running = node.join_messages()
                 greet(link, join)
                 for attempt in running:

@@ -72,6 +72,11 @@ def stagger_s(seniors: int) -> float:
     return max(0, seniors - MANY_NODES) * _STAGGER_S
 
 
+def backlog_s(nodes: int) -> float:
+    """How much longer a call may take in a mesh of this size. To give up early wastes the handshake."""
+    return _CONGESTION * stagger_s(nodes)
+
+
 class Election:
     def __init__(
         self,
