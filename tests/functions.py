@@ -40,5 +40,11 @@ def nap(seconds):
     time.sleep(seconds)
 
 
+def sign(path, name):
+    time.sleep(0.2)
+    with Path(path).open("a") as file:
+        file.write(f"{name}\n")
+
+
 def die():
     os.kill(os.getpid(), 9)

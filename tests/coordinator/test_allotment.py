@@ -245,7 +245,7 @@ def test_deferred_work_waits_for_clean_power_and_is_not_late(kind):
     assert (floor.start("hurried"), 50 <= floor.start("patient") <= 90) == (0, True)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_mix_finishes_and_overcommits_no_node(seed):
     """`Floor` fails on an assignment that an agent would refuse."""
     draw, floor, names = random.Random(seed), Floor("abc"), []

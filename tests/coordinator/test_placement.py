@@ -9,6 +9,7 @@ from edgesched._errors import Failure, TaskError
 from edgesched._records import Service
 from edgesched._wire import Measure
 from edgesched_coordinator.lanes import CANDIDATES
+from edgesched_coordinator.lifecycle import LOST_AFTER_S
 from tests.coordinator.stage import GIB, Stage, profile_of
 
 MIB = 1 << 20
@@ -218,7 +219,7 @@ def test_no_history_overcommits_a_node_or_leaves_a_task_behind(seed):
     for name in "bc":
         if not stage.scheduler.facts.nodes[name].up:
             stage.join(name, gpus=1)
-    stage.wait(1)
+    stage.wait(LOST_AFTER_S + 1)  # for word of an attempt that a node came back without
     while stage.running:
         stage.finish(next(iter(stage.running)))
     assert len(stage.reports) == count and stage.scheduler.table.live == 0

@@ -47,8 +47,8 @@ else:
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("pair")) as site:
-        site.add("a", "--device=gpu:2")
-        site.add("b", "--device=gpu:2")
+        site.add("a", "--device=gpu:2", "--function=sign=tests.functions:sign")
+        site.add("b", "--device=gpu:2", "--function=sign=tests.functions:sign")
         site.ready()
         applied = site["a"].cli("policy", "apply", "-", input=POLICY)
         assert applied.returncode == 0, applied.stderr
@@ -71,22 +71,20 @@ def counter(folder, name, **more):
     } | more
 
 
-@pytest.mark.parametrize("body", [{"argv": ["sleep", "0.2"]}, {"function": "nap", "args": [{"data": 0.2}]}])
-def test_saturating_accounts_get_their_shares(mesh, body):
-    """All tasks are alike, so their counts stand for device time."""
-    tasks = {"small": [], "big": []}
-    for _ in range(110):
+@pytest.mark.parametrize("kind", ["command", "function"])
+def test_saturating_accounts_get_their_shares(mesh, kind, tmp_path):
+    """All tasks are alike, so the order in which they sign a file tells who had the devices."""
+    book, tasks = tmp_path / "book", []
+    for _ in range(130):
         for account, priority in (("small", 9), ("big", 0)):  # the small one comes first, and shouts louder
-            tasks[account].append(
-                mesh.submit(body | {"account": account, "needs": GPU, "priority": priority})
-            )
-    tasks["big"][20].result(60)
-    before = mesh.status()["queue"]["succeeded"]
-    tasks["big"][100].result(60)
-    both = mesh.status()["queue"]["succeeded"] - before
-    for task in (*tasks["small"][::-1], *tasks["big"][::-1]):
+            body = {"function": "sign", "args": [{"data": str(book)}, {"data": account}]}
+            if kind == "command":
+                body = {"argv": ["sh", "-c", 'sleep 0.2; echo "$1" >> "$0"', str(book), account]}
+            tasks.append(mesh.submit(body | {"account": account, "needs": GPU, "priority": priority}))
+    wait_for(lambda: book.exists() and len(book.read_text().split()) >= 140, "140 tasks", 90)
+    for task in reversed(tasks):
         task.cancel()
-    assert 80 / both == pytest.approx(0.75, abs=0.05)
+    assert book.read_text().split()[20:140].count("big") / 120 == pytest.approx(0.75, abs=0.05)
 
 
 def test_a_preempted_command_resumes_from_its_checkpoint_on_another_node(pair, mesh, tmp_path):

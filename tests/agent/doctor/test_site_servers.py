@@ -62,7 +62,7 @@ def test_etcd(tmp_path):
         urls = f"{cluster.urls[0]},https://127.0.0.1:{free_port()}"
         wait_for(lambda: levels(etcd=urls) == ["ok", "warning"], "one member of two to serve")
         assert "--etcd-cert" in check(etcd_cert=None, etcd_key=None)[0]
-        assert "is not the private key" in check(etcd_key=tls / "server.key")[0]
+        assert "is not the key of" in check(etcd_key=tls / "server.key")[0]
         cluster.kill(1)
         assert levels() == ["failure"]
 
