@@ -130,6 +130,8 @@ class Inheritance:
             wait_s = 0.0
         elif attempts > entry.task.retries:
             wait_s = LOST_AFTER_S
+        elif node and wait_s:
+            wait_s += self._facts.late_s.get(node.name, 0.0)
         self._life.pause(entry, now + wait_s)
 
     def adopt(self, node: Node, running: Running, now: float) -> None:

@@ -42,7 +42,7 @@ class Members:
         node = Node(join.advert.profile, join.advert)
         node.replicas = {replica.id: replica for replica in join.replicas}
         self._facts.nodes[node.name] = node
-        self._facts.expected.pop(node.name, None)
+        self._facts.stop_expecting(node.name)
         self._facts.catalog.update(node.name, Stocked(join.holdings, join.blobs), now)
         node.set_warm(join.warm)
         for resident in join.resident:
@@ -66,7 +66,7 @@ class Members:
     def leave(self, name: str, now: float) -> None:
         gone = self._facts.nodes[name]
         self._facts.nodes[name] = Node(gone.profile)
-        self._facts.expected[name] = now + RETURN_WAIT_S
+        self._facts.expect([name], now + RETURN_WAIT_S)
         self._facts.catalog.drop_node(name)
         self._facts.links.drop_node(name)
         self._life.allotment.changed()
@@ -91,11 +91,11 @@ class Members:
             return
         if profile is None:
             self._facts.nodes.pop(name, None)
-            self._facts.expected.pop(name, None)
+            self._facts.stop_expecting(name)
         else:
             self._facts.nodes[name] = Node(profile)
             if node is None:  # as when two groups merge, and its members are on their way
-                self._facts.expected[name] = now + RETURN_WAIT_S
+                self._facts.expect([name], now + RETURN_WAIT_S)
         self._life.placement.nodes_changed()
         if profile is None:
             self._life.resume([entry for entry in self._life.paused() if entry.trail.node in (None, name)])

@@ -74,7 +74,7 @@ class Scheduler:
         self._effects: list[Effect] = []
         emit = self._effects.append
         self.facts = Facts(Links(name), known)
-        self.facts.expected = dict.fromkeys(known, now + (RETURN_S if restarted else RETURN_WAIT_S))
+        self.facts.expect(known, now + (RETURN_S if restarted else RETURN_WAIT_S))
         self.facts.kernels.update((kernel.name, kernel) for kernel in registry.values(Kernel))
         self.facts.models.update((model.name, model) for model in registry.values(Model))
         self._wall_offset_s = wall_s - now

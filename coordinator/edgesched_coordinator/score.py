@@ -1,7 +1,8 @@
 """The score of a task on a slot: the predicted milliseconds until its result reaches whoever wants it."""
 
 import math
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from edgesched._wire import Source
 from edgesched_coordinator.boards import Image
 from edgesched_coordinator.catalog import Catalog
 from edgesched_coordinator.costs import Costs
+from edgesched_coordinator.election import stagger_s
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.links import Links
 from edgesched_coordinator.nodes import Node, Slot
@@ -27,6 +29,7 @@ _HOT_C = 80.0
 _HOLDERS_TRIED = 4
 _MOST_INCOMING = 256
 _LATE_S = 0.5  # a blob that is this overdue is no longer taken to be on its way
+_RETURN_MARGIN = 2  # times the stagger of a node, since it may then have to queue
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Facts:
     kernels: dict[str, Kernel] = field(default_factory=dict)  # added, or added and removed
     models: dict[str, Model] = field(default_factory=dict)  # deployed, or deployed and removed
     expected: dict[str, float] = field(default_factory=dict)  # nodes that may be back soon, and until when
+    late_s: dict[str, float] = field(default_factory=dict)  # of those: how much of that is for holding back
     tariffs: Tariffs = field(default_factory=lambda: Tariffs(NO_POLICY))  # and with them, the policy
     drains: set[str] = field(default_factory=set)  # the nodes that an operator has drained
 
@@ -53,6 +57,18 @@ class Facts:
         """False if the task would run a variant there whose file is on no node that is up."""
         pick = self.programs.pick(entry, device)
         return pick is None or bool(self.catalog.copies(pick.variant.digest))
+
+    def expect(self, names: Iterable[str], until: float) -> None:
+        """Junior nodes of a large mesh hold back before they return, and so are given longer."""
+        starts = sorted(node.profile.started_at for node in self.nodes.values())
+        for name in names:
+            seniors = bisect_left(starts, self.nodes[name].profile.started_at)
+            self.late_s[name] = _RETURN_MARGIN * stagger_s(seniors)
+            self.expected[name] = until + self.late_s[name]
+
+    def stop_expecting(self, name: str) -> None:
+        self.expected.pop(name, None)
+        self.late_s.pop(name, None)
 
     def expects_nodes_until(self) -> float:
         """Until then, an answer of "not here" could be wrong."""

@@ -2,10 +2,14 @@
 
 import random
 
+from msgspec.structs import replace
+
 from edgesched._policy import NO_POLICY
 from edgesched._records import Drain, Member, Record
-from edgesched._wire import Reign, Standing
+from edgesched._wire import Reign, Running, Standing
 from edgesched_coordinator.election import ASKS_AT_ONCE, PATIENCE_S, Ask, Election, Lead, stagger_s
+from edgesched_coordinator.inheritance import ADOPTION_WAIT_S
+from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.registry import MANY_NODES, Registry
 from edgesched_coordinator.sharing.alike import Alike
 from edgesched_coordinator.sharing.jobs import WHOLE, Host, Room, Shape
@@ -123,3 +127,38 @@ def test_a_senior_node_claims_without_asking_everyone_and_patrols_slowly():
     assert len(patrol) == ASKS_AT_ONCE
     assert not any(election.answered(ask.peer, None, 0.2) for ask in patrol)
     assert len(election.tick(0.4)) == ASKS_AT_ONCE
+
+
+def after_a_failover_of_a_thousand():
+    """The old coordinator and the most junior node each ran a task, and the junior holds data."""
+    stage = Stage(["a", "b", "c", "junior"])
+    for name in ("a", "junior"):
+        stage.submit(name, near=name)
+    ref = stage.store("junior", 4 << 20)
+    nodes = stage.scheduler.facts.nodes
+    nodes |= {f"n{number}": Node(profile_of(f"n{number}")) for number in range(996)}
+    nodes["junior"].profile = replace(nodes["junior"].profile, started_at=1)
+    running = stage.take_over("b")
+    assert [assign.device for assign in running.values()] == ["a/cpu0", "junior/cpu0"]
+    stage.join("b")
+    stage.join("c")
+    return stage, running, ref
+
+
+def test_the_task_of_a_node_that_holds_back_is_not_run_again():
+    stage, running, _ = after_a_failover_of_a_thousand()
+    stage.wait(ADOPTION_WAIT_S + 0.1)
+    assert list(stage.running) == ["a"]
+    stage.wait(stagger_s(999))
+    assert list(stage.running) == ["a"]
+    stage.join("junior", running=[Running(running["junior"], 10_000, None)])
+    assert stage.entry("junior").attempt.number == running["junior"].attempt
+
+
+def test_the_data_of_a_node_that_holds_back_is_waited_for():
+    stage, _, ref = after_a_failover_of_a_thousand()
+    stage.submit("reader", function="f", args=[{"ref": ref}])
+    stage.wait(stagger_s(999) + 1)
+    assert "reader" not in stage.reports
+    stage.wait(60)
+    assert stage.code("reader") == "data_lost"

@@ -196,8 +196,8 @@ class Hub:
             self._timer = asyncio.get_running_loop().call_later(due - time.monotonic() + 0.001, self._wake)
 
     async def settled(self, *, until: Callable[[], bool] = bool) -> None:
-        """Waits, for a few seconds at most, for the nodes that were here a moment ago."""
-        latest = time.monotonic() + RETURN_WAIT_S
+        """Waits, for as long as they may take to return, for the nodes that were here a moment ago."""
+        latest = time.monotonic() + RETURN_WAIT_S + max(self.scheduler.facts.late_s.values(), default=0.0)
         while not until() and time.monotonic() < min(latest, self.scheduler.facts.expects_nodes_until()):
             await asyncio.sleep(0.02)
 
