@@ -10,7 +10,17 @@ from edgesched._records import Member, Record
 from edgesched._wire import Addresses, Standing
 from edgesched_agent.node import Node
 from edgesched_agent.succession import LISTEN_S, Succession
-from edgesched_coordinator.election import RETRY_S, TICK_S, Ask, Effect, Election, Follow, Lead, StepDown
+from edgesched_coordinator.election import (
+    RETRY_S,
+    TICK_S,
+    Ask,
+    Effect,
+    Election,
+    Follow,
+    Lead,
+    StepDown,
+    place_in_line,
+)
 
 log = logging.getLogger(__name__)
 
@@ -120,18 +130,12 @@ class PeerSuccession(Succession):
         membership = await self._join(peer)
         self._role = None
         successor, joined = (membership.successor, membership.welcomed) if membership else ((), False)
-        seniors = self._seniors()
+        seniors, heirs = place_in_line(self._node.profile, self._node.records.registry)
+        now = time.monotonic()
         self._apply(
-            self._election.lost(time.monotonic(), successor=successor, joined=joined, seniors=seniors)
+            self._election.lost(now, successor=successor, joined=joined, seniors=seniors, heirs=heirs)
         )
         self._stirred.set()
-
-    def _seniors(self) -> int:
-        """A holder of the ledger has none: the next coordinator waits for it."""
-        own, registry = self._node.profile, self._node.records.registry
-        if own.name in registry.holders():
-            return 0
-        return sum(other.started_at < own.started_at for other in registry.profiles())
 
     async def _reign(self) -> None:
         await self._lead(self._election.epoch)

@@ -8,14 +8,16 @@ A peer is known by its addresses. The same agent may hide behind several, which 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
 from msgspec import Struct
 
+from edgesched._advert import Profile
 from edgesched._wire import Addresses, Reign, Standing
-from edgesched_coordinator.registry import MANY_NODES
+from edgesched_coordinator.registry import MANY_NODES, Registry
 
 ANSWER_WAIT_S = 0.4  # a later answer still counts, but holds up no claim
 PATIENCE_S = 2.0  # after this, nothing holds up a claim
@@ -77,6 +79,20 @@ def backlog_s(nodes: int) -> float:
     return _CONGESTION * stagger_s(nodes)
 
 
+def place_in_line(own: Profile, registry: Registry) -> tuple[int, list[Addresses]]:
+    """For `lost`: the seniors to hold back behind, and the other heirs.
+
+    Heirs do not hold back. They are the holders of the ledger, which the next coordinator waits for, and the
+    most senior of those that may claim.
+    """
+    profiles, holders = registry.profiles(), registry.holders()
+    heirs = [profile for profile in profiles if profile.name in holders]
+    heirs += islice((one for one in profiles if one.coordinates and one.name not in holders), MANY_NODES)
+    is_heir = any(heir.name == own.name for heir in heirs)
+    seniors = 0 if is_heir else sum(other.started_at < own.started_at for other in profiles)
+    return seniors, [heir.addresses for heir in heirs if heir.name != own.name]
+
+
 class Election:
     def __init__(
         self,
@@ -107,6 +123,7 @@ class Election:
         self._doubt_until = now
         self._stagger_s = 0.0
         self._is_senior = False  # known once it has lost a coordinator
+        self._heirs: frozenset[Addresses] = frozenset()
         self._patrol_from = now
 
     def standing(self, now: float) -> Standing:
@@ -177,13 +194,22 @@ class Election:
         self.epoch = max(self.epoch, epoch)
 
     def lost(
-        self, now: float, *, successor: Addresses = (), joined: bool = True, seniors: int = 0
+        self,
+        now: float,
+        *,
+        successor: Addresses = (),
+        joined: bool = True,
+        seniors: int = 0,
+        heirs: Sequence[Addresses] = (),
     ) -> list[Effect]:
         """The link to the coordinator ended, or (not `joined`) never came up."""
         if self.role != "following":
             return []
         for peer in self._peers.values():
             peer.heard_at, peer.standing = -math.inf, None
+        self._heirs = frozenset(heirs)
+        for heir in reversed(heirs) if len(self._peers) > MANY_NODES else ():
+            self._ask_first(heir)
         self._ask_first(self._leader)
         self._ask_first(successor)
         self._stagger_s, self._is_senior = stagger_s(seniors), joined and seniors <= MANY_NODES
@@ -207,7 +233,8 @@ class Election:
             return []
         others = {key: peer for key, peer in self._peers.items() if peer.boot != self._boot}
         if self._is_senior and self.coordinates:  # the rest are holding back, and will come to it
-            others = dict(islice(others.items(), MANY_NODES))
+            likely = self._heirs.union(islice(others, MANY_NODES))
+            others = {key: peer for key, peer in others.items() if key in likely or peer.standing}
         waited_s, patience_s = now - self._seeking_since, PATIENCE_S + _CONGESTION * self._stagger_s
         in_the_way = [key for key, peer in others.items() if self._in_the_way(peer.standing)]
         unheard = [key for key, peer in others.items() if peer.heard_at == -math.inf]

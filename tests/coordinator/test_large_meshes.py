@@ -5,9 +5,17 @@ import random
 from msgspec.structs import replace
 
 from edgesched._policy import NO_POLICY
-from edgesched._records import Drain, Member, Record
+from edgesched._records import Drain, Holders, Member, Record
 from edgesched._wire import Reign, Running, Standing
-from edgesched_coordinator.election import ASKS_AT_ONCE, PATIENCE_S, Ask, Election, Lead, stagger_s
+from edgesched_coordinator.election import (
+    ASKS_AT_ONCE,
+    PATIENCE_S,
+    Ask,
+    Election,
+    Lead,
+    place_in_line,
+    stagger_s,
+)
 from edgesched_coordinator.inheritance import ADOPTION_WAIT_S
 from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.registry import MANY_NODES, Registry
@@ -162,3 +170,40 @@ def test_the_data_of_a_node_that_holds_back_is_waited_for():
     assert "reader" not in stage.reports
     stage.wait(60)
     assert stage.code("reader") == "data_lost"
+
+
+def registry_of(profiles, holders):
+    records = [Record(1, "a", Member(profile.name, profile)) for profile in profiles]
+    return Registry([*records, Record(1, "a", Holders(holders))])
+
+
+def test_likely_heirs_ask_each_other_however_late_they_were_learned():
+    gone = [replace(profile_of(f"n{number}"), started_at=number) for number in range(40)]
+    live = [replace(profile_of(name), started_at=100 + number) for number, name in enumerate("abc")]
+    registry = registry_of(gone + live, ("a", "b", "c"))
+    election = Election(boot="c", started_at=102, coordinates=True, addresses=("c:1",), epoch=1, now=0)
+    for profile in registry.profiles():
+        election.learn(profile.addresses, profile.boot)
+    election.answered(("a:1",), Standing("a", 100, True, ("a:1",), 1, Reign(1, 3)), 0)
+    seniors, heirs = place_in_line(live[2], registry)
+    effects, b = election.lost(0, seniors=seniors, heirs=heirs), Standing("b", 101, True, ("b:1",), 1)
+    while effects:
+        ask = effects.pop(0)
+        assert isinstance(ask, Ask), "it claimed ahead of its senior"
+        effects += election.answered(ask.peer, b if ask.peer == b.addresses else None, 0)
+
+
+def test_a_senior_node_gives_way_to_any_that_it_has_heard_from():
+    election = follower_of_a_thousand()
+    effects = election.lost(0, seniors=1)
+    effects += election.asked_by(Standing("900", 0, True, ("900",), 1), 0)
+    while effects:
+        ask = effects.pop(0)
+        assert isinstance(ask, Ask), "it claimed ahead of its senior"
+        effects += election.answered(ask.peer, None, 0)
+
+
+def test_the_first_that_may_coordinate_do_not_hold_back_behind_those_that_may_not():
+    profiles = [replace(profile_of(f"n{n}"), started_at=n, coordinates=n >= 900) for n in range(1000)]
+    registry = registry_of(profiles, ("n100",))
+    assert [place_in_line(profiles[n], registry)[0] for n in (100, 101, 900, 999)] == [0, 101, 0, 999]
