@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from edgesched._dial import Foreign, connect, dial, greet
 from edgesched._discovery import Sighting
 from edgesched._errors import TaskError
-from edgesched._records import Member, Record
+from edgesched._records import Record
 from edgesched._wire import Addresses, Standing
 from edgesched_agent.hub.hub import Hub, OutsideLedger
 from edgesched_agent.membership import Membership
@@ -85,7 +85,7 @@ class Succession(ABC):
 
     @property
     def _backlog_s(self) -> float:
-        return backlog_s(len(self._node.records.registry.values(Member)))
+        return backlog_s(self._node.records.registry.size())
 
     def _alone(self) -> bool:
         return all(known.name == self._node.profile.name for known in self._node.records.registry.profiles())

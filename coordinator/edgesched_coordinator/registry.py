@@ -82,6 +82,10 @@ class Registry:
         members = self.values(Member)
         return sorted((m.profile for m in members if m.profile), key=lambda p: (p.started_at, p.boot))
 
+    def size(self) -> int:
+        """How many nodes are not forgotten."""
+        return sum(member.profile is not None for member in self.values(Member))
+
     def profile(self, name: str) -> Profile | None:
         member = self.value(Member, name)
         return member.profile if member else None

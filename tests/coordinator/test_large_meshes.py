@@ -105,6 +105,12 @@ def test_records_of_many_nodes_that_differ_reach_both_sides():
     assert node.brief() == coordinator.brief()
 
 
+def test_forgotten_nodes_do_not_make_a_mesh_large():
+    registry = Registry(map(member, NAMES))
+    registry.merge(Record(2, "a", Member(name, None)) for name in NAMES[3:])
+    assert registry.size() == 3
+
+
 def follower_of_a_thousand():
     election = Election(boot="own", started_at=1, coordinates=True, addresses=("own",), epoch=1, now=0)
     for number in range(1000):
