@@ -2,15 +2,19 @@
 
 Usage: .venv/bin/python -m benchmarks.decisions [kernels] [commands] [budgeted_kernels]
 
+Exits with 1 if any case is over the target.
+
 Each node has two GPUs, and each task takes one. Twenty services submit, as one may have only 10,000
 unfinished tasks; all but plain kernels run under a policy with two accounts. In an idle mesh a decision is a
 submission, up to its Assign. In a saturated one it is a Finished, up to the next Assign, and the submission
 that refills the queue. Figures are CPU time in the scheduler, the cases taking turns. No task is durable.
+The nodes are alike and warm. Upkeep is apart: a tick, four times a second, and a join look at every node.
 """
 
 import argparse
 import gc
 import statistics
+import sys
 import time
 from collections import deque
 from itertools import count
@@ -75,6 +79,13 @@ class Mesh(Stage):
         assert len(self.assigned) == before, "the device was not given to the next task"
         return took_s + self._submit()
 
+    def upkeep_s(self) -> tuple[float, float]:
+        """Of a tick, and of a node's joining."""
+        tick_s = statistics.median(self._timed(self.scheduler.tick) for _ in range(ROUNDS))
+        began = time.process_time()
+        self.join("newcomer", gpus=GPUS)
+        return tick_s, time.process_time() - began
+
     def _submit(self) -> float:
         number = next(self._ids)
         service, task = self._services[number % len(self._services)], replace(self._task, id=f"t{number}")
@@ -93,7 +104,7 @@ class Mesh(Stage):
         return took_s
 
 
-def compare(label: str, small: Mesh, large: Mesh) -> None:
+def compare(label: str, small: Mesh, large: Mesh) -> bool:
     gc.collect()
     means_us: dict[Mesh, list[float]] = {small: [], large: []}
     for _ in range(ROUNDS):
@@ -102,6 +113,7 @@ def compare(label: str, small: Mesh, large: Mesh) -> None:
     few, many = map(statistics.median, means_us.values())
     verdict = "" if many <= TARGET * few else f"  over {TARGET}"
     print(f"  {label:<44}{few:8.0f} us{many:8.0f} us{many / few:7.2f} x{verdict}", flush=True)
+    return not verdict
 
 
 def main() -> None:
@@ -110,12 +122,19 @@ def main() -> None:
     kinds = parser.parse_args().kinds or BODIES
     if unknown := set(kinds) - BODIES.keys():
         parser.error(f"no such kind: {', '.join(sorted(unknown))}")
+    met = []
     for kind in kinds:
         print(kind)
-        compare("idle, 10 and 1,000 nodes", Mesh(kind, 10, None), Mesh(kind, 1000, None))
-        small = Mesh(kind, 10, 100)
-        compare("saturated, 10 and 1,000 nodes", small, Mesh(kind, 1000, 100))
-        compare("saturated, 100 and 100,000 queued", small, Mesh(kind, 10, 100_000))
+        met.append(compare("idle, 10 and 1,000 nodes", Mesh(kind, 10, None), Mesh(kind, 1000, None)))
+        small, large = Mesh(kind, 10, 100), Mesh(kind, 1000, 100)
+        met.append(compare("saturated, 10 and 1,000 nodes", small, large))
+        tick_s, join_s = large.upkeep_s()
+        del large
+        met.append(compare("saturated, 100 and 100,000 queued", small, Mesh(kind, 10, 100_000)))
+        print(
+            f"  upkeep of 1,000 saturated nodes: a tick {tick_s * 1e3:.1f} ms, a join {join_s * 1e3:.0f} ms"
+        )
+    sys.exit(0 if all(met) else 1)
 
 
 if __name__ == "__main__":

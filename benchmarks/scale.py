@@ -5,6 +5,7 @@ Usage: [EDGESCHED_SCALE=0.2] .venv/bin/python -m benchmarks.scale [agents] [stan
 `agents` are 50 real ones, each in a network namespace, which find each other by mDNS. `stand_ins` are 1,000
 of benchmarks/stand_in.py in this process, around two real agents. The variable shrinks both.
 Traffic is all that the interfaces sent, headers too. CPU and memory are of the coordinator and its broker.
+Stand-ins arrive 32 at a time and never claim, and in a failover most of their time is the election's stagger.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import resource
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -31,6 +33,7 @@ SCALE = float(os.environ.get("EDGESCHED_SCALE", "1"))
 SETTLE_S, IDLE_S = 4, 10
 PATIENCE_S = 120
 ARRIVING = 32  # stand-ins at once: they share one core, where real nodes have their own
+LINEAR = 1.5  # the most by which idle traffic for each node may grow, from the first step to the last
 HEADER = "  nodes  to form  its CPU     idle B/s  per node  idle CPU     memory"
 
 
@@ -76,8 +79,8 @@ async def all_ready(mesh: edgesched.AsyncMesh, nodes: int) -> dict:
 
 async def step(
     mesh: edgesched.AsyncMesh, first: Agent, nodes: int, grow: Awaitable[None], traffic: Callable[[], int]
-) -> None:
-    """Prints a row. The time to form is from the start of the first new node."""
+) -> float:
+    """Prints a row, and returns the idle traffic for each node. The time to form is that of the new nodes."""
     began, began_cpu_s = time.monotonic(), usage(first)[0]
     await grow
     assert (await all_ready(mesh, nodes))["coordinator"] == first.name, "the coordinator was deposed"
@@ -92,6 +95,13 @@ async def step(
         f"{rate:13,.0f}{rate / nodes:10,.0f}{cores:10.1%}{mib:7.0f} MiB",
         flush=True,
     )
+    return rate / nodes
+
+
+def check_linear(per_node: list[float]) -> None:
+    growth = per_node[-1] / per_node[0]
+    print(f"  idle traffic for each node, last step against first: {growth:.2f} x", flush=True)
+    assert growth <= LINEAR, "idle traffic grows faster than the mesh"
 
 
 async def fail_over(
@@ -124,9 +134,9 @@ def agents(site: Site) -> None:
 
     async def run(first: Agent) -> None:
         async with edgesched.connect_async(state_dir=first.state_dir, timeout=PATIENCE_S) as mesh:
-            for nodes in steps:
-                await step(mesh, first, nodes, grow(nodes), traffic)
-            await fail_over(site, mesh, nodes)
+            per_node = [await step(mesh, first, nodes, grow(nodes), traffic) for nodes in steps]
+            await fail_over(site, mesh, steps[-1])
+            check_linear(per_node)
 
     steps = sizes(10, 25, 50)
     hosts = [f"n{number}" for number in range(steps[-1])]
@@ -158,10 +168,12 @@ def stand_ins(site: Site) -> None:
         crowd = Crowd(identity, model, [(first.address,), (second.address,)])
         try:
             async with edgesched.connect_async(state_dir=second.state_dir, timeout=PATIENCE_S) as mesh:
+                per_node, traffic = [], partial(sent_bytes, first, "lo")
                 for count in sizes(250, 500, 1000):
-                    await step(mesh, first, count + 2, grow(crowd, count), lambda: sent_bytes(first, "lo"))
+                    per_node.append(await step(mesh, first, count + 2, grow(crowd, count), traffic))
                 await fail_over(site, mesh, count + 2, lambda: crowd.following(crowd.agents[1]) == count)
                 print(f"  links lost in the failover, beyond one each: {second.log.count(' left: ')}")
+                check_linear(per_node)
         finally:
             await crowd.chores.close()
 
