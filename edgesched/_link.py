@@ -11,8 +11,9 @@ import msgspec
 
 from edgesched import _limits
 from edgesched._errors import Failure, TaskError, error_of
+from edgesched._inbox import LENGTH, Inbox
 from edgesched._text import size_text
-from edgesched._wire import Message, Ping, Pong, Refused
+from edgesched._wire import Hello, Message, Ping, Pong, Refused
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,8 @@ STALL_TIMEOUT_S = 30.0
 _UNREAD_MESSAGES = 4  # before reading pauses, where the owner pulls them with `receive`
 _UNSENT_BYTES = 512 * _limits.MIB  # a peer that falls this far behind is dropped
 _FRAMES_A_TURN = 16  # then other connections, and the heartbeats, have theirs
-_GROUP_BYTES = 64 * _limits.KIB
+_GROUP_BYTES = 64 * _limits.KIB  # in one write: the peer decrypts a piece while the next is encrypted
+_READ_BYTES = 16 * _limits.KIB  # where the transport cannot say how much has come
 
 _encode_into = msgspec.msgpack.Encoder().encode_into
 _decode = msgspec.msgpack.Decoder(Message).decode
@@ -41,14 +43,14 @@ def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> N
         loop.default_exception_handler(context)
 
 
-class Link(asyncio.Protocol):
+class Link(asyncio.BufferedProtocol):
     """Messages wait for `receive` until `listen` hands them to a callback. Pings answer themselves."""
 
     def __init__(self, on_open: Callable[["Link"], None] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_open = on_open
         self._transport: asyncio.Transport
-        self._incoming = bytearray()
+        self._incoming = Inbox()
         self._outgoing = bytearray()
         self._on_message: Callable[[Message], None] | None = None
         self._unread: deque[Message] = deque()
@@ -78,11 +80,11 @@ class Link(asyncio.Protocol):
             return
         frames = self._outgoing
         start = len(frames)
-        _encode_into(message, frames, start + 4)
-        if (length := len(frames) - start - 4) > _limits.FRAME_BYTES:
+        _encode_into(message, frames, start + LENGTH.size)
+        if (length := len(frames) - start - LENGTH.size) > _limits.FRAME_BYTES:
             del frames[start:]
             raise TaskError("too_large", f"the message is {size_text(length)}, more than a link carries")
-        frames[start : start + 4] = length.to_bytes(4)
+        LENGTH.pack_into(frames, start, length)
         if len(frames) >= _GROUP_BYTES:
             self.flush()
         elif start == 0:
@@ -91,9 +93,17 @@ class Link(asyncio.Protocol):
     def flush(self) -> None:
         if self._outgoing and not self._transport.is_closing():
             frames, self._outgoing = self._outgoing, bytearray()
-            self._transport.write(frames)
+            if len(frames) < 2 * _GROUP_BYTES:
+                self._transport.write(frames)
+            else:
+                self._write_in_pieces(memoryview(frames))
             if not self._writable.is_set() and self._transport.get_write_buffer_size() > _UNSENT_BYTES:
                 self.abort("the peer stopped reading")
+
+    def _write_in_pieces(self, frames: memoryview) -> None:
+        for start in range(0, len(frames), _GROUP_BYTES):
+            if not self._transport.is_closing():
+                self._transport.write(frames[start : start + _GROUP_BYTES])
 
     async def drain(self, timeout_s: float | None = STALL_TIMEOUT_S) -> None:
         """Waits until the peer has room for more."""
@@ -206,34 +216,44 @@ class Link(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._writable.set()
 
-    def data_received(self, data: bytes) -> None:
-        self.received_bytes += len(data)
-        self._incoming += data
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._incoming.room(sizehint if sizehint > 0 else _READ_BYTES)
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.received_bytes += nbytes
+        self._incoming.filled(nbytes)
         if not (self._behind or self._held):
             self._read_frames()
 
+    def data_received(self, data: bytes) -> None:
+        """For a transport that has the bytes already."""
+        rest = memoryview(data)
+        while rest:
+            room = self._incoming.room(len(rest))
+            count = min(len(room), len(rest))
+            room[:count], rest = rest[:count], rest[count:]
+            self.buffer_updated(count)
+
     def _read_frames(self) -> None:
         self._silent_beats = 0
-        frames, start, count = self._incoming, 0, 0
+        incoming, count = self._incoming, 0
         self._behind = False
-        while len(frames) - start >= 4 and not (self._closing or self._held):
+        while incoming and not (self._closing or self._held):
             if (count := count + 1) > _FRAMES_A_TURN:
                 self._behind = True
                 self._loop.call_soon(self._read_frames)
                 break
-            length = int.from_bytes(frames[start : start + 4])
-            if length > _limits.FRAME_BYTES:
+            frame = incoming.take()
+            if (length := incoming.awaited_bytes if frame is None else len(frame)) > _limits.FRAME_BYTES:
                 return self.abort(f"a frame of {length} bytes is over the limit")
-            end = start + 4 + length
-            if end > len(frames):
+            if frame is None:
                 break
             try:
-                message = _decode(frames[start + 4 : end])
+                message = _decode(frame)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 return self.abort(f"a malformed frame: {error}")
-            start = end
-            self._deliver(message)
-        del frames[:start]
+            # A Raw field points into its frame, which the next bytes overwrite.
+            self._deliver(_decode(bytes(frame)) if type(message) is Hello else message)
         if self._paused or self._behind or self._held:
             self._pace()
         return None

@@ -594,6 +594,7 @@ class Infer(_Message, frozen=True, gc=False):
     outputs: tuple[str, ...] = ()  # none: all
     service: str = ""  # for whom a node asks; a service is known by its certificate
     account: str = ""  # who pays, if not that service's account; only a node may say
+    alone: bool = False  # it was running when a worker crashed, so it must share its run with no other
 
 
 class Inferred(_Message, frozen=True, gc=False):

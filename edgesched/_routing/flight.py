@@ -59,7 +59,7 @@ class Try:
         self.budget_ms = None
         if request.deadline_ms is not None and not is_retry:
             self.budget_ms = budget_ms(flight.deadline - now, outlook.trip_ms(self.size_bytes))
-        what = (request.inputs, request.raw, request.outputs, request.service, request.account)
+        what = (request.inputs, request.raw, request.outputs, request.service, request.account, flight.crashes > 0)
         self.line.send(Infer(self.number, outlook.route.replica, self.budget_ms, *what), self)
         self.is_out = True
         outlook.sent(now)
@@ -102,13 +102,13 @@ class Flight:
         self.size_bytes = size_bytes
         self.deadline = math.inf if request.deadline_ms is None else since + request.deadline_ms
         self.kind = (request.service, request.outputs, size_bytes)  # such requests take about as long
+        self.crashes = 0
         self._router = router
         self._done: Done | None = done
         self._served: Served | None = None
         self._tries: list[Try] = []  # that are out
         self._spent: dict[Outlook, Failure] = {}  # replicas that have failed it
         self._problem = ""
-        self._crashes = 0
         self._refusals = 0
         self._give_up_at = math.inf
         self._timer: asyncio.TimerHandle | None = None
@@ -170,9 +170,9 @@ class Flight:
         self._spent[outlook] = failure
         self._problem = f"on {outlook.route.node}, {failure.message}"
         code = failure.code
-        self._crashes += code == "crashed"
+        self.crashes += code == "crashed"
         self._refusals += code == "deadline_missed"
-        if code not in ("lost", "crashed", "overloaded", "deadline_missed") or self._crashes >= _CRASHES:
+        if code not in ("lost", "crashed", "overloaded", "deadline_missed") or self.crashes >= _CRASHES:
             self.end(error_of(failure))
         elif self._tries:
             self._wake_at(now + _AGAIN_MS, now)  # the other may still answer, or need another copy
@@ -214,7 +214,7 @@ class Flight:
             self._router.loop.call_soon(self.end, error)
             return
         self._router.waiting.pop(self, None)
-        may_copy = len(self._tries) == 1 and len(self._served.outlooks) > 1 and not self._crashes
+        may_copy = len(self._tries) == 1 and len(self._served.outlooks) > 1 and not self.crashes
         self._wake_at(now + slow_after_ms(finish_ms, self.deadline - now) if may_copy else math.inf, now)
 
     def _on_spared(self, outlook: Outlook, refusal: Failure) -> None:
@@ -247,7 +247,7 @@ class Flight:
             self.go()
         elif now >= self.deadline:
             self.end(missed(self.request, self._problem))
-        elif len(self._tries) > 1 or self._crashes:
+        elif len(self._tries) > 1 or self.crashes:
             self._wake_at(math.inf, now)
         else:
             self._on_slow(self._tries[0], now)

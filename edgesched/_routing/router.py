@@ -1,7 +1,6 @@
 """Keeps the routes, and a line to each node that serves a model in use."""
 
 import asyncio
-import functools
 import itertools
 import random
 import ssl
@@ -25,7 +24,6 @@ OPEN_BYTES = 4 * _limits.INFERENCE_BYTES
 _UNUSED_MS = 600_000.0
 _REJOIN_MS = 3000.0  # for a new coordinator to hear of the replicas
 _SWEEP_S = 30.0
-_LARGE_BYTES = 64 * _limits.KIB
 
 
 @dataclass(slots=True, eq=False)
@@ -96,8 +94,6 @@ class Router:
         """
         self.loop = asyncio.get_running_loop()
         size_bytes = payload_bytes(request.inputs, request.raw)
-        if size_bytes > _LARGE_BYTES:
-            _keep_buffers_mapped()
         flight = Flight(self, request, size_bytes, done, now_ms() if since_ms is None else since_ms)
         if error := self._refusal(size_bytes):
             self.loop.call_soon(flight.end, error)
@@ -237,12 +233,3 @@ class Router:
 
 def _closed() -> TaskError:
     return TaskError("lost", "the caller is shutting down")
-
-
-@functools.cache
-def _keep_buffers_mapped() -> None:
-    """glibc keeps twice the largest block that was ever freed (mallopt(3), M_MMAP_THRESHOLD).
-
-    With less, it gives a large request's buffers back to the kernel, and the next faults on every page.
-    """
-    bytes(4 * _limits.MIB)

@@ -1,8 +1,11 @@
-"""Joins waiting requests, where that is measured to help and seen to change no output. Pure."""
+"""Joins waiting requests, where that is measured to help and seen to change no output. Pure.
+
+Requests too short to be worth a trip to the worker each are handed over together, and still run singly.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from statistics import median
 from typing import Literal, NamedTuple
 
@@ -24,6 +27,8 @@ _TRIAL_SHARE = 0.03  # of the replica's time, at most, goes to running requests 
 _RETRIAL_S = 30.0
 _LOOK_AGAIN_S = 0.02  # after looking for a trial in vain, which takes longer than a small model does
 _GAINS = 512
+_HANDFUL_S, _HANDFUL = 0.002, 32  # the most that is handed over together
+_SHORT_S = _HANDFUL_S / 4
 
 
 @dataclass(slots=True)
@@ -72,7 +77,7 @@ class Batching:
                     return turn
             if may_try:
                 self._next_trial_at = now + _LOOK_AGAIN_S
-        return Turn((first,), first.timing.mean_s)
+        return _handful(first, queue, now)
 
     def learn(self, turn: Turn, ran: Ran, held_s: float, now: float) -> None:
         gain = turn.gain
@@ -114,10 +119,30 @@ class Batching:
         return Turn(tickets, singly_s * max(gain.ratios), "batch", gain) if gain.helps else None
 
 
+def _handful(first: Ticket, queue: Queue, now: float) -> Turn:
+    """With those next in line that have its very shape."""
+    timing = first.timing
+    if queue and timing.is_measured and timing.mean_s < _SHORT_S and _may_share(first.request):
+        count = min(_HANDFUL, int(_HANDFUL_S / max(timing.mean_s, 1e-9)))
+        line = islice(queue.upcoming(), count - 1)
+        others = list(takewhile(lambda one: one.timing is timing and _may_share(one.request), line))
+        cost_s = timing.mean_s * (1 + len(others))
+        if others and queue.allows(first, others, cost_s, now):
+            for one in others:
+                queue.remove(one)
+            return Turn((first, *others), cost_s)
+    return Turn((first,), timing.mean_s)
+
+
+def _may_share(request: Infer) -> bool:
+    """Nothing tells how long a `pre` will take over raw bytes."""
+    return request.raw is None and not request.alone
+
+
 def _shape_class(request: Infer) -> int | None:
     """The same for requests that can be joined along their first axis. None if this one cannot be."""
     inputs = request.inputs
-    if request.raw is not None or not inputs or inputs[0].shape[:1] == (0,):
+    if not (_may_share(request) and inputs) or inputs[0].shape[:1] == (0,):
         return None
     for one in inputs:
         if not one.shape or one.shape[0] != inputs[0].shape[0] or ITEM_BITS.get(one.dtype, 0) < 8:

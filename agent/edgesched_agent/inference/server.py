@@ -112,7 +112,7 @@ class Server:
             self._queue.remove(ticket)
             ticket.done = None
             if (now := monotonic()) >= ticket.deadline:
-                self._count(ticket, Failure("deadline_missed", "its caller gave up"), 0.0, now)
+                self.started_meter().count(ticket, Failure("deadline_missed", "its caller gave up"), 0.0, now)
 
     def _measure_again(self, refused: Ticket, now: float) -> None:
         """Now and then, an idle replica runs a request that it has refused, only to time it."""
@@ -153,8 +153,11 @@ class Server:
         self._learn(turn, ran, now - started, now)
         self._advance(now)  # first, so that the worker need not wait for the callers
         busy_s = (now - started) / len(turn.tickets)
+        # Of a handful, each spends the others' time waiting.
+        run_ms = ran.run_ms / len(turn.tickets) if turn.mode == "single" else ran.run_ms
+        started += (ran.run_ms - run_ms) / 1000
         for ticket, result in zip(turn.tickets, ran.results, strict=True):
-            self._answer(ticket, result, started, ran.run_ms, busy_s, now)
+            self._answer(ticket, result, started, run_ms, busy_s, now)
             self._on_served(ticket.request, busy_s)
 
     def _learn(self, turn: Turn, ran: Ran, held_s: float, now: float) -> None:
@@ -164,8 +167,8 @@ class Server:
         if turn.mode != "single":
             assert self.batching is not None
             self.batching.learn(turn, ran, held_s, now)
-        elif ran.results[0].failure is None:
-            timing = turn.tickets[0].timing
+        elif not any(result.failure for result in ran.results):
+            timing, held_s = turn.tickets[0].timing, held_s / len(turn.tickets)
             timing.add(held_s, now, afresh=was_measuring and held_s < timing.usual_s / 1.5)
             usual_ms = timing.usual_s * 1000
             self.run_ms = usual_ms if self.run_ms is None else self.run_ms + (usual_ms - self.run_ms) / 8
@@ -181,7 +184,7 @@ class Server:
         done, ticket.done = ticket.done, None
         if done is None:
             return
-        self._count(ticket, result.failure, busy_s, now)
+        self.started_meter().count(ticket, result.failure, busy_s, now)
         answer = Inferred(
             ticket.request.number,
             self.version,
@@ -197,9 +200,6 @@ class Server:
             done(answer)
         except Exception:  # the others of its batch are still owed theirs
             log.exception("failed to pass on a model's answer")
-
-    def _count(self, ticket: Ticket, failure: Failure | None, busy_s: float, now: float) -> None:
-        self.started_meter().count(ticket, failure, busy_s, now)
 
     def _watch(self) -> None:
         if self._running is None:

@@ -9,10 +9,9 @@ from collections import deque
 from collections.abc import Callable
 
 from edgesched import _limits
-from edgesched_agent.workers.messages import LENGTH
+from edgesched._inbox import Inbox
 
-_READ_BYTES = 64 * _limits.KIB
-_KEPT_BYTES = _limits.INLINE_BYTES + _READ_BYTES  # a stream of frames should not fault in new pages for each
+_READ_BYTES = 32 * _limits.KIB
 
 
 class Channel:
@@ -24,8 +23,7 @@ class Channel:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _limits.INLINE_BYTES)
         self.far_end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _limits.INLINE_BYTES)
         self._on_message = on_message
-        self._buffer = memoryview(bytearray(_READ_BYTES))
-        self._start = self._filled = 0
+        self._incoming = Inbox()
         self._unsent: deque[memoryview] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._socket.fileno(), self._read)
@@ -73,33 +71,13 @@ class Channel:
             self._loop.remove_writer(self._socket.fileno())
 
     def _read(self) -> None:
-        if self._filled == len(self._buffer):
-            self._move_to(_READ_BYTES)
+        incoming = self._incoming
         try:
-            self._filled += self._socket.recv_into(self._buffer[self._filled :])
+            incoming.filled(self._socket.recv_into(incoming.room(_READ_BYTES)))
         except BlockingIOError:
             return
-        while self._filled - self._start >= LENGTH.size and self._socket.fileno() >= 0:
-            frame_bytes = LENGTH.size + LENGTH.unpack_from(self._buffer, self._start)[0]
-            end = self._start + frame_bytes
-            if end > self._filled:
-                if end > len(self._buffer):
-                    self._move_to(max(frame_bytes, _READ_BYTES))
-                return
-            message = self._buffer[self._start + LENGTH.size : end]
-            self._start = end
-            if end == self._filled:
-                self._start = self._filled = 0
-                if len(self._buffer) > _KEPT_BYTES:
-                    self._move_to(_READ_BYTES)
+        while self._socket.fileno() >= 0 and (message := incoming.take()) is not None:
             self._on_message(message)
-
-    def _move_to(self, size_bytes: int) -> None:
-        """Carries the start of an unfinished frame over to a new buffer."""
-        begun = self._buffer[self._start : self._filled]
-        self._buffer = memoryview(bytearray(size_bytes))
-        self._start, self._filled = 0, len(begun)
-        self._buffer[: self._filled] = begun
 
 
 def _readable(end: socket.socket) -> bool:

@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from edgesched import _limits
 from edgesched._errors import Failure
+from edgesched._inbox import LENGTH
 from edgesched_agent.children import offer_to_oom_killer
 from edgesched_agent.users import find_user, temporary_folder
-from edgesched_agent.workers.messages import LENGTH
 
 _MESSAGE_CHARACTERS = 16 * _limits.KIB
 

@@ -4,16 +4,14 @@ The pool sends one Setup, then a Request at a time. A warm worker answers with a
 On a second socket, a worker that keeps data on its device answers each Errand with an ErrandDone.
 """
 
-import struct
-
 from msgspec import Struct, msgpack
 
 from edgesched._advert import Device
 from edgesched._errors import Failure
+from edgesched._inbox import LENGTH
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.workers.job import Job, Outcome
 
-LENGTH = struct.Struct("<I")
 _encode_into = msgpack.Encoder().encode_into
 
 

@@ -5,7 +5,7 @@ import pytest
 import uvloop
 
 from edgesched_agent.workers.channel import Channel
-from edgesched_agent.workers.messages import LENGTH
+from edgesched._inbox import LENGTH
 
 
 @pytest.mark.parametrize("seed", range(5))

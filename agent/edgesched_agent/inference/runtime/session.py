@@ -105,7 +105,8 @@ def _options(threads: int, is_ort_format: bool) -> Any:
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.enable_mem_pattern = False  # it keeps a plan for every shape that it has ever seen
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Threads spin between operators, where waking them can take longer than the work, but not between runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.load_model_format", "ORT" if is_ort_format else "ONNX")
     return options
 
