@@ -23,7 +23,8 @@ STALL_TIMEOUT_S = 30.0
 _UNREAD_MESSAGES = 4  # before reading pauses, where the owner pulls them with `receive`
 _UNSENT_BYTES = 512 * _limits.MIB  # a peer that falls this far behind is dropped
 _FRAMES_A_TURN = 16  # then other connections, and the heartbeats, have theirs
-_GROUP_BYTES = 64 * _limits.KIB  # in one write: the peer decrypts a piece while the next is encrypted
+_GROUP_BYTES = 64 * _limits.KIB
+_PIECE_BYTES = 128 * _limits.KIB  # of a long frame: the peer decrypts one while the next is encrypted
 _READ_BYTES = 16 * _limits.KIB  # where the transport cannot say how much has come
 
 _encode_into = msgspec.msgpack.Encoder().encode_into
@@ -93,7 +94,7 @@ class Link(asyncio.BufferedProtocol):
     def flush(self) -> None:
         if self._outgoing and not self._transport.is_closing():
             frames, self._outgoing = self._outgoing, bytearray()
-            if len(frames) < 2 * _GROUP_BYTES:
+            if len(frames) <= _PIECE_BYTES:
                 self._transport.write(frames)
             else:
                 self._write_in_pieces(memoryview(frames))
@@ -101,9 +102,9 @@ class Link(asyncio.BufferedProtocol):
                 self.abort("the peer stopped reading")
 
     def _write_in_pieces(self, frames: memoryview) -> None:
-        for start in range(0, len(frames), _GROUP_BYTES):
+        for start in range(0, len(frames), _PIECE_BYTES):
             if not self._transport.is_closing():
-                self._transport.write(frames[start : start + _GROUP_BYTES])
+                self._transport.write(frames[start : start + _PIECE_BYTES])
 
     async def drain(self, timeout_s: float | None = STALL_TIMEOUT_S) -> None:
         """Waits until the peer has room for more."""

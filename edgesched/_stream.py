@@ -10,6 +10,7 @@ from edgesched._link import Link, LinkClosed
 from edgesched._wire import Chunk, End
 
 Progress = Callable[[int], None]  # called with the bytes moved so far
+_CHUNKS_AHEAD = 2
 
 
 async def send_blob(
@@ -51,18 +52,28 @@ async def receive_blob(
     """Returns the digest, checked against the given one or else the sender's."""
     checksum = hashlib.sha256()
 
-    def keep(data: bytes) -> None:
-        checksum.update(data)
-        write(data)
+    def keep(chunks: list[bytes]) -> None:
+        for data in chunks:
+            checksum.update(data)
+            write(data)
 
-    received = 0
-    while isinstance(message := await link.receive(), Chunk):
-        received += len(message.data)
-        if received > size_bytes:
-            raise TaskError("invalid", f"the sender went past the {size_bytes:,} bytes that it announced")
-        await asyncio.to_thread(keep, message.data)
-        if progress:
-            progress(received)
+    received, chunks, loop = 0, [], asyncio.get_running_loop()
+    keeping: asyncio.Future[None] | None = None  # on a thread, while the next chunks come
+    try:
+        while isinstance(message := await link.receive(), Chunk):
+            received += len(message.data)
+            if received > size_bytes:
+                raise TaskError("invalid", f"the sender went past the {size_bytes:,} bytes that it announced")
+            chunks.append(message.data)
+            if keeping is None or keeping.done() or len(chunks) >= _CHUNKS_AHEAD or received == size_bytes:
+                if keeping:
+                    await keeping
+                keeping, chunks = loop.run_in_executor(None, keep, chunks), []
+            if progress:
+                progress(received)
+    finally:
+        if keeping:  # or it might write into the next holder's copy
+            await keeping
     if not isinstance(message, End):
         raise LinkClosed(f"expected End, got {type(message).__name__}")
     if received != size_bytes or checksum.hexdigest() != (digest or message.digest):

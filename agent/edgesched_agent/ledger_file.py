@@ -12,6 +12,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,6 +29,8 @@ _UNSALVAGED_FILE = "ledger-damaged.sqlite"  # it gets a number once its rows are
 HUNG_S = 5.0
 _PAGE_ROWS = 2000
 _PAGE_BYTES = _limits.MIB
+_STATEMENT_ROWS = 32
+_CLOCK_STEP_S = 1.0  # it is saved no more often, as that writes another page
 T = TypeVar("T")
 
 # `at` is by the ledger's own clock, which counts only the time that its agent has run. So no wall clock
@@ -44,6 +47,10 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 _SELECT = "SELECT rowid, service, id, rank, at, body, checksum FROM tasks WHERE rowid > ? ORDER BY rowid"
+_REPLACING = (
+    "ON CONFLICT (service, id) DO UPDATE SET "
+    "rank = excluded.rank, at = excluded.at, body = excluded.body, checksum = excluded.checksum"
+)
 # SQLite's complaint may quote a damaged schema, which Python then fails to decode.
 _SQLITE_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)
 
@@ -66,6 +73,7 @@ class LedgerFile:
         self._overdue: Future[Any] | None = None
         self._db: sqlite3.Connection | None = None
         self._clock_offset_s = -time.monotonic()
+        self._clock_saved_s = -math.inf
 
     async def open(self) -> None:
         """Checks the whole file. Raises StateError for a newer format. A full disk can wait for a write."""
@@ -160,7 +168,7 @@ class LedgerFile:
         except BaseException:
             db.close()
             raise
-        self._db, self._clock_offset_s = db, seconds - time.monotonic()
+        self._db, self._clock_offset_s, self._clock_saved_s = db, seconds - time.monotonic(), -math.inf
         return db
 
     def _disconnect(self) -> None:
@@ -191,16 +199,25 @@ class LedgerFile:
         return rows, None
 
     def _commit(self, db: sqlite3.Connection, rows: Sequence[Row], drops: Sequence[tuple[str, str]]) -> None:
+        """In few statements: around each, this thread and the loop's trade the interpreter several times."""
         now = self._clock()
         with db:
             db.execute("BEGIN")
-            db.executemany("DELETE FROM tasks WHERE service = ? AND id = ?", drops)
-            db.executemany(
-                "INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (service, id) DO UPDATE SET "
-                "rank = excluded.rank, at = excluded.at, body = excluded.body, checksum = excluded.checksum",
-                [(row.service, row.id, row.rank, now - row.age_s, row.body, _checksum(row)) for row in rows],
-            )
-            db.execute("UPDATE clock SET seconds = ?", (now,))
+            for start in range(0, len(drops), _STATEMENT_ROWS):
+                keys = drops[start : start + _STATEMENT_ROWS]
+                matches = " OR ".join(["service = ? AND id = ?"] * len(keys))
+                db.execute(f"DELETE FROM tasks WHERE {matches}", list(chain.from_iterable(keys)))
+            for start in range(0, len(rows), _STATEMENT_ROWS):
+                values = [
+                    (row.service, row.id, row.rank, now - row.age_s, row.body, _checksum(row))
+                    for row in rows[start : start + _STATEMENT_ROWS]
+                ]
+                places = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(values))
+                db.execute(f"INSERT INTO tasks VALUES {places} {_REPLACING}", list(chain.from_iterable(values)))
+            if now - self._clock_saved_s >= _CLOCK_STEP_S:
+                db.execute("UPDATE clock SET seconds = ?", (now,))
+        if now - self._clock_saved_s >= _CLOCK_STEP_S:
+            self._clock_saved_s = now
 
     def _clear(self, db: sqlite3.Connection) -> None:
         db.executescript("DELETE FROM tasks; PRAGMA incremental_vacuum;")

@@ -7,6 +7,7 @@ from edgesched._wire import Preempt, Stop
 from edgesched_coordinator.allotment.allotment import Allotment, Place
 from edgesched_coordinator.allotment.standings import Standings
 from edgesched_coordinator.assignment import assignments
+from edgesched_coordinator.bookings import Booking, booking_on
 from edgesched_coordinator.effects import Effect, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.hints import Hints
@@ -27,7 +28,7 @@ class Dispatcher:
         once_recorded: Callable[[Entry, OnSafe], None],
     ) -> None:
         """`may_start` has the last word on a task that has been given a place."""
-        self.placement = Placement(facts, standings, self._start)
+        self.placement = Placement(facts, standings, self._start, self._book)
         self.allotment = Allotment(facts, standings, self.placement, self._launch, self.preempt)
         self.hints = Hints(facts, self.placement, emit)
         self._facts = facts
@@ -81,9 +82,15 @@ class Dispatcher:
             facts, best = self._facts, entry.scores[0]
             expected_ms = best.term("warmup") + busy_ms(entry, slot, best, facts)
             program, terms = facts.programs.program(entry, slot.device), self.allotment.terms(entry, slot)
-            self._dispatch(
-                Attempt(self._next_number(), entry, slot, entry.demand, now, expected_ms, program, terms), now
-            )
+            booking, entry.booking = booking_on(entry, slot.node), None
+            number = booking.number if booking else self._next_number()
+            attempt = Attempt(number, entry, slot, entry.demand, now, expected_ms, program, terms)
+            self._dispatch(attempt, now, booking)
+
+    def _book(self, entry: Entry, slot: Slot) -> None:
+        entry.dispatches += 1
+        entry.booking = Booking(slot.node, self._next_number(), entry.dispatches)
+        self._once_recorded(entry, entry.booking.recorded)
 
     def _launch(self, entry: Entry, places: Sequence[Place], now: float) -> None:
         if self._may_start(entry, places[0][0], now):
@@ -96,14 +103,14 @@ class Dispatcher:
             entry.note_stint(Stint(number, tuple(slot.node.name for slot, _ in places)))
             self._dispatch(leader, now)
 
-    def _dispatch(self, attempt: Attempt, now: float) -> None:
+    def _dispatch(self, attempt: Attempt, now: float, booking: Booking | None = None) -> None:
         entry, members = attempt.entry, (attempt, *attempt.followers)
         for member in members:
             member.slot.node.add(member)
         self.attach(entry, attempt)
         self.allotment.began(members)
         entry.attempts += 1
-        entry.dispatches += 1
+        entry.dispatches += booking is None
         assigns = assignments(attempt, self._facts, now)
 
         def send(copies: int) -> None:
@@ -114,7 +121,10 @@ class Dispatcher:
                 if attempt.preempted:
                     self._tell_preempted(attempt)
 
-        self._once_recorded(entry, send)
+        if booking:
+            booking.once_recorded(send)
+        else:
+            self._once_recorded(entry, send)
 
     def _tell_preempted(self, attempt: Attempt) -> None:
         """Only a cap, a stopping agent or a broken gang preempts within the protection, and at once."""

@@ -17,6 +17,7 @@ from edgesched._wire import Demand
 from edgesched_coordinator.trail import Trail
 
 if TYPE_CHECKING:
+    from edgesched_coordinator.bookings import Booking
     from edgesched_coordinator.nodes import Attempt, Slot
     from edgesched_coordinator.score import Score
 
@@ -100,6 +101,7 @@ class Entry:
     motive: Motive | None = None
     weighed: bool = False  # whether it has counted towards a warm-up or a trial
     passed_at: float | None = None  # when a later task first took a board ahead of it
+    booking: Booking | None = None
     attempt: Attempt | None = None
     attempts: int = 0  # but for those that were preempted
     dispatches: int = 0  # never falls, as attempts does when one turns out not to have started

@@ -176,7 +176,7 @@ class Lifecycle:
         self._paused.pop(entry, None)
         if entry.phase != "blocked":
             entry.enter("blocked")
-        entry.attempt = entry.slot = None
+        entry.attempt = entry.slot = entry.booking = None
 
     def requeue(self, entry: Entry) -> None:
         """After a preemption, which spends no retry. The task has been started, and is to be again."""

@@ -90,7 +90,7 @@ class Slot:
 
     def is_free(self, entry: Entry) -> bool:
         """Whether the task can start now, and take nothing that an earlier one on this node waits for."""
-        if not (self.is_next(entry) and self.fits(entry.demand)):
+        if not (self.fits(entry.demand) and self.is_next(entry)):
             return False
         for other in self.node.slots:
             if (
@@ -105,7 +105,8 @@ class Slot:
         return True
 
     def head(self) -> Entry:
-        return min((queue[0] for queue in self.parked.values()), key=turn)
+        heads = [queue[0] for queue in self.parked.values()]
+        return heads[0] if len(heads) == 1 else min(heads, key=turn)
 
     def has_room(self) -> bool:
         held = self.node.reservations

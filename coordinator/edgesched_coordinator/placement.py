@@ -3,6 +3,7 @@
 Tasks wait in lanes, by service and hard limits, and are scored only when a slot that suits them has
 room. If the best slot is a busy one, the task parks there, and counts as its queue for the tasks behind.
 Nothing is sent to a node before it can start, so a parked task can still move when a forecast proves wrong.
+Short durable tasks are scored and parked a little earlier, so that they can be booked.
 """
 
 import math
@@ -13,10 +14,11 @@ from operator import itemgetter
 
 from edgesched._errors import TaskError
 from edgesched_coordinator.allotment.standings import Standings
-from edgesched_coordinator.entry import Entry
+from edgesched_coordinator.bookings import AHEAD, SOON_MS, booking_on, is_flowing, is_short, may_book
+from edgesched_coordinator.entry import Entry, Share
 from edgesched_coordinator.fit import command_refusal, model_refusal, refusal, shortfall
 from edgesched_coordinator.grouping import Grouping
-from edgesched_coordinator.lanes import Lanes
+from edgesched_coordinator.lanes import CANDIDATES, Lane, Lanes
 from edgesched_coordinator.nodes import Slot, turn
 from edgesched_coordinator.onward import heirs_of
 from edgesched_coordinator.score import Facts, Ranked, busy_ms, score
@@ -31,13 +33,18 @@ _by_score = itemgetter(0)
 
 class Placement:
     def __init__(
-        self, facts: Facts, standings: Standings, start: Callable[[Entry, Slot, float], None]
+        self,
+        facts: Facts,
+        standings: Standings,
+        start: Callable[[Entry, Slot, float], None],
+        book: Callable[[Entry, Slot], None],
     ) -> None:
-        """`start` takes over a queued task that can begin on the slot now."""
+        """`start` takes over a queued task that can begin on the slot now. `book` is for one that will."""
         self.review_at = math.inf
         self.lanes = Lanes(facts)
         self._facts = facts
         self._start = start
+        self._book = book
         self._trials = Trials(facts)
         self._grouping = Grouping(facts)
         self._queues: dict[Slot, None] = {}  # slots with parked tasks
@@ -90,6 +97,14 @@ class Placement:
     def is_empty(self) -> bool:
         return not (self.lanes.busy or self._queues)
 
+    def is_booked_up(self, now: float) -> bool:
+        """Whether devices have enough booked work that a commit can wait to grow."""
+        for slot in self._queues:
+            for queue in slot.parked.values():
+                if len(queue) > AHEAD // 2 and queue[AHEAD // 2].booking and is_flowing(slot, now):
+                    return True
+        return False
+
     def nodes_changed(self, *, policy: bool = False) -> None:
         """Every waiting task is decided afresh. Those in lanes have chosen nothing yet, and can stay."""
         waiting = [*self.lanes.refresh(everyone=policy), *self._parked(), *self._stranded]
@@ -136,16 +151,19 @@ class Placement:
             self._drain_lanes(now)
         for slot in list(self._queues):
             while slot.parked and slot.is_free(entry := slot.head()):
-                # Through its lane, so that a more urgent task that came since goes first.
                 self._unpark(entry)
-                self.lanes.push(entry)
+                self._book_next(slot, entry.share)
+                if booking_on(entry, slot.node) and not (self.lanes.gate or slot.suspicion.is_aside(now)):
+                    self._dispatch(entry, slot, now)
+                else:  # through its lane, as another slot may be better by now
+                    self.lanes.push(entry)
                 self._drain_lanes(now)
-        if self._queues:
-            oldest = min(slot.head().submitted_at for slot in self._queues)
+        if not self._queues:
+            self.review_at = math.inf
+        elif self.review_at > now + _REVIEW_S[0]:
+            oldest = min([slot.head().submitted_at for slot in self._queues])
             pause_s = min(max((now - oldest) / 4, _REVIEW_S[0]), _REVIEW_S[1])
             self.review_at = min(self.review_at, now + pause_s)
-        else:
-            self.review_at = math.inf
 
     def review(self, now: float) -> None:
         """Lets parked tasks move, now that the waits they chose may have grown."""
@@ -156,10 +174,12 @@ class Placement:
         else:
             queues = (queue for slot in self._queues for queue in slot.parked.values())
             entries = list(dict.fromkeys(chain.from_iterable(q[:_REVIEWED] + q[-_REVIEWED:] for q in queues)))
+        flowing = {slot for slot in self._queues if is_flowing(slot, now)}
         for entry in reversed(entries):
-            # Through its lane: if no slot has room now, it is first in line for the next that does.
-            self._unpark(entry)
-            self.lanes.push(entry)
+            if not (entry.booking and entry.slot in flowing):
+                # Through its lane: if no slot has room now, it is first in line for the next that does.
+                self._unpark(entry)
+                self.lanes.push(entry)
         self.place(now)
 
     def rank(self, entry: Entry, now: float) -> Ranked:
@@ -188,7 +208,7 @@ class Placement:
             for lane in lanes:
                 if (entry := lane.head()) is None:
                     del busy[lane]
-                elif self.lanes.has_room(lane, entry):
+                elif self.lanes.has_room(lane, entry) or self._has_room_ahead(lane, entry, now):
                     heads[lane] = entry
             if not heads:
                 return
@@ -196,6 +216,22 @@ class Placement:
             entry.ticket = 0
             self._decide(entry, now)
             lanes = list(heads)
+
+    def _has_room_ahead(self, lane: Lane, entry: Entry, now: float) -> bool:
+        """With many slots, enough commits are under way without bookings."""
+        if not may_book(entry) or len(lane.slots) > CANDIDATES or self.lanes.gate:
+            return False
+        slots = [slot for slot in lane.slots if slot.takes_work]
+        return sum([len(slot.parked.get(entry.share, ())) for slot in slots]) < AHEAD * len(slots) and any(
+            is_short(entry, slot.device, self._facts.costs) and is_flowing(slot, now) for slot in slots
+        )
+
+    def _book_next(self, slot: Slot, share: Share) -> None:
+        """The last of those that are soon to start there."""
+        if (queue := slot.parked.get(share)) and may_book(entry := queue[min(len(queue), AHEAD) - 1]):
+            is_soon = entry.scores[0].term("queue") <= SOON_MS
+            if is_soon and is_short(entry, slot.device, self._facts.costs) and not self.lanes.gate:
+                self._book(entry, slot)
 
     def _decide(self, entry: Entry, now: float, offered: Slot | None = None) -> None:
         """`offered` is a free board that the task may have out of turn."""
@@ -223,6 +259,7 @@ class Placement:
             entry.slot, entry.motive = slot, None
             slot.park(entry, busy_ms(entry, slot, best, self._facts), self._facts.image(entry, slot))
             self._queues[slot] = None
+            self._book_next(slot, entry.share)
 
     def _pass_over(self, entry: Entry, slot: Slot, now: float) -> bool:
         """Gives a free board to a later task that needs no reprogramming, if one may have it."""

@@ -17,6 +17,7 @@ from edgesched_coordinator.rows import Key
 HOLDERS = 3
 COPIES = 2
 RETRY_S = 1.0
+GATHER_S = 0.004  # between commits, while nothing is in a hurry: a commit costs far more than a row
 ETCD = "(etcd)"  # as a holder; no node can have this name
 _GROUP_ROWS = 256
 _GROUP_BYTES = _limits.MIB
@@ -42,6 +43,7 @@ class _Holder:
     catching_up: bool = False  # whether the commit in flight has any of the backlog
     problem: str | None = None
     retry_at: float = 0.0
+    sent_at: float = -math.inf
 
     def awaits_any(self, keys: dict[Key, None]) -> bool:
         in_flight = (key for key, _ in self.in_flight or ())
@@ -69,13 +71,14 @@ class Replication:
         self._emit = emit
         self._alone_from = alone_from
         self._members: dict[str, None] = {}
+        self._gathers_until = math.inf
         self._open: dict[Key, _Write] = {}
         self._to_release: dict[str, dict[Key, None]] = {}  # nodes that are no holders, and their rows
 
     @property
     def wake_at(self) -> float:
         retries = [h.retry_at for h in self.holders.values() if h.problem and h.in_flight is None]
-        return min([self._alone_from or math.inf, *retries])
+        return min([self._alone_from or math.inf, self._gathers_until, *retries])
 
     def problems(self) -> dict[str, str]:
         return {name: holder.problem for name, holder in self.holders.items() if holder.problem}
@@ -154,15 +157,19 @@ class Replication:
                 write.synced.add(name)
         self._settle([key for key, write in sent if write])
 
-    def send(self, now: float) -> None:
+    def send(self, now: float, may_gather: Callable[[float], bool] = lambda now: False) -> None:
         """Call after each event."""
+        self._gathers_until = math.inf
         if self._alone_from and now >= self._alone_from:
             self._alone_from = 0.0
             self._settle(list(self._open))
         for name, holder in self.holders.items():
             due = now >= holder.retry_at if holder.problem else holder.urgent or holder.backlog
             if due and holder.in_flight is None and name not in self.offering:
-                self._emit(Send(name, self._next_commit(holder, now)))
+                if now < holder.sent_at + GATHER_S and may_gather(now):
+                    self._gathers_until = min(self._gathers_until, holder.sent_at + GATHER_S)
+                else:
+                    self._emit(Send(name, self._next_commit(holder, now)))
         if self._to_release:
             self._release()
 
@@ -189,7 +196,7 @@ class Replication:
                 del keys[key]
             holder.catching_up = bool(taken)  # the backlog's turn is the last
         holder.number += 1
-        holder.in_flight = sent
+        holder.in_flight, holder.sent_at = sent, now
         return Commit(holder.number, tuple(rows), tuple(drops))
 
     def _settle(self, keys: list[Key]) -> None:

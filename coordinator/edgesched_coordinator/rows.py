@@ -12,6 +12,7 @@ from edgesched._commands import NO_CAREER, Career
 from edgesched._records import Service
 from edgesched._task import Report, Task, program_key
 from edgesched._wire import Row
+from edgesched_coordinator.bookings import booking_on
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.trail import Mark, Trail
 
@@ -59,6 +60,9 @@ def rank_of(entry: Entry, body: bytes = b"") -> bytes:
 
 
 def to_row(entry: Entry, now: float) -> Row:
+    attempts, node, mark = entry.attempts, entry.trail.node, entry.trail.mark
+    if (booking := entry.booking) and booking_on(entry, booking.node):
+        attempts, node, mark = attempts + 1, booking.node.name, (booking.node.profile.boot, booking.number)
     record = TaskRecord(
         entry.service.account,
         entry.account,
@@ -66,11 +70,11 @@ def to_row(entry: Entry, now: float) -> Row:
         entry.task,
         entry.client_node,
         entry.dispatches,
-        entry.attempts,
-        entry.trail.node,
+        attempts,
+        node,
         entry.report,
         entry.ended_at - entry.submitted_at if entry.report else 0.0,
-        entry.trail.mark,
+        mark,
         entry.career,
     )
     body = _encode(record)

@@ -4,7 +4,8 @@ import heapq
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from edgesched import _limits
 from edgesched._errors import TaskError
@@ -15,8 +16,8 @@ from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.rows import Key, from_row, rank_of, to_row
 
 
-class _Result(NamedTuple):
-    """Packed, since there are many. Ordered by age."""
+class _Result(Struct, frozen=True, order=True, gc=False):
+    """Packed, and out of the garbage collector's sight, since there are many. Ordered by age."""
 
     ended_at: float
     id: str

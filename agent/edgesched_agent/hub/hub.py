@@ -140,7 +140,8 @@ class Hub:
 
     def watch(self, entry: Entry, key: Hashable, watcher: Watcher) -> None:
         """Calls back with what is announced of the task, up to its end. One key has one watcher."""
-        self.scheduler.confirm(entry, time.monotonic())
+        if not entry.confirming:
+            self.scheduler.confirm(entry, time.monotonic())
         self._watchers.setdefault(entry.key, {})[key] = watcher
         self.flush()
         # It had ended before, unless that flush was what announced it.
