@@ -25,12 +25,16 @@ class Inbox:
 
     def room(self, size_bytes: int) -> memoryview:
         """Where to receive so much, or at least the rest of a frame. Frames taken before become invalid."""
-        frame_bytes, begun_bytes = LENGTH.size + self.awaited_bytes, self._end - self._start
-        if self.awaited_bytes and begun_bytes < frame_bytes:
-            size_bytes = min(frame_bytes - begun_bytes, max(size_bytes, _TRUSTED_BYTES))
+        begun_bytes = self._end - self._start
+        lacking_bytes = LENGTH.size + self.awaited_bytes - begun_bytes if self.awaited_bytes else 0
+        if lacking_bytes > 0:
+            size_bytes = min(size_bytes, lacking_bytes)
         if self._end + size_bytes > len(self._buffer):
             begun = self._buffer[self._start : self._end]
-            new_bytes = max(begun_bytes + size_bytes, 2 * begun_bytes, _LEAST_BYTES)
+            spare_bytes = begun_bytes
+            if lacking_bytes > 0:
+                spare_bytes = min(lacking_bytes, max(begun_bytes, _TRUSTED_BYTES))
+            new_bytes = max(begun_bytes + max(size_bytes, spare_bytes), _LEAST_BYTES)
             if new_bytes > _KEPT_BYTES:
                 _keep_buffers_mapped()
             self._buffer = memoryview(bytearray(new_bytes))

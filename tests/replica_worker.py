@@ -8,8 +8,8 @@ from msgspec import msgpack
 
 from edgesched._arrays import from_tensor, to_tensor
 from edgesched._errors import error_of
-from edgesched_agent.inference.messages import Load, Loaded, NotLoaded, Ran, Run, Warming, Work
 from edgesched._inbox import LENGTH
+from edgesched_agent.inference.messages import Load, Loaded, NotLoaded, Ran, Run, Warming, Work
 from edgesched_agent.workers.messages import frame
 from tests.harness import ROOT
 

@@ -213,7 +213,9 @@ class LedgerFile:
                     for row in rows[start : start + _STATEMENT_ROWS]
                 ]
                 places = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(values))
-                db.execute(f"INSERT INTO tasks VALUES {places} {_REPLACING}", list(chain.from_iterable(values)))
+                db.execute(
+                    f"INSERT INTO tasks VALUES {places} {_REPLACING}", list(chain.from_iterable(values))
+                )
             if now - self._clock_saved_s >= _CLOCK_STEP_S:
                 db.execute("UPDATE clock SET seconds = ?", (now,))
         if now - self._clock_saved_s >= _CLOCK_STEP_S:

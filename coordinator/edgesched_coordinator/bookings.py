@@ -28,6 +28,7 @@ class Booking:
     node: Node
     number: int  # of the attempt
     dispatches: int  # the task's, with this one
+    era: int  # in a later one, its row may have fewer copies than are due
     _copies: int | None = None
     _then: Callable[[int], None] | None = None
 
@@ -43,10 +44,14 @@ class Booking:
             then(self._copies)
 
 
-def booking_on(entry: Entry, node: Node) -> Booking | None:
+def standing_booking(entry: Entry) -> Booking | None:
     """A row from another coordinator may have overtaken it."""
-    booking = entry.booking
-    return booking if booking and booking.node is node and booking.dispatches == entry.dispatches else None
+    return entry.booking if entry.booking and entry.booking.dispatches == entry.dispatches else None
+
+
+def usable_booking(entry: Entry, node: Node, era: int) -> Booking | None:
+    booking = standing_booking(entry)
+    return booking if booking and booking.node is node and booking.era == era else None
 
 
 def may_book(entry: Entry) -> bool:

@@ -7,7 +7,7 @@ from edgesched._wire import Preempt, Stop
 from edgesched_coordinator.allotment.allotment import Allotment, Place
 from edgesched_coordinator.allotment.standings import Standings
 from edgesched_coordinator.assignment import assignments
-from edgesched_coordinator.bookings import Booking, booking_on
+from edgesched_coordinator.bookings import Booking, usable_booking
 from edgesched_coordinator.effects import Effect, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.hints import Hints
@@ -82,14 +82,14 @@ class Dispatcher:
             facts, best = self._facts, entry.scores[0]
             expected_ms = best.term("warmup") + busy_ms(entry, slot, best, facts)
             program, terms = facts.programs.program(entry, slot.device), self.allotment.terms(entry, slot)
-            booking, entry.booking = booking_on(entry, slot.node), None
+            booking, entry.booking = usable_booking(entry, slot.node, facts.era), None
             number = booking.number if booking else self._next_number()
             attempt = Attempt(number, entry, slot, entry.demand, now, expected_ms, program, terms)
             self._dispatch(attempt, now, booking)
 
     def _book(self, entry: Entry, slot: Slot) -> None:
         entry.dispatches += 1
-        entry.booking = Booking(slot.node, self._next_number(), entry.dispatches)
+        entry.booking = Booking(slot.node, self._next_number(), entry.dispatches, self._facts.era)
         self._once_recorded(entry, entry.booking.recorded)
 
     def _launch(self, entry: Entry, places: Sequence[Place], now: float) -> None:

@@ -42,6 +42,7 @@ class Members:
         node = Node(join.advert.profile, join.advert)
         node.replicas = {replica.id: replica for replica in join.replicas}
         self._facts.nodes[node.name] = node
+        self._facts.era += 1
         self._facts.stop_expecting(node.name)
         self._facts.catalog.update(node.name, Stocked(join.holdings, join.blobs), now)
         node.set_warm(join.warm)
@@ -66,6 +67,7 @@ class Members:
     def leave(self, name: str, now: float) -> None:
         gone = self._facts.nodes[name]
         self._facts.nodes[name] = Node(gone.profile)
+        self._facts.era += 1
         self._facts.expect([name], now + RETURN_WAIT_S)
         self._facts.catalog.drop_node(name)
         self._facts.links.drop_node(name)

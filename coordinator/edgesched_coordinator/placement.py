@@ -14,7 +14,7 @@ from operator import itemgetter
 
 from edgesched._errors import TaskError
 from edgesched_coordinator.allotment.standings import Standings
-from edgesched_coordinator.bookings import AHEAD, SOON_MS, booking_on, is_flowing, is_short, may_book
+from edgesched_coordinator.bookings import AHEAD, SOON_MS, is_flowing, is_short, may_book, usable_booking
 from edgesched_coordinator.entry import Entry, Share
 from edgesched_coordinator.fit import command_refusal, model_refusal, refusal, shortfall
 from edgesched_coordinator.grouping import Grouping
@@ -147,13 +147,13 @@ class Placement:
 
     def place(self, now: float) -> None:
         """Starts or parks every task that a slot with room could take."""
-        if self.lanes.busy:
-            self._drain_lanes(now)
+        self._drain_lanes(now)
         for slot in list(self._queues):
             while slot.parked and slot.is_free(entry := slot.head()):
                 self._unpark(entry)
                 self._book_next(slot, entry.share)
-                if booking_on(entry, slot.node) and not (self.lanes.gate or slot.suspicion.is_aside(now)):
+                booking = usable_booking(entry, slot.node, self._facts.era)
+                if booking and not (self.lanes.gate or slot.suspicion.is_aside(now)):
                     self._dispatch(entry, slot, now)
                 else:  # through its lane, as another slot may be better by now
                     self.lanes.push(entry)
@@ -176,7 +176,7 @@ class Placement:
             entries = list(dict.fromkeys(chain.from_iterable(q[:_REVIEWED] + q[-_REVIEWED:] for q in queues)))
         flowing = {slot for slot in self._queues if is_flowing(slot, now)}
         for entry in reversed(entries):
-            if not (entry.booking and entry.slot in flowing):
+            if not (entry.slot in flowing and self._is_settled(entry, now)):
                 # Through its lane: if no slot has room now, it is first in line for the next that does.
                 self._unpark(entry)
                 self.lanes.push(entry)
@@ -203,7 +203,7 @@ class Placement:
     def _drain_lanes(self, now: float) -> None:
         busy = self.lanes.busy
         lanes = list(busy)
-        while True:
+        while lanes:
             heads = {}
             for lane in lanes:
                 if (entry := lane.head()) is None:
@@ -224,6 +224,14 @@ class Placement:
         slots = [slot for slot in lane.slots if slot.takes_work]
         return sum([len(slot.parked.get(entry.share, ())) for slot in slots]) < AHEAD * len(slots) and any(
             is_short(entry, slot.device, self._facts.costs) and is_flowing(slot, now) for slot in slots
+        )
+
+    def _is_settled(self, entry: Entry, now: float) -> bool:
+        """Moving a task that is booked, or soon will be, would cost more than it could gain."""
+        assert entry.slot is not None
+        return now - entry.queued_at < _REVIEW_S[1] and (
+            entry.booking is not None
+            or (may_book(entry) and is_short(entry, entry.slot.device, self._facts.costs))
         )
 
     def _book_next(self, slot: Slot, share: Share) -> None:

@@ -12,7 +12,7 @@ from edgesched._commands import NO_CAREER, Career
 from edgesched._records import Service
 from edgesched._task import Report, Task, program_key
 from edgesched._wire import Row
-from edgesched_coordinator.bookings import booking_on
+from edgesched_coordinator.bookings import standing_booking
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.trail import Mark, Trail
 
@@ -61,7 +61,7 @@ def rank_of(entry: Entry, body: bytes = b"") -> bytes:
 
 def to_row(entry: Entry, now: float) -> Row:
     attempts, node, mark = entry.attempts, entry.trail.node, entry.trail.mark
-    if (booking := entry.booking) and booking_on(entry, booking.node):
+    if booking := standing_booking(entry):
         attempts, node, mark = attempts + 1, booking.node.name, (booking.node.profile.boot, booking.number)
     record = TaskRecord(
         entry.service.account,

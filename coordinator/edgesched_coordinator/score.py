@@ -45,6 +45,7 @@ class Facts:
     late_s: dict[str, float] = field(default_factory=dict)  # of those: how much of that is for holding back
     tariffs: Tariffs = field(default_factory=lambda: Tariffs(NO_POLICY))  # and with them, the policy
     drains: set[str] = field(default_factory=set)  # the nodes that an operator has drained
+    era: int = 0  # rises whenever a node joins or leaves
 
     def __post_init__(self) -> None:
         self.programs = Programs(self.kernels)

@@ -59,7 +59,14 @@ class Try:
         self.budget_ms = None
         if request.deadline_ms is not None and not is_retry:
             self.budget_ms = budget_ms(flight.deadline - now, outlook.trip_ms(self.size_bytes))
-        what = (request.inputs, request.raw, request.outputs, request.service, request.account, flight.crashes > 0)
+        what = (
+            request.inputs,
+            request.raw,
+            request.outputs,
+            request.service,
+            request.account,
+            flight.crashes > 0,
+        )
         self.line.send(Infer(self.number, outlook.route.replica, self.budget_ms, *what), self)
         self.is_out = True
         outlook.sent(now)

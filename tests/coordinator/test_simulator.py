@@ -13,6 +13,7 @@ from edgesched import _link
 from edgesched._wire import Release
 from edgesched_agent.commands import gang
 from edgesched_coordinator import dispatch, election, inheritance, replication, rows
+from edgesched_coordinator.bookings import Booking
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.lifecycle import Lifecycle
 from edgesched_coordinator.nodes import Node
@@ -34,6 +35,7 @@ MUST_OCCUR = [
     *("result expired", "told overloaded", "told lost", "told cancelled", "told dependency_failed"),
     *("told conflict", "input discarded", "policy applied", "drain", "undrain", "calm history"),
     *("gang started", "command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
+    "booked attempt sent",
 ]
 
 
@@ -70,6 +72,10 @@ def test_simulated_heartbeats_keep_the_real_times():
 
 def acknowledge_at_one_copy(patch):
     patch.setattr(replication, "COPIES", 1)
+
+
+def trust_a_booking_before_it_is_synced(patch):
+    patch.setattr(Booking, "once_recorded", lambda _, then: then(2))
 
 
 def release_before_the_holders_catch_up(patch):
@@ -156,6 +162,7 @@ def plan_as_if_nothing_were_held(patch):
     ("plant", "check"),
     [
         (acknowledge_at_one_copy, "synced first"),
+        (trust_a_booking_before_it_is_synced, "synced first"),
         (release_before_the_holders_catch_up, "released safely"),
         (let_a_later_attempt_beat_a_result, "never reopens"),
         (keep_the_first_of_two_results, "merge laws"),

@@ -330,3 +330,11 @@ def test_a_full_replica_is_spared_the_requests_that_it_has_said_it_would_refuse(
         assert len(agent.asked) == 5
 
     play(story)
+
+
+def test_after_a_crash_a_request_asks_to_run_alone(play):
+    @play
+    async def _(stage):
+        first, second = await stage.serve(failing("crashed"), echo)
+        await stage.ask()
+        assert (first.asked[0].alone, second.asked[0].alone) == (False, True)

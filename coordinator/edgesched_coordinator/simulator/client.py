@@ -21,6 +21,7 @@ from edgesched_coordinator.simulator.timeline import Process
 
 _SILENCE_S = 2.0
 _SEARCH_S = 0.2
+_BRISK_RUN = 24
 
 
 class Client:
@@ -40,6 +41,10 @@ class Client:
         self._durable_share = site.timeline.random.choice((0.4, 0.9, 1.0, 1.0))
 
     def act(self) -> None:
+        for _ in range(_BRISK_RUN if self._site.brisk and self._site.timeline.chance(0.3) else 1):
+            self._request()
+
+    def _request(self) -> None:
         timeline = self._site.timeline
         number = next(self._numbers)
         request: Request
@@ -68,6 +73,8 @@ class Client:
         chance, choice = self._site.timeline.chance, self._site.timeline.random.choice
         if chance(0.07):  # a service's mistake: one id for several bodies
             return Task("twin", "function", "f", priority=choice((0, 1)))
+        if self._site.brisk and chance(0.85):
+            return Task(task_id, "function", "f")
         data = [choice(self._data)] if chance(0.3) else []
         if data and data[0].purpose == "input":
             self._data.remove(data[0])

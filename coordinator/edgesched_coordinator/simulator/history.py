@@ -22,15 +22,15 @@ _LOOK_S = 0.5
 def run(seed: int, trace: Callable[[str], None] | None = None, *, plain: bool = False) -> Counter[str]:
     """Returns how often each fault and path occurred. Raises Violation, or what the real code raised.
 
-    Odd seeds share GPUs among commands and accounts, unless `plain`.
+    Odd seeds share GPUs among commands and accounts, and one in 16 is brisk, unless `plain`.
     """
     timeline = Timeline(seed, trace)
     random = timeline.random
-    site = Site(
-        timeline, "abcde"[: random.choice((1, 2, 2, 3, 3, 3, 4, 4, 5, 5))], shared=seed % 2 == 1 and not plain
-    )
+    names = "abcde"[: random.choice((1, 2, 2, 3, 3, 3, 4, 4, 5, 5))]
+    site = Site(timeline, names, shared=seed % 2 == 1 and not plain, brisk=seed % 16 == 6 and not plain)
     timeline.note(f"{len(site.names)} nodes", "")
-    with _small_limits(waiting=random.choice((3, 6, 100)), finished=random.choice((4, 100, 100, 100))):
+    waiting, finished = random.choice((3, 6, 100)), random.choice((4, 100, 100, 100))
+    with _small_limits(100 if site.brisk else waiting, finished):
         data = stock(site)
         for name in site.names:
             timeline.at(random.uniform(0.0, 0.1), None, Agent, site, name)

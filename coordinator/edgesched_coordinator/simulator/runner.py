@@ -102,6 +102,8 @@ class Runner:
             return
         if self.store.gather(assign):
             run_s, failure = self._random.choice(_RUN_S), self._random.choice(_FAILURES)
+            if self.site.brisk:
+                run_s = min(run_s, 0.004)
             if not assign.task.durable:  # so that it is often still there, unreported, after a failover
                 run_s += 2.0
             self.process.after(run_s, self._finish, assign.attempt, failure, run_s)

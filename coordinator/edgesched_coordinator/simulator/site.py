@@ -18,11 +18,12 @@ _SYN_AGAIN_S = 1.0
 
 
 class Site:
-    def __init__(self, timeline: Timeline, names: str, *, shared: bool) -> None:
-        """A site that is `shared` has GPUs, commands and an operator."""
+    def __init__(self, timeline: Timeline, names: str, *, shared: bool, brisk: bool) -> None:
+        """A `shared` site has GPUs, commands and an operator. A `brisk` one has runs of short tasks."""
         self.timeline = timeline
         self.names = list(names)
         self.shared = shared
+        self.brisk = brisk
         self.gpus = {name: timeline.random.choice((1, 1, 2)) if shared else 0 for name in names}
         self.network = Network(timeline)
         self.disks = {name: Disk(timeline, name) for name in names}

@@ -113,6 +113,8 @@ class Witness:
         order = Order(0, assign.dispatches)
         judge.acknowledged("dispatched", key, order, self._copies_due())
         started_at = self._scheduler.facts.nodes[node].attempts[assign.attempt].started_at
+        if started_at == self._process.now and assign.attempts == 1:  # it waited for no commit
+            judge.timeline.counts["booked attempt sent"] += 1
         known = frozenset(number for number, at in self._heard_of.get(key, {}).items() if at <= started_at)
         decided_at = judge.timeline.now - (self._process.now - started_at)
         copies = [name for name in judge.copies(key, order) if name in self._members]

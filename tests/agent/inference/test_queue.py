@@ -21,11 +21,11 @@ class Desk:
         self.refused = {}
         self.ticket().timing.add(0.01, 0.0)
 
-    def ticket(self, budget_ms=None, service="cam", width=4, fill=None):
+    def ticket(self, budget_ms=None, service="cam", width=4, fill=None, **fields):
         self.count += 1
         data = (self.count if fill is None else fill).to_bytes(width, "little")
         request = Infer(
-            self.count, "r", budget_ms, (Tensor("x", "uint8", (1, width), data),), service=service
+            self.count, "r", budget_ms, (Tensor("x", "uint8", (1, width), data),), service=service, **fields
         )
         return Ticket(request, None, None, self.run_times, self.now)
 
@@ -235,3 +235,37 @@ def test_a_refusal_says_how_much_later_the_deadline_had_to_be(desk):
     refused = [desk.add(50) for _ in range(6)][-1]
     assert desk.add(50 + 900 * refused.short_s) in desk.refused
     assert desk.add(51 + 1000 * refused.short_s) not in desk.refused
+
+
+@pytest.fixture
+def brisk():
+    """Its model cannot be batched, and takes 0.25 ms at a width of 8."""
+    batcher = Batcher(0.5, first_axis=1)
+    batcher.ticket(width=8).timing.add(0.00025, 0.0)
+    return batcher
+
+
+def test_short_requests_go_to_the_worker_together_for_2_ms_at_most(brisk):
+    turn = brisk.turn(waiting=20, width=8)
+    assert (turn.mode, len(turn.tickets), len(brisk.left)) == ("single", 8, 12)
+    assert len(brisk.turn(waiting=20).tickets) == 1
+
+
+@pytest.mark.parametrize("other", [{}, {"width": 8, "alone": True}])
+def test_a_handful_overtakes_no_one_and_takes_no_suspect(brisk, other):
+    first, second, _, _ = brisk.add(width=8), brisk.add(width=8), brisk.add(**other), brisk.add(width=8)
+    assert brisk.turn(waiting=0).tickets == (first, second)
+    assert len(brisk.turn(waiting=3, width=8, alone=True).tickets) == 1
+
+
+def test_a_handful_risks_no_deadline(brisk):
+    tight = brisk.add(1, width=8)
+    for _ in range(7):
+        brisk.add(width=8)
+    assert brisk.batching.turn(brisk.take(), brisk.queue, brisk.now).tickets == (tight,)
+
+
+def test_a_request_that_saw_a_crash_joins_no_batch():
+    batcher = Batcher(0.5)
+    batcher.modes(TRIALS)
+    assert batcher.modes(1, alone=True) + batcher.modes(1) == ["single", "batch"]
