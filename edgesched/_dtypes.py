@@ -32,10 +32,16 @@ ITEM_BYTES = {
 # JSON has no literal for these, so they are strings, both ways.
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _BATCH = 1 << 16
+_DEVICE_PAGE_BYTES = 4096
 
 
 def size_bytes(dtype: str, shape: Sequence[int]) -> int:
     return ITEM_BYTES[dtype] * math.prod(shape)
+
+
+def buffer_bytes(content_bytes: int) -> int:
+    """What a kernel's array takes of a device: whole pages, and at least one. The same on every node."""
+    return -(-content_bytes // _DEVICE_PAGE_BYTES) * _DEVICE_PAGE_BYTES or _DEVICE_PAGE_BYTES
 
 
 def pack(dtype: str, numbers: Sequence[Any], where: str) -> bytes:

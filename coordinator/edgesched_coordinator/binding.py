@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from edgesched._arguments import fit_shape
 from edgesched._data import Holding
-from edgesched._dtypes import size_bytes
+from edgesched._dtypes import buffer_bytes, size_bytes
 from edgesched._errors import TaskError
 from edgesched._inputs import input_place
 from edgesched._limits import MESSAGE_BYTES, MIB
@@ -69,7 +69,7 @@ def bind_data(entry: Entry, look_up: Callable[[str], Holding]) -> None:
 def measure(entry: Entry) -> None:
     """Counts what is known: before binding, that leaves out the refs."""
     task, needs = entry.task, entry.task.needs
-    buffers = inline = outputs = kept = largest = inline_buffers = 0
+    buffers = allocated = inline = outputs = kept = largest = inline_buffers = 0
     for arg in task.args:
         if arg.dtype is None or arg.shape is None or arg.mode == "local":
             continue
@@ -78,6 +78,7 @@ def measure(entry: Entry) -> None:
             inline += size
         if arg.mode != "value":
             buffers += size
+            allocated += buffer_bytes(size)
             largest = max(largest, size)
             if arg.data is not None:
                 inline_buffers += size
@@ -89,8 +90,8 @@ def measure(entry: Entry) -> None:
     entry.output_bytes, entry.kept_bytes = outputs, kept
     entry.work = max(math.prod(task.global_size or (1,)), largest // 4)
     if task.kind == "opencl":
-        entry.largest_bytes = largest
-        device_bytes = max(buffers, needs.device_memory_bytes)
+        entry.largest_bytes = largest and buffer_bytes(largest)
+        device_bytes = max(allocated, needs.device_memory_bytes)
         entry.demand = Demand(needs.count or 1.0, device_bytes, needs.cpus or 0.0, needs.memory_bytes)
     elif task.kind == "model":
         entry.demand = Demand(0.0, 0, 0.0, 0, min(1 + buffers // _PLACE_BYTES, MODEL_PLACES))

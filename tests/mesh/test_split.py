@@ -66,6 +66,15 @@ def test_a_device_too_small_for_a_trial_piece_still_takes_part(site, tmp_path):
     assert np.array_equal(split.outputs[0], 2 * a) and rows_on(split, "a/gpu0")
 
 
+def test_a_piece_that_fits_only_without_its_padding_is_halved(site, tmp_path):
+    box = Accelerators(tmp_path / "box", Cpu(), Gpu(memory_bytes=256 << 10))
+    a = np.arange(21_800, dtype=np.float32)  # three of these are 255.5 KiB, and 66 pages
+    with site.add("a", environment=box.environment).connect() as mesh:
+        split = mesh.split(lambda a, b: add(a, b) | {"needs": {"device_type": "gpu"}}, a, a)
+    assert np.array_equal(split.outputs[0], 2 * a)
+    assert len(split.parts) == 2 and not box.count(1, "full")
+
+
 def test_overlap_gives_a_stencil_its_neighbours(unlike):
     image = np.random.default_rng(0).random((200, 64), np.float32)
     weights = np.ones((5, 5), np.float32)

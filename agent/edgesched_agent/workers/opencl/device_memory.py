@@ -6,11 +6,12 @@ from typing import NamedTuple, cast
 import pyopencl as cl
 from pyopencl import _cl
 
+from edgesched._dtypes import buffer_bytes
 from edgesched._task import Arg
 from edgesched_agent.workers import inputs
 from edgesched_agent.workers.job import Job, Produced, can_stay_unsaved
 from edgesched_agent.workers.opencl.held import HELD
-from edgesched_agent.workers.opencl.spares import Spares, whole_pages
+from edgesched_agent.workers.opencl.spares import Spares
 from edgesched_agent.workers.outputs import Content
 
 _ZERO = bytes(4)
@@ -39,7 +40,7 @@ class DeviceMemory:
         residence = job.residence
         if arg.mode == "out":
             buffer = self._take(size_bytes)
-            _cl._enqueue_fill_buffer(self.queue, buffer, _ZERO, 0, whole_pages(size_bytes))
+            _cl._enqueue_fill_buffer(self.queue, buffer, _ZERO, 0, buffer_bytes(size_bytes))
         elif residence is None or (digest := residence.digests.get(arg.ref or "")) is None:
             buffer = self._upload(job, arg, size_bytes)
         else:
@@ -95,7 +96,7 @@ class DeviceMemory:
         self._spares.clear()
 
     def _take(self, size_bytes: int) -> cl.Buffer:
-        capacity = whole_pages(size_bytes)
+        capacity = buffer_bytes(size_bytes)
         if (buffer := self._spares.take(capacity)) is None:
             buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, capacity)
         self._in_use[id(buffer)] = capacity, buffer

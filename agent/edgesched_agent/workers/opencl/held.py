@@ -10,10 +10,10 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from edgesched import _limits
+from edgesched._dtypes import buffer_bytes
 from edgesched._errors import Failure
 from edgesched_agent.workers.files import FILES
 from edgesched_agent.workers.messages import Drop, Errand, ErrandDone, Load, Save
-from edgesched_agent.workers.opencl.spares import whole_pages
 
 _READ_BYTES = 8 * _limits.MIB
 
@@ -52,7 +52,7 @@ class Held:
         queue = self._own_queue()
         with open(path, "rb", opener=FILES.opener) as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, whole_pages(len(content)))
+        buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, buffer_bytes(len(content)))
         _cl._enqueue_write_buffer(queue, buffer, content, 0, None, False).wait()
         self.blobs[digest] = buffer, len(content)
 
