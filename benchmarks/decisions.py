@@ -8,7 +8,7 @@ Each node has two GPUs, and each task takes one. Twenty services submit, as one 
 unfinished tasks; all but plain kernels run under a policy with two accounts. In an idle mesh a decision is a
 submission, up to its Assign. In a saturated one it is a Finished, up to the next Assign, and the submission
 that refills the queue. Figures are CPU time in the scheduler, the cases taking turns. No task is durable.
-The nodes are alike and warm. Upkeep is apart: a tick, four times a second, and a join look at every node.
+The nodes are alike and warm. Upkeep is apart: a tick, four times a second, looks at every node.
 """
 
 import argparse
@@ -132,7 +132,7 @@ def main() -> None:
         del large
         met.append(compare("saturated, 100 and 100,000 queued", small, Mesh(kind, 10, 100_000)))
         print(
-            f"  upkeep of 1,000 saturated nodes: a tick {tick_s * 1e3:.1f} ms, a join {join_s * 1e3:.0f} ms"
+            f"  upkeep of 1,000 saturated nodes: a tick {tick_s * 1e3:.1f} ms, a join {join_s * 1e3:.1f} ms"
         )
     sys.exit(0 if all(met) else 1)
 

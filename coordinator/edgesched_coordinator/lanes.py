@@ -8,7 +8,7 @@ from itertools import chain, count, islice
 from edgesched import _limits
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.fit import lane_key, mismatch, shortfall, slots_for
-from edgesched_coordinator.nodes import Slot
+from edgesched_coordinator.nodes import Change, Node, Slot
 from edgesched_coordinator.score import Facts
 from edgesched_coordinator.slot_index import SlotIndex
 
@@ -65,13 +65,16 @@ class Lanes:
             for lane in self.busy:
                 lane.waiting = sorted(place for place in lane.waiting if place[1] == place[2].ticket)
 
-    def refresh(self, *, everyone: bool) -> list[Entry]:
+    def refresh(self, *, everyone: bool, only: Change | None = None) -> list[Entry]:
         """Finds anew which slots suit whom. Returns the waiting tasks whose share may be another now."""
         moved: list[Entry] = []
-        self._is_index_stale = True
+        self._is_index_stale |= only is None
+        freed = self._index.replace(*only) if only and not self._is_index_stale else 0
         for lane in list(self.busy):
             was_on_cpu = lane.on_cpu
-            if entry := lane.head():
+            if (entry := lane.head()) and only:
+                self._amend(lane, entry, only, freed)
+            elif entry:
                 self._survey(lane, entry)
             if entry is None or everyone or lane.on_cpu != was_on_cpu:
                 moved += [entry for _, ticket, entry in lane.waiting if ticket == entry.ticket]
@@ -95,17 +98,45 @@ class Lanes:
         slots = [s for s in _able(entry, self.of(entry).slots) if self._facts.has_file(entry, s.device)]
         return [slot for slot in slots if not self._is_doubtful(entry, slot, now)] or slots
 
+    def able_on(self, node: Node, entry: Entry, now: float) -> list[Slot]:
+        """Those of them on one node, if there are others elsewhere."""
+        slots = _able(entry, self._suited(entry, [node]))
+        slots = (slot for slot in slots if self._facts.has_file(entry, slot.device))
+        return [slot for slot in slots if not self._is_doubtful(entry, slot, now)]
+
+    def _suited(self, entry: Entry, nodes: Iterable[Node]) -> dict[Slot, None]:
+        slots = (slot for node in nodes for slot in slots_for(entry, node))
+        return dict.fromkeys(s for s in slots if mismatch(entry, s, self._facts.programs) is None)
+
     def _survey(self, lane: Lane, entry: Entry) -> None:
         nodes, named = self._facts.nodes, entry.task.needs.node
-        possible = [nodes[named]] if named in nodes else nodes.values()
-        slots = (slot for node in possible for slot in slots_for(entry, node))
-        lane.slots = dict.fromkeys(s for s in slots if mismatch(entry, s, self._facts.programs) is None)
+        lane.slots = self._suited(entry, [nodes[named]] if named in nodes else nodes.values())
+        self._sum_up(lane)
+
+    def _amend(self, lane: Lane, entry: Entry, change: Change, freed: int) -> None:
+        """`freed` is the set of the index that the old slots were."""
+        was_wide, added = len(lane.slots) > CANDIDATES, self._suited(entry, [change.new])
+        removed = [slot for slot in change.old_slots if slot in lane.slots]
+        for slot in removed:
+            del lane.slots[slot]
+        lane.slots |= added
+        if not (was_wide and len(lane.slots) > CANDIDATES):
+            self._sum_up(lane)
+        elif removed or added:
+            index = self._index
+            lane.indexed = lane.indexed & ~freed | index.set_of(slot for slot in added if slot.takes_work)
+            alike = filter(None, (chosen & lane.indexed for chosen in index.by_model.values()))
+            lane.models = [next(index.slots(chosen)) for chosen in islice(alike, CANDIDATES)]
+            if any(slot.is_accelerator for slot in chain(removed, added)):
+                lane.on_cpu = not any(slot.is_accelerator for slot in lane.slots)
+
+    def _sum_up(self, lane: Lane) -> None:
         models = {slot.device.name: slot for slot in reversed(lane.slots) if slot.takes_work}
         lane.models = list(models.values())[:CANDIDATES]
         lane.on_cpu, lane.indexed = not any(slot.is_accelerator for slot in lane.slots), 0
         if len(lane.slots) > CANDIDATES:
             if self._is_index_stale:
-                self._index, self._is_index_stale = SlotIndex(nodes.values()), False
+                self._index, self._is_index_stale = SlotIndex(self._facts.nodes.values()), False
             lane.indexed = self._index.set_of(slot for slot in lane.slots if slot.takes_work)
 
     def _allowed(self, entry: Entry, slots: Iterable[Slot]) -> Iterator[Slot]:

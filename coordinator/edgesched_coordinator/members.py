@@ -19,8 +19,9 @@ from edgesched._wire import (
 from edgesched_coordinator.attempts import never_saw
 from edgesched_coordinator.inheritance import Inheritance
 from edgesched_coordinator.lifecycle import Lifecycle
-from edgesched_coordinator.nodes import Node
+from edgesched_coordinator.nodes import Change, Node
 from edgesched_coordinator.outcomes import Outcomes
+from edgesched_coordinator.registry import MANY_NODES
 from edgesched_coordinator.score import Facts
 
 RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a coordinator took over
@@ -41,7 +42,7 @@ class Members:
     def join(self, join: Join, running: Sequence[Running], joined_at: float, now: float) -> None:
         node = Node(join.advert.profile, join.advert)
         node.replicas = {replica.id: replica for replica in join.replicas}
-        self._facts.nodes[node.name] = node
+        old, self._facts.nodes[node.name] = self._facts.nodes.get(node.name), node
         self._facts.era += 1
         self._facts.stop_expecting(node.name)
         self._facts.catalog.update(node.name, Stocked(join.holdings, join.blobs), now)
@@ -49,12 +50,13 @@ class Members:
         for resident in join.resident:
             node.set_resident(resident)
         self._life.hints.node_joined()
-        self.review_drain(node)
-        self._life.allotment.changed()
+        node.set_draining(self._must_drain(node))
+        self._life.allotment.changed(only=self._change(old, node))
         for one in running:
             self._inheritance.adopt(node, one, now)
             if one.finished:
                 self._outcomes.finished(node, one.finished, now)
+        self._life.allotment.adopted(node)
         waiting = [entry for entry in self._life.paused() if entry.trail.node in (None, node.name)]
         # What a node has seen holds for this moment only: later, it may have left for another coordinator.
         if join.seen and (self._fenced or now - joined_at < _VOUCH_S):
@@ -71,7 +73,7 @@ class Members:
         self._facts.expect([name], now + RETURN_WAIT_S)
         self._facts.catalog.drop_node(name)
         self._facts.links.drop_node(name)
-        self._life.allotment.changed()
+        self._life.allotment.changed(only=self._change(gone, self._facts.nodes[name]))
         for attempt in list(gone.attempts.values()):
             if (entry := attempt.entry).attempt is not attempt:
                 if (leader := entry.attempt) and leader.number == attempt.number and not leader.sent:
@@ -98,7 +100,8 @@ class Members:
             self._facts.nodes[name] = Node(profile)
             if node is None:  # as when two groups merge, and its members are on their way
                 self._facts.expect([name], now + RETURN_WAIT_S)
-        self._life.placement.nodes_changed()
+        change = self._change(node, self._facts.nodes[name]) if profile else None
+        self._life.placement.nodes_changed(only=change)
         if profile is None:
             self._life.resume([entry for entry in self._life.paused() if entry.trail.node in (None, name)])
             self._life.advance(now)
@@ -120,7 +123,7 @@ class Members:
                 node = self._facts.nodes[name]
                 before, node.replicas = node.serving(), {replica.id: replica for replica in replicas}
                 if node.serving() != before:
-                    self._life.placement.nodes_changed()
+                    self._life.placement.nodes_changed(only=self._change(node, node))
             case Measured(peer, rtt_ms, bytes_per_ms):
                 self._facts.links.observe(name, peer, rtt_ms, bytes_per_ms)
             case Changed(advert):
@@ -134,6 +137,13 @@ class Members:
             self.review_drain(node)
 
     def review_drain(self, node: Node) -> None:
-        if (draining := node.name in self._facts.drains or bool(node.faults)) != node.draining:
+        if (draining := self._must_drain(node)) != node.draining:
             node.set_draining(draining)
-            self._life.allotment.changed()
+            self._life.allotment.changed(only=self._change(node, node))
+
+    def _must_drain(self, node: Node) -> bool:
+        return node.name in self._facts.drains or bool(node.faults)
+
+    def _change(self, old: Node | None, new: Node) -> Change | None:
+        """None in a small mesh, where it costs little to decide everything afresh."""
+        return Change(old, new) if len(self._facts.nodes) > MANY_NODES else None

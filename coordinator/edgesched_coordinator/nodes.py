@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from edgesched import _limits
 from edgesched._advert import Advert, Device, Load, Profile, Warm
@@ -271,3 +271,14 @@ class Node:
 
     def holder(self) -> Holder:
         return Holder(self.name, self.profile.addresses)
+
+
+class Change(NamedTuple):
+    """One node's next spell; or the same one twice, if it now takes other work."""
+
+    old: Node | None
+    new: Node
+
+    @property
+    def old_slots(self) -> list[Slot]:
+        return self.old.slots if self.old else []

@@ -19,7 +19,7 @@ from edgesched_coordinator.entry import Entry, Share
 from edgesched_coordinator.fit import command_refusal, model_refusal, refusal, shortfall
 from edgesched_coordinator.grouping import Grouping
 from edgesched_coordinator.lanes import CANDIDATES, Lane, Lanes
-from edgesched_coordinator.nodes import Slot, turn
+from edgesched_coordinator.nodes import Change, Slot, turn
 from edgesched_coordinator.onward import heirs_of
 from edgesched_coordinator.score import Facts, Ranked, busy_ms, score
 from edgesched_coordinator.trials import WORTH_MS, Trials
@@ -105,9 +105,16 @@ class Placement:
                     return True
         return False
 
-    def nodes_changed(self, *, policy: bool = False) -> None:
-        """Every waiting task is decided afresh. Those in lanes have chosen nothing yet, and can stay."""
-        waiting = [*self.lanes.refresh(everyone=policy), *self._parked(), *self._stranded]
+    def nodes_changed(self, *, policy: bool = False, only: Change | None = None) -> None:
+        """Every waiting task is decided afresh. Those in lanes have chosen nothing yet, and can stay.
+
+        With `only`, so can those parked on other nodes, until they are reviewed.
+        """
+        if only:
+            parked = [entry for slot in only.old_slots for queue in slot.parked.values() for entry in queue]
+        else:
+            parked = self._parked()
+        waiting = [*self.lanes.refresh(everyone=policy, only=only), *parked, *self._stranded]
         for entry in reversed(waiting):
             self._take_out(entry)
         for entry in waiting:

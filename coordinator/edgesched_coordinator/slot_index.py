@@ -14,7 +14,7 @@ _MOST_TASTES = 256
 
 
 class SlotIndex:
-    """Of the nodes as they were when it was made. They keep it up to date with their room and warmth."""
+    """Of the nodes that it was given. They keep it up to date with their room and warmth."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.vacant = 0  # those that have any room
@@ -23,14 +23,27 @@ class SlotIndex:
         self._bits: dict[Slot, int] = {}
         self._programs: dict[Node, set[tuple[str, str]]] = {}
         self._tastes: dict[Hashable, list[int]] = {}
+        self._slots: list[Slot] = []
         for node in nodes:
-            for slot in node.slots:
-                self._bits[slot] = bit = 1 << len(self._bits)
-                self.by_model[slot.device.name] |= bit
-            node.index = self
-            self.room_changed(node)
-            self.warmth_changed(node)
-        self._slots = list(self._bits)
+            self._add(node, len(self._slots))
+
+    def replace(self, old: Node | None, new: Node) -> int:
+        """Returns the set that the old one's slots were. As many new ones get the same bits."""
+        first, freed = len(self._slots), 0
+        if old:
+            freed = self.set_of(old.slots)
+            if len(old.slots) == len(new.slots):
+                first = self._bits[old.slots[0]].bit_length() - 1
+            self.vacant &= ~freed
+            for slot in old.slots:
+                self.by_model[slot.device.name] &= ~self._bits.pop(slot)
+            for key in self._programs.pop(old):
+                if chosen := self.warm.pop(key) & ~freed:
+                    self.warm[key] = chosen
+            old.index = None
+        self._add(new, first)
+        self._tastes.clear()
+        return freed
 
     def set_of(self, slots: Iterable[Slot]) -> int:
         return sum(map(self._bits.__getitem__, slots))
@@ -65,3 +78,12 @@ class SlotIndex:
             if chosen := self.warm.pop(key, 0) ^ own:
                 self.warm[key] = chosen
         self._programs[node] = programs
+
+    def _add(self, node: Node, first: int) -> None:
+        self._slots[first : first + len(node.slots)] = node.slots
+        for place, slot in enumerate(node.slots, first):
+            self._bits[slot] = bit = 1 << place
+            self.by_model[slot.device.name] |= bit
+        node.index = self
+        self.room_changed(node)
+        self.warmth_changed(node)

@@ -1,12 +1,18 @@
 """What is done differently once there are many nodes must come to the same."""
 
 import random
+from collections import Counter
 
+import pytest
 from msgspec.structs import replace
 
 from edgesched._policy import NO_POLICY
 from edgesched._records import Drain, Holders, Member, Record
-from edgesched._wire import Reign, Running, Standing
+from edgesched._wire import Assign, Reign, Running, Standing
+from edgesched_coordinator import lanes
+from edgesched_coordinator.allotment import floor as floors
+from edgesched_coordinator.allotment.shapes import host_of
+from edgesched_coordinator.effects import Send
 from edgesched_coordinator.election import (
     ASKS_AT_ONCE,
     PATIENCE_S,
@@ -16,6 +22,7 @@ from edgesched_coordinator.election import (
     place_in_line,
     stagger_s,
 )
+from edgesched_coordinator.fit import slots_for
 from edgesched_coordinator.inheritance import ADOPTION_WAIT_S
 from edgesched_coordinator.nodes import Node
 from edgesched_coordinator.registry import MANY_NODES, Registry
@@ -23,6 +30,7 @@ from edgesched_coordinator.sharing.alike import Alike
 from edgesched_coordinator.sharing.jobs import WHOLE, Host, Room, Shape
 from edgesched_coordinator.sharing.packing import Packer
 from edgesched_coordinator.sharing.tariffs import Tariffs
+from tests.coordinator.floor import Floor
 from tests.coordinator.stage import Stage, profile_of
 
 NAMES = ["a", *(f"n{number}" for number in range(39))]
@@ -213,3 +221,121 @@ def test_the_first_that_may_coordinate_do_not_hold_back_behind_those_that_may_no
     profiles = [replace(profile_of(f"n{n}"), started_at=n, coordinates=n >= 900) for n in range(1000)]
     registry = registry_of(profiles, ("n100",))
     assert [place_in_line(profiles[n], registry)[0] for n in (100, 101, 900, 999)] == [0, 101, 0, 999]
+
+
+def saturated(kind, accounts):
+    floor = Floor(NAMES, gpus=1)
+    if accounts:
+        floor.apply()
+    for number in range(len(NAMES) + 6):
+        account = ("big", "small")[number % 2] if accounts else "default"
+        floor.add(f"t{number}", 1000, kind=kind, account=account, durable=False, timeout_s=2000)
+    floor.run(3)
+    assert len(floor.active) == len(NAMES)
+    return floor
+
+
+def unplug(floor, name):
+    floor.active = {key: ran for key, ran in floor.active.items() if key[0] != name}
+    floor.leave(name)
+
+
+@pytest.mark.parametrize("accounts", [False, True])
+@pytest.mark.parametrize("kind", ["opencl", "command"])
+def test_a_join_or_a_departure_looks_at_no_other_node(kind, accounts, monkeypatch):
+    floor, seen = saturated(kind, accounts), set()
+    monkeypatch.setattr(lanes, "slots_for", lambda entry, node: seen.add(node.name) or slots_for(entry, node))
+    monkeypatch.setattr(floors, "host_of", lambda node: seen.add(node.name) or host_of(node))
+    floor.join("new", gpus=2)
+    unplug(floor, "n7")
+    assert [node for node, _ in floor.active].count("new") == 2
+    floor.join("n7", gpus=1)
+    assert seen == {"new", "n7"} and len(floor.active) == len(NAMES) + 2
+
+
+def test_a_gang_that_returns_node_by_node_is_one_run():
+    floor = Floor(NAMES, gpus=1)
+    floor.add("gang", 1000, gang_size=2)
+    floor.add("other", 1000)
+    floor.run(1)
+    gang = [ran for ran in floor.active.values() if ran.assign.task.id == "gang"]
+    for ran in gang:
+        floor.leave(ran.node)
+    for ran in gang:
+        Stage.join(floor, ran.node, gpus=1, running=[Running(ran.assign, 1000, None)])
+    check_floor(floor.scheduler)
+    assert any(len(run.seats) == 2 for run in floor.scheduler.sharing.floor.members)
+
+
+def check_lanes(scheduler):
+    kept, fresh = scheduler.placement.lanes, lanes.Lanes(scheduler.facts)
+    for lane in kept.busy:
+        if entry := lane.head():
+            slots = fresh._suited(entry, scheduler.facts.nodes.values())
+            working = {slot for slot in slots if slot.takes_work}
+            assert lane.slots == slots and set(lane.models) <= working
+            assert {slot.device.name for slot in lane.models} == {slot.device.name for slot in working}
+            assert lane.on_cpu == (not any(slot.is_accelerator for slot in slots))
+            if len(slots) > lanes.CANDIDATES:
+                index = kept._index
+                assert set(index.slots(lane.indexed)) == working
+                assert set(index.slots(lane.indexed & index.vacant)) == {s for s in working if s.has_room()}
+
+
+def check_floor(scheduler):
+    if floor := scheduler.sharing.floor:
+        up, seating = [node for node in scheduler.facts.nodes.values() if node.up], floor.arbiter.seating
+        assert sorted(host.name for host in floor.arbiter.hosts) == sorted(node.name for node in up)
+        held = [attempt for members in floor.members.values() for attempt in members]
+        assert Counter(held) == Counter(attempt for node in up for attempt in node.attempts.values())
+        assert set(seating.runs) == {*floor.members, *seating.claims.values()}
+        assert {seat.host for run in seating.runs for seat in run.seats} <= set(floor.arbiter.hosts)
+        devices = sum(run.job.shape.size for run in seating.runs if run.job.shape.devices)
+        assert scheduler.sharing.standings.pools.devices.root.received.devices == pytest.approx(devices)
+
+
+class Watched(Floor):
+    def carry_out(self, effect):
+        if isinstance(effect, Send) and isinstance(effect.message, Assign):
+            node = self.scheduler.facts.nodes[effect.node]
+            assert node.up and not node.draining
+        super().carry_out(effect)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_churn_leaves_lanes_and_hosts_as_a_fresh_look_would_and_loses_no_task(seed):
+    chance, floor, down, drained = random.Random(seed), Watched(NAMES, gpus=1), [], []
+    if seed % 3:
+        floor.apply(5)
+    for step in range(150):
+        for number in range(2):
+            kind = chance.choice(["opencl", "function", "command"] if seed % 2 else ["opencl", "function"])
+            floor.add(
+                f"t{step}-{number}",
+                chance.uniform(0.1, 4),
+                kind=kind,
+                gpus=1 if kind == "opencl" else chance.choice([0, 1, 1, 1]),
+                account=chance.choice(["big", "small"]) if step > 40 else "small",
+                min_runtime_s=chance.choice([0, 0.5]),
+                retries=100,
+                durable=False,
+                **{"gang_size": 2} if kind == "command" and chance.random() < 0.3 else {},
+            )
+        name, roll = chance.choice(NAMES[1:]), chance.random()
+        if roll < 0.3 and name not in down:
+            down.append(name)
+            unplug(floor, name)
+        elif roll < 0.6 and down:
+            floor.join(down.pop(0), gpus=chance.choice([0, 1, 1, 2]))
+        elif roll < 0.65:
+            floor.join(f"new{step}", gpus=1)
+        elif roll < 0.75:
+            drained.append(name)
+            floor.drain(name)
+        elif roll < 0.85 and drained:
+            floor.drain(drained.pop(0), False)
+        check_lanes(floor.scheduler)
+        check_floor(floor.scheduler)
+        floor.run(0.02)
+    floor.run(60)
+    assert [report.state for report in floor.reports.values()] == ["succeeded"] * 300

@@ -15,7 +15,7 @@ from edgesched_coordinator.allotment.floor import Floor, protected_until
 from edgesched_coordinator.allotment.standings import Standings
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.lanes import CANDIDATES
-from edgesched_coordinator.nodes import Attempt, Slot
+from edgesched_coordinator.nodes import Attempt, Change, Node, Slot
 from edgesched_coordinator.placement import Placement
 from edgesched_coordinator.score import Facts
 from edgesched_coordinator.sharing.jobs import Job, Run, Shape
@@ -72,8 +72,15 @@ class Allotment:
                     asked[attempt.entry.account] += attempt.demand.count + len(attempt.demand.others)
         return self.standings.owed(asked)
 
-    def changed(self, *, policy: bool = False) -> None:
-        """The nodes, or the policy, are not as they were."""
+    def changed(self, *, policy: bool = False, only: Change | None = None) -> None:
+        """The nodes, or the policy, are not as they were. With `only`, no other node is looked at."""
+        if only:
+            self._stale, self._wide_shapes = True, {}
+            self._placement.nodes_changed(only=only)
+            if self.floor:
+                self.floor.renew(only.new)
+                self._reshape_guests(self.floor, only)
+            return
         if self.floor:
             self.floor.close()
         self.floor = self._placement.lanes.gate = None
@@ -81,6 +88,11 @@ class Allotment:
         if policy:
             self.standings.start_afresh()
         self._placement.nodes_changed(policy=policy)
+
+    def adopted(self, node: Node) -> None:
+        """A node that has just joined now has the attempts that it brought."""
+        if self.floor and node.attempts:
+            self.floor.renew(node)
 
     def add(self, entry: Entry) -> None:
         """A command."""
@@ -189,16 +201,38 @@ class Allotment:
 
     def _guest_shape(self, entry: Entry) -> Shape | None:
         """Finding it takes a look at each slot, so like tasks of one lane share it."""
-        is_plain = not (entry.slot or entry.blobs or entry.failed_on)
-        key = (entry.lane, entry.demand, entry.largest_bytes, entry.output_bytes)
-        if is_plain and (known := self._wide_shapes.get(key)):
+        key = _likeness(entry)
+        if key and (known := self._wide_shapes.get(key)):
             return known
         if not ((slots := self.slots_of(entry)) and (slots[0].is_accelerator or slots[0].host)):
             return None
         shape = shapes.shape_on(slots, entry.demand)
-        if is_plain and len(slots) > CANDIDATES:
+        if key and len(slots) > CANDIDATES:
             self._wide_shapes[key] = shape
         return shape
+
+    def _reshape_guests(self, floor: Floor, change: Change) -> None:
+        """One that waits for few slots is removed, and `_host_guests` finds its shape anew."""
+        now = self.standings.now
+        made: dict[Hashable, Shape] = {}  # so that equal sets of thousands of slots are one object
+        for entry, job in list(self._guests.items()):
+            if entry.slot:
+                continue
+            shape = job.shape
+            able = self._placement.lanes.able_on(change.new, entry, now)
+            if shapes.width(shape) <= CANDIDATES or (
+                not shape.devices and any(slot.is_accelerator for slot in able)
+            ):
+                self.remove(entry)
+                continue
+            added = tuple(slot for slot in able if slot.is_accelerator == bool(shape.devices))
+            if (shape, added) not in made:
+                made[shape, added] = shapes.amended(shape, change.old_slots, added, entry.demand)
+            floor.arbiter.withdraw(job, now)
+            job.shape = made[shape, added]
+            floor.arbiter.submit(job, now)
+            if key := _likeness(entry):
+                self._wide_shapes[key] = job.shape
 
     def _decide(self, floor: Floor, now: float) -> None:
         for order in floor.arbiter.decide(now):
@@ -222,3 +256,10 @@ class Allotment:
         self._granted = None
         if run not in floor.members:  # it turned out to have to wait
             floor.arbiter.ended(run, now, requeue=False)
+
+
+def _likeness(entry: Entry) -> Hashable:
+    """Equal for guests that wait for the same slots. None if it has reasons of its own."""
+    if entry.slot or entry.blobs or entry.failed_on:
+        return None
+    return entry.lane, entry.demand, entry.largest_bytes, entry.output_bytes

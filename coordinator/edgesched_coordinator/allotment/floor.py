@@ -1,13 +1,13 @@
 """An arbiter over the nodes that are up, and the attempts that its runs stand for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from edgesched._advert import LEAVING
 from edgesched_coordinator.allotment.shapes import host_of, is_preemptible, job_of, seat_of, shape_on
 from edgesched_coordinator.allotment.standings import Standings
 from edgesched_coordinator.entry import Entry
-from edgesched_coordinator.nodes import Attempt, Slot
+from edgesched_coordinator.nodes import Attempt, Node, Slot
 from edgesched_coordinator.score import Facts
 from edgesched_coordinator.sharing.arbiter import Arbiter
 from edgesched_coordinator.sharing.clearing import is_open_to
@@ -18,7 +18,7 @@ _LEAST_S = 0.25
 
 
 class Floor:
-    """Made anew whenever the nodes or the policy change."""
+    """Made anew whenever the policy changes, or the nodes of a small mesh."""
 
     def __init__(self, facts: Facts, standings: Standings) -> None:
         self._facts = facts
@@ -28,10 +28,33 @@ class Floor:
         self.arbiter = Arbiter(self.hosts.values(), standings.pools, facts.tariffs, standings.now)
         self.members: dict[Run, list[Attempt]] = {}  # those that have yet to end
         self._runs: dict[Attempt, Run] = {}
+        self._adopt_all(attempt for node in nodes for attempt in node.attempts.values())
+
+    def renew(self, node: Node) -> None:
+        """Counts one node afresh, and with it the gangs that have a member there."""
+        now, old = self._standings.now, self.hosts.pop(node.name, None)
+        runs = [run for run in old.runs if run in self.members] if old else []
+        if gangs := {one.number for one in node.attempts.values() if one.entry.task.gang_size > 1}:
+            runs += [run for run, members in self.members.items() if members[0].number in gangs]
+        self.arbiter.take_back_claims(old, runs, now)
+        elsewhere = []
+        for run in dict.fromkeys(runs):
+            for member in self.members.pop(run):
+                del self._runs[member]
+                if member.slot.node.name != node.name:
+                    elsewhere.append(member)
+            self.arbiter.ended(run, now, requeue=False)
+        if old:
+            self.arbiter.remove_host(old)
+        if node.up:
+            self.hosts[node.name] = host_of(node)
+            self.arbiter.add_host(self.hosts[node.name])
+        self._adopt_all([*elsewhere, *node.attempts.values()])
+
+    def _adopt_all(self, attempts: Iterable[Attempt]) -> None:
         gangs: dict[int, list[Attempt]] = {}
-        for node in nodes:
-            for attempt in node.attempts.values():
-                gangs.setdefault(attempt.number, []).append(attempt)
+        for attempt in attempts:
+            gangs.setdefault(attempt.number, []).append(attempt)
         for members in gangs.values():
             self.adopt(members)
 

@@ -103,6 +103,19 @@ def shape_on(slots: Collection[Slot], demand: Demand, members: int = 1) -> Shape
     )
 
 
+def width(shape: Shape) -> int:
+    """The number of slots that a `shape_on` was made for."""
+    assert isinstance(shape.where, frozenset)
+    return len(shape.where)
+
+
+def amended(shape: Shape, removed: Collection[Slot], added: Collection[Slot], demand: Demand) -> Shape:
+    """A `shape_on` without some of its slots, and with others of their kind."""
+    assert isinstance(shape.where, frozenset)
+    memory_bytes = max(shape.memory_bytes, shape_on(added, demand).memory_bytes if added else 0)
+    return shape._replace(memory_bytes=memory_bytes, where=shape.where.difference(removed).union(added))
+
+
 def seat_of(attempt: Attempt, host: Host) -> Seat:
     ids = (attempt.slot.device.id, *attempt.demand.others)
     slots = attempt.slot.node.accelerators

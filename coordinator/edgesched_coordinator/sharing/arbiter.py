@@ -5,7 +5,7 @@ preemption; backfill; and allocated work that waits only for a cap.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 
 from edgesched_coordinator.sharing.accounts import Branch, Pools, in_turn
@@ -38,6 +38,24 @@ class Arbiter:
         self._queues, self._debug = self.seating.queues, self.seating.debug
         self._review_at = self._changed_at = now
         self._stirred = False
+
+    def add_host(self, host: Host) -> None:
+        self._sizes.note(host)
+        self.seating.add_host(host)
+        self._stirred = True
+
+    def remove_host(self, host: Host) -> None:
+        """Its runs must have ended, and its claims been taken back."""
+        self.seating.remove_host(host)
+        self._stirred = True
+
+    def take_back_claims(self, host: Host | None, victims: Collection[Run], now: float) -> None:
+        """Jobs that were promised a seat on the host, or the place of one of these runs, queue again."""
+        for job, claim in list(self.seating.claims.items()):
+            if (host and claim in host.runs) or not claim.awaited.isdisjoint(victims):
+                self.seating.vacate(self.seating.claims.pop(job), now)
+                self._wait(job)
+                self._stirred = True
 
     def could_run(self, shape: Shape) -> bool:
         return sum(host.could_seat(shape) for host in self.hosts) >= shape.members

@@ -44,6 +44,23 @@ class Seating:
         for host in hosts:
             self._count_room(host)
 
+    def add_host(self, host: Host) -> None:
+        """To the list that it was given, which the arbiter's other parts share."""
+        self._hosts.append(host)
+        self._count_room(host)
+        self._unfit.clear()
+        self.leading.clear()  # so that each account presses again
+
+    def remove_host(self, host: Host) -> None:
+        if host.reservation:
+            self.release(host.reservation.job)
+        self._hosts.remove(host)
+        if host in self.roomy:
+            self._widths[self.roomy.pop(host)] -= 1
+        self._all_alike.drop(host)
+        self._roomy_alike.drop(host)
+        self.leading.clear()
+
     @property
     def widest(self) -> int:
         """The most devices with room on one host."""

@@ -18,6 +18,9 @@ class Sizes:
         self.large_service = 1.0  # the share of large jobs that has finished, over that of small ones
         self.do_large_lag = False  # by enough to stop small jobs for them
 
+    def note(self, host: Host) -> None:
+        self._widest = max(self._widest, len(host.whole.shares))
+
     def is_large(self, job: Job) -> bool:
         shape = job.shape
         return shape.devices * shape.share >= self._widest * WHOLE or (
