@@ -144,6 +144,10 @@ def command_lack(entry: Entry, profile: Profile) -> str | None:
 
 def command_refusal(entry: Entry, nodes: Collection[Node]) -> TaskError | None:
     lacks, able, size = {}, 0, entry.task.gang_size
+    if (name := entry.task.needs.node) is not None and size == 1:
+        named = next((node for node in nodes if node.name == name), None)
+        if named and command_lack(entry, named.profile) is None:
+            return None
     for node in nodes:
         if why := command_lack(entry, node.profile):
             lacks[node.name] = why

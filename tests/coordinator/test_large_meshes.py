@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from edgesched._policy import NO_POLICY
 from edgesched._records import Drain, Holders, Member, Record
 from edgesched._wire import Assign, Reign, Running, Standing
-from edgesched_coordinator import lanes
+from edgesched_coordinator import fit, lanes
 from edgesched_coordinator.allotment import floor as floors
 from edgesched_coordinator.allotment.shapes import host_of
 from edgesched_coordinator.effects import Send
@@ -253,10 +253,23 @@ def test_a_join_or_a_departure_looks_at_no_other_node(kind, accounts, monkeypatc
     assert seen == {"new", "n7"} and len(floor.active) == len(NAMES) + 2
 
 
+def test_a_pinned_command_weighs_only_its_node(monkeypatch):
+    floor, seen, unwanted = Floor(NAMES, gpus=1), set(), fit.unwanted
+    monkeypatch.setattr(fit, "unwanted", lambda *args: seen.add(args[2].name) or unwanted(*args))
+    for task_id in ("first", "second"):
+        floor.add(task_id, 1, needs={"node": "n9"}, retries=1, durable=False)
+    assert seen == {"n9"}
+    unplug(floor, "n9")
+    floor.run(1)
+    assert not floor.active
+    floor.join("n9", gpus=2)
+    assert [node for node, _ in floor.active] == ["n9", "n9"]
+
+
 def test_a_gang_that_returns_node_by_node_is_one_run():
     floor = Floor(NAMES, gpus=1)
+    floor.apply()
     floor.add("gang", 1000, gang_size=2)
-    floor.add("other", 1000)
     floor.run(1)
     gang = [ran for ran in floor.active.values() if ran.assign.task.id == "gang"]
     for ran in gang:

@@ -84,7 +84,8 @@ def command_shape(entry: Entry) -> Shape:
     where = _Wish((*key, *(frozenset(table.items()) for table in tables)), task)
     devices = math.ceil(needs.count or 1) if demand.count else 0
     share = round(demand.count * WHOLE) or WHOLE
-    return Shape(devices, share, task.gang_size, round(demand.cpus * 1000), demand.memory_bytes, where)
+    millicpus = round(demand.cpus * 1000)
+    return Shape(devices, share, task.gang_size, millicpus, demand.memory_bytes, where, host=needs.node)
 
 
 def shape_on(slots: Collection[Slot], demand: Demand, members: int = 1) -> Shape:

@@ -76,7 +76,9 @@ class Clearing:
         options = [
             (max(now, outlook[0]) + self._reluctance_s(host, large, now), outlook[1], index, outlook[0])
             for index, host in enumerate(self._hosts)
-            if gives_way(host.reservation) and (outlook := clear_at(host, job.shape, free_at))
+            if job.shape.host in (None, host.name)
+            and gives_way(host.reservation)
+            and (outlook := clear_at(host, job.shape, free_at))
         ]
         if len(chosen := nsmallest(job.shape.members, options)) < job.shape.members:
             return False

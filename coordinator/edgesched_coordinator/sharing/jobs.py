@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     memory_bytes: int = 0
     where: Hashable = None  # which devices will do: see `Host.usable`
     cores: float = 0.0  # that it keeps busy, if it does not reserve them
+    host: str | None = None  # the only one that `where` may suit, if that is known
 
     @property
     def size(self) -> float:

@@ -34,6 +34,7 @@ class Seating:
         self.leading: dict[Branch, tuple[Job, float]] = {}  # each account's next job, and since when
         self.orders: list[Start | Stop] = []
         self._hosts = hosts
+        self._named = {host.name: host for host in hosts}
         self._packer = packer
         self._clearing = clearing
         self._unfit: set[Shape] = set()  # that found no free room, with none freed since
@@ -47,6 +48,7 @@ class Seating:
     def add_host(self, host: Host) -> None:
         """To the list that it was given, which the arbiter's other parts share."""
         self._hosts.append(host)
+        self._named[host.name] = host
         self._count_room(host)
         self._unfit.clear()
         self.leading.clear()  # so that each account presses again
@@ -55,6 +57,7 @@ class Seating:
         if host.reservation:
             self.release(host.reservation.job)
         self._hosts.remove(host)
+        del self._named[host.name]
         if host in self.roomy:
             self._widths[self.roomy.pop(host)] -= 1
         self._all_alike.drop(host)
@@ -74,6 +77,9 @@ class Seating:
     def with_room_for(self, job: Job) -> list[Host]:
         """Those that may have."""
         devices = job.shape.devices
+        if job.shape.host is not None:
+            named = self._named.get(job.shape.host)
+            return [named] if named and self.roomy.get(named, 0) >= devices else []
         return [host for host, free in self.roomy.items() if free >= devices] if devices else self._hosts
 
     def exposed(self, now: float) -> list[Run]:
@@ -95,7 +101,9 @@ class Seating:
             return False
         anywhere = not shape.devices or self._clearing.is_for_cpus
         is_open = partial(is_open_to, shape=shape)
-        if self._packer.weighs_power:  # then no two hosts need be alike
+        if shape.host is not None:
+            hosts = list(filter(is_open, self.with_room_for(job)))
+        elif self._packer.weighs_power:  # then no two hosts need be alike
             hosts = list(filter(is_open, self._hosts if anywhere else self.roomy))
         else:
             hosts = (self._all_alike if anywhere else self._roomy_alike).shortlist(shape, is_open)
@@ -208,7 +216,7 @@ class Seating:
         candidates = {
             host: theirs
             for host, theirs in candidates.items()
-            if gains.get(host, 0) >= shape.devices and admits(host)
+            if shape.host in (None, host.name) and gains.get(host, 0) >= shape.devices and admits(host)
         }
         return cheapest_eviction(shape, candidates, self._packer, now)
 
