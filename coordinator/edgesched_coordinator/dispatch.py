@@ -36,6 +36,11 @@ class Dispatcher:
         self._next_number = next_number
         self._may_start = may_start
         self._once_recorded = once_recorded
+        self._unrecorded: set[Attempt] = set()
+
+    def may_gather(self, now: float) -> bool:
+        """Whether a commit can wait to grow, with no device the idler for it."""
+        return not self._unrecorded and self.placement.is_booked_up(now)
 
     def attach(self, entry: Entry, attempt: Attempt) -> None:
         """Makes an attempt, which its node already counts, the one that a queued task waits for."""
@@ -48,6 +53,7 @@ class Dispatcher:
         node.warm_up(attempt.slot, entry.account, attempt.program)
 
     def drop(self, attempt: Attempt) -> None:
+        self._unrecorded.discard(attempt)
         attempt.slot.node.drop(attempt)
         self.allotment.ended(attempt)
 
@@ -113,7 +119,10 @@ class Dispatcher:
         entry.dispatches += booking is None
         assigns = assignments(attempt, self._facts, now)
 
+        self._unrecorded.add(attempt)
+
         def send(copies: int) -> None:
+            self._unrecorded.discard(attempt)
             if entry.attempt is attempt:
                 attempt.sent = True
                 for member, assign in zip(members, assigns, strict=True):

@@ -98,7 +98,6 @@ class Placement:
         return not (self.lanes.busy or self._queues)
 
     def is_booked_up(self, now: float) -> bool:
-        """Whether devices have enough booked work that a commit can wait to grow."""
         for slot in self._queues:
             for queue in slot.parked.values():
                 if len(queue) > AHEAD // 2 and queue[AHEAD // 2].booking and is_flowing(slot, now):

@@ -296,7 +296,7 @@ class Scheduler:
         self._life.advance(now)
         while self.table.expired:
             self.replication.spread(self.table.expired.pop())
-        return self.replication.send(now, self.placement.is_booked_up)
+        return self.replication.send(now, self._life.dispatcher.may_gather)
 
     def _restore(self, now: float) -> None:
         if self.is_open and not self.replication.offering:
