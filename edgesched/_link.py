@@ -226,15 +226,6 @@ class Link(asyncio.BufferedProtocol):
         if not (self._behind or self._held):
             self._read_frames()
 
-    def data_received(self, data: bytes) -> None:
-        """For a transport that has the bytes already."""
-        rest = memoryview(data)
-        while rest:
-            room = self._incoming.room(len(rest))
-            count = min(len(room), len(rest))
-            room[:count], rest = rest[:count], rest[count:]
-            self.buffer_updated(count)
-
     def _read_frames(self) -> None:
         self._silent_beats = 0
         incoming, count = self._incoming, 0

@@ -51,6 +51,8 @@ from edgesched_bitstreams.library import kernel_names
 log = logging.getLogger(__name__)
 
 _PEERS_NOTED = 16
+# Tasks and requests leave no cycles. Above the swing of their objects, steady work starts no collection.
+_YOUNG_OBJECTS = 4000
 _RIVALS = {"--mqtt-port": " or an MQTT broker", "--http-port": " or a web server"}
 
 
@@ -242,6 +244,7 @@ async def _run_node(
         await node.ledger.open()
         node.load = await sensors.read()
         gc.freeze()  # what the imports made lives for ever, and need not be scanned
+        gc.set_threshold(_YOUNG_OBJECTS)
         async with asyncio.TaskGroup() as group:
             group.create_task(succession.run())
             group.create_task(Listener(node, succession).run(link_port))

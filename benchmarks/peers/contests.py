@@ -11,8 +11,8 @@ import psutil
 
 from benchmarks.peers.arena import Contender, entered
 
-ROUNDS = 7
-TURN_S = 0.7
+ROUNDS, TURN_S = 16, 0.3
+RATE_ROUNDS, RATE_TURN_S = 9, 1.2
 IDLE_S = 20
 LARGE_BYTES = 600_000
 
@@ -70,10 +70,10 @@ def _rates(title: str, entrants: Sequence[Entrant]) -> Iterator[Figure]:
 
     def turn(one: Entrant) -> list[float]:
         rates = one.contender.measure(one.work, count=counts[one])
-        counts[one] = max(300, round(2 * TURN_S * rates[0]))
+        counts[one] = max(300, round(RATE_TURN_S * rates[0]))
         return rates
 
-    return _interleave(title, "/s", entrants, turn)
+    return _interleave(title, "/s", entrants, turn, RATE_ROUNDS)
 
 
 def _enter(stack: ExitStack, folder: Path, who: str, name: str, work: str) -> Entrant:
@@ -127,9 +127,9 @@ def blob(folder: Path) -> Iterator[Figure]:
             Entrant("Bare TLS, discarded", floor, "stream"),
         ]
         yield from _interleave(
-            "Moving 1 GB", "MB/s", entrants, lambda one: one.contender.measure(one.work), 3
+            "Moving 1 GB", "MB/s", entrants, lambda one: one.contender.measure(one.work), 5
         )
-        yield Figure("An agent's peak memory, moving 1 GB", "edgesched", "MiB", [ours.measure("peak")])
+        yield Figure("An agent's peak, moving 1 GB", "edgesched", "MiB", [ours.measure("peak")])
 
 
 def starting(folder: Path) -> Iterator[Figure]:

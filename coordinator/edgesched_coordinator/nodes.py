@@ -156,7 +156,10 @@ class Slot:
 
     def _until_room_ms(self, demand: Demand, now: float) -> float:
         held, ended, wait_ms = self.node.reservations, [], 0.0
-        for attempt in sorted(self.node.attempts.values(), key=lambda attempt: attempt.remaining_ms(now)):
+        attempts = sorted(self.node.attempts.values(), key=lambda attempt: attempt.remaining_ms(now))
+        if attempts and attempts[0].slot is self and attempts[0].demand == demand:
+            return attempts[0].remaining_ms(now)
+        for attempt in attempts:
             held.release(attempt.slot.device.id, attempt.demand)
             ended.append(attempt)
             wait_ms = attempt.remaining_ms(now)

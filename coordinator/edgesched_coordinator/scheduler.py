@@ -166,7 +166,9 @@ class Scheduler:
         ready = self._life.inputs.check(entry, now)
         self._life.enrol(entry, earlier, now, ready=ready)
         self._life.advance(now)
-        self.confirm(entry, now)
+        if not entry.confirming:
+            self._life.confirm(entry)
+        self._write(now)
         return entry
 
     def confirm(self, entry: Entry, now: float) -> None:
@@ -228,7 +230,7 @@ class Scheduler:
             self.replication.committed(name, message, now)
             if message.problem and self.replication.is_stuck():
                 self._withdraw_unaccepted(now)
-            self._advance(now)
+            (self._advance if message.problem else self._write)(now)  # a commit frees no device
         elif isinstance(message, Offer):
             self._offer(name, message, now)
         elif isinstance(message, Used):
@@ -294,9 +296,12 @@ class Scheduler:
             for event in deferred:
                 event(now)
         self._life.advance(now)
+        return self._write(now)
+
+    def _write(self, now: float) -> None:
         while self.table.expired:
             self.replication.spread(self.table.expired.pop())
-        return self.replication.send(now, self._life.dispatcher.may_gather)
+        self.replication.send(now, self._life.dispatcher.may_gather)
 
     def _restore(self, now: float) -> None:
         if self.is_open and not self.replication.offering:

@@ -129,8 +129,11 @@ async def _heard(chunks):
             await asyncio.sleep(0)
         else:
             raise AssertionError("the link never reads again")
-        if not transport.closed:
-            link.data_received(chunk)
+        while chunk and not transport.closed:
+            room = link.get_buffer(len(chunk))
+            count = min(len(room), len(chunk))
+            room[:count], chunk = chunk[:count], chunk[count:]
+            link.buffer_updated(count)
     link.connection_lost(None)
     return heard, link.closed.result()
 

@@ -1,27 +1,38 @@
 """A link within one process, so that the coordinator's own node is a member like any other."""
 
 import asyncio
-from typing import Any
 
 from edgesched._link import Link
+from edgesched._wire import Message
+
+
+class _OwnLink(Link):
+    """Messages are frozen, so each is handed over as it is."""
+
+    other_end: "_OwnLink"
+
+    def send(self, message: Message) -> None:
+        if not self._closing:
+            self._loop.call_soon(self.other_end._hear, message)
+
+    def _hear(self, message: Message) -> None:
+        self._silent_beats = 0
+        if not self._closing:
+            self._deliver(message)
 
 
 class _Transport(asyncio.Transport):
     def __init__(self, other_end: Link) -> None:
         super().__init__()
         self._other_end = other_end
-        self._call_soon = asyncio.get_running_loop().call_soon
         self._closed = False
-
-    def write(self, data: Any) -> None:
-        self._call_soon(self._other_end.data_received, data)
 
     def is_closing(self) -> bool:
         return self._closed
 
     def close(self) -> None:
         self._closed = True
-        self._call_soon(self._other_end.connection_lost, None)
+        asyncio.get_running_loop().call_soon(self._other_end.connection_lost, None)
 
     def abort(self) -> None:
         self.close()
@@ -34,7 +45,8 @@ class _Transport(asyncio.Transport):
 
 
 def link_pair() -> tuple[Link, Link]:
-    one, other = Link(), Link()
-    one.connection_made(_Transport(other))
-    other.connection_made(_Transport(one))
+    one, other = _OwnLink(), _OwnLink()
+    for end, other_end in ((one, other), (other, one)):
+        end.other_end = other_end
+        end.connection_made(_Transport(other_end))
     return one, other

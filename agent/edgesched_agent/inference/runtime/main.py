@@ -1,5 +1,6 @@
 """A replica's main program: load the model, then answer one request at a time."""
 
+import gc
 import os
 import socket
 
@@ -35,6 +36,7 @@ def _serve(connection: socket.socket) -> None:
         send(frame(Warming()))
         session, run_ms = warm_best(load, session)
     send(frame(Loaded(session.ports.signature, session.provider, run_ms)))
+    gc.freeze()  # or a full collection would scan the libraries, in the middle of a request
     answer, decode = Answerer(session, codec).answer, msgpack.Decoder(Run).decode
     while True:
         send(frame(answer(decode(receive()))))
