@@ -131,6 +131,7 @@ def test_one_command_makes_a_box_with_no_network_a_node(bundle, tmp_path):
 
         assert "systemctl start" in box.output("edgesched install --dry-run") and main_pid() == pid
         box.output(f"kill -9 {pid}")
-        wait_for(lambda: box.run("systemctl is-active edgesched").returncode == 0 and main_pid() != pid)
+        wait_for(lambda: main_pid() not in (pid, "0"), "the restart")
+        wait_for(lambda: box.run("systemctl is-active edgesched").returncode == 0, "readiness")
         assert "Kept" in box.output("edgesched uninstall; test -s /var/lib/edgesched/identity.json")
         assert box.output("journalctl -t edgesched -n 1").endswith("stopped\n") and main_pid() == "0"

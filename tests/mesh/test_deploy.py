@@ -64,12 +64,11 @@ def test_a_wrong_option_is_named(mesh, tmp_path, option):
 
 
 def test_status_counts_answers_and_missed_deadlines(trio, mesh, tmp_path):
-    mesh.deploy("counted", models.heavy(tmp_path / "heavy.onnx", 20), replicas=1)
+    mesh.deploy("counted", models.heavy(tmp_path / "heavy.onnx", 200), replicas=1)
     handle, x = mesh.model("counted"), np.ones((256, 512), np.float32)
-    for _ in range(5):
-        handle.infer({"x": x})
+    run_ms = min(handle.infer({"x": x}).timings_ms["run"] for _ in range(5))
     with pytest.raises(edgesched.TaskError, match="deadline_missed"):
-        handle.infer({"x": x}, deadline_ms=3)
+        handle.infer({"x": x}, deadline_ms=run_ms / 2)  # ample to reach the replica, which counts it
 
     def counted():
         (view,) = mesh.status()["models"]

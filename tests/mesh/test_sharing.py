@@ -120,9 +120,11 @@ def test_a_gangs_members_connect_through_the_master_address(pair, mesh):
 def test_a_drain_honours_the_minimum_runtime_and_loses_no_task(pair, mesh, tmp_path):
     on_a = {"account": "big", "min_runtime_s": 3}
     pair["a"].cli("drain", "b")
+    time.sleep(5)  # what the account used in other tests leaves the window, or this would run unallocated
     began = time.monotonic()
     long = mesh.submit(counter(tmp_path, "long", **on_a))
     wait_for((tmp_path / "long.1").exists, "the first attempt")
+    assert " as allocated work" in mesh.explain("long")["summary"]
     naps = [mesh.submit({"function": "nap", "args": [{"data": 0.05}], "needs": GPU}) for _ in range(20)]
     pair["a"].cli("undrain", "b")
 

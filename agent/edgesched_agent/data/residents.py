@@ -25,6 +25,7 @@ class Memory:
     to_device_bytes: int = 0
     from_device_bytes: int = 0
     loading: dict[tuple[Worker, str], asyncio.Future[ErrandDone]] = field(default_factory=dict)
+    dropping: dict[asyncio.Future[ErrandDone], int] = field(default_factory=dict)  # bytes not yet freed
 
     def count(self, outcome: Outcome) -> None:
         self.to_device_bytes += outcome.to_device_bytes
@@ -82,7 +83,11 @@ class Residents:
 
     async def make_room(self, device: str, more_bytes: float = 0) -> None:
         """Spills blobs until this fits beside what running tasks reserve, or all are in use."""
-        occupancy = self.memories[device].occupancy
+        occupancy, dropping = self.memories[device].occupancy, self.memories[device].dropping
+        if dropping and not occupancy.has_room(
+            self._reserved_bytes(device) + more_bytes + sum(dropping.values())
+        ):
+            await asyncio.wait(dropping)
         while victim := occupancy.victim(self._reserved_bytes(device) + more_bytes):
             worker, digest = victim
             await self._try_to_save(digest)
@@ -177,10 +182,15 @@ class Residents:
                 self._drop(worker, [name])
 
     def _drop(self, worker: Worker, digests: Sequence[str]) -> asyncio.Future[ErrandDone]:
+        memory, size_bytes = self._memory(worker), 0
         for digest in digests:
-            self._memory(worker).occupancy.remove(worker, digest)
+            size_bytes += memory.occupancy.size_bytes(worker, digest)
+            memory.occupancy.remove(worker, digest)
         self._tell(worker, digests)
-        return _ask(worker, Drop(tuple(digests)))
+        dropped = _ask(worker, Drop(tuple(digests)))
+        memory.dropping[dropped] = size_bytes
+        dropped.add_done_callback(memory.dropping.pop)
+        return dropped
 
     def _memory(self, worker: Worker) -> Memory:
         return self.memories[worker.group[2]]

@@ -146,6 +146,16 @@ def test_a_kept_output_is_read_back_only_when_asked_for_and_deleting_frees_it(so
     assert not driver.events("full")
 
 
+def test_a_task_waits_for_the_memory_of_a_blob_that_is_still_being_dropped(solo, driver, monkeypatch):
+    (kept,) = chain(solo, x := solo.put(X), 1)
+    side = solo.runner.pool.living()[0].side._channel
+    send = side.send
+    monkeypatch.setattr(side, "send", lambda frame: solo.loop.call_later(0.3, send, frame))
+    solo.delete(x), solo.delete(kept)
+    solo.run(task("both", given(X[:1]), *[out(MEMORY // 9)] * 2, items=1))
+    assert not driver.events("full")
+
+
 def test_a_full_device_spills_the_least_recently_used(solo, driver):
     links = chain(solo, solo.put(X), 10)
     assert [solo.where(link) for link in links] == ["gone"] * 3 + ["unsaved"] * 7
