@@ -116,7 +116,10 @@ class Router:
         finally:
             cancel()
         if isinstance(outcome, TaskError):
-            raise outcome
+            try:
+                raise outcome
+            finally:
+                del outcome, ended  # or they make a cycle with the traceback, which holds the payload
         return outcome
 
     async def close(self) -> None:

@@ -1,8 +1,11 @@
 """The router, over real links, against agents that answer as each test says."""
 
 import asyncio
+import contextlib
 import functools
+import gc
 import random
+import sys
 
 import pytest
 import uvloop
@@ -338,3 +341,21 @@ def test_after_a_crash_a_request_asks_to_run_alone(play):
         first, second = await stage.serve(failing("crashed"), echo)
         await stage.ask()
         assert (first.asked[0].alone, second.asked[0].alone) == (False, True)
+
+
+@pytest.mark.parametrize("deadline_ms", [None, 1e-6])
+def test_a_failed_request_is_freed_without_the_garbage_collector(play, deadline_ms):
+    @play
+    async def _(stage):
+        await stage.serve(failing("invalid"))
+        payload = bytes(1000)
+        before = sys.getrefcount(payload)
+        gc.disable()
+        try:
+            for _ in range(10):
+                with contextlib.suppress(TaskError):
+                    await stage.router.infer(Request("m", raw=payload, deadline_ms=deadline_ms))
+            await asyncio.sleep(0)
+            assert sys.getrefcount(payload) == before
+        finally:
+            gc.enable()
