@@ -30,6 +30,7 @@ HUNG_S = 5.0
 _PAGE_ROWS = 2000
 _PAGE_BYTES = _limits.MIB
 _STATEMENT_ROWS = 32
+_STATEMENT_BYTES = 64 * _limits.KIB  # each cached statement keeps a copy of its last values
 _CLOCK_STEP_S = 1.0  # it is saved no more often, as that writes another page
 T = TypeVar("T")
 
@@ -159,6 +160,7 @@ class LedgerFile:
             db.execute("PRAGMA synchronous = FULL")
             db.execute(f"PRAGMA journal_size_limit = {8 * _limits.MIB}")
             db.execute("PRAGMA cache_size = -512")
+            db.execute("PRAGMA temp_store = MEMORY")  # a statement of many rows has a journal of its own
             if found == 0:
                 db.executescript(_SCHEMA)
                 sync_path(self._path.parent)
@@ -208,14 +210,7 @@ class LedgerFile:
                 matches = " OR ".join(["service = ? AND id = ?"] * len(keys))
                 db.execute(f"DELETE FROM tasks WHERE {matches}", list(chain.from_iterable(keys)))
             for start in range(0, len(rows), _STATEMENT_ROWS):
-                values = [
-                    (row.service, row.id, row.rank, now - row.age_s, row.body, _checksum(row))
-                    for row in rows[start : start + _STATEMENT_ROWS]
-                ]
-                places = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(values))
-                db.execute(
-                    f"INSERT INTO tasks VALUES {places} {_REPLACING}", list(chain.from_iterable(values))
-                )
+                _insert(db, rows[start : start + _STATEMENT_ROWS], now)
             if now - self._clock_saved_s >= _CLOCK_STEP_S:
                 db.execute("UPDATE clock SET seconds = ?", (now,))
         if now - self._clock_saved_s >= _CLOCK_STEP_S:
@@ -240,6 +235,16 @@ class LedgerFile:
             self._disconnect()
             raise
         return f"the ledger was damaged ({self._cause}); {saved} tasks were saved, and it is now {aside.name}"
+
+
+def _insert(db: sqlite3.Connection, rows: Sequence[Row], now: float) -> None:
+    if len(rows) > 1 and sum([len(row.body) for row in rows]) > _STATEMENT_BYTES:
+        for row in rows:
+            _insert(db, [row], now)
+        return
+    values = [(row.service, row.id, row.rank, now - row.age_s, row.body, _checksum(row)) for row in rows]
+    places = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(values))
+    db.execute(f"INSERT INTO tasks VALUES {places} {_REPLACING}", list(chain.from_iterable(values)))
 
 
 def _move(database: Path, to: Path) -> None:

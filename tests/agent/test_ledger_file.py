@@ -4,8 +4,10 @@ import random
 import shutil
 import sqlite3
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from edgesched._state import StateError
@@ -231,3 +233,24 @@ def test_a_hung_disk_is_reported_and_used_again_once_it_answers(tmp_path, monkey
             ledger._ledger._thread.submit(lambda: None).result()
         ledger.commit([row(3)], [])
         assert [found.id for found in ledger.page(0)[0]] == ["t1", "t3"]
+
+
+def test_replacing_many_rows_needs_no_temporary_file(tmp_path):
+    """The folder for those may be full, or read-only."""
+    with Opened(tmp_path) as ledger:
+        for size_bytes in (3000, 3001, 3002):
+            ledger.commit([row(number, size_bytes) for number in range(128)], [])
+        opened = [path.readlink().name for path in Path("/proc/self/fd").iterdir() if path.exists()]
+        assert not [name for name in opened if name.startswith("etilqs_")]
+
+
+def test_large_rows_are_not_kept_in_memory_once_for_each_size_of_commit(tmp_path):
+    large = row(99, 2_000_000)
+    with Opened(tmp_path) as ledger:
+        for _ in range(3):
+            ledger.commit([large], [])
+        before = psutil.Process().memory_info().rss
+        for count in range(32):
+            ledger.commit([*map(row, range(count)), large], [])
+        assert psutil.Process().memory_info().rss - before < 20_000_000
+        assert len(ledger.bodies()) == 32
