@@ -48,6 +48,10 @@ class Turn(NamedTuple):
     mode: Literal["single", "batch", "trial"] = "single"
     gain: _Gain | None = None
 
+    @property
+    def is_handful(self) -> bool:
+        return self.mode == "single" and len(self.tickets) > 1
+
 
 class Batching:
     def __init__(self, signature: Signature) -> None:

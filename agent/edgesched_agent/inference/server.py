@@ -74,7 +74,10 @@ class Server:
         """The worker has ended. What it ran fails, and if none takes over, the rest may go elsewhere."""
         now, refusals = monotonic(), []
         if self._running and self.is_using(worker):
-            refusals = [(ticket, why) for ticket in self._running[1].tickets]
+            turn, failure = self._running[1], why
+            if turn.is_handful and why.code == "timeout":  # only one of them hung: each is sent again, alone
+                failure = Failure("crashed", why.message)
+            refusals = [(ticket, failure) for ticket in turn.tickets]
             for ticket, _ in refusals:
                 self._on_served(ticket.request, (now - self._running[2]) / len(refusals))
             self._running, self._is_measuring = None, False
@@ -208,9 +211,9 @@ class Server:
         is_known = all(ticket.timing.is_measured for ticket in turn.tickets)
         hung_at = max(
             started + max(_HUNG_TIMES * turn.cost_s, 0.0 if is_known else _HUNG_IF_NEW_S),
-            max(ticket.deadline for ticket in turn.tickets) + HUNG_S,
+            (min if turn.is_handful else max)(ticket.deadline for ticket in turn.tickets) + HUNG_S,
         )
-        others_wait = bool(self._queue) or self.active_at > started  # or came, and gave up
+        others_wait = turn.is_handful or bool(self._queue) or self.active_at > started  # or came, and gave up
         if worker.ended.done():
             return
         if now < min(started + RUN_S, hung_at if others_wait else math.inf) or worker.has_spoken:
