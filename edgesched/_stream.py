@@ -71,6 +71,11 @@ async def receive_blob(
                 keeping, chunks = loop.run_in_executor(None, keep, chunks), []
             if progress:
                 progress(received)
+    except asyncio.CancelledError:
+        if keeping:  # a write that hangs or fails must not take the place of this
+            keeping.cancel()
+            keeping = None
+        raise
     finally:
         if keeping:  # or it might write into the next holder's copy
             await keeping

@@ -91,3 +91,26 @@ def test_a_broken_transfer_ends_only_after_its_last_write():
         assert written == [b"half"]
 
     uvloop.run(main())
+
+
+def test_a_write_that_fails_does_not_hide_that_the_transfer_was_cancelled():
+    began, may_fail = threading.Event(), threading.Event()
+
+    def write(data):
+        began.set()
+        may_fail.wait(10)
+        raise OSError("the disk is full")
+
+    async def main():
+        one, other = await linked()
+        one.send(Chunk(b"half"))
+        receiving = asyncio.create_task(receive_blob(other, write, 8))
+        await asyncio.to_thread(began.wait, 10)
+        receiving.cancel()
+        await asyncio.sleep(0.01)
+        may_fail.set()
+        await asyncio.wait([receiving])
+        one.close()
+        assert receiving.cancelled()
+
+    uvloop.run(main())
