@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,13 +23,13 @@ class Work(NamedTuple):
     """Both give back the array that they were given."""
 
     call: Callable[[np.ndarray], Any]
-    many: Callable[[np.ndarray, int], Iterator[Any]] | None = None  # with IN_FLIGHT at a time
+    many: Callable[[Sequence[np.ndarray]], Iterator[Any]] | None = None  # IN_FLIGHT at a time, in order
 
 
 def from_futures(submit: Callable[[np.ndarray], Any], wait: Callable[[Any], Any]) -> Work:
-    def many(array: np.ndarray, count: int) -> Iterator[Any]:
+    def many(arrays: Sequence[np.ndarray]) -> Iterator[Any]:
         window: deque[Any] = deque()
-        for _ in range(count):
+        for array in arrays:
             window.append(submit(array))
             if len(window) >= IN_FLIGHT:
                 yield wait(window.popleft())
@@ -69,8 +69,9 @@ def _trips(work: Work, array: np.ndarray, seconds: float) -> list[float]:
 
 def _rate(work: Work, array: np.ndarray, count: int) -> list[float]:
     assert work.many
-    expected, began = array.tobytes(), time.perf_counter()
-    right = sum(answer.tobytes() == expected for answer in work.many(array, count))
+    arrays = [array + np.float32(number) for number in range(count)]  # so that no answer can be another's
+    expected, began = [one.tobytes() for one in arrays], time.perf_counter()
+    right = sum(answer.tobytes() == one for answer, one in zip(work.many(arrays), expected, strict=True))
     assert right == count, f"{count - right} wrong answers"
     return [count / (time.perf_counter() - began)]
 

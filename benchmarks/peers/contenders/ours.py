@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -68,13 +68,13 @@ def serving(folder: Path) -> Iterator[dict[str, Work]]:
             tensor = {"name": "x", "datatype": "FP32", "shape": array.shape, "data": array[0].tolist()}
             return np.array(post({"inputs": [tensor]})["outputs"][0]["data"], np.float32)[None]
 
-        async def crowd(array: np.ndarray, count: int) -> list[np.ndarray]:
+        async def crowd(arrays: Sequence[np.ndarray]) -> list[Any]:
             async with edgesched.connect_async(state_dir=site["a"].state_dir) as other:
-                handle, turns, answers = other.model("identity"), iter(range(count)), []
+                handle, turns, answers = other.model("identity"), enumerate(arrays), [None] * len(arrays)
 
                 async def caller() -> None:
-                    for _ in turns:
-                        answers.append((await handle.infer({"x": array}))["y"])
+                    for at, array in turns:
+                        answers[at] = (await handle.infer({"x": array}))["y"]
 
                 await asyncio.gather(*(caller() for _ in range(IN_FLIGHT)))
             return answers
