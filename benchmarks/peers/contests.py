@@ -52,8 +52,11 @@ def _interleave(
     turn: Callable[[Entrant], list[float]],
     rounds: int = ROUNDS,
 ) -> Iterator[Figure]:
-    turns = [[turn(entrant) for entrant in entrants] for _ in range(rounds + 1)][1:]  # the first warms up
-    return (Figure(title, one.who, unit, [turn[at] for turn in turns]) for at, one in enumerate(entrants))
+    turns: dict[Entrant, list[list[float]]] = {one: [] for one in entrants}
+    for number in range(rounds + 1):  # the first warms up
+        for one in entrants[:: -1 if number % 2 else 1]:
+            turns[one].append(turn(one))
+    return (Figure(title, one.who, unit, turns[one][1:]) for one in entrants)
 
 
 def _trips(title: str, entrants: Sequence[Entrant], size_bytes: int = 64) -> Iterator[Figure]:
@@ -146,7 +149,7 @@ def starting(folder: Path) -> Iterator[Figure]:
 
 
 def idle(folder: Path) -> Iterator[Figure]:
-    """Resident memory, summed, and without the client. edgesched's have been given no task."""
+    """Without the client. edgesched has no worker, as after five idle minutes; the peers keep theirs."""
     with entered("ours:resting", folder) as ours, ExitStack() as stack:
         ours.measure("ready")
         groups = _agents(ours.servers())
@@ -168,6 +171,9 @@ def idle(folder: Path) -> Iterator[Figure]:
             yield Figure(
                 "Idle memory", who, "MiB", [[_summed(group, lambda one: one.memory_info().rss) / 2**20]]
             )
+        for who, group in groups.items():
+            shared_out = _summed(group, lambda one: one.memory_full_info().pss)
+            yield Figure("Idle memory by PSS", who, "MiB", [[shared_out / 2**20]])
 
 
 def _agents(processes: Sequence[psutil.Process]) -> dict[str, list[psutil.Process]]:

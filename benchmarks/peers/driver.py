@@ -3,13 +3,14 @@
 Usage: python -m benchmarks.peers.driver CONTENDER FOLDER     Orders come on stdin, a line of JSON each.
 """
 
+import asyncio
 import http.client
 import json
 import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +37,17 @@ def from_futures(submit: Callable[[np.ndarray], Any], wait: Callable[[Any], Any]
         yield from map(wait, window)
 
     return Work(lambda array: wait(submit(array)), many)
+
+
+async def crowd(call: Callable[[np.ndarray], Awaitable[Any]], arrays: Sequence[np.ndarray]) -> list[Any]:
+    turns, answers = enumerate(arrays), [None] * len(arrays)
+
+    async def caller() -> None:
+        for at, array in turns:
+            answers[at] = await call(array)
+
+    await asyncio.gather(*(caller() for _ in range(IN_FLIGHT)))
+    return answers
 
 
 def poster(port: int, path: str, headers: dict[str, str]) -> Callable[[object], Any]:

@@ -28,9 +28,11 @@ TARGETS = (
     Target("A 10 ms kernel", "Directly", True, 1.05),
     Target("A 10 ms model", "Directly", True, 1.05),
     Target("Moving 1 GB", "Bare TLS, to a file", False, 0.8),
+    Target("Moving 1 GB", "Bare TLS, discarded", False, 0.8),
     Target("Idle memory", None, True, 50),
     Target("Idle CPU", None, True, 1),
     Target("Idle memory", "Ray", True, 0.12, ours="edgesched, coordinating"),
+    Target("Idle memory by PSS", "Ray", True, 0.12, ours="edgesched, coordinating"),
     Target("Start to first result", "Ray", True, 0.6),
 )
 

@@ -1,6 +1,5 @@
 """edgesched, as users run it: agents in processes of their own, with TLS, and all work in their workers."""
 
-import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import edgesched
-from benchmarks.peers.driver import IN_FLIGHT, Work, from_futures, poster
+from benchmarks.peers.driver import Work, crowd, from_futures, poster
 from tests.harness import Site
 
 
@@ -68,20 +67,12 @@ def serving(folder: Path) -> Iterator[dict[str, Work]]:
             tensor = {"name": "x", "datatype": "FP32", "shape": array.shape, "data": array[0].tolist()}
             return np.array(post({"inputs": [tensor]})["outputs"][0]["data"], np.float32)[None]
 
-        async def crowd(arrays: Sequence[np.ndarray]) -> list[Any]:
+        async def many(arrays: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
             async with edgesched.connect_async(state_dir=site["a"].state_dir) as other:
-                handle, turns, answers = other.model("identity"), enumerate(arrays), [None] * len(arrays)
+                handle = other.model("identity")
+                return (one["y"] for one in await crowd(lambda array: handle.infer({"x": array}), arrays))
 
-                async def caller() -> None:
-                    for at, array in turns:
-                        answers[at] = (await handle.infer({"x": array}))["y"]
-
-                await asyncio.gather(*(caller() for _ in range(IN_FLIGHT)))
-            return answers
-
-        infer = Work(
-            lambda array: model.infer({"x": array})["y"], lambda *what: iter(uvloop.run(crowd(*what)))
-        )
+        infer = Work(lambda array: model.infer({"x": array})["y"], lambda arrays: uvloop.run(many(arrays)))
         yield {"infer": infer, "http": Work(over_http)}
 
 

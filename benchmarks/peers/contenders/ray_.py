@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import uvloop
 
-from benchmarks.peers.driver import IN_FLIGHT, Work, from_futures
+from benchmarks.peers.driver import IN_FLIGHT, Work, crowd, from_futures
 
 
 def echo(array: Any) -> Any:
@@ -18,6 +19,11 @@ def echo(array: Any) -> Any:
 class Echo:
     def __call__(self, array: Any) -> Any:
         return array
+
+
+def _awaited(call: Any) -> Work:
+    run = uvloop.new_event_loop().run_until_complete
+    return Work(lambda array: run(crowd(call, [array]))[0], lambda arrays: iter(run(crowd(call, arrays))))
 
 
 @contextmanager
@@ -45,16 +51,17 @@ def start(folder: Path) -> Iterator[dict[str, Work]]:
 
 @contextmanager
 def actor(folder: Path) -> Iterator[dict[str, Work]]:
+    """`ray.get` gives more calls a second than awaiting does."""
     with _head(folder) as ray:
         yield {"infer": from_futures(ray.remote(Echo).remote().__call__.remote, ray.get)}
 
 
 @contextmanager
 def serve(folder: Path) -> Iterator[dict[str, Work]]:
-    """With its settings for throughput, but for those that need an async caller or concern HTTP."""
+    """With its settings for throughput, but for those that concern HTTP."""
     os.environ.update(
         RAY_SERVE_THROUGHPUT_OPTIMIZED="1",
-        RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP="1",
+        RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP="0",
         RAY_SERVE_ENABLE_DIRECT_INGRESS="0",
         RAY_SERVE_ENABLE_HA_PROXY="0",
     )
@@ -64,4 +71,4 @@ def serve(folder: Path) -> Iterator[dict[str, Work]]:
         quiet = {"enable_access_log": False}
         deployment = serve.deployment(Echo, max_ongoing_requests=2 * IN_FLIGHT, logging_config=quiet)
         handle = serve.run(deployment.bind(), route_prefix=None)
-        yield {"infer": from_futures(handle.remote, lambda response: response.result())}
+        yield {"infer": _awaited(handle.remote)}
