@@ -110,16 +110,14 @@ class PeerSuccession(Succession):
         previous = self._role
 
         async def in_turn() -> None:
-            try:
-                if previous:
-                    await asyncio.wait([previous])
-                await work
-            finally:
-                work.close()
+            if previous:
+                await asyncio.wait([previous])
+            await work
 
         if previous:
             previous.cancel()
         self._role = self._group.create_task(in_turn(), name=name)
+        self._role.add_done_callback(lambda _: work.close())  # it may be cancelled before it begins
 
     async def _trade(self, peer: Addresses) -> None:
         standing = await self._ask(peer)

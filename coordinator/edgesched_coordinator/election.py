@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from edgesched._advert import Profile
 from edgesched._wire import Addresses, Reign, Standing
-from edgesched_coordinator.registry import MANY_NODES, Registry
+from edgesched_coordinator.registry import Registry
 
 ANSWER_WAIT_S = 0.4  # a later answer still counts, but holds up no claim
 PATIENCE_S = 2.0  # after this, nothing holds up a claim
@@ -26,9 +26,14 @@ TICK_S = 0.25
 PATROL_S = 2.0
 _STALL_S = 1.25
 ASKS_AT_ONCE = 8
+_JUNIOR_ASKS = 2  # by then, the first heir that answers can name the coordinator
+HEIRS = 8  # beside the ledger's holders
 MOST_PEERS = 4096
 _STAGGER_S = 0.01  # about what one node's handshakes and Join cost a coordinator
 _CONGESTION = 4  # times its stagger, for which a junior node allows a busy coordinator not to answer
+_MOST_SLACK_S = 0.8
+# A needless claim costs far more than a call, so in a congested mesh each would bring on the next.
+_CLAIM_STAGGER, _MOST_CLAIM_STAGGER_S = 25, 20.0
 
 
 class Ask(Struct, frozen=True):
@@ -71,7 +76,7 @@ def stagger_s(seniors: int) -> float:
 
     Were a thousand to call the next at once, each would give up before its turn, and call again.
     """
-    return max(0, seniors - MANY_NODES) * _STAGGER_S
+    return max(0, seniors - HEIRS) * _STAGGER_S
 
 
 def backlog_s(nodes: int) -> float:
@@ -87,7 +92,7 @@ def place_in_line(own: Profile, registry: Registry) -> tuple[int, list[Addresses
     """
     profiles, holders = registry.profiles(), registry.holders()
     heirs = [profile for profile in profiles if profile.name in holders]
-    heirs += islice((one for one in profiles if one.coordinates and one.name not in holders), MANY_NODES)
+    heirs += islice((one for one in profiles if one.coordinates and one.name not in holders), HEIRS)
     is_heir = any(heir.name == own.name for heir in heirs)
     seniors = 0 if is_heir else sum(other.started_at < own.started_at for other in profiles)
     return seniors, [heir.addresses for heir in heirs if heir.name != own.name]
@@ -208,11 +213,11 @@ class Election:
         for peer in self._peers.values():
             peer.heard_at, peer.standing = -math.inf, None
         self._heirs = frozenset(heirs)
-        for heir in reversed(heirs) if len(self._peers) > MANY_NODES else ():
+        for heir in reversed(heirs) if len(self._peers) > HEIRS else ():
             self._ask_first(heir)
         self._ask_first(self._leader)
         self._ask_first(successor)
-        self._stagger_s, self._is_senior = stagger_s(seniors), joined and seniors <= MANY_NODES
+        self._stagger_s, self._is_senior = stagger_s(seniors), joined and seniors <= HEIRS
         self.role, self._leader, self._seeking_since = "seeking", (), now + self._stagger_s
         self._ask_from = self._seeking_since + (0.0 if joined else RETRY_S)
         return self.tick(now)
@@ -233,12 +238,12 @@ class Election:
             return []
         others = {key: peer for key, peer in self._peers.items() if peer.boot != self._boot}
         if self._is_senior and self.coordinates:  # the rest are holding back, and will come to it
-            likely = self._heirs.union(islice(others, MANY_NODES))
+            likely = self._heirs.union(islice(others, HEIRS))
             others = {key: peer for key, peer in others.items() if key in likely or peer.standing}
-        waited_s, patience_s = now - self._seeking_since, PATIENCE_S + _CONGESTION * self._stagger_s
+        waited_s, patience_s = now - self._seeking_since, self._patience_s()
         in_the_way = [key for key, peer in others.items() if self._in_the_way(peer.standing)]
         unheard = [key for key, peer in others.items() if peer.heard_at == -math.inf]
-        awaited = [key for key in unheard if not _overdue(others[key], now)]
+        awaited = [key for key in unheard if not self._is_overdue(others[key], now)]
         settled = not awaited and not in_the_way
         if self.coordinates and now >= self._claim_from and (settled or waited_s >= patience_s):
             self.role, self._group = "leading", frozenset()
@@ -246,13 +251,24 @@ class Election:
             return [Lead(self.epoch)]
 
         again = in_the_way[:2] if self.coordinates else sorted(others, key=lambda key: others[key].heard_at)
-        pause_s = min(PATROL_S, RETRY_S + waited_s / 8) + self._stagger_s
+        pause_s = min(PATROL_S, RETRY_S + waited_s / 8) + max(self._stagger_s, self._slack_s() / 2)
         due = [key for key in again if now - others[key].heard_at >= pause_s]
         if in_the_way and waited_s < patience_s / 2:
             # Whoever is in the way will soon name a coordinator, so a large mesh need not ask everyone.
             foremost = set(islice(others, ASKS_AT_ONCE))
             unheard = [key for key in unheard if key in foremost]
         return self._ask(unheard + due, now)
+
+    def _slack_s(self) -> float:
+        """In a larger mesh, even the heirs are slower to answer."""
+        return min(stagger_s(len(self._peers)), _MOST_SLACK_S)
+
+    def _patience_s(self) -> float:
+        in_turn_s = min(_CLAIM_STAGGER * self._stagger_s, _MOST_CLAIM_STAGGER_S)
+        return PATIENCE_S + _CONGESTION * self._slack_s() + max(in_turn_s, _CONGESTION * self._stagger_s)
+
+    def _is_overdue(self, peer: _Peer, now: float) -> bool:
+        return peer.asked_at is not None and now - peer.asked_at >= ANSWER_WAIT_S + self._slack_s()
 
     def _in_the_way(self, other: Standing | None) -> bool:
         """A peer that still has a coordinator, or a senior one that is about to claim."""
@@ -269,15 +285,19 @@ class Election:
             for key, peer in self._peers.items()
             if now - peer.heard_at >= PATROL_S and peer.boot not in self._group and peer.boot != self._boot
         ]
-        if len(strangers) > MANY_NODES:  # as after a failover, when those who join need the time
-            self._patrol_from = now + TICK_S
+        if len(strangers) > ASKS_AT_ONCE:
+            # In step with its size, so that a mesh in many pieces spends no more on calls than one in two.
+            self._patrol_from = now + min(
+                TICK_S * max(1, len(strangers) / (1 + len(self._group))), 2 * PATROL_S
+            )
         return self._ask(sorted(strangers, key=lambda key: self._peers[key].heard_at), now)
 
     def _ask(self, wanted: list[Addresses], now: float) -> list[Effect]:
         if not wanted:
             return []
-        room = ASKS_AT_ONCE - sum(
-            peer.asked_at is not None and not _overdue(peer, now) for peer in self._peers.values()
+        most = _JUNIOR_ASKS if self.role == "seeking" and self._stagger_s else ASKS_AT_ONCE
+        room = most - sum(
+            peer.asked_at is not None and not self._is_overdue(peer, now) for peer in self._peers.values()
         )
         effects: list[Effect] = []
         for key in wanted:
@@ -300,10 +320,6 @@ class Election:
             return []
         self.epoch = epoch + 1
         return [Lead(self.epoch)]
-
-
-def _overdue(peer: _Peer, now: float) -> bool:
-    return peer.asked_at is not None and now - peer.asked_at >= ANSWER_WAIT_S
 
 
 def _outranks(one: Standing, other: Standing) -> bool:

@@ -1,7 +1,9 @@
 """What is done differently once there are many nodes must come to the same."""
 
+import math
 import random
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -15,6 +17,7 @@ from edgesched_coordinator.allotment.shapes import host_of
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.election import (
     ASKS_AT_ONCE,
+    HEIRS,
     PATIENCE_S,
     Ask,
     Election,
@@ -144,11 +147,33 @@ def test_a_senior_node_claims_without_asking_everyone_and_patrols_slowly():
         if isinstance(effect := effects.pop(0), Ask):
             effects += election.answered(effect.peer, None, 0)
             asked += 1
-    assert election.role == "leading" and asked <= MANY_NODES + ASKS_AT_ONCE + 1
+    assert election.role == "leading" and asked <= HEIRS + ASKS_AT_ONCE + 1
     patrol = election.tick(0.1)
     assert len(patrol) == ASKS_AT_ONCE
     assert not any(election.answered(ask.peer, None, 0.2) for ask in patrol)
-    assert len(election.tick(0.4)) == ASKS_AT_ONCE
+    assert election.tick(1) == []  # alone, it may be one of hundreds that call
+    election.group_changed(frozenset(map(str, range(500))))
+    assert len(patrol := election.tick(5)) == ASKS_AT_ONCE
+    assert not any(election.answered(ask.peer, None, 5.1) for ask in patrol)
+    assert len(election.tick(5.3)) == ASKS_AT_ONCE
+
+
+def test_when_no_one_answers_fifty_nodes_claim_one_by_one_and_juniors_call_few_at_once():
+    def claims_at(seniors):
+        election = Election(boot="own", started_at=1, coordinates=True, addresses=("own",), epoch=1, now=0)
+        for number in range(49):
+            election.learn((str(number),), str(number))
+        election.answered(("0",), Standing("0", 0, True, ("0",), 1, Reign(1, 50)), 0)
+        election.lost(0, seniors=seniors)
+        for tick in range(1, 400):
+            effects = election.tick(tick / 20)
+            if Lead(2) in effects:
+                return tick / 20
+            assert len(effects) <= 2
+        return math.inf
+
+    times_s = [claims_at(seniors) for seniors in range(10, 50, 4)]
+    assert all(later - earlier >= 0.9 for earlier, later in pairwise(times_s)) and times_s[-1] < 15
 
 
 def after_a_failover_of_a_thousand():

@@ -93,6 +93,12 @@ class MendedClient(aiomqtt.Client):
     def _on_disconnect(self, *args: Any, **options: Any) -> None:
         if not self._connected.cancelled():  # aiomqtt would ask the cancelled future for its exception
             super()._on_disconnect(*args, **options)
+        if self._disconnected.done() and not self._disconnected.cancelled():
+            self._disconnected.exception()  # or asyncio logs it, where no one was reading messages
+
+    def _on_subscribe(self, client: Any, userdata: Any, mid: int, *args: Any, **options: Any) -> None:
+        if mid in self._pending_subscribes:  # aiomqtt logs a traceback for one that was cancelled
+            super()._on_subscribe(client, userdata, mid, *args, **options)
 
     def _hang_up(self) -> None:
         connection = self._client.socket()
