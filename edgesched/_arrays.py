@@ -42,6 +42,8 @@ def to_tensor(name: str, value: Any) -> Tensor:
 
     Raises TaskError.
     """
+    if type(value) is np.ndarray and (dtype := _NAMES.get(value.dtype)):
+        return Tensor(name, dtype, value.shape, value.tobytes())
     try:
         if hasattr(value, "__array__"):
             return _from_array(name, np.asarray(value))
@@ -58,6 +60,8 @@ def to_tensor(name: str, value: Any) -> Tensor:
 
 def from_tensor(tensor: Tensor, *, writable: bool = True) -> Any:
     """An array, a list of them, or a JSON value. A string that is not UTF-8 stays bytes. Raises TaskError."""
+    if (array := _as_plain(tensor)) is not None:
+        return array.copy() if writable else array
     where = f"tensor {quoted(tensor.name)}"
     try:
         if tensor.dtype == "json":
@@ -132,6 +136,17 @@ def _decoded(item: bytes) -> str | bytes:
         return item.decode()
     except UnicodeDecodeError:
         return item
+
+
+def _as_plain(tensor: Tensor) -> Array | None:
+    """The usual case, quickly. None for every other, and for one that needs an error."""
+    dtype, shape = _PLAIN.get(tensor.dtype), tensor.shape
+    if dtype is None or not tensor.data or math.prod(shape) * dtype.itemsize != len(tensor.data):
+        return None
+    try:
+        return np.ndarray(shape, dtype, tensor.data)
+    except ValueError:
+        return None
 
 
 def _to_array(tensor: Tensor, where: str, writable: bool) -> Array:

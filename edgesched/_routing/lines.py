@@ -156,6 +156,8 @@ class RemoteLine(Line):
     def send(self, request: Infer, rider: Rider) -> None:
         assert self._link
         send_whole(self._link, request)
+        if self.is_idle:  # no others are likely to share the write
+            self._link.flush()
         super().send(request, rider)
         if self._ticker is None:
             self._received_bytes = self._link.received_bytes

@@ -86,3 +86,5 @@ class _Caller:
             send_whole(self._link, answer)
         except TaskError as error:
             self._link.send(replace(answer, outputs=(), raw=None, failure=failure_of(error)))
+        if not self._open:  # no others can share the write
+            self._link.flush()

@@ -1,6 +1,8 @@
 """Bare mutual TLS 1.3 between two processes, on blocking sockets: what no mesh over TLS can beat."""
 
+import filecmp
 import multiprocessing
+import os
 import socket
 import ssl
 import time
@@ -24,6 +26,7 @@ def write_blob(path: Path) -> Path:
     chunk = np.random.default_rng(0).bytes(BLOB_BYTES // 1000)
     with path.open("wb") as file:
         file.writelines(chunk for _ in range(1000))
+        os.fsync(file.fileno())
     return path
 
 
@@ -69,13 +72,17 @@ def start(folder: Path) -> Iterator[dict[str, Any]]:
         def stream(to: Path) -> list[float]:
             if not blob.exists():
                 write_blob(blob)
-            copy.unlink(missing_ok=True)
             began = time.perf_counter()
             peer.sendall(bytes(4))
             with to.open("wb", buffering=0) as file:
                 for at in range(0, BLOB_BYTES, _CHUNK_BYTES):
                     file.write(_fill(peer, buffer[: min(_CHUNK_BYTES, BLOB_BYTES - at)]))
-            return [BLOB_BYTES / 1e6 / (time.perf_counter() - began)]
+            took_s = time.perf_counter() - began
+            if to == copy:
+                assert filecmp.cmp(blob, copy, shallow=False), "a wrong copy"
+                copy.unlink()  # or its writing back would slow the next contender
+            time.sleep(0.5)
+            return [BLOB_BYTES / 1e6 / took_s]
 
         yield {
             "infer": Work(echo),
