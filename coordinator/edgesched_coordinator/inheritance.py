@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from edgesched import _limits
-from edgesched._commands import Stint
+from edgesched._commands import Packed, Stint
 from edgesched._errors import Failure
 from edgesched._wire import Row, Running, Stop
 from edgesched_coordinator import binding
@@ -174,6 +176,9 @@ class Inheritance:
         self._life.block(entry)
         entry.task, entry.awaited, entry.scores, entry.inherited = assign.task, set(), [], True
         entry.motive = None
+        if launch and launch.checkpoint and assign.dispatches > entry.dispatches:  # later than the row's
+            packed = Packed(launch.checkpoint.digest, launch.checkpoint.size_bytes)
+            entry.career = replace(entry.career, checkpoints=(packed, *entry.career.checkpoints[1:]))
         entry.attempts = max(entry.attempts, assign.attempts)
         entry.dispatches = max(entry.dispatches, assign.dispatches)
         if launch:

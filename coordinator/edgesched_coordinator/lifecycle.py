@@ -178,10 +178,13 @@ class Lifecycle:
             entry.enter("blocked")
         entry.attempt = entry.slot = entry.booking = None
 
-    def requeue(self, entry: Entry) -> None:
-        """After a preemption, which spends no retry. The task has been started, and is to be again."""
+    def requeue(self, entry: Entry, *, has_begun: bool) -> None:
+        """After a preemption, which spends no retry. Once it has begun here, no rival's start matters."""
         entry.attempts, entry.restores_by = entry.attempts - 1, 0.0
-        entry.trail = Trail.inherited(None, None, entry.dispatches)
+        if has_begun:
+            entry.trail = Trail.inherited(None, None, entry.dispatches)
+        else:
+            entry.trail.close()
         entry.career = replace(entry.career, preemptions=entry.career.preemptions + 1)
         self.block(entry)
         self._changed.append(entry)

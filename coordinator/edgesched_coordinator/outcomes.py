@@ -84,7 +84,7 @@ class Outcomes:
             self._life.block(entry)
             self._life.pause(entry, now + (_RESTORE_PAUSE_S if unrestored else _REFUSAL_PAUSE_S))
         elif finished.preempted and is_preemptible(entry.task):
-            self._life.requeue(entry)
+            self._life.requeue(entry, has_begun=not is_command or exit_code is not None)
         elif finished.preempted:
             self._life.fail(entry, _CAPPED, now, timings=timings)
         elif failure is None:

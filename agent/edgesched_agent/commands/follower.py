@@ -95,7 +95,7 @@ class Follower:
         # Otherwise rank 0 has closed the link because all is over.
         is_lost = not self._has_ended
         self._decide(must_save=is_lost and self.member.assign.task.retries > 0)
-        if is_lost:
+        if is_lost and not self._is_stopping:
             problem = f"the link to rank 0 on {self.member.launch.members[0].node} ended: {reason}"
             self.member.note(f"stopping, because {problem}")
             self._halt(None, Failure("lost", problem))

@@ -39,11 +39,11 @@ class Leader:
         self._ends: dict[int, End] = {}  # by rank, in the order that they came
         self._checkpoints: dict[int, Packed | None] = {}
         self._cause: Failure | None = None  # the first reason to stop them all
-        self._has_begun = self._is_abandoned = False
+        self._has_begun = self._is_abandoned = self._is_unwanted = False
         self._changed = asyncio.Event()
 
     def stop(self) -> None:
-        self._is_abandoned = True
+        self._is_abandoned = self._is_unwanted = True
         self._halt(STOPPED)
 
     def preempt(self, grace_s: float) -> None:
@@ -73,7 +73,10 @@ class Leader:
         timer = asyncio.get_running_loop().call_later(gang.MUSTER_S, self._call_the_roll)
         try:
             self._ended(0, await self.member.prepare() or await self._run_together())
-            await self._until(lambda: self._others.keys() <= self._ends.keys())
+            # With no one to tell, a silent member must not keep this node's devices from the next task.
+            await self._until(lambda: self._is_unwanted or self._others.keys() <= self._ends.keys())
+            for rank in self._others:
+                self._ends.setdefault(rank, End(STOPPED))
             return await self._conclude()
         finally:
             timer.cancel()

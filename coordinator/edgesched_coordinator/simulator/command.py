@@ -117,6 +117,7 @@ class Leader(Member):
     def stop(self) -> None:
         self._is_abandoned = True
         self._halt(STOPPED)
+        self._step()
 
     def preempt(self) -> None:
         self._halt(_PREEMPTED)
@@ -165,6 +166,8 @@ class Leader(Member):
         if self._has_ended:
             if self._failure and not self._cause:
                 self._halt(self._failure)
+            if self._is_abandoned and not self._other_has_ended:
+                self._other_has_ended, self._other_failure = True, STOPPED
             if self._link is None or self._other_has_ended:
                 self._conclude()
         elif self._is_ready and self._other_is_ready and not (self._has_begun or self._cause):
