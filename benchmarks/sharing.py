@@ -1,6 +1,7 @@
 """Fair share on a contended cluster, packing on a real trace, and deferral against a carbon curve.
 
-Usage: .venv/bin/python benchmarks/sharing.py WORKLOADS_DIR [--only PART] [--seeds N] [--nodes 32x8]
+Usage: .venv/bin/python benchmarks/sharing.py WORKLOADS_DIR [--only PART] [--seeds N] [--first N]
+       [--nodes 32x8]
 
 All of it is simulated. The folder holds contended.py, score.py and alibaba-gpu-2023/.
 
@@ -173,10 +174,11 @@ def main() -> None:
     parser.add_argument("workloads", type=Path)
     parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first", type=int, default=1, help="the seed to start from")
     parser.add_argument("--nodes", default="32x8", help="of the contended cluster")
     args = parser.parse_args()
     for name in [args.only] if args.only else PARTS:
-        for seed in range(1, args.seeds + 1):
+        for seed in range(args.first, args.first + args.seeds):
             print(f"{name}, seed {seed}", flush=True)
             PARTS[name](args, seed)
 
