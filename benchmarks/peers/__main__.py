@@ -7,6 +7,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from benchmarks.peers.arena import install_peers
 from benchmarks.peers.chart import chart
 from benchmarks.peers.contests import CONTESTS, Figure
@@ -28,6 +30,7 @@ def main() -> None:
     figures: list[Figure] = []
     print(f"{'':38}{'':26}{'median':>9}{'p99':>9}{'spread':>8}")
     for name in arguments.names or CONTESTS:
+        psutil.cpu_times_percent()
         with tempfile.TemporaryDirectory(prefix="p") as folder:
             for one in CONTESTS[name](Path(folder)):
                 title = "" if figures and figures[-1].work == one.work else f"{one.work} ({one.unit})"
@@ -37,6 +40,8 @@ def main() -> None:
                     flush=True,
                 )
                 figures.append(one)
+        if (stolen := psutil.cpu_times_percent().steal) >= 1:
+            print(f"Noisy: the hypervisor took {stolen:.0f}% of the cores' time during `{name}`.")
     print("\n| Work | edgesched | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|")
     for verdict in (found := list(verdicts(figures))):
         target = verdict.target

@@ -13,6 +13,7 @@ from benchmarks.peers.arena import Contender, entered
 
 ROUNDS, TURN_S = 16, 0.3
 RATE_ROUNDS, RATE_TURN_S = 9, 1.2
+SETTLE_S = 0.1  # onnxruntime's threads spin for about 60 ms after a run, into the next contender's turn
 IDLE_S = 20
 LARGE_BYTES = 600_000
 
@@ -55,6 +56,7 @@ def _interleave(
     turns: dict[Entrant, list[list[float]]] = {one: [] for one in entrants}
     for number in range(rounds + 1):  # the first warms up
         for one in entrants[:: -1 if number % 2 else 1]:
+            time.sleep(SETTLE_S)
             turns[one].append(turn(one))
     return (Figure(title, one.who, unit, turns[one][1:]) for one in entrants)
 
