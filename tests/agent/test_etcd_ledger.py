@@ -59,7 +59,7 @@ async def take(seat, earlier=None):
 
 
 async def values(folder):
-    return [value async for page in folder.read() for value in page]
+    return [value async for page in folder.read(bytes) for value in page]
 
 
 @contextlib.asynccontextmanager
@@ -168,6 +168,16 @@ def test_keys_of_a_newer_format_are_refused(etcd):
         await seat.look()
 
     with pytest.raises(AgentError, match="format 2, from a newer edgesched"):
+        on_seat(etcd.urls, story)
+
+
+def test_a_damaged_row_is_named(etcd, tmp_path):
+    async def story(seat):
+        lease = await take(seat)
+        await Folder(lease, "tasks").write({b"camera/frame-1": b"no row"})
+        return [rows async for rows in EtcdLedger(lease, RecordStore(tmp_path), 1).rows()]
+
+    with pytest.raises(AgentError, match="tasks/camera/frame-1 in etcd is damaged"):
         on_seat(etcd.urls, story)
 
 

@@ -4,9 +4,9 @@ A large value's parts are written first, under a name that no earlier write used
 switches to them, and drops the old ones, in one transaction.
 """
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -18,6 +18,7 @@ _PART_BYTES = 256 * _limits.KIB
 _REQUEST_BYTES = _limits.MIB
 _REQUEST_OPERATIONS = 120
 _PAGE_KEYS = 256
+T = TypeVar("T")
 
 
 class _Stored(msgspec.Struct, array_like=True):
@@ -44,7 +45,7 @@ class Folder:
         self._large: set[bytes] = set()  # those that it may have parts of
         self._editions = count()
 
-    async def read(self) -> AsyncIterator[list[bytes]]:
+    async def read(self, decode: Callable[[bytes], T]) -> AsyncIterator[list[T]]:
         """Every value, a page at a time. Read them all before writing."""
         in_use = set()
         async for page in self._pages(self._values):
@@ -53,13 +54,13 @@ class Folder:
                 name = found.key.removeprefix(self._values)
                 try:
                     stored = _decode(found.value)
+                    values.append(decode(await self._whole(name, stored)))
                 except msgspec.DecodeError as error:
                     raise _damaged(found.key, str(error)) from None
                 self._held.add(name)
                 if stored.parts:
                     self._large.add(name)
                     in_use.add(self._parts_of(name, stored.edition))
-                values.append(await self._whole(name, stored))
             yield values
         async for page in self._pages(self._parts, keys_only=True):
             # A coordinator died between the parts and their value.

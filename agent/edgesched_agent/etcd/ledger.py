@@ -42,7 +42,7 @@ class EtcdLedger:
 
     async def read_records(self) -> None:
         """Merges them into this node's. Call it first."""
-        async for page in self._record_folder.read():
+        async for page in self._record_folder.read(bytes):
             try:
                 records = [msgspec.msgpack.decode(value, type=Record) for value in page]
             except msgspec.DecodeError as error:
@@ -51,9 +51,8 @@ class EtcdLedger:
             self._records.merge(records)
 
     async def rows(self) -> AsyncIterator[tuple[Row, ...]]:
-        async for page in self._row_folder.read():
+        async for dated in self._row_folder.read(msgspec.msgpack.Decoder(_Dated).decode):
             now_s = self._lease.clock_s()
-            dated = (msgspec.msgpack.decode(value, type=_Dated) for value in page)
             yield tuple(
                 Row(one.service, one.id, one.rank, max(0.0, now_s - one.at_s), one.body) for one in dated
             )
