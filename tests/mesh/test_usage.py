@@ -74,6 +74,17 @@ def test_usage_and_the_policy_outlive_the_coordinator_and_then_every_node(site, 
     assert "[accounts.vision]  # now 3 of 4 devices" in run(a, "policy", "show").stdout
 
 
+def test_an_account_that_no_budget_covers_is_warned_of_and_still_runs(site):
+    agent = site.start("a")["a"]
+    assert "warning" not in run(agent, "run", "--account=visoin", "--", "true").stderr  # there is no policy
+    run(agent, "policy", "apply", "-", input=POLICY)
+    mistyped = run(agent, "run", "--account=visoin", "--", "echo", "ran")
+    assert mistyped.stdout == "ran\n"
+    for done in (mistyped, run(agent, "service", "add", "eye", "--account=visoin")):
+        assert "lacks the account 'visoin'" in done.stderr and "did you mean 'vision'?" in done.stderr
+    assert "warning" not in run(agent, "run", "--account=vision/anna", "--", "true").stderr
+
+
 def test_a_bad_policy_changes_nothing_and_a_service_sees_only_its_own(site, tmp_path):
     agent = site.start("a")["a"]
     run(agent, "policy", "apply", "-", input=POLICY)

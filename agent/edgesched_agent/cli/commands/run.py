@@ -15,7 +15,7 @@ from edgesched._schema import new_id, parse_task, readable_id
 from edgesched._sdk import transfers
 from edgesched._sdk.connection import OUTAGE_S, Connection
 from edgesched._sdk.logs import LogReader
-from edgesched._task import Report
+from edgesched._task import Report, Task
 from edgesched._wire import Cancel, Describe, Ended, Reply, Submit
 from edgesched_agent.cli import exits, terminal
 from edgesched_agent.cli.client import Client, client_options
@@ -24,6 +24,7 @@ from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.quantities import parse_duration
 from edgesched_agent.cli.task_file import read_task
 from edgesched_agent.cli.transcript import Transcript
+from edgesched_agent.cli.unlisted import warn_if_unlisted
 from edgesched_agent.cli.views.report import report_lines
 
 _ASK_EVERY_S = 1.0
@@ -93,7 +94,7 @@ def command(
     else:
         streamed = task.kind == "command" and not (detach or client.as_json)
         wait_s = 0 if detach else None if argv else timeout_s
-        report = run_interruptibly(_run(client, task.id, body, wait_s, streamed))
+        report = run_interruptibly(_run(client, task, body, wait_s, streamed))
 
     if client.as_json:
         terminal.show_json(present(report))
@@ -119,8 +120,11 @@ def _check_usage(files: tuple[str, ...], argv: list[str] | None, options: dict[s
         raise click.UsageError("give one task file, or a command after `--`, as in `run -- python train.py`")
 
 
-async def _run(client: Client, task_id: str, body: bytes, wait_s: float | None, streamed: bool) -> Report:
+async def _run(client: Client, task: Task, body: bytes, wait_s: float | None, streamed: bool) -> Report:
+    task_id = task.id
     async with client.connect() as connection:
+        if task.account:
+            await warn_if_unlisted(connection, task.account)
         answer: _Answer = asyncio.get_running_loop().create_future()
         connection.request(Submit(connection.next_number(), task_id, body), answer.set_result)
         try:

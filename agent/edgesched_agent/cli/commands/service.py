@@ -22,6 +22,7 @@ from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import checked, word
 from edgesched_agent.cli.setting_values import as_broker
 from edgesched_agent.cli.table import Cell, Column, table
+from edgesched_agent.cli.unlisted import warn_if_unlisted
 from edgesched_agent.settings import Server
 
 _RIGHTS: tuple[Right, ...] = get_args(Right)
@@ -73,6 +74,8 @@ def add(client: Client, name: str, account: str, allow: tuple[str, ...]) -> None
             status = await connection.call(GetStatus(), StatusView)
             if (broker := _site_broker(status)) and broker.user == name:
                 raise BadInput(f"the agents log in to the broker as {quoted(name)}; choose another name")
+            if account != DEFAULT_ACCOUNT:
+                await warn_if_unlisted(connection, account)
             return status, await connection.call(AddService(service), ServiceView)
 
     contact = target.contact()
