@@ -1,6 +1,7 @@
 """Takes over other coordinators' work: the rows that nodes offer, and the attempts that they still run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 
 from msgspec.structs import replace
 
@@ -63,6 +64,9 @@ class Inheritance:
             if entry.task.retries == 0 and not is_final(row):
                 theirs = from_row(row, 0, now)
                 entry.trail.compare(theirs.trail, theirs.dispatches)
+            if entry.phase == "running" and entry.task.kind == "command" and not is_final(row):
+                theirs = from_row(row, 0, now)  # an adopted gang knows only its ranks that have joined
+                _take_checkpoints(entry, theirs.career.checkpoints, theirs.dispatches, theirs.fingerprint)
         elif key in self._waiting and row.rank == known and row.body != self._waiting[key][0].body:
             self._disputed.add(key)
             if read(row).node:  # of equals, the one that may have started must stand
@@ -158,6 +162,9 @@ class Inheritance:
             assign.attempt, entry, slot, assign.demand, started_at, expected_ms, assign.program, assign.terms
         )
         node.add(attempt).sent = True
+        if launch and launch.checkpoint:
+            ranks = [*[None] * launch.rank, Packed(launch.checkpoint.digest, launch.checkpoint.size_bytes)]
+            _take_checkpoints(entry, ranks, assign.dispatches, assign.fingerprint)
         if is_follower:  # it ends when its rank 0 does
             return
 
@@ -176,9 +183,6 @@ class Inheritance:
         self._life.block(entry)
         entry.task, entry.awaited, entry.scores, entry.inherited = assign.task, set(), [], True
         entry.motive = None
-        if launch and launch.checkpoint and assign.dispatches > entry.dispatches:  # later than the row's
-            packed = Packed(launch.checkpoint.digest, launch.checkpoint.size_bytes)
-            entry.career = replace(entry.career, checkpoints=(packed, *entry.career.checkpoints[1:]))
         entry.attempts = max(entry.attempts, assign.attempts)
         entry.dispatches = max(entry.dispatches, assign.dispatches)
         if launch:
@@ -210,6 +214,15 @@ class Inheritance:
         else:
             self._life.depend(entry, earlier, now)
         return True
+
+
+def _take_checkpoints(
+    entry: Entry, by_rank: Sequence[Packed | None], dispatches: int, fingerprint: bytes
+) -> None:
+    """Those that a dispatch began from, unless the task has gone further."""
+    if not entry.report and entry.fingerprint == fingerprint and dispatches >= entry.dispatches:
+        pairs = zip_longest(by_rank, entry.career.checkpoints)
+        entry.career = replace(entry.career, checkpoints=tuple([new or old for new, old in pairs]))
 
 
 def _waits_for(entry: Entry, other: Entry) -> bool:

@@ -9,7 +9,7 @@ Mark = tuple[str, int]  # names one attempt on one node: the node's boot, and th
 class Trail:
     node: str | None = None  # of the last attempt, until that is known to be over
     mark: Mark | None = None  # of that attempt. None if no one node could vouch that it never started
-    rival: str | None = None  # the node to which another coordinator has sent the task
+    _rivals: tuple[tuple[str, Mark | None], ...] = ()  # where other coordinators have sent the task
     _given_up_at: float | None = None
     # A row tells of no rival if it has no more dispatches than this, or one of these marks.
     _old_dispatches: int = 0
@@ -23,11 +23,17 @@ class Trail:
         # Two coordinators may each have made the last dispatch, to different nodes.
         return cls(node, mark, _old_dispatches=dispatches - 1, _known=frozenset([mark] if mark else ()))
 
+    @property
+    def rival(self) -> str | None:
+        """The node of the last that was heard of."""
+        return self._rivals[-1][0] if self._rivals else None
+
     def sent(self, node: str, mark: Mark, *, only_once: bool) -> None:
         """This coordinator has made or adopted an attempt."""
         self.node, self.mark, self._given_up_at = node, mark, None
         if only_once:
             self._known |= {mark}
+            self._rivals = tuple([one for one in self._rivals if one not in ((node, mark), (node, None))])
 
     def close(self) -> None:
         """The last attempt is over."""
@@ -46,10 +52,10 @@ class Trail:
     def compare(self, theirs: "Trail", dispatches: int) -> None:
         """With another row's, which has so many dispatches. Even a lesser one may tell of a start."""
         if theirs.node and theirs.mark not in self._known and dispatches > self._old_dispatches:
-            self.rival = theirs.node
+            rival = (theirs.node, theirs.mark)
+            self._rivals = (*(one for one in self._rivals if one != rival), rival)
 
     def follow_rival(self) -> str:
         """Takes its attempt for the task's last, and returns its node."""
-        assert self.rival is not None
-        self.node, self.mark = self.rival, None
-        return self.rival
+        self.node, self.mark = self._rivals[-1][0], None
+        return self.node

@@ -5,8 +5,10 @@ import pytest
 from edgesched._commands import Exit, Packed
 from edgesched._errors import Failure
 from edgesched._task import Timings
-from edgesched._wire import Finished, Stocked
+from edgesched._wire import Assign, Finished, Running, Stocked
 from edgesched_coordinator.lifecycle import LOST_AFTER_S
+from edgesched_coordinator.rows import from_row, to_row
+from edgesched_coordinator.trail import Trail
 from tests.coordinator.stage import Stage
 
 CHECKPOINT = Packed("c" * 32, 10)
@@ -78,3 +80,67 @@ def test_a_checkpoint_that_is_out_of_reach_is_tried_for_a_while(comes_back):
     else:
         end("data_lost", Exit())
         assert stage.code("t") == "data_lost"
+
+
+def end_attempt(stage, node, assign, exit, *, code="cancelled", preempted=False):
+    stage.running.pop(assign.task.id, None)
+    stage.hear(
+        node, Finished(assign.attempt, (), Failure(code, ""), Timings(), preempted=preempted, exit=exit)
+    )
+
+
+def test_an_adopted_attempt_is_not_its_own_rival_once_it_is_preempted():
+    stage = Stage("abcd")
+    stage.submit("t", argv=["x"], retries=0, needs={"node": "d"})
+    _, assign = stage.running["t"]
+    ((key, sent),) = stage.disks["a"].items()
+    unsent = from_row(sent, 0, stage.now)
+    unsent.attempts, unsent.dispatches, unsent.trail = 0, 0, Trail()
+    stage.disks = {"a": {key: sent}, "b": {key: to_row(unsent, stage.now)}}
+    stage.take_over("b")
+    stage.join("b")
+    stage.join("c")
+    stage.wait(3)
+    stage.join("a")
+    stage.join("d", running=[Running(assign=assign, elapsed_ms=10.0, finished=None)])
+    end_attempt(stage, "d", assign, Exit(), preempted=True)
+    stage.wait(2)
+    assert "t" in stage.running and "t" not in stage.reports
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("row", ["stale", "late"])
+def test_an_adopted_gang_keeps_every_rank_s_checkpoint(row, order):
+    stage, members = Stage("abcde"), {}
+    carry_out = stage.carry_out
+
+    def note_members(effect):
+        if isinstance(assign := getattr(effect, "message", None), Assign):
+            members[assign.launch.rank] = (effect.node, assign)
+        carry_out(effect)
+
+    def end_gang(exit, **how):
+        leader, follower = members.pop(0), members.pop(1)
+        end_attempt(stage, *follower, Exit(143))
+        end_attempt(stage, *leader, exit, **how)
+        stage.wait(2)
+
+    stage.carry_out = note_members
+    packed = tuple(Packed(digit * 32, 10) for digit in "1234")
+    blobs = tuple(one.digest for one in packed)
+    stage.submit("t", argv=["x"], retries=2, gang_size=2)
+    for node in "abcde":
+        stage.hear(node, Stocked(blobs=blobs))
+    end_gang(Exit(143, packed[:2]), preempted=True)
+    stale = dict(stage.disks["a"])
+    end_gang(Exit(143, packed[2:]), preempted=True)
+
+    running = {node: [Running(assign=one, elapsed_ms=10.0, finished=None)] for node, one in members.values()}
+    heir, *others = (node for node in "abcde" if node not in running)
+    stage.disks = {heir: stale} if row == "stale" else {others[0]: stage.disks["a"]}
+    stage.take_over(heir)
+    for node in (heir, *list(running)[::order], *others):
+        stage.join(node, running=running.get(node, ()), blobs=blobs)
+    stage.wait(3)
+    end_gang(Exit(137), code="crashed")
+    assert tuple(members[rank][1].launch.checkpoint.digest for rank in (0, 1)) == blobs[2:]
