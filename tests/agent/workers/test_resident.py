@@ -18,6 +18,7 @@ from tests.agent.workers.rig import Rig, given, kernel, out
 from tests.agent.workers.solo import Solo
 from tests.agent.workers.test_boards import OTHER, PAIR, binary_folder
 from tests.built_kernels import job_for, run_job
+from tests.harness import wait_for
 
 GPU, BOARD = 0, 1
 MIB = 1 << 20
@@ -268,7 +269,13 @@ def test_two_half_tasks_share_a_device_and_its_data(solo, driver):
     assert solo.end(endless).failure.code == "cancelled"
 
     x, y = solo.put(X + 5), solo.put(X + 6)
-    for number in [solo.start(peek(each), count=0.5) for each in (x, y)]:
+    (survivor,) = solo.workers()
+    pid = survivor.process._child.pid
+    os.kill(pid, signal.SIGSTOP)  # or it might end the first before the second comes
+    numbers = [solo.start(peek(each), count=0.5) for each in (x, y)]
+    wait_for(lambda: len(solo.workers()) == 2, "a second worker")
+    os.kill(pid, signal.SIGCONT)
+    for number in numbers:
         solo.outputs(number)
     assert len(solo.workers()) == 2
     assert [solo.end(solo.start(peek(each), count=0.5)).bus_bytes for each in (x, y, x, y)] == [4] * 4
