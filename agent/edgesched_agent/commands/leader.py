@@ -112,9 +112,11 @@ class Leader:
             for other in self._others.values():
                 other.link.send(Ready())
             packed = self._checkpoints[0] = await self.member.save_checkpoint()
-            others = self._others.values()
-            await hold_until(lambda: all(other.has_saved for other in others), packed, self.member.node.store)
+            await hold_until(self._is_gathered, packed, self.member.node.store)
         return gang.report(self.member, end, self._checkpoints, preempted=preempted)
+
+    def _is_gathered(self) -> bool:
+        return self._is_unwanted or all(other.has_saved for other in self._others.values())
 
     def _verdict(self) -> End:
         ends, own_code = self._ends, self._ends[0].code

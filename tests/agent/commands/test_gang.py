@@ -90,6 +90,17 @@ def test_a_checkpoint_stays_held_while_a_slower_member_packs(bench):
     assert shelf.holding(holding.ref, 0) and bench.stations[0].node.store.path(holding.digest).exists()
 
 
+def test_a_stop_does_not_wait_for_a_slower_member_to_pack(bench):
+    attempt = running(bench, SAVE + WAIT)
+    shelf, slow = bench.stations[0].node.store.shelf, bench.stations[1].node.joined
+    slow.clear()
+    attempt.preempt(30)
+    bench.until(lambda: shelf.inventory(0).holdings)
+    bench.call(bench.stations[0].runner.stop, attempt.number)
+    assert attempt.end().exit.checkpoints[1] is None
+    bench.call(slow.set)
+
+
 def test_a_crash_is_retried_with_every_checkpoint(bench):
     attempt = running(bench, SAVE + WAIT, retries=1)
     psutil.Process(int(attempt.first_line(1))).kill()
