@@ -19,8 +19,13 @@ from edgesched_coordinator.sharing.sizes import Sizes
 from edgesched_coordinator.sharing.tariffs import Tariffs
 
 _QUIET = 1 / 50  # of the time since a job came or went: the least between searches, for short windows
-# Of the devices. Small jobs leave these unless their account is behind: debug work would only stop them.
+# Of the devices. Small jobs leave these unless their account is short: debug work would only stop them.
 _KEPT_FOR_DEBUG = 0.017
+_SHORT = 0.94  # of its budget. Any lower, and small meshes deliver less than 99% of what is owed
+
+
+def _may_take_kept(branch: Branch, now: float) -> bool:
+    return branch.is_behind(now) and branch.standing(now).received < _SHORT
 
 
 class Arbiter:
@@ -207,7 +212,7 @@ class Arbiter:
             devices = job.shape.devices
             if devices > widest:
                 continue
-            may_take = devices <= max(0, spare) or self._sizes.is_large(job) or branch.is_behind(now)
+            may_take = devices <= max(0, spare) or self._sizes.is_large(job) or _may_take_kept(branch, now)
             if may_take and self.seating.seat_freely(job, branch, now):
                 return True
         return False
@@ -221,7 +226,7 @@ class Arbiter:
     def _backfill(self, turn: list[Branch], now: float) -> bool:
         idle, widest, unkept = self.seating.idle, self.seating.widest, self._spare(now)
         for branch in turn:
-            spare = idle if branch.is_behind(now) else unkept
+            spare = idle if _may_take_kept(branch, now) else unkept
             for job in self._queues.startable(branch, now):
                 devices = job.shape.devices
                 if devices > widest or (devices and devices * job.shape.members > spare):

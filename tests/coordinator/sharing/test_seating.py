@@ -91,3 +91,14 @@ def test_work_on_cpus_goes_where_it_leaves_enough_of_them_for_every_device():
     nodes = [NodeRow("lean", 4, cpus=8), NodeRow("rich", 4, cpus=64)]
     story = Story([job("usual", cpus=2, runs=60), job("cpu", 0, cpus=4, at=120)], nodes)
     assert story.node("cpu") == "rich"
+
+
+def test_a_device_is_kept_for_debug_work_from_accounts_that_are_only_just_behind():
+    policy = budgets({"a": 0.5, "b": 0.5}, window_s=DAY_S)
+    jobs = [
+        *(one for account in "ab" for one in many(3000, account, account=account, every=1, protected=600)),
+        *many(60, "debug", account="a", every=HOUR_S, runs=60, protected=60),
+    ]
+    story = Story(jobs, [8] * 8, policy)
+    settled = range(36, 60)
+    assert [story.start(f"debug{hour}") for hour in settled] == [hour * HOUR_S for hour in settled]
