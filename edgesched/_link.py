@@ -5,7 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import msgspec
 
@@ -30,6 +30,7 @@ _READ_BYTES = 16 * _limits.KIB  # where the transport cannot say how much has co
 _encode_into = msgspec.msgpack.Encoder().encode_into
 _decode = msgspec.msgpack.Decoder(Message).decode
 M = TypeVar("M")
+_Info = Literal["peercert", "sockname"]
 
 
 class LinkClosed(ConnectionError):
@@ -42,6 +43,13 @@ def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> N
         log.debug("a connection was reset during a write")
     else:
         loop.default_exception_handler(context)
+
+
+class _Lost(asyncio.Transport):
+    """Takes a lost transport's place. That one refers to its link, and holds 0.4 MB of buffers for TLS."""
+
+    def is_closing(self) -> bool:
+        return True
 
 
 class Link(asyncio.BufferedProtocol):
@@ -72,7 +80,7 @@ class Link(asyncio.BufferedProtocol):
     def has_room(self) -> bool:
         return self._writable.is_set()
 
-    def info(self, name: str) -> Any:
+    def info(self, name: _Info) -> Any:
         return self._transport.get_extra_info(name)
 
     def send(self, message: Message) -> None:
@@ -210,6 +218,7 @@ class Link(asyncio.BufferedProtocol):
             self._read_frames()
         if not self._closing:
             self._end(str(exc or "") or "the peer closed the connection")
+        self._transport = _Lost({name: self.info(name) for name in get_args(_Info)})
 
     def pause_writing(self) -> None:
         self._writable.clear()

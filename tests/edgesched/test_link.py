@@ -1,9 +1,11 @@
 """Frames over real TLS, on both event loops that a link may meet."""
 
 import asyncio
+import gc
 import random
 import threading
 import tracemalloc
+import weakref
 
 import pytest
 import uvloop
@@ -51,6 +53,27 @@ def test_messages_of_any_size_arrive_whole_and_outlive_their_buffer(run, seed):
             await other.receive()
 
     run(main())
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_a_closed_link_and_its_buffers_go_without_a_garbage_collection(run):
+    async def main():
+        one, other = await linked()
+        one.close()
+        await other.closed
+        await asyncio.sleep(0)
+        assert other.info("peercert")
+        left = [weakref.ref(one), weakref.ref(other)]
+        del one, other
+        async with asyncio.timeout(10):
+            while any(link() for link in left):
+                await asyncio.sleep(0.01)
+
+    gc.disable()
+    try:
+        run(main())
+    finally:
+        gc.enable()
 
 
 def test_announcing_a_long_frame_claims_little_memory_and_an_empty_inbox_keeps_none():
