@@ -93,12 +93,14 @@ def test_work_on_cpus_goes_where_it_leaves_enough_of_them_for_every_device():
     assert story.node("cpu") == "rich"
 
 
-def test_a_device_is_kept_for_debug_work_from_accounts_that_are_only_just_behind():
-    policy = budgets({"a": 0.5, "b": 0.5}, window_s=DAY_S)
+@pytest.mark.parametrize(("held", "is_kept"), [(31, True), (28, False)])
+def test_the_device_kept_for_debug_work_goes_only_to_an_account_that_is_well_short(held, is_kept):
+    endless = {"runs": 9 * DAY_S}
     jobs = [
-        *(one for account in "ab" for one in many(3000, account, account=account, every=1, protected=600)),
-        *many(60, "debug", account="a", every=HOUR_S, runs=60, protected=60),
+        *many(63 - held, "a", account="a", **endless),
+        *many(held, "b", account="b", **endless),
+        *many(60, "debug", account="b", at=1800, every=HOUR_S, runs=60, protected=60),
+        job("extra", account="b", at=50 * HOUR_S, runs=DAY_S, protected=0),
     ]
-    story = Story(jobs, [8] * 8, policy)
-    settled = range(36, 60)
-    assert [story.start(f"debug{hour}") for hour in settled] == [hour * HOUR_S for hour in settled]
+    story = Story(jobs, [8] * 8, budgets({"a": 0.5, "b": 0.5}, window_s=DAY_S))
+    assert (story.start("debug50") == 50 * HOUR_S + 1800) is is_kept
