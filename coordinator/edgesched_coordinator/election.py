@@ -255,7 +255,7 @@ class Election:
         due = [key for key in again if now - others[key].heard_at >= pause_s]
         if in_the_way and waited_s < patience_s / 2:
             # Whoever is in the way will soon name a coordinator, so a large mesh need not ask everyone.
-            foremost = set(islice(others, ASKS_AT_ONCE))
+            foremost = set(islice(others, _JUNIOR_ASKS if self._stagger_s else ASKS_AT_ONCE))
             unheard = [key for key in unheard if key in foremost]
         return self._ask(unheard + due, now)
 

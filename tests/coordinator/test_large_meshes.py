@@ -176,6 +176,20 @@ def test_when_no_one_answers_fifty_nodes_claim_one_by_one_and_juniors_call_few_a
     assert all(later - earlier >= 0.9 for earlier, later in pairwise(times_s)) and times_s[-1] < 15
 
 
+def test_a_junior_that_has_found_a_live_senior_asks_no_further():
+    election = Election(boot="own", started_at=1, coordinates=True, addresses=("own",), epoch=1, now=0)
+    for number in range(49):
+        election.learn((str(number),), str(number))
+    election.answered(("0",), Standing("0", 0, True, ("0",), 1, Reign(1, 50)), 0)
+    election.lost(0, seniors=30)
+    asks, asked = election.tick(0.5), []
+    while asks:
+        (name,) = peer = asks.pop(0).peer
+        asked.append(name)
+        asks += election.answered(peer, None if name == "0" else Standing(name, 0, True, peer, 1, None), 0.5)
+    assert len(asked) <= 3
+
+
 def after_a_failover_of_a_thousand():
     """The old coordinator and the most junior node each ran a task, and the junior holds data."""
     stage = Stage(["a", "b", "c", "junior"])
