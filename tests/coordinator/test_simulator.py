@@ -128,7 +128,8 @@ def take_any_number_of_tasks(patch):
     patch.setattr(Table, "check_room", lambda *_: None)
 
 
-def leave_checkpoints_out_of_the_ledger(patch):
+def lose_checkpoints_with_the_coordinator(patch):
+    patch.setattr(inheritance, "_take_checkpoints", lambda *_: None)
     real = rows._encode
     patch.setattr(rows, "_encode", lambda one: real(replace(one, career=replace(one.career, checkpoints=()))))
 
@@ -172,7 +173,7 @@ def plan_as_if_nothing_were_held(patch):
         (let_the_newer_reign_win, "not displaced"),
         (never_look_for_other_groups, "one coordinator"),
         (take_any_number_of_tasks, "bounded"),
-        (leave_checkpoints_out_of_the_ledger, "resumes"),
+        (lose_checkpoints_with_the_coordinator, "resumes"),
         (take_a_preempted_attempt_for_one_that_is_missing, "outlives failover"),
         (send_every_member_the_part_of_rank_0, "whole gangs"),
         (plan_as_if_nothing_were_held, "no refusal in calm"),
