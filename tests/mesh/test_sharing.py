@@ -71,20 +71,22 @@ def counter(folder, name, **more):
     } | more
 
 
-@pytest.mark.parametrize("kind", ["command", "function"])
-def test_saturating_accounts_get_their_shares(mesh, kind, tmp_path):
+# The second case begins with the first one's usage in the window, and 80 tasks push that out.
+@pytest.mark.parametrize(("kind", "settling"), [("command", 20), ("function", 80)])
+def test_saturating_accounts_get_their_shares(mesh, kind, settling, tmp_path):
     """All tasks are alike, so the order in which they sign a file tells who had the devices."""
-    book, tasks = tmp_path / "book", []
-    for _ in range(130):
+    book, tasks, total = tmp_path / "book", [], settling + 160
+    for _ in range(total):
         for account, priority in (("small", 9), ("big", 0)):  # the small one comes first, and shouts louder
             body = {"function": "sign", "args": [{"data": str(book)}, {"data": account}]}
             if kind == "command":
-                body = {"argv": ["sh", "-c", 'sleep 0.2; echo "$1" >> "$0"', str(book), account]}
+                script = 'trap "" TERM; sleep 0.2; echo "$1" >> "$0"'  # one that is preempted must sign too
+                body = {"argv": ["sh", "-c", script, str(book), account]}
             tasks.append(mesh.submit(body | {"account": account, "needs": GPU, "priority": priority}))
-    wait_for(lambda: book.exists() and len(book.read_text().split()) >= 140, "140 tasks", 90)
+    wait_for(lambda: book.exists() and len(book.read_text().split()) >= total, f"{total} tasks", 90)
     for task in reversed(tasks):
         task.cancel()
-    assert book.read_text().split()[20:140].count("big") / 120 == pytest.approx(0.75, abs=0.05)
+    assert book.read_text().split()[settling:total].count("big") / 160 == pytest.approx(0.75, abs=0.05)
 
 
 def test_a_preempted_command_resumes_from_its_checkpoint_on_another_node(pair, mesh, tmp_path):

@@ -20,7 +20,8 @@ from tests.harness import is_gone
 
 # Prints the id of a process that has left its parent and its session, and ignores SIGTERM.
 STRAY = "(setsid sh -c 'trap \"\" TERM; echo $$; exec sleep 60' &); "
-ON_TERM = "trap '{}' TERM; echo ready; sleep 60 & wait"
+# The child says `ready`: a SIGTERM from before its fork, or before it drops the trap, would miss it.
+ON_TERM = "trap '{}' TERM; (echo ready; exec sleep 60) & wait"
 
 
 def stray_of(attempt):

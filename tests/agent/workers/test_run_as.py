@@ -3,6 +3,8 @@
 import asyncio
 import os
 import pwd
+import stat
+import sys
 import tempfile
 from pathlib import Path
 
@@ -18,6 +20,10 @@ from edgesched_agent.workers.messages import Load, Save
 from tests.agent.workers.rig import as_json, call, kernel
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can switch user")
+needs_open_libraries = pytest.mark.skipif(
+    not all(folder.stat().st_mode & stat.S_IXOTH for folder in Path(sys.prefix).parents),
+    reason="pyopencl imports as it goes, and other users cannot enter this checkout",
+)
 # Already imported, for the tests may lie where another user cannot read them.
 FUNCTIONS = {"eval": "builtins:eval", "negate": "numpy:negative"}
 OS = "__import__('os')"
@@ -72,6 +78,7 @@ def test_it_reaches_its_own_inputs_and_outputs_and_no_other_file(rig, tmp_path):
 
 
 @needs_root
+@needs_open_libraries
 def test_a_kernel_and_its_resident_data_work_for_a_user_with_no_home(
     new_rig, cpu_device, tmp_path, monkeypatch
 ):
