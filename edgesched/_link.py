@@ -30,7 +30,7 @@ _READ_BYTES = 16 * _limits.KIB  # where the transport cannot say how much has co
 _encode_into = msgspec.msgpack.Encoder().encode_into
 _decode = msgspec.msgpack.Decoder(Message).decode
 M = TypeVar("M")
-_Info = Literal["peercert", "sockname"]
+_Info = Literal["peercert", "peername", "sockname"]
 
 
 class LinkClosed(ConnectionError):
