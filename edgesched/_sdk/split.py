@@ -61,10 +61,10 @@ class Splitter:
                 await self._run([(device, await self._fitting(device, trial)) for device in untried])
                 devices = await self._forecast(least)
         await self._run(await self._plan(least, devices))
-        count = len(self._parts[0][1].outputs)
-        return Split(
-            [np.concatenate([self._own(*part, i) for part in self._parts]) for i in range(count)], self._parts
-        )
+        own = [
+            [self._own(rows, result, i) for i in range(len(result.outputs))] for rows, result in self._parts
+        ]
+        return Split(joined(own), self._parts)
 
     async def _plan(
         self, least: int, few: dict[str, ForecastView]
@@ -196,3 +196,13 @@ class Splitter:
                 f"but output {index} has shape {list(output.shape)}",
             )
         return output[rows.start - given.start : rows.stop - given.start]
+
+
+def joined(parts: list[list[Any]]) -> list[Any]:
+    """A part with no rows has no say in the dtype: `np.array([])` is float64, whatever it would have held."""
+    if len(counts := set(map(len, parts))) > 1:
+        raise TaskError("invalid", f"the parts gave different numbers of outputs: {sorted(counts)}")
+    return [
+        np.concatenate([one for one in pieces if len(one)] or pieces[:1])
+        for pieces in zip(*parts, strict=True)
+    ]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import edgesched
+from edgesched._sdk.split import joined
 from tests.accelerators import Accelerators, Cpu, Gpu
 from tests.harness import Site, wait_for
 
@@ -136,3 +137,10 @@ def test_the_share_of_a_node_that_dies_goes_to_another(site, tmp_path):
         caller.join(60)
     assert np.array_equal(splits[0].outputs[0], np.arange(640))
     assert {result.node for _, result in splits[0].parts} == {"a"}
+
+
+def test_joining_loses_no_output_and_no_digit():
+    nothing, found = np.array([]), np.array([2**60 + 1])
+    assert joined([[nothing], [found], [nothing]])[0].tolist() == [2**60 + 1]
+    with pytest.raises(edgesched.TaskError, match=r"different numbers of outputs: \[1, 2\]"):
+        joined([[found], [found, found]])
