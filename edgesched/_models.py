@@ -47,6 +47,7 @@ class Version(Struct, frozen=True, kw_only=True):
     pre: str | None = None  # names of registered functions
     post: str | None = None
     needs: Needs = NO_NEEDS
+    batch: bool = False  # whoever deployed it says that its rows are independent
     near: str | None = None  # the node that it was deployed from
     signature: Signature = Signature()  # as the first replica found it
 
@@ -73,7 +74,8 @@ class Replica(Struct, frozen=True, kw_only=True):
     provider: str = ""
     threads: int = 0
     run_ms: float | None = None  # typical, of one request
-    largest_batch: int = 1  # that it has found to be worth running
+    largest_batch: int = 1  # that it has run
+    unbatchable: str | None = None  # why it stopped joining requests
 
 
 class Traffic(Struct, frozen=True, kw_only=True):

@@ -112,6 +112,8 @@ class ModelView(_Requests, kw_only=True):
     replicas_wanted: int
     replicas: list[ReplicaView]
     problem: str | None  # why it has fewer
+    batch: bool = False
+    warnings: list[str] = []  # where it serves, but not as was meant
 
 
 class StatusView(Struct, kw_only=True):

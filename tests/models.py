@@ -34,3 +34,14 @@ def heavy(path, layers, width=512):
     nodes = [helper.make_node("MatMul", [names[i], "eye"], [names[i + 1]]) for i in range(layers)]
     kind = (TensorProto.FLOAT, ["n", width])
     return save(path, nodes, {"x": kind}, {"y": kind}, {"eye": np.eye(width, dtype=np.float32)})
+
+
+def detector(path, rows="found", width=4):
+    """y has a row for each positive element of x, and calls that dimension `rows`."""
+    nodes = [
+        helper.make_node("Greater", ["x", "zero"], ["is_found"]),
+        helper.make_node("Reshape", ["is_found", "flat"], ["mask"]),
+        helper.make_node("Compress", ["x", "mask"], ["y"]),
+    ]
+    ports = {"x": (TensorProto.FLOAT, ["n", width])}, {"y": (TensorProto.FLOAT, [rows])}
+    return save(path, nodes, *ports, {"zero": np.zeros((), np.float32), "flat": np.array([-1])})

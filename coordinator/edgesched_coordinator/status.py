@@ -59,7 +59,7 @@ def status_view(
         ledger=sorted(scheduler.replication.holders),
         models=models,
         warnings=_warnings(scheduler, nodes, now)
-        + [f"model {m.name}: {m.problem}" for m in models if m.problem],
+        + [f"model {m.name}: {text}" for m in models for text in (m.problem, *m.warnings) if text],
     )
 
 

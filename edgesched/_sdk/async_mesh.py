@@ -147,8 +147,18 @@ class AsyncMesh:
         pre: str | None = None,
         post: str | None = None,
         needs: Mapping[str, Any] | None = None,
+        batch: bool = False,
     ) -> dict[str, Any]:
-        work = deploy(self._client.connection, name, file, replicas=replicas, pre=pre, post=post, needs=needs)
+        work = deploy(
+            self._client.connection,
+            name,
+            file,
+            replicas=replicas,
+            pre=pre,
+            post=post,
+            needs=needs,
+            batch=batch,
+        )
         return as_printed(await work)
 
     def model(self, name: str) -> AsyncModel:

@@ -35,13 +35,16 @@ async def deploy(
     pre: str | None,
     post: str | None,
     needs: Mapping[str, Any] | None,
+    batch: bool,
     progress: Callable[[int], AbstractContextManager[Progress | None]] = lambda size_bytes: nullcontext(),
 ) -> ModelView:
     """Returns once it serves. `progress` is given the size of the files."""
-    _check_options(replicas, pre=pre, post=post)
+    _check_options(replicas, batch, pre=pre, post=post)
     path, where = Path(file), _needs(needs or {})
     files = await asyncio.to_thread(_files, path)
-    version = Version(token=new_id(), files=files, replicas=replicas, pre=pre, post=post, needs=where)
+    version = Version(
+        token=new_id(), files=files, replicas=replicas, pre=pre, post=post, needs=where, batch=batch
+    )
     paths = {one.digest: path.parent / one.path for one in files[1:]} | {files[0].digest: path}
     with progress(sum({one.digest: one.size_bytes for one in files}.values())) as report:
         async with staged(connection, paths, report):
@@ -52,7 +55,9 @@ def as_printed(model: ModelView) -> dict[str, Any]:
     return msgspec.json.decode(msgspec.json.encode(model), type=dict[str, Any])
 
 
-def _check_options(replicas: object, **functions: object) -> None:
+def _check_options(replicas: object, batch: object, **functions: object) -> None:
+    if type(batch) is not bool:
+        raise TaskError("invalid", f"batch must be True or False, not {quoted(batch)}")
     if replicas is not None and type(replicas) is not int:
         raise TaskError("invalid", f"replicas must be a whole number, not {quoted(replicas)}")
     for option, name in functions.items():

@@ -167,9 +167,19 @@ class Mesh:
         pre: str | None = None,
         post: str | None = None,
         needs: Mapping[str, Any] | None = None,
+        batch: bool = False,
     ) -> dict[str, Any]:
         """Deploys an ONNX file, and returns once it serves, with what `model deploy --json` prints."""
-        work = deploy(self._client.connection, name, file, replicas=replicas, pre=pre, post=post, needs=needs)
+        work = deploy(
+            self._client.connection,
+            name,
+            file,
+            replicas=replicas,
+            pre=pre,
+            post=post,
+            needs=needs,
+            batch=batch,
+        )
         return as_printed(self._run(work))
 
     def model(self, name: str) -> Model:

@@ -42,7 +42,7 @@ class Owner(Protocol):
 class Hosted:
     def __init__(self, host: Host, owner: Owner, on_busy: Callable[[bool], None]) -> None:
         self.host = host
-        self.server = Server(host.version.number, owner.on_traffic, on_busy, self._on_served)
+        self.server = Server(host.version, owner.on_traffic, on_busy, self._on_served)
         self.retired_at = math.inf
         self._replica = Replica(
             id=host.replica, model=host.model, token=host.version.token, device=host.device, state="loading"
@@ -68,9 +68,12 @@ class Hosted:
         )
 
     def report(self) -> Replica:
-        batching = self.server.batching
+        server = self.server
         return replace(
-            self._replica, run_ms=self.server.run_ms, largest_batch=batching.largest if batching else 1
+            self._replica,
+            run_ms=server.run_ms,
+            largest_batch=server.largest_batch,
+            unbatchable=server.unbatchable,
         )
 
     async def live(self, files: AbstractAsyncContextManager[Path]) -> None:

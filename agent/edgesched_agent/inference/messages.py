@@ -3,8 +3,6 @@
 The agent sends a `Load`, and then one request at a time. Each has one answer.
 """
 
-from typing import Literal
-
 from msgspec import Struct
 
 from edgesched._errors import Failure
@@ -22,6 +20,7 @@ class Load(Struct, frozen=True, tag=True, kw_only=True):
     pre: str | None  # "module:callable"
     post: str | None
     working_directory: str
+    batch: bool = False
     warm_up: bool = True
 
 
@@ -48,13 +47,10 @@ class Work(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Run(Struct, frozen=True, array_like=True, tag=True, gc=False):
-    """`batch` joins the works along their first axis, and runs them singly if that fails.
-
-    `trial` answers them singly, and then runs them joined as well, to compare.
-    """
+    """A batch is joined along the first axis. If that fails, its works run singly, as any others do."""
 
     works: tuple[Work, ...]
-    mode: Literal["single", "batch", "trial"] = "single"
+    is_batch: bool = False
 
 
 class Done(Struct, frozen=True, array_like=True, gc=False):
@@ -65,5 +61,6 @@ class Done(Struct, frozen=True, array_like=True, gc=False):
 
 class Ran(Struct, frozen=True, array_like=True, tag=True, gc=False):
     results: tuple[Done, ...]
-    run_ms: float  # for them all; in a trial, singly
-    joined_ms: float | None = None  # set if they ran joined and, in a trial, gave the same outputs
+    run_ms: float  # for them all
+    was_joined: bool = False
+    unbatchable: str | None = None  # why the worker will join no more

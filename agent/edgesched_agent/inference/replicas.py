@@ -145,6 +145,7 @@ class Replicas:
             pre=self._function(host.version.pre),
             post=self._function(host.version.post),
             working_directory=working_directory(),
+            batch=host.version.batch,
         )
 
     def _is_on_cpu(self, hosted: Hosted) -> bool:

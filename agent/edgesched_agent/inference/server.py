@@ -9,8 +9,9 @@ from time import monotonic
 
 from edgesched import _limits
 from edgesched._errors import Failure
+from edgesched._models import Version
 from edgesched._wire import Infer, Inferred
-from edgesched_agent.inference.batching import Batching, Turn
+from edgesched_agent.inference.batching import Turn, next_turn
 from edgesched_agent.inference.messages import Done, Loaded, Ran, Run, Work
 from edgesched_agent.inference.meter import Meter
 from edgesched_agent.inference.queue import Queue, Refusal
@@ -31,18 +32,20 @@ _WATCH_S = 0.25
 class Server:
     def __init__(
         self,
-        version: int,
+        version: Version,
         on_traffic: Callable[[], None],
         on_busy: Callable[[bool], None],
         on_served: Callable[[Infer, float], None],
     ) -> None:
         """`on_served` is given a request, and the seconds that it held the worker."""
         self.meter: Meter | None = None  # None until there is something to report
-        self.batching: Batching | None = None
+        self.largest_batch = 1
+        self.unbatchable: str | None = None  # why it stopped joining requests
         self.run_ms: float | None = None
         self.has_answered = False  # with its present worker
         self.active_at = 0.0
-        self.version = version
+        self.version = version.number
+        self._may_join = version.batch
         self._on_traffic = on_traffic
         self._on_busy = on_busy
         self._on_served = on_served
@@ -66,7 +69,6 @@ class Server:
         """It takes over from the next turn on."""
         self._worker, self.has_answered = worker, False
         worker.on_ran = partial(self._on_ran, worker)
-        self.batching = self.batching or Batching(loaded.signature)
         if self.run_ms is None and loaded.run_ms is not None:
             self.run_ms, self._run_times.warm_up_s = loaded.run_ms, loaded.run_ms / 1000
 
@@ -132,15 +134,14 @@ class Server:
         if first is None:
             self._on_busy(False)
         else:
-            assert self.batching is not None
-            self._start(self.batching.turn(first, self._queue, now), now)
+            self._start(next_turn(first, self._queue, now, self._may_join), now)
 
     def _start(self, turn: Turn, now: float) -> None:
         assert self._worker is not None
         self._running = (self._worker, turn, now)
         self._queue.start(turn.cost_s, now)
-        requests = [ticket.request for ticket in turn.tickets]
-        self._worker.run(Run(tuple([Work(one.inputs, one.raw, one.outputs) for one in requests]), turn.mode))
+        works = [Work(one.request.inputs, one.request.raw, one.request.outputs) for one in turn.tickets]
+        self._worker.run(Run(tuple(works), turn.is_batch))
         self._alarm.set(HUNG_S)
         self._on_busy(True)
 
@@ -157,7 +158,7 @@ class Server:
         self._advance(now)  # first, so that the worker need not wait for the callers
         busy_s = (now - started) / len(turn.tickets)
         # Of a handful, each spends the others' time waiting.
-        run_ms = ran.run_ms / len(turn.tickets) if turn.mode == "single" else ran.run_ms
+        run_ms = ran.run_ms if turn.is_batch else ran.run_ms / len(turn.tickets)
         started += (ran.run_ms - run_ms) / 1000
         for ticket, result in zip(turn.tickets, ran.results, strict=True):
             self._answer(ticket, result, started, run_ms, busy_s, now)
@@ -167,10 +168,11 @@ class Server:
         was_measuring, self._is_measuring = self._is_measuring, False
         if was_measuring:
             self._measure_at = now + 4 * held_s
-        if turn.mode != "single":
-            assert self.batching is not None
-            self.batching.learn(turn, ran, held_s, now)
-        elif not any(result.failure for result in ran.results):
+        if ran.unbatchable:
+            self.unbatchable, self._may_join = ran.unbatchable, False
+        if ran.was_joined:
+            self.largest_batch = max(self.largest_batch, len(turn.tickets))
+        if not turn.is_batch and not any(result.failure for result in ran.results):
             timing, held_s = turn.tickets[0].timing, held_s / len(turn.tickets)
             timing.add(held_s, now, afresh=was_measuring and held_s < timing.usual_s / 1.5)
             usual_ms = timing.usual_s * 1000

@@ -1,5 +1,6 @@
 """Models, as `status` and `model list` show them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from edgesched._views import ModelView, ReplicaView
@@ -36,8 +37,16 @@ def model_view(fleet: Fleet, facts: Facts, group: Group, now: float) -> ModelVie
         replicas_wanted=group.wanted,
         replicas=replicas,
         problem=group.problem.message if group.problem else None,
+        batch=version.batch,
+        warnings=list(_warnings(group)),
         **_figures(fleet.models.get(group.model, Tally()), now),
     )
+
+
+def _warnings(group: Group) -> Iterator[str]:
+    for _, replica in group.placed:
+        if replica.unbatchable:
+            yield f"{replica.device} no longer batches it, since {replica.unbatchable}"
 
 
 def _figures(tally: Tally, now: float) -> dict[str, Any]:

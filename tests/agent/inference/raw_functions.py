@@ -17,3 +17,9 @@ def label(outputs):
 
 def unsendable(outputs):
     return object()
+
+
+def doubled_in_place(outputs):
+    for array in outputs.values():
+        array *= 2
+    return [array.flat[0] for array in outputs.values()]

@@ -3,11 +3,10 @@ import random
 import pytest
 
 from edgesched._errors import Failure
-from edgesched._models import Port, Signature, Tensor
+from edgesched._models import Tensor
 from edgesched._wire import Infer
 from edgesched_agent.inference import queue as queue_module
-from edgesched_agent.inference.batching import TRIALS, Batching
-from edgesched_agent.inference.messages import Done, Ran
+from edgesched_agent.inference.batching import next_turn
 from edgesched_agent.inference.queue import PATIENCE_S, REQUESTS, Queue
 from edgesched_agent.inference.run_times import RunTimes
 from edgesched_agent.inference.ticket import Ticket
@@ -21,9 +20,9 @@ class Desk:
         self.refused = {}
         self.ticket().timing.add(0.01, 0.0)
 
-    def ticket(self, budget_ms=None, service="cam", width=4, fill=None, **fields):
+    def ticket(self, budget_ms=None, service="cam", width=4, **fields):
         self.count += 1
-        data = (self.count if fill is None else fill).to_bytes(width, "little")
+        data = self.count.to_bytes(width, "little")
         request = Infer(
             self.count, "r", budget_ms, (Tensor("x", "uint8", (1, width), data),), service=service, **fields
         )
@@ -162,72 +161,38 @@ def test_the_margin_is_the_recent_tail_and_one_stall_is_forgiven(desk):
 
 
 class Batcher(Desk):
-    def __init__(self, ratio, first_axis="n"):
+    def __init__(self, may_join=True):
         super().__init__()
-        self.batching = Batching(Signature((Port("x", "uint8", (first_axis, "w")),)))
-        self.ratio = ratio
+        self.may_join = may_join
 
-    def turn(self, waiting=2, budget_ms=None, same=True, **options):
+    def turn(self, waiting=2, budget_ms=None, **options):
         """The next turn among this many, after a pause."""
         self.now += 2
         for _ in range(waiting):
             self.add(budget_ms, **options)
-        turn = self.batching.turn(self.take(), self.queue, self.now)
+        turn = next_turn(self.take(), self.queue, self.now, self.may_join)
         self.left = self.queue.clear()
-        if turn.mode != "single":
-            singly_ms = 10 * len(turn.tickets)
-            ran = Ran((Done(),) * len(turn.tickets), singly_ms, singly_ms * self.ratio if same else None)
-            self.batching.learn(turn, ran, singly_ms * self.ratio / 1000, self.now)
         return turn
 
-    def modes(self, turns, **options):
-        return [self.turn(**options).mode for _ in range(turns)]
+
+def test_requests_are_joined_only_if_that_was_asked_for_and_they_have_been_timed():
+    for waiting, size in [(1, 1), (2, 2), (7, 4), (50, 32)]:
+        turn = Batcher().turn(waiting)
+        assert (len(turn.tickets), turn.is_batch) == (size, size > 1)
+        assert len(Batcher(may_join=False).turn(waiting).tickets) == 1
+    assert not Batcher().turn(width=8).is_batch
 
 
-def test_batches_follow_trials_and_end_when_they_stop_helping():
-    batcher = Batcher(0.5)
-    assert batcher.modes(TRIALS + 1) == ["trial"] * TRIALS + ["batch"]
-    assert batcher.batching.largest == 2
-    assert batcher.turn(waiting=1).mode == "single"
-    assert batcher.turn(waiting=4).mode == "trial"
-    batcher.ratio = 1.0
-    assert batcher.modes(5 + TRIALS + 2) == ["batch"] * 5 + ["trial"] * TRIALS + ["single"] * 2
-    assert batcher.batching.largest == 1
-
-
-def test_batches_return_soon_after_the_node_was_slow_for_a_while():
-    batcher = Batcher(0.5)
-    batcher.modes(TRIALS)
-    batcher.ratio = 1.5
-    assert batcher.modes(TRIALS) == ["batch"] * TRIALS
-    batcher.ratio = 0.5
-    assert batcher.modes(TRIALS + 1) == ["trial"] * TRIALS + ["batch"]
-
-
-def test_no_batch_without_gain_or_with_a_fixed_first_axis():
-    assert Batcher(0.95).modes(TRIALS + 2) == ["trial"] * TRIALS + ["single"] * 2
-    assert Batcher(0.5, first_axis=1).modes(2) == ["single"] * 2
-
-
-def test_one_mismatch_bans_batching_and_copies_prove_nothing():
-    batcher = Batcher(0.5)
-    assert batcher.modes(2, fill=7) == ["single"] * 2
-    batcher.modes(TRIALS)
-    assert batcher.turn(waiting=4, same=False).mode == "trial"
-    assert set(batcher.modes(30)) == {"single"}
-
-
-def test_a_batch_or_trial_risks_no_deadline_and_joins_only_like_shapes():
-    batcher = Batcher(0.5)
-    assert batcher.turn(budget_ms=35).mode == "single"
+def test_a_batch_risks_no_deadline_and_joins_only_like_shapes():
+    batcher = Batcher()
+    assert not batcher.turn(budget_ms=35).is_batch
     batcher.now += 60
-    batcher.modes(TRIALS)
     batcher.ticket(width=8).timing.add(0.01, 0.0)
     first, other, like = batcher.add(), batcher.add(width=8), batcher.add()
     assert batcher.turn(waiting=0).tickets == (first, like)
     assert batcher.left == [other]
     batcher.add(2010.5)  # by its turn, it has time for itself alone
-    assert batcher.turn().mode == "single"
+    assert not batcher.turn().is_batch
 
 
 def test_a_refusal_says_how_much_later_the_deadline_had_to_be(desk):
@@ -240,14 +205,14 @@ def test_a_refusal_says_how_much_later_the_deadline_had_to_be(desk):
 @pytest.fixture
 def brisk():
     """Its model cannot be batched, and takes 0.25 ms at a width of 8."""
-    batcher = Batcher(0.5, first_axis=1)
+    batcher = Batcher(may_join=False)
     batcher.ticket(width=8).timing.add(0.00025, 0.0)
     return batcher
 
 
 def test_short_requests_go_to_the_worker_together_for_2_ms_at_most(brisk):
     turn = brisk.turn(waiting=20, width=8)
-    assert (turn.mode, len(turn.tickets), len(brisk.left)) == ("single", 8, 12)
+    assert (turn.is_batch, len(turn.tickets), len(brisk.left)) == (False, 8, 12)
     assert len(brisk.turn(waiting=20).tickets) == 1
 
 
@@ -262,10 +227,8 @@ def test_a_handful_risks_no_deadline(brisk):
     tight = brisk.add(1, width=8)
     for _ in range(7):
         brisk.add(width=8)
-    assert brisk.batching.turn(brisk.take(), brisk.queue, brisk.now).tickets == (tight,)
+    assert next_turn(brisk.take(), brisk.queue, brisk.now, may_join=False).tickets == (tight,)
 
 
 def test_a_request_that_saw_a_crash_joins_no_batch():
-    batcher = Batcher(0.5)
-    batcher.modes(TRIALS)
-    assert batcher.modes(1, alone=True) + batcher.modes(1) == ["single", "batch"]
+    assert not Batcher().turn(alone=True).is_batch

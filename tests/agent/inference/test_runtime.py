@@ -1,5 +1,7 @@
 """A replica's worker. Most tests call its code in this process, which is much quicker."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -34,8 +36,8 @@ class Local:
 
     infer = Worker.infer
 
-    def run(self, mode, *inputs):
-        return self.answer(Run(tuple(map(work_of, inputs)), mode))
+    def batch(self, *inputs):
+        return self.answer(Run(tuple(map(work_of, inputs)), is_batch=True))
 
     def refusal(self, inputs, outputs=()):
         with pytest.raises(TaskError) as caught:
@@ -220,8 +222,7 @@ def test_sequences_maps_and_optionals(path):
     nodes = [make_node("ZipMap", ["x"], ["y"], domain="ai.onnx.ml", classlabels_int64s=[7, 8])]
     model = typed(path, nodes, {"x": floats}, {"y": helper.make_sequence_type_proto(kind)})
     assert model.signature.outputs[0].dtype == "json"
-    ran = model.run("batch", {"x": [[1, 0]]}, {"x": [[0, 1]]})
-    assert ran.joined_ms and values_of(ran.results[1]) == {"y": [{"7": 0, "8": 1}]}
+    assert model.infer({"x": [[0, 1]]}) == {"y": [{"7": 0, "8": 1}]}
 
 
 def test_an_answer_over_the_limit_is_too_large(path, monkeypatch):
@@ -251,13 +252,13 @@ def test_the_warm_up_gives_up_on_what_takes_too_much(path, monkeypatch):
 
 def test_pre_and_post(path):
     models.scaler(path, 2)
-    model = Local(path, pre=f"{FUNCTIONS}:numbers", post=f"{FUNCTIONS}:total")
+    model = Local(path, pre=f"{FUNCTIONS}:numbers", post=f"{FUNCTIONS}:total", batch=True)
     assert model.infer(b"1 2 3 4") == b'{"total":20.0}'
     assert model.infer({"x": X})["y"].tolist() == [[2, 4, 6, 8]]
     assert model.refusal(b"one").startswith("raised: pre raised ValueError")
     assert "what pre returned does not fit: input 'x' has shape [1, 2]" in model.refusal(b"1 2")
-    ran = model.run("batch", b"1 1 1 1", b"one", {"x": X}, b"2 2 2 2")
-    assert ran.joined_ms and [done.raw for done in ran.results] == [
+    ran = model.batch(b"1 1 1 1", b"one", {"x": X}, b"2 2 2 2")
+    assert ran.was_joined and [done.raw for done in ran.results] == [
         b'{"total":8.0}',
         None,
         None,
@@ -279,25 +280,84 @@ def test_raw_bytes_without_functions(path):
 def test_a_batch_is_split_by_rows_and_a_bad_work_fails_alone(path):
     nodes = [make_node("Gather", ["table", "i"], ["y"])]
     kinds = {"i": (INT64, ["n", "m"])}, {"y": (INT64, ["n", "m"])}
-    model = Local(models.save(path, nodes, *kinds, {"table": np.arange(4) * 10}))
+    model = Local(models.save(path, nodes, *kinds, {"table": np.arange(4) * 10}), batch=True)
     for middle, answer, is_joined in [([1], None, True), ([[9]], None, False), ([[1, 1]], [[10, 10]], False)]:
-        ran = model.run("batch", {"i": [[1], [2]]}, {"i": middle}, {"i": [[3]]})
+        ran = model.batch({"i": [[1], [2]]}, {"i": middle}, {"i": [[3]]})
         answers = [None if done.failure else values_of(done)["y"].tolist() for done in ran.results]
-        assert (answers, ran.joined_ms is not None) == ([[[10], [20]], answer, [[30]]], is_joined)
+        assert (answers, ran.was_joined) == ([[[10], [20]], answer, [[30]]], is_joined)
 
 
-def test_a_trial_passes_only_where_joining_changes_nothing(path):
-    def passes(nodes, *inputs, output=ROWS):
-        model = Local(models.save(path, nodes, {"x": ROWS}, {"y": output}))
-        ran = model.run("trial", *({"x": x} for x in inputs))
-        assert not any(done.failure for done in ran.results)
-        return ran.joined_ms is not None
+def test_a_worker_joins_nothing_for_a_model_deployed_without_batch(path):
+    model = Local(models.save(path, [make_node("Softmax", ["x"], ["y"], axis=0)], {"x": ROWS}, {"y": ROWS}))
+    ran = model.batch({"x": X}, {"x": -X})
+    assert [values_of(done)["y"].tolist() for done in ran.results] == [[[1, 1, 1, 1]]] * 2
 
-    assert passes([make_node("Softmax", ["x"], ["y"], axis=1)], X, -X)
-    assert not passes([make_node("Softmax", ["x"], ["y"], axis=1)], X, X)
-    assert not passes([make_node("Softmax", ["x"], ["y"], axis=0)], X, -X)
-    assert not passes([make_node("ReduceSum", ["x"], ["y"])], X, -X, output=(FLOAT, [1, 1]))
-    # These two happen to give the same outputs joined, as they would not for other inputs.
-    quantize = make_node("DynamicQuantizeLinear", ["x"], ["y", "scale", "zero"])
-    assert not passes([quantize], X, X[:, ::-1], output=(TensorProto.UINT8, ["n", 4]))
-    assert not passes([make_node("Bernoulli", ["x"], ["y"])], X * 0, X / X)
+
+@pytest.mark.parametrize(
+    ("x", "z", "cause"),
+    [
+        ([1, 4], [4, 1], "input x: float32[1, 4] has no name"),
+        ([None, 4], [4, 1], "input x: float32[?, 4] has no name"),
+        (None, [4, 1], "input x: float32 has no name"),
+        (["n", 4], [4, "n"], "input z: float32[4, n] does not share the first dimension of input x"),
+        (["n", "k"], ["m", 4], "input z: float32[m, 4] does not share"),
+        (["n", "n"], ["n", 4], "input x: float32[n, n] has the dimension 'n' twice"),
+    ],
+)
+def test_batching_needs_one_named_first_dimension_on_the_inputs(path, x, z, cause):
+    inputs = {"x": (FLOAT, x), "z": (FLOAT, z)}
+    models.save(path, [make_node("MatMul", ["x", "z"], ["y"])], inputs, {"y": (FLOAT, None)})
+    with pytest.raises(TaskError, match=f"invalid: the model cannot be batched: .*{re.escape(cause)}"):
+        Local(path, batch=True)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ([make_node("ReduceSum", ["x"], ["y"])], "output y: float32[1, 1] does not share"),
+        ([make_node("Transpose", ["x"], ["y"])], "output y: float32[4, n] does not share"),
+        ([make_node("Gemm", ["x", "x"], ["y"], transB=1)], "output y: float32[n, n] has the dimension"),
+        (
+            [
+                make_node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
+                make_node("DequantizeLinear", ["q", "scale", "zero"], ["y"]),
+            ],
+            "it quantizes dynamically",
+        ),
+    ],
+)
+def test_batching_is_refused_where_the_graph_shows_that_rows_mix(path, nodes, cause):
+    models.save(path, nodes, {"x": ROWS}, {"y": (FLOAT, None)})
+    with pytest.raises(TaskError, match=re.escape(cause)):
+        Local(path, batch=True)
+
+
+@pytest.mark.parametrize("seen_singly", [False, True])
+def test_a_run_with_the_wrong_number_of_rows_ends_batching(path, seen_singly):
+    model = Local(models.detector(path, "n"), batch=True)
+    none, one, two = ({"x": [row]} for row in ([0, 0, 0, 0], [7, 0, 0, 0], [8, 9, 0, 0]))
+    assert model.batch(one, one).was_joined
+    if seen_singly:
+        model.infer(two)
+    else:
+        assert [values_of(done)["y"].tolist() for done in model.batch(two, one).results] == [[8, 9], [7]]
+    ran = model.batch(none, two)  # whose rows add up
+    assert [values_of(done)["y"].tolist() for done in ran.results] == [[], [8, 9]]
+    assert "gave output 'y' the shape" in ran.unbatchable
+
+
+def test_an_optional_input_applies_only_to_the_request_that_gives_it(path):
+    inputs = {"x": ROWS, "k": (FLOAT, [None, 1])}
+    nodes = [make_node("Add", ["x", "k"], ["y"])]
+    model = Local(models.save(path, nodes, inputs, {"y": ROWS}, {"k": np.zeros((1, 1), "f")}), batch=True)
+    assert model.batch({"x": X}, {"x": X}).was_joined
+    ran = model.batch({"x": X, "k": [[10]]}, {"x": X})
+    assert [values_of(done)["y"][0, 0] for done in ran.results] == [11, 1]
+
+
+def test_a_post_that_changes_the_outputs_in_place_changes_no_later_answer(path):
+    nodes = [make_node("Identity", ["x"], ["y"]), make_node("Neg", ["k"], ["folded"])]
+    outputs = {"y": ROWS, "k": (FLOAT, [64]), "folded": (FLOAT, [64])}
+    models.save(path, nodes, {"x": ROWS}, outputs, {"k": np.ones(64, "f")})
+    model = Local(path, post=f"{FUNCTIONS}:doubled_in_place")
+    assert [model.infer(X.tobytes()) for _ in range(3)] == [b"[2.0,2.0,-2.0]"] * 3

@@ -4,7 +4,7 @@ import asyncio
 
 import uvloop
 
-from edgesched._models import Signature, Tensor
+from edgesched._models import Signature, Tensor, Version
 from edgesched._wire import Infer
 from edgesched_agent.inference import server
 from edgesched_agent.inference.messages import Done, Loaded, Ran
@@ -25,7 +25,11 @@ def test_a_handful_that_hangs_is_stopped_and_its_requests_may_go_again(monkeypat
     monkeypatch.setattr(server, "HUNG_S", 0.01)
 
     async def main():
-        replica, worker, answers = server.Server(1, bool, bool, lambda *_: None), Puppet(), []
+        replica, worker, answers = (
+            server.Server(Version(token="t", files=()), bool, bool, lambda *_: None),
+            Puppet(),
+            [],
+        )
         replica.attach(worker, Loaded(Signature((), ()), "cpu", None))
         scalar = (Tensor("x", "uint8", (), b"1"),)
         for number, budget_ms in enumerate([None, 100, None]):

@@ -38,6 +38,11 @@ def command() -> None:
 @click.option("--post", metavar="FUNCTION", type=word, help="Turns its outputs into the reply to raw bytes.")
 @click.option("--label", "labels", metavar="K=V", multiple=True, help="Only on nodes with this label.")
 @click.option("--device-type", metavar="TYPE", type=word, help="Only on a cpu, or only on a gpu.")
+@click.option(
+    "--batch",
+    is_flag=True,
+    help="Run waiting requests as one. Only if each output row depends on its own input row alone.",
+)
 @client_options
 def deploy(
     client: Client,
@@ -48,6 +53,7 @@ def deploy(
     post: str | None,
     labels: tuple[str, ...],
     device_type: str | None,
+    batch: bool,
 ) -> None:
     """Deploy an ONNX file, with any external weights, and return once it serves.
 
@@ -62,7 +68,15 @@ def deploy(
         async with client.connect() as connection:
             bar = partial(terminal.progress_bar, name)
             return await deploy_model(
-                connection, name, file, replicas=replicas, pre=pre, post=post, needs=needs, progress=bar
+                connection,
+                name,
+                file,
+                replicas=replicas,
+                pre=pre,
+                post=post,
+                needs=needs,
+                batch=batch,
+                progress=bar,
             )
 
     _show(client, run_interruptibly(run()))
@@ -110,3 +124,5 @@ def _show(client: Client, model: ModelView) -> None:
         terminal.remark(
             f"warning: it has {len(model.replicas)} of {model.replicas_wanted} replicas: {model.problem}"
         )
+    for warning in model.warnings:
+        terminal.remark(f"warning: {warning}")

@@ -29,7 +29,12 @@ def model_table(models: list[ModelView]) -> list[Text]:
 
 def list_lines(models: list[ModelView]) -> list[Text]:
     rows = [_replica(model, replica) for model in models for replica in model.replicas]
-    warnings = [plain(f"warning: {one.name}: {one.problem}", "yellow") for one in models if one.problem]
+    warnings = [
+        plain(f"warning: {one.name}: {text}", "yellow")
+        for one in models
+        for text in (one.problem, *one.warnings)
+        if text
+    ]
     return [
         *model_table(models),
         *([Text(), *table(_REPLICAS, rows)] if rows else []),

@@ -9,7 +9,7 @@ from edgesched._arrays import to_tensor
 from edgesched._errors import TaskError
 from edgesched._text import size_text
 from edgesched_agent.inference.messages import Done, Ran, Run, Work
-from edgesched_agent.inference.runtime.batches import Call, Values, are_alike, run_joined, same
+from edgesched_agent.inference.runtime.batches import Call, Values
 from edgesched_agent.inference.runtime.failures import failure_from
 from edgesched_agent.inference.runtime.raw import RawCodec
 from edgesched_agent.inference.runtime.session import Session
@@ -19,27 +19,23 @@ class Answerer:
     def __init__(self, session: Session, codec: RawCodec) -> None:
         self._session = session
         self._ports = session.ports
+        self._batcher = session.batcher
         self._codec = codec
 
     def answer(self, run: Run) -> Ran:
         started = perf_counter()
         prepared = [self._prepare(work) for work in run.works]
         calls = [call for call in prepared if isinstance(call, Call)]
-        joined = run_joined(self._session, calls) if run.mode == "batch" else None
-        running = perf_counter()
+        batcher = self._batcher
+        joined = batcher.run(self._session.run, calls) if batcher and run.is_batch else None
         outputs: list[Values | Done] = [*joined] if joined else [self._run(call) for call in calls]
-        singly_s = perf_counter() - running
-        # Before `post`, which may change the outputs in place.
-        trial_s = self._try_joined(calls, outputs) if run.mode == "trial" else None
-        finishing = perf_counter()
         remaining = iter(outputs)
         results = tuple(
             self._finish(work, next(remaining)) if isinstance(call, Call) else call
             for work, call in zip(run.works, prepared, strict=True)
         )
-        around_s = running - started + perf_counter() - finishing
-        run_ms = (around_s + singly_s) * 1e3
-        return Ran(results, run_ms, run_ms if joined else trial_s and (around_s + trial_s) * 1e3)
+        run_ms = (perf_counter() - started) * 1e3
+        return Ran(results, run_ms, bool(joined), batcher.unbatchable if batcher else None)
 
     def _prepare(self, work: Work) -> Call | Done:
         try:
@@ -55,18 +51,6 @@ class Answerer:
             return self._session.run(call.feed, call.names)
         except TaskError as error:
             return Done(failure=failure_from(error))
-
-    def _try_joined(self, calls: list[Call], singly: list[Values | Done]) -> float | None:
-        """The seconds that they take joined, if that is shown to give the same outputs."""
-        if any(isinstance(outputs, Done) for outputs in singly):
-            return None
-        started = perf_counter()
-        joined = run_joined(self._session, calls)
-        joined_s = perf_counter() - started
-        try:
-            return joined_s if joined and not are_alike(calls) and same(singly, joined) else None
-        except MemoryError:
-            return None
 
     def _finish(self, work: Work, outputs: Values | Done) -> Done:
         if isinstance(outputs, Done):

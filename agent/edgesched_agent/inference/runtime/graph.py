@@ -7,15 +7,13 @@ from typing import NamedTuple
 
 from edgesched._onnx_files import fields, is_ort_format
 
-# With these, what a row gives depends on chance or on the other rows, though a trial may not show it.
-_UNJOINABLE = (b"DynamicQuantize", b"RandomNormal", b"RandomUniform", b"Multinomial", b"Bernoulli")
 # Field numbers in onnx.proto.
 _GRAPH, _INPUT, _OUTPUT, _NAME, _TYPE, _TENSOR_TYPE, _SHAPE = 7, 11, 12, 1, 2, 1, 2
 
 
 class Graph(NamedTuple):
     is_ort_format: bool
-    may_join: bool
+    quantizes_dynamically: bool
     ranked: frozenset[str]  # the ports that declare a shape: onnxruntime shows an unknown rank as a scalar
 
 
@@ -24,11 +22,10 @@ def read_graph(path: Path) -> Graph:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             is_ort = is_ort_format(data)
-            # Both formats spell their operators out. A chance match costs only the batching.
-            may_join = all(data.find(operator) < 0 for operator in _UNJOINABLE)
-            return Graph(is_ort, may_join, frozenset(() if is_ort else _ranked(data)))
+            is_dynamic = data.find(b"DynamicQuantize") >= 0  # both formats spell their operators out
+            return Graph(is_ort, is_dynamic, frozenset(() if is_ort else _ranked(data)))
     except (ValueError, IndexError):
-        return Graph(is_ort_format=False, may_join=False, ranked=frozenset())
+        return Graph(is_ort_format=False, quantizes_dynamically=False, ranked=frozenset())
 
 
 def _ranked(data: mmap.mmap) -> Iterator[str]:

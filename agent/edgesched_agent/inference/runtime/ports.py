@@ -89,12 +89,14 @@ def _port(arg: Any, ranked: Collection[str], *, has_default: bool = False) -> Po
     return Port(arg.name, words[0], tuple(arg.shape) if arg.shape or arg.name in ranked else None, optional)
 
 
+def described(port: Port) -> str:
+    sizes = ", ".join("?" if size is None else str(size) for size in port.shape or ())
+    shape = "" if port.shape is None else f"[{sizes}]"
+    return f"{port.name}: {port.dtype}{shape}{' (optional)' if port.optional else ''}"
+
+
 def _listed(ports: Mapping[str, Port]) -> str:
-    texts = []
-    for port in list(ports.values())[:_LISTED]:
-        sizes = ", ".join("?" if size is None else str(size) for size in port.shape or ())
-        shape = "" if port.shape is None else f"[{sizes}]"
-        texts.append(f"{port.name}: {port.dtype}{shape}{' (optional)' if port.optional else ''}")
+    texts = map(described, list(ports.values())[:_LISTED])
     return ", ".join(texts) + (", ..." if len(ports) > _LISTED else "")
 
 

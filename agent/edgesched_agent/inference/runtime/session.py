@@ -16,6 +16,7 @@ from edgesched._models import Port, Tensor
 from edgesched._tensors import tensor_bytes
 from edgesched._text import quoted
 from edgesched_agent.inference.messages import Load
+from edgesched_agent.inference.runtime.batches import Batcher
 from edgesched_agent.inference.runtime.failures import onnxruntime_error
 from edgesched_agent.inference.runtime.graph import read_graph
 from edgesched_agent.inference.runtime.ports import Ports
@@ -51,23 +52,25 @@ class Session:
             )
         except Exception as error:
             raise onnxruntime_error(error, "onnxruntime cannot load the model", self._path) from error
-        self.may_join = graph.may_join
         self.ports = Ports(self._session, graph.ranked)
+        self.batcher = Batcher(self.ports, graph.quantizes_dynamically) if load.batch else None
         self._odd_inputs = [p for p in self.ports.inputs.values() if p.dtype in NARROW or p.dtype == "string"]
         self._narrow_outputs = {port.name for port in self.ports.outputs.values() if port.dtype in NARROW}
 
     def run(self, feed: dict[str, Any], names: list[str], options: Any = None) -> dict[str, Any]:
         """Raises TaskError."""
         try:
-            if self._narrow_outputs.isdisjoint(names):
-                return self._run_for_numpy(feed, names, options)
-            return self._run_for_narrow(feed, names, options)
+            run = self._run_for_numpy if self._narrow_outputs.isdisjoint(names) else self._run_for_narrow
+            outputs = run(feed, names, options)
         except TaskError:
             raise
         except UnicodeDecodeError:
             raise TaskError("invalid", "onnxruntime cannot return a string that is not UTF-8") from None
         except Exception as error:
             raise onnxruntime_error(error, "the model failed on these inputs", self._path) from error
+        if self.batcher:
+            self.batcher.check(feed, outputs)
+        return outputs
 
     def _run_for_numpy(self, feed: dict[str, Any], names: list[str], options: Any) -> dict[str, Any]:
         if self._odd_inputs:
