@@ -200,7 +200,8 @@ class Link(asyncio.BufferedProtocol):
         """Sends what is queued, then closes."""
         if not self._closing:
             self.flush()
-            self._transport.close()
+            if not self._transport.is_closing():  # a second close breaks asyncio's TLS transport
+                self._transport.close()
             self._end(reason)
 
     def abort(self, reason: str) -> None:

@@ -137,3 +137,21 @@ def test_a_write_that_fails_does_not_hide_that_the_transfer_was_cancelled():
         assert receiving.cancelled()
 
     uvloop.run(main())
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("turns", range(6))
+def test_both_ends_may_close_at_any_moment(run, turns):
+    async def main():
+        errors = []
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+        one, other = await linked()
+        await one.round_trip()
+        one.close()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        other.close()
+        await asyncio.sleep(0.02)
+        return errors, other.info("peername")[0]
+
+    assert run(main()) == ([], "127.0.0.1")
