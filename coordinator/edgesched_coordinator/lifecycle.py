@@ -26,6 +26,7 @@ from edgesched_coordinator.trail import Trail
 
 LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
 _OFFER_PAUSE_S = 0.05
+_CAUSE_CHARACTERS = 500
 _RERUN_AFTER = frozenset({"crashed", "lost", "data_lost", "overloaded"})
 
 
@@ -307,10 +308,9 @@ class Lifecycle:
         assert report is not None
         if entry.report or earlier.task.id not in entry.awaited:
             return None
+        if report.error:
+            return self.fail(entry, _dependency_failure(earlier.task.id, report.error), now)
         try:
-            if report.error:
-                ending = f"ended as {report.error.code}"
-                raise TaskError("dependency_failed", f"the task {report.id!r}, which it needs, {ending}")
             entry.task = binding.bind_output(entry.task, report)
         except TaskError as error:
             return self.fail(entry, failure_of(error), now)
@@ -341,3 +341,12 @@ class Lifecycle:
             entry.enter("blocked")  # another side may have run it meanwhile
             self.pause(entry, now + _OFFER_PAUSE_S)
         return entry.phase == "queued"
+
+
+def _dependency_failure(task_id: str, failure: Failure) -> Failure:
+    """Every task down a chain is told of the failure at its root, so the message does not grow."""
+    if failure.code == "dependency_failed":
+        return failure
+    cause = failure.message[:_CAUSE_CHARACTERS] + "..." * (len(failure.message) > _CAUSE_CHARACTERS)
+    message = f"the task {task_id!r}, which it needs, ended as {failure.code}: {cause}"
+    return Failure("dependency_failed", message)

@@ -99,8 +99,13 @@ def test_a_failure_runs_down_a_long_chain():
     stage.submit("t0")
     for i in range(1, 3000):
         stage.submit(f"t{i}", after=[f"t{i - 1}"])
-    stage.finish("t0", failure=Failure("timeout", ""))
-    assert stage.code("t2999") == "dependency_failed"
+    stage.finish("t0", failure=Failure("timeout", "the camera is off" + "!" * 10_000))
+    stage.submit("late", args=[{"ref": "t2999/0"}])
+    for name in ("t1", "t2999", "late"):
+        error = stage.reports[name].error
+        assert error.code == "dependency_failed"
+        assert "'t0', which it needs, ended as timeout: the camera is off" in error.message
+        assert len(error.message) < 600
 
 
 @pytest.mark.parametrize("returns", [True, False])
