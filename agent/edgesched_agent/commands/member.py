@@ -161,8 +161,9 @@ class Member:
         if ending.was_stopped:
             return End(self._stopped_for, code)
         if ending.problem:
-            self.note(ending.problem)
-            return End(Failure("exited", ending.problem), code)
+            problem = f"on node {self.node.profile.name}, {ending.problem}"
+            self.note(problem)
+            return End(Failure("exited", problem), code)
         if ending.excess_bytes and returncode:
             used, limit = size_text(ending.excess_bytes), size_text(task.needs.memory_bytes)
             problem = f"{task.entry} was killed for using {used} of memory; its needs.memory_bytes is {limit}"

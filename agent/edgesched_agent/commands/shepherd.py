@@ -6,7 +6,6 @@ enough to kill them all: the end of the socket on its stdin tells it that the ag
 
 import contextlib
 import ctypes
-import errno
 import json
 import math
 import os
@@ -21,7 +20,7 @@ import psutil
 
 from edgesched._errors import TaskError
 from edgesched_agent import children
-from edgesched_agent.commands import cgroup
+from edgesched_agent.commands import cgroup, startup
 from edgesched_agent.commands.plan import Ending, Plan
 from edgesched_agent.users import User
 
@@ -139,7 +138,6 @@ def _become(plan: Plan, complaints: int) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         cgroup.join(plan.cgroup)
         children.offer_to_oom_killer()
-        path = os.get_exec_path(plan.environment)
         if plan.user:
             User(*plan.user).become()
         children.prepare_for_exec()
@@ -148,15 +146,8 @@ def _become(plan: Plan, complaints: int) -> NoReturn:
         problem = f"cannot enter the folder {plan.cwd!r}"
         os.chdir(plan.cwd)
         problem = f"cannot run {plan.argv[0]!r}"
-        try:
-            os.execvpe(plan.argv[0], plan.argv, plan.environment)
-        except OSError as error:
-            # A folder of PATH that may not be searched gives EACCES, though it holds no such program.
-            if "/" not in plan.argv[0] and not any(os.access(Path(p, plan.argv[0]), os.F_OK) for p in path):
-                code, problem = 127, f"{problem}: no such program in PATH"
-            else:
-                code = 127 if error.errno == errno.ENOENT else 126
-                raise
+        code, cause = startup.execute(plan.argv, plan.environment)
+        problem = f"{problem}: {cause}"
     except OSError as error:
         problem = f"{problem}: {error.strerror}"
     except TaskError as error:
