@@ -6,12 +6,20 @@ from msgspec import Struct
 class Device(Struct, frozen=True):
     id: str  # "a/gpu0"
     type: str  # "cpu", "gpu", "fpga", "accelerator", or whatever --device declared
-    name: str  # the model; devices of one model share their learned run times
+    name: str  # its driver's; devices of one name share their learned run times
     memory_bytes: int  # 0: unknown, as for a declared device
     max_buffer_bytes: int = 0
     opencl: bool = False
     shares_host_memory: bool = False
     board: str = ""  # what a binary must have been built for
+    vendor: str = ""  # of a GPU: "nvidia", "amd" or "intel", if it is known to be one of them
+    model: str = ""  # as it is sold, where `name` may be its chip's: "AMD Instinct MI210" for "gfx90a"
+    identity: str = ""  # NVIDIA's "GPU-..." or "MIG-...", or else its PCI address
+
+    @property
+    def is_integrated(self) -> bool:
+        """A processor's own graphics. NVIDIA's, as in a Jetson, runs CUDA as a card does."""
+        return self.type == "gpu" and self.shares_host_memory and self.vendor != "nvidia"
 
     @property
     def is_board(self) -> bool:

@@ -33,7 +33,7 @@ class Settings:
     http_port: int | None = None  # None: no HTTP
     peers: tuple[str, ...] = ()  # "host:port"
     labels: dict[str, str] = field(default_factory=dict)
-    devices: tuple[tuple[str, int], ...] = ()  # declared: (type in lower case, count)
+    devices: tuple[tuple[str, int, str], ...] = ()  # declared: (type in lower case, count, model)
     functions: dict[str, str] = field(default_factory=dict)  # name to "module:callable"
     coordinate: bool = True
     cache_bytes: int = 1 << 30

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import msgspec
 
 from edgesched._advert import DeviceLoad
+from edgesched._device_models import is_slice
 from edgesched_agent import children
-from edgesched_agent.capacity import sysfs
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.vitals import heat_fault
 
@@ -35,12 +35,19 @@ class _Card(DeviceLoad, frozen=True):
 _ANSWER: msgspec.json.Decoder[dict[str, _Card] | str] = msgspec.json.Decoder(dict[str, _Card] | str)
 
 
-def is_nvidia(local: LocalDevice) -> bool:
-    if local.device.type != "gpu" or local.opencl is None:
-        return False
-    # Some sandboxes show no PCI devices in sysfs.
-    names = " ".join([local.device.name, *local.opencl.environment.values()])
-    return "nvidia" in names.lower() or (local.pci_address is not None and sysfs.is_nvidia(local.pci_address))
+class NvidiaGpu(msgspec.Struct, frozen=True):
+    """A card, or a MIG slice of one."""
+
+    uuid: str
+    model: str
+    memory_bytes: int
+    pci_address: str | None
+    is_usable: bool = True  # not if the agent's CUDA_VISIBLE_DEVICES hides it, nor a card in MIG mode
+    has_no_slices: bool = False  # though it is in MIG mode
+
+    @property
+    def is_slice(self) -> bool:
+        return self.uuid.startswith("MIG-")
 
 
 class Nvml:
@@ -76,7 +83,9 @@ class Nvml:
         if len(cards) == len(self.devices) == 1:  # a sandbox may hide or change its address
             return {self.devices[0].device.id: next(iter(cards.values()))}
         return {
-            local.device.id: cards[local.pci_address] for local in self.devices if local.pci_address in cards
+            local.device.id: cards[key]
+            for local in self.devices
+            if (key := local.device.identity if is_slice(local.device.model) else local.pci_address) in cards
         }
 
     async def _ask(self) -> dict[str, _Card]:

@@ -1,15 +1,21 @@
-"""Answers each line on stdin with a line of JSON: the state of every NVIDIA GPU, by PCI address."""
+"""Speaks to NVML. With the argument `list` it prints the GPUs, and otherwise their state for each line read.
 
+Each answer is a line of JSON: a string if NVML failed.
+"""
+
+import ctypes
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from uuid import UUID
 
 import pynvml
 
 
 def _cards() -> dict[str, Any]:
+    """By PCI address, in NVML's order, which is that of the bus."""
     cards = {}
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:
@@ -21,7 +27,73 @@ def _cards() -> dict[str, Any]:
     return cards
 
 
-def _load(handle: Any) -> dict[str, float | str | None]:
+def _slices(card: Any) -> dict[str, Any] | None:
+    """By UUID. None unless the card is in MIG mode."""
+    mode = _figure(pynvml.nvmlDeviceGetMigMode, card)
+    if not (mode and mode[0]):
+        return None
+    places = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card))
+    handles = (_figure(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, place) for place in places)
+    return {pynvml.nvmlDeviceGetUUID(handle): handle for handle in handles if handle is not None}
+
+
+def _gpus() -> Iterator[dict[str, Any]]:
+    """Each is an `NvidiaGpu`."""
+    cards = _cards()
+    uuids = {address: _figure(pynvml.nvmlDeviceGetUUID, card) for address, card in cards.items()}
+    shown = _shown_to_agent([uuid for uuid in uuids.values() if uuid])
+    for address, card in cards.items():
+        if uuids[address] is None:  # it is lost
+            continue
+        model, slices = pynvml.nvmlDeviceGetName(card), _slices(card)
+        for uuid, handle in {uuids[address]: card, **(slices or {})}.items():
+            memory = _figure(pynvml.nvmlDeviceGetMemoryInfo, handle)
+            profile = (_figure(pynvml.nvmlDeviceGetName, handle) or "").partition("MIG")[2]
+            is_divided = handle is card and slices is not None
+            yield {
+                "uuid": uuid,
+                "model": model if handle is card else f"{model} MIG{profile}",
+                "memory_bytes": memory.total if memory else 0,
+                "pci_address": None if address.startswith("#") else address,
+                "is_usable": not is_divided and (uuid.startswith(shown) or uuids[address].startswith(shown)),
+                "has_no_slices": is_divided and not slices,
+            }
+
+
+def _shown_to_agent(on_bus: list[str]) -> tuple[str, ...]:
+    """The starts of the UUIDs that CUDA_VISIBLE_DEVICES leaves. NVML does not heed it."""
+    if (variable := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return ("",)
+    names = [name.strip() for name in variable.split(",")]
+    if any(map(str.isdecimal, names)) and (asked := _cudas_uuids()) is not None:
+        return tuple(prefix + uuid for uuid in asked for prefix in ("GPU-", "MIG-"))
+    numbered = {str(number): uuid for number, uuid in enumerate(on_bus)}
+    shown = []
+    for name in (numbered.get(name, name) for name in names):
+        if not name.startswith(("GPU-", "MIG-")):  # as in CUDA, the list ends at a name that is no GPU's
+            break
+        shown.append(name)
+    return tuple(shown)
+
+
+def _cudas_uuids() -> list[str] | None:
+    """By default CUDA numbers the fastest card first, and only it knows which that is."""
+    count, device, uuid = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+        uuid_of = cuda.cuDeviceGetUuid_v2
+    except (OSError, AttributeError):
+        return None
+    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    return [
+        str(UUID(bytes=uuid.raw))
+        for number in range(count.value)
+        if not (cuda.cuDeviceGet(ctypes.byref(device), number) or uuid_of(uuid, device))
+    ]
+
+
+def _load(handle: Any, card: Any) -> dict[str, float | str | None]:
     use = _figure(pynvml.nvmlDeviceGetUtilizationRates, handle)
     # The first version of the call counts what the driver reserves as used.
     memory = _figure(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2) or _figure(
@@ -30,9 +102,9 @@ def _load(handle: Any) -> dict[str, float | str | None]:
     return {
         "load_percent": use.gpu if use else None,
         "memory_used_bytes": memory.used if memory else None,
-        "temperature_c": _figure(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
-        "shutdown_c": _shutdown_c(handle),
-        "lost": _loss(handle),
+        "temperature_c": _figure(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU),
+        "shutdown_c": _shutdown_c(card),
+        "lost": _loss(card),
     }
 
 
@@ -62,18 +134,25 @@ def _figure(query: Callable[..., Any], *args: object) -> Any:
 def _main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # drivers print
+
+    def answer(value: object) -> None:
+        print(json.dumps(value), file=answers, flush=True)
+
     try:
         pynvml.nvmlInit()
-        cards = _cards()
+        if sys.argv[1:] == ["list"]:
+            answer(list(_gpus()))
+            return
+        watched = {
+            key: (handle, card)
+            for address, card in _cards().items()
+            for key, handle in (_slices(card) or {address: card}).items()
+        }
     except pynvml.NVMLError as error:
-        print(json.dumps(str(error)), file=answers, flush=True)
+        answer([] if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND and sys.argv[1:] else str(error))
         return
     for _ in sys.stdin:
-        print(
-            json.dumps({address: _load(handle) for address, handle in cards.items()}),
-            file=answers,
-            flush=True,
-        )
+        answer({key: _load(*handles) for key, handles in watched.items()})
 
 
 if __name__ == "__main__":

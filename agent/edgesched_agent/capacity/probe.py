@@ -1,21 +1,30 @@
-"""Finds this node's devices, with each OpenCL driver in a process of its own."""
+"""Finds this node's devices, with each OpenCL driver and NVML in a process of its own."""
 
 import asyncio
+import re
 from asyncio.subprocess import PIPE
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from edgesched._advert import Device
 from edgesched_agent import children
+from edgesched_agent.capacity import gpus, sysfs
 from edgesched_agent.capacity.drivers import Driver, find_drivers
 from edgesched_agent.capacity.host import cpu_model, host_size
 from edgesched_agent.capacity.local_device import LocalDevice, OpenCLAddress
+from edgesched_agent.capacity.nvml import NvidiaGpu
 from edgesched_agent.capacity.probe_child import Found, Report
+from edgesched_agent.capacity.visibility import CUDA, agents_list
 
 # A server's idle GPUs take seconds each to wake, and a Pi as long to import numpy from its SD card.
 _TIMEOUT_S = 15.0
+_SLICES_AT_ONCE = 8
+_NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 _NO_DRIVER = (
     "no OpenCL driver is installed, so this node runs no kernels; install your GPU's, "
     "or one for the CPU (Debian and Ubuntu: sudo apt install pocl-opencl-icd)"
@@ -23,44 +32,92 @@ _NO_DRIVER = (
 
 
 async def probe_devices(
-    node: str, declared: Sequence[tuple[str, int]]
+    node: str, declared: Sequence[tuple[str, int, str]]
 ) -> tuple[list[LocalDevice], list[str]]:
-    """The devices, and warnings for the operator. `declared` holds types and counts that no probe finds."""
+    """The devices, and warnings for the operator. `declared` holds types, counts and models."""
+    devices, warnings = await _probe_drivers()
+    if not any(local.device.type == "cpu" for local in devices):
+        model = cpu_model()
+        devices.insert(
+            0, LocalDevice(Device("", "cpu", model, host_size()[1], shares_host_memory=True, model=model))
+        )
+    each = [(kind, model) for kind, count, model in declared for _ in range(count)]
+    devices += gpus.declared_gpus([model for kind, model in each if kind == "gpu"], devices)
+    devices += [
+        LocalDevice(Device("", kind, model or kind, 0, model=model)) for kind, model in each if kind != "gpu"
+    ]
+    return _numbered(node, devices), warnings
+
+
+def _numbered(node: str, devices: Sequence[LocalDevice]) -> list[LocalDevice]:
+    counts: Counter[str] = Counter()
+    numbered: dict[str, LocalDevice] = {}
+    for local in devices:
+        kind = local.device.type
+        # The eleventh "a" and the first "a1" would both be "a10".
+        while (device_id := f"{node}/{kind}{counts[kind]}") in numbered:
+            counts[kind] += 1
+        numbered[device_id] = replace(local, device=replace(local.device, id=device_id))
+    return list(numbered.values())
+
+
+async def _probe_drivers() -> tuple[list[LocalDevice], list[str]]:
     drivers, warnings = find_drivers()
     if not drivers:
         warnings.append(_NO_DRIVER)
     async with asyncio.TaskGroup() as tasks:
         probes = [tasks.create_task(_probe(driver)) for driver in drivers]
-
-    counts: Counter[str] = Counter()
-    ids: set[str] = set()
-
-    def next_id(kind: str) -> str:
-        # The eleventh "a" and the first "a1" would both be "a10".
-        while (device_id := f"{node}/{kind}{counts[kind]}") in ids:
-            counts[kind] += 1
-        ids.add(device_id)
-        return device_id
-
-    devices: list[LocalDevice] = []
-    for driver, probe in zip(drivers, probes, strict=True):
-        report = probe.result()
-        warnings += [f"OpenCL driver {driver.source} {problem}" for problem in report.problems]
-        # Two drivers may offer one card (Mesa's and the vendor's): counting it twice would overcommit it.
-        taken = {device.pci_address for device in devices} - {None}
-        fresh = [found for found in report.devices if found.pci_address not in taken]
-        devices += [_local_device(next_id(found.type), found, driver) for found in fresh]
-    if not any(local.device.type == "cpu" for local in devices):
-        host = Device(next_id("cpu"), "cpu", cpu_model(), host_size()[1], shares_host_memory=True)
-        devices.insert(0, LocalDevice(host))
-    for kind, count in declared:
-        devices += [LocalDevice(Device(next_id(kind), kind, kind, 0)) for _ in range(count)]
+        listing = tasks.create_task(_list_nvidia())
+    offers = [probe.result()[0] for probe in probes]
+    nvidia, problems = listing.result()
+    warnings += [problem for probe in probes for problem in probe.result()[1]] + problems
+    devices = gpus.with_selectors(gpus.with_nvidia(gpus.without_duplicates(offers), nvidia))
+    if any(gpu.is_slice for gpu in nvidia):
+        for driver, offered in zip(drivers, offers, strict=True):
+            if any(gpus.is_makers(local) and local.device.vendor == "nvidia" for local in offered):
+                devices = await _with_own_addresses(devices, driver)
     return devices, warnings
 
 
-def _local_device(device_id: str, found: Found, driver: Driver) -> LocalDevice:
+async def _with_own_addresses(devices: Sequence[LocalDevice], driver: Driver) -> list[LocalDevice]:
+    """Where a card is in MIG mode, NVIDIA's driver shows a process only one slice, and no whole card."""
+    turns = asyncio.Semaphore(_SLICES_AT_ONCE)
+
+    async def addressed(local: LocalDevice) -> LocalDevice:
+        if local.opencl or local.device.vendor != "nvidia":
+            return local
+        async with turns:
+            found, _ = await _probe(Driver(driver.source, driver.environment | {CUDA: local.selector}))
+        if len(found) != 1:
+            return local
+        device = replace(local.device, opencl=True, max_buffer_bytes=found[0].device.max_buffer_bytes)
+        return replace(local, device=device, opencl=found[0].opencl)
+
+    return await asyncio.gather(*map(addressed, devices))
+
+
+async def _probe(driver: Driver) -> tuple[list[LocalDevice], list[str]]:
+    answer = await _ask("probe_child", (), driver.environment, Report)
+    report = Report([], [answer]) if isinstance(answer, str) else answer
+    problems = [f"OpenCL driver {driver.source} {problem}" for problem in report.problems]
+    return [_local_device(found, driver) for found in report.devices], problems
+
+
+async def _list_nvidia() -> tuple[list[NvidiaGpu], list[str]]:
+    answer = await _ask("nvml_child", ("list",), {}, list[NvidiaGpu] | str)
+    if isinstance(answer, str):
+        return [], [f"NVIDIA's driver lists no GPU: {answer}"]
+    return answer, [
+        f"{gpu.model} ({gpu.uuid}) is in MIG mode and has no slices, so it is not used"
+        for gpu in answer
+        if gpu.has_no_slices
+    ]
+
+
+def _local_device(found: Found, driver: Driver) -> LocalDevice:
+    vendor = _vendor(found, driver) if found.type == "gpu" else ""
     device = Device(
-        id=device_id,
+        id="",
         type=found.type,
         name=found.name,
         memory_bytes=found.memory_bytes,
@@ -68,29 +125,52 @@ def _local_device(device_id: str, found: Found, driver: Driver) -> LocalDevice:
         opencl=True,
         shares_host_memory=found.shares_host_memory,
         board=found.board,
+        vendor=vendor,
+        model=found.model,
+        identity=(_nvidia_uuid(found) if vendor == "nvidia" else None) or found.pci_address or "",
     )
-    return LocalDevice(
-        device, OpenCLAddress(driver.environment, found.platform, found.device), found.pci_address
+    address = OpenCLAddress(driver.environment, found.platform, found.device, found.is_makers)
+    return LocalDevice(device, address, found.pci_address)
+
+
+def _vendor(found: Found, driver: Driver) -> str:
+    """A container may hide the bus."""
+    return (
+        (found.pci_address and sysfs.vendor_of(found.pci_address))
+        or gpus.vendor_named(found.model)
+        or sysfs.PCI_VENDORS.get(f"{found.vendor_id:#06x}")
+        or gpus.vendor_named(Path(driver.source).stem)
     )
 
 
-async def _probe(driver: Driver) -> Report:
+def _nvidia_uuid(found: Found) -> str | None:
+    """For a box whose NVML does not answer."""
+    if slices := [name for name in agents_list(CUDA)[found.device :][:1] if name.startswith("MIG-")]:
+        return slices[0]
+    information = sysfs.text_of(_NVIDIA_GPUS / f"{found.pci_address}/information")
+    if uuid := re.search(r"^GPU UUID:\s*(GPU-[0-9a-f-]{36})", information, re.MULTILINE):
+        return uuid[1]
+    return f"GPU-{found.uuid}" if found.uuid and found.is_makers else None
+
+
+async def _ask(module: str, args: Sequence[str], environment: Mapping[str, str], shape: Any) -> Any:
+    """The child's answer, of that shape, or else a string that says why there is none."""
     try:
         child = await children.spawn_module(
-            "edgesched_agent.capacity.probe_child", environment=driver.environment, stdout=PIPE, stderr=PIPE
+            f"{__package__}.{module}", *args, environment=environment, stdout=PIPE, stderr=PIPE
         )
     except OSError as error:
-        return Report([], [f"could not be probed: {error}"])
+        return f"could not be probed: {error}"
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             answer, errors = await child.communicate()
     except TimeoutError:
-        return Report([], [f"gave no answer in {_TIMEOUT_S:g} s, and is not used"])
+        return f"gave no answer in {_TIMEOUT_S:g} s, and is not used"
     finally:
         await children.stop(child)
     try:
-        return msgspec.json.decode(answer, type=Report)
+        return msgspec.json.decode(answer, type=shape)
     except msgspec.DecodeError:
         last_line = errors.decode(errors="replace").strip().rpartition("\n")[2][:300]
         ending = children.exit_text(await child.wait())
-        return Report([], [f"is not used: its probe {ending}{f' ({last_line})' if last_line else ''}"])
+        return f"is not used: its probe {ending}{f' ({last_line})' if last_line else ''}"

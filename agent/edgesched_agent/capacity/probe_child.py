@@ -4,7 +4,8 @@ import ctypes
 import os
 import struct
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +19,9 @@ _HOST_UNIFIED_MEMORY = 0x1035
 _PCI_KHR = 0x410F
 _PCI_BUS_NV, _PCI_SLOT_NV, _PCI_DOMAIN_NV = 0x4008, 0x4009, 0x400A
 _TOPOLOGY_AMD, _TOPOLOGY_IS_PCI_AMD = 0x4037, 1
+_BOARD_NAME_AMD, _UUID_KHR = 0x4038, 0x106A
+_VENDOR_ID = 0x1001
+_PORTABLE_DRIVERS = ("clover", "rusticl", "portable computing language", "clvk")
 _NO_PLATFORM, _NO_DEVICE = -1001, -1
 _XRT_HINT = "set XILINX_XRT to the folder whose lib/ holds XRT's libraries, such as /opt/xilinx/xrt"
 
@@ -32,6 +36,10 @@ class Found(Struct, frozen=True):
     shares_host_memory: bool
     pci_address: str | None
     board: str
+    model: str
+    vendor_id: int
+    uuid: str  # with no prefix; empty if it gives none
+    is_makers: bool
 
 
 class Report(Struct, frozen=True):
@@ -106,17 +114,30 @@ def _describe(
     unified = _query(device, _HOST_UNIFIED_MEMORY, "I")  # deprecated, so newer drivers may refuse it
     if platform.name == "Xilinx" and os.uname().machine == "x86_64":
         unified = None  # XRT claims it for every board, but one in a PC is across the bus
+    name = " ".join(device.name.split() or platform.name.split())
+    uuid = _query(device, _UUID_KHR, "16s") if "cl_khr_device_uuid" in device.extensions else None
     return Found(
         platform=platform_index,
         device=index,
         type=kind,
-        name=" ".join(device.name.split() or platform.name.split()),
+        name=name,
         memory_bytes=device.global_mem_size or device.max_mem_alloc_size,  # XRT may not know it
         max_buffer_bytes=device.max_mem_alloc_size,
         shares_host_memory=kind == "cpu" or bool(unified and unified[0]),
         pci_address=_pci_address(device),
         board=board_name(device.name) if kind == "fpga" else "",
+        model=_amd_model(device) or name,
+        vendor_id=(_query(device, _VENDOR_ID, "I") or (0,))[0],
+        uuid=str(UUID(bytes=uuid[0])) if uuid and any(uuid[0]) else "",
+        is_makers=platform.name.casefold() not in _PORTABLE_DRIVERS,
     )
+
+
+def _amd_model(device: "pyopencl.Device") -> str:
+    """ROCm names a device for its instruction set, such as "gfx90a"."""
+    has_query = "cl_amd_device_attribute_query" in device.extensions
+    text = _query(device, _BOARD_NAME_AMD, "256s") if has_query else None
+    return " ".join(text[0].rstrip(b"\0").decode(errors="replace").split()) if text else ""
 
 
 def _pci_address(device: "pyopencl.Device") -> str | None:
@@ -135,7 +156,7 @@ def _pci_address(device: "pyopencl.Device") -> str | None:
     return "{:04x}:{:02x}:{:02x}.{:x}".format(*parts) if parts else None
 
 
-def _query(device: "pyopencl.Device", name: int, layout: str) -> tuple[int, ...] | None:
+def _query(device: "pyopencl.Device", name: int, layout: str) -> tuple[Any, ...] | None:
     """clGetDeviceInfo itself, since pyopencl does not know cl_khr_pci_bus_info. None if it is refused."""
     from pyopencl import _cl
 

@@ -16,7 +16,7 @@ from edgesched._advert import DeviceLoad, Load
 from edgesched_agent.capacity import sysfs
 from edgesched_agent.capacity.host import Memory, host_size
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.capacity.nvml import Nvml, is_nvidia
+from edgesched_agent.capacity.nvml import Nvml
 
 __all__ = ["Sensors", "host_size", "threaded"]
 
@@ -33,7 +33,7 @@ class Sensors:
         self._devices = devices
         self._memory = Memory()
         thermometers = functools.cache(sysfs.cpu_thermometers)
-        nvidia = [local for local in devices if is_nvidia(local)]
+        nvidia = [local for local in devices if local.device.vendor == "nvidia" and local.is_probed]
         self.nvml = Nvml(nvidia)
         # /proc never blocks, and psutil keeps its last processor times by thread: this one stays on the loop.
         self._host = _Sensor("the host's load", self._read_host)

@@ -8,7 +8,7 @@ SYSFS = Path("/sys")
 
 # Best first. psutil would read every sensor instead, which takes tens of milliseconds and wakes disks.
 CPU_SENSORS = ("coretemp", "k10temp", "zenpower", "x86_pkg_temp", "cpu", "soc", "acpitz")
-_NVIDIA = "0x10de"
+PCI_VENDORS = {"0x10de": "nvidia", "0x1002": "amd", "0x8086": "intel"}
 
 
 def cpu_thermometers() -> list[Path]:
@@ -40,8 +40,8 @@ def card_load(pci_address: str) -> DeviceLoad:
     )
 
 
-def is_nvidia(pci_address: str) -> bool:
-    return text_of(card_folder(pci_address) / "vendor") == _NVIDIA
+def vendor_of(pci_address: str) -> str:
+    return PCI_VENDORS.get(text_of(card_folder(pci_address) / "vendor"), "")
 
 
 def card_folder(pci_address: str) -> Path:

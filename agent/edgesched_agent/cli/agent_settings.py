@@ -68,7 +68,12 @@ SETTINGS = (
         "label", "labels", values.parse_labels, "K=V", "A label that tasks may need or prefer.", repeats=True
     ),
     Setting(
-        "device", "devices", values.as_devices, "TYPE:COUNT", "Devices that no probe finds.", repeats=True
+        "device",
+        "devices",
+        values.as_devices,
+        "TYPE:COUNT[:MODEL]",
+        "Devices that no probe finds.",
+        repeats=True,
     ),
     Setting(
         "function",

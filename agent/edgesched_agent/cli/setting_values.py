@@ -105,13 +105,17 @@ def parse_labels(value: object) -> dict[str, str]:
     return labels
 
 
-def as_devices(value: object) -> tuple[tuple[str, int], ...]:
-    pairs = _pairs(value, ":", "TYPE:COUNT, such as gpu:2")
-    counts = once_each((as_name(kind).lower(), count) for kind, count in pairs)
-    for kind, count in counts.items():
+def as_devices(value: object) -> tuple[tuple[str, int, str], ...]:
+    declared = []
+    for kind, rest in _pairs(value, ":", "TYPE:COUNT[:MODEL], such as gpu:2 or gpu:2:A100"):
+        count, _, model = map(str.strip, rest.partition(":"))
         if not re.fullmatch("[0-9]{1,4}", count) or not 1 <= int(count) <= _DECLARED_DEVICES:
             raise ValueError(f"the count of {kind} must be 1 to {_DECLARED_DEVICES}, not {quoted(count)}")
-    return tuple((kind, int(count)) for kind, count in counts.items())
+        if len(model) > _LABEL_LENGTH or not model.isprintable():
+            raise ValueError(f"the model {quoted(model)} must be up to {_LABEL_LENGTH} printable characters")
+        declared.append((as_name(kind).lower(), int(count), model))
+    once_each((f"{kind} {model}".strip(), count) for kind, count, model in declared)
+    return tuple(declared)
 
 
 def as_functions(value: object) -> dict[str, str]:

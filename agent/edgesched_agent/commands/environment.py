@@ -7,7 +7,7 @@ from pathlib import Path
 from edgesched._wire import Assign, Begin
 from edgesched_agent import children
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.commands.visibility import device_variables
+from edgesched_agent.capacity.visibility import device_variables
 from edgesched_agent.users import User, for_another_user
 
 
@@ -31,7 +31,7 @@ def environment_of(
         **{name: value for name, value in inherited.items() if not name.startswith("EDGESCHED_")},
         "PWD": cwd,
         **assign.task.env,
-        **device_variables(given, devices.values(), agents),
+        **device_variables(given, devices.values()),
         "MASTER_ADDR": begin.master_address,
         "MASTER_PORT": str(begin.master_port),
         "NODE_RANK": str(assign.launch.rank),

@@ -14,6 +14,7 @@ from edgesched._chores import Chores
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._policy import NO_POLICY, Policy
 from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.capacity.visibility import device_variables
 from edgesched_agent.users import run_as
 from edgesched_agent.workers.board import Board
 from edgesched_agent.workers.executors import EXECUTORS
@@ -227,12 +228,14 @@ class WorkerPool:
             raise TaskError(_CLOSED.code, _CLOSED.message)
         if (local := self.devices.get(device_id)) is None:
             raise TaskError("unplaceable", f"this node has no device {device_id}")
-        environment = {}
         if EXECUTORS[kind].needs_opencl:
             if local.opencl is None:
                 raise TaskError("unplaceable", f"device {device_id} has no OpenCL driver")
             # pyopencl imports numpy, whose BLAS would start a thread for each core.
             environment = {"OPENBLAS_NUM_THREADS": "1", **local.opencl.environment}
+        else:  # a worker serves one device all its life, so this holds for each of its jobs
+            held = [local] if local.device.type != "cpu" else []
+            environment = device_variables(held, self.devices.values())
         try:
             prefix = str(self._spool / os.urandom(8).hex())
             user = run_as(self._policy, account)

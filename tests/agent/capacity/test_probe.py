@@ -38,7 +38,7 @@ def add_made_up_driver(vendors, name, *flags):
 
 
 def probed(*declared):
-    devices, warnings = uvloop.run(probe_devices("a", declared))
+    devices, warnings = uvloop.run(probe_devices("a", [(*pair, "") for pair in declared]))
     return {local.device.id: local for local in devices}, warnings
 
 

@@ -21,11 +21,13 @@ import os, signal
 from types import SimpleNamespace as Fields
 NVML_TEMPERATURE_GPU, nvmlMemory_v2 = 0, 2
 NVML_TEMPERATURE_THRESHOLD_SHUTDOWN, NVML_ERROR_GPU_IS_LOST, NVML_ERROR_RESET_REQUIRED = 0, 15, 16
+NVML_ERROR_LIBRARY_NOT_FOUND = 12
 class NVMLError(Exception): value = 3
 def refuse(why): raise NVMLError(why)
 def nvmlDeviceGetTemperatureThreshold(card, which): return 95
 def nvmlInit(): {init}
 def nvmlDeviceGetCount(): return 2
+def nvmlDeviceGetMigMode(card): refuse("Not Supported")
 def nvmlDeviceGetHandleByIndex(index): return index
 def nvmlDeviceGetPciInfo(card): return Fields(domain=0, bus=0x3a + card, device=0)
 def nvmlDeviceGetUtilizationRates(card): return refuse("Not Supported") if card else Fields(gpu=40)
@@ -34,8 +36,9 @@ def nvmlDeviceGetTemperature(card, sensor): return refuse("Not Supported") if ca
 """
 
 
-def gpu(number, pci_address, name="card"):
-    return LocalDevice(Device(f"a/gpu{number}", "gpu", name, 0), OpenCLAddress({}, 0, number), pci_address)
+def gpu(number, pci_address, vendor=""):
+    device = Device(f"a/gpu{number}", "gpu", "card", 0, vendor=vendor)
+    return LocalDevice(device, OpenCLAddress({}, 0, number), pci_address)
 
 
 def write_tree(root, files):
@@ -132,8 +135,9 @@ def use_made_up_nvml(folder, monkeypatch, init):
 
 def test_nvidia_cards_are_matched_by_pci_address_and_share_one_child(tree, monkeypatch):
     use_made_up_nvml(tree, monkeypatch, "print('drivers print', flush=True)")
-    write_tree(tree, {"bus/pci/devices/0000:3a:00.0/vendor": "0x10de"})
-    loads, children = readings([gpu(0, "0000:3b:00.0", "NVIDIA H100"), gpu(1, "0000:3a:00.0")], tree, count=2)
+    loads, children = readings(
+        [gpu(0, "0000:3b:00.0", "nvidia"), gpu(1, "0000:3a:00.0", "nvidia")], tree, count=2
+    )
     assert loads[1].devices == {"a/gpu0": DeviceLoad(None, 101, None), "a/gpu1": DeviceLoad(40, 100, 55)}
     assert children == 1
 
@@ -149,7 +153,7 @@ def test_nvidia_cards_are_matched_by_pci_address_and_share_one_child(tree, monke
 def test_a_failing_nvml_is_ended_and_reported(tree, monkeypatch, caplog, init, timeout_s, cause):
     use_made_up_nvml(tree, monkeypatch, init)
     monkeypatch.setattr(nvml, "_TIMEOUT_S", timeout_s)
-    loads, children = readings([gpu(0, "0000:3a:00.0", "NVIDIA T4")], tree, count=2)
+    loads, children = readings([gpu(0, "0000:3a:00.0", "nvidia")], tree, count=2)
     assert [load.devices for load in loads] == [{"a/gpu0": DeviceLoad()}] * 2
     assert caplog.messages == [f"cannot read NVML: {cause}"]
     assert children == 0

@@ -26,7 +26,7 @@ def test_flags_variables_and_keys_say_the_same(tmp_path):
         mqtt_port=2,
         peers=("127.0.0.1:7420", "127.0.0.2:9"),
         labels={"zone": "north", "Rack": "7"},
-        devices=(("npu", 2),),
+        devices=(("npu", 2, ""),),
         functions={"blur": "filters.blur:apply"},
         coordinate=False,
         cache_bytes=2 << 30,

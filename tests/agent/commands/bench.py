@@ -45,7 +45,12 @@ class Station:
         )
         (folder / name).mkdir(mode=0o700, exist_ok=True)
         settings = Settings(state_dir=folder / name, bind="127.0.0.1", functions={"eval": "builtins:eval"})
-        self.node = Node(settings, identity, profile, [LocalDevice(device) for device in devices])
+        self.node = Node(
+            settings,
+            identity,
+            profile,
+            [LocalDevice(one, selector=one.id[-1] if one.type == "gpu" else "") for one in devices],
+        )
         self.runner = self.node.runner
         self.finished, self.printed = {}, {}
         self.node.link = self
