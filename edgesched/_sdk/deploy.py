@@ -12,7 +12,7 @@ import msgspec
 
 from edgesched._errors import TaskError
 from edgesched._models import ModelFile, Version
-from edgesched._onnx_files import external_files
+from edgesched._onnx_files import external_files, graph_in
 from edgesched._schema import new_id
 from edgesched._sdk.connection import FOR_EVER_S, Connection
 from edgesched._sdk.staging import staged
@@ -40,8 +40,8 @@ async def deploy(
 ) -> ModelView:
     """Returns once it serves. `progress` is given the size of the files."""
     _check_options(replicas, batch, pre=pre, post=post)
-    path, where = Path(file), _needs(needs or {})
-    files = await asyncio.to_thread(_files, path)
+    where = _needs(needs or {})
+    path, files = await asyncio.to_thread(_files, Path(file))
     version = Version(
         token=new_id(), files=files, replicas=replicas, pre=pre, post=post, needs=where, batch=batch
     )
@@ -76,12 +76,14 @@ def _needs(given: Mapping[str, Any]) -> Needs:
     return msgspec.structs.replace(needs, device_type=needs.device_type and needs.device_type.lower())
 
 
-def _files(path: Path) -> tuple[ModelFile, ...]:
+def _files(path: Path) -> tuple[Path, tuple[ModelFile, ...]]:
+    """The graph's path, and all the files."""
     try:
+        path = graph_in(path) if path.is_dir() else path
         weights = external_files(path)
         # The graph's own name is of no use to a node, and need not be text.
         graph = next(name for n in range(len(weights) + 1) if (name := f"model{n or ''}.onnx") not in weights)
-        return (_described(graph, path), *(_described(name, path.parent / name) for name in weights))
+        return path, (_described(graph, path), *(_described(name, path.parent / name) for name in weights))
     except OSError as error:
         raise TaskError("invalid", f"cannot read {error.filename or path}: {error.strerror}") from None
 

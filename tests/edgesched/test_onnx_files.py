@@ -1,3 +1,5 @@
+import gzip
+import pickle
 import random
 
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from edgesched._errors import TaskError
-from edgesched._onnx_files import external_files
+from edgesched._onnx_files import external_files, graph_in
 from tests import models
 
 APART = {"save_as_external_data": True, "size_threshold": 0}
@@ -55,6 +57,68 @@ def test_damage_gives_a_clear_error_or_none(tmp_path):
         except TaskError:
             refused += 1
     assert refused > 200
-    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 90\n")
-    with pytest.raises(TaskError, match="Git LFS pointer"):
+
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 90\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "it is empty$"),
+        (POINTER, "Git LFS pointer"),
+        (b"\x0a" + bytes(7) + b'{"w":{}}  ', "safetensors"),
+        (b"PK\x03\x04" + bytes(40), "zip archive, as PyTorch"),
+        (pickle.dumps({"w": [1.0]}), "a pickle"),
+        (b"GGUF\x03\0\0\0", "GGUF"),
+        (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        (gzip.compress(b"model", mtime=0), "gzip"),
+        (b"\n<!DOCTYPE html><html>", "web page"),
+        (numpy_helper.from_array(np.ones(2)).SerializeToString(), "another format"),
+    ],
+)
+def test_a_file_of_another_kind_is_named(tmp_path, content, cause):
+    (tmp_path / "m.onnx").write_bytes(content)
+    with pytest.raises(TaskError, match=cause):
+        external_files(tmp_path / "m.onnx")
+
+
+def test_weights_that_git_lfs_has_not_fetched(tmp_path):
+    path = models.scaler(tmp_path / "m.onnx", 2, **APART, location="w")
+    (tmp_path / "w").write_bytes(POINTER)  # long enough to be read as the weights
+    with pytest.raises(TaskError, match="'w', which is a Git LFS pointer"):
         external_files(path)
+
+
+def folder_of(folder, names):
+    for name in names.split():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    return folder
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "onnx/model.onnx onnx/model_q4.onnx model.safetensors",
+        "yolo.ONNX ._yolo.onnx old/a.onnx",
+        "onnx/a.ort",
+    ],
+)
+def test_a_folder_stands_for_its_usual_or_only_graph(tmp_path, names):
+    assert graph_in(folder_of(tmp_path, names)) == tmp_path / names.split()[0]
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        ("onnx/encoder.onnx onnx/decoder.onnx", "to deploy: 'onnx/decoder.onnx', 'onnx/encoder.onnx'"),
+        ("model.onnx onnx/model.onnx", "to deploy: 'model.onnx', 'onnx/model.onnx'"),
+        ("1/model.onnx", "to deploy: '1/model.onnx'"),
+        ("config.json model.safetensors", "only 'model.safetensors'; export"),
+        ("", "has no .onnx or .ort file$"),
+    ],
+)
+def test_any_other_folder_is_refused_with_what_it_holds(tmp_path, names, cause):
+    with pytest.raises(TaskError, match=cause):
+        graph_in(folder_of(tmp_path, names))

@@ -1,6 +1,7 @@
 """`edgesched model`, with real replicas."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -41,6 +42,25 @@ def test_deploy_redeploy_roll_back_and_remove(trio, mesh, tmp_path):
     assert model(agent, "list") == []
 
 
+def test_a_folder_deployed_again_gives_the_answers_of_its_edited_weights(mesh, trio, tmp_path):
+    apart = {"save_as_external_data": True, "size_threshold": 0, "location": "model.onnx_data"}
+    weights = models.scaler(tmp_path / "onnx/model.onnx", 2, **apart).with_name("model.onnx_data")
+    mesh.deploy("edited", tmp_path, replicas=1)
+    before = weights.stat()
+    with weights.open("r+b") as file:  # the same inode, size and time
+        file.write(np.full(4, 7, np.float32).tobytes())
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert answer(mesh, "edited") == (1, 2)
+    mesh.deploy("edited", tmp_path, replicas=1)
+    assert answer(mesh, "edited") == (2, 7)
+    weights.write_bytes(b"cut")
+    with pytest.raises(
+        edgesched.TaskError, match=r"invalid: .*weights in 'model.onnx_data', which is cut short"
+    ):
+        mesh.deploy("edited", tmp_path)
+    model(trio["a"], "remove", "edited")
+
+
 def test_a_corrupt_model_fails_at_deploy_and_the_old_version_serves_on(trio, mesh, tmp_path):
     good = models.scaler(tmp_path / "good.onnx", 2)
     mesh.deploy("steady", good, needs={"labels": {"zone": "north"}})
@@ -57,7 +77,9 @@ def test_a_corrupt_model_fails_at_deploy_and_the_old_version_serves_on(trio, mes
     model(trio["a"], "remove", "steady")
 
 
-@pytest.mark.parametrize("option", [{"replicas": "2"}, {"replicas": 2.0}, {"pre": len}, {"post": ""}])
+@pytest.mark.parametrize(
+    "option", [{"replicas": "2"}, {"replicas": 2.0}, {"pre": len}, {"post": ""}, {"batch": "no"}]
+)
 def test_a_wrong_option_is_named(mesh, tmp_path, option):
     with pytest.raises(edgesched.TaskError, match=f"invalid: {next(iter(option))} must be"):
         mesh.deploy("wrong", models.scaler(tmp_path / "m.onnx", 2), **option)

@@ -57,7 +57,8 @@ def deploy(
 ) -> None:
     """Deploy an ONNX file, with any external weights, and return once it serves.
 
-    A version that is already deployed serves until then, and goes on serving if this one fails.
+    FILE may also be a folder that has model.onnx, onnx/model.onnx, or just one ONNX file.
+    A version that is already deployed serves until the new one does, and goes on serving if this one fails.
     """
     try:
         needs = {"labels": parse_labels(list(labels)), "device_type": device_type}
