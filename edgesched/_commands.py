@@ -30,6 +30,7 @@ class Career(Struct, frozen=True, omit_defaults=True):
     preemptions: int = 0
     stints: tuple[Stint, ...] = ()  # the latest last
     checkpoints: tuple[Packed | None, ...] = ()  # by rank
+    devices: tuple[str, ...] = ()  # all that the latest attempt held, by rank
 
 
 NO_CAREER = Career()

@@ -22,6 +22,11 @@ class Budget(Struct, kw_only=True):
     max_device_hours: float | None
 
 
+class Failed(Struct, kw_only=True):
+    task: TaskView  # with only the first line of its error
+    ago_s: float
+
+
 class Overview(Struct, kw_only=True):
     """All but the status is cut down to what the viewer may see."""
 
@@ -30,6 +35,10 @@ class Overview(Struct, kw_only=True):
     status: StatusView
     window_s: float
     budgets: list[Budget]
-    tasks: list[TaskView]  # the unfinished that are oldest
+    tasks: list[TaskView]  # the unfinished that are oldest, and those that the filter finds
     more_tasks: int
+    failed: list[Failed] = []  # likewise, the latest
+    more_found: bool = False  # the filter finds more than these
+    others_running: int = 0  # tasks of its account that it may not see, as other services sent them
+    others_waiting: int = 0
     longest_wait_s: float  # the age of the oldest task that waits

@@ -14,7 +14,7 @@ class DeviceView(Struct, kw_only=True):
     memory_bytes: int  # 0: unknown
     opencl: bool
     reserved: float  # the share that running tasks hold, 0 to 1
-    running: int
+    running: int  # tasks that hold it; one with several devices counts on each
     queued: int  # tasks that wait for this device in particular
     load_percent: float | None
     memory_used_bytes: int | None
@@ -26,6 +26,8 @@ class DeviceView(Struct, kw_only=True):
     resident_bytes: int = 0
     to_device_bytes: int = 0
     from_device_bytes: int = 0
+    cpus_reserved: float = 0.0  # on a node's first CPU: the cores that its tasks hold, wherever they run
+    replicas: list[str] = []  # the models that are loaded on it
 
 
 class DrainView(Struct, kw_only=True):
@@ -76,6 +78,7 @@ class QueueView(Struct, kw_only=True):
     succeeded: int
     failed: int
     cancelled: int
+    counted_s: float | None = None  # since it took over
 
 
 class _Requests(Struct, kw_only=True):
@@ -112,6 +115,7 @@ class ModelView(_Requests, kw_only=True):
     replicas_wanted: int
     replicas: list[ReplicaView]
     problem: str | None  # why it has fewer
+    counted_s: float | None = None  # since this coordinator took over
     batch: bool = False
     warnings: list[str] = []  # where it serves, but not as was meant
 
@@ -146,6 +150,8 @@ class TaskView(Struct, kw_only=True):
     exit_code: int | None = None
     allocated: bool | None = None  # while it runs
     preemptions: int = 0
+    devices: list[str] = []  # all that it holds or held, by rank; `device` is the first
+    share: float = 1.0  # of each
 
 
 class CandidateView(Struct, kw_only=True):

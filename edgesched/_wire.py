@@ -397,6 +397,7 @@ class GetOverview(_Message, frozen=True):
 
     viewer: str  # the service that it will be shown to
     reporter: str | None = None  # answer None, unless this node is the one to give the mesh's metrics
+    filter: str = ""  # also give the tasks that have this text
 
 
 class ListTasks(_Message, frozen=True):

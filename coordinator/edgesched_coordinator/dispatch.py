@@ -106,7 +106,8 @@ class Dispatcher:
                 for slot, demand in places
             )
             leader.followers = tuple(followers)
-            entry.note_stint(Stint(number, tuple(slot.node.name for slot, _ in places)))
+            devices = tuple(one for slot, demand in places for one in (slot.device.id, *demand.others))
+            entry.note_stint(Stint(number, tuple(slot.node.name for slot, _ in places)), devices)
             self._dispatch(leader, now)
 
     def _dispatch(self, attempt: Attempt, now: float, booking: Booking | None = None) -> None:

@@ -126,16 +126,17 @@ class Entry:
     def starts(self) -> int:
         return self.attempts + self.career.preemptions
 
-    def note_stint(self, stint: Stint) -> None:
+    def note_stint(self, stint: Stint, devices: tuple[str, ...]) -> None:
         if stint not in self.career.stints:
-            self.career = replace(self.career, stints=(*self.career.stints, stint)[-_limits.STINTS :])
+            stints = (*self.career.stints, stint)[-_limits.STINTS :]
+            self.career = replace(self.career, stints=stints, devices=devices)
 
     def undo_attempt(self) -> None:
         """The last one turns out never to have started."""
         self.attempts -= 1
         self.trail.close()
         if self.career.stints:
-            self.career = replace(self.career, stints=self.career.stints[:-1])
+            self.career = replace(self.career, stints=self.career.stints[:-1], devices=())
 
     def enter(self, phase: Phase) -> None:
         assert phase in _NEXT[self.phase], f"task {self.task.id}: {self.phase} -> {phase}"

@@ -8,13 +8,15 @@ from edgesched._task import Report
 from edgesched._text import duration_text
 from edgesched._views import CandidateView, Exclusion, Explanation, TaskView
 from edgesched_coordinator import fit
-from edgesched_coordinator.allotment.reasons import command_reason, lane_reason
+from edgesched_coordinator.allotment.reasons import cap_reason, command_reason, lane_reason
 from edgesched_coordinator.entry import Entry, Motive, waiting_reason
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.score import TERMS, Score
 
 _MOST_EXCLUSIONS = 32
-_MOST_CAUSES = 100  # in one listing: each takes a look at every node
+_LEAST_CAUSES = 100  # in one listing: each takes a look at every node,
+_MOST_LOOKS = 2000  # so a small mesh can afford more
+_DEVICES_NAMED = 32
 _EDGES = {
     "queue": "its queue is shorter",
     "transfer": "the inputs reach it sooner",
@@ -55,21 +57,27 @@ def _live_report(entry: Entry) -> Report:
 
 
 def with_cause(scheduler: Scheduler, entry: Entry, report: Report, now: float) -> Report:
-    """For a command that waits for its turn, says what is in its way."""
-    if report.reason and (cause := command_reason(scheduler.sharing, entry, now, advise=False)):
+    """For a task that fair share keeps waiting, says what is in its way."""
+    sharing = scheduler.sharing
+    if report.reason and (
+        cause := command_reason(sharing, entry, now, advise=False) or cap_reason(sharing, entry, now)
+    ):
         return replace(report, reason=cause[0].lower() + cause[1:].removesuffix("."))
     return report
 
 
-def task_view(entry: Entry, now: float) -> TaskView:
-    return _view(entry, report_of(entry), now)
+def devices_of(entry: Entry, report: Report) -> list[str]:
+    """All that it holds, or held at its end. Which replica has a model task is known only from its answer."""
+    if report.device is None or (entry.task.kind == "model" and report.state != "succeeded"):
+        return []
+    return list(entry.career.devices or [report.device])
 
 
 def task_views(scheduler: Scheduler, entries: Iterable[Entry], now: float) -> list[TaskView]:
-    views, causes = [], 0
+    views, causes = [], max(_LEAST_CAUSES, _MOST_LOOKS // max(1, len(scheduler.facts.nodes)))
     for entry in entries:
         report = report_of(entry)
-        if entry in scheduler.sharing.jobs and (causes := causes + 1) <= _MOST_CAUSES:
+        if entry.phase in ("queued", "parked") and (causes := causes - 1) >= 0:
             report = with_cause(scheduler, entry, report, now)
         views.append(_view(entry, report, now))
     return views
@@ -86,6 +94,8 @@ def _view(entry: Entry, report: Report, now: float) -> TaskView:
         state=report.state,
         node=report.node,
         device=report.device,
+        devices=devices_of(entry, report),
+        share=1.0 if entry.slot and entry.slot.board else min(1.0, entry.task.needs.count or 1.0),
         attempts=report.attempts,
         age_s=round(now - entry.submitted_at, 3),
         run_ms=round(report.timings_ms.run, 3) if report.timings_ms else None,
@@ -131,7 +141,7 @@ def explain(scheduler: Scheduler, entry: Entry, now: float) -> Explanation:
                 why = "is on a node that is draining"
             if slot.device.id not in scored and (why or not node.up):
                 excluded.append(Exclusion(device=slot.device.id, why=why or "is on a node that is down"))
-    summary = _summary(view, scores, entry.motive) + _board_note(scheduler, view, scores)
+    summary = _summary(view, scores, entry.motive) + _board_note(scheduler, view, scores) + _failure(view)
     if entry.phase in ("queued", "parked"):
         summary = f"{summary} {lane_reason(scheduler.sharing, entry, now)}".rstrip()
     return Explanation(
@@ -146,14 +156,23 @@ def _explain_command(scheduler: Scheduler, entry: Entry, view: TaskView, now: fl
     elif view.device is None:
         summary = _summary(view, [], None)
     else:
-        nodes = ", ".join(entry.career.stints[-1].nodes[:8]) if entry.career.stints else view.node
-        summary = f"It {'runs' if entry.attempt else 'ran'} on {nodes}{_footing(entry, now)}."
+        where = ", ".join(view.devices[:_DEVICES_NAMED])
+        if (more := len(view.devices) - _DEVICES_NAMED) > 0:
+            where += f" and {more:,} more"
+        summary = f"It {'runs' if entry.attempt else 'ran'} on {where}{_footing(entry, now)}."
     excluded = []
     for name, node in sorted(scheduler.facts.nodes.items()) if view.reason else ():
         away = "is down" if not node.up else "is draining" if node.draining else None
         if why := fit.command_lack(entry, node.profile) or away:
             excluded.append(Exclusion(device=name, why=why))
+    summary += _failure(view)
     return Explanation(task=view, summary=summary, candidates=[], excluded=excluded[:_MOST_EXCLUSIONS])
+
+
+def _failure(view: TaskView) -> str:
+    if view.state != "failed" or not view.error:
+        return ""
+    return f"\nIt failed with {view.error['code']}: {view.error['message']}".rstrip()
 
 
 def _footing(entry: Entry, now: float) -> str:

@@ -186,7 +186,8 @@ class Inheritance:
         entry.attempts = max(entry.attempts, assign.attempts)
         entry.dispatches = max(entry.dispatches, assign.dispatches)
         if launch:
-            entry.note_stint(Stint(assign.attempt, tuple(member.node for member in launch.members)))
+            stint = Stint(assign.attempt, tuple(member.node for member in launch.members))
+            entry.note_stint(stint, (assign.device, *assign.demand.others))
         binding.measure(entry)
         entry.enter("queued")
         self._life.dispatcher.attach(entry, attempt)

@@ -47,6 +47,10 @@ def is_final(row: Row) -> bool:
     return row.rank[0] > 0
 
 
+def has_failed(rank: bytes) -> bool:
+    return rank[0] == _STATE_RANKS["failed"]
+
+
 def supersedes(rank: bytes, other: bytes) -> bool:
     """A total order, so that merging by it is commutative, associative and idempotent."""
     return rank > other

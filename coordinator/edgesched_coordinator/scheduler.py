@@ -71,6 +71,7 @@ class Scheduler:
         With `etcd_copies`, the size of its majority, etcd holds the ledger, and is `heard` as ETCD.
         """
         known = {profile.name: Node(profile) for profile in registry.profiles()}
+        self.since = now
         self._effects: list[Effect] = []
         emit = self._effects.append
         self.facts = Facts(Links(name), known)

@@ -18,6 +18,7 @@ from edgesched._views import (
 from edgesched_coordinator.draining import Progress
 from edgesched_coordinator.models.sites import is_open
 from edgesched_coordinator.nodes import Node
+from edgesched_coordinator.reservations import devices_held
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.score import Facts
 
@@ -55,6 +56,7 @@ def status_view(
             succeeded=ended["succeeded"],
             failed=ended["failed"],
             cancelled=ended["cancelled"],
+            counted_s=round(now - scheduler.since, 1),
         ),
         ledger=sorted(scheduler.replication.holders),
         models=models,
@@ -106,6 +108,11 @@ def _state(node: Node, drain: DrainView | None) -> Literal["ready", "draining", 
 
 def _node_view(node: Node, facts: Facts, stored_bytes: int, drain: DrainView | None) -> NodeView:
     profile, load = node.profile, node.load
+    running = Counter(
+        device for one in node.attempts.values() for device in devices_held(one.slot.device.id, one.demand)
+    )
+    cores = {node.slots[0].device.id: round(node.reservations.cpus, 6)}
+    replicas = [replica for replica in node.replicas.values() if replica.state != "failed"]
     devices = []
     for device in profile.devices:
         used = load.devices.get(device.id, DeviceLoad())
@@ -118,7 +125,9 @@ def _node_view(node: Node, facts: Facts, stored_bytes: int, drain: DrainView | N
                 memory_bytes=device.memory_bytes,
                 opencl=device.opencl,
                 reserved=round(node.reservations.count[device.id], 6),
-                running=sum(attempt.slot.device.id == device.id for attempt in node.attempts.values()),
+                running=running[device.id],
+                cpus_reserved=cores.get(device.id, 0.0),
+                replicas=sorted({replica.model for replica in replicas if replica.device == device.id}),
                 queued=sum(len(q) for s in node.slots if s.device.id == device.id for q in s.parked.values()),
                 load_percent=used.load_percent,
                 memory_used_bytes=used.memory_used_bytes,

@@ -1,9 +1,12 @@
 """Every task that the coordinator knows, with the bounds on how many."""
 
 import heapq
+import math
+from bisect import bisect_left, insort
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec import Struct
 
@@ -13,7 +16,7 @@ from edgesched._records import OPERATOR
 from edgesched._text import quoted, size_text
 from edgesched._wire import Row
 from edgesched_coordinator.entry import Entry
-from edgesched_coordinator.rows import Key, from_row, rank_of, to_row
+from edgesched_coordinator.rows import Key, from_row, has_failed, rank_of, to_row
 
 
 class _Result(Struct, frozen=True, order=True, gc=False):
@@ -35,6 +38,13 @@ class _Shelf:
     results: dict[str, _Result] = field(default_factory=dict)
     result_bytes: int = 0
     by_age: list[_Result] = field(default_factory=list)  # a heap, which may hold superseded ones too
+    failures: list[_Result] = field(default_factory=list)  # those of its results that failed, by age
+
+    def drop(self, result: _Result) -> None:
+        del self.results[result.id]
+        self.result_bytes -= len(result.body)
+        if has_failed(result.rank):
+            del self.failures[bisect_left(self.failures, result)]
 
 
 class Table:
@@ -45,6 +55,9 @@ class Table:
         self._shelves: dict[str, _Shelf] = {}
         self._recent: deque[Entry] = deque()
         self._recent_bytes = 0
+        self._unfinished: dict[tuple[str, str], dict[Entry, None]] = {}  # by service and account
+        self._unsorted: set[tuple[str, str]] = set()  # those that a takeover has added older tasks to
+        self._latest = -math.inf
 
     @property
     def live(self) -> int:
@@ -84,6 +97,20 @@ class Table:
                     found.append(from_row(_row(name, result, now), 0, now))
         return heapq.nlargest(limit, found, key=lambda entry: (entry.submitted_at, entry.order[-1]))
 
+    def unfinished(self) -> Mapping[tuple[str, str], Collection[Entry]]:
+        """By service and account, the oldest first."""
+        for key in self._unsorted & self._unfinished.keys():
+            self._unfinished[key] = dict.fromkeys(sorted(self._unfinished[key], key=lambda e: e.submitted_at))
+        self._unsorted.clear()
+        return self._unfinished
+
+    def failures(self, now: float) -> dict[str, Iterator[Row]]:
+        """By service, the latest first. They may be read while the table changes."""
+        return {
+            name: map(partial(_row, name, now=now), shelf.failures[::-1])
+            for name, shelf in self._shelves.items()
+        }
+
     def rank(self, key: Key) -> bytes | None:
         if result := self._result(key):
             return result.rank
@@ -117,6 +144,12 @@ class Table:
         shelf = self._shelf(entry.service.name)
         shelf.live += 1
         shelf.live_bytes += entry.size_bytes
+        owner = (entry.service.name, entry.account)
+        self._unfinished.setdefault(owner, {})[entry] = None
+        if entry.submitted_at < self._latest:
+            self._unsorted.add(owner)
+        else:
+            self._latest = entry.submitted_at
 
     def remove(self, entry: Entry) -> None:
         """Forgets an unfinished task."""
@@ -124,6 +157,10 @@ class Table:
         shelf = self._shelf(entry.service.name)
         shelf.live -= 1
         shelf.live_bytes -= entry.size_bytes
+        owner = (entry.service.name, entry.account)
+        del self._unfinished[owner][entry]
+        if not self._unfinished[owner]:
+            del self._unfinished[owner]
 
     def retire(self, entry: Entry, row: Row, now: float) -> None:
         assert entry.report is not None
@@ -137,11 +174,13 @@ class Table:
         """Keeps a result, in place of any other with its id."""
         shelf = self._shelf(row.service)
         if earlier := shelf.results.get(row.id):
-            shelf.result_bytes -= len(earlier.body)
+            shelf.drop(earlier)
             self.entries.pop((row.service, row.id), None)
         result = shelf.results[row.id] = _Result(now - row.age_s, row.id, row.rank, row.body, durable)
         shelf.result_bytes += len(row.body)
         heapq.heappush(shelf.by_age, result)
+        if has_failed(row.rank):
+            insort(shelf.failures, result)
         self._trim(row.service, shelf, now)
 
     def expire(self, now: float) -> None:
@@ -156,8 +195,7 @@ class Table:
         ):
             result = heapq.heappop(shelf.by_age)
             if shelf.results.get(result.id) is result:
-                del shelf.results[result.id]
-                shelf.result_bytes -= len(result.body)
+                shelf.drop(result)
                 self.entries.pop((service, result.id), None)
                 if result.durable:
                     self.expired.append((service, result.id))

@@ -146,7 +146,7 @@ def test_prometheus_scrapes_every_node_and_counts_nothing_twice(watched, tmp_pat
                 'sum(edgesched_mesh_nodes{state="ready"})': 3,
                 'sum(edgesched_mesh_tasks{state="waiting"})': 1,
                 'sum(edgesched_mesh_tasks_ended_total{state="succeeded"})': 1,
-                "sum(edgesched_device_tasks_running)": 1,
+                "sum(edgesched_device_tasks_running)": 3,
                 "sum(edgesched_device_reserved_ratio)": 3,
                 "sum(edgesched_device_reprogrammings_total)": 1,
                 'sum(edgesched_device_workers{state="idle"})': 1,
@@ -179,7 +179,7 @@ def test_the_page_shows_the_mesh_and_keeps_text_as_text(watched, browser):
     wait_to_read(browser, "#devices", "twice")
     assert f"note={MARKUP}" in text(browser, "#nodes")
     assert not browser.find_elements("css selector", "main img")
-    assert re.search(r"train .* running .* b/gpu0 next-up .* waiting", text(browser, "#queue"))
+    assert re.search(r"train .* running .* b/gpu0, b/gpu1, b/gpu2 next-up .* waiting", text(browser, "#queue"))
     assert re.search(r"speech 0 / 1 .* vision 3 / 3", text(browser, "#budgets"))
     assert re.search(r"a – b [\d.]+ ms", text(browser, "#links"))  # noqa: RUF001
     assert re.search(r"scale ?v1 c/cpu0 [\d.]+/s [\d.]+ ms", text(browser, "#models"))

@@ -2,7 +2,7 @@
 
 import re
 
-from edgesched._text import quoted
+from edgesched._text import duration_text, quoted
 
 _AMOUNT = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)\s*", re.IGNORECASE)
 _BYTES = {"": 1, "b": 1} | {
@@ -35,3 +35,8 @@ def ms_text(ms: float) -> str:
     if ms >= 10_000:
         return f"{ms / 1000:,.1f} s"
     return f"{ms:.{2 if ms < 10 else 1 if ms < 100 else 0}f} ms"
+
+
+def counted_text(seconds: float) -> str:
+    """Said beside counts that start again with each coordinator."""
+    return f"counted since this coordinator took over, {duration_text(seconds)} ago"

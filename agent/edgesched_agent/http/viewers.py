@@ -16,7 +16,7 @@ from edgesched._wire import GetOverview
 from edgesched_agent.http.logins import Logins
 from edgesched_agent.node import Node
 
-_FRESH_S = 1.0  # however many look, the coordinator is asked this often for each service
+_FRESH_S = 1.0  # however many look, the coordinator is asked this often for each service and filter
 _PATIENCE_S = 3.0  # well within a scrape's default timeout
 
 
@@ -30,7 +30,7 @@ class Viewers:
         self._node = node
         self._logins = logins
         self._operator = find_target(node.settings.state_dir).credential
-        self._answers: dict[tuple[Service, bool], _Answer] = {}
+        self._answers: dict[tuple[Service, bool, str], _Answer] = {}
         self._asking = asyncio.Lock()
 
     async def service(self, request: web.Request) -> Service:
@@ -43,18 +43,25 @@ class Viewers:
                 raise
             raise TaskError("lost", "this agent has not reached a coordinator since it started") from None
 
-    async def overview(self, viewer: Service, *, as_reporter: bool = False) -> Overview | None:
-        """None only `as_reporter`, if another node gives the mesh's metrics. Raises TaskError."""
+    async def overview(
+        self, viewer: Service, words: str = "", *, as_reporter: bool = False
+    ) -> Overview | None:
+        """With the tasks that have these `words`. Raises TaskError.
+
+        None only `as_reporter`, if another node gives the mesh's metrics.
+        """
         if as_reporter and self._coordinator_reports():
             return None
-        key = (viewer, as_reporter)
+        key = (viewer, as_reporter, words)
         try:
             async with asyncio.timeout(_PATIENCE_S), self._asking:
                 self._answers = {
                     k: one for k, one in self._answers.items() if monotonic() - one.at < _FRESH_S
                 }
                 if key not in self._answers:
-                    request = GetOverview(viewer.name, self._node.profile.name if as_reporter else None)
+                    request = GetOverview(
+                        viewer.name, self._node.profile.name if as_reporter else None, words
+                    )
                     overview = await self._ask(request)
                     self._answers[key] = _Answer(monotonic(), overview)
                 return self._answers[key].overview

@@ -1,5 +1,6 @@
 """Answers an agent that serves the status page or metrics."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
@@ -10,8 +11,10 @@ from edgesched._text import quoted
 from edgesched._views import StatusView
 from edgesched._wire import GetOverview
 from edgesched_agent.hub.hub import Hub
-from edgesched_coordinator.overview import overview_for, reporter
+from edgesched_coordinator.overview import overview_for, reporter, search
 from edgesched_coordinator.rights import require_operator
+
+_SEARCHED_AT_ONCE = 256
 
 
 async def overview(
@@ -24,6 +27,15 @@ async def overview(
         raise TaskError("not_found", f"the coordinator knows no service {quoted(request.viewer)}")
     if request.reporter not in (None, reporter(hub.scheduler.facts)):
         return None
+    found = []
+    if request.filter:
+        for index, entry in enumerate(
+            search(hub.scheduler, viewer, request.filter.lower(), time.monotonic())
+        ):
+            if entry:
+                found.append(entry)
+            if index % _SEARCHED_AT_ONCE == 0:
+                await asyncio.sleep(0)
     status = await get_status()
     assert isinstance(status, StatusView)
-    return overview_for(hub.scheduler, viewer, status, time.monotonic())
+    return overview_for(hub.scheduler, viewer, status, time.monotonic(), found)

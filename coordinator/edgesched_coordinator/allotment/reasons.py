@@ -58,12 +58,26 @@ def _advice(allotment: Allotment, arbiter: Arbiter, job: Job) -> list[str]:
 
 
 def lane_reason(allotment: Allotment, entry: Entry, now: float) -> str:
-    """What fair share adds, for a kernel or function."""
+    """What its account's standing adds, for a kernel or function."""
     if not allotment.policy.accounts or entry.task.kind == "model":
         return ""
+    if cap_reason(allotment, entry, now):
+        return ""
+    return _standing(_branch_of(allotment, entry), entry.task.min_runtime_s, now)
+
+
+def cap_reason(allotment: Allotment, entry: Entry, now: float) -> str | None:
+    """Of a kernel or function that a cap keeps waiting, whether or not a device is free."""
+    if entry.phase not in ("queued", "parked") or entry.task.kind in ("model", "command"):
+        return None
+    if not allotment.standings.pools.devices.capped:
+        return None
+    return _cap(_branch_of(allotment, entry), entry.demand.count, now)
+
+
+def _branch_of(allotment: Allotment, entry: Entry) -> Branch:
     on_cpu = not any(slot.is_accelerator for slot in allotment.slots_of(entry))
-    branch = allotment.standings.pools.leaf(entry.account, on_cpu=on_cpu)
-    return _cap(branch, entry.demand.count, now) or _standing(branch, entry.task.min_runtime_s, now)
+    return allotment.standings.pools.leaf(entry.account, on_cpu=on_cpu)
 
 
 def _cap(branch: Branch, size: float, now: float) -> str | None:

@@ -5,6 +5,7 @@ from functools import partial
 
 from edgesched._policy import Policy
 from edgesched._wire import Terms
+from edgesched_coordinator.allotment.capacity import Capacity, size_of
 from edgesched_coordinator.allotment.shapes import is_debug
 from edgesched_coordinator.entry import Entry, Share
 from edgesched_coordinator.score import Facts
@@ -24,6 +25,7 @@ class Standings:
         self._book = book
         self._shares: dict[tuple[str, Branch | None, bool], Share] = {}
         self._read_at = now
+        self._capacity = Capacity(facts.nodes.values(), self.policy.window_s, now)
 
     @property
     def policy(self) -> Policy:
@@ -32,10 +34,19 @@ class Standings:
     def start_afresh(self) -> None:
         """Under another policy. What has been used is then read from the book."""
         self.pools, self._shares, self._read_at = Pools(self.policy, self.now), {}, self.now
+        if self._capacity.window_s != self.policy.window_s:
+            self._capacity = Capacity(self._facts.nodes.values(), self.policy.window_s, self.now)
 
     def resize(self) -> None:
-        nodes = [node for node in self._facts.nodes.values() if node.up and not node.draining]
-        self.pools.resize(sum(len(n.accelerators) for n in nodes), sum(n.profile.cpus for n in nodes))
+        size = size_of(node for node in self._facts.nodes.values() if node.up and not node.draining)
+        self._capacity.note(size, self.now)
+        self.pools.resize(*size)
+
+    def over_window(self) -> Pools:
+        """Accounts whose budgets are the means over the window."""
+        pools = Pools(self.policy, self.now)
+        pools.resize(*self._capacity.mean(self.now))
+        return pools
 
     def share_of(self, entry: Entry, *, on_cpu: bool) -> Share:
         """With no accounts in the policy, all services are equals within one account."""

@@ -83,7 +83,7 @@ class Fleet:
         self.replicas: dict[str, Tally] = {}
         self._facts = facts
         self._draw_id = draw_id
-        self._since = now
+        self.since = now
         self._asked: dict[str, Placed] = {}  # that their nodes have yet to report
         self._retired: set[str] = set()  # that their nodes still report
 
@@ -112,7 +112,7 @@ class Fleet:
 
     def plan(self, now: float) -> list[Send]:
         sends = list(self._take_stock(now))
-        gathering = now < min(self._since + _GATHER_S, self._facts.expects_nodes_until())
+        gathering = now < min(self.since + _GATHER_S, self._facts.expects_nodes_until())
         for group in self.groups.values():
             group.wanted = group.version.replicas or DEFAULT_REPLICAS
             if not gathering:

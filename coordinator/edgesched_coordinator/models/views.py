@@ -36,6 +36,7 @@ def model_view(fleet: Fleet, facts: Facts, group: Group, now: float) -> ModelVie
         outputs=list(version.signature.outputs),
         replicas_wanted=group.wanted,
         replicas=replicas,
+        counted_s=round(now - fleet.since, 1),
         problem=group.problem.message if group.problem else None,
         batch=version.batch,
         warnings=list(_warnings(group)),

@@ -11,6 +11,7 @@ from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.quantities import ms_text
 from edgesched_agent.cli.table import Cell, Column, table
 
+_DEVICES_SHOWN = 16
 _COLUMNS = (
     Column("ID"),
     Column("SERVICE", spare=1),
@@ -42,8 +43,18 @@ def command(client: Client, limit: int, live: bool) -> None:
             terminal.remark(f"These are the newest {limit:,}; --limit shows more.")
 
 
+def _devices(task: TaskView) -> str:
+    """A terminal is spared a long list, which `explain` and --json give."""
+    devices = task.devices or ([task.device] if task.device and task.kind != "model" else [])
+    if terminal.width() and (more := len(devices) - _DEVICES_SHOWN) > 0:
+        devices = [*devices[:_DEVICES_SHOWN], f"+{more:,}"]
+    return ",".join(devices)
+
+
 def _row(task: TaskView, with_service: bool) -> list[Cell]:
     notes = ["unallocated"] if task.allocated is False else []
+    if task.state == "running" and task.share < 1:
+        notes.append(f"{task.share:.0%} of the device")
     if task.preemptions:
         notes.append("preempted " + ("once" if task.preemptions == 1 else f"{task.preemptions:,} times"))
     if task.error and task.state != "cancelled":
@@ -56,7 +67,7 @@ def _row(task: TaskView, with_service: bool) -> list[Cell]:
         task.name,
         terminal.state_text(task.state),
         None if task.exit_code is None else str(task.exit_code),
-        task.device or task.node,
+        _devices(task) or task.node,
         duration_text(task.age_s),
         None if task.run_ms is None else ms_text(task.run_ms),
         "; ".join(notes) or None,

@@ -4,12 +4,19 @@ from rich.text import Text
 
 from edgesched._models import Port
 from edgesched._views import ModelView, ReplicaView
-from edgesched_agent.cli.quantities import ms_text
+from edgesched_agent.cli.quantities import counted_text, ms_text
 from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.terminal import plain, prose, state_text
 
-_FIGURES = tuple(Column(title, right=True) for title in ("RATE", "P50", "P99", "MISSED"))
-_MODELS = (Column("MODEL"), Column("VERSION", right=True), Column("REPLICAS", shrinks_to=12), *_FIGURES)
+_FIGURES = tuple(Column(title, right=True) for title in ("RATE", "P50", "P99"))
+_MODELS = (
+    Column("MODEL"),
+    Column("VERSION", right=True),
+    Column("REPLICAS", shrinks_to=12),
+    *_FIGURES,
+    Column("MISSED", right=True),
+    Column("FAILED", right=True),
+)
 _REPLICAS = (
     Column("REPLICA OF"),
     Column("DEVICE"),
@@ -19,12 +26,16 @@ _REPLICAS = (
     Column("BATCH", right=True, spare=4),
     Column("RUN", right=True, spare=1),
     *_FIGURES,
+    Column("LATE", right=True),
 )
 _PORTS_SHOWN = 8
 
 
 def model_table(models: list[ModelView]) -> list[Text]:
-    return table(_MODELS, [[one.name, str(one.version), _replicas(one), *_figures(one)] for one in models])
+    rows = [
+        [one.name, str(one.version), _replicas(one), *_figures(one), _count(one.failed)] for one in models
+    ]
+    return table(_MODELS, rows)
 
 
 def list_lines(models: list[ModelView]) -> list[Text]:
@@ -37,6 +48,7 @@ def list_lines(models: list[ModelView]) -> list[Text]:
     ]
     return [
         *model_table(models),
+        *_counted(models),
         *([Text(), *table(_REPLICAS, rows)] if rows else []),
         *(line for warning in warnings for line in prose(warning)),
     ]
@@ -82,5 +94,15 @@ def _figures(view: ModelView | ReplicaView) -> list[Cell]:
     return [
         f"{view.rate_per_s:,.1f}/s",
         *(ms_text(ms) if ms else plain("-", "dim") for ms in (view.p50_ms, view.p99_ms)),
-        plain(f"{view.missed:,}", "red" if view.missed else ""),
+        _count(view.missed),
     ]
+
+
+def _count(count: int) -> Text:
+    return plain(f"{count:,}", "red" if count else "")
+
+
+def _counted(models: list[ModelView]) -> list[Text]:
+    if not models or (seconds := models[0].counted_s) is None:
+        return []
+    return prose(plain(f"Missed and failed are what callers saw, {counted_text(seconds)}.", "dim"))

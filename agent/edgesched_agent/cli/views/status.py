@@ -4,7 +4,7 @@ from rich.text import Text
 
 from edgesched._text import size_text
 from edgesched._views import DeviceView, LinkView, NodeView, QueueView, StatusView
-from edgesched_agent.cli.quantities import ms_text
+from edgesched_agent.cli.quantities import counted_text, ms_text
 from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.terminal import plain, prose, state_text, stdout, width
 from edgesched_agent.cli.views.drains import drain_lines
@@ -39,7 +39,7 @@ _DEVICES = (
     Column("TEMP", right=True),
     Column("RESIDENT", right=True, spare=2),
     Column("IMAGE", shrinks_to=12),
-    Column("TASKS"),
+    Column("TASKS", shrinks_to=24),
 )
 _LINKS = (Column("LINK"), Column("RTT", right=True), Column("BANDWIDTH", right=True))
 
@@ -85,7 +85,8 @@ def _queue(queue: QueueView) -> Text:
         (queue.cancelled, "cancelled", ""),
     )
     parts = (Text(f"{count:,} {name}", style if count else "dim") for count, name, style in counts)
-    return Text("Tasks: ") + Text(", ").join(parts)
+    line = Text("Tasks: ") + Text(", ").join(parts)
+    return line + plain(f" ({counted_text(queue.counted_s)})", "dim") if queue.counted_s is not None else line
 
 
 def _node(node: NodeView, coordinator: str) -> list[Cell]:
@@ -108,7 +109,13 @@ def _node(node: NodeView, coordinator: str) -> list[Cell]:
 
 def _device(node: NodeView, device: DeviceView) -> list[Cell]:
     counts = ((device.running, "running"), (device.queued, "queued"))
-    busy = ", ".join(f"{count:,} {name}" for count, name in counts if count)
+    busy = [f"{count:,} {name}" for count, name in counts if count]
+    if 0 < device.reserved < 1:
+        busy.append(f"{device.reserved:.0%} reserved")
+    if device.cpus_reserved:
+        busy.append(f"{device.cpus_reserved:g}/{node.cpus} cores reserved")
+    if device.replicas:
+        busy.append(f"serves {','.join(device.replicas)}")
     return [
         device.id,
         device.type,
@@ -119,7 +126,9 @@ def _device(node: NodeView, device: DeviceView) -> list[Cell]:
         _temperature(device.temperature_c),
         size_text(device.resident_bytes) if device.resident_bytes else None,
         ",".join(device.image_kernels) or (device.image and device.image[:12]),
-        state_text("down") if node.state == "down" else plain(busy, "cyan") or plain("idle", "dim"),
+        state_text("down")
+        if node.state == "down"
+        else plain(", ".join(busy), "cyan") or plain("idle", "dim"),
     ]
 
 

@@ -10,6 +10,7 @@ from aiohttp import web
 from edgesched._errors import TaskError
 from edgesched_agent.http.viewers import Viewers
 
+_FILTER_CHARACTERS = 256
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": (
@@ -59,7 +60,8 @@ class Page:
             if error.code != "forbidden":
                 raise
             return web.json_response({"error": str(error)}, status=401, headers=_CHALLENGE)
-        body = msgspec.json.encode(await self._viewers.overview(viewer))
+        words = request.query.get("filter", "")[:_FILTER_CHARACTERS]
+        body = msgspec.json.encode(await self._viewers.overview(viewer, words))
         return web.Response(body=body, content_type="application/json", headers=_HEADERS)
 
     def _file(self, name: str, status: int = 200, headers: Mapping[str, str] = _HEADERS) -> web.Response:

@@ -4,6 +4,8 @@ import { number } from "./quantities.js";
 
 const SVG = "http://www.w3.org/2000/svg";
 
+const LONG = 24; // characters, from which a cell wraps
+
 const isEmpty = (content) => content === null || content === undefined || content === false || content === "";
 
 export function element(tag, className, ...children) {
@@ -42,9 +44,10 @@ export function sparkline(values) {
  * A column is [title, cell(item), className]. One with nothing in it is left out.
  * The filter is matched against the items' text, so that rows beyond `most` can be found too.
  */
-export function table(items, columns, { filter, empty, most = 100, isFaded = () => false }) {
+export function table(items, columns, { filter, empty, isSearching, most = 100, isFaded = () => false }) {
   const found = filter ? items.filter((item) => textOf(item).toLowerCase().includes(filter)) : items;
-  if (!found.length) return [element("p", "dim", items.length ? "Nothing matches the filter." : empty)];
+  const unmatched = isSearching ? "Searching…" : "Nothing matches the filter.";
+  if (!found.length) return [element("p", "dim", items.length ? unmatched : empty)];
   const shown = found.slice(0, most);
   const filled = columns
     .map(([title, cell, className]) => ({ title, className, cells: shown.map(cell) }))
@@ -52,6 +55,7 @@ export function table(items, columns, { filter, empty, most = 100, isFaded = () 
   const rows = shown.map((item, index) => {
     const cells = filled.map(({ title, className, cells }) => {
       const cell = element("td", className, cells[index]);
+      cell.classList.toggle("long", cell.textContent.length > LONG);
       cell.dataset.title = title; // a phone has no room for a row of titles
       return cell;
     });

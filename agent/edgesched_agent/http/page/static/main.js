@@ -6,6 +6,7 @@ import { forgetTrends, noteTrends, sections } from "./sections.js";
 
 const REFRESH_MS = 2000;
 const RETRY_MS = 1000;
+const TYPING_MS = 250;
 const PATIENCE_MS = 5000;
 const OTHERS_OFFERED = 5;
 const PASSWORD = "edgesched password";
@@ -13,8 +14,9 @@ const PASSWORD = "edgesched password";
 const byId = (id) => document.getElementById(id);
 const main = document.querySelector("main");
 const kept = tabStorage();
+const filterText = () => byId("filter").value.trim().toLowerCase();
 
-let latest = null; // { overview, at }
+let latest = null; // { overview, at, filter }
 let timer;
 let turn = 0; // an answer to an earlier turn's request is dropped
 
@@ -28,11 +30,12 @@ function tabStorage() {
 }
 
 /** Resolves to { overview }, { refused } or { problem }. */
-async function ask() {
+async function ask(filter) {
   // With no password it asks all the same, since a proxy in front may add one.
   const headers = kept[PASSWORD] ? { Authorization: `Bearer ${kept[PASSWORD]}` } : {};
   try {
-    const reply = await fetch("page/overview", { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+    const query = filter && `?${new URLSearchParams({ filter })}`;
+    const reply = await fetch(`page/overview${query}`, { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
     if (reply.status === 401) return { refused: true };
     const body = await reply.json();
     return reply.ok ? { overview: body } : { problem: body.error.replace(/^\w+: /, "") };
@@ -44,12 +47,13 @@ async function ask() {
 async function refresh() {
   clearTimeout(timer);
   const mine = ++turn;
-  const { overview, refused, problem } = await ask();
+  const filter = filterText();
+  const { overview, refused, problem } = await ask(filter);
   if (mine !== turn) return;
   if (refused) return signOut(kept[PASSWORD] ? "That is not the password of a service, or it was revoked." : "");
   if (!document.hidden || !latest) timer = setTimeout(refresh, overview ? REFRESH_MS : RETRY_MS);
   if (overview) {
-    latest = { overview, at: Date.now() };
+    latest = { overview, at: Date.now(), filter };
     noteTrends(overview.status.models);
     draw();
   }
@@ -65,13 +69,14 @@ function draw() {
   byId("login").hidden = true;
   main.hidden = byId("session").hidden = false;
   const selection = getSelection();
-  const filter = byId("filter").value.trim().toLowerCase();
+  const filter = filterText();
+  const isSearching = filter !== latest.filter;
   for (const [id, contents] of Object.entries(sections)) {
     const section = byId(id);
     // Redrawing would take away what someone is about to copy.
     const isHeld = !selection.isCollapsed && section.contains(selection.anchorNode);
     section.classList.toggle("held", isHeld);
-    if (!isHeld) section.replaceChildren(...contents(overview, filter).filter(Boolean));
+    if (!isHeld) section.replaceChildren(...contents(overview, filter, isSearching).filter(Boolean));
   }
 }
 
@@ -125,7 +130,13 @@ byId("login").addEventListener("submit", (event) => {
   refresh();
 });
 byId("sign-out").addEventListener("click", () => signOut(""));
-byId("filter").addEventListener("input", draw);
+byId("filter").addEventListener("input", () => {
+  draw();
+  // The page has only some of the tasks, so the coordinator looks through the rest.
+  turn++;
+  clearTimeout(timer);
+  timer = setTimeout(refresh, TYPING_MS);
+});
 // A tab that nobody sees costs the coordinator nothing.
 document.addEventListener("visibilitychange", () => {
   if (document.hidden || !latest) return;

@@ -5,6 +5,8 @@ import { celsius, duration, milliseconds, number, percent, size } from "./quanti
 
 const TREND_POINTS = 60;
 const WARNINGS_SHOWN = 20;
+const TAKEOVER_SHOWN_S = 600;
+const DEVICES_SHOWN = 16;
 const TONES = {
   ready: "good",
   running: "accent",
@@ -30,6 +32,9 @@ const downFirst = (nodes) => [...nodes].sort((a, b) => (a.state === "ready") - (
 const load = (value) => value !== null && bar(value / 100, `${number(value)}%`);
 const memory = (used, total) => (used === null || !total ? size(total) : bar(used / total, size(total, used)));
 
+const isBusy = (device) => device.reserved || device.running || device.replicas.length;
+const counted = ({ queue }) => (queue.counted_s === null ? "" : ` in ${duration(queue.counted_s)}`);
+
 function tile(title, figure, note, tone = "") {
   return element("div", "tile", dim(title), element("strong", tone, figure), dim(note));
 }
@@ -37,19 +42,27 @@ function tile(title, figure, note, tone = "") {
 function summary({ status }) {
   const { nodes, queue, models } = status;
   const ready = nodes.filter((node) => node.state === "ready");
-  const accelerators = ready.flatMap((node) => node.devices).filter((device) => device.type !== "cpu");
-  const busy = accelerators.filter((device) => device.reserved || device.running);
+  const accelerators = nodes
+    .flatMap((node) => node.devices.filter((device) => node.state === "ready" || isBusy(device)))
+    .filter((device) => device.type !== "cpu");
+  const busy = accelerators.filter(isBusy);
   const cores = `${number(sum(ready, (node) => node.cpus))} CPU cores`;
-  const ended = `${number(queue.succeeded)} succeeded, ${number(queue.failed)} failed`;
-  const missed = `${number(sum(models, (model) => model.missed))} deadlines missed`;
+  const ended = `${number(queue.succeeded)} succeeded, ${number(queue.failed)} failed${counted(status)}`;
+  const missed = `${number(sum(models, (model) => model.missed))} missed${counted(status)}`;
   const tone = ready.length < nodes.length ? "warn" : "";
   return [
     tile("Nodes ready", `${ready.length} / ${nodes.length}`, `coordinator ${status.coordinator}`, tone),
     tile("Accelerators in use", `${busy.length} / ${accelerators.length}`, `and ${cores}`),
     tile("Tasks running", number(queue.running), ended),
-    tile("Tasks waiting", number(queue.waiting), `${number(queue.cancelled)} cancelled`),
+    tile("Tasks waiting", number(queue.waiting), `${number(queue.cancelled)} cancelled${counted(status)}`),
     tile("Inferences a second", number(sum(models, (model) => model.rate_per_s)), missed),
   ];
+}
+
+function takeover({ coordinator, epoch, queue }) {
+  if (epoch < 2 || queue.counted_s === null || queue.counted_s > TAKEOVER_SHOWN_S) return [];
+  const when = `${coordinator} took over as coordinator ${duration(queue.counted_s)} ago`;
+  return [`${when}. The counts of ended tasks and of requests started again from 0 then.`];
 }
 
 function warnings({ status }) {
@@ -59,7 +72,7 @@ function warnings({ status }) {
       ...drain.faults.map((fault) => `${name} fails a health check: ${fault}`),
       ...(drain.waiting_for.length ? [`${name} is draining, and waits for ${drain.waiting_for.join(", ")}`] : []),
     ]);
-  const all = [...status.warnings, ...drains];
+  const all = [...takeover(status), ...status.warnings, ...drains];
   const more = all.length - WARNINGS_SHOWN;
   const texts = more > 0 ? [...all.slice(0, WARNINGS_SHOWN), `And ${more} more: see \`edgesched status\`.`] : all;
   return texts.map((text) => element("p", "notice", text));
@@ -92,18 +105,28 @@ function bitstream(device) {
 
 function activity(device) {
   if (device.down) return tag("down", "bad");
-  const counts = [device.running && `${device.running} running`, device.queued && `${device.queued} queued`];
-  return counts.filter(Boolean).join(", ") || dim(device.reserved ? "held" : "idle");
+  const uses = [
+    device.running && `${device.running} running`,
+    device.queued && `${device.queued} queued`,
+    device.cpus_reserved && `${number(device.cpus_reserved, 2)} / ${device.cpus} cores reserved`,
+    device.replicas.length && `serves ${device.replicas.join(", ")}`,
+  ];
+  return uses.filter(Boolean).join(", ") || dim("idle");
+}
+
+function reserved(device) {
+  const share = Math.max(device.reserved, device.cpus_reserved / device.cpus);
+  return !device.down && bar(share, percent(share), "");
 }
 
 function devices({ status }, filter) {
   const all = status.nodes
-    .flatMap((node) => node.devices.map((device) => ({ ...device, down: node.state === "down" })))
+    .flatMap((node) => node.devices.map((device) => ({ ...device, cpus: node.cpus, down: node.state === "down" })))
     .sort((a, b) => (a.type === "cpu") - (b.type === "cpu"));
   const columns = [
     ["Device", (device) => device.id, "name"],
     ["Model", (device) => device.name, "prose"],
-    ["Reserved", (device) => !device.down && bar(device.reserved, percent(device.reserved), "")],
+    ["Reserved", reserved],
     ["Load", (device) => load(device.load_percent)],
     ["Memory", (device) => memory(device.memory_used_bytes, device.memory_bytes)],
     ["Temperature", (device) => celsius(device.temperature_c), "figure"],
@@ -114,21 +137,55 @@ function devices({ status }, filter) {
   return [heading("Devices"), ...table(all, columns, { filter, isFaded: (device) => device.down })];
 }
 
-function queue({ tasks, more_tasks, account, viewer }, filter) {
+function place({ devices, node, share }) {
+  const more = devices.length - DEVICES_SHOWN;
+  const named = devices.slice(0, DEVICES_SHOWN).join(", ") + (more > 0 ? ` and ${number(more)} more` : "");
+  return named && share < 1 ? `${percent(share)} of ${named}` : named || node;
+}
+
+const taskColumns = (account) => [
+  ["Task", (task) => task.id, "name"],
+  ["Service", (task) => account === null && task.service],
+  ["Account", (task) => task.account],
+  ["Runs", (task) => task.name || task.kind],
+];
+
+function queue(overview, filter, isSearching) {
+  const { tasks, more_tasks, more_found, others_running, others_waiting, account, viewer } = overview;
   const rows = tasks.map((task) => ({ ...task, state: task.state === "running" ? "running" : "waiting" }));
   const columns = [
-    ["Task", (task) => task.id, "name"],
-    ["Service", (task) => account === null && task.service],
-    ["Account", (task) => task.account],
-    ["Runs", (task) => task.name || task.kind],
+    ...taskColumns(account),
     ["State", (task) => [tag(task.state, TONES[task.state]), task.allocated === false && tag("unallocated")]],
     ["Age", (task) => duration(task.age_s), "figure"],
-    ["Where, or why it waits", (task) => (task.state === "running" ? task.device : task.reason), "prose"],
+    ["Where, or why it waits", (task) => (task.state === "running" ? place(task) : task.reason), "prose"],
   ];
+  const others = `${number(others_running)} running and ${number(others_waiting)} waiting`;
+  const notes = [
+    !filter && more_tasks > 0 && `And ${number(more_tasks)} newer, which the filter finds.`,
+    filter && more_found && "More tasks match than are shown: type more.",
+    others_running + others_waiting > 0 && `Other services have ${others} in the account ${account}.`,
+  ];
+  const empty = account === null ? "No task waits or runs." : `No task of ${viewer} waits or runs.`;
   return [
     heading("Queue", account !== null && `only the tasks of ${viewer}`),
-    ...table(rows, columns, { filter, empty: "No task waits or runs." }),
-    more_tasks > 0 && element("p", "dim", `And ${number(more_tasks)} newer: see \`edgesched tasks --live\`.`),
+    ...table(rows, columns, { filter, empty, isSearching }),
+    ...notes.map((note) => note && element("p", "dim", note)),
+  ];
+}
+
+function failed({ failed, account, viewer }, filter, isSearching) {
+  if (!failed.length) return [];
+  const rows = failed.map(({ task, ago_s }) => ({ ...task, ago_s }));
+  const columns = [
+    ...taskColumns(account),
+    ["Failed", (task) => `${duration(task.ago_s)} ago`, "figure"],
+    ["Where", place],
+    ["Cause", ({ error }) => [tag(error.code, "bad"), error.message], "prose"],
+  ];
+  const scope = account === null ? "" : ` · only the tasks of ${viewer}`;
+  return [
+    heading("Failed tasks", `the latest; the filter finds those of the last day${scope}`),
+    ...table(rows, columns, { filter, isSearching }),
   ];
 }
 
@@ -173,7 +230,7 @@ function models({ status }, filter) {
     ["Failed", (model) => trouble(model.failed), "figure"],
   ];
   return [
-    heading("Inference", "latency of the last minute"),
+    heading("Inference", `latency of the last minute · as callers saw it: missed and failed${counted(status)}`),
     ...table(status.models, columns, { filter, empty: "No model is deployed." }),
   ];
 }
@@ -188,4 +245,4 @@ function links({ status }, filter) {
   return [heading("Links", "slowest first"), ...table(slowest, columns, { filter, most: 10, empty: "None yet." })];
 }
 
-export const sections = { summary, warnings, nodes, devices, queue, budgets, models, links };
+export const sections = { summary, warnings, nodes, devices, queue, failed, budgets, models, links };
