@@ -4,22 +4,34 @@ import base64
 import binascii
 import math
 from itertools import chain
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
-from edgesched import _dtypes, _limits
+from edgesched import _dtypes, _json_text, _limits, _values
 from edgesched._errors import TaskError
 from edgesched._task import Arg, Mode
 from edgesched._text import is_data_ref, quoted, size_text, split_output_ref, suggestion
 
+_Fields = TypeVar("_Fields", bound=Struct)
 _Extent = Annotated[int, Meta(ge=0, le=2**62)]
 _MODES: dict[str, Mode] = {mode: mode for mode in get_args(Mode)}
 _MSGPACK_BIN = (0xC4, 0xC5, 0xC6)
 _FLAT = list[float | int | bool | str]
 _FLAT_FROM_JSON = msgspec.json.Decoder(_FLAT)
 _FLAT_FROM_MSGPACK = msgspec.msgpack.Decoder(_FLAT)
+_RAW_ARGS = Annotated[list[Raw], Meta(max_length=_limits.ARGS)]
+_INTEGERS = (
+    "global_size",
+    "local_size",
+    "retries",
+    "priority",
+    "gang_size",
+    "shape",
+    "memory_bytes",
+    "device_memory_bytes",
+)
 
 
 class WrittenArg(Struct, forbid_unknown_fields=True):
@@ -30,6 +42,35 @@ class WrittenArg(Struct, forbid_unknown_fields=True):
     base64: str | None = None
     ref: str | None = None
     keep: bool = False
+
+
+def read_fields(text: bytes | Raw, kind: type[_Fields], binary: bool) -> _Fields:
+    """A task or an argument, in which 4.0 may stand for 4. Raises msgspec's errors."""
+    codec: Any = msgspec.msgpack if binary else msgspec.json
+    fields: _Fields
+    try:
+        fields = codec.decode(text, type=kind)
+    except msgspec.ValidationError as error:
+        if "got `float`" not in str(error):
+            raise
+        fields = codec.decode(codec.encode(_with_integers(Raw(text), codec)), type=kind)
+    return fields
+
+
+def _with_integers(text: Raw, codec: Any, name: str = "") -> Any:
+    """The fields, with users' own data unread. A part of the wrong form is left for the parser to name."""
+    try:
+        if name == "args":
+            return [_with_integers(arg, codec, "arg") for arg in codec.decode(text, type=_RAW_ARGS)]
+        if name in ("", "arg", "needs"):
+            fields = codec.decode(text, type=dict[str, Raw])
+            inner = ("args", "needs") if not name else ()
+            return fields | {
+                key: _with_integers(fields[key], codec, key) for key in fields.keys() & {*inner, *_INTEGERS}
+            }
+        return _json_text.whole_numbers(codec.decode(text, type=list[int | float] | int | float))
+    except msgspec.ValidationError:
+        return text
 
 
 def check_argument(written: WrittenArg, where: str, kind: str, binary: bool) -> Arg:
@@ -111,12 +152,9 @@ def _raw_bytes(written: WrittenArg, where: str, binary: bool) -> bytes | None:
 def _from_values(data: Raw, dtype: str, where: str, binary: bool) -> tuple[bytes, tuple[int, ...]]:
     """Raw bytes from a list, a nested list or a lone value, with the shape that it was written in."""
     if dtype == "json":
-        value = decode_any(data, where, binary)
-        _check_nesting(value, where)
-        try:
-            text = msgspec.json.encode(value) if binary else bytes(data)
-        except TypeError as error:
-            raise _invalid(where, f"data is not a JSON value: {error}") from None
+        text = _values.encode(decode_any(data, where, binary), where, _limits.NESTING)
+        if not (binary or _values.is_extended(text)):
+            text = bytes(data)
         return text, (len(text),)
     try:
         numbers: list[Any] = (_FLAT_FROM_MSGPACK if binary else _FLAT_FROM_JSON).decode(data)
@@ -138,17 +176,22 @@ def decode_any(data: Raw, where: str, binary: bool) -> Any:
         if len(data) > _limits.NESTED_MSGPACK_BYTES:
             limit = size_text(_limits.NESTED_MSGPACK_BYTES)
             raise TaskError("too_large", f"{where}: nested data is over {limit}; send it flat or as bytes")
-        return msgspec.msgpack.decode(data)
+        try:
+            return msgspec.msgpack.decode(data)
+        except (msgspec.ValidationError, TypeError, OverflowError) as error:  # such as a map as a key
+            raise _invalid(where, f"data cannot be read: {error}") from None
     text = bytes(data)
     if text.count(b"[") + text.count(b"{") > _limits.JSON_CONTAINERS:
         raise TaskError(
             "too_large", f"{where}: data has over {_limits.JSON_CONTAINERS:,} lists and objects; send it flat"
         )
-    return msgspec.json.decode(text)
-
-
-def _too_deep(where: str) -> TaskError:
-    return _invalid(where, f"data is nested more than {_limits.NESTING} levels deep")
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.ValidationError:  # a number is out of range
+        try:
+            return _json_text.decode_masked(text)
+        except (msgspec.ValidationError, ValueError) as error:
+            raise _invalid(where, str(error)) from None
 
 
 def flatten(value: Any, where: str) -> tuple[list[Any], tuple[int, ...]]:
@@ -156,18 +199,8 @@ def flatten(value: Any, where: str) -> tuple[list[Any], tuple[int, ...]]:
     while level and isinstance(level[0], list):
         shape.append(len(level[0]))
         if len(shape) > _limits.NESTING:
-            raise _too_deep(where)
+            raise _invalid(where, f"data is nested more than {_limits.NESTING} levels deep")
         if any(not isinstance(row, list) or len(row) != shape[-1] for row in level):
             raise _invalid(where, f"data is ragged: its lists at depth {len(shape)} differ in length")
         level = list(chain.from_iterable(level))
     return level, tuple(shape)
-
-
-def _check_nesting(value: Any, where: str) -> None:
-    level = [value]
-    for _ in range(_limits.NESTING + 1):
-        rows = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)]
-        if not rows:
-            return
-        level = list(chain.from_iterable(rows))
-    raise _too_deep(where)

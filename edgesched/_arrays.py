@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import DecodeError, EncodeError, json, msgpack
 from numpy.typing import NDArray
 
-from edgesched import _dtypes
+from edgesched import _dtypes, _values
 from edgesched._errors import TaskError
 from edgesched._models import Tensor
 from edgesched._tensors import DTYPES, ITEM_BITS, pack_strings, tensor_bytes, unpack_strings
@@ -37,6 +37,22 @@ def dtype_name(array: Array) -> str:
     return _NAMES.get(array.dtype) or ("string" if array.dtype.kind in _TEXT_KINDS else array.dtype.name)
 
 
+def unwrapped(value: Any) -> Array:
+    """Raises Unfit for a subclass, whose mask, unit or arithmetic would be lost."""
+    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap, np.recarray):
+        raise _values.Unfit(f"a {_values.type_name(value)}, of which only the elements would arrive")
+    return np.asarray(value)
+
+
+def numeric(value: Any) -> tuple[str, Array]:
+    """The name of an array's dtype, and the array in little endian and C order. Raises Unfit."""
+    dtype = (array := unwrapped(value)).dtype
+    name = _NAMES.get(dtype) or (_NAMES.get(dtype.newbyteorder("<")) if dtype.kind in "iufc" else None)
+    if name is None:
+        raise _values.Unfit(f"an array of dtype {dtype}")
+    return name, np.asarray(array, _PLAIN[name], order="C")
+
+
 def to_tensor(name: str, value: Any) -> Tensor:
     """A list of arrays is a sequence. Plain numbers and lists have no dtype, so they go as JSON.
 
@@ -46,14 +62,16 @@ def to_tensor(name: str, value: Any) -> Tensor:
         return Tensor(name, dtype, value.shape, value.tobytes())
     try:
         if hasattr(value, "__array__"):
-            return _from_array(name, np.asarray(value))
+            return _from_array(name, unwrapped(value))
         if isinstance(value, list | tuple) and value and all(map(_is_array, value)):
-            items = [_from_array("", np.asarray(item)) for item in value]
+            items = [_from_array("", unwrapped(item)) for item in value]
             return Tensor(name, "sequence", (len(items),), msgpack.encode(items))
         if _holds_bytes(value):
             return _from_array(name, np.array(value, object))
-        text = to_json(value)
+        text = to_json(value, map_keys=True)
         return Tensor(name, "json", (len(text),), text)
+    except _values.Unfit as unfit:
+        raise unfit.error(quoted(name), "cannot be sent as a tensor") from None
     except (TypeError, ValueError, OverflowError, RuntimeError, EncodeError) as error:
         raise TaskError("invalid", f"{quoted(name)} cannot be sent as a tensor: {error}") from error
 
@@ -65,7 +83,7 @@ def from_tensor(tensor: Tensor, *, writable: bool = True) -> Any:
     where = f"tensor {quoted(tensor.name)}"
     try:
         if tensor.dtype == "json":
-            return json.decode(tensor.data)
+            return _values.decode(tensor.data, listed=True)
         if tensor.dtype == "sequence":
             items = msgpack.decode(tensor.data, type=list[Tensor])
             return [_to_array(item, f"an item of {where}", writable) for item in items]
@@ -74,30 +92,33 @@ def from_tensor(tensor: Tensor, *, writable: bool = True) -> Any:
         raise TaskError("invalid", f"{where} cannot be read as {tensor.dtype}: {error}") from error
 
 
-def to_json(value: Any) -> bytes:
-    """Arrays become lists, and numbers that JSON lacks are spelled as in a task's arguments."""
-    text = json.encode(value, enc_hook=_listed)
-    return json.encode(_spelled(value)) if b"null" in text else text
+def to_json(value: Any, *, map_keys: bool = False) -> bytes:
+    """Arrays become lists, and numbers that JSON lacks are spelled as in a task's arguments. Raises Unfit.
+
+    With `map_keys`, integer keys become strings, as those of a model's maps do.
+    """
+
+    def key(given: Any) -> Any:
+        is_number = map_keys and isinstance(given, int | np.integer)
+        return str(int(given)) if is_number else _values.json_key(given)
+
+    return _values.plain_json(value) or json.encode(_values.rebuild(value, _listed, key))
 
 
 def _listed(value: Any) -> Any:
     if not hasattr(value, "__array__"):
-        raise TypeError(f"JSON cannot hold a value of type {type(value).__name__}")
-    if (array := np.asarray(value)).dtype.kind == "f" and array.itemsize < 8:
+        value = _values.json_scalar(_values.scalar(value))
+        return _dtypes.spell(value) if isinstance(value, float) and not math.isfinite(value) else value
+    array = unwrapped(value)
+    if array.dtype.kind in "biu":
+        return array.tolist()
+    if array.dtype.kind in "mMc" or array.dtype.names or array.dtype.type is np.longdouble:
+        raise _values.Unfit(f"an array of dtype {array.dtype}")
+    if array.dtype in _NAMES and array.itemsize < 8:
         array = array.astype(str).astype(float)  # the fewest digits that give the same number back
-    return array.tolist()
-
-
-def _spelled(value: Any) -> Any:
-    if hasattr(value, "__array__"):
-        value = _listed(value)
-    if isinstance(value, dict):
-        return {key: _spelled(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_spelled(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return _dtypes.unpack("float64", _dtypes.pack("float64", [value], ""))[0]
-    return value
+    if array.dtype.kind == "f" and np.isfinite(array).all():
+        return array.tolist()
+    return _values.rebuild(array.tolist(), _listed, _values.json_key)
 
 
 def _is_array(value: Any) -> bool:

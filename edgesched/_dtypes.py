@@ -24,6 +24,7 @@ _CODES = {
     "complex64": "f",  # listed as real, imaginary, real, ...
     "complex128": "d",
 }
+NUMERIC = tuple(_CODES)
 ITEM_BYTES = {
     name: struct.calcsize("<" + code) * (2 if name.startswith("complex") else 1)
     for name, code in _CODES.items()
@@ -68,17 +69,19 @@ def _pack_all(code: str, numbers: Sequence[Any]) -> bytes | None:
         except struct.error:
             if code in "efd":
                 return struct.pack(layout, *map(_NOT_FINITE.get, numbers, numbers))
+            if any(abs(number) >= 2**53 for number in numbers if isinstance(number, float)):
+                return None  # its digits may have been rounded as they were read
             whole = list(map(int, numbers))
             return struct.pack(layout, *whole) if whole == list(numbers) else None
     except (struct.error, OverflowError, TypeError, ValueError):
         return None
 
 
-def unpack(dtype: str, data: bytes) -> list[Any]:
-    """A flat list that JSON can hold."""
+def unpack(dtype: str, data: bytes, *, spelled: bool = True) -> list[Any]:
+    """A flat list, which JSON can hold if it is `spelled`."""
     code = _CODES[dtype]
     numbers = list(struct.unpack(f"<{len(data) // struct.calcsize('<' + code)}{code}", data))
-    if code in "efd" and not math.isfinite(sum(numbers)):
+    if spelled and code in "efd" and not math.isfinite(sum(numbers)):
         return [number if math.isfinite(number) else spell(number) for number in numbers]
     return numbers
 

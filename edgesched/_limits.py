@@ -11,6 +11,7 @@ INLINE_TOTAL_BYTES = 8 * MIB  # and so do smaller ones, past this much in one ta
 CHUNK_BYTES = 1 * MIB
 SOURCE_BYTES = 1 * MIB
 NESTING = 32
+VALUE_NESTING = 200  # of what a function returns, and what `put` stores
 JSON_CONTAINERS = 500_000  # lists and objects in one value: each costs far more memory than its text
 NESTED_MSGPACK_BYTES = 4 * MIB  # the same bound, where containers cannot be counted cheaply
 ARGS = 256

@@ -5,13 +5,17 @@ from typing import Any
 
 import msgspec
 
-from edgesched import _dtypes
+from edgesched import _dtypes, _values
 from edgesched._arguments import flatten
+from edgesched._errors import Failure, TaskError
 from edgesched._task import Output, Report
 
 
 def present(report: Report, *, binary: bool = False, compact: bool = False) -> dict[str, Any]:
-    """With `binary`, arrays stay raw bytes, for msgpack. With `compact` they are base64."""
+    """With `binary`, arrays stay raw bytes, for msgpack. With `compact` they are base64.
+
+    A task with an output that the encoding cannot hold is shown as failed.
+    """
     shown: dict[str, Any] = {"id": report.id, "state": report.state}
     if report.node is not None:
         shown |= {"node": report.node, "device": report.device}
@@ -26,7 +30,14 @@ def present(report: Report, *, binary: bool = False, compact: bool = False) -> d
     if report.reason is not None:
         shown["reason"] = report.reason
     if report.state == "succeeded":
-        shown["outputs"] = [_present_output(output, binary, compact) for output in report.outputs]
+        try:
+            shown["outputs"] = [
+                _present_output(output, f"output {index}", binary, compact)
+                for index, output in enumerate(report.outputs)
+            ]
+        except TaskError as refusal:
+            failure = Failure("invalid", f"the task succeeded, but {refusal.message}; the SDK can read it")
+            return present(msgspec.structs.replace(report, state="failed", outputs=(), error=failure))
     if report.timings_ms is not None:
         timings = msgspec.structs.asdict(report.timings_ms)
         shown["timings_ms"] = {name: round(ms, 3) for name, ms in timings.items()}
@@ -35,7 +46,7 @@ def present(report: Report, *, binary: bool = False, compact: bool = False) -> d
     return shown
 
 
-def _present_output(output: Output, binary: bool, compact: bool) -> dict[str, Any]:
+def _present_output(output: Output, where: str, binary: bool, compact: bool) -> dict[str, Any]:
     shown: dict[str, Any] = {} if output.name is None else {"name": output.name}
     shown["dtype"], shape = output.tensor or (output.dtype, output.shape)
     if shown["dtype"] != "json":
@@ -43,8 +54,13 @@ def _present_output(output: Output, binary: bool, compact: bool) -> dict[str, An
     if output.data is None:
         shown["ref"] = output.ref
     elif output.dtype == "json":
-        value = msgspec.json.decode(output.data)
-        shown["data"] = flatten(value, "the output")[0] if output.tensor else value
+        if binary:
+            value, has_not_finite = _values.for_msgpack(output.data, where), False
+        else:
+            value, has_not_finite = _values.for_json(output.data, where)
+        shown["data"] = flatten(value, where)[0] if output.tensor else value
+        if has_not_finite:
+            shown["not_finite"] = True
     elif binary:
         shown["data"] = output.data
     elif compact or output.dtype == "bytes":

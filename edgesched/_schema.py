@@ -9,8 +9,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from edgesched import _limits
-from edgesched._arguments import WrittenArg, check_argument
+from edgesched import _json_text, _limits
+from edgesched._arguments import WrittenArg, check_argument, read_fields
 from edgesched._errors import TaskError
 from edgesched._inputs import check_input, input_place, read_input
 from edgesched._task import NO_NEEDS, Arg, Input, Kind, Labels, Needs, Task
@@ -60,8 +60,6 @@ class _Identified(Struct):
 
 
 _DEFAULTS = Task("", "function", "")
-_FROM_JSON = msgspec.json.Decoder(WrittenTask)
-_FROM_MSGPACK = msgspec.msgpack.Decoder(WrittenTask)
 FIELDS_OF_KIND: dict[Kind, tuple[str, ...]] = {
     "opencl": ("kernel", "source", "options", "global_size", "local_size"),
     "function": ("function",),
@@ -70,8 +68,6 @@ FIELDS_OF_KIND: dict[Kind, tuple[str, ...]] = {
 }
 _KINDS: dict[str, Kind] = {kind: kind for kind in FIELDS_OF_KIND}
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `\$\.(.*)`)?", re.DOTALL)
-_JSON_ID = re.compile(rb'"id"\s*:\s*"([A-Za-z0-9._-]{1,128})"')
-_MSGPACK_ID = re.compile(rb"\xa2id(?:([\xa1-\xbf])|\xd9(.))", re.DOTALL)
 
 
 def new_id() -> str:
@@ -92,17 +88,23 @@ def parse_task(payload: bytes, default_id: str) -> Task:
         )
     binary = is_msgpack(payload)
     try:
-        if binary:
-            written = _FROM_MSGPACK.decode(payload)
-        else:
-            written = _FROM_JSON.decode(payload.removeprefix(codecs.BOM_UTF8))
-        return _check(written, default_id, binary)
+        return _check(_read(payload, binary), default_id, binary)
     except msgspec.ValidationError as error:
         raise TaskError("invalid", _reword(str(error))) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise TaskError("invalid", f"malformed {'msgpack' if binary else 'JSON'}: {error}") from None
     except RecursionError:
         raise TaskError("invalid", f"the task is nested more than {_limits.NESTING} levels deep") from None
+
+
+def _read(payload: bytes, binary: bool) -> WrittenTask:
+    text = payload if binary else payload.removeprefix(codecs.BOM_UTF8)
+    try:
+        return read_fields(text, WrittenTask, binary)
+    except msgspec.DecodeError as error:
+        if binary or isinstance(error, msgspec.ValidationError) or not _json_text.has_not_finite(text):
+            raise
+    return read_fields(_json_text.mask_not_finite(text), WrittenTask, binary)
 
 
 def readable_id(payload: bytes) -> str | None:
@@ -115,20 +117,19 @@ def readable_id(payload: bytes) -> str | None:
             found = msgspec.json.decode(payload.removeprefix(codecs.BOM_UTF8), type=_Identified).id
     except msgspec.ValidationError:
         return None
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None  # where a malformed message's fields begin and end is anyone's guess
-    except RecursionError:
-        found = _id_near_start(payload[:4096], binary)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        found = _leading_id(payload[:4096]) if binary else _json_text.outer_field(payload, "id") or ""
     return found if is_task_id(found) else None
 
 
-def _id_near_start(start: bytes, binary: bool) -> str:
-    if not binary:
-        return match[1].decode() if (match := _JSON_ID.search(start)) else ""
-    if not (match := _MSGPACK_ID.search(start)):
-        return ""
-    length = match[1][0] - 0xA0 if match[1] else match[2][0]
-    return start[match.end() : match.end() + length].decode("latin-1")
+def _leading_id(start: bytes) -> str:
+    """The id in a msgpack map, if only strings come before it. Any further in may be some user's data."""
+    at, strings = 3 if start.startswith(b"\xde") else 1, []
+    while at + 1 < len(start) and (0xA0 <= start[at] <= 0xBF or start[at] == 0xD9):
+        first, length = (at + 2, start[at + 1]) if start[at] == 0xD9 else (at + 1, start[at] - 0xA0)
+        if (at := first + length) <= len(start):
+            strings.append(start[first:at].decode("latin-1"))
+    return dict(zip(strings[::2], strings[1::2], strict=False)).get("id", "")
 
 
 def _reword(message: str, within: str | None = None) -> str:
@@ -137,6 +138,8 @@ def _reword(message: str, within: str | None = None) -> str:
         field, place = match[1], within or match[2]
         owner = WrittenTask if place is None else Needs if place == "needs" else WrittenArg
         hint = suggestion(field, owner.__struct_fields__)
+        if owner is WrittenArg and place and place.startswith("args") and "did you" not in hint:
+            hint += '. To pass a dict to a function, write {"data": {...}}'
         return f"unknown field {quoted(field)}{f' in {place}' if place else ''}{hint}"
     problem, _, place = message.partition(" - at `$")
     place = (within or "") + place

@@ -39,6 +39,7 @@ class Draft:
         self.keeps = False  # any output
         self.body = b""
         self.error: TaskError | None = None  # reported by the handle, as the mesh's own refusals are
+        self._is_call = task.get("function") is not None
         self._inline_bytes = 0
         self._outputs = 0
         try:
@@ -107,16 +108,18 @@ class Draft:
                 struct = (element, extents)
                 arg["shape"] = element.itemsize * math.prod(extents)
         if dtype == "json" and "data" in arg and not isinstance(data, bytes):
-            self._place(arg, to_content(data.tolist() if isinstance(data, _ARRAY) else data))
+            self._place(arg, to_content(plain(data) if _is_numbers(data) else data, where))
+        elif self._is_call and dtype is None and "data" in arg and not isinstance(data, _ARRAY):
+            self._place(arg, to_content(data, where, _limits.NESTING))
         elif isinstance(data, _ARRAY):
             if data.dtype.kind == "V":
                 struct = (data.dtype, data.shape)
-            content = to_content(data)
+            content = to_content(data, where)
             if dtype not in (None, "bytes", content.dtype) and content.dtype != "bytes":
                 raise TaskError("invalid", f"{where}: dtype is {dtype}, but the array holds {content.dtype}")
             self._place(arg, content)
         elif isinstance(data, bytes | bytearray | memoryview):
-            self._place(arg, to_content(data))
+            self._place(arg, to_content(bytes(data)))
         if arg.get("mode") in ("out", "inout"):
             if struct:
                 self.structs[self._outputs] = struct
@@ -152,6 +155,10 @@ class Sketch(Draft):
         return None
 
 
+def _is_numbers(data: Any) -> bool:
+    return (type(data) is np.ndarray or isinstance(data, np.generic)) and data.dtype.kind in "biufUO"
+
+
 def _describe(arg: dict[str, Any], content: Content) -> None:
     if arg.get("dtype") is None:
         arg["dtype"] = content.dtype
@@ -165,7 +172,7 @@ def _as_fields(given: Any) -> dict[str, Any]:
     if isinstance(given, Ref):
         return {"ref": given}
     # pyopencl's vectors and structs are numpy arrays of no dimensions.
-    if isinstance(given, _ARRAY) and given.ndim == 0:
+    if isinstance(given, _ARRAY) and given.ndim == 0 and not isinstance(given, str | bytes):
         return {"mode": "value", "data": given}
     return {"data": given}
 

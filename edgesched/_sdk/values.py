@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 from numpy.typing import DTypeLike
 
-from edgesched._arrays import from_tensor
+from edgesched import _limits, _values
+from edgesched._arrays import from_tensor, unwrapped
 from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
 from edgesched._models import Tensor
@@ -87,26 +88,32 @@ def is_plain(array: np.ndarray[Any, Any] | np.generic) -> bool:
     return array.dtype.newbyteorder("<") in _NAMES if array.dtype.kind in "biufc" else False
 
 
-def to_content(value: Any) -> Content:
-    """Arrays and bytes are not copied where they can be sent as they are. Anything else is JSON."""
-    if isinstance(value, np.ndarray | np.generic):
-        name = dtype_name(value.dtype)
-        array = np.asarray(value, dtype=_NUMERIC.get(name), order="C")
+def to_content(value: Any, where: str = "the value", levels: int = _limits.VALUE_NESTING) -> Content:
+    """Arrays and bytes are not copied where they can be sent as they are. Raises TaskError."""
+    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
+        try:
+            name = dtype_name((array := unwrapped(value)).dtype)
+        except _values.Unfit as unfit:
+            raise unfit.error(where) from None
+        except TaskError as error:
+            raise TaskError(error.code, f"{where}: {error.message}") from None
+        array = np.asarray(array, dtype=_NUMERIC.get(name), order="C")
         data = array.reshape(-1).view(np.uint8).data
         return Content(name, (len(data),) if name == "bytes" else array.shape, data)
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, bytes | bytearray) or (isinstance(value, memoryview) and _is_of_bytes(value)):
         data = memoryview(bytes(value))
         return Content("bytes", (len(data),), data)
-    try:
-        text = msgspec.json.encode(value, enc_hook=plain)
-    except (TypeError, RecursionError) as error:
-        raise TaskError("invalid", f"the value is not an array, bytes or JSON: {error}") from None
+    text = _values.encode(value, where, levels)
     return Content("json", (len(text),), memoryview(text))
+
+
+def _is_of_bytes(view: memoryview) -> bool:
+    return view.format == "B" and view.ndim == 1
 
 
 def from_content(dtype: str, shape: tuple[int, ...], data: bytes | bytearray) -> Any:
     if dtype == "json":
-        return msgspec.json.decode(data)
+        return _values.decode(data)
     if dtype == "bytes":
         return bytes(data)
     return np.ndarray(shape, _NUMERIC[dtype], data if isinstance(data, bytearray) else bytearray(data))
@@ -123,8 +130,8 @@ def from_output(output: Output, data: bytes | bytearray) -> Any:
 
 def plain(value: Any) -> Any:
     """For encoders: numpy's numbers and arrays, and Refs, as plain Python."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
         return value.tolist()
     if isinstance(value, str):
-        return str(value)
-    raise TypeError(f"cannot send a {type(value).__name__}")
+        return str.__str__(value)
+    raise TypeError(f"cannot send a {_values.type_name(value)}")

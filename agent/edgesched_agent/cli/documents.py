@@ -2,12 +2,12 @@
 
 import codecs
 import json
-import math
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
+from edgesched._json_text import finite_float
 from edgesched._limits import MIB, NESTING
 from edgesched._text import once_each, size_text
 
@@ -57,9 +57,8 @@ def _encoding(data: bytes) -> str:
 
 
 def parse_json(text: str) -> Any:
-    """NaN and Infinity become the strings that tasks spell them with."""
     try:
-        return json.loads(text, parse_constant=str, object_pairs_hook=once_each)
+        return json.loads(text, parse_float=finite_float, object_pairs_hook=once_each)
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
         raise _malformed("JSON", text, error.lineno, error.colno, problem) from None
@@ -95,10 +94,8 @@ def _malformed(kind: str, text: str, line: int, column: int, problem: str) -> Va
     )
 
 
-def _toml_float(text: str) -> float | str:
-    if math.isfinite(number := float(text)):
-        return number
-    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+def _toml_float(text: str) -> float:
+    return float(text) if text.endswith(("inf", "nan")) else finite_float(text)
 
 
 def with_plain_keys(table: dict[str, Any]) -> dict[str, Any]:

@@ -126,7 +126,7 @@ def _power(tables: dict[str, Any], folder: Path, applied_s: float | None) -> Pol
         nonlocal points
         if isinstance(value, dict):
             file = _inline_forecast(value)
-        elif not isinstance(value, str) or re.fullmatch(r"[-+0-9.,\s]*|NaN|-?Infinity", value):
+        elif not isinstance(value, str) or re.fullmatch(r"[-+0-9.,\s]*", value):
             return ForecastFile(Forecast((0.0,), (_number(value),)), is_dated=False)
         else:
             paths.append(str((folder / value).absolute()))

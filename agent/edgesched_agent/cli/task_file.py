@@ -57,8 +57,6 @@ def _encode(task: dict[str, Any]) -> bytes:
         raise TaskError("invalid", f"a task cannot hold a date or time; put {value} in quotes")
 
     try:
-        return json.dumps(task, separators=(",", ":"), allow_nan=False, default=refuse).encode()
+        return json.dumps(task, separators=(",", ":"), default=refuse).encode()
     except RecursionError:
         raise ValueError(documents.TOO_DEEP) from None
-    except ValueError:
-        raise ValueError('a number is too large for any type; infinity is written "Infinity"') from None

@@ -12,12 +12,13 @@ from msgspec import Meta, Raw, Struct
 
 from edgesched import _limits
 from edgesched._errors import TaskError
+from edgesched._json_text import has_not_finite, quote_not_finite, whole_numbers
 from edgesched._models import Tensor
 from edgesched._tensors import tensor_bytes
 from edgesched._text import quoted, size_text
 from edgesched_agent.http import limits
 from edgesched_agent.http.datatypes import dtype_of
-from edgesched_agent.http.json_tensors import quote_not_finite, read_data
+from edgesched_agent.http.json_tensors import read_data
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
@@ -85,7 +86,7 @@ class _Written(Struct):
 
 
 _decode_request = msgspec.json.Decoder(_Written).decode
-_decode_shape = msgspec.json.Decoder(Annotated[tuple[_Size, ...], Meta(max_length=_limits.NESTING)]).decode
+_Shape = Annotated[tuple[_Size, ...], Meta(max_length=_limits.NESTING)]
 
 
 def json_size(header: str | None, body_bytes: int) -> int:
@@ -131,7 +132,7 @@ def _decode(text: bytes) -> _Written:
     try:
         return _decode_request(text)
     except msgspec.DecodeError as error:
-        if isinstance(error, msgspec.ValidationError) or not (b"NaN" in text or b"Infinity" in text):
+        if isinstance(error, msgspec.ValidationError) or not has_not_finite(text):
             raise
     _tensors_read.set(itertools.count(1))
     return _decode_request(quote_not_finite(text))
@@ -173,8 +174,10 @@ def _inputs(written: list[_Input], body: bytes, at: int) -> tuple[Tensor, ...]:
 
 def _shape(text: Raw, dtype: str, where: str) -> tuple[int, ...]:
     try:
-        shape: tuple[int, ...] = _decode_shape(memoryview(text)[:_SHAPE_TEXT_BYTES])
-    except msgspec.DecodeError:
+        shape: tuple[int, ...] = msgspec.convert(
+            whole_numbers(msgspec.json.decode(memoryview(text)[:_SHAPE_TEXT_BYTES])), _Shape
+        )
+    except (msgspec.DecodeError, RecursionError):
         raise _invalid(
             f"{where}: shape must be at most {_limits.NESTING} whole numbers, none negative"
         ) from None

@@ -11,32 +11,18 @@ import msgspec
 
 from edgesched import _dtypes
 from edgesched._errors import TaskError
+from edgesched._json_text import by_strings, slice_end
 from edgesched._limits import KIB
 from edgesched._models import Tensor
 from edgesched._tensors import ITEM_BITS, pack_strings, unpack_strings
 from edgesched._text import quoted
 from edgesched_agent.http import narrow
 
-_SLICE_BYTES = 128 * KIB
 _SLICE_ITEMS = 16 * KIB
 _NOT_LAYOUT = bytes(set(range(256)) - set(b"[],"))
 _SPACE = b" \t\r\n"
 _decode_numbers = msgspec.json.Decoder(list[int | float | bool | str]).decode
 _decode_string = msgspec.json.Decoder(str).decode
-
-
-def quote_not_finite(text: bytes) -> bytes:
-    """tritonclient and Python write NaN and Infinity bare, which a strict parser refuses."""
-    result = bytearray()
-    for outside, string in _by_strings(text):
-        start = 0
-        while start < len(outside):
-            end = _slice_end(outside, start) + 1
-            part = outside[start:end].replace(b"NaN", b'"NaN"').replace(b"Infinity", b'"Infinity"')
-            result += part.replace(b'-"Infinity', b'"-Infinity')
-            start = end
-        result += string
-    return bytes(result)
 
 
 def read_data(text: bytes, dtype: str, shape: tuple[int, ...], where: str) -> bytes:
@@ -48,7 +34,7 @@ def read_data(text: bytes, dtype: str, shape: tuple[int, ...], where: str) -> by
     pack = _dtypes.pack if dtype in _dtypes.ITEM_BYTES else narrow.to_codes
     parts, start, done = [], 0, 0
     while count and start < len(text):
-        end = _slice_end(text, start)
+        end = slice_end(text, start)
         try:
             numbers = _decode_numbers(b"[%b]" % text[start:end].translate(None, b"[]"))
         except msgspec.DecodeError:
@@ -89,7 +75,7 @@ def _string_slices(tensor: Tensor) -> Iterator[bytes]:
 def _read_strings(text: bytes, shape: tuple[int, ...], where: str) -> bytes:
     layout, count = bytearray(), math.prod(shape)
     strings: list[bytes] = []
-    for outside, string in _by_strings(text):
+    for outside, string in by_strings(text):
         if outside.translate(None, b"[]," + _SPACE):
             raise TaskError("invalid", f"{where}: data of BYTES must hold only strings")
         layout += outside
@@ -127,18 +113,3 @@ def _miscounted(found: int | str, shape: tuple[int, ...], where: str) -> TaskErr
     return TaskError(
         "invalid", f"{where}: the shape {list(shape)} takes {math.prod(shape)} elements, and data has {found}"
     )
-
-
-def _slice_end(text: bytes, start: int) -> int:
-    comma = text.find(b",", start + _SLICE_BYTES)
-    return len(text) if comma < 0 else comma
-
-
-def _by_strings(text: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each string, in its quotes, with what comes before it. The last is empty."""
-    masked = text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
-    at = 0
-    while (start := masked.find(b'"', at)) >= 0 and (end := masked.find(b'"', start + 1)) >= 0:
-        yield text[at:start], text[start : end + 1]
-        at = end + 1
-    yield text[at:], b""

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from edgesched import _limits
 from edgesched._dtypes import size_bytes
-from edgesched._errors import Failure, TaskError
+from edgesched._errors import TaskError
 from edgesched._fetch import fetch_whole
 from edgesched._present import present
 from edgesched._records import Service
 from edgesched._task import Report
+from edgesched._values import is_extended
 from edgesched_coordinator.holders import locate
 from edgesched_coordinator.scheduler import Scheduler
 
@@ -43,18 +44,12 @@ async def with_outputs_fetched(
 def encode_report(
     whole: Report, with_refs: Report, binary: bool, limit_bytes: int = _limits.MESSAGE_BYTES
 ) -> bytes:
-    try:
-        return _plainest(whole, with_refs, binary, limit_bytes)
-    except (OverflowError, RecursionError, msgspec.DecodeError) as error:  # such as an integer of 65 bits
-        failure = Failure("invalid", f"the task succeeded, but its JSON output cannot be sent: {error}")
-        failed = replace(whole, state="failed", outputs=(), error=failure)
-        return _plainest(failed, failed, binary, limit_bytes)
-
-
-def _plainest(whole: Report, with_refs: Report, binary: bool, limit_bytes: int) -> bytes:
     """The plainest form that fits: lists, or else base64, or else refs."""
     encode = msgspec.msgpack.encode if binary else msgspec.json.encode
     numbers = sum(math.prod(output.shape) for output in whole.outputs if output.data is not None)
+    values = [output.data for output in whole.outputs if output.dtype == "json" and output.data]
+    if sum(map(len, filter(is_extended, values))) > _limits.NESTED_MSGPACK_BYTES:
+        whole = with_refs  # arrays inside a value can only be listed, which would stall it too
     for compact in (False, True) if numbers <= _LISTED_NUMBERS else (True,):
         if len(payload := encode(present(whole, binary=binary, compact=compact))) <= limit_bytes:
             return payload

@@ -12,12 +12,13 @@ import msgspec
 from edgesched import _limits
 from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
-from edgesched._inputs import input_place, nest
+from edgesched._inputs import input_place
 from edgesched._models import Model, Tensor
 from edgesched._routing.request import Answer, Request
 from edgesched._task import NO_NEEDS, Arg, Input
 from edgesched._tensors import ITEM_BITS, unpack_strings
 from edgesched._text import size_text
+from edgesched._values import nest
 from edgesched._wire import Assign
 from edgesched_agent.node import Node
 from edgesched_agent.workers.job import Outcome

@@ -5,21 +5,21 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from msgspec import DecodeError, EncodeError, json
+from msgspec import DecodeError
 
-from edgesched import _dtypes, _limits
+from edgesched import _dtypes, _limits, _values
 from edgesched._errors import TaskError
+from edgesched._sdk.values import to_content
 from edgesched._task import Arg, Task
 from edgesched._text import quoted, suggestion
 from edgesched_agent.workers import inputs
 from edgesched_agent.workers.executors import Warmup
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Setup
-from edgesched_agent.workers.outputs import Content, RawOutput, produce
+from edgesched_agent.workers.outputs import RawOutput, produce
 from edgesched_agent.workers.user_code import UserCode
 
 _DTYPES = {name: np.dtype(name).newbyteorder("<") for name in _dtypes.ITEM_BYTES.keys() - {"bytes", "json"}}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}  # numpy's own `.name` takes microseconds
 
 
 class FunctionExecutor:
@@ -57,8 +57,8 @@ def _argument(job: Job, index: int, arg: Arg) -> Any:
         return inputs.read(job, arg)
     if arg.dtype == "json":
         try:
-            return json.decode(inputs.read(job, arg))
-        except (DecodeError, UnicodeError, RecursionError) as error:
+            return _values.decode(inputs.read(job, arg))
+        except (DecodeError, ValueError, RecursionError) as error:
             raise TaskError("invalid", f"args[{index}] is not JSON: {error}") from error
     assert arg.dtype is not None and arg.shape is not None
     content = inputs.view(job, arg)
@@ -79,37 +79,8 @@ def _outputs(task: Task, returned: Any) -> list[RawOutput]:
             "return a list or an array",
         )
     keeps = [arg.keep for arg in task.args if arg.mode == "out"]
-    outputs = []
+    outputs: list[RawOutput] = []
     for index, value in enumerate(values):
-        try:
-            outputs.append((*_serialize(value), index < len(keeps) and keeps[index]))
-        except (TypeError, ValueError, OverflowError, RecursionError, EncodeError) as error:
-            raise TaskError(
-                "invalid",
-                f"output {index} of {task.entry} cannot be sent: {error}; "
-                "return arrays of numbers, bytes or JSON values",
-            ) from error
+        content = to_content(value, f"{task.entry}'s output {index}")
+        outputs.append((*content, index < len(keeps) and keeps[index]))
     return outputs
-
-
-def _serialize(value: Any) -> tuple[str, tuple[int, ...], Content]:
-    if isinstance(value, bytes | bytearray | memoryview):
-        data = bytes(value)
-        return "bytes", (len(data),), data
-    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str):
-        array = np.asarray(value)
-        if array.dtype.kind == "V" and not array.dtype.hasobject:
-            return _serialize(array.tobytes())
-        name = _NAMES.get(array.dtype) or _NAMES.get(array.dtype.newbyteorder("<"))
-        if name is None:
-            raise TypeError(f"it is an array of dtype {array.dtype}")
-        flat = np.ascontiguousarray(array, _DTYPES[name]).reshape(-1)
-        return name, array.shape, flat.view(np.uint8).data
-    text = json.encode(value, enc_hook=_plain)
-    return "json", (len(text),), text
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    raise TypeError(f"JSON cannot hold a value of type {type(value).__name__}")

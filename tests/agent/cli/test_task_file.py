@@ -36,7 +36,7 @@ data = [1.5, nan, -inf]
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert json.loads(read_task(str(tmp_path / name))) == TASK
+    assert json.loads(read_task(str(tmp_path / name)), parse_constant=str) == TASK
 
 
 BAD = {
@@ -49,6 +49,7 @@ BAD = {
     "repeated key": (b'{"kernel": "a", "KERNEL": "b"}', "given twice"),
     "a date": (b"id = 2024-01-02", "put 2024-01-02 in quotes"),
     "overflow": (b'{"timeout_s": 1e999}', "too large"),
+    "overflow in toml": (b"args = [{data = 1e999}]", "1e999 is too large"),
     "deep json": (b"[" * 100_000, "nested"),
     "deep toml": (b"a = " + b"[" * 100_000, "nested"),
     "deep key": (b"a." * 500_000 + b"a = 1", "nested"),

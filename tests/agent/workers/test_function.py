@@ -45,7 +45,7 @@ def test_arrays_are_writable_and_their_files_stay_unchanged(calls, tmp_path, cou
     [
         ("None", []),
         ("b'ab', None", [("bytes", (2,), b"ab"), ("json", (4,), b"null")]),
-        ("['é', np.int8(1), np.ones(1)]", [("json", (14,), '["é",1,[1.0]]'.encode())]),
+        ("['é', np.int8(1), np.float32(1)]", [("json", (12,), '["é",1,1.0]'.encode())]),
         ("np.float64(2)", [("float64", (), b"\0\0\0\0\0\0\0\x40")]),
         ("np.array([[1, 2], [3, 4]], 'uint8').T", [("uint8", (2, 2), b"\1\3\2\4")]),
         ("np.array([1], '>i2')", [("int16", (1,), b"\1\0")]),
@@ -66,9 +66,9 @@ def test_what_is_returned_becomes_outputs(calls, expression, expected):
         (
             "1, np.array([{}])",
             "invalid",
-            "output 1 of evaluate cannot be sent: it is an array of dtype object",
+            "evaluate's output 1: an array of object cannot be sent",
         ),
-        ("np.array(['a'])", "invalid", "dtype <U1"),
+        ("np.array(['a'])", "invalid", "<U1"),
         ("{'a': object()}", "invalid", "type object"),
         ("'\\ud800'", "invalid", "surrogate"),
         ("(0,) * 1000", "too_large", "1000 outputs"),

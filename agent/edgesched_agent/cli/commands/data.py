@@ -7,8 +7,11 @@ from pathlib import PurePath
 from typing import BinaryIO
 
 import click
+import msgspec
 
+from edgesched import _values
 from edgesched._data import Holding
+from edgesched._fetch import fetch_whole
 from edgesched._records import DEFAULT_ACCOUNT
 from edgesched._sdk import transfers
 from edgesched._text import duration_text, size_text
@@ -108,6 +111,9 @@ async def _download(client: Client, ref: str, name: str) -> Holding:
         async with client.connect() as connection:
             located = await transfers.locate(connection, ref)
             header = _npy_header(located.holding) if _is_npy(name) else b""
+            if located.holding.dtype == "json":
+                file.write(_as_json(bytes(await fetch_whole(connection.context, located)), ref))
+                return located.holding
 
             def start() -> Callable[[bytes], object]:
                 file.seek(0)
@@ -118,6 +124,10 @@ async def _download(client: Client, ref: str, name: str) -> Holding:
             with terminal.progress_bar(PurePath(name).name, located.holding.size_bytes) as progress:
                 await transfers.download(connection, located, start, progress)
     return located.holding
+
+
+def _as_json(value: bytes, ref: str) -> bytes:
+    return msgspec.json.encode(_values.for_json(value, ref)[0]) if _values.is_extended(value) else value
 
 
 def _npy_header(holding: Holding) -> bytes:

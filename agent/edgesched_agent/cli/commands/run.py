@@ -97,7 +97,9 @@ def command(
         report = run_interruptibly(_run(client, task, body, wait_s, streamed))
 
     if client.as_json:
-        terminal.show_json(present(report))
+        terminal.show_json(shown := present(report))
+        if "error" in shown and not report.error:
+            raise exits.Failed(shown["error"]["message"])
     elif detach and not report.error:
         terminal.say(str(report.id))
     elif report.state != "rejected" and not streamed:

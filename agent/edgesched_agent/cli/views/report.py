@@ -3,7 +3,8 @@
 import msgspec
 from rich.text import Text
 
-from edgesched import _dtypes
+from edgesched import _dtypes, _values
+from edgesched._errors import TaskError
 from edgesched._task import Output, Report
 from edgesched._text import size_text
 from edgesched_agent.cli.quantities import ms_text
@@ -39,6 +40,12 @@ def _content(output: Output) -> str:
             return f"kept as {output.ref}"
         size = size_text(_dtypes.size_bytes(output.dtype, output.shape))
         return f"{size}, for `edgesched data get {output.ref} FILE`"
+    if output.dtype == "json" and _values.is_extended(output.data):
+        try:
+            text = repr(_values.decode(output.data, listed=True))
+        except ValueError:  # an integer with too many digits, or an array with too many rows
+            return "too long to show"
+        return text[:_CHARACTERS_SHOWN] + " ..." * (len(text) > _CHARACTERS_SHOWN)
     if output.dtype in ("json", "bytes"):
         start = output.data[:_CHARACTERS_SHOWN]
         text = start.decode(errors="ignore") if output.dtype == "json" else repr(start)
@@ -55,4 +62,13 @@ def _content(output: Output) -> str:
 def _number(number: object, dtype: str) -> str:
     if not isinstance(number, float):
         return str(number)
-    return f"{number:.{7 if dtype in ('float16', 'float32', 'complex64') else 15}g}"
+    # The fewest digits that give the same number back.
+    texts = (f"{number:.{digits}g}" for digits in range(7, 18))
+    return next(text for text in texts if _reads_as(text, number, dtype))
+
+
+def _reads_as(text: str, number: float, dtype: str) -> bool:
+    try:
+        return _dtypes.pack(dtype, [float(text)], "") == _dtypes.pack(dtype, [number], "")
+    except TaskError:  # rounded past the largest
+        return False

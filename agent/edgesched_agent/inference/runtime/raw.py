@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import EncodeError
-
 from edgesched._arrays import to_json, to_tensor
 from edgesched._errors import TaskError
 from edgesched._models import Port, Tensor
 from edgesched._tensors import ITEM_BITS, pack_strings, tensor_bytes
+from edgesched._values import Unfit, scalar
 from edgesched_agent.inference.messages import Load
 from edgesched_agent.inference.runtime.ports import Ports
 from edgesched_agent.workers.user_code import UserCode
@@ -48,12 +47,13 @@ class RawCodec:
         value = outputs if self._post is None else self._code.call("post", self._post, outputs)
         try:
             if isinstance(value, str):
-                return value.encode()
-            return bytes(value) if isinstance(value, bytes | bytearray | memoryview) else to_json(value)
-        except (TypeError, ValueError, OverflowError, RecursionError, EncodeError) as error:
-            raise TaskError(
-                "invalid", f"the reply cannot be sent: {error}; post must return bytes, str or a JSON value"
-            ) from error
+                return str.encode(scalar(value))
+            if isinstance(value, bytes | bytearray | memoryview):
+                return bytes(value)
+            return to_json(value, map_keys=self._post is None)
+        except Unfit as unfit:
+            problem = unfit.error("the reply").message
+            raise TaskError("invalid", f"{problem}; post must return bytes, str or a JSON value") from None
 
 
 def _as_input(raw: bytes, port: Port) -> Tensor | None:
