@@ -26,7 +26,7 @@ _MAX_BYTES = 256 * MIB
 
 
 def sample_call(
-    folder_path: Path, sizes: Mapping[str, int] | None = None
+    folder_path: Path, sizes: Mapping[str, int] | None = None, seed: int = 0
 ) -> tuple[tuple[Arg, ...], list[NDArray[Any]], float]:
     """Arguments with their data inline, the outputs, and a tolerance that is both absolute and relative.
 
@@ -44,7 +44,7 @@ def sample_call(
     shapes = {array.name: resolved(array.shape, sizes) for array in manifest.arrays}
     if sum(size_bytes(array.dtype, shapes[array.name]) for array in manifest.arrays) > _MAX_BYTES:
         raise _invalid(manifest, f"the arrays of [check] are larger than {size_text(_MAX_BYTES)}")
-    draw = np.random.default_rng(0)
+    draw = np.random.default_rng(seed)
     inputs = {
         a.name: _noise(manifest, check, a, shapes[a.name], draw) for a in manifest.arrays if a.mode != "out"
     }

@@ -186,6 +186,7 @@ def test_check_tries_a_build_of_a_shipped_kernel(check, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     (found,) = json.loads(done.stdout)["devices"]
     assert (found["device"], found["board"], found["verdict"]) == ("fpga0", "alpha", "passed")
+    assert list(found["routes"].values()) == ["passed"] * 7
     assert found["load_ms"] >= 50  # the model's delay is counted
     refused = check("vector_add", "--binary", built)
     assert refused.returncode == 2 and "it is not an .xclbin" in refused.stderr

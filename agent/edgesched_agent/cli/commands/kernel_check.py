@@ -1,25 +1,23 @@
 """`edgesched kernel check`."""
 
-import asyncio
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Literal
 
 import click
 from msgspec import Struct, structs
 
-from edgesched._library import Choice, Kernel
-from edgesched._task import Task
+from edgesched._library import Kernel
 from edgesched._text import quoted, suggestion
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.exits import BadInput, Failed
 from edgesched_agent.cli.interrupts import run_interruptibly
+from edgesched_agent.cli.kernel_trial import Trial
 from edgesched_agent.cli.options import json_option
 from edgesched_agent.cli.table import Column, table
-from edgesched_agent.workers.job import Job, Outcome, Produced
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched_bitstreams import library
 from edgesched_bitstreams.binaries import check_variant
@@ -29,9 +27,6 @@ from edgesched_bitstreams.folder import Folder, file_in, read_folder
 from edgesched_bitstreams.manifest import to_json
 from edgesched_bitstreams.manifest_file import MANIFEST, read_manifest
 from edgesched_bitstreams.trial import sample_call
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _NODE = "local"
 _COLUMNS = (
@@ -56,13 +51,7 @@ class _Finding(Struct, frozen=True):
     file: str | None = None
     load_ms: float | None = None  # starting a worker, then building or reprogramming
     run_ms: float | None = None
-
-
-class _Trial(NamedTuple):
-    folder: Folder
-    task: Task
-    answers: "list[NDArray[Any]]"
-    tolerance: float
+    routes: dict[str, str] = {}  # the verdict for each way in which data reached the device
 
 
 @click.command("check")
@@ -74,7 +63,8 @@ class _Trial(NamedTuple):
 def command(kernel: str, binary: str | None, raw: bool, device: str | None, as_json: bool) -> None:
     """Run a kernel on this box's devices, and compare it with its reference.py.
 
-    It needs no mesh, and reprograms the boards. It succeeds only if a board passed and nothing failed.
+    It tries each route by which data reaches a device. It needs no mesh, and reprograms the boards.
+    It succeeds only if a board passed and nothing failed.
     """
     if raw and not binary:
         raise BadInput("--raw describes the file of --binary")
@@ -83,9 +73,8 @@ def command(kernel: str, binary: str | None, raw: bool, device: str | None, as_j
         terminal.remark(f"Checking the shipped {kernel}. For the folder here, say ./{kernel}")
     path = library.folder_of(kernel) if shipped else Path(kernel)
     folder = _with_binary(path, Path(binary), raw) if binary else read_folder(path)
-    args, answers, tolerance = sample_call(path)
-    trial = _Trial(folder, Task("check", "opencl", folder.kernel.name, args=args), answers, tolerance)
-    findings = run_interruptibly(_try_all(trial, device))
+    sample_call(path)  # a faulty reference.py is reported before any board is reprogrammed
+    findings = run_interruptibly(_try_all(path, folder, device))
     problem = _problem(findings)
     if as_json:
         terminal.show_json({"kernel": folder.kernel.name, "passed": not problem, "devices": findings})
@@ -109,7 +98,7 @@ def _with_binary(path: Path, binary: Path, raw: bool) -> Folder:
     return Folder(Kernel(manifest.name, to_json(manifest), (record,)), manifest, {digest: binary})
 
 
-async def _try_all(trial: _Trial, only: str | None) -> list[_Finding]:
+async def _try_all(path: Path, folder: Folder, only: str | None) -> list[_Finding]:
     found, warnings = await probe_devices(_NODE, [])
     for warning in warnings:
         terminal.remark(warning)
@@ -121,7 +110,7 @@ async def _try_all(trial: _Trial, only: str | None) -> list[_Finding]:
     with tempfile.TemporaryDirectory(prefix="edgesched-") as spool:
         pool = WorkerPool(list(devices.values()), {}, Path(spool), lambda: None)
         try:
-            return [await _try(trial, pool, local) for local in devices.values()]
+            return [await _try(path, folder, local, pool, Path(spool)) for local in devices.values()]
         finally:
             await pool.close()
 
@@ -130,27 +119,30 @@ def _short_id(device_id: str) -> str:
     return device_id.rpartition("/")[2]
 
 
-async def _try(trial: _Trial, pool: WorkerPool, local: LocalDevice) -> _Finding:
-    """Runs twice: the second run is warm, and shows a kernel that is right only on a fresh device."""
-    device, kernel = local.device, trial.folder.kernel
+async def _try(path: Path, folder: Folder, local: LocalDevice, pool: WorkerPool, scratch: Path) -> _Finding:
+    device = local.device
     finding = _Finding(_short_id(device.id), device.name, device.board or None, "skipped")
-    if (index := kernel.variant_for(device)) is None:
-        return structs.replace(finding, reason=_why_unsuited(kernel, local))
-    variant = kernel.variants[index]
-    paths = {variant.digest: str(trial.folder.files[variant.digest].absolute())}
-    job = Job(trial.task, variant.program, paths, Choice(kernel.manifest, index, variant.digest))
-    finding = structs.replace(finding, file=trial.folder.manifest.variants[index].file)
-    for _ in range(2):
-        done: asyncio.Queue[Outcome] = asyncio.Queue(1)
-        pool.run(job, device.id, "operator", done.put_nowait)
-        outcome = await done.get()
-        if outcome.failure:
-            return structs.replace(finding, verdict="failed", reason=outcome.failure.message)
-        load_ms = finding.load_ms or round(outcome.warmup_ms, 3)
-        finding = structs.replace(finding, load_ms=load_ms, run_ms=round(outcome.run_ms, 3))
-        if difference := _difference(trial, outcome.outputs):
-            return structs.replace(finding, verdict="failed", reason=difference)
-    return structs.replace(finding, verdict="passed")
+    if (index := folder.kernel.variant_for(device)) is None:
+        return structs.replace(finding, reason=_why_unsuited(folder.kernel, local))
+    attempts = []
+    async for attempt in Trial(path, folder, index, device, pool, scratch).attempts():
+        attempts.append(attempt)
+        if attempt.outcome.failure:
+            break
+    ran = [attempt.outcome for attempt in attempts if not attempt.outcome.failure]
+    wrong = [attempt for attempt in attempts if attempt.problem]
+    reason = wrong[0].problem if wrong else None
+    if 0 < len(wrong) < len(attempts):
+        reason = f"{reason}; only these routes of data failed: {', '.join(one.route for one in wrong)}"
+    return structs.replace(
+        finding,
+        verdict="failed" if wrong else "passed",
+        reason=reason,
+        file=folder.manifest.variants[index].file,
+        load_ms=round(ran[0].warmup_ms, 3) if ran else None,
+        run_ms=round(ran[-1].run_ms, 3) if ran else None,
+        routes={attempt.route: "failed" if attempt.problem else "passed" for attempt in attempts},
+    )
 
 
 def _why_unsuited(kernel: Kernel, local: LocalDevice) -> str:
@@ -162,26 +154,6 @@ def _why_unsuited(kernel: Kernel, local: LocalDevice) -> str:
     if not boards:
         return "the kernel has no binary; build its FPGA source, and give the result as --binary"
     return f"its binaries are for {' or '.join(boards)}, but this board is {quoted(local.device.board)}"
-
-
-def _difference(trial: _Trial, outputs: Sequence[Produced]) -> str | None:
-    import numpy as np
-
-    names = [array.name for array in trial.folder.manifest.arrays if array.mode != "in"]
-    for name, output, answer in zip(names, outputs, trial.answers, strict=True):
-        data = Path(output.path).read_bytes() if output.path else output.data or b""
-        got = np.frombuffer(data, output.dtype).reshape(output.shape)
-        if trial.tolerance:
-            right = np.isclose(got, answer, trial.tolerance, trial.tolerance, equal_nan=True)
-        else:  # isclose would round 64-bit integers
-            right = (got == answer) | ((got != got) & (answer != answer))
-        if not right.all():
-            first = tuple(int(place) for place in np.unravel_index(np.argmin(right), right.shape))
-            return (
-                f"{right.size - np.count_nonzero(right):,} of the {right.size:,} elements of {name} are "
-                f"wrong; {name}{list(first)} is {got[first]}, but the reference gives {answer[first]}"
-            )
-    return None
 
 
 def _problem(findings: Sequence[_Finding]) -> str | None:

@@ -10,6 +10,7 @@ from edgesched._dtypes import buffer_bytes
 from edgesched._task import Arg
 from edgesched_agent.workers import inputs
 from edgesched_agent.workers.job import Job, Produced, can_stay_unsaved
+from edgesched_agent.workers.opencl.buffers import Port, new_buffer
 from edgesched_agent.workers.opencl.held import HELD
 from edgesched_agent.workers.opencl.spares import Spares
 from edgesched_agent.workers.outputs import Content
@@ -25,29 +26,30 @@ class _Output(NamedTuple):
 
 
 class DeviceMemory:
-    def __init__(self, context: cl.Context) -> None:
+    def __init__(self, context: cl.Context, is_board: bool) -> None:
         # With a single wait, only the device can tell the kernel's time from the copies'.
         self.queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self.to_device_bytes = self.from_device_bytes = 0
-        self._context = HELD.context = context
+        HELD.context, HELD.is_board = context, is_board
         self._spares: Spares[cl.Buffer] = Spares(context.devices[0].global_mem_size // _SPARE_SHARE)
-        self._in_use: dict[int, tuple[int, cl.Buffer]] = {}  # by id, with its capacity
+        self._in_use: dict[int, tuple[int, cl.Buffer, Port | None]] = {}  # by id, with its capacity
         self._read: dict[str, tuple[cl.Buffer, int]] = {}  # the job's blobs, by digest
         self._outputs: list[_Output] = []
         self._copies: list[cl.Event] = []  # pyopencl waits for a copy as soon as its event is dropped
 
-    def stage(self, job: Job, arg: Arg, size_bytes: int, is_const: bool) -> cl.Buffer:
+    def stage(self, job: Job, arg: Arg, size_bytes: int, is_const: bool, port: Port | None) -> cl.Buffer:
+        HELD.port = port
         residence = job.residence
         if arg.mode == "out":
-            buffer = self._take(size_bytes)
+            buffer = self._take(size_bytes, port)
             _cl._enqueue_fill_buffer(self.queue, buffer, _ZERO, 0, buffer_bytes(size_bytes))
         elif residence is None or (digest := residence.digests.get(arg.ref or "")) is None:
-            buffer = self._upload(job, arg, size_bytes)
+            buffer = self._upload(job, arg, size_bytes, port)
         else:
             blob = self._read.get(digest) or HELD.blobs.get(digest)
-            buffer, _ = self._read[digest] = blob or (self._upload(job, arg, size_bytes), size_bytes)
+            buffer, _ = self._read[digest] = blob or (self._upload(job, arg, size_bytes, port), size_bytes)
             if arg.mode == "inout" or not is_const:
-                original, buffer = buffer, self._take(size_bytes)
+                original, buffer = buffer, self._take(size_bytes, port)
                 self._copies.append(_cl._enqueue_copy_buffer(self.queue, original, buffer, size_bytes))
         if arg.mode != "in":
             name = None
@@ -76,8 +78,8 @@ class DeviceMemory:
                 self._in_use.pop(id(blob[0]), None)
 
     def release(self) -> None:
-        for capacity, buffer in self._in_use.values():
-            self._spares.give(capacity, buffer)
+        for spare in self._in_use.values():
+            self._spares.give(*spare)
         self._in_use, self._read, self._outputs, self._copies = {}, {}, [], []
         self.to_device_bytes = self.from_device_bytes = 0
 
@@ -92,18 +94,20 @@ class DeviceMemory:
         self._spares.clear()
         return True
 
-    def drop_spares(self) -> None:
+    def forget_image(self) -> None:
+        """A board refuses a new image while a buffer or a kernel of the last one lives."""
+        HELD.port = None
         self._spares.clear()
 
-    def _take(self, size_bytes: int) -> cl.Buffer:
+    def _take(self, size_bytes: int, port: Port | None) -> cl.Buffer:
         capacity = buffer_bytes(size_bytes)
-        if (buffer := self._spares.take(capacity)) is None:
-            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, capacity)
-        self._in_use[id(buffer)] = capacity, buffer
+        if (buffer := self._spares.take(capacity, port)) is None:
+            buffer = new_buffer(self.queue, capacity, port)
+        self._in_use[id(buffer)] = capacity, buffer, port
         return buffer
 
-    def _upload(self, job: Job, arg: Arg, size_bytes: int) -> cl.Buffer:
-        buffer = self._take(size_bytes)
+    def _upload(self, job: Job, arg: Arg, size_bytes: int, port: Port | None) -> cl.Buffer:
+        buffer = self._take(size_bytes, port)
         if size_bytes:
             content = inputs.view(job, arg)
             self._copies.append(_cl._enqueue_write_buffer(self.queue, buffer, content, 0, None, False))

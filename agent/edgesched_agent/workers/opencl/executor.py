@@ -30,14 +30,15 @@ _MAX_KERNELS = 64  # of one file, counting each version of a manifest
 class OpenCLExecutor:
     def __init__(self, setup: Setup, warmup: Warmup) -> None:
         self._driver = Driver(setup.device)
-        host = HostMemory(self._driver.context) if setup.device.device.type == "cpu" else None
-        self._memory: Memory = host if host and host.works_in_place() else DeviceMemory(self._driver.context)
+        context, is_board = self._driver.context, self._driver.is_board
+        host = HostMemory(context) if setup.device.device.type == "cpu" else None
+        self._memory: Memory = host if host and host.works_in_place() else DeviceMemory(context, is_board)
         self._bench = Bench(self._driver, self._memory, warmup)
 
     def load(self, job: Job) -> Program:
         task = job.task
         if self._driver.is_board and isinstance(self._memory, DeviceMemory):
-            self._memory.drop_spares()  # an Alveo card refuses an image while any buffer is allocated
+            self._memory.forget_image()
         if task.source is not None:
             return SourceProgram(self._bench, task.source, task.options)
         _refuse_options(job)

@@ -14,6 +14,7 @@ from edgesched._dtypes import buffer_bytes
 from edgesched._errors import Failure
 from edgesched_agent.workers.files import FILES
 from edgesched_agent.workers.messages import Drop, Errand, ErrandDone, Load, Save
+from edgesched_agent.workers.opencl.buffers import Port, new_buffer
 
 _READ_BYTES = 8 * _limits.MIB
 
@@ -24,6 +25,8 @@ class Held:
     def __init__(self) -> None:
         self.blobs: dict[str, tuple[cl.Buffer, int]] = {}  # by digest, with its size in bytes
         self.context: cl.Context | None = None
+        self.is_board = False
+        self.port: Port | None = None  # the last that a job used
         self._queue: cl.CommandQueue | None = None
 
     def do(self, errand: Errand) -> ErrandDone:
@@ -48,11 +51,19 @@ class Held:
         self._queue = self._queue or cl.CommandQueue(self.context)
         return self._queue
 
+    def _own_port(self) -> Port | None:
+        """Any bank will do for a blob, which jobs only copy. A running job's kernel must be left alone."""
+        if not self.is_board:
+            return None
+        if (port := self.port) is None:
+            raise ValueError("the board has run nothing yet")
+        return Port(cl.Kernel(port.kernel.program._get_prg(), port.kernel.function_name), port.position)
+
     def _load(self, digest: str, path: str) -> None:
         queue = self._own_queue()
         with open(path, "rb", opener=FILES.opener) as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, buffer_bytes(len(content)))
+        buffer = new_buffer(queue, buffer_bytes(len(content)), self._own_port())
         _cl._enqueue_write_buffer(queue, buffer, content, 0, None, False).wait()
         self.blobs[digest] = buffer, len(content)
 

@@ -17,6 +17,7 @@ from edgesched import _limits
 from edgesched._task import Arg
 from edgesched_agent.workers import inputs
 from edgesched_agent.workers.job import Job, Produced
+from edgesched_agent.workers.opencl.buffers import Port
 from edgesched_agent.workers.opencl.spares import Spares, whole_pages
 from edgesched_agent.workers.outputs import Content
 
@@ -82,7 +83,7 @@ class HostMemory:
         cl.enqueue_copy(self.queue, seen, block.buffer)
         return seen == bytes(block.view[:6]) == b"to fro"
 
-    def stage(self, job: Job, arg: Arg, size_bytes: int, is_const: bool) -> cl.Buffer:
+    def stage(self, job: Job, arg: Arg, size_bytes: int, is_const: bool, port: Port | None) -> cl.Buffer:
         capacity = whole_pages(size_bytes)
         if arg.ref is not None and arg.mode == "in" and size_bytes >= inputs.MAP_FROM_BYTES:
             with inputs.open_ref(job, arg) as file:

@@ -13,6 +13,7 @@ from edgesched_agent.workers import inputs
 from edgesched_agent.workers.executors import NoRoom, Spoiled, Warmup
 from edgesched_agent.workers.job import Job, Outcome, Produced
 from edgesched_agent.workers.opencl import checks
+from edgesched_agent.workers.opencl.buffers import Port
 from edgesched_agent.workers.opencl.driver import Driver
 from edgesched_agent.workers.opencl.signature import Parameter
 from edgesched_agent.workers.outputs import Content, produce
@@ -39,7 +40,7 @@ class Memory(Protocol):
     to_device_bytes: int
     from_device_bytes: int
 
-    def stage(self, job: Job, arg: Arg, size_bytes: int, is_const: bool) -> cl.Buffer:
+    def stage(self, job: Job, arg: Arg, size_bytes: int, is_const: bool, port: Port | None) -> cl.Buffer:
         """A buffer with the argument's content, or with zeros for an `out`."""
 
     def finish(self, launch: cl.Event | None, launched_at: float) -> tuple[Sequence[Content | str], float]:
@@ -140,7 +141,9 @@ class Kernel:
                 elif arg.mode == "local":
                     kernel.set_arg(index, cl.LocalMemory(size_bytes))
                 else:
-                    kernel.set_arg(index, self._memory.stage(job, arg, size_bytes, self._is_const[index]))
+                    port = Port(kernel, index) if self._driver.is_board else None
+                    buffer = self._memory.stage(job, arg, size_bytes, self._is_const[index], port)
+                    kernel.set_arg(index, buffer)
             except cl.Error as error:
                 if error.code not in (_STATUS.INVALID_ARG_SIZE, _STATUS.INVALID_ARG_VALUE):
                     raise

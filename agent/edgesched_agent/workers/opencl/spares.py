@@ -1,6 +1,7 @@
 """Buffers kept between jobs, because making one costs more than a small kernel does."""
 
 import mmap
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from edgesched import _limits
@@ -16,28 +17,28 @@ def whole_pages(size_bytes: int) -> int:
 
 
 class Spares(Generic[_Buffer]):
-    """Keeps the latest jobs' buffers by their capacity, within bounds."""
+    """Keeps the latest jobs' buffers by their capacity and the place where they may be used, within bounds."""
 
     def __init__(self, max_bytes: int = _MAX_BYTES) -> None:
         self._max_bytes = min(max_bytes, _MAX_BYTES)
-        self._buffers: dict[int, list[_Buffer]] = {}
+        self._buffers: dict[tuple[int, Hashable], list[_Buffer]] = {}
         self._count = 0
         self._bytes = 0
 
-    def take(self, capacity: int) -> _Buffer | None:
-        if not (buffers := self._buffers.get(capacity)):
+    def take(self, capacity: int, place: Hashable = None) -> _Buffer | None:
+        if not (buffers := self._buffers.get((capacity, place))):
             return None
         self._count -= 1
         self._bytes -= capacity
         return buffers.pop()
 
-    def give(self, capacity: int, buffer: _Buffer) -> None:
+    def give(self, capacity: int, buffer: _Buffer, place: Hashable = None) -> None:
         if capacity > self._max_bytes:
             return
         # Sizes that are still in use come back with the next job; the others are rid of for good.
         if self._bytes + capacity > self._max_bytes or self._count == _MAX_BUFFERS:
             self.clear()
-        self._buffers.setdefault(capacity, []).append(buffer)
+        self._buffers.setdefault((capacity, place), []).append(buffer)
         self._count += 1
         self._bytes += capacity
 
