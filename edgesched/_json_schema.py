@@ -53,6 +53,7 @@ _ARGUMENT = {
 }
 _NEEDS = {
     "device_type": "Such as gpu, cpu or fpga.",
+    "device_model": "Whole words of the device's model, such as A100; or several models, as A100|L4.",
     "device_id": "Such as node-1/gpu0.",
     "count": "A share of one device; for a command, also several.",
     "device_memory_bytes": "Memory to reserve on the device.",

@@ -44,6 +44,7 @@ class Needs(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True)
     cpus: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     node: _Short | None = None
     labels: Labels = {}
+    device_model: Annotated[str, Meta(min_length=1, max_length=255)] | None = None
 
 
 NO_NEEDS = Needs()

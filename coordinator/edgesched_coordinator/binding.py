@@ -15,7 +15,7 @@ from edgesched._task import Arg, Input, Needs, Report, Task
 from edgesched._text import size_text, split_output_ref
 from edgesched._wire import Demand
 from edgesched_coordinator.entry import Entry
-from edgesched_coordinator.fit import asks_for_devices
+from edgesched_coordinator.fit import asks_for_devices, names_device
 from edgesched_coordinator.reservations import MODEL_PLACES
 
 _PLACE_BYTES = (
@@ -105,8 +105,7 @@ def measure(entry: Entry) -> None:
             count, 0, math.ceil(_cpus(needs, count) * 1000 - 1e-6) / 1000, needs.memory_bytes
         )
     else:
-        on_device = needs.device_type or needs.device_id or needs.count or needs.device_memory_bytes
-        count = (needs.count or 1.0) if on_device else 0.0
+        count = (needs.count or 1.0) if names_device(needs) else 0.0
         memory_bytes = max(buffers, needs.memory_bytes)
         entry.demand = Demand(count, needs.device_memory_bytes, _cpus(needs, count), memory_bytes)
 

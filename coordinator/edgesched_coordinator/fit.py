@@ -4,7 +4,10 @@ import math
 import re
 from collections.abc import Collection, Hashable, Mapping
 
+from msgspec.structs import replace
+
 from edgesched._advert import Device, Profile
+from edgesched._device_models import is_slice, matches_model
 from edgesched._errors import TaskError
 from edgesched._models import Model
 from edgesched._task import Needs, Task
@@ -14,6 +17,7 @@ from edgesched_coordinator.nodes import Node, Slot
 from edgesched_coordinator.programs import Programs
 
 _CPU_ID = re.compile(r".*/cpu\d+")
+_MODELS_LISTED = 16
 
 
 def lane_key(entry: Entry) -> Hashable:
@@ -28,6 +32,7 @@ def lane_key(entry: Entry) -> Hashable:
         tuple(entry.exceeded),
         entry.demand.count == 0,
         needs.device_type,
+        needs.device_model,
         needs.device_id,
         needs.node,
         frozenset(needs.labels.items()) if needs.labels else None,
@@ -49,10 +54,35 @@ def unwanted(needs: Needs, device: Device, profile: Profile) -> str | None:
         return f"is not the device {quoted(needs.device_id)}"
     if needs.device_type not in (None, device.type):
         return f"is not of type {quoted(needs.device_type)}"
+    if needs.device_model is not None and not _is_model(device, needs.device_model):
+        has = f"is {quoted(device.model)}" if device.model else "names no model"
+        return f"{has}, and the task needs the model {quoted(needs.device_model)}"
     for key, value in needs.labels.items():
         if profile.labels.get(key) != value:
             return f"lacks the label {quoted(f'{key}={value}')}"
     return None
+
+
+def _is_model(device: Device, wanted: str) -> bool:
+    return matches_model(wanted, f"{device.vendor} {device.model}")
+
+
+def unknown_model(needs: Needs, nodes: Collection[Node]) -> TaskError | None:
+    """The error for a `device_model` that no device of these nodes is."""
+    if needs.device_model is None:
+        return None
+    devices = [one for node in nodes for one in node.profile.devices if needs.device_type in (None, one.type)]
+    if any(_is_model(device, needs.device_model) for device in devices):
+        return None
+    accelerators = [device for device in devices if device.type != "cpu"]
+    models = sorted({device.model for device in accelerators or devices if device.model})
+    known = ", ".join(map(quoted, models[:_MODELS_LISTED])) or "none"
+    if len(models) > _MODELS_LISTED:
+        known += f", and {len(models) - _MODELS_LISTED} more"
+    if not all(device.model for device in accelerators):
+        known += ". A declared device has the model that its agent gives it, as in --device gpu:2:A100"
+    problem = f"no known {needs.device_type or 'device'} is of the model {quoted(needs.device_model)}"
+    return TaskError("unplaceable", f"{problem}; the mesh has {known}")
 
 
 def mismatch(entry: Entry, slot: Slot, programs: Programs) -> str | None:
@@ -109,14 +139,22 @@ def model_refusal(task: Task, nodes: Collection[Node], models: Mapping[str, Mode
             if why is None:
                 return None
             reasons.append(f"{device.id} {why}")
-    return TaskError("unplaceable", f"no known node can run this task: {'; '.join(reasons[:4])}")
+    return unknown_model(task.needs, nodes) or TaskError(
+        "unplaceable", f"no known node can run this task: {'; '.join(reasons[:4])}"
+    )
+
+
+def names_device(needs: Needs) -> bool:
+    return bool(
+        needs.device_type or needs.device_model or needs.device_id or needs.count or needs.device_memory_bytes
+    )
 
 
 def asks_for_devices(needs: Needs) -> bool:
     """Of a command, for which a node's CPU is its cores, and not a device to hold."""
     if needs.device_type == "cpu" or _CPU_ID.fullmatch(needs.device_id or ""):
         return False
-    return bool(needs.device_type or needs.device_id or needs.count or needs.device_memory_bytes)
+    return names_device(needs)
 
 
 def devices_for(needs: Needs, profile: Profile) -> list[Device] | None:
@@ -124,9 +162,17 @@ def devices_for(needs: Needs, profile: Profile) -> list[Device] | None:
     suited = [device for device in profile.devices if unwanted(needs, device, profile) is None]
     if not asks_for_devices(needs):
         return [] if suited else None
-    return [
-        one for one in suited if one.type != "cpu" and one.memory_bytes >= needs.device_memory_bytes
-    ] or None
+    suited = [one for one in suited if one.type != "cpu" and one.memory_bytes >= needs.device_memory_bytes]
+    return (_usable_together(suited, needs) if (needs.count or 1) > 1 else suited) or None
+
+
+def _usable_together(devices: list[Device], needs: Needs) -> list[Device]:
+    """A program sees one maker's GPUs, and one MIG slice. So several slices must be asked for by name."""
+    by_maker: dict[str, list[Device]] = {}
+    for device in devices:
+        if needs.device_model or not is_slice(device.model):
+            by_maker.setdefault(device.vendor or "nvidia", []).append(device)
+    return max(by_maker.values(), key=len, default=[])
 
 
 def command_lack(entry: Entry, profile: Profile) -> str | None:
@@ -136,8 +182,10 @@ def command_lack(entry: Entry, profile: Profile) -> str | None:
         return f"is not {quoted(needs.node)}" if needs.node not in (None, profile.name) else why
     devices, wanted = devices_for(needs, profile), math.ceil(needs.count or 1) if demand.count else 0
     if devices is None or len(devices) < wanted:
-        what = needs.device_id or needs.device_type or "accelerator"
+        what = needs.device_id or needs.device_model or needs.device_type or "accelerator"
         size = f" with {size_text(needs.device_memory_bytes)}" if needs.device_memory_bytes else ""
+        if len(devices_for(replace(needs, count=1), profile) or ()) >= wanted > 1:
+            size += " that one program can use together (whole cards of one maker)"
         return f"has {len(devices or ())} of {quoted(what)}{size}, and the task needs {wanted or 1}"
     return _host_shortfall(demand.memory_bytes, demand.cpus, profile)
 
@@ -160,7 +208,7 @@ def command_refusal(entry: Entry, nodes: Collection[Node]) -> TaskError | None:
         if size > 1
         else f"no known node can run this task: {'; '.join(reasons)}"
     )
-    return TaskError("unplaceable", text)
+    return unknown_model(entry.task.needs, nodes) or TaskError("unplaceable", text)
 
 
 def shortfall(entry: Entry, slot: Slot) -> str | None:
@@ -208,6 +256,8 @@ def refusal(entry: Entry, nodes: Collection[Node], programs: Programs) -> TaskEr
             f"no node registers the function {quoted(task.entry)} (agent --function NAME=module:callable)"
             + suggestion(task.entry, functions),
         )
+    if error := unknown_model(task.needs, nodes):
+        return error
     slots = [slot for node in nodes for slot in slots_for(entry, node)]
     wrong = {slot: mismatch(entry, slot, programs) for slot in slots}
     # The near misses say the most.

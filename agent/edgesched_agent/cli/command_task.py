@@ -17,7 +17,7 @@ from edgesched_agent.cli import completion
 from edgesched_agent.cli.quantities import parse_duration, parse_size
 
 _ZERO = re.compile(r"\s*0+(\.0+)?\s*(ms|min|[smhdw])?\s*", re.IGNORECASE)
-_NEEDS = ("count", "cpus", "memory_bytes", "node", "labels")
+_NEEDS = ("count", "device_model", "cpus", "memory_bytes", "node", "labels")
 
 
 def _amount(text: str) -> float:
@@ -50,6 +50,7 @@ def _variable(text: str) -> tuple[str, str]:
 
 _OPTIONS = (
     click.option("--gpus", "count", metavar="N", type=_amount, help="For each member. May be a fraction."),
+    click.option("--gpu-model", "device_model", metavar="MODEL", help="Only such GPUs: A100, or 'A100|L4'."),
     click.option(
         "--gang",
         "gang_size",
@@ -110,8 +111,10 @@ def command_body(argv: list[str], options: dict[str, Any]) -> bytes:
     if options["cwd"]:
         task["cwd"] = str(Path(options["cwd"]).absolute())  # its links are for the node to resolve
     needs: dict[str, Any] = {name: task.pop(name) for name in _NEEDS if name in task}
-    if count := needs.pop("count", 0):
+    if count := needs.pop("count", int("device_model" in needs)):
         needs |= {"device_type": "gpu", "count": count}
+    elif "device_model" in needs:
+        raise TaskError("invalid", "--gpu-model needs a GPU, and --gpus is 0")
     try:
         needs["labels"] = once_each(options["labels"])
         return json.dumps(task | {"needs": needs}, ensure_ascii=False).encode()

@@ -80,9 +80,10 @@ def job_of(entry: Entry, shape: Shape, policy: Policy) -> Job:
 def command_shape(entry: Entry) -> Shape:
     task, demand, needs = entry.task, entry.demand, entry.task.needs
     tables = (needs.labels, task.prefer, task.avoid)
-    key = (needs.device_type, needs.device_id, needs.device_memory_bytes, needs.node, bool(demand.count))
-    where = _Wish((*key, *(frozenset(table.items()) for table in tables)), task)
     devices = math.ceil(needs.count or 1) if demand.count else 0
+    kind = (needs.device_type, needs.device_model, needs.device_id, needs.device_memory_bytes)
+    key = (*kind, needs.node, min(devices, 2))
+    where = _Wish((*key, *(frozenset(table.items()) for table in tables)), task)
     share = round(demand.count * WHOLE) or WHOLE
     millicpus = round(demand.cpus * 1000)
     return Shape(devices, share, task.gang_size, millicpus, demand.memory_bytes, where, host=needs.node)
