@@ -6,9 +6,10 @@ import pytest
 from onnx import numpy_helper
 
 from edgesched import TaskError
-from edgesched._arrays import from_tensor, numpy_dtype, to_tensor
+from edgesched._arrays import from_tensor, numpy_dtype, to_json, to_tensor
 from edgesched._models import Tensor
 from edgesched._tensors import ITEM_BITS
+from edgesched._values import Unfit
 
 
 def sent(value):
@@ -50,6 +51,28 @@ def test_strings_sequences_and_plain_values():
 def test_what_is_no_tensor_is_refused(value):
     with pytest.raises(TaskError, match="'x' cannot be sent"):
         to_tensor("x", value)
+
+
+def test_a_masked_array_is_no_tensor():
+    with pytest.raises(TaskError, match="MaskedArray"):
+        to_tensor("x", np.ma.array([1], mask=[1]))
+
+
+def test_a_raw_reply_is_json_that_says_the_same():
+    value = {
+        "a": (
+            np.float32([0.1, np.nan]),
+            np.array(["é"], object),
+            -np.inf,
+            2**70,
+            np.ones(1, ml_dtypes.bfloat16),
+        )
+    }
+    assert to_json(value).decode() == f'{{"a":[[0.1,"NaN"],["é"],"-Infinity",{2**70},[1.0]]}}'
+    for part in (b"a", {1: 2}, {1}, np.ones(1, "M8[ns]"), np.array([b"a"]), np.ma.array([1], mask=[1])):
+        with pytest.raises(Unfit) as caught:
+            to_json({"a": [part]})
+        assert caught.value.path.startswith("['a'][0]")
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,55 @@ def test_numbers_that_json_lacks_are_strings_both_ways():
     assert argument(ENCODERS[0], dtype="float32", data=unpack("float32", raw)).data == raw
 
 
+def test_they_may_be_bare_too():
+    numbers = [np.nan, np.inf, -np.inf, 1]
+    for data in (numbers, [numbers]):
+        assert argument(ENCODERS[0], dtype="float32", data=data).data == np.array(numbers, "<f4").tobytes()
+    task = {
+        "id": "NaN",
+        "model": "Infinity",
+        "inputs": {"x": numbers, "y": {"data": numbers, "shape": [1, 4]}},
+    }
+    from_json, from_msgpack = (parse_task(encode(task), "t") for encode in ENCODERS)
+    assert from_json == from_msgpack and (from_json.id, from_json.entry) == ("NaN", "Infinity")
+    with pytest.raises(TaskError, match=r"args\[0\]: the number 1e999 is too large"):
+        parse_task(b'{"function": "f", "args": [{"data": [NaN, 1e999]}]}', "t")
+
+
+@pytest.mark.parametrize("encode", ENCODERS)
+def test_a_whole_float_is_an_integer_in_every_field_but_stays_a_float_in_data(encode):
+    def tasks(n):
+        out = {"mode": "out", "dtype": "int8"}
+        needs = {"memory_bytes": n, "device_memory_bytes": n}
+        yield KERNEL | {"global_size": [n, n], "local_size": [n, n], "args": [out | {"shape": [n]}]}
+        yield KERNEL | {"global_size": n, "local_size": n, "args": [out | {"shape": n}]}
+        yield {"argv": ["true"], "gang_size": n, "retries": n, "priority": -n, "needs": needs}
+        yield {"model": "m", "inputs": {"x": {"shape": [n], "data": [1, 2]}}}
+        yield {"function": "f", "retries": n, "args": [{"data": {"shape": [2.0], "n": np.nan}}]}
+
+    for whole, as_float, fraction in zip(tasks(2), tasks(2.0), tasks(2.5), strict=True):
+        assert repr(parse_task(encode(as_float), "t")) == repr(parse_task(encode(whole), "t"))
+        with pytest.raises(TaskError, match="got `float`"):
+            parse_task(encode(fraction), "t")
+
+
+@pytest.mark.parametrize(
+    ("payload", "found"),
+    [
+        (b'{"id": "a", "args": [1,]}', "a"),
+        (b'{"args": [{"data": {"id": "b", "x": "}]\\""}}, NaN], "near": "id", "id" : "a"', "a"),
+        (b'{"args": [{"data": {"id": "b"', None),
+        (b'{"id": "a', None),
+        (b'{"id": "a/#", oops', None),
+        (msgpack.packb({"function": "id", "id": "a" * 40, "args": [1, 2]})[:-1], "a" * 40),
+        (msgpack.packb({"args": [{"id": "b"}, 2]})[:-1], None),
+        (msgpack.packb({"id": "ab"})[:-1], None),
+    ],
+)
+def test_a_malformed_task_has_its_own_id_or_none(payload, found):
+    assert readable_id(payload) == found
+
+
 def test_a_byte_order_mark_and_crlf_change_nothing():
     text = json.dumps(KERNEL | {"id": "x"}, indent=1)
     saved = b"\xef\xbb\xbf\r\n" + text.replace("\n", "\r\n").encode()
@@ -59,6 +108,9 @@ def test_a_byte_order_mark_and_crlf_change_nothing():
         ({"dtype": "bool", "data": [True, 0, 2]}, "element 2 is 2"),
         ({"dtype": "int32", "data": ["7"]}, "element 0 is '7'"),
         ({"dtype": "int32", "data": [1.5]}, "1.5"),
+        ({"dtype": "int64", "data": [2.0**53]}, "does not fit int64"),
+        ({"dtype": "int8", "data": [np.nan]}, "element 0 is nan"),
+        ({"dtype": "float16", "data": [70_000]}, "does not fit float16"),
         ({"dtype": "float32", "data": [1e300]}, "does not fit float32"),
         ({"dtype": "float32", "data": [1, None]}, "element 1 is None"),
         ({"dtype": "float32", "data": [[1, 2], [3]]}, "ragged"),
@@ -93,6 +145,8 @@ def test_a_bad_argument_is_named(encode, fields, cause):
         ({"prefer": {"zone": "x" * 256}}, "length <= 255"),
         ({"options": "-D\0x"}, "NUL"),
         ({"timeout_s": 0}, "timeout_s"),
+        ({"timeout_s": np.nan}, "timeout_s"),
+        ({"retries": 1.0, "priority": "1"}, "priority"),
     ],
 )
 def test_a_bad_task_is_named(fields, cause):

@@ -90,6 +90,10 @@ def refusal(call, *args, **options):
     return caught.value
 
 
+def _unpack(payload):
+    return msgpack.unpackb(payload, strict_map_key=False)
+
+
 class MqttService:
     """A service that knows only MQTT, on libraries that share no code with the agent's encoders."""
 
@@ -139,7 +143,7 @@ class MqttService:
     def receive(self):
         """The last part of the topic, and the message."""
         message = self._messages.get(timeout=60)
-        decode = json.loads if message.payload.startswith(b"{") else msgpack.unpackb
+        decode = json.loads if message.payload.startswith(b"{") else _unpack
         self.last_payload = message.payload
         return message.topic.rpartition("/")[2], decode(message.payload)
 

@@ -45,6 +45,12 @@ def test_narrow_types_agree_with_ml_dtypes(dtype):
     assert tensor.data[0] == sum(code << place for code, place in zip(first, range(0, 8, bits), strict=False))
 
 
+def test_a_shape_may_have_whole_floats():
+    assert read("INT8", [1.0, 2.0], [1, 2]) == Tensor("x", "int8", (1, 2), b"\1\2")
+    with pytest.raises(TaskError, match="whole numbers"):
+        read("INT8", [2.5], [1, 2])
+
+
 def test_nested_data_that_spans_many_slices():
     x = np.random.default_rng(0).random((3, 5000, 4), np.float32)
     x[:, ::7] = [np.nan, np.inf, -np.inf, -0.0]
