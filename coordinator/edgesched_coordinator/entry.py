@@ -88,6 +88,7 @@ class Entry:
     largest_bytes: int = 0
     work: int = 1
     exceeded: dict[int, str] = field(default_factory=dict)  # the variants that cannot take it, and why
+    needs_card: bool = False  # a program that asks for a GPU, where a card could run it: no integrated one
     lane: Hashable = None  # fit.lane_key, once worked out
 
     queued_at: float = 0.0  # when it first could have started

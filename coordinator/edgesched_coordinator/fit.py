@@ -31,6 +31,7 @@ def lane_key(entry: Entry) -> Hashable:
         task.debug,
         tuple(entry.exceeded),
         entry.demand.count == 0,
+        entry.needs_card,
         needs.device_type,
         needs.device_model,
         needs.device_id,
@@ -44,7 +45,23 @@ def slots_for(entry: Entry, node: Node) -> list[Slot]:
 
 
 def _unwanted(entry: Entry, slot: Slot) -> str | None:
+    if entry.needs_card and slot.device.is_integrated:
+        return "is an integrated GPU, which only a task that names it gets while the mesh has a card"
     return unwanted(entry.task.needs, slot.device, slot.node.profile)
+
+
+def needs_card(entry: Entry, nodes: Collection[Node]) -> bool:
+    """A program that was written for a card, and gets an integrated GPU, falls back to the CPU in silence."""
+    if entry.task.kind not in ("command", "function") or not entry.demand.count:
+        return False
+    needs = entry.task.needs
+    return needs.device_type in (None, "gpu") and any(
+        device.type == "gpu" and not device.is_integrated and not unwanted(needs, device, node.profile)
+        for node in nodes
+        if needs.node in (None, node.name)
+        and (entry.task.kind == "command" or entry.task.entry in node.profile.functions)
+        for device in node.profile.devices
+    )
 
 
 def unwanted(needs: Needs, device: Device, profile: Profile) -> str | None:
@@ -157,12 +174,13 @@ def asks_for_devices(needs: Needs) -> bool:
     return names_device(needs)
 
 
-def devices_for(needs: Needs, profile: Profile) -> list[Device] | None:
+def devices_for(needs: Needs, profile: Profile, *, cards_only: bool) -> list[Device] | None:
     """The accelerators that suit a command. None if the node does not."""
     suited = [device for device in profile.devices if unwanted(needs, device, profile) is None]
     if not asks_for_devices(needs):
         return [] if suited else None
     suited = [one for one in suited if one.type != "cpu" and one.memory_bytes >= needs.device_memory_bytes]
+    suited = [one for one in suited if not (cards_only and one.is_integrated)]
     return (_usable_together(suited, needs) if (needs.count or 1) > 1 else suited) or None
 
 
@@ -180,12 +198,13 @@ def command_lack(entry: Entry, profile: Profile) -> str | None:
     needs, demand = entry.task.needs, entry.demand
     if why := unwanted(Needs(node=needs.node, labels=needs.labels), profile.devices[0], profile):
         return f"is not {quoted(needs.node)}" if needs.node not in (None, profile.name) else why
-    devices, wanted = devices_for(needs, profile), math.ceil(needs.count or 1) if demand.count else 0
+    devices = devices_for(needs, profile, cards_only=entry.needs_card)
+    wanted = math.ceil(needs.count or 1) if demand.count else 0
     if devices is None or len(devices) < wanted:
         what = needs.device_id or needs.device_model or needs.device_type or "accelerator"
         size = f" with {size_text(needs.device_memory_bytes)}" if needs.device_memory_bytes else ""
-        if len(devices_for(replace(needs, count=1), profile) or ()) >= wanted > 1:
-            size += " that one program can use together (whole cards of one maker)"
+        if len(devices_for(replace(needs, count=1), profile, cards_only=False) or ()) >= wanted > 0:
+            size += " that one program can use (whole cards of one maker, and no integrated GPU)"
         return f"has {len(devices or ())} of {quoted(what)}{size}, and the task needs {wanted or 1}"
     return _host_shortfall(demand.memory_bytes, demand.cpus, profile)
 

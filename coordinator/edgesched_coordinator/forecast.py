@@ -34,6 +34,7 @@ def forecast(
     unsent_bytes = sum(held.size_bytes for held in unsent.values())
     binding.bind_data(entry, lambda ref: unsent.get(ref) or look_up(ref))
     binding.measure(entry)
+    entry.needs_card = fit.needs_card(entry, facts.nodes.values())
     facts.programs.rule_out(entry)
     slots = [
         slot

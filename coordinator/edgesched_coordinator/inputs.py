@@ -8,7 +8,7 @@ from edgesched._records import Service
 from edgesched._task import Task
 from edgesched._text import quoted
 from edgesched._wire import Discard
-from edgesched_coordinator import binding
+from edgesched_coordinator import binding, fit
 from edgesched_coordinator.effects import Effect, Send
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.placement import Placement
@@ -54,6 +54,7 @@ class Inputs:
                     raise TaskError("data_lost", error.message) from None
                 raise
         binding.measure(entry)
+        entry.needs_card = fit.needs_card(entry, self._facts.nodes.values())
         self._facts.programs.rule_out(entry)
         if refusal := self._placement.refusal(entry):
             raise refusal

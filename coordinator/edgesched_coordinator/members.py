@@ -132,8 +132,12 @@ class Members:
     def advertised(self, advert: Advert) -> None:
         node = self._facts.nodes.get(advert.profile.name)
         if node and node.up and node.profile.boot == advert.profile.boot and advert.sequence > node.sequence:
+            has_new_devices = advert.profile.devices != node.profile.devices
             node.profile, node.load, node.states = advert.profile, advert.load, advert.states
             node.warnings, node.sequence, node.faults = advert.warnings, advert.sequence, advert.faults
+            if has_new_devices:
+                node.take_devices()
+                self._life.allotment.changed()
             self.review_drain(node)
 
     def review_drain(self, node: Node) -> None:

@@ -211,6 +211,19 @@ class Node:
         self.slots.append(Slot(self, cpu, host=True, for_models=True))
         self.accelerators = [slot for slot in self.slots if slot.is_accelerator]
 
+    def take_devices(self) -> None:
+        """Those of its profile, which has gained some, or describes some anew."""
+        self.reservations.set_devices(self.profile.devices)
+        for device in self.profile.devices:
+            slots = [slot for slot in self.slots if slot.device.id == device.id]
+            for slot in slots:
+                slot.device = device
+            if not slots:
+                self.slots.insert(-1, Slot(self, device))
+        self.accelerators = [slot for slot in self.slots if slot.is_accelerator]
+        self.index = None  # which is made afresh
+        self.set_draining(self.draining)
+
     def set_draining(self, draining: bool) -> None:
         """Its replicas serve until they have moved."""
         self.draining = draining

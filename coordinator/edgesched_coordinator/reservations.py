@@ -1,6 +1,8 @@
 """What running attempts hold of one node. The coordinator plans with this, and the agent admits with it."""
 
-from edgesched._advert import Profile
+from collections.abc import Sequence
+
+from edgesched._advert import Device, Profile
 from edgesched._wire import Demand
 
 _SLACK = 1e-9  # ten tenths must fit in one
@@ -15,13 +17,19 @@ def devices_held(device_id: str, demand: Demand) -> tuple[str, ...]:
 class Reservations:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
-        self._devices = {device.id: device for device in profile.devices}
-        self.count = dict.fromkeys(self._devices, 0.0)
-        self._boards = {device.id for device in profile.devices if device.is_board}
+        self.count: dict[str, float] = {}
         self.cpus = 0.0
         self.places = 0
-        self._device_bytes = dict.fromkeys(self._devices, 0)
+        self._device_bytes: dict[str, int] = {}
         self._host_bytes = 0
+        self.set_devices(profile.devices)
+
+    def set_devices(self, devices: Sequence[Device]) -> None:
+        """A node's devices may be added to, or described anew. None goes."""
+        self._devices = {device.id: device for device in devices}
+        self._boards = {device.id for device in devices if device.is_board}
+        self.count = dict.fromkeys(self._devices, 0.0) | self.count
+        self._device_bytes = dict.fromkeys(self._devices, 0) | self._device_bytes
 
     def share(self, device_id: str, demand: Demand) -> float:
         """A board serves one task at a time."""

@@ -3,8 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from edgesched._advert import Device
+from edgesched._advert import Advert, Device, Load
 from edgesched._errors import TaskError
+from edgesched._wire import Changed, Preempt
 from tests.coordinator import stage as staging
 from tests.coordinator.stage import GIB, Stage
 
@@ -47,9 +48,9 @@ def test_a_task_waits_for_its_model_and_holds_up_no_other(mesh, kind):
     def submit(name, model):
         return stage.submit(name, **KINDS[kind], needs={"device_model": model})
 
+    assert submit("any", "nvidia l40s") == "b/gpu0"
     assert [submit("first", "a100"), submit("second", "A100")] == ["b/gpu1", None]
-    assert [submit("third", "L4|T4"), submit("fourth", "1g.10gb")] == ["a/gpu0", "a/gpu1"]
-    assert submit("fifth", "nvidia") == "b/gpu0"
+    assert [submit("third", "L4|NVIDIA T4"), submit("fourth", "1g.10gb")] == ["a/gpu0", "a/gpu1"]
     assert "'A100'" in stage.explain("second").excluded[0].why
     stage.finish("third")
     assert stage.device("second") is None
@@ -70,3 +71,41 @@ def test_a_command_s_gpus_are_whole_cards_of_one_maker(mesh):
     assert stage.submit("cards", argv=["x"], needs={"device_type": "gpu", "count": 2}) == "a/gpu3"
     assert stage.running["cards"][1].demand.others == ("a/gpu4",)
     assert stage.submit("slices", argv=["x"], needs={"device_model": "MIG", "count": 2}) == "a/gpu1"
+
+
+@pytest.mark.parametrize("kind", ["function", "command"])
+def test_a_program_that_asks_for_a_gpu_waits_for_a_card_beside_idle_integrated_ones(mesh, kind):
+    stage = mesh(a=[IRIS], b=[IRIS, T4])
+
+    def submit(name, **needs):
+        return stage.submit(name, **KINDS[kind], needs={"device_type": "gpu", **needs})
+
+    assert [submit("named", device_id="b/gpu0"), submit("only", node="a")] == ["b/gpu0", "a/gpu0"]
+    stage.finish("named")
+    stage.finish("only")
+    assert [submit("first"), submit("second")] == ["b/gpu1", None]
+    assert "integrated" in stage.explain("second").excluded[0].why + stage.explain("second").excluded[-1].why
+    assert submit("by-model", device_model="intel") in ("a/gpu0", "b/gpu0")
+    stage.finish("first")
+    assert stage.device("second") == "b/gpu1"
+
+
+def test_a_kernel_may_take_an_integrated_gpu(mesh):
+    assert mesh(a=[IRIS], b=[T4]).submit("k", needs={"device_type": "gpu"}) == "a/gpu0"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_node_gains_a_gpu_and_what_runs_there_goes_on(mesh, kind):
+    stage = mesh(a=[T4])
+    assert [stage.submit(name, **KINDS[kind], needs={"device_type": "gpu"}) for name in "xy"] == [
+        "a/gpu0",
+        None,
+    ]
+    attempt, profile = stage.running["x"][1], stage.scheduler.facts.nodes["a"].profile
+    stage.hear("a", Changed(Advert(with_gpus(profile, [T4, A100]), Load(), sequence=1)))
+    stage.wait(5)  # a kernel first waits for the device that is warm
+    assert stage.device("y") == "a/gpu1"
+    assert stage.submit("z", **KINDS[kind], needs={"device_model": "T4"}) is None
+    assert stage.running["x"][1] is attempt and not stage.told(Preempt)
+    stage.finish("x")
+    assert (stage.reports["x"].state, stage.device("z")) == ("succeeded", "a/gpu0")

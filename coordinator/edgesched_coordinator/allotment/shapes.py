@@ -24,6 +24,7 @@ class _Wish:
     """A command's `where`. Any other task's is the set of slots that it waits for."""
 
     key: Hashable
+    needs_card: bool
     task: Task = field(compare=False)
 
 
@@ -36,7 +37,7 @@ def host_of(node: Node) -> Host:
         if node.draining:
             return None
         if isinstance(where, _Wish):
-            devices = devices_for(where.task.needs, node.profile)
+            devices = devices_for(where.task.needs, node.profile, cards_only=where.needs_card)
             return None if devices is None else tuple(i for i, s in enumerate(slots) if s.device in devices)
         assert isinstance(where, frozenset)
         return tuple(i for i, s in enumerate(slots) if s in where) if where & set(node.slots) else None
@@ -83,7 +84,7 @@ def command_shape(entry: Entry) -> Shape:
     devices = math.ceil(needs.count or 1) if demand.count else 0
     kind = (needs.device_type, needs.device_model, needs.device_id, needs.device_memory_bytes)
     key = (*kind, needs.node, min(devices, 2))
-    where = _Wish((*key, *(frozenset(table.items()) for table in tables)), task)
+    where = _Wish((*key, *(frozenset(table.items()) for table in tables)), entry.needs_card, task)
     share = round(demand.count * WHOLE) or WHOLE
     millicpus = round(demand.cpus * 1000)
     return Shape(devices, share, task.gang_size, millicpus, demand.memory_bytes, where, host=needs.node)
