@@ -16,7 +16,7 @@ class Account(Struct, frozen=True, omit_defaults=True, kw_only=True):
     run_as: str | None = None
 
 
-class Forecast(Struct, frozen=True):
+class Forecast(Struct, frozen=True, cache_hash=True):
     """Each value holds from its time until the next."""
 
     times_s: tuple[float, ...]
@@ -30,6 +30,7 @@ class Power(Struct, frozen=True, omit_defaults=True, kw_only=True):
     nodes: str
     watts: float | None = None
     price_per_hour: Forecast | None = None
+    price_per_kwh: Forecast | None = None  # on top of that
     carbon: Forecast | None = None  # gCO2/kWh
 
 

@@ -1,22 +1,27 @@
 """Reads a CSV forecast of carbon or price: a column of times, and one of values."""
 
 import re
-from datetime import UTC, datetime
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from edgesched._limits import MIB
-from edgesched._policy import DAY_S, HOUR_S, Forecast
+from edgesched._policy import Forecast
 from edgesched._text import quoted
-from edgesched_agent.cli.sheets import Row, Sheet
+from edgesched_agent.cli.forecast_times import Reading, TimeColumn
+from edgesched_agent.cli.forecast_units import WANTED, names_energy, quantity, scale
+from edgesched_agent.cli.sheets import Sheet, is_number, plain_name, some
 
 MOST_VALUE = 1e9
 _BYTES = 4 * MIB
 _ROWS = 20_000  # a year of half hours
-_TIME_NAME = re.compile(r"(?:time|timestamp|date|datetime|hours?|seconds?|start|from|t)(?:_.*)?|[a-z]+_s")
-_VALUE_NAMES = {"carbon": "carbon|co2|intensity|value", "price_per_hour": "price|cost|value"}
-_CLOCK = re.compile(r"([0-9]{1,2}):([0-5][0-9])(?::([0-5][0-9]))?\s*(?:([ap])\.?m\.?)?", re.IGNORECASE)
-_DATE = re.compile(r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]")
-_Kind = Literal["clock time", "timestamp", "number"]
+_TIME_NAME = re.compile(
+    r"time|hour|(?:^|_)(?:date|datum|(?:uhr)?zeit|minutes?|seconds?|days?|start|from|period|mtu|epoch|unix|utc)"
+    r"|^(?:t|ts|h)(?:_|$)|^[a-z]+_s$"
+)
+_END_NAME = re.compile(r"(?:^|_)(?:end(?:ing|s|time|date)?|to|until|till|bis|he)(?:_|$)|(?:period|hour)end")
+_ZONE_NAMES = ("tz", "timezone", "time_zone", "utc_offset")
+_UNIT_NAMES = ("unit", "units")
+_NO_VALUE = ("", "-", "n/a", "n/e", "na", "nan", "null")
 
 
 class ForecastFile(NamedTuple):
@@ -24,74 +29,133 @@ class ForecastFile(NamedTuple):
     is_dated: bool  # its times are Unix times
 
 
-def read_forecast(name: str, key: str) -> ForecastFile:
-    """`key` is what it forecasts, which picks the column where there are several."""
+def least_value(key: str) -> float:
+    """Power can have a negative price."""
+    return 0.0 if key == "carbon" else -MOST_VALUE
+
+
+def read_forecast(name: str, key: str, reading: Reading, warn: Callable[[str], None]) -> ForecastFile:
+    """`key` is what it forecasts, which picks the column where there are several, and sets the unit."""
+    sheet = _sheet(name)
+    times = _time_columns(sheet)
+    value = _value_column(sheet, times, key, reading.column)
+    sheet.choose((*times, value), _UNIT_NAMES, (times[0], value))
+    factor = _scale(sheet, value, key)
+    if key != "carbon":
+        sheet.rewrite(value, lambda text: re.sub(r"\s?[$\u20ac\xa3\xa5]\s?", "", text))
+    seconds, since = TimeColumn(sheet, times, reading, warn).read()
+    points: dict[float, float] = {}
+    gaps = []
+    for row, at in zip(sheet.rows, seconds, strict=True):
+        if since == "1970" and sheet.text(row, value).lower() in _NO_VALUE:
+            gaps.append(row.number)
+            continue
+        amount = sheet.number(row, value, least_value(key) / factor, MOST_VALUE / factor)
+        if points.setdefault(at, amount) != amount:
+            hint = "; if the clocks went back, set time_zone" * (since == "1970")
+            raise sheet.fault(row, times[0], f"a row above has the same time, and another value{hint}")
+    if not points:
+        raise sheet.column_fault(value, "has no values")
+    if gaps:
+        warn(f"there is no value in {some('row', gaps)}, so the one before holds")
+    if unread := sheet.unread():
+        warn(f"{key} is read from {quoted(sheet.title(value))}; {unread}")
+    elif reading.column is None and not (quantity(sheet.title(value)) or value == "value" or value.isdigit()):
+        warn(f"the column {quoted(sheet.title(value))} is read as {key}; name it so, if that is right")
+    order = tuple(sorted(points))
+    values = tuple(points[at] * factor for at in order)
+    return ForecastFile(Forecast(order, values, daily=since == "midnight"), is_dated=since == "1970")
+
+
+def _sheet(name: str) -> Sheet:
+    """The header may be missing, or have a row of units below it."""
     sheet = Sheet(name, _likeness, _BYTES, _ROWS)
-    if all(cell[0].isdigit() for cell in sheet.header.cells if cell):
+    if any(map(is_number, sheet.header.cells)) and not any(map(_is_time, sheet.names)):
         sheet.rows.insert(0, sheet.header)
-        sheet.names = [str(number) if cell else "" for number, cell in enumerate(sheet.header.cells, start=1)]
-    time, value = _columns(sheet, key)
-    sheet.choose((time, value), (), (time, value))
+        sheet.retitle(
+            [str(number) if cell else "" for number, cell in enumerate(sheet.header.cells, start=1)]
+        )
+    elif sheet.rows and not any(re.match(r"\W*\d|.*\d{4}", cell) for cell in sheet.rows[0].cells):
+        units = sheet.rows.pop(0).cells + [""] * len(sheet.names)
+        sheet.retitle(
+            [f"{title} {unit}".strip() for title, unit in zip(sheet.header.cells, units, strict=False)]
+        )
     if not sheet.rows:
         raise ValueError("it has no rows below its header")
-    kind, in_hours = _kind(sheet.text(sheet.rows[0], time)), bool({"hour", "hours", "h"} & {*time.split("_")})
-    times = [_seconds(sheet, row, time, kind, HOUR_S if in_hours else 1) for row in sheet.rows]
-    if not time.endswith("_s") and len(times) > 1 and _are_day_numbers(min(times), max(times)):
-        problem = "these look like a spreadsheet's numbers for dates; save them as ISO timestamps"
-        raise sheet.fault(sheet.rows[0], time, f"{problem}, or name the column time_s if they are seconds")
-    daily = kind != "timestamp" and (
-        max(times) < DAY_S or (max(times) == DAY_S and (in_hours or kind == "clock time"))
-    )
-    points: dict[float, float] = {}
-    for row, at in zip(sheet.rows, times, strict=True):
-        amount = sheet.number(row, value, 0, MOST_VALUE)
-        if points.setdefault(at % DAY_S if daily else at, amount) != amount:
-            raise sheet.fault(row, time, "a row above has the same time, and another value")
-    order = tuple(sorted(points))
-    return ForecastFile(Forecast(order, tuple(points[at] for at in order), daily), kind == "timestamp")
+    return sheet
 
 
 def _likeness(names: list[str]) -> int:
-    return 0 if sum(map(bool, names)) < 2 else 1 + any(map(_TIME_NAME.fullmatch, names))
+    if sum(map(bool, names)) < 2:
+        return 0
+    has_time = any(map(_is_time, names))
+    return 1 + has_time + (has_time and any(name == "value" or quantity(name) for name in names))
 
 
-def _columns(sheet: Sheet, key: str) -> tuple[str, str]:
-    names = [name for name in sheet.names if name]
-    times = [name for name in names if _TIME_NAME.fullmatch(name)] or names[: len(names) == 2]
-    values = [name for name in names if name not in times]
-    if len(values) > 1:
-        values = [name for name in values if re.search(_VALUE_NAMES[key], name)]
-    if len(times) != 1 or len(values) != 1:
-        raise ValueError(
-            f"row {sheet.header.number}: cannot tell the column of times and that of values;"
-            f" name just those two time and {key}"
-        )
-    return times[0], values[0]
+def _is_time(name: str) -> bool:
+    return bool(_TIME_NAME.search(name)) and name not in _ZONE_NAMES and not quantity(name)
 
 
-def _are_day_numbers(first: float, last: float) -> bool:
-    """A spreadsheet counts days from 1900; these are up to two years, from between 2000 and 2100."""
-    return 36_526 <= first < 73_051 and last - first <= 731
+def _time_columns(sheet: Sheet) -> list[str]:
+    """That of the times; or of the dates and that of the times of day. Then that of the zones, if any."""
+    first = {name: sheet.text(sheet.rows[0], name) for name in sheet.names if name}
+    times = [name for name, text in first.items() if _is_time(name) and re.search(r"\d", text)]
+    if not times and len(first) == 2:
+        times = [min(first, key=lambda name: quantity(sheet.title(name)) is not None)]
+    starts = [name for name in times if not _END_NAME.search(name)]
+    if times and not starts:
+        raise sheet.column_fault(times[0], "holds the ends of periods; give the times at which they start")
+    zones = [name for name in _ZONE_NAMES if name in first][:1]
+    dates = [name for name in starts if ":" not in first[name] and not is_number(first[name])]
+    clocks = [name for name in starts if re.match(r"\d\d?:", first[name])]
+    if len(dates) == 1 and not clocks and "hour" in starts:
+        if "24" in {sheet.text(row, "hour") for row in sheet.rows}:
+            raise sheet.column_fault("hour", "goes up to 24; count each day's hours from 0 to 23")
+        sheet.rewrite("hour", lambda text: f"{text}:00")
+        clocks = ["hour"]
+    if len(dates) == len(clocks) == 1:
+        return dates + clocks + zones
+    for chosen in (starts, [n for n in starts if n == "time"], [n for n in starts if "utc" in n]):
+        if len(chosen) == 1:
+            return chosen + zones
+    raise ValueError(f"row {sheet.header.number}: cannot tell the column of times; name just that one time")
 
 
-def _kind(text: str) -> _Kind:
-    return "clock time" if _CLOCK.fullmatch(text) else "timestamp" if _DATE.match(text) else "number"
+def _value_column(sheet: Sheet, times: list[str], key: str, asked: str | None) -> str:
+    others = [name for name in sheet.names if name and name not in times]
+    if asked is not None:
+        part = plain_name(asked)
+        found = [name for name in others if name == part] or [name for name in others if part in name]
+    else:
+        found = [name for name in others if not _is_time(name) and name not in _UNIT_NAMES]
+        top = sheet.rows[:100]
+        for likelier in (
+            {key},
+            {name for name in found if any(re.match(r"\W*\d", sheet.text(row, name)) for row in top)},
+            {name for name in found if name == "value" or quantity(sheet.title(name)) == WANTED[key]},
+        ):
+            found = [name for name in found if name in likelier] or found
+    if len(found) == 1:
+        return found[0]
+    if not (titles := [sheet.title(name) for name in found or others]):
+        raise ValueError(f"row {sheet.header.number}: it needs a column of times and one of {key}")
+    raise ValueError(
+        f"row {sheet.header.number}: cannot tell the column of {key} among {some('column', titles)};"
+        f' choose it by a part of its title, as {key} = {{ file = "...", column = "..." }}'
+    )
 
 
-def _seconds(sheet: Sheet, row: Row, column: str, kind: _Kind, unit_s: float) -> float:
-    if _kind(text := sheet.text(row, column)) != kind:
-        raise sheet.fault(row, column, f"{quoted(text)} is not a {kind}, as the first row's is")
-    if kind == "number":
-        return sheet.number(row, column, 0, 1e9 / unit_s) * unit_s
-    if clock := _CLOCK.fullmatch(text):
-        hours, half = int(clock[1]), (clock[4] or "").lower()
-        seconds = (hours % 12 + 12 * (half == "p") if half else hours) * HOUR_S
-        if (seconds := seconds + int(clock[2]) * 60 + int(clock[3] or 0)) > DAY_S or (half and hours > 12):
-            raise sheet.fault(row, column, f"{quoted(text)} is not a time of day")
-        return seconds
+def _scale(sheet: Sheet, value: str, key: str) -> float:
+    """The unit may be in the column's title, in a column of its own, or above the header."""
+    title = sheet.title(value)
+    units = {sheet.text(row, name) for row in sheet.rows for name in _UNIT_NAMES} - {""}
+    if len(units) > 1:
+        raise ValueError(f"its rows have {some('unit', sorted(units))}; give them all in one")
+    if not units and not names_energy(title) and value != key:
+        units = set(re.findall(r"\S+(?: CO2\w*)? ?(?:/|per) ?[kM]Wh", sheet.heading, re.IGNORECASE)[:1])
     try:
-        moment = datetime.fromisoformat(text.upper().replace("/", "-").removesuffix(" UTC"))
-    except ValueError:
-        problem = f"{quoted(text)} is not an ISO timestamp, such as 2025-03-31T14:00Z"
-        raise sheet.fault(row, column, problem) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return scale(" ".join([title, *units]), key)
+    except ValueError as error:
+        raise sheet.column_fault(
+            value, "".join(f"in {quoted(unit)} " for unit in units) + str(error)
+        ) from None

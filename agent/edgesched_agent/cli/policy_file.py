@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from datetime import tzinfo
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -16,7 +17,8 @@ from edgesched._policy import DAY_S, HOUR_S, Account, Forecast, Policy, Power
 from edgesched._text import NAME_RULE, duration_text, is_account, quoted, suggestion
 from edgesched_agent.cli.documents import parse_toml, read_text, with_plain_keys
 from edgesched_agent.cli.exits import BadInput
-from edgesched_agent.cli.forecast_file import MOST_VALUE, ForecastFile, read_forecast
+from edgesched_agent.cli.forecast_file import MOST_VALUE, ForecastFile, least_value, read_forecast
+from edgesched_agent.cli.forecast_times import Reading, zone_of
 from edgesched_agent.cli.policy_text import policy_document
 from edgesched_agent.cli.quantities import parse_duration
 
@@ -28,13 +30,14 @@ _LATEST_S = 1e12
 _SLACK = 1 + 1e-9
 _BUDGET = re.compile(r"\s*([0-9]{1,12}(?:\.[0-9]{1,20})?)\s*(%|h)\s*", re.IGNORECASE)
 _USER = re.compile(r"[A-Za-z_][A-Za-z0-9._-]{0,31}")
-_FORECASTS = ("price_per_hour", "carbon")
+_FORECASTS = ("price_per_hour", "price_per_kwh", "carbon")
 
 
 class PolicyFile(NamedTuple):
     policy: Policy
     start_s: float = 0.0  # in the forecasts' time: the earliest timestamp, where they have any
     forecast_files: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # what was left unread, or could have been meant otherwise
 
 
 def read_policy(name: str, applied_s: float | None = None) -> PolicyFile:
@@ -68,7 +71,10 @@ def _policy(document: dict[str, Any], folder: Path, applied_s: float | None) -> 
         power=powered.policy.power,
     )
     _check_budgets(policy.accounts)
-    return powered._replace(policy=policy)
+    window = str(with_plain_keys(parts.get("fairshare", {})).get("window"))
+    is_doubtful = policy.window_s < HOUR_S and re.fullmatch(r"[0-9.]+\s*M?", window)  # days, or months?
+    doubts = [f"fairshare.window: {quoted(window)} is read as {policy.window_s:g} s"] if is_doubtful else []
+    return powered._replace(policy=policy, doubts=(*doubts, *powered.doubts))
 
 
 def _accounts(tables: dict[str, Any]) -> dict[str, Account]:
@@ -120,18 +126,31 @@ def _power(tables: dict[str, Any], folder: Path, applied_s: float | None) -> Pol
     if len(tables) > _NODE_RULES:
         raise ValueError(f"nodes: there are more than the limit of {_NODE_RULES} patterns")
     paths: list[str] = []
+    doubts: dict[str, None] = {}
     points = 0
+
+    def from_file(key: str, file: str, **reading: Any) -> ForecastFile:
+        paths.append(str((folder / file).absolute()))
+        with _at(file):
+            return read_forecast(
+                paths[-1], key, Reading(**reading), lambda doubt: doubts.setdefault(f"{file}: {doubt}")
+            )
 
     def forecast(key: str, value: object) -> ForecastFile:
         nonlocal points
-        if isinstance(value, dict):
-            file = _inline_forecast(value)
+        if isinstance(value, dict) and with_plain_keys(value).keys() & {"times_s", "values", "daily"}:
+            file = _inline_forecast(value, least_value(key))
+        elif isinstance(value, dict):
+            fields = _fields(
+                "", value, {"file": _text, "column": _text, "time_zone": _zone, "day_first": _truth}
+            )
+            if "file" not in fields:
+                raise ValueError("it needs a file, or else times_s and values")
+            file = from_file(key, **fields)
         elif not isinstance(value, str) or re.fullmatch(r"[-+0-9.,\s]*", value):
             return ForecastFile(Forecast((0.0,), (_number(value),)), is_dated=False)
         else:
-            paths.append(str((folder / value).absolute()))
-            with _at(value):
-                file = read_forecast(paths[-1], key)
+            file = from_file(key, value)
         if (points := points + len(file.forecast.values)) > _FORECAST_POINTS:
             raise ValueError(f"the forecasts are over the limit of {_FORECAST_POINTS:,} rows in all")
         return file
@@ -148,16 +167,19 @@ def _power(tables: dict[str, Any], folder: Path, applied_s: float | None) -> Pol
     for rule in rules.values():
         rule.update({key: _from(start_s, rule[key]) for key in _FORECASTS if key in rule})
     power = tuple(Power(nodes=pattern, **rule) for pattern, rule in rules.items())
-    return PolicyFile(Policy(power=power), start_s, tuple(paths))
+    return PolicyFile(Policy(power=power), start_s, tuple(paths), tuple(doubts))
 
 
-def _inline_forecast(table: dict[str, Any]) -> ForecastFile:
+def _inline_forecast(table: dict[str, Any], least: float) -> ForecastFile:
     fields = _fields("", table, {"times_s": _numbers, "values": _numbers, "daily": _truth})
     times_s, daily = fields.get("times_s", ()), fields.get("daily", False)
-    if not 0 < len(times_s) == len(values := tuple(map(_number, fields.get("values", ())))):
+    values = tuple(_number(value, least) for value in fields.get("values", ()))
+    if not 0 < len(times_s) == len(values):
         raise ValueError("times_s and values must be lists of one length, and not empty")
-    if any(later <= at for at, later in pairwise(times_s)) or (daily and times_s[-1] >= DAY_S):
-        raise ValueError("times_s must rise" + f", and stay below {DAY_S:g}" * daily)
+    if any(later <= at for at, later in pairwise(times_s)) or (
+        daily and not 0 <= times_s[0] <= times_s[-1] < DAY_S
+    ):
+        raise ValueError("times_s must rise" + f", and stay from 0 to below {DAY_S:g}" * daily)
     return ForecastFile(Forecast(times_s, values, daily), is_dated=not daily)
 
 
@@ -209,6 +231,20 @@ def _numbers(value: object) -> tuple[float, ...]:
     return tuple(_number(one, -_LATEST_S, _LATEST_S) for one in value)
 
 
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"{quoted(value)} must be text in quotes, and not empty")
+    return value
+
+
+def _zone(value: object) -> tzinfo:
+    if (zone := zone_of(_text(value))) is None:
+        raise ValueError(
+            f'{quoted(value)} is not an offset such as "+01:00", or a zone such as "Europe/Berlin"'
+        )
+    return zone
+
+
 def _truth(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{quoted(value)} must be true or false")
@@ -216,8 +252,7 @@ def _truth(value: object) -> bool:
 
 
 def _duration(least_s: float, most_s: float, value: object) -> float:
-    is_zero = re.fullmatch(r"0+(\.0+)?\s*(ms|min|[smhdw])?", str(value))
-    if not least_s <= (seconds := 0.0 if is_zero else parse_duration(str(value))) <= most_s:
+    if not least_s <= (seconds := parse_duration(str(value), may_be_zero=True)) <= most_s:
         raise ValueError(f"{quoted(value)} must be from {duration_text(least_s)} to {duration_text(most_s)}")
     return seconds
 

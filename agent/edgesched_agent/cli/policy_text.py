@@ -54,14 +54,17 @@ def _account(account: Account) -> _Table:
 
 def _rule(rule: Power) -> _Table:
     return _given(
-        watts=rule.watts, price_per_hour=_forecast(rule.price_per_hour), carbon=_forecast(rule.carbon)
+        watts=rule.watts,
+        price_per_hour=_forecast(rule.price_per_hour),
+        price_per_kwh=_forecast(rule.price_per_kwh),
+        carbon=_forecast(rule.carbon),
     )
 
 
 def _forecast(forecast: Forecast | None) -> float | _Table | None:
     if forecast is None:
         return None
-    if len(forecast.values) == 1:
+    if len(forecast.values) == 1 and forecast.values[0] >= 0:  # a plain number is never negative
         return forecast.values[0]
     return {"daily": forecast.daily, "times_s": list(forecast.times_s), "values": list(forecast.values)}
 

@@ -53,13 +53,13 @@ class Deferral:
         step_s = min(_STEP_S, latest_s / _FEWEST_TIMES)
         stride_s = step_s * math.ceil(latest_s / step_s / _MOST_TIMES)
         first = (now // step_s + 1) * step_s
-        best_at, best = now, self._harm(tariffs, now, span_s) * (1 - _WORTH)
+        best_at, best = now, _less(self._harm(tariffs, now, span_s), _WORTH)
         for at in (
             first + number * stride_s for number in range(int((now + latest_s - first) // stride_s) + 1)
         ):
             has_room = all(self._booked.get(step, 0.0) <= room for step in _steps(at, span_s))
             if has_room and (harm := self._harm(tariffs, at, span_s)) < best:
-                best_at, best = at, harm * (1 - 1e-9)
+                best_at, best = at, _less(harm, 1e-9)
         for step in _steps(best_at, span_s):
             self._booked[step] = self._booked.get(step, 0.0) + size
         return best_at
@@ -91,6 +91,11 @@ class Deferral:
             return sum(self._tariffs.worth_ms(bill) * hosts for bill, hosts in bills)
         by_carbon = any(len(tariff.carbon.values) > 1 and tariff.watts for tariff in tariffs)
         return sum((bill.carbon_g if by_carbon else bill.cost) * hosts for bill, hosts in bills)
+
+
+def _less(harm: float, share: float) -> float:
+    """Lower by that share, also where a negative price puts it below 0."""
+    return harm - abs(harm) * share
 
 
 def _is_pressed(job: Job, now: float) -> bool:

@@ -19,6 +19,7 @@ class Bill(NamedTuple):
 class Tariff(NamedTuple):
     watts: float
     price_per_hour: Forecast
+    price_per_kwh: Forecast
     carbon: Forecast
 
 
@@ -36,6 +37,7 @@ class Tariffs:
             tariff = self._by_node[node] = Tariff(
                 next((rule.watts for rule in rules if rule.watts is not None), 0.0),
                 next((rule.price_per_hour for rule in rules if rule.price_per_hour), _NOTHING),
+                next((rule.price_per_kwh for rule in rules if rule.price_per_kwh), _NOTHING),
                 next((rule.carbon for rule in rules if rule.carbon), _NOTHING),
             )
         return tariff
@@ -44,10 +46,12 @@ class Tariffs:
         """For one device."""
         start, end, kw = start + self._offset_s, end + self._offset_s, tariff.watts / 1000
         price, carbon = (_area(one, start, end) / HOUR_S for one in (tariff.price_per_hour, tariff.carbon))
+        if tariff.price_per_kwh is not _NOTHING:
+            price += kw * _area(tariff.price_per_kwh, start, end) / HOUR_S
         return Bill(kw * (end - start) / HOUR_S, price, kw * carbon)
 
     def worth_ms(self, bill: Bill) -> float:
-        """The delay that the policy would accept, to avoid this."""
+        """The delay that the policy would accept, to avoid this. Below 0 if the price is."""
         policy = self.policy
         energy_ms = bill.energy_kwh * 1000 * HOUR_S * policy.ms_per_joule
         return energy_ms + bill.cost * 100 * policy.ms_per_cent + bill.carbon_g * policy.ms_per_gram_co2

@@ -34,11 +34,15 @@ def read(tmp_path):
         CLEAN.replace("id,submit_s", " ID , Submit (s)").replace("min_runtime_s", "Min Runtime S"),
         CLEAN.replace("3600", '"3,600"').replace("1234.5", '"1,234.5"').replace("100000", "1E+05"),
         "\n".join(",".join(['"x;\ny"', *line.split(",")[::-1]]) for line in CLEAN.splitlines()),
+        CLEAN.replace("devices", "GPUs").replace("min_runtime_s", "Min runtime (h)").replace("3600", "1"),
+        CLEAN.replace("100000", "1-03:46:40").replace("3600", "1h").replace("60,0", "0:01:00,0 s"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_list_from_a_spreadsheet_reads_like_a_clean_one(read, text):
-    assert read(text) == JOBS
+    warnings = []
+    assert read(text, warn=warnings.append) == JOBS
+    assert all("the column 'x;\\ny' is not read" in warning for warning in warnings)
 
 
 @pytest.mark.parametrize(
@@ -59,8 +63,11 @@ def test_a_list_from_a_spreadsheet_reads_like_a_clean_one(read, text):
         (CLEAN.replace("priority", "priority,ID"), "the column id is given twice"),
         (HEADER, "no rows"),
         ("", "it is empty"),
+        ("z,0,x,1,1,0,0\n" + CLEAN, "row 1 looks like data, but the header is below it"),
+        (CLEAN + "c,0,x,1,1:30,0,0", "row 4, column duration_s: '1:30' is not a number"),
+        (HEADER[:-1] + ",gpu_model,gpu_type\na,0,x,1,1,0,0,L4,T4", "device_model is given twice"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_an_error_names_the_row_and_column(read, text, message):
     with pytest.raises(BadInput, match=re.escape(message)):
@@ -73,6 +80,19 @@ def test_optional_columns_and_a_near_miss(read):
     expected = JobRow("a", 0, "default", 0, 1, 0, 0, 0.5, 2 << 30, frozenset({"a100", "l4"}))
     assert read(text, warn=warnings.append) == [expected]
     assert "the column 'defer' is not read; did you mean 'defer_s'?" in warnings[0]
+
+
+def test_columns_under_other_names_and_units(read):
+    text = HEADER[:-1] + ",GPU type,Memory (GiB),cores,defer_h\na,0,x,1,1,0,0,L4,1.5,2,0.5\n"
+    assert read(text) == [JobRow("a", 0, "x", 1, 1, 0, 0, 2, 3 << 29, frozenset({"l4"}), 1800)]
+    assert read("name,gpus,gpu_model,ram_gb\na,2,L4,64", read_nodes) == [NodeRow("a", 2, None, 64e9, "L4")]
+
+
+def test_whatever_is_not_read_is_named(read):
+    warnings = []
+    read("name,devices,count,blank,gpus,\na,1,4,,2,x\n#b,1\n", read_nodes, warnings.append)
+    assert "the columns 'count', 'gpus', 6 are not read" in warnings[0]
+    assert "the row 3 will count" in warnings[1]
 
 
 def test_nodes(read):

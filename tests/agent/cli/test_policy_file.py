@@ -111,8 +111,7 @@ def test_timestamps_set_the_start_and_seconds_count_from_it(read):
 @pytest.mark.parametrize(
     ("grid", "message"),
     [
-        ("time,carbon\n01/02/2025 00:00,1\n", "row 2, column time: '01/02/2025 00:00' is not an ISO"),
-        ("time,carbon\n45717,1\n45717.5,2\n", "numbers for dates"),
+        ("time,carbon\n01/02/2025 00:00,1\n", "row 2, column time: '01/02/2025 00:00' may be"),
         ("time,carbon\n00:00,1\n3600,2\n", "row 3, column time: '3600' is not a clock time"),
         ("time,carbon\n25:00,1\n", "not a time of day"),
         ("time,carbon\n0,1\n0,2\n", "row 3, column time: a row above has the same time"),

@@ -19,6 +19,7 @@ from tests.harness import COMMAND, ROOT, clean_environment
 from tests.mesh.test_manual import blocks
 
 HOUR_S = 3600.0
+EVERY = ("p50_s", "p90_s", "max_s")
 HEADER = "id,submit_s,account,devices,duration_s,min_runtime_s,priority\n"
 
 
@@ -47,7 +48,7 @@ def test_the_manual_s_example(tmp_path):
         assert held_s == pytest.approx(float(job["devices"]) * float(job["duration_s"]))
     page = (tmp_path / "report.html").read_text()
     plots = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page)]
-    assert len(plots) == 5 and all(plot.findall("path[@fill]") for plot in plots)
+    assert len(plots) == 6 and all(plot.findall("*[@fill]") for plot in plots)
     assert not re.search(r"<script|src=|href=|url\(", page)
 
 
@@ -71,14 +72,21 @@ def test_the_figures_of_a_schedule_worked_out_by_hand():
     played = Replay(stretches, [huge], 4 * HOUR_S)
     got = figures_of(rows, 4, played, tariffs)
     assert (got.jobs, got.finished, got.never_started, got.unplaceable) == (4, 1, 1, 1)
-    assert (got.preemptions, got.started_late, got.debug_wait) == (1, 1, Waits(1, 1800, 1800, 1800))
+    assert (got.preemptions, got.started_late, got.debug_wait) == (1, 1, Waits(1, 1800, 1800, 1800, EVERY))
     assert (got.occupancy, got.owed_received, got.worst_account) == pytest.approx((13 / 16, 9 / 10.5, 0.4))
     assert (got.energy_kwh, got.cost, got.carbon_g) == pytest.approx((6.5, 26, 4 * 100 + 2.5 * 300))
     assert [
         (one.account, one.allocated_hours, one.unallocated_hours, one.owed_hours, one.owed_received_hours)
         for one in got.accounts
     ] == [("p", 8, 5, 10.5, 9), ("p/a", 8, 4, 8, 8), ("p/b", 0, 1, 2.5, 1)]
-    timeline = timeline_of({"n": 4}, played, tariffs)
+    assert [one.asked_hours for one in got.accounts] == [18.5, 16, 2.5]
+    assert ([*got.by_account], got.after_end) == (["p", "p/a", "p/b", "p/b/unlisted"], 1)
+    # The wide job started at once, but stood in the queue for an hour, and may again.
+    assert got.by_account["p/a"].wait == Waits(1, 0, 0, 0)
+    assert got.by_account["p/a"].queued == Waits(1, HOUR_S, HOUR_S, HOUR_S, EVERY)
+    assert got.by_account["p/a"].work_done == pytest.approx(3 / 9)
+    assert got.by_account["p"].wait == Waits(3, 1800, HOUR_S, HOUR_S, EVERY)
+    timeline = timeline_of({"n": 4}, played, tariffs, played.end_s)
     assert timeline.devices["p"][::60] == pytest.approx([4, 4, 1, 4])
     assert timeline.carbon_g_per_kwh[::60] == pytest.approx([100, 100, 300, 300])
     assert timeline.carbon_g_per_hour[::60] == pytest.approx([200, 200, 150, 600])
@@ -87,7 +95,7 @@ def test_the_figures_of_a_schedule_worked_out_by_hand():
 def test_runs_keep_exact_times_and_hold_no_formula():
     ids = ["j-1", "-7", "=1+1", "-2+3", "a,b\x1b"]
     stretches = [Stretch(JobRow(id, 0, "a", 1, 1, 0), (("@n", 1.0),), 0.0, 1e6 / 3, True, True) for id in ids]
-    header, *rows = csv.reader(runs_csv(stretches).splitlines())
+    header, *rows = csv.reader(runs_csv({"": stretches}).splitlines())
     assert header == ["id", "node", "devices", "start_s", "end_s", "allocated"]
     assert [row[0] for row in rows] == ["j-1", "-7", "'=1+1", "'-2+3", "a,b\\x1b"]
     assert [rows[0][1], *map(float, rows[0][2:])] == ["'@n", 1, 0, 1e6 / 3, 1]

@@ -49,3 +49,12 @@ def test_deferred_jobs_are_spread_so_that_none_starts_late():
     starts = [run.start_s for run in story.runs]
     assert len(starts) == 40
     assert 10 * HOUR_S <= max(starts) <= 14 * HOUR_S
+
+
+@pytest.mark.parametrize(
+    ("prices", "start_h"), [((-1, -1), 0), ((-1, -0.99), 0), ((-1, -1.01), 0), ((-1, -2), 10), ((0, -1), 10)]
+)
+@pytest.mark.parametrize("key", ["price_per_hour", "price_per_kwh"])
+def test_with_negative_prices_a_job_waits_only_for_a_lower_one(key, prices, start_h):
+    power = Power(nodes="*", watts=300, **{key: Forecast((0, 10 * HOUR_S), prices, daily=True)})
+    assert Story([job("job", defer_s=DAY_S)], [4], Policy(power=(power,))).start("job") == start_h * HOUR_S

@@ -10,7 +10,7 @@ from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.policy_file import read_policy
 from edgesched_agent.cli.policy_text import policy_document, policy_toml
-from edgesched_agent.cli.simulation.doubts import policy_doubts
+from edgesched_agent.cli.simulation.doubts import forecast_doubts, policy_doubts
 
 
 @click.group("policy")
@@ -23,8 +23,13 @@ def command() -> None:
 @client_options
 def apply(client: Client, file: str) -> None:
     """Put a policy file in force, in place of the last. An empty file lifts the policy."""
-    view = client.ask(ApplyPolicy(read_policy(file, applied_s=round(time.time())).policy), PolicyView)
-    for doubt in policy_doubts(view.policy, view.nodes, view.devices):
+    given = read_policy(file, applied_s=(now_s := round(time.time())))
+    view = client.ask(ApplyPolicy(given.policy), PolicyView)
+    for doubt in (
+        *given.doubts,
+        *policy_doubts(view.policy, view.nodes, view.devices),
+        *forecast_doubts(view.policy, now_s, now_s),
+    ):
         terminal.remark(f"warning: {doubt}")
     if client.as_json:
         _show_json(view)

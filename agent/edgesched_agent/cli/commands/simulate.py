@@ -5,29 +5,43 @@ import math
 import os
 import signal
 import sys
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from edgesched._policy import Policy
 from edgesched_agent.cli import files, terminal
+from edgesched_agent.cli.escaping import printable
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.options import json_option
 from edgesched_agent.cli.policy_file import PolicyFile, read_policy
 from edgesched_agent.cli.quantities import parse_duration
-from edgesched_agent.cli.simulation.doubts import doubts, some
+from edgesched_agent.cli.sheets import some
+from edgesched_agent.cli.simulation.doubts import doubts, forecast_doubts
 from edgesched_agent.cli.simulation.figures import figures_of, timeline_of
-from edgesched_agent.cli.simulation.lists import read_jobs, read_nodes
+from edgesched_agent.cli.simulation.lists import Warn, read_jobs, read_nodes
+from edgesched_agent.cli.simulation.plots import COLOURS
 from edgesched_agent.cli.simulation.report import report_html
 from edgesched_agent.cli.simulation.runs_file import runs_csv
+from edgesched_agent.cli.views.comparison import comparison_lines
 from edgesched_agent.cli.views.simulation import summary_lines
-from edgesched_coordinator.sharing.replay import JobRow, replay
+from edgesched_coordinator.sharing.replay import JobRow, NodeRow, Replay, replay
 from edgesched_coordinator.sharing.tariffs import Tariffs
+
+_MOST_POLICIES = len(COLOURS)
 
 
 @click.command("simulate")
 @click.argument("jobs", metavar="JOBS.csv")
-@click.option("--policy", metavar="FILE", help="Budgets, caps and power. Default: one account for all.")
+@click.option(
+    "--policy",
+    "policies",
+    metavar="FILE",
+    multiple=True,
+    help="Budgets, caps and power. Repeat it to compare policies. Default: one account for all.",
+)
 @click.option("--nodes", metavar="NxD|FILE", required=True, help="Such as 32x8, or a CSV list of nodes.")
 @click.option("--until", metavar="DURATION", type=parse_duration, help="When to stop, such as 3600 or 30d.")
 @click.option("--runs", metavar="OUT.csv", help="Write where and when each job ran.")
@@ -35,14 +49,14 @@ from edgesched_coordinator.sharing.tariffs import Tariffs
 @json_option
 def command(
     jobs: str,
-    policy: str | None,
+    policies: tuple[str, ...],
     nodes: str,
     until: float | None,
     runs: str | None,
     report: str | None,
     as_json: bool,
 ) -> None:
-    """Try a policy on a list of jobs. Needs no mesh.
+    """Try a policy on a list of jobs, or compare several. Needs no mesh.
 
     The list's columns are id, submit_s, account, devices, duration_s, min_runtime_s and priority; and
     optionally cpus, memory_bytes, device_model and defer_s.
@@ -53,12 +67,13 @@ def command(
         warnings.append(warning)
         terminal.remark(f"warning: {warning}")
 
-    given = PolicyFile(Policy()) if policy is None else read_policy(policy)
-    _refuse_clashes([jobs, nodes, policy, *given.forecast_files], [runs, report, "-" if as_json else None])
+    outputs = [runs, report, "-" if as_json else None]
+    _refuse_clashes([jobs, nodes, *policies], outputs)
+    given = {name: read_policy(path) for name, path in _named(policies).items()} or {"": PolicyFile(Policy())}
+    _refuse_clashes([path for one in given.values() for path in one.forecast_files], outputs)
     rows, hosts = read_jobs(jobs, warn), read_nodes(nodes, warn)
-    tariffs, devices = Tariffs(given.policy, given.start_s), sum(host.devices for host in hosts)
-    for doubt in doubts(rows, hosts, tariffs):
-        warn(doubt)
+    tariffs = {name: Tariffs(one.policy, one.start_s) for name, one in given.items()}
+    _warn_of({name: [*one.doubts, *doubts(rows, hosts, tariffs[name])] for name, one in given.items()}, warn)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that drafts are removed
     with contextlib.ExitStack() as stack:
         # Opened first, as a path that cannot be written should not cost a whole simulation.
@@ -66,25 +81,60 @@ def command(
             None if name is None else stack.enter_context(files.whole_or_nothing(name))
             for name in (runs, report)
         )
-        with terminal.share_bar(
-            "Simulating", min(until or math.inf, _likely_end_s(rows, devices))
-        ) as progress:
-            played = replay(rows, hosts, tariffs, until or math.inf, progress)
-        if played.unplaceable:
-            named = some("job", [row.id for row in played.unplaceable])
-            warn(f"{named} could never run: no node has the devices, model, CPUs and memory asked for")
-        figures = figures_of(rows, devices, played, tariffs)
+        played = {name: _play(rows, hosts, tariffs[name], until or math.inf) for name in given}
+        _warn_of({name: _later_doubts(one, played[name]) for name, one in given.items()}, warn)
+        by_node = {host.name: host.devices for host in hosts}
+        figures = [
+            figures_of(rows, sum(by_node.values()), played[name], tariffs[name], name, ran_out=not until)
+            for name in given
+        ]
         if runs_file:
-            runs_file.write(runs_csv(played.stretches).encode())
+            runs_file.write(runs_csv({name: one.stretches for name, one in played.items()}).encode())
         if report_file:
-            by_node = {host.name: host.devices for host in hosts}
-            timeline = timeline_of(by_node, played, tariffs) if played.stretches and played.end_s else None
+            end_s = max(one.end_s for one in figures)
+            timelines = {
+                name: timeline_of(by_node, played[name], tariffs[name], end_s) for name in given if end_s
+            }
             title = f"Simulation of {'stdin' if jobs == '-' else Path(jobs).name}"
-            report_file.write(report_html(title, figures, timeline, warnings).encode())
+            report_file.write(report_html(title, figures, timelines, warnings).encode())
     if as_json:
-        terminal.show_json(figures)
+        terminal.show_json({"policies": figures} if len(figures) > 1 else figures[0])
     elif "-" not in (runs, report):
-        terminal.show(summary_lines(figures))
+        terminal.show(comparison_lines(figures) if len(figures) > 1 else summary_lines(figures[0]))
+
+
+def _named(paths: Sequence[str]) -> dict[str, str]:
+    """By their files' names, or by their paths where those are alike."""
+    if len(paths) > _MOST_POLICIES:
+        raise BadInput(f"at most {_MOST_POLICIES} policies can be compared")
+    for names in (["stdin" if path == "-" else Path(path).name for path in paths], paths):
+        if len(named := dict(zip(map(printable, names), paths, strict=True))) == len(paths):
+            return named
+    raise BadInput("--policy names the same file twice")
+
+
+def _play(rows: list[JobRow], hosts: list[NodeRow], tariffs: Tariffs, until_s: float) -> Replay:
+    likely_s = min(until_s, _likely_end_s(rows, sum(host.devices for host in hosts)))
+    with terminal.share_bar("Simulating", likely_s) as progress:
+        return replay(rows, hosts, tariffs, until_s, progress)
+
+
+def _later_doubts(given: PolicyFile, played: Replay) -> list[str]:
+    found = [*forecast_doubts(given.policy, given.start_s, given.start_s + played.end_s)]
+    if played.unplaceable:
+        named = some("job", [row.id for row in played.unplaceable])
+        found.append(f"{named} could never run: no node has the devices, model, CPUs and memory asked for")
+    return found
+
+
+def _warn_of(by_policy: dict[str, list[str]], warn: Warn) -> None:
+    """Each once, with the names of the policies if it does not hold for all."""
+    holders = defaultdict(list)
+    for name, found in by_policy.items():
+        for doubt in dict.fromkeys(found):
+            holders[doubt].append(name)
+    for doubt, names in holders.items():
+        warn(doubt if len(names) == len(by_policy) else f"{', '.join(names)}: {doubt}")
 
 
 def _refuse_clashes(inputs: list[str | None], outputs: list[str | None]) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -21,18 +22,37 @@ _LATE_S = 0.001
 
 
 class Waits(Struct, frozen=True):
-    """From submission to the first start, or to the end if there was none."""
+    """That of a job that still waits at the end counts up to the end, so a figure may be a lower bound."""
 
     jobs: int
     p50_s: float
     p90_s: float
     max_s: float
+    at_least: tuple[str, ...] = ()  # the figures that are
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """What became of some jobs. No rule of a policy enters into these, so they compare one with another."""
+
+    jobs: int
+    completed: int  # finished, and not cut short
+    never_started: int
+    work_done: float | None  # a share of the device time that they need
+    wait: Waits  # to the first start
+    queued: Waits  # with the waits after preemptions
+
+
+class SimulatedUsage(AccountUsage, frozen=True):
+    asked_hours: float  # by its unfinished jobs, whether they ran or waited
 
 
 class Figures(Struct, frozen=True, kw_only=True):
+    policy: str
     end_s: float
+    ran_out: bool  # of jobs that could start, so those that wait would do so for ever
     devices: int
     jobs: int
+    after_end: int  # were submitted later, and count in no other figure
     finished: int
     never_started: int
     unplaceable: int
@@ -49,7 +69,9 @@ class Figures(Struct, frozen=True, kw_only=True):
     energy_kwh: float
     cost: float
     carbon_g: float
-    accounts: list[AccountUsage]
+    accounts: list[SimulatedUsage]  # those of the policy
+    overall: Outcome | None
+    by_account: dict[str, Outcome]  # those of the jobs, each with those within it
 
 
 class Timeline(NamedTuple):
@@ -60,106 +82,164 @@ class Timeline(NamedTuple):
     carbon_g_per_hour: list[float]
 
 
+class _Wait(NamedTuple):
+    seconds: float
+    is_over: bool
+
+
 class _Life(NamedTuple):
     row: JobRow
     stretches: list[Stretch]
+    end_s: float  # of the simulation, or its submission if that is later
+    is_cut_short: bool
 
     @property
     def is_finished(self) -> bool:
         return bool(self.stretches) and self.stretches[-1].finished
 
-    def wait_s(self, end_s: float) -> float:
-        return (self.stretches[0].start_s if self.stretches else end_s) - self.row.submit_s
+    @property
+    def ran_s(self) -> float:
+        return sum(one.end_s - one.start_s for one in self.stretches)
+
+    @property
+    def left_at(self) -> float:
+        return self.stretches[-1].end_s if self.is_finished else self.end_s
+
+    @property
+    def wait(self) -> _Wait:
+        until_s = self.stretches[0].start_s if self.stretches else self.end_s
+        return _Wait(until_s - self.row.submit_s, is_over=bool(self.stretches))
+
+    @property
+    def queued(self) -> _Wait:
+        return _Wait(max(0.0, round(self.left_at - self.row.submit_s - self.ran_s, 6)), self.is_finished)
 
 
-def figures_of(rows: Sequence[JobRow], devices: int, played: Replay, tariffs: Tariffs) -> Figures:
-    policy, end_s, lives = tariffs.policy, played.end_s, _lives(rows, played)
+def figures_of(
+    rows: Sequence[JobRow],
+    devices: int,
+    played: Replay,
+    tariffs: Tariffs,
+    name: str = "",
+    ran_out: bool = False,
+) -> Figures:
+    policy, end_s, lives = tariffs.policy, played.end_s, _lives(rows, played, tariffs.policy, ran_out)
     tree = Accounts(policy, devices, 0.0)
-    by_leaf, by_size = defaultdict(list), defaultdict(list)
+    by_leaf, by_size, by_account = defaultdict(list), defaultdict(list), defaultdict(list)
     debug = [life for life in lives if is_debug(life.row, policy)]
     ordinary = [life for life in lives if not is_debug(life.row, policy)]
     deferrable = [life for life in lives if life.row.defer_s]
     for life in lives:
         by_leaf[tree.leaf(life.row.account)].append(life)
+        for account in accumulate(life.row.account.split("/"), "{}/{}".format):
+            by_account[account].append(life)
     for life in ordinary:
         by_size[1 << (max(1, math.ceil(life.row.devices)) - 1).bit_length()].append(life)
-    own = {leaf: _usage(leaf, theirs, end_s, tariffs) for leaf, theirs in by_leaf.items()}
+    own = {leaf: _usage(leaf, theirs, tariffs) for leaf, theirs in by_leaf.items()}
     total = _sum("", devices, list(own.values()))
+
+    def waits(some: list[_Life]) -> Waits:
+        return _waits([life.wait for life in some], ran_out)
+
     return Figures(
+        policy=name,
         end_s=end_s,
+        ran_out=ran_out,
         devices=devices,
         jobs=len(lives) + len(played.unplaceable),
+        after_end=len(rows) - len(lives) - len(played.unplaceable),
         finished=sum(life.is_finished for life in lives),
         never_started=sum(not life.stretches for life in lives),
         unplaceable=len(played.unplaceable),
-        cut_short=sum(life.is_finished and life.row.duration_s > policy.debug_runtime_s for life in debug),
+        cut_short=sum(life.is_cut_short for life in debug),
         preemptions=sum(not one.finished and one.end_s < end_s for one in played.stretches),
         deferrable=len(deferrable),
-        started_late=sum(life.wait_s(end_s) > life.row.defer_s + _LATE_S for life in deferrable),
+        started_late=sum(
+            life.wait.seconds > life.row.defer_s + _LATE_S or (ran_out and not life.stretches)
+            for life in deferrable
+        ),
         occupancy=_ratio((total.allocated_hours + total.unallocated_hours) * HOUR_S, devices * end_s),
         owed_received=_ratio(total.owed_received_hours, total.owed_hours),
         worst_account=min(
             (one.owed_received_hours / one.owed_hours for one in own.values() if one.owed_hours), default=None
         ),
-        wait=_waits(ordinary, end_s) if ordinary else None,
-        debug_wait=_waits(debug, end_s) if debug else None,
-        wait_by_devices={size: _waits(by_size[size], end_s) for size in sorted(by_size)},
+        wait=waits(ordinary) if ordinary else None,
+        debug_wait=waits(debug) if debug else None,
+        wait_by_devices={size: waits(by_size[size]) for size in sorted(by_size)},
         energy_kwh=total.energy_kwh,
         cost=total.cost,
         carbon_g=total.carbon_g,
         accounts=_rolled_up(tree, own, policy),
+        overall=_outcome(lives, ran_out) if lives else None,
+        by_account={one: _outcome(by_account[one], ran_out) for one in sorted(by_account, key=_path)},
     )
 
 
-def timeline_of(devices_by_node: dict[str, int], played: Replay, tariffs: Tariffs) -> Timeline:
-    """The replay must have taken some time."""
-    policy, period_s = tariffs.policy, played.end_s / _PERIODS
+def timeline_of(devices_by_node: dict[str, int], played: Replay, tariffs: Tariffs, end_s: float) -> Timeline:
+    """Up to `end_s`, which is above 0."""
+    period_s = end_s / _PERIODS
     by_account: dict[str, Load] = defaultdict(Load)
-    # A tariff is slow to hash, as its forecasts are; so each kind has one node that stands for it.
+    # Each kind of tariff has one node that stands for it.
     kinds = {tariffs.of(node): node for node in devices_by_node}
     kind_of = {node: kinds[tariffs.of(node)] for node in devices_by_node}
     by_kind = {kind: Load() for kind in kinds.values()}
     for one in played.stretches:
-        top = one.row.account.partition("/")[0]
-        load = by_account[top if top in policy.accounts else _name_of_root(policy)]
+        load = by_account[one.row.account.partition("/")[0]]
         for node, devices in one.nodes:
             load.add(one.start_s, one.end_s, devices)
             by_kind[kind_of[node]].add(one.start_s, one.end_s, devices)
     kwh, grams, emitted = 0.0, [0.0] * _PERIODS, [0.0] * _PERIODS
     for kind, load in by_kind.items():
         count = sum(devices for node, devices in devices_by_node.items() if kind_of[node] == kind)
-        for index, busy in enumerate(load.means(played.end_s, _PERIODS)):
+        for index, busy in enumerate(load.means(end_s, _PERIODS)):
             bill = tariffs.bill(tariffs.of(kind), index * period_s, (index + 1) * period_s)
             kwh += count * bill.energy_kwh / _PERIODS
             grams[index] += count * bill.carbon_g
             emitted[index] += busy * bill.carbon_g * HOUR_S / period_s
     return Timeline(
-        {name: by_account[name].means(played.end_s, _PERIODS) for name in sorted(by_account)},
+        {name: by_account[name].means(end_s, _PERIODS) for name in sorted(by_account)},
         [amount / kwh for amount in grams] if any(grams) else [],
         emitted,
     )
 
 
-def _lives(rows: Iterable[JobRow], played: Replay) -> list[_Life]:
+def _lives(rows: Iterable[JobRow], played: Replay, policy: Policy, ran_out: bool) -> list[_Life]:
     """Of the jobs that were submitted by the end, and could have run."""
     stretches = defaultdict(list)
     for one in played.stretches:
         stretches[one.row.id].append(one)
     unplaceable = {row.id for row in played.unplaceable}
-    return [
-        _Life(row, stretches[row.id])
-        for row in rows
-        if row.id not in unplaceable and (row.submit_s < played.end_s or row.id in stretches)
-    ]
+    lives = []
+    for row in rows:
+        if row.id not in unplaceable and (ran_out or row.submit_s < played.end_s or row.id in stretches):
+            own, is_too_long = (
+                stretches[row.id],
+                is_debug(row, policy) and row.duration_s > policy.debug_runtime_s,
+            )
+            is_cut_short = is_too_long and any(one.finished for one in own)
+            lives.append(_Life(row, own, max(played.end_s, row.submit_s), is_cut_short))
+    return lives
 
 
-def _usage(leaf: Branch, lives: list[_Life], end_s: float, tariffs: Tariffs) -> AccountUsage:
+def _outcome(lives: list[_Life], ran_out: bool) -> Outcome:
+    return Outcome(
+        jobs=len(lives),
+        completed=sum(life.is_finished and not life.is_cut_short for life in lives),
+        never_started=sum(not life.stretches for life in lives),
+        work_done=_ratio(
+            math.fsum(life.row.devices * min(life.ran_s, life.row.duration_s) for life in lives),
+            math.fsum(life.row.devices * life.row.duration_s for life in lives),
+        ),
+        wait=_waits([life.wait for life in lives], ran_out),
+        queued=_waits([life.queued for life in lives], ran_out),
+    )
+
+
+def _usage(leaf: Branch, lives: list[_Life], tariffs: Tariffs) -> SimulatedUsage:
     """It is owed, at each moment, the smaller of its budget and what its unfinished jobs ask for."""
     asked, hours, kwh, cost, carbon_g = Load(), [0.0, 0.0], 0.0, 0.0, 0.0
     for life in lives:
-        asked.add(
-            life.row.submit_s, life.stretches[-1].end_s if life.is_finished else end_s, life.row.devices
-        )
+        asked.add(life.row.submit_s, life.left_at, life.row.devices)
         for one in life.stretches:
             for node, devices in one.nodes:
                 hours[one.allocated] += devices * (one.end_s - one.start_s) / HOUR_S
@@ -169,19 +249,28 @@ def _usage(leaf: Branch, lives: list[_Life], end_s: float, tariffs: Tariffs) -> 
                 carbon_g += devices * bill.carbon_g
     owed = asked.device_s(leaf.budget) / HOUR_S
     received = min(owed, sum(hours))
-    return AccountUsage(
-        leaf.name, leaf.budget, hours[True], hours[False], owed, received, kwh, cost, carbon_g
+    return SimulatedUsage(
+        leaf.name,
+        leaf.budget,
+        hours[True],
+        hours[False],
+        owed,
+        received,
+        kwh,
+        cost,
+        carbon_g,
+        asked.device_s(math.inf) / HOUR_S,
     )
 
 
-def _rolled_up(tree: Accounts, own: dict[Branch, AccountUsage], policy: Policy) -> list[AccountUsage]:
+def _rolled_up(tree: Accounts, own: dict[Branch, SimulatedUsage], policy: Policy) -> list[SimulatedUsage]:
     """Each account with all those within it; then the work that belongs to none."""
     parts = defaultdict(list)
     for leaf, usage in own.items():
         for branch in leaf.path[1:] or leaf.path:
             if branch is tree.branches[branch.name] or not branch.name:
                 parts[branch.name].append(usage)
-    names = sorted(policy.accounts, key=lambda name: name.split("/"))
+    names = sorted(policy.accounts, key=_path)
     rest = [_sum(_name_of_root(policy), tree.leaf("").budget, parts[""])] if parts[""] else []
     return [_sum(name, tree.branches[name].budget, parts[name]) for name in names] + rest
 
@@ -190,14 +279,27 @@ def _name_of_root(policy: Policy) -> str:
     return _UNLISTED if policy.accounts else DEFAULT_ACCOUNT
 
 
-def _sum(name: str, budget: float, parts: list[AccountUsage]) -> AccountUsage:
-    amounts = AccountUsage.__struct_fields__[2:]
-    return AccountUsage(name, budget, *(math.fsum(getattr(one, field) for one in parts) for field in amounts))
+def _path(account: str) -> list[str]:
+    return account.split("/")
 
 
-def _waits(lives: list[_Life], end_s: float) -> Waits:
-    waits = sorted(life.wait_s(end_s) for life in lives)
-    return Waits(len(waits), waits[len(waits) // 2], waits[int(0.9 * len(waits))], waits[-1])
+def _sum(name: str, budget: float, parts: list[SimulatedUsage]) -> SimulatedUsage:
+    amounts = SimulatedUsage.__struct_fields__[2:]
+    return SimulatedUsage(
+        name, budget, *(math.fsum(getattr(one, field) for one in parts) for field in amounts)
+    )
+
+
+def _waits(waits: list[_Wait], ran_out: bool) -> Waits:
+    """A wait that would never end counts as the longest, however early the simulation ended."""
+    longest_s = max(one.seconds for one in waits)
+    least = sorted(one.seconds if one.is_over or not ran_out else longest_s for one in waits)
+    most = sorted(one.seconds if one.is_over else math.inf for one in waits)
+    ranks = {"p50_s": len(waits) // 2, "p90_s": int(0.9 * len(waits)), "max_s": -1}
+    p50_s, p90_s, max_s = (least[rank] for rank in ranks.values())
+    return Waits(
+        len(waits), p50_s, p90_s, max_s, tuple(key for key, n in ranks.items() if least[n] < most[n])
+    )
 
 
 def _ratio(part: float, whole: float) -> float | None:

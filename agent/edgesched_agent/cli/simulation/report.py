@@ -1,86 +1,174 @@
-"""A simulation as one HTML page, with no scripts and nothing from outside it."""
+"""A simulation, or a comparison of several, as one HTML page with no scripts and nothing from outside it."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
-from edgesched._text import duration_text
-from edgesched_agent.cli.simulation.figures import Figures, Timeline
-from edgesched_agent.cli.simulation.plots import COLOURS, bars, escaped, stacked
-from edgesched_agent.cli.views.accounts import COLUMNS, LEGEND, account_cells
-from edgesched_agent.cli.views.simulation import facts
+from edgesched_agent.cli.simulation.figures import Figures, Timeline, Waits
+from edgesched_agent.cli.simulation.plots import COLOURS, STYLE, Bar, bars, escaped, stacked
+from edgesched_agent.cli.table import Column
+from edgesched_agent.cli.views import comparison
+from edgesched_agent.cli.views.simulation import (
+    BUDGET_COLUMNS,
+    BUDGET_LEGEND,
+    WAIT_COLUMNS,
+    WAIT_LEGEND,
+    budget_cells,
+    facts,
+    spans,
+    wait_rows,
+)
 
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<style>
-:root { color-scheme: light dark }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em }
-h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.1em; margin: 1.8em 0 .2em }
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+# On a narrow screen, each row of a table of accounts becomes a block of figures under their titles.
+_STYLE = """:root { color-scheme: light dark }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em;
+  overflow-wrap: anywhere }
+h1 { font-size: 1.5em } h2 { font-size: 1.1em; margin: 1.8em 0 .2em }
 dl { display: grid; grid-template-columns: max-content auto; gap: .1em 1.5em }
-dt { font-weight: 600 } dd { margin: 0 }
-text { font-size: 12px; fill: currentColor } .grid { stroke: #8886 }
-.keys { margin: 0 0 .5em; font-size: 13px; overflow-wrap: anywhere } .keys span { margin-right: 1em }
-.keys i { display: inline-block; width: .8em; height: .8em; margin-right: .35em }
-.wide { overflow-x: auto } table { border-collapse: collapse; width: 100%; font-size: 13px }
-th, td { text-align: right; white-space: nowrap; padding: .2em .5em; border-bottom: 1px solid #8884 }
+dt { font-weight: 600 } dd { margin: 0 } .legend { font-size: 13px }
+table { border-collapse: collapse; width: 100%; font-size: 14px }
+th, td { text-align: right; padding: .2em .4em; border-bottom: 1px solid #8884 }
 tr > :first-child { text-align: left }
-</style>"""
+.accounts td, .accounts thead th { white-space: nowrap }
+.compared { table-layout: fixed } .compared thead { position: sticky; top: 0; background: Canvas }
+.compared th[colspan] { padding-top: 1em } .best { font-weight: 700; background: #009e7330 }
+@media (max-width: 860px) {
+  .accounts thead { display: none }
+  .accounts tr { display: grid; grid-template-columns: repeat(auto-fill, minmax(6.5em, 1fr));
+    padding: .4em 0; border-bottom: 1px solid #8884 }
+  .accounts tr > * { text-align: left; border: 0; padding-left: 0 } .accounts th { grid-column: 1 / -1 }
+  .accounts td::before { content: attr(data-title); display: block; font-size: 12px; opacity: .75 }
+}"""
 _MOST_BARS = 40
 
 
-def report_html(title: str, figures: Figures, timeline: Timeline | None, warnings: list[str]) -> str:
-    summary = "".join(f"<dt>{name}</dt><dd>{escaped(fact)}</dd>" for name, fact in facts(figures))
+def report_html(
+    title: str, policies: Sequence[Figures], timelines: Mapping[str, Timeline], warnings: list[str]
+) -> str:
+    """The timelines are by policy, and all run to the end of the longest simulation."""
+    if names := " and ".join(one.policy for one in policies):
+        title += f" under {names}"
     parts = [
-        f"{_HEAD}<title>{escaped(title)}</title></head><body><h1>{escaped(title)}</h1><dl>{summary}</dl>",
+        f"{_HEAD}<style>{_STYLE}\n{STYLE}</style><title>{escaped(title)}</title></head>",
+        f"<body><h1>{escaped(title)}</h1>",
         *(f"<p><b>Warning:</b> {escaped(warning)}</p>" for warning in warnings),
-        *_plots(figures, timeline),
-        _accounts(figures),
+        *(_compared(policies) if len(policies) > 1 else _alone(policies[0])),
+        *_over_time(timelines, max(one.end_s for one in policies), policies[0].devices),
         "</body></html>\n",
     ]
     return "\n".join(parts)
 
 
-def _plots(figures: Figures, timeline: Timeline | None) -> Iterator[str]:
-    if timeline:
-        title = f"Devices in use, of {figures.devices:,}"
-        yield stacked(title, _largest(timeline.devices), figures.end_s, figures.devices)
-    if owed := [one for one in figures.accounts if one.owed_hours]:
-        worst = sorted(owed, key=lambda one: one.owed_received_hours / one.owed_hours)[:_MOST_BARS]
-        hours = {
-            one.account: (one.owed_hours, one.allocated_hours + one.unallocated_hours)
-            for one in (owed if len(owed) <= _MOST_BARS else worst)
-        }
-        title = "Owed against received" + f", for the {_MOST_BARS} worst served" * (len(owed) > _MOST_BARS)
-        yield bars(title, ("owed", "received in all"), hours, "{:,.1f} h".format)
-    by_size = {_sizes(most): waits for most, waits in figures.wait_by_devices.items()}
-    if by_size := by_size | ({"debug work": figures.debug_wait} if figures.debug_wait else {}):
-        seconds = {f"{name} ({one.jobs:,})": (one.p50_s, one.p90_s) for name, one in by_size.items()}
-        yield bars("Waits by job size (and number of jobs)", ("median", "p90"), seconds, duration_text)
-    if timeline and timeline.carbon_g_per_kwh:
-        yield stacked("Carbon in the power", {"g of CO2 a kWh": timeline.carbon_g_per_kwh}, figures.end_s)
-        kilograms = [grams / 1000 for grams in timeline.carbon_g_per_hour]
-        yield stacked("Carbon emitted", {"kg of CO2 an hour": kilograms}, figures.end_s)
+def _alone(figures: Figures) -> Iterator[str]:
+    yield f"<dl>{''.join(f'<dt>{name}</dt><dd>{escaped(fact)}</dd>' for name, fact in facts(figures))}</dl>"
+    if not figures.by_account:
+        return
+    yield _accounts("Waits", WAIT_COLUMNS, wait_rows(figures), WAIT_LEGEND)
+    waits = {account: _bars(one.wait, figures) for account, one in figures.by_account.items()}
+    yield _longest("Waits by account", ("median", "p90"), waits)
+    by_size = {_sizes(most): one for most, one in figures.wait_by_devices.items()}
+    by_size |= {"debug work": figures.debug_wait} if figures.debug_wait else {}
+    waits = {f"{name} ({one.jobs:,})": _bars(one, figures) for name, one in by_size.items()}
+    yield bars("Waits by job size (and number of jobs)", ("median", "p90"), waits)
+    yield _accounts("Budgets", BUDGET_COLUMNS, [*map(budget_cells, figures.accounts)], BUDGET_LEGEND)
+    if hours := {
+        one.account: [
+            (amount, f"{amount:,.1f} h")
+            for amount in (one.asked_hours, one.owed_hours, one.allocated_hours + one.unallocated_hours)
+        ]
+        for one in figures.accounts
+        if one.asked_hours
+    }:
+        yield _longest("Hours asked for, owed and received", ("asked for", "owed", "received"), hours)
+
+
+def _compared(policies: Sequence[Figures]) -> Iterator[str]:
+    names = [one.policy for one in policies]
+    if medians := {
+        account: [_bars(one.by_account[account].wait, one)[0] for one in policies]
+        for account in policies[0].by_account
+        if all(account in one.by_account for one in policies)
+    }:
+        yield _longest("Median wait by account", names, medians)
+    head = "".join(f"<th>{escaped(name)}</th>" for name in names)
+    yield f'<h2>Side by side</h2><table class="compared"><thead><tr><td></td>{head}</tr></thead><tbody>'
+    for account, lines in comparison.sections(policies):
+        yield f'<tr><th colspan="{len(names) + 1}">{escaped(account)}</th></tr>'
+        for title, cells, best in lines:
+            marked = (
+                ('<td class="best">* ' if n == best else "<td>") + escaped(one) for n, one in enumerate(cells)
+            )
+            yield f"<tr><td>{title}</td>{'</td>'.join(marked)}</td></tr>"
+    yield f'</tbody></table><p class="legend">{comparison.legend(policies)}</p>'
+
+
+def _over_time(timelines: Mapping[str, Timeline], end_s: float, devices: int) -> Iterator[str]:
+    """Each policy's plot has the same axes and colours."""
+    hours = Counter[str]()
+    for timeline in timelines.values():
+        hours.update({account: round(sum(means)) for account, means in timeline.devices.items()})
+    accounts = sorted(hours) if len(hours) <= len(COLOURS) else [name for name, _ in hours.most_common()]
+    dirty = {policy: one for policy, one in timelines.items() if one.carbon_g_per_kwh}
+    plots = {
+        f"Devices in use, of {devices:,}": {
+            policy: _largest(one, accounts) for policy, one in timelines.items() if accounts
+        },
+        "Carbon in the power": {
+            policy: {"g of CO2 a kWh": one.carbon_g_per_kwh} for policy, one in dirty.items()
+        },
+        "Carbon emitted": {
+            policy: {"kg of CO2 an hour": [grams / 1000 for grams in one.carbon_g_per_hour]}
+            for policy, one in dirty.items()
+        },
+    }
+    for index, (title, by_policy) in enumerate(plots.items()):
+        tops = [sum(values) for series in by_policy.values() for values in zip(*series.values(), strict=True)]
+        for policy, series in by_policy.items():
+            most = max(tops) if index else devices
+            yield stacked(title + f": {policy}" * (len(timelines) > 1), series, end_s, most)
+
+
+def _bars(waits: Waits, figures: Figures) -> list[Bar]:
+    """The median and the p90."""
+    return [(span.least_s, str(span)) for span in spans(waits, figures)[:2]]
+
+
+def _longest(title: str, names: Sequence[str], groups: dict[str, list[Bar]]) -> str:
+    if len(groups) > _MOST_BARS:
+        title += f", for the {_MOST_BARS} with the most"
+        groups = dict(sorted(groups.items(), key=lambda group: max(group[1]), reverse=True)[:_MOST_BARS])
+    return bars(title, names, groups)
 
 
 def _sizes(most: int) -> str:
     return {1: "up to 1 device", 2: "2 devices"}.get(most, f"{most // 2 + 1} to {most} devices")
 
 
-def _largest(series: dict[str, list[float]]) -> dict[str, list[float]]:
+def _largest(timeline: Timeline, accounts: list[str]) -> dict[str, list[float]]:
     """As many as there are colours, the last of them for all the rest."""
+    series = {
+        name: timeline.devices.get(name) or [0.0] * len(timeline.carbon_g_per_hour) for name in accounts
+    }
     if len(series) <= len(COLOURS):
         return series
-    names, kept = sorted(series, key=lambda name: -sum(series[name])), len(COLOURS) - 1
-    rest = [sum(values) for values in zip(*(series[name] for name in names[kept:]), strict=True)]
-    return {name: series[name] for name in names[:kept]} | {f"{len(names) - kept} others": rest}
+    kept = len(COLOURS) - 1
+    rest = [sum(values) for values in zip(*(series[name] for name in accounts[kept:]), strict=True)]
+    return {name: series[name] for name in accounts[:kept]} | {f"{len(accounts) - kept} others": rest}
 
 
-def _accounts(figures: Figures) -> str:
-    rows = [account_cells(usage) for usage in figures.accounts]
-    shown = [index for index in range(len(COLUMNS)) if any(row[index] for row in rows)]
-    head = "".join(f"<th>{COLUMNS[index].title.capitalize()}</th>" for index in shown)
+def _accounts(title: str, columns: Sequence[Column], rows: list[list[str | None]], legend: str) -> str:
+    shown = {n: one.title.capitalize() for n, one in enumerate(columns) if n and any(row[n] for row in rows)}
+    head = "".join(f"<th>{name}</th>" for name in ("Account", *shown.values()))
     body = "".join(
-        f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
-        for cells in ([escaped(row[index] or "-") for index in shown] for row in rows)
+        f"<tr><th>{escaped(row[0] or '')}</th>"
+        + "".join(f'<td data-title="{name}">{escaped(row[n] or "-")}</td>' for n, name in shown.items())
+        + "</tr>"
+        for row in rows
     )
-    return f'<h2>Accounts</h2><div class="wide"><table><tr>{head}</tr>{body}</table></div><p>{LEGEND}</p>'
+    return (
+        f'<h2>{title}</h2><table class="accounts"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+        f'<p class="legend">{legend}</p>'
+    )

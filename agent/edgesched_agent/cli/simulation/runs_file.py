@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from edgesched_agent.cli.escaping import printable
 from edgesched_coordinator.sharing.replay import Stretch
@@ -11,14 +11,17 @@ from edgesched_coordinator.sharing.replay import Stretch
 _FORMULA = re.compile(r"[=+@-](?![0-9]+\Z)")
 
 
-def runs_csv(stretches: Iterable[Stretch]) -> str:
+def runs_csv(by_policy: Mapping[str, Iterable[Stretch]]) -> str:
+    """With several policies, a last column names each row's."""
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(("id", "node", "devices", "start_s", "end_s", "allocated"))
-    for one in sorted(stretches, key=lambda one: one.start_s):
-        job_id, times = _inert(one.row.id), (_exact(one.start_s), _exact(one.end_s))
-        writer.writerows(
-            (job_id, _inert(node), _exact(devices), *times, int(one.allocated)) for node, devices in one.nodes
-        )
+    is_named = len(by_policy) > 1
+    writer.writerow(("id", "node", "devices", "start_s", "end_s", "allocated", *["policy"] * is_named))
+    for policy, stretches in by_policy.items():
+        for one in sorted(stretches, key=lambda one: one.start_s):
+            rest = (_exact(one.start_s), _exact(one.end_s), int(one.allocated), *[_inert(policy)] * is_named)
+            writer.writerows(
+                (_inert(one.row.id), _inert(node), _exact(devices), *rest) for node, devices in one.nodes
+            )
     return text.getvalue()
 
 

@@ -73,7 +73,7 @@ def usage_lines(view: UsageView) -> list[Text]:
 
 
 def usage_csv(view: UsageView) -> str:
-    """An account starts with a letter or a digit, and no figure is negative, so no cell is a formula."""
+    """An account starts with a letter or a digit, and figures are plain numbers, so no cell is a formula."""
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(("start", "end", "account", *_FIGURES))
     for period in view.periods:
@@ -90,7 +90,7 @@ def _hours(usage: MeteredUsage) -> float:
 
 def _writer(amounts: Iterable[float], units: dict[str, float], places: int = 1) -> Callable[[float], Cell]:
     """One unit for a column: the first that suits its largest amount. A column of zeros is left out."""
-    if not (most := max(amounts)):
+    if not (most := max(map(abs, amounts))):
         return lambda amount: None
     unit = next((unit for unit, scale in units.items() if most * scale >= 2), list(units)[-1])
     places = max(places, min(9, 1 - math.floor(math.log10(most * units[unit]))))
