@@ -81,7 +81,7 @@ class Link(asyncio.BufferedProtocol):
         return self._writable.is_set()
 
     def info(self, name: _Info) -> Any:
-        return self._transport.get_extra_info(name)
+        return self._info[name]
 
     def send(self, message: Message) -> None:
         """Queues a message. All that one turn of the loop queues goes out in one write."""
@@ -211,6 +211,8 @@ class Link(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        # Now, since a transport that is closing forgets them.
+        self._info = {name: transport.get_extra_info(name) for name in get_args(_Info)}
         if self._on_open:
             self._on_open(self)
 
@@ -219,7 +221,7 @@ class Link(asyncio.BufferedProtocol):
             self._read_frames()
         if not self._closing:
             self._end(str(exc or "") or "the peer closed the connection")
-        self._transport = _Lost({name: self.info(name) for name in get_args(_Info)})
+        self._transport = _Lost()
 
     def pause_writing(self) -> None:
         self._writable.clear()
