@@ -1,6 +1,9 @@
 """The SDK for asyncio. The methods are those of `Mesh` and `Task`, which document them, awaited."""
 
 import asyncio
+import contextlib
+import os
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -23,12 +26,12 @@ def connect_async(
 
 
 class AsyncTask:
-    def __init__(self, client: Client, task_id: str, draft: Draft | None, patient: bool = False) -> None:
+    def __init__(self, mesh: "AsyncMesh", task_id: str, draft: Draft | None, patient: bool = False) -> None:
         self.id = task_id
-        self._client = client
+        self._mesh = mesh
         self._ended = asyncio.Event()
         self._ticket = Ticket(task_id, draft, self._ended.set, patient)
-        client.start(self._ticket)
+        mesh._client.start(self._ticket)
 
     def __repr__(self) -> str:
         return f"<edgesched.AsyncTask {self.id}>"
@@ -37,22 +40,23 @@ class AsyncTask:
         return self._ended.is_set()
 
     async def accepted(self, timeout: float | None = None) -> bool:
-        await self._client.accepted(self._ticket, timeout)
+        await self._mesh._client.accepted(self._ticket, timeout)
         return True
 
     async def result(self, timeout: float | None = None) -> Result:
-        try:
-            async with asyncio.timeout(timeout):
-                await self._ended.wait()
-        except TimeoutError:
-            raise TimeoutError(f"task {self.id} did not end within {timeout:g} s") from None
+        since = time.monotonic()
+        while not self._ended.is_set():
+            patience_s = self._mesh._client.patience_s(self._ticket, since, timeout)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience_s):
+                    await self._ended.wait()
         return self._ticket.result()
 
     async def cancel(self) -> bool:
-        return await self._client.cancel(self._ticket)
+        return await self._mesh._client.cancel(self._ticket)
 
     async def logs(self, rank: int = 0) -> Logs:
-        return await self._client.logs(self._ticket, rank)
+        return await self._mesh._client.logs(self._ticket, rank)
 
 
 class _Kernel:
@@ -91,30 +95,49 @@ class _Results:
 
 class AsyncMesh:
     def __init__(self, target: Target, timeout_s: float) -> None:
-        self._client = Client(target, timeout_s)
-        self._opened = False
+        self._unchecked_client = Client(target, timeout_s)
+        self._loop: asyncio.AbstractEventLoop | None = None  # that opened it
+        self._pid = 0
+
+    @property
+    def _client(self) -> Client:
+        """Only the loop that opened it hears its answers, so any other would wait for ever."""
+        if self._loop is None:
+            raise RuntimeError("this AsyncMesh is not open: await connect_async(), or use `async with`")
+        if self._pid != os.getpid():
+            raise RuntimeError("an AsyncMesh does not survive a fork: call connect_async() in the child")
+        if self._loop is not asyncio.get_running_loop():
+            raise RuntimeError(
+                "this AsyncMesh belongs to another event loop: call connect_async() in this one, "
+                "or use connect(), which any thread may share"
+            )
+        return self._unchecked_client
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        if not self._opened:
-            self._opened = True
+        if self._loop is None:
+            self._loop, self._pid = asyncio.get_running_loop(), os.getpid()
             await self._client.connection.open()
         return self
 
     async def __aexit__(self, failure: object, *_: object) -> None:
-        await self._client.close(gently=failure is None)
+        await self._close(gently=failure is None)
 
     async def close(self) -> None:
-        await self._client.close(gently=True)
+        await self._close(gently=True)
+
+    async def _close(self, *, gently: bool) -> None:
+        if self._loop and self._pid == os.getpid() and not self._loop.is_closed():
+            await self._client.close(gently=gently)
 
     async def submit(self, task: Mapping[str, Any]) -> AsyncTask:
         draft = Draft(task)
-        return AsyncTask(self._client, draft.id, draft)
+        return AsyncTask(self, draft.id, draft)
 
     async def task(self, id: str) -> AsyncTask:
-        return AsyncTask(self._client, id, None)
+        return AsyncTask(self, id, None)
 
     def map(self, tasks: Iterable[Mapping[str, Any]], max_in_flight: int = 64) -> _Results:
         if max_in_flight < 1:
@@ -162,7 +185,7 @@ class AsyncMesh:
         return as_printed(await work)
 
     def model(self, name: str) -> AsyncModel:
-        return AsyncModel(name, self._client.router)
+        return AsyncModel(name, lambda: self._client.router)
 
     async def status(self) -> dict[str, Any]:
         return await self._client.connection.call(GetStatus(), dict[str, Any])
@@ -174,7 +197,7 @@ class AsyncMesh:
         window: deque[AsyncTask] = deque()
         for task in tasks:
             draft = Draft(task)
-            window.append(AsyncTask(self._client, draft.id, draft, patient=True))
+            window.append(AsyncTask(self, draft.id, draft, patient=True))
             if len(window) >= max_in_flight:
                 yield await window.popleft().result()
         while window:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -15,7 +16,7 @@ from edgesched._data import Purpose
 from edgesched._errors import TaskError, Unreachable, error_of
 from edgesched._routing.router import Router
 from edgesched._sdk import transfers
-from edgesched._sdk.connection import FOR_EVER_S, Connection
+from edgesched._sdk.connection import CLOSED, FOR_EVER_S, OUTAGE_S, Connection
 from edgesched._sdk.draft import Draft
 from edgesched._sdk.logs import Event, LogReader, Missing, Text
 from edgesched._sdk.target import Target
@@ -33,13 +34,25 @@ _RESENT_AT_ONCE = 256
 class Ticket:
     """One task, from the client's side. `outcome` is set, once, before `on_end` is called."""
 
-    __slots__ = ("answered", "draft", "id", "number", "on_end", "outcome", "patient", "report", "sending")
+    __slots__ = (
+        "answered",
+        "draft",
+        "id",
+        "may_have_expired",
+        "number",
+        "on_end",
+        "outcome",
+        "patient",
+        "report",
+        "sending",
+    )
 
     def __init__(self, task_id: str, draft: Draft | None, on_end: Callable[[], None], patient: bool) -> None:
         """A `patient` task is sent again while the mesh is overloaded."""
         self.patient = patient
         self.id = task_id
         self.draft = draft
+        self.may_have_expired = False  # and so must only be asked for: to send it again could run it again
         self.number = -1  # of its latest request
         self.on_end = on_end
         self.outcome: Result | Exception | None = None
@@ -90,7 +103,7 @@ class Client:
         draft = ticket.draft
         if not (isinstance(ticket.id, str) and ticket.id.isascii() and len(ticket.id) <= 255):
             self._end(ticket, TaskError("invalid", f"id {quoted(ticket.id)} must be {ID_RULE}"))
-        elif draft is None:
+        elif draft is None or ticket.may_have_expired:
             self._request(Watch(self.connection.next_number(), ticket.id), ticket)
         elif draft.error:
             self._end(ticket, draft.error)
@@ -101,20 +114,35 @@ class Client:
 
     async def accepted(self, ticket: Ticket, timeout_s: float | None) -> None:
         """Asks only when the caller does, so that the usual submit and result need no third message."""
-        async with asyncio.timeout(timeout_s):
-            if ticket.sending:
-                await asyncio.wait([ticket.sending])
-            if ticket.outcome is None and ticket.report is None:
-                await self._ask_state(ticket)
+        outage_s = OUTAGE_S if timeout_s is None else FOR_EVER_S
+        try:
+            async with asyncio.timeout(timeout_s):
+                if ticket.sending:
+                    await self.connection.wait(ticket.sending, outage_s)
+                if ticket.outcome is None and ticket.report is None:
+                    await self._ask_state(ticket, outage_s)
+        except TimeoutError:
+            raise TimeoutError(f"task {ticket.id} was not accepted within {timeout_s:g} s") from None
         if isinstance(ticket.outcome, Exception) and (
             ticket.report is None or ticket.report.state == "rejected"
         ):
             raise ticket.outcome
         self.connection.note_accepted(ticket.number)
 
-    async def _ask_state(self, ticket: Ticket) -> None:
+    def patience_s(self, ticket: Ticket, since: float, timeout_s: float | None) -> float:
+        """How long to wait for its end before asking again. Raises when the wait is over."""
+        if timeout_s is not None:
+            if (left_s := since + timeout_s - time.monotonic()) > 0:
+                return min(left_s, FOR_EVER_S)
+            raise TimeoutError(f"task {ticket.id} did not end within {timeout_s:g} s")
+        try:
+            return self.connection.patience_s(since, OUTAGE_S)
+        except Unreachable as error:
+            raise Unreachable(f"{error}. Task {ticket.id} may still run; its handle can wait again") from None
+
+    async def _ask_state(self, ticket: Ticket, outage_s: float) -> None:
         """Returns once the coordinator reports the task, or the task's own answer comes."""
-        question = asyncio.create_task(self.connection.call(Describe(ticket.id), Report, FOR_EVER_S))
+        question = asyncio.create_task(self.connection.call_long(Describe(ticket.id), Report, outage_s))
         answer = ticket.answered = ticket.answered or asyncio.get_running_loop().create_future()
         either: list[asyncio.Future[Any]] = [question, answer]
         try:
@@ -131,7 +159,7 @@ class Client:
 
     async def cancel(self, ticket: Ticket) -> bool:
         if ticket.sending:
-            await asyncio.wait([ticket.sending])
+            await self.connection.wait(ticket.sending)
         if ticket.outcome is None:
             try:
                 return (await self.connection.call(Cancel(ticket.id), Report)).state == "cancelled"
@@ -142,7 +170,7 @@ class Client:
 
     async def logs(self, ticket: Ticket, rank: int) -> Logs:
         if ticket.sending:
-            await asyncio.wait([ticket.sending])
+            await self.connection.wait(ticket.sending)
         streams, missing = {1: bytearray(), 2: bytearray()}, []
 
         async def keep(event: Event) -> None:
@@ -300,11 +328,7 @@ class Client:
         """Runs work in the background. If it fails, so does the ticket."""
 
         def on_done(chore: asyncio.Task[None]) -> None:
-            error = (
-                Unreachable("this connection to the mesh is closed")
-                if chore.cancelled()
-                else chore.exception()
-            )
+            error = Unreachable(CLOSED) if chore.cancelled() else chore.exception()
             if ticket and isinstance(error, Exception):
                 self._end(ticket, error)
 

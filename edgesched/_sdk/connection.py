@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Sized
 from typing import Any, TypeVar
@@ -16,8 +17,11 @@ from edgesched._sdk.target import Target
 from edgesched._wire import Addresses, Call, Ended, Message, Refused, Reply, Request, Routes, Submit, Watch
 
 _SILENCE_S = 2.0  # a little longer than agents wait, so that the next coordinator is there to be found
-FOR_EVER_S = 1e7  # a handle waits through any outage
-OUTAGE_S = 60.0  # that a command line waits through: enough for every box to reboot
+FOR_EVER_S = 1e7  # for work in the background, which no caller waits for without a bound of its own
+OUTAGE_S = 60.0  # that a wait for a task lasts through: enough for every box to reboot
+_FAILOVER_S = 10.0  # at its slowest, with etcd
+_SLOW_S = 60.0
+CLOSED = "this connection to the mesh is closed"
 T = TypeVar("T")
 OnAnswer = Callable[[Ended | Reply | Exception], None]
 
@@ -29,6 +33,7 @@ class Connection:
         self.next_number = itertools.count().__next__
         self.on_routes: Callable[[Routes], None] | None = None
         self._timeout_s = timeout_s
+        self._lost_at = 0.0  # when it last had a coordinator
         self._link: Link | None = None
         self._attached = asyncio.Event()
         self._search: Search | None = None
@@ -38,6 +43,10 @@ class Connection:
         self._stirred = asyncio.Event()
         self._ended_by: Exception | None = None
         self._keeper: asyncio.Task[None] | None = None
+
+    @property
+    def is_attached(self) -> bool:
+        return self._link is not None
 
     async def open(self) -> None:
         self._keeper = asyncio.create_task(self._keep_attached())
@@ -54,7 +63,7 @@ class Connection:
             raise
 
     async def close(self) -> None:
-        self._end(Unreachable("this connection to the mesh is closed"))
+        self._end(Unreachable(CLOSED))
         if self._keeper:
             self._keeper.cancel()
             await asyncio.wait([self._keeper])
@@ -97,7 +106,9 @@ class Connection:
         try:
             await asyncio.wait([answer], timeout=timeout_s or self._timeout_s)
             if not answer.done() and self._link and timeout_s is None:
-                await asyncio.wait([answer], timeout=60)  # the coordinator is alive, only slow
+                # The coordinator is only slow, unless it has frozen and its silence is yet to be noticed.
+                either = [answer, self._link.closed]
+                await asyncio.wait(either, timeout=_SLOW_S, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._unanswered.pop(number, None)
         if not answer.done():
@@ -107,6 +118,31 @@ class Connection:
         if reply.failure:
             raise error_of(reply.failure)
         return msgspec.convert(reply.value, kind)
+
+    async def call_long(self, request: Request, kind: type[T], outage_s: float = 0.0) -> T:
+        """For a request that may take long, and that the coordinator itself gives up in the end."""
+        answer = asyncio.ensure_future(self.call(request, kind, FOR_EVER_S))
+        try:
+            await self.wait(answer, outage_s)
+            return answer.result()
+        finally:
+            answer.cancel()
+
+    async def wait(self, work: asyncio.Future[Any], outage_s: float = 0.0) -> None:
+        """Waits as long as there is a coordinator, and through a failover or `outage_s` without one."""
+        since = time.monotonic()
+        while not work.done():
+            await asyncio.wait([work], timeout=self.patience_s(since, outage_s))
+
+    def patience_s(self, since: float, outage_s: float) -> float:
+        """How long a wait that began at `since` may go on before it asks again. Any thread may ask.
+
+        Raises Unreachable once it has been without a coordinator for too long.
+        """
+        absent_s = 0.0 if self._link else time.monotonic() - max(since, self._lost_at)
+        if (left_s := max(outage_s, self._timeout_s, _FAILOVER_S) - absent_s) <= 0:
+            raise self._unreachable()
+        return min(left_s, FOR_EVER_S)
 
     def note_accepted(self, number: int) -> None:
         if number in self._unanswered:
@@ -119,7 +155,7 @@ class Connection:
         )
 
     def _unreachable(self) -> Unreachable:
-        problem = self._search.problem() if self._search else "the coordinator does not answer"
+        problem = search.problem() if (search := self._search) else "the coordinator does not answer"
         return Unreachable(f"cannot reach the mesh {self.target.credential.mesh!r}: {problem}")
 
     async def _keep_attached(self) -> None:
@@ -137,6 +173,7 @@ class Connection:
                     while not (await asyncio.wait([link.closed], timeout=HEARTBEAT_S))[0]:
                         link.beat(_SILENCE_S)
                 finally:
+                    self._lost_at = time.monotonic()
                     self._link = None
                     sender.cancel()
                     link.close()

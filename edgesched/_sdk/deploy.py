@@ -14,7 +14,7 @@ from edgesched._errors import TaskError
 from edgesched._models import ModelFile, Version
 from edgesched._onnx_files import external_files, graph_in
 from edgesched._schema import new_id
-from edgesched._sdk.connection import FOR_EVER_S, Connection
+from edgesched._sdk.connection import Connection
 from edgesched._sdk.staging import staged
 from edgesched._stream import Progress
 from edgesched._task import Needs
@@ -48,7 +48,7 @@ async def deploy(
     paths = {one.digest: path.parent / one.path for one in files[1:]} | {files[0].digest: path}
     with progress(sum({one.digest: one.size_bytes for one in files}.values())) as report:
         async with staged(connection, paths, report):
-            return await connection.call(DeployModel(name, version), ModelView, FOR_EVER_S)
+            return await connection.call_long(DeployModel(name, version), ModelView)
 
 
 def as_printed(model: ModelView) -> dict[str, Any]:

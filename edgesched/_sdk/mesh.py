@@ -1,19 +1,17 @@
 """The blocking SDK. Its connection lives on a thread of its own, and any thread may use it."""
 
-import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-import uvloop
-
-from edgesched._errors import Unreachable
-from edgesched._link import on_loop_error
 from edgesched._sdk.client import Client, Ticket
+from edgesched._sdk.connection import OUTAGE_S
 from edgesched._sdk.deploy import ModelPath, as_printed, deploy
 from edgesched._sdk.draft import Draft, kernel_task
 from edgesched._sdk.model import Model
+from edgesched._sdk.session import Session, Sessions
 from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
 from edgesched._sdk.values import Logs, Ref, Result
@@ -32,74 +30,93 @@ def connect(
     return Mesh(find_target(state_dir, credential, peer), timeout)
 
 
+class _Watch:
+    """A task, as one session follows it."""
+
+    __slots__ = ("pending", "session", "ticket")
+
+    def __init__(self, session: Session, task_id: str, draft: Draft | None, patient: bool) -> None:
+        self.session = session
+        self.pending = threading.Lock()  # several times cheaper than an Event
+        self.pending.acquire()
+        self.ticket = Ticket(task_id, draft, self.pending.release, patient)
+
+
 class Task:
     """A submitted task."""
 
     def __init__(self, mesh: "Mesh", task_id: str, draft: Draft | None, patient: bool = False) -> None:
         self.id = task_id
-        self._mesh = mesh
-        self._pending = threading.Lock()  # several times cheaper than an Event
-        self._pending.acquire()
-        self._ticket = Ticket(task_id, draft, self._pending.release, patient)
-        mesh._hand_over(mesh._client.start, self._ticket)
+        self._sessions = mesh._sessions
+        self._made_at = time.monotonic()
+        session = self._sessions.current()
+        self._watch = _Watch(session, task_id, draft, patient)
+        session.hand_over(session.client.start, self._watch.ticket)
 
     def __repr__(self) -> str:
         return f"<edgesched.Task {self.id}>"
 
     def done(self) -> bool:
-        return self._ticket.outcome is not None
+        return self._watch.ticket.outcome is not None or self._here().ticket.outcome is not None
 
     def accepted(self, timeout: float | None = None) -> bool:
         """Returns True once the coordinator has the task. Raises TaskError if it was rejected."""
-        self._mesh._run(self._mesh._client.accepted(self._ticket, timeout))
+        watch = self._here()
+        watch.session.run(watch.session.client.accepted(watch.ticket, timeout))
         return True
 
     def result(self, timeout: float | None = None) -> Result:
-        """Raises TaskError if the task did not succeed, or TimeoutError, which leaves it running."""
-        self._wait(timeout)
-        return self._ticket.result()
+        """Raises TaskError if the task did not succeed. TimeoutError and Unreachable leave it running."""
+        watch = self._watch
+        if watch.ticket.outcome is None:
+            since, watch = time.monotonic(), self._here()
+            watch.session.check_may_wait()
+            while watch.ticket.outcome is None:
+                if watch.pending.acquire(
+                    timeout=watch.session.client.patience_s(watch.ticket, since, timeout)
+                ):
+                    watch.pending.release()
+        return watch.ticket.result()
 
     def cancel(self) -> bool:
         """Stops the task. False if it had already ended in another way."""
-        return self._mesh._run(self._mesh._client.cancel(self._ticket))
+        watch = self._here()
+        return watch.session.run(watch.session.client.cancel(watch.ticket))
 
     def logs(self, rank: int = 0) -> Logs:
         """What a command has printed so far. `rank` picks the member of a gang."""
-        return self._mesh._run(self._mesh._client.logs(self._ticket, rank))
+        watch = self._here()
+        return watch.session.run(watch.session.client.logs(watch.ticket, rank))
 
-    def _wait(self, timeout: float | None) -> None:
-        if self._ticket.outcome is None:
-            if not self._pending.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), 1e9)):
-                raise TimeoutError(f"task {self.id} did not end within {timeout:g} s")
-            self._pending.release()
+    def _here(self) -> _Watch:
+        """A forked child sends a new task again, as after a failover: its parent may not have sent it yet."""
+        session, watch = self._sessions.current(), self._watch
+        if watch.session is not session:
+            inherited = watch.ticket
+            watch = _Watch(session, self.id, inherited.draft, inherited.patient)
+            watch.ticket.outcome, watch.ticket.report = inherited.outcome, inherited.report
+            watch.ticket.may_have_expired = time.monotonic() - self._made_at > OUTAGE_S
+            if inherited.outcome is None:
+                session.hand_over(session.client.start, watch.ticket)
+            self._watch = watch
+        return watch
 
 
 class Mesh:
     """A connection to a mesh, from `connect`. It follows the coordinator through failovers."""
 
     def __init__(self, target: Target, timeout_s: float) -> None:
-        self._client = Client(target, timeout_s)
-        self._loop = uvloop.new_event_loop()
-        self._loop.set_exception_handler(on_loop_error)
-        self._closed = False
-        self._closing = threading.Lock()  # so that nothing is handed to a loop that will not run it
-        self._thread = threading.Thread(target=self._loop.run_forever, name="edgesched", daemon=True)
-        self._thread.start()
-        try:
-            self._run(self._client.connection.open())
-        except BaseException:
-            self._close(gently=False)
-            raise
+        self._sessions = Sessions(target, timeout_s)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        self._close(gently=failure is None)
+        self._sessions.close(gently=failure is None)
 
     def close(self) -> None:
         """Sends what was submitted, or raises Unreachable. Those tasks go on; their handles raise it too."""
-        self._close(gently=True)
+        self._sessions.close(gently=True)
 
     def submit(self, task: Mapping[str, Any]) -> Task:
         """Returns at once. A refusal is raised by the handle's `accepted` or `result`."""
@@ -184,7 +201,7 @@ class Mesh:
 
     def model(self, name: str) -> Model:
         """The handle of a deployed model. Its requests go straight to the replicas."""
-        return Model(name, self._client.router, self._hand_over)
+        return Model(name, self._sessions)
 
     def status(self) -> dict[str, Any]:
         """What `edgesched status --json` prints."""
@@ -194,41 +211,9 @@ class Mesh:
         """What `edgesched explain ID --json` prints."""
         return self._run(self._client.connection.call(Explain(id), dict[str, Any]))
 
-    def _close(self, *, gently: bool) -> None:
-        with self._closing:
-            if self._closed:
-                return
-            self._closed = True
-        try:
-            asyncio.run_coroutine_threadsafe(self._shut_down(gently), self._loop).result()
-        finally:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
-
-    def _hand_over(self, callback: Callable[..., object], *args: object) -> None:
-        with self._closing:
-            if self._closed:
-                raise Unreachable("this connection to the mesh is closed")
-            self._loop.call_soon_threadsafe(callback, *args)
+    @property
+    def _client(self) -> Client:
+        return self._sessions.current().client
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        with self._closing:
-            if self._closed:
-                work.close()
-                raise Unreachable("this connection to the mesh is closed")
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C
-
-    async def _shut_down(self, gently: bool) -> None:
-        try:
-            await self._client.close(gently=gently)
-        finally:
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others:
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
-            await self._loop.shutdown_default_executor()
+        return self._sessions.current().run(work)

@@ -12,6 +12,8 @@ from edgesched._errors import TaskError, Unreachable
 from edgesched._routing.flight import missed, now_ms
 from edgesched._routing.request import Answer, Request
 from edgesched._routing.router import Router
+from edgesched._sdk.connection import CLOSED
+from edgesched._sdk.session import Session, Sessions
 from edgesched._text import NAME_RULE, is_name, quoted
 
 _LONGEST_MS = 1e10
@@ -38,11 +40,11 @@ A = TypeVar("A", bound=_Answered)
 class Model:
     """A deployed model, from `Mesh.model`. It follows redeploys, and any thread may use it."""
 
-    def __init__(self, name: str, router: Router, hand_over: Callable[..., None]) -> None:
+    def __init__(self, name: str, sessions: Sessions) -> None:
         self.name = _checked(name)
-        self._router = router
-        self._hand_over = hand_over
-        hand_over(router.prepare, name)
+        self._sessions = sessions
+        session = sessions.current()
+        session.hand_over(session.client.router.prepare, name)
 
     def __repr__(self) -> str:
         return f"<edgesched.Model {self.name}>"
@@ -55,26 +57,27 @@ class Model:
         outputs: Iterable[str] | None = None,
     ) -> Outputs:
         """Returns all the outputs, or those named. In place of a late answer it raises `deadline_missed`."""
-        since_ms = now_ms()
+        session, since_ms = self._sessions.current(), now_ms()
         request = _tensor_request(self.name, inputs, deadline_ms, outputs)
-        return _outputs(request, self._ask(request, since_ms), since_ms)
+        return _outputs(request, self._ask(session, request, since_ms), since_ms)
 
     def call(self, raw: bytes, *, deadline_ms: float | None = None) -> Reply:
         """Gives the bytes to the model's `pre`, and returns what its `post` does."""
-        since_ms = now_ms()
+        session, since_ms = self._sessions.current(), now_ms()
         request = _raw_request(self.name, raw, deadline_ms)
-        return _reply(request, self._ask(request, since_ms), since_ms)
+        return _reply(request, self._ask(session, request, since_ms), since_ms)
 
-    def _ask(self, request: Request, since_ms: float) -> Answer:
-        call = _Call()
-        self._hand_over(call.start, self._router, request, since_ms)
+    def _ask(self, session: Session, request: Request, since_ms: float) -> Answer:
+        session.check_may_wait()
+        call, router = _Call(), session.client.router
+        session.hand_over(call.start, router, request, since_ms)
         try:
             call.pending.acquire()
         except BaseException:  # Ctrl-C
-            self._hand_over(call.cancel)
+            session.hand_over(call.cancel)
             raise
         if isinstance(call.outcome, TaskError):
-            raise _as_raised(call.outcome, self._router)
+            raise _as_raised(call.outcome, router)
         return call.outcome
 
 
@@ -105,10 +108,10 @@ class _Call:
 class AsyncModel:
     """As `Model`, awaited."""
 
-    def __init__(self, name: str, router: Router) -> None:
+    def __init__(self, name: str, router: Callable[[], Router]) -> None:
         self.name = _checked(name)
         self._router = router
-        router.prepare(name)
+        router().prepare(name)
 
     def __repr__(self) -> str:
         return f"<edgesched.AsyncModel {self.name}>"
@@ -133,15 +136,16 @@ class AsyncModel:
         return _reply(request, await self._ask(request, since_ms), since_ms)
 
     async def _ask(self, request: Request, since_ms: float) -> Answer:
+        router = self._router()
         try:
-            return await self._router.infer(request, since_ms)
+            return await router.infer(request, since_ms)
         except TaskError as error:
-            raise _as_raised(error, self._router) from None
+            raise _as_raised(error, router) from None
 
 
 def _as_raised(error: TaskError, router: Router) -> Exception:
     if router.is_closed and error.code == "lost":
-        return Unreachable("this connection to the mesh is closed")
+        return Unreachable(CLOSED)
     return error
 
 

@@ -1,7 +1,10 @@
 """Runs one piece of work on several devices at once, each with the rows that it has time for."""
 
 import asyncio
+import contextvars
+import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -10,7 +13,7 @@ import numpy as np
 
 from edgesched._errors import TaskError, Unreachable
 from edgesched._sdk.client import Client, Ticket
-from edgesched._sdk.connection import FOR_EVER_S
+from edgesched._sdk.connection import OUTAGE_S
 from edgesched._sdk.draft import Draft, Sketch
 from edgesched._sdk.shares import Speed, divide
 from edgesched._sdk.values import Result
@@ -51,8 +54,16 @@ class Splitter:
         self._overlap = int(overlap)
         self._next = 0  # the first row that no part has
         self._parts: list[tuple[range, Result]] = []
+        # The caller's function may itself wait for the mesh, and so for the loop's own threads.
+        self._threads = ThreadPoolExecutor(thread_name_prefix="edgesched-split")
 
     async def run(self) -> Split:
+        try:
+            return await self._split()
+        finally:
+            self._threads.shutdown(wait=False)
+
+    async def _split(self) -> Split:
         least = max(1, self._steps_left() // (_TRIAL_SHARE * _TRIAL_SHARE))
         devices = await self._forecast(least)
         trial = self._steps_left() // (_TRIAL_SHARE * max(1, len(devices)))
@@ -117,7 +128,7 @@ class Splitter:
                 raise ValueError("a task of split must keep no output, since the outputs are joined here")
             return drafted
 
-        return await asyncio.to_thread(draft)  # the caller's function may itself wait for the mesh
+        return await asyncio.wrap_future(self._threads.submit(contextvars.copy_context().run, draft))
 
     async def _forecast(
         self, steps: int, device: ForecastView | None = None, *, or_none: bool = False
@@ -128,7 +139,9 @@ class Splitter:
         if sketch.error:
             raise sketch.error
         try:
-            views = await self._client.connection.call(Forecast(sketch.body), list[ForecastView], FOR_EVER_S)
+            views = await self._client.connection.call_long(
+                Forecast(sketch.body), list[ForecastView], OUTAGE_S
+            )
         except TaskError as error:
             if or_none and error.code == "unplaceable":
                 return {}
@@ -153,12 +166,14 @@ class Splitter:
         draft, ended = await self._draft(Draft, rows, device), asyncio.Event()
         ticket = Ticket(draft.id, draft, ended.set, patient=True)
         self._client.start(ticket)
+        since = time.monotonic()
         try:
             while not ended.is_set():
                 try:
                     async with asyncio.timeout(_CHECK_S):
                         await ended.wait()
                 except TimeoutError:
+                    self._client.connection.patience_s(since, OUTAGE_S)
                     if (
                         device
                         and not await self._forecast(1, device, or_none=True)

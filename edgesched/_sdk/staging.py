@@ -39,5 +39,5 @@ async def staged(
         yield
     finally:
         with contextlib.suppress(TaskError, Unreachable):  # then they expire
-            for ref in refs:
+            for ref in refs if connection.is_attached else ():
                 await connection.call(DeleteData(ref), str)

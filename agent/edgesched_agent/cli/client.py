@@ -40,10 +40,10 @@ class Client:
         finally:
             await connection.close()
 
-    def ask(self, request: Request, kind: type[T], timeout_s: float | None = None) -> T:
+    def ask(self, request: Request, kind: type[T], *, is_long: bool = False) -> T:
         async def ask() -> T:
             async with self.connect() as connection:
-                return await connection.call(request, kind, timeout_s)
+                return await (connection.call_long if is_long else connection.call)(request, kind)
 
         return run_interruptibly(ask())
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 
-from edgesched._sdk.connection import FOR_EVER_S
 from edgesched._sdk.staging import staged
 from edgesched._views import KernelView
 from edgesched._wire import AddKernel, ListKernels, RemoveKernel
@@ -46,7 +45,7 @@ def add(client: Client, directory: Path) -> None:
         async with client.connect() as connection:
             with terminal.progress_bar(folder.kernel.name, size_bytes) as progress:
                 async with staged(connection, folder.files, progress):
-                    return await connection.call(AddKernel(folder.kernel), KernelView, FOR_EVER_S)
+                    return await connection.call_long(AddKernel(folder.kernel), KernelView)
 
     kernel = run_interruptibly(deploy())
     if client.as_json:

@@ -6,7 +6,6 @@ import click
 
 from edgesched import _limits
 from edgesched._schema import new_id
-from edgesched._sdk.connection import FOR_EVER_S
 from edgesched._sdk.deploy import deploy as deploy_model
 from edgesched._text import NAME_RULE, is_name
 from edgesched._views import ModelView
@@ -101,7 +100,7 @@ def list_models(client: Client) -> None:
 @client_options
 def rollback(client: Client, name: str) -> None:
     """Go back to the version before, and drop the present one."""
-    _show(client, client.ask(RollBackModel(name, new_id()), ModelView, FOR_EVER_S))
+    _show(client, client.ask(RollBackModel(name, new_id()), ModelView, is_long=True))
 
 
 @command.command("remove")
