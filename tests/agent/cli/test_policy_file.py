@@ -29,7 +29,15 @@ def test_the_manual_s_policy_shows_the_defaults(read):
     price, carbon = Forecast((0,), (0.4,)), Forecast((0,), (250,))
     assert read(text).policy == Policy(
         accounts={"vision": Account(share=0.6), "vision/inspection": inspection},
-        power=(Power(nodes="gpu-*", watts=300, price_per_hour=price, carbon=carbon),),
+        power=(
+            Power(
+                nodes="gpu-*",
+                watts=300,
+                price_per_hour=price,
+                price_per_kwh=Forecast((0,), (0.25,)),
+                carbon=carbon,
+            ),
+        ),
     )
 
 

@@ -36,6 +36,7 @@ tr > :first-child { text-align: left }
 .compared { table-layout: fixed } .compared thead { position: sticky; top: 0; background: Canvas }
 .compared th[colspan] { padding-top: 1em } .best { font-weight: 700; background: #009e7330 }
 @media (max-width: 860px) {
+  .wide { overflow-x: auto }
   .accounts thead { display: none }
   .accounts tr { display: grid; grid-template-columns: repeat(auto-fill, minmax(6.5em, 1fr));
     padding: .4em 0; border-bottom: 1px solid #8884 }
@@ -94,7 +95,9 @@ def _compared(policies: Sequence[Figures]) -> Iterator[str]:
     }:
         yield _longest("Median wait by account", names, medians)
     head = "".join(f"<th>{escaped(name)}</th>" for name in names)
-    yield f'<h2>Side by side</h2><table class="compared"><thead><tr><td></td>{head}</tr></thead><tbody>'
+    yield f'<h2>Side by side</h2><div class="{"wide" * (len(names) > 2)}">'
+    yield f'<table class="compared" style="min-width:{7 * len(names) + 6}em">'
+    yield f"<thead><tr><td></td>{head}</tr></thead><tbody>"
     for account, lines in comparison.sections(policies):
         yield f'<tr><th colspan="{len(names) + 1}">{escaped(account)}</th></tr>'
         for title, cells, best in lines:
@@ -102,7 +105,7 @@ def _compared(policies: Sequence[Figures]) -> Iterator[str]:
                 ('<td class="best">* ' if n == best else "<td>") + escaped(one) for n, one in enumerate(cells)
             )
             yield f"<tr><td>{title}</td>{'</td>'.join(marked)}</td></tr>"
-    yield f'</tbody></table><p class="legend">{comparison.legend(policies)}</p>'
+    yield f'</tbody></table></div><p class="legend">{comparison.legend(policies)}</p>'
 
 
 def _over_time(timelines: Mapping[str, Timeline], end_s: float, devices: int) -> Iterator[str]:
