@@ -9,6 +9,8 @@ from msgspec import Struct
 from edgesched._errors import Failure
 from edgesched._task import NO_NEEDS, Needs
 
+Outcome = Literal["answered", "missed", "failed"]
+
 
 class Tensor(Struct, frozen=True, array_like=True, gc=False):
     """`data` is little endian, in C order. `_tensors` has the dtypes, and how each lies."""
@@ -79,7 +81,7 @@ class Replica(Struct, frozen=True, kw_only=True):
 
 
 class Traffic(Struct, frozen=True, kw_only=True):
-    """What a replica has done since its last report."""
+    """What a replica has done since its last report. A request may be tried at several, or at none."""
 
     replica: str
     answered: int = 0
@@ -110,6 +112,11 @@ def standing(told: Iterable[Routing], before: Iterable[Routing]) -> dict[str, Ro
     """By model. The last routes of another version lead to answers that callers must no longer get."""
     last = {(one.model, one.version): one for one in before}
     return {one.model: one if one.routes else last.get((one.model, one.version), one) for one in told}
+
+
+def outcome_of(code: str | None) -> Outcome:
+    """Of a request that ended with this error, or with none. `lost`: it found no replica that answered."""
+    return "answered" if code is None else "missed" if code in ("deadline_missed", "lost") else "failed"
 
 
 def latency_bucket(ms: float) -> int:

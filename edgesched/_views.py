@@ -82,7 +82,10 @@ class QueueView(Struct, kw_only=True):
 
 
 class _Requests(Struct, kw_only=True):
-    """The counts are since this coordinator took over. Times are from arrival at a replica's agent."""
+    """The counts are since this coordinator took over. Times are from arrival at a replica's agent.
+
+    A model counts each request once, as its caller saw it end. A replica counts the tries that reached it.
+    """
 
     rate_per_s: float  # of the last ten seconds
     p50_ms: float | None  # of the last minute

@@ -616,11 +616,16 @@ class Withdraw(_Message, frozen=True):
     number: int
 
 
-class Spared(_Message, frozen=True):
-    """The caller has itself refused this many requests, as `short_ms` told it that the replica would."""
+class Outcomes(_Message, frozen=True, tag="Spared"):
+    """From a caller to the coordinator: how its requests have ended since it last said.
 
-    replica: str
-    count: Annotated[int, Meta(ge=0, le=2**31)]
+    Protocol 1 has no other tag that a coordinator of any release lets pass.
+    """
+
+    model: str
+    missed: _Count
+    answered: _Count = 0
+    failed: _Count = 0
 
 
 class Part(_Message, frozen=True):
@@ -754,7 +759,7 @@ Message = (
     | Infer
     | Inferred
     | Withdraw
-    | Spared
+    | Outcomes
     | Part
     | Changed
     | Attached

@@ -95,6 +95,7 @@ class Node:
 
             name = self.profile.name
             self._router = Router(self.context, name, local=(name, self.replicas.submit))
+            self._router.outcomes.link = lambda: self.link
             if self._routes is not None:
                 self._router.update(self._routes)
         return self._router

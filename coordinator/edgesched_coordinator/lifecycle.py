@@ -8,6 +8,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._models import outcome_of
 from edgesched._task import Kind, Report, State, Task, Timings
 from edgesched._wire import Row
 from edgesched_coordinator import binding
@@ -27,6 +28,7 @@ from edgesched_coordinator.trail import Trail
 LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
 _OFFER_PAUSE_S = 0.05
 _CAUSE_CHARACTERS = 500
+_NEVER_ASKED = frozenset({"cancelled", "dependency_failed"})
 _RERUN_AFTER = frozenset({"crashed", "lost", "data_lost", "overloaded"})
 
 
@@ -227,6 +229,8 @@ class Lifecycle:
         task = entry.task
         self._finish(entry, report, now)
         self._table.retire(entry, row or to_row(entry, now), now)
+        if task.kind == "model" and (code := report.error and report.error.code) not in _NEVER_ASKED:
+            self._facts.outcomes[task.entry][outcome_of(code)] += 1
         self.confirm(entry)
         self.discard_inputs(entry, task)
 

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from edgesched import _limits
 from edgesched._advert import Device
 from edgesched._data import Holding
 from edgesched._library import Kernel
-from edgesched._models import Model
+from edgesched._models import Model, Outcome
 from edgesched._policy import NO_POLICY
 from edgesched._task import Task
 from edgesched._wire import Source
@@ -45,6 +46,8 @@ class Facts:
     late_s: dict[str, float] = field(default_factory=dict)  # of those: how much of that is for holding back
     tariffs: Tariffs = field(default_factory=lambda: Tariffs(NO_POLICY))  # and with them, the policy
     drains: set[str] = field(default_factory=set)  # the nodes that an operator has drained
+    # By model: how its requests have ended.
+    outcomes: defaultdict[str, Counter[Outcome]] = field(default_factory=lambda: defaultdict(Counter))
     era: int = 0  # rises whenever a node joins or leaves
 
     def __post_init__(self) -> None:

@@ -209,7 +209,7 @@ class Flight:
     def _send(self, outlook: Outlook, finish_ms: float, now: float) -> None:
         assert self._served
         route, refusal = outlook.route, outlook.refusal(self.kind, self.deadline, now)
-        if refusal and not self._tries and self._router.lines[route.node].spare(route.replica):
+        if refusal and not self._tries and self._router.lines[route.node].is_remote:
             self._router.waiting.pop(self, None)
             if self._timer:
                 self._timer.cancel()

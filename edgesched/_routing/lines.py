@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ssl
-from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
 
@@ -22,7 +21,6 @@ from edgesched._wire import (
     Part,
     Ready,
     Refused,
-    Spared,
     Withdraw,
 )
 
@@ -33,7 +31,6 @@ _QUIET_S = 0.2  # with a ping unanswered this long, its requests are sent elsewh
 _DEAD_S = 5.0
 _SLOWEST_BYTES_PER_S = 1e6  # a ping waits behind what was sent before it
 _REDIAL_S = (0.05, 1.0)  # the first pause, and the longest
-_TELL_SPARED_S = 0.25
 _REMEMBERED = 64  # withdrawn requests, whose answers still tell how fast their replica is
 
 
@@ -47,6 +44,8 @@ class Rider(Protocol):
 
 
 class Line:
+    is_remote = False
+
     def __init__(self, way: Way) -> None:
         self.way = way
         self.is_open = False
@@ -72,10 +71,6 @@ class Line:
 
     def withdraw(self, number: int) -> None:
         raise NotImplementedError
-
-    def spare(self, replica: str) -> bool:
-        """Has a request counted as refused, without sending it. False where sending is as cheap."""
-        return False
 
     def _take(self, number: int) -> Rider | None:
         if rider := self._riders.pop(number, None):
@@ -106,6 +101,8 @@ class LocalLine(Line):
 
 
 class RemoteLine(Line):
+    is_remote = True
+
     def __init__(self, context: ssl.SSLContext, caller: str | None, on_change: Callable[[], None]) -> None:
         super().__init__(Way())
         self._addresses: Addresses = ()
@@ -117,7 +114,6 @@ class RemoteLine(Line):
         self._link: Link | None = None
         self._parts = Assembler()
         self._withdrawn: dict[int, Rider] = {}
-        self._spared: Counter[str] = Counter()
         self._ticker: asyncio.TimerHandle | None = None
         self._received_bytes = 0
         self._silent_s = 0.0
@@ -169,18 +165,6 @@ class RemoteLine(Line):
             self._withdrawn[number] = rider
             if len(self._withdrawn) > _REMEMBERED:
                 del self._withdrawn[next(iter(self._withdrawn))]
-
-    def spare(self, replica: str) -> bool:
-        if not self._spared:
-            self._loop.call_later(_TELL_SPARED_S, self._tell_spared)
-        self._spared[replica] += 1
-        return True
-
-    def _tell_spared(self) -> None:
-        while self._spared:
-            message = Spared(*self._spared.popitem())
-            if self._link:
-                self._link.send(message)
 
     def _open(self, link: Link) -> None:
         self._link, self._parts, self.is_open = link, Assembler(), True

@@ -15,6 +15,7 @@ from edgesched._parts import too_large
 from edgesched._routing.choice import Choice, Outlook
 from edgesched._routing.flight import Done, Flight, now_ms
 from edgesched._routing.lines import Line, LocalLine, RemoteLine, Submit
+from edgesched._routing.outcomes import OutcomeCounter
 from edgesched._routing.request import Answer, Request, payload_bytes
 from edgesched._text import quoted, size_text, suggestion
 from edgesched._wire import Routes
@@ -47,6 +48,7 @@ class Router:
         self.lines: dict[str, Line] = {local[0]: LocalLine(*local)} if local else {}
         self.waiting: dict[Flight, None] = {}  # for a route
         self.next_number = itertools.count().__next__
+        self.outcomes = OutcomeCounter()  # for whoever gives a request's outcome to its caller
         self._context = context
         self._node = node
         self._routings: dict[str, Routing] | None = None
@@ -61,6 +63,7 @@ class Router:
 
     def update(self, routes: Routes) -> None:
         self._routings = standing(routes.models, (self._routings or {}).values())
+        self.outcomes.follow(self._routings)
         self._unrouted_since = {
             one.model: self._unrouted_since.get(one.model, now_ms())
             for one in routes.models
@@ -129,6 +132,7 @@ class Router:
             self._sweeper.cancel()
         for flight in list(self._flights):
             flight.end(_closed())
+        self.outcomes.report()
         await self._chores.close()
 
     # For flights

@@ -72,6 +72,7 @@ class Client:
         self.connection = Connection(target, timeout_s)
         self.router = Router(self.connection.context, target.node)
         self.connection.on_routes = self.router.update
+        self.router.outcomes.link = lambda: self.connection.link
         self._chores = Chores()
         self._held: set[asyncio.Task[None]] = set()  # the chores of tasks not sent yet
         self._refused: deque[Ticket] = deque()  # patient ones

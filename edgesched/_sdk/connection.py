@@ -48,6 +48,10 @@ class Connection:
     def is_attached(self) -> bool:
         return self._link is not None
 
+    @property
+    def link(self) -> Link | None:
+        return self._link
+
     async def open(self) -> None:
         self._keeper = asyncio.create_task(self._keep_attached())
         try:

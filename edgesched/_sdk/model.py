@@ -59,13 +59,15 @@ class Model:
         """Returns all the outputs, or those named. In place of a late answer it raises `deadline_missed`."""
         session, since_ms = self._sessions.current(), now_ms()
         request = _tensor_request(self.name, inputs, deadline_ms, outputs)
-        return _outputs(request, self._ask(session, request, since_ms), since_ms)
+        with session.client.router.outcomes.counting(self.name):
+            return _outputs(request, self._ask(session, request, since_ms), since_ms)
 
     def call(self, raw: bytes, *, deadline_ms: float | None = None) -> Reply:
         """Gives the bytes to the model's `pre`, and returns what its `post` does."""
         session, since_ms = self._sessions.current(), now_ms()
         request = _raw_request(self.name, raw, deadline_ms)
-        return _reply(request, self._ask(session, request, since_ms), since_ms)
+        with session.client.router.outcomes.counting(self.name):
+            return _reply(request, self._ask(session, request, since_ms), since_ms)
 
     def _ask(self, session: Session, request: Request, since_ms: float) -> Answer:
         session.check_may_wait()
@@ -128,12 +130,14 @@ class AsyncModel:
     ) -> Outputs:
         since_ms = now_ms()
         request = _tensor_request(self.name, inputs, deadline_ms, outputs)
-        return _outputs(request, await self._ask(request, since_ms), since_ms)
+        with self._router().outcomes.counting(self.name):
+            return _outputs(request, await self._ask(request, since_ms), since_ms)
 
     async def call(self, raw: bytes, *, deadline_ms: float | None = None) -> Reply:
         since_ms = now_ms()
         request = _raw_request(self.name, raw, deadline_ms)
-        return _reply(request, await self._ask(request, since_ms), since_ms)
+        with self._router().outcomes.counting(self.name):
+            return _reply(request, await self._ask(request, since_ms), since_ms)
 
     async def _ask(self, request: Request, since_ms: float) -> Answer:
         router = self._router()

@@ -216,10 +216,11 @@ def test_the_figures_are_those_of_all_replicas_together():
         ]
         yard.fleet.count(reports, yard.now + second)
     view = model_view(yard.fleet, yard.facts, yard.group(), yard.now + 19.5)
-    assert (view.rate_per_s, view.missed) == (100, 20)
+    assert (view.rate_per_s, [replica.missed for replica in view.replicas]) == (100, [0, 20])
+    assert (view.answered, view.missed) == (0, 0)  # which only callers can tell
     assert (view.p50_ms, view.p99_ms) == pytest.approx((4, 40), rel=0.03)
     idle = model_view(yard.fleet, yard.facts, yard.group(), yard.now + 200)
-    assert (idle.rate_per_s, idle.p50_ms, idle.answered) == (0, None, 2000)
+    assert (idle.rate_per_s, idle.p50_ms, sum(one.answered for one in idle.replicas)) == (0, None, 2000)
 
 
 def test_a_replica_leaves_a_draining_node_only_once_another_is_ready():

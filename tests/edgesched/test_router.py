@@ -20,7 +20,7 @@ from edgesched._routing import choice, flight, lines, router
 from edgesched._routing.request import Request
 from edgesched._routing.router import Router
 from edgesched._token import Token
-from edgesched._wire import Hello, Infer, Inferred, Part, Ready, Routes, Spared, Withdraw
+from edgesched._wire import Hello, Infer, Inferred, Part, Ready, Routes, Withdraw
 
 CREDENTIAL = mint(Token("test", bytes(32)), "node", "node")
 LONG_MS = 30_000
@@ -42,7 +42,7 @@ class Scripted:
     def __init__(self, name, script, run_ms):
         self.name, self.script, self.run_ms = name, script, run_ms
         self.asked, self.withdrawn, self.links = [], [], []
-        self.refusal, self.spared = None, 0
+        self.refusal = None
 
     async def listen(self, port=0):
         self.server = await asyncio.get_running_loop().create_server(
@@ -68,8 +68,6 @@ class Scripted:
                 self.asked.append(request)
                 if answer := self.script(request):
                     send_whole(link, answer)
-            case Spared(_, count):
-                self.spared += count
             case Withdraw(number):
                 self.withdrawn.append(number)
 
@@ -324,7 +322,6 @@ def test_a_full_replica_is_spared_the_requests_that_it_has_said_it_would_refuse(
         for _ in range(5):
             assert (await stage.error(deadline_ms=LONG_MS)).code == "deadline_missed"
         assert len(agent.asked) == 1
-        await until(lambda: agent.spared == 4)
         agent.script = echo
         await stage.ask(deadline_ms=3 * LONG_MS)
         await stage.ask(deadline_ms=LONG_MS / 3)

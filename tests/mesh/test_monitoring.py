@@ -18,6 +18,7 @@ from tests.accelerators import Accelerators, Board
 from tests.browser import chromium, sign_in
 from tests.harness import ROOT, Site, wait_for
 from tests.kernels import scaling, scaling_kernel
+from tests.mesh.kit import refusal
 from tests.mesh.test_manual import blocks
 
 SERVERS = ROOT / ".tools/servers/usr/bin"
@@ -179,7 +180,9 @@ def test_the_page_shows_the_mesh_and_keeps_text_as_text(watched, browser):
     wait_to_read(browser, "#devices", "twice")
     assert f"note={MARKUP}" in text(browser, "#nodes")
     assert not browser.find_elements("css selector", "main img")
-    assert re.search(r"train .* running .* b/gpu0, b/gpu1, b/gpu2 next-up .* waiting", text(browser, "#queue"))
+    assert re.search(
+        r"train .* running .* b/gpu0, b/gpu1, b/gpu2 next-up .* waiting", text(browser, "#queue")
+    )
     assert re.search(r"speech 0 / 1 .* vision 3 / 3", text(browser, "#budgets"))
     assert re.search(r"a – b [\d.]+ ms", text(browser, "#links"))  # noqa: RUF001
     assert re.search(r"scale ?v1 c/cpu0 [\d.]+/s [\d.]+ ms", text(browser, "#models"))
@@ -202,6 +205,35 @@ def test_the_page_shows_the_mesh_and_keeps_text_as_text(watched, browser):
     assert "gpu0" not in browser.page_source and browser.execute_script("return sessionStorage.length") == 0
 
 
+def test_the_page_finds_any_task_shows_failures_and_keeps_its_columns_in_view(watched, browser):
+    with watched.site["a"].connect() as mesh:
+        failing = mesh.submit({"id": "f" * 118, "argv": ["sh", "-c", "exit 7"], "needs": {"cpus": 0.1}})
+        assert refusal(failing.result, 30).code == "exited"
+        job = {"argv": ["true"], "account": "speech", "needs": {"device_type": "gpu"}, "min_runtime_s": 0}
+        waiting = [mesh.submit(job | {"id": f"job-{n:02}-{'x' * 111}"}) for n in range(20)]
+        waiting[-1].accepted(30)
+        open_page(browser, watched.ports["b"], watched.talker)
+        wait_to_read(browser, "#queue", "0 running and 20 waiting in the account speech")
+        assert re.search(r"speech .* 20$", text(browser, "#budgets")) and text(browser, "#failed") == ""
+
+        open_page(browser, watched.ports["b"], watched.ops)
+        wait_to_read(browser, "#failed", "exited with 7")
+        assert "job-19" not in text(browser, "#queue") and "for its turn" not in text(browser, "#queue")
+        assert "serves scale" in text(browser, "#devices")
+        for width in (1280, 800, 360):
+            screen = {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": False}
+            browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+            script = "return [queue, failed, document.body].map(e => e.scrollWidth - e.clientWidth)"
+            assert browser.execute_script(script) == [0, 0, 0]
+        browser.find_element("id", "filter").send_keys("JOB-19")
+        wait_to_read(browser, "#queue", "job-19")
+        assert text(browser, "#queue").count("job-") == 1
+        for task in waiting:
+            task.cancel()
+    assert "b/gpu0,b/gpu1,b/gpu2" in watched.site["a"].cli("tasks", "--live").stdout
+    assert len(re.findall(r"b/gpu\d .* 1 running", watched.site["a"].cli("status").stdout)) == 3
+
+
 def test_revoking_a_service_signs_its_page_out(watched, browser):
     open_page(browser, watched.ports["b"], watched.site["a"].add_service("brief")["password"])
     wait_to_read(browser, "#queue", "only the tasks of brief")
@@ -218,6 +250,8 @@ def test_the_page_and_the_metrics_ride_out_the_loss_of_coordinators(watched, bro
     site["a"].kill()
     wait_to_read(browser, "#summary", "2 / 3 coordinator c")
     assert text(browser, "#stale") == ""
+    assert "c took over as coordinator" in text(browser, "#warnings")
+    wait_to_read(browser, "#failed", "exited with 7")
     assert 'edgesched_mesh_node_up{node="a"} 0.0' in scrape(ports["c"], watched.ops)
     wait_for(lambda: "edgesched_mesh_" not in scrape(ports["b"], watched.ops), "b to leave the mesh to c")
 

@@ -112,7 +112,7 @@ class OpenInference:
         arrived_ms = now_ms()
         service = await self._caller(request)
         name, version = self._find(request)
-        with self._bodies.room() as hold:
+        with self._router.outcomes.counting(name), self._bodies.room() as hold:
             asked = await self._parse(request, await self._bodies.read(request, hold))
             routed = Request(
                 name,

@@ -22,6 +22,7 @@ from edgesched._wire import (
     Join,
     Message,
     Moved,
+    Outcomes,
     Records,
     Running,
     Welcome,
@@ -275,6 +276,9 @@ class Hub:
     def _on_member_message(self, name: str, message: Message) -> None:
         if isinstance(message, Records):
             self.node.records.merge(message.records)
+            return
+        if isinstance(message, Outcomes):
+            self.models.count(message)
             return
         self.scheduler.heard(name, message, time.monotonic())
         if isinstance(message, Hosting):

@@ -15,7 +15,7 @@ from edgesched._errors import TaskError, error_of
 from edgesched._models import Model, Signature
 from edgesched._records import Service
 from edgesched._views import ModelView
-from edgesched._wire import DeployModel, Hosting, ListModels, RemoveModel, RollBackModel, Routes
+from edgesched._wire import DeployModel, Hosting, ListModels, Outcomes, RemoveModel, RollBackModel, Routes
 from edgesched_coordinator.custody import version_files
 from edgesched_coordinator.models import history
 from edgesched_coordinator.models.fleet import Fleet
@@ -57,6 +57,11 @@ class Models:
         self._fleet.count(reports, time.monotonic())
         if not reports:  # otherwise it is the report of each second, and the next plan is soon enough
             self.changed()
+
+    def count(self, outcomes: Outcomes) -> None:
+        if (model := self._facts.models.get(outcomes.model)) and model.versions:
+            counts = self._facts.outcomes[outcomes.model]
+            counts.update(answered=outcomes.answered, missed=outcomes.missed, failed=outcomes.failed)
 
     def plan(self) -> None:
         hub, before = self._hub, _ways(self.routes)

@@ -87,10 +87,12 @@ class RawInference:
             turn.cancel = None
             self._running -= 1
             self._running_bytes -= size
-            self._answer(reply_topic, turn, answer if isinstance(answer, TaskError) else answer.raw or b"")
+            self._answer(
+                model, reply_topic, turn, answer if isinstance(answer, TaskError) else answer.raw or b""
+            )
 
         if refusal := self._refusal(client, size):
-            return self._answer(reply_topic, turn, refusal)
+            return self._answer(model, reply_topic, turn, refusal)
         self._running += 1
         self._running_bytes += size
         request = Request(model, raw=payload, deadline_ms=TIME_LIMIT_MS, service=self._service)
@@ -107,9 +109,10 @@ class RawInference:
             return TaskError("overloaded", "the service has too many requests unanswered")
         return None
 
-    def _answer(self, topic: str, turn: _Turn, reply: bytes | TaskError) -> None:
+    def _answer(self, model: str, topic: str, turn: _Turn, reply: bytes | TaskError) -> None:
         if not isinstance(reply, TaskError) and len(reply) > (limit := self._subscription.payload_bytes):
             reply = _too_large("reply", len(reply), limit)
+        self._node.router.outcomes.count(model, reply if isinstance(reply, TaskError) else None)
         if isinstance(reply, TaskError):
             reply = encode_error(reply, self._subscription.prefix + topic)
         turn.reply = reply

@@ -84,6 +84,8 @@ class _Client:
             self._later(self._watch(message))
         elif isinstance(message, wire.Call):
             self._later(self._reply(message))
+        elif isinstance(message, wire.Outcomes):
+            self._hub.models.count(message)
 
     def close(self) -> None:
         self._pending.cancel()

@@ -11,7 +11,7 @@ from edgesched._errors import TaskError, failure_of
 from edgesched._link import Link, LinkClosed
 from edgesched._parts import Assembler, send_whole
 from edgesched._text import is_name
-from edgesched._wire import Infer, Inference, Inferred, Message, Part, Ready, Spared, Withdraw
+from edgesched._wire import Infer, Inference, Inferred, Message, Outcomes, Part, Ready, Withdraw
 from edgesched_agent.inference.replicas import Replicas
 
 
@@ -44,8 +44,6 @@ class _Caller:
         elif type(message) is Withdraw:
             if withdraw := self._open.pop(message.number, None):
                 withdraw()
-        elif type(message) is Spared:
-            self._replicas.count_spared(message.replica, message.count)
         elif type(message) is Part:
             try:
                 whole = self._parts.add(message)
@@ -56,7 +54,7 @@ class _Caller:
                 self._submit(whole)
             elif whole is not None:
                 self._link.abort(f"did not expect {type(whole).__name__} in parts")
-        else:
+        elif type(message) is not Outcomes:  # which earlier releases send here
             self._link.abort(f"did not expect {type(message).__name__}")
 
     async def close(self) -> None:

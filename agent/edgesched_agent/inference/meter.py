@@ -30,9 +30,6 @@ class Meter:
         if busy_s:
             self._busy_ms[ticket.request.service] += busy_s * 1000
 
-    def count_spared(self, count: int) -> None:
-        self._missed += count
-
     def traffic(self, replica: str) -> Traffic:
         return Traffic(
             replica=replica,

@@ -70,10 +70,6 @@ class Replicas:
             return hosted.server.submit(request, caller_node, done)
         return self._loop.call_soon(done, Inferred(request.number, 0, failure=failure)).cancel
 
-    def count_spared(self, replica: str, count: int) -> None:
-        if hosted := self._hosted.get(replica):
-            hosted.server.started_meter().count_spared(count)
-
     def host(self, host: Host) -> None:
         if host.replica in self._hosted or self._is_closed:
             return

@@ -148,6 +148,8 @@ class Fleet:
         self._retired &= everything.keys()
         self.replicas = {id_: tally for id_, tally in self.replicas.items() if id_ in everything}
         self.models = {name: self.models[name] for name, _ in serving if name in self.models}
+        for name in facts.outcomes.keys() - dict(serving).keys():
+            del facts.outcomes[name]
         for placed in everything.values():
             replica = placed.replica
             if replica.id in self._retired:

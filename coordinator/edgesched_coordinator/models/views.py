@@ -1,8 +1,10 @@
 """Models, as `status` and `model list` show them."""
 
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
+from edgesched._models import Outcome
 from edgesched._views import ModelView, ReplicaView
 from edgesched_coordinator.models.fleet import Fleet, Group
 from edgesched_coordinator.models.traffic import Tally
@@ -10,7 +12,7 @@ from edgesched_coordinator.score import Facts
 
 
 def model_view(fleet: Fleet, facts: Facts, group: Group, now: float) -> ModelView:
-    version = group.version
+    version, outcomes = group.version, facts.outcomes.get(group.model, Counter())
     replicas = [
         ReplicaView(
             node=node.name,
@@ -40,7 +42,8 @@ def model_view(fleet: Fleet, facts: Facts, group: Group, now: float) -> ModelVie
         problem=group.problem.message if group.problem else None,
         batch=version.batch,
         warnings=list(_warnings(group)),
-        **_figures(fleet.models.get(group.model, Tally()), now),
+        **_figures(fleet.models.get(group.model, Tally()), now)
+        | {outcome: outcomes[outcome] for outcome in get_args(Outcome)},
     )
 
 

@@ -14,6 +14,7 @@ from edgesched._chores import Chores
 from edgesched._errors import TaskError
 from edgesched._models import Model, Version
 from edgesched._records import Service
+from edgesched._routing.outcomes import OutcomeCounter
 from edgesched_agent.broker.passwords import hash_password, verify_password
 from edgesched_agent.http import limits, logins
 from edgesched_agent.http.open_inference import OpenInference
@@ -44,7 +45,7 @@ async def serving():
         finally:
             events.put_nowait("withdrawn")
 
-    router = SimpleNamespace(infer=infer, has_replica=lambda name: False)
+    router = SimpleNamespace(infer=infer, has_replica=lambda name: False, outcomes=OutcomeCounter())
     node = SimpleNamespace(records=SimpleNamespace(registry=registry), router=router)
     with socket.create_server(("127.0.0.1", 0)) as sock:
         url = f"http://127.0.0.1:{sock.getsockname()[1]}"
