@@ -52,6 +52,7 @@ class Branch:
         self._behind, self._behind_at = 0.0, now
         self._turn_until = -math.inf
         self._turn: tuple[float, ...] = ()
+        self._served = 0.0
         if parent:
             parent.children.append(self)
 
@@ -72,10 +73,15 @@ class Branch:
         """The lowest is next: the furthest behind; if none is, at each level the one that has had least."""
         if now >= self._turn_until:
             own, levels = self.standing(now), [one.standing(now).received for one in self.path[1:]]
-            served = min(1.0, own.received - self._arrears(now))
-            self._turn = (served, own.received >= 1, own.charged >= 1, *levels)
+            self._served = own.received - self._arrears(now)
+            self._turn = (min(1.0, self._served), own.received >= 1, own.charged >= 1, *levels)
             self._turn_until = min([one._fresh_until for one in self.path[1:] or self.path])
         return self._turn
+
+    def served(self, now: float, more: float = 0.0) -> float:
+        """The share of its budget that its turn goes by, if it held that many devices more."""
+        self.turn(now)
+        return self._served + (more * LOOK_AHEAD / (1 + LOOK_AHEAD) / self.budget if self.budget else 0.0)
 
     def is_behind(self, now: float) -> bool:
         return self.turn(now)[0] < 1
