@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from edgesched._errors import TaskError
+from edgesched_agent.folder_checks import folder_fault, temporary_folders
 
 if TYPE_CHECKING:
     from edgesched._policy import Policy
@@ -46,12 +47,14 @@ class User(NamedTuple):
 
 def for_another_user(agents: Mapping[str, str]) -> dict[str, str]:
     """Of the agent's variables, only those that find programs and drivers: any other may be a secret."""
-    return {name: value for name, value in agents.items() if _PASSED_ON.fullmatch(name)}
+    passed = {name: value for name, value in agents.items() if _PASSED_ON.fullmatch(name)}
+    passed.pop("POCL_CACHE_DIR", None)  # it holds code, so each user needs their own
+    return passed
 
 
 def temporary_folder() -> Path:
-    """For the files of another user, who may not enter the state folder. /tmp is often in memory."""
-    return Path(os.environ.get("TMPDIR") or "/var/tmp").absolute()
+    """For the files of another user, who may not enter the state folder."""
+    return min(temporary_folders(os.environ), key=lambda folder: folder_fault(folder) is not None)
 
 
 def run_as(policy: "Policy", account: str) -> str | None:

@@ -60,6 +60,11 @@ class MendedClient(aiomqtt.Client):
 
     _abandoned = False
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        # With PySocks installed, paho would send even a loopback connection to whatever mqtt_proxy names.
+        self._client._get_proxy = lambda: None  # type: ignore[method-assign]
+
     async def __aenter__(self) -> Self:
         # aiomqtt leaves the connection open, and pinging, if entering is cancelled or times out.
         try:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import logging
 import os
 import secrets
@@ -22,6 +21,7 @@ from edgesched_agent import children
 from edgesched_agent.broker import mosquitto
 from edgesched_agent.broker.passwords import hash_password, is_password_hash
 from edgesched_agent.broker.rules import NODE_USER, PASSWORD_FILE
+from edgesched_agent.users import temporary_folder
 
 __all__ = ["NODE_USER", "Broker"]
 
@@ -32,8 +32,7 @@ _CONFIRM_TIMEOUT_S = 30.0
 _FIRST_BACKOFF_S = 0.05
 _LAST_BACKOFF_S = 5.0
 _MOSQUITTO_TRIES = 3
-_MEMORY_FOLDER = "/dev/shm"
-_NO_WRITING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_CHECK_AGAIN_S = 10.0
 
 
 class Broker:
@@ -52,6 +51,8 @@ class Broker:
         if kind == "mosquitto" and self._mosquitto is None:
             raise FileNotFoundError("mosquitto is not on PATH; install it, or use the amqtt broker")
         self._may_fall_back = kind == "auto"
+        self.problem: str | None = None  # why the last process ended, until the next one serves
+        self._failures = 0  # since one last served
         self._mesh = mesh
         self._home = self._folder = folder
         self._node_hash = hash_password(node_password)
@@ -90,21 +91,21 @@ class Broker:
 
     async def _keep_running(self) -> None:
         backoff_s = _FIRST_BACKOFF_S
-        failures = 0
         while True:
             started = time.monotonic()
             try:
                 reason = await self._run_once()
             except OSError as error:
                 reason = f"could not start: {error}"
-            failures += 1
+            self._failures += 1
+            self.problem = f"the {self.kind} broker {reason}"
             if time.monotonic() - started > 2 * _LAST_BACKOFF_S:
                 backoff_s = _FIRST_BACKOFF_S
-            log.warning("the %s broker %s; starting it again in %.2f s", self.kind, reason, backoff_s)
-            if self._mosquitto and self._may_fall_back and failures >= _MOSQUITTO_TRIES:
+            log.warning("%s; starting it again in %.2f s", self.problem, backoff_s)
+            if self._mosquitto and self._may_fall_back and self._failures >= _MOSQUITTO_TRIES:
                 # Too old for this configuration, say, or confined by AppArmor.
-                log.warning("%s has never come up: using amqtt instead", self._mosquitto)
-                self._mosquitto = None
+                log.warning("%s does not come up: using amqtt instead", self._mosquitto)
+                self._mosquitto = self.problem = None
             await asyncio.sleep(backoff_s)
             backoff_s = min(2 * backoff_s, _LAST_BACKOFF_S)
 
@@ -115,10 +116,10 @@ class Broker:
         try:
             check_password = self._write_files(port, services)
         except OSError as error:
-            if error.errno not in _NO_WRITING or self._folder != self._home:
+            if self._folder != self._home and self._folder.exists():
                 raise
             # MQTT services must still be told that the disk is full, and get their earlier results.
-            self._folder = Path(tempfile.mkdtemp("-broker", "edgesched-", _MEMORY_FOLDER))
+            self._folder = Path(tempfile.mkdtemp("-broker", "edgesched-", temporary_folder()))
             log.warning("cannot write to %s (%s); using %s", self._home, error.strerror, self._folder)
             check_password = self._write_files(port, services)
         self._process = process = await self._spawn(port)
@@ -151,18 +152,23 @@ class Broker:
         """Keep the process up to date with the services. Returns only to say why that failed."""
         try:
             await _confirm(port, check_password)
-            self._may_fall_back = False
+            self.problem, self._failures = None, 0
             while True:
                 self._changed.clear()
                 callers = len(self._waiting)
                 if services != self._services:
                     services = self._services
-                    await _confirm(port, self._write_passwords(services), reload=process)
+                    check_password = self._write_passwords(services)
+                    await _confirm(port, check_password, reload=process)
                 self._release(callers)
                 if not self._changed.is_set():
                     self._port = port
                     self._listening.set()
-                    await self._changed.wait()
+                    try:
+                        async with asyncio.timeout(_CHECK_AGAIN_S):
+                            await self._changed.wait()
+                    except TimeoutError:
+                        await _confirm(port, check_password)  # it may have frozen
         except TimeoutError:
             return f"took no login within {_CONFIRM_TIMEOUT_S:.0f} s"
         except OSError as error:
@@ -243,5 +249,5 @@ async def _logs_in(port: int, check_password: str) -> bool:
         with contextlib.closing(writer):
             writer.write(bytes([0x10, len(body)]) + body)
             return await reader.readexactly(4) == b"\x20\x02\x00\x00"
-    except (ConnectionError, asyncio.IncompleteReadError):
+    except (OSError, asyncio.IncompleteReadError):
         return False

@@ -17,6 +17,10 @@ from edgesched_agent.mqtt.adverts import open_advert
 if TYPE_CHECKING:
     from edgesched_agent.hub.hub import Hub
 
+_LOOK_S = 1.0
+_RESTART_S = 2.0  # a broker that died once is back by then
+_START_S = 15.0
+
 
 class OwnGateway(Gateway):
     def __init__(self, hub: Hub) -> None:
@@ -40,13 +44,29 @@ class OwnGateway(Gateway):
             await asyncio.sleep(0.005)
 
     async def in_force(self) -> None:
-        await self.port()
+        """A broker that is down admits no one, and doors hold new clients until their service is read."""
+        await self._services_current.wait()
 
     async def _admit(self, services: list[Service]) -> None:
         await self._broker.set_services({service.name: service.password_hash for service in services})
 
     async def _keep_broker(self) -> None:
-        await self._broker.run()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._broker.run())
+            group.create_task(self._warn_while_down())
+
+    async def _warn_while_down(self) -> None:
+        node, down_s = self._hub.node, 0.0
+        await self._hub.opened.wait()
+        try:
+            while True:
+                await asyncio.sleep(_LOOK_S)
+                down_s = 0.0 if self._own.ready.is_set() else down_s + _LOOK_S
+                cause = self._broker.problem or f"the {self.kind} broker does not answer"
+                is_late = down_s > (_RESTART_S if self._broker.problem else _START_S)
+                node.warn("own broker", f"MQTT is down: {cause}" if is_late else None)
+        finally:
+            node.warn("own broker", None)
 
     async def _publish_health(self, payload: bytes) -> None:
         await self._own.publish("health", payload, retain=True)

@@ -1,6 +1,5 @@
 """What every worker's main program does: take its sockets, read from them, and end."""
 
-import contextlib
 import os
 import resource
 import socket
@@ -13,7 +12,8 @@ from edgesched import _limits
 from edgesched._errors import Failure
 from edgesched._inbox import LENGTH
 from edgesched_agent.children import offer_to_oom_killer
-from edgesched_agent.users import find_user, temporary_folder
+from edgesched_agent.folder_checks import folder_fault, own_folder, pocl_cache, spare_caches
+from edgesched_agent.users import find_user
 
 _MESSAGE_CHARACTERS = 16 * _limits.KIB
 
@@ -39,12 +39,10 @@ def switch_user(name: str) -> None:
     user.become()
     os.environ.update(user.variables())
     # A system user often has no home, and PoCL shows no device unless it can make its cache.
-    if not os.access(user.home, os.W_OK):
-        cache = temporary_folder() / f"edgesched-cache-{user.uid}"
-        with contextlib.suppress(OSError):
-            cache.mkdir(mode=0o700, exist_ok=True)
-            if cache.lstat().st_uid == user.uid:
-                os.environ["XDG_CACHE_HOME"] = str(cache)
+    if folder_fault(pocl_cache(os.environ), to_make=True, to_execute=True) and (
+        cache := own_folder(spare_caches(os.environ), to_execute=True)
+    ):
+        os.environ["XDG_CACHE_HOME"] = str(cache)
 
 
 def receiver(connection: socket.socket) -> Callable[[], bytes]:

@@ -1,0 +1,137 @@
+"""Makes the agent work in spite of what it inherits: its umask, its limits, and the folders around it.
+
+What cannot be worked around becomes a warning. Folders fill up and vanish, so they are looked at again.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from edgesched_agent.capacity.drivers import find_drivers
+from edgesched_agent.capacity.sensors import threaded
+from edgesched_agent.folder_checks import folder_fault, own_folder, pocl_cache, spare_caches
+from edgesched_agent.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_WANTED_FILES = 65_536  # as the service has
+_LEAST_FILES = 256
+_AGAIN_S = 2.0
+_STUCK_S = 5.0
+
+
+def settle_process() -> None:
+    """The agent must be able to use what it makes, and it holds a descriptor for each client and worker."""
+    os.umask(os.umask(0o077) & 0o077)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))
+
+
+class Verdict(NamedTuple):
+    variables: dict[str, str]  # that name a folder in place of one which cannot be used
+    notes: list[str]  # of those
+    problems: dict[str, str]  # by topic
+
+
+def judge(settings: Settings, environment: Mapping[str, str], *, make: bool) -> Verdict:
+    """Only with `make` does it make the folders that it chooses."""
+    verdict = Verdict({}, [], {})
+
+    def replace(variable: str, what: str, spare: Path | None, effect: str) -> None:
+        if spare:
+            verdict.variables[variable] = str(spare)
+            verdict.notes.append(f"{what}, so {spare} is used")
+        else:
+            advice = f"set {variable} to a folder that can be used"
+            verdict.problems[variable] = f"{what}, and no other will do, so {effect}; {advice}"
+
+    temporary = Path(environment.get("TMPDIR") or "/tmp")
+    if fault := folder_fault(temporary):
+        spare = next((path for path in map(Path, ("/tmp", "/var/tmp")) if not folder_fault(path)), None)
+        spare = spare or own_folder([settings.state_dir / "tmp"], make=make)
+        replace("TMPDIR", f"the temporary folder {temporary} {fault}", spare, "tasks that need one fail")
+
+    cache = pocl_cache(environment)
+    if (fault := folder_fault(cache, to_make=True, to_execute=True)) and _has_pocl():
+        choices = [settings.state_dir / "kernel-cache", *spare_caches(environment)]
+        spare = own_folder(choices, to_execute=True, make=make)
+        replace("POCL_CACHE_DIR", f"PoCL's cache {cache} {fault}", spare, "kernels fail on the CPU")
+
+    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < _LEAST_FILES:
+        verdict.problems["open files"] = (
+            f"the limit on open files is only {limit}, so workers and connections may fail; "
+            "raise it to 1024 or more (`ulimit -n`, or LimitNOFILE)"
+        )
+    return verdict
+
+
+def _has_pocl() -> bool:
+    return any("pocl" in driver.source.lower() for driver in find_drivers()[0])
+
+
+class Surroundings:
+    """Keeps this process's variables, which its children inherit, on folders that can be used."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._given = dict(os.environ)
+        self._verdict = Verdict({}, [], {})
+        self._had_cache = False
+        self._working_folder = ""
+        self._looking: asyncio.Future[tuple[Verdict, bool]] | None = None
+
+    async def review(self) -> bool:
+        """Returns whether running workers were left with a folder that is no good."""
+        self._looking = self._looking or asyncio.ensure_future(threaded(self._look)())
+        await asyncio.wait([self._looking], timeout=_STUCK_S)
+        if not self._looking.done():
+            self._verdict.problems["stuck"] = (
+                "the disk of the home, temporary or working folder does not answer, so tasks may hang"
+            )
+            return False
+        (verdict, has_cache), before, self._looking = self._looking.result(), self._verdict, None
+        for note in verdict.notes:
+            if note not in before.notes:
+                log.info("%s", note)
+        for name in before.variables.keys() - verdict.variables.keys() - self._given.keys():
+            del os.environ[name]
+        os.environ.update({name: self._given[name] for name in before.variables if name in self._given})
+        os.environ.update(verdict.variables)
+        is_stale = verdict.variables != before.variables or (self._had_cache and not has_cache)
+        self._verdict, self._had_cache = verdict, has_cache
+        return is_stale
+
+    async def run(self, warn: Callable[[str, str | None], None], renew_workers: Callable[[], None]) -> None:
+        while True:
+            shown = dict(self._verdict.problems)
+            for topic, problem in shown.items():
+                warn(topic, problem)
+            await asyncio.sleep(_AGAIN_S)
+            if await self.review():
+                renew_workers()
+            for topic in shown.keys() - self._verdict.problems.keys():
+                warn(topic, None)
+
+    def _look(self) -> tuple[Verdict, bool]:
+        verdict = judge(self._settings, self._given, make=True)
+        if not self._enter_working_folder() and self._settings.functions:
+            verdict.problems["working folder"] = (
+                "the agent's working folder was deleted, so functions cannot be imported from it; "
+                "restart the agent in the folder that has them"
+            )
+        return verdict, os.access(pocl_cache(self._given | verdict.variables), os.F_OK)
+
+    def _enter_working_folder(self) -> bool:
+        """A deployment may delete it, and make it again."""
+        with contextlib.suppress(OSError):
+            self._working_folder = str(Path.cwd())
+            return True
+        with contextlib.suppress(OSError):
+            os.chdir(self._working_folder)
+            return True
+        return False
