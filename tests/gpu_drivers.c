@@ -110,6 +110,8 @@ int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
 /* --- NVML, which counts along the bus --- */
 
 enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9 };
+struct pci { char legacy[16]; unsigned domain, bus; };
+struct memory { uint64_t total, free, used; };
 
 int nvmlInitWithFlags(unsigned flags) { return load() ? 0 : DRIVER_NOT_LOADED; }
 int nvmlDeviceGetCount_v2(unsigned *found) {
@@ -131,9 +133,9 @@ int nvmlDeviceGetMigDeviceHandleByIndex(struct gpu *card, unsigned index, struct
 }
 int nvmlDeviceGetName(struct gpu *gpu, char *name, unsigned room) { return strcpy(name, gpu->name), 0; }
 int nvmlDeviceGetUUID(struct gpu *gpu, char *uuid, unsigned room) { return strcpy(uuid, gpu->uuid), 0; }
-int nvmlDeviceGetPciInfo_v3(struct gpu *gpu, struct { char legacy[16]; unsigned domain, bus; } *pci) {
+int nvmlDeviceGetPciInfo_v3(struct gpu *gpu, struct pci *pci) {
     return pci->domain = 0xe5, pci->bus = gpu->bus, 0;
 }
-int nvmlDeviceGetMemoryInfo(struct gpu *gpu, struct { uint64_t total, free, used; } *memory) {
+int nvmlDeviceGetMemoryInfo(struct gpu *gpu, struct memory *memory) {
     return memory->total = 1ull << (is_slice(gpu) ? 30 : 33), memory->used = gpu - gpus, 0;
 }

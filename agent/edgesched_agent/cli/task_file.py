@@ -12,10 +12,13 @@ from edgesched_agent.cli import documents
 _LOOKS_LIKE_TOML = re.compile(r"""\s*+(?:#|\[\[?\s*+[A-Za-z_]|[\w"'.-]++\s*+=)""")
 
 
-def read_task(name: str) -> bytes:
+def read_task(name: str, gpu_model: str | None = None) -> bytes:
     """Raises TaskError, as the coordinator would."""
     try:
-        return _encode(_with_plain_fields(_parse(name)))
+        task = _with_plain_fields(_parse(name))
+        if gpu_model is not None and isinstance(needs := task.setdefault("needs", {}), dict):
+            needs |= {"device_type": "gpu", "device_model": gpu_model}
+        return _encode(task)
     except documents.TooLarge as error:
         advice = "store large inputs with `edgesched data put` and pass their ref"
         raise TaskError("too_large", f"{error}; {advice}") from None

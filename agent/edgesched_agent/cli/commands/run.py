@@ -80,12 +80,17 @@ def command(
     """Run a task from a file, or a command.
 
     A file is JSON or TOML; `-` reads stdin. Its result is printed. A command's output is streamed, and its
-    exit code becomes this one's. The options from --gpus to --retries are for CMD. Ctrl-C cancels the task.
+    exit code becomes this one's. The options from --gpus to --retries are for CMD, but --gpu-model is for
+    a file too. Ctrl-C cancels the task.
     """
     _check_usage(files, argv, options)
     body, streamed = b"", False
     try:
-        body = command_body(argv, options | {"timeout_s": timeout_s}) if argv else read_task(files[0])
+        body = (
+            command_body(argv, options | {"timeout_s": timeout_s})
+            if argv
+            else read_task(files[0], options["device_model"])
+        )
         task = parse_task(body, new_id())
     except TaskError as error:
         place = "" if argv else f"{'stdin' if files[0] == '-' else files[0]}: "
@@ -116,7 +121,7 @@ def command(
 def _check_usage(files: tuple[str, ...], argv: list[str] | None, options: dict[str, Any]) -> None:
     if argv is None and len(files) == 1:
         for param in command.params:
-            if param.name in given(options):
+            if param.name in given(options) and param.name != "device_model":
                 raise click.UsageError(f"{param.opts[0]} is for `run -- CMD`; a task file has its own fields")
     elif files or not argv:
         raise click.UsageError("give one task file, or a command after `--`, as in `run -- python train.py`")
