@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import tarfile
@@ -30,6 +31,14 @@ def build_wheel(folder, *_, **__):
         wheel.writestr("plain-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: plain\\nVersion: 1\\n")
         wheel.writestr("plain-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nTag: {tag}\\n")
     return "plain-1-{tag}.whl"
+"""
+# What NVIDIA's driver shows of two cards, and a stand-in for the program that makes its device files.
+NVIDIA = r"""
+mount -t tmpfs none /proc/driver; cd /proc/driver; mkdir -p nvidia/capabilities/gpu3/mig/gi1
+touch nvidia/capabilities/gpu3/mig/gi1/access
+for n in 0 3; do mkdir -p nvidia/gpus/$n; printf "Device Minor: \t $n\n" > nvidia/gpus/$n/information; done
+printf '#!/bin/sh\necho $(id -un) "$@" >> /run/nvidia-files\n' > /usr/bin/nvidia-modprobe
+chmod +x /usr/bin/nvidia-modprobe
 """
 KERNEL = {
     "kernel": "twice",
@@ -130,8 +139,20 @@ def test_one_command_makes_a_box_with_no_network_a_node(bundle, tmp_path):
         assert hidden.returncode == 1 and "cannot run /root/venv/bin/python" in hidden.stderr
 
         assert "systemctl start" in box.output("edgesched install --dry-run") and main_pid() == pid
+        box.output(NVIDIA)
         box.output(f"kill -9 {pid}")
         wait_for(lambda: main_pid() not in (pid, "0"), "the restart")
         wait_for(lambda: box.run("systemctl is-active edgesched").returncode == 0, "readiness")
+        made = ["-c=255", "-c=0 -c=3", "-u -c=0", "-f /proc/driver/nvidia/capabilities/gpu3/mig/gi1/access"]
+        assert box.output("cat /run/nvidia-files").splitlines() == [f"root {one}" for one in made]
+
+        override = re.search(r"```ini\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)[1]
+        box.output(
+            "cd /etc/systemd/system; mkdir edgesched.service.d; cat > edgesched.service.d/a.conf", override
+        )
+        box.output("systemctl daemon-reload; systemctl restart edgesched")
+        box.output("edgesched policy apply -", '[accounts.lab]\nrun_as = "nobody"\n')
+        seen = box.output("edgesched run --account lab -- sh -c 'id -un; grep -E Cap[PEA] /proc/self/status'")
+        assert seen.split()[::2] == ["nobody", *["0" * 16] * 3]
         assert "Kept" in box.output("edgesched uninstall; test -s /var/lib/edgesched/identity.json")
         assert box.output("journalctl -t edgesched -n 1").endswith("stopped\n") and main_pid() == "0"

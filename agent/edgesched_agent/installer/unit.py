@@ -12,7 +12,16 @@ from edgesched_agent.installer import layout
 from edgesched_agent.settings import Settings
 
 SYSUSERS = f'u {layout.USER} - "edgesched agent" {layout.HOME}\n'
-_NVIDIA_MODPROBE = "/usr/bin/nvidia-modprobe"
+_MODPROBE, _SMI = "/usr/bin/nvidia-modprobe", "/usr/bin/nvidia-smi"
+_NVIDIA = "/proc/driver/nvidia"
+_MINORS = f'sed -n "s/^Device Minor:[[:space:]]*/-c=/p" {_NVIDIA}/gpus/*/information'
+_NVIDIA_FILES = (
+    (_MODPROBE, f"{_MODPROBE} -c=255"),
+    (_MODPROBE, f"{_MINORS} | xargs -r {_MODPROBE}"),
+    (_MODPROBE, f"{_MODPROBE} -u -c=0"),
+    (_MODPROBE, f"find {_NVIDIA}/capabilities -name access | xargs -r -n 1 {_MODPROBE} -f"),
+    (_SMI, f"timeout 60 {_SMI} -L"),  # some boxes lack that program, and NVML makes its own files as root
+)
 
 _UNIT = """\
 # Written by `edgesched install`, which overwrites it. Make changes with `systemctl edit edgesched`.
@@ -21,14 +30,15 @@ _UNIT = """\
 [Unit]
 Description=edgesched agent {version}
 # The agent follows addresses as they come, so a box with no network need not wait for one.
-After=network.target
+After=network.target nvidia-persistenced.service
 RequiresMountsFor={state_dir}
 StartLimitIntervalSec=0
 
 [Service]
 Type=notify
-# CUDA would run this setuid program to make its device files, which NoNewPrivileges forbids.
-ExecStartPre=-+/bin/sh -c 'test ! -x {modprobe} || {modprobe} -u -c=0'
+# CUDA would run a setuid program to make NVIDIA's device files, which NoNewPrivileges forbids. These make
+# the control file, one for each card, those of unified memory, and those of MIG slices.
+{nvidia_files}
 ExecStart={python} -P -m edgesched_agent agent --config {config}
 SyslogIdentifier=edgesched
 User={user}
@@ -58,6 +68,7 @@ LimitMEMLOCK=infinity
 
 # Left out: PrivateDevices and ProtectClock hide accelerators, MemoryDenyWriteExecute stops kernel
 # compilers, and ProtectControlGroups undoes Delegate.
+# With these options, systemd 255 and later leave User=root its CAP_SETUID only if that is ambient.
 NoNewPrivileges=yes
 CapabilityBoundingSet={capabilities}
 AmbientCapabilities={capabilities}
@@ -89,7 +100,10 @@ def unit_text(settings: Settings, groups: Sequence[str], config: str) -> str:
         state_dir=_word(settings.state_dir),
         groups=" ".join(groups),
         capabilities="CAP_NET_BIND_SERVICE" if any(port and port < 1024 for port in ports) else "",
-        modprobe=_NVIDIA_MODPROBE,
+        nvidia_files="\n".join(
+            f"ExecStartPre=-+/bin/sh -c 'test ! -x {program} || {script}'"
+            for program, script in _NVIDIA_FILES
+        ),
         config=layout.CONFIG,
         user=layout.USER,
         settings_dir=layout.SETTINGS_DIR,
