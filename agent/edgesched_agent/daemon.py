@@ -8,6 +8,7 @@ import secrets
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import uvloop
 
 from edgesched import __version__
 from edgesched._addresses import join_address, local_hosts
-from edgesched._advert import Profile
+from edgesched._advert import Device, Profile
 from edgesched._chores import Chores
 from edgesched._discovery import Discovery, Sighting
 from edgesched._link import on_loop_error
@@ -31,9 +32,9 @@ from edgesched._state import (
 from edgesched._wire import Addresses
 from edgesched_agent.broker.site import SiteBroker
 from edgesched_agent.capacity.health import Health
-from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.capacity.providers import find_providers
 from edgesched_agent.capacity.sensors import Sensors, host_size
+from edgesched_agent.capacity.watch import DeviceWatch
 from edgesched_agent.departure import depart
 from edgesched_agent.formats import refuse_newer
 from edgesched_agent.identity import claim_folder, settle_identity, spare_name
@@ -195,7 +196,9 @@ async def _run_node(
     life: _Life,
 ) -> None:
     started_at, port = time.time(), link_port.getsockname()[1]
-    devices, warnings = await probe_devices(identity.name, settings.devices)
+    watch = DeviceWatch(identity.name, settings.devices)
+    await watch.start()
+    devices = watch.devices
     cpus, memory_bytes = host_size()
     profile = Profile(
         name=identity.name,
@@ -222,10 +225,10 @@ async def _run_node(
         profile.name,
         ", ".join(profile.addresses),
         f"uses the broker at {profile.broker}" if profile.broker else f"for MQTT on port {profile.mqtt_port}",
-        ", ".join(f"{device.id} ({device.name})" for device in profile.devices),
+        _listed(profile.devices),
     )
     node = Node(settings, identity, profile, devices)
-    for warning in (*warnings, *node.records.warnings):
+    for warning in (*watch.warnings, *node.records.warnings):
         node.warn(warning, warning)
     if http_port:  # first, or the import would use up the time in which the election listens for peers
         from edgesched_agent.http.site import serve_http
@@ -233,6 +236,7 @@ async def _run_node(
         log.info("%s serves HTTP on port %d", profile.name, profile.http_port)
     succession = _succession(node, founding=founding and not settings.peers)
     sensors = Sensors(devices, settings.state_dir)
+    health = Health(settings, devices, sensors, node.report_faults)
     door = Door(node, lambda: succession.hub.gateway.port if succession.hub else None)
 
     def sighting() -> Sighting:
@@ -257,7 +261,8 @@ async def _run_node(
             group.create_task(node.meter.run())
             group.create_task(node.logs.run())
             group.create_task(node.records.keep_saved(node.warn))
-            group.create_task(Health(settings, devices, sensors, node.report_faults).run())
+            group.create_task(health.run())
+            group.create_task(_follow_devices(watch, node, sensors, health))
             group.create_task(_keep_current(node, sensors, port))
             life.node = node
     finally:
@@ -267,6 +272,25 @@ async def _run_node(
             await node.records.save()
         await node.ledger.close()
         await sensors.close()
+
+
+def _listed(devices: Sequence[Device]) -> str:
+    return ", ".join(f"{device.id} ({device.model or device.name})" for device in devices)
+
+
+async def _follow_devices(watch: DeviceWatch, node: Node, sensors: Sensors, health: Health) -> None:
+    devices, warnings = watch.devices, watch.warnings
+    async for _ in watch.probes():
+        for warning in warnings:
+            if warning not in watch.warnings:
+                node.warn(warning, None)
+        for warning in watch.warnings:
+            node.warn(warning, warning)
+        if watch.devices != devices:
+            for part in (sensors, health, node):
+                part.set_devices(watch.devices)
+            log.info("this node's devices are now %s", _listed(node.profile.devices))
+        devices, warnings = watch.devices, watch.warnings
 
 
 def _succession(node: Node, *, founding: bool) -> Succession:

@@ -3,10 +3,10 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 
-from edgesched._advert import Profile
+from edgesched._advert import Device, Profile
 from edgesched._records import DEFAULT_ACCOUNT
 from edgesched._wire import Assign, Demand, Infer, Message, Terms, Used
 from edgesched_agent.record_store import RecordStore
@@ -23,8 +23,7 @@ class NodeMeter:
         self._profile = profile
         self._registry = records.registry
         self._send = send
-        self._devices = {device.id: device for device in profile.devices}
-        self._has_accelerator = any(device.type != "cpu" for device in profile.devices)
+        self.set_devices(profile.devices)
         self._writer = Writer(profile.boot)
         self._tariffs = Tariffs(self._registry.policy())
         self._running: dict[int, tuple[_Use, float]] = {}  # by attempt, with the time counted up to
@@ -32,6 +31,10 @@ class NodeMeter:
         self._served_s: defaultdict[tuple[str, str, str, int], float] = defaultdict(float)
         self._since: float | None = None  # the start of what is not yet reported, if anything is
         self._stirred = asyncio.Event()
+
+    def set_devices(self, devices: Sequence[Device]) -> None:
+        self._devices = {device.id: device for device in devices}
+        self._has_accelerator = any(device.type != "cpu" for device in devices)
 
     def began(self, assign: Assign) -> None:
         if (kind := assign.task.kind) != "model":  # its replica counts that

@@ -154,6 +154,15 @@ class Node:
         )
         return join, running
 
+    def set_devices(self, devices: Sequence[LocalDevice]) -> None:
+        """All that it had, in their places, and more."""
+        self._devices = devices
+        self.runner.set_devices(devices)
+        if self._replicas is not None:
+            self._replicas.set_devices(devices)
+        self.profile = replace(self.profile, devices=tuple(local.device for local in devices))
+        self.send(Changed(self.advert()))
+
     def move_to(self, addresses: Addresses) -> None:
         self.profile = replace(self.profile, addresses=addresses)
         self.send(Changed(self.advert()))

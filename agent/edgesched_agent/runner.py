@@ -71,9 +71,7 @@ class Runner:
         self.pool = WorkerPool(devices, functions, store.spool, self._report_warmth)
         self.attempts = Attempts(profile)
         self.residents = self.pool.keeper = Residents(profile.devices, store, self._reserved_bytes, send)
-        self.prefetcher = Prefetcher(
-            [one.id for one in profile.devices], self.pool, store, gatherer, self.residents
-        )
+        self.prefetcher = Prefetcher(self.pool, store, gatherer, self.residents)
         self._unsaved = Unsaved(self.pool, store, self.residents, self._report_warmth)
         self._store = store
         self._gatherer = gatherer
@@ -99,6 +97,11 @@ class Runner:
     @property
     def is_busy(self) -> bool:
         return bool(self._active)
+
+    def set_devices(self, devices: Sequence[LocalDevice]) -> None:
+        self.pool.set_devices(devices)
+        for part in (self.attempts.reservations, self.residents, self._meter):
+            part.set_devices([local.device for local in devices])
 
     def assign(self, assign: Assign) -> None:
         if not self.attempts.admit(assign, time.monotonic()):

@@ -54,7 +54,8 @@ class Inputs:
                     raise TaskError("data_lost", error.message) from None
                 raise
         binding.measure(entry)
-        entry.needs_card = fit.needs_card(entry, self._facts.nodes.values())
+        if fit.needs_card(entry, self._facts.nodes.values()) != entry.needs_card:
+            entry.needs_card, entry.lane = not entry.needs_card, None
         self._facts.programs.rule_out(entry)
         if refusal := self._placement.refusal(entry):
             raise refusal

@@ -42,16 +42,27 @@ class Health:
             "the state folder": _Blocking(partial(_folder_fault, settings.state_dir)),
             "the host's temperature": _Blocking(vitals.HostHeat().fault),
         }
-        for local in devices:
-            if local.pci_address or local in sensors.nvml.devices:
-                self._checks[local.device.id] = _device_check(local, sensors)
+        self._sensors = sensors
+        self._unstarted = asyncio.Event()
+        self.set_devices(devices)
         if settings.health_check:
             self._checks["the health check"] = partial(_command_fault, settings.health_check)
 
+    def set_devices(self, devices: Sequence[LocalDevice]) -> None:
+        """Call after that of the sensors."""
+        for local in devices:
+            if local.pci_address or local in self._sensors.nvml.devices:
+                self._checks.setdefault(local.device.id, _device_check(local, self._sensors))
+        self._unstarted.set()
+
     async def run(self) -> None:
+        started = 0
         async with asyncio.TaskGroup() as group:
-            for name, check in self._checks.items():
-                group.create_task(self._repeat(name, check))
+            while await self._unstarted.wait():
+                self._unstarted.clear()
+                for name, check in list(self._checks.items())[started:]:
+                    group.create_task(self._repeat(name, check))
+                started = len(self._checks)
 
     async def _repeat(self, name: str, check: Check) -> None:
         against = 0  # results in a row that go against the verdict

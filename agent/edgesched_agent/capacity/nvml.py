@@ -58,6 +58,11 @@ class Nvml:
         self._has_failed = False
         self._child: Process | None = None
         self._retry_at = 0.0
+        self._is_outdated = False
+
+    def set_devices(self, devices: Sequence[LocalDevice]) -> None:
+        """The child lists the cards as it starts, so the next reading starts another."""
+        self.devices, self._is_outdated, self._retry_at = devices, True, 0.0
 
     async def read(self) -> dict[str, DeviceLoad] | None:
         """By device id. After an error, None until it is time to start the child again."""
@@ -89,6 +94,9 @@ class Nvml:
         }
 
     async def _ask(self) -> dict[str, _Card]:
+        if self._is_outdated:
+            self._is_outdated = False
+            await self.close()
         if self._child is None:
             self._child = await children.spawn_module(
                 "edgesched_agent.capacity.nvml_child", stdin=PIPE, stdout=PIPE

@@ -1,6 +1,6 @@
 """Speaks to NVML. With the argument `list` it prints the GPUs, and otherwise their state for each line read.
 
-Each answer is a line of JSON: a string if NVML failed.
+Each answer is a line of JSON: a string if NVML failed, and for `list` null if it is not installed.
 """
 
 import ctypes
@@ -149,7 +149,7 @@ def _main() -> None:
             for key, handle in (_slices(card) or {address: card}).items()
         }
     except pynvml.NVMLError as error:
-        answer([] if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND and sys.argv[1:] else str(error))
+        answer(None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND and sys.argv[1:] else str(error))
         return
     for _ in sys.stdin:
         answer({key: _load(*handles) for key, handles in watched.items()})

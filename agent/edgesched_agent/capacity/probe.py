@@ -25,93 +25,135 @@ from edgesched_agent.capacity.visibility import CUDA, agents_list
 _TIMEOUT_S = 15.0
 _SLICES_AT_ONCE = 8
 _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
+_UVM = Path("/dev/nvidia-uvm")
+_NVIDIA_FIX = "see that `sudo nvidia-smi` works, and a running agent then finds the GPUs by itself"
+_NO_UVM = f"{_UVM} is missing, so CUDA cannot start; run `sudo nvidia-modprobe -u -c=0`"
 _NO_DRIVER = (
     "no OpenCL driver is installed, so this node runs no kernels; install your GPU's, "
     "or one for the CPU (Debian and Ubuntu: sudo apt install pocl-opencl-icd)"
 )
 
 
-async def probe_devices(
-    node: str, declared: Sequence[tuple[str, int, str]]
-) -> tuple[list[LocalDevice], list[str]]:
-    """The devices, and warnings for the operator. `declared` holds types, counts and models."""
-    devices, warnings = await _probe_drivers()
-    if not any(local.device.type == "cpu" for local in devices):
-        model = cpu_model()
-        devices.insert(
-            0, LocalDevice(Device("", "cpu", model, host_size()[1], shares_host_memory=True, model=model))
-        )
-    each = [(kind, model) for kind, count, model in declared for _ in range(count)]
-    devices += gpus.declared_gpus([model for kind, model in each if kind == "gpu"], devices)
-    devices += [
-        LocalDevice(Device("", kind, model or kind, 0, model=model)) for kind, model in each if kind != "gpu"
-    ]
-    return _numbered(node, devices), warnings
+_Offer = tuple[list[LocalDevice], list[str]]  # devices, and warnings for the operator
 
 
-def _numbered(node: str, devices: Sequence[LocalDevice]) -> list[LocalDevice]:
+async def probe_devices(node: str, declared: Sequence[tuple[str, int, str]]) -> _Offer:
+    devices, warnings = await Prober(declared).probe()
+    return numbered(node, devices), warnings
+
+
+def numbered(node: str, devices: Sequence[LocalDevice]) -> list[LocalDevice]:
+    """Gives an id to each that has none. Those that have one come first."""
     counts: Counter[str] = Counter()
-    numbered: dict[str, LocalDevice] = {}
+    by_id: dict[str, LocalDevice] = {}
     for local in devices:
         kind = local.device.type
         # The eleventh "a" and the first "a1" would both be "a10".
-        while (device_id := f"{node}/{kind}{counts[kind]}") in numbered:
+        while (device_id := local.device.id or f"{node}/{kind}{counts[kind]}") in by_id:
             counts[kind] += 1
-        numbered[device_id] = replace(local, device=replace(local.device, id=device_id))
-    return list(numbered.values())
+        by_id[device_id] = replace(local, device=replace(local.device, id=device_id))
+    return list(by_id.values())
 
 
-async def _probe_drivers() -> tuple[list[LocalDevice], list[str]]:
-    drivers, warnings = find_drivers()
-    if not drivers:
-        warnings.append(_NO_DRIVER)
-    async with asyncio.TaskGroup() as tasks:
-        probes = [tasks.create_task(_probe(driver)) for driver in drivers]
-        listing = tasks.create_task(_list_nvidia())
-    offers = [probe.result()[0] for probe in probes]
-    nvidia, problems = listing.result()
-    warnings += [problem for probe in probes for problem in probe.result()[1]] + problems
-    devices = gpus.with_selectors(gpus.with_nvidia(gpus.without_duplicates(offers), nvidia))
-    if any(gpu.is_slice for gpu in nvidia):
-        for driver, offered in zip(drivers, offers, strict=True):
-            if any(gpus.is_makers(local) and local.device.vendor == "nvidia" for local in offered):
-                devices = await _with_own_addresses(devices, driver)
-    return devices, warnings
+class Prober:
+    """Remembers what each driver has said, so that a later probe asks only those that may have more."""
+
+    def __init__(self, declared: Sequence[tuple[str, int, str]]) -> None:
+        """`declared` holds types, counts and models."""
+        self.is_waiting = False  # for a driver that is installed, and has yet to offer a device
+        self._declared = [(kind, model) for kind, count, model in declared for _ in range(count)]
+        self._offers: dict[str, _Offer] = {}
+        self._nvidia: list[NvidiaGpu] = []
+
+    async def probe(self, *, afresh: bool = False) -> _Offer:
+        """The devices have no ids. `afresh` also asks the drivers that have offered GPUs."""
+        devices, warnings = await self._probe_drivers(afresh)
+        if not any(local.device.type == "cpu" for local in devices):
+            model = cpu_model()
+            host = Device("", "cpu", model, host_size()[1], shares_host_memory=True, model=model)
+            devices.insert(0, LocalDevice(host))
+        declared = gpus.declared_gpus([model for kind, model in self._declared if kind == "gpu"], devices)
+        if self._nvidia and any(local.device.vendor in ("", "nvidia") for local in declared):
+            listed = sum(gpu.is_usable for gpu in self._nvidia)
+            warnings.append(
+                f"--device declares GPUs beyond the {listed} that NVIDIA's driver lists, and CUDA will not "
+                "find them; declare only those that no probe finds"
+            )
+        devices += declared
+        others = [Device("", kind, model or kind, 0, model=model) for kind, model in self._declared]
+        return devices + [LocalDevice(device) for device in others if device.type != "gpu"], warnings
+
+    async def _probe_drivers(self, afresh: bool) -> _Offer:
+        drivers, warnings = find_drivers()
+        if not drivers:
+            warnings.append(_NO_DRIVER)
+        self.is_waiting = False
+        async with asyncio.TaskGroup() as tasks:
+            probes = [tasks.create_task(self._offer(driver, afresh)) for driver in drivers]
+            listing = tasks.create_task(self._list_nvidia())
+        offers = [probe.result()[0] for probe in probes]
+        self.is_waiting |= not all(offers)
+        warnings += [problem for probe in probes for problem in probe.result()[1]] + listing.result()
+        devices = gpus.with_selectors(gpus.with_nvidia(gpus.without_duplicates(offers), self._nvidia))
+        if any(gpu.is_slice for gpu in self._nvidia):
+            for driver, offered in zip(drivers, offers, strict=True):
+                if any(gpus.is_makers(local) and local.device.vendor == "nvidia" for local in offered):
+                    devices = await self._with_own_addresses(devices, driver)
+        return devices, warnings
+
+    async def _offer(self, driver: Driver, afresh: bool = False) -> _Offer:
+        """A board is never probed twice, since that opens it under the task that holds it."""
+        offered, _ = self._offers.get(key := repr(driver), ([], []))
+        if not offered or (afresh and all(local.device.type == "gpu" for local in offered)):
+            answer = await _ask("probe_child", (), driver.environment, Report)
+            report = Report([], [answer]) if isinstance(answer, str) else answer
+            if len(report.devices) >= len(offered):
+                self._offers[key] = (
+                    [_local_device(found, driver) for found in report.devices],
+                    [f"OpenCL driver {driver.source} {problem}" for problem in report.problems],
+                )
+        return self._offers[key]
+
+    async def _with_own_addresses(self, devices: Sequence[LocalDevice], driver: Driver) -> list[LocalDevice]:
+        """Where a card is in MIG mode, NVIDIA's driver shows a process only one slice, and no whole card."""
+        turns = asyncio.Semaphore(_SLICES_AT_ONCE)
+
+        async def addressed(local: LocalDevice) -> LocalDevice:
+            if local.opencl or local.device.vendor != "nvidia":
+                return local
+            async with turns:
+                found, _ = await self._offer(
+                    Driver(driver.source, driver.environment | {CUDA: local.selector})
+                )
+            if len(found) != 1:
+                return local
+            device = replace(local.device, opencl=True, max_buffer_bytes=found[0].device.max_buffer_bytes)
+            return replace(local, device=device, opencl=found[0].opencl)
+
+        return await asyncio.gather(*map(addressed, devices))
+
+    async def _list_nvidia(self) -> list[str]:
+        """Returns warnings."""
+        answer = await _ask("nvml_child", ("list",), {}, list[NvidiaGpu] | str | None)
+        if answer is None:  # NVML is not installed
+            return []
+        if isinstance(answer, str):
+            self.is_waiting = True
+            return [f"NVIDIA's driver lists no GPU ({answer}); {_NVIDIA_FIX}"]
+        self._nvidia = answer
+        empty = [gpu for gpu in answer if gpu.has_no_slices]
+        self.is_waiting |= bool(empty) or not answer
+        warnings = [
+            f"{gpu.model} ({gpu.uuid}) is in MIG mode and has no slices; make some, or turn MIG off"
+            for gpu in empty
+        ]
+        return warnings + [_NO_UVM] * (bool(answer) and _cannot_have_uvm())
 
 
-async def _with_own_addresses(devices: Sequence[LocalDevice], driver: Driver) -> list[LocalDevice]:
-    """Where a card is in MIG mode, NVIDIA's driver shows a process only one slice, and no whole card."""
-    turns = asyncio.Semaphore(_SLICES_AT_ONCE)
-
-    async def addressed(local: LocalDevice) -> LocalDevice:
-        if local.opencl or local.device.vendor != "nvidia":
-            return local
-        async with turns:
-            found, _ = await _probe(Driver(driver.source, driver.environment | {CUDA: local.selector}))
-        if len(found) != 1:
-            return local
-        device = replace(local.device, opencl=True, max_buffer_bytes=found[0].device.max_buffer_bytes)
-        return replace(local, device=device, opencl=found[0].opencl)
-
-    return await asyncio.gather(*map(addressed, devices))
-
-
-async def _probe(driver: Driver) -> tuple[list[LocalDevice], list[str]]:
-    answer = await _ask("probe_child", (), driver.environment, Report)
-    report = Report([], [answer]) if isinstance(answer, str) else answer
-    problems = [f"OpenCL driver {driver.source} {problem}" for problem in report.problems]
-    return [_local_device(found, driver) for found in report.devices], problems
-
-
-async def _list_nvidia() -> tuple[list[NvidiaGpu], list[str]]:
-    answer = await _ask("nvml_child", ("list",), {}, list[NvidiaGpu] | str)
-    if isinstance(answer, str):
-        return [], [f"NVIDIA's driver lists no GPU: {answer}"]
-    return answer, [
-        f"{gpu.model} ({gpu.uuid}) is in MIG mode and has no slices, so it is not used"
-        for gpu in answer
-        if gpu.has_no_slices
-    ]
+def _cannot_have_uvm() -> bool:
+    """CUDA makes the file when it first needs it, by a setuid program, which the service may not run."""
+    is_confined = "NoNewPrivs:\t1" in sysfs.text_of(Path("/proc/self/status"))
+    return is_confined and _NVIDIA_GPUS.exists() and not _UVM.exists()
 
 
 def _local_device(found: Found, driver: Driver) -> LocalDevice:

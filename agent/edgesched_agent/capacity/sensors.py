@@ -30,20 +30,25 @@ _FRESH_S = 10.0
 
 class Sensors:
     def __init__(self, devices: Sequence[LocalDevice], state_dir: Path) -> None:
-        self._devices = devices
         self._memory = Memory()
         thermometers = functools.cache(sysfs.cpu_thermometers)
-        nvidia = [local for local in devices if local.device.vendor == "nvidia" and local.is_probed]
-        self.nvml = Nvml(nvidia)
+        self.nvml = Nvml([])
         # /proc never blocks, and psutil keeps its last processor times by thread: this one stays on the loop.
         self._host = _Sensor("the host's load", self._read_host)
         self._heat = _Sensor("the host's temperature", threaded(lambda: sysfs.hottest_c(thermometers())))
         self._disk = _Sensor("free disk space", threaded(lambda: psutil.disk_usage(str(state_dir)).free))
         self._nvidia = _Sensor("NVML", self.nvml.read)
-        self._cards = {
+        self._cards: dict[str, _Sensor[DeviceLoad]] = {}
+        self.set_devices(devices)
+
+    def set_devices(self, devices: Sequence[LocalDevice]) -> None:
+        self._devices = devices
+        nvidia = [local for local in devices if local.device.vendor == "nvidia" and local.is_probed]
+        self.nvml.set_devices(nvidia)
+        self._cards |= {
             local.device.id: _Sensor(local.device.id, threaded(functools.partial(sysfs.card_load, address)))
             for local in devices
-            if (address := local.pci_address) and local not in nvidia
+            if (address := local.pci_address) and local not in nvidia and local.device.id not in self._cards
         }
         self._sensors: list[_Sensor[Any]] = [self._host, self._heat, self._disk, *self._cards.values()]
         if nvidia:

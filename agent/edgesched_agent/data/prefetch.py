@@ -20,19 +20,18 @@ _WAITING_HINTS = 4  # for each device; the oldest makes way
 class Prefetcher:
     """A device's hints are followed one by one. One under way goes on: its task may share the transfer."""
 
-    def __init__(
-        self, devices: list[str], pool: WorkerPool, store: Store, gatherer: Gatherer, residents: Residents
-    ) -> None:
+    def __init__(self, pool: WorkerPool, store: Store, gatherer: Gatherer, residents: Residents) -> None:
         self._pool = pool
         self._store = store
         self._gatherer = gatherer
         self._residents = residents
-        self._waiting: dict[str, deque[Prefetch]] = {one: deque(maxlen=_WAITING_HINTS) for one in devices}
+        self._waiting: dict[str, deque[Prefetch]] = {}
         self._busy: set[str] = set()
         self._chores = Chores()
 
     def hint(self, hint: Prefetch) -> None:
-        if (waiting := self._waiting.get(hint.device)) is not None:
+        if hint.device in self._pool.devices:
+            waiting = self._waiting.setdefault(hint.device, deque(maxlen=_WAITING_HINTS))
             waiting.append(hint)
             if hint.device not in self._busy:
                 self._busy.add(hint.device)

@@ -43,12 +43,17 @@ class Residents:
         report: Callable[[Resident], None],
     ) -> None:
         """`reserved_bytes` gives the memory that running tasks have on a device."""
-        self.memories = {one.id: Memory(Occupancy(limit_bytes(one))) for one in devices if keeps_data(one)}
+        self.memories: dict[str, Memory] = {}
+        self.set_devices(devices)
         self._store = store
         self._reserved_bytes = reserved_bytes
         self._report = report
         self._reading = Once(self._read_back)
         store.on_unwanted = self.drop_everywhere
+
+    def set_devices(self, devices: Sequence[Device]) -> None:
+        for device in filter(keeps_data, devices):
+            self.memories.setdefault(device.id, Memory(Occupancy(limit_bytes(device))))
 
     def inventory(self) -> tuple[Resident, ...]:
         held = {device: memory.occupancy.digests() for device, memory in self.memories.items()}

@@ -2,19 +2,16 @@
 
 import contextlib
 import grp
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from edgesched_agent.capacity import sysfs
-from edgesched_agent.capacity.drivers import find_drivers
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.probe import probe_devices
+from edgesched_agent.capacity.watch import DEV, DEVICE_FILES
 from edgesched_agent.doctor.box import Box
 from edgesched_agent.doctor.finding import Finding, failure, ok, warning
 
-DEV = Path("/dev")
-_DEVICE_FILES = ("dri/renderD*", "kfd", "nvidia[0-9]*", "nvidiactl", "nvidia-uvm", "accel/*", "mali[0-9]*")
-_FPGA_FILES = ("dfl-port.*", "intel-fpga-port.*", "acl*")
 # By PCI vendor. The display chips of servers and virtual machines are of none of these.
 _GPU_DRIVERS = {
     "0x10de": ("NVIDIA", "nvidia-opencl-icd"),
@@ -24,22 +21,31 @@ _GPU_DRIVERS = {
 
 
 async def check_drivers(box: Box) -> list[Finding]:
-    if not find_drivers()[0]:
-        problem = "no OpenCL driver is installed, so this node runs no kernels"
-        fix = "Install your GPU's, or one for the CPU (Debian and Ubuntu: sudo apt install pocl-opencl-icd)"
-        # A box with declared devices is there for commands, and one such as a Jetson has no OpenCL.
-        return [(warning if box.settings.devices else failure)(problem, fix), *_unserved_cards([])]
     devices, problems = await probe_devices("", ())
     working = [local for local in devices if local.opencl]
-    fix = "Reinstall that driver and check that its kernel module is loaded, or remove its .icd file"
-    findings = [(warning if working else failure)(problem, fix) for problem in problems]
+    listed = [local for local in devices if local.is_probed and not local.opencl]
+    # A box with declared devices, or NVML's, is there for commands; and one such as a Jetson has no OpenCL.
+    level = warning if working or listed or box.settings.devices else failure
+    findings = [_problem(problem, level) for problem in problems]
     if working:
-        names = ", ".join(f"{local.device.id.lstrip('/')} ({local.device.name})" for local in working)
-        findings.append(ok(f"OpenCL offers {names}"))
+        findings.append(ok(f"OpenCL offers {_names(working)}"))
     elif not problems:
         fix = "Install your device's driver, or one for the CPU (sudo apt install pocl-opencl-icd)"
-        findings.append(failure("the installed OpenCL drivers offer no device", fix))
-    return [*findings, *_unserved_cards(working)]
+        findings.append(level("the installed OpenCL drivers offer no device", fix))
+    if listed:
+        findings.append(ok(f"NVML lists {_names(listed)}, for all but kernels"))
+    return [*findings, *_unserved_cards([*working, *listed])]
+
+
+def _problem(problem: str, level: Callable[[str, str], Finding]) -> Finding:
+    """A probe's warning says what to do after a semicolon, where it knows."""
+    cause, _, fix = problem.partition("; ")
+    fix = fix or "Reinstall that driver and check that its kernel module is loaded, or remove its .icd file"
+    return (level if "OpenCL" in cause else warning)(cause, fix[0].upper() + fix[1:])
+
+
+def _names(devices: Sequence[LocalDevice]) -> str:
+    return ", ".join(f"{local.device.id.lstrip('/')} ({local.device.model})" for local in devices)
 
 
 def _unserved_cards(working: Sequence[LocalDevice]) -> Iterator[Finding]:
@@ -56,7 +62,7 @@ def _unserved_cards(working: Sequence[LocalDevice]) -> Iterator[Finding]:
 
 
 def check_permissions(box: Box) -> list[Finding]:
-    files = [path for pattern in (*_DEVICE_FILES, *_FPGA_FILES) for path in sorted(DEV.glob(pattern))]
+    files = [path for pattern in DEVICE_FILES for path in sorted(DEV.glob(pattern))]
     files = [path for path in files if path.is_char_device()]
     user = box.user
     barred = [path for path in files if not (user.may(path) and user.may(path, write=True))]

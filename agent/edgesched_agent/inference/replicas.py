@@ -38,7 +38,7 @@ class Replicas:
     ) -> None:
         self.on_served: Callable[[Infer, str, int, float], None] = lambda *_: None
         self.on_report: Callable[[str, Traffic], None] = lambda *_: None  # with the model's name
-        self._devices = {local.device.id: local for local in devices}
+        self.set_devices(devices)
         self._functions = functions
         self._store = store
         self._gatherer = gatherer
@@ -51,6 +51,9 @@ class Replicas:
         self._loop = asyncio.get_running_loop()
         self._report_timer: asyncio.TimerHandle | None = None
         self._is_closed = False
+
+    def set_devices(self, devices: Sequence[LocalDevice]) -> None:
+        self._devices = {local.device.id: local for local in devices}
 
     @property
     def is_empty(self) -> bool:

@@ -52,12 +52,10 @@ class WorkerPool:
         max_programs: int = 32,
     ) -> None:
         self.keeper: Keeper | None = None
-        self.boards = {
-            local.device.id: Board(self._start, self.retire) for local in devices if local.device.is_board
-        }
+        self.boards: dict[str, Board] = {}
         cpus = [local.device.id for local in devices if local.device.type == "cpu"]
         self.precedence = Precedence(cpus, self._on_replicas_change)
-        self.devices = {local.device.id: local for local in devices}
+        self.devices: dict[str, LocalDevice] = {}
         self._functions = dict(functions)
         self._spool = spool.absolute()
         self._on_cooled = on_cooled
@@ -72,6 +70,19 @@ class WorkerPool:
         self._policy = NO_POLICY
         self._closed = False
         self._emptied = asyncio.Event()
+        self.set_devices(devices)
+
+    def set_devices(self, devices: Sequence[LocalDevice]) -> None:
+        """A function's worker whose variables would now be others takes no more jobs."""
+        functions = [worker for worker in self._workers if not EXECUTORS[worker.group[1]].needs_opencl]
+        before = [self._variables(worker.group[2]) for worker in functions]
+        for local in devices:
+            self.devices[local.device.id] = local
+            if local.device.is_board and local.device.id not in self.boards:
+                self.boards[local.device.id] = Board(self._start, self.retire)
+        for worker, variables in zip(functions, before, strict=True):
+            if variables != self._variables(worker.group[2]):
+                self._outdate(worker)
 
     def run(
         self,
@@ -93,9 +104,7 @@ class WorkerPool:
         self._policy = policy
         for worker in list(self._workers):
             if worker.user != run_as(policy, worker.group[0]):
-                if worker.is_idle:
-                    self.retire(worker)
-                worker.is_outdated = True
+                self._outdate(worker)
 
     def workers(self, group: Group) -> list[Worker]:
         """Those that will take more jobs."""
@@ -176,6 +185,16 @@ class WorkerPool:
         if self._closed and not self._workers:
             self._emptied.set()
 
+    def _outdate(self, worker: Worker) -> None:
+        if worker.is_idle:
+            self.retire(worker)
+        worker.is_outdated = True
+
+    def _variables(self, device_id: str) -> dict[str, str]:
+        """A worker serves one device all its life, so these hold for each of its jobs."""
+        local = self.devices[device_id]
+        return device_variables([local] if local.device.type != "cpu" else [], self.devices.values())
+
     def _on_replicas_change(self) -> None:
         for worker in list(self._workers):
             if worker.group[2] in self.precedence.hosting_cpus:
@@ -233,9 +252,8 @@ class WorkerPool:
                 raise TaskError("unplaceable", f"device {device_id} has no OpenCL driver")
             # pyopencl imports numpy, whose BLAS would start a thread for each core.
             environment = {"OPENBLAS_NUM_THREADS": "1", **local.opencl.environment}
-        else:  # a worker serves one device all its life, so this holds for each of its jobs
-            held = [local] if local.device.type != "cpu" else []
-            environment = device_variables(held, self.devices.values())
+        else:
+            environment = self._variables(device_id)
         try:
             prefix = str(self._spool / os.urandom(8).hex())
             user = run_as(self._policy, account)

@@ -1,10 +1,12 @@
 """Which GPUs a node lists, and what a process that holds one is shown, on stand-ins for the drivers."""
 
+import asyncio
+
 import pytest
 import uvloop
 
 from edgesched._advert import Device
-from edgesched_agent.capacity import gpus, probe, sysfs
+from edgesched_agent.capacity import gpus, probe, sysfs, watch
 from edgesched_agent.capacity.local_device import LocalDevice, OpenCLAddress
 from edgesched_agent.capacity.nvml import Nvml
 from edgesched_agent.capacity.visibility import AMD_OPENCL, CUDA, HIP, ROCR, ZE, device_variables
@@ -184,3 +186,46 @@ def test_declared_gpus_count_among_their_own_makers(monkeypatch, beside, model, 
         monkeypatch.setenv(CUDA, agents)
     found = gpus.with_selectors(offered(beside, 1))
     assert shown(found + gpus.declared_gpus([model] * 2, found), CUDA, ROCR)[1:] == expected
+
+
+def test_cards_that_come_late_take_the_places_of_declared_ones_and_no_id_moves(box):
+    async def spells():
+        prober = probe.Prober([("gpu", 1, "")])
+        box.unload()
+        known = probe.numbered("a", (await prober.probe())[0])
+        for change in (lambda: box.nvml(A100, T4), lambda: box.opencl("intel", IRIS), lambda: box.nvml(A100)):
+            change()
+            known = watch.extended(known, (await prober.probe())[0])
+            known = known and probe.numbered("a", known)
+            yield known and {local.device.id: local.selector for local in known[1:]}
+
+    async def listed():
+        return [one async for one in spells()]
+
+    both = {"a/gpu0": T4.uuid, "a/gpu1": A100.uuid}
+    assert uvloop.run(listed()) == [both, both | {"a/gpu2": "0"}, None]
+
+
+def test_a_new_device_file_has_working_drivers_asked_again(box, tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "DEV", tmp_path)
+    monkeypatch.setattr(watch, "_LOOK_S", 0.01)
+    box.opencl("nvidia", T4)
+    box.nvml(T4)
+
+    async def scenario():
+        devices = watch.DeviceWatch("a", [("gpu", 1, "")])
+        await devices.start()
+        warnings = devices.warnings
+        box.opencl("nvidia", A100, T4)
+        box.nvml(A100, T4)
+        probed = asyncio.ensure_future(anext(devices.probes()))
+        assert not (await asyncio.wait([probed], timeout=1))[0]  # nothing fails, so nothing is probed
+        (tmp_path / "nvidia1").touch()
+        await asyncio.wait_for(probed, 30)
+        return warnings, {
+            one.device.id: (one.selector, one.opencl.device) for one in devices.devices if one.opencl
+        }
+
+    (warning,), cards = uvloop.run(scenario())
+    assert warning.startswith("--device declares GPUs beyond the 1 that NVIDIA's driver lists")
+    assert cards == {"a/gpu0": (T4.uuid, 1), "a/gpu1": (A100.uuid, 0)}
