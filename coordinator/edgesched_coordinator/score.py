@@ -241,7 +241,7 @@ def _penalty(entry: Entry, slot: Slot, facts: Facts, now: float) -> float:
     if (tariffs := facts.tariffs).is_weighed:
         share = entry.demand.cpus / slot.node.profile.cpus if slot.host else entry.demand.count
         bill = tariffs.bill(tariffs.of(slot.node.name), now, now + _run(entry, slot, facts, now) / 1000)
-        total_ms += share * tariffs.worth_ms(bill)
+        total_ms += share * max(0.0, tariffs.worth_ms(bill))  # or a negative price would reward a slow run
     return total_ms
 
 

@@ -234,6 +234,18 @@ def test_power_is_weighed_in_the_score():
     assert [floor.starts[name][0].node for name in ("kernel", "command")] == ["b", "b"]
 
 
+def test_a_negative_price_draws_work_but_is_no_negative_time():
+    floor = Floor()
+    prices = tuple(
+        Power(nodes=node, price_per_hour=Forecast((0,), (x,))) for node, x in (("a", 1), ("b", -1))
+    )
+    floor.apply(accounts={}, power=prices, ms_per_cent=1e9)
+    floor.add("kernel", 1, kind="opencl")
+    floor.add("command", 1)
+    assert [floor.starts[name][0].node for name in ("kernel", "command")] == ["b", "b"]
+    assert min(one.score_ms for one in floor.explain("kernel").candidates) > 0
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_deferred_work_waits_for_clean_power_and_is_not_late(kind):
     floor = Floor("a", gpus=1)

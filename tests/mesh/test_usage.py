@@ -85,6 +85,20 @@ def test_an_account_that_no_budget_covers_is_warned_of_and_still_runs(site):
     assert "warning" not in run(agent, "run", "--account=vision/anna", "--", "true").stderr
 
 
+def test_a_negative_price_from_a_feed_is_billed_and_shown(site, tmp_path):
+    agent = site.start("a")["a"]
+    (tmp_path / "feed.csv").write_text(
+        "ts;Price [EUR/MWh];Area\n1700000000000;9;DE\n1700003600000;-50,5;DE\n"
+    )
+    (tmp_path / "p.toml").write_text('[nodes."*"]\nwatts = 2000\nprice_per_kwh = "feed.csv"\n')
+    warned = run(agent, "policy", "apply", tmp_path / "p.toml").stderr
+    assert "the column 'Area' is not read" in warned and "too early; its last value holds" in warned
+    run(agent, "run", "--cpus=1", "--", "sleep", "0.1")
+    used = usage(agent)["default"]
+    assert used["cost"] == pytest.approx(-0.0505 * used["energy_kwh"], rel=1e-3) and used["cost"] < 0
+    assert " -0.0" in run(agent, "usage").stdout
+
+
 def test_a_bad_policy_changes_nothing_and_a_service_sees_only_its_own(site, tmp_path):
     agent = site.start("a")["a"]
     run(agent, "policy", "apply", "-", input=POLICY)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from statistics import median
 from typing import NamedTuple
 
 from edgesched._limits import MIB
@@ -19,6 +20,7 @@ _TIME_NAME = re.compile(
     r"|^(?:t|ts|h)(?:_|$)|^[a-z]+_s$"
 )
 _END_NAME = re.compile(r"(?:^|_)(?:end(?:ing|s|time|date)?|to|until|till|bis|he)(?:_|$)|(?:period|hour)end")
+_PLAIN_NAME = re.compile(r"value|\d+|[a-z]{3}_[km]wh")  # no title at all, or a currency's code
 _ZONE_NAMES = ("tz", "timezone", "time_zone", "utc_offset")
 _UNIT_NAMES = ("unit", "units")
 _NO_VALUE = ("", "-", "n/a", "n/e", "na", "nan", "null")
@@ -60,8 +62,10 @@ def read_forecast(name: str, key: str, reading: Reading, warn: Callable[[str], N
         warn(f"there is no value in {some('row', gaps)}, so the one before holds")
     if unread := sheet.unread():
         warn(f"{key} is read from {quoted(sheet.title(value))}; {unread}")
-    elif reading.column is None and not (quantity(sheet.title(value)) or value == "value" or value.isdigit()):
+    elif reading.column is None and not (quantity(sheet.title(value)) or _PLAIN_NAME.fullmatch(value)):
         warn(f"the column {quoted(sheet.title(value))} is read as {key}; name it so, if that is right")
+    if key == "price_per_kwh" and factor == 1 and "kwh" not in value and median(points.values()) > 10:
+        warn(f"{quoted(sheet.title(value))} is read as the price of a kWh; if not, add /MWh to its title")
     order = tuple(sorted(points))
     values = tuple(points[at] * factor for at in order)
     return ForecastFile(Forecast(order, values, daily=since == "midnight"), is_dated=since == "1970")
@@ -70,7 +74,9 @@ def read_forecast(name: str, key: str, reading: Reading, warn: Callable[[str], N
 def _sheet(name: str) -> Sheet:
     """The header may be missing, or have a row of units below it."""
     sheet = Sheet(name, _likeness, _BYTES, _ROWS)
-    if any(map(is_number, sheet.header.cells)) and not any(map(_is_time, sheet.names)):
+    cells = [cell for cell in sheet.header.cells if cell]
+    is_numeric = any(map(is_number, cells)) or all(re.match(r"\W*\d", cell) for cell in cells)
+    if is_numeric and not any(map(_is_time, sheet.names)):
         sheet.rows.insert(0, sheet.header)
         sheet.retitle(
             [str(number) if cell else "" for number, cell in enumerate(sheet.header.cells, start=1)]
@@ -93,7 +99,8 @@ def _likeness(names: list[str]) -> int:
 
 
 def _is_time(name: str) -> bool:
-    return bool(_TIME_NAME.search(name)) and name not in _ZONE_NAMES and not quantity(name)
+    is_value = re.match(r"\d|.*\d{4}_\d\d?_\d\d", name)  # as is `2026-03-14 00:00 UTC`
+    return bool(_TIME_NAME.search(name)) and not (name in _ZONE_NAMES or is_value or quantity(name))
 
 
 def _time_columns(sheet: Sheet) -> list[str]:
@@ -127,7 +134,7 @@ def _value_column(sheet: Sheet, times: list[str], key: str, asked: str | None) -
         part = plain_name(asked)
         found = [name for name in others if name == part] or [name for name in others if part in name]
     else:
-        found = [name for name in others if not _is_time(name) and name not in _UNIT_NAMES]
+        found = [name for name in others if not _is_time(name) and name not in (*_UNIT_NAMES, "end", "to")]
         top = sheet.rows[:100]
         for likelier in (
             {key},

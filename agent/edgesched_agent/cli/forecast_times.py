@@ -83,7 +83,8 @@ class TimeColumn:
         self._zone_text = stated[0] if stated else ""
 
     def read(self) -> Times:
-        unit_s = next((TIME_UNITS[word] for word in self._name.split("_")[::-1] if word in TIME_UNITS), None)
+        words = re.sub(r"of_(?:the_)?day|(?:half|quarter)_hours?", "", self._name).split("_")
+        unit_s = min((TIME_UNITS[word] for word in words if word in TIME_UNITS), default=None)
         if not is_number(self._texts[0]) or (unit_s is None and all(map(_COMPACT.fullmatch, self._texts))):
             return self._written()
         numbers = [self._sheet.number(row, self._name, 0, 1e19) for row in self._sheet.rows]

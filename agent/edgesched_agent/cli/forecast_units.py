@@ -9,7 +9,7 @@ WANTED: dict[str, Quantity] = {"carbon": "carbon", "price_per_hour": "a price", 
 _KWH = {"wh": 1e-3, "kwh": 1.0, "mwh": 1e3, "gwh": 1e6}
 _GRAMS = {"g|gr|grams?": 1.0, "kg|kilograms?": 1e3, "lbs?|pounds?": 453.59237, "t|tonnes?": 1e6}
 _HOURS = {"h|hr|hours?|hourly": 1.0, "s|sec|second": 1 / 3600, "min|minute": 1 / 60, "d|day": 24.0}
-_CENTS = "c|ct|cents?|\xa2|p|pence|[o\xf6\xf8]re|rp"
+_CENTS = "(?:c|ct|p|[o\xf6\xf8]re)(?: \u20ac)? (?:per|[km]wh)|cents?|centimes?|\xa2|pence"
 _MONEY = "prices?|preis|prix|costs?|tariff|lmp|eur|euros?|usd|gbp|chf|[dns][koe]k|[$\u20ac\xa3\xa5]"
 _OTHER = (
     "%|percent|percentage|pct|share|free|renewables?|temp|temperature|[kmg]?w|watts?|load|demand|consumption"
@@ -43,8 +43,10 @@ def scale(title: str, key: str) -> float:
     words = _words(title)
     kwh = _unit(words, _KWH)
     if key == "carbon":
-        grams = _unit(words, _GRAMS)
-        if _has(words, "tons?|mt|mg") or (
+        # The mass nearest to the energy: `GR` or `T` elsewhere in a title may be a place or a time.
+        before = re.split(r"\b[kmg]?wh\b", words)[0].split()
+        grams = next(filter(None, (_unit(word, _GRAMS) for word in [*before[::-1], words])), None)
+        if _has(words, "tons?|mt|mg|per (?:s|h|hr|hour|day|[kmg]?j)") or (
             (grams is None or kwh is None) and (grams or 1, kwh or 1) != (1, 1)
         ):
             raise ValueError("has no clear unit; state one such as g/kWh, kg/MWh, t/MWh or lb/MWh")
@@ -57,7 +59,7 @@ def scale(title: str, key: str) -> float:
     if kwh:
         raise ValueError("is a price of energy, not of a device's hour; give it as price_per_kwh, with watts")
     hours = _unit(per, _HOURS)
-    if per and hours is None and not _has(per, "gpu|device"):
+    if per and hours is None and (_has(per, "week|month|year") or not _has(per, "gpu|device")):
         raise ValueError("is not a price for a second, minute, hour or day")
     return money / (hours or 1)
 

@@ -79,6 +79,10 @@ def test_dates_in_any_form(read, cells):
     [
         two("minute", 0, 720),
         two("Time (h)", 0, 12),
+        two("hour_of_day", 0, 12),
+        two("Time of day", 0, 43200),
+        "00:00 UTC,100\n12:00 UTC,300\n",
+        "start,end,actual\n00:00,12:00,100\n12:00,00:00,300\n",
         two("time_ms", 0, 43_200_000),
         two("time", "12 am", "12 pm"),
         two("time", "00:00-12:00", "12:00 - 23:59"),
@@ -129,6 +133,9 @@ def test_the_hour_that_comes_twice_when_clocks_go_back(read, step):
         ("carbon", "Marginal rate in lb/MWh\ntime,moer\n0,1000", 453.59237),
         ("carbon", "time,carbon_index,carbon_intensity,price\n0,low,40,9", 40),
         ("price_per_hour", "time,price (cents/h)\n0,40", 0.4),
+        ("carbon", "time,GR intensity (kg/kWh)\n0,0.4", 400),
+        ("price_per_kwh", "time,Price (C$/MWh)\n0,40", 0.04),
+        ("price_per_hour", "00:00,$0.25\n12:00,$1", 0.25),
         ("price_per_hour", "time,USD per day\n0,48", 2),
         ("price_per_hour", "time,price\n0,-$0.25", -0.25),
         ("price_per_hour", "00:00,-0.25\n12:00,1", -0.25),
@@ -153,6 +160,9 @@ def test_values_are_turned_into_the_key_s_unit(read, key, text, value):
         ("price_per_hour", "time,gCO2/kWh\n0,1", "holds carbon, not a price"),
         ("price_per_hour", "time,Price (EUR/MWh)\n0,1", "give it as price_per_kwh"),
         ("price_per_hour", "time,price_per_month\n0,1", "not a price for a second"),
+        ("price_per_hour", "time,USD/GPU/month\n0,1", "not a price for a second"),
+        ("carbon", "time,gCO2/MJ\n0,1", "has no clear unit"),
+        ("carbon", two("half_hour", 0, 24), "has no unit"),
         ("price_per_kwh", "time,price_per_hour\n0,1", "is not a price of energy"),
         ("carbon", two("time", 0, 12), "the column 'time' has no unit, and as seconds"),
         ("carbon", two("time", 0, 0.5), "would last 0.5 s"),
@@ -192,6 +202,11 @@ def test_what_would_be_misread_is_refused(read, key, text, message):
 def test_what_is_left_unread_is_named(given, text, doubt):
     (said,) = given(text).doubts
     assert doubt in said
+
+
+def test_prices_that_look_like_those_of_a_megawatt_hour_are_doubted(given):
+    assert "add /MWh" in given("time,price\n00:00,85\n", "price_per_kwh").doubts[0]
+    assert not given("time,JPY/kWh\n00:00,25\n", "price_per_kwh").doubts
 
 
 def test_a_negative_price_of_energy_is_billed_and_survives_policy_show(given, tmp_path):
