@@ -146,13 +146,14 @@ def _with_short_error(view: TaskView) -> TaskView:
 
 def _budgets(scheduler: Scheduler, viewer: Service, waiting: Counter[str]) -> Iterator[Budget]:
     standings = scheduler.sharing.standings
-    pools, means, policy, now = standings.pools, standings.over_window(), standings.policy, standings.now
+    pools, policy, now = standings.pools, standings.policy, standings.now
     within: Counter[str] = Counter()
     for account, count in waiting.items():
         within.update({branch.name: count for branch in pools.devices.leaf(account).path})
     for name in sorted(filter(viewer.watches, policy.accounts), key=lambda name: name.split("/")):
-        for pool, mean in ((pools.devices, means.devices), (pools.cores, means.cores)):
-            branch, budget_s = pool.branches[name], mean.branches[name].budget * policy.window_s
+        for pool in (pools.devices, pools.cores):
+            branch = pool.branches[name]
+            budget_s = branch.window_budget * policy.window_s
             charged_s = max(0.0, branch.charged.used_s(now))
             yield Budget(
                 account=name,

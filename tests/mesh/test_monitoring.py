@@ -217,7 +217,7 @@ def test_the_page_finds_any_task_shows_failures_and_keeps_its_columns_in_view(wa
         assert re.search(r"speech .* 20$", text(browser, "#budgets")) and text(browser, "#failed") == ""
 
         open_page(browser, watched.ports["b"], watched.ops)
-        wait_to_read(browser, "#failed", "exited with 7")
+        wait_to_read(browser, "#failed", "exited with code 7")
         assert "job-19" not in text(browser, "#queue") and "for its turn" not in text(browser, "#queue")
         assert "serves scale" in text(browser, "#devices")
         for width in (1280, 800, 360):
@@ -251,7 +251,7 @@ def test_the_page_and_the_metrics_ride_out_the_loss_of_coordinators(watched, bro
     wait_to_read(browser, "#summary", "2 / 3 coordinator c")
     assert text(browser, "#stale") == ""
     assert "c took over as coordinator" in text(browser, "#warnings")
-    wait_to_read(browser, "#failed", "exited with 7")
+    wait_to_read(browser, "#failed", "exited with code 7")
     assert 'edgesched_mesh_node_up{node="a"} 0.0' in scrape(ports["c"], watched.ops)
     wait_for(lambda: "edgesched_mesh_" not in scrape(ports["b"], watched.ops), "b to leave the mesh to c")
 

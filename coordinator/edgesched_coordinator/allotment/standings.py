@@ -41,12 +41,7 @@ class Standings:
         size = size_of(node for node in self._facts.nodes.values() if node.up and not node.draining)
         self._capacity.note(size, self.now)
         self.pools.resize(*size)
-
-    def over_window(self) -> Pools:
-        """Accounts whose budgets are the means over the window."""
-        pools = Pools(self.policy, self.now)
-        pools.resize(*self._capacity.mean(self.now))
-        return pools
+        self.pools.average(*self._capacity.mean(self.now))
 
     def share_of(self, entry: Entry, *, on_cpu: bool) -> Share:
         """With no accounts in the policy, all services are equals within one account."""
@@ -76,6 +71,7 @@ class Standings:
         if self.now < self._read_at:
             return
         self._read_at = self.now + min(max(window_s / _STEPS, _READ_S[0]), _READ_S[1])
+        self.pools.average(*self._capacity.mean(self.now))
         used: dict[Branch, list[list[float]]] = {}
         for past in self._book.history(window_s, _STEPS, self.now):
             for branch in self.pools.leaf(past.account, on_cpu=past.on_cpu).path:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -37,6 +37,7 @@ class Branch:
         self.path: tuple[Branch, ...] = (*parent.path, self) if parent else (self,)  # from the root
         self.children: list[Branch] = []
         self.budget = 0.0  # in devices
+        self.window_budget = 0.0  # its mean over the window, which past use is set against
         self.charged = Meter(window_s, now)  # allocated work
         self.received = Meter(window_s, now)  # all work
         self.debug = Meter(window_s, now)
@@ -163,7 +164,8 @@ class Branch:
         return max(-_MOST_ARREARS, min(_MOST_ARREARS, self._behind + gained))
 
     def _ratio(self, meter: Meter, now: float) -> float:
-        used = (meter.used_s(now) / self._window_s + meter.devices * LOOK_AHEAD) / (1 + LOOK_AHEAD)
+        scale = self.budget / self.window_budget if self.budget and self.window_budget else 1.0
+        used = (scale * meter.used_s(now) / self._window_s + meter.devices * LOOK_AHEAD) / (1 + LOOK_AHEAD)
         return used / self.budget if self.budget > 0 else 1e9 + used
 
 
@@ -185,7 +187,13 @@ class Accounts:
 
     def resize(self, capacity: float, per_hour: float = 1.0) -> None:
         """An hour of a budget stands for `per_hour` hours of this capacity."""
-        self._divide(self.root, capacity, per_hour)
+        for branch, budget in self._divide(self.root, capacity, per_hour):
+            branch.budget = branch.window_budget = budget
+
+    def average(self, capacity: float, per_hour: float = 1.0) -> None:
+        """After `resize`, for a mesh that has had another capacity, on average, over the window."""
+        for branch, budget in self._divide(self.root, capacity, per_hour):
+            branch.window_budget = budget
 
     def leaf(self, account: str) -> Branch:
         """An account that the policy does not list counts as the nearest one above it that it does."""
@@ -193,8 +201,9 @@ class Accounts:
             account = account.rpartition("/")[0]
         return self.leaves[account]
 
-    def _divide(self, branch: Branch, budget: float, per_hour: float) -> None:
-        branch.budget, branch._fresh_until, branch._turn_until = budget, -math.inf, -math.inf
+    def _divide(self, branch: Branch, budget: float, per_hour: float) -> Iterator[tuple[Branch, float]]:
+        branch._fresh_until = branch._turn_until = -math.inf
+        yield branch, budget
         stated = {}
         for child in branch.children:
             if child.rules.share is not None:
@@ -206,7 +215,7 @@ class Accounts:
         scale = min(1.0, budget / total) if total else 1.0
         left = budget - total if budget - total > 1e-9 else 0.0
         for child in branch.children:
-            self._divide(
+            yield from self._divide(
                 child,
                 stated[child] * scale if child in stated else left / (len(branch.children) - len(stated)),
                 per_hour,
@@ -224,6 +233,10 @@ class Pools:
     def resize(self, devices: float, cores: float) -> None:
         self.devices.resize(devices)
         self.cores.resize(cores, cores / devices if devices else 1.0)
+
+    def average(self, devices: float, cores: float) -> None:
+        self.devices.average(devices)
+        self.cores.average(cores, cores / devices if devices else 1.0)
 
     def leaf(self, account: str, *, on_cpu: bool) -> Branch:
         return (self.cores if on_cpu else self.devices).leaf(account)
