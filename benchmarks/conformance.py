@@ -41,7 +41,7 @@ def through_mesh(folder: Path) -> Iterator[Check]:
 
 def check_directly(case: Case, folder: Path) -> None:
     onnx.save(case.model, path := folder / "case.onnx")
-    session = Session(load_of(path))
+    session = Session(load_of(path), "CPU")
     warm_up(session)
     answerer = Answerer(session, RawCodec(load_of(path)))
 

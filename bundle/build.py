@@ -39,7 +39,8 @@ def locked() -> dict[str, str]:
 def needed(arch: str, python: str) -> list[str]:
     """pip would read the environment markers for this machine, so uv reads them for the target."""
     pins = run(
-        *(ROOT / ".tools/bin/uv", "pip", "compile", "pyproject.toml", "--all-extras", "--constraints", LOCK),
+        *(ROOT / ".tools/bin/uv", "pip", "compile", "pyproject.toml", "--constraints", LOCK),
+        *("--extra", "onnx", "--extra", "etcd"),
         *("--python-version", python, "--python-platform", f"{arch}-manylinux_2_{GLIBC_MINOR}"),
         *("--no-header", "--no-annotate", "--color", "never"),
     ).split()

@@ -6,6 +6,7 @@ import sys
 
 from msgspec import msgpack
 
+from edgesched._advert import Device
 from edgesched._arrays import from_tensor, to_tensor
 from edgesched._errors import error_of
 from edgesched._inbox import LENGTH
@@ -13,9 +14,11 @@ from edgesched_agent.inference.messages import Load, Loaded, NotLoaded, Ran, Run
 from edgesched_agent.workers.messages import frame
 from tests.harness import ROOT
 
+CPU = Device("a/cpu0", "cpu", "cpu", 0)
+
 
 def load_of(path, **fields):
-    defaults = {"device_type": "cpu", "pci_address": None, "threads": 1, "pre": None, "post": None}
+    defaults = {"device": CPU, "providers": ("CPU",), "cache": "", "threads": 1, "pre": None, "post": None}
     return Load(model="m", path=str(path), working_directory=str(ROOT), **defaults | fields)
 
 
@@ -39,8 +42,9 @@ class Worker:
             self.process = subprocess.Popen(argv, pass_fds=[theirs.fileno()], env=environment)
         self._file = self._socket.makefile("rb")
         self._socket.sendall(frame(load_of(path, **fields)))
-        self.first = self._receive()
-        self.loaded = self._receive() if self.first == Warming() else self.first
+        self.first = self.loaded = self._receive()
+        while self.loaded == Warming():
+            self.loaded = self._receive()
 
     def __enter__(self):
         return self

@@ -35,8 +35,10 @@ class Yard:
         for name in names:
             self.join(name)
 
-    def join(self, name, providers=("CPU",), used_bytes=0, rtt_ms=0.2, **options):
-        profile = replace(profile_of(name, **options), providers=providers)
+    def join(self, name, providers=("CPU",), used_bytes=0, rtt_ms=0.2, vendor="nvidia", **options):
+        profile = profile_of(name, **options)
+        devices = tuple(replace(one, vendor=vendor) if one.type == "gpu" else one for one in profile.devices)
+        profile = replace(profile, providers=providers, devices=devices)
         self.facts.nodes[name] = Node(profile, Advert(profile, Load(memory_used_bytes=used_bytes)))
         self.facts.links.observe("a", name, rtt_ms)
 
@@ -52,10 +54,11 @@ class Yard:
         """What was loading is now done, and new orders are taken."""
         self.now += seconds
         for node in self.facts.nodes.values():
-            ending = {"state": "ready", "run_ms": 5.0}
-            if node.name in self.broken:
-                ending = {"state": "failed", "failure": Failure("invalid", "it is corrupt")}
-            node.replicas = {id_: replace(replica, **ending) for id_, replica in node.replicas.items()}
+            for id_, replica in node.replicas.items():
+                ending = {"state": "ready", "run_ms": 5.0}
+                if self.broken & {node.name, replica.device}:
+                    ending = {"state": "failed", "failure": Failure("invalid", "it is corrupt")}
+                node.replicas[id_] = replace(replica, **ending)
         for send in self.fleet.plan(self.now):
             replicas, order = self.facts.nodes[send.node].replicas, send.message
             if isinstance(order, Host):
@@ -93,9 +96,30 @@ def test_a_lone_node_has_one_until_another_joins():
 def test_a_gpu_is_used_only_where_onnxruntime_can():
     yard = Yard("a")
     yard.join("b", gpus=1)
-    yard.join("c", gpus=1, providers=("CUDA", "CPU"))
-    yard.record(version(replicas=1))
-    assert yard.settle() == ["c/gpu0"]
+    yard.join("c", gpus=1, providers=("CUDA", "CPU"), vendor="intel")
+    yard.join("d", gpus=1, providers=("MIGraphX", "CPU"))
+    yard.join("e", gpus=1, providers=("CUDA", "CPU"))
+    yard.join("f", gpus=1, providers=("OpenVINO", "CPU"), vendor="intel")
+    yard.record(version(replicas=2))
+    assert yard.settle() == ["e/gpu0", "f/gpu0"]
+
+
+@pytest.mark.parametrize("device_type", [None, "gpu"])
+@pytest.mark.parametrize("load_s", [0.25, 60])
+def test_gpus_that_fail_give_way_to_a_cpu_unless_a_gpu_was_demanded(device_type, load_s):
+    yard = Yard("")
+    for name in "abc":
+        yard.join(name, gpus=1, providers=("CUDA", "CPU"))
+        yard.broken.add(f"{name}/gpu0")
+    yard.fleet.candidates["m"] = version(replicas=1, needs=Needs(device_type=device_type))
+    for _ in range(5):
+        yard.step(load_s)
+    group = yard.group()
+    assert group.is_settled
+    if device_type:
+        assert not group.placed and "/gpu0, it is corrupt" in group.problem.message
+    else:
+        assert [placed.replica.device for placed in group.ready] == ["a/cpu0"]
 
 
 def test_nodes_without_memory_runtime_function_or_label_are_passed_over_and_named():

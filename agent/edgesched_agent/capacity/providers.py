@@ -14,7 +14,7 @@ _LIBRARIES = {
 
 
 def find_providers() -> tuple[str, ...]:
-    """None without onnxruntime. One that lacks its driver is listed too: a replica then takes the next."""
+    """None without onnxruntime. One that lacks its driver is listed too: a replica finds that out."""
     package = importlib.util.find_spec("onnxruntime")
     if package is None or package.origin is None:  # a folder that an uninstall left has no origin
         return ()

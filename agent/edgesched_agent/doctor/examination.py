@@ -8,7 +8,17 @@ from msgspec.structs import replace
 
 from edgesched._discovery import Sighting
 from edgesched_agent.capacity.sensors import threaded
-from edgesched_agent.doctor import certificates, clock, devices, disk, joining, multicast, ports, servers
+from edgesched_agent.doctor import (
+    certificates,
+    clock,
+    devices,
+    disk,
+    joining,
+    models,
+    multicast,
+    ports,
+    servers,
+)
 from edgesched_agent.doctor.box import Box, look_at
 from edgesched_agent.doctor.finding import Finding, failure
 from edgesched_agent.settings import Settings
@@ -29,6 +39,7 @@ async def examine(settings: Settings) -> list[Finding]:
     checks = {
         "agent": joining.check_agent(box),
         "drivers": devices.check_drivers(box),
+        "models": models.check_models(box),
         "permissions": on_thread(devices.check_permissions),
         "multicast": once_browsed(multicast.check_multicast),
         "ports": on_thread(ports.check_ports),

@@ -15,10 +15,12 @@ from edgesched._wire import Host
 from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.store import Store
 
+FILES, CACHE = "files", "cache"
+
 
 @asynccontextmanager
 async def laid_out(host: Host, store: Store, gatherer: Gatherer) -> AsyncIterator[Path]:
-    """Gives the graph's path. The folder is in the spool, which the next start clears. Raises TaskError."""
+    """Gives a folder that has them in FILES. It is in the spool, which a start clears. Raises TaskError."""
     files, folder = host.version.files, store.spool / f"model-{secrets.token_hex(8)}"
     with store.pinned(*(source.digest for source in host.sources)):
         try:
@@ -27,11 +29,11 @@ async def laid_out(host: Host, store: Store, gatherer: Gatherer) -> AsyncIterato
                     raise TaskError("invalid", f"the file {quoted(file.path)} is outside the model's folder")
                 blob = await gatherer.gather(f"the model's file {quoted(file.path)}", source)
                 try:
-                    await _place(blob, folder / file.path, store)
+                    await _place(blob, folder / FILES / file.path, store)
                 except OSError as error:
                     problem = f"cannot store the model's file {quoted(file.path)}: {error.strerror}"
                     raise TaskError("unplaceable", problem) from None
-            yield folder / files[0].path
+            yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -36,13 +36,15 @@ class Owner(Protocol):
     def on_change(self) -> None: ...
     def on_traffic(self) -> None: ...
     def threads_for(self, hosted: "Hosted") -> int: ...
-    def load_for(self, hosted: "Hosted", graph: Path) -> Load: ...
+    def load_for(self, hosted: "Hosted", folder: Path) -> Load: ...
+    def environment_for(self, hosted: "Hosted") -> dict[str, str]: ...
 
 
 class Hosted:
-    def __init__(self, host: Host, owner: Owner, on_busy: Callable[[bool], None]) -> None:
+    def __init__(self, host: Host, is_on_cpu: bool, owner: Owner, on_busy: Callable[[bool], None]) -> None:
         self.host = host
-        self.server = Server(host.version, owner.on_traffic, on_busy, self._on_served)
+        self.is_on_cpu = is_on_cpu
+        self.server = Server(host.version, is_on_cpu, owner.on_traffic, on_busy, self._on_served)
         self.retired_at = math.inf
         self._replica = Replica(
             id=host.replica, model=host.model, token=host.version.token, device=host.device, state="loading"
@@ -79,8 +81,8 @@ class Hosted:
     async def live(self, files: AbstractAsyncContextManager[Path]) -> None:
         """Returns once it has failed. Cancel it to stop it."""
         try:
-            async with files as graph:
-                failure = await self._serve(graph)
+            async with files as folder:
+                failure = await self._serve(folder)
         except TaskError as error:
             failure = failure_of(error)
         except Exception as error:
@@ -98,22 +100,22 @@ class Hosted:
                 return
             await asyncio.sleep(_POLL_S)
 
-    async def _serve(self, graph: Path) -> Failure:
+    async def _serve(self, folder: Path) -> Failure:
         deaths = 0
         while True:
-            self._adopt(*await self._start(graph))
+            self._adopt(*await self._start(folder))
             began = monotonic()
-            why = await self._until_death(graph)
+            why = await self._until_death(folder)
             was_well = self.server.has_answered or monotonic() - began > _FORGIVEN_S
             deaths = 1 if was_well else deaths + 1
             if deaths >= DEATHS:
                 return Failure(why.code, f"its worker ended {deaths} times in a row; last, {why.message}")
             log.warning("starting the replica of %s again: %s", quoted(self.host.model), why.message)
 
-    async def _start(self, graph: Path) -> tuple[ReplicaWorker, Loaded, int]:
+    async def _start(self, folder: Path) -> tuple[ReplicaWorker, Loaded, int]:
         while True:
-            load = replace(self._owner.load_for(self, graph), warm_up=self._warm_up)
-            worker = ReplicaWorker()
+            load = replace(self._owner.load_for(self, folder), warm_up=self._warm_up)
+            worker = ReplicaWorker(self._owner.environment_for(self))
             try:
                 return worker, await worker.load(load), load.threads
             except BaseException as error:
@@ -129,9 +131,10 @@ class Hosted:
         ready = replace(self._replica, state="ready", signature=loaded.signature)
         self._become(replace(ready, provider=loaded.provider, threads=threads))
 
-    async def _until_death(self, graph: Path) -> Failure:
+    async def _until_death(self, folder: Path) -> Failure:
         chores = Chores()
-        chores.start(self._follow_threads(graph))
+        if self.is_on_cpu:  # on a GPU, threads matter little, and a second worker may not fit
+            chores.start(self._follow_threads(folder))
         try:
             while (worker := self._worker) and not worker.ended.done():
                 await asyncio.wait([worker.ended])
@@ -145,7 +148,7 @@ class Hosted:
             await worker.close()
         return worker.ended.result()
 
-    async def _follow_threads(self, graph: Path) -> None:
+    async def _follow_threads(self, folder: Path) -> None:
         """A second worker loads while the first one serves."""
         right_at, patience_s = monotonic(), RETHREAD_S
         while not self.is_retired:
@@ -153,7 +156,7 @@ class Hosted:
                 right_at = monotonic()
             elif monotonic() - right_at >= patience_s:
                 try:
-                    await self._change_worker(graph)
+                    await self._change_worker(folder)
                     patience_s = RETHREAD_S
                 except TaskError as error:
                     log.warning("%s keeps its threads: %s", quoted(self.host.model), quoted(error.message))
@@ -161,10 +164,10 @@ class Hosted:
                 right_at = monotonic()
             await asyncio.sleep(RETHREAD_S / 10)
 
-    async def _change_worker(self, graph: Path) -> None:
+    async def _change_worker(self, folder: Path) -> None:
         old = self._worker
         assert old is not None
-        self._adopt(*await self._start(graph))
+        self._adopt(*await self._start(folder))
         try:
             while self.server.is_using(old) and not old.ended.done():
                 await asyncio.wait([old.ended], timeout=_POLL_S)

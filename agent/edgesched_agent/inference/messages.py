@@ -5,17 +5,19 @@ The agent sends a `Load`, and then one request at a time. Each has one answer.
 
 from msgspec import Struct
 
+from edgesched._advert import Device
 from edgesched._errors import Failure
 from edgesched._models import Signature, Tensor
 
 
 class Load(Struct, frozen=True, tag=True, kw_only=True):
-    """Answered by `Loaded`, or by `NotLoaded`. With `warm_up`, a `Warming` comes before `Loaded`."""
+    """Answered by `Loaded`, or by `NotLoaded`. First comes a `Warming` for each provider that warms up."""
 
     model: str
     path: str  # of the graph; its external weights lie beside it as it names them
-    device_type: str
-    pci_address: str | None
+    device: Device  # if it is a GPU, the only one that the worker is shown
+    providers: tuple[str, ...]  # to try, in this order
+    cache: str  # a folder for what providers compile, which only this replica's workers use
     threads: int
     pre: str | None  # "module:callable"
     post: str | None

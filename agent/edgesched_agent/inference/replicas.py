@@ -10,12 +10,15 @@ from time import monotonic
 from edgesched._chores import Chore, Chores
 from edgesched._errors import Failure, TaskError
 from edgesched._models import Replica, Traffic
+from edgesched._providers import providers_for
 from edgesched._text import quoted
 from edgesched._wire import Host, Hosting, Infer, Inferred, Message, Routes
 from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.capacity.providers import find_providers
+from edgesched_agent.capacity.visibility import device_variables
 from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.store import Store
-from edgesched_agent.inference.folder import laid_out
+from edgesched_agent.inference.folder import CACHE, FILES, laid_out
 from edgesched_agent.inference.hosted import Hosted
 from edgesched_agent.inference.messages import Load
 from edgesched_agent.inference.meter import Meter
@@ -77,7 +80,8 @@ class Replicas:
         if host.replica in self._hosted or self._is_closed:
             return
         on_busy = partial(self._precedence.set_busy, host.device, host.replica)
-        hosted = self._hosted[host.replica] = Hosted(host, self, on_busy)
+        is_on_cpu = host.device in self._devices and self._devices[host.device].device.type == "cpu"
+        hosted = self._hosted[host.replica] = Hosted(host, is_on_cpu, self, on_busy)
         self._lives[host.replica] = self._chores.start(
             hosted.live(laid_out(host, self._store, self._gatherer))
         )
@@ -125,21 +129,24 @@ class Replicas:
             other is not hosted
             and not other.is_retired
             and other.state != "failed"
-            and self._is_on_cpu(other)
+            and other.is_on_cpu
             and (other.host.model != host.model or other.host.version.token == host.version.token)
             for other in self._hosted.values()
         )
         return max(1, int(self._free_cpus() / (others + 1)))
 
-    def load_for(self, hosted: Hosted, graph: Path) -> Load:
+    def load_for(self, hosted: Hosted, folder: Path) -> Load:
         host = hosted.host
         if (local := self._devices.get(host.device)) is None:
             raise TaskError("unplaceable", f"this node has no device {host.device}")
+        if not (providers := providers_for(local.device, find_providers())):
+            raise TaskError("unplaceable", f"this node's onnxruntime has no provider for {host.device}")
         return Load(
             model=host.model,
-            path=str(graph),
-            device_type=local.device.type,
-            pci_address=local.pci_address,
+            path=str(folder / FILES / host.version.files[0].path),
+            device=local.device,
+            providers=providers,
+            cache=str(folder / CACHE),
             threads=self.threads_for(hosted),
             pre=self._function(host.version.pre),
             post=self._function(host.version.post),
@@ -147,9 +154,8 @@ class Replicas:
             batch=host.version.batch,
         )
 
-    def _is_on_cpu(self, hosted: Hosted) -> bool:
-        local = self._devices.get(hosted.host.device)
-        return local is not None and local.device.type == "cpu"
+    def environment_for(self, hosted: Hosted) -> dict[str, str]:
+        return device_variables([self._devices[hosted.host.device]], self._devices.values())
 
     def _function(self, name: str | None) -> str | None:
         if name is not None and name not in self._functions:

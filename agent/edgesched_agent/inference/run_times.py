@@ -24,13 +24,23 @@ def shape_of(request: Infer) -> tuple[int, int]:
 class Timing:
     """Of one shape. Until it has run, a guess."""
 
-    __slots__ = ("_best_s", "_samples", "mean_s", "measured_at", "size_bytes", "spread_s", "usual_s")
+    __slots__ = (
+        "_best_s",
+        "_samples",
+        "has_run",
+        "mean_s",
+        "measured_at",
+        "size_bytes",
+        "spread_s",
+        "usual_s",
+    )
 
     def __init__(self, size_bytes: int, guess_s: float) -> None:
         self.size_bytes = size_bytes
         self.usual_s = self.mean_s = guess_s
         self.spread_s = guess_s / 2  # from the usual time to the tail
         self.measured_at = -math.inf
+        self.has_run = False
         self._best_s = math.inf
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
 

@@ -17,7 +17,7 @@ from edgesched_agent.inference.meter import Meter
 from edgesched_agent.inference.queue import Queue, Refusal
 from edgesched_agent.inference.run_times import RunTimes
 from edgesched_agent.inference.ticket import Ticket
-from edgesched_agent.inference.worker import ReplicaWorker
+from edgesched_agent.inference.worker import BUILD_S, ReplicaWorker
 from edgesched_agent.workers.alarm import Alarm
 
 log = logging.getLogger(__name__)
@@ -27,12 +27,15 @@ RUN_S = _limits.DEFAULT_TIMEOUT_S
 HUNG_S, _HUNG_TIMES = 2.0, 20
 _HUNG_IF_NEW_S = 30.0  # for a shape that has never run
 _WATCH_S = 0.25
+# These compile within a run, for minutes, when a shape is new to them, even one inside the graph.
+_COMPILERS = ("TensorRT", "MIGraphX")
 
 
 class Server:
     def __init__(
         self,
         version: Version,
+        is_on_cpu: bool,
         on_traffic: Callable[[], None],
         on_busy: Callable[[bool], None],
         on_served: Callable[[Infer, float], None],
@@ -46,6 +49,8 @@ class Server:
         self.active_at = 0.0
         self.version = version.number
         self._may_join = version.batch
+        self._is_on_cpu = is_on_cpu
+        self._may_compile = False
         self._on_traffic = on_traffic
         self._on_busy = on_busy
         self._on_served = on_served
@@ -68,6 +73,7 @@ class Server:
     def attach(self, worker: ReplicaWorker, loaded: Loaded) -> None:
         """It takes over from the next turn on."""
         self._worker, self.has_answered = worker, False
+        self._may_compile = loaded.provider in _COMPILERS
         worker.on_ran = partial(self._on_ran, worker)
         if self.run_ms is None and loaded.run_ms is not None:
             self.run_ms, self._run_times.warm_up_s = loaded.run_ms, loaded.run_ms / 1000
@@ -174,6 +180,9 @@ class Server:
             self.largest_batch = max(self.largest_batch, len(turn.tickets))
         if not turn.is_batch and not any(result.failure for result in ran.results):
             timing, held_s = turn.tickets[0].timing, held_s / len(turn.tickets)
+            has_run, timing.has_run = timing.has_run, True
+            if not (has_run or self._is_on_cpu):
+                return  # a GPU compiles or tunes for a new shape, which says nothing of later runs
             timing.add(held_s, now, afresh=was_measuring and held_s < timing.usual_s / 1.5)
             usual_ms = timing.usual_s * 1000
             self.run_ms = usual_ms if self.run_ms is None else self.run_ms + (usual_ms - self.run_ms) / 8
@@ -210,7 +219,7 @@ class Server:
         if self._running is None:
             return
         (worker, turn, started), now = self._running, monotonic()
-        is_known = all(ticket.timing.is_measured for ticket in turn.tickets)
+        is_known = not turn.is_batch and all(ticket.timing.is_measured for ticket in turn.tickets)
         hung_at = max(
             started + max(_HUNG_TIMES * turn.cost_s, 0.0 if is_known else _HUNG_IF_NEW_S),
             (min if turn.is_handful else max)(ticket.deadline for ticket in turn.tickets) + HUNG_S,
@@ -218,7 +227,8 @@ class Server:
         others_wait = turn.is_handful or bool(self._queue) or self.active_at > started  # or came, and gave up
         if worker.ended.done():
             return
-        if now < min(started + RUN_S, hung_at if others_wait else math.inf) or worker.has_spoken:
+        stop_at = min(started + RUN_S, hung_at if others_wait else math.inf)
+        if now < (started + BUILD_S if self._may_compile else stop_at) or worker.has_spoken:
             self._alarm.set(_WATCH_S)
             return
         usual = f", where {turn.cost_s * 1000:.1f} ms is usual" if is_known else ""

@@ -1,7 +1,7 @@
 """The agent's end of a replica's worker process."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec import DecodeError, msgpack
 
@@ -12,8 +12,9 @@ from edgesched_agent.workers.messages import frame
 from edgesched_agent.workers.process import Process, describe_exit
 from edgesched_agent.workers.worker import unstarted
 
-LOAD_S = 600.0  # TensorRT builds its engine meanwhile
+LOAD_S = 600.0
 WARM_UP_S = 60.0
+BUILD_S = 600.0  # for a run in which a GPU's provider may compile the model
 _MODULE = "edgesched_agent.inference.runtime.main"
 _FAULT = "a fault in onnxruntime, a driver, or the model's functions"
 _KILL_WAIT_S = 5.0
@@ -22,7 +23,7 @@ _decode_ran = msgpack.Decoder(Ran).decode
 
 
 class ReplicaWorker:
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
         """Raises TaskError."""
         self.on_ran: Callable[[Ran], None] = lambda ran: None
         self.is_warming = False
@@ -30,13 +31,14 @@ class ReplicaWorker:
         self.ended: asyncio.Future[Failure] = loop.create_future()  # as soon as it is of no more use
         self._reaped: asyncio.Future[None] = loop.create_future()
         self._loaded: asyncio.Future[Loaded] = loop.create_future()
+        self._warm_up_s = WARM_UP_S
         self._limit: asyncio.TimerHandle | None = None
         try:
             self._channel = Channel(self._on_message)
         except OSError as error:
             raise unstarted(error) from error
         try:
-            self._process = Process([self._channel.far_end], {}, self._on_exit, _MODULE)
+            self._process = Process([self._channel.far_end], environment, self._on_exit, _MODULE)
         except OSError as error:
             self._channel.close()
             raise unstarted(error) from error
@@ -48,6 +50,7 @@ class ReplicaWorker:
 
     async def load(self, load: Load) -> Loaded:
         """Raises TaskError."""
+        self._warm_up_s = WARM_UP_S if load.device.type == "cpu" else BUILD_S
         self._channel.send(frame(load))
         self._allow(LOAD_S, "load")
         try:
@@ -91,7 +94,7 @@ class ReplicaWorker:
             return
         self.is_warming = isinstance(message, Warming)
         if isinstance(message, Warming):
-            self._allow(WARM_UP_S, "warm up")
+            self._allow(self._warm_up_s, "warm up")
         elif isinstance(message, NotLoaded):
             self.kill(message.failure)
         else:

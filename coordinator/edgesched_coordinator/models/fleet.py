@@ -41,6 +41,12 @@ class Placed(NamedTuple):
         return Site(self.node, next(device for device in devices if device.id == self.replica.device))
 
 
+class Setback(NamedTuple):
+    failure: Failure
+    pause_s: float
+    until: float
+
+
 @dataclass(slots=True, eq=False)
 class Group:
     """The replicas of one version."""
@@ -51,7 +57,8 @@ class Group:
     placed: list[Placed] = field(default_factory=list)
     wanted: int = 1
     problem: Failure | None = None  # why it has fewer
-    failures: dict[str, tuple[float, float, Failure]] = field(default_factory=dict)  # node: until, pause
+    # By node and type of device, since a CPU may run what its GPUs cannot.
+    failures: dict[tuple[str, str], Setback] = field(default_factory=dict)
     run_ms: dict[str, float] = field(default_factory=dict)  # by device model
     move: tuple[str, str] | None = None  # a replica that is loading, and the one that it will relieve
     stuck: str | None = None  # why its replicas on draining nodes have nowhere to go
@@ -169,8 +176,7 @@ class Fleet:
         group.problem = group.stuck = None
         if len(group.staying) >= group.wanted:
             return
-        is_unproven = version is self.candidates.get(group.model) and not group.ready
-        if is_unproven and len(group.failures) >= _FAILURES_TO_GIVE_UP:
+        if self._is_unproven(group) and self._failed_nodes(group) >= _FAILURES_TO_GIVE_UP:
             group.problem = _last_failure(group)
             return
         if version.replicas is None:
@@ -189,6 +195,23 @@ class Fleet:
                 _fall_short(group, _last_failure(group) or Failure("unplaceable", why))
                 return
             yield self._host(group, min(sites, key=self._ranking(group, taken, now)))
+
+    def _is_unproven(self, group: Group) -> bool:
+        return group.version is self.candidates.get(group.model) and not group.ready
+
+    def _failed_nodes(self, group: Group) -> int:
+        """Those with no type of device left to try."""
+        tried = {name for name, _ in group.failures}
+        sites = (
+            site
+            for name in tried & self._facts.nodes.keys()
+            for site in sites_on(self._facts.nodes[name], group.version)
+        )
+        return len(tried - {site.node.name for site in sites if _place(site) not in group.failures})
+
+    def _may_try(self, group: Group, site: Site, now: float) -> bool:
+        setback = group.failures.get(_place(site))
+        return setback is None or (now >= setback.until and not self._is_unproven(group))
 
     def _trim(self, group: Group, now: float) -> Iterator[Send]:
         by_id = {placed.replica.id: placed for placed in group.placed}
@@ -235,9 +258,9 @@ class Fleet:
         return [
             site
             for node in self._facts.nodes.values()
-            if is_open(node) and now >= group.failures.get(node.name, (0.0,))[0]
+            if is_open(node)
             for site in sites_on(node, group.version)
-            if has_room(site, group.version, loading[node.name])
+            if self._may_try(group, site, now) and has_room(site, group.version, loading[node.name])
         ]
 
     def _ranking(self, group: Group, others: list[Site], now: float) -> Callable[[Site], tuple[float, ...]]:
@@ -296,11 +319,17 @@ class Fleet:
         return Send(placed.node.name, Retire(placed.replica.id))
 
 
+def _place(site: Site) -> tuple[str, str]:
+    return site.node.name, site.device.type
+
+
 def _note_failure(group: Group, placed: Placed, now: float) -> None:
-    name, failure = placed.node.name, placed.replica.failure or Failure("crashed", "it failed")
-    earlier = group.failures.pop(name, None)
-    pause_s = min(2 * earlier[1], _BACK_OFF_S[1]) if earlier else _BACK_OFF_S[0]
-    group.failures[name] = (now + pause_s, pause_s, Failure(failure.code, f"on {name}, {failure.message}"))
+    site, failure = placed.site, placed.replica.failure or Failure("crashed", "it failed")
+    earlier = group.failures.pop(_place(site), None)
+    pause_s = min(2 * earlier.pause_s, _BACK_OFF_S[1]) if earlier else _BACK_OFF_S[0]
+    where = site.node.name if site.device.type == "cpu" else site.device.id
+    told = Failure(failure.code, f"on {where}, {failure.message}")
+    group.failures[_place(site)] = Setback(told, pause_s, now + pause_s)
 
 
 def _fall_short(group: Group, failure: Failure) -> None:
@@ -311,4 +340,4 @@ def _fall_short(group: Group, failure: Failure) -> None:
 
 
 def _last_failure(group: Group) -> Failure | None:
-    return next((failure for _, _, failure in reversed(group.failures.values())), None)
+    return next((setback.failure for setback in reversed(group.failures.values())), None)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from edgesched import _limits
 from edgesched._advert import Device
 from edgesched._models import Version
+from edgesched._providers import providers_for, runtime_for
 from edgesched._text import quoted, size_text
 from edgesched_coordinator.fit import unwanted
 from edgesched_coordinator.links import Links
 from edgesched_coordinator.nodes import Node
 
-_GPU_PROVIDERS = frozenset({"TensorRT", "CUDA", "ROCm", "MIGraphX"})
 _WORKER_BYTES = 100 * _limits.MIB
 
 
@@ -66,14 +66,15 @@ def reach_ms(callers: Mapping[str, float], nodes: Sequence[str], links: Links) -
     return sum(trips) / (sum(callers.values()) or 1.0)
 
 
-def _usable(node: Node) -> list[Device]:
+def _wanted(node: Node, version: Version) -> list[Device]:
+    """One CPU stands for them all, since a worker is not bound to it."""
     cpu = next(device for device in node.profile.devices if device.type == "cpu")
-    has_gpu = not _GPU_PROVIDERS.isdisjoint(node.profile.providers)
-    return [*(device for device in node.profile.devices if has_gpu and device.type == "gpu"), cpu]
+    devices = [*(device for device in node.profile.devices if device.type == "gpu"), cpu]
+    return [device for device in devices if not unwanted(version.needs, device, node.profile)]
 
 
 def _devices(node: Node, version: Version) -> list[Device]:
-    return [device for device in _usable(node) if not unwanted(version.needs, device, node.profile)]
+    return [device for device in _wanted(node, version) if providers_for(device, node.profile.providers)]
 
 
 def _is_ruled_out(node: Node, version: Version) -> bool:
@@ -82,12 +83,16 @@ def _is_ruled_out(node: Node, version: Version) -> bool:
 
 def _lack(node: Node, version: Version) -> str | None:
     if _is_ruled_out(node, version):
-        return unwanted(version.needs, _usable(node)[0], node.profile)
+        kind = version.needs.device_type or "gpu"
+        nearest = min(node.profile.devices, key=lambda device: device.type != kind)
+        return unwanted(version.needs, nearest, node.profile)
     if not node.profile.providers:
         return "has no onnxruntime (install edgesched with the extra `onnx`, and restart its agent)"
     for function in (version.pre, version.post):
         if function and function not in node.profile.functions:
             return f"has no function {quoted(function)} (agent --function NAME=module:callable)"
     if not _devices(node, version):
-        return f"has no execution provider for such a device, only {', '.join(node.profile.providers)}"
+        runtime = next(filter(None, map(runtime_for, _wanted(node, version))), None)
+        hint = f" (uninstall onnxruntime, install {runtime}, and restart its agent)" if runtime else ""
+        return f"has no execution provider for such a device, only {', '.join(node.profile.providers)}{hint}"
     return None

@@ -19,7 +19,7 @@ from edgesched._wire import Host, Infer, Inference, Inferred, Ready, Source, Wit
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.data.gather import Gatherer
 from edgesched_agent.data.store import Store
-from edgesched_agent.inference import hosted, server, worker
+from edgesched_agent.inference import hosted, replicas, server, worker
 from edgesched_agent.inference.callers import serve_caller
 from edgesched_agent.inference.replicas import Replicas
 from edgesched_agent.workers import precedence
@@ -27,6 +27,7 @@ from edgesched_agent.workers.job import Job
 from edgesched_agent.workers.pool import WorkerPool
 from tests import models
 from tests.agent.workers.rig import call
+from tests.gpu_runtime import GpuRuntime
 
 DEVICES = [LocalDevice(Device(f"a/{kind}0", kind, kind, 0)) for kind in ("cpu", "gpu")]
 FUNCTIONS = {"obey": "tests.agent.inference.obedient:obey", "pid": "os:getpid"}
@@ -96,6 +97,14 @@ def on_box(tmp_path, monkeypatch):
         assert not (errors or workers() or list(box.store.spool.iterdir()))
 
     return lambda story: uvloop.run(run(story))
+
+
+@pytest.fixture
+def cuda(tmp_path, monkeypatch):
+    runtime = GpuRuntime(tmp_path / "runtime", "CUDA")
+    monkeypatch.setenv("PYTHONPATH", str(runtime.folder))
+    monkeypatch.setattr(replicas, "find_providers", lambda: ("CUDA", "CPU"))
+    return runtime
 
 
 def workers():
@@ -231,7 +240,19 @@ def test_threads_follow_the_free_cores_and_no_request_notices(on_box, monkeypatc
     on_box(story)
 
 
-def test_a_task_on_a_gpu_waits_for_requests_but_not_for_ever(on_box, monkeypatch):
+def test_a_gpus_replica_keeps_its_worker_when_the_free_cores_change(on_box, cuda, monkeypatch):
+    monkeypatch.setattr(hosted, "RETHREAD_S", 0.01)
+
+    async def story(box):
+        await box.host(device="a/gpu0")
+        before, box.cpus = workers(), 1
+        assert codes([await box.ask(b"0.3")]) == [None]
+        assert workers() == before and len(cuda.sessions()) == 1
+
+    on_box(story)
+
+
+def test_a_task_on_a_gpu_waits_for_requests_but_not_for_ever(on_box, cuda, monkeypatch):
     async def story(box):
         await asyncio.gather(box.host(device="a/gpu0"), box.task("a/gpu0"))
         monkeypatch.setattr(precedence, "LAUNCH_WAIT_S", 60)

@@ -1,68 +1,83 @@
-"""The choice of a provider, with made-up GPU drivers and a real session on the CPU."""
+"""The choice of a provider, in real workers with a stand-in for onnxruntime's GPU packages."""
 
-import subprocess
+import os
 
-import onnxruntime
 import pytest
 from onnx.helper import make_node
 
-from edgesched_agent.capacity import sysfs
-from edgesched_agent.inference.runtime import providers
-from edgesched_agent.inference.runtime.session import Session
-from edgesched_agent.inference.runtime.warm_up import warm_best
+from edgesched._advert import Device
+from edgesched._providers import providers_for
 from tests import models
-from tests.replica_worker import load_of
+from tests.gpu_runtime import GpuRuntime
+from tests.replica_worker import CPU, Worker
 
-ALL = [*onnxruntime.get_all_providers(), "ROCMExecutionProvider"]
-NVIDIA, AMD, INTEL = "0000:02:00.0", "0000:03:00.0", "0000:00:02.0"
-DRIVER = f"""
-#include <string.h>
-int cuInit(unsigned flags) {{ return 0; }}
-int hipInit(unsigned flags) {{ return 0; }}
-int cuDeviceGetByPCIBusId(int *number, const char *id) {{ *number = 1; return strcmp(id, "{NVIDIA}"); }}
-int hipDeviceGetByPCIBusId(int *number, const char *id) {{ *number = 2; return strcmp(id, "{AMD}"); }}
-"""
+GPU = Device("a/gpu0", "gpu", "card", 0)
+ALL = ("TensorRT", "CUDA", "MIGraphX", "ROCm", "OpenVINO", "CPU")
 
 
 @pytest.fixture
-def cards(tmp_path, monkeypatch):
-    library = tmp_path / "driver.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-o", library, "-"], input=DRIVER, text=True, check=True)
-    vendors = [(names, ("missing.so", str(library)), prefix) for names, _, prefix in providers._VENDORS]
-    monkeypatch.setattr(providers, "_VENDORS", vendors)
-    monkeypatch.setattr(sysfs, "SYSFS", tmp_path)
-    for address in (NVIDIA, AMD, INTEL):
-        (tmp_path / "bus/pci/devices" / address).mkdir(parents=True)
+def runtime(tmp_path):
+    return GpuRuntime(tmp_path / "runtime", "Tensorrt", "CUDA", "OpenVINO")
 
 
-def test_the_best_providers_come_first_each_on_its_own_card(cards):
-    def ranked(available, device_type, pci_address=None):
-        found = providers.candidates(load_of("", device_type=device_type, pci_address=pci_address), available)
-        return [":".join([provider.name, *provider.options.values()]) for provider in found]
-
-    others = [name for name in ALL if "OpenVINO" not in name]
-    assert "AzureExecutionProvider" in others
-    assert ranked(others, "gpu", NVIDIA) == ["TensorRT:1", "CUDA:1", "CPU"]
-    assert ranked(others, "gpu", AMD) == ["MIGraphX:2", "ROCm:2", "CPU"]
-    assert ranked(ALL, "gpu", INTEL) == ["OpenVINO:GPU", "OpenVINO:CPU:1", "CPU"]
-    assert ranked(ALL, "cpu") == ["OpenVINO:CPU:1", "CPU"]
+def loaded(runtime, *providers, path=None, device=GPU):
+    path = path or models.scaler(runtime.folder / "m.onnx", 2)
+    environment = os.environ | runtime.environment | {"NVIDIA_TF32_OVERRIDE": "1"}
+    with Worker(path, environment, device=device, providers=providers, cache="/own") as worker:
+        return worker.loaded
 
 
-@pytest.mark.filterwarnings("ignore:Specified provider")
-def test_a_provider_that_does_not_start_is_passed_over(cards, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ALL)
-    load = load_of(models.scaler(tmp_path / "m.onnx", 2), device_type="gpu", pci_address=NVIDIA)
-    assert Session(load).provider == "CPU"
-    log = capfd.readouterr().err
-    assert log.index("not run on TensorRT") < log.index("not run on CUDA") < log.index("not run on OpenVINO")
+@pytest.mark.parametrize(
+    ("kind", "vendor", "is_probed", "providers"),
+    [
+        ("gpu", "nvidia", True, "TensorRT CUDA"),
+        ("gpu", "amd", True, "MIGraphX ROCm"),
+        ("gpu", "intel", True, "OpenVINO"),
+        ("gpu", "", True, ""),  # such as a Mali
+        ("gpu", "", False, "TensorRT CUDA MIGraphX ROCm"),
+        ("cpu", "", True, "OpenVINO CPU"),
+        ("fpga", "", False, ""),
+    ],
+)
+def test_a_device_has_only_its_vendors_providers(kind, vendor, is_probed, providers):
+    device = Device("a/x", kind, "x", 0, opencl=is_probed, vendor=vendor)
+    assert " ".join(providers_for(device, ALL)) == providers
 
 
-def test_a_provider_that_cannot_run_the_model_gives_way_only_to_one_that_can(tmp_path):
-    kinds = {"x": (1, [5])}, {"y": (1, None)}
+def test_every_provider_computes_at_full_precision_and_tensorrt_keeps_its_engines(runtime):
+    assert loaded(runtime, "TensorRT", "CUDA").provider == "TensorRT"
+    assert loaded(runtime, "OpenVINO").provider == "OpenVINO"
+    nvidia, intel = runtime.sessions()
+    assert (nvidia["NVIDIA_TF32_OVERRIDE"], nvidia["CUDA"]) == ("0", {"device_id": "0", "use_tf32": "0"})
+    assert nvidia["Tensorrt"].items() >= {
+        ("trt_engine_cache_enable", "True"),
+        ("trt_engine_cache_path", "/own"),
+    }
+    assert intel["OpenVINO"] == {"device_type": "GPU", "precision": "FP32"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("lacks_library", "CUDA does not start: libcublasLt.so.13: cannot open shared object file"),
+        ("overwritten", "CUDA is not available: another onnxruntime package"),
+        ("takes_no_operator", "CUDA runs none of the model's operators"),
+        ("fails_to_run", "CUDA fails where the CPU does not: the model failed on these inputs: cuDNN"),
+    ],
+)
+def test_a_gpus_worker_fails_with_the_cause_and_never_falls_back_to_the_cpu(runtime, fault, cause):
+    runtime.behave(Tensorrt=fault, CUDA=fault)
+    assert loaded(runtime, "TensorRT", "CUDA").failure.message.startswith(cause)
+
+
+def test_a_provider_gives_way_to_the_next_for_the_same_device(runtime):
+    runtime.behave(Tensorrt="lacks_library", OpenVINO="fails_to_run")
+    assert loaded(runtime, "TensorRT", "CUDA").provider == "CUDA"
+    assert loaded(runtime, "OpenVINO", "CPU", device=CPU).provider == "CPU"
+
+
+def test_a_provider_is_not_blamed_for_made_up_inputs_that_the_cpu_refuses_too(runtime, tmp_path):
     nodes = [make_node("Cast", ["x"], ["shape"], to=7), make_node("Reshape", ["x", "shape"], ["y"])]
-    failing = load_of(models.save(tmp_path / "failing.onnx", nodes, *kinds))
-    best = Session(failing)
-    best.provider = "CUDA"
-    assert warm_best(failing, best) == (best, None)
-    session, run_ms = warm_best(load_of(models.scaler(tmp_path / "m.onnx", 2)), best)
-    assert session.provider == "CPU" and run_ms is not None
+    path = models.save(tmp_path / "picky.onnx", nodes, {"x": (1, [5])}, {"y": (1, None)})
+    outcome = loaded(runtime, "CUDA", path=path)
+    assert (outcome.provider, outcome.run_ms) == ("CUDA", None)

@@ -30,7 +30,7 @@ FUNCTIONS = "tests.agent.inference.raw_functions"
 class Local:
     def __init__(self, path, **fields):
         load = load_of(path, **fields)
-        self.session = Session(load)
+        self.session = Session(load, "CPU")
         self.signature = self.session.ports.signature
         self.answer = Answerer(self.session, RawCodec(load)).answer
 
@@ -234,7 +234,7 @@ def test_an_answer_over_the_limit_is_too_large(path, monkeypatch):
 
 
 def test_the_warm_up_gives_up_on_what_takes_too_much(path, monkeypatch):
-    assert warm_up.warm_up(Local(filler(path)).session) is None
+    assert warm_up.warm_up(Local(filler(path)).session).code == "too_large"
     assert warm_up.warm_up(identity(path, FLOAT, [2**20, 2**20]).session) is None
     flag = helper.make_tensor_value_info("flag", TensorProto.BOOL, [])
     count, copy = helper.make_tensor_value_info("i", INT64, []), make_node("Identity", ["flag"], ["on"])
@@ -246,7 +246,7 @@ def test_the_warm_up_gives_up_on_what_takes_too_much(path, monkeypatch):
     loop = make_node("Loop", ["", "x", "x"], ["y"], body=body)
     monkeypatch.setattr(warm_up, "_LIMIT_S", 0.1)
     endless = Local(models.save(path, [loop], {"x": (9, [])}, {"y": (9, [])}))
-    assert warm_up.warm_up(endless.session) is None
+    assert "terminate" in warm_up.warm_up(endless.session).message
     assert endless.infer({"x": False}) == {"y": False}
 
 

@@ -8,7 +8,10 @@ from edgesched._errors import Failure, TaskError, failure_of
 from edgesched_agent.workers.life import sendable
 
 _CAUSE_CHARACTERS = 4000
-_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?")
+_STATUS = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?"
+    r"|Failed to load library \S+ with error: "
+)
 # A place in onnxruntime's source, and the C++ function there.
 _SOURCE = re.compile(
     r"(?<!\S)\S*\.(?:cc|cpp|cu|h):\d+ "
@@ -25,9 +28,14 @@ def failure_from(error: Exception) -> Failure:
     return sendable(Failure("crashed", f"the worker failed: {type(error).__name__}: {error}"))
 
 
+def cleaned(message: str) -> str:
+    """One of onnxruntime's, without its status code and its place in the source."""
+    return _SOURCE.sub("", _STATUS.sub("", message[:_CAUSE_CHARACTERS]))
+
+
 def onnxruntime_error(error: Exception, what: str, graph: Path) -> TaskError:
     """Its message, without the paths of this node or of the machine that built it."""
-    cause = _SOURCE.sub("", _STATUS.sub("", str(error)[:_CAUSE_CHARACTERS]))
+    cause = cleaned(str(error))
     for folder in (graph.parent.resolve(), graph.parent):
         cause = cause.replace(f"{folder}/", "").replace(str(folder), ".")
     message = f"{what}: {cause.strip()}"

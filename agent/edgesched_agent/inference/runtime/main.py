@@ -19,22 +19,18 @@ def _serve(connection: socket.socket) -> None:
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[name] = str(load.threads)
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TensorRT has no other switch for rounding float32 to 10 bits
     try:
         from edgesched_agent.inference.runtime.answers import Answerer
         from edgesched_agent.inference.runtime.raw import RawCodec
-        from edgesched_agent.inference.runtime.session import Session
-        from edgesched_agent.inference.runtime.warm_up import warm_best
+        from edgesched_agent.inference.runtime.warm_up import best_session
 
         codec = RawCodec(load)
-        session = Session(load)
+        session, run_ms = best_session(load, lambda: send(frame(Warming())))
     except Exception as error:  # noqa: BLE001
         send(frame(NotLoaded(failure_from(error))))
         receive()  # the agent ends a worker that it has no use for
         return
-    run_ms = None
-    if load.warm_up:
-        send(frame(Warming()))
-        session, run_ms = warm_best(load, session)
     send(frame(Loaded(session.ports.signature, session.provider, run_ms)))
     gc.freeze()  # or a full collection would scan the libraries, in the middle of a request
     answer, decode = Answerer(session, codec).answer, msgpack.Decoder(Run).decode

@@ -1,93 +1,84 @@
-"""Which execution providers to try for a device, and the first that loads a model."""
+"""Opens a model with one execution provider, or says why that provider does not run it."""
 
-import ctypes
-import sys
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
 
 import onnxruntime
 
-from edgesched_agent.capacity import sysfs
+from edgesched._errors import TaskError
 from edgesched_agent.inference.messages import Load
+from edgesched_agent.inference.runtime.failures import cleaned
+
+_CPU = "CPUExecutionProvider"
+_HELPERS = {"TensorRT": "CUDA", "MIGraphX": "ROCm"}  # each runs, on the same card, what the other cannot
+_ERROR, FATAL = 3, 4  # levels of onnxruntime's log
+_LOGGED = re.compile(r"\[E:onnxruntime:[^\]]*\] (.*)")
 
 
-class Provider(NamedTuple):
-    name: str
-    options: dict[str, str]
-
-    @property
-    def long_name(self) -> str:
-        return ("Tensorrt" if self.name == "TensorRT" else self.name.replace("ROCm", "ROCM")) + _SUFFIX
-
-
-_SUFFIX = "ExecutionProvider"
-_CPU = Provider("CPU", {})
-# Each vendor's providers, the best first; its driver's library; and the prefix of that library's functions.
-_VENDORS = (
-    (("TensorRT", "CUDA"), ("libcuda.so.1",), "cu"),
-    (("MIGraphX", "ROCm"), ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"), "hip"),
-)
-
-
-def candidates(load: Load, available: Collection[str]) -> list[Provider]:
-    """The best first. Only these are ever used: onnxruntime also has providers that call remote services."""
-    return [provider for provider in _suited(load, available) if provider.long_name in available]
-
-
-def _suited(load: Load, available: Collection[str]) -> Iterator[Provider]:
-    if load.device_type == "gpu":
-        for names, libraries, prefix in _VENDORS:
-            is_installed = any(Provider(name, {}).long_name in available for name in names)
-            if is_installed and (card := _card(libraries, prefix, load.pci_address)) is not None:
-                yield from (Provider(name, {"device_id": str(card)}) for name in names)
-    if load.device_type in ("gpu", "npu"):
-        yield Provider("OpenVINO", {"device_type": load.device_type.upper()})
-    yield Provider("OpenVINO", {"device_type": "CPU", "num_of_threads": str(load.threads)})
-    yield _CPU
-
-
-def _card(libraries: tuple[str, ...], prefix: str, pci_address: str | None) -> int | None:
-    """The driver's number for the card. None if there is no driver, or the card is another vendor's."""
-    for library in libraries:
-        try:
-            driver = ctypes.CDLL(library)
-        except OSError:
-            continue
-        number = ctypes.c_int()
-        if driver[f"{prefix}Init"](0):
-            return None
-        if pci_address is None:
-            return 0
-        if not driver[f"{prefix}DeviceGetByPCIBusId"](ctypes.byref(number), pci_address.encode()):
-            return number.value
-        # A sandbox may hide or change a card's address.
-        return None if (sysfs.SYSFS / "bus/pci/devices" / pci_address).exists() else 0
-    return None
-
-
-def open_best(load: Load, options: Any, without: Collection[str]) -> tuple[Any, str]:
-    """A session, and the name of its provider. Raises what onnxruntime does, if not even the CPU's loads."""
-    ranked = [p for p in candidates(load, onnxruntime.get_available_providers()) if p.name not in without]
-    if any(provider.name == "CUDA" for provider in ranked) and hasattr(onnxruntime, "preload_dlls"):
-        onnxruntime.preload_dlls()  # CUDA and cuDNN, where pip installed them
-    for place, provider in enumerate(ranked[:-1]):
-        # What TensorRT or MIGraphX cannot run goes to the next provider on the same card.
-        helpers = [other for other in ranked[place + 1 :] if other.options == provider.options]
-        try:
-            session = _open(load.path, options, [provider, *helpers, _CPU])
-        except Exception as error:  # noqa: BLE001
-            cause = str(error).strip()
-        else:
-            if session.get_providers()[0] == provider.long_name:
-                return session, provider.name
-            cause = "onnxruntime could not start it; its libraries may be missing"
-            del session
-        print(f"model {load.model} does not run on {provider.name}: {cause}", file=sys.stderr)
-    return _open(load.path, options, [_CPU]), _CPU.name
-
-
-def _open(path: str, options: Any, providers: list[Provider]) -> Any:
-    chosen = [(provider.long_name, provider.options) for provider in providers]
-    session = onnxruntime.InferenceSession(path, options, chosen, enable_fallback=False)
-    session.disable_fallback()  # or it might change providers later, unreported
+def open_with(provider: str, load: Load, options: Any) -> Any:
+    """A session. Raises TaskError if onnxruntime leaves it all to the CPU, or what onnxruntime raises."""
+    if provider == "CPU":
+        return _open(load.path, options, [_CPU])
+    if _long_name(provider) not in onnxruntime.get_available_providers():
+        cause = "another onnxruntime package has overwritten its own; `edgesched doctor` tells which"
+        raise TaskError("unplaceable", f"{provider} is not available: {cause}")
+    names = [provider, *(name for name in load.providers if name == _HELPERS.get(provider))]
+    if "CUDA" in names and hasattr(onnxruntime, "preload_dlls"):
+        with contextlib.redirect_stdout(None):  # what it cannot find is named below, if it is needed
+            onnxruntime.preload_dlls()  # CUDA and cuDNN, where pip installed them
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    chosen = [(_long_name(name), _options(name, load)) for name in names]
+    with _logged_errors() as errors:
+        session = _open(load.path, options, [*chosen, _CPU])
+    if session.get_providers()[0] != _long_name(provider):
+        cause = cleaned(errors[0]) if errors else "its libraries or its driver may be missing"
+        raise TaskError("unplaceable", f"{provider} does not start: {cause}")
+    if hasattr(session, "get_provider_graph_assignment_info"):  # from onnxruntime 1.24
+        used = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+        if used and _long_name(provider) not in used:
+            raise TaskError("unplaceable", f"{provider} runs none of the model's operators")
     return session
+
+
+def _long_name(provider: str) -> str:
+    return {"TensorRT": "Tensorrt", "ROCm": "ROCM"}.get(provider, provider) + "ExecutionProvider"
+
+
+def _options(provider: str, load: Load) -> dict[str, str]:
+    """Each computes at the model's own precision, so that replicas on unlike devices agree."""
+    if provider == "OpenVINO":
+        threads = {"num_of_threads": str(load.threads)} if load.device.type == "cpu" else {}
+        return {"device_type": load.device.type.upper(), "precision": "FP32", **threads}
+    options = {"device_id": "0"}
+    if provider == "CUDA":
+        options["use_tf32"] = "0"
+    if provider == "TensorRT":
+        # It knows an engine by the names in the graph, not by the weights, so no other model may share this.
+        options |= {"trt_engine_cache_enable": "True", "trt_engine_cache_path": load.cache}
+        options |= {"trt_timing_cache_enable": "True", "trt_timing_cache_path": load.cache}
+    return options
+
+
+def _open(path: str, options: Any, providers: list[Any]) -> Any:
+    session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
+    session.disable_fallback()  # or a run that fails would move it to the CPU, unreported
+    return session
+
+
+@contextlib.contextmanager
+def _logged_errors() -> Iterator[list[str]]:
+    """When a provider does not start, onnxruntime raises nothing: the cause is only in its log."""
+    errors: list[str] = []
+    with os.fdopen(os.memfd_create("log"), "rb") as log, os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(log.fileno(), 2)
+        onnxruntime.set_default_logger_severity(_ERROR)
+        try:
+            yield errors
+        finally:
+            onnxruntime.set_default_logger_severity(FATAL)
+            os.dup2(stderr.fileno(), 2)
+            log.seek(0)
+            errors += _LOGGED.findall(log.read().decode(errors="replace"))

@@ -1,7 +1,6 @@
 """One model in onnxruntime, run on arrays of every dtype."""
 
 import ctypes
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,9 @@ from edgesched_agent.inference.runtime.batches import Batcher
 from edgesched_agent.inference.runtime.failures import onnxruntime_error
 from edgesched_agent.inference.runtime.graph import read_graph
 from edgesched_agent.inference.runtime.ports import Ports
-from edgesched_agent.inference.runtime.providers import open_best
+from edgesched_agent.inference.runtime.providers import FATAL, open_with
 from edgesched_agent.inference.runtime.string_values import string_value
 
-_FATAL = 4  # errors reach the caller, so the log need not have them
 # TensorProto.DataType in onnx.proto.
 _ELEMENT_TYPES = {
     "bfloat16": 16,
@@ -41,17 +39,18 @@ _ELEMENT_TYPES = {
 
 
 class Session:
-    def __init__(self, load: Load, without: Collection[str] = ()) -> None:
-        """`without` names providers to pass over. Raises TaskError."""
-        self._path = Path(load.path)
-        onnxruntime.set_default_logger_severity(_FATAL)
+    def __init__(self, load: Load, provider: str) -> None:
+        """Raises TaskError."""
+        self._path, self.provider = Path(load.path), provider
+        onnxruntime.set_default_logger_severity(FATAL)  # errors reach the caller
         try:
             graph = read_graph(self._path)
-            self._session, self.provider = open_best(
-                load, _options(load.threads, graph.is_ort_format), without
-            )
+            self._session = open_with(provider, load, _options(load.threads, graph.is_ort_format))
+        except TaskError:
+            raise
         except Exception as error:
-            raise onnxruntime_error(error, "onnxruntime cannot load the model", self._path) from error
+            what = "onnxruntime cannot load the model" + f" with {provider}" * (provider != "CPU")
+            raise onnxruntime_error(error, what, self._path) from error
         self.ports = Ports(self._session, graph.ranked)
         self.batcher = Batcher(self.ports, graph.quantizes_dynamically) if load.batch else None
         self._odd_inputs = [p for p in self.ports.inputs.values() if p.dtype in NARROW or p.dtype == "string"]
@@ -104,7 +103,7 @@ class Session:
 
 def _options(threads: int, is_ort_format: bool) -> Any:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL
+    options.log_severity_level = FATAL
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.enable_mem_pattern = False  # it keeps a plan for every shape that it has ever seen

@@ -1,10 +1,11 @@
-"""Runs a model on made-up inputs, so that its first real request is not its slowest."""
+"""Finds the provider that runs a model, and warms it on made-up inputs so that no request is its first."""
 
 import contextlib
 import math
 import resource
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -26,35 +27,57 @@ _LIMIT_S = 5.0
 _RUNS, _ENOUGH_S = 4, 1.0
 
 
-def warm_best(load: Load, best: Session) -> tuple[Session, float | None]:
-    """Some providers load a model and fail only when it runs. One that does gives way to one that runs it."""
-    session, tried = best, set()
-    while (run_ms := warm_up(session)) is None:
-        if session.provider == "CPU":
-            return best, None  # so the made-up inputs are at fault
-        tried.add(session.provider)
+def best_session(load: Load, on_warming: Callable[[], None]) -> tuple[Session, float | None]:
+    """With the time of a warm run in ms, if there was one. Raises the last provider's TaskError."""
+    for provider in load.providers[:-1]:
         try:
-            session = Session(load, without=tried)
-        except TaskError:
-            return best, None
-    return session, run_ms
+            return _warmed(load, provider, on_warming)
+        except TaskError as error:
+            print(f"model {load.model} does not run on {provider}: {error.message}", file=sys.stderr)
+    return _warmed(load, load.providers[-1], on_warming)
 
 
-def warm_up(session: Session) -> float | None:
-    """The time of a warm run in ms, or None if the model takes none of the guesses."""
-    options = onnxruntime.RunOptions()
-    timer = threading.Timer(_LIMIT_S, setattr, (options, "terminate", True))  # heeded between operators
-    timer.start()
+def _warmed(load: Load, provider: str, on_warming: Callable[[], None]) -> tuple[Session, float | None]:
+    """Some providers load a model and fail only when it runs. The CPU tells if the inputs were at fault."""
+    session = Session(load, provider)
+    if not load.warm_up:
+        return session, None
+    on_warming()
+    outcome = warm_up(session, on_gpu=load.device.type != "cpu")
+    if isinstance(outcome, float):
+        return session, outcome
+    if outcome and provider != "CPU" and _runs_on_cpu(load):
+        raise TaskError("unplaceable", f"{provider} fails where the CPU does not: {outcome.message}")
+    return session, None
+
+
+def _runs_on_cpu(load: Load) -> bool:
     try:
-        # A GPU's driver reserves more addresses than any such bound would allow.
-        with _bounded_memory() if session.provider == "CPU" else contextlib.nullcontext():
-            for guess in _GUESSES:
-                with contextlib.suppress(TaskError, MemoryError):
-                    if (feed := _made_up(session.ports.required, guess)) is not None:
-                        return _timed(session, feed, options)
-        return None
-    finally:
-        timer.cancel()
+        return isinstance(warm_up(Session(load, "CPU")), float)
+    except TaskError:
+        return False
+
+
+def warm_up(session: Session, on_gpu: bool = False) -> float | TaskError | None:
+    """The time of a warm run in ms; or else the first failure, if any inputs could be made up."""
+    options, failure = onnxruntime.RunOptions(), None
+    # A GPU's first run may compile for minutes, and its driver reserves more addresses than any bound allows.
+    with contextlib.ExitStack() as limits:
+        if not on_gpu:
+            limits.enter_context(_bounded_time(options))
+        if session.provider == "CPU":
+            limits.enter_context(_bounded_memory())
+        for guess in _GUESSES:
+            try:
+                if (feed := _made_up(session.ports.required, guess)) is not None:
+                    if on_gpu:
+                        session.run(feed, list(session.ports.outputs), options)
+                    return _timed(session, feed, options)
+            except TaskError as error:
+                failure = failure or error
+            except MemoryError:
+                continue
+    return failure
 
 
 def _made_up(ports: list[Port], guess: int) -> dict[str, Any] | None:
@@ -81,6 +104,16 @@ def _timed(session: Session, feed: dict[str, Any], options: Any) -> float:
         session.run(feed, list(session.ports.outputs), options)
         times_s.append(perf_counter() - started)
     return min(times_s) * 1e3
+
+
+@contextlib.contextmanager
+def _bounded_time(options: Any) -> Iterator[None]:
+    timer = threading.Timer(_LIMIT_S, setattr, (options, "terminate", True))  # heeded between operators
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextlib.contextmanager
