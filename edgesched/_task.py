@@ -109,6 +109,9 @@ class Timings(Struct, frozen=True, gc=False):
     run: float = 0.0
 
 
+REPEATED = "this id was sent before, so nothing was run for it now; to run it again, give it a new id"
+
+
 class Report(Struct, frozen=True, array_like=True):
     """A task's state, as its service is told."""
 
@@ -124,6 +127,7 @@ class Report(Struct, frozen=True, array_like=True):
     copies: int = 0
     version: int | None = None  # of the model that answered
     exit_code: int | None = None
+    repeated: bool = False  # it answers a submission of an id that was known, which started nothing
 
     @property
     def final(self) -> bool:

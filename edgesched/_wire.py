@@ -376,6 +376,13 @@ class Submit(_Message, frozen=True):
     number: int
     id: str  # used if the body has none
     body: bytes
+    is_first: bool = False  # the client has not sent this request before, so a known id is an earlier task's
+
+
+class Repeated(_Message, frozen=True):
+    """Follows a first `Submit` at once if its id was known. `Ended` will be that of the earlier task."""
+
+    number: int
 
 
 class Watch(_Message, frozen=True):
@@ -638,6 +645,10 @@ class Part(_Message, frozen=True):
 # Streams, each on a connection of its own
 
 
+class Inspect(_Message, frozen=True):
+    """Asks any agent for its own advert, which has its warnings. Answered by `Changed`."""
+
+
 class Tunnel(_Message, frozen=True):
     """Opens a door's way to the broker: `Ready`, then `Chunk`s both ways."""
 
@@ -719,7 +730,9 @@ class Stored(_Message, frozen=True):
     holding: Holding
 
 
-Opening = Standing | Join | Attach | Inference | Tunnel | Download | Upload | Sample | ReadLog | Muster
+Opening = (
+    Inspect | Standing | Join | Attach | Inference | Tunnel | Download | Upload | Sample | ReadLog | Muster
+)
 Message = (
     Hello
     | Refused
@@ -764,6 +777,7 @@ Message = (
     | Changed
     | Attached
     | Submit
+    | Repeated
     | Watch
     | Ended
     | Call

@@ -17,9 +17,11 @@ from edgesched._text import quoted
 from edgesched._wire import (
     PROTOCOL,
     Attach,
+    Changed,
     Download,
     Hello,
     Inference,
+    Inspect,
     Join,
     Moved,
     Muster,
@@ -36,6 +38,7 @@ from edgesched_agent.hub.requests import serve_client
 from edgesched_agent.mqtt.door import serve_tunnel
 from edgesched_agent.node import Node
 from edgesched_agent.succession import Succession
+from edgesched_coordinator.rights import require_operator
 from edgesched_coordinator.takeover import RETURN_S
 
 log = logging.getLogger(__name__)
@@ -152,6 +155,9 @@ class Listener:
                 raise TaskError("overloaded", f"{node.profile.name} has no coordinator: {obstacle}")
             case Attach():
                 link.send(Moved(node.coordinator))
+            case Inspect():
+                require_operator(self._authorise(link, peer), "inspect a node")
+                link.send(Changed(node.advert()))
             case Download():
                 await serve_download(link, opening, node.store, self._authorise(link, peer))
             case Inference():

@@ -9,12 +9,25 @@ from collections.abc import Callable, Sized
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from edgesched._errors import TaskError, Unreachable, error_of
 from edgesched._link import HEARTBEAT_S, Link, LinkClosed
 from edgesched._sdk.search import Search
 from edgesched._sdk.target import Target
-from edgesched._wire import Addresses, Call, Ended, Message, Refused, Reply, Request, Routes, Submit, Watch
+from edgesched._wire import (
+    Addresses,
+    Call,
+    Ended,
+    Message,
+    Refused,
+    Repeated,
+    Reply,
+    Request,
+    Routes,
+    Submit,
+    Watch,
+)
 
 _SILENCE_S = 2.0  # a little longer than agents wait, so that the next coordinator is there to be found
 FOR_EVER_S = 1e7  # for work in the background, which no caller waits for without a bound of its own
@@ -32,6 +45,8 @@ class Connection:
         self.context = target.credential.context()
         self.next_number = itertools.count().__next__
         self.on_routes: Callable[[Routes], None] | None = None
+        self.on_repeated: Callable[[str], None] | None = None  # given the id
+        self.repeated: set[int] = set()  # of the unanswered, the tasks whose ids the mesh already knew
         self._timeout_s = timeout_s
         self._lost_at = 0.0  # when it last had a coordinator
         self._link: Link | None = None
@@ -43,10 +58,6 @@ class Connection:
         self._stirred = asyncio.Event()
         self._ended_by: Exception | None = None
         self._keeper: asyncio.Task[None] | None = None
-
-    @property
-    def is_attached(self) -> bool:
-        return self._link is not None
 
     @property
     def link(self) -> Link | None:
@@ -181,8 +192,16 @@ class Connection:
                     self._link = None
                     sender.cancel()
                     link.close()
+                    self._note_sent()
         except Exception as error:  # noqa: BLE001 - whoever waits, now or later, is given it
             self._end(error)
+
+    def _note_sent(self) -> None:
+        """The next coordinator may know these tasks from this very client."""
+        for number in self._unanswered.keys() - set(self._unsent):
+            message, on_answer = self._unanswered[number]
+            if isinstance(message, Submit):
+                self._unanswered[number] = (replace(message, is_first=False), on_answer)
 
     async def _send_unsent(self, link: Link) -> None:
         """As fast as the coordinator reads: a backlog may be far larger than a link's buffer."""
@@ -199,7 +218,15 @@ class Connection:
         if isinstance(message, Ended | Reply):
             if waiting := self._unanswered.pop(message.number, None):
                 self._accepted.discard(message.number)
+                if message.number in self.repeated and isinstance(message, Ended):
+                    self.repeated.remove(message.number)
+                    message = replace(message, report=replace(message.report, repeated=True))
                 waiting[1](message)
+        elif isinstance(message, Repeated):
+            if (waiting := self._unanswered.get(message.number)) and isinstance(waiting[0], Submit):
+                self.repeated.add(message.number)
+                if self.on_repeated:
+                    self.on_repeated(waiting[0].id)
         elif isinstance(message, Routes) and self.on_routes:
             self.on_routes(message)
         elif isinstance(message, Refused):

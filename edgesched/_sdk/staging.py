@@ -39,5 +39,5 @@ async def staged(
         yield
     finally:
         with contextlib.suppress(TaskError, Unreachable):  # then they expire
-            for ref in refs if connection.is_attached else ():
+            for ref in refs if connection.link else ():
                 await connection.call(DeleteData(ref), str)

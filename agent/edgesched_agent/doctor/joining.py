@@ -8,7 +8,7 @@ from edgesched._dial import Foreign, dial
 from edgesched._discovery import Sighting
 from edgesched._errors import TaskError
 from edgesched._token import Token
-from edgesched._wire import Addresses, Attach
+from edgesched._wire import Addresses, Attach, Changed, Inspect, Message, Opening
 from edgesched_agent.data.store import holds_data
 from edgesched_agent.doctor.box import Box, operator_of
 from edgesched_agent.doctor.finding import Finding, failure, ok, warning
@@ -54,13 +54,19 @@ async def check_agent(box: Box) -> list[Finding]:
     if not (box.contact and box.identity and (token := box.stored_token)):
         return [ok(f"it is starting, as pid {box.pid}")]
     try:
-        await _greet(box.contact.addresses, token)
+        answer = await _greet(box.contact.addresses, token, Inspect())
     except ConnectionError as error:
         fix = "Read its log, check this box's firewall, and restart it"
         return [failure(f"the agent (pid {box.pid}) does not answer: {error}", fix)]
     except TaskError as error:
         return [warning(f"the agent (pid {box.pid}) refuses: {error.message}", "Restart it after an upgrade")]
-    return [ok(f"{box.identity.name} is running as pid {box.pid}, and answers")]
+    # Its variables, limits and mounts need not be those of this shell, so it speaks for itself.
+    told = (*answer.advert.warnings, *answer.advert.faults) if isinstance(answer, Changed) else ()
+    fix = "Mend that; `edgesched status` shows it too, and the agent's log may say more"
+    return [
+        ok(f"{box.identity.name} is running as pid {box.pid}, and answers"),
+        *(warning(f"it reports: {text}", fix) for text in told),
+    ]
 
 
 async def check_peers(box: Box) -> list[Finding]:
@@ -75,7 +81,7 @@ async def _check_peer(box: Box, peer: str, token: Token) -> Finding:
     if skipped := box.out_of_bounds(host):
         return skipped
     try:
-        await _greet((peer,), token)
+        await _greet((peer,), token, Attach(None))
     except Foreign as error:
         return failure(f"the token is wrong: {error}", _COPY_IT)
     except ConnectionError as error:
@@ -86,11 +92,11 @@ async def _check_peer(box: Box, peer: str, token: Token) -> Finding:
     return ok(f"{peer} answers, and accepts the token")
 
 
-async def _greet(addresses: Addresses, token: Token) -> None:
+async def _greet(addresses: Addresses, token: Token, opening: Opening) -> Message:
     """As a client, so that no election hears of it."""
-    link = await dial(addresses, operator_of(token).context(), Attach(None))
+    link = await dial(addresses, operator_of(token).context(), opening)
     try:
-        await link.receive(timeout_s=5)
+        return await link.receive(timeout_s=5)
     finally:
         link.close()
 

@@ -104,7 +104,7 @@ class Desk:
         entry = scheduler.submit(self.service, task, None, time.monotonic())
         topic_id = _NO_ID if task.id == drawn_id else task.id
         if known:
-            self._follow(entry, topic_id, binary)
+            self._follow(entry, topic_id, binary, repeated=True)
         else:  # `accepted` is on its way, and should be the first reply
             self._hub.watch(entry, (topic_id, binary), lambda report: self._reply(topic_id, report, binary))
 
@@ -130,10 +130,17 @@ class Desk:
         self._follow(entry, task_id, binary)
         return self._hub.flush()
 
-    def _follow(self, entry: Entry, topic_id: str, binary: bool) -> None:
+    def _follow(self, entry: Entry, topic_id: str, binary: bool, *, repeated: bool = False) -> None:
+        """Only the next reply says `repeated`: a later one also answers whoever sent the task first."""
+
+        def tell(report: Report) -> None:
+            nonlocal repeated
+            self._reply(topic_id, replace(report, repeated=repeated), binary)
+            repeated = False
+
         if (report := told_report(entry)) and not report.final:
-            self._reply(topic_id, report, binary)
-        self._hub.watch(entry, (topic_id, binary), lambda report: self._reply(topic_id, report, binary))
+            tell(report)
+        self._hub.watch(entry, (topic_id, binary), tell)
 
     def _reject(self, task_id: str | None, error: TaskError, binary: bool) -> None:
         self._reply(task_id or _NO_ID, Report(task_id, "rejected", error=failure_of(error)), binary)

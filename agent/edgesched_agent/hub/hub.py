@@ -46,6 +46,7 @@ from edgesched_coordinator.scheduler import Scheduler
 log = logging.getLogger(__name__)
 
 _GATHER_S = 1.0
+_SAVE_S = 30.0
 _PINGED_EACH_BEAT = 128  # of more members, each is pinged every second beat: it is most of an idle hub's work
 Watcher = Callable[[Report], None]
 
@@ -215,9 +216,11 @@ class Hub:
         await self.heard_by_all()
         await self.gateway.in_force()
         try:
-            await self.node.records.save()
+            async with asyncio.timeout(_SAVE_S):
+                await asyncio.shield(self.node.records.save())  # or a second write could overtake it
         except OSError as error:
-            problem = f"the change is in force, but the coordinator cannot save it: {error.strerror}"
+            cause = error.strerror or "its disk does not answer"
+            problem = f"the change is in force, but the coordinator cannot save it: {cause}"
             raise TaskError("too_large", problem) from None
 
     async def heard_by_all(self) -> None:

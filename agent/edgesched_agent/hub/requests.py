@@ -120,7 +120,11 @@ class _Client:
         self._link.go_on()
 
     def _take(self, message: wire.Submit, task: Task) -> None:
-        self._follow(message, self._scheduler.submit(self._service, task, self._node, time.monotonic()))
+        is_repeated = message.is_first and self._scheduler.knows((self._service.name, task.id))
+        entry = self._scheduler.submit(self._service, task, self._node, time.monotonic())
+        if is_repeated:
+            self._link.send(wire.Repeated(message.number))
+        self._follow(message, entry)
 
     async def _watch(self, message: wire.Watch) -> None:
         try:
