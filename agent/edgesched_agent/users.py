@@ -17,6 +17,7 @@ _PASSED_ON = re.compile(
     r"PATH|LD_LIBRARY_PATH|PYTHON(PATH|HOME)|LANG|TZ|TMPDIR|\w+_NUM_THREADS|MALLOC_\w+"
     r"|(LC|CUDA|NVIDIA|NCCL|GLOO|ROCM|ROCR|HIP|HSA|ZE|OCL|OPENCL|PYOPENCL|POCL|CL|XILINX|XCL)_\w+"
 )
+_UNDER_SYSTEMD = ". As a service, it needs AmbientCapabilities=CAP_SETUID in `systemctl edit edgesched`"
 
 
 class User(NamedTuple):
@@ -37,7 +38,8 @@ class User(NamedTuple):
             os.setgid(self.gid)
             os.setuid(self.uid)
         except OSError as error:
-            raise self.refusal(error.strerror) from None
+            hint = _UNDER_SYSTEMD if isinstance(error, PermissionError) else ""
+            raise self.refusal(f"{error.strerror}{hint}") from None
 
     def refusal(self, cause: str | None) -> TaskError:
         return TaskError(

@@ -23,7 +23,7 @@ from edgesched._views import ModelView
 from edgesched._wire import DeployModel
 
 ModelPath = str | os.PathLike[str]
-_PLACES = ("node", "labels", "device_type", "device_id")
+_PLACES = ("node", "labels", "device_type", "device_model", "device_id")
 
 
 async def deploy(

@@ -37,6 +37,7 @@ def command() -> None:
 @click.option("--post", metavar="FUNCTION", type=word, help="Turns its outputs into the reply to raw bytes.")
 @click.option("--label", "labels", metavar="K=V", multiple=True, help="Only on nodes with this label.")
 @click.option("--device-type", metavar="TYPE", type=word, help="Only on a cpu, or only on a gpu.")
+@click.option("--gpu-model", metavar="MODEL", help="Only on such GPUs: A100, or 'A100|L4'.")
 @click.option(
     "--batch",
     is_flag=True,
@@ -52,6 +53,7 @@ def deploy(
     post: str | None,
     labels: tuple[str, ...],
     device_type: str | None,
+    gpu_model: str | None,
     batch: bool,
 ) -> None:
     """Deploy an ONNX file, with any external weights, and return once it serves.
@@ -61,6 +63,8 @@ def deploy(
     """
     try:
         needs = {"labels": parse_labels(list(labels)), "device_type": device_type}
+        if gpu_model is not None:
+            needs |= {"device_type": device_type or "gpu", "device_model": gpu_model}
     except ValueError as error:
         raise BadInput(f"--label: {error}") from None
 
