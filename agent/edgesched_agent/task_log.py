@@ -60,7 +60,9 @@ def started(assign: Assign) -> None:
         task = assign.task
         rank = f", as rank {assign.launch.rank}" if assign.launch and task.gang_size > 1 else ""
         # A command's arguments may hold secrets, so only its program is named.
-        what = f"{task.kind} {quoted(task.entry)} on {assign.device}{rank}"
+        what = (
+            f"{task.kind} {quoted(task.entry)} on {', '.join((assign.device, *assign.demand.others))}{rank}"
+        )
         log.log(level, "attempt started: %s", what, extra=fields(assign))
 
 

@@ -106,8 +106,8 @@ class Dispatcher:
                 for slot, demand in places
             )
             leader.followers = tuple(followers)
-            devices = tuple(one for slot, demand in places for one in (slot.device.id, *demand.others))
-            entry.note_stint(Stint(number, tuple(slot.node.name for slot, _ in places)), devices)
+            entry.note_stint(Stint(number, tuple(slot.node.name for slot, _ in places)))
+            entry.note_devices(number, (one for s, demand in places for one in (s.device.id, *demand.others)))
             self._dispatch(leader, now)
 
     def _dispatch(self, attempt: Attempt, now: float, booking: Booking | None = None) -> None:

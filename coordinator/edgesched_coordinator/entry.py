@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
@@ -127,10 +127,18 @@ class Entry:
     def starts(self) -> int:
         return self.attempts + self.career.preemptions
 
-    def note_stint(self, stint: Stint, devices: tuple[str, ...]) -> None:
+    def note_stint(self, stint: Stint) -> None:
         if stint not in self.career.stints:
             stints = (*self.career.stints, stint)[-_limits.STINTS :]
-            self.career = replace(self.career, stints=stints, devices=devices)
+            self.career = replace(self.career, stints=stints, devices=())
+
+    def note_devices(self, attempt: int, devices: Iterable[str]) -> None:
+        """Some that an attempt holds. Those of any but the latest are not kept."""
+        if self.career.stints and (stint := self.career.stints[-1]).attempt == attempt:
+            ranks = {node: rank for rank, node in enumerate(stint.nodes)}
+            held = list(dict.fromkeys((*self.career.devices, *devices)))
+            held.sort(key=lambda device: ranks.get(device.partition("/")[0], 0))
+            self.career = replace(self.career, devices=tuple(held))
 
     def undo_attempt(self) -> None:
         """The last one turns out never to have started."""

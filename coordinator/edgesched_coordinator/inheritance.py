@@ -165,7 +165,9 @@ class Inheritance:
         if launch and launch.checkpoint:
             ranks = [*[None] * launch.rank, Packed(launch.checkpoint.digest, launch.checkpoint.size_bytes)]
             _take_checkpoints(entry, ranks, assign.dispatches, assign.fingerprint)
+        devices = (assign.device, *assign.demand.others)
         if is_follower:  # it ends when its rank 0 does
+            entry.note_devices(assign.attempt, devices)
             return
 
         end = running.finished
@@ -186,8 +188,8 @@ class Inheritance:
         entry.attempts = max(entry.attempts, assign.attempts)
         entry.dispatches = max(entry.dispatches, assign.dispatches)
         if launch:
-            stint = Stint(assign.attempt, tuple(member.node for member in launch.members))
-            entry.note_stint(stint, (assign.device, *assign.demand.others))
+            entry.note_stint(Stint(assign.attempt, tuple(member.node for member in launch.members)))
+            entry.note_devices(assign.attempt, devices)
         binding.measure(entry)
         entry.enter("queued")
         self._life.dispatcher.attach(entry, attempt)

@@ -59,3 +59,4 @@ class OutcomeCounter:
         while self._unsent and (link := self.link()):
             model, counts = self._unsent.popitem()
             link.send(Outcomes(model, counts["missed"], counts["answered"], counts["failed"]))
+            link.flush()

@@ -1,6 +1,7 @@
 """The thread on which a blocking `Mesh` runs its client: one for each process that uses the mesh."""
 
 import asyncio
+import atexit
 import concurrent.futures
 import contextlib
 import os
@@ -18,6 +19,7 @@ from edgesched._sdk.connection import CLOSED
 from edgesched._sdk.target import Target
 
 T = TypeVar("T")
+_EXIT_S = 1.0
 _forks: list[None] = []  # one for each that led to this process
 os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
@@ -49,6 +51,8 @@ class Session:
         except BaseException:
             self.close(gently=False)
             raise
+        self._owner = _process()
+        atexit.register(self._at_exit)
 
     def hand_over(self, callback: Callable[..., object], *args: object) -> None:
         with self._closing:
@@ -86,12 +90,22 @@ class Session:
             if self._closed:
                 return
             self._closed = True
+        atexit.unregister(self._at_exit)
         try:
             asyncio.run_coroutine_threadsafe(self._shut_down(gently), self._loop).result()
         finally:
             self._loop.call_soon_threadsafe(self._stopped.set_result, None)
             self._thread.join()
             self._loop.close()
+
+    def _at_exit(self) -> None:
+        """Of a program that never closes its mesh: its last requests are yet to be counted."""
+        if self._owner == _process():
+            reported = threading.Event()
+            with contextlib.suppress(Unreachable):
+                self.hand_over(self.client.router.outcomes.report)
+                self.hand_over(reported.set)
+                reported.wait(_EXIT_S)
 
     def _serve(self) -> None:
         while not self._stopped.done():

@@ -55,9 +55,13 @@ def test_a_gang_is_shown_on_all_its_devices_while_it_runs_and_after():
     assert (listed(floor, "gang").state, listed(floor, "gang").devices) == ("succeeded", GANG)
 
 
-def test_an_adopted_gang_keeps_its_devices():
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_an_adopted_gang_keeps_its_devices(monkeypatch, is_recorded):
     floor = Floor()
-    floor.add("gang", 500, gpus=2, gang_size=2)
+    with monkeypatch.context() as patch:
+        if not is_recorded:  # as in the rows of an earlier release
+            patch.setattr(Entry, "note_devices", lambda *_: None)
+        floor.add("gang", 500, gpus=2, gang_size=2)
     floor.take_over("b")
     for name in "ba":
         running = [Running(ran.assign, 0, None) for ran in floor.active.values() if ran.node == name]

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 import urllib.error
 import urllib.request
 from collections import Counter
@@ -15,6 +17,8 @@ from tests.harness import wait_for
 from tests.mesh.kit import MqttService, frozen_replicas
 
 X = {"x": np.ones((1, 4), np.float32)}
+NEVER_CLOSES = """import sys, edgesched, numpy
+edgesched.connect(state_dir=sys.argv[1]).model("m").infer({"x": numpy.ones((1, 4), "f")})"""
 OUTCOMES = ("answered", "missed", "failed")
 
 
@@ -71,16 +75,18 @@ def test_each_request_counts_once_as_its_caller_saw_it(site, tmp_path):
             camera._client.publish("edgesched/v1/default/infer/camera/m/one", b"the model has no pre", 1)
             assert b"invalid" in camera._messages.get(timeout=30).payload
             seen["failed"] += 1
-        expect(4, 0, 5)
+        subprocess.run([sys.executable, "-c", NEVER_CLOSES, site["a"].state_dir], check=True, timeout=60)
+        seen["answered"] += 1
+        expect(5, 0, 5)
 
         with frozen_replicas(site["b"]), frozen_replicas(site["c"]):  # so each is tried at both
             ask_every_way(X, 350)
-        expect(4, 4, 5)
+        expect(5, 4, 5)
 
         for name in "bc":
             site[name].kill()
         wait_for(lambda: not mesh.status()["models"][0]["replicas"], "the replicas to go")
         ask_every_way(X, 50)
-        expect(4, 8, 5)
+        expect(5, 8, 5)
         wait_for(lambda: 'inference_missed_total{model="m"} 8.0' in fetch("/metrics"), "the metric")
-        assert shown() == (4, 8, 5)
+        assert shown() == (5, 8, 5)
