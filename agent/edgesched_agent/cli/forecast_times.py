@@ -229,7 +229,8 @@ class TimeColumn:
 @lru_cache(maxsize=64)
 def _day(date: str, order: tuple[str, ...]) -> datetime | None:
     text = " ".join(_WEEKDAY.sub("", date).replace(",", " ").split())
-    for pattern in (*order, *_PLAIN_DATES):
+    marks = {mark for mark in "/-. " if mark in text}
+    for pattern in (one for one in (*order, *_PLAIN_DATES) if one[2] in marks):  # strptime caches only five
         with contextlib.suppress(ValueError):
             if 1970 <= (day := datetime.strptime(text, pattern)).year < 3000:
                 return day

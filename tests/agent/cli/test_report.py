@@ -4,6 +4,7 @@ import csv
 import json
 import re
 
+import msgspec
 import pytest
 
 from edgesched._policy import Account, Policy
@@ -60,6 +61,8 @@ def test_an_account_that_is_shut_out_waits_the_longest(submit_s):
     assert lines["b", "Work done"][0] == ["0.0%", "100.0%"]
     assert lines[ALL, "Finished"][0] == ["1 of 2", "2 of 2"]
     assert (shut.jobs, shut.never_started, shut.started_late) == (2, 1, 1)
+    shown = json.loads(msgspec.json.encode(shut))
+    assert shown["by_account"]["b"]["wait"]["p50_s"] is None and "max_s" in shown["wait"]["at_least"]
 
 
 def test_a_wait_that_is_not_over_is_a_lower_bound_and_never_the_best():

@@ -139,7 +139,9 @@ def figures_of(
     total = _sum("", devices, list(own.values()))
 
     def waits(some: list[_Life]) -> Waits:
-        return _waits([life.wait for life in some], ran_out)
+        """These are always numbers: a wait that would never end counts as the longest."""
+        own = [life.wait for life in some]
+        return _waits(own, max(one.seconds for one in own) if ran_out else None)
 
     return Figures(
         policy=name,
@@ -222,6 +224,7 @@ def _lives(rows: Iterable[JobRow], played: Replay, policy: Policy, ran_out: bool
 
 
 def _outcome(lives: list[_Life], ran_out: bool) -> Outcome:
+    endless_s = math.inf if ran_out else None
     return Outcome(
         jobs=len(lives),
         completed=sum(life.is_finished and not life.is_cut_short for life in lives),
@@ -230,8 +233,8 @@ def _outcome(lives: list[_Life], ran_out: bool) -> Outcome:
             math.fsum(life.row.devices * min(life.ran_s, life.row.duration_s) for life in lives),
             math.fsum(life.row.devices * life.row.duration_s for life in lives),
         ),
-        wait=_waits([life.wait for life in lives], ran_out),
-        queued=_waits([life.queued for life in lives], ran_out),
+        wait=_waits([life.wait for life in lives], endless_s),
+        queued=_waits([life.queued for life in lives], endless_s),
     )
 
 
@@ -290,10 +293,9 @@ def _sum(name: str, budget: float, parts: list[SimulatedUsage]) -> SimulatedUsag
     )
 
 
-def _waits(waits: list[_Wait], ran_out: bool) -> Waits:
-    """A wait that would never end counts as the longest, however early the simulation ended."""
-    longest_s = max(one.seconds for one in waits)
-    least = sorted(one.seconds if one.is_over or not ran_out else longest_s for one in waits)
+def _waits(waits: list[_Wait], endless_s: float | None) -> Waits:
+    """`endless_s` stands for those that are not over, if they never would be."""
+    least = sorted(one.seconds if one.is_over or endless_s is None else endless_s for one in waits)
     most = sorted(one.seconds if one.is_over else math.inf for one in waits)
     ranks = {"p50_s": len(waits) // 2, "p90_s": int(0.9 * len(waits)), "max_s": -1}
     p50_s, p90_s, max_s = (least[rank] for rank in ranks.values())

@@ -22,7 +22,7 @@ class Line(NamedTuple):
 
 def comparison_lines(policies: Sequence[Figures]) -> list[Text]:
     columns = [Column("ACCOUNT", shrinks_to=12), Column("FIGURE")]
-    columns += [Column(one.policy, right=True, shrinks_to=12) for one in policies]
+    columns += [Column(one.policy, right=True) for one in policies]
     lines = []
     for account, section in sections(policies):
         for title, cells, best in section:
