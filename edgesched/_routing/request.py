@@ -17,6 +17,7 @@ class Request(Struct, frozen=True, gc=False):
     version: int | None = None  # only this version
     node: str | None = None  # only this node's replicas
     account: str = ""  # who pays, if not the service's account
+    devices: frozenset[str] | None = None  # only the replicas on these
 
 
 class Answer(Struct, frozen=True, gc=False):

@@ -154,18 +154,20 @@ class Router:
     def usable(self, served: Served, request: Request, size_bytes: int, now: float) -> list[Outlook]:
         if request.version not in (None, served.version):
             return []
-        lines, node = self.lines, request.node
+        lines, node, devices = self.lines, request.node, request.devices
         return [
             outlook
             for outlook in served.outlooks
             if now < outlook.usable_until
             and lines[outlook.route.node].takes(size_bytes)
             and node in (None, outlook.route.node)
+            and (devices is None or outlook.route.device in devices)
         ]
 
     def problem(self, served: Served, request: Request) -> str:
         """Why the request cannot be sent. Raises TaskError if every node refuses this caller."""
-        nodes = {one.route.node for one in served.outlooks if request.node in (None, one.route.node)}
+        routes = [one.route for one in served.outlooks if request.node in (None, one.route.node)]
+        nodes = {one.node for one in routes if request.devices is None or one.device in request.devices}
         if not nodes:
             return f"no replica is ready{f' on {request.node}' if request.node else ''}"
         shut = {node: self.lines[node].problem for node in sorted(nodes) if not self.lines[node].is_open}

@@ -231,6 +231,16 @@ def test_a_request_waits_for_a_node_to_return_but_not_for_ever(play, monkeypatch
         assert (await stage.error(deadline_ms=LONG_MS)).code == "forbidden"
 
 
+def test_a_request_may_be_kept_to_some_devices(play):
+    @play
+    async def _(stage):
+        a, b = await stage.serve(echo, echo)
+        b.route = Route("b", "a", "a/gpu1", a.route.addresses, 100 * a.run_ms)  # a slower replica beside a's
+        stage.tell(a, b)
+        assert (await stage.ask(node="a")).device == "cpu"
+        assert (await stage.ask(node="a", devices=frozenset({"a/gpu1"}))).device == "a/gpu1"
+
+
 def test_routes_are_awaited_kept_and_replaced(play):
     @play
     async def _(stage):
