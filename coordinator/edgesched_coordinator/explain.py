@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from edgesched._task import Report
-from edgesched._text import duration_text
+from edgesched._text import duration_text, quoted
 from edgesched._views import CandidateView, Exclusion, Explanation, TaskView
 from edgesched_coordinator import fit
 from edgesched_coordinator.allotment.reasons import cap_reason, command_reason, lane_reason
@@ -62,7 +62,9 @@ def with_cause(scheduler: Scheduler, entry: Entry, report: Report, now: float) -
     if report.reason and (
         cause := command_reason(sharing, entry, now, advise=False) or cap_reason(sharing, entry, now)
     ):
-        return replace(report, reason=cause[0].lower() + cause[1:].removesuffix("."))
+        report = replace(report, reason=cause[0].lower() + cause[1:].removesuffix("."))
+    if report.reason and (model := entry.task.needs.device_model):  # or idle GPUs beside it would puzzle
+        report = replace(report, reason=f"{report.reason} (it takes only the model {quoted(model)})")
     return report
 
 

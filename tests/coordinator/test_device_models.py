@@ -52,6 +52,7 @@ def test_a_task_waits_for_its_model_and_holds_up_no_other(mesh, kind):
     assert [submit("first", "a100"), submit("second", "A100")] == ["b/gpu1", None]
     assert [submit("third", "L4|NVIDIA T4"), submit("fourth", "1g.10gb")] == ["a/gpu0", "a/gpu1"]
     assert "'A100'" in stage.explain("second").excluded[0].why
+    assert stage.explain("second").task.reason.endswith("(it takes only the model 'A100')")
     stage.finish("third")
     assert stage.device("second") is None
     stage.finish("first")
