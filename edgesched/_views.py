@@ -26,6 +26,9 @@ class DeviceView(Struct, kw_only=True):
     resident_bytes: int = 0
     to_device_bytes: int = 0
     from_device_bytes: int = 0
+    vendor: str = ""  # these three are empty where they are not known
+    model: str = ""
+    identity: str = ""  # a UUID, or a PCI address
     cpus_reserved: float = 0.0  # on a node's first CPU: the cores that its tasks hold, wherever they run
     replicas: list[str] = []  # the models that are loaded on it
 

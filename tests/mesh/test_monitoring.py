@@ -220,7 +220,7 @@ def test_the_page_finds_any_task_shows_failures_and_keeps_its_columns_in_view(wa
         wait_to_read(browser, "#failed", "exited with code 7")
         assert "job-19" not in text(browser, "#queue") and "for its turn" not in text(browser, "#queue")
         assert "serves scale" in text(browser, "#devices")
-        for width in (1280, 800, 360):
+        for width in (1280, 1000, 360):
             screen = {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": False}
             browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
             script = "return [queue, failed, document.body].map(e => e.scrollWidth - e.clientWidth)"

@@ -112,14 +112,14 @@ def _device(node: NodeView, device: DeviceView) -> list[Cell]:
     busy = [f"{count:,} {name}" for count, name in counts if count]
     if 0 < device.reserved < 1:
         busy.append(f"{device.reserved:.0%} reserved")
-    if device.cpus_reserved:
-        busy.append(f"{device.cpus_reserved:g}/{node.cpus} cores reserved")
     if device.replicas:
         busy.append(f"serves {','.join(device.replicas)}")
+    if device.cpus_reserved:
+        busy.append(f"{device.cpus_reserved:g}/{node.cpus} cores reserved")
     return [
         device.id,
         device.type,
-        device.name,
+        device.model or device.name,
         "yes" if device.opencl else plain("no", "dim"),
         _load(device.load_percent),
         _memory(device.memory_used_bytes, device.memory_bytes),

@@ -51,7 +51,8 @@ def _add_device(scrape: Scrape, advert: Advert, device: Device) -> None:
         advert.load.devices.get(device.id, DeviceLoad()),
         advert.states.get(device.id, DeviceState()),
     )
-    gauge("device_info", "The device's type and model.", 1, type=device.type, name=device.name)
+    facts = {"type": device.type, "name": device.name, "vendor": device.vendor, "model": device.model}
+    gauge("device_info", "The device's type and model.", 1, **facts)
     gauge("device_load_ratio", "How busy the device says it is.", scaled(load.load_percent, 100))
     gauge("device_memory_bytes", "The device's memory.", device.memory_bytes or None)
     gauge("device_memory_used_bytes", "The device's memory in use.", load.memory_used_bytes)

@@ -33,7 +33,7 @@ const load = (value) => value !== null && bar(value / 100, `${number(value)}%`);
 const memory = (used, total) => (used === null || !total ? size(total) : bar(used / total, size(total, used)));
 
 const isBusy = (device) => device.reserved || device.running || device.replicas.length;
-const counted = ({ queue }) => (queue.counted_s === null ? "" : ` in ${duration(queue.counted_s)}`);
+const counted = ({ queue }) => (queue.counted_s === null ? "" : ` in the last ${duration(queue.counted_s)}`);
 
 function tile(title, figure, note, tone = "") {
   return element("div", "tile", dim(title), element("strong", tone, figure), dim(note));
@@ -125,7 +125,7 @@ function devices({ status }, filter) {
     .sort((a, b) => (a.type === "cpu") - (b.type === "cpu"));
   const columns = [
     ["Device", (device) => device.id, "name"],
-    ["Model", (device) => device.name, "prose"],
+    ["Model", (device) => device.model || device.name, "prose"],
     ["Reserved", reserved],
     ["Load", (device) => load(device.load_percent)],
     ["Memory", (device) => memory(device.memory_used_bytes, device.memory_bytes)],
@@ -230,7 +230,7 @@ function models({ status }, filter) {
     ["Failed", (model) => trouble(model.failed), "figure"],
   ];
   return [
-    heading("Inference", `latency of the last minute · as callers saw it: missed and failed${counted(status)}`),
+    heading("Inference", `latency of the last minute · missed and failed as callers saw them${counted(status)}`),
     ...table(status.models, columns, { filter, empty: "No model is deployed." }),
   ];
 }
