@@ -137,6 +137,7 @@ static cl_int device_info(cl_device_id id, cl_device_info name, size_t size, voi
     if (name == CL_DEVICE_NAME) ANSWER(model.name, strlen(model.name) + 1);
     if (model.kind != CPU) switch (name) {
         case CL_DEVICE_TYPE: NUMBER(cl_device_type, model.kind == GPU ? CL_DEVICE_TYPE_GPU : CL_DEVICE_TYPE_ACCELERATOR);
+        case CL_DEVICE_VENDOR_ID: NUMBER(cl_uint, 0); /* or it would have the maker of this machine's CPU */
         case CL_DEVICE_HOST_UNIFIED_MEMORY: NUMBER(cl_bool, CL_FALSE);
         case CL_DEVICE_COMPILER_AVAILABLE: NUMBER(cl_bool, model.kind == GPU);
         case CL_DEVICE_GLOBAL_MEM_SIZE:

@@ -2,13 +2,9 @@
    and runs nothing. See gpu_drivers.py. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
-static void *dispatch[256];
-static struct { void **dispatch; char name[64]; } platform = {dispatch};
+#include "icd.h"
+
 static struct gpu {
     void **dispatch;
     char name[96], model[96], uuid[48];
@@ -48,19 +44,6 @@ static void choose_shown(int is_cuda) {
 
 /* --- OpenCL --- */
 
-#define ANSWER(pointer, length) \
-    do { \
-        if (value) memcpy(value, pointer, length); \
-        if (size_out) *size_out = length; \
-        return 0; \
-    } while (0)
-#define TEXT(text) ANSWER(text, strlen(text) + 1)
-#define NUMBERS(type, ...) do { type numbers[] = {__VA_ARGS__}; ANSWER(numbers, sizeof numbers); } while (0)
-
-int clGetPlatformInfo(void *self, unsigned name, size_t size, void *value, size_t *size_out) {
-    TEXT(name == 0x901 ? "OpenCL 1.1 stand-in" : name == 0x904 ? "cl_khr_icd" : platform.name);
-}
-
 static int device_ids(void *self, uint64_t type, unsigned room, void **ids, unsigned *found) {
     for (unsigned i = 0; ids && i < room && i < shown_count; i++) ids[i] = shown[i];
     if (found) *found = shown_count;
@@ -83,18 +66,11 @@ static int device_info(struct gpu *gpu, unsigned name, size_t size, void *value,
     return -30;
 }
 
-static int platform_ids(unsigned room, void **ids, unsigned *found) {
-    if (!load()) return -1001;
+static int start(void) {
+    if (!load()) return 0;
     choose_shown(!strcmp(platform.name, "NVIDIA CUDA"));
-    dispatch[1] = clGetPlatformInfo, dispatch[2] = device_ids, dispatch[3] = device_info;
-    if (ids) ids[0] = &platform;
-    if (found) *found = 1;
-    return 0;
-}
-
-void *clGetExtensionFunctionAddress(const char *name) {
-    if (!strcmp(name, "clIcdGetPlatformIDsKHR")) return platform_ids;
-    return strcmp(name, "clGetPlatformInfo") ? NULL : clGetPlatformInfo;
+    dispatch[2] = device_ids, dispatch[3] = device_info;
+    return 1;
 }
 
 /* --- CUDA --- */

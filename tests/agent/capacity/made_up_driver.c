@@ -1,33 +1,12 @@
 /* An OpenCL driver that only describes devices: one for each way of giving a PCI address, and an FPGA. */
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "../../icd.h"
 
-#define ANSWER(pointer, length) \
-    do { \
-        if (value && size < (length)) return -30; \
-        if (value) memcpy(value, pointer, length); \
-        if (size_out) *size_out = length; \
-        return 0; \
-    } while (0)
-#define TEXT(text) ANSWER(text, strlen(text) + 1)
-#define NUMBERS(type, ...) do { type numbers[] = {__VA_ARGS__}; ANSWER(numbers, sizeof numbers); } while (0)
-
-static void *dispatch[256];
-static struct { void **dispatch; } platform = {dispatch};
 static struct device { void **dispatch; uint64_t type; const char *name, *extensions; uint32_t unified; } devices[] = {
     {dispatch, 4, " Integrated  GPU ", "cl_khr_pci_bus_info", 1},
     {dispatch, 4, "Green GPU", "cl_nv_device_attribute_query", 0},
     {dispatch, 4, "Red GPU", "cl_amd_device_attribute_query", 0},
     {dispatch, 8, "FPGA board", "", 0},
 };
-
-int clGetPlatformInfo(void *self, unsigned name, size_t size, void *value, size_t *size_out) {
-    if (name == 0x901) TEXT("OpenCL 1.1 made up");
-    if (name == 0x904) TEXT("cl_khr_icd");
-    TEXT("made up");
-}
 
 static int device_ids(void *self, uint64_t type, unsigned room, void **ids, unsigned *count) {
     for (unsigned i = 0; ids && i < room && i < 4; i++) ids[i] = &devices[i];
@@ -54,20 +33,13 @@ static int device_info(struct device *self, unsigned name, size_t size, void *va
     return -30;
 }
 
-static int platform_ids(unsigned room, void **ids, unsigned *count) {
+static int start(void) {
     puts("drivers print");
     fflush(stdout);
 #ifdef CRASH
     fputs("out of luck\n", stderr);
     abort();
 #endif
-    dispatch[1] = clGetPlatformInfo, dispatch[2] = device_ids, dispatch[3] = device_info;
-    if (ids) ids[0] = &platform;
-    if (count) *count = 1;
-    return 0;
-}
-
-void *clGetExtensionFunctionAddress(const char *name) {
-    if (!strcmp(name, "clIcdGetPlatformIDsKHR")) return platform_ids;
-    return strcmp(name, "clGetPlatformInfo") ? NULL : clGetPlatformInfo;
+    dispatch[2] = device_ids, dispatch[3] = device_info;
+    return 1;
 }
