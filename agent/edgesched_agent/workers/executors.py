@@ -1,7 +1,7 @@
 """The table of task kinds, and what a worker needs from each."""
 
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from edgesched._errors import TaskError
 from edgesched_agent.workers.job import Job, Outcome
@@ -48,6 +48,17 @@ class NoRoom(TaskError):
 class Program(Protocol):
     def run(self, job: Job, spool_prefix: str) -> Outcome:
         """Raises TaskError."""
+
+
+@runtime_checkable
+class RunsInProcess(Protocol):
+    """An executor whose programs share the worker's interpreter, and so can change it."""
+
+    def restore(self) -> None:
+        """Called once a job's reply is on its way."""
+
+    def is_current(self) -> bool:
+        """Whether a job would go as it would in a new worker."""
 
 
 class Executor(Protocol):

@@ -58,6 +58,7 @@ class Built(Struct, array_like=True, tag=1):
 class Reply(Struct, array_like=True, tag=2, gc=False):
     outcome: Outcome
     spoiled: bool = False  # the worker must run nothing more
+    is_stale: bool = False  # and it has not run this job, which needs a new worker
 
 
 class Load(Struct, array_like=True, tag=0):

@@ -228,7 +228,7 @@ class WorkerPool:
         """The one with the most of the inputs, then with the program, then the last to have worked."""
         best, best_rank = None, (-1, False)
         for worker in reversed(self._idle):
-            if worker.group == run.group:
+            if worker.suits(run):
                 rank = (
                     run.staging.held_bytes(worker) if run.staging else 0,
                     run.job.program in worker.programs,

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from msgspec import msgpack
 
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched_agent.workers.executors import EXECUTORS, Executor, NoRoom, Program, Spoiled
+from edgesched_agent.workers.executors import EXECUTORS, Executor, NoRoom, Program, RunsInProcess, Spoiled
 from edgesched_agent.workers.files import FILES
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.life import exit_after, receiver, sendable, start, switch_user
@@ -33,6 +33,7 @@ class _Server:
         self._receive = receiver(sockets[0])
         self._setup = msgpack.decode(self._receive(), type=Setup)
         self._executor: Executor | None = None
+        self._in_process: RunsInProcess | None = None
         self._programs: OrderedDict[str, Program] = OrderedDict()
         if self._setup.user:
             FILES.porter = sockets[-1]
@@ -43,8 +44,12 @@ class _Server:
         decode = msgpack.Decoder(Request).decode
         while True:
             self._send(frame(self._answer(decode(self._receive()))))
+            if self._in_process:
+                self._in_process.restore()
 
     def _answer(self, request: Request) -> Reply:
+        if self._in_process and not self._in_process.is_current():
+            return Reply(Outcome(), spoiled=True, is_stale=True)
         job = request.job
         spoiled = no_room = False
         try:
@@ -71,6 +76,7 @@ class _Server:
                 if self._setup.user:  # before the driver, or any code of the account's, is loaded
                     switch_user(self._setup.user)
                 self._executor = executor_class(self._setup, self._warmup)
+                self._in_process = self._executor if isinstance(self._executor, RunsInProcess) else None
             if self._setup.drives_board:
                 self._programs.clear()
             program = self._programs[job.program] = self._executor.load(job)

@@ -1,5 +1,9 @@
-"""Imports and calls the functions that an operator registered."""
+"""Imports and calls the functions that an operator registered.
 
+A call finds the files as they are now, and the process as the import left it. Only modules' globals persist.
+"""
+
+import contextvars
 import importlib
 import pkgutil
 import site
@@ -10,6 +14,8 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from edgesched._errors import TaskError
+from edgesched_agent.workers.process_state import ProcessState
+from edgesched_agent.workers.sources import sources
 
 if TYPE_CHECKING:
     from asyncio import Runner
@@ -23,14 +29,43 @@ class UserCode:
         self._runner: Runner | None = None
         if working_directory:
             _add_to_path(working_directory)
+        self._sources = sources()
+        self._state = self._state_before = ProcessState()
+        self._modules: set[str] = set()
+        self._last: object = None  # the function that was called last
+        self._is_restored = True
+
+    def is_current(self) -> bool:
+        """Whether a call would go as it would in a new process."""
+        return self._is_restored and not self._sources.changed()
+
+    def unload(self) -> bool:
+        """So that `load` imports the user's own modules again. False if that is not enough to be current."""
+        if not all(map(self._sources.is_own, self._sources.changed())):
+            return False
+        self._sources.forget_own()
+        self._state = self._state_before
+        self._state.restore_all_names()
+        self.restore()
+        return self._is_restored
+
+    def restore(self) -> None:
+        """Undoes what a call has done to the process."""
+        self._is_restored = self._state.restore()
 
     def load(self, target: str) -> Callable[..., Any]:
         """`target` is "module:callable"."""
         importlib.invalidate_caches()  # the file may have appeared since an import that failed
+        self._state.restore_all_names()
         try:
-            function: object = pkgutil.resolve_name(target)
+            with self._sources.loading():
+                function: object = pkgutil.resolve_name(target)
         except BaseException as error:
+            self.restore()
             raise TaskError("build_failed", f"cannot import {target}: {_describe(error)}") from error
+        self._modules |= {target.partition(":")[0], str(getattr(function, "__module__", None))}
+        scopes = [getattr(sys.modules.get(name), "__dict__", {}) for name in self._modules]
+        self._state = ProcessState([value for scope in scopes for value in scope.values()])
         if not callable(function):
             raise TaskError(
                 "build_failed", f"{target} is not callable: its type is {type(function).__name__}"
@@ -38,19 +73,24 @@ class UserCode:
         return function
 
     def call(self, name: str, function: Callable[..., Any], *values: Any) -> Any:
+        """Follow it with `restore`."""
+        if function is not self._last:
+            self._state.restore_all_names()
+            self._last = function
+        context = contextvars.copy_context()
         try:
-            returned = function(*values)
-            return self._await(returned) if isinstance(returned, CoroutineType) else returned
+            returned = context.run(function, *values)
+            return self._await(returned, context) if isinstance(returned, CoroutineType) else returned
         except BaseException as error:
             raise TaskError("raised", f"{name} raised {_describe(error)}") from error
 
-    def _await(self, coroutine: Any) -> Any:
+    def _await(self, coroutine: Any, context: contextvars.Context) -> Any:
         # One loop for the worker's life, so that a function may keep connections between calls.
         if self._runner is None:
             import asyncio
 
             self._runner = asyncio.Runner()
-        return self._runner.run(coroutine)
+        return self._runner.run(coroutine, context=context)
 
 
 def _add_to_path(folder: str) -> None:

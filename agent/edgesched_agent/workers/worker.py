@@ -63,6 +63,7 @@ class Worker:
         self._setup = setup
         self._patience = patience
         self._serial = 0
+        self._module: str | None = None  # of its first job
         self._preparing: asyncio.Task[Job] | None = None
         self._alarm = Alarm(self._on_alarm)
         self._channel = Channel(self._on_message)
@@ -95,8 +96,18 @@ class Worker:
     def warm(self) -> list[Warm]:
         return [Warm(self.group[2], self.group[0], program) for program in self.programs]
 
+    def suits(self, run: Run) -> bool:
+        """Functions share a process only if they share a module, so none can patch another's libraries."""
+        return self.group == run.group and self._module == self._module_of(run)
+
+    def _module_of(self, run: Run) -> str | None:
+        task = run.job.task
+        return (
+            self._setup.functions.get(task.entry, "").partition(":")[0] if task.kind == "function" else None
+        )
+
     def start(self, run: Run) -> None:
-        self.run = run
+        self.run, self._module = run, self._module_of(run)
         if run.staging is None:
             self._send(run)
         else:
@@ -165,7 +176,7 @@ class Worker:
             self._send(run)
 
     def _pass_on(self, run: Run) -> None:
-        """It died while idle. A worker's first job is never passed on, so this cannot loop."""
+        """It died while idle, or is stale. A worker's first job is never passed on, so this cannot loop."""
         self.run = run.halt = run.building_since = None
         self.kill()
         self._owner.dispatch(run, again=True)
@@ -213,6 +224,9 @@ class Worker:
 
     def _on_reply(self, run: Run, reply: Reply) -> None:
         outcome = reply.outcome
+        if reply.is_stale and self._serial > 1 and run.failure is None:
+            self._pass_on(run)
+            return
         if self.user and not all(self._is_output(made.path) for made in outcome.outputs if made.path):
             run.stop(Failure("crashed", "the worker named a file that is not its own as an output"))
             return

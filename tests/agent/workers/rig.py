@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import uvloop
 
+from edgesched import _values
 from edgesched._task import Arg, Task, program_key
 from edgesched_agent.workers.job import Job
 from edgesched_agent.workers.pool import WorkerPool
@@ -66,7 +67,7 @@ def decode(output):
     data = output.data if output.path is None else Path(output.path).read_bytes()
     if output.dtype in ("bytes", "json"):
         assert output.shape == (len(data),)
-        return data if output.dtype == "bytes" else json.loads(data)
+        return data if output.dtype == "bytes" else _values.decode(data, listed=True)
     return np.frombuffer(data, output.dtype).reshape(output.shape)
 
 

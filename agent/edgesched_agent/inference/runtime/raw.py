@@ -1,7 +1,8 @@
 """Raw requests: bytes to a model's inputs, and its outputs to bytes."""
 
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from edgesched._arrays import to_json, to_tensor
@@ -17,13 +18,41 @@ from edgesched_agent.workers.user_code import UserCode
 class RawCodec:
     def __init__(self, load: Load) -> None:
         """Raises TaskError."""
-        self._code = UserCode(load.working_directory if load.pre or load.post else "")
-        self._pre = self._code.load(load.pre) if load.pre else None
-        self._post = self._code.load(load.post) if load.post else None
+        self._targets = {name: target for name, target in (("pre", load.pre), ("post", load.post)) if target}
+        self._functions: dict[str, Callable[..., Any]] = {}
+        if self._targets:
+            self._code = UserCode(load.working_directory)
+            self._load()
+
+    def _load(self) -> None:
+        self._functions = {name: self._code.load(target) for name, target in self._targets.items()}
+
+    def _refresh(self) -> None:
+        """The model stays loaded, unless only a new process can run the functions as they are now."""
+        if not self._code.is_current():
+            self._functions = {}
+            if not self._code.unload():
+                print(
+                    "A replica starts again: a package has changed, or pre or post changed the process",
+                    file=sys.stderr,
+                )
+                sys.exit(1)
+        if not self._functions:
+            self._load()
+
+    def _call(self, name: str, value: Any) -> Any:
+        if not self._functions:  # an import failed since this request began
+            self._refresh()
+        try:
+            return self._code.call(name, self._functions[name], value)
+        finally:
+            self._code.restore()
 
     def feed(self, raw: bytes, ports: Ports) -> dict[str, Any]:
         inputs = ports.required or list(ports.inputs.values())
-        if self._pre is None:
+        if self._targets:
+            self._refresh()
+        if "pre" not in self._targets:
             if not raw and not ports.required:
                 return {}
             if len(inputs) == 1 and (tensor := _as_input(raw, inputs[0])):
@@ -33,7 +62,7 @@ class RawCodec:
                 f"{len(raw):,} raw bytes are not an input: {ports.expectation()}; "
                 "deploy it with --pre to convert them",
             )
-        values = self._code.call("pre", self._pre, raw)
+        values = self._call("pre", raw)
         try:
             if not isinstance(values, Mapping):
                 if len(inputs) != 1:
@@ -44,13 +73,14 @@ class RawCodec:
             raise TaskError(error.code, f"what pre returned does not fit: {error.message}") from None
 
     def reply(self, outputs: dict[str, Any]) -> bytes:
-        value = outputs if self._post is None else self._code.call("post", self._post, outputs)
+        has_post = "post" in self._targets
+        value = self._call("post", outputs) if has_post else outputs
         try:
             if isinstance(value, str):
                 return str.encode(scalar(value))
             if isinstance(value, bytes | bytearray | memoryview):
                 return bytes(value)
-            return to_json(value, map_keys=self._post is None)
+            return to_json(value, map_keys=not has_post)
         except Unfit as unfit:
             problem = unfit.error("the reply").message
             raise TaskError("invalid", f"{problem}; post must return bytes, str or a JSON value") from None
