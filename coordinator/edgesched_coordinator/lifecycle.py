@@ -229,7 +229,8 @@ class Lifecycle:
         task = entry.task
         self._finish(entry, report, now)
         self._table.retire(entry, row or to_row(entry, now), now)
-        if task.kind == "model" and (code := report.error and report.error.code) not in _NEVER_ASKED:
+        code = report.error.code if report.error else None
+        if task.kind == "model" and code not in _NEVER_ASKED:
             self._facts.outcomes[task.entry][outcome_of(code)] += 1
         self.confirm(entry)
         self.discard_inputs(entry, task)
