@@ -11,6 +11,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from edgesched import _dtypes, _json_text, _limits, _values
 from edgesched._errors import TaskError
+from edgesched._structs import is_struct
 from edgesched._task import Arg, Mode
 from edgesched._text import is_data_ref, quoted, size_text, split_output_ref, suggestion
 
@@ -77,8 +78,8 @@ def check_argument(written: WrittenArg, where: str, kind: str, binary: bool) -> 
     mode = _MODES.get(written.mode) or _MODES.get(written.mode.lower())
     if mode is None:
         raise _invalid(where, f"unknown mode {quoted(written.mode)}{suggestion(written.mode, _MODES)}")
-    dtype = written.dtype and written.dtype.lower()
-    if dtype is not None and dtype not in _dtypes.ITEM_BYTES:
+    dtype = written.dtype and (written.dtype if is_struct(written.dtype) else written.dtype.lower())
+    if dtype is not None and dtype not in _dtypes.ITEM_BYTES and not is_struct(dtype):
         raise _invalid(where, f"unknown dtype {quoted(dtype)}{suggestion(dtype, _dtypes.ITEM_BYTES)}")
     if kind == "opencl" and dtype == "json":
         raise _invalid(where, "a kernel cannot take dtype json")
@@ -87,7 +88,8 @@ def check_argument(written: WrittenArg, where: str, kind: str, binary: bool) -> 
     if written.keep and mode not in ("out", "inout"):
         raise _invalid(where, f"only an output can be kept, and this has mode {mode}")
     shape = (written.shape,) if isinstance(written.shape, int) else written.shape
-    if shape is not None and 16 * math.prod(shape) >= 2**63:
+    item_bytes = max(16, _dtypes.item_bytes(dtype or "bytes"))
+    if shape is not None and item_bytes * math.prod(shape) >= 2**63:
         raise TaskError("too_large", f"{where}: shape {list(shape)} is larger than any memory")
 
     contents = bool(written.data) + (written.base64 is not None) + (written.ref is not None)
@@ -109,6 +111,8 @@ def check_argument(written: WrittenArg, where: str, kind: str, binary: bool) -> 
         if kind == "opencl":
             raise _invalid(where, 'needs a dtype, such as "float32"')
         dtype = "json" if raw is None else "bytes"
+    if raw is None and is_struct(dtype):
+        raise _invalid(where, "structs cannot be listed; pass a structured array, or its bytes")
     if raw is None:
         raw, listed = _from_values(written.data, dtype, where, binary)
         shape = listed if shape is None else shape
@@ -119,14 +123,15 @@ def check_argument(written: WrittenArg, where: str, kind: str, binary: bool) -> 
 
 def fit_shape(dtype: str, shape: tuple[int, ...] | None, size_bytes: int, where: str) -> tuple[int, ...]:
     """The shape of content of this size: the given one if it fits, or else flat."""
-    count, spare = divmod(size_bytes, _dtypes.ITEM_BYTES[dtype])
+    count, spare = divmod(size_bytes, _dtypes.item_bytes(dtype))
+    name = "struct" if is_struct(dtype) else dtype
     if spare:
-        raise _invalid(where, f"{size_bytes} bytes are not a whole number of {dtype} elements")
+        raise _invalid(where, f"{size_bytes} bytes are not a whole number of {name} elements")
     if shape is None or dtype == "json":
         return (count,)
     if math.prod(shape) != count:
         raise _invalid(
-            where, f"shape {list(shape)} needs {math.prod(shape)} {dtype} elements, but the data has {count}"
+            where, f"shape {list(shape)} needs {math.prod(shape)} {name} elements, but the data has {count}"
         )
     return shape
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from edgesched._errors import TaskError
+from edgesched._structs import is_struct, layout_of
 from edgesched._text import quoted
 
 _CODES = {
@@ -36,8 +37,31 @@ _BATCH = 1 << 16
 _DEVICE_PAGE_BYTES = 4096
 
 
+def item_bytes(dtype: str) -> int:
+    """Of a key of ITEM_BYTES, or a struct. Raises TaskError for a malformed struct."""
+    return ITEM_BYTES.get(dtype) or layout_of(dtype).size_bytes
+
+
 def size_bytes(dtype: str, shape: Sequence[int]) -> int:
-    return ITEM_BYTES[dtype] * math.prod(shape)
+    return item_bytes(dtype) * math.prod(shape)
+
+
+def without_struct(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """Outside Python, an array of structs is shown as its bytes."""
+    return ("bytes", (size_bytes(dtype, shape),)) if is_struct(dtype) else (dtype, shape)
+
+
+def can_be_read_as(held: str, wanted: str) -> bool:
+    """Whether data of one dtype may be given another. Raw bytes are the caller's own affair."""
+    return (
+        held == wanted
+        or "bytes" in (held, wanted)
+        or (is_struct(held) and layout_of(held).is_made_of(wanted))
+    )
+
+
+def describe(dtype: str) -> str:
+    return layout_of(dtype).describe() if is_struct(dtype) else dtype
 
 
 def buffer_bytes(content_bytes: int) -> int:

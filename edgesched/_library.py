@@ -1,13 +1,12 @@
 """A kernel that an operator added, as far as placement must know it."""
 
-import math
 from collections.abc import Container, Sequence
 from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
 from edgesched._advert import Device
-from edgesched._dtypes import ITEM_BYTES, unpack
+from edgesched._dtypes import ITEM_BYTES, size_bytes, unpack
 from edgesched._task import Arg
 
 
@@ -23,7 +22,7 @@ class Axis(Struct, frozen=True, array_like=True):
         if arg.dtype is None or arg.shape is None:
             return None
         if self.rank == 1:  # any shape will do, and so will raw bytes
-            return math.prod(arg.shape) // (ITEM_BYTES[self.dtype] if arg.dtype == "bytes" else 1)
+            return size_bytes(arg.dtype, arg.shape) // ITEM_BYTES[self.dtype]
         return arg.shape[self.index] if len(arg.shape) == self.rank else None
 
 
@@ -37,7 +36,7 @@ class Size(Struct, frozen=True, array_like=True):
         """None if the call is wrong, which its worker will say, or waits for another task's output."""
         if self.argument < len(args):
             dtype, data = args[self.argument].dtype or "", args[self.argument].data
-            is_whole = "int" in dtype and data is not None and len(data) == ITEM_BYTES[dtype]
+            is_whole = "int" in dtype and data is not None and len(data) == ITEM_BYTES.get(dtype)
             return int(unpack(dtype, data or b"")[0]) if is_whole else None
         lengths = (axis.length(args[axis.argument]) for axis in self.axes if axis.argument < len(args))
         return next((length for length in lengths if length is not None), None)

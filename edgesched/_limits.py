@@ -14,6 +14,7 @@ NESTING = 32
 VALUE_NESTING = 200  # of what a function returns, and what `put` stores
 JSON_CONTAINERS = 500_000  # lists and objects in one value: each costs far more memory than its text
 NESTED_MSGPACK_BYTES = 4 * MIB  # the same bound, where containers cannot be counted cheaply
+STRUCT_CHARACTERS = 64 * KIB  # that describe the fields of a structured array
 ARGS = 256
 AFTER = 1024
 LABELS = 64

@@ -48,7 +48,7 @@ def present(report: Report, *, binary: bool = False, compact: bool = False) -> d
 
 def _present_output(output: Output, where: str, binary: bool, compact: bool) -> dict[str, Any]:
     shown: dict[str, Any] = {} if output.name is None else {"name": output.name}
-    shown["dtype"], shape = output.tensor or (output.dtype, output.shape)
+    shown["dtype"], shape = output.tensor or _dtypes.without_struct(output.dtype, output.shape)
     if shown["dtype"] != "json":
         shown["shape"] = list(shape)
     if output.data is None:
@@ -63,7 +63,7 @@ def _present_output(output: Output, where: str, binary: bool, compact: bool) -> 
             shown["not_finite"] = True
     elif binary:
         shown["data"] = output.data
-    elif compact or output.dtype == "bytes":
+    elif compact or output.dtype not in _dtypes.NUMERIC:
         shown["base64"] = base64.b64encode(output.data).decode()
     else:
         shown["data"] = _dtypes.unpack(output.dtype, output.data)

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from edgesched._dtypes import ITEM_BYTES, pack, unpack
+from edgesched._dtypes import ITEM_BYTES, can_be_read_as, describe, pack, size_bytes, unpack
 from edgesched._errors import TaskError
 from edgesched._library import Axis, Bound, Size
+from edgesched._structs import is_struct
 from edgesched._task import Arg
 from edgesched_bitstreams.manifest import MAX_ELEMENTS, Array, Extent, Limit, Manifest, Value, Variant
 
@@ -93,7 +94,7 @@ def _invalid(manifest: Manifest, problem: str) -> TaskError:
 
 
 def _given(arg: Arg) -> str:
-    return f"but was given mode {arg.mode}, dtype {arg.dtype}, shape {list(arg.shape or ())}"
+    return f"but was given mode {arg.mode}, dtype {describe(arg.dtype or '')}, shape {list(arg.shape or ())}"
 
 
 def _sizes(manifest: Manifest, variant: Variant, given: dict[str, Arg]) -> dict[str, int]:
@@ -129,12 +130,15 @@ def _check_bound(manifest: Manifest, bound: Bound, size: int, where: str) -> Non
 
 def _shape(manifest: Manifest, array: Array, arg: Arg) -> tuple[int, ...]:
     """In elements of the array's own dtype, and flat where the kernel sees it so."""
-    if arg.mode != array.mode or arg.dtype not in (array.dtype, "bytes") or arg.shape is None:
+    dtype = arg.dtype or ""
+    # A manifest has no structs, so a kernel that takes them states bytes.
+    suits = can_be_read_as(dtype, array.dtype) or (is_struct(dtype) and array.dtype == "uint8")
+    if arg.mode != array.mode or not suits or arg.shape is None:
         raise _invalid(
             manifest, f"takes {array.name} as mode {array.mode}, dtype {array.dtype}, {_given(arg)}"
         )
     if arg.dtype != array.dtype:
-        return (math.prod(arg.shape) // ITEM_BYTES[array.dtype],)
+        return (size_bytes(dtype, arg.shape) // ITEM_BYTES[array.dtype],)
     return (math.prod(arg.shape),) if len(array.shape) == 1 else arg.shape
 
 
@@ -142,7 +146,7 @@ def _number(manifest: Manifest, name: str, wanted: str, arg: Arg) -> float:
     """An integer of any width will do, and for a float, a float of any width too."""
     dtype = arg.dtype or ""
     suits = "int" in dtype or ("float" in dtype and "float" in wanted)
-    if arg.mode != "value" or not suits or arg.data is None or len(arg.data) != ITEM_BYTES[dtype]:
+    if arg.mode != "value" or not suits or arg.data is None or len(arg.data) != ITEM_BYTES.get(dtype):
         raise _invalid(manifest, f"takes {name} as mode value, one {wanted}, {_given(arg)}")
     (number,) = unpack(dtype, arg.data)
     return number if isinstance(number, int) else float(number)

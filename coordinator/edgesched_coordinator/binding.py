@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from edgesched._arguments import fit_shape
 from edgesched._data import Holding
-from edgesched._dtypes import buffer_bytes, size_bytes
+from edgesched._dtypes import buffer_bytes, can_be_read_as, describe, size_bytes
 from edgesched._errors import TaskError
 from edgesched._inputs import input_place
 from edgesched._limits import MESSAGE_BYTES, MIB
@@ -121,8 +121,10 @@ def _place(task: Task, index: int) -> str:
 
 def _typed(arg: Arg, index: int, task: Task, dtype: str, shape: tuple[int, ...], size: int) -> Arg:
     where = _place(task, index)
-    if arg.dtype not in (None, "bytes", dtype) and dtype != "bytes":
-        raise TaskError("invalid", f"{where}: dtype is {arg.dtype}, but {arg.ref} holds {dtype}")
+    if arg.dtype is not None and not can_be_read_as(dtype, arg.dtype):
+        raise TaskError(
+            "invalid", f"{where}: dtype is {describe(arg.dtype)}, but {arg.ref} holds {describe(dtype)}"
+        )
     wanted = arg.dtype or dtype
     if wanted == "json" and task.kind == "opencl":
         raise TaskError("invalid", f"{where}: a kernel cannot take {arg.ref}, which holds json")

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Literal
 
 from edgesched._advert import DeviceLoad, DeviceState
+from edgesched._dtypes import without_struct
 from edgesched._records import Service
 from edgesched._views import (
     DataView,
@@ -193,13 +194,14 @@ def data_views(facts: Facts, service: Service, now: float) -> list[DataView]:
     for holding in facts.catalog.listing(now):
         if holding.purpose == "stored" and service.reaches(holding.account):
             holders = facts.catalog.holders(holding.ref)
+            dtype, shape = without_struct(holding.dtype, holding.shape)
             views.append(
                 DataView(
                     ref=holding.ref,
                     account=holding.account,
                     size_bytes=holding.size_bytes,
-                    dtype=holding.dtype,
-                    shape=list(holding.shape),
+                    dtype=dtype,
+                    shape=list(shape),
                     sha256=holding.sha256,
                     nodes=holders,
                     cached_on=sorted(facts.catalog.copies(holding.digest).difference(holders)),

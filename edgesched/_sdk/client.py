@@ -8,7 +8,6 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from edgesched import _limits
 from edgesched._chores import Chores
@@ -280,15 +279,11 @@ class Client:
         self._succeed(ticket, report, fetched)
 
     def _succeed(self, ticket: Ticket, report: Report, fetched: dict[str, bytearray]) -> None:
-        structs = ticket.draft.structs if ticket.draft else {}
         outputs: list[Any] = []
-        for index, output in enumerate(report.outputs):
+        for output in report.outputs:
             data = output.data if output.ref is None else fetched.get(output.ref)
             if data is None:
                 outputs.append(Ref(output.ref))
-            elif index in structs:
-                element, shape = structs[index]
-                outputs.append(np.ndarray(shape, element, bytearray(data)))
             else:
                 outputs.append(from_output(output, data))
         timings = msgspec.structs.asdict(report.timings_ms) if report.timings_ms else {}

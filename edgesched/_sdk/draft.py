@@ -1,6 +1,5 @@
 """A task as the SDK's caller gives it, with arrays in it, made ready to send."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from edgesched import _limits
 from edgesched._arrays import to_tensor
-from edgesched._dtypes import ITEM_BYTES
+from edgesched._dtypes import ITEM_BYTES, can_be_read_as, describe
 from edgesched._errors import TaskError
 from edgesched._inputs import input_place
 from edgesched._schema import new_id
@@ -32,7 +31,6 @@ class Draft:
         self.id = given if isinstance(given, str) else new_id()
         self.large: list[tuple[dict[str, Any], Content]] = []  # arguments that still need a ref
         self.moved: list[str] = []  # the refs that they were given
-        self.structs: dict[int, tuple[np.dtype[Any], tuple[int, ...]]] = {}  # by output index
         self.durable = task.get("durable") is not False
         after = task.get("after")
         self.needed = [str(name) for name in after] if isinstance(after, list | tuple) else []  # task ids
@@ -41,7 +39,6 @@ class Draft:
         self.error: TaskError | None = None  # reported by the handle, as the mesh's own refusals are
         self._is_call = task.get("function") is not None
         self._inline_bytes = 0
-        self._outputs = 0
         try:
             if isinstance(args := task.get("args"), list | tuple):
                 self.fields["args"] = [self._argument(arg, f"args[{i}]") for i, arg in enumerate(args)]
@@ -95,35 +92,28 @@ class Draft:
         data, dtype, shape = arg.get("data"), arg.get("dtype"), arg.get("shape")
         if isinstance(ref := arg.get("ref"), str) and "/" in ref:
             self.needed.append(ref.partition("/")[0])
-        struct = None
         if dtype is not None and not (isinstance(dtype, str) and dtype.lower() in ITEM_BYTES):
             try:
                 element = np.dtype(dtype)
             except (TypeError, ValueError, SyntaxError):
                 hint = suggestion(str(dtype), ITEM_BYTES)
                 raise TaskError("invalid", f"{where}: unknown dtype {quoted(dtype)}{hint}") from None
-            dtype = arg["dtype"] = dtype_name(element)
-            if element.kind == "V" and shape is not None:
-                extents = tuple(np.atleast_1d(shape).tolist())
-                struct = (element, extents)
-                arg["shape"] = element.itemsize * math.prod(extents)
+            dtype = arg["dtype"] = dtype_name(element.base)
+            if element.shape and shape is not None:
+                arg["shape"] = (*np.atleast_1d(shape).tolist(), *element.shape)
         if dtype == "json" and "data" in arg and not isinstance(data, bytes):
             self._place(arg, to_content(plain(data) if _is_numbers(data) else data, where))
         elif self._is_call and dtype is None and "data" in arg and not isinstance(data, _ARRAY):
             self._place(arg, to_content(data, where, _limits.NESTING))
         elif isinstance(data, _ARRAY):
-            if data.dtype.kind == "V":
-                struct = (data.dtype, data.shape)
             content = to_content(data, where)
-            if dtype not in (None, "bytes", content.dtype) and content.dtype != "bytes":
-                raise TaskError("invalid", f"{where}: dtype is {dtype}, but the array holds {content.dtype}")
+            if dtype is not None and not can_be_read_as(content.dtype, dtype):
+                problem = f"dtype is {describe(dtype)}, but the array holds {describe(content.dtype)}"
+                raise TaskError("invalid", f"{where}: {problem}")
             self._place(arg, content)
         elif isinstance(data, bytes | bytearray | memoryview):
             self._place(arg, to_content(bytes(data)))
         if arg.get("mode") in ("out", "inout"):
-            if struct:
-                self.structs[self._outputs] = struct
-            self._outputs += 1
             self.keeps = self.keeps or arg.get("keep") is True
         return arg
 

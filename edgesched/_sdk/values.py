@@ -13,6 +13,7 @@ from edgesched._arrays import from_tensor, unwrapped
 from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
 from edgesched._models import Tensor
+from edgesched._sdk.struct_dtypes import is_void, struct_dtype, struct_name
 from edgesched._task import Output
 
 _NUMERIC = {name: np.dtype(name).newbyteorder("<") for name in ITEM_BYTES if name not in ("bytes", "json")}
@@ -75,12 +76,17 @@ class Content(NamedTuple):
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """Structs and OpenCL's vector types have no name in the mesh, and travel as `bytes`."""
+    """A struct's is its layout. Raises TaskError."""
     if name := _NAMES.get(dtype) or _NAMES.get(dtype.newbyteorder("<")):
         return name
-    if dtype.kind == "V" and not dtype.hasobject:
-        return "bytes"
+    if is_void(dtype):
+        return struct_name(dtype)
     raise TaskError("invalid", f"an array of {dtype} cannot be sent; use numbers, booleans or structs")
+
+
+def element_type(name: str) -> np.dtype[Any]:
+    """Of any dtype but `bytes` and `json`."""
+    return _NUMERIC[name] if name in _NUMERIC else struct_dtype(name)
 
 
 def is_plain(array: np.ndarray[Any, Any] | np.generic) -> bool:
@@ -97,9 +103,9 @@ def to_content(value: Any, where: str = "the value", levels: int = _limits.VALUE
             raise unfit.error(where) from None
         except TaskError as error:
             raise TaskError(error.code, f"{where}: {error.message}") from None
-        array = np.asarray(array, dtype=_NUMERIC.get(name), order="C")
+        array = np.asarray(array, dtype=element_type(name), order="C")
         data = array.reshape(-1).view(np.uint8).data
-        return Content(name, (len(data),) if name == "bytes" else array.shape, data)
+        return Content(name, array.shape, data)
     if isinstance(value, bytes | bytearray) or (isinstance(value, memoryview) and _is_of_bytes(value)):
         data = memoryview(bytes(value))
         return Content("bytes", (len(data),), data)
@@ -116,7 +122,7 @@ def from_content(dtype: str, shape: tuple[int, ...], data: bytes | bytearray) ->
         return _values.decode(data)
     if dtype == "bytes":
         return bytes(data)
-    return np.ndarray(shape, _NUMERIC[dtype], data if isinstance(data, bytearray) else bytearray(data))
+    return np.ndarray(shape, element_type(dtype), data if isinstance(data, bytearray) else bytearray(data))
 
 
 def from_output(output: Output, data: bytes | bytearray) -> Any:

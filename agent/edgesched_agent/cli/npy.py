@@ -6,8 +6,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from edgesched._dtypes import size_bytes
 from edgesched._sdk.transfers import Readable
-from edgesched._sdk.values import dtype_name, to_content
+from edgesched._sdk.values import dtype_name, element_type, to_content
 from edgesched._wire import Upload
 
 
@@ -48,17 +49,19 @@ def open_array(file: BinaryIO, ttl_s: float | None) -> tuple[Readable, Upload]:
         array = np.lib.format.open_memmap(f"/proc/self/fd/{file.fileno()}", mode="r")
     except (ValueError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         raise ValueError(f"not a whole .npy file of numbers ({str(error)[:200]})") from None
-    dtype = dtype_name(array.dtype)
-    what = Upload(array.nbytes, dtype, (array.nbytes,) if dtype == "bytes" else array.shape, "stored", ttl_s)
+    what = Upload(array.nbytes, dtype_name(array.dtype), array.shape, "stored", ttl_s)
     if array.flags.c_contiguous and array.dtype == array.dtype.newbyteorder("<"):
         return _AfterHeader(file, array.offset), what
     return _Converted(array), what
 
 
 def header(dtype: str, shape: tuple[int, ...]) -> bytes:
-    element = np.dtype("uint8" if dtype == "bytes" else dtype).newbyteorder("<")
-    written = io.BytesIO()
-    np.lib.format.write_array_header_1_0(
-        written, {"descr": element.str, "fortran_order": False, "shape": shape}
-    )
+    element, written = element_type("uint8" if dtype == "bytes" else dtype), io.BytesIO()
+    try:
+        descr = np.lib.format.dtype_to_descr(element)
+        np.lib.format.write_array_header_1_0(
+            written, {"descr": descr, "fortran_order": False, "shape": shape}
+        )
+    except ValueError:  # a struct that the format cannot describe, such as a union
+        return header("bytes", (size_bytes(dtype, shape),))
     return written.getvalue()

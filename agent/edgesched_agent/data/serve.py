@@ -12,6 +12,7 @@ from edgesched._errors import TaskError
 from edgesched._link import Link
 from edgesched._records import Service
 from edgesched._stream import receive_blob, send_blob
+from edgesched._structs import is_struct
 from edgesched._text import quoted
 from edgesched._wire import Download, Preparing, Ready, Sample, Stored, Upload
 from edgesched_agent.data.store import Store
@@ -57,7 +58,7 @@ async def serve_upload(
     link: Link, request: Upload, store: Store, service: Service, announced: Callable[[], Awaitable[None]]
 ) -> None:
     """`announced` returns once the coordinator knows all that the store reported."""
-    if request.dtype not in ITEM_BYTES:
+    if request.dtype not in ITEM_BYTES and not is_struct(request.dtype):
         raise TaskError("invalid", f"unknown dtype {quoted(request.dtype)}")
     shape = fit_shape(request.dtype, request.shape, request.size_bytes, "the data")
     with store.new_file(request.size_bytes) as path:

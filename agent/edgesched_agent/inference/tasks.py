@@ -15,6 +15,7 @@ from edgesched._errors import TaskError
 from edgesched._inputs import input_place
 from edgesched._models import Model, Tensor
 from edgesched._routing.request import Answer, Request
+from edgesched._structs import is_struct
 from edgesched._task import NO_NEEDS, Arg, Input
 from edgesched._tensors import ITEM_BITS, unpack_strings
 from edgesched._text import size_text
@@ -82,6 +83,8 @@ def _tensor(named: Input, arg: Arg, data: bytes, model: Model | None) -> Tensor:
     assert arg.dtype is not None and arg.shape is not None
     if arg.dtype == "json":
         return Tensor(named.name, "json", arg.shape, data)
+    if is_struct(arg.dtype):
+        raise TaskError("invalid", f"{input_place(named.name)}: a model cannot take an array of structs")
     if arg.dtype != "bytes":
         if named.dtype is not None:
             problem = f"dtype is {named.dtype}, but its ref holds {arg.dtype}"

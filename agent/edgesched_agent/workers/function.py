@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from msgspec import DecodeError
 
-from edgesched import _dtypes, _limits, _values
+from edgesched import _limits, _values
 from edgesched._errors import TaskError
-from edgesched._sdk.values import to_content
+from edgesched._sdk.values import element_type, to_content
 from edgesched._task import Arg, Task
 from edgesched._text import quoted, suggestion
 from edgesched_agent.workers import inputs
@@ -18,8 +18,6 @@ from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Setup
 from edgesched_agent.workers.outputs import RawOutput, produce
 from edgesched_agent.workers.user_code import UserCode
-
-_DTYPES = {name: np.dtype(name).newbyteorder("<") for name in _dtypes.ITEM_BYTES.keys() - {"bytes", "json"}}
 
 
 class FunctionExecutor:
@@ -64,10 +62,12 @@ def _argument(job: Job, index: int, arg: Arg) -> Any:
     content = inputs.view(job, arg)
     writable = bytearray(content) if isinstance(content, bytes) else content
     try:
-        array = np.frombuffer(writable, _DTYPES[arg.dtype]).reshape(arg.shape)
+        array = np.frombuffer(writable, element_type(arg.dtype)).reshape(arg.shape)
     except ValueError as error:
         raise TaskError("invalid", f"args[{index}] cannot be an array: {error}") from error
-    return array.item() if arg.mode == "value" and not arg.shape else array
+    if arg.mode == "value" and not arg.shape:
+        return array[()] if array.dtype.kind == "V" else array.item()
+    return array
 
 
 def _outputs(task: Task, returned: Any) -> list[RawOutput]:

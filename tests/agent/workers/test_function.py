@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from edgesched import _limits
+from edgesched._sdk.values import dtype_name
 from edgesched._task import Arg
 from tests.agent.workers.rig import as_json, call, given, out, value
 
@@ -51,7 +52,7 @@ def test_arrays_are_writable_and_their_files_stay_unchanged(calls, tmp_path, cou
         ("np.array([1], '>i2')", [("int16", (1,), b"\1\0")]),
         ("np.ones(1, np.longlong)", [("int64", (1,), b"\1" + bytes(7))]),
         ("np.zeros((0, 2), bool)", [("bool", (0, 2), b"")]),
-        ("np.array([(1, 2)], 'u1,<u2')", [("bytes", (3,), b"\1\2\0")]),
+        ("np.array([(1, 2)], 'u1,<u2')", [(dtype_name(np.dtype("u1,<u2")), (1,), b"\1\2\0")]),
     ],
 )
 def test_what_is_returned_becomes_outputs(calls, expression, expected):

@@ -11,6 +11,7 @@ import msgspec
 
 from edgesched import _values
 from edgesched._data import Holding
+from edgesched._dtypes import without_struct
 from edgesched._fetch import fetch_whole
 from edgesched._records import DEFAULT_ACCOUNT
 from edgesched._sdk import transfers
@@ -143,11 +144,12 @@ def _is_npy(name: str) -> bool:
 
 
 def _facts(holding: Holding) -> dict[str, object]:
+    dtype, shape = without_struct(holding.dtype, holding.shape)
     return {
         "ref": holding.ref,
         "size_bytes": holding.size_bytes,
-        "dtype": holding.dtype,
-        "shape": holding.shape,
+        "dtype": dtype,
+        "shape": shape,
         "sha256": holding.sha256,
     }
 

@@ -27,7 +27,7 @@ def report_lines(report: Report) -> list[Text]:
         timings = msgspec.structs.asdict(report.timings_ms)
         lines.append(Text(", ".join(f"{name} {ms_text(ms)}" for name, ms in timings.items()), "dim"))
     for index, output in enumerate(report.outputs):
-        dtype, shape = output.tensor or (output.dtype, output.shape)
+        dtype, shape = output.tensor or _dtypes.without_struct(output.dtype, output.shape)
         kind = dtype + ("" if dtype == "json" else str(list(shape)))
         label = f"output {index}" + ("" if output.name is None else f" ({output.name})")
         lines.append(Text.assemble(plain(f"{label}: ", "bold"), plain(f"{kind} = {_content(output)}")))
@@ -46,7 +46,7 @@ def _content(output: Output) -> str:
         except ValueError:  # an integer with too many digits, or an array with too many rows
             return "too long to show"
         return text[:_CHARACTERS_SHOWN] + " ..." * (len(text) > _CHARACTERS_SHOWN)
-    if output.dtype in ("json", "bytes"):
+    if output.dtype not in _dtypes.NUMERIC:
         start = output.data[:_CHARACTERS_SHOWN]
         text = start.decode(errors="ignore") if output.dtype == "json" else repr(start)
         return text + " ..." * (len(output.data) > len(start))
