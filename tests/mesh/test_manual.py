@@ -43,6 +43,7 @@ def test_the_mosquitto_example_works_through_every_agent(trio):
         ("docs/python.md", 0, "[  0. 100. 200. 300.]"),
         ("docs/python.md", 1, "(1024, 1024)"),
         ("docs/python.md", 2, "[2., 4.]"),
+        ("docs/kernels.md", 0, "[10.,  4.]"),
         ("docs/python.md", 3, "exited 3"),
     ],
 )

@@ -84,6 +84,13 @@ class Process:
             self._on_exit(life.result())
 
 
+def describe_overflow(entry: str) -> str:
+    return (
+        f"{entry} overflowed the stack: on a CPU it holds the private variables of a whole work group; "
+        "give a smaller local_size, or move large private arrays to a __global buffer"
+    )
+
+
 def describe_exit(returncode: int, fault: str) -> str:
     """How the worker ended, and why it probably did. `fault` explains a bad memory access."""
     if returncode >= 0:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import signal
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple, Protocol
@@ -17,7 +18,7 @@ from edgesched_agent.workers.executors import EXECUTORS
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Building, Built, Reply, Request, Setup, frame, job_prefix
 from edgesched_agent.workers.porter import Porter
-from edgesched_agent.workers.process import Process, describe_exit
+from edgesched_agent.workers.process import Process, describe_exit, describe_overflow
 from edgesched_agent.workers.run import Group, Run
 from edgesched_agent.workers.side import Side
 
@@ -278,13 +279,22 @@ class Worker:
                 pass  # `_on_prepared` finds it another worker
             elif self._serial > 1 and not self._channel.delivered():
                 self._pass_on(run)
-            elif run.building_since is None or run.launched:
-                run.failure = Failure("crashed", describe_exit(ending, EXECUTORS[self._setup.kind].fault))
             else:
-                how = describe_exit(ending, "a fault in the compiler, the driver or an imported module")
-                run.failure = Failure("crashed", f"while loading {run.job.task.entry}, {how}")
+                run.failure = Failure("crashed", self._cause_of_death(run, ending))
         self.kill()
         self._end()
+
+    def _cause_of_death(self, run: Run, returncode: int) -> str:
+        entry, is_running = run.job.task.entry, run.building_since is None or run.launched
+        if self._setup.kind == "opencl" and self._setup.device.device.type == "cpu":  # see opencl/stack.py
+            if returncode == -signal.SIGSEGV and is_running:
+                return describe_overflow(entry)
+            if returncode == signal.SIGSEGV:
+                returncode = -returncode
+        if is_running:
+            return describe_exit(returncode, EXECUTORS[self._setup.kind].fault)
+        how = describe_exit(returncode, "a fault in the compiler, the driver or an imported module")
+        return f"while loading {entry}, {how}"
 
     def _end(self) -> None:
         self._alarm.cancel()

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import pyopencl as cl
 
-from edgesched._dtypes import ITEM_BYTES
+from edgesched._dtypes import ITEM_BYTES, describe
 from edgesched._errors import TaskError, failure_of
 from edgesched._task import Arg
 from edgesched._text import size_text
 from edgesched_agent.workers.inputs import size_bytes
+from edgesched_agent.workers.opencl import layouts
+from edgesched_agent.workers.opencl.compiler import Facts
 from edgesched_agent.workers.opencl.driver import Driver
 from edgesched_agent.workers.opencl.signature import Parameter
 
@@ -19,10 +21,16 @@ _MODES = {
     "local": ("local",),
     "private": ("value",),
 }
-_STORED_AS = {"bool": "int8", "complex64": "float32", "complex128": "float64"}
 
 
-def check_arguments(entry: str, parameters: Sequence[Parameter], args: Sequence[Arg]) -> None:
+def no_members(_name: str, _paths: tuple[str, ...]) -> dict[str, Facts]:
+    """Where there is no source to ask."""
+    return {}
+
+
+def check_arguments(
+    entry: str, parameters: Sequence[Parameter], args: Sequence[Arg], members: layouts.Members
+) -> None:
     for parameter in parameters:
         if parameter.opaque:
             raise TaskError(
@@ -37,46 +45,47 @@ def check_arguments(entry: str, parameters: Sequence[Parameter], args: Sequence[
             f"{len(parameters)} argument{'' if len(parameters) == 1 else 's'}, but was given {len(args)}",
         )
     for index, (parameter, arg) in enumerate(zip(parameters, args, strict=True)):
-        if wanted := _mismatch(parameter, arg):
+        if wanted := _mismatch(parameter, arg, members):
             raise TaskError(
                 "invalid",
                 f"args[{index}] of {entry} is `{parameter.declaration()}`, which takes {wanted}, "
-                f"but was given mode {arg.mode}, dtype {arg.dtype}, shape {list(arg.shape or ())} "
-                f"({size_bytes(arg)} bytes)",
+                f"but was given mode {arg.mode}, dtype {describe(arg.dtype or '')}, "
+                f"shape {list(arg.shape or ())} ({size_bytes(arg)} bytes)",
             )
 
 
 def check_manifest(entry: str, parameters: Sequence[Parameter], passed: Sequence[Arg], file: str) -> None:
     """The same check, before any call: a mismatch is then the manifest's fault, not a caller's."""
+    # A manifest cannot describe a struct, so each call's own array is checked against that.
+    bare = [
+        Parameter(one.name, one.space, one.type_name) if one.is_struct and one.space != "private" else one
+        for one in parameters
+    ]
     try:
-        check_arguments(entry, parameters, passed)
+        check_arguments(entry, bare, passed, no_members)
     except TaskError as error:
         problem = failure_of(error).message.replace("was given", "the manifest passes")
         raise TaskError("invalid", f"the manifest disagrees with {file}: {problem}") from None
 
 
-def _mismatch(parameter: Parameter, arg: Arg) -> str | None:
+def _mismatch(parameter: Parameter, arg: Arg, members: layouts.Members) -> str | None:
     """What the parameter takes, if the argument is not that."""
     if arg.mode not in _MODES[parameter.space]:
         return "mode " + " or ".join(_MODES[parameter.space])
     if arg.dtype == "json":
         return f"dtype {parameter.dtype or 'bytes'}"
-    if parameter.dtype and arg.dtype and arg.dtype != "bytes" and _bits(arg.dtype) != _bits(parameter.dtype):
-        return f"dtype {parameter.dtype}"
+    if wanted := layouts.mismatch(parameter, arg, members):
+        return wanted
     given_bytes = size_bytes(arg)
     if arg.mode in ("local", "value") and not given_bytes:
         return "at least one element"
     if arg.mode != "value" or parameter.size_bytes in (None, given_bytes):
         return None
-    if parameter.dtype is None:
+    if parameter.dtype is None or parameter.is_struct:
         return f"{parameter.size_bytes} bytes"
     if given_bytes == parameter.lanes * ITEM_BYTES[parameter.dtype]:  # a 3-vector without its padding
         return None
     return f"{parameter.lanes} {parameter.dtype} ({parameter.size_bytes} bytes)"
-
-
-def _bits(dtype: str) -> str:
-    return _STORED_AS.get(dtype, dtype).removeprefix("u")
 
 
 def check_memory(

@@ -15,6 +15,7 @@ from edgesched_agent.workers.executors import Spoiled
 _LOG_CHARACTERS = 8000
 _STATUS = cl.status_code
 _BAD_BINARY = (_STATUS.INVALID_BINARY, _STATUS.BUILD_PROGRAM_FAILURE)
+_VERSION_2 = re.compile(r"-cl-std=CL2\S*", re.IGNORECASE)
 _TEMPORARY_SOURCE = re.compile(r"/[^\s:'\"<=]*/(?:tempfile_\w+|program|OCL\w+|CompileSource)(?:\.cl)?(?=:)")
 
 
@@ -33,8 +34,11 @@ class Driver:
             full = isinstance(error, cl.Error) and error.code == cl.status_code.OUT_OF_HOST_MEMORY
             hint = "; other processes may have filled the device's memory" if full else ""
             raise Spoiled("crashed", f"cannot open {self.name} through OpenCL: {error}{hint}") from error
+        self._is_pocl = platform.name == "Portable Computing Language"
         # PoCL generates machine code at a kernel's first launch with each work-group size.
-        self.compiles_at_launch = platform.name == "Portable Computing Language"
+        self.compiles_at_launch = self._is_pocl
+        self.keeps_local_memory = self._is_pocl and bool(self.device.type & cl.device_type.CPU)
+        self.cache_sees_headers = self._is_pocl  # its key is the preprocessed source
 
     def build(self, source: str, options: Sequence[str]) -> _cl._Program:
         """Bypasses pyopencl's cache, whose binaries lose the arguments' types. Drivers have their own."""
@@ -56,6 +60,29 @@ class Driver:
     def build_afresh(self, source: str, options: Sequence[str]) -> _cl._Program:
         """Misses the driver's cache too."""
         return self.build(source, (*options, f"-DEDGESCHED_BUILD_{os.urandom(8).hex()}"))
+
+    def reports_variables(self, program: _cl._Program) -> bool:
+        """Whether the program has variables that outlive a launch. A new build starts them afresh."""
+        try:
+            return bool(program.get_build_info(self.device, cl.program_build_info.GLOBAL_VARIABLE_TOTAL_SIZE))
+        except cl.Error:  # before OpenCL 2.0, which brought them
+            return False
+
+    def hides_variables(self, source: str, options: Sequence[str]) -> bool:
+        """PoCL 3 builds such variables as OpenCL C 2.0, reports none, and keeps them from build to build.
+
+        As OpenCL C 3.0 it refuses them, which shows that they are there.
+        """
+        flags = " ".join(options)
+        if not (self._is_pocl and _VERSION_2.search(flags)):
+            return False
+        program = _cl._Program(self.context, source or "\n")
+        try:
+            program._build(options=_VERSION_2.sub("-cl-std=CL3.0", flags).encode(), devices=None)
+        except cl.Error:
+            log = str(program.get_build_info(self.device, cl.program_build_info.LOG))
+            return "must reside in constant address space" in log
+        return False
 
     def load(self, binary: bytes, file: str) -> _cl._Program:
         """On a board this is the reprogramming. A driver may die of a binary that nobody has checked."""

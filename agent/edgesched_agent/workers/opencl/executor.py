@@ -1,7 +1,8 @@
 """Turns a task's source, or its kernel in the library, into something that runs."""
 
+import contextlib
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from msgspec import structs
 
@@ -13,11 +14,12 @@ from edgesched_agent.workers.executors import Program, Warmup
 from edgesched_agent.workers.files import FILES
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Setup
+from edgesched_agent.workers.opencl import stack
 from edgesched_agent.workers.opencl.device_memory import DeviceMemory
 from edgesched_agent.workers.opencl.driver import Driver
 from edgesched_agent.workers.opencl.host_memory import HostMemory
-from edgesched_agent.workers.opencl.kernel import Memory
-from edgesched_agent.workers.opencl.programs import Bench, BinaryProgram, SourceProgram
+from edgesched_agent.workers.opencl.kernel import Bench, Memory
+from edgesched_agent.workers.opencl.programs import BinaryProgram, SourceProgram
 from edgesched_bitstreams import library
 from edgesched_bitstreams.binaries import check_variant
 from edgesched_bitstreams.call import Call, check_call
@@ -29,13 +31,26 @@ _MAX_KERNELS = 64  # of one file, counting each version of a manifest
 
 class OpenCLExecutor:
     def __init__(self, setup: Setup, warmup: Warmup) -> None:
-        self._driver = Driver(setup.device)
+        is_cpu = setup.device.device.type == "cpu"
+        with stack.large_stacks() if is_cpu else contextlib.nullcontext():
+            self._driver = Driver(setup.device)
+        if is_cpu:
+            stack.exit_on_stray_access()
         context, is_board = self._driver.context, self._driver.is_board
-        host = HostMemory(context) if setup.device.device.type == "cpu" else None
+        host = HostMemory(context) if is_cpu else None
         self._memory: Memory = host if host and host.works_in_place() else DeviceMemory(context, is_board)
-        self._bench = Bench(self._driver, self._memory, warmup)
+        self._bench = Bench(self._driver, self._memory, warmup, setup.keeps_data)
+
+    def restore(self) -> None:
+        """Nothing: each job clears the buffers that it takes."""
+
+    def is_current(self) -> bool:
+        return not self._bench.is_tainted
 
     def load(self, job: Job) -> Program:
+        return _UpToDate(self._build, self._bench.warmup, job)
+
+    def _build(self, job: Job) -> "_Built":
         task = job.task
         if self._driver.is_board and isinstance(self._memory, DeviceMemory):
             self._memory.forget_image()
@@ -46,6 +61,23 @@ class OpenCLExecutor:
             return _AddedFile(self._bench, job, job.kernel)
         manifest, variant_index, source = library.load(task.entry)
         return _LibraryKernel(SourceProgram(self._bench, source), manifest, variant_index)
+
+
+class _UpToDate:
+    """Builds its program again whenever that could change a job's answer."""
+
+    def __init__(self, build: Callable[[Job], "_Built"], warmup: Warmup, job: Job) -> None:
+        self._build = build
+        self._warmup = warmup
+        self._program = build(job)
+        self._is_new = True
+
+    def run(self, job: Job, spool_prefix: str) -> Outcome:
+        if not self._is_new and self._program.is_outdated():
+            with self._warmup():
+                self._program = self._build(job)
+        self._is_new = False
+        return self._program.run(job, spool_prefix)
 
 
 def _refuse_options(job: Job) -> None:
@@ -68,6 +100,7 @@ class _AddedFile:
             if variant.binary
             else SourceProgram(bench, content.decode("utf-8-sig"))
         )
+        self.is_outdated = self._program.is_outdated
 
     def run(self, job: Job, spool_prefix: str) -> Outcome:
         _refuse_options(job)
@@ -107,6 +140,7 @@ class _LibraryKernel:
         self._variant_index = variant_index
         self._kernel = program.kernel_for(manifest, variant_index)
         self._calls: dict[Hashable, Call] = {}
+        self.is_outdated = program.is_outdated
 
     def run(self, job: Job, spool_prefix: str) -> Outcome:
         task = job.task
@@ -125,3 +159,6 @@ class _LibraryKernel:
             task, args=call.arguments(args), global_size=call.global_size, local_size=call.local_size
         )
         return self._kernel.run(job, complete, spool_prefix)
+
+
+_Built = SourceProgram | _AddedFile | _LibraryKernel

@@ -5,6 +5,7 @@ The agent decides what comes and goes. A held buffer is never written to.
 
 import hashlib
 import mmap
+from typing import Any
 
 import pyopencl as cl
 from pyopencl import _cl
@@ -57,7 +58,8 @@ class Held:
             return None
         if (port := self.port) is None:
             raise ValueError("the board has run nothing yet")
-        return Port(cl.Kernel(port.kernel.program._get_prg(), port.kernel.function_name), port.position)
+        program: Any = port.kernel.program  # a wrapper, which the stubs do not know
+        return Port(cl.Kernel(program._get_prg(), port.kernel.function_name), port.position)
 
     def _load(self, digest: str, path: str) -> None:
         queue = self._own_queue()

@@ -2,8 +2,10 @@
 
 import errno
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from time import perf_counter, sleep
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import pyopencl as cl
 
@@ -15,10 +17,13 @@ from edgesched_agent.workers.job import Job, Outcome, Produced
 from edgesched_agent.workers.opencl import checks
 from edgesched_agent.workers.opencl.buffers import Port
 from edgesched_agent.workers.opencl.driver import Driver
+from edgesched_agent.workers.opencl.layouts import Members
+from edgesched_agent.workers.opencl.local_memory import LocalMemory
 from edgesched_agent.workers.opencl.signature import Parameter
 from edgesched_agent.workers.outputs import Content, produce
 
 _MAX_PLANS = 256
+_LOCAL_GAPS_BYTES = 8192  # the driver aligns each local array, to 128 bytes
 _PROMPT_START_S = 0.02  # a launch that takes longer to start is being compiled
 _STATUS = cl.status_code
 _OUT_OF_MEMORY = (
@@ -55,34 +60,59 @@ class Memory(Protocol):
         """After a failed allocation. Returns whether the worker holds data, and can go on."""
 
 
+@dataclass
+class Bench:
+    """What all the kernels of one worker run on."""
+
+    driver: Driver
+    memory: Memory
+    warmup: Warmup
+    keeps_data: bool
+    is_tainted: bool = False  # it holds a program's variables, which only a new process starts afresh
+
+    @cached_property
+    def local_memory(self) -> LocalMemory:
+        with self.warmup():
+            return LocalMemory(self.driver, self.memory.queue)
+
+
 class _Plan(NamedTuple):
     global_size: tuple[int, ...]
     local_size: tuple[int, ...] | None
     sizes_bytes: list[int]  # of each argument, as the kernel gets it
+    local_bytes: int  # to clear before each launch
 
 
 class Kernel:
     def __init__(
-        self, driver: Driver, memory: Memory, warmup: Warmup, kernel: cl.Kernel, parameters: list[Parameter]
+        self,
+        bench: Bench,
+        kernel: cl.Kernel,
+        parameters: list[Parameter],
+        members: Members = checks.no_members,
     ) -> None:
-        self._driver = driver
-        self._memory = memory
-        self._warmup = warmup
+        self._bench = bench
+        self._driver = driver = bench.driver
+        self._memory = bench.memory
+        self._warmup = bench.warmup
         self._kernel = kernel
         self._parameters = parameters
+        self._members = members
         # Read now: later, these would count the `local` arguments of the last launch.
         info = cl.kernel_work_group_info
         self._own_local_bytes = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, driver.device)
         self.max_group_items = kernel.get_work_group_info(info.WORK_GROUP_SIZE, driver.device)
-        self._is_const = [_is_const(driver, kernel, index, one) for index, one in enumerate(parameters)]
         self._plans: dict[Hashable, _Plan] = {}
 
     def run(self, job: Job, task: Task, spool_prefix: str) -> Outcome:
         """`task` is the job's, with whatever the library filled in."""
         key = (task.global_size, task.local_size, *[(arg.mode, arg.dtype, arg.shape) for arg in task.args])
         known = self._plans.get(key)
-        plan = known or self._plan(task)
+        plan = known or self._plan(task, is_shipped=task.source is None and job.kernel is None)
         try:
+            if plan.local_bytes:
+                values = [arg for arg in task.args if arg.mode == "value"]
+                self._bench.local_memory.prepare((self._kernel, key, *values), plan.local_bytes)
             started = perf_counter()
             self._set_arguments(job, task, plan)
             staged = launched = perf_counter()
@@ -113,8 +143,9 @@ class Kernel:
         self._memory.release()
         return outcome
 
-    def _plan(self, task: Task) -> _Plan:
-        checks.check_arguments(task.entry, self._parameters, task.args)
+    def _plan(self, task: Task, *, is_shipped: bool) -> _Plan:
+        """A shipped kernel is known to read no local memory that it has not written."""
+        checks.check_arguments(task.entry, self._parameters, task.args, self._members)
         checks.check_memory(self._driver, task.entry, self._parameters, task.args, self._own_local_bytes)
         if task.global_size is None:
             raise TaskError("invalid", f"{task.entry} needs a global_size")
@@ -123,7 +154,10 @@ class Kernel:
             (arg.mode == "value" and parameter.size_bytes) or inputs.size_bytes(arg)
             for parameter, arg in zip(self._parameters, task.args, strict=True)
         ]
-        return _Plan(task.global_size, local_size, sizes_bytes)
+        used = [self._own_local_bytes, *(inputs.size_bytes(arg) for arg in task.args if arg.mode == "local")]
+        must_clear = any(used) and self._driver.keeps_local_memory and not is_shipped
+        local_bytes = sum(used) + _LOCAL_GAPS_BYTES if must_clear else 0
+        return _Plan(task.global_size, local_size, sizes_bytes, local_bytes)
 
     def _remember(self, key: Hashable, plan: _Plan) -> None:
         if len(self._plans) == _MAX_PLANS:
@@ -142,7 +176,7 @@ class Kernel:
                     kernel.set_arg(index, cl.LocalMemory(size_bytes))
                 else:
                     port = Port(kernel, index) if self._driver.is_board else None
-                    buffer = self._memory.stage(job, arg, size_bytes, self._is_const[index], port)
+                    buffer = self._memory.stage(job, arg, size_bytes, self._parameters[index].is_const, port)
                     kernel.set_arg(index, buffer)
             except cl.Error as error:
                 if error.code not in (_STATUS.INVALID_ARG_SIZE, _STATUS.INVALID_ARG_VALUE):
@@ -201,17 +235,6 @@ class Kernel:
             f"{self._driver.name} failed while running {task.entry} ({error}); the likely cause is an "
             "out-of-bounds write or read in the kernel; check global_size against the arguments' shapes",
         )
-
-
-def _is_const(driver: Driver, kernel: cl.Kernel, index: int, parameter: Parameter) -> bool:
-    """Whether the compiler holds the kernel to reading this buffer. A binary's driver may not know."""
-    if driver.is_board or parameter.space != "global":
-        return parameter.space == "constant"
-    try:
-        qualifiers = cast(int, kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_QUALIFIER))
-    except cl.Error:
-        return False
-    return bool(qualifiers & cl.kernel_arg_type_qualifier.CONST)
 
 
 def _is_waiting(event: cl.Event) -> bool:

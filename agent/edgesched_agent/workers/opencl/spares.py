@@ -17,7 +17,7 @@ def whole_pages(size_bytes: int) -> int:
 
 
 class Spares(Generic[_Buffer]):
-    """Keeps the latest jobs' buffers by their capacity and the place where they may be used, within bounds."""
+    """Keeps the latest jobs' buffers, within bounds, by their capacity and where they may be used."""
 
     def __init__(self, max_bytes: int = _MAX_BYTES) -> None:
         self._max_bytes = min(max_bytes, _MAX_BYTES)

@@ -1,0 +1,124 @@
+"""A warm worker gives the answer that a new one would."""
+
+import os
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from edgesched._task import Arg, program_key
+from edgesched_agent.workers.job import Job, Residence
+from edgesched_agent.workers.opencl.headers import Headers
+from tests.agent.workers.rig import decode, kernel, out, value
+from tests.built_kernels import job_for, run_job
+
+BODY = "\n__kernel void k(__global int *o) { o[0] = GAIN; }"
+MANIFEST = """
+format = 1
+name = "k"
+arrays = [{ name = "o", mode = "out", dtype = "int32", shape = [1] }]
+variants = [{ source = "k.cl", single_work_item = true }]
+"""
+
+
+def set_gain(path, gain):
+    """An edit that keeps the file's size and its time."""
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#define GAIN {gain}\n")
+    os.utime(path, (0, 0))
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ('#include "{}/gain.h"', ""),
+        ("#include <gain.h>", "-I {}"),
+        ('\ufeff # /* a */ inc\\\r\nlude"gain.h"', '-DA=1 -I"{}"'),
+        ('char *s = "\\"/*";\n#include "gain.h" // */', "-I{}"),
+        ('#include "inner/outer.h"', "-I{}"),
+        ("#if __has_include(<gain.h>)\n#endif", "-I{}"),
+        ("", "-include {}/gain.h"),
+        ("", "-isystem {} -imacros gain.h"),
+    ],
+)
+def test_each_way_to_name_a_header_is_watched(tmp_path, source, options):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/outer.h").write_text('#include "../inner/outer.h"\n#include "../gain.h"')
+    digests = set()
+    for gain in (1, 2):  # it appears, and then it changes
+        headers = Headers(source.format(tmp_path), [options.format(tmp_path)])
+        assert not headers.have_changed()
+        set_gain(tmp_path / "gain.h", gain)
+        assert headers.have_changed()
+        digests.add(headers.digest())
+    assert len(digests) == 2
+
+
+def test_what_is_no_header_costs_nothing(tmp_path):
+    assert Headers("// #include NAME\n/* #include <a.h> */", ["-I."]).digest() is None
+    os.mkfifo(tmp_path / "pipe")
+    assert not Headers(f'#include "{tmp_path}/pipe"\n#include "/dev/zero"', []).have_changed()
+
+
+def test_a_kernel_follows_its_headers_and_is_warm_meanwhile(new_rig, device, tmp_path):
+    rig, first, second = new_rig(device=device), tmp_path / "first/gain.h", tmp_path / "second/gain.h"
+    options = (f"-I{first.parent}", f"-I{second.parent}")
+    named = kernel("#include <gain.h>" + BODY, "k", (1,), out(1, "int32"), options=options)
+    computed = replace(named, source="#define NAME <gain.h>\n#include NAME" + BODY)
+    (tmp_path / "manifest.toml").write_text(MANIFEST)
+    (tmp_path / "k.cl").write_text(f'#include "{second}"' + BODY)
+    added = job_for(tmp_path, [out(1, "int32")])
+    for gain in (1, 2):
+        set_gain(second, gain)
+        assert rig.values(named) == rig.values(computed) == [gain]
+        assert decode(run_job(rig, added).outputs[0]) == gain
+    assert rig.run(named).warmup_ms == 0
+    set_gain(first, 1)
+    assert rig.values(named) == [1]
+    first.unlink(), second.unlink()
+    rig.fails(named, "build_failed", "gain.h")
+    set_gain(second, 2)
+    assert rig.values(named) == [2]
+
+
+def test_a_programs_variables_start_afresh(new_rig, cpu_device):
+    rig = new_rig(device=cpu_device)
+    counting = kernel(
+        "__global int calls = 0;\n#define GAIN ++calls" + BODY,
+        "k",
+        (1,),
+        out(1, "int32"),
+        options=("-cl-std=CL2.0",),
+    )
+    assert rig.values(counting) == rig.values(counting) == [1]
+    plain = replace(counting, source="#define GAIN 5" + BODY)
+    assert rig.values(plain) == [5]
+    assert rig.run(plain).warmup_ms == 0
+
+
+def test_local_memory_on_a_cpu_shows_nothing_of_the_last_task(new_rig, cpu_device):
+    source = """__kernel void k(__global int *o, __local int *given, int n) {
+        __local int own[64];
+        int i = get_local_id(0);
+        if (i < n) given[i] = own[i] = 1;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        o[get_global_id(0)] = given[63 - i] + own[63 - i];
+    }"""
+    rig = new_rig(device=cpu_device)
+    for n in (64, 1) * 5:
+        args = out((512, 64), "int32"), Arg("local", "int32", (64,)), value(n, "int32")
+        (seen,) = rig.values(kernel(source, "k", (512 * 64,), *args, local_size=(64,)))
+        assert set(seen.sum(axis=1)) == {2 * n}
+
+
+@pytest.mark.parametrize("write", ["((__global int *)x)[0]++", "bump(x)"])
+def test_a_kernel_that_drops_const_does_not_change_resident_data(kernels, tmp_path, write):
+    source = f"""void bump(__global int *x) {{ x[0]++; }}
+    __kernel void k(__global const int *x, __global int *o) {{
+        {write};
+        o[0] = *(__global const volatile int *)x;
+    }}"""
+    np.int32(5).tofile(tmp_path / "blob")
+    task = kernel(source, "k", (1,), Arg("in", "int32", (1,), ref="x"), out(1, "int32"))
+    job = Job(task, program_key(task), {"x": str(tmp_path / "blob")}, residence=Residence({"x": write}))
+    assert [decode(run_job(kernels, job).outputs[0]) for _ in range(2)] == [6, 6]
