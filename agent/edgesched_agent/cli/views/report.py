@@ -17,7 +17,9 @@ _CHARACTERS_SHOWN = 200
 def report_lines(report: Report) -> list[Text]:
     headline = plain(f"Task {report.id} ") + state_text(report.state)
     if report.node:
-        headline += plain(f" on {report.node}" + (f" ({report.device})" if report.device else ""))
+        is_command = report.exit_code is not None  # it may have had several devices, and a report names one
+        device = f" ({report.device})" if report.device and not is_command else ""
+        headline += plain(f" on {report.node}{device}")
     if report.version is not None:
         headline += Text(f" with version {report.version}")
     if report.attempts > 1:
