@@ -3,6 +3,7 @@
 from itertools import count
 
 import pytest
+from msgspec import json
 from msgspec.structs import replace
 
 from edgesched._advert import Advert, Load
@@ -120,6 +121,24 @@ def test_gpus_that_fail_give_way_to_a_cpu_unless_a_gpu_was_demanded(device_type,
         assert not group.placed and "/gpu0, it is corrupt" in group.problem.message
     else:
         assert [placed.replica.device for placed in group.ready] == ["a/cpu0"]
+
+
+def test_a_card_comes_before_an_integrated_gpu_and_one_that_fails_gives_way_to_another_model():
+    yard = Yard("")
+    yard.join("a", gpus=3, providers=("ROCm", "CPU"), vendor="amd")
+    node = yard.facts.nodes["a"]
+    cpu, integrated, old, new = node.profile.devices
+    devices = (cpu, replace(integrated, name="APU", shares_host_memory=True), replace(old, name="old"), new)
+    profile = replace(node.profile, devices=devices)
+    yard.facts.nodes["a"] = Node(profile, Advert(profile, Load()))
+    yard.broken = {old.id}
+    yard.record(version(needs=Needs(device_type="gpu")))
+    assert yard.settle() == [new.id]
+
+
+def test_a_version_stored_before_batching_was_a_choice_is_not_batched():
+    stored = b'{"token":"t","number":1,"files":[{"path":"model.onnx","digest":"d","size_bytes":9}]}'
+    assert json.decode(stored, type=Version).batch is False
 
 
 def test_nodes_without_memory_runtime_function_or_label_are_passed_over_and_named():

@@ -57,8 +57,8 @@ class Group:
     placed: list[Placed] = field(default_factory=list)
     wanted: int = 1
     problem: Failure | None = None  # why it has fewer
-    # By node and type of device, since a CPU may run what its GPUs cannot.
-    failures: dict[tuple[str, str], Setback] = field(default_factory=dict)
+    # By node, and by type and name of device: a CPU or a newer card may run what one GPU cannot.
+    failures: dict[tuple[str, str, str], Setback] = field(default_factory=dict)
     run_ms: dict[str, float] = field(default_factory=dict)  # by device model
     move: tuple[str, str] | None = None  # a replica that is loading, and the one that it will relieve
     stuck: str | None = None  # why its replicas on draining nodes have nowhere to go
@@ -200,8 +200,8 @@ class Fleet:
         return group.version is self.candidates.get(group.model) and not group.ready
 
     def _failed_nodes(self, group: Group) -> int:
-        """Those with no type of device left to try."""
-        tried = {name for name, _ in group.failures}
+        """Those with no kind of device left to try."""
+        tried = {name for name, _, _ in group.failures}
         sites = (
             site
             for name in tried & self._facts.nodes.keys()
@@ -274,7 +274,7 @@ class Fleet:
         def rank(site: Site) -> tuple[float, ...]:
             node, on_cpu = site.node, site.device.type == "cpu"
             if slowest_ms is None:  # nothing has run yet: a GPU is worth a slow link
-                run_ms = 20.0 if on_cpu else 0.0
+                run_ms = 20.0 if on_cpu else 10.0 if site.device.is_integrated else 0.0
             else:
                 run_ms = group.run_ms.get(site.device.name, slowest_ms * (_UNTRIED_SLOWER if on_cpu else 1.0))
             # Mostly what it adds to the others; but alone it must serve well too, once they are lost.
@@ -319,8 +319,8 @@ class Fleet:
         return Send(placed.node.name, Retire(placed.replica.id))
 
 
-def _place(site: Site) -> tuple[str, str]:
-    return site.node.name, site.device.type
+def _place(site: Site) -> tuple[str, str, str]:
+    return site.node.name, site.device.type, site.device.name
 
 
 def _note_failure(group: Group, placed: Placed, now: float) -> None:

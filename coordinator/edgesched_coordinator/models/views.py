@@ -49,7 +49,7 @@ def model_view(fleet: Fleet, facts: Facts, group: Group, now: float) -> ModelVie
 
 def _warnings(group: Group) -> Iterator[str]:
     on_gpus = {placed.node.name for placed in group.ready if placed.site.device.type == "gpu"}
-    failed = [one for (node, kind), one in group.failures.items() if kind == "gpu" and node not in on_gpus]
+    failed = [one for (node, kind, _), one in group.failures.items() if kind == "gpu" and node not in on_gpus]
     if failed and (cpus := [one.replica.device for one in group.ready if one.site.device.type == "cpu"]):
         yield f"it runs on a CPU ({', '.join(sorted(cpus))}), since {failed[-1].failure.message}"
     for _, replica in group.placed:
