@@ -172,16 +172,7 @@ class AsyncMesh:
         needs: Mapping[str, Any] | None = None,
         batch: bool = False,
     ) -> dict[str, Any]:
-        work = deploy(
-            self._client.connection,
-            name,
-            file,
-            replicas=replicas,
-            pre=pre,
-            post=post,
-            needs=needs,
-            batch=batch,
-        )
+        work = deploy(self._client.connection, name, file, replicas, pre, post, needs, batch)
         return as_printed(await work)
 
     def model(self, name: str) -> AsyncModel:

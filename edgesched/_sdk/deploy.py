@@ -30,7 +30,6 @@ async def deploy(
     connection: Connection,
     name: str,
     file: ModelPath,
-    *,
     replicas: int | None,
     pre: str | None,
     post: str | None,

@@ -187,16 +187,7 @@ class Mesh:
         batch: bool = False,
     ) -> dict[str, Any]:
         """Deploys an ONNX file, and returns once it serves, with what `model deploy --json` prints."""
-        work = deploy(
-            self._client.connection,
-            name,
-            file,
-            replicas=replicas,
-            pre=pre,
-            post=post,
-            needs=needs,
-            batch=batch,
-        )
+        work = deploy(self._client.connection, name, file, replicas, pre, post, needs, batch)
         return as_printed(self._run(work))
 
     def model(self, name: str) -> Model:

@@ -32,7 +32,7 @@ def test_each_replica_is_shown_its_own_slice_and_none_goes_to_the_integrated_gpu
     runtime.behave()
     before = len(runtime.sessions())
     with agent.connect() as mesh:
-        view = mesh.deploy("sliced", path, replicas=2, needs={"device_type": "gpu"})
+        view = mesh.deploy("sliced", path, replicas=2, needs={"device_model": "A100 1g.10gb"})
         assert [(one["device"], one["provider"]) for one in view["replicas"]] == [
             ("a/gpu1", "CUDA"),
             ("a/gpu2", "CUDA"),
@@ -41,6 +41,9 @@ def test_each_replica_is_shown_its_own_slice_and_none_goes_to_the_integrated_gpu
         assert seen == {one.uuid for one in SLICES}
         with pytest.raises(edgesched.TaskError, match=r"unplaceable: .*extra `openvino`"):
             mesh.deploy("integrated", path, needs={"device_id": "a/gpu0"})
+    for option, cause in (("--gpu-model=L4", "the model 'L4'"), ("--device-type=fpga", "no device of type")):
+        refused = agent.cli("model", "deploy", "absent", path, option)
+        assert refused.returncode == 1 and cause in refused.stderr
 
 
 def test_a_gpu_that_does_not_start_fails_a_deploy_that_demands_it_and_is_named_by_any_other(box):

@@ -85,6 +85,8 @@ def _lack(node: Node, version: Version) -> str | None:
     if _is_ruled_out(node, version):
         kind = version.needs.device_type or "gpu"
         nearest = min(node.profile.devices, key=lambda device: device.type != kind)
+        if version.needs.device_type not in (None, nearest.type):
+            return f"has no device of type {quoted(kind)}"
         return unwanted(version.needs, nearest, node.profile)
     if not node.profile.providers:
         return "has no onnxruntime (install edgesched with the extra `onnx`, and restart its agent)"

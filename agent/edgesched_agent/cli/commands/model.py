@@ -71,17 +71,7 @@ def deploy(
     async def run() -> ModelView:
         async with client.connect() as connection:
             bar = partial(terminal.progress_bar, name)
-            return await deploy_model(
-                connection,
-                name,
-                file,
-                replicas=replicas,
-                pre=pre,
-                post=post,
-                needs=needs,
-                batch=batch,
-                progress=bar,
-            )
+            return await deploy_model(connection, name, file, replicas, pre, post, needs, batch, bar)
 
     _show(client, run_interruptibly(run()))
 
