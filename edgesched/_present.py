@@ -8,7 +8,7 @@ import msgspec
 from edgesched import _dtypes, _values
 from edgesched._arguments import flatten
 from edgesched._errors import Failure, TaskError
-from edgesched._task import Output, Report
+from edgesched._task import REPEATED, Output, Report
 
 
 def present(report: Report, *, binary: bool = False, compact: bool = False) -> dict[str, Any]:
@@ -17,6 +17,8 @@ def present(report: Report, *, binary: bool = False, compact: bool = False) -> d
     A task with an output that the encoding cannot hold is shown as failed.
     """
     shown: dict[str, Any] = {"id": report.id, "state": report.state}
+    if report.repeated:
+        shown |= {"repeated": True, "note": REPEATED}
     if report.node is not None:
         shown |= {"node": report.node, "device": report.device}
     if report.version is not None:

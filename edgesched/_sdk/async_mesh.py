@@ -36,6 +36,10 @@ class AsyncTask:
     def __repr__(self) -> str:
         return f"<edgesched.AsyncTask {self.id}>"
 
+    @property
+    def repeated(self) -> bool:
+        return self._mesh._unchecked_client.is_repeated(self._ticket)
+
     def done(self) -> bool:
         return self._ended.is_set()
 

@@ -20,7 +20,7 @@ from edgesched._sdk.draft import Draft
 from edgesched._sdk.logs import Event, LogReader, Missing, Text
 from edgesched._sdk.target import Target
 from edgesched._sdk.values import Logs, Ref, Result, from_content, from_output, to_content
-from edgesched._task import Report
+from edgesched._task import REPEATED, Report
 from edgesched._text import ID_RULE, quoted
 from edgesched._wire import Cancel, DeleteData, Describe, Ended, Reply, Submit, Upload, Watch
 
@@ -37,6 +37,7 @@ class Ticket:
         "answered",
         "draft",
         "id",
+        "is_first",
         "may_have_expired",
         "number",
         "on_end",
@@ -51,6 +52,7 @@ class Ticket:
         self.patient = patient
         self.id = task_id
         self.draft = draft
+        self.is_first = True  # no other process sends it
         self.may_have_expired = False  # and so must only be asked for: to send it again could run it again
         self.number = -1  # of its latest request
         self.on_end = on_end
@@ -72,6 +74,8 @@ class Client:
         self.router = Router(self.connection.context, target.node)
         self.connection.on_routes = self.router.update
         self.router.outcomes.link = lambda: self.connection.link
+        self.connection.on_repeated = self._say_repeated
+        self._repeats_level = logging.WARNING
         self._chores = Chores()
         self._held: set[asyncio.Task[None]] = set()  # the chores of tasks not sent yet
         self._refused: deque[Ticket] = deque()  # patient ones
@@ -110,7 +114,9 @@ class Client:
         elif draft.large:
             self._hold(ticket, self._move_inputs(ticket, draft))
         else:
-            self._request(Submit(self.connection.next_number(), ticket.id, draft.body), ticket)
+            self._request(
+                Submit(self.connection.next_number(), ticket.id, draft.body, ticket.is_first), ticket
+            )
 
     async def accepted(self, ticket: Ticket, timeout_s: float | None) -> None:
         """Asks only when the caller does, so that the usual submit and result need no third message."""
@@ -128,6 +134,14 @@ class Client:
         ):
             raise ticket.outcome
         self.connection.note_accepted(ticket.number)
+
+    def is_repeated(self, ticket: Ticket) -> bool:
+        return ticket.report.repeated if ticket.report else ticket.number in self.connection.repeated
+
+    def _say_repeated(self, task_id: str) -> None:
+        """Only the first is a warning: a program that resumes its work may send thousands."""
+        log.log(self._repeats_level, "task %s: %s", task_id, REPEATED)
+        self._repeats_level = logging.INFO
 
     def patience_s(self, ticket: Ticket, since: float, timeout_s: float | None) -> float:
         """How long to wait for its end before asking again. Raises when the wait is over."""
@@ -253,7 +267,10 @@ class Client:
         if report.state == "rejected" and code != "conflict" and ticket.draft and ticket.draft.moved:
             self._chore(self._discard(ticket.draft.moved), None)
         if report.error:
-            self._end(ticket, error_of(report.error, report.exit_code))
+            error = error_of(report.error, report.exit_code)
+            if report.repeated:
+                error.add_note(REPEATED)
+            self._end(ticket, error)
         elif any(output.data is None and not output.kept for output in report.outputs):
             self._chore(self._fetch_outputs(ticket, report), ticket)
         else:
@@ -300,6 +317,7 @@ class Client:
             named=named,
             version=report.version,
             exit_code=report.exit_code,
+            repeated=report.repeated,
         )
         self._end(ticket, result)
 

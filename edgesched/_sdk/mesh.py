@@ -56,6 +56,11 @@ class Task:
     def __repr__(self) -> str:
         return f"<edgesched.Task {self.id}>"
 
+    @property
+    def repeated(self) -> bool:
+        """Whether its id was sent before, so that nothing was run now. Known once it is accepted."""
+        return self._watch.session.client.is_repeated(self._watch.ticket)
+
     def done(self) -> bool:
         return self._watch.ticket.outcome is not None or self._here().ticket.outcome is not None
 
@@ -95,6 +100,7 @@ class Task:
             inherited = watch.ticket
             watch = _Watch(session, self.id, inherited.draft, inherited.patient)
             watch.ticket.outcome, watch.ticket.report = inherited.outcome, inherited.report
+            watch.ticket.is_first = False
             watch.ticket.may_have_expired = time.monotonic() - self._made_at > OUTAGE_S
             if inherited.outcome is None:
                 session.hand_over(session.client.start, watch.ticket)

@@ -43,6 +43,7 @@ class Result:
     named: dict[str, Any] = field(default_factory=dict)  # the outputs again, by name
     version: int | None = None  # of the model that answered
     exit_code: int | None = None  # of a command
+    repeated: bool = field(default=False, compare=False)  # its id was sent before, so nothing was run now
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from edgesched._schema import new_id, parse_task, readable_id
 from edgesched._sdk import transfers
 from edgesched._sdk.connection import OUTAGE_S, Connection
 from edgesched._sdk.logs import LogReader
-from edgesched._task import Report, Task
+from edgesched._task import REPEATED, Report, Task
 from edgesched._wire import Cancel, Describe, Ended, Reply, Submit
 from edgesched_agent.cli import exits, terminal
 from edgesched_agent.cli.client import Client, client_options
@@ -133,7 +133,8 @@ async def _run(client: Client, task: Task, body: bytes, wait_s: float | None, st
         if task.account:
             await warn_if_unlisted(connection, task.account)
         answer: _Answer = asyncio.get_running_loop().create_future()
-        connection.request(Submit(connection.next_number(), task_id, body), answer.set_result)
+        number, connection.on_repeated = connection.next_number(), _say_repeated
+        connection.request(Submit(number, task_id, body, is_first=True), answer.set_result)
         try:
             report = await (_stream if streamed else _wait)(connection, task_id, answer, wait_s)
         except Unreachable as error:
@@ -142,7 +143,14 @@ async def _run(client: Client, task: Task, body: bytes, wait_s: float | None, st
             if not answer.done():
                 await _cancel(connection, task_id)
             raise
+        ended = answer.result() if answer.done() else None
+        if number in connection.repeated or (isinstance(ended, Ended) and ended.report.repeated):
+            report = msgspec.structs.replace(report, repeated=True)
         return await _with_large_outputs(connection, report) if client.as_json else report
+
+
+def _say_repeated(task_id: str) -> None:
+    terminal.remark(f"Task {task_id}: {REPEATED}")
 
 
 async def _stream(connection: Connection, task_id: str, answer: _Answer, timeout_s: float | None) -> Report:
