@@ -46,6 +46,7 @@ from edgesched_agent.notify import feed_watchdog, notify
 from edgesched_agent.peer_succession import PeerSuccession
 from edgesched_agent.settings import AgentError, Settings
 from edgesched_agent.succession import NameTaken, Succession
+from edgesched_agent.surroundings import Surroundings, settle_process
 from edgesched_agent.tls import load_certificate
 from edgesched_bitstreams.library import kernel_names
 
@@ -59,6 +60,7 @@ _RIVALS = {"--mqtt-port": " or an MQTT broker", "--http-port": " or a web server
 
 def run_agent(settings: Settings) -> None:
     """Runs until SIGTERM or SIGINT. Raises AgentError."""
+    settle_process()
     try:
         refuse_newer(settings.state_dir)
     except StateError as error:
@@ -196,6 +198,8 @@ async def _run_node(
     life: _Life,
 ) -> None:
     started_at, port = time.time(), link_port.getsockname()[1]
+    surroundings = Surroundings(settings)
+    await surroundings.review()  # before any driver is loaded
     watch = DeviceWatch(identity.name, settings.devices)
     await watch.start()
     devices = watch.devices
@@ -262,6 +266,7 @@ async def _run_node(
             group.create_task(node.logs.run())
             group.create_task(node.records.keep_saved(node.warn))
             group.create_task(health.run())
+            group.create_task(surroundings.run(node.warn, node.runner.pool.renew_kernel_workers))
             group.create_task(_follow_devices(watch, node, sensors, health))
             group.create_task(_keep_current(node, sensors, port))
             life.node = node

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from edgesched._limits import MIB
 
+FULL = "is full"
 _LEAST_BYTES = 8 * MIB  # for the files of a few kernels
 _LEAST_INODES = 64
 
@@ -33,7 +34,7 @@ def folder_fault(folder: Path, *, to_make: bool = False, to_execute: bool = Fals
     if (disk.f_blocks and disk.f_bavail * disk.f_frsize < _LEAST_BYTES) or (
         disk.f_files and disk.f_favail < _LEAST_INODES
     ):
-        return "is full"
+        return FULL
     return None
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from edgesched_agent.capacity.drivers import find_drivers
 from edgesched_agent.capacity.sensors import threaded
-from edgesched_agent.folder_checks import folder_fault, own_folder, pocl_cache, spare_caches
+from edgesched_agent.folder_checks import FULL, folder_fault, own_folder, pocl_cache, spare_caches
 from edgesched_agent.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,15 @@ def _has_pocl() -> bool:
     return any("pocl" in driver.source.lower() for driver in find_drivers()[0])
 
 
+def _made_anew(cache: Path) -> bool:
+    """PoCL makes its cache only as it loads, and builds nothing once that is deleted."""
+    with contextlib.suppress(OSError):
+        if not cache.exists() and _has_pocl():
+            cache.mkdir(mode=0o700, parents=True)
+            return True
+    return False
+
+
 class Surroundings:
     """Keeps this process's variables, which its children inherit, on folders that can be used."""
 
@@ -81,7 +90,6 @@ class Surroundings:
         self._settings = settings
         self._given = dict(os.environ)
         self._verdict = Verdict({}, [], {})
-        self._had_cache = False
         self._working_folder = ""
         self._looking: asyncio.Future[tuple[Verdict, bool]] | None = None
 
@@ -94,7 +102,7 @@ class Surroundings:
                 "the disk of the home, temporary or working folder does not answer, so tasks may hang"
             )
             return False
-        (verdict, has_cache), before, self._looking = self._looking.result(), self._verdict, None
+        (verdict, was_deleted), before, self._looking = self._looking.result(), self._verdict, None
         for note in verdict.notes:
             if note not in before.notes:
                 log.info("%s", note)
@@ -102,9 +110,8 @@ class Surroundings:
             del os.environ[name]
         os.environ.update({name: self._given[name] for name in before.variables if name in self._given})
         os.environ.update(verdict.variables)
-        is_stale = verdict.variables != before.variables or (self._had_cache and not has_cache)
-        self._verdict, self._had_cache = verdict, has_cache
-        return is_stale
+        self._verdict = verdict
+        return was_deleted or verdict.variables != before.variables
 
     async def run(self, warn: Callable[[str, str | None], None], renew_workers: Callable[[], None]) -> None:
         while True:
@@ -119,12 +126,17 @@ class Surroundings:
 
     def _look(self) -> tuple[Verdict, bool]:
         verdict = judge(self._settings, self._given, make=True)
+        state_dir = self._settings.state_dir
+        if (fault := folder_fault(state_dir)) and fault != FULL:  # the coordinator tells of a full disk
+            verdict.problems["state folder"] = (
+                f"the state folder {state_dir} {fault}, so nothing can be stored"
+            )
         if not self._enter_working_folder() and self._settings.functions:
             verdict.problems["working folder"] = (
                 "the agent's working folder was deleted, so functions cannot be imported from it; "
                 "restart the agent in the folder that has them"
             )
-        return verdict, os.access(pocl_cache(self._given | verdict.variables), os.F_OK)
+        return verdict, _made_anew(pocl_cache(self._given | verdict.variables))
 
     def _enter_working_folder(self) -> bool:
         """A deployment may delete it, and make it again."""

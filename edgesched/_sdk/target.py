@@ -51,7 +51,7 @@ def find_target(state_dir: StateDir = None, credential: str | None = None, peer:
     identity = read_state(folder / IDENTITY_FILE, Identity)
     if identity is None:
         raise Unreachable(
-            f"no agent has run with the state folder {folder}. Start one with `edgesched agent`, "
-            "name its folder with --state-dir, or set EDGESCHED_CREDENTIAL"
+            f"no agent has run with the state folder {folder}, or it was deleted. Start one with "
+            "`edgesched agent`, name its folder with --state-dir, or set EDGESCHED_CREDENTIAL"
         )
     return Target(parse_credential(identity.operator_credential), peers, folder, identity.name)

@@ -221,7 +221,7 @@ def _write_private(path: Path, text: str) -> None:
 async def _read_to_end(process: Process, last_lines: deque[str]) -> int:
     assert process.stdout is not None
     while output := await process.stdout.read(1 << 16):
-        for line in output.decode(errors="replace").splitlines():
+        for line in output.decode(errors="replace").strip().splitlines():
             log.debug("broker: %s", line)
             last_lines.append(line[:300])
     return await process.wait()

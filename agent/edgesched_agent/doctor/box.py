@@ -100,7 +100,9 @@ def _holder(lock: Path) -> int | None:
         with contextlib.suppress(OSError):
             for descriptor in Path(f"/proc/{pid}/fd").iterdir():
                 with contextlib.suppress(OSError):
-                    if descriptor.samefile(lock):
+                    if str(descriptor.readlink()) == f"{lock.resolve()} (deleted)" or descriptor.samefile(
+                        lock
+                    ):
                         return int(pid)
     return None
 

@@ -1,6 +1,7 @@
-"""The state folder: its files, its owner, and the room on its disk."""
+"""The state folder: its files, its owner, and the room on its disk. Also the other folders in use."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,7 @@ from edgesched._text import size_text
 from edgesched_agent.doctor.box import Box
 from edgesched_agent.doctor.finding import Finding, failure, ok, warning
 from edgesched_agent.formats import refuse_newer
+from edgesched_agent.surroundings import judge
 
 _LOW_BYTES = 1024 * MIB
 _FULL_INODES = 16
@@ -37,6 +39,16 @@ def check_disk(box: Box) -> list[Finding]:
         problem = f"{folder} is in memory, so a reboot loses this node's identity, ledger and data"
         findings.append(warning(problem, "Put --state-dir on a disk"))
     return findings
+
+
+def check_surroundings(box: Box, environment: Mapping[str, str]) -> list[Finding]:
+    """What an agent started from this shell would find. One that runs reports its own."""
+    if box.pid:
+        return []
+    verdict = judge(box.settings, environment, make=False)
+    told = (problem.partition("; ") for problem in verdict.problems.values())
+    findings = [*map(ok, verdict.notes), *(warning(what, fix[0].upper() + fix[1:]) for what, _, fix in told)]
+    return findings or [ok("the temporary folder, the kernel cache and the limit on open files will do")]
 
 
 def _room(folder: Path, disk: os.statvfs_result) -> Finding:

@@ -1,7 +1,7 @@
 """Runs all the checks at once, each within a limit."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -26,7 +26,8 @@ from edgesched_agent.settings import Settings
 _LIMIT_S = 20.0  # longer than a driver's probe may take
 
 
-async def examine(settings: Settings) -> list[Finding]:
+async def examine(settings: Settings, environment: Mapping[str, str]) -> list[Finding]:
+    """`environment` is what an agent would start with."""
     box = look_at(settings)
     browsing = asyncio.ensure_future(multicast.browse(box))
 
@@ -47,6 +48,7 @@ async def examine(settings: Settings) -> list[Finding]:
         "peers": joining.check_peers(box),
         "clock": on_thread(clock.check_clock),
         "disk": on_thread(disk.check_disk),
+        "environment": on_thread(partial(disk.check_surroundings, environment=environment)),
         "tls": on_thread(certificates.check_files),
         "broker": servers.check_broker(box),
         "etcd": servers.check_etcd(box),

@@ -1,6 +1,7 @@
 """Whether the token suits the state folder and the agents around, and whether those answer."""
 
 import asyncio
+import os
 from collections.abc import Sequence
 
 from edgesched._addresses import split_address
@@ -12,6 +13,7 @@ from edgesched._wire import Addresses, Attach, Changed, Inspect, Message, Openin
 from edgesched_agent.data.store import holds_data
 from edgesched_agent.doctor.box import Box, operator_of
 from edgesched_agent.doctor.finding import Finding, failure, ok, warning
+from edgesched_agent.identity import LOCK_FILE
 from edgesched_agent.record_store import has_company
 
 _COPY_IT = "Run `edgesched token` on a node of that mesh, and give what it prints as --token or --token-file"
@@ -51,6 +53,11 @@ def check_token(box: Box, seen: Sequence[Sighting]) -> list[Finding]:
 async def check_agent(box: Box) -> list[Finding]:
     if not box.pid:
         return [ok(f"none is running with the state folder {box.settings.state_dir}")]
+    if not os.path.lexists(box.settings.state_dir / LOCK_FILE):
+        problem = (
+            f"the state folder {box.settings.state_dir} was deleted while the agent (pid {box.pid}) runs"
+        )
+        return [failure(problem, "Restart the agent, with the mesh's token if it has other nodes")]
     if not (box.contact and box.identity and (token := box.stored_token)):
         return [ok(f"it is starting, as pid {box.pid}")]
     try:

@@ -106,6 +106,12 @@ class WorkerPool:
             if worker.user != run_as(policy, worker.group[0]):
                 self._outdate(worker)
 
+    def renew_kernel_workers(self) -> None:
+        """A driver settles on its cache folder as it loads. A board's has none."""
+        for worker in list(self._workers):
+            if EXECUTORS[worker.group[1]].needs_opencl and not self._board(worker.group):
+                self._outdate(worker)
+
     def workers(self, group: Group) -> list[Worker]:
         """Those that will take more jobs."""
         return [one for one in self._workers if one.group == group and not (one.dying or one.retiring)]
@@ -251,7 +257,8 @@ class WorkerPool:
             if local.opencl is None:
                 raise TaskError("unplaceable", f"device {device_id} has no OpenCL driver")
             # pyopencl imports numpy, whose BLAS would start a thread for each core.
-            environment = {"OPENBLAS_NUM_THREADS": "1", **local.opencl.environment}
+            # Its own cache saves nothing here, and stops every kernel where HOME cannot be written.
+            environment = {"OPENBLAS_NUM_THREADS": "1", "PYOPENCL_NO_CACHE": "1", **local.opencl.environment}
         else:
             environment = self._variables(device_id)
         try:

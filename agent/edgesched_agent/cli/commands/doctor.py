@@ -59,11 +59,13 @@ def _examine(settings: Settings) -> list[Finding]:
     from edgesched_agent.doctor.examination import examine
 
     logging.disable()  # what the parts would log is among the findings
+    environment = dict(os.environ)
     with ExitStack() as stack:
         with suppress(OSError):  # a full disk is for a check to report
             # Drivers make a cache as they load.
-            os.environ["XDG_CACHE_HOME"] = stack.enter_context(tempfile.TemporaryDirectory())
-        return run_interruptibly(examine(settings))
+            cache = stack.enter_context(tempfile.TemporaryDirectory())
+            os.environ.update(XDG_CACHE_HOME=cache, POCL_CACHE_DIR=cache)
+        return run_interruptibly(examine(settings, environment))
 
 
 def _lines(findings: Sequence[Finding]) -> Iterator[Text]:
