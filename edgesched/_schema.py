@@ -142,6 +142,7 @@ def _reword(message: str, within: str | None = None) -> str:
             hint += '. To pass a dict to a function, write {"data": {...}}'
         return f"unknown field {quoted(field)}{f' in {place}' if place else ''}{hint}"
     problem, _, place = message.partition(" - at `$")
+    problem = problem.replace("Number out of range", "Expected a finite number")
     place = (within or "") + place
     return f"{place.strip('.`') or 'the task'}: {problem[0].lower()}{problem[1:300]}"
 

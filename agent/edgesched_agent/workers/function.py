@@ -24,25 +24,38 @@ class FunctionExecutor:
     def __init__(self, setup: Setup, warmup: Warmup) -> None:
         self._targets = setup.functions
         self._code = UserCode(setup.working_directory)
+        self._last: object = None  # the function that was called last
 
     def load(self, job: Job) -> "_Function":
         task = job.task
         if (target := self._targets.get(task.entry)) is None:
             hint = suggestion(task.entry, self._targets)
             raise TaskError("invalid", f"this node has no function {quoted(task.entry)}{hint}")
-        return _Function(self._code.load(target), self._code)
+        return _Function(self._code.load(target), self._call)
+
+    def _call(self, name: str, function: Callable[..., Any], values: list[Any]) -> Any:
+        if function is not self._last:
+            self._code.unpatch()
+            self._last = function
+        return self._code.call(name, function, *values)
+
+    def restore(self) -> None:
+        self._code.restore()
+
+    def is_current(self) -> bool:
+        return self._code.is_current()
 
 
 class _Function:
-    def __init__(self, function: Callable[..., Any], code: UserCode) -> None:
+    def __init__(self, function: Callable[..., Any], call: Callable[..., Any]) -> None:
         self._function = function
-        self._code = code
+        self._call = call
 
     def run(self, job: Job, spool_prefix: str) -> Outcome:
         args = job.task.args
         values = [_argument(job, index, arg) for index, arg in enumerate(args) if arg.mode != "out"]
         started = perf_counter()
-        returned = self._code.call(job.task.entry, self._function, *values)
+        returned = self._call(job.task.entry, self._function, values)
         run_ms = (perf_counter() - started) * 1e3
         outputs = _outputs(job.task, returned)
         return Outcome(produce(outputs, spool_prefix), run_ms=run_ms)

@@ -182,6 +182,6 @@ class ProcessState:
         return True
 
     def restore_all_names(self) -> None:
-        """Also in the modules that the user's do not name, which takes too long to do after every call."""
+        """Also in the modules that the user's do not name."""
         for names in self._names.values():
             names.restore()

@@ -1,24 +1,45 @@
-"""Notices when a file that a worker's Python code was made from has changed."""
+"""Notices when a file that a worker's Python code was made from has changed.
 
+It wraps Python's loaders and `open`. An audit hook would do, but halves the speed of `copy.deepcopy`.
+"""
+
+import builtins
 import contextlib
 import functools
+import io
 import os
 import site
 import stat
 import sys
-from collections.abc import Iterator
-from importlib.util import source_from_cache
+from collections.abc import Callable, Iterator
+from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from pathlib import Path
 from time import monotonic
 from typing import Any
+
+import numpy as np
 
 _Stamp = tuple[int, int, int, int] | None  # None: there is no such file
 
 _CHECKED_EACH_CALL = 256
 _SWEEP_S = 1.0
 _SWEEP_SHARE = 0.01  # of the time, at most
-_IMPORTER = "importlib._bootstrap_external"
+_OPENERS = ((builtins, "open"), (io, "open"), (np, "loadtxt"), (np, "genfromtxt"))  # numpy has its own `open`
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
+
+
+class _Opener:
+    """Not a function, which would become a method where a class keeps it, as the built-in `open` does not."""
+
+    def __init__(self, original: Callable[..., Any], note: Callable[[object, bool], None]) -> None:
+        functools.update_wrapper(self, original)
+        self.original, self._note = original, note
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        mode = args[1] if len(args) > 1 else options.get("mode")
+        is_write = isinstance(mode, str) and not set(mode).isdisjoint("wax+")
+        self._note(args[0] if args else options.get("file", options.get("fname")), is_write)
+        return self.original(*args, **options)
 
 
 class Sources:
@@ -31,29 +52,44 @@ class Sources:
     def __init__(self) -> None:
         folders = {*site.getsitepackages(), site.getusersitepackages(), str(Path(os.__file__).parent)}
         self._installed = tuple(f"{folder}/" for folder in folders)
-        self._folders = {folder: stamp for folder in folders if (stamp := _stamp(folder))}
+        self._folders = {folder: _stamp(folder) for folder in folders}
         self._stamps: dict[str, _Stamp] = {}
         self._each_call: list[str] = []
         self._data: set[str] = set()  # those that are not modules
+        self._written: set[str] = set()
         self._is_loading = False
         self._sweep_at = 0.0
-        note = self._note
+        get_data, create_module = SourceFileLoader.get_data, ExtensionFileLoader.create_module
 
-        def hook(event: str, args: tuple[Any, ...]) -> None:  # called for every `id()`, so it must be quick
-            if event == "open" or event == "import":
-                note(event, args)
+        def noting_source(loader: SourceFileLoader, path: str) -> bytes:
+            self._note_source(_absolute(loader.path), _absolute(path))
+            return get_data(loader, path)
 
-        sys.addaudithook(hook)
+        def noting_extension(loader: ExtensionFileLoader, spec: Any) -> Any:
+            self._add(_absolute(loader.path))
+            return create_module(loader, spec)
+
+        SourceFileLoader.get_data = noting_source  # type: ignore[assignment]
+        ExtensionFileLoader.create_module = noting_extension  # type: ignore[assignment]
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         known, self._is_loading = set(self._data), True
+        openers = [
+            (module, name, _Opener(getattr(module, name), self._note_data)) for module, name in _OPENERS
+        ]
+        for module, name, opener in openers:
+            setattr(module, name, opener)
         try:
             yield
         finally:
             self._is_loading = False
+            for module, name, opener in openers:
+                if getattr(module, name) is opener:
+                    setattr(module, name, opener.original)
             for path in self._data - known:
-                if _stamp(path) != self._stamps[path]:  # the import's own cache, lock or temporary file
+                is_deleted = self._stamps[path] is not None and _stamp(path) is None
+                if path in self._written or is_deleted:  # the import's own cache, log or temporary file
                     self._drop(path)
 
     def changed(self) -> list[str]:
@@ -84,41 +120,25 @@ class Sources:
         before, self._folders = self._folders, {folder: _stamp(folder) for folder in self._folders}
         return self._folders != before
 
-    def _note(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "import":
-            if args[1]:  # only an extension module comes with its file
-                self._add(_absolute(args[1]))
-            return
-        caller = sys._getframe(1).f_back
-        is_import = caller is not None and caller.f_globals.get("__name__") == _IMPORTER
-        is_read = args[2] & os.O_ACCMODE == os.O_RDONLY
-        if isinstance(args[0], int) or not (is_import or self._is_loading or (self._data and not is_read)):
-            return
-        path = _absolute(args[0])
-        if not is_read:
-            if path in self._data:  # the code's own notes, which it knows of
-                self._drop(path)
-        elif is_import and path.endswith(".pyc"):
-            self._add_compiled(path)
-        elif is_import and path.endswith(".py"):
-            self._add(path)
-        elif (is_import or self._is_loading) and path not in self._stamps and _may_be_file(path):
-            self._add(path)
-            if not path.endswith(".py"):
+    def _note_source(self, source: str, read: str) -> None:
+        self._add(source)
+        if not read.endswith(".pyc"):
+            self._note_data(read)
+        # Python trusts this cache if the source has its old size, and was edited within the same second.
+        elif self.is_own(source) and Path(source).stat().st_ctime_ns >= Path(read).stat().st_mtime_ns:
+            raise OSError("the source is newer")  # the importer then compiles it
+
+    def _note_data(self, file: object, is_write: bool = False) -> None:
+        if self._is_loading and isinstance(file, str | bytes | os.PathLike):
+            path = _absolute(file)
+            if is_write:
+                self._written.add(path)
+            elif path not in self._stamps and _may_be_file(path):
+                self._add(path)
                 self._data.add(path)
 
-    def _add_compiled(self, path: str) -> None:
-        try:
-            source = source_from_cache(path)
-        except ValueError:  # it has no source
-            return self._add(path)
-        self._add(source)
-        # Python trusts this cache if the source has its old size, and was edited within the same second.
-        if self.is_own(source) and os.stat(source).st_ctime_ns >= os.stat(path).st_mtime_ns:  # noqa: PTH116
-            raise OSError("the source is newer")  # the importer then compiles it
-        return None
-
     def _add(self, path: str) -> None:
+        self._data.discard(path)
         if path not in self._stamps:
             self._stamps[path] = _stamp(path)
             if not path.startswith(self._installed) and len(self._each_call) < _CHECKED_EACH_CALL:
@@ -133,7 +153,7 @@ class Sources:
 
 @functools.cache
 def sources() -> Sources:
-    """There is one in a process, since an audit hook cannot be removed."""
+    """There is one in a process, as there is one of each loader."""
     return Sources()
 
 

@@ -32,7 +32,6 @@ class UserCode:
         self._sources = sources()
         self._state = self._state_before = ProcessState()
         self._modules: set[str] = set()
-        self._last: object = None  # the function that was called last
         self._is_restored = True
 
     def is_current(self) -> bool:
@@ -45,7 +44,7 @@ class UserCode:
             return False
         self._sources.forget_own()
         self._state = self._state_before
-        self._state.restore_all_names()
+        self.unpatch()
         self.restore()
         return self._is_restored
 
@@ -53,10 +52,14 @@ class UserCode:
         """Undoes what a call has done to the process."""
         self._is_restored = self._state.restore()
 
+    def unpatch(self) -> None:
+        """Undoes a patch to any module of the standard library. Too slow to do after every call."""
+        self._state.restore_all_names()
+
     def load(self, target: str) -> Callable[..., Any]:
         """`target` is "module:callable"."""
         importlib.invalidate_caches()  # the file may have appeared since an import that failed
-        self._state.restore_all_names()
+        self.unpatch()
         try:
             with self._sources.loading():
                 function: object = pkgutil.resolve_name(target)
@@ -74,9 +77,6 @@ class UserCode:
 
     def call(self, name: str, function: Callable[..., Any], *values: Any) -> Any:
         """Follow it with `restore`."""
-        if function is not self._last:
-            self._state.restore_all_names()
-            self._last = function
         context = contextvars.copy_context()
         try:
             returned = context.run(function, *values)
@@ -104,7 +104,7 @@ def _add_to_path(folder: str) -> None:
 def _describe(error: BaseException) -> str:
     """The exception's type and message, then its last frames, without the worker's own."""
     summary = "".join(traceback.format_exception_only(error)).strip()[:_SUMMARY_CHARACTERS]
-    ours = (__name__, "importlib", "pkgutil", "asyncio")
+    ours = (__name__, sources.__module__, "importlib", "pkgutil", "asyncio")
     frames = [
         (frame, line)
         for frame, line in traceback.walk_tb(error.__traceback__)

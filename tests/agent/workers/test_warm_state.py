@@ -1,0 +1,237 @@
+"""A warm worker answers as a new one would, but for its modules' globals."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+from tests import models
+from tests.agent.workers.conftest import NO_OPENCL
+from tests.agent.workers.rig import Rig, as_json, call
+from tests.mesh.kit import refusal
+from tests.replica_worker import Worker
+
+MODULE = """
+import ctypes, decimal, gc, io, locale, math, os, random, resource, signal, socket, sys, tempfile
+import contextvars, time, warnings
+import numpy as np
+
+CALLS = []
+NOTE = contextvars.ContextVar("note", default=None)
+os.environ["SET_AT_IMPORT"] = "1"
+decimal.getcontext().prec = 9
+
+def run(code, expression):
+    CALLS.append(1)
+    exec(code)
+    return repr(eval(expression)), len(CALLS)
+
+async def run_async(code, expression):
+    return run(code, expression)
+"""
+LEFT_BEHIND = {
+    "os.chdir('/')": "os.getcwd()",
+    "os.chdir(gone := tempfile.mkdtemp()); os.rmdir(gone)": "os.path.exists('own.py')",
+    "os.environ['NEW'] = '1'; del os.environ['SET_AT_IMPORT']": "os.popen('echo $NEW/$SET_AT_IMPORT').read()",
+    "os.environ['TZ'] = 'XYZ-7:13'; time.tzset()": "time.localtime(0)",
+    "os.umask(0o123)": "os.popen('umask').read()",
+    "sys.path.insert(0, '/')": "sys.path",
+    "sys.setrecursionlimit(99)": "sys.getrecursionlimit()",
+    "sys.stdout = io.StringIO()": "type(sys.stdout)",
+    "np.seterr(all='raise')": "np.geterr()",
+    "np.set_printoptions(precision=1)": "np.array([1 / 3])",
+    "decimal.getcontext().prec = 2": "decimal.Decimal(1) / 3",
+    "warnings.simplefilter('error')": "warnings.filters",
+    "locale.setlocale(locale.LC_ALL, 'C.UTF-8')": "locale.setlocale(locale.LC_ALL)",
+    "signal.signal(signal.SIGUSR1, signal.SIG_IGN)": "signal.getsignal(signal.SIGUSR1)",
+    "signal.pthread_sigmask(signal.SIG_BLOCK, [2])": "signal.pthread_sigmask(signal.SIG_BLOCK, [])",
+    "signal.alarm(100)": "signal.getitimer(signal.ITIMER_REAL)",
+    "resource.setrlimit(7, (99, resource.getrlimit(7)[1]))": "resource.getrlimit(7)",
+    "socket.setdefaulttimeout(1)": "socket.getdefaulttimeout()",
+    "gc.disable()": "gc.isenabled()",
+    # Toward zero, on x86-64 and on ARM.
+    "[ctypes.CDLL(None).fesetround(mode) for mode in (0xC00, 0xC00000)]": "(float('1') / 10).hex()",
+    "NOTE.set(1)": "NOTE.get()",
+    "math.pi = 3": "math.pi",
+    "np.pi = np.ones(2)": "np.pi",
+    "import builtins; builtins.round = int": "round(1.9)",
+    "tempfile.tempdir = '/'": "tempfile.gettempdir()",
+}
+FUNCTIONS = {"run": "own:run", "run_async": "own:run_async", "other": "other:run"}
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("own")
+    (folder / "own.py").write_text(MODULE)
+    (folder / "other.py").write_text(MODULE + "random.seed(5); np.random.seed(5)")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        rig = Rig(NO_OPENCL, tmp_path_factory.mktemp("spool"), FUNCTIONS)
+        yield rig
+        rig.close()
+
+
+def run(rig, code, expression, function="run"):
+    """What the expression gives after the code, and how many calls the module has had."""
+    return rig.values(call(function, as_json(code), as_json(expression)))
+
+
+@pytest.mark.parametrize("function", ["run", "run_async"])
+@pytest.mark.parametrize(("code", "expression"), LEFT_BEHIND.items())
+def test_what_a_call_does_to_the_process_is_undone_and_its_globals_stay(own, code, expression, function):
+    before, calls = run(own, "", expression, function)
+    assert run(own, code, expression, function)[0] != before
+    assert run(own, "", expression, function) == [before, calls + 2]
+
+
+def test_what_the_import_did_stays_and_a_call_that_raises_is_undone_too(own):
+    own.fails(call("run", as_json("os.environ.clear()"), as_json("1 / 0")), "raised")
+    assert run(own, "", "os.environ['SET_AT_IMPORT'], decimal.getcontext().prec")[0] == "('1', 9)"
+
+
+def test_a_seed_lasts_for_its_call_or_if_the_import_set_it_for_every_call(own):
+    draw, seen = "random.getrandbits(64), np.random.bytes(8)", []
+    for code in ("random.seed(1); np.random.seed(1)", "", "") * 2:
+        seen.append(eval(run(own, code, draw)[0]))
+    assert seen[0] == seen[3] and len({number for pair in seen for number in pair}) == 10
+    first = run(own, "", draw, "other")[0]
+    run(own, "random.seed(1)", draw, "other")
+    assert run(own, "", draw, "other")[0] == first
+
+
+def test_one_function_cannot_patch_another(own):
+    run(own, "import hashlib; hashlib.md5 = None", "0")
+    assert "md5" in run(own, "import hashlib", "hashlib.md5", "run_async")[0]
+    run(own, "import msgspec; msgspec.patched = True", "0")
+    assert run(own, "import msgspec", "hasattr(msgspec, 'patched')", "other")[0] == "False"
+
+
+def test_what_cannot_be_undone_takes_a_new_worker(own):
+    before = run(own, "", "resource.getrlimit(7)")[0]
+    run(own, "resource.setrlimit(7, (99, 99)); os.getuid() or os.setuid(65534)", "0")
+    assert run(own, "", "resource.getrlimit(7)") == [before, 1]
+
+
+EDITED = """
+import json, pathlib
+from package import helper
+
+SETTING = json.loads(pathlib.Path("setting.json").read_text())
+CALLS = []
+
+def f(*_):
+    import late
+    CALLS.append(1)
+    pathlib.Path("input.txt").read_text()
+    return [1, helper.N, SETTING, late.N, len(CALLS)]
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, new_rig, monkeypatch):
+    (tmp_path / "package").mkdir()
+    files = {"edited.py": EDITED, "package/helper.py": "N = 1", "late.py": "N = 1", "setting.json": "1"}
+    for name, text in (files | {"package/__init__.py": "", "input.txt": "1"}).items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    return tmp_path
+
+
+def edit(path, old, new):
+    """Keeps the size and the time, by which Python judges its cache of compiled code."""
+    before = path.stat()
+    path.write_text(path.read_text().replace(old, new))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def check_edits(folder, ask, refusal):
+    assert ask() == [1, 1, 1, 1, 1]
+    edit(folder / "input.txt", "1", "2")
+    assert ask() == [1, 1, 1, 1, 2]
+    edit(folder / "edited.py", "[1,", "[2,")
+    assert ask() == [2, 1, 1, 1, 1]
+    edit(folder / "package/helper.py", "1", "2")
+    assert ask() == [2, 2, 1, 1, 1]
+    edit(folder / "setting.json", "1", "2")
+    assert ask() == [2, 2, 2, 1, 1]
+    edit(folder / "late.py", "1", "2")
+    assert ask() == [2, 2, 2, 2, 1]
+    edit(folder / "package/helper.py", "2", "(")
+    assert "SyntaxError" in refusal()
+    edit(folder / "package/helper.py", "(", "3")
+    assert [ask(), ask()] == [[2, 3, 2, 2, 1], [2, 3, 2, 2, 2]]
+
+
+def test_a_function_follows_the_files_that_it_was_made_from(folder, new_rig):
+    rig = new_rig({"f": "edited:f"})
+    check_edits(folder, lambda: rig.values(call("f"))[0], lambda: rig.fails(call("f"), "build_failed"))
+
+
+def test_so_does_a_models_post_while_its_replica_stays_loaded(folder):
+    path = models.scaler(folder / "m.onnx", 2)
+    with Worker(path, os.environ | {"PYTHONPATH": str(folder)}, post="edited:f") as worker:
+
+        def ask():
+            return eval(worker.infer(np.ones(4, "f").tobytes()))
+
+        check_edits(folder, ask, lambda: refusal(ask).message)
+
+
+def test_what_pre_does_to_the_process_reaches_neither_post_nor_the_next_request(folder):
+    (folder / "both.py").write_text(
+        "import os\n"
+        "def pre(raw):\n    os.environ['N'] = os.environ.get('N', '') + '1'\n"
+        "    return [[len(os.environ['N'])] * 4]\n"
+        "def post(outputs):\n    return [outputs['y'][0, 0], os.environ.get('N')]\n"
+    )
+    path = models.scaler(folder / "m.onnx", 2)
+    with Worker(path, os.environ | {"PYTHONPATH": str(folder)}, pre="both:pre", post="both:post") as worker:
+        assert [worker.infer(b"") for _ in range(2)] == [b"[2.0,null]"] * 2
+
+
+def test_a_release_that_is_swapped_by_a_link_is_followed(folder, new_rig, monkeypatch):
+    for number in "12":
+        (folder / number).mkdir()
+        (folder / number / "app.py").write_text(f"def f(): return {number}")
+    monkeypatch.setenv("PYTHONPATH", f"{folder / 'current'}:{os.environ.get('PYTHONPATH', '')}".rstrip(":"))
+    rig = new_rig({"f": "app:f"})
+    for number in "12":
+        (folder / "current").unlink(missing_ok=True)
+        (folder / "current").symlink_to(number)
+        assert rig.values(call("f")) == [int(number)]
+
+
+def test_an_installed_package_that_is_upgraded_is_followed(folder, new_rig, monkeypatch):
+    monkeypatch.setenv("PYTHONUSERBASE", str(folder / "user"))
+    packages = folder / f"user/lib/python3.{sys.version_info.minor}/site-packages"
+    (packages / "library").mkdir(parents=True)
+    (folder / "app.py").write_text(
+        f"import sys; sys.path.append({str(packages)!r})\nimport library\ndef f(): return library.N"
+    )
+    rig = new_rig({"f": "app:f"})
+    for number in (1, 10):
+        (packages / "library/__init__.py").write_text(f"N = {number}")
+        (packages / f"library-{number}.dist-info").mkdir()
+        assert rig.values(call("f")) == rig.values(call("f")) == [number]
+
+
+def test_a_file_that_appears_or_that_numpy_read_counts_but_the_imports_own_log_does_not(folder, new_rig):
+    (folder / "app.py").write_text(
+        "import numpy as np\n"
+        "CALLS, N = [], float(np.loadtxt('input.txt'))\n"
+        "try: N = int(open('override.txt').read())\n"
+        "except FileNotFoundError: pass\n"
+        "open('log.txt').read()\n"
+        "LOG = open('log.txt', 'a', buffering=1)\n"
+        "def f():\n    CALLS.append(LOG.write('called\\n'))\n    return N, len(CALLS)"
+    )
+    (folder / "log.txt").touch()
+    rig = new_rig({"f": "app:f"})
+    assert [rig.values(call("f")) for _ in range(2)] == [[1, 1], [1, 2]]
+    edit(folder / "input.txt", "1", "2")
+    assert rig.values(call("f")) == [2, 1]
+    (folder / "override.txt").write_text("3")
+    assert rig.values(call("f")) == [3, 1]
