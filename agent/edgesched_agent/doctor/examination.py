@@ -37,10 +37,14 @@ async def examine(settings: Settings, environment: Mapping[str, str]) -> list[Fi
     async def once_browsed(check: Callable[[Box, Sequence[Sighting]], list[Finding]]) -> list[Finding]:
         return await threaded(partial(check, box, await browsing))()
 
+    async def check_models() -> list[Finding]:
+        await asyncio.wait([browsing])  # on a small box, loading a runtime would delay mDNS past its time
+        return await models.check_models(box)
+
     checks = {
         "agent": joining.check_agent(box),
         "drivers": devices.check_drivers(box),
-        "models": models.check_models(box),
+        "models": check_models(),
         "permissions": on_thread(devices.check_permissions),
         "multicast": once_browsed(multicast.check_multicast),
         "ports": on_thread(ports.check_ports),
