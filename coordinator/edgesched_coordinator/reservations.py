@@ -9,11 +9,6 @@ _SLACK = 1e-9  # ten tenths must fit in one
 MODEL_PLACES = 64  # on each node
 
 
-def devices_held(device_id: str, demand: Demand) -> tuple[str, ...]:
-    """Where an attempt runs. A model task only waits for a replica, which may be anywhere."""
-    return () if demand.places else (device_id, *demand.others)
-
-
 class Reservations:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile

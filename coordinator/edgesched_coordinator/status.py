@@ -19,7 +19,6 @@ from edgesched._views import (
 from edgesched_coordinator.draining import Progress
 from edgesched_coordinator.models.sites import is_open
 from edgesched_coordinator.nodes import Node
-from edgesched_coordinator.reservations import devices_held
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.score import Facts
 
@@ -110,7 +109,7 @@ def _state(node: Node, drain: DrainView | None) -> Literal["ready", "draining", 
 def _node_view(node: Node, facts: Facts, stored_bytes: int, drain: DrainView | None) -> NodeView:
     profile, load = node.profile, node.load
     running = Counter(
-        device for one in node.attempts.values() for device in devices_held(one.slot.device.id, one.demand)
+        device for one in node.attempts.values() for device in (one.slot.device.id, *one.demand.others)
     )
     cores = {node.slots[0].device.id: round(node.reservations.cpus, 6)}
     replicas = [replica for replica in node.replicas.values() if replica.state != "failed"]

@@ -7,7 +7,6 @@ from functools import partial
 from edgesched._advert import Advert, Device, DeviceLoad, DeviceState
 from edgesched_agent.http.metrics.scrape import Scrape, scaled
 from edgesched_agent.node import Node
-from edgesched_coordinator.reservations import devices_held
 
 
 def add_node(scrape: Scrape, node: Node) -> None:
@@ -28,7 +27,7 @@ def add_node(scrape: Scrape, node: Node) -> None:
 
     attempts, workers = node.runner.attempts, node.runner.pool.living()
     assigns = (one.assign for one in attempts.report(time.monotonic()) if not one.finished)
-    running = Counter(device for one in assigns for device in devices_held(one.device, one.demand))
+    running = Counter(device for one in assigns for device in (one.device, *one.demand.others))
     gauge("node_cpus_reserved", "The cores that tasks hold.", attempts.reservations.cpus)
     processes = Counter((worker.group[2], worker.is_idle) for worker in workers)
     for device in profile.devices:
