@@ -19,12 +19,15 @@ typedef struct { char tag[3]; struct { short s; double d; } parts[2]; float3 at;
 typedef struct { float3 at; float mass; } Body;
 struct Tagged { int kind; union { float f; int i; } value; };
 typedef struct { int count; float samples[5000]; } Huge;
+typedef struct { uchar a, _pad0[3]; float b; } Spelled;
 typedef float Row[3];
 """
 # Each is a parameter of one kernel, with the number that it reads from its last element.
 READS = {
     "Padded": "p.a + p.b",
     "Packed": "p.a + p.b",
+    "Spelled": "p.a + p.b",
+    "uchar": "p",
     "Point": "p.z",
     "Nested": "p.parts[1].s + p.parts[1].d + p.at.z + p.on",
     "Body": "p.mass",
@@ -88,6 +91,7 @@ RIGHT = {
     "aligned": ("Padded", structs(AB, 1, 2.5), 3.5),
     "other names": ("Padded", structs("u1,f4", 1, 2.5), 3.5),
     "stated padding": ("Padded", structs([AB[0], ("pad", "u1", 3), AB[1]], 1, 9, 2.5, align=False), 3.5),
+    "padding spelled out in C": ("Spelled", structs(AB, 1, 2.5), 3.5),
     "big endian": ("Padded", structs([("a", "u1"), ("b", ">f4")], 1, 2.5), 3.5),
     "strided": ("Padded", structs(AB, 1, 2.5).repeat(2)[::2], 3.5),
     "raw bytes": ("Padded", structs(AB, 1, 2.5).tobytes(), 3.5),
@@ -130,6 +134,8 @@ WRONG = {
         structs([("samples", "f4", 5000), ("count", "i4")], 0, 7),
         "at byte 4",
     ),
+    "huge, of another type": ("Huge", structs([("count", "f4"), ("samples", "f4", 5000)], 7, 0), "'count'"),
+    "floats for bytes": ("uchar", np.zeros(2, cltypes.float2), "dtype uint8"),
     "floats for a mixed struct": ("Padded", counting(2, 2), "a structured array or bytes"),
     "part of a struct": ("Padded", np.zeros(10, "u1"), "whole structs of 8 bytes"),
     "doubles for floats": ("Point", counting(2, 3, dtype="f8"), "dtype float32"),

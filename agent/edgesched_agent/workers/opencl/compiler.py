@@ -17,6 +17,7 @@ from edgesched_agent.workers.opencl.driver import Driver
 
 MAX_STRUCT_BYTES = 16 * _limits.KIB  # two copies must fit in constant memory, which may be 64 KiB in all
 INTEGER, REAL, STRUCT, UNION = 1, 8, 12, 13  # what __builtin_classify_type gives
+_PADDING = re.compile(r"_*(?:pad|padding|reserved|unused)_?\d*_*")
 _BLAMED = re.compile(r"edgesched_question_(\d+):")
 # 1 and -1 as each type holds them, the widest integer first.
 _PATTERNS = [(code, struct.pack(f"<{code}", 1), struct.pack(f"<{code}", -1)) for code in "qihbdfe"] + [
@@ -83,13 +84,13 @@ class Compiler:
         }
 
     def members(self, name: str, paths: tuple[str, ...]) -> dict[str, Facts]:
-        """Of those paths, such as `corners[0].x`, that the struct has."""
+        """Of those paths, such as `corners[0].x`, that the struct has; and of members named as padding."""
         if (name, paths) not in self._members:
             words = {word.decode() for word in re.findall(rb"[A-Za-z_]\w*", self._text)}
             answers = self._ask(
                 {
                     path: _facts(f"__builtin_offsetof({name}, {path})", f"(({name} *)0)->{path}")
-                    for path in paths
+                    for path in (*paths, *sorted(filter(_PADDING.fullmatch, words)))
                     if words.issuperset(path.replace("[0]", "").split("."))
                 }
             )

@@ -23,7 +23,7 @@ _ALIKE = {"bool": "int8", "complex64": "float32", "complex128": "float64"}
 _LAYOUTS = {dtype: layout for layout, dtype in NUMBERS.items()}
 _MAX_NAMED = 256
 _NUMBERS_SHOWN = 12
-_ALIGN = "; make the dtype with align=True, or with pyopencl.tools.match_dtype_to_c_struct"
+_ALIGN = " as align=True or pyopencl.tools.match_dtype_to_c_struct gives"
 
 
 def mismatch(parameter: Parameter, arg: Arg, members: Members) -> str | None:
@@ -78,17 +78,24 @@ def _struct_mismatch(parameter: Parameter, given: Layout, by_value: bool, member
         return None
     if parameter.dtype and not parameter.is_struct and (parameter.lanes == 1 or by_value):
         kinds = [dtype for dtype in ITEM_BYTES if _bits(dtype) == _bits(parameter.dtype)]
-        return None if size == 1 or any(map(given.is_made_of, kinds)) else f"dtype {parameter.dtype}"
+        return None if any(map(given.is_made_of, kinds)) else f"dtype {parameter.dtype}"
     if given.size_bytes != size:
         return _describe(parameter) + _ALIGN * (parameter.is_struct and not given.aligned)
     layout = _layout(given)
     named = dict(islice(_paths(given), _MAX_NAMED)) if parameter.is_struct else {}
     for path, facts in members(parameter.type_name, tuple(named)).items() if named else ():
+        start, end = facts.offset, facts.offset + facts.size_bytes
+        if path not in named:  # the struct spells out padding that the array leaves as a gap
+            layout = layout[:start] + layout[start:end].replace(".", "?") + layout[end:]
+            continue
         offset, field = named[path]
-        if facts.offset != offset:
-            return f"its member {quoted(path)} at byte {facts.offset}, not {offset}"
-        if _is_member(field, facts):  # of a union too, whose layout shows only the first
-            layout = layout[:offset] + "?" * facts.size_bytes + layout[offset + facts.size_bytes :]
+        if start != offset:
+            return f"its member {quoted(path)} at byte {start}, not {offset}"
+        is_number = _kind(field) is not None and facts.kind in (INTEGER, REAL)
+        if is_number and (_kind(field), field.size_bytes) != (facts.kind, facts.size_bytes):
+            return f"another type for {quoted(path)}, in {_describe(parameter)}"
+        if is_number or facts.kind == UNION:  # a union's layout shows only its first member
+            layout = layout[:start] + "?" * facts.size_bytes + layout[end:]
     if all(
         wanted in (".", found) or found == "?"
         for wanted, found in zip(parameter.layout or "", layout, strict=False)
@@ -97,12 +104,11 @@ def _struct_mismatch(parameter: Parameter, given: Layout, by_value: bool, member
     return _describe(parameter)
 
 
-def _is_member(field: Field, facts: Facts) -> bool:
-    if facts.kind == UNION:
-        return True
-    if not isinstance(field.type, str) or field.shape or field.size_bytes != facts.size_bytes:
-        return False
-    return facts.kind == (REAL if "float" in field.type else INTEGER if "int" in field.type else None)
+def _kind(field: Field) -> int | None:
+    """As the compiler would class it, if it is one number."""
+    if not isinstance(field.type, str) or field.shape:
+        return None
+    return REAL if "float" in field.type else INTEGER if "int" in field.type else None
 
 
 def _paths(given: Layout, prefix: str = "", start: int = 0) -> Iterator[tuple[str, tuple[int, Field]]]:
