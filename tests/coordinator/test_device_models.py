@@ -5,9 +5,13 @@ from msgspec.structs import replace
 
 from edgesched._advert import Advert, Device, Load
 from edgesched._errors import TaskError
+from edgesched._task import Needs
 from edgesched._wire import Changed, Preempt
+from edgesched_coordinator.models.sites import sites_on, why_nowhere
+from edgesched_coordinator.nodes import Node
 from tests.coordinator import stage as staging
 from tests.coordinator.stage import GIB, Stage
+from tests.coordinator.test_fleet import version
 
 A100, T4, L40S = "NVIDIA A100-SXM4-80GB", "Tesla T4", "NVIDIA L40S"
 SLICE, RADEON, IRIS = f"{A100} MIG 1g.10gb", "AMD Radeon RX 6800", "Intel(R) Iris(R) Xe Graphics"
@@ -110,3 +114,11 @@ def test_a_node_gains_a_gpu_and_what_runs_there_goes_on(mesh, kind):
     assert stage.running["x"][1] is attempt and not stage.told(Preempt)
     stage.finish("x")
     assert (stage.reports["x"].state, stage.device("z")) == ("succeeded", "a/gpu0")
+
+
+def test_replicas_go_only_to_the_model_that_the_deployment_names():
+    node = Node(replace(with_gpus(staging.profile_of("a"), [T4, A100]), providers=("CUDA", "CPU")))
+    assert [site.device.id for site in sites_on(node, version(needs=Needs(device_model="a100")))] == [
+        "a/gpu1"
+    ]
+    assert why_nowhere([node], version(needs=Needs(device_model="H100"))).endswith(f"has '{A100}', '{T4}'")

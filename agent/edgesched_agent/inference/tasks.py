@@ -24,6 +24,7 @@ from edgesched._wire import Assign
 from edgesched_agent.node import Node
 from edgesched_agent.workers.job import Outcome
 from edgesched_agent.workers.outputs import RawOutput, produce
+from edgesched_coordinator.fit import unwanted
 
 _OVERLOAD_PAUSE_S = 0.05
 
@@ -42,6 +43,7 @@ async def ask_replica(assign: Assign, paths: Mapping[str, Path], node: Node, due
     )
     # The coordinator chose this node by what the task asks for, which the router knows nothing of.
     here = node.profile.name if task.needs != NO_NEEDS or task.prefer or task.avoid else None
+    suited = frozenset(one.id for one in node.profile.devices if not unwanted(task.needs, one, node.profile))
     try:
         async with asyncio.timeout(task.timeout_s):
             while True:
@@ -52,6 +54,7 @@ async def ask_replica(assign: Assign, paths: Mapping[str, Path], node: Node, due
                     deadline_ms=left_ms,
                     service=assign.service,
                     node=here,
+                    devices=suited if here else None,
                     account=assign.account,
                 )
                 if answer := await _try(request, node):

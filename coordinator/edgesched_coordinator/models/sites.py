@@ -1,6 +1,6 @@
 """Where a replica could run, and how well that would serve its callers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from edgesched import _limits
@@ -8,7 +8,7 @@ from edgesched._advert import Device
 from edgesched._models import Version
 from edgesched._providers import providers_for, runtime_for
 from edgesched._text import quoted, size_text
-from edgesched_coordinator.fit import unwanted
+from edgesched_coordinator.fit import unknown_model, unwanted
 from edgesched_coordinator.links import Links
 from edgesched_coordinator.nodes import Node
 
@@ -45,8 +45,10 @@ def has_room(site: Site, version: Version, loading_bytes: int) -> bool:
     return load.memory_used_bytes + needed // 2 <= site.device.memory_bytes
 
 
-def why_nowhere(nodes: Iterable[Node], version: Version) -> str:
+def why_nowhere(nodes: Collection[Node], version: Version) -> str:
     """The nodes that come nearest to serving it are first."""
+    if error := unknown_model(version.needs, nodes):
+        return error.message
 
     def distance(node: Node) -> tuple[bool, bool, bool, str]:
         return _is_ruled_out(node, version), bool(_lack(node, version)), not is_open(node), node.name
