@@ -78,7 +78,7 @@ class Content(NamedTuple):
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """A struct's is its layout. Raises TaskError."""
-    if name := _NAMES.get(dtype) or _NAMES.get(dtype.newbyteorder("<")):
+    if name := _NAMES.get(dtype) or (dtype.kind in "iufc" and _NAMES.get(dtype.newbyteorder("<"))):
         return name
     if is_void(dtype):
         return struct_name(dtype)

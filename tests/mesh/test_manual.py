@@ -44,6 +44,7 @@ def test_the_mosquitto_example_works_through_every_agent(trio):
         ("docs/python.md", 1, "(1024, 1024)"),
         ("docs/python.md", 2, "[2., 4.]"),
         ("docs/kernels.md", 0, "[10.,  4.]"),
+        ("docs/functions.md", 0, "('cat', inf), 'jpeg': b'\\xff\\xd8', 7: array([1, 1], dtype=int8)}, 2.5]"),
         ("docs/python.md", 3, "exited 3"),
     ],
 )

@@ -162,6 +162,7 @@ REFUSED = {
     "MaskedArray": np.ma.array([1, 2], mask=[0, 1]),
     "numpy.matrix": np.ones((1, 1)).view(np.matrix),
     "<U1": np.array(["a"]),
+    "StringDType": np.array(["a"], np.dtypes.StringDType()),
     "object": np.array([None]),
     "datetime64": np.array([1], "M8[ns]"),
     "timedelta64": np.timedelta64(1, "ns"),
