@@ -5,6 +5,7 @@ The kernel's errors mislead: a script whose interpreter is missing gives "No suc
 
 import errno
 import os
+import re
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ _INTERPRETERS = 4  # as many as the kernel follows
 _PT_INTERP = 3
 _MACHINES = {3: "32-bit x86", 40: "32-bit ARM", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
 _WINDOWS = "the file has Windows line ends (CRLF), so save it with LF, or run dos2unix on it"
+_REFUSES_CR = re.compile(r"/((ba|da|z)?sh|python[\d.]*)$")
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # as a shell exits
 
 
@@ -29,18 +31,25 @@ def execute(argv: Sequence[str], environment: Mapping[str, str]) -> Refusal:
     """Returns only if the program cannot start."""
     folders = os.get_exec_path(environment)
     program = _find(argv[0], folders)
-    # `env` itself would start, and leave only an exit code.
-    if program and (cause := _env_fault(program, folders)):
+    # Here the interpreter would start, and leave only an exit code.
+    if program and (cause := _argument_fault(program, folders)):
         return Refusal(_NOT_FOUND, cause)
     try:
         os.execvpe(argv[0], list(argv), environment)
     except OSError as error:
         if program is None:
-            hint = f"; for the file in the working folder, write {quoted('./' + argv[0])}"
-            return Refusal(_NOT_FOUND, "no such program in PATH" + hint * os.access(argv[0], os.F_OK))
+            return Refusal(_NOT_FOUND, f"no such program in PATH{_hint(argv[0])}")
         cause = _fault(program, error.errno, _INTERPRETERS)
         code = _NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE
         return Refusal(code, f"{error.strerror}: it {cause}" if cause else str(error.strerror))
+
+
+def _hint(name: str) -> str:
+    if os.access(name, os.F_OK):
+        return f"; for the file in the working folder, write {quoted('./' + name)}"
+    return "; no shell reads the command, so for a shell's syntax use `sh -c`" * bool(
+        re.search(r"[ =$]", name)
+    )
 
 
 def _find(name: str, folders: Sequence[str]) -> Path | None:
@@ -67,8 +76,10 @@ def _shebang(head: bytes) -> tuple[str, str]:
     return interpreter, argument.strip(" ")
 
 
-def _env_fault(script: Path, folders: Sequence[str]) -> str | None:
+def _argument_fault(script: Path, folders: Sequence[str]) -> str | None:
     interpreter, name = _shebang(_head(script))
+    if name.endswith("\r") and _REFUSES_CR.search(interpreter):
+        return f"its #! line gives the interpreter the argument {quoted(name)}: {_WINDOWS}"
     if name.startswith("-S "):
         name = next(iter(name.split()[1:]), "")
     is_plain = name and not name.startswith("-") and set(name).isdisjoint("=$'\"\\")
@@ -97,7 +108,8 @@ def _fault(path: Path, number: int | None, depth: int) -> str | None:
         path.stat()
     except FileNotFoundError:
         is_relative = not (path.is_absolute() or path.is_symlink())
-        return _missing(path) + f" in the working folder {quoted(os.path.realpath('.'))}" * is_relative
+        where = f" in the working folder {quoted(os.path.realpath('.'))}, which --cwd sets"
+        return _missing(path) + where * is_relative
     except PermissionError:
         return "is in a folder that this user may not enter"
     except OSError:

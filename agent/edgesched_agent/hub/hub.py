@@ -214,7 +214,8 @@ class Hub:
         if self._ledger:
             await self._ledger.save_records()
         await self.heard_by_all()
-        await self.gateway.in_force()
+        if isinstance(value, Service):
+            await self.gateway.in_force()
         try:
             async with asyncio.timeout(_SAVE_S):
                 await asyncio.shield(self.node.records.save())  # or a second write could overtake it

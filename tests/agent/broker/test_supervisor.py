@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 import uvloop
 
+from edgesched_agent.broker import supervisor
 from edgesched_agent.broker.client import node_client
 from edgesched_agent.broker.passwords import hash_password
 from edgesched_agent.broker.supervisor import Broker
@@ -42,6 +44,27 @@ def test_a_mosquitto_that_never_comes_up_gives_way_to_amqtt(tmp_path, monkeypatc
     uvloop.run(scenario())
     assert broker.kind == "amqtt"
     assert "exited with code 3 (Error: Unknown configuration variable)" in caplog.text
+
+
+def test_a_frozen_broker_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "_CHECK_AGAIN_S", 0.05)
+    broker = Broker("site", tmp_path, "password", {})
+
+    async def scenario():
+        async with asyncio.timeout(60), asyncio.TaskGroup() as tasks:
+            supervising = tasks.create_task(broker.run())
+            await broker.port()
+            with monkeypatch.context() as patch:
+                patch.setattr(supervisor, "_CONFIRM_TIMEOUT_S", 0.2)
+                broker._process.send_signal(signal.SIGSTOP)
+                while not broker.problem:
+                    await asyncio.sleep(0.01)
+            assert "took no login" in broker.problem
+            async with node_client("127.0.0.1", await broker.port(), "password"):
+                assert broker.problem is None
+            supervising.cancel()
+
+    uvloop.run(scenario())
 
 
 @pytest.mark.parametrize(

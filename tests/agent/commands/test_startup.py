@@ -37,6 +37,7 @@ def script(path, content):
     [
         (b"#!/bin/sh\r\necho\r\n", 127, r"interpreter '/bin/sh\r': the file has Windows line ends"),
         (b"#!/usr/bin/env sh\r\n", 127, r"interpreter 'sh\r': the file has Windows line ends"),
+        (b"#!/bin/bash -e\r\n", 127, r"argument '-e\r': the file has Windows line ends"),
         (b"#!/usr/bin/env python2.1\n", 127, "interpreter 'python2.1', which is not in PATH"),
         (b"#!/usr/bin/env -S python2.1 -u\n", 127, "interpreter 'python2.1', which is not in PATH"),
         (b"#!/usr/bin/env sh -e\n", 127, "env -S"),
@@ -65,6 +66,7 @@ def test_a_program_that_is_elsewhere(tmp_path):
     script(tmp_path / "job", b"#!/bin/sh\n")
     assert "write './job'" in start(tmp_path, "job")[1]
     assert f"does not exist in the working folder '{tmp_path}'" in start(tmp_path, "./other")[1]
+    assert "sh -c" in start(tmp_path, "echo hello")[1]
     assert "is a folder" in start(tmp_path, "/etc")[1]
 
 
