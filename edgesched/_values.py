@@ -177,7 +177,10 @@ def decode(data: bytes | bytearray, *, listed: bool = False) -> Any:
     if not is_extended(data):
         return json.decode(data)
 
+    rows_left = max(len(data), _limits.JSON_CONTAINERS)  # an empty array may have any number
+
     def extension(code: int, content: memoryview) -> Any:
+        nonlocal rows_left
         if code == _TUPLE:
             items = msgpack.decode(content, type=list, ext_hook=extension)
             return items if listed else tuple(items)
@@ -187,7 +190,10 @@ def decode(data: bytes | bytearray, *, listed: bool = False) -> Any:
         if code != _ARRAY or dtype not in _dtypes.NUMERIC or _dtypes.size_bytes(dtype, shape) != len(raw):
             raise DecodeError("it holds an unknown type")
         if listed:
-            return _as_lists(dtype, shape, raw)
+            if (rows_left := rows_left - count_rows(shape)) < 0:
+                raise ValueError("its arrays have too many rows to list")
+            numbers = _dtypes.unpack(dtype, raw, spelled=False)
+            return nest(numbers, (*shape, 2) if dtype.startswith("complex") else shape)
         import numpy as np
 
         from edgesched._arrays import numpy_dtype
@@ -195,13 +201,6 @@ def decode(data: bytes | bytearray, *, listed: bool = False) -> Any:
         return np.ndarray(shape, numpy_dtype(dtype), bytearray(raw))
 
     return msgpack.decode(memoryview(data)[1:], ext_hook=extension)
-
-
-def _as_lists(dtype: str, shape: tuple[int, ...], raw: bytes) -> Any:
-    if count_rows(shape) > max(len(raw), _limits.JSON_CONTAINERS):
-        raise ValueError(f"an array of shape {list(shape)} has too many rows to list")
-    numbers = _dtypes.unpack(dtype, raw, spelled=False)
-    return nest(numbers, (*shape, 2) if dtype.startswith("complex") else shape)
 
 
 def count_rows(shape: tuple[int, ...]) -> int:

@@ -215,7 +215,7 @@ def test_a_bare_dict_is_told_how_to_be_passed(box):
         ),
         (json.dumps, ["NaN", math.nan], "output 0[1] cannot be written in JSON"),
         (json.dumps, [10**5000], "digits"),
-        (json.dumps, [np.zeros((10**9, 0))], "too many rows"),
+        (json.dumps, [np.zeros((200_000, 0))] * 1000, "too many rows"),
         (msgpack.packb, {"n": 2**64}, "output 0['n'] cannot be written in msgpack: it is an int of over 64"),
     ],
     ids=range(6),
@@ -232,7 +232,8 @@ def test_tuples_and_arrays_inside_a_value_are_shown_as_lists(box, encode):
     assert output == {"dtype": "json", "data": {"best": ["cat", 1], "boxes": [[1, 0], [0, 1]], "z": [[0, 1]]}}
 
 
-def test_a_value_with_large_arrays_comes_over_mqtt_as_a_ref(box):
+def test_a_value_with_large_arrays_comes_over_mqtt_as_lists_and_at_last_as_a_ref(box):
+    assert shown(box, json.dumps, [np.arange(20_000)])["outputs"][0]["data"] == [list(range(20_000))]
     (output,) = shown(box, json.dumps, [np.zeros(5 << 20, "uint8")])["outputs"]
     assert output.keys() == {"dtype", "ref"}
 

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _NO_ID = "_"
+_QUICK_VALUE_BYTES = 64 * _limits.KIB
 _MOST_UNSENT = _limits.WAITING_TASKS
 _MOST_UNSENT_BYTES = 64 * _limits.MIB
 
@@ -154,9 +155,15 @@ class Desk:
                 hub, catalog = self._hub, self._hub.scheduler.facts.catalog
                 await hub.settled(until=lambda: all(catalog.holding(o.ref) for o in report.outputs if o.ref))
                 whole = await with_outputs_fetched(report, self.service, hub.scheduler, hub.node.context)
-                await self._publish(topic, self._encode(whole, report, binary))
+                await self._publish(topic, await self._encoded(whole, report, binary))
         else:
-            await self._publish(topic, self._encode(report, report, binary))
+            await self._publish(topic, await self._encoded(report, report, binary))
+
+    async def _encoded(self, whole: Report, with_refs: Report, binary: bool) -> bytes:
+        """A large value is listed part by part, which would hold up the coordinator."""
+        if sum(len(out.data or b"") for out in whole.outputs if out.dtype == "json") > _QUICK_VALUE_BYTES:
+            return await asyncio.to_thread(self._encode, whole, with_refs, binary)
+        return self._encode(whole, with_refs, binary)
 
     def _encode(self, whole: Report, with_refs: Report, binary: bool) -> bytes:
         limit = self.subscription.payload_bytes
