@@ -52,7 +52,8 @@ class Ticket:
         self.patient = patient
         self.id = task_id
         self.draft = draft
-        self.is_first = True  # no other process sends it
+        # A drawn id is known only if a forked child has sent this very task.
+        self.is_first = draft is not None and draft.is_named
         self.may_have_expired = False  # and so must only be asked for: to send it again could run it again
         self.number = -1  # of its latest request
         self.on_end = on_end

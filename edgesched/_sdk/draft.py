@@ -29,6 +29,7 @@ class Draft:
         self.fields = dict(task)
         given = task.get("id")
         self.id = given if isinstance(given, str) else new_id()
+        self.is_named = self.id is given
         self.large: list[tuple[dict[str, Any], Content]] = []  # arguments that still need a ref
         self.moved: list[str] = []  # the refs that they were given
         self.durable = task.get("durable") is not False
