@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
+from edgesched._task import REPEATED
 from tests.harness import Site, wait_for
 from tests.mesh.kit import MqttService, hold_task, one_output_task, scale_task, started
 
@@ -49,7 +50,7 @@ def test_a_task_is_accepted_and_then_answered_through_any_door(pair, door):
         assert (topic, result["state"], result["outputs"]) == (f"via-{door}", "succeeded", ANSWER)
         service.send("fetch", {"id": f"via-{door}"})
         assert service.receive() == (topic, result)
-        assert service.run(scale_task(id=f"via-{door}")) == result
+        assert service.run(scale_task(id=f"via-{door}")) == result | {"repeated": True, "note": REPEATED}
 
 
 def test_msgpack_gets_msgpack(service):
