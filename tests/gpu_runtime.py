@@ -10,6 +10,7 @@ It fails as onnxruntime-gpu and onnxruntime-openvino do on a box with no card.
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,11 @@ _LOG = (
     "/src/provider_bridge_ort.cc:2059 onnxruntime::Provider& onnxruntime::ProviderLibrary::Get() "
     "[ONNXRuntimeError] : 1 : FAIL : Failed to load library /venv/libonnxruntime_providers_cuda.so "
     "with error: libcublasLt.so.13: cannot open shared object file: No such file or directory\n\x1b[m\n"
+)
+_OLD_DRIVER = (
+    "[ONNXRuntimeError] : 1 : FAIL : provider_options_utils.h:187 Parse Failed to parse provider option "
+    '"device_id": CUDA failure 35: CUDA driver version is insufficient for CUDA runtime version ; GPU=-1 ; '
+    "hostname=a ; file=/src/cuda_execution_provider_info.cc ; line=73 ; expr=cudaGetDeviceCount(&num_devices)"
 )
 
 
@@ -36,7 +42,7 @@ class GpuRuntime:
         self.behave()
 
     def behave(self, **faults):
-        """Each is "lacks_library", "overwritten", "takes_no_operator" or "fails_to_run"."""
+        """Each is lacks_library, overwritten, old_driver, takes_no_operator, fails_to_run or crashes."""
         (self.folder / "faults").write_text(json.dumps(dict.fromkeys(self._providers) | faults))
 
     def sessions(self):
@@ -58,6 +64,8 @@ def install(folder):
             first = next(iter(asked), "CPU")
             self.fault = faults.get(first)
             self.first = ("CPU" if self.fault == "lacks_library" else first) + _SUFFIX
+            if self.fault == "old_driver":
+                raise RuntimeError(_OLD_DRIVER)
             if self.fault == "lacks_library":
                 os.write(2, _LOG.encode())
             names = (
@@ -79,6 +87,8 @@ def install(folder):
         def run(self, *args):
             if self.fault == "fails_to_run":
                 raise RuntimeError("cuDNN is not available")
+            if self.fault == "crashes":
+                os.kill(os.getpid(), signal.SIGKILL)
             return super().run(*args)
 
     available = [name + _SUFFIX for name, fault in faults.items() if fault != "overwritten"]

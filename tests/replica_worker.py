@@ -43,7 +43,7 @@ class Worker:
         self._file = self._socket.makefile("rb")
         self._socket.sendall(frame(load_of(path, **fields)))
         self.first = self.loaded = self._receive()
-        while self.loaded == Warming():
+        while isinstance(self.loaded, Warming):
             self.loaded = self._receive()
 
     def __enter__(self):

@@ -52,6 +52,7 @@ class Hosted:
         self._owner = owner
         self._worker: ReplicaWorker | None = None
         self._warm_up = True
+        self._faulty: set[str] = set()  # providers that crashed or hung where the CPU did not
 
     @property
     def state(self) -> str:
@@ -114,16 +115,37 @@ class Hosted:
 
     async def _start(self, folder: Path) -> tuple[ReplicaWorker, Loaded, int]:
         while True:
-            load = replace(self._owner.load_for(self, folder), warm_up=self._warm_up)
+            load = self._owner.load_for(self, folder)
+            providers = tuple(name for name in load.providers if name not in self._faulty)
+            load = replace(load, providers=providers, warm_up=self._warm_up)
             worker = ReplicaWorker(self._owner.environment_for(self))
             try:
                 return worker, await worker.load(load), load.threads
             except BaseException as error:
                 await worker.close()
-                if not (isinstance(error, TaskError) and worker.is_warming and self._warm_up):
+                if not (isinstance(error, TaskError) and worker.warming):
                     raise
-                log.warning("loading %s again, with no warm-up: %s", quoted(self.host.model), error.message)
-                self._warm_up = False
+                await self._after_fatal_warm_up(load, worker.warming, error.message)
+
+    async def _after_fatal_warm_up(self, load: Load, provider: str, cause: str) -> None:
+        """The CPU tells whether the made-up inputs were at fault. Raises TaskError if no provider is left."""
+        if provider != "CPU" and await self._warms_up_on_cpu(load):
+            if provider == load.providers[-1]:
+                raise TaskError("unplaceable", f"{provider} fails where the CPU does not: {cause}")
+            self._faulty.add(provider)
+            log.warning("loading %s again, without %s: %s", quoted(self.host.model), provider, cause)
+        else:
+            self._warm_up = False
+            log.warning("loading %s again, with no warm-up: %s", quoted(self.host.model), cause)
+
+    async def _warms_up_on_cpu(self, load: Load) -> bool:
+        worker = ReplicaWorker(self._owner.environment_for(self))
+        try:
+            return (await worker.load(replace(load, providers=("CPU",)))).run_ms is not None
+        except TaskError:
+            return False
+        finally:
+            await worker.close()
 
     def _adopt(self, worker: ReplicaWorker, loaded: Loaded, threads: int) -> None:
         self._worker = worker

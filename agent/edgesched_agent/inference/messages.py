@@ -27,7 +27,9 @@ class Load(Struct, frozen=True, tag=True, kw_only=True):
 
 
 class Warming(Struct, frozen=True, tag=True):
-    """The model has loaded. If made-up inputs now crash or hang the worker, load it without `warm_up`."""
+    """The model has loaded. Made-up inputs, or the provider, may now crash or hang the worker."""
+
+    provider: str
 
 
 class Loaded(Struct, frozen=True, tag=True):

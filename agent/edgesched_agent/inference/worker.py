@@ -26,7 +26,7 @@ class ReplicaWorker:
     def __init__(self, environment: Mapping[str, str]) -> None:
         """Raises TaskError."""
         self.on_ran: Callable[[Ran], None] = lambda ran: None
-        self.is_warming = False
+        self.warming: str | None = None  # the provider whose warm-up has begun, until there is a verdict
         loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[Failure] = loop.create_future()  # as soon as it is of no more use
         self._reaped: asyncio.Future[None] = loop.create_future()
@@ -92,7 +92,7 @@ class ReplicaWorker:
         if isinstance(message, Ran):
             self.on_ran(message)
             return
-        self.is_warming = isinstance(message, Warming)
+        self.warming = message.provider if isinstance(message, Warming) else None
         if isinstance(message, Warming):
             self._allow(self._warm_up_s, "warm up")
         elif isinstance(message, NotLoaded):

@@ -252,6 +252,28 @@ def test_a_gpus_replica_keeps_its_worker_when_the_free_cores_change(on_box, cuda
     on_box(story)
 
 
+@pytest.mark.parametrize(
+    ("crashing", "outcome"),
+    [
+        (["Tensorrt"], ("ready", "CUDA", True)),
+        (["Tensorrt", "CUDA"], ("failed", "CUDA fails where the CPU does not", False)),
+        (["Tensorrt", "CPU"], ("ready", "TensorRT", False)),  # so the made-up inputs are at fault
+    ],
+)
+def test_a_provider_whose_warm_up_crashes_is_dropped_unless_the_cpus_does_too(
+    on_box, cuda, monkeypatch, crashing, outcome
+):
+    monkeypatch.setattr(replicas, "find_providers", lambda: ("TensorRT", "CUDA", "CPU"))
+    cuda.behave(**{"Tensorrt": None} | dict.fromkeys(crashing, "crashes"))
+
+    async def story(box):
+        replica = await box.host(device="a/gpu0")
+        told = replica.failure.message.partition(":")[0] if replica.failure else replica.provider
+        assert (replica.state, told, replica.run_ms is not None) == outcome
+
+    on_box(story)
+
+
 def test_a_task_on_a_gpu_waits_for_requests_but_not_for_ever(on_box, cuda, monkeypatch):
     async def story(box):
         await asyncio.gather(box.host(device="a/gpu0"), box.task("a/gpu0"))

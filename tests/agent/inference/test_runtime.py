@@ -77,7 +77,7 @@ def test_a_worker_outlives_bad_requests_quietly_and_does_not_grow(path, capfd):
     options = {"save_as_external_data": True, "location": "weights.bin"}
     models.save(path, nodes, {"i": (INT64, ["n"])}, outputs, {"table": np.eye(256, dtype="f")}, **options)
     with Worker(path, threads=2) as worker:
-        assert (worker.first, worker.loaded.provider) == (Warming(), "CPU") and worker.loaded.run_ms > 0
+        assert (worker.first, worker.loaded.provider) == (Warming("CPU"), "CPU") and worker.loaded.run_ms > 0
         sizes = []
         for turn in range(60):
             with pytest.raises(TaskError, match=r"invalid: .*out of data bounds, idx=999"):

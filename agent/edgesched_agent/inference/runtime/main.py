@@ -26,7 +26,7 @@ def _serve(connection: socket.socket) -> None:
         from edgesched_agent.inference.runtime.warm_up import best_session
 
         codec = RawCodec(load)
-        session, run_ms = best_session(load, lambda: send(frame(Warming())))
+        session, run_ms = best_session(load, lambda provider: send(frame(Warming(provider))))
     except Exception as error:  # noqa: BLE001
         send(frame(NotLoaded(failure_from(error))))
         receive()  # the agent ends a worker that it has no use for

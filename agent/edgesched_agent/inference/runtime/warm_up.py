@@ -27,7 +27,7 @@ _LIMIT_S = 5.0
 _RUNS, _ENOUGH_S = 4, 1.0
 
 
-def best_session(load: Load, on_warming: Callable[[], None]) -> tuple[Session, float | None]:
+def best_session(load: Load, on_warming: Callable[[str], None]) -> tuple[Session, float | None]:
     """With the time of a warm run in ms, if there was one. Raises the last provider's TaskError."""
     for provider in load.providers[:-1]:
         try:
@@ -37,13 +37,13 @@ def best_session(load: Load, on_warming: Callable[[], None]) -> tuple[Session, f
     return _warmed(load, load.providers[-1], on_warming)
 
 
-def _warmed(load: Load, provider: str, on_warming: Callable[[], None]) -> tuple[Session, float | None]:
+def _warmed(load: Load, provider: str, on_warming: Callable[[str], None]) -> tuple[Session, float | None]:
     """Some providers load a model and fail only when it runs. The CPU tells if the inputs were at fault."""
     session = Session(load, provider)
     if not load.warm_up:
         return session, None
-    on_warming()
-    outcome = warm_up(session, on_gpu=load.device.type != "cpu")
+    on_warming(provider)
+    outcome = warm_up(session, on_gpu=load.device.type != "cpu" and provider != "CPU")
     if isinstance(outcome, float):
         return session, outcome
     if outcome and provider != "CPU" and _runs_on_cpu(load):
