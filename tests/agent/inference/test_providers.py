@@ -61,6 +61,11 @@ def test_every_provider_computes_at_full_precision_and_tensorrt_keeps_its_engine
     [
         ("lacks_library", "CUDA does not start: libcublasLt.so.13: cannot open shared object file"),
         ("overwritten", "CUDA is not available: another onnxruntime package"),
+        (
+            "old_driver",
+            "onnxruntime cannot load the model with CUDA: CUDA failure 35: CUDA driver version is "
+            "insufficient for CUDA runtime version ; expr=",
+        ),
         ("takes_no_operator", "CUDA runs none of the model's operators"),
         ("fails_to_run", "CUDA fails where the CPU does not: the model failed on these inputs: cuDNN"),
     ],

@@ -11,6 +11,8 @@ _CAUSE_CHARACTERS = 4000
 _STATUS = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?"
     r"|Failed to load library \S+ with error: "
+    r'|Failed to parse provider option "device_id": '  # which it checks by asking the driver
+    r"| ; GPU=\S+ ; hostname=\S+ ; file=\S+ ; line=\d+"
 )
 # A place in onnxruntime's source, and the C++ function there.
 _SOURCE = re.compile(
