@@ -24,12 +24,14 @@ from edgesched_agent.doctor.finding import Finding, failure
 from edgesched_agent.settings import Settings
 
 _LIMIT_S = 20.0  # longer than a driver's probe may take
+_LIMITS_S = {"models": 90.0}  # CUDA and cuDNN are gigabytes to read, the first time
 
 
 async def examine(settings: Settings, environment: Mapping[str, str]) -> list[Finding]:
     """`environment` is what an agent would start with."""
     box = look_at(settings)
     browsing = asyncio.ensure_future(multicast.browse(box))
+    declaring = asyncio.ensure_future(joining.with_declared_devices(box))
 
     def on_thread(check: Callable[[Box], list[Finding]]) -> Awaitable[list[Finding]]:
         return threaded(partial(check, box))()
@@ -37,13 +39,16 @@ async def examine(settings: Settings, environment: Mapping[str, str]) -> list[Fi
     async def once_browsed(check: Callable[[Box, Sequence[Sighting]], list[Finding]]) -> list[Finding]:
         return await threaded(partial(check, box, await browsing))()
 
+    async def check_drivers() -> list[Finding]:
+        return await devices.check_drivers(await declaring)
+
     async def check_models() -> list[Finding]:
         await asyncio.wait([browsing])  # on a small box, loading a runtime would delay mDNS past its time
-        return await models.check_models(box)
+        return await models.check_models(await declaring)
 
     checks = {
         "agent": joining.check_agent(box),
-        "drivers": devices.check_drivers(box),
+        "drivers": check_drivers(),
         "models": check_models(),
         "permissions": on_thread(devices.check_permissions),
         "multicast": once_browsed(multicast.check_multicast),
@@ -57,16 +62,18 @@ async def examine(settings: Settings, environment: Mapping[str, str]) -> list[Fi
         "broker": servers.check_broker(box),
         "etcd": servers.check_etcd(box),
     }
-    reports = await asyncio.gather(*map(_within_limit, checks.values()))
+    reports = await asyncio.gather(
+        *(_within_limit(check, _LIMITS_S.get(name, _LIMIT_S)) for name, check in checks.items())
+    )
     return [replace(one, check=name) for name, report in zip(checks, reports, strict=True) for one in report]
 
 
-async def _within_limit(check: Awaitable[list[Finding]]) -> list[Finding]:
+async def _within_limit(check: Awaitable[list[Finding]], limit_s: float) -> list[Finding]:
     """One check's trouble must not hide what the others found."""
     try:
-        async with asyncio.timeout(_LIMIT_S):
+        async with asyncio.timeout(limit_s):
             return await check
     except TimeoutError:
-        return [failure(f"the check hung for {_LIMIT_S:g} s", "Look in `dmesg` for a stuck disk or driver")]
+        return [failure(f"the check hung for {limit_s:g} s", "Look in `dmesg` for a stuck disk or driver")]
     except (OSError, ValueError) as error:
         return [failure(f"the check could not be made: {error}", "Mend that, and run doctor again")]

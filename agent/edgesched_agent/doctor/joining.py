@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from edgesched._addresses import split_address
 from edgesched._dial import Foreign, dial
@@ -74,6 +75,20 @@ async def check_agent(box: Box) -> list[Finding]:
         ok(f"{box.identity.name} is running as pid {box.pid}, and answers"),
         *(warning(f"it reports: {text}", fix) for text in told),
     ]
+
+
+async def with_declared_devices(box: Box) -> Box:
+    """A running agent's --device need not be repeated."""
+    if box.settings.devices or not (box.pid and box.contact and (token := box.stored_token)):
+        return box
+    try:
+        answer = await _greet(box.contact.addresses, token, Inspect())
+    except (ConnectionError, TaskError):  # `check_agent` says so
+        return box
+    devices = answer.advert.profile.devices if isinstance(answer, Changed) else ()
+    declared = [one for one in devices if one.type != "cpu" and not (one.opencl or one.identity)]
+    settings = replace(box.settings, devices=tuple((one.type, 1, one.model) for one in declared))
+    return replace(box, settings=settings)
 
 
 async def check_peers(box: Box) -> list[Finding]:

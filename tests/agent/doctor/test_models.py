@@ -1,5 +1,6 @@
 """The check of onnxruntime, with stand-ins for the GPU's driver and for its GPU packages."""
 
+import json
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from edgesched_agent.doctor.models import check_models
 from edgesched_agent.settings import Settings
 from tests.gpu_drivers import GpuBox, nvidia
 from tests.gpu_runtime import GpuRuntime
+from tests.harness import Site, clean_environment
 
 
 @pytest.fixture
@@ -45,3 +47,15 @@ def test_a_model_is_really_run_on_the_gpu(drivers, tmp_path, monkeypatch):
         assert (found := verdict(tmp_path)).startswith("failure: no model runs on gpu0") and cause in found
     drivers.nvml()
     assert verdict(tmp_path).startswith("warning: onnxruntime has CUDA, but no GPU was found")
+
+
+def test_the_gpus_that_a_running_agent_was_given_are_checked_though_doctor_is_not_told_of_them(tmp_path):
+    no_drivers = GpuBox(tmp_path / "drivers").environment
+    with Site(tmp_path) as site:
+        agent = site.add("a", "--device=gpu:2:Orin", environment=no_drivers)
+        site.ready()
+        environment = clean_environment(EDGESCHED_STATE_DIR=str(agent.state_dir), **no_drivers)
+        findings = json.loads(agent.cli("doctor", "--json", env=environment).stdout)["findings"]
+    (models,) = (one for one in findings if one["check"] == "models")
+    assert models["level"] == "warning" and models["message"].startswith("no model runs on gpu0 (Orin)")
+    assert {one["level"] for one in findings if one["check"] == "drivers"} == {"warning"}
