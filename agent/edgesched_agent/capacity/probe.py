@@ -26,6 +26,7 @@ _TIMEOUT_S = 15.0
 _SLICES_AT_ONCE = 8
 _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 _UVM = Path("/dev/nvidia-uvm")
+_OWN_STATUS = Path("/proc/self/status")
 _NVIDIA_FIX = "see that `sudo nvidia-smi` works, and a running agent then finds the GPUs by itself"
 _NO_UVM = f"{_UVM} is missing, so CUDA cannot start; run `sudo nvidia-modprobe -u -c=0`"
 _NO_DRIVER = (
@@ -152,12 +153,13 @@ class Prober:
 
 def _cannot_have_uvm() -> bool:
     """CUDA makes the file when it first needs it, by a setuid program, which the service may not run."""
-    is_confined = "NoNewPrivs:\t1" in sysfs.text_of(Path("/proc/self/status"))
+    is_confined = "NoNewPrivs:\t1" in sysfs.text_of(_OWN_STATUS)
     return is_confined and _NVIDIA_GPUS.exists() and not _UVM.exists()
 
 
 def _local_device(found: Found, driver: Driver) -> LocalDevice:
     vendor = _vendor(found, driver) if found.type == "gpu" else ""
+    is_apu = bool(found.pci_address and sysfs.is_amd_apu(found.pci_address))  # older ROCm does not say so
     device = Device(
         id="",
         type=found.type,
@@ -165,7 +167,7 @@ def _local_device(found: Found, driver: Driver) -> LocalDevice:
         memory_bytes=found.memory_bytes,
         max_buffer_bytes=found.max_buffer_bytes,
         opencl=True,
-        shares_host_memory=found.shares_host_memory,
+        shares_host_memory=found.shares_host_memory or is_apu,
         board=found.board,
         vendor=vendor,
         model=found.model,

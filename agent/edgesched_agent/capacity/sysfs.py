@@ -44,6 +44,11 @@ def vendor_of(pci_address: str) -> str:
     return PCI_VENDORS.get(text_of(card_folder(pci_address) / "vendor"), "")
 
 
+def is_amd_apu(pci_address: str) -> bool:
+    """amdgpu shows the northbridge's voltage only for a processor's own graphics."""
+    return any(text_of(label) == "vddnb" for label in card_folder(pci_address).glob("hwmon/*/in1_label"))
+
+
 def card_folder(pci_address: str) -> Path:
     return SYSFS / "bus/pci/devices" / pci_address
 

@@ -140,6 +140,35 @@ def test_without_nvml_a_card_is_named_from_proc_or_else_by_its_place_on_the_bus(
     assert shown(probed(), CUDA, "CUDA_DEVICE_ORDER") == [("1", "FASTEST_FIRST")]
 
 
+def test_an_apu_is_integrated_though_its_driver_does_not_say_so(box, monkeypatch, tmp_path):
+    apu, card = amd("gfx1036", 14), amd("gfx1030", 3)
+    box.opencl("amdocl64", apu, card)
+    labels = {
+        f"{apu.address}/hwmon/hwmon2/in1_label": "vddnb",
+        f"{card.address}/hwmon/hwmon1/in0_label": "vddgfx",
+    }
+    write_tree(tmp_path / "bus/pci/devices", labels)
+    monkeypatch.setattr(sysfs, "SYSFS", tmp_path)
+    assert [one.device.is_integrated for one in probed()] == [True, False]
+
+
+def test_a_service_that_cannot_make_cudas_device_file_says_so_until_it_exists(box, monkeypatch, tmp_path):
+    box.opencl("nvidia", T4)
+    box.nvml(T4)
+    monkeypatch.setattr(probe, "_NVIDIA_GPUS", tmp_path)
+    monkeypatch.setattr(probe, "_UVM", tmp_path / "nvidia-uvm")
+    monkeypatch.setattr(probe, "_OWN_STATUS", tmp_path / "status")
+
+    def warnings(no_new_privileges):
+        (tmp_path / "status").write_text(f"Name:\tpython\nNoNewPrivs:\t{no_new_privileges}\n")
+        return uvloop.run(probe.probe_devices("a", []))[1]
+
+    (warning,) = warnings(1)
+    assert "nvidia-uvm is missing" in warning and warnings(0) == []
+    (tmp_path / "nvidia-uvm").touch()
+    assert warnings(1) == []
+
+
 def offered(vendor, *buses, is_makers=True):
     return [
         LocalDevice(
