@@ -2,11 +2,15 @@
 
 import json
 import os
+import shutil
 
+import numpy as np
 import pytest
 
+from tests.accelerators import Accelerators, Board, Cpu
 from tests.gpu_drivers import IRIS, GpuBox, nvidia
 from tests.harness import Site, clean_environment, wait_for
+from tests.kernels import scaling, scaling_kernel
 
 A100, T4 = nvidia("NVIDIA A100-SXM4-80GB", 9), nvidia("Tesla T4", 3)
 ECHO = ("--", "sh", "-c", "echo $EDGESCHED_DEVICES $CUDA_VISIBLE_DEVICES")
@@ -88,3 +92,23 @@ def test_an_agent_that_starts_before_the_driver_says_so_and_gains_the_cards_as_w
             assert (
                 held.result(30).outputs[0] == "x" and len((tmp_path / "x.started").read_text().split()) == 1
             )
+
+
+def test_a_board_whose_driver_is_installed_later_runs_a_kernel(tmp_path):
+    box, vendors = Accelerators(tmp_path / "box", Cpu(), Board("alpha")), tmp_path / "vendors"
+    vendors.mkdir()
+    with Site(tmp_path) as site:
+        agent = site.add("a", environment=box.environment | {"OCL_ICD_VENDORS": str(vendors)})
+        site.ready()
+        kernel = scaling_kernel(tmp_path, "twice", 2, source=False, boards=["alpha"])
+        assert agent.cli("kernel", "add", kernel).returncode == 0
+        with agent.connect() as mesh:
+
+            def devices():
+                return [(one["id"], one["opencl"]) for one in mesh.status()["nodes"][0]["devices"]]
+
+            assert devices() == [("a/cpu0", False)]
+            shutil.copy(box.environment["OCL_ICD_VENDORS"], vendors)
+            wait_for(lambda: devices() == [("a/cpu0", True), ("a/fpga0", True)], "the board")
+            result = mesh.submit(scaling("twice", np.arange(4, dtype=np.float32))).result(60)
+            assert (result.device, result.outputs[0].tolist()) == ("a/fpga0", [0, 2, 4, 6])
