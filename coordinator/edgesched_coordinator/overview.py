@@ -11,6 +11,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from edgesched._errors import Failure
 from edgesched._overview import Budget, Failed, Overview
 from edgesched._records import Service
 from edgesched._views import StatusView, TaskView
@@ -24,6 +25,7 @@ from edgesched_coordinator.score import Facts
 _SHOWN = 12  # of the running, of the waiting, and of the failed
 _FOUND = 50  # of the unfinished, and of the failed, beside those
 _CAUSE_CHARACTERS = 500
+_QUOTING = ("raised", "crashed", "build_failed", "dependency_failed")  # after a colon
 _submitted_at = attrgetter("submitted_at")
 
 
@@ -49,7 +51,7 @@ def search(scheduler: Scheduler, viewer: Service, words: str, now: float) -> Ite
     for entries in groups:
         found = 0
         for entry in entries:
-            if entry is None or words not in _text(entry):
+            if entry is None or words not in _text(entry, viewer):
                 yield None
                 continue
             yield entry
@@ -99,7 +101,7 @@ def overview_for(
         tasks=task_views(scheduler, shown, now),
         more_tasks=sum(map(len, own)) - len(shown),
         failed=[
-            Failed(task=_with_short_error(view), ago_s=now - entry.ended_at)
+            Failed(task=_with_cause(view, entry, viewer), ago_s=now - entry.ended_at)
             for entry, view in zip(failed, task_views(scheduler, failed, now), strict=True)
         ],
         more_found=max(len(found_live), len(found_failed)) > _FOUND,
@@ -121,11 +123,11 @@ def _failures(scheduler: Scheduler, viewer: Service, now: float) -> list[Iterato
     return [rows for service, rows in scheduler.table.failures(now).items() if _sees(viewer, service)]
 
 
-def _text(entry: Entry) -> str:
+def _text(entry: Entry, viewer: Service) -> str:
     """What the page shows of a task, but for why it waits: that takes a look at every node."""
     text = f"{entry.task.id}\n{entry.service.name}\n{entry.account}\n{entry.task.entry}\n"
     if (report := entry.report) and report.error:
-        cause = (report.state, report.error.code, _first_line(report.error.message))
+        cause = (report.state, report.error.code, _cause(report.error, entry.service, viewer))
         text += "\n".join((*cause, report.device or "", *entry.career.devices))
     elif attempt := entry.attempt:
         text += "\n".join(("running", attempt.slot.device.id, *entry.career.devices))
@@ -134,14 +136,19 @@ def _text(entry: Entry) -> str:
     return text.lower()
 
 
-def _first_line(message: str) -> str:
-    """The rest is a traceback or a compiler's log, which quotes the service's code."""
-    return message[:_CAUSE_CHARACTERS].partition("\n")[0]
+def _cause(error: Failure, owner: Service, viewer: Service) -> str:
+    """The first line. Only its owner reads the parts that may quote a task's arguments or outputs."""
+    line = error.message[:_CAUSE_CHARACTERS].partition("\n")[0].removesuffix(":")
+    if viewer.name == owner.name:
+        return line
+    if error.code == "invalid":
+        return "an argument, input or output was refused"
+    return line.partition(": ")[0] if error.code in _QUOTING else line
 
 
-def _with_short_error(view: TaskView) -> TaskView:
-    error = view.error or {}
-    return replace(view, error=error | {"message": _first_line(str(error.get("message", "")))})
+def _with_cause(view: TaskView, entry: Entry, viewer: Service) -> TaskView:
+    assert view.error and entry.report and entry.report.error
+    return replace(view, error=view.error | {"message": _cause(entry.report.error, entry.service, viewer)})
 
 
 def _budgets(scheduler: Scheduler, viewer: Service, waiting: Counter[str]) -> Iterator[Budget]:

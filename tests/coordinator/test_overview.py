@@ -140,6 +140,25 @@ def test_failures_are_found_by_their_cause_outlive_a_failover_and_expire():
     assert failures(stage) == {}
 
 
+@pytest.mark.parametrize(
+    ("code", "message", "shown"),
+    [
+        ("raised", "f raised KeyError: 'hunter2'", "f raised KeyError"),
+        ("crashed", "the worker failed: OSError: hunter2", "the worker failed"),
+        ("invalid", "args[0] is 'hunter2', not a number", "an argument, input or output was refused"),
+    ],
+)
+def test_a_monitor_can_neither_read_nor_search_what_an_error_quotes(code, message, shown):
+    stage = Stage("a")
+    stage.submit("root", function="f", retries=0)
+    stage.submit("next", function="f", after=["root"])
+    stage.finish("root", failure=Failure(code, message))
+    assert failures(stage) == {"root": shown, "next": f"the task 'root', which it needs, ended as {code}"}
+    assert b"hunter2" not in msgspec.json.encode(overview(stage))
+    assert not any(search(stage.scheduler, OPS, "hunter2", stage.now))
+    assert failures(stage, stage.entry("root").service)["root"] == message
+
+
 def test_a_poll_does_not_look_at_every_waiting_task(monkeypatch):
     stage, looked_at = Stage("a"), set()
     for number in range(1000):
