@@ -153,7 +153,7 @@ def test_prometheus_scrapes_every_node_and_counts_nothing_twice(watched, tmp_pat
                 'sum(edgesched_device_workers{state="idle"})': 1,
                 'sum(edgesched_mesh_account_budget{account="speech",resource="devices"})': 1,
                 'sum(edgesched_mesh_account_held{account="vision",resource="devices"})': 3,
-                'sum(edgesched_inference_answered_total{model="scale"})': REQUESTS,
+                'sum(edgesched_inference_answered_total{model="scale",node="c"})': REQUESTS,
                 'sum(edgesched_inference_latency_seconds_bucket{le="+Inf"})': REQUESTS,
             }.items():
                 wait_for(lambda e=expression, v=value: query(e) == [v], f"{expression} to be {value}")

@@ -52,4 +52,4 @@ def test_latencies_fall_in_their_buckets_and_go_with_their_model(node):
     ]
     assert series(totals, "inference_latency_seconds_sum", "model")["m"] == pytest.approx(60.08, rel=0.022)
     registry.merge([registry.draft(Model("m", (), 1, "u"), "a")])
-    assert series(totals, "inference_latency_seconds_count", "model") == {}
+    assert series(totals, "inference_answered_total", "model") == {}

@@ -54,12 +54,8 @@ def _add_budget(scrape: Scrape, budget: Budget) -> None:
 
 def _add_model(scrape: Scrape, model: ModelView) -> None:
     gauge = partial(scrape.gauge, model=model.name)
-    for name, meaning, count in (
-        ("answered", "Requests whose callers got an answer.", model.answered),
-        ("missed", "Requests that got none by their deadline, or found no replica.", model.missed),
-        ("failed", "Requests that ended with another error.", model.failed),
-    ):
-        scrape.counter(f"inference_{name}", meaning, count, model=model.name)
+    meaning = "Requests whose callers got no answer by their deadline, or found no replica."
+    scrape.counter("inference_missed", meaning, model.missed, model=model.name)
     ready = sum(replica.state == "ready" for replica in model.replicas)
     gauge("mesh_model_version", "The version that serves.", model.version)
     gauge("mesh_model_replicas_ready", "Replicas that take requests.", ready)

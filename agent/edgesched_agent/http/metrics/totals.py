@@ -24,6 +24,8 @@ _BOUNDS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.
 
 @dataclass(slots=True)
 class _Requests:
+    answered: int = 0
+    failed: int = 0
     latency_s: float = 0.0
     by_bound: list[int] = field(default_factory=lambda: [0] * len(_BOUNDS_S))
 
@@ -46,6 +48,11 @@ class Totals:
                 )
         self._follow_models()
         for model, seen in self._requests.items():
+            for name, meaning, count in (
+                ("answered", "Requests that this node's replicas answered.", seen.answered),
+                ("failed", "Requests that they failed, other than for a deadline.", seen.failed),
+            ):
+                scrape.counter(f"inference_{name}", meaning, count, node=node, model=model)
             scrape.histogram(
                 "inference_latency_seconds",
                 "From a request's arrival at this node to its answer.",
@@ -65,6 +72,8 @@ class Totals:
         if model not in self._requests:
             self._follow_models()
         seen = self._requests[model]
+        seen.answered += traffic.answered
+        seen.failed += traffic.failed
         for bucket, count in traffic.latencies.items():
             latency_s = bucket_ms(bucket) / 1000
             seen.by_bound[bisect_left(_BOUNDS_S, latency_s)] += count
