@@ -21,6 +21,7 @@ from edgesched._task import Output, Report, Task, Timings
 PROTOCOL = 1
 Addresses = tuple[str, ...]
 _Count = Annotated[int, Meta(ge=0, le=2**62)]
+_Addend = Annotated[int, Meta(ge=0, le=2**31)]  # so that a sum of them still fits in a message
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=True):
@@ -630,9 +631,9 @@ class Outcomes(_Message, frozen=True, tag="Spared"):
     """
 
     model: str
-    missed: _Count
-    answered: _Count = 0
-    failed: _Count = 0
+    missed: _Addend
+    answered: _Addend = 0
+    failed: _Addend = 0
 
 
 class Part(_Message, frozen=True):

@@ -8,10 +8,13 @@ import urllib.error
 import urllib.request
 from collections import Counter
 
+import msgspec
 import numpy as np
+import pytest
 
 import edgesched
 from edgesched._errors import TaskError
+from edgesched._wire import Message, Outcomes
 from tests import models
 from tests.harness import wait_for
 from tests.mesh.kit import MqttService, frozen_replicas
@@ -90,3 +93,10 @@ def test_each_request_counts_once_as_its_caller_saw_it(site, tmp_path):
         expect(5, 8, 5)
         wait_for(lambda: 'inference_missed_total{model="m"} 8.0' in fetch("/metrics"), "the metric")
         assert shown() == (5, 8, 5)
+
+
+@pytest.mark.parametrize("outcome", OUTCOMES)
+def test_a_count_is_refused_if_a_few_of_it_would_not_fit_in_a_status(outcome):
+    report = Outcomes("m", **{"missed": 0, outcome: 2**62})
+    with pytest.raises(msgspec.ValidationError, match="Expected `int` <="):
+        msgspec.msgpack.decode(msgspec.msgpack.encode(report), type=Message)
