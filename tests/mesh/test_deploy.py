@@ -88,16 +88,17 @@ def test_a_wrong_option_is_named(mesh, tmp_path, option):
 def test_status_counts_answers_and_missed_deadlines(trio, mesh, tmp_path):
     mesh.deploy("counted", models.heavy(tmp_path / "heavy.onnx", 200), replicas=1)
     handle, x = mesh.model("counted"), np.ones((256, 512), np.float32)
-    run_ms = min(handle.infer({"x": x}).timings_ms["run"] for _ in range(5))
+    for _ in range(5):
+        handle.infer({"x": x})
     with pytest.raises(edgesched.TaskError, match="deadline_missed"):
-        handle.infer({"x": x}, deadline_ms=run_ms / 2)  # ample to reach the replica, which counts it
+        handle.infer({"x": x}, deadline_ms=0.01)
 
     def counted():
         (view,) = mesh.status()["models"]
-        return view if view["answered"] == 5 and view["missed"] else None
+        return view if view["answered"] == 5 and view["missed"] and view["rate_per_s"] else None
 
-    view = wait_for(counted, "the replica's report")
-    assert view["missed"] == 1 and view["rate_per_s"] > 0 and 0 < view["p50_ms"] <= view["p99_ms"]
+    view = wait_for(counted, "the reports of the caller and of the replica")
+    assert view["missed"] == 1 and 0 < view["p50_ms"] <= view["p99_ms"]
     for command in (["status"], ["model", "list"]):
         assert "MISSED" in trio["c"].cli(*command).stdout
     model(trio["a"], "remove", "counted")
