@@ -13,8 +13,8 @@ from edgesched_agent.cli.forecast_units import WANTED, names_energy, quantity, s
 from edgesched_agent.cli.sheets import Sheet, is_number, plain_name, some
 
 MOST_VALUE = 1e9
-_BYTES = 4 * MIB
-_ROWS = 20_000  # a year of half hours
+_BYTES = 8 * MIB
+_ROWS = 40_000  # a year of quarter hours
 _TIME_NAME = re.compile(
     r"time|hour|(?:^|_)(?:date|datum|(?:uhr)?zeit|minutes?|seconds?|days?|start|from|period|mtu|epoch|unix|utc)"
     r"|^(?:t|ts|h)(?:_|$)|^[a-z]+_s$"
@@ -107,15 +107,15 @@ def _time_columns(sheet: Sheet) -> list[str]:
     """That of the times; or of the dates and that of the times of day. Then that of the zones, if any."""
     first = {name: sheet.text(sheet.rows[0], name) for name in sheet.names if name}
     times = [name for name, text in first.items() if _is_time(name) and re.search(r"\d", text)]
-    if not times and len(first) == 2:
-        times = [min(first, key=lambda name: quantity(sheet.title(name)) is not None)]
+    if len(first) == 2 and len(times) != 1:  # as with `t,v`, or `time,rate_per_hour`
+        times = [min(first, key=lambda name: (name != "time", quantity(sheet.title(name)) is not None))]
     starts = [name for name in times if not _END_NAME.search(name)]
     if times and not starts:
         raise sheet.column_fault(times[0], "holds the ends of periods; give the times at which they start")
     zones = [name for name in _ZONE_NAMES if name in first][:1]
     dates = [name for name in starts if ":" not in first[name] and not is_number(first[name])]
     clocks = [name for name in starts if re.match(r"\d\d?:", first[name])]
-    if len(dates) == 1 and not clocks and "hour" in starts:
+    if len(dates) == 1 and not clocks and "hour" in starts and "minute" not in starts:
         if "24" in {sheet.text(row, "hour") for row in sheet.rows}:
             raise sheet.column_fault("hour", "goes up to 24; count each day's hours from 0 to 23")
         sheet.rewrite("hour", lambda text: f"{text}:00")
@@ -133,7 +133,7 @@ def _value_column(sheet: Sheet, times: list[str], key: str, asked: str | None) -
     if asked is not None:
         part = plain_name(asked)
         found = [name for name in others if name == part] or [name for name in others if part in name]
-    else:
+    elif len(found := others) > 1:
         found = [name for name in others if not _is_time(name) and name not in (*_UNIT_NAMES, "end", "to")]
         top = sheet.rows[:100]
         for likelier in (

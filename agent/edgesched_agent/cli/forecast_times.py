@@ -109,7 +109,8 @@ class TimeColumn:
         distinct, last = set(numbers), max(numbers)
         if distinct in ({*range(24)}, {*range(25)}):
             return HOUR_S
-        if len(distinct) > 1 and (last < HOUR_S or last - min(numbers) < 60 * (len(distinct) - 1)):
+        least_s = HOUR_S if len(distinct) < 24 else DAY_S / 4  # a week in minutes ends within it
+        if len(distinct) > 1 and (last < least_s or last - min(numbers) < 60 * (len(distinct) - 1)):
             problem = f"as seconds, the whole forecast would last {last - min(numbers):g} s"
             raise self._sheet.column_fault(
                 self._name, f"has no unit, and {problem}; name it hour, minute or time_s"

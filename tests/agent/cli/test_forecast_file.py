@@ -167,6 +167,8 @@ def test_values_are_turned_into_the_key_s_unit(read, key, text, value):
         ("carbon", two("time", 0, 12), "the column 'time' has no unit, and as seconds"),
         ("carbon", two("time", 0, 0.5), "would last 0.5 s"),
         ("carbon", "t,carbon\n" + "".join(f"{n},1\n" for n in range(8760)), "would last 8759 s"),
+        ("carbon", "t,carbon\n" + "".join(f"{60 * n},1\n" for n in range(168)), "would last 10020 s"),
+        ("carbon", two("date;hour;minute", "2026-03-14;0;0", "2026-03-14;11;30"), "the column of times"),
         ("carbon", two("time", 0, int(DAY)), "not Unix time"),
         ("carbon", two("time", "03/04/2026", "04/04/2026"), "may be 03 April or 04 March"),
         ("carbon", two("time", "3/14/2026", "15/3/2026"), "the other way round"),
@@ -202,6 +204,16 @@ def test_what_would_be_misread_is_refused(read, key, text, message):
 def test_what_is_left_unread_is_named(given, text, doubt):
     (said,) = given(text).doubts
     assert doubt in said
+
+
+@pytest.mark.parametrize("header", ["time,hourly_rate", "timestamp,rate_per_hour", "time,day_ahead"])
+def test_of_two_columns_one_has_the_values_whatever_its_title(read, header):
+    assert read(f"{header}\n00:00,100\n12:00,300\n", "price_per_hour") == DAILY
+
+
+def test_a_year_of_quarter_hours_is_read(read):
+    times = tuple(DAY + 900 * n for n in range(366 * 96))
+    assert read("time,carbon\n" + "".join(f"{at:.0f},250\n" for at in times)).times_s == times
 
 
 def test_prices_that_look_like_those_of_a_megawatt_hour_are_doubted(given):
