@@ -107,3 +107,16 @@ def test_the_page_fits_a_phone_and_users_text_stays_text(tmp_path):
                     " Math.min(...texts.map(text => text.getBoundingClientRect().height))]"
                 )
                 assert widest <= width and lowest >= 12
+
+
+@pytest.mark.parametrize("times", [("00:00", "12:00"), ("2026-03-14T00:00Z", "2026-03-14T12:00Z")])
+def test_jobs_with_unix_times_meet_the_forecast_at_those_times(tmp_path, times):
+    eleven = 1773486000  # on 2026-03-14
+    (tmp_path / "f.csv").write_text("time,carbon\n{},100\n{},300\n".format(*times))
+    (tmp_path / "p.toml").write_text('[nodes."*"]\nwatts = 1000\ncarbon = "f.csv"\n')
+    flags = ("--nodes=1x1", "--policy=p.toml", "--until=4h", "--runs=runs.csv", "--json")
+    done = simulate(tmp_path, f"a,{eleven},,1,7200,3600,0\n", *flags)
+    shown = json.loads(done.stdout)
+    assert (shown["carbon_g"], shown["occupancy"], done.stderr) == (400, 0.5, "")
+    runs = list(csv.DictReader((tmp_path / "runs.csv").read_text().splitlines()))
+    assert (runs[0]["start_s"], runs[-1]["end_s"]) == (str(eleven), str(eleven + 7200))

@@ -15,6 +15,7 @@ from edgesched._policy import Policy
 from edgesched_agent.cli import files, terminal
 from edgesched_agent.cli.escaping import printable
 from edgesched_agent.cli.exits import BadInput
+from edgesched_agent.cli.forecast_times import UNIX_TIME_S
 from edgesched_agent.cli.options import json_option
 from edgesched_agent.cli.policy_file import PolicyFile, read_policy
 from edgesched_agent.cli.quantities import parse_duration
@@ -69,9 +70,13 @@ def command(
 
     outputs = [runs, report, "-" if as_json else None]
     _refuse_clashes([jobs, nodes, *policies], outputs)
-    given = {name: read_policy(path) for name, path in _named(policies).items()} or {"": PolicyFile(Policy())}
-    _refuse_clashes([path for one in given.values() for path in one.forecast_files], outputs)
     rows, hosts = read_jobs(jobs, warn), read_nodes(nodes, warn)
+    first_s = min(row.submit_s for row in rows)
+    if start_s := first_s if first_s >= UNIX_TIME_S else None:
+        rows = [row._replace(submit_s=row.submit_s - first_s) for row in rows]
+    given = {name: read_policy(path, start_s) for name, path in _named(policies).items()}
+    given = given or {"": PolicyFile(Policy())}
+    _refuse_clashes([path for one in given.values() for path in one.forecast_files], outputs)
     tariffs = {name: Tariffs(one.policy, one.start_s) for name, one in given.items()}
     _warn_of({name: [*one.doubts, *doubts(rows, hosts, tariffs[name])] for name, one in given.items()}, warn)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that drafts are removed
@@ -89,7 +94,8 @@ def command(
             for name in given
         ]
         if runs_file:
-            runs_file.write(runs_csv({name: one.stretches for name, one in played.items()}).encode())
+            stretches = {name: one.stretches for name, one in played.items()}
+            runs_file.write(runs_csv(stretches, start_s or 0.0).encode())
         if report_file:
             end_s = max(one.end_s for one in figures)
             timelines = {

@@ -26,8 +26,6 @@ def doubts(rows: Sequence[JobRow], nodes: Sequence[NodeRow], tariffs: Tariffs) -
     tree = Accounts(policy, devices, 0.0)
     if barred := [row.id for row in rows if tree.leaf(row.account).is_barred(row.devices)]:
         yield f"{some('job', barred)} will never start: the account's cap is too small"
-    if min(row.submit_s for row in rows) > UNIX_TIME_S:
-        yield "submit_s looks like Unix time, but counts from the start of the simulation, as the figures do"
 
 
 def policy_doubts(policy: Policy, nodes: Sequence[str], devices: float) -> Iterator[str]:

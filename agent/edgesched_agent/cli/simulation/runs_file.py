@@ -11,14 +11,15 @@ from edgesched_coordinator.sharing.replay import Stretch
 _FORMULA = re.compile(r"[=+@-](?![0-9]+\Z)")
 
 
-def runs_csv(by_policy: Mapping[str, Iterable[Stretch]]) -> str:
-    """With several policies, a last column names each row's."""
+def runs_csv(by_policy: Mapping[str, Iterable[Stretch]], start_s: float = 0.0) -> str:
+    """With several policies, a last column names each row's. `start_s` is added to the times."""
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     is_named = len(by_policy) > 1
     writer.writerow(("id", "node", "devices", "start_s", "end_s", "allocated", *["policy"] * is_named))
     for policy, stretches in by_policy.items():
         for one in sorted(stretches, key=lambda one: one.start_s):
-            rest = (_exact(one.start_s), _exact(one.end_s), int(one.allocated), *[_inert(policy)] * is_named)
+            times = (_exact(start_s + one.start_s), _exact(start_s + one.end_s))
+            rest = (*times, int(one.allocated), *[_inert(policy)] * is_named)
             writer.writerows(
                 (_inert(one.row.id), _inert(node), _exact(devices), *rest) for node, devices in one.nodes
             )
