@@ -136,6 +136,15 @@ def test_a_card_comes_before_an_integrated_gpu_and_one_that_fails_gives_way_to_a
     assert yard.settle() == [new.id]
 
 
+def test_models_spread_over_a_nodes_cards():
+    yard = Yard("")
+    yard.join("a", gpus=2, providers=("CUDA", "CPU"))
+    for name in "mnop":
+        yard.facts.models[name] = history.with_version(yard.facts.models, name, version(name))
+        yard.settle()
+    assert yard.routed() == ["a/gpu0", "a/gpu0", "a/gpu1", "a/gpu1"]
+
+
 def test_a_version_stored_before_batching_was_a_choice_is_not_batched():
     stored = b'{"token":"t","number":1,"files":[{"path":"model.onnx","digest":"d","size_bytes":9}]}'
     assert json.decode(stored, type=Version).batch is False

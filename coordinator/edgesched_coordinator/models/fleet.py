@@ -268,7 +268,9 @@ class Fleet:
         callers, links = self._callers(group, now), self._facts.links
         crowds = Counter(site.node.name for site in others)
         devices = Counter(site.device.id for site in others)
-        hosted = Counter(placed.node.name for other in self.groups.values() for placed in other.placed)
+        every = [placed for other in self.groups.values() for placed in other.placed]
+        hosted = Counter(placed.node.name for placed in every)
+        hosted_on = Counter(placed.replica.device for placed in every)
         slowest_ms = max(group.run_ms.values(), default=None)
 
         def rank(site: Site) -> tuple[float, ...]:
@@ -287,6 +289,8 @@ class Fleet:
                 hosted[node.name] / node.profile.cpus,
                 trip_ms,
                 node.load.memory_used_bytes - node.profile.memory_bytes,
+                on_cpu,
+                hosted_on[site.device.id],
             )
 
         return rank
