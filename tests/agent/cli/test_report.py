@@ -107,6 +107,8 @@ def test_the_page_fits_a_phone_and_users_text_stays_text(tmp_path):
                     " Math.min(...texts.map(text => text.getBoundingClientRect().height))]"
                 )
                 assert widest <= width and lowest >= 12
+                boxes = "return [...document.querySelectorAll('.keys>*')].map(e => e.getClientRects().length)"
+                assert set(browser.execute_script(boxes)) == {1}  # so no colour is parted from its name
 
 
 @pytest.mark.parametrize("times", [("00:00", "12:00"), ("2026-03-14T00:00Z", "2026-03-14T12:00Z")])

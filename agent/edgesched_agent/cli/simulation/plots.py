@@ -8,7 +8,7 @@ from edgesched_agent.cli.escaping import printable
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8064a2", "#8c8c8c")
 STYLE = """text { font-size: 13px; fill: currentColor } svg { display: block; width: 100% }
-.keys { margin: 0 0 .5em; font-size: 13px } .keys span { margin-right: 1em }
+.keys { margin: 0 0 .5em; font-size: 13px } .keys span { display: inline-block; margin-right: 1em }
 .keys i { display: inline-block; width: .8em; height: .8em; margin-right: .35em }
 .plot { position: relative; margin: 1em 1.5em 2.5em 3.5em; font-size: 13px } .plot svg { height: 170px }
 .plot span { position: absolute; white-space: nowrap }
