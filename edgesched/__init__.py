@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from edgesched._sdk.split import Split
     from edgesched._sdk.values import Logs, Ref, Result, inout, local, out
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsyncMesh",

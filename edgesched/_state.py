@@ -11,7 +11,8 @@ from msgspec import Struct
 IDENTITY_FILE = "identity.json"
 CONTACT_FILE = "contact.json"
 SERVICE_STATE_LINK = Path("/etc/edgesched/state")  # to the state folder, while the service is installed
-FORMAT = 1
+# Of the JSON files. Each has the number at which it last changed, so older clients still read theirs.
+FORMAT = 2
 T = TypeVar("T")
 
 
@@ -24,7 +25,7 @@ class StateDamaged(StateError):
 
 
 class Identity(Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format: int = 1
     token: str
     name: str
     node_credential: str
@@ -34,7 +35,7 @@ class Identity(Struct, frozen=True, kw_only=True):
 class Contact(Struct, frozen=True, kw_only=True):
     """Where this folder's agent listened last, and the peers that it knew."""
 
-    format: int = FORMAT
+    format: int = 1
     bind: str
     addresses: tuple[str, ...]
     peers: tuple[tuple[str, ...], ...]

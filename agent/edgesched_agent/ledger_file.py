@@ -24,7 +24,7 @@ from edgesched_agent.ledger_check import examine
 log = logging.getLogger(__name__)
 
 LEDGER_FILE = "ledger.sqlite"
-FORMAT = 1
+FORMAT = 2
 _UNSALVAGED_FILE = "ledger-damaged.sqlite"  # it gets a number once its rows are in the new ledger
 HUNG_S = 5.0
 _PAGE_ROWS = 2000
@@ -205,6 +205,8 @@ class LedgerFile:
         now = self._clock()
         with db:
             db.execute("BEGIN")
+            if self._clock_saved_s == -math.inf:  # the first write: until then, a full disk can be read
+                db.execute(f"PRAGMA user_version = {FORMAT}")
             for start in range(0, len(drops), _STATEMENT_ROWS):
                 keys = drops[start : start + _STATEMENT_ROWS]
                 matches = " OR ".join(["service = ? AND id = ?"] * len(keys))

@@ -4,8 +4,10 @@ import time
 
 import click
 
+from edgesched._releases import require_release
 from edgesched._usage import PolicyView
-from edgesched._wire import ApplyPolicy, GetPolicy
+from edgesched._views import StatusView
+from edgesched._wire import ApplyPolicy, GetPolicy, GetStatus
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.policy_file import read_policy
@@ -24,6 +26,9 @@ def command() -> None:
 def apply(client: Client, file: str) -> None:
     """Put a policy file in force, in place of the last. An empty file lifts the policy."""
     given = read_policy(file, applied_s=(now_s := round(time.time())))
+    if any(rule.price_per_kwh for rule in given.policy.power):  # here: an older coordinator would not see it
+        nodes = client.ask(GetStatus(), StatusView).nodes
+        require_release("0.2.0", "price_per_kwh", ((node.name, node.version) for node in nodes))
     view = client.ask(ApplyPolicy(given.policy), PolicyView)
     for doubt in (
         *given.doubts,
