@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from edgesched._task import Arg, program_key
 from edgesched_agent.workers.job import Job, Residence
 from edgesched_agent.workers.opencl.headers import Headers
-from tests.agent.workers.rig import decode, kernel, out, value
+from tests.agent.workers.rig import decode, kernel, out
 from tests.built_kernels import job_for, run_job
 
 BODY = "\n__kernel void k(__global int *o) { o[0] = GAIN; }"
@@ -94,21 +94,6 @@ def test_a_programs_variables_start_afresh(new_rig, cpu_device):
     plain = replace(counting, source="#define GAIN 5" + BODY)
     assert rig.values(plain) == [5]
     assert rig.run(plain).warmup_ms == 0
-
-
-def test_local_memory_on_a_cpu_shows_nothing_of_the_last_task(new_rig, cpu_device):
-    source = """__kernel void k(__global int *o, __local int *given, int n) {
-        __local int own[64];
-        int i = get_local_id(0);
-        if (i < n) given[i] = own[i] = 1;
-        barrier(CLK_LOCAL_MEM_FENCE);
-        o[get_global_id(0)] = given[63 - i] + own[63 - i];
-    }"""
-    rig = new_rig(device=cpu_device)
-    for n in (64, 1) * 5:
-        args = out((512, 64), "int32"), Arg("local", "int32", (64,)), value(n, "int32")
-        (seen,) = rig.values(kernel(source, "k", (512 * 64,), *args, local_size=(64,)))
-        assert set(seen.sum(axis=1)) == {2 * n}
 
 
 @pytest.mark.parametrize("write", ["((__global int *)x)[0]++", "bump(x)"])

@@ -37,7 +37,6 @@ class Driver:
         self._is_pocl = platform.name == "Portable Computing Language"
         # PoCL generates machine code at a kernel's first launch with each work-group size.
         self.compiles_at_launch = self._is_pocl
-        self.keeps_local_memory = self._is_pocl and bool(self.device.type & cl.device_type.CPU)
         self.cache_sees_headers = self._is_pocl  # its key is the preprocessed source
 
     def build(self, source: str, options: Sequence[str]) -> _cl._Program:

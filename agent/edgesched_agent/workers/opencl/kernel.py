@@ -3,7 +3,6 @@
 import errno
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from time import perf_counter, sleep
 from typing import Any, NamedTuple, Protocol
 
@@ -18,12 +17,10 @@ from edgesched_agent.workers.opencl import checks
 from edgesched_agent.workers.opencl.buffers import Port
 from edgesched_agent.workers.opencl.driver import Driver
 from edgesched_agent.workers.opencl.layouts import Members
-from edgesched_agent.workers.opencl.local_memory import LocalMemory
 from edgesched_agent.workers.opencl.signature import Parameter
 from edgesched_agent.workers.outputs import Content, produce
 
 _MAX_PLANS = 256
-_LOCAL_GAPS_BYTES = 8192  # the driver aligns each local array, to 128 bytes
 _PROMPT_START_S = 0.02  # a launch that takes longer to start is being compiled
 _STATUS = cl.status_code
 _OUT_OF_MEMORY = (
@@ -70,17 +67,11 @@ class Bench:
     keeps_data: bool
     is_tainted: bool = False  # it holds a program's variables, which only a new process starts afresh
 
-    @cached_property
-    def local_memory(self) -> LocalMemory:
-        with self.warmup():
-            return LocalMemory(self.driver, self.memory.queue)
-
 
 class _Plan(NamedTuple):
     global_size: tuple[int, ...]
     local_size: tuple[int, ...] | None
     sizes_bytes: list[int]  # of each argument, as the kernel gets it
-    local_bytes: int  # to clear before each launch
 
 
 class Kernel:
@@ -108,11 +99,8 @@ class Kernel:
         """`task` is the job's, with whatever the library filled in."""
         key = (task.global_size, task.local_size, *[(arg.mode, arg.dtype, arg.shape) for arg in task.args])
         known = self._plans.get(key)
-        plan = known or self._plan(task, is_shipped=task.source is None and job.kernel is None)
+        plan = known or self._plan(task)
         try:
-            if plan.local_bytes:
-                values = [arg for arg in task.args if arg.mode == "value"]
-                self._bench.local_memory.prepare((self._kernel, key, *values), plan.local_bytes)
             started = perf_counter()
             self._set_arguments(job, task, plan)
             staged = launched = perf_counter()
@@ -143,8 +131,7 @@ class Kernel:
         self._memory.release()
         return outcome
 
-    def _plan(self, task: Task, *, is_shipped: bool) -> _Plan:
-        """A shipped kernel is known to read no local memory that it has not written."""
+    def _plan(self, task: Task) -> _Plan:
         checks.check_arguments(task.entry, self._parameters, task.args, self._members)
         checks.check_memory(self._driver, task.entry, self._parameters, task.args, self._own_local_bytes)
         if task.global_size is None:
@@ -154,10 +141,7 @@ class Kernel:
             (arg.mode == "value" and parameter.size_bytes) or inputs.size_bytes(arg)
             for parameter, arg in zip(self._parameters, task.args, strict=True)
         ]
-        used = [self._own_local_bytes, *(inputs.size_bytes(arg) for arg in task.args if arg.mode == "local")]
-        must_clear = any(used) and self._driver.keeps_local_memory and not is_shipped
-        local_bytes = sum(used) + _LOCAL_GAPS_BYTES if must_clear else 0
-        return _Plan(task.global_size, local_size, sizes_bytes, local_bytes)
+        return _Plan(task.global_size, local_size, sizes_bytes)
 
     def _remember(self, key: Hashable, plan: _Plan) -> None:
         if len(self._plans) == _MAX_PLANS:
