@@ -19,6 +19,7 @@ typedef struct { char tag[3]; struct { short s; double d; } parts[2]; float3 at;
 typedef struct { float3 at; float mass; } Body;
 struct Tagged { int kind; union { float f; int i; } value; };
 typedef struct { int count; float samples[5000]; } Huge;
+typedef struct { short count; float samples[200]; } Large;
 typedef struct { uchar a, _pad0[3]; float b; } Spelled;
 typedef float Row[3];
 """
@@ -33,6 +34,7 @@ READS = {
     "Body": "p.mass",
     "struct Tagged": "p.value.i",
     "Huge": "p.count",
+    "Large": "p.samples[199]",
     "Row": "p[2]",
     "Position": "p.z",
     "uchar3": "p.z",
@@ -111,6 +113,9 @@ RIGHT = {
     "padded bytes": ("uchar3", counting(2, 4, dtype="u1"), 6),
     "complex": ("float2", counting(6).view("c8"), 3),
     "wide rows": ("float4", counting(3, 8), 7),
+    "vectors that run on from row to row": ("float4", counting(10, 10), 7),
+    "records read as bytes": ("uchar", np.array([(1, 2, 3)], "u1,u1,f4"), 2),
+    "large": ("Large", structs("i2,(200,)f4", 1, 7), 7),
     "matrices": ("float4", counting(3, 2, 2), 7),
     "vectors as scalars": ("float", counting(8).view(cltypes.float4), 1),
     "bool": ("bool", np.array([False, True]), 1),
@@ -146,6 +151,8 @@ WRONG = {
     "unpadded structs": ("Position", np.zeros(4, XYZ), "16 bytes"),
     "an RGB image": ("uchar3", counting(4, 4, 3, dtype="u1"), "shape [N, 4]"),
     "narrow rows": ("float4", counting(4, 3), "shape [N, 4]"),
+    "rows with a number more": ("float4", counting(4, 5), "shape [N, 4]"),
+    "large": ("Large", structs("i2,(200,)i4", 1, 7), "int16 at 0, float32 at 4"),
     "a part left over": ("float4", counting(10), "a multiple of 4"),
     "another vector": ("float4", np.zeros(4, cltypes.float2), "16 bytes"),
     "another element": ("float4", np.zeros(4, cltypes.int4), "float32 at 0"),
@@ -175,6 +182,21 @@ def test_a_right_layout_is_read_rightly(rig, name, array, expected):
 @pytest.mark.parametrize(("name", "array", "words"), WRONG.values(), ids=WRONG)
 def test_a_wrong_layout_is_refused(rig, name, array, words):
     rig.fails(reading(name, array), "invalid", f"`__global {name} *", words)
+
+
+def test_the_number_of_work_items_tells_whether_a_flat_array_is_padded(rig):
+    source = """__kernel void k(__global const float3 *p, __global float *o) {
+        o[get_global_id(0)] = p[get_global_id(0)].z;
+    }"""
+
+    def over(items, array):
+        return kernel(source, "k", (items,), passed(array), out(items))
+
+    assert rig.values(over(3, counting(12)))[0].tolist() == [2, 6, 10]
+    rig.fails(over(4, counting(12)), "invalid", "padded to 4")
+    rig.fails(over(11, counting(36)), "invalid", "padded to 4")  # the steps between 12 points
+    rig.fails(over(3, counting(4, 3)), "invalid", "padded to 4")
+    rig.fails(over(8, counting(3, 8)), "invalid", "padded to 4")  # a row for each of x, y and z
 
 
 MODES = (

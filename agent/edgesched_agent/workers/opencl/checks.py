@@ -29,7 +29,11 @@ def no_members(_name: str, _paths: tuple[str, ...]) -> dict[str, Facts]:
 
 
 def check_arguments(
-    entry: str, parameters: Sequence[Parameter], args: Sequence[Arg], members: layouts.Members
+    entry: str,
+    parameters: Sequence[Parameter],
+    args: Sequence[Arg],
+    members: layouts.Members = no_members,
+    work_items: int = 0,
 ) -> None:
     for parameter in parameters:
         if parameter.opaque:
@@ -45,7 +49,7 @@ def check_arguments(
             f"{len(parameters)} argument{'' if len(parameters) == 1 else 's'}, but was given {len(args)}",
         )
     for index, (parameter, arg) in enumerate(zip(parameters, args, strict=True)):
-        if wanted := _mismatch(parameter, arg, members):
+        if wanted := _mismatch(parameter, arg, members, work_items):
             raise TaskError(
                 "invalid",
                 f"args[{index}] of {entry} is `{parameter.declaration()}`, which takes {wanted}, "
@@ -62,19 +66,19 @@ def check_manifest(entry: str, parameters: Sequence[Parameter], passed: Sequence
         for one in parameters
     ]
     try:
-        check_arguments(entry, bare, passed, no_members)
+        check_arguments(entry, bare, passed)
     except TaskError as error:
         problem = failure_of(error).message.replace("was given", "the manifest passes")
         raise TaskError("invalid", f"the manifest disagrees with {file}: {problem}") from None
 
 
-def _mismatch(parameter: Parameter, arg: Arg, members: layouts.Members) -> str | None:
+def _mismatch(parameter: Parameter, arg: Arg, members: layouts.Members, work_items: int) -> str | None:
     """What the parameter takes, if the argument is not that."""
     if arg.mode not in _MODES[parameter.space]:
         return "mode " + " or ".join(_MODES[parameter.space])
     if arg.dtype == "json":
         return f"dtype {parameter.dtype or 'bytes'}"
-    if wanted := layouts.mismatch(parameter, arg, members):
+    if wanted := layouts.mismatch(parameter, arg, members, work_items):
         return wanted
     given_bytes = size_bytes(arg)
     if arg.mode in ("local", "value") and not given_bytes:

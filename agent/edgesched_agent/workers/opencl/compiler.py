@@ -16,6 +16,8 @@ from edgesched_agent.workers.executors import Warmup
 from edgesched_agent.workers.opencl.driver import Driver
 
 MAX_STRUCT_BYTES = 16 * _limits.KIB  # two copies must fit in constant memory, which may be 64 KiB in all
+_USUAL_BYTES = 512  # a type up to this size is laid out before its size is known
+_MAX_ANSWERS = 4096
 INTEGER, REAL, STRUCT, UNION = 1, 8, 12, 13  # what __builtin_classify_type gives
 _PADDING = re.compile(r"_*(?:pad|padding|reserved|unused)_?\d*_*")
 _BLAMED = re.compile(r"edgesched_question_(\d+):")
@@ -33,9 +35,16 @@ class Facts(NamedTuple):
     kind: int
 
 
+class Type(NamedTuple):
+    size_bytes: int
+    kind: int
+    layout: str | None
+    is_sampler: bool
+
+
 class _Question(NamedTuple):
     declaration: str  # with @ for the constant's name
-    size_bytes: int
+    max_bytes: int
 
 
 class Compiler:
@@ -48,80 +57,76 @@ class Compiler:
         self._source = source
         self._options = (*options, "-w")
         self._text = text
-        self._members: dict[tuple[str, tuple[str, ...]], dict[str, Facts]] = {}
+        self._answers: dict[_Question, bytes | None] = {}  # None: the compiler refuses it
 
-    def types(self, names: Sequence[str]) -> tuple[dict[str, Facts], set[str]]:
-        """The facts of those that are complete types, and which are samplers."""
-        questions = {name: _facts("0", f"*(__typeof__({name}) *)0") for name in names}
-        questions |= {
-            f"{name}?": _numbers(f"__builtin_types_compatible_p({name}, sampler_t)") for name in names
-        }
-        answers = self._ask(questions)
-        samplers = {name for name in names if any(answers.get(f"{name}?", b""))}
-        return {name: _read_facts(answers[name]) for name in names if name in answers}, samplers
+    def types(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, Type]:
+        """Each name comes with the paths that `members` will be asked for, so that one build usually answers
+        everything. A type that is not complete has a size of 0.
 
-    def layouts(self, sizes_bytes: Mapping[str, int]) -> dict[str, str]:
-        """Each type as a character for each byte: the `struct` module's code where a number starts, "-" for
-        the rest of that number, and "." for padding.
-
-        C gives a flat list of initializers to a struct's numbers one by one, however they are nested or
-        named. So a struct of ones and a struct of minus ones show where each is, and what.
+        A layout has a character for each byte: the `struct` module's code where a number starts, "-" for the
+        rest of that number, and "." for padding.
         """
-        answers = self._ask(
-            {
-                sign + name: _Question(
-                    f"struct {{ __typeof__({name}) edgesched_it; }} @ = {{{f'{sign}1,' * size}}}", size
-                )
-                for name, size in sizes_bytes.items()
-                if 0 < size <= MAX_STRUCT_BYTES
-                for sign in "+-"
-            }
-        )
+        questions = []
+        for name, paths in wanted.items():
+            questions += [_type_facts(name), _is_sampler(name), *_ones(name, _USUAL_BYTES)]
+            questions += self._member_facts(name, paths).values()
+        self._ask(questions)
+        types = {}
+        for name in wanted:
+            facts, is_sampler = self._ask([_type_facts(name), _is_sampler(name)])
+            _, size_bytes, kind = _read_facts(facts or bytes(12))
+            layout = None
+            if 0 < size_bytes <= MAX_STRUCT_BYTES and kind != UNION:
+                ones, minus_ones = self._ask(_ones(name, max(size_bytes, _USUAL_BYTES)))
+                layout = _read_layout(ones[:size_bytes], minus_ones) if ones and minus_ones else None
+            types[name] = Type(size_bytes, kind, layout, any(is_sampler or b""))
+        return types
+
+    def members(self, name: str, paths: Sequence[str]) -> dict[str, Facts]:
+        """Of those paths, such as `corners[0].x`, that the struct has; and of members named as padding."""
+        questions = self._member_facts(name, paths)
+        answers = zip(questions, self._ask(list(questions.values())), strict=True)
+        return {path: _read_facts(answer) for path, answer in answers if answer}
+
+    def _member_facts(self, name: str, paths: Sequence[str]) -> dict[str, _Question]:
+        if not paths:
+            return {}
+        words = {word.decode() for word in re.findall(rb"[A-Za-z_]\w*", self._text)}
         return {
-            name: _read_layout(answers[f"+{name}"], answers[f"-{name}"])
-            for name in sizes_bytes
-            if {f"+{name}", f"-{name}"} <= answers.keys()
+            path: _facts(f"__builtin_offsetof({name}, {path})", f"(({name} *)0)->{path}")
+            for path in (*paths, *sorted(filter(_PADDING.fullmatch, words)))
+            if words.issuperset(path.replace("[0]", "").split("."))
         }
 
-    def members(self, name: str, paths: tuple[str, ...]) -> dict[str, Facts]:
-        """Of those paths, such as `corners[0].x`, that the struct has; and of members named as padding."""
-        if (name, paths) not in self._members:
-            words = {word.decode() for word in re.findall(rb"[A-Za-z_]\w*", self._text)}
-            answers = self._ask(
-                {
-                    path: _facts(f"__builtin_offsetof({name}, {path})", f"(({name} *)0)->{path}")
-                    for path in (*paths, *sorted(filter(_PADDING.fullmatch, words)))
-                    if words.issuperset(path.replace("[0]", "").split("."))
-                }
-            )
-            self._members = dict(list(self._members.items())[-_limits.ARGS :])
-            self._members[name, paths] = {path: _read_facts(answer) for path, answer in answers.items()}
-        return self._members[name, paths]
-
-    def _ask(self, questions: Mapping[str, _Question]) -> dict[str, bytes]:
-        """Leaves out those that the compiler refuses."""
-        left = dict(questions)
+    def _ask(self, questions: Sequence[_Question]) -> list[bytes | None]:
+        """Builds only for those that are new, and again without any that the compiler refuses."""
+        if len(self._answers) > _MAX_ANSWERS:
+            self._answers.clear()
+        left = [question for question in dict.fromkeys(questions) if question not in self._answers]
+        self._answers |= dict.fromkeys(left)
         while left:
             with self._warmup():
                 try:
-                    return dict(zip(left, self._run(list(left.values())), strict=True))
+                    self._answers |= zip(left, self._run(left), strict=True)
+                    break
                 except TaskError as error:
                     blamed = set(map(int, _BLAMED.findall(error.message)))
-            kept = {key: left[key] for index, key in enumerate(left) if index not in blamed}
-            left = kept if len(kept) < len(left) else {}
-        return {}
+            kept = [question for index, question in enumerate(left) if index not in blamed]
+            left = kept if len(kept) < len(left) else []
+        return [self._answers[question] for question in questions]
 
     def _run(self, questions: Sequence[_Question]) -> list[bytes]:
         constants, copies, places, end = [], [], [], 0
-        for index, (declaration, size_bytes) in enumerate(questions):
+        for index, (declaration, max_bytes) in enumerate(questions):
             name = f"edgesched_answer_{index}"
             mark = f'#line 1 "edgesched_question_{index}"\n'
             constants.append(f"{mark}__constant {declaration.replace('@', name)};\n")
             copies.append(
-                f"{mark}for (int edgesched_at = 0; edgesched_at < {size_bytes}; edgesched_at++) edgesched_out"
-                f"[{end} + edgesched_at] = ((volatile __constant unsigned char *)&{name})[edgesched_at];\n"
+                f"{mark}for (int edgesched_at = 0; edgesched_at < sizeof {name}; edgesched_at++) "
+                f"edgesched_out[{end} + edgesched_at] = "
+                f"((volatile __constant unsigned char *)&{name})[edgesched_at];\n"
             )
-            places.append(slice(end, end := end + size_bytes))
+            places.append(slice(end, end := end + max_bytes))
         start = "__kernel void edgesched_probe(__global unsigned char *edgesched_out) {\n"
         source = "".join([self._source, "\n\n", *constants, start, *copies, "}\n"])
         context, answers = self._driver.context, bytearray(end)
@@ -139,6 +144,24 @@ def _numbers(*expressions: str) -> _Question:
 
 def _facts(offset: str, value: str) -> _Question:
     return _numbers(offset, f"sizeof({value})", f"__builtin_classify_type({value})")
+
+
+def _type_facts(name: str) -> _Question:
+    return _facts("0", f"*(__typeof__({name}) *)0")
+
+
+def _is_sampler(name: str) -> _Question:
+    return _numbers(f"__builtin_types_compatible_p({name}, sampler_t)")
+
+
+def _ones(name: str, max_bytes: int) -> list[_Question]:
+    """The type filled with 1, and with -1; or nothing, if it is larger.
+
+    C gives a flat list of initializers to a struct's numbers one by one, however they are nested or named.
+    So the two show where each number is, and what.
+    """
+    array = f"struct {{ __typeof__({name}) edgesched_it; }} @[sizeof({name}) <= {max_bytes}]"
+    return [_Question(f"{array} = {{{one * max_bytes}}}", max_bytes) for one in ("1,", "-1,")]
 
 
 def _read_facts(answer: bytes) -> Facts:

@@ -1,6 +1,7 @@
 """One built kernel: plans each new shape of call once, then launches it with the least work."""
 
 import errno
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from time import perf_counter, sleep
@@ -132,7 +133,8 @@ class Kernel:
         return outcome
 
     def _plan(self, task: Task) -> _Plan:
-        checks.check_arguments(task.entry, self._parameters, task.args, self._members)
+        work_items = math.prod(task.global_size or ())
+        checks.check_arguments(task.entry, self._parameters, task.args, self._members, work_items)
         checks.check_memory(self._driver, task.entry, self._parameters, task.args, self._own_local_bytes)
         if task.global_size is None:
             raise TaskError("invalid", f"{task.entry} needs a global_size")

@@ -1,13 +1,13 @@
 """Whether an array's bytes lie as a kernel's parameter reads them.
 
-A layout has a character for each byte of an element, as `Compiler.layouts` gives it. In an array's, "?" is
+A layout has a character for each byte of an element, as `Compiler.types` gives it. In an array's, "?" is
 a byte that may stand for anything.
 """
 
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, islice
 
 from edgesched._dtypes import ITEM_BYTES, size_bytes
@@ -26,7 +26,7 @@ _NUMBERS_SHOWN = 12
 _ALIGN = " as align=True or pyopencl.tools.match_dtype_to_c_struct gives"
 
 
-def mismatch(parameter: Parameter, arg: Arg, members: Members) -> str | None:
+def mismatch(parameter: Parameter, arg: Arg, members: Members, work_items: int) -> str | None:
     """What the parameter takes, if the array is not that. Raw bytes suit any."""
     assert arg.dtype is not None and arg.shape is not None
     if arg.dtype == "bytes":
@@ -44,11 +44,20 @@ def mismatch(parameter: Parameter, arg: Arg, members: Members) -> str | None:
         return None
     shape = (*arg.shape[:-1], math.prod(arg.shape[-1:]) * (2 if "complex" in arg.dtype else 1))
     stride = parameter.size_bytes // ITEM_BYTES[parameter.dtype]
-    if _rows_fit(shape, parameter.lanes, stride):
+    if _rows_fit(shape, parameter, stride, work_items):
         return None
     if stride == parameter.lanes:
         return f"elements of {stride} {parameter.dtype}: shape [N, {stride}], or a multiple of {stride}"
     return f"{parameter.lanes} {parameter.dtype} padded to {stride} for each element: shape [N, {stride}]"
+
+
+def member_paths(parameters: Sequence[Parameter], args: Sequence[Arg]) -> dict[str, list[str]]:
+    """By type, the members that `mismatch` will ask about."""
+    return {
+        parameter.type_name: list(_named(layout_of(arg.dtype)))
+        for parameter, arg in zip(parameters, args, strict=False)
+        if arg.dtype and is_struct(arg.dtype)
+    }
 
 
 def _bits(dtype: str) -> str:
@@ -63,13 +72,19 @@ def _is_raw(parameter: Parameter, dtype: str, shape: tuple[int, ...]) -> bool:
     return dtype.startswith("uint") and parameter.dtype is None and len(shape) <= 1
 
 
-def _rows_fit(shape: tuple[int, ...], lanes: int, stride: int) -> bool:
-    """No element may straddle two rows, and no row may look like elements without their padding."""
+def _rows_fit(shape: tuple[int, ...], parameter: Parameter, stride: int, work_items: int) -> bool:
+    """The array must hold whole elements, and must not look like elements of another width."""
+    lanes, count = parameter.lanes, math.prod(shape)
     inner = shape if lanes == stride else shape[1:] or shape
-    if 0 in shape or stride in accumulate(reversed(inner), operator.mul):
+    if not count or stride in accumulate(reversed(inner), operator.mul):
         return True
     row = next((extent for extent in reversed(shape) if extent > 1), 1)
-    return not row % stride and (lanes == stride or bool(row % lanes))
+    if lanes == stride:  # a matrix may be read as vectors that run on from row to row
+        return not row % stride or (not count % stride and row > 2 * stride and not parameter.is_struct)
+    if row % stride or count == work_items * lanes:
+        return False
+    # Where the length would suit elements without their padding too, the number of work items tells.
+    return bool(row % lanes) or count == work_items * stride
 
 
 def _struct_mismatch(parameter: Parameter, given: Layout, by_value: bool, members: Members) -> str | None:
@@ -77,12 +92,13 @@ def _struct_mismatch(parameter: Parameter, given: Layout, by_value: bool, member
     if size is None or not given.fields:
         return None
     if parameter.dtype and not parameter.is_struct and (parameter.lanes == 1 or by_value):
-        kinds = [dtype for dtype in ITEM_BYTES if _bits(dtype) == _bits(parameter.dtype)]
-        return None if any(map(given.is_made_of, kinds)) else f"dtype {parameter.dtype}"
+        kinds = {_bits(dtype) for dtype in ITEM_BYTES if given.is_made_of(dtype)}
+        reads_records = size == 1 and not kinds  # C's way to take a record of mixed types apart
+        return None if reads_records or _bits(parameter.dtype) in kinds else f"dtype {parameter.dtype}"
     if given.size_bytes != size:
         return _describe(parameter) + _ALIGN * (parameter.is_struct and not given.aligned)
     layout = _layout(given)
-    named = dict(islice(_paths(given), _MAX_NAMED)) if parameter.is_struct else {}
+    named = _named(given) if parameter.is_struct else {}
     for path, facts in members(parameter.type_name, tuple(named)).items() if named else ():
         start, end = facts.offset, facts.offset + facts.size_bytes
         if path not in named:  # the struct spells out padding that the array leaves as a gap
@@ -109,6 +125,10 @@ def _kind(field: Field) -> int | None:
     if not isinstance(field.type, str) or field.shape:
         return None
     return REAL if "float" in field.type else INTEGER if "int" in field.type else None
+
+
+def _named(given: Layout) -> dict[str, tuple[int, Field]]:
+    return dict(islice(_paths(given), _MAX_NAMED))
 
 
 def _paths(given: Layout, prefix: str = "", start: int = 0) -> Iterator[tuple[str, tuple[int, Field]]]:

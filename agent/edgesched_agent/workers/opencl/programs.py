@@ -7,9 +7,10 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from edgesched._errors import TaskError
+from edgesched._task import Arg
 from edgesched._text import quoted, suggestion
 from edgesched_agent.workers.job import Job, Outcome
-from edgesched_agent.workers.opencl import checks, signature
+from edgesched_agent.workers.opencl import checks, layouts, signature
 from edgesched_agent.workers.opencl.compiler import Compiler
 from edgesched_agent.workers.opencl.headers import Headers
 from edgesched_agent.workers.opencl.kernel import Bench, Kernel
@@ -44,7 +45,7 @@ class SourceProgram:
     def run(self, job: Job, spool_prefix: str) -> Outcome:
         task = job.task
         if (kernel := self._kernels.get(task.entry)) is None:
-            opened = self._open(task.entry, "the source")
+            opened = self._open(task.entry, "the source", task.args)
             kernel = self._kernels[task.entry] = Kernel(self._bench, *opened, self._compiler.members)
         return kernel.run(job, task, spool_prefix)
 
@@ -71,7 +72,7 @@ class SourceProgram:
         except TaskError:
             return None
 
-    def _open(self, name: str, file: str) -> tuple[cl.Kernel, list[Parameter]]:
+    def _open(self, name: str, file: str, args: Sequence[Arg] = ()) -> tuple[cl.Kernel, list[Parameter]]:
         kernel = _create_kernel(self._program, name, file)
         try:
             parameters = signature.read_parameters(kernel, self._keeps_const)
@@ -80,9 +81,7 @@ class SourceProgram:
                 self._program = self._bench.driver.build_afresh(self._source, self._options)
             kernel = cl.Kernel(self._program, name)
             parameters = signature.read_parameters(kernel, self._keeps_const)
-        if any(map(signature.is_unresolved, parameters)):
-            parameters = signature.resolve(self._compiler, parameters)
-        return kernel, parameters
+        return kernel, signature.resolve(self._compiler, parameters, layouts.member_paths(parameters, args))
 
 
 class BinaryProgram:

@@ -1,7 +1,7 @@
 """What a kernel takes, as its driver and its compiler tell it, or else its manifest."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import pyopencl as cl
@@ -39,7 +39,7 @@ _SPACES: dict[object, str] = {
 }
 _QUALIFIERS = re.compile(r"\b(?:__)?(?:global|constant|local|private|const|volatile|restrict)\b|\*")
 _OPAQUE = re.compile(r"image[123]d\w*_t|sampler_t|queue_t")
-# By their layouts, as `Compiler.layouts` gives them.
+# By their layouts, as `Compiler.types` gives them.
 NUMBERS = {
     "b": "int8",
     "h-": "int16",
@@ -116,27 +116,25 @@ def _as_type(parameter: Parameter, type_name: str) -> Parameter:
     return structs.replace(parameter, dtype=dtype, lanes=lanes, size_bytes=size_bytes, layout=layout)
 
 
-def is_unresolved(parameter: Parameter) -> bool:
-    return parameter.dtype is None and not parameter.opaque and parameter.type_name != "void"
-
-
-def resolve(compiler: Compiler, parameters: list[Parameter]) -> list[Parameter]:
+def resolve(
+    compiler: Compiler, parameters: list[Parameter], paths: Mapping[str, Sequence[str]]
+) -> list[Parameter]:
     """Finds what typedefs stand for and how structs are laid out, as far as the compiler will say."""
-    facts, samplers = compiler.types(sorted({one.type_name for one in parameters if is_unresolved(one)}))
-    layouts = compiler.layouts({name: one.size_bytes for name, one in facts.items() if one.kind != UNION})
+    names = [one.type_name for one in parameters if not (one.dtype or one.opaque or one.type_name == "void")]
+    types = compiler.types({name: paths.get(name, ()) for name in names})
 
     def resolved(parameter: Parameter) -> Parameter:
-        name = parameter.type_name
-        if name in samplers or name not in facts:
-            return structs.replace(parameter, opaque=parameter.opaque or name in samplers)
-        numbers = re.findall(r"\w-*", layouts.get(name, ""))
+        if (found := types.get(parameter.type_name)) is None:
+            return parameter
+        numbers = re.findall(r"\w-*", found.layout or "")
         return structs.replace(
             parameter,
             dtype=NUMBERS[numbers[0]] if len(set(numbers)) == 1 else None,
             lanes=len(numbers),
-            size_bytes=facts[name].size_bytes or None,
-            layout=layouts.get(name),
-            is_struct=facts[name].kind in (STRUCT, UNION),
+            size_bytes=found.size_bytes or None,
+            layout=found.layout,
+            is_struct=found.kind in (STRUCT, UNION),
+            opaque=parameter.opaque or found.is_sampler,
         )
 
     return list(map(resolved, parameters))
