@@ -37,6 +37,9 @@ def set_gain(path, gain):
         ('char *s = "\\"/*";\n#include "gain.h" // */', "-I{}"),
         ('#include "inner/outer.h"', "-I{}"),
         ("#if __has_include(<gain.h>)\n#endif", "-I{}"),
+        ('#if A\n#define H "no.h"\n#else\n#define H <gain.h>\n#endif\n#include H', "-I{}"),
+        ("#include H", '-I{} -D H="gain.h"'),
+        ('#define INNER "inner/outer.h"\n#include INNER', "-I{}"),
         ("", "-include {}/gain.h"),
         ("", "-isystem {} -imacros gain.h"),
     ],
@@ -54,6 +57,13 @@ def test_each_way_to_name_a_header_is_watched(tmp_path, source, options):
     assert len(digests) == 2
 
 
+@pytest.mark.parametrize(
+    "definition", ["", "#define H OTHER", "#define H(name) #name", '#define H "a.h"\n#define H STRING(b.h)']
+)
+def test_a_header_whose_name_is_computed_always_counts_as_changed(definition):
+    assert Headers(f"{definition}\n#include H", []).have_changed()
+
+
 def test_what_is_no_header_costs_nothing(tmp_path):
     assert Headers("// #include NAME\n/* #include <a.h> */", ["-I."]).digest() is None
     os.mkfifo(tmp_path / "pipe")
@@ -64,15 +74,16 @@ def test_a_kernel_follows_its_headers_and_is_warm_meanwhile(new_rig, device, tmp
     rig, first, second = new_rig(device=device), tmp_path / "first/gain.h", tmp_path / "second/gain.h"
     options = (f"-I{first.parent}", f"-I{second.parent}")
     named = kernel("#include <gain.h>" + BODY, "k", (1,), out(1, "int32"), options=options)
-    computed = replace(named, source="#define NAME <gain.h>\n#include NAME" + BODY)
+    by_macro = replace(named, source="#define NAME <gain.h>\n#include NAME" + BODY)
+    computed = replace(named, source="#define NAME(stem) <stem.h>\n#include NAME(gain)" + BODY)
     (tmp_path / "manifest.toml").write_text(MANIFEST)
     (tmp_path / "k.cl").write_text(f'#include "{second}"' + BODY)
     added = job_for(tmp_path, [out(1, "int32")])
     for gain in (1, 2):
         set_gain(second, gain)
-        assert rig.values(named) == rig.values(computed) == [gain]
+        assert rig.values(named) == rig.values(by_macro) == rig.values(computed) == [gain]
         assert decode(run_job(rig, added).outputs[0]) == gain
-    assert rig.run(named).warmup_ms == 0
+    assert rig.run(named).warmup_ms == rig.run(by_macro).warmup_ms == 0
     set_gain(first, 1)
     assert rig.values(named) == [1]
     first.unlink(), second.unlink()
@@ -91,9 +102,12 @@ def test_a_programs_variables_start_afresh(new_rig, cpu_device):
         options=("-cl-std=CL2.0",),
     )
     assert rig.values(counting) == rig.values(counting) == [1]
-    plain = replace(counting, source="#define GAIN 5" + BODY)
-    assert rig.values(plain) == [5]
-    assert rig.run(plain).warmup_ms == 0
+    static = "int next(const int by) { static int calls; return calls += by; }\n#define GAIN next(1)"
+    inner = replace(counting, source=static + BODY)
+    assert rig.values(inner) == rig.values(inner) == [1]
+    table = replace(counting, source="static const int gains[] = {4, 5};\n#define GAIN gains[1]" + BODY)
+    assert rig.values(table) == [5]
+    assert rig.run(table).warmup_ms == 0
 
 
 @pytest.mark.parametrize("write", ["((__global int *)x)[0]++", "bump(x)"])

@@ -70,12 +70,13 @@ class Driver:
     def hides_variables(self, source: str, options: Sequence[str]) -> bool:
         """PoCL 3 builds such variables as OpenCL C 2.0, reports none, and keeps them from build to build.
 
-        As OpenCL C 3.0 it refuses them, which shows that they are there.
+        As OpenCL C 3.0 it refuses them, which shows that they are there. Those that are `const` are
+        made constants first, since they cannot change.
         """
         flags = " ".join(options)
         if not (self._is_pocl and _VERSION_2.search(flags)):
             return False
-        program = _cl._Program(self.context, source or "\n")
+        program = _cl._Program(self.context, "#define const __constant\n" + source.removeprefix("\ufeff"))
         try:
             program._build(options=_VERSION_2.sub("-cl-std=CL3.0", flags).encode(), devices=None)
         except cl.Error:

@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from edgesched import _limits
@@ -22,20 +22,25 @@ _STRING_OR_COMMENT = re.compile(
 )
 _DIRECTIVE = re.compile(
     rb"(?:(?:#|%:|\?\?=)[ \t]*(?:include(?:_next)?|import|embed)\b|__has_include(?:_next)?[ \t]*\()"
-    rb"""[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>)?"""
+    rb"""[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|(\w+))?"""
 )
-_OPTION = re.compile(r"--?(?:(include|imacros)|I|isystem|iquote|idirafter)=?(.*)")
+_DEFINITION = re.compile(rb"\bdefine[ \t]+(\w+)([^\r\n]*)")
+# Bare, in an option whose quotes were taken off.
+_FILE_NAME = re.compile(r"""\s*(?:"([^"]+)"|<([^>]+)>|([\w/-]*\.[\w./-]+))\s*""")
+_OPTION = re.compile(r"--?(?:(include|imacros)|(D)|I|isystem|iquote|idirafter)=?(.*)")
 
 
 class Headers:
     def __init__(self, source: str, options: Sequence[str]) -> None:
-        self.are_known = True  # not if a macro names one, or they are too many to compare for each task
+        self.are_known = True  # not if a name is computed, or they are too many to compare for each task
         self._contents: dict[str, bytes | None] = {}
+        self._macros: dict[str, set[str]] = {}  # every definition of each
+        self._by_macro: set[tuple[str, str]] = set()  # each that is included, and from which folder
         self._source = source.encode(errors="replace")
         folders, forced = self._read_options(options)
-        wanted = [(name, ".") for name in (*forced, *self._named_in(self._source))]
-        seen, room_bytes = set(), _MAX_BYTES
-        while wanted and self.are_known:
+        wanted = [(name, ".") for name in forced] + self._named_in(self._source, ".")
+        seen, expanded, room_bytes = set(), set[tuple[str, str]](), _MAX_BYTES
+        while self.are_known and (wanted := wanted or self._expand(expanded)):
             name, home = wanted.pop()
             for path in {str(Path(folder, name)) for folder in (home, ".", *folders)} - self._contents.keys():
                 content = self._contents[path] = _read(path)
@@ -43,8 +48,9 @@ class Headers:
                 if content and (key := (Path(path).parent.resolve(), Path(path).name)) not in seen:
                     seen.add(key)
                     room_bytes -= len(content)
-                    wanted += [(inner, str(Path(path).parent)) for inner in self._named_in(content)]
+                    wanted += self._named_in(content, str(Path(path).parent))
             self.are_known &= len(self._contents) <= _MAX_PLACES and room_bytes > 0
+        self.are_known &= all(macro in self._macros for macro, _ in self._by_macro)
 
     def have_changed(self) -> bool:
         return not self.are_known or any(_read(path) != content for path, content in self._contents.items())
@@ -57,13 +63,30 @@ class Headers:
     def with_source(self) -> bytes:
         return b"\n".join([self._source, *filter(None, self._contents.values())])
 
-    def _named_in(self, text: bytes) -> Iterator[str]:
+    def _named_in(self, text: bytes, home: str) -> list[tuple[str, str]]:
         code = _STRING_OR_COMMENT.sub(lambda found: found[1] or b" ", _LINE_SPLICE.sub(b"", text))
-        for quoted, bracketed in _DIRECTIVE.findall(code):
+        for macro, body in _DEFINITION.findall(code):
+            self._macros.setdefault(macro.decode(), set()).add(os.fsdecode(body))
+        named = []
+        for quoted, bracketed, macro in _DIRECTIVE.findall(code):
             if name := quoted or bracketed:
-                yield os.fsdecode(name)
+                named.append((os.fsdecode(name), home))
             else:
-                self.are_known = False
+                self._by_macro.add((macro.decode(), home))
+        return named
+
+    def _expand(self, expanded: set[tuple[str, str]]) -> list[tuple[str, str]]:
+        """The headers that macros stand for, apart from those in `expanded`, to which it adds them."""
+        named = set()
+        for macro, home in self._by_macro:
+            for body in self._macros.get(macro, ()):
+                if found := _FILE_NAME.fullmatch(body):
+                    named.add((found[1] or found[2] or found[3], home))
+                else:
+                    self.are_known = False
+        named -= expanded
+        expanded |= named
+        return list(named)
 
     def _read_options(self, options: Sequence[str]) -> tuple[list[str], list[str]]:
         """The folders to search, and the files that are included with no directive."""
@@ -74,7 +97,12 @@ class Headers:
             words = iter(text.split())
         for word in words:
             if option := _OPTION.fullmatch(word):
-                (forced if option[1] else folders).append(option[2] or next(words, ""))
+                given = option[3] or next(words, "")
+                if option[2]:
+                    macro, _, body = given.partition("=")
+                    self._macros.setdefault(macro, set()).add(body)
+                else:
+                    (forced if option[1] else folders).append(given)
         return folders, forced
 
 
