@@ -38,10 +38,12 @@ def large_stacks() -> Iterator[None]:
 
 
 def _sizes() -> tuple[int, int]:
-    limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
-    overcommit = Path("/proc/sys/vm/overcommit_memory")
-    if limits != {resource.RLIM_INFINITY} or (overcommit.exists() and int(overcommit.read_text()) == 2):
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:  # which counts the guard too
         return _COUNTED_BYTES, _COUNTED_BYTES
+    overcommit = Path("/proc/sys/vm/overcommit_memory")
+    is_strict = overcommit.exists() and int(overcommit.read_text()) == 2
+    if is_strict or resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY:
+        return _COUNTED_BYTES, _GUARD_BYTES
     share_bytes = os.sysconf("SC_PHYS_PAGES") // (2 * (os.cpu_count() or 1)) * os.sysconf("SC_PAGE_SIZE")
     return min(_MAX_BYTES, share_bytes), _GUARD_BYTES
 
