@@ -169,7 +169,7 @@ class WorkerPool:
             return
         self._idle[worker] = None
         if len(self._idle) > self._max_idle:
-            asyncio.get_running_loop().call_soon(self._retire_surplus)
+            asyncio.get_running_loop().call_soon(self._retire_surplus, worker.module)
 
     def on_programs(self, worker: Worker, before: frozenset[str]) -> None:
         if (board := self._board(worker.group)) and worker.programs - before:
@@ -214,9 +214,11 @@ class WorkerPool:
     def _board(self, group: Group) -> Board | None:
         return self.boards.get(group[2]) if group[1] == "opencl" else None
 
-    def _retire_surplus(self) -> None:
-        if len(self._idle) > self._max_idle:
-            self.retire(next(iter(self._idle)))
+    def _retire_surplus(self, module: str | None) -> None:
+        """Each module's are counted apart, or many functions that take turns would all start cold."""
+        idle = [worker for worker in self._idle if worker.module == module]
+        if len(idle) > self._max_idle:
+            self.retire(idle[0])
 
     def _start(self, run: Run) -> None:
         board = self._board(run.group)

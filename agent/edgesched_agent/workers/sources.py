@@ -97,8 +97,8 @@ class Sources:
         if is_sweep := started >= self._sweep_at or self._was_installed_to():
             paths = list(self._stamps)
         changed = [path for path in paths if (now := _stamp(path)) != self._stamps.get(path, now)]
-        if is_sweep and not changed:
-            self._sweep_at = started + max(_SWEEP_S, (monotonic() - started) / _SWEEP_SHARE)
+        if is_sweep:  # asked again, it must find the same
+            self._sweep_at = 0 if changed else started + max(_SWEEP_S, (monotonic() - started) / _SWEEP_SHARE)
         return changed
 
     def is_own(self, path: str) -> bool:
@@ -149,12 +149,6 @@ class Sources:
         self._data.discard(path)
         if path in self._each_call:
             self._each_call.remove(path)
-
-
-@functools.cache
-def sources() -> Sources:
-    """There is one in a process, as there is one of each loader."""
-    return Sources()
 
 
 def _absolute(path: Any) -> str:

@@ -3,19 +3,22 @@
 A call finds the files as they are now, and the process as the import left it. Only modules' globals persist.
 """
 
+import contextlib
 import contextvars
 import importlib
 import pkgutil
 import site
 import sys
+import threading
 import traceback
-from collections.abc import Callable
-from types import CoroutineType
+from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
+from types import CoroutineType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from edgesched._errors import TaskError
 from edgesched_agent.workers.process_state import ProcessState
-from edgesched_agent.workers.sources import sources
+from edgesched_agent.workers.sources import Sources
 
 if TYPE_CHECKING:
     from asyncio import Runner
@@ -25,14 +28,33 @@ _SUMMARY_CHARACTERS = 2000
 
 
 class UserCode:
+    """There is one in a process."""
+
     def __init__(self, working_directory: str) -> None:
         self._runner: Runner | None = None
         if working_directory:
             _add_to_path(working_directory)
-        self._sources = sources()
-        self._state = self._state_before = ProcessState()
-        self._modules: set[str] = set()
+        self._sources = Sources()
+        self._state, self._state_before = ProcessState(), ProcessState()
         self._is_restored = True
+        self._import_lock = threading.Lock()
+        exec_module = SourceFileLoader.exec_module
+
+        def executing(loader: SourceFileLoader, module: ModuleType) -> None:
+            with self._importing():
+                exec_module(loader, module)
+
+        SourceFileLoader.exec_module = executing  # type: ignore[assignment]
+
+    @contextlib.contextmanager
+    def _importing(self) -> Iterator[None]:
+        """Around any import, at the top of a module or in a call. The outermost covers the others."""
+        with contextlib.ExitStack() as stack:
+            if self._import_lock.acquire(blocking=False):
+                stack.callback(self._import_lock.release)
+                stack.enter_context(self._state.importing())
+                stack.enter_context(self._sources.loading())
+            yield
 
     def is_current(self) -> bool:
         """Whether a call would go as it would in a new process."""
@@ -46,6 +68,7 @@ class UserCode:
         self._state = self._state_before
         self.unpatch()
         self.restore()
+        self._state = ProcessState()
         return self._is_restored
 
     def restore(self) -> None:
@@ -61,14 +84,16 @@ class UserCode:
         importlib.invalidate_caches()  # the file may have appeared since an import that failed
         self.unpatch()
         try:
-            with self._sources.loading():
+            with self._importing():
                 function: object = pkgutil.resolve_name(target)
         except BaseException as error:
-            self.restore()
             raise TaskError("build_failed", f"cannot import {target}: {_describe(error)}") from error
-        self._modules |= {target.partition(":")[0], str(getattr(function, "__module__", None))}
-        scopes = [getattr(sys.modules.get(name), "__dict__", {}) for name in self._modules]
-        self._state = ProcessState([value for scope in scopes for value in scope.values()])
+        modules = {target.partition(":")[0], str(getattr(function, "__module__", None))}
+        scopes = [getattr(sys.modules.get(name), "__dict__", {}) for name in modules]
+        self._state.watch(
+            [value for scope in scopes for value in scope.values()],
+            function.__code__.co_names if isinstance(function, FunctionType) else (),
+        )
         if not callable(function):
             raise TaskError(
                 "build_failed", f"{target} is not callable: its type is {type(function).__name__}"
@@ -104,7 +129,7 @@ def _add_to_path(folder: str) -> None:
 def _describe(error: BaseException) -> str:
     """The exception's type and message, then its last frames, without the worker's own."""
     summary = "".join(traceback.format_exception_only(error)).strip()[:_SUMMARY_CHARACTERS]
-    ours = (__name__, sources.__module__, "importlib", "pkgutil", "asyncio")
+    ours = (__name__, Sources.__module__, "importlib", "pkgutil", "asyncio")
     frames = [
         (frame, line)
         for frame, line in traceback.walk_tb(error.__traceback__)

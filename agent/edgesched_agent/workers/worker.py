@@ -64,7 +64,7 @@ class Worker:
         self._setup = setup
         self._patience = patience
         self._serial = 0
-        self._module: str | None = None  # of its first job
+        self.module: str | None = None  # of its functions
         self._preparing: asyncio.Task[Job] | None = None
         self._alarm = Alarm(self._on_alarm)
         self._channel = Channel(self._on_message)
@@ -99,7 +99,7 @@ class Worker:
 
     def suits(self, run: Run) -> bool:
         """Functions share a process only if they share a module, so none can patch another's libraries."""
-        return self.group == run.group and self._module == self._module_of(run)
+        return self.group == run.group and self.module == self._module_of(run)
 
     def _module_of(self, run: Run) -> str | None:
         task = run.job.task
@@ -108,7 +108,7 @@ class Worker:
         )
 
     def start(self, run: Run) -> None:
-        self.run, self._module = run, self._module_of(run)
+        self.run, self.module = run, self._module_of(run)
         if run.staging is None:
             self._send(run)
         else:

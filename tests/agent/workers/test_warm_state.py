@@ -1,6 +1,7 @@
 """A warm worker answers as a new one would, but for its modules' globals."""
 
 import os
+import random
 import sys
 
 import numpy as np
@@ -9,12 +10,13 @@ import pytest
 from tests import models
 from tests.agent.workers.conftest import NO_OPENCL
 from tests.agent.workers.rig import Rig, as_json, call
+from tests.harness import Site
 from tests.mesh.kit import refusal
 from tests.replica_worker import Worker
 
 MODULE = """
 import ctypes, decimal, gc, io, locale, math, os, random, resource, signal, socket, sys, tempfile
-import contextvars, time, warnings
+import contextvars, csv, time, warnings
 import numpy as np
 
 CALLS = []
@@ -56,6 +58,10 @@ LEFT_BEHIND = {
     "math.pi = 3": "math.pi",
     "np.pi = np.ones(2)": "np.pi",
     "import builtins; builtins.round = int": "round(1.9)",
+    "import builtins; builtins.added = 1": "'added' in __builtins__",
+    "sys.argv.append('-v')": "sys.argv",
+    "csv.field_size_limit(5)": "csv.field_size_limit()",
+    "np.random.set_bit_generator(np.random.PCG64(1))": "type(np.random.get_bit_generator())",
     "tempfile.tempdir = '/'": "tempfile.gettempdir()",
 }
 FUNCTIONS = {"run": "own:run", "run_async": "own:run_async", "other": "other:run"}
@@ -91,14 +97,58 @@ def test_what_the_import_did_stays_and_a_call_that_raises_is_undone_too(own):
     assert run(own, "", "os.environ['SET_AT_IMPORT'], decimal.getcontext().prec")[0] == "('1', 9)"
 
 
-def test_a_seed_lasts_for_its_call_or_if_the_import_set_it_for_every_call(own):
-    draw, seen = "random.getrandbits(64), np.random.bytes(8)", []
-    for code in ("random.seed(1); np.random.seed(1)", "", "") * 2:
-        seen.append(eval(run(own, code, draw)[0]))
+DRAW = "random.random(), np.random.rand()"
+
+
+def test_a_seed_that_a_call_sets_ends_with_it(own):
+    seen = [eval(run(own, code, DRAW)[0]) for code in ("random.seed(1); np.random.seed(1)", "", "") * 2]
     assert seen[0] == seen[3] and len({number for pair in seen for number in pair}) == 10
-    first = run(own, "", draw, "other")[0]
-    run(own, "random.seed(1)", draw, "other")
-    assert run(own, "", draw, "other")[0] == first
+
+
+def test_the_numbers_that_an_import_seeded_run_on_whatever_seeds_calls_set(own):
+    python, numpy = random.Random(5), np.random.RandomState(5)
+    put_back = (
+        "a, b = random.getstate(), np.random.get_state(); random.seed(1); np.random.seed(1);"
+        "random.setstate(a); np.random.set_state(b)"
+    )
+    for code in ("", "", put_back, put_back, ""):
+        assert eval(run(own, code, DRAW, "other")[0]) == (python.random(), numpy.rand())
+        run(own, "random.seed(1); np.random.seed(1)", DRAW, "other")
+
+
+@pytest.mark.parametrize("function", ["run", "run_async"])
+def test_what_an_import_in_a_call_did_stays_and_what_the_call_did_does_not(folder, new_rig, function):
+    (folder / "own.py").write_text(MODULE)
+    (folder / "late.py").write_text(
+        "import decimal, math, os, random, sys, numpy as np\n"
+        "os.environ['UNIT'] = 'mm'; sys.path.append('/vendor'); decimal.getcontext().prec = 2\n"
+        "np.seterr(divide='raise'); math.e = 2; random.seed(5)"
+    )
+    rig, stream = new_rig(FUNCTIONS), random.Random(5)
+    around = "os.environ['MINE'] = '1'; sys.path.append('/mine'); math.pi = 3; np.seterr(over='raise')"
+    seen = (
+        "os.getenv('UNIT'), '/vendor' in sys.path, decimal.getcontext().prec, np.geterr()['divide'], math.e,"
+        "random.random(), os.getenv('MINE'), '/mine' in sys.path, np.geterr()['over'], int(math.pi * 10)"
+    )
+    for code, calls_own in (
+        (f"{around}; import late", ("1", True, "raise", 30)),
+        ("import late", (None, False, "warn", 31)),
+    ):
+        got = eval(run(rig, code, seen, function)[0])
+        assert got == ("mm", True, 2, "raise", 2, stream.random(), *calls_own)
+
+
+def test_a_patch_to_a_module_that_only_the_function_imports_is_undone(folder, new_rig):
+    (folder / "app.py").write_text("def f():\n    import math\n    math.pi += 1\n    return int(math.pi)")
+    rig = new_rig({"f": "app:f"})
+    assert [rig.values(call("f")) for _ in range(2)] == [[4], [4]]
+
+
+def test_more_modules_than_the_limit_of_idle_workers_all_stay_warm(folder, new_rig):
+    for name in "ab":
+        (folder / f"{name}.py").write_text("import itertools\nf = itertools.count().__next__")
+    rig = new_rig({"a": "a:f", "b": "b:f"}, max_idle=1)
+    assert [rig.values(call(name))[0] for name in "ababab"] == [0, 0, 1, 1, 2, 2]
 
 
 def test_one_function_cannot_patch_another(own):
@@ -112,6 +162,8 @@ def test_what_cannot_be_undone_takes_a_new_worker(own):
     before = run(own, "", "resource.getrlimit(7)")[0]
     run(own, "resource.setrlimit(7, (99, 99)); os.getuid() or os.setuid(65534)", "0")
     assert run(own, "", "resource.getrlimit(7)") == [before, 1]
+    run(own, "sys.stdout.close()", "0")
+    assert run(own, "", "print()") == ["None", 1]
 
 
 EDITED = """
@@ -132,7 +184,8 @@ def f(*_):
 @pytest.fixture
 def folder(tmp_path, new_rig, monkeypatch):
     (tmp_path / "package").mkdir()
-    files = {"edited.py": EDITED, "package/helper.py": "N = 1", "late.py": "N = 1", "setting.json": "1"}
+    files = {"edited.py": EDITED, "package/helper.py": "N = 1", "setting.json": "1"}
+    files |= {"late.py": "N = 1 * int(open('late.txt').read())", "late.txt": "1"}
     for name, text in (files | {"package/__init__.py": "", "input.txt": "1"}).items():
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
@@ -159,10 +212,12 @@ def check_edits(folder, ask, refusal):
     assert ask() == [2, 2, 2, 1, 1]
     edit(folder / "late.py", "1", "2")
     assert ask() == [2, 2, 2, 2, 1]
+    edit(folder / "late.txt", "1", "2")
+    assert ask() == [2, 2, 2, 4, 1]
     edit(folder / "package/helper.py", "2", "(")
     assert "SyntaxError" in refusal()
     edit(folder / "package/helper.py", "(", "3")
-    assert [ask(), ask()] == [[2, 3, 2, 2, 1], [2, 3, 2, 2, 2]]
+    assert [ask(), ask()] == [[2, 3, 2, 4, 1], [2, 3, 2, 4, 2]]
 
 
 def test_a_function_follows_the_files_that_it_was_made_from(folder, new_rig):
@@ -216,6 +271,23 @@ def test_an_installed_package_that_is_upgraded_is_followed(folder, new_rig, monk
         (packages / "library/__init__.py").write_text(f"N = {number}")
         (packages / f"library-{number}.dist-info").mkdir()
         assert rig.values(call("f")) == rig.values(call("f")) == [number]
+
+
+def test_a_replica_starts_again_for_an_upgraded_package_and_loses_no_request(folder, monkeypatch):
+    monkeypatch.setenv("PYTHONUSERBASE", str(folder / "user"))
+    packages = folder / f"user/lib/python3.{sys.version_info.minor}/site-packages"
+    (packages / "library").mkdir(parents=True)
+    (packages / "library/__init__.py").write_text("N = 1")
+    (folder / "app.py").write_text(
+        f"import sys; sys.path.append({str(packages)!r})\nimport library\ndef post(_): return library.N"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    with Site(folder) as site, site.add("a", "--function=post=app:post").connect() as mesh:
+        mesh.deploy("m", models.scaler(folder / "m.onnx", 2), post="post")
+        assert mesh.model("m").call(bytes(16)) == b"1"
+        (packages / "library/__init__.py").write_text("N = 10")
+        (packages / "library-10.dist-info").mkdir()
+        assert mesh.model("m").call(bytes(16)) == b"10"
 
 
 def test_a_file_that_appears_or_that_numpy_read_counts_but_the_imports_own_log_does_not(folder, new_rig):
