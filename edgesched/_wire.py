@@ -181,6 +181,7 @@ class Assign(_Message, frozen=True):
     budget_ms: float | None = None  # what is left of a model task's deadline
     terms: Terms = Terms()
     launch: Launch | None = None
+    exact: bool = False  # as in its `Submit`
 
 
 class Prefetch(_Message, frozen=True):
@@ -378,6 +379,7 @@ class Submit(_Message, frozen=True):
     id: str  # used if the body has none
     body: bytes
     is_first: bool = False  # the client has not sent this request before, so a known id is an earlier task's
+    exact: bool = False  # it reads structs and extended values, as release 0.1.0 does not
 
 
 class Repeated(_Message, frozen=True):

@@ -54,4 +54,5 @@ def _assignment(attempt: Attempt, launch: Launch | None, facts: Facts, now: floa
         budget_ms,
         attempt.terms,
         launch,
+        entry.exact,
     )

@@ -141,7 +141,9 @@ class Scheduler:
         """Counts a task that has been offered, and is not in the table yet."""
         return self._inheritance.rank(key) is not None
 
-    def submit(self, service: Service, task: Task, client_node: str | None, now: float) -> Entry:
+    def submit(
+        self, service: Service, task: Task, client_node: str | None, now: float, *, exact: bool = True
+    ) -> Entry:
         """Returns the task's entry, new or known. Raises TaskError to reject it, and then keeps nothing."""
         self._standings.now = now
         packed = _encode(task)
@@ -161,7 +163,7 @@ class Scheduler:
         entry = Entry(
             service, account, task, fingerprint, len(packed), order, now, client_node, program_key(task)
         )
-        entry.durable = task.durable
+        entry.durable, entry.exact = task.durable, exact
         earlier = [self._prerequisite(service, name, now) for name in sorted(binding.prerequisites(task))]
         entry.awaited = {other.task.id for other in earlier}
         ready = self._life.inputs.check(entry, now)

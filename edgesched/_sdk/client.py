@@ -116,7 +116,8 @@ class Client:
             self._hold(ticket, self._move_inputs(ticket, draft))
         else:
             self._request(
-                Submit(self.connection.next_number(), ticket.id, draft.body, ticket.is_first), ticket
+                Submit(self.connection.next_number(), ticket.id, draft.body, ticket.is_first, exact=True),
+                ticket,
             )
 
     async def accepted(self, ticket: Ticket, timeout_s: float | None) -> None:
