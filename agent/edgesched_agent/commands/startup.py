@@ -18,7 +18,8 @@ _INTERPRETERS = 4  # as many as the kernel follows
 _PT_INTERP = 3
 _MACHINES = {3: "32-bit x86", 40: "32-bit ARM", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
 _WINDOWS = "the file has Windows line ends (CRLF), so save it with LF, or run dos2unix on it"
-_REFUSES_CR = re.compile(r"/((ba|da|z)?sh|python[\d.]*)$")
+# They take the CR for an option or a file. Python's -W and -X take it as part of their value.
+_REFUSES_CR = re.compile(r"/((ba|da|z)?sh|python[\d.]*) (-[^WX ]*)?\r$")
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # as a shell exits
 
 
@@ -41,6 +42,8 @@ def execute(argv: Sequence[str], environment: Mapping[str, str]) -> Refusal:
             return Refusal(_NOT_FOUND, f"no such program in PATH{_hint(argv[0])}")
         cause = _fault(program, error.errno, _INTERPRETERS)
         code = _NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE
+        if cause and code == _NOT_FOUND and program.exists():
+            return Refusal(code, f"it {cause}")
         return Refusal(code, f"{error.strerror}: it {cause}" if cause else str(error.strerror))
 
 
@@ -78,7 +81,7 @@ def _shebang(head: bytes) -> tuple[str, str]:
 
 def _argument_fault(script: Path, folders: Sequence[str]) -> str | None:
     interpreter, name = _shebang(_head(script))
-    if name.endswith("\r") and _REFUSES_CR.search(interpreter):
+    if _REFUSES_CR.search(f"{interpreter} {name}"):
         return f"its #! line gives the interpreter the argument {quoted(name)}: {_WINDOWS}"
     if name.startswith("-S "):
         name = next(iter(name.split()[1:]), "")

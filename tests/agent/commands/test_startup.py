@@ -50,6 +50,7 @@ def script(path, content):
         (TRUE[:18] + b"\xf3\0" + TRUE[20:], 126, f"riscv64, and this node is {os.uname().machine}"),
         (TRUE[:40], 126, "damaged"),
         (b"#!/usr/bin/env sh\necho ran\n", 0, "ran"),
+        (b"#!%s -Wignore\r\nprint('ran')\r\n" % os.fsencode(sys.executable), 0, "ran"),
         (b"#!/usr/bin/env -S A=ran sh -e\necho $A\n", 0, "ran"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -60,6 +61,7 @@ def test_the_true_cause_is_named(tmp_path, content, exit_code, words):
     code, said = start(tmp_path, "job" if len(content) % 2 else "bin/job")
     assert code == exit_code
     assert words in said
+    assert "No such file" not in said
 
 
 def test_a_program_that_is_elsewhere(tmp_path):
