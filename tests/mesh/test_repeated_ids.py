@@ -49,6 +49,9 @@ def test_the_command_line_says_so(site, tmp_path):
     assert json.loads(running.stdout)["repeated"]
     assert "nothing was run" in running.stderr
     assert (finished.returncode, "nothing was run" in finished.stderr) == (0, True)
+    first, again = (site["a"].cli("run", "--id=cmd", "--", "echo", "hi") for _ in range(2))
+    assert (again.stdout, "nothing was run" in again.stderr) == ("hi\n", True)
+    assert ("starts on" in first.stderr, "starts" in again.stderr) == (True, False)
 
 
 def test_mqtt_says_so_in_the_reply_to_each_repeat(site, tmp_path):

@@ -135,17 +135,23 @@ async def _run(client: Client, task: Task, body: bytes, wait_s: float | None, st
         answer: _Answer = asyncio.get_running_loop().create_future()
         number, connection.on_repeated = connection.next_number(), _say_repeated
         connection.request(Submit(number, task_id, body, is_first=True, exact=True), answer.set_result)
+
+        def is_repeated() -> bool:
+            ended = answer.result() if answer.done() else None
+            return number in connection.repeated or (isinstance(ended, Ended) and ended.report.repeated)
+
         try:
-            report = await (_stream if streamed else _wait)(connection, task_id, answer, wait_s)
+            report = await _wait(connection, task_id, answer, 0 if streamed else wait_s)
+            # After a conflict, the logs under that id are another task's.
+            if streamed and report.state != "rejected":
+                report = await _stream(connection, report, wait_s, narrate=not is_repeated())
         except Unreachable as error:
             raise Unreachable(f"{error}. Task {task_id} may still run") from None
         except (asyncio.CancelledError, OSError):  # a closed pipe ends a local command too
             if not answer.done():
                 await _cancel(connection, task_id)
             raise
-        ended = answer.result() if answer.done() else None
-        if number in connection.repeated or (isinstance(ended, Ended) and ended.report.repeated):
-            report = msgspec.structs.replace(report, repeated=True)
+        report = msgspec.structs.replace(report, repeated=is_repeated())
         return await _with_large_outputs(connection, report) if client.as_json else report
 
 
@@ -153,12 +159,12 @@ def _say_repeated(task_id: str) -> None:
     terminal.remark(f"Task {task_id}: {REPEATED}")
 
 
-async def _stream(connection: Connection, task_id: str, answer: _Answer, timeout_s: float | None) -> Report:
-    """As `_wait`, and shows the command's output meanwhile."""
-    report = await _wait(connection, task_id, answer, 0)
-    if report.state == "rejected":  # after a conflict, the logs under that id are another task's
-        return report
-    transcript = Transcript(task_id, all_ranks=True, narrate=True)
+async def _stream(
+    connection: Connection, report: Report, timeout_s: float | None, *, narrate: bool
+) -> Report:
+    """As `_wait` for a task that was accepted, and shows the command's output meanwhile."""
+    task_id = str(report.id)
+    transcript = Transcript(task_id, all_ranks=True, narrate=narrate)
     try:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
