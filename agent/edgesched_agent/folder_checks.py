@@ -9,6 +9,7 @@ from pathlib import Path
 from edgesched._limits import MIB
 
 FULL = "is full"
+NOEXEC = "is mounted noexec"
 _LEAST_BYTES = 8 * MIB  # for the files of a few kernels
 _LEAST_INODES = 64
 
@@ -29,7 +30,7 @@ def folder_fault(folder: Path, *, to_make: bool = False, to_execute: bool = Fals
     if not os.access(place, os.W_OK | os.X_OK):
         return "may not be written by this user"
     if to_execute and disk.f_flag & os.ST_NOEXEC:
-        return "is mounted noexec"
+        return NOEXEC
     # Some file systems count neither.
     if (disk.f_blocks and disk.f_bavail * disk.f_frsize < _LEAST_BYTES) or (
         disk.f_files and disk.f_favail < _LEAST_INODES

@@ -12,15 +12,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from edgesched._text import size_text
 from edgesched_agent.capacity.drivers import find_drivers
 from edgesched_agent.capacity.sensors import threaded
-from edgesched_agent.folder_checks import FULL, folder_fault, own_folder, pocl_cache, spare_caches
+from edgesched_agent.folder_checks import FULL, NOEXEC, folder_fault, own_folder, pocl_cache, spare_caches
 from edgesched_agent.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _WANTED_FILES = 65_536  # as the service has
 _LEAST_FILES = 256
+_STATE_PARTS = ("blobs", "commands", "logs", "recipes", "refs", "spool")
 _AGAIN_S = 2.0
 _STUCK_S = 5.0
 
@@ -67,7 +69,36 @@ def judge(settings: Settings, environment: Mapping[str, str], *, make: bool) -> 
             f"the limit on open files is only {limit}, so workers and connections may fail; "
             "raise it to 1024 or more (`ulimit -n`, or LimitNOFILE)"
         )
+    if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+        verdict.problems["file size"] = (
+            f"files are limited to {size_text(limit)}, so larger data, models and kernels fail; "
+            "lift the limit (`ulimit -f`, or LimitFSIZE)"
+        )
+    if problem := _state_problem(settings.state_dir):
+        verdict.problems["state folder's use"] = problem
     return verdict
+
+
+def _state_problem(folder: Path) -> str | None:
+    """Of a state folder that can itself be written."""
+    if not os.access(folder, os.W_OK):
+        return None
+    closed = [
+        f"{name}/"
+        for name in _STATE_PARTS
+        if not os.access(part := f"{folder}/{name}", os.R_OK | os.W_OK | os.X_OK) and os.access(part, os.F_OK)
+    ]
+    if closed:
+        return (
+            f"the agent may not write to {', '.join(closed)} in its state folder {folder}, so tasks and data "
+            "fail; give its user all of that folder (`chown -R`, `chmod -R u+rwX`)"
+        )
+    if folder_fault(folder, to_execute=True) == NOEXEC:
+        return (
+            f"the state folder {folder} {NOEXEC}, so a command cannot run what it builds in its "
+            "scratch folder; remount it, or choose another --state-dir"
+        )
+    return None
 
 
 def _has_pocl() -> bool:
@@ -95,6 +126,14 @@ class Surroundings:
 
     async def review(self) -> bool:
         """Returns whether running workers were left with a folder that is no good."""
+        try:
+            return await self._review()
+        except (OSError, RuntimeError) as error:  # such as no room for a thread, which must not end the agent
+            self._looking = None
+            self._verdict.problems["stuck"] = f"the agent's folders could not be looked at: {error}"
+            return False
+
+    async def _review(self) -> bool:
         self._looking = self._looking or asyncio.ensure_future(threaded(self._look)())
         await asyncio.wait([self._looking], timeout=_STUCK_S)
         if not self._looking.done():

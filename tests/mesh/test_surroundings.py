@@ -48,16 +48,19 @@ def test_it_works_among_proxies_shadowing_files_an_odd_umask_and_no_home(site, t
         (tmp_path / f"{module}.py").write_text("raise SystemExit('shadowed')")
     variables = {f"{kind}_proxy": "http://127.0.0.1:1" for kind in ("mqtt", "http", "https", "all", "grpc")}
     variables |= dict.fromkeys(("HOME", "XDG_CACHE_HOME", "TMPDIR"), "/proc/nowhere") | {"no_proxy": ""}
-    prefix = [*after(f"cd {tmp_path}; umask 777; ulimit -Sn 24"), *ORDINARY]
+    prefix = [*after(f"cd {tmp_path}; umask 777; ulimit -Sn 24"), *ORDINARY, "env", "PATH=/venv/bin"]
     agent = site.add("a", f"--mesh={MESH}", environment=variables, prefix=prefix)
     with agent.connect() as mesh:
         build_a_kernel(mesh)
-        assert mesh.submit({"argv": ["sh", "-c", 'rm "$(mktemp)"']}).result(60).exit_code == 0
+        assert mesh.submit({"argv": ["/bin/sh", "-c", '/bin/rm "$(/bin/mktemp)"']}).result(60).exit_code == 0
         mesh.deploy("double", models.scaler(tmp_path / "double.onnx", 2))
         assert mesh.model("double").infer({"x": np.ones((1, 4), np.float32)})["y"].sum() == 8
         with MqttService(site.mqtt_port("a"), agent.add_service("cam"), MESH) as service:
             assert service.first_event == "ready"
         assert mesh.status()["warnings"] == []
+
+        (agent.state_dir / "blobs").chmod(0o500)  # as one run under sudo leaves it
+        assert_told(agent, mesh, "may not write to blobs/ in its state folder")
 
 
 @needs_mounts
@@ -90,20 +93,20 @@ def test_what_it_cannot_work_around_is_told(site, tmp_path):
     folders = f"/tmp /var/tmp /dev/shm {site.folder}"
     noexec = f"for f in {folders}; do mount --rbind $f $f; mount -o remount,bind,noexec $f; done"
     variables = {"POCL_CACHE_DIR": str(site.folder / "cache"), "PYTHONPATH": str(programs)}
-    prefix = after(f"{noexec}; cd {work}; ulimit -n 100", own_mounts=True)
+    prefix = after(f"{noexec}; cd {work}; ulimit -n 100; ulimit -f 2097152", own_mounts=True)
     agent = site.add(
         "a", f"--mesh={MESH}", environment=variables, prefix=[*prefix, "env", f"PATH={programs}"]
     )
     with agent.connect() as mesh:
         work.rmdir()
         causes = ("mounted noexec", "open files is only 100", "working folder was deleted", "amqtt is broken")
-        assert_told(agent, mesh, *causes)
+        assert_told(agent, mesh, *causes, "cannot run what it builds", "files are limited to 1.0 GiB")
         assert mesh.deploy("double", models.scaler(tmp_path / "double.onnx", 2))["name"] == "double"
         login = agent.add_service("cam")
 
         work.mkdir()
         (programs / "amqtt.py").unlink()
-        wait_for(lambda: len(mesh.status()["warnings"]) == 2, "what is mended to be withdrawn")
+        wait_for(lambda: len(mesh.status()["warnings"]) == 4, "what is mended to be withdrawn")
         with MqttService(site.mqtt_port("a"), login, MESH) as service:
             assert service.first_event == "ready"
 

@@ -42,7 +42,10 @@ class DeviceWatch:
         started_at = probed_at = time.monotonic()
         while True:
             await asyncio.sleep(_LOOK_S)
-            signs, before = await threaded(_signs)(), self._signs
+            try:
+                signs, before = await threaded(_signs)(), self._signs
+            except (OSError, RuntimeError):  # such as no room for a thread, which must not end the agent
+                continue
             pause_s = min((probed_at - started_at) / 3, _LONGEST_PAUSE_S)
             if signs != before or (self._prober.is_waiting and time.monotonic() - probed_at >= pause_s):
                 self._signs = signs

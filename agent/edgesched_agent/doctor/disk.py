@@ -48,7 +48,7 @@ def check_surroundings(box: Box, environment: Mapping[str, str]) -> list[Finding
     verdict = judge(box.settings, environment, make=False)
     told = (problem.partition("; ") for problem in verdict.problems.values())
     findings = [*map(ok, verdict.notes), *(warning(what, fix[0].upper() + fix[1:]) for what, _, fix in told)]
-    return findings or [ok("the temporary folder, the kernel cache and the limit on open files will do")]
+    return findings or [ok("the temporary folder, the kernel cache and the limits on files will do")]
 
 
 def _room(folder: Path, disk: os.statvfs_result) -> Finding:

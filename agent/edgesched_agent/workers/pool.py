@@ -261,6 +261,8 @@ class WorkerPool:
             # pyopencl imports numpy, whose BLAS would start a thread for each core.
             # Its own cache saves nothing here, and stops every kernel where HOME cannot be written.
             environment = {"OPENBLAS_NUM_THREADS": "1", "PYOPENCL_NO_CACHE": "1", **local.opencl.environment}
+            # PoCL aborts unless it finds `ld`, and a service's PATH may hold only a venv.
+            environment["PATH"] = os.pathsep.join([*os.get_exec_path(), os.defpath])
         else:
             environment = self._variables(device_id)
         try:
