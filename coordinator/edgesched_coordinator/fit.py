@@ -80,8 +80,13 @@ def unwanted(needs: Needs, device: Device, profile: Profile) -> str | None:
     return None
 
 
+def full_model(device: Device) -> str:
+    """What a `device_model` is matched against."""
+    return f"{device.vendor} {device.model}"
+
+
 def _is_model(device: Device, wanted: str) -> bool:
-    return matches_model(wanted, f"{device.vendor} {device.model}")
+    return matches_model(wanted, full_model(device))
 
 
 def unknown_model(needs: Needs, nodes: Collection[Node]) -> TaskError | None:

@@ -313,3 +313,50 @@ def test_endless_commands_keep_their_shares_window_after_window(gpus, min_runtim
     floor.run(30)
     big_s, small_s = used_s("big") - big_s, used_s("small") - small_s
     assert big_s / (big_s + small_s) == pytest.approx(0.75, abs=0.05)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("debug", [False, True])
+def test_a_node_cleared_for_one_team_goes_to_another_whose_turn_it_is(kind, debug):
+    floor = Floor()
+    floor.apply(7 * 86400)
+    for number in range(20):
+        floor.add(f"whole{number}", 10, gpus=2, account="big")
+    floor.run(1)
+    assert "being cleared for it" in floor.why("whole2")
+    floor.add("late", 1, kind=kind, account="small", debug=debug)
+    floor.run(30)
+    assert floor.start("late") == pytest.approx(10)
+
+
+@pytest.mark.parametrize("min_runtime_s", [0, 0.2])
+def test_equal_commands_of_an_account_run_one_after_the_other(min_runtime_s):
+    floor = Floor("a", gpus=1)
+    floor.apply(5)
+    for name in ("first", "second"):
+        floor.add(name, 30, account="small", min_runtime_s=min_runtime_s)
+    floor.run(70)
+    assert (floor.preempted, floor.start("second")) == ([], pytest.approx(30))
+
+
+@pytest.mark.parametrize("policy", [False, True])
+@pytest.mark.parametrize("kind", ["command", "function"])
+def test_a_wait_is_told_by_the_timeouts_of_the_work_ahead(policy, kind):
+    floor = Floor("a", gpus=1)
+    if policy:
+        floor.apply(7 * 86400)
+    floor.add("running", 1000, kind=kind, timeout_s=50, min_runtime_s=3600, account="big")
+    floor.run(10)
+    for name in ("next", "behind"):
+        floor.add(name, 1, timeout_s=20, account="small")
+    assert "its timeout ends it within 40 s" in floor.why("next")
+    assert "its timeout ends it within 40 s" in floor.why("behind")
+    assert "1 task ahead of it, with timeouts of 20 s in all" in floor.why("behind")
+
+
+def test_a_wait_for_one_device_keeps_no_other_on_its_node_idle():
+    floor = Floor("a")
+    for name in ("first", "second"):
+        floor.add(name, 10, needs={"device_id": "a/gpu0"})
+    floor.add("any", 1)
+    assert floor.is_running("any")

@@ -11,7 +11,7 @@ from edgesched_coordinator.nodes import Attempt, Node, Slot
 from edgesched_coordinator.score import Facts
 from edgesched_coordinator.sharing.arbiter import Arbiter
 from edgesched_coordinator.sharing.clearing import is_open_to
-from edgesched_coordinator.sharing.jobs import Run
+from edgesched_coordinator.sharing.jobs import Contender, Run
 
 _GUESS_ERROR = 4  # times its predicted run, within which a task is taken to be gone
 _LEAST_S = 0.25
@@ -120,7 +120,9 @@ class Floor:
         job = job_of(entry, shape, self._standings.policy)
         likely_s = _GUESS_ERROR * self._facts.costs.run_ms(entry, slot.device) / 1000
         job.limit_s = min(job.limit_s, max(_LEAST_S, likely_s))
-        return arbiter.clearing.admits(host, job, now, allocated=branch.allocates(job.min_runtime_s, now))
+        jumps = job.debug and branch.may_jump(shape.size, self._standings.policy.debug_runtime_s, now)
+        allocated = branch.allocates(job.min_runtime_s, now)
+        return arbiter.clearing.admits(host, Contender(job, branch, jumps, now), now, allocated=allocated)
 
 
 def protected_until(attempt: Attempt) -> float:

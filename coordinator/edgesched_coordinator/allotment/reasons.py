@@ -1,13 +1,17 @@
 """Why fair share keeps a task waiting, and what would change that."""
 
 import math
+from collections.abc import Callable, Sequence
 
+from edgesched._policy import Policy
 from edgesched._text import duration_text
 from edgesched_coordinator.allotment.allotment import Allotment
 from edgesched_coordinator.entry import Entry
 from edgesched_coordinator.sharing.accounts import Branch
 from edgesched_coordinator.sharing.arbiter import Arbiter
-from edgesched_coordinator.sharing.jobs import Job
+from edgesched_coordinator.sharing.clearing import may_use
+from edgesched_coordinator.sharing.jobs import Contender, Host, Job, Run
+from edgesched_coordinator.sharing.precedence import free_at
 from edgesched_coordinator.sharing.victims import clear_at
 
 
@@ -26,17 +30,20 @@ def command_reason(allotment: Allotment, entry: Entry, now: float, *, advise: bo
     if claim := arbiter.seating.claims.get(job):
         grace = duration_text(allotment.policy.grace_s)
         return f"It starts within {grace}, after the preemption of {_tasks(len(claim.awaited))}."
-    if (able := sum(host.could_seat(shape) for host in arbiter.hosts)) < shape.members:
+    hosts = arbiter.seating.contenders.suiting(shape)
+    if (able := len(hosts)) < shape.members:
         return (
             f"It needs {shape.members} of the nodes that suit it, and {able} can take work: the others are "
             "down or draining. Start or undrain one, and it can run."
         )
     if capped := _cap(branch, shape.size, now):
         return capped
+    taker = arbiter.seating.contenders.get(job) or Contender(job, branch, arbiter.seating.debug.has(job), now)
     if reservation := arbiter.clearing.reservations.get(job):
         names = ", ".join(host.name for host in reservation.hosts[:8])
-        return f"Room is being cleared for it on {names}. {_outlook(reservation.due_at, now)}"
-    parts = [_room(arbiter, job, now), _standing(branch, job.min_runtime_s, now)]
+        outlook = _outlook(taker, reservation.hosts, allotment.policy, now)
+        return f"Room is being cleared for it on {names}. {outlook}".rstrip()
+    parts = [_room(taker, hosts, allotment.policy, now), _standing(branch, job.min_runtime_s, now)]
     if advise:
         parts += _advice(allotment, arbiter, job)
     return " ".join(filter(None, parts))
@@ -44,10 +51,13 @@ def command_reason(allotment: Allotment, entry: Entry, now: float, *, advise: bo
 
 def _advice(allotment: Allotment, arbiter: Arbiter, job: Job) -> list[str]:
     parts, branch = [], arbiter.branch_of(job)
-    if ahead := sum(
-        other.order < job.order and arbiter.branch_of(other) is branch for other in allotment.jobs.values()
-    ):
-        parts.append(f"Its account has {_tasks(ahead)} ahead of it; a higher priority would pass them.")
+    earlier = (other for other in allotment.jobs.values() if other.rank < job.rank)
+    if ahead := [other for other in earlier if arbiter.branch_of(other) is branch]:
+        limit_s = sum(other.limit_s for other in ahead)
+        bound = f", with timeouts of {duration_text(limit_s)} in all" if limit_s < math.inf else ""
+        can_pass = all(bool(other.min_runtime_s) == bool(job.min_runtime_s) for other in ahead)
+        hint = "; a higher priority would pass them" if can_pass else ""
+        parts.append(f"Its account has {_tasks(len(ahead))} ahead of it{bound}{hint}.")
     if job.debug and not arbiter.seating.debug.has(job):
         parts.append("Its account has used its allowance of debug time, so it does not jump the queue.")
     elif not job.debug and job.min_runtime_s and allotment.policy.debug_runtime_s:
@@ -107,26 +117,47 @@ def _standing(branch: Branch, min_runtime_s: float, now: float) -> str:
     return f"{used}, so it runs only on what the others leave idle, until older use leaves the window."
 
 
-def _room(arbiter: Arbiter, job: Job, now: float) -> str:
-    hosts = [host for host in arbiter.seating.open_to(job) if host.could_seat(job.shape)]
-    if len(hosts) < job.shape.members:
-        return "The nodes that suit it are being cleared for a task that has waited longer."
-    times = sorted(
-        outlook[0] for host in hosts if (outlook := clear_at(host, job.shape, arbiter.clearing.free_at))
-    )
-    if (at := times[job.shape.members - 1]) == -math.inf:
-        return "There is room for it, but that is kept for debug work or for an earlier task."
-    return f"What it needs is in use. {_outlook(at, now)}"
+def _room(taker: Contender, hosts: Sequence[Host], policy: Policy, now: float) -> str:
+    shape = taker.job.shape
+    if len(open_hosts := [host for host in hosts if may_use(host, taker, now)]) < shape.members:
+        cleared = "The nodes that suit it are being cleared for a task that goes first."
+        return f"{cleared} {_outlook(taker, hosts, policy, now)}".rstrip()
+    if outlook := _outlook(taker, open_hosts, policy, now):
+        return f"What it needs is in use. {outlook}"
+    return "There is room for it, but that is kept for debug work or for an earlier task."
 
 
-def _outlook(at: float, now: float) -> str:
-    if at == math.inf:
-        return "The work in its way cannot be preempted, so it must finish first."
-    if at > now:
+def _outlook(taker: Contender, hosts: Sequence[Host], policy: Policy, now: float) -> str:
+    """When these hosts have room for it, as far as that is known. Empty if they have room now."""
+    shape = taker.job.shape
+
+    def room_at(gone_at: Callable[[Run], float]) -> float:
+        return sorted(clear_at(host, shape, gone_at)[0] for host in hosts)[shape.members - 1]
+
+    def yields_at(run: Run) -> float:
+        return free_at(run, taker, policy, now)
+
+    if (exposed_at := room_at(lambda run: run.protected_until)) == -math.inf:
+        return ""
+    stoppable_at, gone_at = room_at(yields_at), room_at(lambda run: min(yields_at(run), run.ends_by))
+    opening = "The work in its way"
+    if gone_at < stoppable_at:
+        timeout = f"its timeout ends it within {duration_text(max(0.0, gone_at - now))}"
         return (
-            f"The work in its way is protected for another {duration_text(at - now)}, unless it ends sooner."
+            f"{opening} cannot be preempted {'for it' if stoppable_at == math.inf else 'yet'}, but {timeout}."
         )
-    return "The work in its way is past its protection, and yields to an account that is owed more."
+    if now < stoppable_at < math.inf:
+        return (
+            f"{opening} is protected for another {duration_text(stoppable_at - now)}, unless it ends sooner."
+        )
+    if stoppable_at <= now:
+        return f"{opening} is past its protection, and is preempted when this task's turn comes."
+    if exposed_at == math.inf or not policy.accounts:
+        return f"{opening} cannot be preempted, so it must finish first."
+    protection = (
+        f"is protected for another {duration_text(exposed_at - now)}, and " if exposed_at > now else ""
+    )
+    return f"{opening} {protection}has as good a claim, so it runs on until it ends or that changes."
 
 
 def _tasks(count: int) -> str:

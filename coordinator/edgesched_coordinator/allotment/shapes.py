@@ -11,7 +11,7 @@ from edgesched._policy import Policy
 from edgesched._task import Task
 from edgesched._wire import Demand
 from edgesched_coordinator.entry import Entry
-from edgesched_coordinator.fit import devices_for
+from edgesched_coordinator.fit import devices_for, full_model
 from edgesched_coordinator.nodes import Attempt, Node, Slot
 from edgesched_coordinator.score import preference_ms
 from edgesched_coordinator.sharing.jobs import WHOLE, Host, Job, Room, Seat, Shape
@@ -46,7 +46,7 @@ def host_of(node: Node) -> Host:
         return preference_ms(where.task, node) if isinstance(where, _Wish) else 0.0
 
     room = Room([WHOLE] * len(slots), node.profile.cpus * 1000, node.profile.memory_bytes)
-    return Host(node.name, room, usable, dislike_ms)
+    return Host(node.name, room, usable, dislike_ms, tuple(full_model(slot.device) for slot in slots))
 
 
 def is_debug(task: Task, policy: Policy) -> bool:
@@ -87,7 +87,10 @@ def command_shape(entry: Entry) -> Shape:
     where = _Wish((*key, *(frozenset(table.items()) for table in tables)), entry.needs_card, task)
     share = round(demand.count * WHOLE) or WHOLE
     millicpus = round(demand.cpus * 1000)
-    return Shape(devices, share, task.gang_size, millicpus, demand.memory_bytes, where, host=needs.node)
+    model = needs.device_model if devices else None
+    return Shape(
+        devices, share, task.gang_size, millicpus, demand.memory_bytes, where, 0.0, needs.node, model
+    )
 
 
 def shape_on(slots: Collection[Slot], demand: Demand, members: int = 1) -> Shape:

@@ -10,7 +10,7 @@ from edgesched_coordinator.allotment.shapes import is_debug
 from edgesched_coordinator.entry import Entry, Share
 from edgesched_coordinator.score import Facts
 from edgesched_coordinator.sharing.accounts import Branch, Pools
-from edgesched_coordinator.sharing.clearing import protected_s
+from edgesched_coordinator.sharing.precedence import protected_s
 from edgesched_coordinator.usage.book import Book
 
 _STEPS = 64  # of the window, in which the book's history is read

@@ -1,13 +1,20 @@
-"""Hosts grouped by what is free on them, so that a seat is chosen among a few of each group."""
+"""Hosts grouped by device models and free room, so that a seat is chosen among a few of each group."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from operator import itemgetter
 
+from edgesched._device_models import matches_model
 from edgesched_coordinator.sharing.jobs import Host, Shape
 
-_State = tuple[int, ...]
+_State = tuple[Hashable, ...]
 _by_order = itemgetter(0)
+
+
+@lru_cache(4096)
+def _of_model(wanted: str, models: tuple[str, ...]) -> Sequence[int]:
+    return [index for index, model in enumerate(models) if matches_model(wanted, model)]
 
 
 class Alike:
@@ -21,7 +28,7 @@ class Alike:
         self._count += 1
         order, room = self._places[host][1] if host in self._places else self._count, host.room
         self.drop(host)
-        state = (room.millicpus, room.memory_bytes, *room.shares)
+        state = (host.models, room.millicpus, room.memory_bytes, *room.shares)
         self._places[host] = state, order
         insort(self._groups.setdefault(state, []), (order, host), key=_by_order)
 
@@ -37,14 +44,16 @@ class Alike:
         """In order. A host is left out only if enough earlier ones would seat the shape as well."""
         found, where = [], shape.where
         for group in self._groups.values():
-            room = group[0][1].room
-            if not room.fits(shape, range(len(room.shares))):
+            first = group[0][1]
+            room = first.room
+            suiting = _of_model(shape.model, first.models) if shape.model else range(len(room.shares))
+            if not room.fits(shape, suiting):
                 continue
             wanted = shape.members
             for order, host in group:
                 if admits(host) and (usable := host.usable(where)) is not None:
                     found.append((order, host))
-                    suits = not shape.devices or len(usable) == len(room.shares)
+                    suits = not shape.devices or len(usable) == len(suiting)
                     wanted -= suits and not (host.dislike_ms and host.dislike_ms(where))
                     if not wanted:
                         break

@@ -1,31 +1,36 @@
 """Decides which jobs start and which runs stop. The caller carries that out, and says when a run has ended.
 
-In order: debug work; jobs whose reserved hosts are ready; each account's next job, on free devices or else by
-preemption; backfill; and allocated work that waits only for a cap.
+Debug work is served first, and then the rest. Accounts go in turn. An account's next job takes free room, or
+stops work with a worse claim, or else reserves hosts; its other jobs are backfill.
 """
 
 import math
+from collections import deque
 from collections.abc import Collection, Iterable
-from functools import partial
+from itertools import islice
 
 from edgesched_coordinator.sharing.accounts import Branch, Pools, in_turn
-from edgesched_coordinator.sharing.clearing import Clearing
+from edgesched_coordinator.sharing.clearing import PATIENCE, Clearing
 from edgesched_coordinator.sharing.deferral import Deferral
-from edgesched_coordinator.sharing.jobs import Host, Job, Run, Shape
+from edgesched_coordinator.sharing.jobs import WHOLE, Contender, Host, Job, Run, Seat, Shape
 from edgesched_coordinator.sharing.packing import Packer
-from edgesched_coordinator.sharing.pressure import NEEDY, REVIEW, Pressure
+from edgesched_coordinator.sharing.precedence import is_owed_more
+from edgesched_coordinator.sharing.queues import Queues
 from edgesched_coordinator.sharing.seating import Seating, Start, Stop
-from edgesched_coordinator.sharing.sizes import Sizes
 from edgesched_coordinator.sharing.tariffs import Tariffs
 
+_REVIEW = 1 / 1000  # of the window: between searches for victims, for one job
 _QUIET = 1 / 50  # of the time since a job came or went: the least between searches, for short windows
+_MANY_SHARED = 3  # hosts with several runs: among this many, a small job soon finds room
 # Of the devices. Small jobs leave these unless their account is short: debug work would only stop them.
 _KEPT_FOR_DEBUG = 0.017
 _SHORT = 0.94  # of its budget. Any lower, and small meshes deliver less than 99% of what is owed
 
 
-def _may_take_kept(branch: Branch, now: float) -> bool:
-    return branch.is_behind(now) and branch.standing(now).received < _SHORT
+def _splits(shape: Shape, seats: tuple[Seat, ...]) -> bool:
+    """Whether it would take a part of a host that is wholly free."""
+    host, devices = seats[0]
+    return not host.runs and 0 < len(devices) * shape.share < len(host.whole.shares) * WHOLE
 
 
 class Arbiter:
@@ -35,17 +40,17 @@ class Arbiter:
         self._pools = pools
         self._policy = tariffs.policy
         self._packer = Packer(tariffs)
-        self._sizes = Sizes(self.hosts)
-        self.clearing = Clearing(self._policy, self.hosts, self._sizes)
+        self.clearing = Clearing(self._policy)
         self.deferral = Deferral(tariffs, self.hosts)
         self.seating = Seating(self.hosts, self._packer, self.clearing)
-        self._pressure = Pressure(self._policy, self.seating, self.clearing, self._sizes)
+        self._contenders = self.seating.contenders
+        self._widest = max((len(host.whole.shares) for host in self.hosts), default=0)
         self._queues, self._debug = self.seating.queues, self.seating.debug
         self._review_at = self._changed_at = now
         self._stirred = False
 
     def add_host(self, host: Host) -> None:
-        self._sizes.note(host)
+        self._widest = max(self._widest, len(host.whole.shares))
         self.seating.add_host(host)
         self._stirred = True
 
@@ -63,7 +68,7 @@ class Arbiter:
                 self._stirred = True
 
     def could_run(self, shape: Shape) -> bool:
-        return sum(host.could_seat(shape) for host in self.hosts) >= shape.members
+        return len(self._contenders.suiting(shape)) >= shape.members
 
     def branch_of(self, job: Job) -> Branch:
         return self._pools.leaf(job.account, on_cpu=not job.shape.devices)
@@ -71,7 +76,6 @@ class Arbiter:
     def submit(self, job: Job, now: float) -> None:
         self._note_change(now)
         self._packer.note(job.shape)
-        self._sizes.asked(job)
         if self.deferral.hold(job, self._pools.devices.root.received, now):
             self.wake_at = min(self.wake_at, self.deferral.wake_at)
         else:
@@ -80,7 +84,6 @@ class Arbiter:
     def withdraw(self, job: Job, now: float) -> None:
         """Takes back a job that has not started. Its victims, if it has any, stop all the same."""
         self._stirred = True
-        self._sizes.asked(job, -1)
         if claim := self.seating.claims.pop(job, None):
             self.seating.vacate(claim, now)
         elif not self.deferral.drop(job):
@@ -88,7 +91,6 @@ class Arbiter:
 
     def adopt(self, run: Run, now: float) -> None:
         """Counts a run that began without this arbiter's word."""
-        self._sizes.asked(run.job)
         self.seating.occupy(run, now)
         self._stirred = self._stirred or bool(run.branch.capped)
 
@@ -100,13 +102,9 @@ class Arbiter:
         self.seating.vacate(run, now)
         self._stirred = True
         self._note_change(now)
-        for host, _ in run.seats:
-            if host.reservation:  # work often ends well within its protection
-                self.clearing.review(host.reservation)
         if requeue:
+            run.job.arrived_at = now
             self._wait(run.job)
-        else:
-            self._sizes.served(run.job)
 
     def decide(self, now: float) -> list[Start | Stop]:
         """Call after the events of a moment, and at `wake_at`."""
@@ -115,10 +113,13 @@ class Arbiter:
         for job in self.deferral.release(now, crowded=bool(self._queues)):
             self._wait(job)
         self.seating.begin_moment(now)
+        if now >= self._review_at:
+            self._review_at = now + max(_REVIEW * self._policy.window_s, _QUIET * (now - self._changed_at))
+            self._contenders.reconsider()
         while (
-            self._serve_debug(now)
-            or self._serve_reserved(now)
-            or self._serve_queues(now)
+            self._demote_debug(now)
+            or self._serve(self._debug, now)
+            or self._serve(self._queues, now)
             or self._serve_capped(now)
         ):
             pass
@@ -130,121 +131,99 @@ class Arbiter:
         orders, self.seating.orders = self.seating.orders, []
         return orders
 
-    def _serve_debug(self, now: float) -> bool:
-        for branch in in_turn(self._debug, now):
+    def _demote_debug(self, now: float) -> bool:
+        """Debug work past its account's allowance queues like any other."""
+        for branch in self._debug:
             for job in self._debug.heads(branch):
                 if not branch.may_jump(job.shape.size, self._policy.debug_runtime_s, now):
-                    self._debug.remove(job, branch)
+                    self.seating.unqueue(job, branch)
                     self._queues.add(job, branch)
                     return True
-                admits = partial(self.clearing.admits_debug, now=now)
-                hosts = list(filter(admits, self.seating.with_room_for(job)))
-                if self.seating.seat(job, branch, hosts, now, allocated=True) or self.seating.evict_for(
-                    job, branch, self.seating.exposed(now), admits, now
-                ):
-                    return True
         return False
 
-    def _serve_reserved(self, now: float) -> bool:
-        widest = self.seating.widest
-        for job, reservation in self.clearing.reservations.items():
-            branch = reservation.branch
-            allocated = branch.allocates(job.min_runtime_s, now)
-            if branch.cap_reached(job.shape.size, now) or (job.min_runtime_s and not allocated):
+    def _serve(self, queues: Queues, now: float) -> bool:
+        """Makes one change, or returns False.
+
+        Backfill, and a job that would split an empty host, let the next jobs of level accounts go first.
+        """
+        jumps, earlier = queues is self._debug, deque[Branch]()
+        for branch in in_turn(queues, now):
+            while earlier and self.seating.idle and is_owed_more(earlier[0], branch, now):
+                if self._backfill(queues, earlier.popleft(), now):
+                    return True
+            takers, passed = self._contenders.among(queues.startable(branch, now), branch, now, jumps=jumps)
+            for job in passed:
                 self.seating.release(job)
+            if passed or any(self._serve_next(taker, now) for taker in takers):
                 return True
-            if job.shape.devices <= widest:
-                hosts = [
-                    host
-                    for host in self.seating.with_room_for(job)
-                    if host.reservation in (None, reservation)
-                ]
-                if self.seating.seat(job, branch, hosts, now, allocated=allocated):
+            earlier.append(branch)
+        return any(self._backfill(queues, branch, now) for branch in earlier)
+
+    def _serve_next(self, taker: Contender, now: float) -> bool:
+        job, seating = taker.job, self.seating
+        if job.shape.devices <= seating.widest and (seats := seating.free_seats(taker, now)):
+            if _splits(job.shape, seats):
+                return self._keep_whole(taker, seats[0].host, now)
+            if self._is_kept_from(taker, now):
+                return False
+            seating.seat(taker, seats, now)
+            return True
+        held = self.clearing.reservations.get(job)
+        if taker.has_pressed and not (taker.jumps or (held and held.due_at <= now)):
+            return False
+        taker.has_pressed = True
+        return seating.evict_for(taker, now) or seating.reserve(taker, now)
+
+    def _keep_whole(self, small: Contender, host: Host, now: float) -> bool:
+        """Small jobs pass large ones as backfill. In return, a large one may pass them to an empty host."""
+        job, branch = small.job, small.branch
+        if small.jumps or host.reservation or now > small.since + PATIENCE * self._policy.window_s:
+            return False
+        for other in self._queues.startable(branch, now):
+            is_peer = other.priority == job.priority and bool(other.min_runtime_s) == bool(job.min_runtime_s)
+            if is_peer and other.shape.devices >= len(host.whole.shares):
+                shared = (one for one in self._contenders.suiting(job.shape) if len(one.runs) > 1)
+                if len(list(islice(shared, _MANY_SHARED))) < _MANY_SHARED:
+                    return False
+                large = Contender(other, branch, False, now)
+                if seats := self.seating.free_seats(large, now):
+                    self.seating.seat(large, seats, now)
                     return True
-            if not now < reservation.due_at < math.inf:
-                runs = (run for host in reservation.hosts for run in host.runs)
-                free = [run for run in runs if self.clearing.free_at(run, job) <= now]
-                if self.seating.evict_for(job, branch, free, reservation.hosts.__contains__, now):
-                    return True
-                self.clearing.review(reservation)
         return False
 
-    def _serve_queues(self, now: float) -> bool:
-        if not self._queues and now < self._review_at:
+    def _backfill(self, queues: Queues, branch: Branch, now: float) -> bool:
+        seating = self.seating
+        for job in queues.startable(branch, now):
+            if job.shape.devices > seating.widest:
+                continue
+            taker = Contender(job, branch, queues is self._debug, now)
+            if self._is_kept_from(taker, now):
+                continue
+            if seats := seating.free_seats(taker, now):
+                seating.seat(taker, seats, now)
+                return True
+            if seating.backfill(taker, now):
+                return True
+        return False
+
+    def _is_kept_from(self, taker: Contender, now: float) -> bool:
+        """Whether it would take devices that are kept for debug work, while the window has seen any."""
+        root, shape, branch = self._pools.devices.root, taker.job.shape, taker.branch
+        kept = int(_KEPT_FOR_DEBUG * root.budget) - root.debug.devices
+        if kept <= 0 or shape.devices <= self.seating.idle - kept or not root.debug.used_s(now):
             return False
-        turn = in_turn(self._queues, now)
-        if self._pools.devices.capped:
-            turn = [branch for branch in turn if self._queues.startable(branch, now)]
-        if self._serve_in_turn(turn, now):
-            return True
-        reviewing = now >= self._review_at
-        for branch in turn:
-            if self._pressure.press(branch, now, first=branch is turn[0], again=reviewing):
-                return True
-        if reviewing:
-            if any(self._pressure.catch_up(branch, now) for branch in turn):
-                return True
-            self._review_at = now + max(REVIEW * self._policy.window_s, _QUIET * (now - self._changed_at))
-        return self._backfill(turn, now)
+        is_small = 0 < shape.devices < self._widest and shape.members == 1
+        is_short = branch.is_behind(now) and branch.standing(now).received < _SHORT
+        return is_small and not (taker.jumps or is_short)
 
     def _serve_capped(self, now: float) -> bool:
         for queues in (self._debug, self._queues) if self._pools.devices.capped else ():
             for branch in in_turn((branch for branch in queues if branch.capped), now):
                 heads = (job for job in queues.heads(branch) if not branch.is_barred(job.shape.size))
                 job = next((job for job in heads if job.min_runtime_s), None)
-                if job and self.seating.displace_for(job, branch, now):
+                taker = job and Contender(job, branch, queues is self._debug, job.arrived_at)
+                if taker and self.seating.displace_for(taker, now):
                     return True
-        return False
-
-    def _serve_in_turn(self, turn: list[Branch], now: float) -> bool:
-        """While large jobs lag, a host that is wholly free goes to one of them."""
-        empty = (not (host.runs or host.reservation) for host in self.seating.roomy)
-        if self._sizes.large_service < 1 and any(empty):
-            for branch in turn:
-                heads = self._queues.startable(branch, now)
-                small = heads[0] if branch.standing(now).received < NEEDY else None
-                job = next(filter(self._sizes.is_large, heads), small)
-                if job and self.seating.seat_freely(job, branch, now):
-                    return True
-        spare, widest = self._spare(now), self.seating.widest
-        for branch in turn:
-            job = self._queues.startable(branch, now)[0]
-            devices = job.shape.devices
-            if devices > widest:
-                continue
-            may_take = devices <= max(0, spare) or self._sizes.is_large(job) or _may_take_kept(branch, now)
-            if may_take and self.seating.seat_freely(job, branch, now):
-                return True
-        return False
-
-    def _spare(self, now: float) -> float:
-        """The devices with room, less those kept for debug work while the window has seen any."""
-        root = self._pools.devices.root
-        kept = int(_KEPT_FOR_DEBUG * root.budget) - root.debug.devices if root.debug.used_s(now) else 0
-        return self.seating.idle - max(0, kept)
-
-    def _backfill(self, turn: list[Branch], now: float) -> bool:
-        idle, widest, unkept = self.seating.idle, self.seating.widest, self._spare(now)
-        for branch in turn:
-            spare = idle if _may_take_kept(branch, now) else unkept
-            for job in self._queues.startable(branch, now):
-                devices = job.shape.devices
-                if devices > widest or (devices and devices * job.shape.members > spare):
-                    continue
-                if self.seating.seat_freely(job, branch, now) or self._seat_on_reserved(job, branch, now):
-                    return True
-        return False
-
-    def _seat_on_reserved(self, job: Job, branch: Branch, now: float) -> bool:
-        if job in self.clearing.reservations or not self.clearing.reservations:
-            return False
-        roomy = self.seating.with_room_for(job)
-        for allocated in (True, False)[not branch.allocates(job.min_runtime_s, now) :]:
-            hosts = [host for host in roomy if self.clearing.admits(host, job, now, allocated=allocated)]
-            if any(host.reservation for host in hosts) and self.seating.seat(
-                job, branch, hosts, now, allocated=allocated
-            ):
-                return True
         return False
 
     def _enforce_caps(self, now: float) -> float:
@@ -256,12 +235,12 @@ class Arbiter:
             else:
                 runs = (run for host in self.hosts for run in host.runs if branch in run.branch.path)
                 self.seating.stop(run for run in runs if run.started_at is not None and run.job.shape.devices)
-                due_at = min(due_at, now + REVIEW * self._policy.window_s)
+                due_at = min(due_at, now + _REVIEW * self._policy.window_s)
         return due_at
 
     def _note_change(self, now: float) -> None:
         self._changed_at = now
-        self._review_at = min(self._review_at, now + REVIEW * self._policy.window_s)
+        self._review_at = min(self._review_at, now + _REVIEW * self._policy.window_s)
 
     def _wait(self, job: Job) -> None:
         queues, branch = self._debug if job.debug else self._queues, self.branch_of(job)

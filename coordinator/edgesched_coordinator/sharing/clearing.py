@@ -6,134 +6,141 @@ from functools import partial
 from heapq import nsmallest
 
 from edgesched._policy import Policy
-from edgesched_coordinator.sharing.accounts import Branch
-from edgesched_coordinator.sharing.jobs import Host, Job, Reservation, Run, Shape
-from edgesched_coordinator.sharing.sizes import Sizes
+from edgesched_coordinator.sharing.jobs import Contender, Host, Job, Reservation, Run, Seat, Shape
+from edgesched_coordinator.sharing.precedence import free_at, goes_before, may_stop, protected_s
 from edgesched_coordinator.sharing.victims import clear_at
 
-_MOST_RESERVED = 0.15  # of the hosts, past the first reservation
-_OVERDUE = 2  # times as many, for accounts that are far behind
-_RELUCTANCE = 1 / 20  # of the window
-_LEAST_PROTECTED_S = 0.1
-_PER_STOP = 1 / 168  # of the window: the wait that is worth one stop fewer
+_MOST_RESERVED = 0.25  # of the hosts that suit a job, past the first reservation
+# Shares of the window.
+_PER_STOP = 1 / 168  # the wait that is worth one stop fewer
+PATIENCE = 1 / 24  # after which hosts whose work has no known end are chosen anew
 
 
 def is_open_to(host: Host, shape: Shape) -> bool:
     """Whether this takes nothing that is wanted by a job that the host is reserved for."""
     if host.reservation is None:
         return True
-    wanted, room = host.reservation.job.shape, host.room
-    if shape.devices and wanted.devices:
+    wanted, room = host.reservation.holder.job.shape, host.room
+    if shape.devices and wanted.devices and _may_take_from(host, shape, wanted):
         return False
     return (not shape.millicpus or shape.millicpus + wanted.millicpus <= room.millicpus) and (
         not shape.memory_bytes or shape.memory_bytes + wanted.memory_bytes <= room.memory_bytes
     )
 
 
-def protected_s(min_runtime_s: float, policy: Policy) -> float:
-    """Never no time at all, or two jobs could stop each other for ever."""
-    return max(_LEAST_PROTECTED_S, min(min_runtime_s, policy.max_min_runtime_s))
+def may_use(host: Host, taker: Contender, now: float) -> bool:
+    """As if it were not reserved: a reservation holds only against those with no better claim."""
+    if (reservation := host.reservation) is None or reservation.holder.job is taker.job:
+        return True
+    return is_open_to(host, taker.job.shape) or goes_before(taker, reservation.holder, now)
+
+
+def _may_take_from(host: Host, shape: Shape, wanted: Shape) -> bool:
+    """Whether the shape could end up on a device that suits the other, on a host of mixed devices."""
+    theirs, shares = host.usable(wanted.where) or (), host.room.shares
+    if len(theirs) == len(shares):
+        return True
+    usable = host.usable(shape.where) or ()
+    free = [index for index in usable if shares[index] >= shape.share]
+    return not set(theirs).isdisjoint(free if len(free) >= shape.devices else usable)
 
 
 class Clearing:
-    def __init__(self, policy: Policy, hosts: Sequence[Host], sizes: Sizes) -> None:
+    def __init__(self, policy: Policy) -> None:
         self.reservations: dict[Job, Reservation] = {}
-        self.is_for_cpus = False  # whether any host is reserved for a job with no device
+        self.hosts: list[Host] = []  # those that are reserved
         self.policy = policy
-        self._hosts = hosts
-        self._sizes = sizes
 
     def wake_at(self, now: float) -> float:
         return min((one.due_at for one in self.reservations.values() if one.due_at > now), default=math.inf)
 
-    def free_at(self, run: Run, taker: Job | None = None) -> float:
-        """When it may be stopped. With no budgets nothing is owed, so allocated work runs to its end."""
-        if run.stopping:
-            return -math.inf
-        if taker and not (taker.min_runtime_s or taker.overdue):  # it may stop only what has overtaken it
-            may = not run.allocated and run.job.arrived_at > taker.arrived_at
-        else:
-            may = not run.allocated or bool(self.policy.accounts)
-        return run.protected_until if may else math.inf
-
-    def reserve(self, job: Job, branch: Branch, now: float) -> bool:
-        """An account has one reservation at a time, or a few if it is far behind. Devices come first."""
-        if job in self.reservations:
+    def reserve(self, taker: Contender, hosts: Sequence[Host], now: float) -> bool:
+        """Of the hosts that suit it, those that are clear soonest. Returns whether that is news."""
+        job = taker.job
+        if held := self.reservations.get(job):
+            self.review(held, now)
+            if held.due_at < math.inf or now < held.made_at + PATIENCE * self.policy.window_s:
+                return False
+        kept = {h for h in self.hosts if not _gives_way(h, taker, now) and h.could_seat(job.shape)}
+        is_full = len(kept) >= max(1.0, _MOST_RESERVED * len(hosts))
+        if len(hosts) - len(kept) < job.shape.members or (is_full and not held):
             return False
-
-        def gives_way(other: Reservation | None) -> bool:
-            return other is None or (job.shape.devices > 0 and not other.job.shape.devices)
-
-        others = list(self.reservations.values())
-        if self.is_for_cpus:
-            others = [other for other in others if not gives_way(other)]
-        taken = sum([len(other.hosts) for other in others])
-        most = _OVERDUE if job.overdue else 1
-        is_full = taken >= most * max(1.0, _MOST_RESERVED * len(self._hosts))
-        if is_full or sum(one.branch is branch for one in others) >= most:
-            return False
-        free_at, large = partial(self.free_at, taker=job), self._sizes.weight_of_large()
-        options = [
-            (max(now, outlook[0]) + self._reluctance_s(host, large, now), outlook[1], index, outlook[0])
-            for index, host in enumerate(self._hosts)
-            if job.shape.host in (None, host.name)
-            and gives_way(host.reservation)
-            and (outlook := clear_at(host, job.shape, free_at))
-        ]
-        if len(chosen := nsmallest(job.shape.members, options)) < job.shape.members:
-            return False
-        hosts = tuple(self._hosts[index] for _, _, index, _ in chosen)
-        due_at = max(now, *(at for *_, at in chosen))
-        self.reservations[job] = reservation = Reservation(job, branch, hosts, due_at, now)
-        for host in hosts:
-            if host.reservation:
-                self.release(host.reservation.job)
+        options = (host for host in hosts if host not in kept)
+        chosen = tuple(nsmallest(job.shape.members, options, key=partial(self._cost, taker, now)))
+        for other in [held, *(host.reservation for host in chosen)]:
+            if other and self.release(other.holder.job) and other is not held:
+                other.holder.has_pressed = False
+        self.reservations[job] = reservation = Reservation(taker, chosen, math.inf, now)
+        for host in chosen:
             host.reservation = reservation
-        self._recount()
+        self.hosts += chosen
+        self.review(reservation, now)
         return True
 
-    def review(self, reservation: Reservation) -> None:
-        job = reservation.job
-        outlooks = (clear_at(host, job.shape, partial(self.free_at, taker=job)) for host in reservation.hosts)
-        reservation.due_at = max(outlook[0] for outlook in outlooks if outlook)
+    def review(self, reservation: Reservation, now: float) -> None:
+        reservation.due_at = max(
+            self._outlook(host, reservation.holder, now)[0] for host in reservation.hosts
+        )
 
     def release(self, job: Job) -> bool:
         if reservation := self.reservations.pop(job, None):
             for host in reservation.hosts:
                 host.reservation = None
-            self._recount()
+                self.hosts.remove(host)
         return reservation is not None
 
-    def admits(self, host: Host, job: Job, now: float, *, allocated: bool) -> bool:
-        """Whether the job could start here, and be gone or stoppable by the time that the host is wanted."""
-        if (reservation := host.reservation) is None:
+    def admits(self, host: Host, taker: Contender, now: float, *, allocated: bool) -> bool:
+        """Whether its job could start here, and be gone or stoppable by the time that the host is wanted."""
+        if (reservation := host.reservation) is None or may_use(host, taker, now):
             return True
-        left_s, policy = self._time_left_s(reservation, now), self.policy
-        if job.limit_s <= left_s:
+        job, policy = taker.job, self.policy
+        is_known = reservation.due_at < math.inf
+        left_s = reservation.due_at - now if is_known else policy.debug_runtime_s
+        if job.limit_s <= left_s and (is_known or self._awaits_older_work(reservation, now)):
             return True
-        if not (policy.accounts and (reservation.job.min_runtime_s or reservation.job.overdue)):
-            may_yield = not job.min_runtime_s and job.arrived_at > reservation.job.arrived_at
-            return may_yield and left_s >= policy.debug_runtime_s
-        return left_s >= (protected_s(job.min_runtime_s, policy) if allocated else policy.debug_runtime_s)
+        if job.min_runtime_s and not policy.accounts:  # with no budgets, it would run to its end
+            return False
+        holder = reservation.holder
+        if (
+            allocated
+            and (holder.jumps or holder.branch is not taker.branch)
+            and goes_before(holder, taker, now)
+        ):
+            return False  # the hosts may be clear before they are due, and it is not this job's turn
+        if left_s < (protected_s(job.min_runtime_s, policy) if allocated else policy.debug_runtime_s):
+            return False
+        run = Run(job, taker.branch, (Seat(host, ()),), allocated, taker.jumps, now, set())
+        return may_stop(holder, run, policy, now)
 
-    def admits_debug(self, host: Host, now: float) -> bool:
-        return host.reservation is None or self._time_left_s(host.reservation, now) > 0
-
-    def _recount(self) -> None:
-        self.is_for_cpus = any(not job.shape.devices for job in self.reservations)
-
-    def _reluctance_s(self, host: Host, large_weight: float, now: float) -> float:
-        """The wait that is worth it, to stop fewer runs, and none of an account that is behind."""
-        behind = max((1 - run.branch.standing(now).received for run in host.runs), default=0.0)
-        stops = sum([large_weight if self._sizes.is_large(run.job) else 1 for run in host.runs])
-        return (max(0.0, behind) * _RELUCTANCE + stops * _PER_STOP) * self.policy.window_s
-
-    def _time_left_s(self, reservation: Reservation, now: float) -> float:
-        """Where the end of what is in the way is not known, short work may start while any of that runs."""
-        if reservation.due_at < math.inf:
-            return reservation.due_at - now
+    def _awaits_older_work(self, reservation: Reservation, now: float) -> bool:
+        """Short work starts only while such work runs, or a stream of it would keep the hosts busy."""
         runs = (
             run for host in reservation.hosts for run in host.runs if run.chosen_at <= reservation.made_at
         )
-        waits = any(self.free_at(run, reservation.job) == math.inf for run in runs)
-        return self.policy.debug_runtime_s if waits else 0.0
+        return any(free_at(run, reservation.holder, self.policy, now) == math.inf for run in runs)
+
+    def _outlook(self, host: Host, taker: Contender, now: float) -> tuple[float, list[Run]]:
+        return clear_at(host, taker.job.shape, lambda run: free_at(run, taker, self.policy, now))
+
+    def _cost(self, taker: Contender, now: float, host: Host) -> tuple[float, float, bool]:
+        """If work must be left to end: the device time that it may yet take, the more the older it is."""
+        at, runs = self._outlook(host, taker, now)
+        if at < math.inf:
+            return max(now, at) + len(runs) * _PER_STOP * self.policy.window_s, 0.0, bool(host.reservation)
+        staying = [run for run in runs if not may_stop(taker, run, self.policy, now)] or runs
+        usual_s = PATIENCE * self.policy.window_s
+        left_s = [
+            (len(host.runs[run]) or run.job.shape.size)
+            * min(usual_s + now - run.chosen_at, run.ends_by - now)
+            for run in staying
+        ]
+        return at, sum(left_s), bool(host.reservation)
+
+
+def _gives_way(host: Host, taker: Contender, now: float) -> bool:
+    """Whether a reserved host may be reserved for this job instead. Devices come before CPUs."""
+    assert host.reservation
+    holder = host.reservation.holder
+    if bool(taker.job.shape.devices) != bool(holder.job.shape.devices):
+        return bool(taker.job.shape.devices)
+    return holder.job is taker.job or goes_before(taker, holder, now)

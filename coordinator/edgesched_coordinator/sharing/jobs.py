@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     where: Hashable = None  # which devices will do: see `Host.usable`
     cores: float = 0.0  # that it keeps busy, if it does not reserve them
     host: str | None = None  # the only one that `where` may suit, if that is known
+    model: str | None = None  # of device, if `where` asks for one, as `matches_model` takes it
 
     @property
     def size(self) -> float:
@@ -37,15 +38,38 @@ class Job:
     id: str
     account: str
     shape: Shape
-    order: tuple[float, ...]  # within its account; lower goes first, and no two are equal
+    order: tuple[float, ...]  # within its account: less its priority, when it came, and a number of its own
     min_runtime_s: float  # 0 asks for unallocated time
     debug: bool = False
     limit_s: float = math.inf  # it is stopped after this long
     defer_s: float = 0.0  # how long it may wait for cleaner or cheaper power
-    arrived_at: float = 0.0
-    overdue: bool = False  # its account is far behind: hosts are cleared for it as for allocated work
+    arrived_at: float = 0.0  # when it last began to wait
     guest: bool = False  # it may start elsewhere at any moment, so no host is cleared for it
     meek: bool = False  # nor is anything stopped for it
+
+    @property
+    def priority(self) -> float:
+        return -self.order[0]
+
+    @property
+    def submitted_at(self) -> float:
+        return self.order[1]
+
+    @property
+    def rank(self) -> tuple[bool, tuple[float, ...]]:
+        """Its place in its account's queue: one that asks only for idle time comes after all others."""
+        return not self.min_runtime_s, self.order
+
+
+@dataclass(slots=True, eq=False)
+class Contender:
+    """A waiting job, with what its claim rests on."""
+
+    job: Job
+    branch: Branch
+    jumps: bool  # the queue, as debug work
+    since: float  # when it became its account's next job
+    has_pressed: bool = False  # whether room has been sought for it, since the last review
 
 
 class Room:
@@ -81,6 +105,7 @@ class Host:
     # The devices that suit a shape's `where`, by index; None if the host does not suit it at all.
     usable: Callable[[Hashable], tuple[int, ...] | None]
     dislike_ms: Callable[[Hashable], float] | None = None  # how much a shape's `where` would rather avoid it
+    models: tuple[str, ...] = ()  # of its devices, if they are known
     runs: dict[Run, tuple[int, ...]] = field(default_factory=dict)  # with their devices here
     reservation: Reservation | None = None
     whole: Room = field(init=False)
@@ -111,14 +136,19 @@ class Run:
     started_at: float | None = None
     protected_until: float = math.inf
     stopping: bool = False
+    displaced_larger: bool = False  # it stopped a larger job by a better claim, so it is not backfill
+
+    @property
+    def ends_by(self) -> float:
+        """When it reaches its job's limit."""
+        return (self.chosen_at if self.started_at is None else self.started_at) + self.job.limit_s
 
 
 @dataclass(slots=True, eq=False)
 class Reservation:
     """Hosts that are being cleared for a job. Only work that will be gone or can be stopped starts there."""
 
-    job: Job
-    branch: Branch
+    holder: Contender
     hosts: tuple[Host, ...]
     due_at: float  # when the last protection there ends; infinite if it must wait for work to finish
     made_at: float

@@ -8,7 +8,7 @@ from edgesched_coordinator.sharing.accounts import Branch
 from edgesched_coordinator.sharing.jobs import Job, Shape
 
 _Kind = tuple[Shape, bool]
-_by_order = attrgetter("order")
+_by_rank = attrgetter("rank")
 
 
 class Queues:
@@ -32,7 +32,7 @@ class Queues:
         """In order."""
         if (heads := self._heads.get(branch)) is None:
             firsts = (heap[0][1] for heap in self._heaps[branch].values())
-            heads = self._heads[branch] = sorted(firsts, key=_by_order)
+            heads = self._heads[branch] = sorted(firsts, key=_by_rank)
         return heads
 
     def startable(self, branch: Branch, now: float) -> list[Job]:

@@ -4,10 +4,10 @@ import heapq
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import count
 from typing import NamedTuple
 
+from edgesched._device_models import matches_model
 from edgesched._policy import Policy
 from edgesched_coordinator.sharing.accounts import Pools
 from edgesched_coordinator.sharing.arbiter import Arbiter
@@ -76,21 +76,27 @@ def replay(
 
 
 def host_of(node: NodeRow) -> Host:
-    everything, model = tuple(range(node.devices)), node.device_model.lower()
+    everything, model = tuple(range(node.devices)), node.device_model
 
     def usable(where: Hashable) -> tuple[int, ...] | None:
-        return everything if not isinstance(where, frozenset) or model in where else None
+        return everything if where is None or matches_model(str(where), model) else None
 
     millicpus = _UNLIMITED if node.cpus is None else round(node.cpus * 1000)
     memory_bytes = _UNLIMITED if node.memory_bytes is None else node.memory_bytes
-    return Host(node.name, Room([WHOLE] * node.devices, millicpus, memory_bytes), usable)
+    return Host(
+        node.name,
+        Room([WHOLE] * node.devices, millicpus, memory_bytes),
+        usable,
+        models=(model,) * node.devices,
+    )
 
 
 def shape_of(row: JobRow, members: int = 1, devices: int | None = None) -> Shape:
     share = max(1, round(row.devices * WHOLE)) if 0 < row.devices < 1 else WHOLE
     millicpus, memory_bytes = round(row.cpus * 1000 / members), row.memory_bytes // members
+    model = "|".join(sorted(row.device_models)) or None
     return Shape(
-        devices or math.ceil(row.devices), share, members, millicpus, memory_bytes, row.device_models or None
+        devices or math.ceil(row.devices), share, members, millicpus, memory_bytes, model, model=model
     )
 
 
@@ -100,7 +106,6 @@ class _Replayer:
         hosts, pools = [*map(host_of, nodes)], Pools(tariffs.policy, 0.0)
         pools.resize(sum(node.devices for node in nodes), sum(host.whole.millicpus for host in hosts) / 1000)
         self._arbiter = Arbiter(hosts, pools, tariffs, 0.0)
-        self._could_run = cache(self._arbiter.could_run)
         self._widths = sorted({node.devices for node in nodes if node.devices}, reverse=True)
         self._rows: dict[Job, JobRow] = {}
         self._left_s: dict[Job, float] = {}
@@ -152,7 +157,7 @@ class _Replayer:
             for width in self._widths
             if width < row.devices
         ]
-        shape = next(filter(self._could_run, [shape_of(row), *gangs]), None)
+        shape = next(filter(self._arbiter.could_run, [shape_of(row), *gangs]), None)
         if shape is None:
             self._unplaceable.append(row)
             return

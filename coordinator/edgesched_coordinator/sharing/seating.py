@@ -1,15 +1,17 @@
 """Moves jobs from their queues into seats, on free devices or in place of victims."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
 from edgesched_coordinator.sharing.accounts import Branch
 from edgesched_coordinator.sharing.alike import Alike
-from edgesched_coordinator.sharing.clearing import Clearing, is_open_to, protected_s
-from edgesched_coordinator.sharing.jobs import Host, Job, Run, Seat, Shape
+from edgesched_coordinator.sharing.clearing import Clearing, is_open_to, may_use
+from edgesched_coordinator.sharing.contenders import Contenders
+from edgesched_coordinator.sharing.jobs import Contender, Host, Job, Run, Seat, Shape
 from edgesched_coordinator.sharing.packing import Packer
+from edgesched_coordinator.sharing.precedence import may_stop, protected_s
 from edgesched_coordinator.sharing.queues import Queues
 from edgesched_coordinator.sharing.victims import Eviction, cheapest_eviction, under_caps
 
@@ -24,14 +26,18 @@ class Stop(NamedTuple):
     run: Run
 
 
+def _is_allocated(taker: Contender, now: float) -> bool:
+    return taker.jumps or taker.branch.allocates(taker.job.min_runtime_s, now)
+
+
 class Seating:
     def __init__(self, hosts: list[Host], packer: Packer, clearing: Clearing) -> None:
         self.queues = Queues()
         self.debug = Queues()
+        self.contenders = Contenders(hosts)
         self.claims: dict[Job, Run] = {}  # whose victims are stopping
         self.runs: dict[Run, None] = {}
         self.roomy: dict[Host, int] = {}  # those with devices that are not full, and how many
-        self.leading: dict[Branch, tuple[Job, float]] = {}  # each account's next job, and since when
         self.orders: list[Start | Stop] = []
         self._hosts = hosts
         self._named = {host.name: host for host in hosts}
@@ -41,6 +47,7 @@ class Seating:
         self._stopping: dict[Run, None] = {}
         self._exposed: list[Run] | None = None
         self._widths: Counter[int] = Counter()  # of the roomy hosts
+        self.idle = self.widest = 0  # the devices with room: in all, and the most on one host
         self._all_alike, self._roomy_alike = Alike(), Alike()
         for host in hosts:
             self._count_room(host)
@@ -51,28 +58,17 @@ class Seating:
         self._named[host.name] = host
         self._count_room(host)
         self._unfit.clear()
-        self.leading.clear()  # so that each account presses again
+        self.contenders.hosts_changed()
 
     def remove_host(self, host: Host) -> None:
         if host.reservation:
-            self.release(host.reservation.job)
+            self.release(host.reservation.holder.job)
         self._hosts.remove(host)
         del self._named[host.name]
-        if host in self.roomy:
-            self._widths[self.roomy.pop(host)] -= 1
+        self._set_roomy(host, 0)
         self._all_alike.drop(host)
         self._roomy_alike.drop(host)
-        self.leading.clear()
-
-    @property
-    def widest(self) -> int:
-        """The most devices with room on one host."""
-        return max((free for free, hosts in self._widths.items() if hosts), default=0)
-
-    @property
-    def idle(self) -> int:
-        """The devices with room."""
-        return sum([free * hosts for free, hosts in self._widths.items()])
+        self.contenders.hosts_changed()
 
     def with_room_for(self, job: Job) -> list[Host]:
         """Those that may have."""
@@ -82,69 +78,63 @@ class Seating:
             return [named] if named and self.roomy.get(named, 0) >= devices else []
         return [host for host, free in self.roomy.items() if free >= devices] if devices else self._hosts
 
-    def exposed(self, now: float) -> list[Run]:
-        """The runs that allocated work could stop."""
-        if self._exposed is None:
-            runs = [run for run in self.runs if run.protected_until <= now]
-            if not self._clearing.policy.accounts:
-                runs = [run for run in runs if self._clearing.free_at(run) <= now]
-            self._exposed = runs
-        return self._exposed
+    def free_seats(self, taker: Contender, now: float) -> tuple[Seat, ...] | None:
+        """On room that no reservation wants, or else that only a worse claim has reserved."""
+        shape = taker.job.shape
+        if shape not in self._unfit:
+            if seats := self._seats(shape, self._open_hosts(taker.job), now):
+                return seats
+            self._unfit.add(shape)
+        reserved = [host for host in self._reserved_with_room(shape) if may_use(host, taker, now)]
+        return self._seats(shape, self._with_open(taker.job, reserved), now)
 
-    def open_to(self, job: Job) -> list[Host]:
-        return [host for host in self._hosts if is_open_to(host, job.shape)]
-
-    def seat_freely(self, job: Job, branch: Branch, now: float) -> bool:
-        """On room that is free, and that no reservation wants."""
-        shape = job.shape
-        if shape in self._unfit or branch.cap_reached(shape.size, now):
-            return False
-        anywhere = not shape.devices or self._clearing.is_for_cpus
-        is_open = partial(is_open_to, shape=shape)
-        if shape.host is not None:
-            hosts = list(filter(is_open, self.with_room_for(job)))
-        elif self._packer.weighs_power:  # then no two hosts need be alike
-            hosts = list(filter(is_open, self._hosts if anywhere else self.roomy))
-        else:
-            hosts = (self._all_alike if anywhere else self._roomy_alike).shortlist(shape, is_open)
-        if hosts and self.seat(job, branch, hosts, now, allocated=branch.allocates(job.min_runtime_s, now)):
-            return True
-        self._unfit.add(job.shape)
+    def backfill(self, taker: Contender, now: float) -> bool:
+        """On a host that is reserved for another job, which it will not delay."""
+        job = taker.job
+        if roomy := self._reserved_with_room(job.shape):
+            for allocated in (True, False)[not taker.branch.allocates(job.min_runtime_s, now) :]:
+                hosts = [
+                    host for host in roomy if self._clearing.admits(host, taker, now, allocated=allocated)
+                ]
+                if seats := self._seats(job.shape, self._with_open(job, hosts), now):
+                    self._grant(taker, seats, set(), now, allocated=allocated)
+                    return True
         return False
 
-    def seat(self, job: Job, branch: Branch, hosts: list[Host], now: float, *, allocated: bool) -> bool:
-        seats = self._packer.seats(job.shape, hosts, now) if len(hosts) >= job.shape.members else None
-        if seats is None or branch.cap_reached(job.shape.size, now):
-            return False
-        self._grant(job, branch, seats, set(), now, allocated=allocated)
-        return True
+    def seat(self, taker: Contender, seats: tuple[Seat, ...], now: float) -> None:
+        self._grant(taker, seats, set(), now, allocated=_is_allocated(taker, now))
 
-    def evict_for(
-        self, job: Job, branch: Branch, runs: Iterable[Run], admits: Callable[[Host], bool], now: float
-    ) -> bool:
-        """In place of some of those runs, or of any that are stopping, on hosts that it is admitted to."""
-        if job.meek or branch.cap_reached(job.shape.size, now):
+    def evict_for(self, taker: Contender, now: float) -> bool:
+        """In place of runs with a worse claim, or of any that are stopping."""
+        if taker.job.meek or not ((runs := self._yielding(taker, now)) or self._stopping):
             return False
-        if eviction := self._eviction(job, runs, admits, now):
-            self._grant(job, branch, *eviction, now, allocated=job.min_runtime_s > 0)
+        if eviction := self._eviction(taker, runs, now):
+            self._grant(taker, *eviction, now, allocated=_is_allocated(taker, now))
         return eviction is not None
 
-    def displace_for(self, job: Job, branch: Branch, now: float) -> bool:
+    def displace_for(self, taker: Contender, now: float) -> bool:
         """At a cap on devices, allocated work takes the place of unallocated work under the same cap."""
-        size = job.shape.size
+        job, branch, size = taker.job, taker.branch, taker.job.shape.size
         if job.meek or not (capped := branch.cap_reached(size, now)):
             return False
         if not branch.allocates(job.min_runtime_s, now) or any(
             one.is_out_of_hours(size, now) for one in branch.capped
         ):
             return False
-        free = [run for run in self.exposed(now) if not (run.allocated or run.stopping)]
+        free = [run for run in self._yielding(taker, now) if not (run.allocated or run.stopping)]
+        free += [
+            run
+            for run in self.runs
+            if not (run.job.min_runtime_s or run.stopping or run in free)
+            and run.protected_until <= now
+            and capped in run.branch.path
+        ]
         free += self._stopping
         own = [run for run in free if capped in run.branch.path]
         for runs in (own, free) if own else ():
-            eviction = self._eviction(job, runs, lambda host: is_open_to(host, job.shape), now)
+            eviction = self._eviction(taker, runs, now)
             if eviction and (victims := under_caps(size, branch, eviction.victims, free, now)):
-                self._grant(job, branch, eviction.seats, victims, now, allocated=True)
+                self._grant(taker, eviction.seats, victims, now, allocated=True)
                 return True
         return False
 
@@ -179,22 +169,25 @@ class Seating:
         run.branch.count(-shape.size, now, allocated=run.allocated, jumped=run.jumped)
         for claim in self.claims.values():
             claim.awaited.discard(run)
+        self._review_around(run, now)  # work often ends well within its protection
 
     def unqueue(self, job: Job, branch: Branch) -> None:
         (self.debug if self.debug.has(job) else self.queues).remove(job, branch)
+        self.contenders.drop(job)
         self.release(job)
-        job.overdue = False
-        if self.leading.get(branch, (None,))[0] is job:
-            del self.leading[branch]
 
-    def reserve(self, job: Job, branch: Branch, now: float) -> bool:
-        if self._clearing.is_for_cpus:  # it may displace one of those
-            self._unfit.clear()
-        return not job.guest and self._clearing.reserve(job, branch, now)
+    def reserve(self, taker: Contender, now: float) -> bool:
+        job = taker.job
+        if is_news := not job.guest and self._clearing.reserve(
+            taker, self.contenders.suiting(job.shape), now
+        ):
+            self._unfit.clear()  # it may have let others go
+        return is_news
 
     def release(self, job: Job) -> None:
         if self._clearing.release(job):
             self._unfit.clear()
+            self.contenders.reconsider()  # another may have waited to reserve
 
     def stop(self, runs: Iterable[Run]) -> None:
         for run in runs:
@@ -202,10 +195,35 @@ class Seating:
                 run.stopping, self._stopping[run] = True, None
                 self.orders.append(Stop(run))
 
-    def _eviction(
-        self, job: Job, runs: Iterable[Run], admits: Callable[[Host], bool], now: float
-    ) -> Eviction | None:
+    def _open_hosts(self, job: Job) -> list[Host]:
+        """Enough of those that may have room that no reservation wants."""
         shape = job.shape
+        is_open = partial(is_open_to, shape=shape)
+        if shape.host is not None:
+            return list(filter(is_open, self.with_room_for(job)))
+        if self._packer.weighs_power:  # then no two hosts need be alike
+            return list(filter(is_open, self.roomy if shape.devices else self._hosts))
+        return (self._roomy_alike if shape.devices else self._all_alike).shortlist(shape, is_open)
+
+    def _reserved_with_room(self, shape: Shape) -> list[Host]:
+        roomy = (host for host in self._clearing.hosts if self.roomy.get(host, 0) >= shape.devices)
+        return [host for host in roomy if not is_open_to(host, shape)]
+
+    def _with_open(self, job: Job, reserved: list[Host]) -> list[Host]:
+        """A gang may need both kinds of host."""
+        return self._open_hosts(job) + reserved if reserved and job.shape.members > 1 else reserved
+
+    def _seats(self, shape: Shape, hosts: list[Host], now: float) -> tuple[Seat, ...] | None:
+        return self._packer.seats(shape, hosts, now) if len(hosts) >= shape.members else None
+
+    def _yielding(self, taker: Contender, now: float) -> list[Run]:
+        """The runs that may be stopped for it at this moment."""
+        if self._exposed is None:
+            self._exposed = [run for run in self.runs if run.protected_until <= now]
+        return [run for run in self._exposed if may_stop(taker, run, self._clearing.policy, now)]
+
+    def _eviction(self, taker: Contender, runs: Iterable[Run], now: float) -> Eviction | None:
+        job, shape = taker.job, taker.job.shape
         candidates: dict[Host, list[Run]] = {host: [] for host in self.with_room_for(job)}
         gains = dict(self.roomy)
         for run in dict.fromkeys(runs) | self._stopping:
@@ -216,33 +234,37 @@ class Seating:
         candidates = {
             host: theirs
             for host, theirs in candidates.items()
-            if shape.host in (None, host.name) and gains.get(host, 0) >= shape.devices and admits(host)
+            if shape.host in (None, host.name)
+            and gains.get(host, 0) >= shape.devices
+            and may_use(host, taker, now)
         }
         return cheapest_eviction(shape, candidates, self._packer, now)
 
     def _count_room(self, host: Host) -> None:
         self._all_alike.file(host)
+        self._set_roomy(host, len([share for share in host.room.shares if share > 0]))
         if host in self.roomy:
-            self._widths[self.roomy[host]] -= 1
-        if free := len([share for share in host.room.shares if share > 0]):
-            self.roomy[host] = free
-            self._widths[free] += 1
             self._roomy_alike.file(host)
         else:
-            self.roomy.pop(host, None)
             self._roomy_alike.drop(host)
 
+    def _set_roomy(self, host: Host, free: int) -> None:
+        before = self.roomy.get(host, 0)
+        if free:
+            self.roomy[host] = free
+        elif before:
+            del self.roomy[host]
+        self._widths[before] -= 1
+        self._widths[free] += 1
+        self.idle += free - before
+        self.widest = max([width for width, hosts in self._widths.items() if hosts > 0], default=0)
+
     def _grant(
-        self,
-        job: Job,
-        branch: Branch,
-        seats: tuple[Seat, ...],
-        victims: set[Run],
-        now: float,
-        *,
-        allocated: bool,
+        self, taker: Contender, seats: tuple[Seat, ...], victims: set[Run], now: float, *, allocated: bool
     ) -> None:
-        run = Run(job, branch, seats, allocated, self.debug.has(job), now, victims)
+        job, branch = taker.job, taker.branch
+        run = Run(job, branch, seats, allocated, taker.jumps, now, victims)
+        run.displaced_larger = any(victim.job.shape.size > job.shape.size for victim in victims)
         self.unqueue(job, branch)
         self.occupy(run, now)
         self.stop(sorted(victims, key=lambda victim: victim.job.order))
@@ -255,4 +277,10 @@ class Seating:
         run.started_at = now
         run.protected_until = now + run.allocated * protected_s(run.job.min_runtime_s, self._clearing.policy)
         self._exposed = None
+        self._review_around(run, now)
         self.orders.append(Start(run))
+
+    def _review_around(self, run: Run, now: float) -> None:
+        for host, _ in run.seats:
+            if host.reservation:
+                self._clearing.review(host.reservation, now)

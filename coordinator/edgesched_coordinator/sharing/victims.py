@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from edgesched_coordinator.sharing.accounts import Branch
-from edgesched_coordinator.sharing.jobs import WHOLE, Host, Room, Run, Seat, Shape
+from edgesched_coordinator.sharing.jobs import Host, Room, Run, Seat, Shape
 from edgesched_coordinator.sharing.packing import Packer
 
 
@@ -49,7 +49,7 @@ def cheapest_eviction(
     if len(chosen) < shape.members:
         return None
     seats = tuple(
-        Seat(host, packer.best_on(_without(host, victims), shape, usable)[1])
+        Seat(host, packer.best_on(_without(host, victims), host.models, shape, usable)[1])
         for _, host, usable, victims in chosen
     )
     return Eviction(seats, {run for *_, victims in chosen for run in victims})
@@ -74,17 +74,15 @@ def under_caps(
     return victims
 
 
-def clear_at(host: Host, shape: Shape, free_at: Callable[[Run], float]) -> tuple[float, float] | None:
-    """When the host could have room, and the devices that must be cleared for it. None if it never could."""
-    usable = host.usable(shape.where)
-    if usable is None or not host.whole.fits(shape, usable):
-        return None
-    room, at, in_the_way = host.room.copy(), -math.inf, 0.0
-    for run in sorted(host.runs, key=free_at):
+def clear_at(host: Host, shape: Shape, free_at: Callable[[Run], float]) -> tuple[float, list[Run]]:
+    """When a host that could seat the shape has room for it, and the runs that must go first."""
+    usable, room, at, in_the_way = host.usable(shape.where) or (), host.room.copy(), -math.inf, []
+    for free, run in sorted([(free_at(run), run) for run in host.runs], key=itemgetter(0)):
         if room.fits(shape, usable):
             break
         room.add(run.job.shape, host.runs[run])
-        at, in_the_way = free_at(run), in_the_way + len(host.runs[run]) * run.job.shape.share / WHOLE
+        at = free
+        in_the_way.append(run)
     return at, in_the_way
 
 

@@ -150,3 +150,34 @@ def test_nothing_starts_whose_grace_time_would_pass_the_cap_on_hours():
     policy = budgets({"a": Account(max_device_hours=1)}, grace_s=600)
     story = Story(many(8, "job", account="a"), [8], policy, until=DAY_S)
     assert 0.9 * HOUR_S <= story.used_s("a") <= HOUR_S + 1e-6
+
+
+def test_whole_node_jobs_keep_no_other_team_from_the_first_free_node():
+    jobs = [
+        *many(60, "whole", 2, account="a", at=100, every=10, runs=1800),
+        job("batch", account="b", at=900, runs=1800),
+        job("look", account="b", at=900, runs=300, protected=300),
+    ]
+    story = Story(jobs, [2, 2, 2], budgets({"a": 0.5, "b": 0.3, "c": 0.2}))
+    assert (story.start("look"), story.start("batch"), story.stopped) == (1900, 1900, [])
+
+
+def test_an_accounts_whole_node_jobs_do_not_pass_its_own_more_urgent_small_one():
+    jobs = [*many(20, "whole", 2, account="a"), job("urgent", account="a", at=60, priority=1)]
+    assert Story(jobs, [2, 2], HALVES).start("urgent") == HOUR_S
+
+
+def test_two_teams_with_endless_jobs_take_long_turns():
+    jobs = [job(name, account=name, runs=30 * DAY_S, protected=1000) for name in "ab"]
+    story = Story(jobs, [1], HALVES, until=28 * DAY_S)
+    assert story.share("a") == pytest.approx(0.5, abs=0.03)
+    assert min(run.end_s - run.start_s for run in story.runs[1:-1]) >= 4 * HOUR_S
+
+
+def test_a_job_that_was_stopped_does_not_stop_another_of_its_account_in_turn():
+    jobs = [
+        job("older", 2, account="a", runs=DAY_S),
+        job("younger", account="a", at=1, runs=DAY_S, protected=2 * HOUR_S),
+        job("other", 2, account="b", at=60, runs=DAY_S, protected=8 * HOUR_S),
+    ]
+    assert Story(jobs, [2, 2], budgets({"a": 0.1, "b": 0.9}), until=8 * HOUR_S).stopped == ["older"]

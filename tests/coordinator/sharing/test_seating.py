@@ -104,3 +104,44 @@ def test_the_device_kept_for_debug_work_goes_only_to_an_account_that_is_well_sho
     ]
     story = Story(jobs, [8] * 8, budgets({"a": 0.5, "b": 0.5}, window_s=DAY_S))
     assert (story.start("debug50") == 50 * HOUR_S + 1800) is is_kept
+
+
+def test_a_job_for_any_model_leaves_the_model_that_others_ask_for():
+    nodes = [NodeRow("rare", 1, device_model="NVIDIA A100-SXM4-80GB"), NodeRow("plain", 1, device_model="L4")]
+    picky = {"device_models": frozenset({"a100"})}
+    story = Story([job("first", runs=60, **picky), job("any", at=120), job("second", at=180, **picky)], nodes)
+    assert (story.node("any"), story.start("second")) == ("plain", 180)
+
+
+@POLICIES
+def test_a_wait_for_one_model_does_not_let_small_jobs_starve_a_wide_one_on_another(policy):
+    nodes = [NodeRow("rare", 1, device_model="A100"), NodeRow("plain", 2, device_model="L4")]
+    on = {model: {"device_models": frozenset({model}), "account": "a"} for model in ("a100", "l4")}
+    jobs = [
+        *many(2, "rare", runs=9 * DAY_S, **on["a100"]),
+        job("wide", 2, at=HOUR_S, **on["l4"]),
+        *many(200, "small", every=1800, **on["l4"]),
+    ]
+    assert Story(jobs, nodes, policy).start("wide") <= 2 * HOUR_S
+
+
+def test_a_wide_job_gives_up_a_node_whose_work_goes_on_and_on():
+    jobs = [
+        job("server", runs=90 * DAY_S),
+        job("first", runs=1000),
+        *many(2, "other", at=1),
+        job("wide", 2, at=1100),
+        *many(400, "small", at=1200, every=1800),
+    ]
+    assert Story(jobs, [2, 2], until=9 * DAY_S).start("wide") <= DAY_S
+
+
+@pytest.mark.parametrize(("shared", "first"), [(2, "small"), (3, "whole")])
+def test_an_empty_node_goes_to_a_later_whole_node_job_only_where_many_are_shared(shared, first):
+    jobs = [
+        job("before", 2),
+        *many(2 * shared, "long", runs=DAY_S),
+        job("small", at=60),
+        job("whole", 2, at=120),
+    ]
+    assert Story(jobs, [2] * (shared + 1)).start(first) == HOUR_S
