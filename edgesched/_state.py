@@ -11,7 +11,7 @@ from msgspec import Struct
 IDENTITY_FILE = "identity.json"
 CONTACT_FILE = "contact.json"
 SERVICE_STATE_LINK = Path("/etc/edgesched/state")  # to the state folder, while the service is installed
-# Of the JSON files. Each has the number at which it last changed, so older clients still read theirs.
+# Of the JSON files. Each has the number at which it last changed.
 FORMAT = 2
 T = TypeVar("T")
 

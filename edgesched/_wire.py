@@ -18,7 +18,7 @@ from edgesched._policy import Policy
 from edgesched._records import Record, Service
 from edgesched._task import Output, Report, Task, Timings
 
-PROTOCOL = 1
+PROTOCOL = 2
 Addresses = tuple[str, ...]
 _Count = Annotated[int, Meta(ge=0, le=2**62)]
 _Addend = Annotated[int, Meta(ge=0, le=2**31)]  # so that a sum of them still fits in a message
@@ -181,7 +181,6 @@ class Assign(_Message, frozen=True):
     budget_ms: float | None = None  # what is left of a model task's deadline
     terms: Terms = Terms()
     launch: Launch | None = None
-    exact: bool = False  # as in its `Submit`
 
 
 class Prefetch(_Message, frozen=True):
@@ -379,7 +378,6 @@ class Submit(_Message, frozen=True):
     id: str  # used if the body has none
     body: bytes
     is_first: bool = False  # the client has not sent this request before, so a known id is an earlier task's
-    exact: bool = False  # it reads structs and extended values, as release 0.1.0 does not
 
 
 class Repeated(_Message, frozen=True):
@@ -626,11 +624,8 @@ class Withdraw(_Message, frozen=True):
     number: int
 
 
-class Outcomes(_Message, frozen=True, tag="Spared"):
-    """From a caller to the coordinator: how its requests have ended since it last said.
-
-    Protocol 1 has no other tag that a coordinator of any release lets pass.
-    """
+class Outcomes(_Message, frozen=True):
+    """From a caller to the coordinator: how its requests have ended since it last said."""
 
     model: str
     missed: _Addend

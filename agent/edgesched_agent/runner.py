@@ -118,7 +118,7 @@ class Runner:
         elif assign.sources or self._touches_residents(assign):
             self._chore(attempt, self._run_with_blobs(attempt))
         else:
-            job = Job(assign.task, assign.program, {}, assign.kernel, exact=assign.exact)
+            job = Job(assign.task, assign.program, {}, assign.kernel)
             attempt.run = self.pool.run(
                 job, assign.device, assign.account, lambda outcome: self._ran(attempt, outcome)
             )
@@ -225,7 +225,7 @@ class Runner:
         assign, began = attempt.assign, time.perf_counter()
         blobs = {ref: source.digest for ref, source in assign.sources.items()}
         order = Order(assign.account, assign.device, assign.task, assign.program, assign.kernel, blobs)
-        visit = Visit(order, self.pool, self._store, self.residents, exact=assign.exact)
+        visit = Visit(order, self.pool, self._store, self.residents)
         with self._store.pinned(*blobs.values()):
             for ref, source in assign.sources.items():
                 if not self._store.is_unsaved(source.digest):

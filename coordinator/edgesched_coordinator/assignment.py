@@ -54,5 +54,4 @@ def _assignment(attempt: Attempt, launch: Launch | None, facts: Facts, now: floa
         budget_ms,
         attempt.terms,
         launch,
-        entry.exact,
     )

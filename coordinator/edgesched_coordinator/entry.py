@@ -112,7 +112,6 @@ class Entry:
     ended_at: float = 0.0
 
     durable: bool = True
-    exact: bool = True  # as in its `Submit`
     inherited: bool = False  # from another coordinator, which may have accepted it
     fits_by: float = 0.0  # until then, the node that it was accepted for may be one that is not known yet
     restores_by: float = 0.0  # once its checkpoint could not be fetched: until when that is tried again

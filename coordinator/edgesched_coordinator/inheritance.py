@@ -149,9 +149,7 @@ class Inheritance:
         launch = assign.launch
         is_follower = launch is not None and launch.rank > 0
         if entry is None:
-            record = TaskRecord(
-                assign.service_account, assign.account, assign.fingerprint, assign.task, exact=assign.exact
-            )
+            record = TaskRecord(assign.service_account, assign.account, assign.fingerprint, assign.task)
             size_bytes = sum(len(arg.data or b"") for arg in assign.task.args)
             entry = from_record(assign.service, record, size_bytes, self._life.next_number(), started_at)
             if not is_follower:

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from edgesched._data import Holding
 from edgesched._errors import TaskError
 from edgesched._records import Service
-from edgesched._releases import require_release
-from edgesched._structs import is_struct
 from edgesched._task import Task
 from edgesched._text import quoted
 from edgesched._wire import Discard
@@ -55,9 +53,6 @@ class Inputs:
                 if accepted and error.code == "not_found":  # it was accepted with that data
                     raise TaskError("data_lost", error.message) from None
                 raise
-        if feature := _recent_feature(entry.task):
-            versions = ((name, node.profile.version) for name, node in self._facts.nodes.items())
-            require_release("0.2.0", feature, versions)
         binding.measure(entry)
         if fit.needs_card(entry, self._facts.nodes.values()) != entry.needs_card:
             entry.needs_card, entry.lane = not entry.needs_card, None
@@ -95,10 +90,3 @@ class Inputs:
         for node in sorted(self._facts.catalog.copies(holding.digest)):
             self._emit(Send(node, Discard(holding.ref, holding.digest)))
         self._facts.catalog.drop_ref(holding.ref)
-
-
-def _recent_feature(task: Task) -> str | None:
-    for arg in task.args:
-        if arg.dtype and is_struct(arg.dtype):
-            return "a structured array"
-    return task.needs.device_model and "needs.device_model"

@@ -33,7 +33,6 @@ class TaskRecord(Struct, frozen=True, omit_defaults=True):
     took_s: float = 0.0
     sent_as: Mark | None = None
     career: Career = NO_CAREER
-    exact: bool = False
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -81,7 +80,6 @@ def to_row(entry: Entry, now: float) -> Row:
         entry.ended_at - entry.submitted_at if entry.report else 0.0,
         mark,
         entry.career,
-        entry.exact,
     )
     body = _encode(record)
     age_s = now - (entry.ended_at if entry.report else entry.submitted_at)
@@ -108,7 +106,6 @@ def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, 
         attempts=record.attempts,
         trail=Trail.inherited(record.node, record.sent_as, record.dispatches),
         career=record.career,
-        exact=record.exact,
         inherited=True,
     )
     if record.report:

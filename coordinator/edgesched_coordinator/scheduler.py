@@ -141,9 +141,7 @@ class Scheduler:
         """Counts a task that has been offered, and is not in the table yet."""
         return self._inheritance.rank(key) is not None
 
-    def submit(
-        self, service: Service, task: Task, client_node: str | None, now: float, *, exact: bool = True
-    ) -> Entry:
+    def submit(self, service: Service, task: Task, client_node: str | None, now: float) -> Entry:
         """Returns the task's entry, new or known. Raises TaskError to reject it, and then keeps nothing."""
         self._standings.now = now
         packed = _encode(task)
@@ -163,7 +161,7 @@ class Scheduler:
         entry = Entry(
             service, account, task, fingerprint, len(packed), order, now, client_node, program_key(task)
         )
-        entry.durable, entry.exact = task.durable, exact
+        entry.durable = task.durable
         earlier = [self._prerequisite(service, name, now) for name in sorted(binding.prerequisites(task))]
         entry.awaited = {other.task.id for other in earlier}
         ready = self._life.inputs.check(entry, now)

@@ -116,8 +116,7 @@ class Client:
             self._hold(ticket, self._move_inputs(ticket, draft))
         else:
             self._request(
-                Submit(self.connection.next_number(), ticket.id, draft.body, ticket.is_first, exact=True),
-                ticket,
+                Submit(self.connection.next_number(), ticket.id, draft.body, ticket.is_first), ticket
             )
 
     async def accepted(self, ticket: Ticket, timeout_s: float | None) -> None:

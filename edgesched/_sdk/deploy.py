@@ -13,15 +13,14 @@ import msgspec
 from edgesched._errors import TaskError
 from edgesched._models import ModelFile, Version
 from edgesched._onnx_files import external_files, graph_in
-from edgesched._releases import require_release
 from edgesched._schema import new_id
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.staging import staged
 from edgesched._stream import Progress
 from edgesched._task import Needs
 from edgesched._text import quoted
-from edgesched._views import ModelView, StatusView
-from edgesched._wire import DeployModel, GetStatus
+from edgesched._views import ModelView
+from edgesched._wire import DeployModel
 
 ModelPath = str | os.PathLike[str]
 _PLACES = ("node", "labels", "device_type", "device_model", "device_id")
@@ -41,11 +40,6 @@ async def deploy(
     """Returns once it serves. `progress` is given the size of the files."""
     _check_options(replicas, batch, pre=pre, post=post)
     where = _needs(needs or {})
-    if batch or where.device_model:  # here, since an older coordinator would not see them
-        versions = (
-            (node.name, node.version) for node in (await connection.call(GetStatus(), StatusView)).nodes
-        )
-        require_release("0.2.0", "batch" if batch else "needs.device_model", versions)
     path, files = await asyncio.to_thread(_files, Path(file))
     version = Version(
         token=new_id(), files=files, replicas=replicas, pre=pre, post=post, needs=where, batch=batch

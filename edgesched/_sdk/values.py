@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from edgesched import _limits, _values
 from edgesched._arrays import from_tensor, unwrapped
-from edgesched._dtypes import ITEM_BYTES, without_struct
+from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
 from edgesched._models import Tensor
 from edgesched._sdk.struct_dtypes import is_void, struct_dtype, struct_name
@@ -112,19 +112,6 @@ def to_content(value: Any, where: str = "the value", levels: int = _limits.VALUE
         return Content("bytes", (len(data),), data)
     text = _values.encode(value, where, levels)
     return Content("json", (len(text),), memoryview(text))
-
-
-def for_older_reader(content: Content, where: str) -> Content:
-    """What release 0.1.0 gave, where that was right: structs as bytes, and arrays and tuples as lists."""
-    if content.dtype == "json" and _values.is_extended(data := bytes(content.data)):
-        if (text := _values.plain_json(_values.decode(data, listed=True))) is None:
-            raise TaskError(
-                "invalid",
-                f"{where} holds NaN, an infinity, bytes or a key that is no string, and the task came from "
-                "a client or coordinator of edgesched 0.1.0, which cannot read those; upgrade it",
-            )
-        return Content("json", (len(text),), memoryview(text))
-    return Content(*without_struct(content.dtype, content.shape), content.data)
 
 
 def _is_of_bytes(view: memoryview) -> bool:

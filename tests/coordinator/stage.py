@@ -4,7 +4,6 @@ from itertools import count
 
 import msgspec
 
-from edgesched import __version__
 from edgesched._advert import Advert, Device, Load, Profile, Warm
 from edgesched._data import Holding
 from edgesched._library import Kernel
@@ -36,7 +35,7 @@ def profile_of(name, *, gpus=0, boards=0, labels=None, cpus=2, cpu="Cortex"):
         name=name,
         boot=name,
         started_at=0,
-        version=__version__,
+        version="0",
         addresses=(f"{name}:1",),
         mqtt_port=1,
         coordinates=True,

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 import numpy as np
 import pytest
 
+from edgesched._wire import PROTOCOL
 from edgesched_agent.formats import refuse_newer
 from tests import models
 from tests.harness import wait_for
@@ -23,7 +24,7 @@ touch "$0"; sleep 60 & wait
 """
 
 
-def release_of(folder, version, protocol=1):
+def release_of(folder, version, protocol=PROTOCOL):
     """The variables that make an agent another release."""
     (folder := folder / version).mkdir()
     (folder / "sitecustomize.py").write_text(

@@ -31,16 +31,14 @@ def delete_files(outcome: Outcome) -> None:
 class Visit:
     """The order's blobs must be on the shelf, and pinned."""
 
-    def __init__(
-        self, order: Order, pool: WorkerPool, store: Store, residents: Residents, *, exact: bool = True
-    ) -> None:
+    def __init__(self, order: Order, pool: WorkerPool, store: Store, residents: Residents) -> None:
         self.moving_ms = 0.0  # saving inputs and making room, before the worker's own clock starts
         self._order = order
         self._pool = pool
         self._store = store
         self._residents = residents
         self._memory = residents.memories.get(order.device)
-        self._job = Job(order.task, order.program, {}, order.kernel, exact=exact)
+        self._job = Job(order.task, order.program, {}, order.kernel)
         self._arrays: dict[str, int] = {}  # the sizes of the inputs that stay on the device, by digest
         self._more_bytes: float = 0
         self._worker: Worker | None = None  # in which `_arrays` are marked as in use

@@ -121,7 +121,7 @@ class _Client:
 
     def _take(self, message: wire.Submit, task: Task) -> None:
         is_repeated = message.is_first and self._scheduler.knows((self._service.name, task.id))
-        entry = self._scheduler.submit(self._service, task, self._node, time.monotonic(), exact=message.exact)
+        entry = self._scheduler.submit(self._service, task, self._node, time.monotonic())
         if is_repeated:
             self._link.send(wire.Repeated(message.number))
         self._follow(message, entry)

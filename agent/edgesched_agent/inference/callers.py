@@ -11,7 +11,7 @@ from edgesched._errors import TaskError, failure_of
 from edgesched._link import Link, LinkClosed
 from edgesched._parts import Assembler, send_whole
 from edgesched._text import is_name
-from edgesched._wire import Infer, Inference, Inferred, Message, Outcomes, Part, Ready, Withdraw
+from edgesched._wire import Infer, Inference, Inferred, Message, Part, Ready, Withdraw
 from edgesched_agent.inference.replicas import Replicas
 
 
@@ -54,7 +54,7 @@ class _Caller:
                 self._submit(whole)
             elif whole is not None:
                 self._link.abort(f"did not expect {type(whole).__name__} in parts")
-        elif type(message) is not Outcomes:  # which earlier releases send here
+        else:
             self._link.abort(f"did not expect {type(message).__name__}")
 
     async def close(self) -> None:

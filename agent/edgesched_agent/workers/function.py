@@ -9,7 +9,7 @@ from msgspec import DecodeError
 
 from edgesched import _limits, _values
 from edgesched._errors import TaskError
-from edgesched._sdk.values import element_type, for_older_reader, to_content
+from edgesched._sdk.values import element_type, to_content
 from edgesched._task import Arg, Task
 from edgesched._text import quoted, suggestion
 from edgesched_agent.workers import inputs
@@ -57,7 +57,7 @@ class _Function:
         started = perf_counter()
         returned = self._call(job.task.entry, self._function, values)
         run_ms = (perf_counter() - started) * 1e3
-        outputs = _outputs(job.task, returned, exact=job.exact)
+        outputs = _outputs(job.task, returned)
         return Outcome(produce(outputs, spool_prefix), run_ms=run_ms)
 
 
@@ -83,7 +83,7 @@ def _argument(job: Job, index: int, arg: Arg) -> Any:
     return array
 
 
-def _outputs(task: Task, returned: Any, *, exact: bool) -> list[RawOutput]:
+def _outputs(task: Task, returned: Any) -> list[RawOutput]:
     values = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
     if len(values) > _limits.ARGS:
         raise TaskError(
@@ -94,8 +94,6 @@ def _outputs(task: Task, returned: Any, *, exact: bool) -> list[RawOutput]:
     keeps = [arg.keep for arg in task.args if arg.mode == "out"]
     outputs: list[RawOutput] = []
     for index, value in enumerate(values):
-        content = to_content(value, where := f"{task.entry}'s output {index}")
-        if not exact:
-            content = for_older_reader(content, where)
+        content = to_content(value, f"{task.entry}'s output {index}")
         outputs.append((*content, index < len(keeps) and keeps[index]))
     return outputs

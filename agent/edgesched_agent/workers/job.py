@@ -30,7 +30,6 @@ class Job(Struct, frozen=True, array_like=True):
     paths: dict[str, str] = {}  # an argument's ref to the file that holds it; never written to
     kernel: Choice | None = None  # its file is paths[kernel.digest]
     residence: Residence | None = None
-    exact: bool = True  # its client and coordinator read structs and extended values
 
 
 class Produced(Struct, frozen=True, array_like=True):

@@ -102,9 +102,7 @@ class Solo:
         number, demand = next(self._numbers), Demand(count, max(buffers, reserve_bytes), 0, 0)
         program, kernel = (like.program, like.kernel) if like else (program_key(task), None)
         rest = (program, task, sources, account, b"", 1, 1, kernel)
-        self.call(
-            self.runner.assign, Assign(number, f"s{number}", account, self.device, demand, *rest, exact=True)
-        )
+        self.call(self.runner.assign, Assign(number, f"s{number}", account, self.device, demand, *rest))
         return number
 
     def finished(self, number):

@@ -4,11 +4,8 @@ import time
 
 import click
 
-from edgesched._policy import Policy
-from edgesched._releases import require_release
 from edgesched._usage import PolicyView
-from edgesched._views import StatusView
-from edgesched._wire import ApplyPolicy, GetPolicy, GetStatus
+from edgesched._wire import ApplyPolicy, GetPolicy
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.policy_file import read_policy
@@ -27,9 +24,6 @@ def command() -> None:
 def apply(client: Client, file: str) -> None:
     """Put a policy file in force, in place of the last. An empty file lifts the policy."""
     given = read_policy(file, applied_s=(now_s := round(time.time())))
-    if feature := _recent_feature(given.policy):  # here, since an older coordinator would not see it
-        nodes = client.ask(GetStatus(), StatusView).nodes
-        require_release("0.2.0", feature, ((node.name, node.version) for node in nodes))
     view = client.ask(ApplyPolicy(given.policy), PolicyView)
     for doubt in (
         *given.doubts,
@@ -42,13 +36,6 @@ def apply(client: Client, file: str) -> None:
     else:
         accounts, devices = _count(len(view.budgets), "account"), _count(view.devices, "accelerator")
         terminal.say(f"Applied the policy, for {accounts} and {devices}")
-
-
-def _recent_feature(policy: Policy) -> str | None:
-    if any(rule.price_per_kwh for rule in policy.power):
-        return "price_per_kwh"
-    prices = (min(rule.price_per_hour.values) for rule in policy.power if rule.price_per_hour)
-    return "a negative price" if min(prices, default=0) < 0 else None
 
 
 @command.command("show")

@@ -134,7 +134,7 @@ async def _run(client: Client, task: Task, body: bytes, wait_s: float | None, st
             await warn_if_unlisted(connection, task.account)
         answer: _Answer = asyncio.get_running_loop().create_future()
         number, connection.on_repeated = connection.next_number(), _say_repeated
-        connection.request(Submit(number, task_id, body, is_first=True, exact=True), answer.set_result)
+        connection.request(Submit(number, task_id, body, is_first=True), answer.set_result)
 
         def is_repeated() -> bool:
             ended = answer.result() if answer.done() else None
