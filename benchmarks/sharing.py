@@ -6,7 +6,9 @@ Usage: .venv/bin/python benchmarks/sharing.py WORKLOADS_DIR [--only PART] [--see
 All of it is simulated. The folder holds contended.py, score.py and alibaba-gpu-2023/.
 
 Packing follows Weng et al.'s simulator: every task of the trace in a random order, then copies drawn at
-random until 130% of the GPUs are asked for. None ends, and one that does not fit is passed over.
+random until 130% of the GPUs are asked for. None ends, and one that does not fit is passed over. A task's
+gpu_spec is the models that it takes. Where the trace has none, `models` gives a third of the tasks one, drawn
+in proportion to the GPUs.
 
 The carbon curve is made up: a cosine from 450 gCO2/kWh at 01:00 to 150 at 13:00, by the hour, as on a grid
 with much solar power. So are the jobs, which come at all hours; half of them may wait for a day.
@@ -76,7 +78,13 @@ def contended(args: argparse.Namespace, seed: int) -> None:
 
 def draw(folder: Path, rng: random.Random) -> tuple[list[NodeRow], list[JobRow]]:
     nodes = [
-        NodeRow(row["sn"], int(row["gpu"]), int(row["cpu_milli"]) / 1000, int(row["memory_mib"]) << 20)
+        NodeRow(
+            row["sn"],
+            int(row["gpu"]),
+            int(row["cpu_milli"]) / 1000,
+            int(row["memory_mib"]) << 20,
+            row["model"],
+        )
         for row in csv.DictReader((folder / "nodes.csv").read_text().splitlines())
     ]
     pods = [
@@ -84,6 +92,7 @@ def draw(folder: Path, rng: random.Random) -> tuple[list[NodeRow], list[JobRow]]
             *(row["name"], 0, "", int(row["num_gpu"]) * int(row["gpu_milli"]) / 1000, 1e9, HOUR_S),
             cpus=int(row["cpu_milli"]) / 1000,
             memory_bytes=int(row["memory_mib"]) << 20,
+            device_models=frozenset(filter(None, row["gpu_spec"].split("|"))),
         )
         for row in csv.DictReader((folder / "pods.csv").read_text().splitlines())
     ]
@@ -109,8 +118,8 @@ def placed(
 def first_fit(shape: Shape, hosts: list[Host]) -> Seat | None:
     """On the host's fullest devices that will do."""
     for host in hosts:
-        shares = host.room.shares
-        if host.room.millicpus >= shape.millicpus and host.room.fits(shape, range(len(shares))):
+        shares, usable = host.room.shares, host.usable(shape.where)
+        if usable is not None and host.room.millicpus >= shape.millicpus and host.room.fits(shape, usable):
             able = sorted((share, index) for index, share in enumerate(shares) if share >= shape.share)
             return Seat(host, tuple(index for _, index in able[: shape.devices]))
     return None
@@ -122,15 +131,28 @@ def best_fit(shape: Shape, hosts: list[Host]) -> Seat | None:
     return first_fit(shape, hosts)
 
 
+def packed(nodes: list[NodeRow], rows: list[JobRow], *, heeds_models: bool = True) -> float:
+    """In devices. Without `heeds_models`, the packer's record of demand leaves them out."""
+    packer = Packer(Tariffs(Policy()))
+
+    def choose(shape: Shape, hosts: list[Host]) -> Seat | None:
+        packer.note(shape if heeds_models else shape._replace(model=None))
+        return seats[0] if (seats := packer.seats(shape, hosts, 0.0)) else None
+
+    return placed(nodes, rows, choose)
+
+
+def replayed(nodes: list[NodeRow], rows: list[JobRow]) -> tuple[float, float]:
+    """The devices that the whole engine places, and the seconds that it takes."""
+    began = time.perf_counter()
+    held = sum(one.row.devices for one in replay(rows, nodes, Tariffs(Policy()), len(rows)).stretches)
+    return held, time.perf_counter() - began
+
+
 def packing(args: argparse.Namespace, seed: int) -> None:
     rng = random.Random(seed)
     nodes, rows = draw(args.workloads / "alibaba-gpu-2023", rng)
     percent = 100 / sum(node.devices for node in nodes)
-    packer = Packer(Tariffs(Policy()))
-
-    def packed(shape: Shape, hosts: list[Host]) -> Seat | None:
-        packer.note(shape)
-        return seats[0] if (seats := packer.seats(shape, hosts, 0.0)) else None
 
     def at_random(shape: Shape, hosts: list[Host]) -> Seat | None:
         rng.shuffle(hosts)
@@ -138,10 +160,32 @@ def packing(args: argparse.Namespace, seed: int) -> None:
 
     print(f"    random {percent * placed(nodes, rows, at_random):.2f}% (published: 87.5%)")
     print(f"    best fit {percent * placed(nodes, rows, best_fit):.2f}% (published: 93.1%)")
-    print(f"    edgesched {percent * placed(nodes, rows, packed):.2f}% (target: over 93.1%; goal: 95.4%)")
-    began = time.perf_counter()
-    held = sum(one.row.devices for one in replay(rows, nodes, Tariffs(Policy()), len(rows)).stretches)
-    print(f"    through the whole engine {percent * held:.2f}%, in {time.perf_counter() - began:.0f} s")
+    print(f"    edgesched {percent * packed(nodes, rows):.2f}% (target: over 93.1%; goal: 95.4%)")
+    held, took_s = replayed(nodes, rows)
+    print(f"    through the whole engine {percent * held:.2f}%, in {took_s:.0f} s")
+
+
+def models(args: argparse.Namespace, seed: int) -> None:
+    rng = random.Random(seed)
+    nodes, rows = draw(args.workloads / "alibaba-gpu-2023", rng)
+    percent = 100 / sum(node.devices for node in nodes)
+    names = [node.device_model for node in nodes for _ in range(node.devices)]
+    if not any(row.device_models for row in rows):
+        rows = [
+            row._replace(device_models=frozenset([rng.choice(names)]))
+            if row.devices and rng.random() < 1 / 3
+            else row
+            for row in rows
+        ]
+    print(f"    best fit {percent * placed(nodes, rows, best_fit):.2f}%")
+    print(
+        f"    edgesched, blind to the demand for models {percent * packed(nodes, rows, heeds_models=False):.2f}%"
+    )
+    print(f"    edgesched {percent * packed(nodes, rows):.2f}%")
+    held, took_s = replayed(nodes, rows)
+    print(f"    through the whole engine {percent * held:.2f}%, in {took_s:.0f} s")
+    _, plain_s = replayed(nodes, [row._replace(device_models=frozenset()) for row in rows])
+    print(f"    that is {took_s / plain_s:.1f} times as long as with no model asked for")
 
 
 def carbon(args: argparse.Namespace, seed: int) -> None:
@@ -166,7 +210,7 @@ def carbon(args: argparse.Namespace, seed: int) -> None:
         show(f"{name} load: of {len(deferrable)} deferrable jobs, late", late, most=0)
 
 
-PARTS = {part.__name__: part for part in (contended, packing, carbon)}
+PARTS = {part.__name__: part for part in (contended, packing, models, carbon)}
 
 
 def main() -> None:

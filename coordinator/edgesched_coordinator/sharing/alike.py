@@ -1,25 +1,20 @@
 """Hosts grouped by device models and free room, so that a seat is chosen among a few of each group."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from collections.abc import Callable
 from operator import itemgetter
 
 from edgesched._device_models import matches_model
 from edgesched_coordinator.sharing.jobs import Host, Shape
 
-_State = tuple[Hashable, ...]
+_State = tuple[int, ...]
+_Groups = dict[_State, list[tuple[int, Host]]]
 _by_order = itemgetter(0)
-
-
-@lru_cache(4096)
-def _of_model(wanted: str, models: tuple[str, ...]) -> Sequence[int]:
-    return [index for index, model in enumerate(models) if matches_model(wanted, model)]
 
 
 class Alike:
     def __init__(self) -> None:
-        self._groups: dict[_State, list[tuple[int, Host]]] = {}
+        self._groups: dict[tuple[str, ...], _Groups] = {}  # by the models of their devices
         self._places: dict[Host, tuple[_State, int]] = {}
         self._count = 0
 
@@ -28,33 +23,35 @@ class Alike:
         self._count += 1
         order, room = self._places[host][1] if host in self._places else self._count, host.room
         self.drop(host)
-        state = (host.models, room.millicpus, room.memory_bytes, *room.shares)
+        state = (room.millicpus, room.memory_bytes, *room.shares)
         self._places[host] = state, order
-        insort(self._groups.setdefault(state, []), (order, host), key=_by_order)
+        insort(self._groups.setdefault(host.models, {}).setdefault(state, []), (order, host), key=_by_order)
 
     def drop(self, host: Host) -> None:
         if place := self._places.pop(host, None):
             state, order = place
-            group = self._groups[state]
-            del group[bisect_left(group, order, key=_by_order)]
-            if not group:
-                del self._groups[state]
+            groups = self._groups[host.models]
+            del groups[state][bisect_left(groups[state], order, key=_by_order)]
+            if not groups[state]:
+                del groups[state]
 
     def shortlist(self, shape: Shape, admits: Callable[[Host], bool]) -> list[Host]:
         """In order. A host is left out only if enough earlier ones would seat the shape as well."""
         found, where = [], shape.where
-        for group in self._groups.values():
-            first = group[0][1]
-            room = first.room
-            suiting = _of_model(shape.model, first.models) if shape.model else range(len(room.shares))
-            if not room.fits(shape, suiting):
+        for models, groups in self._groups.items():
+            named = [i for i, model in enumerate(models) if shape.model and matches_model(shape.model, model)]
+            if shape.model and not named:
                 continue
-            wanted = shape.members
-            for order, host in group:
-                if admits(host) and (usable := host.usable(where)) is not None:
-                    found.append((order, host))
-                    suits = not shape.devices or len(usable) == len(suiting)
-                    wanted -= suits and not (host.dislike_ms and host.dislike_ms(where))
-                    if not wanted:
-                        break
+            for group in groups.values():
+                room = group[0][1].room
+                if not room.fits(shape, suiting := named or range(len(room.shares))):
+                    continue
+                wanted = shape.members
+                for order, host in group:
+                    if admits(host) and (usable := host.usable(where)) is not None:
+                        found.append((order, host))
+                        suits = not shape.devices or len(usable) == len(suiting)
+                        wanted -= suits and not (host.dislike_ms and host.dislike_ms(where))
+                        if not wanted:
+                            break
         return [host for _, host in sorted(found, key=_by_order)]

@@ -115,7 +115,7 @@ class Arbiter:
         self.seating.begin_moment(now)
         if now >= self._review_at:
             self._review_at = now + max(_REVIEW * self._policy.window_s, _QUIET * (now - self._changed_at))
-            self._contenders.reconsider()
+            self.seating.reconsider()
         while (
             self._demote_debug(now)
             or self._serve(self._debug, now)
@@ -192,17 +192,9 @@ class Arbiter:
         return False
 
     def _backfill(self, queues: Queues, branch: Branch, now: float) -> bool:
-        seating = self.seating
-        for job in queues.startable(branch, now):
-            if job.shape.devices > seating.widest:
-                continue
+        for job in filter(self.seating.may_backfill, queues.startable(branch, now)):
             taker = Contender(job, branch, queues is self._debug, now)
-            if self._is_kept_from(taker, now):
-                continue
-            if seats := seating.free_seats(taker, now):
-                seating.seat(taker, seats, now)
-                return True
-            if seating.backfill(taker, now):
+            if not self._is_kept_from(taker, now) and self.seating.backfill(taker, now):
                 return True
         return False
 

@@ -96,7 +96,13 @@ def shape_of(row: JobRow, members: int = 1, devices: int | None = None) -> Shape
     millicpus, memory_bytes = round(row.cpus * 1000 / members), row.memory_bytes // members
     model = "|".join(sorted(row.device_models)) or None
     return Shape(
-        devices or math.ceil(row.devices), share, members, millicpus, memory_bytes, model, model=model
+        devices or math.ceil(row.devices),
+        share,
+        members,
+        millicpus,
+        memory_bytes,
+        model,
+        model=model if row.devices else None,
     )
 
 

@@ -44,6 +44,7 @@ class Seating:
         self._packer = packer
         self._clearing = clearing
         self._unfit: set[Shape] = set()  # that found no free room, with none freed since
+        self._unplaced: set[Job] = set()  # likewise, as backfill, since the last review
         self._stopping: dict[Run, None] = {}
         self._exposed: list[Run] | None = None
         self._widths: Counter[int] = Counter()  # of the roomy hosts
@@ -57,7 +58,7 @@ class Seating:
         self._hosts.append(host)
         self._named[host.name] = host
         self._count_room(host)
-        self._unfit.clear()
+        self._note_room()
         self.contenders.hosts_changed()
 
     def remove_host(self, host: Host) -> None:
@@ -88,18 +89,28 @@ class Seating:
         reserved = [host for host in self._reserved_with_room(shape) if may_use(host, taker, now)]
         return self._seats(shape, self._with_open(taker.job, reserved), now)
 
+    def may_backfill(self, job: Job) -> bool:
+        return job.shape.devices <= self.widest and job not in self._unplaced
+
     def backfill(self, taker: Contender, now: float) -> bool:
-        """On a host that is reserved for another job, which it will not delay."""
+        """On free room, or else on a host that is reserved for a job which it will not delay."""
         job = taker.job
+        if seats := self.free_seats(taker, now):
+            self.seat(taker, seats, now)
+            return True
         if roomy := self._reserved_with_room(job.shape):
             for allocated in (True, False)[not taker.branch.allocates(job.min_runtime_s, now) :]:
-                hosts = [
-                    host for host in roomy if self._clearing.admits(host, taker, now, allocated=allocated)
-                ]
+                hosts = [one for one in roomy if self._clearing.admits(one, taker, now, allocated=allocated)]
                 if seats := self._seats(job.shape, self._with_open(job, hosts), now):
                     self._grant(taker, seats, set(), now, allocated=allocated)
                     return True
+        self._unplaced.add(job)
         return False
+
+    def reconsider(self) -> None:
+        """The accounts may stand otherwise than when their jobs last sought room."""
+        self._unplaced.clear()
+        self.contenders.reconsider()
 
     def seat(self, taker: Contender, seats: tuple[Seat, ...], now: float) -> None:
         self._grant(taker, seats, set(), now, allocated=_is_allocated(taker, now))
@@ -165,7 +176,7 @@ class Seating:
         del self.runs[run]
         self._stopping.pop(run, None)
         self._exposed = None
-        self._unfit.clear()
+        self._note_room()
         run.branch.count(-shape.size, now, allocated=run.allocated, jumped=run.jumped)
         for claim in self.claims.values():
             claim.awaited.discard(run)
@@ -174,6 +185,7 @@ class Seating:
     def unqueue(self, job: Job, branch: Branch) -> None:
         (self.debug if self.debug.has(job) else self.queues).remove(job, branch)
         self.contenders.drop(job)
+        self._unplaced.discard(job)
         self.release(job)
 
     def reserve(self, taker: Contender, now: float) -> bool:
@@ -181,12 +193,12 @@ class Seating:
         if is_news := not job.guest and self._clearing.reserve(
             taker, self.contenders.suiting(job.shape), now
         ):
-            self._unfit.clear()  # it may have let others go
+            self._note_room()  # it may have let others go
         return is_news
 
     def release(self, job: Job) -> None:
         if self._clearing.release(job):
-            self._unfit.clear()
+            self._note_room()
             self.contenders.reconsider()  # another may have waited to reserve
 
     def stop(self, runs: Iterable[Run]) -> None:
@@ -194,6 +206,10 @@ class Seating:
             if not run.stopping:
                 run.stopping, self._stopping[run] = True, None
                 self.orders.append(Stop(run))
+
+    def _note_room(self) -> None:
+        self._unfit.clear()
+        self._unplaced.clear()
 
     def _open_hosts(self, job: Job) -> list[Host]:
         """Enough of those that may have room that no reservation wants."""
