@@ -10,7 +10,7 @@ from edgesched_agent.cli.root import _edgesched
 from tests.harness import ROOT
 from tests.mesh.test_manual import blocks
 
-PAGES = [str(path.relative_to(ROOT)) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]]
+PAGES = [str(path.relative_to(ROOT)) for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])]
 
 
 def anchors(path):
