@@ -270,7 +270,8 @@ class Lifecycle:
             self._changed.append(entry)
 
     def _queue(self, entry: Entry, now: float) -> None:
-        is_first, entry.queued_at = not entry.queued_at, entry.queued_at or now
+        if (is_first := not entry.queued_at) or entry.dispatches:
+            entry.queued_at = now
         if entry.task.kind == "command":
             return self.allotment.add(entry)
         if is_first and entry.task.defer_s and entry.task.kind != "model":

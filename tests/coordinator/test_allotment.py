@@ -360,3 +360,70 @@ def test_a_wait_for_one_device_keeps_no_other_on_its_node_idle():
         floor.add(name, 10, needs={"device_id": "a/gpu0"})
     floor.add("any", 1)
     assert floor.is_running("any")
+
+
+@pytest.mark.parametrize("policy", [False, True])
+@pytest.mark.parametrize("account", ["big", "small"])
+@pytest.mark.parametrize("whole", KINDS)
+@pytest.mark.parametrize(
+    "stream",
+    [
+        {"kind": "command"},
+        {"kind": "command", "timeout_s": 30},
+        {"kind": "function"},
+        {"kind": "function", "retries": 0, "min_runtime_s": 5, "timeout_s": 5000},
+    ],
+    ids=["commands", "timeouts", "functions", "unstoppable"],
+)
+def test_a_task_for_a_whole_gpu_is_not_starved_by_a_stream_of_halves(stream, whole, account, policy):
+    floor = Floor("a", gpus=1)
+    if policy:
+        floor.apply(7 * 86400)
+    for runs_s in (3, 4):
+        floor.add(f"first{runs_s}", runs_s, gpus=0.5, account="big", **stream)
+    floor.run(0.5)
+    floor.add("whole", 1, kind=whole, account=account)
+    for number in range(16):
+        floor.add(f"half{number}", 2, gpus=0.5, account="big", **stream)
+    floor.run(8)
+    assert "whole" in floor.starts
+
+
+@pytest.mark.parametrize("policy", [False, True])
+def test_long_work_that_is_not_in_its_way_lets_no_short_work_starve_a_wide_job(policy):
+    floor = Floor("a", gpus=3)
+    if policy:
+        floor.apply(7 * 86400)
+    floor.add("long", 1000, account="big", needs={"device_id": "a/gpu0"})
+    for runs_s in (3, 4):
+        floor.add(f"first{runs_s}", runs_s, account="big", timeout_s=5)
+    floor.add("wide", 1, gpus=2, account="big")
+    for number in range(16):
+        floor.add(f"short{number}", 2, account="big", timeout_s=5)
+    floor.run(30)
+    assert floor.start("wide") <= 4.5  # with the grace time
+
+
+def test_a_preempted_command_stops_nothing_that_started_while_it_ran():
+    floor = Floor()
+    floor.apply(1000)
+    floor.add("wide", 100, gpus=2, account="big", min_runtime_s=1)
+    floor.run(2)
+    floor.add("narrow", 100, account="big", min_runtime_s=1)
+    floor.run(2)
+    floor.add("look", 20, account="small", debug=True, needs={"node": floor.starts["wide"][0].node})
+    floor.run(30)
+    assert floor.preempted == ["wide"]
+
+
+@pytest.mark.parametrize("policy", [False, True])
+@pytest.mark.parametrize("kind", ["function", "opencl"])
+def test_a_preempted_task_does_not_take_back_the_device_that_it_was_stopped_for(kind, policy):
+    floor = Floor("a", gpus=1)
+    if policy:
+        floor.apply(7 * 86400)
+    floor.add("idler", 100, kind=kind, min_runtime_s=0, account="big")
+    floor.run(2)
+    floor.add("owner", 1, kind=kind, account="big")
+    floor.run(40)
+    assert (floor.preempted, floor.reports["owner"].state) == (["idler"], "succeeded")

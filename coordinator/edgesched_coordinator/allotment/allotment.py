@@ -187,6 +187,8 @@ class Allotment:
     def _host_guests(self, floor: Floor, now: float) -> None:
         heads = dict.fromkeys(self._placement.heads() if self.jobs or self._has_long_runs else ())
         for entry, job in list(self._guests.items()):
+            if job in floor.arbiter.seating.claims and entry.phase in ("queued", "parked"):
+                continue  # even if its victim has queued again, ahead of it
             has_moved = entry.slot is not None and job.shape.where != frozenset([entry.slot])
             if entry not in heads or has_moved or (job.meek and now - job.arrived_at >= _PATIENT_S):
                 self.remove(entry)

@@ -112,6 +112,8 @@ def _standing(branch: Branch, min_runtime_s: float, now: float) -> str:
     if not branch.budget:
         return "The policy gives its account no budget, so it runs only on what the others leave idle."
     used = f"The account {branch.name or 'default'} has had {branch.standing(now).received:.0%} of its budget"
+    if branch.received.devices:
+        used += ", counting what it now holds"
     if branch.is_within_budget(now):
         return f"{used}; accounts that have had less go first."
     return f"{used}, so it runs only on what the others leave idle, until older use leaves the window."
@@ -157,7 +159,7 @@ def _outlook(taker: Contender, hosts: Sequence[Host], policy: Policy, now: float
     protection = (
         f"is protected for another {duration_text(exposed_at - now)}, and " if exposed_at > now else ""
     )
-    return f"{opening} {protection}has as good a claim, so it runs on until it ends or that changes."
+    return f"{opening} {protection}does not yield to this task, so it runs on until it ends or that changes."
 
 
 def _tasks(count: int) -> str:

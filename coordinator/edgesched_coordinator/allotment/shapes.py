@@ -75,6 +75,7 @@ def job_of(entry: Entry, shape: Shape, policy: Policy) -> Job:
         limit_s(task, policy),
         0.0 if entry.dispatches else defer_s,
         entry.queued_at or entry.submitted_at,
+        is_preemptible(task),
     )
 
 

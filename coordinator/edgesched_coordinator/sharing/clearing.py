@@ -13,7 +13,7 @@ from edgesched_coordinator.sharing.victims import clear_at
 _MOST_RESERVED = 0.25  # of the hosts that suit a job, past the first reservation
 # Shares of the window.
 _PER_STOP = 1 / 168  # the wait that is worth one stop fewer
-PATIENCE = 1 / 24  # after which hosts whose work has no known end are chosen anew
+PATIENCE = 1 / 24  # after which hosts whose work has no known end are chosen anew, and no job is passed
 
 
 def is_open_to(host: Host, shape: Shape) -> bool:
@@ -61,7 +61,7 @@ class Clearing:
             self.review(held, now)
             if held.due_at < math.inf or now < held.made_at + PATIENCE * self.policy.window_s:
                 return False
-        kept = {h for h in self.hosts if not _gives_way(h, taker, now) and h.could_seat(job.shape)}
+        kept = {h for h in self.hosts if not self._gives_way(h, taker, now) and h.could_seat(job.shape)}
         is_full = len(kept) >= max(1.0, _MOST_RESERVED * len(hosts))
         if len(hosts) - len(kept) < job.shape.members or (is_full and not held):
             return False
@@ -94,11 +94,10 @@ class Clearing:
         if (reservation := host.reservation) is None or may_use(host, taker, now):
             return True
         job, policy = taker.job, self.policy
-        is_known = reservation.due_at < math.inf
-        left_s = reservation.due_at - now if is_known else policy.debug_runtime_s
-        if job.limit_s <= left_s and (is_known or self._awaits_older_work(reservation, now)):
+        left_s = reservation.due_at - now if reservation.due_at < math.inf else policy.debug_runtime_s
+        if job.limit_s <= left_s and now + job.limit_s <= self._older_work_gone_at(reservation, now):
             return True
-        if job.min_runtime_s and not policy.accounts:  # with no budgets, it would run to its end
+        if not job.preemptible or (job.min_runtime_s and not policy.accounts):  # it would run to its end
             return False
         holder = reservation.holder
         if (
@@ -112,12 +111,15 @@ class Clearing:
         run = Run(job, taker.branch, (Seat(host, ()),), allocated, taker.jumps, now, set())
         return may_stop(holder, run, policy, now)
 
-    def _awaits_older_work(self, reservation: Reservation, now: float) -> bool:
-        """Short work starts only while such work runs, or a stream of it would keep the hosts busy."""
-        runs = (
-            run for host in reservation.hosts for run in host.runs if run.chosen_at <= reservation.made_at
-        )
-        return any(free_at(run, reservation.holder, self.policy, now) == math.inf for run in runs)
+    def _older_work_gone_at(self, reservation: Reservation, now: float) -> float:
+        """Newer work does not count, or each of a stream of short jobs would make time for the next."""
+
+        def gone_at(run: Run) -> float:
+            if run.chosen_at > reservation.made_at:
+                return -math.inf
+            return min(run.ends_by, free_at(run, reservation.holder, self.policy, now))
+
+        return max(clear_at(host, reservation.holder.job.shape, gone_at)[0] for host in reservation.hosts)
 
     def _outlook(self, host: Host, taker: Contender, now: float) -> tuple[float, list[Run]]:
         return clear_at(host, taker.job.shape, lambda run: free_at(run, taker, self.policy, now))
@@ -136,11 +138,12 @@ class Clearing:
         ]
         return at, sum(left_s), bool(host.reservation)
 
-
-def _gives_way(host: Host, taker: Contender, now: float) -> bool:
-    """Whether a reserved host may be reserved for this job instead. Devices come before CPUs."""
-    assert host.reservation
-    holder = host.reservation.holder
-    if bool(taker.job.shape.devices) != bool(holder.job.shape.devices):
-        return bool(taker.job.shape.devices)
-    return holder.job is taker.job or goes_before(taker, holder, now)
+    def _gives_way(self, host: Host, taker: Contender, now: float) -> bool:
+        """Whether a reserved host may be reserved for this job instead. For a while, devices come first."""
+        assert host.reservation
+        holder = host.reservation.holder
+        if bool(taker.job.shape.devices) != bool(holder.job.shape.devices):
+            on_cpu = holder if taker.job.shape.devices else taker
+            if not on_cpu.jumps and now < on_cpu.since + PATIENCE * self.policy.window_s:
+                return on_cpu is holder
+        return holder.job is taker.job or goes_before(taker, holder, now)

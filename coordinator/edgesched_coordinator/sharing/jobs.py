@@ -44,8 +44,9 @@ class Job:
     limit_s: float = math.inf  # it is stopped after this long
     defer_s: float = 0.0  # how long it may wait for cleaner or cheaper power
     arrived_at: float = 0.0  # when it last began to wait
-    guest: bool = False  # it may start elsewhere at any moment, so no host is cleared for it
-    meek: bool = False  # nor is anything stopped for it
+    preemptible: bool = True
+    guest: bool = False  # it may start elsewhere at any moment
+    meek: bool = False  # nothing is stopped or reserved for it
 
     @property
     def priority(self) -> float:

@@ -190,9 +190,9 @@ class Seating:
 
     def reserve(self, taker: Contender, now: float) -> bool:
         job = taker.job
-        if is_news := not job.guest and self._clearing.reserve(
-            taker, self.contenders.suiting(job.shape), now
-        ):
+        if job.meek or (job.guest and not self._has_smaller_rivals(job.shape)):
+            return False  # a reservation slows the start of every kernel and function
+        if is_news := self._clearing.reserve(taker, self.contenders.suiting(job.shape), now):
             self._note_room()  # it may have let others go
         return is_news
 
@@ -206,6 +206,15 @@ class Seating:
             if not run.stopping:
                 run.stopping, self._stopping[run] = True, None
                 self.orders.append(Stop(run))
+
+    def _has_smaller_rivals(self, shape: Shape) -> bool:
+        """Whether room that suits it may come free in pieces too small for it."""
+        return any(
+            bool(run.job.shape.devices) == bool(shape.devices)
+            and run.job.shape.size < shape.size
+            and run.seats[0].host.usable(shape.where) is not None
+            for run in self.runs
+        )
 
     def _note_room(self) -> None:
         self._unfit.clear()

@@ -145,3 +145,12 @@ def test_an_empty_node_goes_to_a_later_whole_node_job_only_where_many_are_shared
         job("whole", 2, at=120),
     ]
     assert Story(jobs, [2] * (shared + 1)).start(first) == HOUR_S
+
+
+@POLICIES
+@pytest.mark.parametrize(("protected", "most_h"), [(HOUR_S, 7), (300, 0)])
+def test_a_job_for_many_cores_is_not_starved_by_a_queue_for_devices(policy, protected, most_h):
+    stream = many(60, "gpu", every=600, cpus=4, account="a")
+    cores = job("cores", 0, at=700, cpus=14, protected=protected, account="b")
+    story = Story([*stream, cores], [NodeRow("n", 2, 16)], policy)
+    assert story.start("cores") <= (most_h + 1.5) * HOUR_S
