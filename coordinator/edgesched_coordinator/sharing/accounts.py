@@ -18,6 +18,7 @@ DEBUG_SHARE = 0.1  # of an account's budget, that may jump the queue
 _FRESH = 1 / 1000  # of a window: how long a standing holds, while nothing starts or ends
 # Shares of a cap on hours, with the grace time counted. The gap keeps work from being stopped as it starts.
 _CAP_STARTS, _CAP_STOPS = 0.98, 0.995
+_CAP_RESUMES = 0.8  # once it has stopped work, which would otherwise go on in spells of minutes
 
 
 class Standing(NamedTuple):
@@ -48,6 +49,7 @@ class Branch:
             for one in self.path
             if one.rules.max_devices is not None or one.rules.max_device_hours is not None
         ]
+        self.has_hit_cap = False  # on hours, and has not yet fallen back far enough to resume
         self._fresh_until = -math.inf
         self._standing = Standing(0.0, 0.0)
         self._behind, self._behind_at = 0.0, now
@@ -109,7 +111,9 @@ class Branch:
         hours, meter = self.rules.max_device_hours, self.received
         if hours is None or not devices:
             return False
-        return meter.used_s(now) + (meter.devices + devices) * self._grace_s >= _CAP_STARTS * hours * HOUR_S
+        used_s, cap_s = meter.used_s(now), hours * HOUR_S
+        self.has_hit_cap = self.has_hit_cap and used_s >= _CAP_RESUMES * cap_s
+        return self.has_hit_cap or used_s + (meter.devices + devices) * self._grace_s >= _CAP_STARTS * cap_s
 
     def is_barred(self, devices: float) -> bool:
         """Whether a cap forbids that many devices, even if nothing else has run."""

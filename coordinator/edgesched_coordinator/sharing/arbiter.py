@@ -225,6 +225,7 @@ class Arbiter:
             if (left_s := branch.time_left_s(now)) > 0.001:
                 due_at = min(due_at, now + left_s)
             else:
+                branch.has_hit_cap = True
                 runs = (run for host in self.hosts for run in host.runs if branch in run.branch.path)
                 self.seating.stop(run for run in runs if run.started_at is not None and run.job.shape.devices)
                 due_at = min(due_at, now + _REVIEW * self._policy.window_s)

@@ -16,6 +16,7 @@ from edgesched_coordinator.sharing.seating import Start
 from edgesched_coordinator.sharing.tariffs import Tariffs
 
 _UNLIMITED = 1 << 62
+_NOMINAL_CORES = 1024  # for budgets, on a node with no limit: use must stay a share that a float can tell
 _DONE_S = 1e-6
 _PROGRESS_EVERY = 512  # moments
 
@@ -95,22 +96,17 @@ def shape_of(row: JobRow, members: int = 1, devices: int | None = None) -> Shape
     share = max(1, round(row.devices * WHOLE)) if 0 < row.devices < 1 else WHOLE
     millicpus, memory_bytes = round(row.cpus * 1000 / members), row.memory_bytes // members
     model = "|".join(sorted(row.device_models)) or None
-    return Shape(
-        devices or math.ceil(row.devices),
-        share,
-        members,
-        millicpus,
-        memory_bytes,
-        model,
-        model=model if row.devices else None,
-    )
+    shape = Shape(devices or math.ceil(row.devices), share, members, millicpus, memory_bytes, model)
+    # One that reserves no device and no CPU still counts as use: of a core.
+    return shape._replace(model=model) if row.devices else shape._replace(cores=0.0 if millicpus else 1.0)
 
 
 class _Replayer:
     def __init__(self, nodes: Sequence[NodeRow], tariffs: Tariffs) -> None:
         self._policy = tariffs.policy
         hosts, pools = [*map(host_of, nodes)], Pools(tariffs.policy, 0.0)
-        pools.resize(sum(node.devices for node in nodes), sum(host.whole.millicpus for host in hosts) / 1000)
+        cores = sum(_NOMINAL_CORES if node.cpus is None else node.cpus for node in nodes)
+        pools.resize(sum(node.devices for node in nodes), cores)
         self._arbiter = Arbiter(hosts, pools, tariffs, 0.0)
         self._widths = sorted({node.devices for node in nodes if node.devices}, reverse=True)
         self._rows: dict[Job, JobRow] = {}

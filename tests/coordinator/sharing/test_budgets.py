@@ -1,6 +1,9 @@
+import random
+
 import pytest
 
 from edgesched._policy import DAY_S, HOUR_S, Account, Policy
+from edgesched_coordinator.sharing.replay import NodeRow
 from tests.coordinator.sharing.stories import Story, budgets, job, many, peak
 
 HALVES = budgets({"a": 0.5, "b": 0.5})
@@ -181,3 +184,19 @@ def test_a_job_that_was_stopped_does_not_stop_another_of_its_account_in_turn():
         job("other", 2, account="b", at=60, runs=DAY_S, protected=8 * HOUR_S),
     ]
     assert Story(jobs, [2, 2], budgets({"a": 0.1, "b": 0.9}), until=8 * HOUR_S).stopped == ["older"]
+
+
+def test_work_under_a_cap_on_hours_is_not_stopped_every_few_minutes():
+    draw = random.Random(1)
+    jobs = [
+        job(f"j{n}", draw.choice((1, 1, 2)), account="a", at=1500 * n, runs=draw.uniform(1, 4) * HOUR_S)
+        for n in range(60)
+    ]
+    story = Story(jobs, [4, 4], budgets({"a": Account(max_device_hours=20)}, window_s=DAY_S))
+    assert len(story.stopped) <= 2 * len(jobs)
+    assert story.used_s("a", until=10 * DAY_S) >= 0.85 * 10 * 20 * HOUR_S
+
+
+def test_accounts_take_turns_with_jobs_that_need_only_memory():
+    jobs = [*many(50, "a", 0, account="a", memory_bytes=60), job("b", 0, account="b", at=60, memory_bytes=60)]
+    assert Story(jobs, [NodeRow("n", 1, memory_bytes=100)], HALVES).start("b") == HOUR_S
