@@ -178,9 +178,8 @@ def models(args: argparse.Namespace, seed: int) -> None:
             for row in rows
         ]
     print(f"    best fit {percent * placed(nodes, rows, best_fit):.2f}%")
-    print(
-        f"    edgesched, blind to the demand for models {percent * packed(nodes, rows, heeds_models=False):.2f}%"
-    )
+    blind = packed(nodes, rows, heeds_models=False)
+    print(f"    edgesched, blind to the demand for models {percent * blind:.2f}%")
     print(f"    edgesched {percent * packed(nodes, rows):.2f}%")
     held, took_s = replayed(nodes, rows)
     print(f"    through the whole engine {percent * held:.2f}%, in {took_s:.0f} s")
