@@ -61,7 +61,7 @@ class Branch:
 
     def standing(self, now: float) -> Standing:
         if now >= self._fresh_until:
-            self._fresh_until = now + _FRESH * self._window_s
+            self._fresh_until = self._step_at(now) + _FRESH * self._window_s
             self._standing = Standing(self._ratio(self.charged, now), self._ratio(self.received, now))
         return self._standing
 
@@ -76,7 +76,7 @@ class Branch:
         """The lowest is next: the furthest behind; if none is, at each level the one that has had least."""
         if now >= self._turn_until:
             own, levels = self.standing(now), [one.standing(now).received for one in self.path[1:]]
-            self._served = own.received - self._arrears(now)
+            self._served = own.received - self._arrears(self._step_at(now))
             self._turn = (min(1.0, self._served), own.received >= 1, own.charged >= 1, *levels)
             self._turn_until = min([one._fresh_until for one in self.path[1:] or self.path])
         return self._turn
@@ -156,6 +156,10 @@ class Branch:
         for branch in branches:
             branch._turn_until = -math.inf
             branches += branch.children
+
+    def _step_at(self, now: float) -> float:
+        """The same for every account, or the time between two readings could outweigh a little use."""
+        return now - now % (_FRESH * self._window_s)
 
     def _arrears(self, now: float) -> float:
         """How far it has fallen behind its budget's pace, as a share of a window's budget.
