@@ -13,7 +13,7 @@ class Contenders:
         self._hosts = hosts
         self._suiting: dict[Shape, list[Host]] = {}
         self._by_job: dict[Job, Contender] = {}
-        self._by_queue: dict[tuple[Branch, bool], tuple[list[Job], list[Contender]]] = {}
+        self._by_queue: dict[tuple[Branch, bool], tuple[list[Job] | None, list[Contender]]] = {}
 
     def get(self, job: Job) -> Contender | None:
         return self._by_job.get(job)
@@ -63,7 +63,7 @@ class Contenders:
         """It has left its queue."""
         if one := self._by_job.pop(job, None):
             key = (one.branch, one.jumps)
-            self._by_queue[key] = [], [other for other in self._by_queue[key][1] if other is not one]
+            self._by_queue[key] = None, [other for other in self._by_queue[key][1] if other is not one]
 
     def reconsider(self) -> None:
         """Each may seek room again."""
@@ -72,5 +72,5 @@ class Contenders:
 
     def hosts_changed(self) -> None:
         self._suiting.clear()
-        self._by_queue = {key: ([], old) for key, (_, old) in self._by_queue.items()}
+        self._by_queue = {key: (None, old) for key, (_, old) in self._by_queue.items()}
         self.reconsider()

@@ -90,7 +90,9 @@ def check_job(story, row, nodes, policy):
     for run in runs:
         if run.allocated and not run.finished and not hours:
             assert run.end_s - run.start_s >= min(row.min_runtime_s, policy.max_min_runtime_s) - 1e-6
-    is_barred = any(one.max_devices is not None and row.devices > one.max_devices for one in rules)
+    is_barred = any(one.max_devices is not None and row.devices > one.max_devices for one in rules) or any(
+        row.devices * min(policy.grace_s, policy.window_s) >= 0.98 * cap * HOUR_S for cap in hours
+    )  # its grace time alone would pass the cap
     if not (is_barred or 0 in hours or row.id in story.unplaceable):
         assert sum(run.finished for run in runs) == 1, row
         limit_s = policy.debug_runtime_s if is_debug(row, policy) else math.inf
@@ -99,7 +101,7 @@ def check_job(story, row, nodes, policy):
         )
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), 99, 239, 591])
 def test_a_random_world_keeps_every_promise(seed):
     jobs, nodes, policy = world(seed)
     story = Story(jobs, nodes, policy)
