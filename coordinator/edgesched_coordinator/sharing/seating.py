@@ -15,6 +15,8 @@ from edgesched_coordinator.sharing.precedence import may_stop, protected_s
 from edgesched_coordinator.sharing.queues import Queues
 from edgesched_coordinator.sharing.victims import Eviction, cheapest_eviction, under_caps
 
+_MANY_HOSTS = 32
+
 
 class Start(NamedTuple):
     run: Run
@@ -192,7 +194,10 @@ class Seating:
         job = taker.job
         if job.meek or (job.guest and not self._has_smaller_rivals(job.shape)):
             return False  # a reservation slows the start of every kernel and function
-        if is_news := self._clearing.reserve(taker, self.contenders.suiting(job.shape), now):
+        hosts = self.contenders.suiting(job.shape)
+        if len(hosts) > _MANY_HOSTS and job.shape.size <= 1 and taker.since == now and not taker.jumps:
+            return False  # it will likely start before the next review, and choosing looks at every host
+        if is_news := self._clearing.reserve(taker, hosts, now):
             self._note_room()  # it may have let others go
         return is_news
 
