@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -13,7 +14,7 @@ import socks  # noqa: F401 - paho heeds mqtt_proxy only where this is installed
 import edgesched
 from tests import models
 from tests.disks import needs_mounts
-from tests.harness import is_gone, wait_for
+from tests.harness import ROOT, is_gone, wait_for
 from tests.mesh.kit import MqttService
 
 MESH = f"m{secrets.token_hex(4)}"  # a namesake in another test would be warned of
@@ -92,6 +93,8 @@ def test_what_it_cannot_work_around_is_told(site, tmp_path):
     (programs / "amqtt.py").write_text("raise SystemExit('amqtt is broken')")
     folders = f"/tmp /var/tmp /dev/shm {site.folder}"
     noexec = f"for f in {folders}; do mount --rbind $f $f; mount -o remount,bind,noexec $f; done"
+    for own in (ROOT, sys.prefix):  # the checkout itself may lie in /tmp
+        noexec += f"; mount --rbind {own} {own}; mount -o remount,bind,exec {own}"
     variables = {"POCL_CACHE_DIR": str(site.folder / "cache"), "PYTHONPATH": str(programs)}
     prefix = after(f"{noexec}; cd {work}; ulimit -n 100; ulimit -f 2097152", own_mounts=True)
     agent = site.add(
