@@ -53,7 +53,7 @@ class Network:
         subprocess.run([*self.prefix(host), *command.split()], check=True)
 
     def add(self, host, subnet=1, delay_ms=0):
-        """Subnets are routed to each other, so multicast does not cross. The delay is each way."""
+        """Subnets are routed, so multicast does not cross. Each way takes `delay_ms` or more."""
         bridge = f"br{subnet}"
         if subnet not in self._subnets:
             self._subnets.add(subnet)
@@ -127,7 +127,8 @@ class Network:
         socket_dir = Path(self._folder.name) / host
         self._start(["vde_switch", "--hub", "--tap", near, "--sock", socket_dir])
         wait_for((socket_dir / "ctl").exists, "vde_switch")
-        self._start(["wirefilter", "-v", f"{socket_dir}:tap://{far}", "-d", str(delay_ms)])
+        # wirefilter rounds a packet's arrival down to a whole ms, so it holds it up to 1 ms less than asked.
+        self._start(["wirefilter", "-v", f"{socket_dir}:tap://{far}", "-d", str(delay_ms + 1)])
         return own
 
     def _start(self, argv):
