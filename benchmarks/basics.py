@@ -15,8 +15,8 @@ import psutil
 import pyopencl as cl
 
 import edgesched
-from tests.harness import Site
-from tests.mesh.kit import SOURCE, MqttService, scale_task
+from tests.support.harness import Site
+from tests.support.mesh import SOURCE, MqttService, scale_task
 
 X = np.array([1, 2, 3, 4], np.float32)
 ANSWER = [2.5, 5, 7.5, 10]

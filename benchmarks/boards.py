@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.accelerators import Accelerators, Board, Cpu, Gpu
-from tests.harness import Site
-from tests.kernels import scaling, scaling_kernel
-from tests.mesh.test_split import churn
+from tests.mesh.tasks.test_split import churn
+from tests.support.accelerators import Accelerators, Board, Cpu, Gpu
+from tests.support.harness import Site
+from tests.support.kernels import scaling, scaling_kernel
 
 TASKS = 200
 REPROGRAM_S = 1.6

@@ -26,8 +26,8 @@ from onnx import TensorProto, helper
 
 import edgesched
 from edgesched_agent.capacity.host import host_size
-from tests import models
-from tests.harness import Site
+from tests.support import models
+from tests.support.harness import Site
 
 OVERLOAD = 2
 BESIDE_S, BESIDE_GAP_S = 4.0, 0.04

@@ -19,14 +19,14 @@ from pathlib import Path
 import onnx
 from msgspec import msgpack
 
-from edgesched_agent.inference.messages import Ran, Run
-from edgesched_agent.inference.runtime.answers import Answerer
-from edgesched_agent.inference.runtime.raw import RawCodec
-from edgesched_agent.inference.runtime.session import Session
-from edgesched_agent.inference.runtime.warm_up import warm_up
-from tests.harness import Site
-from tests.onnx_cases import Case, check, check_deployed, passes_plainly, tensor_cases
-from tests.replica_worker import load_of, values_of, work_of
+from edgesched_agent.serving.messages import Ran, Run
+from edgesched_agent.serving.runtime.answers import Answerer
+from edgesched_agent.serving.runtime.raw import RawCodec
+from edgesched_agent.serving.runtime.session import Session
+from edgesched_agent.serving.runtime.warm_up import warm_up
+from tests.support.harness import Site
+from tests.support.onnx_cases import Case, check, check_deployed, passes_plainly, tensor_cases
+from tests.support.replica_worker import load_of, values_of, work_of
 
 TARGET = 0.99
 AT_ONCE = min(8, (os.cpu_count() or 1) + 1)

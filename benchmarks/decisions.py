@@ -21,14 +21,14 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from edgesched._advert import Warm
-from edgesched._commands import Exit
-from edgesched._policy import Account, Policy
-from edgesched._records import Rules, Service
-from edgesched._task import Timings, program_key
-from edgesched._wire import Assign, Finished, Warmth
+from edgesched._protocol.advert import Warm
+from edgesched._protocol.commands import Exit
+from edgesched._protocol.records import Rules, Service
+from edgesched._protocol.wire import Assign, Finished, Warmth
+from edgesched._spec.policy import Account, Policy
+from edgesched._spec.task import Timings, program_key
 from edgesched_coordinator.effects import Send
-from tests.coordinator.stage import Stage, task_of
+from tests.support.scheduler import Stage, task_of
 
 GPUS = 2
 ACCOUNTS = {"big": Account(share=0.75), "small": Account(share=0.25)}
@@ -51,7 +51,7 @@ class Mesh(Stage):
             Service(f"s{n}", accounts[n % len(accounts)], ("source", "command"), "", "") for n in range(20)
         ]
         self._task = task_of("x", needs={"device_type": "gpu", "count": 1}, durable=False, **BODIES[kind])
-        for node in self.scheduler.facts.nodes.values():
+        for node in self.scheduler.cluster.nodes.values():
             program = program_key(self._task)
             warm = [Warm(slot.device.id, name, program) for slot in node.accelerators for name in accounts]
             self.hear(node.name, Warmth(tuple(warm)))

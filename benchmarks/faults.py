@@ -16,10 +16,10 @@ import psutil
 
 import edgesched
 from benchmarks.parts import run_parts
-from tests import drills
-from tests import network as networks
-from tests.harness import Site
-from tests.mesh.kit import MqttService
+from tests.support import drills
+from tests.support import network as networks
+from tests.support.harness import Site
+from tests.support.mesh import MqttService
 
 SATURATED_S = 600
 OVERLOAD_S = 60

@@ -11,8 +11,8 @@ import time
 import numpy as np
 
 from examples import search
-from tests import minilm
-from tests.harness import Site
+from tests.support import minilm
+from tests.support.harness import Site
 
 
 def main() -> None:

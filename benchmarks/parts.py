@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from collections.abc import Callable
 
-from tests.harness import Site
+from tests.support.harness import Site
 
 
 def run_parts(description: str | None, noun: str, *parts: Callable[[Site], None]) -> None:

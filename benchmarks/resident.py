@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 import edgesched
-from tests.accelerators import Accelerators, Gpu
-from tests.agent.workers.rig import kernel, out
-from tests.agent.workers.solo import Solo
-from tests.harness import Site
-from tests.mesh.test_resident import step
+from tests.mesh.tasks.test_resident import step
+from tests.support.accelerators import Accelerators, Gpu
+from tests.support.harness import Site
+from tests.support.runner import kernel, out
+from tests.support.worker import Solo
 
 LINKS, CHAIN_BYTES = 10, 64_000_000
 FRAMES, FRAME_BYTES = 12, 32_000_000

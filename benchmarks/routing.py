@@ -17,9 +17,9 @@ from onnx import TensorProto, helper
 import edgesched
 from benchmarks.parts import run_parts
 from edgesched._routing.request import Request
-from tests import models
-from tests.harness import Site
-from tests.inference_drills import FUNCTIONS, RUN_MS, SLOWER, Upsets
+from tests.support import models
+from tests.support.harness import Site
+from tests.support.inference_drills import FUNCTIONS, RUN_MS, SLOWER, Upsets
 
 STREAM_S = 6.0
 ROUND_ROBIN_PER_S = 3 * 1000 / (RUN_MS * SLOWER)  # the most that it can sustain

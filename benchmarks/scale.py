@@ -23,11 +23,11 @@ import uvloop
 import edgesched
 from benchmarks.parts import run_parts
 from benchmarks.stand_in import Crowd
-from edgesched._link import on_loop_error
-from edgesched._state import IDENTITY_FILE, Identity, read_state
-from edgesched_agent.record_store import RecordStore
-from tests import network as networks
-from tests.harness import Agent, Site
+from edgesched._state_dir import IDENTITY_FILE, Identity, read_state
+from edgesched._transport.link import on_loop_error
+from edgesched_agent.storage.record_store import RecordStore
+from tests.support import network as networks
+from tests.support.harness import Agent, Site
 
 SCALE = float(os.environ.get("EDGESCHED_SCALE", "1"))
 SETTLE_S, IDLE_S = 4, 10
@@ -175,7 +175,7 @@ def stand_ins(site: Site) -> None:
                 print(f"  links lost in the failover, beyond one each: {second.log.count(' left: ')}")
                 check_linear(per_node)
         finally:
-            await crowd.chores.close()
+            await crowd.background.close()
 
     with networks.Network() as network:  # so that its loopback carries nothing else
         network.add("box")

@@ -26,11 +26,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from edgesched._policy import DAY_S, HOUR_S, Forecast, Policy, Power
-from edgesched_coordinator.sharing.jobs import Host, Seat, Shape
-from edgesched_coordinator.sharing.packing import Packer
-from edgesched_coordinator.sharing.replay import JobRow, NodeRow, host_of, replay, shape_of
-from edgesched_coordinator.sharing.tariffs import Tariffs
+from edgesched._spec.policy import DAY_S, HOUR_S, Forecast, Policy, Power
+from edgesched_coordinator.fairshare.engine.jobs import Allocation, Host, Shape
+from edgesched_coordinator.fairshare.engine.packing import Packer
+from edgesched_coordinator.fairshare.engine.replay import JobRow, NodeRow, host_of, replay, shape_of
+from edgesched_coordinator.state.tariffs import Tariffs
 
 AT_LEAST = {
     "occupancy": 0.98,
@@ -104,7 +104,7 @@ def draw(folder: Path, rng: random.Random) -> tuple[list[NodeRow], list[JobRow]]
 
 
 def placed(
-    nodes: list[NodeRow], rows: list[JobRow], choose: Callable[[Shape, list[Host]], Seat | None]
+    nodes: list[NodeRow], rows: list[JobRow], choose: Callable[[Shape, list[Host]], Allocation | None]
 ) -> float:
     """In devices."""
     hosts, total = list(map(host_of, nodes)), 0.0
@@ -115,17 +115,17 @@ def placed(
     return total
 
 
-def first_fit(shape: Shape, hosts: list[Host]) -> Seat | None:
+def first_fit(shape: Shape, hosts: list[Host]) -> Allocation | None:
     """On the host's fullest devices that will do."""
     for host in hosts:
         shares, usable = host.room.shares, host.usable(shape.where)
         if usable is not None and host.room.millicpus >= shape.millicpus and host.room.fits(shape, usable):
             able = sorted((share, index) for index, share in enumerate(shares) if share >= shape.share)
-            return Seat(host, tuple(index for _, index in able[: shape.devices]))
+            return Allocation(host, tuple(index for _, index in able[: shape.devices]))
     return None
 
 
-def best_fit(shape: Shape, hosts: list[Host]) -> Seat | None:
+def best_fit(shape: Shape, hosts: list[Host]) -> Allocation | None:
     """The host with the least left: CPUs and GPUs count alike, each as a share of the largest host's."""
     hosts.sort(key=lambda host: host.room.millicpus / 128_000 + sum(host.room.shares) / 8000)
     return first_fit(shape, hosts)
@@ -135,7 +135,7 @@ def packed(nodes: list[NodeRow], rows: list[JobRow], *, heeds_models: bool = Tru
     """In devices. Without `heeds_models`, the packer's record of demand leaves them out."""
     packer = Packer(Tariffs(Policy()))
 
-    def choose(shape: Shape, hosts: list[Host]) -> Seat | None:
+    def choose(shape: Shape, hosts: list[Host]) -> Allocation | None:
         packer.note(shape if heeds_models else shape._replace(model=None))
         return seats[0] if (seats := packer.seats(shape, hosts, 0.0)) else None
 
@@ -154,7 +154,7 @@ def packing(args: argparse.Namespace, seed: int) -> None:
     nodes, rows = draw(args.workloads / "alibaba-gpu-2023", rng)
     percent = 100 / sum(node.devices for node in nodes)
 
-    def at_random(shape: Shape, hosts: list[Host]) -> Seat | None:
+    def at_random(shape: Shape, hosts: list[Host]) -> Allocation | None:
         rng.shuffle(hosts)
         return first_fit(shape, hosts)
 

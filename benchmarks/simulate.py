@@ -8,7 +8,7 @@ import sys
 import time
 from collections import Counter
 
-from edgesched_coordinator.simulator.history import replay_command, run
+from tests.simulator.history import replay_command, run
 
 
 def run_many(seeds: range) -> int:

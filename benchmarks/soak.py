@@ -21,10 +21,10 @@ import numpy as np
 import psutil
 
 import edgesched
-from edgesched import _limits
-from tests import drills, models
-from tests.harness import Agent, Site
-from tests.mesh.kit import MqttService
+from edgesched._spec import limits
+from tests.support import drills, models
+from tests.support.harness import Agent, Site
+from tests.support.mesh import MqttService
 
 NODES = "abc"
 ROUND_S = 0.5
@@ -57,7 +57,7 @@ def check(number: int, task: dict, result: edgesched.Result) -> None:
 
 def fill_retention(mesh: edgesched.Mesh) -> None:
     def work():
-        return ((n, task) for n in range(_limits.FINISHED_TASKS // 4 + 1) for task in small_tasks(n))
+        return ((n, task) for n in range(limits.FINISHED_TASKS // 4 + 1) for task in small_tasks(n))
 
     for (number, task), result in zip(work(), mesh.map(task for _, task in work()), strict=True):
         check(number, task, result)
@@ -155,7 +155,7 @@ def soak(site: Site, minutes: float) -> bool:
         began = time.monotonic()
         fill_retention(mesh)
         print(
-            f"filled retention with {_limits.FINISHED_TASKS:,} results in {time.monotonic() - began:.0f} s",
+            f"filled retention with {limits.FINISHED_TASKS:,} results in {time.monotonic() - began:.0f} s",
             flush=True,
         )
         samples, rounds, began, began_cpu_s = [], 0, time.monotonic(), cpu_s(site)

@@ -13,15 +13,10 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from edgesched._advert import Advert, Load, Profile
-from edgesched._chores import Chores
-from edgesched._credential import parse_credential
-from edgesched._dial import dial
+from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError
-from edgesched._link import HEARTBEAT_S, Link
-from edgesched._state import Identity
-from edgesched._token import parse_token
-from edgesched._wire import (
+from edgesched._protocol.advert import Advert, Load, Profile
+from edgesched._protocol.wire import (
     Addresses,
     Chunk,
     Commit,
@@ -32,17 +27,22 @@ from edgesched._wire import (
     Moved,
     Offer,
     Opening,
+    PeerStatus,
     Ready,
     Records,
     Release,
-    Standing,
     Tunnel,
     Welcome,
 )
-from edgesched_agent.broker.rules import NODE_USER, topic_prefix
+from edgesched._security.credential import parse_credential
+from edgesched._security.token import parse_token
+from edgesched._state_dir import Identity
+from edgesched._transport.dial import dial
+from edgesched._transport.link import HEARTBEAT_S, Link
 from edgesched_agent.mqtt.adverts import ADVERT_S, sign_advert
-from edgesched_coordinator.election import PATROL_S, RETRY_S, backlog_s, stagger_s
-from edgesched_coordinator.registry import Registry
+from edgesched_agent.mqtt.broker.rules import NODE_USER, topic_prefix
+from edgesched_coordinator.cluster.election import PATROL_S, RETRY_S, backlog_s, stagger_s
+from edgesched_coordinator.cluster.registry import Registry
 
 _CONNECT, _PUBLISH_RETAINED = 0x10, 0x31
 _LOGIN = b"\x04\xee\x00\x1e"  # MQTT 3.1.1; a user, a password, a retained will and a clean session; 30 s
@@ -59,7 +59,7 @@ class Crowd:
         self.agents = agents
         self.registry = Registry()
         self.members: list[StandIn] = []
-        self.chores = Chores()
+        self.background = BackgroundTasks()
 
     @property
     def backlog_s(self) -> float:
@@ -67,7 +67,7 @@ class Crowd:
 
     def add(self) -> None:
         self.members.append(member := StandIn(self, f"s{len(self.members)}"))
-        self.chores.start(member.run())
+        self.background.start(member.run())
 
     def following(self, agent: Addresses) -> int:
         return sum(member.leader == agent for member in self.members)
@@ -94,7 +94,7 @@ class StandIn:
     async def run(self) -> None:
         crowd = self._crowd
         async with await asyncio.get_running_loop().create_server(
-            lambda: Link(lambda link: crowd.chores.start(self._answer(link))),
+            lambda: Link(lambda link: crowd.background.start(self._answer(link))),
             "127.0.0.1",
             0,
             ssl=crowd.server_context,
@@ -106,14 +106,14 @@ class StandIn:
                     await self._follow(await self._seek())
                 await asyncio.sleep(self._stagger_s)
 
-    def _standing(self) -> Standing:
+    def _standing(self) -> PeerStatus:
         own = self._profile
-        return Standing(own.boot, own.started_at, False, own.addresses, self._epoch, None, self.leader)
+        return PeerStatus(own.boot, own.started_at, False, own.addresses, self._epoch, None, self.leader)
 
     async def _answer(self, link: Link) -> None:
         with suppress(ConnectionError):
             opening = msgspec.msgpack.decode((await link.expect(Hello)).opening, type=Opening)
-            link.send(self._standing() if isinstance(opening, Standing) else Moved(self.leader))
+            link.send(self._standing() if isinstance(opening, PeerStatus) else Moved(self.leader))
         link.close()
 
     async def _seek(self) -> Addresses:
@@ -124,7 +124,7 @@ class StandIn:
                 with suppress(ConnectionError):
                     link = await dial(agent, self._crowd.context, self._standing(), self._crowd.backlog_s)
                     try:
-                        if (await link.expect(Standing)).reign:
+                        if (await link.expect(PeerStatus)).reign:
                             return agent
                     finally:
                         link.close()
@@ -138,7 +138,7 @@ class StandIn:
         crowd = self._crowd
         records, roll = crowd.registry.brief() if self._epoch else ((), None)
         join = Join(self._advert(), self._epoch, records, (), (), (), roll=roll)
-        link, advertising = await dial(agent, crowd.context, join, crowd.backlog_s), Chores()
+        link, advertising = await dial(agent, crowd.context, join, crowd.backlog_s), BackgroundTasks()
         try:
             if not isinstance(welcome := await link.receive(timeout_s=5), Welcome):
                 return

@@ -15,9 +15,9 @@ import click
 import pytest
 
 from bundle import build
-from edgesched._token import new_token
-from tests import booted, network
-from tests.harness import ROOT, wait_for
+from edgesched._security.token import new_token
+from tests.support import booted, network
+from tests.support.harness import ROOT, wait_for
 
 pytestmark = pytest.mark.timeout(400)
 SYSTEM_PYTHON = "/usr/bin/python3"  # a virtual environment's may lie where no other user can read

@@ -7,8 +7,8 @@ import click
 import pytest
 
 from edgesched_agent.cli.root import _edgesched
-from tests.harness import ROOT
 from tests.mesh.test_manual import blocks
+from tests.support.harness import ROOT
 
 PAGES = [str(path.relative_to(ROOT)) for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])]
 

@@ -2,7 +2,7 @@ import subprocess
 import sys
 import zipfile
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 PACKAGES = [
     "edgesched",

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from edgesched._advert import Device, Profile
+from edgesched._protocol.advert import Device, Profile
 
 GIB = 1 << 30
 REPROGRAM_MS = 1600.0

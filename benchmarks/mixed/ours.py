@@ -4,14 +4,14 @@ import math
 
 from benchmarks.mixed.hardware import BLUR, GIB, ROUTINES
 from benchmarks.mixed.world import node_of
-from edgesched import _wire as wire
-from edgesched._advert import Advert, Load, Warm
-from edgesched._data import Holding
-from edgesched._library import Kernel, Variant
-from edgesched._records import OPERATOR_SERVICE, Record
-from edgesched._task import Arg, Needs, Output, Task, Timings
+from edgesched._protocol import wire
+from edgesched._protocol.advert import Advert, Load, Warm
+from edgesched._protocol.data import Holding
+from edgesched._protocol.kernels import Kernel, Variant
+from edgesched._protocol.records import OPERATOR_SERVICE, Record
+from edgesched._spec.task import Arg, Needs, Output, Task, Timings
+from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.effects import Announce, Publish, Send
-from edgesched_coordinator.registry import Registry
 from edgesched_coordinator.scheduler import Scheduler
 
 _TICK_MS = 250.0
@@ -43,7 +43,7 @@ class Ours:
         for box in world.boxes.values():
             advert = Advert(box.profile(), Load(disk_free_bytes=64 * GIB))
             self.scheduler.node_joined(wire.Join(advert, 0, (), (), files, ()), (), self._now)
-            self.scheduler.facts.links.observe(world.home, box.name, world.rtt_ms(world.home, box.name))
+            self.scheduler.cluster.links.observe(world.home, box.name, world.rtt_ms(world.home, box.name))
             self._hear(box.name, wire.Offer((), last=True))
         self._tick()
 
@@ -60,7 +60,7 @@ class Ours:
             inputs = [Arg("in", "float32", shape, b"")]  # its size is taken from its shape
         else:
             held = _holding(*job.inputs()[0])
-            self._hear(self.world.home, wire.Stocked((held,)))
+            self._hear(self.world.home, wire.StoreChanged((held,)))
             inputs = [Arg("in", "float32", shape, ref=held.ref)]
         args = (*inputs, Arg("out", "float32", shape, keep=job.kept))
         needs = Needs(device_type=job.device_type, device_id=job.device_id)
@@ -119,7 +119,7 @@ class Ours:
                 world.at(there_ms, self._hear, node, *self._arrived(place, (source.digest,)))
 
     def _arrived(self, place, digests):
-        news = [wire.Stocked(blobs=digests)]
+        news = [wire.StoreChanged(blobs=digests)]
         if place in self.world.models and self.world.models[place].type != "cpu":
             news.append(wire.Resident(place, saved=digests))
         return news
@@ -132,7 +132,7 @@ class Ours:
         if job.kept:
             held = _holding(f"out-{job.id}", job.size_bytes)
             outputs = (Output("float32", held.shape, ref=held.ref, kept=True),)
-            news.append(wire.Stocked((held,)))
+            news.append(wire.StoreChanged((held,)))
             if world.models[device].type != "cpu":
                 news.append(wire.Resident(device, unsaved=(held.digest,)))
         timings = Timings(0.0, ran.bus_ms, ran.warmup_ms, ran.run_ms)

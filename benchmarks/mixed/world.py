@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from benchmarks.mixed.hardware import Routine
-from edgesched import _limits
+from edgesched._spec import limits
 
 _CONNECT_MS = 2.0
 _NOISE = 0.1
@@ -37,7 +37,7 @@ class Job:
 
     @property
     def is_inline(self):
-        return self.size_bytes <= _limits.INLINE_BYTES
+        return self.size_bytes <= limits.INLINE_BYTES
 
     def run_ms(self, model):
         """Before noise. It goes by the largest array that the job reads or makes."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import ROOT, clean_environment
+from tests.support.harness import ROOT, clean_environment
 
 PEERS = ROOT / ".tools" / "peers"
 _OURS = ("ours", "floor", "direct")

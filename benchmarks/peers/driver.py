@@ -111,6 +111,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    from benchmarks.peers import driver  # so that the contenders' `Work` is this one
+    from benchmarks.peers import driver
 
     driver.main()

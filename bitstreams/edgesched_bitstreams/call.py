@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from edgesched._dtypes import ITEM_BYTES, can_be_read_as, describe, pack, size_bytes, unpack
 from edgesched._errors import TaskError
-from edgesched._library import Axis, Bound, Size
-from edgesched._structs import is_struct
-from edgesched._task import Arg
+from edgesched._protocol.kernels import Axis, Bound, Size
+from edgesched._spec.dtypes import ITEM_BYTES, can_be_read_as, describe, pack, size_bytes, unpack
+from edgesched._spec.structs import is_struct
+from edgesched._spec.task import Arg
 from edgesched_bitstreams.manifest import MAX_ELEMENTS, Array, Extent, Limit, Manifest, Value, Variant
 
 

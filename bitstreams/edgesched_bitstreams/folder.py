@@ -7,8 +7,8 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from edgesched._errors import TaskError
-from edgesched._library import Kernel
-from edgesched._limits import SOURCE_BYTES
+from edgesched._protocol.kernels import Kernel
+from edgesched._spec.limits import SOURCE_BYTES
 from edgesched._text import quoted
 from edgesched_bitstreams.binaries import check_variant
 from edgesched_bitstreams.call import bounds_of, size_of

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from edgesched._dtypes import ITEM_BYTES, pack
 from edgesched._errors import TaskError
+from edgesched._spec.dtypes import ITEM_BYTES, pack
 from edgesched._text import NAME_RULE, is_name, quoted, suggestion
 
 # Half of what an int holds, so that a kernel can add two sizes or indexes without overflow.

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from edgesched._errors import TaskError
-from edgesched._limits import KIB
+from edgesched._spec.limits import KIB
 from edgesched._text import quoted, suggestion
 from edgesched_bitstreams.files import read_text
 from edgesched_bitstreams.manifest import Array, Check, Limit, Manifest, Value, Variant

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from edgesched._dtypes import size_bytes
 from edgesched._errors import TaskError
-from edgesched._limits import MIB, SOURCE_BYTES
-from edgesched._task import Arg
+from edgesched._spec.dtypes import size_bytes
+from edgesched._spec.limits import MIB, SOURCE_BYTES
+from edgesched._spec.task import Arg
 from edgesched._text import size_text
 from edgesched_bitstreams.call import resolved
 from edgesched_bitstreams.files import read_text

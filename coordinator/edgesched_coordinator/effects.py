@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from edgesched._records import Value
-from edgesched._task import Report
-from edgesched._wire import Message
+from edgesched._protocol.records import Value
+from edgesched._protocol.wire import Message
+from edgesched._spec.task import Report
 
 
 class Send(Struct, frozen=True):

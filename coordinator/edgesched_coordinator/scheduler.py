@@ -7,16 +7,12 @@ from itertools import chain
 
 import msgspec
 
-from edgesched import _limits
-from edgesched._advert import Profile
-from edgesched._commands import Packed
 from edgesched._errors import Failure, TaskError
-from edgesched._library import Kernel
-from edgesched._models import Model
-from edgesched._records import Drain, Holders, Learned, Rules, Service
-from edgesched._task import Task, program_key
-from edgesched._text import quoted, size_text, suggestion
-from edgesched._wire import (
+from edgesched._protocol.advert import Profile
+from edgesched._protocol.commands import Checkpoint
+from edgesched._protocol.kernels import Kernel
+from edgesched._protocol.records import Drain, Holders, Learned, Rules, Service
+from edgesched._protocol.wire import (
     Committed,
     Join,
     Measure,
@@ -27,26 +23,30 @@ from edgesched._wire import (
     Running,
     Used,
 )
-from edgesched_coordinator import binding
-from edgesched_coordinator.allotment.standings import Standings
+from edgesched._spec import limits
+from edgesched._spec.models import Model
+from edgesched._spec.task import Task, program_key
+from edgesched._text import quoted, size_text, suggestion
+from edgesched_coordinator.cluster.registry import Registry
+from edgesched_coordinator.costs.persistence import CostRecords
 from edgesched_coordinator.effects import Effect, Publish, Send
-from edgesched_coordinator.entry import Entry
-from edgesched_coordinator.inheritance import Inheritance
-from edgesched_coordinator.lifecycle import Lifecycle
-from edgesched_coordinator.links import Links
-from edgesched_coordinator.members import RETURN_WAIT_S, Members
-from edgesched_coordinator.nodes import Node
-from edgesched_coordinator.notebook import Notebook
-from edgesched_coordinator.outcomes import Outcomes
-from edgesched_coordinator.registry import Registry
-from edgesched_coordinator.replication import ETCD, EtcdReplication, Replication
-from edgesched_coordinator.rights import account_for
-from edgesched_coordinator.rows import Key
-from edgesched_coordinator.score import Facts
-from edgesched_coordinator.sharing.tariffs import Tariffs
-from edgesched_coordinator.table import Table
-from edgesched_coordinator.takeover import RETURN_S, Takeover
-from edgesched_coordinator.usage.book import SHEETS, Book
+from edgesched_coordinator.fairshare.priorities import Priorities
+from edgesched_coordinator.ledger.recovery import Recovery
+from edgesched_coordinator.ledger.recovery_wait import RETURN_S, RecoveryWait
+from edgesched_coordinator.ledger.replication import ETCD, EtcdReplication, Replication
+from edgesched_coordinator.ledger.rows import Key
+from edgesched_coordinator.lifecycle import binding
+from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
+from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S, Members
+from edgesched_coordinator.lifecycle.outcomes import Outcomes
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.links import Links
+from edgesched_coordinator.state.nodes import Node
+from edgesched_coordinator.state.tariffs import Tariffs
+from edgesched_coordinator.tasks.permissions import account_for
+from edgesched_coordinator.tasks.state import TaskState
+from edgesched_coordinator.tasks.table import Table
+from edgesched_coordinator.usage.store import SHEETS, UsageStore
 
 _COMPANY_WAIT_S = 0.5
 _encode = msgspec.msgpack.Encoder(order="sorted").encode
@@ -74,18 +74,18 @@ class Scheduler:
         self.since = now
         self._effects: list[Effect] = []
         emit = self._effects.append
-        self.facts = Facts(Links(name), known)
-        self.facts.expect(known, now + (RETURN_S if restarted else RETURN_WAIT_S))
-        self.facts.kernels.update((kernel.name, kernel) for kernel in registry.values(Kernel))
-        self.facts.models.update((model.name, model) for model in registry.values(Model))
+        self.cluster = ClusterState(Links(name), known)
+        self.cluster.expect(known, now + (RETURN_S if restarted else RETURN_WAIT_S))
+        self.cluster.kernels.update((kernel.name, kernel) for kernel in registry.values(Kernel))
+        self.cluster.models.update((model.name, model) for model in registry.values(Model))
         self._wall_offset_s = wall_s - now
-        self.facts.tariffs = Tariffs(registry.policy(), self._wall_offset_s)
-        self.facts.drains.update(drain.name for drain in registry.values(Drain) if drain.draining)
-        self.book = Book()
-        self._standings = Standings(self.facts, self.book, now)
-        self._notebook = Notebook(self.facts.costs)
+        self.cluster.tariffs = Tariffs(registry.policy(), self._wall_offset_s)
+        self.cluster.drains.update(drain.name for drain in registry.values(Drain) if drain.draining)
+        self.book = UsageStore()
+        self._priorities = Priorities(self.cluster, self.book, now)
+        self._cost_records = CostRecords(self.cluster.costs)
         for learned in registry.values(Learned):
-            self._notebook.read(learned)
+            self._cost_records.read(learned)
         self.table = Table()
         self.replication: Replication
         if etcd_copies:
@@ -93,20 +93,20 @@ class Scheduler:
         else:
             alone_from = now + _COMPANY_WAIT_S if known.keys() - {name} else 0.0
             self.replication = Replication(self._row, self._keys, emit, alone_from)
-        self._life = Lifecycle(self.facts, self._standings, self.table, self.replication, emit, first_number)
-        self._inheritance: Inheritance = Inheritance(
-            self.facts, self.table, self._life, self.replication, emit
+        self._life = Lifecycle(
+            self.cluster, self._priorities, self.table, self.replication, emit, first_number
         )
-        self._outcomes = Outcomes(self.facts, self._life, self.replication, emit)
+        self._recovery: Recovery = Recovery(self.cluster, self.table, self._life, self.replication, emit)
+        self._outcomes = Outcomes(self.cluster, self._life, self.replication, emit)
         self._members = Members(
-            self.facts, self._life, self._inheritance, self._outcomes, fenced=etcd_copies > 0
+            self.cluster, self._life, self._recovery, self._outcomes, fenced=etcd_copies > 0
         )
-        self._takeover = Takeover(ETCD if etcd_copies else name, registry.holders(), restarted, now)
+        self._recovery_wait = RecoveryWait(ETCD if etcd_copies else name, registry.holders(), restarted, now)
         self._appointed = registry.holders()
         # What members say during a takeover waits here, until the ledger can tell what it means.
         self._deferred: list[Callable[[float], None]] | None = []
         self.placement = self._life.placement
-        self.sharing = self._life.allotment
+        self.sharing = self._life.allocator
         self.look_up = self._life.inputs.look_up
         self.delete = self._life.inputs.delete
         self.advertised = self._members.advertised
@@ -124,14 +124,14 @@ class Scheduler:
     @property
     def wake_at(self) -> float:
         """When `wake` is next due."""
-        takeover_at = math.inf if self.is_open else self._takeover.wake_at(self._standings.now)
-        return min(self._life.wake_at, self.replication.wake_at, takeover_at)
+        recovery_wait_at = math.inf if self.is_open else self._recovery_wait.wake_at(self._priorities.now)
+        return min(self._life.wake_at, self.replication.wake_at, recovery_wait_at)
 
     def expects_rows(self, now: float) -> bool:
         """Whether a task that is unknown now may yet be offered."""
-        return bool(self.replication.offering or self._takeover.missing(now))
+        return bool(self.replication.offering or self._recovery_wait.missing(now))
 
-    def checkpoints(self) -> Iterator[Packed]:
+    def checkpoints(self) -> Iterator[Checkpoint]:
         """Of the unfinished tasks."""
         return (one for entry in self.table.entries.values() for one in entry.career.checkpoints if one)
 
@@ -139,14 +139,14 @@ class Scheduler:
 
     def knows(self, key: Key) -> bool:
         """Counts a task that has been offered, and is not in the table yet."""
-        return self._inheritance.rank(key) is not None
+        return self._recovery.rank(key) is not None
 
-    def submit(self, service: Service, task: Task, client_node: str | None, now: float) -> Entry:
+    def submit(self, service: Service, task: Task, client_node: str | None, now: float) -> TaskState:
         """Returns the task's entry, new or known. Raises TaskError to reject it, and then keeps nothing."""
-        self._standings.now = now
+        self._priorities.now = now
         packed = _encode(task)
         fingerprint = hashlib.sha256(packed).digest()
-        self._inheritance.claim((service.name, task.id), now)
+        self._recovery.claim((service.name, task.id), now)
         if known := self.table.get((service.name, task.id), now):
             self.confirm(known, now)
             if known.fingerprint != fingerprint:
@@ -158,7 +158,7 @@ class Scheduler:
         account = account_for(service, task)
         self._check_new(service, task, len(packed))
         order = (-task.priority, now, self._life.next_number())
-        entry = Entry(
+        entry = TaskState(
             service, account, task, fingerprint, len(packed), order, now, client_node, program_key(task)
         )
         entry.durable = task.durable
@@ -172,14 +172,14 @@ class Scheduler:
         self._write(now)
         return entry
 
-    def confirm(self, entry: Entry, now: float) -> None:
+    def confirm(self, entry: TaskState, now: float) -> None:
         """Sees to it that the task's state is announced, if it is not yet one to rely on."""
         if not entry.confirming:
             self._life.confirm(entry, unchanged=entry.report is not None)
         self._advance(now)
 
-    def cancel(self, entry: Entry, now: float) -> None:
-        self._standings.now = now
+    def cancel(self, entry: TaskState, now: float) -> None:
+        self._priorities.now = now
         self._life.fail(entry, Failure("cancelled", "the task was cancelled"), now, "cancelled")
         self.confirm(entry, now)
 
@@ -204,26 +204,26 @@ class Scheduler:
         """The records now name these holders of the ledger, perhaps as another coordinator had them."""
         if holders != self._appointed:
             self._appointed = holders
-            self._takeover.expect(holders)
+            self._recovery_wait.expect(holders)
 
     def recorded(self, value: Kernel | Model | Learned | Rules | Drain, now: float) -> None:
         """The records now say this."""
         if isinstance(value, Kernel):
-            self.facts.kernels[value.name] = value
+            self.cluster.kernels[value.name] = value
             self._when_open(lambda now: self._life.reconsider("opencl", value.name), now)
         elif isinstance(value, Model):
-            self.facts.models[value.name] = value
+            self.cluster.models[value.name] = value
             self._when_open(lambda now: self._life.reconsider("model", value.name), now)
         elif isinstance(value, Rules):
-            self.facts.tariffs = Tariffs(value.policy, self._wall_offset_s)
+            self.cluster.tariffs = Tariffs(value.policy, self._wall_offset_s)
             self._when_open(lambda now: self.sharing.changed(policy=True), now)
         elif isinstance(value, Drain):
-            (self.facts.drains.add if value.draining else self.facts.drains.discard)(value.name)
-            if node := self.facts.nodes.get(value.name):
+            (self.cluster.drains.add if value.draining else self.cluster.drains.discard)(value.name)
+            if node := self.cluster.nodes.get(value.name):
                 self._members.review_drain(node)
             self._advance(now)
         else:
-            self._notebook.read(value)
+            self._cost_records.read(value)
 
     def heard(self, name: str, message: Message, now: float) -> None:
         """A message from a member."""
@@ -243,26 +243,26 @@ class Scheduler:
     # Time
 
     def wake(self, now: float) -> None:
-        self._standings.now = now
+        self._priorities.now = now
         self._life.wake(now)
         self._advance(now)
 
     def tick(self, now: float) -> None:
         """Upkeep, a few times a second."""
         self.table.expire(now)
-        self._standings.now = now
+        self._priorities.now = now
         for sheet in self.book.due(self.sharing.policy.window_s, now):
             self.replication.spread((SHEETS, sheet))
         if self.is_open:
             self._life.tick(now)
-            self._effects.extend(map(Publish, self._notebook.due(now)))
-        for node in self.facts.nodes.values():
+            self._effects.extend(map(Publish, self._cost_records.due(now)))
+        for node in self.cluster.nodes.values():
             self._outcomes.tell_settled(node)
-        if probe := self.facts.links.next_probe(now):
-            one, other = (self.facts.nodes.get(name) for name in probe[:2])
+        if probe := self.cluster.links.next_probe(now):
+            one, other = (self.cluster.nodes.get(name) for name in probe[:2])
             if one and other and one.up and other.up:
                 self._effects.append(Send(one.name, Measure(other.holder(), probe[2])))
-        holders = tuple(sorted(self.replication.holders.keys() | self._takeover.missing(now)))
+        holders = tuple(sorted(self.replication.holders.keys() | self._recovery_wait.missing(now)))
         if self.is_open and holders != self._appointed:
             self._appointed = holders
             self._effects.append(Publish(Holders(holders)))
@@ -271,29 +271,29 @@ class Scheduler:
     # Steps
 
     def _row(self, key: Key, now: float) -> Row | None:
-        return self.book.row(key[1], now) if key[0] == SHEETS else self._inheritance.row(key, now)
+        return self.book.row(key[1], now) if key[0] == SHEETS else self._recovery.row(key, now)
 
     def _keys(self) -> Iterator[Key]:
-        return chain(self._inheritance.keys(), ((SHEETS, sheet) for sheet in self.book.ids()))
+        return chain(self._recovery.keys(), ((SHEETS, sheet) for sheet in self.book.ids()))
 
     def _when_open(self, event: Callable[[float], None], now: float) -> None:
         self._do_or_defer(event, now)
         self._advance(now)
 
     def _do_or_defer(self, event: Callable[[float], None], now: float) -> None:
-        self._standings.now = now
+        self._priorities.now = now
         if self._deferred is None:
             event(now)
         else:
             self._deferred.append(event)
 
     def _advance(self, now: float) -> None:
-        self._standings.now = now
+        self._priorities.now = now
         if self._deferred is not None:
-            if not self._takeover.is_complete(self.replication.offering, now):
+            if not self._recovery_wait.is_complete(self.replication.offering, now):
                 return self.replication.send(now)
             deferred, self._deferred = self._deferred, None
-            self._inheritance.restore(now, patient=self.expects_rows(now))
+            self._recovery.restore(now, patient=self.expects_rows(now))
             for event in deferred:
                 event(now)
         self._life.advance(now)
@@ -306,22 +306,22 @@ class Scheduler:
 
     def _restore(self, now: float) -> None:
         if self.is_open and not self.replication.offering:
-            self._inheritance.restore(now, patient=self.expects_rows(now))
+            self._recovery.restore(now, patient=self.expects_rows(now))
         self._advance(now)
 
     def _check_new(self, service: Service, task: Task, size_bytes: int) -> None:
-        if size_bytes > _limits.MESSAGE_BYTES + _limits.KIB:  # numbers may grow from their text
-            size, limit = size_text(size_bytes), size_text(_limits.MESSAGE_BYTES)
+        if size_bytes > limits.MESSAGE_BYTES + limits.KIB:  # numbers may grow from their text
+            size, limit = size_text(size_bytes), size_text(limits.MESSAGE_BYTES)
             raise TaskError("too_large", f"as raw bytes the task is {size}, and the limit is {limit}")
         self.table.check_room(service.name, size_bytes)
         if task.durable and self.replication.is_stuck():
             raise TaskError("overloaded", self._stuck_text())
-        if task.near is not None and task.near not in self.facts.nodes:
-            hint = suggestion(task.near, self.facts.nodes)
+        if task.near is not None and task.near not in self.cluster.nodes:
+            hint = suggestion(task.near, self.cluster.nodes)
             raise TaskError("invalid", f"near: there is no node {quoted(task.near)}{hint}")
 
-    def _prerequisite(self, service: Service, task_id: str, now: float) -> Entry:
-        self._inheritance.claim((service.name, task_id), now)
+    def _prerequisite(self, service: Service, task_id: str, now: float) -> TaskState:
+        self._recovery.claim((service.name, task_id), now)
         if entry := self.table.get((service.name, task_id), now):
             return entry
         if self.expects_rows(now):
@@ -343,17 +343,17 @@ class Scheduler:
                 self._life.withdraw(entry, failure, now)
 
     def _offer(self, name: str, offer: Offer, now: float) -> None:
-        self._standings.now = now
+        self._priorities.now = now
         for row in offer.rows:
             key = (row.service, row.id)
             if row.service == SHEETS:
                 news, rank = self.book.merge(row, now, offered=True), self.book.rank(row.id)
             else:
-                news, rank = self._inheritance.merge(row, now), self._inheritance.rank(key)
+                news, rank = self._recovery.merge(row, now), self._recovery.rank(key)
             self.replication.offered(name, key, news=news, current=rank == row.rank)
         if offer.last:
             self.replication.offering.discard(name)
-            self._takeover.offered(name)
+            self._recovery_wait.offered(name)
         else:
             self._effects.append(Send(name, More()))
         self._restore(now)

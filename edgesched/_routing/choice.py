@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from edgesched._errors import Failure
-from edgesched._models import Route
+from edgesched._spec.models import Route
 
 _RUNS = 20  # the tail is the second longest of these, so that one hiccup is forgiven
 _TRIPS = 5
@@ -24,7 +24,7 @@ _SLOW_TIMES, _SLOW_MS = 1.5, 2.0  # beyond its forecast, a request is slow
 _STUCK_TIMES, _STUCK_MS = 10, 250.0
 
 
-class Way:
+class PathEstimate:
     """The link to a node."""
 
     def __init__(self, ms_per_byte: float = _FIRST_MS_PER_BYTE) -> None:
@@ -56,10 +56,10 @@ class _Full(NamedTuple):
     failure: Failure
 
 
-class Outlook:
+class ReplicaEstimate:
     """One replica: its queue and its run times."""
 
-    def __init__(self, route: Route, way: Way, now: float) -> None:
+    def __init__(self, route: Route, way: PathEstimate, now: float) -> None:
         self.route = route
         self.way = way
         self.in_flight = 0
@@ -161,7 +161,9 @@ class Choice:
         self._draw = draw
         self._extra = _EXTRA_SAVED / 2
 
-    def best(self, outlooks: Iterable[Outlook], size_bytes: int, now: float) -> tuple[Outlook, float] | None:
+    def best(
+        self, outlooks: Iterable[ReplicaEstimate], size_bytes: int, now: float
+    ) -> tuple[ReplicaEstimate, float] | None:
         """With its forecast. One that has just failed, or is no longer listed, comes last."""
         best, least = None, (True, math.inf)
         for outlook in outlooks:
@@ -181,7 +183,7 @@ class Choice:
         self._extra -= 1
         return True
 
-    def to_retry(self, outlooks: Iterable[Outlook], now: float) -> Outlook | None:
+    def to_retry(self, outlooks: Iterable[ReplicaEstimate], now: float) -> ReplicaEstimate | None:
         """A replica that has long been passed over, and should get a copy that nobody waits for."""
         due = [
             outlook

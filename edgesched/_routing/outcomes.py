@@ -9,9 +9,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Container, Iterator
 
 from edgesched._errors import TaskError
-from edgesched._link import Link
-from edgesched._models import Outcome, outcome_of
-from edgesched._wire import Outcomes
+from edgesched._protocol.wire import Outcomes
+from edgesched._spec.models import Outcome, outcome_of
+from edgesched._transport.link import Link
 
 _REPORT_S = 0.25
 

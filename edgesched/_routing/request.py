@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from edgesched._models import Tensor
+from edgesched._spec.models import Tensor
 
 
 class Request(Struct, frozen=True, gc=False):

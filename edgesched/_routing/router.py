@@ -7,21 +7,21 @@ import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from edgesched import _limits
-from edgesched._chores import Chore, Chores
+from edgesched._background import BackgroundTasks, Chore
 from edgesched._errors import TaskError, error_of
-from edgesched._models import Routing, standing
-from edgesched._parts import too_large
-from edgesched._routing.choice import Choice, Outlook
-from edgesched._routing.flight import Done, Flight, now_ms
-from edgesched._routing.lines import Line, LocalLine, RemoteLine, Submit
+from edgesched._protocol.wire import Routes
+from edgesched._routing.choice import Choice, ReplicaEstimate
+from edgesched._routing.connections import LocalConnection, NodeConnection, RemoteConnection, Submit
+from edgesched._routing.inflight import Done, InFlightRequest, now_ms
 from edgesched._routing.outcomes import OutcomeCounter
 from edgesched._routing.request import Answer, Request, payload_bytes
+from edgesched._spec import limits
+from edgesched._spec.models import Routing, standing
 from edgesched._text import quoted, size_text, suggestion
-from edgesched._wire import Routes
+from edgesched._transport.multipart import too_large
 
 OPEN_REQUESTS = 10_000
-OPEN_BYTES = 4 * _limits.INFERENCE_BYTES
+OPEN_BYTES = 4 * limits.INFERENCE_BYTES
 _UNUSED_MS = 600_000.0
 _REJOIN_MS = 3000.0  # for a new coordinator to hear of the replicas
 _SWEEP_S = 30.0
@@ -34,7 +34,7 @@ class Served:
     version: int
     choice: Choice
     used_at: float = 0.0
-    outlooks: list[Outlook] = field(default_factory=list)
+    outlooks: list[ReplicaEstimate] = field(default_factory=list)
 
 
 class Router:
@@ -45,8 +45,8 @@ class Router:
     def __init__(
         self, context: ssl.SSLContext, node: str | None, local: tuple[str, Submit] | None = None
     ) -> None:
-        self.lines: dict[str, Line] = {local[0]: LocalLine(*local)} if local else {}
-        self.waiting: dict[Flight, None] = {}  # for a route
+        self.lines: dict[str, NodeConnection] = {local[0]: LocalConnection(*local)} if local else {}
+        self.waiting: dict[InFlightRequest, None] = {}  # for a route
         self.next_number = itertools.count().__next__
         self.outcomes = OutcomeCounter()  # for whoever gives a request's outcome to its caller
         self._context = context
@@ -54,9 +54,9 @@ class Router:
         self._routings: dict[str, Routing] | None = None
         self._unrouted_since: dict[str, float] = {}  # by model: the coordinator knows of no replica
         self._served: dict[str, Served] = {}
-        self._flights: set[Flight] = set()
+        self._flights: set[InFlightRequest] = set()
         self._bytes = 0
-        self._chores = Chores()
+        self._background = BackgroundTasks()
         self._keepers: dict[str, Chore] = {}
         self._sweeper: asyncio.TimerHandle | None = None
         self.is_closed = False
@@ -97,7 +97,7 @@ class Router:
         """
         self.loop = asyncio.get_running_loop()
         size_bytes = payload_bytes(request.inputs, request.raw)
-        flight = Flight(self, request, size_bytes, done, now_ms() if since_ms is None else since_ms)
+        flight = InFlightRequest(self, request, size_bytes, done, now_ms() if since_ms is None else since_ms)
         if error := self._refusal(size_bytes):
             self.loop.call_soon(flight.end, error)
         else:
@@ -133,7 +133,7 @@ class Router:
         for flight in list(self._flights):
             flight.end(_closed())
         self.outcomes.report()
-        await self._chores.close()
+        await self._background.close()
 
     # For flights
 
@@ -151,7 +151,7 @@ class Router:
             raise TaskError("not_found", message)
         return self._use(routing)
 
-    def usable(self, served: Served, request: Request, size_bytes: int, now: float) -> list[Outlook]:
+    def usable(self, served: Served, request: Request, size_bytes: int, now: float) -> list[ReplicaEstimate]:
         if request.version not in (None, served.version):
             return []
         lines, node, devices = self.lines, request.node, request.devices
@@ -175,7 +175,7 @@ class Router:
             raise error_of(next(iter(shut.values())))
         return "; ".join(f"{node}: {problem.message}" for node, problem in list(shut.items())[:4])
 
-    def forget(self, flight: Flight) -> None:
+    def forget(self, flight: InFlightRequest) -> None:
         if flight in self._flights:
             self._flights.remove(flight)
             self._bytes -= flight.size_bytes
@@ -184,7 +184,7 @@ class Router:
     def _refusal(self, size_bytes: int) -> TaskError | None:
         if self.is_closed:
             return _closed()
-        if size_bytes > _limits.INFERENCE_BYTES:
+        if size_bytes > limits.INFERENCE_BYTES:
             return too_large("the request", size_bytes)
         if len(self._flights) >= OPEN_REQUESTS or self._bytes + size_bytes > OPEN_BYTES:
             held = f"{len(self._flights):,} requests of {size_text(self._bytes)}"
@@ -205,10 +205,10 @@ class Router:
         served.version, served.outlooks = routing.version, []
         for route in routing.routes:
             if (line := self.lines.get(route.node)) is None:
-                line = self.lines[route.node] = RemoteLine(self._context, self._node, self._wake)
-                self._keepers[route.node] = self._chores.start(line.run())
+                line = self.lines[route.node] = RemoteConnection(self._context, self._node, self._wake)
+                self._keepers[route.node] = self._background.start(line.run())
             line.lead_to(route.addresses)
-            outlook = known.pop(route.replica, None) or Outlook(route, line.way, now)
+            outlook = known.pop(route.replica, None) or ReplicaEstimate(route, line.way, now)
             outlook.listed(route)
             served.outlooks.append(outlook)
         for outlook in known.values():

@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import AsyncIterator, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from edgesched._sdk.client import Client, Ticket
+from edgesched._protocol.wire import Explain, GetStatus
+from edgesched._sdk.client import Client, PendingTask
 from edgesched._sdk.deploy import ModelPath, as_printed, deploy
-from edgesched._sdk.draft import Draft, kernel_task
 from edgesched._sdk.model import AsyncModel
 from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
+from edgesched._sdk.task_builder import TaskBuilder, kernel_task
 from edgesched._sdk.values import Logs, Ref, Result
-from edgesched._wire import Explain, GetStatus
 
 
 def connect_async(
@@ -26,11 +26,13 @@ def connect_async(
 
 
 class AsyncTask:
-    def __init__(self, mesh: "AsyncMesh", task_id: str, draft: Draft | None, patient: bool = False) -> None:
+    def __init__(
+        self, mesh: "AsyncMesh", task_id: str, draft: TaskBuilder | None, patient: bool = False
+    ) -> None:
         self.id = task_id
         self._mesh = mesh
         self._ended = asyncio.Event()
-        self._ticket = Ticket(task_id, draft, self._ended.set, patient)
+        self._ticket = PendingTask(task_id, draft, self._ended.set, patient)
         mesh._client.start(self._ticket)
 
     def __repr__(self) -> str:
@@ -137,7 +139,7 @@ class AsyncMesh:
             await self._client.close(gently=gently)
 
     async def submit(self, task: Mapping[str, Any]) -> AsyncTask:
-        draft = Draft(task)
+        draft = TaskBuilder(task)
         return AsyncTask(self, draft.id, draft)
 
     async def task(self, id: str) -> AsyncTask:
@@ -191,7 +193,7 @@ class AsyncMesh:
     async def _map(self, tasks: Iterable[Mapping[str, Any]], max_in_flight: int) -> AsyncIterator[Result]:
         window: deque[AsyncTask] = deque()
         for task in tasks:
-            draft = Draft(task)
+            draft = TaskBuilder(task)
             window.append(AsyncTask(self, draft.id, draft, patient=True))
             if len(window) >= max_in_flight:
                 yield await window.popleft().result()

@@ -9,20 +9,20 @@ from typing import Any
 
 import msgspec
 
-from edgesched import _limits
-from edgesched._chores import Chores
-from edgesched._data import Purpose
+from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError, Unreachable, error_of
+from edgesched._protocol.data import Purpose
+from edgesched._protocol.wire import Cancel, DeleteData, Describe, Ended, Reply, Submit, Upload, Watch
 from edgesched._routing.router import Router
 from edgesched._sdk import transfers
 from edgesched._sdk.connection import CLOSED, FOR_EVER_S, OUTAGE_S, Connection
-from edgesched._sdk.draft import Draft
 from edgesched._sdk.logs import Event, LogReader, Missing, Text
 from edgesched._sdk.target import Target
+from edgesched._sdk.task_builder import TaskBuilder
 from edgesched._sdk.values import Logs, Ref, Result, from_content, from_output, to_content
-from edgesched._task import REPEATED, Report
+from edgesched._spec import limits
+from edgesched._spec.task import REPEATED, Report
 from edgesched._text import ID_RULE, quoted
-from edgesched._wire import Cancel, DeleteData, Describe, Ended, Reply, Submit, Upload, Watch
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _OVERLOAD_PAUSE_S = 0.05
 _RESENT_AT_ONCE = 256
 
 
-class Ticket:
+class PendingTask:
     """One task, from the client's side. `outcome` is set, once, before `on_end` is called."""
 
     __slots__ = (
@@ -47,7 +47,9 @@ class Ticket:
         "sending",
     )
 
-    def __init__(self, task_id: str, draft: Draft | None, on_end: Callable[[], None], patient: bool) -> None:
+    def __init__(
+        self, task_id: str, draft: TaskBuilder | None, on_end: Callable[[], None], patient: bool
+    ) -> None:
         """A `patient` task is sent again while the mesh is overloaded."""
         self.patient = patient
         self.id = task_id
@@ -77,9 +79,9 @@ class Client:
         self.router.outcomes.link = lambda: self.connection.link
         self.connection.on_repeated = self._say_repeated
         self._repeats_level = logging.WARNING
-        self._chores = Chores()
+        self._background = BackgroundTasks()
         self._held: set[asyncio.Task[None]] = set()  # the chores of tasks not sent yet
-        self._refused: deque[Ticket] = deque()  # patient ones
+        self._refused: deque[PendingTask] = deque()  # patient ones
         self._once_refused: set[str] = set()  # their ids, until they end
         self._moving = asyncio.Semaphore(4)
 
@@ -94,9 +96,9 @@ class Client:
     async def _close(self) -> None:
         await self.router.close()
         await self.connection.close()
-        await self._chores.close()
+        await self._background.close()
 
-    def start(self, ticket: Ticket) -> None:
+    def start(self, ticket: PendingTask) -> None:
         draft = ticket.draft
         if self._held and (draft is None or draft.needed):
             # It may name a task whose inputs are still on their way, and must not overtake that.
@@ -104,7 +106,7 @@ class Client:
         else:
             self._start(ticket)
 
-    def _start(self, ticket: Ticket) -> None:
+    def _start(self, ticket: PendingTask) -> None:
         draft = ticket.draft
         if not (isinstance(ticket.id, str) and ticket.id.isascii() and len(ticket.id) <= 255):
             self._end(ticket, TaskError("invalid", f"id {quoted(ticket.id)} must be {ID_RULE}"))
@@ -119,7 +121,7 @@ class Client:
                 Submit(self.connection.next_number(), ticket.id, draft.body, ticket.is_first), ticket
             )
 
-    async def accepted(self, ticket: Ticket, timeout_s: float | None) -> None:
+    async def accepted(self, ticket: PendingTask, timeout_s: float | None) -> None:
         """Asks only when the caller does, so that the usual submit and result need no third message."""
         outage_s = OUTAGE_S if timeout_s is None else FOR_EVER_S
         try:
@@ -136,7 +138,7 @@ class Client:
             raise ticket.outcome
         self.connection.note_accepted(ticket.number)
 
-    def is_repeated(self, ticket: Ticket) -> bool:
+    def is_repeated(self, ticket: PendingTask) -> bool:
         return ticket.report.repeated if ticket.report else ticket.number in self.connection.repeated
 
     def _say_repeated(self, task_id: str) -> None:
@@ -144,7 +146,7 @@ class Client:
         log.log(self._repeats_level, "task %s: %s", task_id, REPEATED)
         self._repeats_level = logging.INFO
 
-    def patience_s(self, ticket: Ticket, since: float, timeout_s: float | None) -> float:
+    def patience_s(self, ticket: PendingTask, since: float, timeout_s: float | None) -> float:
         """How long to wait for its end before asking again. Raises when the wait is over."""
         if timeout_s is not None:
             if (left_s := since + timeout_s - time.monotonic()) > 0:
@@ -155,7 +157,7 @@ class Client:
         except Unreachable as error:
             raise Unreachable(f"{error}. Task {ticket.id} may still run; its handle can wait again") from None
 
-    async def _ask_state(self, ticket: Ticket, outage_s: float) -> None:
+    async def _ask_state(self, ticket: PendingTask, outage_s: float) -> None:
         """Returns once the coordinator reports the task, or the task's own answer comes."""
         question = asyncio.create_task(self.connection.call_long(Describe(ticket.id), Report, outage_s))
         answer = ticket.answered = ticket.answered or asyncio.get_running_loop().create_future()
@@ -172,7 +174,7 @@ class Client:
         ):
             raise error
 
-    async def cancel(self, ticket: Ticket) -> bool:
+    async def cancel(self, ticket: PendingTask) -> bool:
         if ticket.sending:
             await self.connection.wait(ticket.sending)
         if ticket.outcome is None:
@@ -183,7 +185,7 @@ class Client:
                     raise
         return ticket.report is not None and ticket.report.state == "cancelled"
 
-    async def logs(self, ticket: Ticket, rank: int) -> Logs:
+    async def logs(self, ticket: PendingTask, rank: int) -> Logs:
         if ticket.sending:
             await self.connection.wait(ticket.sending)
         streams, missing = {1: bytearray(), 2: bytearray()}, []
@@ -214,11 +216,11 @@ class Client:
     async def delete(self, ref: str) -> None:
         await self.connection.call(DeleteData(str(ref)), str)
 
-    async def _move_inputs(self, ticket: Ticket, draft: Draft) -> None:
+    async def _move_inputs(self, ticket: PendingTask, draft: TaskBuilder) -> None:
         for arg, content in draft.large:
             purpose: Purpose = "input" if draft.durable else "scratch"
             what = Upload(
-                len(content.data), content.dtype, content.shape, purpose, _limits.RETENTION_S, ticket.id
+                len(content.data), content.dtype, content.shape, purpose, limits.RETENTION_S, ticket.id
             )
             file, copies = transfers.MemoryFile(content.data), 2 if draft.durable else 1
             async with self._moving:
@@ -229,19 +231,19 @@ class Client:
         draft.encode()
         self._start(ticket)
 
-    async def _start_after(self, ticket: Ticket, earlier: set[asyncio.Task[None]]) -> None:
+    async def _start_after(self, ticket: PendingTask, earlier: set[asyncio.Task[None]]) -> None:
         await asyncio.wait(earlier)
         if ticket.draft and ticket.draft.large and not ticket.draft.error:
             await self._move_inputs(ticket, ticket.draft)
         else:
             self._start(ticket)
 
-    def _hold(self, ticket: Ticket, sending: Coroutine[Any, Any, None]) -> None:
+    def _hold(self, ticket: PendingTask, sending: Coroutine[Any, Any, None]) -> None:
         ticket.sending = self._chore(sending, ticket)
         self._held.add(ticket.sending)
         ticket.sending.add_done_callback(self._held.discard)
 
-    def _request(self, message: Submit | Watch, ticket: Ticket) -> None:
+    def _request(self, message: Submit | Watch, ticket: PendingTask) -> None:
         def on_answer(answer: Ended | Reply | Exception) -> None:
             if isinstance(answer, Ended):
                 self._on_report(ticket, answer.report)
@@ -251,7 +253,7 @@ class Client:
         ticket.number = message.number
         self.connection.request(message, on_answer)
 
-    def _on_report(self, ticket: Ticket, report: Report) -> None:
+    def _on_report(self, ticket: PendingTask, report: Report) -> None:
         code = report.error.code if report.error else None
         # One that needs a refused task was sent too early, and must follow it.
         early = (
@@ -288,7 +290,7 @@ class Client:
                 self._start(self._refused.popleft())  # the connection is closed, so this ends it
             raise
 
-    async def _fetch_outputs(self, ticket: Ticket, report: Report) -> None:
+    async def _fetch_outputs(self, ticket: PendingTask, report: Report) -> None:
         fetched = {}
         for output in report.outputs:
             if output.ref is not None and not output.kept:
@@ -296,7 +298,7 @@ class Client:
                     _, fetched[output.ref] = await transfers.read_all(self.connection, output.ref, FOR_EVER_S)
         self._succeed(ticket, report, fetched)
 
-    def _succeed(self, ticket: Ticket, report: Report, fetched: dict[str, bytearray]) -> None:
+    def _succeed(self, ticket: PendingTask, report: Report, fetched: dict[str, bytearray]) -> None:
         outputs: list[Any] = []
         for output in report.outputs:
             data = output.data if output.ref is None else fetched.get(output.ref)
@@ -329,7 +331,7 @@ class Client:
             except (TaskError, Unreachable) as error:
                 log.debug("%s is left to expire: %s", ref, error)
 
-    def _end(self, ticket: Ticket, outcome: Result | Exception) -> None:
+    def _end(self, ticket: PendingTask, outcome: Result | Exception) -> None:
         if ticket.outcome is None:
             ticket.outcome = outcome
             ticket.draft = None
@@ -339,7 +341,7 @@ class Client:
                 ticket.answered.set_result(None)
             ticket.on_end()
 
-    def _chore(self, work: Coroutine[Any, Any, None], ticket: Ticket | None) -> asyncio.Task[None]:
+    def _chore(self, work: Coroutine[Any, Any, None], ticket: PendingTask | None) -> asyncio.Task[None]:
         """Runs work in the background. If it fails, so does the ticket."""
 
         def on_done(chore: asyncio.Task[None]) -> None:
@@ -347,4 +349,4 @@ class Client:
             if ticket and isinstance(error, Exception):
                 self._end(ticket, error)
 
-        return self._chores.start(work, on_done)
+        return self._background.start(work, on_done)

@@ -12,10 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from edgesched._errors import TaskError, Unreachable, error_of
-from edgesched._link import HEARTBEAT_S, Link, LinkClosed
-from edgesched._sdk.search import Search
-from edgesched._sdk.target import Target
-from edgesched._wire import (
+from edgesched._protocol.wire import (
     Addresses,
     Call,
     Ended,
@@ -28,6 +25,9 @@ from edgesched._wire import (
     Submit,
     Watch,
 )
+from edgesched._sdk.find_coordinator import CoordinatorSearch
+from edgesched._sdk.target import Target
+from edgesched._transport.link import HEARTBEAT_S, Link, LinkClosed
 
 _SILENCE_S = 2.0  # a little longer than agents wait, so that the next coordinator is there to be found
 FOR_EVER_S = 1e7  # for work in the background, which no caller waits for without a bound of its own
@@ -51,7 +51,7 @@ class Connection:
         self._lost_at = 0.0  # when it last had a coordinator
         self._link: Link | None = None
         self._attached = asyncio.Event()
-        self._search: Search | None = None
+        self._search: CoordinatorSearch | None = None
         self._unanswered: dict[int, tuple[Submit | Watch | Call, OnAnswer]] = {}
         self._unsent: deque[int] = deque()  # the numbers of requests that wait for room on the link
         self._accepted: set[int] = set()  # of the unanswered, the tasks known to be in the mesh's care
@@ -177,7 +177,7 @@ class Connection:
         remembered: tuple[Addresses, ...] = ()
         try:
             while not self._ended_by:
-                self._search = Search(self.target, self.context, remembered)
+                self._search = CoordinatorSearch(self.target, self.context, remembered)
                 link, attached = await self._search.run()
                 self._link, self._search, remembered = link, None, attached.peers
                 self._attached.set()

@@ -11,16 +11,16 @@ from typing import Any
 import msgspec
 
 from edgesched._errors import TaskError
-from edgesched._models import ModelFile, Version
-from edgesched._onnx_files import external_files, graph_in
-from edgesched._schema import new_id
+from edgesched._protocol.views import ModelView
+from edgesched._protocol.wire import DeployModel
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.staging import staged
-from edgesched._stream import Progress
-from edgesched._task import Needs
+from edgesched._spec.models import ModelFile, Version
+from edgesched._spec.onnx_files import external_files, graph_in
+from edgesched._spec.schema import new_id
+from edgesched._spec.task import Needs
 from edgesched._text import quoted
-from edgesched._views import ModelView
-from edgesched._wire import DeployModel
+from edgesched._transport.blob_stream import Progress
 
 ModelPath = str | os.PathLike[str]
 _PLACES = ("node", "labels", "device_type", "device_model", "device_id")

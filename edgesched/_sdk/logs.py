@@ -6,13 +6,13 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import NamedTuple
 
-from edgesched._dial import dial
 from edgesched._errors import TaskError, Unreachable
-from edgesched._link import LinkClosed
+from edgesched._protocol.wire import Addresses, End, LocateLogs, LogPlace, LogPlaces, Printed, ReadLog, Ready
 from edgesched._sdk.connection import OUTAGE_S, Connection
-from edgesched._task import Report
+from edgesched._spec.task import Report
 from edgesched._text import quoted
-from edgesched._wire import Addresses, End, LocateLogs, LogPlace, LogPlaces, Printed, ReadLog, Ready
+from edgesched._transport.dial import dial
+from edgesched._transport.link import LinkClosed
 
 _SOONEST_S, _LATEST_S = 0.02, 1.0  # between questions to the coordinator
 _SILENCE_S = 10.0

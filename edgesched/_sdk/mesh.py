@@ -6,16 +6,16 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from edgesched._sdk.client import Client, Ticket
+from edgesched._protocol.wire import Explain, GetStatus
+from edgesched._sdk.client import Client, PendingTask
 from edgesched._sdk.connection import OUTAGE_S
 from edgesched._sdk.deploy import ModelPath, as_printed, deploy
-from edgesched._sdk.draft import Draft, kernel_task
 from edgesched._sdk.model import Model
 from edgesched._sdk.session import Session, Sessions
 from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
+from edgesched._sdk.task_builder import TaskBuilder, kernel_task
 from edgesched._sdk.values import Logs, Ref, Result
-from edgesched._wire import Explain, GetStatus
 
 T = TypeVar("T")
 
@@ -35,17 +35,17 @@ class _Watch:
 
     __slots__ = ("pending", "session", "ticket")
 
-    def __init__(self, session: Session, task_id: str, draft: Draft | None, patient: bool) -> None:
+    def __init__(self, session: Session, task_id: str, draft: TaskBuilder | None, patient: bool) -> None:
         self.session = session
         self.pending = threading.Lock()  # several times cheaper than an Event
         self.pending.acquire()
-        self.ticket = Ticket(task_id, draft, self.pending.release, patient)
+        self.ticket = PendingTask(task_id, draft, self.pending.release, patient)
 
 
 class Task:
     """A submitted task."""
 
-    def __init__(self, mesh: "Mesh", task_id: str, draft: Draft | None, patient: bool = False) -> None:
+    def __init__(self, mesh: "Mesh", task_id: str, draft: TaskBuilder | None, patient: bool = False) -> None:
         self.id = task_id
         self._sessions = mesh._sessions
         self._made_at = time.monotonic()
@@ -126,7 +126,7 @@ class Mesh:
 
     def submit(self, task: Mapping[str, Any]) -> Task:
         """Returns at once. A refusal is raised by the handle's `accepted` or `result`."""
-        draft = Draft(task)
+        draft = TaskBuilder(task)
         return Task(self, draft.id, draft)
 
     def task(self, id: str) -> Task:
@@ -139,7 +139,7 @@ class Mesh:
             raise ValueError("max_in_flight must be at least 1")
         window: deque[Task] = deque()
         for task in tasks:
-            draft = Draft(task)
+            draft = TaskBuilder(task)
             window.append(Task(self, draft.id, draft, patient=True))
             if len(window) >= max_in_flight:
                 yield window.popleft().result()

@@ -7,13 +7,13 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
-from edgesched._arrays import from_tensor, to_tensor
 from edgesched._errors import TaskError, Unreachable
-from edgesched._routing.flight import missed, now_ms
+from edgesched._routing.inflight import missed, now_ms
 from edgesched._routing.request import Answer, Request
 from edgesched._routing.router import Router
 from edgesched._sdk.connection import CLOSED
 from edgesched._sdk.session import Session, Sessions
+from edgesched._spec.arrays import from_tensor, to_tensor
 from edgesched._text import NAME_RULE, is_name, quoted
 
 _LONGEST_MS = 1e10

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import uvloop
 
 from edgesched._errors import Unreachable
-from edgesched._link import on_loop_error
 from edgesched._sdk.client import Client
 from edgesched._sdk.connection import CLOSED
 from edgesched._sdk.target import Target
+from edgesched._transport.link import on_loop_error
 
 T = TypeVar("T")
 _EXIT_S = 1.0

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from edgesched._errors import TaskError, Unreachable
-from edgesched._sdk.client import Client, Ticket
+from edgesched._protocol.views import ForecastView
+from edgesched._protocol.wire import Forecast
+from edgesched._sdk.client import Client, PendingTask
 from edgesched._sdk.connection import OUTAGE_S
-from edgesched._sdk.draft import Draft, Sketch
-from edgesched._sdk.shares import Speed, divide
+from edgesched._sdk.split_sizes import Speed, divide
+from edgesched._sdk.task_builder import TaskBuilder, TaskOutline
 from edgesched._sdk.values import Result
-from edgesched._views import ForecastView
-from edgesched._wire import Forecast
 
 TaskFor = Callable[..., Mapping[str, Any]]
 _TRIAL_ROUNDS = 3  # a device's first run is cold, and says little
@@ -116,8 +116,8 @@ class Splitter:
     def _widened(self, rows: range) -> slice:
         return slice(max(0, rows.start - self._overlap), min(self._rows, rows.stop + self._overlap))
 
-    async def _draft(self, kind: type[Draft], rows: range, device: ForecastView | None) -> Draft:
-        def draft() -> Draft:
+    async def _draft(self, kind: type[TaskBuilder], rows: range, device: ForecastView | None) -> TaskBuilder:
+        def draft() -> TaskBuilder:
             task = self._task_for(*(array[self._widened(rows)] for array in self._arrays))
             if device and isinstance(task, Mapping) and isinstance(needs := task.get("needs") or {}, Mapping):
                 task = {**task, "needs": {**needs, **device.needs}}
@@ -135,7 +135,7 @@ class Splitter:
     ) -> dict[str, ForecastView]:
         rows = min(self._rows, steps * self._step)
         first = (self._rows - rows) // 2  # a piece in the middle has overlap on both sides
-        sketch = await self._draft(Sketch, range(first, first + rows), device)
+        sketch = await self._draft(TaskOutline, range(first, first + rows), device)
         if sketch.error:
             raise sketch.error
         try:
@@ -163,8 +163,8 @@ class Splitter:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def _part(self, rows: range, device: ForecastView | None) -> list[tuple[range, Result]]:
-        draft, ended = await self._draft(Draft, rows, device), asyncio.Event()
-        ticket = Ticket(draft.id, draft, ended.set, patient=True)
+        draft, ended = await self._draft(TaskBuilder, rows, device), asyncio.Event()
+        ticket = PendingTask(draft.id, draft, ended.set, patient=True)
         self._client.start(ticket)
         since = time.monotonic()
         try:
@@ -191,7 +191,7 @@ class Splitter:
         pieces = [rows[start : start + size] for start in range(0, len(rows), size)] if rows else [rows]
         return [part for piece in pieces for part in await self._part(piece, None)]
 
-    async def _stop(self, ticket: Ticket) -> bool:
+    async def _stop(self, ticket: PendingTask) -> bool:
         try:
             return await self._client.cancel(ticket)
         except (TaskError, Unreachable):

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 from edgesched._errors import TaskError, Unreachable
-from edgesched._schema import new_id
+from edgesched._protocol.wire import DeleteData, Upload
 from edgesched._sdk import transfers
 from edgesched._sdk.connection import Connection
-from edgesched._stream import Progress
-from edgesched._wire import DeleteData, Upload
+from edgesched._spec.schema import new_id
+from edgesched._transport.blob_stream import Progress
 
 _LIFE_S = 6 * 3600.0  # should this client die before it deletes them
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from edgesched._errors import TaskError
-from edgesched._structs import Field, Layout, layout_of
+from edgesched._spec.structs import Field, Layout, layout_of
 
 
 def is_void(dtype: np.dtype[Any]) -> bool:

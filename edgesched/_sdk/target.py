@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgesched._addresses import join_address, split_address
-from edgesched._credential import Credential, parse_credential
 from edgesched._errors import Unreachable
-from edgesched._state import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, local_state_dir, read_state
-from edgesched._wire import Addresses
+from edgesched._protocol.wire import Addresses
+from edgesched._security.credential import Credential, parse_credential
+from edgesched._state_dir import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, local_state_dir, read_state
+from edgesched._transport.addresses import join_address, split_address
 
 StateDir = str | os.PathLike[str] | None
 Peers = str | Sequence[str] | None

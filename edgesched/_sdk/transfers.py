@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
-from edgesched._data import Holding
-from edgesched._dial import dial
 from edgesched._errors import Unreachable
-from edgesched._fetch import fetch_blob, fetch_whole
+from edgesched._protocol.data import Holding
+from edgesched._protocol.wire import ChooseHolders, Holder, Locate, Located, Ready, Source, Stored, Upload
 from edgesched._sdk.connection import FOR_EVER_S, Connection
-from edgesched._stream import Progress, send_blob
-from edgesched._wire import ChooseHolders, Holder, Locate, Located, Ready, Source, Stored, Upload
+from edgesched._transport.blob_fetch import fetch_blob, fetch_whole
+from edgesched._transport.blob_stream import Progress, send_blob
+from edgesched._transport.dial import dial
 
 _UPLOAD_TRIES = 8
 _PATIENT_TRIES = 120  # a node that the coordinator reaches and this client cannot is given up at last

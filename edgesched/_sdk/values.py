@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 from numpy.typing import DTypeLike
 
-from edgesched import _limits, _values
-from edgesched._arrays import from_tensor, unwrapped
-from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
-from edgesched._models import Tensor
 from edgesched._sdk.struct_dtypes import is_void, struct_dtype, struct_name
-from edgesched._task import Output
+from edgesched._spec import limits, values
+from edgesched._spec.arrays import from_tensor, unwrapped
+from edgesched._spec.dtypes import ITEM_BYTES
+from edgesched._spec.models import Tensor
+from edgesched._spec.task import Output
 
 _NUMERIC = {name: np.dtype(name).newbyteorder("<") for name in ITEM_BYTES if name not in ("bytes", "json")}
 _NAMES = {dtype: name for name, dtype in _NUMERIC.items()}  # dtype.name is slow
@@ -95,12 +95,12 @@ def is_plain(array: np.ndarray[Any, Any] | np.generic) -> bool:
     return array.dtype.newbyteorder("<") in _NAMES if array.dtype.kind in "biufc" else False
 
 
-def to_content(value: Any, where: str = "the value", levels: int = _limits.VALUE_NESTING) -> Content:
+def to_content(value: Any, where: str = "the value", levels: int = limits.VALUE_NESTING) -> Content:
     """Arrays and bytes are not copied where they can be sent as they are. Raises TaskError."""
     if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
         try:
             name = dtype_name((array := unwrapped(value)).dtype)
-        except _values.Unfit as unfit:
+        except values.Unfit as unfit:
             raise unfit.error(where) from None
         except TaskError as error:
             raise TaskError(error.code, f"{where}: {error.message}") from None
@@ -110,7 +110,7 @@ def to_content(value: Any, where: str = "the value", levels: int = _limits.VALUE
     if isinstance(value, bytes | bytearray) or (isinstance(value, memoryview) and _is_of_bytes(value)):
         data = memoryview(bytes(value))
         return Content("bytes", (len(data),), data)
-    text = _values.encode(value, where, levels)
+    text = values.encode(value, where, levels)
     return Content("json", (len(text),), memoryview(text))
 
 
@@ -120,7 +120,7 @@ def _is_of_bytes(view: memoryview) -> bool:
 
 def from_content(dtype: str, shape: tuple[int, ...], data: bytes | bytearray) -> Any:
     if dtype == "json":
-        return _values.decode(data)
+        return values.decode(data)
     if dtype == "bytes":
         return bytes(data)
     return np.ndarray(shape, element_type(dtype), data if isinstance(data, bytearray) else bytearray(data))
@@ -141,4 +141,4 @@ def plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, str):
         return str.__str__(value)
-    raise TypeError(f"cannot send a {_values.type_name(value)}")
+    raise TypeError(f"cannot send a {values.type_name(value)}")

@@ -3,10 +3,10 @@
 import shutil
 from itertools import product
 
-from edgesched._advert import Device
-from edgesched._dtypes import pack
 from edgesched._errors import TaskError
-from edgesched._task import Arg
+from edgesched._protocol.advert import Device
+from edgesched._spec.dtypes import pack
+from edgesched._spec.task import Arg
 from edgesched_bitstreams import library
 from edgesched_bitstreams.call import check_call
 from edgesched_bitstreams.folder import read_folder

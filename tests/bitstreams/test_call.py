@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from edgesched._errors import TaskError
-from edgesched._task import Arg
+from edgesched._spec.task import Arg
 from edgesched_bitstreams import library
 from edgesched_bitstreams.call import check_call
 from edgesched_bitstreams.manifest import from_json

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from edgesched._advert import Device
 from edgesched._errors import TaskError
+from edgesched._protocol.advert import Device
 from edgesched_bitstreams import library
 from edgesched_bitstreams.binaries import check_variant
 from edgesched_bitstreams.folder import read_folder
 from edgesched_bitstreams.manifest import from_json
 from edgesched_bitstreams.trial import sample_call
-from tests.bitstreams.made_binaries import aocx, bit, xclbin
+from tests.support.fpga_binaries import aocx, bit, xclbin
 
 HLS = {"vadd": ["void* a", "unsigned long n", "void* b", "void* out"]}
 HLS_KEYS = 'entry = "vadd"\nargs = ["a", "n", "b", "out"]\ndtypes = { n = "uint64" }'

@@ -8,18 +8,18 @@ import random
 import msgpack
 import msgspec
 
-from edgesched import _wire as wire
-from edgesched._advert import Advert, Device, DeviceLoad, Load, Profile
-from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched._link import Link
-from edgesched._schema import parse_task, readable_id
-from edgesched._task import Output, Report, Task, Timings, program_key
+from edgesched._protocol import wire
+from edgesched._protocol.advert import Advert, Device, DeviceLoad, Load, Profile
+from edgesched._security.token import Token
+from edgesched._spec.dtypes import ITEM_BYTES
+from edgesched._spec.schema import parse_task, readable_id
+from edgesched._spec.task import Output, Report, Task, Timings, program_key
 from edgesched._text import is_task_id
-from edgesched._token import Token
+from edgesched._transport.link import Link
 from edgesched_agent.mqtt.adverts import open_advert
 from edgesched_agent.mqtt.login import BadLogin, read_login
-from tests.mesh.kit import scale_task
+from tests.support.mesh import scale_task
 
 TASKS = [
     scale_task(id="a", source="k", options=["-DX"], local_size=2, retries=1, timeout_s=2.5, priority=-1),

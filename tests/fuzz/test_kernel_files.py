@@ -5,15 +5,15 @@ import tomllib
 import pytest
 
 from edgesched._errors import TaskError
-from edgesched._task import Arg
+from edgesched._spec.task import Arg
 from edgesched_bitstreams import library
 from edgesched_bitstreams.binaries import inspect_file
 from edgesched_bitstreams.call import check_call, resolved
 from edgesched_bitstreams.manifest import from_json, to_json
 from edgesched_bitstreams.manifest_file import read_manifest
-from tests.bitstreams.made_binaries import aocx, bit, xclbin
 from tests.fuzz.mutation import draws, garbled, reshaped
 from tests.fuzz.test_parsers import fuzz
+from tests.support.fpga_binaries import aocx, bit, xclbin
 
 MANIFESTS = [
     tomllib.loads((library.folder_of(name) / "manifest.toml").read_text()) for name in library.kernel_names()

@@ -9,15 +9,15 @@ import msgpack
 import msgspec
 import pytest
 
-from edgesched import _wire as wire
-from edgesched._credential import parse_credential
-from edgesched._dial import connect
 from edgesched._errors import TaskError
-from edgesched._link import LinkClosed
-from edgesched._records import Service
+from edgesched._protocol import wire
+from edgesched._protocol.records import Service
+from edgesched._security.credential import parse_credential
+from edgesched._transport.dial import connect
+from edgesched._transport.link import LinkClosed
 from tests.fuzz.mutation import draws, garbled, reshaped
 from tests.fuzz.targets import ADVERT, MESSAGES, TASKS, plain
-from tests.harness import Site
+from tests.support.harness import Site
 
 DIGEST = hashlib.sha256(b"data").hexdigest()
 REF = "data-" + "0" * 32
@@ -32,7 +32,7 @@ TALKS = [
     *([wire.Attach(None), message] for message in (wire.Watch(1, "a"), *MESSAGES[:4])),
     *[[wire.Upload(4, "uint8", (4,), "stored", 60.0), wire.Chunk(b"data"), wire.End(DIGEST)]] * 8,
     [wire.Download(DIGEST, REF)],
-    [wire.Standing("0", 1.0, True, ("127.0.0.1:1",), 99, wire.Reign(1, 9))],
+    [wire.PeerStatus("0", 1.0, True, ("127.0.0.1:1",), 99, wire.Leadership(1, 9))],
     [wire.Join(ADVERT, 99, (), (), (), ())],
     [wire.Tunnel()],
     [wire.Sample(1)],
@@ -79,7 +79,7 @@ def test_openings_and_what_follows(site):
 
     answers = asyncio.run(talk())
     assert {wire.Attached, wire.Reply, wire.Ready, wire.Refused} <= answers
-    assert not answers & {wire.Standing, wire.Welcome}
+    assert not answers & {wire.PeerStatus, wire.Welcome}
 
 
 def test_tasks_that_get_past_the_parser(site):

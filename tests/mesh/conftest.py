@@ -1,6 +1,6 @@
 import pytest
 
-from tests.harness import Site
+from tests.support.harness import Site
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 import sys
 
-from tests.harness import ROOT
 from tests.mesh.test_manual import run_on
+from tests.support.harness import ROOT
 
 
 def test_the_camera_pipeline_follows_the_part_and_leaves_no_data(site):

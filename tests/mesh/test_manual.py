@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import models
-from tests.harness import ROOT, clean_environment
+from tests.support import models
+from tests.support.harness import ROOT, clean_environment
 
 
 def blocks(page, language):

@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 import edgesched
-from edgesched._records import Learned
-from edgesched._state import stored_format
-from edgesched_agent.ledger_check import examine
-from edgesched_agent.record_store import RecordStore
-from edgesched_coordinator.costs import Costs
-from edgesched_coordinator.notebook import Notebook
-from edgesched_coordinator.programs import Programs
-from tests.harness import Site, wait_for
+from edgesched._protocol.records import Learned
+from edgesched._state_dir import stored_format
+from edgesched_agent.storage.ledger_check import examine
+from edgesched_agent.storage.record_store import RecordStore
+from edgesched_coordinator.costs.model import Costs
+from edgesched_coordinator.costs.persistence import CostRecords
+from edgesched_coordinator.tasks.programs import Programs
 from tests.releases import write
 from tests.releases.write import as_json, outcome, run, tasks
+from tests.support.harness import Site, wait_for
 
 RELEASES = sorted(write.HERE.glob("*.zip"))
 # What depends on the moment, or is counted afresh by each coordinator. `reason` is a sentence.
@@ -116,7 +116,7 @@ def test_every_field_of_the_records_and_the_learned_costs_are_read(archive, tmp_
     registry = RecordStore(tmp_path / "a").registry
     stored = json.loads((tmp_path / "a/records.json").read_text())["records"]
     assert_kept(stored, json.loads(msgspec.json.encode(registry.records())))
-    notebook = Notebook(costs := Costs(Programs({})))
+    cost_records = CostRecords(costs := Costs(Programs({})))
     for record in registry.values(Learned):
-        notebook.read(record)
+        cost_records.read(record)
     assert "modelled GPU" in {device for _, device in costs.kernels["opencl:gain", "gain"]}

@@ -17,9 +17,9 @@ from pathlib import Path
 import numpy as np
 
 import edgesched
-from tests import models
-from tests.accelerators import Accelerators, Cpu, Gpu
-from tests.harness import ROOT, Site, wait_for
+from tests.support import models
+from tests.support.accelerators import Accelerators, Cpu, Gpu
+from tests.support.harness import ROOT, Site, wait_for
 
 HERE = Path(__file__).parent
 LISTS = ("service list", "policy show", "kernel list", "model list", "data list", "tasks", "usage")

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from edgesched._advert import Device
-from edgesched._device_models import model_words
+from edgesched._protocol.advert import Device
+from edgesched._spec.device_models import model_words
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.nvml import NvidiaGpu
 from edgesched_agent.capacity.sysfs import PCI_VENDORS

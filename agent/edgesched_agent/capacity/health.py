@@ -9,13 +9,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from edgesched._state import IDENTITY_FILE
+from edgesched._state_dir import IDENTITY_FILE
 from edgesched._text import quoted
-from edgesched_agent import children
-from edgesched_agent.capacity import vitals
+from edgesched_agent.capacity import hardware_faults
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.sensors import Sensors, threaded
-from edgesched_agent.settings import Settings
+from edgesched_agent.config.settings import Settings
+from edgesched_agent.process import children
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Health:
         self._faults: dict[str, str] = {}  # by check
         self._checks: dict[str, Check] = {
             "the state folder": _Blocking(partial(_folder_fault, settings.state_dir)),
-            "the host's temperature": _Blocking(vitals.HostHeat().fault),
+            "the host's temperature": _Blocking(hardware_faults.HostHeat().fault),
         }
         self._sensors = sensors
         self._unstarted = asyncio.Event()
@@ -117,7 +117,7 @@ def _folder_fault(folder: Path) -> str | None:
 
 
 def _device_check(local: LocalDevice, sensors: Sensors) -> Check:
-    on_bus = _Blocking(vitals.Card(local.pci_address).fault) if local.pci_address else None
+    on_bus = _Blocking(hardware_faults.Card(local.pci_address).fault) if local.pci_address else None
 
     async def check() -> str | None:
         fault = (await on_bus() if on_bus else None) or sensors.nvml.faults.get(local.device.id)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from edgesched._advert import Device
+from edgesched._protocol.advert import Device
 
 
 class OpenCLAddress(Struct, frozen=True):

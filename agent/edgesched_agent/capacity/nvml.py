@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import msgspec
 
-from edgesched._advert import DeviceLoad
-from edgesched._device_models import is_slice
-from edgesched_agent import children
+from edgesched._protocol.advert import DeviceLoad
+from edgesched._spec.device_models import is_slice
+from edgesched_agent.capacity.hardware_faults import heat_fault
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.capacity.vitals import heat_fault
+from edgesched_agent.process import children
 
 _TIMEOUT_S = 30.0
 _RETRY_S = 60.0

@@ -11,15 +11,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from edgesched._advert import Device
-from edgesched_agent import children
+from edgesched._protocol.advert import Device
 from edgesched_agent.capacity import gpus, sysfs
-from edgesched_agent.capacity.drivers import Driver, find_drivers
 from edgesched_agent.capacity.host import cpu_model, host_size
 from edgesched_agent.capacity.local_device import LocalDevice, OpenCLAddress
 from edgesched_agent.capacity.nvml import NvidiaGpu
+from edgesched_agent.capacity.opencl_icds import Icd, find_drivers
 from edgesched_agent.capacity.probe_child import Found, Report
 from edgesched_agent.capacity.visibility import CUDA, agents_list
+from edgesched_agent.process import children
 
 # A server's idle GPUs take seconds each to wake, and a Pi as long to import numpy from its SD card.
 _TIMEOUT_S = 15.0
@@ -102,7 +102,7 @@ class Prober:
                     devices = await self._with_own_addresses(devices, driver)
         return devices, warnings
 
-    async def _offer(self, driver: Driver, afresh: bool = False) -> _Offer:
+    async def _offer(self, driver: Icd, afresh: bool = False) -> _Offer:
         """A board is never probed twice, since that opens it under the task that holds it."""
         offered, _ = self._offers.get(key := repr(driver), ([], []))
         if not offered or (afresh and all(local.device.type == "gpu" for local in offered)):
@@ -115,7 +115,7 @@ class Prober:
                 )
         return self._offers[key]
 
-    async def _with_own_addresses(self, devices: Sequence[LocalDevice], driver: Driver) -> list[LocalDevice]:
+    async def _with_own_addresses(self, devices: Sequence[LocalDevice], driver: Icd) -> list[LocalDevice]:
         """Where a card is in MIG mode, NVIDIA's driver shows a process only one slice, and no whole card."""
         turns = asyncio.Semaphore(_SLICES_AT_ONCE)
 
@@ -123,9 +123,7 @@ class Prober:
             if local.opencl or local.device.vendor != "nvidia":
                 return local
             async with turns:
-                found, _ = await self._offer(
-                    Driver(driver.source, driver.environment | {CUDA: local.selector})
-                )
+                found, _ = await self._offer(Icd(driver.source, driver.environment | {CUDA: local.selector}))
             if len(found) != 1:
                 return local
             device = replace(local.device, opencl=True, max_buffer_bytes=found[0].device.max_buffer_bytes)
@@ -157,7 +155,7 @@ def _cannot_have_uvm() -> bool:
     return is_confined and _NVIDIA_GPUS.exists() and not _UVM.exists()
 
 
-def _local_device(found: Found, driver: Driver) -> LocalDevice:
+def _local_device(found: Found, driver: Icd) -> LocalDevice:
     vendor = _vendor(found, driver) if found.type == "gpu" else ""
     is_apu = bool(found.pci_address and sysfs.is_amd_apu(found.pci_address))  # older ROCm does not say so
     device = Device(
@@ -177,7 +175,7 @@ def _local_device(found: Found, driver: Driver) -> LocalDevice:
     return LocalDevice(device, address, found.pci_address)
 
 
-def _vendor(found: Found, driver: Driver) -> str:
+def _vendor(found: Found, driver: Icd) -> str:
     """A container may hide the bus."""
     return (
         (found.pci_address and sysfs.vendor_of(found.pci_address))

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import psutil
 
-from edgesched._advert import DeviceLoad, Load
+from edgesched._protocol.advert import DeviceLoad, Load
 from edgesched_agent.capacity import sysfs
 from edgesched_agent.capacity.host import Memory, host_size
 from edgesched_agent.capacity.local_device import LocalDevice

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from edgesched._advert import DeviceLoad
+from edgesched._protocol.advert import DeviceLoad
 
 SYSFS = Path("/sys")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edgesched_agent.capacity.drivers import find_drivers
 from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.capacity.opencl_icds import find_drivers
 from edgesched_agent.capacity.probe import Prober, numbered
 from edgesched_agent.capacity.sensors import threaded
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
+from edgesched._protocol.wire import Request
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.target import Target, find_target
-from edgesched._wire import Request
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import json_option, state_dir_option

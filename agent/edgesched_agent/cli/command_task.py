@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
-from edgesched import _limits
 from edgesched._errors import TaskError
+from edgesched._spec import limits
 from edgesched._text import once_each, quoted
 from edgesched_agent.cli import completion
-from edgesched_agent.cli.quantities import parse_duration, parse_size
+from edgesched_agent.config.quantities import parse_duration, parse_size
 
 _ZERO = re.compile(r"\s*0+(\.0+)?\s*(ms|min|[smhdw])?\s*", re.IGNORECASE)
 _NEEDS = ("count", "device_model", "cpus", "memory_bytes", "node", "labels")
@@ -55,7 +55,7 @@ _OPTIONS = (
         "--gang",
         "gang_size",
         metavar="N",
-        type=click.IntRange(1, _limits.GANG_SIZE),
+        type=click.IntRange(1, limits.GANG_SIZE),
         help="Start on this many nodes at once.",
     ),
     click.option("--cpus", metavar="N", type=_amount, help="Cores for each member."),
@@ -87,7 +87,7 @@ _OPTIONS = (
         help="How long it may wait for cleaner or cheaper power.",
     ),
     click.option(
-        "--retries", metavar="N", type=click.IntRange(0, _limits.RETRIES), help="After a crash or a loss."
+        "--retries", metavar="N", type=click.IntRange(0, limits.RETRIES), help="After a crash or a loss."
     ),
 )
 

@@ -10,9 +10,9 @@ import click
 from click.shell_completion import CompletionItem
 
 from edgesched._errors import TaskError
+from edgesched._protocol.views import StatusView, TaskView
+from edgesched._protocol.wire import GetStatus, ListTasks, Request
 from edgesched._text import is_name, is_task_id
-from edgesched._views import StatusView, TaskView
-from edgesched._wire import GetStatus, ListTasks, Request
 from edgesched_agent.cli.client import Client
 from edgesched_agent.cli.exits import Failed
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from edgesched._errors import Unreachable
-from edgesched._state import IDENTITY_FILE, Identity, StateError, read_state
-from edgesched._token import Token, parse_token
+from edgesched._security.token import Token, parse_token
+from edgesched._state_dir import IDENTITY_FILE, Identity, StateError, read_state
 
 
 def read_token(state_dir: Path) -> Token:

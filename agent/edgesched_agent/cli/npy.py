@@ -6,10 +6,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from edgesched._dtypes import size_bytes
+from edgesched._protocol.wire import Upload
 from edgesched._sdk.transfers import Readable
 from edgesched._sdk.values import dtype_name, element_type, to_content
-from edgesched._wire import Upload
+from edgesched._spec.dtypes import size_bytes
 
 
 class _AfterHeader:

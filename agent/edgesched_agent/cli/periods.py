@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from edgesched._text import quoted
 from edgesched_agent.cli.exits import BadInput
-from edgesched_agent.cli.quantities import parse_duration
+from edgesched_agent.config.quantities import parse_duration
 
 UNITS = ("hour", "day", "week", "month")
 MOST_PERIODS = 1000

@@ -11,7 +11,7 @@ import click
 
 from edgesched import __version__
 from edgesched._errors import TaskError, Unreachable
-from edgesched._state import StateError
+from edgesched._state_dir import StateError
 from edgesched._text import quoted, suggestion
 from edgesched_agent.cli import exits
 from edgesched_agent.cli.escaping import printable_lines, without_secrets

@@ -5,9 +5,9 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from edgesched import _limits
 from edgesched._errors import TaskError
-from edgesched_agent.cli import documents
+from edgesched._spec import limits
+from edgesched_agent.config import documents
 
 _LOOKS_LIKE_TOML = re.compile(r"""\s*+(?:#|\[\[?\s*+[A-Za-z_]|[\w"'.-]++\s*+=)""")
 
@@ -27,15 +27,15 @@ def read_task(name: str, gpu_model: str | None = None) -> bytes:
 
 
 def _parse(name: str) -> Any:
-    text = documents.read_text(name, _limits.MESSAGE_BYTES)
+    text = documents.read_text(name, limits.MESSAGE_BYTES)
     if not text.strip():
         raise ValueError("it is empty")
     # The content decides, as it must for stdin. The name only picks whose syntax error to report.
     named_toml = PurePath(name).suffix.lower() == ".toml"
     if _LOOKS_LIKE_TOML.match(text) or (named_toml and not text.lstrip().startswith("{")):
         return documents.parse_toml(text)
-    if text.count("[") + text.count("{") > _limits.JSON_CONTAINERS:
-        raise documents.TooLarge(f"it has over {_limits.JSON_CONTAINERS:,} lists and objects")
+    if text.count("[") + text.count("{") > limits.JSON_CONTAINERS:
+        raise documents.TooLarge(f"it has over {limits.JSON_CONTAINERS:,} lists and objects")
     return documents.parse_json(text)
 
 

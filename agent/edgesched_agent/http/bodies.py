@@ -11,9 +11,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from edgesched._errors import TaskError
-from edgesched._limits import CHUNK_BYTES
-from edgesched._link import STALL_TIMEOUT_S
+from edgesched._spec.limits import CHUNK_BYTES
 from edgesched._text import quoted, size_text
+from edgesched._transport.link import STALL_TIMEOUT_S
 from edgesched_agent.http import limits
 from edgesched_agent.http.server import Refusal
 

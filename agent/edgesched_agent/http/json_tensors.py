@@ -9,14 +9,14 @@ from collections.abc import Iterator
 
 import msgspec
 
-from edgesched import _dtypes
 from edgesched._errors import TaskError
-from edgesched._json_text import by_strings, slice_end
-from edgesched._limits import KIB
-from edgesched._models import Tensor
-from edgesched._tensors import ITEM_BITS, pack_strings, unpack_strings
+from edgesched._spec import dtypes
+from edgesched._spec.json_text import by_strings, slice_end
+from edgesched._spec.limits import KIB
+from edgesched._spec.models import Tensor
+from edgesched._spec.tensors import ITEM_BITS, pack_strings, unpack_strings
 from edgesched._text import quoted
-from edgesched_agent.http import narrow
+from edgesched_agent.http import narrow_floats
 
 _SLICE_ITEMS = 16 * KIB
 _NOT_LAYOUT = bytes(set(range(256)) - set(b"[],"))
@@ -31,7 +31,7 @@ def read_data(text: bytes, dtype: str, shape: tuple[int, ...], where: str) -> by
     if dtype == "string":
         return _read_strings(text, shape, where)
     _check_layout(text, shape, where)
-    pack = _dtypes.pack if dtype in _dtypes.ITEM_BYTES else narrow.to_codes
+    pack = dtypes.pack if dtype in dtypes.ITEM_BYTES else narrow_floats.to_codes
     parts, start, done = [], 0, 0
     while count and start < len(text):
         end = slice_end(text, start)
@@ -43,7 +43,7 @@ def read_data(text: bytes, dtype: str, shape: tuple[int, ...], where: str) -> by
         start, done = end + 1, done + len(numbers)
     if done != count:
         raise _miscounted(done, shape, where)
-    return narrow.squeeze(dtype, b"".join(parts))
+    return narrow_floats.squeeze(dtype, b"".join(parts))
 
 
 def write_data(tensor: Tensor) -> Iterator[bytes]:
@@ -55,7 +55,7 @@ def write_data(tensor: Tensor) -> Iterator[bytes]:
 
 
 def _slices(tensor: Tensor) -> Iterator[bytes]:
-    unpack = _dtypes.unpack if tensor.dtype in _dtypes.ITEM_BYTES else narrow.to_numbers
+    unpack = dtypes.unpack if tensor.dtype in dtypes.ITEM_BYTES else narrow_floats.to_numbers
     count, bits = math.prod(tensor.shape), ITEM_BITS[tensor.dtype]
     for start in range(0, count, _SLICE_ITEMS):
         numbers = unpack(tensor.dtype, tensor.data[start * bits // 8 : (start + _SLICE_ITEMS) * bits // 8])

@@ -1,6 +1,6 @@
 """The bounds of the HTTP port. docs/http.md lists them."""
 
-from edgesched._limits import INFERENCE_BYTES, MIB
+from edgesched._spec.limits import INFERENCE_BYTES, MIB
 
 CONNECTIONS = 512  # half of the files that a process may have open by default
 IDLE_S = 75.0  # longer than the minute for which proxies keep a connection

@@ -12,10 +12,10 @@ from contextvars import ContextVar
 from weakref import WeakValueDictionary
 
 from edgesched._errors import TaskError
-from edgesched._records import Record, Service
-from edgesched_agent.broker.passwords import verify_password
+from edgesched._protocol.records import Record, Service
 from edgesched_agent.http import limits
-from edgesched_coordinator.registry import Registry
+from edgesched_agent.mqtt.broker.passwords import verify_password
+from edgesched_coordinator.cluster.registry import Registry
 
 _TRIES_A_TURN = 64  # on a thread, which goes on even if the client has left
 connection: ContextVar[asyncio.Transport | None] = ContextVar("connection", default=None)  # of this request

@@ -1,6 +1,6 @@
 """A model as the protocol describes it, and as Triton's configuration does."""
 
-from edgesched._models import Port, Version
+from edgesched._spec.models import Port, Version
 from edgesched_agent.http.datatypes import datatype_of
 
 

@@ -5,20 +5,20 @@ from aiohttp import web
 
 from edgesched import __version__
 from edgesched._errors import TaskError
-from edgesched._limits import KIB, MIB
-from edgesched._models import Model, Version
-from edgesched._records import Service
-from edgesched._routing.flight import now_ms
+from edgesched._protocol.records import Service
+from edgesched._routing.inflight import now_ms
 from edgesched._routing.request import Answer, Request
+from edgesched._spec.limits import KIB, MIB
+from edgesched._spec.models import Model, Version
 from edgesched._text import quoted, suggestion
+from edgesched_agent.cluster.node import Node
 from edgesched_agent.http.bodies import Bodies, compress, wanted_coding
 from edgesched_agent.http.infer_reply import write_reply
 from edgesched_agent.http.infer_request import JSON_LENGTH, Asked, json_size, parse_request
 from edgesched_agent.http.logins import Logins
 from edgesched_agent.http.metadata import model_config, model_metadata
 from edgesched_agent.http.server import Refusal, json_reply
-from edgesched_agent.hub.parsing import QUICK_BYTES
-from edgesched_agent.node import Node
+from edgesched_agent.parsing import QUICK_BYTES
 
 _QUICK_BINARY_BYTES = 4 * MIB  # which is only copied
 _QUICK_OUTPUT_BYTES = 32 * KIB  # which is written as text, or compressed

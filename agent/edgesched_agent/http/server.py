@@ -12,11 +12,11 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from edgesched._errors import Code, TaskError
-from edgesched._link import STALL_TIMEOUT_S
 from edgesched._text import quoted
+from edgesched._transport.link import STALL_TIMEOUT_S
+from edgesched_agent.config.tls import HANDSHAKE_S
 from edgesched_agent.http import limits
 from edgesched_agent.http.logins import connection
-from edgesched_agent.tls import HANDSHAKE_S
 
 log = logging.getLogger(__name__)
 

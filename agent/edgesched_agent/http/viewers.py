@@ -8,13 +8,13 @@ import msgspec
 from aiohttp import web
 
 from edgesched._errors import TaskError, Unreachable
-from edgesched._overview import Overview
-from edgesched._records import Service
+from edgesched._protocol.overview import Overview
+from edgesched._protocol.records import Service
+from edgesched._protocol.wire import GetOverview
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.target import Target, find_target
-from edgesched._wire import GetOverview
+from edgesched_agent.cluster.node import Node
 from edgesched_agent.http.logins import Logins
-from edgesched_agent.node import Node
 
 _FRESH_S = 1.0  # however many look, the coordinator is asked this often for each service and filter
 _PATIENCE_S = 3.0  # well within a scrape's default timeout

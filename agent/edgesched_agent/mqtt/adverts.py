@@ -9,14 +9,14 @@ from contextlib import suppress
 import aiomqtt
 import msgspec
 
-from edgesched._advert import Advert
-from edgesched._token import Token
-from edgesched._wire import Changed
-from edgesched_agent.broker.client import node_client
-from edgesched_agent.broker.rules import topic_prefix
-from edgesched_agent.broker.site import SiteBroker, pauses_s
-from edgesched_agent.broker.site_client import Denied, SiteClient
-from edgesched_agent.node import Node
+from edgesched._protocol.advert import Advert
+from edgesched._protocol.wire import Changed
+from edgesched._security.token import Token
+from edgesched_agent.cluster.node import Node
+from edgesched_agent.mqtt.broker.client import node_client
+from edgesched_agent.mqtt.broker.rules import topic_prefix
+from edgesched_agent.mqtt.broker.site import SiteBroker, pauses_s
+from edgesched_agent.mqtt.broker.site_client import Denied, SiteClient
 
 log = logging.getLogger(__name__)
 

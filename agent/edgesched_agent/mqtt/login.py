@@ -8,10 +8,10 @@ their id, and would evict each other for ever.
 import asyncio
 import secrets
 
-from edgesched import _limits
+from edgesched._spec import limits
 
 _CONNECT = 0x10
-_CONNECT_BYTES = 256 * _limits.KIB
+_CONNECT_BYTES = 256 * limits.KIB
 _MQTT_5 = 5
 _CLEAN, _HAS_WILL, _HAS_USER = 0x02, 0x04, 0x80
 _SESSION_EXPIRY, _USER_PROPERTY = 0x11, 0x26

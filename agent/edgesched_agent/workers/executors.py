@@ -16,12 +16,12 @@ class Row(NamedTuple):
 
 EXECUTORS = {
     "opencl": Row(
-        "edgesched_agent.workers.opencl.executor:OpenCLExecutor",
+        "edgesched_agent.drivers.opencl.executor:OpenCLExecutor",
         needs_opencl=True,
         fault="an out-of-bounds write or read in the kernel; check global_size against the arguments' shapes",
     ),
     "function": Row(
-        "edgesched_agent.workers.function:FunctionExecutor",
+        "edgesched_agent.drivers.function.executor:FunctionExecutor",
         needs_opencl=False,
         fault="an out-of-bounds write or read in native code that the function calls",
     ),

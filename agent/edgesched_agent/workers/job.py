@@ -2,14 +2,14 @@
 
 from msgspec import Struct
 
-from edgesched import _limits
 from edgesched._errors import Failure
-from edgesched._library import Choice
-from edgesched._task import Task
+from edgesched._protocol.kernels import Choice
+from edgesched._spec import limits
+from edgesched._spec.task import Task
 
 
 def can_stay_unsaved(keep: bool, size_bytes: int) -> bool:
-    return keep and size_bytes > _limits.INLINE_BYTES
+    return keep and size_bytes > limits.INLINE_BYTES
 
 
 class Residence(Struct, frozen=True, array_like=True):

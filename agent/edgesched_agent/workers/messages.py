@@ -6,9 +6,9 @@ On a second socket, a worker that keeps data on its device answers each Errand w
 
 from msgspec import Struct, msgpack
 
-from edgesched._advert import Device
 from edgesched._errors import Failure
-from edgesched._inbox import LENGTH
+from edgesched._protocol.advert import Device
+from edgesched._transport.framing import LENGTH
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.workers.job import Job, Outcome
 

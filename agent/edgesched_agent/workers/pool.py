@@ -9,18 +9,18 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from edgesched._advert import Warm
-from edgesched._chores import Chores
+from edgesched._background import BackgroundTasks
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched._policy import NO_POLICY, Policy
+from edgesched._protocol.advert import Warm
+from edgesched._spec.policy import NO_POLICY, Policy
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.visibility import device_variables
-from edgesched_agent.users import run_as
+from edgesched_agent.process.users import run_as
 from edgesched_agent.workers.board import Board
 from edgesched_agent.workers.executors import EXECUTORS
+from edgesched_agent.workers.inference_priority import Gated, InferencePriority
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Setup
-from edgesched_agent.workers.precedence import Gated, Precedence
 from edgesched_agent.workers.run import Group, Run, Staging
 from edgesched_agent.workers.worker import Patience, Worker, unstarted
 
@@ -54,7 +54,7 @@ class WorkerPool:
         self.keeper: Keeper | None = None
         self.boards: dict[str, Board] = {}
         cpus = [local.device.id for local in devices if local.device.type == "cpu"]
-        self.precedence = Precedence(cpus, self._on_replicas_change)
+        self.precedence = InferencePriority(cpus, self._on_replicas_change)
         self.devices: dict[str, LocalDevice] = {}
         self._functions = dict(functions)
         self._spool = spool.absolute()
@@ -66,7 +66,7 @@ class WorkerPool:
         self._max_programs = max_programs
         self._workers: dict[Worker, None] = {}
         self._idle: dict[Worker, None] = {}  # the longest idle first; never a board's
-        self._retirements = Chores()
+        self._retirements = BackgroundTasks()
         self._policy = NO_POLICY
         self._closed = False
         self._emptied = asyncio.Event()

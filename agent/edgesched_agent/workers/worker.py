@@ -10,17 +10,17 @@ from typing import NamedTuple, Protocol
 
 from msgspec import DecodeError, msgpack, structs
 
-from edgesched._advert import Warm
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched_agent.workers.alarm import Alarm
-from edgesched_agent.workers.channel import Channel
+from edgesched._protocol.advert import Warm
+from edgesched_agent.process.channel import Channel
+from edgesched_agent.process.timer import Timer
+from edgesched_agent.process.worker_process import Process, describe_exit, describe_overflow
 from edgesched_agent.workers.executors import EXECUTORS
+from edgesched_agent.workers.fd_broker import FdBroker
 from edgesched_agent.workers.job import Job, Outcome
 from edgesched_agent.workers.messages import Building, Built, Reply, Request, Setup, frame, job_prefix
-from edgesched_agent.workers.porter import Porter
-from edgesched_agent.workers.process import Process, describe_exit, describe_overflow
 from edgesched_agent.workers.run import Group, Run
-from edgesched_agent.workers.side import Side
+from edgesched_agent.workers.side_channel import SideChannel
 
 log = logging.getLogger(__name__)
 
@@ -56,26 +56,26 @@ class Worker:
         self.programs: frozenset[str] = frozenset()
         self.run: Run | None = None
         self.retiring = self.dying = self.is_stuck = False
-        self.side: Side | None = None
+        self.side: SideChannel | None = None
         self.user = setup.user
         self.is_outdated = False  # its account now runs as another user
-        self._porter: Porter | None = None
+        self._fd_broker: FdBroker | None = None
         self._owner = owner
         self._setup = setup
         self._patience = patience
         self._serial = 0
         self.module: str | None = None  # of its functions
         self._preparing: asyncio.Task[Job] | None = None
-        self._alarm = Alarm(self._on_alarm)
+        self._alarm = Timer(self._on_alarm)
         self._channel = Channel(self._on_message)
         try:
             sockets = [self._channel.far_end]
             if setup.keeps_data:
-                self.side = Side(self._on_side_late, self._on_side_corrupt)
+                self.side = SideChannel(self._on_side_late, self._on_side_corrupt)
                 sockets.append(self.side.far_end)
             if setup.user:
-                self._porter = Porter(self._may_open)
-                sockets.append(self._porter.far_end)
+                self._fd_broker = FdBroker(self._may_open)
+                sockets.append(self._fd_broker.far_end)
             self.process = Process(sockets, environment, self._on_exit, changes_user=bool(setup.user))
         except OSError:
             self._close_sockets()
@@ -130,8 +130,8 @@ class Worker:
         self._channel.close()
         if self.side is not None:
             self.side.close()
-        if self._porter is not None:
-            self._porter.close()
+        if self._fd_broker is not None:
+            self._fd_broker.close()
 
     def _may_open(self, path: str, writing: bool) -> bool:
         if self.side is not None and self.side.needs(path, writing):

@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from benchmarks.peers.driver import Work
-from tests import models
+from tests.support import models
 
 SLOW_MS = 10.0
 WIDTH = 512

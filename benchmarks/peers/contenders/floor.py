@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peers.driver import Work
-from edgesched._mint import mint
-from edgesched._token import new_token
+from edgesched._security.certificates import mint
+from edgesched._security.token import new_token
 
 BLOB_BYTES = 10**9
 _CHUNK_BYTES = 1 << 20

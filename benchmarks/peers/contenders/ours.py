@@ -10,7 +10,7 @@ import numpy as np
 
 import edgesched
 from benchmarks.peers.driver import Work, crowd, from_futures, poster
-from tests.harness import Site
+from tests.support.harness import Site
 
 
 def _tasks(mesh: edgesched.Mesh, **fields: Any) -> Work:
@@ -31,7 +31,7 @@ def start(folder: Path) -> Iterator[dict[str, Work]]:
     """Two agents, so that a durable task has two copies."""
     import msgpack
 
-    from tests.mesh.kit import MqttService
+    from tests.support.mesh import MqttService
 
     with Site(folder) as site, site.start("a", "b")["a"].connect() as mesh:
         login = site["a"].add_service("bench")
@@ -51,7 +51,7 @@ def serving(folder: Path) -> Iterator[dict[str, Work]]:
     import uvloop
     from onnx import TensorProto, helper
 
-    from tests import models
+    from tests.support import models
 
     kind = (TensorProto.FLOAT, [1, "n"])
     identity = models.save(

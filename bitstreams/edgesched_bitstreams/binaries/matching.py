@@ -4,10 +4,10 @@ import glob
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from edgesched._dtypes import ITEM_BYTES
 from edgesched._errors import TaskError
-from edgesched._library import Variant as Record
-from edgesched._limits import MIB, SOURCE_BYTES
+from edgesched._protocol.kernels import Variant as Record
+from edgesched._spec.dtypes import ITEM_BYTES
+from edgesched._spec.limits import MIB, SOURCE_BYTES
 from edgesched._text import quoted, suggestion
 from edgesched_bitstreams.binaries.contents import BinaryArg, Contents
 from edgesched_bitstreams.binaries.formats import read_contents

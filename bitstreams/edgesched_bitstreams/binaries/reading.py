@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from edgesched._limits import MIB
+from edgesched._spec.limits import MIB
 from edgesched._text import quoted, size_text
 
 MAX_SECTIONS = 4096

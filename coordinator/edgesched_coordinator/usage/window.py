@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from edgesched_coordinator.usage.sheets import OWED, Dated, read_slices
+from edgesched_coordinator.usage.records import OWED, Dated, read_slices
 
 _BUCKETS = 64
 _NOTHING_S = 1e-6  # what rounding may leave, when a slice is taken out again

@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from edgesched._policy import HOUR_S
-from edgesched._wire import Row
-from edgesched_coordinator.usage.sheets import FORMAT, SHEETS, Line, Sheet, Slice, slice_length_s
+from edgesched._protocol.wire import Row
+from edgesched._spec.policy import HOUR_S
+from edgesched_coordinator.usage.records import FORMAT, SHEETS, Line, Slice, UsageRecord, slice_length_s
 
 _SLICES = 24
 _LINES = 512  # a sheet travels whole with each report
@@ -41,7 +41,7 @@ class Writer:
         latest = Slice(start_s, max(length_s, start_s + _SHORTEST_S), tuple(self._lines.values()))
         self._open = Raw(_encode(latest))
         self._reports += 1
-        body = _encode(Sheet(FORMAT, wall_s - length_s, latest.end_s, (*self._closed, self._open)))
+        body = _encode(UsageRecord(FORMAT, wall_s - length_s, latest.end_s, (*self._closed, self._open)))
         row = Row(SHEETS, f"{self._name}.{self._number}", self._reports.to_bytes(8), length_s, body)
         if self._kept and self._kept[-1][0].id == row.id:
             self._kept.pop()

@@ -5,13 +5,13 @@ import asyncio
 import pytest
 import uvloop
 
-from edgesched._advert import Device
+from edgesched._protocol.advert import Device
 from edgesched_agent.capacity import gpus, probe, sysfs, watch
 from edgesched_agent.capacity.local_device import LocalDevice, OpenCLAddress
 from edgesched_agent.capacity.nvml import Nvml
 from edgesched_agent.capacity.visibility import AMD_OPENCL, CUDA, HIP, ROCR, ZE, device_variables
 from tests.agent.capacity.test_sensors import write_tree
-from tests.gpu_drivers import IRIS, GpuBox, amd, mig_slice, nvidia
+from tests.support.gpu_drivers import IRIS, GpuBox, amd, mig_slice, nvidia
 
 A100, T4, OTHER_T4 = nvidia("NVIDIA A100-SXM4-80GB", 9), nvidia("Tesla T4", 3), nvidia("Tesla T4", 4)
 

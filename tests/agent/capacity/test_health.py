@@ -7,14 +7,14 @@ import psutil
 import pytest
 import uvloop
 
-from edgesched._state import IDENTITY_FILE
-from edgesched_agent.capacity import health, nvml, sysfs, vitals
+from edgesched._state_dir import IDENTITY_FILE
+from edgesched_agent.capacity import hardware_faults, health, nvml, sysfs
 from edgesched_agent.capacity.health import IN_A_ROW, Health
 from edgesched_agent.capacity.sensors import Sensors
-from edgesched_agent.settings import Settings
+from edgesched_agent.config.settings import Settings
 from tests.agent.capacity.test_sensors import MADE_UP_NVML, gpu, write_tree
-from tests.disks import needs_mounts, small_disk
-from tests.harness import is_gone, wait_for
+from tests.support.disks import needs_mounts, small_disk
+from tests.support.harness import is_gone, wait_for
 
 CARD = "bus/pci/devices/0000:3a:00.0"
 
@@ -121,7 +121,7 @@ def test_a_hot_card_is_named_until_it_cools(tmp_path):
 
 
 def test_a_card_is_missed_only_if_it_was_there(tmp_path):
-    card = vitals.Card("0000:3a:00.0")
+    card = hardware_faults.Card("0000:3a:00.0")
     assert card.fault() is None
     (tmp_path / CARD / "driver").mkdir(parents=True)
     assert card.fault() is None
@@ -147,7 +147,7 @@ def test_the_host_is_judged_by_a_believable_critical_trip_point(
 ):
     files = {"type": kind, "temp": reading, "trip_point_1_type": trip, "trip_point_1_temp": limit}
     write_tree(tmp_path / "class/thermal/thermal_zone0", files)
-    assert bool(vitals.HostHeat().fault()) == is_fault
+    assert bool(hardware_faults.HostHeat().fault()) == is_fault
 
 
 # The first card does what the file `fate` says.

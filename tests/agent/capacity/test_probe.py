@@ -9,7 +9,7 @@ import pytest
 import uvloop
 
 from edgesched_agent.capacity import probe
-from edgesched_agent.capacity.drivers import find_drivers
+from edgesched_agent.capacity.opencl_icds import find_drivers
 from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.capacity.probe_child import board_name, device_type
 from edgesched_agent.capacity.sensors import host_size

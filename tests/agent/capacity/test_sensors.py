@@ -7,7 +7,7 @@ import psutil
 import pytest
 import uvloop
 
-from edgesched._advert import Device, DeviceLoad
+from edgesched._protocol.advert import Device, DeviceLoad
 from edgesched_agent.capacity import host, nvml, sensors, sysfs
 from edgesched_agent.capacity.local_device import LocalDevice, OpenCLAddress
 from edgesched_agent.capacity.probe import probe_devices

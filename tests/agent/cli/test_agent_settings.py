@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from edgesched._token import new_token
-from edgesched_agent.cli.agent_settings import SETTINGS, resolve
+from edgesched._security.token import new_token
 from edgesched_agent.cli.exits import BadInput
-from edgesched_agent.settings import Settings
+from edgesched_agent.config.settings import Settings
+from edgesched_agent.config.sources import SETTINGS, resolve
 
 TOKEN = new_token("site")
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.harness import ROOT, Site, clean_environment, wait_for
+from tests.support.harness import ROOT, Site, clean_environment, wait_for
 
 PAGE = (ROOT / "docs/operating.md").read_text()
 

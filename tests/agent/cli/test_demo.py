@@ -5,7 +5,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.harness import COMMAND, clean_environment
+from tests.support.harness import COMMAND, clean_environment
 
 
 @pytest.fixture

@@ -8,13 +8,13 @@ import tomllib
 import pytest
 from click.testing import CliRunner
 
-from edgesched import _state
-from edgesched._token import new_token
-from edgesched_agent.cli.agent_settings import resolve
+from edgesched import _state_dir
+from edgesched._security.token import new_token
 from edgesched_agent.cli.commands import install, uninstall
 from edgesched_agent.cli.exits import Failed
 from edgesched_agent.cli.root import _edgesched
-from edgesched_agent.installer import access
+from edgesched_agent.config.sources import resolve
+from edgesched_agent.ops.install import access
 
 TOKEN = new_token("site").text()
 UNIT, CONFIG = "etc/systemd/system/edgesched.service", "etc/edgesched/agent.toml"
@@ -87,8 +87,8 @@ def test_systemd_accepts_the_unit_with_the_groups_that_exist(root):
 
 def test_uninstall_keeps_data_and_another_mesh_is_refused_until_a_purge(root):
     run(root, install, "--state-dir=/srv/mesh", f"--token={TOKEN}")
-    identity = _state.Identity(token=TOKEN, name="a", node_credential="", operator_credential="")
-    _state.write_state(root / "srv/mesh/identity.json", identity)
+    identity = _state_dir.Identity(token=TOKEN, name="a", node_credential="", operator_credential="")
+    _state_dir.write_state(root / "srv/mesh/identity.json", identity)
     (root / "srv/mesh/refs").mkdir()
     (root / "srv/mesh/refs/x.json").write_text('{"format": 1}')
     before = files(root)
@@ -106,8 +106,8 @@ def test_a_folder_with_other_files_is_neither_taken_nor_deleted(root):
     (root / "srv").mkdir()
     run(root, install, "--state-dir=/srv", f"--token={TOKEN}")
     (root / "srv/photos").mkdir()
-    identity = _state.Identity(token=TOKEN, name="a", node_credential="", operator_credential="")
-    _state.write_state(root / "srv/identity.json", identity)
+    identity = _state_dir.Identity(token=TOKEN, name="a", node_credential="", operator_credential="")
+    _state_dir.write_state(root / "srv/identity.json", identity)
     for command in ([install], [uninstall, "--purge"]):
         with pytest.raises(Failed, match="/srv holds 'photos'"):
             run(root, *command)

@@ -7,14 +7,14 @@ import re
 import msgspec
 import pytest
 
-from edgesched._policy import Account, Policy
+from edgesched._spec.policy import Account, Policy
 from edgesched_agent.cli.simulation.figures import figures_of
 from edgesched_agent.cli.views.comparison import ALL, sections
 from edgesched_agent.cli.views.simulation import facts
-from edgesched_coordinator.sharing.replay import JobRow, NodeRow, replay
-from edgesched_coordinator.sharing.tariffs import Tariffs
+from edgesched_coordinator.fairshare.engine.replay import JobRow, NodeRow, replay
+from edgesched_coordinator.state.tariffs import Tariffs
 from tests.agent.cli.test_simulate import simulate
-from tests.browser import chromium
+from tests.support.browser import chromium
 
 TEAMS = "".join(f"b{n},0,big,1,7200,3600,0\n" for n in range(80))
 TEAMS += "".join(f"s{n},{3600 * n},small,1,7200,3600,0\n" for n in range(1, 17))

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import edgesched
-from edgesched._token import new_token
-from tests.harness import COMMAND, clean_environment
+from edgesched._security.token import new_token
+from tests.support.harness import COMMAND, clean_environment
 
 TOKEN = new_token("site").text()
 AGENT = ["agent", "--bind=127.0.0.1", "--port=0", "--mqtt-port=0"]
@@ -63,9 +63,17 @@ def test_closed_streams_read_as_empty():
 
 
 def test_the_agent_command_loads_no_client_library():
-    script = "import sys, edgesched_agent.cli.commands.agent, edgesched_agent.daemon; print(*sys.modules)"
+    script = (
+        "import sys, edgesched_agent.cli.commands.agent, edgesched_agent.daemon.main; print(*sys.modules)"
+    )
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert not loaded & {"rich", "numpy", "cryptography", "edgesched._sdk", "edgesched_agent.cli.documents"}
+    assert not loaded & {
+        "rich",
+        "numpy",
+        "cryptography",
+        "edgesched._sdk",
+        "edgesched_agent.config.documents",
+    }
 
 
 def test_a_suspended_command_loses_none_of_its_output():

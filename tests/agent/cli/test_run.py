@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.harness import COMMAND, clean_environment, wait_for
+from tests.support.harness import COMMAND, clean_environment, wait_for
 
 SCALE = """
 id = "cli-scale"

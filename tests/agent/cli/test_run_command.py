@@ -8,12 +8,12 @@ import click
 import pytest
 
 import edgesched
-from edgesched._schema import parse_task
-from edgesched._task import Needs
+from edgesched._spec.schema import parse_task
+from edgesched._spec.task import Needs
 from edgesched_agent.cli.command_task import command_body
 from edgesched_agent.cli.commands.run import command
 from edgesched_agent.cli.exits import Failed
-from tests.harness import COMMAND, clean_environment, wait_for
+from tests.support.harness import COMMAND, clean_environment, wait_for
 
 
 def parsed(words):

@@ -1,6 +1,6 @@
 import json
 
-from tests.harness import clean_environment
+from tests.support.harness import clean_environment
 
 TASK = json.dumps({"id": "theirs", "function": "echo", "args": [{"data": 7}], "needs": {"node": "a"}})
 

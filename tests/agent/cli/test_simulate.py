@@ -10,13 +10,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from edgesched._policy import Account, Forecast, Policy, Power
+from edgesched._spec.policy import Account, Forecast, Policy, Power
 from edgesched_agent.cli.simulation.figures import Waits, figures_of, timeline_of
 from edgesched_agent.cli.simulation.runs_file import runs_csv
-from edgesched_coordinator.sharing.replay import JobRow, Replay, Stretch
-from edgesched_coordinator.sharing.tariffs import Tariffs
-from tests.harness import COMMAND, ROOT, clean_environment
+from edgesched_coordinator.fairshare.engine.replay import JobRow, Replay, Stretch
+from edgesched_coordinator.state.tariffs import Tariffs
 from tests.mesh.test_manual import blocks
+from tests.support.harness import COMMAND, ROOT, clean_environment
 
 HOUR_S = 3600.0
 EVERY = ("p50_s", "p90_s", "max_s")

@@ -3,7 +3,7 @@ import os
 import signal
 import subprocess
 
-from tests.harness import COMMAND, Site, clean_environment
+from tests.support.harness import COMMAND, Site, clean_environment
 
 
 def test_status_shows_devices_and_labels_as_text(agent):

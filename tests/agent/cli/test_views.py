@@ -2,10 +2,10 @@ import logging
 
 import pytest
 
-from edgesched._views import DeviceView, LinkView, NodeView, QueueView, StatusView
+from edgesched._protocol.views import DeviceView, LinkView, NodeView, QueueView, StatusView
 from edgesched_agent.cli import terminal
-from edgesched_agent.cli.agent_log import _OneLine
 from edgesched_agent.cli.views.status import status_lines
+from edgesched_agent.config.log_format import _OneLine
 
 MODEL = "cpu-skylake-avx512-Intel(R) Xeon(R) Platinum 8488C CPU @ 2.40GHz"
 LABEL = "[red]x\x1b]0;title\x07"

@@ -10,16 +10,16 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
-from edgesched._chores import Chores
+from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError
-from edgesched._models import Model, Version
-from edgesched._records import Service
+from edgesched._protocol.records import Service
 from edgesched._routing.outcomes import OutcomeCounter
-from edgesched_agent.broker.passwords import hash_password, verify_password
+from edgesched._spec.models import Model, Version
 from edgesched_agent.http import limits, logins
 from edgesched_agent.http.open_inference import OpenInference
 from edgesched_agent.http.server import serve
-from edgesched_coordinator.registry import Registry
+from edgesched_agent.mqtt.broker.passwords import hash_password, verify_password
+from edgesched_coordinator.cluster.registry import Registry
 
 BODY = b'{"inputs": []}'
 
@@ -34,7 +34,7 @@ def service(name, password):
 
 @asynccontextmanager
 async def serving():
-    registry, events, chores = Registry(), asyncio.Queue(), Chores()
+    registry, events, background = Registry(), asyncio.Queue(), BackgroundTasks()
     add(registry, service("camera", "secret"))
     add(registry, Model("m", (Version(token="t", number=1, files=()),), 1, "t"))
 
@@ -49,12 +49,12 @@ async def serving():
     node = SimpleNamespace(records=SimpleNamespace(registry=registry), router=router)
     with socket.create_server(("127.0.0.1", 0)) as sock:
         url = f"http://127.0.0.1:{sock.getsockname()[1]}"
-        chores.start(serve(sock, OpenInference(node, logins.Logins(registry)).routes()))
+        background.start(serve(sock, OpenInference(node, logins.Logins(registry)).routes()))
         try:
             async with aiohttp.ClientSession(url, headers={"Authorization": "Bearer secret"}) as session:
                 yield session, events
         finally:
-            await chores.close()
+            await background.close()
 
 
 def test_a_client_that_leaves_withdraws_its_request_and_frees_its_room(monkeypatch):

@@ -2,12 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from edgesched._models import Model, Traffic, Version, latency_bucket
-from edgesched._records import OPERATOR_SERVICE
+from edgesched._protocol.records import OPERATOR_SERVICE
+from edgesched._spec.models import Model, Traffic, Version, latency_bucket
 from edgesched_agent.http.metrics.scrape import Scrape
 from edgesched_agent.http.metrics.totals import ACCOUNTS, Totals
-from edgesched_coordinator.registry import Registry
-from edgesched_coordinator.usage.sheets import Line
+from edgesched_coordinator.cluster.registry import Registry
+from edgesched_coordinator.usage.records import Line
 
 
 @pytest.fixture

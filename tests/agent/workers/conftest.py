@@ -5,13 +5,15 @@ import pytest
 import uvloop
 from msgspec import structs
 
-from edgesched._advert import Device
+from edgesched._protocol.advert import Device
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.probe import probe_devices
-from tests.agent.workers import functions
-from tests.agent.workers.rig import Rig
+from tests.support import worker_functions
+from tests.support.runner import Rig
 
-FUNCTIONS = {name: f"{functions.__name__}:{name}" for name in vars(functions) if not name.startswith("_")}
+FUNCTIONS = {
+    name: f"{worker_functions.__name__}:{name}" for name in vars(worker_functions) if not name.startswith("_")
+}
 NO_OPENCL = LocalDevice(Device("a/cpu0", "cpu", "plain", 0))
 
 

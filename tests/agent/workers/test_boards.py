@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from edgesched._task import program_key
+from edgesched._spec.task import program_key
 from edgesched_agent.workers.job import Job
 from edgesched_bitstreams.manifest_file import MANIFEST
-from tests.accelerators import Accelerators, Board, Cpu, pocl_binary
-from tests.agent.workers.rig import Rig, decode, given, kernel, out, value
-from tests.built_kernels import add_binary, fpga_source, job_for, run_job
-from tests.harness import COMMAND, clean_environment
+from tests.support.accelerators import Accelerators, Board, Cpu, pocl_binary
+from tests.support.built_kernels import add_binary, fpga_source, job_for, run_job
+from tests.support.harness import COMMAND, clean_environment
+from tests.support.runner import Rig, decode, given, kernel, out, value
 
 CPU, BOARD = 0, 1
 X = np.arange(100, dtype=np.float32)

@@ -4,8 +4,8 @@ import random
 import pytest
 import uvloop
 
-from edgesched._inbox import LENGTH
-from edgesched_agent.workers.channel import Channel
+from edgesched._transport.framing import LENGTH
+from edgesched_agent.process.channel import Channel
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -4,10 +4,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edgesched import _limits
 from edgesched._sdk.values import dtype_name
-from edgesched._task import Arg
-from tests.agent.workers.rig import as_json, call, given, out, value
+from edgesched._spec import limits
+from edgesched._spec.task import Arg
+from tests.support.runner import as_json, call, given, out, value
 
 KEEP = Arg("out", None, None, keep=True)
 
@@ -108,7 +108,7 @@ def test_printing_and_reading_disturb_nothing(calls):
 
 
 def test_a_function_that_cannot_be_loaded_says_why(new_rig):
-    module = "tests.agent.workers.functions"
+    module = "tests.support.worker_functions"
     rig = new_rig(
         {"absent": "no_such_module:f", "typo": f"{module}:ecko", "number": f"{module}:NOT_CALLABLE"}
     )
@@ -120,8 +120,8 @@ def test_a_function_that_cannot_be_loaded_says_why(new_rig):
 
 
 def test_kept_and_large_outputs_become_files(calls):
-    inline = _limits.INLINE_BYTES
-    fitting = _limits.INLINE_TOTAL_BYTES // inline
+    inline = limits.INLINE_BYTES
+    fitting = limits.INLINE_TOTAL_BYTES // inline
     sizes = [0, 5, inline + 1, *[inline] * fitting, 1]
     task = evaluate("tuple(b'x' * n for n in values[0])", Arg("out", None, None), as_json(sizes), KEEP)
     outputs = calls.run(task).outputs

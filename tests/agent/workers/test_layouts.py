@@ -5,8 +5,8 @@ import pytest
 from pyopencl import cltypes
 
 from edgesched._sdk.values import to_content
-from edgesched._task import Arg
-from tests.agent.workers.rig import Rig, kernel, out
+from edgesched._spec.task import Arg
+from tests.support.runner import Rig, kernel, out
 
 DECLARATIONS = """
 #define MEMBER(type, name) type name;

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from edgesched._task import Arg
-from tests.agent.workers.rig import as_json, given, kernel, out, value
+from edgesched._spec.task import Arg
+from tests.support.runner import as_json, given, kernel, out, value
 
 # One program, because each build takes most of a second.
 SOURCE = f"""

@@ -10,12 +10,12 @@ import psutil
 import pytest
 from msgspec import json, structs
 
-from edgesched._advert import Warm
 from edgesched._errors import Failure
-from edgesched._task import program_key
+from edgesched._protocol.advert import Warm
+from edgesched._spec.task import program_key
 from edgesched_agent.capacity.local_device import OpenCLAddress
 from edgesched_agent.workers.job import Job
-from tests.agent.workers.rig import WAIT_S, as_json, call, given, kernel, out
+from tests.support.runner import WAIT_S, as_json, call, given, kernel, out
 
 SPIN = "__kernel void spin(volatile __global int *x) { while (x[0]) x[1]++; }"
 CANCELLED = Failure("cancelled", "no longer wanted")
@@ -237,7 +237,7 @@ from msgspec import json
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.workers.job import Job
 from edgesched_agent.workers.pool import WorkerPool
-from edgesched._task import Task
+from edgesched._spec.task import Task
 
 async def main(device, pairs):
     pool = WorkerPool([device], {"shell": "os:system"}, Path("spool"), lambda: None)

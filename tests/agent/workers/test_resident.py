@@ -9,16 +9,16 @@ import pytest
 from msgspec.structs import replace
 
 from edgesched._errors import TaskError
-from edgesched._wire import Prefetch, Source
-from edgesched_agent.data import unsaved
-from edgesched_agent.data.visit import STOPPED
+from edgesched._protocol.wire import Prefetch, Source
+from edgesched_agent.runner import writeback
+from edgesched_agent.runner.staging import STOPPED
 from edgesched_agent.workers.worker import Patience
-from tests.accelerators import Accelerators, Board, Gpu
-from tests.agent.workers.rig import Rig, given, kernel, out
-from tests.agent.workers.solo import Solo
 from tests.agent.workers.test_boards import OTHER, PAIR, binary_folder
-from tests.built_kernels import job_for, run_job
-from tests.harness import wait_for
+from tests.support.accelerators import Accelerators, Board, Gpu
+from tests.support.built_kernels import job_for, run_job
+from tests.support.harness import wait_for
+from tests.support.runner import Rig, given, kernel, out
+from tests.support.worker import Solo
 
 GPU, BOARD = 0, 1
 MIB = 1 << 20
@@ -223,14 +223,14 @@ def test_a_retiring_worker_and_a_stopping_agent_save_first(new_solo, driver):
 
 
 def test_recipes_are_bounded_in_depth_number_and_cost(solo, driver, monkeypatch):
-    monkeypatch.setattr(unsaved, "MAX_DEPTH", 2)
+    monkeypatch.setattr(writeback, "MAX_DEPTH", 2)
     links = chain(solo, solo.put(X), 4)
     assert [solo.where(link) for link in links] == ["unsaved", "unsaved", "saved", "unsaved"]
     with monkeypatch.context() as patch:
-        patch.setattr(unsaved, "MAX_RECIPES", 3)
+        patch.setattr(writeback, "MAX_RECIPES", 3)
         assert solo.where(*chain(solo, links[0], 1)) == "saved"
-    monkeypatch.setattr(unsaved, "_DEAR_MS", 0)
-    monkeypatch.setattr(unsaved, "_DEAR_MS_PER_BYTE", 0)
+    monkeypatch.setattr(writeback, "_DEAR_MS", 0)
+    monkeypatch.setattr(writeback, "_DEAR_MS_PER_BYTE", 0)
     assert solo.where(*chain(solo, links[-1], 1)) == "saved"
 
 
@@ -384,7 +384,7 @@ def test_a_board_is_not_reprogrammed_under_a_copy_of_deleted_data(new_solo, driv
     with solo.store.pinned(digest):
         download = solo.call(lambda: [solo.loop.create_task(solo.store.checked_path(digest))])[0]
         solo.until(lambda: files(solo, "spool"))
-        solo.call(solo.store.shelf.discard, kept.ref, digest)
+        solo.call(solo.store.cache.discard, kept.ref, digest)
         solo.run(thrice.task, like=thrice)
         assert np.array_equal(np.fromfile(solo.wait(download), np.float32), 2 * X)
     assert not driver.events("refusal")

@@ -13,11 +13,11 @@ import pytest
 from msgspec import structs
 
 from edgesched._errors import TaskError
-from edgesched._policy import NO_POLICY, Account, Policy
-from edgesched._task import Arg
-from edgesched_agent.users import find_user
+from edgesched._spec.policy import NO_POLICY, Account, Policy
+from edgesched._spec.task import Arg
+from edgesched_agent.process.users import find_user
 from edgesched_agent.workers.messages import Load, Save
-from tests.agent.workers.rig import as_json, call, kernel
+from tests.support.runner import as_json, call, kernel
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can switch user")
 needs_open_libraries = pytest.mark.skipif(
@@ -27,7 +27,7 @@ needs_open_libraries = pytest.mark.skipif(
 # Already imported, for the tests may lie where another user cannot read them.
 FUNCTIONS = {"eval": "builtins:eval", "negate": "numpy:negative"}
 OS = "__import__('os')"
-FILES = "__import__('sys').modules['edgesched_agent.workers.files'].FILES"
+FILES = "__import__('sys').modules['edgesched_agent.child.files'].FILES"
 
 
 def evaluate(expression):

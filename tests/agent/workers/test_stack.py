@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.agent.workers.rig import kernel, out, value
+from tests.support.runner import kernel, out, value
 
 SOURCE = """
 #define KERNEL(name, N) __kernel void name(__global int *o, int pick, long at) { \\

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from edgesched._task import Arg, program_key
+from edgesched._spec.task import Arg, program_key
+from edgesched_agent.drivers.opencl.headers import Headers
 from edgesched_agent.workers.job import Job, Residence
-from edgesched_agent.workers.opencl.headers import Headers
-from tests.agent.workers.rig import decode, kernel, out
-from tests.built_kernels import job_for, run_job
+from tests.support.built_kernels import job_for, run_job
+from tests.support.runner import decode, kernel, out
 
 BODY = "\n__kernel void k(__global int *o) { o[0] = GAIN; }"
 MANIFEST = """

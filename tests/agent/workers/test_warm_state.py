@@ -7,12 +7,12 @@ import sys
 import numpy as np
 import pytest
 
-from tests import models
 from tests.agent.workers.conftest import NO_OPENCL
-from tests.agent.workers.rig import Rig, as_json, call
-from tests.harness import Site
-from tests.mesh.kit import refusal
-from tests.replica_worker import Worker
+from tests.support import models
+from tests.support.harness import Site
+from tests.support.mesh import refusal
+from tests.support.replica_worker import Worker
+from tests.support.runner import Rig, as_json, call
 
 MODULE = """
 import ctypes, decimal, gc, io, locale, math, os, random, resource, signal, socket, sys, tempfile

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 import click
 
-from edgesched_agent.cli.agent_log import name_node, start_logging
-from edgesched_agent.cli.agent_settings import SETTINGS, Setting, resolve
 from edgesched_agent.cli.escaping import without_secrets
 from edgesched_agent.cli.exits import FAILED, Failed
-from edgesched_agent.settings import AgentError
+from edgesched_agent.config.log_format import name_node, start_logging
+from edgesched_agent.config.settings import AgentError
+from edgesched_agent.config.sources import SETTINGS, Setting, resolve
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def command(context: click.Context, /, config: str | None, **flags: object) -> N
     start_logging(log_level, settings.log_format)
     name_node(settings.name)
 
-    from edgesched_agent.daemon import run_agent
+    from edgesched_agent.daemon.main import run_agent
 
     try:
         run_agent(settings)

@@ -2,9 +2,9 @@
 
 import click
 
-from edgesched._present import present
-from edgesched._task import Report
-from edgesched._wire import Cancel
+from edgesched._protocol.wire import Cancel
+from edgesched._spec.results import present
+from edgesched._spec.task import Report
 from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import Failed

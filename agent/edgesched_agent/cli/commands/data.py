@@ -9,22 +9,22 @@ from typing import BinaryIO
 import click
 import msgspec
 
-from edgesched import _values
-from edgesched._data import Holding
-from edgesched._dtypes import without_struct
-from edgesched._fetch import fetch_whole
-from edgesched._records import DEFAULT_ACCOUNT
+from edgesched._protocol.data import Holding
+from edgesched._protocol.records import DEFAULT_ACCOUNT
+from edgesched._protocol.views import DataView
+from edgesched._protocol.wire import DeleteData, ListData, Upload
 from edgesched._sdk import transfers
+from edgesched._spec import values
+from edgesched._spec.dtypes import without_struct
 from edgesched._text import duration_text, size_text
-from edgesched._views import DataView
-from edgesched._wire import DeleteData, ListData, Upload
+from edgesched._transport.blob_fetch import fetch_whole
 from edgesched_agent.cli import completion, files, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import word
-from edgesched_agent.cli.quantities import parse_duration
 from edgesched_agent.cli.table import Cell, Column, table
+from edgesched_agent.config.quantities import parse_duration
 
 _COLUMNS = (
     Column("REF"),
@@ -128,7 +128,7 @@ async def _download(client: Client, ref: str, name: str) -> Holding:
 
 
 def _as_json(value: bytes, ref: str) -> bytes:
-    return msgspec.json.encode(_values.for_json(value, ref)[0]) if _values.is_extended(value) else value
+    return msgspec.json.encode(values.for_json(value, ref)[0]) if values.is_extended(value) else value
 
 
 def _npy_header(holding: Holding) -> bytes:

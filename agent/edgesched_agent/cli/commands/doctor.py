@@ -10,14 +10,14 @@ import click
 from rich.text import Text
 
 from edgesched_agent.cli import exits, terminal
-from edgesched_agent.cli.agent_settings import resolve
 from edgesched_agent.cli.commands.agent import given_flags, setting_options
 from edgesched_agent.cli.escaping import without_secrets
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import json_option
-from edgesched_agent.doctor.finding import Finding
-from edgesched_agent.installer import layout
-from edgesched_agent.settings import Settings
+from edgesched_agent.config.settings import Settings
+from edgesched_agent.config.sources import resolve
+from edgesched_agent.ops.doctor.finding import Finding
+from edgesched_agent.ops.install import layout
 
 _STYLES = {"ok": "green", "warning": "yellow", "failure": "bold red"}
 _INDENT = 21
@@ -56,7 +56,7 @@ def command(context: click.Context, /, config: str | None, as_json: bool, **flag
 
 
 def _examine(settings: Settings) -> list[Finding]:
-    from edgesched_agent.doctor.examination import examine
+    from edgesched_agent.ops.doctor.checks import examine
 
     logging.disable()  # what the parts would log is among the findings
     environment = dict(os.environ)

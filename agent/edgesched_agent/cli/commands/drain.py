@@ -6,9 +6,9 @@ import time
 
 import click
 
+from edgesched._protocol.views import DataView, NodeView, StatusView
+from edgesched._protocol.wire import GetStatus, ListData, SetDrain
 from edgesched._sdk.connection import Connection
-from edgesched._views import DataView, NodeView, StatusView
-from edgesched._wire import GetStatus, ListData, SetDrain
 from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import Failed

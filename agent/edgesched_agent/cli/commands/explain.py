@@ -2,8 +2,8 @@
 
 import click
 
-from edgesched._views import Explanation
-from edgesched._wire import Explain
+from edgesched._protocol.views import Explanation
+from edgesched._protocol.wire import Explain
 from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.options import word

@@ -2,7 +2,7 @@
 
 import click
 
-from edgesched._wire import ForgetNode
+from edgesched._protocol.wire import ForgetNode
 from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.options import word

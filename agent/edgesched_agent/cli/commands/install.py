@@ -8,14 +8,14 @@ from typing import Any
 import click
 
 from edgesched._errors import Unreachable
-from edgesched._views import StatusView
-from edgesched._wire import GetStatus
+from edgesched._protocol.views import StatusView
+from edgesched._protocol.wire import GetStatus
 from edgesched_agent.cli.client import Client
 from edgesched_agent.cli.commands.agent import command as agent
 from edgesched_agent.cli.terminal import remark, say
-from edgesched_agent.installer import steps
-from edgesched_agent.installer.box import Box
-from edgesched_agent.installer.config import Configured, configure
+from edgesched_agent.ops.install import steps
+from edgesched_agent.ops.install.config import Configured, configure
+from edgesched_agent.ops.install.system import System
 
 _JOIN_S = 5.0
 
@@ -37,7 +37,7 @@ def command(
     if flags["token"] not in (None, "-"):
         remark("warning: --token shows in process lists and sudo's log; --token-file - reads it from stdin")
     flags["state_dir"] = flags["state_dir"] or context.find_root().params["state_dir"]
-    box = Box(root, dry_run=dry_run)
+    box = System(root, dry_run=dry_run)
     configured = configure(box, flags, os.environ, config)
     steps.install(box, configured)
     if dry_run:

@@ -8,14 +8,14 @@ from typing import Literal
 import click
 from msgspec import Struct, structs
 
-from edgesched._library import Kernel
+from edgesched._protocol.kernels import Kernel
 from edgesched._text import quoted, suggestion
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.exits import BadInput, Failed
 from edgesched_agent.cli.interrupts import run_interruptibly
-from edgesched_agent.cli.kernel_trial import Trial
+from edgesched_agent.cli.kernel_selftest import Trial
 from edgesched_agent.cli.options import json_option
 from edgesched_agent.cli.table import Column, table
 from edgesched_agent.workers.pool import WorkerPool

@@ -5,9 +5,9 @@ import os
 
 import click
 
-from edgesched_agent.cli.agent_settings import SETTINGS, resolve
 from edgesched_agent.cli.exits import BadInput, Failed
-from edgesched_agent.settings import AgentError
+from edgesched_agent.config.settings import AgentError
+from edgesched_agent.config.sources import SETTINGS, resolve
 
 _OPTIONS = [
     click.Option([setting.flag], metavar=setting.metavar, help=setting.help)
@@ -25,8 +25,8 @@ def command(context: click.Context, /, config: str | None, abandon: bool, **flag
 
     Then start every agent without --etcd.
     """
-    from edgesched_agent.etcd.departure import leave_etcd
-    from edgesched_agent.identity import claim_folder
+    from edgesched_agent.cluster.etcd.export import leave_etcd
+    from edgesched_agent.storage.identity import claim_folder
 
     flags["state_dir"] = flags["state_dir"] or context.find_root().params["state_dir"]
     settings, _ = resolve(flags, os.environ, config)

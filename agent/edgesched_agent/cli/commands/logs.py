@@ -5,10 +5,10 @@ import click
 from edgesched._sdk.logs import LogReader
 from edgesched_agent.cli import completion
 from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.command_output import CommandOutput
 from edgesched_agent.cli.exits import Failed
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import word
-from edgesched_agent.cli.transcript import Transcript
 
 
 @click.command("logs")
@@ -21,7 +21,7 @@ def command(client: Client, task_id: str, follow: bool, rank: int | None) -> Non
 
     All its attempts come in order. Its stdout goes to stdout, and its stderr to stderr.
     """
-    transcript = Transcript(task_id, all_ranks=rank is None, narrate=False, as_json=client.as_json)
+    transcript = CommandOutput(task_id, all_ranks=rank is None, narrate=False, as_json=client.as_json)
 
     async def show() -> None:
         async with client.connect() as connection:

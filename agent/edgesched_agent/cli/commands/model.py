@@ -4,19 +4,19 @@ from functools import partial
 
 import click
 
-from edgesched import _limits
-from edgesched._schema import new_id
+from edgesched._protocol.views import ModelView
+from edgesched._protocol.wire import ListModels, RemoveModel, RollBackModel
 from edgesched._sdk.deploy import deploy as deploy_model
+from edgesched._spec import limits
+from edgesched._spec.schema import new_id
 from edgesched._text import NAME_RULE, is_name
-from edgesched._views import ModelView
-from edgesched._wire import ListModels, RemoveModel, RollBackModel
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import checked, word
-from edgesched_agent.cli.setting_values import parse_labels
 from edgesched_agent.cli.views.models import deployed_lines, list_lines
+from edgesched_agent.config.values import parse_labels
 
 
 @click.group("model")
@@ -30,7 +30,7 @@ def command() -> None:
 @click.option(
     "--replicas",
     metavar="N",
-    type=click.IntRange(1, _limits.REPLICAS),
+    type=click.IntRange(1, limits.REPLICAS),
     help="Default: 2, or 1 where only one node can run it.",
 )
 @click.option("--pre", metavar="FUNCTION", type=word, help="Turns raw bytes into the model's inputs.")

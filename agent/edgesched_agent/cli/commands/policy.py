@@ -4,13 +4,13 @@ import time
 
 import click
 
-from edgesched._usage import PolicyView
-from edgesched._wire import ApplyPolicy, GetPolicy
+from edgesched._protocol.usage import PolicyView
+from edgesched._protocol.wire import ApplyPolicy, GetPolicy
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.policy_file import read_policy
-from edgesched_agent.cli.policy_text import policy_document, policy_toml
-from edgesched_agent.cli.simulation.doubts import forecast_doubts, policy_doubts
+from edgesched_agent.cli.simulation.warnings import forecast_doubts, policy_doubts
+from edgesched_agent.config.policy.reader import read_policy
+from edgesched_agent.config.policy.writer import policy_document, policy_toml
 
 
 @click.group("policy")

@@ -10,22 +10,22 @@ import click
 import msgspec
 
 from edgesched._errors import TaskError, Unreachable, error_of, failure_of
-from edgesched._present import present
-from edgesched._schema import new_id, parse_task, readable_id
+from edgesched._protocol.wire import Cancel, Describe, Ended, Reply, Submit
 from edgesched._sdk import transfers
 from edgesched._sdk.connection import OUTAGE_S, Connection
 from edgesched._sdk.logs import LogReader
-from edgesched._task import REPEATED, Report, Task
-from edgesched._wire import Cancel, Describe, Ended, Reply, Submit
+from edgesched._spec.results import present
+from edgesched._spec.schema import new_id, parse_task, readable_id
+from edgesched._spec.task import REPEATED, Report, Task
 from edgesched_agent.cli import exits, terminal
+from edgesched_agent.cli.account_warning import warn_if_unlisted
 from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.command_output import CommandOutput
 from edgesched_agent.cli.command_task import command_body, command_options, given
 from edgesched_agent.cli.interrupts import run_interruptibly
-from edgesched_agent.cli.quantities import parse_duration
 from edgesched_agent.cli.task_file import read_task
-from edgesched_agent.cli.transcript import Transcript
-from edgesched_agent.cli.unlisted import warn_if_unlisted
 from edgesched_agent.cli.views.report import report_lines
+from edgesched_agent.config.quantities import parse_duration
 
 _ASK_EVERY_S = 1.0
 _Answer = asyncio.Future[Ended | Reply | Exception]
@@ -43,7 +43,7 @@ class _Run(click.Command):
 
 def _print_schema(context: click.Context, _: click.Parameter, asked: bool) -> None:
     if asked and not context.resilient_parsing:
-        from edgesched._json_schema import task_schema
+        from edgesched._spec.json_schema import task_schema
 
         print(msgspec.json.format(msgspec.json.encode(task_schema())).decode())
         context.exit()
@@ -164,7 +164,7 @@ async def _stream(
 ) -> Report:
     """As `_wait` for a task that was accepted, and shows the command's output meanwhile."""
     task_id = str(report.id)
-    transcript = Transcript(task_id, all_ranks=True, narrate=narrate)
+    transcript = CommandOutput(task_id, all_ranks=True, narrate=narrate)
     try:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):

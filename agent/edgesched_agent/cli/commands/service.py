@@ -8,22 +8,22 @@ import click
 import msgspec
 from rich.text import Text
 
-from edgesched._addresses import is_loopback, split_address
-from edgesched._records import DEFAULT_ACCOUNT, Right, Service
+from edgesched._protocol.records import DEFAULT_ACCOUNT, Right, Service
+from edgesched._protocol.views import ServiceView, StatusView
+from edgesched._protocol.wire import AddService, GetStatus, ListServices, RevokeService
 from edgesched._text import NAME_RULE, is_account, is_name, quoted, suggestion
-from edgesched._views import ServiceView, StatusView
-from edgesched._wire import AddService, GetStatus, ListServices, RevokeService
-from edgesched_agent.broker.rules import emqx_acl, mosquitto_acl
+from edgesched._transport.addresses import is_loopback, split_address
 from edgesched_agent.cli import terminal
+from edgesched_agent.cli.account_warning import warn_if_unlisted
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.identity import read_token
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import checked, word
-from edgesched_agent.cli.setting_values import as_broker
 from edgesched_agent.cli.table import Cell, Column, table
-from edgesched_agent.cli.unlisted import warn_if_unlisted
-from edgesched_agent.settings import Server
+from edgesched_agent.config.settings import Server
+from edgesched_agent.config.values import as_broker
+from edgesched_agent.mqtt.broker.rules import emqx_acl, mosquitto_acl
 
 _RIGHTS: tuple[Right, ...] = get_args(Right)
 _COLUMNS = (Column("SERVICE"), Column("ACCOUNT"), Column("ALLOW"), Column("STATE"))
@@ -57,8 +57,8 @@ def add(client: Client, name: str, account: str, allow: tuple[str, ...]) -> None
 
     Run this on a node: it needs the join token in the state folder.
     """
-    from edgesched._mint import mint
-    from edgesched_agent.broker.passwords import hash_password
+    from edgesched._security.certificates import mint
+    from edgesched_agent.mqtt.broker.passwords import hash_password
 
     rights = _rights(allow)
     target = client.target()

@@ -11,25 +11,25 @@ from pathlib import Path
 
 import click
 
-from edgesched._policy import Policy
+from edgesched._spec.policy import Policy
 from edgesched_agent.cli import files, terminal
 from edgesched_agent.cli.escaping import printable
 from edgesched_agent.cli.exits import BadInput
-from edgesched_agent.cli.forecast_times import UNIX_TIME_S
 from edgesched_agent.cli.options import json_option
-from edgesched_agent.cli.policy_file import PolicyFile, read_policy
-from edgesched_agent.cli.quantities import parse_duration
-from edgesched_agent.cli.sheets import some
-from edgesched_agent.cli.simulation.doubts import doubts, forecast_doubts
 from edgesched_agent.cli.simulation.figures import figures_of, timeline_of
-from edgesched_agent.cli.simulation.lists import Warn, read_jobs, read_nodes
+from edgesched_agent.cli.simulation.inputs import Warn, read_jobs, read_nodes
 from edgesched_agent.cli.simulation.plots import COLOURS
 from edgesched_agent.cli.simulation.report import report_html
 from edgesched_agent.cli.simulation.runs_file import runs_csv
+from edgesched_agent.cli.simulation.warnings import doubts, forecast_doubts
 from edgesched_agent.cli.views.comparison import comparison_lines
 from edgesched_agent.cli.views.simulation import summary_lines
-from edgesched_coordinator.sharing.replay import JobRow, NodeRow, Replay, replay
-from edgesched_coordinator.sharing.tariffs import Tariffs
+from edgesched_agent.config.csv_files import some
+from edgesched_agent.config.policy.forecast_times import UNIX_TIME_S
+from edgesched_agent.config.policy.reader import PolicyFile, read_policy
+from edgesched_agent.config.quantities import parse_duration
+from edgesched_coordinator.fairshare.engine.replay import JobRow, NodeRow, Replay, replay
+from edgesched_coordinator.state.tariffs import Tariffs
 
 _MOST_POLICIES = len(COLOURS)
 

@@ -10,8 +10,8 @@ import click
 from rich.text import Text
 
 from edgesched._errors import Unreachable
-from edgesched._views import StatusView
-from edgesched._wire import GetStatus
+from edgesched._protocol.views import StatusView
+from edgesched._protocol.wire import GetStatus
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.interrupts import run_interruptibly

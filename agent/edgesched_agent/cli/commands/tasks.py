@@ -2,14 +2,14 @@
 
 import click
 
-from edgesched._records import OPERATOR
+from edgesched._protocol.records import OPERATOR
+from edgesched._protocol.views import TaskView
+from edgesched._protocol.wire import ListTasks
 from edgesched._text import duration_text
-from edgesched._views import TaskView
-from edgesched._wire import ListTasks
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.quantities import ms_text
 from edgesched_agent.cli.table import Cell, Column, table
+from edgesched_agent.config.quantities import ms_text
 
 _DEVICES_SHOWN = 16
 _COLUMNS = (

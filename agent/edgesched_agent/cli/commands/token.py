@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from edgesched._state import local_state_dir
+from edgesched._state_dir import local_state_dir
 from edgesched_agent.cli.identity import read_token
 from edgesched_agent.cli.options import json_option, state_dir_option
 

@@ -2,8 +2,8 @@
 
 import click
 
-from edgesched._views import StatusView
-from edgesched._wire import GetStatus, SetDrain
+from edgesched._protocol.views import StatusView
+from edgesched._protocol.wire import GetStatus, SetDrain
 from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.options import word

@@ -3,8 +3,8 @@
 import click
 
 from edgesched_agent.cli.terminal import say
-from edgesched_agent.installer import layout, steps
-from edgesched_agent.installer.box import Box
+from edgesched_agent.ops.install import layout, steps
+from edgesched_agent.ops.install.system import System
 
 
 @click.command("uninstall")
@@ -13,7 +13,7 @@ from edgesched_agent.installer.box import Box
 @click.option("--root", metavar="DIR", type=click.Path(file_okay=False), help="Remove from below DIR.")
 def command(purge: bool, dry_run: bool, root: str | None) -> None:
     """Stop and remove the systemd service. The settings and the data stay."""
-    box = Box(root, dry_run=dry_run)
+    box = System(root, dry_run=dry_run)
     was_installed = box.path(layout.UNIT).exists()
     state_dir = steps.uninstall(box, purge=purge)
     if not was_installed:

@@ -4,9 +4,9 @@ import time
 
 import click
 
+from edgesched._protocol.usage import PolicyView, UsageView
+from edgesched._protocol.wire import GetPolicy, GetUsage
 from edgesched._text import NAME_RULE, is_account
-from edgesched._usage import PolicyView, UsageView
-from edgesched._wire import GetPolicy, GetUsage
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.exits import BadInput

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from edgesched._token import new_token
-from edgesched_agent import children
+from edgesched._security.token import new_token
 from edgesched_agent.cli.exits import Failed
+from edgesched_agent.process import children
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LOG_LINES = 12

@@ -8,15 +8,15 @@ import numpy as np
 from rich.text import Text
 
 import edgesched
+from edgesched._protocol.views import Explanation, StatusView
 from edgesched._text import size_text
-from edgesched._views import Explanation, StatusView
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.demo import picture
 from edgesched_agent.cli.demo.agents import Agents, running_agents
 from edgesched_agent.cli.exits import Failed
-from edgesched_agent.cli.quantities import ms_text
 from edgesched_agent.cli.views.explanation import explanation_lines
 from edgesched_agent.cli.views.status import status_lines
+from edgesched_agent.config.quantities import ms_text
 
 _NAMES = ("alpha", "bravo", "charlie")
 _LIMIT_S = 90.0  # for a slow board with a cold disk

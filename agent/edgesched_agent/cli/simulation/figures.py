@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from edgesched._policy import HOUR_S, Policy
-from edgesched._records import DEFAULT_ACCOUNT
-from edgesched._usage import AccountUsage
+from edgesched._protocol.records import DEFAULT_ACCOUNT
+from edgesched._protocol.usage import AccountUsage
+from edgesched._spec.policy import HOUR_S, Policy
 from edgesched_agent.cli.simulation.load import Load
-from edgesched_coordinator.sharing.accounts import Accounts, Branch
-from edgesched_coordinator.sharing.replay import JobRow, Replay, Stretch, is_debug
-from edgesched_coordinator.sharing.tariffs import Tariffs
+from edgesched_coordinator.fairshare.engine.accounts import Accounts, Branch
+from edgesched_coordinator.fairshare.engine.replay import JobRow, Replay, Stretch, is_debug
+from edgesched_coordinator.state.tariffs import Tariffs
 
 _UNLISTED = "(unlisted)"
 _PERIODS = 240  # of a timeline

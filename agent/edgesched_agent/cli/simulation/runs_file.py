@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from edgesched_agent.cli.escaping import printable
-from edgesched_coordinator.sharing.replay import Stretch
+from edgesched_coordinator.fairshare.engine.replay import Stretch
 
 _FORMULA = re.compile(r"[=+@-](?![0-9]+\Z)")
 

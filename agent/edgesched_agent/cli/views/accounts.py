@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from edgesched._usage import AccountUsage
+from edgesched._protocol.usage import AccountUsage
 from edgesched_agent.cli.terminal import plain
 
 _BAR_CELLS = 10

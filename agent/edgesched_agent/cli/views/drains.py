@@ -1,7 +1,7 @@
 """Why a node is draining, and how far that has come."""
 
+from edgesched._protocol.views import DrainView, NodeView
 from edgesched._text import duration_text
-from edgesched._views import DrainView, NodeView
 
 
 def drain_lines(node: NodeView) -> list[str]:

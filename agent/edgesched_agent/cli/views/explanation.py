@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from edgesched._views import CandidateView, Exclusion, Explanation
+from edgesched._protocol.views import CandidateView, Exclusion, Explanation
 from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.terminal import plain, plain_lines, prose, state_text
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 from rich.text import Text
 
+from edgesched._protocol.views import KernelView, VariantView
 from edgesched._text import size_text
-from edgesched._views import KernelView, VariantView
 from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.terminal import plain
 from edgesched_bitstreams.binaries import Binary

@@ -2,11 +2,11 @@
 
 from rich.text import Text
 
-from edgesched._models import Port
-from edgesched._views import ModelView, ReplicaView
-from edgesched_agent.cli.quantities import counted_text, ms_text
+from edgesched._protocol.views import ModelView, ReplicaView
+from edgesched._spec.models import Port
 from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.terminal import plain, prose, state_text
+from edgesched_agent.config.quantities import counted_text, ms_text
 
 _FIGURES = tuple(Column(title, right=True) for title in ("RATE", "P50", "P99"))
 _MODELS = (

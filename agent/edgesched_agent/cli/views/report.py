@@ -3,12 +3,12 @@
 import msgspec
 from rich.text import Text
 
-from edgesched import _dtypes, _values
 from edgesched._errors import TaskError
-from edgesched._task import Output, Report
+from edgesched._spec import dtypes, values
+from edgesched._spec.task import Output, Report
 from edgesched._text import size_text
-from edgesched_agent.cli.quantities import ms_text
 from edgesched_agent.cli.terminal import plain, state_text
+from edgesched_agent.config.quantities import ms_text
 
 _NUMBERS_SHOWN = 8
 _CHARACTERS_SHOWN = 200
@@ -29,7 +29,7 @@ def report_lines(report: Report) -> list[Text]:
         timings = msgspec.structs.asdict(report.timings_ms)
         lines.append(Text(", ".join(f"{name} {ms_text(ms)}" for name, ms in timings.items()), "dim"))
     for index, output in enumerate(report.outputs):
-        dtype, shape = output.tensor or _dtypes.without_struct(output.dtype, output.shape)
+        dtype, shape = output.tensor or dtypes.without_struct(output.dtype, output.shape)
         kind = dtype + ("" if dtype == "json" else str(list(shape)))
         label = f"output {index}" + ("" if output.name is None else f" ({output.name})")
         lines.append(Text.assemble(plain(f"{label}: ", "bold"), plain(f"{kind} = {_content(output)}")))
@@ -40,20 +40,20 @@ def _content(output: Output) -> str:
     if output.data is None:
         if output.kept:
             return f"kept as {output.ref}"
-        size = size_text(_dtypes.size_bytes(output.dtype, output.shape))
+        size = size_text(dtypes.size_bytes(output.dtype, output.shape))
         return f"{size}, for `edgesched data get {output.ref} FILE`"
-    if output.dtype == "json" and _values.is_extended(output.data):
+    if output.dtype == "json" and values.is_extended(output.data):
         try:
-            text = repr(_values.decode(output.data, listed=True))
+            text = repr(values.decode(output.data, listed=True))
         except ValueError:  # an integer with too many digits, or an array with too many rows
             return "too long to show"
         return text[:_CHARACTERS_SHOWN] + " ..." * (len(text) > _CHARACTERS_SHOWN)
-    if output.dtype not in _dtypes.NUMERIC:
+    if output.dtype not in dtypes.NUMERIC:
         start = output.data[:_CHARACTERS_SHOWN]
         text = start.decode(errors="ignore") if output.dtype == "json" else repr(start)
         return text + " ..." * (len(output.data) > len(start))
-    start = output.data[: _NUMBERS_SHOWN * _dtypes.ITEM_BYTES[output.dtype]]
-    numbers = [_number(number, output.dtype) for number in _dtypes.unpack(output.dtype, start)]
+    start = output.data[: _NUMBERS_SHOWN * dtypes.ITEM_BYTES[output.dtype]]
+    numbers = [_number(number, output.dtype) for number in dtypes.unpack(output.dtype, start)]
     if output.dtype.startswith("complex"):
         numbers = [
             f"({real}, {imaginary})" for real, imaginary in zip(numbers[::2], numbers[1::2], strict=True)
@@ -71,6 +71,6 @@ def _number(number: object, dtype: str) -> str:
 
 def _reads_as(text: str, number: float, dtype: str) -> bool:
     try:
-        return _dtypes.pack(dtype, [float(text)], "") == _dtypes.pack(dtype, [number], "")
+        return dtypes.pack(dtype, [float(text)], "") == dtypes.pack(dtype, [number], "")
     except TaskError:  # rounded past the largest
         return False

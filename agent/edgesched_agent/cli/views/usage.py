@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from rich.text import Text
 
-from edgesched._usage import MeteredUsage, UsageView
+from edgesched._protocol.usage import MeteredUsage, UsageView
 from edgesched_agent.cli.periods import time_text
 from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.terminal import plain, prose

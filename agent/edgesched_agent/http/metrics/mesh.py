@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from edgesched._overview import Budget, Overview
-from edgesched._views import ModelView, StatusView
+from edgesched._protocol.overview import Budget, Overview
+from edgesched._protocol.views import ModelView, StatusView
 from edgesched_agent.http.metrics.scrape import Scrape, scaled
 
 _STATES = ("ready", "draining", "drained", "down")

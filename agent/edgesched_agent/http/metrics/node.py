@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from functools import partial
 
-from edgesched._advert import Advert, Device, DeviceLoad, DeviceState
+from edgesched._protocol.advert import Advert, Device, DeviceLoad, DeviceState
+from edgesched_agent.cluster.node import Node
 from edgesched_agent.http.metrics.scrape import Scrape, scaled
-from edgesched_agent.node import Node
 
 
 def add_node(scrape: Scrape, node: Node) -> None:

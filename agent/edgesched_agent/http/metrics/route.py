@@ -7,13 +7,13 @@ from prometheus_client import ProcessCollector
 from prometheus_client.exposition import generate_latest
 
 from edgesched._errors import TaskError
-from edgesched._overview import Overview
+from edgesched._protocol.overview import Overview
+from edgesched_agent.cluster.node import Node
 from edgesched_agent.http.metrics.mesh import add_mesh
 from edgesched_agent.http.metrics.node import add_node
 from edgesched_agent.http.metrics.scrape import Scrape
 from edgesched_agent.http.metrics.totals import Totals
 from edgesched_agent.http.viewers import Viewers
-from edgesched_agent.node import Node
 
 _HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8", "Cache-Control": "no-store"}
 

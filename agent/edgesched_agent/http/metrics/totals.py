@@ -11,11 +11,11 @@ from itertools import accumulate
 
 from prometheus_client.utils import floatToGoString
 
-from edgesched._models import Model, Traffic, bucket_ms
-from edgesched._records import Service
+from edgesched._protocol.records import Service
+from edgesched._spec.models import Model, Traffic, bucket_ms
+from edgesched_agent.cluster.node import Node
 from edgesched_agent.http.metrics.scrape import Scrape
-from edgesched_agent.node import Node
-from edgesched_coordinator.usage.sheets import Line
+from edgesched_coordinator.usage.records import Line
 
 ACCOUNTS = 100  # a task may name any account within its service's
 _OTHERS = "(other)"

@@ -1,0 +1,1 @@
+"""Code that runs inside worker processes, whatever their kind of task."""

@@ -1,0 +1,115 @@
+"""A worker's main program: read a job, run it, answer."""
+
+import contextlib
+import pkgutil
+import socket
+import threading
+import traceback
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from msgspec import msgpack
+
+from edgesched._errors import Failure, TaskError, failure_of
+from edgesched_agent.child.files import FILES
+from edgesched_agent.child.startup import exit_after, receiver, sendable, start, switch_user
+from edgesched_agent.workers.executors import EXECUTORS, Executor, NoRoom, Program, RunsInProcess, Spoiled
+from edgesched_agent.workers.job import Job, Outcome
+from edgesched_agent.workers.messages import (
+    Building,
+    Built,
+    Errand,
+    Reply,
+    Request,
+    Setup,
+    frame,
+    job_prefix,
+)
+
+
+class _Server:
+    def __init__(self, sockets: list[socket.socket]) -> None:
+        self._send = sockets[0].sendall
+        self._receive = receiver(sockets[0])
+        self._setup = msgpack.decode(self._receive(), type=Setup)
+        self._executor: Executor | None = None
+        self._in_process: RunsInProcess | None = None
+        self._programs: OrderedDict[str, Program] = OrderedDict()
+        if self._setup.user:
+            FILES.fd_broker = sockets[-1]
+        if self._setup.keeps_data:
+            threading.Thread(target=exit_after, args=[lambda: _run_errands(sockets[1])]).start()
+
+    def serve(self) -> None:
+        decode = msgpack.Decoder(Request).decode
+        while True:
+            self._send(frame(self._answer(decode(self._receive()))))
+            if self._in_process:
+                self._in_process.restore()
+
+    def _answer(self, request: Request) -> Reply:
+        if self._in_process and not self._in_process.is_current():
+            return Reply(Outcome(), spoiled=True, is_stale=True)
+        job = request.job
+        spoiled = no_room = False
+        try:
+            if (program := self._programs.get(job.program)) is None:
+                program = self._load(job)
+            self._programs.move_to_end(job.program)
+            return Reply(program.run(job, job_prefix(self._setup.spool_prefix, request.serial)))
+        except NoRoom as error:
+            failure, spoiled, no_room = failure_of(error), error.spoiled, True
+        except TaskError as error:
+            failure, spoiled = failure_of(error), isinstance(error, Spoiled)
+        except MemoryError:
+            failure, spoiled = Failure("too_large", "the worker ran out of memory"), True
+        except Exception as error:  # noqa: BLE001
+            traceback.print_exc()
+            failure, spoiled = Failure("crashed", f"the worker failed: {type(error).__name__}: {error}"), True
+        return Reply(Outcome(failure=sendable(failure), no_room=no_room), spoiled)
+
+    def _load(self, job: Job) -> Program:
+        self._send(frame(Building()))
+        try:
+            if self._executor is None:
+                executor_class = pkgutil.resolve_name(EXECUTORS[self._setup.kind].path)
+                if self._setup.user:  # before the driver, or any code of the account's, is loaded
+                    switch_user(self._setup.user)
+                self._executor = executor_class(self._setup, self._warmup)
+                self._in_process = self._executor if isinstance(self._executor, RunsInProcess) else None
+            if self._setup.drives_board:
+                self._programs.clear()
+            program = self._programs[job.program] = self._executor.load(job)
+            if len(self._programs) > self._setup.max_programs:
+                self._programs.popitem(last=False)
+        finally:
+            self._send(frame(Built(frozenset(self._programs))))
+        return program
+
+    @contextlib.contextmanager
+    def _warmup(self, *, launched: bool = False) -> Iterator[None]:
+        self._send(frame(Building(launched)))
+        try:
+            yield
+        finally:
+            self._send(frame(Built()))
+
+
+def _run_errands(connection: socket.socket) -> None:
+    receive, decode = receiver(connection), msgpack.Decoder(Errand).decode
+    while True:
+        errand = decode(receive())
+        from edgesched_agent.drivers.opencl.resident_buffers import (
+            HELD,  # by now the main thread has loaded the driver
+        )
+
+        connection.sendall(frame(HELD.do(errand)))
+
+
+def main() -> None:
+    sockets = start()
+    exit_after(lambda: _Server(sockets).serve())
+
+
+if __name__ == "__main__":
+    main()

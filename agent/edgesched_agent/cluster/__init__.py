@@ -1,0 +1,1 @@
+"""This node's place in the mesh: the election, membership, and leading."""

@@ -1,0 +1,188 @@
+"""The right to coordinate: one key that lives as long as a lease, and the writes that depend on it."""
+
+import asyncio
+import contextlib
+import struct
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+from aetcd import rpc
+
+from edgesched._protocol.wire import Addresses
+from edgesched._spec import limits
+from edgesched_agent.cluster.etcd.client import ANSWER_S, EtcdClient, EtcdError, Unavailable
+from edgesched_agent.config.settings import AgentError
+
+FORMAT = 1
+TTL_S = 4
+_RENEW_S = 0.5
+_RETRY_S = 0.1
+_WRITE_PATIENCE_S = 10.0
+_COMPACT_BYTES = 128 * limits.MIB
+_OPERATION_BYTES = 256  # about what etcd's history spends on one, beside its key and value
+_HEAD = struct.Struct(">QQdQ")
+
+
+class Deposed(Exception):
+    pass
+
+
+class Claimant(msgspec.Struct, frozen=True):
+    name: str
+    boot: str
+    addresses: Addresses
+
+
+class _Head(NamedTuple):
+    """Replaced by each write. Packed, a later one is the greater."""
+
+    epoch: int = 0
+    writes: int = 0
+    clock_s: float = 0.0
+    written_bytes: int = 0
+
+
+def put(key: bytes, value: bytes, lease: int = 0) -> Any:
+    return rpc.RequestOp(request_put=rpc.PutRequest(key=key, value=value, lease=lease))
+
+
+def delete(key: bytes, end: bytes = b"") -> Any:
+    return rpc.RequestOp(request_delete_range=rpc.DeleteRangeRequest(key=key, range_end=end))
+
+
+def _get(key: bytes) -> Any:
+    return rpc.RequestOp(request_range=rpc.RangeRequest(key=key))
+
+
+class Seat:
+    """What etcd says of one mesh's coordinator."""
+
+    def __init__(self, cluster: EtcdClient, fingerprint: str) -> None:
+        self.cluster = cluster
+        self.prefix = f"/edgesched/{fingerprint}/".encode()
+        self.key, self.head_key, self.format_key = (
+            self.prefix + name for name in (b"coordinator", b"head", b"format")
+        )
+        self.is_new = True  # etcd has nothing of this mesh
+        self._head, self._head_revision = _Head(), 0
+
+    async def look(self) -> Claimant | None:
+        """Raises AgentError if the keys are not ones that this release can read."""
+        answer = await self.cluster.transact([], [_get(self.format_key), _get(self.key), _get(self.head_key)])
+        version, holder, head = (next(iter(one.response_range.kvs), None) for one in answer.responses)
+        where = f"the keys under {self.prefix.decode()} in etcd"
+        try:
+            if version and (found := int(version.value)) > FORMAT:
+                raise AgentError(
+                    f"{where} have format {found}, from a newer edgesched; this one reads {FORMAT}"
+                )
+            self.is_new = version is None
+            self._head = _Head(*_HEAD.unpack(head.value)) if head else _Head()
+            self._head_revision = head.mod_revision if head else 0
+            return msgspec.json.decode(holder.value, type=Claimant) if holder else None
+        except (ValueError, struct.error, msgspec.DecodeError) as error:
+            raise AgentError(f"{where} were changed by something else: {error}") from None
+
+    async def claim(self, claimant: Claimant, epoch_seen: int) -> "Lease | None":
+        """After a `look` that found no one. None if another was quicker."""
+        head = self._head._replace(epoch=max(self._head.epoch, epoch_seen) + 1, writes=0)
+        number = await self.cluster.grant(TTL_S)
+        answer = await self.cluster.transact(
+            [
+                rpc.Compare(key=self.key, target=rpc.Compare.CREATE, create_revision=0),
+                rpc.Compare(key=self.head_key, target=rpc.Compare.MOD, mod_revision=self._head_revision),
+            ],
+            [
+                put(self.key, msgspec.json.encode(claimant), number),
+                put(self.head_key, _HEAD.pack(*head)),
+                put(self.format_key, b"%d" % FORMAT),
+            ],
+        )
+        return Lease(self, number, answer.header.revision, head) if answer.succeeded else None
+
+
+class Lease:
+    """Safety rests on etcd's check of each write, and on no clock: it may lapse unnoticed."""
+
+    def __init__(self, seat: Seat, number: int, revision: int, head: _Head) -> None:
+        self.seat = seat
+        self.epoch = head.epoch
+        self._cluster = seat.cluster
+        self._number = number
+        self._head = head
+        self._clock_offset_s = head.clock_s - time.monotonic()
+        self._is_ours = rpc.Compare(key=seat.key, target=rpc.Compare.CREATE, create_revision=revision)
+        self._revision = self._mark = revision
+        self._compacted = head.written_bytes // _COMPACT_BYTES
+
+    def clock_s(self) -> float:
+        """Counts only the time that the mesh has had a coordinator, so no wall clock is trusted."""
+        return time.monotonic() + self._clock_offset_s
+
+    async def keep(self, claimant: Callable[[], Claimant], warn: Callable[[str | None], None]) -> None:
+        """Renews it, and keeps the holder's addresses current. Ends only by raising Deposed."""
+        renewed_at, told = time.monotonic(), claimant()
+        while True:
+            began, current = time.monotonic(), claimant()
+            tell = [put(self.seat.key, msgspec.json.encode(current), self._number)] if current != told else []
+            try:
+                await self._transact([], tell)  # first, since a failed stream hides its cause
+                await self._cluster.renew(self._number)
+            except EtcdError as error:
+                warn(str(error))
+                if time.monotonic() >= renewed_at + TTL_S:
+                    raise Deposed(str(error)) from None
+                await asyncio.sleep(_RETRY_S)
+            else:
+                renewed_at, told = began, current
+                warn(None)
+                await asyncio.sleep(_RENEW_S)
+
+    async def confirm(self) -> None:
+        """Returns once a quorum has said that this is still the coordinator. Nothing is written."""
+        await self._insist([], [])
+
+    async def write(self, operations: list[Any]) -> None:
+        """One at a time. The head keeps a request that timed out from landing after a later one."""
+        size_bytes = sum(one.ByteSize() + _OPERATION_BYTES for one in operations) + _OPERATION_BYTES
+        epoch, writes, _, written_bytes = self._head
+        self._head = _Head(epoch, writes + 1, self.clock_s(), written_bytes + size_bytes)
+        later = _HEAD.pack(*_Head(epoch, writes + 2))
+        key = self.seat.head_key
+        in_order = rpc.Compare(key=key, target=rpc.Compare.VALUE, result=rpc.Compare.LESS, value=later)
+        await self._insist([in_order], [*operations, put(key, _HEAD.pack(*self._head))])
+
+    async def compact(self) -> None:
+        """By default etcd keeps every old value until its quota is used up. The latest stretch is left."""
+        if (stretch := self._head.written_bytes // _COMPACT_BYTES) > self._compacted:
+            with contextlib.suppress(EtcdError):  # someone else has; or else the next one makes up for it
+                await self._cluster.compact(self._mark)
+            self._compacted, self._mark = stretch, self._revision
+
+    async def give_up(self) -> None:
+        """So that the next coordinator need not wait for it to lapse."""
+        with contextlib.suppress(EtcdError, TimeoutError):
+            async with asyncio.timeout(ANSWER_S):
+                await self._cluster.revoke(self._number)
+
+    async def _insist(self, conditions: list[Any], operations: list[Any]) -> None:
+        """Rides out an election within etcd."""
+        give_up_at = time.monotonic() + _WRITE_PATIENCE_S
+        while True:
+            try:
+                return await self._transact(conditions, operations)
+            except Unavailable:
+                if time.monotonic() >= give_up_at:
+                    raise
+            await asyncio.sleep(_RETRY_S)
+
+    async def _transact(self, conditions: list[Any], operations: list[Any]) -> None:
+        # A member would answer a transaction with no operations by itself, without asking a quorum.
+        answer = await self._cluster.transact(
+            [self._is_ours, *conditions], operations or [_get(self.seat.key)]
+        )
+        if not answer.succeeded:
+            raise Deposed("its lease in etcd has ended")
+        self._revision = answer.header.revision

@@ -1,0 +1,1 @@
+"""Reads what an operator writes: settings, policies, certificates and tables."""

@@ -1,0 +1,103 @@
+"""Reads JSON and TOML files as people save them. Errors are ValueErrors that name the place."""
+
+import codecs
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from edgesched._spec.json_text import finite_float
+from edgesched._spec.limits import MIB, NESTING
+from edgesched._text import once_each, size_text
+
+_TOML_BYTES = 4 * MIB  # tomllib reads about a megabyte a second
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# tomllib takes quadratic time and memory over the parts of a dotted key.
+_DEEP_KEY = (
+    r"""(?m)(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+)"""
+    f"{{{NESTING + 1}}}"
+)
+TOO_DEEP = f"it is nested more than {NESTING} levels deep"
+
+
+class TooLarge(ValueError):
+    pass
+
+
+def read_text(name: str, limit_bytes: int) -> str:
+    """The text of a file, or of stdin for `-`, with Unix line ends."""
+    try:
+        with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
+            data = file.read(limit_bytes + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read it: {error.strerror}") from None
+    if len(data) > limit_bytes:
+        raise TooLarge(f"it is over the limit of {size_text(limit_bytes)}")
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ValueError(f"line {line} is not {encoding.upper()} text; save the file as UTF-8") from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Both formats start in ASCII, so a zero byte gives away UTF-16 that has no mark.
+    return "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8"
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text, parse_float=finite_float, object_pairs_hook=once_each)
+    except json.JSONDecodeError as error:
+        problem = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise _malformed("JSON", text, error.lineno, error.colno, problem) from None
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    import tomllib
+
+    if len(text) > _TOML_BYTES:
+        raise TooLarge(f"it is over the limit of {size_text(_TOML_BYTES)} for TOML")
+    if re.search(_DEEP_KEY, text):
+        raise ValueError(TOO_DEEP)
+    try:
+        return tomllib.loads(text, parse_float=_toml_float)
+    except tomllib.TOMLDecodeError as error:
+        problem, _, place = str(error).removesuffix(")").rpartition(" (at ")
+        end = text.rstrip("\n")
+        at_end = (end.count("\n") + 1, len(end) - end.rfind("\n"))
+        line, column = map(int, re.findall("[0-9]+", place) or at_end)
+        raise _malformed("TOML", text, line, column, problem) from None
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+
+
+def _malformed(kind: str, text: str, line: int, column: int, problem: str) -> ValueError:
+    # The culprit may be invisible, as a no-break space is. The rest of the line may hold a token.
+    culprit = text.split("\n", line)[line - 1][column - 1 : column]
+    found = f" ({culprit!r})" if culprit else ""
+    return ValueError(
+        f"malformed {kind} at line {line}, column {column}{found}: {problem[:1].lower()}{problem[1:300]}"
+    )
+
+
+def _toml_float(text: str) -> float:
+    return float(text) if text.endswith(("inf", "nan")) else finite_float(text)
+
+
+def with_plain_keys(table: dict[str, Any]) -> dict[str, Any]:
+    """`State-Dir` becomes `state_dir`. Only for tables whose keys are ours, never for users' own."""
+    return once_each((key.strip().lower().replace("-", "_"), value) for key, value in table.items())

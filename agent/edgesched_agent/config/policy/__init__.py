@@ -1,0 +1,1 @@
+"""Policy files, and the forecasts of power that they name."""

@@ -1,0 +1,195 @@
+"""Makes the agent work in spite of what it inherits: its umask, its limits, and the folders around it.
+
+What cannot be worked around becomes a warning. Folders fill up and vanish, so they are looked at again.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from edgesched._text import size_text
+from edgesched_agent.capacity.opencl_icds import find_drivers
+from edgesched_agent.capacity.sensors import threaded
+from edgesched_agent.config.settings import Settings
+from edgesched_agent.process.folder_checks import (
+    FULL,
+    NOEXEC,
+    folder_fault,
+    own_folder,
+    pocl_cache,
+    spare_caches,
+)
+
+log = logging.getLogger(__name__)
+
+_WANTED_FILES = 65_536  # as the service has
+_LEAST_FILES = 256
+_STATE_PARTS = ("blobs", "commands", "logs", "recipes", "refs", "spool")
+_AGAIN_S = 2.0
+_STUCK_S = 5.0
+
+
+def settle_process() -> None:
+    """The agent must be able to use what it makes, and it holds a descriptor for each client and worker."""
+    os.umask(os.umask(0o077) & 0o077)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))
+
+
+class Verdict(NamedTuple):
+    variables: dict[str, str]  # that name a folder in place of one which cannot be used
+    notes: list[str]  # of those
+    problems: dict[str, str]  # by topic
+
+
+def judge(settings: Settings, environment: Mapping[str, str], *, make: bool) -> Verdict:
+    """Only with `make` does it make the folders that it chooses."""
+    verdict = Verdict({}, [], {})
+
+    def replace(variable: str, what: str, spare: Path | None, effect: str) -> None:
+        if spare:
+            verdict.variables[variable] = str(spare)
+            verdict.notes.append(f"{what}, so {spare} is used")
+        else:
+            advice = f"set {variable} to a folder that can be used"
+            verdict.problems[variable] = f"{what}, and no other will do, so {effect}; {advice}"
+
+    temporary = Path(environment.get("TMPDIR") or "/tmp")
+    if fault := folder_fault(temporary):
+        spare = next((path for path in map(Path, ("/tmp", "/var/tmp")) if not folder_fault(path)), None)
+        spare = spare or own_folder([settings.state_dir / "tmp"], make=make)
+        replace("TMPDIR", f"the temporary folder {temporary} {fault}", spare, "tasks that need one fail")
+
+    cache = pocl_cache(environment)
+    if (fault := folder_fault(cache, to_make=True, to_execute=True)) and _has_pocl():
+        choices = [settings.state_dir / "kernel-cache", *spare_caches(environment)]
+        spare = own_folder(choices, to_execute=True, make=make)
+        replace("POCL_CACHE_DIR", f"PoCL's cache {cache} {fault}", spare, "kernels fail on the CPU")
+
+    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < _LEAST_FILES:
+        verdict.problems["open files"] = (
+            f"the limit on open files is only {limit}, so workers and connections may fail; "
+            "raise it to 1024 or more (`ulimit -n`, or LimitNOFILE)"
+        )
+    if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+        verdict.problems["file size"] = (
+            f"files are limited to {size_text(limit)}, so larger data, models and kernels fail; "
+            "lift the limit (`ulimit -f`, or LimitFSIZE)"
+        )
+    if problem := _state_problem(settings.state_dir):
+        verdict.problems["state folder's use"] = problem
+    return verdict
+
+
+def _state_problem(folder: Path) -> str | None:
+    """Of a state folder that can itself be written."""
+    if not os.access(folder, os.W_OK):
+        return None
+    closed = [
+        f"{name}/"
+        for name in _STATE_PARTS
+        if not os.access(part := f"{folder}/{name}", os.R_OK | os.W_OK | os.X_OK) and os.access(part, os.F_OK)
+    ]
+    if closed:
+        return (
+            f"the agent may not write to {', '.join(closed)} in its state folder {folder}, so tasks and data "
+            "fail; give its user all of that folder (`chown -R`, `chmod -R u+rwX`)"
+        )
+    if folder_fault(folder, to_execute=True) == NOEXEC:
+        return (
+            f"the state folder {folder} {NOEXEC}, so a command cannot run what it builds in its "
+            "scratch folder; remount it, or choose another --state-dir"
+        )
+    return None
+
+
+def _has_pocl() -> bool:
+    return any("pocl" in driver.source.lower() for driver in find_drivers()[0])
+
+
+def _made_anew(cache: Path) -> bool:
+    """PoCL makes its cache only as it loads, and builds nothing once that is deleted."""
+    with contextlib.suppress(OSError):
+        if not cache.exists() and _has_pocl():
+            cache.mkdir(mode=0o700, parents=True)
+            return True
+    return False
+
+
+class Environment:
+    """Keeps this process's variables, which its children inherit, on folders that can be used."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._given = dict(os.environ)
+        self._verdict = Verdict({}, [], {})
+        self._working_folder = ""
+        self._looking: asyncio.Future[tuple[Verdict, bool]] | None = None
+
+    async def review(self) -> bool:
+        """Returns whether running workers were left with a folder that is no good."""
+        try:
+            return await self._review()
+        except (OSError, RuntimeError) as error:  # such as no room for a thread, which must not end the agent
+            self._looking = None
+            self._verdict.problems["stuck"] = f"the agent's folders could not be looked at: {error}"
+            return False
+
+    async def _review(self) -> bool:
+        self._looking = self._looking or asyncio.ensure_future(threaded(self._look)())
+        await asyncio.wait([self._looking], timeout=_STUCK_S)
+        if not self._looking.done():
+            self._verdict.problems["stuck"] = (
+                "the disk of the home, temporary or working folder does not answer, so tasks may hang"
+            )
+            return False
+        (verdict, was_deleted), before, self._looking = self._looking.result(), self._verdict, None
+        for note in verdict.notes:
+            if note not in before.notes:
+                log.info("%s", note)
+        for name in before.variables.keys() - verdict.variables.keys() - self._given.keys():
+            del os.environ[name]
+        os.environ.update({name: self._given[name] for name in before.variables if name in self._given})
+        os.environ.update(verdict.variables)
+        self._verdict = verdict
+        return was_deleted or verdict.variables != before.variables
+
+    async def run(self, warn: Callable[[str, str | None], None], renew_workers: Callable[[], None]) -> None:
+        while True:
+            shown = dict(self._verdict.problems)
+            for topic, problem in shown.items():
+                warn(topic, problem)
+            await asyncio.sleep(_AGAIN_S)
+            if await self.review():
+                renew_workers()
+            for topic in shown.keys() - self._verdict.problems.keys():
+                warn(topic, None)
+
+    def _look(self) -> tuple[Verdict, bool]:
+        verdict = judge(self._settings, self._given, make=True)
+        state_dir = self._settings.state_dir
+        if (fault := folder_fault(state_dir)) and fault != FULL:  # the coordinator tells of a full disk
+            verdict.problems["state folder"] = (
+                f"the state folder {state_dir} {fault}, so nothing can be stored"
+            )
+        if not self._enter_working_folder() and self._settings.functions:
+            verdict.problems["working folder"] = (
+                "the agent's working folder was deleted, so functions cannot be imported from it; "
+                "restart the agent in the folder that has them"
+            )
+        return verdict, _made_anew(pocl_cache(self._given | verdict.variables))
+
+    def _enter_working_folder(self) -> bool:
+        """A deployment may delete it, and make it again."""
+        with contextlib.suppress(OSError):
+            self._working_folder = str(Path.cwd())
+            return True
+        with contextlib.suppress(OSError):
+            os.chdir(self._working_folder)
+            return True
+        return False

@@ -1,0 +1,175 @@
+"""This node's part in one attempt of a command: its folders, its processes and its log."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._protocol.commands import Checkpoint
+from edgesched._protocol.wire import Assign, Begin
+from edgesched._text import size_text
+from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.drivers.command import cgroup, checkpoints, folders
+from edgesched_agent.drivers.command.environment import environment_of
+from edgesched_agent.drivers.command.process_tree import ProcessTree
+from edgesched_agent.drivers.command.shim_messages import Ending, Plan
+from edgesched_agent.process import children
+from edgesched_agent.process.users import User, find_user, run_as
+from edgesched_agent.runner.staging import STOPPED
+
+if TYPE_CHECKING:
+    from edgesched_agent.cluster.node import Node
+
+log = logging.getLogger(__name__)
+
+_LOADING_S = 0.1  # so that a program which runs for just its minimum runtime can finish
+
+
+class End(NamedTuple):
+    failure: Failure | None  # STOPPED, if it did not end by itself
+    code: int | None = None  # None if it never ran
+
+
+class Member:
+    def __init__(self, assign: Assign, node: "Node", devices: Mapping[str, LocalDevice]) -> None:
+        assert assign.launch is not None
+        self.assign, self.launch, self.node = assign, assign.launch, node
+        self.prepare_ms = self.run_ms = 0.0
+        self._devices = devices
+        self._log = node.logs.open(assign)
+        self._mid_line = False
+        self._user: User | None = None
+        self._folders: folders.Folders | None = None
+        self._restoring: asyncio.Task[None] | None = None
+        self._tree: ProcessTree | None = None
+        self._stopped_for: Failure | None = None
+        self._protected_until: float | None = None  # known once it runs
+        self._awaits_protection: Callable[[], None] | None = None
+
+    def note(self, text: str) -> None:
+        """A line of ours among what the command printed."""
+        start = "\n" if self._mid_line else ""
+        self._write(2, f"{start}edgesched: {text}\n".encode(errors="backslashreplace"))
+
+    def stop(self, grace_s: float | None = None, why: Failure = STOPPED) -> None:
+        """At any stage. Without a grace time, it has the policy's."""
+        self._stopped_for = self._stopped_for or why
+        if self._restoring:
+            self._restoring.cancel()
+        if self._tree:
+            self._tree.stop(self.node.records.registry.policy().grace_s if grace_s is None else grace_s)
+
+    def after_protection(self, then: Callable[[], None]) -> None:
+        """The coordinator counts from its decision, but a checkpoint or a gang may be slow to gather."""
+        if self._protected_until is None:
+            self._awaits_protection = then
+        else:
+            asyncio.get_running_loop().call_later(self._protected_until - time.monotonic(), then)
+
+    async def prepare(self) -> End | None:
+        """None once it is ready to run."""
+        node, began = self.node, time.monotonic()
+        try:
+            if name := run_as(node.records.registry.policy(), self.assign.account):
+                self._user = await asyncio.to_thread(find_user, name)
+            self._folders = folders.Folders(node.settings.state_dir, self._user)
+            await asyncio.to_thread(self._folders.make)
+            if (source := self.launch.checkpoint) and not self._stopped_for:
+                self._restoring = asyncio.create_task(
+                    checkpoints.restore(
+                        source, self._folders.checkpoint, self._user, node.store, node.fetcher
+                    )
+                )
+                await self._restoring
+        except asyncio.CancelledError:
+            if not self._stopped_for:
+                raise
+        except TaskError as error:
+            self.note(error.message)
+            return End(failure_of(error))
+        self.prepare_ms = (time.monotonic() - began) * 1000
+        return End(STOPPED) if self._stopped_for else None
+
+    async def run(self, begin: Begin) -> End:
+        if self._stopped_for:
+            return End(STOPPED)
+        task, began = self.assign.task, time.monotonic()
+        self._tree = ProcessTree(self._plan(begin), self._write, self._on_start)
+        self._log.hold = self._tree.hold
+        running = asyncio.create_task(self._tree.run())
+        try:
+            # uvloop's timers cannot be infinite.
+            if not (await asyncio.wait([running], timeout=min(task.timeout_s, 1e9)))[0]:
+                limit = "the limit for debug work," if task.debug else "its timeout_s of"
+                self.stop(
+                    why=Failure("timeout", f"{task.entry} ran for longer than {limit} {task.timeout_s:g} s")
+                )
+            return self._end_of(await running)
+        except TaskError as error:
+            self.note(error.message)
+            return End(failure_of(error))
+        finally:
+            running.cancel()
+            self.run_ms = (time.monotonic() - began) * 1000
+
+    async def save_checkpoint(self) -> Checkpoint | None:
+        """None leaves the next attempt the checkpoint that this one had."""
+        if self._tree is None or self._folders is None:
+            return None
+        had_one = self.launch.checkpoint is not None
+        try:
+            return await checkpoints.save(
+                self._folders.checkpoint, self._user, self.node.store, self.note, even_empty=had_one
+            )
+        except TaskError as error:
+            instead = "the one before" if had_one else "an empty folder"
+            self.note(
+                f"the checkpoint was not saved: {error.message}; the next attempt starts from {instead}"
+            )
+            log.warning("the checkpoint of task %s was not saved: %s", self.assign.task.id, error.message)
+            return None
+
+    async def close(self) -> None:
+        self._log.close()
+        if self._folders is not None:
+            await asyncio.to_thread(folders.remove, self._folders.entry)
+
+    def _on_start(self) -> None:
+        self._protected_until = time.monotonic() + self.assign.terms.protected_s + _LOADING_S
+        if self._awaits_protection:
+            self.after_protection(self._awaits_protection)
+
+    def _write(self, stream: int, data: bytes) -> None:
+        if stream == 2:
+            self._mid_line = not data.endswith(b"\n")
+        self._log.write(stream, data)
+
+    def _plan(self, begin: Begin) -> Plan:
+        assert self._folders is not None
+        task, user, made = self.assign.task, self._user, self._folders
+        cwd = task.cwd or str(made.scratch)
+        environment = environment_of(self.assign, begin, self._devices, user, cwd, made.checkpoint)
+        return Plan(
+            task.argv, environment, cwd, task.needs.memory_bytes, user, cgroup.path_for(made.entry.name)
+        )
+
+    def _end_of(self, ending: Ending) -> End:
+        task, returncode = self.assign.task, ending.returncode
+        code = returncode if returncode >= 0 else 128 - returncode
+        if ending.was_stopped:
+            return End(self._stopped_for, code)
+        if ending.problem:
+            problem = f"on node {self.node.profile.name}, {ending.problem}"
+            self.note(problem)
+            return End(Failure("exited", problem), code)
+        if ending.excess_bytes and returncode:
+            used, limit = size_text(ending.excess_bytes), size_text(task.needs.memory_bytes)
+            problem = f"{task.entry} was killed for using {used} of memory; its needs.memory_bytes is {limit}"
+            self.note(problem)
+            return End(Failure("too_large", problem), code)
+        if returncode:
+            how = f"{task.entry} {children.exit_text(returncode)}"
+            return End(Failure("exited" if returncode > 0 else "crashed", how), code)
+        return End(None, code)

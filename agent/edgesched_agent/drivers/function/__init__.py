@@ -1,0 +1,1 @@
+"""The `function` kind: a registered Python function, called in a worker."""

@@ -1,0 +1,100 @@
+"""The `function` kind: calls a registered Python function."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from msgspec import DecodeError
+
+from edgesched._errors import TaskError
+from edgesched._sdk.values import element_type, to_content
+from edgesched._spec import limits
+from edgesched._spec import values as _values
+from edgesched._spec.task import Arg, Task
+from edgesched._text import quoted, suggestion
+from edgesched_agent.child import inputs
+from edgesched_agent.child.outputs import RawOutput, produce
+from edgesched_agent.child.user_code import UserCode
+from edgesched_agent.workers.executors import Warmup
+from edgesched_agent.workers.job import Job, Outcome
+from edgesched_agent.workers.messages import Setup
+
+
+class FunctionExecutor:
+    def __init__(self, setup: Setup, warmup: Warmup) -> None:
+        self._targets = setup.functions
+        self._code = UserCode(setup.working_directory)
+        self._last: object = None  # the function that was called last
+
+    def load(self, job: Job) -> "_Function":
+        task = job.task
+        if (target := self._targets.get(task.entry)) is None:
+            hint = suggestion(task.entry, self._targets)
+            raise TaskError("invalid", f"this node has no function {quoted(task.entry)}{hint}")
+        return _Function(self._code.load(target), self._call)
+
+    def _call(self, name: str, function: Callable[..., Any], values: list[Any]) -> Any:
+        if function is not self._last:
+            self._code.unpatch()
+            self._last = function
+        return self._code.call(name, function, *values)
+
+    def restore(self) -> None:
+        self._code.restore()
+
+    def is_current(self) -> bool:
+        return self._code.is_current()
+
+
+class _Function:
+    def __init__(self, function: Callable[..., Any], call: Callable[..., Any]) -> None:
+        self._function = function
+        self._call = call
+
+    def run(self, job: Job, spool_prefix: str) -> Outcome:
+        args = job.task.args
+        values = [_argument(job, index, arg) for index, arg in enumerate(args) if arg.mode != "out"]
+        started = perf_counter()
+        returned = self._call(job.task.entry, self._function, values)
+        run_ms = (perf_counter() - started) * 1e3
+        outputs = _outputs(job.task, returned)
+        return Outcome(produce(outputs, spool_prefix), run_ms=run_ms)
+
+
+def _argument(job: Job, index: int, arg: Arg) -> Any:
+    if arg.mode == "local":
+        raise TaskError("invalid", f"args[{index}] has mode local, which only a kernel takes")
+    if arg.dtype == "bytes":
+        return inputs.read(job, arg)
+    if arg.dtype == "json":
+        try:
+            return _values.decode(inputs.read(job, arg))
+        except (DecodeError, ValueError, RecursionError) as error:
+            raise TaskError("invalid", f"args[{index}] is not JSON: {error}") from error
+    assert arg.dtype is not None and arg.shape is not None
+    content = inputs.view(job, arg)
+    writable = bytearray(content) if isinstance(content, bytes) else content
+    try:
+        array = np.frombuffer(writable, element_type(arg.dtype)).reshape(arg.shape)
+    except ValueError as error:
+        raise TaskError("invalid", f"args[{index}] cannot be an array: {error}") from error
+    if arg.mode == "value" and not arg.shape:
+        return array[()] if array.dtype.kind == "V" else array.item()
+    return array
+
+
+def _outputs(task: Task, returned: Any) -> list[RawOutput]:
+    values = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
+    if len(values) > limits.ARGS:
+        raise TaskError(
+            "too_large",
+            f"{task.entry} returned a tuple of {len(values)} outputs, and the limit is {limits.ARGS}; "
+            "return a list or an array",
+        )
+    keeps = [arg.keep for arg in task.args if arg.mode == "out"]
+    outputs: list[RawOutput] = []
+    for index, value in enumerate(values):
+        content = to_content(value, f"{task.entry}'s output {index}")
+        outputs.append((*content, index < len(keeps) and keeps[index]))
+    return outputs

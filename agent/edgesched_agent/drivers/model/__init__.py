@@ -1,0 +1,1 @@
+"""The `model` kind: one request to a deployed model, as a task."""

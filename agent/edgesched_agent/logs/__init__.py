@@ -1,6 +1,0 @@
-"""What commands print, kept on the node that ran them."""
-
-from edgesched_agent.logs.archive import Logs
-from edgesched_agent.logs.writer import LogWriter
-
-__all__ = ["LogWriter", "Logs"]

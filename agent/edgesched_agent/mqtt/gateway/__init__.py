@@ -1,0 +1,1 @@
+"""The coordinator's side of MQTT: services' requests in, and results out."""

@@ -1,0 +1,203 @@
+"""One service's MQTT requests and results. On its own connection, so that its flood delays no other."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
+
+import aiomqtt
+from msgspec.structs import replace
+
+from edgesched._background import BackgroundTasks, Chore
+from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._protocol.records import Service
+from edgesched._spec import limits
+from edgesched._spec.schema import is_msgpack, new_id, readable_id
+from edgesched._spec.task import Report, Task
+from edgesched._text import ID_RULE, size_text
+from edgesched_agent.mqtt.gateway.payloads import encode_report, with_outputs_fetched
+from edgesched_agent.mqtt.gateway.raw_inference import RawInference
+from edgesched_agent.mqtt.gateway.subscription import Subscription
+from edgesched_agent.parsing import parse_any
+from edgesched_coordinator.tasks.permissions import account_for
+from edgesched_coordinator.tasks.state import TaskState
+from edgesched_coordinator.views.explain import told_report
+
+if TYPE_CHECKING:
+    from edgesched_agent.cluster.leader.leader import Leader
+
+log = logging.getLogger(__name__)
+
+_NO_ID = "_"
+_QUICK_VALUE_BYTES = 64 * limits.KIB
+_MOST_UNSENT = limits.WAITING_TASKS
+_MOST_UNSENT_BYTES = 64 * limits.MIB
+
+
+class ClientSession:
+    def __init__(self, leader: Leader, service: Service) -> None:
+        self.service = service
+        topics = [f"{verb}/{service.name}" for verb in ("submit", "fetch", "cancel")]
+        self.subscription = Subscription(leader, [*topics, f"infer/{service.name}/#"], self._on_message)
+        self._raw = RawInference(leader.node, service.name, self.subscription, self._chore)
+        self.subscription.on_arrival = self._on_arrival
+        self.subscription.on_ready = self._on_ready
+        self.subscription.on_excess = self._shed
+        self._leader = leader
+        settings = leader.node.settings
+        self._is_doubted = settings.broker is not None and not settings.trust_broker
+        self._background = BackgroundTasks()
+        self._unsent_bytes = 0
+        self._fetching = asyncio.Semaphore(2)
+
+    async def run(self) -> None:
+        try:
+            await self.subscription.run()
+        finally:
+            self._raw.drop_all()
+            self._background.cancel()
+
+    def _on_ready(self) -> None:
+        self._raw.drop_all()
+        self._leader.gateway.client_session_ready()
+
+    def _on_arrival(self, topic: str, message: aiomqtt.Message) -> bool:
+        return self._leader.gateway.is_outranked or self._raw.take(topic, message)
+
+    async def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
+        if self._ignores(message):
+            return
+        verb, payload = topic.partition("/")[0], bytes(message.payload)
+        binary = is_msgpack(payload)
+        try:
+            if verb == "submit":
+                await self._submit(payload, binary)
+            elif (task_id := readable_id(payload)) is None:
+                raise TaskError("invalid", f'expected {{"id": ...}}, with an id of {ID_RULE}')
+            else:
+                self._chore(self._recall(task_id, binary, cancel=verb == "cancel"))
+        except TaskError as error:
+            self._reject(readable_id(payload), error, binary)
+        self._leader.flush()
+
+    def _shed(self, topic: str, message: aiomqtt.Message) -> None:
+        """Refuses a task unread. One that is already accepted gets no reply, rather than a false one."""
+        if self._ignores(message) or not topic.startswith("submit/"):
+            return
+        task_id = readable_id(payload := bytes(message.payload))
+        if task_id is None or not self._leader.scheduler.knows((self.service.name, task_id)):
+            problem = f"the service {self.service.name!r} publishes faster than the coordinator can read"
+            self._reject(task_id, TaskError("overloaded", problem), is_msgpack(payload))
+
+    def _ignores(self, message: aiomqtt.Message) -> bool:
+        """A retained task would run again at each restart. One past the bounds will be sent again."""
+        return (
+            message.retain
+            or len(self._background) >= _MOST_UNSENT
+            or self._unsent_bytes >= _MOST_UNSENT_BYTES
+        )
+
+    async def _submit(self, payload: bytes, binary: bool) -> None:
+        scheduler, drawn_id = self._leader.scheduler, new_id()
+        task = await parse_any(payload, drawn_id)
+        if self._is_doubted:
+            self._refuse_code(task)
+        known = scheduler.knows((self.service.name, task.id))
+        entry = scheduler.submit(self.service, task, None, time.monotonic())
+        topic_id = _NO_ID if task.id == drawn_id else task.id
+        if known:
+            self._follow(entry, topic_id, binary, repeated=True)
+        else:  # `accepted` is on its way, and should be the first reply
+            self._leader.watch(
+                entry, (topic_id, binary), lambda report: self._reply(topic_id, report, binary)
+            )
+
+    def _refuse_code(self, task: Task) -> None:
+        """Whoever runs the site's broker can publish in any service's name."""
+        account_for(self.service, task)
+        try:
+            account_for(replace(self.service, rights=()), task)
+        except TaskError:
+            raise TaskError(
+                "forbidden",
+                "kernel source, build options and commands are not taken from the site's broker; "
+                "send them with the SDK, or start the agents with --trust-broker",
+            ) from None
+
+    async def _recall(self, task_id: str, binary: bool, *, cancel: bool) -> None:
+        try:
+            entry = await self._leader.find(self.service, task_id)
+        except TaskError as error:
+            return self._reject(task_id, error, binary)
+        if cancel:
+            self._leader.scheduler.cancel(entry, time.monotonic())
+        self._follow(entry, task_id, binary)
+        return self._leader.flush()
+
+    def _follow(self, entry: TaskState, topic_id: str, binary: bool, *, repeated: bool = False) -> None:
+        """Only the next reply says `repeated`: a later one also answers whoever sent the task first."""
+
+        def tell(report: Report) -> None:
+            nonlocal repeated
+            self._reply(topic_id, replace(report, repeated=repeated), binary)
+            repeated = False
+
+        if (report := told_report(entry)) and not report.final:
+            tell(report)
+        self._leader.watch(entry, (topic_id, binary), tell)
+
+    def _reject(self, task_id: str | None, error: TaskError, binary: bool) -> None:
+        self._reply(task_id or _NO_ID, Report(task_id, "rejected", error=failure_of(error)), binary)
+
+    def _reply(self, topic_id: str, report: Report, binary: bool) -> None:
+        self._chore(self._send(f"results/{self.service.name}/{topic_id}", report, binary))
+
+    async def _send(self, topic: str, report: Report, binary: bool) -> None:
+        if any(output.data is None and not output.kept for output in report.outputs):
+            async with self._fetching:
+                leader, catalog = self._leader, self._leader.scheduler.cluster.catalog
+                await leader.settled(
+                    until=lambda: all(catalog.holding(o.ref) for o in report.outputs if o.ref)
+                )
+                whole = await with_outputs_fetched(
+                    report, self.service, leader.scheduler, leader.node.context
+                )
+                await self._publish(topic, await self._encoded(whole, report, binary))
+        else:
+            await self._publish(topic, await self._encoded(report, report, binary))
+
+    async def _encoded(self, whole: Report, with_refs: Report, binary: bool) -> bytes:
+        """A large value is listed part by part, which would hold up the coordinator."""
+        if sum(len(out.data or b"") for out in whole.outputs if out.dtype == "json") > _QUICK_VALUE_BYTES:
+            return await asyncio.to_thread(self._encode, whole, with_refs, binary)
+        return self._encode(whole, with_refs, binary)
+
+    def _encode(self, whole: Report, with_refs: Report, binary: bool) -> bytes:
+        limit = self.subscription.payload_bytes
+        payload = encode_report(whole, with_refs, binary, limit)
+        if len(payload) <= limit or limit == limits.MESSAGE_BYTES or not whole.outputs:
+            return payload
+        problem = (
+            f"the task succeeded, but its result is {size_text(len(payload))} and the broker takes "
+            f"{size_text(limit)}; raise its max_packet_size and fetch the task, or keep the outputs"
+        )
+        failed = replace(whole, state="failed", outputs=(), error=Failure("too_large", problem))
+        return encode_report(failed, failed, binary, limit)
+
+    async def _publish(self, topic: str, payload: bytes) -> None:
+        self._unsent_bytes += len(payload)
+        try:
+            await self.subscription.publish(topic, payload)
+        finally:
+            self._unsent_bytes -= len(payload)
+
+    def _chore(self, work: Coroutine[Any, Any, None]) -> None:
+        self._background.start(work, _log_failure)
+
+
+def _log_failure(chore: Chore) -> None:
+    if not chore.cancelled() and (error := chore.exception()):
+        log.error("a reply failed inside the agent", exc_info=error)

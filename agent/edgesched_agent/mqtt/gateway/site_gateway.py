@@ -1,0 +1,114 @@
+"""The coordinator on the site's broker, which it neither runs nor waits for, and may have to share."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import aiomqtt
+import msgspec
+
+from edgesched._errors import TaskError
+from edgesched._protocol.records import Service
+from edgesched_agent.mqtt.broker.rules import topic_prefix
+from edgesched_agent.mqtt.broker.site import SiteBroker
+from edgesched_agent.mqtt.broker.site_client import SiteClient
+from edgesched_agent.mqtt.gateway.gateway import Gateway
+from edgesched_agent.mqtt.gateway.other_coordinators import CLAIM_S, Claim, OtherCoordinators
+from edgesched_agent.mqtt.gateway.subscription import Queue, Subscription
+
+if TYPE_CHECKING:
+    from edgesched_agent.cluster.leader.leader import Leader
+
+_CLAIMS = "coordinators"
+_HEALTH_AGAIN_S = 20.0
+_HEALTH_KEPT_S = 60
+_DESKS_WAIT_S = 2.0
+
+
+class SiteGateway(Gateway):
+    def __init__(self, leader: Leader) -> None:
+        super().__init__(leader, ["nodes/+", "health", _CLAIMS])
+        self._broker = SiteBroker(leader.node.settings)
+        self._rivals = OtherCoordinators()
+
+    @property
+    def kind(self) -> str:
+        return self._broker.url
+
+    @property
+    def is_outranked(self) -> bool:
+        return self._rivals.outranked
+
+    async def client(self, subscription: Subscription, queue: Queue) -> aiomqtt.Client:
+        node, will = self._leader.node, None
+        if subscription is self._own:
+            will = aiomqtt.Will(topic_prefix(node.token.mesh) + "health", b"", qos=1, retain=True)
+        else:
+            await self._own.ready.wait()  # one connection is enough to try a broker that is down
+        return SiteClient(self._broker, node.profile.name, will, queue)
+
+    async def port(self) -> int:
+        raise TaskError("invalid", f"the coordinator uses the broker at {self._broker.server}")
+
+    async def in_force(self) -> None:
+        await self._services_current.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DESKS_WAIT_S):
+                while self._own.ready.is_set() and not self._is_reading():
+                    await asyncio.sleep(0.005)
+
+    def client_session_ready(self) -> None:
+        """Its service may have stayed connected, and missed replies: `health` tells it to ask again."""
+        self.health_changed()
+
+    async def _admit(self, services: list[Service]) -> None:
+        """The site's operator does that."""
+
+    async def _keep_broker(self) -> None:
+        node, health_at = self._leader.node, time.monotonic()
+        try:
+            while True:
+                self._review()
+                if self._rivals or time.monotonic() - health_at > _HEALTH_AGAIN_S:
+                    health_at = time.monotonic()
+                    self.health_changed()
+                await self._own.hint(_CLAIMS, msgspec.json.encode(self._claim()))
+                await asyncio.sleep(CLAIM_S)
+        finally:
+            node.warn("rival", None)
+            node.warn("broker acl", None)
+
+    async def _publish_health(self, payload: bytes) -> None:
+        if isinstance(client := self._own.client, SiteClient) and not self.is_outranked:
+            with suppress(aiomqtt.MqttError):  # it is sent again on the next connection
+                await client.retain(self._own.prefix + "health", payload, _HEALTH_KEPT_S)
+
+    async def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
+        if topic == _CLAIMS and not message.retain:
+            self._rivals.heard(bytes(message.payload), time.monotonic())
+            self._review()
+        elif topic == "health" and not message.payload:  # the will of another, or of an earlier connection
+            self._rivals.forget()
+            self._review()
+            self.health_changed()
+        elif topic.startswith("nodes/") and message.payload:  # the advert itself came by the link
+            name = topic.removeprefix("nodes/")
+            if name in self._leader.scheduler.cluster.nodes and name not in self._on_this_broker:
+                self._on_this_broker.add(name)
+                self._compare_brokers()
+
+    def _claim(self) -> Claim:
+        leader, node = self._leader, self._leader.node
+        up = sum(member.up for member in leader.scheduler.cluster.nodes.values())
+        return Claim(up, leader.epoch, node.profile.boot, node.profile.name, node.credential.fingerprint)
+
+    def _review(self) -> None:
+        node, was_outranked = self._leader.node, self.is_outranked
+        node.warn("rival", self._rivals.review(self._claim(), time.monotonic()))
+        if was_outranked and not self.is_outranked:
+            self.health_changed()
+        denial = next((each.denial for each in self._subscriptions() if each.denial), None)
+        node.warn("broker acl", denial and f"cannot use the broker at {self._broker.server}: {denial}")

@@ -1,0 +1,1 @@
+"""An operator's tools for one box: `install` and `doctor`."""

@@ -1,0 +1,132 @@
+"""What the checks share: the settings, the agent that runs with them, and the user that it runs as."""
+
+import contextlib
+import grp
+import os
+import pwd
+import re
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from edgesched._protocol.records import OPERATOR
+from edgesched._security.certificates import mint
+from edgesched._security.credential import Credential
+from edgesched._security.token import Token, parse_token
+from edgesched._state_dir import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, StateError, read_state
+from edgesched._transport.addresses import is_loopback
+from edgesched_agent.config.settings import Settings
+from edgesched_agent.ops.doctor.finding import Finding, warning
+from edgesched_agent.ops.install import layout
+
+T = TypeVar("T")
+
+
+class User(NamedTuple):
+    uid: int
+    gid: int
+    groups: list[int]
+
+    @property
+    def name(self) -> str:
+        try:
+            return pwd.getpwuid(self.uid).pw_name
+        except KeyError:
+            return str(self.uid)
+
+    def may(self, path: Path, *, write: bool = False) -> bool:
+        """Root asks as that user, so that the kernel weighs ACLs and the folders above."""
+        if os.geteuid() != 0 or self.uid == 0:
+            return os.access(path, os.W_OK if write else os.R_OK)
+        argv = ["/bin/sh", "-c", 'test "$0" "$1"', "-w" if write else "-r", str(path)]
+        asked = subprocess.run(argv, user=self.uid, group=self.gid, extra_groups=self.groups, check=False)
+        return asked.returncode == 0
+
+
+@dataclass(frozen=True)
+class CheckContext:
+    settings: Settings
+    pid: int | None  # of the agent that holds the state folder
+    user: User
+    identity: Identity | None
+    contact: Contact | None
+
+    @property
+    def stored_token(self) -> Token | None:
+        with contextlib.suppress(ValueError):
+            return parse_token(self.identity.token) if self.identity else None
+        return None
+
+    @property
+    def token(self) -> Token | None:
+        return self.settings.token or self.stored_token
+
+    def out_of_bounds(self, host: str) -> Finding | None:
+        if is_loopback(self.settings.bind) and not is_loopback(host):
+            return warning(
+                f"{host} was not contacted, as --bind {self.settings.bind} keeps doctor on loopback",
+                "To check it, run doctor with the --bind of an address that reaches it",
+            )
+        return None
+
+
+def operator_of(token: Token) -> Credential:
+    return mint(token, "service", OPERATOR)
+
+
+def look_at(settings: Settings) -> CheckContext:
+    folder = settings.state_dir
+    pid, contact = _holder(folder / "lock"), _read(folder / CONTACT_FILE, Contact)
+    if pid and contact and settings.bind == Settings.bind:  # its flags need not be repeated
+        settings = replace(settings, bind=contact.bind)
+    return CheckContext(settings, pid, _user(folder, pid), _read(folder / IDENTITY_FILE, Identity), contact)
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    try:
+        return read_state(path, kind)
+    except StateError:
+        return None  # the check of the disk says why
+
+
+def _holder(lock: Path) -> int | None:
+    """Trying the lock itself would turn away an agent that starts at that moment."""
+    try:
+        rows = [line.split() for line in Path("/proc/locks").read_text().splitlines()]
+    except OSError:
+        return None
+    for pid in {row[4] for row in rows if row[1] == "FLOCK"}:
+        with contextlib.suppress(OSError):
+            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+                with contextlib.suppress(OSError):
+                    if str(descriptor.readlink()) == f"{lock.resolve()} (deleted)" or descriptor.samefile(
+                        lock
+                    ):
+                        return int(pid)
+    return None
+
+
+def _user(folder: Path, pid: int | None) -> User:
+    """Under sudo, that of the running agent, or else the state folder's owner."""
+    if os.geteuid() == 0:
+        with contextlib.suppress(OSError, KeyError):
+            if pid:
+                lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+                status = {key: rest.split() for key, _, rest in (line.partition(":") for line in lines)}
+                return User(int(status["Uid"][1]), int(status["Gid"][1]), list(map(int, status["Groups"])))
+            owner = pwd.getpwuid(folder.stat().st_uid)
+            groups = os.getgrouplist(owner.pw_name, owner.pw_gid)
+            if owner.pw_name == layout.USER:
+                groups += _unit_groups()
+            return User(owner.pw_uid, owner.pw_gid, groups)
+    return User(os.geteuid(), os.getegid(), os.getgroups())
+
+
+def _unit_groups() -> list[int]:
+    """The service gets the devices' groups from its unit, not from /etc/group."""
+    try:
+        lines = re.findall(r"^SupplementaryGroups=(.*)", layout.UNIT.read_text(), re.MULTILINE)
+    except OSError:
+        return []
+    return [group.gr_gid for group in grp.getgrall() if group.gr_name in " ".join(lines).split()]

@@ -1,0 +1,127 @@
+"""Whether the token suits the state folder and the agents around, and whether those answer."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from edgesched._errors import TaskError
+from edgesched._protocol.wire import Addresses, Attach, Changed, Inspect, Message, Opening
+from edgesched._security.token import Token
+from edgesched._transport.addresses import split_address
+from edgesched._transport.dial import WrongMesh, dial
+from edgesched._transport.discovery import Announcement
+from edgesched_agent.ops.doctor.context import CheckContext, operator_of
+from edgesched_agent.ops.doctor.finding import Finding, failure, ok, warning
+from edgesched_agent.storage.blob_store import holds_data
+from edgesched_agent.storage.identity import LOCK_FILE
+from edgesched_agent.storage.record_store import has_company
+
+_COPY_IT = "Run `edgesched token` on a node of that mesh, and give what it prints as --token or --token-file"
+_JOIN_IT = "To join it, run `edgesched token` on that node, and give what it prints as --token"
+
+
+def check_token(box: CheckContext, seen: Sequence[Announcement]) -> list[Finding]:
+    token, stored, folder = box.token, box.stored_token, box.settings.state_dir
+    if token is None:
+        if seen:
+            problem = (
+                f"with no token this node founds a new mesh, though {_named(seen[0])} is on this network"
+            )
+            return [warning(problem, _JOIN_IT)]
+        return [ok("none is given, so the agent will found a new mesh")]
+    if stored and stored != token and (has_company(folder) or holds_data(folder)):
+        return [
+            failure(
+                f"the token is wrong for {folder}, which belongs to a mesh ({stored.mesh!r}) with another",
+                "Leave out the token to stay in that mesh, or use another --state-dir",
+            )
+        ]
+    fingerprint = operator_of(token).fingerprint
+    if ours := sorted(one.name for one in seen if one.fingerprint == fingerprint):
+        return [ok(f"it is that of the mesh {token.mesh!r}, as on {', '.join(ours[:8])}")]
+    proven = stored == token and has_company(folder)
+    if not proven and (namesake := next((one for one in seen if one.mesh == token.mesh), None)):
+        # Without a token of its own it is a founder, and perhaps meant to be one.
+        level = failure if box.settings.token else warning
+        return [level(f"the token is wrong for {_named(namesake)}, which has another", _COPY_IT)]
+    if seen and box.settings.token and not proven:
+        problem = f"the token is for the mesh {token.mesh!r}, but mDNS finds only {_named(seen[0])}"
+        return [warning(problem, _JOIN_IT)]
+    return [ok(f"it is a well-formed token of the mesh {token.mesh!r}")]
+
+
+async def check_agent(box: CheckContext) -> list[Finding]:
+    if not box.pid:
+        return [ok(f"none is running with the state folder {box.settings.state_dir}")]
+    if not os.path.lexists(box.settings.state_dir / LOCK_FILE):
+        problem = (
+            f"the state folder {box.settings.state_dir} was deleted while the agent (pid {box.pid}) runs"
+        )
+        return [failure(problem, "Restart the agent, with the mesh's token if it has other nodes")]
+    if not (box.contact and box.identity and (token := box.stored_token)):
+        return [ok(f"it is starting, as pid {box.pid}")]
+    try:
+        answer = await _greet(box.contact.addresses, token, Inspect())
+    except ConnectionError as error:
+        fix = "Read its log, check this box's firewall, and restart it"
+        return [failure(f"the agent (pid {box.pid}) does not answer: {error}", fix)]
+    except TaskError as error:
+        return [warning(f"the agent (pid {box.pid}) refuses: {error.message}", "Restart it after an upgrade")]
+    # Its variables, limits and mounts need not be those of this shell, so it speaks for itself.
+    told = (*answer.advert.warnings, *answer.advert.faults) if isinstance(answer, Changed) else ()
+    fix = "Mend that; `edgesched status` shows it too, and the agent's log may say more"
+    return [
+        ok(f"{box.identity.name} is running as pid {box.pid}, and answers"),
+        *(warning(f"it reports: {text}", fix) for text in told),
+    ]
+
+
+async def with_declared_devices(box: CheckContext) -> CheckContext:
+    """A running agent's --device need not be repeated."""
+    if box.settings.devices or not (box.pid and box.contact and (token := box.stored_token)):
+        return box
+    try:
+        answer = await _greet(box.contact.addresses, token, Inspect())
+    except (ConnectionError, TaskError):  # `check_agent` says so
+        return box
+    devices = answer.advert.profile.devices if isinstance(answer, Changed) else ()
+    declared = [one for one in devices if one.type != "cpu" and not (one.opencl or one.identity)]
+    settings = replace(box.settings, devices=tuple((one.type, 1, one.model) for one in declared))
+    return replace(box, settings=settings)
+
+
+async def check_peers(box: CheckContext) -> list[Finding]:
+    if (token := box.token) is None:
+        problem = "--peer is given, but no token to join it with"
+        return [failure(problem, _COPY_IT)] if box.settings.peers else []
+    return list(await asyncio.gather(*(_check_peer(box, peer, token) for peer in box.settings.peers)))
+
+
+async def _check_peer(box: CheckContext, peer: str, token: Token) -> Finding:
+    host, port = split_address(peer)
+    if skipped := box.out_of_bounds(host):
+        return skipped
+    try:
+        await _greet((peer,), token, Attach(None))
+    except WrongMesh as error:
+        return failure(f"the token is wrong: {error}", _COPY_IT)
+    except ConnectionError as error:
+        fix = f"Start the agent there, and allow TCP port {port} through the firewalls between"
+        return failure(f"cannot reach {error}", fix)
+    except TaskError as error:
+        return failure(f"{peer} refuses this node: {error.message}", "Run the same release on both")
+    return ok(f"{peer} answers, and accepts the token")
+
+
+async def _greet(addresses: Addresses, token: Token, opening: Opening) -> Message:
+    """As a client, so that no election hears of it."""
+    link = await dial(addresses, operator_of(token).context(), opening)
+    try:
+        return await link.receive(timeout_s=5)
+    finally:
+        link.close()
+
+
+def _named(sighting: Announcement) -> str:
+    return f"the mesh {sighting.mesh!r} of the node {sighting.name}"

@@ -1,0 +1,112 @@
+"""What the service is to run with: the installed settings, under whatever this install was given."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from edgesched._security.token import Token, new_token
+from edgesched._state_dir import IDENTITY_FILE
+from edgesched_agent.cli.exits import BadInput
+from edgesched_agent.cli.identity import read_token
+from edgesched_agent.config import values
+from edgesched_agent.config.settings import DEFAULT_MESH, Settings
+from edgesched_agent.config.sources import SETTINGS, read_config, resolve
+from edgesched_agent.ops.install import layout
+from edgesched_agent.ops.install.system import System
+from edgesched_agent.storage.identity import is_committed
+
+_HEADING = "# The agent's settings. After a change, run `sudo edgesched install` again.\n"
+_PATHS = {setting.key for setting in SETTINGS if setting.check is values.as_path}
+
+
+class Configured(NamedTuple):
+    settings: Settings
+    token: Token
+    text: str  # of agent.toml
+    founds: bool
+
+
+def configure(
+    box: System, flags: Mapping[str, Any], variables: Mapping[str, str], config: str | None
+) -> Configured:
+    """A `config` takes the place of the installed file."""
+    installed_text = box.read(layout.CONFIG)
+    installed = {}
+    if installed_text is not None and config is None:
+        installed = read_config(str(box.path(layout.CONFIG)), beside=layout.SETTINGS_DIR)
+    given = {
+        setting.key: value
+        for setting in SETTINGS
+        if (value := flags.get(setting.key) or variables.get(setting.variable))
+    }
+    table = {"state_dir": str(installed_state_dir(box))} | (read_config(config) if config else installed)
+    if "token_file" in given:
+        table.pop("token", None)
+    if "-" in (given.get("token"), given.get("token_file")):
+        given["token_file"] = "-"
+        given.pop("token", None)
+        table.pop("token", None)
+        if sys.stdin.isatty():
+            given["token"] = click.prompt("Join token", hide_input=True, err=True)
+    table |= given
+    if table.get("token_file", str(layout.TOKEN)) == str(layout.TOKEN):
+        table["token_file"] = str(box.path(layout.TOKEN)) if box.path(layout.TOKEN).exists() else None
+    settings, _ = resolve(table, {}, None)
+    settings = replace(settings, state_dir=_absolute(settings.state_dir))
+
+    token, founds = _settle_token(box, settings)
+    for key in ("token", "mesh"):  # the token's file has both
+        table.pop(key, None)
+    table["token_file"] = str(layout.TOKEN)
+    table |= {key: str(_absolute(values.as_path(table[key]))) for key in _PATHS & table.keys()}
+    table = {key: list(value) if isinstance(value, tuple) else value for key, value in table.items()}
+    # Left alone where nothing changes, since it may have the operator's comments.
+    text = installed_text if installed_text and table == installed else _toml(table)
+    return Configured(replace(settings, token=token), token, text, founds)
+
+
+def installed_state_dir(box: System) -> Path:
+    link = box.path(layout.STATE_LINK)
+    return link.readlink() if link.is_symlink() else layout.STATE_DIR
+
+
+def _absolute(path: Path) -> Path:
+    """A unit may not have `..` in a path. Links stay: a renewed certificate is often behind one."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+def _settle_token(box: System, settings: Settings) -> tuple[Token, bool]:
+    folder = box.path(box.follow(settings.state_dir))
+    stored = read_token(folder) if (folder / IDENTITY_FILE).exists() else None
+    token = settings.token or stored
+    if token is None:
+        return new_token(settings.mesh or DEFAULT_MESH), True
+    if settings.mesh not in (None, token.mesh) or (stored not in (None, token) and is_committed(folder)):
+        raise BadInput(
+            f"{folder} belongs to a mesh ({(stored or token).mesh!r}) with another token or name. "
+            "To move this box to another mesh, first run `sudo edgesched uninstall --purge`"
+        )
+    return token, False
+
+
+def _toml(table: Mapping[str, object]) -> str:
+    keys = (setting.key for setting in SETTINGS if setting.key in table)
+    return _HEADING + "".join(f"{key} = {_value(table[key])}\n" for key in keys)
+
+
+def _value(value: object) -> str:
+    """JSON's strings, numbers and booleans are TOML's too, but for DEL."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_value(key)} = {_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_value, value)) + "]"
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise BadInput(f"{value!r} is not UTF-8 text, so a config file cannot hold it")
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,42 @@
+"""A deadline that is cheap to move."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from time import monotonic
+
+_LONGEST_TIMER_S = 3600.0
+
+
+class Timer:
+    """A worker's deadline moves twice a job, so the loop's timer is replaced only if it is too late."""
+
+    def __init__(self, on_ring: Callable[[], None]) -> None:
+        self._on_ring = on_ring
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = self._due = math.inf
+
+    def set(self, delay_s: float) -> None:
+        now = monotonic()
+        self._due = now + delay_s
+        if self._due < self._timer_due:
+            self._start_timer(now)
+
+    def cancel(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._timer_due = None, math.inf
+
+    def _start_timer(self, now: float) -> None:
+        self.cancel()
+        self._timer_due = min(self._due, now + _LONGEST_TIMER_S)
+        self._timer = self._loop.call_later(self._timer_due - now, self._check)
+
+    def _check(self) -> None:
+        now = monotonic()
+        if now < self._due:
+            self._start_timer(now)
+        else:
+            self.cancel()
+            self._on_ring()

@@ -1,0 +1,91 @@
+"""Moves the next task's inputs to this node, and on to its device, while that is still busy."""
+
+import logging
+from collections import deque
+
+from edgesched._background import BackgroundTasks
+from edgesched._errors import TaskError
+from edgesched._protocol.wire import Prefetch
+from edgesched_agent.runner.device_cache import DeviceCache
+from edgesched_agent.storage.blob_fetcher import BlobFetcher
+from edgesched_agent.storage.blob_store import BlobStore
+from edgesched_agent.workers.pool import WorkerPool
+from edgesched_agent.workers.worker import Worker
+
+log = logging.getLogger(__name__)
+
+_WAITING_HINTS = 4  # for each device; the oldest makes way
+
+
+class Prefetcher:
+    """A device's hints are followed one by one. One under way goes on: its task may share the transfer."""
+
+    def __init__(
+        self, pool: WorkerPool, store: BlobStore, fetcher: BlobFetcher, residents: DeviceCache
+    ) -> None:
+        self._pool = pool
+        self._store = store
+        self._fetcher = fetcher
+        self._residents = residents
+        self._waiting: dict[str, deque[Prefetch]] = {}
+        self._busy: set[str] = set()
+        self._background = BackgroundTasks()
+
+    def hint(self, hint: Prefetch) -> None:
+        if hint.device in self._pool.devices:
+            waiting = self._waiting.setdefault(hint.device, deque(maxlen=_WAITING_HINTS))
+            waiting.append(hint)
+            if hint.device not in self._busy:
+                self._busy.add(hint.device)
+                chore = self._background.start(self._work_through(waiting))
+                chore.add_done_callback(lambda _: self._rest(hint.device))
+
+    def cancel(self) -> None:
+        for waiting in self._waiting.values():
+            waiting.clear()
+        self._background.cancel()
+
+    async def close(self) -> None:
+        self.cancel()
+        await self._background.close()
+
+    def _rest(self, device: str) -> None:
+        self._busy.remove(device)
+        if waiting := self._waiting[device]:
+            self.hint(waiting.pop())
+
+    async def _work_through(self, waiting: deque[Prefetch]) -> None:
+        while waiting:
+            try:
+                await self._follow(waiting.popleft())
+            except TaskError as error:  # the task will meet it too, and say so
+                log.debug("could not prefetch: %s", error.message)
+
+    async def _follow(self, hint: Prefetch) -> None:
+        sources = hint.inputs | {source.digest: source for source in hint.files}
+        digests = {source.digest for source in sources.values()}
+        with self._store.pinned(*digests):
+            for ref, source in sources.items():
+                holder = self._residents.holder(source.digest)
+                if self._store.is_unsaved(source.digest) and (
+                    holder is None or holder.group[2] == hint.device
+                ):
+                    continue  # a hint is no reason to make it again, and it may be where it is wanted
+                path = await self._fetcher.gather(ref, source)
+                if ref in hint.inputs and (worker := self._worker_for(hint)):
+                    await self._residents.preload(worker, source.digest, path, source.size_bytes, digests)
+
+    def _worker_for(self, hint: Prefetch) -> Worker | None:
+        """The one that has most of the inputs, or else is at work. None where they would be wiped."""
+        if (memory := self._residents.memories.get(hint.device)) is None:
+            return None
+        board = self._pool.boards.get(hint.device)
+        if board and not board.stays_with({source.digest for source in hint.files}):
+            return None
+
+        def rank(worker: Worker) -> tuple[int, bool]:
+            held = sum(memory.occupancy.size_bytes(worker, source.digest) for source in hint.inputs.values())
+            return held, worker.run is not None
+
+        workers = self._pool.workers((hint.account, "opencl", hint.device))
+        return max((worker for worker in workers if worker.programs), key=rank, default=None)

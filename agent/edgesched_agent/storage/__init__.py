@@ -1,0 +1,1 @@
+"""What a node keeps in its state folder: blobs, the ledger, records and logs."""

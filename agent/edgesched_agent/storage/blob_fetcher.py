@@ -1,0 +1,74 @@
+"""Brings blobs here from other nodes, and measures the links that they come over."""
+
+import asyncio
+import logging
+import ssl
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from edgesched._errors import TaskError
+from edgesched._protocol.wire import Measure, Measured, Ready, Sample, Source
+from edgesched._spec import limits
+from edgesched._transport.blob_fetch import fetch_blob
+from edgesched._transport.blob_stream import receive_blob
+from edgesched._transport.dial import dial
+from edgesched_agent.storage.blob_store import BlobStore
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_BYTES = 4 * limits.MIB
+_PINGS = 3
+
+
+class BlobFetcher:
+    def __init__(self, store: BlobStore, context: ssl.SSLContext, report: Callable[[Measured], None]) -> None:
+        self._store = store
+        self._context = context
+        self._report = report
+        self._arriving: dict[str, asyncio.Event] = {}
+
+    async def gather(self, ref: str, source: Source) -> Path:
+        """Pin the digest first. Tasks that need the same blob share one transfer."""
+        while (path := await self._store.checked_path(source.digest)) is None:
+            if arriving := self._arriving.get(source.digest):
+                await arriving.wait()
+                continue
+            self._arriving[source.digest] = asyncio.Event()
+            try:
+                await self._fetch(ref, source)
+            finally:
+                self._arriving.pop(source.digest).set()
+        return path
+
+    async def measure(self, request: Measure) -> None:
+        size_bytes = _SAMPLE_BYTES if request.bandwidth else 0
+        link = None
+        try:
+            link = await dial(request.peer.addresses, self._context, Sample(size_bytes))
+            await link.expect(Ready)
+            rtt_ms = min([await link.round_trip() for _ in range(_PINGS)])
+            began = time.perf_counter()
+            link.send(Ready())
+            await receive_blob(link, len, size_bytes)
+            elapsed_ms = (time.perf_counter() - began) * 1000
+            speed = size_bytes / max(elapsed_ms - rtt_ms, elapsed_ms / 2)
+            self._report(Measured(request.peer.node, rtt_ms, speed or None))
+        except (ConnectionError, TaskError) as error:
+            log.warning("cannot measure the link to %s: %s", request.peer.node, error)
+        finally:
+            if link:
+                link.close()
+
+    async def _fetch(self, ref: str, source: Source) -> None:
+        with self._store.new_file(source.size_bytes) as path:
+            with path.open("wb") as file:
+
+                def start() -> Callable[[bytes], object]:
+                    file.seek(0)
+                    return file.write
+
+                node, elapsed_ms, sha256 = await fetch_blob(self._context, source, ref, start)
+            await self._store.adopt(path, source.digest, sha256)
+        if source.size_bytes >= _SAMPLE_BYTES:  # a smaller one times the round trip, not the bandwidth
+            self._report(Measured(node, None, source.size_bytes / elapsed_ms))

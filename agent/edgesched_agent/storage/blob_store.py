@@ -1,0 +1,301 @@
+"""The files of this node's blobs. `BlobCache` decides which stay.
+
+blobs/DIGEST is the content. refs/REF.json is a holding, written after its blob is synced, so a blob with no
+such file may be torn and is removed at start. spool/ has files still being written.
+
+A blob with a made-up name is recipes/NAME.json while it is unsaved, and then blobs/NAME.SHA256. A recipe is
+written after the blobs that it reads are synced, and pins them.
+"""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+import shutil
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from edgesched._errors import TaskError
+from edgesched._protocol.data import Holding, is_made_up
+from edgesched._protocol.wire import StoreChanged
+from edgesched._spec import limits
+from edgesched._state_dir import FORMAT, StateError, read_state, sync_path, write_state
+from edgesched._text import size_text
+from edgesched_agent.storage.lineage import Recipe, read_recipes
+from edgesched_coordinator.data.blob_cache import BlobCache
+
+log = logging.getLogger(__name__)
+
+_CLOCK_WAS_SET_AFTER = 1_750_000_000  # mid 2025
+
+
+class _SavedHolding(Struct, kw_only=True):
+    format: int = FORMAT
+    holding: Holding
+    saved_at: float  # by the wall clock, the only one that runs while the box is off
+
+    def as_of_now(self) -> Holding:
+        """A box with no clock battery boots in 1970. Data must not expire for that, nor live for decades."""
+        if self.holding.ttl_s is None or self.saved_at < _CLOCK_WAS_SET_AFTER:
+            return self.holding
+        return replace(self.holding, ttl_s=self.holding.ttl_s - max(0.0, time.time() - self.saved_at))
+
+
+def holds_data(folder: Path) -> bool:
+    return any((folder / "refs").glob("*.json"))
+
+
+class BlobStore:
+    def __init__(self, folder: Path, cache_bytes: int) -> None:
+        self.report: Callable[[StoreChanged], None] = lambda change: None
+        self.on_unwanted: Callable[[str], None] = lambda digest: None  # or gone
+        self.save: Callable[[str], Awaitable[None]] | None = None  # gives an unsaved blob its file
+        self.recipes: dict[str, Recipe] = {}  # of the unsaved blobs, by name
+        folder = folder.absolute()  # workers are given these paths, and a function may change directory
+        self.spool = folder / "spool"
+        self.cache = BlobCache(cache_bytes, self._on_change, lambda digest: self.on_unwanted(digest))
+        self._blob_dir, self._ref_dir = folder / "blobs", folder / "refs"
+        self._recipe_dir = folder / "recipes"
+        self._cache_bytes = cache_bytes
+        self._checksums: dict[str, str] = {}  # of saved blobs with made-up names
+        self._unchecked: set[str] = set()  # blobs from before this start
+        self._writing = asyncio.Lock()
+        self._load()
+
+    def path(self, digest: str) -> Path | None:
+        return self._file(digest) if self.cache.use(digest) and not self.is_unsaved(digest) else None
+
+    def is_unsaved(self, digest: str) -> bool:
+        return digest in self.recipes
+
+    def sha256(self, digest: str) -> str:
+        """Of a blob that has its file."""
+        return self._checksums.get(digest, digest)
+
+    async def checked_path(self, digest: str) -> Path | None:
+        """For a task, which reads it with no checksum. A blob from before this start is checked once.
+
+        An unsaved one is saved first, which may raise TaskError.
+        """
+        if self.save is not None and self.is_unsaved(digest):
+            await self.save(digest)
+        if (path := self.path(digest)) and digest in self._unchecked:
+            if await asyncio.to_thread(_digest_of, path) != self.sha256(digest) and digest in self._unchecked:
+                log.error("the blob %s is damaged, and is dropped", digest)
+                self.cache.remove(digest)
+            self._unchecked.discard(digest)
+        return self.path(digest)
+
+    @contextmanager
+    def pinned(self, *digests: str) -> Iterator[None]:
+        self.cache.pin(digests)
+        try:
+            yield
+        finally:
+            self.cache.unpin(digests, time.monotonic())
+
+    @contextmanager
+    def new_file(self, size_bytes: int) -> Iterator[Path]:
+        """A path in the spool with room for this much. A full disk, now or later, is a TaskError."""
+        if self._room_bytes() < size_bytes:
+            self.cache.trim(0, time.monotonic())
+            if (room := self._room_bytes()) < size_bytes:
+                need, free = size_text(size_bytes), size_text(max(room, 0))
+                raise TaskError("too_large", f"the data is {need}, and the node's disk has room for {free}")
+        path = self.spool / secrets.token_hex(8)
+        try:
+            with _disk_errors():
+                yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    async def adopt(self, path: Path, digest: str, sha256: str | None = None) -> None:
+        """Moves a whole file from the spool into the cache. Pin the digest first.
+
+        A made-up name needs the content's `sha256`.
+        """
+        if is_made_up(digest):
+            assert sha256 is not None
+            return await self._adopt_named(path, digest, sha256)
+        target = self._file(digest)
+        with _disk_errors():
+            size_bytes = path.stat().st_size
+            if self.cache.use(digest):
+                if await asyncio.to_thread(_digest_of, target) == digest:
+                    return path.unlink()
+                await asyncio.to_thread(sync_path, path)  # it mends a copy that refs may rely on
+            path.replace(target)
+        self._unchecked.discard(digest)
+        return self.cache.add(digest, size_bytes)
+
+    def can_promise(self, inputs: Iterable[str]) -> bool:
+        """Recipes pin deleted inputs and cached copies, which must not fill the disk."""
+        ingredients = self._ingredients()
+        if all(digest in ingredients or self.is_unsaved(digest) for digest in inputs):
+            return True
+        return self.cache.unheld_bytes(ingredients) <= min(self._cache_bytes, max(self._room_bytes(), 0))
+
+    async def promise(self, recipe: Recipe) -> None:
+        """Shelves the recipe's outputs as unsaved. Pin them first, and its inputs."""
+        files = [path for digest in recipe.order.blobs.values() if (path := self.path(digest))]
+        for name in recipe.names:
+            self._shelve(name, recipe)
+
+        def tidy(_: object) -> None:
+            for name in set(recipe.names).difference(self.recipes):  # the task was stopped meanwhile
+                _remove(self._recipe_dir / f"{name}.json")
+
+        writing = asyncio.get_running_loop().run_in_executor(None, self._save_recipe, recipe, files)
+        writing.add_done_callback(tidy)
+        with _disk_errors():
+            await asyncio.shield(writing)
+
+    async def hold(self, holding: Holding) -> None:
+        """Gives a pinned blob a ref. Of two lifetimes for one ref, the longer counts."""
+        if known := self.cache.holding(holding.ref, time.monotonic()):
+            if known.ttl_s is None or (holding.ttl_s is not None and known.ttl_s > holding.ttl_s):
+                holding = known
+        elif self.cache.is_full:
+            raise TaskError("too_large", f"the node already holds its limit of {limits.HOLDINGS:,} refs")
+        if holding.is_synced:
+            with _disk_errors():
+                if not self.is_unsaved(holding.digest):
+                    await asyncio.to_thread(sync_path, self._file(holding.digest))
+                async with self._writing:
+                    await asyncio.to_thread(self._save, holding)
+        self._hold(holding)
+
+    def _hold(self, holding: Holding) -> None:
+        self.cache.hold(replace(holding, checksum=self._checksums.get(holding.digest)), time.monotonic())
+
+    def _file(self, digest: str) -> Path:
+        checksum = self._checksums.get(digest)
+        return self._blob_dir / (f"{digest}.{checksum}" if checksum else digest)
+
+    async def _adopt_named(self, path: Path, name: str, sha256: str) -> None:
+        with _disk_errors():
+            size_bytes = path.stat().st_size
+            await asyncio.to_thread(sync_path, path)
+            path.replace(self._blob_dir / f"{name}.{sha256}")
+            await asyncio.to_thread(sync_path, self._blob_dir)  # before the recipe goes
+        self._checksums[name] = sha256
+        self._unchecked.discard(name)
+        self.cache.add(name, size_bytes)
+        self._drop_recipe(name)
+        self.cache.set_checksum(name, sha256, time.monotonic())
+
+    def _ingredients(self) -> set[str]:
+        return {digest for recipe in self.recipes.values() for digest in recipe.order.blobs.values()}
+
+    def _shelve(self, name: str, recipe: Recipe) -> None:
+        self.recipes[name] = recipe
+        self.cache.pin(recipe.order.blobs.values())
+        self.cache.add(name, 0)
+
+    def _save_recipe(self, recipe: Recipe, inputs: list[Path]) -> None:
+        for path in (*inputs, self._blob_dir):
+            sync_path(path)
+        for name in recipe.names:
+            write_state(self._recipe_dir / f"{name}.json", recipe)
+
+    def _drop_recipe(self, name: str) -> None:
+        if recipe := self.recipes.pop(name, None):
+            _remove(self._recipe_dir / f"{name}.json")
+            self.cache.unpin(recipe.order.blobs.values(), time.monotonic())
+
+    def _on_change(self, change: StoreChanged) -> None:
+        for ref in change.gone_refs:
+            _remove(self._ref_dir / f"{ref}.json")
+        self.report(change)
+        for digest in change.gone_blobs:
+            _remove(self._file(digest))
+            self._checksums.pop(digest, None)
+            self.on_unwanted(digest)
+            self._drop_recipe(digest)
+
+    def _room_bytes(self) -> int:
+        return shutil.disk_usage(self.spool).free - limits.SPARE_DISK_BYTES
+
+    def _save(self, holding: Holding) -> None:
+        sync_path(self._blob_dir)
+        write_state(
+            self._ref_dir / f"{holding.ref}.json", _SavedHolding(holding=holding, saved_at=time.time())
+        )
+
+    def _load(self) -> None:
+        if self.spool.exists():
+            shutil.rmtree(self.spool)
+        for folder in (self.spool, self._blob_dir, self._ref_dir, self._recipe_dir):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        sizes = {path.stem: path.stat().st_size for path in self._blob_dir.iterdir()}
+        self._checksums = {path.stem: path.suffix[1:] for path in self._blob_dir.glob("*.*")}
+        recipes = read_recipes(self._recipe_dir)
+        all_read = None not in recipes.values()
+        for name, recipe in recipes.items():
+            if name in sizes:  # the agent ended just as it was saved
+                _remove(self._recipe_dir / f"{name}.json")
+            elif recipe is not None:
+                self._shelve(name, recipe)
+        for path in self._ref_dir.glob("*.json"):
+            try:
+                saved = read_state(path, _SavedHolding)
+            except StateError as error:
+                log.error("%s; that data cannot be used, and no blob is removed until the file is", error)
+                all_read = False
+                continue
+            assert saved is not None
+            holding = saved.as_of_now()
+            if recipes.get(holding.digest, True) is None and holding.digest not in sizes:
+                continue  # it is back once its recipe can be read
+            if self.is_unsaved(holding.digest):
+                self._hold(holding)
+                continue
+            if sizes.get(holding.digest) != holding.size_bytes:
+                log.error("the content of %s is missing or cut short; put it again", holding.ref)
+                path.unlink()
+                continue
+            self._unchecked.add(holding.digest)
+            self.cache.add(holding.digest, holding.size_bytes)
+            self._hold(holding)
+        ingredients = self._ingredients()
+        for digest in ingredients.intersection(sizes):
+            self._unchecked.add(digest)
+            self.cache.add(digest, sizes[digest])
+        if all_read:
+            for digest in sizes.keys() - self._unchecked:
+                self._file(digest).unlink()
+                self._checksums.pop(digest, None)
+            for digest in (*self.recipes, *ingredients):
+                self.cache.disown(digest)
+        self.cache.expire(time.monotonic())
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:  # a failing card turns read-only
+        log.error("cannot remove %s: %s", path, error.strerror)
+
+
+def _digest_of(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        log.error("cannot read %s: %s", path, error.strerror)
+        return None
+
+
+@contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except ConnectionError:
+        raise
+    except OSError as error:
+        raise TaskError("too_large", f"the node cannot write to its disk: {error.strerror}") from None

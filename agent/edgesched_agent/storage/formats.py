@@ -1,0 +1,50 @@
+"""What a state folder may hold: an agent's own files, and none that a newer release has written."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from edgesched import _state_dir
+from edgesched._state_dir import CONTACT_FILE, IDENTITY_FILE, StateError, stored_format, too_new
+from edgesched_agent.storage import ledger_file
+from edgesched_agent.storage.ledger_check import examine
+from edgesched_agent.storage.logs import segments
+from edgesched_agent.storage.record_store import RECORDS_FILE
+
+# Files that were set aside as damaged are left out: nothing in them can be believed.
+_JSON_FILES = (IDENTITY_FILE, CONTACT_FILE, RECORDS_FILE, "refs/*.json", "recipes/*.json")
+_NAMES = re.compile(
+    r"(identity|contact|records(-damaged-\d+)?)\.(json|new)|ledger(-damaged(-\d+)?)?\.sqlite(-wal|-shm|-journal)?"
+    r"|blobs|refs|recipes|spool|logs|commands|broker|lock|lost\+found"
+)
+
+
+def foreign_name(folder: Path) -> str | None:
+    """Of a file there that no agent made. Without an identity, even a folder of a familiar name is one."""
+    names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    if IDENTITY_FILE in names:
+        return min((name for name in names if not _NAMES.fullmatch(name)), default=None)
+    return min(names - {"lock", "lost+found"}, default=None)
+
+
+def refuse_newer(folder: Path) -> None:
+    """Only reads, so the newer release finds all as it left it. Damage is for each file's owner to handle."""
+    for path, found, known in _formats(folder):
+        if found > known:
+            raise StateError(
+                f"{too_new(path, found, known)}. Nothing was changed. "
+                "Install the newer release again, or give this one an empty --state-dir"
+            )
+
+
+def _formats(folder: Path) -> Iterator[tuple[Path, int, int]]:
+    readers = (
+        *((pattern, stored_format, _state_dir.FORMAT) for pattern in _JSON_FILES),
+        (ledger_file.LEDGER_FILE, lambda path: examine(path).format, ledger_file.FORMAT),
+        ("logs/*/*", segments.stored_format, segments.FORMAT),
+    )
+    for pattern, read, known in readers:
+        for path in folder.glob(pattern):
+            with contextlib.suppress(OSError):
+                yield path, read(path), known

@@ -1,0 +1,162 @@
+"""Every log of this node: saves them, finds them for readers, and deletes the old."""
+
+import asyncio
+import contextlib
+import hashlib
+import shutil
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from edgesched._errors import TaskError
+from edgesched._protocol.records import OPERATOR, Service
+from edgesched._protocol.wire import Assign, ReadLog
+from edgesched._spec import limits
+from edgesched._transport.link import Link
+from edgesched_agent.storage.logs.segments import measure
+from edgesched_agent.storage.logs.sending import send_log
+from edgesched_agent.storage.logs.writer import LogWriter
+
+_BACKLOG_BYTES = 32 * limits.MIB  # in memory, over all logs; then commands pause, unless the disk has failed
+_BURST_BYTES = limits.LOG_BYTES  # the same for what no pause holds back: the last words of many commands
+_TURN_BYTES = 4 * limits.MIB  # of one log, before the others are saved
+_UNSAVED_LOGS = 256  # closed ones, which wait in memory for room on the disk
+_GROUP_S = 0.01  # a trickle of lines is saved at most this often
+_RETRY_S = 1.0
+_EXPIRE_S = 600.0
+_ASSIGN_WAIT_S = 1.0
+_CLOCK_WAS_SET_S = 1.6e9  # a file dated before 2020 is from a box that did not know the time
+
+
+class _Kept(NamedTuple):
+    size_bytes: int
+    closed_at: float
+
+
+def _name(service: str, task_id: str, attempt: int) -> str:
+    """An id may be `..`, and a disk may ignore letter case."""
+    return hashlib.sha256(repr((service, task_id, attempt)).encode()).hexdigest()[:32]
+
+
+class Logs:
+    def __init__(self, state_dir: Path) -> None:
+        self._folder = state_dir / "logs"
+        self._live: dict[str, LogWriter] = {}  # open, or not all saved
+        self._kept: dict[str, _Kept] = {}  # the oldest first
+        self._kept_bytes = 0
+        self._written = asyncio.Event()
+        self._opened = asyncio.Event()
+        self._stopped = False
+
+    def open(self, assign: Assign) -> LogWriter:
+        """Call as soon as the attempt is admitted. Never raises."""
+        name = _name(assign.service, assign.task.id, assign.attempt)
+        self._forget(name)
+        writer = self._live[name] = LogWriter(self._folder / name, lambda: self._on_write(writer))
+        self._opened.set()
+        self._opened.clear()
+        return writer
+
+    async def run(self) -> None:
+        try:
+            if self._folder.is_dir():
+                for name, kept in await asyncio.to_thread(self._find):
+                    if name not in self._live:
+                        self._keep(name, kept)
+            while True:
+                self._written.clear()
+                for name, writer in list(self._live.items()):
+                    await self._save(name, writer)
+                await self._expire()
+                await self._rest()
+        finally:
+            self._stopped = True
+            for writer in self._live.values():
+                self._on_write(writer)
+
+    async def serve(self, link: Link, request: ReadLog, service: Service) -> None:
+        if service.name not in (OPERATOR, request.service):
+            raise TaskError("forbidden", f"the service {service.name!r} may read only its own logs")
+        name = _name(request.service, request.id, request.attempt)
+        if name not in self._live and not await asyncio.to_thread((self._folder / name).is_dir):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_ASSIGN_WAIT_S * request.follow):
+                    while name not in self._live and name not in self._kept:
+                        await self._opened.wait()
+            if name not in self._live and name not in self._kept:
+                raise TaskError("not_found", "the attempt never started there, or its log has been deleted")
+        await send_log(link, request, self._folder / name, self._live.get(name))
+
+    def _on_write(self, writer: LogWriter) -> None:
+        if self._stopped:  # these are the last words of commands that end with the agent
+            writer.note_stored(writer.appender.append(list(writer.backlog), self._room_bytes()))
+        self._bound(writer)
+        self._written.set()
+
+    def _bound(self, writer: LogWriter) -> None:
+        failing, count = writer.appender.failing, max(1, len(self._live))
+        writer.hold(not failing and writer.backlog_bytes > min(2 * _TURN_BYTES, _BACKLOG_BYTES // count))
+        room_bytes = _BACKLOG_BYTES if failing else _BURST_BYTES
+        share_bytes = room_bytes // count
+        if writer.backlog_bytes > share_bytes:
+            others_bytes = sum(one.backlog_bytes for one in self._live.values() if one is not writer)
+            writer.shed(max(share_bytes, room_bytes - others_bytes))
+
+    def _room_bytes(self) -> int:
+        return min(limits.LOG_BYTES, limits.NODE_LOG_BYTES // max(1, len(self._live)))
+
+    async def _save(self, name: str, writer: LogWriter) -> None:
+        appender, room_bytes = writer.appender, self._room_bytes()
+        if writer.backlog or (appender.size_bytes > room_bytes and appender.can_shrink):
+            pieces = writer.oldest(_TURN_BYTES)
+            writer.note_stored(await asyncio.to_thread(appender.append, pieces, room_bytes))
+            if writer.backlog and not appender.failing:
+                self._written.set()
+        self._bound(writer)
+        if writer.closed and not writer.backlog:
+            self._retire(name, writer)
+
+    async def _rest(self) -> None:
+        writers = self._live.values()
+        failing = any(writer.appender.failing for writer in writers)
+        if failing or sum(writer.backlog_bytes for writer in writers) < 64 * limits.KIB:
+            await asyncio.sleep(_GROUP_S)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RETRY_S if failing else _EXPIRE_S):
+                await self._written.wait()
+
+    def _retire(self, name: str, writer: LogWriter) -> None:
+        if self._live.get(name) is writer:
+            del self._live[name]
+            self._keep(name, _Kept(writer.appender.size_bytes, time.monotonic()))
+
+    def _keep(self, name: str, kept: _Kept) -> None:
+        self._kept[name] = kept
+        self._kept_bytes += kept.size_bytes
+
+    def _forget(self, name: str) -> None:
+        if kept := self._kept.pop(name, None):
+            self._kept_bytes -= kept.size_bytes
+
+    async def _expire(self) -> None:
+        unsaved = [(name, one) for name, one in self._live.items() if one.closed and one.appender.failing]
+        for name, writer in unsaved[:-_UNSAVED_LOGS]:
+            self._retire(name, writer)
+        room_bytes = limits.NODE_LOG_BYTES - sum(one.appender.size_bytes for one in self._live.values())
+        while self._kept:
+            name, oldest = next(iter(self._kept.items()))
+            fits = self._kept_bytes <= room_bytes and len(self._kept) <= limits.NODE_LOGS
+            if fits and time.monotonic() - oldest.closed_at < limits.RETENTION_S:
+                return
+            self._forget(name)
+            await asyncio.to_thread(shutil.rmtree, self._folder / name, ignore_errors=True)
+
+    def _find(self) -> list[tuple[str, _Kept]]:
+        """What earlier runs of the agent left."""
+        found = []
+        for folder in self._folder.glob("*"):
+            with contextlib.suppress(OSError):
+                size_bytes, written_s = measure(folder)
+                age_s = max(0.0, time.time() - written_s) if written_s > _CLOCK_WAS_SET_S else 0.0
+                found.append((folder.name, _Kept(size_bytes, time.monotonic() - age_s)))
+        return sorted(found, key=lambda one: one[1].closed_at)

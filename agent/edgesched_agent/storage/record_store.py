@@ -1,0 +1,83 @@
+"""This node's copy of the mesh's records, kept on disk."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from msgspec import Struct
+
+from edgesched._protocol.records import Record
+from edgesched._state_dir import FORMAT, StateDamaged, read_state, write_state
+from edgesched_coordinator.cluster.registry import Registry
+
+RECORDS_FILE = "records.json"
+_RETRY_S = 5.0
+
+
+class _Saved(Struct, kw_only=True):
+    format: int = FORMAT
+    epoch: int = 0
+    records: tuple[Record, ...] = ()
+
+
+def has_company(folder: Path) -> bool:
+    """Whether the folder knows of any service, or of a second node."""
+    records = (read_state(folder / RECORDS_FILE, _Saved) or _Saved()).records
+    registry = Registry(records)
+    return len(registry.profiles()) > 1 or bool(registry.services())
+
+
+class RecordStore:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / RECORDS_FILE
+        self.warnings: list[str] = []
+        self._saved = self._load()
+        self.registry = Registry(self._saved.records)
+        self.epoch = self._saved.epoch
+        self.watchers: list[Callable[[tuple[Record, ...]], None]] = []  # told of each batch of news
+        self._changed = asyncio.Event()
+        self._saving = asyncio.Lock()
+
+    def merge(self, records: Iterable[Record]) -> None:
+        if news := self.registry.merge(records):
+            self._changed.set()
+            for watcher in self.watchers:
+                watcher(news)
+
+    def see_epoch(self, epoch: int) -> None:
+        if epoch > self.epoch:
+            self.epoch = epoch
+            self._changed.set()
+
+    async def save(self) -> None:
+        """Writes only if something changed: SD cards wear out."""
+        async with self._saving:
+            current = _Saved(epoch=self.epoch, records=self.registry.records())
+            if current != self._saved:
+                await asyncio.to_thread(write_state, self._path, current)
+                self._saved = current
+
+    async def keep_saved(self, warn: Callable[[str, str | None], None]) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            try:
+                await self.save()
+            except OSError as error:
+                warn("records", f"cannot write {RECORDS_FILE}: {error.strerror}")
+                self._changed.set()
+                await asyncio.sleep(_RETRY_S)
+            else:
+                warn("records", None)
+
+    def _load(self) -> _Saved:
+        """Every node has the records, so damage to this copy must not keep an unattended box down."""
+        try:
+            return read_state(self._path, _Saved) or _Saved()
+        except StateDamaged as error:
+            names = (self._path.with_name(f"records-damaged-{n}.json") for n in range(1, 1 << 30))
+            aside = self._path.replace(next(name for name in names if not name.exists()))
+            self.warnings.append(
+                f"{error}. It is now {aside.name}; services and peers are learned again from any other node"
+            )
+            return _Saved()

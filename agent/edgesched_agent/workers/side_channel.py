@@ -1,0 +1,70 @@
+"""The agent's end of a worker's second socket, on which data moves while a job runs."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from msgspec import DecodeError, msgpack
+
+from edgesched._errors import Failure
+from edgesched_agent.process.channel import Channel
+from edgesched_agent.workers.messages import Errand, ErrandDone, Load, Save, frame
+
+_PATIENCE_S = 120.0
+_GONE = ErrandDone(Failure("crashed", "the worker is gone"))
+_decode = msgpack.Decoder(ErrandDone).decode
+
+
+class SideChannel:
+    def __init__(self, on_late: Callable[[], None], on_corrupt: Callable[[], None]) -> None:
+        self._channel = Channel(self._on_message)
+        self.far_end = self._channel.far_end
+        self._on_late = on_late
+        self._on_corrupt = on_corrupt
+        self._unanswered: deque[tuple[Errand, asyncio.Future[ErrandDone]]] = deque()
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    def ask(self, errand: Errand) -> asyncio.Future[ErrandDone]:
+        """Errands are done in order, whether or not their answers are awaited."""
+        answer: asyncio.Future[ErrandDone] = asyncio.get_running_loop().create_future()
+        if self._closed:
+            answer.set_result(_GONE)
+        else:
+            self._unanswered.append((errand, answer))
+            self._channel.send(frame(errand))
+            if self._timer is None:
+                self._watch()
+        return answer
+
+    def needs(self, path: str, writing: bool) -> bool:
+        """Whether an errand that is not yet done reads, or writes, this file."""
+        kind = Save if writing else Load
+        return any(isinstance(errand, kind) and errand.path == path for errand, _ in self._unanswered)
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+        while self._unanswered:
+            self._answer(_GONE)
+
+    def _on_message(self, data: memoryview) -> None:
+        try:
+            self._answer(_decode(data))
+        except (DecodeError, IndexError):
+            self._on_corrupt()
+
+    def _answer(self, done: ErrandDone) -> None:
+        if not (answer := self._unanswered.popleft()[1]).cancelled():
+            answer.set_result(done)
+        self._watch()
+
+    def _watch(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_PATIENCE_S, self._late) if self._unanswered else None
+
+    def _late(self) -> None:
+        self._watch()
+        self._on_late()

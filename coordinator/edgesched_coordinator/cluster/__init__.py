@@ -1,0 +1,1 @@
+"""Who coordinates, and the records that every node holds."""

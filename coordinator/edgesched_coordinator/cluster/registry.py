@@ -1,0 +1,148 @@
+"""The records that every node holds, and how two copies merge."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from edgesched._errors import TaskError
+from edgesched._protocol.advert import Profile
+from edgesched._protocol.records import (
+    OPERATOR,
+    OPERATOR_SERVICE,
+    Holders,
+    Member,
+    Record,
+    Rules,
+    Service,
+    Value,
+)
+from edgesched._spec.policy import NO_POLICY, Policy
+from edgesched._text import NAME_RULE, is_account, is_name, quoted, suggestion
+
+V = TypeVar("V", bound=Value)
+MANY_NODES = 32  # past this, their records are not repeated to those who have them
+
+
+class Registry:
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self._records: dict[tuple[type, str], Record] = {}
+        self._brief: tuple[tuple[Record, ...], bytes | None] | None = None
+        self.merge(records)
+
+    def records(self) -> tuple[Record, ...]:
+        return tuple(self._records.values())
+
+    def merge(self, records: Iterable[Record]) -> tuple[Record, ...]:
+        """Returns those that were news. Any order of merging gives the same result."""
+        news = []
+        for record in records:
+            key = (type(record.value), record.value.name)
+            known = self._records.get(key)
+            if known is None or (known != record and _rank(record) > _rank(known)):
+                self._records[key] = record
+                news.append(record)
+        if news:
+            self._brief = None
+        return tuple(news)
+
+    def brief(self) -> tuple[tuple[Record, ...], bytes | None]:
+        """The records, with a digest in place of those of nodes if these are many.
+
+        Otherwise each node would trade a record of every other with each new coordinator.
+        """
+        if self._brief is None:
+            nodes = sorted((name, record) for (kind, name), record in self._records.items() if kind is Member)
+            self._brief = self.records(), None
+            if len(nodes) > MANY_NODES:
+                others = tuple(record for (kind, _), record in self._records.items() if kind is not Member)
+                self._brief = others, hashlib.sha256(msgspec.msgpack.encode(nodes, order="sorted")).digest()
+        return self._brief
+
+    def records_for(self, roll: bytes | None) -> tuple[Record, ...]:
+        """For a node that joins with this digest."""
+        if roll is not None and roll == self.brief()[1]:
+            return self.brief()[0]
+        return self.records()
+
+    def nodes_beyond(self, answer: Sequence[Record]) -> tuple[Record, ...]:
+        """The records of nodes that a coordinator lacks, given its `records_for`. Merge those first."""
+        theirs = {record.value.name: record for record in answer if isinstance(record.value, Member)}
+        if not theirs:  # the digests were equal
+            return ()
+        own = self._records.items()
+        return tuple(record for (kind, name), record in own if kind is Member and theirs.get(name) != record)
+
+    def draft(self, value: Value, writer: str) -> Record:
+        """The record that would replace the present one."""
+        known = self._records.get((type(value), value.name))
+        return Record(known.counter + 1 if known else 1, writer, value)
+
+    def values(self, kind: type[V]) -> list[V]:
+        return [record.value for record in self._records.values() if isinstance(record.value, kind)]
+
+    def value(self, kind: type[V], name: str) -> V | None:
+        record = self._records.get((kind, name))
+        return record.value if record and isinstance(record.value, kind) else None
+
+    def profiles(self) -> list[Profile]:
+        """Of every node not forgotten, the senior first."""
+        members = self.values(Member)
+        return sorted((m.profile for m in members if m.profile), key=lambda p: (p.started_at, p.boot))
+
+    def size(self) -> int:
+        """How many nodes are not forgotten."""
+        return sum(member.profile is not None for member in self.values(Member))
+
+    def profile(self, name: str) -> Profile | None:
+        member = self.value(Member, name)
+        return member.profile if member else None
+
+    def holders(self) -> tuple[str, ...]:
+        holders = self.value(Holders, "ledger")
+        return holders.nodes if holders else ()
+
+    def policy(self) -> Policy:
+        rules = self.value(Rules, "policy")
+        return rules.policy if rules else NO_POLICY
+
+    def services(self) -> list[Service]:
+        return sorted(self.values(Service), key=lambda service: service.name)
+
+    def service(self, name: str) -> Service | None:
+        return self.value(Service, name)
+
+    def authorise(self, name: str, serial: str) -> Service:
+        """The service that a certificate stands for, if it still does."""
+        if name == OPERATOR:
+            return OPERATOR_SERVICE
+        service = self.service(name)
+        if service is None:
+            raise TaskError("forbidden", f"this mesh has no service {quoted(name)}")
+        if service.revoked or service.serial != serial:
+            raise TaskError("forbidden", f"this credential of the service {quoted(name)} was revoked")
+        return service
+
+    def check_new(self, service: Service) -> None:
+        if not is_name(service.name):
+            raise TaskError("invalid", f"the service name {quoted(service.name)} must be {NAME_RULE}")
+        if not is_account(service.account):
+            raise TaskError("invalid", f"the account {quoted(service.account)} must be names joined by '/'")
+        if service.name == OPERATOR:
+            raise TaskError("conflict", f"{OPERATOR!r} is the name that clients of a state folder go by")
+        known = self.service(service.name)
+        if known and not known.revoked and known != service:
+            raise TaskError("conflict", f"the service {service.name!r} exists; revoke it to issue it anew")
+
+    def revoked(self, name: str) -> Service:
+        """The named service as it will be once revoked."""
+        service = self.service(name)
+        if service is None:
+            hint = suggestion(name, (known.name for known in self.services()))
+            raise TaskError("not_found", f"there is no service {quoted(name)}{hint}")
+        return msgspec.structs.replace(service, revoked=True)
+
+
+def _rank(record: Record) -> tuple[int, str, bytes]:
+    return record.counter, record.writer, msgspec.msgpack.encode(record.value, order="sorted")

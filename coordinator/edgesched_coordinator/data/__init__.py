@@ -1,0 +1,1 @@
+"""Where blobs are kept, copied and prefetched."""

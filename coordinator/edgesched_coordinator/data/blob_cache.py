@@ -1,0 +1,165 @@
+"""Which blobs a node keeps: those that a ref holds or a task needs, and of the rest the recently used."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from edgesched._protocol.data import Holding
+from edgesched._protocol.wire import StoreChanged
+from edgesched._spec import limits
+
+
+@dataclass(slots=True)
+class _Held:
+    holding: Holding
+    expires_at: float
+    evictable_at: float
+
+    def as_of(self, now: float) -> Holding:
+        return replace(
+            self.holding, ttl_s=None if self.expires_at == math.inf else max(0.0, self.expires_at - now)
+        )
+
+
+@dataclass(slots=True)
+class _Blob:
+    size_bytes: int
+    refs: dict[str, None] = field(default_factory=dict)
+    unwanted: bool = False  # it goes with its last pin
+
+
+class BlobCache:
+    def __init__(
+        self,
+        cache_bytes: int,
+        on_change: Callable[[StoreChanged], None],
+        on_unwanted: Callable[[str], None] = lambda digest: None,
+    ) -> None:
+        """`on_change` removes the files of what is gone, and tells the coordinator.
+
+        `on_unwanted` hears of a blob that has lost its last ref, and stays only while it is pinned.
+        """
+        self.needed: frozenset[str] = frozenset()  # by waiting tasks, and so not to be evicted
+        self._on_unwanted = on_unwanted
+        self._cache_bytes = cache_bytes
+        self._on_change = on_change
+        self._blobs: dict[str, _Blob] = {}  # the least recently used first
+        self._held: dict[str, _Held] = {}
+        self._pins: Counter[str] = Counter()
+        self._total_bytes = 0
+        self._next_expiry = math.inf
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._held) >= limits.HOLDINGS
+
+    def inventory(self, now: float) -> StoreChanged:
+        return StoreChanged(tuple(held.as_of(now) for held in self._held.values()), tuple(self._blobs))
+
+    def use(self, digest: str) -> bool:
+        """Whether the blob is here. If so, it is now the most recently used."""
+        if (blob := self._blobs.pop(digest, None)) is not None:
+            self._blobs[digest] = blob
+        return blob is not None
+
+    def holding(self, ref: str, now: float) -> Holding | None:
+        return held.as_of(now) if (held := self._held.get(ref)) else None
+
+    def pin(self, digests: Iterable[str]) -> None:
+        """Keeps these blobs, also those that are yet to arrive."""
+        self._pins.update(digests)
+
+    def unpin(self, digests: Iterable[str], now: float) -> None:
+        for digest in digests:
+            self._pins[digest] -= 1
+            if self._pins[digest] <= 0:
+                del self._pins[digest]
+                if self.is_unwanted(digest):
+                    self.remove(digest)
+        self.trim(self._cache_bytes, now)
+
+    def add(self, digest: str, size_bytes: int) -> None:
+        """`size_bytes` is what it takes on the disk, which changes when an unsaved blob is saved."""
+        if self.use(digest):
+            self._total_bytes += size_bytes - self._blobs[digest].size_bytes
+            self._blobs[digest].size_bytes = size_bytes
+        else:
+            self._blobs[digest] = _Blob(size_bytes)
+            self._total_bytes += size_bytes
+            self._on_change(StoreChanged(blobs=(digest,)))
+
+    def hold(self, holding: Holding, now: float) -> None:
+        """Gives a blob that is here a ref."""
+        expires_at = math.inf if holding.ttl_s is None else now + holding.ttl_s
+        evictable_at = now + limits.UNREAD_OUTPUT_S if holding.is_evictable else math.inf
+        self._held[holding.ref] = _Held(holding, expires_at, evictable_at)
+        self._blobs[holding.digest].refs[holding.ref] = None
+        self._blobs[holding.digest].unwanted = False
+        self._next_expiry = min(self._next_expiry, expires_at)
+        self._on_change(StoreChanged(holdings=(holding,)))
+
+    def set_checksum(self, digest: str, sha256: str, now: float) -> None:
+        """For a blob with a made-up name, whose content is now known."""
+        if helds := [self._held[ref] for ref in self._blobs[digest].refs]:
+            for held in helds:
+                held.holding = replace(held.holding, checksum=sha256)
+            self._on_change(StoreChanged(holdings=tuple(held.as_of(now) for held in helds)))
+
+    def is_unwanted(self, digest: str) -> bool:
+        return (blob := self._blobs.get(digest)) is not None and blob.unwanted
+
+    def unheld_bytes(self, digests: Iterable[str]) -> int:
+        """Of those that no ref holds."""
+        return sum(blob.size_bytes for blob in map(self._blobs.get, digests) if blob and not blob.refs)
+
+    def was_read(self, ref: str) -> None:
+        if (held := self._held.get(ref)) and held.holding.is_evictable:
+            held.evictable_at = -math.inf
+
+    def discard(self, ref: str, digest: str) -> None:
+        """Drops a ref, and its blob or a cached copy of it, once no other ref or task needs that."""
+        if held := self._held.pop(ref, None):
+            del self._blobs[held.holding.digest].refs[ref]
+            self._on_change(StoreChanged(gone_refs=(ref,)))
+        self.disown(digest)
+
+    def disown(self, digest: str) -> None:
+        """If no ref holds the blob, it is not to stay as a cached copy."""
+        if (blob := self._blobs.get(digest)) and not blob.refs:
+            if digest in self._pins:
+                blob.unwanted = True
+                self._on_unwanted(digest)
+            else:
+                self.remove(digest)
+
+    def remove(self, digest: str) -> None:
+        """Drops a blob and its refs, needed or not."""
+        if blob := self._blobs.pop(digest, None):
+            self._total_bytes -= blob.size_bytes
+            for ref in blob.refs:
+                del self._held[ref]
+            self._on_change(StoreChanged(gone_refs=tuple(blob.refs), gone_blobs=(digest,)))
+
+    def expire(self, now: float) -> None:
+        if now >= self._next_expiry:
+            for held in [held for held in self._held.values() if held.expires_at <= now]:
+                self.discard(held.holding.ref, held.holding.digest)
+            self._next_expiry = min((held.expires_at for held in self._held.values()), default=math.inf)
+
+    def trim(self, limit_bytes: int, now: float) -> None:
+        """Evicts cached blobs until they fit the limit, or only pinned ones are left."""
+        if self._total_bytes <= limit_bytes:
+            return
+        cached = [
+            (digest, blob.size_bytes)
+            for digest, blob in self._blobs.items()
+            if all(self._held[ref].evictable_at <= now for ref in blob.refs)
+        ]
+        excess = sum(size_bytes for _, size_bytes in cached) - limit_bytes
+        for digest, size_bytes in cached:
+            if excess > 0 and digest not in self._pins and digest not in self.needed:
+                excess -= size_bytes
+                self.remove(digest)

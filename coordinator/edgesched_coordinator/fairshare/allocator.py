@@ -1,0 +1,267 @@
+"""Gives devices to commands, and takes them back from whatever must yield.
+
+Commands wait with the arbiter. Kernels and functions wait in lanes, in their accounts' order, and the score
+places them. Where the two compete, the task at the head of each lane also waits with the arbiter, as a guest.
+With no accounts in the policy and no command, there is no arbiter, and a task pays almost nothing for this.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+from edgesched._protocol.wire import Demand, Terms
+from edgesched._spec.policy import Policy
+from edgesched_coordinator.fairshare import conversion
+from edgesched_coordinator.fairshare.engine.allocation import Start
+from edgesched_coordinator.fairshare.engine.jobs import Job, Run, Shape
+from edgesched_coordinator.fairshare.live_arbiter import LiveArbiter, protected_until
+from edgesched_coordinator.fairshare.priorities import Priorities
+from edgesched_coordinator.placement.placement import Placement
+from edgesched_coordinator.placement.queues import CANDIDATES
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.nodes import Attempt, Change, Node, Slot
+from edgesched_coordinator.tasks.state import TaskState
+
+Place = tuple[Slot, Demand]
+_PATIENT_S = 0.25  # a kernel or function waits this long before anything is stopped for it
+_LONG_S = 1.0  # a run that has lasted this long may be worth stopping
+
+
+class Allocator:
+    def __init__(
+        self,
+        cluster: ClusterState,
+        priorities: Priorities,
+        placement: Placement,
+        launch: Callable[[TaskState, Sequence[Place], float], None],
+        preempt: Callable[[Attempt], None],
+    ) -> None:
+        """`launch` takes over a queued command, with a place for each member."""
+        self.priorities = priorities
+        self.floor: LiveArbiter | None = None
+        self.jobs: dict[TaskState, Job] = {}  # the commands that wait
+        self._cluster = cluster
+        self._placement = placement
+        self._launch = launch
+        self._preempt = preempt
+        self._guests: dict[TaskState, Job] = {}
+        self._entries: dict[Job, TaskState] = {}
+        self._wide_shapes: dict[Hashable, Shape] = {}  # of guests with many slots, until the next tick
+        self._granted: Run | None = None  # while it is being started
+        self._stale = True
+        self._has_long_runs = False
+
+    @property
+    def policy(self) -> Policy:
+        return self.priorities.policy
+
+    @property
+    def wake_at(self) -> float:
+        return self.floor.arbiter.wake_at if self.floor else math.inf
+
+    def budgets(self) -> dict[str, float]:
+        return self.priorities.budgets()
+
+    def owed(self) -> dict[str, float]:
+        """The devices that each account's own work is owed at this moment."""
+        asked = self._placement.devices_asked()
+        for job in self.jobs.values():
+            asked[job.account] += job.shape.size if job.shape.devices else 0
+        for node in self._cluster.nodes.values():
+            for attempt in node.attempts.values():
+                if attempt.slot.is_accelerator:
+                    asked[attempt.entry.account] += attempt.demand.count + len(attempt.demand.others)
+        return self.priorities.owed(asked)
+
+    def changed(self, *, policy: bool = False, only: Change | None = None) -> None:
+        """The nodes, or the policy, are not as they were. With `only`, no other node is looked at."""
+        if only:
+            self._stale, self._wide_shapes = True, {}
+            self._placement.nodes_changed(only=only)
+            if self.floor:
+                self.floor.renew(only.new)
+                self._reshape_guests(self.floor, only)
+            return
+        if self.floor:
+            self.floor.close()
+        self.floor = self._placement.lanes.gate = None
+        self._stale, self._wide_shapes = True, {}
+        if policy:
+            self.priorities.start_afresh()
+        self._placement.nodes_changed(policy=policy)
+
+    def adopted(self, node: Node) -> None:
+        """A node that has just joined now has the attempts that it brought."""
+        if self.floor and node.attempts:
+            self.floor.renew(node)
+
+    def add(self, entry: TaskState) -> None:
+        """A command."""
+        entry.enter("queued")
+        floor = self._floor()
+        self.jobs[entry] = job = conversion.job_of(entry, conversion.command_shape(entry), self.policy)
+        self._entries[job] = entry
+        floor.arbiter.submit(job, self.priorities.now)
+
+    def remove(self, entry: TaskState) -> None:
+        if job := self.jobs.pop(entry, None) or self._guests.pop(entry, None):
+            del self._entries[job]
+            if self.floor:
+                self.floor.arbiter.withdraw(job, self.priorities.now)
+
+    def held_until(self, entry: TaskState) -> float:
+        """When power will be best for a kernel or function that may wait."""
+        now, slots = self.priorities.now, self.slots_of(entry)
+        if not (slots and self.policy.power):
+            return now
+        job = conversion.job_of(entry, conversion.shape_on(slots, entry.demand), self.policy)
+        return self._floor().arbiter.deferral.book(job, self.priorities.pools.devices.root.received, now)
+
+    def terms(self, entry: TaskState, slot: Slot) -> Terms:
+        if run := self._granted:
+            return Terms(run.allocated, run.jumped, run.protected_until - self.priorities.now)
+        return self.priorities.terms(entry, entry.demand.count, on_cpu=not slot.is_accelerator)
+
+    def began(self, members: Sequence[Attempt]) -> None:
+        if self.floor is None:
+            return
+        if self._granted:
+            self.floor.note(self._granted, members)
+        else:
+            self.remove(members[0].entry)
+            self.floor.adopt(members)
+
+    def ended(self, attempt: Attempt) -> None:
+        if self.floor:
+            self.floor.ended(attempt)
+
+    def place(self, now: float) -> None:
+        """Starts all that can start, and stops what must make room."""
+        if self._stale:
+            self._stale = False
+            self.priorities.resize()
+        if self.floor is None and (self.jobs or (self.policy.accounts and not self._placement.is_empty)):
+            self._floor()  # no sooner, or a mesh that is forming would make one for each node
+        if (floor := self.floor) is None:
+            return self._placement.place(now)
+        if self.jobs:  # what has come free goes by the accounts' standing, whatever the kind
+            self._host_guests(floor, now)
+            self._decide(floor, now)
+        self._placement.lanes.gate = floor.allows if floor.is_strict else None
+        self._placement.place(now)
+        self._host_guests(floor, now)
+        return self._decide(floor, now)
+
+    def tick(self, now: float) -> None:
+        self._wide_shapes.clear()
+        attempts = [attempt for node in self._cluster.nodes.values() for attempt in node.attempts.values()]
+        for attempt in attempts:
+            if attempt.slot.node.draining and now >= protected_until(attempt):
+                self._preempt(attempt)
+        stoppable = (a for a in attempts if self.policy.accounts or not a.terms.allocated)
+        self._has_long_runs = any(a.is_command or now - a.started_at > _LONG_S for a in stoppable)
+        if self._has_long_runs:
+            self._floor()
+        elif self.floor and not (self.policy.accounts or self.jobs or self._guests):
+            self.floor.close()
+            self.floor = self._placement.lanes.gate = None
+        self.priorities.read_book(lambda: self.floor.arbiter.stir() if self.floor else None)
+
+    def _floor(self) -> LiveArbiter:
+        if self.floor is None:
+            self.priorities.resize()
+            self.priorities.read_book(lambda: None)
+            self.floor, self._guests = LiveArbiter(self._cluster, self.priorities), {}
+            self.jobs = {
+                entry: conversion.job_of(entry, job.shape, self.policy) for entry, job in self.jobs.items()
+            }
+            self._entries = {job: entry for entry, job in self.jobs.items()}
+            for job in self._entries:
+                self.floor.arbiter.submit(job, self.priorities.now)
+        return self.floor
+
+    def slots_of(self, entry: TaskState) -> list[Slot]:
+        """Those that a task in a lane waits for: its accelerators, if it can use any."""
+        slots = [entry.slot] if entry.slot else self._placement.lanes.able(entry, self.priorities.now)
+        return [slot for slot in slots if slot.is_accelerator] or slots
+
+    def _host_guests(self, floor: LiveArbiter, now: float) -> None:
+        heads = dict.fromkeys(self._placement.heads() if self.jobs or self._has_long_runs else ())
+        for entry, job in list(self._guests.items()):
+            if job in floor.arbiter.seating.claims and entry.phase in ("queued", "parked"):
+                continue  # even if its victim has queued again, ahead of it
+            has_moved = entry.slot is not None and job.shape.where != frozenset([entry.slot])
+            if entry not in heads or has_moved or (job.meek and now - job.arrived_at >= _PATIENT_S):
+                self.remove(entry)
+        for entry in heads:
+            if entry in self._guests or entry.task.kind == "model":
+                continue
+            if shape := self._guest_shape(entry):
+                job = self._guests[entry] = conversion.job_of(entry, shape, self.policy)
+                job.guest, job.meek, job.defer_s = True, now - job.arrived_at < _PATIENT_S, 0.0
+                self._entries[job] = entry
+                floor.arbiter.submit(job, now)
+
+    def _guest_shape(self, entry: TaskState) -> Shape | None:
+        """Finding it takes a look at each slot, so like tasks of one lane share it."""
+        key = _likeness(entry)
+        if key and (known := self._wide_shapes.get(key)):
+            return known
+        if not ((slots := self.slots_of(entry)) and (slots[0].is_accelerator or slots[0].host)):
+            return None
+        shape = conversion.shape_on(slots, entry.demand)
+        if key and len(slots) > CANDIDATES:
+            self._wide_shapes[key] = shape
+        return shape
+
+    def _reshape_guests(self, floor: LiveArbiter, change: Change) -> None:
+        """One that waits for few slots is removed, and `_host_guests` finds its shape anew."""
+        now = self.priorities.now
+        made: dict[Hashable, Shape] = {}  # so that equal sets of thousands of slots are one object
+        for entry, job in list(self._guests.items()):
+            if entry.slot:
+                continue
+            shape = job.shape
+            able = self._placement.lanes.able_on(change.new, entry, now)
+            if conversion.width(shape) <= CANDIDATES or (
+                not shape.devices and any(slot.is_accelerator for slot in able)
+            ):
+                self.remove(entry)
+                continue
+            added = tuple(slot for slot in able if slot.is_accelerator == bool(shape.devices))
+            if (shape, added) not in made:
+                made[shape, added] = conversion.amended(shape, change.old_slots, added, entry.demand)
+            floor.arbiter.withdraw(job, now)
+            job.shape = made[shape, added]
+            floor.arbiter.submit(job, now)
+            if key := _likeness(entry):
+                self._wide_shapes[key] = job.shape
+
+    def _decide(self, floor: LiveArbiter, now: float) -> None:
+        for order in floor.arbiter.decide(now):
+            if isinstance(order, Start):
+                self._start(floor, order.run, now)
+            else:
+                for attempt in floor.members.get(order.run, ()):
+                    self._preempt(attempt)
+
+    def _start(self, floor: LiveArbiter, run: Run, now: float) -> None:
+        entry = self._entries.pop(run.job)
+        places = [
+            conversion.place_of(entry, self._cluster.nodes[host.name], devices) for host, devices in run.seats
+        ]
+        self._granted = run
+        if self.jobs.pop(entry, None):
+            self._launch(entry, places, now)
+        else:
+            del self._guests[entry]
+            self._placement.start_on(entry, places[0][0], now)
+        self._granted = None
+        if run not in floor.members:  # it turned out to have to wait
+            floor.arbiter.ended(run, now, requeue=False)
+
+
+def _likeness(entry: TaskState) -> Hashable:
+    """Equal for guests that wait for the same slots. None if it has reasons of its own."""
+    if entry.slot or entry.blobs or entry.failed_on:
+        return None
+    return entry.lane, entry.demand, entry.largest_bytes, entry.output_bytes

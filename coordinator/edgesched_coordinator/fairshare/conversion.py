@@ -1,0 +1,137 @@
+"""Turns nodes into the arbiter's hosts, and tasks and attempts into its jobs and runs."""
+
+import math
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from edgesched._protocol.wire import Demand
+from edgesched._spec.policy import Policy
+from edgesched._spec.task import Task
+from edgesched_coordinator.fairshare.engine.jobs import WHOLE, Allocation, Host, Job, Room, Shape
+from edgesched_coordinator.placement.feasibility import devices_for, full_model
+from edgesched_coordinator.placement.score import preference_ms
+from edgesched_coordinator.state.nodes import Attempt, Node, Slot
+from edgesched_coordinator.tasks.state import TaskState
+
+_MOST_WISHES = 256  # that a host remembers its answer to
+
+
+@dataclass(frozen=True, slots=True)
+class _Wish:
+    """A command's `where`. Any other task's is the set of slots that it waits for."""
+
+    key: Hashable
+    needs_card: bool
+    task: Task = field(compare=False)
+
+
+def host_of(node: Node) -> Host:
+    """Its devices are the node's accelerators, in their order."""
+    slots = node.accelerators
+
+    @lru_cache(_MOST_WISHES)
+    def usable(where: Hashable) -> tuple[int, ...] | None:
+        if node.draining:
+            return None
+        if isinstance(where, _Wish):
+            devices = devices_for(where.task.needs, node.profile, cards_only=where.needs_card)
+            return None if devices is None else tuple(i for i, s in enumerate(slots) if s.device in devices)
+        assert isinstance(where, frozenset)
+        return tuple(i for i, s in enumerate(slots) if s in where) if where & set(node.slots) else None
+
+    def dislike_ms(where: Hashable) -> float:
+        return preference_ms(where.task, node) if isinstance(where, _Wish) else 0.0
+
+    room = Room([WHOLE] * len(slots), node.profile.cpus * 1000, node.profile.memory_bytes)
+    return Host(node.name, room, usable, dislike_ms, tuple(full_model(slot.device) for slot in slots))
+
+
+def is_debug(task: Task, policy: Policy) -> bool:
+    return task.debug and policy.debug_runtime_s > 0
+
+
+def limit_s(task: Task, policy: Policy) -> float:
+    return min(task.timeout_s, policy.debug_runtime_s) if is_debug(task, policy) else task.timeout_s
+
+
+def is_preemptible(task: Task) -> bool:
+    """A command expects it. Anything else with no retry has asked never to run twice."""
+    return task.kind == "command" or (task.kind != "model" and (task.retries > 0 or not task.min_runtime_s))
+
+
+def job_of(entry: TaskState, shape: Shape, policy: Policy) -> Job:
+    task, debug = entry.task, is_debug(entry.task, policy)
+    defer_s = min(task.defer_s, task.deadline_ms / 2000) if task.deadline_ms else task.defer_s
+    return Job(
+        task.id,
+        entry.account,
+        shape,
+        (entry.order[0], entry.submitted_at, entry.order[-1]),
+        policy.debug_runtime_s if debug else task.min_runtime_s,
+        debug,
+        limit_s(task, policy),
+        0.0 if entry.dispatches else defer_s,
+        entry.queued_at or entry.submitted_at,
+        is_preemptible(task),
+    )
+
+
+def command_shape(entry: TaskState) -> Shape:
+    task, demand, needs = entry.task, entry.demand, entry.task.needs
+    tables = (needs.labels, task.prefer, task.avoid)
+    devices = math.ceil(needs.count or 1) if demand.count else 0
+    kind = (needs.device_type, needs.device_model, needs.device_id, needs.device_memory_bytes)
+    key = (*kind, needs.node, min(devices, 2))
+    where = _Wish((*key, *(frozenset(table.items()) for table in tables)), entry.needs_card, task)
+    share = round(demand.count * WHOLE) or WHOLE
+    millicpus = round(demand.cpus * 1000)
+    model = needs.device_model if devices else None
+    return Shape(
+        devices, share, task.gang_size, millicpus, demand.memory_bytes, where, 0.0, needs.node, model
+    )
+
+
+def shape_on(slots: Collection[Slot], demand: Demand, members: int = 1) -> Shape:
+    """What a demand takes on any of these slots, which are all accelerators or all not."""
+    slot = next(iter(slots))
+    held = slot.node.reservations
+    share = math.ceil(held.share(slot.device.id, demand) * WHOLE - 1e-6)
+    return Shape(
+        1 + len(demand.others) if slot.is_accelerator else 0,
+        share or WHOLE,
+        members,
+        math.ceil(demand.cpus * 1000 - 1e-6),
+        max(one.node.reservations.on_host(one.device.id, demand) for one in slots),
+        frozenset(slots),
+        0.0 if slot.is_accelerator else demand.count * slot.node.profile.cpus,
+    )
+
+
+def width(shape: Shape) -> int:
+    """The number of slots that a `shape_on` was made for."""
+    assert isinstance(shape.where, frozenset)
+    return len(shape.where)
+
+
+def amended(shape: Shape, removed: Collection[Slot], added: Collection[Slot], demand: Demand) -> Shape:
+    """A `shape_on` without some of its slots, and with others of their kind."""
+    assert isinstance(shape.where, frozenset)
+    memory_bytes = max(shape.memory_bytes, shape_on(added, demand).memory_bytes if added else 0)
+    return shape._replace(memory_bytes=memory_bytes, where=shape.where.difference(removed).union(added))
+
+
+def seat_of(attempt: Attempt, host: Host) -> Allocation:
+    ids = (attempt.slot.device.id, *attempt.demand.others)
+    slots = attempt.slot.node.accelerators
+    return Allocation(host, tuple(index for index, slot in enumerate(slots) if slot.device.id in ids))
+
+
+def place_of(entry: TaskState, node: Node, devices: Sequence[int]) -> tuple[Slot, Demand]:
+    """The inverse of `seat_of`."""
+    if not devices:
+        return node.slots[0], entry.demand
+    first, *others = (node.accelerators[index] for index in sorted(devices))
+    return first, replace(entry.demand, others=tuple(slot.device.id for slot in others))

@@ -1,0 +1,131 @@
+"""An arbiter over the nodes that are up, and the attempts that its runs stand for."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from edgesched._protocol.advert import LEAVING
+from edgesched_coordinator.fairshare.conversion import host_of, is_preemptible, job_of, seat_of, shape_on
+from edgesched_coordinator.fairshare.engine.arbiter import Arbiter
+from edgesched_coordinator.fairshare.engine.jobs import Claimant, Run
+from edgesched_coordinator.fairshare.engine.reservations import is_open_to
+from edgesched_coordinator.fairshare.priorities import Priorities
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.nodes import Attempt, Node, Slot
+from edgesched_coordinator.tasks.state import TaskState
+
+_GUESS_ERROR = 4  # times its predicted run, within which a task is taken to be gone
+_LEAST_S = 0.25
+
+
+class LiveArbiter:
+    """Made anew whenever the policy changes, or the nodes of a small mesh."""
+
+    def __init__(self, cluster: ClusterState, priorities: Priorities) -> None:
+        self._cluster = cluster
+        self._priorities = priorities
+        nodes = [node for _, node in sorted(cluster.nodes.items()) if node.up]
+        self.hosts = {node.name: host_of(node) for node in nodes}
+        self.arbiter = Arbiter(self.hosts.values(), priorities.pools, cluster.tariffs, priorities.now)
+        self.members: dict[Run, list[Attempt]] = {}  # those that have yet to end
+        self._runs: dict[Attempt, Run] = {}
+        self._adopt_all(attempt for node in nodes for attempt in node.attempts.values())
+
+    def renew(self, node: Node) -> None:
+        """Counts one node afresh, and with it the gangs that have a member there."""
+        now, old = self._priorities.now, self.hosts.pop(node.name, None)
+        runs = [run for run in old.runs if run in self.members] if old else []
+        if gangs := {one.number for one in node.attempts.values() if one.entry.task.gang_size > 1}:
+            runs += [run for run, members in self.members.items() if members[0].number in gangs]
+        self.arbiter.take_back_claims(old, runs, now)
+        elsewhere = []
+        for run in dict.fromkeys(runs):
+            for member in self.members.pop(run):
+                del self._runs[member]
+                if member.slot.node.name != node.name:
+                    elsewhere.append(member)
+            self.arbiter.ended(run, now, requeue=False)
+        if old:
+            self.arbiter.remove_host(old)
+        if node.up:
+            self.hosts[node.name] = host_of(node)
+            self.arbiter.add_host(self.hosts[node.name])
+        self._adopt_all([*elsewhere, *node.attempts.values()])
+
+    def _adopt_all(self, attempts: Iterable[Attempt]) -> None:
+        gangs: dict[int, list[Attempt]] = {}
+        for attempt in attempts:
+            gangs.setdefault(attempt.number, []).append(attempt)
+        for members in gangs.values():
+            self.adopt(members)
+
+    def adopt(self, members: Sequence[Attempt]) -> None:
+        """An attempt that the arbiter did not start. A model task holds nothing: its replica is metered."""
+        first = members[0]
+        if first.slot.for_models:
+            return
+        terms, entry = first.terms, first.entry
+        job = job_of(entry, shape_on([first.slot], first.demand, len(members)), self._priorities.policy)
+        job.guest = entry.task.kind != "command"
+        seats = tuple(seat_of(member, self.hosts[member.slot.node.name]) for member in members)
+        run = Run(
+            job, self.arbiter.branch_of(job), seats, terms.allocated, terms.jumped, first.started_at, set()
+        )
+        run.started_at, run.stopping = first.started_at, first.preempted
+        self.arbiter.adopt(run, self._priorities.now)
+        self.note(run, members)
+
+    def note(self, run: Run, members: Sequence[Attempt]) -> None:
+        run.protected_until = protected_until(members[0])
+        self.members[run] = list(members)
+        self._runs |= dict.fromkeys(members, run)
+
+    def ended(self, attempt: Attempt) -> None:
+        if run := self._runs.pop(attempt, None):
+            self.members[run].remove(attempt)
+            if not self.members[run]:
+                del self.members[run]
+                self.arbiter.ended(run, self._priorities.now, requeue=False)
+
+    def close(self) -> None:
+        """Leaves the accounts holding nothing, for the next floor to count afresh."""
+        for run in [*self.arbiter.seating.claims.values(), *self.members]:
+            self.arbiter.seating.vacate(run, self._priorities.now)
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether `allows` could refuse anything."""
+        arbiter = self.arbiter
+        return bool(
+            self._priorities.pools.devices.capped or arbiter.seating.claims or arbiter.clearing.reservations
+        )
+
+    def allows(self, entry: TaskState, slot: Slot) -> bool:
+        """Whether a task may start there without the arbiter: under its caps, and in no other's way."""
+        arbiter, now = self.arbiter, self._priorities.now
+        if slot.for_models or (host := self.hosts.get(slot.node.name)) is None:
+            return True
+        branch = self._priorities.pools.leaf(entry.account, on_cpu=not slot.is_accelerator)
+        if branch.capped and branch.cap_reached(
+            slot.node.reservations.share(slot.device.id, entry.demand), now
+        ):
+            return False
+        is_claimed = any(run.started_at is None for run in host.runs)
+        if not is_claimed and host.reservation is None:
+            return True
+        shape = shape_on([slot], entry.demand)
+        if is_claimed and not host.room.fits(shape, host.usable(shape.where) or ()):
+            return False
+        if is_open_to(host, shape):
+            return True
+        job = job_of(entry, shape, self._priorities.policy)
+        likely_s = _GUESS_ERROR * self._cluster.costs.run_ms(entry, slot.device) / 1000
+        job.limit_s = min(job.limit_s, max(_LEAST_S, likely_s))
+        jumps = job.debug and branch.may_jump(shape.size, self._priorities.policy.debug_runtime_s, now)
+        allocated = branch.allocates(job.min_runtime_s, now)
+        return arbiter.clearing.admits(host, Claimant(job, branch, jumps, now), now, allocated=allocated)
+
+
+def protected_until(attempt: Attempt) -> float:
+    if not is_preemptible(attempt.entry.task):
+        return math.inf
+    return attempt.started_at + (0.0 if LEAVING in attempt.slot.node.faults else attempt.terms.protected_s)

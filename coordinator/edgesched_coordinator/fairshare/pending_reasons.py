@@ -1,0 +1,166 @@
+"""Why fair share keeps a task waiting, and what would change that."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from edgesched._spec.policy import Policy
+from edgesched._text import duration_text
+from edgesched_coordinator.fairshare.allocator import Allocator
+from edgesched_coordinator.fairshare.engine.accounts import Branch
+from edgesched_coordinator.fairshare.engine.arbiter import Arbiter
+from edgesched_coordinator.fairshare.engine.jobs import Claimant, Host, Job, Run
+from edgesched_coordinator.fairshare.engine.precedence import free_at
+from edgesched_coordinator.fairshare.engine.preemption import clear_at
+from edgesched_coordinator.fairshare.engine.reservations import may_use
+from edgesched_coordinator.tasks.state import TaskState
+
+
+def command_reason(allocator: Allocator, entry: TaskState, now: float, *, advise: bool) -> str | None:
+    """Advice costs a look at every command that waits."""
+    job, floor = allocator.jobs.get(entry), allocator.floor
+    if job is None or floor is None:
+        return None
+    arbiter, shape = floor.arbiter, job.shape
+    branch = arbiter.branch_of(job)
+    if (until := arbiter.deferral.held_until(job)) is not None:
+        return (
+            f"It is held for another {duration_text(until - now)}, until power is cleaner or cheaper. "
+            "Without defer_s it would queue now."
+        )
+    if claim := arbiter.seating.claims.get(job):
+        grace = duration_text(allocator.policy.grace_s)
+        return f"It starts within {grace}, after the preemption of {_tasks(len(claim.awaited))}."
+    hosts = arbiter.seating.contenders.suiting(shape)
+    if (able := len(hosts)) < shape.members:
+        return (
+            f"It needs {shape.members} of the nodes that suit it, and {able} can take work: the others are "
+            "down or draining. Start or undrain one, and it can run."
+        )
+    if capped := _cap(branch, shape.size, now):
+        return capped
+    taker = arbiter.seating.contenders.get(job) or Claimant(job, branch, arbiter.seating.debug.has(job), now)
+    if reservation := arbiter.clearing.reservations.get(job):
+        names = ", ".join(host.name for host in reservation.hosts[:8])
+        outlook = _outlook(taker, reservation.hosts, allocator.policy, now)
+        return f"Room is being cleared for it on {names}. {outlook}".rstrip()
+    parts = [_room(taker, hosts, allocator.policy, now), _standing(branch, job.min_runtime_s, now)]
+    if advise:
+        parts += _advice(allocator, arbiter, job)
+    return " ".join(filter(None, parts))
+
+
+def _advice(allocator: Allocator, arbiter: Arbiter, job: Job) -> list[str]:
+    parts, branch = [], arbiter.branch_of(job)
+    earlier = (other for other in allocator.jobs.values() if other.rank < job.rank)
+    if ahead := [other for other in earlier if arbiter.branch_of(other) is branch]:
+        limit_s = sum(other.limit_s for other in ahead)
+        bound = f", with timeouts of {duration_text(limit_s)} in all" if limit_s < math.inf else ""
+        can_pass = all(bool(other.min_runtime_s) == bool(job.min_runtime_s) for other in ahead)
+        hint = "; a higher priority would pass them" if can_pass else ""
+        parts.append(f"Its account has {_tasks(len(ahead))} ahead of it{bound}{hint}.")
+    if job.debug and not arbiter.seating.debug.has(job):
+        parts.append("Its account has used its allowance of debug time, so it does not jump the queue.")
+    elif not job.debug and job.min_runtime_s and allocator.policy.debug_runtime_s:
+        parts.append(
+            f"As debug work, of at most {duration_text(allocator.policy.debug_runtime_s)}, it would go first."
+        )
+    return parts
+
+
+def lane_reason(allocator: Allocator, entry: TaskState, now: float) -> str:
+    """What its account's standing adds, for a kernel or function."""
+    if not allocator.policy.accounts or entry.task.kind == "model":
+        return ""
+    if cap_reason(allocator, entry, now):
+        return ""
+    return _standing(_branch_of(allocator, entry), entry.task.min_runtime_s, now)
+
+
+def cap_reason(allocator: Allocator, entry: TaskState, now: float) -> str | None:
+    """Of a kernel or function that a cap keeps waiting, whether or not a device is free."""
+    if entry.phase not in ("queued", "parked") or entry.task.kind in ("model", "command"):
+        return None
+    if not allocator.priorities.pools.devices.capped:
+        return None
+    return _cap(_branch_of(allocator, entry), entry.demand.count, now)
+
+
+def _branch_of(allocator: Allocator, entry: TaskState) -> Branch:
+    on_cpu = not any(slot.is_accelerator for slot in allocator.slots_of(entry))
+    return allocator.priorities.pools.leaf(entry.account, on_cpu=on_cpu)
+
+
+def _cap(branch: Branch, size: float, now: float) -> str | None:
+    if (capped := branch.cap_reached(size, now)) is None:
+        return None
+    most, held, opening = capped.rules.max_devices, capped.received.devices, f"The account {capped.name}"
+    if most is not None and size > most:
+        return f"{opening} has max_devices = {most:g}. Ask for fewer than {size:g}, or have that raised."
+    if most is not None and held + size > most:
+        return f"{opening} holds {held:g} of its max_devices = {most:g}, so some of its work must end first."
+    return (
+        f"{opening} has had its cap of {capped.rules.max_device_hours:g} device hours. It can start when "
+        "older use leaves the window, or if max_device_hours is raised."
+    )
+
+
+def _standing(branch: Branch, min_runtime_s: float, now: float) -> str:
+    if not min_runtime_s:
+        return "It takes only idle time; with a min_runtime_s above 0, it could claim its account's share."
+    if len(branch.path) == 1:
+        return ""
+    if not branch.budget:
+        return "The policy gives its account no budget, so it runs only on what the others leave idle."
+    used = f"The account {branch.name or 'default'} has had {branch.standing(now).received:.0%} of its budget"
+    if branch.received.devices:
+        used += ", counting what it now holds"
+    if branch.is_within_budget(now):
+        return f"{used}; accounts that have had less go first."
+    return f"{used}, so it runs only on what the others leave idle, until older use leaves the window."
+
+
+def _room(taker: Claimant, hosts: Sequence[Host], policy: Policy, now: float) -> str:
+    shape = taker.job.shape
+    if len(open_hosts := [host for host in hosts if may_use(host, taker, now)]) < shape.members:
+        cleared = "The nodes that suit it are being cleared for a task that goes first."
+        return f"{cleared} {_outlook(taker, hosts, policy, now)}".rstrip()
+    if outlook := _outlook(taker, open_hosts, policy, now):
+        return f"What it needs is in use. {outlook}"
+    return "There is room for it, but that is kept for debug work or for an earlier task."
+
+
+def _outlook(taker: Claimant, hosts: Sequence[Host], policy: Policy, now: float) -> str:
+    """When these hosts have room for it, as far as that is known. Empty if they have room now."""
+    shape = taker.job.shape
+
+    def room_at(gone_at: Callable[[Run], float]) -> float:
+        return sorted(clear_at(host, shape, gone_at)[0] for host in hosts)[shape.members - 1]
+
+    def yields_at(run: Run) -> float:
+        return free_at(run, taker, policy, now)
+
+    if (exposed_at := room_at(lambda run: run.protected_until)) == -math.inf:
+        return ""
+    stoppable_at, gone_at = room_at(yields_at), room_at(lambda run: min(yields_at(run), run.ends_by))
+    opening = "The work in its way"
+    if gone_at < stoppable_at:
+        timeout = f"its timeout ends it within {duration_text(max(0.0, gone_at - now))}"
+        return (
+            f"{opening} cannot be preempted {'for it' if stoppable_at == math.inf else 'yet'}, but {timeout}."
+        )
+    if now < stoppable_at < math.inf:
+        return (
+            f"{opening} is protected for another {duration_text(stoppable_at - now)}, unless it ends sooner."
+        )
+    if stoppable_at <= now:
+        return f"{opening} is past its protection, and is preempted when this task's turn comes."
+    if exposed_at == math.inf or not policy.accounts:
+        return f"{opening} cannot be preempted, so it must finish first."
+    protection = (
+        f"is protected for another {duration_text(exposed_at - now)}, and " if exposed_at > now else ""
+    )
+    return f"{opening} {protection}does not yield to this task, so it runs on until it ends or that changes."
+
+
+def _tasks(count: int) -> str:
+    return "1 task" if count == 1 else f"{count:,} tasks"

@@ -1,0 +1,104 @@
+"""How each account stands under the policy in force, and so whose waiting task is next."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from edgesched._protocol.wire import Terms
+from edgesched._spec.policy import Policy
+from edgesched_coordinator.fairshare.conversion import is_debug
+from edgesched_coordinator.fairshare.engine.accounts import Branch, Pools
+from edgesched_coordinator.fairshare.engine.precedence import protected_s
+from edgesched_coordinator.fairshare.supply import Supply, size_of
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.tasks.state import Share, TaskState
+from edgesched_coordinator.usage.store import UsageStore
+
+_STEPS = 64  # of the window, in which the book's history is read
+_READ_S = (0.25, 10.0)  # the least and the most between readings
+
+
+class Priorities:
+    def __init__(self, cluster: ClusterState, book: UsageStore, now: float) -> None:
+        self.now = now
+        self.pools = Pools(cluster.tariffs.policy, now)
+        self._cluster = cluster
+        self._book = book
+        self._shares: dict[tuple[str, Branch | None, bool], Share] = {}
+        self._read_at = now
+        self._capacity = Supply(cluster.nodes.values(), self.policy.window_s, now)
+
+    @property
+    def policy(self) -> Policy:
+        return self._cluster.tariffs.policy
+
+    def start_afresh(self) -> None:
+        """Under another policy. What has been used is then read from the book."""
+        self.pools, self._shares, self._read_at = Pools(self.policy, self.now), {}, self.now
+        if self._capacity.window_s != self.policy.window_s:
+            self._capacity = Supply(self._cluster.nodes.values(), self.policy.window_s, self.now)
+
+    def resize(self) -> None:
+        size = size_of(node for node in self._cluster.nodes.values() if node.up and not node.draining)
+        self._capacity.note(size, self.now)
+        self.pools.resize(*size)
+        self.pools.average(*self._capacity.mean(self.now))
+
+    def share_of(self, entry: TaskState, *, on_cpu: bool) -> Share:
+        """With no accounts in the policy, all services are equals within one account."""
+        debug = is_debug(entry.task, self.policy)
+        branch = self.pools.leaf(entry.account, on_cpu=on_cpu) if self.policy.accounts or debug else None
+        key = (entry.service.name, branch, debug)
+        if (share := self._shares.get(key)) is None:
+            share = self._shares[key] = Share(
+                standing=partial(self._standing, branch, debug) if branch else None
+            )
+        return share
+
+    def terms(self, entry: TaskState, size: float, *, on_cpu: bool) -> Terms:
+        """Of a task that starts now, on room that is free."""
+        task, policy = entry.task, self.policy
+        if not (policy.accounts or task.debug):
+            return _terms(task.min_runtime_s, policy)
+        branch, debug = self.pools.leaf(entry.account, on_cpu=on_cpu), is_debug(task, policy)
+        min_runtime_s = policy.debug_runtime_s if debug else task.min_runtime_s
+        if debug and branch.may_jump(size, policy.debug_runtime_s, self.now):
+            return _terms(min_runtime_s, policy, jumped=True)
+        return _terms(min_runtime_s * branch.allocates(min_runtime_s, self.now), policy)
+
+    def read_book(self, then: Callable[[], None]) -> None:
+        """Now and then. The book knows what ran under other coordinators, and what replicas have done."""
+        window_s = self.policy.window_s
+        if self.now < self._read_at:
+            return
+        self._read_at = self.now + min(max(window_s / _STEPS, _READ_S[0]), _READ_S[1])
+        self.pools.average(*self._capacity.mean(self.now))
+        used: dict[Branch, list[list[float]]] = {}
+        for past in self._book.history(window_s, _STEPS, self.now):
+            for branch in self.pools.leaf(past.account, on_cpu=past.on_cpu).path:
+                if branch not in used:
+                    used[branch] = [[0.0] * _STEPS for _ in range(3)]
+                received, charged, debug = used[branch]
+                received[past.step] += past.received_s
+                charged[past.step] += past.charged_s
+                debug[past.step] += past.debug_s
+        if [branch for branch, steps_s in used.items() if branch.top_up(steps_s, self.now)]:
+            then()
+
+    def budgets(self) -> dict[str, float]:
+        return {name: branch.budget for name, branch in self.pools.devices.branches.items()}
+
+    def owed(self, asked: Mapping[str, float]) -> dict[str, float]:
+        by_leaf: dict[Branch, float] = {}
+        for account, devices in asked.items():
+            leaf = self.pools.devices.leaf(account)
+            by_leaf[leaf] = by_leaf.get(leaf, 0.0) + devices
+        return {leaf.name: min(leaf.budget, devices) for leaf, devices in by_leaf.items()}
+
+    def _standing(self, branch: Branch, debug: bool) -> tuple[tuple[float, ...], str]:
+        if debug and branch.may_jump(1, self.policy.debug_runtime_s, self.now):
+            return (-1,), branch.name
+        return (branch.turn(self.now), branch.name) if self.policy.accounts else Share.LEVEL
+
+
+def _terms(min_runtime_s: float, policy: Policy, *, jumped: bool = False) -> Terms:
+    return Terms(True, jumped, protected_s(min_runtime_s, policy)) if min_runtime_s else Terms(False)

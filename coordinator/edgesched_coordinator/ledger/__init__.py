@@ -1,0 +1,1 @@
+"""The replicated record of tasks: its rows, their replication, and recovery from them."""

@@ -1,0 +1,117 @@
+"""A task as the ledger keeps it, and how two records of one task merge.
+
+`TaskRecord` is a stored format: add fields with defaults, and never rename or reorder those of its parts.
+"""
+
+import hashlib
+
+import msgspec
+from msgspec import Struct
+
+from edgesched._protocol.commands import NO_HISTORY, AttemptHistory
+from edgesched._protocol.records import Service
+from edgesched._protocol.wire import Row
+from edgesched._spec.task import Report, Task, program_key
+from edgesched_coordinator.tasks.dispatch_history import DispatchHistory, Mark
+from edgesched_coordinator.tasks.preassignment import standing_preassignment
+from edgesched_coordinator.tasks.state import TaskState
+
+Key = tuple[str, str]  # (service, id)
+_STATE_RANKS = {"failed": 1, "cancelled": 2, "succeeded": 3}
+
+
+class TaskRecord(Struct, frozen=True, omit_defaults=True):
+    service_account: str
+    account: str
+    fingerprint: bytes
+    task: Task
+    client_node: str | None = None
+    dispatches: int = 0
+    attempts: int = 0
+    node: str | None = None  # where its last attempt was sent
+    report: Report | None = None
+    took_s: float = 0.0
+    sent_as: Mark | None = None
+    career: AttemptHistory = NO_HISTORY
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(TaskRecord).decode
+
+
+def read(row: Row) -> TaskRecord:
+    return _decode(row.body)
+
+
+def is_final(row: Row) -> bool:
+    return row.rank[0] > 0
+
+
+def has_failed(rank: bytes) -> bool:
+    return rank[0] == _STATE_RANKS["failed"]
+
+
+def supersedes(rank: bytes, other: bytes) -> bool:
+    """A total order, so that merging by it is commutative, associative and idempotent."""
+    return rank > other
+
+
+def rank_of(entry: TaskState, body: bytes = b"") -> bytes:
+    """A final state beats a live one, then the later attempt wins, then a hash. `body` is a final one's."""
+    state = _STATE_RANKS[entry.report.state] if entry.report else 0
+    tail = hashlib.blake2b(body, digest_size=8).digest() if state else entry.fingerprint[:8]
+    return bytes([state]) + entry.dispatches.to_bytes(4) + tail
+
+
+def to_row(entry: TaskState, now: float) -> Row:
+    attempts, node, mark = entry.attempts, entry.dispatch_history.node, entry.dispatch_history.mark
+    if preassignment := standing_preassignment(entry):
+        attempts, node, mark = (
+            attempts + 1,
+            preassignment.node.name,
+            (preassignment.node.profile.boot, preassignment.number),
+        )
+    record = TaskRecord(
+        entry.service.account,
+        entry.account,
+        entry.fingerprint,
+        entry.task,
+        entry.client_node,
+        entry.dispatches,
+        attempts,
+        node,
+        entry.report,
+        entry.ended_at - entry.submitted_at if entry.report else 0.0,
+        mark,
+        entry.career,
+    )
+    body = _encode(record)
+    age_s = now - (entry.ended_at if entry.report else entry.submitted_at)
+    return Row(entry.service.name, entry.task.id, rank_of(entry, body), age_s, body)
+
+
+def from_row(row: Row, number: int, now: float) -> TaskState:
+    """A blocked entry, or a finished one. `number` places it among the tasks of its priority."""
+    return from_record(row.service, read(row), len(row.body), number, now - row.age_s)
+
+
+def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, at: float) -> TaskState:
+    entry = TaskState(
+        service=Service(service, record.service_account, (), serial="", password_hash=""),
+        account=record.account,
+        task=record.task,
+        fingerprint=record.fingerprint,
+        size_bytes=size_bytes,
+        order=(-record.task.priority, at - record.took_s, number),
+        submitted_at=at - record.took_s,
+        client_node=record.client_node,
+        program=program_key(record.task),
+        dispatches=record.dispatches,
+        attempts=record.attempts,
+        dispatch_history=DispatchHistory.inherited(record.node, record.sent_as, record.dispatches),
+        career=record.career,
+        inherited=True,
+    )
+    if record.report:
+        entry.phase, entry.report, entry.ended_at = "done", record.report, at
+    return entry

@@ -1,0 +1,1 @@
+"""Takes each task from its submission to its result."""

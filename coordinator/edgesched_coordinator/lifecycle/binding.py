@@ -1,0 +1,132 @@
+"""Ties a task's refs to real data, and works out how large the task is."""
+
+import math
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from edgesched._errors import TaskError
+from edgesched._protocol.data import Holding
+from edgesched._protocol.wire import Demand
+from edgesched._spec.arguments import fit_shape
+from edgesched._spec.dtypes import buffer_bytes, can_be_read_as, describe, size_bytes
+from edgesched._spec.limits import MESSAGE_BYTES, MIB
+from edgesched._spec.model_inputs import input_place
+from edgesched._spec.task import Arg, Input, Needs, Report, Task
+from edgesched._text import size_text, split_output_ref
+from edgesched_coordinator.placement.feasibility import asks_for_devices, names_device
+from edgesched_coordinator.state.capacity import MODEL_PLACES
+from edgesched_coordinator.tasks.state import TaskState
+
+_PLACE_BYTES = (
+    4 * MIB
+)  # a model task's inputs pass through its agent's memory, so large ones take more places
+
+
+def prerequisites(task: Task) -> set[str]:
+    """The ids of the tasks that must succeed first."""
+    outputs = (split_output_ref(arg.ref) for arg in task.args if arg.ref)
+    return {*task.after, *(output[0] for output in outputs if output)}
+
+
+def bind_output(task: Task, report: Report) -> Task:
+    """Puts a finished task's outputs, or their refs, where this task names them."""
+    args, inputs = list(task.args), list(task.inputs)
+    for index, arg in enumerate(args):
+        named = split_output_ref(arg.ref) if arg.ref else None
+        if named is None or named[0] != report.id:
+            continue
+        if named[1] >= len(report.outputs):
+            problem = f"ref is {arg.ref}, but that task has {len(report.outputs)} outputs"
+            raise TaskError("invalid", f"{_place(task, index)}: {problem}")
+        output = report.outputs[named[1]]
+        size = size_bytes(output.dtype, output.shape)
+        typed = _typed(arg, index, task, output.dtype, output.shape, size)
+        args[index] = replace(typed, data=output.data, ref=output.ref)
+        if inputs and output.tensor and inputs[index].shape is None:
+            inputs[index] = Input(
+                inputs[index].name, inputs[index].dtype or output.tensor[0], output.tensor[1]
+            )
+    if sum(len(arg.data or b"") for arg in args) > MESSAGE_BYTES:
+        limit = size_text(MESSAGE_BYTES)
+        raise TaskError("too_large", f"with the outputs that it names, the task is over {limit}; keep them")
+    after = tuple(name for name in task.after if name != report.id)
+    return replace(task, args=tuple(args), inputs=tuple(inputs), after=after)
+
+
+def bind_data(entry: TaskState, look_up: Callable[[str], Holding]) -> None:
+    """Gives each stored input its dtype and shape. `look_up` raises for a ref that cannot be had."""
+    entry.blobs = {arg.ref: look_up(arg.ref) for arg in entry.task.args if arg.ref}
+    if entry.blobs:
+        task = entry.task
+        args = list(task.args)
+        for index, arg in enumerate(args):
+            if held := entry.blobs.get(arg.ref or ""):
+                args[index] = _typed(arg, index, task, held.dtype, held.shape, held.size_bytes)
+        entry.task = replace(task, args=tuple(args))
+
+
+def measure(entry: TaskState) -> None:
+    """Counts what is known: before binding, that leaves out the refs."""
+    task, needs = entry.task, entry.task.needs
+    buffers = allocated = inline = outputs = kept = largest = inline_buffers = 0
+    for arg in task.args:
+        if arg.dtype is None or arg.shape is None or arg.mode == "local":
+            continue
+        size = size_bytes(arg.dtype, arg.shape)
+        if arg.data is not None:
+            inline += size
+        if arg.mode != "value":
+            buffers += size
+            allocated += buffer_bytes(size)
+            largest = max(largest, size)
+            if arg.data is not None:
+                inline_buffers += size
+        if arg.keep:
+            kept += size
+        elif arg.mode in ("out", "inout"):
+            outputs += size
+    entry.inline_bytes, entry.inline_buffer_bytes = inline, inline_buffers
+    entry.output_bytes, entry.kept_bytes = outputs, kept
+    entry.work = max(math.prod(task.global_size or (1,)), largest // 4)
+    if task.kind == "opencl":
+        entry.largest_bytes = largest and buffer_bytes(largest)
+        device_bytes = max(allocated, needs.device_memory_bytes)
+        entry.demand = Demand(needs.count or 1.0, device_bytes, needs.cpus or 0.0, needs.memory_bytes)
+    elif task.kind == "model":
+        entry.demand = Demand(0.0, 0, 0.0, 0, min(1 + buffers // _PLACE_BYTES, MODEL_PLACES))
+    elif task.kind == "command":  # in thousandths, as the arbiter counts
+        count = (
+            max(1, math.floor(min(needs.count or 1, 1) * 1000 + 1e-6)) / 1000
+            if asks_for_devices(needs)
+            else 0
+        )
+        entry.demand = Demand(
+            count, 0, math.ceil(_cpus(needs, count) * 1000 - 1e-6) / 1000, needs.memory_bytes
+        )
+    else:
+        count = (needs.count or 1.0) if names_device(needs) else 0.0
+        memory_bytes = max(buffers, needs.memory_bytes)
+        entry.demand = Demand(count, needs.device_memory_bytes, _cpus(needs, count), memory_bytes)
+
+
+def _cpus(needs: Needs, devices: float) -> float:
+    """Even one that only waits is a process, so their number needs a bound."""
+    return max(needs.cpus, 1 / 16) if needs.cpus is not None else 0.0 if devices else 1.0
+
+
+def _place(task: Task, index: int) -> str:
+    return input_place(task.inputs[index].name) if task.inputs else f"args[{index}]"
+
+
+def _typed(arg: Arg, index: int, task: Task, dtype: str, shape: tuple[int, ...], size: int) -> Arg:
+    where = _place(task, index)
+    if arg.dtype is not None and not can_be_read_as(dtype, arg.dtype):
+        raise TaskError(
+            "invalid", f"{where}: dtype is {describe(arg.dtype)}, but {arg.ref} holds {describe(dtype)}"
+        )
+    wanted = arg.dtype or dtype
+    if wanted == "json" and task.kind == "opencl":
+        raise TaskError("invalid", f"{where}: a kernel cannot take {arg.ref}, which holds json")
+    given = shape if arg.shape is None and wanted == dtype else arg.shape
+    return replace(arg, dtype=wanted, shape=fit_shape(wanted, given, size, where))

@@ -1,0 +1,155 @@
+"""What it means for the tasks when a node joins, speaks, drains or leaves."""
+
+from collections.abc import Sequence
+
+from edgesched._errors import failure_of
+from edgesched._protocol.advert import Advert, Profile
+from edgesched._protocol.wire import (
+    Changed,
+    Finished,
+    Hosting,
+    Join,
+    Measured,
+    Message,
+    Resident,
+    Running,
+    StoreChanged,
+    Warmth,
+)
+from edgesched_coordinator.cluster.registry import MANY_NODES
+from edgesched_coordinator.ledger.recovery import Recovery
+from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
+from edgesched_coordinator.lifecycle.outcomes import Outcomes
+from edgesched_coordinator.node.attempts import never_saw
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.nodes import Change, Node
+
+RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a coordinator took over
+_VOUCH_S = 1.5  # after this long, as across a stall, a node may have left unnoticed for another coordinator
+
+
+class Members:
+    def __init__(
+        self, cluster: ClusterState, life: Lifecycle, recovery: Recovery, outcomes: Outcomes, *, fenced: bool
+    ) -> None:
+        """`fenced`: once there is a later coordinator, this one can start nothing."""
+        self._fenced = fenced
+        self._cluster = cluster
+        self._life = life
+        self._recovery = recovery
+        self._outcomes = outcomes
+
+    def join(self, join: Join, running: Sequence[Running], joined_at: float, now: float) -> None:
+        node = Node(join.advert.profile, join.advert)
+        node.replicas = {replica.id: replica for replica in join.replicas}
+        old, self._cluster.nodes[node.name] = self._cluster.nodes.get(node.name), node
+        self._cluster.era += 1
+        self._cluster.stop_expecting(node.name)
+        self._cluster.catalog.update(node.name, StoreChanged(join.holdings, join.blobs), now)
+        node.set_warm(join.warm)
+        for resident in join.resident:
+            node.set_resident(resident)
+        self._life.hints.node_joined()
+        node.set_draining(self._must_drain(node))
+        self._life.allocator.changed(only=self._change(old, node))
+        for one in running:
+            self._recovery.adopt(node, one, now)
+            if one.finished:
+                self._outcomes.finished(node, one.finished, now)
+        self._life.allocator.adopted(node)
+        waiting = [entry for entry in self._life.paused() if entry.dispatch_history.node in (None, node.name)]
+        # What a node has seen holds for this moment only: later, it may have left for another coordinator.
+        if join.seen and (self._fenced or now - joined_at < _VOUCH_S):
+            for entry in waiting:
+                boot, number = entry.dispatch_history.mark or ("", 0)
+                if boot == node.profile.boot and never_saw(join.seen, number):
+                    entry.undo_attempt()
+        self._life.resume(waiting)
+
+    def leave(self, name: str, now: float) -> None:
+        gone = self._cluster.nodes[name]
+        self._cluster.nodes[name] = Node(gone.profile)
+        self._cluster.era += 1
+        self._cluster.expect([name], now + RETURN_WAIT_S)
+        self._cluster.catalog.drop_node(name)
+        self._cluster.links.drop_node(name)
+        self._life.allocator.changed(only=self._change(gone, self._cluster.nodes[name]))
+        for attempt in list(gone.attempts.values()):
+            if (entry := attempt.entry).attempt is not attempt:
+                if (leader := entry.attempt) and leader.number == attempt.number and not leader.sent:
+                    self._life.block(entry)  # a gang that has lost a member before it began
+                    self._life.pause(entry, now)
+            else:
+                if attempt.sent:
+                    entry.attempt = None  # it may run on, and be adopted when its node returns
+                self._life.block(entry)
+                if entry.dispatch_history.node and entry.durable:
+                    self._recovery.await_node(entry, now, entry.attempts, wait_s=0.0)
+                else:
+                    self._life.pause(entry, now)
+        self._life.wake(now)
+
+    def know(self, name: str, profile: Profile | None, now: float) -> None:
+        node = self._cluster.nodes.get(name)
+        if node and node.up:
+            return
+        if profile is None:
+            self._cluster.nodes.pop(name, None)
+            self._cluster.stop_expecting(name)
+        else:
+            self._cluster.nodes[name] = Node(profile)
+            if node is None:  # as when two groups merge, and its members are on their way
+                self._cluster.expect([name], now + RETURN_WAIT_S)
+        change = self._change(node, self._cluster.nodes[name]) if profile else None
+        self._life.placement.nodes_changed(only=change)
+        if profile is None:
+            self._life.resume(
+                [entry for entry in self._life.paused() if entry.dispatch_history.node in (None, name)]
+            )
+            self._life.advance(now)
+            for entry in [*self._life.placement.stranded(), *self._life.allocator.jobs]:
+                if refusal := self._life.placement.refusal(entry):
+                    self._life.fail(entry, failure_of(refusal), now)
+
+    def hear(self, name: str, message: Message, now: float) -> None:
+        match message:
+            case Finished():
+                self._outcomes.finished(self._cluster.nodes[name], message, now)
+            case StoreChanged():
+                self._cluster.catalog.update(name, message, now)
+            case Warmth(warm):
+                self._cluster.nodes[name].set_warm(warm)
+            case Resident():
+                self._cluster.nodes[name].set_resident(message)
+            case Hosting(replicas):
+                node = self._cluster.nodes[name]
+                before, node.replicas = node.serving(), {replica.id: replica for replica in replicas}
+                if node.serving() != before:
+                    self._life.placement.nodes_changed(only=self._change(node, node))
+            case Measured(peer, rtt_ms, bytes_per_ms):
+                self._cluster.links.observe(name, peer, rtt_ms, bytes_per_ms)
+            case Changed(advert):
+                self.advertised(advert)
+
+    def advertised(self, advert: Advert) -> None:
+        node = self._cluster.nodes.get(advert.profile.name)
+        if node and node.up and node.profile.boot == advert.profile.boot and advert.sequence > node.sequence:
+            has_new_devices = advert.profile.devices != node.profile.devices
+            node.profile, node.load, node.states = advert.profile, advert.load, advert.states
+            node.warnings, node.sequence, node.faults = advert.warnings, advert.sequence, advert.faults
+            if has_new_devices:
+                node.take_devices()
+                self._life.allocator.changed()
+            self.review_drain(node)
+
+    def review_drain(self, node: Node) -> None:
+        if (draining := self._must_drain(node)) != node.draining:
+            node.set_draining(draining)
+            self._life.allocator.changed(only=self._change(node, node))
+
+    def _must_drain(self, node: Node) -> bool:
+        return node.name in self._cluster.drains or bool(node.faults)
+
+    def _change(self, old: Node | None, new: Node) -> Change | None:
+        """None in a small mesh, where it costs little to decide everything afresh."""
+        return Change(old, new) if len(self._cluster.nodes) > MANY_NODES else None

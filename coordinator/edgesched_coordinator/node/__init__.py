@@ -1,0 +1,1 @@
+"""An agent's own decisions, which the daemon and the fault simulator both drive."""

@@ -1,0 +1,1 @@
+"""Where a task runs: feasibility, queues and the score."""

@@ -1,0 +1,71 @@
+"""Which task may go before the next in line, so that a board keeps its image."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from edgesched_coordinator.placement.feasibility import mismatch, shortfall
+from edgesched_coordinator.state.boards import PATIENCE, PATIENCE_WITH_OTHERS
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.nodes import Slot, turn
+from edgesched_coordinator.tasks.state import Share, TaskState
+
+_DEADLINES_WEIGHED = 64
+
+
+class ImageGrouping:
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster = cluster
+        self._hurried: dict[TaskState, None] = {}  # unfinished tasks with a deadline that a board might run
+
+    def note(self, entry: TaskState) -> None:
+        if entry.task.deadline_ms is not None and self._cluster.programs.added(entry.task):
+            self._hurried[entry] = None
+
+    def forget(self, entry: TaskState) -> None:
+        self._hurried.pop(entry, None)
+
+    def stand_in(
+        self, entry: TaskState, slot: Slot, heads: Iterable[TaskState], waiting: int, now: float
+    ) -> TaskState | None:
+        """`entry` would reprogram the free board. `heads` lead its lanes; `waiting` counts all its tasks."""
+        cluster, board = self._cluster, slot.board
+        assert board is not None
+        rivals = [*heads, *(queue[0] for queue in slot.parked.values()), *board.firsts(), entry]
+        urgency: dict[Share, float] = {}
+        for other in rivals:
+            urgency[other.share] = min(urgency.get(other.share, other.order[0]), other.order[0])
+        load_ms = cluster.costs.warmup_ms(entry, slot.device)
+        passed_ms = 0.0 if entry.passed_at is None else (now - entry.passed_at) * 1000
+        mates = [
+            other
+            for other in rivals
+            if cluster.image(other, slot) == board.image
+            and other.order[0] == urgency[other.share]
+            and passed_ms < load_ms * (PATIENCE if other.share is entry.share else PATIENCE_WITH_OTHERS)
+            and shortfall(other, slot) is None
+            and slot.fits(other.demand)
+        ]
+        if not mates:
+            return None
+        mate = min(mates, key=turn)
+        # At worst, a task that is passed over then waits for a reprogramming each way, and for all others.
+        needed_ms = 2 * load_ms + (waiting + 1) * cluster.costs.run_ms(mate, slot.device)
+        return None if self._is_anyone_late(slot, mate, load_ms, needed_ms, now) else mate
+
+    def _is_anyone_late(
+        self, slot: Slot, mate: TaskState, load_ms: float, needed_ms: float, now: float
+    ) -> bool:
+        """Whether an earlier task needs the reprogramming now, to meet a deadline that it still can."""
+        cluster = self._cluster
+        for other in islice(self._hurried, _DEADLINES_WEIGHED):
+            if (
+                (other.phase == "queued" or (other.phase == "parked" and other.slot is slot))
+                and turn(other) < turn(mate)
+                and cluster.image(other, slot) != cluster.image(mate, slot)
+                and mismatch(other, slot, cluster.programs) is None
+            ):
+                left_ms = (other.task.deadline_ms or 0.0) - (now - other.submitted_at) * 1000
+                left_ms -= cluster.costs.run_ms(other, slot.device)
+                if load_ms / 2 <= left_ms < needed_ms:
+                    return True
+        return False

@@ -1,0 +1,64 @@
+"""Looks one step ahead in a graph: where the tasks that read a task's outputs could run, and how soon."""
+
+import heapq
+from itertools import islice
+
+from edgesched._spec.dtypes import size_bytes
+from edgesched._text import split_output_ref
+from edgesched_coordinator.placement.queues import TaskQueues
+from edgesched_coordinator.placement.score import handover_ms, input_ms
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.nodes import Slot
+from edgesched_coordinator.tasks.state import Consumer, TaskState
+
+_HEIRS = 3
+_LOOKED_AT = 16  # dependents, and inputs of each
+_LEAST_BYTES = 64 << 10  # less costs about the same to move anywhere
+
+
+def handed_bytes(entry: TaskState, dependent: TaskState) -> int:
+    """How much of a task's outputs another reads, as far as their shapes are known."""
+    outputs = [arg for arg in entry.task.args if arg.mode in ("out", "inout")]
+    total = 0
+    for arg in dependent.task.args:
+        named = split_output_ref(arg.ref) if arg.ref else None
+        if named and named[0] == entry.task.id and named[1] < len(outputs):
+            output = outputs[named[1]]
+            if output.dtype and output.shape is not None:
+                total += size_bytes(output.dtype, output.shape)
+    return total
+
+
+def heirs_of(entry: TaskState, lanes: TaskQueues, cluster: ClusterState, now: float) -> tuple[Consumer, ...]:
+    """Those of its dependents that have the longest way to go."""
+    readers = [
+        (dependent, size)
+        for dependent in islice(entry.dependents, _LOOKED_AT)
+        if not dependent.report and (size := handed_bytes(entry, dependent)) >= _LEAST_BYTES
+    ]
+    heirs = []
+    for dependent, size in heapq.nlargest(_HEIRS, readers, key=lambda reader: reader[0].path_ms):
+        places = places_of(dependent, entry, lanes, cluster, now)
+        if places:
+            heirs.append(Consumer(size, places))
+    return tuple(heirs)
+
+
+def places_of(
+    dependent: TaskState, entry: TaskState | None, lanes: TaskQueues, cluster: ClusterState, now: float
+) -> list[tuple[Slot, float]]:
+    """How much longer it would take on each slot than on the best, leaving out the outputs of `entry`."""
+    named = islice((arg.ref for arg in dependent.task.args if arg.ref), _LOOKED_AT)
+    stored = [held for ref in named if (held := cluster.catalog.holding(ref))]
+    coming = [
+        (other.slot, size)
+        for other in dependent.earlier[:_LOOKED_AT]
+        if other is not entry and other.slot and (size := handed_bytes(other, dependent))
+    ]
+    places = []
+    for slot in lanes.candidates(dependent, now):
+        others_ms = sum(input_ms(held, slot, cluster, now, resident=True) for held in stored)
+        others_ms += sum(handover_ms(size, origin, slot, cluster) for origin, size in coming)
+        places.append((slot, others_ms + cluster.costs.run_ms(dependent, slot.device)))
+    least_ms = min((ms for _, ms in places), default=0.0)
+    return [(slot, ms - least_ms) for slot, ms in places]

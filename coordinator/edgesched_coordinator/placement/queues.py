@@ -1,0 +1,214 @@
+"""Where tasks wait for any device: a lane for each service and set of hard limits."""
+
+import heapq
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, count, islice
+
+from edgesched._spec import limits
+from edgesched_coordinator.placement.feasibility import lane_key, mismatch, shortfall, slots_for
+from edgesched_coordinator.placement.slot_index import SlotIndex
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.nodes import Change, Node, Slot
+from edgesched_coordinator.tasks.state import TaskState
+
+CANDIDATES = 16
+_IDLE_LANES = 256
+_TIDY_EVERY = 1024
+
+
+@dataclass(slots=True, eq=False)
+class TaskQueue:
+    slots: dict[Slot, None] = field(default_factory=dict)  # of nodes up or down
+    models: list[Slot] = field(default_factory=list)  # one of each model of device, of nodes that are up
+    on_cpu: bool = True  # none of them is an accelerator
+    indexed: int = 0  # if the slots are many: those that take work, as a set of the index
+    waiting: list[tuple[tuple[float, ...], int, TaskState]] = field(default_factory=list)  # a heap
+
+    def head(self) -> TaskState | None:
+        while self.waiting and self.waiting[0][1] != self.waiting[0][2].ticket:  # it has left
+            heapq.heappop(self.waiting)
+        return self.waiting[0][2] if self.waiting else None
+
+
+class TaskQueues:
+    def __init__(self, cluster: ClusterState) -> None:
+        self.busy: dict[TaskQueue, None] = {}
+        self.gate: Callable[[TaskState, Slot], bool] | None = (
+            None  # whether fair share lets it start there now
+        )
+        self._cluster = cluster
+        self._lanes: dict[Hashable, TaskQueue] = {}
+        self._index = SlotIndex(())
+        self._is_index_stale = True
+        self._tickets = count(1)
+        self._moves = count(1)
+
+    def of(self, entry: TaskState) -> TaskQueue:
+        key = entry.lane = entry.lane or lane_key(entry)
+        lane = self._lanes.get(key)
+        if lane is None:
+            if len(self._lanes) > len(self.busy) + _IDLE_LANES:
+                self._lanes = {key: lane for key, lane in self._lanes.items() if lane.waiting}
+            lane = self._lanes[key] = TaskQueue()
+            self._survey(lane, entry)
+        return lane
+
+    def push(self, entry: TaskState) -> None:
+        """Also moves a task whose order has changed."""
+        lane = self.of(entry)
+        entry.ticket = next(self._tickets)
+        heapq.heappush(lane.waiting, (entry.order, entry.ticket, entry))
+        self.busy[lane] = None
+
+    def tidy(self) -> None:
+        """Drops the places that tasks have left, so that one which keeps moving up cannot fill its lane."""
+        if next(self._moves) % _TIDY_EVERY == 0:
+            for lane in self.busy:
+                lane.waiting = sorted(place for place in lane.waiting if place[1] == place[2].ticket)
+
+    def refresh(self, *, everyone: bool, only: Change | None = None) -> list[TaskState]:
+        """Finds anew which slots suit whom. Returns the waiting tasks whose share may be another now."""
+        moved: list[TaskState] = []
+        self._is_index_stale |= only is None
+        freed = self._index.replace(*only) if only and not self._is_index_stale else 0
+        for lane in list(self.busy):
+            was_on_cpu = lane.on_cpu
+            if (entry := lane.head()) and only:
+                self._amend(lane, entry, only, freed)
+            elif entry:
+                self._survey(lane, entry)
+            if entry is None or everyone or lane.on_cpu != was_on_cpu:
+                moved += [entry for _, ticket, entry in lane.waiting if ticket == entry.ticket]
+                del self.busy[lane]
+        self._lanes = {key: lane for key, lane in self._lanes.items() if lane in self.busy}
+        return moved
+
+    def has_room(self, lane: TaskQueue, entry: TaskState) -> bool:
+        """With every node down it has, so that the task is found to be stranded."""
+        slots = self._index.slots(lane.indexed & self._index.vacant) if lane.indexed else lane.slots
+        if gate := self.gate:
+            is_open = any(slot.is_open(entry) and gate(entry, slot) for slot in _able(entry, slots))
+            return is_open or not any(_able(entry, lane.slots))
+        for slot in slots:
+            if slot.takes_work and slot.is_open(entry):
+                return True
+        return not lane.models
+
+    def able(self, entry: TaskState, now: float) -> list[Slot]:
+        """Every slot that could run it, were that free."""
+        slots = [s for s in _able(entry, self.of(entry).slots) if self._cluster.has_file(entry, s.device)]
+        return [slot for slot in slots if not self._is_doubtful(entry, slot, now)] or slots
+
+    def able_on(self, node: Node, entry: TaskState, now: float) -> list[Slot]:
+        """Those of them on one node, if there are others elsewhere."""
+        slots = _able(entry, self._suited(entry, [node]))
+        slots = (slot for slot in slots if self._cluster.has_file(entry, slot.device))
+        return [slot for slot in slots if not self._is_doubtful(entry, slot, now)]
+
+    def _suited(self, entry: TaskState, nodes: Iterable[Node]) -> dict[Slot, None]:
+        slots = (slot for node in nodes for slot in slots_for(entry, node))
+        return dict.fromkeys(s for s in slots if mismatch(entry, s, self._cluster.programs) is None)
+
+    def _survey(self, lane: TaskQueue, entry: TaskState) -> None:
+        nodes, named = self._cluster.nodes, entry.task.needs.node
+        lane.slots = self._suited(entry, [nodes[named]] if named in nodes else nodes.values())
+        self._sum_up(lane)
+
+    def _amend(self, lane: TaskQueue, entry: TaskState, change: Change, freed: int) -> None:
+        """`freed` is the set of the index that the old slots were."""
+        was_wide, added = len(lane.slots) > CANDIDATES, self._suited(entry, [change.new])
+        removed = [slot for slot in change.old_slots if slot in lane.slots]
+        for slot in removed:
+            del lane.slots[slot]
+        lane.slots |= added
+        if not (was_wide and len(lane.slots) > CANDIDATES):
+            self._sum_up(lane)
+        elif removed or added:
+            index = self._index
+            lane.indexed = lane.indexed & ~freed | index.set_of(slot for slot in added if slot.takes_work)
+            alike = filter(None, (chosen & lane.indexed for chosen in index.by_model.values()))
+            lane.models = [next(index.slots(chosen)) for chosen in islice(alike, CANDIDATES)]
+            if any(slot.is_accelerator for slot in chain(removed, added)):
+                lane.on_cpu = not any(slot.is_accelerator for slot in lane.slots)
+
+    def _sum_up(self, lane: TaskQueue) -> None:
+        models = {slot.device.name: slot for slot in reversed(lane.slots) if slot.takes_work}
+        lane.models = list(models.values())[:CANDIDATES]
+        lane.on_cpu, lane.indexed = not any(slot.is_accelerator for slot in lane.slots), 0
+        if len(lane.slots) > CANDIDATES:
+            if self._is_index_stale:
+                self._index, self._is_index_stale = SlotIndex(self._cluster.nodes.values()), False
+            lane.indexed = self._index.set_of(slot for slot in lane.slots if slot.takes_work)
+
+    def _allowed(self, entry: TaskState, slots: Iterable[Slot]) -> Iterator[Slot]:
+        gate = self.gate
+        return (slot for slot in _able(entry, slots) if gate(entry, slot)) if gate else _able(entry, slots)
+
+    def candidates(self, entry: TaskState, now: float) -> list[Slot]:
+        """The few slots worth scoring."""
+        lane, cluster = self.of(entry), self._cluster
+        has_files = bool(cluster.kernels and cluster.programs.added(entry.task))
+        if len(lane.slots) <= CANDIDATES:
+            slots = list(self._allowed(entry, lane.slots))
+        else:
+            slots = self._shortlist(entry, lane, with_file=has_files)
+            slots = slots or self._shortlist(entry, lane, with_file=False)
+        if len(slots) < 2:
+            return slots
+        if has_files:  # with no file for any of them, it goes on to be refused where it would start
+            slots = [slot for slot in slots if cluster.has_file(entry, slot.device)] or slots
+        # A doubtful slot is better than none.
+        return [slot for slot in slots if not self._is_doubtful(entry, slot, now)] or slots
+
+    def _is_doubtful(self, entry: TaskState, slot: Slot, now: float) -> bool:
+        if slot in entry.failed_on or slot.quarantine.is_aside(now):
+            return True
+        if not entry.blobs and entry.output_bytes <= limits.INLINE_BYTES:
+            return False
+        copies, node = self._cluster.catalog.copies, slot.node
+        to_disk = entry.output_bytes if entry.output_bytes > limits.INLINE_BYTES else 0
+        for held in entry.blobs.values():
+            to_disk += 0 if node.name in copies(held.digest) else held.size_bytes
+        return to_disk > 0 and to_disk + limits.SPARE_DISK_BYTES > node.load.disk_free_bytes
+
+    def _shortlist(self, entry: TaskState, lane: TaskQueue, *, with_file: bool) -> list[Slot]:
+        """For a lane of many slots."""
+
+        def able(slots: Iterable[Slot]) -> Iterator[Slot]:
+            found = self._allowed(entry, slots)
+            return (s for s in found if self._cluster.has_file(entry, s.device)) if with_file else found
+
+        def liked(among: int) -> Iterator[Slot]:
+            return able(chain.from_iterable(index.slots(tier & among) for tier in tiers))
+
+        def free(among: int) -> Iterator[Slot]:
+            return (slot for slot in liked(among & index.vacant) if slot.is_free(entry))
+
+        index, half = self._index, CANDIDATES // 2
+        tiers = index.by_preference(entry.task)
+        drawn = able(self._drawn_to(entry, lane))
+        chosen = dict.fromkeys([*islice(drawn, half), *islice(liked(lane.indexed), 1)])
+        if len(lane.models) > 1:  # one GPU among a hundred CPUs must still be seen
+            quickest = sorted(able(lane.models), key=lambda s: self._cluster.costs.run_ms(entry, s.device))
+            for model in quickest[: half // 2]:
+                chosen[next(free(lane.indexed & index.by_model[model.device.name]), model)] = None
+        more = islice(free(lane.indexed), min(half - 1, CANDIDATES - len(chosen)))
+        return list(chosen | dict.fromkeys(more))
+
+    def _drawn_to(self, entry: TaskState, lane: TaskQueue) -> Iterator[Slot]:
+        """On the nodes that have an edge: the data, the reader, or the program built."""
+        cluster = self._cluster
+        names = [entry.task.near, entry.client_node]
+        for held in sorted(entry.blobs.values(), key=lambda held: -held.size_bytes):
+            names += sorted(cluster.catalog.copies(held.digest))[:3]
+        nodes = (cluster.nodes[name] for name in dict.fromkeys(names) if name in cluster.nodes)
+        yield from (slot for node in nodes for slot in node.slots if slot in lane.slots)
+        warm = 0
+        for model in lane.models:
+            warm |= self._index.warm.get(cluster.image(entry, model), 0)
+        yield from self._index.slots(warm & lane.indexed)
+
+
+def _able(entry: TaskState, slots: Iterable[Slot]) -> Iterator[Slot]:
+    return (slot for slot in slots if slot.takes_work and shortfall(entry, slot) is None)

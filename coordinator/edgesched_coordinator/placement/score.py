@@ -1,0 +1,203 @@
+"""The score of a task on a slot: the predicted milliseconds until its result reaches whoever wants it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from edgesched._protocol.data import Holding
+from edgesched._protocol.wire import Source
+from edgesched._spec import limits
+from edgesched._spec.task import Task
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.nodes import Node, Slot
+from edgesched_coordinator.tasks.state import TaskState
+
+PREFERENCE_MS = 2000.0  # more than most builds take, so a preferred node wins even when it is cold
+_HOT_C = 80.0
+_HOLDERS_TRIED = 4
+_MOST_INCOMING = 256
+_LATE_S = 0.5  # a blob that is this overdue is no longer taken to be on its way
+
+
+class Score(NamedTuple):
+    total_ms: float
+    device: str
+    terms_ms: tuple[float, ...]  # in the order of TERMS
+
+    def term(self, name: str) -> float:
+        return self.terms_ms[_INDEX[name]]
+
+
+Ranked = list[tuple[Score, Slot]]  # the best first
+
+
+def sources(digest: str, size_bytes: int, node: str, cluster: ClusterState) -> list[str]:
+    """The nodes to fetch a blob from, the quickest first."""
+    copies = cluster.catalog.copies(digest)
+    ranked = sorted(copies, key=lambda holder: (cluster.links.fetch_ms(holder, node, size_bytes), holder))
+    return ranked[:_HOLDERS_TRIED]
+
+
+def source(digest: str, size_bytes: int, node: str, cluster: ClusterState) -> Source:
+    names = sources(digest, size_bytes, node, cluster)
+    return Source(digest, size_bytes, tuple(cluster.nodes[name].holder() for name in names))
+
+
+def send_for(digest: str, size_bytes: int, node: Node, cluster: ClusterState, now: float) -> Source:
+    """Where the node is to fetch a blob from. From now on, the blob counts as on its way there."""
+    if node.name not in cluster.catalog.copies(digest):
+        node.incoming[digest] = now + _arrival_ms(digest, size_bytes, node, cluster, now) / 1000
+        if len(node.incoming) > _MOST_INCOMING:
+            del node.incoming[next(iter(node.incoming))]
+    return source(digest, size_bytes, node.name, cluster)
+
+
+def _fetch_ms(
+    digest: str, size_bytes: int, holder: str, node: Node, cluster: ClusterState, now: float
+) -> float:
+    if holder != node.name and now < (due_at := node.incoming.get(digest, -math.inf)) + _LATE_S:
+        return max(0.0, due_at - now) * 1000
+    cluster.links.want(holder, node.name, size_bytes)
+    total_ms = cluster.links.fetch_ms(holder, node.name, size_bytes)
+    for slot in cluster.nodes[holder].slots:
+        if slot.resident.get(digest) is False:  # it must be read back first
+            return total_ms + cluster.costs.bus_ms(slot.device, size_bytes)
+    return total_ms
+
+
+def _arrival_ms(digest: str, size_bytes: int, node: Node, cluster: ClusterState, now: float) -> float:
+    """Until a blob is on the node's disk."""
+    is_here = node.name in cluster.catalog.copies(digest)
+    holders = [node.name] if is_here else sources(digest, size_bytes, node.name, cluster)
+    return _fetch_ms(digest, size_bytes, holders[0], node, cluster, now) if holders else 0.0
+
+
+def input_ms(held: Holding, slot: Slot, cluster: ClusterState, now: float, *, resident: bool) -> float:
+    """To bring a blob to the slot's node, and if `resident`, on into its device."""
+    if resident and held.digest in slot.resident:
+        return 0.0
+    bus_ms = cluster.costs.bus_ms(slot.device, held.size_bytes) if resident else 0.0
+    return bus_ms + _arrival_ms(held.digest, held.size_bytes, slot.node, cluster, now)
+
+
+def handover_ms(size_bytes: int, origin: Slot, slot: Slot, cluster: ClusterState) -> float:
+    """To bring an output that is yet to be made from one device to another."""
+    if origin is slot:
+        return 0.0
+    buses_ms = cluster.costs.bus_ms(origin.device, size_bytes) + cluster.costs.bus_ms(slot.device, size_bytes)
+    return buses_ms + cluster.links.fetch_ms(origin.node.name, slot.node.name, size_bytes)
+
+
+def busy_ms(entry: TaskState, slot: Slot, predicted: Score, cluster: ClusterState) -> float:
+    """How long the task keeps a warm slot from the next one."""
+    size = entry.output_bytes
+    report_ms = cluster.links.message_ms(slot.node.name, size if size <= limits.INLINE_BYTES else 0)
+    return predicted.term("transfer") + predicted.term("run") + report_ms
+
+
+def _queue(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    wait_ms = slot.wait_ms(entry, now)
+    if slot.board and slot.parked:
+        load_ms = cluster.costs.warmup_ms(entry, slot.device)
+        wait_ms += slot.board.queue_ms(entry, cluster.image(entry, slot), load_ms, now)
+    return wait_ms
+
+
+def _overlap_ms(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    """The next task's inputs move while the present one runs, but no faster while its own are moving."""
+    if slot.fits(entry.demand) or not slot.is_next(entry):
+        return 0.0
+    running = (
+        attempt for attempt in slot.node.attempts.values() if attempt.slot is slot and not attempt.is_command
+    )
+    return min(
+        (min(a.remaining_ms(now), cluster.costs.run_ms(a.entry, slot.device)) for a in running), default=0.0
+    )
+
+
+def _transfer(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    links, node, is_kernel = cluster.links, slot.node.name, entry.task.kind == "opencl"
+    total_ms = links.message_ms(node, entry.inline_bytes)
+    if entry.blobs:
+        blobs = {held.digest: held for held in entry.blobs.values()}.values()
+        if blobs_ms := sum(input_ms(held, slot, cluster, now, resident=is_kernel) for held in blobs):
+            total_ms += max(0.0, blobs_ms - _overlap_ms(entry, slot, cluster, now))
+    if cluster.kernels and (pick := cluster.programs.pick(entry, slot.device)):
+        total_ms += _arrival_ms(pick.variant.digest, pick.variant.size_bytes, slot.node, cluster, now)
+    if not slot.device.shares_host_memory:
+        # A kept output stays on the device. What a function moves is its own affair.
+        moved = (
+            entry.inline_buffer_bytes + entry.output_bytes if is_kernel else entry.demand.device_memory_bytes
+        )
+        total_ms += cluster.costs.bus_ms(slot.device, moved) + is_kernel * cluster.costs.trip_ms(slot.device)
+    return total_ms
+
+
+def _warmup(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    if (slot.device.id, entry.account, cluster.programs.program(entry, slot.device)) in slot.node.warm:
+        return 0.0
+    return cluster.costs.warmup_ms(entry, slot.device)
+
+
+def _run(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    return cluster.costs.run_ms(entry, slot.device)
+
+
+def _reply(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    links, node, size = cluster.links, slot.node.name, entry.output_bytes
+    onward_ms = 0.0
+    for heir in entry.heirs:
+        ways_ms = (
+            later_ms + handover_ms(heir.size_bytes, slot, place, cluster) for place, later_ms in heir.places
+        )
+        onward_ms += min(ways_ms) / len(entry.heirs)
+    if (near := entry.task.near) is not None:
+        links.want(node, near, size)
+        return onward_ms + links.rtt_ms(node, near) + links.carry_ms(node, near, size)
+    # The report goes through the coordinator, with the outputs if they are small.
+    if size <= limits.INLINE_BYTES:
+        return onward_ms + links.message_ms(node, size)
+    report_ms = links.message_ms(node, 0)
+    if entry.heirs:  # they want it, more likely than the client
+        return onward_ms + report_ms
+    reader = entry.client_node or links.coordinator
+    links.want(node, reader, size)
+    return report_ms + links.fetch_ms(node, reader, size)
+
+
+def preference_ms(task: Task, node: Node) -> float:
+    labels = node.profile.labels
+    unmet = sum(labels.get(key) != value for key, value in task.prefer.items())
+    unmet += sum(labels.get(key) == value for key, value in task.avoid.items())
+    return unmet * PREFERENCE_MS
+
+
+def _penalty(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    total_ms = preference_ms(entry.task, slot.node) if entry.task.prefer or entry.task.avoid else 0.0
+    load = slot.node.load.devices.get(slot.device.id)
+    if load and load.temperature_c is not None and load.temperature_c > _HOT_C:
+        # A hot device throttles: at 100 C it counts as half as fast.
+        total_ms += _run(entry, slot, cluster, now) * (load.temperature_c - _HOT_C) / 20
+    if slot.board and slot.board.is_in_demand(now) and entry.task.kind == "opencl":
+        total_ms += _warmup(entry, slot, cluster, now)  # the present image will have to be loaded again
+    if (tariffs := cluster.tariffs).is_weighed:
+        share = entry.demand.cpus / slot.node.profile.cpus if slot.host else entry.demand.count
+        bill = tariffs.bill(tariffs.of(slot.node.name), now, now + _run(entry, slot, cluster, now) / 1000)
+        total_ms += share * max(0.0, tariffs.worth_ms(bill))  # or a negative price would reward a slow run
+    return total_ms
+
+
+TERMS: dict[str, Callable[[TaskState, Slot, ClusterState, float], float]] = {
+    "queue": _queue,
+    "transfer": _transfer,
+    "warmup": _warmup,
+    "run": _run,
+    "reply": _reply,
+    "penalty": _penalty,
+}
+_INDEX = {name: index for index, name in enumerate(TERMS)}
+
+
+def score(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> Score:
+    terms = tuple([term(entry, slot, cluster, now) for term in TERMS.values()])
+    return Score(sum(terms), slot.device.id, terms)

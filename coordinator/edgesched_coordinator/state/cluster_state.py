@@ -1,0 +1,66 @@
+"""All that the coordinator knows of the mesh, apart from its tasks."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from edgesched._protocol.advert import Device
+from edgesched._protocol.kernels import Kernel
+from edgesched._spec.models import Model, Outcome
+from edgesched._spec.policy import NO_POLICY
+from edgesched_coordinator.cluster.election import stagger_s
+from edgesched_coordinator.costs.model import Costs
+from edgesched_coordinator.state.boards import Image
+from edgesched_coordinator.state.catalog import Catalog
+from edgesched_coordinator.state.links import Links
+from edgesched_coordinator.state.nodes import Node, Slot
+from edgesched_coordinator.state.tariffs import Tariffs
+from edgesched_coordinator.tasks.programs import Programs
+from edgesched_coordinator.tasks.state import TaskState
+
+_RETURN_MARGIN = 2  # times the stagger of a node, since it may then have to queue
+
+
+@dataclass
+class ClusterState:
+    links: Links
+    nodes: dict[str, Node] = field(default_factory=dict)
+    catalog: Catalog = field(default_factory=Catalog)
+    kernels: dict[str, Kernel] = field(default_factory=dict)  # added, or added and removed
+    models: dict[str, Model] = field(default_factory=dict)  # deployed, or deployed and removed
+    expected: dict[str, float] = field(default_factory=dict)  # nodes that may be back soon, and until when
+    late_s: dict[str, float] = field(default_factory=dict)  # of those: how much of that is for holding back
+    tariffs: Tariffs = field(default_factory=lambda: Tariffs(NO_POLICY))  # and with them, the policy
+    drains: set[str] = field(default_factory=set)  # the nodes that an operator has drained
+    # By model: how its requests have ended.
+    outcomes: defaultdict[str, Counter[Outcome]] = field(default_factory=lambda: defaultdict(Counter))
+    era: int = 0  # rises whenever a node joins or leaves
+
+    def __post_init__(self) -> None:
+        self.programs = Programs(self.kernels)
+        self.costs = Costs(self.programs)
+
+    def image(self, entry: TaskState, slot: Slot) -> Image:
+        return entry.account, self.programs.program(entry, slot.device)
+
+    def has_file(self, entry: TaskState, device: Device) -> bool:
+        """False if the task would run a variant there whose file is on no node that is up."""
+        pick = self.programs.pick(entry, device)
+        return pick is None or bool(self.catalog.copies(pick.variant.digest))
+
+    def expect(self, names: Iterable[str], until: float) -> None:
+        """Junior nodes of a large mesh hold back before they return, and so are given longer."""
+        starts = sorted(node.profile.started_at for node in self.nodes.values())
+        for name in names:
+            seniors = bisect_left(starts, self.nodes[name].profile.started_at)
+            self.late_s[name] = _RETURN_MARGIN * stagger_s(seniors)
+            self.expected[name] = until + self.late_s[name]
+
+    def stop_expecting(self, name: str) -> None:
+        self.expected.pop(name, None)
+        self.late_s.pop(name, None)
+
+    def expects_nodes_until(self) -> float:
+        """Until then, an answer of "not here" could be wrong."""
+        return max(self.expected.values(), default=0.0)

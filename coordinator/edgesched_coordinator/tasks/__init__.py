@@ -1,0 +1,1 @@
+"""A task's state, and the table of all tasks."""

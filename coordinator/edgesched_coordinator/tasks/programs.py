@@ -1,0 +1,65 @@
+"""What a task runs on a given device: its own program, or a variant of a kernel that an operator added."""
+
+from typing import NamedTuple
+
+from edgesched._protocol.advert import Device
+from edgesched._protocol.kernels import Choice, Kernel, Variant
+from edgesched._spec.task import Task
+from edgesched_coordinator.tasks.state import TaskState
+
+_MOST_CHOICES = 8192
+
+
+class Pick(NamedTuple):
+    """The variant that suits one device."""
+
+    variant: Variant
+    choice: Choice
+
+
+class Programs:
+    def __init__(self, kernels: dict[str, Kernel]) -> None:
+        self.kernels = kernels
+        self._picks: dict[tuple[str, Device, tuple[int, ...]], tuple[Kernel, Pick | None]] = {}
+
+    def added(self, task: Task) -> Kernel | None:
+        """The added kernel that the task names. One that was removed leaves its name to the shipped one."""
+        kernel = self.kernels.get(task.entry)
+        return (
+            kernel if kernel and kernel.variants and task.source is None and task.kind == "opencl" else None
+        )
+
+    def rule_out(self, entry: TaskState) -> None:
+        """Notes the variants that a blocked task is beyond. If that is all of them, its worker says so."""
+        kernel = self.added(entry.task)
+        exceeded = kernel.exceeded(entry.task.args) if kernel and kernel.sizes else {}
+        if kernel and len(exceeded) == len(kernel.variants):
+            exceeded = {}
+        if exceeded or entry.exceeded:
+            entry.exceeded, entry.lane = exceeded, None
+
+    def pick(self, entry: TaskState, device: Device) -> Pick | None:
+        if not self.kernels or (kernel := self.added(entry.task)) is None:
+            return None
+        key = (kernel.name, device, tuple(entry.exceeded))
+        known = self._picks.get(key)
+        if known is None or known[0] is not kernel:
+            if len(self._picks) >= _MOST_CHOICES:
+                self._picks.clear()
+            known = self._picks[key] = (kernel, _pick(kernel, device, key[2]))
+        return known[1]
+
+    def program(self, entry: TaskState, device: Device) -> str:
+        """What a worker of the device must hold."""
+        if not self.kernels or (pick := self.pick(entry, device)) is None:
+            return entry.program
+        if entry.task.options and not pick.variant.binary:  # other options make another build of the file
+            return f"{pick.variant.program}:{entry.program}"
+        return pick.variant.program
+
+
+def _pick(kernel: Kernel, device: Device, exceeded: tuple[int, ...]) -> Pick | None:
+    if (index := kernel.variant_for(device, exceeded)) is None:
+        return None
+    variant = kernel.variants[index]
+    return Pick(variant, Choice(kernel.manifest, index, variant.digest))

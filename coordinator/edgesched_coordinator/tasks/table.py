@@ -1,0 +1,223 @@
+"""Every task that the coordinator knows, with the bounds on how many."""
+
+import heapq
+import math
+from bisect import bisect_left, insort
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from msgspec import Struct
+
+from edgesched._errors import TaskError
+from edgesched._protocol.records import OPERATOR
+from edgesched._protocol.wire import Row
+from edgesched._spec import limits
+from edgesched._text import quoted, size_text
+from edgesched_coordinator.ledger.rows import Key, from_row, has_failed, rank_of, to_row
+from edgesched_coordinator.tasks.state import TaskState
+
+
+class _Result(Struct, frozen=True, order=True, gc=False):
+    """Packed, and out of the garbage collector's sight, since there are many. Ordered by age."""
+
+    ended_at: float
+    id: str
+    rank: bytes
+    body: bytes
+    durable: bool
+
+
+@dataclass(slots=True)
+class _Shelf:
+    """One service's tasks."""
+
+    live: int = 0
+    live_bytes: int = 0
+    results: dict[str, _Result] = field(default_factory=dict)
+    result_bytes: int = 0
+    by_age: list[_Result] = field(default_factory=list)  # a heap, which may hold superseded ones too
+    failures: list[_Result] = field(default_factory=list)  # those of its results that failed, by age
+
+    def drop(self, result: _Result) -> None:
+        del self.results[result.id]
+        self.result_bytes -= len(result.body)
+        if has_failed(result.rank):
+            del self.failures[bisect_left(self.failures, result)]
+
+
+class Table:
+    def __init__(self) -> None:
+        self.entries: dict[Key, TaskState] = {}  # the unfinished, and the latest finished with their scores
+        self.ended: Counter[str] = Counter()  # by state
+        self.expired: list[Key] = []  # results that the ledger has yet to drop
+        self._shelves: dict[str, _Shelf] = {}
+        self._recent: deque[TaskState] = deque()
+        self._recent_bytes = 0
+        self._unfinished: dict[tuple[str, str], dict[TaskState, None]] = {}  # by service and account
+        self._unsorted: set[tuple[str, str]] = set()  # those that a takeover has added older tasks to
+        self._latest = -math.inf
+
+    @property
+    def live(self) -> int:
+        return sum(cache.live for cache in self._shelves.values())
+
+    def knows(self, key: Key) -> bool:
+        return key in self.entries or self._result(key) is not None
+
+    def get(self, key: Key, now: float) -> TaskState | None:
+        if (entry := self.entries.get(key)) is None and (result := self._result(key)):
+            entry = from_row(_row(key[0], result, now), 0, now)
+            entry.size_bytes, entry.durable = len(result.body), result.durable
+            self._remember(entry)
+        return entry
+
+    def find(self, service: str, task_id: str, now: float) -> TaskState:
+        """The operator may name any service's task, as SERVICE/ID or by an id that only one uses."""
+        if entry := self.get((service, task_id), now):
+            return entry
+        if service == OPERATOR:
+            owner, _, bare = task_id.rpartition("/")
+            owners = [owner] if owner else sorted(self._shelves)
+            found = [entry for name in owners if (entry := self.get((name, bare), now))]
+            if len(found) == 1:
+                return found[0]
+            if found:
+                choices = ", ".join(f"{entry.service.name}/{bare}" for entry in found[:8])
+                raise TaskError("conflict", f"several services have a task {quoted(bare)}: {choices}")
+        raise TaskError("not_found", f"the coordinator knows no task {quoted(task_id)}")
+
+    def newest(self, service: str, limit: int, live_only: bool, now: float) -> list[TaskState]:
+        names = list(self._shelves) if service == OPERATOR else [service]
+        found = [e for (name, _), e in self.entries.items() if name in names and not (live_only and e.report)]
+        for name in () if live_only else names:
+            for result in heapq.nlargest(limit, self._cache(name).results.values()):
+                if (name, result.id) not in self.entries:
+                    found.append(from_row(_row(name, result, now), 0, now))
+        return heapq.nlargest(limit, found, key=lambda entry: (entry.submitted_at, entry.order[-1]))
+
+    def unfinished(self) -> Mapping[tuple[str, str], Collection[TaskState]]:
+        """By service and account, the oldest first."""
+        for key in self._unsorted & self._unfinished.keys():
+            self._unfinished[key] = dict.fromkeys(sorted(self._unfinished[key], key=lambda e: e.submitted_at))
+        self._unsorted.clear()
+        return self._unfinished
+
+    def failures(self, now: float) -> dict[str, Iterator[Row]]:
+        """By service, the latest first. They may be read while the table changes."""
+        return {
+            name: map(partial(_row, name, now=now), cache.failures[::-1])
+            for name, cache in self._shelves.items()
+        }
+
+    def rank(self, key: Key) -> bytes | None:
+        if result := self._result(key):
+            return result.rank
+        return rank_of(entry) if (entry := self.entries.get(key)) and not entry.report else None
+
+    def row(self, key: Key, now: float) -> Row | None:
+        """What the ledger should hold for this task, if anything."""
+        if result := self._result(key):
+            return _row(key[0], result, now) if result.durable else None
+        entry = self.entries.get(key)
+        return to_row(entry, now) if entry and entry.durable else None
+
+    def durable_keys(self) -> Iterator[Key]:
+        """The unfinished first: they matter most."""
+        yield from (key for key, entry in self.entries.items() if entry.durable and not entry.report)
+        for name, cache in self._shelves.items():
+            yield from ((name, result.id) for result in cache.results.values() if result.durable)
+
+    def check_room(self, service: str, size_bytes: int) -> None:
+        cache = self._cache(service)
+        if cache.live >= limits.WAITING_TASKS:
+            limit = f"{limits.WAITING_TASKS:,} tasks"
+        elif cache.live_bytes + size_bytes > limits.WAITING_BYTES:
+            limit = f"{size_text(limits.WAITING_BYTES)} of tasks"
+        else:
+            return
+        raise TaskError("overloaded", f"the service {service!r} already has its limit of {limit} unfinished")
+
+    def add(self, entry: TaskState) -> None:
+        self.entries[entry.key] = entry
+        cache = self._cache(entry.service.name)
+        cache.live += 1
+        cache.live_bytes += entry.size_bytes
+        owner = (entry.service.name, entry.account)
+        self._unfinished.setdefault(owner, {})[entry] = None
+        if entry.submitted_at < self._latest:
+            self._unsorted.add(owner)
+        else:
+            self._latest = entry.submitted_at
+
+    def remove(self, entry: TaskState) -> None:
+        """Forgets an unfinished task."""
+        del self.entries[entry.key]
+        cache = self._cache(entry.service.name)
+        cache.live -= 1
+        cache.live_bytes -= entry.size_bytes
+        owner = (entry.service.name, entry.account)
+        del self._unfinished[owner][entry]
+        if not self._unfinished[owner]:
+            del self._unfinished[owner]
+
+    def retire(self, entry: TaskState, row: Row, now: float) -> None:
+        assert entry.report is not None
+        self.remove(entry)
+        self.ended[entry.report.state] += 1
+        self.shelve(row, now, durable=entry.durable)
+        entry.size_bytes = len(row.body)
+        self._remember(entry)
+
+    def shelve(self, row: Row, now: float, *, durable: bool = True) -> None:
+        """Keeps a result, in place of any other with its id."""
+        cache = self._cache(row.service)
+        if earlier := cache.results.get(row.id):
+            cache.drop(earlier)
+            self.entries.pop((row.service, row.id), None)
+        result = cache.results[row.id] = _Result(now - row.age_s, row.id, row.rank, row.body, durable)
+        cache.result_bytes += len(row.body)
+        heapq.heappush(cache.by_age, result)
+        if has_failed(row.rank):
+            insort(cache.failures, result)
+        self._trim(row.service, cache, now)
+
+    def expire(self, now: float) -> None:
+        for name, cache in self._shelves.items():
+            self._trim(name, cache, now)
+
+    def _trim(self, service: str, cache: _Shelf, now: float) -> None:
+        while cache.by_age and (
+            len(cache.results) > limits.FINISHED_TASKS
+            or cache.result_bytes > limits.FINISHED_BYTES
+            or now - cache.by_age[0].ended_at > limits.RETENTION_S
+        ):
+            result = heapq.heappop(cache.by_age)
+            if cache.results.get(result.id) is result:
+                cache.drop(result)
+                self.entries.pop((service, result.id), None)
+                if result.durable:
+                    self.expired.append((service, result.id))
+
+    def _remember(self, entry: TaskState) -> None:
+        if self._result(entry.key) is None:
+            return
+        self.entries[entry.key] = entry
+        self._recent.append(entry)
+        self._recent_bytes += entry.size_bytes
+        while len(self._recent) > limits.EXPLAINED_TASKS or self._recent_bytes > limits.MESSAGE_BYTES:
+            oldest = self._recent.popleft()
+            self._recent_bytes -= oldest.size_bytes
+            if self.entries.get(oldest.key) is oldest:
+                del self.entries[oldest.key]
+
+    def _cache(self, service: str) -> _Shelf:
+        return self._shelves.get(service) or self._shelves.setdefault(service, _Shelf())
+
+    def _result(self, key: Key) -> _Result | None:
+        return cache.results.get(key[1]) if (cache := self._shelves.get(key[0])) else None
+
+
+def _row(service: str, result: _Result, now: float) -> Row:
+    return Row(service, result.id, result.rank, now - result.ended_at, result.body)

@@ -1,0 +1,226 @@
+"""Tells a service how its task stands, and why."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from edgesched._protocol.views import CandidateView, Exclusion, Explanation, TaskView
+from edgesched._spec.task import Report
+from edgesched._text import duration_text, quoted
+from edgesched_coordinator.fairshare.pending_reasons import cap_reason, command_reason, lane_reason
+from edgesched_coordinator.placement import feasibility
+from edgesched_coordinator.placement.score import TERMS, Score
+from edgesched_coordinator.scheduler import Scheduler
+from edgesched_coordinator.tasks.state import Motive, TaskState, waiting_reason
+
+_MOST_EXCLUSIONS = 32
+_LEAST_CAUSES = 100  # in one listing: each takes a look at every node,
+_MOST_LOOKS = 2000  # so a small mesh can afford more
+_DEVICES_NAMED = 32
+_EDGES = {
+    "queue": "its queue is shorter",
+    "transfer": "the inputs reach it sooner",
+    "warmup": "it is readier to run the program",
+    "run": "it runs the task faster",
+    "reply": "the result has a shorter way to whoever wants it",
+    "penalty": "it suits the task's preferences, is cooler, has cheaper power, or takes no board from others",
+}
+_MOTIVES = {
+    "warming": ": earlier tasks had lost more time on {best}, or queueing for it, than a warm-up takes",
+    "trial": " as a trial, though {best} scored better: its time for this kernel and size was a guess",
+    "retrial": " as a trial, though {best} scored better: it had not run this lately, and may be quicker now",
+    "grouped": ", ahead of its turn, because the board held its image",
+    "allotted": ", which came free when it was its account's turn",
+}
+
+
+def report_of(entry: TaskState) -> Report:
+    """As the coordinator sees it, which may be a moment ahead of the ledger."""
+    return entry.report or _live_report(entry)
+
+
+def told_report(entry: TaskState) -> Report | None:
+    """What its service may rely on. None until the ledger has the task."""
+    if entry.told:
+        return entry.report
+    return None if entry.copies is None or entry.report else _live_report(entry)
+
+
+def _live_report(entry: TaskState) -> Report:
+    copies = entry.copies or 0
+    if entry.phase == "running" and entry.slot:
+        node, device = entry.slot.node.name, entry.slot.device.id
+        return Report(entry.task.id, "running", node, device, entry.starts, copies=copies)
+    return Report(
+        entry.task.id, "accepted", attempts=entry.starts, reason=waiting_reason(entry), copies=copies
+    )
+
+
+def with_cause(scheduler: Scheduler, entry: TaskState, report: Report, now: float) -> Report:
+    """For a task that fair share keeps waiting, says what is in its way."""
+    sharing = scheduler.sharing
+    if report.reason and (
+        cause := command_reason(sharing, entry, now, advise=False) or cap_reason(sharing, entry, now)
+    ):
+        report = replace(report, reason=cause[0].lower() + cause[1:].removesuffix("."))
+    if report.reason and (model := entry.task.needs.device_model):  # or idle GPUs beside it would puzzle
+        report = replace(report, reason=f"{report.reason} (it takes only the model {quoted(model)})")
+    return report
+
+
+def devices_of(entry: TaskState, report: Report) -> list[str]:
+    """All that it holds, or held at its end. Which replica has a model task is known only from its answer."""
+    if report.device is None or (entry.task.kind == "model" and report.state != "succeeded"):
+        return []
+    return list(entry.career.devices or [report.device])
+
+
+def task_views(scheduler: Scheduler, entries: Iterable[TaskState], now: float) -> list[TaskView]:
+    views, causes = [], max(_LEAST_CAUSES, _MOST_LOOKS // max(1, len(scheduler.cluster.nodes)))
+    for entry in entries:
+        report = report_of(entry)
+        if entry.phase in ("queued", "parked") and (causes := causes - 1) >= 0:
+            report = with_cause(scheduler, entry, report, now)
+        views.append(_view(entry, report, now))
+    return views
+
+
+def _view(entry: TaskState, report: Report, now: float) -> TaskView:
+    error = report.error
+    return TaskView(
+        id=entry.task.id,
+        service=entry.service.name,
+        account=entry.account,
+        kind=entry.task.kind,
+        name=entry.task.entry,
+        state=report.state,
+        node=report.node,
+        device=report.device,
+        devices=devices_of(entry, report),
+        share=1.0 if entry.slot and entry.slot.board else min(1.0, entry.task.needs.count or 1.0),
+        attempts=report.attempts,
+        age_s=round(now - entry.submitted_at, 3),
+        run_ms=round(report.timings_ms.run, 3) if report.timings_ms else None,
+        reason=report.reason,
+        error={"code": error.code, "message": error.message, "retryable": error.retryable} if error else None,
+        exit_code=report.exit_code,
+        allocated=entry.attempt.terms.allocated if entry.attempt else None,
+        preemptions=entry.career.preemptions,
+    )
+
+
+def explain(scheduler: Scheduler, entry: TaskState, now: float) -> Explanation:
+    """A placed task shows the scores that decided; one that still waits its turn, those of this moment."""
+    view = _view(entry, with_cause(scheduler, entry, report_of(entry), now), now)
+    if view.kind == "command":
+        return _explain_command(scheduler, entry, view, now)
+    scores = entry.scores
+    if entry.phase == "queued":
+        scores = [score for score, _ in scheduler.placement.rank(entry, now)]
+    chosen = view.device or (entry.slot.device.id if entry.slot else None)
+    if view.kind == "model" and chosen and scores:  # the report names the replica, not who asked it
+        chosen = scores[0].device
+    candidates = [
+        CandidateView(
+            node=score.device.partition("/")[0],
+            device=score.device,
+            chosen=score.device == chosen,
+            score_ms=round(score.total_ms, 3),
+            terms_ms={name: round(ms, 3) for name, ms in zip(TERMS, score.terms_ms, strict=True)},
+        )
+        for score in sorted(scores)
+    ]
+    scored = {score.device for score in scores}
+    excluded = []
+    for _, node in sorted(scheduler.cluster.nodes.items()):
+        for slot in feasibility.slots_for(entry, node):
+            why = feasibility.mismatch(entry, slot, scheduler.cluster.programs) or feasibility.shortfall(
+                entry, slot
+            )
+            if why is None and not scheduler.cluster.has_file(entry, slot.device):
+                why = "needs a file of the kernel that no node which is up holds"
+            if why is None and slot.quarantine.is_aside(now):
+                why = "is set aside, because tasks keep dying on it"
+            if why is None and node.up and not slot.takes_work:
+                why = "is on a node that is draining"
+            if slot.device.id not in scored and (why or not node.up):
+                excluded.append(Exclusion(device=slot.device.id, why=why or "is on a node that is down"))
+    summary = _summary(view, scores, entry.motive) + _board_note(scheduler, view, scores) + _failure(view)
+    if entry.phase in ("queued", "parked"):
+        summary = f"{summary} {lane_reason(scheduler.sharing, entry, now)}".rstrip()
+    return Explanation(
+        task=view, summary=summary, candidates=candidates, excluded=excluded[:_MOST_EXCLUSIONS]
+    )
+
+
+def _explain_command(scheduler: Scheduler, entry: TaskState, view: TaskView, now: float) -> Explanation:
+    """Packing places a command, so it has no scores."""
+    if reason := command_reason(scheduler.sharing, entry, now, advise=True):
+        summary = f"{'It was preempted, and waits' if view.preemptions else 'It has not started'}. {reason}"
+    elif view.device is None:
+        summary = _summary(view, [], None)
+    else:
+        where = ", ".join(view.devices[:_DEVICES_NAMED])
+        if (more := len(view.devices) - _DEVICES_NAMED) > 0:
+            where += f" and {more:,} more"
+        summary = f"It {'runs' if entry.attempt else 'ran'} on {where}{_footing(entry, now)}."
+    excluded = []
+    for name, node in sorted(scheduler.cluster.nodes.items()) if view.reason else ():
+        away = "is down" if not node.up else "is draining" if node.draining else None
+        if why := feasibility.command_lack(entry, node.profile) or away:
+            excluded.append(Exclusion(device=name, why=why))
+    summary += _failure(view)
+    return Explanation(task=view, summary=summary, candidates=[], excluded=excluded[:_MOST_EXCLUSIONS])
+
+
+def _failure(view: TaskView) -> str:
+    if view.state != "failed" or not view.error:
+        return ""
+    return f"\nIt failed with {view.error['code']}: {view.error['message']}".rstrip()
+
+
+def _footing(entry: TaskState, now: float) -> str:
+    if (attempt := entry.attempt) is None:
+        return ""
+    if attempt.preempted:
+        return ", and is being preempted"
+    if not attempt.terms.allocated:
+        return " as unallocated work: it is free, and yields to allocated work at once"
+    left_s = attempt.started_at + attempt.terms.protected_s - now
+    protection = f"protected for another {duration_text(left_s)}" if left_s > 0 else "past its protection"
+    return f" as {'debug' if attempt.terms.jumped else 'allocated'} work, {protection}"
+
+
+def _board_note(scheduler: Scheduler, view: TaskView, scores: list[Score]) -> str:
+    node = scheduler.cluster.nodes.get(view.node or "")
+    on_board = node and any(device.id == view.device and device.is_board for device in node.profile.devices)
+    if on_board and view.kind == "opencl" and scores and scores[0].term("warmup"):
+        return " The board did not hold its image, so the warm-up is a reprogramming."
+    return ""
+
+
+def _summary(view: TaskView, scores: list[Score], motive: Motive | None) -> str:
+    if view.reason:
+        return f"It has not started: {view.reason}."
+    if view.device is None:
+        return f"It ended as {view.state} while it waited."
+    opening = f"It {'runs' if view.state == 'running' else 'ran'} on {view.device}"
+    if not scores:
+        return f"{opening}. Scores are kept only for the present coordinator's latest decisions."
+    if view.kind == "model":
+        node = scores[0].device.partition("/")[0]
+        if view.state == "running":
+            return f"The node {node} has handed it to a replica of {view.name}."
+        return f"{opening}. The node {node} took it, and chose a replica of {view.name} for it."
+    if motive:
+        return f"{opening}{_MOTIVES[motive].format(best=min(scores).device)}."
+    if len(scores) == 1:
+        return f"{opening}, the only device that could take it."
+    best, other = scores[:2]
+    gains = {name: other.term(name) - best.term(name) for name in TERMS}
+    edges = " and ".join(_EDGES[name] for name, gain in gains.items() if gain >= 0.8 * max(gains.values()))
+    ours, theirs = round(best.total_ms, 3), round(other.total_ms, 3)  # as the candidates have them
+    figures = f"{ours:,.2f} ms predicted, against {theirs:,.2f} ms on {other.device}"
+    if other.total_ms - best.total_ms < 0.005:
+        return f"{opening}, which tied with {other.device} at {best.total_ms:,.2f} ms predicted."
+    return f"{opening} because {edges}: {figures}."

@@ -1,0 +1,176 @@
+"""The queue and the budgets, as one service may see them on the status page and in metrics.
+
+Pages ask every few seconds, so only a search looks at every task.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from edgesched._errors import Failure
+from edgesched._protocol.overview import Budget, Failed, Overview
+from edgesched._protocol.records import Service
+from edgesched._protocol.views import StatusView, TaskView
+from edgesched._protocol.wire import Row
+from edgesched_coordinator.ledger.rows import from_row
+from edgesched_coordinator.scheduler import Scheduler
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.tasks.state import TaskState
+from edgesched_coordinator.views.explain import task_views
+
+_SHOWN = 12  # of the running, of the waiting, and of the failed
+_FOUND = 50  # of the unfinished, and of the failed, beside those
+_CAUSE_CHARACTERS = 500
+_QUOTING = ("raised", "crashed", "build_failed", "dependency_failed")  # after a colon
+_submitted_at = attrgetter("submitted_at")
+
+
+def reporter(cluster: ClusterState) -> str | None:
+    """The one node whose metrics include the mesh's, so that scraping all of them counts nothing twice."""
+    serving = [name for name, node in cluster.nodes.items() if node.up and node.profile.http_port]
+    return min(serving, key=lambda name: (name != cluster.links.coordinator, name), default=None)
+
+
+def search(scheduler: Scheduler, viewer: Service, words: str, now: float) -> Iterator[TaskState | None]:
+    """The unfinished and failed tasks whose text has these words, which are in lower case.
+
+    Gives None for each other task, so that the caller can pause at any time. The table may change meanwhile.
+    """
+
+    def if_likely(row: Row) -> TaskState | None:
+        is_likely = words in row.service.lower() or words in row.body.decode(errors="ignore").lower()
+        return from_row(row, 0, now) if is_likely else None
+
+    queues = [queue for (name, _), queue in scheduler.table.unfinished().items() if _sees(viewer, name)]
+    failures = [map(if_likely, rows) for rows in _failures(scheduler, viewer, now)]
+    groups: Iterable[Iterable[TaskState | None]] = chain(map(list, queues), failures)
+    for entries in groups:
+        found = 0
+        for entry in entries:
+            if entry is None or words not in _text(entry, viewer):
+                yield None
+                continue
+            yield entry
+            if (found := found + 1) > _FOUND:
+                break
+
+
+def overview_for(
+    scheduler: Scheduler, viewer: Service, status: StatusView, now: float, found: Collection[TaskState] = ()
+) -> Overview:
+    """`found` is what `search` gave."""
+    attempts = (attempt for node in scheduler.cluster.nodes.values() for attempt in node.attempts.values())
+    running = [attempt.entry for attempt in attempts if attempt.entry.attempt is attempt]
+    running_by_owner = Counter((entry.service.name, entry.account) for entry in running)
+    waiting: Counter[str] = Counter()  # by account
+    own: list[Collection[TaskState]] = []
+    others_running, others_waiting, earliest = 0, 0, now
+    for (service, account), queue in scheduler.table.unfinished().items():
+        if not (_sees(viewer, service) or viewer.watches(account)):
+            continue
+        runs = running_by_owner[service, account]
+        waiting[account] += len(queue) - runs
+        earliest = min(earliest, next(map(_submitted_at, _waiting(queue)), now))
+        if _sees(viewer, service):
+            own.append(queue)
+        else:
+            others_running, others_waiting = others_running + runs, others_waiting + len(queue) - runs
+
+    found_live = [entry for entry in found if not entry.report]
+    found_failed = [entry for entry in found if entry.report and entry.report.state == "failed"]
+    unfinished = {
+        *heapq.nsmallest(_SHOWN, (e for e in running if _sees(viewer, e.service.name)), key=_submitted_at),
+        *islice(heapq.merge(*map(_waiting, own), key=_submitted_at), _SHOWN),
+        *heapq.nsmallest(_FOUND, found_live, key=_submitted_at),
+    }
+    shown = sorted(unfinished, key=lambda entry: (not entry.attempt, entry.submitted_at, entry.order[-1]))
+    latest = islice(heapq.merge(*_failures(scheduler, viewer, now), key=attrgetter("age_s")), _SHOWN)
+    failed = [from_row(row, 0, now) for row in latest]
+    failed += heapq.nlargest(_FOUND, found_failed, key=attrgetter("ended_at"))
+    failed = sorted({entry.key: entry for entry in failed}.values(), key=lambda entry: -entry.ended_at)
+    return Overview(
+        viewer=viewer.name,
+        account=None if "monitor" in viewer.rights else viewer.account,
+        status=status,
+        window_s=scheduler.sharing.policy.window_s,
+        budgets=list(_budgets(scheduler, viewer, waiting)),
+        tasks=task_views(scheduler, shown, now),
+        more_tasks=sum(map(len, own)) - len(shown),
+        failed=[
+            Failed(task=_with_cause(view, entry, viewer), ago_s=now - entry.ended_at)
+            for entry, view in zip(failed, task_views(scheduler, failed, now), strict=True)
+        ],
+        more_found=max(len(found_live), len(found_failed)) > _FOUND,
+        others_running=others_running,
+        others_waiting=others_waiting,
+        longest_wait_s=now - earliest,
+    )
+
+
+def _sees(viewer: Service, service: str) -> bool:
+    return service == viewer.name or "monitor" in viewer.rights
+
+
+def _waiting(queue: Iterable[TaskState]) -> Iterator[TaskState]:
+    return (entry for entry in queue if not entry.attempt)
+
+
+def _failures(scheduler: Scheduler, viewer: Service, now: float) -> list[Iterator[Row]]:
+    return [rows for service, rows in scheduler.table.failures(now).items() if _sees(viewer, service)]
+
+
+def _text(entry: TaskState, viewer: Service) -> str:
+    """What the page shows of a task, but for why it waits: that takes a look at every node."""
+    text = f"{entry.task.id}\n{entry.service.name}\n{entry.account}\n{entry.task.entry}\n"
+    if (report := entry.report) and report.error:
+        cause = (report.state, report.error.code, _cause(report.error, entry.service, viewer))
+        text += "\n".join((*cause, report.device or "", *entry.career.devices))
+    elif attempt := entry.attempt:
+        text += "\n".join(("running", attempt.slot.device.id, *entry.career.devices))
+    else:
+        text += "waiting"
+    return text.lower()
+
+
+def _cause(error: Failure, owner: Service, viewer: Service) -> str:
+    """The first line. Only its owner reads the parts that may quote a task's arguments or outputs."""
+    line = error.message[:_CAUSE_CHARACTERS].partition("\n")[0].removesuffix(":")
+    if viewer.name == owner.name:
+        return line
+    if error.code == "invalid":
+        return "an argument, input or output was refused"
+    return line.partition(": ")[0] if error.code in _QUOTING else line
+
+
+def _with_cause(view: TaskView, entry: TaskState, viewer: Service) -> TaskView:
+    assert view.error and entry.report and entry.report.error
+    return replace(view, error=view.error | {"message": _cause(entry.report.error, entry.service, viewer)})
+
+
+def _budgets(scheduler: Scheduler, viewer: Service, waiting: Counter[str]) -> Iterator[Budget]:
+    priorities = scheduler.sharing.priorities
+    pools, policy, now = priorities.pools, priorities.policy, priorities.now
+    within: Counter[str] = Counter()
+    for account, count in waiting.items():
+        within.update({branch.name: count for branch in pools.devices.leaf(account).path})
+    for name in sorted(filter(viewer.watches, policy.accounts), key=lambda name: name.split("/")):
+        for pool in (pools.devices, pools.cores):
+            branch = pool.branches[name]
+            budget_s = branch.window_budget * policy.window_s
+            charged_s = max(0.0, branch.charged.used_s(now))
+            yield Budget(
+                account=name,
+                resource="devices" if pool is pools.devices else "cores",
+                budget=branch.budget,
+                held=branch.received.devices,
+                allocated_s=charged_s,
+                unallocated_s=max(0.0, branch.received.used_s(now) - charged_s),
+                spent=charged_s / budget_s if budget_s else None,
+                waiting=within[name],
+                max_devices=branch.rules.max_devices,
+                max_device_hours=branch.rules.max_device_hours,
+            )

@@ -1,0 +1,36 @@
+"""Background tasks that have an owner."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+Chore = asyncio.Task[None]
+
+
+class BackgroundTasks:
+    """Unlike in a TaskGroup, they can start from a callback, and one's failure leaves the others running."""
+
+    def __init__(self, group: asyncio.TaskGroup | None = None) -> None:
+        """With a `group`, a failure is that group's."""
+        self._group = group
+        self._running: set[Chore] = set()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def start(self, work: Coroutine[Any, Any, None], on_done: Callable[[Chore], None] | None = None) -> Chore:
+        """An exception that `on_done` does not take is logged by the loop."""
+        chore = (self._group or asyncio).create_task(work)
+        self._running.add(chore)
+        chore.add_done_callback(self._running.discard)
+        if on_done:
+            chore.add_done_callback(on_done)
+        return chore
+
+    def cancel(self) -> None:
+        for chore in self._running:
+            chore.cancel()
+
+    async def close(self) -> None:
+        self.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)

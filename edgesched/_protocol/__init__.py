@@ -1,0 +1,1 @@
+"""What nodes say and store: messages, records and views."""

@@ -1,0 +1,36 @@
+"""What a command has that other tasks do not: members, checkpoints and logs."""
+
+from msgspec import Struct
+
+
+class Checkpoint(Struct, frozen=True, array_like=True):
+    """A checkpoint folder, as a blob."""
+
+    digest: str
+    size_bytes: int
+
+
+class Exit(Struct, frozen=True):
+    """How an attempt ended, over all its members."""
+
+    code: int | None = None  # as a shell gives it; None if it never ran
+    checkpoints: tuple[Checkpoint | None, ...] = ()  # by rank; None keeps the one that the rank had
+
+
+class AttemptNodes(Struct, frozen=True, array_like=True):
+    """Where one attempt ran, and so where its logs are."""
+
+    attempt: int
+    nodes: tuple[str, ...]  # by rank
+
+
+class AttemptHistory(Struct, frozen=True, omit_defaults=True):
+    """What a task's attempts leave for the next. Part of a stored format."""
+
+    preemptions: int = 0
+    stints: tuple[AttemptNodes, ...] = ()  # the latest last
+    checkpoints: tuple[Checkpoint | None, ...] = ()  # by rank
+    devices: tuple[str, ...] = ()  # all that the latest attempt held, by rank
+
+
+NO_HISTORY = AttemptHistory()

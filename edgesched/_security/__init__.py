@@ -1,0 +1,1 @@
+"""The join token, and the certificates and credentials that derive from it."""

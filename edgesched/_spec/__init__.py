@@ -1,0 +1,1 @@
+"""What users write, and its checks: tasks, arguments, tensors, models, policy and limits."""

@@ -1,0 +1,211 @@
+"""One argument as users write it, checked and turned into an `Arg`."""
+
+import base64
+import binascii
+import math
+from itertools import chain
+from typing import Annotated, Any, TypeVar, get_args
+
+import msgspec
+from msgspec import Meta, Raw, Struct, field
+
+from edgesched._errors import TaskError
+from edgesched._spec import dtypes, json_text, limits, values
+from edgesched._spec.structs import is_struct
+from edgesched._spec.task import Arg, Mode
+from edgesched._text import is_data_ref, quoted, size_text, split_output_ref, suggestion
+
+_Fields = TypeVar("_Fields", bound=Struct)
+_Extent = Annotated[int, Meta(ge=0, le=2**62)]
+_MODES: dict[str, Mode] = {mode: mode for mode in get_args(Mode)}
+_MSGPACK_BIN = (0xC4, 0xC5, 0xC6)
+_FLAT = list[float | int | bool | str]
+_FLAT_FROM_JSON = msgspec.json.Decoder(_FLAT)
+_FLAT_FROM_MSGPACK = msgspec.msgpack.Decoder(_FLAT)
+_RAW_ARGS = Annotated[list[Raw], Meta(max_length=limits.ARGS)]
+_INTEGERS = (
+    "global_size",
+    "local_size",
+    "retries",
+    "priority",
+    "gang_size",
+    "shape",
+    "memory_bytes",
+    "device_memory_bytes",
+)
+
+
+class WrittenArg(Struct, forbid_unknown_fields=True):
+    mode: str = "in"
+    dtype: str | None = None
+    shape: Annotated[tuple[_Extent, ...], Meta(max_length=limits.NESTING)] | _Extent | None = None
+    data: Raw = field(default_factory=Raw)  # decoded only once its type is known and its cost is bounded
+    base64: str | None = None
+    ref: str | None = None
+    keep: bool = False
+
+
+def read_fields(text: bytes | Raw, kind: type[_Fields], binary: bool) -> _Fields:
+    """A task or an argument, in which 4.0 may stand for 4. Raises msgspec's errors."""
+    codec: Any = msgspec.msgpack if binary else msgspec.json
+    fields: _Fields
+    try:
+        fields = codec.decode(text, type=kind)
+    except msgspec.ValidationError as error:
+        if "got `float`" not in str(error):
+            raise
+        fields = codec.decode(codec.encode(_with_integers(Raw(text), codec)), type=kind)
+    return fields
+
+
+def _with_integers(text: Raw, codec: Any, name: str = "") -> Any:
+    """The fields, with users' own data unread. A part of the wrong form is left for the parser to name."""
+    try:
+        if name == "args":
+            return [_with_integers(arg, codec, "arg") for arg in codec.decode(text, type=_RAW_ARGS)]
+        if name in ("", "arg", "needs"):
+            fields = codec.decode(text, type=dict[str, Raw])
+            inner = ("args", "needs") if not name else ()
+            return fields | {
+                key: _with_integers(fields[key], codec, key) for key in fields.keys() & {*inner, *_INTEGERS}
+            }
+        return json_text.whole_numbers(codec.decode(text, type=list[int | float] | int | float))
+    except msgspec.ValidationError:
+        return text
+
+
+def check_argument(written: WrittenArg, where: str, kind: str, binary: bool) -> Arg:
+    mode = _MODES.get(written.mode) or _MODES.get(written.mode.lower())
+    if mode is None:
+        raise _invalid(where, f"unknown mode {quoted(written.mode)}{suggestion(written.mode, _MODES)}")
+    dtype = written.dtype and (written.dtype if is_struct(written.dtype) else written.dtype.lower())
+    if dtype is not None and dtype not in dtypes.ITEM_BYTES and not is_struct(dtype):
+        raise _invalid(where, f"unknown dtype {quoted(dtype)}{suggestion(dtype, dtypes.ITEM_BYTES)}")
+    if kind == "opencl" and dtype == "json":
+        raise _invalid(where, "a kernel cannot take dtype json")
+    if kind == "function" and mode in ("local", "inout"):
+        raise _invalid(where, f"mode {mode} is for kernels; a function's outputs are what it returns")
+    if written.keep and mode not in ("out", "inout"):
+        raise _invalid(where, f"only an output can be kept, and this has mode {mode}")
+    shape = (written.shape,) if isinstance(written.shape, int) else written.shape
+    item_bytes = max(16, dtypes.item_bytes(dtype or "bytes"))
+    if shape is not None and item_bytes * math.prod(shape) >= 2**63:
+        raise TaskError("too_large", f"{where}: shape {list(shape)} is larger than any memory")
+
+    contents = bool(written.data) + (written.base64 is not None) + (written.ref is not None)
+    if mode in ("out", "local"):
+        if contents:
+            raise _invalid(where, f"mode {mode} takes no data, base64 or ref; inout is read and written")
+        if kind == "opencl" and (dtype is None or shape is None):
+            raise _invalid(where, f"mode {mode} needs a dtype and a shape")
+        return Arg(mode, dtype, shape, keep=written.keep)
+    if contents != 1:
+        raise _invalid(where, f"mode {mode} needs exactly one of data, base64 and ref")
+    if written.ref is not None:
+        if not (is_data_ref(written.ref) or split_output_ref(written.ref)):
+            raise _invalid(where, f"ref {quoted(written.ref)} is neither data-... nor TASK_ID/INDEX")
+        return Arg(mode, dtype, shape, ref=written.ref, keep=written.keep)
+
+    raw = _raw_bytes(written, where, binary)
+    if dtype is None:
+        if kind == "opencl":
+            raise _invalid(where, 'needs a dtype, such as "float32"')
+        dtype = "json" if raw is None else "bytes"
+    if raw is None and is_struct(dtype):
+        raise _invalid(where, "structs cannot be listed; pass a structured array, or its bytes")
+    if raw is None:
+        raw, listed = _from_values(written.data, dtype, where, binary)
+        shape = listed if shape is None else shape
+        if len(listed) > 1 and listed != shape:
+            raise _invalid(where, f"data is nested as {list(listed)}, but shape is {list(shape)}")
+    return Arg(mode, dtype, fit_shape(dtype, shape, len(raw), where), raw, keep=written.keep)
+
+
+def fit_shape(dtype: str, shape: tuple[int, ...] | None, size_bytes: int, where: str) -> tuple[int, ...]:
+    """The shape of content of this size: the given one if it fits, or else flat."""
+    count, spare = divmod(size_bytes, dtypes.item_bytes(dtype))
+    name = "struct" if is_struct(dtype) else dtype
+    if spare:
+        raise _invalid(where, f"{size_bytes} bytes are not a whole number of {name} elements")
+    if shape is None or dtype == "json":
+        return (count,)
+    if math.prod(shape) != count:
+        raise _invalid(
+            where, f"shape {list(shape)} needs {math.prod(shape)} {name} elements, but the data has {count}"
+        )
+    return shape
+
+
+def _invalid(where: str, problem: str) -> TaskError:
+    return TaskError("invalid", f"{where}: {problem}")
+
+
+def is_raw(written: WrittenArg, binary: bool) -> bool:
+    """Of one that has data or base64."""
+    return written.base64 is not None or (binary and memoryview(written.data)[0] in _MSGPACK_BIN)
+
+
+def _raw_bytes(written: WrittenArg, where: str, binary: bool) -> bytes | None:
+    if written.base64 is not None:
+        try:
+            return base64.b64decode("".join(written.base64.split()), validate=True)
+        except (binascii.Error, ValueError) as error:
+            raise _invalid(where, f"base64 is malformed: {error}") from None
+    return msgspec.msgpack.decode(written.data, type=bytes) if is_raw(written, binary) else None
+
+
+def _from_values(data: Raw, dtype: str, where: str, binary: bool) -> tuple[bytes, tuple[int, ...]]:
+    """Raw bytes from a list, a nested list or a lone value, with the shape that it was written in."""
+    if dtype == "json":
+        text = values.encode(decode_any(data, where, binary), where, limits.NESTING)
+        if not (binary or values.is_extended(text)):
+            text = bytes(data)
+        return text, (len(text),)
+    try:
+        numbers: list[Any] = (_FLAT_FROM_MSGPACK if binary else _FLAT_FROM_JSON).decode(data)
+        shape: tuple[int, ...] = (len(numbers),)
+    except msgspec.ValidationError:
+        value = decode_any(data, where, binary)
+        if dtype == "bytes" and isinstance(value, str):
+            text = value.encode()
+            return text, (len(text),)
+        numbers, shape = flatten(value, where)
+    raw = dtypes.pack("uint8" if dtype == "bytes" else dtype, numbers, where)
+    if dtype.startswith("complex") and shape:  # pairs, flat or as the last dimension
+        shape = shape[:-1] if len(shape) > 1 else (len(numbers) // 2,)
+    return raw, shape
+
+
+def decode_any(data: Raw, where: str, binary: bool) -> Any:
+    if binary:
+        if len(data) > limits.NESTED_MSGPACK_BYTES:
+            limit = size_text(limits.NESTED_MSGPACK_BYTES)
+            raise TaskError("too_large", f"{where}: nested data is over {limit}; send it flat or as bytes")
+        try:
+            return msgspec.msgpack.decode(data)
+        except (msgspec.ValidationError, TypeError, OverflowError) as error:  # such as a map as a key
+            raise _invalid(where, f"data cannot be read: {error}") from None
+    text = bytes(data)
+    if text.count(b"[") + text.count(b"{") > limits.JSON_CONTAINERS:
+        raise TaskError(
+            "too_large", f"{where}: data has over {limits.JSON_CONTAINERS:,} lists and objects; send it flat"
+        )
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.ValidationError:  # a number is out of range
+        try:
+            return json_text.decode_masked(text)
+        except (msgspec.ValidationError, ValueError) as error:
+            raise _invalid(where, str(error)) from None
+
+
+def flatten(value: Any, where: str) -> tuple[list[Any], tuple[int, ...]]:
+    level, shape = [value], []
+    while level and isinstance(level[0], list):
+        shape.append(len(level[0]))
+        if len(shape) > limits.NESTING:
+            raise _invalid(where, f"data is nested more than {limits.NESTING} levels deep")
+        if any(not isinstance(row, list) or len(row) != shape[-1] for row in level):
+            raise _invalid(where, f"data is ragged: its lists at depth {len(shape)} differ in length")
+        level = list(chain.from_iterable(level))
+    return level, tuple(shape)

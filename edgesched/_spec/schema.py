@@ -1,0 +1,287 @@
+"""A task as users write it, in JSON or msgpack, checked once and turned into a `Task`."""
+
+import codecs
+import math
+import re
+import secrets
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from edgesched._errors import TaskError
+from edgesched._spec import json_text, limits
+from edgesched._spec.arguments import WrittenArg, check_argument, read_fields
+from edgesched._spec.model_inputs import check_input, input_place, read_input
+from edgesched._spec.task import NO_NEEDS, Arg, Input, Kind, Labels, Needs, Task
+from edgesched._text import ID_RULE, is_account, is_task_id, quoted, size_text, suggestion
+
+_Name = Annotated[str, Meta(min_length=1, max_length=255)]
+_Extent = Annotated[int, Meta(ge=1, le=2**62)]
+_Range = Annotated[tuple[_Extent, ...], Meta(min_length=1, max_length=3)] | _Extent | None
+_Duration = Annotated[float, Meta(gt=0, le=1e12)]
+_Span = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class WrittenTask(Struct, forbid_unknown_fields=True):
+    id: str | None = None
+    kind: _Name | None = None
+    kernel: _Name | None = None
+    function: _Name | None = None
+    model: _Name | None = None
+    inputs: Annotated[dict[str, Raw], Meta(max_length=limits.ARGS)] | None = None
+    source: str | None = None
+    options: str | Annotated[tuple[str, ...], Meta(max_length=1024)] = ()
+    global_size: _Range = None
+    local_size: _Range = None
+    args: Annotated[tuple[WrittenArg, ...], Meta(max_length=limits.ARGS)] = ()
+    needs: Needs = NO_NEEDS
+    prefer: Labels = {}
+    avoid: Labels = {}
+    near: _Name | None = None
+    after: Annotated[tuple[_Name, ...], Meta(max_length=limits.AFTER)] = ()
+    timeout_s: _Duration | None = None
+    deadline_ms: _Duration | None = None
+    retries: Annotated[int, Meta(ge=0, le=limits.RETRIES)] | None = None
+    durable: bool = True
+    account: _Name | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0
+    min_runtime_s: _Span | None = None
+    defer_s: _Span = 0.0
+    debug: bool = False
+    argv: tuple[str, ...] | None = None
+    env: dict[str, str] | None = None
+    cwd: str | None = None
+    gang_size: Annotated[int, Meta(ge=1, le=limits.GANG_SIZE)] | None = None
+
+
+class _Identified(Struct):
+    id: str
+
+
+_DEFAULTS = Task("", "function", "")
+FIELDS_OF_KIND: dict[Kind, tuple[str, ...]] = {
+    "opencl": ("kernel", "source", "options", "global_size", "local_size"),
+    "function": ("function",),
+    "model": ("model", "inputs"),
+    "command": ("argv", "env", "cwd", "gang_size"),
+}
+_KINDS: dict[str, Kind] = {kind: kind for kind in FIELDS_OF_KIND}
+_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `\$\.(.*)`)?", re.DOTALL)
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def is_msgpack(payload: bytes) -> bool:
+    """A msgpack map starts with a byte that no JSON text does."""
+    return payload[:1] >= b"\x80" and not payload.startswith(codecs.BOM_UTF8)
+
+
+def parse_task(payload: bytes, default_id: str) -> Task:
+    if len(payload) > limits.MESSAGE_BYTES:
+        raise TaskError(
+            "too_large",
+            f"the task is {size_text(len(payload))} and the limit is {size_text(limits.MESSAGE_BYTES)}; "
+            "store large inputs with `edgesched data put` and pass their ref",
+        )
+    binary = is_msgpack(payload)
+    try:
+        return _check(_read(payload, binary), default_id, binary)
+    except msgspec.ValidationError as error:
+        raise TaskError("invalid", _reword(str(error))) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise TaskError("invalid", f"malformed {'msgpack' if binary else 'JSON'}: {error}") from None
+    except RecursionError:
+        raise TaskError("invalid", f"the task is nested more than {limits.NESTING} levels deep") from None
+
+
+def _read(payload: bytes, binary: bool) -> WrittenTask:
+    text = payload if binary else payload.removeprefix(codecs.BOM_UTF8)
+    try:
+        return read_fields(text, WrittenTask, binary)
+    except msgspec.DecodeError as error:
+        if binary or isinstance(error, msgspec.ValidationError) or not json_text.has_not_finite(text):
+            raise
+    return read_fields(json_text.mask_not_finite(text), WrittenTask, binary)
+
+
+def readable_id(payload: bytes) -> str | None:
+    """The id in a message, even in one that is otherwise broken, so that its sender gets the answer."""
+    binary = is_msgpack(payload)
+    try:
+        if binary:
+            found = msgspec.msgpack.decode(payload, type=_Identified).id
+        else:
+            found = msgspec.json.decode(payload.removeprefix(codecs.BOM_UTF8), type=_Identified).id
+    except msgspec.ValidationError:
+        return None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        found = _leading_id(payload[:4096]) if binary else json_text.outer_field(payload, "id") or ""
+    return found if is_task_id(found) else None
+
+
+def _leading_id(start: bytes) -> str:
+    """The id in a msgpack map, if only strings come before it. Any further in may be some user's data."""
+    at, strings = 3 if start.startswith(b"\xde") else 1, []
+    while at + 1 < len(start) and (0xA0 <= start[at] <= 0xBF or start[at] == 0xD9):
+        first, length = (at + 2, start[at + 1]) if start[at] == 0xD9 else (at + 1, start[at] - 0xA0)
+        if (at := first + length) <= len(start):
+            strings.append(start[first:at].decode("latin-1"))
+    return dict(zip(strings[::2], strings[1::2], strict=False)).get("id", "")
+
+
+def _reword(message: str, within: str | None = None) -> str:
+    """`within` is the input that was being read."""
+    if match := _UNKNOWN_FIELD.fullmatch(message):
+        field, place = match[1], within or match[2]
+        owner = WrittenTask if place is None else Needs if place == "needs" else WrittenArg
+        hint = suggestion(field, owner.__struct_fields__)
+        if owner is WrittenArg and place and place.startswith("args") and "did you" not in hint:
+            hint += '. To pass a dict to a function, write {"data": {...}}'
+        return f"unknown field {quoted(field)}{f' in {place}' if place else ''}{hint}"
+    problem, _, place = message.partition(" - at `$")
+    problem = problem.replace("Number out of range", "Expected a finite number")
+    place = (within or "") + place
+    return f"{place.strip('.`') or 'the task'}: {problem[0].lower()}{problem[1:300]}"
+
+
+def _check(written: WrittenTask, default_id: str, binary: bool) -> Task:
+    if written.id is not None and not is_task_id(written.id):
+        raise TaskError("invalid", f"id {quoted(written.id)} must be {ID_RULE}")
+    if written.account is not None and not is_account(written.account):
+        raise TaskError("invalid", f"account {quoted(written.account)} must be names joined by '/'")
+    kind = _kind(written)
+    is_command = kind == "command"
+    entry = _program(written) if is_command else written.kernel or written.function or written.model
+    if entry is None:
+        raise TaskError("invalid", f"a task of kind {kind} needs the field {FIELDS_OF_KIND[kind][0]!r}")
+    global_size, local_size = _ranges(written)
+    if written.source is not None and len(written.source) > limits.SOURCE_BYTES:
+        raise TaskError("too_large", f"source is over the limit of {size_text(limits.SOURCE_BYTES)}")
+    needs = written.needs
+    if needs.device_type is not None:
+        needs = msgspec.structs.replace(needs, device_type=needs.device_type.lower())
+    inputs: tuple[Input, ...] = ()
+    if kind == "model":
+        inputs, args = _inputs(written, binary)
+    else:
+        args = tuple([check_argument(arg, f"args[{i}]", kind, binary) for i, arg in enumerate(written.args)])
+    if written.debug and (written.defer_s or written.min_runtime_s == 0):
+        raise TaskError("invalid", "a debug task cannot also be deferred, or ask for unallocated time")
+    timeout_s = written.timeout_s or (math.inf if is_command else _DEFAULTS.timeout_s)
+    retries = (0 if is_command else _DEFAULTS.retries) if written.retries is None else written.retries
+    min_runtime_s = written.min_runtime_s
+    if min_runtime_s is None or min_runtime_s == _DEFAULTS.min_runtime_s:
+        min_runtime_s = _DEFAULTS.min_runtime_s
+    return Task(
+        id=written.id or default_id,
+        kind=kind,
+        entry=entry,
+        source=written.source and written.source.removeprefix("\ufeff"),
+        options=_options(written.options),
+        global_size=global_size,
+        local_size=local_size,
+        args=args,
+        # An encoder leaves out only the default object itself, and equal tasks must encode alike.
+        needs=NO_NEEDS if needs == NO_NEEDS else needs,
+        prefer=written.prefer,
+        avoid=written.avoid,
+        near=written.near,
+        after=written.after,
+        timeout_s=_DEFAULTS.timeout_s if timeout_s == _DEFAULTS.timeout_s else timeout_s,
+        deadline_ms=written.deadline_ms,
+        retries=retries,
+        durable=written.durable,
+        account=written.account,
+        priority=written.priority,
+        inputs=inputs,
+        min_runtime_s=min_runtime_s,
+        defer_s=written.defer_s or _DEFAULTS.defer_s,
+        debug=written.debug,
+        argv=written.argv or (),
+        env=written.env or {},
+        cwd=written.cwd,
+        gang_size=written.gang_size or 1,
+    )
+
+
+def _program(written: WrittenTask) -> str | None:
+    """Checks what only a command has."""
+    argv, env, count = written.argv or (), written.env or {}, written.needs.count or 1
+    texts = {"argv": argv, "env": (*env, *env.values()), "cwd": (written.cwd or "",)}
+    if sum(len(text.encode()) + 1 for some in texts.values() for text in some) > limits.COMMAND_BYTES:
+        raise TaskError(
+            "too_large", f"argv, env and cwd are over the limit of {size_text(limits.COMMAND_BYTES)}"
+        )
+    for field, some in texts.items():
+        if "\0" in "".join(some):
+            raise TaskError("invalid", f"{field} must not contain a NUL character")
+    if written.args:
+        raise TaskError("invalid", "a task of kind command takes 'argv', and no 'args'")
+    if argv and not argv[0]:
+        raise TaskError("invalid", "argv[0] is empty; it must name a program")
+    for name in env:
+        if not name or "=" in name:
+            raise TaskError("invalid", f"env: {quoted(name)} cannot name a variable")
+    if written.cwd is not None and not written.cwd.startswith("/"):
+        raise TaskError("invalid", f"cwd {quoted(written.cwd)} must be an absolute path")
+    if count > 1 and count != int(count):
+        raise TaskError("invalid", f"needs.count is {count:g}; above 1 it must be a whole number")
+    return argv[0][:255] if argv else None
+
+
+def _inputs(written: WrittenTask, binary: bool) -> tuple[tuple[Input, ...], tuple[Arg, ...]]:
+    """In the order of their names, so that the order they were written in makes no other task."""
+    if written.args:
+        raise TaskError("invalid", "a task of kind model takes 'inputs', by name, and no 'args'")
+    for field in ("count", "device_memory_bytes", "memory_bytes", "cpus"):
+        if getattr(written.needs, field):
+            raise TaskError("invalid", f"needs.{field}: a model task reserves nothing; its replica does")
+    checked = []
+    for name, given in sorted((written.inputs or {}).items()):
+        try:
+            checked.append(check_input(name, read_input(given, binary), binary))
+        except msgspec.ValidationError as error:
+            raise TaskError("invalid", _reword(str(error), input_place(name))) from None
+    return tuple([named for named, _ in checked]), tuple([arg for _, arg in checked])
+
+
+def _kind(written: WrittenTask) -> Kind:
+    implied = "function" if written.function else "model" if written.model else "opencl"
+    name = written.kind.lower() if written.kind else "command" if written.argv is not None else implied
+    if (kind := _KINDS.get(name)) is None:
+        raise TaskError("invalid", f"unknown kind {quoted(name)}{suggestion(name, _KINDS)}")
+    for other, fields in FIELDS_OF_KIND.items():
+        if other != kind:
+            for field in fields:
+                if getattr(written, field):
+                    raise TaskError("invalid", f"the field {field!r} belongs to kind {other}, not {kind}")
+    return kind
+
+
+def _ranges(written: WrittenTask) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
+    whole = (written.global_size,) if isinstance(written.global_size, int) else written.global_size
+    group = (written.local_size,) if isinstance(written.local_size, int) else written.local_size
+    if whole is None:
+        if written.source is not None:
+            raise TaskError("invalid", "a task with source needs a global_size, such as [1024]")
+    elif math.prod(whole) >= 2**63:
+        raise TaskError("too_large", f"global_size {list(whole)} is more than 2^63 work items")
+    elif group is not None and len(group) != len(whole):
+        raise TaskError(
+            "invalid", f"local_size {list(group)} and global_size {list(whole)} differ in dimensions"
+        )
+    return whole, group
+
+
+def _options(options: str | tuple[str, ...]) -> tuple[str, ...]:
+    if not options:
+        return ()
+    if sum(map(len, [options] if isinstance(options, str) else options)) > 64 * limits.KIB:
+        raise TaskError("too_large", "options are over the limit of 64 KiB")
+    if "\0" in "".join(options):
+        raise TaskError("invalid", "options must not contain a NUL character")
+    # The driver does its own splitting, so quotes must reach it as they were written.
+    return (options,) if isinstance(options, str) else tuple(options)

@@ -1,0 +1,1 @@
+"""How bytes get between nodes: the link, dialling, discovery and blob streams."""

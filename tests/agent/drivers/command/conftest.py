@@ -1,0 +1,19 @@
+import pytest
+import uvloop
+
+from edgesched_agent.config.settings import Settings
+from edgesched_agent.storage.identity import settle_identity
+from tests.support.commands import new_bench
+
+
+@pytest.fixture(scope="session")
+def identity(tmp_path_factory):
+    return uvloop.run(settle_identity(Settings(state_dir=tmp_path_factory.mktemp("identity"), name="a")))
+
+
+@pytest.fixture
+def bench(tmp_path, identity, caplog):
+    with new_bench(tmp_path, identity) as bench:
+        yield bench
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
+    assert not list(tmp_path.glob("*/commands/*"))

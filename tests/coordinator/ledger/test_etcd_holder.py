@@ -1,0 +1,43 @@
+"""The ledger's rules where etcd is its one holder."""
+
+from edgesched._protocol.wire import Commit, Committed, Offer, Release, Row, Seen
+from edgesched_coordinator.effects import Send
+from edgesched_coordinator.ledger.replication import ETCD, EtcdReplication
+from tests.support.scheduler import Stage
+
+ROW = Row("camera", "one", b"1", 0.0, b"body")
+KEY = ("camera", "one")
+
+
+def test_a_node_keeps_its_rows_until_etcd_has_them_and_never_stands_in_for_it():
+    sent, safe = [], []
+    replication = EtcdReplication(lambda key, now: ROW, list, sent.append, copies=3)
+    for name in "ab":
+        replication.joined(name)
+    replication.offered("a", KEY, news=True, current=True)
+    replication.write(KEY, safe.append)
+    replication.offering -= {"a", "b"}
+    replication.send(0.0)
+    assert sent == []  # etcd has yet to say what it holds
+
+    replication.offering.discard(ETCD)
+    replication.send(0.0)
+    replication.committed(ETCD, Committed(1, "is full"), 0.0)
+    replication.send(5.0)
+    assert replication.is_stuck() and safe == []
+    assert [(one.node, type(one.message)) for one in sent] == [(ETCD, Commit)] * 2
+
+    replication.committed(ETCD, Committed(2), 5.0)
+    replication.send(5.0)
+    assert safe == [3] and sent[2:] == [Send("a", Release())]
+
+
+def test_an_attempt_that_was_never_sent_is_made_again_however_long_etcd_takes_to_read():
+    stage = Stage()
+    stage.submit("t", retries=0, needs={"node": "c"})
+    stage.disks = {ETCD: stage.disks["a"]}
+    stage.take_over("b", etcd_copies=2)
+    stage.join("b"), stage.join("c", seen=Seen(frozenset(), ()))
+    stage.wait(5)
+    stage.hear(ETCD, Offer(tuple(stage.disks[ETCD].values()), last=True))
+    assert stage.running["t"][1].attempts == 1

@@ -1,0 +1,219 @@
+"""What operators are shown of tasks, devices and budgets."""
+
+import msgspec
+import pytest
+
+from edgesched._errors import Failure
+from edgesched._protocol.records import Service
+from edgesched._protocol.wire import Running
+from edgesched._spec import limits
+from edgesched._spec.policy import Account
+from edgesched_coordinator.tasks.state import TaskState
+from edgesched_coordinator.views.explain import task_views
+from edgesched_coordinator.views.overview import overview_for, search
+from edgesched_coordinator.views.status import status_view
+from tests.support.fairshare import Floor
+from tests.support.scheduler import Stage
+
+OPS = Service("ops", "default", ("monitor",), "", "")
+BIG, SMALL = (Service(name, name, ("command", "source"), "", "") for name in ("big", "small"))
+GANG = ["a/gpu0", "a/gpu1", "b/gpu0", "b/gpu1"]
+
+
+def status(stage):
+    return status_view(stage.scheduler, "mesh", 1, "amqtt", [], stage.now)
+
+
+def overview(stage, viewer=OPS, words=""):
+    found = list(filter(None, search(stage.scheduler, viewer, words, stage.now))) if words else ()
+    return overview_for(stage.scheduler, viewer, status(stage), stage.now, found)
+
+
+def devices(stage):
+    return {device.id: device for node in status(stage).nodes for device in node.devices}
+
+
+def listed(stage, task_id):
+    return task_views(stage.scheduler, [stage.entry(task_id)], stage.now)[0]
+
+
+def failures(stage, viewer=OPS, words=""):
+    return {one.task.id: one.task.error["message"] for one in overview(stage, viewer, words).failed}
+
+
+def test_a_gang_is_shown_on_all_its_devices_while_it_runs_and_after():
+    floor = Floor()
+    floor.add("gang", 5, gpus=2, gang_size=2)
+    assert [name for name, device in devices(floor).items() if device.running] == GANG
+    assert listed(floor, "gang").devices == GANG and ", ".join(GANG) in floor.why("gang")
+    assert status(floor).queue.running == 1
+    floor.run(6)
+    assert not any(device.running for device in devices(floor).values())
+    floor.take_over("b")
+    for name in "ba":
+        floor.join(name, gpus=2)
+    assert (listed(floor, "gang").state, listed(floor, "gang").devices) == ("succeeded", GANG)
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_an_adopted_gang_keeps_its_devices(monkeypatch, is_recorded):
+    floor = Floor()
+    with monkeypatch.context() as patch:
+        if not is_recorded:  # as in the rows of an earlier release
+            patch.setattr(TaskState, "note_devices", lambda *_: None)
+        floor.add("gang", 500, gpus=2, gang_size=2)
+    floor.take_over("b")
+    for name in "ba":
+        running = [Running(ran.assign, 0, None) for ran in floor.active.values() if ran.node == name]
+        Stage.join(floor, name, gpus=2, running=running)
+    assert [(task.state, task.devices) for task in overview(floor).tasks] == [("running", GANG)]
+
+
+def test_shares_of_a_gpu_and_the_cores_that_go_with_them_are_shown():
+    floor = Floor("a")
+    floor.add("quarter", 5, kind="function", gpus=0.25, needs={"cpus": 1.5})
+    task, shown = listed(floor, "quarter"), devices(floor)
+    assert (task.share, shown[task.device].reserved, shown["a/cpu0"].cpus_reserved) == (0.25, 0.25, 1.5)
+
+
+def test_the_page_gives_the_reason_why_a_task_can_never_start():
+    floor = Floor()
+    floor.apply(accounts={"small": Account(share=0.5, max_devices=1)})
+    floor.add("wide", 5, gpus=2, account="small")
+    for name in ("first", "second"):
+        floor.add(name, 5, kind="function", account="small")
+    reasons = {task.id: task.reason for task in overview(floor).tasks}
+    assert "has max_devices = 1" in reasons["wide"]
+    assert "holds 1 of its max_devices = 1" in reasons["second"]  # though three GPUs are free
+    assert floor.why("second").count("max_devices") == 1
+    assert reasons == {name: listed(floor, name).reason for name in reasons}
+
+
+def test_a_team_counts_all_its_jobs_and_reads_only_its_own():
+    floor = Floor("a")
+    floor.apply(window_s=3600)
+    floor.add("secret-running", 500, gpus=2, service=BIG)
+    floor.add("secret-waiting", 500, gpus=2, service=BIG)
+    floor.add("secret-failed", 500, gpus=2, service=BIG, deadline_ms=100)
+    floor.run(1)
+    floor.add("secret-of-the-operator", 5, account="small/interns")
+    floor.add("mine", 5, service=SMALL)
+    floor.run(2)
+    for words in ("", "secret", "big", "failed"):
+        seen = overview(floor, SMALL, words)
+        assert b"secret" not in msgspec.json.encode(seen)
+        assert {(one.account, one.waiting) for one in seen.budgets} == {("small", 2)}
+        assert ([task.id for task in seen.tasks], seen.more_tasks, seen.others_waiting) == (["mine"], 0, 1)
+        assert (seen.others_running, seen.longest_wait_s) == (0, pytest.approx(2))
+    assert list(failures(floor, BIG)) == ["secret-failed"]
+
+
+def test_the_filter_finds_tasks_that_the_page_leaves_out():
+    stage = Stage("a")
+    for number in range(200):
+        stage.submit(f"Job-{number}", function="f")
+        stage.wait(0.01)
+    assert "Job-199" not in [task.id for task in overview(stage).tasks]
+    seen = overview(stage, words="job-199")
+    assert (seen.tasks[-1].id, seen.more_found) == ("Job-199", False)
+    assert overview(stage, words="waiting").more_found
+
+
+def test_failures_are_found_by_their_cause_outlive_a_failover_and_expire():
+    stage = Stage("ab")
+    for number in range(20):
+        stage.submit(f"t{number}", function="f")
+        stage.finish(f"t{number}", failure=Failure("raised", f"No Disk {number}.\n  File secret.py"))
+        stage.wait(1)
+    stage.submit("fine", function="f")
+    stage.finish("fine")
+    assert list(failures(stage).items()) == [(f"t{n}", f"No Disk {n}.") for n in range(19, 7, -1)]
+    assert "t2" in failures(stage, words="no disk 2.") and "t2" not in failures(stage, words="secret")
+    stage.take_over("b")
+    for name in "ba":
+        stage.join(name)
+    stage.wait(7)
+    assert (status(stage).queue.failed, status(stage).queue.counted_s) == (0, 7)
+    assert len(failures(stage, words="raised")) == 20
+    assert "No Disk 2." in stage.explain("t2").summary
+    stage.wait(limits.RETENTION_S)
+    assert failures(stage) == {}
+
+
+@pytest.mark.parametrize(
+    ("code", "message", "shown"),
+    [
+        ("raised", "f raised KeyError: 'hunter2'", "f raised KeyError"),
+        ("crashed", "the worker failed: OSError: hunter2", "the worker failed"),
+        ("invalid", "args[0] is 'hunter2', not a number", "an argument, input or output was refused"),
+    ],
+)
+def test_a_monitor_can_neither_read_nor_search_what_an_error_quotes(code, message, shown):
+    stage = Stage("a")
+    stage.submit("root", function="f", retries=0)
+    stage.submit("next", function="f", after=["root"])
+    stage.finish("root", failure=Failure(code, message))
+    assert failures(stage) == {"root": shown, "next": f"the task 'root', which it needs, ended as {code}"}
+    assert b"hunter2" not in msgspec.json.encode(overview(stage))
+    assert not any(search(stage.scheduler, OPS, "hunter2", stage.now))
+    assert failures(stage, stage.entry("root").service)["root"] == message
+
+
+def test_a_poll_does_not_look_at_every_waiting_task(monkeypatch):
+    stage, looked_at = Stage("a"), set()
+    for number in range(1000):
+        stage.submit(f"t{number}", function="f", durable=False)
+
+    def look(entry, name):
+        looked_at.add(id(entry))
+        return object.__getattribute__(entry, name)
+
+    monkeypatch.setattr(TaskState, "__getattribute__", look, raising=False)
+    seen = overview(stage)
+    assert len(seen.tasks) + seen.more_tasks == 1000 and len(seen.tasks) <= len(looked_at) < 30
+
+
+def spent(floor):
+    return next(b.spent for b in overview(floor).budgets if (b.account, b.resource) == ("big", "devices"))
+
+
+def forget(floor, name):
+    floor.leave(name)
+    floor.scheduler.node_known(name, None, floor.now)
+
+
+@pytest.mark.parametrize("age_s", [0, 200])
+@pytest.mark.parametrize("lose", [Floor.drain, Floor.leave, forget])
+def test_the_budget_spent_does_not_jump_when_a_node_goes(lose, age_s):
+    floor = Floor()
+    floor.apply(window_s=100, accounts={"big": 0.5})
+    floor.wait(age_s)
+    floor.add("job", 20, gpus=2, account="big")
+    floor.run(21)
+    assert spent(floor) == pytest.approx(40 / 200)
+    lose(floor, "b")
+    assert spent(floor) == pytest.approx(40 / 200)
+    floor.run(50)
+    assert spent(floor) == pytest.approx(40 / 150, rel=0.02)
+
+
+def test_a_drain_does_not_put_an_account_over_its_budget():
+    floor = Floor()
+    floor.apply(window_s=100, accounts={"big": 0.5})
+    floor.add("job", 70, gpus=2, account="big")
+    floor.run(71)
+    floor.drain("b")
+    floor.add("next", 5, account="big")
+    assert spent(floor) == pytest.approx(0.7) and listed(floor, "next").allocated
+
+
+def test_a_node_that_joins_adds_to_the_budget_from_then_on():
+    floor = Floor()
+    floor.apply(window_s=100, accounts={"big": 0.5})
+    floor.wait(200)
+    floor.add("job", 20, gpus=2, account="big")
+    floor.run(21)
+    floor.join("c", gpus=4)
+    assert spent(floor) == pytest.approx(40 / 200)
+    floor.run(50)
+    assert spent(floor) == pytest.approx(40 / 300, rel=0.02)

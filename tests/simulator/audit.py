@@ -1,0 +1,106 @@
+"""What must be true once the faults are over, and the laws of merging."""
+
+from collections.abc import Iterable, Sequence
+
+from edgesched._protocol.wire import Row
+from edgesched._spec import limits
+from edgesched_coordinator.fairshare.priorities import Priorities
+from edgesched_coordinator.ledger.recovery import Recovery
+from edgesched_coordinator.ledger.replication import Replication
+from edgesched_coordinator.ledger.rows import Key
+from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
+from edgesched_coordinator.scheduler import Scheduler
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.links import Links
+from edgesched_coordinator.tasks.table import Table
+from edgesched_coordinator.usage.store import UsageStore
+from tests.simulator.client import Client
+from tests.simulator.judge import Judge
+from tests.simulator.site import Site
+from tests.simulator.timeline import Violation
+
+
+def unrest(site: Site, clients: Sequence[Client]) -> Violation | None:
+    """What is not yet as it should be in the end. It becomes a violation if it lasts."""
+    leaders = [agent for agent in site.agents.values() if agent.leader]
+    leader = leaders[0].leader if len(leaders) == 1 else None
+    if leader is None or len(leader.members) < len(site.names):
+        groups = {agent.name: sorted(agent.leader.members) for agent in leaders if agent.leader}
+        return Violation("one coordinator", f"the groups are {groups}")
+    scheduler = leader.scheduler
+    if not scheduler.is_open or scheduler.replication.offering:
+        return Violation("quiet", "the takeover does not end")
+    if scheduler.table.live:
+        live = {key[1]: entry.phase for key, entry in scheduler.table.entries.items() if not entry.report}
+        return Violation("quiet", f"tasks do not finish: {live}")
+    for client in clients:
+        if client.unanswered:
+            return Violation("quiet", f"{client.name} has no answer to requests {sorted(client.unanswered)}")
+    for name, agent in site.agents.items():
+        if agent.runner.attempts.report(0.0) or scheduler.cluster.nodes[name].attempts:
+            return Violation("bounded", f"attempts on {name} are never forgotten")
+    return _disagreement(site, scheduler, leaders[0].process.now)
+
+
+def _disagreement(site: Site, scheduler: Scheduler, now: float) -> Violation | None:
+    ledger = {key: scheduler.table.row(key, now) for key in scheduler.table.durable_keys()}
+    bodies = {key: row.body for key, row in ledger.items() if row}
+    whole = 0
+    for name, disk in site.disks.items():
+        held = {key: row.body for key, row in disk.rows.items()}
+        whole += held == bodies
+        if held and held != bodies and not disk.missed_release:
+            ids = sorted(key[1] for key in held.keys() | bodies.keys() if held.get(key) != bodies.get(key))
+            return Violation("one result", f"{name} and the coordinator differ on {ids}")
+    if whole < min(3, len(site.names)):
+        return Violation("one result", f"only {whole} nodes have the ledger")
+    return None
+
+
+def check_promises(site: Site, *, destroyed: bool) -> None:
+    """Call once there is no unrest."""
+    judge = site.judge
+    ((table, now),) = [(a.leader.scheduler.table, a.process.now) for a in site.agents.values() if a.leader]
+    for key, promises in judge.promises.items():
+        row = table.row(key, now)
+        for order, copies in promises.items():
+            if key in judge.expired or (destroyed and copies < 2):
+                continue
+            if row is None or judge.order(row) < order:
+                raise Violation("nothing lost", f"{key[1]} is {'older than promised' if row else 'gone'}")
+            if order.state and judge.order(row) > order:
+                site.timeline.counts["returned result superseded"] += 1
+    services = [service for service, _ in table.durable_keys()]
+    if any(services.count(service) > limits.FINISHED_TASKS for service in services):
+        raise Violation("bounded", "more results are kept than the limit")
+
+
+def check_merging(judge: Judge) -> None:
+    """Merges every row that this history wrote, in different orders and groupings."""
+    rows, random = list(judge.versions.values()), judge.timeline.random
+    greatest = {(row.service, row.id): judge.order(row) for row in sorted(rows, key=judge.order)}
+    random.shuffle(rows)
+    cut = random.randint(0, len(rows))
+    ways = {
+        "shuffled": rows,
+        "reversed, then again": rows[::-1] + rows,
+        "in two groups": [*_merged(rows[cut:]).values(), *_merged(rows[:cut]).values()],
+    }
+    for way, offered in ways.items():
+        if {key: judge.order(row) for key, row in _merged(offered).items()} != greatest:
+            raise Violation("merge laws", f"rows merged {way} do not give the greatest of each task")
+
+
+def _merged(rows: Iterable[Row]) -> dict[Key, Row]:
+    cluster, table = ClusterState(Links("a")), Table()
+    replication = Replication(table.row, table.durable_keys, _ignore, 0.0)
+    life = Lifecycle(cluster, Priorities(cluster, UsageStore(), 0.0), table, replication, _ignore, 0)
+    recovery = Recovery(cluster, table, life, replication, _ignore)
+    for row in rows:
+        recovery.merge(row, 0.0)
+    keys = list(recovery.keys())
+    return {key: merged for key in keys if (merged := recovery.row(key, 0.0))}
+
+
+def _ignore(effect: object) -> None:
+    """There is no node to carry it out."""

@@ -1,0 +1,160 @@
+"""A service that submits, cancels and fetches. Like the SDK, it resends whatever is unanswered."""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import count
+
+import msgspec
+from msgspec.structs import replace
+
+from edgesched._protocol import wire
+from edgesched._protocol.data import Holding
+from edgesched._protocol.records import Service
+from edgesched._spec.task import Arg, Needs, Task
+from tests.simulator.agent import Agent
+from tests.simulator.leader import Request
+from tests.simulator.network import HEARTBEAT_S, Link
+from tests.simulator.operator import ACCOUNTS
+from tests.simulator.site import Site
+from tests.simulator.timeline import Process
+
+_SILENCE_S = 2.0
+_SEARCH_S = 0.2
+_BRISK_RUN = 24
+
+
+class Client:
+    def __init__(self, site: Site, name: str, service: str, data: list[Holding]) -> None:
+        self.name = name
+        self.unanswered: dict[int, Request] = {}
+        self._site = site
+        self._data = data  # shared with the other clients
+        self._service = Service(service, "default", ("command",), serial="", password_hash="")
+        self._process = Process(site.timeline, site.timeline.random.choice(site.names), name)
+        self._numbers = count()
+        self._ids: list[str] = []
+        self._link: Link | None = None
+        self._attached = self._searching = self._beating = False
+        # An SDK waits on for the result. An MQTT service stops at `accepted`, and only the ledger has it.
+        self._waits = site.timeline.chance(0.6)
+        self._durable_share = site.timeline.random.choice((0.4, 0.9, 1.0, 1.0))
+
+    def act(self) -> None:
+        for _ in range(_BRISK_RUN if self._site.brisk and self._site.timeline.chance(0.3) else 1):
+            self._request()
+
+    def _request(self) -> None:
+        timeline = self._site.timeline
+        number = next(self._numbers)
+        request: Request
+        if self._ids and timeline.chance(0.12):
+            request = wire.Call(number, wire.Cancel(timeline.random.choice(self._ids[-3:])))
+            timeline.counts["cancel"] += 1
+        elif self._ids and timeline.chance(0.1):
+            request = wire.Watch(number, timeline.random.choice(self._ids))
+        else:
+            task = self._draw_task(f"{self.name}{number}")
+            if self._site.shared and task.id != "twin":
+                task = self._contending(task)
+            self._ids.append(task.id)
+            if task.durable:
+                self._site.judge.durable.add((self._service.name, task.id))
+            request = wire.Submit(number, task.id, msgspec.msgpack.encode(task))
+            needs = f"retries={task.retries} durable={task.durable} after={task.after} args={len(task.args)}"
+            timeline.note("task", self.name, f"{task.id} {task.kind} {needs}")
+        self.unanswered[number] = request
+        if self._link and self._attached:
+            self._link.send(request)
+        self._search()
+        self._beat_soon()
+
+    def _draw_task(self, task_id: str) -> Task:
+        chance, choice = self._site.timeline.chance, self._site.timeline.random.choice
+        if chance(0.07):  # a service's mistake: one id for several bodies
+            return Task("twin", "function", "f", priority=choice((0, 1)))
+        if self._site.brisk and chance(0.85):
+            return Task(task_id, "function", "f")
+        data = [choice(self._data)] if chance(0.3) else []
+        if data and data[0].purpose == "input":
+            self._data.remove(data[0])
+            self._site.judge.inputs[data[0].ref] = (self._service.name, task_id)
+        node = choice(self._site.names) if chance(0.15) else None
+        return Task(
+            task_id,
+            "function",
+            "f",
+            args=tuple(Arg("in", None, None, ref=holding.ref) for holding in data),
+            needs=Needs(count=choice((None, 0.25, 0.5, 0.6, 1.0)), node=node),
+            after=(choice(self._ids[-2:]),) if self._ids and chance(0.25) else (),
+            deadline_ms=800.0 if chance(0.05) else None,
+            retries=choice((0, 0, 1, 2)),
+            durable=chance(self._durable_share),
+        )
+
+    def _contending(self, task: Task) -> Task:
+        """The task, charged to an account. Most want GPUs, and most of those become commands."""
+        chance, choice = self._site.timeline.chance, self._site.timeline.random.choice
+        task = replace(task, account=choice(ACCOUNTS), min_runtime_s=choice((0.0, 0.0, 0.2, 1.0)))
+        if task.args or chance(0.25):
+            return replace(task, needs=replace(task.needs, device_type="gpu")) if chance(0.6) else task
+        is_gang = len(self._site.names) > 1 and chance(0.3)
+        needs = Needs(device_type="gpu", count=1.0 if is_gang else choice((0.5, 1.0, 1.0, 2.0)))
+        return replace(
+            task,
+            kind="command",
+            argv=("f",),
+            needs=needs if chance(0.85) else Needs(),
+            gang_size=1 + is_gang,
+            retries=choice((0, 0, 0, 1)),
+            durable=chance(0.93),
+        )
+
+    def _search(self) -> None:
+        if self._link or self._searching or not self.unanswered:
+            return
+        site = self._site
+        self._searching = True
+        found = [
+            name
+            for name, agent in site.agents.items()
+            if agent.leader and agent.process.running and site.network.can_dial(self._process.host, name)
+        ]
+        if found:
+            site.dial(self._process, site.timeline.random.choice(found), self._dialled)
+        else:
+            self._process.after(_SEARCH_S, self._dialled, None)
+
+    def _dialled(self, agent: Agent | None) -> None:
+        self._searching = False
+        if agent is None or agent.leader is None:
+            self._search()
+            return
+        link, far = self._site.network.connect(self._process, agent.process)
+        self._link, link.on_message, link.on_close = link, partial(self._on_message, link), self._on_close
+        agent.leader.attach(far, self._service)
+
+    def _on_close(self) -> None:
+        self._link, self._attached = None, False
+        self._search()
+
+    def _on_message(self, link: Link, message: wire.Message) -> None:
+        if isinstance(message, wire.Attached):
+            self._attached = True
+            for request in self.unanswered.values():
+                link.send(request)
+        elif isinstance(message, wire.Ended) and (message.report.final or not self._waits):
+            report = message.report
+            if self.unanswered.pop(message.number, None) and report.final:
+                self._site.timeline.counts[f"told {report.error.code if report.error else 'succeeded'}"] += 1
+
+    def _beat_soon(self) -> None:
+        if self.unanswered and not self._beating:
+            self._beating = True
+            self._process.after(HEARTBEAT_S, self._beat)
+
+    def _beat(self) -> None:
+        self._beating = False
+        if self._link:
+            self._link.beat(timeout_s=_SILENCE_S)
+        self._beat_soon()

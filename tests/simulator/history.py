@@ -1,0 +1,103 @@
+"""One history: a site starts, works through faults, heals, and is audited. The seed decides everything."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from edgesched._spec import limits
+from tests.simulator.agent import Agent
+from tests.simulator.audit import check_merging, check_promises, unrest
+from tests.simulator.client import Client
+from tests.simulator.faults import Faults
+from tests.simulator.operator import Operator
+from tests.simulator.site import Site
+from tests.simulator.store import stock
+from tests.simulator.timeline import Timeline
+
+_STORM_S = 8.0
+_HEALING_S = 150.0  # a task may wait 60 s for a holder of the ledger, and 60 s more for its node
+_LOOK_S = 0.5
+
+
+def run(seed: int, trace: Callable[[str], None] | None = None, *, plain: bool = False) -> Counter[str]:
+    """Returns how often each fault and path occurred. Raises Violation, or what the real code raised.
+
+    Odd seeds share GPUs among commands and accounts, and one in 16 is brisk, unless `plain`.
+    """
+    timeline = Timeline(seed, trace)
+    random = timeline.random
+    names = "abcde"[: random.choice((1, 2, 2, 3, 3, 3, 4, 4, 5, 5))]
+    site = Site(timeline, names, shared=seed % 2 == 1 and not plain, brisk=seed % 16 == 6 and not plain)
+    timeline.note(f"{len(site.names)} nodes", "")
+    waiting, finished = random.choice((3, 6, 100)), random.choice((4, 100, 100, 100))
+    with _small_limits(100 if site.brisk else waiting, finished):
+        data = stock(site)
+        for name in site.names:
+            timeline.at(random.uniform(0.0, 0.1), None, Agent, site, name)
+        _await_quiet(site, [])
+        clients = [Client(site, name, random.choice("ST"), data) for name in "xyz"[: random.randint(1, 3)]]
+        faults = Faults(site)
+        _plan(site, clients, faults)
+        timeline.run_until(timeline.now + _STORM_S)
+        timeline.run_until(max(timeline.now, faults.over_at))
+        timeline.note("healed", "")
+        _await_quiet(site, clients)
+        check_promises(site, destroyed=faults.destroyed)
+    check_merging(site.judge)
+    timeline.counts["events"] = timeline.events
+    return timeline.counts
+
+
+def replay_command(seed: int) -> str:
+    return f"python -m benchmarks.simulate --seed {seed}"
+
+
+def _plan(site: Site, clients: list[Client], faults: Faults) -> None:
+    timeline, random = site.timeline, site.timeline.random
+    moments = [timeline.now + random.uniform(0.3, _STORM_S - 0.5) for _ in range(random.randint(2, 12))]
+    if site.shared:
+        operator = Operator(site)
+        if timeline.chance(0.6):
+            operator.apply_policy()
+        for _ in range(random.randint(0, 6)):
+            timeline.at(max(timeline.now, random.choice(moments) - random.random() ** 3), None, operator.act)
+    if site.shared and timeline.chance(0.1):
+        timeline.note("calm history", "")
+    elif len(site.names) > 1 and timeline.chance(0.1):
+        site.judge.protected = next(name for name, agent in site.agents.items() if agent.leader)
+        victim = random.choice([name for name in site.names if name != site.judge.protected])
+        for moment in moments:
+            timeline.at(moment, None, faults.flap, victim)
+    else:
+        for moment in moments:
+            timeline.at(moment, None, faults.strike)
+    for _ in range(random.randint(10, 28)):
+        # Most work comes just before a fault, so that the fault finds it half done.
+        lead_s = random.choice((0.005, 0.05, 0.3, -0.5)) * random.random()
+        when = random.choice(moments) - lead_s
+        if timeline.chance(0.25):
+            when = timeline.now + random.uniform(0.0, _STORM_S)
+        timeline.at(when, None, random.choice(clients).act)
+
+
+def _await_quiet(site: Site, clients: list[Client]) -> None:
+    timeline = site.timeline
+    give_up_at = timeline.now + _HEALING_S
+    while True:
+        Operator(site).undrain_all()
+        timeline.run_until(timeline.now + _LOOK_S)
+        if (violation := unrest(site, clients)) is None:
+            return
+        if timeline.now >= give_up_at:
+            raise violation
+
+
+@contextmanager
+def _small_limits(waiting: int, finished: int) -> Iterator[None]:
+    """So that a dozen tasks reach them. Timers keep their real lengths."""
+    usual = limits.WAITING_TASKS, limits.FINISHED_TASKS
+    limits.WAITING_TASKS, limits.FINISHED_TASKS = waiting, finished
+    try:
+        yield
+    finally:
+        limits.WAITING_TASKS, limits.FINISHED_TASKS = usual

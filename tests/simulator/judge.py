@@ -1,0 +1,178 @@
+"""Holds the mesh to what it has promised, by looking at every disk and device at once."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from edgesched._protocol.wire import Assign, Commit, Finished, Row
+from edgesched_coordinator.ledger.rows import Key, read
+from tests.simulator.disk import Disk
+from tests.simulator.timeline import Timeline, Violation
+
+_STATES = (None, "failed", "cancelled", "succeeded")
+_REGROUP_S = 6.0  # after a fault: a dial that times out, a patrol, and a join
+
+
+class Order(NamedTuple):
+    """The merge order as the design states it, worked out from a row's content and not taken on trust."""
+
+    state: int
+    dispatches: int = 0
+    tie: bytes = b""
+
+
+ACCEPTED = Order(0)
+_ENDED = Order(1)
+
+
+@dataclass(slots=True)
+class Dispatch:
+    coordinator: object
+    name: str  # the coordinator's
+    node: str
+    decided_at: float
+    known: frozenset[int]  # the attempts of the task that its coordinator had been told of
+    copies: list[str]
+    number: int
+    preempted_at: float | None = None
+    progress: int = 0  # of the checkpoint that it began with, and then of the one that it left
+
+
+class Judge:
+    def __init__(self, timeline: Timeline, disks: list[Disk]) -> None:
+        self.timeline = timeline
+        self.disks = disks  # a destroyed one stays, as it was: it is the loss that two copies allow for
+        self.promises: dict[Key, dict[Order, int]] = {}  # what was acknowledged, and with how many copies
+        self.durable: set[Key] = set()  # as the clients asked
+        self.inputs: dict[str, Key] = {}  # refs that were moved for one task
+        self.expired: set[Key] = set()  # nothing is promised of these any more
+        self.versions: dict[bytes, Row] = {}  # every row that any disk has had
+        self.dispatches: dict[int, Dispatch] = {}
+        self.troubled_until: dict[str, float] = {disk.name: -math.inf for disk in disks}
+        self.crashed_at: dict[str, float] = {}
+        self.protected: str | None = None  # a coordinator that no fault touches
+        self._orders: dict[bytes, Order] = {}
+        self._starts: dict[Key, list[Dispatch]] = {}
+        self._recorded: dict[Key, set[int]] = {}  # the attempts that any row has named
+        self._forked: set[Key] = set()  # both sides of a partition have run these
+
+    def order(self, row: Row) -> Order:
+        if (order := self._orders.get(row.body)) is None:
+            record = read(row)
+            state = _STATES.index(record.report.state if record.report else None)
+            order = self._orders[row.body] = Order(state, record.dispatches, row.rank[-8:] if state else b"")
+        return order
+
+    def copies(self, key: Key, least: Order) -> list[str]:
+        return [disk.name for disk in self.disks if (row := disk.rows.get(key)) and self.order(row) >= least]
+
+    def acknowledged(self, what: str, key: Key, order: Order, copies: int) -> None:
+        if key in self.expired:
+            return
+        if len(found := self.copies(key, order)) < copies:
+            raise Violation(
+                "synced first", f"{key[1]} was {what} with {copies} copies due, and is on {found}"
+            )
+        promises = self.promises.setdefault(key, {})
+        promises[order] = max(copies, promises.get(order, 0))
+
+    def disk_changed(self, disk: Disk, before: dict[Key, Row | None], released: bool) -> None:
+        if released:
+            self.timeline.note("release", disk.name)
+        for key, old in before.items():
+            if (new := disk.rows.get(key)) and new.body not in self.versions:
+                self.versions[new.body] = new
+                if mark := read(new).sent_as:
+                    self._recorded.setdefault(key, set()).add(mark[1])
+            if old is None or key in self.expired or (new and self.order(new) >= self.order(old)):
+                continue
+            if new and self.order(old).state:
+                raise Violation(
+                    "never reopens", f"{disk.name} replaced the result of {key[1]} by a lesser row"
+                )
+            for order, copies in self.promises.get(key, {}).items():
+                if len(found := self.copies(key, order)) < copies:
+                    check = "released safely" if released else "nothing lost"
+                    raise Violation(
+                        check, f"{key[1]} had {copies} copies, and {disk.name} left it on {found}"
+                    )
+
+    def started(self, assign: Assign) -> None:
+        if assign.task.retries or not assign.task.durable:
+            return
+        key, dispatch = (assign.service, assign.task.id), self.dispatches[assign.attempt]
+        starts = self._starts.setdefault(key, [])
+        # Once both sides of a partition have run it, either may resume what it has preempted.
+        is_free = key in self.expired or (key in self._forked and any(one.preempted_at for one in starts))
+        for other in () if is_free else starts:
+            first, second = sorted((other, dispatch), key=lambda one: one.decided_at)
+            if other.preempted_at is not None and other.progress <= dispatch.progress:
+                continue
+            if self._were_apart(first, second):
+                self._forked.add(key)
+                self.timeline.note("second start across a partition", second.node, key[1])
+            elif other.preempted_at is None:
+                raise Violation("starts once", f"{key[1]} started on {first.node} and on {second.node}")
+            else:
+                raise Violation("resumes", f"{key[1]} lacks the checkpoint that it left on {other.node}")
+        if dispatch.progress:
+            self.timeline.note("resumed from a checkpoint", dispatch.node, key[1])
+        starts.append(dispatch)
+
+    def preempted(self, assign: Assign, finished: Finished) -> None:
+        self.timeline.note(f"{assign.task.kind} preempted", assign.device, assign.task.id)
+        if dispatch := self.dispatches.get(assign.attempt):
+            dispatch.preempted_at = self.timeline.now
+            if finished.exit and (packed := finished.exit.checkpoints[0]):
+                dispatch.progress = packed.size_bytes
+
+    def lost(self, key: Key, coordinator: str, nodes: Collection[str]) -> None:
+        """`nodes` are those of the last attempt that the ledger tells of."""
+        starts = self._starts.get(key)
+        if not starts or key in self._forked or key in self.expired:
+            return
+        if not all(one.preempted_at for one in starts):
+            return
+        last = starts[-1]
+        if self._recorded.get(key, set()) <= {one.number for one in starts}:
+            has_cause = self.crashed_at.get(last.node, -math.inf) > last.decided_at
+        else:  # another attempt was recorded, and no node could say in time that it never began
+            has_cause = not self._troubled_since(last.decided_at).isdisjoint((coordinator, *nodes))
+        if not has_cause:
+            raise Violation("outlives failover", f"{key[1]} was preempted, and is lost for no cause")
+        self.timeline.note("lost after a preemption", coordinator, key[1])
+
+    def refused(self, name: str, assign: Assign) -> None:
+        self.timeline.note("refusal", name, assign.task.id)
+        if not self._troubled_since(self.timeline.now):
+            raise Violation("no refusal in calm", f"{name} has no room for {assign.task.id}")
+
+    def ref_dropped(self, name: str, ref: str) -> None:
+        key = self.inputs.get(ref)
+        if key is None or (key in self.durable and key not in self.expired and not self.copies(key, _ENDED)):
+            raise Violation("blobs kept", f"{name} dropped {ref}, which is stored or needed")
+        self.timeline.note("input discarded", name, key[1])
+
+    def stepped_down(self, name: str, successor: str) -> None:
+        self.timeline.note("groups merged", name, f"into {successor}'s")
+        if name == self.protected:
+            raise Violation("not displaced", f"the healthy coordinator {name} gave way to {successor}")
+
+    def ledger_queue(self, name: str, queue: Collection[object]) -> None:
+        if len(queue) > 1 and sum(isinstance(request, Commit) for request in queue) > 1:
+            raise Violation("bounded", f"commits pile up on {name}")
+
+    def trouble(self, names: Collection[str], until: float) -> None:
+        for name in names:
+            self.troubled_until[name] = max(self.troubled_until[name], until)
+
+    def _troubled_since(self, at: float) -> set[str]:
+        return {name for name, until in self.troubled_until.items() if until + _REGROUP_S > at}
+
+    def _were_apart(self, first: Dispatch, second: Dispatch) -> bool:
+        """Whether a fault kept the second coordinator from every node that had the first dispatch on disk."""
+        if first.coordinator is second.coordinator or first.number in second.known:
+            return False
+        troubled = self._troubled_since(first.decided_at)
+        return second.name in troubled or troubled.issuperset(first.copies)

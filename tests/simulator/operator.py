@@ -1,0 +1,50 @@
+"""An operator, who applies policies and drains nodes at whichever coordinator answers."""
+
+from edgesched._protocol.records import Drain, Rules
+from edgesched._spec.policy import Account, Policy
+from tests.simulator.site import Site
+
+ACCOUNTS = ("default/one", "default/two", "default")
+
+
+class Operator:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._random = site.timeline.random
+
+    def act(self) -> None:
+        if self._site.timeline.chance(0.3):
+            return self.apply_policy()
+        name = self._random.choice(self._site.names)
+        self._publish("drain", Drain(name, True))
+        undrain_at = self._site.timeline.now + self._random.choice((0.3, 1.0, 3.0))
+        return self._site.timeline.at(undrain_at, None, self._publish, "undrain", Drain(name, False))
+
+    def apply_policy(self) -> None:
+        choice = self._random.choice
+        share = choice((0.1, 0.5, 0.75))
+        accounts = {
+            "default": Account(),
+            ACCOUNTS[0]: Account(share=share, max_devices=choice((None, None, 2.0))),
+            ACCOUNTS[1]: Account(share=1 - share),
+        }
+        policy = Policy(
+            window_s=choice((4.0, 20.0, 60.0)),
+            max_min_runtime_s=choice((0.3, 1.0, 5.0)),
+            grace_s=choice((0.0, 0.5)),
+            accounts=accounts,
+        )
+        self._publish("policy applied", Rules(policy))
+
+    def undrain_all(self) -> None:
+        """An earlier word to undrain may have found no coordinator, or have lost in a merge."""
+        for agent in list(self._site.agents.values()):
+            for name in sorted(agent.leader.scheduler.cluster.drains) if agent.leader else ():
+                self._publish("undrain", Drain(name, False))
+
+    def _publish(self, what: str, value: Rules | Drain) -> None:
+        if hubs := [
+            agent.leader for agent in self._site.agents.values() if agent.leader and agent.process.running
+        ]:
+            self._site.timeline.note(what, "operator", value.name)
+            self._random.choice(hubs).record(value)

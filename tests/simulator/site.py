@@ -1,0 +1,48 @@
+"""All that the parts of one history share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tests.simulator.disk import Disk
+from tests.simulator.judge import Judge
+from tests.simulator.network import Network
+from tests.simulator.timeline import Process, Timeline
+
+if TYPE_CHECKING:
+    from tests.simulator.agent import Agent
+
+_DIAL_TIMEOUT_S = 3.0
+_SYN_AGAIN_S = 1.0
+
+
+class Site:
+    def __init__(self, timeline: Timeline, names: str, *, shared: bool, brisk: bool) -> None:
+        """A `shared` site has GPUs, commands and an operator. A `brisk` one has runs of short tasks."""
+        self.timeline = timeline
+        self.names = list(names)
+        self.shared = shared
+        self.brisk = brisk
+        self.gpus = {name: timeline.random.choice((1, 1, 2)) if shared else 0 for name in names}
+        self.network = Network(timeline)
+        self.disks = {name: Disk(timeline, name) for name in names}
+        self.agents: dict[str, Agent] = {}  # those that live
+        self.dark: set[str] = set()  # hosts without power, which do not even refuse a connection
+        self.judge = Judge(timeline, list(self.disks.values()))
+
+    def dial(self, caller: Process, name: str, then: Callable[[Agent | None], None]) -> None:
+        """Calls back with the agent that took the connection, or None once it is refused or times out."""
+        timeline, network = self.timeline, self.network
+
+        def knock(left_s: float) -> None:
+            agent = self.agents.get(name)
+            unanswered = name in self.dark or (agent is not None and not agent.process.running)
+            if left_s <= 0:
+                then(None)
+            elif unanswered or not network.can_dial(caller.host, name) or timeline.chance(network.loss):
+                caller.after(_SYN_AGAIN_S, knock, left_s - _SYN_AGAIN_S)
+            else:
+                then(agent)
+
+        caller.after(2 * network.delay_s(), knock, _DIAL_TIMEOUT_S)

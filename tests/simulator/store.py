@@ -1,0 +1,106 @@
+"""A node's blobs: the real `BlobCache`, over files that are only names."""
+
+from collections.abc import Callable
+
+from edgesched._protocol.commands import Checkpoint
+from edgesched._protocol.data import Holding, Purpose
+from edgesched._protocol.wire import Assign, Keep, Message, Source, StoreChanged
+from edgesched_coordinator.data.blob_cache import BlobCache
+from edgesched_coordinator.data.replication import checkpoint_file
+from tests.simulator.site import Site
+from tests.simulator.timeline import Process, Violation
+
+_BLOB_BYTES = 1000
+
+
+def stock(site: Site) -> list[Holding]:
+    """Puts data on the disks, in one or two copies: some stored, and some moved there for one task."""
+    random, holdings = site.timeline.random, []
+    for number in range(5):
+        digest = f"{number:032x}"
+        purpose: Purpose = "stored" if number < 3 else "input"
+        holding = Holding(f"data-{digest}", "default", digest, _BLOB_BYTES, "bytes", (_BLOB_BYTES,), purpose)
+        for name in (random.choice(site.names), random.choice(site.names)):
+            site.disks[name].holdings[holding.ref] = holding
+        holdings.append(holding)
+    return holdings
+
+
+class Store:
+    def __init__(self, site: Site, process: Process, send: Callable[[Message], None]) -> None:
+        self._site = site
+        self._process = process
+        self._disk = site.disks[process.host]
+        self._files: set[str] = set()
+        self._users: dict[int, set[str]] = {}  # attempt: the digests that it needs
+        self._send: Callable[[Message], None] = lambda change: None
+        self._cache = BlobCache(site.timeline.random.choice((0, _BLOB_BYTES)), self._on_change)
+        for holding in self._disk.holdings.values():
+            self._cache.add(holding.digest, holding.size_bytes)
+            self._cache.hold(holding, process.now)
+        self._send = send
+
+    def inventory(self) -> StoreChanged:
+        return self._cache.inventory(self._process.now)
+
+    def pin(self, assign: Assign) -> None:
+        if sources := _sources(assign):
+            self._users[assign.attempt] = {source.digest for source in sources}
+            self._cache.pin(self._users[assign.attempt])
+
+    def unpin(self, assign: Assign) -> None:
+        if assign.attempt in self._users:
+            self._cache.unpin(self._users.pop(assign.attempt), self._process.now)
+
+    def discard(self, ref: str, digest: str) -> None:
+        self._cache.discard(ref, digest)
+
+    def gather(self, assign: Assign) -> bool:
+        """Whether all the attempt's blobs are here now."""
+        return all(self._fetch(source, assign.task.id) for source in _sources(assign))
+
+    def save(self, packed: Checkpoint) -> None:
+        self._hold(checkpoint_file(packed).holding)
+
+    def keep(self, keep: Keep) -> None:
+        self._cache.pin({keep.source.digest})
+        if self._fetch(keep.source, "a second copy"):
+            self._hold(keep.holding)
+        self._cache.unpin({keep.source.digest}, self._process.now)
+
+    def _hold(self, holding: Holding) -> None:
+        self._cache.pin({holding.digest})
+        if not self._cache.use(holding.digest):
+            self._cache.add(holding.digest, holding.size_bytes)
+        self._disk.holdings[holding.ref] = holding
+        self._cache.hold(holding, self._process.now)
+        self._cache.unpin({holding.digest}, self._process.now)
+
+    def _fetch(self, source: Source, purpose: str) -> bool:
+        if self._cache.use(source.digest):
+            return True
+        site, here = self._site, self._process.host
+        agents = (site.agents.get(h.node) for h in source.holders if site.network.can_dial(here, h.node))
+        if not any(agent and source.digest in agent.runner.store._files for agent in agents):
+            return False
+        site.timeline.note("blob fetched", here, purpose)
+        self._cache.add(source.digest, source.size_bytes)
+        return True
+
+    def _on_change(self, change: StoreChanged) -> None:
+        self._files.update(change.blobs)
+        for ref in change.gone_refs:
+            self._site.judge.ref_dropped(self._disk.name, ref)
+            del self._disk.holdings[ref]
+        for digest in change.gone_blobs:
+            held = any(holding.digest == digest for holding in self._disk.holdings.values())
+            if held or any(digest in digests for digests in self._users.values()):
+                raise Violation("blobs kept", f"{self._disk.name} evicted {digest}, which is needed")
+            self._site.timeline.note("blob evicted", self._disk.name)
+            self._files.remove(digest)
+        self._send(change)
+
+
+def _sources(assign: Assign) -> list[Source]:
+    checkpoint = assign.launch.checkpoint if assign.launch else None
+    return [*assign.sources.values(), *([checkpoint] if checkpoint else [])]

@@ -1,0 +1,219 @@
+"""A quick batch of seeds, and proof that the simulator can fail: bugs planted in the real code."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from edgesched._protocol.wire import Release
+from edgesched._transport import link
+from edgesched_agent.drivers.command import gang
+from edgesched_coordinator.cluster import election
+from edgesched_coordinator.data.blob_cache import BlobCache
+from edgesched_coordinator.effects import Send
+from edgesched_coordinator.ledger import recovery, replication, rows
+from edgesched_coordinator.lifecycle import dispatch
+from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
+from edgesched_coordinator.state.capacity import Reservations
+from edgesched_coordinator.state.nodes import Node
+from edgesched_coordinator.tasks.preassignment import Preassignment
+from edgesched_coordinator.tasks.table import Table
+from tests.simulator import command, network
+from tests.simulator.history import replay_command, run
+from tests.simulator.timeline import Violation
+
+SEEDS = range(320)
+OF_SHARED_SITES = ("resumes", "outlives failover", "whole gangs")
+MUST_OCCUR = [
+    *("fault: kill", "fault: power cut", "fault: power cut of all nodes", "fault: disk destroyed"),
+    *("fault: partition", "fault: one-way partition", "fault: firewall", "fault: connection reset"),
+    *("fault: stall", "fault: suspend", "fault: slow disk", "fault: full disk", "wrong wall clock", "flap"),
+    *("packet resent", "probe vanished", "unsynced write dropped", "write failed", "blob evicted"),
+    *("failover", "adoption", "groups merged", "two results merged", "refusal", "release", "withdrawn"),
+    *("result expired", "told overloaded", "told lost", "told cancelled", "told dependency_failed"),
+    *("told conflict", "input discarded", "policy applied", "drain", "undrain", "calm history"),
+    *("gang started", "command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
+    "booked attempt sent",
+]
+
+
+def test_a_quick_batch_passes_and_meets_every_fault_and_path():
+    totals = Counter()
+    for seed in SEEDS:
+        try:
+            totals += run(seed)
+        except Exception as error:
+            error.add_note(f"seed {seed}; replay with: {replay_command(seed)}")
+            raise
+    assert [what for what in MUST_OCCUR if not totals[what]] == []
+
+
+def test_a_seed_replays_alike_whatever_the_hash_seed():
+    script = "from tests.simulator.history import run\nfor s in range(20): run(s, print)"
+    one, other = (
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": salt})
+        for salt in "12"
+    )
+    assert one == other and b"FAILOVER" in one
+
+
+def test_the_replay_command_prints_a_trace():
+    command = [sys.executable, *replay_command(3).split()[1:]]
+    trace = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2])
+    assert "HEALED" in trace and trace.endswith("seed 3 passed\n")
+
+
+def test_simulated_heartbeats_keep_the_real_times():
+    assert (network.HEARTBEAT_S, network.FAILURE_TIMEOUT_S) == (link.HEARTBEAT_S, link.FAILURE_TIMEOUT_S)
+    assert (command.MUSTER_S, command.SILENCE_S) == (gang.MUSTER_S, gang.SILENCE_S)
+
+
+def acknowledge_at_one_copy(patch):
+    patch.setattr(replication, "COPIES", 1)
+
+
+def trust_a_preassignment_before_it_is_synced(patch):
+    patch.setattr(Preassignment, "once_recorded", lambda _, then: then(2))
+
+
+def release_before_the_holders_catch_up(patch):
+    def release(self):
+        for name in sorted(self._to_release.keys() - self.offering):
+            del self._to_release[name]
+            self._emit(Send(name, Release()))
+
+    patch.setattr(replication.Replication, "_release", release)
+
+
+def let_a_later_attempt_beat_a_result(patch):
+    patch.setattr(recovery, "supersedes", lambda rank, other: (rank[1:5], rank) > (other[1:5], other))
+
+
+def keep_the_first_of_two_results(patch):
+    patch.setattr(recovery, "supersedes", lambda rank, other: not other[0] and rank > other)
+
+
+def rerun_with_no_retry_left(patch):
+    real = recovery.Recovery.await_node
+
+    def await_node(self, entry, *args, **options):
+        entry.dispatch_history.close()
+        real(self, entry, *args, **options)
+
+    patch.setattr(recovery.Recovery, "await_node", await_node)
+
+
+def admit_anything(patch):
+    patch.setattr(Reservations, "fits", lambda *_: True)
+
+
+def ignore_pins(patch):
+    patch.setattr(BlobCache, "pin", lambda *_: None)
+
+
+def let_the_newer_reign_win(patch):
+    def outranks(one, other):
+        return (one.reign.since_epoch, one.boot) > (other.reign.since_epoch, other.boot)
+
+    patch.setattr(election, "_outranks", outranks)
+
+
+def never_look_for_other_groups(patch):
+    patch.setattr(election.Election, "_patrol", lambda *_: [])
+
+
+def take_any_number_of_tasks(patch):
+    patch.setattr(Table, "check_room", lambda *_: None)
+
+
+def lose_checkpoints_with_the_coordinator(patch):
+    patch.setattr(recovery, "_take_checkpoints", lambda *_: None)
+    real = rows._encode
+    patch.setattr(rows, "_encode", lambda one: real(replace(one, career=replace(one.career, checkpoints=()))))
+
+
+def take_a_preempted_attempt_for_one_that_is_missing(patch):
+    def requeue(self, entry, has_begun):
+        self.block(entry)
+        entry.dispatch_history.mark = None
+        self.pause(entry, 0.0)
+
+    patch.setattr(Lifecycle, "requeue", requeue)
+
+
+def send_every_member_the_part_of_rank_0(patch):
+    real = dispatch.assignments
+    patch.setattr(dispatch, "assignments", lambda one, *more: real(one, *more)[:1] * (1 + len(one.followers)))
+
+
+def plan_as_if_nothing_were_held(patch):
+    real = Node.add
+
+    def add(self, attempt):
+        real(self, attempt)
+        self.reservations = Reservations(self.profile)
+        return attempt
+
+    patch.setattr(Node, "add", add)
+
+
+@pytest.mark.parametrize(
+    ("plant", "check"),
+    [
+        (acknowledge_at_one_copy, "synced first"),
+        (trust_a_preassignment_before_it_is_synced, "synced first"),
+        (release_before_the_holders_catch_up, "released safely"),
+        (let_a_later_attempt_beat_a_result, "never reopens"),
+        (keep_the_first_of_two_results, "merge laws"),
+        (rerun_with_no_retry_left, "starts once"),
+        (admit_anything, "not overcommitted"),
+        (ignore_pins, "blobs kept"),
+        (let_the_newer_reign_win, "not displaced"),
+        (never_look_for_other_groups, "one coordinator"),
+        (take_any_number_of_tasks, "bounded"),
+        (lose_checkpoints_with_the_coordinator, "resumes"),
+        (take_a_preempted_attempt_for_one_that_is_missing, "outlives failover"),
+        (send_every_member_the_part_of_rank_0, "whole gangs"),
+        (plan_as_if_nothing_were_held, "no refusal in calm"),
+    ],
+)
+def test_a_planted_bug_is_caught(plant, check, monkeypatch):
+    plant(monkeypatch)
+    caught_by = set()
+    for seed in SEEDS[1::2] if check in OF_SHARED_SITES else SEEDS:
+        try:
+            run(seed)
+        except Violation as violation:
+            if violation.check == check:
+                return
+            caught_by.add(violation.check)
+    pytest.fail(f"the check {check!r} never failed; these did: {sorted(caught_by)}")
+
+
+@pytest.mark.parametrize("seed", [5424, 10046, 15538, 15857])
+def test_an_unsent_attempt_is_made_again_only_on_fresh_word_from_its_node(seed):
+    """In these histories the other side of a split has run the task meanwhile, with `retries = 0`."""
+    assert run(seed, plain=True)["healed"] == 1
+
+
+@pytest.mark.parametrize("seed", [3665, 4890, 5952])
+def test_a_task_with_no_retry_heeds_an_offer_that_tells_of_its_start(seed):
+    assert run(seed, plain=True)["healed"] == 1
+
+
+@pytest.mark.parametrize("seed", [4453, 11769])
+def test_a_preemption_before_the_start_does_not_hide_a_rivals_start(seed):
+    assert run(seed)["healed"] == 1
+
+
+@pytest.mark.parametrize("seed", [5579, 7135])
+def test_a_stopped_gang_does_not_hold_its_device_for_a_silent_member(seed):
+    assert run(seed)["healed"] == 1
+
+
+def test_an_adopted_attempt_brings_the_checkpoint_that_a_stale_row_lacks():
+    assert run(2001)["healed"] == 1

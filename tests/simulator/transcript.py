@@ -1,0 +1,40 @@
+"""Messages in a line each, for the trace of a replay."""
+
+from collections.abc import Iterable
+
+from edgesched._protocol import wire
+from edgesched_coordinator.ledger.rows import read
+
+
+def describe(message: object) -> str | None:
+    """None for a message that would only clutter the trace."""
+    match message:
+        case wire.Offer(rows, last):
+            return f"offer{'' if last else ' (part)'} {_rows(rows)}"
+        case wire.Commit(number, rows, drops):
+            return f"commit {number} {_rows(rows)}" + "".join(f" drop {task_id}" for _, task_id in drops)
+        case wire.Assign():
+            return f"assign {message.task.id} to {message.device} as attempt {message.attempt}"
+        case wire.Finished():
+            ending = "refused" if message.refused else message.failure.code if message.failure else "success"
+            return f"attempt {message.attempt} ended: {'preempted' if message.preempted else ending}"
+        case wire.Submit():
+            return f"submit {message.id}"
+        case wire.Ended(_, report):
+            return f"{report.id} {report.state} {report.error or ''}"
+        case (wire.Join(), list(running)):
+            return "join " + " ".join(
+                f"{one.assign.task.id}{'(ended)' * bool(one.finished)}" for one in running
+            )
+        case wire.Records() | wire.StoreChanged() | wire.Keep() | wire.More():
+            return None
+    return repr(message)
+
+
+def _rows(rows: Iterable[wire.Row]) -> str:
+    texts = []
+    for row in rows:
+        record = read(row)
+        state = record.report.state if record.report else f"live@{record.node or '-'}"
+        texts.append(f"{row.id}:{state}/{record.dispatches}{'p' * record.career.preemptions}")
+    return f"[{' '.join(texts)}]"

@@ -1,0 +1,159 @@
+"""Watches one coordinator: what it was told, and what it then says to services and nodes."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from edgesched._errors import TaskError
+from edgesched._protocol.wire import Assign, Row, Running
+from edgesched._spec import limits
+from edgesched._spec.task import Report, Task
+from edgesched_coordinator.ledger.rows import Key, read
+from edgesched_coordinator.scheduler import Scheduler
+from edgesched_coordinator.tasks.state import TaskState
+from tests.simulator.judge import ACCEPTED, Dispatch, Judge, Order
+from tests.simulator.timeline import Process, Violation
+
+
+class _Expiries(list[Key]):
+    """Stands in for the table's list, which the scheduler empties before anyone else could look."""
+
+    def __init__(self, witness: "Witness") -> None:
+        self._witness = witness
+
+    def append(self, key: Key) -> None:
+        self._witness.expiring(key)
+        super().append(key)
+
+
+class Witness:
+    def __init__(
+        self, judge: Judge, process: Process, scheduler: Scheduler, members: Collection[str]
+    ) -> None:
+        self._judge = judge
+        self._process = process
+        self._scheduler = scheduler
+        self._members = members
+        self._ended: dict[Key, Order] = {}  # results that it has given, or been offered
+        self._heard_of: dict[Key, dict[int, float]] = {}  # others' attempts, with when it heard of each
+        self._unsent: set[tuple[int, str]] = set()  # the attempts and nodes that gangs still lack
+        self._given: set[Key] = set()
+        self._offered: set[Key] = set()
+        scheduler.table.expired = _Expiries(self)
+
+    def joined(self, name: str, running: list[Running]) -> None:
+        for one in running:
+            key = (one.assign.service, one.assign.task.id)
+            if not (one.assign.launch and one.assign.launch.rank):
+                self._heard_of.setdefault(key, {}).setdefault(one.assign.attempt, self._process.now)
+            self._judge.timeline.counts["ended attempt reported" if one.finished else "adoption"] += 1
+
+    def offered(self, rows: tuple[Row, ...]) -> None:
+        for row in rows:
+            key, order = (row.service, row.id), self._judge.order(row)
+            self._offered.add(key)
+            if order.state:
+                if self._ended.get(key, order) != order:
+                    self._judge.timeline.note("two results merged", self._process.name, row.id)
+                self._ended[key] = max(order, self._ended.get(key, order))
+            elif order.dispatches and (sent_as := read(row).sent_as):
+                self._heard_of.setdefault(key, {}).setdefault(sent_as[1], self._process.now)
+
+    @contextmanager
+    def submitting(self, service: str, task: Task) -> Iterator[None]:
+        """A merge may bring more tasks than the limit, but a service may add none then."""
+        table, key = self._scheduler.table, (service, task.id)
+        offered = self._offered - self._judge.expired
+        known = table.knows(key) or key in self._offered
+        live = sum(name == key[0] and not entry.report for (name, _), entry in table.entries.items())
+        try:
+            yield
+        except TaskError as error:
+            needed = {(service, task_id) for task_id in task.after}
+            unknown = error.message.startswith("the task needs") and needed <= offered
+            if unknown or (key in offered and error.code != "conflict"):
+                raise Violation(
+                    "nothing lost", f"{task.id} is rejected despite the ledger: {error}"
+                ) from None
+            raise
+        if not known and live >= limits.WAITING_TASKS:
+            raise Violation("bounded", f"{key[1]} was taken on with {live} tasks unfinished")
+
+    def expiring(self, key: Key) -> None:
+        kept = self._scheduler.table.newest(key[0], 1000, False, self._process.now)
+        if sum(entry.report is not None for entry in kept) < limits.FINISHED_TASKS:
+            raise Violation("nothing lost", f"the result of {key[1]} expired while there was room")
+        self._judge.timeline.note("result expired", self._process.name, key[1])
+        self._judge.expired.add(key)
+
+    def announced(self, key: Key, report: Report) -> None:
+        if report.state == "rejected":
+            self._judge.timeline.note("withdrawn", self._process.name, key[1])
+        else:
+            self._told(key, report, max(report.copies, self._copies_due()))
+
+    def repeated(self, entry: TaskState, report: Report) -> None:
+        """It answers from what it announced before."""
+        self._told(entry.key, report, entry.copies or 1)
+
+    def dispatched(self, node: str, assign: Assign) -> None:
+        judge, key = self._judge, (assign.service, assign.task.id)
+        self._check_not_below(key, ACCEPTED)
+        launch = assign.launch
+        if launch and launch.rank:
+            if (assign.attempt, node) not in self._unsent:
+                raise Violation("whole gangs", f"{node} is sent a part of {key[1]} that has no rank 0")
+            self._unsent.remove((assign.attempt, node))
+            return
+        if launch:
+            if len({member.node for member in launch.members}) != assign.task.gang_size:
+                raise Violation("whole gangs", f"{key[1]} is not on {assign.task.gang_size} nodes")
+            self._unsent.update((assign.attempt, member.node) for member in launch.members[1:])
+        if not assign.task.durable:
+            return
+        order = Order(0, assign.dispatches)
+        judge.acknowledged("dispatched", key, order, self._copies_due())
+        started_at = self._scheduler.cluster.nodes[node].attempts[assign.attempt].started_at
+        if started_at == self._process.now and assign.attempts == 1:  # it waited for no commit
+            judge.timeline.counts["booked attempt sent"] += 1
+        known = frozenset(number for number, at in self._heard_of.get(key, {}).items() if at <= started_at)
+        decided_at = judge.timeline.now - (self._process.now - started_at)
+        copies = [name for name in judge.copies(key, order) if name in self._members]
+        dispatch = Dispatch(self, self._process.name, node, decided_at, known, copies, assign.attempt)
+        dispatch.progress = launch.checkpoint.size_bytes if launch and launch.checkpoint else 0
+        judge.dispatches[assign.attempt] = dispatch
+
+    def flushed(self) -> None:
+        if self._unsent:
+            raise Violation("whole gangs", f"a rank 0 was sent without {sorted(self._unsent)}")
+
+    def _copies_due(self) -> int:
+        return min(2, len(self._members))
+
+    def _told(self, key: Key, report: Report, copies: int) -> None:
+        judge, now = self._judge, self._process.now
+        row = self._scheduler.table.row(key, now)
+        if key not in judge.durable or key in judge.expired:
+            return
+        if row is None:
+            raise Violation("synced first", f"{key[1]} was {report.state}, and has no row")
+        if key in self._given and not report.final:
+            raise Violation("never reopens", f"{key[1]} is {report.state} after its result was given")
+        order = ACCEPTED
+        if report.final:
+            order = judge.order(row)
+            if report.error and report.error.code == "unplaceable":
+                raise Violation("nothing lost", f"{key[1]} was accepted, and then found unplaceable")
+            if (record := read(row)).report != report:
+                raise Violation("one result", f"{key[1]} was told a result that is not the one in the ledger")
+            stints = record.career.stints
+            if stints and report.error and report.error.code == "lost" and key not in self._ended:
+                judge.lost(key, self._process.name, stints[-1].nodes)
+            self._check_not_below(key, order)
+            self._ended[key] = order
+            self._given.add(key)
+        judge.acknowledged(report.state, key, order, copies)
+        judge.timeline.counts[f"acknowledged with {'one copy' if copies == 1 else 'two copies'}"] += 1
+
+    def _check_not_below(self, key: Key, order: Order) -> None:
+        if order < self._ended.get(key, order) and key not in self._judge.expired:
+            raise Violation("never reopens", f"{self._process.name} went back on the result of {key[1]}")

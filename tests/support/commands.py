@@ -1,0 +1,162 @@
+"""Real nodes in this process, with the test in the place of their coordinator."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import socket
+from types import SimpleNamespace
+
+import uvloop
+from msgspec.structs import replace
+
+from edgesched._protocol.advert import Device, Profile
+from edgesched._protocol.records import Rules
+from edgesched._protocol.wire import Assign, Demand, Finished, Holder, Launch, Source, Terms
+from edgesched._spec.policy import Policy
+from edgesched._spec.schema import parse_task
+from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.cluster.node import Node
+from edgesched_agent.config.settings import Settings
+from edgesched_agent.daemon.listener import Listener
+
+WAIT_S = 30
+_numbers = itertools.count(1)
+
+
+class Station:
+    """One node, with what it told the coordinator and what its commands printed."""
+
+    def __init__(self, folder, name, identity):
+        self.socket = socket.create_server(("127.0.0.1", 0))
+        self.holder = Holder(name, (f"127.0.0.1:{self.socket.getsockname()[1]}",))
+        devices = [Device(f"{name}/{id}", id[:3], id[:3], 0) for id in ("cpu0", "gpu0", "gpu1", "gpu2")]
+        profile = Profile(
+            name=name,
+            boot="b",
+            started_at=0,
+            version="",
+            addresses=self.holder.addresses,
+            mqtt_port=0,
+            coordinates=False,
+            cpus=64,
+            memory_bytes=1 << 40,
+            devices=tuple(devices),
+        )
+        (folder / name).mkdir(mode=0o700, exist_ok=True)
+        settings = Settings(state_dir=folder / name, bind="127.0.0.1", functions={"eval": "builtins:eval"})
+        self.node = Node(
+            settings,
+            identity,
+            profile,
+            [LocalDevice(one, selector=one.id[-1] if one.type == "gpu" else "") for one in devices],
+        )
+        self.runner = self.node.runner
+        self.finished, self.printed = {}, {}
+        self.node.link = self
+        self.node.joined.set()
+        self.node.logs.open = self._open_log
+        self.listening = asyncio.create_task(
+            Listener(self.node, SimpleNamespace(leader=None)).run(self.socket)
+        )
+
+    def send(self, message):
+        if isinstance(message, Finished):
+            assert message.attempt not in self.finished
+            self.finished[message.attempt] = message
+
+    async def round_trip(self):
+        return 0.0
+
+    def _open_log(self, assign):
+        streams = self.printed[assign.attempt] = {1: bytearray(), 2: bytearray()}
+        return SimpleNamespace(write=lambda stream, data: streams[stream].extend(data), close=lambda: None)
+
+
+class Attempt:
+    def __init__(self, bench, stations, task, checkpoints, gpus):
+        self.number = next(_numbers)
+        self._bench, self._stations = bench, stations
+        self._task, self._checkpoints, self._gpus = task, checkpoints, gpus
+
+    def assign(self, rank):
+        station, task = self._stations[rank], self._task
+        members = tuple(one.holder for one in self._stations)
+        source = None
+        if self._checkpoints and (packed := self._checkpoints[rank]):
+            source = Source(packed.digest, packed.size_bytes, tuple(s.holder for s in self._bench.stations))
+        launch = Launch(rank, members, 2 if self._checkpoints else 1, source) if task.argv else None
+        devices = [f"{station.holder.node}/{id}" for id in self._gpus or ["cpu0"]]
+        demand = Demand(1 if self._gpus else 0, 0, 1, 0, others=tuple(devices[1:]))
+        assign = Assign(
+            self.number, "s", "lab", devices[0], demand, "p", task, {}, "lab", b"", 1, 1, launch=launch
+        )
+        self._bench.call(station.runner.assign, replace(assign, terms=Terms(protected_s=task.min_runtime_s)))
+
+    def preempt(self, grace_s, **options):
+        self._bench.call(lambda: self._stations[0].runner.preempt(self.number, grace_s, **options))
+
+    def stop(self):
+        for station in self._stations:
+            self._bench.call(station.runner.stop, self.number)
+
+    def text(self, stream=1, rank=0):
+        return self._stations[rank].printed[self.number][stream].decode()
+
+    def first_line(self, rank=0):
+        self._bench.until(lambda: "\n" in self.text(1, rank))
+        return self.text(1, rank).splitlines()[0]
+
+    def end(self, rank=0):
+        return self._bench.until(lambda: self._stations[rank].finished.get(self.number))
+
+
+class Bench:
+    def __init__(self, folder, identity, loop):
+        self._loop = loop
+        self.stations = [self.call(Station, folder, name, identity) for name in "abc"]
+
+    def call(self, function, *args):
+        async def call():
+            return function(*args)
+
+        return self.wait(call())
+
+    def wait(self, awaitable):
+        return self._loop.run_until_complete(awaitable)
+
+    def until(self, condition):
+        async def poll():
+            async with asyncio.timeout(WAIT_S):
+                while not (value := condition()):
+                    await asyncio.sleep(0.005)
+            return value
+
+        return self.wait(poll())
+
+    def apply(self, **fields):
+        for records in (station.node.records for station in self.stations):
+            self.call(records.merge, [records.registry.draft(Rules(Policy(**fields)), "a")])
+
+    def start(self, script=None, *, on="a", ranks=None, checkpoints=(), gpus=(), **fields):
+        """`on` names a node for each rank. Only `ranks` are assigned yet, if given."""
+        fields |= {"argv": ["sh", "-c", script]} if script else {}
+        stations = [self.stations["abc".index(name)] for name in on]
+        attempt = Attempt(self, stations, parse_task(json.dumps(fields).encode(), "t"), checkpoints, gpus)
+        for rank in range(len(on)) if ranks is None else ranks:
+            attempt.assign(rank)
+        return attempt
+
+
+@contextlib.contextmanager
+def new_bench(folder, identity):
+    errors = []
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.get_loop().set_exception_handler(lambda _, context: errors.append(context))
+        bench = Bench(folder, identity, runner.get_loop())
+        try:
+            yield bench
+        finally:
+            for station in bench.stations:
+                bench.wait(station.runner.close())
+    assert not errors

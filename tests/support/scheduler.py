@@ -1,0 +1,243 @@
+"""A scheduler with made-up nodes around it, and no I/O."""
+
+from itertools import count
+
+import msgspec
+
+from edgesched._protocol.advert import Advert, Device, Load, Profile, Warm
+from edgesched._protocol.data import Holding
+from edgesched._protocol.kernels import Kernel
+from edgesched._protocol.records import OPERATOR_SERVICE, Holders, Learned, Member, Record
+from edgesched._protocol.wire import (
+    Assign,
+    Commit,
+    Committed,
+    Finished,
+    Join,
+    Measure,
+    Offer,
+    Release,
+    Stop,
+    StoreChanged,
+)
+from edgesched._spec.schema import parse_task
+from edgesched._spec.task import Timings, program_key
+from edgesched_coordinator.cluster.registry import Registry
+from edgesched_coordinator.effects import Announce, Publish, Send
+from edgesched_coordinator.scheduler import Scheduler
+from edgesched_coordinator.views.explain import explain
+
+GIB = 1 << 30
+KERNEL = {"kernel": "k", "source": "...", "global_size": [4]}
+
+
+def task_of(task_id, **fields):
+    body = fields if fields.keys() & {"function", "model", "argv"} else KERNEL | fields
+    return parse_task(msgspec.msgpack.encode(body), task_id)
+
+
+def profile_of(name, *, gpus=0, boards=0, labels=None, cpus=2, cpu="Cortex"):
+    devices = [Device(f"{name}/cpu0", "cpu", cpu, 4 * GIB, GIB, True, True)]
+    devices += [Device(f"{name}/gpu{i}", "gpu", "Radeon", 8 * GIB, 2 * GIB, True) for i in range(gpus)]
+    devices += [
+        Device(f"{name}/fpga{i}", "fpga", "Alveo", GIB, GIB, True, board="U50-x") for i in range(boards)
+    ]
+    return Profile(
+        name=name,
+        boot=name,
+        started_at=0,
+        version="0",
+        addresses=(f"{name}:1",),
+        mqtt_port=1,
+        coordinates=True,
+        cpus=cpus,
+        memory_bytes=4 * GIB,
+        devices=tuple(devices),
+        labels=labels or {},
+        functions=("f",),
+        kernels=("vector_add",),
+    )
+
+
+class Stage:
+    def __init__(self, names="abc", **options):
+        self.now = 100.0
+        self.scheduler = Scheduler("a", Registry(), self.now, restarted=True, first_number=1)
+        self.disks = {}  # node: its rows by key
+        self.full = set()  # nodes whose writes fail
+        self.slow = set()  # nodes whose commits wait for `sync`
+        self.unsynced = []
+        self.accepted = {}  # task id: copies
+        self.running = {}  # task id: (node, Assign)
+        self.reports = {}
+        self.sent = []
+        self.messages = []  # every other Send
+        self.published = []  # learned costs
+        self.registry = Registry()  # those, and added kernels
+        self._numbers = count()
+        for name in names:
+            self.join(name, **options)
+
+    def join(
+        self,
+        name,
+        *,
+        warm=True,
+        rtt_ms=0.2,
+        running=(),
+        disk_free_bytes=64 * GIB,
+        seen=None,
+        blobs=(),
+        resident=(),
+        **options,
+    ):
+        profile = profile_of(name, **options)
+        programs = [
+            Warm(d.id, "default", program_key(task_of("x")))
+            for d in profile.devices
+            if warm and not d.is_board
+        ]
+        self.scheduler.cluster.links.observe("a", name, rtt_ms)
+        self.scheduler.node_joined(
+            Join(
+                Advert(profile, Load(disk_free_bytes=disk_free_bytes)),
+                0,
+                (),
+                (),
+                blobs,
+                tuple(programs),
+                seen=seen,
+                resident=resident,
+            ),
+            running,
+            self.now,
+        )
+        rows = tuple(self.disks.setdefault(name, {}).values())
+        self.scheduler.heard(name, Offer(rows, last=True), self.now)
+        self.running |= {one.assign.task.id: (name, one.assign) for one in running if not one.finished}
+        self.collect()
+
+    def leave(self, name):
+        self.running = {task_id: at for task_id, at in self.running.items() if at[0] != name}
+        self.scheduler.node_left(name, self.now)
+        self.collect()
+
+    def store(self, node, size_bytes, purpose="stored"):
+        digest = f"{size_bytes:032x}"
+        holding = Holding(f"data-{digest}", "default", digest, size_bytes, "bytes", (size_bytes,), purpose)
+        self.scheduler.cluster.catalog.update(node, StoreChanged((holding,)), self.now)
+        return holding.ref
+
+    def add_kernel(self, name, *variants, node="a"):
+        """With no variants, removes it."""
+        self.hear(node, StoreChanged(blobs=tuple(variant.digest for variant in variants)))
+        self._record(Kernel(name, "{}", variants))
+        self.collect()
+
+    def hear(self, node, message):
+        self.scheduler.heard(node, message, self.now)
+        self.collect()
+
+    def told(self, kind):
+        return [(sent.node, sent.message) for sent in self.messages if isinstance(sent.message, kind)]
+
+    def fresh_id(self):
+        return f"n{next(self._numbers)}"
+
+    def submit(self, task_id, *, service=OPERATOR_SERVICE, **fields):
+        """Returns the device that the task started on, if it did."""
+        self.scheduler.submit(service, task_of(task_id, **fields), None, self.now)
+        self.collect()
+        return self.device(task_id)
+
+    def device(self, task_id):
+        return self.running[task_id][1].device if task_id in self.running else None
+
+    def finish(self, task_id, *, run_ms=0.1, warmup_ms=0, failure=None, outputs=(), refused=False, **bus):
+        node, assign = self.running.pop(task_id)
+        finished = Finished(
+            assign.attempt, outputs, failure, Timings(run=run_ms, warmup=warmup_ms), refused, **bus
+        )
+        self.hear(node, finished)
+
+    def cancel(self, task_id):
+        self.scheduler.cancel(self.entry(task_id), self.now)
+        self.collect()
+
+    def wait(self, seconds):
+        end = self.now + seconds
+        while self.scheduler.wake_at <= end:
+            self.now = max(self.now, self.scheduler.wake_at)
+            self.scheduler.wake(self.now)
+            self.collect()
+        self.now = end
+        self.scheduler.tick(end)
+        self.collect()
+
+    def entry(self, task_id):
+        return self.scheduler.table.find("operator", task_id, self.now)
+
+    def explain(self, task_id):
+        return explain(self.scheduler, self.entry(task_id), self.now)
+
+    def code(self, task_id):
+        return self.reports[task_id].error.code
+
+    def take_over(self, name, *, restarted=False, **options):
+        """A new coordinator, with the old one's records and no member yet. Returns what was running."""
+        registry = Registry([Record(1, "a", Holders(tuple(self.scheduler.replication.holders)))])
+        registry.merge(self.registry.records())
+        registry.merge(
+            Record(1, "a", Member(n, node.profile)) for n, node in self.scheduler.cluster.nodes.items()
+        )
+        self.scheduler = Scheduler(
+            name, registry, self.now, restarted=restarted, first_number=int(self.now) << 20, **options
+        )
+        running, self.running, self.reports, self.unsynced = self.running, {}, {}, []
+        return {task_id: assign for task_id, (_, assign) in running.items()}
+
+    def sync(self, name):
+        self.slow.discard(name)
+        for effect in [effect for effect in self.unsynced if effect.node == name]:
+            self.unsynced.remove(effect)
+            self._commit(name, effect.message)
+        self.collect()
+
+    def collect(self):
+        while effects := self.scheduler.take():
+            for effect in effects:
+                self.carry_out(effect)
+
+    def carry_out(self, effect):
+        match effect:
+            case Announce(_, report) if report.final:
+                self.reports[report.id] = report
+            case Announce(_, report):
+                self.accepted[report.id] = report.copies
+            case Send(node, Assign() as assign):
+                self.running[assign.task.id] = (node, assign)
+            case Send(node, Commit()) if node in self.slow:
+                self.unsynced.append(effect)
+            case Send(node, Commit() as commit):
+                self._commit(node, commit)
+            case Send(node, Release()):
+                self.disks[node].clear()
+            case Send(_, Measure() | Stop()):
+                self.sent.append(effect)
+            case Send():
+                self.messages.append(effect)
+            case Publish(Learned() as learned):
+                self.published.append(learned)
+                self._record(learned)
+
+    def _record(self, value):
+        self.registry.merge([self.registry.draft(value, "a")])
+        self.scheduler.recorded(value, self.now)
+
+    def _commit(self, node, commit):
+        if node not in self.full:
+            self.disks[node] |= {(row.service, row.id): row for row in commit.rows}
+            for key in commit.drops:
+                self.disks[node].pop(key, None)
+        problem = "has a full disk" if node in self.full else None
+        self.scheduler.heard(node, Committed(commit.number, problem), self.now)
