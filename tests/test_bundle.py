@@ -146,7 +146,7 @@ def test_one_command_makes_a_box_with_no_network_a_node(bundle, tmp_path):
         made = ["-c=255", "-c=0 -c=3", "-u -c=0", "-f /proc/driver/nvidia/capabilities/gpu3/mig/gi1/access"]
         assert box.output("cat /run/nvidia-files").splitlines() == [f"root {one}" for one in made]
 
-        override = re.search(r"```ini\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)[1]
+        override = re.search(r"```ini\n(.*?)```", (ROOT / "docs/guides/install.md").read_text(), re.DOTALL)[1]
         box.output(
             "cd /etc/systemd/system; mkdir edgesched.service.d; cat > edgesched.service.d/a.conf", override
         )

@@ -1,4 +1,4 @@
-"""What a library kernel says of itself, in its manifest.toml. docs/library.md is the reference."""
+"""A library kernel's manifest.toml. docs/reference/manifests.md describes the format."""
 
 import math
 from collections import Counter

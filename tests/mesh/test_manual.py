@@ -40,12 +40,16 @@ def test_the_mosquitto_example_works_through_every_agent(trio):
     ("page", "index", "printed"),
     [
         ("README.md", 0, "256.0"),
-        ("docs/python.md", 0, "[  0. 100. 200. 300.]"),
-        ("docs/python.md", 1, "(1024, 1024)"),
-        ("docs/python.md", 2, "[2., 4.]"),
-        ("docs/kernels.md", 0, "[10.,  4.]"),
-        ("docs/functions.md", 0, "('cat', inf), 'jpeg': b'\\xff\\xd8', 7: array([1, 1], dtype=int8)}, 2.5]"),
-        ("docs/python.md", 3, "exited 3"),
+        ("docs/reference/python.md", 0, "[  0. 100. 200. 300.]"),
+        ("docs/reference/python.md", 1, "(1024, 1024)"),
+        ("docs/reference/python.md", 2, "[2., 4.]"),
+        ("docs/guides/kernels.md", 0, "[10.,  4.]"),
+        (
+            "docs/guides/functions.md",
+            0,
+            "('cat', inf), 'jpeg': b'\\xff\\xd8', 7: array([1, 1], dtype=int8)}, 2.5]",
+        ),
+        ("docs/reference/python.md", 3, "exited 3"),
     ],
 )
 def test_the_python_examples(trio, page, index, printed):
@@ -53,15 +57,15 @@ def test_the_python_examples(trio, page, index, printed):
 
 
 def test_the_task_page_s_example_gives_its_result(mesh):
-    task, result = map(json.loads, blocks("docs/tasks.md", "json"))
+    task, result = map(json.loads, blocks("docs/reference/tasks.md", "json"))
     assert mesh.submit(task).result(60).outputs[0].tolist() == result["outputs"][0]["data"]
 
 
 def test_the_inference_page_s_example(trio, tmp_path):
     models.scaler(tmp_path / "scale.onnx", 2)
-    commands = f"cd {shlex.quote(str(tmp_path))}\n{blocks('docs/inference.md', 'sh')[0]}"
+    commands = f"cd {shlex.quote(str(tmp_path))}\n{blocks('docs/guides/models.md', 'sh')[0]}"
     assert "2/2" in run_on(trio["b"], "bash", "-ec", commands)
-    printed = run_on(trio["c"], sys.executable, "-c", blocks("docs/inference.md", "python")[0])
+    printed = run_on(trio["c"], sys.executable, "-c", blocks("docs/guides/models.md", "python")[0])
     assert "[[2. 2. 2. 2.]] 1" in printed
 
 
@@ -75,13 +79,13 @@ def test_the_readme_s_budget_example_and_the_usage_page_s(site, tmp_path):
     in_folder = f"cd {shlex.quote(str(tmp_path))}\n"
     printed = run_on(agent, "bash", "-ec", in_folder + example)
     assert "on a/gpu0,a/gpu1" in printed and "vision/training" in printed
-    run_on(agent, "bash", "-ec", in_folder + blocks("docs/usage.md", "sh")[0])
+    run_on(agent, "bash", "-ec", in_folder + blocks("docs/reference/usage.md", "sh")[0])
     assert "vision" in (tmp_path / "usage.csv").read_text()
 
 
 def test_the_checkpoint_example_resumes(tmp_path):
     opening = "import os, signal, threading\nfrom pathlib import Path\n"
     opening += "def train(step):\n    print(step)\n    if step == 400: os.kill(os.getpid(), signal.SIGTERM)\n"
-    argv = [sys.executable, "-c", opening + blocks("docs/commands.md", "python")[0]]
+    argv = [sys.executable, "-c", opening + blocks("docs/reference/commands.md", "python")[0]]
     runs = [subprocess.check_output(argv, env={"EDGESCHED_CHECKPOINT_DIR": str(tmp_path)}) for _ in range(2)]
     assert [list(map(int, run.split())) for run in runs] == [list(range(401)), list(range(401, 1000))]

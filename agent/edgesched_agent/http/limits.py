@@ -1,4 +1,4 @@
-"""The bounds of the HTTP port. docs/http.md lists them."""
+"""The bounds of the HTTP port. docs/reference/limits.md lists them."""
 
 from edgesched._spec.limits import INFERENCE_BYTES, MIB
 

@@ -115,7 +115,7 @@ def test_a_bad_setting_is_named(tmp_path, text, message):
 
 
 def test_every_setting_is_documented():
-    page = (Path(__file__).parents[3] / "docs" / "cli.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/settings.md").read_text()
     for setting in SETTINGS:
         assert f"| `{setting.flag}" in page
         assert f"| `{setting.key}` | `{setting.variable}` |" in page

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.support.harness import ROOT, Site, clean_environment, wait_for
 
-PAGE = (ROOT / "docs/operating.md").read_text()
+PAGE = (ROOT / "docs/reference/cli.md").read_text()
 
 
 def in_bash(state_dir, *lines):

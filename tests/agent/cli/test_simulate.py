@@ -32,7 +32,7 @@ def simulate(folder, jobs, *args, stderr=subprocess.PIPE):
 
 
 def test_the_manual_s_example(tmp_path):
-    (script,) = blocks("docs/simulating.md", "sh")
+    (script,) = blocks("docs/guides/simulate.md", "sh")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     environment = clean_environment()
     environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"

@@ -24,7 +24,7 @@ def read(tmp_path):
 
 
 def test_the_manual_s_policy_shows_the_defaults(read):
-    (text,) = blocks("docs/budgets.md", "toml")
+    (text,) = blocks("docs/reference/policy.md", "toml")
     inspection = Account(share=0.5, max_devices=4, max_device_hours=400, run_as="vision")
     price, carbon = Forecast((0,), (0.4,)), Forecast((0,), (250,))
     assert read(text).policy == Policy(

@@ -117,7 +117,7 @@ def tasks_in(page):
 
 
 def test_it_takes_every_task_in_the_manual():
-    tasks = [task for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) for task in tasks_in(page)]
+    tasks = [task for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")) for task in tasks_in(page)]
     assert len(tasks) >= 3
     for task in tasks:
         VALIDATOR.validate(task)

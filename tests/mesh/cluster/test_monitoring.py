@@ -22,7 +22,7 @@ from tests.support.kernels import scaling, scaling_kernel
 from tests.support.mesh import refusal
 
 SERVERS = ROOT / ".tools/servers/usr/bin"
-MANUAL = "docs/monitoring.md"
+MANUAL = "docs/guides/monitor.md"
 MARKUP = '<img src=x onerror="document.title=1">\\é'
 POLICY = '[accounts.vision]\nbudget = "75%"\n[accounts.speech]\nbudget = "25%"\n'
 REQUESTS = 20
@@ -113,7 +113,8 @@ def test_promtool_passes_the_metrics_and_the_manual_lists_them(watched):
         done = subprocess.run(check, input=metrics, text=True, capture_output=True, timeout=60, check=False)
         assert (done.returncode, done.stdout + done.stderr) == (0, "")
         names.update(re.findall(r"^# TYPE edgesched_(\w+)", metrics, re.MULTILINE))
-    listed = set(re.findall(r"`((?:node|device|inference|mesh)_\w+)`", (ROOT / MANUAL).read_text()))
+    reference = (ROOT / "docs/reference/metrics.md").read_text()
+    listed = set(re.findall(r"`((?:node|device|inference|mesh)_\w+)`", reference))
     assert names <= listed
     assert listed - names <= {f"{of}_temperature_celsius" for of in ("node", "device")}
 

@@ -90,7 +90,7 @@ def call(served, path, body=None, **headers):
 
 def test_the_manual_s_examples(served):
     variables = {"PORT": str(served.port), "PASSWORD": served.password, "no_proxy": "127.0.0.1"}
-    (curl,), (reply,), (script,) = (blocks("docs/http.md", kind) for kind in ("sh", "json", "python"))
+    (curl,), (reply,), (script,) = (blocks("docs/guides/http.md", kind) for kind in ("sh", "json", "python"))
     assert json.loads(run_on(served.site["c"], "bash", "-ec", curl, **variables)) == json.loads(reply)
     assert run_on(served.site["c"], sys.executable, "-c", script, **variables) == "[[2. 4. 6. 8.]]\n"
 

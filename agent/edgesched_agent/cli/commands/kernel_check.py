@@ -162,7 +162,7 @@ def _problem(findings: Sequence[_Finding]) -> str | None:
     boards = [finding for finding in findings if finding.board]
     if any(finding.verdict == "passed" for finding in boards):
         return None
-    why = "no variant suits one" if boards else "none was found or chosen; see docs/fpga.md for its runtime"
+    why = "no variant suits one" if boards else "none was found or chosen; see docs/guides/fpga.md"
     return f"no board was tried: {why}"
 
 

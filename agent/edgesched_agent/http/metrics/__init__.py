@@ -1,4 +1,4 @@
-"""`/metrics`, for Prometheus. docs/monitoring.md lists what it gives."""
+"""`/metrics`, for Prometheus. docs/reference/metrics.md lists what it gives."""
 
 from edgesched_agent.http.metrics.route import Metrics
 

@@ -1,6 +1,6 @@
 """Which of two jobs has the better claim. Reservations and preemption decide nothing else of fairness.
 
-docs/budgets.md states the invariants that these rules keep.
+docs/concepts/fair-share.md states the invariants that these rules keep.
 """
 
 import math

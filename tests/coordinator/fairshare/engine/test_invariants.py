@@ -1,4 +1,4 @@
-"""The invariants of docs/budgets.md, on random sites of two to five nodes. Only the schedule is looked at."""
+"""The invariants of docs/concepts/fair-share.md, checked on the schedules of random sites of 2 to 5 nodes."""
 
 import random
 from collections import Counter
