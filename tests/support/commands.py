@@ -53,7 +53,7 @@ class Station:
         )
         self.runner = self.node.runner
         self.finished, self.printed = {}, {}
-        self.node.link = self
+        self.node.uplink.opened(self)
         self.node.joined.set()
         self.node.logs.open = self._open_log
         self.listening = asyncio.create_task(

@@ -48,7 +48,8 @@ class Membership:
         self.successor: Addresses = ()
         self.welcomed = False
         self._node = node
-        self._link = node.link = link
+        self._link = link
+        node.uplink.opened(link)
         self._coordinator = coordinator
         self._on_epoch = on_epoch
         self._problem: str | None = None
@@ -67,8 +68,7 @@ class Membership:
                 return
             self.welcomed = True
             node.store.cache.needed = frozenset()  # the last coordinator's word held until now
-            node.coordinator = self._coordinator
-            node.joined.set()
+            node.uplink.welcomed(self._coordinator, by_another=answer.coordinator != node.profile.name)
             node.meter.rejoined()
             link.listen(self._on_message)
             async with asyncio.TaskGroup() as group:
@@ -81,8 +81,7 @@ class Membership:
                 log.warning("lost the coordinator: %s", link.closed.result())
         finally:
             link.close()
-            node.link, node.coordinator = None, ()
-            node.joined.clear()
+            node.uplink.closed()
             node.runner.disown()
             self._keeping.cancel()
 
@@ -115,14 +114,13 @@ class Membership:
             case Retire(replica):
                 node.replicas.retire(replica)
             case Routes():
-                node.take_routes(message)
+                node.serving.take_routes(message)
             case Keep():
                 self._keeping.start(keep(message, node.store, node.fetcher))
             case Measure() if not self._probes.full():
                 self._probes.put_nowait(message)
             case Welcome(coordinator, epoch):
                 if not self.welcomed and coordinator != node.profile.name:
-                    node.has_followed = True
                     log.info(
                         "joined the mesh %r; %s coordinates (epoch %d)", node.token.mesh, coordinator, epoch
                     )

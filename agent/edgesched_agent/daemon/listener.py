@@ -71,7 +71,7 @@ class Listener:
         finally:
             server.close()
             await self._handlers.close()
-            await self._node.stop_inference()
+            await self._node.serving.close()
 
     def _on_open(self, link: Link) -> None:
         self._handlers.start(self._handle(link))

@@ -240,7 +240,7 @@ async def _run_node(
         log.info("%s serves HTTP on port %d", profile.name, profile.http_port)
     succession = _succession(node, founding=founding and not settings.peers)
     sensors = Sensors(devices, settings.state_dir)
-    health = Health(settings, devices, sensors, node.report_faults)
+    health = Health(settings, devices, sensors, node.advertiser.set_faults)
     door = MqttProxy(node, lambda: succession.leader.gateway.port if succession.leader else None)
 
     def sighting() -> Announcement:
@@ -250,7 +250,7 @@ async def _run_node(
 
     try:
         await node.ledger.open()
-        node.load = await sensors.read()
+        node.advertiser.set_load(await sensors.read())
         gc.freeze()  # what the imports made lives for ever, and need not be scanned
         gc.set_threshold(_YOUNG_OBJECTS)
         async with asyncio.TaskGroup() as group:
@@ -327,7 +327,8 @@ async def _keep_current(node: Node, sensors: Sensors, port: int) -> None:
     while True:
         if (addresses := _addresses(settings, port)) != node.profile.addresses:
             log.info("this node's addresses are now %s", ", ".join(addresses))
-            node.move_to(addresses)
+            node.local.update_profile(addresses=addresses)
+            node.advertiser.send_now()
         others = [known for known in node.records.registry.profiles() if known.name != node.profile.name]
         contact = Contact(
             bind=settings.bind,
@@ -351,4 +352,4 @@ async def _keep_current(node: Node, sensors: Sensors, port: int) -> None:
                 await changed.wait()
             changed.clear()
         except TimeoutError:
-            node.load = await sensors.read()
+            node.advertiser.set_load(await sensors.read())

@@ -26,14 +26,14 @@ async def depart(node: Node) -> None:
     notify(
         "STOPPING=1", "STATUS=Handing work over", f"EXTEND_TIMEOUT_USEC={(limit_s + _CLOSING_S) * 1e6:.0f}"
     )
-    node.leave()
+    node.advertiser.leave()
     try:
         async with asyncio.timeout(limit_s):
             if node.joined.is_set():
                 async with asyncio.timeout(_COORDINATOR_WAIT_S):
                     await node.announced()  # so whatever it was assigned has arrived
             holdings = node.store.cache.inventory(time.monotonic()).holdings
-            if _has_tasks(node) or node.hosts_replicas or holdings:
+            if _has_tasks(node) or node.serving.hosts_replicas or holdings:
                 await _until_drained(node, limit_s)
     except TimeoutError:
         log.warning("stopping, although not all was handed over in time")

@@ -1,0 +1,48 @@
+"""Makes this node's advert: its profile, load and health, as the coordinator is told them."""
+
+from collections.abc import Callable
+
+from edgesched._protocol.advert import LEAVING, Advert, DeviceState, Load
+from edgesched._protocol.wire import Changed, Message
+from edgesched_agent.node.local import LocalNode
+from edgesched_agent.node.warnings import Warnings
+
+
+class Advertiser:
+    def __init__(
+        self,
+        node: LocalNode,
+        warnings: Warnings,
+        device_states: Callable[[], dict[str, DeviceState]],
+        send: Callable[[Message], None],
+    ) -> None:
+        self._node = node
+        self._warnings = warnings
+        self._device_states = device_states
+        self._send = send
+        self._load = Load()
+        self._faults: tuple[str, ...] = ()
+        self._is_leaving = False
+        self._sequence = 0
+
+    def advert(self) -> Advert:
+        self._sequence += 1
+        warnings, faults = self._warnings.shown(), self._faults + (LEAVING,) * self._is_leaving
+        return Advert(self._node.profile, self._load, self._sequence, warnings, self._device_states(), faults)
+
+    def send_now(self) -> None:
+        """For a change that should not wait for the next periodic advert."""
+        self._send(Changed(self.advert()))
+
+    def set_load(self, load: Load) -> None:
+        self._load = load
+
+    def set_faults(self, faults: tuple[str, ...]) -> None:
+        if faults != self._faults:
+            self._faults = faults
+            self.send_now()
+
+    def leave(self) -> None:
+        """Has the coordinator drain this node, for the rest of this agent's life."""
+        self._is_leaving = True
+        self.send_now()
