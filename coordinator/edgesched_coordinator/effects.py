@@ -12,6 +12,12 @@ class Send(Struct, frozen=True):
     message: Message
 
 
+class Broadcast(Struct, frozen=True):
+    """Send this to every member and every client."""
+
+    message: Message
+
+
 class Announce(Struct, frozen=True):
     """A service may now be told this: that its task is accepted, has ended, or is rejected after all."""
 
@@ -25,4 +31,4 @@ class Publish(Struct, frozen=True):
     value: Value
 
 
-Effect = Send | Announce | Publish
+Effect = Send | Broadcast | Announce | Publish

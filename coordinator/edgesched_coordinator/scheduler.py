@@ -14,6 +14,7 @@ from edgesched._protocol.kernels import Kernel
 from edgesched._protocol.records import Drain, Holders, Learned, Rules, Service
 from edgesched._protocol.wire import (
     Committed,
+    Hosting,
     Join,
     Measure,
     Message,
@@ -29,6 +30,7 @@ from edgesched._spec.task import Task, program_key
 from edgesched._text import quoted, size_text, suggestion
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.costs.persistence import CostRecords
+from edgesched_coordinator.deployments.controller import Deployments
 from edgesched_coordinator.effects import Effect, Publish, Send
 from edgesched_coordinator.fairshare.priorities import Priorities
 from edgesched_coordinator.ledger.recovery import Recovery
@@ -86,6 +88,7 @@ class Scheduler:
         self._cost_records = CostRecords(self.cluster.costs)
         for learned in registry.values(Learned):
             self._cost_records.read(learned)
+        self.deployments = Deployments(self.cluster, emit, first_number, now)
         self.table = Table()
         self.replication: Replication
         if etcd_copies:
@@ -186,10 +189,12 @@ class Scheduler:
     # Nodes
 
     def node_joined(self, join: Join, running: Sequence[Running], now: float) -> None:
+        self.deployments.is_stale = True
         self.replication.joined(join.advert.profile.name)
         self._when_open(lambda later: self._members.join(join, running, now, later), now)
 
     def node_left(self, name: str, now: float) -> None:
+        self.deployments.is_stale = True
         # Its leaving may complete a write, which must not then send an attempt that was meant for it.
         self._do_or_defer(lambda now: self._members.leave(name, now), now)
         self.replication.left(name)
@@ -208,6 +213,7 @@ class Scheduler:
 
     def recorded(self, value: Kernel | Model | Learned | Rules | Drain, now: float) -> None:
         """The records now say this."""
+        self.deployments.is_stale |= isinstance(value, Model | Drain)
         if isinstance(value, Kernel):
             self.cluster.kernels[value.name] = value
             self._when_open(lambda now: self._life.reconsider("opencl", value.name), now)
@@ -238,6 +244,8 @@ class Scheduler:
             for row in message.rows:
                 self.book.merge(row, now)
         else:
+            if isinstance(message, Hosting):
+                self.deployments.count_traffic(message, now)
             self._when_open(lambda now: self._members.hear(name, message, now), now)
 
     # Time
@@ -250,6 +258,7 @@ class Scheduler:
     def tick(self, now: float) -> None:
         """Upkeep, a few times a second."""
         self.table.expire(now)
+        self.deployments.is_stale |= bool(self.deployments.planner.groups)
         self._priorities.now = now
         for sheet in self.book.due(self.sharing.policy.window_s, now):
             self.replication.spread((SHEETS, sheet))
@@ -296,6 +305,8 @@ class Scheduler:
             self._recovery.restore(now, patient=self.expects_rows(now))
             for event in deferred:
                 event(now)
+        if self.deployments.is_stale:
+            self.deployments.plan(now)
         self._life.advance(now)
         return self._write(now)
 

@@ -16,5 +16,4 @@ async def set_drain(leader: Leader, service: Service, request: SetDrain) -> str:
         raise TaskError("not_found", f"there is no node {quoted(name)}{suggestion(name, cluster.nodes)}")
     # Written even if nothing changes here: a node that is away may have a record that says otherwise.
     await leader.publish(Drain(name, request.draining))
-    leader.models.plan()
     return name

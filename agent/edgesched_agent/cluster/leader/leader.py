@@ -16,7 +16,6 @@ from edgesched._protocol.records import Holders, Member, Record, Service, Value
 from edgesched._protocol.wire import (
     Addresses,
     Changed,
-    Hosting,
     Join,
     Message,
     Moved,
@@ -37,7 +36,7 @@ from edgesched_agent.mqtt.gateway.gateway import Gateway
 from edgesched_agent.mqtt.gateway.own_gateway import OwnGateway
 from edgesched_agent.mqtt.gateway.site_gateway import SiteGateway
 from edgesched_coordinator.cluster.registry import MANY_NODES
-from edgesched_coordinator.effects import Announce, Send
+from edgesched_coordinator.effects import Announce, Broadcast, Send
 from edgesched_coordinator.ledger.replication import ETCD
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S
 from edgesched_coordinator.scheduler import Scheduler
@@ -104,7 +103,6 @@ class Leader:
         async with asyncio.TaskGroup() as group:
             group.create_task(self.gateway.run())
             group.create_task(self.deployments.run())
-            group.create_task(self.models.run())
             group.create_task(self.budgets.run())
             if self._ledger:
                 group.create_task(self._ledger.run(partial(self._on_member_message, ETCD)))
@@ -180,6 +178,8 @@ class Leader:
         for effect in self.scheduler.take():
             if isinstance(effect, Send):
                 self.send(effect)
+            elif isinstance(effect, Broadcast):
+                self.tell_all(effect.message)
             elif isinstance(effect, Announce):
                 key, report = (effect.service, effect.report.id or ""), effect.report
                 for watcher in (
@@ -255,7 +255,7 @@ class Leader:
         self._members[name], self._profiles[name] = link, profile
         link.send(Welcome(self.node.profile.name, self.epoch))
         link.send(Records(self.node.records.registry.records_for(join.roll)))
-        link.send(self.models.routes)
+        link.send(self.scheduler.deployments.routes)
         self._ping(name, link)
         self.scheduler.node_joined(join, running, now)
         link.closed.add_done_callback(lambda _: self._on_left(name, link))
@@ -273,7 +273,6 @@ class Leader:
 
     def _group_changed(self, epoch: int) -> None:
         self.flush()
-        self.models.changed()
         self.gateway.health_changed()
         self._on_group(frozenset(profile.boot for profile in self._profiles.values()), epoch)
 
@@ -282,12 +281,10 @@ class Leader:
             self.node.records.merge(message.records)
             return
         if isinstance(message, Outcomes):
-            self.models.count(message)
+            self.scheduler.deployments.count_outcomes(message)
             return
         self.scheduler.heard(name, message, time.monotonic())
-        if isinstance(message, Hosting):
-            self.models.heard(message)
-        elif isinstance(message, Changed):
+        if isinstance(message, Changed):
             self._profiles[name] = message.advert.profile
             self._remember(message.advert.profile)
             self.gateway.health_changed()
@@ -323,7 +320,6 @@ class Leader:
                 self._remember(self._profiles[value.name])
             else:
                 self.scheduler.node_known(value.name, value.profile, time.monotonic())
-        self.models.changed()
         self.gateway.health_changed()
         self.flush()
 

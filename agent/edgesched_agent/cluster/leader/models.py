@@ -1,10 +1,8 @@
-"""Carries out the plan for replicas, tells everyone the routes, and answers requests about models."""
+"""Answers requests about models."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import secrets
 import time
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -16,24 +14,19 @@ from edgesched._protocol.records import Service
 from edgesched._protocol.views import ModelView
 from edgesched._protocol.wire import (
     DeployModel,
-    Hosting,
     ListModels,
-    Outcomes,
     RemoveModel,
     RollBackModel,
-    Routes,
 )
 from edgesched._spec.models import Model, Signature
 from edgesched_coordinator.data.replication import version_files
 from edgesched_coordinator.deployments import versions as history
-from edgesched_coordinator.deployments.replica_planner import ReplicaPlanner
 from edgesched_coordinator.tasks.permissions import require_operator
 from edgesched_coordinator.views.models import model_view
 
 if TYPE_CHECKING:
     from edgesched_agent.cluster.leader.leader import Leader
 
-_PLAN_S = 0.25
 _LOAD_S = 1800.0  # agents give up on one replica sooner; this bounds the tries on several
 
 
@@ -41,44 +34,12 @@ class Models:
     def __init__(self, leader: Leader) -> None:
         self._leader = leader
         self._cluster = leader.scheduler.cluster
-        self._planner = ReplicaPlanner(self._cluster, lambda: secrets.token_hex(8), time.monotonic())
-        self._planner.plan(time.monotonic())  # with no member yet, this only lists the models
-        self.routes = Routes(self._planner.routes())
-        self._changed = asyncio.Event()
+        self._planner = leader.scheduler.deployments.planner
         self._changing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def run(self) -> None:
-        await self._leader.opened.wait()
-        while True:
-            self._changed.clear()
-            self.plan()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PLAN_S if self._planner.groups else None):
-                    await self._changed.wait()
-
-    def changed(self) -> None:
-        self._changed.set()
-
-    def heard(self, hosting: Hosting) -> None:
-        replicas = {replica.id: replica for replica in hosting.replicas}
-        reports = [(replicas[one.replica], one) for one in hosting.traffic if one.replica in replicas]
-        self._planner.count(reports, time.monotonic())
-        if not reports:  # otherwise it is the report of each second, and the next plan is soon enough
-            self.changed()
-
-    def count(self, outcomes: Outcomes) -> None:
-        if (model := self._cluster.models.get(outcomes.model)) and model.versions:
-            counts = self._cluster.outcomes[outcomes.model]
-            counts.update(answered=outcomes.answered, missed=outcomes.missed, failed=outcomes.failed)
-
     def plan(self) -> None:
-        leader, before = self._leader, _ways(self.routes)
-        sends = self._planner.plan(time.monotonic())
-        self.routes = Routes(self._planner.routes())
-        if _ways(self.routes) != before:
-            leader.tell_all(self.routes)
-        for send in sends:
-            leader.send(send)
+        self._leader.scheduler.deployments.plan(time.monotonic())
+        self._leader.flush()
 
     def views(self) -> list[ModelView]:
         now = time.monotonic()
@@ -119,12 +80,11 @@ class Models:
                 await self._leader.publish(replace(model, versions=versions))
             finally:
                 del self._planner.candidates[model.name]
-                self.changed()
+                self.plan()
 
     async def _loaded(self, name: str, token: str) -> Signature:
         until = time.monotonic() + _LOAD_S
         self.plan()
-        self.changed()
         while not (group := self._planner.groups[name, token]).is_settled:
             if time.monotonic() > until:
                 raise TaskError("timeout", f"its replicas were not ready within {_LOAD_S:g} s")
@@ -133,11 +93,3 @@ class Models:
             assert group.problem is not None
             raise error_of(group.problem)
         return group.ready[0].replica.signature or Signature()
-
-
-def _ways(routes: Routes) -> list[object]:
-    """All but the run times, which change with every report and are only a newcomer's first guess."""
-    return [
-        (routing.model, routing.version, [(route.replica, route.addresses) for route in routing.routes])
-        for routing in routes.models
-    ]

@@ -42,7 +42,7 @@ async def serve_client(leader: Leader, link: Link, service: Service, attach: wir
     peers = leader.node.records.registry.profiles()
     peers.sort(key=lambda peer: not leader.scheduler.cluster.nodes[peer.name].up)
     link.send(wire.Attached(tuple(peer.addresses for peer in peers[:_PEERS_TOLD])))
-    link.send(leader.models.routes)
+    link.send(leader.scheduler.deployments.routes)
     leader.clients.add(link)
     try:
         async with asyncio.TaskGroup() as group:
@@ -85,7 +85,7 @@ class _Client:
         elif isinstance(message, wire.Call):
             self._later(self._reply(message))
         elif isinstance(message, wire.Outcomes):
-            self._leader.models.count(message)
+            self._scheduler.deployments.count_outcomes(message)
 
     def close(self) -> None:
         self._pending.cancel()
