@@ -7,7 +7,7 @@ from edgesched._protocol.usage import PolicyView
 from edgesched._protocol.wire import GetPolicy
 from edgesched._sdk.connection import Connection
 from edgesched._text import quoted, suggestion
-from edgesched_agent.cli import terminal
+from edgesched_agent.config.escaping import remark
 
 _PATIENCE_S = 2.0
 
@@ -17,7 +17,7 @@ async def warn_if_unlisted(connection: Connection, account: str) -> None:
     with contextlib.suppress(TaskError, Unreachable):
         listed = (await connection.call(GetPolicy(), PolicyView, _PATIENCE_S)).policy.accounts
         if listed and account.partition("/")[0] not in listed:
-            terminal.remark(
+            remark(
                 f"warning: the policy lacks the account {quoted(account)}, so it has only what the budgets "
                 f"leave{suggestion(account, listed)}"
             )

@@ -11,9 +11,9 @@ import click
 from edgesched._protocol.wire import Request
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.target import Target, find_target
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import json_option, state_dir_option
+from edgesched_agent.config.exits import BadInput
 
 _PATIENCE_S = 4.5  # longer than a failover
 T = TypeVar("T")

@@ -12,7 +12,7 @@ import threading
 from concurrent.futures import Future
 
 from edgesched._sdk.logs import Began, Delayed, Event, Missing, Preempted, Text, Waits
-from edgesched_agent.cli.escaping import printable
+from edgesched_agent.config.escaping import printable
 
 _LINE_BYTES = 1 << 16  # a gang's longer line is shown in parts
 _COLOUR = r"\x1b\[[0-9;:]{0,64}m"

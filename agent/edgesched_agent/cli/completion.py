@@ -14,7 +14,7 @@ from edgesched._protocol.views import StatusView, TaskView
 from edgesched._protocol.wire import GetStatus, ListTasks, Request
 from edgesched._text import is_name, is_task_id
 from edgesched_agent.cli.client import Client
-from edgesched_agent.cli.exits import Failed
+from edgesched_agent.config.exits import Failed
 
 _PATIENCE_S = 0.5
 _TASKS = 200

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from edgesched_agent.cli.exits import BadInput
+from edgesched_agent.config.exits import BadInput
 
 
 @contextlib.contextmanager

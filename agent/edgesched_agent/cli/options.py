@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from edgesched._text import quoted
-from edgesched_agent.cli.escaping import printable
+from edgesched_agent.config.escaping import printable
 
 
 def _or_the_roots(context: click.Context, _: click.Parameter, given: str | None) -> str | None:

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from edgesched._text import quoted
-from edgesched_agent.cli.exits import BadInput
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.quantities import parse_duration
 
 UNITS = ("hour", "day", "week", "month")

@@ -13,8 +13,8 @@ from edgesched import __version__
 from edgesched._errors import TaskError, Unreachable
 from edgesched._state_dir import StateError
 from edgesched._text import quoted, suggestion
-from edgesched_agent.cli import exits
-from edgesched_agent.cli.escaping import printable_lines, without_secrets
+from edgesched_agent.config import exits
+from edgesched_agent.config.escaping import printable_lines, without_secrets
 
 _COMMANDS = (
     "demo",

@@ -8,7 +8,7 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from edgesched_agent.cli.escaping import printable, printable_lines
+from edgesched_agent.config.escaping import printable, printable_lines
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 
@@ -55,14 +55,6 @@ def prose(text: Text) -> list[Text]:
 
 def show(lines: Iterable[Text]) -> None:
     stdout.print(Text("\n").join(lines), soft_wrap=True)
-
-
-def say(line: str) -> None:
-    print(printable(line), flush=True)
-
-
-def remark(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
 
 
 def show_json(value: object) -> None:

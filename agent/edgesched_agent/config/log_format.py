@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from edgesched_agent.cli.escaping import printable, printable_lines
+from edgesched_agent.config.escaping import printable, printable_lines
 
 _TASK_FIELDS = ("task", "service", "attempt")  # which a call gives as `extra`
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgesched._security.token import Token
+from edgesched_agent.config.exits import Failed
 
 DEFAULT_MESH = "default"
 
@@ -40,7 +41,7 @@ class Settings:
     health_check: str | None = None  # a shell command
     health_interval_s: float = 10.0
     log_format: str = "text"
-    tls_cert: Path | None = None  # for the MQTT door and HTTP
+    tls_cert: Path | None = None  # for the MQTT port and HTTP
     tls_key: Path | None = None
     broker: Server | None = None  # None: the coordinator runs one
     broker_ca: Path | None = None
@@ -52,9 +53,5 @@ class Settings:
     etcd_key: Path | None = None
 
 
-class AgentError(Exception):
-    """The agent cannot start or go on. The message says why and what to do."""
-
-    def __init__(self, message: str, exit_code: int = 1) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
+class AgentError(Failed):
+    """The agent cannot start or go on."""

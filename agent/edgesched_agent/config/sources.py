@@ -9,8 +9,8 @@ from edgesched._security.token import Token
 from edgesched._spec import limits
 from edgesched._state_dir import default_state_dir
 from edgesched._text import quoted, suggestion
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.config import values
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.settings import Settings
 
 # A setting that means nothing without another.

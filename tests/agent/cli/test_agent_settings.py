@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from edgesched._security.token import new_token
-from edgesched_agent.cli.exits import BadInput
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.config.sources import SETTINGS, resolve
 

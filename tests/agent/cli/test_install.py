@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from edgesched import _state_dir
 from edgesched._security.token import new_token
 from edgesched_agent.cli.commands import install, uninstall
-from edgesched_agent.cli.exits import Failed
 from edgesched_agent.cli.root import _edgesched
+from edgesched_agent.config.exits import Failed
 from edgesched_agent.config.sources import resolve
 from edgesched_agent.ops.install import access
 

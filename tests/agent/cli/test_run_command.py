@@ -12,7 +12,7 @@ from edgesched._spec.schema import parse_task
 from edgesched._spec.task import Needs
 from edgesched_agent.cli.command_task import command_body
 from edgesched_agent.cli.commands.run import command
-from edgesched_agent.cli.exits import Failed
+from edgesched_agent.config.exits import Failed
 from tests.support.harness import COMMAND, clean_environment, wait_for
 
 

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.simulation.inputs import read_jobs, read_nodes
+from edgesched_agent.config.exits import BadInput
 from edgesched_coordinator.fairshare.engine.replay import JobRow, NodeRow
 
 HEADER = "id,submit_s,account,devices,duration_s,min_runtime_s,priority\n"

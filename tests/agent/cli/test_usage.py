@@ -6,9 +6,9 @@ import pytest
 
 from edgesched._protocol.usage import MeteredUsage, PeriodUsage, UsageView
 from edgesched._spec.policy import DAY_S, Account, Forecast, Policy, Power
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.periods import edges, parse_time, time_text
 from edgesched_agent.cli.views.usage import usage_csv, usage_lines
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.policy.reader import checked_policy, read_policy
 from edgesched_agent.config.policy.writer import policy_toml
 

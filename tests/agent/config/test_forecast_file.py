@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 import pytest
 
 from edgesched._spec.policy import Forecast
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.simulation.warnings import forecast_doubts, policy_doubts
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.policy.reader import checked_policy, read_policy
 from edgesched_agent.config.policy.writer import policy_toml
 from edgesched_coordinator.state.tariffs import Tariffs

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from edgesched._spec.policy import Account, Forecast, Policy, Power
-from edgesched_agent.cli.exits import BadInput
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.policy.reader import read_policy
 from edgesched_coordinator.state.tariffs import Tariffs
 from tests.mesh.test_manual import blocks

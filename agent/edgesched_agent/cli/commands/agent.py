@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import click
 
-from edgesched_agent.cli.escaping import without_secrets
-from edgesched_agent.cli.exits import FAILED, Failed
+from edgesched_agent.config.escaping import without_secrets
+from edgesched_agent.config.exits import FAILED
 from edgesched_agent.config.log_format import name_node, start_logging
 from edgesched_agent.config.settings import AgentError
 from edgesched_agent.config.sources import SETTINGS, Setting, resolve
@@ -52,7 +52,7 @@ def command(context: click.Context, /, config: str | None, **flags: object) -> N
         run_agent(settings)
     except AgentError as error:
         if settings.log_format == "text":
-            raise Failed(str(error), error.exit_code) from None
+            raise
         log.error("%s", without_secrets(str(error)))
         context.exit(error.exit_code)
     except Exception:

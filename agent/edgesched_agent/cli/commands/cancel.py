@@ -7,8 +7,9 @@ from edgesched._spec.results import present
 from edgesched._spec.task import Report
 from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.exits import Failed
 from edgesched_agent.cli.options import word
+from edgesched_agent.config.escaping import say
+from edgesched_agent.config.exits import Failed
 
 
 @click.command("cancel")
@@ -25,4 +26,4 @@ def command(client: Client, task_id: str) -> None:
     if report.state != "cancelled":
         raise Failed(f"task {report.id} has already {report.state}")
     if not client.as_json:
-        terminal.say(f"Task {report.id} cancelled")
+        say(f"Task {report.id} cancelled")

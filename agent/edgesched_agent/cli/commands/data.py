@@ -20,10 +20,11 @@ from edgesched._text import duration_text, size_text
 from edgesched._transport.blob_fetch import fetch_whole
 from edgesched_agent.cli import completion, files, terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import word
 from edgesched_agent.cli.table import Cell, Column, table
+from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.quantities import parse_duration
 
 _COLUMNS = (
@@ -70,7 +71,7 @@ def put(client: Client, file: str, node: str | None, copies: int, ttl_s: float |
     if client.as_json:
         terminal.show_json(_facts(holding) | {"nodes": nodes, "ttl_s": ttl_s})
     else:
-        terminal.say(holding.ref)
+        say(holding.ref)
 
 
 def _content(name: str, file: BinaryIO, ttl_s: float | None) -> tuple[transfers.Readable, Upload]:
@@ -162,7 +163,7 @@ def list_data(client: Client) -> None:
     if client.as_json:
         terminal.show_json(stored)
     elif not stored:
-        terminal.remark("No data is stored.")
+        remark("No data is stored.")
     else:
         accounts = any(data.account != DEFAULT_ACCOUNT for data in stored)
         terminal.show(table(_COLUMNS, [_row(data, accounts) for data in stored]))
@@ -189,4 +190,4 @@ def delete(client: Client, ref: str) -> None:
     if client.as_json:
         terminal.show_json({"ref": ref, "deleted": True})
     else:
-        terminal.say(f"Deleted {ref}")
+        say(f"Deleted {ref}")

@@ -9,11 +9,12 @@ from contextlib import ExitStack, suppress
 import click
 from rich.text import Text
 
-from edgesched_agent.cli import exits, terminal
+from edgesched_agent.cli import terminal
 from edgesched_agent.cli.commands.agent import given_flags, setting_options
-from edgesched_agent.cli.escaping import without_secrets
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import json_option
+from edgesched_agent.config import exits
+from edgesched_agent.config.escaping import without_secrets
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.config.sources import resolve
 from edgesched_agent.ops.doctor.finding import Finding

@@ -11,10 +11,11 @@ from edgesched._protocol.wire import GetStatus, ListData, SetDrain
 from edgesched._sdk.connection import Connection
 from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.exits import Failed
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import word
 from edgesched_agent.cli.views.drains import drain_lines, drain_report, waiting_text
+from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.exits import Failed
 
 _POLL_S = 0.5
 _REMIND_S = 60.0
@@ -38,9 +39,9 @@ def command(client: Client, node: str, wait: bool) -> None:
         terminal.show_json(drain_report(node, view) | {"only_copies": refs})
         return
     for line in (*drain_lines(view), *(f"    {ref}" for ref in refs[:_REFS_SHOWN])):
-        terminal.say(line)
+        say(line)
     if len(refs) > _REFS_SHOWN:
-        terminal.say(f"    and {len(refs) - _REFS_SHOWN:,} more, which --json lists")
+        say(f"    and {len(refs) - _REFS_SHOWN:,} more, which --json lists")
 
 
 async def _drain(client: Client, name: str, wait: bool) -> tuple[NodeView, list[str]]:
@@ -69,7 +70,7 @@ async def _drained(connection: Connection, name: str) -> StatusView:
             raise Failed(f"{name} is down, so what it holds cannot move; it will drain when it returns")
         if node.state == "draining" and (node.drain.waiting_for != told or now - told_at >= _REMIND_S):
             told, told_at = node.drain.waiting_for, now
-            terminal.remark(waiting_text(node.drain))
+            remark(waiting_text(node.drain))
         await asyncio.sleep(_POLL_S)
 
 

@@ -6,6 +6,7 @@ from edgesched._protocol.wire import ForgetNode
 from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.options import word
+from edgesched_agent.config.escaping import say
 
 
 @click.command("forget")
@@ -17,4 +18,4 @@ def command(client: Client, node: str) -> None:
     if client.as_json:
         terminal.show_json({"node": node, "forgotten": True})
     else:
-        terminal.say(f"Forgot {node}")
+        say(f"Forgot {node}")

@@ -12,7 +12,7 @@ from edgesched._protocol.views import StatusView
 from edgesched._protocol.wire import GetStatus
 from edgesched_agent.cli.client import Client
 from edgesched_agent.cli.commands.agent import command as agent
-from edgesched_agent.cli.terminal import remark, say
+from edgesched_agent.config.escaping import remark, say
 from edgesched_agent.ops.install import steps
 from edgesched_agent.ops.install.config import Configured, configure
 from edgesched_agent.ops.install.system import System

@@ -11,10 +11,11 @@ from edgesched._sdk.staging import staged
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.commands import kernel_check
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import json_option, word
 from edgesched_agent.cli.views.kernels import added_lines, binary_lines, library_lines
+from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.exits import BadInput
 from edgesched_bitstreams import library
 from edgesched_bitstreams.binaries import inspect_file
 from edgesched_bitstreams.folder import read_folder
@@ -53,7 +54,7 @@ def add(client: Client, directory: Path) -> None:
     else:
         terminal.show(added_lines(kernel))
     if not kernel.devices:
-        terminal.remark("warning: no device that is up can run it; `status --json` gives each FPGA's board")
+        remark("warning: no device that is up can run it; `status --json` gives each FPGA's board")
 
 
 @command.command("list")
@@ -76,7 +77,7 @@ def remove(client: Client, name: str) -> None:
     if client.as_json:
         terminal.show_json({"name": name, "removed": True})
     else:
-        terminal.say(f"Removed {name}")
+        say(f"Removed {name}")
 
 
 @command.command("inspect")
@@ -103,4 +104,4 @@ def export(name: str, directory: Path) -> None:
     for path in shipped.iterdir():
         if path.is_file():
             shutil.copyfile(path, directory / path.name)
-    terminal.say(f"Copied {name} to {directory}")
+    say(f"Copied {name} to {directory}")

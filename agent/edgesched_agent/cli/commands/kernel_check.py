@@ -13,11 +13,12 @@ from edgesched._text import quoted, suggestion
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.cli import terminal
-from edgesched_agent.cli.exits import BadInput, Failed
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.kernel_selftest import Trial
 from edgesched_agent.cli.options import json_option
 from edgesched_agent.cli.table import Column, table
+from edgesched_agent.config.escaping import remark
+from edgesched_agent.config.exits import BadInput, Failed
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched_bitstreams import library
 from edgesched_bitstreams.binaries import check_variant
@@ -70,7 +71,7 @@ def command(kernel: str, binary: str | None, raw: bool, device: str | None, as_j
         raise BadInput("--raw describes the file of --binary")
     shipped = kernel in library.kernel_names() or ("/" not in kernel and not Path(kernel).exists())
     if shipped and Path(kernel).is_dir():
-        terminal.remark(f"Checking the shipped {kernel}. For the folder here, say ./{kernel}")
+        remark(f"Checking the shipped {kernel}. For the folder here, say ./{kernel}")
     path = library.folder_of(kernel) if shipped else Path(kernel)
     folder = _with_binary(path, Path(binary), raw) if binary else read_folder(path)
     sample_call(path)  # a faulty reference.py is reported before any board is reprogrammed
@@ -101,7 +102,7 @@ def _with_binary(path: Path, binary: Path, raw: bool) -> Folder:
 async def _try_all(path: Path, folder: Folder, only: str | None) -> list[_Finding]:
     found, warnings = await probe_devices(_NODE, [])
     for warning in warnings:
-        terminal.remark(warning)
+        remark(warning)
     devices = {_short_id(local.device.id): local for local in found if local.opencl}
     if only is not None:
         if (wanted := _short_id(only).lower()) not in devices:

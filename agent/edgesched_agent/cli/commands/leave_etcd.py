@@ -5,8 +5,7 @@ import os
 
 import click
 
-from edgesched_agent.cli.exits import BadInput, Failed
-from edgesched_agent.config.settings import AgentError
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.sources import SETTINGS, resolve
 
 _OPTIONS = [
@@ -37,11 +36,8 @@ def command(context: click.Context, /, config: str | None, abandon: bool, **flag
         raise BadInput(f"there is no state folder {folder}; name the agent's with --state-dir")
     if folder.stat().st_uid != os.geteuid():
         raise BadInput(f"run this as the user who owns {folder}, or the agent could not read what it writes")
-    try:
-        with claim_folder(folder):
-            tasks = asyncio.run(leave_etcd(settings, abandon=abandon))
-    except AgentError as error:
-        raise Failed(str(error), error.exit_code) from None
+    with claim_folder(folder):
+        tasks = asyncio.run(leave_etcd(settings, abandon=abandon))
     moved = (
         "The tasks in etcd are given up" if abandon else f"Moved {tasks:,} task{'s' * (tasks != 1)} from etcd"
     )

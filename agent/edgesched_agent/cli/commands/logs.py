@@ -6,9 +6,9 @@ from edgesched._sdk.logs import LogReader
 from edgesched_agent.cli import completion
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.command_output import CommandOutput
-from edgesched_agent.cli.exits import Failed
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import word
+from edgesched_agent.config.exits import Failed
 
 
 @click.command("logs")

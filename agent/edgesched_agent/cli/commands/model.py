@@ -12,10 +12,11 @@ from edgesched._spec.schema import new_id
 from edgesched._text import NAME_RULE, is_name
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import checked, word
 from edgesched_agent.cli.views.models import deployed_lines, list_lines
+from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.values import parse_labels
 
 
@@ -84,7 +85,7 @@ def list_models(client: Client) -> None:
     if client.as_json:
         terminal.show_json(models)
     elif not models:
-        terminal.remark("No models. `edgesched model deploy NAME FILE` deploys one.")
+        remark("No models. `edgesched model deploy NAME FILE` deploys one.")
     else:
         terminal.show(list_lines(models))
 
@@ -106,7 +107,7 @@ def remove(client: Client, name: str) -> None:
     if client.as_json:
         terminal.show_json({"name": name, "removed": True})
     else:
-        terminal.say(f"Removed {name}")
+        say(f"Removed {name}")
 
 
 def _show(client: Client, model: ModelView) -> None:
@@ -115,8 +116,6 @@ def _show(client: Client, model: ModelView) -> None:
     else:
         terminal.show(deployed_lines(model))
     if model.problem:
-        terminal.remark(
-            f"warning: it has {len(model.replicas)} of {model.replicas_wanted} replicas: {model.problem}"
-        )
+        remark(f"warning: it has {len(model.replicas)} of {model.replicas_wanted} replicas: {model.problem}")
     for warning in model.warnings:
-        terminal.remark(f"warning: {warning}")
+        remark(f"warning: {warning}")

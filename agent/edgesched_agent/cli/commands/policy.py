@@ -9,6 +9,7 @@ from edgesched._protocol.wire import ApplyPolicy, GetPolicy
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.simulation.warnings import forecast_doubts, policy_doubts
+from edgesched_agent.config.escaping import remark, say
 from edgesched_agent.config.policy.reader import read_policy
 from edgesched_agent.config.policy.writer import policy_document, policy_toml
 
@@ -30,12 +31,12 @@ def apply(client: Client, file: str) -> None:
         *policy_doubts(view.policy, view.nodes, view.devices),
         *forecast_doubts(view.policy, now_s, now_s),
     ):
-        terminal.remark(f"warning: {doubt}")
+        remark(f"warning: {doubt}")
     if client.as_json:
         _show_json(view)
     else:
         accounts, devices = _count(len(view.budgets), "account"), _count(view.devices, "accelerator")
-        terminal.say(f"Applied the policy, for {accounts} and {devices}")
+        say(f"Applied the policy, for {accounts} and {devices}")
 
 
 @command.command("show")

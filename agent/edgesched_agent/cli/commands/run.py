@@ -17,7 +17,7 @@ from edgesched._sdk.logs import LogReader
 from edgesched._spec.results import present
 from edgesched._spec.schema import new_id, parse_task, readable_id
 from edgesched._spec.task import REPEATED, Report, Task
-from edgesched_agent.cli import exits, terminal
+from edgesched_agent.cli import terminal
 from edgesched_agent.cli.account_warning import warn_if_unlisted
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.command_output import CommandOutput
@@ -25,6 +25,8 @@ from edgesched_agent.cli.command_task import command_body, command_options, give
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.task_file import read_task
 from edgesched_agent.cli.views.report import report_lines
+from edgesched_agent.config import exits
+from edgesched_agent.config.escaping import remark, say
 from edgesched_agent.config.quantities import parse_duration
 
 _ASK_EVERY_S = 1.0
@@ -106,7 +108,7 @@ def command(
         if "error" in shown and not report.error:
             raise exits.Failed(shown["error"]["message"])
     elif detach and not report.error:
-        terminal.say(str(report.id))
+        say(str(report.id))
     elif report.state != "rejected" and not streamed:
         terminal.show(report_lines(report))
     if report.error:
@@ -156,7 +158,7 @@ async def _run(client: Client, task: Task, body: bytes, wait_s: float | None, st
 
 
 def _say_repeated(task_id: str) -> None:
-    terminal.remark(f"Task {task_id}: {REPEATED}")
+    remark(f"Task {task_id}: {REPEATED}")
 
 
 async def _stream(
@@ -201,7 +203,7 @@ async def _wait(connection: Connection, task_id: str, answer: _Answer, timeout_s
                 return report
             news = f"Task {task_id} waits: {report.reason}" if report.reason else told
         if news != told:
-            terminal.remark(told := news)
+            remark(told := news)
 
 
 def _ended(answer: _Answer) -> Report:
@@ -215,9 +217,9 @@ async def _cancel(connection: Connection, task_id: str) -> None:
     try:
         report = await connection.call(Cancel(task_id), Report, timeout_s=2)
     except (TaskError, Unreachable) as error:
-        terminal.remark(f"Task {task_id} may still run: {error}")
+        remark(f"Task {task_id} may still run: {error}")
     else:
-        terminal.remark(f"Task {task_id} {report.state}")
+        remark(f"Task {task_id} {report.state}")
 
 
 async def _with_large_outputs(connection: Connection, report: Report) -> Report:

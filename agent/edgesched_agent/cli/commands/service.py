@@ -16,12 +16,13 @@ from edgesched._transport.addresses import is_loopback, split_address
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.account_warning import warn_if_unlisted
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.exits import BadInput
-from edgesched_agent.cli.identity import read_token
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import checked, word
 from edgesched_agent.cli.table import Cell, Column, table
+from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.settings import Server
+from edgesched_agent.config.stored_token import read_token
 from edgesched_agent.config.values import as_broker
 from edgesched_agent.mqtt.broker.rules import emqx_acl, mosquitto_acl
 
@@ -140,7 +141,7 @@ def list_services(client: Client) -> None:
     if client.as_json:
         terminal.show_json(services)
     elif not services:
-        terminal.remark("No services. `edgesched service add NAME` adds one.")
+        remark("No services. `edgesched service add NAME` adds one.")
     else:
         terminal.show(table(_COLUMNS, [_row(service) for service in services]))
 
@@ -165,9 +166,9 @@ def revoke(client: Client, name: str) -> None:
     if client.as_json:
         terminal.show_json(service)
     else:
-        terminal.say(f"Revoked {service.name}")
+        say(f"Revoked {service.name}")
     if broker := _site_broker(status):
-        terminal.remark(
+        remark(
             f"The mesh no longer reads its topics. Remove its user from the broker at {broker} too: until "
             "then it can stay connected there, and its password would work for a new service of that name."
         )
@@ -212,10 +213,10 @@ def acl(client: Client, form: str, users: tuple[str, ...], mesh: str | None) -> 
             users = (broker.user,)
     if not users:
         users = (_USUAL_USER,)
-        terminal.remark(f"These rules are for agents that log in as {_USUAL_USER}; --user names another.")
+        remark(f"These rules are for agents that log in as {_USUAL_USER}; --user names another.")
     rules = _ACL_FORMATS[form](mesh, users)
     if client.as_json:
         terminal.show_json({"format": form, "mesh": mesh, "users": users, "acl": rules})
     else:
         for line in rules.splitlines():
-            terminal.say(line)
+            say(line)

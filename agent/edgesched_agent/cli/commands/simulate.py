@@ -13,8 +13,6 @@ import click
 
 from edgesched._spec.policy import Policy
 from edgesched_agent.cli import files, terminal
-from edgesched_agent.cli.escaping import printable
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.options import json_option
 from edgesched_agent.cli.simulation.figures import figures_of, timeline_of
 from edgesched_agent.cli.simulation.inputs import Warn, read_jobs, read_nodes
@@ -25,6 +23,8 @@ from edgesched_agent.cli.simulation.warnings import doubts, forecast_doubts
 from edgesched_agent.cli.views.comparison import comparison_lines
 from edgesched_agent.cli.views.simulation import summary_lines
 from edgesched_agent.config.csv_files import some
+from edgesched_agent.config.escaping import printable, remark
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.policy.forecast_times import UNIX_TIME_S
 from edgesched_agent.config.policy.reader import PolicyFile, read_policy
 from edgesched_agent.config.quantities import parse_duration
@@ -66,7 +66,7 @@ def command(
 
     def warn(warning: str) -> None:
         warnings.append(warning)
-        terminal.remark(f"warning: {warning}")
+        remark(f"warning: {warning}")
 
     outputs = [runs, report, "-" if as_json else None]
     _refuse_clashes([jobs, nodes, *policies], outputs)

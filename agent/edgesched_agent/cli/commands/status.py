@@ -16,6 +16,7 @@ from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.views.status import status_lines
+from edgesched_agent.config.escaping import remark, say
 
 _REFRESH_S = 1.0
 
@@ -56,11 +57,11 @@ async def _append(client: Client) -> None:
     async with contextlib.aclosing(_refreshes(client)) as refreshes:
         async for status in refreshes:
             if isinstance(status, Unreachable):
-                terminal.remark(f"{status}; still trying")
+                remark(f"{status}; still trying")
             else:
                 _print(client, status)
                 if not client.as_json:
-                    terminal.say("")
+                    say("")
 
 
 async def _redraw(client: Client) -> None:

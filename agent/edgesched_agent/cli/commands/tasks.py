@@ -9,6 +9,7 @@ from edgesched._text import duration_text
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.table import Cell, Column, table
+from edgesched_agent.config.escaping import remark
 from edgesched_agent.config.quantities import ms_text
 
 _DEVICES_SHOWN = 16
@@ -35,12 +36,12 @@ def command(client: Client, limit: int, live: bool) -> None:
     if client.as_json:
         terminal.show_json(tasks)
     elif not tasks:
-        terminal.remark("No task waits or runs." if live else "No tasks.")
+        remark("No task waits or runs." if live else "No tasks.")
     else:
         services = any(task.service != OPERATOR for task in tasks)
         terminal.show(table(_COLUMNS, [_row(task, services) for task in tasks]))
         if len(tasks) == limit:
-            terminal.remark(f"These are the newest {limit:,}; --limit shows more.")
+            remark(f"These are the newest {limit:,}; --limit shows more.")
 
 
 def _devices(task: TaskView) -> str:

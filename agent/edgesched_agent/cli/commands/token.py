@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from edgesched._state_dir import local_state_dir
-from edgesched_agent.cli.identity import read_token
 from edgesched_agent.cli.options import json_option, state_dir_option
+from edgesched_agent.config.stored_token import read_token
 
 
 @click.command("token")

@@ -8,6 +8,7 @@ from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.options import word
 from edgesched_agent.cli.views.drains import drain_report
+from edgesched_agent.config.escaping import say
 
 
 @click.command("undrain")
@@ -20,10 +21,8 @@ def command(client: Client, node: str) -> None:
     if client.as_json:
         terminal.show_json(drain_report(node, view))
     elif view is None or view.state == "down":
-        terminal.say(f"{node} will take work when it returns")
+        say(f"{node} will take work when it returns")
     elif view.drain and view.drain.faults:
-        terminal.say(
-            f"{node} will take work once it passes its health checks: {'; '.join(view.drain.faults)}"
-        )
+        say(f"{node} will take work once it passes its health checks: {'; '.join(view.drain.faults)}")
     else:
-        terminal.say(f"{node} takes work again")
+        say(f"{node} takes work again")

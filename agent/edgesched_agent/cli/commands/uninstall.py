@@ -2,7 +2,7 @@
 
 import click
 
-from edgesched_agent.cli.terminal import say
+from edgesched_agent.config.escaping import say
 from edgesched_agent.ops.install import layout, steps
 from edgesched_agent.ops.install.system import System
 

@@ -9,11 +9,12 @@ from edgesched._protocol.wire import GetPolicy, GetUsage
 from edgesched._text import NAME_RULE, is_account
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import checked
 from edgesched_agent.cli.periods import UNITS, edges, parse_time
 from edgesched_agent.cli.views.usage import usage_csv, usage_lines
+from edgesched_agent.config.escaping import remark
+from edgesched_agent.config.exits import BadInput
 
 
 def _time(text: str) -> float:
@@ -62,4 +63,4 @@ def command(
     elif any(period.accounts for period in view.periods):
         terminal.show(usage_lines(view))
     else:
-        terminal.remark(f"Nothing was used in that time{f' by the account {account}' if account else ''}.")
+        remark(f"Nothing was used in that time{f' by the account {account}' if account else ''}.")

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from edgesched._security.token import new_token
-from edgesched_agent.cli.exits import Failed
+from edgesched_agent.config.exits import Failed
 from edgesched_agent.process import children
 
 _PR_SET_CHILD_SUBREAPER = 36

@@ -13,9 +13,9 @@ from edgesched._text import size_text
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.demo import picture
 from edgesched_agent.cli.demo.agents import Agents, running_agents
-from edgesched_agent.cli.exits import Failed
 from edgesched_agent.cli.views.explanation import explanation_lines
 from edgesched_agent.cli.views.status import status_lines
+from edgesched_agent.config.exits import Failed
 from edgesched_agent.config.quantities import ms_text
 
 _NAMES = ("alpha", "bravo", "charlie")

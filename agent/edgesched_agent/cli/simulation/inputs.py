@@ -9,8 +9,8 @@ from difflib import get_close_matches
 from edgesched._protocol.records import DEFAULT_ACCOUNT
 from edgesched._spec.limits import MIB
 from edgesched._text import quoted
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.config.csv_files import Row, Sheet, some
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.quantities import SIZE_UNITS, TIME_UNITS, parse_duration, parse_size
 from edgesched_coordinator.fairshare.engine.replay import JobRow, NodeRow
 

@@ -4,7 +4,7 @@ import html
 import math
 from collections.abc import Mapping, Sequence
 
-from edgesched_agent.cli.escaping import printable
+from edgesched_agent.config.escaping import printable
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8064a2", "#8c8c8c")
 STYLE = """text { font-size: 13px; fill: currentColor } svg { display: block; width: 100% }

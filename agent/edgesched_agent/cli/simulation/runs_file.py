@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Mapping
 
-from edgesched_agent.cli.escaping import printable
+from edgesched_agent.config.escaping import printable
 from edgesched_coordinator.fairshare.engine.replay import Stretch
 
 _FORMULA = re.compile(r"[=+@-](?![0-9]+\Z)")

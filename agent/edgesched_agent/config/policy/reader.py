@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from edgesched._spec.limits import MIB
 from edgesched._spec.policy import DAY_S, HOUR_S, Account, Forecast, Policy, Power
 from edgesched._text import NAME_RULE, duration_text, is_account, quoted, suggestion
-from edgesched_agent.cli.exits import BadInput
 from edgesched_agent.config.documents import parse_toml, read_text, with_plain_keys
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.policy.forecast_file import MOST_VALUE, ForecastFile, least_value, read_forecast
 from edgesched_agent.config.policy.forecast_times import Reading, zone_of
 from edgesched_agent.config.policy.writer import policy_document

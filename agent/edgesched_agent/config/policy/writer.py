@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from edgesched._spec.policy import DAY_S, HOUR_S, Account, Forecast, Policy, Power
-from edgesched_agent.cli.escaping import printable
+from edgesched_agent.config.escaping import printable
 
 _Table = dict[str, Any]
 

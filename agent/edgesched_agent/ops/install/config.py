@@ -6,18 +6,17 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from getpass import getpass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import click
-
 from edgesched._security.token import Token, new_token
 from edgesched._state_dir import IDENTITY_FILE
-from edgesched_agent.cli.exits import BadInput
-from edgesched_agent.cli.identity import read_token
 from edgesched_agent.config import values
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.settings import DEFAULT_MESH, Settings
 from edgesched_agent.config.sources import SETTINGS, read_config, resolve
+from edgesched_agent.config.stored_token import read_token
 from edgesched_agent.ops.install import layout
 from edgesched_agent.ops.install.system import System
 from edgesched_agent.storage.identity import is_committed
@@ -54,7 +53,7 @@ def configure(
         given.pop("token", None)
         table.pop("token", None)
         if sys.stdin.isatty():
-            given["token"] = click.prompt("Join token", hide_input=True, err=True)
+            given["token"] = getpass("Join token: ")
     table |= given
     if table.get("token_file", str(layout.TOKEN)) == str(layout.TOKEN):
         table["token_file"] = str(box.path(layout.TOKEN)) if box.path(layout.TOKEN).exists() else None

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from edgesched._text import quoted
-from edgesched_agent.cli.exits import BadInput, Failed
-from edgesched_agent.cli.terminal import remark
+from edgesched_agent.config.escaping import remark
+from edgesched_agent.config.exits import BadInput, Failed
 from edgesched_agent.config.sources import read_config
 from edgesched_agent.ops.install import access, layout, unit
 from edgesched_agent.ops.install.config import Configured, installed_state_dir

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgesched._state_dir import sync_path
-from edgesched_agent.cli.exits import Failed
-from edgesched_agent.cli.terminal import say
+from edgesched_agent.config.escaping import say
+from edgesched_agent.config.exits import Failed
 from edgesched_agent.ops.install import layout
 from edgesched_agent.process.children import inherited_environment
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edgesched import __version__
-from edgesched_agent.cli.exits import BadInput
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.ops.install import layout
 
