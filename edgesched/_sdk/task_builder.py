@@ -11,6 +11,7 @@ from edgesched._sdk.values import Content, Ref, dtype_name, is_plain, plain, to_
 from edgesched._spec import limits
 from edgesched._spec.arrays import to_tensor
 from edgesched._spec.dtypes import ITEM_BYTES, can_be_read_as, describe
+from edgesched._spec.kinds import KINDS
 from edgesched._spec.model_inputs import input_place
 from edgesched._spec.schema import new_id
 from edgesched._spec.tensors import DTYPES
@@ -18,6 +19,7 @@ from edgesched._text import quoted, size_text, suggestion
 
 _encode = msgspec.msgpack.Encoder(enc_hook=plain).encode
 _ARRAY = np.ndarray | np.generic
+_TAKE_VALUES = [traits.program_field for traits in KINDS.values() if traits.arguments == "values"]
 
 
 class TaskBuilder:
@@ -38,7 +40,7 @@ class TaskBuilder:
         self.keeps = False  # any output
         self.body = b""
         self.error: TaskError | None = None  # reported by the handle, as the mesh's own refusals are
-        self._is_call = task.get("function") is not None
+        self._takes_values = any(task.get(field) is not None for field in _TAKE_VALUES)
         self._inline_bytes = 0
         try:
             if isinstance(args := task.get("args"), list | tuple):
@@ -102,7 +104,7 @@ class TaskBuilder:
                 arg["shape"] = (*np.atleast_1d(shape).tolist(), *element.shape)
         if dtype == "json" and "data" in arg and not isinstance(data, bytes):
             self._place(arg, to_content(plain(data) if _is_numbers(data) else data, where))
-        elif self._is_call and dtype is None and "data" in arg and not isinstance(data, _ARRAY):
+        elif self._takes_values and dtype is None and "data" in arg and not isinstance(data, _ARRAY):
             self._place(arg, to_content(data, where, limits.NESTING))
         elif isinstance(data, _ARRAY):
             content = to_content(data, where)

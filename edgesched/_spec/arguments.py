@@ -74,16 +74,17 @@ def _with_integers(text: Raw, codec: Any, name: str = "") -> Any:
         return text
 
 
-def check_argument(written: WrittenArg, where: str, kind: str, binary: bool) -> Arg:
+def check_argument(written: WrittenArg, where: str, form: str, binary: bool) -> Arg:
+    """`form` is the kind's trait `arguments`."""
     mode = _MODES.get(written.mode) or _MODES.get(written.mode.lower())
     if mode is None:
         raise _invalid(where, f"unknown mode {quoted(written.mode)}{suggestion(written.mode, _MODES)}")
     dtype = written.dtype and (written.dtype if is_struct(written.dtype) else written.dtype.lower())
     if dtype is not None and dtype not in dtypes.ITEM_BYTES and not is_struct(dtype):
         raise _invalid(where, f"unknown dtype {quoted(dtype)}{suggestion(dtype, dtypes.ITEM_BYTES)}")
-    if kind == "opencl" and dtype == "json":
+    if form == "buffers" and dtype == "json":
         raise _invalid(where, "a kernel cannot take dtype json")
-    if kind == "function" and mode in ("local", "inout"):
+    if form == "values" and mode in ("local", "inout"):
         raise _invalid(where, f"mode {mode} is for kernels; a function's outputs are what it returns")
     if written.keep and mode not in ("out", "inout"):
         raise _invalid(where, f"only an output can be kept, and this has mode {mode}")
@@ -96,7 +97,7 @@ def check_argument(written: WrittenArg, where: str, kind: str, binary: bool) -> 
     if mode in ("out", "local"):
         if contents:
             raise _invalid(where, f"mode {mode} takes no data, base64 or ref; inout is read and written")
-        if kind == "opencl" and (dtype is None or shape is None):
+        if form == "buffers" and (dtype is None or shape is None):
             raise _invalid(where, f"mode {mode} needs a dtype and a shape")
         return Arg(mode, dtype, shape, keep=written.keep)
     if contents != 1:
@@ -108,7 +109,7 @@ def check_argument(written: WrittenArg, where: str, kind: str, binary: bool) -> 
 
     raw = _raw_bytes(written, where, binary)
     if dtype is None:
-        if kind == "opencl":
+        if form == "buffers":
             raise _invalid(where, 'needs a dtype, such as "float32"')
         dtype = "json" if raw is None else "bytes"
     if raw is None and is_struct(dtype):

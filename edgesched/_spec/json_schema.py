@@ -6,18 +6,17 @@ import msgspec
 
 from edgesched._spec import dtypes as _dtypes
 from edgesched._spec import tensors
-from edgesched._spec.schema import FIELDS_OF_KIND, WrittenTask
-from edgesched._spec.task import Kind, Mode
+from edgesched._spec.kinds import KINDS, Traits
+from edgesched._spec.schema import PARSED_TASK
+from edgesched._spec.task import Mode
 from edgesched._text import ACCOUNT_PATTERN, ID_PATTERN, REF_PATTERN
 
 Schema = dict[str, Any]
 
 _TASK = {
+    **{traits.program_field: traits.description for traits in KINDS.values()},
     "id": "Unique for each service. Sending it again returns the same task. Default: a random one.",
     "kind": "What the task runs. Default: the kind that its other fields belong to.",
-    "kernel": "The name of a kernel in source, or else in the library.",
-    "function": "A name that an agent registered with --function.",
-    "model": "The name of a deployed model.",
     "inputs": "A model's inputs, by name: each an argument, or a bare list or value.",
     "source": "OpenCL C. Without it, the kernel is the library's.",
     "options": "For the OpenCL compiler.",
@@ -38,7 +37,6 @@ _TASK = {
     "min_runtime_s": "How long it is safe from preemption. Default: 3600. 0 asks for unallocated time.",
     "defer_s": "How long it may wait for cleaner or cheaper power.",
     "debug": "Jumps the queue, and is stopped at the policy's debug_runtime.",
-    "argv": "A command's program and arguments.",
     "env": "A command's variables.",
     "cwd": "A command's working folder, as an absolute path.",
     "gang_size": "On how many nodes a command runs at once.",
@@ -67,13 +65,13 @@ _NEEDS = {
 
 def task_schema() -> Schema:
     """Types and bounds come from the parser's own structs. The rules between fields are added here."""
-    parts = msgspec.json.schema_components([WrittenTask])[1]
+    parts = msgspec.json.schema_components([PARSED_TASK])[1]
     task = _described(parts["WrittenTask"], "An edgesched task", _TASK)
     argument = _described(parts["WrittenArg"], "An argument", _ARGUMENT)
     needs = _described(parts["Needs"], "What a task needs", _NEEDS)
 
     fields = task["properties"]
-    fields["kind"]["enum"] = [*FIELDS_OF_KIND, None]
+    fields["kind"]["enum"] = [*KINDS, None]
     fields["id"]["pattern"] = f"^{ID_PATTERN}$"
     fields["account"]["pattern"] = f"^{ACCOUNT_PATTERN}$"
     fields["cwd"]["pattern"] = "^/"
@@ -82,7 +80,7 @@ def task_schema() -> Schema:
         "if": {"type": "object"},
         "then": {"$ref": "#/$defs/Argument", "properties": {"mode": {"const": "in"}}},
     }
-    task["anyOf"] = [_of_kind(kind) for kind in FIELDS_OF_KIND]
+    task["anyOf"] = [_of_kind(kind, traits) for kind, traits in KINDS.items()]
     task |= {"if": _given("source"), "then": _given("global_size")}
 
     fields = argument["properties"]
@@ -117,19 +115,19 @@ def _has(field: str, *values: object) -> Schema:
     return {"required": [field], "properties": {field: {"enum": list(values)}}}
 
 
-def _of_kind(kind: Kind) -> Schema:
+def _of_kind(kind: str, traits: Traits) -> Schema:
     empty: Schema = {"enum": [None, "", [], {}]}
-    entry, *_ = own = FIELDS_OF_KIND[kind]
-    properties = {field: empty for fields in FIELDS_OF_KIND.values() if fields != own for field in fields}
-    properties |= {"kind": {"enum": [kind, None]}, entry: {"not": empty}, "args": _arguments_of(kind)}
-    return {"title": kind, "required": [entry], "properties": properties}
+    program = traits.program_field
+    properties = {field: empty for other in KINDS.values() if other is not traits for field in other.fields}
+    properties |= {"kind": {"enum": [kind, None]}, program: {"not": empty}, "args": _arguments_of(traits)}
+    return {"title": kind, "required": [program], "properties": properties}
 
 
-def _arguments_of(kind: Kind) -> Schema:
-    if kind == "function":
+def _arguments_of(traits: Traits) -> Schema:
+    if traits.arguments == "values":
         modes = {"enum": ["in", "out", "value"]}
         return {"items": {"properties": {"mode": modes, "dtype": {"enum": [*_dtypes.ITEM_BYTES, None]}}}}
-    if kind == "opencl":
+    if traits.arguments == "buffers":
         dtypes = [dtype for dtype in _dtypes.ITEM_BYTES if dtype != "json"]
         typed = {
             "properties": {"dtype": {"enum": [*dtypes, None]}},

@@ -30,11 +30,11 @@ def check_input(name: str, written: WrittenArg, binary: bool) -> tuple[Input, Ar
         raise TaskError("invalid", f"{where}: a model's input has no mode but in")
     dtype = written.dtype and written.dtype.lower()
     if dtype in dtypes.ITEM_BYTES and dtype != "bytes":
-        return Input(name), check_argument(written, where, "model", binary)
+        return Input(name), check_argument(written, where, "inputs", binary)
     if dtype not in (None, "bytes", *DTYPES):
         raise TaskError("invalid", f"{where}: unknown dtype {quoted(dtype)}{suggestion(dtype or '', DTYPES)}")
     shape = (written.shape,) if isinstance(written.shape, int) else written.shape
-    arg = check_argument(replace(written, dtype=None, shape=None), where, "model", binary)
+    arg = check_argument(replace(written, dtype=None, shape=None), where, "inputs", binary)
     if arg.ref is not None or is_raw(written, binary):
         return Input(name, None if dtype == "bytes" else dtype, shape), arg
     if binary or shape is not None or values.is_extended(arg.data or b""):

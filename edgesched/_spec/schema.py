@@ -4,7 +4,7 @@ import codecs
 import math
 import re
 import secrets
-from typing import Annotated
+from typing import Annotated, cast
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -12,8 +12,9 @@ from msgspec import Meta, Raw, Struct
 from edgesched._errors import TaskError
 from edgesched._spec import json_text, limits
 from edgesched._spec.arguments import WrittenArg, check_argument, read_fields
+from edgesched._spec.kinds import KINDS
 from edgesched._spec.model_inputs import check_input, input_place, read_input
-from edgesched._spec.task import NO_NEEDS, Arg, Input, Kind, Labels, Needs, Task
+from edgesched._spec.task import NO_NEEDS, Arg, Input, Labels, Needs, Task
 from edgesched._text import ID_RULE, is_account, is_task_id, quoted, size_text, suggestion
 
 _Name = Annotated[str, Meta(min_length=1, max_length=255)]
@@ -59,14 +60,21 @@ class _Identified(Struct):
     id: str
 
 
-_DEFAULTS = Task("", "function", "")
-FIELDS_OF_KIND: dict[Kind, tuple[str, ...]] = {
-    "opencl": ("kernel", "source", "options", "global_size", "local_size"),
-    "function": ("function",),
-    "model": ("model", "inputs"),
-    "command": ("argv", "env", "cwd", "gang_size"),
-}
-_KINDS: dict[str, Kind] = {kind: kind for kind in FIELDS_OF_KIND}
+# With the program field of any kind whose own is not declared above.
+PARSED_TASK = cast(
+    type[WrittenTask],
+    msgspec.defstruct(
+        "WrittenTask",
+        [
+            (traits.program_field, _Name | None, None)
+            for traits in KINDS.values()
+            if traits.program_field not in WrittenTask.__struct_fields__
+        ],
+        bases=(WrittenTask,),
+    ),
+)
+_DEFAULTS = Task("", "", "")
+_OWNERS = {field: kind for kind, traits in KINDS.items() for field in traits.fields}
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `\$\.(.*)`)?", re.DOTALL)
 
 
@@ -100,11 +108,11 @@ def parse_task(payload: bytes, default_id: str) -> Task:
 def _read(payload: bytes, binary: bool) -> WrittenTask:
     text = payload if binary else payload.removeprefix(codecs.BOM_UTF8)
     try:
-        return read_fields(text, WrittenTask, binary)
+        return read_fields(text, PARSED_TASK, binary)
     except msgspec.DecodeError as error:
         if binary or isinstance(error, msgspec.ValidationError) or not json_text.has_not_finite(text):
             raise
-    return read_fields(json_text.mask_not_finite(text), WrittenTask, binary)
+    return read_fields(json_text.mask_not_finite(text), PARSED_TASK, binary)
 
 
 def readable_id(payload: bytes) -> str | None:
@@ -136,7 +144,7 @@ def _reword(message: str, within: str | None = None) -> str:
     """`within` is the input that was being read."""
     if match := _UNKNOWN_FIELD.fullmatch(message):
         field, place = match[1], within or match[2]
-        owner = WrittenTask if place is None else Needs if place == "needs" else WrittenArg
+        owner = PARSED_TASK if place is None else Needs if place == "needs" else WrittenArg
         hint = suggestion(field, owner.__struct_fields__)
         if owner is WrittenArg and place and place.startswith("args") and "did you" not in hint:
             hint += '. To pass a dict to a function, write {"data": {...}}'
@@ -153,10 +161,10 @@ def _check(written: WrittenTask, default_id: str, binary: bool) -> Task:
     if written.account is not None and not is_account(written.account):
         raise TaskError("invalid", f"account {quoted(written.account)} must be names joined by '/'")
     kind = _kind(written)
-    is_command = kind == "command"
-    entry = _program(written) if is_command else written.kernel or written.function or written.model
+    traits = KINDS[kind]
+    entry = _check_argv(written) if traits.arguments == "argv" else getattr(written, traits.program_field)
     if entry is None:
-        raise TaskError("invalid", f"a task of kind {kind} needs the field {FIELDS_OF_KIND[kind][0]!r}")
+        raise TaskError("invalid", f"a task of kind {kind} needs the field {traits.program_field!r}")
     global_size, local_size = _ranges(written)
     if written.source is not None and len(written.source) > limits.SOURCE_BYTES:
         raise TaskError("too_large", f"source is over the limit of {size_text(limits.SOURCE_BYTES)}")
@@ -164,14 +172,15 @@ def _check(written: WrittenTask, default_id: str, binary: bool) -> Task:
     if needs.device_type is not None:
         needs = msgspec.structs.replace(needs, device_type=needs.device_type.lower())
     inputs: tuple[Input, ...] = ()
-    if kind == "model":
+    if traits.arguments == "inputs":
         inputs, args = _inputs(written, binary)
     else:
-        args = tuple([check_argument(arg, f"args[{i}]", kind, binary) for i, arg in enumerate(written.args)])
+        form = traits.arguments
+        args = tuple([check_argument(arg, f"args[{i}]", form, binary) for i, arg in enumerate(written.args)])
     if written.debug and (written.defer_s or written.min_runtime_s == 0):
         raise TaskError("invalid", "a debug task cannot also be deferred, or ask for unallocated time")
-    timeout_s = written.timeout_s or (math.inf if is_command else _DEFAULTS.timeout_s)
-    retries = (0 if is_command else _DEFAULTS.retries) if written.retries is None else written.retries
+    timeout_s = written.timeout_s or traits.timeout_s
+    retries = traits.retries if written.retries is None else written.retries
     min_runtime_s = written.min_runtime_s
     if min_runtime_s is None or min_runtime_s == _DEFAULTS.min_runtime_s:
         min_runtime_s = _DEFAULTS.min_runtime_s
@@ -207,8 +216,8 @@ def _check(written: WrittenTask, default_id: str, binary: bool) -> Task:
     )
 
 
-def _program(written: WrittenTask) -> str | None:
-    """Checks what only a command has."""
+def _check_argv(written: WrittenTask) -> str | None:
+    """Checks a command line, with its variables and folder. Returns the program."""
     argv, env, count = written.argv or (), written.env or {}, written.needs.count or 1
     texts = {"argv": argv, "env": (*env, *env.values()), "cwd": (written.cwd or "",)}
     if sum(len(text.encode()) + 1 for some in texts.values() for text in some) > limits.COMMAND_BYTES:
@@ -248,16 +257,17 @@ def _inputs(written: WrittenTask, binary: bool) -> tuple[tuple[Input, ...], tupl
     return tuple([named for named, _ in checked]), tuple([arg for _, arg in checked])
 
 
-def _kind(written: WrittenTask) -> Kind:
-    implied = "function" if written.function else "model" if written.model else "opencl"
-    name = written.kind.lower() if written.kind else "command" if written.argv is not None else implied
-    if (kind := _KINDS.get(name)) is None:
-        raise TaskError("invalid", f"unknown kind {quoted(name)}{suggestion(name, _KINDS)}")
-    for other, fields in FIELDS_OF_KIND.items():
-        if other != kind:
-            for field in fields:
-                if getattr(written, field):
-                    raise TaskError("invalid", f"the field {field!r} belongs to kind {other}, not {kind}")
+def _kind(written: WrittenTask) -> str:
+    if written.kind:
+        kind = written.kind.lower()
+        if kind not in KINDS:
+            raise TaskError("invalid", f"unknown kind {quoted(kind)}{suggestion(kind, KINDS)}")
+    else:
+        named = [kind for kind, traits in KINDS.items() if getattr(written, traits.program_field) is not None]
+        kind = named[-1] if named else next(iter(KINDS))
+    for field, owner in _OWNERS.items():
+        if owner != kind and getattr(written, field):
+            raise TaskError("invalid", f"the field {field!r} belongs to kind {owner}, not {kind}")
     return kind
 
 

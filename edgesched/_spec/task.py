@@ -7,8 +7,9 @@ from msgspec import Meta, Struct
 
 from edgesched._errors import Failure
 from edgesched._spec import limits
+from edgesched._spec.kinds import KINDS, Traits
+from edgesched._spec.kinds import Kind as Kind
 
-Kind = Literal["opencl", "function", "model", "command"]
 Mode = Literal["in", "out", "inout", "value", "local"]
 State = Literal["accepted", "running", "succeeded", "failed", "cancelled", "rejected"]
 _Short = Annotated[str, Meta(max_length=255)]
@@ -78,6 +79,10 @@ class Task(Struct, frozen=True, omit_defaults=True):
     env: dict[str, str] = {}
     cwd: str | None = None
     gang_size: int = 1
+
+    @property
+    def traits(self) -> Traits:
+        return KINDS[self.kind]
 
 
 def program_key(task: Task) -> str:
