@@ -9,6 +9,7 @@ from io import BufferedReader
 from pathlib import Path
 
 from edgesched._errors import TaskError
+from edgesched._spec.documents import decode_text
 from edgesched._text import size_text
 
 
@@ -33,15 +34,13 @@ def measure(path: Path, limit_bytes: int) -> tuple[str, int]:
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
-    """UTF-8, with or without a byte order mark."""
     with opened(path) as file:
         data = file.read(limit_bytes + 1)
     _check_size(path, len(data), limit_bytes)
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise TaskError("invalid", f"{path}: line {line} is not UTF-8 text; save the file as UTF-8") from None
+        return decode_text(data)
+    except ValueError as error:
+        raise TaskError("invalid", f"{path}: {error}") from None
 
 
 def _check_size(path: Path, size_bytes: int, limit_bytes: int) -> None:

@@ -177,8 +177,8 @@ def test_a_missing_or_wrong_checksum_is_answered_with_the_right_one(folder):
         ("vector_add.cl", "pipe.cl", "not a regular file"),
         ("vector_add.cl", "large.cl", "larger than the limit of 1.0 MiB"),
         pytest.param("sizes", "#" * 70_000 + "\nsizes", "larger than the limit of 64.0 KiB", id="long"),
-        pytest.param("sizes", "x = " + "[" * 9000 + "\nsizes", "nested too deeply", id="deep"),
-        pytest.param("sizes", "a." * 300 + "sizes", "more than 256 dots", id="dotted"),
+        pytest.param("sizes", "x = " + "[" * 9000 + "\nsizes", "nested more than", id="deep"),
+        pytest.param("sizes", "a." * 300 + "sizes", "nested more than", id="dotted"),
     ],
 )
 def test_a_bad_folder_is_refused(folder, old, new, words):
@@ -206,7 +206,9 @@ def test_a_folder_as_windows_saves_it_gives_the_same_record(folder):
     (folder / "manifest.toml").write_text(text, "utf-8-sig", newline="\r\n")
     assert read_folder(folder) == clean
     (folder / "manifest.toml").write_text(text, "utf-16")
-    with refused("save the file as UTF-8"):
+    assert read_folder(folder) == clean
+    (folder / "manifest.toml").write_text(f"# caf\xe9\n{text}", "cp1252")
+    with refused("line 1 is not UTF-8 text; save the file as UTF-8"):
         read_folder(folder)
 
 

@@ -6,8 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from edgesched._errors import TaskError
-from edgesched._spec import limits
-from edgesched_agent.config import documents
+from edgesched._spec import documents, limits
 
 _LOOKS_LIKE_TOML = re.compile(r"""\s*+(?:#|\[\[?\s*+[A-Za-z_]|[\w"'.-]++\s*+=)""")
 

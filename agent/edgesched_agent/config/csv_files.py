@@ -9,8 +9,8 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+from edgesched._spec.documents import read_text
 from edgesched._text import quoted, suggestion
-from edgesched_agent.config.documents import read_text
 
 _SEPARATORS = "\t;,"  # a comma may also be part of a number, so it comes last
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
@@ -32,12 +32,12 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-class Sheet:
+class CsvTable:
     def __init__(self, name: str, likeness: Callable[[list[str]], int], limit_bytes: int, limit_rows: int):
         """The header is the first of the top rows whose names have the most `likeness` to one."""
         text, separators = read_text(name, limit_bytes), _SEPARATORS
         if "\0" in text:
-            raise ValueError("it is not text; save the sheet as CSV")
+            raise ValueError("it is not text; save the spreadsheet as CSV")
         if stated := _SEPARATOR_LINE.match(text):
             text, separators = text[stated.end() :], stated[1]
         tops = [(row, separator) for separator in separators for row in _top(text, separator)]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgesched._security.token import Token
-from edgesched._spec import limits
+from edgesched._spec import documents, limits
 from edgesched._state_dir import default_state_dir
 from edgesched._text import quoted, suggestion
 from edgesched_agent.config import values
@@ -148,8 +148,6 @@ def _checked(setting: Setting, value: object, where: str) -> Any:
 
 
 def _read_token(path: Path) -> Token:
-    from edgesched_agent.config import documents
-
     try:
         return values.as_token(documents.read_text(str(path), 4 * limits.KIB))
     except ValueError as error:
@@ -158,8 +156,6 @@ def _read_token(path: Path) -> Token:
 
 def read_config(name: str, beside: Path | None = None) -> dict[str, Any]:
     """The values as written, once checked, by key. Paths start from the file's folder, or `beside`."""
-    from edgesched_agent.config import documents
-
     try:
         table = documents.with_plain_keys(documents.parse_toml(documents.read_text(name, limits.MIB)))
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The site's certificate, which the MQTT door and HTTP present."""
+"""The site's certificate, which the MQTT port and HTTP present."""
 
 import logging
 import os
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+from edgesched._spec.documents import read_text
 from edgesched._spec.limits import MIB
 from edgesched_agent.config.settings import Settings
 
@@ -18,10 +19,6 @@ HANDSHAKE_S = 10.0
 
 def read_lasting(path: Path, limit_bytes: int) -> str:
     """For a file that is read again while the agent runs, as stdin or a pipe cannot be. Raises ValueError."""
-    from edgesched_agent.config.documents import (
-        read_text,  # an agent that is given no such file never loads it
-    )
-
     if str(path) == "-" or (os.path.exists(path) and not path.is_file()):  # noqa: PTH110 - pathlib's raises
         raise ValueError("it is read more than once, so it must be an ordinary file")
     return read_text(str(path), limit_bytes)
@@ -94,7 +91,7 @@ def server_context(settings: Settings, warn: Callable[[str, str | None], None]) 
 
 def _stamp(path: Path) -> tuple[int, ...]:
     try:
-        facts = path.stat()
+        status = path.stat()
     except OSError:
         return ()
-    return facts.st_ino, facts.st_size, facts.st_ctime_ns
+    return status.st_ino, status.st_size, status.st_ctime_ns

@@ -72,7 +72,7 @@ def test_the_agent_command_loads_no_client_library():
         "numpy",
         "cryptography",
         "edgesched._sdk",
-        "edgesched_agent.config.documents",
+        "edgesched_agent.config.policy",
     }
 
 

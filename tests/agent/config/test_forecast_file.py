@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from edgesched._spec.policy import Forecast
-from edgesched_agent.cli.simulation.warnings import forecast_doubts, policy_doubts
+from edgesched_agent.cli.simulation.warnings import forecast_warnings, policy_warnings
 from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.policy.reader import checked_policy, read_policy
 from edgesched_agent.config.policy.writer import policy_toml
@@ -190,7 +190,7 @@ def test_what_would_be_misread_is_refused(read, key, text, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "doubt"),
+    ("text", "warning"),
     [
         ("time,carbon,weekday,\n00:00,100,Mon,5", "the columns 'weekday', 4 are not read"),
         ("time,north\n00:00,100", "the column 'north' is read as carbon"),
@@ -201,9 +201,9 @@ def test_what_would_be_misread_is_refused(read, key, text, message):
     ],
     ids=range(6),
 )
-def test_what_is_left_unread_is_named(given, text, doubt):
-    (said,) = given(text).doubts
-    assert doubt in said
+def test_what_is_left_unread_is_named(given, text, warning):
+    (said,) = given(text).warnings
+    assert warning in said
 
 
 @pytest.mark.parametrize("header", ["time,hourly_rate", "timestamp,rate_per_hour", "time,day_ahead"])
@@ -216,16 +216,16 @@ def test_a_year_of_quarter_hours_is_read(read):
     assert read("time,carbon\n" + "".join(f"{at:.0f},250\n" for at in times)).times_s == times
 
 
-def test_prices_that_look_like_those_of_a_megawatt_hour_are_doubted(given):
-    assert "add /MWh" in given("time,price\n00:00,85\n", "price_per_kwh").doubts[0]
-    assert not given("time,JPY/kWh\n00:00,25\n", "price_per_kwh").doubts
+def test_prices_that_look_like_those_of_a_megawatt_hour_get_a_warning(given):
+    assert "add /MWh" in given("time,price\n00:00,85\n", "price_per_kwh").warnings[0]
+    assert not given("time,JPY/kWh\n00:00,25\n", "price_per_kwh").warnings
 
 
 def test_a_negative_price_of_energy_is_billed_and_survives_policy_show(given, tmp_path):
     file = given("time,EUR/MWh\n00:00,300\n12:00,-20\n", "price_per_kwh")
     tariffs = Tariffs(file.policy)
     assert tariffs.bill(tariffs.of("n"), 0, 86400).cost == pytest.approx(0.5 * 12 * (0.3 - 0.02))
-    assert not file.doubts
+    assert not file.warnings
     for policy in (file.policy, given("time,price\n00:00,-1\n", "price_per_hour").policy):
         (tmp_path / "shown.toml").write_text(policy_toml(policy, {}))
         assert read_policy(str(tmp_path / "shown.toml")).policy == checked_policy(policy) == policy
@@ -233,20 +233,20 @@ def test_a_negative_price_of_energy_is_billed_and_survives_policy_show(given, tm
 
 def test_a_forecast_that_does_not_cover_the_time_is_named(given):
     policy = given(two("time", "2026-03-14", "2026-03-14 12:00")).policy
-    assert not [*forecast_doubts(policy, DAY, DAY + 86400)]
-    assert "ends 2 d too early" in next(forecast_doubts(policy, DAY, DAY + 3 * 86400))
-    assert "starts 3 h late" in next(forecast_doubts(policy, DAY - 10800, DAY))
+    assert not [*forecast_warnings(policy, DAY, DAY + 86400)]
+    assert "ends 2 d too early" in next(forecast_warnings(policy, DAY, DAY + 3 * 86400))
+    assert "starts 3 h late" in next(forecast_warnings(policy, DAY - 10800, DAY))
 
 
 def test_keys_of_a_policy_that_would_not_do_what_they_seem_to(tmp_path):
     text = "fairshare.window = 7\n[nodes.a]\ncarbon = 90\n[nodes.'*']\ncarbon = 0.4\nprice_per_kwh = 1\n"
     (tmp_path / "p.toml").write_text(text)
     file = read_policy(str(tmp_path / "p.toml"))
-    said = "\n".join([*file.doubts, *policy_doubts(file.policy, ["a", "b"], 2)])
-    for doubt in (
+    said = "\n".join([*file.warnings, *policy_warnings(file.policy, ["a", "b"], 2)])
+    for warning in (
         "read as 7 s",
         "carbon for 'a' has no effect",
         "price_per_kwh but no watts",
         "not kilograms",
     ):
-        assert doubt in said
+        assert warning in said

@@ -8,7 +8,7 @@ from edgesched._protocol.usage import PolicyView
 from edgesched._protocol.wire import ApplyPolicy, GetPolicy
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.simulation.warnings import forecast_doubts, policy_doubts
+from edgesched_agent.cli.simulation.warnings import forecast_warnings, policy_warnings
 from edgesched_agent.config.escaping import remark, say
 from edgesched_agent.config.policy.reader import read_policy
 from edgesched_agent.config.policy.writer import policy_document, policy_toml
@@ -26,12 +26,12 @@ def apply(client: Client, file: str) -> None:
     """Put a policy file in force, in place of the last. An empty file lifts the policy."""
     given = read_policy(file, applied_s=(now_s := round(time.time())))
     view = client.ask(ApplyPolicy(given.policy), PolicyView)
-    for doubt in (
-        *given.doubts,
-        *policy_doubts(view.policy, view.nodes, view.devices),
-        *forecast_doubts(view.policy, now_s, now_s),
+    for warning in (
+        *given.warnings,
+        *policy_warnings(view.policy, view.nodes, view.devices),
+        *forecast_warnings(view.policy, now_s, now_s),
     ):
-        remark(f"warning: {doubt}")
+        remark(f"warning: {warning}")
     if client.as_json:
         _show_json(view)
     else:

@@ -19,7 +19,7 @@ from edgesched_agent.cli.simulation.inputs import Warn, read_jobs, read_nodes
 from edgesched_agent.cli.simulation.plots import COLOURS
 from edgesched_agent.cli.simulation.report import report_html
 from edgesched_agent.cli.simulation.runs_file import runs_csv
-from edgesched_agent.cli.simulation.warnings import doubts, forecast_doubts
+from edgesched_agent.cli.simulation.warnings import forecast_warnings, input_warnings
 from edgesched_agent.cli.views.comparison import comparison_lines
 from edgesched_agent.cli.views.simulation import summary_lines
 from edgesched_agent.config.csv_files import some
@@ -78,7 +78,10 @@ def command(
     given = given or {"": PolicyFile(Policy())}
     _refuse_clashes([path for one in given.values() for path in one.forecast_files], outputs)
     tariffs = {name: Tariffs(one.policy, one.start_s) for name, one in given.items()}
-    _warn_of({name: [*one.doubts, *doubts(rows, hosts, tariffs[name])] for name, one in given.items()}, warn)
+    _warn_of(
+        {name: [*one.warnings, *input_warnings(rows, hosts, tariffs[name])] for name, one in given.items()},
+        warn,
+    )
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that drafts are removed
     with contextlib.ExitStack() as stack:
         # Opened first, as a path that cannot be written should not cost a whole simulation.
@@ -87,7 +90,7 @@ def command(
             for name in (runs, report)
         )
         played = {name: _play(rows, hosts, tariffs[name], until or math.inf) for name in given}
-        _warn_of({name: _later_doubts(one, played[name]) for name, one in given.items()}, warn)
+        _warn_of({name: _later_warnings(one, played[name]) for name, one in given.items()}, warn)
         by_node = {host.name: host.devices for host in hosts}
         figures = [
             figures_of(rows, sum(by_node.values()), played[name], tariffs[name], name, ran_out=not until)
@@ -125,8 +128,8 @@ def _play(rows: list[JobRow], hosts: list[NodeRow], tariffs: Tariffs, until_s: f
         return replay(rows, hosts, tariffs, until_s, progress)
 
 
-def _later_doubts(given: PolicyFile, played: Replay) -> list[str]:
-    found = [*forecast_doubts(given.policy, given.start_s, given.start_s + played.end_s)]
+def _later_warnings(given: PolicyFile, played: Replay) -> list[str]:
+    found = [*forecast_warnings(given.policy, given.start_s, given.start_s + played.end_s)]
     if played.unplaceable:
         named = some("job", [row.id for row in played.unplaceable])
         found.append(f"{named} could never run: no node has the devices, model, CPUs and memory asked for")
@@ -137,10 +140,10 @@ def _warn_of(by_policy: dict[str, list[str]], warn: Warn) -> None:
     """Each once, with the names of the policies if it does not hold for all."""
     holders = defaultdict(list)
     for name, found in by_policy.items():
-        for doubt in dict.fromkeys(found):
-            holders[doubt].append(name)
-    for doubt, names in holders.items():
-        warn(doubt if len(names) == len(by_policy) else f"{', '.join(names)}: {doubt}")
+        for warning in dict.fromkeys(found):
+            holders[warning].append(name)
+    for warning, names in holders.items():
+        warn(warning if len(names) == len(by_policy) else f"{', '.join(names)}: {warning}")
 
 
 def _refuse_clashes(inputs: list[str | None], outputs: list[str | None]) -> None:

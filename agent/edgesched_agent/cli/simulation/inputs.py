@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from edgesched._protocol.records import DEFAULT_ACCOUNT
 from edgesched._spec.limits import MIB
 from edgesched._text import quoted
-from edgesched_agent.config.csv_files import Row, Sheet, some
+from edgesched_agent.config.csv_files import CsvTable, Row, some
 from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.quantities import SIZE_UNITS, TIME_UNITS, parse_duration, parse_size
 from edgesched_coordinator.fairshare.engine.replay import JobRow, NodeRow
@@ -44,8 +44,8 @@ Warn = Callable[[str], None]
 
 
 def read_jobs(name: str, warn: Warn) -> list[JobRow]:
-    with _sheet(name, _JOB_COLUMNS, (*_NEEDS, "defer_s"), _JOBS, warn) as sheet:
-        return [_job(sheet, row, job_id) for row, job_id in _named_rows(sheet, "id")]
+    with _table(name, _JOB_COLUMNS, (*_NEEDS, "defer_s"), _JOBS, warn) as table:
+        return [_job(table, row, job_id) for row, job_id in _named_rows(table, "id")]
 
 
 def read_nodes(given: str, warn: Warn) -> list[NodeRow]:
@@ -57,12 +57,12 @@ def read_nodes(given: str, warn: Warn) -> list[NodeRow]:
         return [NodeRow(f"gpu-{number}", devices) for number in range(count)]
     if re.fullmatch(r"[-0-9xX*, ]{2,}|[0-9]", given):
         raise BadInput(f"--nodes {quoted(given)} must be nodes by devices, such as 32x8, or a CSV file")
-    with _sheet(given, ("name", "devices"), _NEEDS, _NODES, warn) as sheet:
-        return [_node(sheet, row, name) for row, name in _named_rows(sheet, "name")]
+    with _table(given, ("name", "devices"), _NEEDS, _NODES, warn) as table:
+        return [_node(table, row, name) for row, name in _named_rows(table, "name")]
 
 
-class _List(Sheet):
-    """A sheet whose columns may have other names and units than the usual ones."""
+class _List(CsvTable):
+    """A table whose columns may have other names and units than the usual ones."""
 
     def __init__(self, name: str, known: set[str], limit_rows: int) -> None:
         def likeness(names: list[str]) -> int:
@@ -91,79 +91,79 @@ class _List(Sheet):
 
 
 @contextlib.contextmanager
-def _sheet(
+def _table(
     name: str, required: tuple[str, ...], optional: tuple[str, ...], limit_rows: int, warn: Warn
 ) -> Iterator[_List]:
     known, label = {*required, *optional}, "stdin" if name == "-" else name
     try:
-        sheet = _List(name, known, limit_rows)
-        sheet.choose(required, optional, known.difference(_TEXTS))
-        if not sheet.rows:
+        table = _List(name, known, limit_rows)
+        table.choose(required, optional, known.difference(_TEXTS))
+        if not table.rows:
             raise ValueError("it has no rows below its header")
-        yield sheet
+        yield table
     except ValueError as error:
         raise BadInput(f"{label}: {error}") from None
-    if unread := sheet.unread():
-        others = set(sheet.names) - known
+    if unread := table.unread():
+        others = set(table.names) - known
         near = [
-            one for one in sorted(known.difference(sheet.names)) if get_close_matches(one, others, 1, 0.65)
+            one for one in sorted(known.difference(table.names)) if get_close_matches(one, others, 1, 0.65)
         ]
         warn(f"{label}: {unread}" + (f"; did you mean {' and '.join(map(repr, near))}?" if near else ""))
-    marked = [row.number for row in sheet.rows if row.cells[0].startswith(("#", "//"))]
-    if 0 < len(marked) < len(sheet.rows):
+    marked = [row.number for row in table.rows if row.cells[0].startswith(("#", "//"))]
+    if 0 < len(marked) < len(table.rows):
         warn(f"{label}: CSV has no comments, so {some('row', marked)} will count")
 
 
-def _named_rows(sheet: Sheet, column: str) -> Iterator[tuple[Row, str]]:
+def _named_rows(table: CsvTable, column: str) -> Iterator[tuple[Row, str]]:
     seen: dict[str, int] = {}
-    for row in sheet.rows:
-        if not (name := _text(sheet, row, column)):
-            raise sheet.fault(row, column, "it is empty")
+    for row in table.rows:
+        if not (name := _text(table, row, column)):
+            raise table.fault(row, column, "it is empty")
         if seen.setdefault(name, row.number) != row.number:
-            raise sheet.fault(row, column, f"{quoted(name)} is also in row {seen[name]}")
-        if row is sheet.rows[-1] and len(seen) > 1 and _TOTAL.fullmatch(name):
-            raise sheet.fault(
+            raise table.fault(row, column, f"{quoted(name)} is also in row {seen[name]}")
+        if row is table.rows[-1] and len(seen) > 1 and _TOTAL.fullmatch(name):
+            raise table.fault(
                 row, column, f"{quoted(name)} looks like a row of sums; delete it, or rename it"
             )
         yield row, name
 
 
-def _job(sheet: _List, row: Row, job_id: str) -> JobRow:
-    submit_s = sheet.amount(row, "submit_s", _MOST_S)
-    if (devices := sheet.number(row, "devices", 0, _NODES * _DEVICES)) > 1 and not devices.is_integer():
-        raise sheet.fault(row, "devices", f"{devices:g} must be a whole number, or a fraction below 1")
+def _job(table: _List, row: Row, job_id: str) -> JobRow:
+    submit_s = table.amount(row, "submit_s", _MOST_S)
+    if (devices := table.number(row, "devices", 0, _NODES * _DEVICES)) > 1 and not devices.is_integer():
+        raise table.fault(row, "devices", f"{devices:g} must be a whole number, or a fraction below 1")
     return JobRow(
         job_id,
         submit_s,
-        _text(sheet, row, "account") or DEFAULT_ACCOUNT,
+        _text(table, row, "account") or DEFAULT_ACCOUNT,
         devices,
-        sheet.amount(row, "duration_s", _MOST_S),
-        sheet.amount(row, "min_runtime_s", _MOST_S),
-        _whole(sheet, row, "priority", sheet.number(row, "priority", -1e9, 1e9, blank=0.0)),
-        sheet.number(row, "cpus", 0, 1e9, blank=0.0),
-        _memory_bytes(sheet, row) or 0,
-        frozenset(filter(None, map(str.strip, _text(sheet, row, "device_model").lower().split("|")))),
-        sheet.amount(row, "defer_s", _MOST_S, blank=0.0),
+        table.amount(row, "duration_s", _MOST_S),
+        table.amount(row, "min_runtime_s", _MOST_S),
+        _whole(table, row, "priority", table.number(row, "priority", -1e9, 1e9, blank=0.0)),
+        table.number(row, "cpus", 0, 1e9, blank=0.0),
+        _memory_bytes(table, row) or 0,
+        frozenset(filter(None, map(str.strip, _text(table, row, "device_model").lower().split("|")))),
+        table.amount(row, "defer_s", _MOST_S, blank=0.0),
     )
 
 
-def _node(sheet: _List, row: Row, name: str) -> NodeRow:
-    devices = _whole(sheet, row, "devices", sheet.number(row, "devices", 0, _DEVICES))
-    cpus = sheet.number(row, "cpus", 0, 1e9) if sheet.text(row, "cpus") else None
-    return NodeRow(name, devices, cpus, _memory_bytes(sheet, row), _text(sheet, row, "device_model"))
+def _node(table: _List, row: Row, name: str) -> NodeRow:
+    devices = _whole(table, row, "devices", table.number(row, "devices", 0, _DEVICES))
+    cpus = table.number(row, "cpus", 0, 1e9) if table.text(row, "cpus") else None
+    return NodeRow(name, devices, cpus, _memory_bytes(table, row), _text(table, row, "device_model"))
 
 
-def _text(sheet: Sheet, row: Row, column: str) -> str:
-    if len(text := sheet.text(row, column)) > 255:
-        raise sheet.fault(row, column, "it is over the limit of 255 characters")
+def _text(table: CsvTable, row: Row, column: str) -> str:
+    if len(text := table.text(row, column)) > 255:
+        raise table.fault(row, column, "it is over the limit of 255 characters")
     return text
 
 
-def _whole(sheet: Sheet, row: Row, column: str, value: float) -> int:
+def _whole(table: CsvTable, row: Row, column: str, value: float) -> int:
     if not value.is_integer():
-        raise sheet.fault(row, column, f"{value:g} must be a whole number")
+        raise table.fault(row, column, f"{value:g} must be a whole number")
     return int(value)
 
 
-def _memory_bytes(sheet: _List, row: Row) -> int | None:
-    return math.ceil(sheet.amount(row, "memory_bytes", 1e18)) if sheet.text(row, "memory_bytes") else None
+def _memory_bytes(table: _List, row: Row) -> int | None:
+    return math.ceil(table.amount(row, "memory_bytes", 1e18)) if table.text(row, "memory_bytes") else None

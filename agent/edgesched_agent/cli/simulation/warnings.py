@@ -14,7 +14,7 @@ from edgesched_coordinator.state.tariffs import Tariffs
 _KEYS = ("watts", "price_per_hour", "price_per_kwh", "carbon")
 
 
-def doubts(rows: Sequence[JobRow], nodes: Sequence[NodeRow], tariffs: Tariffs) -> Iterator[str]:
+def input_warnings(rows: Sequence[JobRow], nodes: Sequence[NodeRow], tariffs: Tariffs) -> Iterator[str]:
     policy = tariffs.policy
     if policy.accounts and (unlisted := sorted({row.account for row in rows} - policy.accounts.keys())):
         yield (
@@ -22,20 +22,20 @@ def doubts(rows: Sequence[JobRow], nodes: Sequence[NodeRow], tariffs: Tariffs) -
             " above its own, or else shares what the budgets leave"
         )
     devices = sum(node.devices for node in nodes)
-    yield from policy_doubts(policy, [node.name for node in nodes], devices)
+    yield from policy_warnings(policy, [node.name for node in nodes], devices)
     tree = Accounts(policy, devices, 0.0)
     if barred := [row.id for row in rows if tree.leaf(row.account).is_barred(row.devices)]:
         yield f"{some('job', barred)} will never start: the account's cap is too small"
 
 
-def policy_doubts(policy: Policy, nodes: Sequence[str], devices: float) -> Iterator[str]:
+def policy_warnings(policy: Policy, nodes: Sequence[str], devices: float) -> Iterator[str]:
     """These hold for a live mesh too."""
-    yield from _power_doubts(policy, nodes)
+    yield from _power_warnings(policy, nodes)
     if (excess := _promised(policy, devices)) > devices * (1 + 1e-9):
         yield f"the budgets come to {excess:,.1f} devices, so they are scaled down to {devices:,.0f}"
 
 
-def forecast_doubts(policy: Policy, start_s: float, end_s: float) -> Iterator[str]:
+def forecast_warnings(policy: Policy, start_s: float, end_s: float) -> Iterator[str]:
     """Of forecasts with dates that do not cover the span between two Unix times."""
     for rule in policy.power:
         for key in _KEYS[1:]:
@@ -51,7 +51,7 @@ def forecast_doubts(policy: Policy, start_s: float, end_s: float) -> Iterator[st
                 yield f"{subject} ends {duration_text(short_s)} too early; its last value holds from then on"
 
 
-def _power_doubts(policy: Policy, nodes: Sequence[str]) -> Iterator[str]:
+def _power_warnings(policy: Policy, nodes: Sequence[str]) -> Iterator[str]:
     matches = {rule.nodes: {n for n in nodes if fnmatchcase(n, rule.nodes)} for rule in policy.power}
     if unused := [pattern for pattern, matched in matches.items() if not matched]:
         yield f"no node matches {some('pattern', unused)}; the first node is {quoted(nodes[0])}"

@@ -1,15 +1,15 @@
 """Reads a CSV forecast of carbon or price: a column of times, and one of values."""
 
 import re
-from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 from edgesched._spec.limits import MIB
 from edgesched._spec.policy import Forecast
 from edgesched._text import quoted
-from edgesched_agent.config.csv_files import Sheet, is_number, plain_name, some
-from edgesched_agent.config.policy.forecast_times import Reading, TimeColumn
+from edgesched_agent.config.csv_files import CsvTable, is_number, plain_name, some
+from edgesched_agent.config.policy.forecast_times import ForecastOptions, TimeColumn
 from edgesched_agent.config.policy.forecast_units import WANTED, names_energy, quantity, scale
 
 MOST_VALUE = 1e9
@@ -29,6 +29,8 @@ _NO_VALUE = ("", "-", "n/a", "n/e", "na", "nan", "null")
 class ForecastFile(NamedTuple):
     forecast: Forecast
     is_dated: bool  # its times are Unix times
+    path: str | None = None  # None: it is written in the policy
+    warnings: tuple[str, ...] = ()
 
 
 def least_value(key: str) -> float:
@@ -36,59 +38,62 @@ def least_value(key: str) -> float:
     return 0.0 if key == "carbon" else -MOST_VALUE
 
 
-def read_forecast(name: str, key: str, reading: Reading, warn: Callable[[str], None]) -> ForecastFile:
+def read_forecast(folder: Path, key: str, options: ForecastOptions) -> ForecastFile:
     """`key` is what it forecasts, which picks the column where there are several, and sets the unit."""
-    sheet = _sheet(name)
-    times = _time_columns(sheet)
-    value = _value_column(sheet, times, key, reading.column)
-    sheet.choose((*times, value), _UNIT_NAMES, (times[0], value))
-    factor = _scale(sheet, value, key)
+    warnings: list[str] = []
+    path, warn = str((folder / options.file).absolute()), warnings.append
+    table = _table(path)
+    times = _time_columns(table)
+    value = _value_column(table, times, key, options.column)
+    table.choose((*times, value), _UNIT_NAMES, (times[0], value))
+    factor = _scale(table, value, key)
     if key != "carbon":
-        sheet.rewrite(value, lambda text: re.sub(r"\s?[$\u20ac\xa3\xa5]\s?", "", text))
-    seconds, since = TimeColumn(sheet, times, reading, warn).read()
+        table.rewrite(value, lambda text: re.sub(r"\s?[$\u20ac\xa3\xa5]\s?", "", text))
+    seconds, since = TimeColumn(table, times, options, warn).read()
     points: dict[float, float] = {}
     gaps = []
-    for row, at in zip(sheet.rows, seconds, strict=True):
-        if since == "1970" and sheet.text(row, value).lower() in _NO_VALUE:
+    for row, at in zip(table.rows, seconds, strict=True):
+        if since == "1970" and table.text(row, value).lower() in _NO_VALUE:
             gaps.append(row.number)
             continue
-        amount = sheet.number(row, value, least_value(key) / factor, MOST_VALUE / factor)
+        amount = table.number(row, value, least_value(key) / factor, MOST_VALUE / factor)
         if points.setdefault(at, amount) != amount:
             hint = "; if the clocks went back, set time_zone" * (since == "1970")
-            raise sheet.fault(row, times[0], f"a row above has the same time, and another value{hint}")
+            raise table.fault(row, times[0], f"a row above has the same time, and another value{hint}")
     if not points:
-        raise sheet.column_fault(value, "has no values")
+        raise table.column_fault(value, "has no values")
     if gaps:
         warn(f"there is no value in {some('row', gaps)}, so the one before holds")
-    if unread := sheet.unread():
-        warn(f"{key} is read from {quoted(sheet.title(value))}; {unread}")
-    elif reading.column is None and not (quantity(sheet.title(value)) or _PLAIN_NAME.fullmatch(value)):
-        warn(f"the column {quoted(sheet.title(value))} is read as {key}; name it so, if that is right")
+    if unread := table.unread():
+        warn(f"{key} is read from {quoted(table.title(value))}; {unread}")
+    elif options.column is None and not (quantity(table.title(value)) or _PLAIN_NAME.fullmatch(value)):
+        warn(f"the column {quoted(table.title(value))} is read as {key}; name it so, if that is right")
     if key == "price_per_kwh" and factor == 1 and "kwh" not in value and median(points.values()) > 10:
-        warn(f"{quoted(sheet.title(value))} is read as the price of a kWh; if not, add /MWh to its title")
+        warn(f"{quoted(table.title(value))} is read as the price of a kWh; if not, add /MWh to its title")
     order = tuple(sorted(points))
     values = tuple(points[at] * factor for at in order)
-    return ForecastFile(Forecast(order, values, daily=since == "midnight"), is_dated=since == "1970")
+    named = tuple(f"{options.file}: {warning}" for warning in warnings)
+    return ForecastFile(Forecast(order, values, daily=since == "midnight"), since == "1970", path, named)
 
 
-def _sheet(name: str) -> Sheet:
+def _table(name: str) -> CsvTable:
     """The header may be missing, or have a row of units below it."""
-    sheet = Sheet(name, _likeness, _BYTES, _ROWS)
-    cells = [cell for cell in sheet.header.cells if cell]
+    table = CsvTable(name, _likeness, _BYTES, _ROWS)
+    cells = [cell for cell in table.header.cells if cell]
     is_numeric = any(map(is_number, cells)) or all(re.match(r"\W*\d", cell) for cell in cells)
-    if is_numeric and not any(map(_is_time, sheet.names)):
-        sheet.rows.insert(0, sheet.header)
-        sheet.retitle(
-            [str(number) if cell else "" for number, cell in enumerate(sheet.header.cells, start=1)]
+    if is_numeric and not any(map(_is_time, table.names)):
+        table.rows.insert(0, table.header)
+        table.retitle(
+            [str(number) if cell else "" for number, cell in enumerate(table.header.cells, start=1)]
         )
-    elif sheet.rows and not any(re.match(r"\W*\d|.*\d{4}", cell) for cell in sheet.rows[0].cells):
-        units = sheet.rows.pop(0).cells + [""] * len(sheet.names)
-        sheet.retitle(
-            [f"{title} {unit}".strip() for title, unit in zip(sheet.header.cells, units, strict=False)]
+    elif table.rows and not any(re.match(r"\W*\d|.*\d{4}", cell) for cell in table.rows[0].cells):
+        units = table.rows.pop(0).cells + [""] * len(table.names)
+        table.retitle(
+            [f"{title} {unit}".strip() for title, unit in zip(table.header.cells, units, strict=False)]
         )
-    if not sheet.rows:
+    if not table.rows:
         raise ValueError("it has no rows below its header")
-    return sheet
+    return table
 
 
 def _likeness(names: list[str]) -> int:
@@ -103,66 +108,66 @@ def _is_time(name: str) -> bool:
     return bool(_TIME_NAME.search(name)) and not (name in _ZONE_NAMES or is_value or quantity(name))
 
 
-def _time_columns(sheet: Sheet) -> list[str]:
+def _time_columns(table: CsvTable) -> list[str]:
     """That of the times; or of the dates and that of the times of day. Then that of the zones, if any."""
-    first = {name: sheet.text(sheet.rows[0], name) for name in sheet.names if name}
+    first = {name: table.text(table.rows[0], name) for name in table.names if name}
     times = [name for name, text in first.items() if _is_time(name) and re.search(r"\d", text)]
     if len(first) == 2 and len(times) != 1:  # as with `t,v`, or `time,rate_per_hour`
-        times = [min(first, key=lambda name: (name != "time", quantity(sheet.title(name)) is not None))]
+        times = [min(first, key=lambda name: (name != "time", quantity(table.title(name)) is not None))]
     starts = [name for name in times if not _END_NAME.search(name)]
     if times and not starts:
-        raise sheet.column_fault(times[0], "holds the ends of periods; give the times at which they start")
+        raise table.column_fault(times[0], "holds the ends of periods; give the times at which they start")
     zones = [name for name in _ZONE_NAMES if name in first][:1]
     dates = [name for name in starts if ":" not in first[name] and not is_number(first[name])]
     clocks = [name for name in starts if re.match(r"\d\d?:", first[name])]
     if len(dates) == 1 and not clocks and "hour" in starts and "minute" not in starts:
-        if "24" in {sheet.text(row, "hour") for row in sheet.rows}:
-            raise sheet.column_fault("hour", "goes up to 24; count each day's hours from 0 to 23")
-        sheet.rewrite("hour", lambda text: f"{text}:00")
+        if "24" in {table.text(row, "hour") for row in table.rows}:
+            raise table.column_fault("hour", "goes up to 24; count each day's hours from 0 to 23")
+        table.rewrite("hour", lambda text: f"{text}:00")
         clocks = ["hour"]
     if len(dates) == len(clocks) == 1:
         return dates + clocks + zones
     for chosen in (starts, [n for n in starts if n == "time"], [n for n in starts if "utc" in n]):
         if len(chosen) == 1:
             return chosen + zones
-    raise ValueError(f"row {sheet.header.number}: cannot tell the column of times; name just that one time")
+    raise ValueError(f"row {table.header.number}: cannot tell the column of times; name just that one time")
 
 
-def _value_column(sheet: Sheet, times: list[str], key: str, asked: str | None) -> str:
-    others = [name for name in sheet.names if name and name not in times]
+def _value_column(table: CsvTable, times: list[str], key: str, asked: str | None) -> str:
+    others = [name for name in table.names if name and name not in times]
     if asked is not None:
         part = plain_name(asked)
         found = [name for name in others if name == part] or [name for name in others if part in name]
     elif len(found := others) > 1:
         found = [name for name in others if not _is_time(name) and name not in (*_UNIT_NAMES, "end", "to")]
-        top = sheet.rows[:100]
+        top = table.rows[:100]
         for likelier in (
             {key},
-            {name for name in found if any(re.match(r"\W*\d", sheet.text(row, name)) for row in top)},
-            {name for name in found if name == "value" or quantity(sheet.title(name)) == WANTED[key]},
+            {name for name in found if any(re.match(r"\W*\d", table.text(row, name)) for row in top)},
+            {name for name in found if name == "value" or quantity(table.title(name)) == WANTED[key]},
         ):
             found = [name for name in found if name in likelier] or found
     if len(found) == 1:
         return found[0]
-    if not (titles := [sheet.title(name) for name in found or others]):
-        raise ValueError(f"row {sheet.header.number}: it needs a column of times and one of {key}")
+    if not (titles := [table.title(name) for name in found or others]):
+        raise ValueError(f"row {table.header.number}: it needs a column of times and one of {key}")
     raise ValueError(
-        f"row {sheet.header.number}: cannot tell the column of {key} among {some('column', titles)};"
+        f"row {table.header.number}: cannot tell the column of {key} among {some('column', titles)};"
         f' choose it by a part of its title, as {key} = {{ file = "...", column = "..." }}'
     )
 
 
-def _scale(sheet: Sheet, value: str, key: str) -> float:
+def _scale(table: CsvTable, value: str, key: str) -> float:
     """The unit may be in the column's title, in a column of its own, or above the header."""
-    title = sheet.title(value)
-    units = {sheet.text(row, name) for row in sheet.rows for name in _UNIT_NAMES} - {""}
+    title = table.title(value)
+    units = {table.text(row, name) for row in table.rows for name in _UNIT_NAMES} - {""}
     if len(units) > 1:
         raise ValueError(f"its rows have {some('unit', sorted(units))}; give them all in one")
     if not units and not names_energy(title) and value != key:
-        units = set(re.findall(r"\S+(?: CO2\w*)? ?(?:/|per) ?[kM]Wh", sheet.heading, re.IGNORECASE)[:1])
+        units = set(re.findall(r"\S+(?: CO2\w*)? ?(?:/|per) ?[kM]Wh", table.heading, re.IGNORECASE)[:1])
     try:
         return scale(" ".join([title, *units]), key)
     except ValueError as error:
-        raise sheet.column_fault(
+        raise table.column_fault(
             value, "".join(f"in {quoted(unit)} " for unit in units) + str(error)
         ) from None

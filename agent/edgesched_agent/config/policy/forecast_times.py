@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from msgspec import Meta, Struct
 
 from edgesched._spec.policy import DAY_S, HOUR_S
 from edgesched._text import quoted
-from edgesched_agent.config.csv_files import Sheet, is_number
+from edgesched_agent.config.csv_files import CsvTable, is_number
 from edgesched_agent.config.quantities import TIME_UNITS
 
 UNIX_TIME_S = 1e9  # from 2001 on
@@ -45,12 +47,18 @@ _ZONE_IN_TITLE = re.compile(
 _SET_ZONE = 'set time_zone, such as "Europe/Berlin" or "+01:00"'
 
 
-class Reading(NamedTuple):
-    """What the policy says of a file, where the file leaves it open."""
+class ForecastOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    """A forecast's table in a policy: its file, and what the file leaves open."""
 
-    column: str | None = None
-    time_zone: tzinfo | None = None
+    file: Annotated[str, Meta(min_length=1)]
+    column: Annotated[str, Meta(min_length=1)] | None = None
+    time_zone: str | None = None
     day_first: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.time_zone is not None and zone_of(self.time_zone) is None:
+            problem = 'is not an offset such as "+01:00", or a zone such as "Europe/Berlin"'
+            raise ValueError(f"time_zone {quoted(self.time_zone)} {problem}")
 
 
 class Times(NamedTuple):
@@ -75,11 +83,14 @@ def zone_of(text: str) -> tzinfo | None:
 
 
 class TimeColumn:
-    def __init__(self, sheet: Sheet, names: list[str], reading: Reading, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, table: CsvTable, names: list[str], options: ForecastOptions, warn: Callable[[str], None]
+    ) -> None:
         """`names` are the columns that give a row's time: its date, time of day and zone, or fewer."""
-        self._sheet, self._name, self._reading, self._warn = sheet, names[0], reading, warn
-        self._texts = [" ".join(sheet.text(row, name)[:100] for name in names).strip() for row in sheet.rows]
-        stated = _ZONE_IN_TITLE.search(" ".join(map(sheet.title, names)))
+        self._table, self._name, self._warn = table, names[0], warn
+        self._day_first, self._given_zone = options.day_first, zone_of(options.time_zone or "")
+        self._texts = [" ".join(table.text(row, name)[:100] for name in names).strip() for row in table.rows]
+        stated = _ZONE_IN_TITLE.search(" ".join(map(table.title, names)))
         self._zone_text = stated[0] if stated else ""
 
     def read(self) -> Times:
@@ -87,7 +98,7 @@ class TimeColumn:
         unit_s = min((TIME_UNITS[word] for word in words if word in TIME_UNITS), default=None)
         if not is_number(self._texts[0]) or (unit_s is None and all(map(_COMPACT.fullmatch, self._texts))):
             return self._written()
-        numbers = [self._sheet.number(row, self._name, 0, 1e19) for row in self._sheet.rows]
+        numbers = [self._table.number(row, self._name, 0, 1e19) for row in self._table.rows]
         first, last = min(numbers), max(numbers)
         for per_second in (1, 1e3, 1e6, 1e9):
             if UNIX_TIME_S <= first / per_second <= last / per_second < 10 * UNIX_TIME_S:
@@ -112,7 +123,7 @@ class TimeColumn:
         least_s = HOUR_S if len(distinct) < 24 else DAY_S / 4  # a week in minutes ends within it
         if len(distinct) > 1 and (last < least_s or last - min(numbers) < 60 * (len(distinct) - 1)):
             problem = f"as seconds, the whole forecast would last {last - min(numbers):g} s"
-            raise self._sheet.column_fault(
+            raise self._table.column_fault(
                 self._name, f"has no unit, and {problem}; name it hour, minute or time_s"
             )
         if len(distinct) > 1 and last < DAY_S / 4:
@@ -143,7 +154,7 @@ class TimeColumn:
 
     def _stamp(self, index: int, text: str) -> _Stamp:
         if not text:
-            raise self._sheet.fault(self._sheet.rows[index], self._name, "it is empty")
+            raise self._table.fault(self._table.rows[index], self._name, "it is empty")
         if compact := _COMPACT.match(text):
             text = "{}-{}-{} {}:{}:{}".format(*compact.groups("00")) + text[compact.end() :]
         if not (clock := _CLOCK.search(text)):
@@ -160,7 +171,7 @@ class TimeColumn:
         """One order of day and month holds for the whole file."""
         orders = {True: [_DAY_FIRST], False: [_MONTH_FIRST], None: [_DAY_FIRST, _MONTH_FIRST]}
         readings: list[list[datetime]] = []
-        for order in orders[self._reading.day_first]:
+        for order in orders[self._day_first]:
             readings.append(days := [])
             for date in dates:
                 if (day := _day(date, order)) is None:
@@ -205,12 +216,12 @@ class TimeColumn:
             return zone
         if own and not re.fullmatch(r"[A-Z]{2,5}", own):
             raise self._fault(index, f"ends in {quoted(own)}, which is not a time zone")
-        if self._reading.time_zone:
-            return self._reading.time_zone
+        if self._given_zone:
+            return self._given_zone
         if not (stated := own or self._zone_text):
             if (
                 index == 0
-                and (above := _ZONE_IN_TITLE.search(self._sheet.heading))
+                and (above := _ZONE_IN_TITLE.search(self._table.heading))
                 and zone_of(above[0]) != UTC
             ):
                 self._warn(
@@ -222,8 +233,8 @@ class TimeColumn:
         raise self._fault(index, f"is in the time zone {quoted(stated)}, which is not exact; {_SET_ZONE}")
 
     def _fault(self, index: int, problem: str) -> ValueError:
-        return self._sheet.fault(
-            self._sheet.rows[index], self._name, f"{quoted(self._texts[index])} {problem}"
+        return self._table.fault(
+            self._table.rows[index], self._name, f"{quoted(self._texts[index])} {problem}"
         )
 
 

@@ -1,43 +1,103 @@
-"""Reads a policy file. An invalid one is refused with its key and the cause."""
+"""Reads a policy file. An invalid one is refused with its key and the cause.
+
+The structs below are the file's tables, and msgspec checks their keys, types and ranges.
+"""
 
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from datetime import tzinfo
-from functools import partial
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-from msgspec.structs import replace
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
 
+from edgesched._spec.documents import parse_toml, read_text, with_plain_keys
 from edgesched._spec.limits import MIB
 from edgesched._spec.policy import DAY_S, HOUR_S, Account, Forecast, Policy, Power
-from edgesched._text import NAME_RULE, duration_text, is_account, quoted, suggestion
-from edgesched_agent.config.documents import parse_toml, read_text, with_plain_keys
+from edgesched._spec.validation import validation_message
+from edgesched._text import NAME_RULE, duration_text, is_account, quoted
 from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.policy.forecast_file import MOST_VALUE, ForecastFile, least_value, read_forecast
-from edgesched_agent.config.policy.forecast_times import Reading, zone_of
+from edgesched_agent.config.policy.forecast_times import ForecastOptions
 from edgesched_agent.config.policy.writer import policy_document
 from edgesched_agent.config.quantities import parse_duration
+from edgesched_agent.config.toml_text import toml_key
 
 _BYTES = 1 * MIB
-_ACCOUNTS = 2000
-_NODE_RULES = 256
 _FORECAST_POINTS = 100_000  # over all the rules
-_LATEST_S = 1e12
 _SLACK = 1 + 1e-9
 _BUDGET = re.compile(r"\s*([0-9]{1,12}(?:\.[0-9]{1,20})?)\s*(%|h)\s*", re.IGNORECASE)
 _USER = re.compile(r"[A-Za-z_][A-Za-z0-9._-]{0,31}")
 _FORECASTS = ("price_per_hour", "price_per_kwh", "carbon")
+_RANGES_S = {
+    "window": (1, 366 * DAY_S),
+    "max_min_runtime": (0, 8 * HOUR_S),
+    "debug_runtime": (0, 8 * HOUR_S),
+    "grace": (0, HOUR_S),
+}
+_Amount = Annotated[float, Meta(ge=0, le=MOST_VALUE)]
+_Quantity = str | int | float | None  # with a unit, as "15m" or "60%"
+_Source = _Amount | str | dict[str, Any] | None  # of a forecast: a constant, a file's name, or a table
+S = TypeVar("S", bound=Struct)
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    fairshare: dict[str, Any] = {}
+    accounts: Annotated[dict[str, Any], Meta(max_length=2000)] = {}
+    nodes: Annotated[dict[Annotated[str, Meta(min_length=1, max_length=255)], Any], Meta(max_length=256)] = {}
+    placement: dict[str, Any] = {}
+
+
+class _Fairshare(Struct, forbid_unknown_fields=True):
+    window: _Quantity = None
+    max_min_runtime: _Quantity = None
+    debug_runtime: _Quantity = None
+    grace: _Quantity = None
+
+
+class _Placement(Struct, forbid_unknown_fields=True):
+    ms_per_joule: _Amount = 0.0
+    ms_per_cent: _Amount = 0.0
+    ms_per_gram_co2: _Amount = 0.0
+
+
+class _Account(Struct, forbid_unknown_fields=True):
+    budget: _Quantity = None
+    max_devices: _Amount | None = None
+    max_device_hours: _Amount | str | None = None
+    run_as: str | None = None
+
+
+class _Nodes(Struct, forbid_unknown_fields=True):
+    watts: _Amount | None = None
+    price_per_hour: _Source = None
+    price_per_kwh: _Source = None
+    carbon: _Source = None
+
+
+class _InlineForecast(Struct, forbid_unknown_fields=True):
+    times_s: Annotated[tuple[Annotated[float, Meta(ge=-1e12, le=1e12)], ...], Meta(min_length=1)]
+    values: tuple[Annotated[float, Meta(ge=-MOST_VALUE, le=MOST_VALUE)], ...]
+    daily: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.times_s) != len(self.values):
+            raise ValueError("times_s and values must be lists of one length")
+        if any(later <= at for at, later in pairwise(self.times_s)):
+            raise ValueError("times_s must rise")
+        if self.daily and not 0 <= self.times_s[0] <= self.times_s[-1] < DAY_S:
+            raise ValueError(f"daily times_s must stay from 0 to below {DAY_S:g}")
 
 
 class PolicyFile(NamedTuple):
     policy: Policy
     start_s: float = 0.0  # in the forecasts' time: the earliest timestamp, where they have any
     forecast_files: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()  # what was left unread, or could have been meant otherwise
+    warnings: tuple[str, ...] = ()  # what was left unread, or could have been meant otherwise
 
 
 def read_policy(name: str, applied_s: float | None = None) -> PolicyFile:
@@ -54,51 +114,55 @@ def checked_policy(policy: Policy) -> Policy:
 
 
 def _policy(document: dict[str, Any], folder: Path, applied_s: float | None) -> PolicyFile:
-    parts = _fields("", document, dict.fromkeys(("fairshare", "accounts", "nodes", "placement"), _table))
-    durations = {
-        "window": partial(_duration, 1, 366 * DAY_S),
-        "max_min_runtime": partial(_duration, 0, 8 * HOUR_S),
-        "debug_runtime": partial(_duration, 0, 8 * HOUR_S),
-        "grace": partial(_duration, 0, HOUR_S),
-    }
-    weights = dict.fromkeys(("ms_per_joule", "ms_per_cent", "ms_per_gram_co2"), _number)
-    times = _fields("fairshare", parts.get("fairshare", {}), durations)
-    powered = _power(parts.get("nodes", {}), folder, applied_s)
-    policy = Policy(
-        **{f"{key}_s": seconds for key, seconds in times.items()},
-        **_fields("placement", parts.get("placement", {}), weights),
-        accounts=_accounts(parts.get("accounts", {})),
-        power=powered.policy.power,
+    file = _convert(document, _File, "")
+    fairshare = _convert(file.fairshare, _Fairshare, "fairshare")
+    found = _power(file.nodes, folder, applied_s)
+    policy = replace(
+        found.policy,
+        **{f"{key}_s": _seconds(key, value) for key, value in asdict(fairshare).items() if value is not None},
+        **asdict(_convert(file.placement, _Placement, "placement")),
+        accounts={name: _account(name, file.accounts) for name in file.accounts},
     )
     _check_budgets(policy.accounts)
-    window = str(with_plain_keys(parts.get("fairshare", {})).get("window"))
-    is_doubtful = policy.window_s < HOUR_S and re.fullmatch(r"[0-9.]+\s*M?", window)  # days, or months?
-    doubts = [f"fairshare.window: {quoted(window)} is read as {policy.window_s:g} s"] if is_doubtful else []
-    return powered._replace(policy=policy, doubts=(*doubts, *powered.doubts))
+    warnings, window = found.warnings, str(fairshare.window)
+    if policy.window_s < HOUR_S and re.fullmatch(r"[0-9.]+\s*M?", window):  # days, or months?
+        warnings = (f"fairshare.window: {quoted(window)} is read as {policy.window_s:g} s", *warnings)
+    return found._replace(policy=policy, warnings=warnings)
 
 
-def _accounts(tables: dict[str, Any]) -> dict[str, Account]:
-    if len(tables) > _ACCOUNTS:
-        raise ValueError(f"accounts: there are more than the limit of {_ACCOUNTS:,}")
-    readers: dict[str, Callable[[Any], Any]] = {
-        "budget": _budget,
-        "max_devices": _number,
-        "max_device_hours": _hours,
-        "run_as": _user,
-    }
-    accounts = {}
-    for name, table in tables.items():
-        with _at(place := _place("accounts", name)):
-            if not is_account(name):
-                raise ValueError(f"an account is names joined by '/', each {NAME_RULE}")
-            if (parent := name.rpartition("/")[0]) and parent not in tables:
-                raise ValueError(f"its parent is missing; add [{_place('accounts', parent)}]")
-            if inner := [key for key, value in _table(table).items() if isinstance(value, dict)]:
-                child = _place("accounts", f"{name}/{inner[0]}")
-                raise ValueError(f"it holds a table; write an account within it as [{child}]")
-        fields = _fields(place, table, readers)
-        accounts[name] = Account(**fields.pop("budget", {}), **fields)
-    return accounts
+def _seconds(key: str, written: object) -> float:
+    least_s, most_s = _RANGES_S[key]
+    with _at(f"fairshare.{key}"):
+        if least_s <= (seconds := parse_duration(str(written), may_be_zero=True)) <= most_s:
+            return seconds
+        raise ValueError(
+            f"{quoted(written)} must be from {duration_text(least_s)} to {duration_text(most_s)}"
+        )
+
+
+def _account(name: str, tables: dict[str, Any]) -> Account:
+    table, place = tables[name], f"accounts.{toml_key(name)}"
+    with _at(place):
+        if not is_account(name):
+            raise ValueError(f"an account is names joined by '/', each {NAME_RULE}")
+        if (parent := name.rpartition("/")[0]) and parent not in tables:
+            raise ValueError(f"its parent is missing; add [accounts.{toml_key(parent)}]")
+        if isinstance(table, dict) and (inner := [key for key in table if isinstance(table[key], dict)]):
+            child = toml_key(f"{name}/{inner[0]}")
+            raise ValueError(f"it holds a table; write an account within it as [accounts.{child}]")
+    given = asdict(_convert(table, _Account, place))
+    if (budget := given.pop("budget")) is not None:
+        if not (match := _BUDGET.fullmatch(str(budget))):
+            problem = 'is not a share such as "60%", or device hours such as "500h"'
+            raise ValueError(f"{place}.budget: {quoted(budget)} {problem}")
+        given |= {"share": float(match[1]) / 100} if match[2] == "%" else {"hours": float(match[1])}
+    if isinstance(cap := given["max_device_hours"], str):
+        if not (match := _BUDGET.fullmatch(cap)) or match[2] == "%":
+            raise ValueError(f'{place}.max_device_hours: {quoted(cap)} is not hours such as 500 or "500h"')
+        given["max_device_hours"] = float(match[1])
+    if (user := given["run_as"]) is not None and not _USER.fullmatch(user):
+        raise ValueError(f"{place}.run_as: {quoted(user)} is not the name of a Unix user")
+    return Account(**given)
 
 
 def _check_budgets(accounts: dict[str, Account]) -> None:
@@ -112,7 +176,7 @@ def _check_budgets(accounts: dict[str, Account]) -> None:
         hours[name] = account.hours if whole is None or account.share is None else account.share * whole
         shares[parent] += account.share or 0
         given[parent] += hours[name] or 0
-        with _at(f"{_place('accounts', name)}.budget"):
+        with _at(f"accounts.{toml_key(name)}.budget"):
             if shares[parent] > _SLACK:
                 raise ValueError(f"the budgets {within} add up to {shares[parent] * 100:.10g}%, over 100%")
             if whole is not None and given[parent] > whole * _SLACK:
@@ -123,64 +187,47 @@ def _check_budgets(accounts: dict[str, Account]) -> None:
 
 def _power(tables: dict[str, Any], folder: Path, applied_s: float | None) -> PolicyFile:
     """A policy that has only the rules for nodes."""
-    if len(tables) > _NODE_RULES:
-        raise ValueError(f"nodes: there are more than the limit of {_NODE_RULES} patterns")
-    paths: list[str] = []
-    doubts: dict[str, None] = {}
+    rules = {name: _convert(table, _Nodes, f"nodes.{toml_key(name)}") for name, table in tables.items()}
+    found: dict[str, dict[str, ForecastFile]] = {pattern: {} for pattern in rules}
     points = 0
-
-    def from_file(key: str, file: str, **reading: Any) -> ForecastFile:
-        paths.append(str((folder / file).absolute()))
-        with _at(file):
-            return read_forecast(
-                paths[-1], key, Reading(**reading), lambda doubt: doubts.setdefault(f"{file}: {doubt}")
-            )
-
-    def forecast(key: str, value: object) -> ForecastFile:
-        nonlocal points
-        if isinstance(value, dict) and with_plain_keys(value).keys() & {"times_s", "values", "daily"}:
-            file = _inline_forecast(value, least_value(key))
-        elif isinstance(value, dict):
-            fields = _fields(
-                "", value, {"file": _text, "column": _text, "time_zone": _zone, "day_first": _truth}
-            )
-            if "file" not in fields:
-                raise ValueError("it needs a file, or else times_s and values")
-            file = from_file(key, **fields)
-        elif not isinstance(value, str) or re.fullmatch(r"[-+0-9.,\s]*", value):
-            return ForecastFile(Forecast((0.0,), (_number(value),)), is_dated=False)
-        else:
-            file = from_file(key, value)
-        if (points := points + len(file.forecast.values)) > _FORECAST_POINTS:
-            raise ValueError(f"the forecasts are over the limit of {_FORECAST_POINTS:,} rows in all")
-        return file
-
-    readers: dict[str, Callable[[Any], Any]] = {key: partial(forecast, key) for key in _FORECASTS}
-    rules = {}
-    for pattern, table in tables.items():
-        if not 0 < len(pattern) <= 255:
-            raise ValueError(f"nodes: the pattern {quoted(pattern)} must have 1 to 255 characters")
-        rules[pattern] = _fields(_place("nodes", pattern), table, readers | {"watts": _number})
-    files = [rule[key] for rule in rules.values() for key in _FORECASTS if key in rule]
+    for pattern, key in product(rules, _FORECASTS):
+        if (source := getattr(rules[pattern], key)) is not None:
+            place = f"nodes.{toml_key(pattern)}.{key}"
+            file = found[pattern][key] = _forecast(source, key, folder, place)
+            if (points := points + len(file.forecast.values)) > _FORECAST_POINTS:
+                raise ValueError(
+                    f"{place}: the forecasts are over the limit of {_FORECAST_POINTS:,} rows in all"
+                )
+    files = [file for by_key in found.values() for file in by_key.values()]
     start_s = min((file.forecast.times_s[0] for file in files if file.is_dated), default=0.0)
     start_s = start_s if applied_s is None else applied_s
-    for rule in rules.values():
-        rule.update({key: _from(start_s, rule[key]) for key in _FORECASTS if key in rule})
-    power = tuple(Power(nodes=pattern, **rule) for pattern, rule in rules.items())
-    return PolicyFile(Policy(power=power), start_s, tuple(paths), tuple(doubts))
+    power = tuple(
+        Power(nodes=name, watts=rule.watts, **{key: _from(start_s, one) for key, one in found[name].items()})
+        for name, rule in rules.items()
+    )
+    warnings = dict.fromkeys(warning for file in files for warning in file.warnings)
+    return PolicyFile(
+        Policy(power=power), start_s, tuple(one.path for one in files if one.path), (*warnings,)
+    )
 
 
-def _inline_forecast(table: dict[str, Any], least: float) -> ForecastFile:
-    fields = _fields("", table, {"times_s": _numbers, "values": _numbers, "daily": _truth})
-    times_s, daily = fields.get("times_s", ()), fields.get("daily", False)
-    values = tuple(_number(value, least) for value in fields.get("values", ()))
-    if not 0 < len(times_s) == len(values):
-        raise ValueError("times_s and values must be lists of one length, and not empty")
-    if any(later <= at for at, later in pairwise(times_s)) or (
-        daily and not 0 <= times_s[0] <= times_s[-1] < DAY_S
-    ):
-        raise ValueError("times_s must rise" + f", and stay from 0 to below {DAY_S:g}" * daily)
-    return ForecastFile(Forecast(times_s, values, daily), is_dated=not daily)
+def _forecast(source: float | str | dict[str, Any], key: str, folder: Path, place: str) -> ForecastFile:
+    if isinstance(source, str):
+        if re.fullmatch(r"[-+0-9.,\s]*", source):
+            raise ValueError(f"{place}: {quoted(source)} must be a number without quotes, or a file's name")
+        source = {"file": source}
+    if not isinstance(source, dict):
+        return ForecastFile(Forecast((0.0,), (source,)), is_dated=False)
+    with _at(place):
+        is_inline = with_plain_keys(source).keys() & _InlineForecast.__struct_fields__
+    if not is_inline:
+        options = _convert(source, ForecastOptions, place)
+        with _at(f"{place}: {options.file}"):
+            return read_forecast(folder, key, options)
+    inline = _convert(source, _InlineForecast, place)
+    if min(inline.values) < least_value(key):
+        raise ValueError(f"{place}.values: {key} cannot be negative")
+    return ForecastFile(Forecast(inline.times_s, inline.values, inline.daily), is_dated=not inline.daily)
 
 
 def _from(start_s: float, file: ForecastFile) -> Forecast:
@@ -189,16 +236,13 @@ def _from(start_s: float, file: ForecastFile) -> Forecast:
     return replace(file.forecast, times_s=tuple(start_s + at for at in file.forecast.times_s))
 
 
-def _fields(place: str, table: object, readers: Mapping[str, Callable[[Any], Any]]) -> dict[str, Any]:
+def _convert(table: object, kind: type[S], place: str) -> S:
     with _at(place):
-        given = with_plain_keys(_table(table))
-        if unknown := [key for key in given if key not in readers]:
-            raise ValueError(f"unknown key {quoted(unknown[0])}{suggestion(unknown[0], readers)}")
-    fields = {}
-    for key, value in given.items():
-        with _at(f"{place}.{key}" if place else key):
-            fields[key] = readers[key](value)
-    return fields
+        plain = with_plain_keys(table) if isinstance(table, dict) else table
+    try:
+        return msgspec.convert(plain, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(validation_message(error, kind, place).replace("`object", "`table")) from None
 
 
 @contextlib.contextmanager
@@ -207,68 +251,3 @@ def _at(place: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{place[:300]}: {error}" if place else str(error)) from None
-
-
-def _place(section: str, name: str) -> str:
-    return f"{section}.{name}" if re.fullmatch(r"[A-Za-z0-9_-]+", name) else f'{section}."{name}"'
-
-
-def _table(value: object) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{quoted(value)} must be a table")
-    return value
-
-
-def _number(value: object, least: float = 0, most: float = MOST_VALUE) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
-        raise ValueError(f"{quoted(value)} must be a number from {least:g} to {most:g}, without quotes")
-    return float(value)
-
-
-def _numbers(value: object) -> tuple[float, ...]:
-    if not isinstance(value, list):
-        raise ValueError(f"{quoted(value)} must be a list of numbers")
-    return tuple(_number(one, -_LATEST_S, _LATEST_S) for one in value)
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"{quoted(value)} must be text in quotes, and not empty")
-    return value
-
-
-def _zone(value: object) -> tzinfo:
-    if (zone := zone_of(_text(value))) is None:
-        raise ValueError(
-            f'{quoted(value)} is not an offset such as "+01:00", or a zone such as "Europe/Berlin"'
-        )
-    return zone
-
-
-def _truth(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{quoted(value)} must be true or false")
-    return value
-
-
-def _duration(least_s: float, most_s: float, value: object) -> float:
-    if not least_s <= (seconds := parse_duration(str(value), may_be_zero=True)) <= most_s:
-        raise ValueError(f"{quoted(value)} must be from {duration_text(least_s)} to {duration_text(most_s)}")
-    return seconds
-
-
-def _budget(value: object) -> dict[str, float]:
-    if not (match := _BUDGET.fullmatch(str(value))):
-        raise ValueError(f'{quoted(value)} is not a share such as "60%", or device hours such as "500h"')
-    return {"share": float(match[1]) / 100} if match[2] == "%" else {"hours": float(match[1])}
-
-
-def _hours(value: object) -> float:
-    match = _BUDGET.fullmatch(str(value))
-    return float(match[1]) if match and match[2] != "%" else _number(value)
-
-
-def _user(value: object) -> str:
-    if not isinstance(value, str) or not _USER.fullmatch(value):
-        raise ValueError(f"{quoted(value)} is not the name of a Unix user")
-    return value

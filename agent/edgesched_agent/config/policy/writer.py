@@ -1,12 +1,11 @@
-"""Writes a policy out, in the form that `policy_file` reads."""
+"""Writes a policy out, in the form that reader.py reads."""
 
-import re
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
 from edgesched._spec.policy import DAY_S, HOUR_S, Account, Forecast, Policy, Power
-from edgesched_agent.config.escaping import printable
+from edgesched_agent.config.toml_text import toml_key, toml_pairs
 
 _Table = dict[str, Any]
 
@@ -29,17 +28,17 @@ def policy_document(policy: Policy) -> dict[str, _Table]:
     }
 
 
-def policy_toml(policy: Policy, remarks: Mapping[str, str]) -> str:
-    """`remarks` are comments, by account."""
+def policy_toml(policy: Policy, comments: Mapping[str, str]) -> str:
+    """`comments` are by account."""
     document = policy_document(policy)
     tables = [("[fairshare]", document["fairshare"])]
     for name, table in document["accounts"].items():
         tables.append(
-            (f"[accounts.{_key(name)}]" + (f"  # {remarks[name]}" if name in remarks else ""), table)
+            (f"[accounts.{toml_key(name)}]" + (f"  # {comments[name]}" if name in comments else ""), table)
         )
-    tables += [(f"[nodes.{_key(pattern)}]", table) for pattern, table in document["nodes"].items()]
+    tables += [(f"[nodes.{toml_key(pattern)}]", table) for pattern, table in document["nodes"].items()]
     tables.append(("[placement]", document["placement"]))
-    return "\n\n".join("\n".join([title, *_pairs(table)]) for title, table in tables)
+    return "\n\n".join("\n".join([title, *toml_pairs(table)]) for title, table in tables)
 
 
 def _account(account: Account) -> _Table:
@@ -83,24 +82,3 @@ def _duration(seconds: float) -> str:
 def _decimal(number: float) -> str:
     """With no exponent, and without what rounding added to the digits that were typed."""
     return format(Decimal(f"{number:.15g}"), "f")
-
-
-def _pairs(table: _Table) -> list[str]:
-    return [f"{key} = {_value(value)}" for key, value in table.items()]
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _value(name)
-
-
-def _value(value: object) -> str:
-    match value:
-        case str():
-            safe = (c if printable(c) == c and c not in '"\\' else f"\\u{ord(c):04X}" for c in value)
-            return f'"{"".join(safe)}"'
-        case list():
-            return f"[{', '.join(map(_value, value))}]"
-        case dict():
-            return f"{{ {', '.join(_pairs(value))} }}"
-        case _:
-            return repr(value).lower().removesuffix(".0")

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from edgesched._errors import TaskError
 from edgesched._protocol.kernels import Choice
+from edgesched._spec.documents import decode_text
 from edgesched._text import quoted
 from edgesched_agent.child import inputs
 from edgesched_agent.child.files import FILES
@@ -98,7 +99,7 @@ class _AddedFile:
         self._program = (
             BinaryProgram(bench, content, variant.file)
             if variant.binary
-            else SourceProgram(bench, content.decode("utf-8-sig"))
+            else SourceProgram(bench, decode_text(content))
         )
         self.is_outdated = self._program.is_outdated
 

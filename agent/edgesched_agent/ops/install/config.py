@@ -1,6 +1,5 @@
 """What the service is to run with: the installed settings, under whatever this install was given."""
 
-import json
 import os
 import re
 import sys
@@ -17,6 +16,7 @@ from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.settings import DEFAULT_MESH, Settings
 from edgesched_agent.config.sources import SETTINGS, read_config, resolve
 from edgesched_agent.config.stored_token import read_token
+from edgesched_agent.config.toml_text import toml_pairs
 from edgesched_agent.ops.install import layout
 from edgesched_agent.ops.install.system import System
 from edgesched_agent.storage.identity import is_committed
@@ -96,16 +96,9 @@ def _settle_token(box: System, settings: Settings) -> tuple[Token, bool]:
 
 
 def _toml(table: Mapping[str, object]) -> str:
-    keys = (setting.key for setting in SETTINGS if setting.key in table)
-    return _HEADING + "".join(f"{key} = {_value(table[key])}\n" for key in keys)
-
-
-def _value(value: object) -> str:
-    """JSON's strings, numbers and booleans are TOML's too, but for DEL."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_value(key)} = {_value(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_value, value)) + "]"
-    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
-        raise BadInput(f"{value!r} is not UTF-8 text, so a config file cannot hold it")
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    for value in table.values():
+        for text in value if isinstance(value, list) else [value]:
+            if re.search("[\ud800-\udfff]", str(text)):
+                raise BadInput(f"{text!r} is not UTF-8 text, so a config file cannot hold it")
+    in_order = {setting.key: table[setting.key] for setting in SETTINGS if setting.key in table}
+    return _HEADING + "\n".join(toml_pairs(in_order)) + "\n"

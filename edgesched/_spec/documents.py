@@ -1,6 +1,6 @@
-"""Reads JSON and TOML files as people save them. Errors are ValueErrors that name the place."""
+"""Reads users' text, JSON and TOML files. Errors are ValueErrors that name the place."""
 
-import codecs
+import io
 import json
 import re
 import sys
@@ -12,12 +12,6 @@ from edgesched._spec.limits import MIB, NESTING
 from edgesched._text import once_each, size_text
 
 _TOML_BYTES = 4 * MIB  # tomllib reads about a megabyte a second
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # tomllib takes quadratic time and memory over the parts of a dotted key.
 _DEEP_KEY = (
     r"""(?m)(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+)"""
@@ -31,7 +25,7 @@ class TooLarge(ValueError):
 
 
 def read_text(name: str, limit_bytes: int) -> str:
-    """The text of a file, or of stdin for `-`, with Unix line ends."""
+    """The text of a file, or of stdin for `-`, as `decode_text` gives it."""
     try:
         with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
             data = file.read(limit_bytes + 1)
@@ -39,21 +33,19 @@ def read_text(name: str, limit_bytes: int) -> str:
         raise ValueError(f"cannot read it: {error.strerror}") from None
     if len(data) > limit_bytes:
         raise TooLarge(f"it is over the limit of {size_text(limit_bytes)}")
-    encoding = _encoding(data)
+    return decode_text(data)
+
+
+def decode_text(data: bytes) -> str:
+    """The one place where a user's file becomes text: from UTF-8, UTF-16 or UTF-32, with Unix line ends."""
     try:
-        text = data.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ValueError(f"line {line} is not {encoding.upper()} text; save the file as UTF-8") from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Both formats start in ASCII, so a zero byte gives away UTF-16 that has no mark.
-    return "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8"
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise ValueError(
+            f"line {line} is not {error.encoding.upper()} text; save the file as UTF-8"
+        ) from None
+    return text.lstrip("\ufeff")  # a tool that adds a byte order mark may not look for one first
 
 
 def parse_json(text: str) -> Any:
