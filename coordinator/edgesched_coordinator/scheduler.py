@@ -136,7 +136,7 @@ class Scheduler:
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         """Of the unfinished tasks."""
-        return (one for entry in self.table.entries.values() for one in entry.career.checkpoints if one)
+        return (one for task in self.table.tasks.values() for one in task.history.checkpoints if one)
 
     # Services
 
@@ -144,47 +144,47 @@ class Scheduler:
         """Counts a task that has been offered, and is not in the table yet."""
         return self._recovery.rank(key) is not None
 
-    def submit(self, service: Service, task: Task, client_node: str | None, now: float) -> TaskState:
+    def submit(self, service: Service, spec: Task, client_node: str | None, now: float) -> TaskState:
         """Returns the task's entry, new or known. Raises TaskError to reject it, and then keeps nothing."""
         self._priorities.now = now
-        packed = _encode(task)
+        packed = _encode(spec)
         fingerprint = hashlib.sha256(packed).digest()
-        self._recovery.claim((service.name, task.id), now)
-        if known := self.table.get((service.name, task.id), now):
+        self._recovery.claim((service.name, spec.id), now)
+        if known := self.table.get((service.name, spec.id), now):
             self.confirm(known, now)
             if known.fingerprint != fingerprint:
-                raise TaskError("conflict", f"the id {task.id!r} already names a task with another body")
+                raise TaskError("conflict", f"the id {spec.id!r} already names a task with another body")
             if known.report:
-                self._life.discard_inputs(known, task)
+                self._life.discard_inputs(known, spec)
                 self._advance(now)
             return known
-        account = account_for(service, task)
-        self._check_new(service, task, len(packed))
-        order = (-task.priority, now, self._life.next_number())
-        entry = TaskState(
-            service, account, task, fingerprint, len(packed), order, now, client_node, program_key(task)
+        account = account_for(service, spec)
+        self._check_new(service, spec, len(packed))
+        order = (-spec.priority, now, self._life.next_number())
+        task = TaskState(
+            service, account, spec, fingerprint, len(packed), order, now, client_node, program_key(spec)
         )
-        entry.durable = task.durable
-        earlier = [self._prerequisite(service, name, now) for name in sorted(binding.prerequisites(task))]
-        entry.awaited = {other.task.id for other in earlier}
-        ready = self._life.inputs.check(entry, now)
-        self._life.enrol(entry, earlier, now, ready=ready)
+        task.durable = spec.durable
+        earlier = [self._prerequisite(service, name, now) for name in sorted(binding.prerequisites(spec))]
+        task.awaited = {other.spec.id for other in earlier}
+        ready = self._life.inputs.check(task, now)
+        self._life.enrol(task, earlier, now, ready=ready)
         self._life.advance(now)
-        if not entry.confirming:
-            self._life.confirm(entry)
+        if not task.confirming:
+            self._life.confirm(task)
         self._write(now)
-        return entry
+        return task
 
-    def confirm(self, entry: TaskState, now: float) -> None:
+    def confirm(self, task: TaskState, now: float) -> None:
         """Sees to it that the task's state is announced, if it is not yet one to rely on."""
-        if not entry.confirming:
-            self._life.confirm(entry, unchanged=entry.report is not None)
+        if not task.confirming:
+            self._life.confirm(task, unchanged=task.report is not None)
         self._advance(now)
 
-    def cancel(self, entry: TaskState, now: float) -> None:
+    def cancel(self, task: TaskState, now: float) -> None:
         self._priorities.now = now
-        self._life.fail(entry, Failure("cancelled", "the task was cancelled"), now, "cancelled")
-        self.confirm(entry, now)
+        self._life.fail(task, Failure("cancelled", "the task was cancelled"), now, "cancelled")
+        self.confirm(task, now)
 
     # Nodes
 
@@ -320,21 +320,21 @@ class Scheduler:
             self._recovery.restore(now, patient=self.expects_rows(now))
         self._advance(now)
 
-    def _check_new(self, service: Service, task: Task, size_bytes: int) -> None:
+    def _check_new(self, service: Service, spec: Task, size_bytes: int) -> None:
         if size_bytes > limits.MESSAGE_BYTES + limits.KIB:  # numbers may grow from their text
             size, limit = size_text(size_bytes), size_text(limits.MESSAGE_BYTES)
             raise TaskError("too_large", f"as raw bytes the task is {size}, and the limit is {limit}")
         self.table.check_room(service.name, size_bytes)
-        if task.durable and self.replication.is_stuck():
+        if spec.durable and self.replication.is_stuck():
             raise TaskError("overloaded", self._stuck_text())
-        if task.near is not None and task.near not in self.cluster.nodes:
-            hint = suggestion(task.near, self.cluster.nodes)
-            raise TaskError("invalid", f"near: there is no node {quoted(task.near)}{hint}")
+        if spec.near is not None and spec.near not in self.cluster.nodes:
+            hint = suggestion(spec.near, self.cluster.nodes)
+            raise TaskError("invalid", f"near: there is no node {quoted(spec.near)}{hint}")
 
     def _prerequisite(self, service: Service, task_id: str, now: float) -> TaskState:
         self._recovery.claim((service.name, task_id), now)
-        if entry := self.table.get((service.name, task_id), now):
-            return entry
+        if task := self.table.get((service.name, task_id), now):
+            return task
         if self.expects_rows(now):
             raise TaskError(
                 "overloaded", f"the task needs {quoted(task_id)}, which a returning node may yet bring"
@@ -349,9 +349,9 @@ class Scheduler:
 
     def _withdraw_unaccepted(self, now: float) -> None:
         failure = Failure("overloaded", self._stuck_text())
-        for entry in list(self.table.entries.values()):
-            if entry.copies is None and not (entry.inherited or entry.report):
-                self._life.withdraw(entry, failure, now)
+        for task in list(self.table.tasks.values()):
+            if task.copies is None and not (task.inherited or task.report):
+                self._life.withdraw(task, failure, now)
 
     def _offer(self, name: str, offer: Offer, now: float) -> None:
         self._priorities.now = now

@@ -1,6 +1,6 @@
 """What a command has that other tasks do not: members, checkpoints and logs."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class Checkpoint(Struct, frozen=True, array_like=True):
@@ -28,7 +28,7 @@ class AttemptHistory(Struct, frozen=True, omit_defaults=True):
     """What a task's attempts leave for the next. Part of a stored format."""
 
     preemptions: int = 0
-    stints: tuple[AttemptNodes, ...] = ()  # the latest last
+    runs: tuple[AttemptNodes, ...] = field(default=(), name="stints")  # the latest last
     checkpoints: tuple[Checkpoint | None, ...] = ()  # by rank
     devices: tuple[str, ...] = ()  # all that the latest attempt held, by rank
 

@@ -1,4 +1,4 @@
-"""Every bound that users can meet. docs/tasks.md lists them."""
+"""Every bound that users can meet. docs/reference/limits.md lists them."""
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -21,7 +21,7 @@ LABELS = 64
 RETRIES = 100
 COMMAND_BYTES = 128 * KIB  # its argv, env and cwd
 GANG_SIZE = 256
-STINTS = 128  # the latest attempts of a command, whose logs can be found
+LOGGED_ATTEMPTS = 128  # the latest attempts of a command, whose logs can be found
 LOG_BYTES = 128 * MIB  # of one attempt on one node
 NODE_LOG_BYTES = 1024 * MIB
 NODE_LOGS = 50_000

@@ -31,7 +31,7 @@ def unrest(site: Site, clients: Sequence[Client]) -> Violation | None:
     if not scheduler.is_open or scheduler.replication.offering:
         return Violation("quiet", "the takeover does not end")
     if scheduler.table.live:
-        live = {key[1]: entry.phase for key, entry in scheduler.table.entries.items() if not entry.report}
+        live = {key[1]: task.phase for key, task in scheduler.table.tasks.items() if not task.report}
         return Violation("quiet", f"tasks do not finish: {live}")
     for client in clients:
         if client.unanswered:

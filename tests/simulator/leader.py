@@ -158,16 +158,16 @@ class Leader:
             task_id = request.id
         try:
             if isinstance(request, wire.Submit):
-                task = _decode_task(request.body)
-                with self._witness.submitting(service.name, task):
+                spec = _decode_task(request.body)
+                with self._witness.submitting(service.name, spec):
                     if not scheduler.knows((service.name, task_id)):
                         scheduler.table.check_room(service.name, 0)
-                    entry = scheduler.submit(service, task, None, now)
+                    task = scheduler.submit(service, spec, None, now)
             else:
-                entry = scheduler.table.find(service.name, task_id, now)
+                task = scheduler.table.find(service.name, task_id, now)
                 if isinstance(request, wire.Call):
-                    scheduler.cancel(entry, now)
-            self._watch(entry, link, request.number)
+                    scheduler.cancel(task, now)
+            self._watch(task, link, request.number)
         except TaskError as error:
             if not isinstance(request, wire.Submit) and scheduler.expects_rows(now):
                 self._finding.append(partial(self._on_request, link, service, request))
@@ -175,16 +175,16 @@ class Leader:
                 link.send(wire.Ended(request.number, Report(task_id, "rejected", error=failure_of(error))))
                 self._flush()
 
-    def _watch(self, entry: TaskState, link: Link, number: int) -> None:
-        if (report := told_report(entry)) and not report.final:
-            self._witness.repeated(entry, report)
+    def _watch(self, task: TaskState, link: Link, number: int) -> None:
+        if (report := told_report(task)) and not report.final:
+            self._witness.repeated(task, report)
             link.send(wire.Ended(number, report))
-        self.scheduler.confirm(entry, self._process.now)
-        self._watchers.setdefault(entry.key, {})[link, number] = None
+        self.scheduler.confirm(task, self._process.now)
+        self._watchers.setdefault(task.key, {})[link, number] = None
         self._flush()
-        if entry.told and entry.report and entry.key in self._watchers:
-            self._witness.repeated(entry, entry.report)
-            self._tell(entry.key, entry.report)
+        if task.told and task.report and task.key in self._watchers:
+            self._witness.repeated(task, task.report)
+            self._tell(task.key, task.report)
 
     def _tell(self, key: Key, report: Report) -> None:
         for link, number in self._watchers.pop(key, {}) if report.final else self._watchers.get(key, {}):

@@ -100,9 +100,9 @@ def keep_the_first_of_two_results(patch):
 def rerun_with_no_retry_left(patch):
     real = recovery.Recovery.await_node
 
-    def await_node(self, entry, *args, **options):
-        entry.dispatch_history.close()
-        real(self, entry, *args, **options)
+    def await_node(self, task, *args, **options):
+        task.dispatch_history.close()
+        real(self, task, *args, **options)
 
     patch.setattr(recovery.Recovery, "await_node", await_node)
 
@@ -133,14 +133,16 @@ def take_any_number_of_tasks(patch):
 def lose_checkpoints_with_the_coordinator(patch):
     patch.setattr(recovery, "_take_checkpoints", lambda *_: None)
     real = rows._encode
-    patch.setattr(rows, "_encode", lambda one: real(replace(one, career=replace(one.career, checkpoints=()))))
+    patch.setattr(
+        rows, "_encode", lambda one: real(replace(one, history=replace(one.history, checkpoints=())))
+    )
 
 
 def take_a_preempted_attempt_for_one_that_is_missing(patch):
-    def requeue(self, entry, has_begun):
-        self.block(entry)
-        entry.dispatch_history.mark = None
-        self.pause(entry, 0.0)
+    def requeue(self, task, has_begun):
+        self.block(task)
+        task.dispatch_history.mark = None
+        self.pause(task, 0.0)
 
     patch.setattr(Lifecycle, "requeue", requeue)
 

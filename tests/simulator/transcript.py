@@ -36,5 +36,5 @@ def _rows(rows: Iterable[wire.Row]) -> str:
     for row in rows:
         record = read(row)
         state = record.report.state if record.report else f"live@{record.node or '-'}"
-        texts.append(f"{row.id}:{state}/{record.dispatches}{'p' * record.career.preemptions}")
+        texts.append(f"{row.id}:{state}/{record.dispatches}{'p' * record.history.preemptions}")
     return f"[{' '.join(texts)}]"

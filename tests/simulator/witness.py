@@ -59,20 +59,20 @@ class Witness:
                 self._heard_of.setdefault(key, {}).setdefault(sent_as[1], self._process.now)
 
     @contextmanager
-    def submitting(self, service: str, task: Task) -> Iterator[None]:
+    def submitting(self, service: str, spec: Task) -> Iterator[None]:
         """A merge may bring more tasks than the limit, but a service may add none then."""
-        table, key = self._scheduler.table, (service, task.id)
+        table, key = self._scheduler.table, (service, spec.id)
         offered = self._offered - self._judge.expired
         known = table.knows(key) or key in self._offered
-        live = sum(name == key[0] and not entry.report for (name, _), entry in table.entries.items())
+        live = sum(name == key[0] and not task.report for (name, _), task in table.tasks.items())
         try:
             yield
         except TaskError as error:
-            needed = {(service, task_id) for task_id in task.after}
+            needed = {(service, task_id) for task_id in spec.after}
             unknown = error.message.startswith("the task needs") and needed <= offered
             if unknown or (key in offered and error.code != "conflict"):
                 raise Violation(
-                    "nothing lost", f"{task.id} is rejected despite the ledger: {error}"
+                    "nothing lost", f"{spec.id} is rejected despite the ledger: {error}"
                 ) from None
             raise
         if not known and live >= limits.WAITING_TASKS:
@@ -80,7 +80,7 @@ class Witness:
 
     def expiring(self, key: Key) -> None:
         kept = self._scheduler.table.newest(key[0], 1000, False, self._process.now)
-        if sum(entry.report is not None for entry in kept) < limits.FINISHED_TASKS:
+        if sum(task.report is not None for task in kept) < limits.FINISHED_TASKS:
             raise Violation("nothing lost", f"the result of {key[1]} expired while there was room")
         self._judge.timeline.note("result expired", self._process.name, key[1])
         self._judge.expired.add(key)
@@ -91,9 +91,9 @@ class Witness:
         else:
             self._told(key, report, max(report.copies, self._copies_due()))
 
-    def repeated(self, entry: TaskState, report: Report) -> None:
+    def repeated(self, task: TaskState, report: Report) -> None:
         """It answers from what it announced before."""
-        self._told(entry.key, report, entry.copies or 1)
+        self._told(task.key, report, task.copies or 1)
 
     def dispatched(self, node: str, assign: Assign) -> None:
         judge, key = self._judge, (assign.service, assign.task.id)
@@ -145,9 +145,9 @@ class Witness:
                 raise Violation("nothing lost", f"{key[1]} was accepted, and then found unplaceable")
             if (record := read(row)).report != report:
                 raise Violation("one result", f"{key[1]} was told a result that is not the one in the ledger")
-            stints = record.career.stints
-            if stints and report.error and report.error.code == "lost" and key not in self._ended:
-                judge.lost(key, self._process.name, stints[-1].nodes)
+            runs = record.history.runs
+            if runs and report.error and report.error.code == "lost" and key not in self._ended:
+                judge.lost(key, self._process.name, runs[-1].nodes)
             self._check_not_below(key, order)
             self._ended[key] = order
             self._given.add(key)

@@ -161,7 +161,7 @@ class Stage:
         self.hear(node, finished)
 
     def cancel(self, task_id):
-        self.scheduler.cancel(self.entry(task_id), self.now)
+        self.scheduler.cancel(self.task(task_id), self.now)
         self.collect()
 
     def wait(self, seconds):
@@ -174,11 +174,11 @@ class Stage:
         self.scheduler.tick(end)
         self.collect()
 
-    def entry(self, task_id):
+    def task(self, task_id):
         return self.scheduler.table.find("operator", task_id, self.now)
 
     def explain(self, task_id):
-        return explain(self.scheduler, self.entry(task_id), self.now)
+        return explain(self.scheduler, self.task(task_id), self.now)
 
     def code(self, task_id):
         return self.reports[task_id].error.code

@@ -46,29 +46,29 @@ class Costs:
         self.revision = 0  # rises with each such change
         self._programs = programs
 
-    def curve(self, entry: TaskState, device: Device) -> Curve | None:
-        curves = self.kernels.get((entry.program, entry.task.entry))
-        return curves.get((self._programs.program(entry, device), device.name)) if curves else None
+    def curve(self, task: TaskState, device: Device) -> Curve | None:
+        curves = self.kernels.get((task.program, task.spec.entry))
+        return curves.get((self._programs.program(task, device), device.name)) if curves else None
 
-    def is_measured(self, entry: TaskState, device: Device) -> bool:
+    def is_measured(self, task: TaskState, device: Device) -> bool:
         """Whether `run_ms` rests on runs of this kernel on this device or its model, at any size."""
-        return self.curve(entry, device) is not None
+        return self.curve(task, device) is not None
 
-    def run_ms(self, entry: TaskState, device: Device) -> float:
-        if (curve := self.curve(entry, device)) is None:
-            return self._guess_ms(entry, device)
-        ms, pace = curve.ms(work := work_of(entry)), curve.paces.get(device.id)
+    def run_ms(self, task: TaskState, device: Device) -> float:
+        if (curve := self.curve(task, device)) is None:
+            return self._guess_ms(task, device)
+        ms, pace = curve.ms(work := work_of(task)), curve.paces.get(device.id)
         if ms > OVERHEAD_MS and (seen_ms := curve.largest().ms) < OVERHEAD_MS:
             # Scaling up runs that were mostly overhead could rule the device out for good.
-            curves = self.kernels[entry.program, entry.task.entry].values()
+            curves = self.kernels[task.program, task.spec.entry].values()
             if work > 16 * curve.largest().work and any(other.distance(work) <= 2 for other in curves):
-                ms = min(ms, max(seen_ms, self._guess_ms(entry, device)))
+                ms = min(ms, max(seen_ms, self._guess_ms(task, device)))
         return ms * (pace.factor if pace else 1.0)
 
-    def warmup_ms(self, entry: TaskState, device: Device) -> float:
+    def warmup_ms(self, task: TaskState, device: Device) -> float:
         """A board's images all take about as long to load."""
-        kind = _kind(entry, device)
-        figure = self.figures.get((self._programs.program(entry, device), device.name))
+        kind = _kind(task, device)
+        figure = self.figures.get((self._programs.program(task, device), device.name))
         figure = figure or self.figures.get((kind, device.name))
         return figure.ms if figure else _WARMUP_GUESS_MS[kind]
 
@@ -84,9 +84,9 @@ class Costs:
         return figure.ms if figure else 0.0
 
     def observe(
-        self, entry: TaskState, device: Device, program: str, finished: Finished, now: float, *, shared: bool
+        self, task: TaskState, device: Device, program: str, finished: Finished, now: float, *, shared: bool
     ) -> None:
-        timings, kind = finished.timings, _kind(entry, device)
+        timings, kind = finished.timings, _kind(task, device)
         if timings.warmup > 0:
             self._add((kind, device.name), timings.warmup)
             if kind != "board":
@@ -100,12 +100,12 @@ class Costs:
             return
         # Drivers finish compiling during the first run, but a board's image is ready once it is loaded.
         clean = not shared and (timings.warmup == 0 or kind == "board")
-        key = (entry.program, entry.task.entry)
-        curve = self.curve_for(key, (program, device.name), _is_accelerated(entry, device))
-        if curve.observe(device.id, work_of(entry), timings.run, now, clean=clean):
+        key = (task.program, task.spec.entry)
+        curve = self.curve_for(key, (program, device.name), _is_accelerated(task, device))
+        if curve.observe(device.id, work_of(task), timings.run, now, clean=clean):
             self._note(key)
-            if entry.task.kind == "opencl":  # a function's time may be all waiting
-                self._compare(self.kernels[key], curve, device.name, work_of(entry))
+            if task.spec.kind == "opencl":  # a function's time may be all waiting
+                self._compare(self.kernels[key], curve, device.name, work_of(task))
 
     def curve_for(self, kernel: Key, where: Key, accelerated: bool) -> Curve:
         """Counts as a use. If the curve is new, the caller must give it a point."""
@@ -118,10 +118,10 @@ class Costs:
     def put_figure(self, key: Key, figure: Figure) -> None:
         _put(self.figures, key, figure, MOST_KEYS)
 
-    def _guess_ms(self, entry: TaskState, device: Device) -> float:
+    def _guess_ms(self, task: TaskState, device: Device) -> float:
         """From the kernel's curve on the most alike of the other models, or else from the size alone."""
-        work, accelerated = work_of(entry), _is_accelerated(entry, device)
-        curves = self.kernels.get((entry.program, entry.task.entry))
+        work, accelerated = work_of(task), _is_accelerated(task, device)
+        curves = self.kernels.get((task.program, task.spec.entry))
         if not curves:
             return _LAUNCH_MS + work * _ms_per_work(accelerated)
         (_, model), like = min(
@@ -156,9 +156,9 @@ class Costs:
         self.revision += 1
 
 
-def work_of(entry: TaskState) -> int:
-    work = entry.work
-    return work if 1024 <= work <= MOST_WORK else min(max(work, _LEAST_WORK[entry.task.kind]), MOST_WORK)
+def work_of(task: TaskState) -> int:
+    work = task.work
+    return work if 1024 <= work <= MOST_WORK else min(max(work, _LEAST_WORK[task.spec.kind]), MOST_WORK)
 
 
 def _put(table: dict[K, V], key: K, value: V, most: int) -> None:
@@ -167,12 +167,12 @@ def _put(table: dict[K, V], key: K, value: V, most: int) -> None:
         del table[next(iter(table))]
 
 
-def _kind(entry: TaskState, device: Device) -> str:
-    return "board" if entry.task.kind == "opencl" and device.is_board else entry.task.kind
+def _kind(task: TaskState, device: Device) -> str:
+    return "board" if task.spec.kind == "opencl" and device.is_board else task.spec.kind
 
 
-def _is_accelerated(entry: TaskState, device: Device) -> bool:
-    return entry.task.kind == "opencl" and device.type != "cpu"
+def _is_accelerated(task: TaskState, device: Device) -> bool:
+    return task.spec.kind == "opencl" and device.type != "cpu"
 
 
 def _ms_per_work(accelerated: bool) -> float:

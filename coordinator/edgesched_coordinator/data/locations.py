@@ -43,14 +43,14 @@ def locate(cluster: ClusterState, holding: Holding, client_node: str | None) -> 
     return Located(holding, tuple(cluster.nodes[name].holder() for name in names))
 
 
-def log_places(cluster: ClusterState, entry: TaskState, report: Report) -> LogPlaces:
-    task = entry.task
-    if task.kind != "command":
-        raise TaskError("invalid", f"{quoted(task.id)} is of kind {task.kind}, and only commands have logs")
+def log_places(cluster: ClusterState, task: TaskState, report: Report) -> LogPlaces:
+    spec = task.spec
+    if spec.kind != "command":
+        raise TaskError("invalid", f"{quoted(spec.id)} is of kind {spec.kind}, and only commands have logs")
 
     def holder(name: str) -> Holder:
         node = cluster.nodes.get(name)
         return node.holder() if node and node.up else Holder(name, ())
 
-    places = tuple(LogPlace(stint.attempt, tuple(map(holder, stint.nodes))) for stint in entry.career.stints)
-    return LogPlaces(entry.service.name, report, task.gang_size, places, entry.career.preemptions)
+    places = tuple(LogPlace(run.attempt, tuple(map(holder, run.nodes))) for run in task.history.runs)
+    return LogPlaces(task.service.name, report, spec.gang_size, places, task.history.preemptions)

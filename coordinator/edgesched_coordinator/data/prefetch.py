@@ -30,44 +30,44 @@ class PrefetchHints:
         self._movers: set[TaskState] = set()  # waiting tasks with blobs or a file, and no hint yet
         self._moved = False  # whether the next in line may have changed
 
-    def note_refs(self, entry: TaskState) -> None:
+    def note_refs(self, task: TaskState) -> None:
         """Call whenever a task comes to name other data."""
         holding = self._cluster.catalog.holding
         refs = [
             arg.ref
-            for arg in entry.task.args
+            for arg in task.spec.args
             if arg.ref
             and arg.ref.startswith("data-")
             and ((held := holding(arg.ref)) is None or held.is_evictable)
         ]
-        if refs and refs != self._named.get(entry):
-            self._release(entry)
-            self._named[entry] = refs
+        if refs and refs != self._named.get(task):
+            self._release(task)
+            self._named[task] = refs
             self._refs.update(refs)
             self._changed = self._urgent = True
 
     def made(self, report: Report, reader: TaskState, now: float) -> None:
         """Starts a task's outputs on their way to a reader that still waits for others."""
-        refs = {output.ref for output in report.outputs if output.ref} & {arg.ref for arg in reader.task.args}
+        refs = {output.ref for output in report.outputs if output.ref} & {arg.ref for arg in reader.spec.args}
         blobs = [held for ref in sorted(refs) if (held := self._cluster.catalog.holding(ref))]
         if blobs and len(reader.awaited) <= _EARLY_AWAITED:
             places = places_of(reader, None, self._placement.lanes, self._cluster, now)
             if places:
                 self._prefetch(reader, min(places, key=lambda place: place[1])[0], blobs, now)
 
-    def queued(self, entry: TaskState) -> None:
-        if entry.blobs or self._cluster.programs.added(entry.task):
-            self._movers.add(entry)
+    def queued(self, task: TaskState) -> None:
+        if task.blobs or self._cluster.programs.added(task.spec):
+            self._movers.add(task)
             self._moved = True
 
-    def started(self, entry: TaskState) -> None:
-        self._movers.discard(entry)
+    def started(self, task: TaskState) -> None:
+        self._movers.discard(task)
         self._moved = True
 
-    def ended(self, entry: TaskState) -> None:
-        self._movers.discard(entry)
-        if entry in self._named:
-            self._release(entry)
+    def ended(self, task: TaskState) -> None:
+        self._movers.discard(task)
+        if task in self._named:
+            self._release(task)
 
     def node_joined(self) -> None:
         self._changed = True
@@ -79,10 +79,10 @@ class PrefetchHints:
                 self.send_needed()
         if self._moved and self._movers:
             self._moved = False
-            for entry in self._placement.next_in_line():
-                if entry in self._movers and (slot := entry.slot or self._likely(entry, now)):
-                    self._movers.remove(entry)
-                    self._prefetch(entry, slot, entry.blobs.values(), now)
+            for task in self._placement.next_in_line():
+                if task in self._movers and (slot := task.slot or self._likely(task, now)):
+                    self._movers.remove(task)
+                    self._prefetch(task, slot, task.blobs.values(), now)
 
     def send_needed(self) -> None:
         if not self._changed:
@@ -100,29 +100,29 @@ class PrefetchHints:
                 node.needed = digests
                 self._emit(Send(node.name, Needed(digests)))
 
-    def _release(self, entry: TaskState) -> None:
-        for ref in self._named.pop(entry, ()):
+    def _release(self, task: TaskState) -> None:
+        for ref in self._named.pop(task, ()):
             self._changed = True
             self._refs[ref] -= 1
             if not self._refs[ref]:
                 del self._refs[ref]
 
-    def _likely(self, entry: TaskState, now: float) -> Slot | None:
-        return next((slot for _, slot in self._placement.rank(entry, now)), None)
+    def _likely(self, task: TaskState, now: float) -> Slot | None:
+        return next((slot for _, slot in self._placement.rank(task, now)), None)
 
-    def _prefetch(self, entry: TaskState, slot: Slot, blobs: Iterable[Holding], now: float) -> None:
+    def _prefetch(self, task: TaskState, slot: Slot, blobs: Iterable[Holding], now: float) -> None:
         cluster, node, device = self._cluster, slot.node, slot.device
         copies = cluster.catalog.copies
-        on_device = entry.task.kind == "opencl" and not device.shares_host_memory
+        on_device = task.spec.kind == "opencl" and not device.shares_host_memory
         inputs, files = {}, []
         for held in (held for held in blobs if copies(held.digest)):
             if on_device and held.digest not in slot.resident:
                 inputs[held.ref] = send_for(held.digest, held.size_bytes, node, cluster, now)
             elif node.name not in copies(held.digest):
                 files.append(send_for(held.digest, held.size_bytes, node, cluster, now))
-        if (pick := cluster.programs.pick(entry, device)) and cluster.has_file(entry, device):
+        if (pick := cluster.programs.pick(task, device)) and cluster.has_file(task, device):
             variant = pick.variant
             if node.name not in copies(variant.digest):
                 files.append(send_for(variant.digest, variant.size_bytes, node, cluster, now))
         if inputs or files:
-            self._emit(Send(node.name, Prefetch(device.id, entry.account, inputs, tuple(files))))
+            self._emit(Send(node.name, Prefetch(device.id, task.account, inputs, tuple(files))))

@@ -69,7 +69,7 @@ class Allocator:
         for node in self._cluster.nodes.values():
             for attempt in node.attempts.values():
                 if attempt.slot.is_accelerator:
-                    asked[attempt.entry.account] += attempt.demand.count + len(attempt.demand.others)
+                    asked[attempt.task.account] += attempt.demand.count + len(attempt.demand.others)
         return self.priorities.owed(asked)
 
     def changed(self, *, policy: bool = False, only: Change | None = None) -> None:
@@ -94,32 +94,32 @@ class Allocator:
         if self.floor and node.attempts:
             self.floor.renew(node)
 
-    def add(self, entry: TaskState) -> None:
+    def add(self, task: TaskState) -> None:
         """A command."""
-        entry.enter("queued")
+        task.enter("queued")
         floor = self._floor()
-        self.jobs[entry] = job = conversion.job_of(entry, conversion.command_shape(entry), self.policy)
-        self._entries[job] = entry
+        self.jobs[task] = job = conversion.job_of(task, conversion.command_shape(task), self.policy)
+        self._entries[job] = task
         floor.arbiter.submit(job, self.priorities.now)
 
-    def remove(self, entry: TaskState) -> None:
-        if job := self.jobs.pop(entry, None) or self._guests.pop(entry, None):
+    def remove(self, task: TaskState) -> None:
+        if job := self.jobs.pop(task, None) or self._guests.pop(task, None):
             del self._entries[job]
             if self.floor:
                 self.floor.arbiter.withdraw(job, self.priorities.now)
 
-    def held_until(self, entry: TaskState) -> float:
+    def held_until(self, task: TaskState) -> float:
         """When power will be best for a kernel or function that may wait."""
-        now, slots = self.priorities.now, self.slots_of(entry)
+        now, slots = self.priorities.now, self.slots_of(task)
         if not (slots and self.policy.power):
             return now
-        job = conversion.job_of(entry, conversion.shape_on(slots, entry.demand), self.policy)
+        job = conversion.job_of(task, conversion.shape_on(slots, task.demand), self.policy)
         return self._floor().arbiter.deferral.book(job, self.priorities.pools.devices.root.received, now)
 
-    def terms(self, entry: TaskState, slot: Slot) -> Terms:
+    def terms(self, task: TaskState, slot: Slot) -> Terms:
         if run := self._granted:
             return Terms(run.allocated, run.jumped, run.protected_until - self.priorities.now)
-        return self.priorities.terms(entry, entry.demand.count, on_cpu=not slot.is_accelerator)
+        return self.priorities.terms(task, task.demand.count, on_cpu=not slot.is_accelerator)
 
     def began(self, members: Sequence[Attempt]) -> None:
         if self.floor is None:
@@ -127,7 +127,7 @@ class Allocator:
         if self._granted:
             self.floor.note(self._granted, members)
         else:
-            self.remove(members[0].entry)
+            self.remove(members[0].task)
             self.floor.adopt(members)
 
     def ended(self, attempt: Attempt) -> None:
@@ -172,43 +172,43 @@ class Allocator:
             self.priorities.read_book(lambda: None)
             self.floor, self._guests = LiveArbiter(self._cluster, self.priorities), {}
             self.jobs = {
-                entry: conversion.job_of(entry, job.shape, self.policy) for entry, job in self.jobs.items()
+                task: conversion.job_of(task, job.shape, self.policy) for task, job in self.jobs.items()
             }
-            self._entries = {job: entry for entry, job in self.jobs.items()}
+            self._entries = {job: task for task, job in self.jobs.items()}
             for job in self._entries:
                 self.floor.arbiter.submit(job, self.priorities.now)
         return self.floor
 
-    def slots_of(self, entry: TaskState) -> list[Slot]:
+    def slots_of(self, task: TaskState) -> list[Slot]:
         """Those that a task in a lane waits for: its accelerators, if it can use any."""
-        slots = [entry.slot] if entry.slot else self._placement.lanes.able(entry, self.priorities.now)
+        slots = [task.slot] if task.slot else self._placement.lanes.able(task, self.priorities.now)
         return [slot for slot in slots if slot.is_accelerator] or slots
 
     def _host_guests(self, floor: LiveArbiter, now: float) -> None:
         heads = dict.fromkeys(self._placement.heads() if self.jobs or self._has_long_runs else ())
-        for entry, job in list(self._guests.items()):
-            if job in floor.arbiter.seating.claims and entry.phase in ("queued", "parked"):
+        for task, job in list(self._guests.items()):
+            if job in floor.arbiter.seating.claims and task.phase in ("queued", "parked"):
                 continue  # even if its victim has queued again, ahead of it
-            has_moved = entry.slot is not None and job.shape.where != frozenset([entry.slot])
-            if entry not in heads or has_moved or (job.meek and now - job.arrived_at >= _PATIENT_S):
-                self.remove(entry)
-        for entry in heads:
-            if entry in self._guests or entry.task.kind == "model":
+            has_moved = task.slot is not None and job.shape.where != frozenset([task.slot])
+            if task not in heads or has_moved or (job.meek and now - job.arrived_at >= _PATIENT_S):
+                self.remove(task)
+        for task in heads:
+            if task in self._guests or task.spec.kind == "model":
                 continue
-            if shape := self._guest_shape(entry):
-                job = self._guests[entry] = conversion.job_of(entry, shape, self.policy)
+            if shape := self._guest_shape(task):
+                job = self._guests[task] = conversion.job_of(task, shape, self.policy)
                 job.guest, job.meek, job.defer_s = True, now - job.arrived_at < _PATIENT_S, 0.0
-                self._entries[job] = entry
+                self._entries[job] = task
                 floor.arbiter.submit(job, now)
 
-    def _guest_shape(self, entry: TaskState) -> Shape | None:
+    def _guest_shape(self, task: TaskState) -> Shape | None:
         """Finding it takes a look at each slot, so like tasks of one lane share it."""
-        key = _likeness(entry)
+        key = _likeness(task)
         if key and (known := self._wide_shapes.get(key)):
             return known
-        if not ((slots := self.slots_of(entry)) and (slots[0].is_accelerator or slots[0].host)):
+        if not ((slots := self.slots_of(task)) and (slots[0].is_accelerator or slots[0].host)):
             return None
-        shape = conversion.shape_on(slots, entry.demand)
+        shape = conversion.shape_on(slots, task.demand)
         if key and len(slots) > CANDIDATES:
             self._wide_shapes[key] = shape
         return shape
@@ -217,23 +217,23 @@ class Allocator:
         """One that waits for few slots is removed, and `_host_guests` finds its shape anew."""
         now = self.priorities.now
         made: dict[Hashable, Shape] = {}  # so that equal sets of thousands of slots are one object
-        for entry, job in list(self._guests.items()):
-            if entry.slot:
+        for task, job in list(self._guests.items()):
+            if task.slot:
                 continue
             shape = job.shape
-            able = self._placement.lanes.able_on(change.new, entry, now)
+            able = self._placement.lanes.able_on(change.new, task, now)
             if conversion.width(shape) <= CANDIDATES or (
                 not shape.devices and any(slot.is_accelerator for slot in able)
             ):
-                self.remove(entry)
+                self.remove(task)
                 continue
             added = tuple(slot for slot in able if slot.is_accelerator == bool(shape.devices))
             if (shape, added) not in made:
-                made[shape, added] = conversion.amended(shape, change.old_slots, added, entry.demand)
+                made[shape, added] = conversion.amended(shape, change.old_slots, added, task.demand)
             floor.arbiter.withdraw(job, now)
             job.shape = made[shape, added]
             floor.arbiter.submit(job, now)
-            if key := _likeness(entry):
+            if key := _likeness(task):
                 self._wide_shapes[key] = job.shape
 
     def _decide(self, floor: LiveArbiter, now: float) -> None:
@@ -245,23 +245,23 @@ class Allocator:
                     self._preempt(attempt)
 
     def _start(self, floor: LiveArbiter, run: Run, now: float) -> None:
-        entry = self._entries.pop(run.job)
+        task = self._entries.pop(run.job)
         places = [
-            conversion.place_of(entry, self._cluster.nodes[host.name], devices) for host, devices in run.seats
+            conversion.place_of(task, self._cluster.nodes[host.name], devices) for host, devices in run.seats
         ]
         self._granted = run
-        if self.jobs.pop(entry, None):
-            self._launch(entry, places, now)
+        if self.jobs.pop(task, None):
+            self._launch(task, places, now)
         else:
-            del self._guests[entry]
-            self._placement.start_on(entry, places[0][0], now)
+            del self._guests[task]
+            self._placement.start_on(task, places[0][0], now)
         self._granted = None
         if run not in floor.members:  # it turned out to have to wait
             floor.arbiter.ended(run, now, requeue=False)
 
 
-def _likeness(entry: TaskState) -> Hashable:
+def _likeness(task: TaskState) -> Hashable:
     """Equal for guests that wait for the same slots. None if it has reasons of its own."""
-    if entry.slot or entry.blobs or entry.failed_on:
+    if task.slot or task.blobs or task.failed_on:
         return None
-    return entry.lane, entry.demand, entry.largest_bytes, entry.output_bytes
+    return task.lane, task.demand, task.largest_bytes, task.output_bytes

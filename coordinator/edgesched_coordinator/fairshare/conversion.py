@@ -49,48 +49,48 @@ def host_of(node: Node) -> Host:
     return Host(node.name, room, usable, dislike_ms, tuple(full_model(slot.device) for slot in slots))
 
 
-def is_debug(task: Task, policy: Policy) -> bool:
-    return task.debug and policy.debug_runtime_s > 0
+def is_debug(spec: Task, policy: Policy) -> bool:
+    return spec.debug and policy.debug_runtime_s > 0
 
 
-def limit_s(task: Task, policy: Policy) -> float:
-    return min(task.timeout_s, policy.debug_runtime_s) if is_debug(task, policy) else task.timeout_s
+def limit_s(spec: Task, policy: Policy) -> float:
+    return min(spec.timeout_s, policy.debug_runtime_s) if is_debug(spec, policy) else spec.timeout_s
 
 
-def is_preemptible(task: Task) -> bool:
+def is_preemptible(spec: Task) -> bool:
     """A command expects it. Anything else with no retry has asked never to run twice."""
-    return task.kind == "command" or (task.kind != "model" and (task.retries > 0 or not task.min_runtime_s))
+    return spec.kind == "command" or (spec.kind != "model" and (spec.retries > 0 or not spec.min_runtime_s))
 
 
-def job_of(entry: TaskState, shape: Shape, policy: Policy) -> Job:
-    task, debug = entry.task, is_debug(entry.task, policy)
-    defer_s = min(task.defer_s, task.deadline_ms / 2000) if task.deadline_ms else task.defer_s
+def job_of(task: TaskState, shape: Shape, policy: Policy) -> Job:
+    spec, debug = task.spec, is_debug(task.spec, policy)
+    defer_s = min(spec.defer_s, spec.deadline_ms / 2000) if spec.deadline_ms else spec.defer_s
     return Job(
-        task.id,
-        entry.account,
+        spec.id,
+        task.account,
         shape,
-        (entry.order[0], entry.submitted_at, entry.order[-1]),
-        policy.debug_runtime_s if debug else task.min_runtime_s,
+        (task.order[0], task.submitted_at, task.order[-1]),
+        policy.debug_runtime_s if debug else spec.min_runtime_s,
         debug,
-        limit_s(task, policy),
-        0.0 if entry.dispatches else defer_s,
-        entry.queued_at or entry.submitted_at,
-        is_preemptible(task),
+        limit_s(spec, policy),
+        0.0 if task.dispatches else defer_s,
+        task.queued_at or task.submitted_at,
+        is_preemptible(spec),
     )
 
 
-def command_shape(entry: TaskState) -> Shape:
-    task, demand, needs = entry.task, entry.demand, entry.task.needs
-    tables = (needs.labels, task.prefer, task.avoid)
+def command_shape(task: TaskState) -> Shape:
+    spec, demand, needs = task.spec, task.demand, task.spec.needs
+    tables = (needs.labels, spec.prefer, spec.avoid)
     devices = math.ceil(needs.count or 1) if demand.count else 0
     kind = (needs.device_type, needs.device_model, needs.device_id, needs.device_memory_bytes)
     key = (*kind, needs.node, min(devices, 2))
-    where = _Wish((*key, *(frozenset(table.items()) for table in tables)), entry.needs_card, task)
+    where = _Wish((*key, *(frozenset(table.items()) for table in tables)), task.needs_card, spec)
     share = round(demand.count * WHOLE) or WHOLE
     millicpus = round(demand.cpus * 1000)
     model = needs.device_model if devices else None
     return Shape(
-        devices, share, task.gang_size, millicpus, demand.memory_bytes, where, 0.0, needs.node, model
+        devices, share, spec.gang_size, millicpus, demand.memory_bytes, where, 0.0, needs.node, model
     )
 
 
@@ -129,9 +129,9 @@ def seat_of(attempt: Attempt, host: Host) -> Allocation:
     return Allocation(host, tuple(index for index, slot in enumerate(slots) if slot.device.id in ids))
 
 
-def place_of(entry: TaskState, node: Node, devices: Sequence[int]) -> tuple[Slot, Demand]:
+def place_of(task: TaskState, node: Node, devices: Sequence[int]) -> tuple[Slot, Demand]:
     """The inverse of `seat_of`."""
     if not devices:
-        return node.slots[0], entry.demand
+        return node.slots[0], task.demand
     first, *others = (node.accelerators[index] for index in sorted(devices))
-    return first, replace(entry.demand, others=tuple(slot.device.id for slot in others))
+    return first, replace(task.demand, others=tuple(slot.device.id for slot in others))

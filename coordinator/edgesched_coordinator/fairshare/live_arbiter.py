@@ -34,7 +34,7 @@ class LiveArbiter:
         """Counts one node afresh, and with it the gangs that have a member there."""
         now, old = self._priorities.now, self.hosts.pop(node.name, None)
         runs = [run for run in old.runs if run in self.members] if old else []
-        if gangs := {one.number for one in node.attempts.values() if one.entry.task.gang_size > 1}:
+        if gangs := {one.number for one in node.attempts.values() if one.task.spec.gang_size > 1}:
             runs += [run for run, members in self.members.items() if members[0].number in gangs]
         self.arbiter.take_back_claims(old, runs, now)
         elsewhere = []
@@ -63,9 +63,9 @@ class LiveArbiter:
         first = members[0]
         if first.slot.for_models:
             return
-        terms, entry = first.terms, first.entry
-        job = job_of(entry, shape_on([first.slot], first.demand, len(members)), self._priorities.policy)
-        job.guest = entry.task.kind != "command"
+        terms, task = first.terms, first.task
+        job = job_of(task, shape_on([first.slot], first.demand, len(members)), self._priorities.policy)
+        job.guest = task.spec.kind != "command"
         seats = tuple(seat_of(member, self.hosts[member.slot.node.name]) for member in members)
         run = Run(
             job, self.arbiter.branch_of(job), seats, terms.allocated, terms.jumped, first.started_at, set()
@@ -99,26 +99,26 @@ class LiveArbiter:
             self._priorities.pools.devices.capped or arbiter.seating.claims or arbiter.clearing.reservations
         )
 
-    def allows(self, entry: TaskState, slot: Slot) -> bool:
+    def allows(self, task: TaskState, slot: Slot) -> bool:
         """Whether a task may start there without the arbiter: under its caps, and in no other's way."""
         arbiter, now = self.arbiter, self._priorities.now
         if slot.for_models or (host := self.hosts.get(slot.node.name)) is None:
             return True
-        branch = self._priorities.pools.leaf(entry.account, on_cpu=not slot.is_accelerator)
+        branch = self._priorities.pools.leaf(task.account, on_cpu=not slot.is_accelerator)
         if branch.capped and branch.cap_reached(
-            slot.node.reservations.share(slot.device.id, entry.demand), now
+            slot.node.reservations.share(slot.device.id, task.demand), now
         ):
             return False
         is_claimed = any(run.started_at is None for run in host.runs)
         if not is_claimed and host.reservation is None:
             return True
-        shape = shape_on([slot], entry.demand)
+        shape = shape_on([slot], task.demand)
         if is_claimed and not host.room.fits(shape, host.usable(shape.where) or ()):
             return False
         if is_open_to(host, shape):
             return True
-        job = job_of(entry, shape, self._priorities.policy)
-        likely_s = _GUESS_ERROR * self._cluster.costs.run_ms(entry, slot.device) / 1000
+        job = job_of(task, shape, self._priorities.policy)
+        likely_s = _GUESS_ERROR * self._cluster.costs.run_ms(task, slot.device) / 1000
         job.limit_s = min(job.limit_s, max(_LEAST_S, likely_s))
         jumps = job.debug and branch.may_jump(shape.size, self._priorities.policy.debug_runtime_s, now)
         allocated = branch.allocates(job.min_runtime_s, now)
@@ -126,6 +126,6 @@ class LiveArbiter:
 
 
 def protected_until(attempt: Attempt) -> float:
-    if not is_preemptible(attempt.entry.task):
+    if not is_preemptible(attempt.task.spec):
         return math.inf
     return attempt.started_at + (0.0 if LEAVING in attempt.slot.node.faults else attempt.terms.protected_s)

@@ -15,9 +15,9 @@ from edgesched_coordinator.fairshare.engine.reservations import may_use
 from edgesched_coordinator.tasks.state import TaskState
 
 
-def command_reason(allocator: Allocator, entry: TaskState, now: float, *, advise: bool) -> str | None:
+def command_reason(allocator: Allocator, task: TaskState, now: float, *, advise: bool) -> str | None:
     """Advice costs a look at every command that waits."""
-    job, floor = allocator.jobs.get(entry), allocator.floor
+    job, floor = allocator.jobs.get(task), allocator.floor
     if job is None or floor is None:
         return None
     arbiter, shape = floor.arbiter, job.shape
@@ -67,27 +67,27 @@ def _advice(allocator: Allocator, arbiter: Arbiter, job: Job) -> list[str]:
     return parts
 
 
-def lane_reason(allocator: Allocator, entry: TaskState, now: float) -> str:
+def lane_reason(allocator: Allocator, task: TaskState, now: float) -> str:
     """What its account's standing adds, for a kernel or function."""
-    if not allocator.policy.accounts or entry.task.kind == "model":
+    if not allocator.policy.accounts or task.spec.kind == "model":
         return ""
-    if cap_reason(allocator, entry, now):
+    if cap_reason(allocator, task, now):
         return ""
-    return _standing(_branch_of(allocator, entry), entry.task.min_runtime_s, now)
+    return _standing(_branch_of(allocator, task), task.spec.min_runtime_s, now)
 
 
-def cap_reason(allocator: Allocator, entry: TaskState, now: float) -> str | None:
+def cap_reason(allocator: Allocator, task: TaskState, now: float) -> str | None:
     """Of a kernel or function that a cap keeps waiting, whether or not a device is free."""
-    if entry.phase not in ("queued", "parked") or entry.task.kind in ("model", "command"):
+    if task.phase not in ("queued", "parked") or task.spec.kind in ("model", "command"):
         return None
     if not allocator.priorities.pools.devices.capped:
         return None
-    return _cap(_branch_of(allocator, entry), entry.demand.count, now)
+    return _cap(_branch_of(allocator, task), task.demand.count, now)
 
 
-def _branch_of(allocator: Allocator, entry: TaskState) -> Branch:
-    on_cpu = not any(slot.is_accelerator for slot in allocator.slots_of(entry))
-    return allocator.priorities.pools.leaf(entry.account, on_cpu=on_cpu)
+def _branch_of(allocator: Allocator, task: TaskState) -> Branch:
+    on_cpu = not any(slot.is_accelerator for slot in allocator.slots_of(task))
+    return allocator.priorities.pools.leaf(task.account, on_cpu=on_cpu)
 
 
 def _cap(branch: Branch, size: float, now: float) -> str | None:

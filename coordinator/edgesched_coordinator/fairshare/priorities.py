@@ -43,24 +43,24 @@ class Priorities:
         self.pools.resize(*size)
         self.pools.average(*self._capacity.mean(self.now))
 
-    def share_of(self, entry: TaskState, *, on_cpu: bool) -> Share:
+    def share_of(self, task: TaskState, *, on_cpu: bool) -> Share:
         """With no accounts in the policy, all services are equals within one account."""
-        debug = is_debug(entry.task, self.policy)
-        branch = self.pools.leaf(entry.account, on_cpu=on_cpu) if self.policy.accounts or debug else None
-        key = (entry.service.name, branch, debug)
+        debug = is_debug(task.spec, self.policy)
+        branch = self.pools.leaf(task.account, on_cpu=on_cpu) if self.policy.accounts or debug else None
+        key = (task.service.name, branch, debug)
         if (share := self._shares.get(key)) is None:
             share = self._shares[key] = Share(
                 standing=partial(self._standing, branch, debug) if branch else None
             )
         return share
 
-    def terms(self, entry: TaskState, size: float, *, on_cpu: bool) -> Terms:
+    def terms(self, task: TaskState, size: float, *, on_cpu: bool) -> Terms:
         """Of a task that starts now, on room that is free."""
-        task, policy = entry.task, self.policy
-        if not (policy.accounts or task.debug):
-            return _terms(task.min_runtime_s, policy)
-        branch, debug = self.pools.leaf(entry.account, on_cpu=on_cpu), is_debug(task, policy)
-        min_runtime_s = policy.debug_runtime_s if debug else task.min_runtime_s
+        spec, policy = task.spec, self.policy
+        if not (policy.accounts or spec.debug):
+            return _terms(spec.min_runtime_s, policy)
+        branch, debug = self.pools.leaf(task.account, on_cpu=on_cpu), is_debug(spec, policy)
+        min_runtime_s = policy.debug_runtime_s if debug else spec.min_runtime_s
         if debug and branch.may_jump(size, policy.debug_runtime_s, self.now):
             return _terms(min_runtime_s, policy, jumped=True)
         return _terms(min_runtime_s * branch.allocates(min_runtime_s, self.now), policy)

@@ -32,7 +32,7 @@ class TaskRecord(Struct, frozen=True, omit_defaults=True):
     report: Report | None = None
     took_s: float = 0.0
     sent_as: Mark | None = None
-    career: AttemptHistory = NO_HISTORY
+    history: AttemptHistory = msgspec.field(default=NO_HISTORY, name="career")
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -56,38 +56,38 @@ def supersedes(rank: bytes, other: bytes) -> bool:
     return rank > other
 
 
-def rank_of(entry: TaskState, body: bytes = b"") -> bytes:
+def rank_of(task: TaskState, body: bytes = b"") -> bytes:
     """A final state beats a live one, then the later attempt wins, then a hash. `body` is a final one's."""
-    state = _STATE_RANKS[entry.report.state] if entry.report else 0
-    tail = hashlib.blake2b(body, digest_size=8).digest() if state else entry.fingerprint[:8]
-    return bytes([state]) + entry.dispatches.to_bytes(4) + tail
+    state = _STATE_RANKS[task.report.state] if task.report else 0
+    tail = hashlib.blake2b(body, digest_size=8).digest() if state else task.fingerprint[:8]
+    return bytes([state]) + task.dispatches.to_bytes(4) + tail
 
 
-def to_row(entry: TaskState, now: float) -> Row:
-    attempts, node, mark = entry.attempts, entry.dispatch_history.node, entry.dispatch_history.mark
-    if preassignment := standing_preassignment(entry):
+def to_row(task: TaskState, now: float) -> Row:
+    attempts, node, mark = task.attempts, task.dispatch_history.node, task.dispatch_history.mark
+    if preassignment := standing_preassignment(task):
         attempts, node, mark = (
             attempts + 1,
             preassignment.node.name,
             (preassignment.node.profile.boot, preassignment.number),
         )
     record = TaskRecord(
-        entry.service.account,
-        entry.account,
-        entry.fingerprint,
-        entry.task,
-        entry.client_node,
-        entry.dispatches,
+        task.service.account,
+        task.account,
+        task.fingerprint,
+        task.spec,
+        task.client_node,
+        task.dispatches,
         attempts,
         node,
-        entry.report,
-        entry.ended_at - entry.submitted_at if entry.report else 0.0,
+        task.report,
+        task.ended_at - task.submitted_at if task.report else 0.0,
         mark,
-        entry.career,
+        task.history,
     )
     body = _encode(record)
-    age_s = now - (entry.ended_at if entry.report else entry.submitted_at)
-    return Row(entry.service.name, entry.task.id, rank_of(entry, body), age_s, body)
+    age_s = now - (task.ended_at if task.report else task.submitted_at)
+    return Row(task.service.name, task.spec.id, rank_of(task, body), age_s, body)
 
 
 def from_row(row: Row, number: int, now: float) -> TaskState:
@@ -96,10 +96,10 @@ def from_row(row: Row, number: int, now: float) -> TaskState:
 
 
 def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, at: float) -> TaskState:
-    entry = TaskState(
+    task = TaskState(
         service=Service(service, record.service_account, (), serial="", password_hash=""),
         account=record.account,
-        task=record.task,
+        spec=record.task,
         fingerprint=record.fingerprint,
         size_bytes=size_bytes,
         order=(-record.task.priority, at - record.took_s, number),
@@ -109,9 +109,9 @@ def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, 
         dispatches=record.dispatches,
         attempts=record.attempts,
         dispatch_history=DispatchHistory.inherited(record.node, record.sent_as, record.dispatches),
-        career=record.career,
+        history=record.history,
         inherited=True,
     )
     if record.report:
-        entry.phase, entry.report, entry.ended_at = "done", record.report, at
-    return entry
+        task.phase, task.report, task.ended_at = "done", record.report, at
+    return task

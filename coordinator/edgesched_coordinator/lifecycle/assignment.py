@@ -15,44 +15,44 @@ def assignments(leader: Attempt, cluster: ClusterState, now: float) -> list[Assi
     """One for each member, by rank."""
     if not leader.is_command:
         return [_assignment(leader, None, cluster, now)]
-    entry, members = leader.entry, (leader, *leader.followers)
+    task, members = leader.task, (leader, *leader.followers)
     holders, assigns = tuple(member.slot.node.holder() for member in members), []
-    for rank, (member, packed) in enumerate(zip_longest(members, entry.career.checkpoints)):
+    for rank, (member, packed) in enumerate(zip_longest(members, task.history.checkpoints)):
         checkpoint = (
             send_for(packed.digest, packed.size_bytes, member.slot.node, cluster, now) if packed else None
         )
-        assigns.append(_assignment(member, Launch(rank, holders, entry.starts, checkpoint), cluster, now))
+        assigns.append(_assignment(member, Launch(rank, holders, task.starts, checkpoint), cluster, now))
     return assigns
 
 
 def _assignment(attempt: Attempt, launch: Launch | None, cluster: ClusterState, now: float) -> Assign:
-    entry, node, device = attempt.entry, attempt.slot.node, attempt.slot.device
-    task = entry.task
-    if task.debug:
-        task = replace(task, timeout_s=limit_s(task, cluster.tariffs.policy))
+    task, node, device = attempt.task, attempt.slot.node, attempt.slot.device
+    spec = task.spec
+    if spec.debug:
+        spec = replace(spec, timeout_s=limit_s(spec, cluster.tariffs.policy))
     found = {
-        ref: send_for(held.digest, held.size_bytes, node, cluster, now) for ref, held in entry.blobs.items()
+        ref: send_for(held.digest, held.size_bytes, node, cluster, now) for ref, held in task.blobs.items()
     }
-    if pick := cluster.programs.pick(entry, device):
+    if pick := cluster.programs.pick(task, device):
         found[pick.variant.digest] = send_for(
             pick.variant.digest, pick.variant.size_bytes, node, cluster, now
         )
     budget_ms = None
-    if entry.task.kind == "model" and entry.task.deadline_ms is not None:
-        budget_ms = entry.task.deadline_ms - (now - entry.submitted_at) * 1000
+    if task.spec.kind == "model" and task.spec.deadline_ms is not None:
+        budget_ms = task.spec.deadline_ms - (now - task.submitted_at) * 1000
     return Assign(
         attempt.number,
-        entry.service.name,
-        entry.account,
+        task.service.name,
+        task.account,
         device.id,
         attempt.demand,
         attempt.program,
-        task,
+        spec,
         found,
-        entry.service.account,
-        entry.fingerprint,
-        entry.dispatches,
-        entry.attempts,
+        task.service.account,
+        task.fingerprint,
+        task.dispatches,
+        task.attempts,
         pick.choice if pick else None,
         budget_ms,
         attempt.terms,

@@ -23,25 +23,25 @@ _PLACE_BYTES = (
 )  # a model task's inputs pass through its agent's memory, so large ones take more places
 
 
-def prerequisites(task: Task) -> set[str]:
+def prerequisites(spec: Task) -> set[str]:
     """The ids of the tasks that must succeed first."""
-    outputs = (split_output_ref(arg.ref) for arg in task.args if arg.ref)
-    return {*task.after, *(output[0] for output in outputs if output)}
+    outputs = (split_output_ref(arg.ref) for arg in spec.args if arg.ref)
+    return {*spec.after, *(output[0] for output in outputs if output)}
 
 
-def bind_output(task: Task, report: Report) -> Task:
+def bind_output(spec: Task, report: Report) -> Task:
     """Puts a finished task's outputs, or their refs, where this task names them."""
-    args, inputs = list(task.args), list(task.inputs)
+    args, inputs = list(spec.args), list(spec.inputs)
     for index, arg in enumerate(args):
         named = split_output_ref(arg.ref) if arg.ref else None
         if named is None or named[0] != report.id:
             continue
         if named[1] >= len(report.outputs):
             problem = f"ref is {arg.ref}, but that task has {len(report.outputs)} outputs"
-            raise TaskError("invalid", f"{_place(task, index)}: {problem}")
+            raise TaskError("invalid", f"{_place(spec, index)}: {problem}")
         output = report.outputs[named[1]]
         size = size_bytes(output.dtype, output.shape)
-        typed = _typed(arg, index, task, output.dtype, output.shape, size)
+        typed = _typed(arg, index, spec, output.dtype, output.shape, size)
         args[index] = replace(typed, data=output.data, ref=output.ref)
         if inputs and output.tensor and inputs[index].shape is None:
             inputs[index] = Input(
@@ -50,27 +50,27 @@ def bind_output(task: Task, report: Report) -> Task:
     if sum(len(arg.data or b"") for arg in args) > MESSAGE_BYTES:
         limit = size_text(MESSAGE_BYTES)
         raise TaskError("too_large", f"with the outputs that it names, the task is over {limit}; keep them")
-    after = tuple(name for name in task.after if name != report.id)
-    return replace(task, args=tuple(args), inputs=tuple(inputs), after=after)
+    after = tuple(name for name in spec.after if name != report.id)
+    return replace(spec, args=tuple(args), inputs=tuple(inputs), after=after)
 
 
-def bind_data(entry: TaskState, look_up: Callable[[str], Holding]) -> None:
+def bind_data(task: TaskState, look_up: Callable[[str], Holding]) -> None:
     """Gives each stored input its dtype and shape. `look_up` raises for a ref that cannot be had."""
-    entry.blobs = {arg.ref: look_up(arg.ref) for arg in entry.task.args if arg.ref}
-    if entry.blobs:
-        task = entry.task
-        args = list(task.args)
+    task.blobs = {arg.ref: look_up(arg.ref) for arg in task.spec.args if arg.ref}
+    if task.blobs:
+        spec = task.spec
+        args = list(spec.args)
         for index, arg in enumerate(args):
-            if held := entry.blobs.get(arg.ref or ""):
-                args[index] = _typed(arg, index, task, held.dtype, held.shape, held.size_bytes)
-        entry.task = replace(task, args=tuple(args))
+            if held := task.blobs.get(arg.ref or ""):
+                args[index] = _typed(arg, index, spec, held.dtype, held.shape, held.size_bytes)
+        task.spec = replace(spec, args=tuple(args))
 
 
-def measure(entry: TaskState) -> None:
+def measure(task: TaskState) -> None:
     """Counts what is known: before binding, that leaves out the refs."""
-    task, needs = entry.task, entry.task.needs
+    spec, needs = task.spec, task.spec.needs
     buffers = allocated = inline = outputs = kept = largest = inline_buffers = 0
-    for arg in task.args:
+    for arg in spec.args:
         if arg.dtype is None or arg.shape is None or arg.mode == "local":
             continue
         size = size_bytes(arg.dtype, arg.shape)
@@ -86,28 +86,28 @@ def measure(entry: TaskState) -> None:
             kept += size
         elif arg.mode in ("out", "inout"):
             outputs += size
-    entry.inline_bytes, entry.inline_buffer_bytes = inline, inline_buffers
-    entry.output_bytes, entry.kept_bytes = outputs, kept
-    entry.work = max(math.prod(task.global_size or (1,)), largest // 4)
-    if task.kind == "opencl":
-        entry.largest_bytes = largest and buffer_bytes(largest)
+    task.inline_bytes, task.inline_buffer_bytes = inline, inline_buffers
+    task.output_bytes, task.kept_bytes = outputs, kept
+    task.work = max(math.prod(spec.global_size or (1,)), largest // 4)
+    if spec.kind == "opencl":
+        task.largest_bytes = largest and buffer_bytes(largest)
         device_bytes = max(allocated, needs.device_memory_bytes)
-        entry.demand = Demand(needs.count or 1.0, device_bytes, needs.cpus or 0.0, needs.memory_bytes)
-    elif task.kind == "model":
-        entry.demand = Demand(0.0, 0, 0.0, 0, min(1 + buffers // _PLACE_BYTES, MODEL_PLACES))
-    elif task.kind == "command":  # in thousandths, as the arbiter counts
+        task.demand = Demand(needs.count or 1.0, device_bytes, needs.cpus or 0.0, needs.memory_bytes)
+    elif spec.kind == "model":
+        task.demand = Demand(0.0, 0, 0.0, 0, min(1 + buffers // _PLACE_BYTES, MODEL_PLACES))
+    elif spec.kind == "command":  # in thousandths, as the arbiter counts
         count = (
             max(1, math.floor(min(needs.count or 1, 1) * 1000 + 1e-6)) / 1000
             if asks_for_devices(needs)
             else 0
         )
-        entry.demand = Demand(
+        task.demand = Demand(
             count, 0, math.ceil(_cpus(needs, count) * 1000 - 1e-6) / 1000, needs.memory_bytes
         )
     else:
         count = (needs.count or 1.0) if names_device(needs) else 0.0
         memory_bytes = max(buffers, needs.memory_bytes)
-        entry.demand = Demand(count, needs.device_memory_bytes, _cpus(needs, count), memory_bytes)
+        task.demand = Demand(count, needs.device_memory_bytes, _cpus(needs, count), memory_bytes)
 
 
 def _cpus(needs: Needs, devices: float) -> float:
@@ -115,18 +115,18 @@ def _cpus(needs: Needs, devices: float) -> float:
     return max(needs.cpus, 1 / 16) if needs.cpus is not None else 0.0 if devices else 1.0
 
 
-def _place(task: Task, index: int) -> str:
-    return input_place(task.inputs[index].name) if task.inputs else f"args[{index}]"
+def _place(spec: Task, index: int) -> str:
+    return input_place(spec.inputs[index].name) if spec.inputs else f"args[{index}]"
 
 
-def _typed(arg: Arg, index: int, task: Task, dtype: str, shape: tuple[int, ...], size: int) -> Arg:
-    where = _place(task, index)
+def _typed(arg: Arg, index: int, spec: Task, dtype: str, shape: tuple[int, ...], size: int) -> Arg:
+    where = _place(spec, index)
     if arg.dtype is not None and not can_be_read_as(dtype, arg.dtype):
         raise TaskError(
             "invalid", f"{where}: dtype is {describe(arg.dtype)}, but {arg.ref} holds {describe(dtype)}"
         )
     wanted = arg.dtype or dtype
-    if wanted == "json" and task.kind == "opencl":
+    if wanted == "json" and spec.kind == "opencl":
         raise TaskError("invalid", f"{where}: a kernel cannot take {arg.ref}, which holds json")
     given = shape if arg.shape is None and wanted == dtype else arg.shape
     return replace(arg, dtype=wanted, shape=fit_shape(wanted, given, size, where))

@@ -43,17 +43,17 @@ class Dispatcher:
         """Whether a commit can wait to grow, with no device the idler for it."""
         return not self._unrecorded and self.placement.is_booked_up(now)
 
-    def attach(self, entry: TaskState, attempt: Attempt) -> None:
+    def attach(self, task: TaskState, attempt: Attempt) -> None:
         """Makes an attempt, which its node already counts, the one that a queued task waits for."""
         node = attempt.slot.node
-        entry.enter("running")
-        entry.attempt, entry.slot = attempt, attempt.slot
-        entry.dispatch_history.sent(
-            node.name, (node.profile.boot, attempt.number), only_once=entry.task.retries == 0
+        task.enter("running")
+        task.attempt, task.slot = attempt, attempt.slot
+        task.dispatch_history.sent(
+            node.name, (node.profile.boot, attempt.number), only_once=task.spec.retries == 0
         )
-        entry.passed_at = None
-        self.hints.started(entry)
-        node.warm_up(attempt.slot, entry.account, attempt.program)
+        task.passed_at = None
+        self.hints.started(task)
+        node.warm_up(attempt.slot, task.account, attempt.program)
 
     def drop(self, attempt: Attempt) -> None:
         self._unrecorded.discard(attempt)
@@ -62,7 +62,7 @@ class Dispatcher:
 
     def preempt(self, member: Attempt) -> None:
         """Tells rank 0, if the attempt is still its task's."""
-        attempt = member.entry.attempt
+        attempt = member.task.attempt
         if attempt and attempt.number == member.number and not attempt.preempted:
             attempt.preempted = True
             if attempt.sent:
@@ -84,52 +84,50 @@ class Dispatcher:
             self._emit(Send(attempt.slot.node.name, Stop(attempt.number)))
         else:
             self.drop(attempt)
-            attempt.entry.undo_attempt()
+            attempt.task.undo_attempt()
 
-    def _start(self, entry: TaskState, slot: Slot, now: float) -> None:
-        if self._may_start(entry, slot, now):
-            cluster, best = self._cluster, entry.scores[0]
-            expected_ms = best.term("warmup") + busy_ms(entry, slot, best, cluster)
-            program, terms = cluster.programs.program(entry, slot.device), self.allocator.terms(entry, slot)
-            preassignment, entry.preassignment = usable_preassignment(entry, slot.node, cluster.era), None
+    def _start(self, task: TaskState, slot: Slot, now: float) -> None:
+        if self._may_start(task, slot, now):
+            cluster, best = self._cluster, task.scores[0]
+            expected_ms = best.term("warmup") + busy_ms(task, slot, best, cluster)
+            program, terms = cluster.programs.program(task, slot.device), self.allocator.terms(task, slot)
+            preassignment, task.preassignment = usable_preassignment(task, slot.node, cluster.era), None
             number = preassignment.number if preassignment else self._next_number()
-            attempt = Attempt(number, entry, slot, entry.demand, now, expected_ms, program, terms)
+            attempt = Attempt(number, task, slot, task.demand, now, expected_ms, program, terms)
             self._dispatch(attempt, now, preassignment)
 
-    def _book(self, entry: TaskState, slot: Slot) -> None:
-        entry.dispatches += 1
-        entry.preassignment = Preassignment(
-            slot.node, self._next_number(), entry.dispatches, self._cluster.era
-        )
-        self._once_recorded(entry, entry.preassignment.recorded)
+    def _book(self, task: TaskState, slot: Slot) -> None:
+        task.dispatches += 1
+        task.preassignment = Preassignment(slot.node, self._next_number(), task.dispatches, self._cluster.era)
+        self._once_recorded(task, task.preassignment.recorded)
 
-    def _launch(self, entry: TaskState, places: Sequence[Place], now: float) -> None:
-        if self._may_start(entry, places[0][0], now):
-            number, terms = self._next_number(), self.allocator.terms(entry, places[0][0])
+    def _launch(self, task: TaskState, places: Sequence[Place], now: float) -> None:
+        if self._may_start(task, places[0][0], now):
+            number, terms = self._next_number(), self.allocator.terms(task, places[0][0])
             leader, *followers = (
-                Attempt(number, entry, slot, demand, now, command_ms(entry.task), entry.program, terms)
+                Attempt(number, task, slot, demand, now, command_ms(task.spec), task.program, terms)
                 for slot, demand in places
             )
             leader.followers = tuple(followers)
-            entry.note_stint(AttemptNodes(number, tuple(slot.node.name for slot, _ in places)))
-            entry.note_devices(number, (one for s, demand in places for one in (s.device.id, *demand.others)))
+            task.note_run(AttemptNodes(number, tuple(slot.node.name for slot, _ in places)))
+            task.note_devices(number, (one for s, demand in places for one in (s.device.id, *demand.others)))
             self._dispatch(leader, now)
 
     def _dispatch(self, attempt: Attempt, now: float, preassignment: Preassignment | None = None) -> None:
-        entry, members = attempt.entry, (attempt, *attempt.followers)
+        task, members = attempt.task, (attempt, *attempt.followers)
         for member in members:
             member.slot.node.add(member)
-        self.attach(entry, attempt)
+        self.attach(task, attempt)
         self.allocator.began(members)
-        entry.attempts += 1
-        entry.dispatches += preassignment is None
+        task.attempts += 1
+        task.dispatches += preassignment is None
         assigns = assignments(attempt, self._cluster, now)
 
         self._unrecorded.add(attempt)
 
         def send(copies: int) -> None:
             self._unrecorded.discard(attempt)
-            if entry.attempt is attempt:
+            if task.attempt is attempt:
                 attempt.sent = True
                 for member, assign in zip(members, assigns, strict=True):
                     self._emit(Send(member.slot.node.name, assign))
@@ -139,7 +137,7 @@ class Dispatcher:
         if preassignment:
             preassignment.once_recorded(send)
         else:
-            self._once_recorded(entry, send)
+            self._once_recorded(task, send)
 
     def _tell_preempted(self, attempt: Attempt) -> None:
         """Only a cap, a stopping agent or a broken gang preempts within the protection, and at once."""

@@ -36,56 +36,56 @@ class Inputs:
             raise TaskError("data_lost", f"no node that is up holds {quoted(ref)}; down: {names}")
         raise TaskError("not_found", f"there is no data {quoted(ref)}; it may have expired or been deleted")
 
-    def check(self, entry: TaskState, now: float, *, accepted: bool = False) -> bool:
+    def check(self, task: TaskState, now: float, *, accepted: bool = False) -> bool:
         """Whether a blocked task can be queued. Raises TaskError if it never could."""
 
         def look_up(ref: str) -> Holding:
             if self._cluster.catalog.holding(ref) is None and now < self._cluster.expects_nodes_until():
                 raise _NotYet
-            return self.look_up(entry.service, ref)
+            return self.look_up(task.service, ref)
 
-        ready = not entry.awaited
+        ready = not task.awaited
         if ready:
             try:
-                binding.bind_data(entry, look_up)
+                binding.bind_data(task, look_up)
             except _NotYet:
                 ready = False
             except TaskError as error:
                 if accepted and error.code == "not_found":  # it was accepted with that data
                     raise TaskError("data_lost", error.message) from None
                 raise
-        binding.measure(entry)
-        if feasibility.needs_card(entry, self._cluster.nodes.values()) != entry.needs_card:
-            entry.needs_card, entry.lane = not entry.needs_card, None
-        self._cluster.programs.rule_out(entry)
-        if refusal := self._placement.refusal(entry):
+        binding.measure(task)
+        if feasibility.needs_card(task, self._cluster.nodes.values()) != task.needs_card:
+            task.needs_card, task.lane = not task.needs_card, None
+        self._cluster.programs.rule_out(task)
+        if refusal := self._placement.refusal(task):
             raise refusal
-        if ready and self._placement.lacks_file(entry):
+        if ready and self._placement.lacks_file(task):
             if now < self._cluster.expects_nodes_until():
                 return False
-            name = quoted(entry.task.entry)
+            name = quoted(task.spec.entry)
             raise TaskError(
                 "data_lost", f"no node that is up holds the file of the kernel {name}; add it again"
             )
-        if ready and self.lacks_checkpoint(entry):
-            if now < self.awaited_until(entry):
+        if ready and self.lacks_checkpoint(task):
+            if now < self.awaited_until(task):
                 return False
             raise TaskError("data_lost", "no node that is up holds the task's checkpoint")
         return ready
 
-    def awaited_until(self, entry: TaskState) -> float:
+    def awaited_until(self, task: TaskState) -> float:
         """How long a task that is not ready waits for a node to come back with what it lacks."""
-        return max(self._cluster.expects_nodes_until(), entry.fits_by * self.lacks_checkpoint(entry))
+        return max(self._cluster.expects_nodes_until(), task.fits_by * self.lacks_checkpoint(task))
 
-    def moved_for(self, entry: TaskState, task: Task) -> list[Holding]:
+    def moved_for(self, task: TaskState, spec: Task) -> list[Holding]:
         """The arrays that the SDK moved for this task alone."""
-        held = (self._cluster.catalog.holding(arg.ref) for arg in task.args if arg.ref)
+        held = (self._cluster.catalog.holding(arg.ref) for arg in spec.args if arg.ref)
         return [
-            h for h in held if h and h.purpose in ("input", "scratch") and entry.service.reaches(h.account)
+            h for h in held if h and h.purpose in ("input", "scratch") and task.service.reaches(h.account)
         ]
 
-    def lacks_checkpoint(self, entry: TaskState) -> bool:
-        return any(one and not self._cluster.catalog.copies(one.digest) for one in entry.career.checkpoints)
+    def lacks_checkpoint(self, task: TaskState) -> bool:
+        return any(one and not self._cluster.catalog.copies(one.digest) for one in task.history.checkpoints)
 
     def delete(self, holding: Holding) -> None:
         for node in sorted(self._cluster.catalog.copies(holding.digest)):

@@ -70,11 +70,11 @@ class Lifecycle:
 
     def wake(self, now: float) -> None:
         while self._deadlines and self._deadlines[0][0] <= now:
-            entry = heapq.heappop(self._deadlines)[2]
-            late = f"no result within the deadline of {entry.task.deadline_ms:g} ms"
-            self.fail(entry, Failure("deadline_missed", late), now)
+            task = heapq.heappop(self._deadlines)[2]
+            late = f"no result within the deadline of {task.spec.deadline_ms:g} ms"
+            self.fail(task, Failure("deadline_missed", late), now)
         if now >= self._resume_at:
-            self.resume([entry for entry, until in self._paused.items() if until <= now])
+            self.resume([task for task, until in self._paused.items() if until <= now])
         if now >= self.placement.review_at:
             self.placement.review(now)
 
@@ -85,62 +85,60 @@ class Lifecycle:
 
     def reconsider(self, kind: Kind, name: str) -> None:
         """There is now another kernel or model of this name, or none. Running tasks keep what they have."""
-        for entry in list(self._table.entries.values()):
-            task = entry.task
-            named = task.entry == name and task.kind == kind and task.source is None
-            if named and entry.phase not in ("running", "done") and not entry.dispatch_history.node:
-                self.block(entry)
-                self._changed.append(entry)
+        for task in list(self._table.tasks.values()):
+            spec = task.spec
+            named = spec.entry == name and spec.kind == kind and spec.source is None
+            if named and task.phase not in ("running", "done") and not task.dispatch_history.node:
+                self.block(task)
+                self._changed.append(task)
         self.placement.nodes_changed()
 
     def enrol(
-        self, entry: TaskState, earlier: Iterable[TaskState], now: float, *, ready: bool = False
+        self, task: TaskState, earlier: Iterable[TaskState], now: float, *, ready: bool = False
     ) -> None:
         """Takes on a blocked task, which needs the `earlier` ones. `ready` is from `Inputs.check`."""
-        self._table.add(entry)
-        if entry.task.deadline_ms is not None:
+        self._table.add(task)
+        if task.spec.deadline_ms is not None:
             if len(self._deadlines) > 2 * self._table.live + 1024:
                 self._deadlines = sorted(item for item in self._deadlines if not item[2].report)
-            due = entry.submitted_at + entry.task.deadline_ms / 1000
-            heapq.heappush(self._deadlines, (due, entry.order[-1], entry))
-        if entry.blobs or not ready:
-            self.hints.note_refs(entry)
+            due = task.submitted_at + task.spec.deadline_ms / 1000
+            heapq.heappush(self._deadlines, (due, task.order[-1], task))
+        if task.blobs or not ready:
+            self.hints.note_refs(task)
         if ready:
-            self._queue(entry, now)
-        elif not entry.awaited:
-            self._changed.append(entry)
+            self._queue(task, now)
+        elif not task.awaited:
+            self._changed.append(task)
         for other in earlier:
-            self.depend(entry, other, now)
+            self.depend(task, other, now)
 
-    def depend(self, entry: TaskState, earlier: TaskState, now: float) -> None:
+    def depend(self, task: TaskState, earlier: TaskState, now: float) -> None:
         if earlier.report:
-            self._pass_on(earlier, entry, now)
+            self._pass_on(earlier, task, now)
         else:
-            earlier.dependents.append(entry)
-            self._paths.link(entry, earlier)
+            earlier.dependents.append(task)
+            self._paths.link(task, earlier)
 
-    def confirm(self, entry: TaskState, *, unchanged: bool = False) -> None:
+    def confirm(self, task: TaskState, *, unchanged: bool = False) -> None:
         """Has its state announced, once that is safe."""
-        report = entry.report
-        rank = report and self._table.rank(entry.key)
+        report = task.report
+        rank = report and self._table.rank(task.key)
 
         def announce(copies: int) -> None:
-            if report and self._table.rank(entry.key) not in (rank, None):
+            if report and self._table.rank(task.key) not in (rank, None):
                 return  # superseded while it was being written
-            entry.copies, entry.told = copies, entry.told or report is not None
-            accepted = Report(entry.task.id, "accepted", reason=waiting_reason(entry), copies=copies)
-            self._emit(Announce(entry.service.name, report or accepted))
+            task.copies, task.told = copies, task.told or report is not None
+            accepted = Report(task.spec.id, "accepted", reason=waiting_reason(task), copies=copies)
+            self._emit(Announce(task.service.name, report or accepted))
 
-        entry.confirming = True
-        self.once_recorded(entry, announce, unchanged=unchanged)
+        task.confirming = True
+        self.once_recorded(task, announce, unchanged=unchanged)
 
-    def once_recorded(
-        self, entry: TaskState, then: Callable[[int], None], *, unchanged: bool = False
-    ) -> None:
-        if entry.durable:
-            self._replication.write(entry.key, then, unchanged=unchanged)
+    def once_recorded(self, task: TaskState, then: Callable[[int], None], *, unchanged: bool = False) -> None:
+        if task.durable:
+            self._replication.write(task.key, then, unchanged=unchanged)
         elif self._replication.needs_quorum:
-            self._replication.write(entry.key, lambda copies: then(0), unchanged=unchanged)
+            self._replication.write(task.key, lambda copies: then(0), unchanged=unchanged)
         else:
             then(0)
 
@@ -148,209 +146,209 @@ class Lifecycle:
         """Does all that can be done now. A loop, not recursion: a chain of tasks may be long."""
         while True:
             while self._changed:
-                entry = self._changed.pop()
-                if entry.report:
-                    dependents, entry.dependents = entry.dependents, []
+                task = self._changed.pop()
+                if task.report:
+                    dependents, task.dependents = task.dependents, []
                     for dependent in dependents:
-                        self._pass_on(entry, dependent, now)
-                elif entry.phase == "blocked" and not entry.awaited and entry not in self._paused:
-                    self._unblock(entry, now)
+                        self._pass_on(task, dependent, now)
+                elif task.phase == "blocked" and not task.awaited and task not in self._paused:
+                    self._unblock(task, now)
             if self._paths.grown:
                 self._paths.spread(STEPS_AN_EVENT)
             self.allocator.place(now)
             if not self._changed:
                 return self.hints.send(now)
 
-    def pause(self, entry: TaskState, until: float) -> None:
-        self._paused[entry] = until
+    def pause(self, task: TaskState, until: float) -> None:
+        self._paused[task] = until
         self._resume_at = min(self._resume_at, until)
 
     def paused(self) -> list[TaskState]:
         return list(self._paused)
 
-    def resume(self, entries: list[TaskState]) -> None:
-        for entry in reversed(entries):
-            del self._paused[entry]
-            self._changed.append(entry)
+    def resume(self, tasks: list[TaskState]) -> None:
+        for task in reversed(tasks):
+            del self._paused[task]
+            self._changed.append(task)
         self._resume_at = min(self._paused.values(), default=math.inf)
 
-    def block(self, entry: TaskState) -> None:
+    def block(self, task: TaskState) -> None:
         """Takes an unfinished task from wherever it runs or waits."""
-        if entry.attempt:
-            self.dispatcher.let_go(entry.attempt)
-        self.placement.remove(entry)
-        self.allocator.remove(entry)
-        self._paused.pop(entry, None)
-        if entry.phase != "blocked":
-            entry.enter("blocked")
-        entry.attempt = entry.slot = entry.preassignment = None
+        if task.attempt:
+            self.dispatcher.let_go(task.attempt)
+        self.placement.remove(task)
+        self.allocator.remove(task)
+        self._paused.pop(task, None)
+        if task.phase != "blocked":
+            task.enter("blocked")
+        task.attempt = task.slot = task.preassignment = None
 
-    def requeue(self, entry: TaskState, *, has_begun: bool) -> None:
+    def requeue(self, task: TaskState, *, has_begun: bool) -> None:
         """After a preemption, which spends no retry. Once it has begun here, no rival's start matters."""
-        entry.attempts, entry.restores_by = entry.attempts - 1, 0.0
+        task.attempts, task.restores_by = task.attempts - 1, 0.0
         if has_begun:
-            entry.dispatch_history = DispatchHistory.inherited(None, None, entry.dispatches)
+            task.dispatch_history = DispatchHistory.inherited(None, None, task.dispatches)
         else:
-            entry.dispatch_history.close()
-        entry.career = replace(entry.career, preemptions=entry.career.preemptions + 1)
-        self.block(entry)
-        self._changed.append(entry)
+            task.dispatch_history.close()
+        task.history = replace(task.history, preemptions=task.history.preemptions + 1)
+        self.block(task)
+        self._changed.append(task)
 
     def retry(
         self,
-        entry: TaskState,
+        task: TaskState,
         failure: Failure,
         now: float,
         timings: Timings | None = None,
         exit_code: int | None = None,
     ) -> None:
         """After an attempt that is over."""
-        entry.attempt = None
-        entry.dispatch_history.close()
-        if failure.code in _RERUN_AFTER and entry.attempts <= entry.task.retries:
-            self.block(entry)
-            self._changed.append(entry)
+        task.attempt = None
+        task.dispatch_history.close()
+        if failure.code in _RERUN_AFTER and task.attempts <= task.spec.retries:
+            self.block(task)
+            self._changed.append(task)
         else:
-            self.fail(entry, failure, now, timings=timings, exit_code=exit_code)
+            self.fail(task, failure, now, timings=timings, exit_code=exit_code)
 
     def fail(
         self,
-        entry: TaskState,
+        task: TaskState,
         failure: Failure,
         now: float,
         state: State = "failed",
         timings: Timings | None = None,
         exit_code: int | None = None,
     ) -> None:
-        if entry.report is None:
-            slot = entry.slot if entry.phase == "running" else None
+        if task.report is None:
+            slot = task.slot if task.phase == "running" else None
             node, device = (slot.node.name, slot.device.id) if slot else (None, None)
-            report = Report(entry.task.id, state, node, device, entry.starts, (), timings, failure)
-            self.end(entry, replace(report, exit_code=exit_code), now)
+            report = Report(task.spec.id, state, node, device, task.starts, (), timings, failure)
+            self.end(task, replace(report, exit_code=exit_code), now)
 
-    def end(self, entry: TaskState, report: Report, now: float, row: Row | None = None) -> None:
+    def end(self, task: TaskState, report: Report, now: float, row: Row | None = None) -> None:
         """`row` is given where another coordinator ended it."""
-        task = entry.task
-        self._finish(entry, report, now)
-        self._table.retire(entry, row or to_row(entry, now), now)
+        spec = task.spec
+        self._finish(task, report, now)
+        self._table.retire(task, row or to_row(task, now), now)
         code = report.error.code if report.error else None
-        if task.kind == "model" and code not in _NEVER_ASKED:
-            self._cluster.outcomes[task.entry][outcome_of(code)] += 1
-        self.confirm(entry)
-        self.discard_inputs(entry, task)
+        if spec.kind == "model" and code not in _NEVER_ASKED:
+            self._cluster.outcomes[spec.entry][outcome_of(code)] += 1
+        self.confirm(task)
+        self.discard_inputs(task, spec)
 
-    def discard_inputs(self, entry: TaskState, task: Task) -> None:
+    def discard_inputs(self, task: TaskState, spec: Task) -> None:
         """Deletes the arrays that the SDK moved for a task, once its end is safe."""
 
         def discard(copies: int) -> None:
             for holding in moved:
                 self.inputs.delete(holding)
 
-        if moved := self.inputs.moved_for(entry, task):
-            self.once_recorded(entry, discard)
+        if moved := self.inputs.moved_for(task, spec):
+            self.once_recorded(task, discard)
 
-    def withdraw(self, entry: TaskState, failure: Failure, now: float) -> None:
+    def withdraw(self, task: TaskState, failure: Failure, now: float) -> None:
         """Rejects a task that was never accepted, and leaves its id free."""
-        report = Report(entry.task.id, "rejected", error=failure)
-        self._finish(entry, report, now)
-        self._table.remove(entry)
-        self._replication.abandon(entry.key)
-        self._emit(Announce(entry.service.name, report))
+        report = Report(task.spec.id, "rejected", error=failure)
+        self._finish(task, report, now)
+        self._table.remove(task)
+        self._replication.abandon(task.key)
+        self._emit(Announce(task.service.name, report))
 
-    def _finish(self, entry: TaskState, report: Report, now: float) -> None:
-        self.block(entry)
-        entry.enter("done")
-        entry.earlier.clear()
-        self.hints.ended(entry)
-        entry.report, entry.ended_at, entry.failed_on = report, now, ()
-        entry.dispatch_history.close()
-        entry.task = replace(entry.task, args=(), inputs=(), options=(), source=entry.task.source and "-")
-        if entry.task.kind == "command":
-            entry.task, entry.career = (
-                replace(entry.task, argv=(), env={}),
-                replace(entry.career, checkpoints=()),
+    def _finish(self, task: TaskState, report: Report, now: float) -> None:
+        self.block(task)
+        task.enter("done")
+        task.earlier.clear()
+        self.hints.ended(task)
+        task.report, task.ended_at, task.failed_on = report, now, ()
+        task.dispatch_history.close()
+        task.spec = replace(task.spec, args=(), inputs=(), options=(), source=task.spec.source and "-")
+        if task.spec.kind == "command":
+            task.spec, task.history = (
+                replace(task.spec, argv=(), env={}),
+                replace(task.history, checkpoints=()),
             )
-        if entry.dependents:
-            self._changed.append(entry)
+        if task.dependents:
+            self._changed.append(task)
 
-    def _queue(self, entry: TaskState, now: float) -> None:
-        if (is_first := not entry.queued_at) or entry.dispatches:
-            entry.queued_at = now
-        if entry.task.kind == "command":
-            return self.allocator.add(entry)
-        if is_first and entry.task.defer_s and entry.task.kind != "model":
-            entry.held_until = self.allocator.held_until(entry)
-        if now < entry.held_until:
-            return self.pause(entry, entry.held_until)
-        entry.held_until = 0.0
-        self.placement.add(entry)
-        return self.hints.queued(entry)
+    def _queue(self, task: TaskState, now: float) -> None:
+        if (is_first := not task.queued_at) or task.dispatches:
+            task.queued_at = now
+        if task.spec.kind == "command":
+            return self.allocator.add(task)
+        if is_first and task.spec.defer_s and task.spec.kind != "model":
+            task.held_until = self.allocator.held_until(task)
+        if now < task.held_until:
+            return self.pause(task, task.held_until)
+        task.held_until = 0.0
+        self.placement.add(task)
+        return self.hints.queued(task)
 
-    def _unblock(self, entry: TaskState, now: float) -> None:
-        if entry.dispatch_history.node:
-            return self._give_up(entry, entry.dispatch_history.node, now)
+    def _unblock(self, task: TaskState, now: float) -> None:
+        if task.dispatch_history.node:
+            return self._give_up(task, task.dispatch_history.node, now)
         try:
-            if self.inputs.check(entry, now, accepted=True):
-                self._queue(entry, now)
+            if self.inputs.check(task, now, accepted=True):
+                self._queue(task, now)
             else:
-                self.pause(entry, self.inputs.awaited_until(entry))
+                self.pause(task, self.inputs.awaited_until(task))
         except TaskError as error:
             # A node's records reach its disk apart from its ledger, so a crash may leave them behind it.
-            if error.code in ("unplaceable", "not_found") and now < entry.fits_by:
-                self.pause(entry, entry.fits_by)
+            if error.code in ("unplaceable", "not_found") and now < task.fits_by:
+                self.pause(task, task.fits_by)
             else:
-                self.fail(entry, failure_of(error), now)
+                self.fail(task, failure_of(error), now)
         return None
 
-    def _give_up(self, entry: TaskState, name: str, now: float) -> None:
+    def _give_up(self, task: TaskState, name: str, now: float) -> None:
         """The node of its last attempt did not come back in time, or came back without it."""
         node = self._cluster.nodes.get(name)
         # Late word of its end would be too late: it undoes neither `lost` for a preempted task, nor the
         # failure of those that need this one.
-        if node and node.up and entry.durable and entry.attempts > entry.task.retries:
-            until = entry.dispatch_history.awaited_until(node.profile.boot, now + LOST_AFTER_S)
+        if node and node.up and task.durable and task.attempts > task.spec.retries:
+            until = task.dispatch_history.awaited_until(node.profile.boot, now + LOST_AFTER_S)
             if now < until or self._replication.offering:
-                return self.pause(entry, max(until, now + _OFFER_PAUSE_S))
-        return self.retry(entry, Failure("lost", f"the node {name} was lost while it ran"), now)
+                return self.pause(task, max(until, now + _OFFER_PAUSE_S))
+        return self.retry(task, Failure("lost", f"the node {name} was lost while it ran"), now)
 
-    def _pass_on(self, earlier: TaskState, entry: TaskState, now: float) -> None:
+    def _pass_on(self, earlier: TaskState, task: TaskState, now: float) -> None:
         report = earlier.report
         assert report is not None
-        if entry.report or earlier.task.id not in entry.awaited:
+        if task.report or earlier.spec.id not in task.awaited:
             return None
         if report.error:
-            return self.fail(entry, _dependency_failure(earlier.task.id, report.error), now)
+            return self.fail(task, _dependency_failure(earlier.spec.id, report.error), now)
         try:
-            entry.task = binding.bind_output(entry.task, report)
+            task.spec = binding.bind_output(task.spec, report)
         except TaskError as error:
-            return self.fail(entry, failure_of(error), now)
-        entry.awaited.remove(earlier.task.id)
-        self.hints.note_refs(entry)
-        if entry.awaited:
-            self.hints.made(report, entry, now)
+            return self.fail(task, failure_of(error), now)
+        task.awaited.remove(earlier.spec.id)
+        self.hints.note_refs(task)
+        if task.awaited:
+            self.hints.made(report, task, now)
         else:
-            entry.earlier.clear()
-            self._changed.append(entry)
+            task.earlier.clear()
+            self._changed.append(task)
         return None
 
-    def _may_start(self, entry: TaskState, slot: Slot, now: float) -> bool:
+    def _may_start(self, task: TaskState, slot: Slot, now: float) -> bool:
         """If not, the task is blocked again."""
         cluster = self._cluster
-        gone = entry.blobs and any(cluster.catalog.holding(ref) is None for ref in entry.blobs)
+        gone = task.blobs and any(cluster.catalog.holding(ref) is None for ref in task.blobs)
         if (
-            gone or not cluster.has_file(entry, slot.device) or self.inputs.lacks_checkpoint(entry)
+            gone or not cluster.has_file(task, slot.device) or self.inputs.lacks_checkpoint(task)
         ):  # while it waited
-            entry.enter("blocked")
-            entry.fits_by = max(entry.fits_by, now + LOST_AFTER_S * self.inputs.lacks_checkpoint(entry))
-            self._changed.append(entry)
-        elif entry.task.retries == 0 and entry.dispatch_history.rival:
-            entry.enter("blocked")
-            entry.attempts, node = 1, cluster.nodes.get(entry.dispatch_history.follow_rival())
-            self.pause(entry, now if node and node.up else now + LOST_AFTER_S)
-        elif entry.task.retries == 0 and entry.durable and self._replication.offering:
-            entry.enter("blocked")  # another side may have run it meanwhile
-            self.pause(entry, now + _OFFER_PAUSE_S)
-        return entry.phase == "queued"
+            task.enter("blocked")
+            task.fits_by = max(task.fits_by, now + LOST_AFTER_S * self.inputs.lacks_checkpoint(task))
+            self._changed.append(task)
+        elif task.spec.retries == 0 and task.dispatch_history.rival:
+            task.enter("blocked")
+            task.attempts, node = 1, cluster.nodes.get(task.dispatch_history.follow_rival())
+            self.pause(task, now if node and node.up else now + LOST_AFTER_S)
+        elif task.spec.retries == 0 and task.durable and self._replication.offering:
+            task.enter("blocked")  # another side may have run it meanwhile
+            self.pause(task, now + _OFFER_PAUSE_S)
+        return task.phase == "queued"
 
 
 def _dependency_failure(task_id: str, failure: Failure) -> Failure:

@@ -57,13 +57,13 @@ class Members:
             if one.finished:
                 self._outcomes.finished(node, one.finished, now)
         self._life.allocator.adopted(node)
-        waiting = [entry for entry in self._life.paused() if entry.dispatch_history.node in (None, node.name)]
+        waiting = [task for task in self._life.paused() if task.dispatch_history.node in (None, node.name)]
         # What a node has seen holds for this moment only: later, it may have left for another coordinator.
         if join.seen and (self._fenced or now - joined_at < _VOUCH_S):
-            for entry in waiting:
-                boot, number = entry.dispatch_history.mark or ("", 0)
+            for task in waiting:
+                boot, number = task.dispatch_history.mark or ("", 0)
                 if boot == node.profile.boot and never_saw(join.seen, number):
-                    entry.undo_attempt()
+                    task.undo_attempt()
         self._life.resume(waiting)
 
     def leave(self, name: str, now: float) -> None:
@@ -75,18 +75,18 @@ class Members:
         self._cluster.links.drop_node(name)
         self._life.allocator.changed(only=self._change(gone, self._cluster.nodes[name]))
         for attempt in list(gone.attempts.values()):
-            if (entry := attempt.entry).attempt is not attempt:
-                if (leader := entry.attempt) and leader.number == attempt.number and not leader.sent:
-                    self._life.block(entry)  # a gang that has lost a member before it began
-                    self._life.pause(entry, now)
+            if (task := attempt.task).attempt is not attempt:
+                if (leader := task.attempt) and leader.number == attempt.number and not leader.sent:
+                    self._life.block(task)  # a gang that has lost a member before it began
+                    self._life.pause(task, now)
             else:
                 if attempt.sent:
-                    entry.attempt = None  # it may run on, and be adopted when its node returns
-                self._life.block(entry)
-                if entry.dispatch_history.node and entry.durable:
-                    self._recovery.await_node(entry, now, entry.attempts, wait_s=0.0)
+                    task.attempt = None  # it may run on, and be adopted when its node returns
+                self._life.block(task)
+                if task.dispatch_history.node and task.durable:
+                    self._recovery.await_node(task, now, task.attempts, wait_s=0.0)
                 else:
-                    self._life.pause(entry, now)
+                    self._life.pause(task, now)
         self._life.wake(now)
 
     def know(self, name: str, profile: Profile | None, now: float) -> None:
@@ -104,12 +104,12 @@ class Members:
         self._life.placement.nodes_changed(only=change)
         if profile is None:
             self._life.resume(
-                [entry for entry in self._life.paused() if entry.dispatch_history.node in (None, name)]
+                [task for task in self._life.paused() if task.dispatch_history.node in (None, name)]
             )
             self._life.advance(now)
-            for entry in [*self._life.placement.stranded(), *self._life.allocator.jobs]:
-                if refusal := self._life.placement.refusal(entry):
-                    self._life.fail(entry, failure_of(refusal), now)
+            for task in [*self._life.placement.stranded(), *self._life.allocator.jobs]:
+                if refusal := self._life.placement.refusal(task):
+                    self._life.fail(task, failure_of(refusal), now)
 
     def hear(self, name: str, message: Message, now: float) -> None:
         match message:

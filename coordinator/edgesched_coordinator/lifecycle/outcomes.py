@@ -37,27 +37,27 @@ class Outcomes:
         if (attempt := node.attempts.get(finished.attempt)) is None:
             return
         self._life.dispatcher.drop(attempt)
-        entry, must_record = attempt.entry, False
-        if entry.attempt is attempt:
-            entry.attempt = None
+        task, must_record = attempt.task, False
+        if task.attempt is attempt:
+            task.attempt = None
             self._life.dispatcher.stop_followers(attempt)
-            self._conclude(entry, attempt, finished, now)
+            self._conclude(task, attempt, finished, now)
             # What the next attempt needs of this one must not go with a coordinator.
-            if must_record := not entry.report and (finished.preempted or entry.task.kind == "command"):
-                entry.dispatches += 1
-                self._life.confirm(entry)
+            if must_record := not task.report and (finished.preempted or task.spec.kind == "command"):
+                task.dispatches += 1
+                self._life.confirm(task)
         elif finished.refused:  # the rest of its gang would wait for it in vain
             self._life.dispatcher.preempt(attempt)
-        if not entry.durable:
+        if not task.durable:
             return
 
         def settle(copies: int = 0) -> None:
             node.settled.append(attempt.number)
-            if entry.inline_bytes + entry.size_bytes > 64 * limits.KIB:  # the agent holds it all meanwhile
+            if task.inline_bytes + task.size_bytes > 64 * limits.KIB:  # the agent holds it all meanwhile
                 self.tell_settled(node)
 
-        if (entry.report or must_record) and self._replication.is_open(entry.key):
-            self._life.once_recorded(entry, settle)
+        if (task.report or must_record) and self._replication.is_open(task.key):
+            self._life.once_recorded(task, settle)
         else:
             settle()
 
@@ -66,51 +66,51 @@ class Outcomes:
             self._emit(Send(node.name, Settled(tuple(node.settled))))
             node.settled.clear()
 
-    def _conclude(self, entry: TaskState, attempt: Attempt, finished: Finished, now: float) -> None:
-        slot, failure, is_command = attempt.slot, finished.failure, entry.task.kind == "command"
-        waited_ms = max(0.0, attempt.started_at - entry.submitted_at) * 1000
+    def _conclude(self, task: TaskState, attempt: Attempt, finished: Finished, now: float) -> None:
+        slot, failure, is_command = attempt.slot, finished.failure, task.spec.kind == "command"
+        waited_ms = max(0.0, attempt.started_at - task.submitted_at) * 1000
         timings = replace(finished.timings, queue=waited_ms + finished.timings.queue)
         exit_code = finished.exit.code if finished.exit else None
         if finished.exit and any(finished.exit.checkpoints):
-            pairs = zip_longest(finished.exit.checkpoints, entry.career.checkpoints)
-            entry.career = replace(entry.career, checkpoints=tuple([new or old for new, old in pairs]))
+            pairs = zip_longest(finished.exit.checkpoints, task.history.checkpoints)
+            task.history = replace(task.history, checkpoints=tuple([new or old for new, old in pairs]))
         # A checkpoint that was out of reach cost no start, and its holder may be back in a moment.
         unrestored = is_command and exit_code is None and failure is not None and failure.code == "data_lost"
-        if unrestored and not entry.restores_by:
-            entry.restores_by = now + LOST_AFTER_S
-            entry.fits_by = max(entry.fits_by, entry.restores_by)
-        if finished.refused or (unrestored and now < entry.restores_by):
-            entry.undo_attempt()
-            self._life.block(entry)
-            self._life.pause(entry, now + (_RESTORE_PAUSE_S if unrestored else _REFUSAL_PAUSE_S))
-        elif finished.preempted and is_preemptible(entry.task):
-            self._life.requeue(entry, has_begun=not is_command or exit_code is not None)
+        if unrestored and not task.restores_by:
+            task.restores_by = now + LOST_AFTER_S
+            task.fits_by = max(task.fits_by, task.restores_by)
+        if finished.refused or (unrestored and now < task.restores_by):
+            task.undo_attempt()
+            self._life.block(task)
+            self._life.pause(task, now + (_RESTORE_PAUSE_S if unrestored else _REFUSAL_PAUSE_S))
+        elif finished.preempted and is_preemptible(task.spec):
+            self._life.requeue(task, has_begun=not is_command or exit_code is not None)
         elif finished.preempted:
-            self._life.fail(entry, _CAPPED, now, timings=timings)
+            self._life.fail(task, _CAPPED, now, timings=timings)
         elif failure is None:
             if not is_command:
                 self._cluster.costs.observe(
-                    entry, slot.device, attempt.program, finished, now, shared=attempt.shared
+                    task, slot.device, attempt.program, finished, now, shared=attempt.shared
                 )
-            for other in entry.failed_on:
+            for other in task.failed_on:
                 other.quarantine.strike(now)
             slot.quarantine.clear()
             where = (slot.node.name, slot.device.id)
             report = Report(
-                entry.task.id,
+                task.spec.id,
                 "succeeded",
                 *where,
-                entry.starts,
+                task.starts,
                 finished.outputs,
                 timings,
                 exit_code=exit_code,
             )
             if served := finished.served:
                 report = replace(report, node=served.node, device=served.device, version=served.version)
-            self._life.end(entry, report, now)
+            self._life.end(task, report, now)
         else:
             is_suspect = failure.code in ("crashed", "timeout", "overloaded")
-            if is_suspect and not (slot.for_models or is_command) and slot not in entry.failed_on:
-                entry.failed_on += (slot,)
+            if is_suspect and not (slot.for_models or is_command) and slot not in task.failed_on:
+                task.failed_on += (slot,)
                 slot.quarantine.strike(now)
-            self._life.retry(entry, failure, now, timings, exit_code)
+            self._life.retry(task, failure, now, timings, exit_code)

@@ -26,45 +26,43 @@ class CriticalPaths:
         self.grown: list[tuple[float, TaskState]] = []
         self._listed: set[TaskState] = set()
 
-    def link(self, entry: TaskState, earlier: TaskState) -> None:
+    def link(self, task: TaskState, earlier: TaskState) -> None:
         """Notes that a task waits for an unfinished one."""
-        entry.earlier.append(earlier)
-        for one in (entry, earlier):
+        task.earlier.append(earlier)
+        for one in (task, earlier):
             if not one.own_ms:
                 one.own_ms = self._typical_ms(one)
                 self._lengthen(one, one.own_ms)
-        self._list(entry)
+        self._list(task)
 
     def spread(self, steps: int) -> None:
         """Passes longer paths on to the tasks before them. What is left over waits for the next call."""
         while self.grown and steps > 0:
-            entry = heapq.heappop(self.grown)[1]
-            self._listed.remove(entry)
-            steps -= 1 + len(entry.earlier)
-            for earlier in entry.earlier:
+            task = heapq.heappop(self.grown)[1]
+            self._listed.remove(task)
+            steps -= 1 + len(task.earlier)
+            for earlier in task.earlier:
                 if earlier.phase not in ("running", "done"):
-                    self._lengthen(earlier, earlier.own_ms + entry.path_ms)
+                    self._lengthen(earlier, earlier.own_ms + task.path_ms)
 
-    def _lengthen(self, entry: TaskState, path_ms: float) -> None:
-        if path_ms > entry.path_ms:
-            entry.path_ms = path_ms
-            self._placement.reorder(
-                entry, (entry.order[0], entry.submitted_at - path_ms / 1000, entry.order[-1])
-            )
-            self._list(entry)
+    def _lengthen(self, task: TaskState, path_ms: float) -> None:
+        if path_ms > task.path_ms:
+            task.path_ms = path_ms
+            self._placement.reorder(task, (task.order[0], task.submitted_at - path_ms / 1000, task.order[-1]))
+            self._list(task)
 
-    def _list(self, entry: TaskState) -> None:
-        if entry.earlier and entry not in self._listed:
-            self._listed.add(entry)
-            heapq.heappush(self.grown, (-entry.order[-1], entry))
+    def _list(self, task: TaskState) -> None:
+        if task.earlier and task not in self._listed:
+            self._listed.add(task)
+            heapq.heappush(self.grown, (-task.order[-1], task))
 
-    def _typical_ms(self, entry: TaskState) -> float:
+    def _typical_ms(self, task: TaskState) -> float:
         """The harmonic mean over the models of device, since the quick ones do most of the work."""
-        if entry.task.kind == "command":  # nothing predicts its time
+        if task.spec.kind == "command":  # nothing predicts its time
             return _HANDOVER_MS
-        if entry.inherited and entry.phase == "blocked":
-            binding.measure(entry)
-        costs, models = self._cluster.costs, self._placement.lanes.of(entry).models
-        speed = sum(1 / costs.run_ms(entry, slot.device) for slot in models)
-        moved_ms = _MOVED_SHARE * (entry.output_bytes + entry.kept_bytes) / DEFAULT_BYTES_PER_MS
+        if task.inherited and task.phase == "blocked":
+            binding.measure(task)
+        costs, models = self._cluster.costs, self._placement.lanes.of(task).models
+        speed = sum(1 / costs.run_ms(task, slot.device) for slot in models)
+        moved_ms = _MOVED_SHARE * (task.output_bytes + task.kept_bytes) / DEFAULT_BYTES_PER_MS
         return _HANDOVER_MS + moved_ms + (len(models) / speed if models else 0.0)

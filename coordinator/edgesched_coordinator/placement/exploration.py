@@ -36,27 +36,27 @@ class Exploration:
         self._regrets: dict[Hashable, tuple[float, float]] = {}  # each with its slot's `saved_ms` by then
         self._trials: dict[Hashable, int] = {}
 
-    def detour(self, entry: TaskState, ranked: Ranked, now: float) -> Detour | None:
+    def detour(self, task: TaskState, ranked: Ranked, now: float) -> Detour | None:
         """Call once for a task."""
         best = ranked[0][0]
-        if entry.task.deadline_ms is not None:
+        if task.spec.deadline_ms is not None:
             return None
-        free = [(other, slot) for other, slot in ranked[1:] if slot.is_free(entry)]
-        if found := self._warming(entry, best, free, now):
+        free = [(other, slot) for other, slot in ranked[1:] if slot.is_free(task)]
+        if found := self._warming(task, best, free, now):
             return found
-        if best.term("run") < WORTH_MS or entry.dependents:  # they would all wait for the trial
+        if best.term("run") < WORTH_MS or task.dependents:  # they would all wait for the trial
             return None
         most_ms = best.total_ms + max(_MOST_LOSS_MS, 2 * best.total_ms)
         safe = [
             (other, slot)
             for other, slot in free
             if other.total_ms - other.term("warmup") <= most_ms
-            and other.term("run") < entry.task.timeout_s * 1000 / 2
+            and other.term("run") < task.spec.timeout_s * 1000 / 2
         ]
         others = [(other, slot) for other, slot in safe if slot.device.name != ranked[0][1].device.name]
-        return self._trial(entry, best, others) or self._retrial(entry, best, safe, now)
+        return self._trial(task, best, others) or self._retrial(task, best, safe, now)
 
-    def _warming(self, entry: TaskState, best: Score, free: Ranked, now: float) -> Detour | None:
+    def _warming(self, task: TaskState, best: Score, free: Ranked, now: float) -> Detour | None:
         for other, slot in free:
             if warmup_ms := other.term("warmup"):
                 evicting = slot.board is not None and slot.board.is_in_demand(now)
@@ -65,24 +65,24 @@ class Exploration:
                 if evicting:  # a queue soon passes, and is no reason to take a board from others
                     gain_ms, queue_ms = gain_ms - queue_ms, 0.0
                 if gain_ms > (0.0 if queue_ms else max(WORTH_MS, best.total_ms / 10)):
-                    paid = self._accrue("warming", entry, slot, gain_ms, warmup_ms * (1 + evicting))
+                    paid = self._accrue("warming", task, slot, gain_ms, warmup_ms * (1 + evicting))
                     return Detour(other, slot, "warming") if paid else None
         return None
 
-    def _trial(self, entry: TaskState, best: Score, safe: Ranked) -> Detour | None:
-        work = work_of(entry)
+    def _trial(self, task: TaskState, best: Score, safe: Ranked) -> Detour | None:
+        work = work_of(task)
         for other, slot in safe:
-            curve = self._cluster.costs.curve(entry, slot.device)
+            curve = self._cluster.costs.curve(task, slot.device)
             if curve and curve.is_familiar(work):
                 continue
-            key = (self._program(entry, slot), entry.task.entry, slot.device.name, work.bit_length() // 3)
+            key = (self._program(task, slot), task.spec.entry, slot.device.name, work.bit_length() // 3)
             speedup = min(_HOPED_SPEEDUP, 2.0 + curve.distance(work)) if curve else _HOPED_SPEEDUP
             warm_ms = other.total_ms - other.term("warmup")
             hoped_ms = warm_ms - other.term("run") * (1 - 1 / speedup)
             gain_ms = best.total_ms - hoped_ms
             if gain_ms > 0 and self._trials.get(key, 0) < _TRIALS:
                 price_ms = other.total_ms - best.total_ms + _CAUTION * other.term("run")
-                if not self._accrue("trial", entry, slot, gain_ms, price_ms):
+                if not self._accrue("trial", task, slot, gain_ms, price_ms):
                     return None
                 if len(self._trials) >= _MOST_KEYS:
                     del self._trials[next(iter(self._trials))]
@@ -90,11 +90,11 @@ class Exploration:
                 return Detour(other, slot, "trial")
         return None
 
-    def _retrial(self, entry: TaskState, best: Score, safe: Ranked, now: float) -> Detour | None:
+    def _retrial(self, task: TaskState, best: Score, safe: Ranked, now: float) -> Detour | None:
         """Of the devices that only their run time rules out, the one that has been left alone longest."""
         stale = []
         for other, slot in safe:
-            curve = self._cluster.costs.curve(entry, slot.device)
+            curve = self._cluster.costs.curve(task, slot.device)
             rest_ms = other.total_ms - other.term("warmup") - other.term("run")
             if curve and rest_ms < best.total_ms < rest_ms + other.term("run") * 0.8:
                 pace = curve.paces.get(slot.device.id)
@@ -104,14 +104,14 @@ class Exploration:
             return None
         _, other, slot, slowed = min(stale, key=lambda one: one[:2])
         gain_ms = best.total_ms * (_SLOWED_RETRIAL_SHARE if slowed else _RETRIAL_SHARE)
-        paid = self._accrue("retrial", entry, slot, gain_ms, other.total_ms - best.total_ms)
+        paid = self._accrue("retrial", task, slot, gain_ms, other.total_ms - best.total_ms)
         return Detour(other, slot, "retrial") if paid else None
 
-    def _accrue(self, motive: Motive, entry: TaskState, slot: Slot, gain_ms: float, price_ms: float) -> bool:
+    def _accrue(self, motive: Motive, task: TaskState, slot: Slot, gain_ms: float, price_ms: float) -> bool:
         """Whether the regret now pays the price, less what a board's present image has saved meanwhile."""
-        key = (motive, slot.device.id, entry.account, self._program(entry, slot))
+        key = (motive, slot.device.id, task.account, self._program(task, slot))
         board = slot.board
-        rival = board is not None and board.image != (entry.account, key[3])
+        rival = board is not None and board.image != (task.account, key[3])
         saved_ms = board.saved_ms if board and rival else 0.0
         regret_ms, saved_before_ms = self._regrets.pop(key, (0.0, saved_ms))
         regret_ms = max(0.0, regret_ms + gain_ms - max(0.0, saved_ms - saved_before_ms))
@@ -122,5 +122,5 @@ class Exploration:
         self._regrets[key] = (regret_ms, saved_ms)
         return False
 
-    def _program(self, entry: TaskState, slot: Slot) -> str:
-        return self._cluster.programs.program(entry, slot.device)
+    def _program(self, task: TaskState, slot: Slot) -> str:
+        return self._cluster.programs.program(task, slot.device)

@@ -20,18 +20,18 @@ _CPU_ID = re.compile(r".*/cpu\d+")
 _MODELS_LISTED = 16
 
 
-def lane_key(entry: TaskState) -> Hashable:
+def lane_key(task: TaskState) -> Hashable:
     """Tasks with the same key have one service and account, and get the same answers from `mismatch`."""
-    task, needs = entry.task, entry.task.needs
+    spec, needs = task.spec, task.spec.needs
     return (
-        entry.service.name,
-        task.kind,
-        task.entry if task.source is None else None,
-        entry.account,
-        task.debug,
-        tuple(entry.exceeded),
-        entry.demand.count == 0,
-        entry.needs_card,
+        task.service.name,
+        spec.kind,
+        spec.entry if spec.source is None else None,
+        task.account,
+        spec.debug,
+        tuple(task.exceeded),
+        task.demand.count == 0,
+        task.needs_card,
         needs.device_type,
         needs.device_model,
         needs.device_id,
@@ -40,26 +40,26 @@ def lane_key(entry: TaskState) -> Hashable:
     )
 
 
-def slots_for(entry: TaskState, node: Node) -> list[Slot]:
-    return [slot for slot in node.slots if slot.is_for(entry.demand)]
+def slots_for(task: TaskState, node: Node) -> list[Slot]:
+    return [slot for slot in node.slots if slot.is_for(task.demand)]
 
 
-def _unwanted(entry: TaskState, slot: Slot) -> str | None:
-    if entry.needs_card and slot.device.is_integrated:
+def _unwanted(task: TaskState, slot: Slot) -> str | None:
+    if task.needs_card and slot.device.is_integrated:
         return "is an integrated GPU, which only a task that names it gets while the mesh has a card"
-    return unwanted(entry.task.needs, slot.device, slot.node.profile)
+    return unwanted(task.spec.needs, slot.device, slot.node.profile)
 
 
-def needs_card(entry: TaskState, nodes: Collection[Node]) -> bool:
+def needs_card(task: TaskState, nodes: Collection[Node]) -> bool:
     """A program that was written for a card, and gets an integrated GPU, falls back to the CPU in silence."""
-    if entry.task.kind not in ("command", "function") or not entry.demand.count:
+    if task.spec.kind not in ("command", "function") or not task.demand.count:
         return False
-    needs = entry.task.needs
+    needs = task.spec.needs
     return needs.device_type in (None, "gpu") and any(
         device.type == "gpu" and not device.is_integrated and not unwanted(needs, device, node.profile)
         for node in nodes
         if needs.node in (None, node.name)
-        and (entry.task.kind == "command" or entry.task.entry in node.profile.functions)
+        and (task.spec.kind == "command" or task.spec.entry in node.profile.functions)
         for device in node.profile.devices
     )
 
@@ -107,61 +107,61 @@ def unknown_model(needs: Needs, nodes: Collection[Node]) -> TaskError | None:
     return TaskError("unplaceable", f"{problem}; the mesh has {known}")
 
 
-def mismatch(entry: TaskState, slot: Slot, programs: Programs) -> str | None:
+def mismatch(task: TaskState, slot: Slot, programs: Programs) -> str | None:
     """Why this is the wrong kind of place, whatever the task's size."""
-    task, device, profile = entry.task, slot.device, slot.node.profile
-    if task.kind == "model":
-        return _lacks_replica(entry, slot.node)
-    if why := _unwanted(entry, slot):
+    spec, device, profile = task.spec, slot.device, slot.node.profile
+    if spec.kind == "model":
+        return _lacks_replica(task, slot.node)
+    if why := _unwanted(task, slot):
         return why
-    if task.kind == "command":
+    if spec.kind == "command":
         return None
-    if task.kind == "function":
-        return None if task.entry in profile.functions else f"has no function {quoted(task.entry)}"
+    if spec.kind == "function":
+        return None if spec.entry in profile.functions else f"has no function {quoted(spec.entry)}"
     if not device.opencl:
         return "has no OpenCL driver"
-    if kernel := programs.added(task):
-        if programs.pick(entry, device):
+    if kernel := programs.added(spec):
+        if programs.pick(task, device):
             return None
         if (index := kernel.variant_for(device)) is not None:
-            return f"has a variant of {quoted(task.entry)} that {entry.exceeded[index]}"
+            return f"has a variant of {quoted(spec.entry)} that {task.exceeded[index]}"
         if device.is_board:
-            return f"is the board {quoted(device.board)}, for which {quoted(task.entry)} has no binary"
-        return f"suits no variant of the kernel {quoted(task.entry)}"
+            return f"is the board {quoted(device.board)}, for which {quoted(spec.entry)} has no binary"
+        return f"suits no variant of the kernel {quoted(spec.entry)}"
     if device.is_board:
         return "is a board, which runs only the binaries of added kernels (edgesched kernel add)"
-    if task.source is None and task.entry not in profile.kernels:
-        return f"has no library kernel {quoted(task.entry)}"
+    if spec.source is None and spec.entry not in profile.kernels:
+        return f"has no library kernel {quoted(spec.entry)}"
     return None
 
 
-def _lacks_replica(entry: TaskState, node: Node) -> str | None:
-    task, profile, serving = entry.task, node.profile, node.serving()
-    devices = [device for device in profile.devices if (task.entry, device.id) in serving]
+def _lacks_replica(task: TaskState, node: Node) -> str | None:
+    spec, profile, serving = task.spec, node.profile, node.serving()
+    devices = [device for device in profile.devices if (spec.entry, device.id) in serving]
     if not devices:
-        return f"is on a node with no ready replica of {quoted(task.entry)}"
-    reasons = [unwanted(task.needs, device, profile) for device in devices]
+        return f"is on a node with no ready replica of {quoted(spec.entry)}"
+    reasons = [unwanted(spec.needs, device, profile) for device in devices]
     return None if None in reasons else f"has a replica that {reasons[0]}"
 
 
-def model_refusal(task: Task, nodes: Collection[Node], models: Mapping[str, Model]) -> TaskError | None:
+def model_refusal(spec: Task, nodes: Collection[Node], models: Mapping[str, Model]) -> TaskError | None:
     """A model task may wait for a replica, so only this refuses it."""
-    model = models.get(task.entry)
+    model = models.get(spec.entry)
     if model and not model.versions:
-        return TaskError("not_found", f"the model {quoted(task.entry)} was removed")
+        return TaskError("not_found", f"the model {quoted(spec.entry)} was removed")
     if model is None:
-        hint = suggestion(task.entry, [name for name, other in models.items() if other.versions])
-        return TaskError("not_found", f"no model {quoted(task.entry)} is deployed{hint}")
+        hint = suggestion(spec.entry, [name for name, other in models.items() if other.versions])
+        return TaskError("not_found", f"no model {quoted(spec.entry)} is deployed{hint}")
     reasons = []
     for profile in (node.profile for node in nodes):
         for device in profile.devices:
-            why = unwanted(task.needs, device, profile)
+            why = unwanted(spec.needs, device, profile)
             if why is None and unwanted(model.versions[0].needs, device, profile):
                 why = "is not where the model was deployed to run"
             if why is None:
                 return None
             reasons.append(f"{device.id} {why}")
-    return unknown_model(task.needs, nodes) or TaskError(
+    return unknown_model(spec.needs, nodes) or TaskError(
         "unplaceable", f"no known node can run this task: {'; '.join(reasons[:4])}"
     )
 
@@ -198,12 +198,12 @@ def _usable_together(devices: list[Device], needs: Needs) -> list[Device]:
     return max(by_maker.values(), key=len, default=[])
 
 
-def command_lack(entry: TaskState, profile: Profile) -> str | None:
+def command_lack(task: TaskState, profile: Profile) -> str | None:
     """Why a node could never run one member."""
-    needs, demand = entry.task.needs, entry.demand
+    needs, demand = task.spec.needs, task.demand
     if why := unwanted(Needs(node=needs.node, labels=needs.labels), profile.devices[0], profile):
         return f"is not {quoted(needs.node)}" if needs.node not in (None, profile.name) else why
-    devices = devices_for(needs, profile, cards_only=entry.needs_card)
+    devices = devices_for(needs, profile, cards_only=task.needs_card)
     wanted = math.ceil(needs.count or 1) if demand.count else 0
     if devices is None or len(devices) < wanted:
         what = needs.device_id or needs.device_model or needs.device_type or "accelerator"
@@ -214,14 +214,14 @@ def command_lack(entry: TaskState, profile: Profile) -> str | None:
     return _host_shortfall(demand.memory_bytes, demand.cpus, profile)
 
 
-def command_refusal(entry: TaskState, nodes: Collection[Node]) -> TaskError | None:
-    lacks, able, size = {}, 0, entry.task.gang_size
-    if (name := entry.task.needs.node) is not None and size == 1:
+def command_refusal(task: TaskState, nodes: Collection[Node]) -> TaskError | None:
+    lacks, able, size = {}, 0, task.spec.gang_size
+    if (name := task.spec.needs.node) is not None and size == 1:
         named = next((node for node in nodes if node.name == name), None)
-        if named and command_lack(entry, named.profile) is None:
+        if named and command_lack(task, named.profile) is None:
             return None
     for node in nodes:
-        if why := command_lack(entry, node.profile):
+        if why := command_lack(task, node.profile):
             lacks[node.name] = why
         elif (able := able + 1) >= size:
             return None
@@ -232,19 +232,19 @@ def command_refusal(entry: TaskState, nodes: Collection[Node]) -> TaskError | No
         if size > 1
         else f"no known node can run this task: {'; '.join(reasons)}"
     )
-    return unknown_model(entry.task.needs, nodes) or TaskError("unplaceable", text)
+    return unknown_model(task.spec.needs, nodes) or TaskError("unplaceable", text)
 
 
-def shortfall(entry: TaskState, slot: Slot) -> str | None:
+def shortfall(task: TaskState, slot: Slot) -> str | None:
     """Why it is too small, even when idle."""
-    demand, device, profile = entry.demand, slot.device, slot.node.profile
+    demand, device, profile = task.demand, slot.device, slot.node.profile
     if demand.count > 1:
         return f"is one device, and the task asks for {demand.count:g}; a kernel or function runs on one"
     if demand.device_memory_bytes > device.memory_bytes:
         has = size_text(device.memory_bytes) if device.memory_bytes else "an unknown amount"
         return f"has {has} of device memory, and the task needs {size_text(demand.device_memory_bytes)}"
-    if entry.largest_bytes > device.max_buffer_bytes:
-        most, needed = size_text(device.max_buffer_bytes), size_text(entry.largest_bytes)
+    if task.largest_bytes > device.max_buffer_bytes:
+        most, needed = size_text(device.max_buffer_bytes), size_text(task.largest_bytes)
         return f"can allocate {most} of memory in one buffer, and the task needs {needed}"
     host_bytes = demand.memory_bytes + (demand.device_memory_bytes if device.shares_host_memory else 0)
     return _host_shortfall(host_bytes, demand.cpus, profile)
@@ -260,32 +260,32 @@ def _host_shortfall(memory_bytes: int, cpus: float, profile: Profile) -> str | N
     return None
 
 
-def refusal(entry: TaskState, nodes: Collection[Node], programs: Programs) -> TaskError:
+def refusal(task: TaskState, nodes: Collection[Node], programs: Programs) -> TaskError:
     """The error for a task that none of these nodes could run."""
-    task = entry.task
+    spec = task.spec
     kernels = {kernel for node in nodes for kernel in node.profile.kernels}
     kernels.update(name for name, kernel in programs.kernels.items() if kernel.variants)
-    if task.kind == "opencl" and task.source is None and task.entry not in kernels:
-        if task.entry in programs.kernels:
-            return TaskError("not_found", f"the kernel {quoted(task.entry)} was removed from the library")
+    if spec.kind == "opencl" and spec.source is None and spec.entry not in kernels:
+        if spec.entry in programs.kernels:
+            return TaskError("not_found", f"the kernel {quoted(spec.entry)} was removed from the library")
         return TaskError(
             "not_found",
-            f"the task has no source, and the library has no kernel {quoted(task.entry)}"
-            + suggestion(task.entry, kernels),
+            f"the task has no source, and the library has no kernel {quoted(spec.entry)}"
+            + suggestion(spec.entry, kernels),
         )
     functions = {function for node in nodes for function in node.profile.functions}
-    if task.kind == "function" and task.entry not in functions:
+    if spec.kind == "function" and spec.entry not in functions:
         return TaskError(
             "unplaceable",
-            f"no node registers the function {quoted(task.entry)} (agent --function NAME=module:callable)"
-            + suggestion(task.entry, functions),
+            f"no node registers the function {quoted(spec.entry)} (agent --function NAME=module:callable)"
+            + suggestion(spec.entry, functions),
         )
-    if error := unknown_model(task.needs, nodes):
+    if error := unknown_model(spec.needs, nodes):
         return error
-    slots = [slot for node in nodes for slot in slots_for(entry, node)]
-    wrong = {slot: mismatch(entry, slot, programs) for slot in slots}
+    slots = [slot for node in nodes for slot in slots_for(task, node)]
+    wrong = {slot: mismatch(task, slot, programs) for slot in slots}
     # The near misses say the most.
-    slots.sort(key=lambda slot: (wrong[slot] is not None, _unwanted(entry, slot) is not None))
-    reasons = [f"{slot.device.id} {wrong[slot] or shortfall(entry, slot)}" for slot in slots[:4]]
+    slots.sort(key=lambda slot: (wrong[slot] is not None, _unwanted(task, slot) is not None))
+    reasons = [f"{slot.device.id} {wrong[slot] or shortfall(task, slot)}" for slot in slots[:4]]
     more = f"; and {len(slots) - 4} more" if len(slots) > 4 else ""
     return TaskError("unplaceable", f"no known node can run this task: {'; '.join(reasons)}{more}")

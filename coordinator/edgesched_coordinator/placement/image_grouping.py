@@ -17,31 +17,31 @@ class ImageGrouping:
         self._cluster = cluster
         self._hurried: dict[TaskState, None] = {}  # unfinished tasks with a deadline that a board might run
 
-    def note(self, entry: TaskState) -> None:
-        if entry.task.deadline_ms is not None and self._cluster.programs.added(entry.task):
-            self._hurried[entry] = None
+    def note(self, task: TaskState) -> None:
+        if task.spec.deadline_ms is not None and self._cluster.programs.added(task.spec):
+            self._hurried[task] = None
 
-    def forget(self, entry: TaskState) -> None:
-        self._hurried.pop(entry, None)
+    def forget(self, task: TaskState) -> None:
+        self._hurried.pop(task, None)
 
     def stand_in(
-        self, entry: TaskState, slot: Slot, heads: Iterable[TaskState], waiting: int, now: float
+        self, task: TaskState, slot: Slot, heads: Iterable[TaskState], waiting: int, now: float
     ) -> TaskState | None:
         """`entry` would reprogram the free board. `heads` lead its lanes; `waiting` counts all its tasks."""
         cluster, board = self._cluster, slot.board
         assert board is not None
-        rivals = [*heads, *(queue[0] for queue in slot.parked.values()), *board.firsts(), entry]
+        rivals = [*heads, *(queue[0] for queue in slot.parked.values()), *board.firsts(), task]
         urgency: dict[Share, float] = {}
         for other in rivals:
             urgency[other.share] = min(urgency.get(other.share, other.order[0]), other.order[0])
-        load_ms = cluster.costs.warmup_ms(entry, slot.device)
-        passed_ms = 0.0 if entry.passed_at is None else (now - entry.passed_at) * 1000
+        load_ms = cluster.costs.warmup_ms(task, slot.device)
+        passed_ms = 0.0 if task.passed_at is None else (now - task.passed_at) * 1000
         mates = [
             other
             for other in rivals
             if cluster.image(other, slot) == board.image
             and other.order[0] == urgency[other.share]
-            and passed_ms < load_ms * (PATIENCE if other.share is entry.share else PATIENCE_WITH_OTHERS)
+            and passed_ms < load_ms * (PATIENCE if other.share is task.share else PATIENCE_WITH_OTHERS)
             and shortfall(other, slot) is None
             and slot.fits(other.demand)
         ]
@@ -64,7 +64,7 @@ class ImageGrouping:
                 and cluster.image(other, slot) != cluster.image(mate, slot)
                 and mismatch(other, slot, cluster.programs) is None
             ):
-                left_ms = (other.task.deadline_ms or 0.0) - (now - other.submitted_at) * 1000
+                left_ms = (other.spec.deadline_ms or 0.0) - (now - other.submitted_at) * 1000
                 left_ms -= cluster.costs.run_ms(other, slot.device)
                 if load_ms / 2 <= left_ms < needed_ms:
                     return True

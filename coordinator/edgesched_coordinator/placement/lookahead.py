@@ -16,44 +16,44 @@ _LOOKED_AT = 16  # dependents, and inputs of each
 _LEAST_BYTES = 64 << 10  # less costs about the same to move anywhere
 
 
-def handed_bytes(entry: TaskState, dependent: TaskState) -> int:
+def handed_bytes(task: TaskState, dependent: TaskState) -> int:
     """How much of a task's outputs another reads, as far as their shapes are known."""
-    outputs = [arg for arg in entry.task.args if arg.mode in ("out", "inout")]
+    outputs = [arg for arg in task.spec.args if arg.mode in ("out", "inout")]
     total = 0
-    for arg in dependent.task.args:
+    for arg in dependent.spec.args:
         named = split_output_ref(arg.ref) if arg.ref else None
-        if named and named[0] == entry.task.id and named[1] < len(outputs):
+        if named and named[0] == task.spec.id and named[1] < len(outputs):
             output = outputs[named[1]]
             if output.dtype and output.shape is not None:
                 total += size_bytes(output.dtype, output.shape)
     return total
 
 
-def heirs_of(entry: TaskState, lanes: TaskQueues, cluster: ClusterState, now: float) -> tuple[Consumer, ...]:
+def heirs_of(task: TaskState, lanes: TaskQueues, cluster: ClusterState, now: float) -> tuple[Consumer, ...]:
     """Those of its dependents that have the longest way to go."""
     readers = [
         (dependent, size)
-        for dependent in islice(entry.dependents, _LOOKED_AT)
-        if not dependent.report and (size := handed_bytes(entry, dependent)) >= _LEAST_BYTES
+        for dependent in islice(task.dependents, _LOOKED_AT)
+        if not dependent.report and (size := handed_bytes(task, dependent)) >= _LEAST_BYTES
     ]
     heirs = []
     for dependent, size in heapq.nlargest(_HEIRS, readers, key=lambda reader: reader[0].path_ms):
-        places = places_of(dependent, entry, lanes, cluster, now)
+        places = places_of(dependent, task, lanes, cluster, now)
         if places:
             heirs.append(Consumer(size, places))
     return tuple(heirs)
 
 
 def places_of(
-    dependent: TaskState, entry: TaskState | None, lanes: TaskQueues, cluster: ClusterState, now: float
+    dependent: TaskState, task: TaskState | None, lanes: TaskQueues, cluster: ClusterState, now: float
 ) -> list[tuple[Slot, float]]:
     """How much longer it would take on each slot than on the best, leaving out the outputs of `entry`."""
-    named = islice((arg.ref for arg in dependent.task.args if arg.ref), _LOOKED_AT)
+    named = islice((arg.ref for arg in dependent.spec.args if arg.ref), _LOOKED_AT)
     stored = [held for ref in named if (held := cluster.catalog.holding(ref))]
     coming = [
         (other.slot, size)
         for other in dependent.earlier[:_LOOKED_AT]
-        if other is not entry and other.slot and (size := handed_bytes(other, dependent))
+        if other is not task and other.slot and (size := handed_bytes(other, dependent))
     ]
     places = []
     for slot in lanes.candidates(dependent, now):

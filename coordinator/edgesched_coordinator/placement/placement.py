@@ -62,43 +62,43 @@ class Placement:
         self._revision = 0  # of the costs, when all parked tasks were last reviewed
         self._recost_at = 0.0
 
-    def refusal(self, entry: TaskState) -> TaskError | None:
+    def refusal(self, task: TaskState) -> TaskError | None:
         """None if any known node, up or down, could run the task."""
         cluster = self._cluster
-        if entry.task.kind == "model":
-            return model_refusal(entry.task, cluster.nodes.values(), cluster.models)
-        if entry.task.kind == "command":
-            return command_refusal(entry, cluster.nodes.values())
-        if any(shortfall(entry, slot) is None for slot in self.lanes.of(entry).slots):
+        if task.spec.kind == "model":
+            return model_refusal(task.spec, cluster.nodes.values(), cluster.models)
+        if task.spec.kind == "command":
+            return command_refusal(task, cluster.nodes.values())
+        if any(shortfall(task, slot) is None for slot in self.lanes.of(task).slots):
             return None
-        return refusal(entry, cluster.nodes.values(), cluster.programs)
+        return refusal(task, cluster.nodes.values(), cluster.programs)
 
-    def lacks_file(self, entry: TaskState) -> bool:
+    def lacks_file(self, task: TaskState) -> bool:
         """Whether each device that is up and could run the task needs a file that no such node holds."""
-        if self._cluster.programs.added(entry.task) is None:
+        if self._cluster.programs.added(task.spec) is None:
             return False
-        able = (s for s in self.lanes.of(entry).slots if s.node.up and shortfall(entry, s) is None)
+        able = (s for s in self.lanes.of(task).slots if s.node.up and shortfall(task, s) is None)
         if (first := next(able, None)) is None:
             return False
-        return not any(self._cluster.has_file(entry, slot.device) for slot in chain([first], able))
+        return not any(self._cluster.has_file(task, slot.device) for slot in chain([first], able))
 
-    def add(self, entry: TaskState) -> None:
-        entry.enter("queued")
-        self._grouping.note(entry)
-        self._join_lane(entry)
+    def add(self, task: TaskState) -> None:
+        task.enter("queued")
+        self._grouping.note(task)
+        self._join_lane(task)
 
-    def remove(self, entry: TaskState) -> None:
+    def remove(self, task: TaskState) -> None:
         """Takes a task out of wherever it waits, and leaves it queued."""
-        self._grouping.forget(entry)
-        self._take_out(entry)
+        self._grouping.forget(task)
+        self._take_out(task)
 
-    def reorder(self, entry: TaskState, order: tuple[float, ...]) -> None:
-        waits = entry.phase in ("queued", "parked") and entry.task.kind != "command"
+    def reorder(self, task: TaskState, order: tuple[float, ...]) -> None:
+        waits = task.phase in ("queued", "parked") and task.spec.kind != "command"
         if waits:
-            self._take_out(entry)
-        entry.order = order
+            self._take_out(task)
+        task.order = order
         if waits:
-            self.lanes.push(entry)
+            self.lanes.push(task)
             self.lanes.tidy()
 
     @property
@@ -118,29 +118,27 @@ class Placement:
         With `only`, so can those parked on other nodes, until they are reviewed.
         """
         if only:
-            parked = [entry for slot in only.old_slots for queue in slot.parked.values() for entry in queue]
+            parked = [task for slot in only.old_slots for queue in slot.parked.values() for task in queue]
         else:
             parked = self._parked()
         waiting = [*self.lanes.refresh(everyone=policy, only=only), *parked, *self._stranded]
-        for entry in reversed(waiting):
-            self._take_out(entry)
-        for entry in waiting:
-            self._join_lane(entry)
+        for task in reversed(waiting):
+            self._take_out(task)
+        for task in waiting:
+            self._join_lane(task)
 
     def stranded(self) -> list[TaskState]:
         return list(self._stranded)
 
     def next_in_line(self) -> Iterator[TaskState]:
         """The first few tasks of each slot's queues, and the first of each lane."""
-        yield from (
-            entry for slot in self._queues for queue in slot.parked.values() for entry in queue[:_NEXT]
-        )
-        yield from (entry for lane in self.lanes.busy if (entry := lane.head()))
+        yield from (task for slot in self._queues for queue in slot.parked.values() for task in queue[:_NEXT])
+        yield from (task for lane in self.lanes.busy if (task := lane.head()))
 
     def heads(self) -> Iterator[TaskState]:
         """The first task of each of those queues and lanes."""
         yield from (queue[0] for slot in self._queues for queue in slot.parked.values())
-        yield from (entry for lane in self.lanes.busy if (entry := lane.head()))
+        yield from (task for lane in self.lanes.busy if (task := lane.head()))
 
     def devices_asked(self) -> defaultdict[str, float]:
         """Roughly how many accelerators each account's waiting tasks could use."""
@@ -149,28 +147,28 @@ class Placement:
         for queue in parked:
             asked[queue[0].account] += len(queue) * queue[0].demand.count
         for lane in self.lanes.busy:
-            if not lane.on_cpu and (entry := lane.head()):
-                asked[entry.account] += len(lane.waiting) * entry.demand.count
+            if not lane.on_cpu and (task := lane.head()):
+                asked[task.account] += len(lane.waiting) * task.demand.count
         return asked
 
-    def start_on(self, entry: TaskState, slot: Slot, now: float) -> None:
+    def start_on(self, task: TaskState, slot: Slot, now: float) -> None:
         """Starts a waiting task on the slot that fair share has given it."""
-        self._take_out(entry)
-        entry.scores, entry.motive = [score(entry, slot, self._cluster, now)], "allotted"
-        self._dispatch(entry, slot, now)
+        self._take_out(task)
+        task.scores, task.motive = [score(task, slot, self._cluster, now)], "allotted"
+        self._dispatch(task, slot, now)
 
     def place(self, now: float) -> None:
         """Starts or parks every task that a slot with room could take."""
         self._drain_lanes(now)
         for slot in list(self._queues):
-            while slot.parked and slot.is_free(entry := slot.head()):
-                self._unpark(entry)
-                self._book_next(slot, entry.share)
-                preassignment = usable_preassignment(entry, slot.node, self._cluster.era)
+            while slot.parked and slot.is_free(task := slot.head()):
+                self._unpark(task)
+                self._book_next(slot, task.share)
+                preassignment = usable_preassignment(task, slot.node, self._cluster.era)
                 if preassignment and not (self.lanes.gate or slot.quarantine.is_aside(now)):
-                    self._dispatch(entry, slot, now)
+                    self._dispatch(task, slot, now)
                 else:  # through its lane, as another slot may be better by now
-                    self.lanes.push(entry)
+                    self.lanes.push(task)
                 self._drain_lanes(now)
         if not self._queues:
             self.review_at = math.inf
@@ -183,36 +181,36 @@ class Placement:
         """Lets parked tasks move, now that the waits they chose may have grown."""
         self.review_at = math.inf
         if self._revision != self._cluster.costs.revision and now >= self._recost_at:
-            entries = self._parked()  # they all chose by costs that have proved wrong
-            self._revision, self._recost_at = self._cluster.costs.revision, now + len(entries) * _RECOST_S
+            tasks = self._parked()  # they all chose by costs that have proved wrong
+            self._revision, self._recost_at = self._cluster.costs.revision, now + len(tasks) * _RECOST_S
         else:
             queues = (queue for slot in self._queues for queue in slot.parked.values())
-            entries = list(dict.fromkeys(chain.from_iterable(q[:_REVIEWED] + q[-_REVIEWED:] for q in queues)))
+            tasks = list(dict.fromkeys(chain.from_iterable(q[:_REVIEWED] + q[-_REVIEWED:] for q in queues)))
         flowing = {slot for slot in self._queues if is_flowing(slot, now)}
-        for entry in reversed(entries):
-            if not (entry.slot in flowing and self._is_settled(entry, now)):
+        for task in reversed(tasks):
+            if not (task.slot in flowing and self._is_settled(task, now)):
                 # Through its lane: if no slot has room now, it is first in line for the next that does.
-                self._unpark(entry)
-                self.lanes.push(entry)
+                self._unpark(task)
+                self.lanes.push(task)
         self.place(now)
 
-    def rank(self, entry: TaskState, now: float) -> Ranked:
+    def rank(self, task: TaskState, now: float) -> Ranked:
         """The candidates, the best first."""
-        slots = self.lanes.candidates(entry, now)
-        if entry.dependents and len(slots) > 1:
-            entry.heirs = heirs_of(entry, self.lanes, self._cluster, now)
-        ranked = [(score(entry, slot, self._cluster, now), slot) for slot in slots]
+        slots = self.lanes.candidates(task, now)
+        if task.dependents and len(slots) > 1:
+            task.heirs = heirs_of(task, self.lanes, self._cluster, now)
+        ranked = [(score(task, slot, self._cluster, now), slot) for slot in slots]
         ranked.sort(key=_by_score)
-        entry.heirs = ()
+        task.heirs = ()
         return ranked
 
-    def _join_lane(self, entry: TaskState) -> None:
-        share = entry.share = self._priorities.share_of(entry, on_cpu=self.lanes.of(entry).on_cpu)
+    def _join_lane(self, task: TaskState) -> None:
+        share = task.share = self._priorities.share_of(task, on_cpu=self.lanes.of(task).on_cpu)
         share.turns = max(share.turns, self._turns)  # an idle service saves up no turns
-        self.lanes.push(entry)
+        self.lanes.push(task)
 
     def _parked(self) -> list[TaskState]:
-        return [entry for slot in self._queues for queue in slot.parked.values() for entry in queue]
+        return [task for slot in self._queues for queue in slot.parked.values() for task in queue]
 
     def _drain_lanes(self, now: float) -> None:
         busy = self.lanes.busy
@@ -220,111 +218,111 @@ class Placement:
         while lanes:
             heads = {}
             for lane in lanes:
-                if (entry := lane.head()) is None:
+                if (task := lane.head()) is None:
                     del busy[lane]
-                elif self.lanes.has_room(lane, entry) or self._has_room_ahead(lane, entry, now):
-                    heads[lane] = entry
+                elif self.lanes.has_room(lane, task) or self._has_room_ahead(lane, task, now):
+                    heads[lane] = task
             if not heads:
                 return
-            entry = min(heads.values(), key=turn)
-            entry.ticket = 0
-            self._decide(entry, now)
+            task = min(heads.values(), key=turn)
+            task.ticket = 0
+            self._decide(task, now)
             lanes = list(heads)
 
-    def _has_room_ahead(self, lane: TaskQueue, entry: TaskState, now: float) -> bool:
+    def _has_room_ahead(self, lane: TaskQueue, task: TaskState, now: float) -> bool:
         """With many slots, enough commits are under way without bookings."""
-        if not may_book(entry) or len(lane.slots) > CANDIDATES or self.lanes.gate:
+        if not may_book(task) or len(lane.slots) > CANDIDATES or self.lanes.gate:
             return False
         slots = [slot for slot in lane.slots if slot.takes_work]
-        return sum([len(slot.parked.get(entry.share, ())) for slot in slots]) < AHEAD * len(slots) and any(
-            is_short(entry, slot.device, self._cluster.costs) and is_flowing(slot, now) for slot in slots
+        return sum([len(slot.parked.get(task.share, ())) for slot in slots]) < AHEAD * len(slots) and any(
+            is_short(task, slot.device, self._cluster.costs) and is_flowing(slot, now) for slot in slots
         )
 
-    def _is_settled(self, entry: TaskState, now: float) -> bool:
+    def _is_settled(self, task: TaskState, now: float) -> bool:
         """Moving a task that is booked, or soon will be, would cost more than it could gain."""
-        assert entry.slot is not None
-        return now - entry.queued_at < _REVIEW_S[1] and (
-            entry.preassignment is not None
-            or (may_book(entry) and is_short(entry, entry.slot.device, self._cluster.costs))
+        assert task.slot is not None
+        return now - task.queued_at < _REVIEW_S[1] and (
+            task.preassignment is not None
+            or (may_book(task) and is_short(task, task.slot.device, self._cluster.costs))
         )
 
     def _book_next(self, slot: Slot, share: Share) -> None:
         """The last of those that are soon to start there."""
-        if (queue := slot.parked.get(share)) and may_book(entry := queue[min(len(queue), AHEAD) - 1]):
-            is_soon = entry.scores[0].term("queue") <= SOON_MS
-            if is_soon and is_short(entry, slot.device, self._cluster.costs) and not self.lanes.gate:
-                self._book(entry, slot)
+        if (queue := slot.parked.get(share)) and may_book(task := queue[min(len(queue), AHEAD) - 1]):
+            is_soon = task.scores[0].term("queue") <= SOON_MS
+            if is_soon and is_short(task, slot.device, self._cluster.costs) and not self.lanes.gate:
+                self._book(task, slot)
 
-    def _decide(self, entry: TaskState, now: float, offered: Slot | None = None) -> None:
+    def _decide(self, task: TaskState, now: float, offered: Slot | None = None) -> None:
         """`offered` is a free board that the task may have out of turn."""
-        ranked = self.rank(entry, now)
+        ranked = self.rank(task, now)
         if not ranked:
-            entry.scores = []
-            entry.enter("stranded")
-            self._stranded[entry] = None
+            task.scores = []
+            task.enter("stranded")
+            self._stranded[task] = None
             return
         best, slot = ranked[0]
-        is_free = slot is offered or slot.is_free(entry)
-        entry.motive = "grouped" if slot is offered else None
-        if not entry.weighed and slot is not offered and (not is_free or best.term("run") >= WORTH_MS):
-            entry.weighed = True  # each task counts once
-            if detour := self._trials.detour(entry, ranked, now):
-                best, slot, entry.motive = detour
+        is_free = slot is offered or slot.is_free(task)
+        task.motive = "grouped" if slot is offered else None
+        if not task.weighed and slot is not offered and (not is_free or best.term("run") >= WORTH_MS):
+            task.weighed = True  # each task counts once
+            if detour := self._trials.detour(task, ranked, now):
+                best, slot, task.motive = detour
                 is_free = True
-        entry.scores = [best] + [other for other, _ in ranked[:8] if other is not best]
+        task.scores = [best] + [other for other, _ in ranked[:8] if other is not best]
         if is_free and slot.board and offered is None:
-            is_free = not self._pass_over(entry, slot, now)
+            is_free = not self._pass_over(task, slot, now)
         if is_free:
-            self._dispatch(entry, slot, now)
+            self._dispatch(task, slot, now)
         else:
-            entry.enter("parked")
-            entry.slot, entry.motive = slot, None
-            slot.park(entry, busy_ms(entry, slot, best, self._cluster), self._cluster.image(entry, slot))
+            task.enter("parked")
+            task.slot, task.motive = slot, None
+            slot.park(task, busy_ms(task, slot, best, self._cluster), self._cluster.image(task, slot))
             self._queues[slot] = None
-            self._book_next(slot, entry.share)
+            self._book_next(slot, task.share)
 
-    def _pass_over(self, entry: TaskState, slot: Slot, now: float) -> bool:
+    def _pass_over(self, task: TaskState, slot: Slot, now: float) -> bool:
         """Gives a free board to a later task that needs no reprogramming, if one may have it."""
         assert slot.board is not None
-        if entry.task.kind != "opencl" or slot.board.image in (None, self._cluster.image(entry, slot)):
+        if task.spec.kind != "opencl" or slot.board.image in (None, self._cluster.image(task, slot)):
             return False
-        while slot.fits(entry.demand):
+        while slot.fits(task.demand):
             lanes = [lane for lane in self.lanes.busy if slot in lane.slots]
             heads = [head for lane in lanes if (head := lane.head())]
             waiting = sum(len(lane.waiting) for lane in lanes) + sum(map(len, slot.parked.values()))
-            if (mate := self._grouping.stand_in(entry, slot, heads, waiting, now)) is None:
+            if (mate := self._grouping.stand_in(task, slot, heads, waiting, now)) is None:
                 return False
             if self.lanes.gate and not self.lanes.gate(mate, slot):
                 return False
             self._take_out(mate)
             self._decide(mate, now, offered=slot)
-        if entry.passed_at is None:
-            entry.passed_at = now
+        if task.passed_at is None:
+            task.passed_at = now
         return True
 
-    def _dispatch(self, entry: TaskState, slot: Slot, now: float) -> None:
-        if slot.board and entry.task.kind == "opencl":
-            best, *others = entry.scores
+    def _dispatch(self, task: TaskState, slot: Slot, now: float) -> None:
+        if slot.board and task.spec.kind == "opencl":
+            best, *others = task.scores
             if others and not best.term("warmup"):
                 slot.board.saved_ms += max(0.0, others[0].total_ms - best.total_ms)
             slot.board.used_at = now + (best.term("warmup") + best.term("run")) / 1000
-        self._turns = max(self._turns, entry.share.turns) if entry.motive != "grouped" else self._turns
-        entry.share.turns += 1
-        self._start(entry, slot, now)
+        self._turns = max(self._turns, task.share.turns) if task.motive != "grouped" else self._turns
+        task.share.turns += 1
+        self._start(task, slot, now)
 
-    def _take_out(self, entry: TaskState) -> None:
-        if entry.phase == "parked":
-            self._unpark(entry)
-        elif entry.phase == "stranded":
-            del self._stranded[entry]
-            entry.enter("queued")
-        entry.ticket = 0
+    def _take_out(self, task: TaskState) -> None:
+        if task.phase == "parked":
+            self._unpark(task)
+        elif task.phase == "stranded":
+            del self._stranded[task]
+            task.enter("queued")
+        task.ticket = 0
 
-    def _unpark(self, entry: TaskState) -> None:
-        slot = entry.slot
+    def _unpark(self, task: TaskState) -> None:
+        slot = task.slot
         assert slot is not None
-        slot.unpark(entry)
+        slot.unpark(task)
         if not slot.parked:
             del self._queues[slot]
-        entry.slot = None
-        entry.enter("queued")
+        task.slot = None
+        task.enter("queued")

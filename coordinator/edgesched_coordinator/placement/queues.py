@@ -44,21 +44,21 @@ class TaskQueues:
         self._tickets = count(1)
         self._moves = count(1)
 
-    def of(self, entry: TaskState) -> TaskQueue:
-        key = entry.lane = entry.lane or lane_key(entry)
+    def of(self, task: TaskState) -> TaskQueue:
+        key = task.lane = task.lane or lane_key(task)
         lane = self._lanes.get(key)
         if lane is None:
             if len(self._lanes) > len(self.busy) + _IDLE_LANES:
                 self._lanes = {key: lane for key, lane in self._lanes.items() if lane.waiting}
             lane = self._lanes[key] = TaskQueue()
-            self._survey(lane, entry)
+            self._survey(lane, task)
         return lane
 
-    def push(self, entry: TaskState) -> None:
+    def push(self, task: TaskState) -> None:
         """Also moves a task whose order has changed."""
-        lane = self.of(entry)
-        entry.ticket = next(self._tickets)
-        heapq.heappush(lane.waiting, (entry.order, entry.ticket, entry))
+        lane = self.of(task)
+        task.ticket = next(self._tickets)
+        heapq.heappush(lane.waiting, (task.order, task.ticket, task))
         self.busy[lane] = None
 
     def tidy(self) -> None:
@@ -74,50 +74,50 @@ class TaskQueues:
         freed = self._index.replace(*only) if only and not self._is_index_stale else 0
         for lane in list(self.busy):
             was_on_cpu = lane.on_cpu
-            if (entry := lane.head()) and only:
-                self._amend(lane, entry, only, freed)
-            elif entry:
-                self._survey(lane, entry)
-            if entry is None or everyone or lane.on_cpu != was_on_cpu:
-                moved += [entry for _, ticket, entry in lane.waiting if ticket == entry.ticket]
+            if (task := lane.head()) and only:
+                self._amend(lane, task, only, freed)
+            elif task:
+                self._survey(lane, task)
+            if task is None or everyone or lane.on_cpu != was_on_cpu:
+                moved += [task for _, ticket, task in lane.waiting if ticket == task.ticket]
                 del self.busy[lane]
         self._lanes = {key: lane for key, lane in self._lanes.items() if lane in self.busy}
         return moved
 
-    def has_room(self, lane: TaskQueue, entry: TaskState) -> bool:
+    def has_room(self, lane: TaskQueue, task: TaskState) -> bool:
         """With every node down it has, so that the task is found to be stranded."""
         slots = self._index.slots(lane.indexed & self._index.vacant) if lane.indexed else lane.slots
         if gate := self.gate:
-            is_open = any(slot.is_open(entry) and gate(entry, slot) for slot in _able(entry, slots))
-            return is_open or not any(_able(entry, lane.slots))
+            is_open = any(slot.is_open(task) and gate(task, slot) for slot in _able(task, slots))
+            return is_open or not any(_able(task, lane.slots))
         for slot in slots:
-            if slot.takes_work and slot.is_open(entry):
+            if slot.takes_work and slot.is_open(task):
                 return True
         return not lane.models
 
-    def able(self, entry: TaskState, now: float) -> list[Slot]:
+    def able(self, task: TaskState, now: float) -> list[Slot]:
         """Every slot that could run it, were that free."""
-        slots = [s for s in _able(entry, self.of(entry).slots) if self._cluster.has_file(entry, s.device)]
-        return [slot for slot in slots if not self._is_doubtful(entry, slot, now)] or slots
+        slots = [s for s in _able(task, self.of(task).slots) if self._cluster.has_file(task, s.device)]
+        return [slot for slot in slots if not self._is_doubtful(task, slot, now)] or slots
 
-    def able_on(self, node: Node, entry: TaskState, now: float) -> list[Slot]:
+    def able_on(self, node: Node, task: TaskState, now: float) -> list[Slot]:
         """Those of them on one node, if there are others elsewhere."""
-        slots = _able(entry, self._suited(entry, [node]))
-        slots = (slot for slot in slots if self._cluster.has_file(entry, slot.device))
-        return [slot for slot in slots if not self._is_doubtful(entry, slot, now)]
+        slots = _able(task, self._suited(task, [node]))
+        slots = (slot for slot in slots if self._cluster.has_file(task, slot.device))
+        return [slot for slot in slots if not self._is_doubtful(task, slot, now)]
 
-    def _suited(self, entry: TaskState, nodes: Iterable[Node]) -> dict[Slot, None]:
-        slots = (slot for node in nodes for slot in slots_for(entry, node))
-        return dict.fromkeys(s for s in slots if mismatch(entry, s, self._cluster.programs) is None)
+    def _suited(self, task: TaskState, nodes: Iterable[Node]) -> dict[Slot, None]:
+        slots = (slot for node in nodes for slot in slots_for(task, node))
+        return dict.fromkeys(s for s in slots if mismatch(task, s, self._cluster.programs) is None)
 
-    def _survey(self, lane: TaskQueue, entry: TaskState) -> None:
-        nodes, named = self._cluster.nodes, entry.task.needs.node
-        lane.slots = self._suited(entry, [nodes[named]] if named in nodes else nodes.values())
+    def _survey(self, lane: TaskQueue, task: TaskState) -> None:
+        nodes, named = self._cluster.nodes, task.spec.needs.node
+        lane.slots = self._suited(task, [nodes[named]] if named in nodes else nodes.values())
         self._sum_up(lane)
 
-    def _amend(self, lane: TaskQueue, entry: TaskState, change: Change, freed: int) -> None:
+    def _amend(self, lane: TaskQueue, task: TaskState, change: Change, freed: int) -> None:
         """`freed` is the set of the index that the old slots were."""
-        was_wide, added = len(lane.slots) > CANDIDATES, self._suited(entry, [change.new])
+        was_wide, added = len(lane.slots) > CANDIDATES, self._suited(task, [change.new])
         removed = [slot for slot in change.old_slots if slot in lane.slots]
         for slot in removed:
             del lane.slots[slot]
@@ -141,74 +141,74 @@ class TaskQueues:
                 self._index, self._is_index_stale = SlotIndex(self._cluster.nodes.values()), False
             lane.indexed = self._index.set_of(slot for slot in lane.slots if slot.takes_work)
 
-    def _allowed(self, entry: TaskState, slots: Iterable[Slot]) -> Iterator[Slot]:
+    def _allowed(self, task: TaskState, slots: Iterable[Slot]) -> Iterator[Slot]:
         gate = self.gate
-        return (slot for slot in _able(entry, slots) if gate(entry, slot)) if gate else _able(entry, slots)
+        return (slot for slot in _able(task, slots) if gate(task, slot)) if gate else _able(task, slots)
 
-    def candidates(self, entry: TaskState, now: float) -> list[Slot]:
+    def candidates(self, task: TaskState, now: float) -> list[Slot]:
         """The few slots worth scoring."""
-        lane, cluster = self.of(entry), self._cluster
-        has_files = bool(cluster.kernels and cluster.programs.added(entry.task))
+        lane, cluster = self.of(task), self._cluster
+        has_files = bool(cluster.kernels and cluster.programs.added(task.spec))
         if len(lane.slots) <= CANDIDATES:
-            slots = list(self._allowed(entry, lane.slots))
+            slots = list(self._allowed(task, lane.slots))
         else:
-            slots = self._shortlist(entry, lane, with_file=has_files)
-            slots = slots or self._shortlist(entry, lane, with_file=False)
+            slots = self._shortlist(task, lane, with_file=has_files)
+            slots = slots or self._shortlist(task, lane, with_file=False)
         if len(slots) < 2:
             return slots
         if has_files:  # with no file for any of them, it goes on to be refused where it would start
-            slots = [slot for slot in slots if cluster.has_file(entry, slot.device)] or slots
+            slots = [slot for slot in slots if cluster.has_file(task, slot.device)] or slots
         # A doubtful slot is better than none.
-        return [slot for slot in slots if not self._is_doubtful(entry, slot, now)] or slots
+        return [slot for slot in slots if not self._is_doubtful(task, slot, now)] or slots
 
-    def _is_doubtful(self, entry: TaskState, slot: Slot, now: float) -> bool:
-        if slot in entry.failed_on or slot.quarantine.is_aside(now):
+    def _is_doubtful(self, task: TaskState, slot: Slot, now: float) -> bool:
+        if slot in task.failed_on or slot.quarantine.is_aside(now):
             return True
-        if not entry.blobs and entry.output_bytes <= limits.INLINE_BYTES:
+        if not task.blobs and task.output_bytes <= limits.INLINE_BYTES:
             return False
         copies, node = self._cluster.catalog.copies, slot.node
-        to_disk = entry.output_bytes if entry.output_bytes > limits.INLINE_BYTES else 0
-        for held in entry.blobs.values():
+        to_disk = task.output_bytes if task.output_bytes > limits.INLINE_BYTES else 0
+        for held in task.blobs.values():
             to_disk += 0 if node.name in copies(held.digest) else held.size_bytes
         return to_disk > 0 and to_disk + limits.SPARE_DISK_BYTES > node.load.disk_free_bytes
 
-    def _shortlist(self, entry: TaskState, lane: TaskQueue, *, with_file: bool) -> list[Slot]:
+    def _shortlist(self, task: TaskState, lane: TaskQueue, *, with_file: bool) -> list[Slot]:
         """For a lane of many slots."""
 
         def able(slots: Iterable[Slot]) -> Iterator[Slot]:
-            found = self._allowed(entry, slots)
-            return (s for s in found if self._cluster.has_file(entry, s.device)) if with_file else found
+            found = self._allowed(task, slots)
+            return (s for s in found if self._cluster.has_file(task, s.device)) if with_file else found
 
         def liked(among: int) -> Iterator[Slot]:
             return able(chain.from_iterable(index.slots(tier & among) for tier in tiers))
 
         def free(among: int) -> Iterator[Slot]:
-            return (slot for slot in liked(among & index.vacant) if slot.is_free(entry))
+            return (slot for slot in liked(among & index.vacant) if slot.is_free(task))
 
         index, half = self._index, CANDIDATES // 2
-        tiers = index.by_preference(entry.task)
-        drawn = able(self._drawn_to(entry, lane))
+        tiers = index.by_preference(task.spec)
+        drawn = able(self._drawn_to(task, lane))
         chosen = dict.fromkeys([*islice(drawn, half), *islice(liked(lane.indexed), 1)])
         if len(lane.models) > 1:  # one GPU among a hundred CPUs must still be seen
-            quickest = sorted(able(lane.models), key=lambda s: self._cluster.costs.run_ms(entry, s.device))
+            quickest = sorted(able(lane.models), key=lambda s: self._cluster.costs.run_ms(task, s.device))
             for model in quickest[: half // 2]:
                 chosen[next(free(lane.indexed & index.by_model[model.device.name]), model)] = None
         more = islice(free(lane.indexed), min(half - 1, CANDIDATES - len(chosen)))
         return list(chosen | dict.fromkeys(more))
 
-    def _drawn_to(self, entry: TaskState, lane: TaskQueue) -> Iterator[Slot]:
+    def _drawn_to(self, task: TaskState, lane: TaskQueue) -> Iterator[Slot]:
         """On the nodes that have an edge: the data, the reader, or the program built."""
         cluster = self._cluster
-        names = [entry.task.near, entry.client_node]
-        for held in sorted(entry.blobs.values(), key=lambda held: -held.size_bytes):
+        names = [task.spec.near, task.client_node]
+        for held in sorted(task.blobs.values(), key=lambda held: -held.size_bytes):
             names += sorted(cluster.catalog.copies(held.digest))[:3]
         nodes = (cluster.nodes[name] for name in dict.fromkeys(names) if name in cluster.nodes)
         yield from (slot for node in nodes for slot in node.slots if slot in lane.slots)
         warm = 0
         for model in lane.models:
-            warm |= self._index.warm.get(cluster.image(entry, model), 0)
+            warm |= self._index.warm.get(cluster.image(task, model), 0)
         yield from self._index.slots(warm & lane.indexed)
 
 
-def _able(entry: TaskState, slots: Iterable[Slot]) -> Iterator[Slot]:
-    return (slot for slot in slots if slot.takes_work and shortfall(entry, slot) is None)
+def _able(task: TaskState, slots: Iterable[Slot]) -> Iterator[Slot]:
+    return (slot for slot in slots if slot.takes_work and shortfall(task, slot) is None)

@@ -88,101 +88,99 @@ def handover_ms(size_bytes: int, origin: Slot, slot: Slot, cluster: ClusterState
     return buses_ms + cluster.links.fetch_ms(origin.node.name, slot.node.name, size_bytes)
 
 
-def busy_ms(entry: TaskState, slot: Slot, predicted: Score, cluster: ClusterState) -> float:
+def busy_ms(task: TaskState, slot: Slot, predicted: Score, cluster: ClusterState) -> float:
     """How long the task keeps a warm slot from the next one."""
-    size = entry.output_bytes
+    size = task.output_bytes
     report_ms = cluster.links.message_ms(slot.node.name, size if size <= limits.INLINE_BYTES else 0)
     return predicted.term("transfer") + predicted.term("run") + report_ms
 
 
-def _queue(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
-    wait_ms = slot.wait_ms(entry, now)
+def _queue(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    wait_ms = slot.wait_ms(task, now)
     if slot.board and slot.parked:
-        load_ms = cluster.costs.warmup_ms(entry, slot.device)
-        wait_ms += slot.board.queue_ms(entry, cluster.image(entry, slot), load_ms, now)
+        load_ms = cluster.costs.warmup_ms(task, slot.device)
+        wait_ms += slot.board.queue_ms(task, cluster.image(task, slot), load_ms, now)
     return wait_ms
 
 
-def _overlap_ms(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+def _overlap_ms(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
     """The next task's inputs move while the present one runs, but no faster while its own are moving."""
-    if slot.fits(entry.demand) or not slot.is_next(entry):
+    if slot.fits(task.demand) or not slot.is_next(task):
         return 0.0
     running = (
         attempt for attempt in slot.node.attempts.values() if attempt.slot is slot and not attempt.is_command
     )
     return min(
-        (min(a.remaining_ms(now), cluster.costs.run_ms(a.entry, slot.device)) for a in running), default=0.0
+        (min(a.remaining_ms(now), cluster.costs.run_ms(a.task, slot.device)) for a in running), default=0.0
     )
 
 
-def _transfer(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
-    links, node, is_kernel = cluster.links, slot.node.name, entry.task.kind == "opencl"
-    total_ms = links.message_ms(node, entry.inline_bytes)
-    if entry.blobs:
-        blobs = {held.digest: held for held in entry.blobs.values()}.values()
+def _transfer(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    links, node, is_kernel = cluster.links, slot.node.name, task.spec.kind == "opencl"
+    total_ms = links.message_ms(node, task.inline_bytes)
+    if task.blobs:
+        blobs = {held.digest: held for held in task.blobs.values()}.values()
         if blobs_ms := sum(input_ms(held, slot, cluster, now, resident=is_kernel) for held in blobs):
-            total_ms += max(0.0, blobs_ms - _overlap_ms(entry, slot, cluster, now))
-    if cluster.kernels and (pick := cluster.programs.pick(entry, slot.device)):
+            total_ms += max(0.0, blobs_ms - _overlap_ms(task, slot, cluster, now))
+    if cluster.kernels and (pick := cluster.programs.pick(task, slot.device)):
         total_ms += _arrival_ms(pick.variant.digest, pick.variant.size_bytes, slot.node, cluster, now)
     if not slot.device.shares_host_memory:
         # A kept output stays on the device. What a function moves is its own affair.
-        moved = (
-            entry.inline_buffer_bytes + entry.output_bytes if is_kernel else entry.demand.device_memory_bytes
-        )
+        moved = task.inline_buffer_bytes + task.output_bytes if is_kernel else task.demand.device_memory_bytes
         total_ms += cluster.costs.bus_ms(slot.device, moved) + is_kernel * cluster.costs.trip_ms(slot.device)
     return total_ms
 
 
-def _warmup(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
-    if (slot.device.id, entry.account, cluster.programs.program(entry, slot.device)) in slot.node.warm:
+def _warmup(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    if (slot.device.id, task.account, cluster.programs.program(task, slot.device)) in slot.node.warm:
         return 0.0
-    return cluster.costs.warmup_ms(entry, slot.device)
+    return cluster.costs.warmup_ms(task, slot.device)
 
 
-def _run(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
-    return cluster.costs.run_ms(entry, slot.device)
+def _run(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    return cluster.costs.run_ms(task, slot.device)
 
 
-def _reply(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
-    links, node, size = cluster.links, slot.node.name, entry.output_bytes
+def _reply(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    links, node, size = cluster.links, slot.node.name, task.output_bytes
     onward_ms = 0.0
-    for heir in entry.heirs:
+    for heir in task.heirs:
         ways_ms = (
             later_ms + handover_ms(heir.size_bytes, slot, place, cluster) for place, later_ms in heir.places
         )
-        onward_ms += min(ways_ms) / len(entry.heirs)
-    if (near := entry.task.near) is not None:
+        onward_ms += min(ways_ms) / len(task.heirs)
+    if (near := task.spec.near) is not None:
         links.want(node, near, size)
         return onward_ms + links.rtt_ms(node, near) + links.carry_ms(node, near, size)
     # The report goes through the coordinator, with the outputs if they are small.
     if size <= limits.INLINE_BYTES:
         return onward_ms + links.message_ms(node, size)
     report_ms = links.message_ms(node, 0)
-    if entry.heirs:  # they want it, more likely than the client
+    if task.heirs:  # they want it, more likely than the client
         return onward_ms + report_ms
-    reader = entry.client_node or links.coordinator
+    reader = task.client_node or links.coordinator
     links.want(node, reader, size)
     return report_ms + links.fetch_ms(node, reader, size)
 
 
-def preference_ms(task: Task, node: Node) -> float:
+def preference_ms(spec: Task, node: Node) -> float:
     labels = node.profile.labels
-    unmet = sum(labels.get(key) != value for key, value in task.prefer.items())
-    unmet += sum(labels.get(key) == value for key, value in task.avoid.items())
+    unmet = sum(labels.get(key) != value for key, value in spec.prefer.items())
+    unmet += sum(labels.get(key) == value for key, value in spec.avoid.items())
     return unmet * PREFERENCE_MS
 
 
-def _penalty(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
-    total_ms = preference_ms(entry.task, slot.node) if entry.task.prefer or entry.task.avoid else 0.0
+def _penalty(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+    total_ms = preference_ms(task.spec, slot.node) if task.spec.prefer or task.spec.avoid else 0.0
     load = slot.node.load.devices.get(slot.device.id)
     if load and load.temperature_c is not None and load.temperature_c > _HOT_C:
         # A hot device throttles: at 100 C it counts as half as fast.
-        total_ms += _run(entry, slot, cluster, now) * (load.temperature_c - _HOT_C) / 20
-    if slot.board and slot.board.is_in_demand(now) and entry.task.kind == "opencl":
-        total_ms += _warmup(entry, slot, cluster, now)  # the present image will have to be loaded again
+        total_ms += _run(task, slot, cluster, now) * (load.temperature_c - _HOT_C) / 20
+    if slot.board and slot.board.is_in_demand(now) and task.spec.kind == "opencl":
+        total_ms += _warmup(task, slot, cluster, now)  # the present image will have to be loaded again
     if (tariffs := cluster.tariffs).is_weighed:
-        share = entry.demand.cpus / slot.node.profile.cpus if slot.host else entry.demand.count
-        bill = tariffs.bill(tariffs.of(slot.node.name), now, now + _run(entry, slot, cluster, now) / 1000)
+        share = task.demand.cpus / slot.node.profile.cpus if slot.host else task.demand.count
+        bill = tariffs.bill(tariffs.of(slot.node.name), now, now + _run(task, slot, cluster, now) / 1000)
         total_ms += share * max(0.0, tariffs.worth_ms(bill))  # or a negative price would reward a slow run
     return total_ms
 
@@ -198,6 +196,6 @@ TERMS: dict[str, Callable[[TaskState, Slot, ClusterState, float], float]] = {
 _INDEX = {name: index for index, name in enumerate(TERMS)}
 
 
-def score(entry: TaskState, slot: Slot, cluster: ClusterState, now: float) -> Score:
-    terms = tuple([term(entry, slot, cluster, now) for term in TERMS.values()])
+def score(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> Score:
+    terms = tuple([term(task, slot, cluster, now) for term in TERMS.values()])
     return Score(sum(terms), slot.device.id, terms)

@@ -20,11 +20,11 @@ _DEMAND_S = 10.0  # an image that ran this recently is taken to be wanted again
 
 @dataclass(slots=True)
 class _Group:
-    entries: list[TaskState] = field(default_factory=list)  # in order
+    tasks: list[TaskState] = field(default_factory=list)  # in order
     total_ms: float = 0.0
 
-    def ahead_ms(self, entry: TaskState) -> float:
-        return self.total_ms * bisect_left(self.entries, entry.order, key=_order) / len(self.entries)
+    def ahead_ms(self, task: TaskState) -> float:
+        return self.total_ms * bisect_left(self.tasks, task.order, key=_order) / len(self.tasks)
 
 
 class Board:
@@ -40,35 +40,35 @@ class Board:
 
     def firsts(self) -> list[TaskState]:
         """Each service's first parked task that wants the present image."""
-        return [group.entries[0] for (image, _), group in self._groups.items() if image == self.image]
+        return [group.tasks[0] for (image, _), group in self._groups.items() if image == self.image]
 
-    def park(self, entry: TaskState, image: Image) -> None:
-        key = self._keys[entry] = (image, entry.share)
+    def park(self, task: TaskState, image: Image) -> None:
+        key = self._keys[task] = (image, task.share)
         group = self._groups.setdefault(key, _Group())
-        insort(group.entries, entry, key=_order)
-        group.total_ms += entry.parked_ms
+        insort(group.tasks, task, key=_order)
+        group.total_ms += task.parked_ms
 
-    def unpark(self, entry: TaskState) -> None:
-        key = self._keys.pop(entry)
+    def unpark(self, task: TaskState) -> None:
+        key = self._keys.pop(task)
         group = self._groups[key]
-        del group.entries[bisect_left(group.entries, entry.order, key=_order)]
-        group.total_ms -= entry.parked_ms
-        if not group.entries:
+        del group.tasks[bisect_left(group.tasks, task.order, key=_order)]
+        group.total_ms -= task.parked_ms
+        if not group.tasks:
             del self._groups[key]
 
-    def queue_ms(self, entry: TaskState, image: Image, load_ms: float, now: float) -> float:
+    def queue_ms(self, task: TaskState, image: Image, load_ms: float, now: float) -> float:
         """The parked work that goes before this task, when each image's tasks run together."""
         wait_ms = present_ms = 0.0
         for (other, _), group in self._groups.items():
             if other == image:
-                wait_ms += group.ahead_ms(entry)
+                wait_ms += group.ahead_ms(task)
             elif other == self.image:
                 present_ms += group.total_ms
-            elif image != self.image and group.entries[0].order < entry.order:
+            elif image != self.image and group.tasks[0].order < task.order:
                 wait_ms += load_ms + min(group.total_ms, PATIENCE * load_ms)
-        passed_ms = 0.0 if entry.passed_at is None else (now - entry.passed_at) * 1000
+        passed_ms = 0.0 if task.passed_at is None else (now - task.passed_at) * 1000
         return wait_ms + min(present_ms, max(0.0, PATIENCE * load_ms - passed_ms))
 
 
-def _order(entry: TaskState) -> tuple[float, ...]:
-    return entry.order
+def _order(task: TaskState) -> tuple[float, ...]:
+    return task.order

@@ -41,12 +41,12 @@ class ClusterState:
         self.programs = Programs(self.kernels)
         self.costs = Costs(self.programs)
 
-    def image(self, entry: TaskState, slot: Slot) -> Image:
-        return entry.account, self.programs.program(entry, slot.device)
+    def image(self, task: TaskState, slot: Slot) -> Image:
+        return task.account, self.programs.program(task, slot.device)
 
-    def has_file(self, entry: TaskState, device: Device) -> bool:
+    def has_file(self, task: TaskState, device: Device) -> bool:
         """False if the task would run a variant there whose file is on no node that is up."""
-        pick = self.programs.pick(entry, device)
+        pick = self.programs.pick(task, device)
         return pick is None or bool(self.catalog.copies(pick.variant.digest))
 
     def expect(self, names: Iterable[str], until: float) -> None:

@@ -27,7 +27,7 @@ class Attempt:
     """Holds its share until the agent says that it is over, even if the task was cancelled before."""
 
     number: int
-    entry: TaskState
+    task: TaskState
     slot: Slot
     demand: Demand
     started_at: float
@@ -41,7 +41,7 @@ class Attempt:
 
     @property
     def is_command(self) -> bool:
-        return self.entry.task.kind == "command"
+        return self.task.spec.kind == "command"
 
     def remaining_ms(self, now: float) -> float:
         """Once overdue, an attempt is expected to take as long again as it has so far."""
@@ -49,9 +49,9 @@ class Attempt:
         return self.expected_ms - elapsed_ms if elapsed_ms < self.expected_ms else elapsed_ms
 
 
-def command_ms(task: Task) -> float:
+def command_ms(spec: Task) -> float:
     """Nothing predicts a command's time, but other tasks should not count on its ending soon."""
-    return min(task.timeout_s, limits.DEFAULT_MIN_RUNTIME_S) * 1000
+    return min(spec.timeout_s, limits.DEFAULT_MIN_RUNTIME_S) * 1000
 
 
 class Slot:
@@ -82,23 +82,23 @@ class Slot:
     def fits(self, demand: Demand) -> bool:
         return self.node.reservations.fits(self.device.id, demand)
 
-    def is_next(self, entry: TaskState) -> bool:
+    def is_next(self, task: TaskState) -> bool:
         for share, queue in self.parked.items():
-            if queue[0].order < entry.order if share is entry.share else turn(queue[0]) < turn(entry):
+            if queue[0].order < task.order if share is task.share else turn(queue[0]) < turn(task):
                 return False
         return True
 
-    def is_free(self, entry: TaskState) -> bool:
+    def is_free(self, task: TaskState) -> bool:
         """Whether the task can start now, and take nothing that an earlier one on this node waits for."""
-        if not (self.fits(entry.demand) and self.is_next(entry)):
+        if not (self.fits(task.demand) and self.is_next(task)):
             return False
         for other in self.node.slots:
             if (
                 other.parked
                 and other is not self
-                and turn(head := other.head()) < turn(entry)
+                and turn(head := other.head()) < turn(task)
                 and self.node.reservations.would_delay(
-                    self.device.id, entry.demand, other.device.id, head.demand
+                    self.device.id, task.demand, other.device.id, head.demand
                 )
             ):
                 return False
@@ -114,40 +114,40 @@ class Slot:
             return held.places < MODEL_PLACES
         return (held.cpus / self.node.profile.cpus if self.host else held.count[self.device.id]) < 0.999
 
-    def is_open(self, entry: TaskState) -> bool:
+    def is_open(self, task: TaskState) -> bool:
         """Whether it has any room that no earlier task waits for."""
-        return self.has_room() and self.is_next(entry)
+        return self.has_room() and self.is_next(task)
 
-    def park(self, entry: TaskState, cost_ms: float, image: Image) -> None:
-        demand = entry.demand
+    def park(self, task: TaskState, cost_ms: float, image: Image) -> None:
+        demand = task.demand
         share = self.node.reservations.share(self.device.id, demand)
         if self.host:
             share = demand.places / MODEL_PLACES if self.for_models else demand.cpus / self.node.profile.cpus
-        entry.parked_ms = cost_ms * share
-        queue = self.parked.setdefault(entry.share, [])
-        queue.insert(_position(queue, entry), entry)
-        self._parked_ms[entry.share] = self._parked_ms.get(entry.share, 0.0) + entry.parked_ms
+        task.parked_ms = cost_ms * share
+        queue = self.parked.setdefault(task.share, [])
+        queue.insert(_position(queue, task), task)
+        self._parked_ms[task.share] = self._parked_ms.get(task.share, 0.0) + task.parked_ms
         if self.board:
-            self.board.park(entry, image)
+            self.board.park(task, image)
 
-    def unpark(self, entry: TaskState) -> None:
+    def unpark(self, task: TaskState) -> None:
         if self.board:
-            self.board.unpark(entry)
-        queue = self.parked[entry.share]
-        del queue[_position(queue, entry)]
-        self._parked_ms[entry.share] -= entry.parked_ms
+            self.board.unpark(task)
+        queue = self.parked[task.share]
+        del queue[_position(queue, task)]
+        self._parked_ms[task.share] -= task.parked_ms
         if not queue:
-            del self.parked[entry.share], self._parked_ms[entry.share]
+            del self.parked[task.share], self._parked_ms[task.share]
 
-    def wait_ms(self, entry: TaskState, now: float) -> float:
+    def wait_ms(self, task: TaskState, now: float) -> float:
         """Until the task could start here. A board adds its parked tasks itself, by image."""
-        wait_ms = 0.0 if self.fits(entry.demand) else self._until_room_ms(entry.demand, now)
+        wait_ms = 0.0 if self.fits(task.demand) else self._until_room_ms(task.demand, now)
         if not self.parked or self.board:
             return wait_ms
-        ahead = _position(self.parked.get(entry.share, []), entry)
+        ahead = _position(self.parked.get(task.share, []), task)
         for share, queue in self.parked.items():
             # Services take turns, so another's queue counts only as far as this task is deep in its own.
-            count = ahead if share is entry.share else ahead + (turn(queue[0]) < turn(entry))
+            count = ahead if share is task.share else ahead + (turn(queue[0]) < turn(task))
             if count * 2 < len(queue):
                 wait_ms += sum(other.parked_ms for other in queue[:count])
             else:
@@ -170,19 +170,19 @@ class Slot:
         return wait_ms
 
 
-def turn(entry: TaskState) -> tuple[Standing, float, int, str, tuple[float, ...]]:
+def turn(task: TaskState) -> tuple[Standing, float, int, str, tuple[float, ...]]:
     """The order of waiting tasks. Services take turns, so that one's flood delays no other.
 
     Under a policy, their accounts' standing comes before that, and then the priority.
     """
-    share = entry.share
+    share = task.share
     standing = share.standing() if share.standing else Share.LEVEL
-    priority = 0 if standing is Share.LEVEL else entry.order[0]
-    return standing, priority, share.turns, entry.service.name, entry.order
+    priority = 0 if standing is Share.LEVEL else task.order[0]
+    return standing, priority, share.turns, task.service.name, task.order
 
 
-def _position(queue: list[TaskState], entry: TaskState) -> int:
-    return bisect_left(queue, entry.order, key=lambda other: other.order)
+def _position(queue: list[TaskState], task: TaskState) -> int:
+    return bisect_left(queue, task.order, key=lambda other: other.order)
 
 
 class Node:
@@ -262,7 +262,7 @@ class Node:
             if one.device in devices:
                 self.warm_up(devices[one.device], one.account, one.program)
         for attempt in self.attempts.values():
-            self.warm_up(attempt.slot, attempt.entry.account, attempt.program)
+            self.warm_up(attempt.slot, attempt.task.account, attempt.program)
         if self.index:
             self.index.warmth_changed(self)
 

@@ -44,38 +44,36 @@ class Preassignment:
             then(self._copies)
 
 
-def standing_preassignment(entry: TaskState) -> Preassignment | None:
+def standing_preassignment(task: TaskState) -> Preassignment | None:
     """A row from another coordinator may have overtaken it."""
     return (
-        entry.preassignment
-        if entry.preassignment and entry.preassignment.dispatches == entry.dispatches
+        task.preassignment
+        if task.preassignment and task.preassignment.dispatches == task.dispatches
         else None
     )
 
 
-def usable_preassignment(entry: TaskState, node: Node, era: int) -> Preassignment | None:
-    preassignment = standing_preassignment(entry)
+def usable_preassignment(task: TaskState, node: Node, era: int) -> Preassignment | None:
+    preassignment = standing_preassignment(task)
     return (
         preassignment if preassignment and preassignment.node is node and preassignment.era == era else None
     )
 
 
-def may_book(entry: TaskState) -> bool:
+def may_book(task: TaskState) -> bool:
     """If the node is lost with the coordinator, the booking counts as a try. So the task must have some."""
-    task = entry.task
+    spec = task.spec
     return (
-        entry.durable
-        and not (entry.dispatches or entry.blobs or entry.dependents)
-        and task.retries >= limits.DEFAULT_RETRIES
-        and task.kind != "model"
+        task.durable
+        and not (task.dispatches or task.blobs or task.dependents)
+        and spec.retries >= limits.DEFAULT_RETRIES
+        and spec.kind != "model"
     )
 
 
-def is_short(entry: TaskState, device: Device, costs: Costs) -> bool:
+def is_short(task: TaskState, device: Device, costs: Costs) -> bool:
     """For a longer task, a commit is little, and choosing late is worth more."""
-    return (
-        not device.is_board and costs.is_measured(entry, device) and costs.run_ms(entry, device) <= _SHORT_MS
-    )
+    return not device.is_board and costs.is_measured(task, device) and costs.run_ms(task, device) <= _SHORT_MS
 
 
 def is_flowing(slot: Slot, now: float) -> bool:

@@ -22,26 +22,26 @@ class Programs:
         self.kernels = kernels
         self._picks: dict[tuple[str, Device, tuple[int, ...]], tuple[Kernel, Pick | None]] = {}
 
-    def added(self, task: Task) -> Kernel | None:
+    def added(self, spec: Task) -> Kernel | None:
         """The added kernel that the task names. One that was removed leaves its name to the shipped one."""
-        kernel = self.kernels.get(task.entry)
+        kernel = self.kernels.get(spec.entry)
         return (
-            kernel if kernel and kernel.variants and task.source is None and task.kind == "opencl" else None
+            kernel if kernel and kernel.variants and spec.source is None and spec.kind == "opencl" else None
         )
 
-    def rule_out(self, entry: TaskState) -> None:
+    def rule_out(self, task: TaskState) -> None:
         """Notes the variants that a blocked task is beyond. If that is all of them, its worker says so."""
-        kernel = self.added(entry.task)
-        exceeded = kernel.exceeded(entry.task.args) if kernel and kernel.sizes else {}
+        kernel = self.added(task.spec)
+        exceeded = kernel.exceeded(task.spec.args) if kernel and kernel.sizes else {}
         if kernel and len(exceeded) == len(kernel.variants):
             exceeded = {}
-        if exceeded or entry.exceeded:
-            entry.exceeded, entry.lane = exceeded, None
+        if exceeded or task.exceeded:
+            task.exceeded, task.lane = exceeded, None
 
-    def pick(self, entry: TaskState, device: Device) -> Pick | None:
-        if not self.kernels or (kernel := self.added(entry.task)) is None:
+    def pick(self, task: TaskState, device: Device) -> Pick | None:
+        if not self.kernels or (kernel := self.added(task.spec)) is None:
             return None
-        key = (kernel.name, device, tuple(entry.exceeded))
+        key = (kernel.name, device, tuple(task.exceeded))
         known = self._picks.get(key)
         if known is None or known[0] is not kernel:
             if len(self._picks) >= _MOST_CHOICES:
@@ -49,12 +49,12 @@ class Programs:
             known = self._picks[key] = (kernel, _pick(kernel, device, key[2]))
         return known[1]
 
-    def program(self, entry: TaskState, device: Device) -> str:
+    def program(self, task: TaskState, device: Device) -> str:
         """What a worker of the device must hold."""
-        if not self.kernels or (pick := self.pick(entry, device)) is None:
-            return entry.program
-        if entry.task.options and not pick.variant.binary:  # other options make another build of the file
-            return f"{pick.variant.program}:{entry.program}"
+        if not self.kernels or (pick := self.pick(task, device)) is None:
+            return task.program
+        if task.spec.options and not pick.variant.binary:  # other options make another build of the file
+            return f"{pick.variant.program}:{task.program}"
         return pick.variant.program
 
 

@@ -63,7 +63,7 @@ class Consumer(NamedTuple):
 class TaskState:
     service: Service
     account: str
-    task: Task  # its arguments and source are dropped when it ends
+    spec: Task  # its arguments and source are dropped when it ends
     fingerprint: bytes  # of the task as submitted
     size_bytes: int
     order: tuple[float, ...]  # within its service, the lowest first: -priority, a time, a unique number
@@ -109,7 +109,7 @@ class TaskState:
     attempts: int = 0  # but for those that were preempted
     dispatches: int = 0  # never falls, as attempts does when one turns out not to have started
     dispatch_history: DispatchHistory = field(default_factory=DispatchHistory)
-    career: AttemptHistory = NO_HISTORY
+    history: AttemptHistory = NO_HISTORY
     report: Report | None = None
     ended_at: float = 0.0
 
@@ -123,60 +123,60 @@ class TaskState:
 
     @property
     def key(self) -> tuple[str, str]:
-        return self.service.name, self.task.id
+        return self.service.name, self.spec.id
 
     @property
     def starts(self) -> int:
-        return self.attempts + self.career.preemptions
+        return self.attempts + self.history.preemptions
 
-    def note_stint(self, stint: AttemptNodes) -> None:
-        if stint not in self.career.stints:
-            stints = (*self.career.stints, stint)[-limits.STINTS :]
-            self.career = replace(self.career, stints=stints, devices=())
+    def note_run(self, run: AttemptNodes) -> None:
+        if run not in self.history.runs:
+            runs = (*self.history.runs, run)[-limits.LOGGED_ATTEMPTS :]
+            self.history = replace(self.history, runs=runs, devices=())
 
     def note_devices(self, attempt: int, devices: Iterable[str]) -> None:
         """Some that an attempt holds. Those of any but the latest are not kept."""
-        if self.career.stints and (stint := self.career.stints[-1]).attempt == attempt:
-            ranks = {node: rank for rank, node in enumerate(stint.nodes)}
-            held = list(dict.fromkeys((*self.career.devices, *devices)))
+        if self.history.runs and (run := self.history.runs[-1]).attempt == attempt:
+            ranks = {node: rank for rank, node in enumerate(run.nodes)}
+            held = list(dict.fromkeys((*self.history.devices, *devices)))
             held.sort(key=lambda device: ranks.get(device.partition("/")[0], 0))
-            self.career = replace(self.career, devices=tuple(held))
+            self.history = replace(self.history, devices=tuple(held))
 
     def undo_attempt(self) -> None:
         """The last one turns out never to have started."""
         self.attempts -= 1
         self.dispatch_history.close()
-        if self.career.stints:
-            self.career = replace(self.career, stints=self.career.stints[:-1], devices=())
+        if self.history.runs:
+            self.history = replace(self.history, runs=self.history.runs[:-1], devices=())
 
     def enter(self, phase: Phase) -> None:
-        assert phase in _NEXT[self.phase], f"task {self.task.id}: {self.phase} -> {phase}"
+        assert phase in _NEXT[self.phase], f"task {self.spec.id}: {self.phase} -> {phase}"
         self.phase = phase
 
 
-def waiting_reason(entry: TaskState) -> str | None:
-    if entry.phase in ("running", "done"):
+def waiting_reason(task: TaskState) -> str | None:
+    if task.phase in ("running", "done"):
         return None
-    if entry.awaited:
-        return f"waiting for {', '.join(sorted(entry.awaited)[:4])} to succeed"
-    if entry.phase == "blocked" and entry.dispatch_history.node:
-        return f"waiting for {entry.dispatch_history.node}, which was running it, to come back"
-    if entry.phase == "blocked" and entry.held_until:
+    if task.awaited:
+        return f"waiting for {', '.join(sorted(task.awaited)[:4])} to succeed"
+    if task.phase == "blocked" and task.dispatch_history.node:
+        return f"waiting for {task.dispatch_history.node}, which was running it, to come back"
+    if task.phase == "blocked" and task.held_until:
         return "held until power is cleaner or cheaper"
-    if entry.phase == "blocked":
+    if task.phase == "blocked":
         return "waiting for a node to come back with its data, or to make room"
-    if entry.task.kind == "command":
+    if task.spec.kind == "command":
         return (
-            "preempted, and waiting for another turn" if entry.career.preemptions else "waiting for its turn"
+            "preempted, and waiting for another turn" if task.history.preemptions else "waiting for its turn"
         )
-    if entry.task.kind == "model":
-        if entry.phase == "stranded":
-            return f"waiting for a replica of {entry.task.entry} that it may use"
-        return f"every node with a replica of {entry.task.entry} has its fill of model tasks"
-    if entry.phase == "stranded":
+    if task.spec.kind == "model":
+        if task.phase == "stranded":
+            return f"waiting for a replica of {task.spec.entry} that it may use"
+        return f"every node with a replica of {task.spec.entry} has its fill of model tasks"
+    if task.phase == "stranded":
         return "every node that could run it is down or draining"
-    if entry.slot and entry.slot.board and entry.passed_at is not None:
-        return f"waiting for {entry.slot.device.id}, which first runs the tasks that want the image it holds"
-    if entry.slot:
-        return f"waiting for {entry.slot.device.id}, which is busy but the quickest way to a result"
+    if task.slot and task.slot.board and task.passed_at is not None:
+        return f"waiting for {task.slot.device.id}, which first runs the tasks that want the image it holds"
+    if task.slot:
+        return f"waiting for {task.slot.device.id}, which is busy but the quickest way to a result"
     return "every device that could run it is busy"

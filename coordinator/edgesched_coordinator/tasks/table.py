@@ -49,7 +49,7 @@ class _Shelf:
 
 class Table:
     def __init__(self) -> None:
-        self.entries: dict[Key, TaskState] = {}  # the unfinished, and the latest finished with their scores
+        self.tasks: dict[Key, TaskState] = {}  # the unfinished, and the latest finished with their scores
         self.ended: Counter[str] = Counter()  # by state
         self.expired: list[Key] = []  # results that the ledger has yet to drop
         self._shelves: dict[str, _Shelf] = {}
@@ -64,38 +64,38 @@ class Table:
         return sum(cache.live for cache in self._shelves.values())
 
     def knows(self, key: Key) -> bool:
-        return key in self.entries or self._result(key) is not None
+        return key in self.tasks or self._result(key) is not None
 
     def get(self, key: Key, now: float) -> TaskState | None:
-        if (entry := self.entries.get(key)) is None and (result := self._result(key)):
-            entry = from_row(_row(key[0], result, now), 0, now)
-            entry.size_bytes, entry.durable = len(result.body), result.durable
-            self._remember(entry)
-        return entry
+        if (task := self.tasks.get(key)) is None and (result := self._result(key)):
+            task = from_row(_row(key[0], result, now), 0, now)
+            task.size_bytes, task.durable = len(result.body), result.durable
+            self._remember(task)
+        return task
 
     def find(self, service: str, task_id: str, now: float) -> TaskState:
         """The operator may name any service's task, as SERVICE/ID or by an id that only one uses."""
-        if entry := self.get((service, task_id), now):
-            return entry
+        if task := self.get((service, task_id), now):
+            return task
         if service == OPERATOR:
             owner, _, bare = task_id.rpartition("/")
             owners = [owner] if owner else sorted(self._shelves)
-            found = [entry for name in owners if (entry := self.get((name, bare), now))]
+            found = [task for name in owners if (task := self.get((name, bare), now))]
             if len(found) == 1:
                 return found[0]
             if found:
-                choices = ", ".join(f"{entry.service.name}/{bare}" for entry in found[:8])
+                choices = ", ".join(f"{task.service.name}/{bare}" for task in found[:8])
                 raise TaskError("conflict", f"several services have a task {quoted(bare)}: {choices}")
         raise TaskError("not_found", f"the coordinator knows no task {quoted(task_id)}")
 
     def newest(self, service: str, limit: int, live_only: bool, now: float) -> list[TaskState]:
         names = list(self._shelves) if service == OPERATOR else [service]
-        found = [e for (name, _), e in self.entries.items() if name in names and not (live_only and e.report)]
+        found = [e for (name, _), e in self.tasks.items() if name in names and not (live_only and e.report)]
         for name in () if live_only else names:
             for result in heapq.nlargest(limit, self._cache(name).results.values()):
-                if (name, result.id) not in self.entries:
+                if (name, result.id) not in self.tasks:
                     found.append(from_row(_row(name, result, now), 0, now))
-        return heapq.nlargest(limit, found, key=lambda entry: (entry.submitted_at, entry.order[-1]))
+        return heapq.nlargest(limit, found, key=lambda task: (task.submitted_at, task.order[-1]))
 
     def unfinished(self) -> Mapping[tuple[str, str], Collection[TaskState]]:
         """By service and account, the oldest first."""
@@ -114,18 +114,18 @@ class Table:
     def rank(self, key: Key) -> bytes | None:
         if result := self._result(key):
             return result.rank
-        return rank_of(entry) if (entry := self.entries.get(key)) and not entry.report else None
+        return rank_of(task) if (task := self.tasks.get(key)) and not task.report else None
 
     def row(self, key: Key, now: float) -> Row | None:
         """What the ledger should hold for this task, if anything."""
         if result := self._result(key):
             return _row(key[0], result, now) if result.durable else None
-        entry = self.entries.get(key)
-        return to_row(entry, now) if entry and entry.durable else None
+        task = self.tasks.get(key)
+        return to_row(task, now) if task and task.durable else None
 
     def durable_keys(self) -> Iterator[Key]:
         """The unfinished first: they matter most."""
-        yield from (key for key, entry in self.entries.items() if entry.durable and not entry.report)
+        yield from (key for key, task in self.tasks.items() if task.durable and not task.report)
         for name, cache in self._shelves.items():
             yield from ((name, result.id) for result in cache.results.values() if result.durable)
 
@@ -139,43 +139,43 @@ class Table:
             return
         raise TaskError("overloaded", f"the service {service!r} already has its limit of {limit} unfinished")
 
-    def add(self, entry: TaskState) -> None:
-        self.entries[entry.key] = entry
-        cache = self._cache(entry.service.name)
+    def add(self, task: TaskState) -> None:
+        self.tasks[task.key] = task
+        cache = self._cache(task.service.name)
         cache.live += 1
-        cache.live_bytes += entry.size_bytes
-        owner = (entry.service.name, entry.account)
-        self._unfinished.setdefault(owner, {})[entry] = None
-        if entry.submitted_at < self._latest:
+        cache.live_bytes += task.size_bytes
+        owner = (task.service.name, task.account)
+        self._unfinished.setdefault(owner, {})[task] = None
+        if task.submitted_at < self._latest:
             self._unsorted.add(owner)
         else:
-            self._latest = entry.submitted_at
+            self._latest = task.submitted_at
 
-    def remove(self, entry: TaskState) -> None:
+    def remove(self, task: TaskState) -> None:
         """Forgets an unfinished task."""
-        del self.entries[entry.key]
-        cache = self._cache(entry.service.name)
+        del self.tasks[task.key]
+        cache = self._cache(task.service.name)
         cache.live -= 1
-        cache.live_bytes -= entry.size_bytes
-        owner = (entry.service.name, entry.account)
-        del self._unfinished[owner][entry]
+        cache.live_bytes -= task.size_bytes
+        owner = (task.service.name, task.account)
+        del self._unfinished[owner][task]
         if not self._unfinished[owner]:
             del self._unfinished[owner]
 
-    def retire(self, entry: TaskState, row: Row, now: float) -> None:
-        assert entry.report is not None
-        self.remove(entry)
-        self.ended[entry.report.state] += 1
-        self.shelve(row, now, durable=entry.durable)
-        entry.size_bytes = len(row.body)
-        self._remember(entry)
+    def retire(self, task: TaskState, row: Row, now: float) -> None:
+        assert task.report is not None
+        self.remove(task)
+        self.ended[task.report.state] += 1
+        self.shelve(row, now, durable=task.durable)
+        task.size_bytes = len(row.body)
+        self._remember(task)
 
     def shelve(self, row: Row, now: float, *, durable: bool = True) -> None:
         """Keeps a result, in place of any other with its id."""
         cache = self._cache(row.service)
         if earlier := cache.results.get(row.id):
             cache.drop(earlier)
-            self.entries.pop((row.service, row.id), None)
+            self.tasks.pop((row.service, row.id), None)
         result = cache.results[row.id] = _Result(now - row.age_s, row.id, row.rank, row.body, durable)
         cache.result_bytes += len(row.body)
         heapq.heappush(cache.by_age, result)
@@ -196,21 +196,21 @@ class Table:
             result = heapq.heappop(cache.by_age)
             if cache.results.get(result.id) is result:
                 cache.drop(result)
-                self.entries.pop((service, result.id), None)
+                self.tasks.pop((service, result.id), None)
                 if result.durable:
                     self.expired.append((service, result.id))
 
-    def _remember(self, entry: TaskState) -> None:
-        if self._result(entry.key) is None:
+    def _remember(self, task: TaskState) -> None:
+        if self._result(task.key) is None:
             return
-        self.entries[entry.key] = entry
-        self._recent.append(entry)
-        self._recent_bytes += entry.size_bytes
+        self.tasks[task.key] = task
+        self._recent.append(task)
+        self._recent_bytes += task.size_bytes
         while len(self._recent) > limits.EXPLAINED_TASKS or self._recent_bytes > limits.MESSAGE_BYTES:
             oldest = self._recent.popleft()
             self._recent_bytes -= oldest.size_bytes
-            if self.entries.get(oldest.key) is oldest:
-                del self.entries[oldest.key]
+            if self.tasks.get(oldest.key) is oldest:
+                del self.tasks[oldest.key]
 
     def _cache(self, service: str) -> _Shelf:
         return self._shelves.get(service) or self._shelves.setdefault(service, _Shelf())

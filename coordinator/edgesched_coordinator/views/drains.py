@@ -95,7 +95,7 @@ class Progress:
 
 def _stopped_at(attempt: Attempt) -> float:
     """One that may not be preempted still has a timeout."""
-    return min(protected_until(attempt), attempt.started_at + attempt.entry.task.timeout_s)
+    return min(protected_until(attempt), attempt.started_at + attempt.task.spec.timeout_s)
 
 
 def _count(number: int, noun: str) -> str:

@@ -34,90 +34,88 @@ _MOTIVES = {
 }
 
 
-def report_of(entry: TaskState) -> Report:
+def report_of(task: TaskState) -> Report:
     """As the coordinator sees it, which may be a moment ahead of the ledger."""
-    return entry.report or _live_report(entry)
+    return task.report or _live_report(task)
 
 
-def told_report(entry: TaskState) -> Report | None:
+def told_report(task: TaskState) -> Report | None:
     """What its service may rely on. None until the ledger has the task."""
-    if entry.told:
-        return entry.report
-    return None if entry.copies is None or entry.report else _live_report(entry)
+    if task.told:
+        return task.report
+    return None if task.copies is None or task.report else _live_report(task)
 
 
-def _live_report(entry: TaskState) -> Report:
-    copies = entry.copies or 0
-    if entry.phase == "running" and entry.slot:
-        node, device = entry.slot.node.name, entry.slot.device.id
-        return Report(entry.task.id, "running", node, device, entry.starts, copies=copies)
-    return Report(
-        entry.task.id, "accepted", attempts=entry.starts, reason=waiting_reason(entry), copies=copies
-    )
+def _live_report(task: TaskState) -> Report:
+    copies = task.copies or 0
+    if task.phase == "running" and task.slot:
+        node, device = task.slot.node.name, task.slot.device.id
+        return Report(task.spec.id, "running", node, device, task.starts, copies=copies)
+    return Report(task.spec.id, "accepted", attempts=task.starts, reason=waiting_reason(task), copies=copies)
 
 
-def with_cause(scheduler: Scheduler, entry: TaskState, report: Report, now: float) -> Report:
+def with_cause(scheduler: Scheduler, task: TaskState, report: Report, now: float) -> Report:
     """For a task that fair share keeps waiting, says what is in its way."""
     sharing = scheduler.sharing
     if report.reason and (
-        cause := command_reason(sharing, entry, now, advise=False) or cap_reason(sharing, entry, now)
+        cause := command_reason(sharing, task, now, advise=False) or cap_reason(sharing, task, now)
     ):
         report = replace(report, reason=cause[0].lower() + cause[1:].removesuffix("."))
-    if report.reason and (model := entry.task.needs.device_model):  # or idle GPUs beside it would puzzle
+    if report.reason and (model := task.spec.needs.device_model):  # or idle GPUs beside it would puzzle
         report = replace(report, reason=f"{report.reason} (it takes only the model {quoted(model)})")
     return report
 
 
-def devices_of(entry: TaskState, report: Report) -> list[str]:
+def devices_of(task: TaskState, report: Report) -> list[str]:
     """All that it holds, or held at its end. Which replica has a model task is known only from its answer."""
-    if report.device is None or (entry.task.kind == "model" and report.state != "succeeded"):
+    if report.device is None or (task.spec.kind == "model" and report.state != "succeeded"):
         return []
-    return list(entry.career.devices or [report.device])
+    return list(task.history.devices or [report.device])
 
 
-def task_views(scheduler: Scheduler, entries: Iterable[TaskState], now: float) -> list[TaskView]:
+def task_views(scheduler: Scheduler, tasks: Iterable[TaskState], now: float) -> list[TaskView]:
     views, causes = [], max(_LEAST_CAUSES, _MOST_LOOKS // max(1, len(scheduler.cluster.nodes)))
-    for entry in entries:
-        report = report_of(entry)
-        if entry.phase in ("queued", "parked") and (causes := causes - 1) >= 0:
-            report = with_cause(scheduler, entry, report, now)
-        views.append(_view(entry, report, now))
+    for task in tasks:
+        report = report_of(task)
+        if task.phase in ("queued", "parked") and (causes := causes - 1) >= 0:
+            report = with_cause(scheduler, task, report, now)
+        views.append(_view(task, report, now))
     return views
 
 
-def _view(entry: TaskState, report: Report, now: float) -> TaskView:
+def _view(task: TaskState, report: Report, now: float) -> TaskView:
     error = report.error
     return TaskView(
-        id=entry.task.id,
-        service=entry.service.name,
-        account=entry.account,
-        kind=entry.task.kind,
-        name=entry.task.entry,
+        id=task.spec.id,
+        service=task.service.name,
+        account=task.account,
+        kind=task.spec.kind,
+        name=task.spec.entry,
         state=report.state,
         node=report.node,
         device=report.device,
-        devices=devices_of(entry, report),
-        share=1.0 if entry.slot and entry.slot.board else min(1.0, entry.task.needs.count or 1.0),
+        devices=devices_of(task, report),
+        share=1.0 if task.slot and task.slot.board else min(1.0, task.spec.needs.count or 1.0),
         attempts=report.attempts,
-        age_s=round(now - entry.submitted_at, 3),
+        age_s=round(now - task.submitted_at, 3),
         run_ms=round(report.timings_ms.run, 3) if report.timings_ms else None,
         reason=report.reason,
         error={"code": error.code, "message": error.message, "retryable": error.retryable} if error else None,
         exit_code=report.exit_code,
-        allocated=entry.attempt.terms.allocated if entry.attempt else None,
-        preemptions=entry.career.preemptions,
+        allocated=task.attempt.terms.allocated if task.attempt else None,
+        preemptions=task.history.preemptions,
     )
 
 
-def explain(scheduler: Scheduler, entry: TaskState, now: float) -> Explanation:
+def explain(scheduler: Scheduler, task: TaskState, now: float) -> Explanation:
     """A placed task shows the scores that decided; one that still waits its turn, those of this moment."""
-    view = _view(entry, with_cause(scheduler, entry, report_of(entry), now), now)
+    view = _view(task, with_cause(scheduler, task, report_of(task), now), now)
     if view.kind == "command":
-        return _explain_command(scheduler, entry, view, now)
-    scores = entry.scores
-    if entry.phase == "queued":
-        scores = [score for score, _ in scheduler.placement.rank(entry, now)]
-    chosen = view.device or (entry.slot.device.id if entry.slot else None)
+        return _explain_command(scheduler, task, view, now)
+    scores = task.scores
+    if task.phase == "queued":
+        scores = [score for score, _ in scheduler.placement.rank(task, now)]
+    chosen = view.device or (task.slot.device.id if task.slot else None)
     if view.kind == "model" and chosen and scores:  # the report names the replica, not who asked it
         chosen = scores[0].device
     candidates = [
@@ -133,11 +131,11 @@ def explain(scheduler: Scheduler, entry: TaskState, now: float) -> Explanation:
     scored = {score.device for score in scores}
     excluded = []
     for _, node in sorted(scheduler.cluster.nodes.items()):
-        for slot in feasibility.slots_for(entry, node):
-            why = feasibility.mismatch(entry, slot, scheduler.cluster.programs) or feasibility.shortfall(
-                entry, slot
+        for slot in feasibility.slots_for(task, node):
+            why = feasibility.mismatch(task, slot, scheduler.cluster.programs) or feasibility.shortfall(
+                task, slot
             )
-            if why is None and not scheduler.cluster.has_file(entry, slot.device):
+            if why is None and not scheduler.cluster.has_file(task, slot.device):
                 why = "needs a file of the kernel that no node which is up holds"
             if why is None and slot.quarantine.is_aside(now):
                 why = "is set aside, because tasks keep dying on it"
@@ -145,17 +143,17 @@ def explain(scheduler: Scheduler, entry: TaskState, now: float) -> Explanation:
                 why = "is on a node that is draining"
             if slot.device.id not in scored and (why or not node.up):
                 excluded.append(Exclusion(device=slot.device.id, why=why or "is on a node that is down"))
-    summary = _summary(view, scores, entry.motive) + _board_note(scheduler, view, scores) + _failure(view)
-    if entry.phase in ("queued", "parked"):
-        summary = f"{summary} {lane_reason(scheduler.sharing, entry, now)}".rstrip()
+    summary = _summary(view, scores, task.motive) + _board_note(scheduler, view, scores) + _failure(view)
+    if task.phase in ("queued", "parked"):
+        summary = f"{summary} {lane_reason(scheduler.sharing, task, now)}".rstrip()
     return Explanation(
         task=view, summary=summary, candidates=candidates, excluded=excluded[:_MOST_EXCLUSIONS]
     )
 
 
-def _explain_command(scheduler: Scheduler, entry: TaskState, view: TaskView, now: float) -> Explanation:
+def _explain_command(scheduler: Scheduler, task: TaskState, view: TaskView, now: float) -> Explanation:
     """Packing places a command, so it has no scores."""
-    if reason := command_reason(scheduler.sharing, entry, now, advise=True):
+    if reason := command_reason(scheduler.sharing, task, now, advise=True):
         summary = f"{'It was preempted, and waits' if view.preemptions else 'It has not started'}. {reason}"
     elif view.device is None:
         summary = _summary(view, [], None)
@@ -163,11 +161,11 @@ def _explain_command(scheduler: Scheduler, entry: TaskState, view: TaskView, now
         where = ", ".join(view.devices[:_DEVICES_NAMED])
         if (more := len(view.devices) - _DEVICES_NAMED) > 0:
             where += f" and {more:,} more"
-        summary = f"It {'runs' if entry.attempt else 'ran'} on {where}{_footing(entry, now)}."
+        summary = f"It {'runs' if task.attempt else 'ran'} on {where}{_footing(task, now)}."
     excluded = []
     for name, node in sorted(scheduler.cluster.nodes.items()) if view.reason else ():
         away = "is down" if not node.up else "is draining" if node.draining else None
-        if why := feasibility.command_lack(entry, node.profile) or away:
+        if why := feasibility.command_lack(task, node.profile) or away:
             excluded.append(Exclusion(device=name, why=why))
     summary += _failure(view)
     return Explanation(task=view, summary=summary, candidates=[], excluded=excluded[:_MOST_EXCLUSIONS])
@@ -179,8 +177,8 @@ def _failure(view: TaskView) -> str:
     return f"\nIt failed with {view.error['code']}: {view.error['message']}".rstrip()
 
 
-def _footing(entry: TaskState, now: float) -> str:
-    if (attempt := entry.attempt) is None:
+def _footing(task: TaskState, now: float) -> str:
+    if (attempt := task.attempt) is None:
         return ""
     if attempt.preempted:
         return ", and is being preempted"

@@ -48,13 +48,13 @@ def search(scheduler: Scheduler, viewer: Service, words: str, now: float) -> Ite
     queues = [queue for (name, _), queue in scheduler.table.unfinished().items() if _sees(viewer, name)]
     failures = [map(if_likely, rows) for rows in _failures(scheduler, viewer, now)]
     groups: Iterable[Iterable[TaskState | None]] = chain(map(list, queues), failures)
-    for entries in groups:
+    for tasks in groups:
         found = 0
-        for entry in entries:
-            if entry is None or words not in _text(entry, viewer):
+        for task in tasks:
+            if task is None or words not in _text(task, viewer):
                 yield None
                 continue
-            yield entry
+            yield task
             if (found := found + 1) > _FOUND:
                 break
 
@@ -64,8 +64,8 @@ def overview_for(
 ) -> Overview:
     """`found` is what `search` gave."""
     attempts = (attempt for node in scheduler.cluster.nodes.values() for attempt in node.attempts.values())
-    running = [attempt.entry for attempt in attempts if attempt.entry.attempt is attempt]
-    running_by_owner = Counter((entry.service.name, entry.account) for entry in running)
+    running = [attempt.task for attempt in attempts if attempt.task.attempt is attempt]
+    running_by_owner = Counter((task.service.name, task.account) for task in running)
     waiting: Counter[str] = Counter()  # by account
     own: list[Collection[TaskState]] = []
     others_running, others_waiting, earliest = 0, 0, now
@@ -80,18 +80,18 @@ def overview_for(
         else:
             others_running, others_waiting = others_running + runs, others_waiting + len(queue) - runs
 
-    found_live = [entry for entry in found if not entry.report]
-    found_failed = [entry for entry in found if entry.report and entry.report.state == "failed"]
+    found_live = [task for task in found if not task.report]
+    found_failed = [task for task in found if task.report and task.report.state == "failed"]
     unfinished = {
         *heapq.nsmallest(_SHOWN, (e for e in running if _sees(viewer, e.service.name)), key=_submitted_at),
         *islice(heapq.merge(*map(_waiting, own), key=_submitted_at), _SHOWN),
         *heapq.nsmallest(_FOUND, found_live, key=_submitted_at),
     }
-    shown = sorted(unfinished, key=lambda entry: (not entry.attempt, entry.submitted_at, entry.order[-1]))
+    shown = sorted(unfinished, key=lambda task: (not task.attempt, task.submitted_at, task.order[-1]))
     latest = islice(heapq.merge(*_failures(scheduler, viewer, now), key=attrgetter("age_s")), _SHOWN)
     failed = [from_row(row, 0, now) for row in latest]
     failed += heapq.nlargest(_FOUND, found_failed, key=attrgetter("ended_at"))
-    failed = sorted({entry.key: entry for entry in failed}.values(), key=lambda entry: -entry.ended_at)
+    failed = sorted({task.key: task for task in failed}.values(), key=lambda task: -task.ended_at)
     return Overview(
         viewer=viewer.name,
         account=None if "monitor" in viewer.rights else viewer.account,
@@ -101,8 +101,8 @@ def overview_for(
         tasks=task_views(scheduler, shown, now),
         more_tasks=sum(map(len, own)) - len(shown),
         failed=[
-            Failed(task=_with_cause(view, entry, viewer), ago_s=now - entry.ended_at)
-            for entry, view in zip(failed, task_views(scheduler, failed, now), strict=True)
+            Failed(task=_with_cause(view, task, viewer), ago_s=now - task.ended_at)
+            for task, view in zip(failed, task_views(scheduler, failed, now), strict=True)
         ],
         more_found=max(len(found_live), len(found_failed)) > _FOUND,
         others_running=others_running,
@@ -116,21 +116,21 @@ def _sees(viewer: Service, service: str) -> bool:
 
 
 def _waiting(queue: Iterable[TaskState]) -> Iterator[TaskState]:
-    return (entry for entry in queue if not entry.attempt)
+    return (task for task in queue if not task.attempt)
 
 
 def _failures(scheduler: Scheduler, viewer: Service, now: float) -> list[Iterator[Row]]:
     return [rows for service, rows in scheduler.table.failures(now).items() if _sees(viewer, service)]
 
 
-def _text(entry: TaskState, viewer: Service) -> str:
+def _text(task: TaskState, viewer: Service) -> str:
     """What the page shows of a task, but for why it waits: that takes a look at every node."""
-    text = f"{entry.task.id}\n{entry.service.name}\n{entry.account}\n{entry.task.entry}\n"
-    if (report := entry.report) and report.error:
-        cause = (report.state, report.error.code, _cause(report.error, entry.service, viewer))
-        text += "\n".join((*cause, report.device or "", *entry.career.devices))
-    elif attempt := entry.attempt:
-        text += "\n".join(("running", attempt.slot.device.id, *entry.career.devices))
+    text = f"{task.spec.id}\n{task.service.name}\n{task.account}\n{task.spec.entry}\n"
+    if (report := task.report) and report.error:
+        cause = (report.state, report.error.code, _cause(report.error, task.service, viewer))
+        text += "\n".join((*cause, report.device or "", *task.history.devices))
+    elif attempt := task.attempt:
+        text += "\n".join(("running", attempt.slot.device.id, *task.history.devices))
     else:
         text += "waiting"
     return text.lower()
@@ -146,9 +146,9 @@ def _cause(error: Failure, owner: Service, viewer: Service) -> str:
     return line.partition(": ")[0] if error.code in _QUOTING else line
 
 
-def _with_cause(view: TaskView, entry: TaskState, viewer: Service) -> TaskView:
-    assert view.error and entry.report and entry.report.error
-    return replace(view, error=view.error | {"message": _cause(entry.report.error, entry.service, viewer)})
+def _with_cause(view: TaskView, task: TaskState, viewer: Service) -> TaskView:
+    assert view.error and task.report and task.report.error
+    return replace(view, error=view.error | {"message": _cause(task.report.error, task.service, viewer)})
 
 
 def _budgets(scheduler: Scheduler, viewer: Service, waiting: Counter[str]) -> Iterator[Budget]:

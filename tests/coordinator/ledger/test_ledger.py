@@ -85,14 +85,14 @@ def test_a_result_is_kept_through_a_failover_until_retention_ends():
     stage.submit("t")
     stage.finish("t")
     stage.wait(limits.RETENTION_S - 1)
-    assert stage.entry("t").report.state == "succeeded"
+    assert stage.task("t").report.state == "succeeded"
     stage.take_over("b")
     for name in "bc":
         stage.join(name)
-    assert stage.entry("t").report.state == "succeeded"
+    assert stage.task("t").report.state == "succeeded"
     stage.wait(limits.RETENTION_S + 1)
     with pytest.raises(TaskError, match="not_found"):
-        stage.entry("t")
+        stage.task("t")
     assert ids_on(stage, "b") == ids_on(stage, "c") == []
 
 
@@ -226,7 +226,7 @@ def test_a_result_from_the_other_side_is_waited_for_so_that_dependents_do_not_fa
         stage.wait(1)
         offer(stage, "c", (result,), last=True)
     stage.wait(1)
-    assert stage.entry("t").report.state == "succeeded"
+    assert stage.task("t").report.state == "succeeded"
     assert "next" not in stage.reports and stage.device("next")
 
 

@@ -137,7 +137,7 @@ def test_each_service_has_its_own_bound_and_results_are_kept_within_theirs(monke
         stage.finish(name)
     assert sorted(task_id for _, task_id in stage.disks["a"]) == ["other", "y", "z"]
     stage.wait(limits.RETENTION_S + 1)
-    assert list(stage.disks["a"]) == list(stage.scheduler.table.entries) == [("camera", "other")]
+    assert list(stage.disks["a"]) == list(stage.scheduler.table.tasks) == [("camera", "other")]
 
 
 def test_records_merge_alike_in_any_order():

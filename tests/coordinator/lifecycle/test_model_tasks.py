@@ -37,7 +37,7 @@ def test_it_waits_for_a_ready_replica_and_reports_the_one_that_answered(stage):
     node, assign = stage.running["t"]
     assert node == "b" and assign.budget_ms == pytest.approx(3000)
     stage.hear("b", Finished(assign.attempt, (), None, Timings(), served=Served("c", "c/gpu0", 7)))
-    report = stage.entry("t").report
+    report = stage.task("t").report
     assert (report.state, report.node, report.device, report.version) == ("succeeded", "c", "c/gpu0", 7)
 
 

@@ -215,7 +215,7 @@ def test_the_task_of_a_node_that_holds_back_is_not_run_again():
     stage.wait(stagger_s(999))
     assert list(stage.running) == ["a"]
     stage.join("junior", running=[Running(running["junior"], 10_000, None)])
-    assert stage.entry("junior").attempt.number == running["junior"].attempt
+    assert stage.task("junior").attempt.number == running["junior"].attempt
 
 
 def test_the_data_of_a_node_that_holds_back_is_waited_for():
@@ -285,9 +285,7 @@ def unplug(floor, name):
 @pytest.mark.parametrize("kind", ["opencl", "command"])
 def test_a_join_or_a_departure_looks_at_no_other_node(kind, accounts, monkeypatch):
     floor, seen = saturated(kind, accounts), set()
-    monkeypatch.setattr(
-        queues, "slots_for", lambda entry, node: seen.add(node.name) or slots_for(entry, node)
-    )
+    monkeypatch.setattr(queues, "slots_for", lambda task, node: seen.add(node.name) or slots_for(task, node))
     monkeypatch.setattr(floors, "host_of", lambda node: seen.add(node.name) or host_of(node))
     floor.join("new", gpus=2)
     unplug(floor, "n7")
@@ -326,8 +324,8 @@ def test_a_gang_that_returns_node_by_node_is_one_run():
 def check_lanes(scheduler):
     kept, fresh = scheduler.placement.lanes, queues.TaskQueues(scheduler.cluster)
     for lane in kept.busy:
-        if entry := lane.head():
-            slots = fresh._suited(entry, scheduler.cluster.nodes.values())
+        if task := lane.head():
+            slots = fresh._suited(task, scheduler.cluster.nodes.values())
             working = {slot for slot in slots if slot.takes_work}
             assert lane.slots == slots and set(lane.models) <= working
             assert {slot.device.name for slot in lane.models} == {slot.device.name for slot in working}

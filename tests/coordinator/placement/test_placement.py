@@ -174,7 +174,7 @@ def test_forgetting_the_only_node_that_fits_fails_the_task():
 def test_a_large_mesh_scores_few_candidates_and_still_finds_the_data():
     stage = Stage(["a", *(f"n{i}" for i in range(300))])
     assert stage.submit("t", args=[{"ref": stage.store("n250", 32 * MIB)}]) == "n250/cpu0"
-    assert len(stage.scheduler.placement.rank(stage.entry("t"), stage.now)) <= CANDIDATES
+    assert len(stage.scheduler.placement.rank(stage.task("t"), stage.now)) <= CANDIDATES
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -273,7 +273,7 @@ def test_preferences_make_no_lanes_and_still_steer_in_a_large_mesh():
     for i in range(10):
         stage.submit(f"t{i}", prefer={"camera": str(i)})
     assert stage.device("t7") == "liked/cpu0"
-    assert len({stage.entry(f"t{i}").lane for i in range(10)}) == 1
+    assert len({stage.task(f"t{i}").lane for i in range(10)}) == 1
 
 
 def test_a_task_that_needs_the_disk_avoids_a_full_one_and_is_rerun_after_one():

@@ -34,7 +34,7 @@ def devices(stage):
 
 
 def listed(stage, task_id):
-    return task_views(stage.scheduler, [stage.entry(task_id)], stage.now)[0]
+    return task_views(stage.scheduler, [stage.task(task_id)], stage.now)[0]
 
 
 def failures(stage, viewer=OPS, words=""):
@@ -156,7 +156,7 @@ def test_a_monitor_can_neither_read_nor_search_what_an_error_quotes(code, messag
     assert failures(stage) == {"root": shown, "next": f"the task 'root', which it needs, ended as {code}"}
     assert b"hunter2" not in msgspec.json.encode(overview(stage))
     assert not any(search(stage.scheduler, OPS, "hunter2", stage.now))
-    assert failures(stage, stage.entry("root").service)["root"] == message
+    assert failures(stage, stage.task("root").service)["root"] == message
 
 
 def test_a_poll_does_not_look_at_every_waiting_task(monkeypatch):
@@ -164,9 +164,9 @@ def test_a_poll_does_not_look_at_every_waiting_task(monkeypatch):
     for number in range(1000):
         stage.submit(f"t{number}", function="f", durable=False)
 
-    def look(entry, name):
-        looked_at.add(id(entry))
-        return object.__getattribute__(entry, name)
+    def look(task, name):
+        looked_at.add(id(task))
+        return object.__getattribute__(task, name)
 
     monkeypatch.setattr(TaskState, "__getattribute__", look, raising=False)
     seen = overview(stage)

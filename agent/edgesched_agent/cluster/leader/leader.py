@@ -138,16 +138,16 @@ class Leader:
             link.send(Welcome(self.node.profile.name, epoch))
         self.gateway.health_changed()
 
-    def watch(self, entry: TaskState, key: Hashable, watcher: Watcher) -> None:
+    def watch(self, task: TaskState, key: Hashable, watcher: Watcher) -> None:
         """Calls back with what is announced of the task, up to its end. One key has one watcher."""
-        if not entry.confirming:
-            self.scheduler.confirm(entry, time.monotonic())
-        self._watchers.setdefault(entry.key, {})[key] = watcher
+        if not task.confirming:
+            self.scheduler.confirm(task, time.monotonic())
+        self._watchers.setdefault(task.key, {})[key] = watcher
         self.flush()
         # It had ended before, unless that flush was what announced it.
-        if entry.told and entry.report and (watchers := self._watchers.pop(entry.key, None)):
+        if task.told and task.report and (watchers := self._watchers.pop(task.key, None)):
             for waiting in watchers.values():
-                waiting(entry.report)
+                waiting(task.report)
 
     def unwatch(self, task: tuple[str, str], key: Hashable) -> None:
         if (watchers := self._watchers.get(task)) and watchers.pop(key, None) and not watchers:

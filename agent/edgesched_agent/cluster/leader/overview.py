@@ -29,11 +29,11 @@ async def overview(
         return None
     found = []
     if request.filter:
-        for index, entry in enumerate(
+        for index, task in enumerate(
             search(leader.scheduler, viewer, request.filter.lower(), time.monotonic())
         ):
-            if entry:
-                found.append(entry)
+            if task:
+                found.append(task)
             if index % _SEARCHED_AT_ONCE == 0:
                 await asyncio.sleep(0)
     status = await get_status()

@@ -119,12 +119,12 @@ class _Client:
             self._reject(message, error)
         self._link.go_on()
 
-    def _take(self, message: wire.Submit, task: Task) -> None:
-        is_repeated = message.is_first and self._scheduler.knows((self._service.name, task.id))
-        entry = self._scheduler.submit(self._service, task, self._node, time.monotonic())
+    def _take(self, message: wire.Submit, spec: Task) -> None:
+        is_repeated = message.is_first and self._scheduler.knows((self._service.name, spec.id))
+        task = self._scheduler.submit(self._service, spec, self._node, time.monotonic())
         if is_repeated:
             self._link.send(wire.Repeated(message.number))
-        self._follow(message, entry)
+        self._follow(message, task)
 
     async def _watch(self, message: wire.Watch) -> None:
         try:
@@ -132,7 +132,7 @@ class _Client:
         except TaskError as error:
             self._reject(message, error)
 
-    def _follow(self, message: wire.Submit | wire.Watch, entry: TaskState) -> None:
+    def _follow(self, message: wire.Submit | wire.Watch, task: TaskState) -> None:
         link, number = self._link, message.number
 
         def tell(report: Report) -> None:
@@ -142,8 +142,8 @@ class _Client:
 
         if len(self._watched) >= _MOST_PENDING:
             raise TaskError("overloaded", f"this connection already waits for {_MOST_PENDING:,} results")
-        self._watched[number] = entry.key
-        self._leader.watch(entry, (link, number), tell)
+        self._watched[number] = task.key
+        self._leader.watch(task, (link, number), tell)
 
     def _reject(self, message: wire.Submit | wire.Watch, error: TaskError) -> None:
         self._link.send(
@@ -151,21 +151,21 @@ class _Client:
         )
         self._leader.flush()
 
-    async def _told(self, entry: TaskState) -> Report:
+    async def _told(self, task: TaskState) -> Report:
         """The task's state, as soon as that is one to rely on."""
-        if known := told_report(entry):
+        if known := told_report(task):
             return known
         announced: asyncio.Queue[Report] = asyncio.Queue()
-        self._leader.watch(entry, announced, announced.put_nowait)
+        self._leader.watch(task, announced, announced.put_nowait)
         try:
-            while not (report := await announced.get()).final and entry.report:
+            while not (report := await announced.get()).final and task.report:
                 pass
         finally:
-            self._leader.unwatch(entry.key, announced)
+            self._leader.unwatch(task.key, announced)
         return report
 
-    async def _described(self, entry: TaskState) -> Report:
-        return with_cause(self._scheduler, entry, await self._told(entry), time.monotonic())
+    async def _described(self, task: TaskState) -> Report:
+        return with_cause(self._scheduler, task, await self._told(task), time.monotonic())
 
     async def _reply(self, call: wire.Call) -> None:
         try:
@@ -187,16 +187,16 @@ class _Client:
 
                 return await overview(leader, service, request, partial(self._answer, wire.GetStatus()))
             case wire.ListTasks(limit, live_only):
-                entries = scheduler.table.newest(service.name, min(limit, _MOST_LISTED), live_only, now)
-                return task_views(scheduler, entries, now)
+                tasks = scheduler.table.newest(service.name, min(limit, _MOST_LISTED), live_only, now)
+                return task_views(scheduler, tasks, now)
             case wire.Describe(task_id):
                 return replace(await self._described(await leader.find(service, task_id)), outputs=())
             case wire.Explain(task_id):
                 return explain(scheduler, await leader.find(service, task_id), time.monotonic())
             case wire.Cancel(task_id):
-                entry = await leader.find(service, task_id)
-                scheduler.cancel(entry, time.monotonic())
-                return await self._told(entry)
+                task = await leader.find(service, task_id)
+                scheduler.cancel(task, time.monotonic())
+                return await self._told(task)
             case wire.ChooseHolders():
                 try:
                     return choose_holders(scheduler.cluster, request, self._node)
@@ -228,12 +228,12 @@ class _Client:
             case wire.RollBackModel() | wire.RemoveModel() | wire.ListModels():
                 return await leader.models.answer(service, request)
             case wire.Forecast(body):
-                task = await parse_any(body, "sketch")
+                spec = await parse_any(body, "sketch")
                 look_up = partial(scheduler.look_up, service)
-                return forecast(scheduler.cluster, service, task, look_up, self._node, time.monotonic())
+                return forecast(scheduler.cluster, service, spec, look_up, self._node, time.monotonic())
             case wire.LocateLogs(task_id):
-                entry = await leader.find(service, task_id)
-                return log_places(scheduler.cluster, entry, await self._described(entry))
+                task = await leader.find(service, task_id)
+                return log_places(scheduler.cluster, task, await self._described(task))
             case wire.ApplyPolicy() | wire.GetPolicy() | wire.GetUsage():
                 return await leader.budgets.answer(service, request)
             case wire.SetDrain():
