@@ -84,10 +84,10 @@ def carbon(*forecast):
         (Policy(accounts={"a/b": Account()}), "its parent is missing"),
         (Policy(accounts={"a": Account(share=0.6), "b": Account(share=0.6)}), "120%"),
         (Policy(accounts={"a": Account(share=-1)}), "accounts.a.budget"),
-        (carbon((), ()), "not empty"),
+        (carbon((), ()), "times_s: .* length >= 1"),
         (carbon((2, 1), (1, 1)), "must rise"),
         (carbon((0, DAY_S), (1, 1), True), "below 86400"),
-        (carbon((0, 1), (1, -1)), "must be a number from 0"),
+        (carbon((0, 1), (1, -1)), "carbon cannot be negative"),
     ],
 )
 def test_the_coordinator_refuses_what_no_file_could_say(policy, problem):
