@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import click
+from rich.text import Text
 
 from edgesched._protocol.wire import Request
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.target import Target, find_target
+from edgesched_agent.cli import terminal
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import json_option, state_dir_option
+from edgesched_agent.config.escaping import remark
 from edgesched_agent.config.exits import BadInput
 
 _PATIENCE_S = 4.5  # longer than a failover
@@ -40,19 +43,42 @@ class Client:
         finally:
             await connection.close()
 
-    def ask(self, request: Request, kind: type[T], *, is_long: bool = False) -> T:
-        async def ask() -> T:
-            async with self.connect() as connection:
-                return await (connection.call_long if is_long else connection.call)(request, kind)
+    def run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        """Connects, and does the work until it ends or the user interrupts it."""
 
-        return run_interruptibly(ask())
+        async def connected() -> T:
+            async with self.connect() as connection:
+                return await work(connection)
+
+        return run_interruptibly(connected())
+
+    def ask(self, request: Request, kind: type[T]) -> T:
+        return self.run(lambda connection: connection.call(request, kind))
+
+    def show(self, value: T, lines: Callable[[T], Iterable[Text]], if_empty: str = "") -> None:
+        """Prints the value as JSON for --json, and otherwise as its lines."""
+        if self.as_json:
+            terminal.show_json(value)
+        elif if_empty and not value:
+            remark(if_empty)
+        else:
+            terminal.show(lines(value))
+
+    def confirm(self, value: object, sentence: str) -> None:
+        """As `show`, for a result that takes one sentence."""
+        self.show(value, lambda _: [terminal.plain(sentence)])
 
 
 def client_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds --state-dir, --peer and --json, and passes them on as a first argument, a `Client`."""
 
     @state_dir_option
-    @click.option("--peer", metavar="HOST:PORT", multiple=True, help="Any agent, where mDNS finds none.")
+    @click.option(
+        "--peer",
+        metavar="HOST:PORT",
+        multiple=True,
+        help="Connect to this agent, where mDNS finds none. May be repeated.",
+    )
     @json_option
     @functools.wraps(command)
     def with_client(state_dir: str | None, peer: tuple[str, ...], as_json: bool, **others: Any) -> None:

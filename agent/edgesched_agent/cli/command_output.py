@@ -21,7 +21,7 @@ _UNFINISHED = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]?|\()?\Z")
 _STREAMS = {1: "stdout", 2: "stderr"}
 
 
-class _Tamer:
+class _TerminalFilter:
     """Passes colours and what a progress bar needs. Drops cursor moves, and spells out the rest."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class _AsJson:
         return line.encode() + b"\n"
 
 
-class _Outlet:
+class _Writer:
     """Writes on a thread that nobody waits for, so that Ctrl-C works while a pipe is full."""
 
     def __init__(self) -> None:
@@ -108,9 +108,11 @@ class CommandOutput:
         self._all_ranks = all_ranks
         self._narrate = narrate
         self._as_json = as_json
-        self._outlet = _Outlet()
+        self._writer = _Writer()
         self._on_terminal = {stream: os.isatty(stream) for stream in _STREAMS}
-        self._filters: dict[tuple[int, int], list[_Tamer | _Prefixer | _AsJson]] = {}  # by rank and stream
+        self._filters: dict[
+            tuple[int, int], list[_TerminalFilter | _Prefixer | _AsJson]
+        ] = {}  # by rank and stream
         self._mid_line = False  # where stderr goes
         self._ran = False
         self._told = ""
@@ -140,12 +142,12 @@ class CommandOutput:
     async def end_line(self) -> None:
         if self._mid_line:
             self._mid_line = False
-            await self._outlet.write(2, b"\n")
+            await self._writer.write(2, b"\n")
 
     def abandon(self) -> None:
         """Leaves a terminal in its own colours."""
         for (_, stream), filters in self._filters.items():
-            if any(isinstance(one, _Tamer) and one.coloured for one in filters):
+            if any(isinstance(one, _TerminalFilter) and one.coloured for one in filters):
                 with contextlib.suppress(OSError):
                     os.write(stream, b"\x1b[0m")
                 return
@@ -154,7 +156,9 @@ class CommandOutput:
         for stream in _STREAMS:
             if (rank, stream) in self._filters:
                 await self._show(rank, stream, b"", final=True)
-            filters: list[_Tamer | _Prefixer | _AsJson] = [_Tamer()] if self._on_terminal[stream] else []
+            filters: list[_TerminalFilter | _Prefixer | _AsJson] = (
+                [_TerminalFilter()] if self._on_terminal[stream] else []
+            )
             if self._all_ranks and len(nodes) > 1:
                 filters.append(_Prefixer(b"[%d] " % rank))
             self._filters[rank, stream] = [_AsJson(rank, stream)] if self._as_json else filters
@@ -170,7 +174,7 @@ class CommandOutput:
             descriptor = 1 if self._as_json else stream
             if (descriptor == 2 or all(self._on_terminal.values())) and data != b"\x1b[0m":
                 self._mid_line = not data.removesuffix(b"\x1b[0m").endswith(b"\n")
-            await self._outlet.write(descriptor, data)
+            await self._writer.write(descriptor, data)
 
     async def _remark_once(self, line: str) -> None:
         """A reason whose figures move is still the same reason."""
@@ -180,4 +184,4 @@ class CommandOutput:
 
     async def _remark(self, line: str) -> None:
         await self.end_line()
-        await self._outlet.write(2, printable(line).encode() + b"\n")
+        await self._writer.write(2, printable(line).encode() + b"\n")

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from edgesched._text import once_each, quoted
 from edgesched_agent.cli import completion
 from edgesched_agent.config.quantities import parse_duration, parse_size
 
-_ZERO = re.compile(r"\s*0+(\.0+)?\s*(ms|min|[smhdw])?\s*", re.IGNORECASE)
 _NEEDS = ("count", "device_model", "cpus", "memory_bytes", "node", "labels")
 
 
@@ -31,7 +29,7 @@ def _amount(text: str) -> float:
 
 
 def _duration_or_zero(text: str) -> float:
-    return 0.0 if _ZERO.fullmatch(text) else parse_duration(text)
+    return parse_duration(text, may_be_zero=True)
 
 
 def _label(text: str) -> tuple[str, str]:
@@ -49,8 +47,15 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 _OPTIONS = (
-    click.option("--gpus", "count", metavar="N", type=_amount, help="For each member. May be a fraction."),
-    click.option("--gpu-model", "device_model", metavar="MODEL", help="Only such GPUs: A100, or 'A100|L4'."),
+    click.option(
+        "--gpus", "count", metavar="N", type=_amount, help="GPUs on each node. Below 1, a share of one."
+    ),
+    click.option(
+        "--gpu-model",
+        "device_model",
+        metavar="MODEL",
+        help="Use only GPUs of this model: A100, or 'A100|L4'.",
+    ),
     click.option(
         "--gang",
         "gang_size",
@@ -58,18 +63,29 @@ _OPTIONS = (
         type=click.IntRange(1, limits.GANG_SIZE),
         help="Start on this many nodes at once.",
     ),
-    click.option("--cpus", metavar="N", type=_amount, help="Cores for each member."),
-    click.option(
-        "--memory", "memory_bytes", metavar="SIZE", type=parse_size, help="Its limit, such as 8GiB."
-    ),
+    click.option("--cpus", metavar="N", type=_amount, help="CPU cores on each node."),
+    click.option("--memory", "memory_bytes", metavar="SIZE", type=parse_size, help="Memory limit, as 8GiB."),
     click.option("--node", metavar="NAME", shell_complete=completion.nodes, help="Run only on this node."),
-    click.option("--label", "labels", metavar="K=V", type=_label, multiple=True, help="Only on such nodes."),
-    click.option("--cwd", metavar="DIR", help="A folder on the node. Default: a scratch folder."),
     click.option(
-        "--env", metavar="K[=V]", type=_variable, multiple=True, help="With no value, passes yours."
+        "--label",
+        "labels",
+        metavar="K=V",
+        type=_label,
+        multiple=True,
+        help="Run only on nodes with this label. May be repeated.",
     ),
-    click.option("--id", metavar="ID", help="Running the same again with it attaches to the task."),
-    click.option("--account", metavar="NAME", help="Who pays."),
+    click.option(
+        "--cwd", metavar="DIR", help="The working directory, on the node. Default: a scratch folder."
+    ),
+    click.option(
+        "--env",
+        metavar="K[=V]",
+        type=_variable,
+        multiple=True,
+        help="Set a variable; with no value, pass on your own. May be repeated.",
+    ),
+    click.option("--id", metavar="ID", help="The task's id. Repeating a run with it attaches to that task."),
+    click.option("--account", metavar="NAME", help="The account whose budget it uses."),
     click.option("--priority", metavar="N", type=int, help="The order within the account, higher first."),
     click.option("--debug", is_flag=True, help="Jump the queue, and stop at the policy's debug_runtime."),
     click.option(
@@ -77,7 +93,8 @@ _OPTIONS = (
         "min_runtime_s",
         metavar="DURATION",
         type=_duration_or_zero,
-        help="Safe from preemption this long. Default: 1h. 0 asks for unallocated time.",
+        help="How long it is safe from preemption. Default: 1h. With 0 it uses idle time, outside any "
+        "budget.",
     ),
     click.option(
         "--defer",
@@ -87,7 +104,10 @@ _OPTIONS = (
         help="How long it may wait for cleaner or cheaper power.",
     ),
     click.option(
-        "--retries", metavar="N", type=click.IntRange(0, limits.RETRIES), help="After a crash or a loss."
+        "--retries",
+        metavar="N",
+        type=click.IntRange(0, limits.RETRIES),
+        help="How often to run it again after a crash or the loss of a node. Default: 0.",
     ),
 )
 

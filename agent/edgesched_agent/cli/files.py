@@ -21,11 +21,11 @@ def seekable_source(name: str) -> Iterator[BinaryIO]:
             file = sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb"))
         except OSError as error:
             raise BadInput(f"cannot read {name}: {error.strerror}") from None
-        facts = os.fstat(file.fileno())
-        if stat.S_ISCHR(facts.st_mode) and name != "-" and not file.isatty():
+        status = os.fstat(file.fileno())
+        if stat.S_ISCHR(status.st_mode) and name != "-" and not file.isatty():
             raise BadInput(f"{name} is a device, which may have no end; pipe in the part to store")
         # Files under /proc say that they are empty.
-        if stat.S_ISREG(facts.st_mode) and facts.st_size and not file.tell():
+        if stat.S_ISREG(status.st_mode) and status.st_size and not file.tell():
             yield file
         else:
             spool = stack.enter_context(tempfile.TemporaryFile())

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from edgesched._text import quoted
+from edgesched._text import NAME_RULE, is_account, is_name, quoted
 from edgesched_agent.config.escaping import printable
 
 
@@ -38,3 +38,5 @@ def checked(test: Callable[[str], bool], rule: str) -> Callable[[str], str]:
 
 # The coordinator says what it does not know. This only keeps out what cannot be sent.
 word = checked(lambda text: 0 < len(text) <= 255 and printable(text) == text, "1 to 255 printable characters")
+plain_name = checked(is_name, NAME_RULE)
+account_name = checked(is_account, f"names joined by '/', each {NAME_RULE}")

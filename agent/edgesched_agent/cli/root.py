@@ -13,46 +13,21 @@ from edgesched import __version__
 from edgesched._errors import TaskError, Unreachable
 from edgesched._state_dir import StateError
 from edgesched._text import quoted, suggestion
+from edgesched_agent.cli.commands import COMMANDS
 from edgesched_agent.config import exits
 from edgesched_agent.config.escaping import printable_lines, without_secrets
-
-_COMMANDS = (
-    "demo",
-    "agent",
-    "token",
-    "status",
-    "run",
-    "tasks",
-    "explain",
-    "logs",
-    "cancel",
-    "data",
-    "kernel",
-    "model",
-    "service",
-    "policy",
-    "usage",
-    "drain",
-    "undrain",
-    "forget",
-    "simulate",
-    "install",
-    "uninstall",
-    "doctor",
-    "leave-etcd",
-)
 
 
 class _LazyGroup(click.Group):
     """Imports only the command that runs: an agent would carry the others' libraries for life."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in _COMMANDS:
-            module = cmd_name.replace("-", "_")
-            command: click.Command = import_module(f"{__package__}.commands.{module}").command
+        if cmd_name in COMMANDS:
+            module = import_module(f"{__package__}.commands.{COMMANDS[cmd_name]}")
+            command: click.Command = getattr(module, cmd_name.replace("-", "_"))
             if ctx.resilient_parsing:  # a shell is completing
                 from edgesched_agent.cli.completion import offer_paths
 
@@ -60,7 +35,7 @@ class _LazyGroup(click.Group):
             return command
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
-        raise click.UsageError(f"unknown command {quoted(cmd_name)}{suggestion(cmd_name, _COMMANDS)}", ctx)
+        raise click.UsageError(f"unknown command {quoted(cmd_name)}{suggestion(cmd_name, COMMANDS)}", ctx)
 
 
 @click.group(

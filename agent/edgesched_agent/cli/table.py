@@ -9,6 +9,7 @@ from edgesched_agent.cli.terminal import plain, width
 
 Cell = Text | str | None
 _GAP = 2
+_BAR_CELLS = 10
 _LONG = 40  # a ref, or an id that the SDK drew, is shorter
 
 
@@ -53,6 +54,12 @@ def table(columns: Sequence[Column], rows: Sequence[Sequence[Cell]]) -> list[Tex
     for line in lines:
         line.rstrip()
     return [line for line in lines if line]
+
+
+def bar(share: float, style: str) -> Text:
+    """A cell that shows a share from 0 to 1."""
+    filled = round(share * _BAR_CELLS)
+    return Text.assemble(plain("#" * filled, style), plain("." * (_BAR_CELLS - filled), "dim"))
 
 
 def _text(cell: Cell) -> Text:

@@ -1,4 +1,7 @@
-"""Each setting of an agent, as a flag, a variable and a key of its config file. The first given wins."""
+"""Each setting of an agent, as a flag, a variable and a key of its config file. The first given wins.
+
+To add one, give it a field in `Settings` and a row in `SETTINGS`.
+"""
 
 from collections.abc import Callable, Mapping
 from itertools import combinations
@@ -28,11 +31,15 @@ _NEEDS = {
 
 class Setting(NamedTuple):
     key: str
-    field: str  # of Settings
     check: Callable[[object], object]
     metavar: str | None  # None: a switch
     help: str
     repeats: bool = False
+    renamed: str | None = None  # its field in Settings, where that is not its key
+
+    @property
+    def field(self) -> str:
+        return self.renamed or self.key
 
     @property
     def flag(self) -> str:
@@ -44,71 +51,93 @@ class Setting(NamedTuple):
 
 
 SETTINGS = (
-    Setting("name", "name", values.as_name, "NAME", "This node's name. Default: its last, or the host name."),
-    Setting("state_dir", "state_dir", values.as_path, "DIR", "Where the node keeps its identity and data."),
-    Setting("token", "token", values.as_token, "TOKEN", "The join token. With none, a new mesh is founded."),
-    Setting("token_file", "token_file", values.as_path, "FILE", "Holds the token, out of process lists."),
-    Setting("mesh", "mesh", values.as_name, "NAME", "The name of a new mesh. Default: default."),
+    Setting("name", values.as_name, "NAME", "This node's name. Default: its last, or the host name."),
     Setting(
-        "bind", "bind", values.as_bind, "ADDRESS", "The address to listen on, mDNS too. Default: 0.0.0.0."
+        "state_dir",
+        values.as_path,
+        "DIR",
+        "Where the node keeps its identity and data. Default: ~/.local/state/edgesched.",
     ),
-    Setting("port", "port", values.as_port, "PORT", "For agents and the SDK; 0 picks one. Default: 7420."),
+    Setting("token", values.as_token, "TOKEN", "The join token. With none, a new mesh is founded."),
+    Setting("token_file", values.as_path, "FILE", "Read the token from a file, or from stdin for -."),
+    Setting("mesh", values.as_name, "NAME", "The name of a new mesh. Default: default."),
+    Setting("bind", values.as_bind, "ADDRESS", "The address to listen on, mDNS too. Default: 0.0.0.0."),
     Setting(
-        "mqtt_port", "mqtt_port", values.as_port, "PORT", "For MQTT services; 0 picks one. Default: 1883."
+        "port", values.as_port, "PORT", "The port for agents and the SDK; 0 picks a free one. Default: 7420."
     ),
     Setting(
-        "http_port",
+        "mqtt_port", values.as_port, "PORT", "The port for MQTT services; 0 picks a free one. Default: 1883."
+    ),
+    Setting(
         "http_port",
         values.as_port,
         "PORT",
-        "For inference, metrics and the status page; 0 picks one. Default: off.",
+        "The port for inference, metrics and the status page; 0 picks a free one. Default: off.",
     ),
-    Setting("peer", "peers", values.as_peers, "HOST:PORT", "An agent that mDNS cannot find.", repeats=True),
     Setting(
-        "label", "labels", values.parse_labels, "K=V", "A label that tasks may need or prefer.", repeats=True
+        "peer", values.as_peers, "HOST:PORT", "An agent that mDNS cannot find.", repeats=True, renamed="peers"
+    ),
+    Setting(
+        "label",
+        values.parse_labels,
+        "K=V",
+        "A label that tasks may need or prefer.",
+        repeats=True,
+        renamed="labels",
     ),
     Setting(
         "device",
-        "devices",
         values.as_devices,
         "TYPE:COUNT[:MODEL]",
-        "Devices that no probe finds.",
+        "Declare devices that the agent does not find by itself.",
         repeats=True,
+        renamed="devices",
     ),
     Setting(
         "function",
-        "functions",
         values.as_functions,
         "NAME=MODULE:CALLABLE",
-        "For tasks to call.",
+        "A Python function that tasks may call by this name.",
         repeats=True,
-    ),
-    Setting("no_coordinate", "coordinate", values.as_negated_switch, None, "Never become the coordinator."),
-    Setting(
-        "cache_size", "cache_bytes", values.as_size, "SIZE", "For copies of others' data. Default: 1GiB."
+        renamed="functions",
     ),
     Setting(
-        "health_check", "health_check", values.as_shell_command, "CMD", "Drain the node while this fails."
+        "no_coordinate", values.as_negated_switch, None, "Never become the coordinator.", renamed="coordinate"
     ),
     Setting(
-        "health_interval", "health_interval_s", values.as_interval, "TIME", "Between checks. Default: 10s."
+        "cache_size",
+        values.as_size,
+        "SIZE",
+        "Disk space for copies of other nodes' data. Default: 1GiB.",
+        renamed="cache_bytes",
     ),
-    Setting("tls_cert", "tls_cert", values.as_path, "FILE", "A certificate, for TLS on MQTT and HTTP."),
-    Setting("tls_key", "tls_key", values.as_path, "FILE", "Its private key."),
-    Setting("broker", "broker", values.as_broker, "URL", "The site's own broker: mqtts://user@host."),
-    Setting("broker_ca", "broker_ca", values.as_path, "FILE", "The authority that signed its certificate."),
     Setting(
-        "broker_password_file", "broker_password_file", values.as_path, "FILE", "Holds that user's password."
+        "health_check", values.as_shell_command, "CMD", "A shell command. The node is drained while it fails."
     ),
-    Setting("trust_broker", "trust_broker", values.as_switch, None, "Take code from services on it."),
-    Setting("etcd", "etcd", values.as_etcd, "URL[,URL]", "Keep the election and the ledger in etcd."),
-    Setting("etcd_ca", "etcd_ca", values.as_path, "FILE", "The authority that signed its certificate."),
-    Setting("etcd_cert", "etcd_cert", values.as_path, "FILE", "This node's certificate for etcd."),
-    Setting("etcd_key", "etcd_key", values.as_path, "FILE", "Its private key."),
-    Setting("log_format", "log_format", values.as_log_format, "FORMAT", "text (default) or json."),
     Setting(
-        "log_level", "log_level", values.as_log_level, "LEVEL", "debug, info (default), warning or error."
+        "health_interval",
+        values.as_interval,
+        "TIME",
+        "The time between health checks. Default: 10s.",
+        renamed="health_interval_s",
     ),
+    Setting("tls_cert", values.as_path, "FILE", "A PEM certificate, for TLS on MQTT and HTTP."),
+    Setting("tls_key", values.as_path, "FILE", "The private key of --tls-cert."),
+    Setting("broker", values.as_broker, "URL", "Use your own MQTT broker: mqtts://user@host."),
+    Setting("broker_ca", values.as_path, "FILE", "The CA that signed the broker's certificate."),
+    Setting("broker_password_file", values.as_path, "FILE", "A file with the password for --broker."),
+    Setting(
+        "trust_broker",
+        values.as_switch,
+        None,
+        "Let services on --broker use their source and command rights.",
+    ),
+    Setting("etcd", values.as_etcd, "URL[,URL]", "Keep the election and the ledger in etcd."),
+    Setting("etcd_ca", values.as_path, "FILE", "The CA that signed etcd's certificate."),
+    Setting("etcd_cert", values.as_path, "FILE", "This node's certificate for etcd."),
+    Setting("etcd_key", values.as_path, "FILE", "The private key of --etcd-cert."),
+    Setting("log_format", values.as_log_format, "FORMAT", "text (default) or json."),
+    Setting("log_level", values.as_log_level, "LEVEL", "debug, info (default), warning or error."),
 )
 
 

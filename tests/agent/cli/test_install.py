@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from edgesched import _state_dir
 from edgesched._security.token import new_token
-from edgesched_agent.cli.commands import install, uninstall
+from edgesched_agent.cli.commands.install import install, uninstall
 from edgesched_agent.cli.root import _edgesched
 from edgesched_agent.config.exits import Failed
 from edgesched_agent.config.sources import resolve
@@ -28,7 +28,7 @@ def root(tmp_path, monkeypatch):
 
 
 def run(root, command, *args, **options):
-    argv = [command.command.name, f"--root={root}", *map(str, args)]
+    argv = [command.name, f"--root={root}", *map(str, args)]
     return CliRunner().invoke(_edgesched, argv, catch_exceptions=False, **options).output
 
 

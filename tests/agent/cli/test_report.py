@@ -8,9 +8,9 @@ import msgspec
 import pytest
 
 from edgesched._spec.policy import Account, Policy
+from edgesched_agent.cli.simulation.comparison import ALL, sections
 from edgesched_agent.cli.simulation.figures import figures_of
-from edgesched_agent.cli.views.comparison import ALL, sections
-from edgesched_agent.cli.views.simulation import facts
+from edgesched_agent.cli.simulation.summary import overview
 from edgesched_coordinator.fairshare.engine.replay import JobRow, NodeRow, replay
 from edgesched_coordinator.state.tariffs import Tariffs
 from tests.agent.cli.test_simulate import simulate
@@ -27,8 +27,8 @@ def budgets(small):
 
 def figures(rows, until_s=None, **policy):
     tariffs = Tariffs(Policy(**policy))
-    played = replay(rows, [NodeRow("n", 1)], tariffs, until_s or float("inf"))
-    return figures_of(rows, 1, played, tariffs, ran_out=not until_s)
+    replayed = replay(rows, [NodeRow("n", 1)], tariffs, until_s or float("inf"))
+    return figures_of(rows, 1, replayed, tariffs, ran_out=not until_s)
 
 
 def compared(*policies):
@@ -73,7 +73,7 @@ def test_a_wait_that_is_not_over_is_a_lower_bound_and_never_the_best():
 def test_jobs_that_are_cut_short_do_not_count_as_finished():
     rows = [JobRow("a", 0, "a", 1, 14400, 3600)]
     cut = figures(rows, debug_runtime_s=3600)
-    assert dict(facts(cut))["Jobs"] == "1: 1 cut short at debug_runtime"
+    assert dict(overview(cut))["Jobs"] == "1: 1 cut short at debug_runtime"
     lines = compared(cut, figures(rows))
     assert (lines[ALL, "Finished"][0], lines[ALL, "Work done"][0]) == (
         ["0 of 1", "1 of 1"],

@@ -3,10 +3,13 @@ import signal
 import subprocess
 import sys
 
+import click
 import pytest
 
 import edgesched
 from edgesched._security.token import new_token
+from edgesched_agent.cli.commands import COMMANDS
+from edgesched_agent.cli.root import _edgesched
 from tests.support.harness import COMMAND, clean_environment
 
 TOKEN = new_token("site").text()
@@ -54,6 +57,16 @@ def test_a_mistake_gets_a_message_that_holds_no_token(tmp_path, args, code, mess
     assert ended.stderr.startswith("error: ")
     assert message in ended.stderr
     assert TOKEN[-40:-10] not in ended.stderr
+
+
+def test_every_command_and_option_has_help():
+    commands = [_edgesched.get_command(click.Context(_edgesched), name) for name in COMMANDS]
+    assert [command.name for command in commands] == list(COMMANDS)
+    commands += [inner for command in commands for inner in getattr(command, "commands", {}).values()]
+    for command in commands:
+        options = [param for param in command.params if isinstance(param, click.Option)]
+        for one in (command, *options):
+            assert one.help and not one.help.startswith("Default"), (command.name, one.name)
 
 
 def test_closed_streams_read_as_empty():

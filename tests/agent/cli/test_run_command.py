@@ -11,7 +11,7 @@ import edgesched
 from edgesched._spec.schema import parse_task
 from edgesched._spec.task import Needs
 from edgesched_agent.cli.command_task import command_body
-from edgesched_agent.cli.commands.run import command
+from edgesched_agent.cli.commands.run import run
 from edgesched_agent.config.exits import Failed
 from tests.support.harness import COMMAND, clean_environment, wait_for
 
@@ -19,7 +19,7 @@ from tests.support.harness import COMMAND, clean_environment, wait_for
 def parsed(words):
     root = click.Context(click.Group())
     root.params["state_dir"] = None
-    return command.make_context("run", words.split(), root)
+    return run.make_context("run", words.split(), root)
 
 
 def test_each_option_reaches_its_field(monkeypatch, tmp_path):
@@ -61,7 +61,7 @@ def test_each_option_reaches_its_field(monkeypatch, tmp_path):
 )
 def test_bad_usage_names_its_cause(words, cause):
     with pytest.raises((click.UsageError, Failed), match=cause) as caught, parsed(words) as context:
-        command.invoke(context)
+        run.invoke(context)
     assert caught.value.exit_code == 2
 
 

@@ -69,8 +69,8 @@ def test_the_figures_of_a_schedule_worked_out_by_hand():
         Stretch(late, (("n", 1),), 2 * HOUR_S, 3 * HOUR_S, False, True),
         Stretch(wide, (("n", 4),), 3 * HOUR_S, 4 * HOUR_S, False, False),
     ]
-    played = Replay(stretches, [huge], 4 * HOUR_S)
-    got = figures_of(rows, 4, played, tariffs)
+    replayed = Replay(stretches, [huge], 4 * HOUR_S)
+    got = figures_of(rows, 4, replayed, tariffs)
     assert (got.jobs, got.finished, got.never_started, got.unplaceable) == (4, 1, 1, 1)
     assert (got.preemptions, got.started_late, got.debug_wait) == (1, 1, Waits(1, 1800, 1800, 1800, EVERY))
     assert (got.occupancy, got.owed_received, got.worst_account) == pytest.approx((13 / 16, 9 / 10.5, 0.4))
@@ -86,7 +86,7 @@ def test_the_figures_of_a_schedule_worked_out_by_hand():
     assert got.by_account["p/a"].queued == Waits(1, HOUR_S, HOUR_S, HOUR_S, EVERY)
     assert got.by_account["p/a"].work_done == pytest.approx(3 / 9)
     assert got.by_account["p"].wait == Waits(3, 1800, HOUR_S, HOUR_S, EVERY)
-    timeline = timeline_of({"n": 4}, played, tariffs, played.end_s)
+    timeline = timeline_of({"n": 4}, replayed, tariffs, replayed.end_s)
     assert timeline.devices["p"][::60] == pytest.approx([4, 4, 1, 4])
     assert timeline.carbon_g_per_kwh[::60] == pytest.approx([100, 100, 300, 300])
     assert timeline.carbon_g_per_hour[::60] == pytest.approx([200, 200, 150, 600])

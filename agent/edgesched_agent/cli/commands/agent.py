@@ -1,16 +1,22 @@
-"""`edgesched agent`. Whatever this imports stays in every agent's memory."""
+"""`edgesched agent`, `token` and `leave-etcd`. Whatever this imports stays in every agent's memory."""
 
+import asyncio
+import json
 import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 import click
 
+from edgesched._state_dir import local_state_dir
+from edgesched_agent.cli.options import json_option, state_dir_option
 from edgesched_agent.config.escaping import without_secrets
-from edgesched_agent.config.exits import FAILED
+from edgesched_agent.config.exits import FAILED, BadInput
 from edgesched_agent.config.log_format import name_node, start_logging
 from edgesched_agent.config.settings import AgentError
 from edgesched_agent.config.sources import SETTINGS, Setting, resolve
+from edgesched_agent.config.stored_token import read_token
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +28,11 @@ def _option(setting: Setting) -> click.Option:
     return click.Option([setting.flag], metavar=setting.metavar, multiple=setting.repeats, help=text)
 
 
-def setting_options() -> list[click.Parameter]:
-    text = "A TOML file of these settings."
+def setting_options(prefixes: tuple[str, ...] = ("",)) -> list[click.Parameter]:
+    """--config, and an option for each setting whose key starts with one of the prefixes."""
+    text = "A TOML file of the agent's settings."
     config = click.Option(["--config"], metavar="FILE", envvar="EDGESCHED_CONFIG", help=text)
-    return [*map(_option, SETTINGS), config]
+    return [*(_option(setting) for setting in SETTINGS if setting.key.startswith(prefixes)), config]
 
 
 def given_flags(context: click.Context, flags: Mapping[str, object]) -> dict[str, object]:
@@ -36,7 +43,7 @@ def given_flags(context: click.Context, flags: Mapping[str, object]) -> dict[str
 
 @click.command("agent", params=setting_options())
 @click.pass_context
-def command(context: click.Context, /, config: str | None, **flags: object) -> None:
+def agent(context: click.Context, /, config: str | None, **flags: object) -> None:
     """Run a node. With no token it founds a mesh, and says how to join it.
 
     Each flag is also a variable (EDGESCHED_MQTT_PORT) and a key of the config file (mqtt_port).
@@ -58,3 +65,39 @@ def command(context: click.Context, /, config: str | None, **flags: object) -> N
     except Exception:
         log.exception("the agent failed")
         context.exit(FAILED)
+
+
+@click.command("token")
+@state_dir_option
+@json_option
+def token(state_dir: str | None, as_json: bool) -> None:
+    """Print the join token. Whoever has it has every right in the mesh."""
+    stored = read_token(Path(state_dir) if state_dir else local_state_dir())
+    print(json.dumps({"mesh": stored.mesh, "token": stored.text()}) if as_json else stored.text())
+
+
+@click.command("leave-etcd", params=setting_options(("state_dir", "etcd")))
+@click.option("--abandon", is_flag=True, help="etcd is gone for good: go on without the tasks in it.")
+@click.pass_context
+def leave_etcd(context: click.Context, /, config: str | None, abandon: bool, **flags: object) -> None:
+    """Move a stopped mesh's ledger from etcd to this node.
+
+    Then start every agent without --etcd.
+    """
+    from edgesched_agent.cluster.etcd import export
+    from edgesched_agent.storage.identity import claim_folder
+
+    settings, _ = resolve(given_flags(context, flags), os.environ, config)
+    if not (settings.etcd or abandon):
+        raise BadInput("say where etcd is, with --etcd or --config")
+    folder = settings.state_dir
+    if not folder.is_dir():
+        raise BadInput(f"there is no state folder {folder}; name the agent's with --state-dir")
+    if folder.stat().st_uid != os.geteuid():
+        raise BadInput(f"run this as the user who owns {folder}, or the agent could not read what it writes")
+    with claim_folder(folder):
+        tasks = asyncio.run(export.leave_etcd(settings, abandon=abandon))
+    moved = (
+        "The tasks in etcd are given up" if abandon else f"Moved {tasks:,} task{'s' * (tasks != 1)} from etcd"
+    )
+    click.echo(f"{moved}. Start every agent without --etcd, this one first.")

@@ -8,12 +8,14 @@ from typing import BinaryIO
 
 import click
 import msgspec
+from rich.text import Text
 
 from edgesched._protocol.data import Holding
 from edgesched._protocol.records import DEFAULT_ACCOUNT
 from edgesched._protocol.views import DataView
 from edgesched._protocol.wire import DeleteData, ListData, Upload
 from edgesched._sdk import transfers
+from edgesched._sdk.connection import Connection
 from edgesched._spec import values
 from edgesched._spec.dtypes import without_struct
 from edgesched._text import duration_text, size_text
@@ -23,7 +25,6 @@ from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import word
 from edgesched_agent.cli.table import Cell, Column, table
-from edgesched_agent.config.escaping import remark, say
 from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.quantities import parse_duration
 
@@ -39,21 +40,33 @@ _COLUMNS = (
 
 
 @click.group("data")
-def command() -> None:
+def data() -> None:
     """Store data for tasks to read; fetch, list and delete it."""
 
 
-@command.command("put")
+@data.command("put")
 @click.argument("file")
 @click.option(
     "--node",
     metavar="NAME",
     type=word,
     shell_complete=completion.nodes,
-    help="Where to store it. Default: this node.",
+    help="The node to store it on. Default: this one.",
 )
-@click.option("--copies", metavar="N", type=click.IntRange(1, 1000), default=1, help="Default: 1.")
-@click.option("--ttl", "ttl_s", metavar="DURATION", type=parse_duration, help="Delete it after, such as 12h.")
+@click.option(
+    "--copies",
+    metavar="N",
+    type=click.IntRange(1, 1000),
+    default=1,
+    help="How many nodes keep a copy. Default: 1.",
+)
+@click.option(
+    "--ttl",
+    "ttl_s",
+    metavar="DURATION",
+    type=parse_duration,
+    help="Delete it after this long, such as 12h. Default: keep it.",
+)
 @client_options
 def put(client: Client, file: str, node: str | None, copies: int, ttl_s: float | None) -> None:
     """Store a file, and print its ref.
@@ -61,17 +74,14 @@ def put(client: Client, file: str, node: str | None, copies: int, ttl_s: float |
     A .npy file keeps its dtype and shape; any other is stored as bytes. `-` reads stdin.
     """
 
-    async def upload(source: transfers.Readable, what: Upload) -> tuple[Holding, list[str]]:
-        async with client.connect() as connection:
-            with terminal.progress_bar(PurePath(file).name, what.size_bytes * copies) as progress:
-                return await transfers.upload(connection, source, what, node, copies, progress)
+    async def upload(connection: Connection) -> tuple[Holding, list[str]]:
+        with terminal.progress_bar(PurePath(file).name, what.size_bytes * copies) as progress:
+            return await transfers.upload(connection, source, what, node, copies, progress)
 
     with files.seekable_source(file) as opened:
-        holding, nodes = run_interruptibly(upload(*_content(file, opened, ttl_s)))
-    if client.as_json:
-        terminal.show_json(_facts(holding) | {"nodes": nodes, "ttl_s": ttl_s})
-    else:
-        say(holding.ref)
+        source, what = _content(file, opened, ttl_s)
+        holding, nodes = client.run(upload)
+    client.confirm(_json_fields(holding) | {"nodes": nodes, "ttl_s": ttl_s}, holding.ref)
 
 
 def _content(name: str, file: BinaryIO, ttl_s: float | None) -> tuple[transfers.Readable, Upload]:
@@ -86,7 +96,7 @@ def _content(name: str, file: BinaryIO, ttl_s: float | None) -> tuple[transfers.
         raise BadInput(f"{name}: {error}") from None
 
 
-@command.command("get")
+@data.command("get")
 @click.argument("ref", type=word)
 @click.argument("file", required=False)
 @click.option("-o", "--output", metavar="FILE", help="The same as FILE.")
@@ -105,7 +115,7 @@ def get(client: Client, ref: str, file: str | None, output: str | None) -> None:
         raise click.UsageError("--json needs a FILE, or the report would mix with the data")
     holding = run_interruptibly(_download(client, ref, name))
     if client.as_json:
-        terminal.show_json(_facts(holding) | {"file": os.fsencode(name).decode(errors="replace")})
+        terminal.show_json(_json_fields(holding) | {"file": os.fsencode(name).decode(errors="replace")})
 
 
 async def _download(client: Client, ref: str, name: str) -> Holding:
@@ -144,7 +154,7 @@ def _is_npy(name: str) -> bool:
     return name.lower().endswith(".npy")
 
 
-def _facts(holding: Holding) -> dict[str, object]:
+def _json_fields(holding: Holding) -> dict[str, object]:
     dtype, shape = without_struct(holding.dtype, holding.shape)
     return {
         "ref": holding.ref,
@@ -155,18 +165,16 @@ def _facts(holding: Holding) -> dict[str, object]:
     }
 
 
-@command.command("list")
+@data.command("list")
 @client_options
 def list_data(client: Client) -> None:
     """List stored data."""
-    stored = client.ask(ListData(), list[DataView])
-    if client.as_json:
-        terminal.show_json(stored)
-    elif not stored:
-        remark("No data is stored.")
-    else:
-        accounts = any(data.account != DEFAULT_ACCOUNT for data in stored)
-        terminal.show(table(_COLUMNS, [_row(data, accounts) for data in stored]))
+    client.show(client.ask(ListData(), list[DataView]), _data_lines, "No data is stored.")
+
+
+def _data_lines(stored: list[DataView]) -> list[Text]:
+    accounts = any(one.account != DEFAULT_ACCOUNT for one in stored)
+    return table(_COLUMNS, [_row(one, accounts) for one in stored])
 
 
 def _row(data: DataView, with_account: bool) -> list[Cell]:
@@ -181,13 +189,10 @@ def _row(data: DataView, with_account: bool) -> list[Cell]:
     ]
 
 
-@command.command("delete")
+@data.command("delete")
 @click.argument("ref", type=word)
 @client_options
 def delete(client: Client, ref: str) -> None:
     """Delete stored data from every node."""
     client.ask(DeleteData(ref), str)
-    if client.as_json:
-        terminal.show_json({"ref": ref, "deleted": True})
-    else:
-        say(f"Deleted {ref}")
+    client.confirm({"ref": ref, "deleted": True}, f"Deleted {ref}")

@@ -6,7 +6,7 @@ import click
 
 
 @click.command("demo")
-def command() -> None:
+def demo() -> None:
     """Start three agents here, run real work on them, and clean up."""
     for name in [name for name in os.environ if name.startswith("EDGESCHED_")]:
         del os.environ[name]  # they describe the user's mesh, which the demo must not touch

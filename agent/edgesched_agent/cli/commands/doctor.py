@@ -27,7 +27,7 @@ _INDENT = 21
 @click.command("doctor", params=setting_options())
 @json_option
 @click.pass_context
-def command(context: click.Context, /, config: str | None, as_json: bool, **flags: object) -> None:
+def doctor(context: click.Context, /, config: str | None, as_json: bool, **flags: object) -> None:
     """Say what is wrong on this box, and how to fix it.
 
     Give it the agent's flags, variables or --config; by default it reads the installed service's. It works

@@ -7,11 +7,11 @@ import click
 
 from edgesched._protocol.views import KernelView
 from edgesched._protocol.wire import AddKernel, ListKernels, RemoveKernel
+from edgesched._sdk.connection import Connection
 from edgesched._sdk.staging import staged
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.commands import kernel_check
-from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import json_option, word
 from edgesched_agent.cli.views.kernels import added_lines, binary_lines, library_lines
 from edgesched_agent.config.escaping import remark, say
@@ -24,63 +24,52 @@ _PATH = click.Path(path_type=Path)
 
 
 @click.group("kernel")
-def command() -> None:
+def kernel() -> None:
     """The kernel library: add to it, list it, and inspect FPGA binaries."""
 
 
-command.add_command(kernel_check.command)
+kernel.add_command(kernel_check.check)
 
 
-@command.command("add")
+@kernel.command("add")
 @click.argument("directory", metavar="DIR", type=_PATH)
 @client_options
 def add(client: Client, directory: Path) -> None:
-    """Check a kernel's folder, and put it in force on every node.
+    """Check a kernel's folder, and make the kernel available on every node.
 
     It replaces any kernel of the same name. A node fetches a file when it first needs it.
     """
     folder = read_folder(directory)
     size_bytes = sum({variant.digest: variant.size_bytes for variant in folder.kernel.variants}.values())
 
-    async def deploy() -> KernelView:
-        async with client.connect() as connection:
-            with terminal.progress_bar(folder.kernel.name, size_bytes) as progress:
-                async with staged(connection, folder.files, progress):
-                    return await connection.call_long(AddKernel(folder.kernel), KernelView)
+    async def deploy(connection: Connection) -> KernelView:
+        with terminal.progress_bar(folder.kernel.name, size_bytes) as progress:
+            async with staged(connection, folder.files, progress):
+                return await connection.call_long(AddKernel(folder.kernel), KernelView)
 
-    kernel = run_interruptibly(deploy())
-    if client.as_json:
-        terminal.show_json(kernel)
-    else:
-        terminal.show(added_lines(kernel))
+    kernel = client.run(deploy)
+    client.show(kernel, added_lines)
     if not kernel.devices:
         remark("warning: no device that is up can run it; `status --json` gives each FPGA's board")
 
 
-@command.command("list")
+@kernel.command("list")
 @client_options
 def list_kernels(client: Client) -> None:
     """List the library's kernels, and the devices that can run them."""
-    kernels = client.ask(ListKernels(), list[KernelView])
-    if client.as_json:
-        terminal.show_json(kernels)
-    else:
-        terminal.show(library_lines(kernels))
+    client.show(client.ask(ListKernels(), list[KernelView]), library_lines)
 
 
-@command.command("remove")
+@kernel.command("remove")
 @click.argument("name", type=word)
 @client_options
 def remove(client: Client, name: str) -> None:
     """Remove an added kernel. A shipped one of the same name is used again."""
     client.ask(RemoveKernel(name), str)
-    if client.as_json:
-        terminal.show_json({"name": name, "removed": True})
-    else:
-        say(f"Removed {name}")
+    client.confirm({"name": name, "removed": True}, f"Removed {name}")
 
 
-@command.command("inspect")
+@kernel.command("inspect")
 @click.argument("file", type=_PATH)
 @json_option
 def inspect(file: Path, as_json: bool) -> None:
@@ -92,7 +81,7 @@ def inspect(file: Path, as_json: bool) -> None:
         terminal.show(binary_lines(binary))
 
 
-@command.command("export")
+@kernel.command("export")
 @click.argument("name", type=word)
 @click.argument("directory", metavar="DIR", type=_PATH)
 def export(name: str, directory: Path) -> None:

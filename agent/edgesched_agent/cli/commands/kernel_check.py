@@ -61,7 +61,7 @@ class _Finding(Struct, frozen=True):
 @click.option("--raw", is_flag=True, help="FILE is a driver's own binary, which cannot be inspected.")
 @click.option("--device", metavar="ID", help="Try only this device, such as fpga0.")
 @json_option
-def command(kernel: str, binary: str | None, raw: bool, device: str | None, as_json: bool) -> None:
+def check(kernel: str, binary: str | None, raw: bool, device: str | None, as_json: bool) -> None:
     """Run a kernel on this box's devices, and compare it with its reference.py.
 
     It tries each route by which data reaches a device. It needs no mesh, and reprograms the boards.

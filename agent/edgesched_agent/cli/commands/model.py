@@ -6,39 +6,54 @@ import click
 
 from edgesched._protocol.views import ModelView
 from edgesched._protocol.wire import ListModels, RemoveModel, RollBackModel
+from edgesched._sdk.connection import Connection
 from edgesched._sdk.deploy import deploy as deploy_model
 from edgesched._spec import limits
 from edgesched._spec.schema import new_id
-from edgesched._text import NAME_RULE, is_name
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.interrupts import run_interruptibly
-from edgesched_agent.cli.options import checked, word
+from edgesched_agent.cli.options import plain_name, word
 from edgesched_agent.cli.views.models import deployed_lines, list_lines
-from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.escaping import remark
 from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.values import parse_labels
 
 
 @click.group("model")
-def command() -> None:
+def model() -> None:
     """Deploy ONNX models; list them, roll them back and remove them."""
 
 
-@command.command("deploy")
-@click.argument("name", type=checked(is_name, NAME_RULE))
+@model.command("deploy")
+@click.argument("name", type=plain_name)
 @click.argument("file")
 @click.option(
     "--replicas",
     metavar="N",
     type=click.IntRange(1, limits.REPLICAS),
-    help="Default: 2, or 1 where only one node can run it.",
+    help="How many copies serve it. Default: 2, or 1 where only one node can run it.",
 )
-@click.option("--pre", metavar="FUNCTION", type=word, help="Turns raw bytes into the model's inputs.")
-@click.option("--post", metavar="FUNCTION", type=word, help="Turns its outputs into the reply to raw bytes.")
-@click.option("--label", "labels", metavar="K=V", multiple=True, help="Only on nodes with this label.")
-@click.option("--device-type", metavar="TYPE", type=word, help="Only on a cpu, or only on a gpu.")
-@click.option("--gpu-model", metavar="MODEL", help="Only on such GPUs: A100, or 'A100|L4'.")
+@click.option(
+    "--pre",
+    metavar="FUNCTION",
+    type=word,
+    help="A function of the agents that turns raw bytes into the model's inputs.",
+)
+@click.option(
+    "--post",
+    metavar="FUNCTION",
+    type=word,
+    help="A function that turns the outputs into the reply to such a request.",
+)
+@click.option(
+    "--label",
+    "labels",
+    metavar="K=V",
+    multiple=True,
+    help="Run only on nodes with this label. May be repeated.",
+)
+@click.option("--device-type", metavar="TYPE", type=word, help="Run only on this type of device: cpu or gpu.")
+@click.option("--gpu-model", metavar="MODEL", help="Use only GPUs of this model: A100, or 'A100|L4'.")
 @click.option(
     "--batch",
     is_flag=True,
@@ -69,52 +84,41 @@ def deploy(
     except ValueError as error:
         raise BadInput(f"--label: {error}") from None
 
-    async def run() -> ModelView:
-        async with client.connect() as connection:
-            bar = partial(terminal.progress_bar, name)
-            return await deploy_model(connection, name, file, replicas, pre, post, needs, batch, bar)
+    async def run(connection: Connection) -> ModelView:
+        bar = partial(terminal.progress_bar, name)
+        return await deploy_model(connection, name, file, replicas, pre, post, needs, batch, bar)
 
-    _show(client, run_interruptibly(run()))
+    _show(client, client.run(run))
 
 
-@command.command("list")
+@model.command("list")
 @client_options
 def list_models(client: Client) -> None:
     """List models and their replicas, with rates, latencies and missed deadlines."""
-    models = client.ask(ListModels(), list[ModelView])
-    if client.as_json:
-        terminal.show_json(models)
-    elif not models:
-        remark("No models. `edgesched model deploy NAME FILE` deploys one.")
-    else:
-        terminal.show(list_lines(models))
+    if_empty = "No models. `edgesched model deploy NAME FILE` deploys one."
+    client.show(client.ask(ListModels(), list[ModelView]), list_lines, if_empty)
 
 
-@command.command("rollback")
+@model.command("rollback")
 @click.argument("name", type=word)
 @client_options
 def rollback(client: Client, name: str) -> None:
     """Go back to the version before, and drop the present one."""
-    _show(client, client.ask(RollBackModel(name, new_id()), ModelView, is_long=True))
+    request = RollBackModel(name, new_id())
+    _show(client, client.run(lambda connection: connection.call_long(request, ModelView)))
 
 
-@command.command("remove")
+@model.command("remove")
 @click.argument("name", type=word)
 @client_options
 def remove(client: Client, name: str) -> None:
     """Stop serving a model, and drop all its versions."""
     client.ask(RemoveModel(name, new_id()), str)
-    if client.as_json:
-        terminal.show_json({"name": name, "removed": True})
-    else:
-        say(f"Removed {name}")
+    client.confirm({"name": name, "removed": True}, f"Removed {name}")
 
 
 def _show(client: Client, model: ModelView) -> None:
-    if client.as_json:
-        terminal.show_json(model)
-    else:
-        terminal.show(deployed_lines(model))
+    client.show(model, deployed_lines)
     if model.problem:
         remark(f"warning: it has {len(model.replicas)} of {model.replicas_wanted} replicas: {model.problem}")
     for warning in model.warnings:

@@ -9,21 +9,21 @@ from edgesched._protocol.wire import ApplyPolicy, GetPolicy
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.simulation.warnings import forecast_warnings, policy_warnings
-from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.escaping import remark
 from edgesched_agent.config.policy.reader import read_policy
 from edgesched_agent.config.policy.writer import policy_document, policy_toml
 
 
 @click.group("policy")
-def command() -> None:
+def policy() -> None:
     """Set the accounts' budgets and caps; show them."""
 
 
-@command.command("apply")
+@policy.command("apply")
 @click.argument("file")
 @client_options
 def apply(client: Client, file: str) -> None:
-    """Put a policy file in force, in place of the last. An empty file lifts the policy."""
+    """Replace the mesh's policy with a TOML file. An empty file removes the policy."""
     given = read_policy(file, applied_s=(now_s := round(time.time())))
     view = client.ask(ApplyPolicy(given.policy), PolicyView)
     for warning in (
@@ -32,30 +32,25 @@ def apply(client: Client, file: str) -> None:
         *forecast_warnings(view.policy, now_s, now_s),
     ):
         remark(f"warning: {warning}")
-    if client.as_json:
-        _show_json(view)
-    else:
-        accounts, devices = _count(len(view.budgets), "account"), _count(view.devices, "accelerator")
-        say(f"Applied the policy, for {accounts} and {devices}")
+    accounts, devices = _count(len(view.budgets), "account"), _count(view.devices, "accelerator")
+    client.confirm(_json_fields(view), f"Applied the policy, for {accounts} and {devices}")
 
 
-@command.command("show")
+@policy.command("show")
 @client_options
 def show(client: Client) -> None:
-    """Print the policy in force, as a file that can be applied again."""
+    """Print the mesh's policy, as a file that can be applied again."""
     view = client.ask(GetPolicy(), PolicyView)
     if client.as_json:
-        _show_json(view)
+        terminal.show_json(_json_fields(view))
     else:
         devices = _count(view.devices, "device")
         remarks = {name: f"now {round(budget, 2):g} of {devices}" for name, budget in view.budgets.items()}
         print(policy_toml(view.policy, remarks), flush=True)
 
 
-def _show_json(view: PolicyView) -> None:
-    terminal.show_json(
-        policy_document(view.policy) | {"devices": view.devices, "budget_devices": view.budgets}
-    )
+def _json_fields(view: PolicyView) -> dict[str, object]:
+    return {**policy_document(view.policy), "devices": view.devices, "budget_devices": view.budgets}
 
 
 def _count(number: float, noun: str) -> str:

@@ -71,7 +71,7 @@ def _print_schema(context: click.Context, _: click.Parameter, asked: bool) -> No
 )
 @command_options
 @client_options
-def command(
+def run(
     client: Client,
     files: tuple[str, ...],
     argv: list[str] | None,
@@ -122,7 +122,7 @@ def command(
 
 def _check_usage(files: tuple[str, ...], argv: list[str] | None, options: dict[str, Any]) -> None:
     if argv is None and len(files) == 1:
-        for param in command.params:
+        for param in run.params:
             if param.name in given(options) and param.name != "device_model":
                 raise click.UsageError(f"{param.opts[0]} is for `run -- CMD`; a task file has its own fields")
     elif files or not argv:
@@ -166,16 +166,16 @@ async def _stream(
 ) -> Report:
     """As `_wait` for a task that was accepted, and shows the command's output meanwhile."""
     task_id = str(report.id)
-    transcript = CommandOutput(task_id, all_ranks=True, narrate=narrate)
+    output = CommandOutput(task_id, all_ranks=True, narrate=narrate)
     try:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                report = await LogReader(connection, task_id, transcript.tell).follow(None)
-        await transcript.finish()
+                report = await LogReader(connection, task_id, output.tell).follow(None)
+        await output.finish()
         if report.state != "succeeded":
-            await transcript.end_line()
+            await output.end_line()
     finally:
-        transcript.abandon()
+        output.abandon()
     return report
 
 

@@ -11,14 +11,14 @@ from rich.text import Text
 from edgesched._protocol.records import DEFAULT_ACCOUNT, Right, Service
 from edgesched._protocol.views import ServiceView, StatusView
 from edgesched._protocol.wire import AddService, GetStatus, ListServices, RevokeService
-from edgesched._text import NAME_RULE, is_account, is_name, quoted, suggestion
+from edgesched._sdk.connection import Connection
+from edgesched._text import quoted, suggestion
 from edgesched._transport.addresses import is_loopback, split_address
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.account_warning import warn_if_unlisted
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.interrupts import run_interruptibly
-from edgesched_agent.cli.options import checked, word
-from edgesched_agent.cli.table import Cell, Column, table
+from edgesched_agent.cli.options import account_name, checked, plain_name, word
+from edgesched_agent.cli.table import Column, table
 from edgesched_agent.config.escaping import remark, say
 from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.settings import Server
@@ -33,24 +33,25 @@ _USUAL_USER = "edgesched"
 
 
 @click.group("service")
-def command() -> None:
+def service() -> None:
     """Give services their credentials; list and revoke them; print a broker's rules for them."""
 
 
-@command.command("add")
-@click.argument("name", type=checked(is_name, NAME_RULE))
+@service.command("add")
+@click.argument("name", type=plain_name)
 @click.option(
     "--account",
     metavar="ACCOUNT",
-    type=checked(is_account, f"names joined by '/', each {NAME_RULE}"),
+    type=account_name,
     default=DEFAULT_ACCOUNT,
-    help=f"Whose data it reaches. Default: {DEFAULT_ACCOUNT}.",
+    help=f"The account of its tasks and data. Default: {DEFAULT_ACCOUNT}.",
 )
 @click.option(
     "--allow",
     metavar="source,command,monitor",
     multiple=True,
-    help="Rights to run code of its own; to see every account on the status page and in metrics.",
+    help="Extra rights: source, to send OpenCL source; command, to run commands; monitor, to see "
+    "every account on the status page and in metrics.",
 )
 @client_options
 def add(client: Client, name: str, account: str, allow: tuple[str, ...]) -> None:
@@ -69,18 +70,17 @@ def add(client: Client, name: str, account: str, allow: tuple[str, ...]) -> None
     credential = mint(read_token(target.folder), "service", name, serial)
     service = Service(name, account, rights, serial, hash_password(password))
 
-    async def register() -> tuple[StatusView, ServiceView]:
-        async with client.connect() as connection:
-            # In this order, so that nothing can fail between adding a password and printing it.
-            status = await connection.call(GetStatus(), StatusView)
-            if (broker := _site_broker(status)) and broker.user == name:
-                raise BadInput(f"the agents log in to the broker as {quoted(name)}; choose another name")
-            if account != DEFAULT_ACCOUNT:
-                await warn_if_unlisted(connection, account)
-            return status, await connection.call(AddService(service), ServiceView)
+    async def register(connection: Connection) -> tuple[StatusView, ServiceView]:
+        # In this order, so that nothing can fail between adding a password and printing it.
+        status = await connection.call(GetStatus(), StatusView)
+        if (broker := _site_broker(status)) and broker.user == name:
+            raise BadInput(f"the agents log in to the broker as {quoted(name)}; choose another name")
+        if account != DEFAULT_ACCOUNT:
+            await warn_if_unlisted(connection, account)
+        return status, await connection.call(AddService(service), ServiceView)
 
     contact = target.contact()
-    status, added = run_interruptibly(register())
+    status, added = client.run(register)
     if contact and is_loopback(contact.bind):
         credential = msgspec.structs.replace(credential, loopback=True)
     login = {"username": name, "password": password, "credential": credential.text()}
@@ -111,10 +111,10 @@ def _welcome(service: Service, login: dict[str, str], status: StatusView, here: 
             "Then:",
         ]
     else:
-        door = min(
+        nearest = min(
             status.nodes, key=lambda node: (not node.mqtt_port, node.state != "ready", node.name != here)
         )
-        server = Server(split_address(door.address)[0], door.mqtt_port, door.tls)
+        server = Server(split_address(nearest.address)[0], nearest.mqtt_port, nearest.tls)
         way = ["Over MQTT, through any agent:"]
     rights = f", allowed {' and '.join(service.rights)}" if service.rights else ""
     lines = [
@@ -133,40 +133,32 @@ def _welcome(service: Service, login: dict[str, str], status: StatusView, here: 
     return [terminal.plain(line) for line in lines]
 
 
-@command.command("list")
+@service.command("list")
 @client_options
 def list_services(client: Client) -> None:
     """List services."""
-    services = client.ask(ListServices(), list[ServiceView])
-    if client.as_json:
-        terminal.show_json(services)
-    elif not services:
-        remark("No services. `edgesched service add NAME` adds one.")
-    else:
-        terminal.show(table(_COLUMNS, [_row(service) for service in services]))
+    if_empty = "No services. `edgesched service add NAME` adds one."
+    client.show(client.ask(ListServices(), list[ServiceView]), _service_lines, if_empty)
 
 
-def _row(service: ServiceView) -> list[Cell]:
-    state = terminal.state_text("revoked" if service.revoked else "active")
-    return [service.name, service.account, ",".join(service.allow) or "-", state]
+def _service_lines(services: list[ServiceView]) -> list[Text]:
+    states = {False: terminal.state_text("active"), True: terminal.state_text("revoked")}
+    rows = [(one.name, one.account, ",".join(one.allow) or "-", states[one.revoked]) for one in services]
+    return table(_COLUMNS, rows)
 
 
-@command.command("revoke")
+@service.command("revoke")
 @click.argument("name", type=word)
 @client_options
 def revoke(client: Client, name: str) -> None:
-    """Shut out a service's password and credential for good."""
+    """Revoke a service's password and credential for good."""
 
-    async def ask() -> tuple[StatusView, ServiceView]:
-        async with client.connect() as connection:
-            status = await connection.call(GetStatus(), StatusView)
-            return status, await connection.call(RevokeService(name), ServiceView)
+    async def ask(connection: Connection) -> tuple[StatusView, ServiceView]:
+        status = await connection.call(GetStatus(), StatusView)
+        return status, await connection.call(RevokeService(name), ServiceView)
 
-    status, service = run_interruptibly(ask())
-    if client.as_json:
-        terminal.show_json(service)
-    else:
-        say(f"Revoked {service.name}")
+    status, service = client.run(ask)
+    client.confirm(service, f"Revoked {service.name}")
     if broker := _site_broker(status):
         remark(
             f"The mesh no longer reads its topics. Remove its user from the broker at {broker} too: until "
@@ -178,13 +170,13 @@ def _is_user(text: str) -> bool:
     return bool(text) and text.isprintable() and text == text.strip()
 
 
-@command.command("acl")
+@service.command("acl")
 @click.option(
     "--format",
     "form",
     type=click.Choice(list(_ACL_FORMATS), case_sensitive=False),
     default="mosquitto",
-    help="Default: mosquitto.",
+    help="The kind of broker. Default: mosquitto.",
 )
 @click.option(
     "--user",
@@ -197,7 +189,7 @@ def _is_user(text: str) -> bool:
 @click.option(
     "--mesh",
     metavar="NAME",
-    type=checked(is_name, NAME_RULE),
+    type=plain_name,
     help="The mesh's name. No agent is then asked.",
 )
 @client_options

@@ -14,14 +14,14 @@ import click
 from edgesched._spec.policy import Policy
 from edgesched_agent.cli import files, terminal
 from edgesched_agent.cli.options import json_option
+from edgesched_agent.cli.simulation.comparison import comparison_lines
 from edgesched_agent.cli.simulation.figures import figures_of, timeline_of
 from edgesched_agent.cli.simulation.inputs import Warn, read_jobs, read_nodes
 from edgesched_agent.cli.simulation.plots import COLOURS
 from edgesched_agent.cli.simulation.report import report_html
 from edgesched_agent.cli.simulation.runs_file import runs_csv
+from edgesched_agent.cli.simulation.summary import summary_lines
 from edgesched_agent.cli.simulation.warnings import forecast_warnings, input_warnings
-from edgesched_agent.cli.views.comparison import comparison_lines
-from edgesched_agent.cli.views.simulation import summary_lines
 from edgesched_agent.config.csv_files import some
 from edgesched_agent.config.escaping import printable, remark
 from edgesched_agent.config.exits import BadInput
@@ -41,14 +41,19 @@ _MOST_POLICIES = len(COLOURS)
     "policies",
     metavar="FILE",
     multiple=True,
-    help="Budgets, caps and power. Repeat it to compare policies. Default: one account for all.",
+    help="A policy file. Repeat it to compare policies. Default: one account for all.",
 )
-@click.option("--nodes", metavar="NxD|FILE", required=True, help="Such as 32x8, or a CSV list of nodes.")
+@click.option(
+    "--nodes",
+    metavar="NxD|FILE",
+    required=True,
+    help="32x8 for 32 nodes of 8 devices, or a CSV list of nodes.",
+)
 @click.option("--until", metavar="DURATION", type=parse_duration, help="When to stop, such as 3600 or 30d.")
 @click.option("--runs", metavar="OUT.csv", help="Write where and when each job ran.")
 @click.option("--report", metavar="OUT.html", help="Write a page with plots.")
 @json_option
-def command(
+def simulate(
     jobs: str,
     policies: tuple[str, ...],
     nodes: str,
@@ -89,20 +94,20 @@ def command(
             None if name is None else stack.enter_context(files.whole_or_nothing(name))
             for name in (runs, report)
         )
-        played = {name: _play(rows, hosts, tariffs[name], until or math.inf) for name in given}
-        _warn_of({name: _later_warnings(one, played[name]) for name, one in given.items()}, warn)
+        replayed = {name: _play(rows, hosts, tariffs[name], until or math.inf) for name in given}
+        _warn_of({name: _later_warnings(one, replayed[name]) for name, one in given.items()}, warn)
         by_node = {host.name: host.devices for host in hosts}
         figures = [
-            figures_of(rows, sum(by_node.values()), played[name], tariffs[name], name, ran_out=not until)
+            figures_of(rows, sum(by_node.values()), replayed[name], tariffs[name], name, ran_out=not until)
             for name in given
         ]
         if runs_file:
-            stretches = {name: one.stretches for name, one in played.items()}
+            stretches = {name: one.stretches for name, one in replayed.items()}
             runs_file.write(runs_csv(stretches, start_s or 0.0).encode())
         if report_file:
             end_s = max(one.end_s for one in figures)
             timelines = {
-                name: timeline_of(by_node, played[name], tariffs[name], end_s) for name in given if end_s
+                name: timeline_of(by_node, replayed[name], tariffs[name], end_s) for name in given if end_s
             }
             title = f"Simulation of {'stdin' if jobs == '-' else Path(jobs).name}"
             report_file.write(report_html(title, figures, timelines, warnings).encode())
@@ -128,10 +133,10 @@ def _play(rows: list[JobRow], hosts: list[NodeRow], tariffs: Tariffs, until_s: f
         return replay(rows, hosts, tariffs, until_s, progress)
 
 
-def _later_warnings(given: PolicyFile, played: Replay) -> list[str]:
-    found = [*forecast_warnings(given.policy, given.start_s, given.start_s + played.end_s)]
-    if played.unplaceable:
-        named = some("job", [row.id for row in played.unplaceable])
+def _later_warnings(given: PolicyFile, replayed: Replay) -> list[str]:
+    found = [*forecast_warnings(given.policy, given.start_s, given.start_s + replayed.end_s)]
+    if replayed.unplaceable:
+        named = some("job", [row.id for row in replayed.unplaceable])
         found.append(f"{named} could never run: no node has the devices, model, CPUs and memory asked for")
     return found
 

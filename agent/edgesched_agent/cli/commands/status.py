@@ -24,21 +24,14 @@ _REFRESH_S = 1.0
 @click.command("status")
 @click.option("--watch", is_flag=True, help="Refresh every second, through failovers and outages.")
 @client_options
-def command(client: Client, watch: bool) -> None:
+def status(client: Client, watch: bool) -> None:
     """Show nodes, devices, load, links, the queue and warnings."""
     if not watch:
-        _print(client, client.ask(GetStatus(), StatusView))
+        client.show(client.ask(GetStatus(), StatusView), status_lines)
     elif sys.stdout.isatty() and not client.as_json and not terminal.stdout.is_dumb_terminal:
         run_interruptibly(_redraw(client))
     else:
         run_interruptibly(_append(client))
-
-
-def _print(client: Client, status: StatusView) -> None:
-    if client.as_json:
-        terminal.show_json(status)
-    else:
-        terminal.show(status_lines(status))
 
 
 async def _refreshes(client: Client) -> AsyncGenerator[StatusView | Unreachable, None]:
@@ -59,7 +52,7 @@ async def _append(client: Client) -> None:
             if isinstance(status, Unreachable):
                 remark(f"{status}; still trying")
             else:
-                _print(client, status)
+                client.show(status, status_lines)
                 if not client.as_json:
                     say("")
 

@@ -1,15 +1,24 @@
-"""`edgesched tasks`."""
+"""`edgesched tasks`, `explain`, `logs` and `cancel`."""
 
 import click
+from rich.text import Text
 
 from edgesched._protocol.records import OPERATOR
-from edgesched._protocol.views import TaskView
-from edgesched._protocol.wire import ListTasks
+from edgesched._protocol.views import Explanation, TaskView
+from edgesched._protocol.wire import Cancel, Explain, ListTasks
+from edgesched._sdk.connection import Connection
+from edgesched._sdk.logs import LogReader
+from edgesched._spec.results import present
+from edgesched._spec.task import Report
 from edgesched._text import duration_text
-from edgesched_agent.cli import terminal
+from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.command_output import CommandOutput
+from edgesched_agent.cli.options import word
 from edgesched_agent.cli.table import Cell, Column, table
-from edgesched_agent.config.escaping import remark
+from edgesched_agent.cli.views.explanation import explanation_lines
+from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.exits import Failed
 from edgesched_agent.config.quantities import ms_text
 
 _DEVICES_SHOWN = 16
@@ -27,21 +36,22 @@ _COLUMNS = (
 
 
 @click.command("tasks")
-@click.option("--limit", metavar="N", type=click.IntRange(1, 100_000), default=50, help="Default: 50.")
+@click.option(
+    "--limit", metavar="N", type=click.IntRange(1, 100_000), default=50, help="How many to list. Default: 50."
+)
 @click.option("--live", is_flag=True, help="Only tasks that wait or run.")
 @client_options
-def command(client: Client, limit: int, live: bool) -> None:
+def tasks(client: Client, limit: int, live: bool) -> None:
     """List tasks, newest first."""
-    tasks = client.ask(ListTasks(limit, live), list[TaskView])
-    if client.as_json:
-        terminal.show_json(tasks)
-    elif not tasks:
-        remark("No task waits or runs." if live else "No tasks.")
-    else:
-        services = any(task.service != OPERATOR for task in tasks)
-        terminal.show(table(_COLUMNS, [_row(task, services) for task in tasks]))
-        if len(tasks) == limit:
-            remark(f"These are the newest {limit:,}; --limit shows more.")
+    found = client.ask(ListTasks(limit, live), list[TaskView])
+    client.show(found, _task_lines, "No task waits or runs." if live else "No tasks.")
+    if len(found) == limit and not client.as_json:
+        remark(f"These are the newest {limit:,}; --limit shows more.")
+
+
+def _task_lines(found: list[TaskView]) -> list[Text]:
+    services = any(task.service != OPERATOR for task in found)
+    return table(_COLUMNS, [_row(task, services) for task in found])
 
 
 def _devices(task: TaskView) -> str:
@@ -73,3 +83,58 @@ def _row(task: TaskView, with_service: bool) -> list[Cell]:
         None if task.run_ms is None else ms_text(task.run_ms),
         "; ".join(notes) or None,
     ]
+
+
+@click.command("explain")
+@click.argument("task_id", metavar="ID", type=word, shell_complete=completion.task_ids())
+@client_options
+def explain(client: Client, task_id: str) -> None:
+    """Say why a task went where it did, or why it waits.
+
+    Where several services have that id, write SERVICE/ID.
+    """
+    client.show(client.ask(Explain(task_id), Explanation), explanation_lines)
+
+
+@click.command("logs")
+@click.argument("task_id", metavar="ID", type=word, shell_complete=completion.task_ids())
+@click.option("--follow", "-f", is_flag=True, help="Go on until the task ends. Ctrl-C leaves it running.")
+@click.option(
+    "--rank", metavar="N", type=click.IntRange(0), help="Of a multi-node job, only this node, counted from 0."
+)
+@client_options
+def logs(client: Client, task_id: str, follow: bool, rank: int | None) -> None:
+    """Print what a command has printed.
+
+    All its attempts come in order. Its stdout goes to stdout, and its stderr to stderr.
+    """
+    output = CommandOutput(task_id, all_ranks=rank is None, narrate=False, as_json=client.as_json)
+
+    async def show(connection: Connection) -> None:
+        reader = LogReader(connection, task_id, output.tell)
+        await (reader.follow(rank) if follow else reader.read(rank))
+        await output.finish()
+
+    try:
+        client.run(show)
+    finally:
+        output.abandon()
+    if output.unreachable:
+        raise Failed("part of the log is on a node that cannot be reached; try again once it is back")
+
+
+@click.command("cancel")
+@click.argument("task_id", metavar="ID", type=word, shell_complete=completion.task_ids(live=True))
+@client_options
+def cancel(client: Client, task_id: str) -> None:
+    """Stop a task that waits or runs.
+
+    Where several services have that id, write SERVICE/ID.
+    """
+    report = client.ask(Cancel(task_id), Report)
+    if client.as_json:
+        terminal.show_json(present(report))
+    if report.state != "cancelled":
+        raise Failed(f"task {report.id} has already {report.state}")
+    if not client.as_json:
+        say(f"Task {report.id} cancelled")

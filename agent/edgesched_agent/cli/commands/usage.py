@@ -6,11 +6,10 @@ import click
 
 from edgesched._protocol.usage import PolicyView, UsageView
 from edgesched._protocol.wire import GetPolicy, GetUsage
-from edgesched._text import NAME_RULE, is_account
+from edgesched._sdk.connection import Connection
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.interrupts import run_interruptibly
-from edgesched_agent.cli.options import checked
+from edgesched_agent.cli.options import account_name
 from edgesched_agent.cli.periods import UNITS, edges, parse_time
 from edgesched_agent.cli.views.usage import usage_csv, usage_lines
 from edgesched_agent.config.escaping import remark
@@ -22,18 +21,20 @@ def _time(text: str) -> float:
 
 
 @click.command("usage")
-@click.option("--since", metavar="TIME", type=_time, help="A date in UTC, or how long ago, as 30d.")
-@click.option("--until", metavar="TIME", type=_time, help="Default: now.")
+@click.option(
+    "--since", metavar="TIME", type=_time, help="The start: a date in UTC, or how long ago, as 30d."
+)
+@click.option("--until", metavar="TIME", type=_time, help="The end, written likewise. Default: now.")
 @click.option("--by", type=click.Choice(UNITS, case_sensitive=False), help="A row for each such period.")
 @click.option(
     "--account",
     metavar="ACCOUNT",
-    type=checked(is_account, f"names joined by '/', each {NAME_RULE}"),
-    help="Only this one, and those within it.",
+    type=account_name,
+    help="Only this account, and those within it.",
 )
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @client_options
-def command(
+def usage(
     client: Client,
     since: float | None,
     until: float | None,
@@ -47,15 +48,14 @@ def command(
     until_s = time.time() if until is None else until
     given = () if since is None else edges(since, until_s, by)
 
-    async def ask() -> UsageView:
-        async with client.connect() as connection:
-            edges_s = given
-            if since is None and (until is not None or by):
-                window_s = (await connection.call(GetPolicy(), PolicyView)).policy.window_s
-                edges_s = edges(until_s - window_s, until_s, by)
-            return await connection.call(GetUsage(edges_s, account), UsageView)
+    async def ask(connection: Connection) -> UsageView:
+        edges_s = given
+        if since is None and (until is not None or by):
+            window_s = (await connection.call(GetPolicy(), PolicyView)).policy.window_s
+            edges_s = edges(until_s - window_s, until_s, by)
+        return await connection.call(GetUsage(edges_s, account), UsageView)
 
-    view = run_interruptibly(ask())
+    view = client.run(ask)
     if client.as_json:
         terminal.show_json(view)
     elif as_csv:

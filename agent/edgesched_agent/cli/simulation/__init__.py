@@ -1,1 +1,1 @@
-"""What `edgesched simulate` reads, works out and writes."""
+"""`edgesched simulate`: reads its lists (inputs.py), sums up a replay (figures.py), and shows the result."""

@@ -87,7 +87,7 @@ class _Wait(NamedTuple):
     is_over: bool
 
 
-class _Life(NamedTuple):
+class _JobHistory(NamedTuple):
     row: JobRow
     stretches: list[Stretch]
     end_s: float  # of the simulation, or its submission if that is later
@@ -118,29 +118,33 @@ class _Life(NamedTuple):
 def figures_of(
     rows: Sequence[JobRow],
     devices: int,
-    played: Replay,
+    replayed: Replay,
     tariffs: Tariffs,
     name: str = "",
     ran_out: bool = False,
 ) -> Figures:
-    policy, end_s, lives = tariffs.policy, played.end_s, _lives(rows, played, tariffs.policy, ran_out)
+    policy, end_s, histories = (
+        tariffs.policy,
+        replayed.end_s,
+        _histories(rows, replayed, tariffs.policy, ran_out),
+    )
     tree = Accounts(policy, devices, 0.0)
     by_leaf, by_size, by_account = defaultdict(list), defaultdict(list), defaultdict(list)
-    debug = [life for life in lives if is_debug(life.row, policy)]
-    ordinary = [life for life in lives if not is_debug(life.row, policy)]
-    deferrable = [life for life in lives if life.row.defer_s]
-    for life in lives:
-        by_leaf[tree.leaf(life.row.account)].append(life)
-        for account in accumulate(life.row.account.split("/"), "{}/{}".format):
-            by_account[account].append(life)
-    for life in ordinary:
-        by_size[1 << (max(1, math.ceil(life.row.devices)) - 1).bit_length()].append(life)
+    debug = [job for job in histories if is_debug(job.row, policy)]
+    ordinary = [job for job in histories if not is_debug(job.row, policy)]
+    deferrable = [job for job in histories if job.row.defer_s]
+    for job in histories:
+        by_leaf[tree.leaf(job.row.account)].append(job)
+        for account in accumulate(job.row.account.split("/"), "{}/{}".format):
+            by_account[account].append(job)
+    for job in ordinary:
+        by_size[1 << (max(1, math.ceil(job.row.devices)) - 1).bit_length()].append(job)
     own = {leaf: _usage(leaf, theirs, tariffs) for leaf, theirs in by_leaf.items()}
     total = _sum("", devices, list(own.values()))
 
-    def waits(some: list[_Life]) -> Waits:
+    def waits(some: list[_JobHistory]) -> Waits:
         """These are always numbers: a wait that would never end counts as the longest."""
-        own = [life.wait for life in some]
+        own = [job.wait for job in some]
         return _waits(own, max(one.seconds for one in own) if ran_out else None)
 
     return Figures(
@@ -148,17 +152,17 @@ def figures_of(
         end_s=end_s,
         ran_out=ran_out,
         devices=devices,
-        jobs=len(lives) + len(played.unplaceable),
-        after_end=len(rows) - len(lives) - len(played.unplaceable),
-        finished=sum(life.is_finished for life in lives),
-        never_started=sum(not life.stretches for life in lives),
-        unplaceable=len(played.unplaceable),
-        cut_short=sum(life.is_cut_short for life in debug),
-        preemptions=sum(not one.finished and one.end_s < end_s for one in played.stretches),
+        jobs=len(histories) + len(replayed.unplaceable),
+        after_end=len(rows) - len(histories) - len(replayed.unplaceable),
+        finished=sum(job.is_finished for job in histories),
+        never_started=sum(not job.stretches for job in histories),
+        unplaceable=len(replayed.unplaceable),
+        cut_short=sum(job.is_cut_short for job in debug),
+        preemptions=sum(not one.finished and one.end_s < end_s for one in replayed.stretches),
         deferrable=len(deferrable),
         started_late=sum(
-            life.wait.seconds > life.row.defer_s + _LATE_S or (ran_out and not life.stretches)
-            for life in deferrable
+            job.wait.seconds > job.row.defer_s + _LATE_S or (ran_out and not job.stretches)
+            for job in deferrable
         ),
         occupancy=_ratio((total.allocated_hours + total.unallocated_hours) * HOUR_S, devices * end_s),
         owed_received=_ratio(total.owed_received_hours, total.owed_hours),
@@ -172,12 +176,14 @@ def figures_of(
         cost=total.cost,
         carbon_g=total.carbon_g,
         accounts=_rolled_up(tree, own, policy),
-        overall=_outcome(lives, ran_out) if lives else None,
+        overall=_outcome(histories, ran_out) if histories else None,
         by_account={one: _outcome(by_account[one], ran_out) for one in sorted(by_account, key=_path)},
     )
 
 
-def timeline_of(devices_by_node: dict[str, int], played: Replay, tariffs: Tariffs, end_s: float) -> Timeline:
+def timeline_of(
+    devices_by_node: dict[str, int], replayed: Replay, tariffs: Tariffs, end_s: float
+) -> Timeline:
     """Up to `end_s`, which is above 0."""
     period_s = end_s / _PERIODS
     by_account: dict[str, Load] = defaultdict(Load)
@@ -185,7 +191,7 @@ def timeline_of(devices_by_node: dict[str, int], played: Replay, tariffs: Tariff
     kinds = {tariffs.of(node): node for node in devices_by_node}
     kind_of = {node: kinds[tariffs.of(node)] for node in devices_by_node}
     by_kind = {kind: Load() for kind in kinds.values()}
-    for one in played.stretches:
+    for one in replayed.stretches:
         load = by_account[one.row.account.partition("/")[0]]
         for node, devices in one.nodes:
             load.add(one.start_s, one.end_s, devices)
@@ -205,45 +211,45 @@ def timeline_of(devices_by_node: dict[str, int], played: Replay, tariffs: Tariff
     )
 
 
-def _lives(rows: Iterable[JobRow], played: Replay, policy: Policy, ran_out: bool) -> list[_Life]:
+def _histories(rows: Iterable[JobRow], replayed: Replay, policy: Policy, ran_out: bool) -> list[_JobHistory]:
     """Of the jobs that were submitted by the end, and could have run."""
     stretches = defaultdict(list)
-    for one in played.stretches:
+    for one in replayed.stretches:
         stretches[one.row.id].append(one)
-    unplaceable = {row.id for row in played.unplaceable}
-    lives = []
+    unplaceable = {row.id for row in replayed.unplaceable}
+    histories = []
     for row in rows:
-        if row.id not in unplaceable and (ran_out or row.submit_s < played.end_s or row.id in stretches):
+        if row.id not in unplaceable and (ran_out or row.submit_s < replayed.end_s or row.id in stretches):
             own, is_too_long = (
                 stretches[row.id],
                 is_debug(row, policy) and row.duration_s > policy.debug_runtime_s,
             )
             is_cut_short = is_too_long and any(one.finished for one in own)
-            lives.append(_Life(row, own, max(played.end_s, row.submit_s), is_cut_short))
-    return lives
+            histories.append(_JobHistory(row, own, max(replayed.end_s, row.submit_s), is_cut_short))
+    return histories
 
 
-def _outcome(lives: list[_Life], ran_out: bool) -> Outcome:
+def _outcome(histories: list[_JobHistory], ran_out: bool) -> Outcome:
     endless_s = math.inf if ran_out else None
     return Outcome(
-        jobs=len(lives),
-        completed=sum(life.is_finished and not life.is_cut_short for life in lives),
-        never_started=sum(not life.stretches for life in lives),
+        jobs=len(histories),
+        completed=sum(job.is_finished and not job.is_cut_short for job in histories),
+        never_started=sum(not job.stretches for job in histories),
         work_done=_ratio(
-            math.fsum(life.row.devices * min(life.ran_s, life.row.duration_s) for life in lives),
-            math.fsum(life.row.devices * life.row.duration_s for life in lives),
+            math.fsum(job.row.devices * min(job.ran_s, job.row.duration_s) for job in histories),
+            math.fsum(job.row.devices * job.row.duration_s for job in histories),
         ),
-        wait=_waits([life.wait for life in lives], endless_s),
-        queued=_waits([life.queued for life in lives], endless_s),
+        wait=_waits([job.wait for job in histories], endless_s),
+        queued=_waits([job.queued for job in histories], endless_s),
     )
 
 
-def _usage(leaf: Branch, lives: list[_Life], tariffs: Tariffs) -> SimulatedUsage:
+def _usage(leaf: Branch, histories: list[_JobHistory], tariffs: Tariffs) -> SimulatedUsage:
     """It is owed, at each moment, the smaller of its budget and what its unfinished jobs ask for."""
     asked, hours, kwh, cost, carbon_g = Load(), [0.0, 0.0], 0.0, 0.0, 0.0
-    for life in lives:
-        asked.add(life.row.submit_s, life.left_at, life.row.devices)
-        for one in life.stretches:
+    for job in histories:
+        asked.add(job.row.submit_s, job.left_at, job.row.devices)
+        for one in job.stretches:
             for node, devices in one.nodes:
                 hours[one.allocated] += devices * (one.end_s - one.start_s) / HOUR_S
                 bill = tariffs.bill(tariffs.of(node), one.start_s, one.end_s)

@@ -61,7 +61,7 @@ def read_nodes(given: str, warn: Warn) -> list[NodeRow]:
         return [_node(table, row, name) for row, name in _named_rows(table, "name")]
 
 
-class _List(CsvTable):
+class _ListTable(CsvTable):
     """A table whose columns may have other names and units than the usual ones."""
 
     def __init__(self, name: str, known: set[str], limit_rows: int) -> None:
@@ -93,10 +93,10 @@ class _List(CsvTable):
 @contextlib.contextmanager
 def _table(
     name: str, required: tuple[str, ...], optional: tuple[str, ...], limit_rows: int, warn: Warn
-) -> Iterator[_List]:
+) -> Iterator[_ListTable]:
     known, label = {*required, *optional}, "stdin" if name == "-" else name
     try:
-        table = _List(name, known, limit_rows)
+        table = _ListTable(name, known, limit_rows)
         table.choose(required, optional, known.difference(_TEXTS))
         if not table.rows:
             raise ValueError("it has no rows below its header")
@@ -128,7 +128,7 @@ def _named_rows(table: CsvTable, column: str) -> Iterator[tuple[Row, str]]:
         yield row, name
 
 
-def _job(table: _List, row: Row, job_id: str) -> JobRow:
+def _job(table: _ListTable, row: Row, job_id: str) -> JobRow:
     submit_s = table.amount(row, "submit_s", _MOST_S)
     if (devices := table.number(row, "devices", 0, _NODES * _DEVICES)) > 1 and not devices.is_integer():
         raise table.fault(row, "devices", f"{devices:g} must be a whole number, or a fraction below 1")
@@ -147,7 +147,7 @@ def _job(table: _List, row: Row, job_id: str) -> JobRow:
     )
 
 
-def _node(table: _List, row: Row, name: str) -> NodeRow:
+def _node(table: _ListTable, row: Row, name: str) -> NodeRow:
     devices = _whole(table, row, "devices", table.number(row, "devices", 0, _DEVICES))
     cpus = table.number(row, "cpus", 0, 1e9) if table.text(row, "cpus") else None
     return NodeRow(name, devices, cpus, _memory_bytes(table, row), _text(table, row, "device_model"))
@@ -165,5 +165,5 @@ def _whole(table: CsvTable, row: Row, column: str, value: float) -> int:
     return int(value)
 
 
-def _memory_bytes(table: _List, row: Row) -> int | None:
+def _memory_bytes(table: _ListTable, row: Row) -> int | None:
     return math.ceil(table.amount(row, "memory_bytes", 1e18)) if table.text(row, "memory_bytes") else None

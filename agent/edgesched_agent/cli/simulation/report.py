@@ -3,20 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from edgesched_agent.cli.simulation import comparison
 from edgesched_agent.cli.simulation.figures import Figures, Timeline, Waits
 from edgesched_agent.cli.simulation.plots import COLOURS, STYLE, Bar, bars, escaped, stacked
-from edgesched_agent.cli.table import Column
-from edgesched_agent.cli.views import comparison
-from edgesched_agent.cli.views.simulation import (
+from edgesched_agent.cli.simulation.summary import (
     BUDGET_COLUMNS,
     BUDGET_LEGEND,
     WAIT_COLUMNS,
     WAIT_LEGEND,
     budget_cells,
-    facts,
+    overview,
     spans,
     wait_rows,
 )
+from edgesched_agent.cli.table import Column
 
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -64,7 +64,8 @@ def report_html(
 
 
 def _alone(figures: Figures) -> Iterator[str]:
-    yield f"<dl>{''.join(f'<dt>{name}</dt><dd>{escaped(fact)}</dd>' for name, fact in facts(figures))}</dl>"
+    items = "".join(f"<dt>{name}</dt><dd>{escaped(text)}</dd>" for name, text in overview(figures))
+    yield f"<dl>{items}</dl>"
     if not figures.by_account:
         return
     yield _accounts("Waits", WAIT_COLUMNS, wait_rows(figures), WAIT_LEGEND)

@@ -64,13 +64,13 @@ def _devices(ids: list[str]) -> Cell:
 
 
 def binary_lines(binary: Binary) -> list[Text]:
-    facts = {
+    fields = {
         "Format": binary.format,
         "Part" if binary.format == "bit" else "Board": binary.board or "not named",
         "UUID": binary.uuid,
         "Kernels": str(len(binary.kernels) or "none"),
     }
-    lines = [plain(f"{name + ':':<9}{value}") for name, value in facts.items() if value]
+    lines = [plain(f"{name + ':':<9}{value}") for name, value in fields.items() if value]
     for kernel in binary.kernels:
         rows = [[str(index), arg.name, arg.kind, arg.type] for index, arg in enumerate(kernel.args)]
         lines += [Text(), plain(kernel.name, "bold"), *(table(_ARGS, rows) if rows else [])]

@@ -10,9 +10,8 @@ from rich.text import Text
 
 from edgesched._protocol.usage import MeteredUsage, UsageView
 from edgesched_agent.cli.periods import time_text
-from edgesched_agent.cli.table import Cell, Column, table
+from edgesched_agent.cli.table import Cell, Column, bar, table
 from edgesched_agent.cli.terminal import plain, prose
-from edgesched_agent.cli.views.accounts import bar, received_cell
 
 _COLUMNS = (
     Column("FROM"),
@@ -58,7 +57,7 @@ def usage_lines(view: UsageView) -> list[Text]:
             f"{usage.budget_devices:,.2f}" if has_budgets else None,
             bar(share, "cyan"),
             *map(hours, (usage.allocated_hours, usage.unallocated_hours, usage.owed_hours)),
-            received_cell(usage),
+            _received(usage),
             cores(usage.core_hours),
             energy(usage.energy_kwh),
             cost(usage.cost),
@@ -82,6 +81,13 @@ def usage_csv(view: UsageView) -> str:
             figures = (format(Decimal(f"{getattr(usage, name):.9g}"), "f") for name in _FIGURES)
             writer.writerow((*times, usage.account, *figures))
     return text.getvalue()
+
+
+def _received(usage: MeteredUsage) -> Text | None:
+    if not usage.owed_hours:
+        return None
+    share = usage.owed_received_hours / usage.owed_hours
+    return bar(share, "green" if share >= 0.95 else "yellow" if share >= 0.8 else "red") + f" {share:>6.1%}"
 
 
 def _hours(usage: MeteredUsage) -> float:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from rich.text import Text
 
 from edgesched_agent.cli.simulation.figures import Figures, Outcome, SimulatedUsage, Waits
-from edgesched_agent.cli.table import Cell, Column, table
+from edgesched_agent.cli.table import Cell, Column, bar, table
 from edgesched_agent.cli.terminal import plain, prose
-from edgesched_agent.cli.views.accounts import bar
 
 WAIT_COLUMNS = (
     Column("ACCOUNT", shrinks_to=16),
@@ -53,7 +52,7 @@ class Span(NamedTuple):
 
 
 def summary_lines(figures: Figures) -> list[Text]:
-    lines = [Text.assemble(plain(f"{title:<13}", "bold"), plain(fact)) for title, fact in facts(figures)]
+    lines = [Text.assemble(plain(f"{title:<13}", "bold"), plain(text)) for title, text in overview(figures)]
     if figures.by_account:
         lines += [Text(), *table(WAIT_COLUMNS, wait_rows(figures)), *prose(plain(WAIT_LEGEND, "dim"))]
     if figures.accounts:
@@ -66,17 +65,17 @@ def summary_lines(figures: Figures) -> list[Text]:
     return lines
 
 
-def facts(figures: Figures) -> list[tuple[str, str]]:
+def overview(figures: Figures) -> list[tuple[str, str]]:
     """Titles, and what to say under each. Those with nothing to say are left out."""
     started = figures.jobs - figures.unplaceable - figures.never_started
-    fates = {
+    counts = {
         "finished": figures.finished - figures.cut_short,
         "cut short at debug_runtime": figures.cut_short,
         "unfinished": started - figures.finished,
         "never started": figures.never_started,
         "could never run": figures.unplaceable,
     }
-    outcome = ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count)
+    outcome = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
     said = {
         "Policy": figures.policy or "none",
         "Simulated": f"{time_text(figures.end_s)} on {figures.devices:,} device"
@@ -90,12 +89,12 @@ def facts(figures: Figures) -> list[tuple[str, str]]:
         "Debug wait": figures.debug_wait and _waits(figures.debug_wait, figures),
         "Deferrable": figures.deferrable
         and f"{figures.deferrable:,}, of which {figures.started_late:,} started late",
-        **power_facts(figures),
+        **power_totals(figures),
     }
-    return [(title, fact) for title, fact in said.items() if isinstance(fact, str)]
+    return [(title, text) for title, text in said.items() if isinstance(text, str)]
 
 
-def power_facts(of: Figures | SimulatedUsage) -> dict[str, str | None]:
+def power_totals(of: Figures | SimulatedUsage) -> dict[str, str | None]:
     return {
         "Energy": f"{of.energy_kwh:,.1f} kWh" if of.energy_kwh else None,
         "Cost": f"{of.cost:,.2f}" if of.cost else None,
@@ -127,7 +126,7 @@ def budget_cells(usage: SimulatedUsage) -> list[str | None]:
         f"{usage.budget_devices:,.1f}",
         *(f"{amount:,.1f} h" for amount in hours),
         f"{_served(usage):.1%}" if usage.asked_hours else None,
-        *power_facts(usage).values(),
+        *power_totals(usage).values(),
     ]
 
 

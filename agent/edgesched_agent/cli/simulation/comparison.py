@@ -6,9 +6,16 @@ from typing import NamedTuple
 from rich.text import Text
 
 from edgesched_agent.cli.simulation.figures import Figures, Outcome
+from edgesched_agent.cli.simulation.summary import (
+    WAIT_LEGEND,
+    Span,
+    power_totals,
+    spans,
+    time_text,
+    work_done,
+)
 from edgesched_agent.cli.table import Column, table
 from edgesched_agent.cli.terminal import plain, prose
-from edgesched_agent.cli.views.simulation import WAIT_LEGEND, Span, power_facts, spans, time_text, work_done
 
 ALL = "(all)"
 _Cells = dict[str, Span | str | None]
@@ -45,7 +52,7 @@ def sections(policies: Sequence[Figures]) -> Iterator[tuple[str, list[Line]]]:
 
 def legend(policies: Sequence[Figures]) -> str:
     done = {one.overall and work_done(one.overall) for one in policies}
-    is_uneven = len(done) > 1 and any(any(power_facts(one).values()) for one in policies)
+    is_uneven = len(done) > 1 and any(any(power_totals(one).values()) for one in policies)
     caution = " The work done differs, and less work takes less energy, cost and carbon." * is_uneven
     return f"* marks the shortest. {WAIT_LEGEND}{caution}"
 
@@ -71,7 +78,7 @@ def _totals(figures: Figures) -> _Cells:
         "Simulated": time_text(figures.end_s),
         "Occupancy": None if figures.occupancy is None else f"{figures.occupancy:.1%}",
         "Preemptions": f"{figures.preemptions:,}",
-        **power_facts(figures),
+        **power_totals(figures),
     }
 
 

@@ -1,4 +1,4 @@
-"""`edgesched drain`."""
+"""`edgesched drain`, `undrain` and `forget`."""
 
 import asyncio
 import math
@@ -7,11 +7,10 @@ import time
 import click
 
 from edgesched._protocol.views import DataView, NodeView, StatusView
-from edgesched._protocol.wire import GetStatus, ListData, SetDrain
+from edgesched._protocol.wire import ForgetNode, GetStatus, ListData, SetDrain
 from edgesched._sdk.connection import Connection
 from edgesched_agent.cli import completion, terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import word
 from edgesched_agent.cli.views.drains import drain_lines, drain_report, waiting_text
 from edgesched_agent.config.escaping import remark, say
@@ -28,13 +27,13 @@ _REFS_SHOWN = 10
 @click.argument("node", type=word, shell_complete=completion.nodes)
 @click.option("--wait", is_flag=True, help="Return only once the node is drained.")
 @client_options
-def command(client: Client, node: str, wait: bool) -> None:
+def drain(client: Client, node: str, wait: bool) -> None:
     """Empty a node for maintenance, and give it no work until `undrain`.
 
     Tasks run to the end of their minimum runtime, and are then requeued. Replicas, deployed files and
     checkpoints move to other nodes. Stored data stays.
     """
-    view, refs = run_interruptibly(_drain(client, node, wait))
+    view, refs = client.run(lambda connection: _drain(connection, node, wait))
     if client.as_json:
         terminal.show_json(drain_report(node, view) | {"only_copies": refs})
         return
@@ -44,12 +43,11 @@ def command(client: Client, node: str, wait: bool) -> None:
         say(f"    and {len(refs) - _REFS_SHOWN:,} more, which --json lists")
 
 
-async def _drain(client: Client, name: str, wait: bool) -> tuple[NodeView, list[str]]:
+async def _drain(connection: Connection, name: str, wait: bool) -> tuple[NodeView, list[str]]:
     """The node, and the refs of the stored data that it has and no ready node does."""
-    async with client.connect() as connection:
-        await connection.call(SetDrain(name, True), str)
-        status = await (_drained(connection, name) if wait else connection.call(GetStatus(), StatusView))
-        stored = await connection.call(ListData(), list[DataView])
+    await connection.call(SetDrain(name, True), str)
+    status = await (_drained(connection, name) if wait else connection.call(GetStatus(), StatusView))
+    stored = await connection.call(ListData(), list[DataView])
     ready = {node.name for node in status.nodes if node.state == "ready"}
     refs = sorted(data.ref for data in stored if name in data.nodes and ready.isdisjoint(data.nodes))
     return _node(status, name), refs
@@ -79,3 +77,28 @@ def _node(status: StatusView, name: str) -> NodeView:
         if node.name == name:
             return node
     raise Failed(f"{name} was forgotten meanwhile")
+
+
+@click.command("undrain")
+@click.argument("node", type=word, shell_complete=completion.nodes)
+@client_options
+def undrain(client: Client, node: str) -> None:
+    """Let a drained node take work again, once it passes its health checks."""
+    client.ask(SetDrain(node, False), str)
+    view = next((one for one in client.ask(GetStatus(), StatusView).nodes if one.name == node), None)
+    if view is None or view.state == "down":
+        outlook = "will take work when it returns"
+    elif view.drain and view.drain.faults:
+        outlook = f"will take work once it passes its health checks: {'; '.join(view.drain.faults)}"
+    else:
+        outlook = "takes work again"
+    client.confirm(drain_report(node, view), f"{node} {outlook}")
+
+
+@click.command("forget")
+@click.argument("node", type=word, shell_complete=completion.nodes)
+@client_options
+def forget(client: Client, node: str) -> None:
+    """Drop a node that is down for good, so that no task waits for it."""
+    client.ask(ForgetNode(node), str)
+    client.confirm({"node": node, "forgotten": True}, f"Forgot {node}")
