@@ -8,7 +8,7 @@ import msgspec
 
 from edgesched._protocol.kernels import Choice
 from edgesched._spec.task import Task
-from edgesched_agent.workers.job import Job
+from edgesched_agent.child.job import Job
 from edgesched_bitstreams import library
 from edgesched_bitstreams.folder import read_folder
 from edgesched_bitstreams.manifest_file import MANIFEST, read_manifest

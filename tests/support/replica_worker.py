@@ -10,8 +10,8 @@ from edgesched._errors import error_of
 from edgesched._protocol.advert import Device
 from edgesched._spec.arrays import from_tensor, to_tensor
 from edgesched._transport.framing import LENGTH
+from edgesched_agent.child.messages import frame
 from edgesched_agent.serving.messages import Load, Loaded, NotLoaded, Ran, Run, Warming, Work
-from edgesched_agent.workers.messages import frame
 from tests.support.harness import ROOT
 
 CPU = Device("a/cpu0", "cpu", "cpu", 0)

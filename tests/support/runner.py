@@ -9,7 +9,7 @@ import uvloop
 
 from edgesched._spec import values as _values
 from edgesched._spec.task import Arg, Task, program_key
-from edgesched_agent.workers.job import Job
+from edgesched_agent.child.job import Job
 from edgesched_agent.workers.pool import WorkerPool
 
 WAIT_S = 100

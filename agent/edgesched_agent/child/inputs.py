@@ -8,7 +8,7 @@ from edgesched._errors import TaskError
 from edgesched._spec import dtypes, limits
 from edgesched._spec.task import Arg
 from edgesched_agent.child.files import FILES
-from edgesched_agent.workers.job import Job
+from edgesched_agent.child.job import Job
 
 MAP_FROM_BYTES = 256 * limits.KIB  # a smaller file is quicker to copy than to map
 

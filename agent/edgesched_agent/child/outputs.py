@@ -8,7 +8,7 @@ from edgesched._errors import TaskError
 from edgesched._spec import limits
 from edgesched._text import size_text
 from edgesched_agent.child.files import FILES
-from edgesched_agent.workers.job import Produced
+from edgesched_agent.child.job import Produced
 
 Content = bytes | bytearray | memoryview  # a view is flat, and of single bytes
 RawOutput = tuple[str, tuple[int, ...], Content, bool]  # dtype, shape, content, keep

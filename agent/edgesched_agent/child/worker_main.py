@@ -11,20 +11,20 @@ from collections.abc import Iterator
 from msgspec import msgpack
 
 from edgesched._errors import Failure, TaskError, failure_of
+from edgesched_agent.child.executor import EXECUTORS, Executor, NoRoom, Program, RunsInProcess, WorkerBroken
 from edgesched_agent.child.files import FILES
-from edgesched_agent.child.startup import exit_after, receiver, sendable, start, switch_user
-from edgesched_agent.workers.executors import EXECUTORS, Executor, NoRoom, Program, RunsInProcess, Spoiled
-from edgesched_agent.workers.job import Job, Outcome
-from edgesched_agent.workers.messages import (
+from edgesched_agent.child.job import Job, Outcome
+from edgesched_agent.child.messages import (
     Building,
     Built,
-    Errand,
+    DataRequest,
     Reply,
     Request,
     Setup,
     frame,
     job_prefix,
 )
+from edgesched_agent.child.startup import exit_after, receiver, sendable, start, switch_user
 
 
 class _Server:
@@ -38,7 +38,7 @@ class _Server:
         if self._setup.user:
             FILES.fd_broker = sockets[-1]
         if self._setup.keeps_data:
-            threading.Thread(target=exit_after, args=[lambda: _run_errands(sockets[1])]).start()
+            threading.Thread(target=exit_after, args=[lambda: _run_requests(sockets[1])]).start()
 
     def serve(self) -> None:
         decode = msgpack.Decoder(Request).decode
@@ -49,24 +49,27 @@ class _Server:
 
     def _answer(self, request: Request) -> Reply:
         if self._in_process and not self._in_process.is_current():
-            return Reply(Outcome(), spoiled=True, is_stale=True)
+            return Reply(Outcome(), is_broken=True, is_stale=True)
         job = request.job
-        spoiled = no_room = False
+        is_broken = no_room = False
         try:
             if (program := self._programs.get(job.program)) is None:
                 program = self._load(job)
             self._programs.move_to_end(job.program)
             return Reply(program.run(job, job_prefix(self._setup.spool_prefix, request.serial)))
         except NoRoom as error:
-            failure, spoiled, no_room = failure_of(error), error.spoiled, True
+            failure, is_broken, no_room = failure_of(error), error.is_broken, True
         except TaskError as error:
-            failure, spoiled = failure_of(error), isinstance(error, Spoiled)
+            failure, is_broken = failure_of(error), isinstance(error, WorkerBroken)
         except MemoryError:
-            failure, spoiled = Failure("too_large", "the worker ran out of memory"), True
+            failure, is_broken = Failure("too_large", "the worker ran out of memory"), True
         except Exception as error:  # noqa: BLE001
             traceback.print_exc()
-            failure, spoiled = Failure("crashed", f"the worker failed: {type(error).__name__}: {error}"), True
-        return Reply(Outcome(failure=sendable(failure), no_room=no_room), spoiled)
+            failure, is_broken = (
+                Failure("crashed", f"the worker failed: {type(error).__name__}: {error}"),
+                True,
+            )
+        return Reply(Outcome(failure=sendable(failure), no_room=no_room), is_broken)
 
     def _load(self, job: Job) -> Program:
         self._send(frame(Building()))
@@ -95,15 +98,15 @@ class _Server:
             self._send(frame(Built()))
 
 
-def _run_errands(connection: socket.socket) -> None:
-    receive, decode = receiver(connection), msgpack.Decoder(Errand).decode
+def _run_requests(connection: socket.socket) -> None:
+    receive, decode = receiver(connection), msgpack.Decoder(DataRequest).decode
     while True:
-        errand = decode(receive())
+        request = decode(receive())
         from edgesched_agent.drivers.opencl.resident_buffers import (
             HELD,  # by now the main thread has loaded the driver
         )
 
-        connection.sendall(frame(HELD.do(errand)))
+        connection.sendall(frame(HELD.do(request)))
 
 
 def main() -> None:

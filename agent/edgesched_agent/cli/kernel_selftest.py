@@ -12,8 +12,8 @@ from edgesched._errors import Failure
 from edgesched._protocol.advert import Device
 from edgesched._protocol.kernels import Choice
 from edgesched._spec.task import Arg, Task
-from edgesched_agent.workers.job import Job, Outcome, Produced, Residence
-from edgesched_agent.workers.messages import Load, keeps_data
+from edgesched_agent.child.job import Job, Outcome, Produced, Residence
+from edgesched_agent.child.messages import Load, keeps_data
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched_bitstreams.folder import Folder
 from edgesched_bitstreams.manifest import Manifest, to_json

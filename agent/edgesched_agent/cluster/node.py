@@ -113,7 +113,7 @@ class Node:
             tuple(self.runner.pool.warm()),
             len(running),
             self.runner.attempts.seen(),
-            self.runner.residents.inventory(),
+            self.runner.device_cache.inventory(),
             self.serving.reports(),
             roll,
         )

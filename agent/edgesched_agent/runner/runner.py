@@ -22,16 +22,16 @@ from edgesched._spec.dtypes import size_bytes
 from edgesched._spec.task import Output, Timings
 from edgesched._transport.link import Link
 from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.child.job import Job, Outcome, Produced
 from edgesched_agent.cluster import task_log
-from edgesched_agent.runner.device_cache import DeviceCache
 from edgesched_agent.runner.metering import NodeMeter
-from edgesched_agent.runner.prefetch import Prefetcher
-from edgesched_agent.runner.staging import STOPPED, StagedJob, delete_files
-from edgesched_agent.runner.writeback import Writeback
+from edgesched_agent.staging.device_cache import DeviceCache
+from edgesched_agent.staging.prefetch import Prefetcher
+from edgesched_agent.staging.staged_job import STOPPED, StagedJob, delete_files
+from edgesched_agent.staging.writeback import Writeback
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.lineage import Order
-from edgesched_agent.workers.job import Job, Outcome, Produced
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched_agent.workers.run import Run
 from edgesched_coordinator.node.attempts import Attempts
@@ -70,9 +70,11 @@ class Runner:
     ) -> None:
         self.pool = WorkerPool(devices, functions, store.spool, self._report_warmth)
         self.attempts = Attempts(profile)
-        self.residents = self.pool.keeper = DeviceCache(profile.devices, store, self._reserved_bytes, send)
-        self.prefetcher = Prefetcher(self.pool, store, fetcher, self.residents)
-        self._unsaved = Writeback(self.pool, store, self.residents, self._report_warmth)
+        self.device_cache = self.pool.tracker = DeviceCache(
+            profile.devices, store, self._reserved_bytes, send
+        )
+        self.prefetcher = Prefetcher(self.pool, store, fetcher, self.device_cache)
+        self._unsaved = Writeback(self.pool, store, self.device_cache, self._report_warmth)
         self._store = store
         self._fetcher = fetcher
         self._meter = meter
@@ -100,7 +102,7 @@ class Runner:
 
     def set_devices(self, devices: Sequence[LocalDevice]) -> None:
         self.pool.set_devices(devices)
-        for part in (self.attempts.reservations, self.residents, self._meter):
+        for part in (self.attempts.reservations, self.device_cache, self._meter):
             part.set_devices([local.device for local in devices])
 
     def assign(self, assign: Assign) -> None:
@@ -115,7 +117,7 @@ class Runner:
             self._chore(attempt, self._run_model(attempt))
         elif assign.launch is not None:
             self._commands().start(assign)
-        elif assign.sources or self._touches_residents(assign):
+        elif assign.sources or self._touches_device_cache(assign):
             self._chore(attempt, self._run_with_blobs(attempt))
         else:
             job = Job(assign.task, assign.program, {}, assign.kernel)
@@ -154,15 +156,15 @@ class Runner:
             await self._command_driver.close()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_SAVES_S):
-                await self.residents.save_all()
+                await self.device_cache.save_all()
         await self.pool.close()
         await self._background.close()
         await self._unsaved.close()
-        await self.residents.close()
+        await self.device_cache.close()
 
     def states(self) -> dict[str, DeviceState]:
         states = {}
-        for device, memory in self.residents.memories.items():
+        for device, memory in self.device_cache.memories.items():
             board = self.pool.boards.get(device)
             states[device] = DeviceState(
                 board.image() if board else None,
@@ -198,17 +200,17 @@ class Runner:
         assigns = (attempt.assign for attempt in self._active.values())
         return sum(assign.demand.device_memory_bytes for assign in assigns if assign.device == device)
 
-    def _touches_residents(self, assign: Assign) -> bool:
+    def _touches_device_cache(self, assign: Assign) -> bool:
         """Whether a task that reads no blob must still leave one on its device, or have room made."""
-        return assign.device in self.residents.memories and (
-            self.residents.is_crowded(assign.device)
+        return assign.device in self.device_cache.memories and (
+            self.device_cache.is_crowded(assign.device)
             or assign.demand.device_memory_bytes > limits.INLINE_BYTES
             or any(arg.keep for arg in assign.task.args)
         )
 
     def _ran(self, attempt: _Attempt, outcome: Outcome) -> None:
         attempt.run = None
-        if memory := self.residents.memories.get(attempt.assign.device):
+        if memory := self.device_cache.memories.get(attempt.assign.device):
             memory.count(outcome)
         if outcome.no_room and attempt.stopped:  # the stop came after the failure, and so did nothing
             self._finish(attempt, Outcome(failure=STOPPED))
@@ -225,7 +227,7 @@ class Runner:
         assign, began = attempt.assign, time.perf_counter()
         blobs = {ref: source.digest for ref, source in assign.sources.items()}
         order = Order(assign.account, assign.device, assign.task, assign.program, assign.kernel, blobs)
-        visit = StagedJob(order, self.pool, self._store, self.residents)
+        visit = StagedJob(order, self.pool, self._store, self.device_cache)
         with self._store.pinned(*blobs.values()):
             for ref, source in assign.sources.items():
                 if not self._store.is_unsaved(source.digest):
@@ -236,8 +238,8 @@ class Runner:
                 attempt.gathered_ms, attempt.chore = gathered_ms + visit.moving_ms, None
                 outputs = await self._store_outputs(assign, outcome)
         self._finish(attempt, outcome, outputs)
-        if assign.device in self.residents.memories and self.residents.is_crowded(assign.device):
-            self._background.start(self.residents.make_room(assign.device))
+        if assign.device in self.device_cache.memories and self.device_cache.is_crowded(assign.device):
+            self._background.start(self.device_cache.make_room(assign.device))
 
     async def _run_model(self, attempt: _Attempt) -> None:
         from edgesched_agent.drivers.model.driver import ask_replica, outcome_of
@@ -265,7 +267,7 @@ class Runner:
 
     async def _store_outputs(self, assign: Assign, outcome: Outcome) -> tuple[Output, ...]:
         try:
-            await self._unsaved.save_if_dear(outcome)
+            await self._unsaved.save_if_costly(outcome)
             return tuple([await self._output(assign, i, made) for i, made in enumerate(outcome.outputs)])
         finally:
             delete_files(outcome)

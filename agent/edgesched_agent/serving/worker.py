@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from msgspec import DecodeError, msgpack
 
 from edgesched._errors import Failure, error_of
+from edgesched_agent.child.messages import frame
 from edgesched_agent.process.channel import Channel
 from edgesched_agent.process.worker_process import Process, describe_exit
 from edgesched_agent.serving.messages import Load, Loaded, NotLoaded, Ran, Run, Warming
-from edgesched_agent.workers.messages import frame
 from edgesched_agent.workers.worker import unstarted
 
 LOAD_S = 600.0

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Collection
 
-from edgesched_agent.workers.job import Job
+from edgesched_agent.child.job import Job
 from edgesched_agent.workers.run import Staging
 from edgesched_agent.workers.worker import Worker
 

@@ -15,19 +15,19 @@ from edgesched._protocol.advert import Warm
 from edgesched._spec.policy import NO_POLICY, Policy
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.visibility import device_variables
+from edgesched_agent.child.executor import EXECUTORS
+from edgesched_agent.child.job import Job, Outcome
+from edgesched_agent.child.messages import Setup
 from edgesched_agent.process.users import run_as
 from edgesched_agent.workers.board import Board
-from edgesched_agent.workers.executors import EXECUTORS
 from edgesched_agent.workers.inference_priority import Gated, InferencePriority
-from edgesched_agent.workers.job import Job, Outcome
-from edgesched_agent.workers.messages import Setup
 from edgesched_agent.workers.run import Group, Run, Staging
-from edgesched_agent.workers.worker import Patience, Worker, unstarted
+from edgesched_agent.workers.worker import Timeouts, Worker, unstarted
 
 _CLOSED = Failure("lost", "the agent is stopping")
 
 
-class Keeper(Protocol):
+class DataTracker(Protocol):
     """Knows the data that workers hold in device memory."""
 
     def has_unsaved(self, worker: Worker) -> bool: ...
@@ -51,7 +51,7 @@ class WorkerPool:
         max_idle: int | None = None,
         max_programs: int = 32,
     ) -> None:
-        self.keeper: Keeper | None = None
+        self.tracker: DataTracker | None = None
         self.boards: dict[str, Board] = {}
         cpus = [local.device.id for local in devices if local.device.type == "cpu"]
         self.precedence = InferencePriority(cpus, self._on_replicas_change)
@@ -59,8 +59,8 @@ class WorkerPool:
         self._functions = dict(functions)
         self._spool = spool.absolute()
         self._on_cooled = on_cooled
-        self._patience = Patience(idle_s, build_s)
-        self._board_patience = Patience(None, reprogram_s)  # an image may take a minute to load again
+        self._timeouts = Timeouts(idle_s, build_s)
+        self._board_timeouts = Timeouts(None, reprogram_s)  # an image may take a minute to load again
         # Enough that a node which keeps every core and device busy never starts a worker twice.
         self._max_idle = max(8, (os.cpu_count() or 1) + len(devices)) if max_idle is None else max_idle
         self._max_programs = max_programs
@@ -151,8 +151,8 @@ class WorkerPool:
             return
         worker.retiring = True
         self._idle.pop(worker, None)
-        if self.keeper is not None and self.keeper.has_unsaved(worker):
-            self._retirements.start(self.keeper.save_all(worker), lambda _: worker.kill())
+        if self.tracker is not None and self.tracker.has_unsaved(worker):
+            self._retirements.start(self.tracker.save_all(worker), lambda _: worker.kill())
         else:
             worker.kill()
 
@@ -179,8 +179,8 @@ class WorkerPool:
 
     def on_dying(self, worker: Worker) -> None:
         self._idle.pop(worker, None)
-        if self.keeper is not None:
-            self.keeper.forget(worker)
+        if self.tracker is not None:
+            self.tracker.forget(worker)
 
     def on_end(self, worker: Worker) -> None:
         self._workers.pop(worker, None)
@@ -269,8 +269,8 @@ class WorkerPool:
             prefix = str(self._spool / os.urandom(8).hex())
             user = run_as(self._policy, account)
             setup = Setup(kind, local, self._functions, working_directory(), prefix, self._max_programs, user)
-            patience = self._board_patience if setup.drives_board else self._patience
-            worker = Worker(self, group, setup, environment, patience)
+            timeouts = self._board_timeouts if setup.drives_board else self._timeouts
+            worker = Worker(self, group, setup, environment, timeouts)
         except OSError as error:
             raise unstarted(error) from error
         if device_id in self.precedence.hosting_cpus:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from edgesched._errors import Failure
-from edgesched_agent.workers.job import Job, Outcome
+from edgesched_agent.child.job import Job, Outcome
 
 if TYPE_CHECKING:
     from edgesched_agent.workers.worker import Worker

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from msgspec import DecodeError, msgpack
 
 from edgesched._errors import Failure
+from edgesched_agent.child.messages import DataReply, DataRequest, Load, Save, frame
 from edgesched_agent.process.channel import Channel
-from edgesched_agent.workers.messages import Errand, ErrandDone, Load, Save, frame
 
 _PATIENCE_S = 120.0
-_GONE = ErrandDone(Failure("crashed", "the worker is gone"))
-_decode = msgpack.Decoder(ErrandDone).decode
+_GONE = DataReply(Failure("crashed", "the worker is gone"))
+_decode = msgpack.Decoder(DataReply).decode
 
 
 class SideChannel:
@@ -21,18 +21,18 @@ class SideChannel:
         self.far_end = self._channel.far_end
         self._on_late = on_late
         self._on_corrupt = on_corrupt
-        self._unanswered: deque[tuple[Errand, asyncio.Future[ErrandDone]]] = deque()
+        self._unanswered: deque[tuple[DataRequest, asyncio.Future[DataReply]]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
 
-    def ask(self, errand: Errand) -> asyncio.Future[ErrandDone]:
+    def ask(self, request: DataRequest) -> asyncio.Future[DataReply]:
         """Errands are done in order, whether or not their answers are awaited."""
-        answer: asyncio.Future[ErrandDone] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[DataReply] = asyncio.get_running_loop().create_future()
         if self._closed:
             answer.set_result(_GONE)
         else:
-            self._unanswered.append((errand, answer))
-            self._channel.send(frame(errand))
+            self._unanswered.append((request, answer))
+            self._channel.send(frame(request))
             if self._timer is None:
                 self._watch()
         return answer
@@ -40,7 +40,7 @@ class SideChannel:
     def needs(self, path: str, writing: bool) -> bool:
         """Whether an errand that is not yet done reads, or writes, this file."""
         kind = Save if writing else Load
-        return any(isinstance(errand, kind) and errand.path == path for errand, _ in self._unanswered)
+        return any(isinstance(request, kind) and request.path == path for request, _ in self._unanswered)
 
     def close(self) -> None:
         self._closed = True
@@ -54,7 +54,7 @@ class SideChannel:
         except (DecodeError, IndexError):
             self._on_corrupt()
 
-    def _answer(self, done: ErrandDone) -> None:
+    def _answer(self, done: DataReply) -> None:
         if not (answer := self._unanswered.popleft()[1]).cancelled():
             answer.set_result(done)
         self._watch()

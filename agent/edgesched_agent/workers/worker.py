@@ -12,13 +12,13 @@ from msgspec import DecodeError, msgpack, structs
 
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._protocol.advert import Warm
+from edgesched_agent.child.executor import EXECUTORS
+from edgesched_agent.child.job import Job, Outcome
+from edgesched_agent.child.messages import Building, Built, Reply, Request, Setup, frame, job_prefix
 from edgesched_agent.process.channel import Channel
 from edgesched_agent.process.timer import Timer
 from edgesched_agent.process.worker_process import Process, describe_exit, describe_overflow
-from edgesched_agent.workers.executors import EXECUTORS
 from edgesched_agent.workers.fd_broker import FdBroker
-from edgesched_agent.workers.job import Job, Outcome
-from edgesched_agent.workers.messages import Building, Built, Reply, Request, Setup, frame, job_prefix
 from edgesched_agent.workers.run import Group, Run
 from edgesched_agent.workers.side_channel import SideChannel
 
@@ -29,7 +29,7 @@ _KILL_WAIT_S = 5.0
 _decode = msgpack.Decoder(Building | Built | Reply).decode
 
 
-class Patience(NamedTuple):
+class Timeouts(NamedTuple):
     idle_s: float | None  # None: for ever
     load_s: float
 
@@ -49,7 +49,7 @@ def unstarted(error: OSError) -> TaskError:
 
 class Worker:
     def __init__(
-        self, owner: Owner, group: Group, setup: Setup, environment: dict[str, str], patience: Patience
+        self, owner: Owner, group: Group, setup: Setup, environment: dict[str, str], timeouts: Timeouts
     ) -> None:
         """Raises OSError."""
         self.group = group
@@ -62,7 +62,7 @@ class Worker:
         self._fd_broker: FdBroker | None = None
         self._owner = owner
         self._setup = setup
-        self._patience = patience
+        self._timeouts = timeouts
         self._serial = 0
         self.module: str | None = None  # of its functions
         self._preparing: asyncio.Task[Job] | None = None
@@ -186,15 +186,15 @@ class Worker:
         self.run = run.halt = None
         if not self.dying:
             # Idle before `done`, which may well start the next job.
-            if self._patience.idle_s is None:
+            if self._timeouts.idle_s is None:
                 self._alarm.cancel()
             else:
-                self._alarm.set(self._patience.idle_s)
+                self._alarm.set(self._timeouts.idle_s)
             self._owner.on_idle(self)
         run.done(outcome)
 
     def _load_limit_s(self, run: Run) -> float:
-        return max(self._patience.load_s, run.job.task.timeout_s)
+        return max(self._timeouts.load_s, run.job.task.timeout_s)
 
     def _allow_build(self, run: Run) -> None:
         if run.building_since is None:
@@ -233,7 +233,7 @@ class Worker:
             return
         if outcome.failure is not None:
             run.no_room = outcome.no_room
-            if reply.spoiled:
+            if reply.is_broken:
                 run.stop(outcome.failure)
                 return
             self._delete_outputs()

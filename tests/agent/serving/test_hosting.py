@@ -17,6 +17,7 @@ from edgesched._spec.models import ModelFile, Tensor, Version
 from edgesched._spec.task import program_key
 from edgesched._transport.link import Link
 from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.child.job import Job
 from edgesched_agent.serving import replica as hosted
 from edgesched_agent.serving import replicas, server, worker
 from edgesched_agent.serving.caller_connection import serve_caller
@@ -24,7 +25,6 @@ from edgesched_agent.serving.replicas import Replicas
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.workers import inference_priority
-from edgesched_agent.workers.job import Job
 from edgesched_agent.workers.pool import WorkerPool
 from tests.support import models
 from tests.support.gpu_runtime import GpuRuntime

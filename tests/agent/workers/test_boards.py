@@ -8,7 +8,7 @@ import pytest
 from msgspec import structs
 
 from edgesched._spec.task import program_key
-from edgesched_agent.workers.job import Job
+from edgesched_agent.child.job import Job
 from edgesched_bitstreams.manifest_file import MANIFEST
 from tests.support.accelerators import Accelerators, Board, Cpu, pocl_binary
 from tests.support.built_kernels import add_binary, fpga_source, job_for, run_job

@@ -14,7 +14,7 @@ from edgesched._errors import Failure
 from edgesched._protocol.advert import Warm
 from edgesched._spec.task import program_key
 from edgesched_agent.capacity.local_device import OpenCLAddress
-from edgesched_agent.workers.job import Job
+from edgesched_agent.child.job import Job
 from tests.support.runner import WAIT_S, as_json, call, given, kernel, out
 
 SPIN = "__kernel void spin(volatile __global int *x) { while (x[0]) x[1]++; }"
@@ -235,7 +235,7 @@ from pathlib import Path
 import psutil, uvloop
 from msgspec import json
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.workers.job import Job
+from edgesched_agent.child.job import Job
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched._spec.task import Task
 

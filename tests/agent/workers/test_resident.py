@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from edgesched._errors import TaskError
 from edgesched._protocol.wire import Prefetch, Source
-from edgesched_agent.runner import writeback
-from edgesched_agent.runner.staging import STOPPED
-from edgesched_agent.workers.worker import Patience
+from edgesched_agent.staging import writeback
+from edgesched_agent.staging.staged_job import STOPPED
+from edgesched_agent.workers.worker import Timeouts
 from tests.agent.workers.test_boards import OTHER, PAIR, binary_folder
 from tests.support.accelerators import Accelerators, Board, Gpu
 from tests.support.built_kernels import job_for, run_job
@@ -132,7 +132,7 @@ def test_a_kept_output_is_read_back_only_when_asked_for_and_deleting_frees_it(so
     x = solo.put(X)
     middle, last = chain(solo, x, 2)
     assert driver.moved() == (1, 0) and solo.where(last) == "unsaved" and solo.holding(last).sha256 is None
-    assert solo.runner.residents.inventory()[0].unsaved == tuple(
+    assert solo.runner.device_cache.inventory()[0].unsaved == tuple(
         solo.holding(a).digest for a in (middle, last)
     )
     solo.delete(x), solo.delete(middle)
@@ -208,10 +208,10 @@ def test_data_that_cannot_be_made_again_is_lost_and_says_why(new_solo, driver):
 
 def test_a_retiring_worker_and_a_stopping_agent_save_first(new_solo, driver):
     solo = new_solo()
-    solo.runner.pool._patience = Patience(idle_s=0.05, load_s=60)
+    solo.runner.pool._timeouts = Timeouts(idle_s=0.05, load_s=60)
     (first,) = chain(solo, solo.put(X), 1)
     solo.until(lambda: solo.where(first) == "gone")
-    solo.runner.pool._patience = Patience(idle_s=60, load_s=60)
+    solo.runner.pool._timeouts = Timeouts(idle_s=60, load_s=60)
     (second,) = chain(solo, first, 1)
     solo.close()
     solo = new_solo()

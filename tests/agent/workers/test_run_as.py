@@ -15,8 +15,8 @@ from msgspec import structs
 from edgesched._errors import TaskError
 from edgesched._spec.policy import NO_POLICY, Account, Policy
 from edgesched._spec.task import Arg
+from edgesched_agent.child.messages import Load, Save
 from edgesched_agent.process.users import find_user
-from edgesched_agent.workers.messages import Load, Save
 from tests.support.runner import as_json, call, kernel
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can switch user")

@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from edgesched._spec.task import Arg, program_key
+from edgesched_agent.child.job import Job, Residence
 from edgesched_agent.drivers.opencl.headers import Headers
-from edgesched_agent.workers.job import Job, Residence
 from tests.support.built_kernels import job_for, run_job
 from tests.support.runner import decode, kernel, out
 

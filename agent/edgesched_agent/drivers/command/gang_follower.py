@@ -10,7 +10,7 @@ from edgesched._transport.link import Link
 from edgesched_agent.drivers.command import gang
 from edgesched_agent.drivers.command.checkpoints import hold_until
 from edgesched_agent.drivers.command.member import End, Member
-from edgesched_agent.runner.staging import STOPPED
+from edgesched_agent.staging.staged_job import STOPPED
 
 _REDIAL_S = 0.25
 

@@ -16,7 +16,7 @@ from edgesched._transport.link import Link
 from edgesched_agent.drivers.command import gang
 from edgesched_agent.drivers.command.checkpoints import hold_until
 from edgesched_agent.drivers.command.member import End, Member
-from edgesched_agent.runner.staging import STOPPED
+from edgesched_agent.staging.staged_job import STOPPED
 
 # Causes that are made here, and told apart by identity.
 _PREEMPTED = Failure("cancelled", "the attempt was preempted")

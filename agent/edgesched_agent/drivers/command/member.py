@@ -17,7 +17,7 @@ from edgesched_agent.drivers.command.process_tree import ProcessTree
 from edgesched_agent.drivers.command.shim_messages import Ending, Plan
 from edgesched_agent.process import children
 from edgesched_agent.process.users import User, find_user, run_as
-from edgesched_agent.runner.staging import STOPPED
+from edgesched_agent.staging.staged_job import STOPPED
 
 if TYPE_CHECKING:
     from edgesched_agent.cluster.node import Node

@@ -30,7 +30,7 @@ class ProcessTree:
         self._write = write
         self._loop = asyncio.get_running_loop()
         self._shim: asyncio.StreamWriter | None = None
-        self._patience: asyncio.Timeout | None = None
+        self._time_limit: asyncio.Timeout | None = None
         self._grace_s: float | None = None
         self._pipes: dict[int, int] = {}  # those still open, each with its stream
         self._is_held = False
@@ -50,9 +50,9 @@ class ProcessTree:
         self._grace_s = grace_s if self._grace_s is None else min(grace_s, self._grace_s)
         if self._shim and not self._shim.is_closing():
             self._shim.write(f"{grace_s}\n".encode())
-        if self._patience and not self._patience.expired():
+        if self._time_limit and not self._time_limit.expired():
             due = self._loop.time() + grace_s + _KILL_WAIT_S
-            self._patience.reschedule(min(due, self._patience.when() or due))
+            self._time_limit.reschedule(min(due, self._time_limit.when() or due))
 
     async def run(self) -> Ending:
         """Returns once no process is left, and all that they printed is written. Raises TaskError."""
@@ -63,7 +63,7 @@ class ProcessTree:
                 raise TaskError("crashed", f"could not start the command: {error.strerror}") from None
             self._shim.write(json.dumps(self._plan).encode() + b"\n")
             try:
-                async with asyncio.timeout(None) as self._patience:
+                async with asyncio.timeout(None) as self._time_limit:
                     if self._grace_s is not None:
                         self.stop(self._grace_s)
                     return await self._hear(reader, shim)
@@ -71,7 +71,7 @@ class ProcessTree:
                 log.warning("%r has not ended after SIGKILL: it may be stuck in a driver", self._plan.argv[0])
                 return Ending(-signal.SIGKILL, was_stopped=True)
             finally:
-                self._patience = None
+                self._time_limit = None
 
     async def _spawn(
         self, ours: contextlib.ExitStack

@@ -31,7 +31,7 @@ _WATCH_S = 0.1
 _WATCH_SHARE = 0.02  # of a core, at most: looking takes longer on a node with many processes
 
 
-class _Shepherd:
+class _Shim:
     def __init__(self, agent: socket.socket) -> None:
         self._agent = agent
         self._unread = b""
@@ -56,13 +56,13 @@ class _Shepherd:
         plan = Plan(*json.loads(line))
         main, problems = _start(plan)
         self._say(main)
-        self._tend(plan, main)
+        self._supervise(plan, main)
         cgroup.remove(plan.cgroup)
         assert self._returncode is not None
         problem = os.read(problems, 4096).decode(errors="replace")
         self._say(Ending(self._returncode, self._was_stopped, self._excess_bytes, problem))
 
-    def _tend(self, plan: Plan, main: int) -> None:
+    def _supervise(self, plan: Plan, main: int) -> None:
         watch_at = time.monotonic() + _WATCH_S if plan.memory_bytes else math.inf
         while self._reap(main):
             *requests, self._unread = self._unread.split(b"\n")
@@ -198,4 +198,4 @@ def _own_bytes(process: psutil.Process) -> int:
 
 
 if __name__ == "__main__":
-    _Shepherd(socket.socket(fileno=0)).run()
+    _Shim(socket.socket(fileno=0)).run()

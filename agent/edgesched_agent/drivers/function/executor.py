@@ -14,11 +14,11 @@ from edgesched._spec import values as _values
 from edgesched._spec.task import Arg, Task
 from edgesched._text import quoted, suggestion
 from edgesched_agent.child import inputs
+from edgesched_agent.child.executor import Warmup
+from edgesched_agent.child.job import Job, Outcome
+from edgesched_agent.child.messages import Setup
 from edgesched_agent.child.outputs import RawOutput, produce
 from edgesched_agent.child.user_code import UserCode
-from edgesched_agent.workers.executors import Warmup
-from edgesched_agent.workers.job import Job, Outcome
-from edgesched_agent.workers.messages import Setup
 
 
 class FunctionExecutor:

@@ -21,9 +21,9 @@ from edgesched._spec.task import NO_NEEDS, Arg, Input
 from edgesched._spec.tensors import ITEM_BITS, unpack_strings
 from edgesched._spec.values import nest
 from edgesched._text import size_text
+from edgesched_agent.child.job import Outcome
 from edgesched_agent.child.outputs import RawOutput, produce
 from edgesched_agent.cluster.node import Node
-from edgesched_agent.workers.job import Outcome
 from edgesched_coordinator.placement.feasibility import unwanted
 
 _OVERLOAD_PAUSE_S = 0.05

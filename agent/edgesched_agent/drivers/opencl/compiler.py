@@ -12,8 +12,8 @@ import pyopencl as cl
 
 from edgesched._errors import TaskError
 from edgesched._spec import limits
+from edgesched_agent.child.executor import Warmup
 from edgesched_agent.drivers.opencl.device import OpenCLDevice
-from edgesched_agent.workers.executors import Warmup
 
 MAX_STRUCT_BYTES = 16 * limits.KIB  # two copies must fit in constant memory, which may be 64 KiB in all
 _USUAL_BYTES = 512  # a type up to this size is laid out before its size is known

@@ -10,7 +10,7 @@ from pyopencl import _cl
 
 from edgesched._errors import TaskError
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.workers.executors import Spoiled
+from edgesched_agent.child.executor import WorkerBroken
 
 _LOG_CHARACTERS = 8000
 _STATUS = cl.status_code
@@ -33,7 +33,7 @@ class OpenCLDevice:
             # What NVIDIA's driver says when it is the card that has no room for another context.
             full = isinstance(error, cl.Error) and error.code == cl.status_code.OUT_OF_HOST_MEMORY
             hint = "; other processes may have filled the device's memory" if full else ""
-            raise Spoiled("crashed", f"cannot open {self.name} through OpenCL: {error}{hint}") from error
+            raise WorkerBroken("crashed", f"cannot open {self.name} through OpenCL: {error}{hint}") from error
         self._is_pocl = platform.name == "Portable Computing Language"
         # PoCL generates machine code at a kernel's first launch with each work-group size.
         self.compiles_at_launch = self._is_pocl
@@ -97,7 +97,7 @@ class OpenCLDevice:
                 problem = f"the driver of {self.name} refuses {file} ({error})"
                 raise TaskError("build_failed", f"{problem}; build it for this device and driver") from error
             hint = "; another process may hold the board" if self.is_board else ""
-            raise Spoiled("crashed", f"{self.name} could not load {file} ({error}){hint}") from error
+            raise WorkerBroken("crashed", f"{self.name} could not load {file} ({error}){hint}") from error
         return program
 
     def _build_log(self, program: _cl._Program) -> str:

@@ -9,11 +9,11 @@ from pyopencl import _cl
 from edgesched._spec.dtypes import buffer_bytes
 from edgesched._spec.task import Arg
 from edgesched_agent.child import inputs
+from edgesched_agent.child.job import Job, Produced, can_stay_unsaved
 from edgesched_agent.child.outputs import Content
 from edgesched_agent.drivers.opencl.buffer_pool import BufferPool
 from edgesched_agent.drivers.opencl.buffers import Port, new_buffer
 from edgesched_agent.drivers.opencl.resident_buffers import HELD
-from edgesched_agent.workers.job import Job, Produced, can_stay_unsaved
 
 _ZERO = bytes(4)
 _SPARE_SHARE = 32  # spares come out of the headroom that the agent leaves

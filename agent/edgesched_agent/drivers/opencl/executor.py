@@ -11,16 +11,16 @@ from edgesched._protocol.kernels import Choice
 from edgesched._spec.documents import decode_text
 from edgesched._text import quoted
 from edgesched_agent.child import inputs
+from edgesched_agent.child.executor import Program, Warmup
 from edgesched_agent.child.files import FILES
+from edgesched_agent.child.job import Job, Outcome
+from edgesched_agent.child.messages import Setup
 from edgesched_agent.drivers.opencl import stack
 from edgesched_agent.drivers.opencl.device import OpenCLDevice
 from edgesched_agent.drivers.opencl.device_memory import DeviceMemory
 from edgesched_agent.drivers.opencl.host_memory import HostMemory
-from edgesched_agent.drivers.opencl.kernel import Bench, Memory
+from edgesched_agent.drivers.opencl.kernel import Memory, Workspace
 from edgesched_agent.drivers.opencl.programs import BinaryProgram, SourceProgram
-from edgesched_agent.workers.executors import Program, Warmup
-from edgesched_agent.workers.job import Job, Outcome
-from edgesched_agent.workers.messages import Setup
 from edgesched_bitstreams import library
 from edgesched_bitstreams.binaries import check_variant
 from edgesched_bitstreams.call import Call, check_call
@@ -40,28 +40,28 @@ class OpenCLExecutor:
         context, is_board = self._driver.context, self._driver.is_board
         host = HostMemory(context) if is_cpu else None
         self._memory: Memory = host if host and host.works_in_place() else DeviceMemory(context, is_board)
-        self._bench = Bench(self._driver, self._memory, warmup, setup.keeps_data)
+        self._workspace = Workspace(self._driver, self._memory, warmup, setup.keeps_data)
 
     def restore(self) -> None:
         """Nothing: each job clears the buffers that it takes."""
 
     def is_current(self) -> bool:
-        return not self._bench.is_tainted
+        return not self._workspace.is_tainted
 
     def load(self, job: Job) -> Program:
-        return _UpToDate(self._build, self._bench.warmup, job)
+        return _UpToDate(self._build, self._workspace.warmup, job)
 
     def _build(self, job: Job) -> "_Built":
         task = job.task
         if self._driver.is_board and isinstance(self._memory, DeviceMemory):
             self._memory.forget_image()
         if task.source is not None:
-            return SourceProgram(self._bench, task.source, task.options)
+            return SourceProgram(self._workspace, task.source, task.options)
         _refuse_options(job)
         if job.kernel is not None:
-            return _AddedFile(self._bench, job, job.kernel)
+            return _AddedFile(self._workspace, job, job.kernel)
         manifest, variant_index, source = library.load(task.entry)
-        return _LibraryKernel(SourceProgram(self._bench, source), manifest, variant_index)
+        return _LibraryKernel(SourceProgram(self._workspace, source), manifest, variant_index)
 
 
 class _UpToDate:
@@ -90,16 +90,16 @@ def _refuse_options(job: Job) -> None:
 class _AddedFile:
     """One file of the library, which serves every kernel in it, each by its job's manifest."""
 
-    def __init__(self, bench: Bench, job: Job, choice: Choice) -> None:
-        self._board = bench.driver.board
+    def __init__(self, workspace: Workspace, job: Job, choice: Choice) -> None:
+        self._board = workspace.driver.board
         self._kernels: dict[Choice, _LibraryKernel] = {}
         content = _read_whole(job, choice)
         self._first = choice, self._checked_manifest(job, choice)
         variant = self._first[1].variants[choice.variant]
         self._program = (
-            BinaryProgram(bench, content, variant.file)
+            BinaryProgram(workspace, content, variant.file)
             if variant.binary
-            else SourceProgram(bench, decode_text(content))
+            else SourceProgram(workspace, decode_text(content))
         )
         self.is_outdated = self._program.is_outdated
 

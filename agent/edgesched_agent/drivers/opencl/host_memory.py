@@ -16,10 +16,10 @@ import pyopencl as cl
 from edgesched._spec import limits
 from edgesched._spec.task import Arg
 from edgesched_agent.child import inputs
+from edgesched_agent.child.job import Job, Produced
 from edgesched_agent.child.outputs import Content
 from edgesched_agent.drivers.opencl.buffer_pool import BufferPool, whole_pages
 from edgesched_agent.drivers.opencl.buffers import Port
-from edgesched_agent.workers.job import Job, Produced
 
 _MARGIN_BYTES = 1 * limits.MIB
 _HUGE_PAGE_BYTES = 2 * limits.MIB

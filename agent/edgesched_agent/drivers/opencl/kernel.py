@@ -12,14 +12,14 @@ import pyopencl as cl
 from edgesched._errors import TaskError
 from edgesched._spec.task import Arg, Task
 from edgesched_agent.child import inputs
+from edgesched_agent.child.executor import NoRoom, Warmup, WorkerBroken
+from edgesched_agent.child.job import Job, Outcome, Produced
 from edgesched_agent.child.outputs import Content, produce
 from edgesched_agent.drivers.opencl import checks
 from edgesched_agent.drivers.opencl.buffers import Port
 from edgesched_agent.drivers.opencl.device import OpenCLDevice
 from edgesched_agent.drivers.opencl.layouts import Members
 from edgesched_agent.drivers.opencl.signature import Parameter
-from edgesched_agent.workers.executors import NoRoom, Spoiled, Warmup
-from edgesched_agent.workers.job import Job, Outcome, Produced
 
 _MAX_PLANS = 256
 _PROMPT_START_S = 0.02  # a launch that takes longer to start is being compiled
@@ -59,7 +59,7 @@ class Memory(Protocol):
 
 
 @dataclass
-class Bench:
+class Workspace:
     """What all the kernels of one worker run on."""
 
     driver: OpenCLDevice
@@ -78,15 +78,15 @@ class _Plan(NamedTuple):
 class Kernel:
     def __init__(
         self,
-        bench: Bench,
+        workspace: Workspace,
         kernel: cl.Kernel,
         parameters: list[Parameter],
         members: Members = checks.no_members,
     ) -> None:
-        self._bench = bench
-        self._driver = driver = bench.driver
-        self._memory = bench.memory
-        self._warmup = bench.warmup
+        self._workspace = workspace
+        self._driver = driver = workspace.driver
+        self._memory = workspace.memory
+        self._warmup = workspace.warmup
         self._kernel = kernel
         self._parameters = parameters
         self._members = members
@@ -126,7 +126,7 @@ class Kernel:
         except cl.Error as error:
             raise self._driver_failure(task, error) from error
         except TaskError as error:
-            if not isinstance(error, Spoiled):
+            if not isinstance(error, WorkerBroken):
                 self._memory.release()
             raise
         self._memory.release()
@@ -191,7 +191,7 @@ class Kernel:
             if error.code not in (*_BAD_SIZES, _STATUS.OUT_OF_RESOURCES):
                 raise
             # Lack of resources is how drivers refuse a large group, and also how they report being broken.
-            kind = Spoiled if error.code == _STATUS.OUT_OF_RESOURCES else TaskError
+            kind = WorkerBroken if error.code == _STATUS.OUT_OF_RESOURCES else TaskError
             raise kind(
                 "invalid",
                 f"{self._driver.name} cannot launch {task.entry} with global_size {list(plan.global_size)} "
@@ -215,8 +215,8 @@ class Kernel:
         """After a kernel's fault, a GPU's context fails every later call, so the worker must go."""
         if error.code in _OUT_OF_MEMORY:
             problem = f"{self._driver.name} has no free memory for {task.entry}: {error}"
-            return NoRoom(problem, spoiled=not self._memory.recover())
-        return Spoiled(
+            return NoRoom(problem, is_broken=not self._memory.recover())
+        return WorkerBroken(
             "crashed",
             f"{self._driver.name} failed while running {task.entry} ({error}); the likely cause is an "
             "out-of-bounds write or read in the kernel; check global_size against the arguments' shapes",

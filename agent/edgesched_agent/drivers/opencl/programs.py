@@ -9,12 +9,12 @@ from pyopencl import _cl
 from edgesched._errors import TaskError
 from edgesched._spec.task import Arg
 from edgesched._text import quoted, suggestion
+from edgesched_agent.child.job import Job, Outcome
 from edgesched_agent.drivers.opencl import checks, layouts, signature
 from edgesched_agent.drivers.opencl.compiler import Compiler
 from edgesched_agent.drivers.opencl.headers import Headers
-from edgesched_agent.drivers.opencl.kernel import Bench, Kernel
+from edgesched_agent.drivers.opencl.kernel import Kernel, Workspace
 from edgesched_agent.drivers.opencl.signature import Parameter
-from edgesched_agent.workers.job import Job, Outcome
 from edgesched_bitstreams.manifest import Manifest
 
 _KEEP_CONST = """#pragma clang diagnostic error "-Wcast-qual"
@@ -24,18 +24,20 @@ _KEEP_CONST = """#pragma clang diagnostic error "-Wcast-qual"
 
 
 class SourceProgram:
-    def __init__(self, bench: Bench, source: str, options: Sequence[str] = ()) -> None:
-        self._bench = bench
+    def __init__(self, workspace: Workspace, source: str, options: Sequence[str] = ()) -> None:
+        self._workspace = workspace
         self._source = source
         self._headers = Headers(source, options)
         self._options = (*options, *self._cache_key())
         text = self._headers.with_source()
-        self._compiler = Compiler(bench.driver, bench.warmup, source, self._options, text)
-        strict = self._build_strictly() if bench.keeps_data and b"const" in text else None
+        self._compiler = Compiler(workspace.driver, workspace.warmup, source, self._options, text)
+        strict = self._build_strictly() if workspace.keeps_data and b"const" in text else None
         self._keeps_const = strict is not None
-        self._program = strict or bench.driver.build(source, self._options)
-        self._has_variables = bench.driver.reports_variables(self._program)
-        bench.is_tainted |= not self._has_variables and bench.driver.hides_variables(source, self._options)
+        self._program = strict or workspace.driver.build(source, self._options)
+        self._has_variables = workspace.driver.reports_variables(self._program)
+        workspace.is_tainted |= not self._has_variables and workspace.driver.hides_variables(
+            source, self._options
+        )
         self._kernels: dict[str, Kernel] = {}
 
     def is_outdated(self) -> bool:
@@ -46,7 +48,7 @@ class SourceProgram:
         task = job.task
         if (kernel := self._kernels.get(task.entry)) is None:
             opened = self._open(task.entry, "the source", task.args)
-            kernel = self._kernels[task.entry] = Kernel(self._bench, *opened, self._compiler.members)
+            kernel = self._kernels[task.entry] = Kernel(self._workspace, *opened, self._compiler.members)
         return kernel.run(job, task, spool_prefix)
 
     def kernel_for(self, manifest: Manifest, variant_index: int) -> Kernel:
@@ -54,11 +56,11 @@ class SourceProgram:
         kernel, parameters = self._open(entry, file)
         passed = signature.passed_by(manifest, variant_index)
         checks.check_manifest(entry, parameters, list(passed.values()), file)
-        return Kernel(self._bench, kernel, parameters, self._compiler.members)
+        return Kernel(self._workspace, kernel, parameters, self._compiler.members)
 
     def _cache_key(self) -> tuple[str, ...]:
         """An option that keeps a driver's cache from giving a build of other headers."""
-        if self._bench.driver.cache_sees_headers:
+        if self._workspace.driver.cache_sees_headers:
             return ()
         digest = self._headers.digest() if self._headers.are_known else os.urandom(16).hex()
         return (f"-DEDGESCHED_HEADERS_{digest}",) if digest else ()
@@ -68,7 +70,7 @@ class SourceProgram:
         if "-w" in " ".join(self._options).split():  # which would silence the errors
             return None
         try:
-            return self._bench.driver.build(_KEEP_CONST + self._source, self._options)
+            return self._workspace.driver.build(_KEEP_CONST + self._source, self._options)
         except TaskError:
             return None
 
@@ -77,17 +79,17 @@ class SourceProgram:
         try:
             parameters = signature.read_parameters(kernel, self._keeps_const)
         except cl.Error:  # a driver's cache may lose them, as pyopencl's does
-            with self._bench.warmup():
-                self._program = self._bench.driver.build_afresh(self._source, self._options)
+            with self._workspace.warmup():
+                self._program = self._workspace.driver.build_afresh(self._source, self._options)
             kernel = cl.Kernel(self._program, name)
             parameters = signature.read_parameters(kernel, self._keeps_const)
         return kernel, signature.resolve(self._compiler, parameters, layouts.member_paths(parameters, args))
 
 
 class BinaryProgram:
-    def __init__(self, bench: Bench, binary: bytes, file: str) -> None:
-        self._bench = bench
-        self._program = bench.driver.load(binary, file)
+    def __init__(self, workspace: Workspace, binary: bytes, file: str) -> None:
+        self._workspace = workspace
+        self._program = workspace.driver.load(binary, file)
 
     def is_outdated(self) -> bool:
         return False
@@ -102,7 +104,7 @@ class BinaryProgram:
                 f"the manifest disagrees with {file}: {entry} takes {kernel.num_args} arguments, "
                 f"but the manifest passes {len(passed)} ({', '.join(passed)})",
             )
-        return Kernel(self._bench, kernel, signature.assumed_parameters(passed))
+        return Kernel(self._workspace, kernel, signature.assumed_parameters(passed))
 
 
 def _create_kernel(program: _cl._Program, name: str, file: str) -> cl.Kernel:

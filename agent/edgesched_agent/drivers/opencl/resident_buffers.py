@@ -14,8 +14,8 @@ from edgesched._errors import Failure
 from edgesched._spec import limits
 from edgesched._spec.dtypes import buffer_bytes
 from edgesched_agent.child.files import FILES
+from edgesched_agent.child.messages import DataReply, DataRequest, Drop, Load, Save
 from edgesched_agent.drivers.opencl.buffers import Port, new_buffer
-from edgesched_agent.workers.messages import Drop, Errand, ErrandDone, Load, Save
 
 _READ_BYTES = 8 * limits.MIB
 
@@ -30,21 +30,21 @@ class ResidentBuffers:
         self.port: Port | None = None  # the last that a job used
         self._queue: cl.CommandQueue | None = None
 
-    def do(self, errand: Errand) -> ErrandDone:
+    def do(self, request: DataRequest) -> DataReply:
         try:
-            match errand:
+            match request:
                 case Load(digest, path):
                     self._load(digest, path)
                 case Save(digest, path):
-                    return ErrandDone(sha256=self._save(digest, path))
+                    return DataReply(sha256=self._save(digest, path))
                 case Drop(digests):
                     for digest in digests:
                         self.blobs.pop(digest, None)
         except (cl.Error, KeyError, ValueError) as error:
-            return ErrandDone(Failure("crashed", f"the copy failed: {error!r}"))
+            return DataReply(Failure("crashed", f"the copy failed: {error!r}"))
         except OSError as error:
-            return ErrandDone(Failure("overloaded", f"the node cannot write to its disk: {error.strerror}"))
-        return ErrandDone()
+            return DataReply(Failure("overloaded", f"the node cannot write to its disk: {error.strerror}"))
+        return DataReply()
 
     def _own_queue(self) -> cl.CommandQueue:
         if self.context is None:

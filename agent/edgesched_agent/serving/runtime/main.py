@@ -6,10 +6,10 @@ import socket
 
 from msgspec import msgpack
 
+from edgesched_agent.child.messages import frame
 from edgesched_agent.child.startup import exit_after, receiver, start
 from edgesched_agent.serving.messages import Load, Loaded, NotLoaded, Run, Warming
 from edgesched_agent.serving.runtime.failures import failure_from
-from edgesched_agent.workers.messages import frame
 
 
 def _serve(connection: socket.socket) -> None:

@@ -4,8 +4,8 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from edgesched._errors import TaskError
-from edgesched_agent.workers.job import Job, Outcome
-from edgesched_agent.workers.messages import Setup
+from edgesched_agent.child.job import Job, Outcome
+from edgesched_agent.child.messages import Setup
 
 
 class Row(NamedTuple):
@@ -33,16 +33,16 @@ class Warmup(Protocol):
         """Time spent inside is not the task's own. With `launched`, its code may start at any moment."""
 
 
-class Spoiled(TaskError):
+class WorkerBroken(TaskError):
     """A failure after which the worker cannot be trusted with another job."""
 
 
 class NoRoom(TaskError):
     """The device had too little free memory. The job may succeed once resident data has made way."""
 
-    def __init__(self, message: str, *, spoiled: bool) -> None:
+    def __init__(self, message: str, *, is_broken: bool) -> None:
         super().__init__("too_large", message)
-        self.spoiled = spoiled
+        self.is_broken = is_broken
 
 
 class Program(Protocol):

@@ -9,11 +9,11 @@ from pathlib import Path
 from edgesched._errors import TaskError, error_of
 from edgesched._protocol.advert import Device
 from edgesched._protocol.wire import Resident
-from edgesched_agent.runner.device_eviction import DeviceEviction, limit_bytes
+from edgesched_agent.child.job import Outcome
+from edgesched_agent.child.messages import DataReply, DataRequest, Drop, Load, Save, keeps_data
+from edgesched_agent.staging.device_eviction import DeviceEviction, limit_bytes
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.single_flight import SingleFlight
-from edgesched_agent.workers.job import Outcome
-from edgesched_agent.workers.messages import Drop, Errand, ErrandDone, Load, Save, keeps_data
 from edgesched_agent.workers.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ class Memory:
     occupancy: DeviceEviction[Worker]
     to_device_bytes: int = 0
     from_device_bytes: int = 0
-    loading: dict[tuple[Worker, str], asyncio.Future[ErrandDone]] = field(default_factory=dict)
-    dropping: dict[asyncio.Future[ErrandDone], int] = field(default_factory=dict)  # bytes not yet freed
+    loading: dict[tuple[Worker, str], asyncio.Future[DataReply]] = field(default_factory=dict)
+    dropping: dict[asyncio.Future[DataReply], int] = field(default_factory=dict)  # bytes not yet freed
 
     def count(self, outcome: Outcome) -> None:
         self.to_device_bytes += outcome.to_device_bytes
@@ -128,7 +128,7 @@ class DeviceCache:
         if worker.run is not None and worker.must_reprogram(worker.run.job.program):
             return
 
-        def on_done(loading: asyncio.Future[ErrandDone]) -> None:
+        def on_done(loading: asyncio.Future[DataReply]) -> None:
             memory.loading.pop(copy, None)
             if loading.result().failure:
                 self._drop(worker, [digest])
@@ -186,7 +186,7 @@ class DeviceCache:
             else:
                 self._drop(worker, [name])
 
-    def _drop(self, worker: Worker, digests: Sequence[str]) -> asyncio.Future[ErrandDone]:
+    def _drop(self, worker: Worker, digests: Sequence[str]) -> asyncio.Future[DataReply]:
         memory, size_bytes = self._memory(worker), 0
         for digest in digests:
             size_bytes += memory.occupancy.size_bytes(worker, digest)
@@ -219,6 +219,6 @@ class DeviceCache:
         return Resident(device, tuple(saved), tuple(unsaved), tuple(gone))
 
 
-def _ask(worker: Worker, errand: Errand) -> asyncio.Future[ErrandDone]:
+def _ask(worker: Worker, request: DataRequest) -> asyncio.Future[DataReply]:
     assert worker.side is not None
-    return worker.side.ask(errand)
+    return worker.side.ask(request)

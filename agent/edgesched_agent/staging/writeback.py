@@ -15,12 +15,12 @@ from edgesched._spec import limits
 from edgesched._spec.dtypes import size_bytes
 from edgesched._text import quoted
 from edgesched_agent.child import inputs
-from edgesched_agent.runner.device_cache import DeviceCache
-from edgesched_agent.runner.staging import StagedJob, delete_files
+from edgesched_agent.child.job import Outcome, can_stay_unsaved
+from edgesched_agent.staging.device_cache import DeviceCache
+from edgesched_agent.staging.staged_job import StagedJob, delete_files
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.lineage import Order, Recipe
 from edgesched_agent.storage.single_flight import SingleFlight
-from edgesched_agent.workers.job import Outcome, can_stay_unsaved
 from edgesched_agent.workers.pool import WorkerPool
 
 MAX_DEPTH = 32
@@ -34,11 +34,11 @@ _NO_ROOM = ("overloaded", "too_large")  # on the disk or the device: the node's 
 
 class Writeback:
     def __init__(
-        self, pool: WorkerPool, store: BlobStore, residents: DeviceCache, on_remade: Callable[[], None]
+        self, pool: WorkerPool, store: BlobStore, device_cache: DeviceCache, on_remade: Callable[[], None]
     ) -> None:
         self._pool = pool
         self._store = store
-        self._residents = residents
+        self._device_cache = device_cache
         self._on_remade = on_remade
         self._remaking = SingleFlight(self._remake)
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by device
@@ -58,22 +58,22 @@ class Writeback:
                 for name in names:
                     self._store.cache.disown(name)
 
-    async def save_if_dear(self, outcome: Outcome) -> None:
+    async def save_if_costly(self, outcome: Outcome) -> None:
         for made in outcome.outputs:
-            dear_ms = max(_DEAR_MS, size_bytes(made.dtype, made.shape) * _DEAR_MS_PER_BYTE)
-            if made.digest and outcome.run_ms > dear_ms:
+            costly_ms = max(_DEAR_MS, size_bytes(made.dtype, made.shape) * _DEAR_MS_PER_BYTE)
+            if made.digest and outcome.run_ms > costly_ms:
                 await self.save(made.digest)
 
     async def save(self, name: str) -> None:
         """Reads it back, or else makes it again. Raises TaskError."""
-        if not await self._residents.read_back(name):
+        if not await self._device_cache.read_back(name):
             await self._remaking.do(name)
 
     async def close(self) -> None:
         await self._remaking.close()
 
     def _recipe(self, order: Order) -> Recipe | None:
-        if order.task.kind != "opencl" or order.device not in self._residents.memories:
+        if order.task.kind != "opencl" or order.device not in self._device_cache.memories:
             return None
         args = order.task.args
         outputs = [arg for arg in args if arg.mode in ("out", "inout")]
@@ -119,7 +119,7 @@ class Writeback:
 
     async def _run(self, order: Order, names: tuple[str, ...]) -> None:
         buffers = [arg for arg in order.task.args if arg.mode in ("in", "out", "inout")]
-        visit = StagedJob(order, self._pool, self._store, self._residents)
+        visit = StagedJob(order, self._pool, self._store, self._device_cache)
         outcome = await visit.run_plainly(sum(map(inputs.size_bytes, buffers)))
         if outcome.failure:
             raise TaskError(outcome.failure.code, outcome.failure.message)
@@ -128,7 +128,7 @@ class Writeback:
                 one for one in outcome.outputs if can_stay_unsaved(one.keep, size_bytes(one.dtype, one.shape))
             ]
             for name, made in zip(names, kept, strict=True):
-                if self._store.is_unsaved(name) and self._residents.holder(name) is None:
+                if self._store.is_unsaved(name) and self._device_cache.holder(name) is None:
                     assert made.path is not None
                     await self._store.adopt(Path(made.path), name, made.digest)
         finally:
@@ -137,4 +137,4 @@ class Writeback:
     def _device_now(self, device: str) -> str:
         """A device's id starts with its node's name, which may have changed since."""
         own = device.rpartition("/")[2]
-        return next((one for one in self._residents.memories if one.rpartition("/")[2] == own), device)
+        return next((one for one in self._device_cache.memories if one.rpartition("/")[2] == own), device)

@@ -10,7 +10,7 @@ from edgesched._errors import Failure
 from edgesched._protocol.advert import Device
 from edgesched._transport.framing import LENGTH
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.workers.job import Job, Outcome
+from edgesched_agent.child.job import Job, Outcome
 
 _encode_into = msgpack.Encoder().encode_into
 
@@ -57,7 +57,7 @@ class Built(Struct, array_like=True, tag=1):
 
 class Reply(Struct, array_like=True, tag=2, gc=False):
     outcome: Outcome
-    spoiled: bool = False  # the worker must run nothing more
+    is_broken: bool = False  # the worker must run nothing more
     is_stale: bool = False  # and it has not run this job, which needs a new worker
 
 
@@ -79,10 +79,10 @@ class Drop(Struct, array_like=True, tag=2):
     digests: tuple[str, ...]
 
 
-Errand = Load | Save | Drop
+DataRequest = Load | Save | Drop
 
 
-class ErrandDone(Struct, array_like=True):
+class DataReply(Struct, array_like=True):
     failure: Failure | None = None
     sha256: str = ""  # of what was saved
 

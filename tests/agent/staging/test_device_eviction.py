@@ -2,7 +2,7 @@ import math
 
 from edgesched._protocol.advert import Device
 from edgesched._protocol.data import Holding
-from edgesched_agent.runner.device_eviction import MAX_BLOBS, DeviceEviction, limit_bytes
+from edgesched_agent.staging.device_eviction import MAX_BLOBS, DeviceEviction, limit_bytes
 from edgesched_coordinator.data.blob_cache import BlobCache
 
 

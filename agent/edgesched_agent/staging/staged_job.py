@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from edgesched._errors import Failure, TaskError
 from edgesched._spec.dtypes import size_bytes
 from edgesched_agent.child import inputs
-from edgesched_agent.runner.device_cache import DeviceCache
+from edgesched_agent.child.job import Job, Outcome, Residence
+from edgesched_agent.staging.device_cache import DeviceCache
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.lineage import Order
-from edgesched_agent.workers.job import Job, Outcome, Residence
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched_agent.workers.worker import Worker
 
@@ -31,13 +31,13 @@ def delete_files(outcome: Outcome) -> None:
 class StagedJob:
     """The order's blobs must be on the shelf, and pinned."""
 
-    def __init__(self, order: Order, pool: WorkerPool, store: BlobStore, residents: DeviceCache) -> None:
+    def __init__(self, order: Order, pool: WorkerPool, store: BlobStore, device_cache: DeviceCache) -> None:
         self.moving_ms = 0.0  # saving inputs and making room, before the worker's own clock starts
         self._order = order
         self._pool = pool
         self._store = store
-        self._residents = residents
-        self._memory = residents.memories.get(order.device)
+        self._device_cache = device_cache
+        self._memory = device_cache.memories.get(order.device)
         self._job = Job(order.task, order.program, {}, order.kernel)
         self._arrays: dict[str, int] = {}  # the sizes of the inputs that stay on the device, by digest
         self._more_bytes: float = 0
@@ -80,16 +80,16 @@ class StagedJob:
         with self._timed():
             self._use(worker)
             if worker.must_reprogram(self._order.program):
-                await self._residents.vacate(worker)
+                await self._device_cache.vacate(worker)
             if loading := [one for digest in self._arrays if (one := memory.loading.get((worker, digest)))]:
                 await asyncio.wait(loading)
-            await self._residents.make_room(self._order.device, self._more_bytes)
+            await self._device_cache.make_room(self._order.device, self._more_bytes)
             for ref, digest in self._order.blobs.items():
                 if ref in paths or (
-                    self._store.is_unsaved(digest) and self._residents.holder(digest) is worker
+                    self._store.is_unsaved(digest) and self._device_cache.holder(digest) is worker
                 ):
                     continue
-                if not await self._residents.read_back(digest):
+                if not await self._device_cache.read_back(digest):
                     self._input_is_gone = True
                     raise TaskError("data_lost", f"the worker that held {ref} is gone")
                 paths[ref] = await self._path(ref)
@@ -119,7 +119,7 @@ class StagedJob:
         order = self._order
         if residence is None or ref not in residence.digests or not self._store.is_unsaved(order.blobs[ref]):
             return False
-        holder = self._residents.holder(order.blobs[ref])
+        holder = self._device_cache.holder(order.blobs[ref])
         return holder is not None and holder.group == (order.account, order.task.kind, order.device)
 
     async def _path(self, ref: str) -> str:
@@ -133,12 +133,12 @@ class StagedJob:
         memory.count(outcome)
         if self._worker and self._job.residence and not outcome.failure:
             made = {one.digest: size_bytes(one.dtype, one.shape) for one in outcome.outputs if one.digest}
-            self._residents.note(
+            self._device_cache.note(
                 self._worker, self._arrays | {key: size for key, size in made.items() if size}
             )
         self._use(None)
         for digest in filter(self._store.cache.is_unwanted, self._arrays):
-            self._residents.drop_everywhere(digest)
+            self._device_cache.drop_everywhere(digest)
 
     def _use(self, worker: Worker | None) -> None:
         assert self._memory is not None

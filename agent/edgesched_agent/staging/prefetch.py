@@ -6,7 +6,7 @@ from collections import deque
 from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError
 from edgesched._protocol.wire import Prefetch
-from edgesched_agent.runner.device_cache import DeviceCache
+from edgesched_agent.staging.device_cache import DeviceCache
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.workers.pool import WorkerPool
@@ -21,12 +21,12 @@ class Prefetcher:
     """A device's hints are followed one by one. One under way goes on: its task may share the transfer."""
 
     def __init__(
-        self, pool: WorkerPool, store: BlobStore, fetcher: BlobFetcher, residents: DeviceCache
+        self, pool: WorkerPool, store: BlobStore, fetcher: BlobFetcher, device_cache: DeviceCache
     ) -> None:
         self._pool = pool
         self._store = store
         self._fetcher = fetcher
-        self._residents = residents
+        self._device_cache = device_cache
         self._waiting: dict[str, deque[Prefetch]] = {}
         self._busy: set[str] = set()
         self._background = BackgroundTasks()
@@ -66,18 +66,18 @@ class Prefetcher:
         digests = {source.digest for source in sources.values()}
         with self._store.pinned(*digests):
             for ref, source in sources.items():
-                holder = self._residents.holder(source.digest)
+                holder = self._device_cache.holder(source.digest)
                 if self._store.is_unsaved(source.digest) and (
                     holder is None or holder.group[2] == hint.device
                 ):
                     continue  # a hint is no reason to make it again, and it may be where it is wanted
                 path = await self._fetcher.gather(ref, source)
                 if ref in hint.inputs and (worker := self._worker_for(hint)):
-                    await self._residents.preload(worker, source.digest, path, source.size_bytes, digests)
+                    await self._device_cache.preload(worker, source.digest, path, source.size_bytes, digests)
 
     def _worker_for(self, hint: Prefetch) -> Worker | None:
         """The one that has most of the inputs, or else is at work. None where they would be wiped."""
-        if (memory := self._residents.memories.get(hint.device)) is None:
+        if (memory := self._device_cache.memories.get(hint.device)) is None:
             return None
         board = self._pool.boards.get(hint.device)
         if board and not board.stays_with({source.digest for source in hint.files}):
