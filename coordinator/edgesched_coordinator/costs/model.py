@@ -17,14 +17,14 @@ V = TypeVar("V")
 MOST_WORK = 1 << 48
 MOST_KEYS = 4096
 _MOST_CURVES = 32  # of one kernel
-_WARMUP_GUESS_MS = {"opencl": 600.0, "function": 200.0, "board": 2000.0, "model": 0.0}
+_REPROGRAM_GUESS_MS = 2000.0
 _BUS_GUESS_MS_PER_GB = 125.0
 _BUS_SAMPLE_BYTES = 256 << 10  # a smaller copy is mostly overhead
 _MOST_TRIP_MS = 2.0  # only small tasks correct it, so one stall must not keep large ones away
 _LAUNCH_MS = 0.1
 _CPU_MS_PER_WORK = 1e-6
 _ACCELERATOR_SPEEDUP = 10.0
-_LEAST_WORK = {"opencl": 16, "function": 1024, "model": 16}  # below this, size says nothing
+_LEAST_WORK, _LEAST_VALUES_WORK = 16, 1024  # below this, the size of arrays, or of any values, says nothing
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class Costs:
     def __init__(self, programs: Programs) -> None:
         # All are in the order of use, the latest last.
         self.kernels: dict[Key, dict[Key, Curve]] = {}  # by (task's program, name), then (variant, model)
-        # By (what, model): a program, a key of _WARMUP_GUESS_MS, "bus", "trip" or "a second on" a model.
+        # By (what, model): a program, a kind, "board", "bus", "trip" or "a second on" a model.
         self.figures: dict[Key, Figure] = {}
         self.news: set[Key] = set()  # keys of either, changed enough to be worth keeping
         self.revision = 0  # rises with each such change
@@ -70,7 +70,8 @@ class Costs:
         kind = _kind(task, device)
         figure = self.figures.get((self._programs.program(task, device), device.name))
         figure = figure or self.figures.get((kind, device.name))
-        return figure.ms if figure else _WARMUP_GUESS_MS[kind]
+        guess_ms = _REPROGRAM_GUESS_MS if kind == "board" else task.spec.traits.warmup_ms
+        return figure.ms if figure else guess_ms
 
     def bus_ms(self, device: Device, size_bytes: int) -> float:
         if device.shares_host_memory or not size_bytes:
@@ -104,7 +105,7 @@ class Costs:
         curve = self.curve_for(key, (program, device.name), _is_accelerated(task, device))
         if curve.observe(device.id, work_of(task), timings.run, now, clean=clean):
             self._note(key)
-            if task.spec.kind == "opencl":  # a function's time may be all waiting
+            if task.spec.traits.on_device:  # a function's time may be all waiting
                 self._compare(self.kernels[key], curve, device.name, work_of(task))
 
     def curve_for(self, kernel: Key, where: Key, accelerated: bool) -> Curve:
@@ -157,8 +158,8 @@ class Costs:
 
 
 def work_of(task: TaskState) -> int:
-    work = task.work
-    return work if 1024 <= work <= MOST_WORK else min(max(work, _LEAST_WORK[task.spec.kind]), MOST_WORK)
+    least = _LEAST_VALUES_WORK if task.spec.traits.arguments == "values" else _LEAST_WORK
+    return min(max(task.work, least), MOST_WORK)
 
 
 def _put(table: dict[K, V], key: K, value: V, most: int) -> None:
@@ -168,11 +169,11 @@ def _put(table: dict[K, V], key: K, value: V, most: int) -> None:
 
 
 def _kind(task: TaskState, device: Device) -> str:
-    return "board" if task.spec.kind == "opencl" and device.is_board else task.spec.kind
+    return "board" if task.spec.traits.on_device and device.is_board else task.spec.kind
 
 
 def _is_accelerated(task: TaskState, device: Device) -> bool:
-    return task.spec.kind == "opencl" and device.type != "cpu"
+    return task.spec.traits.on_device and device.type != "cpu"
 
 
 def _ms_per_work(accelerated: bool) -> float:

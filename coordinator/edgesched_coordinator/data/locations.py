@@ -45,7 +45,7 @@ def locate(cluster: ClusterState, holding: Holding, client_node: str | None) -> 
 
 def log_places(cluster: ClusterState, task: TaskState, report: Report) -> LogPlaces:
     spec = task.spec
-    if spec.kind != "command":
+    if not spec.traits.batch:
         raise TaskError("invalid", f"{quoted(spec.id)} is of kind {spec.kind}, and only commands have logs")
 
     def holder(name: str) -> Holder:

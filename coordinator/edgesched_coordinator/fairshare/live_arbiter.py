@@ -65,7 +65,7 @@ class LiveArbiter:
             return
         terms, task = first.terms, first.task
         job = job_of(task, shape_on([first.slot], first.demand, len(members)), self._priorities.policy)
-        job.guest = task.spec.kind != "command"
+        job.guest = not task.spec.traits.batch
         seats = tuple(seat_of(member, self.hosts[member.slot.node.name]) for member in members)
         run = Run(
             job, self.arbiter.branch_of(job), seats, terms.allocated, terms.jumped, first.started_at, set()

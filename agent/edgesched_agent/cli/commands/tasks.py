@@ -8,6 +8,7 @@ from edgesched._protocol.views import Explanation, TaskView
 from edgesched._protocol.wire import Cancel, Explain, ListTasks
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.logs import LogReader
+from edgesched._spec.kinds import KINDS
 from edgesched._spec.results import present
 from edgesched._spec.task import Report
 from edgesched._text import duration_text
@@ -56,7 +57,8 @@ def _task_lines(found: list[TaskView]) -> list[Text]:
 
 def _devices(task: TaskView) -> str:
     """A terminal is spared a long list, which `explain` and --json give."""
-    devices = task.devices or ([task.device] if task.device and task.kind != "model" else [])
+    is_forwarded = task.kind in KINDS and KINDS[task.kind].forwarded
+    devices = task.devices or ([task.device] if task.device and not is_forwarded else [])
     if terminal.width() and (more := len(devices) - _DEVICES_SHOWN) > 0:
         devices = [*devices[:_DEVICES_SHOWN], f"+{more:,}"]
     return ",".join(devices)
