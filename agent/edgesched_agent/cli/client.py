@@ -9,9 +9,12 @@ from typing import Any, TypeVar
 import click
 from rich.text import Text
 
-from edgesched._protocol.wire import Request
+from edgesched._errors import TaskError, Unreachable
+from edgesched._protocol.usage import PolicyView
+from edgesched._protocol.wire import GetPolicy, Request
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.target import Target, find_target
+from edgesched._text import quoted, suggestion
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import json_option, state_dir_option
@@ -85,3 +88,14 @@ def client_options(command: Callable[..., None]) -> Callable[..., None]:
         command(Client(state_dir, peer, as_json), **others)
 
     return with_client
+
+
+async def warn_if_unlisted(connection: Connection, account: str) -> None:
+    """An account with no budget is often a typing mistake. Says nothing if the policy cannot be had."""
+    with contextlib.suppress(TaskError, Unreachable):
+        listed = (await connection.call(GetPolicy(), PolicyView, timeout_s=2)).policy.accounts
+        if listed and account.partition("/")[0] not in listed:
+            remark(
+                f"warning: the policy lacks the account {quoted(account)}, so it has only what the budgets "
+                f"leave{suggestion(account, listed)}"
+            )

@@ -136,8 +136,13 @@ SETTINGS = (
     Setting("etcd_ca", values.as_path, "FILE", "The CA that signed etcd's certificate."),
     Setting("etcd_cert", values.as_path, "FILE", "This node's certificate for etcd."),
     Setting("etcd_key", values.as_path, "FILE", "The private key of --etcd-cert."),
-    Setting("log_format", values.as_log_format, "FORMAT", "text (default) or json."),
-    Setting("log_level", values.as_log_level, "LEVEL", "debug, info (default), warning or error."),
+    Setting("log_format", values.one_of("text", "json"), "FORMAT", "text (default) or json."),
+    Setting(
+        "log_level",
+        values.one_of("debug", "info", "warning", "error"),
+        "LEVEL",
+        "debug, info (default), warning or error.",
+    ),
 )
 
 

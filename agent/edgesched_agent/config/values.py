@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -13,20 +13,9 @@ from edgesched._transport.addresses import join_address, split_address
 from edgesched_agent.config.quantities import parse_duration, parse_size
 from edgesched_agent.config.settings import Server
 
-_LOG_LEVELS = ("debug", "info", "warning", "error")
-_SWITCH = {
-    "1": True,
-    "true": True,
-    "yes": True,
-    "on": True,
-    "0": False,
-    "false": False,
-    "no": False,
-    "off": False,
-}
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _DECLARED_DEVICES = 1024
 _LABEL_LENGTH = 255
-_HEALTH_INTERVALS_S = (0.1, 86400)
 
 
 def _text(value: object) -> str:
@@ -129,9 +118,9 @@ def as_functions(value: object) -> dict[str, str]:
 
 
 def as_switch(value: object) -> bool:
-    if (text := _text(value).lower()) not in _SWITCH:
+    if (text := _text(value).lower()) not in _TRUE + _FALSE:
         raise ValueError(f"{quoted(text)} must be true or false")
-    return _SWITCH[text]
+    return text in _TRUE
 
 
 def as_negated_switch(value: object) -> bool:
@@ -149,22 +138,18 @@ def as_shell_command(value: object) -> str:
 
 
 def as_interval(value: object) -> float:
-    shortest_s, longest_s = _HEALTH_INTERVALS_S
-    if not shortest_s <= (seconds := parse_duration(text := _text(value))) <= longest_s:
+    if not 0.1 <= (seconds := parse_duration(text := _text(value))) <= 86400:
         raise ValueError(f"{quoted(text)} must be from 100ms to 1d")
     return seconds
 
 
-def as_log_level(value: object) -> str:
-    if (text := _text(value).lower()) not in _LOG_LEVELS:
-        raise ValueError(f"unknown level {quoted(text)}{suggestion(text, _LOG_LEVELS)}")
-    return text
+def one_of(*choices: str) -> Callable[[object], str]:
+    def check(value: object) -> str:
+        if (text := _text(value).lower()) not in choices:
+            raise ValueError(f"{quoted(text)} is not a choice{suggestion(text, choices)}")
+        return text
 
-
-def as_log_format(value: object) -> str:
-    if (text := _text(value).lower()) not in ("text", "json"):
-        raise ValueError(f"{quoted(text)} must be text or json")
-    return text
+    return check
 
 
 def as_broker(value: object) -> Server:

@@ -1,1 +1,1 @@
-"""An operator's tools for one box: `install` and `doctor`."""
+"""Looks after one box: install/ sets the agent up as a service, and doctor/ finds what is wrong."""

@@ -22,7 +22,7 @@ UNIT, CONFIG = "etc/systemd/system/edgesched.service", "etc/edgesched/agent.toml
 
 @pytest.fixture
 def root(tmp_path, monkeypatch):
-    monkeypatch.setattr(access, "python_problem", lambda box: None)  # slow; tests/test_bundle.py has it
+    monkeypatch.setattr(access, "python_problem", lambda system: None)  # slow; tests/test_bundle.py has it
     (tmp_path / "root/etc").mkdir(parents=True)
     return tmp_path / "root"
 

@@ -63,8 +63,8 @@ def test_status_fits_the_terminal_and_keeps_what_matters(monkeypatch, columns):
     lines = status_lines(STATUS)
     assert max(line.cell_len for line in lines) <= columns
     text = "\n".join(line.plain for line in lines)
-    for fact in ("1 of 2 nodes ready", "192.168.100.123:7420", "12.0/24.0 GiB", "88°C", "97%", "12 queued"):
-        assert fact in text
+    for part in ("1 of 2 nodes ready", "192.168.100.123:7420", "12.0/24.0 GiB", "88°C", "97%", "12 queued"):
+        assert part in text
 
 
 def test_piped_status_cuts_nothing_and_obeys_no_label(capsys):

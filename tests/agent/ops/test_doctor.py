@@ -18,7 +18,7 @@ from edgesched._security.token import new_token
 from edgesched_agent.capacity import sysfs
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.ops.doctor import devices, disk, multicast
-from edgesched_agent.ops.doctor.context import look_at
+from edgesched_agent.ops.doctor.context import gather_context
 from tests.support import network
 from tests.support.disks import needs_mounts, small_disk
 from tests.support.harness import COMMAND, Site, clean_environment
@@ -41,8 +41,8 @@ def failures(done):
     return failed
 
 
-def box(folder, **settings):
-    return look_at(Settings(state_dir=folder, **{"bind": "127.0.0.1"} | settings))
+def context(folder, **settings):
+    return gather_context(Settings(state_dir=folder, **{"bind": "127.0.0.1"} | settings))
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_no_driver_blocked_multicast_and_a_full_disk(tmp_path):
 
         def verdict(**settings):
             with net.inside("a"):
-                (finding,) = multicast.check_multicast(box(tmp_path, bind="0.0.0.0", **settings), [])
+                (finding,) = multicast.check_multicast(context(tmp_path, bind="0.0.0.0", **settings), [])
             return finding.level, finding.message
 
         assert verdict()[0] == "ok"
@@ -125,10 +125,10 @@ def test_a_device_file_that_the_folder_s_owner_may_not_open(monkeypatch):
         os.mknod(card := folder / "kfd", stat.S_IFCHR, os.makedev(1, 3))
         shutil.chown(card, group="video")
         card.chmod(0o660)
-        (finding,) = devices.check_permissions(box(folder))
+        (finding,) = devices.check_permissions(context(folder))
         assert finding.level == "failure" and "usermod -aG video nobody" in finding.fix
         card.chmod(0o666)
-        assert [one.level for one in devices.check_permissions(box(folder))] == ["ok"]
+        assert [one.level for one in devices.check_permissions(context(folder))] == ["ok"]
 
 
 def test_a_card_that_no_driver_offers(tmp_path, monkeypatch):
@@ -138,11 +138,13 @@ def test_a_card_that_no_driver_offers(tmp_path, monkeypatch):
         (card := sysfs.card_folder(address)).mkdir(parents=True)
         (card / "vendor").write_text("0x10de\n")
         (card / "class").write_text(kind)
-    missing, card = asyncio.run(devices.check_drivers(box(tmp_path, devices=(("gpu", 1),))))
+    missing, card = asyncio.run(devices.check_drivers(context(tmp_path, devices=(("gpu", 1),))))
     assert missing.level == "warning" and card.message.endswith("NVIDIA GPU at 0000:01:00.0")
 
 
 def test_a_newer_or_damaged_state_folder(tmp_path):
     for text, cause in (('{"format": 99}', "from a newer edgesched"), ("{", "is damaged")):
         (tmp_path / "identity.json").write_text(text)
-        assert any(one.level == "failure" and cause in one.message for one in disk.check_disk(box(tmp_path)))
+        assert any(
+            one.level == "failure" and cause in one.message for one in disk.check_disk(context(tmp_path))
+        )

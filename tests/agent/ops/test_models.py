@@ -7,7 +7,7 @@ import pytest
 import uvloop
 
 from edgesched_agent.config.settings import Settings
-from edgesched_agent.ops.doctor.context import look_at
+from edgesched_agent.ops.doctor.context import gather_context
 from edgesched_agent.ops.doctor.models import check_models
 from tests.support.gpu_drivers import GpuBox, nvidia
 from tests.support.gpu_runtime import GpuRuntime
@@ -24,7 +24,7 @@ def drivers(tmp_path, monkeypatch):
 
 
 def verdict(folder):
-    (finding,) = uvloop.run(check_models(look_at(Settings(state_dir=folder, bind="127.0.0.1"))))
+    (finding,) = uvloop.run(check_models(gather_context(Settings(state_dir=folder, bind="127.0.0.1"))))
     return f"{finding.level}: {finding.message}. {finding.fix}"
 
 

@@ -6,15 +6,15 @@ import pytest
 
 from edgesched_agent.config.sources import resolve
 from edgesched_agent.ops.doctor import certificates, servers
-from edgesched_agent.ops.doctor.context import look_at
+from edgesched_agent.ops.doctor.context import gather_context
 from tests.support import etcd, network
 from tests.support.harness import wait_for
 from tests.support.site_broker import SiteMosquitto, certify, free_port
 
 
-def box(folder, **flags):
+def context(folder, **flags):
     given = {"state_dir": folder / "state", "bind": "127.0.0.1"} | flags
-    return look_at(resolve({key: str(value) for key, value in given.items() if value}, {}, None)[0])
+    return gather_context(resolve({key: str(value) for key, value in given.items() if value}, {}, None)[0])
 
 
 def told(findings):
@@ -33,7 +33,7 @@ def test_the_site_s_broker(tmp_path):
             ({"mesh": "another"}, "failure", "edgesched service acl"),
             ({"broker": f"mqtts://agents@127.0.0.1:{free_port()}"}, "failure", "connection refused"),
         ):
-            (line,) = told(asyncio.run(servers.check_broker(box(tmp_path, **good | change))))
+            (line,) = told(asyncio.run(servers.check_broker(context(tmp_path, **good | change))))
             assert line.startswith(start) and words in line, line
 
 
@@ -43,7 +43,9 @@ def test_bound_to_loopback_it_leaves_other_hosts_alone(tmp_path):
         return await servers.check_broker(far) + await servers.check_etcd(far)
 
     with network.Network() as net, net.inside("switch"):  # where a mistake could reach nothing
-        lines = told(asyncio.run(check(box(tmp_path, broker="mqtt://10.77.1.9", etcd="http://10.77.1.9"))))
+        lines = told(
+            asyncio.run(check(context(tmp_path, broker="mqtt://10.77.1.9", etcd="http://10.77.1.9")))
+        )
     assert len(lines) == 2 and all(line.startswith("warning: 10.77.1.9 was not contacted") for line in lines)
 
 
@@ -54,7 +56,7 @@ def test_etcd(tmp_path):
         good |= {"etcd_cert": tls / "node.pem", "etcd_key": tls / "node.key"}
 
         def check(**change):
-            return told(asyncio.run(servers.check_etcd(box(tmp_path, **good | change))))
+            return told(asyncio.run(servers.check_etcd(context(tmp_path, **good | change))))
 
         def levels(**change):
             return [line.partition(":")[0] for line in check(**change)]
@@ -73,7 +75,9 @@ def test_certificates_and_keys(tmp_path):
 
     def check(**change):
         files = {"tls_cert": cert, "tls_key": key} | change
-        return [line for line in told(certificates.check_files(box(tmp_path, **files))) if line[:2] != "ok"]
+        return [
+            line for line in told(certificates.check_files(context(tmp_path, **files))) if line[:2] != "ok"
+        ]
 
     cert.write_bytes(codecs.BOM_UTF8 + cert.read_bytes().replace(b"\n", b"\r\n"))
     assert check() == []

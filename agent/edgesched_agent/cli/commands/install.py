@@ -39,21 +39,21 @@ def install(
     """
     if flags["token"] not in (None, "-"):
         remark("warning: --token shows in process lists and sudo's log; --token-file - reads it from stdin")
-    box = System(root, dry_run=dry_run)
-    configured = configure(box, given_flags(context, flags), os.environ, config)
-    steps.install(box, configured)
+    system = System(root, dry_run=dry_run)
+    configured = configure(system, given_flags(context, flags), os.environ, config)
+    steps.install(system, configured)
     if dry_run:
         return
     say("")
-    if not box.is_live:
-        say(f"The service is installed below {box.root}.")
-    elif not box.runs_systemd:
+    if not system.is_live:
+        say(f"The service is installed below {system.root}.")
+    elif not system.runs_systemd:
         say("The service is installed, but not started: systemd is not running here.")
     else:
         say("The service is running. See `sudo edgesched status`, and `sudo journalctl -u edgesched`.")
     if configured.founds:
         say(f"This box founds the mesh {configured.token.mesh!r}.")
-    if configured.founds or (box.is_live and box.runs_systemd and not _report_other_nodes(configured)):
+    if configured.founds or (system.is_live and system.runs_systemd and not _report_other_nodes(configured)):
         say("To add a box: run `sudo edgesched token` here, and paste what it prints")
         say("into `sudo edgesched install --token-file -` there.")
 
@@ -78,11 +78,11 @@ def _report_other_nodes(configured: Configured) -> bool:
 @click.option("--root", metavar="DIR", type=click.Path(file_okay=False), help="Remove from below DIR.")
 def uninstall(purge: bool, dry_run: bool, root: str | None) -> None:
     """Stop and remove the systemd service. The settings and the data stay."""
-    box = System(root, dry_run=dry_run)
-    was_installed = box.path(layout.UNIT).exists()
-    state_dir = steps.uninstall(box, purge=purge)
+    system = System(root, dry_run=dry_run)
+    was_installed = system.path(layout.UNIT).exists()
+    state_dir = steps.uninstall(system, purge=purge)
     if not was_installed:
         say("The service is not installed.")
-    kept = [str(box.path(path)) for path in (layout.SETTINGS_DIR, state_dir) if box.path(path).exists()]
+    kept = [str(system.path(path)) for path in (layout.SETTINGS_DIR, state_dir) if system.path(path).exists()]
     if kept and not purge:
         say(f"Kept {' and '.join(kept)}: `install` takes them up again, and --purge deletes them.")

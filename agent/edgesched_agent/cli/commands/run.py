@@ -18,8 +18,7 @@ from edgesched._spec.results import present
 from edgesched._spec.schema import new_id, parse_task, readable_id
 from edgesched._spec.task import REPEATED, Report, Task
 from edgesched_agent.cli import terminal
-from edgesched_agent.cli.account_warning import warn_if_unlisted
-from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.client import Client, client_options, warn_if_unlisted
 from edgesched_agent.cli.command_output import CommandOutput
 from edgesched_agent.cli.command_task import command_body, command_options, given
 from edgesched_agent.cli.interrupts import run_interruptibly

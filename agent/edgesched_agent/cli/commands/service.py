@@ -15,8 +15,7 @@ from edgesched._sdk.connection import Connection
 from edgesched._text import quoted, suggestion
 from edgesched._transport.addresses import is_loopback, split_address
 from edgesched_agent.cli import terminal
-from edgesched_agent.cli.account_warning import warn_if_unlisted
-from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.client import Client, client_options, warn_if_unlisted
 from edgesched_agent.cli.options import account_name, checked, plain_name, word
 from edgesched_agent.cli.table import Column, table
 from edgesched_agent.config.escaping import remark, say

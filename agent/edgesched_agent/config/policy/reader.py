@@ -242,7 +242,10 @@ def _convert(table: object, kind: type[S], place: str) -> S:
     try:
         return msgspec.convert(plain, kind)
     except msgspec.ValidationError as error:
-        raise ValueError(validation_message(error, kind, place).replace("`object", "`table")) from None
+        # In TOML's words, which has tables and no null.
+        problem = validation_message(error, kind, place).replace("object`", "table`").replace(" | null", "")
+        hint = "; write it without quotes" * problem.endswith(("`float`, got `str`", "`bool`, got `str`"))
+        raise ValueError(problem + hint) from None
 
 
 @contextlib.contextmanager

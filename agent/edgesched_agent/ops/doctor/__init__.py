@@ -1,1 +1,1 @@
-"""What `edgesched doctor` looks at. Every check only reads, and contacts only what the settings name."""
+"""The checks of `edgesched doctor`. Start at checks.py, which lists them and runs them all at once."""

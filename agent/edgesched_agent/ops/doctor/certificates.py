@@ -14,13 +14,13 @@ _SECRETS = ("tls_key", "etcd_key", "broker_password_file")
 _SOON = timedelta(days=14)
 
 
-def check_files(box: CheckContext) -> list[Finding]:
+def check_files(context: CheckContext) -> list[Finding]:
     findings, usable = [], {}
     for field in ("tls_cert", "etcd_cert", *_AUTHORITIES, *_SECRETS):
-        path: Path | None = getattr(box.settings, field)
+        path: Path | None = getattr(context.settings, field)
         if path is None:
             continue
-        if fault := _access_fault(box, field, path):
+        if fault := _access_fault(context, field, path):
             findings.append(fault)
             continue
         usable[field] = path
@@ -40,15 +40,19 @@ def _place(field: str, path: Path) -> str:
     return f"--{field.replace('_', '-')} {path}"
 
 
-def _access_fault(box: CheckContext, field: str, path: Path) -> Finding | None:
-    name = box.user.name
+def _access_fault(context: CheckContext, field: str, path: Path) -> Finding | None:
+    name = context.user.name
     fix = f"Run `sudo chown {name} {path}`, and let that user into the folders above it"
     try:
         path.open("rb").close()
     except OSError as error:
         fix = fix if isinstance(error, PermissionError) else "Give the path of the file"
         return failure(f"cannot read {_place(field, path)}: {error.strerror}", fix)
-    return None if box.user.may(path) else failure(f"the user {name} may not read {_place(field, path)}", fix)
+    return (
+        None
+        if context.user.may(path)
+        else failure(f"the user {name} may not read {_place(field, path)}", fix)
+    )
 
 
 def _validity(field: str, path: Path) -> Finding:

@@ -20,7 +20,7 @@ from edgesched_agent.ops.doctor import (
     ports,
     servers,
 )
-from edgesched_agent.ops.doctor.context import CheckContext, look_at
+from edgesched_agent.ops.doctor.context import CheckContext, gather_context
 from edgesched_agent.ops.doctor.finding import Finding, failure
 
 _LIMIT_S = 20.0  # longer than a driver's probe may take
@@ -29,17 +29,17 @@ _LIMITS_S = {"models": 90.0}  # CUDA and cuDNN are gigabytes to read, the first 
 
 async def examine(settings: Settings, environment: Mapping[str, str]) -> list[Finding]:
     """`environment` is what an agent would start with."""
-    box = look_at(settings)
-    browsing = asyncio.ensure_future(multicast.browse(box))
-    declaring = asyncio.ensure_future(joining.with_declared_devices(box))
+    context = gather_context(settings)
+    browsing = asyncio.ensure_future(multicast.browse(context))
+    declaring = asyncio.ensure_future(joining.with_declared_devices(context))
 
     def on_thread(check: Callable[[CheckContext], list[Finding]]) -> Awaitable[list[Finding]]:
-        return threaded(partial(check, box))()
+        return threaded(partial(check, context))()
 
     async def once_browsed(
         check: Callable[[CheckContext, Sequence[Announcement]], list[Finding]],
     ) -> list[Finding]:
-        return await threaded(partial(check, box, await browsing))()
+        return await threaded(partial(check, context, await browsing))()
 
     async def check_drivers() -> list[Finding]:
         return await devices.check_drivers(await declaring)
@@ -49,20 +49,20 @@ async def examine(settings: Settings, environment: Mapping[str, str]) -> list[Fi
         return await models.check_models(await declaring)
 
     checks = {
-        "agent": joining.check_agent(box),
+        "agent": joining.check_agent(context),
         "drivers": check_drivers(),
         "models": check_models(),
         "permissions": on_thread(devices.check_permissions),
         "multicast": once_browsed(multicast.check_multicast),
         "ports": on_thread(ports.check_ports),
         "token": once_browsed(joining.check_token),
-        "peers": joining.check_peers(box),
+        "peers": joining.check_peers(context),
         "clock": on_thread(clock.check_clock),
         "disk": on_thread(disk.check_disk),
-        "environment": on_thread(partial(disk.check_surroundings, environment=environment)),
+        "environment": on_thread(partial(disk.check_environment, environment=environment)),
         "tls": on_thread(certificates.check_files),
-        "broker": servers.check_broker(box),
-        "etcd": servers.check_etcd(box),
+        "broker": servers.check_broker(context),
+        "etcd": servers.check_etcd(context),
     }
     reports = await asyncio.gather(
         *(_within_limit(check, _LIMITS_S.get(name, _LIMIT_S)) for name, check in checks.items())

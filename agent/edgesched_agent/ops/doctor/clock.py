@@ -17,8 +17,8 @@ _TIMEX_BYTES = 512  # more than any platform's struct timex
 _FIX = "Run `sudo timedatectl set-ntp true`, or with no time server, `sudo date -s 'YYYY-MM-DD HH:MM'`"
 
 
-def check_clock(box: CheckContext) -> list[Finding]:
-    now, settings = datetime.now(UTC), box.settings
+def check_clock(context: CheckContext) -> list[Finding]:
+    now, settings = datetime.now(UTC), context.settings
     reading = f"the clock says {now:%Y-%m-%d %H:%M} UTC"
     behind_s = 0.0
     with contextlib.suppress(OSError):

@@ -5,10 +5,9 @@ import grp
 import os
 import pwd
 import re
-import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from edgesched._protocol.records import OPERATOR
 from edgesched._security.certificates import mint
@@ -19,29 +18,9 @@ from edgesched._transport.addresses import is_loopback
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.ops.doctor.finding import Finding, warning
 from edgesched_agent.ops.install import layout
+from edgesched_agent.ops.user import User
 
 T = TypeVar("T")
-
-
-class User(NamedTuple):
-    uid: int
-    gid: int
-    groups: list[int]
-
-    @property
-    def name(self) -> str:
-        try:
-            return pwd.getpwuid(self.uid).pw_name
-        except KeyError:
-            return str(self.uid)
-
-    def may(self, path: Path, *, write: bool = False) -> bool:
-        """Root asks as that user, so that the kernel weighs ACLs and the folders above."""
-        if os.geteuid() != 0 or self.uid == 0:
-            return os.access(path, os.W_OK if write else os.R_OK)
-        argv = ["/bin/sh", "-c", 'test "$0" "$1"', "-w" if write else "-r", str(path)]
-        asked = subprocess.run(argv, user=self.uid, group=self.gid, extra_groups=self.groups, check=False)
-        return asked.returncode == 0
 
 
 @dataclass(frozen=True)
@@ -75,7 +54,7 @@ def operator_of(token: Token) -> Credential:
     return mint(token, "service", OPERATOR)
 
 
-def look_at(settings: Settings) -> CheckContext:
+def gather_context(settings: Settings) -> CheckContext:
     folder = settings.state_dir
     pid, contact = _holder(folder / "lock"), _read(folder / CONTACT_FILE, Contact)
     if pid and contact and settings.bind == Settings.bind:  # its flags need not be repeated

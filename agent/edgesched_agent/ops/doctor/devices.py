@@ -2,7 +2,7 @@
 
 import contextlib
 import grp
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from edgesched_agent.capacity import sysfs
@@ -10,7 +10,7 @@ from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.capacity.watch import DEV, DEVICE_FILES
 from edgesched_agent.ops.doctor.context import CheckContext
-from edgesched_agent.ops.doctor.finding import Finding, failure, ok, warning
+from edgesched_agent.ops.doctor.finding import Finding, Level, failure, from_message, ok, warning
 
 # By PCI vendor. The display chips of servers and virtual machines are of none of these.
 _GPU_DRIVERS = {
@@ -20,28 +20,24 @@ _GPU_DRIVERS = {
 }
 
 
-async def check_drivers(box: CheckContext) -> list[Finding]:
+async def check_drivers(context: CheckContext) -> list[Finding]:
     devices, problems = await probe_devices("", ())
     working = [local for local in devices if local.opencl]
     listed = [local for local in devices if local.is_probed and not local.opencl]
     # A box with declared devices, or NVML's, is there for commands; and one such as a Jetson has no OpenCL.
-    level = warning if working or listed or box.settings.devices else failure
-    findings = [_problem(problem, level) for problem in problems]
+    level: Level = "warning" if working or listed or context.settings.devices else "failure"
+    fix = "Reinstall that driver and check that its kernel module is loaded, or remove its .icd file"
+    findings = [
+        from_message(level if "OpenCL" in one.split("; ")[0] else "warning", one, fix) for one in problems
+    ]
     if working:
         findings.append(ok(f"OpenCL offers {_names(working)}"))
     elif not problems:
         fix = "Install your device's driver, or one for the CPU (sudo apt install pocl-opencl-icd)"
-        findings.append(level("the installed OpenCL drivers offer no device", fix))
+        findings.append(Finding(level, "the installed OpenCL drivers offer no device", fix))
     if listed:
         findings.append(ok(f"NVML lists {_names(listed)}, for all but kernels"))
     return [*findings, *_unserved_cards([*working, *listed])]
-
-
-def _problem(problem: str, level: Callable[[str, str], Finding]) -> Finding:
-    """A probe's warning says what to do after a semicolon, where it knows."""
-    cause, _, fix = problem.partition("; ")
-    fix = fix or "Reinstall that driver and check that its kernel module is loaded, or remove its .icd file"
-    return (level if "OpenCL" in cause else warning)(cause, fix[0].upper() + fix[1:])
 
 
 def _names(devices: Sequence[LocalDevice]) -> str:
@@ -61,10 +57,10 @@ def _unserved_cards(working: Sequence[LocalDevice]) -> Iterator[Finding]:
             )
 
 
-def check_permissions(box: CheckContext) -> list[Finding]:
+def check_permissions(context: CheckContext) -> list[Finding]:
     files = [path for pattern in DEVICE_FILES for path in sorted(DEV.glob(pattern))]
     files = [path for path in files if path.is_char_device()]
-    user = box.user
+    user = context.user
     barred = [path for path in files if not (user.may(path) and user.may(path, write=True))]
     if not barred:
         names = ", ".join(map(str, files))

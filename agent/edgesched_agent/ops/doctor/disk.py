@@ -11,7 +11,7 @@ from edgesched._state_dir import IDENTITY_FILE, Identity, StateError, read_state
 from edgesched._text import size_text
 from edgesched_agent.daemon.environment import judge
 from edgesched_agent.ops.doctor.context import CheckContext
-from edgesched_agent.ops.doctor.finding import Finding, failure, ok, warning
+from edgesched_agent.ops.doctor.finding import Finding, failure, from_message, ok, warning
 from edgesched_agent.storage.formats import refuse_newer
 
 _LOW_BYTES = 1024 * MIB
@@ -19,8 +19,8 @@ _FULL_INODES = 16
 _FREE_IT = "Free some room (`edgesched data list` shows stored data), or move --state-dir to a larger disk"
 
 
-def check_disk(box: CheckContext) -> list[Finding]:
-    folder, user = box.settings.state_dir, box.user
+def check_disk(context: CheckContext) -> list[Finding]:
+    folder, user = context.settings.state_dir, context.user
     # os.path's answers False where a folder above is closed to this user; pathlib's raises.
     place = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
     if not place.is_dir():
@@ -41,13 +41,12 @@ def check_disk(box: CheckContext) -> list[Finding]:
     return findings
 
 
-def check_surroundings(box: CheckContext, environment: Mapping[str, str]) -> list[Finding]:
+def check_environment(context: CheckContext, environment: Mapping[str, str]) -> list[Finding]:
     """What an agent started from this shell would find. One that runs reports its own."""
-    if box.pid:
+    if context.pid:
         return []
-    verdict = judge(box.settings, environment, make=False)
-    told = (problem.partition("; ") for problem in verdict.problems.values())
-    findings = [*map(ok, verdict.notes), *(warning(what, fix[0].upper() + fix[1:]) for what, _, fix in told)]
+    verdict = judge(context.settings, environment, make=False)
+    findings = [*map(ok, verdict.notes), *(from_message("warning", one) for one in verdict.problems.values())]
     return findings or [ok("the temporary folder, the kernel cache and the limits on files will do")]
 
 

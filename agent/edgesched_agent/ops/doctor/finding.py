@@ -11,7 +11,7 @@ class Finding(Struct, frozen=True):
     level: Level
     message: str
     fix: str | None = None
-    check: str = ""  # filled in by the examination
+    check: str = ""  # the check's name, which `examine` fills in
 
 
 def ok(message: str) -> Finding:
@@ -24,3 +24,10 @@ def warning(message: str, fix: str) -> Finding:
 
 def failure(message: str, fix: str) -> Finding:
     return Finding("failure", message, fix)
+
+
+def from_message(level: Level, message: str, usual_fix: str = "") -> Finding:
+    """For the agent's own messages, which give their advice after a semicolon if they have any."""
+    problem, _, fix = message.partition("; ")
+    fix = fix or usual_fix
+    return Finding(level, problem, fix[:1].upper() + fix[1:] or None)

@@ -21,8 +21,8 @@ _COPY_IT = "Run `edgesched token` on a node of that mesh, and give what it print
 _JOIN_IT = "To join it, run `edgesched token` on that node, and give what it prints as --token"
 
 
-def check_token(box: CheckContext, seen: Sequence[Announcement]) -> list[Finding]:
-    token, stored, folder = box.token, box.stored_token, box.settings.state_dir
+def check_token(context: CheckContext, seen: Sequence[Announcement]) -> list[Finding]:
+    token, stored, folder = context.token, context.stored_token, context.settings.state_dir
     if token is None:
         if seen:
             problem = (
@@ -43,64 +43,65 @@ def check_token(box: CheckContext, seen: Sequence[Announcement]) -> list[Finding
     proven = stored == token and has_company(folder)
     if not proven and (namesake := next((one for one in seen if one.mesh == token.mesh), None)):
         # Without a token of its own it is a founder, and perhaps meant to be one.
-        level = failure if box.settings.token else warning
+        level = failure if context.settings.token else warning
         return [level(f"the token is wrong for {_named(namesake)}, which has another", _COPY_IT)]
-    if seen and box.settings.token and not proven:
+    if seen and context.settings.token and not proven:
         problem = f"the token is for the mesh {token.mesh!r}, but mDNS finds only {_named(seen[0])}"
         return [warning(problem, _JOIN_IT)]
     return [ok(f"it is a well-formed token of the mesh {token.mesh!r}")]
 
 
-async def check_agent(box: CheckContext) -> list[Finding]:
-    if not box.pid:
-        return [ok(f"none is running with the state folder {box.settings.state_dir}")]
-    if not os.path.lexists(box.settings.state_dir / LOCK_FILE):
-        problem = (
-            f"the state folder {box.settings.state_dir} was deleted while the agent (pid {box.pid}) runs"
-        )
+async def check_agent(context: CheckContext) -> list[Finding]:
+    folder = context.settings.state_dir
+    if not context.pid:
+        return [ok(f"none is running with the state folder {folder}")]
+    if not os.path.lexists(folder / LOCK_FILE):
+        problem = f"the state folder {folder} was deleted while the agent (pid {context.pid}) runs"
         return [failure(problem, "Restart the agent, with the mesh's token if it has other nodes")]
-    if not (box.contact and box.identity and (token := box.stored_token)):
-        return [ok(f"it is starting, as pid {box.pid}")]
+    if not (context.contact and context.identity and (token := context.stored_token)):
+        return [ok(f"it is starting, as pid {context.pid}")]
     try:
-        answer = await _greet(box.contact.addresses, token, Inspect())
+        answer = await _greet(context.contact.addresses, token, Inspect())
     except ConnectionError as error:
         fix = "Read its log, check this box's firewall, and restart it"
-        return [failure(f"the agent (pid {box.pid}) does not answer: {error}", fix)]
+        return [failure(f"the agent (pid {context.pid}) does not answer: {error}", fix)]
     except TaskError as error:
-        return [warning(f"the agent (pid {box.pid}) refuses: {error.message}", "Restart it after an upgrade")]
-    # Its variables, limits and mounts need not be those of this shell, so it speaks for itself.
+        return [
+            warning(f"the agent (pid {context.pid}) refuses: {error.message}", "Restart it after an upgrade")
+        ]
+    # Its variables, limits and mounts need not be those of this shell, so it is asked.
     told = (*answer.advert.warnings, *answer.advert.faults) if isinstance(answer, Changed) else ()
     fix = "Mend that; `edgesched status` shows it too, and the agent's log may say more"
     return [
-        ok(f"{box.identity.name} is running as pid {box.pid}, and answers"),
+        ok(f"{context.identity.name} is running as pid {context.pid}, and answers"),
         *(warning(f"it reports: {text}", fix) for text in told),
     ]
 
 
-async def with_declared_devices(box: CheckContext) -> CheckContext:
+async def with_declared_devices(context: CheckContext) -> CheckContext:
     """A running agent's --device need not be repeated."""
-    if box.settings.devices or not (box.pid and box.contact and (token := box.stored_token)):
-        return box
+    if context.settings.devices or not (context.pid and context.contact and (token := context.stored_token)):
+        return context
     try:
-        answer = await _greet(box.contact.addresses, token, Inspect())
+        answer = await _greet(context.contact.addresses, token, Inspect())
     except (ConnectionError, TaskError):  # `check_agent` says so
-        return box
+        return context
     devices = answer.advert.profile.devices if isinstance(answer, Changed) else ()
     declared = [one for one in devices if one.type != "cpu" and not (one.opencl or one.identity)]
-    settings = replace(box.settings, devices=tuple((one.type, 1, one.model) for one in declared))
-    return replace(box, settings=settings)
+    settings = replace(context.settings, devices=tuple((one.type, 1, one.model) for one in declared))
+    return replace(context, settings=settings)
 
 
-async def check_peers(box: CheckContext) -> list[Finding]:
-    if (token := box.token) is None:
+async def check_peers(context: CheckContext) -> list[Finding]:
+    if (token := context.token) is None:
         problem = "--peer is given, but no token to join it with"
-        return [failure(problem, _COPY_IT)] if box.settings.peers else []
-    return list(await asyncio.gather(*(_check_peer(box, peer, token) for peer in box.settings.peers)))
+        return [failure(problem, _COPY_IT)] if context.settings.peers else []
+    return list(await asyncio.gather(*(_check_peer(context, peer, token) for peer in context.settings.peers)))
 
 
-async def _check_peer(box: CheckContext, peer: str, token: Token) -> Finding:
+async def _check_peer(context: CheckContext, peer: str, token: Token) -> Finding:
     host, port = split_address(peer)
-    if skipped := box.out_of_bounds(host):
+    if skipped := context.out_of_bounds(host):
         return skipped
     try:
         await _greet((peer,), token, Attach(None))
@@ -123,5 +124,5 @@ async def _greet(addresses: Addresses, token: Token, opening: Opening) -> Messag
         link.close()
 
 
-def _named(sighting: Announcement) -> str:
-    return f"the mesh {sighting.mesh!r} of the node {sighting.name}"
+def _named(announcement: Announcement) -> str:
+    return f"the mesh {announcement.mesh!r} of the node {announcement.name}"

@@ -22,14 +22,14 @@ from edgesched_agent.serving.worker import ReplicaWorker
 _PACKAGES = ("onnxruntime", *(f"onnxruntime-{kind}" for kind in ("gpu", "openvino", "migraphx", "rocm")))
 
 
-async def check_models(box: CheckContext) -> list[Finding]:
+async def check_models(context: CheckContext) -> list[Finding]:
     if not (installed := find_providers()):
         return [ok("onnxruntime is not installed, so this node runs no models")]
     if len(packages := [name for name in _PACKAGES if any(distributions(name=name))]) > 1:
         problem = f"{' and '.join(packages)} are installed together, and overwrite each other's files"
         fix = f"Run `pip uninstall {' '.join(packages)}`, install one of them again, and restart the agent"
         return [failure(problem, fix)]
-    devices, _ = await probe_devices("", box.settings.devices)
+    devices, _ = await probe_devices("", context.settings.devices)
     alike: dict[tuple[str, str], LocalDevice] = {}
     for local in devices:
         if runtime_for(local.device):

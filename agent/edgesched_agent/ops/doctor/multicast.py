@@ -33,14 +33,16 @@ _OPEN_IT = (
 )
 
 
-async def browse(box: CheckContext) -> list[Announcement]:
+async def browse(context: CheckContext) -> list[Announcement]:
     """The agents of any mesh, but for this folder's own. It asks, and announces nothing."""
     seen: dict[str, Announcement] = {}
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_BROWSE_S):
-            await Discovery(box.settings.bind, lambda one: seen.update({one.boot: one})).run()
+            await Discovery(context.settings.bind, lambda one: seen.update({one.boot: one})).run()
     own = (
-        (box.identity.name, _ports(box.contact.addresses)) if box.pid and box.identity and box.contact else ()
+        (context.identity.name, _ports(context.contact.addresses))
+        if context.pid and context.identity and context.contact
+        else ()
     )
     return [one for one in seen.values() if (one.name, _ports(one.addresses)) != own]
 
@@ -49,8 +51,8 @@ def _ports(addresses: Sequence[str]) -> set[int]:
     return {split_address(address)[1] for address in addresses}
 
 
-def check_multicast(box: CheckContext, seen: Sequence[Announcement]) -> list[Finding]:
-    settings = box.settings
+def check_multicast(context: CheckContext, seen: Sequence[Announcement]) -> list[Finding]:
+    settings = context.settings
     hosts = multicast_hosts(settings.bind)
     if is_wildcard(settings.bind):
         hosts = tuple(host for host in hosts if not is_loopback(host))
@@ -68,12 +70,12 @@ def check_multicast(box: CheckContext, seen: Sequence[Announcement]) -> list[Fin
     if seen:
         others = "another agent" if len(seen) == 1 else f"{len(seen)} other agents"
         return [*findings, ok(f"mDNS works on {working}, and finds {others}")]
-    if neighbour := next(_neighbours(box), None):
+    if neighbour := next(_neighbours(context), None):
         problem = f"mDNS does not find the agent at {neighbour}: it is down, or the network blocks multicast"
         fix = "If it is up, turn off client isolation or IGMP snooping on the switch or Wi-Fi, or use --peer"
         return [*findings, warning(problem, fix)]
     passes = f"this box lets mDNS through on {working}, and no other agent answers"
-    if settings.token and not settings.peers and not box.identity:
+    if settings.token and not settings.peers and not context.identity:
         fix = "If the mesh is running, the network between blocks multicast: name an agent with --peer HOST"
         return [*findings, warning(passes, fix)]
     return [*findings, ok(passes)]
@@ -106,16 +108,16 @@ def _echo_fault(host: str) -> str | None:
     return "this box's firewall drops mDNS on its way in"
 
 
-def _neighbours(box: CheckContext) -> Iterator[str]:
+def _neighbours(context: CheckContext) -> Iterator[str]:
     """The known agents that share a subnet with this box, and so should be heard."""
     subnets = [
         ipaddress.ip_network(f"{one.address}/{one.netmask}", strict=False)
-        for entries in psutil.net_if_addrs().values()
-        for one in entries
+        for interface in psutil.net_if_addrs().values()
+        for one in interface
         if one.family == socket.AF_INET and one.netmask
     ]
-    remembered = [address for peer in box.contact.peers for address in peer] if box.contact else []
-    for address in (*box.settings.peers, *remembered):
+    remembered = [address for peer in context.contact.peers for address in peer] if context.contact else []
+    for address in (*context.settings.peers, *remembered):
         with contextlib.suppress(ValueError):  # a host name
             if any(ipaddress.ip_address(split_address(address)[0]) in subnet for subnet in subnets):
                 yield address

@@ -11,8 +11,8 @@ from edgesched_agent.ops.doctor.context import CheckContext
 from edgesched_agent.ops.doctor.finding import Finding, failure, ok
 
 
-def check_ports(box: CheckContext) -> list[Finding]:
-    settings = box.settings
+def check_ports(context: CheckContext) -> list[Finding]:
+    settings = context.settings
     wanted = {
         "--port": (settings.port, Settings.port),
         "--mqtt-port": (None if settings.broker else settings.mqtt_port, Settings.mqtt_port),
@@ -20,11 +20,11 @@ def check_ports(box: CheckContext) -> list[Finding]:
     }
     listeners = [one for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN]
     holders = {one.laddr[1]: one.pid for one in listeners if one.laddr}
-    own = sorted({one.laddr[1] for one in listeners if one.laddr and box.pid and one.pid == box.pid})
+    own = sorted({one.laddr[1] for one in listeners if one.laddr and context.pid and one.pid == context.pid})
     findings = [ok(f"the running agent listens on {', '.join(map(str, own))}")] if own else []
     for flag, (port, default) in wanted.items():
         # A running agent that is not on a default port was told otherwise.
-        if port is None or port in own or (box.pid and port in (0, default)):
+        if port is None or port in own or (context.pid and port in (0, default)):
             continue
         try:
             _try_binding(settings.bind, port)

@@ -13,13 +13,13 @@ from edgesched_agent.mqtt.broker.rules import topic_prefix
 from edgesched_agent.mqtt.broker.site import ACL_ADVICE, SiteBroker
 from edgesched_agent.mqtt.broker.site_client import SiteClient
 from edgesched_agent.ops.doctor.context import CheckContext, operator_of
-from edgesched_agent.ops.doctor.finding import Finding, failure, ok, warning
+from edgesched_agent.ops.doctor.finding import Finding, failure, from_message, ok, warning
 
 _ECHO_S = 3.0
 
 
-async def check_broker(box: CheckContext) -> list[Finding]:
-    settings = box.settings
+async def check_broker(context: CheckContext) -> list[Finding]:
+    settings = context.settings
     if settings.broker is None:
         if mosquitto := find_mosquitto():
             return [ok(f"as coordinator, this node runs {mosquitto}")]
@@ -29,16 +29,20 @@ async def check_broker(box: CheckContext) -> list[Finding]:
         broker.check()
     except ValueError as error:
         return [failure(str(error), "Correct that setting or file; the agent does not start with it")]
-    if skipped := box.out_of_bounds(settings.broker.host):
+    if skipped := context.out_of_bounds(settings.broker.host):
         return [skipped]
-    prefix = topic_prefix(box.token.mesh if box.token else settings.mesh or DEFAULT_MESH)
+    prefix = topic_prefix(context.token.mesh if context.token else settings.mesh or DEFAULT_MESH)
     try:
         async with SiteClient(broker, "doctor") as client:
             echoed = await _echoes(client, f"{prefix}doctor/{secrets.token_hex(8)}")
     except aiomqtt.MqttError as error:
-        return [_failure(f"{broker.url}: {error}", "check that it runs, --broker, and the firewalls between")]
+        return [
+            from_message(
+                "failure", f"{broker.url}: {error}", "check that it runs, --broker, and the firewalls between"
+            )
+        ]
     if not echoed:
-        return [_failure(f"{broker.url}: its ACL denies the agents {prefix}#", ACL_ADVICE)]
+        return [from_message("failure", f"{broker.url}: its ACL denies the agents {prefix}#", ACL_ADVICE)]
     return [ok(f"{broker.url} takes the login, and passes the agents' messages")]
 
 
@@ -54,35 +58,34 @@ async def _echoes(client: SiteClient, topic: str) -> bool:
     return True
 
 
-async def check_etcd(box: CheckContext) -> list[Finding]:
-    if not box.settings.etcd:
+async def check_etcd(context: CheckContext) -> list[Finding]:
+    if not context.settings.etcd:
         return []
     try:
-        await open_cluster(box.settings).close()  # it connects only when called
+        await open_cluster(context.settings).close()  # it connects only when called
     except AgentError as error:
-        return [_failure(str(error), "correct that setting or file; the agent does not start with it")]
-    findings = await asyncio.gather(*(_check_member(box, server) for server in box.settings.etcd))
+        return [
+            from_message(
+                "failure", str(error), "correct that setting or file; the agent does not start with it"
+            )
+        ]
+    findings = await asyncio.gather(*(_check_member(context, server) for server in context.settings.etcd))
     if any(finding.level == "ok" for finding in findings):  # so there is a quorum, and agents move on to it
         return [warning(one.message, one.fix) if one.fix else one for one in findings]
     return findings
 
 
-async def _check_member(box: CheckContext, server: Server) -> Finding:
-    if skipped := box.out_of_bounds(server.host):
+async def _check_member(context: CheckContext, server: Server) -> Finding:
+    if skipped := context.out_of_bounds(server.host):
         return skipped
-    fingerprint = operator_of(box.token).fingerprint if box.token else ""
-    cluster = open_cluster(replace(box.settings, etcd=(server,)))
+    fingerprint = operator_of(context.token).fingerprint if context.token else ""
+    cluster = open_cluster(replace(context.settings, etcd=(server,)))
     try:
         problems = await cluster.ailing(f"/edgesched/{fingerprint}/".encode())
     finally:
         await cluster.close()
     if problems:
-        return _failure(problems[0], "check that most of etcd's members run, and --etcd and its files")
+        return from_message(
+            "failure", problems[0], "check that most of etcd's members run, and --etcd and its files"
+        )
     return ok(f"{server} answers, and has a quorum")
-
-
-def _failure(cause: str, or_else: str) -> Finding:
-    """The clients' own messages end in their advice, if they have any."""
-    problem, _, advice = cause.partition("; ")
-    fix = advice or or_else
-    return failure(problem, fix[0].upper() + fix[1:])

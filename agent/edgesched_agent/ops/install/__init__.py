@@ -1,1 +1,1 @@
-"""Sets the agent up as a systemd service, and takes it away again."""
+"""Sets the agent up as a systemd service, and takes it away again. Start at steps.py."""

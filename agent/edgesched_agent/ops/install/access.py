@@ -1,16 +1,16 @@
 """Finds out, by trying, what the service's user could not use. Root can read all, and would not notice."""
 
 import os
-import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.ops.install import layout
-from edgesched_agent.ops.install.system import Ids, System
+from edgesched_agent.ops.install.system import System
+from edgesched_agent.ops.user import User
 
-_NOBODY = Ids(65534, 65534)
+_NOBODY = 65534
 _PRIVATE = (Path("/tmp"), Path("/var/tmp"))
 _ELSEWHERE = (
     "Install edgesched where every user can read it, with the system's Python: "
@@ -19,17 +19,17 @@ _ELSEWHERE = (
 )
 
 
-def python_problem(box: System) -> str | None:
+def python_problem(system: System) -> str | None:
     python = Path(sys.executable)
     if _is_private(python) or _is_private(Path(__file__)):
         return f"the service has its own /tmp, and would not find {python} or its packages. {_ELSEWHERE}"
-    if not _succeeds(box, [str(python), "-I", "-c", "import edgesched_agent.daemon.main"]):
+    if not _succeeds(system, str(python), "-I", "-c", "import edgesched_agent.daemon.main"):
         link = f" (a link to {python.resolve()})" if python.is_symlink() else ""
         return f"the user {layout.USER} cannot run {python}{link}, or import edgesched with it. {_ELSEWHERE}"
     return None
 
 
-def file_problems(box: System, settings: Settings) -> Iterator[str]:
+def file_problems(system: System, settings: Settings) -> Iterator[str]:
     for key, path in vars(settings).items():
         if not isinstance(path, Path):
             continue
@@ -38,11 +38,11 @@ def file_problems(box: System, settings: Settings) -> Iterator[str]:
             yield f"{flag}: the service has its own /tmp, and would not find {path}; choose another place"
         elif key == "state_dir":
             above = next(folder for folder in path.parents if folder.exists())
-            if not _succeeds(box, ["test", "-x", str(above)]):
+            if not _succeeds(system, "test", "-x", str(above)):
                 yield f"{flag}: the user {layout.USER} cannot enter {above}; choose another place"
         elif not path.exists():
             yield f"{flag}: there is no file {path}"
-        elif not _succeeds(box, ["test", "-r", str(path)]):
+        elif not _succeeds(system, "test", "-r", str(path)):
             yield (
                 f"{flag}: the user {layout.USER} cannot read {path}. Copy it with `sudo install -D -m 640 "
                 f"-g {layout.USER} {path} {layout.SETTINGS_DIR / path.name}`, and name the copy"
@@ -53,22 +53,7 @@ def _is_private(path: Path) -> bool:
     return any(path.is_relative_to(folder) for folder in _PRIVATE)
 
 
-def _succeeds(box: System, argv: Sequence[str]) -> bool:
-    """Only root can try it as another user."""
-    if os.geteuid() != 0:
-        return True
-    ids = box.service_ids() or _NOBODY
-    try:
-        done = subprocess.run(
-            argv,
-            user=ids.uid,
-            group=ids.gid,
-            extra_groups=os.getgrouplist(layout.USER, ids.gid),
-            cwd="/",
-            env={"PATH": os.defpath},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-    except OSError:
-        return False
-    return done.returncode == 0
+def _succeeds(system: System, *argv: str) -> bool:
+    """As the service's user, or as nobody until there is one. Without root it cannot be tried, and passes."""
+    uid, gid = system.service_ids() or (_NOBODY, _NOBODY)
+    return os.geteuid() != 0 or User(uid, gid, os.getgrouplist(layout.USER, gid)).can_run(*argv)

@@ -33,19 +33,19 @@ class Configured(NamedTuple):
 
 
 def configure(
-    box: System, flags: Mapping[str, Any], variables: Mapping[str, str], config: str | None
+    system: System, flags: Mapping[str, Any], variables: Mapping[str, str], config: str | None
 ) -> Configured:
     """A `config` takes the place of the installed file."""
-    installed_text = box.read(layout.CONFIG)
+    installed_text = system.read(layout.CONFIG)
     installed = {}
     if installed_text is not None and config is None:
-        installed = read_config(str(box.path(layout.CONFIG)), beside=layout.SETTINGS_DIR)
+        installed = read_config(str(system.path(layout.CONFIG)), beside=layout.SETTINGS_DIR)
     given = {
         setting.key: value
         for setting in SETTINGS
         if (value := flags.get(setting.key) or variables.get(setting.variable))
     }
-    table = {"state_dir": str(installed_state_dir(box))} | (read_config(config) if config else installed)
+    table = {"state_dir": str(installed_state_dir(system))} | (read_config(config) if config else installed)
     if "token_file" in given:
         table.pop("token", None)
     if "-" in (given.get("token"), given.get("token_file")):
@@ -56,11 +56,11 @@ def configure(
             given["token"] = getpass("Join token: ")
     table |= given
     if table.get("token_file", str(layout.TOKEN)) == str(layout.TOKEN):
-        table["token_file"] = str(box.path(layout.TOKEN)) if box.path(layout.TOKEN).exists() else None
+        table["token_file"] = str(system.path(layout.TOKEN)) if system.path(layout.TOKEN).exists() else None
     settings, _ = resolve(table, {}, None)
     settings = replace(settings, state_dir=_absolute(settings.state_dir))
 
-    token, founds = _settle_token(box, settings)
+    token, founds = _settle_token(system, settings)
     for key in ("token", "mesh"):  # the token's file has both
         table.pop(key, None)
     table["token_file"] = str(layout.TOKEN)
@@ -71,8 +71,8 @@ def configure(
     return Configured(replace(settings, token=token), token, text, founds)
 
 
-def installed_state_dir(box: System) -> Path:
-    link = box.path(layout.STATE_LINK)
+def installed_state_dir(system: System) -> Path:
+    link = system.path(layout.STATE_LINK)
     return link.readlink() if link.is_symlink() else layout.STATE_DIR
 
 
@@ -81,8 +81,8 @@ def _absolute(path: Path) -> Path:
     return Path(os.path.abspath(path))  # noqa: PTH100
 
 
-def _settle_token(box: System, settings: Settings) -> tuple[Token, bool]:
-    folder = box.path(box.follow(settings.state_dir))
+def _settle_token(system: System, settings: Settings) -> tuple[Token, bool]:
+    folder = system.path(system.follow(settings.state_dir))
     stored = read_token(folder) if (folder / IDENTITY_FILE).exists() else None
     token = settings.token or stored
     if token is None:

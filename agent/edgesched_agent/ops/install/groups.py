@@ -25,12 +25,12 @@ _DEVICE_FILES = (
 )
 
 
-def device_groups(box: System) -> list[str]:
+def device_groups(system: System) -> list[str]:
     """Only those that exist: systemd refuses to start a unit that names another."""
     gids = set()
-    for path in (path for pattern in _DEVICE_FILES for path in box.root.glob(f"dev/{pattern}")):
+    for path in (path for pattern in _DEVICE_FILES for path in system.root.glob(f"dev/{pattern}")):
         with contextlib.suppress(OSError):
             if path.is_char_device():
                 gids.add(str(path.stat().st_gid))
     gids.discard("0")
-    return sorted(name for name, row in box.entries("group").items() if name in _USUAL or row[2] in gids)
+    return sorted(name for name, row in system.rows_of("group").items() if name in _USUAL or row[2] in gids)

@@ -1,4 +1,4 @@
-"""Where the service's files lie. The paths are the box's own; `Box.path` puts a root before them."""
+"""Where the service's files lie. The paths are the box's own; `System.path` puts a root before them."""
 
 from pathlib import Path
 

@@ -50,13 +50,13 @@ class System:
         except FileNotFoundError:
             return None
 
-    def entries(self, database: str) -> dict[str, list[str]]:
+    def rows_of(self, database: str) -> dict[str, list[str]]:
         """The rows of /etc/passwd or /etc/group, by name."""
         rows = (line.split(":") for line in (self.read(Path("/etc", database)) or "").splitlines())
         return {row[0]: row for row in rows if len(row) >= 4}
 
     def service_ids(self) -> Ids | None:
-        row = self.entries("passwd").get(layout.USER)
+        row = self.rows_of("passwd").get(layout.USER)
         return Ids(int(row[2]), int(row[3])) if row else None
 
     def announce(self, action: str) -> bool:
