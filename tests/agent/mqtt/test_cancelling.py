@@ -1,6 +1,7 @@
 """A coordinator that steps down follows no other until its MQTT clients have ended."""
 
 import asyncio
+import contextlib
 
 import aiomqtt
 import pytest
@@ -8,29 +9,10 @@ import pytest
 from edgesched_agent.mqtt.broker.client import node_client
 
 
-def test_a_cancellation_that_meets_the_brokers_answer_is_not_lost():
-    async def race():
-        answer = asyncio.Future()
-        waiting = asyncio.create_task(node_client("127.0.0.1", 1, "")._wait_for(answer, 5))
-        await asyncio.sleep(0)
-        answer.set_result("acknowledged")
-        waiting.cancel()
-        await asyncio.wait([waiting])
-        return waiting.cancelled()
+@contextlib.asynccontextmanager
+async def silent_broker():
+    """Gives a client of a broker that takes the login, answers nothing else, and must see it hang up."""
 
-    assert asyncio.run(race())
-
-
-def test_silence_is_still_an_mqtt_error():
-    async def wait():
-        await node_client("127.0.0.1", 1, "")._wait_for(asyncio.Future(), 0.01)
-
-    with pytest.raises(aiomqtt.MqttError):
-        asyncio.run(wait())
-
-
-@pytest.mark.parametrize("fault", ["fails", "hangs"])
-def test_a_cancellation_outlives_a_goodbye_that(fault):
     async def accept(reader, writer):
         await reader.read(1024)
         writer.write(b"\x20\x02\x00\x00")  # CONNACK
@@ -38,25 +20,46 @@ def test_a_cancellation_outlives_a_goodbye_that(fault):
         writer.close()
         hung_up.set()
 
-    def disconnect(client):
-        if fault == "fails":
-            asyncio.get_running_loop().call_soon(
-                client._disconnected.set_exception, aiomqtt.MqttError("reset")
-            )
-        return 0
+    hung_up = asyncio.Event()
+    async with asyncio.timeout(30), await asyncio.start_server(accept, "127.0.0.1", 0) as server:
+        yield node_client("127.0.0.1", server.sockets[0].getsockname()[1], "")
+        await hung_up.wait()
 
-    async def leave(port):
-        async with node_client("127.0.0.1", port, "") as client:
-            client._client.disconnect = lambda: disconnect(client)
+
+def test_a_cancellation_that_meets_the_brokers_answer_is_not_lost():
+    async def race():
+        async with silent_broker() as client, client:
+            waiting = asyncio.create_task(client.subscribe("topic"))
+            await asyncio.sleep(0)
+            client.paho.on_subscribe(client.paho, None, 1, [], None)
+            waiting.cancel()
+            await asyncio.wait([waiting])
+            assert waiting.cancelled()
+
+    asyncio.run(race())
+
+
+def test_silence_is_still_an_mqtt_error():
+    async def wait():
+        async with silent_broker() as client, client:
+            with pytest.raises(aiomqtt.MqttError, match="does not answer"):
+                await client.publish("topic", b"", qos=1, timeout=0.01)
+
+    asyncio.run(wait())
+
+
+@pytest.mark.parametrize("fault", ["fails", "hangs"])
+def test_a_cancellation_outlives_a_goodbye_that(fault):
+    async def leave(client):
+        async with client:
+            client.paho.disconnect = client.hang_up if fault == "fails" else lambda: None
             asyncio.current_task().cancel()
             await asyncio.Future()
 
     async def main():
-        async with asyncio.timeout(30), await asyncio.start_server(accept, "127.0.0.1", 0) as server:
-            leaving = asyncio.create_task(leave(server.sockets[0].getsockname()[1]))
+        async with silent_broker() as client:
+            leaving = asyncio.create_task(leave(client))
             await asyncio.wait([leaving])
             assert leaving.cancelled()
-            await hung_up.wait()
 
-    hung_up = asyncio.Event()
     asyncio.run(main())

@@ -6,7 +6,6 @@ import functools
 import logging
 import os
 import signal
-import socket
 import stat
 
 import aiomqtt
@@ -51,18 +50,21 @@ class Site:
         ]
         return process
 
-    async def bare(self, user, password, *, keepalive_s=0, will_topic=None):
-        """A connection that does nothing by itself: it neither pings nor acknowledges."""
+    async def bare(self, user, password, *, keepalive_s=0, will_topic=None, client_id="", resumed=False):
+        """A connection that does nothing by itself: it neither pings nor acknowledges.
+
+        With a `client_id`, its session is not clean.
+        """
         will = [will_topic, "will"] if will_topic else []
-        flags = 0xC2 | (0x04 if will else 0)
+        flags = 0xC0 | (0x04 if will else 0) | (0 if client_id else 0x02)
         body = (
             text("MQTT")
             + bytes([4, flags, 0, keepalive_s])
-            + b"".join(map(text, ["", *will, user, password]))
+            + b"".join(map(text, [client_id, *will, user, password]))
         )
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         writer.write(header(0x10, len(body)) + body)
-        assert await reader.readexactly(4) == b"\x20\x02\x00\x00"
+        assert await reader.readexactly(4) == bytes([0x20, 2, resumed, 0])
         return reader, writer
 
 
@@ -76,6 +78,16 @@ def header(kind, length):
         encoded.append(length & 127 | 128)
         length >>= 7
     return bytes([*encoded, length])
+
+
+def packet(kind, body):
+    return header(kind, len(body)) + body
+
+
+async def next_packet(reader):
+    """The first byte and the body of a short packet."""
+    kind, length = await reader.readexactly(2)
+    return kind, await reader.readexactly(length)
 
 
 async def closed(reader):
@@ -157,7 +169,7 @@ async def test_a_service_publishes_on_its_own_topics_only(site):
 async def test_a_service_receives_its_own_results_and_health_only(site):
     topics = ["nodes/a", "results/cam2/1", "submit/cam", "health", "results/cam/1"]
     async with site.node() as node:
-        await node.subscribe(P + "#")  # amqtt replays other clients' subscriptions to a newcomer
+        await node.subscribe(P + "#")  # must not be replayed to the clients that come later
         for topic in topics:
             await node.publish(P + topic, b"old", qos=1, retain=True)
         for wildcard in ["#", P + "#", "+/+/+/#"]:
@@ -211,6 +223,62 @@ async def test_a_client_id_used_again_replaces_the_earlier_connection(site):
 
 
 @running
+async def test_a_result_is_sent_again_until_it_is_acknowledged(site):
+    async def come_back():
+        writer.close()
+        return await site.bare("cam", "cam-password", client_id="one", resumed=True)
+
+    reader, writer = await site.bare("cam", "cam-password", client_id="one")
+    writer.write(packet(0x82, b"\0\1" + text(P + "results/cam/#") + b"\1"))
+    assert await next_packet(reader) == (0x90, b"\0\1\1")
+    async with site.node() as node:
+        await node.publish(P + "results/cam/1", b"x", qos=1)
+        kind, body = await next_packet(reader)
+        assert kind == 0x32
+        reader, writer = await come_back()
+        assert await next_packet(reader) == (0x3A, body)  # marked as a duplicate
+        writer.write(packet(0x40, body[-3:-1]) + packet(0xC0, b""))
+        assert await next_packet(reader) == (0xD0, b"")  # the ping's answer
+        reader, writer = await come_back()
+        await node.publish(P + "results/cam/2", b"end", qos=1)
+        assert (await next_packet(reader))[1].endswith(b"end")
+        writer.close()
+
+
+@running
+async def test_a_repeated_qos_2_message_arrives_once(site):
+    async with site.node() as node:
+        await node.subscribe(P + "submit/+", qos=1)
+        reader, writer = await site.bare("cam", "cam-password")
+        for payload in [b"once", b"end"]:  # the packet id is free again once it is released
+            for kind in [0x34, 0x3C]:
+                writer.write(packet(kind, text(P + "submit/cam") + b"\0\7" + payload))
+                assert await next_packet(reader) == (0x50, b"\0\7")
+            writer.write(packet(0x62, b"\0\7"))
+            assert await next_packet(reader) == (0x70, b"\0\7")
+        assert await receive_until(node, b"end") == [("submit/cam", b"once", False)]
+        writer.close()
+
+
+@running
+async def test_unsubscribing_or_a_clean_session_ends_a_subscription_for_that_client_alone(site):
+    async with site.service("cam", identifier="one", clean_session=False) as earlier:
+        await earlier.subscribe(P + "results/cam/1", qos=1)
+    async with (
+        site.node() as node,
+        site.service("cam", identifier="one") as cam,
+        site.service("cam") as other,
+    ):
+        await other.subscribe(P + "results/cam/+", qos=1)
+        await cam.subscribe([(P + "results/cam/+", 1), (P + "results/cam/+/end", 1)])
+        await cam.unsubscribe([P + "results/cam/+", P + "never"])
+        await node.publish(P + "results/cam/1", b"x", qos=1)
+        await node.publish(P + "results/cam/1/end", b"end", qos=1)
+        assert await receive_until(cam, b"end") == []
+        assert await receive_until(other, b"x") == []
+
+
+@running
 async def test_a_will_obeys_the_same_rules(site):
     async with site.node() as node:
         await node.subscribe(P + "#", qos=1)
@@ -233,7 +301,7 @@ async def test_a_nodes_will_clears_its_advert_unless_it_leaves_politely(site):
             await node.publish(P + "nodes/polite", b"advert", qos=1, retain=True)
         async with advertiser("dead") as node:
             await node.publish(P + "nodes/dead", b"advert", qos=1, retain=True)
-            node._client.socket().shutdown(socket.SHUT_RDWR)
+            node.hang_up()
             assert len(await receive_until(watcher, b"")) == 2
             with pytest.raises(aiomqtt.MqttError):
                 await anext(node.messages)
@@ -331,9 +399,9 @@ async def test_what_waits_for_an_absent_service_is_bounded(site):
 async def test_malformed_packets_end_only_their_connection(site):
     async with site.node() as node:
         await node.subscribe(P + "health", qos=1)
-        for packet in [b"GET / HTTP/1.1\r\n\r\n" * 8, b"\x10\x02\x00\x09", b"\x10\xff\xff\xff\xff\xff"]:
+        for noise in [b"GET / HTTP/1.1\r\n\r\n" * 8, b"\x10\x02\x00\x09", b"\x10\xff\xff\xff\xff\xff"]:
             reader, writer = await asyncio.open_connection("127.0.0.1", site.port)
-            writer.write(packet)
+            writer.write(noise)
             await closed(reader)
             writer.close()
         reader, writer = await site.bare("cam", "cam-password")

@@ -1,7 +1,6 @@
-"""The broker where Mosquitto is missing: `amqtt_child MESH PORT`, run in the broker's folder.
+"""The built-in MQTT 3.1.1 broker, for where Mosquitto is missing: its logins and its packets.
 
-Logins are checked here, before amqtt sees the connection: it would end the session of whoever has the
-same client id first, and look at the password second.
+Run as `amqtt_child MESH PORT`, in the broker's folder.
 """
 
 # mypy: disable-error-code="import-untyped"
@@ -12,107 +11,133 @@ import logging
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import uvloop
+from amqtt import mqtt
 from amqtt.adapters import BufferReader
-from amqtt.errors import AMQTTError, MQTTError, NoDataError
-from amqtt.mqtt.connack import NOT_AUTHORIZED, UNACCEPTABLE_PROTOCOL_VERSION, ConnackPacket
-from amqtt.mqtt.connect import ConnectPacket, ConnectVariableHeader
-from amqtt.mqtt.packet import CONNECT, MQTTFixedHeader
-from msgspec import Struct
+from amqtt.errors import AMQTTError, CodecError, MQTTError, NoDataError
+from amqtt.mqtt.connack import NOT_AUTHORIZED, UNACCEPTABLE_PROTOCOL_VERSION
+from amqtt.mqtt.connect import ConnectVariableHeader
 
-from edgesched._spec.limits import MIB
-from edgesched_agent.mqtt.broker.amqtt_router import LISTENER, Router
-from edgesched_agent.mqtt.broker.amqtt_streams import Reader, Writer, read_packet
+from edgesched._spec.limits import BROKER_PACKET_BYTES, MIB
+from edgesched_agent.mqtt.broker.amqtt_router import Connection, Message, Router, Session
 from edgesched_agent.mqtt.broker.passwords import verify_password
 from edgesched_agent.mqtt.broker.rules import PASSWORD_FILE
-
-log = logging.getLogger(__name__)
 
 _CONNECT_BYTES = MIB // 4
 _CONNECT_TIMEOUT_S = 30.0
 _MQTT_3_1_1 = 4
 _BRIDGE_BIT = 0x80
+# The client has left, fallen silent or broken the protocol.
+_ENDINGS = (OSError, EOFError, AMQTTError, CodecError, MQTTError, NoDataError)
 
 
-class _Connection(Struct, frozen=True):
-    user: str
-    password_hash: str
-    transport: asyncio.WriteTransport
-    ended: asyncio.Event
-
-
-class _Logins:
-    def __init__(self, router: Router) -> None:
-        self._router = router
+class _Server:
+    def __init__(self, mesh: str) -> None:
+        self._router = Router(mesh)
         self._hashes: dict[str, str] = {}
-        self._connections: dict[str, _Connection] = {}  # by client id
 
-    def reload(self) -> None:
-        lines = Path(PASSWORD_FILE).read_text().splitlines()
-        self._hashes = dict(line.split(":") for line in lines)
-        for connection in self._connections.values():
-            if self._hashes.get(connection.user) != connection.password_hash:
-                connection.transport.abort()
+    def reload_passwords(self) -> None:
+        self._hashes = dict(line.split(":") for line in Path(PASSWORD_FILE).read_text().splitlines())
+        for session in list(self._router.sessions.values()):
+            if session.connection and self._hashes.get(session.user) != session.connection.password_hash:
+                self._router.disconnect(session)
 
     async def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer):
-            try:
-                refusal = await self._serve(reader, writer)
-            except (ConnectionError, AMQTTError, MQTTError, NoDataError) as error:
-                log.info("a connection ended before its login: %r", error)
-                return
-            if refusal is not None and not writer.is_closing():
-                writer.write(ConnackPacket.build(0, refusal).to_bytes())
+        with contextlib.closing(writer), contextlib.suppress(*_ENDINGS):
+            if (refusal := await self._serve(reader, writer.transport)) and not writer.is_closing():
+                writer.write(mqtt.ConnackPacket.build(0, refusal).to_bytes())
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> int | None:
-        """Serve a connection to its end, or return the CONNACK code that refuses it."""
-        packet = BufferReader(await read_packet(reader, _CONNECT_BYTES, _CONNECT_TIMEOUT_S))
-        fixed = await MQTTFixedHeader.from_stream(packet)
-        if fixed.packet_type != CONNECT:
-            raise ConnectionAbortedError("the first packet is not a CONNECT")
-        header = await ConnectVariableHeader.from_stream(packet, fixed)
+    async def _serve(self, reader: asyncio.StreamReader, transport: asyncio.WriteTransport) -> int | None:
+        """Serves a connection to its end, or returns the CONNACK code that refuses it."""
+        fixed, body = await _read_packet(reader, _CONNECT_BYTES, _CONNECT_TIMEOUT_S)
+        if fixed.packet_type != mqtt.CONNECT:
+            raise MQTTError("the first packet is not a CONNECT")
+        header = await ConnectVariableHeader.from_stream(body, fixed)
         if header.proto_level & ~_BRIDGE_BIT != _MQTT_3_1_1:
             return int(UNACCEPTABLE_PROTOCOL_VERSION)
-        connect = await ConnectPacket.from_stream(packet, fixed, header)
-        password_hash = self._hashes.get(connect.username, "")
-        if not verify_password(connect.password or "", password_hash):
+        login = await mqtt.ConnectPacket.from_stream(body, fixed, header)
+        if header.proto_name != "MQTT" or header.reserved_flag or (login.will_flag and not login.will_topic):
+            raise MQTTError("the CONNECT is malformed")
+        password_hash = self._hashes.get(login.username, "")
+        if not verify_password(login.password or "", password_hash):
             return int(NOT_AUTHORIZED)
 
-        # Under its user's name, a client id can evict or resume no other user's session.
-        client_id = f"{connect.username}/{connect.client_id}"
-        while earlier := self._connections.get(client_id):
-            earlier.transport.abort()
-            await earlier.ended.wait()
-        if self._hashes.get(connect.username) != password_hash:  # revoked during that wait
-            return int(NOT_AUTHORIZED)
-
-        connection = _Connection(connect.username, password_hash, writer.transport, asyncio.Event())
-        self._connections[client_id] = connection
-        if header.proto_level & _BRIDGE_BIT:
-            self._router.bridges.add(client_id)
+        connection = Connection(transport, password_hash, bool(header.proto_level & _BRIDGE_BIT))
+        session = self._router.connect(login.username, login.client_id, login.clean_session_flag, connection)
+        if login.will_flag:
+            session.will = Message(
+                login.will_topic, login.will_message, login.will_qos, login.will_retain_flag
+            )
         try:
-            # The Reader keeps the time: amqtt never drops a silent client.
-            keepalive_s = header.keep_alive
-            connect.payload.client_id, header.proto_level, header.keep_alive = client_id, _MQTT_3_1_1, 0
-            packets = Reader(reader, bytes(connect.to_bytes()), keepalive_s)
-            await self._router.external_connected(packets, Writer(writer), LISTENER)
+            while True:
+                await asyncio.sleep(0)  # or a burst that is already buffered would hold up other clients
+                fixed, body = await _read_packet(reader, BROKER_PACKET_BYTES, 1.5 * header.keep_alive or None)
+                packet = await mqtt.packet_class(fixed).from_stream(body, fixed)
+                if session.connection is not connection:  # it was replaced, or its password revoked
+                    return None
+                self._handle(session, connection, packet)
         finally:
-            writer.transport.abort()
-            self._router.bridges.discard(client_id)
-            del self._connections[client_id]
-            connection.ended.set()
-        return None
+            if session.connection is connection:
+                self._router.disconnect(session)
+
+    def _handle(self, session: Session, connection: Connection, packet: Any) -> None:
+        router, packet_id = self._router, getattr(packet.variable_header, "packet_id", 0)
+        match packet:
+            case mqtt.PublishPacket(qos=0 | 1 | 2 as qos):
+                if qos < 2 or packet_id not in session.unreleased:
+                    router.publish(session, Message(packet.topic_name, packet.data, qos, packet.retain_flag))
+                if qos == 1:
+                    connection.write(mqtt.PubackPacket.build(packet_id))
+                elif qos == 2:
+                    session.unreleased.add(packet_id)
+                    connection.write(mqtt.PubrecPacket.build(packet_id))
+            case mqtt.PubackPacket():
+                session.acknowledged(packet_id)
+            case mqtt.PubrelPacket():
+                session.unreleased.discard(packet_id)
+                connection.write(mqtt.PubcompPacket.build(packet_id))
+            case mqtt.SubscribePacket():
+                codes = [router.subscribe(session, *subscription) for subscription in packet.payload.topics]
+                connection.write(mqtt.SubackPacket.build(packet_id, codes))
+                for topic_filter, _ in packet.payload.topics:
+                    router.replay(session, topic_filter)
+            case mqtt.UnsubscribePacket():
+                for topic_filter in packet.payload.topics:
+                    router.unsubscribe(session, topic_filter)
+                connection.write(mqtt.UnsubackPacket.build(packet_id))
+            case mqtt.PingReqPacket():
+                connection.write(mqtt.PingRespPacket())
+            case mqtt.DisconnectPacket():
+                session.will = None
+                router.disconnect(session)
+            case _:
+                raise MQTTError("a client may not send this packet")
+
+
+async def _read_packet(
+    stream: asyncio.StreamReader, limit_bytes: int, silence_s: float | None
+) -> tuple[Any, BufferReader]:
+    """The fixed header and the rest. A packet that is too large is refused unread."""
+    async with asyncio.timeout(silence_s):
+        fixed = await mqtt.MQTTFixedHeader.from_stream(stream)
+    if fixed is None or (missing := fixed.remaining_length) >= limit_bytes:
+        raise MQTTError("the packet is cut short, or too large")
+    parts = []
+    while missing:
+        async with asyncio.timeout(silence_s):
+            parts.append(await stream.readexactly(min(missing, MIB // 16)))
+        missing -= len(parts[-1])
+    return fixed, BufferReader(b"".join(parts))
 
 
 async def _main(mesh: str, port: int) -> None:
-    router = Router(mesh)
-    await router.start()
-    logins = _Logins(router)
-    logins.reload()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, logins.reload)
-    server = await asyncio.start_server(logins.accept, "127.0.0.1", port, limit=MIB, backlog=1024)
-    await server.serve_forever()
+    server = _Server(mesh)
+    server.reload_passwords()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, server.reload_passwords)
+    listener = await asyncio.start_server(server.accept, "127.0.0.1", port, limit=MIB, backlog=1024)
+    await listener.serve_forever()
 
 
 if __name__ == "__main__":

@@ -1,122 +1,172 @@
-"""amqtt's broker, made to apply the mesh's rules to every message, however it comes to be sent."""
+"""The built-in broker's sessions, subscriptions and retained messages, under the mesh's access rules.
 
-# mypy: disable-error-code="import-untyped"
+amqtt supplies the packets. Its own `Broker` is not used, because no plugin is asked about a will or a
+replayed retained message, so a service could write and read other services' topics.
+"""
+
+# mypy: disable-error-code="import-untyped, no-untyped-call"
 
 import asyncio
-import logging
-from typing import Any
+import itertools
+import re
+from typing import Any, NamedTuple
 
-from amqtt.broker import Broker, RetainedApplicationMessage
-from amqtt.contexts import Action, BrokerConfig, ListenerConfig, ListenerType
-from amqtt.session import Session
+from amqtt.mqtt.connack import CONNECTION_ACCEPTED, ConnackPacket
+from amqtt.mqtt.publish import PublishPacket
+from paho.mqtt.client import topic_matches_sub
+from paho.mqtt.matcher import MQTTMatcher
 
 from edgesched_agent.mqtt.broker import rules
-from edgesched_agent.mqtt.broker.amqtt_streams import Reader
 
-log = logging.getLogger(__name__)
-
-LISTENER = "default"
+_FILTER = re.compile(r"(?=.)((\+|[^/+#]*)/){0,200}(#|\+|[^/+#]*)", re.DOTALL)  # as deep as Mosquitto's
+_REFUSED = 0x80
 
 
-class Router(Broker):  # type: ignore[misc]
-    """Takes only connections that have logged in already."""
+class Message(NamedTuple):
+    topic: str
+    payload: bytes
+    qos: int
+    retain: bool
 
+
+class Connection(NamedTuple):
+    transport: asyncio.WriteTransport
+    password_hash: str
+    is_bridge: bool  # see `retain_as_published` in client.py
+
+    def write(self, packet: Any) -> None:
+        """Never waits, so one slow client delays no other. One that falls too far behind is cut off."""
+        if self.transport.is_closing():
+            return
+        if self.transport.get_write_buffer_size() > rules.QUEUED_BYTES:
+            self.transport.abort()
+        else:
+            self.transport.write(packet.to_bytes())
+
+
+class Session:
+    """What the broker keeps for one client id. Unless it is clean, it outlives its connection."""
+
+    def __init__(self, user: str, client_id: str, is_clean: bool) -> None:
+        self.user, self.client_id, self.is_clean = user, client_id, is_clean
+        self.connection: Connection | None = None
+        self.will: Message | None = None
+        self.expiry: asyncio.TimerHandle | None = None
+        self.filters: set[str] = set()
+        self.unreleased: set[int] = set()  # the packet ids of its QoS 2 messages that have been routed
+        self._unacknowledged: dict[int, Any] = {}  # packets by id; a clean session keeps only the ids
+        self._queued_bytes = 0
+        self._packet_ids = itertools.count()
+
+    def send(self, message: Message) -> None:
+        packet = PublishPacket.build(message.topic, message.payload, None, False, message.qos, message.retain)
+        if message.qos:
+            kept_bytes = 0 if self.is_clean else len(message.payload)
+            is_full = len(self._unacknowledged) >= rules.QUEUED_MESSAGES
+            if is_full or self._queued_bytes + kept_bytes > rules.QUEUED_BYTES:
+                return
+            while (packet_id := next(self._packet_ids) % 0xFFFF + 1) in self._unacknowledged:
+                pass
+            packet.packet_id = packet_id
+            self._unacknowledged[packet_id] = None if self.is_clean else packet
+            self._queued_bytes += kept_bytes
+        self._write(packet)
+
+    def acknowledged(self, packet_id: int) -> None:
+        if packet := self._unacknowledged.pop(packet_id, None):
+            self._queued_bytes -= len(packet.data)
+
+    def resume(self) -> None:
+        for packet in self._unacknowledged.values():
+            self._write(packet)
+
+    def _write(self, packet: Any) -> None:
+        if self.connection:
+            self.connection.write(packet)
+            packet.dup_flag = True
+
+
+class Router:
     def __init__(self, mesh: str) -> None:
-        listeners = {LISTENER: ListenerConfig(type=ListenerType.EXTERNAL)}
-        expiry_s = rules.SESSION_HOURS * 3600
-        super().__init__(BrokerConfig(listeners=listeners, plugins={}, session_expiry_interval=expiry_s))
-        self.bridges: set[str] = set()  # client ids: see node_client's retain_as_published
+        # Keyed by user too, so that a client id can evict or resume no other user's session.
+        self.sessions: dict[tuple[str, str], Session] = {}
         self._mesh = mesh
-        self._sending: set[asyncio.Task[Any]] = set()
+        self._subscribers: dict[str, dict[Session, int]] = {}  # by filter, with the QoS granted
+        self._matcher = MQTTMatcher()  # the same, looked up by topic
+        self._retained: dict[str, Message] = {}
 
-    async def _authenticate(self, session: Session, listener: ListenerConfig) -> bool:
-        return True
+    def connect(self, user: str, client_id: str, is_clean: bool, connection: Connection) -> Session:
+        """Accepts a client that has logged in, in place of any earlier connection with its id."""
+        if earlier := self.sessions.get((user, client_id)):
+            self.disconnect(earlier)
+            if is_clean:
+                self._delete(earlier)
+        resumed = self.sessions.get((user, client_id))
+        session = self.sessions[user, client_id] = resumed or Session(user, client_id, is_clean)
+        if session.expiry:
+            session.expiry.cancel()
+        session.connection = connection
+        connection.write(ConnackPacket.build(int(session is resumed), CONNECTION_ACCEPTED))
+        session.resume()
+        return session
 
-    async def _handle_client_session(self, reader: Reader, writer: Any, session: Session, *rest: Any) -> None:
-        session.delivered_message_queue = reader.unrouted
-        session.attributes["replays"] = False
-        await super()._handle_client_session(reader, writer, session, *rest)
-
-    async def _client_message_loop(self, session: Session, handler: Any) -> None:
-        # Until now amqtt was replaying retained messages for every *other* client's subscriptions.
-        session.attributes["replays"] = True
-        await super()._client_message_loop(session, handler)
-
-    async def _handle_message_delivery(self, session: Session, handler: Any, delivery: Any) -> bool:
-        message = delivery.result()
-        if message is None:
-            return True
-        try:
-            await self._route(session, message.topic, message.data, message.qos, message.retain)
-        finally:
-            session.delivered_message_queue.task_done()
-        return True
-
-    async def _handle_disconnect(self, session: Session, handler: Any, disconnect: Any) -> None:
-        # amqtt would send the will without asking whether its topic is allowed.
-        has_will, session.will_flag = session.will_flag, False
-        await super()._handle_disconnect(session, handler, disconnect)
-        if has_will and disconnect.result() is None:
-            payload = bytes(session.will_message)
-            await self._route(session, session.will_topic, payload, session.will_qos, session.will_retain)
-
-    async def _topic_filtering(self, session: Session, topic: str, action: Action) -> bool:
-        # As on Mosquitto, any filter may be subscribed to, and each message is checked as it is sent.
-        return bool(action == Action.SUBSCRIBE)
-
-    async def add_subscription(self, subscription: tuple[str, int], session: Session) -> int:
-        # amqtt gives up on a QoS 2 handshake after 5 s, which loses a slow client's message.
-        topic_filter, qos = subscription
-        return int(await super().add_subscription((topic_filter, min(qos, 1)), session))
-
-    async def _route(self, sender: Session, topic: str, payload: bytes, qos: int, retain: bool) -> None:
-        if "#" in topic or "+" in topic or not rules.may_publish(self._mesh, sender.username, topic):
+    def disconnect(self, session: Session) -> None:
+        if session.connection is None:
             return
-        if retain:
-            await self.retain_message(sender, topic, payload, qos)
-        for topic_filter, subscribers in self.subscriptions.items():
-            if self._matches(topic, topic_filter):
-                for session, granted_qos in subscribers:
-                    bridge = session.client_id in self.bridges
-                    if not (bridge and session is sender):
-                        self._send(session, topic, payload, min(qos, granted_qos), retain and bridge)
+        session.connection.transport.abort()
+        will, session.will, session.connection = session.will, None, None
+        if session.is_clean:
+            self._delete(session)
+        else:
+            loop = asyncio.get_running_loop()
+            session.expiry = loop.call_later(rules.SESSION_HOURS * 3600, self._delete, session)
+        if will:
+            self.publish(session, will)
 
-    async def _publish_retained_messages_for_subscription(
-        self, subscription: tuple[str, int], session: Session
-    ) -> None:
-        topic_filter, qos = subscription
-        if session.attributes["replays"]:
-            for topic, message in self.retained_messages.items():
-                if self._matches(topic, topic_filter):
-                    self._send(session, topic, message.data, min(qos, message.qos, 1), retain=True)
+    def subscribe(self, session: Session, topic_filter: str, qos: int) -> int:
+        """Returns the SUBACK code. As on Mosquitto, any filter is allowed, and each message is checked."""
+        if not _FILTER.fullmatch(topic_filter):
+            return _REFUSED
+        session.filters.add(topic_filter)
+        subscribers = self._matcher[topic_filter] = self._subscribers.setdefault(topic_filter, {})
+        subscribers[session] = min(qos, 1)
+        return subscribers[session]
 
-    async def _publish_session_retained_messages(self, session: Session) -> None:
-        # These waited for a client that was away. amqtt would send them flagged as retained.
-        session.attributes["queued_bytes"] = 0
-        while not session.retained_messages.empty():
-            message = session.retained_messages.get_nowait()
-            self._send(session, message.topic, message.data, message.qos, retain=False)
+    def unsubscribe(self, session: Session, topic_filter: str) -> None:
+        if topic_filter in session.filters:
+            session.filters.remove(topic_filter)
+            del self._subscribers[topic_filter][session]
+            if not self._subscribers[topic_filter]:
+                del self._subscribers[topic_filter], self._matcher[topic_filter]
 
-    def _send(self, session: Session, topic: str, payload: bytes, qos: int, retain: bool) -> None:
-        if not rules.may_receive(self._mesh, session.username, topic):
+    def replay(self, session: Session, topic_filter: str) -> None:
+        """Sends the retained messages of a new subscription."""
+        if topic_filter in session.filters:
+            for topic, message in self._retained.items():
+                if topic_matches_sub(topic_filter, topic):
+                    self._deliver(session, message, self._subscribers[topic_filter][session], retain=True)
+
+    def publish(self, sender: Session, message: Message) -> None:
+        topic = message.topic
+        if "#" in topic or "+" in topic or not rules.may_publish(self._mesh, sender.user, topic):
             return
-        if session.transitions.state != "connected":
-            if qos and not session.clean_session:
-                _keep_for_later(session, topic, payload, qos)
-        elif session.inflight_out_count < rules.QUEUED_MESSAGES:
-            task = asyncio.create_task(self._get_handler(session).mqtt_publish(topic, payload, qos, retain))
-            self._sending.add(task)
-            task.add_done_callback(self._sent)
+        if message.retain and message.payload:
+            self._retained[topic] = message
+        elif message.retain:
+            self._retained.pop(topic, None)
+        for subscribers in self._matcher.iter_match(topic):
+            for session, qos in subscribers.items():
+                is_bridge = session.connection is not None and session.connection.is_bridge
+                if not (is_bridge and session is sender):
+                    self._deliver(session, message, qos, retain=message.retain and is_bridge)
 
-    def _sent(self, task: asyncio.Task[Any]) -> None:
-        self._sending.discard(task)
-        # A timeout is only an acknowledgement that is late: the message is on its way all the same.
-        if not task.cancelled() and not isinstance(error := task.exception(), TimeoutError | None):
-            log.error("a message was not sent: %r", error)
+    def _deliver(self, session: Session, message: Message, qos: int, retain: bool) -> None:
+        if rules.may_receive(self._mesh, session.user, message.topic):
+            session.send(Message(message.topic, message.payload, min(qos, message.qos), retain))
 
-
-def _keep_for_later(session: Session, topic: str, payload: bytes, qos: int) -> None:
-    queued_bytes = session.attributes["queued_bytes"] + len(payload)
-    if session.retained_messages_count < rules.QUEUED_MESSAGES and queued_bytes <= rules.QUEUED_BYTES:
-        session.attributes["queued_bytes"] = queued_bytes
-        session.retained_messages.put_nowait(RetainedApplicationMessage(None, topic, payload, qos))
+    def _delete(self, session: Session) -> None:
+        if session.expiry:
+            session.expiry.cancel()
+        for topic_filter in list(session.filters):
+            self.unsubscribe(session, topic_filter)
+        self.sessions.pop((session.user, session.client_id), None)

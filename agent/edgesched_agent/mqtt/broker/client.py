@@ -1,22 +1,140 @@
-"""The MQTT client with which a node speaks to the mesh's own broker."""
+"""The agent's MQTT client: aiomqtt's, made safe to cancel at any moment, as in a failover."""
 
 import asyncio
 import contextlib
+import logging
+import math
 import secrets
 import socket
 import ssl
-from collections.abc import Awaitable
-from typing import Any, Self, TypeVar
+import threading
+from collections.abc import AsyncIterator
+from typing import Any, Self
 
 import aiomqtt
+from aiomqtt.exceptions import MqttConnectError
 
 from edgesched_agent.mqtt.broker.rules import NODE_USER
 
-# Further publishes wait their turn, in order. aiomqtt's cost for each grows with the number in flight.
-_IN_FLIGHT = 128
-_KEEPALIVE_S = 30
+_ANSWER_S = 10.0
 _GOODBYE_S = 1.0
-T = TypeVar("T")
+# The libraries log each failed try and each late answer, where the agent warns once.
+_SILENT = logging.getLogger(f"{__name__}.paho")
+_SILENT.setLevel(logging.CRITICAL)
+
+
+class Client(aiomqtt.Client):
+    """For one connection: enter it once, and make another to reconnect.
+
+    It connects and disconnects through paho's public interface. aiomqtt's own way leaves the connection
+    open when it is cancelled, and holds one of the loop's threads for as long as a dead broker is tried.
+    """
+
+    def __init__(self, host: str, port: int, *, keepalive_s: int, in_flight: int, **options: Any) -> None:
+        """Publishes beyond `in_flight` wait their turn, in order."""
+        options |= {"max_inflight_messages": in_flight, "max_concurrent_outgoing_calls": in_flight}
+        # aiomqtt's timeouts use asyncio.wait_for, which loses cancellations before Python 3.12.
+        super().__init__(host, port, logger=_SILENT, timeout=math.inf, **options)
+        self.paho = paho = self._client  # the one private name of aiomqtt that is used
+        self.packet_bytes = math.inf  # the largest that the broker takes
+        self._target = (host, port, keepalive_s)
+        self._event_loop = asyncio.get_running_loop()
+        self._accepted: asyncio.Future[None] = asyncio.Future()
+        self._ended = asyncio.Event()
+        self._is_abandoned = False
+        # With PySocks installed, paho would send even a loopback connection to whatever mqtt_proxy names.
+        paho._get_proxy = lambda: None  # type: ignore[method-assign]
+        self._tell_connected: Any = paho.on_connect
+        self._tell_disconnected: Any = paho.on_disconnect
+        paho.on_connect, paho.on_disconnect = self._answered, self._lost
+        paho.on_socket_register_write = lambda *_: self._event_loop.call_soon_threadsafe(self._watch_writes)
+
+    async def __aenter__(self) -> Self:
+        threading.Thread(target=self._connect, daemon=True).start()
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                await self._accepted
+        except BaseException as error:
+            self.hang_up()
+            if isinstance(error, OSError | ValueError | aiomqtt.MqttError):
+                raise self.failure(error) from None
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """A goodbye that fails must not take the place of a cancellation, nor hold it up."""
+        try:
+            self.paho.disconnect()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_GOODBYE_S):
+                    await self._ended.wait()
+        finally:
+            self.hang_up()
+
+    async def publish(self, *args: Any, timeout: float | None = None, **options: Any) -> None:
+        async with _answered_within(timeout):
+            await super().publish(*args, **options)
+
+    async def subscribe(self, *args: Any, timeout: float | None = None, **options: Any) -> Any:
+        async with _answered_within(timeout):
+            return await super().subscribe(*args, **options)
+
+    def hang_up(self) -> None:
+        """Ends the connection with no goodbye, so that the broker sends the will."""
+        self._is_abandoned, self.paho.on_message = True, None
+        if isinstance(connection := self.paho.socket(), socket.socket):
+            with contextlib.suppress(OSError):  # it has ended already
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, if it has that
+
+    def prepare(self) -> None:
+        """Called before connecting, on a thread that may block."""
+
+    def failure(self, error: Exception) -> aiomqtt.MqttError:
+        """What to raise when connecting has failed."""
+        return error if isinstance(error, aiomqtt.MqttError) else aiomqtt.MqttError(repr(error))
+
+    def _connect(self) -> None:
+        try:
+            self.prepare()
+            self.paho.connect(*self._target)
+        except Exception as error:  # noqa: BLE001 - raised again to whoever enters
+            with contextlib.suppress(RuntimeError):  # the agent has stopped
+                self._event_loop.call_soon_threadsafe(self._fail, error)
+        if self._is_abandoned:
+            self.hang_up()
+
+    def _fail(self, error: Exception) -> None:
+        if not self._accepted.done():
+            self._accepted.set_exception(error)
+
+    def _answered(self, paho: Any, userdata: Any, flags: Any, code: Any, properties: Any) -> None:
+        if code.is_failure:
+            self._fail(MqttConnectError(code))
+        elif not self._accepted.done():
+            self.packet_bytes = getattr(properties, "MaximumPacketSize", math.inf)
+            paho.socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._tell_connected(paho, userdata, flags, code, properties)
+            self._accepted.set_result(None)
+
+    def _lost(self, *_: Any) -> None:
+        self._fail(ConnectionResetError())
+        self._ended.set()
+        # `messages` raises either way. Told of a failure, aiomqtt has asyncio log it if no one is reading.
+        self._tell_disconnected(self.paho, None, None, 0, None)
+
+    def _watch_writes(self) -> None:
+        """aiomqtt's own would watch a descriptor that is closed by now, or another socket's."""
+        if connection := self.paho.socket():
+            self._event_loop.add_writer(connection.fileno(), self.paho.loop_write)
+
+
+@contextlib.asynccontextmanager
+async def _answered_within(timeout_s: float | None) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(None if timeout_s == math.inf else timeout_s or _ANSWER_S):
+            yield
+    except TimeoutError:
+        raise aiomqtt.MqttError("it does not answer") from None
 
 
 def node_client(
@@ -28,100 +146,25 @@ def node_client(
     tls: ssl.SSLContext | None = None,
     retain_as_published: bool = False,
     queue_type: type[asyncio.Queue[aiomqtt.Message]] | None = None,
-) -> aiomqtt.Client:
-    """A client for one connection: enter it once, and make another to reconnect.
+) -> Client:
+    """A client for the mesh's own broker.
 
     In MQTT 3.1.1 only a replayed message has the retain flag. With `retain_as_published`, a live one has
     it too if its sender set it, and the client is not sent its own messages. That is Mosquitto's bridge
-    mode, which the amqtt child copies; other brokers may refuse it.
+    mode, which the built-in broker copies; other brokers may refuse it.
     """
-    client = MendedClient(
+    client = Client(
         host,
         port,
+        keepalive_s=30,
+        in_flight=128,  # aiomqtt's cost for each publish grows with this
         username=NODE_USER,
         password=node_password,
         identifier=secrets.token_hex(11),
         will=will,
         tls_context=tls,
         queue_type=queue_type,
-        keepalive=_KEEPALIVE_S,
-        max_inflight_messages=_IN_FLIGHT,
-        max_concurrent_outgoing_calls=_IN_FLIGHT,
-        socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
     )
-    client.pending_calls_threshold = _IN_FLIGHT
     if retain_as_published:
-        client._client.enable_bridge_mode()
+        client.paho.enable_bridge_mode()
     return client
-
-
-class MendedClient(aiomqtt.Client):
-    """Mends faults of aiomqtt that show when connections come and go, as in a failover."""
-
-    _abandoned = False
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        # With PySocks installed, paho would send even a loopback connection to whatever mqtt_proxy names.
-        self._client._get_proxy = lambda: None  # type: ignore[method-assign]
-
-    async def __aenter__(self) -> Self:
-        # aiomqtt leaves the connection open, and pinging, if entering is cancelled or times out.
-        try:
-            return await super().__aenter__()
-        except BaseException:
-            self._abandoned = True
-            self._hang_up()
-            raise
-
-    async def __aexit__(self, *failure: Any) -> None:
-        """A goodbye that fails must not take the place of a cancellation, nor hold it up."""
-        self.timeout = _GOODBYE_S
-        try:
-            with contextlib.suppress(aiomqtt.MqttError):
-                await super().__aexit__(*failure)
-        finally:
-            self._hang_up()
-
-    async def _wait_for(self, fut: Awaitable[T], timeout: float | None, **_: Any) -> T:
-        try:  # aiomqtt uses asyncio.wait_for, which loses cancellations
-            async with asyncio.timeout(self.timeout if timeout is None else timeout):
-                return await fut
-        except TimeoutError:
-            raise aiomqtt.MqttError("it does not answer") from None
-
-    def _client_connect(self) -> None:
-        super()._client_connect()  # in a thread, which cancelling does not stop
-        if self._abandoned:
-            self._hang_up()
-
-    def _on_disconnect(self, *args: Any, **options: Any) -> None:
-        if not self._connected.cancelled():  # aiomqtt would ask the cancelled future for its exception
-            super()._on_disconnect(*args, **options)
-        if self._disconnected.done() and not self._disconnected.cancelled():
-            self._disconnected.exception()  # or asyncio logs it, where no one was reading messages
-
-    def _on_subscribe(self, client: Any, userdata: Any, mid: int, *args: Any, **options: Any) -> None:
-        if mid in self._pending_subscribes:  # aiomqtt logs a traceback for one that was cancelled
-            super()._on_subscribe(client, userdata, mid, *args, **options)
-
-    def _hang_up(self) -> None:
-        connection = self._client.socket()
-        if isinstance(connection, socket.socket):
-            with contextlib.suppress(OSError):  # it has ended already
-                socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, if it has that
-
-    def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
-        # aiomqtt watches the descriptor a moment later, when it may be closed, or another socket's.
-        def watch() -> None:
-            if sock.fileno() >= 0:
-                self._loop.add_writer(sock.fileno(), write)
-
-        def write() -> None:
-            try:
-                client.loop_write()
-            except Exception as error:  # noqa: BLE001 - raised again to whoever reads the messages
-                if not self._disconnected.done():
-                    self._disconnected.set_exception(error)
-
-        self._loop.call_soon_threadsafe(watch)
