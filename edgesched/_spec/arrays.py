@@ -23,13 +23,30 @@ _TEXT_KINDS = "OSTU"
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name in NARROW:
-        try:
-            import ml_dtypes
-        except ImportError:
-            raise TaskError("invalid", f"an array of {name} needs the package ml-dtypes") from None
+        import ml_dtypes
+
         scalar: type[np.generic] = getattr(ml_dtypes, name)
         return np.dtype(scalar)
     return np.dtype(object) if name == "string" else _PLAIN[name]
+
+
+def narrowed(dtype: str, doubles: bytes, where: str) -> bytes:
+    """float64 numbers rounded to a narrow dtype, a whole byte or two for each. Raises TaskError."""
+    import ml_dtypes
+
+    exact, kind = np.frombuffer(doubles, "<f8"), numpy_dtype(dtype)
+    with np.errstate(invalid="ignore", over="ignore"):
+        rounded = exact.astype(kind)
+        result = rounded.astype(float)
+    fits = (result == exact) | (np.isnan(result) & np.isnan(exact))
+    if dtype == "bfloat16":
+        fits |= np.isfinite(result)
+    elif "float" in dtype:  # some of these clamp what is out of range
+        limits = ml_dtypes.finfo(kind)  # type: ignore[no-untyped-call]
+        fits |= (float(limits.min) <= exact) & (exact <= float(limits.max))
+    if not fits.all():
+        raise TaskError("invalid", f"{where}: {exact[fits.argmin()]:g} does not fit {dtype}")
+    return rounded.tobytes()
 
 
 def dtype_name(array: Array) -> str:
@@ -139,11 +156,16 @@ def _from_array(name: str, array: Array) -> Tensor:
     elif dtype not in ITEM_BITS:
         raise TypeError(f"it is an array of dtype {array.dtype}")
     elif (bits := ITEM_BITS[dtype]) < 8:
-        spread = np.unpackbits(array.reshape(-1, 1).view(np.uint8), axis=1, count=bits, bitorder="little")
-        data = np.packbits(spread, bitorder="little").tobytes()
+        data = pack_bits(array.tobytes(), bits)
     else:
         data = np.asarray(array, _PLAIN.get(dtype), order="C").tobytes()
     return Tensor(name, dtype, array.shape, data)
+
+
+def pack_bits(items: bytes, bits: int) -> bytes:
+    """Items of under a byte, given one in each byte, as ONNX packs them: the first in the lowest bits."""
+    spread = np.unpackbits(np.frombuffer(items, np.uint8)[:, None], axis=1, count=bits, bitorder="little")
+    return np.packbits(spread, bitorder="little").tobytes()
 
 
 def _encoded(item: Any) -> bytes:

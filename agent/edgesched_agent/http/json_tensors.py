@@ -1,11 +1,13 @@
 """A tensor's `data`, to and from JSON text.
 
 A thread spares the loop only if no single call holds the interpreter for long, so both ways go in slices.
-That also keeps millions of numbers from being objects all at once.
+That also keeps millions of numbers from being objects all at once. numpy is imported only for a tensor
+of a narrow dtype, such as bfloat16.
 """
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
@@ -16,7 +18,6 @@ from edgesched._spec.limits import KIB
 from edgesched._spec.models import Tensor
 from edgesched._spec.tensors import ITEM_BITS, pack_strings, unpack_strings
 from edgesched._text import quoted
-from edgesched_agent.http import narrow_floats
 
 _SLICE_ITEMS = 16 * KIB
 _NOT_LAYOUT = bytes(set(range(256)) - set(b"[],"))
@@ -31,7 +32,6 @@ def read_data(text: bytes, dtype: str, shape: tuple[int, ...], where: str) -> by
     if dtype == "string":
         return _read_strings(text, shape, where)
     _check_layout(text, shape, where)
-    pack = dtypes.pack if dtype in dtypes.ITEM_BYTES else narrow_floats.to_codes
     parts, start, done = [], 0, 0
     while count and start < len(text):
         end = slice_end(text, start)
@@ -39,11 +39,32 @@ def read_data(text: bytes, dtype: str, shape: tuple[int, ...], where: str) -> by
             numbers = _decode_numbers(b"[%b]" % text[start:end].translate(None, b"[]"))
         except msgspec.DecodeError:
             raise TaskError("invalid", f"{where}: data must hold only numbers that fit {dtype}") from None
-        parts.append(pack(dtype, numbers, f"{where}, counting from element {done}" if done else where))
+        parts.append(_pack(dtype, numbers, f"{where}, counting from element {done}" if done else where))
         start, done = end + 1, done + len(numbers)
     if done != count:
         raise _miscounted(done, shape, where)
-    return narrow_floats.squeeze(dtype, b"".join(parts))
+    if ITEM_BITS[dtype] < 8:
+        from edgesched._spec.arrays import pack_bits
+
+        return pack_bits(b"".join(parts), ITEM_BITS[dtype])
+    return b"".join(parts)
+
+
+def _pack(dtype: str, numbers: list[Any], where: str) -> bytes:
+    if dtype in dtypes.ITEM_BYTES:
+        return dtypes.pack(dtype, numbers, where)
+    from edgesched._spec.arrays import narrowed
+
+    return narrowed(dtype, dtypes.pack("float64", numbers, where), where)
+
+
+def _unpack(dtype: str, data: bytes, count: int) -> list[Any]:
+    if dtype in dtypes.ITEM_BYTES:
+        return dtypes.unpack(dtype, data)
+    from edgesched._spec.arrays import from_tensor
+
+    wide = "float32" if "float" in dtype else "int8"
+    return dtypes.unpack(wide, from_tensor(Tensor("", dtype, (count,), data)).astype(wide).tobytes())
 
 
 def write_data(tensor: Tensor) -> Iterator[bytes]:
@@ -55,11 +76,11 @@ def write_data(tensor: Tensor) -> Iterator[bytes]:
 
 
 def _slices(tensor: Tensor) -> Iterator[bytes]:
-    unpack = dtypes.unpack if tensor.dtype in dtypes.ITEM_BYTES else narrow_floats.to_numbers
     count, bits = math.prod(tensor.shape), ITEM_BITS[tensor.dtype]
     for start in range(0, count, _SLICE_ITEMS):
-        numbers = unpack(tensor.dtype, tensor.data[start * bits // 8 : (start + _SLICE_ITEMS) * bits // 8])
-        yield msgspec.json.encode(numbers[: count - start]).translate(None, b'["]')  # NaN goes bare
+        data = tensor.data[start * bits // 8 : (start + _SLICE_ITEMS) * bits // 8]
+        numbers = _unpack(tensor.dtype, data, min(_SLICE_ITEMS, count - start))
+        yield msgspec.json.encode(numbers).translate(None, b'["]')  # NaN goes bare
 
 
 def _string_slices(tensor: Tensor) -> Iterator[bytes]:

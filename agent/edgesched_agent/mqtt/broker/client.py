@@ -47,7 +47,7 @@ class Client(aiomqtt.Client):
         self._tell_connected: Any = paho.on_connect
         self._tell_disconnected: Any = paho.on_disconnect
         paho.on_connect, paho.on_disconnect = self._answered, self._lost
-        paho.on_socket_register_write = lambda *_: self._event_loop.call_soon_threadsafe(self._watch_writes)
+        paho.on_socket_register_write = self._wants_write
 
     async def __aenter__(self) -> Self:
         threading.Thread(target=self._connect, daemon=True).start()
@@ -122,10 +122,12 @@ class Client(aiomqtt.Client):
         # `messages` raises either way. Told of a failure, aiomqtt has asyncio log it if no one is reading.
         self._tell_disconnected(self.paho, None, None, 0, None)
 
-    def _watch_writes(self) -> None:
-        """aiomqtt's own would watch a descriptor that is closed by now, or another socket's."""
-        if connection := self.paho.socket():
-            self._event_loop.add_writer(connection.fileno(), self.paho.loop_write)
+    def _wants_write(self, paho: Any, userdata: Any, connection: Any) -> None:
+        def watch() -> None:
+            if connection.fileno() >= 0:  # aiomqtt would watch a closed descriptor, or another socket's
+                self._event_loop.add_writer(connection.fileno(), paho.loop_write)
+
+        self._event_loop.call_soon_threadsafe(watch)
 
 
 @contextlib.asynccontextmanager
