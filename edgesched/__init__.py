@@ -6,6 +6,8 @@ They load on first use, so that an agent, which shares this package, does not pa
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from edgesched._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from edgesched._errors import TaskError, Unreachable
     from edgesched._sdk.async_mesh import AsyncMesh, AsyncTask, connect_async
@@ -13,8 +15,6 @@ if TYPE_CHECKING:
     from edgesched._sdk.model import AsyncModel, Model, Outputs, Reply
     from edgesched._sdk.split import Split
     from edgesched._sdk.values import Logs, Ref, Result, inout, local, out
-
-__version__ = "0.2.0"
 
 __all__ = [
     "AsyncMesh",
@@ -38,20 +38,13 @@ __all__ = [
     "out",
 ]
 
-_MODULES = {
-    "_errors": ("TaskError", "Unreachable"),
-    "_sdk.async_mesh": ("AsyncMesh", "AsyncTask", "connect_async"),
-    "_sdk.mesh": ("Mesh", "Task", "connect"),
-    "_sdk.model": ("AsyncModel", "Model", "Outputs", "Reply"),
-    "_sdk.split": ("Split",),
-    "_sdk.values": ("Logs", "Ref", "Result", "inout", "local", "out"),
-}
+_MODULES = ("_errors", "_sdk.values", "_sdk.split", "_sdk.model", "_sdk.mesh", "_sdk.async_mesh")
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            value = globals()[name] = getattr(import_module(f"edgesched.{module}"), name)
+    for module in _MODULES if name in __all__ else ():
+        if value := getattr(import_module(f"edgesched.{module}"), name, None):
+            globals()[name] = value
             return value
     raise AttributeError(f"module 'edgesched' has no attribute {name!r}")
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import msgspec
 
-from edgesched import __version__
 from edgesched._protocol.wire import PROTOCOL, Hello, Opening
 from edgesched._security.credential import peer_of
 from edgesched._transport.addresses import split_address
 from edgesched._transport.link import Link
+from edgesched._version import __version__
 
 DIAL_TIMEOUT_S = 3.0
 

@@ -28,7 +28,7 @@ def release_of(folder, version, protocol=PROTOCOL):
     """The variables that make an agent another release."""
     (folder := folder / version).mkdir()
     (folder / "sitecustomize.py").write_text(
-        f"import edgesched\nedgesched.__version__ = {version!r}\n"
+        f"import edgesched\nedgesched.__version__ = edgesched._version.__version__ = {version!r}\n"
         f"import edgesched._protocol.wire\nedgesched._protocol.wire.PROTOCOL = {protocol}\n"
     )
     return {"PYTHONPATH": str(folder)}
