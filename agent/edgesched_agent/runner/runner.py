@@ -23,7 +23,7 @@ from edgesched._spec.task import Output, Timings
 from edgesched._transport.link import Link
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.child.job import Job, Outcome, Produced
-from edgesched_agent.cluster import task_log
+from edgesched_agent.node import task_log
 from edgesched_agent.runner.metering import NodeMeter
 from edgesched_agent.staging.device_cache import DeviceCache
 from edgesched_agent.staging.prefetch import Prefetcher

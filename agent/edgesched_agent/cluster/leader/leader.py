@@ -26,7 +26,6 @@ from edgesched._protocol.wire import (
 )
 from edgesched._spec.task import Report
 from edgesched._transport.link import HEARTBEAT_S, Link, LinkClosed
-from edgesched_agent.cluster import task_log
 from edgesched_agent.cluster.leader.budgets import Budgets
 from edgesched_agent.cluster.leader.files import DeployedFiles
 from edgesched_agent.cluster.leader.local_link import link_pair
@@ -35,6 +34,7 @@ from edgesched_agent.cluster.node import Node
 from edgesched_agent.mqtt.gateway.gateway import Gateway
 from edgesched_agent.mqtt.gateway.own_gateway import OwnGateway
 from edgesched_agent.mqtt.gateway.site_gateway import SiteGateway
+from edgesched_agent.node import task_log
 from edgesched_coordinator.cluster.registry import MANY_NODES
 from edgesched_coordinator.effects import Announce, Broadcast, Send
 from edgesched_coordinator.ledger.replication import ETCD

@@ -9,8 +9,8 @@ import pytest
 import edgesched
 from edgesched._errors import Failure
 from edgesched._spec.task import Report
-from edgesched_agent.cluster import task_log
 from edgesched_agent.config.log_format import _Json, _OneLine
+from edgesched_agent.node import task_log
 from tests.support.harness import Site, wait_for
 
 
