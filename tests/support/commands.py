@@ -18,7 +18,16 @@ from edgesched._spec.schema import parse_task
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.cluster.node import Node
 from edgesched_agent.config.settings import Settings
-from edgesched_agent.daemon.listener import Listener
+from edgesched_agent.daemon.listener import Dispatcher, Listener
+from edgesched_agent.node.local import LocalNode
+from edgesched_agent.node.uplink import Uplink
+from edgesched_agent.node.warnings import log_only
+from edgesched_agent.runner.metering import NodeMeter
+from edgesched_agent.runner.runner import Runner
+from edgesched_agent.storage.blob_fetcher import BlobFetcher
+from edgesched_agent.storage.blob_store import BlobStore
+from edgesched_agent.storage.logs import Logs
+from edgesched_agent.storage.record_store import RecordStore
 
 WAIT_S = 30
 _numbers = itertools.count(1)
@@ -45,20 +54,21 @@ class Station:
         )
         (folder / name).mkdir(mode=0o700, exist_ok=True)
         settings = Settings(state_dir=folder / name, bind="127.0.0.1", functions={"eval": "builtins:eval"})
-        self.node = Node(
-            settings,
-            identity,
-            profile,
-            [LocalDevice(one, selector=one.id[-1] if one.type == "gpu" else "") for one in devices],
+        local = [LocalDevice(one, selector=one.id[-1] if one.type == "gpu" else "") for one in devices]
+        node, uplink, records = LocalNode(identity, profile), Uplink(), RecordStore(folder / name)
+        store, logs = BlobStore(folder / name, settings.cache_bytes), Logs(folder / name)
+        logs.open = self._open_log
+        fetcher, meter = BlobFetcher(store, node.context, self.send), NodeMeter(profile, records, self.send)
+        self.runner = Runner(profile, local, settings.functions, store, fetcher, meter, self.send)
+        self.runner.node = self.node = Node(
+            settings, node, uplink, None, records, store, fetcher, logs, log_only
         )
-        self.runner = self.node.runner
         self.finished, self.printed = {}, {}
-        self.node.uplink.opened(self)
-        self.node.joined.set()
-        self.node.logs.open = self._open_log
-        self.listening = asyncio.create_task(
-            Listener(self.node, SimpleNamespace(leader=None)).run(self.socket)
-        )
+        uplink.opened(self)
+        uplink.welcomed((), by_another=True)
+        roles = SimpleNamespace(leader=None)
+        dispatcher = Dispatcher(name, uplink, None, store, logs, self.runner, None, roles, None, None)
+        self.listening = asyncio.create_task(Listener(node, dispatcher.serve, log_only).run(self.socket))
 
     def send(self, message):
         if isinstance(message, Finished):

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,6 +13,9 @@ from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.opencl_icds import find_drivers
 from edgesched_agent.capacity.probe import Prober, numbered
 from edgesched_agent.capacity.sensors import threaded
+from edgesched_agent.node.warnings import Warn
+
+log = logging.getLogger(__name__)
 
 DEV = Path("/dev")
 DEVICE_FILES = (
@@ -37,6 +41,20 @@ class DeviceWatch:
         found, self.warnings = await self._prober.probe()
         self.devices = numbered(self._node, found)
 
+    async def run(self, set_devices: Callable[[Sequence[LocalDevice]], None], warn: Warn) -> None:
+        """`set_devices` is given all that there were, in their places, and more."""
+        probes = self.probes()
+        while True:
+            devices, warnings = self.devices, self.warnings
+            for warning in warnings:
+                warn(warning, warning)
+            await anext(probes)
+            for warning in set(warnings).difference(self.warnings):
+                warn(warning, None)
+            if self.devices != devices:
+                set_devices(self.devices)
+                log.info("this node's devices are now %s", listed(self.devices))
+
     async def probes(self) -> AsyncIterator[None]:
         """One follows each change of device files or drivers; and more, ever rarer, while a driver fails."""
         started_at = probed_at = time.monotonic()
@@ -56,6 +74,10 @@ class DeviceWatch:
                     self.devices = numbered(self._node, devices)
                 probed_at = time.monotonic()
                 yield
+
+
+def listed(devices: Sequence[LocalDevice]) -> str:
+    return ", ".join(f"{one.device.id} ({one.device.model or one.device.name})" for one in devices)
 
 
 def _signs() -> object:

@@ -1,14 +1,16 @@
 """What an agent does on meeting one of its mesh that has the other back end. They cannot share a ledger."""
 
 import asyncio
-import time
 
 from edgesched._protocol.wire import PeerStatus
-from edgesched_agent.cluster.node import Node
 from edgesched_agent.config.settings import AgentError
+from edgesched_agent.node.uplink import Uplink
+from edgesched_agent.node.warnings import Warn
+from edgesched_agent.process.timer import Timer
+from edgesched_agent.storage.record_store import RecordStore
 from edgesched_coordinator.ledger.replication import ETCD
 
-_HEEDED_S = 5.0  # longer than a failover, and than the pause between two questions to a peer
+_REMEMBERED_S = 5.0  # longer than a failover, and than the pause between two questions to a peer
 _LEFT_OUT = (
     "this mesh keeps its ledger in etcd, and this node was started without --etcd, so it will not "
     "coordinate. Start it with --etcd; or, to take the mesh out of etcd, run `edgesched leave-etcd`"
@@ -16,27 +18,33 @@ _LEFT_OUT = (
 
 
 class BackendConflict:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, uplink: Uplink, records: RecordStore, warn: Warn, *, has_etcd: bool) -> None:
+        self._uplink = uplink
+        self._registry = records.registry
+        self._warn = warn
+        self._has_etcd = has_etcd
         self._objection: str | None = None
-        self._met_at = 0.0
-        self._verdict: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._expiry = Timer(self._forget)
+        self._fatal: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        records.watchers.append(lambda news: self._warn_if_left_out())
+        self._warn_if_left_out()
 
     @property
     def objection(self) -> str | None:
-        """Why this agent must not claim now."""
-        node = self._node
-        if not node.profile.etcd and ETCD in node.records.registry.holders():
-            return _LEFT_OUT
-        return self._objection
+        """Why this agent must not coordinate now."""
+        return _LEFT_OUT if not self._has_etcd and ETCD in self._registry.holders() else self._objection
 
-    def meet(self, own: PeerStatus, other: PeerStatus) -> None:
-        where, self._met_at = f"the node at {other.addresses[0]}", time.monotonic()
-        if not _gives_way(own, other, settled=self._node.has_followed):
+    def accepts(self, own: PeerStatus, other: PeerStatus) -> bool:
+        """Whether the two have one back end. If not, one of them has to give way."""
+        if own.etcd == other.etcd:
+            return True
+        self._expiry.set(_REMEMBERED_S)
+        where = f"the node at {other.addresses[0]}"
+        if not _gives_way(own, other, settled=self._uplink.has_followed):
             if own.reign:
                 how = "with" if other.etcd else "without"
-                self._node.warn("rival", f"{where} is refused: it runs {how} --etcd, unlike this mesh")
-            return
+                self._warn("back end", f"{where} is refused: it runs {how} --etcd, unlike this mesh")
+            return False
         if other.etcd:
             problem = f"{where} keeps this mesh's ledger in etcd. Start this node with the same --etcd"
         else:
@@ -46,19 +54,21 @@ class BackendConflict:
             )
         self._objection = problem
         if own.epoch and not own.reign:  # it may be waiting for the rest of its mesh to be switched
-            self._node.warn("rival", problem)
-        elif not self._verdict.done():
-            self._verdict.set_result(problem)
+            self._warn("back end", problem)
+        elif not self._fatal.done():
+            self._fatal.set_result(problem)
+        return False
 
     async def run(self) -> None:
         """Raises AgentError when the agent has to stop."""
-        while not self._verdict.done():
-            if time.monotonic() > self._met_at + _HEEDED_S:
-                self._objection = None
-                self._node.warn("rival", None)
-            self._node.warn("left out", _LEFT_OUT if self.objection is _LEFT_OUT else None)
-            await asyncio.wait([self._verdict], timeout=_HEEDED_S / 5)
-        raise AgentError(self._verdict.result(), exit_code=2)
+        raise AgentError(await self._fatal, exit_code=2)
+
+    def _forget(self) -> None:
+        self._objection = None
+        self._warn("back end", None)
+
+    def _warn_if_left_out(self) -> None:
+        self._warn("left out", _LEFT_OUT if self.objection is _LEFT_OUT else None)
 
 
 def _gives_way(own: PeerStatus, other: PeerStatus, *, settled: bool) -> bool:

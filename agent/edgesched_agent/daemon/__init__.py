@@ -1,1 +1,4 @@
-"""Builds an agent's parts, hands each what it needs, and stops them."""
+"""The running agent. `wiring` builds its parts and hands each what it needs: start there.
+
+`main` does what comes before that, and `shutdown` what comes after a signal.
+"""

@@ -1,43 +1,38 @@
-"""The link port: checks who calls, and hands each connection to what it came for."""
+"""The link port: checks who calls, and hands each connection to the part that it came for."""
 
 import asyncio
 import logging
 import socket
 import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
 from edgesched import __version__
 from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError, failure_of
+from edgesched._protocol import wire
 from edgesched._protocol.records import Record, Service
-from edgesched._protocol.wire import (
-    PROTOCOL,
-    Attach,
-    Changed,
-    Download,
-    Hello,
-    Inference,
-    Inspect,
-    Join,
-    JoinGang,
-    Moved,
-    Opening,
-    PeerStatus,
-    ReadLog,
-    Running,
-    Sample,
-    Tunnel,
-    Upload,
-)
+from edgesched._protocol.wire import PROTOCOL, Hello, Opening
 from edgesched._security.credential import Peer, peer_of
 from edgesched._text import quoted
 from edgesched._transport.link import Link
 from edgesched_agent.cluster.leader.requests import serve_client
-from edgesched_agent.cluster.node import Node
-from edgesched_agent.cluster.roles import Roles
+from edgesched_agent.cluster.roles import ElectionBackend, Roles
 from edgesched_agent.mqtt.proxy import serve_tunnel
+from edgesched_agent.node.advertiser import Advertiser
+from edgesched_agent.node.local import LocalNode
+from edgesched_agent.node.uplink import Uplink
+from edgesched_agent.node.warnings import Warn
+from edgesched_agent.process.timer import Timer
+from edgesched_agent.runner.runner import Runner
+from edgesched_agent.serving.node_serving import NodeServing
 from edgesched_agent.storage.blob_server import serve_download, serve_sample, serve_upload
+from edgesched_agent.storage.blob_store import BlobStore
+from edgesched_agent.storage.logs import Logs
+from edgesched_agent.storage.record_store import RecordStore
 from edgesched_coordinator.ledger.recovery_wait import RETURN_S
 from edgesched_coordinator.tasks.permissions import require_operator
 
@@ -48,18 +43,24 @@ _decode_opening = msgspec.msgpack.Decoder(Opening).decode
 
 
 class Listener:
-    def __init__(self, node: Node, succession: Roles) -> None:
+    """Accepts connections from this mesh's nodes and services, and reads what each is for."""
+
+    def __init__(
+        self, node: LocalNode, serve: Callable[[Link, Opening, Peer], Awaitable[None]], warn: Warn
+    ) -> None:
         self._node = node
-        self._succession = succession
-        self._handlers = BackgroundTasks()
-        self._started_at = time.monotonic()
-        self._refusal_ends: asyncio.TimerHandle | None = None
-        self._services: dict[Link, Peer] = {}
-        node.records.watchers.append(self._cut_revoked)
+        self._serve = serve
+        self._warn = warn
+        self._refusal_expiry = Timer(lambda: warn("incompatible", None))
 
     async def run(self, sock: socket.socket) -> None:
+        handlers = BackgroundTasks()
+
+        def on_open(link: Link) -> None:
+            handlers.start(self._handle(link))
+
         server = await asyncio.get_running_loop().create_server(
-            lambda: Link(self._on_open),
+            lambda: Link(on_open),
             sock=sock,
             ssl=self._node.credential.context(server=True),
             ssl_handshake_timeout=10,
@@ -70,11 +71,7 @@ class Listener:
             await asyncio.Future()
         finally:
             server.close()
-            await self._handlers.close()
-            await self._node.serving.close()
-
-    def _on_open(self, link: Link) -> None:
-        self._handlers.start(self._handle(link))
+            await handlers.close()
 
     async def _handle(self, link: Link) -> None:
         try:
@@ -86,10 +83,7 @@ class Listener:
                 opening = _decode_opening(hello.opening)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise TaskError("invalid", f"a malformed request: {error}") from None
-            if peer.role == "node":
-                await self._serve_node(link, opening)
-            else:
-                await self._serve_service(link, opening, peer)
+            await self._serve(link, opening, peer)
         except TaskError as error:
             link.refuse(failure_of(error))
         except ConnectionError as error:
@@ -97,7 +91,6 @@ class Listener:
         except Exception:
             log.exception("a connection failed inside the agent")
         finally:
-            self._services.pop(link, None)
             link.close()
 
     def _incompatible(self, link: Link, peer: Peer, hello: Hello) -> TaskError:
@@ -110,91 +103,112 @@ class Listener:
             f"upgrade {name if hello.protocol > PROTOCOL else caller}"
         )
         if peer.role == "node":
-            if self._refusal_ends:
-                self._refusal_ends.cancel()
-            else:  # only the first: several such nodes would take turns, and fill the log
-                self._node.warn("incompatible", problem)
-            self._refusal_ends = asyncio.get_running_loop().call_later(_REFUSAL_SHOWN_S, self._end_refusal)
+            if not self._refusal_expiry.is_set:  # or several such nodes would take turns, and fill the log
+                self._warn("incompatible", problem)
+            self._refusal_expiry.set(_REFUSAL_SHOWN_S)
         return TaskError("invalid", problem)
 
-    def _end_refusal(self) -> None:
-        self._refusal_ends = None
-        self._node.warn("incompatible", None)
 
-    async def _serve_node(self, link: Link, opening: Opening) -> None:
-        leader = self._succession.leader
+class ServiceLogins:
+    """Says which service a certificate is for, and cuts its connections when it is revoked."""
+
+    def __init__(self, records: RecordStore) -> None:
+        self._registry = records.registry
+        self._started_at = time.monotonic()
+        self._connected: dict[Link, Peer] = {}
+        records.watchers.append(self._cut_revoked)
+
+    def is_unheard_of(self, peer: Peer) -> bool:
+        """The mesh signed its certificate, and a revocation would have left a record."""
+        return bool(peer.serial) and self._registry.service(peer.name) is None
+
+    def authorise(self, link: Link, peer: Peer) -> Service:
+        # This node's records may have been wiped, and then it does not even know which nodes to wait for.
+        if self.is_unheard_of(peer) and time.monotonic() < self._started_at + RETURN_S:
+            problem = f"this node has just started, and has yet to hear of the service {quoted(peer.name)}"
+            raise TaskError("overloaded", problem)
+        service = self._registry.authorise(peer.name, peer.serial)
+        self._connected[link] = peer
+        link.closed.add_done_callback(lambda _: self._connected.pop(link))
+        return service
+
+    def _cut_revoked(self, news: tuple[Record, ...]) -> None:
+        for link, peer in self._connected.items():
+            try:
+                self._registry.authorise(peer.name, peer.serial)
+            except TaskError as error:
+                link.refuse(failure_of(error))
+
+
+@dataclass(frozen=True)
+class Dispatcher:
+    """What nodes and services may ask of this agent, and which part answers."""
+
+    name: str
+    uplink: Uplink
+    advertiser: Advertiser
+    store: BlobStore
+    logs: Logs
+    runner: Runner
+    serving: NodeServing
+    roles: Roles
+    election: ElectionBackend
+    logins: ServiceLogins
+
+    def serve(self, link: Link, opening: Opening, peer: Peer) -> Awaitable[None]:
+        return (
+            self._for_node(link, opening) if peer.role == "node" else self._for_service(link, opening, peer)
+        )
+
+    async def _for_node(self, link: Link, opening: Opening) -> None:
+        leader = self.roles.leader
         match opening:
-            case PeerStatus():
-                link.send(self._succession.answer(opening))
-            case Download():
-                await serve_download(link, opening, self._node.store, None)
-            case Sample():
+            case wire.PeerStatus():
+                link.send(self.election.answer(opening))
+            case wire.Download():
+                await serve_download(link, opening, self.store, None)
+            case wire.Sample():
                 await serve_sample(link, opening)
-            case JoinGang():
-                await self._node.runner.serve_muster(link, opening)
-            case Inference():
-                await self._serve_caller(link, opening, None)
-            case Join() if leader:
-                running = [await link.expect(Running) for _ in range(opening.running)]
+            case wire.JoinGang():
+                await self.runner.serve_muster(link, opening)
+            case wire.Inference():
+                await self._for_caller(link, opening, None)
+            case wire.Join() if leader:
+                running = [await link.expect(wire.Running) for _ in range(opening.running)]
                 if not leader.closed:
                     leader.admit(link, opening, running)
                     await asyncio.wait([link.closed])
-            case Tunnel() if leader:
+            case wire.Tunnel() if leader:
                 await serve_tunnel(link, leader.gateway.port)
             case _:
-                link.send(Moved(self._node.coordinator))
+                link.send(wire.Moved(self.uplink.coordinator))
 
-    async def _serve_service(self, link: Link, opening: Opening, peer: Peer) -> None:
-        node, leader = self._node, self._succession.leader
+    async def _for_service(self, link: Link, opening: Opening, peer: Peer) -> None:
+        leader, authorise = self.roles.leader, partial(self.logins.authorise, link, peer)
         match opening:
-            case Attach() if leader:
-                if node.records.registry.service(peer.name) is None and peer.serial:
+            case wire.Attach() if leader:
+                if self.logins.is_unheard_of(peer):
                     await leader.settled()  # a node that is yet to rejoin may know the service
-                await serve_client(leader, link, self._authorise(link, peer), opening)
-            case Attach() if not node.coordinator and (obstacle := self._succession.obstacle):
-                raise TaskError("overloaded", f"{node.profile.name} has no coordinator: {obstacle}")
-            case Attach():
-                link.send(Moved(node.coordinator))
-            case Inspect():
-                require_operator(self._authorise(link, peer), "inspect a node")
-                link.send(Changed(node.advert()))
-            case Download():
-                await serve_download(link, opening, node.store, self._authorise(link, peer))
-            case Inference():
-                await self._serve_caller(link, opening, self._authorise(link, peer).name)
-            case ReadLog():
-                await node.logs.serve(link, opening, self._authorise(link, peer))
-            case Upload():
-                await serve_upload(link, opening, node.store, self._authorise(link, peer), node.announced)
+                await serve_client(leader, link, authorise(), opening)
+            case wire.Attach() if not self.uplink.coordinator and (obstacle := self.election.obstacle):
+                raise TaskError("overloaded", f"{self.name} has no coordinator: {obstacle}")
+            case wire.Attach():
+                link.send(wire.Moved(self.uplink.coordinator))
+            case wire.Inspect():
+                require_operator(authorise(), "inspect a node")
+                link.send(wire.Changed(self.advertiser.advert()))
+            case wire.Download():
+                await serve_download(link, opening, self.store, authorise())
+            case wire.Inference():
+                await self._for_caller(link, opening, authorise().name)
+            case wire.ReadLog():
+                await self.logs.serve(link, opening, authorise())
+            case wire.Upload():
+                await serve_upload(link, opening, self.store, authorise(), self.uplink.announced)
             case _:
                 raise TaskError("forbidden", "that takes a node's certificate, and this is a service's")
 
-    async def _serve_caller(self, link: Link, opening: Inference, service: str | None) -> None:
-        from edgesched_agent.serving.caller_connection import (
-            serve_caller,  # an agent with no model never loads it
-        )
+    async def _for_caller(self, link: Link, opening: wire.Inference, service: str | None) -> None:
+        from edgesched_agent.serving.caller_connection import serve_caller  # only with a model
 
-        await serve_caller(link, opening, self._node.replicas, service)
-
-    def _authorise(self, link: Link, peer: Peer) -> Service:
-        registry = self._node.records.registry
-        if peer.serial and registry.service(peer.name) is None and self._may_lack_records():
-            # The mesh signed its certificate, and a revocation would have left a record.
-            raise TaskError(
-                "overloaded",
-                f"this node has just started, and has yet to hear of the service {quoted(peer.name)}",
-            )
-        service = registry.authorise(peer.name, peer.serial)
-        self._services[link] = peer
-        return service
-
-    def _may_lack_records(self) -> bool:
-        """Its own may have been wiped, and then it does not even know which nodes to wait for."""
-        return time.monotonic() < self._started_at + RETURN_S
-
-    def _cut_revoked(self, news: tuple[Record, ...]) -> None:
-        for link, peer in self._services.items():
-            try:
-                self._node.records.registry.authorise(peer.name, peer.serial)
-            except TaskError as error:
-                link.refuse(failure_of(error))
+        await serve_caller(link, opening, self.serving.replicas, service)

@@ -11,14 +11,16 @@ from edgesched._routing.request import Answer, Request
 from edgesched._spec.limits import KIB, MIB
 from edgesched._spec.models import Model, Version
 from edgesched._text import quoted, suggestion
-from edgesched_agent.cluster.node import Node
 from edgesched_agent.http.bodies import Bodies, compress, wanted_coding
 from edgesched_agent.http.infer_reply import write_reply
 from edgesched_agent.http.infer_request import JSON_LENGTH, Asked, json_size, parse_request
 from edgesched_agent.http.logins import Logins
 from edgesched_agent.http.metadata import model_config, model_metadata
 from edgesched_agent.http.server import Refusal, json_reply
+from edgesched_agent.node.uplink import Uplink
 from edgesched_agent.parsing import QUICK_BYTES
+from edgesched_agent.serving.node_serving import NodeServing
+from edgesched_coordinator.cluster.registry import Registry
 
 _QUICK_BINARY_BYTES = 4 * MIB  # which is only copied
 _QUICK_OUTPUT_BYTES = 32 * KIB  # which is written as text, or compressed
@@ -35,10 +37,11 @@ class _IndexRequest(msgspec.Struct):
 
 
 class OpenInference:
-    def __init__(self, node: Node, logins: Logins) -> None:
-        self._node = node
-        self._registry = node.records.registry
-        self._router = node.router
+    def __init__(self, registry: Registry, uplink: Uplink, serving: NodeServing, logins: Logins) -> None:
+        self._registry = registry
+        self._uplink = uplink
+        self._serving = serving
+        self._router = serving.router
         self._logins = logins
         self._bodies = Bodies()
 
@@ -67,7 +70,7 @@ class OpenInference:
         ready = (
             all(self._router.has_replica(model.name) for model in models)
             if models
-            else self._node.joined.is_set()
+            else self._uplink.joined.is_set()
         )
         return json_reply({"live": True, "ready": ready}, 200 if ready else 503)
 
@@ -101,11 +104,11 @@ class OpenInference:
             raise TaskError("invalid", 'the body must be empty, or such as {"ready": true}') from None
         index = []
         for model in self._models():
-            entry = {"name": model.name, "version": str(model.versions[0].number)}
+            row = {"name": model.name, "version": str(model.versions[0].number)}
             if self._router.has_replica(model.name):
-                index.append(entry | {"state": "READY"})
+                index.append(row | {"state": "READY"})
             elif not asked.ready:
-                index.append(entry | {"state": "UNAVAILABLE", "reason": "no replica is ready"})
+                index.append(row | {"state": "UNAVAILABLE", "reason": "no replica is ready"})
         return json_reply(index)
 
     async def _infer(self, request: web.Request) -> web.Response:
@@ -166,7 +169,7 @@ class OpenInference:
 
     def _unless_early(self, error: TaskError) -> TaskError:
         """An agent that has just started may lack the records of a service, a model or a version."""
-        if self._node.is_briefed:
+        if self._serving.is_briefed:
             return error
         return TaskError("lost", "this agent has not reached a coordinator since it started; try again")
 

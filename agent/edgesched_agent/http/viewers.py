@@ -12,9 +12,13 @@ from edgesched._protocol.overview import Overview
 from edgesched._protocol.records import Service
 from edgesched._protocol.wire import GetOverview
 from edgesched._sdk.connection import Connection
-from edgesched._sdk.target import Target, find_target
-from edgesched_agent.cluster.node import Node
+from edgesched._sdk.target import Target
+from edgesched._security.credential import Credential
 from edgesched_agent.http.logins import Logins
+from edgesched_agent.node.local import LocalNode
+from edgesched_agent.node.uplink import Uplink
+from edgesched_agent.serving.node_serving import NodeServing
+from edgesched_coordinator.cluster.registry import Registry
 
 _FRESH_S = 1.0  # however many look, the coordinator is asked this often for each service and filter
 _PATIENCE_S = 3.0  # well within a scrape's default timeout
@@ -26,10 +30,21 @@ class _Answer(NamedTuple):
 
 
 class Viewers:
-    def __init__(self, node: Node, logins: Logins) -> None:
+    def __init__(
+        self,
+        node: LocalNode,
+        operator: Credential,
+        uplink: Uplink,
+        registry: Registry,
+        serving: NodeServing,
+        logins: Logins,
+    ) -> None:
         self._node = node
         self._logins = logins
-        self._operator = find_target(node.settings.state_dir).credential
+        self._operator = operator
+        self._uplink = uplink
+        self._registry = registry
+        self._serving = serving
         self._answers: dict[tuple[Service, bool, str], _Answer] = {}
         self._asking = asyncio.Lock()
 
@@ -39,7 +54,7 @@ class Viewers:
         try:
             return await self._logins.service(authorization, request.remote)
         except TaskError:
-            if self._node.is_briefed or not authorization:
+            if self._serving.is_briefed or not authorization:
                 raise
             raise TaskError("lost", "this agent has not reached a coordinator since it started") from None
 
@@ -70,17 +85,16 @@ class Viewers:
 
     def _coordinator_reports(self) -> bool:
         """Spares the coordinator a call from every node that is scraped."""
-        node = self._node
-        return node.coordinator != node.profile.addresses and any(
-            profile.http_port and profile.addresses == node.coordinator
-            for profile in node.records.registry.profiles()
+        coordinator = self._uplink.coordinator
+        return coordinator != self._node.profile.addresses and any(
+            profile.http_port and profile.addresses == coordinator for profile in self._registry.profiles()
         )
 
     async def _ask(self, request: GetOverview) -> Overview | None:
         """On a connection of its own, so that an agent which nobody looks at holds none."""
-        if not self._node.coordinator:
+        if not self._uplink.coordinator:
             raise TaskError("lost", "this agent has no coordinator")
-        connection = Connection(Target(self._operator, (self._node.coordinator,)), _PATIENCE_S)
+        connection = Connection(Target(self._operator, (self._uplink.coordinator,)), _PATIENCE_S)
         await connection.open()
         try:
             answer = await connection.call(request, object, _PATIENCE_S)

@@ -1,1 +1,3 @@
-"""What every agent does over MQTT: its door and its adverts."""
+"""MQTT, by which services reach the mesh. Every agent has a port (`proxy`) that leads to one `broker/`,
+and publishes its `adverts` there. The coordinator answers through `gateway/`: start there.
+"""

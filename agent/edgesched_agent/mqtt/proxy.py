@@ -1,8 +1,9 @@
-"""The door: an MQTT port on every agent that leads to the current broker, wherever that is."""
+"""The MQTT port of every agent: a proxy to the current broker, wherever that is."""
 
 import asyncio
 import logging
 import socket
+import ssl
 from asyncio import StreamReader, StreamWriter
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
@@ -13,9 +14,11 @@ from edgesched._protocol.wire import Chunk, Ready, Tunnel
 from edgesched._spec import limits
 from edgesched._transport.dial import dial
 from edgesched._transport.link import Link
-from edgesched_agent.cluster.node import Node
-from edgesched_agent.config.tls import HANDSHAKE_S, server_context
+from edgesched_agent.config.tls import HANDSHAKE_S
 from edgesched_agent.mqtt.login import read_login
+from edgesched_agent.node.local import LocalNode
+from edgesched_agent.node.uplink import Uplink
+from edgesched_agent.node.warnings import Warn
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +30,17 @@ BrokerPort = Callable[[], Awaitable[int]]
 
 
 class MqttProxy:
-    def __init__(self, node: Node, own_broker: Callable[[], BrokerPort | None]) -> None:
+    def __init__(
+        self, node: LocalNode, uplink: Uplink, own_broker: Callable[[], BrokerPort | None], warn: Warn
+    ) -> None:
         """`own_broker` gives None unless this agent coordinates."""
         self._node = node
+        self._uplink = uplink
         self._own_broker = own_broker
+        self._warn = warn
         self._clients = BackgroundTasks()
 
-    async def run(self, sock: socket.socket) -> None:
-        tls = server_context(self._node.settings, self._node.warn)
+    async def run(self, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
         server = await asyncio.start_server(
             self._on_client,
             sock=sock,
@@ -51,28 +57,27 @@ class MqttProxy:
 
     def _on_client(self, reader: StreamReader, writer: StreamWriter) -> None:
         if len(self._clients) >= MOST_CLIENTS:
-            self._node.warn("door", f"the MQTT door has turned clients away: it takes {MOST_CLIENTS} at once")
+            self._warn("MQTT port", f"the MQTT port has turned clients away: it takes {MOST_CLIENTS} at once")
             writer.close()
             return
         self._clients.start(self._serve(reader, writer))
 
     async def _serve(self, reader: StreamReader, writer: StreamWriter) -> None:
-        node = self._node
         try:
             async with asyncio.timeout(_LOGIN_WAIT_S):
                 login = await read_login(reader)
             async with asyncio.timeout(_ROUTE_WAIT_S):
-                await node.joined.wait()
-            if node.link:
+                await self._uplink.joined.wait()
+            if link := self._uplink.link:
                 # A frozen coordinator keeps its sockets open, so its loss must close the client.
-                lost = asyncio.wait([node.link.closed])
-                await _until_first(self._lead_through(login, reader, writer), lost)
+                lost = asyncio.wait([link.closed])
+                await _until_first(self._forward(login, reader, writer), lost)
         except (OSError, TaskError) as error:
             log.debug("an MQTT client's way to the broker ended: %r", error)
         finally:
             writer.close()
 
-    async def _lead_through(self, login: bytes, reader: StreamReader, writer: StreamWriter) -> None:
+    async def _forward(self, login: bytes, reader: StreamReader, writer: StreamWriter) -> None:
         if broker_port := self._own_broker():
             broker_reader, broker_writer = await _open_broker(broker_port)
             try:
@@ -81,7 +86,7 @@ class MqttProxy:
             finally:
                 broker_writer.close()
         else:
-            link = await dial(self._node.coordinator, self._node.context, Tunnel())
+            link = await dial(self._uplink.coordinator, self._node.context, Tunnel())
             try:
                 await link.expect(Ready)
                 link.send(Chunk(login))
@@ -91,7 +96,7 @@ class MqttProxy:
 
 
 async def serve_tunnel(link: Link, broker_port: BrokerPort) -> None:
-    """The coordinator's end of another agent's door."""
+    """The coordinator's end of another agent's proxy."""
     try:
         reader, writer = await _open_broker(broker_port)
     except TimeoutError:

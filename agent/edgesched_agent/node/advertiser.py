@@ -31,8 +31,11 @@ class Advertiser:
         return Advert(self._node.profile, self._load, self._sequence, warnings, self._device_states(), faults)
 
     def send_now(self) -> None:
-        """For a change that should not wait for the next periodic advert."""
         self._send(Changed(self.advert()))
+
+    def update_profile(self, **fields: object) -> None:
+        self._node.update_profile(**fields)
+        self.send_now()
 
     def set_load(self, load: Load) -> None:
         self._load = load

@@ -9,6 +9,12 @@ _MOST_SHOWN = 16
 Warn = Callable[[str, str | None], None]  # `Warnings.warn`
 
 
+def log_only(topic: str, warning: str | None) -> None:
+    """The `Warn` of a part that is used outside an agent."""
+    if warning:
+        log.warning("%s", warning)
+
+
 class Warnings:
     def __init__(self) -> None:
         self._by_topic: dict[str, str] = {}

@@ -1,6 +1,7 @@
-"""A deadline that is cheap to move."""
+"""Timeouts for the agent's loops."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Callable
 from time import monotonic
@@ -8,14 +9,26 @@ from time import monotonic
 _LONGEST_TIMER_S = 3600.0
 
 
+async def wait_for_event(event: asyncio.Event, timeout_s: float) -> None:
+    """Returns once the event is set or the time has passed, and clears the event."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+    event.clear()
+
+
 class Timer:
-    """A worker's deadline moves twice a job, so the loop's timer is replaced only if it is too late."""
+    """A deadline that is cheap to move: the loop's timer is replaced only if it would ring too late."""
 
     def __init__(self, on_ring: Callable[[], None]) -> None:
         self._on_ring = on_ring
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = self._due = math.inf
+
+    @property
+    def is_set(self) -> bool:
+        return self._timer is not None
 
     def set(self, delay_s: float) -> None:
         now = monotonic()

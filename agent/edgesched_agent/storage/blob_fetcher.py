@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from edgesched._errors import TaskError
-from edgesched._protocol.wire import Measure, Measured, Ready, Sample, Source
+from edgesched._protocol.wire import Keep, Measure, Measured, Ready, Sample, Source
 from edgesched._spec import limits
 from edgesched._transport.blob_fetch import fetch_blob
 from edgesched._transport.blob_stream import receive_blob
@@ -40,6 +40,15 @@ class BlobFetcher:
             finally:
                 self._arriving.pop(source.digest).set()
         return path
+
+    async def keep(self, request: Keep) -> None:
+        """Takes a copy of a deployed file. Unless the store reports it, the coordinator asks elsewhere."""
+        try:
+            with self._store.pinned(request.source.digest):
+                await self.gather(request.holding.ref, request.source)
+                await self._store.hold(request.holding)
+        except TaskError as error:
+            log.warning("cannot keep a copy of a deployed file: %s", error.message)
 
     async def measure(self, request: Measure) -> None:
         size_bytes = _SAMPLE_BYTES if request.bandwidth else 0

@@ -51,8 +51,10 @@ def holds_data(folder: Path) -> bool:
 
 
 class BlobStore:
-    def __init__(self, folder: Path, cache_bytes: int) -> None:
-        self.report: Callable[[StoreChanged], None] = lambda change: None
+    def __init__(
+        self, folder: Path, cache_bytes: int, report: Callable[[StoreChanged], None] = lambda _: None
+    ) -> None:
+        self._report = report
         self.on_unwanted: Callable[[str], None] = lambda digest: None  # or gone
         self.save: Callable[[str], Awaitable[None]] | None = None  # gives an unsaved blob its file
         self.recipes: dict[str, Recipe] = {}  # of the unsaved blobs, by name
@@ -211,7 +213,7 @@ class BlobStore:
     def _on_change(self, change: StoreChanged) -> None:
         for ref in change.gone_refs:
             _remove(self._ref_dir / f"{ref}.json")
-        self.report(change)
+        self._report(change)
         for digest in change.gone_blobs:
             _remove(self._file(digest))
             self._checksums.pop(digest, None)

@@ -45,6 +45,7 @@ def _formats(folder: Path) -> Iterator[tuple[Path, int, int]]:
         ("logs/*/*", segments.stored_format, segments.FORMAT),
     )
     for pattern, read, known in readers:
-        for path in folder.glob(pattern):
-            with contextlib.suppress(OSError):
-                yield path, read(path), known
+        with contextlib.suppress(OSError):  # claiming the folder says what is wrong with it
+            for path in folder.glob(pattern):
+                with contextlib.suppress(OSError):
+                    yield path, read(path), known

@@ -10,7 +10,7 @@ import shutil
 import sqlite3
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
@@ -18,8 +18,10 @@ from typing import Any, TypeVar
 
 from edgesched._protocol.wire import Row
 from edgesched._spec import limits
-from edgesched._state_dir import StateError, sync_path
+from edgesched._state_dir import StateError, sync_path, too_new
+from edgesched_agent.node.warnings import Warn, log_only
 from edgesched_agent.storage.ledger_check import examine
+from edgesched_agent.storage.record_store import damaged_name
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +67,8 @@ class LedgerUnwritable(Exception):
 
 
 class LedgerFile:
-    def __init__(self, folder: Path) -> None:
-        self.on_damage: Callable[[str], None] = lambda warning: log.error("%s", warning)
+    def __init__(self, folder: Path, warn: Warn = log_only) -> None:
+        self._warn = warn
         self._path = folder / LEDGER_FILE
         self._unsalvaged = folder / _UNSALVAGED_FILE
         self._cause = "before this start"
@@ -76,13 +78,21 @@ class LedgerFile:
         self._clock_offset_s = -time.monotonic()
         self._clock_saved_s = -math.inf
 
-    async def open(self) -> None:
-        """Checks the whole file. Raises StateError for a newer format. A full disk can wait for a write."""
-        with contextlib.suppress(LedgerDamaged, LedgerUnwritable):
-            await self.verify()
+    async def open(self) -> str | None:
+        """Checks the whole file, and returns why it cannot be used. Raises StateError for a newer format."""
+        try:
+            with contextlib.suppress(LedgerDamaged):  # it has been replaced
+                await self._do(self._verify, patient=True)
+        except LedgerUnwritable as error:
+            return f"cannot open its ledger: {error}"
+        return None
 
-    async def verify(self) -> None:
-        await self._do(self._verify, patient=True)
+    async def pages(self) -> AsyncIterator[tuple[list[Row], bool]]:
+        """Every row, a page at a time, and whether that page is the last."""
+        after: int | None = 0
+        while after is not None:
+            rows, after = await self.page(after)
+            yield rows, after is None
 
     async def page(self, after: int) -> tuple[list[Row], int | None]:
         """Some rows, and where the next page starts, if there is one. The first starts at 0."""
@@ -113,7 +123,7 @@ class LedgerFile:
             self._overdue = job
             raise hung from None
         except LedgerDamaged as error:
-            self.on_damage(str(error))
+            self._warn("ledger", str(error))
             raise
 
     def _guarded(self, work: Callable[[sqlite3.Connection], T]) -> T:
@@ -127,7 +137,7 @@ class LedgerFile:
                 self._disconnect()
                 self._cause = " ".join(str(error).split())[:200]
                 # With a salvage under way, this file has nothing that the earlier one lacks.
-                _move(self._path, self._aside() if self._unsalvaged.exists() else self._unsalvaged)
+                _move(self._path, damaged_name(self._path) if self._unsalvaged.exists() else self._unsalvaged)
                 raise LedgerDamaged(self._salvage(self._connect())) from None
         except (sqlite3.Error, OSError) as error:
             full = _code(error) == sqlite3.SQLITE_FULL or getattr(error, "errno", None) == errno.ENOSPC
@@ -144,9 +154,7 @@ class LedgerFile:
     def _connect(self) -> sqlite3.Connection:
         findings = examine(self._path)
         if findings.format > FORMAT:
-            raise StateError(
-                f"{self._path} has format {findings.format}, from a newer edgesched; this one reads {FORMAT}"
-            )
+            raise StateError(too_new(self._path, findings.format, FORMAT))
         if findings.log_is_damaged:
             raise sqlite3.DatabaseError("its write-ahead log fails a checksum")
         os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
@@ -221,10 +229,6 @@ class LedgerFile:
     def _clear(self, db: sqlite3.Connection) -> None:
         db.executescript("DELETE FROM tasks; PRAGMA incremental_vacuum;")
 
-    def _aside(self) -> Path:
-        names = (self._path.with_name(f"ledger-damaged-{n}.sqlite") for n in range(1, 1 << 30))
-        return next(name for name in names if not name.exists())
-
     def _salvage(self, db: sqlite3.Connection) -> str:
         """Nothing else is written until this has succeeded, so it can start over at any point."""
         try:
@@ -232,7 +236,7 @@ class LedgerFile:
                 self._commit(db, rows, ())
             (saved,) = db.execute("SELECT count(*) FROM tasks").fetchone()
             Path(f"{self._unsalvaged}-shm").unlink(missing_ok=True)
-            _move(self._unsalvaged, aside := self._aside())
+            _move(self._unsalvaged, aside := damaged_name(self._path))
         except BaseException:
             self._disconnect()
             raise

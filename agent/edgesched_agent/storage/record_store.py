@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from msgspec import Struct
 
 from edgesched._protocol.records import Record
 from edgesched._state_dir import FORMAT, StateDamaged, read_state, write_state
+from edgesched_agent.node.warnings import Warn, log_only
 from edgesched_coordinator.cluster.registry import Registry
 
 RECORDS_FILE = "records.json"
@@ -20,6 +23,12 @@ class _Saved(Struct, kw_only=True):
     records: tuple[Record, ...] = ()
 
 
+def damaged_name(path: Path) -> Path:
+    """A free name under which a damaged file of the state folder is set aside."""
+    names = (path.with_stem(f"{path.stem}-damaged-{number}") for number in count(1))
+    return next(name for name in names if not name.exists())
+
+
 def has_company(folder: Path) -> bool:
     """Whether the folder knows of any service, or of a second node."""
     records = (read_state(folder / RECORDS_FILE, _Saved) or _Saved()).records
@@ -28,9 +37,9 @@ def has_company(folder: Path) -> bool:
 
 
 class RecordStore:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, warn: Warn = log_only) -> None:
         self._path = folder / RECORDS_FILE
-        self.warnings: list[str] = []
+        self._warn = warn
         self._saved = self._load()
         self.registry = Registry(self._saved.records)
         self.epoch = self._saved.epoch
@@ -57,27 +66,29 @@ class RecordStore:
                 await asyncio.to_thread(write_state, self._path, current)
                 self._saved = current
 
-    async def keep_saved(self, warn: Callable[[str, str | None], None]) -> None:
+    async def keep_saved(self) -> None:
         while True:
             await self._changed.wait()
             self._changed.clear()
             try:
                 await self.save()
             except OSError as error:
-                warn("records", f"cannot write {RECORDS_FILE}: {error.strerror}")
+                self._warn("records", f"cannot write {RECORDS_FILE}: {error.strerror}")
                 self._changed.set()
                 await asyncio.sleep(_RETRY_S)
             else:
-                warn("records", None)
+                self._warn("records", None)
+
+    async def close(self) -> None:
+        with suppress(OSError):  # it has been warned of
+            await self.save()
 
     def _load(self) -> _Saved:
         """Every node has the records, so damage to this copy must not keep an unattended box down."""
         try:
             return read_state(self._path, _Saved) or _Saved()
         except StateDamaged as error:
-            names = (self._path.with_name(f"records-damaged-{n}.json") for n in range(1, 1 << 30))
-            aside = self._path.replace(next(name for name in names if not name.exists()))
-            self.warnings.append(
-                f"{error}. It is now {aside.name}; services and peers are learned again from any other node"
-            )
+            aside = self._path.replace(damaged_name(self._path))
+            remedy = "services and peers are learned again from any other node"
+            self._warn("damaged records", f"{error}. It is now {aside.name}; {remedy}")
             return _Saved()

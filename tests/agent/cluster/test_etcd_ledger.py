@@ -217,18 +217,17 @@ def test_a_missing_aetcd_is_named(monkeypatch):
 
 def test_an_agent_that_is_stopped_while_it_steps_down_does_stop(etcd, tmp_path):
     async def story(seat):
-        node = Mock(records=RecordStore(tmp_path), has_followed=True)
+        node, uplink, records = Mock(), Mock(has_followed=True), RecordStore(tmp_path)
         node.credential.fingerprint = secrets.token_hex(8)
         node.profile.configure_mock(name="a", boot="boot", addresses=())
-        stepping_down, reigns = asyncio.Event(), []
+        stepping_down, terms = asyncio.Event(), []
 
-        class SlowToStepDown(LeaseElection):
-            async def _lead(self, epoch, ledger):
-                reigns.append(epoch)
-                assert len(reigns) == 1, "it went on after it was stopped"
-                await self._lease.give_up()
-                async with asyncio.TaskGroup() as group:
-                    group.create_task(leader())
+        async def lead(epoch, on_epoch, on_group, ledger):
+            terms.append(epoch)
+            assert len(terms) == 1, "it went on after it was stopped"
+            await election._lease.give_up()
+            async with asyncio.TaskGroup() as group:
+                group.create_task(leader())
 
         async def leader():
             try:
@@ -237,7 +236,10 @@ def test_an_agent_that_is_stopped_while_it_steps_down_does_stop(etcd, tmp_path):
                 stepping_down.set()
                 await asyncio.sleep(0.05)
 
-        running = asyncio.create_task(SlowToStepDown(node, seat.cluster, founding=True).run())
+        election = LeaseElection(
+            seat.cluster, node, uplink, records, Mock(), Mock(lead=lead), Mock(), Mock(), founding=True
+        )
+        running = asyncio.create_task(election.run())
         async with asyncio.timeout(30):
             await stepping_down.wait()
             running.cancel()

@@ -19,6 +19,7 @@ from edgesched_agent.http import limits, logins
 from edgesched_agent.http.open_inference import OpenInference
 from edgesched_agent.http.server import serve
 from edgesched_agent.mqtt.broker.passwords import hash_password, verify_password
+from edgesched_agent.node.uplink import Uplink
 from edgesched_coordinator.cluster.registry import Registry
 
 BODY = b'{"inputs": []}'
@@ -46,10 +47,10 @@ async def serving():
             events.put_nowait("withdrawn")
 
     router = SimpleNamespace(infer=infer, has_replica=lambda name: False, outcomes=OutcomeCounter())
-    node = SimpleNamespace(records=SimpleNamespace(registry=registry), router=router)
+    api = OpenInference(registry, Uplink(), SimpleNamespace(router=router), logins.Logins(registry))
     with socket.create_server(("127.0.0.1", 0)) as sock:
         url = f"http://127.0.0.1:{sock.getsockname()[1]}"
-        background.start(serve(sock, OpenInference(node, logins.Logins(registry)).routes()))
+        background.start(serve(sock, api.routes()))
         try:
             async with aiohttp.ClientSession(url, headers={"Authorization": "Bearer secret"}) as session:
                 yield session, events

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 
 from edgesched._protocol.records import OPERATOR_SERVICE
@@ -10,37 +8,25 @@ from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.usage.records import Line
 
 
-@pytest.fixture
-def node():
-    return SimpleNamespace(
-        profile=SimpleNamespace(name="a"),
-        records=SimpleNamespace(registry=Registry()),
-        meter=SimpleNamespace(),
-        replicas=SimpleNamespace(reports=tuple),
-    )
-
-
 def series(totals, name, label):
     totals.add_to(scrape := Scrape(), OPERATOR_SERVICE)
     samples = (sample for family in scrape.collect() for sample in family.samples)
     return {sample.labels[label]: sample.value for sample in samples if sample.name == f"edgesched_{name}"}
 
 
-def test_accounts_beyond_the_bound_are_counted_together(node):
-    totals = Totals(node)
+def test_accounts_beyond_the_bound_are_counted_together():
+    totals = Totals("a", Registry(), tuple)
     for _ in range(2):
-        node.meter.on_lines(
-            [Line(f"lab/{n}", "opencl", False, True, False, 1.0) for n in range(ACCOUNTS + 50)]
-        )
+        totals.count_use([Line(f"lab/{n}", "opencl", False, True, False, 1.0) for n in range(ACCOUNTS + 50)])
     used = series(totals, "node_used_seconds_total", "account")
     assert (len(used), used["lab/0"], used["(other)"]) == (ACCOUNTS + 1, 2, 100)
 
 
-def test_latencies_fall_in_their_buckets_and_go_with_their_model(node):
-    totals, registry = Totals(node), node.records.registry
+def test_latencies_fall_in_their_buckets_and_go_with_their_model():
+    totals = Totals("a", registry := Registry(), tuple)
     registry.merge([registry.draft(Model("m", (Version(token="t", files=()),), 1, "t"), "a")])
     latencies = {latency_bucket(0.7): 3, latency_bucket(40): 2, latency_bucket(60_000): 1}
-    node.replicas.on_report("m", Traffic(replica="r", answered=6, latencies=latencies))
+    totals.count_requests("m", Traffic(replica="r", answered=6, latencies=latencies))
     within = series(totals, "inference_latency_seconds_bucket", "le")
     assert [within[bound] for bound in ("0.0005", "0.001", "0.025", "0.05", "10.0", "+Inf")] == [
         0,

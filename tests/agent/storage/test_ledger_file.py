@@ -34,8 +34,7 @@ class Opened:
 
     def __init__(self, folder):
         self.warnings = []
-        self._ledger = LedgerFile(folder)
-        self._ledger.on_damage = self.warnings.append
+        self._ledger = LedgerFile(folder, lambda topic, warning: self.warnings.append(warning))
 
     def __enter__(self):
         self.open()

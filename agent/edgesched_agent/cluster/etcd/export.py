@@ -11,7 +11,7 @@ from edgesched_agent.cluster.etcd import open_cluster
 from edgesched_agent.config.settings import AgentError, Settings
 from edgesched_agent.storage.ledger_file import LedgerDamaged, LedgerFile, LedgerUnwritable
 from edgesched_agent.storage.record_store import RecordStore
-from edgesched_coordinator.ledger.rows import Key, supersedes
+from edgesched_coordinator.ledger.rows import supersedes
 from edgesched_coordinator.usage.records import SHEETS
 
 
@@ -51,7 +51,8 @@ async def _move(settings: Settings, identity: Identity, records: RecordStore, fi
             raise AgentError(f"{who} still coordinates; stop every agent of the mesh first", 2)
         renewing = asyncio.create_task(lease.keep(lambda: claimant, lambda problem: None))
         try:
-            ledger, ranks, tasks = EtcdLedger(lease, records, 0), await _ranks(file), 0
+            ledger, tasks = EtcdLedger(lease, records, 0), 0
+            ranks = {(row.service, row.id): row.rank async for rows, _ in file.pages() for row in rows}
             await ledger.read_records()
             async for rows in ledger.rows():
                 news = [row for row in rows if supersedes(row.rank, ranks.get((row.service, row.id), b""))]
@@ -69,15 +70,6 @@ async def _move(settings: Settings, identity: Identity, records: RecordStore, fi
         raise AgentError(f"{error}. Try again; if etcd is gone for good, pass --abandon") from None
     finally:
         await cluster.close()
-
-
-async def _ranks(file: LedgerFile) -> dict[Key, bytes]:
-    ranks: dict[Key, bytes] = {}
-    after: int | None = 0
-    while after is not None:
-        rows, after = await file.page(after)
-        ranks.update(((row.service, row.id), row.rank) for row in rows)
-    return ranks
 
 
 async def _take_charge(records: RecordStore, name: str) -> None:

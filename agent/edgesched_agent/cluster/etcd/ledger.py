@@ -13,6 +13,7 @@ from edgesched_agent.cluster.etcd.chunked_values import ChunkedValues
 from edgesched_agent.cluster.etcd.client import EtcdError
 from edgesched_agent.cluster.etcd.lease import Lease
 from edgesched_agent.config.settings import AgentError
+from edgesched_agent.process.timer import wait_for_event
 from edgesched_agent.storage.record_store import RecordStore
 
 _CLOCK_S = 60.0  # an idle mesh notes the time this often
@@ -38,7 +39,7 @@ class EtcdLedger:
         self._unsaved: dict[bytes, Record] = {}
         self._commit: Commit | None = None
         self._savers: list[asyncio.Future[str | None]] = []
-        self._stirred = asyncio.Event()
+        self._wake = asyncio.Event()
 
     async def read_records(self) -> None:
         """Merges them into this node's. Call it first."""
@@ -64,13 +65,13 @@ class EtcdLedger:
     def send(self, message: Message) -> None:
         if isinstance(message, Commit):
             self._commit = message
-            self._stirred.set()
+            self._wake.set()
 
     async def save_records(self) -> None:
         """Returns once etcd has all that this node has."""
         saved: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._savers.append(saved)
-        self._stirred.set()
+        self._wake.set()
         if problem := await saved:
             raise TaskError("overloaded", f"the change is in force, but is not stored yet: {problem}")
 
@@ -83,12 +84,7 @@ class EtcdLedger:
                 tell(Offer(rows, last=False))
             tell(Offer((), last=True))
             while True:
-                try:
-                    async with asyncio.timeout(_RETRY_S if self._unsaved else _CLOCK_S):
-                        await self._stirred.wait()
-                except TimeoutError:
-                    pass
-                self._stirred.clear()
+                await wait_for_event(self._wake, _RETRY_S if self._unsaved else _CLOCK_S)
                 commit, self._commit, savers = self._commit, None, len(self._savers)
                 problem = await self._write(commit)
                 for saved in self._savers[:savers]:
@@ -105,7 +101,7 @@ class EtcdLedger:
         for record in records:
             if self._stored.get(name := _record_name(record)) != record:
                 self._unsaved[name] = record
-                self._stirred.set()
+                self._wake.set()
 
     async def _write(self, commit: Commit | None) -> str | None:
         """Records go first, so that no task is stored before the kernel or service that it names."""

@@ -5,17 +5,22 @@ from collections import Counter
 from functools import partial
 
 from edgesched._protocol.advert import Advert, Device, DeviceLoad, DeviceState
-from edgesched_agent.cluster.node import Node
 from edgesched_agent.http.metrics.scrape import Scrape, scaled
+from edgesched_agent.node.advertiser import Advertiser
+from edgesched_agent.node.uplink import Uplink
+from edgesched_agent.runner.runner import Runner
+from edgesched_agent.serving.node_serving import NodeServing
 
 
-def add_node(scrape: Scrape, node: Node) -> None:
-    advert = node.advert()
+def add_node(
+    mesh: str, advertiser: Advertiser, uplink: Uplink, runner: Runner, serving: NodeServing, scrape: Scrape
+) -> None:
+    advert = advertiser.advert()
     profile, load = advert.profile, advert.load
     gauge = partial(scrape.gauge, node=profile.name)
-    gauge("node_info", "The agent's version and mesh.", 1, version=profile.version, mesh=node.token.mesh)
-    gauge("node_joined", "Whether the node has a coordinator.", node.joined.is_set())
-    gauge("node_coordinating", "Whether it is the coordinator.", node.coordinator == profile.addresses)
+    gauge("node_info", "The agent's version and mesh.", 1, version=profile.version, mesh=mesh)
+    gauge("node_joined", "Whether the node has a coordinator.", uplink.joined.is_set())
+    gauge("node_coordinating", "Whether it is the coordinator.", uplink.coordinator == profile.addresses)
     gauge("node_warnings", "The node's own warnings, which `status` prints.", len(advert.warnings))
     gauge("node_faults", "Health checks that the node fails. With any, it is drained.", len(advert.faults))
     gauge("node_cpus", "The host's cores.", profile.cpus)
@@ -25,7 +30,7 @@ def add_node(scrape: Scrape, node: Node) -> None:
     gauge("node_temperature_celsius", "The host's temperature.", load.temperature_c)
     gauge("node_disk_free_bytes", "Free space for the state folder.", load.disk_free_bytes)
 
-    attempts, workers = node.runner.attempts, node.runner.pool.living()
+    attempts, workers = runner.attempts, runner.pool.living()
     assigns = (one.assign for one in attempts.report(time.monotonic()) if not one.finished)
     running = Counter(device for one in assigns for device in (one.device, *one.demand.others))
     gauge("node_cpus_reserved", "The cores that tasks hold.", attempts.reservations.cpus)
@@ -39,7 +44,7 @@ def add_node(scrape: Scrape, node: Node) -> None:
         for state, is_idle in (("busy", False), ("idle", True)):
             count = processes[device.id, is_idle]
             of_device("device_workers", "Worker processes for kernels and functions.", count, state=state)
-    for (model, state), count in Counter((one.model, one.state) for one in node.replicas.reports()).items():
+    for (model, state), count in Counter((one.model, one.state) for one in serving.reports()).items():
         gauge("inference_replicas", "Replicas on this node.", count, model=model, state=state)
 
 
@@ -50,8 +55,8 @@ def _add_device(scrape: Scrape, advert: Advert, device: Device) -> None:
         advert.load.devices.get(device.id, DeviceLoad()),
         advert.states.get(device.id, DeviceState()),
     )
-    facts = {"type": device.type, "name": device.name, "vendor": device.vendor, "model": device.model}
-    gauge("device_info", "The device's type and model.", 1, **facts)
+    about = {"type": device.type, "name": device.name, "vendor": device.vendor, "model": device.model}
+    gauge("device_info", "The device's type and model.", 1, **about)
     gauge("device_load_ratio", "How busy the device says it is.", scaled(load.load_percent, 100))
     gauge("device_memory_bytes", "The device's memory.", device.memory_bytes or None)
     gauge("device_memory_used_bytes", "The device's memory in use.", load.memory_used_bytes)

@@ -1,6 +1,7 @@
 """Answers a scrape."""
 
 import asyncio
+from collections.abc import Callable
 
 from aiohttp import web
 from prometheus_client import ProcessCollector
@@ -8,9 +9,7 @@ from prometheus_client.exposition import generate_latest
 
 from edgesched._errors import TaskError
 from edgesched._protocol.overview import Overview
-from edgesched_agent.cluster.node import Node
 from edgesched_agent.http.metrics.mesh import add_mesh
-from edgesched_agent.http.metrics.node import add_node
 from edgesched_agent.http.metrics.scrape import Scrape
 from edgesched_agent.http.metrics.totals import Totals
 from edgesched_agent.http.viewers import Viewers
@@ -19,10 +18,13 @@ _HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8", "Cache-C
 
 
 class Metrics:
-    def __init__(self, node: Node, viewers: Viewers) -> None:
-        self._node = node
+    def __init__(
+        self, name: str, add_node: Callable[[Scrape], None], totals: Totals, viewers: Viewers
+    ) -> None:
+        self._name = name
+        self._add_node = add_node
+        self._totals = totals
         self._viewers = viewers
-        self._totals = Totals(node)
         self._process = ProcessCollector(registry=None)
 
     def routes(self) -> list[web.RouteDef]:
@@ -35,10 +37,10 @@ class Metrics:
         except TaskError:  # the node's own figures are wanted most when the mesh is in trouble
             overview = None
         scrape = Scrape()
-        add_node(scrape, self._node)
+        self._add_node(scrape)
         self._totals.add_to(scrape, viewer)
         reports = "Whether this scrape includes the mesh's metrics. One node's does."
-        scrape.gauge("node_reports_mesh", reports, overview is not None, node=self._node.profile.name)
+        scrape.gauge("node_reports_mesh", reports, overview is not None, node=self._name)
         return web.Response(body=await asyncio.to_thread(self._text, scrape, overview), headers=_HEADERS)
 
     def _text(self, scrape: Scrape, overview: Overview | None) -> bytes:

@@ -6,15 +6,16 @@ These add up the reports that it makes to the coordinator anyway, so no task or 
 import math
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 from prometheus_client.utils import floatToGoString
 
 from edgesched._protocol.records import Service
-from edgesched._spec.models import Model, Traffic, bucket_ms
-from edgesched_agent.cluster.node import Node
+from edgesched._spec.models import Model, Replica, Traffic, bucket_ms
 from edgesched_agent.http.metrics.scrape import Scrape
+from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.usage.records import Line
 
 ACCOUNTS = 100  # a task may name any account within its service's
@@ -31,15 +32,15 @@ class _Requests:
 
 
 class Totals:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, name: str, registry: Registry, replicas: Callable[[], Iterable[Replica]]) -> None:
+        self._name = name
+        self._registry = registry
+        self._replicas = replicas
         self._used_s: dict[str, defaultdict[tuple[str, str], float]] = {}  # by account; kind and resource
         self._requests: defaultdict[str, _Requests] = defaultdict(_Requests)  # by model
-        node.meter.on_lines = self._count_use
-        node.replicas.on_report = self._count_requests
 
     def add_to(self, scrape: Scrape, viewer: Service) -> None:
-        node = self._node.profile.name
+        node = self._name
         for account in filter(viewer.watches, self._used_s):
             for (kind, resource), seconds in self._used_s[account].items():
                 labels = {"node": node, "account": account, "kind": kind, "resource": resource}
@@ -62,13 +63,13 @@ class Totals:
                 model=model,
             )
 
-    def _count_use(self, lines: list[Line]) -> None:
+    def count_use(self, lines: list[Line]) -> None:
         for line in lines:
             has_room = line.account in self._used_s or len(self._used_s) < ACCOUNTS
             used_s = self._used_s.setdefault(line.account if has_room else _OTHERS, defaultdict(float))
             used_s[line.kind, "cores" if line.on_cpu else "devices"] += line.seconds
 
-    def _count_requests(self, model: str, traffic: Traffic) -> None:
+    def count_requests(self, model: str, traffic: Traffic) -> None:
         if model not in self._requests:
             self._follow_models()
         seen = self._requests[model]
@@ -81,8 +82,8 @@ class Totals:
 
     def _follow_models(self) -> None:
         """A replica's counters start at 0, so that `rate` sees its first requests, and go with its model."""
-        deployed = {model.name for model in self._node.records.registry.values(Model) if model.versions}
+        deployed = {model.name for model in self._registry.values(Model) if model.versions}
         for model in self._requests.keys() - deployed:
             del self._requests[model]
-        for replica in self._node.replicas.reports():
+        for replica in self._replicas():
             self._requests.setdefault(replica.model, _Requests())

@@ -1,0 +1,234 @@
+"""The agent's wiring diagram: every part is built here, from the bottom up, and given what it needs."""
+
+import asyncio
+import gc
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import TYPE_CHECKING
+
+from edgesched import __version__
+from edgesched._protocol.advert import Profile
+from edgesched._security.credential import parse_credential
+from edgesched._state_dir import Identity
+from edgesched._transport.discovery import Discovery
+from edgesched_agent.capacity.health import Health
+from edgesched_agent.capacity.host import host_size
+from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.capacity.providers import find_providers
+from edgesched_agent.capacity.sensors import Sensors
+from edgesched_agent.capacity.watch import DeviceWatch, listed
+from edgesched_agent.cluster.backend_conflict import BackendConflict
+from edgesched_agent.cluster.leader.leader import Leader, OutsideLedger
+from edgesched_agent.cluster.membership import Membership
+from edgesched_agent.cluster.node import Node
+from edgesched_agent.cluster.peer_election import PeerElection
+from edgesched_agent.cluster.peers import Peers
+from edgesched_agent.cluster.roles import ElectionBackend, OnGroup, Roles
+from edgesched_agent.config.settings import Settings
+from edgesched_agent.config.tls import server_context
+from edgesched_agent.daemon.environment import Environment
+from edgesched_agent.daemon.listener import Dispatcher, Listener, ServiceLogins
+from edgesched_agent.daemon.ports import Ports, current_addresses
+from edgesched_agent.daemon.shutdown import Handover, StopSignals
+from edgesched_agent.daemon.upkeep import sample_load, stay_reachable
+from edgesched_agent.mqtt.adverts import AdvertPublisher
+from edgesched_agent.mqtt.proxy import MqttProxy
+from edgesched_agent.node.advertiser import Advertiser
+from edgesched_agent.node.local import LocalNode
+from edgesched_agent.node.uplink import Uplink
+from edgesched_agent.node.warnings import Warnings
+from edgesched_agent.runner.metering import NodeMeter
+from edgesched_agent.runner.runner import Runner
+from edgesched_agent.serving.node_serving import NodeServing
+from edgesched_agent.storage.blob_fetcher import BlobFetcher
+from edgesched_agent.storage.blob_store import BlobStore
+from edgesched_agent.storage.ledger_file import LedgerFile
+from edgesched_agent.storage.logs import Logs
+from edgesched_agent.storage.record_store import RecordStore
+from edgesched_bitstreams.library import kernel_names
+
+if TYPE_CHECKING:
+    from edgesched_agent.serving.replicas import Replicas
+
+log = logging.getLogger(__name__)
+
+# Tasks and requests leave no cycles. Above the swing of their objects, steady work starts no collection.
+_YOUNG_OBJECTS = 4000
+
+
+async def run_node(
+    settings: Settings, identity: Identity, ports: Ports, signals: StopSignals, *, founding: bool
+) -> None:
+    """Runs until it is cancelled, or a part fails. What only some agents use is imported where it is."""
+    started_at, link_port = time.time(), ports.link.getsockname()[1]
+    warnings = Warnings()
+    warn = warnings.warn
+
+    # What this node is and has.
+    environment = Environment(settings)
+    await environment.review()  # before any driver is loaded
+    watch = DeviceWatch(identity.name, settings.devices)
+    await watch.start()
+    node = LocalNode(identity, _profile(settings, identity.name, started_at, ports, watch.devices))
+    sensors = Sensors(watch.devices, settings.state_dir)
+    uplink = Uplink()
+
+    # What it stores.
+    records = RecordStore(settings.state_dir, warn)
+    ledger = LedgerFile(settings.state_dir, warn)
+    store = BlobStore(settings.state_dir, settings.cache_bytes, uplink.send)
+    fetcher = BlobFetcher(store, node.context, uplink.send)
+    logs = Logs(settings.state_dir)
+
+    # What runs tasks and answers inference requests.
+    def make_replicas() -> "Replicas":
+        from edgesched_agent.serving.replicas import Replicas
+
+        replicas = Replicas(
+            watch.devices,
+            settings.functions,
+            store,
+            fetcher,
+            runner.pool.precedence,
+            lambda: node.profile.cpus - runner.attempts.reservations.cpus,
+            uplink.send,
+        )
+        replicas.on_served = meter.served
+        return replicas
+
+    meter = NodeMeter(node.profile, records, uplink.send)
+    serving = NodeServing(node, uplink, make_replicas)
+    runner = Runner(node.profile, watch.devices, settings.functions, store, fetcher, meter, uplink.send)
+    runner.node = everything = Node(settings, node, uplink, serving, records, store, fetcher, logs, warn)
+    advertiser = Advertiser(node, warnings, runner.states, uplink.send)
+    health = Health(settings, watch.devices, sensors, advertiser.set_faults)
+
+    def set_devices(devices: Sequence[LocalDevice]) -> None:
+        for part in (sensors, health, runner, serving):
+            part.set_devices(devices)
+        advertiser.update_profile(devices=tuple(local.device for local in devices))
+
+    # HTTP. Before the election is built, or the import would use up the time in which it listens for peers.
+    if ports.http:
+        from edgesched_agent.http import logins, open_inference, page, server, viewers
+        from edgesched_agent.http.metrics.node import add_node
+        from edgesched_agent.http.metrics.route import Metrics
+        from edgesched_agent.http.metrics.totals import Totals
+
+        login = logins.Logins(records.registry)
+        records.watchers.append(login.cut_revoked)
+        operator = parse_credential(identity.operator_credential)
+        viewer = viewers.Viewers(node, operator, uplink, records.registry, serving, login)
+        totals = Totals(identity.name, records.registry, serving.reports)
+        meter.on_lines = totals.count_use
+        serving.replicas.on_report = totals.count_requests
+        own_metrics = partial(add_node, node.token.mesh, advertiser, uplink, runner, serving)
+        routes = [
+            *open_inference.OpenInference(records.registry, uplink, serving, login).routes(),
+            *Metrics(identity.name, own_metrics, totals, viewer).routes(),
+            *page.Page(viewer).routes(),
+        ]
+        log.info("%s serves HTTP on port %d", identity.name, node.profile.http_port)
+
+    # Its place in the mesh.
+    def make_leader(epoch: int, on_group: OnGroup, outside_ledger: OutsideLedger | None) -> Leader:
+        return Leader(everything, epoch, on_group, outside_ledger)
+
+    membership = Membership(
+        node, uplink, advertiser, records, ledger, store, fetcher, meter, runner, serving, warn
+    )
+    peers = Peers(node, settings.peers, records, warn)
+    roles = Roles(node, peers, membership, make_leader)
+    conflict = BackendConflict(uplink, records, warn, has_etcd=bool(settings.etcd))
+    election: ElectionBackend
+    if settings.etcd:
+        from edgesched_agent.cluster.etcd import open_cluster
+
+        client = open_cluster(settings)
+        from edgesched_agent.cluster.etcd.lease_election import LeaseElection
+
+        election = LeaseElection(
+            client, node, uplink, records, peers, roles, conflict, warn, founding=founding
+        )
+    else:
+        election = PeerElection(node, records, peers, roles, conflict, founding=founding)
+    discovery = Discovery(settings.bind, partial(peers.on_announcement, election.learn))
+
+    # Who may call it, and how it stops.
+    services = ServiceLogins(records)
+    dispatcher = Dispatcher(
+        identity.name, uplink, advertiser, store, logs, runner, serving, roles, election, services
+    )
+    listener = Listener(node, dispatcher.serve, warn)
+    proxy = MqttProxy(node, uplink, lambda: roles.leader.gateway.port if roles.leader else None, warn)
+    handover = Handover(settings, identity.name, records.registry, uplink, advertiser, store, runner, serving)
+
+    async def listen() -> None:
+        try:
+            await listener.run(ports.link)
+        finally:
+            await serving.close()  # while HTTP can still answer the requests that this fails
+
+    async with AsyncExitStack() as closing:
+        for close in (sensors.close, ledger.close, records.close, runner.close):  # called in reverse
+            closing.push_async_callback(close)
+        await ledger.open()
+        advertiser.set_load(await sensors.read())
+        gc.freeze()  # what the imports made lives for ever, and need not be scanned
+        gc.set_threshold(_YOUNG_OBJECTS)
+        closing.enter_context(signals.after(handover.run))
+        async with asyncio.TaskGroup() as group:
+            group.create_task(watch.run(set_devices, warn))  # first, so that the Join has its warnings
+            group.create_task(conflict.run())
+            group.create_task(election.run())
+            group.create_task(listen())
+            if ports.mqtt:
+                group.create_task(proxy.run(ports.mqtt, server_context(settings, warn)))
+            if ports.http:
+                group.create_task(server.serve(ports.http, routes, server_context(settings, warn)))
+            group.create_task(discovery.run(peers.announcement))
+            group.create_task(AdvertPublisher(settings, node, uplink, advertiser, warn).run())
+            group.create_task(meter.run())
+            group.create_task(logs.run())
+            group.create_task(records.keep_saved())
+            group.create_task(health.run())
+            group.create_task(environment.run(warn, runner.pool.renew_kernel_workers))
+            group.create_task(sample_load(sensors, advertiser, store))
+            group.create_task(stay_reachable(settings, link_port, node, advertiser, records, warn))
+
+
+def _profile(
+    settings: Settings, name: str, started_at: float, ports: Ports, devices: Sequence[LocalDevice]
+) -> Profile:
+    cpus, memory_bytes = host_size()
+    profile = Profile(
+        name=name,
+        boot=secrets.token_hex(8),
+        started_at=started_at,
+        version=__version__,
+        addresses=current_addresses(settings.bind, ports.link.getsockname()[1]),
+        mqtt_port=ports.mqtt.getsockname()[1] if ports.mqtt else 0,
+        http_port=ports.http.getsockname()[1] if ports.http else None,
+        coordinates=settings.coordinate,
+        cpus=cpus,
+        memory_bytes=memory_bytes,
+        devices=tuple(local.device for local in devices),
+        labels=settings.labels,
+        functions=tuple(sorted(settings.functions)),
+        kernels=kernel_names(),
+        providers=find_providers(),
+        tls=settings.tls_cert is not None,
+        broker=str(settings.broker or ""),
+        etcd=bool(settings.etcd),
+    )
+    mqtt = (
+        f"uses the broker at {profile.broker}" if profile.broker else f"for MQTT on port {profile.mqtt_port}"
+    )
+    log.info(
+        "%s listens on %s, and %s; devices: %s", name, ", ".join(profile.addresses), mqtt, listed(devices)
+    )
+    return profile
