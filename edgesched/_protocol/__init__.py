@@ -1,1 +1,1 @@
-"""What nodes say and store: messages, records and views."""
+"""What nodes send and store: messages, records and views. Start at wire.py."""

@@ -1,4 +1,4 @@
-"""What a node says of itself."""
+"""A node's advert: its devices, its load and its warnings, as it reports them to the coordinator."""
 
 from msgspec import Struct
 
@@ -28,7 +28,7 @@ class Device(Struct, frozen=True):
 
 
 class Profile(Struct, frozen=True, kw_only=True):
-    """The facts that hold for as long as an agent runs, but for its addresses."""
+    """What does not change while an agent runs, except for its addresses."""
 
     name: str
     boot: str  # drawn at each start: tells a restart from a second box with the same name
@@ -93,4 +93,4 @@ class Warm(Struct, frozen=True, array_like=True):
 
     device: str
     account: str
-    program: str  # _task.program_key, or Variant.program
+    program: str  # `program_key` of a task, or Variant.program

@@ -1,4 +1,4 @@
-"""What the status page and the mesh's metrics are made from. Unlike `_views`, none of it is public."""
+"""What the status page and the mesh's metrics are made from. Unlike views.py, none of it is public."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from edgesched._protocol.views import StatusView, TaskView
 
 
 class Budget(Struct, kw_only=True):
-    """An account's standing in fair share, with the accounts within it. Times are within the window."""
+    """An account's budget and usage, with the accounts within it. Times are within the window."""
 
     account: str
     resource: Literal["devices", "cores"]

@@ -1,4 +1,4 @@
-"""The small facts that every node keeps a copy of."""
+"""Records: the mesh's small, lasting state, such as its services and models. Every node keeps a copy."""
 
 from typing import Literal
 
@@ -60,7 +60,7 @@ class Rules(Struct, frozen=True, tag="policy"):
 
 
 class Drain(Struct, frozen=True, tag="drain"):
-    """An operator's word on whether a node is to be emptied."""
+    """Whether an operator has asked for a node to be drained."""
 
     name: str
     draining: bool
@@ -70,7 +70,7 @@ Value = Service | Member | Holders | Kernel | Model | Learned | Rules | Drain
 
 
 class Record(Struct, frozen=True):
-    """Of two records of one thing, the one with the greater (counter, writer) stands."""
+    """Of two records of one thing, the one with the greater (counter, writer) wins."""
 
     counter: int
     writer: str

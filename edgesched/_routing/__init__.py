@@ -1,1 +1,4 @@
-"""Takes each inference request straight to a replica. No numpy: agents route too."""
+"""Sends each inference request straight to a replica, without the coordinator. Start at router.py.
+
+Agents route too, so nothing here imports numpy.
+"""

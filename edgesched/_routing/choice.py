@@ -18,7 +18,7 @@ _EXTRA_SAVED = 10.0
 _RETRY_MS = 500.0  # a replica that is passed over is tried again after this long,
 _RETRY_RUNS = 10  # or after this many of its runs
 _FULL_MS = 50.0  # a queue may shorten sooner than it said, as when requests are withdrawn
-_SHUN_MS = 100.0
+_AVOID_MS = 100.0
 _SPARE_MS = 5000.0
 _SLOW_TIMES, _SLOW_MS = 1.5, 2.0  # beyond its forecast, a request is slow
 _STUCK_TIMES, _STUCK_MS = 10, 250.0
@@ -59,23 +59,23 @@ class _Full(NamedTuple):
 class ReplicaEstimate:
     """One replica: its queue and its run times."""
 
-    def __init__(self, route: Route, way: PathEstimate, now: float) -> None:
+    def __init__(self, route: Route, path: PathEstimate, now: float) -> None:
         self.route = route
-        self.way = way
+        self.path = path
         self.in_flight = 0
         self.typical_ms = self.tail_ms = route.run_ms or 1.0
         self.answer_bytes = 0
         self.sent_at = now
-        self.shunned_until = -math.inf
+        self.avoided_until = -math.inf
         self.usable_until = math.inf
         self._full: _Full | None = None
         self._runs: deque[float] = deque(maxlen=_RUNS)
         self._free_at = now
         self._moved_at = now  # when it last answered, or was given work while it had none of ours
-        self._doubt_ms = 0.0  # it has failed to answer in this long, and has not answered since
+        self._unanswered_ms = 0.0  # it has failed to answer in this long, and has not answered since
 
     def trip_ms(self, size_bytes: int) -> float:
-        return self.way.trip_ms(size_bytes + self.answer_bytes)
+        return self.path.trip_ms(size_bytes + self.answer_bytes)
 
     def finish_ms(self, size_bytes: int, now: float) -> float:
         """How long until the answer to a request that is sent now."""
@@ -84,11 +84,11 @@ class ReplicaEstimate:
             overdue_ms = now - self._moved_at - self.tail_ms - trip_ms
             # What is overdue is expected to take as long again, and so is each request behind it.
             wait_ms = max(wait_ms, (self.in_flight - 0.5) * self.typical_ms, self.in_flight * overdue_ms)
-        return max(trip_ms + wait_ms + self.tail_ms, self._doubt_ms)
+        return max(trip_ms + wait_ms + self.tail_ms, self._unanswered_ms)
 
     def stuck_at(self) -> float:
         """If it has answered nothing by then, it is more than slow."""
-        return self._moved_at + max(_STUCK_MS, _STUCK_TIMES * (self.tail_ms + self.way.rtt_ms))
+        return self._moved_at + max(_STUCK_MS, _STUCK_TIMES * (self.tail_ms + self.path.rtt_ms))
 
     def sent(self, now: float) -> None:
         if not self.in_flight:
@@ -108,7 +108,7 @@ class ReplicaEstimate:
         self.typical_ms += (run_ms - self.typical_ms) * (0.25 if runs else 1.0)
         runs.append(run_ms)
         self.tail_ms = max(self.typical_ms, sorted(runs)[-2] if len(runs) > 1 else run_ms)
-        self._moved_at, self._doubt_ms = now, 0.0
+        self._moved_at, self._unanswered_ms = now, 0.0
         self._note_backlog(backlog_ms, now)
 
     def refused(self, budget_ms: float, backlog_ms: float, now: float) -> None:
@@ -135,19 +135,19 @@ class ReplicaEstimate:
         return None
 
     def outlasted(self, waited_ms: float) -> None:
-        self._doubt_ms = max(self._doubt_ms, waited_ms)
+        self._unanswered_ms = max(self._unanswered_ms, waited_ms)
 
     def failed(self, now: float) -> None:
-        self.shunned_until = max(self.shunned_until, now + _SHUN_MS)
+        self.avoided_until = max(self.avoided_until, now + _AVOID_MS)
 
     def listed(self, route: Route) -> None:
         if self.usable_until < math.inf:
-            self.shunned_until, self.usable_until = -math.inf, math.inf
+            self.avoided_until, self.usable_until = -math.inf, math.inf
         self.route = route
 
     def unlisted(self, now: float) -> None:
         """It is a last resort for a while: a new coordinator lists only the nodes that have rejoined."""
-        self.shunned_until = self.usable_until = min(self.usable_until, now + _SPARE_MS)
+        self.avoided_until = self.usable_until = min(self.usable_until, now + _SPARE_MS)
 
     def _note_backlog(self, backlog_ms: float, now: float) -> None:
         # The report counts those of our requests that had reached it.
@@ -162,15 +162,15 @@ class Choice:
         self._extra = _EXTRA_SAVED / 2
 
     def best(
-        self, outlooks: Iterable[ReplicaEstimate], size_bytes: int, now: float
+        self, estimates: Iterable[ReplicaEstimate], size_bytes: int, now: float
     ) -> tuple[ReplicaEstimate, float] | None:
         """With its forecast. One that has just failed, or is no longer listed, comes last."""
         best, least = None, (True, math.inf)
-        for outlook in outlooks:
-            finish_ms = outlook.finish_ms(size_bytes, now)
-            score = (now < outlook.shunned_until, finish_ms * (1 + _JITTER * self._draw()))
+        for estimate in estimates:
+            finish_ms = estimate.finish_ms(size_bytes, now)
+            score = (now < estimate.avoided_until, finish_ms * (1 + _JITTER * self._draw()))
             if best is None or score < least:
-                best, least = (outlook, finish_ms), score
+                best, least = (estimate, finish_ms), score
         return best
 
     def count_request(self) -> None:
@@ -183,18 +183,19 @@ class Choice:
         self._extra -= 1
         return True
 
-    def to_retry(self, outlooks: Iterable[ReplicaEstimate], now: float) -> ReplicaEstimate | None:
+    def to_retry(self, estimates: Iterable[ReplicaEstimate], now: float) -> ReplicaEstimate | None:
         """A replica that has long been passed over, and should get a copy that nobody waits for."""
         due = [
-            outlook
-            for outlook in outlooks
-            if now - outlook.sent_at > _RETRY_MS
-            and not outlook.in_flight
-            and now >= outlook.shunned_until
-            and now - outlook.sent_at > max(_RETRY_MS, _RETRY_RUNS * outlook.typical_ms) * (1 + self._draw())
+            estimate
+            for estimate in estimates
+            if now - estimate.sent_at > _RETRY_MS
+            and not estimate.in_flight
+            and now >= estimate.avoided_until
+            and now - estimate.sent_at
+            > max(_RETRY_MS, _RETRY_RUNS * estimate.typical_ms) * (1 + self._draw())
         ]
         if due and self.take_extra(keep=1):  # the last is for a request that someone does wait for
-            return min(due, key=lambda outlook: outlook.sent_at)
+            return min(due, key=lambda estimate: estimate.sent_at)
         return None
 
 

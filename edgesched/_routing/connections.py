@@ -1,4 +1,4 @@
-"""A router's line to each node: a link that redials and notices silence, or a call within the agent."""
+"""A router's connection to a node: a link that redials and notices silence, or a call in the agent."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ _REMEMBERED = 64  # withdrawn requests, whose answers still tell how fast their 
 
 
 class Requester(Protocol):
-    """A request on a line."""
+    """A request on a connection."""
 
     size_bytes: int
 
@@ -46,36 +46,36 @@ class Requester(Protocol):
 class NodeConnection:
     is_remote = False
 
-    def __init__(self, way: PathEstimate) -> None:
-        self.way = way
+    def __init__(self, path: PathEstimate) -> None:
+        self.path = path
         self.is_open = False
         self.is_quiet = False
         self.problem = Failure("lost", "it has not answered yet")  # why it is not open
-        self._riders: dict[int, Requester] = {}
+        self._requesters: dict[int, Requester] = {}
         self._bytes = 0
 
     @property
     def is_idle(self) -> bool:
-        return not self._riders
+        return not self._requesters
 
-    def lead_to(self, addresses: Addresses) -> None:
+    def set_addresses(self, addresses: Addresses) -> None:
         """The coordinator says that the node serves, and where."""
 
     def takes(self, size_bytes: int) -> bool:
         return self.is_open and self._bytes + size_bytes <= limits.INFERENCE_BYTES
 
-    def send(self, request: Infer, rider: Requester) -> None:
-        """The rider hears nothing before this returns."""
-        self._riders[request.number] = rider
-        self._bytes += rider.size_bytes
+    def send(self, request: Infer, requester: Requester) -> None:
+        """The requester hears nothing before this returns."""
+        self._requesters[request.number] = requester
+        self._bytes += requester.size_bytes
 
     def withdraw(self, number: int) -> None:
         raise NotImplementedError
 
     def _take(self, number: int) -> Requester | None:
-        if rider := self._riders.pop(number, None):
-            self._bytes -= rider.size_bytes
-        return rider
+        if requester := self._requesters.pop(number, None):
+            self._bytes -= requester.size_bytes
+        return requester
 
 
 class LocalConnection(NodeConnection):
@@ -86,18 +86,18 @@ class LocalConnection(NodeConnection):
         self._submit = submit
         self._withdrawals: dict[int, Callable[[], object]] = {}
 
-    def send(self, request: Infer, rider: Requester) -> None:
+    def send(self, request: Infer, requester: Requester) -> None:
         self._withdrawals[request.number] = self._submit(request, self._node, self._on_answer)
-        super().send(request, rider)
+        super().send(request, requester)
 
     def withdraw(self, number: int) -> None:
         if self._take(number):
             self._withdrawals.pop(number)()
 
     def _on_answer(self, answer: Inferred) -> None:
-        if rider := self._take(answer.number):
+        if requester := self._take(answer.number):
             del self._withdrawals[answer.number]
-            rider.on_answer(answer)
+            requester.on_answer(answer)
 
 
 class RemoteConnection(NodeConnection):
@@ -106,7 +106,7 @@ class RemoteConnection(NodeConnection):
     def __init__(self, context: ssl.SSLContext, caller: str | None, on_change: Callable[[], None]) -> None:
         super().__init__(PathEstimate())
         self._addresses: Addresses = ()
-        self._news = asyncio.Event()
+        self._addresses_set = asyncio.Event()
         self._context = context
         self._caller = caller
         self._on_change = on_change
@@ -124,7 +124,7 @@ class RemoteConnection(NodeConnection):
         pause_s = _REDIAL_S[0]
         while True:
             link = None
-            self._news.clear()
+            self._addresses_set.clear()
             try:
                 link = await dial(self._addresses, self._context, Inference(self._caller))
                 if not isinstance(await link.receive(_DEAD_S), Ready):
@@ -138,41 +138,41 @@ class RemoteConnection(NodeConnection):
             except TaskError as error:
                 self.problem = failure_of(error)
             finally:
-                self._shut(link)
+                self._close(link)
             self._on_change()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause_s):
-                    await self._news.wait()
+                    await self._addresses_set.wait()
             pause_s = min(2 * pause_s, _REDIAL_S[1])
 
-    def lead_to(self, addresses: Addresses) -> None:
+    def set_addresses(self, addresses: Addresses) -> None:
         self._addresses = addresses
-        self._news.set()
+        self._addresses_set.set()
 
-    def send(self, request: Infer, rider: Requester) -> None:
+    def send(self, request: Infer, requester: Requester) -> None:
         assert self._link
         send_whole(self._link, request)
         if self.is_idle:  # no others are likely to share the write
             self._link.flush()
-        super().send(request, rider)
+        super().send(request, requester)
         if self._ticker is None:
             self._received_bytes = self._link.received_bytes
             self._ticker = self._loop.call_later(_TICK_S, self._tick, self._link)
 
     def withdraw(self, number: int) -> None:
-        if (rider := self._take(number)) and self._link:
+        if (requester := self._take(number)) and self._link:
             self._link.send(Withdraw(number))
-            self._withdrawn[number] = rider
+            self._withdrawn[number] = requester
             if len(self._withdrawn) > _REMEMBERED:
                 del self._withdrawn[next(iter(self._withdrawn))]
 
     def _open(self, link: Link) -> None:
         self._link, self._parts, self.is_open = link, Assembler(), True
         link.listen(self._on_message)
-        link.ping(self.way.note)
+        link.ping(self.path.note)
         self._on_change()
 
-    def _shut(self, link: Link | None) -> None:
+    def _close(self, link: Link | None) -> None:
         if link:
             link.abort("the caller left")
         if self._ticker:
@@ -181,17 +181,17 @@ class RemoteConnection(NodeConnection):
         self.is_open, self.is_quiet, self._silent_s = False, False, 0.0
         self._withdrawn.clear()
         lost = Failure("lost", self.problem.message)
-        for number in list(self._riders):
-            if rider := self._take(number):
-                rider.on_answer(Inferred(number, 0, failure=lost))
+        for number in list(self._requesters):
+            if requester := self._take(number):
+                requester.on_answer(Inferred(number, 0, failure=lost))
 
     def _on_message(self, message: Message | None) -> None:
         assert self._link
         if type(message) is Part:
             message = self._parts.add(message)
         if type(message) is Inferred:
-            if rider := self._take(message.number) or self._withdrawn.pop(message.number, None):
-                rider.on_answer(message)
+            if requester := self._take(message.number) or self._withdrawn.pop(message.number, None):
+                requester.on_answer(message)
         elif type(message) is Refused:
             self._link.abort(message.failure.message)
 
@@ -199,7 +199,7 @@ class RemoteConnection(NodeConnection):
         """A run may be long, but the agent answers pings meanwhile. Ticks are counted, as in `Link.beat`."""
         if link.received_bytes != self._received_bytes:
             self._received_bytes, self._silent_s, self.is_quiet = link.received_bytes, 0.0, False
-            if not self._riders and self._pinged_behind_bytes is None:
+            if not self._requesters and self._pinged_behind_bytes is None:
                 self._ticker = None
                 return
         elif self._pinged_behind_bytes is None:
@@ -210,10 +210,10 @@ class RemoteConnection(NodeConnection):
             behind_bytes = self._pinged_behind_bytes
             if self._silent_s > _DEAD_S + behind_bytes / _SLOWEST_BYTES_PER_S:
                 link.abort(f"silent for {self._silent_s:.0f} s")
-            elif self._silent_s > _QUIET_S + 4 * self.way.trip_ms(behind_bytes) / 1000:
+            elif self._silent_s > _QUIET_S + 4 * self.path.trip_ms(behind_bytes) / 1000:
                 self.is_quiet = True
-                for rider in list(self._riders.values()):
-                    rider.on_silence()
+                for requester in list(self._requesters.values()):
+                    requester.on_silence()
         self._ticker = self._loop.call_later(_TICK_S, self._tick, link)
 
     def _on_pong(self, rtt_ms: float) -> None:

@@ -14,7 +14,7 @@ from edgesched._routing.choice import ReplicaEstimate, budget_ms, slow_after_ms
 from edgesched._routing.request import Answer, Request, payload_bytes
 
 if TYPE_CHECKING:
-    from edgesched._routing.router import Router, Served
+    from edgesched._routing.router import ModelInUse, Router
 
 Done = Callable[[Answer | TaskError], None]
 
@@ -33,79 +33,83 @@ def missed(request: Request, why: str = "") -> TaskError:
 
 
 class Try:
-    """A request at one replica. With no `flight`, its answer only tells how fast the replica is."""
+    """A request at one replica. With no `inflight`, its answer only tells how fast the replica is."""
 
     __slots__ = (
         "budget_ms",
-        "flight",
+        "connection",
+        "estimate",
+        "inflight",
         "is_out",
         "is_retry",
-        "line",
         "number",
-        "outlook",
         "sent_at",
         "size_bytes",
     )
 
     def __init__(
-        self, router: Router, outlook: ReplicaEstimate, flight: InFlightRequest, now: float, is_retry: bool
+        self, router: Router, estimate: ReplicaEstimate, inflight: InFlightRequest, now: float, is_retry: bool
     ) -> None:
-        request = flight.request
-        self.flight = None if is_retry else flight
+        request = inflight.request
+        self.inflight = None if is_retry else inflight
         self.is_retry = is_retry
-        self.outlook = outlook
-        self.line = router.lines[outlook.route.node]
+        self.estimate = estimate
+        self.connection = router.connections[estimate.route.node]
         self.number = router.next_number()
-        self.size_bytes = flight.size_bytes
+        self.size_bytes = inflight.size_bytes
         self.sent_at = now
         self.budget_ms = None
         if request.deadline_ms is not None and not is_retry:
-            self.budget_ms = budget_ms(flight.deadline - now, outlook.trip_ms(self.size_bytes))
+            self.budget_ms = budget_ms(inflight.deadline - now, estimate.trip_ms(self.size_bytes))
         what = (
             request.inputs,
             request.raw,
             request.outputs,
             request.service,
             request.account,
-            flight.crashes > 0,
+            inflight.crashes > 0,
         )
-        self.line.send(Infer(self.number, outlook.route.replica, self.budget_ms, *what), self)
+        self.connection.send(Infer(self.number, estimate.route.replica, self.budget_ms, *what), self)
         self.is_out = True
-        outlook.sent(now)
+        estimate.sent(now)
 
     def withdraw(self, now: float) -> None:
-        self.flight, self.is_out = None, False
-        self.line.withdraw(self.number)
-        self.outlook.left()
-        self.outlook.outlasted(now - self.sent_at)
+        self.inflight, self.is_out = None, False
+        self.connection.withdraw(self.number)
+        self.estimate.left()
+        self.estimate.outlasted(now - self.sent_at)
 
     def on_answer(self, answer: Inferred) -> None:
-        now, outlook, failure = now_ms(), self.outlook, answer.failure
+        now, estimate, failure = now_ms(), self.estimate, answer.failure
         if self.is_out:
             self.is_out = False
-            outlook.left()
+            estimate.left()
         if failure is None:
-            outlook.answer_bytes = payload_bytes(answer.outputs, answer.raw)
+            estimate.answer_bytes = payload_bytes(answer.outputs, answer.raw)
             trip_ms = now - self.sent_at - answer.queue_ms - answer.run_ms
-            outlook.way.note(trip_ms, self.size_bytes + outlook.answer_bytes)
-            outlook.ran(answer.run_ms, answer.backlog_ms, now, afresh=self.is_retry)
+            estimate.path.note(trip_ms, self.size_bytes + estimate.answer_bytes)
+            estimate.ran(answer.run_ms, answer.backlog_ms, now, afresh=self.is_retry)
         elif failure.code == "deadline_missed":
-            outlook.refused(self.budget_ms or 0.0, answer.backlog_ms, now)
-            if answer.short_ms and (flight := self.flight):
-                outlook.was_full(flight.kind, flight.deadline, answer.short_ms, failure, now)
-            if not answer.run_ms and now - self.sent_at < outlook.trip_ms(self.size_bytes):
-                outlook.way.note(now - self.sent_at, self.size_bytes)  # or one stall would starve all budgets
+            estimate.refused(self.budget_ms or 0.0, answer.backlog_ms, now)
+            if answer.short_ms and (inflight := self.inflight):
+                estimate.was_full(inflight.kind, inflight.deadline, answer.short_ms, failure, now)
+            if not answer.run_ms and now - self.sent_at < estimate.trip_ms(self.size_bytes):
+                estimate.path.note(
+                    now - self.sent_at, self.size_bytes
+                )  # or one stall would starve all budgets
         elif failure.code in ("lost", "crashed", "overloaded"):
-            outlook.failed(now)
-        if self.flight:
-            self.flight.on_answer(self, answer, now)
+            estimate.failed(now)
+        if self.inflight:
+            self.inflight.on_answer(self, answer, now)
 
     def on_silence(self) -> None:
-        if self.flight:
-            self.flight.on_silence()
+        if self.inflight:
+            self.inflight.on_silence()
 
 
 class InFlightRequest:
+    """Tries the best replica, and another if that one fails or is slow. The first answer wins."""
+
     def __init__(self, router: Router, request: Request, size_bytes: int, done: Done, since: float) -> None:
         self.request = request
         self.size_bytes = size_bytes
@@ -114,9 +118,9 @@ class InFlightRequest:
         self.crashes = 0
         self._router = router
         self._done: Done | None = done
-        self._served: Served | None = None
+        self._in_use: ModelInUse | None = None
         self._tries: list[Try] = []  # that are out
-        self._spent: dict[ReplicaEstimate, Failure] = {}  # replicas that have failed it
+        self._failed_at: dict[ReplicaEstimate, Failure] = {}  # replicas that have failed it
         self._problem = ""
         self._refusals = 0
         self._give_up_at = math.inf
@@ -128,9 +132,9 @@ class InFlightRequest:
         try:
             if now >= self.deadline:
                 raise missed(self.request, self._problem)
-            served, self._served = self._served, self._router.find(self.request)
-            if self._served and not served:
-                self._served.choice.count_request()
+            in_use, self._in_use = self._in_use, self._router.find(self.request)
+            if self._in_use and not in_use:
+                self._in_use.choice.count_request()
             if best := self._best(now):
                 self._send(*best, now)
             else:
@@ -158,9 +162,9 @@ class InFlightRequest:
 
     def on_answer(self, one: Try, answer: Inferred, now: float) -> None:
         self._tries.remove(one)
-        route, failure = one.outlook.route, answer.failure
+        route, failure = one.estimate.route, answer.failure
         if failure:
-            self._on_failure(one.outlook, failure, now)
+            self._on_failure(one.estimate, failure, now)
         elif now > self.deadline:
             self.end(missed(self.request))
         else:
@@ -170,14 +174,14 @@ class InFlightRequest:
 
     def on_silence(self) -> None:
         now = now_ms()
-        if now < self.deadline and all(one.line.is_quiet for one in self._tries):
+        if now < self.deadline and all(one.connection.is_quiet for one in self._tries):
             best = self._best(now)
-            if best and not self._router.lines[best[0].route.node].is_quiet:
+            if best and not self._router.connections[best[0].route.node].is_quiet:
                 self._send(*best, now)
 
-    def _on_failure(self, outlook: ReplicaEstimate, failure: Failure, now: float) -> None:
-        self._spent[outlook] = failure
-        self._problem = f"on {outlook.route.node}, {failure.message}"
+    def _on_failure(self, estimate: ReplicaEstimate, failure: Failure, now: float) -> None:
+        self._failed_at[estimate] = failure
+        self._problem = f"on {estimate.route.node}, {failure.message}"
         code = failure.code
         self.crashes += code == "crashed"
         self._refusals += code == "deadline_missed"
@@ -198,41 +202,41 @@ class InFlightRequest:
 
     def _best(self, now: float) -> tuple[ReplicaEstimate, float] | None:
         """Of the replicas that do not have it and have not failed it."""
-        if not (served := self._served):
+        if not (in_use := self._in_use):
             return None
-        outlooks = self._router.usable(served, self.request, self.size_bytes, now)
-        if self._spent or self._tries:
-            taken = {*self._spent, *(one.outlook for one in self._tries)}
-            outlooks = [outlook for outlook in outlooks if outlook not in taken]
-        lines = self._router.lines
-        heard = [outlook for outlook in outlooks if not lines[outlook.route.node].is_quiet]
-        return served.choice.best(heard or outlooks, self.size_bytes, now)
+        estimates = self._router.usable(in_use, self.request, self.size_bytes, now)
+        if self._failed_at or self._tries:
+            taken = {*self._failed_at, *(one.estimate for one in self._tries)}
+            estimates = [estimate for estimate in estimates if estimate not in taken]
+        connections = self._router.connections
+        heard = [estimate for estimate in estimates if not connections[estimate.route.node].is_quiet]
+        return in_use.choice.best(heard or estimates, self.size_bytes, now)
 
-    def _send(self, outlook: ReplicaEstimate, finish_ms: float, now: float) -> None:
-        assert self._served
-        route, refusal = outlook.route, outlook.refusal(self.kind, self.deadline, now)
-        if refusal and not self._tries and self._router.lines[route.node].is_remote:
+    def _send(self, estimate: ReplicaEstimate, finish_ms: float, now: float) -> None:
+        assert self._in_use
+        route, refusal = estimate.route, estimate.refusal(self.kind, self.deadline, now)
+        if refusal and not self._tries and self._router.connections[route.node].is_remote:
             self._router.waiting.pop(self, None)
             if self._timer:
                 self._timer.cancel()
-            self._router.loop.call_soon(self._on_spared, outlook, refusal)
+            self._router.loop.call_soon(self._on_known_refusal, estimate, refusal)
             return
         try:
-            self._tries.append(Try(self._router, outlook, self, now, is_retry=False))
+            self._tries.append(Try(self._router, estimate, self, now, is_retry=False))
         except TaskError as error:
             self._router.loop.call_soon(self.end, error)
             return
         self._router.waiting.pop(self, None)
-        may_copy = len(self._tries) == 1 and len(self._served.outlooks) > 1 and not self.crashes
+        may_copy = len(self._tries) == 1 and len(self._in_use.estimates) > 1 and not self.crashes
         self._wake_at(now + slow_after_ms(finish_ms, self.deadline - now) if may_copy else math.inf, now)
 
-    def _on_spared(self, outlook: ReplicaEstimate, refusal: Failure) -> None:
+    def _on_known_refusal(self, estimate: ReplicaEstimate, refusal: Failure) -> None:
         if self._done:
-            self._on_failure(outlook, refusal, now_ms())
+            self._on_failure(estimate, refusal, now_ms())
 
     def _wait(self, now: float) -> None:
-        if self._served:
-            self._problem = self._router.problem(self._served, self.request) or self._problem
+        if self._in_use:
+            self._problem = self._router.problem(self._in_use, self.request) or self._problem
         else:
             self._problem = "no coordinator has said where it runs"
         if self.deadline == math.inf:
@@ -252,7 +256,7 @@ class InFlightRequest:
     def _on_timer(self) -> None:
         now = now_ms()
         if not self._tries:
-            self._spent.clear()  # a replica that was lost may be back
+            self._failed_at.clear()  # a replica that was lost may be back
             self.go()
         elif now >= self.deadline:
             self.end(missed(self.request, self._problem))
@@ -262,14 +266,14 @@ class InFlightRequest:
             self._on_slow(self._tries[0], now)
 
     def _on_slow(self, one: Try, now: float) -> None:
-        assert self._served
+        assert self._in_use
         waited_ms, best = now - one.sent_at, self._best(now)
         # Without a deadline there is no telling a frozen worker from a long run, and no hurry.
-        stuck_at = math.inf if self.deadline == math.inf else one.outlook.stuck_at()
+        stuck_at = math.inf if self.deadline == math.inf else one.estimate.stuck_at()
         # A request that is this late is expected to take as long again. Under overload no other is quicker.
         if best and (
             now >= stuck_at
-            or (best[1] < min(waited_ms, self.deadline - now) and self._served.choice.take_extra())
+            or (best[1] < min(waited_ms, self.deadline - now) and self._in_use.choice.take_extra())
         ):
             self._send(*best, now)
         else:
@@ -277,8 +281,8 @@ class InFlightRequest:
 
     def _retry_another(self, now: float) -> None:
         """After the answer, so that the request pays nothing, and its input is known to be harmless."""
-        served, router = self._served, self._router
-        if served and len(served.outlooks) > 1:
-            usable = router.usable(served, self.request, self.size_bytes, now)
-            if outlook := served.choice.to_retry(usable, now):
-                Try(router, outlook, self, now, is_retry=True)
+        in_use, router = self._in_use, self._router
+        if in_use and len(in_use.estimates) > 1:
+            usable = router.usable(in_use, self.request, self.size_bytes, now)
+            if estimate := in_use.choice.to_retry(usable, now):
+                Try(router, estimate, self, now, is_retry=True)

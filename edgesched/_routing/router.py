@@ -1,4 +1,4 @@
-"""Keeps the routes, and a line to each node that serves a model in use."""
+"""Keeps the routes, and a connection to each node that serves a model in use."""
 
 import asyncio
 import itertools
@@ -28,13 +28,13 @@ _SWEEP_S = 30.0
 
 
 @dataclass(slots=True, eq=False)
-class Served:
-    """A model in use."""
+class ModelInUse:
+    """A model that this caller has used lately, with an estimate for each replica."""
 
     version: int
     choice: Choice
     used_at: float = 0.0
-    outlooks: list[ReplicaEstimate] = field(default_factory=list)
+    estimates: list[ReplicaEstimate] = field(default_factory=list)
 
 
 class Router:
@@ -45,7 +45,7 @@ class Router:
     def __init__(
         self, context: ssl.SSLContext, node: str | None, local: tuple[str, Submit] | None = None
     ) -> None:
-        self.lines: dict[str, NodeConnection] = {local[0]: LocalConnection(*local)} if local else {}
+        self.connections: dict[str, NodeConnection] = {local[0]: LocalConnection(*local)} if local else {}
         self.waiting: dict[InFlightRequest, None] = {}  # for a route
         self.next_number = itertools.count().__next__
         self.outcomes = OutcomeCounter()  # for whoever gives a request's outcome to its caller
@@ -53,11 +53,11 @@ class Router:
         self._node = node
         self._routings: dict[str, Routing] | None = None
         self._unrouted_since: dict[str, float] = {}  # by model: the coordinator knows of no replica
-        self._served: dict[str, Served] = {}
-        self._flights: set[InFlightRequest] = set()
+        self._in_use: dict[str, ModelInUse] = {}
+        self._inflight: set[InFlightRequest] = set()
         self._bytes = 0
         self._background = BackgroundTasks()
-        self._keepers: dict[str, Chore] = {}
+        self._dialers: dict[str, Chore] = {}
         self._sweeper: asyncio.TimerHandle | None = None
         self.is_closed = False
 
@@ -69,12 +69,12 @@ class Router:
             for one in routes.models
             if not one.routes
         }
-        for name, served in list(self._served.items()):
+        for name, in_use in list(self._in_use.items()):
             if name in self._routings:
-                self._follow(served, self._routings[name])
+                self._follow(in_use, self._routings[name])
             else:
-                self._served.pop(name).outlooks = []
-        self._drop_lines()
+                self._in_use.pop(name).estimates = []
+        self._drop_connections()
         self._wake()
 
     def routing(self, model: str) -> Routing | None:
@@ -86,7 +86,7 @@ class Router:
         return bool(routing and routing.routes) and now - self._unrouted_since.get(model, now) < _REJOIN_MS
 
     def prepare(self, model: str) -> None:
-        """Opens the lines that the model's first request would otherwise wait for."""
+        """Opens the connections that the model's first request would otherwise wait for."""
         if not self.is_closed and (routing := self.routing(model)):
             self._use(routing)
 
@@ -97,14 +97,16 @@ class Router:
         """
         self.loop = asyncio.get_running_loop()
         size_bytes = payload_bytes(request.inputs, request.raw)
-        flight = InFlightRequest(self, request, size_bytes, done, now_ms() if since_ms is None else since_ms)
+        inflight = InFlightRequest(
+            self, request, size_bytes, done, now_ms() if since_ms is None else since_ms
+        )
         if error := self._refusal(size_bytes):
-            self.loop.call_soon(flight.end, error)
+            self.loop.call_soon(inflight.end, error)
         else:
-            self._flights.add(flight)
+            self._inflight.add(inflight)
             self._bytes += size_bytes
-            flight.go(at_once=False)
-        return flight.cancel
+            inflight.go(at_once=False)
+        return inflight.cancel
 
     async def infer(self, request: Request, since_ms: float | None = None) -> Answer:
         ended: asyncio.Future[Answer | TaskError] = asyncio.get_running_loop().create_future()
@@ -130,14 +132,14 @@ class Router:
         self.is_closed = True
         if self._sweeper:
             self._sweeper.cancel()
-        for flight in list(self._flights):
-            flight.end(_closed())
+        for inflight in list(self._inflight):
+            inflight.end(_closed())
         self.outcomes.report()
         await self._background.close()
 
-    # For flights
+    # For InFlightRequest
 
-    def find(self, request: Request) -> Served | None:
+    def find(self, request: Request) -> ModelInUse | None:
         """None until the first routes come. Raises TaskError for what is not deployed."""
         if self._routings is None:
             return None
@@ -151,93 +153,101 @@ class Router:
             raise TaskError("not_found", message)
         return self._use(routing)
 
-    def usable(self, served: Served, request: Request, size_bytes: int, now: float) -> list[ReplicaEstimate]:
-        if request.version not in (None, served.version):
+    def usable(
+        self, in_use: ModelInUse, request: Request, size_bytes: int, now: float
+    ) -> list[ReplicaEstimate]:
+        if request.version not in (None, in_use.version):
             return []
-        lines, node, devices = self.lines, request.node, request.devices
+        connections, node, devices = self.connections, request.node, request.devices
         return [
-            outlook
-            for outlook in served.outlooks
-            if now < outlook.usable_until
-            and lines[outlook.route.node].takes(size_bytes)
-            and node in (None, outlook.route.node)
-            and (devices is None or outlook.route.device in devices)
+            estimate
+            for estimate in in_use.estimates
+            if now < estimate.usable_until
+            and connections[estimate.route.node].takes(size_bytes)
+            and node in (None, estimate.route.node)
+            and (devices is None or estimate.route.device in devices)
         ]
 
-    def problem(self, served: Served, request: Request) -> str:
+    def problem(self, in_use: ModelInUse, request: Request) -> str:
         """Why the request cannot be sent. Raises TaskError if every node refuses this caller."""
-        routes = [one.route for one in served.outlooks if request.node in (None, one.route.node)]
+        routes = [one.route for one in in_use.estimates if request.node in (None, one.route.node)]
         nodes = {one.node for one in routes if request.devices is None or one.device in request.devices}
         if not nodes:
             return f"no replica is ready{f' on {request.node}' if request.node else ''}"
-        shut = {node: self.lines[node].problem for node in sorted(nodes) if not self.lines[node].is_open}
+        shut = {
+            node: self.connections[node].problem
+            for node in sorted(nodes)
+            if not self.connections[node].is_open
+        }
         if len(shut) == len(nodes) and not any(problem.retryable for problem in shut.values()):
             raise error_of(next(iter(shut.values())))
         return "; ".join(f"{node}: {problem.message}" for node, problem in list(shut.items())[:4])
 
-    def forget(self, flight: InFlightRequest) -> None:
-        if flight in self._flights:
-            self._flights.remove(flight)
-            self._bytes -= flight.size_bytes
-            self.waiting.pop(flight, None)
+    def forget(self, inflight: InFlightRequest) -> None:
+        if inflight in self._inflight:
+            self._inflight.remove(inflight)
+            self._bytes -= inflight.size_bytes
+            self.waiting.pop(inflight, None)
 
     def _refusal(self, size_bytes: int) -> TaskError | None:
         if self.is_closed:
             return _closed()
         if size_bytes > limits.INFERENCE_BYTES:
             return too_large("the request", size_bytes)
-        if len(self._flights) >= OPEN_REQUESTS or self._bytes + size_bytes > OPEN_BYTES:
-            held = f"{len(self._flights):,} requests of {size_text(self._bytes)}"
+        if len(self._inflight) >= OPEN_REQUESTS or self._bytes + size_bytes > OPEN_BYTES:
+            held = f"{len(self._inflight):,} requests of {size_text(self._bytes)}"
             return TaskError("overloaded", f"this caller already waits for {held}")
         return None
 
-    def _use(self, routing: Routing) -> Served:
-        if (served := self._served.get(routing.model)) is None:
-            served = self._served[routing.model] = Served(routing.version, Choice(random.Random().random))
-            self._follow(served, routing)
+    def _use(self, routing: Routing) -> ModelInUse:
+        if (in_use := self._in_use.get(routing.model)) is None:
+            in_use = self._in_use[routing.model] = ModelInUse(routing.version, Choice(random.Random().random))
+            self._follow(in_use, routing)
             self._sweeper = self._sweeper or asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
-        served.used_at = now_ms()
-        return served
+        in_use.used_at = now_ms()
+        return in_use
 
-    def _follow(self, served: Served, routing: Routing) -> None:
-        now, is_same = now_ms(), served.version == routing.version
-        known = {outlook.route.replica: outlook for outlook in served.outlooks if is_same}
-        served.version, served.outlooks = routing.version, []
+    def _follow(self, in_use: ModelInUse, routing: Routing) -> None:
+        now, is_same = now_ms(), in_use.version == routing.version
+        known = {estimate.route.replica: estimate for estimate in in_use.estimates if is_same}
+        in_use.version, in_use.estimates = routing.version, []
         for route in routing.routes:
-            if (line := self.lines.get(route.node)) is None:
-                line = self.lines[route.node] = RemoteConnection(self._context, self._node, self._wake)
-                self._keepers[route.node] = self._background.start(line.run())
-            line.lead_to(route.addresses)
-            outlook = known.pop(route.replica, None) or ReplicaEstimate(route, line.way, now)
-            outlook.listed(route)
-            served.outlooks.append(outlook)
-        for outlook in known.values():
-            outlook.unlisted(now)
-            if now < outlook.usable_until and self.lines[outlook.route.node].is_open:
-                served.outlooks.append(outlook)
+            if (connection := self.connections.get(route.node)) is None:
+                connection = self.connections[route.node] = RemoteConnection(
+                    self._context, self._node, self._wake
+                )
+                self._dialers[route.node] = self._background.start(connection.run())
+            connection.set_addresses(route.addresses)
+            estimate = known.pop(route.replica, None) or ReplicaEstimate(route, connection.path, now)
+            estimate.listed(route)
+            in_use.estimates.append(estimate)
+        for estimate in known.values():
+            estimate.unlisted(now)
+            if now < estimate.usable_until and self.connections[estimate.route.node].is_open:
+                in_use.estimates.append(estimate)
 
     def _wake(self) -> None:
-        for flight in list(self.waiting):
-            if flight in self.waiting:
-                flight.go()
+        for inflight in list(self.waiting):
+            if inflight in self.waiting:
+                inflight.go()
 
     def _sweep(self) -> None:
-        in_use = {flight.request.model for flight in self._flights}
-        for name, served in list(self._served.items()):
-            served.outlooks = [outlook for outlook in served.outlooks if now_ms() < outlook.usable_until]
-            if name not in in_use and now_ms() - served.used_at > _UNUSED_MS:
-                del self._served[name]
-        self._drop_lines()
+        busy = {inflight.request.model for inflight in self._inflight}
+        for name, in_use in list(self._in_use.items()):
+            in_use.estimates = [estimate for estimate in in_use.estimates if now_ms() < estimate.usable_until]
+            if name not in busy and now_ms() - in_use.used_at > _UNUSED_MS:
+                del self._in_use[name]
+        self._drop_connections()
         self._sweeper = None
-        if self._served or self._keepers:
+        if self._in_use or self._dialers:
             self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
 
-    def _drop_lines(self) -> None:
-        wanted = {outlook.route.node for served in self._served.values() for outlook in served.outlooks}
-        for node in self._keepers.keys() - wanted:
-            if self.lines[node].is_idle:  # else a retired replica still owes answers
-                del self.lines[node]
-                self._keepers.pop(node).cancel()
+    def _drop_connections(self) -> None:
+        wanted = {estimate.route.node for in_use in self._in_use.values() for estimate in in_use.estimates}
+        for node in self._dialers.keys() - wanted:
+            if self.connections[node].is_idle:  # else a retired replica still owes answers
+                del self.connections[node]
+                self._dialers.pop(node).cancel()
 
 
 def _closed() -> TaskError:

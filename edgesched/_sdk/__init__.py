@@ -1,1 +1,1 @@
-"""The client SDK."""
+"""The client SDK. `Mesh` in mesh.py and `AsyncMesh` are thin fronts to client.py: start there."""

@@ -27,42 +27,42 @@ def connect_async(
 
 class AsyncTask:
     def __init__(
-        self, mesh: "AsyncMesh", task_id: str, draft: TaskBuilder | None, patient: bool = False
+        self, mesh: "AsyncMesh", task_id: str, builder: TaskBuilder | None, patient: bool = False
     ) -> None:
         self.id = task_id
         self._mesh = mesh
         self._ended = asyncio.Event()
-        self._ticket = PendingTask(task_id, draft, self._ended.set, patient)
-        mesh._client.start(self._ticket)
+        self._pending = PendingTask(task_id, builder, self._ended.set, patient)
+        mesh._client.start(self._pending)
 
     def __repr__(self) -> str:
         return f"<edgesched.AsyncTask {self.id}>"
 
     @property
     def repeated(self) -> bool:
-        return self._mesh._unchecked_client.is_repeated(self._ticket)
+        return self._mesh._unchecked_client.is_repeated(self._pending)
 
     def done(self) -> bool:
         return self._ended.is_set()
 
     async def accepted(self, timeout: float | None = None) -> bool:
-        await self._mesh._client.accepted(self._ticket, timeout)
+        await self._mesh._client.accepted(self._pending, timeout)
         return True
 
     async def result(self, timeout: float | None = None) -> Result:
         since = time.monotonic()
         while not self._ended.is_set():
-            patience_s = self._mesh._client.patience_s(self._ticket, since, timeout)
+            patience_s = self._mesh._client.patience_s(self._pending, since, timeout)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(patience_s):
                     await self._ended.wait()
-        return self._ticket.result()
+        return self._pending.result()
 
     async def cancel(self) -> bool:
-        return await self._mesh._client.cancel(self._ticket)
+        return await self._mesh._client.cancel(self._pending)
 
     async def logs(self, rank: int = 0) -> Logs:
-        return await self._mesh._client.logs(self._ticket, rank)
+        return await self._mesh._client.logs(self._pending, rank)
 
 
 class _Kernel:
@@ -139,8 +139,8 @@ class AsyncMesh:
             await self._client.close(gently=gently)
 
     async def submit(self, task: Mapping[str, Any]) -> AsyncTask:
-        draft = TaskBuilder(task)
-        return AsyncTask(self, draft.id, draft)
+        builder = TaskBuilder(task)
+        return AsyncTask(self, builder.id, builder)
 
     async def task(self, id: str) -> AsyncTask:
         return AsyncTask(self, id, None)
@@ -193,8 +193,8 @@ class AsyncMesh:
     async def _map(self, tasks: Iterable[Mapping[str, Any]], max_in_flight: int) -> AsyncIterator[Result]:
         window: deque[AsyncTask] = deque()
         for task in tasks:
-            draft = TaskBuilder(task)
-            window.append(AsyncTask(self, draft.id, draft, patient=True))
+            builder = TaskBuilder(task)
+            window.append(AsyncTask(self, builder.id, builder, patient=True))
             if len(window) >= max_in_flight:
                 yield await window.popleft().result()
         while window:

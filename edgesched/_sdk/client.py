@@ -35,7 +35,7 @@ class PendingTask:
 
     __slots__ = (
         "answered",
-        "draft",
+        "builder",
         "id",
         "is_first",
         "may_have_expired",
@@ -48,14 +48,14 @@ class PendingTask:
     )
 
     def __init__(
-        self, task_id: str, draft: TaskBuilder | None, on_end: Callable[[], None], patient: bool
+        self, task_id: str, builder: TaskBuilder | None, on_end: Callable[[], None], patient: bool
     ) -> None:
         """A `patient` task is sent again while the mesh is overloaded."""
         self.patient = patient
         self.id = task_id
-        self.draft = draft
+        self.builder = builder
         # A drawn id is known only if a forked child has sent this very task.
-        self.is_first = draft is not None and draft.is_named
+        self.is_first = builder is not None and builder.is_named
         self.may_have_expired = False  # and so must only be asked for: to send it again could run it again
         self.number = -1  # of its latest request
         self.on_end = on_end
@@ -80,7 +80,7 @@ class Client:
         self.connection.on_repeated = self._say_repeated
         self._repeats_level = logging.WARNING
         self._background = BackgroundTasks()
-        self._held: set[asyncio.Task[None]] = set()  # the chores of tasks not sent yet
+        self._held: set[asyncio.Task[None]] = set()  # what is still to be done for tasks not sent yet
         self._refused: deque[PendingTask] = deque()  # patient ones
         self._once_refused: set[str] = set()  # their ids, until they end
         self._moving = asyncio.Semaphore(4)
@@ -98,69 +98,71 @@ class Client:
         await self.connection.close()
         await self._background.close()
 
-    def start(self, ticket: PendingTask) -> None:
-        draft = ticket.draft
-        if self._held and (draft is None or draft.needed):
+    def start(self, pending: PendingTask) -> None:
+        builder = pending.builder
+        if self._held and (builder is None or builder.needed):
             # It may name a task whose inputs are still on their way, and must not overtake that.
-            self._hold(ticket, self._start_after(ticket, set(self._held)))
+            self._hold(pending, self._start_after(pending, set(self._held)))
         else:
-            self._start(ticket)
+            self._start(pending)
 
-    def _start(self, ticket: PendingTask) -> None:
-        draft = ticket.draft
-        if not (isinstance(ticket.id, str) and ticket.id.isascii() and len(ticket.id) <= 255):
-            self._end(ticket, TaskError("invalid", f"id {quoted(ticket.id)} must be {ID_RULE}"))
-        elif draft is None or ticket.may_have_expired:
-            self._request(Watch(self.connection.next_number(), ticket.id), ticket)
-        elif draft.error:
-            self._end(ticket, draft.error)
-        elif draft.large:
-            self._hold(ticket, self._move_inputs(ticket, draft))
+    def _start(self, pending: PendingTask) -> None:
+        builder = pending.builder
+        if not (isinstance(pending.id, str) and pending.id.isascii() and len(pending.id) <= 255):
+            self._end(pending, TaskError("invalid", f"id {quoted(pending.id)} must be {ID_RULE}"))
+        elif builder is None or pending.may_have_expired:
+            self._request(Watch(self.connection.next_number(), pending.id), pending)
+        elif builder.error:
+            self._end(pending, builder.error)
+        elif builder.large:
+            self._hold(pending, self._move_inputs(pending, builder))
         else:
             self._request(
-                Submit(self.connection.next_number(), ticket.id, draft.body, ticket.is_first), ticket
+                Submit(self.connection.next_number(), pending.id, builder.body, pending.is_first), pending
             )
 
-    async def accepted(self, ticket: PendingTask, timeout_s: float | None) -> None:
+    async def accepted(self, pending: PendingTask, timeout_s: float | None) -> None:
         """Asks only when the caller does, so that the usual submit and result need no third message."""
         outage_s = OUTAGE_S if timeout_s is None else FOR_EVER_S
         try:
             async with asyncio.timeout(timeout_s):
-                if ticket.sending:
-                    await self.connection.wait(ticket.sending, outage_s)
-                if ticket.outcome is None and ticket.report is None:
-                    await self._ask_state(ticket, outage_s)
+                if pending.sending:
+                    await self.connection.wait(pending.sending, outage_s)
+                if pending.outcome is None and pending.report is None:
+                    await self._ask_state(pending, outage_s)
         except TimeoutError:
-            raise TimeoutError(f"task {ticket.id} was not accepted within {timeout_s:g} s") from None
-        if isinstance(ticket.outcome, Exception) and (
-            ticket.report is None or ticket.report.state == "rejected"
+            raise TimeoutError(f"task {pending.id} was not accepted within {timeout_s:g} s") from None
+        if isinstance(pending.outcome, Exception) and (
+            pending.report is None or pending.report.state == "rejected"
         ):
-            raise ticket.outcome
-        self.connection.note_accepted(ticket.number)
+            raise pending.outcome
+        self.connection.note_accepted(pending.number)
 
-    def is_repeated(self, ticket: PendingTask) -> bool:
-        return ticket.report.repeated if ticket.report else ticket.number in self.connection.repeated
+    def is_repeated(self, pending: PendingTask) -> bool:
+        return pending.report.repeated if pending.report else pending.number in self.connection.repeated
 
     def _say_repeated(self, task_id: str) -> None:
         """Only the first is a warning: a program that resumes its work may send thousands."""
         log.log(self._repeats_level, "task %s: %s", task_id, REPEATED)
         self._repeats_level = logging.INFO
 
-    def patience_s(self, ticket: PendingTask, since: float, timeout_s: float | None) -> float:
+    def patience_s(self, pending: PendingTask, since: float, timeout_s: float | None) -> float:
         """How long to wait for its end before asking again. Raises when the wait is over."""
         if timeout_s is not None:
             if (left_s := since + timeout_s - time.monotonic()) > 0:
                 return min(left_s, FOR_EVER_S)
-            raise TimeoutError(f"task {ticket.id} did not end within {timeout_s:g} s")
+            raise TimeoutError(f"task {pending.id} did not end within {timeout_s:g} s")
         try:
             return self.connection.patience_s(since, OUTAGE_S)
         except Unreachable as error:
-            raise Unreachable(f"{error}. Task {ticket.id} may still run; its handle can wait again") from None
+            raise Unreachable(
+                f"{error}. Task {pending.id} may still run; its handle can wait again"
+            ) from None
 
-    async def _ask_state(self, ticket: PendingTask, outage_s: float) -> None:
+    async def _ask_state(self, pending: PendingTask, outage_s: float) -> None:
         """Returns once the coordinator reports the task, or the task's own answer comes."""
-        question = asyncio.create_task(self.connection.call_long(Describe(ticket.id), Report, outage_s))
-        answer = ticket.answered = ticket.answered or asyncio.get_running_loop().create_future()
+        question = asyncio.create_task(self.connection.call_long(Describe(pending.id), Report, outage_s))
+        answer = pending.answered = pending.answered or asyncio.get_running_loop().create_future()
         either: list[asyncio.Future[Any]] = [question, answer]
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -174,20 +176,20 @@ class Client:
         ):
             raise error
 
-    async def cancel(self, ticket: PendingTask) -> bool:
-        if ticket.sending:
-            await self.connection.wait(ticket.sending)
-        if ticket.outcome is None:
+    async def cancel(self, pending: PendingTask) -> bool:
+        if pending.sending:
+            await self.connection.wait(pending.sending)
+        if pending.outcome is None:
             try:
-                return (await self.connection.call(Cancel(ticket.id), Report)).state == "cancelled"
+                return (await self.connection.call(Cancel(pending.id), Report)).state == "cancelled"
             except TaskError:
-                if ticket.outcome is None:
+                if pending.outcome is None:
                     raise
-        return ticket.report is not None and ticket.report.state == "cancelled"
+        return pending.report is not None and pending.report.state == "cancelled"
 
-    async def logs(self, ticket: PendingTask, rank: int) -> Logs:
-        if ticket.sending:
-            await self.connection.wait(ticket.sending)
+    async def logs(self, pending: PendingTask, rank: int) -> Logs:
+        if pending.sending:
+            await self.connection.wait(pending.sending)
         streams, missing = {1: bytearray(), 2: bytearray()}, []
 
         async def keep(event: Event) -> None:
@@ -196,7 +198,7 @@ class Client:
             elif isinstance(event, Missing):
                 missing.append(event.why)
 
-        await LogReader(self.connection, ticket.id, keep).read(rank)
+        await LogReader(self.connection, pending.id, keep).read(rank)
         return Logs(bytes(streams[1]), bytes(streams[2]), missing)
 
     async def put(self, value: Any, node: str | None, copies: int, ttl_s: float | None) -> Ref:
@@ -216,68 +218,70 @@ class Client:
     async def delete(self, ref: str) -> None:
         await self.connection.call(DeleteData(str(ref)), str)
 
-    async def _move_inputs(self, ticket: PendingTask, draft: TaskBuilder) -> None:
-        for arg, content in draft.large:
-            purpose: Purpose = "input" if draft.durable else "scratch"
+    async def _move_inputs(self, pending: PendingTask, builder: TaskBuilder) -> None:
+        for arg, content in builder.large:
+            purpose: Purpose = "input" if builder.durable else "scratch"
             what = Upload(
-                len(content.data), content.dtype, content.shape, purpose, limits.RETENTION_S, ticket.id
+                len(content.data), content.dtype, content.shape, purpose, limits.RETENTION_S, pending.id
             )
-            file, copies = transfers.MemoryFile(content.data), 2 if draft.durable else 1
+            file, copies = transfers.MemoryFile(content.data), 2 if builder.durable else 1
             async with self._moving:
                 holding, _ = await transfers.upload(self.connection, file, what, copies=copies, patient=True)
             arg["ref"] = holding.ref
-            draft.moved.append(holding.ref)
-        draft.large = []
-        draft.encode()
-        self._start(ticket)
+            builder.moved.append(holding.ref)
+        builder.large = []
+        builder.encode()
+        self._start(pending)
 
-    async def _start_after(self, ticket: PendingTask, earlier: set[asyncio.Task[None]]) -> None:
+    async def _start_after(self, pending: PendingTask, earlier: set[asyncio.Task[None]]) -> None:
         await asyncio.wait(earlier)
-        if ticket.draft and ticket.draft.large and not ticket.draft.error:
-            await self._move_inputs(ticket, ticket.draft)
+        if pending.builder and pending.builder.large and not pending.builder.error:
+            await self._move_inputs(pending, pending.builder)
         else:
-            self._start(ticket)
+            self._start(pending)
 
-    def _hold(self, ticket: PendingTask, sending: Coroutine[Any, Any, None]) -> None:
-        ticket.sending = self._chore(sending, ticket)
-        self._held.add(ticket.sending)
-        ticket.sending.add_done_callback(self._held.discard)
+    def _hold(self, pending: PendingTask, sending: Coroutine[Any, Any, None]) -> None:
+        pending.sending = self._in_background(sending, pending)
+        self._held.add(pending.sending)
+        pending.sending.add_done_callback(self._held.discard)
 
-    def _request(self, message: Submit | Watch, ticket: PendingTask) -> None:
+    def _request(self, message: Submit | Watch, pending: PendingTask) -> None:
         def on_answer(answer: Ended | Reply | Exception) -> None:
             if isinstance(answer, Ended):
-                self._on_report(ticket, answer.report)
+                self._on_report(pending, answer.report)
             elif isinstance(answer, Exception):
-                self._end(ticket, answer)
+                self._end(pending, answer)
 
-        ticket.number = message.number
+        pending.number = message.number
         self.connection.request(message, on_answer)
 
-    def _on_report(self, ticket: PendingTask, report: Report) -> None:
+    def _on_report(self, pending: PendingTask, report: Report) -> None:
         code = report.error.code if report.error else None
         # One that needs a refused task was sent too early, and must follow it.
         early = (
-            code == "not_found" and ticket.draft and not self._once_refused.isdisjoint(ticket.draft.needed)
+            code == "not_found"
+            and pending.builder
+            and not self._once_refused.isdisjoint(pending.builder.needed)
         )
-        if ticket.patient and report.state == "rejected" and (code == "overloaded" or early):
-            self._once_refused.add(ticket.id)
+        if pending.patient and report.state == "rejected" and (code == "overloaded" or early):
+            self._once_refused.add(pending.id)
             if not self._refused:
-                self._chore(self._resend_refused(), None)
-            self._refused.append(ticket)
+                self._in_background(self._resend_refused(), None)
+            self._refused.append(pending)
             return
-        ticket.report = report
+        pending.report = report
         # The coordinator deletes those of a task that it took. After a conflict they may be that task's.
-        if report.state == "rejected" and code != "conflict" and ticket.draft and ticket.draft.moved:
-            self._chore(self._discard(ticket.draft.moved), None)
+        if report.state == "rejected" and code != "conflict" and pending.builder and pending.builder.moved:
+            self._in_background(self._discard(pending.builder.moved), None)
         if report.error:
             error = error_of(report.error, report.exit_code)
             if report.repeated:
                 error.add_note(REPEATED)
-            self._end(ticket, error)
+            self._end(pending, error)
         elif any(output.data is None and not output.kept for output in report.outputs):
-            self._chore(self._fetch_outputs(ticket, report), ticket)
+            self._in_background(self._fetch_outputs(pending, report), pending)
         else:
-            self._succeed(ticket, report, {})
+            self._succeed(pending, report, {})
 
     async def _resend_refused(self) -> None:
         try:
@@ -290,15 +294,15 @@ class Client:
                 self._start(self._refused.popleft())  # the connection is closed, so this ends it
             raise
 
-    async def _fetch_outputs(self, ticket: PendingTask, report: Report) -> None:
+    async def _fetch_outputs(self, pending: PendingTask, report: Report) -> None:
         fetched = {}
         for output in report.outputs:
             if output.ref is not None and not output.kept:
                 async with self._moving:
                     _, fetched[output.ref] = await transfers.read_all(self.connection, output.ref, FOR_EVER_S)
-        self._succeed(ticket, report, fetched)
+        self._succeed(pending, report, fetched)
 
-    def _succeed(self, ticket: PendingTask, report: Report, fetched: dict[str, bytearray]) -> None:
+    def _succeed(self, pending: PendingTask, report: Report, fetched: dict[str, bytearray]) -> None:
         outputs: list[Any] = []
         for output in report.outputs:
             data = output.data if output.ref is None else fetched.get(output.ref)
@@ -311,7 +315,7 @@ class Client:
         if report.version is not None:
             named = {output.name or "": value for output, value in zip(report.outputs, outputs, strict=True)}
         result = Result(
-            ticket.id,
+            pending.id,
             outputs,
             report.node or "",
             report.device or "",
@@ -322,7 +326,7 @@ class Client:
             exit_code=report.exit_code,
             repeated=report.repeated,
         )
-        self._end(ticket, result)
+        self._end(pending, result)
 
     async def _discard(self, refs: list[str]) -> None:
         for ref in refs:
@@ -331,22 +335,24 @@ class Client:
             except (TaskError, Unreachable) as error:
                 log.debug("%s is left to expire: %s", ref, error)
 
-    def _end(self, ticket: PendingTask, outcome: Result | Exception) -> None:
-        if ticket.outcome is None:
-            ticket.outcome = outcome
-            ticket.draft = None
-            if ticket.patient:
-                self._once_refused.discard(ticket.id)
-            if ticket.answered:
-                ticket.answered.set_result(None)
-            ticket.on_end()
+    def _end(self, pending: PendingTask, outcome: Result | Exception) -> None:
+        if pending.outcome is None:
+            pending.outcome = outcome
+            pending.builder = None
+            if pending.patient:
+                self._once_refused.discard(pending.id)
+            if pending.answered:
+                pending.answered.set_result(None)
+            pending.on_end()
 
-    def _chore(self, work: Coroutine[Any, Any, None], ticket: PendingTask | None) -> asyncio.Task[None]:
-        """Runs work in the background. If it fails, so does the ticket."""
+    def _in_background(
+        self, work: Coroutine[Any, Any, None], pending: PendingTask | None
+    ) -> asyncio.Task[None]:
+        """Runs work in the background. If it fails, so does the task."""
 
-        def on_done(chore: asyncio.Task[None]) -> None:
-            error = Unreachable(CLOSED) if chore.cancelled() else chore.exception()
-            if ticket and isinstance(error, Exception):
-                self._end(ticket, error)
+        def on_done(task: asyncio.Task[None]) -> None:
+            error = Unreachable(CLOSED) if task.cancelled() else task.exception()
+            if pending and isinstance(error, Exception):
+                self._end(pending, error)
 
         return self._background.start(work, on_done)

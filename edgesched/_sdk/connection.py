@@ -55,16 +55,16 @@ class Connection:
         self._unanswered: dict[int, tuple[Submit | Watch | Call, OnAnswer]] = {}
         self._unsent: deque[int] = deque()  # the numbers of requests that wait for room on the link
         self._accepted: set[int] = set()  # of the unanswered, the tasks known to be in the mesh's care
-        self._stirred = asyncio.Event()
+        self._has_unsent = asyncio.Event()
         self._ended_by: Exception | None = None
-        self._keeper: asyncio.Task[None] | None = None
+        self._attaching: asyncio.Task[None] | None = None
 
     @property
     def link(self) -> Link | None:
         return self._link
 
     async def open(self) -> None:
-        self._keeper = asyncio.create_task(self._keep_attached())
+        self._attaching = asyncio.create_task(self._keep_attached())
         try:
             async with asyncio.timeout(self._timeout_s):
                 await self._attached.wait()
@@ -79,9 +79,9 @@ class Connection:
 
     async def close(self) -> None:
         self._end(Unreachable(CLOSED))
-        if self._keeper:
-            self._keeper.cancel()
-            await asyncio.wait([self._keeper])
+        if self._attaching:
+            self._attaching.cancel()
+            await asyncio.wait([self._attaching])
 
     def request(self, message: Submit | Watch | Call, on_answer: OnAnswer) -> None:
         if self._ended_by:
@@ -91,7 +91,7 @@ class Connection:
             self._link.send(message)
         else:
             self._unsent.append(message.number)
-            self._stirred.set()
+            self._has_unsent.set()
         return None
 
     async def flush(self, held: Sized) -> None:
@@ -100,7 +100,7 @@ class Connection:
         Raises Unreachable if there is no coordinator for too long.
         """
         absent_s = 0.0
-        while held or self._has_doubtful_task():
+        while held or self._has_unconfirmed_task():
             if absent_s >= self._timeout_s:
                 raise self._unreachable()
             if self._link and not (held or self._unsent):
@@ -163,7 +163,7 @@ class Connection:
         if number in self._unanswered:
             self._accepted.add(number)
 
-    def _has_doubtful_task(self) -> bool:
+    def _has_unconfirmed_task(self) -> bool:
         requests = (request for request, _ in self._unanswered.values())
         return any(
             isinstance(request, Submit) and request.number not in self._accepted for request in requests
@@ -211,8 +211,8 @@ class Connection:
                     if waiting := self._unanswered.get(self._unsent.popleft()):
                         link.send(waiting[0])
                     await link.drain(timeout_s=None)
-                self._stirred.clear()
-                await self._stirred.wait()
+                self._has_unsent.clear()
+                await self._has_unsent.wait()
 
     def _on_message(self, message: Message) -> None:
         if isinstance(message, Ended | Reply):

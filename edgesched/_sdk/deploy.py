@@ -19,6 +19,7 @@ from edgesched._spec.models import ModelFile, Version
 from edgesched._spec.onnx_files import external_files, graph_in
 from edgesched._spec.schema import new_id
 from edgesched._spec.task import Needs
+from edgesched._spec.validation import validation_message
 from edgesched._text import quoted
 from edgesched._transport.blob_stream import Progress
 
@@ -71,7 +72,7 @@ def _needs(given: Mapping[str, Any]) -> Needs:
     try:
         needs = msgspec.convert(dict(given), Needs)
     except msgspec.ValidationError as error:
-        raise TaskError("invalid", f"needs: {error}") from None
+        raise TaskError("invalid", validation_message(error, Needs, "needs", noun="field")) from None
     return msgspec.structs.replace(needs, device_type=needs.device_type and needs.device_type.lower())
 
 

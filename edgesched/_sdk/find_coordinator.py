@@ -31,7 +31,7 @@ class CoordinatorSearch:
         self._asking: set[Addresses] = set()
         self._problems: dict[Addresses, str] = {}
         self._foreign: set[Addresses] = set()
-        self._namesake = False
+        self._saw_same_name = False
         self._found: asyncio.Future[tuple[Link, Attached]] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> tuple[Link, Attached]:
@@ -62,7 +62,7 @@ class CoordinatorSearch:
     def problem(self) -> str:
         """Why nothing was found so far."""
         problems = list(dict.fromkeys(self._problems.values()))[:4]
-        if self._namesake:
+        if self._saw_same_name:
             problems.append("a mesh of that name is on this network, but this credential is for another")
         return "; ".join(problems) or "no agent answered on mDNS; if multicast is blocked, name one as a peer"
 
@@ -74,7 +74,7 @@ class CoordinatorSearch:
 
     async def _ask(self, peer: Addresses, follow: bool = True) -> None:
         self._asking.add(peer)
-        link, onward = None, None
+        link, moved_to = None, None
         try:
             link = await dial(peer, self._context, Attach(self._target.node))
             answer = await link.receive(timeout_s=5)
@@ -84,7 +84,7 @@ class CoordinatorSearch:
             elif isinstance(answer, Moved) and not answer.addresses:
                 self._problems[peer] = f"{peer[0]} answers, but has no coordinator"
             elif isinstance(answer, Moved) and follow and answer.addresses not in self._asking:
-                onward = answer.addresses
+                moved_to = answer.addresses
         except WrongMesh as error:
             self._foreign.add(peer)
             self._problems[peer] = f"{error}, so it does not accept this credential"
@@ -98,8 +98,8 @@ class CoordinatorSearch:
             self._asking.discard(peer)
             if link:
                 link.close()
-        if onward:
-            await self._ask(onward, follow=False)
+        if moved_to:
+            await self._ask(moved_to, follow=False)
 
     async def _browse(self) -> None:
         if self._known():
@@ -111,8 +111,8 @@ class CoordinatorSearch:
 
             await Discovery(bind, self._on_seen).run()
 
-    def _on_seen(self, sighting: "Announcement") -> None:
-        if sighting.fingerprint == self._target.credential.fingerprint:
-            self._seen[sighting.addresses] = None
-        elif sighting.mesh == self._target.credential.mesh:
-            self._namesake = True
+    def _on_seen(self, announcement: "Announcement") -> None:
+        if announcement.fingerprint == self._target.credential.fingerprint:
+            self._seen[announcement.addresses] = None
+        elif announcement.mesh == self._target.credential.mesh:
+            self._saw_same_name = True

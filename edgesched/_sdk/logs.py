@@ -65,12 +65,12 @@ class _Position:
 
 class LogReader:
     def __init__(
-        self, connection: Connection, task_id: str, tell: Callable[[Event], Awaitable[None]]
+        self, connection: Connection, task_id: str, on_event: Callable[[Event], Awaitable[None]]
     ) -> None:
-        """Nothing more is read while `tell` is busy."""
+        """Nothing more is read while `on_event` is busy."""
         self._connection = connection
         self._request = LocateLogs(task_id)
-        self._tell = tell
+        self._on_event = on_event
         self._places: LogPlaces
         self._located = asyncio.Event()
         self._wanted = asyncio.Event()
@@ -89,7 +89,9 @@ class LogReader:
         """Returns once the task has ended, and all that it printed is told."""
         self._follow = True
         ranks = await self._ranks(rank)
-        readers = [asyncio.create_task(self._follow_rank(one, tells_causes=one == ranks[0])) for one in ranks]
+        readers = [
+            asyncio.create_task(self._follow_rank(one, reports_causes=one == ranks[0])) for one in ranks
+        ]
         self._preemptions = self._places.preemptions
         tasks = [*readers, asyncio.create_task(self._keep_located())]
         try:
@@ -132,24 +134,24 @@ class LogReader:
             except Unreachable as error:
                 if time.monotonic() - heard_at > OUTAGE_S:
                     raise
-                await self._tell(Delayed(str(error)))
+                await self._on_event(Delayed(str(error)))
                 continue
             if self._places.report.reason and pause_s > _LATEST_S / 4:  # a short wait is not worth a word
-                await self._tell(Waits(self._places.report))
+                await self._on_event(Waits(self._places.report))
             heard_at = time.monotonic()
 
-    async def _follow_rank(self, rank: int, *, tells_causes: bool) -> None:
+    async def _follow_rank(self, rank: int, *, reports_causes: bool) -> None:
         done: set[int] = set()
         has_ended = False  # an attempt, and no cause has been told
         while True:
             if has_ended and self._places.preemptions > self._preemptions:
                 self._preemptions, has_ended = self._preemptions + 1, False
-                await self._tell(Preempted())
+                await self._on_event(Preempted())
             done &= {place.attempt for place in self._places.attempts}
             if place := next((one for one in self._places.attempts if one.attempt not in done), None):
                 await self._read_attempt(place, rank)
                 done.add(place.attempt)
-                has_ended = tells_causes
+                has_ended = reports_causes
                 self._wanted.set()
             elif self._places.report.final:
                 return
@@ -165,7 +167,7 @@ class LogReader:
 
     async def _read_attempt(self, place: LogPlace, rank: int) -> None:
         at = _Position(place, rank)
-        await self._tell(Began(rank, tuple(member.node for member in place.members)))
+        await self._on_event(Began(rank, tuple(member.node for member in place.members)))
         while True:
             may_go_on, offset = self._may_go_on(place), at.offset
             if (error := await self._relay(at)) is None:
@@ -176,16 +178,16 @@ class LogReader:
                 if error.code == "not_found" and not self._is_listed(place):
                     return None  # the node refused it
                 if error.code == "data_lost" or not may_go_on:  # else its Assign is on the way
-                    return await self._tell(Missing(f"{at} is incomplete: {error.message}", False))
+                    return await self._on_event(Missing(f"{at} is incomplete: {error.message}", False))
             elif at.offset > offset:
                 continue  # a node hangs up on a reader that pauses for long
             else:
                 absent_s = time.monotonic() - self._absent_since.setdefault(at.node, time.monotonic())
                 why = f"{at} cannot be read: {error if self._is_up(at.node) else 'the node is down'}"
                 if not self._follow or (absent_s > _ABSENCE_S and not may_go_on):
-                    return await self._tell(Missing(why, True))
+                    return await self._on_event(Missing(why, True))
                 if absent_s > _ABSENCE_S:
-                    await self._tell(Delayed(why))
+                    await self._on_event(Delayed(why))
             await asyncio.sleep(_LATEST_S / 4)
 
     async def _relay(self, at: _Position) -> TaskError | ConnectionError | None:
@@ -199,9 +201,9 @@ class LogReader:
                 self._absent_since.pop(at.node, None)
                 if (dropped := answer.offset - len(answer.data) - at.offset) > 0:
                     why = f"{dropped:,} bytes of {at} were dropped: it grew too long, or the disk failed"
-                    await self._tell(Missing(why, False))
+                    await self._on_event(Missing(why, False))
                 if answer.data:
-                    await self._tell(Text(at.rank, answer.stream, answer.data))
+                    await self._on_event(Text(at.rank, answer.stream, answer.data))
                 at.offset = answer.offset
                 if follow and not self._is_followed(at):
                     return LinkClosed("it has left the mesh")
@@ -217,7 +219,7 @@ class LogReader:
     async def _receive(
         self, node: str, request: ReadLog
     ) -> AsyncGenerator[Printed | TaskError | ConnectionError, None]:
-        """Failures are yielded, so that none is confused with one of `tell`, such as a broken pipe."""
+        """Failures are yielded, so that none is confused with one of `on_event`, such as a broken pipe."""
         link = None
         try:
             link = await dial(self._addresses.get(node, ()), self._connection.context, request)

@@ -33,25 +33,27 @@ def connect(
 class _Watch:
     """A task, as one session follows it."""
 
-    __slots__ = ("pending", "session", "ticket")
+    __slots__ = ("pending", "session", "unfinished")
 
-    def __init__(self, session: Session, task_id: str, draft: TaskBuilder | None, patient: bool) -> None:
+    def __init__(self, session: Session, task_id: str, builder: TaskBuilder | None, patient: bool) -> None:
         self.session = session
-        self.pending = threading.Lock()  # several times cheaper than an Event
-        self.pending.acquire()
-        self.ticket = PendingTask(task_id, draft, self.pending.release, patient)
+        self.unfinished = threading.Lock()  # several times cheaper than an Event
+        self.unfinished.acquire()
+        self.pending = PendingTask(task_id, builder, self.unfinished.release, patient)
 
 
 class Task:
     """A submitted task."""
 
-    def __init__(self, mesh: "Mesh", task_id: str, draft: TaskBuilder | None, patient: bool = False) -> None:
+    def __init__(
+        self, mesh: "Mesh", task_id: str, builder: TaskBuilder | None, patient: bool = False
+    ) -> None:
         self.id = task_id
         self._sessions = mesh._sessions
         self._made_at = time.monotonic()
         session = self._sessions.current()
-        self._watch = _Watch(session, task_id, draft, patient)
-        session.hand_over(session.client.start, self._watch.ticket)
+        self._watch = _Watch(session, task_id, builder, patient)
+        session.hand_over(session.client.start, self._watch.pending)
 
     def __repr__(self) -> str:
         return f"<edgesched.Task {self.id}>"
@@ -59,51 +61,51 @@ class Task:
     @property
     def repeated(self) -> bool:
         """Whether its id was sent before, so that nothing was run now. Known once it is accepted."""
-        return self._watch.session.client.is_repeated(self._watch.ticket)
+        return self._watch.session.client.is_repeated(self._watch.pending)
 
     def done(self) -> bool:
-        return self._watch.ticket.outcome is not None or self._here().ticket.outcome is not None
+        return self._watch.pending.outcome is not None or self._here().pending.outcome is not None
 
     def accepted(self, timeout: float | None = None) -> bool:
         """Returns True once the coordinator has the task. Raises TaskError if it was rejected."""
         watch = self._here()
-        watch.session.run(watch.session.client.accepted(watch.ticket, timeout))
+        watch.session.run(watch.session.client.accepted(watch.pending, timeout))
         return True
 
     def result(self, timeout: float | None = None) -> Result:
         """Raises TaskError if the task did not succeed. TimeoutError and Unreachable leave it running."""
         watch = self._watch
-        if watch.ticket.outcome is None:
+        if watch.pending.outcome is None:
             since, watch = time.monotonic(), self._here()
             watch.session.check_may_wait()
-            while watch.ticket.outcome is None:
-                if watch.pending.acquire(
-                    timeout=watch.session.client.patience_s(watch.ticket, since, timeout)
+            while watch.pending.outcome is None:
+                if watch.unfinished.acquire(
+                    timeout=watch.session.client.patience_s(watch.pending, since, timeout)
                 ):
-                    watch.pending.release()
-        return watch.ticket.result()
+                    watch.unfinished.release()
+        return watch.pending.result()
 
     def cancel(self) -> bool:
         """Stops the task. False if it had already ended in another way."""
         watch = self._here()
-        return watch.session.run(watch.session.client.cancel(watch.ticket))
+        return watch.session.run(watch.session.client.cancel(watch.pending))
 
     def logs(self, rank: int = 0) -> Logs:
         """What a command has printed so far. `rank` picks the member of a gang."""
         watch = self._here()
-        return watch.session.run(watch.session.client.logs(watch.ticket, rank))
+        return watch.session.run(watch.session.client.logs(watch.pending, rank))
 
     def _here(self) -> _Watch:
         """A forked child sends a new task again, as after a failover: its parent may not have sent it yet."""
         session, watch = self._sessions.current(), self._watch
         if watch.session is not session:
-            inherited = watch.ticket
-            watch = _Watch(session, self.id, inherited.draft, inherited.patient)
-            watch.ticket.outcome, watch.ticket.report = inherited.outcome, inherited.report
-            watch.ticket.is_first = False
-            watch.ticket.may_have_expired = time.monotonic() - self._made_at > OUTAGE_S
+            inherited = watch.pending
+            watch = _Watch(session, self.id, inherited.builder, inherited.patient)
+            watch.pending.outcome, watch.pending.report = inherited.outcome, inherited.report
+            watch.pending.is_first = False
+            watch.pending.may_have_expired = time.monotonic() - self._made_at > OUTAGE_S
             if inherited.outcome is None:
-                session.hand_over(session.client.start, watch.ticket)
+                session.hand_over(session.client.start, watch.pending)
             self._watch = watch
         return watch
 
@@ -126,8 +128,8 @@ class Mesh:
 
     def submit(self, task: Mapping[str, Any]) -> Task:
         """Returns at once. A refusal is raised by the handle's `accepted` or `result`."""
-        draft = TaskBuilder(task)
-        return Task(self, draft.id, draft)
+        builder = TaskBuilder(task)
+        return Task(self, builder.id, builder)
 
     def task(self, id: str) -> Task:
         """The handle of a task that this service submitted earlier."""
@@ -139,8 +141,8 @@ class Mesh:
             raise ValueError("max_in_flight must be at least 1")
         window: deque[Task] = deque()
         for task in tasks:
-            draft = TaskBuilder(task)
-            window.append(Task(self, draft.id, draft, patient=True))
+            builder = TaskBuilder(task)
+            window.append(Task(self, builder.id, builder, patient=True))
             if len(window) >= max_in_flight:
                 yield window.popleft().result()
         while window:

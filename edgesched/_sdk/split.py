@@ -116,31 +116,31 @@ class Splitter:
     def _widened(self, rows: range) -> slice:
         return slice(max(0, rows.start - self._overlap), min(self._rows, rows.stop + self._overlap))
 
-    async def _draft(self, kind: type[TaskBuilder], rows: range, device: ForecastView | None) -> TaskBuilder:
-        def draft() -> TaskBuilder:
+    async def _build(self, kind: type[TaskBuilder], rows: range, device: ForecastView | None) -> TaskBuilder:
+        def build() -> TaskBuilder:
             task = self._task_for(*(array[self._widened(rows)] for array in self._arrays))
             if device and isinstance(task, Mapping) and isinstance(needs := task.get("needs") or {}, Mapping):
                 task = {**task, "needs": {**needs, **device.needs}}
-            drafted = kind(task)
+            built = kind(task)
             if task.get("id") is not None:
                 raise ValueError("a task of split must have no id, since each part needs its own")
-            if drafted.keeps:
+            if built.keeps:
                 raise ValueError("a task of split must keep no output, since the outputs are joined here")
-            return drafted
+            return built
 
-        return await asyncio.wrap_future(self._threads.submit(contextvars.copy_context().run, draft))
+        return await asyncio.wrap_future(self._threads.submit(contextvars.copy_context().run, build))
 
     async def _forecast(
         self, steps: int, device: ForecastView | None = None, *, or_none: bool = False
     ) -> dict[str, ForecastView]:
         rows = min(self._rows, steps * self._step)
         first = (self._rows - rows) // 2  # a piece in the middle has overlap on both sides
-        sketch = await self._draft(TaskOutline, range(first, first + rows), device)
-        if sketch.error:
-            raise sketch.error
+        outline = await self._build(TaskOutline, range(first, first + rows), device)
+        if outline.error:
+            raise outline.error
         try:
             views = await self._client.connection.call_long(
-                Forecast(sketch.body), list[ForecastView], OUTAGE_S
+                Forecast(outline.body), list[ForecastView], OUTAGE_S
             )
         except TaskError as error:
             if or_none and error.code == "unplaceable":
@@ -163,9 +163,9 @@ class Splitter:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def _part(self, rows: range, device: ForecastView | None) -> list[tuple[range, Result]]:
-        draft, ended = await self._draft(TaskBuilder, rows, device), asyncio.Event()
-        ticket = PendingTask(draft.id, draft, ended.set, patient=True)
-        self._client.start(ticket)
+        builder, ended = await self._build(TaskBuilder, rows, device), asyncio.Event()
+        pending = PendingTask(builder.id, builder, ended.set, patient=True)
+        self._client.start(pending)
         since = time.monotonic()
         try:
             while not ended.is_set():
@@ -177,13 +177,13 @@ class Splitter:
                     if (
                         device
                         and not await self._forecast(1, device, or_none=True)
-                        and await self._stop(ticket)
+                        and await self._stop(pending)
                     ):
                         return await self._moved(rows)
         except BaseException:
-            await self._stop(ticket)
+            await self._stop(pending)
             raise
-        return [(rows, ticket.result())]
+        return [(rows, pending.result())]
 
     async def _moved(self, rows: range) -> list[tuple[range, Result]]:
         """The share of a device that is gone, in pieces that some other has the memory for."""
@@ -191,9 +191,9 @@ class Splitter:
         pieces = [rows[start : start + size] for start in range(0, len(rows), size)] if rows else [rows]
         return [part for piece in pieces for part in await self._part(piece, None)]
 
-    async def _stop(self, ticket: PendingTask) -> bool:
+    async def _stop(self, pending: PendingTask) -> bool:
         try:
-            return await self._client.cancel(ticket)
+            return await self._client.cancel(pending)
         except (TaskError, Unreachable):
             return False
 

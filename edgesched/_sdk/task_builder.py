@@ -7,9 +7,9 @@ import msgspec
 import numpy as np
 
 from edgesched._errors import TaskError
-from edgesched._sdk.values import Content, Ref, dtype_name, is_plain, plain, to_content
+from edgesched._sdk.values import Content, Ref, dtype_name, plain, to_content
 from edgesched._spec import limits
-from edgesched._spec.arrays import to_tensor
+from edgesched._spec.arrays import plain_name, to_tensor
 from edgesched._spec.dtypes import ITEM_BYTES, can_be_read_as, describe
 from edgesched._spec.kinds import KINDS
 from edgesched._spec.model_inputs import input_place
@@ -71,7 +71,7 @@ class TaskBuilder:
         arg = {"data": given} if isinstance(given, _ARRAY) else _as_fields(given)
         data, dtype = arg.get("data"), arg.get("dtype")
         is_sequence = isinstance(data, list) and bool(data) and isinstance(data[0], np.ndarray)
-        if is_sequence or (isinstance(data, _ARRAY) and not is_plain(data)):
+        if is_sequence or (isinstance(data, _ARRAY) and not plain_name(data.dtype)):
             tensor = to_tensor(name, data)
             dtype = tensor.dtype
             arg |= {"data": tensor.data, "shape": arg.get("shape", tensor.shape)}

@@ -1,4 +1,4 @@
-"""Python values to and from the raw bytes that travel."""
+"""What the SDK's callers pass and get back, and its conversion to and from raw bytes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,13 +11,10 @@ from numpy.typing import DTypeLike
 from edgesched._errors import TaskError
 from edgesched._sdk.struct_dtypes import is_void, struct_dtype, struct_name
 from edgesched._spec import limits, values
-from edgesched._spec.arrays import from_tensor, unwrapped
-from edgesched._spec.dtypes import ITEM_BYTES
+from edgesched._spec.arrays import from_tensor, numpy_dtype, plain_name, unwrapped
 from edgesched._spec.models import Tensor
+from edgesched._spec.structs import is_struct
 from edgesched._spec.task import Output
-
-_NUMERIC = {name: np.dtype(name).newbyteorder("<") for name in ITEM_BYTES if name not in ("bytes", "json")}
-_NAMES = {dtype: name for name, dtype in _NUMERIC.items()}  # dtype.name is slow
 
 
 class Ref(str):
@@ -78,7 +75,7 @@ class Content(NamedTuple):
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """A struct's is its layout. Raises TaskError."""
-    if name := _NAMES.get(dtype) or (dtype.kind in "iufc" and _NAMES.get(dtype.newbyteorder("<"))):
+    if name := plain_name(dtype):
         return name
     if is_void(dtype):
         return struct_name(dtype)
@@ -87,12 +84,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 def element_type(name: str) -> np.dtype[Any]:
     """Of any dtype but `bytes` and `json`."""
-    return _NUMERIC[name] if name in _NUMERIC else struct_dtype(name)
-
-
-def is_plain(array: np.ndarray[Any, Any] | np.generic) -> bool:
-    """Whether any task can take it: not strings, nor one of ONNX's narrow types."""
-    return array.dtype.newbyteorder("<") in _NAMES if array.dtype.kind in "biufc" else False
+    return struct_dtype(name) if is_struct(name) else numpy_dtype(name)
 
 
 def to_content(value: Any, where: str = "the value", levels: int = limits.VALUE_NESTING) -> Content:

@@ -1,1 +1,1 @@
-"""The join token, and the certificates and credentials that derive from it."""
+"""Who may join: the mesh's token, and the certificates that derive from it. Start at token.py."""

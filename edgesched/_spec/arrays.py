@@ -49,6 +49,11 @@ def narrowed(dtype: str, doubles: bytes, where: str) -> bytes:
     return rounded.tobytes()
 
 
+def plain_name(dtype: np.dtype[Any]) -> str | None:
+    """The name of a dtype that any task can take, in either byte order. None for every other."""
+    return _NAMES.get(dtype) or (_NAMES.get(dtype.newbyteorder("<")) if dtype.kind in "iufc" else None)
+
+
 def dtype_name(array: Array) -> str:
     """As a tensor would have it."""
     return _NAMES.get(array.dtype) or ("string" if array.dtype.kind in _TEXT_KINDS else array.dtype.name)
@@ -63,10 +68,8 @@ def unwrapped(value: Any) -> Array:
 
 def numeric(value: Any) -> tuple[str, Array]:
     """The name of an array's dtype, and the array in little endian and C order. Raises Unfit."""
-    dtype = (array := unwrapped(value)).dtype
-    name = _NAMES.get(dtype) or (_NAMES.get(dtype.newbyteorder("<")) if dtype.kind in "iufc" else None)
-    if name is None:
-        raise values.Unfit(f"an array of dtype {dtype}")
+    if (name := plain_name((array := unwrapped(value)).dtype)) is None:
+        raise values.Unfit(f"an array of dtype {array.dtype}")
     return name, np.asarray(array, _PLAIN[name], order="C")
 
 
@@ -124,8 +127,7 @@ def to_json(value: Any, *, map_keys: bool = False) -> bytes:
 
 def _listed(value: Any) -> Any:
     if not hasattr(value, "__array__"):
-        value = values.json_scalar(values.scalar(value))
-        return dtypes.spell(value) if isinstance(value, float) and not math.isfinite(value) else value
+        return dtypes.json_number(values.json_scalar(values.scalar(value)))
     array = unwrapped(value)
     if array.dtype.kind in "biu":
         return array.tolist()

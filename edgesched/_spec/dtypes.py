@@ -101,14 +101,17 @@ def _pack_all(code: str, numbers: Sequence[Any]) -> bytes | None:
         return None
 
 
-def unpack(dtype: str, data: bytes, *, spelled: bool = True) -> list[Any]:
-    """A flat list, which JSON can hold if it is `spelled`."""
+def unpack(dtype: str, data: bytes, *, for_json: bool = True) -> list[Any]:
+    """A flat list. `for_json` makes strings of NaN and the infinities."""
     code = _CODES[dtype]
     numbers = list(struct.unpack(f"<{len(data) // struct.calcsize('<' + code)}{code}", data))
-    if spelled and code in "efd" and not math.isfinite(sum(numbers)):
-        return [number if math.isfinite(number) else spell(number) for number in numbers]
+    if for_json and code in "efd" and not math.isfinite(sum(numbers)):
+        return [number if math.isfinite(number) else json_number(number) for number in numbers]
     return numbers
 
 
-def spell(number: float) -> str:
-    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+def json_number(value: Any) -> Any:
+    """NaN and the infinities as the strings that JSON has them in. Any other value is left as it is."""
+    if not isinstance(value, float) or math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

@@ -1,9 +1,7 @@
-"""JSON text that a strict parser refuses: with bare NaN and Infinity, as Python writes them, or damaged."""
+"""JSON text with bare NaN and Infinity, which Python writes and a strict parser refuses."""
 
 import math
-import re
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -14,9 +12,6 @@ _SLICE_BYTES = 128 * KIB  # a thread spares the loop only if no single call hold
 # These are well-formed, and far beyond any float, so they pass the parser and mean nothing else.
 _NAN, _INFINITY = "9.0e+77701", "9.0e+77702"
 _STAND_INS = {_NAN: math.nan, _INFINITY: math.inf, f"-{_INFINITY}": -math.inf}
-_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
-_STRING_VALUE = re.compile(rb'\s*+:\s*+"([^"\\]*+)"')
-_MOST_TOKENS = 20_000
 
 
 def has_not_finite(text: bytes) -> bool:
@@ -84,15 +79,3 @@ def by_strings(text: bytes) -> Iterator[tuple[bytes, bytes]]:
         yield text[at:start], text[start : end + 1]
         at = end + 1
     yield text[at:], b""
-
-
-def outer_field(text: bytes, name: str) -> str | None:
-    """A string field of the outermost object, judged by quotes and brackets alone."""
-    depth, key = 0, f'"{name}"'.encode()
-    for token in islice(_TOKEN.finditer(text), _MOST_TOKENS):
-        depth += (token[0] in b"[{") - (token[0] in b"]}")
-        if depth < 1:
-            break
-        if depth == 1 and token[0] == key and (value := _STRING_VALUE.match(text, token.end())):
-            return value[1].decode("latin-1")
-    return None

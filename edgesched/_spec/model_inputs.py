@@ -38,8 +38,7 @@ def check_input(name: str, written: WrittenArg, binary: bool) -> tuple[Input, Ar
     if arg.ref is not None or is_raw(written, binary):
         return Input(name, None if dtype == "bytes" else dtype, shape), arg
     if binary or shape is not None or values.is_extended(arg.data or b""):
-        value = decode_any(written.data, where, binary)
-        value = _spelled(value, where)
+        value = _as_listed(decode_any(written.data, where, binary), where)
         text = values.encode(value if shape is None else _nested(value, shape, where), where)
         arg = Arg("in", "json", (len(text),), text)
     return Input(name), arg
@@ -49,16 +48,16 @@ def input_place(name: str) -> str:
     return f"inputs[{quoted(name)}]"
 
 
-def _spelled(value: Any, where: str) -> Any:
+def _as_listed(value: Any, where: str) -> Any:
     """As the elements of a tensor are listed in JSON."""
     if isinstance(value, list):
-        return [_spelled(item, where) for item in value]
+        return [_as_listed(item, where) for item in value]
     if isinstance(value, bytes):
         try:
             return value.decode()
         except UnicodeDecodeError:
             raise TaskError("invalid", f"{where}: a listed string must be UTF-8") from None
-    return dtypes.spell(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return dtypes.json_number(value)
 
 
 def _nested(value: Any, shape: tuple[int, ...], where: str) -> Any:

@@ -1,10 +1,10 @@
 """A task as users write it, in JSON or msgpack, checked once and turned into a `Task`."""
 
 import codecs
+import contextlib
 import math
-import re
 import secrets
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -15,6 +15,7 @@ from edgesched._spec.arguments import WrittenArg, check_argument, read_fields
 from edgesched._spec.kinds import KINDS
 from edgesched._spec.model_inputs import check_input, input_place, read_input
 from edgesched._spec.task import NO_NEEDS, Arg, Input, Labels, Needs, Task
+from edgesched._spec.validation import validation_message
 from edgesched._text import ID_RULE, is_account, is_task_id, quoted, size_text, suggestion
 
 _Name = Annotated[str, Meta(min_length=1, max_length=255)]
@@ -60,6 +61,14 @@ class _Identified(Struct):
     id: str
 
 
+class _FoundId(Exception):
+    """Raised by a decoder's hook as it meets the id, so that nothing after that has to be well-formed."""
+
+
+class _UpToId(Struct):
+    id: _FoundId
+
+
 # With the program field of any kind whose own is not declared above.
 PARSED_TASK = cast(
     type[WrittenTask],
@@ -73,9 +82,10 @@ PARSED_TASK = cast(
         bases=(WrittenTask,),
     ),
 )
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_MASKED_QUOTES = 40_000  # masking takes a step for each string, and an id must be found quickly
 _DEFAULTS = Task("", "", "")
 _OWNERS = {field: kind for kind, traits in KINDS.items() for field in traits.fields}
-_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `\$\.(.*)`)?", re.DOTALL)
 
 
 def new_id() -> str:
@@ -98,7 +108,7 @@ def parse_task(payload: bytes, default_id: str) -> Task:
     try:
         return _check(_read(payload, binary), default_id, binary)
     except msgspec.ValidationError as error:
-        raise TaskError("invalid", _reword(str(error))) from None
+        raise TaskError("invalid", _reword(error, PARSED_TASK)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise TaskError("invalid", f"malformed {'msgpack' if binary else 'JSON'}: {error}") from None
     except RecursionError:
@@ -116,43 +126,39 @@ def _read(payload: bytes, binary: bool) -> WrittenTask:
 
 
 def readable_id(payload: bytes) -> str | None:
-    """The id in a message, even in one that is otherwise broken, so that its sender gets the answer."""
-    binary = is_msgpack(payload)
-    try:
-        if binary:
-            found = msgspec.msgpack.decode(payload, type=_Identified).id
-        else:
-            found = msgspec.json.decode(payload.removeprefix(codecs.BOM_UTF8), type=_Identified).id
-    except msgspec.ValidationError:
-        return None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        found = _leading_id(payload[:4096]) if binary else json_text.outer_field(payload, "id") or ""
+    """The id in a message that is well-formed at least up to there, so that its sender gets the answer."""
+    if is_msgpack(payload):
+        found = _decode_id(payload, msgspec.msgpack)
+    else:
+        text = payload.removeprefix(codecs.BOM_UTF8)
+        found = _decode_id(text, msgspec.json)
+        if not found and json_text.has_not_finite(text) and text.count(b'"') <= _MASKED_QUOTES:
+            found = _decode_id(json_text.mask_not_finite(text), msgspec.json)
     return found if is_task_id(found) else None
 
 
-def _leading_id(start: bytes) -> str:
-    """The id in a msgpack map, if only strings come before it. Any further in may be some user's data."""
-    at, strings = 3 if start.startswith(b"\xde") else 1, []
-    while at + 1 < len(start) and (0xA0 <= start[at] <= 0xBF or start[at] == 0xD9):
-        first, length = (at + 2, start[at + 1]) if start[at] == 0xD9 else (at + 1, start[at] - 0xA0)
-        if (at := first + length) <= len(start):
-            strings.append(start[first:at].decode("latin-1"))
-    return dict(zip(strings[::2], strings[1::2], strict=False)).get("id", "")
+def _decode_id(payload: bytes, codec: Any) -> str:
+    def stop(kind: type, value: str) -> None:
+        raise _FoundId(value)
+
+    try:
+        return str(codec.decode(payload, type=_Identified).id)
+    except msgspec.ValidationError:  # so the hook is never given an id that is a huge list
+        return ""
+    except _MALFORMED:
+        try:
+            with contextlib.suppress(*_MALFORMED):
+                codec.decode(payload, type=_UpToId, dec_hook=stop)
+        except _FoundId as found:
+            return str(found)
+    return ""
 
 
-def _reword(message: str, within: str | None = None) -> str:
-    """`within` is the input that was being read."""
-    if match := _UNKNOWN_FIELD.fullmatch(message):
-        field, place = match[1], within or match[2]
-        owner = PARSED_TASK if place is None else Needs if place == "needs" else WrittenArg
-        hint = suggestion(field, owner.__struct_fields__)
-        if owner is WrittenArg and place and place.startswith("args") and "did you" not in hint:
-            hint += '. To pass a dict to a function, write {"data": {...}}'
-        return f"unknown field {quoted(field)}{f' in {place}' if place else ''}{hint}"
-    problem, _, place = message.partition(" - at `$")
-    problem = problem.replace("Number out of range", "Expected a finite number")
-    place = (within or "") + place
-    return f"{place.strip('.`') or 'the task'}: {problem[0].lower()}{problem[1:300]}"
+def _reword(error: msgspec.ValidationError, kind: type[Struct], within: str = "") -> str:
+    message = validation_message(error, kind, within, noun="field")
+    if message.startswith("args[") and "]: unknown field" in message and "did you" not in message:
+        message += '. To pass a dict to a function, write {"data": {...}}'
+    return f"the task: {message}" if message.startswith("expected") else message
 
 
 def _check(written: WrittenTask, default_id: str, binary: bool) -> Task:
@@ -253,7 +259,7 @@ def _inputs(written: WrittenTask, binary: bool) -> tuple[tuple[Input, ...], tupl
         try:
             checked.append(check_input(name, read_input(given, binary), binary))
         except msgspec.ValidationError as error:
-            raise TaskError("invalid", _reword(str(error), input_place(name))) from None
+            raise TaskError("invalid", _reword(error, WrittenArg, input_place(name))) from None
     return tuple([named for named, _ in checked]), tuple([arg for _, arg in checked])
 
 

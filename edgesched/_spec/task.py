@@ -1,4 +1,4 @@
-"""A task and its outcome, as they travel inside the mesh. `_schema` makes these from what users write."""
+"""A task and its outcome, as they travel inside the mesh. schema.py makes these from what users write."""
 
 import hashlib
 from typing import Annotated, Literal
@@ -21,7 +21,7 @@ class Arg(Struct, frozen=True, array_like=True, gc=False):
     """One argument. With a `ref`, dtype and shape may be None until the coordinator binds it."""
 
     mode: Mode
-    dtype: str | None  # a key of _dtypes.ITEM_BYTES
+    dtype: str | None  # a key of dtypes.ITEM_BYTES
     shape: tuple[int, ...] | None  # () for a scalar; (length,) for `bytes` and for `json` text
     data: bytes | None = None  # little endian, C order
     ref: str | None = None
@@ -32,7 +32,7 @@ class Input(Struct, frozen=True, array_like=True, gc=False):
     """Names one of a model task's arguments. A dtype or shape here is the tensor's, where that is raw."""
 
     name: str
-    dtype: str | None = None  # of _tensors.DTYPES
+    dtype: str | None = None  # of tensors.DTYPES
     shape: tuple[int, ...] | None = None
 
 

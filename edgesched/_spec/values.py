@@ -30,7 +30,7 @@ _BASES: tuple[tuple[type, Callable[[Any], Any]], ...] = (
 _MSGPACK_INTEGERS = range(-(2**63), 2**64)
 _JSON_DIGITS = 4300  # Python's limit, and msgspec's
 _TOO_LONG = 10 ** (_JSON_DIGITS - 1)
-_SPELLINGS = frozenset(map(dtypes.spell, (math.nan, math.inf, -math.inf)))
+_NOT_FINITE = frozenset(map(dtypes.json_number, (math.nan, math.inf, -math.inf)))
 
 
 class Unfit(Exception):
@@ -192,7 +192,7 @@ def decode(data: bytes | bytearray, *, listed: bool = False) -> Any:
         if listed:
             if (rows_left := rows_left - count_rows(shape)) < 0:
                 raise ValueError("its arrays have too many rows to list")
-            numbers = dtypes.unpack(dtype, raw, spelled=False)
+            numbers = dtypes.unpack(dtype, raw, for_json=False)
             return nest(numbers, (*shape, 2) if dtype.startswith("complex") else shape)
         import numpy as np
 
@@ -240,9 +240,8 @@ def for_json(data: bytes, where: str) -> tuple[Any, bool]:
     spelled: set[type] = set()
 
     def leaf(part: Any) -> Any:
-        if (kind := type(part)) is float and not math.isfinite(part):
-            part = dtypes.spell(part)
-        if part in _SPELLINGS:
+        kind, part = type(part), dtypes.json_number(part)
+        if part in _NOT_FINITE:
             spelled.add(kind)
             if len(spelled) > 1:
                 raise Unfit(f"{part}, in a value that has such numbers and also strings that spell them")

@@ -1,1 +1,1 @@
-"""How bytes get between nodes: the link, dialling, discovery and blob streams."""
+"""How bytes get between nodes and clients: connections, discovery and blob streams. Start at link.py."""

@@ -37,7 +37,7 @@ _FIRST_REPEAT_S = 1.0
 _LAST_REPEAT_S = 64.0
 _QUESTIONS = 4  # as many repeats also ask who is there
 _TTL_S = 240
-_SIGHTINGS = 4096
+_MOST_KNOWN = 4096
 _ADDRESSES = 32
 
 GROUP = "224.0.0.251"
@@ -73,7 +73,7 @@ class Discovery:
         self._known: dict[str, tuple[Announcement, float]] = {}  # by instance, with the time it expires
         self._endpoint: _Endpoint | None = None
         self._own: Announcement | None = None
-        self._trouble = ""
+        self._problem = ""
 
     async def run(self, own: Callable[[], Announcement] | None = None) -> None:
         """Browse, and announce own() if given, until cancelled."""
@@ -83,7 +83,7 @@ class Discovery:
                 if time.monotonic() >= next_poll:
                     self._own = own() if own else None
                     await self._follow_interfaces()
-                    repeat_s = self._endpoint.speak(self._own) if self._endpoint else _POLL_S
+                    repeat_s = self._endpoint.send_due(self._own) if self._endpoint else _POLL_S
                     next_poll = time.monotonic() + min(repeat_s, _POLL_S)
                     self._expire()
                 self._read_inbox()
@@ -105,13 +105,13 @@ class Discovery:
             await self._endpoint.start()
         except OSError as error:
             await self._close(goodbye=False)
-            if str(error) != self._trouble:
+            if str(error) != self._problem:
                 log.warning(
                     "mDNS is not working, and will be tried again; --peer works without it: %s", error
                 )
-            self._trouble = str(error)
+            self._problem = str(error)
         else:
-            self._trouble = ""
+            self._problem = ""
 
     async def _close(self, goodbye: bool) -> None:
         endpoint, self._endpoint = self._endpoint, None
@@ -120,16 +120,16 @@ class Discovery:
 
     def _read_inbox(self) -> None:
         for instance, record in self._inbox.take().items():
-            sighting = _parse(record.text)
-            if sighting is None or (self._own and sighting.boot == self._own.boot):
+            announcement = _parse(record.text)
+            if announcement is None or (self._own and announcement.boot == self._own.boot):
                 continue
             known, _ = self._known.get(instance, (None, 0.0))
             if record.ttl == 0:
                 self._forget(instance)
-            elif known or len(self._known) < _SIGHTINGS:
-                self._known[instance] = (sighting, time.monotonic() + min(record.ttl, _TTL_S))
-                if sighting != known:
-                    self._on_seen(sighting)
+            elif known or len(self._known) < _MOST_KNOWN:
+                self._known[instance] = (announcement, time.monotonic() + min(record.ttl, _TTL_S))
+                if announcement != known:
+                    self._on_seen(announcement)
 
     def _expire(self) -> None:
         now = time.monotonic()
@@ -137,13 +137,13 @@ class Discovery:
             self._forget(instance)
 
     def _forget(self, instance: str) -> None:
-        sighting, _ = self._known.pop(instance, (None, 0.0))
-        if sighting and self._on_gone:
-            self._on_gone(sighting)
+        announcement, _ = self._known.pop(instance, (None, 0.0))
+        if announcement and self._on_gone:
+            self._on_gone(announcement)
 
 
 class _Inbox(RecordUpdateListener):
-    """The latest TXT record of each instance. That record holds a whole sighting, so none is half heard."""
+    """The latest TXT record of each instance. It holds a whole announcement, so none is half heard."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -177,6 +177,7 @@ class _Endpoint:
         self._zeroconf = self._owner.zeroconf
         # zeroconf's own listener takes unicast from anywhere, and multicast from every interface on which
         # any program has joined the group. It has not been read yet, so it can still be swapped.
+        # zeroconf has no public way to be given a socket.
         engine = self._zeroconf.engine
         assert engine._listen_socket is not None
         engine._listen_socket.close()
@@ -189,7 +190,7 @@ class _Endpoint:
     async def start(self) -> None:
         await self._zeroconf.async_wait_for_start()
 
-    def speak(self, own: Announcement | None) -> float:
+    def send_due(self, own: Announcement | None) -> float:
         """Send whatever is due. Returns the seconds until more is."""
         now = time.monotonic()
         if own != self._announced:
@@ -224,9 +225,9 @@ class _Endpoint:
 
     async def close(self, goodbye: bool) -> None:
         # Taking the goodbye here spares the 250 ms over which zeroconf would repeat it.
-        farewell = self._zeroconf.generate_unregister_all_services()
-        if farewell and goodbye:
-            self._zeroconf.async_send(farewell)
+        unregistering = self._zeroconf.generate_unregister_all_services()
+        if unregistering and goodbye:
+            self._zeroconf.async_send(unregistering)
         await self._owner.async_close()
 
 
@@ -284,7 +285,7 @@ def _service_info(own: Announcement) -> ServiceInfo:
 
 
 def _parse(text: bytes) -> Announcement | None:
-    """Anyone on the network may have written this. None if it is not a sighting."""
+    """Anyone on the network may have written this. None if it is not an announcement."""
     fields = {}
     try:
         while text:
@@ -294,7 +295,7 @@ def _parse(text: bytes) -> Announcement | None:
         addresses = sorted({value for key, value in fields.items() if key.startswith("address")})
         for address in addresses:
             split_address(address)
-        sighting = Announcement(
+        announcement = Announcement(
             fields["mesh"],
             fields["fingerprint"],
             fields["name"],
@@ -305,4 +306,4 @@ def _parse(text: bytes) -> Announcement | None:
         log.debug("ignoring a malformed mDNS record: %r", error)
         return None
     printable = all(value.isprintable() for value in fields.values())
-    return sighting if printable and is_name(sighting.mesh) and is_name(sighting.name) else None
+    return announcement if printable and is_name(announcement.mesh) and is_name(announcement.name) else None

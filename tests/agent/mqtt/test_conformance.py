@@ -152,8 +152,8 @@ async def test_only_the_right_password_logs_in_and_a_wrong_one_disturbs_nobody(s
 
 @running
 async def test_a_service_publishes_on_its_own_topics_only(site):
-    allowed = ["submit/cam", "fetch/cam", "cancel/cam", "infer/cam/digits/door-1"]
-    denied = ["infer/cam2/digits/door-1", "infer/cam2", "infer/camera/digits/door-1"]
+    allowed = ["submit/cam", "fetch/cam", "cancel/cam", "infer/cam/digits/gate-1"]
+    denied = ["infer/cam2/digits/gate-1", "infer/cam2", "infer/camera/digits/gate-1"]
     denied += ["submit/cam2", "submit/cam/x", "fetch/cam2", "results/cam/1", "health", "nodes/a"]
     async with site.node() as node, site.service("cam") as cam:
         await node.subscribe("#", qos=1)

@@ -6,21 +6,21 @@ from edgesched._spec.models import Route
 
 
 def replica(name, runs=(10.0,), rtt_ms=0.0):
-    way = PathEstimate()
-    way.note(rtt_ms)
-    outlook = ReplicaEstimate(Route(name, name, "cpu", (), None), way, 0.0)
+    path = PathEstimate()
+    path.note(rtt_ms)
+    estimate = ReplicaEstimate(Route(name, name, "cpu", (), None), path, 0.0)
     for run_ms in runs:
-        outlook.ran(run_ms, 0.0, 0.0)
-    return outlook
+        estimate.ran(run_ms, 0.0, 0.0)
+    return estimate
 
 
-def best(*outlooks, size_bytes=0, now=0.0, seed=1):
-    return Choice(random.Random(seed).random).best(outlooks, size_bytes, now)[0].route.node
+def best(*estimates, size_bytes=0, now=0.0, seed=1):
+    return Choice(random.Random(seed).random).best(estimates, size_bytes, now)[0].route.node
 
 
 def test_a_slow_link_counts_by_round_trip_and_by_bytes():
     near, far = replica("near", [30.0]), replica("far", [5.0], rtt_ms=10.0)
-    far.way.note(110.0, 1_000_000)
+    far.path.note(110.0, 1_000_000)
     assert far.finish_ms(500_000, 0.0) == 10 + 50 + 5
     assert best(near, far) == "far"
     assert best(near, far, size_bytes=500_000) == "near"
@@ -39,10 +39,10 @@ def test_a_reported_backlog_drains_with_time():
 
 
 def test_a_burst_is_shared_by_speed_before_any_answer():
-    outlooks, choice = [replica("fast"), replica("slow", [50.0])], Choice(random.Random(1).random)
+    estimates, choice = [replica("fast"), replica("slow", [50.0])], Choice(random.Random(1).random)
     for _ in range(60):
-        choice.best(outlooks, 0, 0.0)[0].sent(0.0)
-    assert 8 <= outlooks[1].in_flight <= 12
+        choice.best(estimates, 0, 0.0)[0].sent(0.0)
+    assert 8 <= estimates[1].in_flight <= 12
 
 
 def test_a_replica_that_owes_an_answer_or_never_gave_one_is_passed_over_until_it_answers():
@@ -57,8 +57,8 @@ def test_a_replica_that_owes_an_answer_or_never_gave_one_is_passed_over_until_it
 
 
 def test_callers_who_see_the_same_do_not_all_choose_the_same():
-    outlooks = [replica("a", [10.0]), replica("b", [10.1]), replica("c", [10.2]), replica("slow", [50.0])]
-    counts = Counter(best(*outlooks, seed=seed) for seed in range(300))
+    estimates = [replica("a", [10.0]), replica("b", [10.1]), replica("c", [10.2]), replica("slow", [50.0])]
+    counts = Counter(best(*estimates, seed=seed) for seed in range(300))
     assert set(counts) == {"a", "b", "c"}
     assert max(counts.values()) < 150
 

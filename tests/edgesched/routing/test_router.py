@@ -83,7 +83,7 @@ class Stage:
             await agent.listen()
         self.tell(*self.agents)
         self.router.prepare("m")
-        await until(lambda: all(line.is_open for line in self.router.lines.values()))
+        await until(lambda: all(connection.is_open for connection in self.router.connections.values()))
         return self.agents
 
     def tell(self, *agents, version=1):
@@ -117,7 +117,7 @@ def play():
         asyncio.get_running_loop().set_exception_handler(lambda _, fault: faults.append(fault))
         try:
             await asyncio.wait_for(scene(stage), 40)
-            assert not (faults or stage.router._flights or stage.router.waiting or stage.router._bytes)
+            assert not (faults or stage.router._inflight or stage.router.waiting or stage.router._bytes)
         finally:
             await stage.router.close()
             for agent in stage.agents:
@@ -205,7 +205,7 @@ def test_a_passed_over_replica_gets_a_copy_that_nobody_waits_for(play):
     @play
     async def _(stage):
         _, b = await stage.serve(echo, silent)
-        stage.router.find(Request("m")).outlooks[1].sent_at -= 60_000
+        stage.router.find(Request("m")).estimates[1].sent_at -= 60_000
         assert (await stage.ask(deadline_ms=LONG_MS)).node == "a"
         await until(lambda: b.asked)
         assert b.asked[0].budget_ms is None  # so it yields to others, and is never counted as a miss

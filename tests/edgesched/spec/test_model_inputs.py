@@ -47,7 +47,7 @@ def test_the_order_of_inputs_makes_no_other_task(parse):
 @pytest.mark.parametrize(
     ("inputs", "more", "message"),
     [
-        ({"x": {"dtpye": "int8"}}, {}, "unknown field 'dtpye' in inputs['x']; did you mean 'dtype'?"),
+        ({"x": {"dtpye": "int8"}}, {}, "inputs['x']: unknown field 'dtpye'; did you mean 'dtype'?"),
         ({"x": {"data": [1], "dtype": "bfloat61"}}, {}, "did you mean 'bfloat16'?"),
         ({"x": {"data": [1], "shape": "wide"}}, {}, "inputs['x'].shape: expected"),
         ({"x": {"data": [1, 2, 3], "shape": [2, 2]}}, {}, "listed as [3], but shape is [2, 2]"),

@@ -88,6 +88,9 @@ def test_a_whole_float_is_an_integer_in_every_field_but_stays_a_float_in_data(en
         (msgpack.packb({"function": "id", "id": "a" * 40, "args": [1, 2]})[:-1], "a" * 40),
         (msgpack.packb({"args": [{"id": "b"}, 2]})[:-1], None),
         (msgpack.packb({"id": "ab"})[:-1], None),
+        (msgpack.packb({"args": [{"id": "b"}, 2], "id": "a", "near": "x"})[:-1], "a"),
+        (b'{"args": [NaN], "id": ["a"], oops', None),
+        (b'{"id": 12, oops', None),
     ],
 )
 def test_a_malformed_task_has_its_own_id_or_none(payload, found):
@@ -118,7 +121,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing():
         ({"dtype": "float32", "base64": "AAA="}, "not a whole number"),
         ({"dtype": "float32", "base64": "#"}, "base64 is malformed"),
         ({"dtype": "float23", "data": [1]}, "did you mean 'float32'"),
-        ({"dtype": "float32", "data": [1], "shap": [1]}, r"'shap' in args\[0\]; did you mean 'shape'"),
+        ({"dtype": "float32", "data": [1], "shap": [1]}, r"args\[0\]: .*'shap'; did you mean 'shape'"),
         ({"data": [1]}, "needs a dtype"),
         ({"dtype": "float32"}, "exactly one of"),
         ({"mode": "out", "dtype": "float32"}, "needs a dtype and a shape"),
@@ -141,7 +144,7 @@ def test_a_bad_argument_is_named(encode, fields, cause):
         ({"global_size": None}, "needs a global_size"),
         ({"global_size": [1, 1, 1, 1]}, "length <= 3"),
         ({"local_size": [1, 1]}, "differ in dimensions"),
-        ({"needs": {"gpu": 1}}, "'gpu' in needs"),
+        ({"needs": {"gpu": 1}}, "needs: unknown field 'gpu'"),
         ({"prefer": {"zone": "x" * 256}}, "length <= 255"),
         ({"options": "-D\0x"}, "NUL"),
         ({"timeout_s": 0}, "timeout_s"),

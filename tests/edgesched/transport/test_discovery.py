@@ -30,7 +30,7 @@ def quick_polls(monkeypatch):
     monkeypatch.setattr(discovery, "_POLL_S", 0.02)
 
 
-def sighting(name, *addresses):
+def announcement(name, *addresses):
     return Announcement(MESH, "f" * 64, name, secrets.token_hex(8), addresses or ("127.0.0.1:7420",))
 
 
@@ -40,9 +40,9 @@ class Peer:
         self.events = asyncio.Queue()
         self.discovery = Discovery(bind, lambda s: self.note("seen", s), lambda s: self.note("gone", s))
 
-    def note(self, what, sighting):
-        if sighting.mesh == MESH:
-            self.events.put_nowait((what, sighting))
+    def note(self, what, announcement):
+        if announcement.mesh == MESH:
+            self.events.put_nowait((what, announcement))
 
     async def __aenter__(self):
         self.task = asyncio.create_task(self.discovery.run(self.own and (lambda: self.own)))
@@ -82,8 +82,8 @@ def group_socket(host):
 
 def test_agents_see_each_other_move_and_leave_but_never_themselves():
     async def scenario():
-        async with Peer(sighting("a.1", "10.0.0.1:1", "[fd00::1]:2")) as a:
-            async with Peer(sighting("b")) as b:
+        async with Peer(announcement("a.1", "10.0.0.1:1", "[fd00::1]:2")) as a:
+            async with Peer(announcement("b")) as b:
                 assert await a.events.get() == ("seen", b.own)
                 assert await b.events.get() == ("seen", a.own)
                 b.own = replace(b.own, addresses=("10.0.0.9:7420",))
@@ -98,7 +98,7 @@ def test_each_newcomers_first_question_is_answered(monkeypatch):
     monkeypatch.setattr(discovery, "_FIRST_REPEAT_S", 60)
 
     async def scenario():
-        async with Peer() as witness, Peer(sighting("a")) as a:
+        async with Peer() as witness, Peer(announcement("a")) as a:
             await witness.events.get()  # a's one announcement is past
             for _ in range(3):
                 async with Peer() as client:
@@ -135,7 +135,7 @@ def test_malformed_records_are_ignored_and_a_silent_agent_expires():
 
 def test_an_error_in_a_callback_reaches_the_owner():
     async def scenario():
-        async with Peer(sighting("a")):
+        async with Peer(announcement("a")):
             await Discovery("127.0.0.1", lambda _: 1 / 0).run()
 
     with pytest.raises(ZeroDivisionError):
@@ -211,7 +211,7 @@ def test_bound_to_loopback_nothing_leaves_and_nothing_outside_is_heard(network):
     async def scenario():
         # The neighbour stands for avahi: its membership brings the outside's multicast into this host.
         with group_socket("10.9.0.1") as neighbour, group_socket("127.0.0.1") as inside:
-            async with Peer(sighting("a")) as a:
+            async with Peer(announcement("a")) as a:
                 outside.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_LOOP, 0)
                 outside.sendto(record("unicast"), ("10.9.0.1", 5353))
                 outside.sendto(multicast := record("multicast"), GROUP)
@@ -229,7 +229,7 @@ def test_bound_to_loopback_nothing_leaves_and_nothing_outside_is_heard(network):
 def test_a_network_that_comes_up_late_is_used_and_its_absence_logged_once(network, bind, caplog):
     outside = network.far_socket()
     polls = asyncio.Queue()
-    base = sighting("a")
+    base = announcement("a")
 
     def own():
         polls.put_nowait(None)
