@@ -26,28 +26,28 @@ from edgesched._protocol.wire import (
 )
 from edgesched._spec import limits
 from edgesched._spec.models import Model
-from edgesched._spec.task import Task, program_key
+from edgesched._spec.task import Task
 from edgesched._text import quoted, size_text, suggestion
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.costs.persistence import CostRecords
 from edgesched_coordinator.deployments.controller import Deployments
 from edgesched_coordinator.effects import Effect, Publish, Send
 from edgesched_coordinator.fairshare.priorities import Priorities
-from edgesched_coordinator.ledger.recovery import Recovery
-from edgesched_coordinator.ledger.recovery_wait import RETURN_S, RecoveryWait
+from edgesched_coordinator.ledger.recovery import RETURN_S, Recovery, RecoveryWait
 from edgesched_coordinator.ledger.replication import ETCD, EtcdReplication, Replication
 from edgesched_coordinator.ledger.rows import Key
-from edgesched_coordinator.lifecycle import binding
+from edgesched_coordinator.ledger.table import Table
+from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S, Members
 from edgesched_coordinator.lifecycle.outcomes import Outcomes
+from edgesched_coordinator.placement import binding
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.links import Links
 from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.state.tariffs import Tariffs
 from edgesched_coordinator.tasks.permissions import account_for
-from edgesched_coordinator.tasks.state import TaskState
-from edgesched_coordinator.tasks.table import Table
+from edgesched_coordinator.tasks.state import Durability, Graph, Queueing, TaskState
 from edgesched_coordinator.usage.store import SHEETS, UsageStore
 
 _COMPANY_WAIT_S = 0.5
@@ -84,7 +84,7 @@ class Scheduler:
         self.cluster.tariffs = Tariffs(registry.policy(), self._wall_offset_s)
         self.cluster.drains.update(drain.name for drain in registry.values(Drain) if drain.draining)
         self.book = UsageStore()
-        self._priorities = Priorities(self.cluster, self.book, now)
+        priorities = Priorities(self.cluster, self.book, now)
         self._cost_records = CostRecords(self.cluster.costs)
         for learned in registry.values(Learned):
             self._cost_records.read(learned)
@@ -96,13 +96,14 @@ class Scheduler:
         else:
             alone_from = now + _COMPANY_WAIT_S if known.keys() - {name} else 0.0
             self.replication = Replication(self._row, self._keys, emit, alone_from)
-        self._life = Lifecycle(
-            self.cluster, self._priorities, self.table, self.replication, emit, first_number
+        self._life = Lifecycle(self.cluster, priorities, self.table, self.replication, emit, first_number)
+        self._recovery: Recovery = Recovery(self.table)
+        self._adoption = Adoption(
+            self.cluster, self.table, self._recovery, self._life, self.replication, emit
         )
-        self._recovery: Recovery = Recovery(self.cluster, self.table, self._life, self.replication, emit)
         self._outcomes = Outcomes(self.cluster, self._life, self.replication, emit)
         self._members = Members(
-            self.cluster, self._life, self._recovery, self._outcomes, fenced=etcd_copies > 0
+            self.cluster, self._life, self._adoption, self._outcomes, fenced=etcd_copies > 0
         )
         self._recovery_wait = RecoveryWait(ETCD if etcd_copies else name, registry.holders(), restarted, now)
         self._appointed = registry.holders()
@@ -127,7 +128,7 @@ class Scheduler:
     @property
     def wake_at(self) -> float:
         """When `wake` is next due."""
-        recovery_wait_at = math.inf if self.is_open else self._recovery_wait.wake_at(self._priorities.now)
+        recovery_wait_at = math.inf if self.is_open else self._recovery_wait.wake_at
         return min(self._life.wake_at, self.replication.wake_at, recovery_wait_at)
 
     def expects_rows(self, now: float) -> bool:
@@ -136,7 +137,7 @@ class Scheduler:
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         """Of the unfinished tasks."""
-        return (one for task in self.table.tasks.values() for one in task.history.checkpoints if one)
+        return (one for task in self.table.tasks.values() for one in task.attempts.history.checkpoints if one)
 
     # Services
 
@@ -146,13 +147,12 @@ class Scheduler:
 
     def submit(self, service: Service, spec: Task, client_node: str | None, now: float) -> TaskState:
         """Returns the task's entry, new or known. Raises TaskError to reject it, and then keeps nothing."""
-        self._priorities.now = now
         packed = _encode(spec)
         fingerprint = hashlib.sha256(packed).digest()
-        self._recovery.claim((service.name, spec.id), now)
+        self._adoption.claim((service.name, spec.id), now)
         if known := self.table.get((service.name, spec.id), now):
             self.confirm(known, now)
-            if known.fingerprint != fingerprint:
+            if known.ledger.fingerprint != fingerprint:
                 raise TaskError("conflict", f"the id {spec.id!r} already names a task with another body")
             if known.report:
                 self._life.discard_inputs(known, spec)
@@ -161,28 +161,25 @@ class Scheduler:
         account = account_for(service, spec)
         self._check_new(service, spec, len(packed))
         order = (-spec.priority, now, self._life.next_number())
-        task = TaskState(
-            service, account, spec, fingerprint, len(packed), order, now, client_node, program_key(spec)
-        )
-        task.durable = spec.durable
-        earlier = [self._prerequisite(service, name, now) for name in sorted(binding.prerequisites(spec))]
-        task.awaited = {other.spec.id for other in earlier}
+        awaited = binding.prerequisites(spec)
+        earlier = [self._prerequisite(service, name, now) for name in sorted(awaited)]
+        ledger = Durability(fingerprint, len(packed), spec.durable)
+        task = TaskState(service, account, now, client_node, spec, Queueing(order), ledger, Graph(awaited))
         ready = self._life.inputs.check(task, now)
-        self._life.enrol(task, earlier, now, ready=ready)
+        self._life.admit(task, earlier, now, ready=ready)
         self._life.advance(now)
-        if not task.confirming:
+        if not task.ledger.confirming:
             self._life.confirm(task)
         self._write(now)
         return task
 
     def confirm(self, task: TaskState, now: float) -> None:
         """Sees to it that the task's state is announced, if it is not yet one to rely on."""
-        if not task.confirming:
+        if not task.ledger.confirming:
             self._life.confirm(task, unchanged=task.report is not None)
         self._advance(now)
 
     def cancel(self, task: TaskState, now: float) -> None:
-        self._priorities.now = now
         self._life.fail(task, Failure("cancelled", "the task was cancelled"), now, "cancelled")
         self.confirm(task, now)
 
@@ -216,17 +213,17 @@ class Scheduler:
         self.deployments.is_stale |= isinstance(value, Model | Drain)
         if isinstance(value, Kernel):
             self.cluster.kernels[value.name] = value
-            self._when_open(lambda now: self._life.reconsider("opencl", value.name), now)
+            self._when_open(lambda now: self._life.reconsider("opencl", value.name, now), now)
         elif isinstance(value, Model):
             self.cluster.models[value.name] = value
-            self._when_open(lambda now: self._life.reconsider("model", value.name), now)
+            self._when_open(lambda now: self._life.reconsider("model", value.name, now), now)
         elif isinstance(value, Rules):
             self.cluster.tariffs = Tariffs(value.policy, self._wall_offset_s)
-            self._when_open(lambda now: self.sharing.changed(policy=True), now)
+            self._when_open(lambda now: self.sharing.changed(now, policy=True), now)
         elif isinstance(value, Drain):
             (self.cluster.drains.add if value.draining else self.cluster.drains.discard)(value.name)
             if node := self.cluster.nodes.get(value.name):
-                self._members.review_drain(node)
+                self._members.review_drain(node, now)
             self._advance(now)
         else:
             self._cost_records.read(value)
@@ -251,7 +248,6 @@ class Scheduler:
     # Time
 
     def wake(self, now: float) -> None:
-        self._priorities.now = now
         self._life.wake(now)
         self._advance(now)
 
@@ -259,7 +255,6 @@ class Scheduler:
         """Upkeep, a few times a second."""
         self.table.expire(now)
         self.deployments.is_stale |= bool(self.deployments.planner.groups)
-        self._priorities.now = now
         for sheet in self.book.due(self.sharing.policy.window_s, now):
             self.replication.spread((SHEETS, sheet))
         if self.is_open:
@@ -290,19 +285,17 @@ class Scheduler:
         self._advance(now)
 
     def _do_or_defer(self, event: Callable[[float], None], now: float) -> None:
-        self._priorities.now = now
         if self._deferred is None:
             event(now)
         else:
             self._deferred.append(event)
 
     def _advance(self, now: float) -> None:
-        self._priorities.now = now
         if self._deferred is not None:
             if not self._recovery_wait.is_complete(self.replication.offering, now):
                 return self.replication.send(now)
             deferred, self._deferred = self._deferred, None
-            self._recovery.restore(now, patient=self.expects_rows(now))
+            self._adoption.restore(now, patient=self.expects_rows(now))
             for event in deferred:
                 event(now)
         if self.deployments.is_stale:
@@ -317,7 +310,7 @@ class Scheduler:
 
     def _restore(self, now: float) -> None:
         if self.is_open and not self.replication.offering:
-            self._recovery.restore(now, patient=self.expects_rows(now))
+            self._adoption.restore(now, patient=self.expects_rows(now))
         self._advance(now)
 
     def _check_new(self, service: Service, spec: Task, size_bytes: int) -> None:
@@ -332,7 +325,7 @@ class Scheduler:
             raise TaskError("invalid", f"near: there is no node {quoted(spec.near)}{hint}")
 
     def _prerequisite(self, service: Service, task_id: str, now: float) -> TaskState:
-        self._recovery.claim((service.name, task_id), now)
+        self._adoption.claim((service.name, task_id), now)
         if task := self.table.get((service.name, task_id), now):
             return task
         if self.expects_rows(now):
@@ -350,17 +343,16 @@ class Scheduler:
     def _withdraw_unaccepted(self, now: float) -> None:
         failure = Failure("overloaded", self._stuck_text())
         for task in list(self.table.tasks.values()):
-            if task.copies is None and not (task.inherited or task.report):
+            if task.ledger.copies is None and not (task.ledger.inherited or task.report):
                 self._life.withdraw(task, failure, now)
 
     def _offer(self, name: str, offer: Offer, now: float) -> None:
-        self._priorities.now = now
         for row in offer.rows:
             key = (row.service, row.id)
             if row.service == SHEETS:
                 news, rank = self.book.merge(row, now, offered=True), self.book.rank(row.id)
             else:
-                news, rank = self._recovery.merge(row, now), self._recovery.rank(key)
+                news, rank = self._adoption.merge(row, now), self._recovery.rank(key)
             self.replication.offered(name, key, news=news, current=rank == row.rank)
         if offer.last:
             self.replication.offering.discard(name)

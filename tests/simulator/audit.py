@@ -4,16 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from edgesched._protocol.wire import Row
 from edgesched._spec import limits
-from edgesched_coordinator.fairshare.priorities import Priorities
 from edgesched_coordinator.ledger.recovery import Recovery
-from edgesched_coordinator.ledger.replication import Replication
 from edgesched_coordinator.ledger.rows import Key
-from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
+from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.scheduler import Scheduler
-from edgesched_coordinator.state.cluster_state import ClusterState
-from edgesched_coordinator.state.links import Links
-from edgesched_coordinator.tasks.table import Table
-from edgesched_coordinator.usage.store import UsageStore
 from tests.simulator.client import Client
 from tests.simulator.judge import Judge
 from tests.simulator.site import Site
@@ -92,15 +86,8 @@ def check_merging(judge: Judge) -> None:
 
 
 def _merged(rows: Iterable[Row]) -> dict[Key, Row]:
-    cluster, table = ClusterState(Links("a")), Table()
-    replication = Replication(table.row, table.durable_keys, _ignore, 0.0)
-    life = Lifecycle(cluster, Priorities(cluster, UsageStore(), 0.0), table, replication, _ignore, 0)
-    recovery = Recovery(cluster, table, life, replication, _ignore)
+    recovery = Recovery(Table())
     for row in rows:
         recovery.merge(row, 0.0)
     keys = list(recovery.keys())
     return {key: merged for key in keys if (merged := recovery.row(key, 0.0))}
-
-
-def _ignore(effect: object) -> None:
-    """There is no node to carry it out."""

@@ -182,7 +182,7 @@ class Leader:
         self.scheduler.confirm(task, self._process.now)
         self._watchers.setdefault(task.key, {})[link, number] = None
         self._flush()
-        if task.told and task.report and task.key in self._watchers:
+        if task.ledger.told and task.report and task.key in self._watchers:
             self._witness.repeated(task, task.report)
             self._tell(task.key, task.report)
 

@@ -16,12 +16,12 @@ from edgesched_coordinator.cluster import election
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger import recovery, replication, rows
-from edgesched_coordinator.lifecycle import dispatch
+from edgesched_coordinator.ledger.table import Table
+from edgesched_coordinator.lifecycle import adoption, dispatch
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.state.capacity import Reservations
 from edgesched_coordinator.state.nodes import Node
-from edgesched_coordinator.tasks.preassignment import Preassignment
-from edgesched_coordinator.tasks.table import Table
+from edgesched_coordinator.tasks.attempts import Preassignment
 from tests.simulator import command, network
 from tests.simulator.history import replay_command, run
 from tests.simulator.timeline import Violation
@@ -98,13 +98,13 @@ def keep_the_first_of_two_results(patch):
 
 
 def rerun_with_no_retry_left(patch):
-    real = recovery.Recovery.await_node
+    real = adoption.Adoption.await_node
 
     def await_node(self, task, *args, **options):
-        task.dispatch_history.close()
+        task.attempts.sent.close()
         real(self, task, *args, **options)
 
-    patch.setattr(recovery.Recovery, "await_node", await_node)
+    patch.setattr(adoption.Adoption, "await_node", await_node)
 
 
 def admit_anything(patch):
@@ -131,7 +131,7 @@ def take_any_number_of_tasks(patch):
 
 
 def lose_checkpoints_with_the_coordinator(patch):
-    patch.setattr(recovery, "_take_checkpoints", lambda *_: None)
+    patch.setattr(adoption, "_take_checkpoints", lambda *_: None)
     real = rows._encode
     patch.setattr(
         rows, "_encode", lambda one: real(replace(one, history=replace(one.history, checkpoints=())))
@@ -139,9 +139,9 @@ def lose_checkpoints_with_the_coordinator(patch):
 
 
 def take_a_preempted_attempt_for_one_that_is_missing(patch):
-    def requeue(self, task, has_begun):
-        self.block(task)
-        task.dispatch_history.mark = None
+    def requeue(self, task, now, has_begun):
+        self.block(task, now)
+        task.attempts.sent.mark = None
         self.pause(task, 0.0)
 
     patch.setattr(Lifecycle, "requeue", requeue)

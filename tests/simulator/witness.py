@@ -93,7 +93,7 @@ class Witness:
 
     def repeated(self, task: TaskState, report: Report) -> None:
         """It answers from what it announced before."""
-        self._told(task.key, report, task.copies or 1)
+        self._told(task.key, report, task.ledger.copies or 1)
 
     def dispatched(self, node: str, assign: Assign) -> None:
         judge, key = self._judge, (assign.service, assign.task.id)

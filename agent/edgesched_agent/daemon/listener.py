@@ -33,7 +33,7 @@ from edgesched_agent.storage.blob_server import serve_download, serve_sample, se
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.logs import Logs
 from edgesched_agent.storage.record_store import RecordStore
-from edgesched_coordinator.ledger.recovery_wait import RETURN_S
+from edgesched_coordinator.ledger.recovery import RETURN_S
 from edgesched_coordinator.tasks.permissions import require_operator
 
 log = logging.getLogger(__name__)

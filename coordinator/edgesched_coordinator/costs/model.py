@@ -159,7 +159,7 @@ class Costs:
 
 def work_of(task: TaskState) -> int:
     least = _LEAST_VALUES_WORK if task.spec.traits.arguments == "values" else _LEAST_WORK
-    return min(max(task.work, least), MOST_WORK)
+    return min(max(task.bound.work, least), MOST_WORK)
 
 
 def _put(table: dict[K, V], key: K, value: V, most: int) -> None:

@@ -52,5 +52,5 @@ def log_places(cluster: ClusterState, task: TaskState, report: Report) -> LogPla
         node = cluster.nodes.get(name)
         return node.holder() if node and node.up else Holder(name, ())
 
-    places = tuple(LogPlace(run.attempt, tuple(map(holder, run.nodes))) for run in task.history.runs)
-    return LogPlaces(task.service.name, report, spec.gang_size, places, task.history.preemptions)
+    places = tuple(LogPlace(run.attempt, tuple(map(holder, run.nodes))) for run in task.attempts.history.runs)
+    return LogPlaces(task.service.name, report, spec.gang_size, places, task.attempts.history.preemptions)

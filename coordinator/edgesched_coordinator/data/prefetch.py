@@ -50,13 +50,13 @@ class PrefetchHints:
         """Starts a task's outputs on their way to a reader that still waits for others."""
         refs = {output.ref for output in report.outputs if output.ref} & {arg.ref for arg in reader.spec.args}
         blobs = [held for ref in sorted(refs) if (held := self._cluster.catalog.holding(ref))]
-        if blobs and len(reader.awaited) <= _EARLY_AWAITED:
-            places = places_of(reader, None, self._placement.lanes, self._cluster, now)
+        if blobs and len(reader.graph.awaited) <= _EARLY_AWAITED:
+            places = places_of(reader, None, self._placement.queues, self._cluster, now)
             if places:
                 self._prefetch(reader, min(places, key=lambda place: place[1])[0], blobs, now)
 
     def queued(self, task: TaskState) -> None:
-        if task.blobs or self._cluster.programs.added(task.spec):
+        if task.bound.blobs or self._cluster.programs.added(task.spec):
             self._movers.add(task)
             self._moved = True
 
@@ -80,9 +80,11 @@ class PrefetchHints:
         if self._moved and self._movers:
             self._moved = False
             for task in self._placement.next_in_line():
-                if task in self._movers and (slot := task.slot or self._likely(task, now)):
+                if task in self._movers and (
+                    slot := self._cluster.parked.get(task) or self._likely(task, now)
+                ):
                     self._movers.remove(task)
-                    self._prefetch(task, slot, task.blobs.values(), now)
+                    self._prefetch(task, slot, task.bound.blobs.values(), now)
 
     def send_needed(self) -> None:
         if not self._changed:

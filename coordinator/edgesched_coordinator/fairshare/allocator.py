@@ -1,48 +1,38 @@
 """Gives devices to commands, and takes them back from whatever must yield.
 
-Commands wait with the arbiter. Kernels and functions wait in lanes, in their accounts' order, and the score
-places them. Where the two compete, the task at the head of each lane also waits with the arbiter, as a guest.
+Commands wait with the arbiter. Kernels and functions wait in queues, in their accounts' order, and the score
+places them. Where the two compete, the task at the head of a queue also waits with the arbiter, as a guest.
 With no accounts in the policy and no command, there is no arbiter, and a task pays almost nothing for this.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
-from edgesched._protocol.wire import Demand, Terms
+from edgesched._protocol.wire import Terms
 from edgesched._spec.policy import Policy
 from edgesched_coordinator.fairshare import conversion
 from edgesched_coordinator.fairshare.engine.allocation import Start
 from edgesched_coordinator.fairshare.engine.jobs import Job, Run, Shape
 from edgesched_coordinator.fairshare.live_arbiter import LiveArbiter, protected_until
 from edgesched_coordinator.fairshare.priorities import Priorities
+from edgesched_coordinator.placement.decisions import Decision, PreemptAttempt, StartJob
 from edgesched_coordinator.placement.placement import Placement
 from edgesched_coordinator.placement.queues import CANDIDATES
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Attempt, Change, Node, Slot
 from edgesched_coordinator.tasks.state import TaskState
 
-Place = tuple[Slot, Demand]
 _PATIENT_S = 0.25  # a kernel or function waits this long before anything is stopped for it
 _LONG_S = 1.0  # a run that has lasted this long may be worth stopping
 
 
 class Allocator:
-    def __init__(
-        self,
-        cluster: ClusterState,
-        priorities: Priorities,
-        placement: Placement,
-        launch: Callable[[TaskState, Sequence[Place], float], None],
-        preempt: Callable[[Attempt], None],
-    ) -> None:
-        """`launch` takes over a queued command, with a place for each member."""
+    def __init__(self, cluster: ClusterState, priorities: Priorities, placement: Placement) -> None:
         self.priorities = priorities
         self.floor: LiveArbiter | None = None
         self.jobs: dict[TaskState, Job] = {}  # the commands that wait
         self._cluster = cluster
         self._placement = placement
-        self._launch = launch
-        self._preempt = preempt
         self._guests: dict[TaskState, Job] = {}
         self._entries: dict[Job, TaskState] = {}
         self._wide_shapes: dict[Hashable, Shape] = {}  # of guests with many slots, until the next tick
@@ -72,116 +62,117 @@ class Allocator:
                     asked[attempt.task.account] += attempt.demand.count + len(attempt.demand.others)
         return self.priorities.owed(asked)
 
-    def changed(self, *, policy: bool = False, only: Change | None = None) -> None:
+    def changed(self, now: float, *, policy: bool = False, only: Change | None = None) -> None:
         """The nodes, or the policy, are not as they were. With `only`, no other node is looked at."""
         if only:
             self._stale, self._wide_shapes = True, {}
             self._placement.nodes_changed(only=only)
             if self.floor:
-                self.floor.renew(only.new)
-                self._reshape_guests(self.floor, only)
+                self.floor.renew(only.new, now)
+                self._reshape_guests(self.floor, only, now)
             return
         if self.floor:
-            self.floor.close()
-        self.floor = self._placement.lanes.gate = None
+            self.floor.close(now)
+        self.floor = self._placement.queues.gate = None
         self._stale, self._wide_shapes = True, {}
         if policy:
-            self.priorities.start_afresh()
+            self.priorities.start_afresh(now)
         self._placement.nodes_changed(policy=policy)
 
-    def adopted(self, node: Node) -> None:
+    def adopted(self, node: Node, now: float) -> None:
         """A node that has just joined now has the attempts that it brought."""
         if self.floor and node.attempts:
-            self.floor.renew(node)
+            self.floor.renew(node, now)
 
-    def add(self, task: TaskState) -> None:
+    def add(self, task: TaskState, now: float) -> None:
         """A command."""
-        task.enter("queued")
-        floor = self._floor()
+        floor = self._floor(now)
         self.jobs[task] = job = conversion.job_of(task, conversion.command_shape(task), self.policy)
         self._entries[job] = task
-        floor.arbiter.submit(job, self.priorities.now)
+        floor.arbiter.submit(job, now)
 
-    def remove(self, task: TaskState) -> None:
+    def remove(self, task: TaskState, now: float) -> None:
         if job := self.jobs.pop(task, None) or self._guests.pop(task, None):
             del self._entries[job]
             if self.floor:
-                self.floor.arbiter.withdraw(job, self.priorities.now)
+                self.floor.arbiter.withdraw(job, now)
 
-    def held_until(self, task: TaskState) -> float:
+    def held_until(self, task: TaskState, now: float) -> float:
         """When power will be best for a kernel or function that may wait."""
-        now, slots = self.priorities.now, self.slots_of(task)
+        slots = self.slots_of(task, now)
         if not (slots and self.policy.power):
             return now
-        job = conversion.job_of(task, conversion.shape_on(slots, task.demand), self.policy)
-        return self._floor().arbiter.deferral.book(job, self.priorities.pools.devices.root.received, now)
+        job = conversion.job_of(task, conversion.shape_on(slots, task.bound.demand), self.policy)
+        return self._floor(now).arbiter.deferral.book(job, self.priorities.pools.devices.root.received, now)
 
-    def terms(self, task: TaskState, slot: Slot) -> Terms:
+    def terms(self, task: TaskState, slot: Slot, now: float) -> Terms:
         if run := self._granted:
-            return Terms(run.allocated, run.jumped, run.protected_until - self.priorities.now)
-        return self.priorities.terms(task, task.demand.count, on_cpu=not slot.is_accelerator)
+            return Terms(run.allocated, run.jumped, run.protected_until - now)
+        return self.priorities.terms(task, task.bound.demand.count, now, on_cpu=not slot.is_accelerator)
 
-    def began(self, members: Sequence[Attempt]) -> None:
+    def began(self, members: Sequence[Attempt], now: float) -> None:
         if self.floor is None:
             return
         if self._granted:
             self.floor.note(self._granted, members)
         else:
-            self.remove(members[0].task)
-            self.floor.adopt(members)
+            self.remove(members[0].task, now)
+            self.floor.adopt(members, now)
 
-    def ended(self, attempt: Attempt) -> None:
+    def ended(self, attempt: Attempt, now: float) -> None:
         if self.floor:
-            self.floor.ended(attempt)
+            self.floor.ended(attempt, now)
 
-    def place(self, now: float) -> None:
+    def place(self, now: float) -> Iterator[Decision]:
         """Starts all that can start, and stops what must make room."""
         if self._stale:
             self._stale = False
-            self.priorities.resize()
+            self.priorities.resize(now)
         if self.floor is None and (self.jobs or (self.policy.accounts and not self._placement.is_empty)):
-            self._floor()  # no sooner, or a mesh that is forming would make one for each node
+            self._floor(now)  # no sooner, or a mesh that is forming would make one for each node
         if (floor := self.floor) is None:
-            return self._placement.place(now)
+            yield from self._placement.place(now)
+            return
         if self.jobs:  # what has come free goes by the accounts' standing, whatever the kind
             self._host_guests(floor, now)
-            self._decide(floor, now)
-        self._placement.lanes.gate = floor.allows if floor.is_strict else None
-        self._placement.place(now)
+            yield from self._decide(floor, now)
+        self._placement.queues.gate = floor.allows if floor.is_strict else None
+        yield from self._placement.place(now)
         self._host_guests(floor, now)
-        return self._decide(floor, now)
+        yield from self._decide(floor, now)
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float) -> Iterator[Decision]:
         self._wide_shapes.clear()
         attempts = [attempt for node in self._cluster.nodes.values() for attempt in node.attempts.values()]
         for attempt in attempts:
             if attempt.slot.node.draining and now >= protected_until(attempt):
-                self._preempt(attempt)
+                yield PreemptAttempt(attempt)
         stoppable = (a for a in attempts if self.policy.accounts or not a.terms.allocated)
         self._has_long_runs = any(a.is_command or now - a.started_at > _LONG_S for a in stoppable)
         if self._has_long_runs:
-            self._floor()
+            self._floor(now)
         elif self.floor and not (self.policy.accounts or self.jobs or self._guests):
-            self.floor.close()
-            self.floor = self._placement.lanes.gate = None
-        self.priorities.read_book(lambda: self.floor.arbiter.stir() if self.floor else None)
+            self.floor.close(now)
+            self.floor = self._placement.queues.gate = None
+        if self.priorities.read_book(now) and self.floor:
+            self.floor.arbiter.stir()
 
-    def _floor(self) -> LiveArbiter:
+    def _floor(self, now: float) -> LiveArbiter:
         if self.floor is None:
-            self.priorities.resize()
-            self.priorities.read_book(lambda: None)
-            self.floor, self._guests = LiveArbiter(self._cluster, self.priorities), {}
+            self.priorities.resize(now)
+            self.priorities.read_book(now)
+            self.floor, self._guests = LiveArbiter(self._cluster, self.priorities, now), {}
             self.jobs = {
                 task: conversion.job_of(task, job.shape, self.policy) for task, job in self.jobs.items()
             }
             self._entries = {job: task for task, job in self.jobs.items()}
             for job in self._entries:
-                self.floor.arbiter.submit(job, self.priorities.now)
+                self.floor.arbiter.submit(job, now)
         return self.floor
 
-    def slots_of(self, task: TaskState) -> list[Slot]:
-        """Those that a task in a lane waits for: its accelerators, if it can use any."""
-        slots = [task.slot] if task.slot else self._placement.lanes.able(task, self.priorities.now)
+    def slots_of(self, task: TaskState, now: float) -> list[Slot]:
+        """Those that a task in a queue waits for: its accelerators, if it can use any."""
+        slots = [slot] if (slot := self._cluster.slot_of(task)) else self._placement.queues.able(task, now)
         return [slot for slot in slots if slot.is_accelerator] or slots
 
     def _host_guests(self, floor: LiveArbiter, now: float) -> None:
@@ -189,79 +180,78 @@ class Allocator:
         for task, job in list(self._guests.items()):
             if job in floor.arbiter.seating.claims and task.phase in ("queued", "parked"):
                 continue  # even if its victim has queued again, ahead of it
-            has_moved = task.slot is not None and job.shape.where != frozenset([task.slot])
+            has_moved = (slot := self._cluster.slot_of(task)) and job.shape.where != frozenset([slot])
             if task not in heads or has_moved or (job.meek and now - job.arrived_at >= _PATIENT_S):
-                self.remove(task)
+                self.remove(task, now)
         for task in heads:
             if task in self._guests or task.spec.kind == "model":
                 continue
-            if shape := self._guest_shape(task):
+            if shape := self._guest_shape(task, now):
                 job = self._guests[task] = conversion.job_of(task, shape, self.policy)
                 job.guest, job.meek, job.defer_s = True, now - job.arrived_at < _PATIENT_S, 0.0
                 self._entries[job] = task
                 floor.arbiter.submit(job, now)
 
-    def _guest_shape(self, task: TaskState) -> Shape | None:
-        """Finding it takes a look at each slot, so like tasks of one lane share it."""
-        key = _likeness(task)
+    def _guest_shape(self, task: TaskState, now: float) -> Shape | None:
+        """Finding it takes a look at each slot, so like tasks of one queue share it."""
+        key = _likeness(task, self._cluster)
         if key and (known := self._wide_shapes.get(key)):
             return known
-        if not ((slots := self.slots_of(task)) and (slots[0].is_accelerator or slots[0].host)):
+        if not ((slots := self.slots_of(task, now)) and (slots[0].is_accelerator or slots[0].host)):
             return None
-        shape = conversion.shape_on(slots, task.demand)
+        shape = conversion.shape_on(slots, task.bound.demand)
         if key and len(slots) > CANDIDATES:
             self._wide_shapes[key] = shape
         return shape
 
-    def _reshape_guests(self, floor: LiveArbiter, change: Change) -> None:
+    def _reshape_guests(self, floor: LiveArbiter, change: Change, now: float) -> None:
         """One that waits for few slots is removed, and `_host_guests` finds its shape anew."""
-        now = self.priorities.now
         made: dict[Hashable, Shape] = {}  # so that equal sets of thousands of slots are one object
         for task, job in list(self._guests.items()):
-            if task.slot:
+            if task.device:
                 continue
             shape = job.shape
-            able = self._placement.lanes.able_on(change.new, task, now)
+            able = self._placement.queues.able_on(change.new, task, now)
             if conversion.width(shape) <= CANDIDATES or (
                 not shape.devices and any(slot.is_accelerator for slot in able)
             ):
-                self.remove(task)
+                self.remove(task, now)
                 continue
             added = tuple(slot for slot in able if slot.is_accelerator == bool(shape.devices))
             if (shape, added) not in made:
-                made[shape, added] = conversion.amended(shape, change.old_slots, added, task.demand)
+                made[shape, added] = conversion.amended(shape, change.old_slots, added, task.bound.demand)
             floor.arbiter.withdraw(job, now)
             job.shape = made[shape, added]
             floor.arbiter.submit(job, now)
-            if key := _likeness(task):
+            if key := _likeness(task, self._cluster):
                 self._wide_shapes[key] = job.shape
 
-    def _decide(self, floor: LiveArbiter, now: float) -> None:
+    def _decide(self, floor: LiveArbiter, now: float) -> Iterator[Decision]:
         for order in floor.arbiter.decide(now):
             if isinstance(order, Start):
-                self._start(floor, order.run, now)
+                yield from self._start(floor, order.run, now)
             else:
                 for attempt in floor.members.get(order.run, ()):
-                    self._preempt(attempt)
+                    yield PreemptAttempt(attempt)
 
-    def _start(self, floor: LiveArbiter, run: Run, now: float) -> None:
+    def _start(self, floor: LiveArbiter, run: Run, now: float) -> Iterator[Decision]:
         task = self._entries.pop(run.job)
         places = [
             conversion.place_of(task, self._cluster.nodes[host.name], devices) for host, devices in run.seats
         ]
         self._granted = run
         if self.jobs.pop(task, None):
-            self._launch(task, places, now)
+            yield StartJob(task, places)
         else:
             del self._guests[task]
-            self._placement.start_on(task, places[0][0], now)
+            yield from self._placement.start_on(task, places[0][0], now)
         self._granted = None
         if run not in floor.members:  # it turned out to have to wait
             floor.arbiter.ended(run, now, requeue=False)
 
 
-def _likeness(task: TaskState) -> Hashable:
+def _likeness(task: TaskState, cluster: ClusterState) -> Hashable:
     """Equal for guests that wait for the same slots. None if it has reasons of its own."""
-    if task.slot or task.blobs or task.failed_on:
+    if task.device or task.bound.blobs or task in cluster.failed_on:
         return None
-    return task.lane, task.demand, task.largest_bytes, task.output_bytes
+    return task.queue.key, task.bound.demand, task.bound.largest_bytes, task.bound.output_bytes

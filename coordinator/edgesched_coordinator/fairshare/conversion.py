@@ -12,8 +12,7 @@ from edgesched._spec.policy import Policy
 from edgesched._spec.task import Task
 from edgesched_coordinator.fairshare.engine.jobs import WHOLE, Allocation, Host, Job, Room, Shape
 from edgesched_coordinator.placement.feasibility import devices_for, full_model
-from edgesched_coordinator.placement.score import preference_ms
-from edgesched_coordinator.state.nodes import Attempt, Node, Slot
+from edgesched_coordinator.state.nodes import Attempt, Node, Slot, preference_ms
 from edgesched_coordinator.tasks.state import TaskState
 
 _MOST_WISHES = 256  # that a host remembers its answer to
@@ -69,23 +68,23 @@ def job_of(task: TaskState, shape: Shape, policy: Policy) -> Job:
         spec.id,
         task.account,
         shape,
-        (task.order[0], task.submitted_at, task.order[-1]),
+        (task.queue.order[0], task.submitted_at, task.queue.order[-1]),
         policy.debug_runtime_s if debug else spec.min_runtime_s,
         debug,
         limit_s(spec, policy),
-        0.0 if task.dispatches else defer_s,
-        task.queued_at or task.submitted_at,
+        0.0 if task.attempts.dispatches else defer_s,
+        task.attempts.queued_at or task.submitted_at,
         is_preemptible(spec),
     )
 
 
 def command_shape(task: TaskState) -> Shape:
-    spec, demand, needs = task.spec, task.demand, task.spec.needs
+    spec, demand, needs = task.spec, task.bound.demand, task.spec.needs
     tables = (needs.labels, spec.prefer, spec.avoid)
     devices = math.ceil(needs.count or 1) if demand.count else 0
     kind = (needs.device_type, needs.device_model, needs.device_id, needs.device_memory_bytes)
     key = (*kind, needs.node, min(devices, 2))
-    where = _Wish((*key, *(frozenset(table.items()) for table in tables)), task.needs_card, spec)
+    where = _Wish((*key, *(frozenset(table.items()) for table in tables)), task.bound.needs_card, spec)
     share = round(demand.count * WHOLE) or WHOLE
     millicpus = round(demand.cpus * 1000)
     model = needs.device_model if devices else None
@@ -132,6 +131,6 @@ def seat_of(attempt: Attempt, host: Host) -> Allocation:
 def place_of(task: TaskState, node: Node, devices: Sequence[int]) -> tuple[Slot, Demand]:
     """The inverse of `seat_of`."""
     if not devices:
-        return node.slots[0], task.demand
+        return node.slots[0], task.bound.demand
     first, *others = (node.accelerators[index] for index in sorted(devices))
-    return first, replace(task.demand, others=tuple(slot.device.id for slot in others))
+    return first, replace(task.bound.demand, others=tuple(slot.device.id for slot in others))

@@ -20,19 +20,19 @@ _LEAST_S = 0.25
 class LiveArbiter:
     """Made anew whenever the policy changes, or the nodes of a small mesh."""
 
-    def __init__(self, cluster: ClusterState, priorities: Priorities) -> None:
+    def __init__(self, cluster: ClusterState, priorities: Priorities, now: float) -> None:
         self._cluster = cluster
         self._priorities = priorities
         nodes = [node for _, node in sorted(cluster.nodes.items()) if node.up]
         self.hosts = {node.name: host_of(node) for node in nodes}
-        self.arbiter = Arbiter(self.hosts.values(), priorities.pools, cluster.tariffs, priorities.now)
+        self.arbiter = Arbiter(self.hosts.values(), priorities.pools, cluster.tariffs, now)
         self.members: dict[Run, list[Attempt]] = {}  # those that have yet to end
         self._runs: dict[Attempt, Run] = {}
-        self._adopt_all(attempt for node in nodes for attempt in node.attempts.values())
+        self._adopt_all((attempt for node in nodes for attempt in node.attempts.values()), now)
 
-    def renew(self, node: Node) -> None:
+    def renew(self, node: Node, now: float) -> None:
         """Counts one node afresh, and with it the gangs that have a member there."""
-        now, old = self._priorities.now, self.hosts.pop(node.name, None)
+        old = self.hosts.pop(node.name, None)
         runs = [run for run in old.runs if run in self.members] if old else []
         if gangs := {one.number for one in node.attempts.values() if one.task.spec.gang_size > 1}:
             runs += [run for run, members in self.members.items() if members[0].number in gangs]
@@ -49,16 +49,16 @@ class LiveArbiter:
         if node.up:
             self.hosts[node.name] = host_of(node)
             self.arbiter.add_host(self.hosts[node.name])
-        self._adopt_all([*elsewhere, *node.attempts.values()])
+        self._adopt_all([*elsewhere, *node.attempts.values()], now)
 
-    def _adopt_all(self, attempts: Iterable[Attempt]) -> None:
+    def _adopt_all(self, attempts: Iterable[Attempt], now: float) -> None:
         gangs: dict[int, list[Attempt]] = {}
         for attempt in attempts:
             gangs.setdefault(attempt.number, []).append(attempt)
         for members in gangs.values():
-            self.adopt(members)
+            self.adopt(members, now)
 
-    def adopt(self, members: Sequence[Attempt]) -> None:
+    def adopt(self, members: Sequence[Attempt], now: float) -> None:
         """An attempt that the arbiter did not start. A model task holds nothing: its replica is metered."""
         first = members[0]
         if first.slot.for_models:
@@ -71,7 +71,7 @@ class LiveArbiter:
             job, self.arbiter.branch_of(job), seats, terms.allocated, terms.jumped, first.started_at, set()
         )
         run.started_at, run.stopping = first.started_at, first.preempted
-        self.arbiter.adopt(run, self._priorities.now)
+        self.arbiter.adopt(run, now)
         self.note(run, members)
 
     def note(self, run: Run, members: Sequence[Attempt]) -> None:
@@ -79,17 +79,17 @@ class LiveArbiter:
         self.members[run] = list(members)
         self._runs |= dict.fromkeys(members, run)
 
-    def ended(self, attempt: Attempt) -> None:
+    def ended(self, attempt: Attempt, now: float) -> None:
         if run := self._runs.pop(attempt, None):
             self.members[run].remove(attempt)
             if not self.members[run]:
                 del self.members[run]
-                self.arbiter.ended(run, self._priorities.now, requeue=False)
+                self.arbiter.ended(run, now, requeue=False)
 
-    def close(self) -> None:
+    def close(self, now: float) -> None:
         """Leaves the accounts holding nothing, for the next floor to count afresh."""
         for run in [*self.arbiter.seating.claims.values(), *self.members]:
-            self.arbiter.seating.vacate(run, self._priorities.now)
+            self.arbiter.seating.vacate(run, now)
 
     @property
     def is_strict(self) -> bool:
@@ -99,20 +99,20 @@ class LiveArbiter:
             self._priorities.pools.devices.capped or arbiter.seating.claims or arbiter.clearing.reservations
         )
 
-    def allows(self, task: TaskState, slot: Slot) -> bool:
+    def allows(self, task: TaskState, slot: Slot, now: float) -> bool:
         """Whether a task may start there without the arbiter: under its caps, and in no other's way."""
-        arbiter, now = self.arbiter, self._priorities.now
+        arbiter = self.arbiter
         if slot.for_models or (host := self.hosts.get(slot.node.name)) is None:
             return True
         branch = self._priorities.pools.leaf(task.account, on_cpu=not slot.is_accelerator)
         if branch.capped and branch.cap_reached(
-            slot.node.reservations.share(slot.device.id, task.demand), now
+            slot.node.reservations.share(slot.device.id, task.bound.demand), now
         ):
             return False
         is_claimed = any(run.started_at is None for run in host.runs)
         if not is_claimed and host.reservation is None:
             return True
-        shape = shape_on([slot], task.demand)
+        shape = shape_on([slot], task.bound.demand)
         if is_claimed and not host.room.fits(shape, host.usable(shape.where) or ()):
             return False
         if is_open_to(host, shape):

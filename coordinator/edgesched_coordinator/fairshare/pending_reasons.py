@@ -73,7 +73,7 @@ def lane_reason(allocator: Allocator, task: TaskState, now: float) -> str:
         return ""
     if cap_reason(allocator, task, now):
         return ""
-    return _standing(_branch_of(allocator, task), task.spec.min_runtime_s, now)
+    return _standing(_branch_of(allocator, task, now), task.spec.min_runtime_s, now)
 
 
 def cap_reason(allocator: Allocator, task: TaskState, now: float) -> str | None:
@@ -82,11 +82,11 @@ def cap_reason(allocator: Allocator, task: TaskState, now: float) -> str | None:
         return None
     if not allocator.priorities.pools.devices.capped:
         return None
-    return _cap(_branch_of(allocator, task), task.demand.count, now)
+    return _cap(_branch_of(allocator, task, now), task.bound.demand.count, now)
 
 
-def _branch_of(allocator: Allocator, task: TaskState) -> Branch:
-    on_cpu = not any(slot.is_accelerator for slot in allocator.slots_of(task))
+def _branch_of(allocator: Allocator, task: TaskState, now: float) -> Branch:
+    on_cpu = not any(slot.is_accelerator for slot in allocator.slots_of(task, now))
     return allocator.priorities.pools.leaf(task.account, on_cpu=on_cpu)
 
 

@@ -1,6 +1,6 @@
 """How each account stands under the policy in force, and so whose waiting task is next."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from edgesched._protocol.wire import Terms
@@ -19,7 +19,6 @@ _READ_S = (0.25, 10.0)  # the least and the most between readings
 
 class Priorities:
     def __init__(self, cluster: ClusterState, book: UsageStore, now: float) -> None:
-        self.now = now
         self.pools = Pools(cluster.tariffs.policy, now)
         self._cluster = cluster
         self._book = book
@@ -31,19 +30,19 @@ class Priorities:
     def policy(self) -> Policy:
         return self._cluster.tariffs.policy
 
-    def start_afresh(self) -> None:
+    def start_afresh(self, now: float) -> None:
         """Under another policy. What has been used is then read from the book."""
-        self.pools, self._shares, self._read_at = Pools(self.policy, self.now), {}, self.now
+        self.pools, self._shares, self._read_at = Pools(self.policy, now), {}, now
         if self._capacity.window_s != self.policy.window_s:
-            self._capacity = Supply(self._cluster.nodes.values(), self.policy.window_s, self.now)
+            self._capacity = Supply(self._cluster.nodes.values(), self.policy.window_s, now)
 
-    def resize(self) -> None:
+    def resize(self, now: float) -> None:
         size = size_of(node for node in self._cluster.nodes.values() if node.up and not node.draining)
-        self._capacity.note(size, self.now)
+        self._capacity.note(size, now)
         self.pools.resize(*size)
-        self.pools.average(*self._capacity.mean(self.now))
+        self.pools.average(*self._capacity.mean(now))
 
-    def share_of(self, task: TaskState, *, on_cpu: bool) -> Share:
+    def share_of(self, task: TaskState, on_cpu: bool) -> Share:
         """With no accounts in the policy, all services are equals within one account."""
         debug = is_debug(task.spec, self.policy)
         branch = self.pools.leaf(task.account, on_cpu=on_cpu) if self.policy.accounts or debug else None
@@ -54,26 +53,29 @@ class Priorities:
             )
         return share
 
-    def terms(self, task: TaskState, size: float, *, on_cpu: bool) -> Terms:
+    def terms(self, task: TaskState, size: float, now: float, *, on_cpu: bool) -> Terms:
         """Of a task that starts now, on room that is free."""
         spec, policy = task.spec, self.policy
         if not (policy.accounts or spec.debug):
             return _terms(spec.min_runtime_s, policy)
         branch, debug = self.pools.leaf(task.account, on_cpu=on_cpu), is_debug(spec, policy)
         min_runtime_s = policy.debug_runtime_s if debug else spec.min_runtime_s
-        if debug and branch.may_jump(size, policy.debug_runtime_s, self.now):
+        if debug and branch.may_jump(size, policy.debug_runtime_s, now):
             return _terms(min_runtime_s, policy, jumped=True)
-        return _terms(min_runtime_s * branch.allocates(min_runtime_s, self.now), policy)
+        return _terms(min_runtime_s * branch.allocates(min_runtime_s, now), policy)
 
-    def read_book(self, then: Callable[[], None]) -> None:
-        """Now and then. The book knows what ran under other coordinators, and what replicas have done."""
+    def read_book(self, now: float) -> bool:
+        """Now and then. The book knows what ran under other coordinators, and what replicas have done.
+
+        Returns whether that changed any account.
+        """
         window_s = self.policy.window_s
-        if self.now < self._read_at:
-            return
-        self._read_at = self.now + min(max(window_s / _STEPS, _READ_S[0]), _READ_S[1])
-        self.pools.average(*self._capacity.mean(self.now))
+        if now < self._read_at:
+            return False
+        self._read_at = now + min(max(window_s / _STEPS, _READ_S[0]), _READ_S[1])
+        self.pools.average(*self._capacity.mean(now))
         used: dict[Branch, list[list[float]]] = {}
-        for past in self._book.history(window_s, _STEPS, self.now):
+        for past in self._book.history(window_s, _STEPS, now):
             for branch in self.pools.leaf(past.account, on_cpu=past.on_cpu).path:
                 if branch not in used:
                     used[branch] = [[0.0] * _STEPS for _ in range(3)]
@@ -81,8 +83,7 @@ class Priorities:
                 received[past.step] += past.received_s
                 charged[past.step] += past.charged_s
                 debug[past.step] += past.debug_s
-        if [branch for branch, steps_s in used.items() if branch.top_up(steps_s, self.now)]:
-            then()
+        return bool([branch for branch, steps_s in used.items() if branch.top_up(steps_s, now)])
 
     def budgets(self) -> dict[str, float]:
         return {name: branch.budget for name, branch in self.pools.devices.branches.items()}
@@ -94,10 +95,10 @@ class Priorities:
             by_leaf[leaf] = by_leaf.get(leaf, 0.0) + devices
         return {leaf.name: min(leaf.budget, devices) for leaf, devices in by_leaf.items()}
 
-    def _standing(self, branch: Branch, debug: bool) -> tuple[tuple[float, ...], str]:
-        if debug and branch.may_jump(1, self.policy.debug_runtime_s, self.now):
+    def _standing(self, branch: Branch, debug: bool, now: float) -> tuple[tuple[float, ...], str]:
+        if debug and branch.may_jump(1, self.policy.debug_runtime_s, now):
             return (-1,), branch.name
-        return (branch.turn(self.now), branch.name) if self.policy.accounts else Share.LEVEL
+        return (branch.turn(now), branch.name) if self.policy.accounts else Share.LEVEL
 
 
 def _terms(min_runtime_s: float, policy: Policy, *, jumped: bool = False) -> Terms:

@@ -11,10 +11,11 @@ from msgspec import Struct
 from edgesched._protocol.commands import NO_HISTORY, AttemptHistory
 from edgesched._protocol.records import Service
 from edgesched._protocol.wire import Row
-from edgesched._spec.task import Report, Task, program_key
+from edgesched._spec.task import Report, Task
+from edgesched_coordinator.tasks import transitions
+from edgesched_coordinator.tasks.attempts import TaskAttempts
 from edgesched_coordinator.tasks.dispatch_history import DispatchHistory, Mark
-from edgesched_coordinator.tasks.preassignment import standing_preassignment
-from edgesched_coordinator.tasks.state import TaskState
+from edgesched_coordinator.tasks.state import Durability, Queueing, TaskState
 
 Key = tuple[str, str]  # (service, id)
 _STATE_RANKS = {"failed": 1, "cancelled": 2, "succeeded": 3}
@@ -59,31 +60,27 @@ def supersedes(rank: bytes, other: bytes) -> bool:
 def rank_of(task: TaskState, body: bytes = b"") -> bytes:
     """A final state beats a live one, then the later attempt wins, then a hash. `body` is a final one's."""
     state = _STATE_RANKS[task.report.state] if task.report else 0
-    tail = hashlib.blake2b(body, digest_size=8).digest() if state else task.fingerprint[:8]
-    return bytes([state]) + task.dispatches.to_bytes(4) + tail
+    tail = hashlib.blake2b(body, digest_size=8).digest() if state else task.ledger.fingerprint[:8]
+    return bytes([state]) + task.attempts.dispatches.to_bytes(4) + tail
 
 
 def to_row(task: TaskState, now: float) -> Row:
-    attempts, node, mark = task.attempts, task.dispatch_history.node, task.dispatch_history.mark
-    if preassignment := standing_preassignment(task):
-        attempts, node, mark = (
-            attempts + 1,
-            preassignment.node.name,
-            (preassignment.node.profile.boot, preassignment.number),
-        )
+    attempts, node, mark = task.attempts.count, task.attempts.sent.node, task.attempts.sent.mark
+    if preassignment := task.attempts.preassigned():
+        attempts, node, mark = attempts + 1, preassignment.node, preassignment.mark
     record = TaskRecord(
         task.service.account,
         task.account,
-        task.fingerprint,
+        task.ledger.fingerprint,
         task.spec,
         task.client_node,
-        task.dispatches,
+        task.attempts.dispatches,
         attempts,
         node,
         task.report,
         task.ended_at - task.submitted_at if task.report else 0.0,
         mark,
-        task.history,
+        task.attempts.history,
     )
     body = _encode(record)
     age_s = now - (task.ended_at if task.report else task.submitted_at)
@@ -91,27 +88,22 @@ def to_row(task: TaskState, now: float) -> Row:
 
 
 def from_row(row: Row, number: int, now: float) -> TaskState:
-    """A blocked entry, or a finished one. `number` places it among the tasks of its priority."""
+    """A blocked task, or a finished one. `number` places it among the tasks of its priority."""
     return from_record(row.service, read(row), len(row.body), number, now - row.age_s)
 
 
 def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, at: float) -> TaskState:
+    sent = DispatchHistory.inherited(record.node, record.sent_as, record.dispatches)
     task = TaskState(
         service=Service(service, record.service_account, (), serial="", password_hash=""),
         account=record.account,
-        spec=record.task,
-        fingerprint=record.fingerprint,
-        size_bytes=size_bytes,
-        order=(-record.task.priority, at - record.took_s, number),
         submitted_at=at - record.took_s,
         client_node=record.client_node,
-        program=program_key(record.task),
-        dispatches=record.dispatches,
-        attempts=record.attempts,
-        dispatch_history=DispatchHistory.inherited(record.node, record.sent_as, record.dispatches),
-        history=record.history,
-        inherited=True,
+        spec=record.task,
+        queue=Queueing((-record.task.priority, at - record.took_s, number)),
+        ledger=Durability(record.fingerprint, size_bytes, inherited=True),
+        attempts=TaskAttempts(record.attempts, record.dispatches, sent, record.history),
     )
     if record.report:
-        task.phase, task.report, task.ended_at = "done", record.report, at
+        transitions.end(task, record.report, at)
     return task

@@ -17,11 +17,13 @@ def assignments(leader: Attempt, cluster: ClusterState, now: float) -> list[Assi
         return [_assignment(leader, None, cluster, now)]
     task, members = leader.task, (leader, *leader.followers)
     holders, assigns = tuple(member.slot.node.holder() for member in members), []
-    for rank, (member, packed) in enumerate(zip_longest(members, task.history.checkpoints)):
+    for rank, (member, packed) in enumerate(zip_longest(members, task.attempts.history.checkpoints)):
         checkpoint = (
             send_for(packed.digest, packed.size_bytes, member.slot.node, cluster, now) if packed else None
         )
-        assigns.append(_assignment(member, Launch(rank, holders, task.starts, checkpoint), cluster, now))
+        assigns.append(
+            _assignment(member, Launch(rank, holders, task.attempts.starts, checkpoint), cluster, now)
+        )
     return assigns
 
 
@@ -31,7 +33,8 @@ def _assignment(attempt: Attempt, launch: Launch | None, cluster: ClusterState, 
     if spec.debug:
         spec = replace(spec, timeout_s=limit_s(spec, cluster.tariffs.policy))
     found = {
-        ref: send_for(held.digest, held.size_bytes, node, cluster, now) for ref, held in task.blobs.items()
+        ref: send_for(held.digest, held.size_bytes, node, cluster, now)
+        for ref, held in task.bound.blobs.items()
     }
     if pick := cluster.programs.pick(task, device):
         found[pick.variant.digest] = send_for(
@@ -50,9 +53,9 @@ def _assignment(attempt: Attempt, launch: Launch | None, cluster: ClusterState, 
         spec,
         found,
         task.service.account,
-        task.fingerprint,
-        task.dispatches,
-        task.attempts,
+        task.ledger.fingerprint,
+        task.attempts.dispatches,
+        task.attempts.count,
         pick.choice if pick else None,
         budget_ms,
         attempt.terms,

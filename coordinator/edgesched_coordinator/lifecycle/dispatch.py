@@ -6,15 +6,16 @@ from edgesched._protocol.commands import AttemptNodes
 from edgesched._protocol.wire import Preempt, Stop
 from edgesched_coordinator.data.prefetch import PrefetchHints
 from edgesched_coordinator.effects import Effect, Send
-from edgesched_coordinator.fairshare.allocator import Allocator, Place
-from edgesched_coordinator.fairshare.priorities import Priorities
-from edgesched_coordinator.ledger.replication import OnSafe
+from edgesched_coordinator.fairshare.allocator import Allocator
+from edgesched_coordinator.ledger.announcements import Announcer
 from edgesched_coordinator.lifecycle.assignment import assignments
+from edgesched_coordinator.placement.decisions import Place
 from edgesched_coordinator.placement.placement import Placement
 from edgesched_coordinator.placement.score import busy_ms
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Attempt, Slot, command_ms
-from edgesched_coordinator.tasks.preassignment import Preassignment, usable_preassignment
+from edgesched_coordinator.tasks import transitions
+from edgesched_coordinator.tasks.attempts import Preassignment
 from edgesched_coordinator.tasks.state import TaskState
 
 
@@ -22,125 +23,122 @@ class Dispatcher:
     def __init__(
         self,
         cluster: ClusterState,
-        priorities: Priorities,
+        placement: Placement,
+        allocator: Allocator,
+        hints: PrefetchHints,
+        announcer: Announcer,
         emit: Callable[[Effect], None],
         next_number: Callable[[], int],
-        may_start: Callable[[TaskState, Slot, float], bool],
-        once_recorded: Callable[[TaskState, OnSafe], None],
     ) -> None:
-        """`may_start` has the last word on a task that has been given a place."""
-        self.placement = Placement(cluster, priorities, self._start, self._book)
-        self.allocator = Allocator(cluster, priorities, self.placement, self._launch, self.preempt)
-        self.hints = PrefetchHints(cluster, self.placement, emit)
         self._cluster = cluster
+        self._placement = placement
+        self._allocator = allocator
+        self._hints = hints
+        self._announcer = announcer
         self._emit = emit
         self._next_number = next_number
-        self._may_start = may_start
-        self._once_recorded = once_recorded
-        self._unrecorded: set[Attempt] = set()
+        self._unrecorded: dict[Attempt, Preempt | None] = {}  # each with what is to follow it at once
 
     def may_gather(self, now: float) -> bool:
         """Whether a commit can wait to grow, with no device the idler for it."""
-        return not self._unrecorded and self.placement.is_booked_up(now)
+        return not self._unrecorded and self._placement.has_preassigned(now)
+
+    def start(self, task: TaskState, slot: Slot, now: float) -> None:
+        cluster, best = self._cluster, task.queue.scores[0]
+        expected_ms = best.terms_ms["warmup"] + busy_ms(task, slot, best, cluster)
+        program, terms = cluster.programs.program(task, slot.device), self._allocator.terms(task, slot, now)
+        preassignment = task.attempts.preassigned_to(slot.node.name, cluster.era)
+        task.attempts.preassignment = None
+        number = preassignment.mark[1] if preassignment else self._next_number()
+        attempt = Attempt(number, task, slot, task.bound.demand, now, expected_ms, program, terms)
+        self._dispatch(attempt, now, preassignment)
+
+    def start_job(self, task: TaskState, places: Sequence[Place], now: float) -> None:
+        number, terms = self._next_number(), self._allocator.terms(task, places[0][0], now)
+        leader, *followers = (
+            Attempt(number, task, slot, demand, now, command_ms(task.spec), task.program, terms)
+            for slot, demand in places
+        )
+        leader.followers = tuple(followers)
+        task.attempts.note_run(AttemptNodes(number, tuple(slot.node.name for slot, _ in places)))
+        devices = (one for slot, demand in places for one in (slot.device.id, *demand.others))
+        task.attempts.note_devices(number, devices)
+        self._dispatch(leader, now)
+
+    def preassign(self, task: TaskState, slot: Slot) -> None:
+        attempts, mark = task.attempts, (slot.node.profile.boot, self._next_number())
+        attempts.dispatches += 1
+        attempts.preassignment = Preassignment(slot.node.name, mark, attempts.dispatches, self._cluster.era)
+        self._announcer.once_recorded(task, attempts.preassignment.recorded)
 
     def attach(self, task: TaskState, attempt: Attempt) -> None:
-        """Makes an attempt, which its node already counts, the one that a queued task waits for."""
+        """Makes an attempt, which its node already counts, the one that a running task waits for."""
         node = attempt.slot.node
-        task.enter("running")
-        task.attempt, task.slot = attempt, attempt.slot
-        task.dispatch_history.sent(
-            node.name, (node.profile.boot, attempt.number), only_once=task.spec.retries == 0
-        )
-        task.passed_at = None
-        self.hints.started(task)
+        self._cluster.running[task], task.attempts.device = attempt, attempt.slot.device
+        mark = (node.profile.boot, attempt.number)
+        task.attempts.sent.note(node.name, mark, only_once=task.spec.retries == 0)
+        self._placement.started(task)
+        self._hints.started(task)
         node.warm_up(attempt.slot, task.account, attempt.program)
 
-    def drop(self, attempt: Attempt) -> None:
-        self._unrecorded.discard(attempt)
+    def drop(self, attempt: Attempt, now: float) -> None:
+        self._unrecorded.pop(attempt, None)
         attempt.slot.node.drop(attempt)
-        self.allocator.ended(attempt)
+        self._allocator.ended(attempt, now)
 
-    def preempt(self, member: Attempt) -> None:
+    def preempt(self, member: Attempt, now: float) -> None:
         """Tells rank 0, if the attempt is still its task's."""
-        attempt = member.task.attempt
+        attempt = self._cluster.running.get(member.task)
         if attempt and attempt.number == member.number and not attempt.preempted:
             attempt.preempted = True
+            # Only a cap, a stopping agent or a broken gang preempts within the protection, and at once.
+            is_due = 0 < attempt.terms.protected_s <= now - attempt.started_at + 1e-6
+            message = Preempt(attempt.number, self._allocator.policy.grace_s, is_due)
             if attempt.sent:
-                self._tell_preempted(attempt)
+                self._emit(Send(attempt.slot.node.name, message))
+            else:
+                self._unrecorded[attempt] = message
 
-    def stop_followers(self, attempt: Attempt) -> None:
+    def stop_followers(self, attempt: Attempt, now: float) -> None:
         for follower in attempt.followers:
             node = follower.slot.node
             if follower.number in node.attempts and self._cluster.nodes.get(node.name) is node:
                 if attempt.sent:
                     self._emit(Send(node.name, Stop(attempt.number)))
                 else:
-                    self.drop(follower)
+                    self.drop(follower, now)
 
-    def let_go(self, attempt: Attempt) -> None:
+    def let_go(self, attempt: Attempt, now: float) -> None:
         """Its task no longer wants it."""
-        self.stop_followers(attempt)
+        self.stop_followers(attempt, now)
         if attempt.sent:
             self._emit(Send(attempt.slot.node.name, Stop(attempt.number)))
         else:
-            self.drop(attempt)
-            attempt.task.undo_attempt()
-
-    def _start(self, task: TaskState, slot: Slot, now: float) -> None:
-        if self._may_start(task, slot, now):
-            cluster, best = self._cluster, task.scores[0]
-            expected_ms = best.term("warmup") + busy_ms(task, slot, best, cluster)
-            program, terms = cluster.programs.program(task, slot.device), self.allocator.terms(task, slot)
-            preassignment, task.preassignment = usable_preassignment(task, slot.node, cluster.era), None
-            number = preassignment.number if preassignment else self._next_number()
-            attempt = Attempt(number, task, slot, task.demand, now, expected_ms, program, terms)
-            self._dispatch(attempt, now, preassignment)
-
-    def _book(self, task: TaskState, slot: Slot) -> None:
-        task.dispatches += 1
-        task.preassignment = Preassignment(slot.node, self._next_number(), task.dispatches, self._cluster.era)
-        self._once_recorded(task, task.preassignment.recorded)
-
-    def _launch(self, task: TaskState, places: Sequence[Place], now: float) -> None:
-        if self._may_start(task, places[0][0], now):
-            number, terms = self._next_number(), self.allocator.terms(task, places[0][0])
-            leader, *followers = (
-                Attempt(number, task, slot, demand, now, command_ms(task.spec), task.program, terms)
-                for slot, demand in places
-            )
-            leader.followers = tuple(followers)
-            task.note_run(AttemptNodes(number, tuple(slot.node.name for slot, _ in places)))
-            task.note_devices(number, (one for s, demand in places for one in (s.device.id, *demand.others)))
-            self._dispatch(leader, now)
+            self.drop(attempt, now)
+            attempt.task.attempts.undo()
 
     def _dispatch(self, attempt: Attempt, now: float, preassignment: Preassignment | None = None) -> None:
         task, members = attempt.task, (attempt, *attempt.followers)
         for member in members:
             member.slot.node.add(member)
+        transitions.take(task, "start")
         self.attach(task, attempt)
-        self.allocator.began(members)
-        task.attempts += 1
-        task.dispatches += preassignment is None
+        self._allocator.began(members, now)
+        task.attempts.count += 1
+        task.attempts.dispatches += preassignment is None
         assigns = assignments(attempt, self._cluster, now)
-
-        self._unrecorded.add(attempt)
+        self._unrecorded[attempt] = None
 
         def send(copies: int) -> None:
-            self._unrecorded.discard(attempt)
-            if task.attempt is attempt:
+            preempt = self._unrecorded.pop(attempt, None)
+            if self._cluster.running.get(task) is attempt:
                 attempt.sent = True
                 for member, assign in zip(members, assigns, strict=True):
                     self._emit(Send(member.slot.node.name, assign))
-                if attempt.preempted:
-                    self._tell_preempted(attempt)
+                if preempt:
+                    self._emit(Send(attempt.slot.node.name, preempt))
 
         if preassignment:
             preassignment.once_recorded(send)
         else:
-            self._once_recorded(task, send)
-
-    def _tell_preempted(self, attempt: Attempt) -> None:
-        """Only a cap, a stopping agent or a broken gang preempts within the protection, and at once."""
-        priorities, protected_s = self.allocator.priorities, attempt.terms.protected_s
-        is_due = 0 < protected_s <= priorities.now - attempt.started_at + 1e-6
-        self._emit(Send(attempt.slot.node.name, Preempt(attempt.number, priorities.policy.grace_s, is_due)))
+            self._announcer.once_recorded(task, send)

@@ -9,8 +9,7 @@ from edgesched._protocol.wire import Discard
 from edgesched._spec.task import Task
 from edgesched._text import quoted
 from edgesched_coordinator.effects import Effect, Send
-from edgesched_coordinator.lifecycle import binding
-from edgesched_coordinator.placement import feasibility
+from edgesched_coordinator.placement import binding
 from edgesched_coordinator.placement.placement import Placement
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.tasks.state import TaskState
@@ -44,7 +43,7 @@ class Inputs:
                 raise _NotYet
             return self.look_up(task.service, ref)
 
-        ready = not task.awaited
+        ready = not task.graph.awaited
         if ready:
             try:
                 binding.bind_data(task, look_up)
@@ -55,9 +54,7 @@ class Inputs:
                     raise TaskError("data_lost", error.message) from None
                 raise
         binding.measure(task)
-        if feasibility.needs_card(task, self._cluster.nodes.values()) != task.needs_card:
-            task.needs_card, task.lane = not task.needs_card, None
-        self._cluster.programs.rule_out(task)
+        binding.rule_out(task, self._cluster)
         if refusal := self._placement.refusal(task):
             raise refusal
         if ready and self._placement.lacks_file(task):
@@ -75,7 +72,7 @@ class Inputs:
 
     def awaited_until(self, task: TaskState) -> float:
         """How long a task that is not ready waits for a node to come back with what it lacks."""
-        return max(self._cluster.expects_nodes_until(), task.fits_by * self.lacks_checkpoint(task))
+        return max(self._cluster.expects_nodes_until(), task.attempts.fits_by * self.lacks_checkpoint(task))
 
     def moved_for(self, task: TaskState, spec: Task) -> list[Holding]:
         """The arrays that the SDK moved for this task alone."""
@@ -85,7 +82,9 @@ class Inputs:
         ]
 
     def lacks_checkpoint(self, task: TaskState) -> bool:
-        return any(one and not self._cluster.catalog.copies(one.digest) for one in task.history.checkpoints)
+        return any(
+            one and not self._cluster.catalog.copies(one.digest) for one in task.attempts.history.checkpoints
+        )
 
     def delete(self, holding: Holding) -> None:
         for node in sorted(self._cluster.catalog.copies(holding.digest)):

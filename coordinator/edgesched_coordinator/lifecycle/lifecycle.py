@@ -1,4 +1,8 @@
-"""The steps of a task's life, from queueing to its end. What must be recorded first waits for the ledger."""
+"""The steps of a task's life, from its admission to its end.
+
+After each event, `advance` unblocks the tasks that can now queue, asks the allocator and placement what
+should start or stop, and has the dispatcher do it.
+"""
 
 import heapq
 import math
@@ -11,19 +15,25 @@ from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._protocol.wire import Row
 from edgesched._spec.models import outcome_of
 from edgesched._spec.task import Kind, Report, State, Task, Timings
+from edgesched_coordinator.data.prefetch import PrefetchHints
 from edgesched_coordinator.effects import Announce, Effect
+from edgesched_coordinator.fairshare.allocator import Allocator
 from edgesched_coordinator.fairshare.priorities import Priorities
+from edgesched_coordinator.ledger.announcements import Announcer
 from edgesched_coordinator.ledger.replication import Replication
 from edgesched_coordinator.ledger.rows import to_row
-from edgesched_coordinator.lifecycle import binding
+from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle.dispatch import Dispatcher
 from edgesched_coordinator.lifecycle.inputs import Inputs
+from edgesched_coordinator.placement import binding
 from edgesched_coordinator.placement.critical_path import STEPS_A_TICK, STEPS_AN_EVENT, CriticalPaths
+from edgesched_coordinator.placement.decisions import Decision, Preassign, PreemptAttempt, StartJob, StartTask
+from edgesched_coordinator.placement.placement import Placement
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Slot
+from edgesched_coordinator.tasks import transitions
 from edgesched_coordinator.tasks.dispatch_history import DispatchHistory
-from edgesched_coordinator.tasks.state import TaskState, waiting_reason
-from edgesched_coordinator.tasks.table import Table
+from edgesched_coordinator.tasks.state import TaskState
 
 LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
 _OFFER_PAUSE_S = 0.05
@@ -44,13 +54,13 @@ class Lifecycle:
     ) -> None:
         """Attempts are numbered from `first`, which must be far from any other coordinator's."""
         self.next_number = count(first).__next__
-        self.dispatcher = dispatcher = Dispatcher(
-            cluster, priorities, emit, self.next_number, self._may_start, self.once_recorded
-        )
-        self.placement, self.allocator, self.hints = (
-            dispatcher.placement,
-            dispatcher.allocator,
-            dispatcher.hints,
+        announcer = Announcer(table, replication, emit)
+        self.confirm, self.once_recorded = announcer.confirm, announcer.once_recorded
+        self.placement = Placement(cluster, priorities.share_of)
+        self.allocator = Allocator(cluster, priorities, self.placement)
+        self.hints = PrefetchHints(cluster, self.placement, emit)
+        self.dispatcher = Dispatcher(
+            cluster, self.placement, self.allocator, self.hints, announcer, emit, self.next_number
         )
         self.inputs = Inputs(cluster, self.placement, emit)
         self._paths = CriticalPaths(cluster, self.placement)
@@ -76,24 +86,24 @@ class Lifecycle:
         if now >= self._resume_at:
             self.resume([task for task, until in self._paused.items() if until <= now])
         if now >= self.placement.review_at:
-            self.placement.review(now)
+            self._carry_out(self.placement.review(now), now)
 
     def tick(self, now: float) -> None:
-        self.allocator.tick(now)
+        self._carry_out(self.allocator.tick(now), now)
         self._paths.spread(STEPS_A_TICK)
         self.hints.send_needed()
 
-    def reconsider(self, kind: Kind, name: str) -> None:
+    def reconsider(self, kind: Kind, name: str, now: float) -> None:
         """There is now another kernel or model of this name, or none. Running tasks keep what they have."""
         for task in list(self._table.tasks.values()):
             spec = task.spec
             named = spec.entry == name and spec.kind == kind and spec.source is None
-            if named and task.phase not in ("running", "done") and not task.dispatch_history.node:
-                self.block(task)
+            if named and task.phase not in ("running", "done") and not task.attempts.sent.node:
+                self.block(task, now)
                 self._changed.append(task)
         self.placement.nodes_changed()
 
-    def enrol(
+    def admit(
         self, task: TaskState, earlier: Iterable[TaskState], now: float, *, ready: bool = False
     ) -> None:
         """Takes on a blocked task, which needs the `earlier` ones. `ready` is from `Inputs.check`."""
@@ -102,12 +112,12 @@ class Lifecycle:
             if len(self._deadlines) > 2 * self._table.live + 1024:
                 self._deadlines = sorted(item for item in self._deadlines if not item[2].report)
             due = task.submitted_at + task.spec.deadline_ms / 1000
-            heapq.heappush(self._deadlines, (due, task.order[-1], task))
-        if task.blobs or not ready:
+            heapq.heappush(self._deadlines, (due, task.queue.order[-1], task))
+        if task.bound.blobs or not ready:
             self.hints.note_refs(task)
         if ready:
             self._queue(task, now)
-        elif not task.awaited:
+        elif not task.graph.awaited:
             self._changed.append(task)
         for other in earlier:
             self.depend(task, other, now)
@@ -116,31 +126,9 @@ class Lifecycle:
         if earlier.report:
             self._pass_on(earlier, task, now)
         else:
-            earlier.dependents.append(task)
+            earlier.graph.dependents.append(task)
+            task.graph.earlier.append(earlier)
             self._paths.link(task, earlier)
-
-    def confirm(self, task: TaskState, *, unchanged: bool = False) -> None:
-        """Has its state announced, once that is safe."""
-        report = task.report
-        rank = report and self._table.rank(task.key)
-
-        def announce(copies: int) -> None:
-            if report and self._table.rank(task.key) not in (rank, None):
-                return  # superseded while it was being written
-            task.copies, task.told = copies, task.told or report is not None
-            accepted = Report(task.spec.id, "accepted", reason=waiting_reason(task), copies=copies)
-            self._emit(Announce(task.service.name, report or accepted))
-
-        task.confirming = True
-        self.once_recorded(task, announce, unchanged=unchanged)
-
-    def once_recorded(self, task: TaskState, then: Callable[[int], None], *, unchanged: bool = False) -> None:
-        if task.durable:
-            self._replication.write(task.key, then, unchanged=unchanged)
-        elif self._replication.needs_quorum:
-            self._replication.write(task.key, lambda copies: then(0), unchanged=unchanged)
-        else:
-            then(0)
 
     def advance(self, now: float) -> None:
         """Does all that can be done now. A loop, not recursion: a chain of tasks may be long."""
@@ -148,14 +136,14 @@ class Lifecycle:
             while self._changed:
                 task = self._changed.pop()
                 if task.report:
-                    dependents, task.dependents = task.dependents, []
+                    dependents, task.graph.dependents = task.graph.dependents, []
                     for dependent in dependents:
                         self._pass_on(task, dependent, now)
-                elif task.phase == "blocked" and not task.awaited and task not in self._paused:
+                elif task.phase == "blocked" and not task.graph.awaited and task not in self._paused:
                     self._unblock(task, now)
             if self._paths.grown:
                 self._paths.spread(STEPS_AN_EVENT)
-            self.allocator.place(now)
+            self._carry_out(self.allocator.place(now), now)
             if not self._changed:
                 return self.hints.send(now)
 
@@ -172,26 +160,28 @@ class Lifecycle:
             self._changed.append(task)
         self._resume_at = min(self._paused.values(), default=math.inf)
 
-    def block(self, task: TaskState) -> None:
+    def block(self, task: TaskState, now: float) -> None:
         """Takes an unfinished task from wherever it runs or waits."""
-        if task.attempt:
-            self.dispatcher.let_go(task.attempt)
+        if attempt := self._cluster.running.pop(task, None):
+            self.dispatcher.let_go(attempt, now)
         self.placement.remove(task)
-        self.allocator.remove(task)
+        self.allocator.remove(task, now)
         self._paused.pop(task, None)
         if task.phase != "blocked":
-            task.enter("blocked")
-        task.attempt = task.slot = task.preassignment = None
+            transitions.take(task, "block")
+        task.attempts.device = task.attempts.preassignment = None
 
-    def requeue(self, task: TaskState, *, has_begun: bool) -> None:
+    def requeue(self, task: TaskState, now: float, *, has_begun: bool) -> None:
         """After a preemption, which spends no retry. Once it has begun here, no rival's start matters."""
-        task.attempts, task.restores_by = task.attempts - 1, 0.0
+        task.attempts.count, task.attempts.restores_by = task.attempts.count - 1, 0.0
         if has_begun:
-            task.dispatch_history = DispatchHistory.inherited(None, None, task.dispatches)
+            task.attempts.sent = DispatchHistory.inherited(None, None, task.attempts.dispatches)
         else:
-            task.dispatch_history.close()
-        task.history = replace(task.history, preemptions=task.history.preemptions + 1)
-        self.block(task)
+            task.attempts.sent.close()
+        task.attempts.history = replace(
+            task.attempts.history, preemptions=task.attempts.history.preemptions + 1
+        )
+        self.block(task, now)
         self._changed.append(task)
 
     def retry(
@@ -203,10 +193,10 @@ class Lifecycle:
         exit_code: int | None = None,
     ) -> None:
         """After an attempt that is over."""
-        task.attempt = None
-        task.dispatch_history.close()
-        if failure.code in _RERUN_AFTER and task.attempts <= task.spec.retries:
-            self.block(task)
+        self._cluster.running.pop(task, None)
+        task.attempts.sent.close()
+        if failure.code in _RERUN_AFTER and task.attempts.count <= task.spec.retries:
+            self.block(task, now)
             self._changed.append(task)
         else:
             self.fail(task, failure, now, timings=timings, exit_code=exit_code)
@@ -221,9 +211,9 @@ class Lifecycle:
         exit_code: int | None = None,
     ) -> None:
         if task.report is None:
-            slot = task.slot if task.phase == "running" else None
-            node, device = (slot.node.name, slot.device.id) if slot else (None, None)
-            report = Report(task.spec.id, state, node, device, task.starts, (), timings, failure)
+            device = task.attempts.device.id if task.attempts.device else None
+            node = device and device.partition("/")[0]
+            report = Report(task.spec.id, state, node, device, task.attempts.starts, (), timings, failure)
             self.end(task, replace(report, exit_code=exit_code), now)
 
     def end(self, task: TaskState, report: Report, now: float, row: Row | None = None) -> None:
@@ -255,38 +245,50 @@ class Lifecycle:
         self._replication.abandon(task.key)
         self._emit(Announce(task.service.name, report))
 
+    def _carry_out(self, decisions: Iterable[Decision], now: float) -> None:
+        """Each is done before the next is made, since it changes what is free."""
+        for decision in decisions:
+            match decision:
+                case StartTask(task, slot) if self._may_start(task, slot, now):
+                    self.dispatcher.start(task, slot, now)
+                case StartJob(task, places) if self._may_start(task, places[0][0], now):
+                    self.dispatcher.start_job(task, places, now)
+                case Preassign(task, slot):
+                    self.dispatcher.preassign(task, slot)
+                case PreemptAttempt(attempt):
+                    self.dispatcher.preempt(attempt, now)
+
     def _finish(self, task: TaskState, report: Report, now: float) -> None:
-        self.block(task)
-        task.enter("done")
-        task.earlier.clear()
+        self.block(task, now)
+        transitions.end(task, report, now)
+        binding.drop_payload(task)
         self.hints.ended(task)
-        task.report, task.ended_at, task.failed_on = report, now, ()
-        task.dispatch_history.close()
-        task.spec = replace(task.spec, args=(), inputs=(), options=(), source=task.spec.source and "-")
-        if task.spec.kind == "command":
-            task.spec, task.history = (
-                replace(task.spec, argv=(), env={}),
-                replace(task.history, checkpoints=()),
-            )
-        if task.dependents:
+        self._cluster.failed_on.pop(task, None)
+        task.graph.earlier.clear()
+        task.attempts.sent.close()
+        if task.spec.traits.batch:
+            task.attempts.history = replace(task.attempts.history, checkpoints=())
+        if task.graph.dependents:
             self._changed.append(task)
 
     def _queue(self, task: TaskState, now: float) -> None:
-        if (is_first := not task.queued_at) or task.dispatches:
-            task.queued_at = now
+        if (is_first := not task.attempts.queued_at) or task.attempts.dispatches:
+            task.attempts.queued_at = now
         if task.spec.kind == "command":
-            return self.allocator.add(task)
+            transitions.take(task, "ready")
+            return self.allocator.add(task, now)
         if is_first and task.spec.defer_s and task.spec.kind != "model":
-            task.held_until = self.allocator.held_until(task)
-        if now < task.held_until:
-            return self.pause(task, task.held_until)
-        task.held_until = 0.0
+            task.attempts.held_until = self.allocator.held_until(task, now)
+        if now < task.attempts.held_until:
+            return self.pause(task, task.attempts.held_until)
+        task.attempts.held_until = 0.0
+        transitions.take(task, "ready")
         self.placement.add(task)
         return self.hints.queued(task)
 
     def _unblock(self, task: TaskState, now: float) -> None:
-        if task.dispatch_history.node:
-            return self._give_up(task, task.dispatch_history.node, now)
+        if task.attempts.sent.node:
+            return self._give_up(task, task.attempts.sent.node, now)
         try:
             if self.inputs.check(task, now, accepted=True):
                 self._queue(task, now)
@@ -294,8 +296,8 @@ class Lifecycle:
                 self.pause(task, self.inputs.awaited_until(task))
         except TaskError as error:
             # A node's records reach its disk apart from its ledger, so a crash may leave them behind it.
-            if error.code in ("unplaceable", "not_found") and now < task.fits_by:
-                self.pause(task, task.fits_by)
+            if error.code in ("unplaceable", "not_found") and now < task.attempts.fits_by:
+                self.pause(task, task.attempts.fits_by)
             else:
                 self.fail(task, failure_of(error), now)
         return None
@@ -305,8 +307,8 @@ class Lifecycle:
         node = self._cluster.nodes.get(name)
         # Late word of its end would be too late: it undoes neither `lost` for a preempted task, nor the
         # failure of those that need this one.
-        if node and node.up and task.durable and task.attempts > task.spec.retries:
-            until = task.dispatch_history.awaited_until(node.profile.boot, now + LOST_AFTER_S)
+        if node and node.up and task.ledger.durable and task.attempts.count > task.spec.retries:
+            until = task.attempts.sent.awaited_until(node.profile.boot, now + LOST_AFTER_S)
             if now < until or self._replication.offering:
                 return self.pause(task, max(until, now + _OFFER_PAUSE_S))
         return self.retry(task, Failure("lost", f"the node {name} was lost while it ran"), now)
@@ -314,39 +316,38 @@ class Lifecycle:
     def _pass_on(self, earlier: TaskState, task: TaskState, now: float) -> None:
         report = earlier.report
         assert report is not None
-        if task.report or earlier.spec.id not in task.awaited:
+        if task.report or earlier.spec.id not in task.graph.awaited:
             return None
         if report.error:
             return self.fail(task, _dependency_failure(earlier.spec.id, report.error), now)
         try:
-            task.spec = binding.bind_output(task.spec, report)
+            binding.bind_output(task, report)
         except TaskError as error:
             return self.fail(task, failure_of(error), now)
-        task.awaited.remove(earlier.spec.id)
+        task.graph.awaited.remove(earlier.spec.id)
         self.hints.note_refs(task)
-        if task.awaited:
+        if task.graph.awaited:
             self.hints.made(report, task, now)
         else:
-            task.earlier.clear()
+            task.graph.earlier.clear()
             self._changed.append(task)
         return None
 
     def _may_start(self, task: TaskState, slot: Slot, now: float) -> bool:
         """If not, the task is blocked again."""
-        cluster = self._cluster
-        gone = task.blobs and any(cluster.catalog.holding(ref) is None for ref in task.blobs)
-        if (
-            gone or not cluster.has_file(task, slot.device) or self.inputs.lacks_checkpoint(task)
-        ):  # while it waited
-            task.enter("blocked")
-            task.fits_by = max(task.fits_by, now + LOST_AFTER_S * self.inputs.lacks_checkpoint(task))
+        cluster, attempts = self._cluster, task.attempts
+        gone = task.bound.blobs and any(cluster.catalog.holding(ref) is None for ref in task.bound.blobs)
+        lacks_checkpoint = self.inputs.lacks_checkpoint(task)
+        if gone or lacks_checkpoint or not cluster.has_file(task, slot.device):  # lost while it waited
+            transitions.take(task, "block")
+            attempts.fits_by = max(attempts.fits_by, now + LOST_AFTER_S * lacks_checkpoint)
             self._changed.append(task)
-        elif task.spec.retries == 0 and task.dispatch_history.rival:
-            task.enter("blocked")
-            task.attempts, node = 1, cluster.nodes.get(task.dispatch_history.follow_rival())
+        elif task.spec.retries == 0 and task.attempts.sent.rival:
+            transitions.take(task, "block")
+            attempts.count, node = 1, cluster.nodes.get(attempts.sent.follow_rival())
             self.pause(task, now if node and node.up else now + LOST_AFTER_S)
-        elif task.spec.retries == 0 and task.durable and self._replication.offering:
-            task.enter("blocked")  # another side may have run it meanwhile
+        elif task.spec.retries == 0 and task.ledger.durable and self._replication.offering:
+            transitions.take(task, "block")  # another side may have run it meanwhile
             self.pause(task, now + _OFFER_PAUSE_S)
         return task.phase == "queued"
 

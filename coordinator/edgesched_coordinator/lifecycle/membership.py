@@ -1,4 +1,4 @@
-"""What it means for the tasks when a node joins, speaks, drains or leaves."""
+"""What it means for the tasks when a node joins, reports, drains or leaves."""
 
 from collections.abc import Sequence
 
@@ -17,26 +17,26 @@ from edgesched._protocol.wire import (
     Warmth,
 )
 from edgesched_coordinator.cluster.registry import MANY_NODES
-from edgesched_coordinator.ledger.recovery import Recovery
+from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.outcomes import Outcomes
 from edgesched_coordinator.node.attempts import never_saw
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Change, Node
 
-RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a coordinator took over
+RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a new coordinator began
 _VOUCH_S = 1.5  # after this long, as across a stall, a node may have left unnoticed for another coordinator
 
 
 class Members:
     def __init__(
-        self, cluster: ClusterState, life: Lifecycle, recovery: Recovery, outcomes: Outcomes, *, fenced: bool
+        self, cluster: ClusterState, life: Lifecycle, adoption: Adoption, outcomes: Outcomes, *, fenced: bool
     ) -> None:
         """`fenced`: once there is a later coordinator, this one can start nothing."""
         self._fenced = fenced
         self._cluster = cluster
         self._life = life
-        self._recovery = recovery
+        self._adoption = adoption
         self._outcomes = outcomes
 
     def join(self, join: Join, running: Sequence[Running], joined_at: float, now: float) -> None:
@@ -51,19 +51,19 @@ class Members:
             node.set_resident(resident)
         self._life.hints.node_joined()
         node.set_draining(self._must_drain(node))
-        self._life.allocator.changed(only=self._change(old, node))
+        self._life.allocator.changed(now, only=self._change(old, node))
         for one in running:
-            self._recovery.adopt(node, one, now)
+            self._adoption.adopt(node, one, now)
             if one.finished:
                 self._outcomes.finished(node, one.finished, now)
-        self._life.allocator.adopted(node)
-        waiting = [task for task in self._life.paused() if task.dispatch_history.node in (None, node.name)]
+        self._life.allocator.adopted(node, now)
+        waiting = [task for task in self._life.paused() if task.attempts.sent.node in (None, node.name)]
         # What a node has seen holds for this moment only: later, it may have left for another coordinator.
         if join.seen and (self._fenced or now - joined_at < _VOUCH_S):
             for task in waiting:
-                boot, number = task.dispatch_history.mark or ("", 0)
+                boot, number = task.attempts.sent.mark or ("", 0)
                 if boot == node.profile.boot and never_saw(join.seen, number):
-                    task.undo_attempt()
+                    task.attempts.undo()
         self._life.resume(waiting)
 
     def leave(self, name: str, now: float) -> None:
@@ -73,18 +73,18 @@ class Members:
         self._cluster.expect([name], now + RETURN_WAIT_S)
         self._cluster.catalog.drop_node(name)
         self._cluster.links.drop_node(name)
-        self._life.allocator.changed(only=self._change(gone, self._cluster.nodes[name]))
+        self._life.allocator.changed(now, only=self._change(gone, self._cluster.nodes[name]))
         for attempt in list(gone.attempts.values()):
-            if (task := attempt.task).attempt is not attempt:
-                if (leader := task.attempt) and leader.number == attempt.number and not leader.sent:
-                    self._life.block(task)  # a gang that has lost a member before it began
+            if (leader := self._cluster.running.get(task := attempt.task)) is not attempt:
+                if leader and leader.number == attempt.number and not leader.sent:
+                    self._life.block(task, now)  # a gang that has lost a member before it began
                     self._life.pause(task, now)
             else:
                 if attempt.sent:
-                    task.attempt = None  # it may run on, and be adopted when its node returns
-                self._life.block(task)
-                if task.dispatch_history.node and task.durable:
-                    self._recovery.await_node(task, now, task.attempts, wait_s=0.0)
+                    del self._cluster.running[task]  # it may run on, and be adopted when its node returns
+                self._life.block(task, now)
+                if task.attempts.sent.node and task.ledger.durable:
+                    self._adoption.await_node(task, now, task.attempts.count, wait_s=0.0)
                 else:
                     self._life.pause(task, now)
         self._life.wake(now)
@@ -104,7 +104,7 @@ class Members:
         self._life.placement.nodes_changed(only=change)
         if profile is None:
             self._life.resume(
-                [task for task in self._life.paused() if task.dispatch_history.node in (None, name)]
+                [task for task in self._life.paused() if task.attempts.sent.node in (None, name)]
             )
             self._life.advance(now)
             for task in [*self._life.placement.stranded(), *self._life.allocator.jobs]:
@@ -129,9 +129,9 @@ class Members:
             case Measured(peer, rtt_ms, bytes_per_ms):
                 self._cluster.links.observe(name, peer, rtt_ms, bytes_per_ms)
             case Changed(advert):
-                self.advertised(advert)
+                self.advertised(advert, now)
 
-    def advertised(self, advert: Advert) -> None:
+    def advertised(self, advert: Advert, now: float) -> None:
         node = self._cluster.nodes.get(advert.profile.name)
         if node and node.up and node.profile.boot == advert.profile.boot and advert.sequence > node.sequence:
             has_new_devices = advert.profile.devices != node.profile.devices
@@ -139,13 +139,13 @@ class Members:
             node.warnings, node.sequence, node.faults = advert.warnings, advert.sequence, advert.faults
             if has_new_devices:
                 node.take_devices()
-                self._life.allocator.changed()
-            self.review_drain(node)
+                self._life.allocator.changed(now)
+            self.review_drain(node, now)
 
-    def review_drain(self, node: Node) -> None:
+    def review_drain(self, node: Node, now: float) -> None:
         if (draining := self._must_drain(node)) != node.draining:
             node.set_draining(draining)
-            self._life.allocator.changed(only=self._change(node, node))
+            self._life.allocator.changed(now, only=self._change(node, node))
 
     def _must_drain(self, node: Node) -> bool:
         return node.name in self._cluster.drains or bool(node.faults)

@@ -1,7 +1,6 @@
 """What the end of an attempt means for its task."""
 
 from collections.abc import Callable
-from itertools import zip_longest
 
 from msgspec.structs import replace
 
@@ -36,24 +35,26 @@ class Outcomes:
     def finished(self, node: Node, finished: Finished, now: float) -> None:
         if (attempt := node.attempts.get(finished.attempt)) is None:
             return
-        self._life.dispatcher.drop(attempt)
+        self._life.dispatcher.drop(attempt, now)
         task, must_record = attempt.task, False
-        if task.attempt is attempt:
-            task.attempt = None
-            self._life.dispatcher.stop_followers(attempt)
+        if self._cluster.running.get(task) is attempt:
+            del self._cluster.running[task]
+            self._life.dispatcher.stop_followers(attempt, now)
             self._conclude(task, attempt, finished, now)
             # What the next attempt needs of this one must not go with a coordinator.
             if must_record := not task.report and (finished.preempted or task.spec.kind == "command"):
-                task.dispatches += 1
+                task.attempts.dispatches += 1
                 self._life.confirm(task)
         elif finished.refused:  # the rest of its gang would wait for it in vain
-            self._life.dispatcher.preempt(attempt)
-        if not task.durable:
+            self._life.dispatcher.preempt(attempt, now)
+        if not task.ledger.durable:
             return
 
         def settle(copies: int = 0) -> None:
             node.settled.append(attempt.number)
-            if task.inline_bytes + task.size_bytes > 64 * limits.KIB:  # the agent holds it all meanwhile
+            if (
+                task.bound.inline_bytes + task.ledger.size_bytes > 64 * limits.KIB
+            ):  # the agent holds it all meanwhile
                 self.tell_settled(node)
 
         if (task.report or must_record) and self._replication.is_open(task.key):
@@ -68,23 +69,23 @@ class Outcomes:
 
     def _conclude(self, task: TaskState, attempt: Attempt, finished: Finished, now: float) -> None:
         slot, failure, is_command = attempt.slot, finished.failure, task.spec.kind == "command"
+        failed_on = self._cluster.failed_on.get(task, ())
         waited_ms = max(0.0, attempt.started_at - task.submitted_at) * 1000
         timings = replace(finished.timings, queue=waited_ms + finished.timings.queue)
         exit_code = finished.exit.code if finished.exit else None
         if finished.exit and any(finished.exit.checkpoints):
-            pairs = zip_longest(finished.exit.checkpoints, task.history.checkpoints)
-            task.history = replace(task.history, checkpoints=tuple([new or old for new, old in pairs]))
+            task.attempts.note_checkpoints(finished.exit.checkpoints)
         # A checkpoint that was out of reach cost no start, and its holder may be back in a moment.
         unrestored = is_command and exit_code is None and failure is not None and failure.code == "data_lost"
-        if unrestored and not task.restores_by:
-            task.restores_by = now + LOST_AFTER_S
-            task.fits_by = max(task.fits_by, task.restores_by)
-        if finished.refused or (unrestored and now < task.restores_by):
-            task.undo_attempt()
-            self._life.block(task)
+        if unrestored and not task.attempts.restores_by:
+            task.attempts.restores_by = now + LOST_AFTER_S
+            task.attempts.fits_by = max(task.attempts.fits_by, task.attempts.restores_by)
+        if finished.refused or (unrestored and now < task.attempts.restores_by):
+            task.attempts.undo()
+            self._life.block(task, now)
             self._life.pause(task, now + (_RESTORE_PAUSE_S if unrestored else _REFUSAL_PAUSE_S))
         elif finished.preempted and is_preemptible(task.spec):
-            self._life.requeue(task, has_begun=not is_command or exit_code is not None)
+            self._life.requeue(task, now, has_begun=not is_command or exit_code is not None)
         elif finished.preempted:
             self._life.fail(task, _CAPPED, now, timings=timings)
         elif failure is None:
@@ -92,7 +93,7 @@ class Outcomes:
                 self._cluster.costs.observe(
                     task, slot.device, attempt.program, finished, now, shared=attempt.shared
                 )
-            for other in task.failed_on:
+            for other in failed_on:
                 other.quarantine.strike(now)
             slot.quarantine.clear()
             where = (slot.node.name, slot.device.id)
@@ -100,7 +101,7 @@ class Outcomes:
                 task.spec.id,
                 "succeeded",
                 *where,
-                task.starts,
+                task.attempts.starts,
                 finished.outputs,
                 timings,
                 exit_code=exit_code,
@@ -110,7 +111,7 @@ class Outcomes:
             self._life.end(task, report, now)
         else:
             is_suspect = failure.code in ("crashed", "timeout", "overloaded")
-            if is_suspect and not (slot.for_models or is_command) and slot not in task.failed_on:
-                task.failed_on += (slot,)
+            if is_suspect and not (slot.for_models or is_command) and slot not in failed_on:
+                self._cluster.failed_on[task] = (*failed_on, slot)
                 slot.quarantine.strike(now)
             self._life.retry(task, failure, now, timings, exit_code)

@@ -6,7 +6,7 @@ none is overtaken by work that is submitted more than the length of its path lat
 
 import heapq
 
-from edgesched_coordinator.lifecycle import binding
+from edgesched_coordinator.placement import binding
 from edgesched_coordinator.placement.placement import Placement
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.links import DEFAULT_BYTES_PER_MS
@@ -28,11 +28,10 @@ class CriticalPaths:
 
     def link(self, task: TaskState, earlier: TaskState) -> None:
         """Notes that a task waits for an unfinished one."""
-        task.earlier.append(earlier)
         for one in (task, earlier):
-            if not one.own_ms:
-                one.own_ms = self._typical_ms(one)
-                self._lengthen(one, one.own_ms)
+            if not one.queue.own_ms:
+                one.queue.own_ms = self._typical_ms(one)
+                self._lengthen(one, one.queue.own_ms)
         self._list(task)
 
     def spread(self, steps: int) -> None:
@@ -40,29 +39,31 @@ class CriticalPaths:
         while self.grown and steps > 0:
             task = heapq.heappop(self.grown)[1]
             self._listed.remove(task)
-            steps -= 1 + len(task.earlier)
-            for earlier in task.earlier:
+            steps -= 1 + len(task.graph.earlier)
+            for earlier in task.graph.earlier:
                 if earlier.phase not in ("running", "done"):
-                    self._lengthen(earlier, earlier.own_ms + task.path_ms)
+                    self._lengthen(earlier, earlier.queue.own_ms + task.queue.path_ms)
 
     def _lengthen(self, task: TaskState, path_ms: float) -> None:
-        if path_ms > task.path_ms:
-            task.path_ms = path_ms
-            self._placement.reorder(task, (task.order[0], task.submitted_at - path_ms / 1000, task.order[-1]))
+        if path_ms > task.queue.path_ms:
+            task.queue.path_ms = path_ms
+            self._placement.reorder(
+                task, (task.queue.order[0], task.submitted_at - path_ms / 1000, task.queue.order[-1])
+            )
             self._list(task)
 
     def _list(self, task: TaskState) -> None:
-        if task.earlier and task not in self._listed:
+        if task.graph.earlier and task not in self._listed:
             self._listed.add(task)
-            heapq.heappush(self.grown, (-task.order[-1], task))
+            heapq.heappush(self.grown, (-task.queue.order[-1], task))
 
     def _typical_ms(self, task: TaskState) -> float:
         """The harmonic mean over the models of device, since the quick ones do most of the work."""
         if task.spec.kind == "command":  # nothing predicts its time
             return _HANDOVER_MS
-        if task.inherited and task.phase == "blocked":
+        if task.ledger.inherited and task.phase == "blocked":
             binding.measure(task)
-        costs, models = self._cluster.costs, self._placement.lanes.of(task).models
+        costs, models = self._cluster.costs, self._placement.queues.of(task).models
         speed = sum(1 / costs.run_ms(task, slot.device) for slot in models)
-        moved_ms = _MOVED_SHARE * (task.output_bytes + task.kept_bytes) / DEFAULT_BYTES_PER_MS
+        moved_ms = _MOVED_SHARE * (task.bound.output_bytes + task.bound.kept_bytes) / DEFAULT_BYTES_PER_MS
         return _HANDOVER_MS + moved_ms + (len(models) / speed if models else 0.0)

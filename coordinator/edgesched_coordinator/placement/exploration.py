@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from edgesched_coordinator.costs.curves import STALE_S
 from edgesched_coordinator.costs.model import work_of
-from edgesched_coordinator.placement.score import Ranked, Score
+from edgesched_coordinator.placement.score import Ranked
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Slot
-from edgesched_coordinator.tasks.state import Motive, TaskState
+from edgesched_coordinator.tasks.state import Motive, Score, TaskState
 
 WORTH_MS = 1.0  # a task that runs for less has too little to gain from any other device
 _TRIALS = 3  # of one kernel on one model, for each eightfold range of sizes
@@ -41,27 +41,27 @@ class Exploration:
         best = ranked[0][0]
         if task.spec.deadline_ms is not None:
             return None
-        free = [(other, slot) for other, slot in ranked[1:] if slot.is_free(task)]
+        free = [(other, slot) for other, slot in ranked[1:] if slot.is_free(task, now)]
         if found := self._warming(task, best, free, now):
             return found
-        if best.term("run") < WORTH_MS or task.dependents:  # they would all wait for the trial
+        if best.terms_ms["run"] < WORTH_MS or task.graph.dependents:  # they would all wait for the trial
             return None
         most_ms = best.total_ms + max(_MOST_LOSS_MS, 2 * best.total_ms)
         safe = [
             (other, slot)
             for other, slot in free
-            if other.total_ms - other.term("warmup") <= most_ms
-            and other.term("run") < task.spec.timeout_s * 1000 / 2
+            if other.total_ms - other.terms_ms["warmup"] <= most_ms
+            and other.terms_ms["run"] < task.spec.timeout_s * 1000 / 2
         ]
         others = [(other, slot) for other, slot in safe if slot.device.name != ranked[0][1].device.name]
         return self._trial(task, best, others) or self._retrial(task, best, safe, now)
 
     def _warming(self, task: TaskState, best: Score, free: Ranked, now: float) -> Detour | None:
         for other, slot in free:
-            if warmup_ms := other.term("warmup"):
+            if warmup_ms := other.terms_ms["warmup"]:
                 evicting = slot.board is not None and slot.board.is_in_demand(now)
                 gain_ms = best.total_ms - (other.total_ms - warmup_ms * (1 + evicting))
-                queue_ms = best.term("queue")
+                queue_ms = best.terms_ms["queue"]
                 if evicting:  # a queue soon passes, and is no reason to take a board from others
                     gain_ms, queue_ms = gain_ms - queue_ms, 0.0
                 if gain_ms > (0.0 if queue_ms else max(WORTH_MS, best.total_ms / 10)):
@@ -77,11 +77,11 @@ class Exploration:
                 continue
             key = (self._program(task, slot), task.spec.entry, slot.device.name, work.bit_length() // 3)
             speedup = min(_HOPED_SPEEDUP, 2.0 + curve.distance(work)) if curve else _HOPED_SPEEDUP
-            warm_ms = other.total_ms - other.term("warmup")
-            hoped_ms = warm_ms - other.term("run") * (1 - 1 / speedup)
+            warm_ms = other.total_ms - other.terms_ms["warmup"]
+            hoped_ms = warm_ms - other.terms_ms["run"] * (1 - 1 / speedup)
             gain_ms = best.total_ms - hoped_ms
             if gain_ms > 0 and self._trials.get(key, 0) < _TRIALS:
-                price_ms = other.total_ms - best.total_ms + _CAUTION * other.term("run")
+                price_ms = other.total_ms - best.total_ms + _CAUTION * other.terms_ms["run"]
                 if not self._accrue("trial", task, slot, gain_ms, price_ms):
                     return None
                 if len(self._trials) >= _MOST_KEYS:
@@ -95,8 +95,8 @@ class Exploration:
         stale = []
         for other, slot in safe:
             curve = self._cluster.costs.curve(task, slot.device)
-            rest_ms = other.total_ms - other.term("warmup") - other.term("run")
-            if curve and rest_ms < best.total_ms < rest_ms + other.term("run") * 0.8:
+            rest_ms = other.total_ms - other.terms_ms["warmup"] - other.terms_ms["run"]
+            if curve and rest_ms < best.total_ms < rest_ms + other.terms_ms["run"] * 0.8:
                 pace = curve.paces.get(slot.device.id)
                 if now - (ran_at := pace.ran_at if pace else curve.ran_at) >= STALE_S:
                     stale.append((ran_at, other, slot, pace is not None and pace.factor > 1.5))

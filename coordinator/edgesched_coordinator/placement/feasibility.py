@@ -20,7 +20,7 @@ _CPU_ID = re.compile(r".*/cpu\d+")
 _MODELS_LISTED = 16
 
 
-def lane_key(task: TaskState) -> Hashable:
+def queue_key(task: TaskState) -> Hashable:
     """Tasks with the same key have one service and account, and get the same answers from `mismatch`."""
     spec, needs = task.spec, task.spec.needs
     return (
@@ -29,9 +29,9 @@ def lane_key(task: TaskState) -> Hashable:
         spec.entry if spec.source is None else None,
         task.account,
         spec.debug,
-        tuple(task.exceeded),
-        task.demand.count == 0,
-        task.needs_card,
+        tuple(task.bound.exceeded),
+        task.bound.demand.count == 0,
+        task.bound.needs_card,
         needs.device_type,
         needs.device_model,
         needs.device_id,
@@ -41,18 +41,18 @@ def lane_key(task: TaskState) -> Hashable:
 
 
 def slots_for(task: TaskState, node: Node) -> list[Slot]:
-    return [slot for slot in node.slots if slot.is_for(task.demand)]
+    return [slot for slot in node.slots if slot.is_for(task.bound.demand)]
 
 
 def _unwanted(task: TaskState, slot: Slot) -> str | None:
-    if task.needs_card and slot.device.is_integrated:
+    if task.bound.needs_card and slot.device.is_integrated:
         return "is an integrated GPU, which only a task that names it gets while the mesh has a card"
     return unwanted(task.spec.needs, slot.device, slot.node.profile)
 
 
 def needs_card(task: TaskState, nodes: Collection[Node]) -> bool:
     """A program that was written for a card, and gets an integrated GPU, falls back to the CPU in silence."""
-    if task.spec.kind not in ("command", "function") or not task.demand.count:
+    if task.spec.kind not in ("command", "function") or not task.bound.demand.count:
         return False
     needs = task.spec.needs
     return needs.device_type in (None, "gpu") and any(
@@ -124,7 +124,7 @@ def mismatch(task: TaskState, slot: Slot, programs: Programs) -> str | None:
         if programs.pick(task, device):
             return None
         if (index := kernel.variant_for(device)) is not None:
-            return f"has a variant of {quoted(spec.entry)} that {task.exceeded[index]}"
+            return f"has a variant of {quoted(spec.entry)} that {task.bound.exceeded[index]}"
         if device.is_board:
             return f"is the board {quoted(device.board)}, for which {quoted(spec.entry)} has no binary"
         return f"suits no variant of the kernel {quoted(spec.entry)}"
@@ -200,10 +200,10 @@ def _usable_together(devices: list[Device], needs: Needs) -> list[Device]:
 
 def command_lack(task: TaskState, profile: Profile) -> str | None:
     """Why a node could never run one member."""
-    needs, demand = task.spec.needs, task.demand
+    needs, demand = task.spec.needs, task.bound.demand
     if why := unwanted(Needs(node=needs.node, labels=needs.labels), profile.devices[0], profile):
         return f"is not {quoted(needs.node)}" if needs.node not in (None, profile.name) else why
-    devices = devices_for(needs, profile, cards_only=task.needs_card)
+    devices = devices_for(needs, profile, cards_only=task.bound.needs_card)
     wanted = math.ceil(needs.count or 1) if demand.count else 0
     if devices is None or len(devices) < wanted:
         what = needs.device_id or needs.device_model or needs.device_type or "accelerator"
@@ -237,14 +237,14 @@ def command_refusal(task: TaskState, nodes: Collection[Node]) -> TaskError | Non
 
 def shortfall(task: TaskState, slot: Slot) -> str | None:
     """Why it is too small, even when idle."""
-    demand, device, profile = task.demand, slot.device, slot.node.profile
+    demand, device, profile = task.bound.demand, slot.device, slot.node.profile
     if demand.count > 1:
         return f"is one device, and the task asks for {demand.count:g}; a kernel or function runs on one"
     if demand.device_memory_bytes > device.memory_bytes:
         has = size_text(device.memory_bytes) if device.memory_bytes else "an unknown amount"
         return f"has {has} of device memory, and the task needs {size_text(demand.device_memory_bytes)}"
-    if task.largest_bytes > device.max_buffer_bytes:
-        most, needed = size_text(device.max_buffer_bytes), size_text(task.largest_bytes)
+    if task.bound.largest_bytes > device.max_buffer_bytes:
+        most, needed = size_text(device.max_buffer_bytes), size_text(task.bound.largest_bytes)
         return f"can allocate {most} of memory in one buffer, and the task needs {needed}"
     host_bytes = demand.memory_bytes + (demand.device_memory_bytes if device.shares_host_memory else 0)
     return _host_shortfall(host_bytes, demand.cpus, profile)

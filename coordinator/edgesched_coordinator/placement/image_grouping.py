@@ -27,27 +27,30 @@ class ImageGrouping:
     def stand_in(
         self, task: TaskState, slot: Slot, heads: Iterable[TaskState], waiting: int, now: float
     ) -> TaskState | None:
-        """`entry` would reprogram the free board. `heads` lead its lanes; `waiting` counts all its tasks."""
+        """`task` would reprogram the free board. `heads` lead its queues; `waiting` counts all its tasks."""
         cluster, board = self._cluster, slot.board
         assert board is not None
         rivals = [*heads, *(queue[0] for queue in slot.parked.values()), *board.firsts(), task]
         urgency: dict[Share, float] = {}
         for other in rivals:
-            urgency[other.share] = min(urgency.get(other.share, other.order[0]), other.order[0])
+            urgency[other.queue.share] = min(
+                urgency.get(other.queue.share, other.queue.order[0]), other.queue.order[0]
+            )
         load_ms = cluster.costs.warmup_ms(task, slot.device)
-        passed_ms = 0.0 if task.passed_at is None else (now - task.passed_at) * 1000
+        passed_ms = 0.0 if task.queue.passed_at is None else (now - task.queue.passed_at) * 1000
         mates = [
             other
             for other in rivals
             if cluster.image(other, slot) == board.image
-            and other.order[0] == urgency[other.share]
-            and passed_ms < load_ms * (PATIENCE if other.share is task.share else PATIENCE_WITH_OTHERS)
+            and other.queue.order[0] == urgency[other.queue.share]
+            and passed_ms
+            < load_ms * (PATIENCE if other.queue.share is task.queue.share else PATIENCE_WITH_OTHERS)
             and shortfall(other, slot) is None
-            and slot.fits(other.demand)
+            and slot.fits(other.bound.demand)
         ]
         if not mates:
             return None
-        mate = min(mates, key=turn)
+        mate = min(mates, key=lambda other: turn(other, now))
         # At worst, a task that is passed over then waits for a reprogramming each way, and for all others.
         needed_ms = 2 * load_ms + (waiting + 1) * cluster.costs.run_ms(mate, slot.device)
         return None if self._is_anyone_late(slot, mate, load_ms, needed_ms, now) else mate
@@ -59,8 +62,8 @@ class ImageGrouping:
         cluster = self._cluster
         for other in islice(self._hurried, _DEADLINES_WEIGHED):
             if (
-                (other.phase == "queued" or (other.phase == "parked" and other.slot is slot))
-                and turn(other) < turn(mate)
+                (other.phase == "queued" or cluster.parked.get(other) is slot)
+                and turn(other, now) < turn(mate, now)
                 and cluster.image(other, slot) != cluster.image(mate, slot)
                 and mismatch(other, slot, cluster.programs) is None
             ):

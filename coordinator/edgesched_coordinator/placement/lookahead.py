@@ -6,12 +6,12 @@ from itertools import islice
 from edgesched._spec.dtypes import size_bytes
 from edgesched._text import split_output_ref
 from edgesched_coordinator.placement.queues import TaskQueues
-from edgesched_coordinator.placement.score import handover_ms, input_ms
+from edgesched_coordinator.placement.score import Consumer, handover_ms, input_ms
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Slot
-from edgesched_coordinator.tasks.state import Consumer, TaskState
+from edgesched_coordinator.tasks.state import TaskState
 
-_HEIRS = 3
+_CONSUMERS = 3
 _LOOKED_AT = 16  # dependents, and inputs of each
 _LEAST_BYTES = 64 << 10  # less costs about the same to move anywhere
 
@@ -29,34 +29,38 @@ def handed_bytes(task: TaskState, dependent: TaskState) -> int:
     return total
 
 
-def heirs_of(task: TaskState, lanes: TaskQueues, cluster: ClusterState, now: float) -> tuple[Consumer, ...]:
+def consumers_of(
+    task: TaskState, queues: TaskQueues, cluster: ClusterState, now: float
+) -> tuple[Consumer, ...]:
     """Those of its dependents that have the longest way to go."""
     readers = [
         (dependent, size)
-        for dependent in islice(task.dependents, _LOOKED_AT)
+        for dependent in islice(task.graph.dependents, _LOOKED_AT)
         if not dependent.report and (size := handed_bytes(task, dependent)) >= _LEAST_BYTES
     ]
-    heirs = []
-    for dependent, size in heapq.nlargest(_HEIRS, readers, key=lambda reader: reader[0].path_ms):
-        places = places_of(dependent, task, lanes, cluster, now)
+    consumers = []
+    for dependent, size in heapq.nlargest(_CONSUMERS, readers, key=lambda reader: reader[0].queue.path_ms):
+        places = places_of(dependent, task, queues, cluster, now)
         if places:
-            heirs.append(Consumer(size, places))
-    return tuple(heirs)
+            consumers.append(Consumer(size, places))
+    return tuple(consumers)
 
 
 def places_of(
-    dependent: TaskState, task: TaskState | None, lanes: TaskQueues, cluster: ClusterState, now: float
+    dependent: TaskState, task: TaskState | None, queues: TaskQueues, cluster: ClusterState, now: float
 ) -> list[tuple[Slot, float]]:
-    """How much longer it would take on each slot than on the best, leaving out the outputs of `entry`."""
+    """How much longer it would take on each slot than on the best, leaving out the outputs of `task`."""
     named = islice((arg.ref for arg in dependent.spec.args if arg.ref), _LOOKED_AT)
     stored = [held for ref in named if (held := cluster.catalog.holding(ref))]
     coming = [
-        (other.slot, size)
-        for other in dependent.earlier[:_LOOKED_AT]
-        if other is not task and other.slot and (size := handed_bytes(other, dependent))
+        (origin, size)
+        for other in dependent.graph.earlier[:_LOOKED_AT]
+        if other is not task
+        and (origin := cluster.slot_of(other))
+        and (size := handed_bytes(other, dependent))
     ]
     places = []
-    for slot in lanes.candidates(dependent, now):
+    for slot in queues.candidates(dependent, now):
         others_ms = sum(input_ms(held, slot, cluster, now, resident=True) for held in stored)
         others_ms += sum(handover_ms(size, origin, slot, cluster) for origin, size in coming)
         places.append((slot, others_ms + cluster.costs.run_ms(dependent, slot.device)))

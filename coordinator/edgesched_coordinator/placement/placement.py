@@ -1,35 +1,37 @@
 """Decides which waiting task goes next, and where.
 
-Tasks wait in lanes, by service and hard limits, and are scored only when a slot that suits them has
-room. If the best slot is a busy one, the task parks there, and counts as its queue for the tasks behind.
+Tasks wait in queues, by service and hard limits, and are scored only when a slot that suits them has
+room. If the best slot is a busy one, the task is parked there, and adds to the wait of the tasks behind it.
 Nothing is sent to a node before it can start, so a parked task can still move when a forecast proves wrong.
-Short durable tasks are scored and parked a little earlier, so that they can be booked.
+Short durable tasks are scored and parked a little earlier, so that they can be preassigned.
+
+Nothing is started here. The methods that yield decisions go on once the caller has carried each out.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 from operator import itemgetter
 
 from edgesched._errors import TaskError
-from edgesched_coordinator.fairshare.priorities import Priorities
+from edgesched_coordinator.placement.decisions import Decision, Preassign, StartTask
 from edgesched_coordinator.placement.exploration import WORTH_MS, Exploration
 from edgesched_coordinator.placement.feasibility import command_refusal, model_refusal, refusal, shortfall
 from edgesched_coordinator.placement.image_grouping import ImageGrouping
-from edgesched_coordinator.placement.lookahead import heirs_of
-from edgesched_coordinator.placement.queues import CANDIDATES, TaskQueue, TaskQueues
-from edgesched_coordinator.placement.score import Ranked, busy_ms, score
-from edgesched_coordinator.state.cluster_state import ClusterState
-from edgesched_coordinator.state.nodes import Change, Slot, turn
-from edgesched_coordinator.tasks.preassignment import (
+from edgesched_coordinator.placement.lookahead import consumers_of
+from edgesched_coordinator.placement.preassignment import (
     AHEAD,
     SOON_MS,
     is_flowing,
     is_short,
-    may_book,
-    usable_preassignment,
+    may_preassign,
 )
+from edgesched_coordinator.placement.queues import CANDIDATES, TaskQueue, TaskQueues
+from edgesched_coordinator.placement.score import Ranked, busy_ms, score
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.nodes import Change, Slot, turn
+from edgesched_coordinator.tasks import transitions
 from edgesched_coordinator.tasks.state import Share, TaskState
 
 _REVIEWED = 8  # parked tasks, from each end of a slot's queue
@@ -40,24 +42,16 @@ _by_score = itemgetter(0)
 
 
 class Placement:
-    def __init__(
-        self,
-        cluster: ClusterState,
-        priorities: Priorities,
-        start: Callable[[TaskState, Slot, float], None],
-        book: Callable[[TaskState, Slot], None],
-    ) -> None:
-        """`start` takes over a queued task that can begin on the slot now. `book` is for one that will."""
+    def __init__(self, cluster: ClusterState, share_of: Callable[[TaskState, bool], Share]) -> None:
+        """`share_of` says whose turns a task takes, given whether it can run only on CPUs."""
         self.review_at = math.inf
-        self.lanes = TaskQueues(cluster)
+        self.queues = TaskQueues(cluster)
         self._cluster = cluster
-        self._start = start
-        self._book = book
         self._trials = Exploration(cluster)
         self._grouping = ImageGrouping(cluster)
-        self._queues: dict[Slot, None] = {}  # slots with parked tasks
+        self._parked_slots: dict[Slot, None] = {}
         self._stranded: dict[TaskState, None] = {}
-        self._priorities = priorities
+        self._share_of = share_of
         self._turns = 0  # that the service last served had before
         self._revision = 0  # of the costs, when all parked tasks were last reviewed
         self._recost_at = 0.0
@@ -69,7 +63,7 @@ class Placement:
             return model_refusal(task.spec, cluster.nodes.values(), cluster.models)
         if task.spec.kind == "command":
             return command_refusal(task, cluster.nodes.values())
-        if any(shortfall(task, slot) is None for slot in self.lanes.of(task).slots):
+        if any(shortfall(task, slot) is None for slot in self.queues.of(task).slots):
             return None
         return refusal(task, cluster.nodes.values(), cluster.programs)
 
@@ -77,252 +71,272 @@ class Placement:
         """Whether each device that is up and could run the task needs a file that no such node holds."""
         if self._cluster.programs.added(task.spec) is None:
             return False
-        able = (s for s in self.lanes.of(task).slots if s.node.up and shortfall(task, s) is None)
+        able = (s for s in self.queues.of(task).slots if s.node.up and shortfall(task, s) is None)
         if (first := next(able, None)) is None:
             return False
         return not any(self._cluster.has_file(task, slot.device) for slot in chain([first], able))
 
     def add(self, task: TaskState) -> None:
-        task.enter("queued")
         self._grouping.note(task)
-        self._join_lane(task)
+        self._enqueue(task)
 
     def remove(self, task: TaskState) -> None:
         """Takes a task out of wherever it waits, and leaves it queued."""
         self._grouping.forget(task)
         self._take_out(task)
 
+    def started(self, task: TaskState) -> None:
+        task.queue.passed_at = None
+
+    def forget_choice(self, task: TaskState) -> None:
+        """It runs where another coordinator put it."""
+        task.queue.scores, task.queue.motive = (), None
+
     def reorder(self, task: TaskState, order: tuple[float, ...]) -> None:
         waits = task.phase in ("queued", "parked") and task.spec.kind != "command"
         if waits:
             self._take_out(task)
-        task.order = order
+        task.queue.order = order
         if waits:
-            self.lanes.push(task)
-            self.lanes.tidy()
+            self.queues.push(task)
+            self.queues.tidy()
 
     @property
     def is_empty(self) -> bool:
-        return not (self.lanes.busy or self._queues)
+        return not (self.queues.busy or self._parked_slots)
 
-    def is_booked_up(self, now: float) -> bool:
-        for slot in self._queues:
-            for queue in slot.parked.values():
-                if len(queue) > AHEAD // 2 and queue[AHEAD // 2].preassignment and is_flowing(slot, now):
+    def has_preassigned(self, now: float) -> bool:
+        for slot in self._parked_slots:
+            for line in slot.parked.values():
+                if (
+                    len(line) > AHEAD // 2
+                    and line[AHEAD // 2].attempts.preassignment
+                    and is_flowing(slot, now)
+                ):
                     return True
         return False
 
     def nodes_changed(self, *, policy: bool = False, only: Change | None = None) -> None:
-        """Every waiting task is decided afresh. Those in lanes have chosen nothing yet, and can stay.
+        """Every waiting task is decided afresh. Those in queues have chosen nothing yet, and can stay.
 
         With `only`, so can those parked on other nodes, until they are reviewed.
         """
         if only:
-            parked = [task for slot in only.old_slots for queue in slot.parked.values() for task in queue]
+            parked = [task for slot in only.old_slots for line in slot.parked.values() for task in line]
         else:
             parked = self._parked()
-        waiting = [*self.lanes.refresh(everyone=policy, only=only), *parked, *self._stranded]
+        waiting = [*self.queues.refresh(everyone=policy, only=only), *parked, *self._stranded]
         for task in reversed(waiting):
             self._take_out(task)
         for task in waiting:
-            self._join_lane(task)
+            self._enqueue(task)
 
     def stranded(self) -> list[TaskState]:
         return list(self._stranded)
 
     def next_in_line(self) -> Iterator[TaskState]:
-        """The first few tasks of each slot's queues, and the first of each lane."""
-        yield from (task for slot in self._queues for queue in slot.parked.values() for task in queue[:_NEXT])
-        yield from (task for lane in self.lanes.busy if (task := lane.head()))
+        """The first few tasks of each service on each slot, and the first of each queue."""
+        yield from (
+            task for slot in self._parked_slots for line in slot.parked.values() for task in line[:_NEXT]
+        )
+        yield from (task for queue in self.queues.busy if (task := queue.head()))
 
     def heads(self) -> Iterator[TaskState]:
-        """The first task of each of those queues and lanes."""
-        yield from (queue[0] for slot in self._queues for queue in slot.parked.values())
-        yield from (task for lane in self.lanes.busy if (task := lane.head()))
+        """The first task of each of those lines and queues."""
+        yield from (line[0] for slot in self._parked_slots for line in slot.parked.values())
+        yield from (task for queue in self.queues.busy if (task := queue.head()))
 
     def devices_asked(self) -> defaultdict[str, float]:
         """Roughly how many accelerators each account's waiting tasks could use."""
         asked: defaultdict[str, float] = defaultdict(float)
-        parked = [queue for slot in self._queues if slot.is_accelerator for queue in slot.parked.values()]
-        for queue in parked:
-            asked[queue[0].account] += len(queue) * queue[0].demand.count
-        for lane in self.lanes.busy:
-            if not lane.on_cpu and (task := lane.head()):
-                asked[task.account] += len(lane.waiting) * task.demand.count
+        parked = [line for slot in self._parked_slots if slot.is_accelerator for line in slot.parked.values()]
+        for line in parked:
+            asked[line[0].account] += len(line) * line[0].bound.demand.count
+        for queue in self.queues.busy:
+            if not queue.on_cpu and (task := queue.head()):
+                asked[task.account] += len(queue.waiting) * task.bound.demand.count
         return asked
 
-    def start_on(self, task: TaskState, slot: Slot, now: float) -> None:
+    def start_on(self, task: TaskState, slot: Slot, now: float) -> Iterator[Decision]:
         """Starts a waiting task on the slot that fair share has given it."""
         self._take_out(task)
-        task.scores, task.motive = [score(task, slot, self._cluster, now)], "allotted"
-        self._dispatch(task, slot, now)
+        task.queue.scores, task.queue.motive = [score(task, slot, self._cluster, now)], "allotted"
+        yield self._start(task, slot, now)
 
-    def place(self, now: float) -> None:
+    def place(self, now: float) -> Iterator[Decision]:
         """Starts or parks every task that a slot with room could take."""
-        self._drain_lanes(now)
-        for slot in list(self._queues):
-            while slot.parked and slot.is_free(task := slot.head()):
+        yield from self._drain(now)
+        for slot in list(self._parked_slots):
+            while slot.parked and slot.is_free(task := slot.head(now), now):
                 self._unpark(task)
-                self._book_next(slot, task.share)
-                preassignment = usable_preassignment(task, slot.node, self._cluster.era)
-                if preassignment and not (self.lanes.gate or slot.quarantine.is_aside(now)):
-                    self._dispatch(task, slot, now)
-                else:  # through its lane, as another slot may be better by now
-                    self.lanes.push(task)
-                self._drain_lanes(now)
-        if not self._queues:
+                yield from self._preassign_next(slot, task.queue.share)
+                preassignment = task.attempts.preassigned_to(slot.node.name, self._cluster.era)
+                if preassignment and not (self.queues.gate or slot.quarantine.is_aside(now)):
+                    yield self._start(task, slot, now)
+                else:  # through its queue, as another slot may be better by now
+                    self.queues.push(task)
+                yield from self._drain(now)
+        if not self._parked_slots:
             self.review_at = math.inf
         elif self.review_at > now + _REVIEW_S[0]:
-            oldest = min([slot.head().submitted_at for slot in self._queues])
+            oldest = min([slot.head(now).submitted_at for slot in self._parked_slots])
             pause_s = min(max((now - oldest) / 4, _REVIEW_S[0]), _REVIEW_S[1])
             self.review_at = min(self.review_at, now + pause_s)
 
-    def review(self, now: float) -> None:
+    def review(self, now: float) -> Iterator[Decision]:
         """Lets parked tasks move, now that the waits they chose may have grown."""
         self.review_at = math.inf
         if self._revision != self._cluster.costs.revision and now >= self._recost_at:
             tasks = self._parked()  # they all chose by costs that have proved wrong
             self._revision, self._recost_at = self._cluster.costs.revision, now + len(tasks) * _RECOST_S
         else:
-            queues = (queue for slot in self._queues for queue in slot.parked.values())
-            tasks = list(dict.fromkeys(chain.from_iterable(q[:_REVIEWED] + q[-_REVIEWED:] for q in queues)))
-        flowing = {slot for slot in self._queues if is_flowing(slot, now)}
+            lines = (line for slot in self._parked_slots for line in slot.parked.values())
+            tasks = list(dict.fromkeys(chain.from_iterable(q[:_REVIEWED] + q[-_REVIEWED:] for q in lines)))
+        flowing = {slot for slot in self._parked_slots if is_flowing(slot, now)}
         for task in reversed(tasks):
-            if not (task.slot in flowing and self._is_settled(task, now)):
-                # Through its lane: if no slot has room now, it is first in line for the next that does.
+            if not ((slot := self._cluster.parked[task]) in flowing and self._is_settled(task, slot, now)):
+                # Through its queue: if no slot has room now, it is first in line for the next that does.
                 self._unpark(task)
-                self.lanes.push(task)
-        self.place(now)
+                self.queues.push(task)
+        yield from self.place(now)
 
     def rank(self, task: TaskState, now: float) -> Ranked:
         """The candidates, the best first."""
-        slots = self.lanes.candidates(task, now)
-        if task.dependents and len(slots) > 1:
-            task.heirs = heirs_of(task, self.lanes, self._cluster, now)
-        ranked = [(score(task, slot, self._cluster, now), slot) for slot in slots]
+        slots = self.queues.candidates(task, now)
+        looks_ahead = task.graph.dependents and len(slots) > 1
+        consumers = consumers_of(task, self.queues, self._cluster, now) if looks_ahead else ()
+        ranked = [(score(task, slot, self._cluster, now, consumers), slot) for slot in slots]
         ranked.sort(key=_by_score)
-        task.heirs = ()
         return ranked
 
-    def _join_lane(self, task: TaskState) -> None:
-        share = task.share = self._priorities.share_of(task, on_cpu=self.lanes.of(task).on_cpu)
+    def _enqueue(self, task: TaskState) -> None:
+        share = task.queue.share = self._share_of(task, self.queues.of(task).on_cpu)
         share.turns = max(share.turns, self._turns)  # an idle service saves up no turns
-        self.lanes.push(task)
+        self.queues.push(task)
 
     def _parked(self) -> list[TaskState]:
-        return [task for slot in self._queues for queue in slot.parked.values() for task in queue]
+        return [task for slot in self._parked_slots for line in slot.parked.values() for task in line]
 
-    def _drain_lanes(self, now: float) -> None:
-        busy = self.lanes.busy
-        lanes = list(busy)
-        while lanes:
+    def _drain(self, now: float) -> Iterator[Decision]:
+        busy = self.queues.busy
+        queues = list(busy)
+        while queues:
             heads = {}
-            for lane in lanes:
-                if (task := lane.head()) is None:
-                    del busy[lane]
-                elif self.lanes.has_room(lane, task) or self._has_room_ahead(lane, task, now):
-                    heads[lane] = task
+            for queue in queues:
+                if (task := queue.head()) is None:
+                    del busy[queue]
+                elif self.queues.has_room(queue, task, now) or self._has_room_ahead(queue, task, now):
+                    heads[queue] = task
             if not heads:
                 return
-            task = min(heads.values(), key=turn)
-            task.ticket = 0
-            self._decide(task, now)
-            lanes = list(heads)
+            task = min(heads.values(), key=lambda head: turn(head, now))
+            task.queue.ticket = 0
+            yield from self._decide(task, now)
+            queues = list(heads)
 
-    def _has_room_ahead(self, lane: TaskQueue, task: TaskState, now: float) -> bool:
-        """With many slots, enough commits are under way without bookings."""
-        if not may_book(task) or len(lane.slots) > CANDIDATES or self.lanes.gate:
+    def _has_room_ahead(self, queue: TaskQueue, task: TaskState, now: float) -> bool:
+        """With many slots, enough commits are under way without preassignments."""
+        if not may_preassign(task) or len(queue.slots) > CANDIDATES or self.queues.gate:
             return False
-        slots = [slot for slot in lane.slots if slot.takes_work]
-        return sum([len(slot.parked.get(task.share, ())) for slot in slots]) < AHEAD * len(slots) and any(
+        slots = [slot for slot in queue.slots if slot.takes_work]
+        return sum([len(slot.parked.get(task.queue.share, ())) for slot in slots]) < AHEAD * len(
+            slots
+        ) and any(
             is_short(task, slot.device, self._cluster.costs) and is_flowing(slot, now) for slot in slots
         )
 
-    def _is_settled(self, task: TaskState, now: float) -> bool:
-        """Moving a task that is booked, or soon will be, would cost more than it could gain."""
-        assert task.slot is not None
-        return now - task.queued_at < _REVIEW_S[1] and (
-            task.preassignment is not None
-            or (may_book(task) and is_short(task, task.slot.device, self._cluster.costs))
+    def _is_settled(self, task: TaskState, slot: Slot, now: float) -> bool:
+        """Moving a task that is preassigned, or soon will be, would cost more than it could gain."""
+        return now - task.attempts.queued_at < _REVIEW_S[1] and (
+            task.attempts.preassignment is not None
+            or (may_preassign(task) and is_short(task, slot.device, self._cluster.costs))
         )
 
-    def _book_next(self, slot: Slot, share: Share) -> None:
+    def _preassign_next(self, slot: Slot, share: Share) -> Iterator[Decision]:
         """The last of those that are soon to start there."""
-        if (queue := slot.parked.get(share)) and may_book(task := queue[min(len(queue), AHEAD) - 1]):
-            is_soon = task.scores[0].term("queue") <= SOON_MS
-            if is_soon and is_short(task, slot.device, self._cluster.costs) and not self.lanes.gate:
-                self._book(task, slot)
+        if (line := slot.parked.get(share)) and may_preassign(task := line[min(len(line), AHEAD) - 1]):
+            is_soon = task.queue.scores[0].terms_ms["queue"] <= SOON_MS
+            if is_soon and is_short(task, slot.device, self._cluster.costs) and not self.queues.gate:
+                yield Preassign(task, slot)
 
-    def _decide(self, task: TaskState, now: float, offered: Slot | None = None) -> None:
+    def _decide(self, task: TaskState, now: float, offered: Slot | None = None) -> Iterator[Decision]:
         """`offered` is a free board that the task may have out of turn."""
         ranked = self.rank(task, now)
         if not ranked:
-            task.scores = []
-            task.enter("stranded")
+            task.queue.scores = []
+            transitions.take(task, "strand")
             self._stranded[task] = None
             return
         best, slot = ranked[0]
-        is_free = slot is offered or slot.is_free(task)
-        task.motive = "grouped" if slot is offered else None
-        if not task.weighed and slot is not offered and (not is_free or best.term("run") >= WORTH_MS):
-            task.weighed = True  # each task counts once
+        is_free = slot is offered or slot.is_free(task, now)
+        task.queue.motive = "grouped" if slot is offered else None
+        if (
+            not task.queue.weighed
+            and slot is not offered
+            and (not is_free or best.terms_ms["run"] >= WORTH_MS)
+        ):
+            task.queue.weighed = True  # each task counts once
             if detour := self._trials.detour(task, ranked, now):
-                best, slot, task.motive = detour
+                best, slot, task.queue.motive = detour
                 is_free = True
-        task.scores = [best] + [other for other, _ in ranked[:8] if other is not best]
+        task.queue.scores = [best] + [other for other, _ in ranked[:8] if other is not best]
         if is_free and slot.board and offered is None:
-            is_free = not self._pass_over(task, slot, now)
+            is_free = not (yield from self._pass_over(task, slot, now))
         if is_free:
-            self._dispatch(task, slot, now)
+            yield self._start(task, slot, now)
         else:
-            task.enter("parked")
-            task.slot, task.motive = slot, None
-            slot.park(task, busy_ms(task, slot, best, self._cluster), self._cluster.image(task, slot))
-            self._queues[slot] = None
-            self._book_next(slot, task.share)
+            transitions.take(task, "park")
+            self._cluster.parked[task], task.queue.parked_on, task.queue.motive = slot, slot.device, None
+            task.queue.parked_ms = busy_ms(task, slot, best, self._cluster) * slot.share_taken(
+                task.bound.demand
+            )
+            slot.park(task, self._cluster.image(task, slot))
+            self._parked_slots[slot] = None
+            yield from self._preassign_next(slot, task.queue.share)
 
-    def _pass_over(self, task: TaskState, slot: Slot, now: float) -> bool:
+    def _pass_over(self, task: TaskState, slot: Slot, now: float) -> Generator[Decision, None, bool]:
         """Gives a free board to a later task that needs no reprogramming, if one may have it."""
         assert slot.board is not None
         if task.spec.kind != "opencl" or slot.board.image in (None, self._cluster.image(task, slot)):
             return False
-        while slot.fits(task.demand):
-            lanes = [lane for lane in self.lanes.busy if slot in lane.slots]
-            heads = [head for lane in lanes if (head := lane.head())]
-            waiting = sum(len(lane.waiting) for lane in lanes) + sum(map(len, slot.parked.values()))
+        while slot.fits(task.bound.demand):
+            queues = [queue for queue in self.queues.busy if slot in queue.slots]
+            heads = [head for queue in queues if (head := queue.head())]
+            waiting = sum(len(queue.waiting) for queue in queues) + sum(map(len, slot.parked.values()))
             if (mate := self._grouping.stand_in(task, slot, heads, waiting, now)) is None:
                 return False
-            if self.lanes.gate and not self.lanes.gate(mate, slot):
+            if self.queues.gate and not self.queues.gate(mate, slot, now):
                 return False
             self._take_out(mate)
-            self._decide(mate, now, offered=slot)
-        if task.passed_at is None:
-            task.passed_at = now
+            yield from self._decide(mate, now, offered=slot)
+        if task.queue.passed_at is None:
+            task.queue.passed_at = now
         return True
 
-    def _dispatch(self, task: TaskState, slot: Slot, now: float) -> None:
+    def _start(self, task: TaskState, slot: Slot, now: float) -> StartTask:
         if slot.board and task.spec.kind == "opencl":
-            best, *others = task.scores
-            if others and not best.term("warmup"):
+            best, *others = task.queue.scores
+            if others and not best.terms_ms["warmup"]:
                 slot.board.saved_ms += max(0.0, others[0].total_ms - best.total_ms)
-            slot.board.used_at = now + (best.term("warmup") + best.term("run")) / 1000
-        self._turns = max(self._turns, task.share.turns) if task.motive != "grouped" else self._turns
-        task.share.turns += 1
-        self._start(task, slot, now)
+            slot.board.used_at = now + (best.terms_ms["warmup"] + best.terms_ms["run"]) / 1000
+        self._turns = (
+            max(self._turns, task.queue.share.turns) if task.queue.motive != "grouped" else self._turns
+        )
+        task.queue.share.turns += 1
+        return StartTask(task, slot)
 
     def _take_out(self, task: TaskState) -> None:
         if task.phase == "parked":
             self._unpark(task)
         elif task.phase == "stranded":
             del self._stranded[task]
-            task.enter("queued")
-        task.ticket = 0
+            transitions.take(task, "requeue")
+        task.queue.ticket = 0
 
     def _unpark(self, task: TaskState) -> None:
-        slot = task.slot
-        assert slot is not None
+        slot = self._cluster.parked.pop(task)
         slot.unpark(task)
         if not slot.parked:
-            del self._queues[slot]
-        task.slot = None
-        task.enter("queued")
+            del self._parked_slots[slot]
+        task.queue.parked_on = None
+        transitions.take(task, "requeue")

@@ -1,31 +1,31 @@
-"""The score of a task on a slot: the predicted milliseconds until its result reaches whoever wants it."""
+"""The score of a task on a slot: the predicted milliseconds until its result reaches whoever wants it.
+
+It is the sum of `TERMS`. To add a term, write a function like `_run`, and give it a row there.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from edgesched._protocol.data import Holding
 from edgesched._protocol.wire import Source
 from edgesched._spec import limits
-from edgesched._spec.task import Task
 from edgesched_coordinator.state.cluster_state import ClusterState
-from edgesched_coordinator.state.nodes import Node, Slot
-from edgesched_coordinator.tasks.state import TaskState
+from edgesched_coordinator.state.nodes import Node, Slot, preference_ms
+from edgesched_coordinator.tasks.state import Score, TaskState
 
-PREFERENCE_MS = 2000.0  # more than most builds take, so a preferred node wins even when it is cold
 _HOT_C = 80.0
 _HOLDERS_TRIED = 4
 _MOST_INCOMING = 256
 _LATE_S = 0.5  # a blob that is this overdue is no longer taken to be on its way
 
 
-class Score(NamedTuple):
-    total_ms: float
-    device: str
-    terms_ms: tuple[float, ...]  # in the order of TERMS
+class Consumer(NamedTuple):
+    """A task that will read the outputs of the one being scored."""
 
-    def term(self, name: str) -> float:
-        return self.terms_ms[_INDEX[name]]
+    size_bytes: int
+    places: list[tuple[Slot, float]]  # each with how much longer it takes there than at its best
 
 
 Ranked = list[tuple[Score, Slot]]  # the best first
@@ -90,9 +90,9 @@ def handover_ms(size_bytes: int, origin: Slot, slot: Slot, cluster: ClusterState
 
 def busy_ms(task: TaskState, slot: Slot, predicted: Score, cluster: ClusterState) -> float:
     """How long the task keeps a warm slot from the next one."""
-    size = task.output_bytes
+    size = task.bound.output_bytes
     report_ms = cluster.links.message_ms(slot.node.name, size if size <= limits.INLINE_BYTES else 0)
-    return predicted.term("transfer") + predicted.term("run") + report_ms
+    return predicted.terms_ms["transfer"] + predicted.terms_ms["run"] + report_ms
 
 
 def _queue(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
@@ -105,7 +105,7 @@ def _queue(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> fl
 
 def _overlap_ms(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
     """The next task's inputs move while the present one runs, but no faster while its own are moving."""
-    if slot.fits(task.demand) or not slot.is_next(task):
+    if slot.fits(task.bound.demand) or not slot.is_next(task, now):
         return 0.0
     running = (
         attempt for attempt in slot.node.attempts.values() if attempt.slot is slot and not attempt.is_command
@@ -117,16 +117,20 @@ def _overlap_ms(task: TaskState, slot: Slot, cluster: ClusterState, now: float) 
 
 def _transfer(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
     links, node, is_kernel = cluster.links, slot.node.name, task.spec.kind == "opencl"
-    total_ms = links.message_ms(node, task.inline_bytes)
-    if task.blobs:
-        blobs = {held.digest: held for held in task.blobs.values()}.values()
+    total_ms = links.message_ms(node, task.bound.inline_bytes)
+    if task.bound.blobs:
+        blobs = {held.digest: held for held in task.bound.blobs.values()}.values()
         if blobs_ms := sum(input_ms(held, slot, cluster, now, resident=is_kernel) for held in blobs):
             total_ms += max(0.0, blobs_ms - _overlap_ms(task, slot, cluster, now))
     if cluster.kernels and (pick := cluster.programs.pick(task, slot.device)):
         total_ms += _arrival_ms(pick.variant.digest, pick.variant.size_bytes, slot.node, cluster, now)
     if not slot.device.shares_host_memory:
         # A kept output stays on the device. What a function moves is its own affair.
-        moved = task.inline_buffer_bytes + task.output_bytes if is_kernel else task.demand.device_memory_bytes
+        moved = (
+            task.bound.inline_buffer_bytes + task.bound.output_bytes
+            if is_kernel
+            else task.bound.demand.device_memory_bytes
+        )
         total_ms += cluster.costs.bus_ms(slot.device, moved) + is_kernel * cluster.costs.trip_ms(slot.device)
     return total_ms
 
@@ -141,33 +145,29 @@ def _run(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> floa
     return cluster.costs.run_ms(task, slot.device)
 
 
-def _reply(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
-    links, node, size = cluster.links, slot.node.name, task.output_bytes
-    onward_ms = 0.0
-    for heir in task.heirs:
+def _reply(
+    task: TaskState, slot: Slot, cluster: ClusterState, now: float, consumers: Sequence[Consumer] = ()
+) -> float:
+    links, node, size = cluster.links, slot.node.name, task.bound.output_bytes
+    handed_ms = 0.0
+    for consumer in consumers:
         ways_ms = (
-            later_ms + handover_ms(heir.size_bytes, slot, place, cluster) for place, later_ms in heir.places
+            later_ms + handover_ms(consumer.size_bytes, slot, place, cluster)
+            for place, later_ms in consumer.places
         )
-        onward_ms += min(ways_ms) / len(task.heirs)
+        handed_ms += min(ways_ms) / len(consumers)
     if (near := task.spec.near) is not None:
         links.want(node, near, size)
-        return onward_ms + links.rtt_ms(node, near) + links.carry_ms(node, near, size)
+        return handed_ms + links.rtt_ms(node, near) + links.carry_ms(node, near, size)
     # The report goes through the coordinator, with the outputs if they are small.
     if size <= limits.INLINE_BYTES:
-        return onward_ms + links.message_ms(node, size)
+        return handed_ms + links.message_ms(node, size)
     report_ms = links.message_ms(node, 0)
-    if task.heirs:  # they want it, more likely than the client
-        return onward_ms + report_ms
+    if consumers:  # they want it, more likely than the client
+        return handed_ms + report_ms
     reader = task.client_node or links.coordinator
     links.want(node, reader, size)
     return report_ms + links.fetch_ms(node, reader, size)
-
-
-def preference_ms(spec: Task, node: Node) -> float:
-    labels = node.profile.labels
-    unmet = sum(labels.get(key) != value for key, value in spec.prefer.items())
-    unmet += sum(labels.get(key) == value for key, value in spec.avoid.items())
-    return unmet * PREFERENCE_MS
 
 
 def _penalty(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
@@ -179,7 +179,7 @@ def _penalty(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> 
     if slot.board and slot.board.is_in_demand(now) and task.spec.kind == "opencl":
         total_ms += _warmup(task, slot, cluster, now)  # the present image will have to be loaded again
     if (tariffs := cluster.tariffs).is_weighed:
-        share = task.demand.cpus / slot.node.profile.cpus if slot.host else task.demand.count
+        share = task.bound.demand.cpus / slot.node.profile.cpus if slot.host else task.bound.demand.count
         bill = tariffs.bill(tariffs.of(slot.node.name), now, now + _run(task, slot, cluster, now) / 1000)
         total_ms += share * max(0.0, tariffs.worth_ms(bill))  # or a negative price would reward a slow run
     return total_ms
@@ -193,9 +193,13 @@ TERMS: dict[str, Callable[[TaskState, Slot, ClusterState, float], float]] = {
     "reply": _reply,
     "penalty": _penalty,
 }
-_INDEX = {name: index for index, name in enumerate(TERMS)}
 
 
-def score(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> Score:
-    terms = tuple([term(task, slot, cluster, now) for term in TERMS.values()])
-    return Score(sum(terms), slot.device.id, terms)
+def score(
+    task: TaskState, slot: Slot, cluster: ClusterState, now: float, consumers: Sequence[Consumer] = ()
+) -> Score:
+    terms = TERMS
+    if consumers:
+        terms = {**TERMS, "reply": partial(_reply, consumers=consumers)}
+    terms_ms = {name: term(task, slot, cluster, now) for name, term in terms.items()}
+    return Score(sum(terms_ms.values()), slot.device.id, terms_ms)

@@ -1,14 +1,10 @@
 """What an FPGA board holds, and the tasks parked on it, grouped by the image that they want."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from edgesched_coordinator.tasks.state import Share, TaskState
+from edgesched_coordinator.tasks.state import Share, TaskState
 
 Image = tuple[str, str]  # (account, program): accounts share no worker, and so no loaded image
 
@@ -24,7 +20,7 @@ class _Group:
     total_ms: float = 0.0
 
     def ahead_ms(self, task: TaskState) -> float:
-        return self.total_ms * bisect_left(self.tasks, task.order, key=_order) / len(self.tasks)
+        return self.total_ms * bisect_left(self.tasks, task.queue.order, key=_order) / len(self.tasks)
 
 
 class Board:
@@ -43,16 +39,16 @@ class Board:
         return [group.tasks[0] for (image, _), group in self._groups.items() if image == self.image]
 
     def park(self, task: TaskState, image: Image) -> None:
-        key = self._keys[task] = (image, task.share)
+        key = self._keys[task] = (image, task.queue.share)
         group = self._groups.setdefault(key, _Group())
         insort(group.tasks, task, key=_order)
-        group.total_ms += task.parked_ms
+        group.total_ms += task.queue.parked_ms
 
     def unpark(self, task: TaskState) -> None:
         key = self._keys.pop(task)
         group = self._groups[key]
-        del group.tasks[bisect_left(group.tasks, task.order, key=_order)]
-        group.total_ms -= task.parked_ms
+        del group.tasks[bisect_left(group.tasks, task.queue.order, key=_order)]
+        group.total_ms -= task.queue.parked_ms
         if not group.tasks:
             del self._groups[key]
 
@@ -64,11 +60,11 @@ class Board:
                 wait_ms += group.ahead_ms(task)
             elif other == self.image:
                 present_ms += group.total_ms
-            elif image != self.image and group.tasks[0].order < task.order:
+            elif image != self.image and group.tasks[0].queue.order < task.queue.order:
                 wait_ms += load_ms + min(group.total_ms, PATIENCE * load_ms)
-        passed_ms = 0.0 if task.passed_at is None else (now - task.passed_at) * 1000
+        passed_ms = 0.0 if task.queue.passed_at is None else (now - task.queue.passed_at) * 1000
         return wait_ms + min(present_ms, max(0.0, PATIENCE * load_ms - passed_ms))
 
 
 def _order(task: TaskState) -> tuple[float, ...]:
-    return task.order
+    return task.queue.order

@@ -1,4 +1,4 @@
-"""All that the coordinator knows of the mesh, apart from its tasks."""
+"""All that the coordinator knows of the mesh, and where in it each task waits or runs."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -14,7 +14,7 @@ from edgesched_coordinator.costs.model import Costs
 from edgesched_coordinator.state.boards import Image
 from edgesched_coordinator.state.catalog import Catalog
 from edgesched_coordinator.state.links import Links
-from edgesched_coordinator.state.nodes import Node, Slot
+from edgesched_coordinator.state.nodes import Attempt, Node, Slot
 from edgesched_coordinator.state.tariffs import Tariffs
 from edgesched_coordinator.tasks.programs import Programs
 from edgesched_coordinator.tasks.state import TaskState
@@ -36,10 +36,17 @@ class ClusterState:
     # By model: how its requests have ended.
     outcomes: defaultdict[str, Counter[Outcome]] = field(default_factory=lambda: defaultdict(Counter))
     era: int = 0  # rises whenever a node joins or leaves
+    parked: dict[TaskState, Slot] = field(default_factory=dict)  # owned by placement/
+    # Owned by lifecycle/: the attempt that each running task waits for, and the slots where it has died.
+    running: dict[TaskState, Attempt] = field(default_factory=dict)
+    failed_on: dict[TaskState, tuple[Slot, ...]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.programs = Programs(self.kernels)
         self.costs = Costs(self.programs)
+
+    def slot_of(self, task: TaskState) -> Slot | None:
+        return attempt.slot if (attempt := self.running.get(task)) else self.parked.get(task)
 
     def image(self, task: TaskState, slot: Slot) -> Image:
         return task.account, self.programs.program(task, slot.device)

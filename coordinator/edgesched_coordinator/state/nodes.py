@@ -15,11 +15,12 @@ from edgesched._spec.task import Task
 from edgesched_coordinator.state.boards import Board, Image
 from edgesched_coordinator.state.capacity import MODEL_PLACES, Reservations
 from edgesched_coordinator.state.quarantine import Quarantine
-from edgesched_coordinator.tasks.state import Share
+from edgesched_coordinator.tasks.state import Share, Standing, TaskState
 
 if TYPE_CHECKING:
-    from edgesched_coordinator.placement.slot_index import SlotIndex
-    from edgesched_coordinator.tasks.state import Standing, TaskState
+    from edgesched_coordinator.state.slot_index import SlotIndex
+
+PREFERENCE_MS = 2000.0  # more than most builds take, so a preferred node wins even when it is cold
 
 
 @dataclass(slots=True, eq=False)
@@ -69,9 +70,7 @@ class Slot:
         self.takes_work = node.up
         self.quarantine = Quarantine()
         self.board = Board() if device.is_board else None
-        self.resident: dict[
-            str, bool
-        ] = {}  # the blobs in the device's memory, and whether each is on disk too
+        self.resident: dict[str, bool] = {}  # the blobs in its memory, and whether each is on disk too
         # By service, in order: the tasks for which waiting here beats starting elsewhere.
         self.parked: dict[Share, list[TaskState]] = {}
         self._parked_ms: dict[Share, float] = {}
@@ -82,31 +81,35 @@ class Slot:
     def fits(self, demand: Demand) -> bool:
         return self.node.reservations.fits(self.device.id, demand)
 
-    def is_next(self, task: TaskState) -> bool:
+    def is_next(self, task: TaskState, now: float) -> bool:
         for share, queue in self.parked.items():
-            if queue[0].order < task.order if share is task.share else turn(queue[0]) < turn(task):
+            if (
+                queue[0].queue.order < task.queue.order
+                if share is task.queue.share
+                else turn(queue[0], now) < turn(task, now)
+            ):
                 return False
         return True
 
-    def is_free(self, task: TaskState) -> bool:
+    def is_free(self, task: TaskState, now: float) -> bool:
         """Whether the task can start now, and take nothing that an earlier one on this node waits for."""
-        if not (self.fits(task.demand) and self.is_next(task)):
+        if not (self.fits(task.bound.demand) and self.is_next(task, now)):
             return False
         for other in self.node.slots:
             if (
                 other.parked
                 and other is not self
-                and turn(head := other.head()) < turn(task)
+                and turn(head := other.head(now), now) < turn(task, now)
                 and self.node.reservations.would_delay(
-                    self.device.id, task.demand, other.device.id, head.demand
+                    self.device.id, task.bound.demand, other.device.id, head.bound.demand
                 )
             ):
                 return False
         return True
 
-    def head(self) -> TaskState:
+    def head(self, now: float) -> TaskState:
         heads = [queue[0] for queue in self.parked.values()]
-        return heads[0] if len(heads) == 1 else min(heads, key=turn)
+        return heads[0] if len(heads) == 1 else min(heads, key=lambda task: turn(task, now))
 
     def has_room(self) -> bool:
         held = self.node.reservations
@@ -114,44 +117,46 @@ class Slot:
             return held.places < MODEL_PLACES
         return (held.cpus / self.node.profile.cpus if self.host else held.count[self.device.id]) < 0.999
 
-    def is_open(self, task: TaskState) -> bool:
+    def is_open(self, task: TaskState, now: float) -> bool:
         """Whether it has any room that no earlier task waits for."""
-        return self.has_room() and self.is_next(task)
+        return self.has_room() and self.is_next(task, now)
 
-    def park(self, task: TaskState, cost_ms: float, image: Image) -> None:
-        demand = task.demand
+    def share_taken(self, demand: Demand) -> float:
+        """The part of this slot that a task takes."""
         share = self.node.reservations.share(self.device.id, demand)
         if self.host:
             share = demand.places / MODEL_PLACES if self.for_models else demand.cpus / self.node.profile.cpus
-        task.parked_ms = cost_ms * share
-        queue = self.parked.setdefault(task.share, [])
+        return share
+
+    def park(self, task: TaskState, image: Image) -> None:
+        queue = self.parked.setdefault(task.queue.share, [])
         queue.insert(_position(queue, task), task)
-        self._parked_ms[task.share] = self._parked_ms.get(task.share, 0.0) + task.parked_ms
+        self._parked_ms[task.queue.share] = self._parked_ms.get(task.queue.share, 0.0) + task.queue.parked_ms
         if self.board:
             self.board.park(task, image)
 
     def unpark(self, task: TaskState) -> None:
         if self.board:
             self.board.unpark(task)
-        queue = self.parked[task.share]
+        queue = self.parked[task.queue.share]
         del queue[_position(queue, task)]
-        self._parked_ms[task.share] -= task.parked_ms
+        self._parked_ms[task.queue.share] -= task.queue.parked_ms
         if not queue:
-            del self.parked[task.share], self._parked_ms[task.share]
+            del self.parked[task.queue.share], self._parked_ms[task.queue.share]
 
     def wait_ms(self, task: TaskState, now: float) -> float:
         """Until the task could start here. A board adds its parked tasks itself, by image."""
-        wait_ms = 0.0 if self.fits(task.demand) else self._until_room_ms(task.demand, now)
+        wait_ms = 0.0 if self.fits(task.bound.demand) else self._until_room_ms(task.bound.demand, now)
         if not self.parked or self.board:
             return wait_ms
-        ahead = _position(self.parked.get(task.share, []), task)
+        ahead = _position(self.parked.get(task.queue.share, []), task)
         for share, queue in self.parked.items():
             # Services take turns, so another's queue counts only as far as this task is deep in its own.
-            count = ahead if share is task.share else ahead + (turn(queue[0]) < turn(task))
+            count = ahead if share is task.queue.share else ahead + (turn(queue[0], now) < turn(task, now))
             if count * 2 < len(queue):
-                wait_ms += sum(other.parked_ms for other in queue[:count])
+                wait_ms += sum(other.queue.parked_ms for other in queue[:count])
             else:
-                wait_ms += self._parked_ms[share] - sum(other.parked_ms for other in queue[count:])
+                wait_ms += self._parked_ms[share] - sum(other.queue.parked_ms for other in queue[count:])
         return wait_ms
 
     def _until_room_ms(self, demand: Demand, now: float) -> float:
@@ -170,23 +175,23 @@ class Slot:
         return wait_ms
 
 
-def turn(task: TaskState) -> tuple[Standing, float, int, str, tuple[float, ...]]:
+def turn(task: TaskState, now: float) -> tuple[Standing, float, int, str, tuple[float, ...]]:
     """The order of waiting tasks. Services take turns, so that one's flood delays no other.
 
     Under a policy, their accounts' standing comes before that, and then the priority.
     """
-    share = task.share
-    standing = share.standing() if share.standing else Share.LEVEL
-    priority = 0 if standing is Share.LEVEL else task.order[0]
-    return standing, priority, share.turns, task.service.name, task.order
+    share = task.queue.share
+    standing = share.standing(now) if share.standing else Share.LEVEL
+    priority = 0 if standing is Share.LEVEL else task.queue.order[0]
+    return standing, priority, share.turns, task.service.name, task.queue.order
 
 
 def _position(queue: list[TaskState], task: TaskState) -> int:
-    return bisect_left(queue, task.order, key=lambda other: other.order)
+    return bisect_left(queue, task.queue.order, key=lambda other: other.queue.order)
 
 
 class Node:
-    """One spell of a node, up or down. A node that rejoins is a new object."""
+    """A node, for as long as it stays up or stays down. One that leaves or rejoins is a new object."""
 
     def __init__(self, profile: Profile, advert: Advert | None = None) -> None:
         self.name = profile.name
@@ -289,8 +294,16 @@ class Node:
         return Holder(self.name, self.profile.addresses)
 
 
+def preference_ms(spec: Task, node: Node) -> float:
+    """What a node's labels add to the score, where they go against `prefer` and `avoid`."""
+    labels = node.profile.labels
+    unmet = sum(labels.get(key) != value for key, value in spec.prefer.items())
+    unmet += sum(labels.get(key) == value for key, value in spec.avoid.items())
+    return unmet * PREFERENCE_MS
+
+
 class Change(NamedTuple):
-    """One node's next spell; or the same one twice, if it now takes other work."""
+    """A node's old object and its new one; or the same one twice, if it now takes other work."""
 
     old: Node | None
     new: Node

@@ -1,1 +1,4 @@
-"""A task's state, and the table of all tasks."""
+"""What the coordinator keeps of one task.
+
+Start with `state.py`, for its parts and who owns each, and `transitions.py`, for its phases.
+"""

@@ -28,7 +28,7 @@ class DispatchHistory:
         """The node of the last that was heard of."""
         return self._rivals[-1][0] if self._rivals else None
 
-    def sent(self, node: str, mark: Mark, *, only_once: bool) -> None:
+    def note(self, node: str, mark: Mark, *, only_once: bool) -> None:
         """This coordinator has made or adopted an attempt."""
         self.node, self.mark, self._given_up_at = node, mark, None
         if only_once:

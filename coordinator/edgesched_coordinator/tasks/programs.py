@@ -29,19 +29,16 @@ class Programs:
             kernel if kernel and kernel.variants and spec.source is None and spec.kind == "opencl" else None
         )
 
-    def rule_out(self, task: TaskState) -> None:
-        """Notes the variants that a blocked task is beyond. If that is all of them, its worker says so."""
-        kernel = self.added(task.spec)
-        exceeded = kernel.exceeded(task.spec.args) if kernel and kernel.sizes else {}
-        if kernel and len(exceeded) == len(kernel.variants):
-            exceeded = {}
-        if exceeded or task.exceeded:
-            task.exceeded, task.lane = exceeded, None
+    def exceeded(self, spec: Task) -> dict[int, str]:
+        """The variants that a task is beyond, and why. None if that is all of them: its worker says so."""
+        kernel = self.added(spec)
+        exceeded = kernel.exceeded(spec.args) if kernel and kernel.sizes else {}
+        return {} if kernel and len(exceeded) == len(kernel.variants) else exceeded
 
     def pick(self, task: TaskState, device: Device) -> Pick | None:
         if not self.kernels or (kernel := self.added(task.spec)) is None:
             return None
-        key = (kernel.name, device, tuple(task.exceeded))
+        key = (kernel.name, device, tuple(task.bound.exceeded))
         known = self._picks.get(key)
         if known is None or known[0] is not kernel:
             if len(self._picks) >= _MOST_CHOICES:

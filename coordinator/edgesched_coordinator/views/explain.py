@@ -1,6 +1,6 @@
 """Tells a service how its task stands, and why."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -9,9 +9,10 @@ from edgesched._spec.task import Report
 from edgesched._text import duration_text, quoted
 from edgesched_coordinator.fairshare.pending_reasons import cap_reason, command_reason, lane_reason
 from edgesched_coordinator.placement import feasibility
-from edgesched_coordinator.placement.score import TERMS, Score
+from edgesched_coordinator.placement.score import TERMS
 from edgesched_coordinator.scheduler import Scheduler
-from edgesched_coordinator.tasks.state import Motive, TaskState, waiting_reason
+from edgesched_coordinator.state.nodes import Attempt
+from edgesched_coordinator.tasks.state import Motive, Score, TaskState, waiting_reason
 
 _MOST_EXCLUSIONS = 32
 _LEAST_CAUSES = 100  # in one listing: each takes a look at every node,
@@ -41,17 +42,25 @@ def report_of(task: TaskState) -> Report:
 
 def told_report(task: TaskState) -> Report | None:
     """What its service may rely on. None until the ledger has the task."""
-    if task.told:
+    if task.ledger.told:
         return task.report
-    return None if task.copies is None or task.report else _live_report(task)
+    return None if task.ledger.copies is None or task.report else _live_report(task)
 
 
 def _live_report(task: TaskState) -> Report:
-    copies = task.copies or 0
-    if task.phase == "running" and task.slot:
-        node, device = task.slot.node.name, task.slot.device.id
-        return Report(task.spec.id, "running", node, device, task.starts, copies=copies)
-    return Report(task.spec.id, "accepted", attempts=task.starts, reason=waiting_reason(task), copies=copies)
+    copies = task.ledger.copies or 0
+    if device := task.attempts.device:
+        return Report(
+            task.spec.id,
+            "running",
+            device.id.partition("/")[0],
+            device.id,
+            task.attempts.starts,
+            copies=copies,
+        )
+    return Report(
+        task.spec.id, "accepted", attempts=task.attempts.starts, reason=waiting_reason(task), copies=copies
+    )
 
 
 def with_cause(scheduler: Scheduler, task: TaskState, report: Report, now: float) -> Report:
@@ -70,7 +79,7 @@ def devices_of(task: TaskState, report: Report) -> list[str]:
     """All that it holds, or held at its end. Which replica has a model task is known only from its answer."""
     if report.device is None or (task.spec.kind == "model" and report.state != "succeeded"):
         return []
-    return list(task.history.devices or [report.device])
+    return list(task.attempts.history.devices or [report.device])
 
 
 def task_views(scheduler: Scheduler, tasks: Iterable[TaskState], now: float) -> list[TaskView]:
@@ -79,11 +88,11 @@ def task_views(scheduler: Scheduler, tasks: Iterable[TaskState], now: float) -> 
         report = report_of(task)
         if task.phase in ("queued", "parked") and (causes := causes - 1) >= 0:
             report = with_cause(scheduler, task, report, now)
-        views.append(_view(task, report, now))
+        views.append(_view(task, scheduler.cluster.running.get(task), report, now))
     return views
 
 
-def _view(task: TaskState, report: Report, now: float) -> TaskView:
+def _view(task: TaskState, attempt: Attempt | None, report: Report, now: float) -> TaskView:
     error = report.error
     return TaskView(
         id=task.spec.id,
@@ -95,27 +104,29 @@ def _view(task: TaskState, report: Report, now: float) -> TaskView:
         node=report.node,
         device=report.device,
         devices=devices_of(task, report),
-        share=1.0 if task.slot and task.slot.board else min(1.0, task.spec.needs.count or 1.0),
+        share=1.0 if task.device and task.device.is_board else min(1.0, task.spec.needs.count or 1.0),
         attempts=report.attempts,
         age_s=round(now - task.submitted_at, 3),
         run_ms=round(report.timings_ms.run, 3) if report.timings_ms else None,
         reason=report.reason,
         error={"code": error.code, "message": error.message, "retryable": error.retryable} if error else None,
         exit_code=report.exit_code,
-        allocated=task.attempt.terms.allocated if task.attempt else None,
-        preemptions=task.history.preemptions,
+        allocated=attempt.terms.allocated if attempt else None,
+        preemptions=task.attempts.history.preemptions,
     )
 
 
 def explain(scheduler: Scheduler, task: TaskState, now: float) -> Explanation:
     """A placed task shows the scores that decided; one that still waits its turn, those of this moment."""
-    view = _view(task, with_cause(scheduler, task, report_of(task), now), now)
+    view = _view(
+        task, scheduler.cluster.running.get(task), with_cause(scheduler, task, report_of(task), now), now
+    )
     if view.kind == "command":
         return _explain_command(scheduler, task, view, now)
-    scores = task.scores
+    scores = task.queue.scores
     if task.phase == "queued":
         scores = [score for score, _ in scheduler.placement.rank(task, now)]
-    chosen = view.device or (task.slot.device.id if task.slot else None)
+    chosen = view.device or (task.device.id if task.device else None)
     if view.kind == "model" and chosen and scores:  # the report names the replica, not who asked it
         chosen = scores[0].device
     candidates = [
@@ -124,7 +135,7 @@ def explain(scheduler: Scheduler, task: TaskState, now: float) -> Explanation:
             device=score.device,
             chosen=score.device == chosen,
             score_ms=round(score.total_ms, 3),
-            terms_ms={name: round(ms, 3) for name, ms in zip(TERMS, score.terms_ms, strict=True)},
+            terms_ms={name: round(ms, 3) for name, ms in score.terms_ms.items()},
         )
         for score in sorted(scores)
     ]
@@ -143,7 +154,9 @@ def explain(scheduler: Scheduler, task: TaskState, now: float) -> Explanation:
                 why = "is on a node that is draining"
             if slot.device.id not in scored and (why or not node.up):
                 excluded.append(Exclusion(device=slot.device.id, why=why or "is on a node that is down"))
-    summary = _summary(view, scores, task.motive) + _board_note(scheduler, view, scores) + _failure(view)
+    summary = (
+        _summary(view, scores, task.queue.motive) + _board_note(scheduler, view, scores) + _failure(view)
+    )
     if task.phase in ("queued", "parked"):
         summary = f"{summary} {lane_reason(scheduler.sharing, task, now)}".rstrip()
     return Explanation(
@@ -161,7 +174,8 @@ def _explain_command(scheduler: Scheduler, task: TaskState, view: TaskView, now:
         where = ", ".join(view.devices[:_DEVICES_NAMED])
         if (more := len(view.devices) - _DEVICES_NAMED) > 0:
             where += f" and {more:,} more"
-        summary = f"It {'runs' if task.attempt else 'ran'} on {where}{_footing(task, now)}."
+        attempt = scheduler.cluster.running.get(task)
+        summary = f"It {'runs' if attempt else 'ran'} on {where}{_footing(attempt, now)}."
     excluded = []
     for name, node in sorted(scheduler.cluster.nodes.items()) if view.reason else ():
         away = "is down" if not node.up else "is draining" if node.draining else None
@@ -177,8 +191,8 @@ def _failure(view: TaskView) -> str:
     return f"\nIt failed with {view.error['code']}: {view.error['message']}".rstrip()
 
 
-def _footing(task: TaskState, now: float) -> str:
-    if (attempt := task.attempt) is None:
+def _footing(attempt: Attempt | None, now: float) -> str:
+    if attempt is None:
         return ""
     if attempt.preempted:
         return ", and is being preempted"
@@ -189,15 +203,15 @@ def _footing(task: TaskState, now: float) -> str:
     return f" as {'debug' if attempt.terms.jumped else 'allocated'} work, {protection}"
 
 
-def _board_note(scheduler: Scheduler, view: TaskView, scores: list[Score]) -> str:
+def _board_note(scheduler: Scheduler, view: TaskView, scores: Sequence[Score]) -> str:
     node = scheduler.cluster.nodes.get(view.node or "")
     on_board = node and any(device.id == view.device and device.is_board for device in node.profile.devices)
-    if on_board and view.kind == "opencl" and scores and scores[0].term("warmup"):
+    if on_board and view.kind == "opencl" and scores and scores[0].terms_ms["warmup"]:
         return " The board did not hold its image, so the warm-up is a reprogramming."
     return ""
 
 
-def _summary(view: TaskView, scores: list[Score], motive: Motive | None) -> str:
+def _summary(view: TaskView, scores: Sequence[Score], motive: Motive | None) -> str:
     if view.reason:
         return f"It has not started: {view.reason}."
     if view.device is None:
@@ -215,7 +229,7 @@ def _summary(view: TaskView, scores: list[Score], motive: Motive | None) -> str:
     if len(scores) == 1:
         return f"{opening}, the only device that could take it."
     best, other = scores[:2]
-    gains = {name: other.term(name) - best.term(name) for name in TERMS}
+    gains = {name: other.terms_ms[name] - best.terms_ms[name] for name in TERMS}
     edges = " and ".join(_EDGES[name] for name, gain in gains.items() if gain >= 0.8 * max(gains.values()))
     ours, theirs = round(best.total_ms, 3), round(other.total_ms, 3)  # as the candidates have them
     figures = f"{ours:,.2f} ms predicted, against {theirs:,.2f} ms on {other.device}"

@@ -63,8 +63,7 @@ def overview_for(
     scheduler: Scheduler, viewer: Service, status: StatusView, now: float, found: Collection[TaskState] = ()
 ) -> Overview:
     """`found` is what `search` gave."""
-    attempts = (attempt for node in scheduler.cluster.nodes.values() for attempt in node.attempts.values())
-    running = [attempt.task for attempt in attempts if attempt.task.attempt is attempt]
+    running = scheduler.cluster.running
     running_by_owner = Counter((task.service.name, task.account) for task in running)
     waiting: Counter[str] = Counter()  # by account
     own: list[Collection[TaskState]] = []
@@ -87,7 +86,9 @@ def overview_for(
         *islice(heapq.merge(*map(_waiting, own), key=_submitted_at), _SHOWN),
         *heapq.nsmallest(_FOUND, found_live, key=_submitted_at),
     }
-    shown = sorted(unfinished, key=lambda task: (not task.attempt, task.submitted_at, task.order[-1]))
+    shown = sorted(
+        unfinished, key=lambda task: (task.phase != "running", task.submitted_at, task.queue.order[-1])
+    )
     latest = islice(heapq.merge(*_failures(scheduler, viewer, now), key=attrgetter("age_s")), _SHOWN)
     failed = [from_row(row, 0, now) for row in latest]
     failed += heapq.nlargest(_FOUND, found_failed, key=attrgetter("ended_at"))
@@ -97,7 +98,7 @@ def overview_for(
         account=None if "monitor" in viewer.rights else viewer.account,
         status=status,
         window_s=scheduler.sharing.policy.window_s,
-        budgets=list(_budgets(scheduler, viewer, waiting)),
+        budgets=list(_budgets(scheduler, viewer, waiting, now)),
         tasks=task_views(scheduler, shown, now),
         more_tasks=sum(map(len, own)) - len(shown),
         failed=[
@@ -116,7 +117,7 @@ def _sees(viewer: Service, service: str) -> bool:
 
 
 def _waiting(queue: Iterable[TaskState]) -> Iterator[TaskState]:
-    return (task for task in queue if not task.attempt)
+    return (task for task in queue if task.phase != "running")
 
 
 def _failures(scheduler: Scheduler, viewer: Service, now: float) -> list[Iterator[Row]]:
@@ -128,9 +129,9 @@ def _text(task: TaskState, viewer: Service) -> str:
     text = f"{task.spec.id}\n{task.service.name}\n{task.account}\n{task.spec.entry}\n"
     if (report := task.report) and report.error:
         cause = (report.state, report.error.code, _cause(report.error, task.service, viewer))
-        text += "\n".join((*cause, report.device or "", *task.history.devices))
-    elif attempt := task.attempt:
-        text += "\n".join(("running", attempt.slot.device.id, *task.history.devices))
+        text += "\n".join((*cause, report.device or "", *task.attempts.history.devices))
+    elif device := task.attempts.device:
+        text += "\n".join(("running", device.id, *task.attempts.history.devices))
     else:
         text += "waiting"
     return text.lower()
@@ -151,9 +152,9 @@ def _with_cause(view: TaskView, task: TaskState, viewer: Service) -> TaskView:
     return replace(view, error=view.error | {"message": _cause(task.report.error, task.service, viewer)})
 
 
-def _budgets(scheduler: Scheduler, viewer: Service, waiting: Counter[str]) -> Iterator[Budget]:
+def _budgets(scheduler: Scheduler, viewer: Service, waiting: Counter[str], now: float) -> Iterator[Budget]:
     priorities = scheduler.sharing.priorities
-    pools, policy, now = priorities.pools, priorities.policy, priorities.now
+    pools, policy = priorities.pools, priorities.policy
     within: Counter[str] = Counter()
     for account, count in waiting.items():
         within.update({branch.name: count for branch in pools.devices.leaf(account).path})

@@ -6,13 +6,12 @@ from edgesched._protocol.data import Holding
 from edgesched._protocol.records import Service
 from edgesched._protocol.views import ForecastView
 from edgesched._spec.dtypes import size_bytes
-from edgesched._spec.task import Task, program_key
-from edgesched_coordinator.lifecycle import binding
-from edgesched_coordinator.placement import feasibility
+from edgesched._spec.task import Task
+from edgesched_coordinator.placement import binding, feasibility
 from edgesched_coordinator.placement.score import score
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.tasks.permissions import account_for
-from edgesched_coordinator.tasks.state import TaskState
+from edgesched_coordinator.tasks.state import Durability, Queueing, TaskState
 
 _MOST_DEVICES = 64
 
@@ -27,7 +26,7 @@ def forecast(
 ) -> list[ForecastView]:
     """The quickest first. A ref with a shape stands for an array that the client has yet to send."""
     account = account_for(service, spec)
-    task = TaskState(service, account, spec, b"", 0, (0, 0), now, client_node, program_key(spec))
+    task = TaskState(service, account, now, client_node, spec, Queueing((0, 0)), Durability(b"", 0))
     unsent: dict[str, Holding] = {}
     for arg in spec.args:
         if arg.ref and arg.dtype and arg.shape is not None and cluster.catalog.holding(arg.ref) is None:
@@ -36,8 +35,7 @@ def forecast(
     unsent_bytes = sum(held.size_bytes for held in unsent.values())
     binding.bind_data(task, lambda ref: unsent.get(ref) or look_up(ref))
     binding.measure(task)
-    task.needs_card = feasibility.needs_card(task, cluster.nodes.values())
-    cluster.programs.rule_out(task)
+    binding.rule_out(task, cluster)
     slots = [
         slot
         for node in cluster.nodes.values()
@@ -52,7 +50,7 @@ def forecast(
         if slot.node.up and not slot.node.draining and not slot.quarantine.is_aside(now):
             predicted = score(task, slot, cluster, now)
             # A build is paid once, and would keep a device out of every call. An image may be paid each time.
-            total_ms = predicted.total_ms - (0.0 if slot.device.is_board else predicted.term("warmup"))
+            total_ms = predicted.total_ms - (0.0 if slot.device.is_board else predicted.terms_ms["warmup"])
             total_ms += cluster.links.carry_ms(
                 client_node or cluster.links.coordinator, slot.node.name, unsent_bytes
             )

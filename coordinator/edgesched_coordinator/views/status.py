@@ -34,7 +34,7 @@ def status_view(
     for holding in cluster.catalog.listing(now):
         if holding.purpose == "stored":
             stored.update(dict.fromkeys(cluster.catalog.holders(holding.ref), holding.size_bytes))
-    running = sum(attempt.task.attempt is attempt for node in nodes for attempt in node.attempts.values())
+    running = len(cluster.running)
     progress = Progress(scheduler, models, now)
     return StatusView(
         mesh=mesh,

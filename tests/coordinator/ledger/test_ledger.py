@@ -7,7 +7,7 @@ from edgesched._errors import Failure, TaskError
 from edgesched._protocol.advert import Advert, Load
 from edgesched._protocol.wire import Join, Offer, Running
 from edgesched._spec import limits
-from edgesched_coordinator.ledger.recovery_wait import GATHER_S, RETURN_S
+from edgesched_coordinator.ledger.recovery import GATHER_S, RETURN_S
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
 from edgesched_coordinator.state.quarantine import FIRST_REST_S, STRIKES
 from tests.support.scheduler import Stage, profile_of

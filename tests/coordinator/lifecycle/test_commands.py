@@ -8,7 +8,7 @@ from edgesched._protocol.wire import Assign, Finished, Running, StoreChanged
 from edgesched._spec.task import Timings
 from edgesched_coordinator.ledger.rows import from_row, to_row
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
-from edgesched_coordinator.tasks.dispatch_history import DispatchHistory
+from edgesched_coordinator.tasks.attempts import TaskAttempts
 from tests.support.scheduler import Stage
 
 CHECKPOINT = Checkpoint("c" * 32, 10)
@@ -95,7 +95,7 @@ def test_an_adopted_attempt_is_not_its_own_rival_once_it_is_preempted():
     _, assign = stage.running["t"]
     ((key, sent),) = stage.disks["a"].items()
     unsent = from_row(sent, 0, stage.now)
-    unsent.attempts, unsent.dispatches, unsent.dispatch_history = 0, 0, DispatchHistory()
+    unsent.attempts = TaskAttempts()
     stage.disks = {"a": {key: sent}, "b": {key: to_row(unsent, stage.now)}}
     stage.take_over("b")
     stage.join("b")

@@ -6,7 +6,7 @@ from edgesched._protocol.wire import Commit, Seen
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger.replication import GATHER_S
 from edgesched_coordinator.ledger.rows import read
-from edgesched_coordinator.tasks.preassignment import AHEAD
+from edgesched_coordinator.placement.preassignment import AHEAD
 from tests.support.scheduler import Stage
 
 ON_B = {"needs": {"node": "b"}}

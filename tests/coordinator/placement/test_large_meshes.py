@@ -215,7 +215,7 @@ def test_the_task_of_a_node_that_holds_back_is_not_run_again():
     stage.wait(stagger_s(999))
     assert list(stage.running) == ["a"]
     stage.join("junior", running=[Running(running["junior"], 10_000, None)])
-    assert stage.task("junior").attempt.number == running["junior"].attempt
+    assert stage.scheduler.cluster.running[stage.task("junior")].number == running["junior"].attempt
 
 
 def test_the_data_of_a_node_that_holds_back_is_waited_for():
@@ -321,19 +321,19 @@ def test_a_gang_that_returns_node_by_node_is_one_run():
     assert any(len(run.seats) == 2 for run in floor.scheduler.sharing.floor.members)
 
 
-def check_lanes(scheduler):
-    kept, fresh = scheduler.placement.lanes, queues.TaskQueues(scheduler.cluster)
-    for lane in kept.busy:
-        if task := lane.head():
+def check_queues(scheduler):
+    kept, fresh = scheduler.placement.queues, queues.TaskQueues(scheduler.cluster)
+    for queue in kept.busy:
+        if task := queue.head():
             slots = fresh._suited(task, scheduler.cluster.nodes.values())
             working = {slot for slot in slots if slot.takes_work}
-            assert lane.slots == slots and set(lane.models) <= working
-            assert {slot.device.name for slot in lane.models} == {slot.device.name for slot in working}
-            assert lane.on_cpu == (not any(slot.is_accelerator for slot in slots))
+            assert queue.slots == slots and set(queue.models) <= working
+            assert {slot.device.name for slot in queue.models} == {slot.device.name for slot in working}
+            assert queue.on_cpu == (not any(slot.is_accelerator for slot in slots))
             if len(slots) > queues.CANDIDATES:
                 index = kept._index
-                assert set(index.slots(lane.indexed)) == working
-                assert set(index.slots(lane.indexed & index.vacant)) == {s for s in working if s.has_room()}
+                assert set(index.slots(queue.indexed)) == working
+                assert set(index.slots(queue.indexed & index.vacant)) == {s for s in working if s.has_room()}
 
 
 def check_floor(scheduler):
@@ -388,7 +388,7 @@ def test_churn_leaves_lanes_and_hosts_as_a_fresh_look_would_and_loses_no_task(se
             floor.drain(name)
         elif roll < 0.85 and drained:
             floor.drain(drained.pop(0), False)
-        check_lanes(floor.scheduler)
+        check_queues(floor.scheduler)
         check_floor(floor.scheduler)
         floor.run(0.02)
     floor.run(60)

@@ -96,14 +96,16 @@ def test_preferences_outweigh_a_cold_start_but_are_not_limits():
 def test_large_work_goes_to_the_gpu_and_a_hot_one_is_passed_over():
     stage = Stage("a", gpus=2)
     hot = Load(devices={"a/gpu0": DeviceLoad(temperature_c=95)})
-    stage.scheduler.advertised(Advert(profile_of("a", gpus=2), hot, sequence=1))
+    stage.scheduler.advertised(Advert(profile_of("a", gpus=2), hot, sequence=1), stage.now)
     assert stage.submit("t", global_size=[1 << 26]) == "a/gpu1"
 
 
 def test_an_advert_from_another_boot_or_out_of_order_is_ignored():
     stage = Stage("a")
     for boot, sequence, percent in (("a", 5, 50), ("a", 4, 40), ("earlier", 9, 90)):
-        stage.scheduler.advertised(Advert(replace(profile_of("a"), boot=boot), Load(percent), sequence))
+        stage.scheduler.advertised(
+            Advert(replace(profile_of("a"), boot=boot), Load(percent), sequence), stage.now
+        )
     assert stage.scheduler.cluster.nodes["a"].load.cpu_percent == 50
 
 
@@ -273,7 +275,7 @@ def test_preferences_make_no_lanes_and_still_steer_in_a_large_mesh():
     for i in range(10):
         stage.submit(f"t{i}", prefer={"camera": str(i)})
     assert stage.device("t7") == "liked/cpu0"
-    assert len({stage.task(f"t{i}").lane for i in range(10)}) == 1
+    assert len({stage.task(f"t{i}").queue.key for i in range(10)}) == 1
 
 
 def test_a_task_that_needs_the_disk_avoids_a_full_one_and_is_rerun_after_one():

@@ -8,6 +8,7 @@ from edgesched._protocol.records import Service
 from edgesched._protocol.wire import Running
 from edgesched._spec import limits
 from edgesched._spec.policy import Account
+from edgesched_coordinator.tasks.attempts import TaskAttempts
 from edgesched_coordinator.tasks.state import TaskState
 from edgesched_coordinator.views.explain import task_views
 from edgesched_coordinator.views.overview import overview_for, search
@@ -60,7 +61,7 @@ def test_an_adopted_gang_keeps_its_devices(monkeypatch, is_recorded):
     floor = Floor()
     with monkeypatch.context() as patch:
         if not is_recorded:  # as in the rows of an earlier release
-            patch.setattr(TaskState, "note_devices", lambda *_: None)
+            patch.setattr(TaskAttempts, "note_devices", lambda *_: None)
         floor.add("gang", 500, gpus=2, gang_size=2)
     floor.take_over("b")
     for name in "ba":

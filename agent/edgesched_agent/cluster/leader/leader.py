@@ -140,12 +140,12 @@ class Leader:
 
     def watch(self, task: TaskState, key: Hashable, watcher: Watcher) -> None:
         """Calls back with what is announced of the task, up to its end. One key has one watcher."""
-        if not task.confirming:
+        if not task.ledger.confirming:
             self.scheduler.confirm(task, time.monotonic())
         self._watchers.setdefault(task.key, {})[key] = watcher
         self.flush()
         # It had ended before, unless that flush was what announced it.
-        if task.told and task.report and (watchers := self._watchers.pop(task.key, None)):
+        if task.ledger.told and task.report and (watchers := self._watchers.pop(task.key, None)):
             for waiting in watchers.values():
                 waiting(task.report)
 

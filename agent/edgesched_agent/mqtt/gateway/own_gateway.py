@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from typing import TYPE_CHECKING
 
 import aiomqtt
@@ -73,4 +74,4 @@ class OwnGateway(Gateway):
 
     async def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
         if advert := open_advert(bytes(message.payload), self._leader.node.token):
-            self._leader.scheduler.advertised(advert)
+            self._leader.scheduler.advertised(advert, time.monotonic())

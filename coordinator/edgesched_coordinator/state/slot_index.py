@@ -7,10 +7,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
 from edgesched._spec.task import Task
-from edgesched_coordinator.placement.score import preference_ms
-from edgesched_coordinator.state.nodes import Node, Slot
+from edgesched_coordinator.state.nodes import Node, Slot, preference_ms
 
-_MOST_TASTES = 256
+_MOST_PREFERENCES = 256
 
 
 class SlotIndex:
@@ -22,7 +21,7 @@ class SlotIndex:
         self.warm: dict[tuple[str, str], int] = {}  # by account and program: all slots of nodes that have it
         self._bits: dict[Slot, int] = {}
         self._programs: dict[Node, set[tuple[str, str]]] = {}
-        self._tastes: dict[Hashable, list[int]] = {}
+        self._tiers: dict[Hashable, list[int]] = {}
         self._slots: list[Slot] = []
         for node in nodes:
             self._add(node, len(self._slots))
@@ -42,7 +41,7 @@ class SlotIndex:
                     self.warm[key] = chosen
             old.index = None
         self._add(new, first)
-        self._tastes.clear()
+        self._tiers.clear()
         return freed
 
     def set_of(self, slots: Iterable[Slot]) -> int:
@@ -57,15 +56,15 @@ class SlotIndex:
 
     def by_preference(self, task: Task) -> list[int]:
         """All slots, in sets that the task likes equally, the best first."""
-        taste = (frozenset(task.prefer.items()), frozenset(task.avoid.items()))
-        if taste not in self._tastes:
-            if len(self._tastes) >= _MOST_TASTES:
-                self._tastes.clear()
+        wishes = (frozenset(task.prefer.items()), frozenset(task.avoid.items()))
+        if wishes not in self._tiers:
+            if len(self._tiers) >= _MOST_PREFERENCES:
+                self._tiers.clear()
             tiers: defaultdict[float, int] = defaultdict(int)
             for node in self._programs:
                 tiers[preference_ms(task, node)] |= self.set_of(node.slots)
-            self._tastes[taste] = [tiers[dislike_ms] for dislike_ms in sorted(tiers)]
-        return self._tastes[taste]
+            self._tiers[wishes] = [tiers[dislike_ms] for dislike_ms in sorted(tiers)]
+        return self._tiers[wishes]
 
     def room_changed(self, node: Node) -> None:
         for slot in node.slots:

@@ -1,4 +1,4 @@
-"""Ties a task's refs to real data, and works out how large the task is."""
+"""Ties a task's refs to real data, and works out how large the task is. Only this module changes a spec."""
 
 import math
 from collections.abc import Callable
@@ -14,13 +14,13 @@ from edgesched._spec.limits import MESSAGE_BYTES, MIB
 from edgesched._spec.model_inputs import input_place
 from edgesched._spec.task import Arg, Input, Needs, Report, Task
 from edgesched._text import size_text, split_output_ref
-from edgesched_coordinator.placement.feasibility import asks_for_devices, names_device
+from edgesched_coordinator.placement.feasibility import asks_for_devices, names_device, needs_card
 from edgesched_coordinator.state.capacity import MODEL_PLACES
+from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.tasks.state import TaskState
 
-_PLACE_BYTES = (
-    4 * MIB
-)  # a model task's inputs pass through its agent's memory, so large ones take more places
+# A model task's inputs pass through its agent's memory, so large ones take more places.
+_PLACE_BYTES = 4 * MIB
 
 
 def prerequisites(spec: Task) -> set[str]:
@@ -29,8 +29,9 @@ def prerequisites(spec: Task) -> set[str]:
     return {*spec.after, *(output[0] for output in outputs if output)}
 
 
-def bind_output(spec: Task, report: Report) -> Task:
+def bind_output(task: TaskState, report: Report) -> None:
     """Puts a finished task's outputs, or their refs, where this task names them."""
+    spec = task.spec
     args, inputs = list(spec.args), list(spec.inputs)
     for index, arg in enumerate(args):
         named = split_output_ref(arg.ref) if arg.ref else None
@@ -51,17 +52,17 @@ def bind_output(spec: Task, report: Report) -> Task:
         limit = size_text(MESSAGE_BYTES)
         raise TaskError("too_large", f"with the outputs that it names, the task is over {limit}; keep them")
     after = tuple(name for name in spec.after if name != report.id)
-    return replace(spec, args=tuple(args), inputs=tuple(inputs), after=after)
+    task.spec = replace(spec, args=tuple(args), inputs=tuple(inputs), after=after)
 
 
 def bind_data(task: TaskState, look_up: Callable[[str], Holding]) -> None:
     """Gives each stored input its dtype and shape. `look_up` raises for a ref that cannot be had."""
-    task.blobs = {arg.ref: look_up(arg.ref) for arg in task.spec.args if arg.ref}
-    if task.blobs:
+    task.bound.blobs = {arg.ref: look_up(arg.ref) for arg in task.spec.args if arg.ref}
+    if task.bound.blobs:
         spec = task.spec
         args = list(spec.args)
         for index, arg in enumerate(args):
-            if held := task.blobs.get(arg.ref or ""):
+            if held := task.bound.blobs.get(arg.ref or ""):
                 args[index] = _typed(arg, index, spec, held.dtype, held.shape, held.size_bytes)
         task.spec = replace(spec, args=tuple(args))
 
@@ -86,28 +87,49 @@ def measure(task: TaskState) -> None:
             kept += size
         elif arg.mode in ("out", "inout"):
             outputs += size
-    task.inline_bytes, task.inline_buffer_bytes = inline, inline_buffers
-    task.output_bytes, task.kept_bytes = outputs, kept
-    task.work = max(math.prod(spec.global_size or (1,)), largest // 4)
+    task.bound.inline_bytes, task.bound.inline_buffer_bytes = inline, inline_buffers
+    task.bound.output_bytes, task.bound.kept_bytes = outputs, kept
+    task.bound.work = max(math.prod(spec.global_size or (1,)), largest // 4)
     if spec.kind == "opencl":
-        task.largest_bytes = largest and buffer_bytes(largest)
+        task.bound.largest_bytes = largest and buffer_bytes(largest)
         device_bytes = max(allocated, needs.device_memory_bytes)
-        task.demand = Demand(needs.count or 1.0, device_bytes, needs.cpus or 0.0, needs.memory_bytes)
+        task.bound.demand = Demand(needs.count or 1.0, device_bytes, needs.cpus or 0.0, needs.memory_bytes)
     elif spec.kind == "model":
-        task.demand = Demand(0.0, 0, 0.0, 0, min(1 + buffers // _PLACE_BYTES, MODEL_PLACES))
+        task.bound.demand = Demand(0.0, 0, 0.0, 0, min(1 + buffers // _PLACE_BYTES, MODEL_PLACES))
     elif spec.kind == "command":  # in thousandths, as the arbiter counts
         count = (
             max(1, math.floor(min(needs.count or 1, 1) * 1000 + 1e-6)) / 1000
             if asks_for_devices(needs)
             else 0
         )
-        task.demand = Demand(
+        task.bound.demand = Demand(
             count, 0, math.ceil(_cpus(needs, count) * 1000 - 1e-6) / 1000, needs.memory_bytes
         )
     else:
         count = (needs.count or 1.0) if names_device(needs) else 0.0
         memory_bytes = max(buffers, needs.memory_bytes)
-        task.demand = Demand(count, needs.device_memory_bytes, _cpus(needs, count), memory_bytes)
+        task.bound.demand = Demand(count, needs.device_memory_bytes, _cpus(needs, count), memory_bytes)
+
+
+def rule_out(task: TaskState, cluster: ClusterState) -> None:
+    """Notes which GPUs and which of its kernel's variants a measured task cannot use."""
+    bound = task.bound
+    limits = needs_card(task, cluster.nodes.values()), cluster.programs.exceeded(task.spec)
+    if bound.exceeded or limits != (bound.needs_card, bound.exceeded):
+        bound.needs_card, bound.exceeded = limits
+        task.queue.key = None
+
+
+def take_spec(task: TaskState, spec: Task) -> None:
+    """As another coordinator has bound it."""
+    task.spec = spec
+    measure(task)
+
+
+def drop_payload(task: TaskState) -> None:
+    """A task that has ended keeps no arguments and no source."""
+    spec = task.spec
+    task.spec = replace(spec, args=(), inputs=(), options=(), argv=(), env={}, source=spec.source and "-")
 
 
 def _cpus(needs: Needs, devices: float) -> float:

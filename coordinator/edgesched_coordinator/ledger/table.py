@@ -30,7 +30,7 @@ class _Result(Struct, frozen=True, order=True, gc=False):
 
 
 @dataclass(slots=True)
-class _Shelf:
+class _ServiceTasks:
     """One service's tasks."""
 
     live: int = 0
@@ -52,24 +52,27 @@ class Table:
         self.tasks: dict[Key, TaskState] = {}  # the unfinished, and the latest finished with their scores
         self.ended: Counter[str] = Counter()  # by state
         self.expired: list[Key] = []  # results that the ledger has yet to drop
-        self._shelves: dict[str, _Shelf] = {}
+        self._services: dict[str, _ServiceTasks] = {}
         self._recent: deque[TaskState] = deque()
         self._recent_bytes = 0
         self._unfinished: dict[tuple[str, str], dict[TaskState, None]] = {}  # by service and account
-        self._unsorted: set[tuple[str, str]] = set()  # those that a takeover has added older tasks to
+        self._unsorted: set[tuple[str, str]] = set()  # those that recovery has added older tasks to
         self._latest = -math.inf
 
     @property
     def live(self) -> int:
-        return sum(cache.live for cache in self._shelves.values())
+        return sum(own.live for own in self._services.values())
 
     def knows(self, key: Key) -> bool:
         return key in self.tasks or self._result(key) is not None
 
+    def unfinished_task(self, key: Key) -> TaskState | None:
+        return task if (task := self.tasks.get(key)) and not task.report else None
+
     def get(self, key: Key, now: float) -> TaskState | None:
         if (task := self.tasks.get(key)) is None and (result := self._result(key)):
             task = from_row(_row(key[0], result, now), 0, now)
-            task.size_bytes, task.durable = len(result.body), result.durable
+            task.ledger.size_bytes, task.ledger.durable = len(result.body), result.durable
             self._remember(task)
         return task
 
@@ -79,7 +82,7 @@ class Table:
             return task
         if service == OPERATOR:
             owner, _, bare = task_id.rpartition("/")
-            owners = [owner] if owner else sorted(self._shelves)
+            owners = [owner] if owner else sorted(self._services)
             found = [task for name in owners if (task := self.get((name, bare), now))]
             if len(found) == 1:
                 return found[0]
@@ -89,13 +92,13 @@ class Table:
         raise TaskError("not_found", f"the coordinator knows no task {quoted(task_id)}")
 
     def newest(self, service: str, limit: int, live_only: bool, now: float) -> list[TaskState]:
-        names = list(self._shelves) if service == OPERATOR else [service]
+        names = list(self._services) if service == OPERATOR else [service]
         found = [e for (name, _), e in self.tasks.items() if name in names and not (live_only and e.report)]
         for name in () if live_only else names:
-            for result in heapq.nlargest(limit, self._cache(name).results.values()):
+            for result in heapq.nlargest(limit, self._of(name).results.values()):
                 if (name, result.id) not in self.tasks:
                     found.append(from_row(_row(name, result, now), 0, now))
-        return heapq.nlargest(limit, found, key=lambda task: (task.submitted_at, task.order[-1]))
+        return heapq.nlargest(limit, found, key=lambda task: (task.submitted_at, task.queue.order[-1]))
 
     def unfinished(self) -> Mapping[tuple[str, str], Collection[TaskState]]:
         """By service and account, the oldest first."""
@@ -107,33 +110,33 @@ class Table:
     def failures(self, now: float) -> dict[str, Iterator[Row]]:
         """By service, the latest first. They may be read while the table changes."""
         return {
-            name: map(partial(_row, name, now=now), cache.failures[::-1])
-            for name, cache in self._shelves.items()
+            name: map(partial(_row, name, now=now), own.failures[::-1])
+            for name, own in self._services.items()
         }
 
     def rank(self, key: Key) -> bytes | None:
         if result := self._result(key):
             return result.rank
-        return rank_of(task) if (task := self.tasks.get(key)) and not task.report else None
+        return rank_of(task) if (task := self.unfinished_task(key)) else None
 
     def row(self, key: Key, now: float) -> Row | None:
         """What the ledger should hold for this task, if anything."""
         if result := self._result(key):
             return _row(key[0], result, now) if result.durable else None
         task = self.tasks.get(key)
-        return to_row(task, now) if task and task.durable else None
+        return to_row(task, now) if task and task.ledger.durable else None
 
     def durable_keys(self) -> Iterator[Key]:
         """The unfinished first: they matter most."""
-        yield from (key for key, task in self.tasks.items() if task.durable and not task.report)
-        for name, cache in self._shelves.items():
-            yield from ((name, result.id) for result in cache.results.values() if result.durable)
+        yield from (key for key, task in self.tasks.items() if task.ledger.durable and not task.report)
+        for name, own in self._services.items():
+            yield from ((name, result.id) for result in own.results.values() if result.durable)
 
     def check_room(self, service: str, size_bytes: int) -> None:
-        cache = self._cache(service)
-        if cache.live >= limits.WAITING_TASKS:
+        own = self._of(service)
+        if own.live >= limits.WAITING_TASKS:
             limit = f"{limits.WAITING_TASKS:,} tasks"
-        elif cache.live_bytes + size_bytes > limits.WAITING_BYTES:
+        elif own.live_bytes + size_bytes > limits.WAITING_BYTES:
             limit = f"{size_text(limits.WAITING_BYTES)} of tasks"
         else:
             return
@@ -141,9 +144,9 @@ class Table:
 
     def add(self, task: TaskState) -> None:
         self.tasks[task.key] = task
-        cache = self._cache(task.service.name)
-        cache.live += 1
-        cache.live_bytes += task.size_bytes
+        own = self._of(task.service.name)
+        own.live += 1
+        own.live_bytes += task.ledger.size_bytes
         owner = (task.service.name, task.account)
         self._unfinished.setdefault(owner, {})[task] = None
         if task.submitted_at < self._latest:
@@ -154,9 +157,9 @@ class Table:
     def remove(self, task: TaskState) -> None:
         """Forgets an unfinished task."""
         del self.tasks[task.key]
-        cache = self._cache(task.service.name)
-        cache.live -= 1
-        cache.live_bytes -= task.size_bytes
+        own = self._of(task.service.name)
+        own.live -= 1
+        own.live_bytes -= task.ledger.size_bytes
         owner = (task.service.name, task.account)
         del self._unfinished[owner][task]
         if not self._unfinished[owner]:
@@ -166,36 +169,36 @@ class Table:
         assert task.report is not None
         self.remove(task)
         self.ended[task.report.state] += 1
-        self.shelve(row, now, durable=task.durable)
-        task.size_bytes = len(row.body)
+        self.keep_result(row, now, durable=task.ledger.durable)
+        task.ledger.size_bytes = len(row.body)
         self._remember(task)
 
-    def shelve(self, row: Row, now: float, *, durable: bool = True) -> None:
+    def keep_result(self, row: Row, now: float, *, durable: bool = True) -> None:
         """Keeps a result, in place of any other with its id."""
-        cache = self._cache(row.service)
-        if earlier := cache.results.get(row.id):
-            cache.drop(earlier)
+        own = self._of(row.service)
+        if earlier := own.results.get(row.id):
+            own.drop(earlier)
             self.tasks.pop((row.service, row.id), None)
-        result = cache.results[row.id] = _Result(now - row.age_s, row.id, row.rank, row.body, durable)
-        cache.result_bytes += len(row.body)
-        heapq.heappush(cache.by_age, result)
+        result = own.results[row.id] = _Result(now - row.age_s, row.id, row.rank, row.body, durable)
+        own.result_bytes += len(row.body)
+        heapq.heappush(own.by_age, result)
         if has_failed(row.rank):
-            insort(cache.failures, result)
-        self._trim(row.service, cache, now)
+            insort(own.failures, result)
+        self._trim(row.service, own, now)
 
     def expire(self, now: float) -> None:
-        for name, cache in self._shelves.items():
-            self._trim(name, cache, now)
+        for name, own in self._services.items():
+            self._trim(name, own, now)
 
-    def _trim(self, service: str, cache: _Shelf, now: float) -> None:
-        while cache.by_age and (
-            len(cache.results) > limits.FINISHED_TASKS
-            or cache.result_bytes > limits.FINISHED_BYTES
-            or now - cache.by_age[0].ended_at > limits.RETENTION_S
+    def _trim(self, service: str, own: _ServiceTasks, now: float) -> None:
+        while own.by_age and (
+            len(own.results) > limits.FINISHED_TASKS
+            or own.result_bytes > limits.FINISHED_BYTES
+            or now - own.by_age[0].ended_at > limits.RETENTION_S
         ):
-            result = heapq.heappop(cache.by_age)
-            if cache.results.get(result.id) is result:
-                cache.drop(result)
+            result = heapq.heappop(own.by_age)
+            if own.results.get(result.id) is result:
+                own.drop(result)
                 self.tasks.pop((service, result.id), None)
                 if result.durable:
                     self.expired.append((service, result.id))
@@ -205,18 +208,18 @@ class Table:
             return
         self.tasks[task.key] = task
         self._recent.append(task)
-        self._recent_bytes += task.size_bytes
+        self._recent_bytes += task.ledger.size_bytes
         while len(self._recent) > limits.EXPLAINED_TASKS or self._recent_bytes > limits.MESSAGE_BYTES:
             oldest = self._recent.popleft()
-            self._recent_bytes -= oldest.size_bytes
+            self._recent_bytes -= oldest.ledger.size_bytes
             if self.tasks.get(oldest.key) is oldest:
                 del self.tasks[oldest.key]
 
-    def _cache(self, service: str) -> _Shelf:
-        return self._shelves.get(service) or self._shelves.setdefault(service, _Shelf())
+    def _of(self, service: str) -> _ServiceTasks:
+        return self._services.get(service) or self._services.setdefault(service, _ServiceTasks())
 
     def _result(self, key: Key) -> _Result | None:
-        return cache.results.get(key[1]) if (cache := self._shelves.get(key[0])) else None
+        return own.results.get(key[1]) if (own := self._services.get(key[0])) else None
 
 
 def _row(service: str, result: _Result, now: float) -> Row:
