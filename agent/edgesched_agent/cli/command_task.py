@@ -11,9 +11,10 @@ import click
 
 from edgesched._errors import TaskError
 from edgesched._spec import limits
-from edgesched._text import once_each, quoted
+from edgesched._text import quoted
 from edgesched_agent.cli import completion
 from edgesched_agent.config.quantities import parse_duration, parse_size
+from edgesched_agent.config.values import parse_labels
 
 _NEEDS = ("count", "device_model", "cpus", "memory_bytes", "node", "labels")
 
@@ -30,13 +31,6 @@ def _amount(text: str) -> float:
 
 def _duration_or_zero(text: str) -> float:
     return parse_duration(text, may_be_zero=True)
-
-
-def _label(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not (key and equals):
-        raise ValueError(f"{quoted(text)} must be KEY=VALUE")
-    return key, value
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -70,7 +64,6 @@ _OPTIONS = (
         "--label",
         "labels",
         metavar="K=V",
-        type=_label,
         multiple=True,
         help="Run only on nodes with this label. May be repeated.",
     ),
@@ -136,7 +129,7 @@ def command_body(argv: list[str], options: dict[str, Any]) -> bytes:
     elif "device_model" in needs:
         raise TaskError("invalid", "--gpu-model needs a GPU, and --gpus is 0")
     try:
-        needs["labels"] = once_each(options["labels"])
+        needs["labels"] = parse_labels(options["labels"])
         return json.dumps(task | {"needs": needs}, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise TaskError("invalid", "the command and its options must be UTF-8 text") from None

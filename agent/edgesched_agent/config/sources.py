@@ -16,6 +16,13 @@ from edgesched_agent.config import values
 from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.settings import Settings
 
+# Its field in Settings, where that is not its key. One whose field is its plural may be repeated.
+_FIELDS = {
+    **{key: key + "s" for key in ("peer", "label", "device", "function")},
+    "no_coordinate": "coordinate",
+    "cache_size": "cache_bytes",
+    "health_interval": "health_interval_s",
+}
 # A setting that means nothing without another.
 _NEEDS = {
     "tls_cert": "tls_key",
@@ -34,12 +41,14 @@ class Setting(NamedTuple):
     check: Callable[[object], object]
     metavar: str | None  # None: a switch
     help: str
-    repeats: bool = False
-    renamed: str | None = None  # its field in Settings, where that is not its key
+
+    @property
+    def repeats(self) -> bool:
+        return self.field == self.key + "s"
 
     @property
     def field(self) -> str:
-        return self.renamed or self.key
+        return _FIELDS.get(self.key, self.key)
 
     @property
     def flag(self) -> str:
@@ -56,82 +65,48 @@ SETTINGS = (
         "state_dir",
         values.as_path,
         "DIR",
-        "Where the node keeps its identity and data. Default: ~/.local/state/edgesched.",
+        "For the node's identity and data. Default: ~/.local/state/edgesched.",
     ),
     Setting("token", values.as_token, "TOKEN", "The join token. With none, a new mesh is founded."),
     Setting("token_file", values.as_path, "FILE", "Read the token from a file, or from stdin for -."),
     Setting("mesh", values.as_name, "NAME", "The name of a new mesh. Default: default."),
     Setting("bind", values.as_bind, "ADDRESS", "The address to listen on, mDNS too. Default: 0.0.0.0."),
-    Setting(
-        "port", values.as_port, "PORT", "The port for agents and the SDK; 0 picks a free one. Default: 7420."
-    ),
-    Setting(
-        "mqtt_port", values.as_port, "PORT", "The port for MQTT services; 0 picks a free one. Default: 1883."
-    ),
+    Setting("port", values.as_port, "PORT", "The mesh's own port; 0 picks one. Default: 7420."),
+    Setting("mqtt_port", values.as_port, "PORT", "The port for MQTT; 0 picks one. Default: 1883."),
     Setting(
         "http_port",
         values.as_port,
         "PORT",
-        "The port for inference, metrics and the status page; 0 picks a free one. Default: off.",
+        "The port for inference, metrics and the status page; 0 picks one. Default: off.",
     ),
-    Setting(
-        "peer", values.as_peers, "HOST:PORT", "An agent that mDNS cannot find.", repeats=True, renamed="peers"
-    ),
-    Setting(
-        "label",
-        values.parse_labels,
-        "K=V",
-        "A label that tasks may need or prefer.",
-        repeats=True,
-        renamed="labels",
-    ),
+    Setting("peer", values.as_peers, "HOST:PORT", "An agent that mDNS cannot find."),
+    Setting("label", values.parse_labels, "K=V", "A label that tasks may need or prefer."),
     Setting(
         "device",
         values.as_devices,
         "TYPE:COUNT[:MODEL]",
         "Declare devices that the agent does not find by itself.",
-        repeats=True,
-        renamed="devices",
     ),
     Setting(
         "function",
         values.as_functions,
         "NAME=MODULE:CALLABLE",
         "A Python function that tasks may call by this name.",
-        repeats=True,
-        renamed="functions",
     ),
+    Setting("no_coordinate", values.as_negated_switch, None, "Never become the coordinator."),
     Setting(
-        "no_coordinate", values.as_negated_switch, None, "Never become the coordinator.", renamed="coordinate"
-    ),
-    Setting(
-        "cache_size",
-        values.as_size,
-        "SIZE",
-        "Disk space for copies of other nodes' data. Default: 1GiB.",
-        renamed="cache_bytes",
+        "cache_size", values.as_size, "SIZE", "Disk space for copies of other nodes' data. Default: 1GiB."
     ),
     Setting(
         "health_check", values.as_shell_command, "CMD", "A shell command. The node is drained while it fails."
     ),
-    Setting(
-        "health_interval",
-        values.as_interval,
-        "TIME",
-        "The time between health checks. Default: 10s.",
-        renamed="health_interval_s",
-    ),
+    Setting("health_interval", values.as_interval, "TIME", "The time between health checks. Default: 10s."),
     Setting("tls_cert", values.as_path, "FILE", "A PEM certificate, for TLS on MQTT and HTTP."),
     Setting("tls_key", values.as_path, "FILE", "The private key of --tls-cert."),
     Setting("broker", values.as_broker, "URL", "Use your own MQTT broker: mqtts://user@host."),
     Setting("broker_ca", values.as_path, "FILE", "The CA that signed the broker's certificate."),
     Setting("broker_password_file", values.as_path, "FILE", "A file with the password for --broker."),
-    Setting(
-        "trust_broker",
-        values.as_switch,
-        None,
-        "Let services on --broker use their source and command rights.",
-    ),
+    Setting("trust_broker", values.as_switch, None, "Let services on --broker send code and commands."),
     Setting("etcd", values.as_etcd, "URL[,URL]", "Keep the election and the ledger in etcd."),
     Setting("etcd_ca", values.as_path, "FILE", "The CA that signed etcd's certificate."),
     Setting("etcd_cert", values.as_path, "FILE", "This node's certificate for etcd."),

@@ -85,7 +85,7 @@ def as_peers(value: object) -> tuple[str, ...]:
 def parse_labels(value: object) -> dict[str, str]:
     labels = once_each(_pairs(value, "=", "KEY=VALUE, such as zone=north"))
     if len(labels) > limits.LABELS:
-        raise ValueError(f"a node may have {limits.LABELS} labels, not {len(labels)}")
+        raise ValueError(f"there may be {limits.LABELS} labels, not {len(labels)}")
     for text in (*labels, *labels.values()):
         if len(text) > _LABEL_LENGTH:
             raise ValueError(f"{quoted(text)} is longer than {_LABEL_LENGTH} characters")

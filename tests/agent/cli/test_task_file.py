@@ -46,6 +46,7 @@ BAD = {
     "empty": (b" \n", "empty"),
     "a list": (b"[1]", "one object"),
     "latin-1": (b'{\n"kernel": "caf\xe9"}', "line 2 is not UTF-8"),
+    "utf-16 cut short": ('{\n"kernel": "k"}'.encode("utf-16")[:-1], "line 2 is not UTF-16"),
     "repeated key": (b'{"kernel": "a", "KERNEL": "b"}', "given twice"),
     "a date": (b"id = 2024-01-02", "put 2024-01-02 in quotes"),
     "overflow": (b'{"timeout_s": 1e999}', "too large"),
