@@ -1,1 +1,1 @@
-"""What this node has and how busy it is."""
+"""What this node has (`probe`, then `watch`), how busy it is (`sensors`), and whether it works (`health`)."""

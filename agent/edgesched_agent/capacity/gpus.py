@@ -74,7 +74,7 @@ def _may_be_one(one: LocalDevice, other: LocalDevice) -> bool:
 
 
 def with_nvidia(devices: Sequence[LocalDevice], gpus: Sequence[NvidiaGpu]) -> list[LocalDevice]:
-    """NVML's word on NVIDIA's GPUs goes over OpenCL's, which misses some, and takes a slice for its card."""
+    """NVML's list of NVIDIA's GPUs overrides OpenCL's, which misses some, and takes a slice for its card."""
     cards = [local for local in devices if local.device.vendor == "nvidia"]
     merged = list(devices)
     known = {gpu.pci_address for gpu in gpus} - {None}

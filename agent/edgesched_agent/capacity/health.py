@@ -13,9 +13,10 @@ from edgesched._state_dir import IDENTITY_FILE
 from edgesched._text import quoted
 from edgesched_agent.capacity import hardware_faults
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.capacity.sensors import Sensors, threaded
+from edgesched_agent.capacity.sensors import Sensors
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.process import children
+from edgesched_agent.process.threads import threaded
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +40,8 @@ class Health:
         self._report = report
         self._faults: dict[str, str] = {}  # by check
         self._checks: dict[str, Check] = {
-            "the state folder": _Blocking(partial(_folder_fault, settings.state_dir)),
-            "the host's temperature": _Blocking(hardware_faults.HostHeat().fault),
+            "the state folder": threaded(partial(_folder_fault, settings.state_dir)),
+            "the host's temperature": threaded(hardware_faults.HostHeat().fault),
         }
         self._sensors = sensors
         self._unstarted = asyncio.Event()
@@ -65,9 +66,9 @@ class Health:
                 started = len(self._checks)
 
     async def _repeat(self, name: str, check: Check) -> None:
-        against = 0  # results in a row that go against the verdict
+        against = 0  # results in a row that contradict what is reported
         while True:
-            fault = await self._attempt(name, check)
+            fault = await _run_check(name, check, max(_TIMEOUT_S, self._interval_s))
             against = against + 1 if (fault is None) == (name in self._faults) else 0
             if against == IN_A_ROW:
                 against = 0
@@ -76,34 +77,21 @@ class Health:
                     log.warning("draining this node: %s", fault)
                 else:
                     del self._faults[name]
-                    log.info("%s is sound again", name)
+                    log.info("%s works again", name)
             elif fault and name in self._faults:
                 self._faults[name] = fault
             self._report(tuple(self._faults.values())[:_MOST_FAULTS])
             await asyncio.sleep(self._interval_s)
 
-    async def _attempt(self, name: str, check: Check) -> str | None:
-        timeout_s = max(_TIMEOUT_S, self._interval_s)
-        try:
-            async with asyncio.timeout(timeout_s):
-                return await check()
-        except TimeoutError:
-            return f"{name} gave no answer in {timeout_s:g} s"
-        except (OSError, RuntimeError) as error:  # such as no room for a process, or for a thread
-            return f"{name} could not be looked at: {error}"
 
-
-class _Blocking:
-    """A check on a thread. One that is stuck is waited for again, so that no threads pile up."""
-
-    def __init__(self, check: Callable[[], str | None]) -> None:
-        self._start = threaded(check)
-        self._running: asyncio.Future[str | None] | None = None
-
-    async def __call__(self) -> str | None:
-        if self._running is None or self._running.done():
-            self._running = asyncio.ensure_future(self._start())
-        return await asyncio.shield(self._running)
+async def _run_check(name: str, check: Check, timeout_s: float) -> str | None:
+    try:
+        async with asyncio.timeout(timeout_s):
+            return await check()
+    except TimeoutError:
+        return f"{name} gave no answer in {timeout_s:g} s"
+    except (OSError, RuntimeError) as error:  # such as no room for a process, or for a thread
+        return f"{name} could not be looked at: {error}"
 
 
 def _folder_fault(folder: Path) -> str | None:
@@ -117,7 +105,7 @@ def _folder_fault(folder: Path) -> str | None:
 
 
 def _device_check(local: LocalDevice, sensors: Sensors) -> Check:
-    on_bus = _Blocking(hardware_faults.Card(local.pci_address).fault) if local.pci_address else None
+    on_bus = threaded(hardware_faults.Card(local.pci_address).fault) if local.pci_address else None
 
     async def check() -> str | None:
         fault = (await on_bus() if on_bus else None) or sensors.nvml.faults.get(local.device.id)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from edgesched_agent.capacity.sysfs import text_of
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -16,7 +18,7 @@ def host_size() -> tuple[int, int]:
     """Usable processors, and memory in bytes."""
     cpus = len(os.sched_getaffinity(0))
     for folder in _cgroup_folders():
-        if quota := re.fullmatch(r"(\d+) (\d+)", _text(folder / "cpu.max")):
+        if quota := re.fullmatch(r"(\d+) (\d+)", text_of(folder / "cpu.max")):
             cpus = min(cpus, math.ceil(int(quota[1]) / int(quota[2])))
     return cpus, _memory_limit()[0]
 
@@ -28,7 +30,7 @@ class Memory:
     def used_bytes(self) -> int:
         """Of the memory that host_size gives, without the caches that the kernel would give up."""
         if self._cgroup:
-            sizes = re.findall(r"^(?:anon|shmem) (\d+)$", _text(self._cgroup / "memory.stat"), re.MULTILINE)
+            sizes = re.findall(r"^(?:anon|shmem) (\d+)$", text_of(self._cgroup / "memory.stat"), re.MULTILINE)
             return sum(map(int, sizes))
         memory = psutil.virtual_memory()
         return memory.total - memory.available
@@ -36,7 +38,7 @@ class Memory:
 
 def cpu_model() -> str:
     # ARM boards name themselves, not their processor.
-    cpuinfo = _text(Path("/proc/cpuinfo"))
+    cpuinfo = text_of(Path("/proc/cpuinfo"))
     for key in ("model name", "Model", "Hardware"):
         if line := re.search(rf"^{key}[ \t]*:[ \t]*(\S.*)$", cpuinfo, re.MULTILINE):
             return " ".join(line[1].split())
@@ -47,7 +49,7 @@ def _memory_limit() -> tuple[int, Path | None]:
     """The least limit, and the cgroup that sets it."""
     least: tuple[int, Path | None] = (psutil.virtual_memory().total, None)
     for folder in _cgroup_folders():
-        limit = _text(folder / "memory.max")
+        limit = text_of(folder / "memory.max")
         if limit.isdigit() and int(limit) < least[0]:
             least = (int(limit), folder)
     return least
@@ -55,14 +57,6 @@ def _memory_limit() -> tuple[int, Path | None]:
 
 def _cgroup_folders() -> list[Path]:
     """Ours and those above it, in cgroup v2."""
-    member = re.search(r"^0::/(.*)$", _text(_MEMBERSHIP), re.MULTILINE)
+    member = re.search(r"^0::/(.*)$", text_of(_MEMBERSHIP), re.MULTILINE)
     own = Path(member[1] if member else "")
     return [_CGROUPS / part for part in (own, *own.parents)]
-
-
-def _text(path: Path) -> str:
-    """Empty where the kernel has no such file."""
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

@@ -1,4 +1,4 @@
-"""Speaks to NVML. With the argument `list` it prints the GPUs, and otherwise their state for each line read.
+"""Calls NVML. With the argument `list` it prints the GPUs, and otherwise their state for each line read.
 
 Each answer is a line of JSON: a string if NVML failed, and for `list` null if it is not installed.
 """
@@ -103,15 +103,11 @@ def _load(handle: Any, card: Any) -> dict[str, float | str | None]:
         "load_percent": use.gpu if use else None,
         "memory_used_bytes": memory.used if memory else None,
         "temperature_c": _figure(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU),
-        "shutdown_c": _shutdown_c(card),
+        "shutdown_c": _figure(
+            pynvml.nvmlDeviceGetTemperatureThreshold, card, pynvml.NVML_TEMPERATURE_THRESHOLD_SHUTDOWN
+        ),
         "lost": _loss(card),
     }
-
-
-def _shutdown_c(handle: Any) -> Any:
-    return _figure(
-        pynvml.nvmlDeviceGetTemperatureThreshold, handle, pynvml.NVML_TEMPERATURE_THRESHOLD_SHUTDOWN
-    )
 
 
 def _loss(handle: Any) -> str | None:

@@ -1,10 +1,8 @@
 """How busy this node is. A sensor that is missing, broken or slow costs only its own figure."""
 
 import asyncio
-import concurrent.futures
 import functools
 import logging
-import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
@@ -14,11 +12,10 @@ import psutil
 
 from edgesched._protocol.advert import DeviceLoad, Load
 from edgesched_agent.capacity import sysfs
-from edgesched_agent.capacity.host import Memory, host_size
+from edgesched_agent.capacity.host import Memory
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.nvml import Nvml
-
-__all__ = ["Sensors", "host_size", "threaded"]
+from edgesched_agent.process.threads import threaded
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +87,7 @@ class _Sensor(Generic[T]):
         self._read = read
         self._value: T | None = None
         self._read_at = 0.0
-        self._trouble = ""
+        self._last_error = ""
 
     @property
     def value(self) -> T | None:
@@ -108,26 +105,7 @@ class _Sensor(Generic[T]):
             self._value = await self._read()
         except Exception as error:  # noqa: BLE001 - no sensor's fault is worth the node
             self._value = None
-            if repr(error) != self._trouble:
+            if repr(error) != self._last_error:
                 log.warning("cannot read %s: %s", self._name, error)
-            self._trouble = repr(error)
+            self._last_error = repr(error)
         self._read_at = time.monotonic()
-
-
-def threaded(read: Callable[[], T]) -> Callable[[], Awaitable[T]]:
-    """Not the loop's executor: a thread stuck in a driver would keep the agent from exiting."""
-
-    def start() -> Awaitable[T]:
-        result: concurrent.futures.Future[T] = concurrent.futures.Future()
-        result.set_running_or_notify_cancel()
-
-        def work() -> None:
-            try:
-                result.set_result(read())
-            except Exception as error:  # noqa: BLE001 - raised again in the task that waits
-                result.set_exception(error)
-
-        threading.Thread(target=work, name="sensor", daemon=True).start()
-        return asyncio.wrap_future(result)
-
-    return start

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.opencl_icds import find_drivers
 from edgesched_agent.capacity.probe import Prober, numbered
-from edgesched_agent.capacity.sensors import threaded
 from edgesched_agent.node.warnings import Warn
+from edgesched_agent.process.threads import threaded
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ class DeviceWatch:
         self.warnings: list[str] = []
         self._node = node
         self._prober = Prober(declared)
-        self._signs: object = None
+        self._fingerprint: object = None
 
     async def start(self) -> None:
-        self._signs = _signs()
+        self._fingerprint = _fingerprint()
         found, self.warnings = await self._prober.probe()
         self.devices = numbered(self._node, found)
 
@@ -61,13 +61,13 @@ class DeviceWatch:
         while True:
             await asyncio.sleep(_LOOK_S)
             try:
-                signs, before = await threaded(_signs)(), self._signs
+                fingerprint, before = await threaded(_fingerprint)(), self._fingerprint
             except (OSError, RuntimeError):  # such as no room for a thread, which must not end the agent
                 continue
             pause_s = min((probed_at - started_at) / 3, _LONGEST_PAUSE_S)
-            if signs != before or (self._prober.is_waiting and time.monotonic() - probed_at >= pause_s):
-                self._signs = signs
-                found, self.warnings = await self._prober.probe(afresh=signs != before)
+            if fingerprint != before or (self._prober.is_waiting and time.monotonic() - probed_at >= pause_s):
+                self._fingerprint = fingerprint
+                found, self.warnings = await self._prober.probe(afresh=fingerprint != before)
                 if (devices := extended(self.devices, found)) is None:
                     self.warnings.append(_REARRANGED)
                 else:
@@ -80,7 +80,7 @@ def listed(devices: Sequence[LocalDevice]) -> str:
     return ", ".join(f"{one.device.id} ({one.device.model or one.device.name})" for one in devices)
 
 
-def _signs() -> object:
+def _fingerprint() -> object:
     """What changes when a device arrives, or becomes ours to open."""
     files = {}
     for path in (path for pattern in (*DEVICE_FILES, _MIG_FILES) for path in DEV.glob(pattern)):

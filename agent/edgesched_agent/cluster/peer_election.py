@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from typing import Any
 
 from edgesched._protocol.records import Member, Record
@@ -29,41 +30,35 @@ from edgesched_coordinator.cluster.election import (
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class PeerElection:
-    def __init__(
-        self,
-        node: LocalNode,
-        records: RecordStore,
-        peers: Peers,
-        roles: Roles,
-        conflict: BackendConflict,
-        *,
-        founding: bool,
-    ) -> None:
-        self._node = node
-        self._records = records
-        self._peers = peers
-        self._roles = roles
-        self._conflict = conflict
-        profile = node.profile
+    _node: LocalNode
+    _records: RecordStore
+    _peers: Peers
+    _roles: Roles
+    _conflict: BackendConflict
+    founding: bool
+
+    def __post_init__(self) -> None:
+        profile = self._node.profile
         self._election = Election(
             boot=profile.boot,
             started_at=profile.started_at,
             coordinates=profile.coordinates,
             addresses=profile.addresses,
-            epoch=records.epoch,
+            epoch=self._records.epoch,
             now=time.monotonic(),
-            listen_s=0.0 if founding else LISTEN_S,
+            listen_s=0.0 if self.founding else LISTEN_S,
         )
         self._group = asyncio.TaskGroup()
         self._role: asyncio.Task[None] | None = None  # leading or following
         self._wake = asyncio.Event()
         self._running = False
-        for peer in peers.named:
+        for peer in self._peers.named:
             self._election.learn(peer)
-        for known in records.registry.profiles():
+        for known in self._records.registry.profiles():
             self._election.learn(known.addresses, known.boot)
-        records.watchers.append(self._learn_members)
+        self._records.watchers.append(self._learn_members)
 
     @property
     def obstacle(self) -> str | None:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from edgesched._text import size_text
 from edgesched_agent.capacity.opencl_icds import find_drivers
-from edgesched_agent.capacity.sensors import threaded
 from edgesched_agent.config.settings import Settings
+from edgesched_agent.node.warnings import Warn
 from edgesched_agent.process.folder_checks import (
     FULL,
     NOEXEC,
@@ -24,6 +24,7 @@ from edgesched_agent.process.folder_checks import (
     pocl_cache,
     spare_caches,
 )
+from edgesched_agent.process.threads import threaded
 
 log = logging.getLogger(__name__)
 
@@ -41,23 +42,23 @@ def settle_process() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))
 
 
-class Verdict(NamedTuple):
+class Findings(NamedTuple):
     variables: dict[str, str]  # that name a folder in place of one which cannot be used
     notes: list[str]  # of those
     problems: dict[str, str]  # by topic
 
 
-def judge(settings: Settings, environment: Mapping[str, str], *, make: bool) -> Verdict:
+def survey(settings: Settings, environment: Mapping[str, str], *, make: bool) -> Findings:
     """Only with `make` does it make the folders that it chooses."""
-    verdict = Verdict({}, [], {})
+    findings = Findings({}, [], {})
 
     def replace(variable: str, what: str, spare: Path | None, effect: str) -> None:
         if spare:
-            verdict.variables[variable] = str(spare)
-            verdict.notes.append(f"{what}, so {spare} is used")
+            findings.variables[variable] = str(spare)
+            findings.notes.append(f"{what}, so {spare} is used")
         else:
             advice = f"set {variable} to a folder that can be used"
-            verdict.problems[variable] = f"{what}, and no other will do, so {effect}; {advice}"
+            findings.problems[variable] = f"{what}, and no other will do, so {effect}; {advice}"
 
     temporary = Path(environment.get("TMPDIR") or "/tmp")
     if fault := folder_fault(temporary):
@@ -72,18 +73,18 @@ def judge(settings: Settings, environment: Mapping[str, str], *, make: bool) -> 
         replace("POCL_CACHE_DIR", f"PoCL's cache {cache} {fault}", spare, "kernels fail on the CPU")
 
     if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < _LEAST_FILES:
-        verdict.problems["open files"] = (
+        findings.problems["open files"] = (
             f"the limit on open files is only {limit}, so workers and connections may fail; "
             "raise it to 1024 or more (`ulimit -n`, or LimitNOFILE)"
         )
     if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
-        verdict.problems["file size"] = (
+        findings.problems["file size"] = (
             f"files are limited to {size_text(limit)}, so larger data, models and kernels fail; "
             "lift the limit (`ulimit -f`, or LimitFSIZE)"
         )
     if problem := _state_problem(settings.state_dir):
-        verdict.problems["state folder's use"] = problem
-    return verdict
+        findings.problems["state folder's use"] = problem
+    return findings
 
 
 def _state_problem(folder: Path) -> str | None:
@@ -127,62 +128,57 @@ class Environment:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._given = dict(os.environ)
-        self._verdict = Verdict({}, [], {})
+        self._findings = Findings({}, [], {})
         self._working_folder = ""
-        self._looking: asyncio.Future[tuple[Verdict, bool]] | None = None
+        self._look_on_thread = threaded(self._look)
 
     async def review(self) -> bool:
         """Returns whether running workers were left with a folder that is no good."""
         try:
-            return await self._review()
+            async with asyncio.timeout(_STUCK_S):
+                findings, was_deleted = await self._look_on_thread()
         except (OSError, RuntimeError) as error:  # such as no room for a thread, which must not end the agent
-            self._looking = None
-            self._verdict.problems["stuck"] = f"the agent's folders could not be looked at: {error}"
-            return False
-
-    async def _review(self) -> bool:
-        self._looking = self._looking or asyncio.ensure_future(threaded(self._look)())
-        await asyncio.wait([self._looking], timeout=_STUCK_S)
-        if not self._looking.done():
-            self._verdict.problems["stuck"] = (
+            self._findings.problems["stuck"] = (
                 "the disk of the home, temporary or working folder does not answer, so tasks may hang"
+                if isinstance(error, TimeoutError)
+                else f"the agent's folders could not be looked at: {error}"
             )
             return False
-        (verdict, was_deleted), before, self._looking = self._looking.result(), self._verdict, None
-        for note in verdict.notes:
+        before = self._findings
+        for note in findings.notes:
             if note not in before.notes:
                 log.info("%s", note)
-        for name in before.variables.keys() - verdict.variables.keys() - self._given.keys():
+        for name in before.variables.keys() - findings.variables.keys() - self._given.keys():
             del os.environ[name]
         os.environ.update({name: self._given[name] for name in before.variables if name in self._given})
-        os.environ.update(verdict.variables)
-        self._verdict = verdict
-        return was_deleted or verdict.variables != before.variables
+        os.environ.update(findings.variables)
+        self._findings = findings
+        return was_deleted or findings.variables != before.variables
 
-    async def run(self, warn: Callable[[str, str | None], None], renew_workers: Callable[[], None]) -> None:
+    async def run(self, warn: Warn, renew_workers: Callable[[], None]) -> None:
         while True:
-            shown = dict(self._verdict.problems)
+            shown = dict(self._findings.problems)
             for topic, problem in shown.items():
                 warn(topic, problem)
             await asyncio.sleep(_AGAIN_S)
             if await self.review():
                 renew_workers()
-            for topic in shown.keys() - self._verdict.problems.keys():
+            for topic in shown.keys() - self._findings.problems.keys():
                 warn(topic, None)
 
-    def _look(self) -> tuple[Verdict, bool]:
-        verdict = judge(self._settings, self._given, make=True)
+    def _look(self) -> tuple[Findings, bool]:
+        findings = survey(self._settings, self._given, make=True)
         state_dir = self._settings.state_dir
         if (fault := folder_fault(state_dir)) and fault != FULL:  # the coordinator tells of a full disk
-            verdict.problems["state folder"] = (
+            findings.problems["state folder"] = (
                 f"the state folder {state_dir} {fault}, so nothing can be stored"
             )
         if not self._enter_working_folder() and self._settings.functions:
-            verdict.problems["working folder"] = (
+            findings.problems["working folder"] = (
                 "the agent's working folder was deleted, so functions cannot be imported from it; "
                 "restart the agent in the folder that has them"
             )
-        return verdict, _made_anew(pocl_cache(self._given | verdict.variables))
+        return findings, _made_anew(pocl_cache(self._given | findings.variables))
 
     def _enter_working_folder(self) -> bool:
         """A deployment may delete it, and make it again."""

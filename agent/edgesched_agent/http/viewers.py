@@ -1,6 +1,7 @@
 """Who is looking at the status page or the metrics, and what the coordinator has for them."""
 
 import asyncio
+from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
@@ -29,22 +30,16 @@ class _Answer(NamedTuple):
     overview: Overview | None
 
 
+@dataclass
 class Viewers:
-    def __init__(
-        self,
-        node: LocalNode,
-        operator: Credential,
-        uplink: Uplink,
-        registry: Registry,
-        serving: NodeServing,
-        logins: Logins,
-    ) -> None:
-        self._node = node
-        self._logins = logins
-        self._operator = operator
-        self._uplink = uplink
-        self._registry = registry
-        self._serving = serving
+    _node: LocalNode
+    _operator: Credential
+    _uplink: Uplink
+    _registry: Registry
+    _serving: NodeServing
+    _logins: Logins
+
+    def __post_init__(self) -> None:
         self._answers: dict[tuple[Service, bool, str], _Answer] = {}
         self._asking = asyncio.Lock()
 

@@ -15,7 +15,7 @@ _WINDOW_S = 10.0
 _LINES = 100  # in a window
 
 
-class _Ration:
+class _RateLimit:
     """A service that fails a thousand tasks a second must not wear out an SD card."""
 
     def __init__(self, subject: str) -> None:
@@ -35,7 +35,7 @@ class _Ration:
 
 
 # Apart, so that a flood of failures hides no command.
-_FAILURES, _COMMANDS = _Ration("failed tasks"), _Ration("commands")
+_FAILURES, _COMMANDS = _RateLimit("failed tasks"), _RateLimit("commands")
 
 
 def fields(assign: Assign) -> dict[str, object]:
@@ -79,11 +79,11 @@ def ended(assign: Assign, finished: Finished) -> None:
         log.log(level, "attempt %s", outcome, extra=fields(assign))
 
 
-def _level(ration: _Ration | None) -> int | None:
+def _level(limit: _RateLimit | None) -> int | None:
     """None if the line is left out. Whoever asks for `debug` gets them all."""
     if log.isEnabledFor(DEBUG):
-        return INFO if ration else DEBUG
-    return INFO if ration and log.isEnabledFor(INFO) and ration.allows() else None
+        return INFO if limit else DEBUG
+    return INFO if limit and log.isEnabledFor(INFO) and limit.allows() else None
 
 
 def _cause(failure: Failure) -> str:

@@ -1,4 +1,4 @@
-"""This node's standing problems, which `status` shows."""
+"""This node's current problems, which `status` shows."""
 
 import logging
 from collections.abc import Callable

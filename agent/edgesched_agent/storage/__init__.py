@@ -1,1 +1,1 @@
-"""What a node keeps in its state folder: blobs, the ledger, records and logs."""
+"""The state folder: this node's identity, records, ledger, blobs and logs. `formats` lists its files."""

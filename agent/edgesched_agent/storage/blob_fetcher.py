@@ -6,6 +6,7 @@ import ssl
 import time
 from collections.abc import Callable
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from edgesched._errors import TaskError
 from edgesched._protocol.wire import Keep, Measure, Measured, Ready, Sample, Source
@@ -26,19 +27,14 @@ class BlobFetcher:
         self._store = store
         self._context = context
         self._report = report
-        self._arriving: dict[str, asyncio.Event] = {}
+        self._fetching: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by digest
 
     async def gather(self, ref: str, source: Source) -> Path:
         """Pin the digest first. Tasks that need the same blob share one transfer."""
         while (path := await self._store.checked_path(source.digest)) is None:
-            if arriving := self._arriving.get(source.digest):
-                await arriving.wait()
-                continue
-            self._arriving[source.digest] = asyncio.Event()
-            try:
-                await self._fetch(ref, source)
-            finally:
-                self._arriving.pop(source.digest).set()
+            async with self._fetching.setdefault(source.digest, asyncio.Lock()):
+                if self._store.path(source.digest) is None:
+                    await self._fetch(ref, source)
         return path
 
     async def keep(self, request: Keep) -> None:

@@ -16,6 +16,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,12 +27,13 @@ from edgesched._protocol.wire import StoreChanged
 from edgesched._spec import limits
 from edgesched._state_dir import FORMAT, StateError, read_state, sync_path, write_state
 from edgesched._text import size_text
-from edgesched_agent.storage.lineage import Recipe, read_recipes
+from edgesched_agent.storage.lineage import Recipe
 from edgesched_coordinator.data.blob_cache import BlobCache
 
 log = logging.getLogger(__name__)
 
 _CLOCK_WAS_SET_AFTER = 1_750_000_000  # mid 2025
+T = TypeVar("T")
 
 
 class _SavedHolding(Struct, kw_only=True):
@@ -137,16 +139,16 @@ class BlobStore:
 
     def can_promise(self, inputs: Iterable[str]) -> bool:
         """Recipes pin deleted inputs and cached copies, which must not fill the disk."""
-        ingredients = self._ingredients()
-        if all(digest in ingredients or self.is_unsaved(digest) for digest in inputs):
+        needed = self._recipe_inputs()
+        if all(digest in needed or self.is_unsaved(digest) for digest in inputs):
             return True
-        return self.cache.unheld_bytes(ingredients) <= min(self._cache_bytes, max(self._room_bytes(), 0))
+        return self.cache.unheld_bytes(needed) <= min(self._cache_bytes, max(self._room_bytes(), 0))
 
     async def promise(self, recipe: Recipe) -> None:
-        """Shelves the recipe's outputs as unsaved. Pin them first, and its inputs."""
+        """Adds the recipe's outputs as unsaved blobs. Pin them first, and its inputs."""
         files = [path for digest in recipe.order.blobs.values() if (path := self.path(digest))]
         for name in recipe.names:
-            self._shelve(name, recipe)
+            self._add_unsaved(name, recipe)
 
         def tidy(_: object) -> None:
             for name in set(recipe.names).difference(self.recipes):  # the task was stopped meanwhile
@@ -191,10 +193,10 @@ class BlobStore:
         self._drop_recipe(name)
         self.cache.set_checksum(name, sha256, time.monotonic())
 
-    def _ingredients(self) -> set[str]:
+    def _recipe_inputs(self) -> set[str]:
         return {digest for recipe in self.recipes.values() for digest in recipe.order.blobs.values()}
 
-    def _shelve(self, name: str, recipe: Recipe) -> None:
+    def _add_unsaved(self, name: str, recipe: Recipe) -> None:
         self.recipes[name] = recipe
         self.cache.pin(recipe.order.blobs.values())
         self.cache.add(name, 0)
@@ -236,45 +238,45 @@ class BlobStore:
             folder.mkdir(mode=0o700, exist_ok=True)
         sizes = {path.stem: path.stat().st_size for path in self._blob_dir.iterdir()}
         self._checksums = {path.stem: path.suffix[1:] for path in self._blob_dir.glob("*.*")}
-        recipes = read_recipes(self._recipe_dir)
-        all_read = None not in recipes.values()
+        recipes, holdings = _read_all(self._recipe_dir, Recipe), _read_all(self._ref_dir, _SavedHolding)
         for name, recipe in recipes.items():
             if name in sizes:  # the agent ended just as it was saved
                 _remove(self._recipe_dir / f"{name}.json")
             elif recipe is not None:
-                self._shelve(name, recipe)
-        for path in self._ref_dir.glob("*.json"):
-            try:
-                saved = read_state(path, _SavedHolding)
-            except StateError as error:
-                log.error("%s; that data cannot be used, and no blob is removed until the file is", error)
-                all_read = False
-                continue
-            assert saved is not None
-            holding = saved.as_of_now()
-            if recipes.get(holding.digest, True) is None and holding.digest not in sizes:
-                continue  # it is back once its recipe can be read
+                self._add_unsaved(name, recipe)
+        for holding in (saved.as_of_now() for saved in holdings.values() if saved):
             if self.is_unsaved(holding.digest):
                 self._hold(holding)
-                continue
-            if sizes.get(holding.digest) != holding.size_bytes:
+            elif sizes.get(holding.digest) == holding.size_bytes:
+                self._unchecked.add(holding.digest)
+                self.cache.add(holding.digest, holding.size_bytes)
+                self._hold(holding)
+            elif holding.digest in sizes or holding.digest not in recipes:  # or its recipe may yet be read
                 log.error("the content of %s is missing or cut short; put it again", holding.ref)
-                path.unlink()
-                continue
-            self._unchecked.add(holding.digest)
-            self.cache.add(holding.digest, holding.size_bytes)
-            self._hold(holding)
-        ingredients = self._ingredients()
-        for digest in ingredients.intersection(sizes):
+                _remove(self._ref_dir / f"{holding.ref}.json")
+        needed = self._recipe_inputs()
+        for digest in needed.intersection(sizes):
             self._unchecked.add(digest)
             self.cache.add(digest, sizes[digest])
-        if all_read:
+        if all(recipes.values()) and all(holdings.values()):
             for digest in sizes.keys() - self._unchecked:
                 self._file(digest).unlink()
                 self._checksums.pop(digest, None)
-            for digest in (*self.recipes, *ingredients):
+            for digest in (*self.recipes, *needed):
                 self.cache.disown(digest)
         self.cache.expire(time.monotonic())
+
+
+def _read_all(folder: Path, kind: type[T]) -> dict[str, T | None]:
+    """By name. None for a file that cannot be read."""
+    found: dict[str, T | None] = {}
+    for path in folder.glob("*.json"):
+        try:
+            found[path.stem] = read_state(path, kind)
+        except StateError as error:
+            log.error("%s; that data cannot be used, and no blob is removed until the file is", error)
+            found[path.stem] = None
+    return found
 
 
 def _remove(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Claims a state folder, and settles which mesh and node it stands for."""
+"""Claims a state folder, and settles the node's name, its mesh and its credentials."""
 
 import asyncio
 import fcntl
@@ -16,7 +16,7 @@ from edgesched_agent.config.log_format import name_node
 from edgesched_agent.config.settings import DEFAULT_MESH, AgentError, Settings
 from edgesched_agent.process import children
 from edgesched_agent.storage.blob_store import holds_data
-from edgesched_agent.storage.record_store import RECORDS_FILE, has_company
+from edgesched_agent.storage.record_store import RECORDS_FILE, knows_others
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ async def settle_identity(settings: Settings, name: str | None = None) -> Identi
     else:
         if stored_token:
             _start_over(folder, stored_token)
-        credentials = await _mint(token)
+        credentials = await _make_credentials(token)
     identity = Identity(
         token=token.text(), name=name, node_credential=credentials[0], operator_credential=credentials[1]
     )
@@ -75,7 +75,7 @@ async def settle_identity(settings: Settings, name: str | None = None) -> Identi
 
 def is_committed(folder: Path) -> bool:
     """Whether the node has anything to lose by joining another mesh."""
-    return has_company(folder) or holds_data(folder)
+    return knows_others(folder) or holds_data(folder)
 
 
 def spare_name(taken: str) -> str:
@@ -99,7 +99,7 @@ def _start_over(folder: Path, stored: Token) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-async def _mint(token: Token) -> list[str]:
+async def _make_credentials(token: Token) -> list[str]:
     pipe = asyncio.subprocess.PIPE
     child = await children.spawn_module(
         "edgesched._security.certificates", stdin=pipe, stdout=pipe, stderr=pipe

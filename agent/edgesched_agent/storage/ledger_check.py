@@ -1,6 +1,6 @@
 """Looks at the ledger's files before SQLite does, since opening them changes them.
 
-SQLite takes damage in its write-ahead log for the log's end: it drops every later commit without a word,
+SQLite takes damage in its write-ahead log for the log's end: it silently drops every later commit,
 and then deletes the log. The layouts are those of sqlite.org/fileformat.html.
 """
 

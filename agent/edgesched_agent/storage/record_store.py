@@ -29,7 +29,7 @@ def damaged_name(path: Path) -> Path:
     return next(name for name in names if not name.exists())
 
 
-def has_company(folder: Path) -> bool:
+def knows_others(folder: Path) -> bool:
     """Whether the folder knows of any service, or of a second node."""
     records = (read_state(folder / RECORDS_FILE, _Saved) or _Saved()).records
     registry = Registry(records)

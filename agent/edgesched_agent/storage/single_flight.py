@@ -4,22 +4,22 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from edgesched._background import BackgroundTasks, Chore
+from edgesched._background import BackgroundTasks
 
 
 class SingleFlight:
     def __init__(self, work: Callable[[str], Coroutine[Any, Any, None]]) -> None:
         self._work = work
         self._background = BackgroundTasks()
-        self._under_way: dict[str, Chore] = {}
+        self._under_way: dict[str, asyncio.Task[None]] = {}
 
     async def do(self, digest: str) -> None:
         """Raises what the work raised."""
 
-        def on_done(chore: Chore) -> None:
+        def on_done(task: asyncio.Task[None]) -> None:
             del self._under_way[digest]
-            if not chore.cancelled():
-                chore.exception()  # it is for those who still wait
+            if not task.cancelled():
+                task.exception()  # it is for those who still wait
 
         if digest not in self._under_way:
             self._under_way[digest] = self._background.start(self._work(digest), on_done)

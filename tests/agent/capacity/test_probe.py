@@ -9,10 +9,10 @@ import pytest
 import uvloop
 
 from edgesched_agent.capacity import probe
+from edgesched_agent.capacity.host import host_size
 from edgesched_agent.capacity.opencl_icds import find_drivers
 from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.capacity.probe_child import board_name, device_type
-from edgesched_agent.capacity.sensors import host_size
 
 POCL = Path("/etc/OpenCL/vendors/pocl.icd")
 needs_pocl = pytest.mark.skipif(not POCL.exists(), reason="PoCL is not installed")

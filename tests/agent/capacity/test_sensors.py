@@ -11,7 +11,7 @@ from edgesched._protocol.advert import Device, DeviceLoad
 from edgesched_agent.capacity import host, nvml, sensors, sysfs
 from edgesched_agent.capacity.local_device import LocalDevice, OpenCLAddress
 from edgesched_agent.capacity.probe import probe_devices
-from edgesched_agent.capacity.sensors import Sensors, host_size
+from edgesched_agent.capacity.sensors import Sensors
 
 CPU = LocalDevice(Device("a/cpu0", "cpu", "cpu", 0))
 
@@ -91,7 +91,7 @@ def test_the_host_and_its_cards_are_read_from_sysfs(tree):
         "a/gpu1": DeviceLoad(),
         "a/gpu2": DeviceLoad(),
     }
-    assert 0 < load.memory_used_bytes < host_size()[1]
+    assert 0 < load.memory_used_bytes < host.host_size()[1]
     assert load.disk_free_bytes > 0
     assert children == 0
 
@@ -179,7 +179,7 @@ def test_a_real_nvidia_gpu_is_found_and_tells_its_load(tmp_path, monkeypatch):
 def test_the_hosts_size_is_what_its_cgroups_allow(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "_CGROUPS", tmp_path)
     monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
-    assert host_size() == (len(os.sched_getaffinity(0)), psutil.virtual_memory().total)
+    assert host.host_size() == (len(os.sched_getaffinity(0)), psutil.virtual_memory().total)
     write_tree(
         tmp_path,
         {
@@ -191,5 +191,5 @@ def test_the_hosts_size_is_what_its_cgroups_allow(tmp_path, monkeypatch):
             "slice/agent/memory.max": "max",
         },
     )
-    assert host_size() == (1, 1 << 20)
+    assert host.host_size() == (1, 1 << 20)
     assert host.Memory().used_bytes() == 320

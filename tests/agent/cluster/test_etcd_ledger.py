@@ -15,7 +15,7 @@ from edgesched_agent.cluster.etcd import lease as leases
 from edgesched_agent.cluster.etcd import open_cluster
 from edgesched_agent.cluster.etcd.chunked_values import ChunkedValues
 from edgesched_agent.cluster.etcd.client import Unavailable
-from edgesched_agent.cluster.etcd.lease import Claimant, Deposed, Seat, put
+from edgesched_agent.cluster.etcd.lease import Claimant, Deposed, MeshKeys, put
 from edgesched_agent.cluster.etcd.lease_election import LeaseElection
 from edgesched_agent.cluster.etcd.ledger import EtcdLedger
 from edgesched_agent.config.settings import AgentError, Settings
@@ -38,24 +38,24 @@ def long_leases(monkeypatch):
     monkeypatch.setattr(leases, "TTL_S", 120)
 
 
-def on_seat(urls, story, **files):
+def on_keys(urls, story, **files):
     """Runs the story on a mesh of its own."""
 
     async def run():
         cluster = open_cluster(Settings(state_dir=None, etcd=as_etcd(",".join(urls)), **files))
         try:
-            return await story(Seat(cluster, secrets.token_hex(8)))
+            return await story(MeshKeys(cluster, secrets.token_hex(8)))
         finally:
             await cluster.close()
 
     return asyncio.run(run())
 
 
-async def take(seat, earlier=None):
+async def take(keys, earlier=None):
     if earlier:
         await earlier.give_up()
-    assert await seat.look() is None
-    return await seat.claim(Claimant("a", "boot", ()), 0)
+    assert await keys.read_holder() is None
+    return await keys.claim(Claimant("a", "boot", ()), 0)
 
 
 async def values(folder):
@@ -83,53 +83,53 @@ def test_rows_past_etcd_s_limits_come_back_whole_with_their_ages_and_leave_nothi
     big = Row("camera", "a/b c", b"1", 5.0, random.Random(1).randbytes(16 * MIB))
     small = [Row("camera", f"{n:03}", b"1", 1000.0, b"x" * n) for n in range(300)]
 
-    async def story(seat):
-        lease = await take(seat)
+    async def story(keys):
+        lease = await take(keys)
         async with holder(lease, tmp_path) as (_, commit):
             assert await commit([*small, big, small[0]]) is None
-        async with holder(await take(seat, lease), tmp_path) as (rows, commit):
+        async with holder(await take(keys, lease), tmp_path) as (rows, commit):
             assert [(row.id, row.body) for row in rows] == [(row.id, row.body) for row in [*small, big]]
             assert 1000 <= rows[0].age_s < 1120 and 5 <= rows[-1].age_s < 125
             await commit([Row(big.service, big.id, b"2", 0.0, b"done")], [(r.service, r.id) for r in small])
-        return seat.prefix.decode()
+        return keys.prefix.decode()
 
-    prefix = on_seat(etcd.urls, story)
+    prefix = on_keys(etcd.urls, story)
     assert etcd.list_keys(prefix + "tasks") == [prefix + "tasks/camera/a%2Fb%20c"]
 
 
 def test_of_two_claims_one_wins_and_a_deposed_holder_can_neither_write_nor_confirm(etcd):
-    async def story(seat):
-        await seat.look()
-        claims = await asyncio.gather(*(seat.claim(Claimant(name, name, ()), 6) for name in "ab"))
+    async def story(keys):
+        await keys.read_holder()
+        claims = await asyncio.gather(*(keys.claim(Claimant(name, name, ()), 6) for name in "ab"))
         (old,) = filter(None, claims)
-        new = await take(seat, old)
+        new = await take(keys, old)
         assert (old.epoch, new.epoch) == (7, 8)
         for attempt in (ChunkedValues(old, "tasks").write({b"late": b"1"}), old.confirm()):
             with pytest.raises(Deposed):
                 await attempt
         assert await values(ChunkedValues(new, "tasks")) == []
 
-    on_seat(etcd.urls, story)
+    on_keys(etcd.urls, story)
 
 
 def test_a_request_that_is_held_up_cannot_undo_a_later_one(etcd, monkeypatch):
-    async def story(seat):
-        lease, transact, sent = await take(seat), seat.cluster.transact, []
-        monkeypatch.setattr(seat.cluster, "transact", lambda *args: sent.append(args) or transact(*args))
+    async def story(keys):
+        lease, transact, sent = await take(keys), keys.client.transact, []
+        monkeypatch.setattr(keys.client, "transact", lambda *args: sent.append(args) or transact(*args))
         for value in (b"old", b"new"):
             await ChunkedValues(lease, "tasks").write({b"one": value})
         assert (await transact(*sent[1])).succeeded and not (await transact(*sent[0])).succeeded
         assert await values(ChunkedValues(lease, "tasks")) == [b"new"]
 
-    on_seat(etcd.urls, story)
+    on_keys(etcd.urls, story)
 
 
 def test_a_large_value_that_is_cut_short_leaves_the_old_one_and_its_parts_are_swept(etcd, monkeypatch):
-    async def story(seat):
-        lease = await take(seat)
+    async def story(keys):
+        lease = await take(keys)
         folder, write = ChunkedValues(lease, "tasks"), lease.write
         await folder.write({b"one": b"a" * MIB})
-        before = etcd.list_keys(seat.prefix.decode())
+        before = etcd.list_keys(keys.prefix.decode())
 
         async def last_write(operations):
             await write(operations)
@@ -138,18 +138,18 @@ def test_a_large_value_that_is_cut_short_leaves_the_old_one_and_its_parts_are_sw
         monkeypatch.setattr(lease, "write", last_write)
         with pytest.raises(Deposed):
             await folder.write({b"one": b"b" * 3 * MIB})
-        assert len(etcd.list_keys(seat.prefix.decode())) > len(before)
-        assert await values(ChunkedValues(await take(seat), "tasks")) == [b"a" * MIB]
-        assert etcd.list_keys(seat.prefix.decode()) == before
+        assert len(etcd.list_keys(keys.prefix.decode())) > len(before)
+        assert await values(ChunkedValues(await take(keys), "tasks")) == [b"a" * MIB]
+        assert etcd.list_keys(keys.prefix.decode()) == before
 
-    on_seat(etcd.urls, story)
+    on_keys(etcd.urls, story)
 
 
 def test_history_is_compacted_and_a_full_etcd_says_what_to_do(tmp_path, monkeypatch):
     monkeypatch.setattr(leases, "_COMPACT_BYTES", MIB // 2)
 
-    async def story(seat):
-        async with holder(await take(seat), tmp_path) as (_, commit):
+    async def story(keys):
+        async with holder(await take(keys), tmp_path) as (_, commit):
             for number in range(80):  # twice the quota
                 assert await commit([Row("s", "same", b"1", 0.0, bytes([number]) * 200_000)]) is None
                 await asyncio.sleep(0.01)  # etcd frees pages in the background
@@ -159,26 +159,26 @@ def test_history_is_compacted_and_a_full_etcd_says_what_to_do(tmp_path, monkeypa
         return None
 
     with Etcd(tmp_path / "etcd", 1, *QUICK, f"--quota-backend-bytes={8 * MIB}") as small:
-        assert "quota is used up" in on_seat(small.urls, story)
+        assert "quota is used up" in on_keys(small.urls, story)
 
 
 def test_keys_of_a_newer_format_are_refused(etcd):
-    async def story(seat):
-        await seat.cluster.transact([], [put(seat.format_key, b"2")])
-        await seat.look()
+    async def story(keys):
+        await keys.client.transact([], [put(keys.format_key, b"2")])
+        await keys.read_holder()
 
     with pytest.raises(AgentError, match="format 2, from a newer edgesched"):
-        on_seat(etcd.urls, story)
+        on_keys(etcd.urls, story)
 
 
 def test_a_damaged_row_is_named(etcd, tmp_path):
-    async def story(seat):
-        lease = await take(seat)
+    async def story(keys):
+        lease = await take(keys)
         await ChunkedValues(lease, "tasks").write({b"camera/frame-1": b"no row"})
         return [rows async for rows in EtcdLedger(lease, RecordStore(tmp_path), 1).rows()]
 
     with pytest.raises(AgentError, match="tasks/camera/frame-1 in etcd is damaged"):
-        on_seat(etcd.urls, story)
+        on_keys(etcd.urls, story)
 
 
 def test_tls_works_past_proxy_variables_and_each_mistake_is_named(etcd, tmp_path, monkeypatch):
@@ -188,11 +188,11 @@ def test_tls_works_past_proxy_variables_and_each_mistake_is_named(etcd, tmp_path
         monkeypatch.setenv("grpc_proxy", etcd.urls[0])  # which is no proxy
         for name in ("no_proxy", "no_grpc_proxy"):
             monkeypatch.delenv(name, raising=False)
-        assert on_seat(secure.urls, take, **good).epoch == 1
+        assert on_keys(secure.urls, take, **good).epoch == 1
         notepad = {name: tmp_path / name for name in good}
         for name, path in notepad.items():
             path.write_text(good[name].read_text(), "utf-8-sig", newline="\r\n")
-        assert on_seat(secure.urls, take, **notepad).epoch == 1
+        assert on_keys(secure.urls, take, **notepad).epoch == 1
         for urls, files, named in [
             (secure.urls, good | {"etcd_ca": theirs / "ca.pem"}, "not signed by --etcd-ca"),
             (secure.urls, {"etcd_ca": good["etcd_ca"]}, "--etcd-cert"),
@@ -205,7 +205,7 @@ def test_tls_works_past_proxy_variables_and_each_mistake_is_named(etcd, tmp_path
             (secure.urls, good | {"etcd_ca": ours / "absent"}, "absent: .*[Nn]o such file"),
         ]:
             with pytest.raises((AgentError, Unavailable), match=named):
-                on_seat(urls, take, **files)
+                on_keys(urls, take, **files)
 
 
 def test_a_missing_aetcd_is_named(monkeypatch):
@@ -216,7 +216,7 @@ def test_a_missing_aetcd_is_named(monkeypatch):
 
 
 def test_an_agent_that_is_stopped_while_it_steps_down_does_stop(etcd, tmp_path):
-    async def story(seat):
+    async def story(keys):
         node, uplink, records = Mock(), Mock(has_followed=True), RecordStore(tmp_path)
         node.credential.fingerprint = secrets.token_hex(8)
         node.profile.configure_mock(name="a", boot="boot", addresses=())
@@ -237,7 +237,7 @@ def test_an_agent_that_is_stopped_while_it_steps_down_does_stop(etcd, tmp_path):
                 await asyncio.sleep(0.05)
 
         election = LeaseElection(
-            seat.cluster, node, uplink, records, Mock(), Mock(lead=lead), Mock(), Mock(), founding=True
+            keys.client, node, uplink, records, Mock(), Mock(lead=lead), Mock(), Mock(), founding=True
         )
         running = asyncio.create_task(election.run())
         async with asyncio.timeout(30):
@@ -246,4 +246,4 @@ def test_an_agent_that_is_stopped_while_it_steps_down_does_stop(etcd, tmp_path):
             with pytest.raises(asyncio.CancelledError):
                 await running
 
-    on_seat(etcd.urls, story)
+    on_keys(etcd.urls, story)

@@ -84,7 +84,7 @@ def test_a_flood_of_failures_is_cut_and_counted(caplog, monkeypatch):
         await asyncio.sleep(0.01)  # a later timer than the window's
         task_log.announced("cam", failed)
 
-    monkeypatch.setattr(task_log, "_FAILURES", task_log._Ration("failed tasks"))
+    monkeypatch.setattr(task_log, "_FAILURES", task_log._RateLimit("failed tasks"))
     asyncio.run(flood())
     assert len(caplog.messages) == 102 and max(map(len, caplog.messages)) < 400
     assert caplog.messages[100].startswith("left out 900 lines")

@@ -1,4 +1,7 @@
-"""The second back end of the election and the ledger. Only an agent with --etcd imports it."""
+"""The second back end of the election and the ledger. Only an agent with --etcd imports it.
+
+Start at `lease_election`.
+"""
 
 import os
 from typing import TYPE_CHECKING

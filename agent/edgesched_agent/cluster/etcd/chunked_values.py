@@ -38,9 +38,9 @@ def beyond(prefix: bytes) -> bytes:
 class ChunkedValues:
     def __init__(self, lease: Lease, name: str) -> None:
         self._lease = lease
-        self._cluster = lease.seat.cluster
-        self._values = lease.seat.prefix + f"{name}/".encode()
-        self._parts = lease.seat.prefix + f"{name}-parts/".encode()
+        self._client = lease.keys.client
+        self._values = lease.keys.prefix + f"{name}/".encode()
+        self._parts = lease.keys.prefix + f"{name}-parts/".encode()
         self._held: set[bytes] = set()  # the names that etcd may have
         self._large: set[bytes] = set()  # those that it may have parts of
         self._editions = count()
@@ -123,7 +123,7 @@ class ChunkedValues:
     async def _pages(self, prefix: bytes, *, keys_only: bool = False) -> AsyncIterator[Any]:
         start = prefix
         while True:
-            page = await self._cluster.range(start, beyond(prefix), limit=_PAGE_KEYS, keys_only=keys_only)
+            page = await self._client.range(start, beyond(prefix), limit=_PAGE_KEYS, keys_only=keys_only)
             yield page.kvs
             if not page.more:
                 return

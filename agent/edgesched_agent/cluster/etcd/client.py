@@ -123,7 +123,7 @@ class EtcdClient:
         listed = await self._call(lambda member: member.cluster.MemberList, rpc.MemberListRequest())
         return sum(not member.isLearner for member in listed.members) // 2 + 1
 
-    async def ailing(self, key: bytes) -> list[str]:
+    async def failing_members(self, key: bytes) -> list[str]:
         """The members that cannot read the key, each with its cause."""
 
         async def check(member: _Member) -> str | None:

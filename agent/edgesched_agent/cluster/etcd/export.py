@@ -34,19 +34,21 @@ async def leave_etcd(settings: Settings, *, abandon: bool) -> int:
 
 
 async def _move(settings: Settings, identity: Identity, records: RecordStore, file: LedgerFile) -> int:
-    cluster = open_cluster(settings)
+    client = open_cluster(settings)
     from edgesched_agent.cluster.etcd.client import EtcdError
-    from edgesched_agent.cluster.etcd.lease import TTL_S, Claimant, Deposed, Seat
+    from edgesched_agent.cluster.etcd.lease import TTL_S, Claimant, Deposed, MeshKeys
     from edgesched_agent.cluster.etcd.ledger import EtcdLedger
 
-    seat = Seat(cluster, parse_credential(identity.node_credential).fingerprint)
+    keys = MeshKeys(client, parse_credential(identity.node_credential).fingerprint)
     claimant, give_up_at = Claimant(identity.name, secrets.token_hex(8), ()), time.monotonic() + TTL_S + 2
     try:
-        while (holder := await seat.look()) and time.monotonic() < give_up_at:  # a killed one's lease lingers
+        while (
+            holder := await keys.read_holder()
+        ) and time.monotonic() < give_up_at:  # a killed one's lease lingers
             await asyncio.sleep(0.2)
-        if seat.is_new:
+        if keys.is_new:
             raise AgentError("this etcd has nothing of this mesh; check --etcd, or pass --abandon", 2)
-        if holder or not (lease := await seat.claim(claimant, records.epoch)):
+        if holder or not (lease := await keys.claim(claimant, records.epoch)):
             who = holder.name if holder else "another node"
             raise AgentError(f"{who} still coordinates; stop every agent of the mesh first", 2)
         renewing = asyncio.create_task(lease.keep(lambda: claimant, lambda problem: None))
@@ -69,7 +71,7 @@ async def _move(settings: Settings, identity: Identity, records: RecordStore, fi
     except (EtcdError, Deposed) as error:
         raise AgentError(f"{error}. Try again; if etcd is gone for good, pass --abandon") from None
     finally:
-        await cluster.close()
+        await client.close()
 
 
 async def _take_charge(records: RecordStore, name: str) -> None:

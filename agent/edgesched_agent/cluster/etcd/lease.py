@@ -56,11 +56,11 @@ def _get(key: bytes) -> Any:
     return rpc.RequestOp(request_range=rpc.RangeRequest(key=key))
 
 
-class Seat:
-    """What etcd says of one mesh's coordinator."""
+class MeshKeys:
+    """One mesh's keys in etcd, which say who coordinates it."""
 
-    def __init__(self, cluster: EtcdClient, fingerprint: str) -> None:
-        self.cluster = cluster
+    def __init__(self, client: EtcdClient, fingerprint: str) -> None:
+        self.client = client
         self.prefix = f"/edgesched/{fingerprint}/".encode()
         self.key, self.head_key, self.format_key = (
             self.prefix + name for name in (b"coordinator", b"head", b"format")
@@ -68,9 +68,9 @@ class Seat:
         self.is_new = True  # etcd has nothing of this mesh
         self._head, self._head_revision = _Head(), 0
 
-    async def look(self) -> Claimant | None:
+    async def read_holder(self) -> Claimant | None:
         """Raises AgentError if the keys are not ones that this release can read."""
-        answer = await self.cluster.transact([], [_get(self.format_key), _get(self.key), _get(self.head_key)])
+        answer = await self.client.transact([], [_get(self.format_key), _get(self.key), _get(self.head_key)])
         version, holder, head = (next(iter(one.response_range.kvs), None) for one in answer.responses)
         where = f"the keys under {self.prefix.decode()} in etcd"
         try:
@@ -86,10 +86,10 @@ class Seat:
             raise AgentError(f"{where} were changed by something else: {error}") from None
 
     async def claim(self, claimant: Claimant, epoch_seen: int) -> "Lease | None":
-        """After a `look` that found no one. None if another was quicker."""
+        """After a `read_holder` that found no one. None if another was quicker."""
         head = self._head._replace(epoch=max(self._head.epoch, epoch_seen) + 1, writes=0)
-        number = await self.cluster.grant(TTL_S)
-        answer = await self.cluster.transact(
+        number = await self.client.grant(TTL_S)
+        answer = await self.client.transact(
             [
                 rpc.Compare(key=self.key, target=rpc.Compare.CREATE, create_revision=0),
                 rpc.Compare(key=self.head_key, target=rpc.Compare.MOD, mod_revision=self._head_revision),
@@ -106,14 +106,14 @@ class Seat:
 class Lease:
     """Safety rests on etcd's check of each write, and on no clock: it may lapse unnoticed."""
 
-    def __init__(self, seat: Seat, number: int, revision: int, head: _Head) -> None:
-        self.seat = seat
+    def __init__(self, keys: MeshKeys, number: int, revision: int, head: _Head) -> None:
+        self.keys = keys
         self.epoch = head.epoch
-        self._cluster = seat.cluster
+        self._client = keys.client
         self._number = number
         self._head = head
         self._clock_offset_s = head.clock_s - time.monotonic()
-        self._is_ours = rpc.Compare(key=seat.key, target=rpc.Compare.CREATE, create_revision=revision)
+        self._is_ours = rpc.Compare(key=keys.key, target=rpc.Compare.CREATE, create_revision=revision)
         self._revision = self._mark = revision
         self._compacted = head.written_bytes // _COMPACT_BYTES
 
@@ -126,10 +126,10 @@ class Lease:
         renewed_at, told = time.monotonic(), claimant()
         while True:
             began, current = time.monotonic(), claimant()
-            tell = [put(self.seat.key, msgspec.json.encode(current), self._number)] if current != told else []
+            tell = [put(self.keys.key, msgspec.json.encode(current), self._number)] if current != told else []
             try:
                 await self._transact([], tell)  # first, since a failed stream hides its cause
-                await self._cluster.renew(self._number)
+                await self._client.renew(self._number)
             except EtcdError as error:
                 warn(str(error))
                 if time.monotonic() >= renewed_at + TTL_S:
@@ -142,7 +142,7 @@ class Lease:
 
     async def confirm(self) -> None:
         """Returns once a quorum has said that this is still the coordinator. Nothing is written."""
-        await self._insist([], [])
+        await self._transact_patiently([], [])
 
     async def write(self, operations: list[Any]) -> None:
         """One at a time. The head keeps a request that timed out from landing after a later one."""
@@ -150,24 +150,24 @@ class Lease:
         epoch, writes, _, written_bytes = self._head
         self._head = _Head(epoch, writes + 1, self.clock_s(), written_bytes + size_bytes)
         later = _HEAD.pack(*_Head(epoch, writes + 2))
-        key = self.seat.head_key
+        key = self.keys.head_key
         in_order = rpc.Compare(key=key, target=rpc.Compare.VALUE, result=rpc.Compare.LESS, value=later)
-        await self._insist([in_order], [*operations, put(key, _HEAD.pack(*self._head))])
+        await self._transact_patiently([in_order], [*operations, put(key, _HEAD.pack(*self._head))])
 
     async def compact(self) -> None:
         """By default etcd keeps every old value until its quota is used up. The latest stretch is left."""
         if (stretch := self._head.written_bytes // _COMPACT_BYTES) > self._compacted:
             with contextlib.suppress(EtcdError):  # someone else has; or else the next one makes up for it
-                await self._cluster.compact(self._mark)
+                await self._client.compact(self._mark)
             self._compacted, self._mark = stretch, self._revision
 
     async def give_up(self) -> None:
         """So that the next coordinator need not wait for it to lapse."""
         with contextlib.suppress(EtcdError, TimeoutError):
             async with asyncio.timeout(ANSWER_S):
-                await self._cluster.revoke(self._number)
+                await self._client.revoke(self._number)
 
-    async def _insist(self, conditions: list[Any], operations: list[Any]) -> None:
+    async def _transact_patiently(self, conditions: list[Any], operations: list[Any]) -> None:
         """Rides out an election within etcd."""
         give_up_at = time.monotonic() + _WRITE_PATIENCE_S
         while True:
@@ -180,8 +180,8 @@ class Lease:
 
     async def _transact(self, conditions: list[Any], operations: list[Any]) -> None:
         # A member would answer a transaction with no operations by itself, without asking a quorum.
-        answer = await self._cluster.transact(
-            [self._is_ours, *conditions], operations or [_get(self.seat.key)]
+        answer = await self._client.transact(
+            [self._is_ours, *conditions], operations or [_get(self.keys.key)]
         )
         if not answer.succeeded:
             raise Deposed("its lease in etcd has ended")

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import random
 import time
+from dataclasses import dataclass
 
 from edgesched._protocol.wire import Addresses, Leadership, PeerStatus
 from edgesched_agent.cluster.backend_conflict import BackendConflict
 from edgesched_agent.cluster.etcd.client import EtcdClient, EtcdError
-from edgesched_agent.cluster.etcd.lease import Claimant, Deposed, Lease, Seat
+from edgesched_agent.cluster.etcd.lease import Claimant, Deposed, Lease, MeshKeys
 from edgesched_agent.cluster.etcd.ledger import EtcdLedger
 from edgesched_agent.cluster.peers import Peers
 from edgesched_agent.cluster.roles import LISTEN_S, Roles
@@ -27,30 +28,21 @@ _SURVEYED = 32
 _REWORD_S = 10.0  # the causes of an outage come and go, and each change is a line of the log
 
 
+@dataclass
 class LeaseElection:
-    def __init__(
-        self,
-        client: EtcdClient,
-        node: LocalNode,
-        uplink: Uplink,
-        records: RecordStore,
-        peers: Peers,
-        roles: Roles,
-        conflict: BackendConflict,
-        warn: Warn,
-        *,
-        founding: bool,
-    ) -> None:
-        self._client = client
-        self._node = node
-        self._uplink = uplink
-        self._records = records
-        self._peers = peers
-        self._roles = roles
-        self._conflict = conflict
-        self._warn = warn
-        self._seat = Seat(client, node.credential.fingerprint)
-        self._claim_from = time.monotonic() + (0.0 if founding else LISTEN_S)
+    _client: EtcdClient
+    _node: LocalNode
+    _uplink: Uplink
+    _records: RecordStore
+    _peers: Peers
+    _roles: Roles
+    _conflict: BackendConflict
+    _warn: Warn
+    founding: bool
+
+    def __post_init__(self) -> None:
+        self._keys = MeshKeys(self._client, self._node.credential.fingerprint)
+        self._claim_from = time.monotonic() + (0.0 if self.founding else LISTEN_S)
         self._seen: dict[Addresses, None] = {}  # the latest last
         self._nodes = 1
         self._lease: Lease | None = None  # the last that it held
@@ -88,7 +80,7 @@ class LeaseElection:
             del self._seen[next(iter(self._seen))]
 
     async def _step(self, group: asyncio.TaskGroup) -> None:
-        node, holder = self._node, await self._seat.look()
+        node, holder = self._node, await self._keys.read_holder()
         if self._following and (self._following.done() or holder != self._holder):
             self._following.cancel()
             await asyncio.wait([self._following])
@@ -121,7 +113,7 @@ class LeaseElection:
         known = (profile.addresses for profile in self._records.registry.profiles())
         peers = dict.fromkeys([*self._peers.named, *reversed(self._seen), *known])
         answers = await asyncio.gather(*map(self._ask, list(peers)[:_SURVEYED]))
-        if await self._seat.look():
+        if await self._keys.read_holder():
             return False
         rivals = [
             f"the node at {one.addresses[0]} has a coordinator that this node's etcd does not name. "
@@ -137,8 +129,8 @@ class LeaseElection:
         return True
 
     async def _claim(self) -> Lease | None:
-        was_new = self._seat.is_new
-        lease = await self._seat.claim(self._claimant(), self._records.epoch)
+        was_new = self._keys.is_new
+        lease = await self._keys.claim(self._claimant(), self._records.epoch)
         if lease and was_new and ETCD in self._records.registry.holders():
             self._warn("empty etcd", "etcd had nothing of this mesh: it was wiped, or --etcd names another")
         return lease
@@ -167,9 +159,9 @@ class LeaseElection:
 
     async def _watch_members(self) -> None:
         while True:
-            ailing = await self._client.ailing(self._seat.key)
-            problem = f"not every member of etcd answers ({'; '.join(ailing)})"
-            self._warn("etcd's members", problem if ailing and not self._unreachable else None)
+            failing = await self._client.failing_members(self._keys.key)
+            problem = f"not every member of etcd answers ({'; '.join(failing)})"
+            self._warn("etcd's members", problem if failing and not self._unreachable else None)
             await asyncio.sleep(PATROL_S)
 
     def _claimant(self) -> Claimant:

@@ -7,7 +7,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from edgesched._transport.discovery import Announcement
-from edgesched_agent.capacity.sensors import threaded
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.ops.doctor import (
     certificates,
@@ -22,6 +21,7 @@ from edgesched_agent.ops.doctor import (
 )
 from edgesched_agent.ops.doctor.context import CheckContext, gather_context
 from edgesched_agent.ops.doctor.finding import Finding, failure
+from edgesched_agent.process.threads import threaded
 
 _LIMIT_S = 20.0  # longer than a driver's probe may take
 _LIMITS_S = {"models": 90.0}  # CUDA and cuDNN are gigabytes to read, the first time

@@ -9,7 +9,7 @@ import psutil
 from edgesched._spec.limits import MIB, SPARE_DISK_BYTES
 from edgesched._state_dir import IDENTITY_FILE, Identity, StateError, read_state
 from edgesched._text import size_text
-from edgesched_agent.daemon.environment import judge
+from edgesched_agent.daemon.environment import survey
 from edgesched_agent.ops.doctor.context import CheckContext
 from edgesched_agent.ops.doctor.finding import Finding, failure, from_message, ok, warning
 from edgesched_agent.storage.formats import refuse_newer
@@ -45,8 +45,8 @@ def check_environment(context: CheckContext, environment: Mapping[str, str]) -> 
     """What an agent started from this shell would find. One that runs reports its own."""
     if context.pid:
         return []
-    verdict = judge(context.settings, environment, make=False)
-    findings = [*map(ok, verdict.notes), *(from_message("warning", one) for one in verdict.problems.values())]
+    found = survey(context.settings, environment, make=False)
+    findings = [*map(ok, found.notes), *(from_message("warning", one) for one in found.problems.values())]
     return findings or [ok("the temporary folder, the kernel cache and the limits on files will do")]
 
 

@@ -13,9 +13,8 @@ from edgesched._transport.dial import WrongMesh, dial
 from edgesched._transport.discovery import Announcement
 from edgesched_agent.ops.doctor.context import CheckContext, operator_of
 from edgesched_agent.ops.doctor.finding import Finding, failure, ok, warning
-from edgesched_agent.storage.blob_store import holds_data
-from edgesched_agent.storage.identity import LOCK_FILE
-from edgesched_agent.storage.record_store import has_company
+from edgesched_agent.storage.identity import LOCK_FILE, is_committed
+from edgesched_agent.storage.record_store import knows_others
 
 _COPY_IT = "Run `edgesched token` on a node of that mesh, and give what it prints as --token or --token-file"
 _JOIN_IT = "To join it, run `edgesched token` on that node, and give what it prints as --token"
@@ -30,7 +29,7 @@ def check_token(context: CheckContext, seen: Sequence[Announcement]) -> list[Fin
             )
             return [warning(problem, _JOIN_IT)]
         return [ok("none is given, so the agent will found a new mesh")]
-    if stored and stored != token and (has_company(folder) or holds_data(folder)):
+    if stored and stored != token and is_committed(folder):
         return [
             failure(
                 f"the token is wrong for {folder}, which belongs to a mesh ({stored.mesh!r}) with another",
@@ -40,7 +39,7 @@ def check_token(context: CheckContext, seen: Sequence[Announcement]) -> list[Fin
     fingerprint = operator_of(token).fingerprint
     if ours := sorted(one.name for one in seen if one.fingerprint == fingerprint):
         return [ok(f"it is that of the mesh {token.mesh!r}, as on {', '.join(ours[:8])}")]
-    proven = stored == token and has_company(folder)
+    proven = stored == token and knows_others(folder)
     if not proven and (namesake := next((one for one in seen if one.mesh == token.mesh), None)):
         # Without a token of its own it is a founder, and perhaps meant to be one.
         level = failure if context.settings.token else warning

@@ -81,7 +81,7 @@ async def _check_member(context: CheckContext, server: Server) -> Finding:
     fingerprint = operator_of(context.token).fingerprint if context.token else ""
     cluster = open_cluster(replace(context.settings, etcd=(server,)))
     try:
-        problems = await cluster.ailing(f"/edgesched/{fingerprint}/".encode())
+        problems = await cluster.failing_members(f"/edgesched/{fingerprint}/".encode())
     finally:
         await cluster.close()
     if problems:

@@ -13,12 +13,13 @@ from edgesched._protocol.records import OPERATOR, Service
 from edgesched._protocol.wire import Assign, ReadLog
 from edgesched._spec import limits
 from edgesched._transport.link import Link
+from edgesched_agent.process.timer import wait_for_event
 from edgesched_agent.storage.logs.segments import measure
 from edgesched_agent.storage.logs.sending import send_log
 from edgesched_agent.storage.logs.writer import LogWriter
 
 _BACKLOG_BYTES = 32 * limits.MIB  # in memory, over all logs; then commands pause, unless the disk has failed
-_BURST_BYTES = limits.LOG_BYTES  # the same for what no pause holds back: the last words of many commands
+_BURST_BYTES = limits.LOG_BYTES  # the same for what no pause holds back: the last output of many commands
 _TURN_BYTES = 4 * limits.MIB  # of one log, before the others are saved
 _UNSAVED_LOGS = 256  # closed ones, which wait in memory for room on the disk
 _GROUP_S = 0.01  # a trickle of lines is saved at most this often
@@ -64,7 +65,6 @@ class Logs:
                     if name not in self._live:
                         self._keep(name, kept)
             while True:
-                self._written.clear()
                 for name, writer in list(self._live.items()):
                     await self._save(name, writer)
                 await self._expire()
@@ -88,7 +88,7 @@ class Logs:
         await send_log(link, request, self._folder / name, self._live.get(name))
 
     def _on_write(self, writer: LogWriter) -> None:
-        if self._stopped:  # these are the last words of commands that end with the agent
+        if self._stopped:  # this is the last output of commands that end with the agent
             writer.note_stored(writer.appender.append(list(writer.backlog), self._room_bytes()))
         self._bound(writer)
         self._written.set()
@@ -121,9 +121,7 @@ class Logs:
         failing = any(writer.appender.failing for writer in writers)
         if failing or sum(writer.backlog_bytes for writer in writers) < 64 * limits.KIB:
             await asyncio.sleep(_GROUP_S)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_RETRY_S if failing else _EXPIRE_S):
-                await self._written.wait()
+        await wait_for_event(self._written, _RETRY_S if failing else _EXPIRE_S)
 
     def _retire(self, name: str, writer: LogWriter) -> None:
         if self._live.get(name) is writer:
