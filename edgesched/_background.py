@@ -31,6 +31,9 @@ class BackgroundTasks:
         for chore in self._running:
             chore.cancel()
 
-    async def close(self) -> None:
+    async def close(self, grace_s: float = 0.0) -> None:
+        """Cancels those that have not ended within the grace time."""
+        if grace_s and self._running:
+            await asyncio.wait(self._running, timeout=grace_s)
         self.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from edgesched._protocol.wire import Release
 from edgesched._transport import link
+from edgesched_agent.drivers.base import RENDEZVOUS_S
 from edgesched_agent.drivers.command import gang
 from edgesched_coordinator.cluster import election
 from edgesched_coordinator.data.blob_cache import BlobCache
@@ -69,7 +70,7 @@ def test_the_replay_command_prints_a_trace():
 
 def test_simulated_heartbeats_keep_the_real_times():
     assert (network.HEARTBEAT_S, network.FAILURE_TIMEOUT_S) == (link.HEARTBEAT_S, link.FAILURE_TIMEOUT_S)
-    assert (command.MUSTER_S, command.SILENCE_S) == (gang.MUSTER_S, gang.SILENCE_S)
+    assert (command.MUSTER_S, command.SILENCE_S) == (RENDEZVOUS_S, gang.SILENCE_S)
 
 
 def acknowledge_at_one_copy(patch):

@@ -16,9 +16,9 @@ from edgesched._protocol.wire import Assign, Demand, Finished, Holder, Launch, S
 from edgesched._spec.policy import Policy
 from edgesched._spec.schema import parse_task
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.cluster.node import Node
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.daemon.listener import Dispatcher, Listener
+from edgesched_agent.drivers.base import DriverContext
 from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.uplink import Uplink
 from edgesched_agent.node.warnings import log_only
@@ -59,10 +59,8 @@ class Station:
         store, logs = BlobStore(folder / name, settings.cache_bytes), Logs(folder / name)
         logs.open = self._open_log
         fetcher, meter = BlobFetcher(store, node.context, self.send), NodeMeter(profile, records, self.send)
-        self.runner = Runner(profile, local, settings.functions, store, fetcher, meter, self.send)
-        self.runner.node = self.node = Node(
-            settings, node, uplink, None, records, store, fetcher, logs, log_only
-        )
+        self.context = DriverContext(settings, node, uplink, records, store, fetcher, logs, router=None)
+        self.runner = Runner(self.context, local, meter)
         self.finished, self.printed = {}, {}
         uplink.opened(self)
         uplink.welcomed((), by_another=True)
@@ -145,7 +143,7 @@ class Bench:
         return self.wait(poll())
 
     def apply(self, **fields):
-        for records in (station.node.records for station in self.stations):
+        for records in (station.context.records for station in self.stations):
             self.call(records.merge, [records.registry.draft(Rules(Policy(**fields)), "a")])
 
     def start(self, script=None, *, on="a", ranks=None, checkpoints=(), gpus=(), **fields):

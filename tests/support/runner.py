@@ -10,6 +10,7 @@ import uvloop
 from edgesched._spec import values as _values
 from edgesched._spec.task import Arg, Task, program_key
 from edgesched_agent.child.job import Job
+from edgesched_agent.drivers.loader import driver_class
 from edgesched_agent.workers.pool import WorkerPool
 
 WAIT_S = 100
@@ -23,7 +24,7 @@ class Rig:
         self.errors = []
         self.loop.set_exception_handler(lambda _, context: self.errors.append(context))
         self.cooled = asyncio.Event()
-        self.pool = WorkerPool([device], functions or {}, spool, self.cooled.set, **options)
+        self.pool = WorkerPool([device], functions or {}, spool, driver_class, self.cooled.set, **options)
 
     def start(self, task, *, account="lab", paths=None, device_id=None):
         """The run, and a future of its outcome. A second call of `done` shows up in `errors`."""

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import uvloop
@@ -14,6 +15,8 @@ from edgesched._protocol.data import Holding, make_ref
 from edgesched._protocol.wire import Assign, Demand, Finished, Prefetch, Resident, Source
 from edgesched._spec.dtypes import size_bytes
 from edgesched._spec.task import Arg, program_key
+from edgesched_agent.config.settings import Settings
+from edgesched_agent.drivers.base import DriverContext
 from edgesched_agent.runner.metering import NodeMeter
 from edgesched_agent.runner.runner import Runner
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
@@ -44,8 +47,10 @@ class Solo:
             devices=(local.device,),
         )
         fetcher = BlobFetcher(self.store, None, self.sent.append)
-        meter = NodeMeter(profile, RecordStore(folder), lambda message: None)
-        self.runner = Runner(profile, [local], {}, self.store, fetcher, meter, self.sent.append)
+        records, uplink = RecordStore(folder), SimpleNamespace(send=self.sent.append)
+        node, settings = SimpleNamespace(profile=profile), Settings(state_dir=folder)
+        context = DriverContext(settings, node, uplink, records, self.store, fetcher, logs=None, router=None)
+        self.runner = Runner(context, [local], NodeMeter(profile, records, lambda message: None))
         self._numbers = itertools.count(1)
 
     def wait(self, awaitable):

@@ -1,1 +1,1 @@
-"""Code that runs inside worker processes, whatever their kind of task."""
+"""Code that runs inside a worker, and the messages that it exchanges. Start at `worker_main.py`."""

@@ -1,31 +1,13 @@
-"""The table of task kinds, and what a worker needs from each."""
+"""What a kind of task implements inside a worker: an `Executor` loads a `Program`, which runs jobs."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Protocol
 
-from edgesched._errors import TaskError
+from edgesched._errors import Failure, TaskError
 from edgesched_agent.child.job import Job, Outcome
-from edgesched_agent.child.messages import Setup
-
-
-class Row(NamedTuple):
-    path: str  # "module:class", an Executor. Only workers import it
-    needs_opencl: bool
-    fault: str  # what most likely made the worker touch memory that is not its own
-
-
-EXECUTORS = {
-    "opencl": Row(
-        "edgesched_agent.drivers.opencl.executor:OpenCLExecutor",
-        needs_opencl=True,
-        fault="an out-of-bounds write or read in the kernel; check global_size against the arguments' shapes",
-    ),
-    "function": Row(
-        "edgesched_agent.drivers.function.executor:FunctionExecutor",
-        needs_opencl=False,
-        fault="an out-of-bounds write or read in native code that the function calls",
-    ),
-}
+from edgesched_agent.child.messages import DataReply, DataRequest, Setup
 
 
 class Warmup(Protocol):
@@ -45,24 +27,29 @@ class NoRoom(TaskError):
         self.is_broken = is_broken
 
 
-class Program(Protocol):
-    def run(self, job: Job, spool_prefix: str) -> Outcome:
-        """Raises TaskError."""
+# Is given a job, and the start of the path of any file that it writes. Raises TaskError.
+Program = Callable[[Job, str], Outcome]
 
 
-@runtime_checkable
-class RunsInProcess(Protocol):
-    """An executor whose programs share the worker's interpreter, and so can change it."""
+class Executor(ABC):
+    """There is one in each worker, made for its first job."""
 
-    def restore(self) -> None:
-        """Called once a job's reply is on its way."""
+    def __init__(self, setup: Setup, warmup: Warmup) -> None:
+        self.setup = setup
+        self.warmup = warmup
 
-    def is_current(self) -> bool:
-        """Whether a job would go as it would in a new worker."""
-
-
-class Executor(Protocol):
-    def __init__(self, setup: Setup, warmup: Warmup) -> None: ...
-
+    @abstractmethod
     def load(self, job: Job) -> Program:
         """Builds or imports what the job runs. A board's last program has been dropped. Raises TaskError."""
+
+    def restore(self) -> None:  # noqa: B027
+        """Undoes what a job did to the process, once its reply is on its way."""
+
+    def is_current(self) -> bool:
+        """Whether a job would go as it would in a new worker. If not, it gets one."""
+        return True
+
+    @staticmethod
+    def move_data(request: DataRequest) -> DataReply:
+        """Called on a second thread, and only for a kind with the trait `on_device`."""
+        return DataReply(Failure("invalid", "this kind of task keeps no data on its device"))

@@ -1,4 +1,4 @@
-"""How a worker opens the agent's files: by itself, or through the porter if it runs as another user."""
+"""Opens the agent's files in a worker: directly, or through an `FdBroker` if it runs as another user."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ from pathlib import Path
 class Files:
     def __init__(self) -> None:
         self.fd_broker: socket.socket | None = None
-        self._asking = threading.Lock()  # errands run on a second thread
+        self._asking = threading.Lock()  # data requests run on a second thread
 
     def opener(self, path: str, flags: int) -> int:
         """For `open`."""

@@ -26,7 +26,7 @@ class Job(Struct, frozen=True, array_like=True):
     """
 
     task: Task
-    program: str  # _task.program_key, or Variant.program
+    program: str  # task.program_key, or Variant.program
     paths: dict[str, str] = {}  # an argument's ref to the file that holds it; never written to
     kernel: Choice | None = None  # its file is paths[kernel.digest]
     residence: Residence | None = None

@@ -1,7 +1,7 @@
 """What the pool and a worker say to each other: msgpack, each message behind its length.
 
 The pool sends one Setup, then a Request at a time. A warm worker answers with a Reply and nothing else.
-On a second socket, a worker that keeps data on its device answers each Errand with an ErrandDone.
+On a second socket, a worker that keeps data on its device answers each DataRequest with a DataReply.
 """
 
 from msgspec import Struct, msgpack
@@ -21,21 +21,22 @@ def keeps_data(device: Device) -> bool:
 
 
 class Setup(Struct, frozen=True):
-    kind: str
+    executor: str  # "module:class"
+    on_device: bool  # the kind's trait
     device: LocalDevice
     functions: dict[str, str]
     working_directory: str
     spool_prefix: str  # the start of the path of every file that this worker writes
     max_programs: int
-    user: str | None = None  # the policy's run_as; then its last socket leads to a Porter
+    user: str | None = None  # the policy's run_as; then its last socket leads to an FdBroker
 
     @property
     def drives_board(self) -> bool:
-        return self.kind == "opencl" and self.device.device.is_board
+        return self.on_device and self.device.device.is_board
 
     @property
     def keeps_data(self) -> bool:
-        return self.kind == "opencl" and keeps_data(self.device.device)
+        return self.on_device and keeps_data(self.device.device)
 
 
 class Request(Struct, array_like=True, gc=False):

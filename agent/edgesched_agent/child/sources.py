@@ -161,10 +161,10 @@ def _absolute(path: Any) -> str:
 
 def _stamp(path: str) -> _Stamp:
     try:
-        facts = os.stat(path)  # noqa: PTH116
+        info = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError):
         return None
-    return facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
 
 
 def _may_be_file(path: str) -> bool:

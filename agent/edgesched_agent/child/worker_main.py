@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from msgspec import msgpack
 
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched_agent.child.executor import EXECUTORS, Executor, NoRoom, Program, RunsInProcess, WorkerBroken
+from edgesched_agent.child.executor import Executor, NoRoom, Program, WorkerBroken
 from edgesched_agent.child.files import FILES
 from edgesched_agent.child.job import Job, Outcome
 from edgesched_agent.child.messages import (
@@ -33,22 +33,21 @@ class _Server:
         self._receive = receiver(sockets[0])
         self._setup = msgpack.decode(self._receive(), type=Setup)
         self._executor: Executor | None = None
-        self._in_process: RunsInProcess | None = None
         self._programs: OrderedDict[str, Program] = OrderedDict()
         if self._setup.user:
             FILES.fd_broker = sockets[-1]
         if self._setup.keeps_data:
-            threading.Thread(target=exit_after, args=[lambda: _run_requests(sockets[1])]).start()
+            threading.Thread(target=exit_after, args=[lambda: self._move_data(sockets[1])]).start()
 
     def serve(self) -> None:
         decode = msgpack.Decoder(Request).decode
         while True:
             self._send(frame(self._answer(decode(self._receive()))))
-            if self._in_process:
-                self._in_process.restore()
+            if self._executor:
+                self._executor.restore()
 
     def _answer(self, request: Request) -> Reply:
-        if self._in_process and not self._in_process.is_current():
+        if self._executor and not self._executor.is_current():
             return Reply(Outcome(), is_broken=True, is_stale=True)
         job = request.job
         is_broken = no_room = False
@@ -56,7 +55,7 @@ class _Server:
             if (program := self._programs.get(job.program)) is None:
                 program = self._load(job)
             self._programs.move_to_end(job.program)
-            return Reply(program.run(job, job_prefix(self._setup.spool_prefix, request.serial)))
+            return Reply(program(job, job_prefix(self._setup.spool_prefix, request.serial)))
         except NoRoom as error:
             failure, is_broken, no_room = failure_of(error), error.is_broken, True
         except TaskError as error:
@@ -65,21 +64,18 @@ class _Server:
             failure, is_broken = Failure("too_large", "the worker ran out of memory"), True
         except Exception as error:  # noqa: BLE001
             traceback.print_exc()
-            failure, is_broken = (
-                Failure("crashed", f"the worker failed: {type(error).__name__}: {error}"),
-                True,
-            )
+            problem = f"the worker failed: {type(error).__name__}: {error}"
+            failure, is_broken = Failure("crashed", problem), True
         return Reply(Outcome(failure=sendable(failure), no_room=no_room), is_broken)
 
     def _load(self, job: Job) -> Program:
         self._send(frame(Building()))
         try:
             if self._executor is None:
-                executor_class = pkgutil.resolve_name(EXECUTORS[self._setup.kind].path)
+                executor_class = pkgutil.resolve_name(self._setup.executor)
                 if self._setup.user:  # before the driver, or any code of the account's, is loaded
                     switch_user(self._setup.user)
                 self._executor = executor_class(self._setup, self._warmup)
-                self._in_process = self._executor if isinstance(self._executor, RunsInProcess) else None
             if self._setup.drives_board:
                 self._programs.clear()
             program = self._programs[job.program] = self._executor.load(job)
@@ -97,16 +93,13 @@ class _Server:
         finally:
             self._send(frame(Built()))
 
-
-def _run_requests(connection: socket.socket) -> None:
-    receive, decode = receiver(connection), msgpack.Decoder(DataRequest).decode
-    while True:
-        request = decode(receive())
-        from edgesched_agent.drivers.opencl.resident_buffers import (
-            HELD,  # by now the main thread has loaded the driver
-        )
-
-        connection.sendall(frame(HELD.do(request)))
+    def _move_data(self, connection: socket.socket) -> None:
+        receive, decode = receiver(connection), msgpack.Decoder(DataRequest).decode
+        while True:
+            request = decode(receive())
+            # Not sooner: by now, the main thread has imported it.
+            executor: type[Executor] = pkgutil.resolve_name(self._setup.executor)
+            connection.sendall(frame(executor.move_data(request)))
 
 
 def main() -> None:

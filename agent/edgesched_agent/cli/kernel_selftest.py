@@ -15,6 +15,7 @@ from edgesched._spec.task import Arg, Task
 from edgesched_agent.child.job import Job, Outcome, Produced, Residence
 from edgesched_agent.child.messages import Load, keeps_data
 from edgesched_agent.workers.pool import WorkerPool
+from edgesched_agent.workers.run import Group
 from edgesched_bitstreams.folder import Folder
 from edgesched_bitstreams.manifest import Manifest, to_json
 from edgesched_bitstreams.trial import sample_call
@@ -105,7 +106,7 @@ class Trial:
         return named, paths
 
     async def _prefetch(self, paths: dict[str, str]) -> Failure | None:
-        for worker in self._pool.workers((_ACCOUNT, "opencl", self._device.id)):
+        for worker in self._pool.workers(Group(_ACCOUNT, "opencl", self._device.id)):
             for digest, path in paths.items():
                 if worker.side and (failure := (await worker.side.ask(Load(digest, path))).failure):
                     return failure

@@ -170,7 +170,7 @@ class Dispatcher:
             case wire.Sample():
                 await serve_sample(link, opening)
             case wire.JoinGang():
-                await self.runner.serve_muster(link, opening)
+                await self.runner.serve_peer(link, opening)
             case wire.Inference():
                 await self._for_caller(link, opening, None)
             case wire.Join() if leader:

@@ -18,7 +18,6 @@ from edgesched._transport.discovery import Discovery
 from edgesched_agent.capacity.health import Health
 from edgesched_agent.capacity.host import host_size
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.capacity.providers import find_providers
 from edgesched_agent.capacity.sensors import Sensors
 from edgesched_agent.capacity.watch import DeviceWatch, listed
 from edgesched_agent.cluster.backend_conflict import BackendConflict
@@ -35,6 +34,8 @@ from edgesched_agent.daemon.listener import Dispatcher, Listener, ServiceLogins
 from edgesched_agent.daemon.ports import Ports, current_addresses
 from edgesched_agent.daemon.shutdown import Handover, StopSignals
 from edgesched_agent.daemon.upkeep import sample_load, stay_reachable
+from edgesched_agent.drivers.base import DriverContext
+from edgesched_agent.drivers.loader import offers
 from edgesched_agent.mqtt.adverts import AdvertPublisher
 from edgesched_agent.mqtt.proxy import MqttProxy
 from edgesched_agent.node.advertiser import Advertiser
@@ -49,7 +50,6 @@ from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.ledger_file import LedgerFile
 from edgesched_agent.storage.logs import Logs
 from edgesched_agent.storage.record_store import RecordStore
-from edgesched_bitstreams.library import kernel_names
 
 if TYPE_CHECKING:
     from edgesched_agent.serving.replicas import Replicas
@@ -102,8 +102,9 @@ async def run_node(
 
     meter = NodeMeter(node.profile, records, uplink.send)
     serving = NodeServing(node, uplink, make_replicas)
-    runner = Runner(node.profile, watch.devices, settings.functions, store, fetcher, meter, uplink.send)
-    runner.node = everything = Node(settings, node, uplink, serving, records, store, fetcher, logs, warn)
+    context = DriverContext(settings, node, uplink, records, store, fetcher, logs, lambda: serving.router)
+    runner = Runner(context, watch.devices, meter)
+    everything = Node(settings, node, uplink, serving, records, store, fetcher, logs, warn)
     advertiser = Advertiser(node, warnings, runner.states, uplink.send)
     health = Health(settings, watch.devices, sensors, advertiser.set_faults)
 
@@ -218,12 +219,10 @@ def _profile(
         memory_bytes=memory_bytes,
         devices=tuple(local.device for local in devices),
         labels=settings.labels,
-        functions=tuple(sorted(settings.functions)),
-        kernels=kernel_names(),
-        providers=find_providers(),
         tls=settings.tls_cert is not None,
         broker=str(settings.broker or ""),
         etcd=bool(settings.etcd),
+        **offers(settings),
     )
     mqtt = (
         f"uses the broker at {profile.broker}" if profile.broker else f"for MQTT on port {profile.mqtt_port}"

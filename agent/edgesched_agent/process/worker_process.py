@@ -27,7 +27,7 @@ class Process:
         sockets: Sequence[socket.socket],
         environment: Mapping[str, str],
         on_exit: Callable[[int | OSError], None],
-        module: str = "edgesched_agent.child.worker_main",
+        module: str,
         *,
         changes_user: bool = False,
     ) -> None:
@@ -81,13 +81,6 @@ class Process:
     def _report(self, life: asyncio.Task[int | OSError]) -> None:
         if not life.cancelled():  # only a loop that is closing cancels it
             self._on_exit(life.result())
-
-
-def describe_overflow(entry: str) -> str:
-    return (
-        f"{entry} overflowed the stack: on a CPU it holds the private variables of a whole work group; "
-        "give a smaller local_size, or move large private arrays to a __global buffer"
-    )
 
 
 def describe_exit(returncode: int, fault: str) -> str:

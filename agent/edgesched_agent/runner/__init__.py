@@ -1,1 +1,1 @@
-"""Runs the attempts that the coordinator assigns, with their data in the right place."""
+"""Admits the attempts that the coordinator assigns (`runner.py`), and meters them (`metering.py`)."""

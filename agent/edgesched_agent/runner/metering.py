@@ -30,19 +30,19 @@ class NodeMeter:
         self._held_s: defaultdict[_Use, float] = defaultdict(float)
         self._served_s: defaultdict[tuple[str, str, str, int], float] = defaultdict(float)
         self._since: float | None = None  # the start of what is not yet reported, if anything is
-        self._stirred = asyncio.Event()
+        self._has_usage = asyncio.Event()
 
     def set_devices(self, devices: Sequence[Device]) -> None:
         self._devices = {device.id: device for device in devices}
         self._has_accelerator = any(device.type != "cpu" for device in devices)
 
     def began(self, assign: Assign) -> None:
-        if (kind := assign.task.kind) != "model":  # its replica counts that
+        if not assign.task.traits.forwarded:  # its replica counts that
             now = monotonic()
-            use = (assign.account, kind, assign.device, assign.demand, assign.terms)
+            use = (assign.account, assign.task.kind, assign.device, assign.demand, assign.terms)
             self._running[assign.attempt] = (use, now)
             if self._since is None:
-                self._stir(now)
+                self._begin_period(now)
 
     def ended(self, assign: Assign) -> None:
         if running := self._running.pop(assign.attempt, None):
@@ -52,17 +52,17 @@ class NodeMeter:
         """A replica has just spent this long on a request."""
         self._served_s[request.service, request.account, device, threads] += busy_s
         if self._since is None:
-            self._stir(monotonic() - busy_s)
+            self._begin_period(monotonic() - busy_s)
 
     def rejoined(self) -> None:
         for row in self._writer.recent(monotonic()):
             self._send(Used((row,)))
 
     async def run(self) -> None:
-        """Reports at once after a quiet spell, so a coordinator that has heard nothing lately knows all."""
+        """Reports at once after an idle time, so a coordinator that has heard nothing lately knows all."""
         try:
             while True:
-                await self._stirred.wait()
+                await self._has_usage.wait()
                 self.report()
                 await asyncio.sleep(report_every_s(self._registry.policy().window_s))
         finally:
@@ -84,12 +84,12 @@ class NodeMeter:
         self._served_s.clear()
         self._since = now if self._running else None
         if not self._running:
-            self._stirred.clear()
+            self._has_usage.clear()
         self._send(Used((row,)))
 
-    def _stir(self, since: float) -> None:
+    def _begin_period(self, since: float) -> None:
         self._since = since
-        self._stirred.set()
+        self._has_usage.set()
 
     def _lines(self, wall_s: float, span_s: float) -> Iterator[Line]:
         bill = self._tariffs.bill(self._tariffs.of(self._profile.name), wall_s - span_s, wall_s)

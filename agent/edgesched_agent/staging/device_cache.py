@@ -102,7 +102,7 @@ class DeviceCache:
     async def vacate(self, worker: Worker) -> None:
         """Reprogramming a board may wipe its memory."""
         await self.save_all(worker)
-        if worker.programs or self._digests(worker):  # with nothing to drop, earlier errands must still end
+        if worker.programs or self._digests(worker):  # with nothing to drop, earlier requests must still end
             await asyncio.shield(self._drop(worker, self._digests(worker)))
 
     async def preload(
@@ -110,7 +110,7 @@ class DeviceCache:
     ) -> None:
         """Uploads a blob ahead of its job, if that takes evicting no unsaved or `spared` one."""
         memory, copy = self._memory(worker), (worker, digest)
-        occupancy, wanted_bytes = memory.occupancy, self._reserved_bytes(worker.group[2]) + size_bytes
+        occupancy, wanted_bytes = memory.occupancy, self._reserved_bytes(worker.group.device) + size_bytes
         if occupancy.size_bytes(*copy):
             occupancy.touch(worker, digest, size_bytes)
             return
@@ -198,14 +198,14 @@ class DeviceCache:
         return dropped
 
     def _memory(self, worker: Worker) -> Memory:
-        return self.memories[worker.group[2]]
+        return self.memories[worker.group.device]
 
     def _digests(self, worker: Worker) -> list[str]:
         return self._memory(worker).occupancy.digests(worker) if worker.side else []
 
     def _tell(self, worker: Worker, digests: Sequence[str]) -> None:
         if digests:
-            self._report(self._news(worker.group[2], digests))
+            self._report(self._news(worker.group.device, digests))
 
     def _news(self, device: str, digests: Iterable[str]) -> Resident:
         saved, unsaved, gone = [], [], []

@@ -1,18 +1,18 @@
 """Moves the next task's inputs to this node, and on to its device, while that is still busy."""
 
-import logging
+import contextlib
 from collections import deque
 
 from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError
 from edgesched._protocol.wire import Prefetch
+from edgesched._spec.kinds import KINDS
 from edgesched_agent.staging.device_cache import DeviceCache
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.workers.pool import WorkerPool
+from edgesched_agent.workers.run import Group
 from edgesched_agent.workers.worker import Worker
-
-log = logging.getLogger(__name__)
 
 _WAITING_HINTS = 4  # for each device; the oldest makes way
 
@@ -27,39 +27,32 @@ class Prefetcher:
         self._store = store
         self._fetcher = fetcher
         self._device_cache = device_cache
-        self._waiting: dict[str, deque[Prefetch]] = {}
-        self._busy: set[str] = set()
+        self._waiting: dict[str, deque[Prefetch]] = {}  # by device, while its hints are being followed
         self._background = BackgroundTasks()
 
     def hint(self, hint: Prefetch) -> None:
-        if hint.device in self._pool.devices:
-            waiting = self._waiting.setdefault(hint.device, deque(maxlen=_WAITING_HINTS))
-            waiting.append(hint)
-            if hint.device not in self._busy:
-                self._busy.add(hint.device)
-                chore = self._background.start(self._work_through(waiting))
-                chore.add_done_callback(lambda _: self._rest(hint.device))
+        if hint.device in self._waiting:
+            self._waiting[hint.device].append(hint)
+        elif hint.device in self._pool.devices:
+            waiting = self._waiting[hint.device] = deque([hint], _WAITING_HINTS)
+            self._background.start(self._work_through(hint.device, waiting))
 
     def cancel(self) -> None:
-        for waiting in self._waiting.values():
-            waiting.clear()
+        self._waiting = {}
         self._background.cancel()
 
     async def close(self) -> None:
         self.cancel()
         await self._background.close()
 
-    def _rest(self, device: str) -> None:
-        self._busy.remove(device)
-        if waiting := self._waiting[device]:
-            self.hint(waiting.pop())
-
-    async def _work_through(self, waiting: deque[Prefetch]) -> None:
-        while waiting:
-            try:
-                await self._follow(waiting.popleft())
-            except TaskError as error:  # the task will meet it too, and say so
-                log.debug("could not prefetch: %s", error.message)
+    async def _work_through(self, device: str, waiting: deque[Prefetch]) -> None:
+        try:
+            while waiting:
+                with contextlib.suppress(TaskError):  # the task will meet it too, and say so
+                    await self._follow(waiting.popleft())
+        finally:
+            if self._waiting.get(device) is waiting:
+                del self._waiting[device]
 
     async def _follow(self, hint: Prefetch) -> None:
         sources = hint.inputs | {source.digest: source for source in hint.files}
@@ -68,7 +61,7 @@ class Prefetcher:
             for ref, source in sources.items():
                 holder = self._device_cache.holder(source.digest)
                 if self._store.is_unsaved(source.digest) and (
-                    holder is None or holder.group[2] == hint.device
+                    holder is None or holder.group.device == hint.device
                 ):
                     continue  # a hint is no reason to make it again, and it may be where it is wanted
                 path = await self._fetcher.gather(ref, source)
@@ -87,5 +80,6 @@ class Prefetcher:
             held = sum(memory.occupancy.size_bytes(worker, source.digest) for source in hint.inputs.values())
             return held, worker.run is not None
 
-        workers = self._pool.workers((hint.account, "opencl", hint.device))
-        return max((worker for worker in workers if worker.programs), key=rank, default=None)
+        groups = [Group(hint.account, kind, hint.device) for kind in KINDS if KINDS[kind].on_device]
+        workers = [worker for group in groups for worker in self._pool.workers(group) if worker.programs]
+        return max(workers, key=rank, default=None)

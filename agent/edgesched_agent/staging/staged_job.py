@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edgesched._errors import Failure, TaskError
+from edgesched._errors import TaskError
 from edgesched._spec.dtypes import size_bytes
 from edgesched_agent.child import inputs
 from edgesched_agent.child.job import Job, Outcome, Residence
@@ -19,8 +19,6 @@ from edgesched_agent.storage.lineage import Order
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched_agent.workers.worker import Worker
 
-STOPPED = Failure("cancelled", "the attempt was stopped")
-
 
 def delete_files(outcome: Outcome) -> None:
     for made in outcome.outputs:
@@ -29,7 +27,7 @@ def delete_files(outcome: Outcome) -> None:
 
 
 class StagedJob:
-    """The order's blobs must be on the shelf, and pinned."""
+    """The order's blobs must be in the store, and pinned."""
 
     def __init__(self, order: Order, pool: WorkerPool, store: BlobStore, device_cache: DeviceCache) -> None:
         self.moving_ms = 0.0  # saving inputs and making room, before the worker's own clock starts
@@ -47,7 +45,7 @@ class StagedJob:
     async def run(self, names: tuple[str, ...]) -> Outcome:
         """Leaves data on the device if it can, and there the outputs of these names stay unsaved."""
         order = self._order
-        if self._memory is None or order.task.kind != "opencl":
+        if self._memory is None or not order.task.traits.on_device:
             return await self.run_plainly()
         values = {arg.ref for arg in order.task.args if arg.mode == "value"}  # the host reads these
         arrays = [
@@ -110,7 +108,7 @@ class StagedJob:
         try:
             return await asyncio.shield(ended)
         except asyncio.CancelledError:
-            run.stop(STOPPED)
+            run.stop()
             delete_files(await asyncio.shield(ended))  # its device is not free until then
             raise
 

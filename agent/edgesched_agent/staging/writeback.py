@@ -27,8 +27,8 @@ MAX_DEPTH = 32
 MAX_RECIPES = 1024
 _MAX_INLINE_BYTES = 32 * limits.MIB  # in all of them
 # A run is worth saving at once if it took over a second, and 20 times as long as saving at 500 MB/s would.
-_DEAR_MS = 1000.0
-_DEAR_MS_PER_BYTE = 20 / 500_000
+_COSTLY_MS = 1000.0
+_COSTLY_MS_PER_BYTE = 20 / 500_000
 _NO_ROOM = ("overloaded", "too_large")  # on the disk or the device: the node's trouble, not the data's
 
 
@@ -41,7 +41,7 @@ class Writeback:
         self._device_cache = device_cache
         self._on_remade = on_remade
         self._remaking = SingleFlight(self._remake)
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by device
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by device
         store.save = self.save
 
     @contextlib.asynccontextmanager
@@ -60,7 +60,7 @@ class Writeback:
 
     async def save_if_costly(self, outcome: Outcome) -> None:
         for made in outcome.outputs:
-            costly_ms = max(_DEAR_MS, size_bytes(made.dtype, made.shape) * _DEAR_MS_PER_BYTE)
+            costly_ms = max(_COSTLY_MS, size_bytes(made.dtype, made.shape) * _COSTLY_MS_PER_BYTE)
             if made.digest and outcome.run_ms > costly_ms:
                 await self.save(made.digest)
 
@@ -73,7 +73,7 @@ class Writeback:
         await self._remaking.close()
 
     def _recipe(self, order: Order) -> Recipe | None:
-        if order.task.kind != "opencl" or order.device not in self._device_cache.memories:
+        if not order.task.traits.on_device or order.device not in self._device_cache.memories:
             return None
         args = order.task.args
         outputs = [arg for arg in args if arg.mode in ("out", "inout")]
@@ -99,7 +99,7 @@ class Writeback:
         with self._store.pinned(*recipe.names, *order.blobs.values()):
             for digest in order.blobs.values():
                 await self.save(digest)
-            async with self._turns[order.device]:
+            async with self._locks[order.device]:
                 if not self._store.is_unsaved(name):  # it was made with another output of its job
                     return
                 try:
@@ -119,8 +119,8 @@ class Writeback:
 
     async def _run(self, order: Order, names: tuple[str, ...]) -> None:
         buffers = [arg for arg in order.task.args if arg.mode in ("in", "out", "inout")]
-        visit = StagedJob(order, self._pool, self._store, self._device_cache)
-        outcome = await visit.run_plainly(sum(map(inputs.size_bytes, buffers)))
+        staged = StagedJob(order, self._pool, self._store, self._device_cache)
+        outcome = await staged.run_plainly(sum(map(inputs.size_bytes, buffers)))
         if outcome.failure:
             raise TaskError(outcome.failure.code, outcome.failure.message)
         try:

@@ -1,1 +1,1 @@
-"""Workers: the child processes that run tasks, and the pool that keeps them warm."""
+"""The agent's side of its worker processes, for any kind that runs in one. Start at `pool.py`."""

@@ -37,7 +37,7 @@ class Board:
         """What the next job will find: so while it is being reprogrammed, the new program."""
         worker = self.worker
         if run := self._waiting[-1] if self._waiting else worker and worker.run:
-            return [] if run.failure else [Warm(run.group[2], run.group[0], run.job.program)]
+            return [] if run.failure else [Warm(run.group.device, run.group.account, run.job.program)]
         return worker.warm() if worker else []
 
     def enqueue(self, run: Run, *, first: bool = False) -> None:
@@ -52,8 +52,8 @@ class Board:
             if worker is None or (worker.is_idle and worker.group == run.group):
                 self._start(self._waiting.popleft())
             elif worker.is_stuck:
-                problem = f"the last worker of {run.group[2]} is stuck in its driver, and cannot be killed"
-                run.stop(Failure("crashed", problem))
+                problem = "is stuck in its driver, and cannot be killed"
+                run.stop(Failure("crashed", f"the last worker of {run.group.device} {problem}"))
             else:
                 if worker.is_idle:
                     self._retire(worker)

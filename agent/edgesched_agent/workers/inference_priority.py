@@ -4,10 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Collection
 
-from edgesched_agent.child.job import Job
-from edgesched_agent.workers.run import Staging
-from edgesched_agent.workers.worker import Worker
-
 LAUNCH_WAIT_S = 0.25
 
 
@@ -33,6 +29,8 @@ class InferencePriority:
 
 
 class Gate:
+    """Holds a launch back, for a while at most, until no replica on its device is busy."""
+
     def __init__(self) -> None:
         self._busy: set[str] = set()
         self._free = asyncio.Event()
@@ -46,20 +44,3 @@ class Gate:
             async with asyncio.timeout(LAUNCH_WAIT_S):
                 while self._busy:
                     await self._free.wait()
-
-
-class Gated:
-    """A job's staging, and then its wait at the gate."""
-
-    def __init__(self, job: Job, staging: Staging | None, gate: Gate) -> None:
-        self._job = job
-        self._staging = staging
-        self._gate = gate
-
-    def held_bytes(self, worker: Worker) -> int:
-        return self._staging.held_bytes(worker) if self._staging else 0
-
-    async def prepare(self, worker: Worker) -> Job:
-        job = await self._staging.prepare(worker) if self._staging else self._job
-        await self._gate.passed()
-        return job

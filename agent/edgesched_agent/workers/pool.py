@@ -12,16 +12,16 @@ from typing import Protocol
 from edgesched._background import BackgroundTasks
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._protocol.advert import Warm
+from edgesched._spec.kinds import KINDS
 from edgesched._spec.policy import NO_POLICY, Policy
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.capacity.visibility import device_variables
-from edgesched_agent.child.executor import EXECUTORS
 from edgesched_agent.child.job import Job, Outcome
 from edgesched_agent.child.messages import Setup
 from edgesched_agent.process.users import run_as
 from edgesched_agent.workers.board import Board
-from edgesched_agent.workers.inference_priority import Gated, InferencePriority
+from edgesched_agent.workers.inference_priority import InferencePriority
 from edgesched_agent.workers.run import Group, Run, Staging
+from edgesched_agent.workers.runtime import Runtime
 from edgesched_agent.workers.worker import Timeouts, Worker, unstarted
 
 _CLOSED = Failure("lost", "the agent is stopping")
@@ -43,15 +43,19 @@ class WorkerPool:
         devices: Sequence[LocalDevice],
         functions: Mapping[str, str],
         spool: Path,
+        runtime_of: Callable[[str], type[Runtime]],
         on_cooled: Callable[[], None],
         idle_s: float = 300.0,
         *,
+        tracker: DataTracker | None = None,
         build_s: float = 60.0,
         reprogram_s: float = 120.0,
         max_idle: int | None = None,
         max_programs: int = 32,
     ) -> None:
-        self.tracker: DataTracker | None = None
+        """`runtime_of` is given a kind. `on_cooled` is called when a program is no longer loaded."""
+        self._runtime_of = runtime_of
+        self._tracker = tracker
         self.boards: dict[str, Board] = {}
         cpus = [local.device.id for local in devices if local.device.type == "cpu"]
         self.precedence = InferencePriority(cpus, self._on_replicas_change)
@@ -73,15 +77,15 @@ class WorkerPool:
         self.set_devices(devices)
 
     def set_devices(self, devices: Sequence[LocalDevice]) -> None:
-        """A function's worker whose variables would now be others takes no more jobs."""
-        functions = [worker for worker in self._workers if not EXECUTORS[worker.group[1]].needs_opencl]
-        before = [self._variables(worker.group[2]) for worker in functions]
+        """A worker whose variables would now be others takes no more jobs."""
+        on_host = [worker for worker in self._workers if not KINDS[worker.group.kind].on_device]
+        before = [self._variables(worker.group) for worker in on_host]
         for local in devices:
             self.devices[local.device.id] = local
             if local.device.is_board and local.device.id not in self.boards:
                 self.boards[local.device.id] = Board(self._start, self.retire)
-        for worker, variables in zip(functions, before, strict=True):
-            if variables != self._variables(worker.group[2]):
+        for worker, variables in zip(on_host, before, strict=True):
+            if variables != self._variables(worker.group):
                 self._outdate(worker)
 
     def run(
@@ -93,23 +97,22 @@ class WorkerPool:
         staging: Staging | None = None,
     ) -> Run:
         """Never raises. Calls `done` exactly once, and never before returning."""
-        if gate := self.precedence.gates.get(device_id):
-            staging = Gated(job, staging, gate)
-        run = Run(job, (account, job.task.kind, device_id), done, staging)
+        gate = self.precedence.gates.get(device_id)
+        run = Run(job, Group(account, job.task.kind, device_id), done, staging, gate)
         self.dispatch(run)
         return run
 
-    def heed(self, policy: Policy) -> None:
+    def set_policy(self, policy: Policy) -> None:
         """A worker whose account has another `run_as` now takes no more jobs."""
         self._policy = policy
         for worker in list(self._workers):
-            if worker.user != run_as(policy, worker.group[0]):
+            if worker.user != run_as(policy, worker.group.account):
                 self._outdate(worker)
 
     def renew_kernel_workers(self) -> None:
         """A driver settles on its cache folder as it loads. A board's has none."""
         for worker in list(self._workers):
-            if EXECUTORS[worker.group[1]].needs_opencl and not self._board(worker.group):
+            if KINDS[worker.group.kind].on_device and not self._board(worker.group):
                 self._outdate(worker)
 
     def workers(self, group: Group) -> list[Worker]:
@@ -151,8 +154,8 @@ class WorkerPool:
             return
         worker.retiring = True
         self._idle.pop(worker, None)
-        if self.tracker is not None and self.tracker.has_unsaved(worker):
-            self._retirements.start(self.tracker.save_all(worker), lambda _: worker.kill())
+        if self._tracker is not None and self._tracker.has_unsaved(worker):
+            self._retirements.start(self._tracker.save_all(worker), lambda _: worker.kill())
         else:
             worker.kill()
 
@@ -179,8 +182,8 @@ class WorkerPool:
 
     def on_dying(self, worker: Worker) -> None:
         self._idle.pop(worker, None)
-        if self.tracker is not None:
-            self.tracker.forget(worker)
+        if self._tracker is not None:
+            self._tracker.forget(worker)
 
     def on_end(self, worker: Worker) -> None:
         self._workers.pop(worker, None)
@@ -196,23 +199,21 @@ class WorkerPool:
             self.retire(worker)
         worker.is_outdated = True
 
-    def _variables(self, device_id: str) -> dict[str, str]:
-        """A worker serves one device all its life, so these hold for each of its jobs."""
-        local = self.devices[device_id]
-        return device_variables([local] if local.device.type != "cpu" else [], self.devices.values())
+    def _variables(self, group: Group) -> dict[str, str]:
+        return self._runtime_of(group.kind).environment(self.devices[group.device], self.devices.values())
 
     def _on_replicas_change(self) -> None:
         for worker in list(self._workers):
-            if worker.group[2] in self.precedence.hosting_cpus:
+            if worker.group.device in self.precedence.hosting_cpus:
                 worker.process.give_way()
             elif worker.is_idle and self._gives_way_needlessly(worker):
                 self.retire(worker)
 
     def _gives_way_needlessly(self, worker: Worker) -> bool:
-        return worker.process.gives_way and worker.group[2] not in self.precedence.hosting_cpus
+        return worker.process.gives_way and worker.group.device not in self.precedence.hosting_cpus
 
     def _board(self, group: Group) -> Board | None:
-        return self.boards.get(group[2]) if group[1] == "opencl" else None
+        return self.boards.get(group.device) if KINDS[group.kind].on_device else None
 
     def _retire_surplus(self, module: str | None) -> None:
         """Each module's are counted apart, or many functions that take turns would all start cold."""
@@ -255,22 +256,20 @@ class WorkerPool:
             raise TaskError(_CLOSED.code, _CLOSED.message)
         if (local := self.devices.get(device_id)) is None:
             raise TaskError("unplaceable", f"this node has no device {device_id}")
-        if EXECUTORS[kind].needs_opencl:
-            if local.opencl is None:
-                raise TaskError("unplaceable", f"device {device_id} has no OpenCL driver")
-            # pyopencl imports numpy, whose BLAS would start a thread for each core.
-            # Its own cache saves nothing here, and stops every kernel where HOME cannot be written.
-            environment = {"OPENBLAS_NUM_THREADS": "1", "PYOPENCL_NO_CACHE": "1", **local.opencl.environment}
-            # PoCL aborts unless it finds `ld`, and a service's PATH may hold only a venv.
-            environment["PATH"] = os.pathsep.join([*os.get_exec_path(), os.defpath])
-        else:
-            environment = self._variables(device_id)
+        runtime, environment = self._runtime_of(kind), self._variables(group)
+        setup = Setup(
+            runtime.executor,
+            KINDS[kind].on_device,
+            local,
+            self._functions,
+            working_directory(),
+            str(self._spool / os.urandom(8).hex()),
+            self._max_programs,
+            run_as(self._policy, account),
+        )
+        timeouts = self._board_timeouts if setup.drives_board else self._timeouts
         try:
-            prefix = str(self._spool / os.urandom(8).hex())
-            user = run_as(self._policy, account)
-            setup = Setup(kind, local, self._functions, working_directory(), prefix, self._max_programs, user)
-            timeouts = self._board_timeouts if setup.drives_board else self._timeouts
-            worker = Worker(self, group, setup, environment, timeouts)
+            worker = Worker(self, group, runtime, setup, environment, timeouts)
         except OSError as error:
             raise unstarted(error) from error
         if device_id in self.precedence.hosting_cpus:

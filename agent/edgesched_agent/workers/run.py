@@ -1,15 +1,25 @@
 """One job in the pool, from its start to its outcome."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from edgesched._errors import Failure
 from edgesched_agent.child.job import Job, Outcome
+from edgesched_agent.workers.inference_priority import Gate
 
 if TYPE_CHECKING:
     from edgesched_agent.workers.worker import Worker
 
-Group = tuple[str, str, str]  # account, kind, device id: what a worker is tied to
+STOPPED = Failure("cancelled", "the attempt was stopped")
+
+
+class Group(NamedTuple):
+    """What a worker is tied to for life."""
+
+    account: str
+    kind: str
+    device: str
 
 
 class Staging(Protocol):
@@ -21,34 +31,27 @@ class Staging(Protocol):
         """The job as this worker, which waits meanwhile, is to get it. Raises TaskError."""
 
 
+@dataclass(slots=True, eq=False)
 class Run:
-    __slots__ = (
-        "building_since",
-        "done",
-        "failure",
-        "group",
-        "halt",
-        "job",
-        "launched",
-        "no_room",
-        "staging",
-        "warmup_s",
-    )
+    job: Job
+    group: Group
+    done: Callable[[Outcome], None]
+    staging: Staging | None
+    gate: Gate | None  # if its device has replicas
+    halt: Callable[[], object] | None = None  # set by whoever has the run, until it ends
+    failure: Failure | None = None
+    building_since: float | None = None
+    launched: bool = False
+    no_room: bool = False
+    warmup_s: float = 0.0
 
-    def __init__(
-        self, job: Job, group: Group, done: Callable[[Outcome], None], staging: Staging | None
-    ) -> None:
-        self.job = job
-        self.group = group
-        self.done = done
-        self.staging = staging
-        self.halt: Callable[[], object] | None = None  # set by whoever has the run, until it ends
-        self.failure: Failure | None = None
-        self.building_since: float | None = None
-        self.launched = self.no_room = False
-        self.warmup_s = 0.0
+    async def prepare(self, worker: "Worker") -> Job:
+        job = await self.staging.prepare(worker) if self.staging else self.job
+        if self.gate:
+            await self.gate.passed()
+        return job
 
-    def stop(self, failure: Failure) -> None:
+    def stop(self, failure: Failure = STOPPED) -> None:
         """Kills the worker if the job has reached it; `done` then gets the failure. Safe after the end."""
         if self.halt is not None and self.failure is None:
             self.failure = failure

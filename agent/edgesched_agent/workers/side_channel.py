@@ -9,8 +9,9 @@ from msgspec import DecodeError, msgpack
 from edgesched._errors import Failure
 from edgesched_agent.child.messages import DataReply, DataRequest, Load, Save, frame
 from edgesched_agent.process.channel import Channel
+from edgesched_agent.process.timer import Timer
 
-_PATIENCE_S = 120.0
+_ANSWER_S = 120.0
 _GONE = DataReply(Failure("crashed", "the worker is gone"))
 _decode = msgpack.Decoder(DataReply).decode
 
@@ -22,23 +23,23 @@ class SideChannel:
         self._on_late = on_late
         self._on_corrupt = on_corrupt
         self._unanswered: deque[tuple[DataRequest, asyncio.Future[DataReply]]] = deque()
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer = Timer(self._late)
         self._closed = False
 
     def ask(self, request: DataRequest) -> asyncio.Future[DataReply]:
-        """Errands are done in order, whether or not their answers are awaited."""
+        """Requests are done in order, whether or not their answers are awaited."""
         answer: asyncio.Future[DataReply] = asyncio.get_running_loop().create_future()
         if self._closed:
             answer.set_result(_GONE)
         else:
             self._unanswered.append((request, answer))
             self._channel.send(frame(request))
-            if self._timer is None:
-                self._watch()
+            if len(self._unanswered) == 1:
+                self._timer.set(_ANSWER_S)
         return answer
 
     def needs(self, path: str, writing: bool) -> bool:
-        """Whether an errand that is not yet done reads, or writes, this file."""
+        """Whether a request that is not yet done reads, or writes, this file."""
         kind = Save if writing else Load
         return any(isinstance(request, kind) and request.path == path for request, _ in self._unanswered)
 
@@ -57,14 +58,11 @@ class SideChannel:
     def _answer(self, done: DataReply) -> None:
         if not (answer := self._unanswered.popleft()[1]).cancelled():
             answer.set_result(done)
-        self._watch()
-
-    def _watch(self) -> None:
-        if self._timer is not None:
+        if self._unanswered:
+            self._timer.set(_ANSWER_S)
+        else:
             self._timer.cancel()
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(_PATIENCE_S, self._late) if self._unanswered else None
 
     def _late(self) -> None:
-        self._watch()
+        self._timer.set(_ANSWER_S)
         self._on_late()

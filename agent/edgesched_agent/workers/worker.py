@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import signal
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple, Protocol
@@ -12,20 +11,21 @@ from msgspec import DecodeError, msgpack, structs
 
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._protocol.advert import Warm
-from edgesched_agent.child.executor import EXECUTORS
 from edgesched_agent.child.job import Job, Outcome
 from edgesched_agent.child.messages import Building, Built, Reply, Request, Setup, frame, job_prefix
 from edgesched_agent.process.channel import Channel
 from edgesched_agent.process.timer import Timer
-from edgesched_agent.process.worker_process import Process, describe_exit, describe_overflow
+from edgesched_agent.process.worker_process import Process
 from edgesched_agent.workers.fd_broker import FdBroker
 from edgesched_agent.workers.run import Group, Run
+from edgesched_agent.workers.runtime import Runtime
 from edgesched_agent.workers.side_channel import SideChannel
 
 log = logging.getLogger(__name__)
 
 # A process stuck inside a driver can outlive SIGKILL.
 _KILL_WAIT_S = 5.0
+_MAIN = "edgesched_agent.child.worker_main"
 _decode = msgpack.Decoder(Building | Built | Reply).decode
 
 
@@ -49,7 +49,13 @@ def unstarted(error: OSError) -> TaskError:
 
 class Worker:
     def __init__(
-        self, owner: Owner, group: Group, setup: Setup, environment: dict[str, str], timeouts: Timeouts
+        self,
+        owner: Owner,
+        group: Group,
+        runtime: type[Runtime],
+        setup: Setup,
+        environment: dict[str, str],
+        timeouts: Timeouts,
     ) -> None:
         """Raises OSError."""
         self.group = group
@@ -58,15 +64,16 @@ class Worker:
         self.retiring = self.dying = self.is_stuck = False
         self.side: SideChannel | None = None
         self.user = setup.user
-        self.is_outdated = False  # its account now runs as another user
+        self.is_outdated = False  # its user or its variables would now be others
         self._fd_broker: FdBroker | None = None
         self._owner = owner
+        self._runtime = runtime
         self._setup = setup
         self._timeouts = timeouts
         self._serial = 0
         self.module: str | None = None  # of its functions
         self._preparing: asyncio.Task[Job] | None = None
-        self._alarm = Timer(self._on_alarm)
+        self._timer = Timer(self._on_timer)
         self._channel = Channel(self._on_message)
         try:
             sockets = [self._channel.far_end]
@@ -76,7 +83,7 @@ class Worker:
             if setup.user:
                 self._fd_broker = FdBroker(self._may_open)
                 sockets.append(self._fd_broker.far_end)
-            self.process = Process(sockets, environment, self._on_exit, changes_user=bool(setup.user))
+            self.process = Process(sockets, environment, self._on_exit, _MAIN, changes_user=bool(setup.user))
         except OSError:
             self._close_sockets()
             raise
@@ -95,25 +102,21 @@ class Worker:
         return self._setup.drives_board and program not in self.programs
 
     def warm(self) -> list[Warm]:
-        return [Warm(self.group[2], self.group[0], program) for program in self.programs]
+        return [Warm(self.group.device, self.group.account, program) for program in self.programs]
 
     def suits(self, run: Run) -> bool:
-        """Functions share a process only if they share a module, so none can patch another's libraries."""
         return self.group == run.group and self.module == self._module_of(run)
 
     def _module_of(self, run: Run) -> str | None:
-        task = run.job.task
-        return (
-            self._setup.functions.get(task.entry, "").partition(":")[0] if task.kind == "function" else None
-        )
+        return self._runtime.module_of(run.job.task, self._setup.functions)
 
     def start(self, run: Run) -> None:
         self.run, self.module = run, self._module_of(run)
-        if run.staging is None:
+        if run.staging is None and run.gate is None:
             self._send(run)
         else:
-            self._alarm.cancel()
-            self._preparing = asyncio.create_task(run.staging.prepare(self))
+            self._timer.cancel()
+            self._preparing = asyncio.create_task(run.prepare(self))
             self._preparing.add_done_callback(self._on_prepared)
             run.halt = self._preparing.cancel
 
@@ -122,7 +125,7 @@ class Worker:
             self.dying = True
             self.process.kill()
             self._close_sockets()
-            self._alarm.set(_KILL_WAIT_S)
+            self._timer.set(_KILL_WAIT_S)
             self._owner.on_dying(self)
             self._set_programs(frozenset())
 
@@ -153,7 +156,7 @@ class Worker:
         self._channel.send(frame(Request(run.job, self._serial)))
         run.halt = self.kill
         if run.job.program in self.programs:
-            self._alarm.set(run.job.task.timeout_s)
+            self._timer.set(run.job.task.timeout_s)
         else:
             self._allow_build(run)
 
@@ -187,9 +190,9 @@ class Worker:
         if not self.dying:
             # Idle before `done`, which may well start the next job.
             if self._timeouts.idle_s is None:
-                self._alarm.cancel()
+                self._timer.cancel()
             else:
-                self._alarm.set(self._timeouts.idle_s)
+                self._timer.set(self._timeouts.idle_s)
             self._owner.on_idle(self)
         run.done(outcome)
 
@@ -199,7 +202,7 @@ class Worker:
     def _allow_build(self, run: Run) -> None:
         if run.building_since is None:
             run.building_since = monotonic()
-            self._alarm.set(self._load_limit_s(run))
+            self._timer.set(self._load_limit_s(run))
 
     def _on_message(self, data: memoryview) -> None:
         if (run := self.run) is None or self._preparing is not None:
@@ -221,7 +224,7 @@ class Worker:
             if run.building_since is not None:
                 run.warmup_s += monotonic() - run.building_since
                 run.building_since = None
-                self._alarm.set(run.job.task.timeout_s)
+                self._timer.set(run.job.task.timeout_s)
 
     def _on_reply(self, run: Run, reply: Reply) -> None:
         outcome = reply.outcome
@@ -251,14 +254,14 @@ class Worker:
             self.run.stop(Failure("crashed", "the worker sent a corrupt message"))
         self.kill()
 
-    def _on_alarm(self) -> None:
+    def _on_timer(self) -> None:
         if self.dying:
             self.is_stuck = True
             self._end()
         elif (run := self.run) is None:
             self._owner.retire(self)
         elif self._channel.readable():
-            self._alarm.set(0.001)  # it may be the agent that was late, not the worker
+            self._timer.set(0.001)  # it may be the agent that was late, not the worker
         else:
             run.stop(Failure("timeout", self._lateness(run)))
 
@@ -267,7 +270,7 @@ class Worker:
         if run.building_since is None:
             return f"{task.entry} ran for longer than its timeout_s of {task.timeout_s:g}"
         if self.is_reprogramming:
-            return f"reprogramming {self.group[2]} for {task.entry} did not finish within {limit_s:g} s"
+            return f"reprogramming {self.group.device} for {task.entry} did not finish within {limit_s:g} s"
         return f"{task.entry} was not built or imported within {limit_s:g} s"
 
     def _on_exit(self, ending: int | OSError) -> None:
@@ -285,19 +288,12 @@ class Worker:
         self._end()
 
     def _cause_of_death(self, run: Run, returncode: int) -> str:
-        entry, is_running = run.job.task.entry, run.building_since is None or run.launched
-        if self._setup.kind == "opencl" and self._setup.device.device.type == "cpu":  # see opencl/stack.py
-            if returncode == -signal.SIGSEGV and is_running:
-                return describe_overflow(entry)
-            if returncode == signal.SIGSEGV:
-                returncode = -returncode
-        if is_running:
-            return describe_exit(returncode, EXECUTORS[self._setup.kind].fault)
-        how = describe_exit(returncode, "a fault in the compiler, the driver or an imported module")
-        return f"while loading {entry}, {how}"
+        was_running = run.building_since is None or run.launched
+        device = self._setup.device.device
+        return self._runtime.cause_of_death(returncode, run.job.task.entry, device, was_running=was_running)
 
     def _end(self) -> None:
-        self._alarm.cancel()
+        self._timer.cancel()
         if self._preparing is not None:
             self._preparing.cancel()
             self._preparing.add_done_callback(lambda _: self._end())

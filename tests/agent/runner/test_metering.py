@@ -6,6 +6,7 @@ from edgesched._protocol.advert import Device, Profile
 from edgesched._protocol.records import Record, Rules, Service
 from edgesched._protocol.wire import Demand, Infer, Terms
 from edgesched._spec.policy import HOUR_S, Forecast, Policy, Power
+from edgesched._spec.task import Task
 from edgesched_agent.runner import metering
 from edgesched_agent.storage.record_store import RecordStore
 from edgesched_coordinator.usage.report import statement
@@ -29,7 +30,7 @@ class Bench:
         self.meter = metering.NodeMeter(profile, records, lambda used: self.sent.append((used, self.now)))
 
     def begin(self, account, kind, device, demand, **terms):
-        task, attempt = SimpleNamespace(kind=kind), object()
+        task, attempt = Task("t", kind, "program"), object()
         assign = SimpleNamespace(
             attempt=attempt, account=account, task=task, device=device, demand=demand, terms=Terms(**terms)
         )

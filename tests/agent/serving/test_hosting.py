@@ -18,6 +18,7 @@ from edgesched._spec.task import program_key
 from edgesched._transport.link import Link
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.child.job import Job
+from edgesched_agent.drivers.loader import driver_class
 from edgesched_agent.serving import replica as hosted
 from edgesched_agent.serving import replicas, server, worker
 from edgesched_agent.serving.caller_connection import serve_caller
@@ -45,7 +46,7 @@ class Box:
     def __init__(self, folder):
         self.folder, self.sent, self.cpus = folder, [], 2
         self.store = BlobStore(folder, 1 << 30)
-        self.pool = WorkerPool(DEVICES, FUNCTIONS, self.store.spool, lambda: None)
+        self.pool = WorkerPool(DEVICES, FUNCTIONS, self.store.spool, driver_class, lambda: None)
         parts = (self.store, BlobFetcher(self.store, None, None), self.pool.precedence)
         self.replicas = Replicas(DEVICES, FUNCTIONS, *parts, lambda: self.cpus, self.sent.append)
 

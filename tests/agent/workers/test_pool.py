@@ -236,11 +236,12 @@ import psutil, uvloop
 from msgspec import json
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.child.job import Job
+from edgesched_agent.drivers.loader import driver_class
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched._spec.task import Task
 
 async def main(device, pairs):
-    pool = WorkerPool([device], {"shell": "os:system"}, Path("spool"), lambda: None)
+    pool = WorkerPool([device], {"shell": "os:system"}, Path("spool"), driver_class, lambda: None)
     for (first, program), _ in pairs:
         future = asyncio.Future()
         pool.run(Job(first, program), device.device.id, "lab", future.set_result)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from edgesched._errors import TaskError
 from edgesched._protocol.wire import Prefetch, Source
 from edgesched_agent.staging import writeback
-from edgesched_agent.staging.staged_job import STOPPED
+from edgesched_agent.workers.run import STOPPED
 from edgesched_agent.workers.worker import Timeouts
 from tests.agent.workers.test_boards import OTHER, PAIR, binary_folder
 from tests.support.accelerators import Accelerators, Board, Gpu
@@ -229,8 +229,8 @@ def test_recipes_are_bounded_in_depth_number_and_cost(solo, driver, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(writeback, "MAX_RECIPES", 3)
         assert solo.where(*chain(solo, links[0], 1)) == "saved"
-    monkeypatch.setattr(writeback, "_DEAR_MS", 0)
-    monkeypatch.setattr(writeback, "_DEAR_MS_PER_BYTE", 0)
+    monkeypatch.setattr(writeback, "_COSTLY_MS", 0)
+    monkeypatch.setattr(writeback, "_COSTLY_MS_PER_BYTE", 0)
     assert solo.where(*chain(solo, links[-1], 1)) == "saved"
 
 

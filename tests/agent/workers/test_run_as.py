@@ -35,10 +35,10 @@ def evaluate(expression):
 
 
 def apply(rig, user):
-    async def heed():
-        rig.pool.heed(Policy(accounts={"lab": Account(run_as=user)}) if user else NO_POLICY)
+    async def set_policy():
+        rig.pool.set_policy(Policy(accounts={"lab": Account(run_as=user)}) if user else NO_POLICY)
 
-    rig.wait(heed())
+    rig.wait(set_policy())
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from edgesched_agent.cli.options import json_option
 from edgesched_agent.cli.table import Column, table
 from edgesched_agent.config.escaping import remark
 from edgesched_agent.config.exits import BadInput, Failed
+from edgesched_agent.drivers.loader import driver_class
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched_bitstreams import library
 from edgesched_bitstreams.binaries import check_variant
@@ -109,7 +110,7 @@ async def _try_all(path: Path, folder: Folder, only: str | None) -> list[_Findin
             raise BadInput(f"this box has no OpenCL device {quoted(only)}{suggestion(wanted, devices)}")
         devices = {wanted: devices[wanted]}
     with tempfile.TemporaryDirectory(prefix="edgesched-") as spool:
-        pool = WorkerPool(list(devices.values()), {}, Path(spool), lambda: None)
+        pool = WorkerPool(list(devices.values()), {}, Path(spool), driver_class, lambda: None)
         try:
             return [await _try(path, folder, local, pool, Path(spool)) for local in devices.values()]
         finally:

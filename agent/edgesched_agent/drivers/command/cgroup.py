@@ -20,7 +20,7 @@ def path_for(name: str) -> str | None:
 
 
 def join(path: str | None) -> None:
-    """Makes it, and moves this process in. Where that fails, the shepherd finds processes by itself."""
+    """Makes it, and moves this process in. Where that fails, the shim finds processes by itself."""
     if path:
         with contextlib.suppress(OSError):
             Path(path).mkdir()

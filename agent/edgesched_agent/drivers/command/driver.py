@@ -1,51 +1,37 @@
 """The commands that this node has a part in."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from edgesched._background import BackgroundTasks
-from edgesched._errors import Failure, TaskError
+from edgesched._errors import Failure
 from edgesched._protocol.wire import Assign, Finished, JoinGang
 from edgesched._transport.link import Link
-from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.drivers.command import folders, gang
+from edgesched_agent.drivers.base import Driver, DriverContext, Workers
+from edgesched_agent.drivers.command import STATE_FOLDER, folders, gang
 from edgesched_agent.drivers.command.gang_follower import GangFollower
 from edgesched_agent.drivers.command.gang_leader import GangLeader
 from edgesched_agent.drivers.command.member import End, Member
 
-if TYPE_CHECKING:
-    from edgesched_agent.cluster.node import Node
-
 log = logging.getLogger(__name__)
 
 _CLOSE_S = gang.CLOSING_GRACE_S + 2.0
-_LOOK_AGAIN_S = 0.02
 
 
-class CommandDriver:
-    def __init__(
-        self, node: "Node", devices: Mapping[str, LocalDevice], finish: Callable[[Finished], None]
-    ) -> None:
-        self._node = node
-        self._devices = devices
-        self._finish = finish
+class CommandDriver(Driver):
+    def __init__(self, context: DriverContext, workers: Workers, report: Callable[[Finished], None]) -> None:
+        """Removes what an earlier run of the agent left."""
+        super().__init__(context, workers, report)
         self._parts: dict[int, GangLeader | GangFollower] = {}  # by attempt; admission bounds it
         self._background = BackgroundTasks()
-
-    def sweep(self) -> None:
-        """Removes what the agent's last life left. Call before any command starts."""
-        for entry in list(self._node.settings.state_dir.glob("commands/*")):
-            self._background.start(asyncio.to_thread(folders.remove, entry))
+        for left in list(context.settings.state_dir.glob(f"{STATE_FOLDER}/*")):
+            self._background.start(asyncio.to_thread(folders.remove, left))
 
     def start(self, assign: Assign) -> None:
-        """`finish` is called exactly once for it, and not before this returns."""
-        member = Member(assign, self._node, self._devices)
-        part = self._parts[assign.attempt] = (
-            GangFollower(member) if member.launch.rank else GangLeader(member)
-        )
+        member = Member(assign, self.context, self.workers.pool.devices)
+        part = GangFollower(member) if member.launch.rank else GangLeader(member)
+        self._parts[assign.attempt] = part
         self._background.start(self._run(part))
 
     def stop(self, number: int) -> None:
@@ -57,25 +43,16 @@ class CommandDriver:
         elif part:
             part.preempt(grace_s)
 
-    async def serve_muster(self, link: Link, muster: JoinGang) -> None:
-        """The member may have got its part before this node did."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(gang.MUSTER_S):
-                while muster.attempt not in self._parts and not link.closed.done():
-                    link.reassure()
-                    await asyncio.sleep(_LOOK_AGAIN_S)
-        if not isinstance(part := self._parts.get(muster.attempt), GangLeader):
-            raise TaskError("not_found", "this node is not rank 0 of that attempt")
-        await part.serve(link, muster.rank)
+    async def serve_peer(self, link: Link, opening: JoinGang) -> None:
+        if isinstance(part := self._parts[opening.attempt], GangLeader):
+            await part.serve(link, opening.rank)
+        else:
+            await super().serve_peer(link, opening)
 
     async def close(self) -> None:
         for part in self._parts.values():
             part.close()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_CLOSE_S):
-                while self._background:
-                    await asyncio.sleep(_LOOK_AGAIN_S)
-        await self._background.close()
+        await self._background.close(_CLOSE_S)
 
     async def _run(self, part: GangLeader | GangFollower) -> None:
         member = part.member
@@ -87,5 +64,8 @@ class CommandDriver:
             finished = gang.report(member, End(Failure("crashed", f"the agent failed: {error!r}")))
         finally:
             del self._parts[finished.attempt]
-            self._finish(finished)
+            self.report(finished)
             await member.close()
+
+
+DRIVER = CommandDriver

@@ -11,7 +11,7 @@ import shutil
 from pathlib import Path
 
 from edgesched._errors import TaskError
-from edgesched_agent.drivers.command import cgroup
+from edgesched_agent.drivers.command import STATE_FOLDER, cgroup
 from edgesched_agent.process.users import User, temporary_folder
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 class Folders:
     def __init__(self, state_dir: Path, user: User | None) -> None:
-        self.entry = state_dir.absolute() / "commands" / secrets.token_hex(8)
+        self.entry = state_dir.absolute() / STATE_FOLDER / secrets.token_hex(8)
         self._root = temporary_folder() / f"edgesched-{self.entry.name}" if user else self.entry
         self._user = user
         self.scratch, self.checkpoint = self._root / "scratch", self._root / "checkpoint"

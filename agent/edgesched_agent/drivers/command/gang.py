@@ -9,7 +9,6 @@ from edgesched._spec.task import Timings
 from edgesched._transport.link import HEARTBEAT_S, Link
 from edgesched_agent.drivers.command.member import End, Member
 
-MUSTER_S = 20.0  # for every member to reach rank 0. Getting ready may then take as long as it needs
 # Far longer than a coordinator waits: training loads nodes and network, and a false alarm costs hours.
 SILENCE_S = 15.0
 CLOSING = Failure("lost", "the agent was stopped")

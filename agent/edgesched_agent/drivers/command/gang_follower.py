@@ -7,10 +7,11 @@ from edgesched._errors import Failure
 from edgesched._protocol.wire import Begin, Finished, JoinGang, Message, Preempt, Ready, Stop
 from edgesched._transport.dial import dial
 from edgesched._transport.link import Link
+from edgesched_agent.drivers import base
 from edgesched_agent.drivers.command import gang
 from edgesched_agent.drivers.command.checkpoints import hold_until
 from edgesched_agent.drivers.command.member import End, Member
-from edgesched_agent.staging.staged_job import STOPPED
+from edgesched_agent.workers.run import STOPPED
 
 _REDIAL_S = 0.25
 
@@ -47,12 +48,12 @@ class GangFollower:
 
     async def _reach_leader(self) -> Link | None:
         member, problem = self.member, "no answer"
-        leader, muster = member.launch.members[0], JoinGang(member.assign.attempt, member.launch.rank)
+        leader, opening = member.launch.members[0], JoinGang(member.assign.attempt, member.launch.rank)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(gang.MUSTER_S):
+            async with asyncio.timeout(base.RENDEZVOUS_S):
                 while not self._begin.done():
                     try:
-                        return await dial(leader.addresses, member.node.context, muster)
+                        return await dial(leader.addresses, member.context.node.context, opening)
                     except ConnectionError as error:
                         problem = str(error)
                     await asyncio.wait([self._begin], timeout=_REDIAL_S)
@@ -75,9 +76,9 @@ class GangFollower:
             packed = await member.save_checkpoint()
             finished = gang.report(member, end, {member.launch.rank: packed})
             with contextlib.suppress(ConnectionError):  # rank 0's word must not overtake this node's
-                await member.node.announced()
+                await member.context.uplink.announced()
             link.send(finished)
-            await hold_until(link.closed.done, packed, member.node.store)
+            await hold_until(link.closed.done, packed, member.context.store)
         return finished
 
     def _hear(self, message: Message) -> None:

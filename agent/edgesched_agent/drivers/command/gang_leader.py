@@ -1,11 +1,11 @@
-"""Rank 0 of a command, which starts all the members together, stops them together, and speaks for them.
+"""Rank 0 of a command, which starts all the members together, stops them together, and reports for them all.
 
 A command on one node is a gang of one.
 """
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from edgesched._errors import Failure, TaskError
@@ -13,14 +13,15 @@ from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.wire import Begin, Finished, Message, Preempt, Ready, Stop
 from edgesched._transport.addresses import is_loopback
 from edgesched._transport.link import Link
+from edgesched_agent.drivers import base
 from edgesched_agent.drivers.command import gang
 from edgesched_agent.drivers.command.checkpoints import hold_until
 from edgesched_agent.drivers.command.member import End, Member
-from edgesched_agent.staging.staged_job import STOPPED
+from edgesched_agent.workers.run import STOPPED
 
 # Causes that are made here, and told apart by identity.
 _PREEMPTED = Failure("cancelled", "the attempt was preempted")
-_UNMUSTERED = Failure("lost", "the gang did not come together")
+_INCOMPLETE = Failure("lost", "the gang did not come together")
 _MAY_BE_RETRIED = ("crashed", "lost")
 
 
@@ -70,7 +71,7 @@ class GangLeader:
             self._ended(rank, End(Failure("lost", f"the link to it ended: {reason}")))
 
     async def run(self) -> Finished:
-        timer = asyncio.get_running_loop().call_later(gang.MUSTER_S, self._call_the_roll)
+        timer = asyncio.get_running_loop().call_later(base.RENDEZVOUS_S, self._check_all_joined)
         try:
             self._ended(0, await self.member.prepare() or await self._run_together())
             # With no one to tell, a silent member must not keep this node's devices from the next task.
@@ -89,7 +90,7 @@ class GangLeader:
         if self._cause:
             return End(STOPPED)
         try:
-            with socket.create_server((self.member.node.settings.bind, 0)) as probe:
+            with socket.create_server((self.member.context.settings.bind, 0)) as probe:
                 port = probe.getsockname()[1]
         except OSError as error:
             return End(Failure("overloaded", f"there is no port for MASTER_PORT: {error.strerror}"))
@@ -101,9 +102,11 @@ class GangLeader:
         return await self.member.run(Begin(min(hosts, key=is_loopback, default="127.0.0.1"), port))
 
     async def _conclude(self) -> Finished:
-        if self._cause is _UNMUSTERED:
+        if self._cause is _INCOMPLETE:
             return gang.report(self.member, End(None), refused=True)
-        end = self._verdict()
+        end, blamed = verdict(self._ends, self._cause)
+        if end.failure and blamed is not None and self._size > 1:
+            end = End(Failure(end.failure.code, f"{self._name(blamed)}: {end.failure.message}"), end.code)
         preempted = end.failure is _PREEMPTED
         may_be_retried = (
             end.failure and end.failure.code in _MAY_BE_RETRIED and self.member.assign.task.retries
@@ -112,27 +115,11 @@ class GangLeader:
             for other in self._others.values():
                 other.link.send(Ready())
             packed = self._checkpoints[0] = await self.member.save_checkpoint()
-            await hold_until(self._is_gathered, packed, self.member.node.store)
+            await hold_until(self._is_gathered, packed, self.member.context.store)
         return gang.report(self.member, end, self._checkpoints, preempted=preempted)
 
     def _is_gathered(self) -> bool:
         return self._is_unwanted or all(other.has_saved for other in self._others.values())
-
-    def _verdict(self) -> End:
-        ends, own_code = self._ends, self._ends[0].code
-        failed = [(rank, end.failure) for rank, end in ends.items() if end.failure not in (None, STOPPED)]
-        was_cut_short = any(end.failure == STOPPED for end in ends.values())
-        # Once one member has been stopped, the others may fail for want of it before their own signal comes.
-        if was_cut_short and any(self._cause is ours for ours in (_PREEMPTED, STOPPED, gang.CLOSING)):
-            return End(self._cause, own_code)
-        if not failed:
-            return End(STOPPED if was_cut_short else None, own_code)
-        # For the same reason, the exit of one may be heard of before the crash of another that caused it.
-        rank, failure = min(failed, key=lambda pair: pair[1] is not None and pair[1].code == "exited")
-        assert failure is not None
-        if self._size > 1:
-            failure = Failure(failure.code, f"{self._name(rank)}: {failure.message}")
-        return End(failure, ends[rank].code)
 
     def _hear(self, rank: int, message: Message) -> None:
         other = self._others[rank]
@@ -155,14 +142,14 @@ class GangLeader:
                 self._halt(end.failure)
         self._changed.set()
 
-    def _call_the_roll(self) -> None:
+    def _check_all_joined(self) -> None:
         if missing := [rank for rank in range(1, self._size) if rank not in self._others]:
-            self._give_up(f"{self._name(missing[0])} did not report within {gang.MUSTER_S:g} s")
+            self._give_up(f"{self._name(missing[0])} did not report within {base.RENDEZVOUS_S:g} s")
 
     def _give_up(self, why: str) -> None:
         if not self._cause:
             self.member.note(f"the gang did not start, and will be placed again: {why}")
-            self._halt(_UNMUSTERED)
+            self._halt(_INCOMPLETE)
 
     def _halt(self, cause: Failure, grace_s: float | None = None) -> None:
         self._cause = self._cause or cause
@@ -179,3 +166,18 @@ class GangLeader:
         while not condition():
             self._changed.clear()
             await self._changed.wait()
+
+
+def verdict(ends: Mapping[int, End], cause: Failure | None) -> tuple[End, int | None]:
+    """How the whole gang ended, and the rank to blame, given each rank's end and why they were stopped."""
+    own_code = ends[0].code
+    failed = {rank: end.failure for rank, end in ends.items() if end.failure and end.failure != STOPPED}
+    was_cut_short = any(end.failure == STOPPED for end in ends.values())
+    # Once one member has been stopped, the others may fail for want of it before their own signal comes.
+    if was_cut_short and any(cause is ours for ours in (_PREEMPTED, STOPPED, gang.CLOSING)):
+        return End(cause, own_code), None
+    if not failed:
+        return End(STOPPED if was_cut_short else None, own_code), None
+    # For the same reason, the exit of one may be heard of before the crash of another that caused it.
+    rank = min(failed, key=lambda rank: failed[rank].code == "exited")
+    return ends[rank], rank

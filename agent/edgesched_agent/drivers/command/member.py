@@ -4,23 +4,21 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.wire import Assign, Begin
 from edgesched._text import size_text
 from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.drivers.base import DriverContext
 from edgesched_agent.drivers.command import cgroup, checkpoints, folders
 from edgesched_agent.drivers.command.environment import environment_of
 from edgesched_agent.drivers.command.process_tree import ProcessTree
 from edgesched_agent.drivers.command.shim_messages import Ending, Plan
 from edgesched_agent.process import children
 from edgesched_agent.process.users import User, find_user, run_as
-from edgesched_agent.staging.staged_job import STOPPED
-
-if TYPE_CHECKING:
-    from edgesched_agent.cluster.node import Node
+from edgesched_agent.workers.run import STOPPED
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +31,12 @@ class End(NamedTuple):
 
 
 class Member:
-    def __init__(self, assign: Assign, node: "Node", devices: Mapping[str, LocalDevice]) -> None:
+    def __init__(self, assign: Assign, context: DriverContext, devices: Mapping[str, LocalDevice]) -> None:
         assert assign.launch is not None
-        self.assign, self.launch, self.node = assign, assign.launch, node
+        self.assign, self.launch, self.context = assign, assign.launch, context
         self.prepare_ms = self.run_ms = 0.0
         self._devices = devices
-        self._log = node.logs.open(assign)
+        self._log = context.logs.open(assign)
         self._mid_line = False
         self._user: User | None = None
         self._folders: folders.Folders | None = None
@@ -59,7 +57,7 @@ class Member:
         if self._restoring:
             self._restoring.cancel()
         if self._tree:
-            self._tree.stop(self.node.records.registry.policy().grace_s if grace_s is None else grace_s)
+            self._tree.stop(self.context.records.registry.policy().grace_s if grace_s is None else grace_s)
 
     def after_protection(self, then: Callable[[], None]) -> None:
         """The coordinator counts from its decision, but a checkpoint or a gang may be slow to gather."""
@@ -70,16 +68,16 @@ class Member:
 
     async def prepare(self) -> End | None:
         """None once it is ready to run."""
-        node, began = self.node, time.monotonic()
+        context, began = self.context, time.monotonic()
         try:
-            if name := run_as(node.records.registry.policy(), self.assign.account):
+            if name := run_as(context.records.registry.policy(), self.assign.account):
                 self._user = await asyncio.to_thread(find_user, name)
-            self._folders = folders.Folders(node.settings.state_dir, self._user)
+            self._folders = folders.Folders(context.settings.state_dir, self._user)
             await asyncio.to_thread(self._folders.make)
             if (source := self.launch.checkpoint) and not self._stopped_for:
                 self._restoring = asyncio.create_task(
                     checkpoints.restore(
-                        source, self._folders.checkpoint, self._user, node.store, node.fetcher
+                        source, self._folders.checkpoint, self._user, context.store, context.fetcher
                     )
                 )
                 await self._restoring
@@ -121,7 +119,7 @@ class Member:
         had_one = self.launch.checkpoint is not None
         try:
             return await checkpoints.save(
-                self._folders.checkpoint, self._user, self.node.store, self.note, even_empty=had_one
+                self._folders.checkpoint, self._user, self.context.store, self.note, even_empty=had_one
             )
         except TaskError as error:
             instead = "the one before" if had_one else "an empty folder"
@@ -161,7 +159,7 @@ class Member:
         if ending.was_stopped:
             return End(self._stopped_for, code)
         if ending.problem:
-            problem = f"on node {self.node.profile.name}, {ending.problem}"
+            problem = f"on node {self.context.node.profile.name}, {ending.problem}"
             self.note(problem)
             return End(Failure("exited", problem), code)
         if ending.excess_bytes and returncode:

@@ -1,4 +1,4 @@
-"""The agent's side of one command's processes: it starts their shepherd, and reads what they print."""
+"""The agent's side of one command's processes: it starts their shim, and reads what they print."""
 
 import asyncio
 import contextlib

@@ -134,7 +134,7 @@ def _start(plan: Plan) -> tuple[int, int]:
 def _become(plan: Plan, complaints: int) -> NoReturn:
     code, problem = 126, "cannot start the command"
     try:
-        os.setsid()  # so that its `kill 0` spares the shepherd
+        os.setsid()  # so that its `kill 0` spares the shim
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         cgroup.join(plan.cgroup)
         children.offer_to_oom_killer()

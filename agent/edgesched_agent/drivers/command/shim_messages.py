@@ -1,7 +1,7 @@
-"""What the agent and a shepherd say to each other: JSON, a line each.
+"""What the agent and a shim say to each other: JSON, a line each.
 
 The agent sends a Plan, and then any number of grace times in seconds, each of which asks for a stop. The
-shepherd answers with the command's process id, and with an Ending once no process is left.
+shim answers with the command's process id, and with an Ending once no process is left.
 """
 
 from typing import NamedTuple

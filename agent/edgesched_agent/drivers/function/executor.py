@@ -1,6 +1,7 @@
-"""The `function` kind: calls a registered Python function."""
+"""Calls a registered Python function, inside a worker."""
 
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -14,52 +15,41 @@ from edgesched._spec import values as _values
 from edgesched._spec.task import Arg, Task
 from edgesched._text import quoted, suggestion
 from edgesched_agent.child import inputs
-from edgesched_agent.child.executor import Warmup
+from edgesched_agent.child.executor import Executor, Program, Warmup
 from edgesched_agent.child.job import Job, Outcome
 from edgesched_agent.child.messages import Setup
 from edgesched_agent.child.outputs import RawOutput, produce
 from edgesched_agent.child.user_code import UserCode
 
 
-class FunctionExecutor:
+class FunctionExecutor(Executor):
     def __init__(self, setup: Setup, warmup: Warmup) -> None:
-        self._targets = setup.functions
+        super().__init__(setup, warmup)
         self._code = UserCode(setup.working_directory)
         self._last: object = None  # the function that was called last
 
-    def load(self, job: Job) -> "_Function":
+    def load(self, job: Job) -> Program:
         task = job.task
-        if (target := self._targets.get(task.entry)) is None:
-            hint = suggestion(task.entry, self._targets)
+        if (target := self.setup.functions.get(task.entry)) is None:
+            hint = suggestion(task.entry, self.setup.functions)
             raise TaskError("invalid", f"this node has no function {quoted(task.entry)}{hint}")
-        return _Function(self._code.load(target), self._call)
+        return partial(self._call, self._code.load(target))
 
-    def _call(self, name: str, function: Callable[..., Any], values: list[Any]) -> Any:
+    def _call(self, function: Callable[..., Any], job: Job, spool_prefix: str) -> Outcome:
+        values = [_argument(job, index, arg) for index, arg in enumerate(job.task.args) if arg.mode != "out"]
+        started = perf_counter()
         if function is not self._last:
             self._code.unpatch()
             self._last = function
-        return self._code.call(name, function, *values)
+        returned = self._code.call(job.task.entry, function, *values)
+        run_ms = (perf_counter() - started) * 1e3
+        return Outcome(produce(_outputs(job.task, returned), spool_prefix), run_ms=run_ms)
 
     def restore(self) -> None:
         self._code.restore()
 
     def is_current(self) -> bool:
         return self._code.is_current()
-
-
-class _Function:
-    def __init__(self, function: Callable[..., Any], call: Callable[..., Any]) -> None:
-        self._function = function
-        self._call = call
-
-    def run(self, job: Job, spool_prefix: str) -> Outcome:
-        args = job.task.args
-        values = [_argument(job, index, arg) for index, arg in enumerate(args) if arg.mode != "out"]
-        started = perf_counter()
-        returned = self._call(job.task.entry, self._function, values)
-        run_ms = (perf_counter() - started) * 1e3
-        outputs = _outputs(job.task, returned)
-        return Outcome(produce(outputs, spool_prefix), run_ms=run_ms)
 
 
 def _argument(job: Job, index: int, arg: Arg) -> Any:

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from edgesched._errors import TaskError
-from edgesched._protocol.wire import Assign
+from edgesched._errors import TaskError, failure_of
+from edgesched._protocol.wire import Assign, Served
 from edgesched._routing.request import Answer, Request
 from edgesched._spec import limits
 from edgesched._spec.dtypes import ITEM_BYTES
@@ -23,27 +24,58 @@ from edgesched._spec.values import nest
 from edgesched._text import size_text
 from edgesched_agent.child.job import Outcome
 from edgesched_agent.child.outputs import RawOutput, produce
-from edgesched_agent.cluster.node import Node
+from edgesched_agent.drivers.base import DriverContext
+from edgesched_agent.drivers.call_driver import Call, CallDriver
 from edgesched_coordinator.placement.feasibility import unwanted
 
 _OVERLOAD_PAUSE_S = 0.05
 
 
-async def ask_replica(assign: Assign, paths: Mapping[str, Path], node: Node, due: float | None) -> Answer:
+class ModelDriver(CallDriver):
+    def run(self, call: Call) -> None:
+        self.start_step(call, self._forward(call))
+
+    async def _forward(self, call: Call) -> None:
+        assign, context, began = call.assign, self.context, time.monotonic()
+        due = None if assign.budget_ms is None else began + assign.budget_ms / 1000
+        with context.store.pinned(*(source.digest for source in assign.sources.values())):
+            paths = {ref: await context.fetcher.gather(ref, one) for ref, one in assign.sources.items()}
+            call.gathered_ms = (time.monotonic() - began) * 1000
+            try:
+                answer = await _ask(assign, paths, context, due)
+            except TaskError as error:
+                return self.finish(call, Outcome(failure=failure_of(error)))
+        call.cancel, call.queue_ms = None, answer.queue_ms
+        call.served = Served(answer.node, answer.device, answer.version)
+        outcome = await _outcome_of(answer, context.store.spool)
+        outputs = tuple(
+            replace(out, name=made.name, tensor=None if out.dtype == made.dtype else (made.dtype, made.shape))
+            for out, made in zip(await self.store_outputs(assign, outcome), answer.outputs, strict=True)
+        )
+        return self.finish(call, outcome, outputs)
+
+
+DRIVER = ModelDriver
+
+
+async def _ask(
+    assign: Assign, paths: Mapping[str, Path], context: DriverContext, due: float | None
+) -> Answer:
     """`due` is the task's deadline, by the monotonic clock. Raises TaskError."""
-    task = assign.task
+    task, profile = assign.task, context.node.profile
     size = sum(assign.sources[arg.ref].size_bytes if arg.ref else len(arg.data or b"") for arg in task.args)
     if size > limits.INFERENCE_BYTES:
         limit = size_text(limits.INFERENCE_BYTES)
         raise TaskError("too_large", f"the inputs are {size_text(size)}, and a model takes at most {limit}")
     blobs = {ref: await asyncio.to_thread(path.read_bytes) for ref, path in paths.items()}
+    model = _record(context, task.entry)
     inputs = tuple(
-        _tensor(named, arg, blobs[arg.ref] if arg.ref else arg.data or b"", _record(node, task.entry))
+        _tensor(named, arg, blobs[arg.ref] if arg.ref else arg.data or b"", model)
         for named, arg in zip(task.inputs, task.args, strict=True)
     )
     # The coordinator chose this node by what the task asks for, which the router knows nothing of.
-    here = node.profile.name if task.needs != NO_NEEDS or task.prefer or task.avoid else None
-    suited = frozenset(one.id for one in node.profile.devices if not unwanted(task.needs, one, node.profile))
+    here = profile.name if task.needs != NO_NEEDS or task.prefer or task.avoid else None
+    suited = frozenset(one.id for one in profile.devices if not unwanted(task.needs, one, profile))
     try:
         async with asyncio.timeout(task.timeout_s):
             while True:
@@ -57,28 +89,28 @@ async def ask_replica(assign: Assign, paths: Mapping[str, Path], node: Node, due
                     devices=suited if here else None,
                     account=assign.account,
                 )
-                if answer := await _try(request, node):
+                if answer := await _try(request, context):
                     return answer
                 await asyncio.sleep(_OVERLOAD_PAUSE_S)
     except TimeoutError:
         raise TaskError("timeout", f"no replica answered within timeout_s, {task.timeout_s:g} s") from None
 
 
-async def _try(request: Request, node: Node) -> Answer | None:
+async def _try(request: Request, context: DriverContext) -> Answer | None:
     """None if the replicas are full: a task has been accepted, so it waits."""
     try:
-        return await node.router.infer(request)
+        return await context.router().infer(request)
     except TaskError as error:
         if error.code == "overloaded":
             return None
-        if error.code in ("not_found", "unplaceable") and _record(node, request.model):
+        if error.code in ("not_found", "unplaceable") and _record(context, request.model):
             raise TaskError("lost", error.message) from None  # the coordinator decides again
         raise
 
 
-def _record(node: Node, name: str) -> Model | None:
+def _record(context: DriverContext, name: str) -> Model | None:
     return next(
-        (one for one in node.records.registry.values(Model) if one.name == name and one.versions), None
+        (one for one in context.records.registry.values(Model) if one.name == name and one.versions), None
     )
 
 
@@ -103,7 +135,7 @@ def _tensor(named: Input, arg: Arg, data: bytes, model: Model | None) -> Tensor:
     return Tensor(named.name, dtype, shape, data)
 
 
-async def outcome_of(answer: Answer, spool: Path) -> Outcome:
+async def _outcome_of(answer: Answer, spool: Path) -> Outcome:
     """Large outputs become files in the spool."""
 
     def make() -> Outcome:

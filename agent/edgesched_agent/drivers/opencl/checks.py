@@ -11,7 +11,7 @@ from edgesched._spec.task import Arg
 from edgesched._text import size_text
 from edgesched_agent.child.inputs import size_bytes
 from edgesched_agent.drivers.opencl import layouts
-from edgesched_agent.drivers.opencl.compiler import Facts
+from edgesched_agent.drivers.opencl.compiler import Member
 from edgesched_agent.drivers.opencl.device import OpenCLDevice
 from edgesched_agent.drivers.opencl.signature import Parameter
 
@@ -23,7 +23,7 @@ _MODES = {
 }
 
 
-def no_members(_name: str, _paths: tuple[str, ...]) -> dict[str, Facts]:
+def no_members(_name: str, _paths: tuple[str, ...]) -> dict[str, Member]:
     """Where there is no source to ask."""
     return {}
 

@@ -27,7 +27,7 @@ _PATTERNS = [(code, struct.pack(f"<{code}", 1), struct.pack(f"<{code}", -1)) for
 ]
 
 
-class Facts(NamedTuple):
+class Member(NamedTuple):
     """Of a type, or of a member of one."""
 
     offset: int
@@ -68,13 +68,13 @@ class Compiler:
         """
         questions = []
         for name, paths in wanted.items():
-            questions += [_type_facts(name), _is_sampler(name), *_ones(name, _USUAL_BYTES)]
-            questions += self._member_facts(name, paths).values()
+            questions += [_type_info(name), _is_sampler(name), *_ones(name, _USUAL_BYTES)]
+            questions += self._member_info(name, paths).values()
         self._ask(questions)
         types = {}
         for name in wanted:
-            facts, is_sampler = self._ask([_type_facts(name), _is_sampler(name)])
-            _, size_bytes, kind = _read_facts(facts or bytes(12))
+            info, is_sampler = self._ask([_type_info(name), _is_sampler(name)])
+            _, size_bytes, kind = _read_info(info or bytes(12))
             layout = None
             if 0 < size_bytes <= MAX_STRUCT_BYTES and kind != UNION:
                 ones, minus_ones = self._ask(_ones(name, max(size_bytes, _USUAL_BYTES)))
@@ -82,18 +82,18 @@ class Compiler:
             types[name] = Type(size_bytes, kind, layout, any(is_sampler or b""))
         return types
 
-    def members(self, name: str, paths: Sequence[str]) -> dict[str, Facts]:
+    def members(self, name: str, paths: Sequence[str]) -> dict[str, Member]:
         """Of those paths, such as `corners[0].x`, that the struct has; and of members named as padding."""
-        questions = self._member_facts(name, paths)
+        questions = self._member_info(name, paths)
         answers = zip(questions, self._ask(list(questions.values())), strict=True)
-        return {path: _read_facts(answer) for path, answer in answers if answer}
+        return {path: _read_info(answer) for path, answer in answers if answer}
 
-    def _member_facts(self, name: str, paths: Sequence[str]) -> dict[str, _Question]:
+    def _member_info(self, name: str, paths: Sequence[str]) -> dict[str, _Question]:
         if not paths:
             return {}
         words = {word.decode() for word in re.findall(rb"[A-Za-z_]\w*", self._text)}
         return {
-            path: _facts(f"__builtin_offsetof({name}, {path})", f"(({name} *)0)->{path}")
+            path: _info(f"__builtin_offsetof({name}, {path})", f"(({name} *)0)->{path}")
             for path in (*paths, *sorted(filter(_PADDING.fullmatch, words)))
             if words.issuperset(path.replace("[0]", "").split("."))
         }
@@ -142,12 +142,12 @@ def _numbers(*expressions: str) -> _Question:
     return _Question(f"int @[] = {{{', '.join(expressions)}}}", 4 * len(expressions))
 
 
-def _facts(offset: str, value: str) -> _Question:
+def _info(offset: str, value: str) -> _Question:
     return _numbers(offset, f"sizeof({value})", f"__builtin_classify_type({value})")
 
 
-def _type_facts(name: str) -> _Question:
-    return _facts("0", f"*(__typeof__({name}) *)0")
+def _type_info(name: str) -> _Question:
+    return _info("0", f"*(__typeof__({name}) *)0")
 
 
 def _is_sampler(name: str) -> _Question:
@@ -164,8 +164,8 @@ def _ones(name: str, max_bytes: int) -> list[_Question]:
     return [_Question(f"{array} = {{{one * max_bytes}}}", max_bytes) for one in ("1,", "-1,")]
 
 
-def _read_facts(answer: bytes) -> Facts:
-    return Facts(*struct.unpack("<3i", answer))
+def _read_info(answer: bytes) -> Member:
+    return Member(*struct.unpack("<3i", answer))
 
 
 def _read_layout(ones: bytes, minus_ones: bytes) -> str:

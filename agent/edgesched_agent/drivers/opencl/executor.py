@@ -11,7 +11,7 @@ from edgesched._protocol.kernels import Choice
 from edgesched._spec.documents import decode_text
 from edgesched._text import quoted
 from edgesched_agent.child import inputs
-from edgesched_agent.child.executor import Program, Warmup
+from edgesched_agent.child.executor import Executor, Program, Warmup
 from edgesched_agent.child.files import FILES
 from edgesched_agent.child.job import Job, Outcome
 from edgesched_agent.child.messages import Setup
@@ -21,6 +21,7 @@ from edgesched_agent.drivers.opencl.device_memory import DeviceMemory
 from edgesched_agent.drivers.opencl.host_memory import HostMemory
 from edgesched_agent.drivers.opencl.kernel import Memory, Workspace
 from edgesched_agent.drivers.opencl.programs import BinaryProgram, SourceProgram
+from edgesched_agent.drivers.opencl.resident_buffers import HELD
 from edgesched_bitstreams import library
 from edgesched_bitstreams.binaries import check_variant
 from edgesched_bitstreams.call import Call, check_call
@@ -30,8 +31,11 @@ _MAX_CALLS = 256
 _MAX_KERNELS = 64  # of one file, counting each version of a manifest
 
 
-class OpenCLExecutor:
+class OpenCLExecutor(Executor):
+    move_data = staticmethod(HELD.do)
+
     def __init__(self, setup: Setup, warmup: Warmup) -> None:
+        super().__init__(setup, warmup)
         is_cpu = setup.device.device.type == "cpu"
         with stack.large_stacks() if is_cpu else contextlib.nullcontext():
             self._driver = OpenCLDevice(setup.device)
@@ -42,14 +46,11 @@ class OpenCLExecutor:
         self._memory: Memory = host if host and host.works_in_place() else DeviceMemory(context, is_board)
         self._workspace = Workspace(self._driver, self._memory, warmup, setup.keeps_data)
 
-    def restore(self) -> None:
-        """Nothing: each job clears the buffers that it takes."""
-
     def is_current(self) -> bool:
         return not self._workspace.is_tainted
 
     def load(self, job: Job) -> Program:
-        return _UpToDate(self._build, self._workspace.warmup, job)
+        return _UpToDate(self._build, self.warmup, job).run
 
     def _build(self, job: Job) -> "_Built":
         task = job.task

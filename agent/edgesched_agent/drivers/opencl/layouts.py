@@ -14,10 +14,10 @@ from edgesched._spec.dtypes import ITEM_BYTES, size_bytes
 from edgesched._spec.structs import Field, Layout, is_struct, layout_of
 from edgesched._spec.task import Arg
 from edgesched._text import quoted
-from edgesched_agent.drivers.opencl.compiler import INTEGER, REAL, UNION, Facts
+from edgesched_agent.drivers.opencl.compiler import INTEGER, REAL, UNION, Member
 from edgesched_agent.drivers.opencl.signature import NUMBERS, Parameter
 
-Members = Callable[[str, tuple[str, ...]], dict[str, Facts]]  # Compiler.members
+Members = Callable[[str, tuple[str, ...]], dict[str, Member]]  # Compiler.members
 
 _ALIKE = {"bool": "int8", "complex64": "float32", "complex128": "float64"}
 _LAYOUTS = {dtype: layout for layout, dtype in NUMBERS.items()}
@@ -99,19 +99,19 @@ def _struct_mismatch(parameter: Parameter, given: Layout, by_value: bool, member
         return _describe(parameter) + _ALIGN * (parameter.is_struct and not given.aligned)
     layout = _layout(given)
     named = _named(given) if parameter.is_struct else {}
-    for path, facts in members(parameter.type_name, tuple(named)).items() if named else ():
-        start, end = facts.offset, facts.offset + facts.size_bytes
+    for path, info in members(parameter.type_name, tuple(named)).items() if named else ():
+        start, end = info.offset, info.offset + info.size_bytes
         if path not in named:  # the struct spells out padding that the array leaves as a gap
             layout = layout[:start] + layout[start:end].replace(".", "?") + layout[end:]
             continue
         offset, field = named[path]
         if start != offset:
             return f"its member {quoted(path)} at byte {start}, not {offset}"
-        is_number = _kind(field) is not None and facts.kind in (INTEGER, REAL)
-        if is_number and (_kind(field), field.size_bytes) != (facts.kind, facts.size_bytes):
+        is_number = _kind(field) is not None and info.kind in (INTEGER, REAL)
+        if is_number and (_kind(field), field.size_bytes) != (info.kind, info.size_bytes):
             return f"another type for {quoted(path)}, in {_describe(parameter)}"
-        if is_number or facts.kind == UNION:  # a union's layout shows only its first member
-            layout = layout[:start] + "?" * facts.size_bytes + layout[end:]
+        if is_number or info.kind == UNION:  # a union's layout shows only its first member
+            layout = layout[:start] + "?" * info.size_bytes + layout[end:]
     if all(
         wanted in (".", found) or found == "?"
         for wanted, found in zip(parameter.layout or "", layout, strict=False)

@@ -1,9 +1,11 @@
 """Gangs, over real links."""
 
+import asyncio
 import sys
 
 import psutil
 
+from edgesched_agent.drivers import base
 from edgesched_agent.drivers.command import gang
 from edgesched_coordinator.data.replication import checkpoint_file
 
@@ -34,7 +36,7 @@ def running(bench, script, on="ab", **fields):
 
 def test_members_meet_at_the_master_address_whoever_is_assigned_first(bench):
     attempt = bench.start(argv=[sys.executable, "-c", MEET], on="abc", ranks=[2])
-    bench.until(lambda: bench.stations[0].runner._commands)
+    bench.wait(asyncio.sleep(0.1))  # rank 2 calls rank 0, which has no part yet
     attempt.assign(0)
     attempt.assign(1)
     assert [attempt.end(rank).failure for rank in range(3)] == [None] * 3
@@ -42,7 +44,7 @@ def test_members_meet_at_the_master_address_whoever_is_assigned_first(bench):
 
 
 def test_nothing_starts_unless_all_come(bench, monkeypatch):
-    monkeypatch.setattr(gang, "MUSTER_S", 0.3)
+    monkeypatch.setattr(base, "RENDEZVOUS_S", 0.3)
     headless, short = (bench.start("echo ran", on="abc", ranks=ranks) for ranks in ([1], [0, 1]))
     assert short.end().refused and headless.end(1) and short.end(1)
     assert "did not report" in short.text(2)
@@ -50,7 +52,7 @@ def test_nothing_starts_unless_all_come(bench, monkeypatch):
 
 
 def test_a_member_that_cannot_get_ready_says_why(bench):
-    (bench.stations[1].node.settings.state_dir / "commands").touch()
+    (bench.stations[1].context.settings.state_dir / "commands").touch()
     attempt = bench.start("echo ran", on="ab")
     assert "rank 1 on b: cannot make the command's folder" in attempt.end().failure.message
     assert attempt.text() == ""
@@ -80,19 +82,19 @@ def test_each_rank_resumes_from_its_own_checkpoint_even_one_that_had_ended(bench
 
 def test_a_checkpoint_stays_held_while_a_slower_member_packs(bench):
     attempt = running(bench, SAVE + WAIT)
-    cache, slow = bench.stations[0].node.store.cache, bench.stations[1].node.joined
+    cache, slow = bench.stations[0].context.store.cache, bench.stations[1].context.uplink.joined
     slow.clear()
     attempt.preempt(30)
     [holding] = bench.until(lambda: cache.inventory(0).holdings)
     bench.call(cache.discard, holding.ref, holding.digest)  # no task names it yet
     bench.call(slow.set)
     assert checkpoint_file(attempt.end().exit.checkpoints[0]).ref == holding.ref
-    assert cache.holding(holding.ref, 0) and bench.stations[0].node.store.path(holding.digest).exists()
+    assert cache.holding(holding.ref, 0) and bench.stations[0].context.store.path(holding.digest).exists()
 
 
 def test_a_stop_does_not_wait_for_a_slower_member_to_pack(bench):
     attempt = running(bench, SAVE + WAIT)
-    cache, slow = bench.stations[0].node.store.cache, bench.stations[1].node.joined
+    cache, slow = bench.stations[0].context.store.cache, bench.stations[1].context.uplink.joined
     slow.clear()
     attempt.preempt(30)
     bench.until(lambda: cache.inventory(0).holdings)
@@ -111,7 +113,7 @@ def test_a_crash_is_retried_with_every_checkpoint(bench):
 
 def test_the_loss_of_a_link_stops_both_sides(bench):
     attempt = running(bench, SAVE + WAIT, retries=1)
-    leader = bench.stations[0].runner._command_driver._parts[attempt.number]
+    leader = bench.stations[0].runner._drivers["command"]._parts[attempt.number]
     bench.call(leader._others[1].link.abort, "cut")
     assert [attempt.end(rank).failure.code for rank in (0, 1)] == ["lost", "lost"]
     assert attempt.end().exit.checkpoints[0] and attempt.end(1).exit.checkpoints[1]
@@ -120,7 +122,7 @@ def test_the_loss_of_a_link_stops_both_sides(bench):
 def test_a_silent_member_is_lost(bench, monkeypatch):
     attempt = running(bench, WAIT)
     monkeypatch.setattr(gang, "SILENCE_S", 0.5)
-    leader = bench.stations[0].runner._command_driver._parts[attempt.number]
+    leader = bench.stations[0].runner._drivers["command"]._parts[attempt.number]
     bench.call(leader._others[1].link.hold)
     assert "rank 1 on b: the link to it ended: silent" in attempt.end().failure.message
 

@@ -205,7 +205,7 @@ def test_a_flood_waits_for_a_slow_disk_and_loses_nothing(bench, monkeypatch):
     monkeypatch.setattr(log_archive, "_BACKLOG_BYTES", 100_000)
     monkeypatch.setattr(log_archive, "_BURST_BYTES", 400_000)
     station, writers = bench.stations[0], []
-    logs = station.node.logs
+    logs = station.context.logs
     logs.open = lambda assign: writers.append(Logs.open(logs, assign)) or writers[0]
     attempt = bench.start("seq 200000")
     bench.until(lambda: writers and writers[0].backlog_bytes > 100_000)  # nothing saves it yet
@@ -215,7 +215,7 @@ def test_a_flood_waits_for_a_slow_disk_and_loses_nothing(bench, monkeypatch):
     assert attempt.end().exit.code == 0
     bench.until(lambda: not writers[0].backlog)
     bench.call(saving.cancel)
-    (segment,) = station.node.settings.state_dir.glob("logs/*/*")
+    (segment,) = station.context.settings.state_dir.glob("logs/*/*")
     cursor, saved = Cursor(segment.parent), b""
     while pieces := cursor.read(len(saved)):
         assert pieces[0].start == len(saved)
