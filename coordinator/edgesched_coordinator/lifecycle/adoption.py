@@ -194,9 +194,7 @@ def _note_rival(task: TaskState, theirs: TaskState) -> None:
     attempts = theirs.attempts
     if task.spec.retries == 0:
         task.attempts.sent.compare(attempts.sent, attempts.dispatches)
-    if (
-        task.phase == "running" and task.spec.kind == "command"
-    ):  # an adopted gang knows only ranks that joined
+    if task.phase == "running" and task.spec.traits.batch:  # an adopted gang knows only ranks that joined
         _take_checkpoints(task, attempts.history.checkpoints, attempts.dispatches, theirs.ledger.fingerprint)
 
 

@@ -42,7 +42,7 @@ class Outcomes:
             self._life.dispatcher.stop_followers(attempt, now)
             self._conclude(task, attempt, finished, now)
             # What the next attempt needs of this one must not go with a coordinator.
-            if must_record := not task.report and (finished.preempted or task.spec.kind == "command"):
+            if must_record := not task.report and (finished.preempted or task.spec.traits.batch):
                 task.attempts.dispatches += 1
                 self._life.confirm(task)
         elif finished.refused:  # the rest of its gang would wait for it in vain
@@ -68,7 +68,7 @@ class Outcomes:
             node.settled.clear()
 
     def _conclude(self, task: TaskState, attempt: Attempt, finished: Finished, now: float) -> None:
-        slot, failure, is_command = attempt.slot, finished.failure, task.spec.kind == "command"
+        slot, failure, is_batch = attempt.slot, finished.failure, task.spec.traits.batch
         failed_on = self._cluster.failed_on.get(task, ())
         waited_ms = max(0.0, attempt.started_at - task.submitted_at) * 1000
         timings = replace(finished.timings, queue=waited_ms + finished.timings.queue)
@@ -76,7 +76,7 @@ class Outcomes:
         if finished.exit and any(finished.exit.checkpoints):
             task.attempts.note_checkpoints(finished.exit.checkpoints)
         # A checkpoint that was out of reach cost no start, and its holder may be back in a moment.
-        unrestored = is_command and exit_code is None and failure is not None and failure.code == "data_lost"
+        unrestored = is_batch and exit_code is None and failure is not None and failure.code == "data_lost"
         if unrestored and not task.attempts.restores_by:
             task.attempts.restores_by = now + LOST_AFTER_S
             task.attempts.fits_by = max(task.attempts.fits_by, task.attempts.restores_by)
@@ -85,11 +85,11 @@ class Outcomes:
             self._life.block(task, now)
             self._life.pause(task, now + (_RESTORE_PAUSE_S if unrestored else _REFUSAL_PAUSE_S))
         elif finished.preempted and is_preemptible(task.spec):
-            self._life.requeue(task, now, has_begun=not is_command or exit_code is not None)
+            self._life.requeue(task, now, has_begun=not is_batch or exit_code is not None)
         elif finished.preempted:
             self._life.fail(task, _CAPPED, now, timings=timings)
         elif failure is None:
-            if not is_command:
+            if not is_batch:
                 self._cluster.costs.observe(
                     task, slot.device, attempt.program, finished, now, shared=attempt.shared
                 )
@@ -111,7 +111,7 @@ class Outcomes:
             self._life.end(task, report, now)
         else:
             is_suspect = failure.code in ("crashed", "timeout", "overloaded")
-            if is_suspect and not (slot.for_models or is_command) and slot not in failed_on:
+            if is_suspect and not (slot.for_models or is_batch) and slot not in failed_on:
                 self._cluster.failed_on[task] = (*failed_on, slot)
                 slot.quarantine.strike(now)
             self._life.retry(task, failure, now, timings, exit_code)

@@ -59,9 +59,9 @@ class Placement:
     def refusal(self, task: TaskState) -> TaskError | None:
         """None if any known node, up or down, could run the task."""
         cluster = self._cluster
-        if task.spec.kind == "model":
+        if task.spec.traits.forwarded:
             return model_refusal(task.spec, cluster.nodes.values(), cluster.models)
-        if task.spec.kind == "command":
+        if task.spec.traits.batch:
             return command_refusal(task, cluster.nodes.values())
         if any(shortfall(task, slot) is None for slot in self.queues.of(task).slots):
             return None
@@ -93,7 +93,7 @@ class Placement:
         task.queue.scores, task.queue.motive = (), None
 
     def reorder(self, task: TaskState, order: tuple[float, ...]) -> None:
-        waits = task.phase in ("queued", "parked") and task.spec.kind != "command"
+        waits = task.phase in ("queued", "parked") and not task.spec.traits.batch
         if waits:
             self._take_out(task)
         task.queue.order = order
@@ -297,7 +297,7 @@ class Placement:
     def _pass_over(self, task: TaskState, slot: Slot, now: float) -> Generator[Decision, None, bool]:
         """Gives a free board to a later task that needs no reprogramming, if one may have it."""
         assert slot.board is not None
-        if task.spec.kind != "opencl" or slot.board.image in (None, self._cluster.image(task, slot)):
+        if not task.spec.traits.on_device or slot.board.image in (None, self._cluster.image(task, slot)):
             return False
         while slot.fits(task.bound.demand):
             queues = [queue for queue in self.queues.busy if slot in queue.slots]
@@ -314,7 +314,7 @@ class Placement:
         return True
 
     def _start(self, task: TaskState, slot: Slot, now: float) -> StartTask:
-        if slot.board and task.spec.kind == "opencl":
+        if slot.board and task.spec.traits.on_device:
             best, *others = task.queue.scores
             if others and not best.terms_ms["warmup"]:
                 slot.board.saved_ms += max(0.0, others[0].total_ms - best.total_ms)

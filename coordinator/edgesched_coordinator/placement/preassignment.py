@@ -22,7 +22,7 @@ def may_preassign(task: TaskState) -> bool:
         task.ledger.durable
         and not (task.attempts.dispatches or task.bound.blobs or task.graph.dependents)
         and spec.retries >= limits.DEFAULT_RETRIES
-        and spec.kind != "model"
+        and spec.traits.preassignable
     )
 
 

@@ -116,11 +116,11 @@ def _overlap_ms(task: TaskState, slot: Slot, cluster: ClusterState, now: float) 
 
 
 def _transfer(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
-    links, node, is_kernel = cluster.links, slot.node.name, task.spec.kind == "opencl"
+    links, node, on_device = cluster.links, slot.node.name, task.spec.traits.on_device
     total_ms = links.message_ms(node, task.bound.inline_bytes)
     if task.bound.blobs:
         blobs = {held.digest: held for held in task.bound.blobs.values()}.values()
-        if blobs_ms := sum(input_ms(held, slot, cluster, now, resident=is_kernel) for held in blobs):
+        if blobs_ms := sum(input_ms(held, slot, cluster, now, resident=on_device) for held in blobs):
             total_ms += max(0.0, blobs_ms - _overlap_ms(task, slot, cluster, now))
     if cluster.kernels and (pick := cluster.programs.pick(task, slot.device)):
         total_ms += _arrival_ms(pick.variant.digest, pick.variant.size_bytes, slot.node, cluster, now)
@@ -128,10 +128,10 @@ def _transfer(task: TaskState, slot: Slot, cluster: ClusterState, now: float) ->
         # A kept output stays on the device. What a function moves is its own affair.
         moved = (
             task.bound.inline_buffer_bytes + task.bound.output_bytes
-            if is_kernel
+            if on_device
             else task.bound.demand.device_memory_bytes
         )
-        total_ms += cluster.costs.bus_ms(slot.device, moved) + is_kernel * cluster.costs.trip_ms(slot.device)
+        total_ms += cluster.costs.bus_ms(slot.device, moved) + on_device * cluster.costs.trip_ms(slot.device)
     return total_ms
 
 
@@ -176,7 +176,7 @@ def _penalty(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> 
     if load and load.temperature_c is not None and load.temperature_c > _HOT_C:
         # A hot device throttles: at 100 C it counts as half as fast.
         total_ms += _run(task, slot, cluster, now) * (load.temperature_c - _HOT_C) / 20
-    if slot.board and slot.board.is_in_demand(now) and task.spec.kind == "opencl":
+    if slot.board and slot.board.is_in_demand(now) and task.spec.traits.on_device:
         total_ms += _warmup(task, slot, cluster, now)  # the present image will have to be loaded again
     if (tariffs := cluster.tariffs).is_weighed:
         share = task.bound.demand.cpus / slot.node.profile.cpus if slot.host else task.bound.demand.count

@@ -15,10 +15,10 @@ def account_for(service: Service, task: Task) -> str:
             f"the service {service.name!r} may not send kernel source or build options; "
             "call a library kernel, or add the service with --allow source",
         )
-    if task.kind == "command" and "command" not in service.rights:
+    if (right := task.traits.right) and right not in service.rights:
         raise TaskError(
             "forbidden",
-            f"the service {service.name!r} may not run commands; add the service with --allow command",
+            f"the service {service.name!r} may not run {task.kind}s; add the service with --allow {right}",
         )
     account = task.account or service.account
     if not service.reaches(account):

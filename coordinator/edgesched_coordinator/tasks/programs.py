@@ -25,9 +25,8 @@ class Programs:
     def added(self, spec: Task) -> Kernel | None:
         """The added kernel that the task names. One that was removed leaves its name to the shipped one."""
         kernel = self.kernels.get(spec.entry)
-        return (
-            kernel if kernel and kernel.variants and spec.source is None and spec.kind == "opencl" else None
-        )
+        from_library = spec.source is None and spec.traits.requires == "kernel"
+        return kernel if kernel and kernel.variants and from_library else None
 
     def exceeded(self, spec: Task) -> dict[int, str]:
         """The variants that a task is beyond, and why. None if that is all of them: its worker says so."""

@@ -146,13 +146,13 @@ def waiting_reason(task: TaskState) -> str | None:
         return "held until power is cleaner or cheaper"
     if task.phase == "blocked":
         return "waiting for a node to come back with its data, or to make room"
-    if task.spec.kind == "command":
+    if task.spec.traits.batch:
         return (
             "preempted, and waiting for another turn"
             if task.attempts.history.preemptions
             else "waiting for its turn"
         )
-    if task.spec.kind == "model":
+    if task.spec.traits.forwarded:
         if task.phase == "stranded":
             return f"waiting for a replica of {task.spec.entry} that it may use"
         return f"every node with a replica of {task.spec.entry} has its fill of model tasks"

@@ -98,7 +98,7 @@ def run(
         refusal = TaskError(error.code, place + error.message)
         report = Report(readable_id(body), "rejected", error=failure_of(refusal))
     else:
-        streamed = task.kind == "command" and not (detach or client.as_json)
+        streamed = task.traits.batch and not (detach or client.as_json)
         wait_s = 0 if detach else None if argv else timeout_s
         report = run_interruptibly(_run(client, task, body, wait_s, streamed))
 
