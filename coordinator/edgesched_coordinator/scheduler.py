@@ -14,6 +14,7 @@ from edgesched._protocol.kernels import Kernel
 from edgesched._protocol.records import Drain, Holders, Learned, Rules, Service
 from edgesched._protocol.wire import (
     Committed,
+    Finished,
     Hosting,
     Join,
     Measure,
@@ -88,7 +89,6 @@ class Scheduler:
         self._cost_records = CostRecords(self.cluster.costs)
         for learned in registry.values(Learned):
             self._cost_records.read(learned)
-        self.deployments = Deployments(self.cluster, emit, first_number, now)
         self.table = Table()
         self.replication: Replication
         if etcd_copies:
@@ -101,6 +101,7 @@ class Scheduler:
         self._adoption = Adoption(
             self.cluster, self.table, self._recovery, self._life, self.replication, emit
         )
+        self.deployments = Deployments(self.cluster, emit, self._life.allocator, first_number, now)
         self._outcomes = Outcomes(self.cluster, self._life, self.replication, emit)
         self._members = Members(
             self.cluster, self._life, self._adoption, self._outcomes, fenced=etcd_copies > 0
@@ -243,6 +244,8 @@ class Scheduler:
         else:
             if isinstance(message, Hosting):
                 self.deployments.count_traffic(message, now)
+            elif isinstance(message, Finished) and message.exit:
+                self.deployments.command_ended()
             self._when_open(lambda now: self._members.hear(name, message, now), now)
 
     # Time

@@ -31,6 +31,7 @@ class DeviceView(Struct, kw_only=True):
     identity: str = ""  # a UUID, or a PCI address
     cpus_reserved: float = 0.0  # on a node's first CPU: the cores that its tasks hold, wherever they run
     replicas: list[str] = []  # the models that are loaded on it
+    held_bytes: int = 0  # of its memory, by replicas; on a node's first CPU, of the node's memory
 
 
 class DrainView(Struct, kw_only=True):

@@ -97,6 +97,16 @@ class Resident(_Message, frozen=True):
     gone: tuple[str, ...] = ()
 
 
+class Hold(Struct, frozen=True, array_like=True):
+    """What a long-lived process, such as a replica, reserves on its node."""
+
+    owner: str  # as messages name it: "the model detector"
+    device: str
+    device_memory_bytes: int
+    memory_bytes: int
+    stopping: bool = False  # it is about to be released
+
+
 class Join(_Message, frozen=True):
     advert: Advert
     epoch: int
@@ -109,6 +119,7 @@ class Join(_Message, frozen=True):
     resident: tuple[Resident, ...] = ()
     replicas: tuple[Replica, ...] = ()
     roll: bytes | None = None  # in a large mesh, a digest in place of the records of nodes
+    holds: dict[str, Hold] = {}  # as in `Hosting`
 
 
 class Welcome(_Message, frozen=True):
@@ -133,6 +144,7 @@ class Demand(Struct, frozen=True, array_like=True, gc=False):
     memory_bytes: int
     places: int = 0  # of those for model tasks, which take nothing else
     others: tuple[str, ...] = ()  # further devices that a command holds, each of them whole
+    exclusive: bool = False  # nothing bounds its use of its devices' memory, so it shares none with a `Hold`
 
 
 class Holder(Struct, frozen=True, array_like=True):
@@ -348,6 +360,7 @@ class Hosting(_Message, frozen=True):
 
     replicas: tuple[Replica, ...]
     traffic: tuple[Traffic, ...] = ()
+    holds: dict[str, Hold] = {}  # all of the node's, by their holder's id; a retired replica's until it stops
 
 
 class Routes(_Message, frozen=True):

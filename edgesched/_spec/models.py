@@ -78,6 +78,7 @@ class Replica(Struct, frozen=True, kw_only=True):
     run_ms: float | None = None  # typical, of one request
     largest_batch: int = 1  # that it has run
     unbatchable: str | None = None  # why it stopped joining requests
+    refused: bool = False  # it failed only because its agent had no room for it at that moment
 
 
 class Traffic(Struct, frozen=True, kw_only=True):

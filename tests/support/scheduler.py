@@ -36,9 +36,24 @@ def task_of(task_id, **fields):
     return parse_task(msgspec.msgpack.encode(body), task_id)
 
 
-def profile_of(name, *, gpus=0, boards=0, labels=None, cpus=2, cpu="Cortex"):
+def profile_of(
+    name,
+    *,
+    gpus=0,
+    boards=0,
+    labels=None,
+    cpus=2,
+    cpu="Cortex",
+    memory_bytes=4 * GIB,
+    providers=(),
+    vendor="",
+    unified=False,
+):
     devices = [Device(f"{name}/cpu0", "cpu", cpu, 4 * GIB, GIB, True, True)]
-    devices += [Device(f"{name}/gpu{i}", "gpu", "Radeon", 8 * GIB, 2 * GIB, True) for i in range(gpus)]
+    devices += [
+        Device(f"{name}/gpu{i}", "gpu", "Radeon", 8 * GIB, 2 * GIB, True, unified, vendor=vendor)
+        for i in range(gpus)
+    ]
     devices += [
         Device(f"{name}/fpga{i}", "fpga", "Alveo", GIB, GIB, True, board="U50-x") for i in range(boards)
     ]
@@ -51,7 +66,8 @@ def profile_of(name, *, gpus=0, boards=0, labels=None, cpus=2, cpu="Cortex"):
         mqtt_port=1,
         coordinates=True,
         cpus=cpus,
-        memory_bytes=4 * GIB,
+        memory_bytes=memory_bytes,
+        providers=providers,
         devices=tuple(devices),
         labels=labels or {},
         functions=("f",),
@@ -89,6 +105,8 @@ class Stage:
         seen=None,
         blobs=(),
         resident=(),
+        replicas=(),
+        holds=None,
         **options,
     ):
         profile = profile_of(name, **options)
@@ -108,6 +126,8 @@ class Stage:
                 tuple(programs),
                 seen=seen,
                 resident=resident,
+                replicas=replicas,
+                holds=holds or {},
             ),
             running,
             self.now,

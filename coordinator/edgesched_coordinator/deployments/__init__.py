@@ -1,1 +1,1 @@
-"""Where the replicas of deployed models run. Requests never pass through the coordinator."""
+"""Decides where the replicas of deployed models run. Start at `controller`, and then `replica_planner`."""

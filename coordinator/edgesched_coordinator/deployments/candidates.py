@@ -3,8 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from edgesched._protocol.advert import Device
+from edgesched._protocol.advert import Device, DeviceLoad, DeviceState
 from edgesched._protocol.providers import providers_for, runtime_for
+from edgesched._protocol.wire import Demand, Hold
 from edgesched._spec import limits
 from edgesched._spec.models import Version
 from edgesched._text import quoted, size_text
@@ -13,16 +14,21 @@ from edgesched_coordinator.state.links import Links
 from edgesched_coordinator.state.nodes import Node
 
 _WORKER_BYTES = 100 * limits.MIB
+_GPU_CONTEXT_BYTES = 256 * limits.MIB  # what a GPU's runtime takes before any weights
 
 
 class Candidate(NamedTuple):
+    """A site for a replica."""
+
     node: Node
     device: Device
 
 
-def memory_needed(version: Version) -> int:
-    """While it loads, onnxruntime holds the weights twice."""
-    return _WORKER_BYTES + 2 * sum(file.size_bytes for file in version.files)
+def estimated_hold(model: str, version: Version, device: Device) -> Hold:
+    """Until its worker has measured itself. While it loads, onnxruntime has the weights twice."""
+    size_bytes = sum(file.size_bytes for file in version.files)
+    device_bytes = 0 if device.type == "cpu" else _GPU_CONTEXT_BYTES + size_bytes
+    return Hold(f"the model {model}", device.id, device_bytes, _WORKER_BYTES + 2 * size_bytes)
 
 
 def is_open(node: Node) -> bool:
@@ -34,15 +40,36 @@ def sites_on(node: Node, version: Version) -> list[Candidate]:
     return [] if _lack(node, version) else [Candidate(node, device) for device in _devices(node, version)]
 
 
-def has_room(site: Candidate, version: Version, loading_bytes: int) -> bool:
-    """`loading_bytes` is what other replicas on the node are about to take."""
-    node, needed = site.node, memory_needed(version)
-    if node.load.memory_used_bytes + loading_bytes + needed > node.profile.memory_bytes:
-        return False
-    load = node.load.devices.get(site.device.id)
-    if site.device.type == "cpu" or not (site.device.memory_bytes and load and load.memory_used_bytes):
-        return True
-    return load.memory_used_bytes + needed // 2 <= site.device.memory_bytes
+def why_no_room(site: Candidate, hold: Hold) -> str | None:
+    """None if there is room now: in the node's account, and in the memory that it measures as free."""
+    node, device = site
+    account = node.reservations
+    if account.exclusive[device.id]:
+        return f"a command holds {device.id}"
+    if not account.can_hold(hold):
+        cause = account.blocked_by(device.id, Demand(0, hold.device_memory_bytes, 0, hold.memory_bytes))
+        if cause or account.could_hold(hold):
+            return cause or f"running tasks hold the memory that it needs on {device.id}"
+    loading = {replica.id for replica in node.replicas.values() if replica.state == "loading"}
+    coming = [one for key, one in account.holds.items() if key in loading or key not in node.holds]
+    used_bytes = node.load.memory_used_bytes + sum(one.memory_bytes for one in coming)
+    if short := _shortage(
+        node.name, account.on_host(device.id, hold), node.profile.memory_bytes - used_bytes
+    ):
+        return short
+    used_bytes = node.load.devices.get(device.id, DeviceLoad()).memory_used_bytes or 0
+    used_bytes -= min(used_bytes, node.states.get(device.id, DeviceState()).resident_bytes)  # these make way
+    is_known = device.memory_bytes and hold.device_memory_bytes
+    return (
+        _shortage(device.id, hold.device_memory_bytes, device.memory_bytes - used_bytes) if is_known else None
+    )
+
+
+def _shortage(name: str, needed_bytes: int, free_bytes: int) -> str | None:
+    if needed_bytes <= free_bytes:
+        return None
+    needed, free = size_text(needed_bytes), size_text(max(0, free_bytes))
+    return f"{name} has no room for about {needed}, with {free} of memory free"
 
 
 def why_nowhere(nodes: Collection[Node], version: Version) -> str:
@@ -53,13 +80,16 @@ def why_nowhere(nodes: Collection[Node], version: Version) -> str:
     def distance(node: Node) -> tuple[bool, bool, bool, str]:
         return _is_ruled_out(node, version), bool(_lack(node, version)), not is_open(node), node.name
 
-    reasons = []
-    for node in sorted(nodes, key=distance):
-        free = size_text(max(0, node.profile.memory_bytes - node.load.memory_used_bytes))
-        short = f"has no room for about {size_text(memory_needed(version))}, with {free} of memory free"
-        closed = "is draining" if node.up else "is down"
-        reasons.append(f"{node.name} {_lack(node, version) or (short if is_open(node) else closed)}")
-    return "; ".join(reasons[:4]) + (f"; and {len(reasons) - 4} more" if len(reasons) > 4 else "")
+    def reason(node: Node) -> str:
+        if lack := _lack(node, version):
+            return f"{node.name} {lack}"
+        if not is_open(node):
+            return f"{node.name} is {'draining' if node.up else 'down'}"
+        site = sites_on(node, version)[-1]
+        return why_no_room(site, estimated_hold("", version, site.device)) or f"{node.name} has one already"
+
+    more = f"; and {len(nodes) - 4} more" if len(nodes) > 4 else ""
+    return "; ".join(map(reason, sorted(nodes, key=distance)[:4])) + more
 
 
 def reach_ms(callers: Mapping[str, float], nodes: Sequence[str], links: Links) -> float:

@@ -1,90 +1,47 @@
 """Keeps each model's replicas up, spread over nodes and near its callers."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from edgesched._errors import Failure
-from edgesched._protocol.wire import Host, Retire
+from edgesched._protocol.wire import Hold, Host, Retire
 from edgesched._spec.models import Replica, Route, Routing, Traffic, Version
 from edgesched_coordinator.deployments.candidates import (
     Candidate,
-    has_room,
     is_open,
-    memory_needed,
     reach_ms,
     sites_on,
+    why_no_room,
     why_nowhere,
 )
+from edgesched_coordinator.deployments.group import Group, Placed
 from edgesched_coordinator.deployments.traffic import WINDOW_S, Tally
 from edgesched_coordinator.effects import Send
+from edgesched_coordinator.placement.feasibility import could_take
 from edgesched_coordinator.placement.score import source
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Node
+from edgesched_coordinator.tasks.state import TaskState
 
 DEFAULT_REPLICAS = 2
-_GATHER_S = 1.0  # after a takeover, for the members to say what they host
-_BACK_OFF_S = (10.0, 600.0)  # from a node on which a version failed: the first time, and the most
+_GATHER_S = 1.0  # after a failover, for the members to say what they host
 _FAILURES_TO_GIVE_UP = 2  # nodes, before any replica of a new version is ready
 _MOVE_GAIN_MS = 2.0
 _MOVE_REQUESTS = 20  # in a minute: fewer are not worth a move
+_MOVES_S = 2.0  # between looks for a GPU that has come free, or that a command waits for
 _UNTRIED_SLOWER = 3.0  # a CPU that has not run the model may be a Pi
 
 
-class Placed(NamedTuple):
-    node: Node
-    replica: Replica
-
-    @property
-    def site(self) -> Candidate:
-        devices = self.node.profile.devices
-        return Candidate(self.node, next(device for device in devices if device.id == self.replica.device))
-
-
-class Backoff(NamedTuple):
-    failure: Failure
-    pause_s: float
-    until: float
-
-
-@dataclass(slots=True, eq=False)
-class Group:
-    """The replicas of one version."""
-
-    model: str
-    version: Version
-    review_at: float
-    placed: list[Placed] = field(default_factory=list)
-    wanted: int = 1
-    problem: Failure | None = None  # why it has fewer
-    # By node, and by type and name of device: a CPU or a newer card may run what one GPU cannot.
-    failures: dict[tuple[str, str, str], Backoff] = field(default_factory=dict)
-    run_ms: dict[str, float] = field(default_factory=dict)  # by device model
-    move: tuple[str, str] | None = None  # a replica that is loading, and the one that it will relieve
-    stuck: str | None = None  # why its replicas on draining nodes have nowhere to go
-
-    @property
-    def staying(self) -> list[Placed]:
-        return [placed for placed in self.placed if not placed.node.draining]
-
-    @property
-    def leaving(self) -> list[Placed]:
-        return [placed for placed in self.placed if placed.node.draining]
-
-    @property
-    def ready(self) -> list[Placed]:
-        return [placed for placed in self.placed if placed.replica.state == "ready"]
-
-    @property
-    def is_settled(self) -> bool:
-        """It has all the replicas that it can have for now."""
-        ready = len(self.ready)
-        return ready >= self.wanted or (self.problem is not None and ready == len(self.placed))
-
-
 class ReplicaPlanner:
-    def __init__(self, cluster: ClusterState, draw_id: Callable[[], str], now: float) -> None:
+    def __init__(
+        self,
+        cluster: ClusterState,
+        draw_id: Callable[[], str],
+        waiting: Callable[[], Mapping[TaskState, bool]],
+        now: float,
+    ) -> None:
+        """`waiting` gives the commands that wait for devices, each with whether it has no node to use."""
         self.candidates: dict[str, Version] = {}  # by model: what is being deployed
         self.groups: dict[tuple[str, str], Group] = {}  # by model and token
         self.models: dict[str, Tally] = {}
@@ -92,7 +49,10 @@ class ReplicaPlanner:
         self._cluster = cluster
         self._draw_id = draw_id
         self.since = now
-        self._asked: dict[str, Placed] = {}  # that their nodes have yet to report
+        self._waiting = waiting
+        self._commands: Mapping[TaskState, bool] = {}
+        self._move_at = now
+        self._asked: dict[str, tuple[Placed, Hold]] = {}  # that their nodes have yet to report
         self._retired: set[str] = set()  # that their nodes still report
 
     def count(self, reports: Iterable[tuple[Replica, Traffic]], now: float) -> None:
@@ -119,20 +79,22 @@ class ReplicaPlanner:
         )
 
     def plan(self, now: float) -> list[Send]:
-        sends = list(self._take_stock(now))
+        """Returns the orders for agents, and puts the holds that follow from them in the nodes' accounts."""
+        sends = list(self._read_reports(now))
         gathering = now < min(self.since + _GATHER_S, self._cluster.expects_nodes_until())
         for group in self.groups.values():
             group.wanted = group.version.replicas or DEFAULT_REPLICAS
+            awaited, group.pending = group.pending, []
             if not gathering:
-                sends += self._fill(group, now)
+                sends += self._fill(group, awaited, now)
             sends += self._trim(group, now)
-            sends += self._relieve(group)
-            if now >= group.review_at and group.move is None and len(group.ready) == len(group.placed):
-                group.review_at = now + WINDOW_S
-                sends += self._improve(group, now)
+            sends += self._drain(group)
+        if self.groups and now >= self._move_at and not gathering:
+            self._move_at, self._commands = now + _MOVES_S, self._waiting()
+            sends += self._moves(now)
         return sends
 
-    def _take_stock(self, now: float) -> Iterator[Send]:
+    def _read_reports(self, now: float) -> Iterator[Send]:
         cluster = self._cluster
         serving = [(name, model.versions[0]) for name, model in cluster.models.items() if model.versions]
         self.groups = {
@@ -148,11 +110,16 @@ class ReplicaPlanner:
             id_: Placed(n, replica) for n in cluster.nodes.values() for id_, replica in n.replicas.items()
         }
         self._asked = {
-            id_: placed
-            for id_, placed in self._asked.items()
+            id_: (placed, hold)
+            for id_, (placed, hold) in self._asked.items()
             if id_ not in reported and cluster.nodes.get(placed.node.name) is placed.node
         }
-        everything = reported | self._asked
+        for node in cluster.nodes.values():
+            if node.reservations.holds is not node.holds:
+                node.reservations.set_holds(node.holds)
+        for id_, (placed, hold) in self._asked.items():
+            _add_hold(placed.node, id_, hold)
+        everything = reported | {id_: placed for id_, (placed, _) in self._asked.items()}
         self._retired &= everything.keys()
         self.replicas = {id_: tally for id_, tally in self.replicas.items() if id_ in everything}
         self.models = {name: self.models[name] for name, _ in serving if name in self.models}
@@ -165,37 +132,56 @@ class ReplicaPlanner:
             if (group := self.groups.get((replica.model, replica.token))) is None:
                 yield self._retire(placed)
             elif replica.state == "failed":
-                _note_failure(group, placed, now)
+                group.note_failure(placed, now)
                 yield self._retire(placed)
             else:
                 group.placed.append(placed)
                 if replica.run_ms is not None:
                     group.run_ms[placed.site.device.name] = replica.run_ms
 
-    def _fill(self, group: Group, now: float) -> Iterator[Send]:
+    def _fill(self, group: Group, awaited: list[Candidate], now: float) -> Iterator[Send]:
+        """Starts the replicas that it lacks. `awaited` are the sites that the last plan reserved for it."""
         version, cluster = group.version, self._cluster
         group.problem = group.stuck = None
-        if len(group.staying) >= group.wanted:
+        if len(group.staying) >= group.wanted or now < group.retry_at:
             return
         if self._is_unproven(group) and self._failed_nodes(group) >= _FAILURES_TO_GIVE_UP:
-            group.problem = _last_failure(group)
+            group.problem = group.last_failure
             return
         if version.replicas is None:
             able = sum(bool(is_open(node) and sites_on(node, version)) for node in cluster.nodes.values())
             group.wanted = max(1, min(DEFAULT_REPLICAS, able or len(group.placed)))
-        while len(group.staying) < group.wanted:
+        while len(taken := [one.site for one in group.staying] + group.pending) < group.wanted:
             if not all(cluster.catalog.copies(file.digest) for file in version.files):
-                _fall_short(group, Failure("data_lost", "no node that is up has the model's files"))
+                group.fall_short(Failure("data_lost", "no node that is up has the model's files"))
                 return
-            taken = [placed.site for placed in group.staying]
-            sites = self._open_sites(group, now)
+            sites = self._sites(group, cluster.nodes.values(), now)
+            rank = self._ranking(group, taken, group.run_ms, now)
             if version.replicas is None:  # a second on the same node would guard against little
                 sites = [site for site in sites if all(site.node is not other.node for other in taken)]
-            if not sites:
-                why = f"no node can take a replica: {why_nowhere(cluster.nodes.values(), version)}"
-                _fall_short(group, _last_failure(group) or Failure("unplaceable", why))
+            free, busy = _by_room(group, sites, awaited)
+            if free:
+                yield self._host(group, min(free, key=rank))
+            elif busy:
+                self._reserve(group, min(busy, key=lambda site: (site not in awaited, rank(site))))
+            else:
+                group.fall_short(group.last_failure or Failure("unplaceable", self._why_nowhere(group)))
                 return
-            yield self._host(group, min(sites, key=self._ranking(group, taken, now)))
+
+    def _reserve(self, group: Group, site: Candidate) -> None:
+        """From now on no task takes the room that it waits for, so a stream of them cannot starve it."""
+        hold = group.hold_on(site)
+        group.fall_short(Failure("overloaded", f"it waits for room: {why_no_room(site, hold)}"))
+        group.pending.append(site)
+        _add_hold(site.node, f"{group.version.token}/{len(group.pending)}", hold)
+
+    def _why_nowhere(self, group: Group) -> str:
+        why = f"no node can take a replica: {why_nowhere(self._cluster.nodes.values(), group.version)}"
+        others = (one for one in self.groups.values() if one.model == group.model and one is not group)
+        sites = self._sites(group, (one.node for other in others for one in other.placed), math.inf)
+        if any(why_no_room(site, group.hold_on(site)) for site in sites):
+            why += ". A new version loads beside the old one; with room for only one, remove the model first"
+        return why
 
     def _is_unproven(self, group: Group) -> bool:
         return group.version is self.candidates.get(group.model) and not group.ready
@@ -208,11 +194,16 @@ class ReplicaPlanner:
             for name in tried & self._cluster.nodes.keys()
             for site in sites_on(self._cluster.nodes[name], group.version)
         )
-        return len(tried - {site.node.name for site in sites if _place(site) not in group.failures})
+        return len(tried - {site.node.name for site in sites if not group.backoff(site)})
 
     def _may_try(self, group: Group, site: Candidate, now: float) -> bool:
-        setback = group.failures.get(_place(site))
-        return setback is None or (now >= setback.until and not self._is_unproven(group))
+        backoff = group.backoff(site)
+        return backoff is None or (now >= backoff.until and not self._is_unproven(group))
+
+    def _is_wanted(self, site: Candidate, *, by_blocked: bool = False) -> bool:
+        """Whether a waiting command could use the device; with `by_blocked`, one that has no other."""
+        commands = (task for task, is_blocked in self._commands.items() if is_blocked or not by_blocked)
+        return any(site.device in could_take(task, site.node.profile) for task in commands)
 
     def _trim(self, group: Group, now: float) -> Iterator[Send]:
         by_id = {placed.replica.id: placed for placed in group.placed}
@@ -231,41 +222,80 @@ class ReplicaPlanner:
             group.placed.remove(surplus)
             yield self._retire(surplus)
 
-    def _relieve(self, group: Group) -> Iterator[Send]:
+    def _drain(self, group: Group) -> Iterator[Send]:
         """A replica leaves a draining node only once another is ready to take its requests."""
         needed = group.wanted - sum(placed.replica.state == "ready" for placed in group.staying)
         for surplus in sorted(group.leaving, key=lambda placed: placed.replica.state != "ready")[needed:]:
             group.placed.remove(surplus)
             yield self._retire(surplus)
 
+    def _moves(self, now: float) -> Iterator[Send]:
+        with_gpus = [
+            node for node in self._cluster.nodes.values() if node.accelerators and node.profile.providers
+        ]
+        for group in self.groups.values():
+            if group.move or group.leaving or not 0 < len(group.ready) == len(group.placed):
+                continue
+            yield from self._share_gpus(group, with_gpus, now)
+            if now >= group.review_at and group.move is None:
+                group.review_at = now + WINDOW_S
+                yield from self._improve(group, now)
+
     def _improve(self, group: Group, now: float) -> Iterator[Send]:
         """Moves one replica: off a node that has two, or to where its callers would wait less."""
-        if not group.placed or group.leaving or not (sites := self._open_sites(group, now)):
+        if not (sites := self._sites_for_move(group, self._cluster.nodes.values(), now)):
             return
         old = max(group.placed, key=lambda placed: self._dispensability(group, placed, now))
-        rank = self._ranking(group, [placed.site for placed in group.placed if placed is not old], now)
+        rank = self._ranking(group, _others(group, old), group.run_ms, now)
         best = min(sites, key=rank)
         (crowd, cost_ms, *_), (old_crowd, old_ms, *_) = rank(best), rank(old.site)
         busy = sum(self._callers(group, now).values()) >= _MOVE_REQUESTS
         if crowd < old_crowd or (busy and cost_ms < min(old_ms - _MOVE_GAIN_MS, 0.8 * old_ms)):
-            yield self._host(group, best)
-            group.move = (group.placed[-1].replica.id, old.replica.id)
+            yield self._move(group, old, best)
 
-    def _open_sites(self, group: Group, now: float) -> list[Candidate]:
-        loading: Counter[str] = Counter()
-        for other in self.groups.values():
-            for node, replica in other.placed:
-                loading[node.name] += memory_needed(other.version) if replica.state == "loading" else 0
+    def _share_gpus(self, group: Group, nodes: list[Node], now: float) -> Iterator[Send]:
+        """Moves one replica to a GPU that serves it as well: from a CPU, or out of a command's way."""
+        for old in group.placed if group.version.needs.device_type != "cpu" else ():
+            on_cpu = old.site.device.type == "cpu"
+            if not (on_cpu or self._is_wanted(old.site, by_blocked=True)):
+                continue
+            for site in self._sites_for_move(group, nodes, now):
+                is_measured = site.device.name in group.run_ms
+                if site.device.type == "cpu" or group.backoff(site) or not (on_cpu or is_measured):
+                    continue
+                # Replicas only ever gather, so none moves back.
+                if not on_cpu and self._is_wanted(site) and _fullness(site) <= _fullness(old.site):
+                    continue
+                rank = self._ranking(group, _others(group, old), group.run_ms if is_measured else {}, now)
+                if site != old.site and rank(site)[:2] <= rank(old.site)[:2]:
+                    yield self._move(group, old, site)
+                    return
+
+    def _move(self, group: Group, old: Placed, site: Candidate) -> Send:
+        send = self._host(group, site)
+        group.move = (group.placed[-1].replica.id, old.replica.id)
+        return send
+
+    def _sites(self, group: Group, nodes: Iterable[Node], now: float) -> list[Candidate]:
+        """Those that suit it, with room or without."""
         return [
             site
-            for node in self._cluster.nodes.values()
-            if is_open(node)
+            for node in filter(is_open, nodes)
             for site in sites_on(node, group.version)
-            if self._may_try(group, site, now) and has_room(site, group.version, loading[node.name])
+            if self._may_try(group, site, now)
+        ]
+
+    def _sites_for_move(self, group: Group, nodes: Iterable[Node], now: float) -> list[Candidate]:
+        """A replica that already serves takes no GPU from a command that waits."""
+        return [
+            site
+            for site in self._sites(group, nodes, now)
+            if not why_no_room(site, group.hold_on(site))
+            and (site.device.id in site.node.reservations.held_bytes or not self._is_wanted(site))
         ]
 
     def _ranking(
-        self, group: Group, others: list[Candidate], now: float
+        self, group: Group, others: list[Candidate], known_ms: Mapping[str, float], now: float
     ) -> Callable[[Candidate], tuple[float, ...]]:
         """How good a site is beside the `others`; the lower the better."""
         callers, links = self._callers(group, now), self._cluster.links
@@ -274,14 +304,14 @@ class ReplicaPlanner:
         every = [placed for other in self.groups.values() for placed in other.placed]
         hosted = Counter(placed.node.name for placed in every)
         hosted_on = Counter(placed.replica.device for placed in every)
-        slowest_ms = max(group.run_ms.values(), default=None)
+        slowest_ms = max(known_ms.values(), default=None)
 
         def rank(site: Candidate) -> tuple[float, ...]:
             node, on_cpu = site.node, site.device.type == "cpu"
             if slowest_ms is None:  # nothing has run yet: a GPU is worth a slow link
                 run_ms = 20.0 if on_cpu else 10.0 if site.device.is_integrated else 0.0
             else:
-                run_ms = group.run_ms.get(site.device.name, slowest_ms * (_UNTRIED_SLOWER if on_cpu else 1.0))
+                run_ms = known_ms.get(site.device.name, slowest_ms * (_UNTRIED_SLOWER if on_cpu else 1.0))
             # Mostly what it adds to the others; but alone it must serve well too, once they are lost.
             trip_ms = (
                 reach_ms(callers, [node.name, *crowds], links) + reach_ms(callers, [node.name], links) / 4
@@ -299,7 +329,7 @@ class ReplicaPlanner:
         return rank
 
     def _dispensability(self, group: Group, placed: Placed, now: float) -> tuple[float, ...]:
-        rank = self._ranking(group, [other.site for other in group.placed if other is not placed], now)
+        rank = self._ranking(group, _others(group, placed), group.run_ms, now)
         return placed.replica.state != "ready", *rank(placed.site)
 
     def _callers(self, group: Group, now: float) -> dict[str, float]:
@@ -313,8 +343,9 @@ class ReplicaPlanner:
         replica = Replica(
             id=self._draw_id(), model=group.model, token=version.token, device=site.device.id, state="loading"
         )
-        self._asked[replica.id] = placed = Placed(node, replica)
+        self._asked[replica.id] = placed, hold = Placed(node, replica), group.hold_on(site)
         group.placed.append(placed)
+        _add_hold(node, replica.id, hold)
         sources = tuple(
             source(file.digest, file.size_bytes, node.name, self._cluster) for file in version.files
         )
@@ -326,25 +357,27 @@ class ReplicaPlanner:
         return Send(placed.node.name, Retire(placed.replica.id))
 
 
-def _place(site: Candidate) -> tuple[str, str, str]:
-    return site.node.name, site.device.type, site.device.name
+def _by_room(
+    group: Group, sites: list[Candidate], awaited: list[Candidate]
+) -> tuple[list[Candidate], list[Candidate]]:
+    """The sites that have room for a replica, and those that will once their present work has ended."""
+    free, busy = [], []
+    for site in sites:
+        account, hold = site.node.reservations, group.hold_on(site)
+        if not account.can_hold(hold):
+            busy += [site] * account.could_hold(hold)
+        elif site in awaited or not why_no_room(site, hold):  # measured use lags behind work that has ended
+            free.append(site)
+    return free, busy
 
 
-def _note_failure(group: Group, placed: Placed, now: float) -> None:
-    site, failure = placed.site, placed.replica.failure or Failure("crashed", "it failed")
-    earlier = group.failures.pop(_place(site), None)
-    pause_s = min(2 * earlier.pause_s, _BACK_OFF_S[1]) if earlier else _BACK_OFF_S[0]
-    where = site.node.name if site.device.type == "cpu" else site.device.id
-    told = Failure(failure.code, f"on {where}, {failure.message}")
-    group.failures[_place(site)] = Backoff(told, pause_s, now + pause_s)
+def _add_hold(node: Node, key: str, hold: Hold) -> None:
+    node.reservations.set_holds({**node.reservations.holds, key: hold})
 
 
-def _fall_short(group: Group, failure: Failure) -> None:
-    if len(group.placed) < group.wanted:
-        group.problem = failure
-    if all(placed.replica.state == "ready" for placed in group.staying):  # or one may yet be relieved
-        group.stuck = failure.message
+def _others(group: Group, placed: Placed) -> list[Candidate]:
+    return [other.site for other in group.placed if other is not placed]
 
 
-def _last_failure(group: Group) -> Failure | None:
-    return next((setback.failure for setback in reversed(group.failures.values())), None)
+def _fullness(site: Candidate) -> tuple[int, str]:
+    return site.node.reservations.held_bytes.get(site.device.id, 0), site.device.id

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from edgesched._protocol.wire import Terms
 from edgesched._spec.policy import Policy
+from edgesched_coordinator.cluster.registry import MANY_NODES
 from edgesched_coordinator.fairshare import conversion
 from edgesched_coordinator.fairshare.engine.allocation import Start
 from edgesched_coordinator.fairshare.engine.jobs import Job, Run, Shape
@@ -31,7 +32,7 @@ class Allocator:
         self.priorities = priorities
         self.floor: LiveArbiter | None = None
         self.jobs: dict[TaskState, Job] = {}  # the commands that wait
-        self._cluster = cluster
+        self.cluster = cluster
         self._placement = placement
         self._guests: dict[TaskState, Job] = {}
         self._entries: dict[Job, TaskState] = {}
@@ -56,7 +57,7 @@ class Allocator:
         asked = self._placement.devices_asked()
         for job in self.jobs.values():
             asked[job.account] += job.shape.size if job.shape.devices else 0
-        for node in self._cluster.nodes.values():
+        for node in self.cluster.nodes.values():
             for attempt in node.attempts.values():
                 if attempt.slot.is_accelerator:
                     asked[attempt.task.account] += attempt.demand.count + len(attempt.demand.others)
@@ -78,6 +79,22 @@ class Allocator:
         if policy:
             self.priorities.start_afresh(now)
         self._placement.nodes_changed(policy=policy)
+
+    def holds_changed(self, nodes: Sequence[Node], now: float) -> None:
+        """Replicas leave more or less of these nodes to tasks."""
+        if len(self.cluster.nodes) > MANY_NODES:
+            for node in nodes:
+                self.changed(now, only=Change(node, node))
+        elif nodes:
+            self.changed(now)
+
+    def waiting_for_devices(self) -> dict[TaskState, bool]:
+        """One waiting command of each shape, and whether it would wait even if no task ran."""
+        tasks = {job.shape: task for task, job in self.jobs.items() if job.shape.devices}
+        return {
+            task: bool(self.floor and not self.floor.arbiter.could_run(shape))
+            for shape, task in tasks.items()
+        }
 
     def adopted(self, node: Node, now: float) -> None:
         """A node that has just joined now has the attempts that it brought."""
@@ -143,7 +160,7 @@ class Allocator:
 
     def tick(self, now: float) -> Iterator[Decision]:
         self._wide_shapes.clear()
-        attempts = [attempt for node in self._cluster.nodes.values() for attempt in node.attempts.values()]
+        attempts = [attempt for node in self.cluster.nodes.values() for attempt in node.attempts.values()]
         for attempt in attempts:
             if attempt.slot.node.draining and now >= protected_until(attempt):
                 yield PreemptAttempt(attempt)
@@ -161,7 +178,7 @@ class Allocator:
         if self.floor is None:
             self.priorities.resize(now)
             self.priorities.read_book(now)
-            self.floor, self._guests = LiveArbiter(self._cluster, self.priorities, now), {}
+            self.floor, self._guests = LiveArbiter(self.cluster, self.priorities, now), {}
             self.jobs = {
                 task: conversion.job_of(task, job.shape, self.policy) for task, job in self.jobs.items()
             }
@@ -172,7 +189,7 @@ class Allocator:
 
     def slots_of(self, task: TaskState, now: float) -> list[Slot]:
         """Those that a task in a queue waits for: its accelerators, if it can use any."""
-        slots = [slot] if (slot := self._cluster.slot_of(task)) else self._placement.queues.able(task, now)
+        slots = [slot] if (slot := self.cluster.slot_of(task)) else self._placement.queues.able(task, now)
         return [slot for slot in slots if slot.is_accelerator] or slots
 
     def _host_guests(self, floor: LiveArbiter, now: float) -> None:
@@ -180,7 +197,7 @@ class Allocator:
         for task, job in list(self._guests.items()):
             if job in floor.arbiter.seating.claims and task.phase in ("queued", "parked"):
                 continue  # even if its victim has queued again, ahead of it
-            has_moved = (slot := self._cluster.slot_of(task)) and job.shape.where != frozenset([slot])
+            has_moved = (slot := self.cluster.slot_of(task)) and job.shape.where != frozenset([slot])
             if task not in heads or has_moved or (job.meek and now - job.arrived_at >= _PATIENT_S):
                 self.remove(task, now)
         for task in heads:
@@ -194,7 +211,7 @@ class Allocator:
 
     def _guest_shape(self, task: TaskState, now: float) -> Shape | None:
         """Finding it takes a look at each slot, so like tasks of one queue share it."""
-        key = _likeness(task, self._cluster)
+        key = _likeness(task, self.cluster)
         if key and (known := self._wide_shapes.get(key)):
             return known
         if not ((slots := self.slots_of(task, now)) and (slots[0].is_accelerator or slots[0].host)):
@@ -223,7 +240,7 @@ class Allocator:
             floor.arbiter.withdraw(job, now)
             job.shape = made[shape, added]
             floor.arbiter.submit(job, now)
-            if key := _likeness(task, self._cluster):
+            if key := _likeness(task, self.cluster):
                 self._wide_shapes[key] = job.shape
 
     def _decide(self, floor: LiveArbiter, now: float) -> Iterator[Decision]:
@@ -237,14 +254,16 @@ class Allocator:
     def _start(self, floor: LiveArbiter, run: Run, now: float) -> Iterator[Decision]:
         task = self._entries.pop(run.job)
         places = [
-            conversion.place_of(task, self._cluster.nodes[host.name], devices) for host, devices in run.seats
+            conversion.place_of(task, self.cluster.nodes[host.name], devices) for host, devices in run.seats
         ]
         self._granted = run
         if self.jobs.pop(task, None):
             yield StartJob(task, places)
         else:
             del self._guests[task]
-            yield from self._placement.start_on(task, places[0][0], now)
+            slot, demand = places[0]
+            if slot.fits(demand):  # only the account knows of device memory
+                yield from self._placement.start_on(task, slot, now)
         self._granted = None
         if run not in floor.members:  # it turned out to have to wait
             floor.arbiter.ended(run, now, requeue=False)

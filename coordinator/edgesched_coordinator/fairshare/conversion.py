@@ -28,8 +28,8 @@ class _Wish:
 
 
 def host_of(node: Node) -> Host:
-    """Its devices are the node's accelerators, in their order."""
-    slots = node.accelerators
+    """Its devices are the node's accelerators, in their order. It has what the holds in the account leave."""
+    slots, held = node.accelerators, set(node.reservations.held_bytes)
 
     @lru_cache(_MOST_WISHES)
     def usable(where: Hashable) -> tuple[int, ...] | None:
@@ -37,14 +37,16 @@ def host_of(node: Node) -> Host:
             return None
         if isinstance(where, _Wish):
             devices = devices_for(where.task.needs, node.profile, cards_only=where.needs_card)
-            return None if devices is None else tuple(i for i, s in enumerate(slots) if s.device in devices)
+            if devices is None:
+                return None
+            return tuple(i for i, s in enumerate(slots) if s.device in devices and s.device.id not in held)
         assert isinstance(where, frozenset)
         return tuple(i for i, s in enumerate(slots) if s in where) if where & set(node.slots) else None
 
     def dislike_ms(where: Hashable) -> float:
         return preference_ms(where.task, node) if isinstance(where, _Wish) else 0.0
 
-    room = Room([WHOLE] * len(slots), node.profile.cpus * 1000, node.profile.memory_bytes)
+    room = Room([WHOLE] * len(slots), node.profile.cpus * 1000, node.reservations.task_memory_bytes)
     return Host(node.name, room, usable, dislike_ms, tuple(full_model(slot.device) for slot in slots))
 
 

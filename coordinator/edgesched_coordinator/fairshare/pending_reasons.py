@@ -12,7 +12,16 @@ from edgesched_coordinator.fairshare.engine.jobs import Claimant, Host, Job, Run
 from edgesched_coordinator.fairshare.engine.precedence import free_at
 from edgesched_coordinator.fairshare.engine.preemption import clear_at
 from edgesched_coordinator.fairshare.engine.reservations import may_use
+from edgesched_coordinator.placement.feasibility import (
+    command_lack,
+    could_take,
+    mismatch,
+    shortfall,
+    slots_for,
+)
 from edgesched_coordinator.tasks.state import TaskState
+
+_HOLDS_NAMED = 4
 
 
 def command_reason(allocator: Allocator, task: TaskState, now: float, *, advise: bool) -> str | None:
@@ -32,7 +41,7 @@ def command_reason(allocator: Allocator, task: TaskState, now: float, *, advise:
         return f"It starts within {grace}, after the preemption of {_tasks(len(claim.awaited))}."
     hosts = arbiter.seating.contenders.suiting(shape)
     if (able := len(hosts)) < shape.members:
-        return (
+        return hold_reason(allocator, task) or (
             f"It needs {shape.members} of the nodes that suit it, and {able} can take work: the others are "
             "down or draining. Start or undrain one, and it can run."
         )
@@ -47,6 +56,31 @@ def command_reason(allocator: Allocator, task: TaskState, now: float, *, advise:
     if advise:
         parts += _advice(allocator, arbiter, job)
     return " ".join(filter(None, parts))
+
+
+def hold_reason(allocator: Allocator, task: TaskState) -> str | None:
+    """Names the replicas in the way of a task that has nowhere to go."""
+    cluster = allocator.cluster
+    causes: list[str] = []
+    for node in (node for node in cluster.nodes.values() if node.reservations.holds and not node.draining):
+        if not task.spec.traits.batch:
+            slots = (slot for slot in slots_for(task, node) if not mismatch(task, slot, cluster.programs))
+            devices = [slot.device for slot in slots if not shortfall(task, slot)]
+        else:
+            devices = (
+                []
+                if command_lack(task, node.profile)
+                else could_take(task, node.profile) or [node.slots[0].device]
+            )
+        causes += filter(
+            None, (node.reservations.blocked_by(device.id, task.bound.demand) for device in devices)
+        )
+    if not causes:
+        return None
+    named = "; ".join(list(dict.fromkeys(causes))[:_HOLDS_NAMED])
+    return (
+        f"What it needs is kept for serving: {named}. It waits until that is removed, or deployed elsewhere."
+    )
 
 
 def _advice(allocator: Allocator, arbiter: Arbiter, job: Job) -> list[str]:

@@ -42,6 +42,8 @@ class Members:
     def join(self, join: Join, running: Sequence[Running], joined_at: float, now: float) -> None:
         node = Node(join.advert.profile, join.advert)
         node.replicas = {replica.id: replica for replica in join.replicas}
+        node.holds = join.holds
+        node.reservations.set_holds(join.holds)
         old, self._cluster.nodes[node.name] = self._cluster.nodes.get(node.name), node
         self._cluster.era += 1
         self._cluster.stop_expecting(node.name)
@@ -123,6 +125,7 @@ class Members:
                 self._cluster.nodes[name].set_resident(message)
             case Hosting(replicas):
                 node = self._cluster.nodes[name]
+                node.holds = message.holds
                 before, node.replicas = node.serving(), {replica.id: replica for replica in replicas}
                 if node.serving() != before:
                     self._life.placement.nodes_changed(only=self._change(node, node))

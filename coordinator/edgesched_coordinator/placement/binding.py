@@ -103,7 +103,11 @@ def measure(task: TaskState) -> None:
             else 0
         )
         task.bound.demand = Demand(
-            count, 0, math.ceil(_cpus(needs, count) * 1000 - 1e-6) / 1000, needs.memory_bytes
+            count,
+            0,
+            math.ceil(_cpus(needs, count) * 1000 - 1e-6) / 1000,
+            needs.memory_bytes,
+            exclusive=count > 0,
         )
     else:
         count = (needs.count or 1.0) if names_device(needs) else 0.0

@@ -214,6 +214,12 @@ def command_lack(task: TaskState, profile: Profile) -> str | None:
     return _host_shortfall(demand.memory_bytes, demand.cpus, profile)
 
 
+def could_take(task: TaskState, profile: Profile) -> list[Device]:
+    """The accelerators of a node that a command could be given, if they were free."""
+    devices = devices_for(task.spec.needs, profile, cards_only=task.bound.needs_card)
+    return devices if devices and not command_lack(task, profile) else []
+
+
 def command_refusal(task: TaskState, nodes: Collection[Node]) -> TaskError | None:
     lacks, able, size = {}, 0, task.spec.gang_size
     if (name := task.spec.needs.node) is not None and size == 1:

@@ -210,4 +210,10 @@ class TaskQueues:
 
 
 def _able(task: TaskState, slots: Iterable[Slot]) -> Iterator[Slot]:
-    return (slot for slot in slots if slot.takes_work and shortfall(task, slot) is None)
+    return (
+        slot
+        for slot in slots
+        if slot.takes_work
+        and shortfall(task, slot) is None
+        and not slot.node.reservations.blocked_by(slot.device.id, task.bound.demand)
+    )

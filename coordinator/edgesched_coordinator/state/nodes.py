@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from edgesched._protocol.advert import Advert, Device, Load, Profile, Warm
-from edgesched._protocol.wire import Demand, Holder, Resident, Terms
+from edgesched._protocol.wire import Demand, Hold, Holder, Resident, Terms
 from edgesched._spec import limits
 from edgesched._spec.models import Replica
 from edgesched._spec.task import Task
@@ -204,6 +204,7 @@ class Node:
         self.states = advert.states if advert else {}
         self.sequence = advert.sequence if advert else 0
         self.replicas: dict[str, Replica] = {}  # by id
+        self.holds: dict[str, Hold] = {}  # as it reports them; the account also has those that are planned
         self.reservations = Reservations(profile)
         self.attempts: dict[int, Attempt] = {}
         self.settled: list[int] = []  # attempts whose ends are recorded, which it has yet to be told

@@ -7,7 +7,12 @@ from msgspec.structs import replace
 from edgesched._protocol.views import CandidateView, Exclusion, Explanation, TaskView
 from edgesched._spec.task import Report
 from edgesched._text import duration_text, quoted
-from edgesched_coordinator.fairshare.pending_reasons import cap_reason, command_reason, lane_reason
+from edgesched_coordinator.fairshare.pending_reasons import (
+    cap_reason,
+    command_reason,
+    hold_reason,
+    lane_reason,
+)
 from edgesched_coordinator.placement import feasibility
 from edgesched_coordinator.placement.score import TERMS
 from edgesched_coordinator.scheduler import Scheduler
@@ -64,11 +69,13 @@ def _live_report(task: TaskState) -> Report:
 
 
 def with_cause(scheduler: Scheduler, task: TaskState, report: Report, now: float) -> Report:
-    """For a task that fair share keeps waiting, says what is in its way."""
+    """For a task that fair share or a replica keeps waiting, says what is in its way."""
     sharing = scheduler.sharing
-    if report.reason and (
-        cause := command_reason(sharing, task, now, advise=False) or cap_reason(sharing, task, now)
-    ):
+    if task.phase == "stranded":
+        cause = hold_reason(sharing, task)
+    else:
+        cause = command_reason(sharing, task, now, advise=False) or cap_reason(sharing, task, now)
+    if report.reason and cause:
         report = replace(report, reason=cause[0].lower() + cause[1:].removesuffix("."))
     if report.reason and (model := task.spec.needs.device_model):  # or idle GPUs beside it would puzzle
         report = replace(report, reason=f"{report.reason} (it takes only the model {quoted(model)})")
@@ -86,7 +93,7 @@ def task_views(scheduler: Scheduler, tasks: Iterable[TaskState], now: float) -> 
     views, causes = [], max(_LEAST_CAUSES, _MOST_LOOKS // max(1, len(scheduler.cluster.nodes)))
     for task in tasks:
         report = report_of(task)
-        if task.phase in ("queued", "parked") and (causes := causes - 1) >= 0:
+        if task.phase in ("queued", "parked", "stranded") and (causes := causes - 1) >= 0:
             report = with_cause(scheduler, task, report, now)
         views.append(_view(task, scheduler.cluster.running.get(task), report, now))
     return views
@@ -148,6 +155,8 @@ def explain(scheduler: Scheduler, task: TaskState, now: float) -> Explanation:
             )
             if why is None and not scheduler.cluster.has_file(task, slot.device):
                 why = "needs a file of the kernel that no node which is up holds"
+            if why is None and (held := node.reservations.blocked_by(slot.device.id, task.bound.demand)):
+                why = f"has no room for it, as {held}"
             if why is None and slot.quarantine.is_aside(now):
                 why = "is set aside, because tasks keep dying on it"
             if why is None and node.up and not slot.takes_work:

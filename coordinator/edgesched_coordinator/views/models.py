@@ -6,7 +6,9 @@ from typing import Any, get_args
 
 from edgesched._protocol.views import ModelView, ReplicaView
 from edgesched._spec.models import Outcome
-from edgesched_coordinator.deployments.replica_planner import Group, ReplicaPlanner
+from edgesched_coordinator.deployments.candidates import sites_on, why_no_room
+from edgesched_coordinator.deployments.group import Group
+from edgesched_coordinator.deployments.replica_planner import ReplicaPlanner
 from edgesched_coordinator.deployments.traffic import Tally
 from edgesched_coordinator.state.cluster_state import ClusterState
 
@@ -50,8 +52,16 @@ def model_view(planner: ReplicaPlanner, cluster: ClusterState, group: Group, now
 def _warnings(group: Group) -> Iterator[str]:
     on_gpus = {placed.node.name for placed in group.ready if placed.site.device.type == "gpu"}
     failed = [one for (node, kind, _), one in group.failures.items() if kind == "gpu" and node not in on_gpus]
-    if failed and (cpus := [one.replica.device for one in group.ready if one.site.device.type == "cpu"]):
-        yield f"it runs on a CPU ({', '.join(sorted(cpus))}), since {failed[-1].failure.message}"
+    on_cpus = [placed for placed in group.ready if placed.site.device.type == "cpu"]
+    causes = [backoff.failure.message for backoff in failed] or [
+        why
+        for placed in on_cpus
+        for site in sites_on(placed.node, group.version)
+        if site.device.type == "gpu" and (why := why_no_room(site, group.hold_on(site)))
+    ]
+    if causes and on_cpus:
+        cpus = ", ".join(sorted(placed.replica.device for placed in on_cpus))
+        yield f"it runs on a CPU ({cpus}), since {causes[-1]}"
     for _, replica in group.placed:
         if replica.unbatchable:
             yield f"{replica.device} no longer batches it, since {replica.unbatchable}"

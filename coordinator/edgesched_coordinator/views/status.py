@@ -69,6 +69,12 @@ def _warnings(scheduler: Scheduler, nodes: list[Node], now: float) -> list[str]:
     warnings = [f"{node.name}: {warning}" for node in nodes for warning in node.warnings]
     warnings += [f"{name}: {problem}" for name, problem in scheduler.replication.problems().items()]
     warnings += _mixed_versions(nodes)
+    planner = scheduler.deployments.planner
+    warnings += [
+        f"model {group.model}: its new version is not serving yet, as {group.problem.message}"
+        for group in planner.groups.values()
+        if group.version is planner.candidates.get(group.model) and group.pending and group.problem
+    ]
     if scheduler.replication.is_stuck():
         warnings.append("too few nodes can write the ledger, so durable tasks are refused")
     warnings += [
@@ -112,6 +118,7 @@ def _node_view(node: Node, cluster: ClusterState, stored_bytes: int, drain: Drai
         device for one in node.attempts.values() for device in (one.slot.device.id, *one.demand.others)
     )
     cores = {node.slots[0].device.id: round(node.reservations.cpus, 6)}
+    held_bytes = node.reservations.held_bytes | {node.slots[0].device.id: node.reservations.held_host_bytes}
     replicas = [replica for replica in node.replicas.values() if replica.state != "failed"]
     devices = []
     for device in profile.devices:
@@ -131,6 +138,7 @@ def _node_view(node: Node, cluster: ClusterState, stored_bytes: int, drain: Drai
                 running=running[device.id],
                 cpus_reserved=cores.get(device.id, 0.0),
                 replicas=sorted({replica.model for replica in replicas if replica.device == device.id}),
+                held_bytes=held_bytes.get(device.id, 0),
                 queued=sum(len(q) for s in node.slots if s.device.id == device.id for q in s.parked.values()),
                 load_percent=used.load_percent,
                 memory_used_bytes=used.memory_used_bytes,

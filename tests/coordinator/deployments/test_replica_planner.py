@@ -24,22 +24,20 @@ def version(token="one", size_bytes=1000, **fields):
     return Version(token=token, files=(ModelFile("m", "digest", size_bytes),), **fields)
 
 
-class Yard:
-    """Nodes that do as the fleet tells them."""
+class Fleet:
+    """Nodes that do as the planner tells them."""
 
     def __init__(self, names="abc"):
         self.now = 100.0
         self.cluster = ClusterState(Links("a"))
         self.cluster.catalog.update("a", StoreChanged(blobs=("digest",)), 0)
-        self.planner = ReplicaPlanner(self.cluster, map(str, count()).__next__, 0.0)
+        self.planner = ReplicaPlanner(self.cluster, map(str, count()).__next__, dict, 0.0)
         self.broken = set()
         for name in names:
             self.join(name)
 
     def join(self, name, providers=("CPU",), used_bytes=0, rtt_ms=0.2, vendor="nvidia", **options):
-        profile = profile_of(name, **options)
-        devices = tuple(replace(one, vendor=vendor) if one.type == "gpu" else one for one in profile.devices)
-        profile = replace(profile, providers=providers, devices=devices)
+        profile = profile_of(name, providers=providers, vendor=vendor, **options)
         self.cluster.nodes[name] = Node(profile, Advert(profile, Load(memory_used_bytes=used_bytes)))
         self.cluster.links.observe("a", name, rtt_ms)
 
@@ -80,42 +78,42 @@ class Yard:
 
 
 def test_two_replicas_by_default_one_of_them_beside_the_deployer():
-    yard = Yard()
-    yard.record(version(near="c"))
-    assert yard.step() == []
-    assert yard.step() == ["a/cpu0", "c/cpu0"]
+    fleet = Fleet()
+    fleet.record(version(near="c"))
+    assert fleet.step() == []
+    assert fleet.step() == ["a/cpu0", "c/cpu0"]
 
 
 def test_a_lone_node_has_one_until_another_joins():
-    yard = Yard("a")
-    yard.record(version())
-    assert yard.settle() == ["a/cpu0"] and yard.group().problem is None
-    yard.join("b")
-    assert yard.settle() == ["a/cpu0", "b/cpu0"]
+    fleet = Fleet("a")
+    fleet.record(version())
+    assert fleet.settle() == ["a/cpu0"] and fleet.group().problem is None
+    fleet.join("b")
+    assert fleet.settle() == ["a/cpu0", "b/cpu0"]
 
 
 def test_a_gpu_is_used_only_where_onnxruntime_can():
-    yard = Yard("a")
-    yard.join("b", gpus=1)
-    yard.join("c", gpus=1, providers=("CUDA", "CPU"), vendor="intel")
-    yard.join("d", gpus=1, providers=("MIGraphX", "CPU"))
-    yard.join("e", gpus=1, providers=("CUDA", "CPU"))
-    yard.join("f", gpus=1, providers=("OpenVINO", "CPU"), vendor="intel")
-    yard.record(version(replicas=2))
-    assert yard.settle() == ["e/gpu0", "f/gpu0"]
+    fleet = Fleet("a")
+    fleet.join("b", gpus=1)
+    fleet.join("c", gpus=1, providers=("CUDA", "CPU"), vendor="intel")
+    fleet.join("d", gpus=1, providers=("MIGraphX", "CPU"))
+    fleet.join("e", gpus=1, providers=("CUDA", "CPU"))
+    fleet.join("f", gpus=1, providers=("OpenVINO", "CPU"), vendor="intel")
+    fleet.record(version(replicas=2))
+    assert fleet.settle() == ["e/gpu0", "f/gpu0"]
 
 
 @pytest.mark.parametrize("device_type", [None, "gpu"])
 @pytest.mark.parametrize("load_s", [0.25, 60])
 def test_gpus_that_fail_give_way_to_a_cpu_unless_a_gpu_was_demanded(device_type, load_s):
-    yard = Yard("")
+    fleet = Fleet("")
     for name in "abc":
-        yard.join(name, gpus=1, providers=("CUDA", "CPU"))
-        yard.broken.add(f"{name}/gpu0")
-    yard.planner.candidates["m"] = version(replicas=1, needs=Needs(device_type=device_type))
+        fleet.join(name, gpus=1, providers=("CUDA", "CPU"))
+        fleet.broken.add(f"{name}/gpu0")
+    fleet.planner.candidates["m"] = version(replicas=1, needs=Needs(device_type=device_type))
     for _ in range(5):
-        yard.step(load_s)
-    group = yard.group()
+        fleet.step(load_s)
+    group = fleet.group()
     assert group.is_settled
     if device_type:
         assert not group.placed and "/gpu0, it is corrupt" in group.problem.message
@@ -124,25 +122,25 @@ def test_gpus_that_fail_give_way_to_a_cpu_unless_a_gpu_was_demanded(device_type,
 
 
 def test_a_card_comes_before_an_integrated_gpu_and_one_that_fails_gives_way_to_another_model():
-    yard = Yard("")
-    yard.join("a", gpus=3, providers=("ROCm", "CPU"), vendor="amd")
-    node = yard.cluster.nodes["a"]
+    fleet = Fleet("")
+    fleet.join("a", gpus=3, providers=("ROCm", "CPU"), vendor="amd")
+    node = fleet.cluster.nodes["a"]
     cpu, integrated, old, new = node.profile.devices
     devices = (cpu, replace(integrated, name="APU", shares_host_memory=True), replace(old, name="old"), new)
     profile = replace(node.profile, devices=devices)
-    yard.cluster.nodes["a"] = Node(profile, Advert(profile, Load()))
-    yard.broken = {old.id}
-    yard.record(version(needs=Needs(device_type="gpu")))
-    assert yard.settle() == [new.id]
+    fleet.cluster.nodes["a"] = Node(profile, Advert(profile, Load()))
+    fleet.broken = {old.id}
+    fleet.record(version(needs=Needs(device_type="gpu")))
+    assert fleet.settle() == [new.id]
 
 
 def test_models_spread_over_a_nodes_cards():
-    yard = Yard("")
-    yard.join("a", gpus=2, providers=("CUDA", "CPU"))
+    fleet = Fleet("")
+    fleet.join("a", gpus=2, providers=("CUDA", "CPU"))
     for name in "mnop":
-        yard.cluster.models[name] = versions.with_version(yard.cluster.models, name, version(name))
-        yard.settle()
-    assert yard.routed() == ["a/gpu0", "a/gpu0", "a/gpu1", "a/gpu1"]
+        fleet.cluster.models[name] = versions.with_version(fleet.cluster.models, name, version(name))
+        fleet.settle()
+    assert fleet.routed() == ["a/gpu0", "a/gpu0", "a/gpu1", "a/gpu1"]
 
 
 def test_a_version_stored_before_batching_was_a_choice_is_not_batched():
@@ -151,168 +149,168 @@ def test_a_version_stored_before_batching_was_a_choice_is_not_batched():
 
 
 def test_nodes_without_memory_runtime_function_or_label_are_passed_over_and_named():
-    yard = Yard("")
-    yard.join("a", used_bytes=3 * GIB, labels={"k": "v"})
-    yard.join("b", providers=(), labels={"k": "v"})
-    yard.join("c", providers=())  # installing it there would not help
-    yard.record(version(size_bytes=GIB, needs=Needs(labels={"k": "v"})))
-    assert yard.settle() == []
+    fleet = Fleet("")
+    fleet.join("a", used_bytes=3 * GIB, labels={"k": "v"})
+    fleet.join("b", providers=(), labels={"k": "v"})
+    fleet.join("c", providers=())  # installing it there would not help
+    fleet.record(version(size_bytes=GIB, needs=Needs(labels={"k": "v"})))
+    assert fleet.settle() == []
     for reason in ("a has no room for about 2.1 GiB", "b has no onnxruntime", "c lacks the label"):
-        assert reason in yard.group().problem.message
-    yard.record(version("two", pre="decode"))
-    yard.settle()
-    assert "has no function 'decode'" in yard.group("two").problem.message
+        assert reason in fleet.group().problem.message
+    fleet.record(version("two", pre="decode"))
+    fleet.settle()
+    assert "has no function 'decode'" in fleet.group("two").problem.message
 
 
 def test_a_lost_replica_is_replaced_and_the_surplus_goes_when_it_returns():
-    yard = Yard()
-    yard.record(version())
-    assert yard.settle() == ["a/cpu0", "b/cpu0"]
-    gone = yard.leave("b")
-    assert yard.step() == ["a/cpu0"]
-    assert yard.step() == ["a/cpu0", "c/cpu0"]
-    yard.cluster.nodes["b"] = gone
-    assert len(yard.settle()) == 2
-    assert sum(len(node.replicas) for node in yard.cluster.nodes.values()) == 2
+    fleet = Fleet()
+    fleet.record(version())
+    assert fleet.settle() == ["a/cpu0", "b/cpu0"]
+    gone = fleet.leave("b")
+    assert fleet.step() == ["a/cpu0"]
+    assert fleet.step() == ["a/cpu0", "c/cpu0"]
+    fleet.cluster.nodes["b"] = gone
+    assert len(fleet.settle()) == 2
+    assert sum(len(node.replicas) for node in fleet.cluster.nodes.values()) == 2
 
 
 def test_replicas_that_had_to_share_a_node_spread_out_and_never_drop_below_their_number():
-    yard = Yard("a")
-    yard.record(version(replicas=2))
-    assert yard.settle() == ["a/cpu0", "a/cpu0"]
-    yard.join("b")
-    assert [yard.step(60), yard.step()] == [["a/cpu0", "a/cpu0"], ["a/cpu0", "b/cpu0"]]
+    fleet = Fleet("a")
+    fleet.record(version(replicas=2))
+    assert fleet.settle() == ["a/cpu0", "a/cpu0"]
+    fleet.join("b")
+    assert [fleet.step(60), fleet.step()] == [["a/cpu0", "a/cpu0"], ["a/cpu0", "b/cpu0"]]
 
 
 @pytest.mark.parametrize(("rtt_ms", "requests", "where"), [(30, 500, "c"), (30, 5, "a"), (0.3, 500, "a")])
 def test_a_replica_follows_busy_callers_that_are_far_away(rtt_ms, requests, where):
-    yard = Yard("ab")
-    yard.join("c", rtt_ms=rtt_ms)
-    yard.record(version(replicas=1))
-    assert yard.settle() == ["a/cpu0"]
-    (replica,) = yard.cluster.nodes["a"].replicas.values()
-    yard.planner.count([(replica, Traffic(replica=replica.id, callers={"c": requests}))], yard.now + 50)
-    assert yard.step(60) == ["a/cpu0"]
-    assert yard.step() == [f"{where}/cpu0"]
+    fleet = Fleet("ab")
+    fleet.join("c", rtt_ms=rtt_ms)
+    fleet.record(version(replicas=1))
+    assert fleet.settle() == ["a/cpu0"]
+    (replica,) = fleet.cluster.nodes["a"].replicas.values()
+    fleet.planner.count([(replica, Traffic(replica=replica.id, callers={"c": requests}))], fleet.now + 50)
+    assert fleet.step(60) == ["a/cpu0"]
+    assert fleet.step() == [f"{where}/cpu0"]
 
 
 def test_a_new_version_gets_no_route_until_it_is_recorded():
-    yard = Yard()
-    yard.record(version())
-    yard.settle()
-    old = yard.planner.routes()
-    yard.planner.candidates["m"] = version("two")
-    yard.settle()
-    assert yard.group("two").is_settled and yard.planner.routes() == old
-    yard.record(yard.planner.candidates.pop("m"))
-    assert len(yard.step()) == 2 and yard.planner.routes()[0].version == 2
-    assert {r.token for node in yard.cluster.nodes.values() for r in node.replicas.values()} == {"two"}
+    fleet = Fleet()
+    fleet.record(version())
+    fleet.settle()
+    old = fleet.planner.routes()
+    fleet.planner.candidates["m"] = version("two")
+    fleet.settle()
+    assert fleet.group("two").is_settled and fleet.planner.routes() == old
+    fleet.record(fleet.planner.candidates.pop("m"))
+    assert len(fleet.step()) == 2 and fleet.planner.routes()[0].version == 2
+    assert {r.token for node in fleet.cluster.nodes.values() for r in node.replicas.values()} == {"two"}
 
 
 def test_a_version_that_fails_on_two_nodes_is_given_up_but_one_bad_node_is_passed_over():
-    yard = Yard("abcde")
-    yard.broken = set("abcde")
-    yard.planner.candidates["m"] = version(replicas=1)
-    yard.settle()
-    assert yard.group().is_settled and len(yard.group().failures) == 2
-    assert "it is corrupt" in yard.group().problem.message
-    yard.broken = {"a"}
-    yard.planner.candidates["m"] = version("two", replicas=1)
-    yard.settle()
-    assert [placed.node.name for placed in yard.group("two").ready] == ["b"]
+    fleet = Fleet("abcde")
+    fleet.broken = set("abcde")
+    fleet.planner.candidates["m"] = version(replicas=1)
+    fleet.settle()
+    assert fleet.group().is_settled and len(fleet.group().failures) == 2
+    assert "it is corrupt" in fleet.group().problem.message
+    fleet.broken = {"a"}
+    fleet.planner.candidates["m"] = version("two", replicas=1)
+    fleet.settle()
+    assert [placed.node.name for placed in fleet.group("two").ready] == ["b"]
 
 
 def test_a_new_coordinator_adopts_the_replicas():
-    yard = Yard()
-    yard.record(version())
-    yard.settle()
-    before = yard.planner.routes()
-    yard.planner = ReplicaPlanner(yard.cluster, lambda: "new", yard.now)
-    assert yard.planner.plan(yard.now) == [] and yard.planner.routes() == before
+    fleet = Fleet()
+    fleet.record(version())
+    fleet.settle()
+    before = fleet.planner.routes()
+    fleet.planner = ReplicaPlanner(fleet.cluster, lambda: "new", dict, fleet.now)
+    assert fleet.planner.plan(fleet.now) == [] and fleet.planner.routes() == before
 
 
 def test_a_new_coordinator_retires_nothing_while_it_waits_for_nodes(monkeypatch):
-    yard = Yard()
-    yard.record(version())
-    before = yard.settle()
-    monkeypatch.setattr(ClusterState, "expects_nodes_until", lambda _: yard.now + 10)
-    yard.planner = ReplicaPlanner(yard.cluster, lambda: "new", yard.now)
-    assert yard.step() == before
+    fleet = Fleet()
+    fleet.record(version())
+    before = fleet.settle()
+    monkeypatch.setattr(ClusterState, "expects_nodes_until", lambda _: fleet.now + 10)
+    fleet.planner = ReplicaPlanner(fleet.cluster, lambda: "new", dict, fleet.now)
+    assert fleet.step() == before
 
 
 def test_version_numbers_never_repeat():
-    yard = Yard()
+    fleet = Fleet()
     for token in "abcdefg":
-        yard.record(version(token))
-    models = yard.cluster.models
+        fleet.record(version(token))
+    models = fleet.cluster.models
     models["m"] = versions.rolled_back(models, "m", "x")
     assert [one.number for one in models["m"].versions] == [6, 5, 4, 3]
     models["m"] = versions.removed(models, "m", "y")
     with pytest.raises(TaskError, match="not_found"):
         versions.rolled_back(models, "m", "z")
-    yard.record(version())
+    fleet.record(version())
     assert [one.number for one in models["m"].versions] == [8]
     with pytest.raises(TaskError, match="no version before 8"):
         versions.rolled_back(models, "m", "z")
 
 
 def test_the_figures_are_those_of_all_replicas_together():
-    yard = Yard()
-    yard.record(version())
-    yard.settle()
-    (_, quick), (_, slow) = yard.group().placed
+    fleet = Fleet()
+    fleet.record(version())
+    fleet.settle()
+    (_, quick), (_, slow) = fleet.group().placed
     for second in range(20):
         reports = [
             (quick, Traffic(replica=quick.id, answered=97, latencies={latency_bucket(4): 97})),
             (slow, Traffic(replica=slow.id, answered=3, missed=1, latencies={latency_bucket(40): 3})),
         ]
-        yard.planner.count(reports, yard.now + second)
-    view = model_view(yard.planner, yard.cluster, yard.group(), yard.now + 19.5)
+        fleet.planner.count(reports, fleet.now + second)
+    view = model_view(fleet.planner, fleet.cluster, fleet.group(), fleet.now + 19.5)
     assert (view.rate_per_s, [replica.missed for replica in view.replicas]) == (100, [0, 20])
     assert (view.answered, view.missed) == (0, 0)  # which only callers can tell
     assert (view.p50_ms, view.p99_ms) == pytest.approx((4, 40), rel=0.03)
-    idle = model_view(yard.planner, yard.cluster, yard.group(), yard.now + 200)
+    idle = model_view(fleet.planner, fleet.cluster, fleet.group(), fleet.now + 200)
     assert (idle.rate_per_s, idle.p50_ms, sum(one.answered for one in idle.replicas)) == (0, None, 2000)
 
 
 def test_a_replica_leaves_a_draining_node_only_once_another_is_ready():
-    yard = Yard()
-    yard.record(version(replicas=1, near="c"))
-    assert yard.settle() == ["c/cpu0"]
-    yard.cluster.nodes["c"].draining = True
-    assert yard.step() == ["c/cpu0"] and len(yard.group().placed) == 2
-    assert yard.step() == ["a/cpu0"] and not yard.cluster.nodes["c"].replicas
-    assert yard.step(600) == yard.settle() == ["a/cpu0"]
+    fleet = Fleet()
+    fleet.record(version(replicas=1, near="c"))
+    assert fleet.settle() == ["c/cpu0"]
+    fleet.cluster.nodes["c"].draining = True
+    assert fleet.step() == ["c/cpu0"] and len(fleet.group().placed) == 2
+    assert fleet.step() == ["a/cpu0"] and not fleet.cluster.nodes["c"].replicas
+    assert fleet.step(600) == fleet.settle() == ["a/cpu0"]
 
 
 def test_by_default_no_second_replica_is_crowded_onto_the_last_open_node():
-    yard = Yard("ab")
-    yard.record(version())
-    yard.settle()
-    yard.cluster.nodes["b"].draining = True
-    assert yard.settle() == ["a/cpu0"] and yard.group().problem is None
-    yard.cluster.nodes["b"].draining = False
-    assert yard.settle() == ["a/cpu0", "b/cpu0"]
+    fleet = Fleet("ab")
+    fleet.record(version())
+    fleet.settle()
+    fleet.cluster.nodes["b"].draining = True
+    assert fleet.settle() == ["a/cpu0"] and fleet.group().problem is None
+    fleet.cluster.nodes["b"].draining = False
+    assert fleet.settle() == ["a/cpu0", "b/cpu0"]
 
 
 def test_a_replica_with_nowhere_to_go_stays_and_says_why_until_there_is_a_place():
-    yard = Yard("a")
-    yard.join("b", labels={"k": "v"})
-    yard.record(version(needs=Needs(labels={"k": "v"})))
-    yard.settle()
-    yard.cluster.nodes["b"].draining = True
-    assert yard.settle() == ["b/cpu0"]
-    view = model_view(yard.planner, yard.cluster, yard.group(), yard.now)
+    fleet = Fleet("a")
+    fleet.join("b", labels={"k": "v"})
+    fleet.record(version(needs=Needs(labels={"k": "v"})))
+    fleet.settle()
+    fleet.cluster.nodes["b"].draining = True
+    assert fleet.settle() == ["b/cpu0"]
+    view = model_view(fleet.planner, fleet.cluster, fleet.group(), fleet.now)
     assert view.problem is None and "b is draining; a lacks the label" in view.replicas[0].cannot_move
-    yard.join("c", labels={"k": "v"})
-    assert yard.settle() == ["c/cpu0"]
+    fleet.join("c", labels={"k": "v"})
+    assert fleet.settle() == ["c/cpu0"]
 
 
 def test_a_replica_stays_if_its_stand_in_fails_to_load():
-    yard = Yard("ab")
-    yard.record(version(replicas=1, near="b"))
-    yard.settle()
-    yard.broken.add("a")
-    yard.cluster.nodes["b"].draining = True
-    assert [yard.step() for _ in range(4)] == [["b/cpu0"]] * 4
-    assert "it is corrupt" in yard.group().stuck
+    fleet = Fleet("ab")
+    fleet.record(version(replicas=1, near="b"))
+    fleet.settle()
+    fleet.broken.add("a")
+    fleet.cluster.nodes["b"].draining = True
+    assert [fleet.step() for _ in range(4)] == [["b/cpu0"]] * 4
+    assert "it is corrupt" in fleet.group().stuck
