@@ -109,8 +109,8 @@ def placed(
     """In devices."""
     hosts, total = list(map(host_of, nodes)), 0.0
     for shape in map(shape_of, rows):
-        if seat := choose(shape, hosts):
-            seat.host.room.add(shape, seat.devices, -1)
+        if allocation := choose(shape, hosts):
+            allocation.host.room.add(shape, allocation.devices, -1)
             total += shape.size if shape.devices else 0
     return total
 
@@ -137,7 +137,7 @@ def packed(nodes: list[NodeRow], rows: list[JobRow], *, heeds_models: bool = Tru
 
     def choose(shape: Shape, hosts: list[Host]) -> Allocation | None:
         packer.note(shape if heeds_models else shape._replace(model=None))
-        return seats[0] if (seats := packer.seats(shape, hosts, 0.0)) else None
+        return allocations[0] if (allocations := packer.place(shape, hosts, 0.0)) else None
 
     return placed(nodes, rows, choose)
 

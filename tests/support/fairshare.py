@@ -25,7 +25,7 @@ class Ran(NamedTuple):
     start: float
 
 
-class Floor(Stage):
+class RunningStage(Stage):
     def __init__(self, names="ab", gpus=2, **options):
         self.left_s = {}  # by task id: a preempted task keeps its progress
         self.held = {}  # by node

@@ -1,1 +1,1 @@
-"""Fair share on a live mesh: tasks and nodes as the engine in `sharing` sees them."""
+"""Fair share on a live mesh: gives tasks and nodes to `engine` to decide on. Start at `allocator`."""

@@ -1,7 +1,7 @@
 """Gives devices to commands, and takes them back from whatever must yield.
 
 Commands wait with the arbiter. Kernels and functions wait in queues, in their accounts' order, and the score
-places them. Where the two compete, the task at the head of a queue also waits with the arbiter, as a guest.
+places them. Where the two compete, the task at the head of a queue has a placeholder with the arbiter.
 With no accounts in the policy and no command, there is no arbiter, and a task pays almost nothing for this.
 """
 
@@ -30,13 +30,13 @@ _LONG_S = 1.0  # a run that has lasted this long may be worth stopping
 class Allocator:
     def __init__(self, cluster: ClusterState, priorities: Priorities, placement: Placement) -> None:
         self.priorities = priorities
-        self.floor: LiveArbiter | None = None
+        self.live: LiveArbiter | None = None
         self.jobs: dict[TaskState, Job] = {}  # the commands that wait
         self.cluster = cluster
         self._placement = placement
-        self._guests: dict[TaskState, Job] = {}
+        self._placeholders: dict[TaskState, Job] = {}
         self._entries: dict[Job, TaskState] = {}
-        self._wide_shapes: dict[Hashable, Shape] = {}  # of guests with many slots, until the next tick
+        self._wide_shapes: dict[Hashable, Shape] = {}  # of placeholders with many slots, for a tick
         self._granted: Run | None = None  # while it is being started
         self._stale = True
         self._has_long_runs = False
@@ -47,7 +47,7 @@ class Allocator:
 
     @property
     def wake_at(self) -> float:
-        return self.floor.arbiter.wake_at if self.floor else math.inf
+        return self.live.arbiter.wake_at if self.live else math.inf
 
     def budgets(self) -> dict[str, float]:
         return self.priorities.budgets()
@@ -68,16 +68,16 @@ class Allocator:
         if only:
             self._stale, self._wide_shapes = True, {}
             self._placement.nodes_changed(only=only)
-            if self.floor:
-                self.floor.renew(only.new, now)
-                self._reshape_guests(self.floor, only, now)
+            if self.live:
+                self.live.renew(only.new, now)
+                self._reshape_placeholders(self.live, only, now)
             return
-        if self.floor:
-            self.floor.close(now)
-        self.floor = self._placement.queues.gate = None
+        if self.live:
+            self.live.close(now)
+        self.live = self._placement.queues.gate = None
         self._stale, self._wide_shapes = True, {}
         if policy:
-            self.priorities.start_afresh(now)
+            self.priorities.reset(now)
         self._placement.nodes_changed(policy=policy)
 
     def holds_changed(self, nodes: Sequence[Node], now: float) -> None:
@@ -92,27 +92,26 @@ class Allocator:
         """One waiting command of each shape, and whether it would wait even if no task ran."""
         tasks = {job.shape: task for task, job in self.jobs.items() if job.shape.devices}
         return {
-            task: bool(self.floor and not self.floor.arbiter.could_run(shape))
-            for shape, task in tasks.items()
+            task: bool(self.live and not self.live.arbiter.could_run(shape)) for shape, task in tasks.items()
         }
 
     def adopted(self, node: Node, now: float) -> None:
         """A node that has just joined now has the attempts that it brought."""
-        if self.floor and node.attempts:
-            self.floor.renew(node, now)
+        if self.live and node.attempts:
+            self.live.renew(node, now)
 
     def add(self, task: TaskState, now: float) -> None:
         """A command."""
-        floor = self._floor(now)
+        live = self._live(now)
         self.jobs[task] = job = conversion.job_of(task, conversion.command_shape(task), self.policy)
         self._entries[job] = task
-        floor.arbiter.submit(job, now)
+        live.arbiter.submit(job, now)
 
     def remove(self, task: TaskState, now: float) -> None:
-        if job := self.jobs.pop(task, None) or self._guests.pop(task, None):
+        if job := self.jobs.pop(task, None) or self._placeholders.pop(task, None):
             del self._entries[job]
-            if self.floor:
-                self.floor.arbiter.withdraw(job, now)
+            if self.live:
+                self.live.arbiter.withdraw(job, now)
 
     def held_until(self, task: TaskState, now: float) -> float:
         """When power will be best for a kernel or function that may wait."""
@@ -120,7 +119,7 @@ class Allocator:
         if not (slots and self.policy.power):
             return now
         job = conversion.job_of(task, conversion.shape_on(slots, task.bound.demand), self.policy)
-        return self._floor(now).arbiter.deferral.book(job, self.priorities.pools.devices.root.received, now)
+        return self._live(now).arbiter.deferral.plan(job, self.priorities.pools.devices.root.received, now)
 
     def terms(self, task: TaskState, slot: Slot, now: float) -> Terms:
         if run := self._granted:
@@ -128,35 +127,35 @@ class Allocator:
         return self.priorities.terms(task, task.bound.demand.count, now, on_cpu=not slot.is_accelerator)
 
     def began(self, members: Sequence[Attempt], now: float) -> None:
-        if self.floor is None:
+        if self.live is None:
             return
         if self._granted:
-            self.floor.note(self._granted, members)
+            self.live.note(self._granted, members)
         else:
             self.remove(members[0].task, now)
-            self.floor.adopt(members, now)
+            self.live.adopt(members, now)
 
     def ended(self, attempt: Attempt, now: float) -> None:
-        if self.floor:
-            self.floor.ended(attempt, now)
+        if self.live:
+            self.live.ended(attempt, now)
 
     def place(self, now: float) -> Iterator[Decision]:
         """Starts all that can start, and stops what must make room."""
         if self._stale:
             self._stale = False
             self.priorities.resize(now)
-        if self.floor is None and (self.jobs or (self.policy.accounts and not self._placement.is_empty)):
-            self._floor(now)  # no sooner, or a mesh that is forming would make one for each node
-        if (floor := self.floor) is None:
+        if self.live is None and (self.jobs or (self.policy.accounts and not self._placement.is_empty)):
+            self._live(now)  # no sooner, or a mesh that is forming would make one for each node
+        if (live := self.live) is None:
             yield from self._placement.place(now)
             return
         if self.jobs:  # what has come free goes by the accounts' standing, whatever the kind
-            self._host_guests(floor, now)
-            yield from self._decide(floor, now)
-        self._placement.queues.gate = floor.allows if floor.is_strict else None
+            self._update_placeholders(live, now)
+            yield from self._decide(live, now)
+        self._placement.queues.gate = live.allows if live.is_strict else None
         yield from self._placement.place(now)
-        self._host_guests(floor, now)
-        yield from self._decide(floor, now)
+        self._update_placeholders(live, now)
+        yield from self._decide(live, now)
 
     def tick(self, now: float) -> Iterator[Decision]:
         self._wide_shapes.clear()
@@ -167,51 +166,51 @@ class Allocator:
         stoppable = (a for a in attempts if self.policy.accounts or not a.terms.allocated)
         self._has_long_runs = any(a.is_command or now - a.started_at > _LONG_S for a in stoppable)
         if self._has_long_runs:
-            self._floor(now)
-        elif self.floor and not (self.policy.accounts or self.jobs or self._guests):
-            self.floor.close(now)
-            self.floor = self._placement.queues.gate = None
-        if self.priorities.read_book(now) and self.floor:
-            self.floor.arbiter.stir()
+            self._live(now)
+        elif self.live and not (self.policy.accounts or self.jobs or self._placeholders):
+            self.live.close(now)
+            self.live = self._placement.queues.gate = None
+        if self.priorities.read_usage(now) and self.live:
+            self.live.arbiter.invalidate()
 
-    def _floor(self, now: float) -> LiveArbiter:
-        if self.floor is None:
+    def _live(self, now: float) -> LiveArbiter:
+        if self.live is None:
             self.priorities.resize(now)
-            self.priorities.read_book(now)
-            self.floor, self._guests = LiveArbiter(self.cluster, self.priorities, now), {}
+            self.priorities.read_usage(now)
+            self.live, self._placeholders = LiveArbiter(self.cluster, self.priorities, now), {}
             self.jobs = {
                 task: conversion.job_of(task, job.shape, self.policy) for task, job in self.jobs.items()
             }
             self._entries = {job: task for task, job in self.jobs.items()}
             for job in self._entries:
-                self.floor.arbiter.submit(job, now)
-        return self.floor
+                self.live.arbiter.submit(job, now)
+        return self.live
 
     def slots_of(self, task: TaskState, now: float) -> list[Slot]:
         """Those that a task in a queue waits for: its accelerators, if it can use any."""
         slots = [slot] if (slot := self.cluster.slot_of(task)) else self._placement.queues.able(task, now)
         return [slot for slot in slots if slot.is_accelerator] or slots
 
-    def _host_guests(self, floor: LiveArbiter, now: float) -> None:
+    def _update_placeholders(self, live: LiveArbiter, now: float) -> None:
         heads = dict.fromkeys(self._placement.heads() if self.jobs or self._has_long_runs else ())
-        for task, job in list(self._guests.items()):
-            if job in floor.arbiter.seating.claims and task.phase in ("queued", "parked"):
+        for task, job in list(self._placeholders.items()):
+            if job in live.arbiter.starter.claims and task.phase in ("queued", "parked"):
                 continue  # even if its victim has queued again, ahead of it
             has_moved = (slot := self.cluster.slot_of(task)) and job.shape.where != frozenset([slot])
-            if task not in heads or has_moved or (job.meek and now - job.arrived_at >= _PATIENT_S):
+            if task not in heads or has_moved or (job.passive and now - job.arrived_at >= _PATIENT_S):
                 self.remove(task, now)
         for task in heads:
-            if task in self._guests or task.spec.kind == "model":
+            if task in self._placeholders or task.spec.kind == "model":
                 continue
-            if shape := self._guest_shape(task, now):
-                job = self._guests[task] = conversion.job_of(task, shape, self.policy)
-                job.guest, job.meek, job.defer_s = True, now - job.arrived_at < _PATIENT_S, 0.0
+            if shape := self._placeholder_shape(task, now):
+                job = self._placeholders[task] = conversion.job_of(task, shape, self.policy)
+                job.placeholder, job.passive, job.defer_s = True, now - job.arrived_at < _PATIENT_S, 0.0
                 self._entries[job] = task
-                floor.arbiter.submit(job, now)
+                live.arbiter.submit(job, now)
 
-    def _guest_shape(self, task: TaskState, now: float) -> Shape | None:
+    def _placeholder_shape(self, task: TaskState, now: float) -> Shape | None:
         """Finding it takes a look at each slot, so like tasks of one queue share it."""
-        key = _likeness(task, self.cluster)
+        key = _shape_key(task, self.cluster)
         if key and (known := self._wide_shapes.get(key)):
             return known
         if not ((slots := self.slots_of(task, now)) and (slots[0].is_accelerator or slots[0].host)):
@@ -221,10 +220,10 @@ class Allocator:
             self._wide_shapes[key] = shape
         return shape
 
-    def _reshape_guests(self, floor: LiveArbiter, change: Change, now: float) -> None:
-        """One that waits for few slots is removed, and `_host_guests` finds its shape anew."""
+    def _reshape_placeholders(self, live: LiveArbiter, change: Change, now: float) -> None:
+        """One that waits for few slots is removed, and `_update_placeholders` finds its shape anew."""
         made: dict[Hashable, Shape] = {}  # so that equal sets of thousands of slots are one object
-        for task, job in list(self._guests.items()):
+        for task, job in list(self._placeholders.items()):
             if task.device:
                 continue
             shape = job.shape
@@ -237,40 +236,41 @@ class Allocator:
             added = tuple(slot for slot in able if slot.is_accelerator == bool(shape.devices))
             if (shape, added) not in made:
                 made[shape, added] = conversion.amended(shape, change.old_slots, added, task.bound.demand)
-            floor.arbiter.withdraw(job, now)
+            live.arbiter.withdraw(job, now)
             job.shape = made[shape, added]
-            floor.arbiter.submit(job, now)
-            if key := _likeness(task, self.cluster):
+            live.arbiter.submit(job, now)
+            if key := _shape_key(task, self.cluster):
                 self._wide_shapes[key] = job.shape
 
-    def _decide(self, floor: LiveArbiter, now: float) -> Iterator[Decision]:
-        for order in floor.arbiter.decide(now):
+    def _decide(self, live: LiveArbiter, now: float) -> Iterator[Decision]:
+        for order in live.arbiter.decide(now):
             if isinstance(order, Start):
-                yield from self._start(floor, order.run, now)
+                yield from self._start(live, order.run, now)
             else:
-                for attempt in floor.members.get(order.run, ()):
+                for attempt in live.members.get(order.run, ()):
                     yield PreemptAttempt(attempt)
 
-    def _start(self, floor: LiveArbiter, run: Run, now: float) -> Iterator[Decision]:
+    def _start(self, live: LiveArbiter, run: Run, now: float) -> Iterator[Decision]:
         task = self._entries.pop(run.job)
         places = [
-            conversion.place_of(task, self.cluster.nodes[host.name], devices) for host, devices in run.seats
+            conversion.place_of(task, self.cluster.nodes[host.name], devices)
+            for host, devices in run.allocations
         ]
         self._granted = run
         if self.jobs.pop(task, None):
             yield StartJob(task, places)
         else:
-            del self._guests[task]
+            del self._placeholders[task]
             slot, demand = places[0]
             if slot.fits(demand):  # only the account knows of device memory
                 yield from self._placement.start_on(task, slot, now)
         self._granted = None
-        if run not in floor.members:  # it turned out to have to wait
-            floor.arbiter.ended(run, now, requeue=False)
+        if run not in live.members:  # it turned out to have to wait
+            live.arbiter.ended(run, now, requeue=False)
 
 
-def _likeness(task: TaskState, cluster: ClusterState) -> Hashable:
-    """Equal for guests that wait for the same slots. None if it has reasons of its own."""
+def _shape_key(task: TaskState, cluster: ClusterState) -> Hashable:
+    """Equal for placeholders that wait for the same slots. None if it has reasons of its own."""
     if task.device or task.bound.blobs or task in cluster.failed_on:
         return None
     return task.queue.key, task.bound.demand, task.bound.largest_bytes, task.bound.output_bytes

@@ -15,11 +15,11 @@ from edgesched_coordinator.placement.feasibility import devices_for, full_model
 from edgesched_coordinator.state.nodes import Attempt, Node, Slot, preference_ms
 from edgesched_coordinator.tasks.state import TaskState
 
-_MOST_WISHES = 256  # that a host remembers its answer to
+_MOST_CONSTRAINTS = 256  # that a host remembers its answer to
 
 
 @dataclass(frozen=True, slots=True)
-class _Wish:
+class _Constraints:
     """A command's `where`. Any other task's is the set of slots that it waits for."""
 
     key: Hashable
@@ -31,11 +31,11 @@ def host_of(node: Node) -> Host:
     """Its devices are the node's accelerators, in their order. It has what the holds in the account leave."""
     slots, held = node.accelerators, set(node.reservations.held_bytes)
 
-    @lru_cache(_MOST_WISHES)
+    @lru_cache(_MOST_CONSTRAINTS)
     def usable(where: Hashable) -> tuple[int, ...] | None:
         if node.draining:
             return None
-        if isinstance(where, _Wish):
+        if isinstance(where, _Constraints):
             devices = devices_for(where.task.needs, node.profile, cards_only=where.needs_card)
             if devices is None:
                 return None
@@ -44,7 +44,7 @@ def host_of(node: Node) -> Host:
         return tuple(i for i, s in enumerate(slots) if s in where) if where & set(node.slots) else None
 
     def dislike_ms(where: Hashable) -> float:
-        return preference_ms(where.task, node) if isinstance(where, _Wish) else 0.0
+        return preference_ms(where.task, node) if isinstance(where, _Constraints) else 0.0
 
     room = Room([WHOLE] * len(slots), node.profile.cpus * 1000, node.reservations.task_memory_bytes)
     return Host(node.name, room, usable, dislike_ms, tuple(full_model(slot.device) for slot in slots))
@@ -86,7 +86,7 @@ def command_shape(task: TaskState) -> Shape:
     devices = math.ceil(needs.count or 1) if demand.count else 0
     kind = (needs.device_type, needs.device_model, needs.device_id, needs.device_memory_bytes)
     key = (*kind, needs.node, min(devices, 2))
-    where = _Wish((*key, *(frozenset(table.items()) for table in tables)), task.bound.needs_card, spec)
+    where = _Constraints((*key, *(frozenset(table.items()) for table in tables)), task.bound.needs_card, spec)
     share = round(demand.count * WHOLE) or WHOLE
     millicpus = round(demand.cpus * 1000)
     model = needs.device_model if devices else None
@@ -124,14 +124,14 @@ def amended(shape: Shape, removed: Collection[Slot], added: Collection[Slot], de
     return shape._replace(memory_bytes=memory_bytes, where=shape.where.difference(removed).union(added))
 
 
-def seat_of(attempt: Attempt, host: Host) -> Allocation:
+def allocation_of(attempt: Attempt, host: Host) -> Allocation:
     ids = (attempt.slot.device.id, *attempt.demand.others)
     slots = attempt.slot.node.accelerators
     return Allocation(host, tuple(index for index, slot in enumerate(slots) if slot.device.id in ids))
 
 
 def place_of(task: TaskState, node: Node, devices: Sequence[int]) -> tuple[Slot, Demand]:
-    """The inverse of `seat_of`."""
+    """The inverse of `allocation_of`."""
     if not devices:
         return node.slots[0], task.bound.demand
     first, *others = (node.accelerators[index] for index in sorted(devices))

@@ -4,7 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 
 from edgesched._protocol.advert import LEAVING
-from edgesched_coordinator.fairshare.conversion import host_of, is_preemptible, job_of, seat_of, shape_on
+from edgesched_coordinator.fairshare.conversion import (
+    allocation_of,
+    host_of,
+    is_preemptible,
+    job_of,
+    shape_on,
+)
 from edgesched_coordinator.fairshare.engine.arbiter import Arbiter
 from edgesched_coordinator.fairshare.engine.jobs import Claimant, Run
 from edgesched_coordinator.fairshare.engine.reservations import is_open_to
@@ -65,10 +71,16 @@ class LiveArbiter:
             return
         terms, task = first.terms, first.task
         job = job_of(task, shape_on([first.slot], first.demand, len(members)), self._priorities.policy)
-        job.guest = not task.spec.traits.batch
-        seats = tuple(seat_of(member, self.hosts[member.slot.node.name]) for member in members)
+        job.placeholder = not task.spec.traits.batch
+        allocations = tuple(allocation_of(member, self.hosts[member.slot.node.name]) for member in members)
         run = Run(
-            job, self.arbiter.branch_of(job), seats, terms.allocated, terms.jumped, first.started_at, set()
+            job,
+            self.arbiter.branch_of(job),
+            allocations,
+            terms.allocated,
+            terms.jumped,
+            first.started_at,
+            set(),
         )
         run.started_at, run.stopping = first.started_at, first.preempted
         self.arbiter.adopt(run, now)
@@ -87,16 +99,16 @@ class LiveArbiter:
                 self.arbiter.ended(run, now, requeue=False)
 
     def close(self, now: float) -> None:
-        """Leaves the accounts holding nothing, for the next floor to count afresh."""
-        for run in [*self.arbiter.seating.claims.values(), *self.members]:
-            self.arbiter.seating.vacate(run, now)
+        """Leaves the accounts holding nothing, for the next arbiter to count afresh."""
+        for run in [*self.arbiter.starter.claims.values(), *self.members]:
+            self.arbiter.starter.vacate(run, now)
 
     @property
     def is_strict(self) -> bool:
         """Whether `allows` could refuse anything."""
         arbiter = self.arbiter
         return bool(
-            self._priorities.pools.devices.capped or arbiter.seating.claims or arbiter.clearing.reservations
+            self._priorities.pools.devices.capped or arbiter.starter.claims or arbiter.reservations.by_job
         )
 
     def allows(self, task: TaskState, slot: Slot, now: float) -> bool:
@@ -122,7 +134,7 @@ class LiveArbiter:
         job.limit_s = min(job.limit_s, max(_LEAST_S, likely_s))
         jumps = job.debug and branch.may_jump(shape.size, self._priorities.policy.debug_runtime_s, now)
         allocated = branch.allocates(job.min_runtime_s, now)
-        return arbiter.clearing.admits(host, Claimant(job, branch, jumps, now), now, allocated=allocated)
+        return arbiter.reservations.admits(host, Claimant(job, branch, jumps, now), now, allocated=allocated)
 
 
 def protected_until(attempt: Attempt) -> float:

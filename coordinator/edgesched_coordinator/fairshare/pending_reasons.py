@@ -26,20 +26,20 @@ _HOLDS_NAMED = 4
 
 def command_reason(allocator: Allocator, task: TaskState, now: float, *, advise: bool) -> str | None:
     """Advice costs a look at every command that waits."""
-    job, floor = allocator.jobs.get(task), allocator.floor
-    if job is None or floor is None:
+    job, live = allocator.jobs.get(task), allocator.live
+    if job is None or live is None:
         return None
-    arbiter, shape = floor.arbiter, job.shape
+    arbiter, shape = live.arbiter, job.shape
     branch = arbiter.branch_of(job)
     if (until := arbiter.deferral.held_until(job)) is not None:
         return (
             f"It is held for another {duration_text(until - now)}, until power is cleaner or cheaper. "
             "Without defer_s it would queue now."
         )
-    if claim := arbiter.seating.claims.get(job):
+    if claim := arbiter.starter.claims.get(job):
         grace = duration_text(allocator.policy.grace_s)
         return f"It starts within {grace}, after the preemption of {_tasks(len(claim.awaited))}."
-    hosts = arbiter.seating.contenders.suiting(shape)
+    hosts = arbiter.starter.queue_heads.suiting(shape)
     if (able := len(hosts)) < shape.members:
         return hold_reason(allocator, task) or (
             f"It needs {shape.members} of the nodes that suit it, and {able} can take work: the others are "
@@ -47,12 +47,14 @@ def command_reason(allocator: Allocator, task: TaskState, now: float, *, advise:
         )
     if capped := _cap(branch, shape.size, now):
         return capped
-    taker = arbiter.seating.contenders.get(job) or Claimant(job, branch, arbiter.seating.debug.has(job), now)
-    if reservation := arbiter.clearing.reservations.get(job):
+    claimant = arbiter.starter.queue_heads.get(job) or Claimant(
+        job, branch, arbiter.starter.debug.has(job), now
+    )
+    if reservation := arbiter.reservations.by_job.get(job):
         names = ", ".join(host.name for host in reservation.hosts[:8])
-        outlook = _outlook(taker, reservation.hosts, allocator.policy, now)
+        outlook = _outlook(claimant, reservation.hosts, allocator.policy, now)
         return f"Room is being cleared for it on {names}. {outlook}".rstrip()
-    parts = [_room(taker, hosts, allocator.policy, now), _standing(branch, job.min_runtime_s, now)]
+    parts = [_room(claimant, hosts, allocator.policy, now), _standing(branch, job.min_runtime_s, now)]
     if advise:
         parts += _advice(allocator, arbiter, job)
     return " ".join(filter(None, parts))
@@ -92,7 +94,7 @@ def _advice(allocator: Allocator, arbiter: Arbiter, job: Job) -> list[str]:
         can_pass = all(bool(other.min_runtime_s) == bool(job.min_runtime_s) for other in ahead)
         hint = "; a higher priority would pass them" if can_pass else ""
         parts.append(f"Its account has {_tasks(len(ahead))} ahead of it{bound}{hint}.")
-    if job.debug and not arbiter.seating.debug.has(job):
+    if job.debug and not arbiter.starter.debug.has(job):
         parts.append("Its account has used its allowance of debug time, so it does not jump the queue.")
     elif not job.debug and job.min_runtime_s and allocator.policy.debug_runtime_s:
         parts.append(
@@ -101,7 +103,7 @@ def _advice(allocator: Allocator, arbiter: Arbiter, job: Job) -> list[str]:
     return parts
 
 
-def lane_reason(allocator: Allocator, task: TaskState, now: float) -> str:
+def queue_reason(allocator: Allocator, task: TaskState, now: float) -> str:
     """What its account's standing adds, for a kernel or function."""
     if not allocator.policy.accounts or task.spec.kind == "model":
         return ""
@@ -153,25 +155,25 @@ def _standing(branch: Branch, min_runtime_s: float, now: float) -> str:
     return f"{used}, so it runs only on what the others leave idle, until older use leaves the window."
 
 
-def _room(taker: Claimant, hosts: Sequence[Host], policy: Policy, now: float) -> str:
-    shape = taker.job.shape
-    if len(open_hosts := [host for host in hosts if may_use(host, taker, now)]) < shape.members:
+def _room(claimant: Claimant, hosts: Sequence[Host], policy: Policy, now: float) -> str:
+    shape = claimant.job.shape
+    if len(open_hosts := [host for host in hosts if may_use(host, claimant, now)]) < shape.members:
         cleared = "The nodes that suit it are being cleared for a task that goes first."
-        return f"{cleared} {_outlook(taker, hosts, policy, now)}".rstrip()
-    if outlook := _outlook(taker, open_hosts, policy, now):
+        return f"{cleared} {_outlook(claimant, hosts, policy, now)}".rstrip()
+    if outlook := _outlook(claimant, open_hosts, policy, now):
         return f"What it needs is in use. {outlook}"
     return "There is room for it, but that is kept for debug work or for an earlier task."
 
 
-def _outlook(taker: Claimant, hosts: Sequence[Host], policy: Policy, now: float) -> str:
+def _outlook(claimant: Claimant, hosts: Sequence[Host], policy: Policy, now: float) -> str:
     """When these hosts have room for it, as far as that is known. Empty if they have room now."""
-    shape = taker.job.shape
+    shape = claimant.job.shape
 
     def room_at(gone_at: Callable[[Run], float]) -> float:
         return sorted(clear_at(host, shape, gone_at)[0] for host in hosts)[shape.members - 1]
 
     def yields_at(run: Run) -> float:
-        return free_at(run, taker, policy, now)
+        return free_at(run, claimant, policy, now)
 
     if (exposed_at := room_at(lambda run: run.protected_until)) == -math.inf:
         return ""

@@ -13,15 +13,15 @@ from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.tasks.state import Share, TaskState
 from edgesched_coordinator.usage.store import UsageStore
 
-_STEPS = 64  # of the window, in which the book's history is read
+_STEPS = 64  # of the window, in which past usage is read
 _READ_S = (0.25, 10.0)  # the least and the most between readings
 
 
 class Priorities:
-    def __init__(self, cluster: ClusterState, book: UsageStore, now: float) -> None:
+    def __init__(self, cluster: ClusterState, usage: UsageStore, now: float) -> None:
         self.pools = Pools(cluster.tariffs.policy, now)
         self._cluster = cluster
-        self._book = book
+        self._usage = usage
         self._shares: dict[tuple[str, Branch | None, bool], Share] = {}
         self._read_at = now
         self._capacity = Supply(cluster.nodes.values(), self.policy.window_s, now)
@@ -30,8 +30,8 @@ class Priorities:
     def policy(self) -> Policy:
         return self._cluster.tariffs.policy
 
-    def start_afresh(self, now: float) -> None:
-        """Under another policy. What has been used is then read from the book."""
+    def reset(self, now: float) -> None:
+        """Under another policy. What has been used is then read from the usage records."""
         self.pools, self._shares, self._read_at = Pools(self.policy, now), {}, now
         if self._capacity.window_s != self.policy.window_s:
             self._capacity = Supply(self._cluster.nodes.values(), self.policy.window_s, now)
@@ -64,8 +64,8 @@ class Priorities:
             return _terms(min_runtime_s, policy, jumped=True)
         return _terms(min_runtime_s * branch.allocates(min_runtime_s, now), policy)
 
-    def read_book(self, now: float) -> bool:
-        """Now and then. The book knows what ran under other coordinators, and what replicas have done.
+    def read_usage(self, now: float) -> bool:
+        """Now and then. The records know what ran under other coordinators, and what replicas have done.
 
         Returns whether that changed any account.
         """
@@ -75,7 +75,7 @@ class Priorities:
         self._read_at = now + min(max(window_s / _STEPS, _READ_S[0]), _READ_S[1])
         self.pools.average(*self._capacity.mean(now))
         used: dict[Branch, list[list[float]]] = {}
-        for past in self._book.history(window_s, _STEPS, now):
+        for past in self._usage.history(window_s, _STEPS, now):
             for branch in self.pools.leaf(past.account, on_cpu=past.on_cpu).path:
                 if branch not in used:
                     used[branch] = [[0.0] * _STEPS for _ in range(3)]

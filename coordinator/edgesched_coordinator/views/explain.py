@@ -11,7 +11,7 @@ from edgesched_coordinator.fairshare.pending_reasons import (
     cap_reason,
     command_reason,
     hold_reason,
-    lane_reason,
+    queue_reason,
 )
 from edgesched_coordinator.placement import feasibility
 from edgesched_coordinator.placement.score import TERMS
@@ -167,7 +167,7 @@ def explain(scheduler: Scheduler, task: TaskState, now: float) -> Explanation:
         _summary(view, scores, task.queue.motive) + _board_note(scheduler, view, scores) + _failure(view)
     )
     if task.phase in ("queued", "parked"):
-        summary = f"{summary} {lane_reason(scheduler.sharing, task, now)}".rstrip()
+        summary = f"{summary} {queue_reason(scheduler.sharing, task, now)}".rstrip()
     return Explanation(
         task=view, summary=summary, candidates=candidates, excluded=excluded[:_MOST_EXCLUSIONS]
     )

@@ -14,13 +14,13 @@ from edgesched_coordinator.deployments import versions
 from edgesched_coordinator.deployments.candidates import estimated_hold
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.views.models import model_view
-from tests.support.fairshare import Floor
+from tests.support.fairshare import RunningStage
 from tests.support.scheduler import GIB, Stage
 
 ON_GPU = Needs(device_type="gpu")
 
 
-class Mesh(Floor):
+class Mesh(RunningStage):
     """Its GPUs have 8 GiB. A replica is ready, or has stopped, at the next `run`."""
 
     def __init__(self, names="a", gpus=2, **options):

@@ -28,12 +28,12 @@ from edgesched_coordinator.fairshare.conversion import host_of
 from edgesched_coordinator.fairshare.engine.host_groups import HostGroups
 from edgesched_coordinator.fairshare.engine.jobs import WHOLE, Host, Room, Shape
 from edgesched_coordinator.fairshare.engine.packing import Packer
-from edgesched_coordinator.ledger.recovery import ADOPTION_WAIT_S
+from edgesched_coordinator.lifecycle.adoption import ADOPTION_WAIT_S
 from edgesched_coordinator.placement import feasibility, queues
 from edgesched_coordinator.placement.feasibility import slots_for
 from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.state.tariffs import Tariffs
-from tests.support.fairshare import Floor
+from tests.support.fairshare import RunningStage
 from tests.support.scheduler import Stage, profile_of
 
 NAMES = ["a", *(f"n{number}" for number in range(39))]
@@ -87,9 +87,9 @@ def test_a_shortlist_of_hosts_gives_the_seats_that_all_would():
         packer.note(shape)
         shortlist = alike.shortlist(shape, lambda host: True)
         lengths.append(len(shortlist))
-        seats = packer.seats(shape, hosts, 0.0)
-        assert packer.seats(shape, shortlist, 0.0) == seats
-        for host, taken in seats or ():
+        allocations = packer.place(shape, hosts, 0.0)
+        assert packer.place(shape, shortlist, 0.0) == allocations
+        for host, taken in allocations or ():
             host.room.add(shape, taken, -1)
             alike.file(host)
     assert lengths[0] < 10
@@ -265,60 +265,60 @@ def test_the_first_that_may_coordinate_do_not_hold_back_behind_those_that_may_no
 
 
 def saturated(kind, accounts):
-    floor = Floor(NAMES, gpus=1)
+    mesh = RunningStage(NAMES, gpus=1)
     if accounts:
-        floor.apply()
+        mesh.apply()
     for number in range(len(NAMES) + 6):
         account = ("big", "small")[number % 2] if accounts else "default"
-        floor.add(f"t{number}", 1000, kind=kind, account=account, durable=False, timeout_s=2000)
-    floor.run(3)
-    assert len(floor.active) == len(NAMES)
-    return floor
+        mesh.add(f"t{number}", 1000, kind=kind, account=account, durable=False, timeout_s=2000)
+    mesh.run(3)
+    assert len(mesh.active) == len(NAMES)
+    return mesh
 
 
-def unplug(floor, name):
-    floor.active = {key: ran for key, ran in floor.active.items() if key[0] != name}
-    floor.leave(name)
+def unplug(mesh, name):
+    mesh.active = {key: ran for key, ran in mesh.active.items() if key[0] != name}
+    mesh.leave(name)
 
 
 @pytest.mark.parametrize("accounts", [False, True])
 @pytest.mark.parametrize("kind", ["opencl", "command"])
 def test_a_join_or_a_departure_looks_at_no_other_node(kind, accounts, monkeypatch):
-    floor, seen = saturated(kind, accounts), set()
+    mesh, seen = saturated(kind, accounts), set()
     monkeypatch.setattr(queues, "slots_for", lambda task, node: seen.add(node.name) or slots_for(task, node))
     monkeypatch.setattr(floors, "host_of", lambda node: seen.add(node.name) or host_of(node))
-    floor.join("new", gpus=2)
-    unplug(floor, "n7")
-    assert [node for node, _ in floor.active].count("new") == 2
-    floor.join("n7", gpus=1)
-    assert seen == {"new", "n7"} and len(floor.active) == len(NAMES) + 2
+    mesh.join("new", gpus=2)
+    unplug(mesh, "n7")
+    assert [node for node, _ in mesh.active].count("new") == 2
+    mesh.join("n7", gpus=1)
+    assert seen == {"new", "n7"} and len(mesh.active) == len(NAMES) + 2
 
 
 def test_a_pinned_command_weighs_only_its_node(monkeypatch):
-    floor, seen, unwanted = Floor(NAMES, gpus=1), set(), feasibility.unwanted
+    mesh, seen, unwanted = RunningStage(NAMES, gpus=1), set(), feasibility.unwanted
     monkeypatch.setattr(feasibility, "unwanted", lambda *args: seen.add(args[2].name) or unwanted(*args))
     for task_id in ("first", "second"):
-        floor.add(task_id, 1, needs={"node": "n9"}, retries=1, durable=False)
+        mesh.add(task_id, 1, needs={"node": "n9"}, retries=1, durable=False)
     assert seen == {"n9"}
-    unplug(floor, "n9")
-    floor.run(1)
-    assert not floor.active
-    floor.join("n9", gpus=2)
-    assert [node for node, _ in floor.active] == ["n9", "n9"]
+    unplug(mesh, "n9")
+    mesh.run(1)
+    assert not mesh.active
+    mesh.join("n9", gpus=2)
+    assert [node for node, _ in mesh.active] == ["n9", "n9"]
 
 
 def test_a_gang_that_returns_node_by_node_is_one_run():
-    floor = Floor(NAMES, gpus=1)
-    floor.apply()
-    floor.add("gang", 1000, gang_size=2)
-    floor.run(1)
-    gang = [ran for ran in floor.active.values() if ran.assign.task.id == "gang"]
+    mesh = RunningStage(NAMES, gpus=1)
+    mesh.apply()
+    mesh.add("gang", 1000, gang_size=2)
+    mesh.run(1)
+    gang = [ran for ran in mesh.active.values() if ran.assign.task.id == "gang"]
     for ran in gang:
-        floor.leave(ran.node)
+        mesh.leave(ran.node)
     for ran in gang:
-        Stage.join(floor, ran.node, gpus=1, running=[Running(ran.assign, 1000, None)])
-    check_floor(floor.scheduler)
-    assert any(len(run.seats) == 2 for run in floor.scheduler.sharing.floor.members)
+        Stage.join(mesh, ran.node, gpus=1, running=[Running(ran.assign, 1000, None)])
+    check_floor(mesh.scheduler)
+    assert any(len(run.allocations) == 2 for run in mesh.scheduler.sharing.live.members)
 
 
 def check_queues(scheduler):
@@ -337,18 +337,20 @@ def check_queues(scheduler):
 
 
 def check_floor(scheduler):
-    if floor := scheduler.sharing.floor:
-        up, seating = [node for node in scheduler.cluster.nodes.values() if node.up], floor.arbiter.seating
-        assert sorted(host.name for host in floor.arbiter.hosts) == sorted(node.name for node in up)
-        held = [attempt for members in floor.members.values() for attempt in members]
+    if mesh := scheduler.sharing.live:
+        up, starter = [node for node in scheduler.cluster.nodes.values() if node.up], mesh.arbiter.starter
+        assert sorted(host.name for host in mesh.arbiter.hosts) == sorted(node.name for node in up)
+        held = [attempt for members in mesh.members.values() for attempt in members]
         assert Counter(held) == Counter(attempt for node in up for attempt in node.attempts.values())
-        assert set(seating.runs) == {*floor.members, *seating.claims.values()}
-        assert {seat.host for run in seating.runs for seat in run.seats} <= set(floor.arbiter.hosts)
-        devices = sum(run.job.shape.size for run in seating.runs if run.job.shape.devices)
+        assert set(starter.runs) == {*mesh.members, *starter.claims.values()}
+        assert {allocation.host for run in starter.runs for allocation in run.allocations} <= set(
+            mesh.arbiter.hosts
+        )
+        devices = sum(run.job.shape.size for run in starter.runs if run.job.shape.devices)
         assert scheduler.sharing.priorities.pools.devices.root.received.devices == pytest.approx(devices)
 
 
-class Watched(Floor):
+class Watched(RunningStage):
     def carry_out(self, effect):
         if isinstance(effect, Send) and isinstance(effect.message, Assign):
             node = self.scheduler.cluster.nodes[effect.node]
@@ -358,13 +360,13 @@ class Watched(Floor):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_churn_leaves_lanes_and_hosts_as_a_fresh_look_would_and_loses_no_task(seed):
-    chance, floor, down, drained = random.Random(seed), Watched(NAMES, gpus=1), [], []
+    chance, mesh, down, drained = random.Random(seed), Watched(NAMES, gpus=1), [], []
     if seed % 3:
-        floor.apply(5)
+        mesh.apply(5)
     for step in range(150):
         for number in range(2):
             kind = chance.choice(["opencl", "function", "command"] if seed % 2 else ["opencl", "function"])
-            floor.add(
+            mesh.add(
                 f"t{step}-{number}",
                 chance.uniform(0.1, 4),
                 kind=kind,
@@ -378,18 +380,18 @@ def test_churn_leaves_lanes_and_hosts_as_a_fresh_look_would_and_loses_no_task(se
         name, roll = chance.choice(NAMES[1:]), chance.random()
         if roll < 0.3 and name not in down:
             down.append(name)
-            unplug(floor, name)
+            unplug(mesh, name)
         elif roll < 0.6 and down:
-            floor.join(down.pop(0), gpus=chance.choice([0, 1, 1, 2]))
+            mesh.join(down.pop(0), gpus=chance.choice([0, 1, 1, 2]))
         elif roll < 0.65:
-            floor.join(f"new{step}", gpus=1)
+            mesh.join(f"new{step}", gpus=1)
         elif roll < 0.75:
             drained.append(name)
-            floor.drain(name)
+            mesh.drain(name)
         elif roll < 0.85 and drained:
-            floor.drain(drained.pop(0), False)
-        check_queues(floor.scheduler)
-        check_floor(floor.scheduler)
-        floor.run(0.02)
-    floor.run(60)
-    assert [report.state for report in floor.reports.values()] == ["succeeded"] * 300
+            mesh.drain(drained.pop(0), False)
+        check_queues(mesh.scheduler)
+        check_floor(mesh.scheduler)
+        mesh.run(0.02)
+    mesh.run(60)
+    assert [report.state for report in mesh.reports.values()] == ["succeeded"] * 300

@@ -13,7 +13,7 @@ from edgesched_coordinator.tasks.state import TaskState
 from edgesched_coordinator.views.explain import task_views
 from edgesched_coordinator.views.overview import overview_for, search
 from edgesched_coordinator.views.status import status_view
-from tests.support.fairshare import Floor
+from tests.support.fairshare import RunningStage
 from tests.support.scheduler import Stage
 
 OPS = Service("ops", "default", ("monitor",), "", "")
@@ -43,70 +43,70 @@ def failures(stage, viewer=OPS, words=""):
 
 
 def test_a_gang_is_shown_on_all_its_devices_while_it_runs_and_after():
-    floor = Floor()
-    floor.add("gang", 5, gpus=2, gang_size=2)
-    assert [name for name, device in devices(floor).items() if device.running] == GANG
-    assert listed(floor, "gang").devices == GANG and ", ".join(GANG) in floor.why("gang")
-    assert status(floor).queue.running == 1
-    floor.run(6)
-    assert not any(device.running for device in devices(floor).values())
-    floor.take_over("b")
+    mesh = RunningStage()
+    mesh.add("gang", 5, gpus=2, gang_size=2)
+    assert [name for name, device in devices(mesh).items() if device.running] == GANG
+    assert listed(mesh, "gang").devices == GANG and ", ".join(GANG) in mesh.why("gang")
+    assert status(mesh).queue.running == 1
+    mesh.run(6)
+    assert not any(device.running for device in devices(mesh).values())
+    mesh.take_over("b")
     for name in "ba":
-        floor.join(name, gpus=2)
-    assert (listed(floor, "gang").state, listed(floor, "gang").devices) == ("succeeded", GANG)
+        mesh.join(name, gpus=2)
+    assert (listed(mesh, "gang").state, listed(mesh, "gang").devices) == ("succeeded", GANG)
 
 
 @pytest.mark.parametrize("is_recorded", [True, False])
 def test_an_adopted_gang_keeps_its_devices(monkeypatch, is_recorded):
-    floor = Floor()
+    mesh = RunningStage()
     with monkeypatch.context() as patch:
         if not is_recorded:  # as in the rows of an earlier release
             patch.setattr(TaskAttempts, "note_devices", lambda *_: None)
-        floor.add("gang", 500, gpus=2, gang_size=2)
-    floor.take_over("b")
+        mesh.add("gang", 500, gpus=2, gang_size=2)
+    mesh.take_over("b")
     for name in "ba":
-        running = [Running(ran.assign, 0, None) for ran in floor.active.values() if ran.node == name]
-        Stage.join(floor, name, gpus=2, running=running)
-    assert [(task.state, task.devices) for task in overview(floor).tasks] == [("running", GANG)]
+        running = [Running(ran.assign, 0, None) for ran in mesh.active.values() if ran.node == name]
+        Stage.join(mesh, name, gpus=2, running=running)
+    assert [(task.state, task.devices) for task in overview(mesh).tasks] == [("running", GANG)]
 
 
 def test_shares_of_a_gpu_and_the_cores_that_go_with_them_are_shown():
-    floor = Floor("a")
-    floor.add("quarter", 5, kind="function", gpus=0.25, needs={"cpus": 1.5})
-    task, shown = listed(floor, "quarter"), devices(floor)
+    mesh = RunningStage("a")
+    mesh.add("quarter", 5, kind="function", gpus=0.25, needs={"cpus": 1.5})
+    task, shown = listed(mesh, "quarter"), devices(mesh)
     assert (task.share, shown[task.device].reserved, shown["a/cpu0"].cpus_reserved) == (0.25, 0.25, 1.5)
 
 
 def test_the_page_gives_the_reason_why_a_task_can_never_start():
-    floor = Floor()
-    floor.apply(accounts={"small": Account(share=0.5, max_devices=1)})
-    floor.add("wide", 5, gpus=2, account="small")
+    mesh = RunningStage()
+    mesh.apply(accounts={"small": Account(share=0.5, max_devices=1)})
+    mesh.add("wide", 5, gpus=2, account="small")
     for name in ("first", "second"):
-        floor.add(name, 5, kind="function", account="small")
-    reasons = {task.id: task.reason for task in overview(floor).tasks}
+        mesh.add(name, 5, kind="function", account="small")
+    reasons = {task.id: task.reason for task in overview(mesh).tasks}
     assert "has max_devices = 1" in reasons["wide"]
     assert "holds 1 of its max_devices = 1" in reasons["second"]  # though three GPUs are free
-    assert floor.why("second").count("max_devices") == 1
-    assert reasons == {name: listed(floor, name).reason for name in reasons}
+    assert mesh.why("second").count("max_devices") == 1
+    assert reasons == {name: listed(mesh, name).reason for name in reasons}
 
 
 def test_a_team_counts_all_its_jobs_and_reads_only_its_own():
-    floor = Floor("a")
-    floor.apply(window_s=3600)
-    floor.add("secret-running", 500, gpus=2, service=BIG)
-    floor.add("secret-waiting", 500, gpus=2, service=BIG)
-    floor.add("secret-failed", 500, gpus=2, service=BIG, deadline_ms=100)
-    floor.run(1)
-    floor.add("secret-of-the-operator", 5, account="small/interns")
-    floor.add("mine", 5, service=SMALL)
-    floor.run(2)
+    mesh = RunningStage("a")
+    mesh.apply(window_s=3600)
+    mesh.add("secret-running", 500, gpus=2, service=BIG)
+    mesh.add("secret-waiting", 500, gpus=2, service=BIG)
+    mesh.add("secret-failed", 500, gpus=2, service=BIG, deadline_ms=100)
+    mesh.run(1)
+    mesh.add("secret-of-the-operator", 5, account="small/interns")
+    mesh.add("mine", 5, service=SMALL)
+    mesh.run(2)
     for words in ("", "secret", "big", "failed"):
-        seen = overview(floor, SMALL, words)
+        seen = overview(mesh, SMALL, words)
         assert b"secret" not in msgspec.json.encode(seen)
         assert {(one.account, one.waiting) for one in seen.budgets} == {("small", 2)}
         assert ([task.id for task in seen.tasks], seen.more_tasks, seen.others_waiting) == (["mine"], 0, 1)
         assert (seen.others_running, seen.longest_wait_s) == (0, pytest.approx(2))
-    assert list(failures(floor, BIG)) == ["secret-failed"]
+    assert list(failures(mesh, BIG)) == ["secret-failed"]
 
 
 def test_the_filter_finds_tasks_that_the_page_leaves_out():
@@ -174,47 +174,47 @@ def test_a_poll_does_not_look_at_every_waiting_task(monkeypatch):
     assert len(seen.tasks) + seen.more_tasks == 1000 and len(seen.tasks) <= len(looked_at) < 30
 
 
-def spent(floor):
-    return next(b.spent for b in overview(floor).budgets if (b.account, b.resource) == ("big", "devices"))
+def spent(mesh):
+    return next(b.spent for b in overview(mesh).budgets if (b.account, b.resource) == ("big", "devices"))
 
 
-def forget(floor, name):
-    floor.leave(name)
-    floor.scheduler.node_known(name, None, floor.now)
+def forget(mesh, name):
+    mesh.leave(name)
+    mesh.scheduler.node_known(name, None, mesh.now)
 
 
 @pytest.mark.parametrize("age_s", [0, 200])
-@pytest.mark.parametrize("lose", [Floor.drain, Floor.leave, forget])
+@pytest.mark.parametrize("lose", [RunningStage.drain, RunningStage.leave, forget])
 def test_the_budget_spent_does_not_jump_when_a_node_goes(lose, age_s):
-    floor = Floor()
-    floor.apply(window_s=100, accounts={"big": 0.5})
-    floor.wait(age_s)
-    floor.add("job", 20, gpus=2, account="big")
-    floor.run(21)
-    assert spent(floor) == pytest.approx(40 / 200)
-    lose(floor, "b")
-    assert spent(floor) == pytest.approx(40 / 200)
-    floor.run(50)
-    assert spent(floor) == pytest.approx(40 / 150, rel=0.02)
+    mesh = RunningStage()
+    mesh.apply(window_s=100, accounts={"big": 0.5})
+    mesh.wait(age_s)
+    mesh.add("job", 20, gpus=2, account="big")
+    mesh.run(21)
+    assert spent(mesh) == pytest.approx(40 / 200)
+    lose(mesh, "b")
+    assert spent(mesh) == pytest.approx(40 / 200)
+    mesh.run(50)
+    assert spent(mesh) == pytest.approx(40 / 150, rel=0.02)
 
 
 def test_a_drain_does_not_put_an_account_over_its_budget():
-    floor = Floor()
-    floor.apply(window_s=100, accounts={"big": 0.5})
-    floor.add("job", 70, gpus=2, account="big")
-    floor.run(71)
-    floor.drain("b")
-    floor.add("next", 5, account="big")
-    assert spent(floor) == pytest.approx(0.7) and listed(floor, "next").allocated
+    mesh = RunningStage()
+    mesh.apply(window_s=100, accounts={"big": 0.5})
+    mesh.add("job", 70, gpus=2, account="big")
+    mesh.run(71)
+    mesh.drain("b")
+    mesh.add("next", 5, account="big")
+    assert spent(mesh) == pytest.approx(0.7) and listed(mesh, "next").allocated
 
 
 def test_a_node_that_joins_adds_to_the_budget_from_then_on():
-    floor = Floor()
-    floor.apply(window_s=100, accounts={"big": 0.5})
-    floor.wait(200)
-    floor.add("job", 20, gpus=2, account="big")
-    floor.run(21)
-    floor.join("c", gpus=4)
-    assert spent(floor) == pytest.approx(40 / 200)
-    floor.run(50)
-    assert spent(floor) == pytest.approx(40 / 300, rel=0.02)
+    mesh = RunningStage()
+    mesh.apply(window_s=100, accounts={"big": 0.5})
+    mesh.wait(200)
+    mesh.add("job", 20, gpus=2, account="big")
+    mesh.run(21)
+    mesh.join("c", gpus=4)
+    assert spent(mesh) == pytest.approx(40 / 200)
+    mesh.run(50)
+    assert spent(mesh) == pytest.approx(40 / 300, rel=0.02)

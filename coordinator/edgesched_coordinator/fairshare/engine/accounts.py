@@ -18,7 +18,7 @@ DEBUG_SHARE = 0.1  # of an account's budget, that may jump the queue
 _FRESH = 1 / 1000  # of a window: how long a standing holds, while nothing starts or ends
 # Shares of a cap on hours, with the grace time counted. The gap keeps work from being stopped as it starts.
 _CAP_STARTS, _CAP_STOPS = 0.98, 0.995
-_CAP_RESUMES = 0.8  # once it has stopped work, which would otherwise go on in spells of minutes
+_CAP_RESUMES = 0.8  # once it has stopped work, which would otherwise go on in runs of minutes
 
 
 class Standing(NamedTuple):

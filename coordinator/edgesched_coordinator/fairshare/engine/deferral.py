@@ -15,7 +15,7 @@ _STEP_S = 900.0
 _FEWEST_TIMES, _MOST_TIMES = 8, 192  # tried for one job
 _LONGEST_S = 24 * HOUR_S  # of a run, that is looked at
 _LAST_SHARE = 0.1  # of its `defer_s`: left for finding room
-_BOOKED = 0.7  # of the devices that other work has been leaving free
+_PLANNED = 0.7  # of the devices that other work has been leaving free
 _WORTH = 0.02  # a smaller gain is not worth waiting for
 
 
@@ -24,7 +24,7 @@ class Deferral:
         self._tariffs = tariffs
         self._hosts = hosts
         self._held: list[tuple[float, int, Job]] = []  # a heap
-        self._booked: dict[int, float] = {}  # devices, by step
+        self._planned: dict[int, float] = {}  # devices, by step
         self._numbers = count()
 
     @property
@@ -33,23 +33,23 @@ class Deferral:
 
     def hold(self, job: Job, load: Meter, now: float) -> bool:
         """False if the job does best to queue at once."""
-        if (best_at := self.book(job, load, now)) > now:
+        if (best_at := self.plan(job, load, now)) > now:
             heapq.heappush(self._held, (best_at, next(self._numbers), job))
         return best_at > now
 
-    def book(self, job: Job, load: Meter, now: float) -> float:
+    def plan(self, job: Job, load: Meter, now: float) -> float:
         """The best time for the job to queue. It is taken to run for its minimum runtime."""
         latest_s = job.arrived_at + job.defer_s * (1 - _LAST_SHARE) - now
         if latest_s <= 0 or job.debug:
             return now
-        hosts = [host for host in self._hosts if host.could_seat(job.shape)]
+        hosts = [host for host in self._hosts if host.could_fit(job.shape)]
         tariffs = Counter(self._tariffs.of(host.name) for host in hosts)
         span_s = min(job.min_runtime_s or HOUR_S, job.limit_s, _LONGEST_S)
         size = job.shape.size if job.shape.devices else 0.0
-        self._booked = {step: devices for step, devices in self._booked.items() if step >= now // _STEP_S}
-        others = max(0.0, load.devices - self._booked.get(int(now // _STEP_S), 0.0))
+        self._planned = {step: devices for step, devices in self._planned.items() if step >= now // _STEP_S}
+        others = max(0.0, load.devices - self._planned.get(int(now // _STEP_S), 0.0))
         free = sum(len(host.whole.shares) for host in hosts) - others
-        room = max(_BOOKED * free - size, min(0.0, free - size)) if size else math.inf
+        room = max(_PLANNED * free - size, min(0.0, free - size)) if size else math.inf
         step_s = min(_STEP_S, latest_s / _FEWEST_TIMES)
         stride_s = step_s * math.ceil(latest_s / step_s / _MOST_TIMES)
         first = (now // step_s + 1) * step_s
@@ -57,11 +57,11 @@ class Deferral:
         for at in (
             first + number * stride_s for number in range(int((now + latest_s - first) // stride_s) + 1)
         ):
-            has_room = all(self._booked.get(step, 0.0) <= room for step in _steps(at, span_s))
+            has_room = all(self._planned.get(step, 0.0) <= room for step in _steps(at, span_s))
             if has_room and (harm := self._harm(tariffs, at, span_s)) < best:
                 best_at, best = at, _less(harm, 1e-9)
         for step in _steps(best_at, span_s):
-            self._booked[step] = self._booked.get(step, 0.0) + size
+            self._planned[step] = self._planned.get(step, 0.0) + size
         return best_at
 
     def held_until(self, job: Job) -> float | None:
@@ -79,9 +79,9 @@ class Deferral:
         due = []
         while self._held and self._held[0][0] <= now:
             due.append(heapq.heappop(self._held)[2])
-        if crowded and any(_is_pressed(job, now) for *_, job in self._held):
-            due += [job for *_, job in self._held if _is_pressed(job, now)]
-            self._held = sorted(held for held in self._held if not _is_pressed(held[2], now))
+        if crowded and any(_is_urgent(job, now) for *_, job in self._held):
+            due += [job for *_, job in self._held if _is_urgent(job, now)]
+            self._held = sorted(held for held in self._held if not _is_urgent(held[2], now))
         return due
 
     def _harm(self, tariffs: Counter[Tariff], at: float, span_s: float) -> float:
@@ -98,7 +98,7 @@ def _less(harm: float, share: float) -> float:
     return harm - abs(harm) * share
 
 
-def _is_pressed(job: Job, now: float) -> bool:
+def _is_urgent(job: Job, now: float) -> bool:
     return now - job.arrived_at > 0.6 * job.defer_s
 
 

@@ -1,4 +1,4 @@
-"""Hosts grouped by device models and free room, so that a seat is chosen among a few of each group."""
+"""Hosts grouped by device models and free room, so that the packer looks at only a few of each group."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class HostGroups:
                 del groups[state]
 
     def shortlist(self, shape: Shape, admits: Callable[[Host], bool]) -> list[Host]:
-        """In order. A host is left out only if enough earlier ones would seat the shape as well."""
+        """In order. A host is left out only if enough earlier ones would fit the shape as well."""
         found, where = [], shape.where
         for models, groups in self._groups.items():
             named = [i for i, model in enumerate(models) if shape.model and matches_model(shape.model, model)]

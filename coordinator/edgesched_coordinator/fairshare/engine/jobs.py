@@ -45,8 +45,8 @@ class Job:
     defer_s: float = 0.0  # how long it may wait for cleaner or cheaper power
     arrived_at: float = 0.0  # when it last began to wait
     preemptible: bool = True
-    guest: bool = False  # it may start elsewhere at any moment
-    meek: bool = False  # nothing is stopped or reserved for it
+    placeholder: bool = False  # for a kernel or function, which may start elsewhere at any moment
+    passive: bool = False  # nothing is stopped or reserved for it
 
     @property
     def priority(self) -> float:
@@ -70,7 +70,7 @@ class Claimant:
     branch: Branch
     jumps: bool  # the queue, as debug work
     since: float  # when it became its account's next job
-    has_pressed: bool = False  # whether room has been sought for it, since the last review
+    has_sought_room: bool = False  # whether room has been sought for it, since the last review
 
 
 class Room:
@@ -114,7 +114,7 @@ class Host:
     def __post_init__(self) -> None:
         self.whole = self.room.copy()
 
-    def could_seat(self, shape: Shape) -> bool:
+    def could_fit(self, shape: Shape) -> bool:
         return (usable := self.usable(shape.where)) is not None and self.whole.fits(shape, usable)
 
 
@@ -125,11 +125,11 @@ class Allocation(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Run:
-    """One attempt of a job, on all its hosts. It holds its seats from before its victims have left them."""
+    """One attempt of a job, on all its hosts. It holds its devices from before its victims have left them."""
 
     job: Job
     branch: Branch
-    seats: tuple[Allocation, ...]
+    allocations: tuple[Allocation, ...]
     allocated: bool
     jumped: bool  # the queue, as debug work
     chosen_at: float

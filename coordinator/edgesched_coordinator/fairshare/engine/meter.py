@@ -22,7 +22,7 @@ class Meter:
         self._at = now
         self.devices = round(self.devices + devices, 6)
         marks = self._marks
-        # The last mark is always the last change, so that a quiet spell is known to have been quiet.
+        # The last mark is always the last change, so that a quiet period is known to have been quiet.
         if len(marks) > 1 and now - marks[-2][0] < self._window_s / _MARKS:
             marks.pop()
         marks.append((now, self._total_s))

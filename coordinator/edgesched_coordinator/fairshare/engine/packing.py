@@ -1,7 +1,7 @@
-"""Chooses the seats that leave the most room for the jobs to come.
+"""Chooses the hosts and devices that leave the most room for the jobs to come.
 
 This is fragmentation gradient descent (Weng et al., USENIX ATC 2023): a host's free devices are wasted for
-a job that cannot use them, and the best seat adds the least waste, on average over the jobs seen so far.
+a job that cannot use them, and the best place adds the least waste, on average over the jobs seen so far.
 Their measure asks only whether one more job would fit. This one also sees CPUs and memory run short early.
 A device is wasted, too, for a job that asks for another model.
 """
@@ -61,7 +61,7 @@ class Packer:
             if self._count > _FORGET_AFTER:
                 self._seen = Counter({kind: (n + 1) // 2 for kind, n in self._seen.most_common(_MOST_SEEN)})
 
-    def seats(self, shape: Shape, hosts: Iterable[Host], now: float) -> tuple[Allocation, ...] | None:
+    def place(self, shape: Shape, hosts: Iterable[Host], now: float) -> tuple[Allocation, ...] | None:
         """One for each member, on a host each. Preferences come first, and then power, if it is weighed."""
         if self._cached >= _MOST_CACHED:
             self._choices, self._cached = {}, 0

@@ -40,13 +40,13 @@ def goes_before(one: Claimant, other: Claimant, now: float) -> bool:
     return is_owed_more(one.branch, other.branch, now)
 
 
-def may_stop(taker: Claimant, run: Run, policy: Policy, now: float) -> bool:
+def may_stop(claimant: Claimant, run: Run, policy: Policy, now: float) -> bool:
     """Whether the run yields to it, once its protection is over."""
     if run.jumped or (run.allocated and not policy.accounts):
         return False
-    if taker.jumps:
+    if claimant.jumps:
         return True
-    job, ours, theirs = taker.job, taker.branch, run.branch
+    job, ours, theirs = claimant.job, claimant.branch, run.branch
     if ours.name == theirs.name:
         if bool(job.min_runtime_s) != bool(run.job.min_runtime_s):
             return bool(job.min_runtime_s)
@@ -54,45 +54,47 @@ def may_stop(taker: Claimant, run: Run, policy: Policy, now: float) -> bool:
             run.job.order > job.order and run.chosen_at >= job.arrived_at
         )
         return is_later and run.job.shape.size < job.shape.size
-    if not run.allocated and ours.allocates(job.min_runtime_s, now) and _would_not_return(run, taker, now):
+    if not run.allocated and ours.allocates(job.min_runtime_s, now) and _would_not_return(run, claimant, now):
         return True
-    return ours.turn(now) < theirs.turn(now) and (_has_passed(run, taker) or _has_had_more(run, taker, now))
+    return ours.turn(now) < theirs.turn(now) and (
+        _has_passed(run, claimant) or _has_had_more(run, claimant, now)
+    )
 
 
-def free_at(run: Run, taker: Claimant, policy: Policy, now: float) -> float:
+def free_at(run: Run, claimant: Claimant, policy: Policy, now: float) -> float:
     """When the run may be stopped for it, as the accounts stand now."""
     if run.stopping:
         return -math.inf
-    return run.protected_until if may_stop(taker, run, policy, now) else math.inf
+    return run.protected_until if may_stop(claimant, run, policy, now) else math.inf
 
 
-def _would_not_return(run: Run, taker: Claimant, now: float) -> bool:
+def _would_not_return(run: Run, claimant: Claimant, now: float) -> bool:
     """Unallocated work that began while the job waited had its turn first, and would only get it again."""
-    if run.chosen_at < taker.job.submitted_at:
+    if run.chosen_at < claimant.job.submitted_at:
         return True
-    return not run.job.min_runtime_s and run.branch.served(now, -run.job.shape.size) > taker.branch.served(
+    return not run.job.min_runtime_s and run.branch.served(now, -run.job.shape.size) > claimant.branch.served(
         now
     )
 
 
-def _has_passed(run: Run, taker: Claimant) -> bool:
+def _has_passed(run: Run, claimant: Claimant) -> bool:
     """Whether it is backfill: a smaller job that took free room while this one waited.
 
     Only where a host is being made whole does the time count from before the job became its account's next.
     """
-    job = taker.job
+    job = claimant.job
     if run.displaced_larger or run.job.shape.size >= job.shape.size:
         return False
-    makes_whole = run.job.shape.devices < len(run.seats[0].host.whole.shares) <= job.shape.devices
-    return run.chosen_at >= (job.arrived_at if makes_whole else taker.since)
+    makes_whole = run.job.shape.devices < len(run.allocations[0].host.whole.shares) <= job.shape.devices
+    return run.chosen_at >= (job.arrived_at if makes_whole else claimant.since)
 
 
-def _has_had_more(run: Run, taker: Claimant, now: float) -> bool:
-    """Whether the taker's account is still owed more once the devices are its own: they cannot swing back."""
-    ours, theirs = taker.branch, run.branch
-    if not ours.is_behind(now) or (not taker.job.min_runtime_s and theirs.standing(now).received <= 1):
+def _has_had_more(run: Run, claimant: Claimant, now: float) -> bool:
+    """Whether the claimant's account is still owed more with the devices, so they cannot swing back."""
+    ours, theirs = claimant.branch, run.branch
+    if not ours.is_behind(now) or (not claimant.job.min_runtime_s and theirs.standing(now).received <= 1):
         return False
-    moved = max(taker.job.shape.size, run.job.shape.size)
+    moved = max(claimant.job.shape.size, run.job.shape.size)
     return theirs.served(now, -moved) - ours.served(now, moved) > _margin(theirs, now)
 
 

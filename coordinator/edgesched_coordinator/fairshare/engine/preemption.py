@@ -12,7 +12,7 @@ from edgesched_coordinator.fairshare.engine.packing import Packer
 
 
 class Eviction(NamedTuple):
-    seats: tuple[Allocation, ...]
+    allocations: tuple[Allocation, ...]
     victims: set[Run]  # some may be stopping already
 
 
@@ -48,11 +48,11 @@ def cheapest_eviction(
             del chosen[shape.members :]
     if len(chosen) < shape.members:
         return None
-    seats = tuple(
+    allocations = tuple(
         Allocation(host, packer.best_on(_without(host, victims), host.models, shape, usable)[1])
         for _, host, usable, victims in chosen
     )
-    return Eviction(seats, {run for *_, victims in chosen for run in victims})
+    return Eviction(allocations, {run for *_, victims in chosen for run in victims})
 
 
 def under_caps(
@@ -75,7 +75,7 @@ def under_caps(
 
 
 def clear_at(host: Host, shape: Shape, free_at: Callable[[Run], float]) -> tuple[float, list[Run]]:
-    """When a host that could seat the shape has room for it, and the runs that must go first."""
+    """When a host that could fit the shape has room for it, and the runs that must go first."""
     usable, room, at, in_the_way = host.usable(shape.where) or (), host.room.copy(), -math.inf, []
     for free, run in sorted([(free_at(run), run) for run in host.runs], key=itemgetter(0)):
         if room.fits(shape, usable):

@@ -19,12 +19,12 @@ class QueueHeads:
         return self._by_job.get(job)
 
     def suiting(self, shape: Shape) -> list[Host]:
-        """The hosts that could seat it, if they were empty."""
+        """The hosts that could fit it, if they were empty."""
         if (hosts := self._suiting.get(shape)) is None:
             if len(self._suiting) >= _MOST_SHAPES:
                 self._suiting.clear()
             named = (host for host in self._hosts if shape.host in (None, host.name))
-            hosts = self._suiting[shape] = [host for host in named if host.could_seat(shape)]
+            hosts = self._suiting[shape] = [host for host in named if host.could_fit(shape)]
         return hosts
 
     def among(
@@ -42,7 +42,7 @@ class QueueHeads:
         wanted: set[Host] = set()
         all_wanted = False
         for job in heads:
-            if job.guest:  # its hosts are not looked up: it has a shape of its own, and soon goes
+            if job.placeholder:  # its hosts are not looked up: it has a shape of its own, and soon goes
                 is_next = True
             elif all_wanted:
                 continue
@@ -68,7 +68,7 @@ class QueueHeads:
     def reconsider(self) -> None:
         """Each may seek room again."""
         for one in self._by_job.values():
-            one.has_pressed = False
+            one.has_sought_room = False
 
     def hosts_changed(self) -> None:
         self._suiting.clear()

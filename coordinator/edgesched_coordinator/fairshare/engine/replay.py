@@ -185,6 +185,8 @@ class _Replayer:
         job = run.job
         self._left_s[job] -= now - run.started_at
         finished = self._left_s[job] <= _DONE_S
-        nodes = tuple((host.name, len(devices) * job.shape.share / WHOLE) for host, devices in run.seats)
+        nodes = tuple(
+            (host.name, len(devices) * job.shape.share / WHOLE) for host, devices in run.allocations
+        )
         self._stretches.append(Stretch(self._rows[job], nodes, run.started_at, now, run.allocated, finished))
         return finished

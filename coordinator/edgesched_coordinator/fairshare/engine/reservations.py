@@ -36,11 +36,11 @@ def is_open_to(host: Host, shape: Shape) -> bool:
     )
 
 
-def may_use(host: Host, taker: Claimant, now: float) -> bool:
+def may_use(host: Host, claimant: Claimant, now: float) -> bool:
     """As if it were not reserved: a reservation holds only against those with no better claim."""
-    if (reservation := host.reservation) is None or reservation.holder.job is taker.job:
+    if (reservation := host.reservation) is None or reservation.holder.job is claimant.job:
         return True
-    return is_open_to(host, taker.job.shape) or goes_before(taker, reservation.holder, now)
+    return is_open_to(host, claimant.job.shape) or goes_before(claimant, reservation.holder, now)
 
 
 def _may_take_from(host: Host, shape: Shape, wanted: Shape) -> bool:
@@ -55,30 +55,30 @@ def _may_take_from(host: Host, shape: Shape, wanted: Shape) -> bool:
 
 class HostReservations:
     def __init__(self, policy: Policy) -> None:
-        self.reservations: dict[Job, Reservation] = {}
+        self.by_job: dict[Job, Reservation] = {}
         self.hosts: list[Host] = []  # those that are reserved
         self.policy = policy
 
     def wake_at(self, now: float) -> float:
-        return min((one.due_at for one in self.reservations.values() if one.due_at > now), default=math.inf)
+        return min((one.due_at for one in self.by_job.values() if one.due_at > now), default=math.inf)
 
-    def reserve(self, taker: Claimant, hosts: Sequence[Host], now: float) -> bool:
+    def reserve(self, claimant: Claimant, hosts: Sequence[Host], now: float) -> bool:
         """Of the hosts that suit it, those that are clear soonest. Returns whether that is news."""
-        job = taker.job
-        if held := self.reservations.get(job):
+        job = claimant.job
+        if held := self.by_job.get(job):
             self.review(held, now)
             if held.due_at < math.inf or now < held.made_at + PATIENCE * self.policy.window_s:
                 return False
-        kept = {h for h in self.hosts if not self._gives_way(h, taker, now) and h.could_seat(job.shape)}
+        kept = {h for h in self.hosts if not self._gives_way(h, claimant, now) and h.could_fit(job.shape)}
         is_full = len(kept) >= max(1.0, _MOST_RESERVED * len(hosts))
         if len(hosts) - len(kept) < job.shape.members or (is_full and not held):
             return False
         options = (host for host in hosts if host not in kept)
-        chosen = tuple(nsmallest(job.shape.members, options, key=partial(self._cost, taker, now)))
+        chosen = tuple(nsmallest(job.shape.members, options, key=partial(self._cost, claimant, now)))
         for other in [held, *(host.reservation for host in chosen)]:
             if other and self.release(other.holder.job) and other is not held:
-                other.holder.has_pressed = False
-        self.reservations[job] = reservation = Reservation(taker, chosen, math.inf, now)
+                other.holder.has_sought_room = False
+        self.by_job[job] = reservation = Reservation(claimant, chosen, math.inf, now)
         for host in chosen:
             host.reservation = reservation
         self.hosts += chosen
@@ -91,17 +91,17 @@ class HostReservations:
         )
 
     def release(self, job: Job) -> bool:
-        if reservation := self.reservations.pop(job, None):
+        if reservation := self.by_job.pop(job, None):
             for host in reservation.hosts:
                 host.reservation = None
                 self.hosts.remove(host)
         return reservation is not None
 
-    def admits(self, host: Host, taker: Claimant, now: float, *, allocated: bool) -> bool:
+    def admits(self, host: Host, claimant: Claimant, now: float, *, allocated: bool) -> bool:
         """Whether its job could start here, and be gone or stoppable by the time that the host is wanted."""
-        if (reservation := host.reservation) is None or may_use(host, taker, now):
+        if (reservation := host.reservation) is None or may_use(host, claimant, now):
             return True
-        job, policy = taker.job, self.policy
+        job, policy = claimant.job, self.policy
         left_s = reservation.due_at - now if reservation.due_at < math.inf else policy.debug_runtime_s
         if job.limit_s <= left_s and now + job.limit_s <= self._older_work_gone_at(reservation, now):
             return True
@@ -110,13 +110,13 @@ class HostReservations:
         holder = reservation.holder
         if (
             allocated
-            and (holder.jumps or holder.branch is not taker.branch)
-            and goes_before(holder, taker, now)
+            and (holder.jumps or holder.branch is not claimant.branch)
+            and goes_before(holder, claimant, now)
         ):
             return False  # the hosts may be clear before they are due, and it is not this job's turn
         if left_s < (protected_s(job.min_runtime_s, policy) if allocated else policy.debug_runtime_s):
             return False
-        run = Run(job, taker.branch, (Allocation(host, ()),), allocated, taker.jumps, now, set())
+        run = Run(job, claimant.branch, (Allocation(host, ()),), allocated, claimant.jumps, now, set())
         return may_stop(holder, run, policy, now)
 
     def _older_work_gone_at(self, reservation: Reservation, now: float) -> float:
@@ -129,15 +129,15 @@ class HostReservations:
 
         return max(clear_at(host, reservation.holder.job.shape, gone_at)[0] for host in reservation.hosts)
 
-    def _outlook(self, host: Host, taker: Claimant, now: float) -> tuple[float, list[Run]]:
-        return clear_at(host, taker.job.shape, lambda run: free_at(run, taker, self.policy, now))
+    def _outlook(self, host: Host, claimant: Claimant, now: float) -> tuple[float, list[Run]]:
+        return clear_at(host, claimant.job.shape, lambda run: free_at(run, claimant, self.policy, now))
 
-    def _cost(self, taker: Claimant, now: float, host: Host) -> tuple[float, float, bool]:
+    def _cost(self, claimant: Claimant, now: float, host: Host) -> tuple[float, float, bool]:
         """If work must be left to end: the device time that it may yet take, the more the older it is."""
-        at, runs = self._outlook(host, taker, now)
+        at, runs = self._outlook(host, claimant, now)
         if at < math.inf:
             return max(now, at) + len(runs) * _PER_STOP * self.policy.window_s, 0.0, bool(host.reservation)
-        staying = [run for run in runs if not may_stop(taker, run, self.policy, now)] or runs
+        staying = [run for run in runs if not may_stop(claimant, run, self.policy, now)] or runs
         usual_s = PATIENCE * self.policy.window_s
         left_s = [
             (len(host.runs[run]) or run.job.shape.size)
@@ -146,12 +146,12 @@ class HostReservations:
         ]
         return at, sum(left_s), bool(host.reservation)
 
-    def _gives_way(self, host: Host, taker: Claimant, now: float) -> bool:
+    def _gives_way(self, host: Host, claimant: Claimant, now: float) -> bool:
         """Whether a reserved host may be reserved for this job instead. For a while, devices come first."""
         assert host.reservation
         holder = host.reservation.holder
-        if bool(taker.job.shape.devices) != bool(holder.job.shape.devices):
-            on_cpu = holder if taker.job.shape.devices else taker
+        if bool(claimant.job.shape.devices) != bool(holder.job.shape.devices):
+            on_cpu = holder if claimant.job.shape.devices else claimant
             if not on_cpu.jumps and now < on_cpu.since + PATIENCE * self.policy.window_s:
                 return on_cpu is holder
-        return holder.job is taker.job or goes_before(taker, holder, now)
+        return holder.job is claimant.job or goes_before(claimant, holder, now)
