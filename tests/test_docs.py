@@ -7,6 +7,7 @@ import click
 import pytest
 
 from edgesched_agent.cli.root import _edgesched
+from scripts import cli_reference
 from tests.mesh.test_manual import blocks
 from tests.support.harness import ROOT
 
@@ -37,3 +38,8 @@ def test_every_example_names_real_commands_and_options():
             command = command.get_command(click.Context(command), words.pop(0))
             assert command, line
         command.make_parser(click.Context(command)).parse_args(words)
+
+
+def test_the_built_command_line_page_has_each_command_s_help():
+    page = cli_reference.on_page_markdown((ROOT / "docs/reference/cli.md").read_text())
+    assert "### edgesched model deploy\n" in page and "--replicas N" in page
