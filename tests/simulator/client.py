@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from itertools import count
 
 import msgspec
 from msgspec.structs import replace
@@ -25,14 +24,14 @@ _BRISK_RUN = 24
 
 
 class Client:
-    def __init__(self, site: Site, name: str, service: str, data: list[Holding]) -> None:
+    def __init__(self, site: Site, name: str, service: str, data: list[Holding], host: str = "") -> None:
         self.name = name
         self.unanswered: dict[int, Request] = {}
         self._site = site
         self._data = data  # shared with the other clients
         self._service = Service(service, "default", ("command",), serial="", password_hash="")
-        self._process = Process(site.timeline, site.timeline.random.choice(site.names), name)
-        self._numbers = count()
+        self._process = Process(site.timeline, host or site.timeline.random.choice(site.names), name)
+        self._sent = 0  # requests, which are numbered by it
         self._ids: list[str] = []
         self._link: Link | None = None
         self._attached = self._searching = self._beating = False
@@ -44,26 +43,31 @@ class Client:
         for _ in range(_BRISK_RUN if self._site.brisk and self._site.timeline.chance(0.3) else 1):
             self._request()
 
+    def submit(self, task: Task) -> None:
+        self._ids.append(task.id)
+        if task.durable:
+            self._site.judge.durable.add((self._service.name, task.id))
+        needs = f"retries={task.retries} durable={task.durable} after={task.after} args={len(task.args)}"
+        self._site.timeline.note("task", self.name, f"{task.id} {task.kind} {needs}")
+        self._send(wire.Submit(self._sent, task.id, msgspec.msgpack.encode(task)))
+
+    def cancel(self, task_id: str) -> None:
+        self._site.timeline.counts["cancel"] += 1
+        self._send(wire.Call(self._sent, wire.Cancel(task_id)))
+
     def _request(self) -> None:
         timeline = self._site.timeline
-        number = next(self._numbers)
-        request: Request
         if self._ids and timeline.chance(0.12):
-            request = wire.Call(number, wire.Cancel(timeline.random.choice(self._ids[-3:])))
-            timeline.counts["cancel"] += 1
+            self.cancel(timeline.random.choice(self._ids[-3:]))
         elif self._ids and timeline.chance(0.1):
-            request = wire.Watch(number, timeline.random.choice(self._ids))
+            self._send(wire.Watch(self._sent, timeline.random.choice(self._ids)))
         else:
-            task = self._draw_task(f"{self.name}{number}")
-            if self._site.shared and task.id != "twin":
-                task = self._contending(task)
-            self._ids.append(task.id)
-            if task.durable:
-                self._site.judge.durable.add((self._service.name, task.id))
-            request = wire.Submit(number, task.id, msgspec.msgpack.encode(task))
-            needs = f"retries={task.retries} durable={task.durable} after={task.after} args={len(task.args)}"
-            timeline.note("task", self.name, f"{task.id} {task.kind} {needs}")
-        self.unanswered[number] = request
+            task = self._draw_task(f"{self.name}{self._sent}")
+            self.submit(self._contending(task) if self._site.shared and task.id != "twin" else task)
+
+    def _send(self, request: Request) -> None:
+        self.unanswered[self._sent] = request
+        self._sent += 1
         if self._link and self._attached:
             self._link.send(request)
         self._search()

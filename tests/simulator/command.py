@@ -51,6 +51,7 @@ class Member:
     def _begin(self) -> None:
         self._has_begun = True
         work_s = self._random.choice(_WORK_S) / (1 + self._progress)
+        work_s = self._site.durations_s.get(self._assign.task.id, work_s)
         self._process.after(work_s, self._end, self._random.choice(_FAILURES))
 
     def _signal(self, why: Failure = STOPPED) -> None:

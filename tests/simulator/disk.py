@@ -21,6 +21,7 @@ class Disk:
         self.clock_s = 0.0  # counts only the time that an agent has run, as of the last commit
         self.stamps: dict[Key, float] = {}
         self.missed_release = False
+        self.held: list[Callable[[], None]] | None = None  # while a scenario holds it: the work that waits
 
 
 OnChange = Callable[[Disk, dict[Key, Row | None], bool], None]  # the rows as they were; whether by a release
@@ -56,7 +57,13 @@ class Ledger:
     def _in_turn(self, takes_s: float, work: Callable[..., None], *args: object) -> None:
         timeline = self._process.timeline
         self._free_at = max(self._free_at, timeline.now) + takes_s * (0.5 + timeline.random.random())
-        timeline.at(self._free_at, self._process, work, *args)
+        timeline.at(self._free_at, self._process, self._unless_held, work, *args)
+
+    def _unless_held(self, work: Callable[..., None], *args: object) -> None:
+        if self._disk.held is None:
+            work(*args)
+        else:
+            self._disk.held.append(lambda: self._process.after(0.0, work, *args))
 
     def _read(self, start: int, then: Callable[[tuple[Row, ...], int | None], None]) -> None:
         disk, now_s, end = self._disk, self._process.now + self._offset_s, start + self._page_rows

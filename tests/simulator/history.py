@@ -30,18 +30,18 @@ def run(seed: int, trace: Callable[[str], None] | None = None, *, plain: bool = 
     site = Site(timeline, names, shared=seed % 2 == 1 and not plain, brisk=seed % 16 == 6 and not plain)
     timeline.note(f"{len(site.names)} nodes", "")
     waiting, finished = random.choice((3, 6, 100)), random.choice((4, 100, 100, 100))
-    with _small_limits(100 if site.brisk else waiting, finished):
+    with small_limits(100 if site.brisk else waiting, finished):
         data = stock(site)
         for name in site.names:
             timeline.at(random.uniform(0.0, 0.1), None, Agent, site, name)
-        _await_quiet(site, [])
+        await_quiet(site, [])
         clients = [Client(site, name, random.choice("ST"), data) for name in "xyz"[: random.randint(1, 3)]]
         faults = Faults(site)
         _plan(site, clients, faults)
         timeline.run_until(timeline.now + _STORM_S)
         timeline.run_until(max(timeline.now, faults.over_at))
         timeline.note("healed", "")
-        _await_quiet(site, clients)
+        await_quiet(site, clients)
         check_promises(site, destroyed=faults.destroyed)
     check_merging(site.judge)
     timeline.counts["events"] = timeline.events
@@ -80,7 +80,7 @@ def _plan(site: Site, clients: list[Client], faults: Faults) -> None:
         timeline.at(when, None, random.choice(clients).act)
 
 
-def _await_quiet(site: Site, clients: list[Client]) -> None:
+def await_quiet(site: Site, clients: list[Client]) -> None:
     timeline = site.timeline
     give_up_at = timeline.now + _HEALING_S
     while True:
@@ -93,7 +93,7 @@ def _await_quiet(site: Site, clients: list[Client]) -> None:
 
 
 @contextmanager
-def _small_limits(waiting: int, finished: int) -> Iterator[None]:
+def small_limits(waiting: int, finished: int) -> Iterator[None]:
     """So that a dozen tasks reach them. Timers keep their real lengths."""
     usual = limits.WAITING_TASKS, limits.FINISHED_TASKS
     limits.WAITING_TASKS, limits.FINISHED_TASKS = waiting, finished

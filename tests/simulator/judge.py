@@ -120,7 +120,9 @@ class Judge:
             self.timeline.note("resumed from a checkpoint", dispatch.node, key[1])
         starts.append(dispatch)
 
-    def preempted(self, assign: Assign, finished: Finished) -> None:
+    def ended(self, assign: Assign, finished: Finished) -> None:
+        if not finished.preempted:
+            return
         self.timeline.note(f"{assign.task.kind} preempted", assign.device, assign.task.id)
         if dispatch := self.dispatches.get(assign.attempt):
             dispatch.preempted_at = self.timeline.now

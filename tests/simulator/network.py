@@ -25,6 +25,7 @@ class Network:
         self.cut: Counter[Path] = Counter()  # no packet passes
         self.walled: Counter[Path] = Counter()  # no new connection does
         self.links: dict[Link, None] = {}
+        self.deliver: Callable[[Link, object], None] = Link.receive  # a scenario may hold a message back
 
     def delay_s(self) -> float:
         delay_s = self.latency_s * (0.5 + self.timeline.random.random())
@@ -79,7 +80,7 @@ class Link:
         for message in self._unsent:
             delay_s = 0.0 if peer.process is self.process else network.delay_s()
             self._last_arrival = max(self._last_arrival, timeline.now + delay_s)
-            timeline.at(self._last_arrival, peer.process, peer._receive, message)
+            timeline.at(self._last_arrival, peer.process, network.deliver, peer, message)
         self._unsent.clear()
         if self.closed:
             network.links.pop(self, None)
@@ -119,7 +120,7 @@ class Link:
             self._network.timeline.note("silence", self.process.name, f"from {peer.process.name}")
             self.abort()
 
-    def _receive(self, message: object) -> None:
+    def receive(self, message: object) -> None:
         if self.closed or self._severed:
             return
         if message is _CLOSE:

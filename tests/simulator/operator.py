@@ -16,9 +16,9 @@ class Operator:
         if self._site.timeline.chance(0.3):
             return self.apply_policy()
         name = self._random.choice(self._site.names)
-        self._publish("drain", Drain(name, True))
+        self.publish("drain", Drain(name, True))
         undrain_at = self._site.timeline.now + self._random.choice((0.3, 1.0, 3.0))
-        return self._site.timeline.at(undrain_at, None, self._publish, "undrain", Drain(name, False))
+        return self._site.timeline.at(undrain_at, None, self.publish, "undrain", Drain(name, False))
 
     def apply_policy(self) -> None:
         choice = self._random.choice
@@ -34,17 +34,17 @@ class Operator:
             grace_s=choice((0.0, 0.5)),
             accounts=accounts,
         )
-        self._publish("policy applied", Rules(policy))
+        self.publish("policy applied", Rules(policy))
 
     def undrain_all(self) -> None:
         """An earlier word to undrain may have found no coordinator, or have lost in a merge."""
         for agent in list(self._site.agents.values()):
             for name in sorted(agent.leader.scheduler.cluster.drains) if agent.leader else ():
-                self._publish("undrain", Drain(name, False))
+                self.publish("undrain", Drain(name, False))
 
-    def _publish(self, what: str, value: Rules | Drain) -> None:
-        if hubs := [
-            agent.leader for agent in self._site.agents.values() if agent.leader and agent.process.running
-        ]:
+    def publish(self, what: str, value: Rules | Drain, via: str | None = None) -> None:
+        """At any coordinator, or only at the one on the node `via`."""
+        agents = [agent for name, agent in self._site.agents.items() if via in (None, name)]
+        if leaders := [agent.leader for agent in agents if agent.leader and agent.process.running]:
             self._site.timeline.note(what, "operator", value.name)
-            self._random.choice(hubs).record(value)
+            self._random.choice(leaders).record(value)

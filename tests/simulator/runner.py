@@ -79,8 +79,7 @@ class Runner:
             return
         self._members.pop(finished.attempt, None)
         self.store.unpin(assign)
-        if finished.preempted:
-            self.site.judge.preempted(assign, finished)
+        self.site.judge.ended(assign, finished)
         if self.attempts.finish(finished, self.process.now):
             self._send(finished)
 
@@ -106,6 +105,7 @@ class Runner:
                 run_s = min(run_s, 0.004)
             if not assign.task.durable:  # so that it is often still there, unreported, after a failover
                 run_s += 2.0
+            run_s = self.site.durations_s.get(assign.task.id, run_s)
             self.process.after(run_s, self._finish, assign.attempt, failure, run_s)
         else:
             self._finish(assign.attempt, Failure("data_lost", "no holder answers"))

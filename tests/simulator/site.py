@@ -29,6 +29,7 @@ class Site:
         self.disks = {name: Disk(timeline, name) for name in names}
         self.agents: dict[str, Agent] = {}  # those that live
         self.dark: set[str] = set()  # hosts without power, which do not even refuse a connection
+        self.durations_s: dict[str, float] = {}  # by task id, where a scenario sets how long attempts run
         self.judge = Judge(timeline, list(self.disks.values()))
 
     def dial(self, caller: Process, name: str, then: Callable[[Agent | None], None]) -> None:
