@@ -15,8 +15,8 @@ import edgesched
 from tests.mesh.tasks.test_resident import step
 from tests.support.accelerators import Accelerators, Gpu
 from tests.support.harness import Site
-from tests.support.runner import kernel, out
-from tests.support.worker import Solo
+from tests.support.pool import kernel, out
+from tests.support.runner import Solo
 
 LINKS, CHAIN_BYTES = 10, 64_000_000
 FRAMES, FRAME_BYTES = 12, 32_000_000

@@ -55,7 +55,7 @@ def job_for(folder, args, variant=-1, **fields):
 
 
 def run_job(rig, job):
-    """The outcome, on the device of a tests.support.runner.Rig."""
+    """The outcome, on the device of a tests.support.pool.Rig."""
 
     async def run():
         done = rig.loop.create_future()

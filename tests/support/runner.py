@@ -1,99 +1,154 @@
-"""Drives a real pool from synchronous tests."""
+"""A node's real runner, store and workers, with the caller in the coordinator's place."""
 
 import asyncio
-import json
+import hashlib
+import itertools
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import uvloop
 
-from edgesched._spec import values as _values
-from edgesched._spec.task import Arg, Task, program_key
-from edgesched_agent.child.job import Job
-from edgesched_agent.drivers.loader import driver_class
-from edgesched_agent.workers.pool import WorkerPool
+from edgesched._protocol.advert import Profile
+from edgesched._protocol.data import Holding, make_ref
+from edgesched._protocol.wire import Assign, Demand, Finished, Prefetch, Resident, Source
+from edgesched._spec.dtypes import size_bytes
+from edgesched._spec.task import Arg, program_key
+from edgesched_agent.config.settings import Settings
+from edgesched_agent.drivers.base import DriverContext
+from edgesched_agent.runner.metering import NodeMeter
+from edgesched_agent.runner.runner import Runner
+from edgesched_agent.storage.blob_fetcher import BlobFetcher
+from edgesched_agent.storage.blob_store import BlobStore
+from edgesched_agent.storage.record_store import RecordStore
 
-WAIT_S = 100
+WAIT_S = 60
 
 
-class Rig:
-    def __init__(self, device, spool, functions=None, **options):
-        self.device = device
-        self.spool = spool
+class Solo:
+    def __init__(self, local, folder, cache_bytes=1 << 30):
+        folder.mkdir(exist_ok=True)
+        self.folder, self.device = folder, local.device.id
+        self.sent, self.errors = [], []
         self.loop = uvloop.new_event_loop()
-        self.errors = []
         self.loop.set_exception_handler(lambda _, context: self.errors.append(context))
-        self.cooled = asyncio.Event()
-        self.pool = WorkerPool([device], functions or {}, spool, driver_class, self.cooled.set, **options)
-
-    def start(self, task, *, account="lab", paths=None, device_id=None):
-        """The run, and a future of its outcome. A second call of `done` shows up in `errors`."""
-
-        async def start():
-            future = self.loop.create_future()
-            job = Job(task, program_key(task), paths or {})
-            run = self.pool.run(job, device_id or self.device.device.id, account, future.set_result)
-            assert not future.done()
-            return run, future
-
-        return self.wait(start())
+        self.store = BlobStore(folder, cache_bytes)
+        profile = Profile(
+            name="a",
+            boot="",
+            started_at=0,
+            version="",
+            addresses=(),
+            mqtt_port=0,
+            coordinates=False,
+            cpus=8,
+            memory_bytes=1 << 40,
+            devices=(local.device,),
+        )
+        fetcher = BlobFetcher(self.store, None, self.sent.append)
+        records, uplink = RecordStore(folder), SimpleNamespace(send=self.sent.append)
+        node, settings = SimpleNamespace(profile=profile), Settings(state_dir=folder)
+        context = DriverContext(settings, node, uplink, records, self.store, fetcher, logs=None, router=None)
+        self.runner = Runner(context, [local], NodeMeter(profile, records, lambda message: None))
+        self._numbers = itertools.count(1)
 
     def wait(self, awaitable):
         return self.loop.run_until_complete(asyncio.wait_for(awaitable, WAIT_S))
 
+    def call(self, function, *args):
+        async def call():
+            return function(*args)
+
+        return self.wait(call())
+
+    def until(self, condition):
+        async def until():
+            while not (value := condition()):
+                await asyncio.sleep(0.001)
+            return value
+
+        return self.wait(until())
+
+    def put(self, content, dtype=None):
+        """An `in` argument that names the stored content."""
+        data = bytes(content)
+        digest = hashlib.sha256(data).hexdigest()
+        dtype, shape = dtype or content.dtype.name, (len(content),)
+        holding = Holding(make_ref("lab", digest, dtype, shape, ""), "lab", digest, len(data), dtype, shape)
+
+        async def put():
+            with self.store.pinned(digest), self.store.new_file(len(data)) as path:
+                path.write_bytes(data)
+                await self.store.adopt(path, digest)
+                await self.store.hold(holding)
+
+        self.wait(put())
+        return Arg("in", dtype, shape, ref=holding.ref)
+
+    def holding(self, arg):
+        return self.store.cache.holding(arg.ref, time.monotonic())
+
+    def get(self, arg):
+        if arg.ref is None:
+            return np.frombuffer(arg.data, arg.dtype)
+        return np.fromfile(self.wait(self.store.checked_path(self.holding(arg).digest)), arg.dtype)
+
+    def delete(self, arg):
+        self.call(self.store.cache.discard, arg.ref, self.holding(arg).digest)
+
+    def start(self, task, *, account="lab", count=1.0, reserve_bytes=0, like=None):
+        """The attempt's number. `like` is a Job whose added kernel it runs."""
+        sources = self._sources(task.args)
+        if like:
+            file = self.put(Path(like.paths[like.kernel.digest]).read_bytes(), "bytes")
+            (sources[like.kernel.digest],) = self._sources([file]).values()
+        buffers = sum(size_bytes(arg.dtype, arg.shape) for arg in task.args if arg.mode != "value")
+        number, demand = next(self._numbers), Demand(count, max(buffers, reserve_bytes), 0, 0)
+        program, kernel = (like.program, like.kernel) if like else (program_key(task), None)
+        rest = (program, task, sources, account, b"", 1, 1, kernel)
+        self.call(self.runner.assign, Assign(number, f"s{number}", account, self.device, demand, *rest))
+        return number
+
+    def finished(self, number):
+        return next((one for one in self.sent if isinstance(one, Finished) and one.attempt == number), None)
+
+    def end(self, number):
+        return self.until(lambda: self.finished(number))
+
+    def outputs(self, number):
+        """As `in` arguments."""
+        finished = self.end(number)
+        assert finished.failure is None and not finished.refused, finished
+        return [Arg("in", one.dtype, one.shape, one.data, one.ref) for one in finished.outputs]
+
     def run(self, task, **options):
-        return self.wait(self.start(task, **options)[1])
+        return self.outputs(self.start(task, **options))
 
-    def values(self, task, **options):
-        outcome = self.run(task, **options)
-        assert outcome.failure is None, outcome.failure
-        return [decode(output) for output in outcome.outputs]
+    def hint(self, *args):
+        self.call(self.runner.prefetcher.hint, Prefetch(self.device, "lab", self._sources(args)))
 
-    def fails(self, task, code, *words, **options):
-        failure = self.run(task, **options).failure
-        assert failure is not None
-        assert failure.code == code, failure
-        for word in words:
-            assert word in failure.message
-        return failure.message
+    def workers(self):
+        return self.runner.pool.workers(("lab", "opencl", self.device))
+
+    def state(self):
+        return self.runner.states()[self.device]
+
+    def where(self, arg):
+        """What the coordinator was last told: "saved", "unsaved" or "gone"."""
+        digest = arg if isinstance(arg, str) else self.holding(arg).digest
+        for news in reversed(self.sent):
+            for word in ("saved", "unsaved", "gone") if isinstance(news, Resident) else ():
+                if digest in getattr(news, word):
+                    return word
+        return "gone"
 
     def close(self):
         if not self.loop.is_closed():
-            self.wait(self.pool.close())
+            self.wait(self.runner.close())
             self.loop.close()
         assert not self.errors
 
-
-def decode(output):
-    data = output.data if output.path is None else Path(output.path).read_bytes()
-    if output.dtype in ("bytes", "json"):
-        assert output.shape == (len(data),)
-        return data if output.dtype == "bytes" else _values.decode(data, listed=True)
-    return np.frombuffer(data, output.dtype).reshape(output.shape)
-
-
-def given(content, dtype=None, mode="in", keep=False):
-    if isinstance(content, bytes):
-        return Arg(mode, dtype or "bytes", (len(content),), content, keep=keep)
-    array = np.asarray(content, dtype)
-    return Arg(mode, array.dtype.name, array.shape, array.tobytes(), keep=keep)
-
-
-def value(content, dtype=None):
-    return given(content, dtype, "value")
-
-
-def as_json(content):
-    return given(json.dumps(content).encode(), "json")
-
-
-def out(shape, dtype="float32", keep=False):
-    return Arg("out", dtype, shape if isinstance(shape, tuple) else (shape,), keep=keep)
-
-
-def kernel(source, entry, global_size, *args, **fields):
-    return Task("t", "opencl", entry, source, global_size=global_size, args=args, **fields)
-
-
-def call(entry, *args, **fields):
-    return Task("t", "function", entry, args=args, **fields)
+    def _sources(self, args):
+        held = [self.holding(arg) for arg in args if arg.ref]
+        return {one.ref: Source(one.digest, one.size_bytes, ()) for one in held}

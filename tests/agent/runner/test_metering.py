@@ -23,8 +23,8 @@ class Bench:
         monkeypatch.setattr(metering, "monotonic", lambda: self.now)
         monkeypatch.setattr(metering, "time", SimpleNamespace(time=lambda: NEW_YEAR + self.now))
         devices = tuple(Device(f"a/{kind}0", kind, kind, 0) for kind in types)
-        facts = {"started_at": 0, "version": "", "addresses": (), "mqtt_port": 0, "coordinates": True}
-        profile = Profile(name="a", boot="b", cpus=8, memory_bytes=1, devices=devices, **facts)
+        fields = {"started_at": 0, "version": "", "addresses": (), "mqtt_port": 0, "coordinates": True}
+        profile = Profile(name="a", boot="b", cpus=8, memory_bytes=1, devices=devices, **fields)
         records = RecordStore(folder)
         records.merge(Record(1, "a", one) for one in (Rules(POLICY), Service("cam", "vision", (), "", "")))
         self.meter = metering.NodeMeter(profile, records, lambda used: self.sent.append((used, self.now)))

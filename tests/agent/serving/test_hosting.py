@@ -29,7 +29,7 @@ from edgesched_agent.workers import inference_priority
 from edgesched_agent.workers.pool import WorkerPool
 from tests.support import models
 from tests.support.gpu_runtime import GpuRuntime
-from tests.support.runner import call
+from tests.support.pool import call
 
 DEVICES = [LocalDevice(Device(f"a/{kind}0", kind, kind, 0)) for kind in ("cpu", "gpu")]
 FUNCTIONS = {"obey": "tests.support.obedient_worker:obey", "pid": "os:getpid"}

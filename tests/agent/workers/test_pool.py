@@ -15,7 +15,7 @@ from edgesched._protocol.advert import Warm
 from edgesched._spec.task import program_key
 from edgesched_agent.capacity.local_device import OpenCLAddress
 from edgesched_agent.child.job import Job
-from tests.support.runner import WAIT_S, as_json, call, given, kernel, out
+from tests.support.pool import WAIT_S, as_json, call, given, kernel, out
 
 SPIN = "__kernel void spin(volatile __global int *x) { while (x[0]) x[1]++; }"
 CANCELLED = Failure("cancelled", "no longer wanted")

@@ -17,7 +17,7 @@ from edgesched._spec.policy import NO_POLICY, Account, Policy
 from edgesched._spec.task import Arg
 from edgesched_agent.child.messages import Load, Save
 from edgesched_agent.process.users import find_user
-from tests.support.runner import as_json, call, kernel
+from tests.support.pool import as_json, call, kernel
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can switch user")
 needs_open_libraries = pytest.mark.skipif(

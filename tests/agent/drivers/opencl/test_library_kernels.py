@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from edgesched_bitstreams.call import check_call
 from edgesched_bitstreams.library import folder_of, kernel_names, load
 from edgesched_bitstreams.trial import sample_call
-from tests.support.runner import Rig, given, kernel, out, value
+from tests.support.pool import Rig, given, kernel, out, value
 
 # In the order of each manifest's sizes. The largest pass the tiles and strips of the FPGA sources.
 AWKWARD = {

@@ -6,7 +6,7 @@ from pyopencl import cltypes
 
 from edgesched._sdk.values import to_content
 from edgesched._spec.task import Arg
-from tests.support.runner import Rig, kernel, out
+from tests.support.pool import Rig, kernel, out
 
 DECLARATIONS = """
 #define MEMBER(type, name) type name;

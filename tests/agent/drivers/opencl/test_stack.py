@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.runner import kernel, out, value
+from tests.support.pool import kernel, out, value
 
 SOURCE = """
 #define KERNEL(name, N) __kernel void name(__global int *o, int pick, long at) { \\

@@ -7,7 +7,7 @@ import pytest
 from edgesched._sdk.values import dtype_name
 from edgesched._spec import limits
 from edgesched._spec.task import Arg
-from tests.support.runner import as_json, call, given, out, value
+from tests.support.pool import as_json, call, given, out, value
 
 KEEP = Arg("out", None, None, keep=True)
 

@@ -10,7 +10,7 @@ from edgesched._spec.task import Arg, program_key
 from edgesched_agent.child.job import Job, Residence
 from edgesched_agent.drivers.opencl.headers import Headers
 from tests.support.built_kernels import job_for, run_job
-from tests.support.runner import decode, kernel, out
+from tests.support.pool import decode, kernel, out
 
 BODY = "\n__kernel void k(__global int *o) { o[0] = GAIN; }"
 MANIFEST = """

@@ -13,7 +13,7 @@ from edgesched_bitstreams.manifest_file import MANIFEST
 from tests.support.accelerators import Accelerators, Board, Cpu, pocl_binary
 from tests.support.built_kernels import add_binary, fpga_source, job_for, run_job
 from tests.support.harness import COMMAND, clean_environment
-from tests.support.runner import Rig, decode, given, kernel, out, value
+from tests.support.pool import Rig, decode, given, kernel, out, value
 
 CPU, BOARD = 0, 1
 X = np.arange(100, dtype=np.float32)

@@ -13,12 +13,12 @@ from edgesched._protocol.wire import Prefetch, Source
 from edgesched_agent.staging import writeback
 from edgesched_agent.workers.run import STOPPED
 from edgesched_agent.workers.worker import Timeouts
-from tests.agent.workers.test_boards import OTHER, PAIR, binary_folder
+from tests.agent.drivers.opencl.test_boards import OTHER, PAIR, binary_folder
 from tests.support.accelerators import Accelerators, Board, Gpu
 from tests.support.built_kernels import job_for, run_job
 from tests.support.harness import wait_for
-from tests.support.runner import Rig, given, kernel, out
-from tests.support.worker import Solo
+from tests.support.pool import Rig, given, kernel, out
+from tests.support.runner import Solo
 
 GPU, BOARD = 0, 1
 MIB = 1 << 20

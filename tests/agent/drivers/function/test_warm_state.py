@@ -7,12 +7,12 @@ import sys
 import numpy as np
 import pytest
 
-from tests.agent.workers.conftest import NO_OPENCL
 from tests.support import models
 from tests.support.harness import Site
 from tests.support.mesh import refusal
+from tests.support.pool import Rig, as_json, call
+from tests.support.pool_fixtures import NO_OPENCL
 from tests.support.replica_worker import Worker
-from tests.support.runner import Rig, as_json, call
 
 MODULE = """
 import ctypes, decimal, gc, io, locale, math, os, random, resource, signal, socket, sys, tempfile

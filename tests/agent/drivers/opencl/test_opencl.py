@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from edgesched._spec.task import Arg
-from tests.support.runner import as_json, given, kernel, out, value
+from tests.support.pool import as_json, given, kernel, out, value
 
 # One program, because each build takes most of a second.
 SOURCE = f"""
