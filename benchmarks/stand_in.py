@@ -10,7 +10,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-import msgspec
 from msgspec.structs import replace
 
 from edgesched._background import BackgroundTasks
@@ -26,13 +25,13 @@ from edgesched._protocol.wire import (
     Message,
     Moved,
     Offer,
-    Opening,
     PeerStatus,
     Ready,
     Records,
     Release,
     Tunnel,
     Welcome,
+    decode_opening,
 )
 from edgesched._security.credential import parse_credential
 from edgesched._security.token import parse_token
@@ -112,7 +111,7 @@ class StandIn:
 
     async def _answer(self, link: Link) -> None:
         with suppress(ConnectionError):
-            opening = msgspec.msgpack.decode((await link.expect(Hello)).opening, type=Opening)
+            opening = decode_opening((await link.expect(Hello)).opening)
             link.send(self._standing() if isinstance(opening, PeerStatus) else Moved(self.leader))
         link.close()
 

@@ -1,12 +1,13 @@
-"""Every message on the link. A connection opens with `Hello`, whose opening says what it is for.
+"""Every message on the link, in sections by conversation.
 
 Messages are arrays tagged with their class's name, so names and field order are the protocol: add fields
 at the end, with defaults, or raise PROTOCOL.
 """
 
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, Union
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, msgpack
 
 from edgesched._errors import Failure
 from edgesched._protocol.advert import Advert, Warm
@@ -24,14 +25,27 @@ _Count = Annotated[int, Meta(ge=0, le=2**62)]
 _Addend = Annotated[int, Meta(ge=0, le=2**31)]  # so that a sum of them still fits in a message
 
 
-class _Message(Struct, frozen=True, array_like=True, tag=True):
+class _Tagged(Struct, frozen=True, array_like=True, tag=True):
     pass
+
+
+class Message(_Tagged, frozen=True):
+    """A frame of its own."""
+
+
+class Opening(_Tagged, frozen=True):
+    """Sent inside the `Hello` that opens a connection, to say what that is for."""
+
+
+def _any_of(base: type) -> Any:
+    """msgspec decodes by tag only into a union."""
+    return Union[*base.__subclasses__()]
 
 
 # Any connection
 
 
-class Hello(_Message, frozen=True):
+class Hello(Message, frozen=True):
     """This and `Refused` never change, so that any two releases can tell that they differ."""
 
     protocol: int
@@ -39,19 +53,19 @@ class Hello(_Message, frozen=True):
     opening: Raw
 
 
-class Refused(_Message, frozen=True):
+class Refused(Message, frozen=True):
     failure: Failure
 
 
-class Ping(_Message, frozen=True):
+class Ping(Message, frozen=True):
     number: int
 
 
-class Pong(_Message, frozen=True):
+class Pong(Message, frozen=True):
     number: int
 
 
-class Moved(_Message, frozen=True):
+class Moved(Message, frozen=True):
     """This agent is not the coordinator. It is at these addresses, if any is known."""
 
     addresses: Addresses
@@ -65,7 +79,7 @@ class Leadership(Struct, frozen=True):
     nodes: int
 
 
-class PeerStatus(_Message, frozen=True, tag="Standing"):
+class PeerStatus(Opening, Message, frozen=True, tag="Standing"):
     """Opens a connection to ask for the peer's own, which is the answer."""
 
     boot: str
@@ -88,7 +102,7 @@ class Seen(Struct, frozen=True):
     floors: tuple[int, ...]  # for each coordinator, the highest that has dropped out of `recent`
 
 
-class Resident(_Message, frozen=True):
+class Resident(Message, frozen=True):
     """Changes to the blobs in a device's own memory. Sent before the `Finished` that caused them."""
 
     device: str
@@ -107,7 +121,7 @@ class Hold(Struct, frozen=True, array_like=True):
     stopping: bool = False  # it is about to be released
 
 
-class Join(_Message, frozen=True):
+class Join(Opening, frozen=True):
     advert: Advert
     epoch: int
     records: tuple[Record, ...]
@@ -122,15 +136,15 @@ class Join(_Message, frozen=True):
     holds: dict[str, Hold] = {}  # as in `Hosting`
 
 
-class Welcome(_Message, frozen=True):
+class Welcome(Message, frozen=True):
     """Also sent again when the epoch rises."""
 
     coordinator: str
     epoch: int
 
 
-class Records(_Message, frozen=True):
-    """If a Join's roll differs, the first has every record, and the member answers with any that it lacks."""
+class Records(Message, frozen=True):
+    """If a Join's digest differs, the first has every record, and the member sends any that it lacks."""
 
     records: tuple[Record, ...]
 
@@ -159,7 +173,7 @@ class Source(Struct, frozen=True, array_like=True):
 
 
 class Terms(Struct, frozen=True, array_like=True, gc=False):
-    """On what footing an attempt has its devices."""
+    """Whether an attempt has its devices within its account's budget, and how safe it is from preemption."""
 
     allocated: bool = True
     jumped: bool = False  # the queue, as debug work
@@ -167,7 +181,7 @@ class Terms(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Launch(Struct, frozen=True):
-    """One member's part in a command. All members have one attempt number, and rank 0 speaks for them."""
+    """One member's part in a command. All members have one attempt number, and only rank 0 reports."""
 
     rank: int
     members: tuple[Holder, ...]  # by rank
@@ -175,7 +189,7 @@ class Launch(Struct, frozen=True):
     checkpoint: Source | None = None
 
 
-class Assign(_Message, frozen=True):
+class Assign(Message, frozen=True):
     attempt: int
     service: str
     account: str
@@ -195,7 +209,7 @@ class Assign(_Message, frozen=True):
     launch: Launch | None = None
 
 
-class Prefetch(_Message, frozen=True):
+class Prefetch(Message, frozen=True):
     """A hint: the device's next task will probably read these, so move them while it is busy."""
 
     device: str
@@ -204,31 +218,29 @@ class Prefetch(_Message, frozen=True):
     files: tuple[Source, ...] = ()  # needed on the node, but not on the device
 
 
-class Needed(_Message, frozen=True):
+class Needed(Message, frozen=True):
     """All the evictable blobs of this node that waiting tasks name. It replaces the last such list."""
 
     digests: tuple[str, ...]
 
 
-class Keep(_Message, frozen=True):
+class Keep(Message, frozen=True):
     """Fetch this blob, and hold it."""
 
     holding: Holding
     source: Source
 
 
-class Stop(_Message, frozen=True):
+class Stop(Message, frozen=True):
     attempt: int
 
 
-class Preempt(_Message, frozen=True):
+class Preempt(Message, frozen=True):
     """Stop, to be run again. A command is sent SIGTERM; anything else may finish within the grace time."""
 
     attempt: int
     grace_s: float
-    protected: bool = (
-        False  # a command first has its whole minimum runtime, counted from when it really began
-    )
+    protected: bool = False  # a command first has its whole minimum runtime, from when it really began
 
 
 class Served(Struct, frozen=True, array_like=True):
@@ -239,7 +251,7 @@ class Served(Struct, frozen=True, array_like=True):
     version: int
 
 
-class Finished(_Message, frozen=True):
+class Finished(Message, frozen=True):
     attempt: int
     outputs: tuple[Output, ...]
     failure: Failure | None
@@ -252,7 +264,7 @@ class Finished(_Message, frozen=True):
     exit: Exit | None = None  # of a command
 
 
-class Running(_Message, frozen=True):
+class Running(Message, frozen=True):
     """An attempt from before this connection: still running, or finished and not known to be recorded."""
 
     assign: Assign
@@ -260,14 +272,14 @@ class Running(_Message, frozen=True):
     finished: Finished | None
 
 
-class Settled(_Message, frozen=True):
+class Settled(Message, frozen=True):
     """The ends of these attempts are recorded."""
 
     attempts: tuple[int, ...]
 
 
 class Row(Struct, frozen=True, array_like=True, gc=False):
-    """One task in the ledger. Of two rows of a task, the one with the greater rank stands."""
+    """One task in the ledger. Of two rows of a task, the one with the greater rank wins."""
 
     service: str
     id: str
@@ -276,45 +288,45 @@ class Row(Struct, frozen=True, array_like=True, gc=False):
     body: bytes
 
 
-class Offer(_Message, frozen=True):
+class Offer(Message, frozen=True):
     """Part of a node's ledger. A node offers all of it on every connection, a part for each `More`."""
 
     rows: tuple[Row, ...]
     last: bool
 
 
-class More(_Message, frozen=True):
-    pass
+class More(Message, frozen=True):
+    """Asks for the next `Offer`."""
 
 
-class Commit(_Message, frozen=True):
+class Commit(Message, frozen=True):
     number: int
     rows: tuple[Row, ...]
     drops: tuple[tuple[str, str], ...]  # (service, id)
 
 
-class Committed(_Message, frozen=True):
+class Committed(Message, frozen=True):
     """Sent once the commit is synced to disk, or has failed."""
 
     number: int
     problem: str | None = None
 
 
-class Release(_Message, frozen=True):
+class Release(Message, frozen=True):
     """The holders have all that this node offered, so it may empty its ledger."""
 
 
-class Used(_Message, frozen=True):
-    """Sheets of this node's usage, as they now stand. The ledger keeps them beside the tasks."""
+class Used(Message, frozen=True):
+    """This node's latest usage records. The ledger keeps them beside the tasks."""
 
     rows: tuple[Row, ...]
 
 
-class Warmth(_Message, frozen=True):
+class Warmth(Message, frozen=True):
     warm: tuple[Warm, ...]
 
 
-class StoreChanged(_Message, frozen=True, tag="Stocked"):
+class StoreChanged(Message, frozen=True, tag="Stocked"):
     """Changes to a node's store. Sent before any message that names one of its new refs."""
 
     holdings: tuple[Holding, ...] = ()
@@ -323,23 +335,23 @@ class StoreChanged(_Message, frozen=True, tag="Stocked"):
     gone_blobs: tuple[str, ...] = ()
 
 
-class Discard(_Message, frozen=True):
+class Discard(Message, frozen=True):
     ref: str
     digest: str
 
 
-class Measure(_Message, frozen=True):
+class Measure(Message, frozen=True):
     peer: Holder
     bandwidth: bool
 
 
-class Measured(_Message, frozen=True):
+class Measured(Message, frozen=True):
     peer: str
     rtt_ms: float | None
     bytes_per_ms: float | None
 
 
-class Host(_Message, frozen=True):
+class Host(Message, frozen=True):
     """Start this replica. It serves until it is retired, with a coordinator or without."""
 
     replica: str
@@ -349,13 +361,13 @@ class Host(_Message, frozen=True):
     sources: tuple[Source, ...]  # of the version's files, in their order
 
 
-class Retire(_Message, frozen=True):
+class Retire(Message, frozen=True):
     """No route leads to it any more. It answers those who have not heard yet, and then stops."""
 
     replica: str
 
 
-class Hosting(_Message, frozen=True):
+class Hosting(Message, frozen=True):
     """All of a node's replicas that are not retired. Sent on each change, and each second with traffic."""
 
     replicas: tuple[Replica, ...]
@@ -363,13 +375,13 @@ class Hosting(_Message, frozen=True):
     holds: dict[str, Hold] = {}  # all of the node's, by their holder's id; a retired replica's until it stops
 
 
-class Routes(_Message, frozen=True):
+class Routes(Message, frozen=True):
     """Every deployed model. Sent to members and clients as they connect, and on each change."""
 
     models: tuple[Routing, ...]
 
 
-class Changed(_Message, frozen=True):
+class Changed(Message, frozen=True):
     """The node's addresses or faults changed. That cannot wait for the broker."""
 
     advert: Advert
@@ -378,42 +390,42 @@ class Changed(_Message, frozen=True):
 # A client and the coordinator. Each request has a number, which its answer repeats.
 
 
-class Attach(_Message, frozen=True):
+class Attach(Opening, frozen=True):
     node: str | None  # the node that the client runs on, if it knows
 
 
-class Attached(_Message, frozen=True):
+class Attached(Message, frozen=True):
     peers: tuple[Addresses, ...]  # where to look after a failover
 
 
-class Submit(_Message, frozen=True):
+class Submit(Message, frozen=True):
     number: int
     id: str  # used if the body has none
     body: bytes
     is_first: bool = False  # the client has not sent this request before, so a known id is an earlier task's
 
 
-class Repeated(_Message, frozen=True):
+class Repeated(Message, frozen=True):
     """Follows a first `Submit` at once if its id was known. `Ended` will be that of the earlier task."""
 
     number: int
 
 
-class Watch(_Message, frozen=True):
+class Watch(Message, frozen=True):
     number: int
     id: str
 
 
-class Ended(_Message, frozen=True):
+class Ended(Message, frozen=True):
     number: int
     report: Report
 
 
-class GetStatus(_Message, frozen=True):
-    pass
+class GetStatus(_Tagged, frozen=True):
+    """Answered with a `StatusView`."""
 
 
-class GetOverview(_Message, frozen=True):
+class GetOverview(_Tagged, frozen=True):
     """From an agent, for its status page or its metrics."""
 
     viewer: str  # the service that it will be shown to
@@ -421,31 +433,31 @@ class GetOverview(_Message, frozen=True):
     filter: str = ""  # also give the tasks that have this text
 
 
-class ListTasks(_Message, frozen=True):
+class ListTasks(_Tagged, frozen=True):
     limit: _Count
     live_only: bool = False
 
 
-class Describe(_Message, frozen=True):
+class Describe(_Tagged, frozen=True):
     id: str
 
 
-class Explain(_Message, frozen=True):
+class Explain(_Tagged, frozen=True):
     id: str
 
 
-class Cancel(_Message, frozen=True):
+class Cancel(_Tagged, frozen=True):
     id: str
 
 
-class ChooseHolders(_Message, frozen=True):
+class ChooseHolders(_Tagged, frozen=True):
     node: str | None
     copies: int
     size_bytes: _Count
     or_fewer: bool = False
 
 
-class Locate(_Message, frozen=True):
+class Locate(_Tagged, frozen=True):
     ref: str
 
 
@@ -454,72 +466,72 @@ class Located(Struct, frozen=True):
     holders: tuple[Holder, ...]
 
 
-class ListData(_Message, frozen=True):
-    pass
+class ListData(_Tagged, frozen=True):
+    """Answered with `DataView`s."""
 
 
-class DeleteData(_Message, frozen=True):
+class DeleteData(_Tagged, frozen=True):
     ref: str
 
 
-class AddService(_Message, frozen=True):
+class AddService(_Tagged, frozen=True):
     service: Service
 
 
-class RevokeService(_Message, frozen=True):
+class RevokeService(_Tagged, frozen=True):
     name: str
 
 
-class ListServices(_Message, frozen=True):
-    pass
+class ListServices(_Tagged, frozen=True):
+    """Answered with `ServiceView`s."""
 
 
-class ForgetNode(_Message, frozen=True):
+class ForgetNode(_Tagged, frozen=True):
     name: str
 
 
-class AddKernel(_Message, frozen=True):
+class AddKernel(_Tagged, frozen=True):
     """Its files must be in the mesh already, under any ref."""
 
     kernel: Kernel
 
 
-class RemoveKernel(_Message, frozen=True):
+class RemoveKernel(_Tagged, frozen=True):
     name: str
 
 
-class ListKernels(_Message, frozen=True):
-    pass
+class ListKernels(_Tagged, frozen=True):
+    """Answered with `KernelView`s."""
 
 
-class Forecast(_Message, frozen=True):
+class Forecast(_Tagged, frozen=True):
     """How long would each device take? The task's arrays have shapes and no content."""
 
     body: bytes
 
 
-class DeployModel(_Message, frozen=True):
+class DeployModel(_Tagged, frozen=True):
     """Its files must be in the mesh already, under any ref."""
 
     name: str
     version: Version
 
 
-class RollBackModel(_Message, frozen=True):
+class RollBackModel(_Tagged, frozen=True):
     name: str
     token: str
 
 
-class RemoveModel(_Message, frozen=True):
+class RemoveModel(_Tagged, frozen=True):
     name: str
     token: str
 
 
-class ListModels(_Message, frozen=True):
-    pass
+class ListModels(_Tagged, frozen=True):
+    """Answered with `ModelView`s."""
 
 
-class LocateLogs(_Message, frozen=True):
+class LocateLogs(_Tagged, frozen=True):
     id: str
 
 
@@ -536,26 +548,27 @@ class LogPlaces(Struct, frozen=True):
     preemptions: int = 0
 
 
-class ApplyPolicy(_Message, frozen=True):
+class ApplyPolicy(_Tagged, frozen=True):
     policy: Policy
 
 
-class GetPolicy(_Message, frozen=True):
-    pass
+class GetPolicy(_Tagged, frozen=True):
+    """Answered with a `PolicyView`."""
 
 
-class GetUsage(_Message, frozen=True):
+class GetUsage(_Tagged, frozen=True):
     """Periods lie between these times of the wall clock. With none, there is one: the policy's window."""
 
     edges_s: Annotated[tuple[float, ...], Meta(max_length=1024)] = ()
     account: str | None = None  # only this one, and those within it
 
 
-class SetDrain(_Message, frozen=True):
+class SetDrain(_Tagged, frozen=True):
     node: str
     draining: bool
 
 
+# Sent inside a `Call`. A union, so that mypy checks that the coordinator answers each.
 Request = (
     GetStatus
     | ListTasks
@@ -587,12 +600,12 @@ Request = (
 )
 
 
-class Call(_Message, frozen=True):
+class Call(Message, frozen=True):
     number: int
     request: Request
 
 
-class Reply(_Message, frozen=True):
+class Reply(Message, frozen=True):
     number: int
     value: Any = None
     failure: Failure | None = None
@@ -601,13 +614,13 @@ class Reply(_Message, frozen=True):
 # A caller and the agent of a replica. Requests are not recorded anywhere.
 
 
-class Inference(_Message, frozen=True):
+class Inference(Opening, frozen=True):
     """Opens a connection for `Infer`s. Answered by `Ready`."""
 
     node: str | None  # that the caller runs on, if it knows
 
 
-class Infer(_Message, frozen=True, gc=False):
+class Infer(Message, frozen=True, gc=False):
     number: int
     replica: str
     budget_ms: float | None  # from its arrival until the answer must leave
@@ -619,7 +632,7 @@ class Infer(_Message, frozen=True, gc=False):
     alone: bool = False  # it was running when a worker crashed, so it must share its run with no other
 
 
-class Inferred(_Message, frozen=True, gc=False):
+class Inferred(Message, frozen=True, gc=False):
     number: int
     version: int
     outputs: tuple[Tensor, ...] = ()
@@ -631,13 +644,13 @@ class Inferred(_Message, frozen=True, gc=False):
     short_ms: float = 0.0  # if refused for a full queue: a like request needs a deadline this much later
 
 
-class Withdraw(_Message, frozen=True):
+class Withdraw(Message, frozen=True):
     """The caller no longer wants that answer. If its request has not started, none is sent."""
 
     number: int
 
 
-class Outcomes(_Message, frozen=True):
+class Outcomes(Message, frozen=True):
     """From a caller to the coordinator: how its requests have ended since it last said."""
 
     model: str
@@ -646,7 +659,7 @@ class Outcomes(_Message, frozen=True):
     failed: _Addend = 0
 
 
-class Part(_Message, frozen=True):
+class Part(Message, frozen=True):
     """A piece of a message that is too large for one frame."""
 
     data: bytes
@@ -656,22 +669,22 @@ class Part(_Message, frozen=True):
 # Streams, each on a connection of its own
 
 
-class Inspect(_Message, frozen=True):
+class Inspect(Opening, frozen=True):
     """Asks any agent for its own advert, which has its warnings. Answered by `Changed`."""
 
 
-class Tunnel(_Message, frozen=True):
-    """Opens a door's way to the broker: `Ready`, then `Chunk`s both ways."""
+class Tunnel(Opening, frozen=True):
+    """Opens a connection from a node's MQTT port to the broker: `Ready`, then `Chunk`s both ways."""
 
 
-class Download(_Message, frozen=True):
+class Download(Opening, frozen=True):
     """Answered by `Ready`, `Chunk`s and `End`. A service must give a ref that its account holds."""
 
     digest: str
     ref: str | None = None
 
 
-class Upload(_Message, frozen=True):
+class Upload(Opening, frozen=True):
     """Answered by `Ready`; then `Chunk`s and `End`, answered by `Stored`."""
 
     size_bytes: _Count
@@ -682,13 +695,13 @@ class Upload(_Message, frozen=True):
     salt: str = ""
 
 
-class Sample(_Message, frozen=True):
+class Sample(Opening, frozen=True):
     """Like a download, of zeros, to measure the link."""
 
     size_bytes: _Count
 
 
-class ReadLog(_Message, frozen=True):
+class ReadLog(Opening, frozen=True):
     """Answered by `Ready`, `Printed`s and `End`. With `follow`, the end is that of the attempt."""
 
     service: str
@@ -698,13 +711,13 @@ class ReadLog(_Message, frozen=True):
     follow: bool = False
 
 
-class Printed(_Message, frozen=True):
+class Printed(Message, frozen=True):
     stream: int  # 1: stdout, 2: stderr
     data: bytes
     offset: int  # from which to go on
 
 
-class JoinGang(_Message, frozen=True, tag="Muster"):
+class JoinGang(Opening, frozen=True, tag="Muster"):
     """A member of a gang reports to rank 0, and says `Ready` when it is. `Begin` comes once all are.
 
     Rank 0 may send `Stop`, and the member says `Finished` when its processes have ended. If the gang is to
@@ -716,96 +729,30 @@ class JoinGang(_Message, frozen=True, tag="Muster"):
     rank: int
 
 
-class Begin(_Message, frozen=True):
+class Begin(Message, frozen=True):
     master_address: str
     master_port: int
 
 
-class Ready(_Message, frozen=True):
-    pass
+class Ready(Message, frozen=True):
+    """The other side may go on."""
 
 
-class Preparing(_Message, frozen=True):
+class Preparing(Message, frozen=True):
     """Sent now and then before a download's `Ready`, while the blob is read back or made again."""
 
 
-class Chunk(_Message, frozen=True):
+class Chunk(Message, frozen=True):
     data: bytes
 
 
-class End(_Message, frozen=True):
+class End(Message, frozen=True):
     digest: str
 
 
-class Stored(_Message, frozen=True):
+class Stored(Message, frozen=True):
     holding: Holding
 
 
-Opening = (
-    Inspect
-    | PeerStatus
-    | Join
-    | Attach
-    | Inference
-    | Tunnel
-    | Download
-    | Upload
-    | Sample
-    | ReadLog
-    | JoinGang
-)
-Message = (
-    Hello
-    | Refused
-    | Ping
-    | Pong
-    | Moved
-    | PeerStatus
-    | Welcome
-    | Records
-    | Assign
-    | Prefetch
-    | Needed
-    | Keep
-    | Resident
-    | Stop
-    | Preempt
-    | Used
-    | Printed
-    | Begin
-    | Finished
-    | Running
-    | Settled
-    | Offer
-    | More
-    | Commit
-    | Committed
-    | Release
-    | Warmth
-    | StoreChanged
-    | Discard
-    | Measure
-    | Measured
-    | Host
-    | Retire
-    | Hosting
-    | Routes
-    | Infer
-    | Inferred
-    | Withdraw
-    | Outcomes
-    | Part
-    | Changed
-    | Attached
-    | Submit
-    | Repeated
-    | Watch
-    | Ended
-    | Call
-    | Reply
-    | Preparing
-    | Ready
-    | Chunk
-    | End
-    | Stored
-)
+decode_message: Callable[[Any], Message] = msgpack.Decoder(_any_of(Message)).decode
+decode_opening: Callable[[Any], Opening] = msgpack.Decoder(_any_of(Opening)).decode

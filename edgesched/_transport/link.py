@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast, get_args
 import msgspec
 
 from edgesched._errors import Failure, TaskError, error_of
-from edgesched._protocol.wire import Hello, Message, Ping, Pong, Refused
+from edgesched._protocol.wire import Hello, Message, Ping, Pong, Refused, decode_message
 from edgesched._spec import limits
 from edgesched._text import size_text
 from edgesched._transport.framing import LENGTH, FrameBuffer
@@ -28,7 +28,6 @@ _PIECE_BYTES = 128 * limits.KIB  # of a long frame: the peer decrypts one while 
 _READ_BYTES = 16 * limits.KIB  # where the transport cannot say how much has come
 
 _encode_into = msgspec.msgpack.Encoder().encode_into
-_decode = msgspec.msgpack.Decoder(Message).decode
 M = TypeVar("M")
 _Info = Literal["peercert", "peername", "sockname"]
 
@@ -253,11 +252,11 @@ class Link(asyncio.BufferedProtocol):
             if frame is None:
                 break
             try:
-                message = _decode(frame)
+                message = decode_message(frame)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 return self.abort(f"a malformed frame: {error}")
             # A Raw field points into its frame, which the next bytes overwrite.
-            self._deliver(_decode(bytes(frame)) if type(message) is Hello else message)
+            self._deliver(decode_message(bytes(frame)) if type(message) is Hello else message)
         if self._paused or self._behind or self._held:
             self._pace()
         return None

@@ -3,13 +3,12 @@
 import msgspec
 
 from edgesched._errors import TaskError
-from edgesched._protocol.wire import Message, Part
+from edgesched._protocol.wire import Message, Part, decode_message
 from edgesched._spec import limits
 from edgesched._text import size_text
 from edgesched._transport.link import Link
 
 _ENVELOPE_BYTES = limits.MIB  # names and shapes, beside the tensors' own bytes
-_decode = msgspec.msgpack.Decoder(Message).decode
 
 
 def too_large(what: str, size_bytes: int) -> TaskError:
@@ -46,7 +45,6 @@ class Assembler:
             self._whole = whole
             return None
         try:
-            message: Message = _decode(whole)
+            return decode_message(whole)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise TaskError("invalid", f"a malformed message: {error}") from None
-        return message

@@ -15,7 +15,7 @@ from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError, failure_of
 from edgesched._protocol import wire
 from edgesched._protocol.records import Record, Service
-from edgesched._protocol.wire import PROTOCOL, Hello, Opening
+from edgesched._protocol.wire import PROTOCOL, Hello, Opening, decode_opening
 from edgesched._security.credential import Peer, peer_of
 from edgesched._text import quoted
 from edgesched._transport.link import Link
@@ -39,7 +39,6 @@ from edgesched_coordinator.tasks.permissions import require_operator
 log = logging.getLogger(__name__)
 
 _REFUSAL_SHOWN_S = 10.0  # a node that was refused asks again well within this
-_decode_opening = msgspec.msgpack.Decoder(Opening).decode
 
 
 class Listener:
@@ -80,7 +79,7 @@ class Listener:
             if hello.protocol != PROTOCOL:
                 raise self._incompatible(link, peer, hello)
             try:
-                opening = _decode_opening(hello.opening)
+                opening = decode_opening(hello.opening)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise TaskError("invalid", f"a malformed request: {error}") from None
             await self._serve(link, opening, peer)

@@ -14,7 +14,7 @@ import pytest
 
 import edgesched
 from edgesched._errors import TaskError
-from edgesched._protocol.wire import Message, Outcomes
+from edgesched._protocol.wire import Outcomes, decode_message
 from tests.support import models
 from tests.support.harness import wait_for
 from tests.support.mesh import MqttService, frozen_replicas
@@ -99,4 +99,4 @@ def test_each_request_counts_once_as_its_caller_saw_it(site, tmp_path):
 def test_a_count_is_refused_if_a_few_of_it_would_not_fit_in_a_status(outcome):
     report = Outcomes("m", **{"missed": 0, outcome: 2**62})
     with pytest.raises(msgspec.ValidationError, match="Expected `int` <="):
-        msgspec.msgpack.decode(msgspec.msgpack.encode(report), type=Message)
+        decode_message(msgspec.msgpack.encode(report))
