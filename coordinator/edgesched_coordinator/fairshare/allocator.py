@@ -164,7 +164,7 @@ class Allocator:
             if attempt.slot.node.draining and now >= protected_until(attempt):
                 yield PreemptAttempt(attempt)
         stoppable = (a for a in attempts if self.policy.accounts or not a.terms.allocated)
-        self._has_long_runs = any(a.is_command or now - a.started_at > _LONG_S for a in stoppable)
+        self._has_long_runs = any(a.is_batch or now - a.started_at > _LONG_S for a in stoppable)
         if self._has_long_runs:
             self._live(now)
         elif self.live and not (self.policy.accounts or self.jobs or self._placeholders):
@@ -200,7 +200,7 @@ class Allocator:
             if task not in heads or has_moved or (job.passive and now - job.arrived_at >= _PATIENT_S):
                 self.remove(task, now)
         for task in heads:
-            if task in self._placeholders or task.spec.kind == "model":
+            if task in self._placeholders or task.spec.traits.forwarded:
                 continue
             if shape := self._placeholder_shape(task, now):
                 job = self._placeholders[task] = conversion.job_of(task, shape, self.policy)

@@ -59,8 +59,8 @@ def limit_s(spec: Task, policy: Policy) -> float:
 
 
 def is_preemptible(spec: Task) -> bool:
-    """A command expects it. Anything else with no retry has asked never to run twice."""
-    return spec.kind == "command" or (spec.kind != "model" and (spec.retries > 0 or not spec.min_runtime_s))
+    """A batch job expects it. Anything else with no retry has asked never to run twice."""
+    return spec.traits.preemptible and (spec.traits.batch or spec.retries > 0 or not spec.min_runtime_s)
 
 
 def job_of(task: TaskState, shape: Shape, policy: Policy) -> Job:

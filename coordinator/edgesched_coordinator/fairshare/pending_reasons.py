@@ -105,7 +105,7 @@ def _advice(allocator: Allocator, arbiter: Arbiter, job: Job) -> list[str]:
 
 def queue_reason(allocator: Allocator, task: TaskState, now: float) -> str:
     """What its account's standing adds, for a kernel or function."""
-    if not allocator.policy.accounts or task.spec.kind == "model":
+    if not allocator.policy.accounts or task.spec.traits.forwarded:
         return ""
     if cap_reason(allocator, task, now):
         return ""
@@ -114,7 +114,7 @@ def queue_reason(allocator: Allocator, task: TaskState, now: float) -> str:
 
 def cap_reason(allocator: Allocator, task: TaskState, now: float) -> str | None:
     """Of a kernel or function that a cap keeps waiting, whether or not a device is free."""
-    if task.phase not in ("queued", "parked") or task.spec.kind in ("model", "command"):
+    if task.phase not in ("queued", "parked") or task.spec.traits.forwarded or task.spec.traits.batch:
         return None
     if not allocator.priorities.pools.devices.capped:
         return None

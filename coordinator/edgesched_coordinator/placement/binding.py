@@ -90,13 +90,13 @@ def measure(task: TaskState) -> None:
     task.bound.inline_bytes, task.bound.inline_buffer_bytes = inline, inline_buffers
     task.bound.output_bytes, task.bound.kept_bytes = outputs, kept
     task.bound.work = max(math.prod(spec.global_size or (1,)), largest // 4)
-    if spec.kind == "opencl":
+    if spec.traits.on_device:
         task.bound.largest_bytes = largest and buffer_bytes(largest)
         device_bytes = max(allocated, needs.device_memory_bytes)
         task.bound.demand = Demand(needs.count or 1.0, device_bytes, needs.cpus or 0.0, needs.memory_bytes)
-    elif spec.kind == "model":
+    elif spec.traits.forwarded:
         task.bound.demand = Demand(0.0, 0, 0.0, 0, min(1 + buffers // _PLACE_BYTES, MODEL_PLACES))
-    elif spec.kind == "command":  # in thousandths, as the arbiter counts
+    elif spec.traits.batch:  # in thousandths, as the arbiter counts
         count = (
             max(1, math.floor(min(needs.count or 1, 1) * 1000 + 1e-6)) / 1000
             if asks_for_devices(needs)
@@ -152,7 +152,7 @@ def _typed(arg: Arg, index: int, spec: Task, dtype: str, shape: tuple[int, ...],
             "invalid", f"{where}: dtype is {describe(arg.dtype)}, but {arg.ref} holds {describe(dtype)}"
         )
     wanted = arg.dtype or dtype
-    if wanted == "json" and spec.kind == "opencl":
+    if wanted == "json" and spec.traits.arguments == "buffers":
         raise TaskError("invalid", f"{where}: a kernel cannot take {arg.ref}, which holds json")
     given = shape if arg.shape is None and wanted == dtype else arg.shape
     return replace(arg, dtype=wanted, shape=fit_shape(wanted, given, size, where))

@@ -52,14 +52,14 @@ def _unwanted(task: TaskState, slot: Slot) -> str | None:
 
 def needs_card(task: TaskState, nodes: Collection[Node]) -> bool:
     """A program that was written for a card, and gets an integrated GPU, falls back to the CPU in silence."""
-    if task.spec.kind not in ("command", "function") or not task.bound.demand.count:
+    if task.spec.traits.reserves != "cores" or not task.bound.demand.count:
         return False
     needs = task.spec.needs
     return needs.device_type in (None, "gpu") and any(
         device.type == "gpu" and not device.is_integrated and not unwanted(needs, device, node.profile)
         for node in nodes
         if needs.node in (None, node.name)
-        and (task.spec.kind == "command" or task.spec.entry in node.profile.functions)
+        and (task.spec.traits.requires != "function" or task.spec.entry in node.profile.functions)
         for device in node.profile.devices
     )
 
@@ -109,15 +109,18 @@ def unknown_model(needs: Needs, nodes: Collection[Node]) -> TaskError | None:
 
 def mismatch(task: TaskState, slot: Slot, programs: Programs) -> str | None:
     """Why this is the wrong kind of place, whatever the task's size."""
-    spec, device, profile = task.spec, slot.device, slot.node.profile
-    if spec.kind == "model":
+    requires = task.spec.traits.requires
+    if requires == "replica":  # what the task needs is asked of the replica's device, not of this slot
         return _lacks_replica(task, slot.node)
     if why := _unwanted(task, slot):
         return why
-    if spec.kind == "command":
-        return None
-    if spec.kind == "function":
-        return None if spec.entry in profile.functions else f"has no function {quoted(spec.entry)}"
+    if requires == "function" and task.spec.entry not in slot.node.profile.functions:
+        return f"has no function {quoted(task.spec.entry)}"
+    return _lacks_kernel(task, slot, programs) if requires == "kernel" else None
+
+
+def _lacks_kernel(task: TaskState, slot: Slot, programs: Programs) -> str | None:
+    spec, device, profile = task.spec, slot.device, slot.node.profile
     if not device.opencl:
         return "has no OpenCL driver"
     if kernel := programs.added(spec):
@@ -271,7 +274,7 @@ def refusal(task: TaskState, nodes: Collection[Node], programs: Programs) -> Tas
     spec = task.spec
     kernels = {kernel for node in nodes for kernel in node.profile.kernels}
     kernels.update(name for name, kernel in programs.kernels.items() if kernel.variants)
-    if spec.kind == "opencl" and spec.source is None and spec.entry not in kernels:
+    if spec.traits.requires == "kernel" and spec.source is None and spec.entry not in kernels:
         if spec.entry in programs.kernels:
             return TaskError("not_found", f"the kernel {quoted(spec.entry)} was removed from the library")
         return TaskError(
@@ -280,7 +283,7 @@ def refusal(task: TaskState, nodes: Collection[Node], programs: Programs) -> Tas
             + suggestion(spec.entry, kernels),
         )
     functions = {function for node in nodes for function in node.profile.functions}
-    if spec.kind == "function" and spec.entry not in functions:
+    if spec.traits.requires == "function" and spec.entry not in functions:
         return TaskError(
             "unplaceable",
             f"no node registers the function {quoted(spec.entry)} (agent --function NAME=module:callable)"

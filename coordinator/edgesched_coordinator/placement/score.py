@@ -108,7 +108,7 @@ def _overlap_ms(task: TaskState, slot: Slot, cluster: ClusterState, now: float) 
     if slot.fits(task.bound.demand) or not slot.is_next(task, now):
         return 0.0
     running = (
-        attempt for attempt in slot.node.attempts.values() if attempt.slot is slot and not attempt.is_command
+        attempt for attempt in slot.node.attempts.values() if attempt.slot is slot and not attempt.is_batch
     )
     return min(
         (min(a.remaining_ms(now), cluster.costs.run_ms(a.task, slot.device)) for a in running), default=0.0

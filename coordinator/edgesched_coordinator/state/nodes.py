@@ -41,8 +41,8 @@ class Attempt:
     shared: bool = False  # another ran on its device meanwhile, so its time says little
 
     @property
-    def is_command(self) -> bool:
-        return self.task.spec.kind == "command"
+    def is_batch(self) -> bool:
+        return self.task.spec.traits.batch
 
     def remaining_ms(self, now: float) -> float:
         """Once overdue, an attempt is expected to take as long again as it has so far."""
