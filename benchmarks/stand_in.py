@@ -123,7 +123,7 @@ class StandIn:
                 with suppress(ConnectionError):
                     link = await dial(agent, self._crowd.context, self._standing(), self._crowd.backlog_s)
                     try:
-                        if (await link.expect(PeerStatus)).reign:
+                        if (await link.expect(PeerStatus)).term:
                             return agent
                     finally:
                         link.close()

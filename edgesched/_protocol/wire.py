@@ -7,7 +7,7 @@ at the end, with defaults, or raise PROTOCOL.
 from collections.abc import Callable
 from typing import Annotated, Any, Union
 
-from msgspec import Meta, Raw, Struct, msgpack
+from msgspec import Meta, Raw, Struct, field, msgpack
 
 from edgesched._errors import Failure
 from edgesched._protocol.advert import Advert, Warm
@@ -87,7 +87,7 @@ class PeerStatus(Opening, Message, frozen=True, tag="Standing"):
     coordinates: bool
     addresses: Addresses
     epoch: int
-    reign: Leadership | None = None  # set on a coordinator
+    term: Leadership | None = None  # set on a coordinator
     leader: Addresses = ()  # set on a follower
     etcd: bool = False
 
@@ -99,7 +99,8 @@ class Seen(Struct, frozen=True):
     """The attempts that an agent has been sent since it started."""
 
     recent: frozenset[int]
-    floors: tuple[int, ...]  # for each coordinator, the highest that has dropped out of `recent`
+    # For each coordinator, the highest that has dropped out of `recent`.
+    forgotten_up_to: tuple[int, ...] = field(name="floors")
 
 
 class Resident(Message, frozen=True):

@@ -118,7 +118,7 @@ def ignore_pins(patch):
 
 def let_the_newer_reign_win(patch):
     def outranks(one, other):
-        return (one.reign.since_epoch, one.boot) > (other.reign.since_epoch, other.boot)
+        return (one.term.since_epoch, one.boot) > (other.term.since_epoch, other.boot)
 
     patch.setattr(election, "_outranks", outranks)
 

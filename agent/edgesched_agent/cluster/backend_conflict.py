@@ -41,7 +41,7 @@ class BackendConflict:
         self._expiry.set(_REMEMBERED_S)
         where = f"the node at {other.addresses[0]}"
         if not _gives_way(own, other, settled=self._uplink.has_followed):
-            if own.reign:
+            if own.term:
                 how = "with" if other.etcd else "without"
                 self._warn("back end", f"{where} is refused: it runs {how} --etcd, unlike this mesh")
             return False
@@ -53,7 +53,7 @@ class BackendConflict:
                 "to etcd, restart every node with it"
             )
         self._objection = problem
-        if own.epoch and not own.reign:  # it may be waiting for the rest of its mesh to be switched
+        if own.epoch and not own.term:  # it may be waiting for the rest of its mesh to be switched
             self._warn("back end", problem)
         elif not self._fatal.done():
             self._fatal.set_result(problem)
@@ -73,11 +73,11 @@ class BackendConflict:
 
 def _gives_way(own: PeerStatus, other: PeerStatus, *, settled: bool) -> bool:
     """`settled`: it has been in a group since it started, so it is only between two coordinators."""
-    if own.reign:
-        rival = other.reign
-        return rival is not None and (rival.nodes, own.started_at) > (own.reign.nodes, other.started_at)
+    if own.term:
+        rival = other.term
+        return rival is not None and (rival.nodes, own.started_at) > (own.term.nodes, other.started_at)
     if own.leader or settled:
         return False
-    if other.reign or other.leader:
+    if other.term or other.leader:
         return True
     return other.epoch > 0 and (other.epoch, own.etcd) > (own.epoch, other.etcd)

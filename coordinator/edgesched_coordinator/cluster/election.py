@@ -134,9 +134,9 @@ class Election:
     def standing(self, now: float) -> PeerStatus:
         self._notice_stall(now)
         nodes = 1 if now < self._doubt_until else len(self._group | {self._boot})
-        reign = Leadership(self._since_epoch, nodes) if self.role == "leading" else None
+        term = Leadership(self._since_epoch, nodes) if self.role == "leading" else None
         return PeerStatus(
-            self._boot, self._started_at, self.coordinates, self.addresses, self.epoch, reign, self._leader
+            self._boot, self._started_at, self.coordinates, self.addresses, self.epoch, term, self._leader
         )
 
     def learn(self, peer: Addresses, boot: str | None = None) -> None:
@@ -163,7 +163,7 @@ class Election:
         self.learn(other.addresses, other.boot)
         effects: list[Effect] = []
         if peer := self._peers.get(other.addresses):
-            if other.reign is None:
+            if other.term is None:
                 peer.heard_at, peer.standing = now, other
             elif self.role == "leading" and _outranks(self.standing(now), other):
                 effects += self._rise_above(other.epoch)
@@ -184,7 +184,7 @@ class Election:
         peer.boot = other.boot
         if other.boot == self._boot or self.role == "following":
             return self.tick(now)
-        if other.reign is None:
+        if other.term is None:
             if self.role == "seeking":
                 self.epoch = max(self.epoch, other.epoch)
             self._ask_first(other.leader)
@@ -323,10 +323,10 @@ class Election:
 
 
 def _outranks(one: PeerStatus, other: PeerStatus) -> bool:
-    """The larger group; then the older reign, so that a node back from a lonely spell never wins a tie."""
+    """The larger group; then the older term, so that a node back from a lonely spell never wins a tie."""
 
     def rank(standing: PeerStatus) -> tuple[int, int, float, str]:
-        assert standing.reign is not None
-        return (-standing.reign.nodes, standing.reign.since_epoch, standing.started_at, standing.boot)
+        assert standing.term is not None
+        return (-standing.term.nodes, standing.term.since_epoch, standing.started_at, standing.boot)
 
     return rank(one) < rank(other)

@@ -11,7 +11,8 @@ _REIGN = 1 << 40  # coordinators number attempts upwards from random starts, whi
 
 
 def never_saw(seen: Seen, number: int) -> bool:
-    return number not in seen.recent and not any(0 <= floor - number < _REIGN for floor in seen.floors)
+    is_forgotten = any(0 <= last - number < _REIGN for last in seen.forgotten_up_to)
+    return number not in seen.recent and not is_forgotten
 
 
 class Attempts:

@@ -119,7 +119,7 @@ class LeaseElection:
             f"the node at {one.addresses[0]} has a coordinator that this node's etcd does not name. "
             "Give every node the same --etcd"
             for one in answers
-            if one and (one.reign or one.leader)
+            if one and (one.term or one.leader)
         ]
         self._warn("another etcd", min(rivals, default=None))
         if rivals or self._conflict.objection:
