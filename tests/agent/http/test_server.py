@@ -103,12 +103,12 @@ def test_wrong_tokens_keep_nobody_else_waiting(monkeypatch):
     for n in range(100):
         add(registry, service(f"s{n}", f"p{n}"))
     monkeypatch.setattr(logins, "verify_password", lambda *both: tried.append(1) or verify_password(*both))
-    door = logins.Logins(registry)
+    checker = logins.Logins(registry)
 
     async def story():
-        flood = [asyncio.create_task(door.service(f"Bearer wrong{n}", "flooder")) for n in range(200)]
+        flood = [asyncio.create_task(checker.service(f"Bearer wrong{n}", "flooder")) for n in range(200)]
         await asyncio.sleep(0)
-        assert (await door.service("Bearer p99", "camera")).name == "s99"
+        assert (await checker.service("Bearer p99", "camera")).name == "s99"
         assert sum(task.done() for task in flood) <= 2
         for task in flood:
             task.cancel()
@@ -116,10 +116,10 @@ def test_wrong_tokens_keep_nobody_else_waiting(monkeypatch):
 
     asyncio.run(story())
     tried.clear()
-    assert asyncio.run(door.service("bearer  p99", "camera")).name == "s99" and not tried
+    assert asyncio.run(checker.service("bearer  p99", "camera")).name == "s99" and not tried
     with pytest.raises(TaskError):
-        asyncio.run(door.service(f"Basic {b64encode(b's1:p99').decode()}", "camera"))
+        asyncio.run(checker.service(f"Basic {b64encode(b's1:p99').decode()}", "camera"))
     add(registry, service("s99", "renewed"))
     with pytest.raises(TaskError):
-        asyncio.run(door.service("Bearer p99", "camera"))
-    assert asyncio.run(door.service("Bearer renewed", "camera")).name == "s99"
+        asyncio.run(checker.service("Bearer p99", "camera"))
+    assert asyncio.run(checker.service("Bearer renewed", "camera")).name == "s99"

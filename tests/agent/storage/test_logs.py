@@ -27,10 +27,10 @@ def assign(attempt=1):
 async def running(folder):
     logs = Logs(folder)
     async with asyncio.timeout(30), asyncio.TaskGroup() as group:
-        chore = group.create_task(logs.run())
+        saving = group.create_task(logs.run())
         await asyncio.sleep(0)
         yield logs
-        chore.cancel()
+        saving.cancel()
 
 
 async def until(condition):

@@ -38,19 +38,19 @@ def service(pair):
         yield service
 
 
-@pytest.mark.parametrize("door", "ab")
-def test_a_task_is_accepted_and_then_answered_through_any_door(pair, door):
-    with MqttService(pair.ports[door], pair.login) as service:
-        service.send("submit", scale_task(id=f"via-{door}"))
+@pytest.mark.parametrize("via", "ab")
+def test_a_task_is_accepted_and_then_answered_through_any_node(pair, via):
+    with MqttService(pair.ports[via], pair.login) as service:
+        service.send("submit", scale_task(id=f"via-{via}"))
         assert service.receive() == (
-            f"via-{door}",
-            {"id": f"via-{door}", "state": "accepted", "attempts": 0, "copies": 2},
+            f"via-{via}",
+            {"id": f"via-{via}", "state": "accepted", "attempts": 0, "copies": 2},
         )
         topic, result = service.receive()
-        assert (topic, result["state"], result["outputs"]) == (f"via-{door}", "succeeded", ANSWER)
-        service.send("fetch", {"id": f"via-{door}"})
+        assert (topic, result["state"], result["outputs"]) == (f"via-{via}", "succeeded", ANSWER)
+        service.send("fetch", {"id": f"via-{via}"})
         assert service.receive() == (topic, result)
-        assert service.run(scale_task(id=f"via-{door}")) == result | {"repeated": True, "note": REPEATED}
+        assert service.run(scale_task(id=f"via-{via}")) == result | {"repeated": True, "note": REPEATED}
 
 
 def test_msgpack_gets_msgpack(service):

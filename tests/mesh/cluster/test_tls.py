@@ -1,4 +1,4 @@
-"""TLS on the door and HTTP, and what revoking does to connections there."""
+"""TLS on the MQTT port and HTTP, and what revoking does to connections there."""
 
 import http.client
 import json
@@ -54,7 +54,7 @@ def test_both_ports_speak_tls_and_revoking_cuts_that_service_alone(secure):
     kept.close()
 
 
-def test_the_node_advertises_through_its_own_door(secure):
+def test_the_node_advertises_through_its_own_mqtt_port(secure):
     token = parse_token(secure["a"].token)
     login = {"username": NODE_USER, "password": token.derive("broker").hex()}
     with MqttService(secure.node["mqtt_port"], login, ca=secure.files / "ca.pem") as node:

@@ -28,7 +28,7 @@ def pair(tmp_path_factory):
 class Device:
     """A client with the id that its firmware came with. It does not reconnect."""
 
-    def __init__(self, pair, door, user, client_id, protocol, lasting):
+    def __init__(self, pair, via, user, client_id, protocol, lasting):
         self.events = queue.Queue()
         self._user = user
         five = protocol == mqtt.MQTTv5
@@ -45,7 +45,7 @@ class Device:
         properties.UserProperty = ("model", "x1")
         properties.SessionExpiryInterval = 600 if lasting else 0
         more = {"clean_start": not lasting, "properties": properties} if five else {}
-        client.connect("127.0.0.1", pair.ports[door], **more)
+        client.connect("127.0.0.1", pair.ports[via], **more)
         client.loop_start()
         self.resumed = self.events.get(timeout=30)
 
@@ -61,8 +61,8 @@ class Device:
 @pytest.fixture(params=[mqtt.MQTTv311, mqtt.MQTTv5], ids=["3.1.1", "5"])
 def device(pair, request):
     with contextlib.ExitStack() as stack:
-        yield lambda door, user, lasting: stack.enter_context(
-            contextlib.closing(Device(pair, door, user, request.node.name, request.param, lasting))
+        yield lambda via, user, lasting: stack.enter_context(
+            contextlib.closing(Device(pair, via, user, request.node.name, request.param, lasting))
         )
 
 
@@ -80,7 +80,7 @@ def test_twins_with_no_session_may_share_an_id(device):
     assert other.is_served() and one.is_served()
 
 
-def test_a_lasting_session_moves_to_the_latest_client_through_any_door(device):
+def test_a_lasting_session_moves_to_the_latest_client_through_any_node(device):
     earlier = device("a", "camera", lasting=True)
     assert earlier.is_served()
     later = device("b", "camera", lasting=True)
@@ -89,7 +89,7 @@ def test_a_lasting_session_moves_to_the_latest_client_through_any_door(device):
 
 
 @pytest.mark.parametrize("junk", [b"GET / HTTP/1.1\r\n\r\n", b"\x10\xff\xff\xff\x7f", b"\x10\x02\xff\xff"])
-def test_a_door_closes_on_what_is_no_login(pair, junk):
+def test_the_mqtt_port_closes_on_what_is_no_login(pair, junk):
     with socket.create_connection(("127.0.0.1", pair.ports["b"]), timeout=20) as client:
         client.sendall(junk)
         assert client.recv(1) == b""

@@ -59,7 +59,7 @@ function summary({ status }) {
   ];
 }
 
-function takeover({ coordinator, epoch, queue }) {
+function recovery({ coordinator, epoch, queue }) {
   if (epoch < 2 || queue.counted_s === null || queue.counted_s > TAKEOVER_SHOWN_S) return [];
   const when = `${coordinator} took over as coordinator ${duration(queue.counted_s)} ago`;
   return [`${when}. The counts of ended tasks and of requests started again from 0 then.`];
@@ -72,7 +72,7 @@ function warnings({ status }) {
       ...drain.faults.map((fault) => `${name} fails a health check: ${fault}`),
       ...(drain.waiting_for.length ? [`${name} is draining, and waits for ${drain.waiting_for.join(", ")}`] : []),
     ]);
-  const all = [...takeover(status), ...status.warnings, ...drains];
+  const all = [...recovery(status), ...status.warnings, ...drains];
   const more = all.length - WARNINGS_SHOWN;
   const texts = more > 0 ? [...all.slice(0, WARNINGS_SHOWN), `And ${more} more: see \`edgesched status\`.`] : all;
   return texts.map((text) => element("p", "notice", text));
