@@ -27,7 +27,8 @@ from edgesched._protocol.records import Rules, Service
 from edgesched._protocol.wire import Assign, Finished, Warmth
 from edgesched._spec.policy import Account, Policy
 from edgesched._spec.task import Timings, program_key
-from edgesched_coordinator.effects import Send
+from edgesched_coordinator import events
+from edgesched_coordinator.effects import Answer, Send
 from tests.support.scheduler import Stage, task_of
 
 GPUS = 2
@@ -51,7 +52,7 @@ class Mesh(Stage):
             Service(f"s{n}", accounts[n % len(accounts)], ("source", "command"), "", "") for n in range(20)
         ]
         self._task = task_of("x", needs={"device_type": "gpu", "count": 1}, durable=False, **BODIES[kind])
-        for node in self.scheduler.cluster.nodes.values():
+        for node in self.cluster.nodes.values():
             program = program_key(self._task)
             warm = [Warm(slot.device.id, name, program) for slot in node.accelerators for name in accounts]
             self.hear(node.name, Warmth(tuple(warm)))
@@ -64,7 +65,7 @@ class Mesh(Stage):
     def carry_out(self, effect) -> None:
         if isinstance(effect, Send) and isinstance(effect.message, Assign):
             self.assigned.append((effect.node, effect.message))
-        else:
+        elif not isinstance(effect, Answer):
             super().carry_out(effect)
 
     def decision_s(self) -> float:
@@ -81,7 +82,7 @@ class Mesh(Stage):
 
     def upkeep_s(self) -> tuple[float, float]:
         """Of a tick, and of a node's joining."""
-        tick_s = statistics.median(self._timed(self.scheduler.tick) for _ in range(ROUNDS))
+        tick_s = statistics.median(self._timed(events.Tick(self.now)) for _ in range(ROUNDS))
         began = time.process_time()
         self.join("newcomer", gpus=GPUS)
         return tick_s, time.process_time() - began
@@ -89,16 +90,16 @@ class Mesh(Stage):
     def _submit(self) -> float:
         number = next(self._ids)
         service, task = self._services[number % len(self._services)], replace(self._task, id=f"t{number}")
-        return self._timed(self.scheduler.submit, service, task, None)
+        return self._timed(events.Submit(service, task))
 
     def _finish(self) -> float:
         node, assign = self.assigned.popleft()
         finished = Finished(assign.attempt, (), None, Timings(run=1.0), exit=assign.launch and Exit(0))
-        return self._timed(self.scheduler.heard, node, finished)
+        return self._timed(events.Received(node, finished))
 
-    def _timed(self, event, *args) -> float:
+    def _timed(self, event) -> float:
         began = time.process_time()
-        event(*args, self.now)
+        self.give(event)
         took_s = time.process_time() - began
         self.collect()
         return took_s

@@ -10,8 +10,9 @@ from edgesched._protocol.data import Holding
 from edgesched._protocol.kernels import Kernel, Variant
 from edgesched._protocol.records import OPERATOR_SERVICE, Record
 from edgesched._spec.task import Arg, Needs, Output, Task, Timings
+from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import Registry
-from edgesched_coordinator.effects import Announce, Publish, Send
+from edgesched_coordinator.effects import Announce, Answer, Publish, Send
 from edgesched_coordinator.scheduler import Scheduler
 
 _TICK_MS = 250.0
@@ -42,8 +43,8 @@ class Ours:
         files = tuple(variant.digest for kernel in kernels for variant in kernel.variants)
         for box in world.boxes.values():
             advert = Advert(box.profile(), Load(disk_free_bytes=64 * GIB))
-            self.scheduler.node_joined(wire.Join(advert, 0, (), (), files, ()), (), self._now)
-            self.scheduler.cluster.links.observe(world.home, box.name, world.rtt_ms(world.home, box.name))
+            self._handle(events.NodeJoined(wire.Join(advert, 0, (), (), files, ())))
+            self._handle(events.Pinged(box.name, world.rtt_ms(world.home, box.name)))
             self._hear(box.name, wire.Offer((), last=True))
         self._tick()
 
@@ -65,28 +66,23 @@ class Ours:
         args = (*inputs, Arg("out", "float32", shape, keep=job.kept))
         needs = Needs(device_type=job.device_type, device_id=job.device_id)
         task = Task(job.id, "opencl", job.routine.name, args=args, needs=needs, durable=False)
-        self.scheduler.submit(OPERATOR_SERVICE, task, self.world.home, self._now)
-        self._flush()
+        self._handle(events.Submit(OPERATOR_SERVICE, task, self.world.home))
 
     def _hear(self, node, *messages):
-        for message in messages:
-            self.scheduler.heard(node, message, self._now)
-        self._flush()
+        self._handle(*(events.Received(node, message) for message in messages))
 
     def _tick(self):
-        self.scheduler.tick(self._now)
-        self._flush()
+        self._handle(events.Tick(self._now))
         self.world.at(self.world.now_ms + _TICK_MS, self._tick)
 
     def _wake(self, due):
         if due == self._timer_at:
             self._timer_at = math.inf
-            self.scheduler.wake(self._now)
-            self._flush()
+            self._handle(events.Wake())
 
-    def _flush(self):
+    def _handle(self, *happened):
         world = self.world
-        for effect in self.scheduler.take():
+        for effect in [effect for event in happened for effect in self.scheduler.handle(event, self._now)]:
             match effect:
                 case Send(_, wire.Assign() as assign):
                     job = self._jobs[assign.task.id]
@@ -105,6 +101,8 @@ class Ours:
                     assert report.state == "succeeded", report
                     job = self._jobs.pop(report.id)
                     world.at(world.now_ms + world.collect_ms(job, report.device), self.on_result, job)
+                case Answer(error=error) if error:
+                    raise error
                 case Publish(value):
                     self.published.append((self._now, value))
         if (due := self.scheduler.wake_at) < self._timer_at:

@@ -1,10 +1,14 @@
-"""What the coordinator asks its agent to do."""
+"""All that the scheduler asks its agent to do. Effects are carried out in the order given."""
+
+from typing import Any
 
 from msgspec import Struct
 
+from edgesched._errors import TaskError
 from edgesched._protocol.records import Value
 from edgesched._protocol.wire import Message
 from edgesched._spec.task import Report
+from edgesched_coordinator.events import Request
 
 
 class Send(Struct, frozen=True):
@@ -25,10 +29,22 @@ class Announce(Struct, frozen=True):
     report: Report
 
 
+class Answer(Struct, frozen=True):
+    """Give this to whoever made the request. With an `error`, the request is refused."""
+
+    request: Request[Any]
+    value: Any = None
+    error: TaskError | None = None
+
+
 class Publish(Struct, frozen=True):
     """Record this on every node, for the next coordinator."""
 
     value: Value
 
 
-Effect = Send | Broadcast | Announce | Publish
+class Open(Struct, frozen=True):
+    """Tasks have been recovered from the ledger, so clients may now be served."""
+
+
+Effect = Send | Broadcast | Announce | Answer | Publish | Open

@@ -1,61 +1,46 @@
-"""The coordinator. Each event comes with the time, and leaves effects for the caller to `take`."""
+"""The coordinator: an event and the time go in, and effects come out.
 
-import hashlib
-import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+`Scheduler.handle` is the only way to change it. Its other methods, which are in `views/queries.py`, only
+read. The constructor lists the coordinator's parts, and `handle` says which of them each event goes to.
+"""
 
-import msgspec
+from collections.abc import Callable
+from typing import Any
 
-from edgesched._errors import Failure, TaskError
-from edgesched._protocol.advert import Profile
-from edgesched._protocol.commands import Checkpoint
+from edgesched._errors import TaskError
+from edgesched._protocol import wire
 from edgesched._protocol.kernels import Kernel
-from edgesched._protocol.records import Drain, Holders, Learned, Rules, Service
-from edgesched._protocol.wire import (
-    Committed,
-    Finished,
-    Hosting,
-    Join,
-    Measure,
-    Message,
-    More,
-    Offer,
-    Row,
-    Running,
-    Used,
-)
-from edgesched._spec import limits
+from edgesched._protocol.records import Drain, Holders, Learned, Member, Rules
 from edgesched._spec.models import Model
-from edgesched._spec.task import Task
-from edgesched._text import quoted, size_text, suggestion
+from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.costs.persistence import CostRecords
+from edgesched_coordinator.data.replication import FileReplication, checkpoint_files
 from edgesched_coordinator.deployments.controller import Deployments
-from edgesched_coordinator.effects import Effect, Publish, Send
+from edgesched_coordinator.effects import Answer, Effect, Open, Publish, Send
 from edgesched_coordinator.fairshare.priorities import Priorities
-from edgesched_coordinator.ledger.recovery import RETURN_S, Recovery, RecoveryWait
-from edgesched_coordinator.ledger.replication import ETCD, EtcdReplication, Replication
-from edgesched_coordinator.ledger.rows import Key
+from edgesched_coordinator.ledger.ledger import Ledger
+from edgesched_coordinator.ledger.recovery import RETURN_S
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S, Members
 from edgesched_coordinator.lifecycle.outcomes import Outcomes
-from edgesched_coordinator.placement import binding
+from edgesched_coordinator.requests import waits
+from edgesched_coordinator.requests.pending import PendingRequests
+from edgesched_coordinator.requests.staging import Staging
+from edgesched_coordinator.requests.tasks import TaskRequests
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.links import Links
 from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.state.tariffs import Tariffs
-from edgesched_coordinator.tasks.permissions import account_for
-from edgesched_coordinator.tasks.state import Durability, Graph, Queueing, TaskState
-from edgesched_coordinator.usage.store import SHEETS, UsageStore
-
-_COMPANY_WAIT_S = 0.5
-_encode = msgspec.msgpack.Encoder(order="sorted").encode
+from edgesched_coordinator.usage.owed import OwedMeter
+from edgesched_coordinator.usage.store import UsageStore
+from edgesched_coordinator.views.queries import Queries
+from edgesched_coordinator.views.sources import Sources
 
 
-class Scheduler:
+class Scheduler(Queries):
     def __init__(
         self,
         name: str,
@@ -70,296 +55,221 @@ class Scheduler:
         """`name` is the coordinator's own node, which must join like any other.
 
         `restarted`: this agent has followed no other since it started. `first_number` is drawn at random.
-        `wall_s` is the time of day's clock at `now`, for forecasts of power.
-        With `etcd_copies`, the size of its majority, etcd holds the ledger, and is `heard` as ETCD.
+        `wall_s` is the date at `now`. With `etcd_copies`, the size of its majority, etcd holds the ledger.
         """
-        known = {profile.name: Node(profile) for profile in registry.profiles()}
-        self.since = now
         self._effects: list[Effect] = []
-        emit = self._effects.append
-        self.cluster = ClusterState(Links(name), known)
-        self.cluster.expect(known, now + (RETURN_S if restarted else RETURN_WAIT_S))
-        self.cluster.kernels.update((kernel.name, kernel) for kernel in registry.values(Kernel))
-        self.cluster.models.update((model.name, model) for model in registry.values(Model))
+        self._emit = emit = self._effects.append
         self._wall_offset_s = wall_s - now
-        self.cluster.tariffs = Tariffs(registry.policy(), self._wall_offset_s)
-        self.cluster.drains.update(drain.name for drain in registry.values(Drain) if drain.draining)
-        self.book = UsageStore()
-        priorities = Priorities(self.cluster, self.book, now)
-        self._cost_records = CostRecords(self.cluster.costs)
+        self._cluster = cluster = _recorded_cluster(name, registry, self._wall_offset_s)
+        cluster.expect(cluster.nodes, now + (RETURN_S if restarted else RETURN_WAIT_S))
+        self._table = table = Table()
+        self._usage = usage = UsageStore()
+        self._owed = OwedMeter(usage, f"owed-{first_number:016x}", now, wall_s)
+        self._costs = CostRecords(cluster.costs)
         for learned in registry.values(Learned):
-            self._cost_records.read(learned)
-        self.table = Table()
-        self.replication: Replication
-        if etcd_copies:
-            self.replication = EtcdReplication(self._row, self._keys, emit, etcd_copies)
-        else:
-            alone_from = now + _COMPANY_WAIT_S if known.keys() - {name} else 0.0
-            self.replication = Replication(self._row, self._keys, emit, alone_from)
-        self._life = Lifecycle(self.cluster, priorities, self.table, self.replication, emit, first_number)
-        self._recovery: Recovery = Recovery(self.table)
-        self._adoption = Adoption(
-            self.cluster, self.table, self._recovery, self._life, self.replication, emit
+            self._costs.read(learned)
+        self._ledger = ledger = Ledger(name, registry, table, usage, emit, now, restarted, etcd_copies)
+        self._life = life = Lifecycle(
+            cluster, Priorities(cluster, usage, now), table, ledger.replication, emit, first_number
         )
-        self.deployments = Deployments(self.cluster, emit, self._life.allocator, first_number, now)
-        self._outcomes = Outcomes(self.cluster, self._life, self.replication, emit)
-        self._members = Members(
-            self.cluster, self._life, self._adoption, self._outcomes, fenced=etcd_copies > 0
-        )
-        self._recovery_wait = RecoveryWait(ETCD if etcd_copies else name, registry.holders(), restarted, now)
-        self._appointed = registry.holders()
-        # What members say during a takeover waits here, until the ledger can tell what it means.
+        self._adoption = Adoption(cluster, table, ledger.recovery, life, ledger.replication, emit)
+        self._outcomes = Outcomes(cluster, life, ledger.replication, emit)
+        self._members = Members(cluster, life, self._adoption, self._outcomes, fenced=etcd_copies > 0)
+        self._deployments = Deployments(cluster, emit, life.allocator, first_number, now)
+        self._files = FileReplication(cluster, now)
+        self._staging = Staging(cluster, self._files, self._deployments, emit)
+        self._tasks = TaskRequests(cluster, table, life, self._adoption, ledger, self._advance, self._write)
+        self._pending = PendingRequests(emit)
+        # Until the scheduler is open, what members say waits here: only the ledger can tell what it means.
         self._deferred: list[Callable[[float], None]] | None = []
-        self.placement = self._life.placement
-        self.sharing = self._life.allocator
-        self.look_up = self._life.inputs.look_up
-        self.delete = self._life.inputs.delete
-        self.advertised = self._members.advertised
+        super().__init__(Sources(cluster, table, life, ledger, usage, self._deployments, now))
 
     @property
-    def is_open(self) -> bool:
-        """Whether the takeover is done. Until then, give it no events from services."""
-        return self._deferred is None
+    def wake_at(self) -> float:
+        """When to hand it `Wake`. Any event may change this."""
+        due = min(self._life.wake_at, self._ledger.replication.wake_at, self._pending.wake_at)
+        return due if self._deferred is None else min(due, self._ledger.opens_by)
 
-    def take(self) -> list[Effect]:
+    def handle(self, event: events.Event, now: float) -> list[Effect]:
+        """`now` is in seconds, on a clock that never goes back."""
+        match event:
+            case events.Received(node, message):
+                self._received(node, message, now)
+            case events.Request():
+                try:
+                    self._request(event, now)
+                except TaskError as error:
+                    self._effects.insert(0, Answer(event, error=error))
+            case events.Wake():
+                self._life.wake(now)
+                self._advance(now)
+            case events.Tick(wall_s):
+                self._tick(wall_s, now)
+            case events.Pinged(node, rtt_ms):
+                self._cluster.links.observe(self._cluster.links.coordinator, node, rtt_ms)
+            case events.Advertised(advert):
+                self._members.advertised(advert, now)
+            case events.CallsEnded(outcomes):
+                self._deployments.count_outcomes(outcomes)
+            case events.NodeJoined(join, running):
+                self._deployments.is_stale = True
+                self._ledger.replication.joined(join.advert.profile.name)
+                self._once_open(lambda later: self._members.join(join, running, now, later), now)
+                self._advance(now)
+            case events.NodeLeft(node):
+                self._deployments.is_stale = True
+                # Its leaving may complete a write, which must not then send an attempt that was meant for it.
+                self._once_open(lambda now: self._members.leave(node, now), now)
+                self._ledger.replication.left(node)
+                self._advance(now)
+                self._restore(now)
+            case events.Recorded():
+                self._recorded(event, now)
+            case events.Release(request):
+                self._pending.drop(request)
+                self._staging.release(request)
+                self._advance(now)
+        self._pending.review(now)
         effects = self._effects[:]
         self._effects.clear()
         return effects
 
-    @property
-    def wake_at(self) -> float:
-        """When `wake` is next due."""
-        recovery_wait_at = math.inf if self.is_open else self._recovery_wait.wake_at
-        return min(self._life.wake_at, self.replication.wake_at, recovery_wait_at)
+    def _request(self, request: events.Request[Any], now: float) -> None:
+        cluster, ledger, start = self._cluster, self._ledger, self._pending.start
+        allocator = self._life.allocator
+        match request:
+            case events.Submit(service, spec, client_node):
+                self._effects.insert(0, Answer(request, self._tasks.submit(service, spec, client_node, now)))
+            case events.Watch(key):
+                self._effects.insert(0, Answer(request, self._tasks.watch(key, now)))
+            case events.Cancel(key):
+                self._effects.insert(0, Answer(request, self._tasks.cancel(key, now)))
+            case events.DeleteData(service, ref):
+                self._life.inputs.delete(self._life.inputs.look_up(service, ref))
+                self._effects.insert(0, Answer(request))
+            case events.FindTask(service, task_id):
+                start(request, waits.for_task(self._table, ledger, service, task_id, now))
+            case events.AwaitNodes():
+                start(request, waits.for_nodes(cluster, now))
+            case events.AwaitMembers():
+                start(request, waits.for_members(cluster, self._sources.since, now))
+            case events.AwaitData(refs):
+                start(request, waits.for_nodes(cluster, now, lambda: all(map(cluster.catalog.holding, refs))))
+            case events.AwaitUsage():
+                start(request, waits.for_usage(self._usage, ledger, allocator.policy.window_s, now))
+            case events.SaveUsage():
+                self._owed.count(allocator.owed(), allocator.policy.window_s, now)
+                start(request, waits.save_usage(self._usage, ledger, now))
+                self._write(now)
+            case events.Stage():
+                start(request, self._staging.stage(request, now))
 
-    def expects_rows(self, now: float) -> bool:
-        """Whether a task that is unknown now may yet be offered."""
-        return bool(self.replication.offering or self._recovery_wait.missing(now))
-
-    def checkpoints(self) -> Iterator[Checkpoint]:
-        """Of the unfinished tasks."""
-        return (one for task in self.table.tasks.values() for one in task.attempts.history.checkpoints if one)
-
-    # Services
-
-    def knows(self, key: Key) -> bool:
-        """Counts a task that has been offered, and is not in the table yet."""
-        return self._recovery.rank(key) is not None
-
-    def submit(self, service: Service, spec: Task, client_node: str | None, now: float) -> TaskState:
-        """Returns the task's entry, new or known. Raises TaskError to reject it, and then keeps nothing."""
-        packed = _encode(spec)
-        fingerprint = hashlib.sha256(packed).digest()
-        self._adoption.claim((service.name, spec.id), now)
-        if known := self.table.get((service.name, spec.id), now):
-            self.confirm(known, now)
-            if known.ledger.fingerprint != fingerprint:
-                raise TaskError("conflict", f"the id {spec.id!r} already names a task with another body")
-            if known.report:
-                self._life.discard_inputs(known, spec)
+    def _received(self, node: str, message: wire.Message, now: float) -> None:
+        match message:
+            case wire.Committed(problem=problem):
+                self._ledger.replication.committed(node, message, now)
+                if problem:
+                    self._tasks.withdraw_if_stuck(now)
+                (self._advance if problem else self._write)(now)  # a commit frees no device
+            case wire.Offer():
+                self._ledger.merge(node, message, self._adoption.merge, now)
+                self._restore(now)
+            case wire.Used(rows):
+                for row in rows:
+                    self._usage.merge(row, now)
+            case _:
+                if isinstance(message, wire.Hosting):
+                    self._deployments.count_traffic(message, now)
+                elif isinstance(message, wire.Finished) and message.exit:
+                    self._deployments.command_ended()
+                self._once_open(lambda now: self._members.hear(node, message, now), now)
                 self._advance(now)
-            return known
-        account = account_for(service, spec)
-        self._check_new(service, spec, len(packed))
-        order = (-spec.priority, now, self._life.next_number())
-        awaited = binding.prerequisites(spec)
-        earlier = [self._prerequisite(service, name, now) for name in sorted(awaited)]
-        ledger = Durability(fingerprint, len(packed), spec.durable)
-        task = TaskState(service, account, now, client_node, spec, Queueing(order), ledger, Graph(awaited))
-        ready = self._life.inputs.check(task, now)
-        self._life.admit(task, earlier, now, ready=ready)
-        self._life.advance(now)
-        if not task.ledger.confirming:
-            self._life.confirm(task)
-        self._write(now)
-        return task
 
-    def confirm(self, task: TaskState, now: float) -> None:
-        """Sees to it that the task's state is announced, if it is not yet one to rely on."""
-        if not task.ledger.confirming:
-            self._life.confirm(task, unchanged=task.report is not None)
-        self._advance(now)
+    def _recorded(self, event: events.Recorded, now: float) -> None:
+        cluster, value = self._cluster, event.value
+        match value:
+            case Holders(nodes):
+                return self._ledger.holders_recorded(nodes)
+            case Learned():
+                return self._costs.read(value)
+            case Member(name, profile):
+                self._once_open(lambda now: self._members.know(name, profile, now), now)
+            case Kernel(name):
+                cluster.kernels[name] = value
+                self._once_open(lambda now: self._life.reconsider("opencl", name, now), now)
+            case Model(name):
+                cluster.models[name], self._deployments.is_stale = value, True
+                self._once_open(lambda now: self._life.reconsider("model", name, now), now)
+            case Rules(policy):
+                cluster.tariffs = Tariffs(policy, self._wall_offset_s)
+                self._once_open(lambda now: self._life.allocator.changed(now, policy=True), now)
+            case Drain(name, draining):
+                (cluster.drains.add if draining else cluster.drains.discard)(name)
+                self._deployments.is_stale = True
+                if node := cluster.nodes.get(name):
+                    self._members.review_drain(node, now)
+        return self._advance(now)
 
-    def cancel(self, task: TaskState, now: float) -> None:
-        self._life.fail(task, Failure("cancelled", "the task was cancelled"), now, "cancelled")
-        self.confirm(task, now)
-
-    # Nodes
-
-    def node_joined(self, join: Join, running: Sequence[Running], now: float) -> None:
-        self.deployments.is_stale = True
-        self.replication.joined(join.advert.profile.name)
-        self._when_open(lambda later: self._members.join(join, running, now, later), now)
-
-    def node_left(self, name: str, now: float) -> None:
-        self.deployments.is_stale = True
-        # Its leaving may complete a write, which must not then send an attempt that was meant for it.
-        self._do_or_defer(lambda now: self._members.leave(name, now), now)
-        self.replication.left(name)
-        self._advance(now)
-        self._restore(now)
-
-    def node_known(self, name: str, profile: Profile | None, now: float) -> None:
-        """The records now say this of a node. One that is up speaks for itself."""
-        self._when_open(lambda now: self._members.know(name, profile, now), now)
-
-    def holders_recorded(self, holders: tuple[str, ...]) -> None:
-        """The records now name these holders of the ledger, perhaps as another coordinator had them."""
-        if holders != self._appointed:
-            self._appointed = holders
-            self._recovery_wait.expect(holders)
-
-    def recorded(self, value: Kernel | Model | Learned | Rules | Drain, now: float) -> None:
-        """The records now say this."""
-        self.deployments.is_stale |= isinstance(value, Model | Drain)
-        if isinstance(value, Kernel):
-            self.cluster.kernels[value.name] = value
-            self._when_open(lambda now: self._life.reconsider("opencl", value.name, now), now)
-        elif isinstance(value, Model):
-            self.cluster.models[value.name] = value
-            self._when_open(lambda now: self._life.reconsider("model", value.name, now), now)
-        elif isinstance(value, Rules):
-            self.cluster.tariffs = Tariffs(value.policy, self._wall_offset_s)
-            self._when_open(lambda now: self.sharing.changed(now, policy=True), now)
-        elif isinstance(value, Drain):
-            (self.cluster.drains.add if value.draining else self.cluster.drains.discard)(value.name)
-            if node := self.cluster.nodes.get(value.name):
-                self._members.review_drain(node, now)
-            self._advance(now)
-        else:
-            self._cost_records.read(value)
-
-    def heard(self, name: str, message: Message, now: float) -> None:
-        """A message from a member."""
-        if isinstance(message, Committed):
-            self.replication.committed(name, message, now)
-            if message.problem and self.replication.is_stuck():
-                self._withdraw_unaccepted(now)
-            (self._advance if message.problem else self._write)(now)  # a commit frees no device
-        elif isinstance(message, Offer):
-            self._offer(name, message, now)
-        elif isinstance(message, Used):
-            for row in message.rows:
-                self.book.merge(row, now)
-        else:
-            if isinstance(message, Hosting):
-                self.deployments.count_traffic(message, now)
-            elif isinstance(message, Finished) and message.exit:
-                self.deployments.command_ended()
-            self._when_open(lambda now: self._members.hear(name, message, now), now)
-
-    # Time
-
-    def wake(self, now: float) -> None:
-        self._life.wake(now)
-        self._advance(now)
-
-    def tick(self, now: float) -> None:
-        """Upkeep, a few times a second."""
-        self.table.expire(now)
-        self.deployments.is_stale |= bool(self.deployments.planner.groups)
-        for sheet in self.book.due(self.sharing.policy.window_s, now):
-            self.replication.spread((SHEETS, sheet))
-        if self.is_open:
-            self._life.tick(now)
-            self._effects.extend(map(Publish, self._cost_records.due(now)))
-        for node in self.cluster.nodes.values():
-            self._outcomes.tell_settled(node)
-        if probe := self.cluster.links.next_probe(now):
-            one, other = (self.cluster.nodes.get(name) for name in probe[:2])
-            if one and other and one.up and other.up:
-                self._effects.append(Send(one.name, Measure(other.holder(), probe[2])))
-        holders = tuple(sorted(self.replication.holders.keys() | self._recovery_wait.missing(now)))
-        if self.is_open and holders != self._appointed:
-            self._appointed = holders
-            self._effects.append(Publish(Holders(holders)))
-        self._restore(now)
-
-    # Steps
-
-    def _row(self, key: Key, now: float) -> Row | None:
-        return self.book.row(key[1], now) if key[0] == SHEETS else self._recovery.row(key, now)
-
-    def _keys(self) -> Iterator[Key]:
-        return chain(self._recovery.keys(), ((SHEETS, sheet) for sheet in self.book.ids()))
-
-    def _when_open(self, event: Callable[[float], None], now: float) -> None:
-        self._do_or_defer(event, now)
-        self._advance(now)
-
-    def _do_or_defer(self, event: Callable[[float], None], now: float) -> None:
+    def _tick(self, wall_s: float, now: float) -> None:
+        cluster, window_s = self._cluster, self._life.allocator.policy.window_s
+        self._table.expire(now)
+        self._owed.tick(self._life.allocator.owed, window_s, now, wall_s)
+        self._ledger.write_usage(window_s, now)
         if self._deferred is None:
-            event(now)
+            self._life.tick(now)
+            self._effects += map(Publish, self._costs.due(now))
+            self._effects += self._files.tick(checkpoint_files(self._table), self._staging.files(), now)
+            self._deployments.is_stale |= bool(self._deployments.planner.groups)
+        for node in cluster.nodes.values():
+            self._outcomes.tell_settled(node)
+        if probe := cluster.links.next_probe(now):
+            one, other = (cluster.nodes.get(name) for name in probe[:2])
+            if one and other and one.up and other.up:
+                self._emit(Send(one.name, wire.Measure(other.holder(), probe[2])))
+        if self._deferred is None:
+            self._ledger.publish_holders(now)
+        self._restore(now)
+
+    def _once_open(self, step: Callable[[float], None], now: float) -> None:
+        if self._deferred is None:
+            step(now)
         else:
-            self._deferred.append(event)
+            self._deferred.append(step)
+
+    def _restore(self, now: float) -> None:
+        """Takes on the tasks that nodes have offered from their ledgers, and advances."""
+        if self._deferred is None and not self._ledger.replication.offering:
+            self._adoption.restore(now, patient=self._ledger.expects_rows(now))
+        self._advance(now)
 
     def _advance(self, now: float) -> None:
+        """Does all that can be done now: opens, plans replicas, places tasks and writes the ledger."""
         if self._deferred is not None:
-            if not self._recovery_wait.is_complete(self.replication.offering, now):
-                return self.replication.send(now)
+            if not self._ledger.has_heard_enough(now):
+                return self._ledger.replication.send(now)
             deferred, self._deferred = self._deferred, None
-            self._adoption.restore(now, patient=self.expects_rows(now))
-            for event in deferred:
-                event(now)
-        if self.deployments.is_stale:
-            self.deployments.plan(now)
+            self._adoption.restore(now, patient=self._ledger.expects_rows(now))
+            for step in deferred:
+                step(now)
+            self._emit(Open())
+        if self._deployments.is_stale:
+            self._deployments.plan(now)
         self._life.advance(now)
         return self._write(now)
 
     def _write(self, now: float) -> None:
-        while self.table.expired:
-            self.replication.spread(self.table.expired.pop())
-        self.replication.send(now, self._life.dispatcher.may_gather)
+        while self._table.expired:
+            self._ledger.replication.spread(self._table.expired.pop())
+        self._ledger.replication.send(now, self._life.dispatcher.may_gather)
 
-    def _restore(self, now: float) -> None:
-        if self.is_open and not self.replication.offering:
-            self._adoption.restore(now, patient=self.expects_rows(now))
-        self._advance(now)
 
-    def _check_new(self, service: Service, spec: Task, size_bytes: int) -> None:
-        if size_bytes > limits.MESSAGE_BYTES + limits.KIB:  # numbers may grow from their text
-            size, limit = size_text(size_bytes), size_text(limits.MESSAGE_BYTES)
-            raise TaskError("too_large", f"as raw bytes the task is {size}, and the limit is {limit}")
-        self.table.check_room(service.name, size_bytes)
-        if spec.durable and self.replication.is_stuck():
-            raise TaskError("overloaded", self._stuck_text())
-        if spec.near is not None and spec.near not in self.cluster.nodes:
-            hint = suggestion(spec.near, self.cluster.nodes)
-            raise TaskError("invalid", f"near: there is no node {quoted(spec.near)}{hint}")
-
-    def _prerequisite(self, service: Service, task_id: str, now: float) -> TaskState:
-        self._adoption.claim((service.name, task_id), now)
-        if task := self.table.get((service.name, task_id), now):
-            return task
-        if self.expects_rows(now):
-            raise TaskError(
-                "overloaded", f"the task needs {quoted(task_id)}, which a returning node may yet bring"
-            )
-        raise TaskError(
-            "not_found", f"the task needs {quoted(task_id)}, which was not submitted or has expired"
-        )
-
-    def _stuck_text(self) -> str:
-        problems = "; ".join(f"{name} {problem}" for name, problem in self.replication.problems().items())
-        return f"the task cannot be made durable: {problems}"
-
-    def _withdraw_unaccepted(self, now: float) -> None:
-        failure = Failure("overloaded", self._stuck_text())
-        for task in list(self.table.tasks.values()):
-            if task.ledger.copies is None and not (task.ledger.inherited or task.report):
-                self._life.withdraw(task, failure, now)
-
-    def _offer(self, name: str, offer: Offer, now: float) -> None:
-        for row in offer.rows:
-            key = (row.service, row.id)
-            if row.service == SHEETS:
-                news, rank = self.book.merge(row, now, offered=True), self.book.rank(row.id)
-            else:
-                news, rank = self._adoption.merge(row, now), self._recovery.rank(key)
-            self.replication.offered(name, key, news=news, current=rank == row.rank)
-        if offer.last:
-            self.replication.offering.discard(name)
-            self._recovery_wait.offered(name)
-        else:
-            self._effects.append(Send(name, More()))
-        self._restore(now)
+def _recorded_cluster(name: str, registry: Registry, wall_offset_s: float) -> ClusterState:
+    """The mesh as its records have it, with every node down."""
+    return ClusterState(
+        Links(name),
+        {profile.name: Node(profile) for profile in registry.profiles()},
+        kernels={kernel.name: kernel for kernel in registry.values(Kernel)},
+        models={model.name: model for model in registry.values(Model)},
+        tariffs=Tariffs(registry.policy(), wall_offset_s),
+        drains={drain.name for drain in registry.values(Drain) if drain.draining},
+    )

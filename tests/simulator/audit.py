@@ -7,7 +7,7 @@ from edgesched._spec import limits
 from edgesched_coordinator.ledger.recovery import Recovery
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.ledger.table import Table
-from edgesched_coordinator.scheduler import Scheduler
+from edgesched_coordinator.views.sources import Sources
 from tests.simulator.client import Client
 from tests.simulator.judge import Judge
 from tests.simulator.site import Site
@@ -21,23 +21,23 @@ def unrest(site: Site, clients: Sequence[Client]) -> Violation | None:
     if leader is None or len(leader.members) < len(site.names):
         groups = {agent.name: sorted(agent.leader.members) for agent in leaders if agent.leader}
         return Violation("one coordinator", f"the groups are {groups}")
-    scheduler = leader.scheduler
-    if not scheduler.is_open or scheduler.replication.offering:
+    inside = leader.inside
+    if not leader.is_open or inside.ledger.replication.offering:
         return Violation("quiet", "the takeover does not end")
-    if scheduler.table.live:
-        live = {key[1]: task.phase for key, task in scheduler.table.tasks.items() if not task.report}
+    if inside.table.live:
+        live = {key[1]: task.phase for key, task in inside.table.tasks.items() if not task.report}
         return Violation("quiet", f"tasks do not finish: {live}")
     for client in clients:
         if client.unanswered:
             return Violation("quiet", f"{client.name} has no answer to requests {sorted(client.unanswered)}")
     for name, agent in site.agents.items():
-        if agent.runner.attempts.report(0.0) or scheduler.cluster.nodes[name].attempts:
+        if agent.runner.attempts.report(0.0) or inside.cluster.nodes[name].attempts:
             return Violation("bounded", f"attempts on {name} are never forgotten")
-    return _disagreement(site, scheduler, leaders[0].process.now)
+    return _disagreement(site, inside, leaders[0].process.now)
 
 
-def _disagreement(site: Site, scheduler: Scheduler, now: float) -> Violation | None:
-    ledger = {key: scheduler.table.row(key, now) for key in scheduler.table.durable_keys()}
+def _disagreement(site: Site, inside: Sources, now: float) -> Violation | None:
+    ledger = {key: inside.table.row(key, now) for key in inside.table.durable_keys()}
     bodies = {key: row.body for key, row in ledger.items() if row}
     whole = 0
     for name, disk in site.disks.items():
@@ -54,7 +54,7 @@ def _disagreement(site: Site, scheduler: Scheduler, now: float) -> Violation | N
 def check_promises(site: Site, *, destroyed: bool) -> None:
     """Call once there is no unrest."""
     judge = site.judge
-    ((table, now),) = [(a.leader.scheduler.table, a.process.now) for a in site.agents.values() if a.leader]
+    ((table, now),) = [(a.leader.inside.table, a.process.now) for a in site.agents.values() if a.leader]
     for key, promises in judge.promises.items():
         row = table.row(key, now)
         for order, copies in promises.items():

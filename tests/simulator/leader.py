@@ -1,4 +1,4 @@
-"""A coordinator's agent, as `hub/hub.py` plays it. Clients are told `accepted` too, as over MQTT."""
+"""A coordinator's agent, as `cluster/leader/` has it. Clients are told `accepted` too, as over MQTT."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ import msgspec
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._protocol import wire
 from edgesched._protocol.advert import Profile
-from edgesched._protocol.records import Holders, Member, Record, Service, Value
+from edgesched._protocol.records import Member, Record, Service, Value
 from edgesched._spec.task import Report, Task
-from edgesched_coordinator.data.replication import FileReplication, checkpoint_file
-from edgesched_coordinator.effects import Announce, Send
+from edgesched_coordinator import events
+from edgesched_coordinator.data.replication import FileReplication, checkpoint_files
+from edgesched_coordinator.effects import Announce, Answer, Effect, Open, Publish, Send
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.tasks.state import TaskState
@@ -42,10 +43,15 @@ class Leader:
             restarted=not agent.has_followed,
             first_number=agent.site.timeline.random.getrandbits(30) * 1000,
         )
+        # This copy stores checkpoints on its own schedule, and its judge knows no rows of usage.
+        self.scheduler._files.tick = self.scheduler._owed.tick = lambda *args: []
+        self.inside = self.scheduler._sources
+        self.is_open = False
+        self._effects: list[Effect] = []
         self.members: dict[str, Link] = {}
-        self._file_replication = FileReplication(self.scheduler.cluster, agent.process.now)
+        self._file_replication = FileReplication(self.inside.cluster, agent.process.now)
         self._profiles: dict[str, Profile] = {}
-        self._witness = Witness(agent.site.judge, agent.process, self.scheduler, self.members)
+        self._witness = Witness(agent.site.judge, agent.process, self.inside, self.members)
         self._watchers: dict[Key, dict[tuple[Link, int], None]] = {}
         self._clients: list[Link] = []
         self._unattached: list[Link] = []
@@ -56,10 +62,10 @@ class Leader:
     def tick(self) -> None:
         for link in self.members.values():
             link.beat(pinging=True)
-        self.scheduler.tick(self._process.now)
+        self._handle(events.Tick(self._process.now))
         self._flush()
-        for packed in self.scheduler.checkpoints():
-            for send in self._file_replication.secure(checkpoint_file(packed), self._process.now):
+        for file in checkpoint_files(self.inside.table):
+            for send in self._file_replication.secure(file, self._process.now):
                 self.members[send.node].send(send.message)
         finding, self._finding = self._finding, []
         for again in finding:
@@ -95,7 +101,7 @@ class Leader:
         link.send(wire.Welcome(agent.name, self._epoch))
         link.send(wire.Records(agent.registry.records()))
         self._witness.joined(name, running)
-        self.scheduler.node_joined(join, running, self._process.now)
+        self._handle(events.NodeJoined(join, running))
         link.on_close = partial(self._on_left, name, link)
         link.on_message = partial(self._on_member_message, name)
         self._group_changed(join.epoch)
@@ -104,21 +110,17 @@ class Leader:
         for link in self.members.values():
             link.send(wire.Records(news))
         for value in (record.value for record in news):
-            if isinstance(value, Holders):
-                self.scheduler.holders_recorded(value.nodes)
-            elif not isinstance(value, Member | Service):
-                self.scheduler.recorded(value, self._process.now)
-            elif value.name in self.members:
+            if isinstance(value, Member | Service) and value.name in self.members:
                 self._remember(self._profiles[value.name])
-            elif isinstance(value, Member):
-                self.scheduler.node_known(value.name, value.profile, self._process.now)
+            elif not isinstance(value, Service):
+                self._handle(events.Recorded(value))
         self._flush()
 
     def _on_left(self, name: str, link: Link) -> None:
         if self.members.get(name) is link and not self._closed:
             del self.members[name], self._profiles[name]
             self._agent.site.timeline.note("node left", self._agent.name, name)
-            self.scheduler.node_left(name, self._process.now)
+            self._handle(events.NodeLeft(name))
             self._group_changed(0)
 
     def _group_changed(self, epoch: int) -> None:
@@ -129,7 +131,7 @@ class Leader:
     def _on_member_message(self, name: str, message: wire.Message) -> None:
         if isinstance(message, wire.Offer):
             self._witness.offered(message.rows)
-        self.scheduler.heard(name, message, self._process.now)
+        self._handle(events.Received(name, message))
         self._flush()
 
     def _remember(self, profile: Profile) -> None:
@@ -160,16 +162,16 @@ class Leader:
             if isinstance(request, wire.Submit):
                 spec = _decode_task(request.body)
                 with self._witness.submitting(service.name, spec):
-                    if not scheduler.knows((service.name, task_id)):
-                        scheduler.table.check_room(service.name, 0)
-                    task = scheduler.submit(service, spec, None, now)
+                    scheduler.check_room((service.name, task_id))
+                    self._handle(events.Submit(service, spec))
+                task = self.inside.table.find(service.name, task_id, now)
             else:
-                task = scheduler.table.find(service.name, task_id, now)
+                task = self.inside.table.find(service.name, task_id, now)
                 if isinstance(request, wire.Call):
-                    scheduler.cancel(task, now)
+                    self._handle(events.Cancel(task.key))
             self._watch(task, link, request.number)
         except TaskError as error:
-            if not isinstance(request, wire.Submit) and scheduler.expects_rows(now):
+            if not isinstance(request, wire.Submit) and self.inside.ledger.expects_rows(now):
                 self._finding.append(partial(self._on_request, link, service, request))
             else:
                 link.send(wire.Ended(request.number, Report(task_id, "rejected", error=failure_of(error))))
@@ -179,7 +181,7 @@ class Leader:
         if (report := told_report(task)) and not report.final:
             self._witness.repeated(task, report)
             link.send(wire.Ended(number, report))
-        self.scheduler.confirm(task, self._process.now)
+        self._handle(events.Watch(task.key))
         self._watchers.setdefault(task.key, {})[link, number] = None
         self._flush()
         if task.ledger.told and task.report and task.key in self._watchers:
@@ -192,8 +194,17 @@ class Leader:
 
     # Effects
 
+    def _handle(self, event: events.Event) -> None:
+        """Raises a refusal. Other effects wait for `_flush`."""
+        effects = self.scheduler.handle(event, self._process.now)
+        self._effects += effects
+        if effects and isinstance(answer := effects[0], Answer) and answer.error:
+            raise answer.error
+
     def _flush(self) -> None:
-        for effect in self.scheduler.take():
+        effects, self._effects = self._effects, []
+        self.is_open |= Open() in effects
+        for effect in effects:
             if isinstance(effect, Send):
                 if link := self.members.get(effect.node):
                     if isinstance(effect.message, wire.Assign):
@@ -203,10 +214,10 @@ class Leader:
                 key = (effect.service, effect.report.id or "")
                 self._witness.announced(key, effect.report)
                 self._tell(key, effect.report)
-            else:
+            elif isinstance(effect, Publish):
                 self.record(effect.value)
         self._witness.flushed()
-        while self._unattached and self.scheduler.is_open:
+        while self._unattached and self.is_open:
             self._unattached.pop().send(wire.Attached(()))
         if (due := self.scheduler.wake_at) < self._timer_at:
             self._timer_at = due
@@ -215,5 +226,5 @@ class Leader:
     def _wake(self, due: float) -> None:
         if due == self._timer_at and not self._closed:
             self._timer_at = math.inf
-            self.scheduler.wake(self._process.now)
+            self._handle(events.Wake())
             self._flush()

@@ -39,7 +39,7 @@ class Operator:
     def undrain_all(self) -> None:
         """An earlier word to undrain may have found no coordinator, or have lost in a merge."""
         for agent in list(self._site.agents.values()):
-            for name in sorted(agent.leader.scheduler.cluster.drains) if agent.leader else ():
+            for name in sorted(agent.leader.inside.cluster.drains) if agent.leader else ():
                 self.publish("undrain", Drain(name, False))
 
     def publish(self, what: str, value: Rules | Drain, via: str | None = None) -> None:

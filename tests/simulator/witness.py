@@ -8,8 +8,8 @@ from edgesched._protocol.wire import Assign, Row, Running
 from edgesched._spec import limits
 from edgesched._spec.task import Report, Task
 from edgesched_coordinator.ledger.rows import Key, read
-from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.tasks.state import TaskState
+from edgesched_coordinator.views.sources import Sources
 from tests.simulator.judge import ACCEPTED, Dispatch, Judge, Order
 from tests.simulator.timeline import Process, Violation
 
@@ -26,19 +26,17 @@ class _Expiries(list[Key]):
 
 
 class Witness:
-    def __init__(
-        self, judge: Judge, process: Process, scheduler: Scheduler, members: Collection[str]
-    ) -> None:
+    def __init__(self, judge: Judge, process: Process, inside: Sources, members: Collection[str]) -> None:
         self._judge = judge
         self._process = process
-        self._scheduler = scheduler
+        self._inside = inside
         self._members = members
         self._ended: dict[Key, Order] = {}  # results that it has given, or been offered
         self._heard_of: dict[Key, dict[int, float]] = {}  # others' attempts, with when it heard of each
         self._unsent: set[tuple[int, str]] = set()  # the attempts and nodes that gangs still lack
         self._given: set[Key] = set()
         self._offered: set[Key] = set()
-        scheduler.table.expired = _Expiries(self)
+        inside.table.expired = _Expiries(self)
 
     def joined(self, name: str, running: list[Running]) -> None:
         for one in running:
@@ -61,7 +59,7 @@ class Witness:
     @contextmanager
     def submitting(self, service: str, spec: Task) -> Iterator[None]:
         """A merge may bring more tasks than the limit, but a service may add none then."""
-        table, key = self._scheduler.table, (service, spec.id)
+        table, key = self._inside.table, (service, spec.id)
         offered = self._offered - self._judge.expired
         known = table.knows(key) or key in self._offered
         live = sum(name == key[0] and not task.report for (name, _), task in table.tasks.items())
@@ -79,7 +77,7 @@ class Witness:
             raise Violation("bounded", f"{key[1]} was taken on with {live} tasks unfinished")
 
     def expiring(self, key: Key) -> None:
-        kept = self._scheduler.table.newest(key[0], 1000, False, self._process.now)
+        kept = self._inside.table.newest(key[0], 1000, False, self._process.now)
         if sum(task.report is not None for task in kept) < limits.FINISHED_TASKS:
             raise Violation("nothing lost", f"the result of {key[1]} expired while there was room")
         self._judge.timeline.note("result expired", self._process.name, key[1])
@@ -112,7 +110,7 @@ class Witness:
             return
         order = Order(0, assign.dispatches)
         judge.acknowledged("dispatched", key, order, self._copies_due())
-        started_at = self._scheduler.cluster.nodes[node].attempts[assign.attempt].started_at
+        started_at = self._inside.cluster.nodes[node].attempts[assign.attempt].started_at
         if started_at == self._process.now and assign.attempts == 1:  # it waited for no commit
             judge.timeline.counts["booked attempt sent"] += 1
         known = frozenset(number for number, at in self._heard_of.get(key, {}).items() if at <= started_at)
@@ -131,7 +129,7 @@ class Witness:
 
     def _told(self, key: Key, report: Report, copies: int) -> None:
         judge, now = self._judge, self._process.now
-        row = self._scheduler.table.row(key, now)
+        row = self._inside.table.row(key, now)
         if key not in judge.durable or key in judge.expired:
             return
         if row is None:

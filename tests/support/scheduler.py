@@ -22,10 +22,10 @@ from edgesched._protocol.wire import (
 )
 from edgesched._spec.schema import parse_task
 from edgesched._spec.task import Timings, program_key
+from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import Registry
-from edgesched_coordinator.effects import Announce, Publish, Send
+from edgesched_coordinator.effects import Announce, Answer, Open, Publish, Send
 from edgesched_coordinator.scheduler import Scheduler
-from edgesched_coordinator.views.explain import explain
 
 GIB = 1 << 30
 KERNEL = {"kernel": "k", "source": "...", "global_size": [4]}
@@ -90,9 +90,39 @@ class Stage:
         self.messages = []  # every other Send
         self.published = []  # learned costs
         self.registry = Registry()  # those, and added kernels
+        self.answers = {}  # by request
+        self.is_open = False
+        self._effects = []  # not yet carried out
         self._numbers = count()
         for name in names:
             self.join(name, **options)
+
+    @property
+    def inside(self):
+        """The scheduler's parts, for assertions."""
+        return self.scheduler._sources
+
+    @property
+    def cluster(self):
+        return self.inside.cluster
+
+    @property
+    def table(self):
+        return self.inside.table
+
+    def handle(self, event):
+        """Carries out the effects, and those that follow from them. Raises a refusal."""
+        self.give(event)
+        self.collect()
+        if isinstance(event, events.Request) and (answer := self.answers.pop(event, None)):
+            if answer.error:
+                raise answer.error
+            return answer
+        return None
+
+    def give(self, event):
+        """Leaves its effects for `collect`."""
+        self._effects += self.scheduler.handle(event, self.now)
 
     def join(
         self,
@@ -115,37 +145,37 @@ class Stage:
             for d in profile.devices
             if warm and not d.is_board
         ]
-        self.scheduler.cluster.links.observe("a", name, rtt_ms)
-        self.scheduler.node_joined(
-            Join(
-                Advert(profile, Load(disk_free_bytes=disk_free_bytes)),
-                0,
-                (),
-                (),
-                blobs,
-                tuple(programs),
-                seen=seen,
-                resident=resident,
-                replicas=replicas,
-                holds=holds or {},
-            ),
-            running,
-            self.now,
+        self.give(events.Pinged(name, rtt_ms))
+        self.give(
+            events.NodeJoined(
+                Join(
+                    Advert(profile, Load(disk_free_bytes=disk_free_bytes)),
+                    0,
+                    (),
+                    (),
+                    blobs,
+                    tuple(programs),
+                    seen=seen,
+                    resident=resident,
+                    replicas=replicas,
+                    holds=holds or {},
+                ),
+                running,
+            )
         )
         rows = tuple(self.disks.setdefault(name, {}).values())
-        self.scheduler.heard(name, Offer(rows, last=True), self.now)
+        self.give(events.Received(name, Offer(rows, last=True)))
         self.running |= {one.assign.task.id: (name, one.assign) for one in running if not one.finished}
         self.collect()
 
     def leave(self, name):
         self.running = {task_id: at for task_id, at in self.running.items() if at[0] != name}
-        self.scheduler.node_left(name, self.now)
-        self.collect()
+        self.handle(events.NodeLeft(name))
 
     def store(self, node, size_bytes, purpose="stored"):
         digest = f"{size_bytes:032x}"
         holding = Holding(f"data-{digest}", "default", digest, size_bytes, "bytes", (size_bytes,), purpose)
-        self.scheduler.cluster.catalog.update(node, StoreChanged((holding,)), self.now)
+        self.cluster.catalog.update(node, StoreChanged((holding,)), self.now)
         return holding.ref
 
     def add_kernel(self, name, *variants, node="a"):
@@ -155,8 +185,7 @@ class Stage:
         self.collect()
 
     def hear(self, node, message):
-        self.scheduler.heard(node, message, self.now)
-        self.collect()
+        self.handle(events.Received(node, message))
 
     def told(self, kind):
         return [(sent.node, sent.message) for sent in self.messages if isinstance(sent.message, kind)]
@@ -166,8 +195,7 @@ class Stage:
 
     def submit(self, task_id, *, service=OPERATOR_SERVICE, **fields):
         """Returns the device that the task started on, if it did."""
-        self.scheduler.submit(service, task_of(task_id, **fields), None, self.now)
-        self.collect()
+        self.handle(events.Submit(service, task_of(task_id, **fields), None))
         return self.device(task_id)
 
     def device(self, task_id):
@@ -181,38 +209,34 @@ class Stage:
         self.hear(node, finished)
 
     def cancel(self, task_id):
-        self.scheduler.cancel(self.task(task_id), self.now)
-        self.collect()
+        self.handle(events.Cancel(self.task(task_id).key))
 
     def wait(self, seconds):
         end = self.now + seconds
         while self.scheduler.wake_at <= end:
             self.now = max(self.now, self.scheduler.wake_at)
-            self.scheduler.wake(self.now)
-            self.collect()
+            self.handle(events.Wake())
         self.now = end
-        self.scheduler.tick(end)
-        self.collect()
+        self.handle(events.Tick(end))
 
     def task(self, task_id):
-        return self.scheduler.table.find("operator", task_id, self.now)
+        return self.table.find("operator", task_id, self.now)
 
     def explain(self, task_id):
-        return explain(self.scheduler, self.task(task_id), self.now)
+        return self.scheduler.explain(self.task(task_id).key, self.now)
 
     def code(self, task_id):
         return self.reports[task_id].error.code
 
     def take_over(self, name, *, restarted=False, **options):
         """A new coordinator, with the old one's records and no member yet. Returns what was running."""
-        registry = Registry([Record(1, "a", Holders(tuple(self.scheduler.replication.holders)))])
+        registry = Registry([Record(1, "a", Holders(tuple(self.inside.ledger.replication.holders)))])
         registry.merge(self.registry.records())
-        registry.merge(
-            Record(1, "a", Member(n, node.profile)) for n, node in self.scheduler.cluster.nodes.items()
-        )
+        registry.merge(Record(1, "a", Member(n, node.profile)) for n, node in self.cluster.nodes.items())
         self.scheduler = Scheduler(
             name, registry, self.now, restarted=restarted, first_number=int(self.now) << 20, **options
         )
+        self._effects, self.is_open = [], False
         running, self.running, self.reports, self.unsynced = self.running, {}, {}, []
         return {task_id: assign for task_id, (_, assign) in running.items()}
 
@@ -224,7 +248,8 @@ class Stage:
         self.collect()
 
     def collect(self):
-        while effects := self.scheduler.take():
+        while self._effects:
+            effects, self._effects = self._effects, []
             for effect in effects:
                 self.carry_out(effect)
 
@@ -234,6 +259,10 @@ class Stage:
                 self.reports[report.id] = report
             case Announce(_, report):
                 self.accepted[report.id] = report.copies
+            case Open():
+                self.is_open = True
+            case Answer(request):
+                self.answers[request] = effect
             case Send(node, Assign() as assign):
                 self.running[assign.task.id] = (node, assign)
             case Send(node, Commit()) if node in self.slow:
@@ -252,7 +281,7 @@ class Stage:
 
     def _record(self, value):
         self.registry.merge([self.registry.draft(value, "a")])
-        self.scheduler.recorded(value, self.now)
+        self.give(events.Recorded(value))
 
     def _commit(self, node, commit):
         if node not in self.full:
@@ -260,4 +289,4 @@ class Stage:
             for key in commit.drops:
                 self.disks[node].pop(key, None)
         problem = "has a full disk" if node in self.full else None
-        self.scheduler.heard(node, Committed(commit.number, problem), self.now)
+        self.give(events.Received(node, Committed(commit.number, problem)))

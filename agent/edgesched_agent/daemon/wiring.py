@@ -23,7 +23,6 @@ from edgesched_agent.capacity.watch import DeviceWatch, listed
 from edgesched_agent.cluster.backend_conflict import BackendConflict
 from edgesched_agent.cluster.leader.leader import Leader, OutsideLedger
 from edgesched_agent.cluster.membership import Membership
-from edgesched_agent.cluster.node import Node
 from edgesched_agent.cluster.peer_election import PeerElection
 from edgesched_agent.cluster.peers import Peers
 from edgesched_agent.cluster.roles import ElectionBackend, OnGroup, Roles
@@ -37,6 +36,9 @@ from edgesched_agent.daemon.upkeep import sample_load, stay_reachable
 from edgesched_agent.drivers.base import DriverContext
 from edgesched_agent.drivers.loader import offers
 from edgesched_agent.mqtt.adverts import AdvertPublisher
+from edgesched_agent.mqtt.gateway.coordinator import LocalAgent
+from edgesched_agent.mqtt.gateway.own_gateway import OwnGateway
+from edgesched_agent.mqtt.gateway.site_gateway import SiteGateway
 from edgesched_agent.mqtt.proxy import MqttProxy
 from edgesched_agent.node.advertiser import Advertiser
 from edgesched_agent.node.local import LocalNode
@@ -104,7 +106,6 @@ async def run_node(
     serving = NodeServing(node, uplink, make_replicas)
     context = DriverContext(settings, node, uplink, records, store, fetcher, logs, lambda: serving.router)
     runner = Runner(context, watch.devices, meter)
-    everything = Node(settings, node, uplink, serving, records, store, fetcher, logs, warn)
     advertiser = Advertiser(node, warnings, runner.states, uplink.send)
     health = Health(settings, watch.devices, sensors, advertiser.set_faults)
 
@@ -137,7 +138,11 @@ async def run_node(
 
     # Its place in the mesh.
     def make_leader(epoch: int, on_group: OnGroup, outside_ledger: OutsideLedger | None) -> Leader:
-        return Leader(everything, epoch, on_group, outside_ledger)
+        agent = LocalAgent(node, settings, warn, lambda: serving.router)
+        gateway = partial(SiteGateway if settings.broker else OwnGateway, agent=agent)
+        return Leader(
+            node, records, gateway, epoch, on_group, outside_ledger, restarted=not uplink.has_followed
+        )
 
     membership = Membership(
         node, uplink, advertiser, records, ledger, store, fetcher, meter, runner, serving, warn

@@ -17,8 +17,8 @@ from edgesched_agent.http.infer_request import JSON_LENGTH, Asked, json_size, pa
 from edgesched_agent.http.logins import Logins
 from edgesched_agent.http.metadata import model_config, model_metadata
 from edgesched_agent.http.server import Refusal, json_reply
+from edgesched_agent.node.task_parsing import QUICK_BYTES
 from edgesched_agent.node.uplink import Uplink
-from edgesched_agent.parsing import QUICK_BYTES
 from edgesched_agent.serving.node_serving import NodeServing
 from edgesched_coordinator.cluster.registry import Registry
 

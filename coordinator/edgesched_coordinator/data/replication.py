@@ -1,6 +1,7 @@
 """Keeps two copies of each deployed file and checkpoint, on nodes that suit it, and drops the rest."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from edgesched._protocol.commands import Checkpoint
@@ -11,12 +12,14 @@ from edgesched._spec import limits
 from edgesched._spec.models import Version
 from edgesched_coordinator.deployments.candidates import is_open, sites_on
 from edgesched_coordinator.effects import Send
+from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.placement.score import source
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Node
 
 COPIES = 2
 _OWNER = "(deployed)"  # no account has this name, so no service can read or delete the files
+_REVIEW_S = 1.0
 _SWEEP_S = 60.0  # a file outlives its record by one sweep, for the attempts that still fetch it
 _PATIENCE_S = 5.0
 _SLOWEST_BYTES_PER_S = 1e6
@@ -60,6 +63,12 @@ def checkpoint_file(packed: Checkpoint) -> File:
     return File(packed.digest, packed.size_bytes, lambda node: True)
 
 
+def checkpoint_files(table: Table) -> Iterator[File]:
+    """Of the unfinished tasks."""
+    for task in table.tasks.values():
+        yield from map(checkpoint_file, filter(None, task.attempts.history.checkpoints))
+
+
 def deployed_files(cluster: ClusterState) -> Iterator[File]:
     for kernel in cluster.kernels.values():
         yield from kernel_files(kernel)
@@ -73,6 +82,7 @@ class FileReplication:
         self._cluster = cluster
         self._asked: dict[str, dict[str, float]] = {}  # ref, node: until when it may be fetching
         self._unwanted: set[str] = set()  # refs, at the last sweep
+        self._review_at = now + _REVIEW_S
         self._sweep_at = now + _SWEEP_S
 
     def holders(self, file: File) -> list[str]:
@@ -109,6 +119,15 @@ class FileReplication:
             found = source(file.digest, file.size_bytes, node.name, cluster)
             sends.append(Send(node.name, Keep(file.holding, found)))
         return sends
+
+    def tick(self, checkpoints: Iterable[File], staged: Iterable[File], now: float) -> list[Send]:
+        """`staged` files are to be kept too, though no record names them yet."""
+        if now < self._review_at:
+            return []
+        self._review_at, checkpoints = now + _REVIEW_S, list(checkpoints)
+        # A new checkpoint has but one copy, so it waits for no absent node.
+        sends = [send for file in checkpoints for send in self.secure(file, now)]
+        return sends + self.review(chain(staged, deployed_files(self._cluster), checkpoints), now)
 
     def review(self, files: Iterable[File], now: float) -> list[Send]:
         """`files` are all that are to be kept."""

@@ -5,11 +5,11 @@ from functools import cached_property
 from edgesched._protocol.data import Holding
 from edgesched._protocol.views import DrainView, ModelView
 from edgesched._text import size_text
-from edgesched_coordinator.data.replication import File, checkpoint_file, deployed_files
+from edgesched_coordinator.data.replication import File, checkpoint_files, deployed_files
 from edgesched_coordinator.deployments.candidates import is_open
 from edgesched_coordinator.fairshare.live_arbiter import protected_until
-from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.state.nodes import Attempt, Node
+from edgesched_coordinator.views.sources import Sources
 
 _DATA = {"stored": "stored item", "result": "task output", "input": "task input"}
 
@@ -17,9 +17,9 @@ _DATA = {"stored": "stored item", "result": "task output", "input": "task input"
 class Progress:
     """Of one moment. It costs nothing unless a node is draining."""
 
-    def __init__(self, scheduler: Scheduler, models: list[ModelView], now: float) -> None:
-        self._scheduler = scheduler
-        self._cluster = scheduler.cluster
+    def __init__(self, sources: Sources, models: list[ModelView], now: float) -> None:
+        self._sources = sources
+        self._cluster = sources.cluster
         self._models = models
         self._now = now
 
@@ -78,7 +78,7 @@ class Progress:
 
     @cached_property
     def _files(self) -> dict[str, list[File]]:
-        checkpoints = map(checkpoint_file, self._scheduler.checkpoints())
+        checkpoints = checkpoint_files(self._sources.table)
         kinds = {"checkpoint": checkpoints, "deployed file": deployed_files(self._cluster)}
         return {noun: list({file.ref: file for file in files}.values()) for noun, files in kinds.items()}
 

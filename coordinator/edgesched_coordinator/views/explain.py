@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from edgesched._errors import TaskError
 from edgesched._protocol.views import CandidateView, Exclusion, Explanation, TaskView
 from edgesched._spec.task import Report
 from edgesched._text import duration_text, quoted
@@ -13,11 +14,13 @@ from edgesched_coordinator.fairshare.pending_reasons import (
     hold_reason,
     queue_reason,
 )
+from edgesched_coordinator.ledger.rows import Key
+from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.placement import feasibility
 from edgesched_coordinator.placement.score import TERMS
-from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.state.nodes import Attempt
 from edgesched_coordinator.tasks.state import Motive, Score, TaskState, waiting_reason
+from edgesched_coordinator.views.sources import Sources
 
 _MOST_EXCLUSIONS = 32
 _LEAST_CAUSES = 100  # in one listing: each takes a look at every node,
@@ -38,6 +41,12 @@ _MOTIVES = {
     "grouped": ", ahead of its turn, because the board held its image",
     "allotted": ", which came free when it was its account's turn",
 }
+
+
+def known_task(table: Table, key: Key, now: float) -> TaskState:
+    if task := table.get(key, now):
+        return task
+    raise TaskError("not_found", f"the coordinator knows no task {quoted(key[1])}")
 
 
 def report_of(task: TaskState) -> Report:
@@ -68,9 +77,9 @@ def _live_report(task: TaskState) -> Report:
     )
 
 
-def with_cause(scheduler: Scheduler, task: TaskState, report: Report, now: float) -> Report:
+def with_cause(sources: Sources, task: TaskState, report: Report, now: float) -> Report:
     """For a task that fair share or a replica keeps waiting, says what is in its way."""
-    sharing = scheduler.sharing
+    sharing = sources.life.allocator
     if task.phase == "stranded":
         cause = hold_reason(sharing, task)
     else:
@@ -89,13 +98,13 @@ def devices_of(task: TaskState, report: Report) -> list[str]:
     return list(task.attempts.history.devices or [report.device])
 
 
-def task_views(scheduler: Scheduler, tasks: Iterable[TaskState], now: float) -> list[TaskView]:
-    views, causes = [], max(_LEAST_CAUSES, _MOST_LOOKS // max(1, len(scheduler.cluster.nodes)))
+def task_views(sources: Sources, tasks: Iterable[TaskState], now: float) -> list[TaskView]:
+    views, causes = [], max(_LEAST_CAUSES, _MOST_LOOKS // max(1, len(sources.cluster.nodes)))
     for task in tasks:
         report = report_of(task)
         if task.phase in ("queued", "parked", "stranded") and (causes := causes - 1) >= 0:
-            report = with_cause(scheduler, task, report, now)
-        views.append(_view(task, scheduler.cluster.running.get(task), report, now))
+            report = with_cause(sources, task, report, now)
+        views.append(_view(task, sources.cluster.running.get(task), report, now))
     return views
 
 
@@ -123,16 +132,16 @@ def _view(task: TaskState, attempt: Attempt | None, report: Report, now: float) 
     )
 
 
-def explain(scheduler: Scheduler, task: TaskState, now: float) -> Explanation:
+def explain(sources: Sources, task: TaskState, now: float) -> Explanation:
     """A placed task shows the scores that decided; one that still waits its turn, those of this moment."""
     view = _view(
-        task, scheduler.cluster.running.get(task), with_cause(scheduler, task, report_of(task), now), now
+        task, sources.cluster.running.get(task), with_cause(sources, task, report_of(task), now), now
     )
     if view.kind == "command":
-        return _explain_command(scheduler, task, view, now)
+        return _explain_command(sources, task, view, now)
     scores = task.queue.scores
     if task.phase == "queued":
-        scores = [score for score, _ in scheduler.placement.rank(task, now)]
+        scores = [score for score, _ in sources.life.placement.rank(task, now)]
     chosen = view.device or (task.device.id if task.device else None)
     if view.kind == "model" and chosen and scores:  # the report names the replica, not who asked it
         chosen = scores[0].device
@@ -148,12 +157,12 @@ def explain(scheduler: Scheduler, task: TaskState, now: float) -> Explanation:
     ]
     scored = {score.device for score in scores}
     excluded = []
-    for _, node in sorted(scheduler.cluster.nodes.items()):
+    for _, node in sorted(sources.cluster.nodes.items()):
         for slot in feasibility.slots_for(task, node):
-            why = feasibility.mismatch(task, slot, scheduler.cluster.programs) or feasibility.shortfall(
+            why = feasibility.mismatch(task, slot, sources.cluster.programs) or feasibility.shortfall(
                 task, slot
             )
-            if why is None and not scheduler.cluster.has_file(task, slot.device):
+            if why is None and not sources.cluster.has_file(task, slot.device):
                 why = "needs a file of the kernel that no node which is up holds"
             if why is None and (held := node.reservations.blocked_by(slot.device.id, task.bound.demand)):
                 why = f"has no room for it, as {held}"
@@ -163,19 +172,17 @@ def explain(scheduler: Scheduler, task: TaskState, now: float) -> Explanation:
                 why = "is on a node that is draining"
             if slot.device.id not in scored and (why or not node.up):
                 excluded.append(Exclusion(device=slot.device.id, why=why or "is on a node that is down"))
-    summary = (
-        _summary(view, scores, task.queue.motive) + _board_note(scheduler, view, scores) + _failure(view)
-    )
+    summary = _summary(view, scores, task.queue.motive) + _board_note(sources, view, scores) + _failure(view)
     if task.phase in ("queued", "parked"):
-        summary = f"{summary} {queue_reason(scheduler.sharing, task, now)}".rstrip()
+        summary = f"{summary} {queue_reason(sources.life.allocator, task, now)}".rstrip()
     return Explanation(
         task=view, summary=summary, candidates=candidates, excluded=excluded[:_MOST_EXCLUSIONS]
     )
 
 
-def _explain_command(scheduler: Scheduler, task: TaskState, view: TaskView, now: float) -> Explanation:
+def _explain_command(sources: Sources, task: TaskState, view: TaskView, now: float) -> Explanation:
     """Packing places a command, so it has no scores."""
-    if reason := command_reason(scheduler.sharing, task, now, advise=True):
+    if reason := command_reason(sources.life.allocator, task, now, advise=True):
         summary = f"{'It was preempted, and waits' if view.preemptions else 'It has not started'}. {reason}"
     elif view.device is None:
         summary = _summary(view, [], None)
@@ -183,10 +190,10 @@ def _explain_command(scheduler: Scheduler, task: TaskState, view: TaskView, now:
         where = ", ".join(view.devices[:_DEVICES_NAMED])
         if (more := len(view.devices) - _DEVICES_NAMED) > 0:
             where += f" and {more:,} more"
-        attempt = scheduler.cluster.running.get(task)
+        attempt = sources.cluster.running.get(task)
         summary = f"It {'runs' if attempt else 'ran'} on {where}{_footing(attempt, now)}."
     excluded = []
-    for name, node in sorted(scheduler.cluster.nodes.items()) if view.reason else ():
+    for name, node in sorted(sources.cluster.nodes.items()) if view.reason else ():
         away = "is down" if not node.up else "is draining" if node.draining else None
         if why := feasibility.command_lack(task, node.profile) or away:
             excluded.append(Exclusion(device=name, why=why))
@@ -212,8 +219,8 @@ def _footing(attempt: Attempt | None, now: float) -> str:
     return f" as {'debug' if attempt.terms.jumped else 'allocated'} work, {protection}"
 
 
-def _board_note(scheduler: Scheduler, view: TaskView, scores: Sequence[Score]) -> str:
-    node = scheduler.cluster.nodes.get(view.node or "")
+def _board_note(sources: Sources, view: TaskView, scores: Sequence[Score]) -> str:
+    node = sources.cluster.nodes.get(view.node or "")
     on_board = node and any(device.id == view.device and device.is_board for device in node.profile.devices)
     if on_board and view.kind == "opencl" and scores and scores[0].terms_ms["warmup"]:
         return " The board did not hold its image, so the warm-up is a reprogramming."

@@ -17,25 +17,38 @@ from edgesched._protocol.records import Service
 from edgesched._protocol.views import StatusView, TaskView
 from edgesched._protocol.wire import Row
 from edgesched_coordinator.ledger.rows import from_row
-from edgesched_coordinator.scheduler import Scheduler
-from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.tasks.state import TaskState
 from edgesched_coordinator.views.explain import task_views
+from edgesched_coordinator.views.sources import Sources
 
 _SHOWN = 12  # of the running, of the waiting, and of the failed
 _FOUND = 50  # of the unfinished, and of the failed, beside those
+_SEARCHED_AT_ONCE = 256
 _CAUSE_CHARACTERS = 500
 _QUOTING = ("raised", "crashed", "build_failed", "dependency_failed")  # after a colon
 _submitted_at = attrgetter("submitted_at")
 
 
-def reporter(cluster: ClusterState) -> str | None:
-    """The one node whose metrics include the mesh's, so that scraping all of them counts nothing twice."""
-    serving = [name for name, node in cluster.nodes.items() if node.up and node.profile.http_port]
-    return min(serving, key=lambda name: (name != cluster.links.coordinator, name), default=None)
+class OverviewSearch:
+    """Looks through the tasks in steps, so that a long search holds up nothing. With no words it has none."""
+
+    def __init__(self, sources: Sources, viewer: Service, words: str, now: float) -> None:
+        self._sources = sources
+        self._viewer = viewer
+        self._unread = _search(sources, viewer, words.lower(), now) if words else iter(())
+        self._found: list[TaskState] = []
+
+    def step(self) -> bool:
+        """Returns whether there may be more to look through."""
+        read = list(islice(self._unread, _SEARCHED_AT_ONCE))
+        self._found += filter(None, read)
+        return bool(read)
+
+    def result(self, status: StatusView, now: float) -> Overview:
+        return _overview(self._sources, self._viewer, status, now, self._found)
 
 
-def search(scheduler: Scheduler, viewer: Service, words: str, now: float) -> Iterator[TaskState | None]:
+def _search(sources: Sources, viewer: Service, words: str, now: float) -> Iterator[TaskState | None]:
     """The unfinished and failed tasks whose text has these words, which are in lower case.
 
     Gives None for each other task, so that the caller can pause at any time. The table may change meanwhile.
@@ -45,8 +58,8 @@ def search(scheduler: Scheduler, viewer: Service, words: str, now: float) -> Ite
         is_likely = words in row.service.lower() or words in row.body.decode(errors="ignore").lower()
         return from_row(row, 0, now) if is_likely else None
 
-    queues = [queue for (name, _), queue in scheduler.table.unfinished().items() if _sees(viewer, name)]
-    failures = [map(if_likely, rows) for rows in _failures(scheduler, viewer, now)]
+    queues = [queue for (name, _), queue in sources.table.unfinished().items() if _sees(viewer, name)]
+    failures = [map(if_likely, rows) for rows in _failures(sources, viewer, now)]
     groups: Iterable[Iterable[TaskState | None]] = chain(map(list, queues), failures)
     for tasks in groups:
         found = 0
@@ -59,16 +72,15 @@ def search(scheduler: Scheduler, viewer: Service, words: str, now: float) -> Ite
                 break
 
 
-def overview_for(
-    scheduler: Scheduler, viewer: Service, status: StatusView, now: float, found: Collection[TaskState] = ()
+def _overview(
+    sources: Sources, viewer: Service, status: StatusView, now: float, found: Collection[TaskState]
 ) -> Overview:
-    """`found` is what `search` gave."""
-    running = scheduler.cluster.running
+    running = sources.cluster.running
     running_by_owner = Counter((task.service.name, task.account) for task in running)
     waiting: Counter[str] = Counter()  # by account
     own: list[Collection[TaskState]] = []
     others_running, others_waiting, earliest = 0, 0, now
-    for (service, account), queue in scheduler.table.unfinished().items():
+    for (service, account), queue in sources.table.unfinished().items():
         if not (_sees(viewer, service) or viewer.watches(account)):
             continue
         runs = running_by_owner[service, account]
@@ -89,7 +101,7 @@ def overview_for(
     shown = sorted(
         unfinished, key=lambda task: (task.phase != "running", task.submitted_at, task.queue.order[-1])
     )
-    latest = islice(heapq.merge(*_failures(scheduler, viewer, now), key=attrgetter("age_s")), _SHOWN)
+    latest = islice(heapq.merge(*_failures(sources, viewer, now), key=attrgetter("age_s")), _SHOWN)
     failed = [from_row(row, 0, now) for row in latest]
     failed += heapq.nlargest(_FOUND, found_failed, key=attrgetter("ended_at"))
     failed = sorted({task.key: task for task in failed}.values(), key=lambda task: -task.ended_at)
@@ -97,13 +109,13 @@ def overview_for(
         viewer=viewer.name,
         account=None if "monitor" in viewer.rights else viewer.account,
         status=status,
-        window_s=scheduler.sharing.policy.window_s,
-        budgets=list(_budgets(scheduler, viewer, waiting, now)),
-        tasks=task_views(scheduler, shown, now),
+        window_s=sources.life.allocator.policy.window_s,
+        budgets=list(_budgets(sources, viewer, waiting, now)),
+        tasks=task_views(sources, shown, now),
         more_tasks=sum(map(len, own)) - len(shown),
         failed=[
             Failed(task=_with_cause(view, task, viewer), ago_s=now - task.ended_at)
-            for task, view in zip(failed, task_views(scheduler, failed, now), strict=True)
+            for task, view in zip(failed, task_views(sources, failed, now), strict=True)
         ],
         more_found=max(len(found_live), len(found_failed)) > _FOUND,
         others_running=others_running,
@@ -120,8 +132,8 @@ def _waiting(queue: Iterable[TaskState]) -> Iterator[TaskState]:
     return (task for task in queue if task.phase != "running")
 
 
-def _failures(scheduler: Scheduler, viewer: Service, now: float) -> list[Iterator[Row]]:
-    return [rows for service, rows in scheduler.table.failures(now).items() if _sees(viewer, service)]
+def _failures(sources: Sources, viewer: Service, now: float) -> list[Iterator[Row]]:
+    return [rows for service, rows in sources.table.failures(now).items() if _sees(viewer, service)]
 
 
 def _text(task: TaskState, viewer: Service) -> str:
@@ -152,8 +164,8 @@ def _with_cause(view: TaskView, task: TaskState, viewer: Service) -> TaskView:
     return replace(view, error=view.error | {"message": _cause(task.report.error, task.service, viewer)})
 
 
-def _budgets(scheduler: Scheduler, viewer: Service, waiting: Counter[str], now: float) -> Iterator[Budget]:
-    priorities = scheduler.sharing.priorities
+def _budgets(sources: Sources, viewer: Service, waiting: Counter[str], now: float) -> Iterator[Budget]:
+    priorities = sources.life.allocator.priorities
     pools, policy = priorities.pools, priorities.policy
     within: Counter[str] = Counter()
     for account, count in waiting.items():

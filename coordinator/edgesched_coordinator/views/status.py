@@ -17,25 +17,25 @@ from edgesched._protocol.views import (
 )
 from edgesched._spec.dtypes import without_struct
 from edgesched_coordinator.deployments.candidates import is_open
-from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.views.drains import Progress
+from edgesched_coordinator.views.sources import Sources
 
 _NAMED = 4
 
 
 def status_view(
-    scheduler: Scheduler, mesh: str, epoch: int, broker: str, models: list[ModelView], now: float
+    sources: Sources, mesh: str, epoch: int, broker: str, models: list[ModelView], now: float
 ) -> StatusView:
-    cluster, ended = scheduler.cluster, scheduler.table.ended
+    cluster, ended = sources.cluster, sources.table.ended
     nodes = [node for _, node in sorted(cluster.nodes.items())]
     stored: Counter[str] = Counter()
     for holding in cluster.catalog.listing(now):
         if holding.purpose == "stored":
             stored.update(dict.fromkeys(cluster.catalog.holders(holding.ref), holding.size_bytes))
     running = len(cluster.running)
-    progress = Progress(scheduler, models, now)
+    progress = Progress(sources, models, now)
     return StatusView(
         mesh=mesh,
         coordinator=cluster.links.coordinator,
@@ -51,36 +51,36 @@ def status_view(
             for pair, path in sorted(cluster.links.paths.items())
         ],
         queue=QueueView(
-            waiting=scheduler.table.live - running,
+            waiting=sources.table.live - running,
             running=running,
             succeeded=ended["succeeded"],
             failed=ended["failed"],
             cancelled=ended["cancelled"],
-            counted_s=round(now - scheduler.since, 1),
+            counted_s=round(now - sources.since, 1),
         ),
-        ledger=sorted(scheduler.replication.holders),
+        ledger=sorted(sources.ledger.replication.holders),
         models=models,
-        warnings=_warnings(scheduler, nodes, now)
+        warnings=_warnings(sources, nodes, now)
         + [f"model {m.name}: {text}" for m in models for text in (m.problem, *m.warnings) if text],
     )
 
 
-def _warnings(scheduler: Scheduler, nodes: list[Node], now: float) -> list[str]:
+def _warnings(sources: Sources, nodes: list[Node], now: float) -> list[str]:
     warnings = [f"{node.name}: {warning}" for node in nodes for warning in node.warnings]
-    warnings += [f"{name}: {problem}" for name, problem in scheduler.replication.problems().items()]
+    warnings += [f"{name}: {problem}" for name, problem in sources.ledger.replication.problems().items()]
     warnings += _mixed_versions(nodes)
-    planner = scheduler.deployments.planner
+    planner = sources.deployments.planner
     warnings += [
         f"model {group.model}: its new version is not serving yet, as {group.problem.message}"
         for group in planner.groups.values()
         if group.version is planner.candidates.get(group.model) and group.pending and group.problem
     ]
-    if scheduler.replication.is_stuck():
+    if sources.ledger.replication.is_stuck():
         warnings.append("too few nodes can write the ledger, so durable tasks are refused")
     warnings += [
         f"no node that is up holds a file of the kernel {name}; start one that did, or add the kernel again"
-        for name, kernel in sorted(scheduler.cluster.kernels.items())
-        if not all(scheduler.cluster.catalog.copies(variant.digest) for variant in kernel.variants)
+        for name, kernel in sorted(sources.cluster.kernels.items())
+        if not all(sources.cluster.catalog.copies(variant.digest) for variant in kernel.variants)
     ]
     for slot in (slot for node in nodes for slot in node.slots if slot.quarantine.is_aside(now)):
         warnings.append(
@@ -177,6 +177,12 @@ def _node_view(node: Node, cluster: ClusterState, stored_bytes: int, drain: Drai
         devices=devices,
         drain=drain,
     )
+
+
+def reporter(cluster: ClusterState) -> str | None:
+    """The one node whose metrics include the mesh's, so that scraping all of them counts nothing twice."""
+    serving = [name for name, node in cluster.nodes.items() if node.up and node.profile.http_port]
+    return min(serving, key=lambda name: (name != cluster.links.coordinator, name), default=None)
 
 
 def health(cluster: ClusterState, mesh: str, epoch: int) -> dict[str, object]:

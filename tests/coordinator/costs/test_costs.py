@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 from edgesched._protocol.records import Learned
+from edgesched_coordinator import events
 from tests.support.scheduler import Stage
 
 MIB = 1 << 20
@@ -190,13 +191,13 @@ def test_a_damaged_or_newer_record_is_ignored():
     (record,) = stage.published
     for body in (b"", b"\x02" + record.body[1:], record.body[:-1], b"\x01" + b"\x91" * 5000):
         stage = Stage("a")
-        stage.scheduler.recorded(Learned(record.name, body), stage.now)
+        stage.handle(events.Recorded(Learned(record.name, body)))
         assert predicted(stage, "a/cpu0") < 1
     for _ in range(200):
         body, stage = bytearray(record.body), Stage("a")
         body[chance.randrange(len(body))] = chance.randrange(256)
-        stage.scheduler.recorded(Learned(record.name, bytes(body)), stage.now)
+        stage.handle(events.Recorded(Learned(record.name, bytes(body))))
         assert predicted(stage, "a/cpu0", global_size=[chance.randrange(1, 1 << 30)]) > 0
     stage = Stage("a")
-    stage.scheduler.recorded(record, stage.now)
+    stage.handle(events.Recorded(record))
     assert predicted(stage, "a/cpu0") == pytest.approx(70)

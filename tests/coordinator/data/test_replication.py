@@ -10,9 +10,9 @@ FILE = File("d" * 64, 1000, lambda node: node.name == "d")
 class Depot:
     def __init__(self):
         self.stage = Stage("abcd")
-        self.catalog = self.stage.scheduler.cluster.catalog
+        self.catalog = self.stage.cluster.catalog
         self.catalog.update("b", StoreChanged(blobs=(FILE.digest,)), self.stage.now)
-        self.file_replication = FileReplication(self.stage.scheduler.cluster, self.stage.now)
+        self.file_replication = FileReplication(self.stage.cluster, self.stage.now)
 
     def after(self, seconds, files=(FILE,), deaf=()):
         """The nodes that were sent something."""
@@ -65,7 +65,7 @@ def test_a_file_outlives_its_record_by_a_sweep():
 def test_a_draining_holder_is_replaced_and_keeps_its_copy_until_it_is_a_third():
     depot = Depot()
     depot.after(1)
-    nodes = depot.stage.scheduler.cluster.nodes
+    nodes = depot.stage.cluster.nodes
     for name in "abc":
         nodes[name].draining = True
     assert depot.after(100) == [] and depot.file_replication.holders(FILE) == ["b", "d"]

@@ -33,22 +33,22 @@ class Mesh(RunningStage):
 
     @property
     def planner(self):
-        return self.scheduler.deployments.planner
+        return self.inside.deployments.planner
 
     def deploy(self, name, size_bytes=1000, needs=ON_GPU, token=None, *, record=True, replicas=1):
         files = (ModelFile("m", "digest", size_bytes),)
         version = Version(token=token or name, files=files, needs=needs, replicas=replicas)
         if record:
             self.planner.candidates.pop(name, None)
-            self._record(versions.with_version(self.scheduler.cluster.models, name, version))
+            self._record(versions.with_version(self.cluster.models, name, version))
         else:
             self.planner.candidates[name] = version
-            self.scheduler.deployments.plan(self.now)
+            self.inside.deployments.plan(self.now)
         self.run(1)
         return self.planner.groups[name, version.token]
 
     def remove(self, name):
-        self._record(versions.removed(self.scheduler.cluster.models, name, "removal"))
+        self._record(versions.removed(self.cluster.models, name, "removal"))
         self.collect()
 
     def serves(self, model):
@@ -74,9 +74,7 @@ class Mesh(RunningStage):
     def carry_out(self, effect):
         match effect:
             case Send(node, Host(id_, model, version, device_id)):
-                (device,) = [
-                    one for one in self.scheduler.cluster.nodes[node].profile.devices if one.id == device_id
-                ]
+                (device,) = [one for one in self.cluster.nodes[node].profile.devices if one.id == device_id]
                 hold = estimated_hold(model, version, device)
                 assert self.held[node].can_hold(hold), f"{node} would refuse {effect}"
                 replica = Replica(id=id_, model=model, token=version.token, device=device_id, state="loading")
@@ -119,7 +117,7 @@ def test_a_command_does_not_get_a_gpu_whose_replica_is_not_reported_yet():
     version = Version(token="t", files=(ModelFile("m", "digest", 1),), needs=ON_GPU)
     mesh._record(versions.with_version({}, "m", version))
     mesh.add("t", 1)
-    assert not mesh.scheduler.cluster.nodes["a"].replicas and not mesh.starts["t"]
+    assert not mesh.cluster.nodes["a"].replicas and not mesh.starts["t"]
 
 
 def test_a_command_that_waits_for_a_models_gpu_names_it_holds_up_nothing_and_starts_once_it_has_stopped():
@@ -177,7 +175,7 @@ def test_a_replica_that_may_use_a_cpu_does_and_moves_to_the_gpu_once_no_command_
     mesh.add("first", 3)
     mesh.add("second", 5)
     group = mesh.deploy("m", needs=Needs())
-    view = model_view(mesh.planner, mesh.scheduler.cluster, group, mesh.now)
+    view = model_view(mesh.planner, mesh.cluster, group, mesh.now)
     assert view.warnings == ["it runs on a CPU (a/cpu0), since a command holds a/gpu0"]
     mesh.add("cores", 1, gpus=0)
     mesh.add("call", 1, kind="function", gpus=0, needs={"device_type": "cpu"})
@@ -237,7 +235,7 @@ def test_a_replica_waits_for_the_memory_of_a_running_kernel():
 @pytest.mark.parametrize(("cached_bytes", "where"), [(0, []), (6 * GIB, ["a/gpu0"])])
 def test_memory_that_other_programs_use_keeps_a_replica_out_but_cached_blobs_do_not(cached_bytes, where):
     mesh = Mesh(gpus=1)
-    node = mesh.scheduler.cluster.nodes["a"]
+    node = mesh.cluster.nodes["a"]
     node.load = Load(devices={"a/gpu0": DeviceLoad(memory_used_bytes=7 * GIB)})
     node.states = {"a/gpu0": DeviceState(resident_bytes=cached_bytes)}
     mesh.deploy("m", 2 * GIB)
@@ -277,7 +275,7 @@ def test_a_rollback_releases_the_gpu_of_the_version_that_it_drops():
     mesh.deploy("m", token="two")
     mesh.add("t", 9)
     assert not mesh.is_running("t")
-    mesh._record(versions.rolled_back(mesh.scheduler.cluster.models, "m", "back"))
+    mesh._record(versions.rolled_back(mesh.cluster.models, "m", "back"))
     mesh.run(1)
     assert mesh.is_running("t") and mesh.serves("m") == ["a/cpu0"]
 
@@ -335,4 +333,4 @@ def test_no_mix_of_work_and_deploys_overbooks_a_node_or_leaves_a_task_waiting(se
         mesh.remove(name)
     mesh.run(100)
     assert {mesh.reports[name].state for name in mesh.left_s} == {"succeeded"}
-    assert not any(node.reservations.holds for node in mesh.scheduler.cluster.nodes.values())
+    assert not any(node.reservations.holds for node in mesh.cluster.nodes.values())

@@ -288,7 +288,7 @@ def test_any_mix_finishes_and_overcommits_no_node(seed):
     for name in "abc":
         mesh.drain(name, False)
     for _ in range(60):
-        if mesh.scheduler.table.live:
+        if mesh.table.live:
             mesh.run(5)
     assert {name: mesh.why(name) for name in names if name not in mesh.reports} == {}
     assert {report.state for report in mesh.reports.values()} <= {"succeeded", "cancelled"}

@@ -7,6 +7,7 @@ from edgesched._errors import Failure, TaskError
 from edgesched._protocol.advert import Advert, Load
 from edgesched._protocol.wire import Join, Offer, Running
 from edgesched._spec import limits
+from edgesched_coordinator import events
 from edgesched_coordinator.ledger.recovery import GATHER_S, RETURN_S
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
 from edgesched_coordinator.state.quarantine import FIRST_REST_S, STRIKES
@@ -25,13 +26,12 @@ def rows_of(stage, *task_ids):
 
 def begin_offer(stage, name, rows):
     stage.disks.setdefault(name, {})
-    stage.scheduler.node_joined(Join(Advert(profile_of(name), Load()), 0, (), (), (), ()), (), stage.now)
+    stage.handle(events.NodeJoined(Join(Advert(profile_of(name), Load()), 0, (), (), (), ()), ()))
     offer(stage, name, rows, last=False)
 
 
 def offer(stage, name, rows, *, last):
-    stage.scheduler.heard(name, Offer(rows, last), stage.now)
-    stage.collect()
+    stage.handle(events.Received(name, Offer(rows, last)))
 
 
 def other_side():
@@ -222,7 +222,7 @@ def test_a_result_from_the_other_side_is_waited_for_so_that_dependents_do_not_fa
         stage.join("a")
     else:
         profile = replace(profile_of("c"), boot=bringer)
-        stage.scheduler.node_joined(Join(Advert(profile, Load()), 0, (), (), (), ()), (), stage.now)
+        stage.handle(events.NodeJoined(Join(Advert(profile, Load()), 0, (), (), (), ()), ()))
         stage.wait(1)
         offer(stage, "c", (result,), last=True)
     stage.wait(1)
@@ -249,21 +249,21 @@ def test_after_a_restart_no_task_is_unknown_until_every_holder_is_back_or_given_
     stage.join("a")
     stage.join("b")
     stage.wait(GATHER_S)
-    assert stage.scheduler.is_open and stage.scheduler.expects_rows(stage.now)
+    assert stage.is_open and stage.inside.ledger.expects_rows(stage.now)
     if returns:
         stage.join("c")
     else:
         stage.wait(RETURN_S)
-    assert not stage.scheduler.expects_rows(stage.now)
+    assert not stage.inside.ledger.expects_rows(stage.now)
 
 
 def test_after_a_failover_one_holder_may_stay_away():
     stage = Stage()
     stage.take_over("b")
     stage.join("b")
-    assert not stage.scheduler.is_open
+    assert not stage.is_open
     stage.join("c")
-    assert stage.scheduler.is_open and not stage.scheduler.expects_rows(stage.now)
+    assert stage.is_open and not stage.inside.ledger.expects_rows(stage.now)
 
 
 def test_a_device_that_keeps_failing_is_set_aside_and_tried_again():
@@ -291,4 +291,4 @@ def test_a_task_that_keeps_killing_workers_fails_and_sets_no_device_aside():
     for _ in range(2 * STRIKES + 1):
         stage.finish("t", failure=CRASH)
     assert stage.code("t") == "crashed"
-    assert not any(slot.quarantine.is_aside(stage.now) for slot in stage.scheduler.cluster.nodes["a"].slots)
+    assert not any(slot.quarantine.is_aside(stage.now) for slot in stage.cluster.nodes["a"].slots)

@@ -5,9 +5,10 @@ from edgesched._protocol.records import OPERATOR_SERVICE, Drain
 from edgesched._protocol.wire import ChooseHolders, Finished, StoreChanged
 from edgesched._spec.schema import parse_task
 from edgesched._spec.task import Timings
+from edgesched_coordinator import events
 from edgesched_coordinator.data.locations import choose_holders
 from edgesched_coordinator.data.replication import checkpoint_file
-from edgesched_coordinator.views.status import health, status_view
+from edgesched_coordinator.views.status import health
 from tests.support.scheduler import Stage
 
 PACKED = Checkpoint("c" * 64, 2048)
@@ -16,12 +17,11 @@ HOLDING = checkpoint_file(PACKED).holding
 
 def drain(stage, *names):
     for name in names:
-        stage.scheduler.recorded(Drain(name, True), stage.now)
-    stage.collect()
+        stage.handle(events.Recorded(Drain(name, True)))
 
 
 def view(stage, name):
-    nodes = status_view(stage.scheduler, "m", 1, "", [], stage.now).nodes
+    nodes = stage.scheduler.status("m", 1, "", stage.now).nodes
     return next(node for node in nodes if node.name == name)
 
 
@@ -29,7 +29,7 @@ def with_checkpoint_on_b():
     """A command that was preempted there, and fits nowhere else."""
     stage = Stage("ab")
     task = parse_task(b'{"kind": "command", "argv": ["x"], "needs": {"node": "b"}, "min_runtime_s": 50}', "t")
-    stage.scheduler.submit(OPERATOR_SERVICE, task, None, stage.now)
+    stage.handle(events.Submit(OPERATOR_SERVICE, task, None))
     stage.wait(10)
     drain(stage, "b")
     before = view(stage, "b")
@@ -69,10 +69,10 @@ def test_new_data_avoids_a_draining_node_unless_it_is_named_or_needed():
 
     def chosen(node, copies):
         request = ChooseHolders(size_bytes=1, node=node, copies=copies)
-        return [holder.node for holder in choose_holders(stage.scheduler.cluster, request, "b")]
+        return [holder.node for holder in choose_holders(stage.cluster, request, "b")]
 
     assert (chosen(None, 1), chosen("b", 1), chosen(None, 2)) == (["a"], ["b"], ["a", "b"])
-    assert health(stage.scheduler.cluster, "m", 1)["capacity"]["cpu"]["devices"] == 1
+    assert health(stage.cluster, "m", 1)["capacity"]["cpu"]["devices"] == 1
 
 
 def test_a_drained_node_that_is_down_says_both():

@@ -65,10 +65,10 @@ def test_an_id_belongs_to_one_body_of_one_service():
     stage = Stage()
     stage.submit("t", function="f", needs={"labels": {}}, timeout_s=300, after=[])
     stage.submit("t", function="f")
-    assert stage.scheduler.table.live == 1
+    assert stage.table.live == 1
     assert rejected(stage, "t", function="f", priority=1) == "conflict"
     stage.submit("t", function="f", priority=1, service=CAMERA)
-    assert stage.scheduler.table.live == 2
+    assert stage.table.live == 2
 
 
 def test_rights_and_accounts():
@@ -137,7 +137,7 @@ def test_each_service_has_its_own_bound_and_results_are_kept_within_theirs(monke
         stage.finish(name)
     assert sorted(task_id for _, task_id in stage.disks["a"]) == ["other", "y", "z"]
     stage.wait(limits.RETENTION_S + 1)
-    assert list(stage.disks["a"]) == list(stage.scheduler.table.tasks) == [("camera", "other")]
+    assert list(stage.disks["a"]) == list(stage.table.tasks) == [("camera", "other")]
 
 
 def test_records_merge_alike_in_any_order():

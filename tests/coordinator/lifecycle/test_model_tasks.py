@@ -6,6 +6,7 @@ from edgesched._errors import TaskError
 from edgesched._protocol.wire import Finished, Hosting, Served
 from edgesched._spec.models import Model, Replica, Version
 from edgesched._spec.task import Timings
+from edgesched_coordinator import events
 from edgesched_coordinator.state.capacity import MODEL_PLACES
 from tests.support.scheduler import Stage
 
@@ -13,8 +14,7 @@ CALL = {"model": "m", "inputs": {"x": [1]}}
 
 
 def record(stage, *versions):
-    stage.scheduler.recorded(Model("m", versions, 1, "change"), stage.now)
-    stage.collect()
+    stage.handle(events.Recorded(Model("m", versions, 1, "change")))
 
 
 def host(stage, node, state="ready"):

@@ -219,7 +219,7 @@ def test_no_history_of_images_graphs_and_library_changes_leaves_a_task_behind(se
         elif action < 0.83:
             stage.add_kernel(name, image(chance.choice("ABC")), *[SOURCE] * chance.randrange(2))
         elif action < 0.85:
-            stage.leave("b") if stage.scheduler.cluster.nodes["b"].up else stage.join("b", boards=1)
+            stage.leave("b") if stage.cluster.nodes["b"].up else stage.join("b", boards=1)
         else:
             stage.wait(chance.expovariate(5))
         devices = [assign.device for _, assign in stage.running.values()]
@@ -227,4 +227,4 @@ def test_no_history_of_images_graphs_and_library_changes_leaves_a_task_behind(se
     stage.wait(2)
     while stage.running:
         stage.finish(next(iter(stage.running)))
-    assert len(stage.reports) == sum(map(len, ids.values())) and stage.scheduler.table.live == 0
+    assert len(stage.reports) == sum(map(len, ids.values())) and stage.table.live == 0

@@ -106,7 +106,7 @@ def test_a_node_gains_a_gpu_and_what_runs_there_goes_on(mesh, kind):
         "a/gpu0",
         None,
     ]
-    attempt, profile = stage.running["x"][1], stage.scheduler.cluster.nodes["a"].profile
+    attempt, profile = stage.running["x"][1], stage.cluster.nodes["a"].profile
     stage.hear("a", Changed(Advert(with_gpus(profile, [T4, A100]), Load(), sequence=1)))
     stage.wait(5)  # a kernel first waits for the device that is warm
     assert stage.device("y") == "a/gpu1"

@@ -198,7 +198,7 @@ def after_a_failover_of_a_thousand():
     for name in ("a", "junior"):
         stage.submit(name, near=name)
     ref = stage.store("junior", 4 << 20)
-    nodes = stage.scheduler.cluster.nodes
+    nodes = stage.cluster.nodes
     nodes |= {f"n{number}": Node(profile_of(f"n{number}")) for number in range(996)}
     nodes["junior"].profile = replace(nodes["junior"].profile, started_at=1)
     running = stage.take_over("b")
@@ -215,7 +215,7 @@ def test_the_task_of_a_node_that_holds_back_is_not_run_again():
     stage.wait(stagger_s(999))
     assert list(stage.running) == ["a"]
     stage.join("junior", running=[Running(running["junior"], 10_000, None)])
-    assert stage.scheduler.cluster.running[stage.task("junior")].number == running["junior"].attempt
+    assert stage.cluster.running[stage.task("junior")].number == running["junior"].attempt
 
 
 def test_the_data_of_a_node_that_holds_back_is_waited_for():
@@ -317,15 +317,15 @@ def test_a_gang_that_returns_node_by_node_is_one_run():
         mesh.leave(ran.node)
     for ran in gang:
         Stage.join(mesh, ran.node, gpus=1, running=[Running(ran.assign, 1000, None)])
-    check_floor(mesh.scheduler)
-    assert any(len(run.allocations) == 2 for run in mesh.scheduler.sharing.live.members)
+    check_floor(mesh.inside)
+    assert any(len(run.allocations) == 2 for run in mesh.inside.life.allocator.live.members)
 
 
-def check_queues(scheduler):
-    kept, fresh = scheduler.placement.queues, queues.TaskQueues(scheduler.cluster)
+def check_queues(inside):
+    kept, fresh = inside.life.placement.queues, queues.TaskQueues(inside.cluster)
     for queue in kept.busy:
         if task := queue.head():
-            slots = fresh._suited(task, scheduler.cluster.nodes.values())
+            slots = fresh._suited(task, inside.cluster.nodes.values())
             working = {slot for slot in slots if slot.takes_work}
             assert queue.slots == slots and set(queue.models) <= working
             assert {slot.device.name for slot in queue.models} == {slot.device.name for slot in working}
@@ -336,9 +336,9 @@ def check_queues(scheduler):
                 assert set(index.slots(queue.indexed & index.vacant)) == {s for s in working if s.has_room()}
 
 
-def check_floor(scheduler):
-    if mesh := scheduler.sharing.live:
-        up, starter = [node for node in scheduler.cluster.nodes.values() if node.up], mesh.arbiter.starter
+def check_floor(inside):
+    if mesh := inside.life.allocator.live:
+        up, starter = [node for node in inside.cluster.nodes.values() if node.up], mesh.arbiter.starter
         assert sorted(host.name for host in mesh.arbiter.hosts) == sorted(node.name for node in up)
         held = [attempt for members in mesh.members.values() for attempt in members]
         assert Counter(held) == Counter(attempt for node in up for attempt in node.attempts.values())
@@ -347,13 +347,13 @@ def check_floor(scheduler):
             mesh.arbiter.hosts
         )
         devices = sum(run.job.shape.size for run in starter.runs if run.job.shape.devices)
-        assert scheduler.sharing.priorities.pools.devices.root.received.devices == pytest.approx(devices)
+        assert inside.life.allocator.priorities.pools.devices.root.received.devices == pytest.approx(devices)
 
 
 class Watched(RunningStage):
     def carry_out(self, effect):
         if isinstance(effect, Send) and isinstance(effect.message, Assign):
-            node = self.scheduler.cluster.nodes[effect.node]
+            node = self.cluster.nodes[effect.node]
             assert node.up and not node.draining
         super().carry_out(effect)
 
@@ -390,8 +390,8 @@ def test_churn_leaves_lanes_and_hosts_as_a_fresh_look_would_and_loses_no_task(se
             mesh.drain(name)
         elif roll < 0.85 and drained:
             mesh.drain(drained.pop(0), False)
-        check_queues(mesh.scheduler)
-        check_floor(mesh.scheduler)
+        check_queues(mesh.inside)
+        check_floor(mesh.inside)
         mesh.run(0.02)
     mesh.run(60)
     assert [report.state for report in mesh.reports.values()] == ["succeeded"] * 300

@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from edgesched._errors import Failure, TaskError
 from edgesched._protocol.advert import Advert, DeviceLoad, Load
-from edgesched._protocol.records import Service
+from edgesched._protocol.records import Member, Service
 from edgesched._protocol.wire import Measure
+from edgesched_coordinator import events
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
 from edgesched_coordinator.placement.queues import CANDIDATES
 from tests.support.scheduler import GIB, Stage, profile_of
@@ -58,7 +59,7 @@ def test_a_link_is_probed_once_a_decision_rests_on_it():
         stage.submit(name, args=[{"ref": ref}])
         stage.wait(1)
     assert [(sent.node, sent.message) for sent in stage.sent] == [
-        ("a", Measure(stage.scheduler.cluster.nodes["b"].holder(), True))
+        ("a", Measure(stage.cluster.nodes["b"].holder(), True))
     ]
 
 
@@ -96,17 +97,15 @@ def test_preferences_outweigh_a_cold_start_but_are_not_limits():
 def test_large_work_goes_to_the_gpu_and_a_hot_one_is_passed_over():
     stage = Stage("a", gpus=2)
     hot = Load(devices={"a/gpu0": DeviceLoad(temperature_c=95)})
-    stage.scheduler.advertised(Advert(profile_of("a", gpus=2), hot, sequence=1), stage.now)
+    stage.handle(events.Advertised(Advert(profile_of("a", gpus=2), hot, sequence=1)))
     assert stage.submit("t", global_size=[1 << 26]) == "a/gpu1"
 
 
 def test_an_advert_from_another_boot_or_out_of_order_is_ignored():
     stage = Stage("a")
     for boot, sequence, percent in (("a", 5, 50), ("a", 4, 40), ("earlier", 9, 90)):
-        stage.scheduler.advertised(
-            Advert(replace(profile_of("a"), boot=boot), Load(percent), sequence), stage.now
-        )
-    assert stage.scheduler.cluster.nodes["a"].load.cpu_percent == 50
+        stage.handle(events.Advertised(Advert(replace(profile_of("a"), boot=boot), Load(percent), sequence)))
+    assert stage.cluster.nodes["a"].load.cpu_percent == 50
 
 
 def test_higher_priority_goes_first_and_equals_keep_their_order():
@@ -168,15 +167,14 @@ def test_forgetting_the_only_node_that_fits_fails_the_task():
     stage = Stage("ab")
     stage.leave("b")
     stage.submit("t", needs={"node": "b"})
-    stage.scheduler.node_known("b", None, stage.now)
-    stage.collect()
+    stage.handle(events.Recorded(Member("b", None)))
     assert stage.code("t") == "unplaceable"
 
 
 def test_a_large_mesh_scores_few_candidates_and_still_finds_the_data():
     stage = Stage(["a", *(f"n{i}" for i in range(300))])
     assert stage.submit("t", args=[{"ref": stage.store("n250", 32 * MIB)}]) == "n250/cpu0"
-    assert len(stage.scheduler.placement.rank(stage.task("t"), stage.now)) <= CANDIDATES
+    assert len(stage.inside.life.placement.rank(stage.task("t"), stage.now)) <= CANDIDATES
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -203,9 +201,7 @@ def test_no_history_overcommits_a_node_or_leaves_a_task_behind(seed):
             stage.cancel(f"t{chance.randint(1, count)}")
         elif action < 0.88:
             name = chance.choice("bc")
-            stage.leave(name) if stage.scheduler.cluster.nodes[name].up else stage.join(
-                name, gpus=1, warm=False
-            )
+            stage.leave(name) if stage.cluster.nodes[name].up else stage.join(name, gpus=1, warm=False)
         else:
             stage.wait(chance.expovariate(20))
         shares, cpus, memory = Counter(), Counter(), Counter()
@@ -219,12 +215,12 @@ def test_no_history_overcommits_a_node_or_leaves_a_task_behind(seed):
         assert max(cpus.values(), default=0) <= 2 and max(memory.values(), default=0) <= 4 * GIB
 
     for name in "bc":
-        if not stage.scheduler.cluster.nodes[name].up:
+        if not stage.cluster.nodes[name].up:
             stage.join(name, gpus=1)
     stage.wait(LOST_AFTER_S + 1)  # for word of an attempt that a node came back without
     while stage.running:
         stage.finish(next(iter(stage.running)))
-    assert len(stage.reports) == count and stage.scheduler.table.live == 0
+    assert len(stage.reports) == count and stage.table.live == 0
 
 
 def test_a_task_that_chose_the_wrong_queue_is_not_overtaken_for_ever():

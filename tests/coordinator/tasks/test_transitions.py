@@ -19,7 +19,7 @@ def test_a_step_that_the_table_lacks_is_refused():
 def test_the_cluster_forgets_where_a_task_was_once_it_ends():
     stage = Stage("a")
     stage.submit("t", retries=1)
-    cluster, task = stage.scheduler.cluster, stage.task("t")
+    cluster, task = stage.cluster, stage.task("t")
     stage.finish("t", failure=Failure("crashed", ""))
     assert cluster.slot_of(task) and cluster.failed_on[task]
     stage.cancel("t")

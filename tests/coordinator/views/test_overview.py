@@ -4,15 +4,15 @@ import msgspec
 import pytest
 
 from edgesched._errors import Failure
-from edgesched._protocol.records import Service
+from edgesched._protocol.records import Member, Service
 from edgesched._protocol.wire import Running
 from edgesched._spec import limits
 from edgesched._spec.policy import Account
+from edgesched_coordinator import events
 from edgesched_coordinator.tasks.attempts import TaskAttempts
 from edgesched_coordinator.tasks.state import TaskState
 from edgesched_coordinator.views.explain import task_views
-from edgesched_coordinator.views.overview import overview_for, search
-from edgesched_coordinator.views.status import status_view
+from edgesched_coordinator.views.overview import _search
 from tests.support.fairshare import RunningStage
 from tests.support.scheduler import Stage
 
@@ -22,12 +22,14 @@ GANG = ["a/gpu0", "a/gpu1", "b/gpu0", "b/gpu1"]
 
 
 def status(stage):
-    return status_view(stage.scheduler, "mesh", 1, "amqtt", [], stage.now)
+    return stage.scheduler.status("mesh", 1, "amqtt", stage.now)
 
 
 def overview(stage, viewer=OPS, words=""):
-    found = list(filter(None, search(stage.scheduler, viewer, words, stage.now))) if words else ()
-    return overview_for(stage.scheduler, viewer, status(stage), stage.now, found)
+    search = stage.scheduler.overview(viewer, words, stage.now)
+    while search.step():
+        pass
+    return search.result(status(stage), stage.now)
 
 
 def devices(stage):
@@ -35,7 +37,7 @@ def devices(stage):
 
 
 def listed(stage, task_id):
-    return task_views(stage.scheduler, [stage.task(task_id)], stage.now)[0]
+    return task_views(stage.inside, [stage.task(task_id)], stage.now)[0]
 
 
 def failures(stage, viewer=OPS, words=""):
@@ -156,7 +158,7 @@ def test_a_monitor_can_neither_read_nor_search_what_an_error_quotes(code, messag
     stage.finish("root", failure=Failure(code, message))
     assert failures(stage) == {"root": shown, "next": f"the task 'root', which it needs, ended as {code}"}
     assert b"hunter2" not in msgspec.json.encode(overview(stage))
-    assert not any(search(stage.scheduler, OPS, "hunter2", stage.now))
+    assert not any(_search(stage.inside, OPS, "hunter2", stage.now))
     assert failures(stage, stage.task("root").service)["root"] == message
 
 
@@ -180,7 +182,7 @@ def spent(mesh):
 
 def forget(mesh, name):
     mesh.leave(name)
-    mesh.scheduler.node_known(name, None, mesh.now)
+    mesh.handle(events.Recorded(Member(name, None)))
 
 
 @pytest.mark.parametrize("age_s", [0, 200])

@@ -1,1 +1,1 @@
-"""What an agent does while it is the coordinator."""
+"""What an agent does as the coordinator. `leader` drives the scheduler; `requests` serves the SDK."""

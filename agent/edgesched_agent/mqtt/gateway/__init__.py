@@ -1,1 +1,1 @@
-"""The coordinator's side of MQTT: services' requests in, and results out."""
+"""Serves MQTT clients on the coordinator: their tasks, results and inference requests. Start at `gateway`."""

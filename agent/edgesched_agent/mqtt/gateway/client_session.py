@@ -1,12 +1,10 @@
 """One service's MQTT requests and results. On its own connection, so that its flood delays no other."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
-import time
-from collections.abc import Coroutine
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any
 
 import aiomqtt
 from msgspec.structs import replace
@@ -18,16 +16,13 @@ from edgesched._spec import limits
 from edgesched._spec.schema import is_msgpack, new_id, readable_id
 from edgesched._spec.task import Report, Task
 from edgesched._text import ID_RULE, size_text
+from edgesched_agent.mqtt.gateway.coordinator import Coordinator, LocalAgent
 from edgesched_agent.mqtt.gateway.payloads import encode_report, with_outputs_fetched
 from edgesched_agent.mqtt.gateway.raw_inference import RawInference
-from edgesched_agent.mqtt.gateway.subscription import Subscription
-from edgesched_agent.parsing import parse_any
+from edgesched_agent.mqtt.gateway.subscription import OnMessage, Subscription
+from edgesched_agent.node.task_parsing import parse_any
+from edgesched_coordinator import events
 from edgesched_coordinator.tasks.permissions import account_for
-from edgesched_coordinator.tasks.state import TaskState
-from edgesched_coordinator.views.explain import told_report
-
-if TYPE_CHECKING:
-    from edgesched_agent.cluster.leader.leader import Leader
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +33,25 @@ _MOST_UNSENT_BYTES = 64 * limits.MIB
 
 
 class ClientSession:
-    def __init__(self, leader: Leader, service: Service) -> None:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        agent: LocalAgent,
+        service: Service,
+        subscribe: Callable[[Sequence[str], OnMessage], Subscription],
+        is_outranked: Callable[[], bool],
+    ) -> None:
         self.service = service
         topics = [f"{verb}/{service.name}" for verb in ("submit", "fetch", "cancel")]
-        self.subscription = Subscription(leader, [*topics, f"infer/{service.name}/#"], self._on_message)
-        self._raw = RawInference(leader.node, service.name, self.subscription, self._chore)
+        self.subscription = subscribe([*topics, f"infer/{service.name}/#"], self._on_message)
+        self._raw = RawInference(agent.router, service.name, self.subscription, self._start)
         self.subscription.on_arrival = self._on_arrival
-        self.subscription.on_ready = self._on_ready
+        self.subscription.on_ready.append(self._raw.drop_all)
         self.subscription.on_excess = self._shed
-        self._leader = leader
-        settings = leader.node.settings
+        self._coordinator = coordinator
+        self._context = agent.node.context
+        self._is_outranked = is_outranked
+        settings = agent.settings
         self._is_doubted = settings.broker is not None and not settings.trust_broker
         self._background = BackgroundTasks()
         self._unsent_bytes = 0
@@ -60,12 +64,8 @@ class ClientSession:
             self._raw.drop_all()
             self._background.cancel()
 
-    def _on_ready(self) -> None:
-        self._raw.drop_all()
-        self._leader.gateway.client_session_ready()
-
     def _on_arrival(self, topic: str, message: aiomqtt.Message) -> bool:
-        return self._leader.gateway.is_outranked or self._raw.take(topic, message)
+        return self._is_outranked() or self._raw.take(topic, message)
 
     async def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
         if self._ignores(message):
@@ -78,17 +78,16 @@ class ClientSession:
             elif (task_id := readable_id(payload)) is None:
                 raise TaskError("invalid", f'expected {{"id": ...}}, with an id of {ID_RULE}')
             else:
-                self._chore(self._recall(task_id, binary, cancel=verb == "cancel"))
+                self._start(self._recall(task_id, binary, cancel=verb == "cancel"))
         except TaskError as error:
             self._reject(readable_id(payload), error, binary)
-        self._leader.flush()
 
     def _shed(self, topic: str, message: aiomqtt.Message) -> None:
         """Refuses a task unread. One that is already accepted gets no reply, rather than a false one."""
         if self._ignores(message) or not topic.startswith("submit/"):
             return
         task_id = readable_id(payload := bytes(message.payload))
-        if task_id is None or not self._leader.scheduler.knows((self.service.name, task_id)):
+        if task_id is None or not self._coordinator.scheduler.knows((self.service.name, task_id)):
             problem = f"the service {self.service.name!r} publishes faster than the coordinator can read"
             self._reject(task_id, TaskError("overloaded", problem), is_msgpack(payload))
 
@@ -101,19 +100,13 @@ class ClientSession:
         )
 
     async def _submit(self, payload: bytes, binary: bool) -> None:
-        scheduler, drawn_id = self._leader.scheduler, new_id()
+        drawn_id = new_id()
         task = await parse_any(payload, drawn_id)
         if self._is_doubted:
             self._refuse_code(task)
-        known = scheduler.knows((self.service.name, task.id))
-        entry = scheduler.submit(self.service, task, None, time.monotonic())
+        request = events.Submit(self.service, task)
         topic_id = _NO_ID if task.id == drawn_id else task.id
-        if known:
-            self._follow(entry, topic_id, binary, repeated=True)
-        else:  # `accepted` is on its way, and should be the first reply
-            self._leader.watch(
-                entry, (topic_id, binary), lambda report: self._reply(topic_id, report, binary)
-            )
+        self._follow(request, topic_id, binary, repeated=self._coordinator.scheduler.knows(request.key))
 
     def _refuse_code(self, task: Task) -> None:
         """Whoever runs the site's broker can publish in any service's name."""
@@ -129,15 +122,19 @@ class ClientSession:
 
     async def _recall(self, task_id: str, binary: bool, *, cancel: bool) -> None:
         try:
-            entry = await self._leader.find(self.service, task_id)
+            key = await self._coordinator.ask(events.FindTask(self.service, task_id))
+            self._follow(events.Cancel(key) if cancel else events.Watch(key), task_id, binary)
         except TaskError as error:
-            return self._reject(task_id, error, binary)
-        if cancel:
-            self._leader.scheduler.cancel(entry, time.monotonic())
-        self._follow(entry, task_id, binary)
-        return self._leader.flush()
+            self._reject(task_id, error, binary)
 
-    def _follow(self, entry: TaskState, topic_id: str, binary: bool, *, repeated: bool = False) -> None:
+    def _follow(
+        self,
+        request: events.Submit | events.Watch | events.Cancel,
+        topic_id: str,
+        binary: bool,
+        *,
+        repeated: bool = False,
+    ) -> None:
         """Only the next reply says `repeated`: a later one also answers whoever sent the task first."""
 
         def tell(report: Report) -> None:
@@ -145,26 +142,20 @@ class ClientSession:
             self._reply(topic_id, replace(report, repeated=repeated), binary)
             repeated = False
 
-        if (report := told_report(entry)) and not report.final:
-            tell(report)
-        self._leader.watch(entry, (topic_id, binary), tell)
+        self._coordinator.watch(request, (topic_id, binary), tell)
 
     def _reject(self, task_id: str | None, error: TaskError, binary: bool) -> None:
         self._reply(task_id or _NO_ID, Report(task_id, "rejected", error=failure_of(error)), binary)
 
     def _reply(self, topic_id: str, report: Report, binary: bool) -> None:
-        self._chore(self._send(f"results/{self.service.name}/{topic_id}", report, binary))
+        self._start(self._send(f"results/{self.service.name}/{topic_id}", report, binary))
 
     async def _send(self, topic: str, report: Report, binary: bool) -> None:
         if any(output.data is None and not output.kept for output in report.outputs):
             async with self._fetching:
-                leader, catalog = self._leader, self._leader.scheduler.cluster.catalog
-                await leader.settled(
-                    until=lambda: all(catalog.holding(o.ref) for o in report.outputs if o.ref)
-                )
-                whole = await with_outputs_fetched(
-                    report, self.service, leader.scheduler, leader.node.context
-                )
+                await self._coordinator.ask(events.AwaitData([out.ref for out in report.outputs if out.ref]))
+                locate = partial(self._coordinator.scheduler.locate, self.service, client_node=None)
+                whole = await with_outputs_fetched(report, locate, self._context)
                 await self._publish(topic, await self._encoded(whole, report, binary))
         else:
             await self._publish(topic, await self._encoded(report, report, binary))
@@ -194,7 +185,7 @@ class ClientSession:
         finally:
             self._unsent_bytes -= len(payload)
 
-    def _chore(self, work: Coroutine[Any, Any, None]) -> None:
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._background.start(work, _log_failure)
 
 

@@ -1,32 +1,28 @@
-"""The coordinator on MQTT, whoever runs the broker: the health topic, and a desk for each service."""
-
-from __future__ import annotations
+"""The coordinator on MQTT, whoever runs the broker: the health topic, and a session for each service."""
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import aiomqtt
 import msgspec
 
 from edgesched._protocol.records import Service
 from edgesched_agent.mqtt.gateway.client_session import ClientSession
-from edgesched_agent.mqtt.gateway.subscription import Queue, Subscription
-from edgesched_coordinator.views.status import health
-
-if TYPE_CHECKING:
-    from edgesched_agent.cluster.leader.leader import Leader
+from edgesched_agent.mqtt.gateway.coordinator import Coordinator, LocalAgent
+from edgesched_agent.mqtt.gateway.subscription import OnMessage, Queue, Subscription
 
 _NAMES_SHOWN = 5
 
 
 class Gateway(ABC):
-    def __init__(self, leader: Leader, topics: Sequence[str]) -> None:
-        self._leader = leader
-        self._own = Subscription(leader, topics, self._on_message)
-        self._own.on_ready = self.health_changed
-        self._client_sessions: dict[Service, tuple[ClientSession, asyncio.Task[None]]] = {}
+    def __init__(self, coordinator: Coordinator, agent: LocalAgent, topics: Sequence[str]) -> None:
+        self._coordinator = coordinator
+        self._agent = agent
+        self._progress = asyncio.Event()  # a subscription has become ready, or the services current
+        self._own = self._subscribe(topics, self._on_message)
+        self._own.on_ready.append(self.health_changed)
+        self._sessions: dict[Service, tuple[ClientSession, asyncio.Task[None]]] = {}
         self._on_this_broker: set[str] = set()  # nodes seen there, by whatever address they know it
         self._services_changed = asyncio.Event()
         self._services_current = asyncio.Event()
@@ -48,14 +44,14 @@ class Gateway(ABC):
 
     @abstractmethod
     async def port(self) -> int:
-        """Where doors lead, once every service can log in there, and a task published there would be read."""
+        """Where nodes' MQTT ports lead, once every service can log in, and a task published would be read."""
 
     @abstractmethod
     async def in_force(self) -> None:
         """Returns once MQTT follows the current services, as far as that is up to the mesh."""
 
-    def client_session_ready(self) -> None:  # noqa: B027 - behind a door, its service has had to reconnect too
-        """A desk has a new connection."""
+    def _on_session_ready(self) -> None:  # noqa: B027 - on its own broker, the service has reconnected too
+        """A service's session has a new connection."""
 
     def health_changed(self) -> None:
         self._health_changed.set()
@@ -74,7 +70,7 @@ class Gateway(ABC):
                 while await self._services_changed.wait():
                     await self._update_services(group)
         finally:
-            self._leader.node.warn("brokers", None)
+            self._agent.warn("brokers", None)
 
     @abstractmethod
     async def _admit(self, services: list[Service]) -> None: ...
@@ -88,50 +84,61 @@ class Gateway(ABC):
     @abstractmethod
     async def _on_message(self, topic: str, message: aiomqtt.Message) -> None: ...
 
+    def _subscribe(self, topics: Sequence[str], on_message: OnMessage) -> Subscription:
+        mesh, opened = self._agent.node.token.mesh, self._coordinator.opened
+        subscription = Subscription(mesh, topics, on_message, self.client, opened)
+        subscription.on_ready.append(self._progress.set)
+        return subscription
+
     def _subscriptions(self) -> list[Subscription]:
         return [
             self._own,
-            *(client_session.subscription for client_session, _ in self._client_sessions.values()),
+            *(session.subscription for session, _ in self._sessions.values()),
         ]
 
-    def _is_reading(self) -> bool:
-        return all(subscription.ready.is_set() for subscription in self._subscriptions())
+    async def _until_reading(self) -> None:
+        """Returns once every current service's topics are being read."""
+        while not (
+            self._services_current.is_set() and all(one.ready.is_set() for one in self._subscriptions())
+        ):
+            self._progress.clear()
+            await self._progress.wait()
 
     async def _update_services(self, group: asyncio.TaskGroup) -> None:
         self._services_changed.clear()
-        services = [
-            service for service in self._leader.node.records.registry.services() if not service.revoked
-        ]
-        for service in self._client_sessions.keys() - services:
-            self._client_sessions.pop(service)[1].cancel()
-        for service in services - self._client_sessions.keys():
-            client_session = ClientSession(self._leader, service)
-            self._client_sessions[service] = (client_session, group.create_task(client_session.run()))
+        services = [service for service in self._coordinator.registry.services() if not service.revoked]
+        for service in self._sessions.keys() - services:
+            self._sessions.pop(service)[1].cancel()
+        for service in services - self._sessions.keys():
+            session = ClientSession(
+                self._coordinator, self._agent, service, self._subscribe, lambda: self.is_outranked
+            )
+            session.subscription.on_ready.append(self._on_session_ready)
+            self._sessions[service] = (session, group.create_task(session.run()))
         await self._admit(services)
         if not self._services_changed.is_set():
             self._services_current.set()
+            self._progress.set()
 
     async def _keep_health(self) -> None:
-        leader = self._leader
+        coordinator, mesh = self._coordinator, self._agent.node.token.mesh
         while await self._health_changed.wait():
             self._health_changed.clear()
             self._compare_brokers()
             await self._publish_health(
-                msgspec.json.encode(health(leader.scheduler.cluster, leader.node.token.mesh, leader.epoch))
+                msgspec.json.encode(coordinator.scheduler.health(mesh, coordinator.epoch))
             )
 
     def _compare_brokers(self) -> None:
-        node = self._leader.node
+        node = self._agent.node
         others = [
-            f"{name} ({other.profile.broker or 'none'})"
-            for name, other in self._leader.scheduler.cluster.nodes.items()
-            if other.up
-            and other.profile.broker != node.profile.broker
-            and not (other.profile.broker and name in self._on_this_broker)
+            f"{name} ({other.broker or 'none'})"
+            for name, other in self._coordinator.members.items()
+            if other.broker != node.profile.broker and not (other.broker and name in self._on_this_broker)
         ]
         listed = ", ".join(sorted(others)[:_NAMES_SHOWN]) + ", ..." * (len(others) > _NAMES_SHOWN)
         warning = (
             f"its --broker ({node.profile.broker or 'none'}) is not that of {listed}. MQTT services are "
             "served only on the coordinator's, so give every node the same"
         )
-        node.warn("brokers", warning if others else None)
+        self._agent.warn("brokers", warning if others else None)

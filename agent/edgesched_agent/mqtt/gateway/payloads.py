@@ -2,26 +2,25 @@
 
 import math
 import ssl
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
 
 from edgesched._errors import TaskError
-from edgesched._protocol.records import Service
+from edgesched._protocol.wire import Located
 from edgesched._spec import limits
 from edgesched._spec.dtypes import size_bytes
 from edgesched._spec.results import present
 from edgesched._spec.task import Report
 from edgesched._spec.values import is_extended
 from edgesched._transport.blob_fetch import fetch_whole
-from edgesched_coordinator.data.locations import locate
-from edgesched_coordinator.scheduler import Scheduler
 
 _LISTED_NUMBERS = 1 << 20  # writing more as JSON text would stall the coordinator
 
 
 async def with_outputs_fetched(
-    report: Report, service: Service, scheduler: Scheduler, context: ssl.SSLContext
+    report: Report, locate: Callable[[str], Located], context: ssl.SSLContext
 ) -> Report:
     """Brings in the outputs that were too large for the link, if a message can hold them."""
     if sum(size_bytes(out.dtype, out.shape) for out in report.outputs if not out.kept) > limits.MESSAGE_BYTES:
@@ -30,8 +29,7 @@ async def with_outputs_fetched(
     try:
         for output in report.outputs:
             if output.ref is not None and not output.kept:
-                located = locate(scheduler.cluster, scheduler.look_up(service, output.ref), None)
-                output = replace(output, data=bytes(await fetch_whole(context, located)), ref=None)
+                output = replace(output, data=bytes(await fetch_whole(context, locate(output.ref))), ref=None)
             outputs.append(output)
     except TaskError:
         return report  # the task did succeed, and its refs work again if their node returns

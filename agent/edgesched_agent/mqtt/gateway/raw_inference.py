@@ -16,7 +16,7 @@ from edgesched_agent.mqtt.gateway.subscription import Subscription
 
 if TYPE_CHECKING:
     from edgesched._routing.request import Answer
-    from edgesched_agent.cluster.node import Node
+    from edgesched._routing.router import Router
 
 TIME_LIMIT_MS = 10_000.0
 MOST_RUNNING = 256
@@ -40,13 +40,13 @@ class _Turn:
 class RawInference:
     def __init__(
         self,
-        node: "Node",
+        router: "Callable[[], Router]",
         service: str,
         subscription: Subscription,
         start: Callable[[Coroutine[Any, Any, None]], None],
     ) -> None:
         """`start` runs work in the background."""
-        self._node = node
+        self._router = router
         self._service = service
         self._subscription = subscription
         self._start = start
@@ -96,7 +96,7 @@ class RawInference:
         self._running += 1
         self._running_bytes += size
         request = Request(model, raw=payload, deadline_ms=TIME_LIMIT_MS, service=self._service)
-        turn.cancel = self._node.router.start(request, done)
+        turn.cancel = self._router().start(request, done)
         return None
 
     def _refusal(self, client: str, size: int) -> TaskError | None:
@@ -112,7 +112,7 @@ class RawInference:
     def _answer(self, model: str, topic: str, turn: _Turn, reply: bytes | TaskError) -> None:
         if not isinstance(reply, TaskError) and len(reply) > (limit := self._subscription.payload_bytes):
             reply = _too_large("reply", len(reply), limit)
-        self._node.router.outcomes.count(model, reply if isinstance(reply, TaskError) else None)
+        self._router().outcomes.count(model, reply if isinstance(reply, TaskError) else None)
         if isinstance(reply, TaskError):
             reply = encode_error(reply, self._subscription.prefix + topic)
         turn.reply = reply

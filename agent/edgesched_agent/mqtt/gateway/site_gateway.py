@@ -1,11 +1,8 @@
 """The coordinator on the site's broker, which it neither runs nor waits for, and may have to share."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import aiomqtt
 import msgspec
@@ -15,23 +12,21 @@ from edgesched._protocol.records import Service
 from edgesched_agent.mqtt.broker.rules import topic_prefix
 from edgesched_agent.mqtt.broker.site import SiteBroker
 from edgesched_agent.mqtt.broker.site_client import SiteClient
+from edgesched_agent.mqtt.gateway.coordinator import Coordinator, LocalAgent
 from edgesched_agent.mqtt.gateway.gateway import Gateway
 from edgesched_agent.mqtt.gateway.other_coordinators import CLAIM_S, Claim, OtherCoordinators
 from edgesched_agent.mqtt.gateway.subscription import Queue, Subscription
 
-if TYPE_CHECKING:
-    from edgesched_agent.cluster.leader.leader import Leader
-
 _CLAIMS = "coordinators"
 _HEALTH_AGAIN_S = 20.0
 _HEALTH_KEPT_S = 60
-_DESKS_WAIT_S = 2.0
+_SESSIONS_WAIT_S = 2.0
 
 
 class SiteGateway(Gateway):
-    def __init__(self, leader: Leader) -> None:
-        super().__init__(leader, ["nodes/+", "health", _CLAIMS])
-        self._broker = SiteBroker(leader.node.settings)
+    def __init__(self, coordinator: Coordinator, agent: LocalAgent) -> None:
+        super().__init__(coordinator, agent, ["nodes/+", "health", _CLAIMS])
+        self._broker = SiteBroker(agent.settings)
         self._rivals = OtherCoordinators()
 
     @property
@@ -43,7 +38,7 @@ class SiteGateway(Gateway):
         return self._rivals.outranked
 
     async def client(self, subscription: Subscription, queue: Queue) -> aiomqtt.Client:
-        node, will = self._leader.node, None
+        node, will = self._agent.node, None
         if subscription is self._own:
             will = aiomqtt.Will(topic_prefix(node.token.mesh) + "health", b"", qos=1, retain=True)
         else:
@@ -55,12 +50,11 @@ class SiteGateway(Gateway):
 
     async def in_force(self) -> None:
         await self._services_current.wait()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_DESKS_WAIT_S):
-                while self._own.ready.is_set() and not self._is_reading():
-                    await asyncio.sleep(0.005)
+        if self._own.ready.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._until_reading(), _SESSIONS_WAIT_S)
 
-    def client_session_ready(self) -> None:
+    def _on_session_ready(self) -> None:
         """Its service may have stayed connected, and missed replies: `health` tells it to ask again."""
         self.health_changed()
 
@@ -68,7 +62,7 @@ class SiteGateway(Gateway):
         """The site's operator does that."""
 
     async def _keep_broker(self) -> None:
-        node, health_at = self._leader.node, time.monotonic()
+        health_at = time.monotonic()
         try:
             while True:
                 self._review()
@@ -78,8 +72,8 @@ class SiteGateway(Gateway):
                 await self._own.hint(_CLAIMS, msgspec.json.encode(self._claim()))
                 await asyncio.sleep(CLAIM_S)
         finally:
-            node.warn("rival", None)
-            node.warn("broker acl", None)
+            self._agent.warn("rival", None)
+            self._agent.warn("broker acl", None)
 
     async def _publish_health(self, payload: bytes) -> None:
         if isinstance(client := self._own.client, SiteClient) and not self.is_outranked:
@@ -96,19 +90,24 @@ class SiteGateway(Gateway):
             self.health_changed()
         elif topic.startswith("nodes/") and message.payload:  # the advert itself came by the link
             name = topic.removeprefix("nodes/")
-            if name in self._leader.scheduler.cluster.nodes and name not in self._on_this_broker:
+            if self._coordinator.registry.profile(name) and name not in self._on_this_broker:
                 self._on_this_broker.add(name)
                 self._compare_brokers()
 
     def _claim(self) -> Claim:
-        leader, node = self._leader, self._leader.node
-        up = sum(member.up for member in leader.scheduler.cluster.nodes.values())
-        return Claim(up, leader.epoch, node.profile.boot, node.profile.name, node.credential.fingerprint)
+        node, members = self._agent.node, self._coordinator.members
+        return Claim(
+            len(members),
+            self._coordinator.epoch,
+            node.profile.boot,
+            node.profile.name,
+            node.credential.fingerprint,
+        )
 
     def _review(self) -> None:
-        node, was_outranked = self._leader.node, self.is_outranked
-        node.warn("rival", self._rivals.review(self._claim(), time.monotonic()))
+        was_outranked = self.is_outranked
+        self._agent.warn("rival", self._rivals.review(self._claim(), time.monotonic()))
         if was_outranked and not self.is_outranked:
             self.health_changed()
         denial = next((each.denial for each in self._subscriptions() if each.denial), None)
-        node.warn("broker acl", denial and f"cannot use the broker at {self._broker.server}: {denial}")
+        self._agent.warn("broker acl", denial and f"cannot use the broker at {self._broker.server}: {denial}")

@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import aiomqtt
 
@@ -17,34 +16,40 @@ from edgesched_agent.mqtt.broker.rules import topic_prefix
 from edgesched_agent.mqtt.broker.site import pauses_s
 from edgesched_agent.mqtt.broker.site_client import Denied, SiteClient
 
-if TYPE_CHECKING:
-    from edgesched_agent.cluster.leader.leader import Leader
-
 log = logging.getLogger(__name__)
 
 _MOST_BACKLOG_BYTES = 32 * limits.MIB
 _STEADY_S = 2.0  # a connection that lasted this long is made again at once
 _HEADER_BYTES = 512  # of a packet, with its topic
 _PUBLISH_TIMEOUT_S = 120.0
+OnMessage = Callable[[str, aiomqtt.Message], Awaitable[None]]
 Queue = type[asyncio.Queue[aiomqtt.Message]]
 
 
 class Subscription:
     def __init__(
         self,
-        leader: Leader,
+        mesh: str,
         topics: Sequence[str],
-        on_message: Callable[[str, aiomqtt.Message], Awaitable[None]],
+        on_message: OnMessage,
+        connect: Callable[[Subscription, Queue], Awaitable[aiomqtt.Client]],
+        opened: asyncio.Event,
     ) -> None:
-        """Topics are given, and passed to `on_message`, without the mesh's prefix."""
+        """Topics are given, and passed to `on_message`, without the mesh's prefix.
+
+        No message is read until the coordinator has `opened`.
+        """
         self.ready = asyncio.Event()
-        self.on_ready: Callable[[], None] = lambda: None
+        self.lost = asyncio.Event()  # the opposite
+        self.lost.set()
+        self.on_ready: list[Callable[[], None]] = []
         # Given, at once, the messages that the backlog has no room for.
         self.on_excess: Callable[[str, aiomqtt.Message], None] = lambda topic, message: None
         # Given each message as it comes. Returns whether it has dealt with it.
         self.on_arrival: Callable[[str, aiomqtt.Message], bool] = lambda topic, message: False
-        self._leader = leader
-        self.prefix = topic_prefix(leader.node.token.mesh)
+        self._connect = connect
+        self._opened = opened
+        self.prefix = topic_prefix(mesh)
         self._topics = topics
         self._on_message = on_message
         self.client: aiomqtt.Client | None = None
@@ -55,7 +60,7 @@ class Subscription:
     async def run(self) -> None:
         pauses = pauses_s()
         while True:
-            client = await self._leader.gateway.client(self, self._bounded_queue())
+            client = await self._connect(self, self._bounded_queue())
             since = time.monotonic()
             try:
                 await self._serve(client)
@@ -127,10 +132,12 @@ class Subscription:
         async with client:
             try:
                 await self._subscribe(client, self._topics)
-                await self._leader.opened.wait()
+                await self._opened.wait()
                 self.client, self.denial = client, None
                 self.ready.set()
-                self.on_ready()
+                self.lost.clear()
+                for callback in self.on_ready:
+                    callback()
                 async for message in client.messages:
                     self._backlog_bytes -= _weight(message)
                     try:
@@ -142,6 +149,7 @@ class Subscription:
             finally:
                 self.client = None
                 self.ready.clear()
+                self.lost.set()
                 for limit in self._publishing:  # their acknowledgements will never come
                     if not limit.expired():
                         limit.reschedule(0)

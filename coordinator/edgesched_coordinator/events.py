@@ -1,0 +1,167 @@
+"""All that can happen to the scheduler. Each event goes to `Scheduler.handle`, with the time."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+
+from edgesched._protocol.advert import Advert
+from edgesched._protocol.kernels import Kernel
+from edgesched._protocol.records import Drain, Holders, Learned, Member, Rules, Service
+from edgesched._protocol.wire import Join, Message, Outcomes, Running
+from edgesched._spec.models import Model
+from edgesched._spec.task import Report, Task
+
+T = TypeVar("T")
+Deployable = TypeVar("Deployable", Kernel, Model)
+Key = tuple[str, str]  # of a task: its service's name, and its id
+
+
+# From the mesh
+
+
+class NodeJoined(Struct, frozen=True):
+    join: Join
+    running: Sequence[Running] = ()
+
+
+class NodeLeft(Struct, frozen=True):
+    node: str
+
+
+class Received(Struct, frozen=True):
+    """A member has sent a message; or etcd has, where it holds the ledger."""
+
+    node: str
+    message: Message
+
+
+class Advertised(Struct, frozen=True):
+    """A node has published its load on MQTT."""
+
+    advert: Advert
+
+
+class Pinged(Struct, frozen=True):
+    node: str
+    rtt_ms: float
+
+
+class CallsEnded(Struct, frozen=True):
+    """A caller says how its requests to a model went. They did not pass through the coordinator."""
+
+    outcomes: Outcomes
+
+
+class Recorded(Struct, frozen=True):
+    """The records that every node holds now say this."""
+
+    value: Member | Holders | Kernel | Model | Learned | Rules | Drain
+
+
+# From the clock
+
+
+class Tick(Struct, frozen=True):
+    """The heartbeat, a few times a second."""
+
+    wall_s: float  # the date, for records of usage
+
+
+class Wake(Struct, frozen=True):
+    """The time `Scheduler.wake_at` has come."""
+
+
+# From clients, once the scheduler is open
+
+
+class Request(Struct, Generic[T], frozen=True, eq=False):
+    """An event that gets one `Answer`, now or later: a T, or the reason why it is refused."""
+
+
+class Release(Struct, frozen=True):
+    """Whoever made the request no longer waits for its answer, or needs what it staged."""
+
+    request: Request[Any]
+
+
+class Submit(Request[Report | None], frozen=True):
+    """Answered as `Watch` is. The answer for a new task is None."""
+
+    service: Service
+    spec: Task
+    client_node: str | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.service.name, self.spec.id
+
+
+class Watch(Request[Report | None], frozen=True):
+    """Answered by its first effect, with the task's state if the ledger has it. The rest is `Announce`d."""
+
+    key: Key
+
+
+class Cancel(Request[Report | None], frozen=True):
+    """Answered as `Watch` is."""
+
+    key: Key
+
+
+class DeleteData(Request[None], frozen=True):
+    service: Service
+    ref: str
+
+
+class FindTask(Request[Key], frozen=True):
+    """Refused as `not_found` only once no holder of the ledger may still bring the task."""
+
+    service: Service
+    task_id: str
+
+
+class AwaitNodes(Request[object], frozen=True):
+    """Waits for the nodes that were up a moment ago, for as long as they may take to return."""
+
+
+class AwaitMembers(Request[object], frozen=True):
+    """Waits as `AwaitNodes` does, but only just after an election, when a listing would miss them."""
+
+
+class AwaitData(Request[object], frozen=True):
+    """Waits as `AwaitNodes` does, but only until some node holds each ref."""
+
+    refs: Sequence[str]
+
+
+class AwaitUsage(Request[None], frozen=True):
+    """Waits until the nodes have had time to report all that was used so far."""
+
+
+class SaveUsage(Request[None], frozen=True):
+    """Writes usage to the ledger now, and waits briefly for that to be safe."""
+
+
+class Stage(Request[Deployable], frozen=True):
+    """Readies a kernel or model: stores its files on two nodes, and starts a model's replicas.
+
+    Answered with the record to publish. Publish it, and then `Release` this request.
+    """
+
+    value: Deployable
+
+
+Event = (
+    NodeJoined
+    | NodeLeft
+    | Received
+    | Advertised
+    | Pinged
+    | CallsEnded
+    | Recorded
+    | Tick
+    | Wake
+    | Request[Any]
+    | Release
+)

@@ -1,0 +1,65 @@
+"""What a request may have to wait for."""
+
+import math
+from collections.abc import Callable
+
+from edgesched._errors import TaskError
+from edgesched._protocol.records import Service
+from edgesched_coordinator.ledger.ledger import Ledger
+from edgesched_coordinator.ledger.rows import Key
+from edgesched_coordinator.ledger.table import Table
+from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S
+from edgesched_coordinator.requests.pending import NEXT_EVENT, Wait
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.usage.records import SHEETS, report_every_s
+from edgesched_coordinator.usage.store import UsageStore
+
+_GATHER_S = 1.0  # after an election, for the members to join
+_OFFERS_S = 5.0
+_TRANSIT_S = 0.02  # for a node's report to arrive
+_SAVE_S = 1.0  # a ledger that cannot be written must not hold up a report
+
+
+def until(is_over: Callable[[], object], latest: float, now: float) -> Wait[float]:
+    """Returns the time at which the wait ended."""
+    while now < latest and not is_over():
+        now = yield latest
+    return now
+
+
+def for_nodes(
+    cluster: ClusterState, now: float, is_over: Callable[[], object] = bool, latest: float = math.inf
+) -> Wait[float]:
+    """As `until`, but only while a node that was up a moment ago may still return."""
+    latest = min(latest, now + RETURN_WAIT_S + max(cluster.late_s.values(), default=0.0))
+    while not is_over() and now < (due := min(latest, cluster.expects_nodes_until())):
+        now = yield due
+    return now
+
+
+def for_members(cluster: ClusterState, elected_at: float, now: float) -> Wait[float]:
+    return for_nodes(cluster, now, latest=elected_at + _GATHER_S)
+
+
+def for_task(table: Table, ledger: Ledger, service: Service, task_id: str, now: float) -> Wait[Key]:
+    while True:
+        try:
+            return table.find(service.name, task_id, now).key
+        except TaskError as error:
+            if error.code != "not_found" or not ledger.expects_rows(now):
+                raise
+        now = yield NEXT_EVENT
+
+
+def for_usage(usage: UsageStore, ledger: Ledger, window_s: float, now: float) -> Wait[None]:
+    now = yield from until(lambda: not ledger.replication.offering, now + _OFFERS_S, now)
+    # Only a node that has reported lately can be holding anything back.
+    yield from until(bool, usage.changed_at + report_every_s(window_s) + _TRANSIT_S, now)
+
+
+def save_usage(usage: UsageStore, ledger: Ledger, now: float) -> Wait[None]:
+    record_ids = usage.take_unfiled(now)
+    saved: list[int] = []
+    for record_id in record_ids:
+        ledger.replication.write((SHEETS, record_id), saved.append)
+    yield from until(lambda: len(saved) == len(record_ids), now + _SAVE_S, now)
