@@ -4,6 +4,8 @@ use_directory_urls: false  # so that site/index.html also works when opened as a
 theme:
   name: readthedocs
   highlightjs: false  # it would be fetched from a CDN
+extra_css:
+  - tables.css
 hooks:
   - scripts/cli_reference.py
 validation:

@@ -43,3 +43,10 @@ def test_every_example_names_real_commands_and_options():
 def test_the_built_command_line_page_has_each_command_s_help():
     page = cli_reference.on_page_markdown((ROOT / "docs/reference/cli.md").read_text())
     assert "### edgesched model deploy\n" in page and "--replicas N" in page
+
+
+def test_the_pages_that_the_source_names_exist():
+    packages = ("agent", "bitstreams", "coordinator", "edgesched")
+    source = "".join(path.read_text() for package in packages for path in (ROOT / package).rglob("*.py"))
+    named = set(re.findall(r"docs/[\w/-]+\.md", source))
+    assert named and named - set(PAGES) == set()
