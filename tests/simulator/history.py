@@ -19,15 +19,15 @@ _HEALING_S = 150.0  # a task may wait 60 s for a holder of the ledger, and 60 s 
 _LOOK_S = 0.5
 
 
-def run(seed: int, trace: Callable[[str], None] | None = None, *, plain: bool = False) -> Counter[str]:
+def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
     """Returns how often each fault and path occurred. Raises Violation, or what the real code raised.
 
-    Odd seeds share GPUs among commands and accounts, and one in 16 is brisk, unless `plain`.
+    Odd seeds share GPUs among commands and accounts, and one in 16 is brisk.
     """
     timeline = Timeline(seed, trace)
     random = timeline.random
     names = "abcde"[: random.choice((1, 2, 2, 3, 3, 3, 4, 4, 5, 5))]
-    site = Site(timeline, names, shared=seed % 2 == 1 and not plain, brisk=seed % 16 == 6 and not plain)
+    site = Site(timeline, names, shared=seed % 2 == 1, brisk=seed % 16 == 6)
     timeline.note(f"{len(site.names)} nodes", "")
     waiting, finished = random.choice((3, 6, 100)), random.choice((4, 100, 100, 100))
     with small_limits(100 if site.brisk else waiting, finished):

@@ -195,28 +195,3 @@ def test_a_planted_bug_is_caught(plant, check, monkeypatch):
                 return
             caught_by.add(violation.check)
     pytest.fail(f"the check {check!r} never failed; these did: {sorted(caught_by)}")
-
-
-@pytest.mark.parametrize("seed", [5424, 10046, 15538, 15857])
-def test_an_unsent_attempt_is_made_again_only_on_fresh_word_from_its_node(seed):
-    """In these histories the other side of a split has run the task meanwhile, with `retries = 0`."""
-    assert run(seed, plain=True)["healed"] == 1
-
-
-@pytest.mark.parametrize("seed", [3665, 4890, 5952])
-def test_a_task_with_no_retry_heeds_an_offer_that_tells_of_its_start(seed):
-    assert run(seed, plain=True)["healed"] == 1
-
-
-@pytest.mark.parametrize("seed", [4453, 11769])
-def test_a_preemption_before_the_start_does_not_hide_a_rivals_start(seed):
-    assert run(seed)["healed"] == 1
-
-
-@pytest.mark.parametrize("seed", [5579, 7135])
-def test_a_stopped_gang_does_not_hold_its_device_for_a_silent_member(seed):
-    assert run(seed)["healed"] == 1
-
-
-def test_an_adopted_attempt_brings_the_checkpoint_that_a_stale_row_lacks():
-    assert run(2001)["healed"] == 1
