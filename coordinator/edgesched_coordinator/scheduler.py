@@ -196,10 +196,10 @@ class Scheduler(Queries):
                 self._once_open(lambda now: self._members.know(name, profile, now), now)
             case Kernel(name):
                 cluster.kernels[name] = value
-                self._once_open(lambda now: self._life.reconsider("opencl", name, now), now)
+                self._once_open(lambda now: self._life.reconsider("kernel", name, now), now)
             case Model(name):
                 cluster.models[name], self._deployments.is_stale = value, True
-                self._once_open(lambda now: self._life.reconsider("model", name, now), now)
+                self._once_open(lambda now: self._life.reconsider("replica", name, now), now)
             case Rules(policy):
                 cluster.tariffs = Tariffs(policy, self._wall_offset_s)
                 self._once_open(lambda now: self._life.allocator.changed(now, policy=True), now)

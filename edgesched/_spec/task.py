@@ -7,8 +7,7 @@ from msgspec import Meta, Struct
 
 from edgesched._errors import Failure
 from edgesched._spec import limits
-from edgesched._spec.kinds import KINDS, Traits
-from edgesched._spec.kinds import Kind as Kind
+from edgesched._spec.kinds import KINDS, Kind, Traits
 
 Mode = Literal["in", "out", "inout", "value", "local"]
 State = Literal["accepted", "running", "succeeded", "failed", "cancelled", "rejected"]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._protocol.wire import Row
 from edgesched._spec.models import outcome_of
-from edgesched._spec.task import Kind, Report, State, Task, Timings
+from edgesched._spec.task import Report, State, Task, Timings
 from edgesched_coordinator.data.prefetch import PrefetchHints
 from edgesched_coordinator.effects import Announce, Effect
 from edgesched_coordinator.fairshare.allocator import Allocator
@@ -93,11 +93,11 @@ class Lifecycle:
         self._paths.spread(STEPS_A_TICK)
         self.hints.send_needed()
 
-    def reconsider(self, kind: Kind, name: str, now: float) -> None:
-        """There is now another kernel or model of this name, or none. Running tasks keep what they have."""
+    def reconsider(self, requires: str, name: str, now: float) -> None:
+        """The "kernel" or "replica" that tasks require under this name has changed. Running tasks go on."""
         for task in list(self._table.tasks.values()):
             spec = task.spec
-            named = spec.entry == name and spec.kind == kind and spec.source is None
+            named = spec.entry == name and spec.traits.requires == requires and spec.source is None
             if named and task.phase not in ("running", "done") and not task.attempts.sent.node:
                 self.block(task, now)
                 self._changed.append(task)
@@ -222,7 +222,7 @@ class Lifecycle:
         self._finish(task, report, now)
         self._table.retire(task, row or to_row(task, now), now)
         code = report.error.code if report.error else None
-        if spec.kind == "model" and code not in _NEVER_ASKED:
+        if spec.traits.forwarded and code not in _NEVER_ASKED:
             self._cluster.outcomes[spec.entry][outcome_of(code)] += 1
         self.confirm(task)
         self.discard_inputs(task, spec)
@@ -274,10 +274,10 @@ class Lifecycle:
     def _queue(self, task: TaskState, now: float) -> None:
         if (is_first := not task.attempts.queued_at) or task.attempts.dispatches:
             task.attempts.queued_at = now
-        if task.spec.kind == "command":
+        if task.spec.traits.batch:
             transitions.take(task, "ready")
             return self.allocator.add(task, now)
-        if is_first and task.spec.defer_s and task.spec.kind != "model":
+        if is_first and task.spec.defer_s and not task.spec.traits.forwarded:
             task.attempts.held_until = self.allocator.held_until(task, now)
         if now < task.attempts.held_until:
             return self.pause(task, task.attempts.held_until)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from edgesched._errors import TaskError
 from edgesched._protocol.views import CandidateView, Exclusion, Explanation, TaskView
+from edgesched._spec.kinds import KINDS
 from edgesched._spec.task import Report
 from edgesched._text import duration_text, quoted
 from edgesched_coordinator.fairshare.pending_reasons import (
@@ -93,7 +94,7 @@ def with_cause(sources: Sources, task: TaskState, report: Report, now: float) ->
 
 def devices_of(task: TaskState, report: Report) -> list[str]:
     """All that it holds, or held at its end. Which replica has a model task is known only from its answer."""
-    if report.device is None or (task.spec.kind == "model" and report.state != "succeeded"):
+    if report.device is None or (task.spec.traits.forwarded and report.state != "succeeded"):
         return []
     return list(task.attempts.history.devices or [report.device])
 
@@ -137,13 +138,13 @@ def explain(sources: Sources, task: TaskState, now: float) -> Explanation:
     view = _view(
         task, sources.cluster.running.get(task), with_cause(sources, task, report_of(task), now), now
     )
-    if view.kind == "command":
+    if KINDS[view.kind].batch:
         return _explain_command(sources, task, view, now)
     scores = task.queue.scores
     if task.phase == "queued":
         scores = [score for score, _ in sources.life.placement.rank(task, now)]
     chosen = view.device or (task.device.id if task.device else None)
-    if view.kind == "model" and chosen and scores:  # the report names the replica, not who asked it
+    if KINDS[view.kind].forwarded and chosen and scores:  # the report names the replica, not who asked it
         chosen = scores[0].device
     candidates = [
         CandidateView(
@@ -222,7 +223,7 @@ def _footing(attempt: Attempt | None, now: float) -> str:
 def _board_note(sources: Sources, view: TaskView, scores: Sequence[Score]) -> str:
     node = sources.cluster.nodes.get(view.node or "")
     on_board = node and any(device.id == view.device and device.is_board for device in node.profile.devices)
-    if on_board and view.kind == "opencl" and scores and scores[0].terms_ms["warmup"]:
+    if on_board and KINDS[view.kind].on_device and scores and scores[0].terms_ms["warmup"]:
         return " The board did not hold its image, so the warm-up is a reprogramming."
     return ""
 
@@ -235,7 +236,7 @@ def _summary(view: TaskView, scores: Sequence[Score], motive: Motive | None) -> 
     opening = f"It {'runs' if view.state == 'running' else 'ran'} on {view.device}"
     if not scores:
         return f"{opening}. Scores are kept only for the present coordinator's latest decisions."
-    if view.kind == "model":
+    if KINDS[view.kind].forwarded:
         node = scores[0].device.partition("/")[0]
         if view.state == "running":
             return f"The node {node} has handed it to a replica of {view.name}."
