@@ -90,7 +90,6 @@ class Traffic(Struct, frozen=True, kw_only=True):
     failed: int = 0
     latencies: dict[int, int] = {}  # of the answers, from arrival at the agent: counts by `latency_bucket`
     callers: dict[str, int] = {}  # requests by the caller's node, where it has one
-    busy_ms: dict[str, float] = {}  # by service
 
 
 class Route(Struct, frozen=True):

@@ -2,6 +2,8 @@
    and runs nothing. See gpu_drivers.py. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #include "icd.h"
 
@@ -85,9 +87,10 @@ int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
 
 /* --- NVML, which counts along the bus --- */
 
-enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9 };
+enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9 };
 struct pci { char legacy[16]; unsigned domain, bus; };
 struct memory { uint64_t total, free, used; };
+struct process { unsigned pid; uint64_t used; };
 
 int nvmlInitWithFlags(unsigned flags) { return load() ? 0 : DRIVER_NOT_LOADED; }
 int nvmlDeviceGetCount_v2(unsigned *found) {
@@ -114,4 +117,17 @@ int nvmlDeviceGetPciInfo_v3(struct gpu *gpu, struct pci *pci) {
 }
 int nvmlDeviceGetMemoryInfo(struct gpu *gpu, struct memory *memory) {
     return memory->total = 1ull << (is_slice(gpu) ? 30 : 33), memory->used = gpu - gpus, 0;
+}
+/* The caller, with the memory that STAND_IN_GPU_BYTES gives. */
+int nvmlDeviceGetComputeRunningProcesses_v3(struct gpu *gpu, unsigned *found, struct process *processes) {
+    const char *bytes = getenv("STAND_IN_GPU_BYTES");
+    if (!bytes) return NOT_SUPPORTED;
+    *found = 1;
+    if (!processes) return INSUFFICIENT_SIZE;
+    return processes->pid = getpid(), processes->used = strtoull(bytes, 0, 10), 0;
+}
+int nvmlDeviceGetHandleByUUID(const char *uuid, struct gpu **gpu) {
+    for (*gpu = gpus; *gpu < gpus + count; ++*gpu)
+        if (!strcmp((*gpu)->uuid, uuid)) return 0;
+    return NOT_FOUND;
 }

@@ -104,6 +104,7 @@ class Membership:
             self.runner.device_cache.inventory(),
             self.serving.reports(),
             roll,
+            dict(self.runner.attempts.reservations.holds),
         )
 
     def _welcomed(self, welcome: wire.Welcome, coordinator: wire.Addresses) -> None:

@@ -90,17 +90,17 @@ async def run_node(
     def make_replicas() -> "Replicas":
         from edgesched_agent.serving.replicas import Replicas
 
-        replicas = Replicas(
+        return Replicas(
             watch.devices,
             settings.functions,
             store,
             fetcher,
             runner.pool.precedence,
-            lambda: node.profile.cpus - runner.attempts.reservations.cpus,
+            runner.attempts.reservations,
+            runner.device_cache.make_room,
+            meter.served,
             uplink.send,
         )
-        replicas.on_served = meter.served
-        return replicas
 
     meter = NodeMeter(node.profile, records, uplink.send)
     serving = NodeServing(node, uplink, make_replicas)
@@ -127,7 +127,7 @@ async def run_node(
         viewer = viewers.Viewers(node, operator, uplink, records.registry, serving, login)
         totals = Totals(identity.name, records.registry, serving.reports)
         meter.on_lines = totals.count_use
-        serving.replicas.on_report = totals.count_requests
+        serving.replicas.traffic_watchers.append(totals.count_requests)
         own_metrics = partial(add_node, node.token.mesh, advertiser, uplink, runner, serving)
         routes = [
             *open_inference.OpenInference(records.registry, uplink, serving, login).routes(),

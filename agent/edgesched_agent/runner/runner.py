@@ -38,7 +38,8 @@ class Runner:
         self._active: dict[int, Assign] = {}
         self._drivers: dict[str, Driver] = {}  # by kind
         self.attempts = Attempts(profile)
-        self.device_cache = cache = DeviceCache(profile.devices, store, self._reserved_bytes, self._send)
+        reserved_bytes = self.attempts.reservations.device_bytes
+        self.device_cache = cache = DeviceCache(profile.devices, store, reserved_bytes, self._send)
         self.pool = pool = WorkerPool(
             devices, settings.functions, store.spool, driver_class, self._report_warmth, tracker=cache
         )
@@ -122,9 +123,6 @@ class Runner:
         if kind not in self._drivers:
             self._drivers[kind] = driver_class(kind)(self._context, self._workers, self._report)
         return self._drivers[kind]
-
-    def _reserved_bytes(self, device: str) -> int:
-        return sum(one.demand.device_memory_bytes for one in self._active.values() if one.device == device)
 
     def _report(self, finished: Finished) -> None:
         assign = self._active.pop(finished.attempt)

@@ -1,1 +1,1 @@
-"""Replicas of models on this node, and the ways in to them."""
+"""Hosts models' replicas and answers their callers. Start at `replicas`; a request goes through `server`."""

@@ -1,7 +1,7 @@
 """Which waiting requests go to the worker together. Pure.
 
 They are joined into one run only for a model that was deployed with `batch`: nothing that can be observed
-shows that a model's rows are independent. Short requests of any model travel together, and run singly.
+shows that a model's rows are independent. Short requests of any model travel as a bundle, and run singly.
 """
 
 from itertools import islice, takewhile
@@ -17,8 +17,8 @@ _SIZES = (32, 16, 8, 4, 2)  # few, since a GPU's libraries tune themselves anew 
 _LOOK_AHEAD = 64
 _BYTES = 16 * limits.MIB
 _LONGEST_S = 1.0
-_HANDFUL_S, _HANDFUL = 0.002, 32  # the most that is handed over together
-_SHORT_S = _HANDFUL_S / 4
+_BUNDLE_S, _BUNDLE = 0.002, 32  # the most that is handed over together
+_SHORT_S = _BUNDLE_S / 4
 
 
 class Turn(NamedTuple):
@@ -27,13 +27,13 @@ class Turn(NamedTuple):
     is_batch: bool = False
 
     @property
-    def is_handful(self) -> bool:
+    def is_bundle(self) -> bool:
         return not self.is_batch and len(self.tickets) > 1
 
 
 def next_turn(first: QueuedRequest, queue: Queue, now: float, may_join: bool) -> Turn:
     """Takes from the queue those that are to run with `first`. It never waits for more."""
-    return (_batch(first, queue, now) if may_join and queue else None) or _handful(first, queue, now)
+    return (_batch(first, queue, now) if may_join and queue else None) or _bundle(first, queue, now)
 
 
 def _batch(first: QueuedRequest, queue: Queue, now: float) -> Turn | None:
@@ -55,11 +55,11 @@ def _batch(first: QueuedRequest, queue: Queue, now: float) -> Turn | None:
     return None
 
 
-def _handful(first: QueuedRequest, queue: Queue, now: float) -> Turn:
+def _bundle(first: QueuedRequest, queue: Queue, now: float) -> Turn:
     """With those next in line that have its very shape."""
     timing = first.timing
     if queue and timing.is_measured and timing.mean_s < _SHORT_S and _may_share(first.request):
-        count = min(_HANDFUL, int(_HANDFUL_S / max(timing.mean_s, 1e-9)))
+        count = min(_BUNDLE, int(_BUNDLE_S / max(timing.mean_s, 1e-9)))
         line = islice(queue.upcoming(), count - 1)
         others = list(takewhile(lambda one: one.timing is timing and _may_share(one.request), line))
         cost_s = timing.mean_s * (1 + len(others))

@@ -36,6 +36,8 @@ class Loaded(Struct, frozen=True, tag=True):
     signature: Signature
     provider: str
     run_ms: float | None  # on made-up inputs; None if the model refused those
+    memory_bytes: int | None = None  # that it now takes of its node, and of its GPU if that is known
+    device_memory_bytes: int | None = None
 
 
 class NotLoaded(Struct, frozen=True, tag=True):

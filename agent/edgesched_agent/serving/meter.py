@@ -1,6 +1,6 @@
 """Counts a replica's requests between two reports."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 from edgesched._errors import Failure
 from edgesched._spec.models import Traffic, latency_bucket
@@ -14,9 +14,8 @@ class Meter:
         self._answered = self._missed = self._failed = 0
         self._latencies: Counter[int] = Counter()
         self._callers: Counter[str] = Counter()
-        self._busy_ms: defaultdict[str, float] = defaultdict(float)
 
-    def count(self, ticket: QueuedRequest, failure: Failure | None, busy_s: float, now: float) -> None:
+    def count(self, ticket: QueuedRequest, failure: Failure | None, now: float) -> None:
         if failure is None:
             self._answered += 1
             self._missed += now > ticket.deadline
@@ -27,8 +26,6 @@ class Meter:
             self._failed += 1
         if ticket.caller and (ticket.caller in self._callers or len(self._callers) < _CALLERS):
             self._callers[ticket.caller] += 1
-        if busy_s:
-            self._busy_ms[ticket.request.service] += busy_s * 1000
 
     def traffic(self, replica: str) -> Traffic:
         return Traffic(
@@ -38,5 +35,4 @@ class Meter:
             failed=self._failed,
             latencies=dict(self._latencies),
             callers=dict(self._callers),
-            busy_ms=dict(self._busy_ms),
         )

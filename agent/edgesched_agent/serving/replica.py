@@ -3,17 +3,17 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from edgesched._background import BackgroundTasks
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched._protocol.wire import Host, Infer
+from edgesched._protocol.wire import Hold, Host, Infer
 from edgesched._spec.models import Replica
 from edgesched._text import quoted
 from edgesched_agent.serving.messages import Load, Loaded
@@ -32,6 +32,7 @@ _STOPPED = Failure("lost", "the replica has stopped")
 
 class Owner(Protocol):
     on_served: Callable[[Infer, str, int, float], None]  # a request, the device, threads, and seconds
+    make_room: Callable[[str], Coroutine[Any, Any, None]]  # on a device, by evicting cached blobs
 
     def on_change(self) -> None: ...
     def on_traffic(self) -> None: ...
@@ -46,6 +47,7 @@ class HostedReplica:
         self.is_on_cpu = is_on_cpu
         self.server = Server(host.version, is_on_cpu, owner.on_traffic, on_busy, self._on_served)
         self.retired_at = math.inf
+        self.hold: Hold | None = None  # from its admission until its worker has ended for good
         self._replica = Replica(
             id=host.replica, model=host.model, token=host.version.token, device=host.device, state="loading"
         )
@@ -90,7 +92,11 @@ class HostedReplica:
             log.exception("a replica failed inside the agent")
             failure = Failure("crashed", f"the agent failed: {error!r}")
         log.warning("the replica of %s failed: %s", quoted(self.host.model), quoted(failure.message))
-        self._become(replace(self._replica, state="failed", failure=failure))
+        self.fail(failure)
+
+    def fail(self, failure: Failure, *, refused: bool = False) -> None:
+        self.hold = None
+        self._become(replace(self._replica, state="failed", failure=failure, refused=refused))
 
     async def drained(self) -> None:
         """Returns once a retired replica has nothing left to do."""
@@ -102,6 +108,7 @@ class HostedReplica:
             await asyncio.sleep(_POLL_S)
 
     async def _serve(self, folder: Path) -> Failure:
+        await self._owner.make_room(self.host.device)
         deaths = 0
         while True:
             self._adopt(*await self._start(folder))
@@ -150,11 +157,17 @@ class HostedReplica:
     def _adopt(self, worker: ReplicaWorker, loaded: Loaded, threads: int) -> None:
         self._worker = worker
         self.server.attach(worker, loaded)
+        self.hold = self.hold and replace(
+            self.hold,
+            memory_bytes=loaded.memory_bytes or self.hold.memory_bytes,
+            device_memory_bytes=loaded.device_memory_bytes or self.hold.device_memory_bytes,
+        )
         ready = replace(self._replica, state="ready", signature=loaded.signature)
         self._become(replace(ready, provider=loaded.provider, threads=threads))
 
     async def _until_death(self, folder: Path) -> Failure:
         background = BackgroundTasks()
+        background.start(self._owner.make_room(self.host.device))  # it may be larger than its estimate
         if self.is_on_cpu:  # on a GPU, threads matter little, and a second worker may not fit
             background.start(self._follow_threads(folder))
         try:

@@ -2,10 +2,14 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace
 
 from edgesched._background import BackgroundTasks, Chore
 from edgesched._errors import Failure, TaskError
@@ -24,6 +28,8 @@ from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.workers.inference_priority import InferencePriority
 from edgesched_agent.workers.pool import working_directory
+from edgesched_coordinator.deployments.candidates import estimated_hold
+from edgesched_coordinator.state.capacity import Reservations
 
 _REPORT_S = 1.0
 
@@ -35,18 +41,22 @@ class Replicas:
         functions: Mapping[str, str],
         store: BlobStore,
         fetcher: BlobFetcher,
-        precedence: InferencePriority,
-        free_cpus: Callable[[], float],
+        priority: InferencePriority,
+        account: Reservations,
+        make_room: Callable[[str], Coroutine[Any, Any, None]],
+        on_served: Callable[[Infer, str, int, float], None],
         send: Callable[[Message], None],
     ) -> None:
-        self.on_served: Callable[[Infer, str, int, float], None] = lambda *_: None
-        self.on_report: Callable[[str, Traffic], None] = lambda *_: None  # with the model's name
+        """`account` is the one that admits the node's tasks."""
+        self.on_served = on_served
+        self.make_room = make_room
+        self.traffic_watchers: list[Callable[[str, Traffic], None]] = []  # each is given the model's name too
         self.set_devices(devices)
         self._functions = functions
         self._store = store
         self._fetcher = fetcher
-        self._precedence = precedence
-        self._free_cpus = free_cpus
+        self._priority = priority
+        self._account = account
         self._send = send
         self._hosted: dict[str, HostedReplica] = {}
         self._lives: dict[str, Chore] = {}
@@ -79,13 +89,19 @@ class Replicas:
     def host(self, host: Host) -> None:
         if host.replica in self._hosted or self._is_closed:
             return
-        on_busy = partial(self._precedence.set_busy, host.device, host.replica)
-        is_on_cpu = host.device in self._devices and self._devices[host.device].device.type == "cpu"
+        on_busy = partial(self._priority.set_busy, host.device, host.replica)
+        device = local.device if (local := self._devices.get(host.device)) else None
+        is_on_cpu = device is not None and device.type == "cpu"
         hosted = self._hosted[host.replica] = HostedReplica(host, is_on_cpu, self, on_busy)
-        self._lives[host.replica] = self._background.start(
-            hosted.live(laid_out(host, self._store, self._fetcher))
-        )
-        self.on_change()
+        if device is None:
+            hosted.fail(Failure("unplaceable", f"this node has no device {host.device}"))
+        elif not self._account.can_hold(hold := estimated_hold(host.model, host.version, device)):
+            hosted.fail(Failure("overloaded", f"{host.device} has no room now"), refused=True)
+        else:
+            hosted.hold = hold
+            files = laid_out(host, self._store, self._fetcher)
+            self._lives[host.replica] = self._background.start(hosted.live(files))
+            self.on_change()
 
     def retire(self, replica: str) -> None:
         if (hosted := self._hosted.get(replica)) and not hosted.is_retired:
@@ -113,10 +129,11 @@ class Replicas:
     # The rest is what replicas call, and what that needs.
 
     def on_change(self) -> None:
+        self._update_account()
         if not self._is_closed:
-            self._send(Hosting(self.reports()))
+            self._send(self._hosting())
             devices = {hosted.host.device for hosted in self._hosted.values() if hosted.state != "failed"}
-            self._precedence.set_hosts(devices)
+            self._priority.set_hosts(devices)
 
     def on_traffic(self) -> None:
         if self._report_timer is None:
@@ -133,12 +150,10 @@ class Replicas:
             and (other.host.model != host.model or other.host.version.token == host.version.token)
             for other in self._hosted.values()
         )
-        return max(1, int(self._free_cpus() / (others + 1)))
+        return max(1, int(self._account.free_cpus / (others + 1)))
 
     def load_for(self, hosted: HostedReplica, folder: Path) -> Load:
-        host = hosted.host
-        if (local := self._devices.get(host.device)) is None:
-            raise TaskError("unplaceable", f"this node has no device {host.device}")
+        host, local = hosted.host, self._devices[hosted.host.device]
         if not (providers := providers_for(local.device, find_providers())):
             raise TaskError("unplaceable", f"this node's onnxruntime has no provider for {host.device}")
         return Load(
@@ -173,14 +188,26 @@ class Replicas:
             hosted.server.meter = None
         if meters:
             traffic = tuple(one.traffic(id_) for id_, one in meters.items())
-            self._send(Hosting(self.reports(), traffic))
-            for one in traffic:
-                self.on_report(self._hosted[one.replica].host.model, one)
+            self._send(self._hosting(traffic))
+            for watcher, one in product(self.traffic_watchers, traffic):
+                watcher(self._hosted[one.replica].host.model, one)
 
     async def _stop(self, hosted: HostedReplica) -> None:
         await hosted.drained()
-        life = self._lives.pop(hosted.host.replica)
-        life.cancel()
-        await asyncio.wait([life])
+        if life := self._lives.pop(hosted.host.replica, None):
+            life.cancel()
+            await asyncio.wait([life])
+        hosted.hold = None
+        self._update_account()
         del self._hosted[hosted.host.replica]
         self.on_change()
+
+    def _update_account(self) -> None:
+        others = {id_: hold for id_, hold in self._account.holds.items() if id_ not in self._hosted}
+        own = {
+            id_: replace(one.hold, stopping=one.is_retired) for id_, one in self._hosted.items() if one.hold
+        }
+        self._account.set_holds(others | own)
+
+    def _hosting(self, traffic: tuple[Traffic, ...] = ()) -> Hosting:
+        return Hosting(self.reports(), traffic, dict(self._account.holds))

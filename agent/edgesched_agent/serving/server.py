@@ -83,7 +83,7 @@ class Server:
         now, refusals = monotonic(), []
         if self._running and self.is_using(worker):
             turn, failure = self._running[1], why
-            if turn.is_handful and why.code == "timeout":  # only one of them hung: each is sent again, alone
+            if turn.is_bundle and why.code == "timeout":  # only one of them hung: each is sent again, alone
                 failure = Failure("crashed", why.message)
             refusals = [(ticket, failure) for ticket in turn.tickets]
             for ticket, _ in refusals:
@@ -123,7 +123,7 @@ class Server:
             self._queue.remove(ticket)
             ticket.done = None
             if (now := monotonic()) >= ticket.deadline:
-                self.started_meter().count(ticket, Failure("deadline_missed", "its caller gave up"), 0.0, now)
+                self.started_meter().count(ticket, Failure("deadline_missed", "its caller gave up"), now)
 
     def _measure_again(self, refused: QueuedRequest, now: float) -> None:
         """Now and then, an idle replica runs a request that it has refused, only to time it."""
@@ -163,11 +163,11 @@ class Server:
         self._learn(turn, ran, now - started, now)
         self._advance(now)  # first, so that the worker need not wait for the callers
         busy_s = (now - started) / len(turn.tickets)
-        # Of a handful, each spends the others' time waiting.
+        # Of a bundle, each spends the others' time waiting.
         run_ms = ran.run_ms if turn.is_batch else ran.run_ms / len(turn.tickets)
         started += (ran.run_ms - run_ms) / 1000
         for ticket, result in zip(turn.tickets, ran.results, strict=True):
-            self._answer(ticket, result, started, run_ms, busy_s, now)
+            self._answer(ticket, result, started, run_ms, now)
             self._on_served(ticket.request, busy_s)
 
     def _learn(self, turn: Turn, ran: Ran, held_s: float, now: float) -> None:
@@ -190,15 +190,13 @@ class Server:
     def _refuse(self, refusals: Iterable[Refusal]) -> None:
         now = monotonic()
         for ticket, failure in refusals:
-            self._answer(ticket, Done(failure=failure), now, 0.0, 0.0, now)
+            self._answer(ticket, Done(failure=failure), now, 0.0, now)
 
-    def _answer(
-        self, ticket: QueuedRequest, result: Done, started: float, run_ms: float, busy_s: float, now: float
-    ) -> None:
+    def _answer(self, ticket: QueuedRequest, result: Done, started: float, run_ms: float, now: float) -> None:
         done, ticket.done = ticket.done, None
         if done is None:
             return
-        self.started_meter().count(ticket, result.failure, busy_s, now)
+        self.started_meter().count(ticket, result.failure, now)
         answer = Inferred(
             ticket.request.number,
             self.version,
@@ -222,13 +220,13 @@ class Server:
         is_known = not turn.is_batch and all(ticket.timing.is_measured for ticket in turn.tickets)
         hung_at = max(
             started + max(_HUNG_TIMES * turn.cost_s, 0.0 if is_known else _HUNG_IF_NEW_S),
-            (min if turn.is_handful else max)(ticket.deadline for ticket in turn.tickets) + HUNG_S,
+            (min if turn.is_bundle else max)(ticket.deadline for ticket in turn.tickets) + HUNG_S,
         )
-        others_wait = turn.is_handful or bool(self._queue) or self.active_at > started  # or came, and gave up
+        others_wait = turn.is_bundle or bool(self._queue) or self.active_at > started  # or came, and gave up
         if worker.ended.done():
             return
         stop_at = min(started + RUN_S, hung_at if others_wait else math.inf)
-        if now < (started + BUILD_S if self._may_compile else stop_at) or worker.has_spoken:
+        if now < (started + BUILD_S if self._may_compile else stop_at) or worker.has_unread_answer:
             self._alarm.set(_WATCH_S)
             return
         usual = f", where {turn.cost_s * 1000:.1f} ms is usual" if is_known else ""

@@ -44,8 +44,8 @@ class ReplicaWorker:
             raise unstarted(error) from error
 
     @property
-    def has_spoken(self) -> bool:
-        """An answer is waiting to be read: it is the agent that is late."""
+    def has_unread_answer(self) -> bool:
+        """If so, it is the agent that is late."""
         return self._channel.readable()
 
     async def load(self, load: Load) -> Loaded:

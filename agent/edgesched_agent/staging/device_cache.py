@@ -42,7 +42,7 @@ class DeviceCache:
         reserved_bytes: Callable[[str], int],
         report: Callable[[Resident], None],
     ) -> None:
-        """`reserved_bytes` gives the memory that running tasks have on a device."""
+        """`reserved_bytes` gives the memory that tasks and replicas have on a device."""
         self.memories: dict[str, Memory] = {}
         self.set_devices(devices)
         self._store = store
@@ -87,7 +87,9 @@ class DeviceCache:
         return not self._store.is_unsaved(name)
 
     async def make_room(self, device: str, more_bytes: float = 0) -> None:
-        """Spills blobs until this fits beside what running tasks reserve, or all are in use."""
+        """Spills blobs until this fits beside what tasks and replicas reserve, or all are in use."""
+        if device not in self.memories:
+            return
         occupancy, dropping = self.memories[device].occupancy, self.memories[device].dropping
         if dropping and not occupancy.has_room(
             self._reserved_bytes(device) + more_bytes + sum(dropping.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from edgesched._protocol.advert import Advert, Device, Load, Profile, Warm
 from edgesched._protocol.wire import Demand, Hold, Holder, Resident, Terms
@@ -16,9 +16,6 @@ from edgesched_coordinator.state.boards import Board, Image
 from edgesched_coordinator.state.capacity import MODEL_PLACES, Reservations
 from edgesched_coordinator.state.quarantine import Quarantine
 from edgesched_coordinator.tasks.state import Share, Standing, TaskState
-
-if TYPE_CHECKING:
-    from edgesched_coordinator.state.slot_index import SlotIndex
 
 PREFERENCE_MS = 2000.0  # more than most builds take, so a preferred node wins even when it is cold
 
@@ -190,6 +187,11 @@ def _position(queue: list[TaskState], task: TaskState) -> int:
     return bisect_left(queue, task.queue.order, key=lambda other: other.queue.order)
 
 
+class NodeIndex(Protocol):
+    def room_changed(self, node: Node) -> None: ...
+    def warmth_changed(self, node: Node) -> None: ...
+
+
 class Node:
     """A node, for as long as it stays up or stays down. One that leaves or rejoins is a new object."""
 
@@ -211,7 +213,7 @@ class Node:
         self.warm: set[tuple[str, str, str]] = set()  # (device id, account, program)
         self.incoming: dict[str, float] = {}  # the last blobs that it was sent for, and when each is due
         self.needed: tuple[str, ...] | None = None  # the last `Needed` that it was sent
-        self.index: SlotIndex | None = None  # in a large mesh
+        self.index: NodeIndex | None = None  # in a large mesh
         cpu = next(device for device in profile.devices if device.type == "cpu")
         self.slots = [Slot(self, cpu, host=True), *(Slot(self, device) for device in profile.devices)]
         self.slots.append(Slot(self, cpu, host=True, for_models=True))

@@ -10,9 +10,10 @@ import numpy as np
 import psutil
 import pytest
 import uvloop
+from msgspec.structs import replace
 
 from edgesched._protocol.advert import Device
-from edgesched._protocol.wire import Host, Infer, Inference, Inferred, Ready, Source, Withdraw
+from edgesched._protocol.wire import Demand, Host, Infer, Inference, Inferred, Ready, Source, Withdraw
 from edgesched._spec.models import ModelFile, Tensor, Version
 from edgesched._spec.task import program_key
 from edgesched._transport.link import Link
@@ -27,11 +28,14 @@ from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.workers import inference_priority
 from edgesched_agent.workers.pool import WorkerPool
+from edgesched_coordinator.state.capacity import Reservations
 from tests.support import models
 from tests.support.gpu_runtime import GpuRuntime
 from tests.support.pool import call
+from tests.support.scheduler import profile_of
 
 DEVICES = [LocalDevice(Device(f"a/{kind}0", kind, kind, 0)) for kind in ("cpu", "gpu")]
+COMMAND = Demand(0.5, 0, 0, 0, exclusive=True)
 FUNCTIONS = {"obey": "tests.support.obedient_worker:obey", "pid": "os:getpid"}
 
 
@@ -44,11 +48,21 @@ async def until(condition):
 
 class Box:
     def __init__(self, folder):
-        self.folder, self.sent, self.cpus = folder, [], 2
+        self.folder, self.sent, self.evicted = folder, [], []
+        self.charged = set()
+        self.account = Reservations(replace(profile_of("a"), devices=tuple(one.device for one in DEVICES)))
         self.store = BlobStore(folder, 1 << 30)
         self.pool = WorkerPool(DEVICES, FUNCTIONS, self.store.spool, driver_class, lambda: None)
         parts = (self.store, BlobFetcher(self.store, None, None), self.pool.precedence)
-        self.replicas = Replicas(DEVICES, FUNCTIONS, *parts, lambda: self.cpus, self.sent.append)
+        self.replicas = Replicas(
+            DEVICES, FUNCTIONS, *parts, self.account, self.make_room, self.on_served, self.sent.append
+        )
+
+    def on_served(self, request, *_):
+        self.charged.add(request.service)
+
+    async def make_room(self, device):
+        self.evicted.append((device, self.account.device_bytes(device), len(workers())))
 
     async def host(self, graph=None, device="a/cpu0"):
         graph = graph or models.scaler(self.folder / "m" / "m.onnx", 2)
@@ -231,7 +245,7 @@ def test_threads_follow_the_free_cores_and_no_request_notices(on_box, monkeypatc
 
     async def story(box):
         await box.host()
-        (old,), ready_from, box.cpus = workers(), len(box.sent), 1
+        (old,), ready_from, box.account.cpus = workers(), len(box.sent), 1
         while old.is_running():
             answers = await asyncio.gather(*(box.ask(row(value)) for value in range(8)))
             assert [one.outputs[0].data for one in answers] == [row(2 * n).tobytes() for n in range(8)]
@@ -242,12 +256,44 @@ def test_threads_follow_the_free_cores_and_no_request_notices(on_box, monkeypatc
     on_box(story)
 
 
+def test_a_replica_holds_its_gpu_from_before_it_loads_until_its_worker_has_ended(on_box, cuda, monkeypatch):
+    monkeypatch.setattr(hosted, "IDLE_S", 0.1)
+
+    async def story(box):
+        await box.host(device="a/gpu0")
+        device, reserved_bytes, running = box.evicted[0]
+        assert (device, running) == ("a/gpu0", 0) and reserved_bytes >= 256 << 20
+        (process,) = workers()
+        assert box.sent[-1].holds["r"].memory_bytes == pytest.approx(process.memory_info().rss, rel=0.2)
+        box.replicas.retire("r")
+        assert box.sent[-1].holds["r"].stopping and not box.account.fits("a/gpu0", COMMAND)
+        await until(lambda: not box.sent[-1].holds)
+        assert box.account.fits("a/gpu0", COMMAND) and not workers()
+
+    on_box(story)
+
+
+def test_a_replica_that_is_refused_or_fails_holds_nothing(on_box, cuda):
+    async def story(box):
+        box.account.take("a/gpu0", COMMAND)
+        assert (await box.host(device="a/gpu0")).refused and not (cuda.sessions() or box.sent[-1].holds)
+        box.replicas.retire("r")
+        await until(lambda: box.replicas.is_empty)
+        box.account.release("a/gpu0", COMMAND)
+        cuda.behave(CUDA="old_driver")
+        report = await box.host(device="a/gpu0")
+        assert report.state == "failed" and not (report.refused or box.sent[-1].holds)
+        assert box.account.fits("a/gpu0", COMMAND)
+
+    on_box(story)
+
+
 def test_a_gpus_replica_keeps_its_worker_when_the_free_cores_change(on_box, cuda, monkeypatch):
     monkeypatch.setattr(hosted, "RETHREAD_S", 0.01)
 
     async def story(box):
         await box.host(device="a/gpu0")
-        before, box.cpus = workers(), 1
+        before, box.account.cpus = workers(), 1
         assert codes([await box.ask(b"0.3")]) == [None]
         assert workers() == before and len(cuda.sessions()) == 1
 
@@ -317,6 +363,6 @@ def test_a_link_withdraws_names_its_service_and_is_not_read_while_it_does_not_re
         await serving
         assert codes([await busy, await box.ask(b"0")]) == [None, None]
         box.replicas.retire("r")
-        assert {name for one in box.sent for each in one.traffic for name in each.busy_ms} == {"cam", ""}
+        assert box.charged == {"cam", ""}
 
     on_box(story)

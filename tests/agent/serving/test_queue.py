@@ -222,13 +222,13 @@ def test_short_requests_go_to_the_worker_together_for_2_ms_at_most(brisk):
 
 
 @pytest.mark.parametrize("other", [{}, {"width": 8, "alone": True}])
-def test_a_handful_overtakes_no_one_and_takes_no_suspect(brisk, other):
+def test_a_bundle_overtakes_no_one_and_takes_no_suspect(brisk, other):
     first, second, _, _ = brisk.add(width=8), brisk.add(width=8), brisk.add(**other), brisk.add(width=8)
     assert brisk.turn(waiting=0).tickets == (first, second)
     assert len(brisk.turn(waiting=3, width=8, alone=True).tickets) == 1
 
 
-def test_a_handful_risks_no_deadline(brisk):
+def test_a_bundle_risks_no_deadline(brisk):
     tight = brisk.add(1, width=8)
     for _ in range(7):
         brisk.add(width=8)

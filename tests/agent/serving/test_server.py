@@ -14,7 +14,7 @@ SCALAR = (Tensor("x", "uint8", (), b"1"),)
 
 
 class Puppet:
-    has_spoken = False
+    has_unread_answer = False
 
     def __init__(self):
         self.ended = asyncio.get_running_loop().create_future()
@@ -28,7 +28,7 @@ def serving(provider):
     return replica, worker
 
 
-def test_a_handful_that_hangs_is_stopped_and_its_requests_may_go_again(monkeypatch):
+def test_a_bundle_that_hangs_is_stopped_and_its_requests_may_go_again(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(server, "monotonic", lambda: now[0])
     monkeypatch.setattr(server, "HUNG_S", 0.01)

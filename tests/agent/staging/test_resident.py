@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from edgesched._errors import TaskError
-from edgesched._protocol.wire import Prefetch, Source
+from edgesched._protocol.wire import Hold, Prefetch, Source
 from edgesched_agent.staging import writeback
 from edgesched_agent.workers.run import STOPPED
 from edgesched_agent.workers.worker import Timeouts
@@ -166,6 +166,16 @@ def test_a_full_device_spills_the_least_recently_used(solo, driver):
     assert [index for index, link in enumerate(links) if solo.where(link) != "gone"] == [3, 9]
     assert all(np.array_equal(solo.get(link), X + count) for count, link in enumerate(links, 1))
     assert len(driver.events("run")) == 12  # nothing was made twice
+
+
+def test_blobs_make_way_for_a_replica_and_stay_out_of_its_memory(solo, driver):
+    links = chain(solo, solo.put(X), 6)
+    solo.runner.attempts.reservations.set_holds({"r": Hold("the model m", solo.device, 4 * SIZE, 0)})
+    solo.wait(solo.runner.device_cache.make_room(solo.device))
+    assert solo.state().resident_bytes == 3 * SIZE
+    links += chain(solo, links[-1], 3)
+    assert solo.state().resident_bytes <= 3 * SIZE
+    assert all(np.array_equal(solo.get(link), X + count) for count, link in enumerate(links, 1))
 
 
 @pytest.mark.parametrize("stored", [True, False])

@@ -1,11 +1,15 @@
 """`edgesched model`."""
 
+import asyncio
+import contextlib
+from collections.abc import Awaitable
 from functools import partial
 
 import click
 
-from edgesched._protocol.views import ModelView
-from edgesched._protocol.wire import ListModels, RemoveModel, RollBackModel
+from edgesched._errors import TaskError, Unreachable
+from edgesched._protocol.views import ModelView, StatusView
+from edgesched._protocol.wire import GetStatus, ListModels, RemoveModel, RollBackModel
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.deploy import deploy as deploy_model
 from edgesched._spec import limits
@@ -17,6 +21,8 @@ from edgesched_agent.cli.views.models import deployed_lines, list_lines
 from edgesched_agent.config.escaping import remark
 from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.values import parse_labels
+
+_LOOK_S = 2.0
 
 
 @click.group("model")
@@ -86,7 +92,8 @@ def deploy(
 
     async def run(connection: Connection) -> ModelView:
         bar = partial(terminal.progress_bar, name)
-        return await deploy_model(connection, name, file, replicas, pre, post, needs, batch, bar)
+        work = deploy_model(connection, name, file, replicas, pre, post, needs, batch, bar)
+        return await _telling_of_waits(connection, name, work)
 
     _show(client, client.run(run))
 
@@ -104,8 +111,12 @@ def list_models(client: Client) -> None:
 @client_options
 def rollback(client: Client, name: str) -> None:
     """Go back to the version before, and drop the present one."""
-    request = RollBackModel(name, new_id())
-    _show(client, client.run(lambda connection: connection.call_long(request, ModelView)))
+
+    async def run(connection: Connection) -> ModelView:
+        work = connection.call_long(RollBackModel(name, new_id()), ModelView)
+        return await _telling_of_waits(connection, name, work)
+
+    _show(client, client.run(run))
 
 
 @model.command("remove")
@@ -115,6 +126,22 @@ def remove(client: Client, name: str) -> None:
     """Stop serving a model, and drop all its versions."""
     client.ask(RemoveModel(name, new_id()), str)
     client.confirm({"name": name, "removed": True}, f"Removed {name}")
+
+
+async def _telling_of_waits(connection: Connection, name: str, work: Awaitable[ModelView]) -> ModelView:
+    """Prints why a version is not loading yet, which `status` knows."""
+    change, told = asyncio.ensure_future(work), set()
+    try:
+        while not (await asyncio.wait([change], timeout=_LOOK_S))[0]:
+            with contextlib.suppress(TaskError, Unreachable):  # the change itself reports a lost mesh
+                for text in (await connection.call(GetStatus(), StatusView)).warnings:
+                    if text.startswith(f"model {name}: its new version") and text not in told:
+                        told.add(text)
+                        remark(text)
+        return change.result()
+    finally:
+        change.cancel()
+        await asyncio.wait([change])
 
 
 def _show(client: Client, model: ModelView) -> None:

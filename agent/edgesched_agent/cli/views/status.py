@@ -113,7 +113,7 @@ def _device(node: NodeView, device: DeviceView) -> list[Cell]:
     if 0 < device.reserved < 1:
         busy.append(f"{device.reserved:.0%} reserved")
     if device.replicas:
-        busy.append(f"serves {','.join(device.replicas)}")
+        busy.append(f"serves {','.join(device.replicas)} ({size_text(device.held_bytes)} held)")
     if device.cpus_reserved:
         busy.append(f"{device.cpus_reserved:g}/{node.cpus} cores reserved")
     return [

@@ -9,6 +9,7 @@ from msgspec import msgpack
 from edgesched_agent.child.messages import frame
 from edgesched_agent.child.startup import exit_after, receiver, start
 from edgesched_agent.serving.messages import Load, Loaded, NotLoaded, Run, Warming
+from edgesched_agent.serving.runtime import memory
 from edgesched_agent.serving.runtime.failures import failure_from
 
 
@@ -31,7 +32,8 @@ def _serve(connection: socket.socket) -> None:
         send(frame(NotLoaded(failure_from(error))))
         receive()  # the agent ends a worker that it has no use for
         return
-    send(frame(Loaded(session.ports.signature, session.provider, run_ms)))
+    used_bytes = memory.host_bytes(), memory.device_bytes(load.device)
+    send(frame(Loaded(session.ports.signature, session.provider, run_ms, *used_bytes)))
     gc.freeze()  # or a full collection would scan the libraries, in the middle of a request
     answer, decode = Answerer(session, codec).answer, msgpack.Decoder(Run).decode
     while True:
