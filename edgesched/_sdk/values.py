@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from edgesched._errors import TaskError
 from edgesched._sdk.struct_dtypes import is_void, struct_dtype, struct_name
 from edgesched._spec import limits, values
-from edgesched._spec.arrays import from_tensor, numpy_dtype, plain_name, unwrapped
+from edgesched._spec.arrays import from_tensor, numpy_dtype, plain_name
 from edgesched._spec.models import Tensor
 from edgesched._spec.structs import is_struct
 from edgesched._spec.task import Output
@@ -91,7 +91,7 @@ def to_content(value: Any, where: str = "the value", levels: int = limits.VALUE_
     """Arrays and bytes are not copied where they can be sent as they are. Raises TaskError."""
     if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
         try:
-            name = dtype_name((array := unwrapped(value)).dtype)
+            name = dtype_name((array := values.unwrapped(value)).dtype)
         except values.Unfit as unfit:
             raise unfit.error(where) from None
         except TaskError as error:

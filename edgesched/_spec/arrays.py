@@ -59,20 +59,6 @@ def dtype_name(array: Array) -> str:
     return _NAMES.get(array.dtype) or ("string" if array.dtype.kind in _TEXT_KINDS else array.dtype.name)
 
 
-def unwrapped(value: Any) -> Array:
-    """Raises Unfit for a subclass, whose mask, unit or arithmetic would be lost."""
-    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap, np.recarray):
-        raise values.Unfit(f"a {values.type_name(value)}, of which only the elements would arrive")
-    return np.asarray(value)
-
-
-def numeric(value: Any) -> tuple[str, Array]:
-    """The name of an array's dtype, and the array in little endian and C order. Raises Unfit."""
-    if (name := plain_name((array := unwrapped(value)).dtype)) is None:
-        raise values.Unfit(f"an array of dtype {array.dtype}")
-    return name, np.asarray(array, _PLAIN[name], order="C")
-
-
 def to_tensor(name: str, value: Any) -> Tensor:
     """A list of arrays is a sequence. Plain numbers and lists have no dtype, so they go as JSON.
 
@@ -82,9 +68,9 @@ def to_tensor(name: str, value: Any) -> Tensor:
         return Tensor(name, dtype, value.shape, value.tobytes())
     try:
         if hasattr(value, "__array__"):
-            return _from_array(name, unwrapped(value))
+            return _from_array(name, values.unwrapped(value))
         if isinstance(value, list | tuple) and value and all(map(_is_array, value)):
-            items = [_from_array("", unwrapped(item)) for item in value]
+            items = [_from_array("", values.unwrapped(item)) for item in value]
             return Tensor(name, "sequence", (len(items),), msgpack.encode(items))
         if _holds_bytes(value):
             return _from_array(name, np.array(value, object))
@@ -128,7 +114,7 @@ def to_json(value: Any, *, map_keys: bool = False) -> bytes:
 def _listed(value: Any) -> Any:
     if not hasattr(value, "__array__"):
         return dtypes.json_number(values.json_scalar(values.scalar(value)))
-    array = unwrapped(value)
+    array = values.unwrapped(value)
     if array.dtype.kind in "biu":
         return array.tolist()
     if array.dtype.kind in "mMc" or array.dtype.names or array.dtype.type is np.longdouble:

@@ -93,6 +93,15 @@ def scalar(value: Any) -> Any:
     return plain
 
 
+def unwrapped(value: Any) -> Any:
+    """The value as a numpy array. Raises Unfit for a subclass, whose mask or unit would be lost."""
+    import numpy as np
+
+    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap, np.recarray):
+        raise Unfit(f"a {type_name(value)}, of which only the elements would arrive")
+    return np.asarray(value)
+
+
 def type_name(value: Any) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
 
@@ -144,11 +153,11 @@ def _packable(value: Any) -> Any:
     if hasattr(value, "__array__"):
         import numpy as np
 
-        from edgesched._spec.arrays import numeric
-
         if isinstance(value, np.ndarray):
-            dtype, array = numeric(value)
-            return msgpack.Ext(_ARRAY, msgpack.encode((dtype, array.shape, array.tobytes())))
+            if (dtype := (array := unwrapped(value)).dtype).name not in dtypes.NUMERIC:
+                raise Unfit(f"an array of dtype {dtype}")
+            data = np.asarray(array, dtype.newbyteorder("<")).tobytes()
+            return msgpack.Ext(_ARRAY, msgpack.encode((dtype.name, array.shape, data)))
     if isinstance(value := scalar(value), int) and value not in _MSGPACK_INTEGERS:
         return msgpack.Ext(_INTEGER, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
     return value
@@ -196,9 +205,7 @@ def decode(data: bytes | bytearray, *, listed: bool = False) -> Any:
             return nest(numbers, (*shape, 2) if dtype.startswith("complex") else shape)
         import numpy as np
 
-        from edgesched._spec.arrays import numpy_dtype
-
-        return np.ndarray(shape, numpy_dtype(dtype), bytearray(raw))
+        return np.ndarray(shape, np.dtype(dtype).newbyteorder("<"), bytearray(raw))
 
     return msgpack.decode(memoryview(data)[1:], ext_hook=extension)
 

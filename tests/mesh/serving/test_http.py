@@ -50,7 +50,7 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("http")
     with Site(folder) as site:
         site.add("a")
-        site.add("b", "--no-coordinate")
+        site.add("b", "--no-coordinate", "--http-port=0")
         site.add("c", "--no-coordinate", environment={"EDGESCHED_HTTP_PORT": "0"})
         ports = {node["name"]: node["http_port"] for node in site.ready()["nodes"]}
         assert ports["a"] is None
@@ -60,7 +60,7 @@ def served(tmp_path_factory):
             for name, arrays in {"every": SAMPLES, "words": {"string": WORDS}}.items():
                 mesh.deploy(name, identity(folder / f"{name}.onnx", arrays), replicas=1, needs={"node": "b"})
         login = {"Authorization": f"Bearer {password}"}
-        yield SimpleNamespace(site=site, port=ports["c"], password=password, login=login)
+        yield SimpleNamespace(site=site, port=ports["c"], ports=ports, password=password, login=login)
 
 
 @pytest.fixture
@@ -158,7 +158,10 @@ def test_metadata(client):
 def test_every_datatype(client, binary_in, binary_out, size):
     arrays = {name: array[:size] for name, array in SAMPLES.items()}
     inputs = [given(name, array, binary_in or name == "bfloat16") for name, array in arrays.items()]
-    outputs = [triton.InferRequestedOutput(f"{name}_out", binary_out) for name in reversed(arrays)]
+    outputs = [
+        triton.InferRequestedOutput(f"{name}_out", binary_out or name == "bfloat16")
+        for name in reversed(arrays)
+    ]
     result = client.infer("every", inputs, outputs=outputs)
     for name, array in arrays.items():
         answer = result.as_numpy(f"{name}_out")
@@ -166,6 +169,16 @@ def test_every_datatype(client, binary_in, binary_out, size):
     outputs = [triton.InferRequestedOutput("string_out", binary_out)]
     words = client.infer("words", [given("string", WORDS[:size], binary_in)], outputs=outputs)
     assert [one.decode() if binary_out else one for one in words.as_numpy("string_out")] == list(WORDS[:size])
+
+
+@pytest.mark.parametrize("size", [None, 0], ids=["full", "empty"])
+def test_bfloat16_listed_in_json(served, size):
+    """Through `b`, since this loads numpy, which nothing else that `c` is asked may do."""
+    inputs = [given(name, array[:size]) for name, array in SAMPLES.items()]
+    with triton.InferenceServerClient(f"127.0.0.1:{served.ports['b']}") as client:
+        client.register_plugin(BasicAuth("camera", served.password))
+        result = client.infer("every", inputs, outputs=[triton.InferRequestedOutput("bfloat16_out", False)])
+    assert result.get_output("bfloat16_out")["data"] == SAMPLES["bfloat16"][:size].astype(float).tolist()
 
 
 def test_chosen_outputs_and_the_id(client):
