@@ -1,1 +1,1 @@
-"""Who coordinates, and the records that every node holds."""
+"""What every agent decides for itself: who coordinates (`election`), and how records merge (`registry`)."""

@@ -89,14 +89,14 @@ class FileReplication:
         return self._cluster.catalog.holders(file.ref)
 
     def is_safe(self, file: File) -> bool:
-        keepers = self._keepers()
-        return len(keepers.keys() & self.holders(file)) >= min(COPIES, len(keepers))
+        eligible = self._eligible()
+        return len(eligible.keys() & self.holders(file)) >= min(COPIES, len(eligible))
 
     def lacking_room(self, file: File) -> list[str]:
         """The nodes whose disks are too full for the file, if too few others are up to make it safe."""
-        keepers = self._keepers()
-        full = sorted(name for name, node in keepers.items() if self._is_full(file, node))
-        return full if len(keepers) - len(full) < min(COPIES, len(keepers)) else []
+        eligible = self._eligible()
+        full = sorted(name for name, node in eligible.items() if self._is_full(file, node))
+        return full if len(eligible) - len(full) < min(COPIES, len(eligible)) else []
 
     def secure(self, file: File, now: float) -> list[Send]:
         """Asks for the copies that are missing. One that does not come in time is asked of another node."""
@@ -105,12 +105,12 @@ class FileReplication:
         if staying >= COPIES or not cluster.catalog.copies(file.digest):
             self._asked.pop(file.ref, None)
             return []
-        keepers = self._keepers()
-        holders = [name for name in holders if name in keepers]
+        eligible = self._eligible()
+        holders = [name for name in holders if name in eligible]
         asked = self._asked.setdefault(file.ref, {})
         for name in holders:
             asked.pop(name, None)
-        others = [node for name, node in keepers.items() if name not in holders]
+        others = [node for name, node in eligible.items() if name not in holders]
         idle = [node for node in others if asked.get(node.name, 0.0) <= now]
         idle.sort(key=lambda node: (asked.get(node.name, 0.0), self._unfitness(file, node)))
         sends = []
@@ -131,7 +131,7 @@ class FileReplication:
 
     def review(self, files: Iterable[File], now: float) -> list[Send]:
         """`files` are all that are to be kept."""
-        if now < self._cluster.expects_nodes_until():  # a holder that is only restarting needs no stand-in
+        if now < self._cluster.expects_nodes_until():  # a holder that is only restarting needs no replacement
             return []
         wanted = {file.ref: file for file in files}
         sends = [send for file in wanted.values() for send in self.secure(file, now)]
@@ -154,7 +154,7 @@ class FileReplication:
                 continue
             yield from (Send(name, Discard(holding.ref, holding.digest)) for name in names)
 
-    def _keepers(self) -> dict[str, Node]:
+    def _eligible(self) -> dict[str, Node]:
         """The nodes whose copies count: those that drain do only if there is no other."""
         up = {name: node for name, node in self._cluster.nodes.items() if node.up}
         return {name: node for name, node in up.items() if is_open(node)} or up

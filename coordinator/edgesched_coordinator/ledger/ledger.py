@@ -11,7 +11,7 @@ from edgesched_coordinator.ledger.recovery import Recovery, RecoveryWait
 from edgesched_coordinator.ledger.replication import ETCD, EtcdReplication, Replication
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.ledger.table import Table
-from edgesched_coordinator.usage.records import SHEETS
+from edgesched_coordinator.usage.records import USAGE_SERVICE
 from edgesched_coordinator.usage.store import UsageStore
 
 _SECOND_NODE_WAIT_S = 0.5  # before a coordinator that knows of other nodes settles for one copy
@@ -58,7 +58,7 @@ class Ledger:
         """Takes in the rows that a node holds. `merge_task` returns whether a task's row was news."""
         for row in offer.rows:
             key = (row.service, row.id)
-            if row.service == SHEETS:
+            if row.service == USAGE_SERVICE:
                 news, rank = self._usage.merge(row, now, offered=True), self._usage.rank(row.id)
             else:
                 news, rank = merge_task(row, now), self.recovery.rank(key)
@@ -71,7 +71,7 @@ class Ledger:
 
     def write_usage(self, window_s: float, now: float) -> None:
         for record_id in self._usage.due(window_s, now):
-            self.replication.spread((SHEETS, record_id))
+            self.replication.spread((USAGE_SERVICE, record_id))
 
     def holders_recorded(self, holders: tuple[str, ...]) -> None:
         """The records now name these holders, perhaps as another coordinator had them."""
@@ -87,7 +87,7 @@ class Ledger:
             self._emit(Publish(Holders(holders)))
 
     def _row(self, key: Key, now: float) -> Row | None:
-        return self._usage.row(key[1], now) if key[0] == SHEETS else self.recovery.row(key, now)
+        return self._usage.row(key[1], now) if key[0] == USAGE_SERVICE else self.recovery.row(key, now)
 
     def _keys(self) -> Iterator[Key]:
-        return chain(self.recovery.keys(), ((SHEETS, record_id) for record_id in self._usage.ids()))
+        return chain(self.recovery.keys(), ((USAGE_SERVICE, record_id) for record_id in self._usage.ids()))

@@ -11,7 +11,7 @@ from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S
 from edgesched_coordinator.requests.pending import NEXT_EVENT, Wait
 from edgesched_coordinator.state.cluster_state import ClusterState
-from edgesched_coordinator.usage.records import SHEETS, report_every_s
+from edgesched_coordinator.usage.records import USAGE_SERVICE, report_every_s
 from edgesched_coordinator.usage.store import UsageStore
 
 _GATHER_S = 1.0  # after an election, for the members to join
@@ -58,8 +58,8 @@ def for_usage(usage: UsageStore, ledger: Ledger, window_s: float, now: float) ->
 
 
 def save_usage(usage: UsageStore, ledger: Ledger, now: float) -> Wait[None]:
-    record_ids = usage.take_unfiled(now)
+    record_ids = usage.take_unsaved(now)
     saved: list[int] = []
     for record_id in record_ids:
-        ledger.replication.write((SHEETS, record_id), saved.append)
+        ledger.replication.write((USAGE_SERVICE, record_id), saved.append)
     yield from until(lambda: len(saved) == len(record_ids), now + _SAVE_S, now)

@@ -1,1 +1,3 @@
-"""What accounts have used: each node writes sheets of its own, and the ledger keeps them."""
+"""What accounts have used. Each node writes usage records of its own (`writer`), the coordinator holds them
+all (`store`), and the ledger keeps them. Start at `records`.
+"""

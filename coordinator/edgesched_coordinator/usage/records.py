@@ -1,7 +1,7 @@
-"""A sheet: what one writer counted, in slices of time. Its body is a stored format.
+"""A usage record: what one writer counted, in slices of time. Its body is a stored format.
 
-A sheet has one author, and its amounts only grow. So of two copies the later stands, and none is added twice.
-A row's `age_s` is the time since the sheet began.
+A record has one writer, and its amounts only grow. So of two copies the later stands, and none counts twice.
+A row's `age_s` is the time since the record began.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 
 from edgesched._spec.policy import HOUR_S
 
-SHEETS = "(usage)"  # in place of a service, in their rows
+USAGE_SERVICE = "(usage)"  # in place of a service, in their rows
 FORMAT = 1
 OWED = "(owed)"  # in place of a kind of task, for time that an account was owed
 
@@ -30,7 +30,7 @@ class Line(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Slice(Struct, frozen=True, array_like=True, gc=False):
-    """Its use is taken to be even over its time, which counts from the start of the sheet."""
+    """Its use is taken to be even over its time, which counts from the start of the record."""
 
     start_s: float
     end_s: float
@@ -46,21 +46,21 @@ class UsageRecord(Struct, frozen=True, gc=False):
 
 class Dated(NamedTuple):
     began_at: float  # by the holder's monotonic clock
-    sheet: UsageRecord
+    record: UsageRecord
 
 
 _BLANK = UsageRecord(FORMAT, 0.0, 0.0, ())
-_decode_sheet = msgspec.msgpack.Decoder(UsageRecord).decode
+_decode_record = msgspec.msgpack.Decoder(UsageRecord).decode
 _decode_slice = msgspec.msgpack.Decoder(Slice).decode
 
 
-def read_sheet(body: bytes) -> UsageRecord:
+def read_record(body: bytes) -> UsageRecord:
     """One from a newer release reads as blank: it is kept for that release, and not counted."""
     try:
-        sheet = _decode_sheet(body)
+        record = _decode_record(body)
     except msgspec.DecodeError:
         return _BLANK
-    return sheet if sheet.format == FORMAT else _BLANK
+    return record if record.format == FORMAT else _BLANK
 
 
 def read_slices(packed: Sequence[Raw]) -> Iterator[Slice]:

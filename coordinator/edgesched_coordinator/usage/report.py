@@ -1,4 +1,4 @@
-"""Adds the sheets up by period and account."""
+"""Adds usage records up by period and account."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -60,7 +60,7 @@ class _Tally:
 
 
 def statement(
-    sheets: Iterable[Dated],
+    records: Iterable[Dated],
     edges_s: Sequence[float],
     budgets: Mapping[str, float],
     is_shown: Callable[[str], bool],
@@ -68,18 +68,18 @@ def statement(
     *,
     by_age: bool,
 ) -> list[PeriodUsage]:
-    """The periods lie between the edges. `to_wall_s` turns the sheets' `began_at` into such times.
+    """The periods lie between the edges. `to_wall_s` turns the records' `began_at` into such times.
 
-    Unless `by_age`, a sheet is placed by its writer's date, where that is credible.
+    Unless `by_age`, a record is placed by its writer's date, where that is credible.
     """
     tallies: list[defaultdict[str, _Tally]] = [defaultdict(_Tally) for _ in edges_s[1:]]
-    for began_at, sheet in sheets:
+    for began_at, record in records:
         began_s = began_at + to_wall_s
         # An age may be too small but never too great, so a much later date is that of a wrong clock.
-        if not by_age and sheet.wall_s >= _EARLIEST_S and not _EARLIEST_S <= began_s < sheet.wall_s - DAY_S:
-            began_s = sheet.wall_s
-        if began_s < edges_s[-1] and began_s + sheet.length_s > edges_s[0]:
-            for one in read_slices(sheet.slices):
+        if not by_age and record.wall_s >= _EARLIEST_S and not _EARLIEST_S <= began_s < record.wall_s - DAY_S:
+            began_s = record.wall_s
+        if began_s < edges_s[-1] and began_s + record.length_s > edges_s[0]:
+            for one in read_slices(record.slices):
                 for period, part in _parts(began_s + one.start_s, one.end_s - one.start_s, edges_s):
                     for line in one.lines:
                         tallies[period][line.account].count(line, part)

@@ -1,4 +1,4 @@
-"""Every node's sheets, as the coordinator holds them."""
+"""Every node's usage records, as the coordinator holds them."""
 
 import math
 from collections.abc import Iterator
@@ -8,13 +8,11 @@ from msgspec.structs import replace
 from edgesched._protocol.wire import Row
 from edgesched._spec.limits import MIB
 from edgesched._spec.policy import DAY_S
-from edgesched_coordinator.usage.records import SHEETS, Dated, read_sheet
+from edgesched_coordinator.usage.records import Dated, read_record
 from edgesched_coordinator.usage.window import Past, Window
 
-__all__ = ["SHEETS", "Past", "UsageStore"]
-
 KEPT_S = 400 * DAY_S
-MOST_SHEETS = 50_000
+MOST_RECORDS = 50_000
 MOST_BYTES = 64 * MIB
 _SWEEP_S = 600.0
 _JITTER_S = 0.05
@@ -26,22 +24,22 @@ class UsageStore:
         self._rows: dict[str, Row] = {}
         self._dated: dict[str, Dated] = {}
         self._size_bytes = 0
-        self._unfiled: dict[str, None] = {}
-        self._filed_at = self._swept_at = -math.inf
+        self._unsaved: dict[str, None] = {}
+        self._saved_at = self._swept_at = -math.inf
         self._window: Window | None = None
-        self._uncounted: dict[str, Dated | None] = {}  # changed sheets, as the window last saw them
+        self._uncounted: dict[str, Dated | None] = {}  # changed records, as the window last saw them
 
-    def rank(self, sheet: str) -> bytes | None:
-        return self._rows[sheet].rank if sheet in self._rows else None
+    def rank(self, record_id: str) -> bytes | None:
+        return self._rows[record_id].rank if record_id in self._rows else None
 
-    def row(self, sheet: str, now: float) -> Row | None:
-        row = self._rows.get(sheet)
-        return replace(row, age_s=now - self._dated[sheet].began_at) if row else None
+    def row(self, record_id: str, now: float) -> Row | None:
+        row = self._rows.get(record_id)
+        return replace(row, age_s=now - self._dated[record_id].began_at) if row else None
 
     def ids(self) -> Iterator[str]:
         return iter(self._rows)
 
-    def sheets(self) -> list[Dated]:
+    def records(self) -> list[Dated]:
         """They never change, so another thread may read them."""
         return list(self._dated.values())
 
@@ -58,23 +56,23 @@ class UsageStore:
             began_at = known.began_at
         self._put(row if is_news else self._rows[row.id], began_at)
         if is_news and not offered:
-            self._unfiled[row.id] = None
+            self._unsaved[row.id] = None
             self.changed_at = now
         return is_news
 
     def due(self, window_s: float, now: float) -> list[str]:
-        """The sheets that the ledger should now write or drop. Called a few times a second."""
+        """The records that the ledger should now write or drop. Called a few times a second."""
         if now - self._swept_at >= _SWEEP_S or self._is_over(1.0):
             self._sweep(now)
-        self._counted(window_s, now)  # as sheets arrive, so that a takeover does not end in one long stall
-        return self.take_unfiled(now) if now - self._filed_at >= min(10.0, window_s / 20) else []
+        self._counted(window_s, now)  # as records arrive, so that recovery does not end in one long stall
+        return self.take_unsaved(now) if now - self._saved_at >= min(10.0, window_s / 20) else []
 
-    def take_unfiled(self, now: float) -> list[str]:
+    def take_unsaved(self, now: float) -> list[str]:
         """As `due`, without waiting for their turn."""
-        unfiled, self._unfiled = list(self._unfiled), {}
-        if unfiled:
-            self._filed_at = now
-        return unfiled
+        unsaved, self._unsaved = list(self._unsaved), {}
+        if unsaved:
+            self._saved_at = now
+        return unsaved
 
     def history(self, window_s: float, steps: int, now: float) -> list[Past]:
         """Of the window that ends now."""
@@ -84,31 +82,31 @@ class UsageStore:
         if self._window is None or self._window.length_s != window_s:
             self._window, self._uncounted = Window(window_s), dict.fromkeys(self._dated)
         self._window.slide(now)
-        for sheet, counted in self._uncounted.items():
-            self._window.exchange(counted, self._dated.get(sheet))
+        for record_id, counted in self._uncounted.items():
+            self._window.exchange(counted, self._dated.get(record_id))
         self._uncounted.clear()
         return self._window
 
     def _put(self, row: Row, began_at: float) -> None:
         self._remove(row.id)
-        self._rows[row.id], self._dated[row.id] = row, Dated(began_at, read_sheet(row.body))
+        self._rows[row.id], self._dated[row.id] = row, Dated(began_at, read_record(row.body))
         self._size_bytes += len(row.body)
 
-    def _remove(self, sheet: str) -> None:
-        dated = self._dated.pop(sheet, None)
+    def _remove(self, record_id: str) -> None:
+        dated = self._dated.pop(record_id, None)
         if self._window:
-            self._uncounted.setdefault(sheet, dated)
+            self._uncounted.setdefault(record_id, dated)
         if dated:
-            self._size_bytes -= len(self._rows.pop(sheet).body)
+            self._size_bytes -= len(self._rows.pop(record_id).body)
 
     def _is_over(self, share: float) -> bool:
-        return len(self._rows) > share * MOST_SHEETS or self._size_bytes > share * MOST_BYTES
+        return len(self._rows) > share * MOST_RECORDS or self._size_bytes > share * MOST_BYTES
 
     def _sweep(self, now: float) -> None:
-        """Drops the oldest. A full book is left with some room, so that this is seldom needed."""
+        """Drops the oldest. A full store is left with some room, so that this is seldom needed."""
         self._swept_at, share = now, 0.95 if self._is_over(1.0) else 1.0
-        for sheet in sorted(self._dated, key=lambda sheet: self._dated[sheet].began_at):
-            if now - self._dated[sheet].began_at <= KEPT_S and not self._is_over(share):
+        for record_id in sorted(self._dated, key=lambda record_id: self._dated[record_id].began_at):
+            if now - self._dated[record_id].began_at <= KEPT_S and not self._is_over(share):
                 break
-            self._remove(sheet)
-            self._unfiled[sheet] = None
+            self._remove(record_id)
+            self._unsaved[record_id] = None

@@ -1,4 +1,4 @@
-"""Running sums of the sheets over the policy's window, so that reading them costs little."""
+"""Running sums of the records over the policy's window, so that reading them costs little."""
 
 import math
 from collections import defaultdict
@@ -40,13 +40,13 @@ class Window:
             del self._buckets[number]
 
     def exchange(self, old: Dated | None, new: Dated | None) -> None:
-        """Counts one copy of a sheet in place of another."""
+        """Counts one copy of a record in place of another."""
         same = 0
         if old and new and old.began_at == new.began_at:
-            same = max(0, min(len(old.sheet.slices), len(new.sheet.slices)) - 1)
+            same = max(0, min(len(old.record.slices), len(new.record.slices)) - 1)
         for dated, sign in ((old, -1.0), (new, 1.0)):
-            if dated and dated.began_at + dated.sheet.length_s > self._from:
-                self._count(dated.began_at, dated.sheet.slices[same:], sign)
+            if dated and dated.began_at + dated.record.length_s > self._from:
+                self._count(dated.began_at, dated.record.slices[same:], sign)
 
     def history(self, steps: int, now: float) -> list[Past]:
         since, step_s = now - self.length_s, self.length_s / steps

@@ -1,1 +1,1 @@
-"""Read-only reports: status, explain and the overview."""
+"""Read-only reports: status, explain, the overview and more. Start at `queries`, which lists them."""

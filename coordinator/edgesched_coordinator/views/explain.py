@@ -192,7 +192,7 @@ def _explain_command(sources: Sources, task: TaskState, view: TaskView, now: flo
         if (more := len(view.devices) - _DEVICES_NAMED) > 0:
             where += f" and {more:,} more"
         attempt = sources.cluster.running.get(task)
-        summary = f"It {'runs' if attempt else 'ran'} on {where}{_footing(attempt, now)}."
+        summary = f"It {'runs' if attempt else 'ran'} on {where}{_terms_text(attempt, now)}."
     excluded = []
     for name, node in sorted(sources.cluster.nodes.items()) if view.reason else ():
         away = "is down" if not node.up else "is draining" if node.draining else None
@@ -208,7 +208,7 @@ def _failure(view: TaskView) -> str:
     return f"\nIt failed with {view.error['code']}: {view.error['message']}".rstrip()
 
 
-def _footing(attempt: Attempt | None, now: float) -> str:
+def _terms_text(attempt: Attempt | None, now: float) -> str:
     if attempt is None:
         return ""
     if attempt.preempted:

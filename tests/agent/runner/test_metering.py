@@ -42,10 +42,10 @@ class Bench:
         self.meter.report()
 
     def usage(self):
-        book = UsageStore()
+        store = UsageStore()
         for used, at in self.sent:
-            book.merge(*used.rows, at)
-        (period,) = statement(book.sheets(), (0, 2 * NEW_YEAR), {}, lambda _: True, NEW_YEAR, by_age=False)
+            store.merge(*used.rows, at)
+        (period,) = statement(store.records(), (0, 2 * NEW_YEAR), {}, lambda _: True, NEW_YEAR, by_age=False)
         return {one.account: one for one in period.accounts}
 
 

@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from edgesched._spec.policy import DAY_S, HOUR_S
-from edgesched_coordinator.usage import store as book_module
-from edgesched_coordinator.usage.records import OWED, Line, read_sheet
+from edgesched_coordinator.usage import store as store_module
+from edgesched_coordinator.usage.records import OWED, Line, read_record
 from edgesched_coordinator.usage.report import statement
 from edgesched_coordinator.usage.store import KEPT_S, UsageStore
 from edgesched_coordinator.usage.writer import Writer
@@ -27,23 +27,23 @@ def reports(name, lines, start, end, step_s, window_s=WEEK_S, wall_s=NEW_YEAR):
     return [(writer.add(lines, at - step_s, at, wall_s + at, window_s), at) for at in times]
 
 
-def book_of(*sent):
-    book = UsageStore()
+def store_of(*sent):
+    store = UsageStore()
     for row, at in (one for rows in sent for one in rows):
-        book.merge(row, at)
-    return book
+        store.merge(row, at)
+    return store
 
 
-def received(book, window_s, now):
+def received(store, window_s, now):
     sums = Counter()
-    for past in book.history(window_s, 16, now):
+    for past in store.history(window_s, 16, now):
         sums[past.account] += past.received_s
     return dict(sums)
 
 
-def periods(book, edges_s, budgets=None, is_shown=lambda name: True):
+def periods(store, edges_s, budgets=None, is_shown=lambda name: True):
     edges_s = [NEW_YEAR + at for at in edges_s]
-    return statement(book.sheets(), edges_s, budgets or {"": 1}, is_shown, NEW_YEAR, by_age=False)
+    return statement(store.records(), edges_s, budgets or {"": 1}, is_shown, NEW_YEAR, by_age=False)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -56,82 +56,82 @@ def test_rows_in_any_order_and_any_number_of_times_count_once(seed):
         side.merge(replace(row, age_s=row.age_s + 100 - at), 100)
         side.history(200, 4, 100)
     healed, other = sides
-    for sheet in other.ids():
-        healed.merge(other.row(sheet, 101), 101, offered=True)
+    for record in other.ids():
+        healed.merge(other.row(record, 101), 101, offered=True)
     assert received(healed, 200, 101) == pytest.approx({"x": 200, "y": 70})
 
 
 def test_use_leaves_the_window_as_it_slides():
     lines = [line("x", 1, jumped=True), line("x", 3, allocated=False), line("x", 8, on_cpu=True)]
-    book = book_of(reports("a", [*lines, line("x", 50, OWED)], 0, 64, 1, 64))
-    first, second = (past for past in book.history(64, 2, 64) if not past.on_cpu)
+    store = store_of(reports("a", [*lines, line("x", 50, OWED)], 0, 64, 1, 64))
+    first, second = (past for past in store.history(64, 2, 64) if not past.on_cpu)
     assert first[2:] == pytest.approx((0, 128, 32, 32))
     assert second[2:] == pytest.approx((1, 128, 32, 32))
-    assert received(book, 64, 112.5) == pytest.approx({"x": 15.5 * 12})
-    assert received(book, 64, 129) == {}
-    assert received(book, 1000, 129) == pytest.approx({"x": 64 * 12})
+    assert received(store, 64, 112.5) == pytest.approx({"x": 15.5 * 12})
+    assert received(store, 64, 129) == {}
+    assert received(store, 1000, 129) == pytest.approx({"x": 64 * 12})
 
 
 def test_a_ledger_that_was_off_does_not_make_old_use_new():
     *_, (row, _) = reports("a", [line("x", 1)], 0, 10, 1, 100)
-    book = UsageStore()
-    assert book.merge(row, 1000, offered=True)
-    assert received(book, 100, 1000)
-    assert not book.merge(replace(row, age_s=1000), 1000, offered=True)
-    assert not book.merge(row, 1001, offered=True)
-    assert received(book, 100, 1001) == {}
+    store = UsageStore()
+    assert store.merge(row, 1000, offered=True)
+    assert received(store, 100, 1000)
+    assert not store.merge(replace(row, age_s=1000), 1000, offered=True)
+    assert not store.merge(row, 1001, offered=True)
+    assert received(store, 100, 1001) == {}
 
 
 def test_the_ledger_is_written_seldom_and_only_with_news():
-    book, written = UsageStore(), []
+    store, written = UsageStore(), []
     sent = reports("a", [line("x", 1)], 0, 25, 1)
     for row, at in sent:
-        book.merge(row, at)
-        written += [at for _ in book.due(WEEK_S, at)]
+        store.merge(row, at)
+        written += [at for _ in store.due(WEEK_S, at)]
     assert written == [1, 11, 21]
-    assert book.due(WEEK_S, 31) == ["a.1"]
-    book.merge(*sent[-1])
-    book.merge(*reports("b", [line("x", 1)], 0, 1, 1)[0], offered=True)
-    assert book.due(WEEK_S, 100) == []
+    assert store.due(WEEK_S, 31) == ["a.1"]
+    store.merge(*sent[-1])
+    store.merge(*reports("b", [line("x", 1)], 0, 1, 1)[0], offered=True)
+    assert store.due(WEEK_S, 100) == []
 
 
-def test_the_oldest_sheets_are_dropped(monkeypatch):
-    monkeypatch.setattr(book_module, "MOST_SHEETS", 20)
+def test_the_oldest_records_are_dropped(monkeypatch):
+    monkeypatch.setattr(store_module, "MOST_RECORDS", 20)
     sent = [reports(f"n{at}", [line("x", 1)], at, at + 1, 1) for at in range(21)]
-    book = book_of(*sent)
-    assert received(book, WEEK_S, 30) == pytest.approx({"x": 21})
-    assert [sheet for sheet in book.due(WEEK_S, 30) if not book.row(sheet, 30)] == ["n0.1", "n1.1"]
-    assert received(book, WEEK_S, 30) == pytest.approx({"x": 19})
-    assert len(book.due(WEEK_S, KEPT_S + 30)) == 19
-    assert not book.merge(replace(sent[0][0][0], age_s=KEPT_S + 30), KEPT_S + 30)
-    assert list(book.ids()) == []
+    store = store_of(*sent)
+    assert received(store, WEEK_S, 30) == pytest.approx({"x": 21})
+    assert [record for record in store.due(WEEK_S, 30) if not store.row(record, 30)] == ["n0.1", "n1.1"]
+    assert received(store, WEEK_S, 30) == pytest.approx({"x": 19})
+    assert len(store.due(WEEK_S, KEPT_S + 30)) == 19
+    assert not store.merge(replace(sent[0][0][0], age_s=KEPT_S + 30), KEPT_S + 30)
+    assert list(store.ids()) == []
 
 
-def test_a_sheet_of_a_newer_release_is_kept_and_not_counted():
+def test_a_record_of_a_newer_release_is_kept_and_not_counted():
     ((row, at),) = reports("a", [line("x", 1)], 0, 1, 1)
-    newer = replace(row, body=msgspec.msgpack.encode(replace(read_sheet(row.body), format=2)))
-    book = book_of([(newer, at)])
-    assert book.row(row.id, at) == newer
-    assert received(book, 100, at) == {}
+    newer = replace(row, body=msgspec.msgpack.encode(replace(read_record(row.body), format=2)))
+    store = store_of([(newer, at)])
+    assert store.row(row.id, at) == newer
+    assert received(store, 100, at) == {}
 
 
-def test_a_sheet_stays_small_however_many_accounts_there_are():
+def test_a_record_stays_small_however_many_accounts_there_are():
     writer = Writer("a")
     sent = [(writer.add([line(f"x/{at}", 1)], at, at + 1, NEW_YEAR, WEEK_S), at + 1) for at in range(600)]
     assert [row.id for row in writer.recent(600)] == ["a.1", "a.2"]
-    assert len(received(book_of(sent), WEEK_S, 600)) == 600
+    assert len(received(store_of(sent), WEEK_S, 600)) == 600
 
 
 @pytest.mark.parametrize("wall_s", [NEW_YEAR, 0, NEW_YEAR + 1000 * DAY_S])
 def test_use_falls_in_its_period_whatever_the_writer_s_clock(wall_s):
     before = reports("a", [line("x", 60)], DAY_S - 1800, DAY_S + 600, 60, wall_s=wall_s)
-    days = periods(book_of(before), [0, DAY_S, 2 * DAY_S, 3 * DAY_S])
+    days = periods(store_of(before), [0, DAY_S, 2 * DAY_S, 3 * DAY_S])
     assert [day.total.allocated_hours for day in days] == pytest.approx([1 / 2, 1 / 6, 0])
 
 
 def test_the_date_holds_when_every_node_was_off_for_a_while():
     *_, (row, at) = reports("a", [line("x", 60)], 0, HOUR_S, 60)
-    days = periods(book_of([(row, at + DAY_S)]), [0, DAY_S, 2 * DAY_S])
+    days = periods(store_of([(row, at + DAY_S)]), [0, DAY_S, 2 * DAY_S])
     assert [day.total.allocated_hours for day in days] == pytest.approx([1, 0])
 
 
@@ -143,9 +143,9 @@ def test_accounts_add_up_and_no_excess_makes_up_for_a_lack():
         line("guest", HOUR_S),
         *(line(name, 2 * HOUR_S, OWED) for name in ("v/a", "v/b", "")),
     ]
-    book = book_of(reports("a", hours, 0, 1, 1))
+    store = store_of(reports("a", hours, 0, 1, 1))
     budgets = {"": 8, "v": 4, "v/a": 2, "v/b": 2, "idle": 1}
-    (period,) = periods(book, [0, 10], budgets)
+    (period,) = periods(store, [0, 10], budgets)
     rows = {one.account: msgspec.structs.astuple(one)[1:6] for one in (*period.accounts, period.total)}
     assert rows == {
         "guest": (0, 1, 0, 2, 1),
@@ -158,6 +158,6 @@ def test_accounts_add_up_and_no_excess_makes_up_for_a_lack():
     }
     assert period.total.hours_by_kind == {"command": 4, "opencl": 1}
     assert period.total.core_hours_by_kind == {"function": 4}
-    (own,) = periods(book, [0, 10], budgets, lambda name: name.startswith("v/b"))
+    (own,) = periods(store, [0, 10], budgets, lambda name: name.startswith("v/b"))
     assert [one.account for one in own.accounts] == ["v/b", "v/b/unlisted"]
     assert replace(own.total, account="v/b") == own.accounts[0]

@@ -67,7 +67,7 @@ def test_usage_and_the_policy_outlive_the_coordinator_and_then_every_node(site, 
 
     for agent in (b, c):
         agent.kill()
-    for agent in (a, b, c):  # the first has an older copy of each sheet
+    for agent in (a, b, c):  # the first has an older copy of each record
         agent.start()
     site.ready()
     assert usage(a, "--since=1d")["vision"] == vision

@@ -12,7 +12,7 @@ from edgesched_agent.config.settings import AgentError, Settings
 from edgesched_agent.storage.ledger_file import LedgerDamaged, LedgerFile, LedgerUnwritable
 from edgesched_agent.storage.record_store import RecordStore
 from edgesched_coordinator.ledger.rows import supersedes
-from edgesched_coordinator.usage.records import SHEETS
+from edgesched_coordinator.usage.records import USAGE_SERVICE
 
 
 async def leave_etcd(settings: Settings, *, abandon: bool) -> int:
@@ -59,7 +59,7 @@ async def _move(settings: Settings, identity: Identity, records: RecordStore, fi
             async for rows in ledger.rows():
                 news = [row for row in rows if supersedes(row.rank, ranks.get((row.service, row.id), b""))]
                 await file.commit(news, ())
-                tasks += sum(row.service != SHEETS for row in rows)
+                tasks += sum(row.service != USAGE_SERVICE for row in rows)
             records.see_epoch(lease.epoch)
             await _take_charge(records, identity.name)
             await ledger.erase()
