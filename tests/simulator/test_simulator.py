@@ -19,10 +19,9 @@ from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger import recovery, replication, rows
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle import adoption, dispatch
-from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.state.capacity import Reservations
 from edgesched_coordinator.state.nodes import Node
-from edgesched_coordinator.tasks.attempts import Preassignment
+from edgesched_coordinator.tasks.attempts import Preassignment, TaskAttempts
 from tests.simulator import command, network
 from tests.simulator.history import replay_command, run
 from tests.simulator.timeline import Violation
@@ -140,12 +139,10 @@ def lose_checkpoints_with_the_coordinator(patch):
 
 
 def take_a_preempted_attempt_for_one_that_is_missing(patch):
-    def requeue(self, task, now, has_begun):
-        self.block(task, now)
-        task.attempts.sent.mark = None
-        self.pause(task, 0.0)
+    def note_preemption(self, has_begun):
+        self.sent.mark = None
 
-    patch.setattr(Lifecycle, "requeue", requeue)
+    patch.setattr(TaskAttempts, "note_preemption", note_preemption)
 
 
 def send_every_member_the_part_of_rank_0(patch):

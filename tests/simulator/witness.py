@@ -61,7 +61,7 @@ class Witness:
         """A merge may bring more tasks than the limit, but a service may add none then."""
         table, key = self._inside.table, (service, spec.id)
         offered = self._offered - self._judge.expired
-        known = table.knows(key) or key in self._offered
+        known = (table.rank(key) is not None) or key in self._offered
         live = sum(name == key[0] and not task.report for (name, _), task in table.tasks.items())
         try:
             yield

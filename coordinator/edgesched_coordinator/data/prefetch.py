@@ -15,6 +15,7 @@ from edgesched_coordinator.state.nodes import Slot
 from edgesched_coordinator.tasks.state import TaskState
 
 _EARLY_AWAITED = 4  # with more tasks yet to end, where their reader will run is too unsure
+_NEXT = 2  # of a service's tasks that are parked on one slot, how many have their data moved early
 _AT_ONCE = 64  # while no more refs than this are named, a new one does not wait for the next tick
 
 
@@ -79,7 +80,7 @@ class PrefetchHints:
                 self.send_needed()
         if self._moved and self._movers:
             self._moved = False
-            for task in self._placement.next_in_line():
+            for task in self._placement.next_in_line(_NEXT):
                 if task in self._movers and (
                     slot := self._cluster.parked.get(task) or self._likely(task, now)
                 ):

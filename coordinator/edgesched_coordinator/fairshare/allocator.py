@@ -192,7 +192,7 @@ class Allocator:
         return [slot for slot in slots if slot.is_accelerator] or slots
 
     def _update_placeholders(self, live: LiveArbiter, now: float) -> None:
-        heads = dict.fromkeys(self._placement.heads() if self.jobs or self._has_long_runs else ())
+        heads = dict.fromkeys(self._placement.next_in_line(1) if self.jobs or self._has_long_runs else ())
         for task, job in list(self._placeholders.items()):
             if job in live.arbiter.starter.claims and task.phase in ("queued", "parked"):
                 continue  # even if its victim has queued again, ahead of it
@@ -263,7 +263,7 @@ class Allocator:
             del self._placeholders[task]
             slot, demand = places[0]
             if slot.fits(demand):  # only the account knows of device memory
-                yield from self._placement.start_on(task, slot, now)
+                yield self._placement.start_on(task, slot, now)
         self._granted = None
         if run not in live.members:  # it turned out to have to wait
             live.arbiter.ended(run, now, requeue=False)

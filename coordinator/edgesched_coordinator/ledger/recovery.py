@@ -43,7 +43,7 @@ class Recovery:
         key = (row.service, row.id)
         known, live = self.rank(key), self._table.unfinished_task(key)
         if live:
-            live.ledger.inherited = live.ledger.durable = True
+            live.ledger.recovered = live.ledger.durable = True
         elif key in self.offered and row.rank == known and row.body != self.offered[key][0].body:
             self._disputed.add(key)
             if read(row).node:  # of equals, the one that may have started must stand
@@ -70,7 +70,7 @@ class Recovery:
 
     def adopted(self, task: TaskState) -> None:
         """A node runs it for another coordinator, which may have accepted it."""
-        task.ledger.inherited = True
+        task.ledger.recovered = True
 
 
 class RecoveryWait:

@@ -71,6 +71,7 @@ class Replication:
         self._emit = emit
         self._alone_from = alone_from
         self._members: dict[str, None] = {}
+        self._enough = COPIES  # holders
         self._gathers_until = math.inf
         self._open: dict[Key, _Write] = {}
         self._to_release: dict[str, dict[Key, None]] = {}  # nodes that are no holders, and their rows
@@ -200,7 +201,7 @@ class Replication:
         return Commit(holder.number, tuple(rows), tuple(drops))
 
     def _settle(self, keys: list[Key]) -> None:
-        needed = 1 if len(self._members) == 1 and not self._alone_from else self._enough()
+        needed = 1 if len(self._members) == 1 and not self._alone_from else self._enough
         for key in keys:
             write = self._open.get(key)
             if write and len(write.synced) >= needed:
@@ -209,10 +210,6 @@ class Replication:
                     self.spread(key)
                 for then in write.then:
                     then(self._copies(write))
-
-    def _enough(self) -> int:
-        """Holders."""
-        return COPIES
 
     def _copies(self, write: _Write) -> int:
         return len(write.synced)
@@ -230,7 +227,7 @@ class Replication:
     def _release(self) -> None:
         """A node that is no holder may drop its rows once the holders have caught up."""
         healthy = {name: holder for name, holder in self.holders.items() if not holder.problem}
-        if len(healthy) < self._enough() or not self.offering.isdisjoint(healthy):
+        if len(healthy) < self._enough or not self.offering.isdisjoint(healthy):
             return
         if not any(holder.backlog or holder.catching_up for holder in healthy.values()):
             for name in sorted(self._to_release.keys() - self.offering):
@@ -253,15 +250,12 @@ class EtcdReplication(Replication):
         copies: int,
     ) -> None:
         super().__init__(row_of, all_keys, emit, alone_from=0.0)
-        self._majority = copies
+        self._enough, self._majority = 1, copies
         self.holders[ETCD] = _Holder({})
         self.offering.add(ETCD)
 
     def is_stuck(self) -> bool:
         return bool(self.problems())
-
-    def _enough(self) -> int:
-        return 1
 
     def _copies(self, write: _Write) -> int:
         return self._majority

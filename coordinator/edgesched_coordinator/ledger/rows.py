@@ -93,7 +93,7 @@ def from_row(row: Row, number: int, now: float) -> TaskState:
 
 
 def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, at: float) -> TaskState:
-    sent = DispatchHistory.inherited(record.node, record.sent_as, record.dispatches)
+    sent = DispatchHistory.from_row(record.node, record.sent_as, record.dispatches)
     task = TaskState(
         service=Service(service, record.service_account, (), serial="", password_hash=""),
         account=record.account,
@@ -101,7 +101,7 @@ def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, 
         client_node=record.client_node,
         spec=record.task,
         queue=Queueing((-record.task.priority, at - record.took_s, number)),
-        ledger=Durability(record.fingerprint, size_bytes, inherited=True),
+        ledger=Durability(record.fingerprint, size_bytes, recovered=True),
         attempts=TaskAttempts(record.attempts, record.dispatches, sent, record.history),
     )
     if record.report:

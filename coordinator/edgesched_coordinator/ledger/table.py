@@ -63,9 +63,6 @@ class Table:
     def live(self) -> int:
         return sum(own.live for own in self._services.values())
 
-    def knows(self, key: Key) -> bool:
-        return key in self.tasks or self._result(key) is not None
-
     def unfinished_task(self, key: Key) -> TaskState | None:
         return task if (task := self.tasks.get(key)) and not task.report else None
 

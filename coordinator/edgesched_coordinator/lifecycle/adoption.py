@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from edgesched._errors import Failure
-from edgesched._protocol.commands import AttemptNodes, Checkpoint
+from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.wire import Row, Running, Stop
 from edgesched_coordinator.effects import Effect, Send
 from edgesched_coordinator.ledger.recovery import Recovery
@@ -51,13 +51,10 @@ class Adoption:
                 self._life.end(task, theirs.report, now, row)
             elif is_news:
                 self._catch_up(task, theirs.attempts, now)
-        elif (
-            is_news
-            and is_final(row)
-            and self._replication.is_open(key)
-            and (won := self._table.get(key, now))
-        ):
-            self._life.confirm(won)  # in place of the result that was on its way to its service
+        elif is_news and is_final(row) and self._replication.is_open(key):
+            winner = self._table.get(key, now)
+            if winner:  # in place of the result that was on its way to its service
+                self._life.confirm(winner)
         return is_news
 
     def restore(self, now: float, *, patient: bool) -> None:
@@ -120,10 +117,8 @@ class Adoption:
         )
         node.add(attempt).sent = True
         if launch and launch.checkpoint:
-            ranks = [
-                *[None] * launch.rank,
-                Checkpoint(launch.checkpoint.digest, launch.checkpoint.size_bytes),
-            ]
+            checkpoint = Checkpoint(launch.checkpoint.digest, launch.checkpoint.size_bytes)
+            ranks = [*[None] * launch.rank, checkpoint]
             _take_checkpoints(task, ranks, assign.dispatches, assign.fingerprint)
         devices = (assign.device, *assign.demand.others)
         if is_follower:  # it ends when its rank 0 does
@@ -134,11 +129,8 @@ class Adoption:
         succeeded = end is not None and not (end.failure or end.preempted or end.refused)
         superseded = task in self._cluster.running and self._cluster.running[task].sent
         stale = end is not None and assign.dispatches < task.attempts.dispatches
-        if (
-            task.report
-            or task.ledger.fingerprint != assign.fingerprint
-            or (not succeeded and (superseded or stale))
-        ):
+        is_another = task.ledger.fingerprint != assign.fingerprint
+        if task.report or is_another or (not succeeded and (superseded or stale)):
             if end is None:
                 self._emit(Send(node.name, Stop(assign.attempt)))
             return
@@ -149,10 +141,7 @@ class Adoption:
         task.attempts.count = max(task.attempts.count, assign.attempts)
         task.attempts.dispatches = max(task.attempts.dispatches, assign.dispatches)
         if launch:
-            task.attempts.note_run(
-                AttemptNodes(assign.attempt, tuple(member.node for member in launch.members))
-            )
-            task.attempts.note_devices(assign.attempt, devices)
+            task.attempts.note_run(assign.attempt, (member.node for member in launch.members), devices)
         binding.take_spec(task, assign.task)
         transitions.take(task, "adopt")
         self._life.dispatcher.attach(task, attempt)
@@ -194,7 +183,8 @@ def _note_rival(task: TaskState, theirs: TaskState) -> None:
     attempts = theirs.attempts
     if task.spec.retries == 0:
         task.attempts.sent.compare(attempts.sent, attempts.dispatches)
-    if task.phase == "running" and task.spec.traits.batch:  # an adopted gang knows only ranks that joined
+    # An adopted gang knows only its ranks that have joined.
+    if task.phase == "running" and task.spec.traits.batch:
         _take_checkpoints(task, attempts.history.checkpoints, attempts.dispatches, theirs.ledger.fingerprint)
 
 

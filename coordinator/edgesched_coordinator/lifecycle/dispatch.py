@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from edgesched._protocol.commands import AttemptNodes
 from edgesched._protocol.wire import Preempt, Stop
 from edgesched_coordinator.data.prefetch import PrefetchHints
 from edgesched_coordinator.effects import Effect, Send
@@ -60,9 +59,8 @@ class Dispatcher:
             for slot, demand in places
         )
         leader.followers = tuple(followers)
-        task.attempts.note_run(AttemptNodes(number, tuple(slot.node.name for slot, _ in places)))
         devices = (one for slot, demand in places for one in (slot.device.id, *demand.others))
-        task.attempts.note_devices(number, devices)
+        task.attempts.note_run(number, (slot.node.name for slot, _ in places), devices)
         self._dispatch(leader, now)
 
     def preassign(self, task: TaskState, slot: Slot) -> None:

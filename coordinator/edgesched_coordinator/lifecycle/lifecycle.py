@@ -32,7 +32,6 @@ from edgesched_coordinator.placement.placement import Placement
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Slot
 from edgesched_coordinator.tasks import transitions
-from edgesched_coordinator.tasks.dispatch_history import DispatchHistory
 from edgesched_coordinator.tasks.state import TaskState
 
 LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
@@ -99,14 +98,13 @@ class Lifecycle:
             spec = task.spec
             named = spec.entry == name and spec.traits.requires == requires and spec.source is None
             if named and task.phase not in ("running", "done") and not task.attempts.sent.node:
-                self.block(task, now)
-                self._changed.append(task)
+                self.requeue(task, now)
         self.placement.nodes_changed()
 
     def admit(
         self, task: TaskState, earlier: Iterable[TaskState], now: float, *, ready: bool = False
     ) -> None:
-        """Takes on a blocked task, which needs the `earlier` ones. `ready` is from `Inputs.check`."""
+        """Accepts a blocked task, which needs the `earlier` ones. `ready` is from `Inputs.check`."""
         self._table.add(task)
         if task.spec.deadline_ms is not None:
             if len(self._deadlines) > 2 * self._table.live + 1024:
@@ -151,8 +149,9 @@ class Lifecycle:
         self._paused[task] = until
         self._resume_at = min(self._resume_at, until)
 
-    def paused(self) -> list[TaskState]:
-        return list(self._paused)
+    def paused_for(self, node: str) -> list[TaskState]:
+        """Those for which this node's coming or going may matter."""
+        return [task for task in self._paused if task.attempts.sent.node in (None, node)]
 
     def resume(self, tasks: list[TaskState]) -> None:
         for task in reversed(tasks):
@@ -171,16 +170,8 @@ class Lifecycle:
             transitions.take(task, "block")
         task.attempts.device = task.attempts.preassignment = None
 
-    def requeue(self, task: TaskState, now: float, *, has_begun: bool) -> None:
-        """After a preemption, which spends no retry. Once it has begun here, no rival's start matters."""
-        task.attempts.count, task.attempts.restores_by = task.attempts.count - 1, 0.0
-        if has_begun:
-            task.attempts.sent = DispatchHistory.inherited(None, None, task.attempts.dispatches)
-        else:
-            task.attempts.sent.close()
-        task.attempts.history = replace(
-            task.attempts.history, preemptions=task.attempts.history.preemptions + 1
-        )
+    def requeue(self, task: TaskState, now: float) -> None:
+        """Has it go through the checks and the queue again."""
         self.block(task, now)
         self._changed.append(task)
 
@@ -193,11 +184,9 @@ class Lifecycle:
         exit_code: int | None = None,
     ) -> None:
         """After an attempt that is over."""
-        self._cluster.running.pop(task, None)
         task.attempts.sent.close()
         if failure.code in _RERUN_AFTER and task.attempts.count <= task.spec.retries:
-            self.block(task, now)
-            self._changed.append(task)
+            self.requeue(task, now)
         else:
             self.fail(task, failure, now, timings=timings, exit_code=exit_code)
 

@@ -59,7 +59,7 @@ class Members:
             if one.finished:
                 self._outcomes.finished(node, one.finished, now)
         self._life.allocator.adopted(node, now)
-        waiting = [task for task in self._life.paused() if task.attempts.sent.node in (None, node.name)]
+        waiting = self._life.paused_for(node.name)
         # What a node has seen holds for this moment only: later, it may have left for another coordinator.
         if join.seen and (self._fenced or now - joined_at < _VOUCH_S):
             for task in waiting:
@@ -105,11 +105,9 @@ class Members:
         change = self._change(node, self._cluster.nodes[name]) if profile else None
         self._life.placement.nodes_changed(only=change)
         if profile is None:
-            self._life.resume(
-                [task for task in self._life.paused() if task.attempts.sent.node in (None, name)]
-            )
+            self._life.resume(self._life.paused_for(name))
             self._life.advance(now)
-            for task in [*self._life.placement.stranded(), *self._life.allocator.jobs]:
+            for task in [*self._life.placement.stranded, *self._life.allocator.jobs]:
                 if refusal := self._life.placement.refusal(task):
                     self._life.fail(task, failure_of(refusal), now)
 

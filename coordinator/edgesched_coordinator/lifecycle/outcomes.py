@@ -85,7 +85,8 @@ class Outcomes:
             self._life.block(task, now)
             self._life.pause(task, now + (_RESTORE_PAUSE_S if unrestored else _REFUSAL_PAUSE_S))
         elif finished.preempted and is_preemptible(task.spec):
-            self._life.requeue(task, now, has_begun=not is_batch or exit_code is not None)
+            task.attempts.note_preemption(has_begun=not is_batch or exit_code is not None)
+            self._life.requeue(task, now)
         elif finished.preempted:
             self._life.fail(task, _CAPPED, now, timings=timings)
         elif failure is None:
@@ -97,15 +98,8 @@ class Outcomes:
                 other.quarantine.strike(now)
             slot.quarantine.clear()
             where = (slot.node.name, slot.device.id)
-            report = Report(
-                task.spec.id,
-                "succeeded",
-                *where,
-                task.attempts.starts,
-                finished.outputs,
-                timings,
-                exit_code=exit_code,
-            )
+            starts, outputs = task.attempts.starts, finished.outputs
+            report = Report(task.spec.id, "succeeded", *where, starts, outputs, timings, exit_code=exit_code)
             if served := finished.served:
                 report = replace(report, node=served.node, device=served.device, version=served.version)
             self._life.end(task, report, now)

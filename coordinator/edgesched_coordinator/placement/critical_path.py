@@ -61,7 +61,7 @@ class CriticalPaths:
         """The harmonic mean over the models of device, since the quick ones do most of the work."""
         if task.spec.traits.batch:  # nothing predicts its time
             return _HANDOVER_MS
-        if task.ledger.inherited and task.phase == "blocked":
+        if task.ledger.recovered and task.phase == "blocked":
             binding.measure(task)
         costs, models = self._cluster.costs, self._placement.queues.of(task).models
         speed = sum(1 / costs.run_ms(task, slot.device) for slot in models)

@@ -10,7 +10,7 @@ Nothing is started here. The methods that yield decisions go on once the caller 
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import chain
 from operator import itemgetter
 
@@ -20,13 +20,7 @@ from edgesched_coordinator.placement.exploration import WORTH_MS, Exploration
 from edgesched_coordinator.placement.feasibility import command_refusal, model_refusal, refusal, shortfall
 from edgesched_coordinator.placement.image_grouping import ImageGrouping
 from edgesched_coordinator.placement.lookahead import consumers_of
-from edgesched_coordinator.placement.preassignment import (
-    AHEAD,
-    SOON_MS,
-    is_flowing,
-    is_short,
-    may_preassign,
-)
+from edgesched_coordinator.placement.preassignment import AHEAD, SOON_MS, is_flowing, is_short, may_preassign
 from edgesched_coordinator.placement.queues import CANDIDATES, TaskQueue, TaskQueues
 from edgesched_coordinator.placement.score import Ranked, busy_ms, score
 from edgesched_coordinator.state.cluster_state import ClusterState
@@ -34,8 +28,7 @@ from edgesched_coordinator.state.nodes import Change, Slot, turn
 from edgesched_coordinator.tasks import transitions
 from edgesched_coordinator.tasks.state import Share, TaskState
 
-_REVIEWED = 8  # parked tasks, from each end of a slot's queue
-_NEXT = 2  # parked tasks that count as next in line
+_REVIEWED = 8  # parked tasks, from each end of a line
 _REVIEW_S = (0.005, 0.25)  # the least and the most between reviews
 _RECOST_S = 0.002  # for each parked task, between reviews of them all
 _by_score = itemgetter(0)
@@ -50,7 +43,7 @@ class Placement:
         self._trials = Exploration(cluster)
         self._grouping = ImageGrouping(cluster)
         self._parked_slots: dict[Slot, None] = {}
-        self._stranded: dict[TaskState, None] = {}
+        self.stranded: dict[TaskState, None] = {}
         self._share_of = share_of
         self._turns = 0  # that the service last served had before
         self._revision = 0  # of the costs, when all parked tasks were last reviewed
@@ -106,13 +99,11 @@ class Placement:
         return not (self.queues.busy or self._parked_slots)
 
     def has_preassigned(self, now: float) -> bool:
+        """Whether some busy slot has enough preassigned tasks to last through a commit."""
         for slot in self._parked_slots:
             for line in slot.parked.values():
-                if (
-                    len(line) > AHEAD // 2
-                    and line[AHEAD // 2].attempts.preassignment
-                    and is_flowing(slot, now)
-                ):
+                is_ahead = len(line) > AHEAD // 2 and line[AHEAD // 2].attempts.preassignment
+                if is_ahead and is_flowing(slot, now):
                     return True
         return False
 
@@ -121,47 +112,33 @@ class Placement:
 
         With `only`, so can those parked on other nodes, until they are reviewed.
         """
-        if only:
-            parked = [task for slot in only.old_slots for line in slot.parked.values() for task in line]
-        else:
-            parked = self._parked()
-        waiting = [*self.queues.refresh(everyone=policy, only=only), *parked, *self._stranded]
+        parked = list(chain(*_lines(only.old_slots if only else self._parked_slots)))
+        waiting = [*self.queues.refresh(everyone=policy, only=only), *parked, *self.stranded]
         for task in reversed(waiting):
             self._take_out(task)
         for task in waiting:
             self._enqueue(task)
 
-    def stranded(self) -> list[TaskState]:
-        return list(self._stranded)
-
-    def next_in_line(self) -> Iterator[TaskState]:
-        """The first few tasks of each service on each slot, and the first of each queue."""
-        yield from (
-            task for slot in self._parked_slots for line in slot.parked.values() for task in line[:_NEXT]
-        )
-        yield from (task for queue in self.queues.busy if (task := queue.head()))
-
-    def heads(self) -> Iterator[TaskState]:
-        """The first task of each of those lines and queues."""
-        yield from (line[0] for slot in self._parked_slots for line in slot.parked.values())
+    def next_in_line(self, depth: int) -> Iterator[TaskState]:
+        """Each service's first `depth` tasks on each slot, and the first of each queue."""
+        yield from (task for line in _lines(self._parked_slots) for task in line[:depth])
         yield from (task for queue in self.queues.busy if (task := queue.head()))
 
     def devices_asked(self) -> defaultdict[str, float]:
         """Roughly how many accelerators each account's waiting tasks could use."""
         asked: defaultdict[str, float] = defaultdict(float)
-        parked = [line for slot in self._parked_slots if slot.is_accelerator for line in slot.parked.values()]
-        for line in parked:
+        for line in _lines(slot for slot in self._parked_slots if slot.is_accelerator):
             asked[line[0].account] += len(line) * line[0].bound.demand.count
         for queue in self.queues.busy:
             if not queue.on_cpu and (task := queue.head()):
                 asked[task.account] += len(queue.waiting) * task.bound.demand.count
         return asked
 
-    def start_on(self, task: TaskState, slot: Slot, now: float) -> Iterator[Decision]:
+    def start_on(self, task: TaskState, slot: Slot, now: float) -> StartTask:
         """Starts a waiting task on the slot that fair share has given it."""
         self._take_out(task)
         task.queue.scores, task.queue.motive = [score(task, slot, self._cluster, now)], "allotted"
-        yield self._start(task, slot, now)
+        return self._start(task, slot, now)
 
     def place(self, now: float) -> Iterator[Decision]:
         """Starts or parks every task that a slot with room could take."""
@@ -186,11 +163,11 @@ class Placement:
     def review(self, now: float) -> Iterator[Decision]:
         """Lets parked tasks move, now that the waits they chose may have grown."""
         self.review_at = math.inf
+        lines = _lines(self._parked_slots)
         if self._revision != self._cluster.costs.revision and now >= self._recost_at:
-            tasks = self._parked()  # they all chose by costs that have proved wrong
+            tasks = list(chain(*lines))  # they all chose by costs that have proved wrong
             self._revision, self._recost_at = self._cluster.costs.revision, now + len(tasks) * _RECOST_S
         else:
-            lines = (line for slot in self._parked_slots for line in slot.parked.values())
             tasks = list(dict.fromkeys(chain.from_iterable(q[:_REVIEWED] + q[-_REVIEWED:] for q in lines)))
         flowing = {slot for slot in self._parked_slots if is_flowing(slot, now)}
         for task in reversed(tasks):
@@ -214,18 +191,17 @@ class Placement:
         share.turns = max(share.turns, self._turns)  # an idle service saves up no turns
         self.queues.push(task)
 
-    def _parked(self) -> list[TaskState]:
-        return [task for slot in self._parked_slots for line in slot.parked.values() for task in line]
-
     def _drain(self, now: float) -> Iterator[Decision]:
-        busy = self.queues.busy
+        busy, has_room = self.queues.busy, self.queues.has_room
         queues = list(busy)
         while queues:
             heads = {}
             for queue in queues:
                 if (task := queue.head()) is None:
                     del busy[queue]
-                elif self.queues.has_room(queue, task, now) or self._has_room_ahead(queue, task, now):
+                elif has_room(queue, task, now) or (
+                    may_preassign(task) and self._has_room_ahead(queue, task, now)
+                ):
                     heads[queue] = task
             if not heads:
                 return
@@ -236,12 +212,11 @@ class Placement:
 
     def _has_room_ahead(self, queue: TaskQueue, task: TaskState, now: float) -> bool:
         """With many slots, enough commits are under way without preassignments."""
-        if not may_preassign(task) or len(queue.slots) > CANDIDATES or self.queues.gate:
+        if len(queue.slots) > CANDIDATES or self.queues.gate:
             return False
         slots = [slot for slot in queue.slots if slot.takes_work]
-        return sum([len(slot.parked.get(task.queue.share, ())) for slot in slots]) < AHEAD * len(
-            slots
-        ) and any(
+        parked = sum([len(slot.parked.get(task.queue.share, ())) for slot in slots])
+        return parked < AHEAD * len(slots) and any(
             is_short(task, slot.device, self._cluster.costs) and is_flowing(slot, now) for slot in slots
         )
 
@@ -265,16 +240,13 @@ class Placement:
         if not ranked:
             task.queue.scores = []
             transitions.take(task, "strand")
-            self._stranded[task] = None
+            self.stranded[task] = None
             return
         best, slot = ranked[0]
         is_free = slot is offered or slot.is_free(task, now)
         task.queue.motive = "grouped" if slot is offered else None
-        if (
-            not task.queue.weighed
-            and slot is not offered
-            and (not is_free or best.terms_ms["run"] >= WORTH_MS)
-        ):
+        may_detour = not task.queue.weighed and slot is not offered
+        if may_detour and (not is_free or best.terms_ms["run"] >= WORTH_MS):
             task.queue.weighed = True  # each task counts once
             if detour := self._trials.detour(task, ranked, now):
                 best, slot, task.queue.motive = detour
@@ -287,9 +259,8 @@ class Placement:
         else:
             transitions.take(task, "park")
             self._cluster.parked[task], task.queue.parked_on, task.queue.motive = slot, slot.device, None
-            task.queue.parked_ms = busy_ms(task, slot, best, self._cluster) * slot.share_taken(
-                task.bound.demand
-            )
+            taken = slot.share_taken(task.bound.demand)
+            task.queue.parked_ms = busy_ms(task, slot, best, self._cluster) * taken
             slot.park(task, self._cluster.image(task, slot))
             self._parked_slots[slot] = None
             yield from self._preassign_next(slot, task.queue.share)
@@ -319,9 +290,8 @@ class Placement:
             if others and not best.terms_ms["warmup"]:
                 slot.board.saved_ms += max(0.0, others[0].total_ms - best.total_ms)
             slot.board.used_at = now + (best.terms_ms["warmup"] + best.terms_ms["run"]) / 1000
-        self._turns = (
-            max(self._turns, task.queue.share.turns) if task.queue.motive != "grouped" else self._turns
-        )
+        if task.queue.motive != "grouped":
+            self._turns = max(self._turns, task.queue.share.turns)
         task.queue.share.turns += 1
         return StartTask(task, slot)
 
@@ -329,7 +299,7 @@ class Placement:
         if task.phase == "parked":
             self._unpark(task)
         elif task.phase == "stranded":
-            del self._stranded[task]
+            del self.stranded[task]
             transitions.take(task, "requeue")
         task.queue.ticket = 0
 
@@ -340,3 +310,8 @@ class Placement:
             del self._parked_slots[slot]
         task.queue.parked_on = None
         transitions.take(task, "requeue")
+
+
+def _lines(slots: Iterable[Slot]) -> Iterator[list[TaskState]]:
+    """The tasks parked on these slots: a line for each slot and service."""
+    return (line for slot in slots for line in slot.parked.values())

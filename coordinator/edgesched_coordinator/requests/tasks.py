@@ -86,7 +86,7 @@ class TaskRequests:
         if self._ledger.replication.is_stuck():
             failure = Failure("overloaded", self._stuck_text())
             for task in list(self._table.tasks.values()):
-                if task.ledger.copies is None and not (task.ledger.inherited or task.report):
+                if task.ledger.copies is None and not (task.ledger.recovered or task.report):
                     self._life.withdraw(task, failure, now)
 
     def _claim(self, key: Key, now: float) -> TaskState | None:

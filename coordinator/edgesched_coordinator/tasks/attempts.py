@@ -61,10 +61,12 @@ class TaskAttempts(Struct, eq=False):
         made = self.preassigned()
         return made if made and made.node == node and made.era == era else None
 
-    def note_run(self, run: AttemptNodes) -> None:
-        if run not in self.history.runs:
+    def note_run(self, attempt: int, nodes: Iterable[str], devices: Iterable[str]) -> None:
+        """Where a batch job's attempt runs, and so where its logs are."""
+        if (run := AttemptNodes(attempt, tuple(nodes))) not in self.history.runs:
             runs = (*self.history.runs, run)[-limits.LOGGED_ATTEMPTS :]
             self.history = replace(self.history, runs=runs, devices=())
+        self.note_devices(attempt, devices)
 
     def note_devices(self, attempt: int, devices: Iterable[str]) -> None:
         """Some that an attempt holds. Those of any but the latest are not kept."""
@@ -78,6 +80,14 @@ class TaskAttempts(Struct, eq=False):
         """A rank with None keeps the one that it had."""
         pairs = zip_longest(by_rank, self.history.checkpoints)
         self.history = replace(self.history, checkpoints=tuple([new or old for new, old in pairs]))
+
+    def note_preemption(self, *, has_begun: bool) -> None:
+        """It spends no retry. Once the task has begun here, no rival's start matters."""
+        self.count, self.restores_by = self.count - 1, 0.0
+        self.history = replace(self.history, preemptions=self.history.preemptions + 1)
+        self.sent.close()
+        if has_begun:
+            self.sent = DispatchHistory.from_row(None, None, self.dispatches)
 
     def undo(self) -> None:
         """The last one turns out never to have started."""

@@ -16,7 +16,7 @@ class DispatchHistory:
     _known: frozenset[Mark] = frozenset()
 
     @classmethod
-    def inherited(cls, node: str | None, mark: Mark | None, dispatches: int) -> "DispatchHistory":
+    def from_row(cls, node: str | None, mark: Mark | None, dispatches: int) -> "DispatchHistory":
         """As a row has it. With no node, all those dispatches are over."""
         if node is None:
             return cls(_old_dispatches=dispatches)

@@ -90,7 +90,7 @@ class Durability(Struct, eq=False):
     fingerprint: bytes  # of the task as submitted
     size_bytes: int
     durable: bool = True
-    inherited: bool = False  # from another coordinator, which may have accepted it
+    recovered: bool = False  # from another coordinator, which may have accepted it
     copies: int | None = None  # set once its service may be told that it is accepted
     told: bool = False  # set once its service may be told how it ended
     confirming: bool = False  # an announcement has been asked for

@@ -136,10 +136,10 @@ def test_an_adopted_gang_keeps_every_rank_s_checkpoint(row, order):
     end_gang(Exit(143, packed[2:]), preempted=True)
 
     running = {node: [Running(assign=one, elapsed_ms=10.0, finished=None)] for node, one in members.values()}
-    heir, *others = (node for node in "abcde" if node not in running)
-    stage.disks = {heir: stale} if row == "stale" else {others[0]: stage.disks["a"]}
-    stage.take_over(heir)
-    for node in (heir, *list(running)[::order], *others):
+    successor, *others = (node for node in "abcde" if node not in running)
+    stage.disks = {successor: stale} if row == "stale" else {others[0]: stage.disks["a"]}
+    stage.take_over(successor)
+    for node in (successor, *list(running)[::order], *others):
         stage.join(node, running=running.get(node, ()), blobs=blobs)
     stage.wait(3)
     end_gang(Exit(137), code="crashed")

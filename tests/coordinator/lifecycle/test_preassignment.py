@@ -27,7 +27,7 @@ def recorded(stage, task_id):
     return record.attempts, record.node
 
 
-def test_a_booked_task_starts_with_no_commit_in_between():
+def test_a_preassigned_task_starts_with_no_commit_in_between():
     stage = busy()
     stage.submit("next", **ON_B)
     assert (recorded(stage, "next"), stage.device("next")) == ((1, "b"), None)
@@ -72,7 +72,7 @@ def test_no_preassignment_behind_a_task_that_drags_on():
     assert recorded(stage, "next") == (0, None)
 
 
-def test_only_the_next_few_are_booked_and_an_urgent_task_still_goes_first():
+def test_only_the_next_few_are_preassigned_and_an_urgent_task_still_goes_first():
     stage, ids = busy(), [f"t{n}" for n in range(3 * AHEAD)]
     for task_id in ids:
         stage.submit(task_id, **ON_B)
@@ -89,7 +89,7 @@ def test_only_the_next_few_are_booked_and_an_urgent_task_still_goes_first():
     assert {stage.reports[task_id].attempts for task_id in order} == {1}
 
 
-def test_commits_gather_only_while_devices_have_booked_work():
+def test_commits_gather_only_while_devices_have_preassigned_work():
     stage, commits = busy(), []
     carry_out = stage.carry_out
 

@@ -359,7 +359,7 @@ class Watched(RunningStage):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_churn_leaves_lanes_and_hosts_as_a_fresh_look_would_and_loses_no_task(seed):
+def test_churn_leaves_queues_and_hosts_as_a_fresh_look_would_and_loses_no_task(seed):
     chance, mesh, down, drained = random.Random(seed), Watched(NAMES, gpus=1), [], []
     if seed % 3:
         mesh.apply(5)

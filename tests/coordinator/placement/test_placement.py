@@ -251,7 +251,7 @@ def test_functions_do_not_starve_an_earlier_kernel_of_the_nodes_cpus():
 @pytest.mark.parametrize("idle_node", [False, True])
 def test_services_take_turns_whatever_their_priorities(idle_node):
     stage = Stage("a")
-    if idle_node:  # then tasks park on a's device, rather than wait in their lanes
+    if idle_node:  # then tasks park on a's device, rather than wait in their queues
         stage.join("cold", warm=False)
     flood, quiet = (Service(name, "default", ("source",), "1", "") for name in ("flood", "quiet"))
     for i in range(30):
@@ -265,7 +265,7 @@ def test_services_take_turns_whatever_their_priorities(idle_node):
     assert {"quiet0", "quiet1", "quiet2"} < set(order)
 
 
-def test_preferences_make_no_lanes_and_still_steer_in_a_large_mesh():
+def test_preferences_make_no_queues_and_still_steer_in_a_large_mesh():
     stage = Stage(["a", *(f"n{i}" for i in range(40))])
     stage.join("liked", labels={"camera": "7"}, warm=False)
     for i in range(10):
