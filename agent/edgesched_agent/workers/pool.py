@@ -1,9 +1,7 @@
-"""The workers of one node: started on demand, kept warm, killed when late and replaced when dead.
-
-The agent imports this, so it must not import numpy or pyopencl.
-"""
+"""The workers of one node: started on demand, kept warm, killed when late and replaced when dead."""
 
 import asyncio
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -64,7 +62,7 @@ class WorkerPool:
         self._spool = spool.absolute()
         self._on_cooled = on_cooled
         self._timeouts = Timeouts(idle_s, build_s)
-        self._board_timeouts = Timeouts(None, reprogram_s)  # an image may take a minute to load again
+        self._board_timeouts = Timeouts(math.inf, reprogram_s)  # an image may take a minute to load again
         # Enough that a node which keeps every core and device busy never starts a worker twice.
         self._max_idle = max(8, (os.cpu_count() or 1) + len(devices)) if max_idle is None else max_idle
         self._max_programs = max_programs
@@ -78,14 +76,12 @@ class WorkerPool:
 
     def set_devices(self, devices: Sequence[LocalDevice]) -> None:
         """A worker whose variables would now be others takes no more jobs."""
-        on_host = [worker for worker in self._workers if not KINDS[worker.group.kind].on_device]
-        before = [self._variables(worker.group) for worker in on_host]
         for local in devices:
             self.devices[local.device.id] = local
             if local.device.is_board and local.device.id not in self.boards:
                 self.boards[local.device.id] = Board(self._start, self.retire)
-        for worker, variables in zip(on_host, before, strict=True):
-            if variables != self._variables(worker.group):
+        for worker in list(self._workers):
+            if not KINDS[worker.group.kind].on_device and worker.environment != self._variables(worker.group):
                 self._outdate(worker)
 
     def run(
@@ -285,5 +281,5 @@ class WorkerPool:
 def working_directory() -> str:
     try:
         return str(Path.cwd())
-    except FileNotFoundError:  # deleted under the agent, which is no reason to stop running kernels
+    except OSError:  # deleted under the agent, which is no reason to stop running kernels
         return ""

@@ -30,7 +30,7 @@ _decode = msgpack.Decoder(Building | Built | Reply).decode
 
 
 class Timeouts(NamedTuple):
-    idle_s: float | None  # None: for ever
+    idle_s: float
     load_s: float
 
 
@@ -63,7 +63,7 @@ class Worker:
         self.run: Run | None = None
         self.retiring = self.dying = self.is_stuck = False
         self.side: SideChannel | None = None
-        self.user = setup.user
+        self.user, self.environment = setup.user, environment
         self.is_outdated = False  # its user or its variables would now be others
         self._fd_broker: FdBroker | None = None
         self._owner = owner
@@ -189,10 +189,7 @@ class Worker:
         self.run = run.halt = None
         if not self.dying:
             # Idle before `done`, which may well start the next job.
-            if self._timeouts.idle_s is None:
-                self._timer.cancel()
-            else:
-                self._timer.set(self._timeouts.idle_s)
+            self._timer.set(self._timeouts.idle_s)
             self._owner.on_idle(self)
         run.done(outcome)
 
