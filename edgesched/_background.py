@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-Chore = asyncio.Task[None]
-
 
 class BackgroundTasks:
     """Unlike in a TaskGroup, they can start from a callback, and one's failure leaves the others running."""
@@ -13,23 +11,25 @@ class BackgroundTasks:
     def __init__(self, group: asyncio.TaskGroup | None = None) -> None:
         """With a `group`, a failure is that group's."""
         self._group = group
-        self._running: set[Chore] = set()
+        self._running: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
         return len(self._running)
 
-    def start(self, work: Coroutine[Any, Any, None], on_done: Callable[[Chore], None] | None = None) -> Chore:
+    def start(
+        self, work: Coroutine[Any, Any, None], on_done: Callable[[asyncio.Task[None]], None] | None = None
+    ) -> asyncio.Task[None]:
         """An exception that `on_done` does not take is logged by the loop."""
-        chore = (self._group or asyncio).create_task(work)
-        self._running.add(chore)
-        chore.add_done_callback(self._running.discard)
+        task = (self._group or asyncio).create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
         if on_done:
-            chore.add_done_callback(on_done)
-        return chore
+            task.add_done_callback(on_done)
+        return task
 
     def cancel(self) -> None:
-        for chore in self._running:
-            chore.cancel()
+        for task in self._running:
+            task.cancel()
 
     async def close(self, grace_s: float = 0.0) -> None:
         """Cancels those that have not ended within the grace time."""

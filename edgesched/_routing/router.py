@@ -7,7 +7,7 @@ import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from edgesched._background import BackgroundTasks, Chore
+from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError, error_of
 from edgesched._protocol.wire import Routes
 from edgesched._routing.choice import Choice, ReplicaEstimate
@@ -16,7 +16,7 @@ from edgesched._routing.inflight import Done, InFlightRequest, now_ms
 from edgesched._routing.outcomes import OutcomeCounter
 from edgesched._routing.request import Answer, Request, payload_bytes
 from edgesched._spec import limits
-from edgesched._spec.models import Routing, standing
+from edgesched._spec.models import Routing, usable_routings
 from edgesched._text import quoted, size_text, suggestion
 from edgesched._transport.multipart import too_large
 
@@ -57,12 +57,12 @@ class Router:
         self._inflight: set[InFlightRequest] = set()
         self._bytes = 0
         self._background = BackgroundTasks()
-        self._dialers: dict[str, Chore] = {}
+        self._dialers: dict[str, asyncio.Task[None]] = {}
         self._sweeper: asyncio.TimerHandle | None = None
         self.is_closed = False
 
     def update(self, routes: Routes) -> None:
-        self._routings = standing(routes.models, (self._routings or {}).values())
+        self._routings = usable_routings(routes.models, (self._routings or {}).values())
         self.outcomes.follow(self._routings)
         self._unrouted_since = {
             one.model: self._unrouted_since.get(one.model, now_ms())

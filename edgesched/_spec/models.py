@@ -13,7 +13,7 @@ Outcome = Literal["answered", "missed", "failed"]
 
 
 class Tensor(Struct, frozen=True, array_like=True, gc=False):
-    """`data` is little endian, in C order. `_tensors` has the dtypes, and how each lies."""
+    """`data` is little endian, in C order. tensors.py has the dtypes, and how each lies."""
 
     name: str
     dtype: str
@@ -108,7 +108,7 @@ class Routing(Struct, frozen=True):
     routes: tuple[Route, ...]
 
 
-def standing(told: Iterable[Routing], before: Iterable[Routing]) -> dict[str, Routing]:
+def usable_routings(told: Iterable[Routing], before: Iterable[Routing]) -> dict[str, Routing]:
     """By model. The last routes of another version lead to answers that callers must no longer get."""
     last = {(one.model, one.version): one for one in before}
     return {one.model: one if one.routes else last.get((one.model, one.version), one) for one in told}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from edgesched._protocol.wire import Routes
-from edgesched._spec.models import Replica, standing
+from edgesched._spec.models import Replica, usable_routings
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.uplink import Uplink
@@ -56,7 +56,7 @@ class NodeServing:
     def take_routes(self, routes: Routes) -> None:
         """A new coordinator may not have heard of a model's replicas yet: then the last routes stand."""
         before = self._routes.models if self._routes else ()
-        self._routes = Routes(tuple(standing(routes.models, before).values()))
+        self._routes = Routes(tuple(usable_routings(routes.models, before).values()))
         if self._replicas is not None:
             self._replicas.renumber(routes)
         if self._router is not None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from edgesched._background import BackgroundTasks, Chore
+from edgesched._background import BackgroundTasks
 from edgesched._errors import Failure, TaskError
 from edgesched._protocol.providers import providers_for
 from edgesched._protocol.wire import Host, Hosting, Infer, Inferred, Message, Routes
@@ -59,7 +59,7 @@ class Replicas:
         self._account = account
         self._send = send
         self._hosted: dict[str, HostedReplica] = {}
-        self._lives: dict[str, Chore] = {}
+        self._lives: dict[str, asyncio.Task[None]] = {}
         self._background = BackgroundTasks()
         self._loop = asyncio.get_running_loop()
         self._report_timer: asyncio.TimerHandle | None = None

@@ -9,7 +9,7 @@ from typing import Any
 import aiomqtt
 from msgspec.structs import replace
 
-from edgesched._background import BackgroundTasks, Chore
+from edgesched._background import BackgroundTasks
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._protocol.records import Service
 from edgesched._spec import limits
@@ -189,6 +189,6 @@ class ClientSession:
         self._background.start(work, _log_failure)
 
 
-def _log_failure(chore: Chore) -> None:
-    if not chore.cancelled() and (error := chore.exception()):
+def _log_failure(task: asyncio.Task[None]) -> None:
+    if not task.cancelled() and (error := task.exception()):
         log.error("a reply failed inside the agent", exc_info=error)
