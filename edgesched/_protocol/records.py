@@ -9,6 +9,7 @@ from edgesched._protocol.kernels import Kernel
 from edgesched._spec.models import Model
 from edgesched._spec.policy import Policy
 
+ETCD = "(etcd)"  # as a holder of the ledger; no node can have this name
 OPERATOR = "operator"
 DEFAULT_ACCOUNT = "default"
 Right = Literal["source", "command", "monitor"]

@@ -2,13 +2,13 @@
 
 import asyncio
 
+from edgesched._protocol.records import ETCD
 from edgesched._protocol.wire import PeerStatus
 from edgesched_agent.config.settings import AgentError
 from edgesched_agent.node.uplink import Uplink
 from edgesched_agent.node.warnings import Warn
 from edgesched_agent.process.timer import Timer
 from edgesched_agent.storage.record_store import RecordStore
-from edgesched_coordinator.ledger.replication import ETCD
 
 _REMEMBERED_S = 5.0  # longer than a failover, and than the pause between two questions to a peer
 _LEFT_OUT = (

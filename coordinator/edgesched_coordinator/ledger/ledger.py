@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from itertools import chain
 
-from edgesched._protocol.records import Holders
+from edgesched._protocol.records import ETCD, Holders
 from edgesched._protocol.wire import More, Offer, Row
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.effects import Effect, Publish, Send
 from edgesched_coordinator.ledger.recovery import Recovery, RecoveryWait
-from edgesched_coordinator.ledger.replication import ETCD, EtcdReplication, Replication
+from edgesched_coordinator.ledger.replication import EtcdReplication, Replication
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.usage.records import USAGE_SERVICE

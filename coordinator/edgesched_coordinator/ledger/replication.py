@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from edgesched._protocol.records import ETCD
 from edgesched._protocol.wire import Commit, Committed, Release, Row
 from edgesched._spec import limits
 from edgesched_coordinator.effects import Effect, Send
@@ -18,7 +19,6 @@ HOLDERS = 3
 COPIES = 2
 RETRY_S = 1.0
 GATHER_S = 0.004  # between commits, while nothing is in a hurry: a commit costs far more than a row
-ETCD = "(etcd)"  # as a holder; no node can have this name
 _GROUP_ROWS = 256
 _GROUP_BYTES = limits.MIB
 

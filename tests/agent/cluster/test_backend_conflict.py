@@ -1,13 +1,12 @@
 import asyncio
 
-from edgesched._protocol.records import Holders
+from edgesched._protocol.records import ETCD, Holders
 from edgesched._protocol.wire import PeerStatus
 from edgesched_agent.cluster import backend_conflict
 from edgesched_agent.cluster.backend_conflict import BackendConflict
 from edgesched_agent.node.uplink import Uplink
 from edgesched_agent.node.warnings import Warnings
 from edgesched_agent.storage.record_store import RecordStore
-from edgesched_coordinator.ledger.replication import ETCD
 
 
 def status(epoch, *, etcd):

@@ -1,8 +1,9 @@
 """The ledger's rules where etcd is its one holder."""
 
+from edgesched._protocol.records import ETCD
 from edgesched._protocol.wire import Commit, Committed, Offer, Release, Row, Seen
 from edgesched_coordinator.effects import Send
-from edgesched_coordinator.ledger.replication import ETCD, EtcdReplication
+from edgesched_coordinator.ledger.replication import EtcdReplication
 from tests.support.scheduler import Stage
 
 ROW = Row("camera", "one", b"1", 0.0, b"body")

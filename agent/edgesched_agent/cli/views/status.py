@@ -2,6 +2,7 @@
 
 from rich.text import Text
 
+from edgesched._protocol.records import ETCD
 from edgesched._protocol.views import DeviceView, LinkView, NodeView, QueueView, StatusView
 from edgesched._text import size_text
 from edgesched_agent.cli.table import Cell, Column, table
@@ -9,7 +10,6 @@ from edgesched_agent.cli.terminal import plain, prose, state_text, stdout, width
 from edgesched_agent.cli.views.drains import drain_lines
 from edgesched_agent.cli.views.models import model_table
 from edgesched_agent.config.quantities import counted_text, ms_text
-from edgesched_coordinator.ledger.replication import ETCD
 
 _LINKS_SHOWN = 10
 _BAR_CELLS = 6

@@ -6,6 +6,7 @@ import random
 import time
 from dataclasses import dataclass
 
+from edgesched._protocol.records import ETCD
 from edgesched._protocol.wire import Addresses, Leadership, PeerStatus
 from edgesched_agent.cluster.backend_conflict import BackendConflict
 from edgesched_agent.cluster.etcd.client import EtcdClient, EtcdError
@@ -18,7 +19,6 @@ from edgesched_agent.node.uplink import Uplink
 from edgesched_agent.node.warnings import Warn
 from edgesched_agent.storage.record_store import RecordStore
 from edgesched_coordinator.cluster.election import PATROL_S
-from edgesched_coordinator.ledger.replication import ETCD
 
 log = logging.getLogger(__name__)
 

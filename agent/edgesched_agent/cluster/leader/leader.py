@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 from edgesched._errors import TaskError
 from edgesched._protocol import wire
 from edgesched._protocol.advert import Profile
-from edgesched._protocol.records import Member, Record, Service, Value
+from edgesched._protocol.records import ETCD, Member, Record, Service, Value
 from edgesched._transport.link import HEARTBEAT_S, Link, LinkClosed
 from edgesched_agent.cluster.leader.local_link import link_pair
 from edgesched_agent.cluster.leader.watchers import Watcher, Watchers
@@ -26,7 +26,6 @@ from edgesched_agent.storage.record_store import RecordStore
 from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import MANY_NODES
 from edgesched_coordinator.effects import Announce, Answer, Broadcast, Effect, Open, Publish, Send
-from edgesched_coordinator.ledger.replication import ETCD
 from edgesched_coordinator.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
