@@ -26,7 +26,7 @@ from edgesched_agent.runner.metering import NodeMeter
 from edgesched_agent.runner.runner import Runner
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
-from edgesched_agent.storage.logs import Logs
+from edgesched_agent.storage.logs.archive import Logs
 from edgesched_agent.storage.record_store import RecordStore
 
 WAIT_S = 30
@@ -76,7 +76,7 @@ class Station:
     async def round_trip(self):
         return 0.0
 
-    def _open_log(self, assign):
+    def _open_log(self, assign, hold):
         streams = self.printed[assign.attempt] = {1: bytearray(), 2: bytearray()}
         return SimpleNamespace(write=lambda stream, data: streams[stream].extend(data), close=lambda: None)
 

@@ -31,7 +31,7 @@ from edgesched_agent.runner.runner import Runner
 from edgesched_agent.serving.node_serving import NodeServing
 from edgesched_agent.storage.blob_server import serve_download, serve_sample, serve_upload
 from edgesched_agent.storage.blob_store import BlobStore
-from edgesched_agent.storage.logs import Logs
+from edgesched_agent.storage.logs.archive import Logs
 from edgesched_agent.storage.record_store import RecordStore
 from edgesched_coordinator.ledger.recovery import RETURN_S
 from edgesched_coordinator.tasks.permissions import require_operator

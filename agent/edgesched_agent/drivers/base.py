@@ -18,7 +18,7 @@ from edgesched_agent.staging.device_cache import DeviceCache
 from edgesched_agent.staging.writeback import Writeback
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
-from edgesched_agent.storage.logs import Logs
+from edgesched_agent.storage.logs.archive import Logs
 from edgesched_agent.storage.record_store import RecordStore
 from edgesched_agent.workers.pool import WorkerPool
 

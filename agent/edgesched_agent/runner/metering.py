@@ -19,7 +19,7 @@ _Use = tuple[str, str, str, Demand, Terms]  # account, kind and device first
 
 class NodeMeter:
     def __init__(self, profile: Profile, records: RecordStore, send: Callable[[Message], None]) -> None:
-        self.on_lines: Callable[[list[Line]], None] = lambda _: None
+        self.usage_watchers: list[Callable[[list[Line]], None]] = []
         self._profile = profile
         self._registry = records.registry
         self._send = send
@@ -78,7 +78,8 @@ class NodeMeter:
         if policy is not self._tariffs.policy:
             self._tariffs = Tariffs(policy)
         lines = list(self._lines(wall_s, max(now - since, 0.001)))
-        self.on_lines(lines)
+        for watcher in self.usage_watchers:
+            watcher(lines)
         row = self._writer.add(lines, since, now, wall_s, policy.window_s)
         self._held_s.clear()
         self._served_s.clear()

@@ -49,7 +49,7 @@ class DeviceCache:
         self._reserved_bytes = reserved_bytes
         self._report = report
         self._reading = SingleFlight(self._read_back)
-        store.on_unwanted = self.drop_everywhere
+        store.unwanted_watchers.append(self.drop_everywhere)
 
     def set_devices(self, devices: Sequence[Device]) -> None:
         for device in filter(keeps_data, devices):

@@ -57,12 +57,14 @@ class BlobStore:
         self, folder: Path, cache_bytes: int, report: Callable[[StoreChanged], None] = lambda _: None
     ) -> None:
         self._report = report
-        self.on_unwanted: Callable[[str], None] = lambda digest: None  # or gone
+        self.unwanted_watchers: list[
+            Callable[[str], None]
+        ] = []  # told of each blob that is unwanted, or gone
         self.save: Callable[[str], Awaitable[None]] | None = None  # gives an unsaved blob its file
         self.recipes: dict[str, Recipe] = {}  # of the unsaved blobs, by name
         folder = folder.absolute()  # workers are given these paths, and a function may change directory
         self.spool = folder / "spool"
-        self.cache = BlobCache(cache_bytes, self._on_change, lambda digest: self.on_unwanted(digest))
+        self.cache = BlobCache(cache_bytes, self._on_change, self._on_unwanted)
         self._blob_dir, self._ref_dir = folder / "blobs", folder / "refs"
         self._recipe_dir = folder / "recipes"
         self._cache_bytes = cache_bytes
@@ -219,8 +221,12 @@ class BlobStore:
         for digest in change.gone_blobs:
             _remove(self._file(digest))
             self._checksums.pop(digest, None)
-            self.on_unwanted(digest)
+            self._on_unwanted(digest)
             self._drop_recipe(digest)
+
+    def _on_unwanted(self, digest: str) -> None:
+        for watcher in self.unwanted_watchers:
+            watcher(digest)
 
     def _room_bytes(self) -> int:
         return shutil.disk_usage(self.spool).free - limits.SPARE_DISK_BYTES

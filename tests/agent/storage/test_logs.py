@@ -13,7 +13,8 @@ from edgesched._protocol.records import OPERATOR_SERVICE
 from edgesched._protocol.wire import End, ReadLog, Ready
 from edgesched._spec import limits
 from edgesched._transport.link import Link
-from edgesched_agent.storage.logs import Logs, archive, segments
+from edgesched_agent.storage.logs import archive, segments
+from edgesched_agent.storage.logs.archive import Logs
 from tests.support.disks import needs_mounts, small_disk
 
 KIB = 1024

@@ -36,7 +36,7 @@ class Member:
         self.assign, self.launch, self.context = assign, assign.launch, context
         self.prepare_ms = self.run_ms = 0.0
         self._devices = devices
-        self._log = context.logs.open(assign)
+        self._log = context.logs.open(assign, self._hold)
         self._mid_line = False
         self._user: User | None = None
         self._folders: folders.Folders | None = None
@@ -95,7 +95,6 @@ class Member:
             return End(STOPPED)
         task, began = self.assign.task, time.monotonic()
         self._tree = ProcessTree(self._plan(begin), self._write, self._on_start)
-        self._log.hold = self._tree.hold
         running = asyncio.create_task(self._tree.run())
         try:
             # uvloop's timers cannot be infinite.
@@ -138,6 +137,10 @@ class Member:
         self._protected_until = time.monotonic() + self.assign.terms.protected_s + _LOADING_S
         if self._awaits_protection:
             self.after_protection(self._awaits_protection)
+
+    def _hold(self, is_held: bool) -> None:
+        if self._tree:
+            self._tree.hold(is_held)
 
     def _write(self, stream: int, data: bytes) -> None:
         if stream == 2:

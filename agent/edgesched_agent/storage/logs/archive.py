@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,11 +50,11 @@ class Logs:
         self._opened = asyncio.Event()
         self._stopped = False
 
-    def open(self, assign: Assign) -> LogWriter:
-        """Call as soon as the attempt is admitted. Never raises."""
+    def open(self, assign: Assign, hold: Callable[[bool], None] = lambda _: None) -> LogWriter:
+        """Call as soon as the attempt is admitted. `hold` is told whether to pause it. Never raises."""
         name = _name(assign.service, assign.task.id, assign.attempt)
         self._forget(name)
-        writer = self._live[name] = LogWriter(self._folder / name, lambda: self._on_write(writer))
+        writer = self._live[name] = LogWriter(self._folder / name, lambda: self._on_write(writer), hold)
         self._opened.set()
         self._opened.clear()
         return writer

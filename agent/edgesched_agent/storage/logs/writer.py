@@ -13,7 +13,7 @@ _OVERHEAD_BYTES = 160  # what Python takes for a piece, besides its data
 
 
 class LogWriter:
-    def __init__(self, folder: Path, on_write: Callable[[], None]) -> None:
+    def __init__(self, folder: Path, on_write: Callable[[], None], hold: Callable[[bool], None]) -> None:
         self.appender = Appender(folder)
         self.backlog: deque[Piece] = deque()
         self.backlog_bytes = 0
@@ -21,7 +21,7 @@ class LogWriter:
         self.end = 0
         self.closed = False
         self.grown = asyncio.Event()
-        self.hold: Callable[[bool], None] = lambda _: None  # told whether the source is to pause
+        self.hold = hold
         self._on_write = on_write
 
     def write(self, stream: int, data: bytes) -> None:

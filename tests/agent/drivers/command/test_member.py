@@ -12,8 +12,8 @@ import pytest
 
 from edgesched._spec.policy import Account
 from edgesched_agent.drivers.command import archive, cgroup
-from edgesched_agent.storage.logs import Logs
 from edgesched_agent.storage.logs import archive as log_archive
+from edgesched_agent.storage.logs.archive import Logs
 from edgesched_agent.storage.logs.segments import Cursor
 from tests.support.commands import new_bench
 from tests.support.harness import is_gone
@@ -206,7 +206,7 @@ def test_a_flood_waits_for_a_slow_disk_and_loses_nothing(bench, monkeypatch):
     monkeypatch.setattr(log_archive, "_BURST_BYTES", 400_000)
     station, writers = bench.stations[0], []
     logs = station.context.logs
-    logs.open = lambda assign: writers.append(Logs.open(logs, assign)) or writers[0]
+    logs.open = lambda *args: writers.append(Logs.open(logs, *args)) or writers[0]
     attempt = bench.start("seq 200000")
     bench.until(lambda: writers and writers[0].backlog_bytes > 100_000)  # nothing saves it yet
     bench.start("true", on="b").end()
