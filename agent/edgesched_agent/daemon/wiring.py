@@ -95,7 +95,7 @@ async def run_node(
             settings.functions,
             store,
             fetcher,
-            runner.pool.precedence,
+            runner.pool.priority,
             runner.attempts.reservations,
             runner.device_cache.make_room,
             meter.served,

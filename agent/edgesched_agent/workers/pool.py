@@ -56,7 +56,7 @@ class WorkerPool:
         self._tracker = tracker
         self.boards: dict[str, Board] = {}
         cpus = [local.device.id for local in devices if local.device.type == "cpu"]
-        self.precedence = InferencePriority(cpus, self._on_replicas_change)
+        self.priority = InferencePriority(cpus, self._on_replicas_change)
         self.devices: dict[str, LocalDevice] = {}
         self._functions = dict(functions)
         self._spool = spool.absolute()
@@ -93,7 +93,7 @@ class WorkerPool:
         staging: Staging | None = None,
     ) -> Run:
         """Never raises. Calls `done` exactly once, and never before returning."""
-        gate = self.precedence.gates.get(device_id)
+        gate = self.priority.gates.get(device_id)
         run = Run(job, Group(account, job.task.kind, device_id), done, staging, gate)
         self.dispatch(run)
         return run
@@ -200,13 +200,13 @@ class WorkerPool:
 
     def _on_replicas_change(self) -> None:
         for worker in list(self._workers):
-            if worker.group.device in self.precedence.hosting_cpus:
+            if worker.group.device in self.priority.hosting_cpus:
                 worker.process.give_way()
             elif worker.is_idle and self._gives_way_needlessly(worker):
                 self.retire(worker)
 
     def _gives_way_needlessly(self, worker: Worker) -> bool:
-        return worker.process.gives_way and worker.group.device not in self.precedence.hosting_cpus
+        return worker.process.gives_way and worker.group.device not in self.priority.hosting_cpus
 
     def _board(self, group: Group) -> Board | None:
         return self.boards.get(group.device) if KINDS[group.kind].on_device else None
@@ -268,7 +268,7 @@ class WorkerPool:
             worker = Worker(self, group, runtime, setup, environment, timeouts)
         except OSError as error:
             raise unstarted(error) from error
-        if device_id in self.precedence.hosting_cpus:
+        if device_id in self.priority.hosting_cpus:
             worker.process.give_way()
         self._workers[worker] = None
         return worker

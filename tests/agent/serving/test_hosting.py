@@ -53,7 +53,7 @@ class Box:
         self.account = Reservations(replace(profile_of("a"), devices=tuple(one.device for one in DEVICES)))
         self.store = BlobStore(folder, 1 << 30)
         self.pool = WorkerPool(DEVICES, FUNCTIONS, self.store.spool, driver_class, lambda: None)
-        parts = (self.store, BlobFetcher(self.store, None, None), self.pool.precedence)
+        parts = (self.store, BlobFetcher(self.store, None, None), self.pool.priority)
         self.replicas = Replicas(
             DEVICES, FUNCTIONS, *parts, self.account, self.make_room, self.on_served, self.sent.append
         )
@@ -170,7 +170,7 @@ def test_a_replica_serves_reports_and_retires(on_box, monkeypatch):
         box.replicas.retire("r")
         assert box.sent[-1].replicas == ()
         assert codes(await asyncio.gather(*queued, box.ask(row(1)))) == [None] * 3
-        await until(lambda: not (workers() or box.pool.precedence.hosting_cpus))
+        await until(lambda: not (workers() or box.pool.priority.hosting_cpus))
         assert codes([await box.ask(row(1))]) == ["lost"]
         assert os.sched_getscheduler(int((await box.task()).outputs[0].data)) == os.sched_getscheduler(0)
 
@@ -203,7 +203,7 @@ def test_a_model_that_is_corrupt_fails_with_the_reason(on_box):
         replica = await box.host(box.folder / "m" / "m.onnx")
         assert replica.state == "failed"
         assert replica.failure.code != "crashed"
-        assert not box.pool.precedence.hosting_cpus
+        assert not box.pool.priority.hosting_cpus
 
     on_box(story)
 
