@@ -25,12 +25,12 @@ from edgesched_agent.process.folder_checks import (
     spare_caches,
 )
 from edgesched_agent.process.threads import threaded
+from edgesched_agent.storage.formats import DATA_FOLDERS, SPARE_KERNEL_CACHE, SPARE_TMP
 
 log = logging.getLogger(__name__)
 
 _WANTED_FILES = 65_536  # as the service has
 _LEAST_FILES = 256
-_STATE_PARTS = ("blobs", "commands", "logs", "recipes", "refs", "spool")
 _AGAIN_S = 2.0
 _STUCK_S = 5.0
 
@@ -63,12 +63,12 @@ def survey(settings: Settings, environment: Mapping[str, str], *, make: bool) ->
     temporary = Path(environment.get("TMPDIR") or "/tmp")
     if fault := folder_fault(temporary):
         spare = next((path for path in map(Path, ("/tmp", "/var/tmp")) if not folder_fault(path)), None)
-        spare = spare or own_folder([settings.state_dir / "tmp"], make=make)
+        spare = spare or own_folder([settings.state_dir / SPARE_TMP], make=make)
         replace("TMPDIR", f"the temporary folder {temporary} {fault}", spare, "tasks that need one fail")
 
     cache = pocl_cache(environment)
     if (fault := folder_fault(cache, to_make=True, to_execute=True)) and _has_pocl():
-        choices = [settings.state_dir / "kernel-cache", *spare_caches(environment)]
+        choices = [settings.state_dir / SPARE_KERNEL_CACHE, *spare_caches(environment)]
         spare = own_folder(choices, to_execute=True, make=make)
         replace("POCL_CACHE_DIR", f"PoCL's cache {cache} {fault}", spare, "kernels fail on the CPU")
 
@@ -93,7 +93,7 @@ def _state_problem(folder: Path) -> str | None:
         return None
     closed = [
         f"{name}/"
-        for name in _STATE_PARTS
+        for name in DATA_FOLDERS
         if not os.access(part := f"{folder}/{name}", os.R_OK | os.W_OK | os.X_OK) and os.access(part, os.F_OK)
     ]
     if closed:

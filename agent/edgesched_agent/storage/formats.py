@@ -14,9 +14,12 @@ from edgesched_agent.storage.record_store import RECORDS_FILE
 
 # Files that were set aside as damaged are left out: nothing in them can be believed.
 _JSON_FILES = (IDENTITY_FILE, CONTACT_FILE, RECORDS_FILE, "refs/*.json", "recipes/*.json")
-_NAMES = re.compile(
+# Every folder that an agent makes there must be named here, or `install` and `uninstall` will refuse it.
+DATA_FOLDERS = ("blobs", "commands", "logs", "recipes", "refs", "spool")
+SPARE_TMP, SPARE_KERNEL_CACHE = "tmp", "kernel-cache"  # for when the usual ones cannot be used
+_FOLDERS = {*DATA_FOLDERS, SPARE_TMP, SPARE_KERNEL_CACHE, "broker"}
+_FILES = re.compile(
     r"(identity|contact|records(-damaged-\d+)?)\.(json|new)|ledger(-damaged(-\d+)?)?\.sqlite(-wal|-shm|-journal)?"
-    r"|blobs|refs|recipes|spool|logs|commands|broker|lock|lost\+found"
 )
 
 
@@ -24,7 +27,7 @@ def foreign_name(folder: Path) -> str | None:
     """Of a file there that no agent made. Without an identity, even a folder of a familiar name is one."""
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
     if IDENTITY_FILE in names:
-        return min((name for name in names if not _NAMES.fullmatch(name)), default=None)
+        names = {name for name in names - _FOLDERS if not _FILES.fullmatch(name)}
     return min(names - {"lock", "lost+found"}, default=None)
 
 
