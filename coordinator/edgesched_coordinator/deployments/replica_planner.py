@@ -214,7 +214,7 @@ class ReplicaPlanner:
             if new and old and new.replica.state != "ready":
                 return
             group.move = None
-            if new and old and len(group.ready) > group.wanted:
+            if new and old and (new.node is old.node or len(group.ready) > group.wanted):
                 group.placed.remove(old)
                 yield self._retire(old)
         while len(group.staying) > group.wanted:
@@ -365,7 +365,8 @@ def _by_room(
     for site in sites:
         account, hold = site.node.reservations, group.hold_on(site)
         if not account.can_hold(hold):
-            busy += [site] * account.could_hold(hold)
+            if account.could_hold(hold):
+                busy.append(site)
         elif site in awaited or not why_no_room(site, hold):  # measured use lags behind work that has ended
             free.append(site)
     return free, busy

@@ -170,11 +170,12 @@ def test_a_deploy_that_is_given_up_leaves_no_reservation():
     assert mesh.is_running("second")
 
 
-def test_a_replica_that_may_use_a_cpu_does_and_moves_to_the_gpu_once_no_command_wants_it():
+@pytest.mark.parametrize("replicas", [1, None])
+def test_a_replica_that_may_use_a_cpu_does_and_moves_to_the_gpu_once_no_command_wants_it(replicas):
     mesh = Mesh(gpus=1)
     mesh.add("first", 3)
     mesh.add("second", 5)
-    group = mesh.deploy("m", needs=Needs())
+    group = mesh.deploy("m", needs=Needs(), replicas=replicas)
     view = model_view(mesh.planner, mesh.cluster, group, mesh.now)
     assert view.warnings == ["it runs on a CPU (a/cpu0), since a command holds a/gpu0"]
     mesh.add("cores", 1, gpus=0)
@@ -309,6 +310,18 @@ def test_a_new_coordinator_knows_the_holds_before_it_places_a_command():
     assert "the model m holds a/gpu0" in mesh.why("t")
 
 
+def check_arbiter(mesh):
+    """What it takes to be free is what the accounts have free, but for room promised to a job."""
+    live = mesh.inside.life.allocator.live
+    for name, host in live.hosts.items() if live and not live.arbiter.starter.claims else ():
+        node = mesh.cluster.nodes[name]
+        account = node.reservations
+        assert host.room.shares == [
+            round(1000 * (1 - account.count[one.device.id])) for one in node.accelerators
+        ]
+        assert host.whole.memory_bytes == account.task_memory_bytes
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_no_mix_of_work_and_deploys_overbooks_a_node_or_leaves_a_task_waiting(seed):
     draw, mesh, deployed = random.Random(seed), Mesh("ab"), set()
@@ -329,6 +342,7 @@ def test_no_mix_of_work_and_deploys_overbooks_a_node_or_leaves_a_task_waiting(se
             mesh.deploy(name, draw.choice([1, 5]) * GIB, needs, f"v{number}", replicas=draw.choice([1, 2]))
             deployed.add(name)
         mesh.run(draw.random())
+        check_arbiter(mesh)
     for name in deployed:
         mesh.remove(name)
     mesh.run(100)
