@@ -15,7 +15,7 @@ from edgesched._spec.task import Arg, Task
 from edgesched_agent.child.job import Job, Outcome, Produced, Residence
 from edgesched_agent.child.messages import Load, keeps_data
 from edgesched_agent.workers.pool import WorkerPool
-from edgesched_agent.workers.run import Group
+from edgesched_agent.workers.worker import Group
 from edgesched_bitstreams.folder import Folder
 from edgesched_bitstreams.manifest import Manifest, to_json
 from edgesched_bitstreams.trial import sample_call

@@ -15,11 +15,10 @@ from edgesched._protocol.wire import Assign, Finished, Served
 from edgesched._spec import limits
 from edgesched._spec.dtypes import size_bytes
 from edgesched._spec.task import Output, Timings
-from edgesched_agent.child.job import Outcome, Produced
+from edgesched_agent.child.job import STOPPED, Outcome, Produced
 from edgesched_agent.drivers.base import Driver, DriverContext, Workers
 from edgesched_agent.node import task_log
 from edgesched_agent.staging.staged_job import delete_files
-from edgesched_agent.workers.run import STOPPED
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,10 @@ from functools import partial
 from edgesched._protocol.wire import Assign
 from edgesched._spec import limits
 from edgesched._spec.task import Output
-from edgesched_agent.child.job import Job, Outcome
+from edgesched_agent.child.job import STOPPED, Job, Outcome
 from edgesched_agent.drivers.call_driver import Call, CallDriver
 from edgesched_agent.staging.staged_job import StagedJob
 from edgesched_agent.storage.lineage import Order
-from edgesched_agent.workers.run import STOPPED
 from edgesched_agent.workers.runtime import Runtime
 
 

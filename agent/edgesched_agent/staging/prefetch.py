@@ -11,8 +11,7 @@ from edgesched_agent.staging.device_cache import DeviceCache
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.workers.pool import WorkerPool
-from edgesched_agent.workers.run import Group
-from edgesched_agent.workers.worker import Worker
+from edgesched_agent.workers.worker import Group, Worker
 
 _WAITING_HINTS = 4  # for each device; the oldest makes way
 

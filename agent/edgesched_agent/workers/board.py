@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection
 from edgesched._errors import Failure
 from edgesched._protocol.advert import Warm
 from edgesched_agent.child.job import Outcome
-from edgesched_agent.workers.run import Run
-from edgesched_agent.workers.worker import Worker
+from edgesched_agent.workers.worker import Run, Worker
 
 
 class Board:

@@ -18,9 +18,8 @@ from edgesched_agent.child.messages import Setup
 from edgesched_agent.process.users import run_as
 from edgesched_agent.workers.board import Board
 from edgesched_agent.workers.inference_priority import InferencePriority
-from edgesched_agent.workers.run import Group, Run, Staging
 from edgesched_agent.workers.runtime import Runtime
-from edgesched_agent.workers.worker import Timeouts, Worker, unstarted
+from edgesched_agent.workers.worker import Group, Run, Staging, Timeouts, Worker, unstarted
 
 _CLOSED = Failure("lost", "the agent is stopping")
 

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple, Protocol
@@ -11,13 +13,13 @@ from msgspec import DecodeError, msgpack, structs
 
 from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._protocol.advert import Warm
-from edgesched_agent.child.job import Job, Outcome
+from edgesched_agent.child.job import STOPPED, Job, Outcome
 from edgesched_agent.child.messages import Building, Built, Reply, Request, Setup, frame, job_prefix
 from edgesched_agent.process.channel import Channel
 from edgesched_agent.process.timer import Timer
 from edgesched_agent.process.worker_process import Process
 from edgesched_agent.workers.fd_broker import FdBroker
-from edgesched_agent.workers.run import Group, Run
+from edgesched_agent.workers.inference_priority import Gate
 from edgesched_agent.workers.runtime import Runtime
 from edgesched_agent.workers.side_channel import SideChannel
 
@@ -27,6 +29,52 @@ log = logging.getLogger(__name__)
 _KILL_WAIT_S = 5.0
 _MAIN = "edgesched_agent.child.worker_main"
 _decode = msgpack.Decoder(Building | Built | Reply).decode
+
+
+class Group(NamedTuple):
+    """What a worker is tied to for life."""
+
+    account: str
+    kind: str
+    device: str
+
+
+class Staging(Protocol):
+    """For a job whose inputs may be in a worker already."""
+
+    def held_bytes(self, worker: "Worker") -> int: ...
+
+    async def prepare(self, worker: "Worker") -> Job:
+        """The job as this worker, which waits meanwhile, is to get it. Raises TaskError."""
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """One job in the pool, from its start to its outcome."""
+
+    job: Job
+    group: Group
+    done: Callable[[Outcome], None]
+    staging: Staging | None
+    gate: Gate | None  # if its device has replicas
+    halt: Callable[[], object] | None = None  # set by whoever has the run, until it ends
+    failure: Failure | None = None
+    building_since: float | None = None
+    launched: bool = False
+    no_room: bool = False
+    warmup_s: float = 0.0
+
+    async def prepare(self, worker: "Worker") -> Job:
+        job = await self.staging.prepare(worker) if self.staging else self.job
+        if self.gate:
+            await self.gate.passed()
+        return job
+
+    def stop(self, failure: Failure = STOPPED) -> None:
+        """Kills the worker if the job has reached it; `done` then gets the failure. Safe after the end."""
+        if self.halt is not None and self.failure is None:
+            self.failure = failure
+            self.halt()
 
 
 class Timeouts(NamedTuple):

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from edgesched._errors import TaskError
 from edgesched._protocol.wire import Hold, Prefetch, Source
+from edgesched_agent.child.job import STOPPED
 from edgesched_agent.staging import writeback
-from edgesched_agent.workers.run import STOPPED
 from edgesched_agent.workers.worker import Timeouts
 from tests.agent.drivers.opencl.test_boards import OTHER, PAIR, binary_folder
 from tests.support.accelerators import Accelerators, Board, Gpu

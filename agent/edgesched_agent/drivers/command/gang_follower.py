@@ -7,11 +7,11 @@ from edgesched._errors import Failure
 from edgesched._protocol.wire import Begin, Finished, JoinGang, Message, Preempt, Ready, Stop
 from edgesched._transport.dial import dial
 from edgesched._transport.link import Link
+from edgesched_agent.child.job import STOPPED
 from edgesched_agent.drivers import base
 from edgesched_agent.drivers.command import gang
 from edgesched_agent.drivers.command.checkpoints import hold_until
 from edgesched_agent.drivers.command.member import End, Member
-from edgesched_agent.workers.run import STOPPED
 
 _REDIAL_S = 0.25
 

@@ -13,11 +13,11 @@ from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.wire import Begin, Finished, Message, Preempt, Ready, Stop
 from edgesched._transport.addresses import is_loopback
 from edgesched._transport.link import Link
+from edgesched_agent.child.job import STOPPED
 from edgesched_agent.drivers import base
 from edgesched_agent.drivers.command import gang
 from edgesched_agent.drivers.command.checkpoints import hold_until
 from edgesched_agent.drivers.command.member import End, Member
-from edgesched_agent.workers.run import STOPPED
 
 # Causes that are made here, and told apart by identity.
 _PREEMPTED = Failure("cancelled", "the attempt was preempted")

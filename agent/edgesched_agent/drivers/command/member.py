@@ -11,6 +11,7 @@ from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.wire import Assign, Begin
 from edgesched._text import size_text
 from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.child.job import STOPPED
 from edgesched_agent.drivers.base import DriverContext
 from edgesched_agent.drivers.command import cgroup, checkpoints, folders
 from edgesched_agent.drivers.command.environment import environment_of
@@ -18,7 +19,6 @@ from edgesched_agent.drivers.command.process_tree import ProcessTree
 from edgesched_agent.drivers.command.shim_messages import Ending, Plan
 from edgesched_agent.process import children
 from edgesched_agent.process.users import User, find_user, run_as
-from edgesched_agent.workers.run import STOPPED
 
 log = logging.getLogger(__name__)
 
