@@ -136,7 +136,7 @@ class StandIn:
     async def _follow(self, agent: Addresses) -> None:
         crowd = self._crowd
         records, roll = crowd.registry.brief() if self._epoch else ((), None)
-        join = Join(self._advert(), self._epoch, records, (), (), (), roll=roll)
+        join = Join(self._advert(), self._epoch, records, (), (), (), members_digest=roll)
         link, advertising = await dial(agent, crowd.context, join, crowd.backlog_s), BackgroundTasks()
         try:
             if not isinstance(welcome := await link.receive(timeout_s=5), Welcome):

@@ -133,7 +133,7 @@ class Join(Opening, frozen=True):
     seen: Seen | None = None
     resident: tuple[Resident, ...] = ()
     replicas: tuple[Replica, ...] = ()
-    roll: bytes | None = None  # in a large mesh, a digest in place of the records of nodes
+    members_digest: bytes | None = None  # in a large mesh, in place of the records of nodes
     holds: dict[str, Hold] = {}  # as in `Hosting`
 
 

@@ -75,7 +75,7 @@ class Membership:
         running = self.runner.attempts.report(time.monotonic())
         link = send_join(join := self._join(len(running)), running)
         self.uplink.opened(link)  # in the same turn of the loop, so that no change falls in between
-        session = _Session(link, on_epoch, owes_records=join.roll is not None)
+        session = _Session(link, on_epoch, owes_records=join.members_digest is not None)
         try:
             answer = await link.receive(timeout_s=_WELCOME_WAIT_S)
             self._on_message(session, answer)

@@ -217,7 +217,7 @@ class Leader:
         self._remember(profile)
         self._links[name], self.members[name] = link, profile
         link.send(wire.Welcome(self.node.profile.name, self.epoch))
-        link.send(wire.Records(self.registry.records_for(join.roll)))
+        link.send(wire.Records(self.registry.records_for(join.members_digest)))
         link.send(self.scheduler.routes())
         self._ping(name, link)
         self.handle(events.NodeJoined(join, running))
