@@ -45,14 +45,17 @@ class Reservations:
         device = self._devices.get(device_id)
         if demand.places:  # inference goes ahead of whatever else holds the node
             return device is not None and self.places + demand.places <= MODEL_PLACES
+        on_device = demand.device_memory_bytes
+        host_left = self._profile.memory_bytes - self.held_host_bytes - self._host_bytes
         return (
             device is not None
             and self.count[device_id] + self.share(device_id, demand) <= 1 + _SLACK
             and not (demand.others and any(self.count.get(other, 1) for other in demand.others))
             and self.cpus + demand.cpus <= self._profile.cpus + _SLACK
             and not (demand.exclusive and self.held_bytes.keys() & {device_id, *demand.others})
-            and self.on_host(device_id, demand) <= max(0, self.task_memory_bytes - self._host_bytes)
-            and demand.device_memory_bytes <= max(0, device.memory_bytes - self.device_bytes(device_id))
+            # Holds may outgrow the memory, and a task that needs none still fits then.
+            and (not (on_host := self.on_host(device_id, demand)) or on_host <= host_left)
+            and (not on_device or on_device <= device.memory_bytes - self.device_bytes(device_id))
         )
 
     @property

@@ -23,7 +23,7 @@ from edgesched_coordinator.cluster.election import (
 )
 from edgesched_coordinator.cluster.registry import MANY_NODES, Registry
 from edgesched_coordinator.effects import Send
-from edgesched_coordinator.fairshare import live_arbiter as floors
+from edgesched_coordinator.fairshare import live_arbiter
 from edgesched_coordinator.fairshare.conversion import host_of
 from edgesched_coordinator.fairshare.engine.host_groups import HostGroups
 from edgesched_coordinator.fairshare.engine.jobs import WHOLE, Host, Room, Shape
@@ -286,7 +286,7 @@ def unplug(mesh, name):
 def test_a_join_or_a_departure_looks_at_no_other_node(kind, accounts, monkeypatch):
     mesh, seen = saturated(kind, accounts), set()
     monkeypatch.setattr(queues, "slots_for", lambda task, node: seen.add(node.name) or slots_for(task, node))
-    monkeypatch.setattr(floors, "host_of", lambda node: seen.add(node.name) or host_of(node))
+    monkeypatch.setattr(live_arbiter, "host_of", lambda node: seen.add(node.name) or host_of(node))
     mesh.join("new", gpus=2)
     unplug(mesh, "n7")
     assert [node for node, _ in mesh.active].count("new") == 2
@@ -317,7 +317,7 @@ def test_a_gang_that_returns_node_by_node_is_one_run():
         mesh.leave(ran.node)
     for ran in gang:
         Stage.join(mesh, ran.node, gpus=1, running=[Running(ran.assign, 1000, None)])
-    check_floor(mesh.inside)
+    check_arbiter(mesh.inside)
     assert any(len(run.allocations) == 2 for run in mesh.inside.life.allocator.live.members)
 
 
@@ -336,7 +336,7 @@ def check_queues(inside):
                 assert set(index.slots(queue.indexed & index.vacant)) == {s for s in working if s.has_room()}
 
 
-def check_floor(inside):
+def check_arbiter(inside):
     if mesh := inside.life.allocator.live:
         up, starter = [node for node in inside.cluster.nodes.values() if node.up], mesh.arbiter.starter
         assert sorted(host.name for host in mesh.arbiter.hosts) == sorted(node.name for node in up)
@@ -391,7 +391,7 @@ def test_churn_leaves_queues_and_hosts_as_a_fresh_look_would_and_loses_no_task(s
         elif roll < 0.85 and drained:
             mesh.drain(drained.pop(0), False)
         check_queues(mesh.inside)
-        check_floor(mesh.inside)
+        check_arbiter(mesh.inside)
         mesh.run(0.02)
     mesh.run(60)
     assert [report.state for report in mesh.reports.values()] == ["succeeded"] * 300
