@@ -1,6 +1,7 @@
 """Simulated time: one queue of events, and the processes that they happen to."""
 
 import heapq
+import math
 import random
 from collections import Counter
 from collections.abc import Callable
@@ -97,3 +98,25 @@ class Process:
                 missed.sort(key=lambda event: event[0] != self._ring)
             for action, args in missed:
                 action(*args)
+
+
+class Alarm:
+    """Wakes a core at its `wake_at`, by the process's clock. Only an earlier time moves it."""
+
+    def __init__(self, process: Process, on_ring: Callable[[], None]) -> None:
+        self._process = process
+        self._on_ring = on_ring
+        self._at = math.inf
+
+    def set(self, at: float) -> None:
+        if at < self._at:
+            self._at = at
+            self._process.after(max(0.0, at - self._process.now) + 0.001, self._ring, at)
+
+    def cancel(self) -> None:
+        self._at = math.inf
+
+    def _ring(self, at: float) -> None:
+        if at == self._at:
+            self._at = math.inf
+            self._on_ring()

@@ -53,3 +53,28 @@ class Timer:
         else:
             self.cancel()
             self._on_ring()
+
+
+class Alarm:
+    """Wakes a core at its `wake_at`. Only an earlier time moves it, so it may ring with nothing due."""
+
+    def __init__(self, on_ring: Callable[[], None]) -> None:
+        self._on_ring = on_ring
+        self._timer: asyncio.TimerHandle | None = None
+        self._at = math.inf
+
+    def set(self, at: float) -> None:
+        if at < self._at:
+            self.cancel()
+            self._at = at
+            # The loop's timers count whole milliseconds, and one that fires early would spin.
+            self._timer = asyncio.get_running_loop().call_later(at - monotonic() + 0.001, self._ring)
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._at = None, math.inf
+
+    def _ring(self) -> None:
+        self._timer, self._at = None, math.inf
+        self._on_ring()
