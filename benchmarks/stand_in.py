@@ -40,7 +40,7 @@ from edgesched._transport.dial import dial
 from edgesched._transport.link import HEARTBEAT_S, Link
 from edgesched_agent.mqtt.adverts import ADVERT_S, sign_advert
 from edgesched_agent.mqtt.broker.rules import NODE_USER, topic_prefix
-from edgesched_coordinator.cluster.election import PATROL_S, RETRY_S, backlog_s, stagger_s
+from edgesched_coordinator.cluster.election import PROBE_S, RETRY_S, backlog_s, stagger_s
 from edgesched_coordinator.cluster.registry import Registry
 
 _CONNECT, _PUBLISH_RETAINED = 0x10, 0x31
@@ -127,7 +127,7 @@ class StandIn:
                             return agent
                     finally:
                         link.close()
-            await asyncio.sleep(min(PATROL_S, RETRY_S + (time.monotonic() - began) / 8) + self._stagger_s)
+            await asyncio.sleep(min(PROBE_S, RETRY_S + (time.monotonic() - began) / 8) + self._stagger_s)
 
     def _advert(self) -> Advert:
         self._sequence += 1
@@ -135,7 +135,7 @@ class StandIn:
 
     async def _follow(self, agent: Addresses) -> None:
         crowd = self._crowd
-        records, roll = crowd.registry.brief() if self._epoch else ((), None)
+        records, roll = crowd.registry.summary() if self._epoch else ((), None)
         join = Join(self._advert(), self._epoch, records, (), (), (), members_digest=roll)
         link, advertising = await dial(agent, crowd.context, join, crowd.backlog_s), BackgroundTasks()
         try:

@@ -123,7 +123,7 @@ def let_the_newer_reign_win(patch):
 
 
 def never_look_for_other_groups(patch):
-    patch.setattr(election.Election, "_patrol", lambda *_: [])
+    patch.setattr(election.Election, "_probe", lambda *_: [])
 
 
 def take_any_number_of_tasks(patch):

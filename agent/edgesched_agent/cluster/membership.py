@@ -91,7 +91,7 @@ class Membership:
 
     def _join(self, running: int) -> wire.Join:
         inventory = self.store.cache.inventory(time.monotonic())
-        records, roll = self.records.registry.brief()
+        records, roll = self.records.registry.summary()
         return wire.Join(
             self.advertiser.advert(),
             self.records.epoch,

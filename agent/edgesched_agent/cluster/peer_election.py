@@ -146,10 +146,12 @@ class PeerElection:
         ending = await self._roles.follow(peer, self._election.welcomed)
         self._role = None
         successor, joined = ending.successor, ending.was_welcomed
-        seniors, heirs = place_in_line(self._node.profile, self._records.registry)
+        seniors, candidates = place_in_line(self._node.profile, self._records.registry)
         now = time.monotonic()
         self._apply(
-            self._election.lost(now, successor=successor, joined=joined, seniors=seniors, heirs=heirs)
+            self._election.lost(
+                now, successor=successor, joined=joined, seniors=seniors, candidates=candidates
+            )
         )
         self._wake.set()
 

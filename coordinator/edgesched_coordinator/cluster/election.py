@@ -23,11 +23,11 @@ ANSWER_WAIT_S = 0.4  # a later answer still counts, but holds up no claim
 PATIENCE_S = 2.0  # after this, nothing holds up a claim
 RETRY_S = 0.05
 TICK_S = 0.25
-PATROL_S = 2.0
+PROBE_S = 2.0  # between a coordinator's questions to a peer outside its group
 _STALL_S = 1.25
 ASKS_AT_ONCE = 8
-_JUNIOR_ASKS = 2  # by then, the first heir that answers can name the coordinator
-HEIRS = 8  # beside the ledger's holders
+_JUNIOR_ASKS = 2  # by then, the first candidate that answers can name the coordinator
+CANDIDATES = 8  # the senior nodes that look for a new coordinator at once, beside the ledger's holders
 MOST_PEERS = 4096
 _STAGGER_S = 0.01  # about what one node's handshakes and Join cost a coordinator
 _CONGESTION = 4  # times its stagger, for which a junior node allows a busy coordinator not to answer
@@ -76,7 +76,7 @@ def stagger_s(seniors: int) -> float:
 
     Were a thousand to call the next at once, each would give up before its turn, and call again.
     """
-    return max(0, seniors - HEIRS) * _STAGGER_S
+    return max(0, seniors - CANDIDATES) * _STAGGER_S
 
 
 def backlog_s(nodes: int) -> float:
@@ -85,17 +85,17 @@ def backlog_s(nodes: int) -> float:
 
 
 def place_in_line(own: Profile, registry: Registry) -> tuple[int, list[Addresses]]:
-    """For `lost`: the seniors to hold back behind, and the other heirs.
+    """For `lost`: the seniors to hold back behind, and the other candidates.
 
-    Heirs do not hold back. They are the holders of the ledger, which the next coordinator waits for, and the
-    most senior of those that may claim.
+    Candidates do not hold back. They are the holders of the ledger, which the next coordinator waits for, and
+    the most senior of those that may claim.
     """
     profiles, holders = registry.profiles(), registry.holders()
-    heirs = [profile for profile in profiles if profile.name in holders]
-    heirs += islice((one for one in profiles if one.coordinates and one.name not in holders), HEIRS)
-    is_heir = any(heir.name == own.name for heir in heirs)
-    seniors = 0 if is_heir else sum(other.started_at < own.started_at for other in profiles)
-    return seniors, [heir.addresses for heir in heirs if heir.name != own.name]
+    candidates = [profile for profile in profiles if profile.name in holders]
+    candidates += islice((one for one in profiles if one.coordinates and one.name not in holders), CANDIDATES)
+    is_candidate = any(candidate.name == own.name for candidate in candidates)
+    seniors = 0 if is_candidate else sum(other.started_at < own.started_at for other in profiles)
+    return seniors, [candidate.addresses for candidate in candidates if candidate.name != own.name]
 
 
 class Election:
@@ -128,8 +128,8 @@ class Election:
         self._doubt_until = now
         self._stagger_s = 0.0
         self._is_senior = False  # known once it has lost a coordinator
-        self._heirs: frozenset[Addresses] = frozenset()
-        self._patrol_from = now
+        self._candidates: frozenset[Addresses] = frozenset()
+        self._probe_from = now
 
     def standing(self, now: float) -> PeerStatus:
         self._notice_stall(now)
@@ -154,7 +154,7 @@ class Election:
         self._notice_stall(now)
         if self.role == "seeking":
             return self._seek(now)
-        return self._patrol(now) if self.role == "leading" else []
+        return self._probe(now) if self.role == "leading" else []
 
     def asked_by(self, other: PeerStatus, now: float) -> list[Effect]:
         """Call after answering with `standing`, so that both sides compare the same two."""
@@ -205,19 +205,19 @@ class Election:
         successor: Addresses = (),
         joined: bool = True,
         seniors: int = 0,
-        heirs: Sequence[Addresses] = (),
+        candidates: Sequence[Addresses] = (),
     ) -> list[Effect]:
         """The link to the coordinator ended, or (not `joined`) never came up."""
         if self.role != "following":
             return []
         for peer in self._peers.values():
             peer.heard_at, peer.standing = -math.inf, None
-        self._heirs = frozenset(heirs)
-        for heir in reversed(heirs) if len(self._peers) > HEIRS else ():
-            self._ask_first(heir)
+        self._candidates = frozenset(candidates)
+        for candidate in reversed(candidates) if len(self._peers) > CANDIDATES else ():
+            self._ask_first(candidate)
         self._ask_first(self._leader)
         self._ask_first(successor)
-        self._stagger_s, self._is_senior = stagger_s(seniors), joined and seniors <= HEIRS
+        self._stagger_s, self._is_senior = stagger_s(seniors), joined and seniors <= CANDIDATES
         self.role, self._leader, self._seeking_since = "seeking", (), now + self._stagger_s
         self._ask_from = self._seeking_since + (0.0 if joined else RETRY_S)
         return self.tick(now)
@@ -238,7 +238,7 @@ class Election:
             return []
         others = {key: peer for key, peer in self._peers.items() if peer.boot != self._boot}
         if self._is_senior and self.coordinates:  # the rest are holding back, and will come to it
-            likely = self._heirs.union(islice(others, HEIRS))
+            likely = self._candidates.union(islice(others, CANDIDATES))
             others = {key: peer for key, peer in others.items() if key in likely or peer.standing}
         waited_s, patience_s = now - self._seeking_since, self._patience_s()
         in_the_way = [key for key, peer in others.items() if self._in_the_way(peer.standing)]
@@ -251,7 +251,7 @@ class Election:
             return [Lead(self.epoch)]
 
         again = in_the_way[:2] if self.coordinates else sorted(others, key=lambda key: others[key].heard_at)
-        pause_s = min(PATROL_S, RETRY_S + waited_s / 8) + max(self._stagger_s, self._slack_s() / 2)
+        pause_s = min(PROBE_S, RETRY_S + waited_s / 8) + max(self._stagger_s, self._slack_s() / 2)
         due = [key for key in again if now - others[key].heard_at >= pause_s]
         if in_the_way and waited_s < patience_s / 2:
             # Whoever is in the way will soon name a coordinator, so a large mesh need not ask everyone.
@@ -260,7 +260,7 @@ class Election:
         return self._ask(unheard + due, now)
 
     def _slack_s(self) -> float:
-        """In a larger mesh, even the heirs are slower to answer."""
+        """In a larger mesh, even the candidates are slower to answer."""
         return min(stagger_s(len(self._peers)), _MOST_SLACK_S)
 
     def _patience_s(self) -> float:
@@ -277,18 +277,18 @@ class Election:
         senior = (other.started_at, other.boot) < (self._started_at, self._boot)
         return bool(other.leader) or (other.coordinates and senior)
 
-    def _patrol(self, now: float) -> list[Effect]:
-        if now < self._patrol_from:
+    def _probe(self, now: float) -> list[Effect]:
+        if now < self._probe_from:
             return []
         strangers = [
             key
             for key, peer in self._peers.items()
-            if now - peer.heard_at >= PATROL_S and peer.boot not in self._group and peer.boot != self._boot
+            if now - peer.heard_at >= PROBE_S and peer.boot not in self._group and peer.boot != self._boot
         ]
         if len(strangers) > ASKS_AT_ONCE:
             # In step with its size, so that a mesh in many pieces spends no more on calls than one in two.
-            self._patrol_from = now + min(
-                TICK_S * max(1, len(strangers) / (1 + len(self._group))), 2 * PATROL_S
+            self._probe_from = now + min(
+                TICK_S * max(1, len(strangers) / (1 + len(self._group))), 2 * PROBE_S
             )
         return self._ask(sorted(strangers, key=lambda key: self._peers[key].heard_at), now)
 
@@ -323,7 +323,7 @@ class Election:
 
 
 def _outranks(one: PeerStatus, other: PeerStatus) -> bool:
-    """The larger group; then the older term, so that a node back from a lonely spell never wins a tie."""
+    """The larger group; then the older term, so that a node that was cut off alone never wins a tie."""
 
     def rank(standing: PeerStatus) -> tuple[int, int, float, str]:
         assert standing.term is not None

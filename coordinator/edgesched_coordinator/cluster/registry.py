@@ -28,7 +28,7 @@ MANY_NODES = 32  # past this, their records are not repeated to those who have t
 class Registry:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self._records: dict[tuple[type, str], Record] = {}
-        self._brief: tuple[tuple[Record, ...], bytes | None] | None = None
+        self._summary: tuple[tuple[Record, ...], bytes | None] | None = None
         self.merge(records)
 
     def records(self) -> tuple[Record, ...]:
@@ -44,26 +44,26 @@ class Registry:
                 self._records[key] = record
                 news.append(record)
         if news:
-            self._brief = None
+            self._summary = None
         return tuple(news)
 
-    def brief(self) -> tuple[tuple[Record, ...], bytes | None]:
+    def summary(self) -> tuple[tuple[Record, ...], bytes | None]:
         """The records, with a digest in place of those of nodes if these are many.
 
         Otherwise each node would trade a record of every other with each new coordinator.
         """
-        if self._brief is None:
+        if self._summary is None:
             nodes = sorted((name, record) for (kind, name), record in self._records.items() if kind is Member)
-            self._brief = self.records(), None
+            self._summary = self.records(), None
             if len(nodes) > MANY_NODES:
                 others = tuple(record for (kind, _), record in self._records.items() if kind is not Member)
-                self._brief = others, hashlib.sha256(msgspec.msgpack.encode(nodes, order="sorted")).digest()
-        return self._brief
+                self._summary = others, hashlib.sha256(msgspec.msgpack.encode(nodes, order="sorted")).digest()
+        return self._summary
 
-    def records_for(self, roll: bytes | None) -> tuple[Record, ...]:
+    def records_for(self, digest: bytes | None) -> tuple[Record, ...]:
         """For a node that joins with this digest."""
-        if roll is not None and roll == self.brief()[1]:
-            return self.brief()[0]
+        if digest is not None and digest == self.summary()[1]:
+            return self.summary()[0]
         return self.records()
 
     def nodes_beyond(self, answer: Sequence[Record]) -> tuple[Record, ...]:

@@ -13,7 +13,7 @@ from edgesched._protocol.wire import Assign, Leadership, PeerStatus, Running
 from edgesched._spec.policy import NO_POLICY
 from edgesched_coordinator.cluster.election import (
     ASKS_AT_ONCE,
-    HEIRS,
+    CANDIDATES,
     PATIENCE_S,
     Ask,
     Election,
@@ -98,22 +98,22 @@ def test_a_shortlist_of_hosts_gives_the_seats_that_all_would():
 def test_equal_records_of_many_nodes_are_not_traded():
     records = [DRAIN, *map(member, NAMES)]
     node, coordinator = Registry(records), Registry(reversed(records))
-    sent, roll = node.brief()
+    sent, roll = node.summary()
     assert sent == coordinator.records_for(roll) == (DRAIN,)
     assert node.nodes_beyond((DRAIN,)) == ()
     few = Registry(records[: MANY_NODES + 1])
-    assert few.brief() == (few.records(), None)
+    assert few.summary() == (few.records(), None)
 
 
 def test_records_of_many_nodes_that_differ_reach_both_sides():
     node, coordinator = Registry(map(member, NAMES)), Registry(map(member, NAMES))
-    assert node.brief() == coordinator.brief()
+    assert node.summary() == coordinator.summary()
     node.merge([member("ours"), member("n1", 2)])
     coordinator.merge([member("theirs"), member("n2", 2)])
-    answer = coordinator.records_for(node.brief()[1])
+    answer = coordinator.records_for(node.summary()[1])
     node.merge(answer)
     assert len(coordinator.merge(node.nodes_beyond(answer))) == 2
-    assert node.brief() == coordinator.brief()
+    assert node.summary() == coordinator.summary()
 
 
 def test_forgotten_nodes_do_not_make_a_mesh_large():
@@ -140,21 +140,21 @@ def test_a_junior_node_holds_back_and_is_slow_to_claim():
     assert election.tick(60) == [Lead(2)]
 
 
-def test_a_senior_node_claims_without_asking_everyone_and_patrols_slowly():
+def test_a_senior_node_claims_without_asking_everyone_and_probes_slowly():
     election = follower_of_a_thousand()
     effects, asked = election.lost(0, seniors=1), 0
     while effects:
         if isinstance(effect := effects.pop(0), Ask):
             effects += election.answered(effect.peer, None, 0)
             asked += 1
-    assert election.role == "leading" and asked <= HEIRS + ASKS_AT_ONCE + 1
-    patrol = election.tick(0.1)
-    assert len(patrol) == ASKS_AT_ONCE
-    assert not any(election.answered(ask.peer, None, 0.2) for ask in patrol)
+    assert election.role == "leading" and asked <= CANDIDATES + ASKS_AT_ONCE + 1
+    probe = election.tick(0.1)
+    assert len(probe) == ASKS_AT_ONCE
+    assert not any(election.answered(ask.peer, None, 0.2) for ask in probe)
     assert election.tick(1) == []  # alone, it may be one of hundreds that call
     election.group_changed(frozenset(map(str, range(500))))
-    assert len(patrol := election.tick(5)) == ASKS_AT_ONCE
-    assert not any(election.answered(ask.peer, None, 5.1) for ask in patrol)
+    assert len(probe := election.tick(5)) == ASKS_AT_ONCE
+    assert not any(election.answered(ask.peer, None, 5.1) for ask in probe)
     assert len(election.tick(5.3)) == ASKS_AT_ONCE
 
 
@@ -232,7 +232,7 @@ def registry_of(profiles, holders):
     return Registry([*records, Record(1, "a", Holders(holders))])
 
 
-def test_likely_heirs_ask_each_other_however_late_they_were_learned():
+def test_likely_candidates_ask_each_other_however_late_they_were_learned():
     gone = [replace(profile_of(f"n{number}"), started_at=number) for number in range(40)]
     live = [replace(profile_of(name), started_at=100 + number) for number, name in enumerate("abc")]
     registry = registry_of(gone + live, ("a", "b", "c"))
@@ -240,8 +240,11 @@ def test_likely_heirs_ask_each_other_however_late_they_were_learned():
     for profile in registry.profiles():
         election.learn(profile.addresses, profile.boot)
     election.answered(("a:1",), PeerStatus("a", 100, True, ("a:1",), 1, Leadership(1, 3)), 0)
-    seniors, heirs = place_in_line(live[2], registry)
-    effects, b = election.lost(0, seniors=seniors, heirs=heirs), PeerStatus("b", 101, True, ("b:1",), 1)
+    seniors, candidates = place_in_line(live[2], registry)
+    effects, b = (
+        election.lost(0, seniors=seniors, candidates=candidates),
+        PeerStatus("b", 101, True, ("b:1",), 1),
+    )
     while effects:
         ask = effects.pop(0)
         assert isinstance(ask, Ask), "it claimed ahead of its senior"

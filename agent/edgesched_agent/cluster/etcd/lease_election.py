@@ -18,7 +18,7 @@ from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.uplink import Uplink
 from edgesched_agent.node.warnings import Warn
 from edgesched_agent.storage.record_store import RecordStore
-from edgesched_coordinator.cluster.election import PATROL_S
+from edgesched_coordinator.cluster.election import PROBE_S
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class LeaseElection:
         self._warn("another etcd", min(rivals, default=None))
         if rivals or self._conflict.objection:
             self._note_outage(None)
-            self._claim_from = time.monotonic() + PATROL_S / 2
+            self._claim_from = time.monotonic() + PROBE_S / 2
             return False
         return True
 
@@ -162,7 +162,7 @@ class LeaseElection:
             failing = await self._client.failing_members(self._keys.key)
             problem = f"not every member of etcd answers ({'; '.join(failing)})"
             self._warn("etcd's members", problem if failing and not self._unreachable else None)
-            await asyncio.sleep(PATROL_S)
+            await asyncio.sleep(PROBE_S)
 
     def _claimant(self) -> Claimant:
         profile = self._node.profile
