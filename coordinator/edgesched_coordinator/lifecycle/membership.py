@@ -13,6 +13,7 @@ from edgesched._protocol.wire import (
     Message,
     Resident,
     Running,
+    Seen,
     StoreChanged,
     Warmth,
 )
@@ -20,9 +21,9 @@ from edgesched_coordinator.cluster.registry import MANY_NODES
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.outcomes import Outcomes
-from edgesched_coordinator.node.attempts import never_saw
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Change, Node
+from edgesched_coordinator.tasks.attempts import TERM_SPAN
 
 RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a new coordinator began
 _VOUCH_S = 1.5  # after this long, as across a stall, a node may have left unnoticed for another coordinator
@@ -64,7 +65,7 @@ class Members:
         if join.seen and (self._fenced or now - joined_at < _VOUCH_S):
             for task in waiting:
                 boot, number = task.attempts.sent.mark or ("", 0)
-                if boot == node.profile.boot and never_saw(join.seen, number):
+                if boot == node.profile.boot and _never_saw(join.seen, number):
                     task.attempts.undo()
         self._life.resume(waiting)
 
@@ -154,3 +155,8 @@ class Members:
     def _change(self, old: Node | None, new: Node) -> Change | None:
         """None in a small mesh, where it costs little to decide everything afresh."""
         return Change(old, new) if len(self._cluster.nodes) > MANY_NODES else None
+
+
+def _never_saw(seen: Seen, number: int) -> bool:
+    is_forgotten = any(0 <= last - number < TERM_SPAN for last in seen.forgotten_up_to)
+    return number not in seen.recent and not is_forgotten

@@ -5,14 +5,9 @@ from collections import deque
 from edgesched._protocol.advert import Profile
 from edgesched._protocol.wire import Assign, Finished, Running, Seen
 from edgesched_coordinator.state.capacity import Reservations
+from edgesched_coordinator.tasks.attempts import TERM_SPAN
 
 _RECENT = 1024
-_REIGN = 1 << 40  # coordinators number attempts upwards from random starts, which are further apart than this
-
-
-def never_saw(seen: Seen, number: int) -> bool:
-    is_forgotten = any(0 <= last - number < _REIGN for last in seen.forgotten_up_to)
-    return number not in seen.recent and not is_forgotten
 
 
 class Attempts:
@@ -33,7 +28,7 @@ class Attempts:
         self._recent.append(assign.attempt)
         if len(self._recent) > _RECENT:
             dropped = self._recent.popleft()
-            if self._floors and abs(dropped - self._floors[-1]) < _REIGN:
+            if self._floors and abs(dropped - self._floors[-1]) < TERM_SPAN:
                 self._floors[-1] = max(self._floors[-1], dropped)
             else:
                 self._floors.append(dropped)

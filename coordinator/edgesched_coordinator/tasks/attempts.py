@@ -12,6 +12,9 @@ from edgesched._protocol.commands import NO_HISTORY, AttemptHistory, AttemptNode
 from edgesched._spec import limits
 from edgesched_coordinator.tasks.dispatch_history import DispatchHistory, Mark
 
+# Coordinators number attempts upwards from random starts, which are further apart than this.
+TERM_SPAN = 1 << 40
+
 
 @dataclass(slots=True, eq=False)
 class Preassignment:
