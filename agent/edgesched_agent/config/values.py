@@ -4,6 +4,7 @@ import ipaddress
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from edgesched._security.token import Token, parse_token
@@ -11,11 +12,22 @@ from edgesched._spec import limits
 from edgesched._text import NAME_RULE, is_name, once_each, quoted, suggestion
 from edgesched._transport.addresses import join_address, split_address
 from edgesched_agent.config.quantities import parse_duration, parse_size
-from edgesched_agent.config.settings import Server
 
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _DECLARED_DEVICES = 1024
 _LABEL_LENGTH = 255
+
+
+class Server(NamedTuple):
+    """One of the site's own."""
+
+    host: str
+    port: int
+    tls: bool
+    user: str | None = None
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def _text(value: object) -> str:

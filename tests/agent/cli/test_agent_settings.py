@@ -4,8 +4,8 @@ import pytest
 
 from edgesched._security.token import new_token
 from edgesched_agent.config.exits import BadInput
-from edgesched_agent.config.settings import Settings
-from edgesched_agent.config.sources import SETTINGS, resolve
+from edgesched_agent.config.settings import SETTINGS, Settings
+from edgesched_agent.config.sources import resolve
 
 TOKEN = new_token("site")
 
@@ -30,6 +30,7 @@ def test_flags_variables_and_keys_say_the_same(tmp_path):
         functions={"blur": "filters.blur:apply"},
         coordinate=False,
         cache_bytes=2 << 30,
+        log_level="debug",
     )
     flags = {
         "state_dir": str(tmp_path / "state"),
@@ -67,9 +68,9 @@ def test_flags_variables_and_keys_say_the_same(tmp_path):
         cache_size = "2 gib"
         log_level = "debug"
     """.replace("\n", "\r\n")
-    assert resolve(flags, {}, None) == (expected, "debug")
-    assert resolve({}, variables, None) == (expected, "debug")
-    assert resolve({}, {}, config(tmp_path, text, "utf-16")) == (expected, "debug")
+    assert resolve(flags, {}, None) == expected
+    assert resolve({}, variables, None) == expected
+    assert resolve({}, {}, config(tmp_path, text, "utf-16")) == expected
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path):
@@ -80,7 +81,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path):
         "EDGESCHED_MQTT_PORT": "",
         "EDGESCHED_NO_COORDINATE": "false",
     }
-    settings, _ = resolve({"name": "flag"}, variables, file)
+    settings = resolve({"name": "flag"}, variables, file)
     assert (settings.name, settings.port, settings.mqtt_port, settings.coordinate) == ("flag", 3, 2, True)
 
 

@@ -46,7 +46,7 @@ def test_a_second_install_changes_nothing_and_a_later_one_keeps_the_settings(roo
     assert files(root) == before and "# mine" in (root / CONFIG).read_text()
 
     run(root, install, env={"EDGESCHED_HTTP_PORT": "80"})
-    settings, _ = resolve({"token": token}, {}, str(root / CONFIG))
+    settings = resolve({"token": token}, {}, str(root / CONFIG))
     assert (settings.labels, settings.coordinate, settings.http_port) == ({"note": label[5:]}, False, 80)
     assert (root / "etc/edgesched/token").read_text() == token
     assert "NET_BIND" not in unit and "AmbientCapabilities=CAP_NET_BIND_SERVICE" in (root / UNIT).read_text()

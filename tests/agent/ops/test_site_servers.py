@@ -14,7 +14,7 @@ from tests.support.site_broker import SiteMosquitto, certify, free_port
 
 def context(folder, **flags):
     given = {"state_dir": folder / "state", "bind": "127.0.0.1"} | flags
-    return gather_context(resolve({key: str(value) for key, value in given.items() if value}, {}, None)[0])
+    return gather_context(resolve({key: str(value) for key, value in given.items() if value}, {}, None))
 
 
 def told(findings):

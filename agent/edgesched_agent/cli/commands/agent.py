@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from edgesched_agent.cli.options import json_option, state_dir_option
 from edgesched_agent.config.escaping import without_secrets
 from edgesched_agent.config.exits import FAILED, BadInput
 from edgesched_agent.config.log_format import name_node, start_logging
-from edgesched_agent.config.settings import AgentError
-from edgesched_agent.config.sources import SETTINGS, Setting, resolve
+from edgesched_agent.config.settings import SETTINGS, AgentError, Setting
+from edgesched_agent.config.sources import resolve
 from edgesched_agent.config.stored_token import read_token
 
 log = logging.getLogger(__name__)
@@ -35,22 +36,21 @@ def setting_options(prefixes: tuple[str, ...] = ("",)) -> list[click.Parameter]:
     return [*(_option(setting) for setting in SETTINGS if setting.key.startswith(prefixes)), config]
 
 
-def given_flags(context: click.Context, flags: Mapping[str, object]) -> dict[str, object]:
+def given_flags(flags: Mapping[str, object]) -> dict[str, object]:
     given = {key: value for key, value in flags.items() if value not in (None, (), False)}
-    given.setdefault("state_dir", context.find_root().params["state_dir"])
+    given.setdefault("state_dir", click.get_current_context().find_root().params["state_dir"])
     return given
 
 
 @click.command("agent", params=setting_options())
-@click.pass_context
-def agent(context: click.Context, /, config: str | None, **flags: object) -> None:
+def agent(config: str | None, **flags: object) -> None:
     """Run a node. With no token it founds a mesh, and says how to join it.
 
     Each flag is also a variable (EDGESCHED_MQTT_PORT) and a key of the config file (mqtt_port).
     A flag beats a variable, and a variable beats the file.
     """
-    settings, log_level = resolve(given_flags(context, flags), os.environ, config)
-    start_logging(log_level, settings.log_format)
+    settings = resolve(given_flags(flags), os.environ, config)
+    start_logging(settings.log_level, settings.log_format)
     name_node(settings.name)
 
     from edgesched_agent.daemon.main import run_agent
@@ -61,10 +61,10 @@ def agent(context: click.Context, /, config: str | None, **flags: object) -> Non
         if settings.log_format == "text":
             raise
         log.error("%s", without_secrets(str(error)))
-        context.exit(error.exit_code)
+        sys.exit(error.exit_code)
     except Exception:
         log.exception("the agent failed")
-        context.exit(FAILED)
+        sys.exit(FAILED)
 
 
 @click.command("token")
@@ -78,8 +78,7 @@ def token(state_dir: str | None, as_json: bool) -> None:
 
 @click.command("leave-etcd", params=setting_options(("state_dir", "etcd")))
 @click.option("--abandon", is_flag=True, help="etcd is gone for good: go on without the tasks in it.")
-@click.pass_context
-def leave_etcd(context: click.Context, /, config: str | None, abandon: bool, **flags: object) -> None:
+def leave_etcd(config: str | None, abandon: bool, **flags: object) -> None:
     """Move a stopped mesh's ledger from etcd to this node.
 
     Then start every agent without --etcd.
@@ -87,7 +86,7 @@ def leave_etcd(context: click.Context, /, config: str | None, abandon: bool, **f
     from edgesched_agent.cluster.etcd import export
     from edgesched_agent.storage.identity import claim_folder
 
-    settings, _ = resolve(given_flags(context, flags), os.environ, config)
+    settings = resolve(given_flags(flags), os.environ, config)
     if not (settings.etcd or abandon):
         raise BadInput("say where etcd is, with --etcd or --config")
     folder = settings.state_dir

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -26,19 +27,18 @@ _INDENT = 21
 
 @click.command("doctor", params=setting_options())
 @json_option
-@click.pass_context
-def doctor(context: click.Context, /, config: str | None, as_json: bool, **flags: object) -> None:
+def doctor(config: str | None, as_json: bool, **flags: object) -> None:
     """Say what is wrong on this box, and how to fix it.
 
     Give it the agent's flags, variables or --config; by default it reads the installed service's. It works
     with or without a running agent, and changes nothing. The exit code is 1 if a check fails.
     """
-    given = given_flags(context, flags)
+    given = given_flags(flags)
     own_folder = given["state_dir"] or os.environ.get("EDGESCHED_STATE_DIR")
     if not config and not own_folder and os.path.exists(layout.CONFIG):  # noqa: PTH110 - pathlib's raises
         config = str(layout.CONFIG)
     try:
-        settings, _ = resolve(given, os.environ, config)
+        settings = resolve(given, os.environ, config)
     except exits.BadInput as error:
         fix = (
             "Correct it and run doctor again, with sudo if a file is the service's. The other checks need it"
@@ -53,7 +53,7 @@ def doctor(context: click.Context, /, config: str | None, as_json: bool, **flags
     else:
         terminal.show(_lines(findings))
     if failed:
-        context.exit(exits.FAILED)
+        sys.exit(exits.FAILED)
 
 
 def _examine(settings: Settings) -> list[Finding]:

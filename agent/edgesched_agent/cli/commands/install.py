@@ -28,10 +28,7 @@ _JOIN_S = 5.0
     type=click.Path(file_okay=False),
     help="Install below DIR, as for an image, and start nothing.",
 )
-@click.pass_context
-def install(
-    context: click.Context, /, config: str | None, dry_run: bool, root: str | None, **flags: Any
-) -> None:
+def install(config: str | None, dry_run: bool, root: str | None, **flags: Any) -> None:
     """Run the agent as a systemd service. With no token it founds a mesh.
 
     It takes the settings of `edgesched agent`, and keeps those of an earlier install that are not given
@@ -40,7 +37,7 @@ def install(
     if flags["token"] not in (None, "-"):
         remark("warning: --token shows in process lists and sudo's log; --token-file - reads it from stdin")
     system = System(root, dry_run=dry_run)
-    configured = configure(system, given_flags(context, flags), os.environ, config)
+    configured = configure(system, given_flags(flags), os.environ, config)
     steps.install(system, configured)
     if dry_run:
         return

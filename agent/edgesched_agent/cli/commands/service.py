@@ -20,9 +20,8 @@ from edgesched_agent.cli.options import account_name, checked, plain_name, word
 from edgesched_agent.cli.table import Column, table
 from edgesched_agent.config.escaping import remark, say
 from edgesched_agent.config.exits import BadInput
-from edgesched_agent.config.settings import Server
 from edgesched_agent.config.stored_token import read_token
-from edgesched_agent.config.values import as_broker
+from edgesched_agent.config.values import Server, as_broker
 from edgesched_agent.mqtt.broker.rules import emqx_acl, mosquitto_acl
 
 _RIGHTS: tuple[Right, ...] = get_args(Right)

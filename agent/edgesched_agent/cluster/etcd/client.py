@@ -11,7 +11,8 @@ from aetcd import rpc
 
 from edgesched._spec import limits
 from edgesched_agent.cluster.etcd.credentials import read_pems
-from edgesched_agent.config.settings import AgentError, Server, Settings
+from edgesched_agent.config.settings import AgentError, Settings
+from edgesched_agent.config.values import Server
 
 ANSWER_S = 1.5
 _SLOWEST_BYTES_PER_S = 100_000

@@ -7,7 +7,8 @@ from dataclasses import replace
 import aiomqtt
 
 from edgesched_agent.cluster.etcd import open_cluster
-from edgesched_agent.config.settings import DEFAULT_MESH, AgentError, Server
+from edgesched_agent.config.settings import DEFAULT_MESH, AgentError
+from edgesched_agent.config.values import Server
 from edgesched_agent.mqtt.broker.mosquitto import find_mosquitto
 from edgesched_agent.mqtt.broker.rules import topic_prefix
 from edgesched_agent.mqtt.broker.site import ACL_ADVICE, SiteBroker

@@ -31,7 +31,7 @@ def python_problem(system: System) -> str | None:
 
 def file_problems(system: System, settings: Settings) -> Iterator[str]:
     for key, path in vars(settings).items():
-        if not isinstance(path, Path):
+        if not isinstance(path, Path) or key == "token_file":  # the service gets a copy of that
             continue
         flag = "--" + key.replace("_", "-")
         if _is_private(path):

@@ -13,8 +13,8 @@ from edgesched._security.token import Token, new_token
 from edgesched._state_dir import IDENTITY_FILE
 from edgesched_agent.config import values
 from edgesched_agent.config.exits import BadInput
-from edgesched_agent.config.settings import DEFAULT_MESH, Settings
-from edgesched_agent.config.sources import SETTINGS, read_config, resolve
+from edgesched_agent.config.settings import DEFAULT_MESH, SETTINGS, Settings
+from edgesched_agent.config.sources import read_config, resolve
 from edgesched_agent.config.stored_token import read_token
 from edgesched_agent.config.toml_text import toml_pairs
 from edgesched_agent.ops.install import layout
@@ -57,7 +57,7 @@ def configure(
     table |= given
     if table.get("token_file", str(layout.TOKEN)) == str(layout.TOKEN):
         table["token_file"] = str(system.path(layout.TOKEN)) if system.path(layout.TOKEN).exists() else None
-    settings, _ = resolve(table, {}, None)
+    settings = resolve(table, {}, None)
     settings = replace(settings, state_dir=_absolute(settings.state_dir))
 
     token, founds = _settle_token(system, settings)
