@@ -660,13 +660,6 @@ class Outcomes(Message, frozen=True):
     failed: _Addend = 0
 
 
-class Part(Message, frozen=True):
-    """A piece of a message that is too large for one frame."""
-
-    data: bytes
-    last: bool
-
-
 # Streams, each on a connection of its own
 
 

@@ -13,7 +13,6 @@ from edgesched._protocol.wire import (
     Inference,
     Inferred,
     Message,
-    Part,
     Ready,
     Refused,
     Withdraw,
@@ -22,7 +21,6 @@ from edgesched._routing.choice import PathEstimate
 from edgesched._spec import limits
 from edgesched._transport.dial import dial
 from edgesched._transport.link import Link
-from edgesched._transport.multipart import Assembler, send_whole
 
 Submit = Callable[[Infer, str | None, Callable[[Inferred], None]], Callable[[], object]]
 
@@ -112,7 +110,6 @@ class RemoteConnection(NodeConnection):
         self._on_change = on_change
         self._loop = asyncio.get_running_loop()
         self._link: Link | None = None
-        self._parts = Assembler()
         self._withdrawn: dict[int, Requester] = {}
         self._ticker: asyncio.TimerHandle | None = None
         self._received_bytes = 0
@@ -151,7 +148,7 @@ class RemoteConnection(NodeConnection):
 
     def send(self, request: Infer, requester: Requester) -> None:
         assert self._link
-        send_whole(self._link, request)
+        self._link.send(request)
         if self.is_idle:  # no others are likely to share the write
             self._link.flush()
         super().send(request, requester)
@@ -167,7 +164,8 @@ class RemoteConnection(NodeConnection):
                 del self._withdrawn[next(iter(self._withdrawn))]
 
     def _open(self, link: Link) -> None:
-        self._link, self._parts, self.is_open = link, Assembler(), True
+        self._link, self.is_open = link, True
+        link.frame_bytes = limits.INFERENCE_FRAME_BYTES
         link.listen(self._on_message)
         link.ping(self.path.note)
         self._on_change()
@@ -185,10 +183,8 @@ class RemoteConnection(NodeConnection):
             if requester := self._take(number):
                 requester.on_answer(Inferred(number, 0, failure=lost))
 
-    def _on_message(self, message: Message | None) -> None:
+    def _on_message(self, message: Message) -> None:
         assert self._link
-        if type(message) is Part:
-            message = self._parts.add(message)
         if type(message) is Inferred:
             if requester := self._take(message.number) or self._withdrawn.pop(message.number, None):
                 requester.on_answer(message)

@@ -18,7 +18,6 @@ from edgesched._routing.request import Answer, Request, payload_bytes
 from edgesched._spec import limits
 from edgesched._spec.models import Routing, usable_routings
 from edgesched._text import quoted, size_text, suggestion
-from edgesched._transport.multipart import too_large
 
 OPEN_REQUESTS = 10_000
 OPEN_BYTES = 4 * limits.INFERENCE_BYTES
@@ -193,7 +192,8 @@ class Router:
         if self.is_closed:
             return _closed()
         if size_bytes > limits.INFERENCE_BYTES:
-            return too_large("the request", size_bytes)
+            limit = size_text(limits.INFERENCE_BYTES)
+            return TaskError("too_large", f"the request is {size_text(size_bytes)}, and the limit is {limit}")
         if len(self._inflight) >= OPEN_REQUESTS or self._bytes + size_bytes > OPEN_BYTES:
             held = f"{len(self._inflight):,} requests of {size_text(self._bytes)}"
             return TaskError("overloaded", f"this caller already waits for {held}")

@@ -30,6 +30,7 @@ MODELS = 128
 MODEL_FILES = 2048
 REPLICAS = 256  # of one model
 INFERENCE_BYTES = 256 * MIB  # one request, or one answer
+INFERENCE_FRAME_BYTES = INFERENCE_BYTES + MIB  # with its names and shapes
 
 WAITING_TASKS = 10_000  # per service
 WAITING_BYTES = 256 * MIB  # per service

@@ -73,6 +73,7 @@ class Link(asyncio.BufferedProtocol):
         self._silent_beats = 0
         self._closing = False
         self.received_bytes = 0
+        self.frame_bytes = limits.FRAME_BYTES  # the longest message, either way
         self.closed: asyncio.Future[str] = self._loop.create_future()  # with the reason
 
     @property
@@ -89,9 +90,12 @@ class Link(asyncio.BufferedProtocol):
         frames = self._outgoing
         start = len(frames)
         _encode_into(message, frames, start + LENGTH.size)
-        if (length := len(frames) - start - LENGTH.size) > limits.FRAME_BYTES:
+        if (length := len(frames) - start - LENGTH.size) > self.frame_bytes:
             del frames[start:]
-            raise TaskError("too_large", f"the message is {size_text(length)}, more than a link carries")
+            raise TaskError(
+                "too_large",
+                f"the message is {size_text(length)}, over the limit of {size_text(self.frame_bytes)}",
+            )
         LENGTH.pack_into(frames, start, length)
         if len(frames) >= _GROUP_BYTES:
             self.flush()
@@ -247,7 +251,7 @@ class Link(asyncio.BufferedProtocol):
                 self._loop.call_soon(self._read_frames)
                 break
             frame = incoming.take()
-            if (length := incoming.awaited_bytes if frame is None else len(frame)) > limits.FRAME_BYTES:
+            if (length := incoming.awaited_bytes if frame is None else len(frame)) > self.frame_bytes:
                 return self.abort(f"a frame of {length} bytes is over the limit")
             if frame is None:
                 break

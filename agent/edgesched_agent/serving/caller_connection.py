@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError, failure_of
-from edgesched._protocol.wire import Infer, Inference, Inferred, Message, Part, Ready, Withdraw
+from edgesched._protocol.wire import Infer, Inference, Inferred, Message, Ready, Withdraw
+from edgesched._spec import limits
 from edgesched._text import is_name
 from edgesched._transport.link import Link, LinkClosed
-from edgesched._transport.multipart import Assembler, send_whole
 from edgesched_agent.serving.replicas import Replicas
 
 
@@ -20,6 +20,7 @@ async def serve_caller(link: Link, opening: Inference, replicas: Replicas, servi
     caller = _Caller(
         link, opening.node if opening.node and is_name(opening.node) else None, replicas, service
     )
+    link.frame_bytes = limits.INFERENCE_FRAME_BYTES
     try:
         link.send(Ready())
         link.listen(caller.on_message)
@@ -34,7 +35,6 @@ class _Caller:
         self._node = node
         self._replicas = replicas
         self._service = service
-        self._parts = Assembler()
         self._open: dict[int, Callable[[], None]] = {}  # how to withdraw each, by number
         self._background = BackgroundTasks()
 
@@ -44,16 +44,6 @@ class _Caller:
         elif type(message) is Withdraw:
             if withdraw := self._open.pop(message.number, None):
                 withdraw()
-        elif type(message) is Part:
-            try:
-                whole = self._parts.add(message)
-            except TaskError as error:
-                self._link.refuse(failure_of(error))
-                return
-            if type(whole) is Infer:
-                self._submit(whole)
-            elif whole is not None:
-                self._link.abort(f"did not expect {type(whole).__name__} in parts")
         else:
             self._link.abort(f"did not expect {type(message).__name__}")
 
@@ -81,7 +71,7 @@ class _Caller:
     def _answer(self, answer: Inferred) -> None:
         self._open.pop(answer.number, None)
         try:
-            send_whole(self._link, answer)
+            self._link.send(answer)
         except TaskError as error:
             self._link.send(replace(answer, outputs=(), raw=None, failure=failure_of(error)))
         if not self._open:  # no others can share the write

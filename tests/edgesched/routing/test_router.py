@@ -11,7 +11,7 @@ import pytest
 import uvloop
 
 from edgesched._errors import Failure, TaskError
-from edgesched._protocol.wire import Hello, Infer, Inferred, Part, Ready, Routes, Withdraw
+from edgesched._protocol.wire import Hello, Infer, Inferred, Ready, Routes, Withdraw
 from edgesched._routing import choice, connections, inflight, router
 from edgesched._routing.request import Request
 from edgesched._routing.router import Router
@@ -20,7 +20,6 @@ from edgesched._security.token import Token
 from edgesched._spec import limits
 from edgesched._spec.models import Route, Routing, Tensor
 from edgesched._transport.link import Link
-from edgesched._transport.multipart import Assembler, send_whole
 
 CREDENTIAL = mint(Token("test", bytes(32)), "node", "node")
 LONG_MS = 30_000
@@ -58,16 +57,17 @@ class Scripted:
 
     def _on_open(self, link):
         self.links.append(link)
-        link.listen(functools.partial(self._on_message, link, Assembler()))
+        link.frame_bytes = limits.INFERENCE_FRAME_BYTES
+        link.listen(functools.partial(self._on_message, link))
 
-    def _on_message(self, link, parts, message):
-        match parts.add(message) if isinstance(message, Part) else message:
+    def _on_message(self, link, message):
+        match message:
             case Hello():
                 link.refuse(self.refusal) if self.refusal else link.send(Ready())
             case Infer() as request:
                 self.asked.append(request)
                 if answer := self.script(request):
-                    send_whole(link, answer)
+                    link.send(answer)
             case Withdraw(number):
                 self.withdrawn.append(number)
 
@@ -293,7 +293,7 @@ def test_an_unused_models_links_are_closed(play, monkeypatch):
         assert (await stage.ask()).node == "a"
 
 
-def test_more_than_a_frame_goes_in_parts_and_limits_refuse(play, monkeypatch):
+def test_a_request_may_exceed_the_usual_frame_and_limits_refuse(play, monkeypatch):
     monkeypatch.setattr(limits, "FRAME_BYTES", 2 * limits.MIB)
     monkeypatch.setattr(limits, "INFERENCE_BYTES", 6 * limits.MIB)
     monkeypatch.setattr(router, "OPEN_REQUESTS", 1)
@@ -309,16 +309,6 @@ def test_more_than_a_frame_goes_in_parts_and_limits_refuse(play, monkeypatch):
         assert (await stage.error()).code == "overloaded"
         asking.cancel()
         await until(lambda: a.withdrawn)
-
-
-def test_parts_are_bounded_and_checked(monkeypatch):
-    with pytest.raises(TaskError, match="malformed"):
-        Assembler().add(Part(b"\xc1", True))
-    monkeypatch.setattr(limits, "INFERENCE_BYTES", 0)
-    parts = Assembler()
-    assert parts.add(Part(bytes(limits.MIB), False)) is None
-    with pytest.raises(TaskError, match="too_large"):
-        parts.add(Part(b"x", False))
 
 
 def test_a_full_replica_is_spared_the_requests_that_it_has_said_it_would_refuse(play, monkeypatch):

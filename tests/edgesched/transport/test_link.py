@@ -11,6 +11,7 @@ import pytest
 import uvloop
 from msgspec import Raw, msgpack
 
+from edgesched._errors import TaskError
 from edgesched._protocol.wire import Chunk, Hello
 from edgesched._security.certificates import mint
 from edgesched._security.token import Token
@@ -74,6 +75,21 @@ def test_a_closed_link_and_its_buffers_go_without_a_garbage_collection(run):
         run(main())
     finally:
         gc.enable()
+
+
+def test_each_end_keeps_to_its_own_limit_on_a_message():
+    async def main():
+        one, other = await linked()
+        one.frame_bytes, other.frame_bytes = 2000, 1000
+        with pytest.raises(TaskError, match="too_large"):
+            one.send(Chunk(bytes(2000)))
+        one.send(Chunk(b"short"))
+        assert await other.receive() == Chunk(b"short")
+        one.send(Chunk(bytes(1000)))
+        with pytest.raises(LinkClosed, match="over the limit"):
+            await other.receive()
+
+    asyncio.run(main())
 
 
 def test_announcing_a_long_frame_claims_little_memory_and_an_empty_inbox_keeps_none():

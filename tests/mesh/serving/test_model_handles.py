@@ -90,7 +90,7 @@ def test_closing_the_mesh_ends_the_calls_that_wait(agent, mesh):
     try:
         with ThreadPoolExecutor(1) as pool:
             waiting = pool.submit(model.infer, {"x": X})
-            wait_for(lambda: mesh._client.router._flights, "the request to start")
+            wait_for(lambda: mesh._client.router._inflight, "the request to start")
             mesh.close()
             assert isinstance(waiting.exception(30), edgesched.Unreachable)
     finally:
