@@ -1,35 +1,22 @@
 """One request, from its first try to its one outcome."""
 
-from __future__ import annotations
-
 import asyncio
+import itertools
 import math
-import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from edgesched._errors import Failure, TaskError, error_of
 from edgesched._protocol.wire import Infer, Inferred
 from edgesched._routing.choice import ReplicaEstimate, budget_ms, slow_after_ms
-from edgesched._routing.request import Answer, Request, payload_bytes
-
-if TYPE_CHECKING:
-    from edgesched._routing.router import ModelInUse, Router
+from edgesched._routing.request import Answer, Request, missed, now_ms, payload_bytes
+from edgesched._routing.routes import ModelInUse, RouteTable
 
 Done = Callable[[Answer | TaskError], None]
 
 _PATIENCE_MS = 10_000.0  # without a deadline, for a usable route
 _AGAIN_MS = 50.0
 _CRASHES = 2  # the request itself may be what kills them
-
-
-def now_ms() -> float:
-    return time.monotonic() * 1000
-
-
-def missed(request: Request, why: str = "") -> TaskError:
-    message = f"model {request.model!r} gave no answer within {request.deadline_ms:g} ms"
-    return TaskError("deadline_missed", f"{message}: {why}" if why else message)
+_next_number = itertools.count().__next__
 
 
 class Try:
@@ -48,14 +35,19 @@ class Try:
     )
 
     def __init__(
-        self, router: Router, estimate: ReplicaEstimate, inflight: InFlightRequest, now: float, is_retry: bool
+        self,
+        routes: RouteTable,
+        estimate: ReplicaEstimate,
+        inflight: "InFlightRequest",
+        now: float,
+        is_retry: bool,
     ) -> None:
         request = inflight.request
         self.inflight = None if is_retry else inflight
         self.is_retry = is_retry
         self.estimate = estimate
-        self.connection = router.connections[estimate.route.node]
-        self.number = router.next_number()
+        self.connection = routes.connections[estimate.route.node]
+        self.number = _next_number()
         self.size_bytes = inflight.size_bytes
         self.sent_at = now
         self.budget_ms = None
@@ -110,13 +102,23 @@ class Try:
 class InFlightRequest:
     """Tries the best replica, and another if that one fails or is slow. The first answer wins."""
 
-    def __init__(self, router: Router, request: Request, size_bytes: int, done: Done, since: float) -> None:
+    def __init__(
+        self,
+        routes: RouteTable,
+        request: Request,
+        done: Done,
+        on_end: Callable[["InFlightRequest"], None],
+        since: float,
+    ) -> None:
+        """`on_end` is called even if it is cancelled."""
         self.request = request
-        self.size_bytes = size_bytes
+        self.size_bytes = size_bytes = payload_bytes(request.inputs, request.raw)
         self.deadline = math.inf if request.deadline_ms is None else since + request.deadline_ms
         self.kind = (request.service, request.outputs, size_bytes)  # such requests take about as long
         self.crashes = 0
-        self._router = router
+        self._routes = routes
+        self._on_end = on_end
+        self._loop = asyncio.get_running_loop()
         self._done: Done | None = done
         self._in_use: ModelInUse | None = None
         self._tries: list[Try] = []  # that are out
@@ -132,7 +134,7 @@ class InFlightRequest:
         try:
             if now >= self.deadline:
                 raise missed(self.request, self._problem)
-            in_use, self._in_use = self._in_use, self._router.find(self.request)
+            in_use, self._in_use = self._in_use, self._routes.find(self.request)
             if self._in_use and not in_use:
                 self._in_use.choice.count_request()
             if best := self._best(now):
@@ -143,7 +145,7 @@ class InFlightRequest:
             if at_once:
                 self.end(error)
             else:
-                self._router.loop.call_soon(self.end, error)
+                self._loop.call_soon(self.end, error)
 
     def cancel(self) -> None:
         if self._done:
@@ -153,7 +155,8 @@ class InFlightRequest:
             for one in self._tries:
                 one.withdraw(now_ms())
             self._tries.clear()
-            self._router.forget(self)
+            self._routes.waiting.pop(self.go, None)
+            self._on_end(self)
 
     def end(self, outcome: Answer | TaskError) -> None:
         if done := self._done:
@@ -176,7 +179,7 @@ class InFlightRequest:
         now = now_ms()
         if now < self.deadline and all(one.connection.is_quiet for one in self._tries):
             best = self._best(now)
-            if best and not self._router.connections[best[0].route.node].is_quiet:
+            if best and not self._routes.connections[best[0].route.node].is_quiet:
                 self._send(*best, now)
 
     def _on_failure(self, estimate: ReplicaEstimate, failure: Failure, now: float) -> None:
@@ -204,29 +207,29 @@ class InFlightRequest:
         """Of the replicas that do not have it and have not failed it."""
         if not (in_use := self._in_use):
             return None
-        estimates = self._router.usable(in_use, self.request, self.size_bytes, now)
+        estimates = self._routes.usable(in_use, self.request, self.size_bytes, now)
         if self._failed_at or self._tries:
             taken = {*self._failed_at, *(one.estimate for one in self._tries)}
             estimates = [estimate for estimate in estimates if estimate not in taken]
-        connections = self._router.connections
+        connections = self._routes.connections
         heard = [estimate for estimate in estimates if not connections[estimate.route.node].is_quiet]
         return in_use.choice.best(heard or estimates, self.size_bytes, now)
 
     def _send(self, estimate: ReplicaEstimate, finish_ms: float, now: float) -> None:
         assert self._in_use
         route, refusal = estimate.route, estimate.refusal(self.kind, self.deadline, now)
-        if refusal and not self._tries and self._router.connections[route.node].is_remote:
-            self._router.waiting.pop(self, None)
+        if refusal and not self._tries and self._routes.connections[route.node].is_remote:
+            self._routes.waiting.pop(self.go, None)
             if self._timer:
                 self._timer.cancel()
-            self._router.loop.call_soon(self._on_known_refusal, estimate, refusal)
+            self._loop.call_soon(self._on_known_refusal, estimate, refusal)
             return
         try:
-            self._tries.append(Try(self._router, estimate, self, now, is_retry=False))
+            self._tries.append(Try(self._routes, estimate, self, now, is_retry=False))
         except TaskError as error:
-            self._router.loop.call_soon(self.end, error)
+            self._loop.call_soon(self.end, error)
             return
-        self._router.waiting.pop(self, None)
+        self._routes.waiting.pop(self.go, None)
         may_copy = len(self._tries) == 1 and len(self._in_use.estimates) > 1 and not self.crashes
         self._wake_at(now + slow_after_ms(finish_ms, self.deadline - now) if may_copy else math.inf, now)
 
@@ -236,14 +239,14 @@ class InFlightRequest:
 
     def _wait(self, now: float) -> None:
         if self._in_use:
-            self._problem = self._router.problem(self._in_use, self.request) or self._problem
+            self._problem = self._routes.problem(self._in_use, self.request) or self._problem
         else:
             self._problem = "no coordinator has said where it runs"
         if self.deadline == math.inf:
             self._give_up_at = min(self._give_up_at, now + _PATIENCE_MS)
         if now >= self._give_up_at:
             raise TaskError("lost", f"no replica of model {self.request.model!r} answers: {self._problem}")
-        self._router.waiting[self] = None
+        self._routes.waiting[self.go] = None
         self._wake_at(now + _AGAIN_MS, now)
 
     def _wake_at(self, when: float, now: float) -> None:
@@ -251,7 +254,7 @@ class InFlightRequest:
             self._timer.cancel()
         when = min(when, self.deadline)
         if when < math.inf:  # uvloop rounds to whole ms
-            self._timer = self._router.loop.call_later(math.ceil(when - now) / 1000, self._on_timer)
+            self._timer = self._loop.call_later(math.ceil(when - now) / 1000, self._on_timer)
 
     def _on_timer(self) -> None:
         now = now_ms()
@@ -281,8 +284,8 @@ class InFlightRequest:
 
     def _retry_another(self, now: float) -> None:
         """After the answer, so that the request pays nothing, and its input is known to be harmless."""
-        in_use, router = self._in_use, self._router
+        in_use, routes = self._in_use, self._routes
         if in_use and len(in_use.estimates) > 1:
-            usable = router.usable(in_use, self.request, self.size_bytes, now)
+            usable = routes.usable(in_use, self.request, self.size_bytes, now)
             if estimate := in_use.choice.to_retry(usable, now):
-                Try(router, estimate, self, now, is_retry=True)
+                Try(routes, estimate, self, now, is_retry=True)

@@ -1,9 +1,11 @@
 """What a router is asked, and what it answers."""
 
+import time
 from collections.abc import Iterable
 
 from msgspec import Struct
 
+from edgesched._errors import TaskError
 from edgesched._spec.models import Tensor
 
 
@@ -35,3 +37,12 @@ def payload_bytes(tensors: Iterable[Tensor], raw: bytes | None) -> int:
     for tensor in tensors:
         size_bytes += len(tensor.data)
     return size_bytes
+
+
+def now_ms() -> float:
+    return time.monotonic() * 1000
+
+
+def missed(request: Request, why: str = "") -> TaskError:
+    message = f"model {request.model!r} gave no answer within {request.deadline_ms:g} ms"
+    return TaskError("deadline_missed", f"{message}: {why}" if why else message)

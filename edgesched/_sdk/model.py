@@ -8,8 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 from edgesched._errors import TaskError, Unreachable
-from edgesched._routing.inflight import missed, now_ms
-from edgesched._routing.request import Answer, Request
+from edgesched._routing.request import Answer, Request, missed, now_ms
 from edgesched._routing.router import Router
 from edgesched._sdk.connection import CLOSED
 from edgesched._sdk.session import Session, Sessions

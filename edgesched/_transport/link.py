@@ -92,10 +92,8 @@ class Link(asyncio.BufferedProtocol):
         _encode_into(message, frames, start + LENGTH.size)
         if (length := len(frames) - start - LENGTH.size) > self.frame_bytes:
             del frames[start:]
-            raise TaskError(
-                "too_large",
-                f"the message is {size_text(length)}, over the limit of {size_text(self.frame_bytes)}",
-            )
+            limit = size_text(self.frame_bytes)
+            raise TaskError("too_large", f"the message is {size_text(length)}, and the limit is {limit}")
         LENGTH.pack_into(frames, start, length)
         if len(frames) >= _GROUP_BYTES:
             self.flush()

@@ -6,8 +6,7 @@ from aiohttp import web
 from edgesched import __version__
 from edgesched._errors import TaskError
 from edgesched._protocol.records import Service
-from edgesched._routing.inflight import now_ms
-from edgesched._routing.request import Answer, Request
+from edgesched._routing.request import Answer, Request, now_ms
 from edgesched._spec.limits import KIB, MIB
 from edgesched._spec.models import Model, Version
 from edgesched._text import quoted, suggestion
@@ -68,7 +67,7 @@ class OpenInference:
     async def _ready(self, request: web.Request) -> web.Response:
         models = self._models()
         ready = (
-            all(self._router.has_replica(model.name) for model in models)
+            all(self._router.routes.has_replica(model.name) for model in models)
             if models
             else self._uplink.joined.is_set()
         )
@@ -76,7 +75,7 @@ class OpenInference:
 
     async def _model_ready(self, request: web.Request) -> web.Response:
         name, _ = self._find(request, hint=False)
-        ready = self._router.has_replica(name)
+        ready = self._router.routes.has_replica(name)
         return json_reply({"name": name, "ready": ready}, 200 if ready else 503)
 
     async def _server(self, request: web.Request) -> web.Response:
@@ -105,7 +104,7 @@ class OpenInference:
         index = []
         for model in self._models():
             row = {"name": model.name, "version": str(model.versions[0].number)}
-            if self._router.has_replica(model.name):
+            if self._router.routes.has_replica(model.name):
                 index.append(row | {"state": "READY"})
             elif not asked.ready:
                 index.append(row | {"state": "UNAVAILABLE", "reason": "no replica is ready"})

@@ -46,7 +46,8 @@ async def serving():
         finally:
             events.put_nowait("withdrawn")
 
-    router = SimpleNamespace(infer=infer, has_replica=lambda name: False, outcomes=OutcomeCounter())
+    routes = SimpleNamespace(has_replica=lambda name: False)
+    router = SimpleNamespace(infer=infer, routes=routes, outcomes=OutcomeCounter())
     api = OpenInference(registry, Uplink(), SimpleNamespace(router=router), logins.Logins(registry))
     with socket.create_server(("127.0.0.1", 0)) as sock:
         url = f"http://127.0.0.1:{sock.getsockname()[1]}"

@@ -12,7 +12,7 @@ import uvloop
 
 from edgesched._errors import Failure, TaskError
 from edgesched._protocol.wire import Hello, Infer, Inferred, Ready, Routes, Withdraw
-from edgesched._routing import choice, connections, inflight, router
+from edgesched._routing import choice, connections, inflight, router, routes
 from edgesched._routing.request import Request
 from edgesched._routing.router import Router
 from edgesched._security.certificates import mint
@@ -83,7 +83,7 @@ class Stage:
             await agent.listen()
         self.tell(*self.agents)
         self.router.prepare("m")
-        await until(lambda: all(connection.is_open for connection in self.router.connections.values()))
+        await until(lambda: all(connection.is_open for connection in self.router.routes.connections.values()))
         return self.agents
 
     def tell(self, *agents, version=1):
@@ -98,7 +98,7 @@ class Stage:
         return caught.value
 
     def spend_the_budget(self):
-        while self.router.find(Request("m")).choice.take_extra():
+        while self.router.routes.find(Request("m")).choice.take_extra():
             pass
 
 
@@ -117,7 +117,9 @@ def play():
         asyncio.get_running_loop().set_exception_handler(lambda _, fault: faults.append(fault))
         try:
             await asyncio.wait_for(scene(stage), 40)
-            assert not (faults or stage.router._inflight or stage.router.waiting or stage.router._bytes)
+            assert not (
+                faults or stage.router._inflight or stage.router.routes.waiting or stage.router._bytes
+            )
         finally:
             await stage.router.close()
             for agent in stage.agents:
@@ -205,7 +207,7 @@ def test_a_passed_over_replica_gets_a_copy_that_nobody_waits_for(play):
     @play
     async def _(stage):
         _, b = await stage.serve(echo, silent)
-        stage.router.find(Request("m")).estimates[1].sent_at -= 60_000
+        stage.router.routes.find(Request("m")).estimates[1].sent_at -= 60_000
         assert (await stage.ask(deadline_ms=LONG_MS)).node == "a"
         await until(lambda: b.asked)
         assert b.asked[0].budget_ms is None  # so it yields to others, and is never counted as a miss
@@ -218,7 +220,7 @@ def test_a_request_waits_for_a_node_to_return_but_not_for_ever(play, monkeypatch
         a.die()
         assert (await stage.error(deadline_ms=30)).code == "deadline_missed"
         asking = stage.ask()
-        await until(lambda: stage.router.waiting)
+        await until(lambda: stage.router.routes.waiting)
         await a.listen(a.port)
         assert (await asking).node == "a"
         a.die()
@@ -245,7 +247,7 @@ def test_routes_are_awaited_kept_and_replaced(play):
     @play
     async def _(stage):
         early = stage.ask()
-        await until(lambda: stage.router.waiting)
+        await until(lambda: stage.router.routes.waiting)
         a, b = await stage.serve(echo, echo)
         await early
         assert "did you mean 'm'" in (await stage.error(model="M")).message
@@ -260,7 +262,7 @@ def test_routes_are_awaited_kept_and_replaced(play):
         stage.tell(version=2)
         await until(a.links[0].closed.done)
         asking = stage.ask()
-        await until(lambda: stage.router.waiting)
+        await until(lambda: stage.router.routes.waiting)
         stage.tell(b, version=2)
         assert (await asking).node == "b"
         stage.router.update(Routes(()))
@@ -268,27 +270,27 @@ def test_routes_are_awaited_kept_and_replaced(play):
 
 
 def test_the_last_routes_soon_do_not_count_as_replicas(play, monkeypatch):
-    monkeypatch.setattr(router, "_REJOIN_MS", 50.0)
+    monkeypatch.setattr(routes, "_REJOIN_MS", 50.0)
 
     @play
     async def _(stage):
         (a,) = await stage.serve(echo)
         stage.tell()
-        await until(lambda: not stage.router.has_replica("m"))
+        await until(lambda: not stage.router.routes.has_replica("m"))
         assert (await stage.ask()).node == "a"
         stage.tell(a)
-        assert stage.router.has_replica("m")
+        assert stage.router.routes.has_replica("m")
         stage.tell(version=2)
-        assert not stage.router.has_replica("m")
+        assert not stage.router.routes.has_replica("m")
 
 
 def test_an_unused_models_links_are_closed(play, monkeypatch):
-    monkeypatch.setattr(router, "_SWEEP_S", 0.05)
+    monkeypatch.setattr(routes, "_SWEEP_S", 0.05)
 
     @play
     async def _(stage):
         (a,) = await stage.serve(echo)
-        monkeypatch.setattr(router, "_UNUSED_MS", 0)
+        monkeypatch.setattr(routes, "_UNUSED_MS", 0)
         await until(a.links[0].closed.done)
         assert (await stage.ask()).node == "a"
 
