@@ -37,7 +37,6 @@ _FIRST_REPEAT_S = 1.0
 _LAST_REPEAT_S = 64.0
 _QUESTIONS = 4  # as many repeats also ask who is there
 _TTL_S = 240
-_MOST_KNOWN = 4096
 _ADDRESSES = 32
 
 GROUP = "224.0.0.251"
@@ -55,43 +54,36 @@ class Announcement(Struct, frozen=True):
 
 
 class Discovery:
-    """Reports each agent of any mesh, but for our own, when it appears and when its addresses change.
+    """Reports each announcement that it hears, of any mesh, but for our own. Agents repeat theirs.
 
-    `on_gone` follows a goodbye, or minutes of silence. An error in a callback ends `run`.
+    An error in `on_seen` ends `run`.
     """
 
-    def __init__(
-        self,
-        bind: str,
-        on_seen: Callable[[Announcement], None],
-        on_gone: Callable[[Announcement], None] | None = None,
-    ) -> None:
+    def __init__(self, bind: str, on_seen: Callable[[Announcement], None]) -> None:
         self._bind = bind
         self._on_seen = on_seen
-        self._on_gone = on_gone
         self._inbox = _Inbox()
-        self._known: dict[str, tuple[Announcement, float]] = {}  # by instance, with the time it expires
         self._endpoint: _Endpoint | None = None
-        self._own: Announcement | None = None
         self._problem = ""
 
     async def run(self, own: Callable[[], Announcement] | None = None) -> None:
         """Browse, and announce own() if given, until cancelled."""
-        next_poll = 0.0
         try:
             while True:
-                if time.monotonic() >= next_poll:
-                    self._own = own() if own else None
-                    await self._follow_interfaces()
-                    repeat_s = self._endpoint.send_due(self._own) if self._endpoint else _POLL_S
-                    next_poll = time.monotonic() + min(repeat_s, _POLL_S)
-                    self._expire()
-                self._read_inbox()
+                ours = own() if own else None
+                await self._follow_interfaces()
+                repeat_s = self._endpoint.send_due(ours) if self._endpoint else _POLL_S
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(next_poll - time.monotonic()):
-                        await self._inbox.filled.wait()
+                    async with asyncio.timeout(min(repeat_s, _POLL_S)):
+                        await self._listen(ours)
         finally:
             await self._close(goodbye=True)
+
+    async def _listen(self, ours: Announcement | None) -> None:
+        while True:
+            seen = _parse(await self._inbox.texts.get())
+            if seen and not (ours and seen.boot == ours.boot):
+                self._on_seen(seen)
 
     async def _follow_interfaces(self) -> None:
         try:
@@ -102,7 +94,7 @@ class Discovery:
             if not hosts:
                 raise OSError(f"no interface for {self._bind} is up with an IPv4 address")
             self._endpoint = _Endpoint(hosts, self._inbox)
-            await self._endpoint.start()
+            await self._endpoint.zeroconf.async_wait_for_start()
         except OSError as error:
             await self._close(goodbye=False)
             if str(error) != self._problem:
@@ -118,50 +110,21 @@ class Discovery:
         if endpoint:
             await endpoint.close(goodbye)
 
-    def _read_inbox(self) -> None:
-        for instance, record in self._inbox.take().items():
-            announcement = _parse(record.text)
-            if announcement is None or (self._own and announcement.boot == self._own.boot):
-                continue
-            known, _ = self._known.get(instance, (None, 0.0))
-            if record.ttl == 0:
-                self._forget(instance)
-            elif known or len(self._known) < _MOST_KNOWN:
-                self._known[instance] = (announcement, time.monotonic() + min(record.ttl, _TTL_S))
-                if announcement != known:
-                    self._on_seen(announcement)
-
-    def _expire(self) -> None:
-        now = time.monotonic()
-        for instance in [instance for instance, (_, expiry) in self._known.items() if expiry <= now]:
-            self._forget(instance)
-
-    def _forget(self, instance: str) -> None:
-        announcement, _ = self._known.pop(instance, (None, 0.0))
-        if announcement and self._on_gone:
-            self._on_gone(announcement)
-
 
 class _Inbox(RecordUpdateListener):
-    """The latest TXT record of each instance. It holds a whole announcement, so none is half heard."""
+    """Takes the TXT records. Each holds a whole announcement, so none is half heard."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.filled = asyncio.Event()
-        self._records: dict[str, DNSText] = {}
+        self.texts: asyncio.Queue[bytes] = asyncio.Queue()
 
     def async_update_records(self, zc: Zeroconf, now: float, records: list[RecordUpdate]) -> None:
         for update in records:
             record = update.new
-            # A record that is its own update has only left zeroconf's cache.
-            if isinstance(record, DNSText) and record is not update.old and record.key.endswith(SERVICE):
-                self._records[record.key] = record
-                self.filled.set()
-
-    def take(self) -> dict[str, DNSText]:
-        records, self._records = self._records, {}
-        self.filled.clear()
-        return records
+            # A goodbye has expired, and a record that is its own update has only left zeroconf's cache.
+            is_live = not record.is_expired(now) and record is not update.old
+            if is_live and isinstance(record, DNSText) and record.key.endswith(SERVICE):
+                self.texts.put_nowait(record.text)
 
 
 class _Endpoint:
@@ -174,21 +137,18 @@ class _Endpoint:
             join_group(listener, hosts)
             self._owner = AsyncZeroconf(interfaces=list(hosts))
             on_error.pop_all()
-        self._zeroconf = self._owner.zeroconf
+        self.zeroconf = self._owner.zeroconf
         # zeroconf's own listener takes unicast from anywhere, and multicast from every interface on which
         # any program has joined the group. It has not been read yet, so it can still be swapped.
         # zeroconf has no public way to be given a socket.
-        engine = self._zeroconf.engine
+        engine = self.zeroconf.engine
         assert engine._listen_socket is not None
         engine._listen_socket.close()
         engine._listen_socket = listener
-        self._zeroconf.async_add_listener(inbox, None)
+        self.zeroconf.async_add_listener(inbox, None)
         self._announced: Announcement | None = None
         self._repeats = 0
         self._next_repeat = 0.0
-
-    async def start(self) -> None:
-        await self._zeroconf.async_wait_for_start()
 
     def send_due(self, own: Announcement | None) -> float:
         """Send whatever is due. Returns the seconds until more is."""
@@ -197,14 +157,14 @@ class _Endpoint:
             self._announced = own
             self._repeats, self._next_repeat = 0, now
             # The name is unique by its boot, so the usual second of probing for it is skipped.
-            self._zeroconf.registry.async_remove(self._zeroconf.registry.async_get_service_infos())
+            self.zeroconf.registry.async_remove(self.zeroconf.registry.async_get_service_infos())
             if own:
-                self._zeroconf.registry.async_add(_service_info(own))
+                self.zeroconf.registry.async_add(_service_info(own))
         if now >= self._next_repeat:
             if self._repeats < _QUESTIONS:
                 self._ask(urgent=self._repeats == 0)
-            for info in self._zeroconf.registry.async_get_service_infos():
-                self._zeroconf.async_send(self._zeroconf.generate_service_broadcast(info, None))
+            for info in self.zeroconf.registry.async_get_service_infos():
+                self.zeroconf.async_send(self.zeroconf.generate_service_broadcast(info, None))
             self._next_repeat = now + min(_FIRST_REPEAT_S * 2 ** min(self._repeats, 16), _LAST_REPEAT_S)
             self._repeats += 1
         return self._next_repeat - now
@@ -219,15 +179,15 @@ class _Endpoint:
             query.add_authorative_answer(DNSPointer(SERVICE, _TYPE_PTR, _CLASS_IN, _TTL_S, fresh_name))
         else:
             now_ms = current_time_millis()
-            for known in self._zeroconf.cache.get_all_by_details(SERVICE, _TYPE_PTR, _CLASS_IN):
+            for known in self.zeroconf.cache.get_all_by_details(SERVICE, _TYPE_PTR, _CLASS_IN):
                 query.add_answer_at_time(known, now_ms)
-        self._zeroconf.async_send(query)
+        self.zeroconf.async_send(query)
 
     async def close(self, goodbye: bool) -> None:
         # Taking the goodbye here spares the 250 ms over which zeroconf would repeat it.
-        unregistering = self._zeroconf.generate_unregister_all_services()
+        unregistering = self.zeroconf.generate_unregister_all_services()
         if unregistering and goodbye:
-            self._zeroconf.async_send(unregistering)
+            self.zeroconf.async_send(unregistering)
         await self._owner.async_close()
 
 
@@ -289,8 +249,8 @@ def _parse(text: bytes) -> Announcement | None:
     fields = {}
     try:
         while text:
-            entry, text = text[1 : 1 + text[0]], text[1 + text[0] :]
-            key, _, value = entry.decode("ascii").partition("=")
+            field, text = text[1 : 1 + text[0]], text[1 + text[0] :]
+            key, _, value = field.decode("ascii").partition("=")
             fields[key] = value
         addresses = sorted({value for key, value in fields.items() if key.startswith("address")})
         for address in addresses:

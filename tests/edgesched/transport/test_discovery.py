@@ -38,11 +38,13 @@ class Peer:
     def __init__(self, own=None, bind="127.0.0.1"):
         self.own = own
         self.events = asyncio.Queue()
-        self.discovery = Discovery(bind, lambda s: self.note("seen", s), lambda s: self.note("gone", s))
+        self.known = set()
+        self.discovery = Discovery(bind, self.note)
 
-    def note(self, what, announcement):
-        if announcement.mesh == MESH:
-            self.events.put_nowait((what, announcement))
+    def note(self, announcement):
+        if announcement.mesh == MESH and announcement not in self.known:
+            self.known.add(announcement)
+            self.events.put_nowait(announcement)
 
     async def __aenter__(self):
         self.task = asyncio.create_task(self.discovery.run(self.own and (lambda: self.own)))
@@ -80,15 +82,14 @@ def group_socket(host):
     return udp
 
 
-def test_agents_see_each_other_move_and_leave_but_never_themselves():
+def test_agents_see_each_other_move_but_never_themselves():
     async def scenario():
         async with Peer(announcement("a.1", "10.0.0.1:1", "[fd00::1]:2")) as a:
             async with Peer(announcement("b")) as b:
-                assert await a.events.get() == ("seen", b.own)
-                assert await b.events.get() == ("seen", a.own)
+                assert await a.events.get() == b.own
+                assert await b.events.get() == a.own
                 b.own = replace(b.own, addresses=("10.0.0.9:7420",))
-                assert await a.events.get() == ("seen", b.own)
-            assert await a.events.get() == ("gone", b.own)
+                assert await a.events.get() == b.own
             assert b.events.empty()
 
     run(scenario)
@@ -102,12 +103,12 @@ def test_each_newcomers_first_question_is_answered(monkeypatch):
             await witness.events.get()  # a's one announcement is past
             for _ in range(3):
                 async with Peer() as client:
-                    assert await client.events.get() == ("seen", a.own)
+                    assert await client.events.get() == a.own
 
     run(scenario)
 
 
-def test_malformed_records_are_ignored_and_a_silent_agent_expires():
+def test_malformed_records_are_ignored():
     good = [f"mesh={MESH}".encode(), b"fingerprint=f", b"boot=1"]
     packets = [
         b"\x00\x00\x84\x00\xff\xff" * 3,
@@ -116,7 +117,8 @@ def test_malformed_records_are_ignored_and_a_silent_agent_expires():
         record("", [*good, b"name=a/b"]),
         record("", [*good, b"name=a", b"address0=host:port"]),
         record("", [*good, b"name=a", b"boot=\x1b[2J"]),
-        record("sentinel", ttl_s=1),
+        record("leaving", ttl_s=0),
+        record("sentinel"),
     ]
 
     async def scenario():
@@ -124,11 +126,7 @@ def test_malformed_records_are_ignored_and_a_silent_agent_expires():
             with group_socket("127.0.0.1") as sender:
                 for packet in packets:
                     sender.sendto(packet, GROUP)
-            events = [await peer.events.get(), await peer.events.get()]
-            assert [(what, seen.name) for what, seen in events] == [
-                ("seen", "sentinel"),
-                ("gone", "sentinel"),
-            ]
+            assert (await peer.events.get()).name == "sentinel"
 
     run(scenario)
 
@@ -218,7 +216,7 @@ def test_bound_to_loopback_nothing_leaves_and_nothing_outside_is_heard(network):
                 while await receive(neighbour) != multicast:
                     pass
                 inside.sendto(record("inside"), GROUP)
-                assert (await a.events.get())[1].name == "inside"
+                assert (await a.events.get()).name == "inside"
             neighbour.sendto(b"sentinel", GROUP)
             assert await receive(outside) == b"sentinel"
 
