@@ -43,11 +43,11 @@ def width() -> int | None:
     return stdout.width if sys.stdout.isatty() else None
 
 
-def prose(text: Text) -> list[Text]:
-    """Wrapped between words, on a terminal."""
+def prose(text: Text, indent: int = 0) -> list[Text]:
+    """Wrapped between words, on a terminal, with room left for the indent."""
     if (columns := width()) is None:
         return [text]
-    lines = list(text.wrap(stdout, columns))
+    lines = list(text.wrap(stdout, max(columns - indent, 20)))
     for line in lines:
         line.rstrip()
     return lines

@@ -97,7 +97,7 @@ def test_no_driver_blocked_multicast_and_a_full_disk(tmp_path):
 
         def verdict(**settings):
             with net.inside("a"):
-                (finding,) = multicast.check_multicast(context(tmp_path, bind="0.0.0.0", **settings), [])
+                (finding,) = multicast.check_multicast(context(tmp_path, bind="0.0.0.0", **settings))
             return finding.level, finding.message
 
         assert verdict()[0] == "ok"

@@ -40,9 +40,7 @@ def doctor(config: str | None, as_json: bool, **flags: object) -> None:
     try:
         settings = resolve(given, os.environ, config)
     except exits.BadInput as error:
-        fix = (
-            "Correct it and run doctor again, with sudo if a file is the service's. The other checks need it"
-        )
+        fix = "Correct it, since the other checks need it. Use sudo if a file is the service's"
         findings = [Finding("failure", without_secrets(str(error)), fix, "settings")]
     else:
         findings = [Finding("ok", f"read from {config}", None, "settings")] if config else []
@@ -72,17 +70,11 @@ def _examine(settings: Settings) -> list[Finding]:
 def _lines(findings: Sequence[Finding]) -> Iterator[Text]:
     for finding in findings:
         head = Text.assemble((f"{finding.level:<9}", _STYLES[finding.level]), f"{finding.check:<12}")
-        yield from _hanging(head, terminal.plain(finding.message))
-        if finding.fix:
-            yield from _hanging(Text(" " * _INDENT), terminal.plain(f"Fix: {finding.fix}", "bold"))
+        fix = [terminal.plain(f"Fix: {finding.fix}", "bold")] if finding.fix else []
+        for paragraph in (terminal.plain(finding.message), *fix):
+            for line in terminal.prose(paragraph, _INDENT):
+                yield head + line
+                head = Text(" " * _INDENT)
     counts = {level: sum(one.level == level for one in findings) for level in ("failure", "warning")}
     summary = ", ".join(f"{count} {level}{'s' * (count > 1)}" for level, count in counts.items() if count)
     yield Text(f"\n{summary or 'Nothing is wrong'}.")
-
-
-def _hanging(head: Text, body: Text) -> Iterator[Text]:
-    columns = terminal.width()
-    for line in body.wrap(terminal.stdout, max(columns - _INDENT, 20)) if columns else [body]:
-        line.rstrip()
-        yield head + line
-        head = Text(" " * _INDENT)

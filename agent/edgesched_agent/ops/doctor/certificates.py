@@ -48,11 +48,9 @@ def _access_fault(context: CheckContext, field: str, path: Path) -> Finding | No
     except OSError as error:
         fix = fix if isinstance(error, PermissionError) else "Give the path of the file"
         return failure(f"cannot read {_place(field, path)}: {error.strerror}", fix)
-    return (
-        None
-        if context.user.may(path)
-        else failure(f"the user {name} may not read {_place(field, path)}", fix)
-    )
+    if not context.user.may(path):
+        return failure(f"the user {name} may not read {_place(field, path)}", fix)
+    return None
 
 
 def _validity(field: str, path: Path) -> Finding:

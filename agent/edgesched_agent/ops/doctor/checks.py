@@ -1,28 +1,39 @@
-"""Runs all the checks at once, each within a limit."""
+"""Runs all the checks at once, each within a limit. To add one, give it a row in `_CHECKS`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from msgspec.structs import replace
+from msgspec import structs
 
-from edgesched._transport.discovery import Announcement
 from edgesched_agent.config.settings import Settings
-from edgesched_agent.ops.doctor import (
-    certificates,
-    clock,
-    devices,
-    disk,
-    joining,
-    models,
-    multicast,
-    ports,
-    servers,
-)
+from edgesched_agent.ops.doctor import devices, disk, joining, models, multicast, ports, servers
+from edgesched_agent.ops.doctor.certificates import check_files
+from edgesched_agent.ops.doctor.clock import check_clock
 from edgesched_agent.ops.doctor.context import CheckContext, gather_context
 from edgesched_agent.ops.doctor.finding import Finding, failure
 from edgesched_agent.process.threads import threaded
 
+# Each returns its findings. One that is not a coroutine runs on a thread, since it may hang.
+_CHECKS: dict[str, Callable[[CheckContext], Any]] = {
+    "agent": joining.check_agent,
+    "drivers": devices.check_drivers,
+    "models": models.check_models,
+    "permissions": devices.check_permissions,
+    "multicast": multicast.check_multicast,
+    "ports": ports.check_ports,
+    "token": joining.check_token,
+    "peers": joining.check_peers,
+    "clock": check_clock,
+    "disk": disk.check_disk,
+    "environment": disk.check_environment,
+    "tls": check_files,
+    "broker": servers.check_broker,
+    "etcd": servers.check_etcd,
+}
 _LIMIT_S = 20.0  # longer than a driver's probe may take
 _LIMITS_S = {"models": 90.0}  # CUDA and cuDNN are gigabytes to read, the first time
 
@@ -30,52 +41,21 @@ _LIMITS_S = {"models": 90.0}  # CUDA and cuDNN are gigabytes to read, the first 
 async def examine(settings: Settings, environment: Mapping[str, str]) -> list[Finding]:
     """`environment` is what an agent would start with."""
     context = gather_context(settings)
-    browsing = asyncio.ensure_future(multicast.browse(context))
-    declaring = asyncio.ensure_future(joining.with_declared_devices(context))
-
-    def on_thread(check: Callable[[CheckContext], list[Finding]]) -> Awaitable[list[Finding]]:
-        return threaded(partial(check, context))()
-
-    async def once_browsed(
-        check: Callable[[CheckContext, Sequence[Announcement]], list[Finding]],
-    ) -> list[Finding]:
-        return await threaded(partial(check, context, await browsing))()
-
-    async def check_drivers() -> list[Finding]:
-        return await devices.check_drivers(await declaring)
-
-    async def check_models() -> list[Finding]:
-        await asyncio.wait([browsing])  # on a small box, loading a runtime would delay mDNS past its time
-        return await models.check_models(await declaring)
-
-    checks = {
-        "agent": joining.check_agent(context),
-        "drivers": check_drivers(),
-        "models": check_models(),
-        "permissions": on_thread(devices.check_permissions),
-        "multicast": once_browsed(multicast.check_multicast),
-        "ports": on_thread(ports.check_ports),
-        "token": once_browsed(joining.check_token),
-        "peers": joining.check_peers(context),
-        "clock": on_thread(clock.check_clock),
-        "disk": on_thread(disk.check_disk),
-        "environment": on_thread(partial(disk.check_environment, environment=environment)),
-        "tls": on_thread(certificates.check_files),
-        "broker": servers.check_broker(context),
-        "etcd": servers.check_etcd(context),
-    }
-    reports = await asyncio.gather(
-        *(_within_limit(check, _LIMITS_S.get(name, _LIMIT_S)) for name, check in checks.items())
-    )
-    return [replace(one, check=name) for name, report in zip(checks, reports, strict=True) for one in report]
+    # Before the checks start: on a small box, they would delay mDNS past its time.
+    seen, context = await asyncio.gather(multicast.browse(context), joining.with_agents_answer(context))
+    context = replace(context, seen=seen, environment=environment)
+    reports = await asyncio.gather(*(_run(name, context) for name in _CHECKS))
+    return [finding for report in reports for finding in report]
 
 
-async def _within_limit(check: Awaitable[list[Finding]], limit_s: float) -> list[Finding]:
+async def _run(name: str, context: CheckContext) -> list[Finding]:
     """One check's trouble must not hide what the others found."""
+    check, limit_s = partial(_CHECKS[name], context), _LIMITS_S.get(name, _LIMIT_S)
     try:
         async with asyncio.timeout(limit_s):
-            return await check
+            found = await (check() if inspect.iscoroutinefunction(check) else threaded(check)())
     except TimeoutError:
-        return [failure(f"the check hung for {limit_s:g} s", "Look in `dmesg` for a stuck disk or driver")]
+        found = [failure(f"the check hung for {limit_s:g} s", "Look in `dmesg` for a stuck disk or driver")]
     except (OSError, ValueError) as error:
-        return [failure(f"the check could not be made: {error}", "Mend that, and run doctor again")]
+        found = [failure(f"the check could not be made: {error}", "Mend that, and run doctor again")]
+    return [structs.replace(finding, check=name) for finding in found]

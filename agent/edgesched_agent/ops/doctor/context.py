@@ -5,22 +5,23 @@ import grp
 import os
 import pwd
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 from edgesched._protocol.records import OPERATOR
+from edgesched._protocol.wire import Message
 from edgesched._security.certificates import mint
 from edgesched._security.credential import Credential
 from edgesched._security.token import Token, parse_token
 from edgesched._state_dir import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, StateError, read_state
 from edgesched._transport.addresses import is_loopback
+from edgesched._transport.discovery import Announcement
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.ops.doctor.finding import Finding, warning
 from edgesched_agent.ops.install import layout
 from edgesched_agent.ops.user import User
-
-T = TypeVar("T")
+from edgesched_agent.storage.identity import LOCK_FILE
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,10 @@ class CheckContext:
     user: User
     identity: Identity | None
     contact: Contact | None
-
-    @property
-    def stored_token(self) -> Token | None:
-        with contextlib.suppress(ValueError):
-            return parse_token(self.identity.token) if self.identity else None
-        return None
+    stored_token: Token | None
+    answer: Message | Exception | None = None  # of the running agent, if it could be asked
+    seen: Sequence[Announcement] = ()  # the other agents that mDNS finds
+    environment: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def token(self) -> Token | None:
@@ -56,17 +55,15 @@ def operator_of(token: Token) -> Credential:
 
 def gather_context(settings: Settings) -> CheckContext:
     folder = settings.state_dir
-    pid, contact = _holder(folder / "lock"), _read(folder / CONTACT_FILE, Contact)
+    pid, contact, identity, token = _holder(folder / LOCK_FILE), None, None, None
+    with contextlib.suppress(StateError):
+        contact = read_state(folder / CONTACT_FILE, Contact)
+    with contextlib.suppress(ValueError):  # the check of the disk says why
+        if identity := read_state(folder / IDENTITY_FILE, Identity):
+            token = parse_token(identity.token)
     if pid and contact and settings.bind == Settings.bind:  # its flags need not be repeated
         settings = replace(settings, bind=contact.bind)
-    return CheckContext(settings, pid, _user(folder, pid), _read(folder / IDENTITY_FILE, Identity), contact)
-
-
-def _read(path: Path, kind: type[T]) -> T | None:
-    try:
-        return read_state(path, kind)
-    except StateError:
-        return None  # the check of the disk says why
+    return CheckContext(settings, pid, _user(folder, pid), identity, contact, token)
 
 
 def _holder(lock: Path) -> int | None:
@@ -79,9 +76,8 @@ def _holder(lock: Path) -> int | None:
         with contextlib.suppress(OSError):
             for descriptor in Path(f"/proc/{pid}/fd").iterdir():
                 with contextlib.suppress(OSError):
-                    if str(descriptor.readlink()) == f"{lock.resolve()} (deleted)" or descriptor.samefile(
-                        lock
-                    ):
+                    was_deleted = str(descriptor.readlink()) == f"{lock.resolve()} (deleted)"
+                    if was_deleted or descriptor.samefile(lock):
                         return int(pid)
     return None
 
@@ -96,16 +92,8 @@ def _user(folder: Path, pid: int | None) -> User:
                 return User(int(status["Uid"][1]), int(status["Gid"][1]), list(map(int, status["Groups"])))
             owner = pwd.getpwuid(folder.stat().st_uid)
             groups = os.getgrouplist(owner.pw_name, owner.pw_gid)
-            if owner.pw_name == layout.USER:
-                groups += _unit_groups()
+            if owner.pw_name == layout.USER and layout.UNIT.exists():  # its unit adds the devices' groups
+                named = " ".join(re.findall(r"(?m)^SupplementaryGroups=(.*)", layout.UNIT.read_text()))
+                groups += [group.gr_gid for group in grp.getgrall() if group.gr_name in named.split()]
             return User(owner.pw_uid, owner.pw_gid, groups)
     return User(os.geteuid(), os.getegid(), os.getgroups())
-
-
-def _unit_groups() -> list[int]:
-    """The service gets the devices' groups from its unit, not from /etc/group."""
-    try:
-        lines = re.findall(r"^SupplementaryGroups=(.*)", layout.UNIT.read_text(), re.MULTILINE)
-    except OSError:
-        return []
-    return [group.gr_gid for group in grp.getgrall() if group.gr_name in " ".join(lines).split()]

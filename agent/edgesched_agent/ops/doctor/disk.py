@@ -1,7 +1,6 @@
 """The state folder: its files, its owner, and the room on its disk. Also the other folders in use."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
@@ -30,9 +29,7 @@ def check_disk(context: CheckContext) -> list[Finding]:
         fix = "Look in `dmesg` for disk errors and remount it, or choose another --state-dir"
         return [failure(f"the disk of {folder} is read-only", fix)]
     if not user.may(place, write=True):
-        fix = (
-            "If it is the service's, run doctor with sudo. Otherwise chown it, or choose another --state-dir"
-        )
+        fix = "Use sudo if it is the service's. Otherwise chown it, or choose another --state-dir"
         return [failure(f"the user {user.name} may not write to {place}", fix)]
     findings = [_room(folder, disk), *_files(folder)]
     if _file_system(place) in ("tmpfs", "ramfs"):
@@ -41,11 +38,11 @@ def check_disk(context: CheckContext) -> list[Finding]:
     return findings
 
 
-def check_environment(context: CheckContext, environment: Mapping[str, str]) -> list[Finding]:
+def check_environment(context: CheckContext) -> list[Finding]:
     """What an agent started from this shell would find. One that runs reports its own."""
     if context.pid:
         return []
-    found = survey(context.settings, environment, make=False)
+    found = survey(context.settings, context.environment, make=False)
     findings = [*map(ok, found.notes), *(from_message("warning", one) for one in found.problems.values())]
     return findings or [ok("the temporary folder, the kernel cache and the limits on files will do")]
 

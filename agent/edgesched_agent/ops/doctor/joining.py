@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 
 from edgesched._errors import TaskError
@@ -20,22 +19,21 @@ _COPY_IT = "Run `edgesched token` on a node of that mesh, and give what it print
 _JOIN_IT = "To join it, run `edgesched token` on that node, and give what it prints as --token"
 
 
-def check_token(context: CheckContext, seen: Sequence[Announcement]) -> list[Finding]:
-    token, stored, folder = context.token, context.stored_token, context.settings.state_dir
+def check_token(context: CheckContext) -> list[Finding]:
+    token, stored, seen, folder = (
+        context.token,
+        context.stored_token,
+        context.seen,
+        context.settings.state_dir,
+    )
+    if token is None and seen:
+        problem = f"with no token this node founds a new mesh, though {_named(seen[0])} is on this network"
+        return [warning(problem, _JOIN_IT)]
     if token is None:
-        if seen:
-            problem = (
-                f"with no token this node founds a new mesh, though {_named(seen[0])} is on this network"
-            )
-            return [warning(problem, _JOIN_IT)]
         return [ok("none is given, so the agent will found a new mesh")]
     if stored and stored != token and is_committed(folder):
-        return [
-            failure(
-                f"the token is wrong for {folder}, which belongs to a mesh ({stored.mesh!r}) with another",
-                "Leave out the token to stay in that mesh, or use another --state-dir",
-            )
-        ]
+        problem = f"the token is wrong for {folder}, which belongs to a mesh ({stored.mesh!r}) with another"
+        return [failure(problem, "Leave out the token to stay in that mesh, or use another --state-dir")]
     fingerprint = operator_of(token).fingerprint
     if ours := sorted(one.name for one in seen if one.fingerprint == fingerprint):
         return [ok(f"it is that of the mesh {token.mesh!r}, as on {', '.join(ours[:8])}")]
@@ -50,45 +48,41 @@ def check_token(context: CheckContext, seen: Sequence[Announcement]) -> list[Fin
     return [ok(f"it is a well-formed token of the mesh {token.mesh!r}")]
 
 
-async def check_agent(context: CheckContext) -> list[Finding]:
-    folder = context.settings.state_dir
+async def with_agents_answer(context: CheckContext) -> CheckContext:
+    """Asks the running agent about itself. Its --device then need not be repeated."""
+    if not (context.pid and context.contact and context.stored_token):
+        return context
+    try:
+        answer = await _greet(context.contact.addresses, context.stored_token, Inspect())
+    except (OSError, ValueError, TaskError) as error:
+        return replace(context, answer=error)
+    devices = answer.advert.profile.devices if isinstance(answer, Changed) else ()
+    declared = [one for one in devices if one.type != "cpu" and not (one.opencl or one.identity)]
+    given = context.settings.devices or tuple((one.type, 1, one.model) for one in declared)
+    return replace(context, answer=answer, settings=replace(context.settings, devices=given))
+
+
+def check_agent(context: CheckContext) -> list[Finding]:
+    folder, answer, agent = context.settings.state_dir, context.answer, f"the agent (pid {context.pid})"
     if not context.pid:
         return [ok(f"none is running with the state folder {folder}")]
     if not os.path.lexists(folder / LOCK_FILE):
-        problem = f"the state folder {folder} was deleted while the agent (pid {context.pid}) runs"
+        problem = f"the state folder {folder} was deleted while {agent} runs"
         return [failure(problem, "Restart the agent, with the mesh's token if it has other nodes")]
-    if not (context.contact and context.identity and (token := context.stored_token)):
+    if answer is None or context.identity is None:
         return [ok(f"it is starting, as pid {context.pid}")]
-    try:
-        answer = await _greet(context.contact.addresses, token, Inspect())
-    except ConnectionError as error:
+    if isinstance(answer, TaskError):
+        return [warning(f"{agent} refuses: {answer.message}", "Restart it after an upgrade")]
+    if isinstance(answer, Exception):
         fix = "Read its log, check this box's firewall, and restart it"
-        return [failure(f"the agent (pid {context.pid}) does not answer: {error}", fix)]
-    except TaskError as error:
-        return [
-            warning(f"the agent (pid {context.pid}) refuses: {error.message}", "Restart it after an upgrade")
-        ]
-    # Its variables, limits and mounts need not be those of this shell, so it is asked.
+        return [failure(f"{agent} does not answer: {answer}", fix)]
+    # Its variables, limits and mounts need not be those of this shell, so its own warnings count.
     told = (*answer.advert.warnings, *answer.advert.faults) if isinstance(answer, Changed) else ()
     fix = "Mend that; `edgesched status` shows it too, and the agent's log may say more"
     return [
         ok(f"{context.identity.name} is running as pid {context.pid}, and answers"),
         *(warning(f"it reports: {text}", fix) for text in told),
     ]
-
-
-async def with_declared_devices(context: CheckContext) -> CheckContext:
-    """A running agent's --device need not be repeated."""
-    if context.settings.devices or not (context.pid and context.contact and (token := context.stored_token)):
-        return context
-    try:
-        answer = await _greet(context.contact.addresses, token, Inspect())
-    except (ConnectionError, TaskError):  # `check_agent` says so
-        return context
-    devices = answer.advert.profile.devices if isinstance(answer, Changed) else ()
-    declared = [one for one in devices if one.type != "cpu" and not (one.opencl or one.identity)]
-    settings = replace(context.settings, devices=tuple((one.type, 1, one.model) for one in declared))
-    return replace(context, settings=settings)
 
 
 async def check_peers(context: CheckContext) -> list[Finding]:

@@ -11,16 +11,9 @@ from collections.abc import Iterator, Sequence
 import psutil
 from zeroconf import DNSOutgoing, DNSQuestion  # type: ignore[attr-defined]  # its __all__ omits them
 
+from edgesched._transport import discovery
 from edgesched._transport.addresses import is_loopback, is_wildcard, split_address
-from edgesched._transport.discovery import (
-    GROUP,
-    PORT,
-    SERVICE,
-    Announcement,
-    Discovery,
-    join_group,
-    multicast_hosts,
-)
+from edgesched._transport.discovery import GROUP, PORT, SERVICE, Announcement, Discovery
 from edgesched_agent.ops.doctor.context import CheckContext
 from edgesched_agent.ops.doctor.finding import Finding, failure, ok, warning
 
@@ -39,11 +32,9 @@ async def browse(context: CheckContext) -> list[Announcement]:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_BROWSE_S):
             await Discovery(context.settings.bind, lambda one: seen.update({one.boot: one})).run()
-    own = (
-        (context.identity.name, _ports(context.contact.addresses))
-        if context.pid and context.identity and context.contact
-        else ()
-    )
+    if not (context.pid and context.identity and context.contact):
+        return list(seen.values())
+    own = context.identity.name, _ports(context.contact.addresses)
     return [one for one in seen.values() if (one.name, _ports(one.addresses)) != own]
 
 
@@ -51,9 +42,9 @@ def _ports(addresses: Sequence[str]) -> set[int]:
     return {split_address(address)[1] for address in addresses}
 
 
-def check_multicast(context: CheckContext, seen: Sequence[Announcement]) -> list[Finding]:
-    settings = context.settings
-    hosts = multicast_hosts(settings.bind)
+def check_multicast(context: CheckContext) -> list[Finding]:
+    settings, seen = context.settings, context.seen
+    hosts = discovery.multicast_hosts(settings.bind)
     if is_wildcard(settings.bind):
         hosts = tuple(host for host in hosts if not is_loopback(host))
     if not hosts:
@@ -88,7 +79,7 @@ def _echo_fault(host: str) -> str | None:
     packet = query.packets()[0]
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as line:
         try:
-            join_group(line, (host,))
+            discovery.join_group(line, (host,))
         except OSError as error:
             return f"cannot listen on UDP port {PORT}: {error.strerror or error}"
         try:

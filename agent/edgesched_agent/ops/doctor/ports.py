@@ -46,10 +46,8 @@ def _try_binding(host: str, port: int) -> None:
 
 def _refusal(error: OSError, host: str, port: int, flag: str, pid: int | None) -> Finding:
     if error.errno == errno.EADDRNOTAVAIL:
-        return failure(
-            f"this box does not have the address {host}",
-            "Give --bind one that `ip address` lists, or leave it out",
-        )
+        fix = "Give --bind one that `ip address` lists, or leave it out"
+        return failure(f"this box does not have the address {host}", fix)
     if error.errno != errno.EADDRINUSE:
         return failure(f"cannot listen on {host}:{port}: {error.strerror}", f"Choose a {flag} above 1023")
     holder = "another user's program, which `sudo edgesched doctor` can name"

@@ -17,6 +17,7 @@ from edgesched_agent.ops.doctor.context import CheckContext, operator_of
 from edgesched_agent.ops.doctor.finding import Finding, failure, from_message, ok, warning
 
 _ECHO_S = 3.0
+_CORRECT_IT = "Correct that setting or file; the agent does not start with it"
 
 
 async def check_broker(context: CheckContext) -> list[Finding]:
@@ -29,34 +30,23 @@ async def check_broker(context: CheckContext) -> list[Finding]:
     try:
         broker.check()
     except ValueError as error:
-        return [failure(str(error), "Correct that setting or file; the agent does not start with it")]
+        return [failure(str(error), _CORRECT_IT)]
     if skipped := context.out_of_bounds(settings.broker.host):
         return [skipped]
     prefix = topic_prefix(context.token.mesh if context.token else settings.mesh or DEFAULT_MESH)
+    topic = f"{prefix}doctor/{secrets.token_hex(8)}"
     try:
         async with SiteClient(broker, "doctor") as client:
-            echoed = await _echoes(client, f"{prefix}doctor/{secrets.token_hex(8)}")
+            # Mosquitto grants any subscription, and applies its ACL only to messages.
+            await client.listen([topic], own=True)
+            await client.publish(topic)
+            await asyncio.wait_for(anext(client.messages), _ECHO_S)
     except aiomqtt.MqttError as error:
-        return [
-            from_message(
-                "failure", f"{broker.url}: {error}", "check that it runs, --broker, and the firewalls between"
-            )
-        ]
-    if not echoed:
+        fix = "Check that it runs, --broker, and the firewalls between"
+        return [from_message("failure", f"{broker.url}: {error}", fix)]
+    except TimeoutError:
         return [from_message("failure", f"{broker.url}: its ACL denies the agents {prefix}#", ACL_ADVICE)]
     return [ok(f"{broker.url} takes the login, and passes the agents' messages")]
-
-
-async def _echoes(client: SiteClient, topic: str) -> bool:
-    """Mosquitto grants any subscription, and applies its ACL only to messages."""
-    await client.listen([topic], own=True)
-    await client.publish(topic)
-    try:
-        async with asyncio.timeout(_ECHO_S):
-            await anext(client.messages)
-    except TimeoutError:
-        return False
-    return True
 
 
 async def check_etcd(context: CheckContext) -> list[Finding]:
@@ -65,11 +55,7 @@ async def check_etcd(context: CheckContext) -> list[Finding]:
     try:
         await open_cluster(context.settings).close()  # it connects only when called
     except AgentError as error:
-        return [
-            from_message(
-                "failure", str(error), "correct that setting or file; the agent does not start with it"
-            )
-        ]
+        return [from_message("failure", str(error), _CORRECT_IT)]
     findings = await asyncio.gather(*(_check_member(context, server) for server in context.settings.etcd))
     if any(finding.level == "ok" for finding in findings):  # so there is a quorum, and agents move on to it
         return [warning(one.message, one.fix) if one.fix else one for one in findings]
@@ -86,7 +72,6 @@ async def _check_member(context: CheckContext, server: Server) -> Finding:
     finally:
         await cluster.close()
     if problems:
-        return from_message(
-            "failure", problems[0], "check that most of etcd's members run, and --etcd and its files"
-        )
+        fix = "Check that most of etcd's members run, and --etcd and its files"
+        return from_message("failure", problems[0], fix)
     return ok(f"{server} answers, and has a quorum")
