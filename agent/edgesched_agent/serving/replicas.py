@@ -1,18 +1,16 @@
-"""The replicas that this node hosts, and what the coordinator is told of them."""
+"""Carries out what `NodeReplicas` decides for this node's replicas, and hands each its requests."""
 
 import asyncio
+import logging
 import math
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from itertools import product
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from msgspec.structs import replace
-
 from edgesched._background import BackgroundTasks
-from edgesched._errors import Failure, TaskError
+from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._protocol.providers import providers_for
 from edgesched._protocol.wire import Host, Hosting, Infer, Inferred, Message, Routes
 from edgesched._spec.models import Replica, Traffic
@@ -20,16 +18,28 @@ from edgesched._text import quoted
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.providers import find_providers
 from edgesched_agent.capacity.visibility import device_variables
+from edgesched_agent.process.timer import Alarm, Timer
 from edgesched_agent.serving.messages import Load
-from edgesched_agent.serving.meter import Meter
 from edgesched_agent.serving.model_files import CACHE, FILES, laid_out
 from edgesched_agent.serving.replica import HostedReplica
+from edgesched_agent.serving.server import Server
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.workers.inference_priority import InferencePriority
 from edgesched_agent.workers.pool import working_directory
-from edgesched_coordinator.deployments.candidates import estimated_hold
+from edgesched_coordinator.node.replicas import (
+    Close,
+    Effect,
+    Fetch,
+    Measured,
+    NodeReplicas,
+    Renumber,
+    StartWorker,
+    Stop,
+)
 from edgesched_coordinator.state.capacity import Reservations
+
+log = logging.getLogger(__name__)
 
 _REPORT_S = 1.0
 
@@ -48,21 +58,21 @@ class Replicas:
         send: Callable[[Message], None],
     ) -> None:
         """`account` is the one that admits the node's tasks."""
-        self.on_served = on_served
-        self.make_room = make_room
         self.traffic_watchers: list[Callable[[str, Traffic], None]] = []  # each is given the model's name too
         self.set_devices(devices)
         self._functions = functions
         self._store = store
         self._fetcher = fetcher
         self._priority = priority
-        self._account = account
+        self._make_room = make_room
+        self._on_served = on_served
         self._send = send
-        self._hosted: dict[str, HostedReplica] = {}
-        self._lives: dict[str, asyncio.Task[None]] = {}
-        self._background = BackgroundTasks()
+        self._hosted: dict[str, HostedReplica] = {}  # from its fetch until it has stopped
+        self._core = NodeReplicas(account, lambda replica: self._hosted[replica].server)
+        self._stops = BackgroundTasks()
         self._loop = asyncio.get_running_loop()
-        self._report_timer: asyncio.TimerHandle | None = None
+        self._alarm = Alarm(lambda: self._carry_out(self._core.wake(monotonic())))
+        self._report_timer = Timer(self._report_traffic)
         self._is_closed = False
 
     def set_devices(self, devices: Sequence[LocalDevice]) -> None:
@@ -70,144 +80,149 @@ class Replicas:
 
     @property
     def is_empty(self) -> bool:
-        """A retired replica counts, until it has answered its last request."""
-        return not self._hosted
+        return self._core.is_empty
 
     def submit(
         self, request: Infer, caller_node: str | None, done: Callable[[Inferred], None]
     ) -> Callable[[], None]:
         """Returns how to withdraw it. Unless that happens before its turn, `done` is called once, later."""
         hosted = self._hosted.get(request.replica)
+        worker = hosted and hosted.worker
         if request.budget_ms is not None and math.isnan(request.budget_ms):
             failure = Failure("invalid", "the deadline is not a number")
-        elif hosted is None or not hosted.takes_requests:
-            failure = Failure("lost", f"the node has no replica {quoted(request.replica)} ready")
-        else:
+        elif hosted and worker and not (worker.ended.done() or hosted.is_closed):
             return hosted.server.submit(request, caller_node, done)
+        else:
+            failure = Failure("lost", f"the node has no replica {quoted(request.replica)} ready")
         return self._loop.call_soon(done, Inferred(request.number, 0, failure=failure)).cancel
 
     def host(self, host: Host) -> None:
-        if host.replica in self._hosted or self._is_closed:
-            return
-        on_busy = partial(self._priority.set_busy, host.device, host.replica)
-        device = local.device if (local := self._devices.get(host.device)) else None
-        is_on_cpu = device is not None and device.type == "cpu"
-        hosted = self._hosted[host.replica] = HostedReplica(host, is_on_cpu, self, on_busy)
-        if device is None:
-            hosted.fail(Failure("unplaceable", f"this node has no device {host.device}"))
-        elif not self._account.can_hold(hold := estimated_hold(host.model, host.version, device)):
-            hosted.fail(Failure("overloaded", f"{host.device} has no room now"), refused=True)
-        else:
-            hosted.hold = hold
-            files = laid_out(host, self._store, self._fetcher)
-            self._lives[host.replica] = self._background.start(hosted.live(files))
-            self.on_change()
+        local = self._devices.get(host.device)
+        self._carry_out(self._core.host(host, local.device if local else None))
 
     def retire(self, replica: str) -> None:
-        if (hosted := self._hosted.get(replica)) and not hosted.is_retired:
-            self._report()  # while its last traffic can still be put down to its model
-            hosted.retired_at = monotonic()
-            self._background.start(self._stop(hosted))
-            self.on_change()
+        self._report_traffic()  # while its last traffic can still be put down to its model
+        self._carry_out(self._core.retire(replica, monotonic()))
 
     def renumber(self, routes: Routes) -> None:
-        """Another deploy may have taken the number that a version had while it loaded."""
-        for routing in routes.models:
-            for route in routing.routes:
-                if hosted := self._hosted.get(route.replica):
-                    hosted.server.version = routing.version
+        self._carry_out(self._core.renumber(routes))
 
     def reports(self) -> tuple[Replica, ...]:
-        return tuple(hosted.report() for hosted in self._hosted.values() if not hosted.is_retired)
+        return self._core.reports()
 
     async def close(self) -> None:
         self._is_closed = True
-        await self._background.close()
-        if self._report_timer:
-            self._report_timer.cancel()
+        self._alarm.cancel()
+        await self._stops.close()
+        await asyncio.gather(*(hosted.stop() for hosted in self._hosted.values()))
+        self._report_timer.cancel()
 
-    # The rest is what replicas call, and what that needs.
+    def _carry_out(self, effects: list[Effect]) -> None:
+        if self._is_closed:
+            return
+        for effect in effects:
+            match effect:
+                case Fetch(host):
+                    self._hosted[host.replica] = self._new_replica(host)
+                    self._start(host.replica, self._fetch)
+                case StartWorker(replica, threads):
+                    self._start(replica, partial(self._run_worker, threads))
+                case Renumber(replica, version):
+                    self._hosted[replica].server.version = version
+                case Close(replica):
+                    self._hosted[replica].is_closed = True
+                case Stop(replica):
+                    self._stops.start(self._stop(replica))
+                case Hosting():
+                    self._send(effect)
+                    self._priority.set_hosts({hosted.host.device for hosted in self._hosted.values()})
+        self._alarm.set(self._core.wake_at)
 
-    def on_change(self) -> None:
-        self._update_account()
-        if not self._is_closed:
-            self._send(self._hosting())
-            devices = {hosted.host.device for hosted in self._hosted.values() if hosted.state != "failed"}
-            self._priority.set_hosts(devices)
+    def _new_replica(self, host: Host) -> HostedReplica:
+        def on_served(request: Infer, busy_s: float) -> None:
+            self._on_served(request, host.device, hosted.threads, busy_s)
 
-    def on_traffic(self) -> None:
-        if self._report_timer is None:
-            self._report_timer = self._loop.call_later(_REPORT_S, self._report)
+        def environment() -> dict[str, str]:
+            return device_variables([self._devices[host.device]], self._devices.values())
 
-    def threads_for(self, hosted: HostedReplica) -> int:
-        """Another version of its own model is about to go, or to take its place."""
+        is_on_cpu = self._devices[host.device].device.type == "cpu"
+        on_busy = partial(self._priority.set_busy, host.device, host.replica)
+        server = Server(host.version, is_on_cpu, self._on_traffic, on_busy, on_served)
+        hosted = HostedReplica(host, server, environment)
+        return hosted
+
+    def _start(self, replica: str, step: Callable[[HostedReplica], Coroutine[Any, Any, None]]) -> None:
+        async def run(hosted: HostedReplica) -> None:
+            try:
+                return await step(hosted)
+            except TaskError as error:
+                failure = failure_of(error)
+            except Exception as error:
+                log.exception("a replica failed inside the agent")
+                failure = Failure("crashed", f"the agent failed: {error!r}")
+            log.warning("%s did not load: %s", quoted(hosted.host.model), quoted(failure.message))
+            return self._carry_out(self._core.failed(replica, failure, monotonic()))
+
+        self._hosted[replica].steps.start(run(self._hosted[replica]))
+
+    async def _fetch(self, hosted: HostedReplica) -> None:
         host = hosted.host
-        others = sum(
-            other is not hosted
-            and not other.is_retired
-            and other.state != "failed"
-            and other.is_on_cpu
-            and (other.host.model != host.model or other.host.version.token == host.version.token)
-            for other in self._hosted.values()
-        )
-        return max(1, int(self._account.free_cpus / (others + 1)))
+        hosted.folder = await hosted.files.enter_async_context(laid_out(host, self._store, self._fetcher))
+        await self._make_room(host.device)
+        self._carry_out(self._core.fetched(host.replica))
 
-    def load_for(self, hosted: HostedReplica, folder: Path) -> Load:
+    async def _run_worker(self, threads: int, hosted: HostedReplica) -> None:
+        def died(why: Failure) -> None:
+            log.warning("a worker of %s ended: %s", quoted(host.model), why.message)
+            self._carry_out(self._core.died(host.replica, why, monotonic()))
+
+        host = hosted.host
+        loaded = await hosted.load(self._load_for(hosted, threads))
+        found = Measured(loaded.signature, loaded.provider, loaded.memory_bytes, loaded.device_memory_bytes)
+        self._carry_out(self._core.loaded(host.replica, found, monotonic()))
+        hosted.steps.start(self._make_room(host.device))  # it may be larger than its estimate
+        await hosted.serve(died)
+        self._carry_out(self._core.exited(host.replica))
+
+    async def _stop(self, replica: str) -> None:
+        await self._hosted[replica].stop()
+        del self._hosted[replica]
+        self._carry_out(self._core.stopped(replica))
+
+    def _load_for(self, hosted: HostedReplica, threads: int) -> Load:
         host, local = hosted.host, self._devices[hosted.host.device]
         if not (providers := providers_for(local.device, find_providers())):
             raise TaskError("unplaceable", f"this node's onnxruntime has no provider for {host.device}")
         return Load(
             model=host.model,
-            path=str(folder / FILES / host.version.files[0].path),
+            path=str(hosted.folder / FILES / host.version.files[0].path),
             device=local.device,
             providers=providers,
-            cache=str(folder / CACHE),
-            threads=self.threads_for(hosted),
+            cache=str(hosted.folder / CACHE),
+            threads=threads,
             pre=self._function(host.version.pre),
             post=self._function(host.version.post),
             working_directory=working_directory(),
             batch=host.version.batch,
         )
 
-    def environment_for(self, hosted: HostedReplica) -> dict[str, str]:
-        return device_variables([self._devices[hosted.host.device]], self._devices.values())
-
     def _function(self, name: str | None) -> str | None:
         if name is not None and name not in self._functions:
             raise TaskError("unplaceable", f"this node has no function {quoted(name)}")
         return name and self._functions[name]
 
-    def _report(self) -> None:
-        if self._report_timer:
-            self._report_timer.cancel()
-        self._report_timer = None
-        meters: dict[str, Meter] = {}
+    def _on_traffic(self) -> None:
+        if not self._report_timer.is_set:
+            self._report_timer.set(_REPORT_S)
+
+    def _report_traffic(self) -> None:
+        self._report_timer.cancel()
+        reported, traffic = {replica.id for replica in self.reports()}, []
         for replica, hosted in self._hosted.items():
-            if hosted.server.meter and not hosted.is_retired:
-                meters[replica] = hosted.server.meter
+            if hosted.server.meter and replica in reported:
+                traffic.append(hosted.server.meter.traffic(replica))
             hosted.server.meter = None
-        if meters:
-            traffic = tuple(one.traffic(id_) for id_, one in meters.items())
-            self._send(self._hosting(traffic))
+        if traffic:
+            self._send(self._core.hosting(tuple(traffic)))
             for watcher, one in product(self.traffic_watchers, traffic):
                 watcher(self._hosted[one.replica].host.model, one)
-
-    async def _stop(self, hosted: HostedReplica) -> None:
-        await hosted.drained()
-        if life := self._lives.pop(hosted.host.replica, None):
-            life.cancel()
-            await asyncio.wait([life])
-        hosted.hold = None
-        self._update_account()
-        del self._hosted[hosted.host.replica]
-        self.on_change()
-
-    def _update_account(self) -> None:
-        others = {id_: hold for id_, hold in self._account.holds.items() if id_ not in self._hosted}
-        own = {
-            id_: replace(one.hold, stopping=one.is_retired) for id_, one in self._hosted.items() if one.hold
-        }
-        self._account.set_holds(others | own)
-
-    def _hosting(self, traffic: tuple[Traffic, ...] = ()) -> Hosting:
-        return Hosting(self.reports(), traffic, dict(self._account.holds))

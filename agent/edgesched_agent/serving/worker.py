@@ -18,6 +18,7 @@ BUILD_S = 600.0  # for a run in which a GPU's provider may compile the model
 _MODULE = "edgesched_agent.serving.runtime.main"
 _FAULT = "a fault in onnxruntime, a driver, or the model's functions"
 _KILL_WAIT_S = 5.0
+STOPPED = Failure("lost", "the replica has stopped")
 _decode_step = msgpack.Decoder(Warming | Loaded | NotLoaded).decode
 _decode_ran = msgpack.Decoder(Ran).decode
 
@@ -29,7 +30,7 @@ class ReplicaWorker:
         self.warming: str | None = None  # the provider whose warm-up has begun, until there is a verdict
         loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[Failure] = loop.create_future()  # as soon as it is of no more use
-        self._reaped: asyncio.Future[None] = loop.create_future()
+        self.reaped: asyncio.Future[None] = loop.create_future()
         self._loaded: asyncio.Future[Loaded] = loop.create_future()
         self._warm_up_s = WARM_UP_S
         self._limit: asyncio.TimerHandle | None = None
@@ -74,8 +75,8 @@ class ReplicaWorker:
             self._channel.close()
 
     async def close(self) -> None:
-        self.kill(Failure("lost", "the replica has stopped"))
-        await asyncio.wait([self._reaped], timeout=_KILL_WAIT_S)
+        self.kill(STOPPED)
+        await asyncio.wait([self.reaped], timeout=_KILL_WAIT_S)
 
     def _allow(self, limit_s: float, step: str) -> None:
         if self._limit:
@@ -101,7 +102,7 @@ class ReplicaWorker:
             self._loaded.set_result(message)
 
     def _on_exit(self, ending: int | OSError) -> None:
-        self._reaped.set_result(None)
+        self.reaped.set_result(None)
         if not self.ended.done():
             self._channel.read_rest()  # why it could not load, or that it had begun to warm up
         if isinstance(ending, OSError):

@@ -20,7 +20,6 @@ from edgesched._transport.link import Link
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.child.job import Job
 from edgesched_agent.drivers.loader import driver_class
-from edgesched_agent.serving import replica as hosted
 from edgesched_agent.serving import replicas, server, worker
 from edgesched_agent.serving.caller_connection import serve_caller
 from edgesched_agent.serving.replicas import Replicas
@@ -28,6 +27,7 @@ from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.workers import inference_priority
 from edgesched_agent.workers.pool import WorkerPool
+from edgesched_coordinator.node import replicas as core
 from edgesched_coordinator.state.capacity import Reservations
 from tests.support import models
 from tests.support.gpu_runtime import GpuRuntime
@@ -142,7 +142,7 @@ def codes(answers):
 
 
 def test_a_replica_serves_reports_and_retires(on_box, monkeypatch):
-    monkeypatch.setattr(hosted, "IDLE_S", 0.2)
+    monkeypatch.setattr(core, "IDLE_S", 0.2)
 
     async def story(box):
         before = int((await box.task()).outputs[0].data)
@@ -186,7 +186,7 @@ def test_a_dead_or_hung_worker_is_replaced_until_it_has_died_too_often(on_box, m
             await box.ask(b"00")
         hung, waiting = await asyncio.gather(box.ask(b"99", 500), box.ask(row(1)))
         assert codes([hung, waiting]) == ["timeout", "lost"]
-        for _ in range(hosted.DEATHS - 1):
+        for _ in range(core.DEATHS - 1):
             assert box.sent[-1].replicas[0].state == "loading"
             assert (await box.settled()).state == "ready"
             assert codes(await asyncio.gather(box.ask(b"die"), box.ask(row(1)))) == ["crashed", "lost"]
@@ -241,7 +241,7 @@ def test_a_replica_is_seen_to_recover_though_it_refuses_everything(on_box):
 
 
 def test_threads_follow_the_free_cores_and_no_request_notices(on_box, monkeypatch):
-    monkeypatch.setattr(hosted, "RETHREAD_S", 0.1)
+    monkeypatch.setattr(core, "RETHREAD_S", 0.1)
 
     async def story(box):
         await box.host()
@@ -257,7 +257,7 @@ def test_threads_follow_the_free_cores_and_no_request_notices(on_box, monkeypatc
 
 
 def test_a_replica_holds_its_gpu_from_before_it_loads_until_its_worker_has_ended(on_box, cuda, monkeypatch):
-    monkeypatch.setattr(hosted, "IDLE_S", 0.1)
+    monkeypatch.setattr(core, "IDLE_S", 0.1)
 
     async def story(box):
         await box.host(device="a/gpu0")
@@ -289,7 +289,7 @@ def test_a_replica_that_is_refused_or_fails_holds_nothing(on_box, cuda):
 
 
 def test_a_gpus_replica_keeps_its_worker_when_the_free_cores_change(on_box, cuda, monkeypatch):
-    monkeypatch.setattr(hosted, "RETHREAD_S", 0.01)
+    monkeypatch.setattr(core, "RETHREAD_S", 0.01)
 
     async def story(box):
         await box.host(device="a/gpu0")
