@@ -44,6 +44,11 @@ static void choose_shown(int is_cuda) {
         if (is_slice(shown[i])) shown[0] = shown[i], shown_count = 1;
 }
 
+static int write_uuid(struct gpu *gpu, unsigned char *uuid) {
+    for (char *text = gpu->uuid + 3; *text; text += 2) sscanf(text += *text == '-', "%2hhx", uuid++);
+    return 0;
+}
+
 /* --- OpenCL --- */
 
 static int device_ids(void *self, uint64_t type, unsigned room, void **ids, unsigned *found) {
@@ -59,9 +64,11 @@ static int device_info(struct gpu *gpu, unsigned name, size_t size, void *value,
     case 0x1010: case 0x101F: NUMBERS(uint64_t, 1ull << 33);
     case 0x1027: NUMBERS(uint32_t, 1);
     case 0x102B: TEXT(gpu->name);
-    case 0x1030: TEXT(gpu->bus < 0 ? "" : gpu->vendor == 0x1002 ? "cl_khr_pci_bus_info cl_amd_device_attribute_query" : "cl_khr_pci_bus_info");
+    case 0x1030: TEXT(gpu->bus < 0 ? "" : gpu->vendor == 0x1002 ? "cl_khr_pci_bus_info cl_amd_device_attribute_query"
+                      : strcmp(gpu->uuid, "none") ? "cl_khr_pci_bus_info cl_khr_device_uuid" : "cl_khr_pci_bus_info");
     case 0x1031: NUMBERS(void *, &platform);
     case 0x1035: NUMBERS(uint32_t, gpu->unified);
+    case 0x106A: return write_uuid(gpu, value);
     case 0x4038: TEXT(gpu->model);
     case 0x410F: NUMBERS(uint32_t, 0xe5, gpu->bus, 0, 0);
     }
@@ -80,10 +87,7 @@ static int start(void) {
 int cuInit(unsigned flags) { return load() && (choose_shown(1), shown_count) ? 0 : 100; }
 int cuDeviceGetCount(int *found) { return *found = shown_count, 0; }
 int cuDeviceGet(int *device, int number) { return *device = number, 0; }
-int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
-    for (char *text = shown[device]->uuid + 3; *text; text += 2) sscanf(text += *text == '-', "%2hhx", uuid++);
-    return 0;
-}
+int cuDeviceGetUuid_v2(unsigned char *uuid, int device) { return write_uuid(shown[device], uuid); }
 
 /* --- NVML, which counts along the bus --- */
 

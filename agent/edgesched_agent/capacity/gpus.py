@@ -3,24 +3,31 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import product
 
 from msgspec.structs import replace
 
 from edgesched._protocol.advert import Device
-from edgesched._spec.device_models import model_words
-from edgesched_agent.capacity.local_device import LocalDevice
+from edgesched_agent.capacity.local_device import PCI_VENDORS, LocalDevice, vendor_named
 from edgesched_agent.capacity.nvml import NvidiaGpu
-from edgesched_agent.capacity.sysfs import PCI_VENDORS
 from edgesched_agent.capacity.visibility import AMD_OPENCL, CUDA, HIP, ROCR, ZE, agents_list
 
 _VARIABLES = {"nvidia": CUDA, "": CUDA, "amd": ROCR, "intel": ZE}
 _LIMITS = {CUDA: "nvidia", ROCR: "amd", AMD_OPENCL: "amd", ZE: "intel"}
 
 
-def vendor_named(text: str) -> str:
-    words = model_words(text)
-    return next((vendor for vendor in PCI_VENDORS.values() if vendor in words), "")
+def pair_up(
+    ones: Sequence[LocalDevice],
+    others: Sequence[LocalDevice],
+    *rules: Callable[[LocalDevice, LocalDevice], bool],
+) -> dict[int, int]:
+    """The places of the devices that are in both lists. Each is paired once, by the first rule that can."""
+    pairs: dict[int, int] = {}
+    for is_same, (place, one), (twin, other) in product(rules, enumerate(ones), enumerate(others)):
+        if place not in pairs and twin not in pairs.values() and is_same(one, other):
+            pairs[place] = twin
+    return pairs
 
 
 def without_duplicates(by_driver: Sequence[Sequence[LocalDevice]]) -> list[LocalDevice]:
@@ -46,13 +53,8 @@ def _fresh(offered: Sequence[LocalDevice], kept: Sequence[LocalDevice]) -> list[
     limited = {vendor for variable, vendor in _LIMITS.items() if variable in os.environ}
     limited &= {local.device.vendor for local in kept if is_makers(local)}
     fresh = [local for local in offered if local.device.vendor not in limited]
-    unpaired = list(kept)
-    for is_same in (_at_one_address, _of_one_model, _of_one_make):
-        for local in list(fresh):
-            if twin := next((other for other in unpaired if is_same(local, other)), None):
-                fresh.remove(local)
-                unpaired.remove(twin)
-    return fresh
+    twins = pair_up(fresh, kept, _at_one_address, _of_one_model, _of_one_make)
+    return [local for place, local in enumerate(fresh) if place not in twins]
 
 
 def _at_one_address(one: LocalDevice, other: LocalDevice) -> bool:
@@ -94,8 +96,8 @@ def with_nvidia(devices: Sequence[LocalDevice], gpus: Sequence[NvidiaGpu]) -> li
 
 
 def _described(local: LocalDevice, gpu: NvidiaGpu) -> LocalDevice:
-    device = replace(local.device, vendor="nvidia", model=gpu.model, identity=gpu.uuid)
-    return replace(local, device=device, pci_address=gpu.pci_address or local.pci_address)
+    local = local.advertised(vendor="nvidia", model=gpu.model, identity=gpu.uuid)
+    return replace(local, pci_address=gpu.pci_address or local.pci_address)
 
 
 def with_selectors(devices: Sequence[LocalDevice]) -> list[LocalDevice]:

@@ -1,8 +1,19 @@
 """A device of this node, with what it takes to open it and to watch it."""
 
+from typing import Any
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from edgesched._protocol.advert import Device
+from edgesched._spec.device_models import model_words
+
+PCI_VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel"}
+
+
+def vendor_named(text: str) -> str:
+    words = model_words(text)
+    return next((vendor for vendor in PCI_VENDORS.values() if vendor in words), "")
 
 
 class OpenCLAddress(Struct, frozen=True):
@@ -24,3 +35,7 @@ class LocalDevice(Struct, frozen=True):
     def is_probed(self) -> bool:
         """A driver has listed it."""
         return bool(self.opencl or self.device.identity)
+
+    def advertised(self, **fields: Any) -> "LocalDevice":
+        """A copy with these fields of its `device` changed."""
+        return replace(self, device=replace(self.device, **fields))

@@ -1,7 +1,6 @@
 """Finds this node's devices, with each OpenCL driver and NVML in a process of its own."""
 
 import asyncio
-import re
 from asyncio.subprocess import PIPE
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,11 +13,11 @@ from msgspec.structs import replace
 from edgesched._protocol.advert import Device
 from edgesched_agent.capacity import gpus, sysfs
 from edgesched_agent.capacity.host import cpu_model, host_size
-from edgesched_agent.capacity.local_device import LocalDevice, OpenCLAddress
+from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.nvml import NvidiaGpu
 from edgesched_agent.capacity.opencl_icds import Icd, find_drivers
-from edgesched_agent.capacity.probe_child import Found, Report
-from edgesched_agent.capacity.visibility import CUDA, agents_list
+from edgesched_agent.capacity.probe_child import Report
+from edgesched_agent.capacity.visibility import CUDA
 from edgesched_agent.process import children
 
 # A server's idle GPUs take seconds each to wake, and a Pi as long to import numpy from its SD card.
@@ -52,7 +51,7 @@ def numbered(node: str, devices: Sequence[LocalDevice]) -> list[LocalDevice]:
         # The eleventh "a" and the first "a1" would both be "a10".
         while (device_id := local.device.id or f"{node}/{kind}{counts[kind]}") in by_id:
             counts[kind] += 1
-        by_id[device_id] = replace(local, device=replace(local.device, id=device_id))
+        by_id[device_id] = local.advertised(id=device_id)
     return list(by_id.values())
 
 
@@ -106,13 +105,11 @@ class Prober:
         """A board is never probed twice, since that opens it under the task that holds it."""
         offered, _ = self._offers.get(key := repr(driver), ([], []))
         if not offered or (afresh and all(local.device.type == "gpu" for local in offered)):
-            answer = await _ask("probe_child", (), driver.environment, Report)
-            report = Report([], [answer]) if isinstance(answer, str) else answer
-            if len(report.devices) >= len(offered):
-                self._offers[key] = (
-                    [_local_device(found, driver) for found in report.devices],
-                    [f"OpenCL driver {driver.source} {problem}" for problem in report.problems],
-                )
+            answer = await _ask("probe_child", list(driver.environment), driver.environment, Report)
+            found, problems = ([], [answer]) if isinstance(answer, str) else answer
+            if len(found) >= len(offered):
+                warnings = [f"OpenCL driver {driver.source} {problem}" for problem in problems]
+                self._offers[key] = list(map(_marking_apu, found)), warnings
         return self._offers[key]
 
     async def _with_own_addresses(self, devices: Sequence[LocalDevice], driver: Icd) -> list[LocalDevice]:
@@ -126,8 +123,8 @@ class Prober:
                 found, _ = await self._offer(Icd(driver.source, driver.environment | {CUDA: local.selector}))
             if len(found) != 1:
                 return local
-            device = replace(local.device, opencl=True, max_buffer_bytes=found[0].device.max_buffer_bytes)
-            return replace(local, device=device, opencl=found[0].opencl)
+            local = local.advertised(opencl=True, max_buffer_bytes=found[0].device.max_buffer_bytes)
+            return replace(local, opencl=found[0].opencl)
 
         return await asyncio.gather(*map(addressed, devices))
 
@@ -155,44 +152,10 @@ def _cannot_have_uvm() -> bool:
     return is_confined and _NVIDIA_GPUS.exists() and not _UVM.exists()
 
 
-def _local_device(found: Found, driver: Icd) -> LocalDevice:
-    vendor = _vendor(found, driver) if found.type == "gpu" else ""
-    is_apu = bool(found.pci_address and sysfs.is_amd_apu(found.pci_address))  # older ROCm does not say so
-    device = Device(
-        id="",
-        type=found.type,
-        name=found.name,
-        memory_bytes=found.memory_bytes,
-        max_buffer_bytes=found.max_buffer_bytes,
-        opencl=True,
-        shares_host_memory=found.shares_host_memory or is_apu,
-        board=found.board,
-        vendor=vendor,
-        model=found.model,
-        identity=(_nvidia_uuid(found) if vendor == "nvidia" else None) or found.pci_address or "",
-    )
-    address = OpenCLAddress(driver.environment, found.platform, found.device, found.is_makers)
-    return LocalDevice(device, address, found.pci_address)
-
-
-def _vendor(found: Found, driver: Icd) -> str:
-    """A container may hide the bus."""
-    return (
-        (found.pci_address and sysfs.vendor_of(found.pci_address))
-        or gpus.vendor_named(found.model)
-        or sysfs.PCI_VENDORS.get(f"{found.vendor_id:#06x}")
-        or gpus.vendor_named(Path(driver.source).stem)
-    )
-
-
-def _nvidia_uuid(found: Found) -> str | None:
-    """For a box whose NVML does not answer."""
-    if slices := [name for name in agents_list(CUDA)[found.device :][:1] if name.startswith("MIG-")]:
-        return slices[0]
-    information = sysfs.text_of(_NVIDIA_GPUS / f"{found.pci_address}/information")
-    if uuid := re.search(r"^GPU UUID:\s*(GPU-[0-9a-f-]{36})", information, re.MULTILINE):
-        return uuid[1]
-    return f"GPU-{found.uuid}" if found.uuid and found.is_makers else None
+def _marking_apu(local: LocalDevice) -> LocalDevice:
+    """Older ROCm does not say that a processor's own graphics shares its memory."""
+    is_apu = local.pci_address and sysfs.is_amd_apu(local.pci_address)
+    return local.advertised(shares_host_memory=True) if is_apu else local
 
 
 async def _ask(module: str, args: Sequence[str], environment: Mapping[str, str], shape: Any) -> Any:

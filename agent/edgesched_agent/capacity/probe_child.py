@@ -1,14 +1,21 @@
-"""Prints the devices of the one OpenCL driver that its environment shows. It may crash or hang."""
+"""Prints the devices of the one OpenCL driver that its environment shows. It may crash or hang.
+
+Its arguments name the variables that show that driver alone, which a worker will need too.
+"""
 
 import ctypes
 import os
 import struct
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 import msgspec
-from msgspec import Struct
+
+from edgesched._protocol.advert import Device
+from edgesched_agent.capacity.local_device import PCI_VENDORS, LocalDevice, OpenCLAddress, vendor_named
+from edgesched_agent.capacity.visibility import CUDA, agents_list
 
 if TYPE_CHECKING:
     import pyopencl
@@ -26,25 +33,7 @@ _NO_PLATFORM, _NO_DEVICE = -1001, -1
 _XRT_HINT = "set XILINX_XRT to the folder whose lib/ holds XRT's libraries, such as /opt/xilinx/xrt"
 
 
-class Found(Struct, frozen=True):
-    platform: int
-    device: int
-    type: str
-    name: str
-    memory_bytes: int
-    max_buffer_bytes: int
-    shares_host_memory: bool
-    pci_address: str | None
-    board: str
-    model: str
-    vendor_id: int
-    uuid: str  # with no prefix; empty if it gives none
-    is_makers: bool
-
-
-class Report(Struct, frozen=True):
-    devices: list[Found]
-    problems: list[str]  # each continues "OpenCL driver X ..."
+Report = tuple[list[LocalDevice], list[str]]  # each problem continues "OpenCL driver X ..."
 
 
 def device_type(type_bits: int, description: str) -> str:
@@ -66,33 +55,36 @@ def board_name(device_name: str) -> str:
 def _report() -> Report:
     import pyopencl
 
-    report = Report([], [])
+    found, problems = [], []
+    environment = {name: os.environ[name] for name in sys.argv[1:]}
     try:
         platforms = pyopencl.get_platforms()
     except pyopencl.Error as error:
         if error.code != _NO_PLATFORM:
             raise
-        return Report([], ["did not load, or found no hardware"])
+        return [], ["did not load, or found no hardware"]
     except RuntimeError as error:  # XRT throws through the loader
         if "XILINX_XRT" not in str(error) and "libxrt" not in str(error):
             raise
-        return Report([], [f"is not used ({error}): {_XRT_HINT}"])
+        return [], [f"is not used ({error}): {_XRT_HINT}"]
     for platform_index, platform in enumerate(platforms):
         try:
             devices = platform.get_devices()
         except pyopencl.Error as error:
             if error.code != _NO_DEVICE:
-                report.problems.append(f"could not list its devices: {error}")
+                problems.append(f"could not list its devices: {error}")
             continue
+        is_makers = platform.name.casefold() not in _PORTABLE_DRIVERS
         for index, device in enumerate(devices):
+            address = OpenCLAddress(environment, platform_index, index, is_makers)
             try:
                 if _is_available(device):
-                    report.devices.append(_describe(platform, device, platform_index, index))
+                    found.append(_describe(platform, device, address))
                 else:
-                    report.problems.append(f"says that {device.name.strip()} is not available")
+                    problems.append(f"says that {device.name.strip()} is not available")
             except pyopencl.Error as error:
-                report.problems.append(f"could not describe its device {index}: {error}")
-    return report
+                problems.append(f"could not describe its device {index}: {error}")
+    return found, problems
 
 
 def _is_available(device: "pyopencl.Device") -> bool:
@@ -108,29 +100,44 @@ def _is_available(device: "pyopencl.Device") -> bool:
 
 
 def _describe(
-    platform: "pyopencl.Platform", device: "pyopencl.Device", platform_index: int, index: int
-) -> Found:
+    platform: "pyopencl.Platform", device: "pyopencl.Device", address: OpenCLAddress
+) -> LocalDevice:
     kind = device_type(device.type, f"{platform.name} {platform.vendor} {device.name}")
     unified = _query(device, _HOST_UNIFIED_MEMORY, "I")  # deprecated, so newer drivers may refuse it
     if platform.name == "Xilinx" and os.uname().machine == "x86_64":
         unified = None  # XRT claims it for every board, but one in a PC is across the bus
     name = " ".join(device.name.split() or platform.name.split())
-    uuid = _query(device, _UUID_KHR, "16s") if "cl_khr_device_uuid" in device.extensions else None
-    return Found(
-        platform=platform_index,
-        device=index,
+    model, pci_address = _amd_model(device) or name, _pci_address(device)
+    vendor = _vendor(device, model) if kind == "gpu" else ""
+    described = Device(
+        id="",
         type=kind,
         name=name,
         memory_bytes=device.global_mem_size or device.max_mem_alloc_size,  # XRT may not know it
         max_buffer_bytes=device.max_mem_alloc_size,
+        opencl=True,
         shares_host_memory=kind == "cpu" or bool(unified and unified[0]),
-        pci_address=_pci_address(device),
         board=board_name(device.name) if kind == "fpga" else "",
-        model=_amd_model(device) or name,
-        vendor_id=(_query(device, _VENDOR_ID, "I") or (0,))[0],
-        uuid=str(UUID(bytes=uuid[0])) if uuid and any(uuid[0]) else "",
-        is_makers=platform.name.casefold() not in _PORTABLE_DRIVERS,
+        vendor=vendor,
+        model=model,
+        identity=(vendor == "nvidia" and _nvidia_uuid(device, address)) or pci_address or "",
     )
+    return LocalDevice(described, address, pci_address)
+
+
+def _vendor(device: "pyopencl.Device", model: str) -> str:
+    (vendor_id,) = _query(device, _VENDOR_ID, "I") or (0,)
+    driver = Path(os.environ["OCL_ICD_VENDORS"]).stem
+    return vendor_named(model) or PCI_VENDORS.get(vendor_id) or vendor_named(driver)
+
+
+def _nvidia_uuid(device: "pyopencl.Device", address: OpenCLAddress) -> str | None:
+    """It matches the card with NVML's, and selects it on a box whose NVML does not answer."""
+    if slices := [name for name in agents_list(CUDA)[address.device :][:1] if name.startswith("MIG-")]:
+        return slices[0]
+    has_query = address.is_makers and "cl_khr_device_uuid" in device.extensions
+    uuid = _query(device, _UUID_KHR, "16s") if has_query else None
+    return f"GPU-{UUID(bytes=uuid[0])}" if uuid and any(uuid[0]) else None
 
 
 def _amd_model(device: "pyopencl.Device") -> str:

@@ -8,7 +8,6 @@ SYSFS = Path("/sys")
 
 # Best first. psutil would read every sensor instead, which takes tens of milliseconds and wakes disks.
 CPU_SENSORS = ("coretemp", "k10temp", "zenpower", "x86_pkg_temp", "cpu", "soc", "acpitz")
-PCI_VENDORS = {"0x10de": "nvidia", "0x1002": "amd", "0x8086": "intel"}
 
 
 def cpu_thermometers() -> list[Path]:
@@ -38,10 +37,6 @@ def card_load(pci_address: str) -> DeviceLoad:
         memory_used_bytes=number(card / "mem_info_vram_used"),
         temperature_c=hottest_c(list(card.glob("hwmon/*/temp1_input"))),
     )
-
-
-def vendor_of(pci_address: str) -> str:
-    return PCI_VENDORS.get(text_of(card_folder(pci_address) / "vendor"), "")
 
 
 def is_amd_apu(pci_address: str) -> bool:

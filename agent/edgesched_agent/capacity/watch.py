@@ -7,8 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
-
+from edgesched_agent.capacity.gpus import pair_up
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.opencl_icds import find_drivers
 from edgesched_agent.capacity.probe import Prober, numbered
@@ -92,21 +91,16 @@ def _fingerprint() -> object:
 
 def extended(known: Sequence[LocalDevice], found: Sequence[LocalDevice]) -> list[LocalDevice] | None:
     """Tasks may hold the `known`, so each keeps its id and its place. None if one of them is gone."""
-    fresh, matches = list(found), {}
-    for is_same in (_is_unchanged, _has_same_identity, _is_on_same_card, _stood_for):
-        for local in known:
-            if local.device.id not in matches and (same := [one for one in fresh if is_same(local, one)]):
-                fresh.remove(same[0])
-                matches[local.device.id] = replace(
-                    same[0], device=replace(same[0].device, id=local.device.id)
-                )
-    if len(matches) < len(known):
+    pairs = pair_up(known, found, _is_unchanged, _has_same_identity, _is_on_same_card, _stood_for)
+    if len(pairs) < len(known):
         return None
-    return [*(matches[one.device.id] for one in known), *(one for one in fresh if one.device.type != "cpu")]
+    kept = [found[pairs[place]].advertised(id=one.device.id) for place, one in enumerate(known)]
+    new = [one for place, one in enumerate(found) if place not in pairs.values()]
+    return kept + [one for one in new if one.device.type != "cpu"]
 
 
 def _is_unchanged(known: LocalDevice, found: LocalDevice) -> bool:
-    return replace(known, device=replace(known.device, id="")) == found
+    return known.advertised(id="") == found
 
 
 def _has_same_identity(known: LocalDevice, found: LocalDevice) -> bool:

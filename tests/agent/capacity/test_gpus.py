@@ -125,12 +125,10 @@ def test_an_agent_offers_only_the_cards_that_it_is_shown(box, monkeypatch, varia
     assert [local.selector for local in probed()] == [card.uuid for card in expected]
 
 
-def test_without_nvml_a_card_is_named_from_proc_or_else_by_its_place_on_the_bus(box, monkeypatch, tmp_path):
-    box.opencl("nvidia", A100, OTHER_T4._replace(name="card", vendor=0), T4)
-    write_tree(tmp_path, {f"gpus/{T4.address}/information": f"IRQ: \t 9\nGPU UUID: \t {T4.uuid}"})
-    write_tree(tmp_path, {f"bus/pci/devices/{OTHER_T4.address}/vendor": "0x10de"})
-    monkeypatch.setattr(probe, "_NVIDIA_GPUS", tmp_path / "gpus")
-    monkeypatch.setattr(sysfs, "SYSFS", tmp_path)
+def test_without_nvml_a_card_is_named_by_opencl_or_else_by_its_place_on_the_bus(box, monkeypatch):
+    box.opencl(
+        "nvidia", A100._replace(uuid="none"), OTHER_T4._replace(name="card", vendor=0, uuid="none"), T4
+    )
     assert shown(probed(), CUDA, "CUDA_DEVICE_ORDER") == [
         ("2", "PCI_BUS_ID"),
         ("1", "PCI_BUS_ID"),
@@ -218,7 +216,7 @@ def test_declared_gpus_count_among_their_own_makers(monkeypatch, beside, model, 
 
 
 def test_cards_that_come_late_take_the_places_of_declared_ones_and_no_id_moves(box):
-    async def spells():
+    async def changes():
         prober = probe.Prober([("gpu", 1, "")])
         box.unload()
         known = probe.numbered("a", (await prober.probe())[0])
@@ -229,7 +227,7 @@ def test_cards_that_come_late_take_the_places_of_declared_ones_and_no_id_moves(b
             yield known and {local.device.id: local.selector for local in known[1:]}
 
     async def listed():
-        return [one async for one in spells()]
+        return [one async for one in changes()]
 
     both = {"a/gpu0": T4.uuid, "a/gpu1": A100.uuid}
     assert uvloop.run(listed()) == [both, both | {"a/gpu2": "0"}, None]
