@@ -1,8 +1,5 @@
 """Faults that the kernel shows as files: a card that is gone, and heat that is about to stop the hardware."""
 
-from functools import cached_property
-from pathlib import Path
-
 from edgesched_agent.capacity import sysfs
 
 _MARGIN_C = 5.0  # at the limit itself, the hardware shuts down
@@ -10,32 +7,20 @@ _LOWEST_LIMIT_C = 70.0  # some firmware gives a placeholder
 
 
 def heat_fault(temperature_c: float | None, limit_c: float | None) -> str | None:
-    if (
-        temperature_c is None
-        or limit_c is None
-        or not _LOWEST_LIMIT_C <= limit_c <= temperature_c + _MARGIN_C
-    ):
-        return None
-    return f"is at {temperature_c:.0f} C, and its critical temperature is {limit_c:.0f} C"
+    if temperature_c and limit_c and _LOWEST_LIMIT_C <= limit_c <= temperature_c + _MARGIN_C:
+        return f"is at {temperature_c:.0f} C, and its critical temperature is {limit_c:.0f} C"
+    return None
 
 
-class HostHeat:
+def host_heat_fault() -> str | None:
     """Not by `coretemp`'s limit: that is where a processor slows down, and many run there by design."""
-
-    def fault(self) -> str | None:
-        for thermometer, limit_c in self._limits_c.items():
-            if fault := heat_fault(sysfs.hottest_c([thermometer]), limit_c):
+    for trip in sysfs.SYSFS.glob("class/thermal/thermal_zone*/trip_point_*_type"):
+        is_cpus = sysfs.text_of(trip.with_name("type")).lower().startswith(sysfs.CPU_SENSORS)
+        if is_cpus and sysfs.text_of(trip) == "critical":
+            limit = trip.with_name(trip.name.replace("type", "temp"))
+            if fault := heat_fault(sysfs.hottest_c([trip.with_name("temp")]), sysfs.hottest_c([limit])):
                 return f"the host {fault}"
-        return None
-
-    @cached_property
-    def _limits_c(self) -> dict[Path, float | None]:
-        return {
-            trip.with_name("temp"): sysfs.hottest_c([trip.with_name(trip.name.removesuffix("type") + "temp")])
-            for trip in sysfs.SYSFS.glob("class/thermal/thermal_zone*/trip_point_*_type")
-            if sysfs.text_of(trip) == "critical"
-            and sysfs.text_of(trip.with_name("type")).lower().startswith(sysfs.CPU_SENSORS)
-        }
+    return None
 
 
 class Card:
@@ -43,8 +28,7 @@ class Card:
 
     def __init__(self, pci_address: str) -> None:
         self._folder = sysfs.card_folder(pci_address)
-        self._was_listed = False
-        self._had_driver = False
+        self._was_listed = self._had_driver = False
 
     def fault(self) -> str | None:
         is_listed, has_driver = self._folder.exists(), (self._folder / "driver").exists()

@@ -41,7 +41,7 @@ class Health:
         self._faults: dict[str, str] = {}  # by check
         self._checks: dict[str, Check] = {
             "the state folder": threaded(partial(_folder_fault, settings.state_dir)),
-            "the host's temperature": threaded(hardware_faults.HostHeat().fault),
+            "the host's temperature": threaded(hardware_faults.host_heat_fault),
         }
         self._sensors = sensors
         self._unstarted = asyncio.Event()

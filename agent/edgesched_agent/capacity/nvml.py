@@ -9,30 +9,12 @@ import msgspec
 
 from edgesched._protocol.advert import DeviceLoad
 from edgesched._spec.device_models import is_slice
-from edgesched_agent.capacity.hardware_faults import heat_fault
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.process import children
 
 _TIMEOUT_S = 30.0
 _RETRY_S = 60.0
-
-
-class _Card(DeviceLoad, frozen=True):
-    shutdown_c: float | None = None
-    lost: str | None = None  # in the driver's words
-
-    @property
-    def load(self) -> DeviceLoad:
-        return DeviceLoad(self.load_percent, self.memory_used_bytes, self.temperature_c)
-
-    @property
-    def fault(self) -> str | None:
-        if self.lost:
-            return f"has failed, by its driver's word: {self.lost}"
-        return heat_fault(self.temperature_c, self.shutdown_c)
-
-
-_ANSWER: msgspec.json.Decoder[dict[str, _Card] | str] = msgspec.json.Decoder(dict[str, _Card] | str)
+_States = dict[str, tuple[DeviceLoad, str | None]]  # each GPU's load and fault
 
 
 class NvidiaGpu(msgspec.Struct, frozen=True):
@@ -66,7 +48,7 @@ class Nvml:
 
     async def read(self) -> dict[str, DeviceLoad] | None:
         """By device id. After an error, None until it is time to start the child again."""
-        if time.monotonic() < self._retry_at:
+        if not self.devices or time.monotonic() < self._retry_at:
             return None
         try:
             cards = await self._ask()
@@ -81,10 +63,10 @@ class Nvml:
         self._has_failed = False
         self._seen.update(found)
         self.faults = dict.fromkeys(self._seen - found.keys(), "is no longer listed by its driver")
-        self.faults |= {device_id: card.fault for device_id, card in found.items() if card.fault}
-        return {device_id: card.load for device_id, card in found.items()}
+        self.faults |= {device_id: fault for device_id, (_, fault) in found.items() if fault}
+        return {device_id: load for device_id, (load, _) in found.items()}
 
-    def _by_id(self, cards: dict[str, _Card]) -> dict[str, _Card]:
+    def _by_id(self, cards: _States) -> _States:
         if len(cards) == len(self.devices) == 1:  # a sandbox may hide or change its address
             return {self.devices[0].device.id: next(iter(cards.values()))}
         return {
@@ -93,26 +75,23 @@ class Nvml:
             if (key := local.device.identity if is_slice(local.device.model) else local.pci_address) in cards
         }
 
-    async def _ask(self) -> dict[str, _Card]:
+    async def _ask(self) -> _States:
         if self._is_outdated:
             self._is_outdated = False
             await self.close()
         if self._child is None:
-            self._child = await children.spawn_module(
-                "edgesched_agent.capacity.nvml_child", stdin=PIPE, stdout=PIPE
-            )
+            self._child = await children.spawn_module(f"{__package__}.nvml_child", stdin=PIPE, stdout=PIPE)
         child = self._child
         assert child.stdin is not None and child.stdout is not None
         if not child.stdin.is_closing():
             child.stdin.write(b"\n")
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                line = await child.stdout.readline()
-                answer = (
-                    _ANSWER.decode(line) if line else f"its process {children.exit_text(await child.wait())}"
-                )
+                if not (line := await child.stdout.readline()):
+                    raise OSError(f"its process {children.exit_text(await child.wait())}")
         except TimeoutError:
-            answer = f"no answer in {_TIMEOUT_S:g} s"
+            raise OSError(f"no answer in {_TIMEOUT_S:g} s") from None
+        answer: _States | str = msgspec.json.decode(line, type=_States | str)
         if isinstance(answer, str):
             raise OSError(answer)
         return answer

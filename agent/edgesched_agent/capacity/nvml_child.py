@@ -4,14 +4,17 @@ Each answer is a line of JSON: a string if NVML failed, and for `list` null if i
 """
 
 import ctypes
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from uuid import UUID
 
+import msgspec
 import pynvml
+
+from edgesched._protocol.advert import DeviceLoad
+from edgesched_agent.capacity.hardware_faults import heat_fault
 
 
 def _cards() -> dict[str, Any]:
@@ -93,21 +96,19 @@ def _cudas_uuids() -> list[str] | None:
     ]
 
 
-def _load(handle: Any, card: Any) -> dict[str, float | str | None]:
+def _state(handle: Any, card: Any) -> tuple[DeviceLoad, str | None]:
+    """Its load, and its fault if it has one."""
     use = _figure(pynvml.nvmlDeviceGetUtilizationRates, handle)
     # The first version of the call counts what the driver reserves as used.
     memory = _figure(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2) or _figure(
         pynvml.nvmlDeviceGetMemoryInfo, handle
     )
-    return {
-        "load_percent": use.gpu if use else None,
-        "memory_used_bytes": memory.used if memory else None,
-        "temperature_c": _figure(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU),
-        "shutdown_c": _figure(
-            pynvml.nvmlDeviceGetTemperatureThreshold, card, pynvml.NVML_TEMPERATURE_THRESHOLD_SHUTDOWN
-        ),
-        "lost": _loss(card),
-    }
+    heat_c = _figure(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU)
+    shutdown = pynvml.NVML_TEMPERATURE_THRESHOLD_SHUTDOWN
+    fault = _loss(card) or heat_fault(
+        heat_c, _figure(pynvml.nvmlDeviceGetTemperatureThreshold, card, shutdown)
+    )
+    return DeviceLoad(use.gpu if use else None, memory.used if memory else None, heat_c), fault
 
 
 def _loss(handle: Any) -> str | None:
@@ -115,7 +116,7 @@ def _loss(handle: Any) -> str | None:
         pynvml.nvmlDeviceGetMemoryInfo(handle)
     except pynvml.NVMLError as error:
         if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
-            return str(error)
+            return f"has failed, by its driver's word: {error}"
     return None
 
 
@@ -132,7 +133,7 @@ def _main() -> None:
     os.dup2(2, 1)  # drivers print
 
     def answer(value: object) -> None:
-        print(json.dumps(value), file=answers, flush=True)
+        print(msgspec.json.encode(value).decode(), file=answers, flush=True)
 
     try:
         pynvml.nvmlInit()
@@ -148,7 +149,7 @@ def _main() -> None:
         answer(None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND and sys.argv[1:] else str(error))
         return
     for _ in sys.stdin:
-        answer({key: _load(*handles) for key, handles in watched.items()})
+        answer({key: _state(*handles) for key, handles in watched.items()})
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import psutil
 
+from edgesched._background import BackgroundTasks
 from edgesched._protocol.advert import DeviceLoad, Load
 from edgesched_agent.capacity import sysfs
 from edgesched_agent.capacity.host import Memory
@@ -36,6 +37,7 @@ class Sensors:
         self._disk = _Sensor("free disk space", threaded(lambda: psutil.disk_usage(str(state_dir)).free))
         self._nvidia = _Sensor("NVML", self.nvml.read)
         self._cards: dict[str, _Sensor[DeviceLoad]] = {}
+        self._readings = BackgroundTasks()
         self.set_devices(devices)
 
     def set_devices(self, devices: Sequence[LocalDevice]) -> None:
@@ -47,31 +49,28 @@ class Sensors:
             for local in devices
             if (address := local.pci_address) and local not in nvidia and local.device.id not in self._cards
         }
-        self._sensors: list[_Sensor[Any]] = [self._host, self._heat, self._disk, *self._cards.values()]
-        if nvidia:
-            self._sensors.append(self._nvidia)
 
     async def read(self) -> Load:
-        if started := [task for sensor in self._sensors if (task := sensor.refresh())]:
+        sensors: list[_Sensor[Any]] = [
+            self._host,
+            self._heat,
+            self._disk,
+            self._nvidia,
+            *self._cards.values(),
+        ]
+        if started := [self._readings.start(sensor.refresh()) for sensor in sensors if not sensor.is_busy]:
             await asyncio.wait(started, timeout=_PATIENCE_S)
         cpu_percent, memory_used_bytes = self._host.value or (0.0, 0)
         host = DeviceLoad(cpu_percent, memory_used_bytes, self._heat.value)
-        loads = {device_id: sensor.value for device_id, sensor in self._cards.items()} | (
-            self._nvidia.value or {}
-        )
-        devices = {
-            local.device.id: host
-            if local.device.type == "cpu"
-            else loads.get(local.device.id) or DeviceLoad()
-            for local in self._devices
+        loads = {
+            local.device.id: host if local.device.type == "cpu" else DeviceLoad() for local in self._devices
         }
-        return Load(cpu_percent, memory_used_bytes, host.temperature_c, self._disk.value or 0, devices)
+        loads |= {device_id: load for device_id, card in self._cards.items() if (load := card.value)}
+        loads |= self._nvidia.value or {}
+        return Load(cpu_percent, memory_used_bytes, host.temperature_c, self._disk.value or 0, loads)
 
     async def close(self) -> None:
-        if tasks := [sensor.task for sensor in self._sensors if sensor.task]:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+        await self._readings.close()
         await self.nvml.close()
 
     async def _read_host(self) -> tuple[float, int]:
@@ -82,7 +81,7 @@ class _Sensor(Generic[T]):
     """One figure, with at most one reading under way, so that a stuck one piles up no threads."""
 
     def __init__(self, name: str, read: Callable[[], Awaitable[T | None]]) -> None:
-        self.task: asyncio.Task[None] | None = None
+        self.is_busy = False
         self._name = name
         self._read = read
         self._value: T | None = None
@@ -93,14 +92,8 @@ class _Sensor(Generic[T]):
     def value(self) -> T | None:
         return self._value if time.monotonic() - self._read_at < _FRESH_S else None
 
-    def refresh(self) -> asyncio.Task[None] | None:
-        """Start a reading, unless the last one has yet to end."""
-        if self.task and not self.task.done():
-            return None
-        self.task = asyncio.create_task(self._take_reading())
-        return self.task
-
-    async def _take_reading(self) -> None:
+    async def refresh(self) -> None:
+        self.is_busy = True
         try:
             self._value = await self._read()
         except Exception as error:  # noqa: BLE001 - no sensor's fault is worth the node
@@ -108,4 +101,4 @@ class _Sensor(Generic[T]):
             if repr(error) != self._last_error:
                 log.warning("cannot read %s: %s", self._name, error)
             self._last_error = repr(error)
-        self._read_at = time.monotonic()
+        self._read_at, self.is_busy = time.monotonic(), False

@@ -147,7 +147,7 @@ def test_the_host_is_judged_by_a_believable_critical_trip_point(
 ):
     files = {"type": kind, "temp": reading, "trip_point_1_type": trip, "trip_point_1_temp": limit}
     write_tree(tmp_path / "class/thermal/thermal_zone0", files)
-    assert bool(hardware_faults.HostHeat().fault()) == is_fault
+    assert bool(hardware_faults.host_heat_fault()) == is_fault
 
 
 # The first card does what the file `fate` says.
