@@ -14,6 +14,15 @@ from edgesched._text import size_text
 
 
 @contextmanager
+def invalid_input(subject: object) -> Iterator[None]:
+    """Turns a ValueError into the TaskError that users get, with what it is about in front."""
+    try:
+        yield
+    except ValueError as error:
+        raise TaskError("invalid", f"{subject}: {error}") from None
+
+
+@contextmanager
 def opened(path: Path) -> Iterator[BufferedReader]:
     """Raises TaskError, also for a failure to read. It does not wait for the writer of a FIFO."""
     try:
@@ -37,10 +46,8 @@ def read_text(path: Path, limit_bytes: int) -> str:
     with opened(path) as file:
         data = file.read(limit_bytes + 1)
     _check_size(path, len(data), limit_bytes)
-    try:
+    with invalid_input(path):
         return decode_text(data)
-    except ValueError as error:
-        raise TaskError("invalid", f"{path}: {error}") from None
 
 
 def _check_size(path: Path, size_bytes: int, limit_bytes: int) -> None:

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from edgesched._errors import TaskError
 from edgesched_bitstreams.binaries import aocx, bit, xclbin
 from edgesched_bitstreams.binaries.contents import Binary, Contents
-from edgesched_bitstreams.binaries.reading import Corrupt, Reader
-from edgesched_bitstreams.files import opened
+from edgesched_bitstreams.binaries.reading import Reader
+from edgesched_bitstreams.files import invalid_input, opened
 
 _READERS = {
     xclbin.MAGIC: xclbin.read,
@@ -20,29 +19,22 @@ _MISTAKES = {
     b"PK\x03\x04": "it is a zip archive, as an .xo or .xsa is; unpack it, or link it with `v++ --link`",
     b"xclbin0": "it is an xclbin of the kind that XRT no longer loads; build it again",
 }
+_UNKNOWN = "it is not an .xclbin, .aocx, .aocr or .bit; for a driver's own binary, set raw = true"
 
 
 def inspect_file(path: Path) -> Binary:
     """Raises TaskError unless the file is whole and of a known format."""
-    return read_contents(path, str(path)).binary
+    with invalid_input(path):
+        return read_contents(path).binary
 
 
-def read_contents(path: Path, shown_as: str) -> Contents:
+def read_contents(path: Path) -> Contents:
+    """Raises ValueError, which says what is wrong with the file."""
     with opened(path) as file:
         start = file.read(32)
-        try:
-            for magic, read in _READERS.items():
-                if start.startswith(magic):
-                    return read(Reader(file))
-        except Corrupt as error:
-            raise TaskError("invalid", f"{shown_as}: {error}") from None
-    raise TaskError("invalid", f"{shown_as}: {_why_unknown(start)}")
-
-
-def _why_unknown(start: bytes) -> str:
+        for magic, read in _READERS.items():
+            if start.startswith(magic):
+                return read(Reader(file))
     if any(magic.startswith(start) for magic in _READERS):
-        return f"it is truncated: it has only {len(start)} bytes" if start else "it is empty"
-    unknown = (
-        "it is not an .xclbin, .aocx, .aocr or .bit; a manifest can declare a driver's own binary raw = true"
-    )
-    return next((why for magic, why in _MISTAKES.items() if start.startswith(magic)), unknown)
+        raise ValueError(f"it is truncated: it has only {len(start)} bytes" if start else "it is empty")
+    raise ValueError(next((why for magic, why in _MISTAKES.items() if start.startswith(magic)), _UNKNOWN))

@@ -1,21 +1,34 @@
-"""Bounded reads from a binary, which may be hundreds of megabytes and may lie about its own layout."""
+"""Bounded reads from a binary, which may be hundreds of megabytes and may lie about its own layout.
+
+A ValueError says what is wrong with the file.
+"""
 
 import os
+import re
 import struct
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from edgesched._spec.limits import MIB
 from edgesched._text import quoted, size_text
+from edgesched_bitstreams.binaries.contents import BinaryArg, BinaryKernel, Kind
 
 MAX_SECTIONS = 4096
 _MAX_READ_BYTES = 16 * MIB
 _MAX_ELEMENTS = 200_000
+_LIST = "the list of kernels"
 
 
-class Corrupt(Exception):
-    """Its text says what is wrong with the file."""
+class ArgumentXml(NamedTuple):
+    """How a vendor's list of kernels names an argument's element, and its attributes."""
+
+    tag: str
+    position: str
+    type: str
+    kind: str
+    kinds: dict[int, Kind]  # by the number in that attribute
+    sizes: tuple[str, ...] = ()  # of a value: the first that it has
 
 
 class Reader:
@@ -25,7 +38,7 @@ class Reader:
 
     def require(self, offset: int, size_bytes: int, what: str) -> None:
         if offset + size_bytes > self.size_bytes:
-            raise Corrupt(
+            raise ValueError(
                 f"it is truncated or corrupt: {what} ends at byte {offset + size_bytes}, "
                 f"but the file has {self.size_bytes}"
             )
@@ -33,10 +46,10 @@ class Reader:
     def read(self, offset: int, size_bytes: int, what: str) -> bytes:
         self.require(offset, size_bytes, what)
         if size_bytes > _MAX_READ_BYTES:
-            raise Corrupt(f"{what} is larger than the limit of {size_text(_MAX_READ_BYTES)}")
+            raise ValueError(f"{what} is larger than the limit of {size_text(_MAX_READ_BYTES)}")
         data = os.pread(self._descriptor, size_bytes, offset)
         if len(data) != size_bytes:
-            raise Corrupt("it was truncated while being read")
+            raise ValueError("it was truncated while being read")
         return data
 
     def unpack(self, layout: str, offset: int, what: str) -> tuple[Any, ...]:
@@ -47,46 +60,53 @@ def label(data: bytes, what: str) -> str:
     """A short C string, safe to print."""
     text = data.partition(b"\0")[0].decode("latin-1").strip()
     if len(text) > 255 or not (text.isascii() and text.isprintable()):
-        raise Corrupt(f"it is corrupt: {what} is {quoted(text)}")
+        raise ValueError(f"it is corrupt: {what} is {quoted(text)}")
     return text
 
 
-def attribute(element: Element, name: str) -> str:
+def read_kernels(reader: Reader, offset: int, size_bytes: int, names: ArgumentXml) -> list[BinaryKernel]:
+    kernels = []
+    for kernel in _parse_xml(reader.read(offset, size_bytes, _LIST)).iter("kernel"):
+        # Those with no position, such as an NDRange kernel's work_dim, are set by the runtime.
+        elements = [arg for arg in kernel.findall(names.tag) if arg.get(names.position)]
+        args = {_number(arg, names.position): _argument(arg, names) for arg in elements}
+        if sorted(args) != list(range(len(elements))):
+            raise ValueError("it is corrupt: a kernel's arguments are not numbered 0, 1, 2 and so on")
+        kernels.append(BinaryKernel(_attribute(kernel, "name"), tuple(args[n] for n in sorted(args))))
+    return kernels
+
+
+def _argument(element: Element, names: ArgumentXml) -> BinaryArg:
+    if (kind := names.kinds.get(code := _number(element, names.kind))) is None:
+        raise ValueError(f"it is corrupt: an argument has the unknown {names.kind} {code}")
+    sizes = (_number(element, name) for name in names.sizes if kind == "value" and element.get(name))
+    return BinaryArg(_attribute(element, "name"), kind, _attribute(element, names.type), next(sizes, None))
+
+
+def _attribute(element: Element, name: str) -> str:
     return label(element.get(name, "").encode(), f"the {name} of an element {quoted(element.tag)}")
 
 
-def number(element: Element, name: str) -> int:
-    text = attribute(element, name)
-    try:
-        if 0 <= (value := int(text, 16 if text.lower().startswith("0x") else 10)) < 2**32:
-            return value
-    except ValueError:
-        pass
-    raise Corrupt(f"it is corrupt: the {name} of an argument is {quoted(text)}")
+def _number(element: Element, name: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}|0x[0-9a-f]{1,8}", text := _attribute(element, name), re.IGNORECASE):
+        raise ValueError(f"it is corrupt: the {name} of an argument is {quoted(text)}")
+    return int(text, 10 if text.isdigit() else 16)
 
 
-def in_order(elements: list[Element], index_name: str) -> list[Element]:
-    """A kernel's arguments, by the attribute that numbers them."""
-    by_index = {number(element, index_name): element for element in elements}
-    if sorted(by_index) != list(range(len(elements))):
-        raise Corrupt("it is corrupt: a kernel's arguments are not numbered 0, 1, 2 and so on")
-    return [by_index[index] for index in range(len(elements))]
-
-
-def parse_xml(data: bytes, what: str) -> Element:
+def _parse_xml(data: bytes) -> Element:
     """Without a document type there are no entities, so nothing is expanded or fetched."""
     builder, parser = TreeBuilder(), expat.ParserCreate("utf-8")
 
     def refuse(*_: object) -> None:
-        raise Corrupt(f"{what} declares a document type, which no vendor's tool writes")
+        raise ValueError(f"{_LIST} declares a document type, which no vendor's tool writes")
 
     if data.count(b"<") > _MAX_ELEMENTS:
-        raise Corrupt(f"{what} has more than {_MAX_ELEMENTS} tags")
+        raise ValueError(f"{_LIST} has more than {_MAX_ELEMENTS} tags")
     parser.StartDoctypeDeclHandler = refuse
     parser.StartElementHandler = builder.start
     parser.EndElementHandler = builder.end
     try:
         parser.Parse(data.rstrip(b"\0"), True)
     except expat.ExpatError as error:
-        raise Corrupt(f"it is corrupt: {what} is not XML ({error})") from None
+        raise ValueError(f"it is corrupt: {_LIST} is not XML ({error})") from None
     return builder.close()
