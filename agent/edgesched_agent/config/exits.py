@@ -1,5 +1,8 @@
 """Exit codes, and the errors that end a command with one."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 from edgesched._errors import Code
 
 FAILED = 1
@@ -18,6 +21,15 @@ class Failed(Exception):
 class BadInput(Failed):
     def __init__(self, message: str) -> None:
         super().__init__(message, BAD_INPUT)
+
+
+@contextmanager
+def errors_in(place: object, kind: Callable[[str], Exception] = BadInput) -> Iterator[None]:
+    """Raises a ValueError again as `kind`, with the file, key or flag that it is about in front."""
+    try:
+        yield
+    except ValueError as error:
+        raise kind(f"{place}: {error}" if place else str(error)) from None
 
 
 def for_refusal(code: Code) -> int:

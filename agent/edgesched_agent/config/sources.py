@@ -5,13 +5,12 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from edgesched._security.token import Token
 from edgesched._spec import documents, limits
 from edgesched._state_dir import default_state_dir
 from edgesched._text import quoted, suggestion
 from edgesched_agent.config import values
-from edgesched_agent.config.exits import BadInput
-from edgesched_agent.config.settings import SETTINGS, Setting, Settings
+from edgesched_agent.config.exits import BadInput, errors_in
+from edgesched_agent.config.settings import SETTINGS, Settings
 
 # A setting that means nothing without another.
 _NEEDS = {
@@ -31,15 +30,16 @@ def resolve(flags: Mapping[str, object], variables: Mapping[str, str], config: s
     table = read_config(config) if config else {}
     fields: dict[str, Any] = {one.field: one.check(table[one.key]) for one in SETTINGS if one.key in table}
     for setting in SETTINGS:
-        if (given := flags.get(setting.key)) is not None:
-            fields[setting.field] = _checked(setting, given, setting.flag)
-        elif given := variables.get(setting.variable):
-            fields[setting.field] = _checked(setting, given, setting.variable)
+        flag, variable = flags.get(setting.key), variables.get(setting.variable)
+        if flag is not None or variable:
+            with errors_in(setting.variable if flag is None else setting.flag):
+                fields[setting.field] = setting.check(variable if flag is None else flag)
     for field, needed in _NEEDS.items():
         if fields.get(field) and not fields.get(needed):
             raise BadInput(f"--{field} needs --{needed} too".replace("_", "-"))
     if "token_file" in fields and "token" not in fields:
-        fields["token"] = _read_token(fields["token_file"])
+        with errors_in(fields["token_file"]):
+            fields["token"] = values.as_token(documents.read_text(str(fields["token_file"]), 4 * limits.KIB))
     fields["state_dir"] = (fields.get("state_dir") or default_state_dir()).absolute()
     settings = Settings(**fields)
     ports = {"--port": settings.port, "--mqtt-port": settings.mqtt_port, "--http-port": settings.http_port}
@@ -51,26 +51,10 @@ def resolve(flags: Mapping[str, object], variables: Mapping[str, str], config: s
     return settings
 
 
-def _checked(setting: Setting, value: object, where: str) -> Any:
-    try:
-        return setting.check(value)
-    except ValueError as error:
-        raise BadInput(f"{where}: {error}") from None
-
-
-def _read_token(path: Path) -> Token:
-    try:
-        return values.as_token(documents.read_text(str(path), 4 * limits.KIB))
-    except ValueError as error:
-        raise BadInput(f"{path}: {error}") from None
-
-
 def read_config(name: str, beside: Path | None = None) -> dict[str, Any]:
     """The values as written, once checked, by key. Paths start from the file's folder, or `beside`."""
-    try:
+    with errors_in(name):
         table = documents.with_plain_keys(documents.parse_toml(documents.read_text(name, limits.MIB)))
-    except ValueError as error:
-        raise BadInput(f"{name}: {error}") from None
     known = {setting.key: setting for setting in SETTINGS}
     plurals = {setting.key + "s": setting for setting in SETTINGS if setting.repeats}
     written = {}
@@ -80,6 +64,7 @@ def read_config(name: str, beside: Path | None = None) -> dict[str, Any]:
         if setting.key in written:
             raise BadInput(f"{name}: give either {setting.key} or {setting.key}s, not both")
         written[setting.key] = value
-        if isinstance(path := _checked(setting, value, f"{name}: {key}"), Path):
-            written[setting.key] = str((beside or Path(name).parent) / path)  # the agent may start anywhere
+        with errors_in(f"{name}: {key}"):
+            if isinstance(path := setting.check(value), Path):
+                written[setting.key] = str((beside or Path(name).parent) / path)
     return written

@@ -19,7 +19,7 @@ def _value(value: object) -> str:
         case str():
             safe = (c if printable(c) == c and c not in '"\\' else f"\\u{ord(c):04X}" for c in value)
             return f'"{"".join(safe)}"'
-        case list():
+        case list() | tuple():
             return f"[{', '.join(map(_value, value))}]"
         case dict():
             return f"{{ {', '.join(toml_pairs(value))} }}"

@@ -10,7 +10,7 @@ from edgesched._protocol.records import DEFAULT_ACCOUNT
 from edgesched._spec.limits import MIB
 from edgesched._text import quoted
 from edgesched_agent.config.csv_files import CsvTable, Row, some
-from edgesched_agent.config.exits import BadInput
+from edgesched_agent.config.exits import BadInput, errors_in
 from edgesched_agent.config.quantities import SIZE_UNITS, TIME_UNITS, parse_duration, parse_size
 from edgesched_coordinator.fairshare.engine.replay import JobRow, NodeRow
 
@@ -95,14 +95,12 @@ def _table(
     name: str, required: tuple[str, ...], optional: tuple[str, ...], limit_rows: int, warn: Warn
 ) -> Iterator[_ListTable]:
     known, label = {*required, *optional}, "stdin" if name == "-" else name
-    try:
+    with errors_in(label):
         table = _ListTable(name, known, limit_rows)
         table.choose(required, optional, known.difference(_TEXTS))
         if not table.rows:
             raise ValueError("it has no rows below its header")
         yield table
-    except ValueError as error:
-        raise BadInput(f"{label}: {error}") from None
     if unread := table.unread():
         others = set(table.names) - known
         near = [

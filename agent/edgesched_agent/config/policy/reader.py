@@ -3,10 +3,9 @@
 The structs below are the file's tables, and msgspec checks their keys, types and ranges.
 """
 
-import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -20,7 +19,7 @@ from edgesched._spec.limits import MIB
 from edgesched._spec.policy import DAY_S, HOUR_S, Account, Forecast, Policy, Power
 from edgesched._spec.validation import validation_message
 from edgesched._text import NAME_RULE, duration_text, is_account, quoted
-from edgesched_agent.config.exits import BadInput
+from edgesched_agent.config.exits import errors_in
 from edgesched_agent.config.policy.forecast_file import MOST_VALUE, ForecastFile, least_value, read_forecast
 from edgesched_agent.config.policy.forecast_times import ForecastOptions
 from edgesched_agent.config.policy.writer import policy_document
@@ -102,10 +101,8 @@ class PolicyFile(NamedTuple):
 
 def read_policy(name: str, applied_s: float | None = None) -> PolicyFile:
     """Forecasts in seconds from the start count from `applied_s`, a Unix time, if that is given."""
-    try:
+    with errors_in("stdin" if name == "-" else name):
         return _policy(parse_toml(read_text(name, _BYTES)), Path(name).parent, applied_s)
-    except ValueError as error:
-        raise BadInput(f"{'stdin' if name == '-' else name}: {error}") from None
 
 
 def checked_policy(policy: Policy) -> Policy:
@@ -195,9 +192,7 @@ def _power(tables: dict[str, Any], folder: Path, applied_s: float | None) -> Pol
             place = f"nodes.{toml_key(pattern)}.{key}"
             file = found[pattern][key] = _forecast(source, key, folder, place)
             if (points := points + len(file.forecast.values)) > _FORECAST_POINTS:
-                raise ValueError(
-                    f"{place}: the forecasts are over the limit of {_FORECAST_POINTS:,} rows in all"
-                )
+                raise ValueError(f"{place}: all the forecasts have over {_FORECAST_POINTS:,} rows, the limit")
     files = [file for by_key in found.values() for file in by_key.values()]
     start_s = min((file.forecast.times_s[0] for file in files if file.is_dated), default=0.0)
     start_s = start_s if applied_s is None else applied_s
@@ -206,9 +201,8 @@ def _power(tables: dict[str, Any], folder: Path, applied_s: float | None) -> Pol
         for name, rule in rules.items()
     )
     warnings = dict.fromkeys(warning for file in files for warning in file.warnings)
-    return PolicyFile(
-        Policy(power=power), start_s, tuple(one.path for one in files if one.path), (*warnings,)
-    )
+    paths = tuple(file.path for file in files if file.path)
+    return PolicyFile(Policy(power=power), start_s, paths, tuple(warnings))
 
 
 def _forecast(source: float | str | dict[str, Any], key: str, folder: Path, place: str) -> ForecastFile:
@@ -248,9 +242,5 @@ def _convert(table: object, kind: type[S], place: str) -> S:
         raise ValueError(problem + hint) from None
 
 
-@contextlib.contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{place[:300]}: {error}" if place else str(error)) from None
+def _at(place: str) -> AbstractContextManager[None]:
+    return errors_in(place[:300], ValueError)
