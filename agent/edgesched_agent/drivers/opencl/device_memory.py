@@ -11,8 +11,7 @@ from edgesched._spec.task import Arg
 from edgesched_agent.child import inputs
 from edgesched_agent.child.job import Job, Produced, can_stay_unsaved
 from edgesched_agent.child.outputs import Content
-from edgesched_agent.drivers.opencl.buffer_pool import BufferPool
-from edgesched_agent.drivers.opencl.buffers import Port, new_buffer
+from edgesched_agent.drivers.opencl.buffers import BufferPool, Port, new_buffer
 from edgesched_agent.drivers.opencl.resident_buffers import HELD
 
 _ZERO = bytes(4)

@@ -2,13 +2,14 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from msgspec import structs
 
 from edgesched._errors import TaskError
 from edgesched._protocol.kernels import Choice
 from edgesched._spec.documents import decode_text
+from edgesched._spec.task import Arg
 from edgesched._text import quoted
 from edgesched_agent.child import inputs
 from edgesched_agent.child.executor import Executor, Program, Warmup
@@ -24,7 +25,7 @@ from edgesched_agent.drivers.opencl.programs import BinaryProgram, SourceProgram
 from edgesched_agent.drivers.opencl.resident_buffers import HELD
 from edgesched_bitstreams import library
 from edgesched_bitstreams.binaries import check_variant
-from edgesched_bitstreams.call import Call, check_call
+from edgesched_bitstreams.call import Call, check_call, size_dtype
 from edgesched_bitstreams.manifest import Manifest, from_json
 
 _MAX_CALLS = 256
@@ -50,36 +51,32 @@ class OpenCLExecutor(Executor):
         return not self._workspace.is_tainted
 
     def load(self, job: Job) -> Program:
-        return _UpToDate(self._build, self.warmup, job).run
+        (built, run), has_run = self._build(job), False
 
-    def _build(self, job: Job) -> "_Built":
+        def run_up_to_date(job: Job, spool_prefix: str) -> Outcome:
+            nonlocal built, run, has_run
+            if has_run and built.is_outdated():
+                with self.warmup():
+                    built, run = self._build(job)
+            has_run = True
+            return run(job, spool_prefix)
+
+        return run_up_to_date
+
+    def _build(self, job: Job) -> tuple[SourceProgram | BinaryProgram, Program]:
         task = job.task
         if self._driver.is_board and isinstance(self._memory, DeviceMemory):
             self._memory.forget_image()
         if task.source is not None:
-            return SourceProgram(self._workspace, task.source, task.options)
+            built = SourceProgram(self._workspace, task.source, task.options)
+            return built, built.run
         _refuse_options(job)
         if job.kernel is not None:
-            return _AddedFile(self._workspace, job, job.kernel)
+            file = _AddedFile(self._workspace, job, job.kernel)
+            return file.program, file.run
         manifest, variant_index, source = library.load(task.entry)
-        return _LibraryKernel(SourceProgram(self._workspace, source), manifest, variant_index)
-
-
-class _UpToDate:
-    """Builds its program again whenever that could change a job's answer."""
-
-    def __init__(self, build: Callable[[Job], "_Built"], warmup: Warmup, job: Job) -> None:
-        self._build = build
-        self._warmup = warmup
-        self._program = build(job)
-        self._is_new = True
-
-    def run(self, job: Job, spool_prefix: str) -> Outcome:
-        if not self._is_new and self._program.is_outdated():
-            with self._warmup():
-                self._program = self._build(job)
-        self._is_new = False
-        return self._program.run(job, spool_prefix)
+        built = SourceProgram(self._workspace, source)
+        return built, _LibraryKernel(built, manifest, variant_index).run
 
 
 def _refuse_options(job: Job) -> None:
@@ -97,12 +94,11 @@ class _AddedFile:
         content = _read_whole(job, choice)
         self._first = choice, self._checked_manifest(job, choice)
         variant = self._first[1].variants[choice.variant]
-        self._program = (
+        self.program = (
             BinaryProgram(workspace, content, variant.file)
             if variant.binary
             else SourceProgram(workspace, decode_text(content))
         )
-        self.is_outdated = self._program.is_outdated
 
     def run(self, job: Job, spool_prefix: str) -> Outcome:
         _refuse_options(job)
@@ -112,7 +108,7 @@ class _AddedFile:
             manifest = self._first[1] if choice == self._first[0] else self._checked_manifest(job, choice)
             if len(self._kernels) == _MAX_KERNELS:
                 del self._kernels[next(iter(self._kernels))]
-            kernel = self._kernels[choice] = _LibraryKernel(self._program, manifest, choice.variant)
+            kernel = self._kernels[choice] = _LibraryKernel(self.program, manifest, choice.variant)
         return kernel.run(job, spool_prefix)
 
     def _checked_manifest(self, job: Job, choice: Choice) -> Manifest:
@@ -135,14 +131,20 @@ def _read_whole(job: Job, choice: Choice) -> bytes:
 
 
 class _LibraryKernel:
+    """Holds each call to the manifest, which also gives the sizes that the call leaves out."""
+
     def __init__(
         self, program: SourceProgram | BinaryProgram, manifest: Manifest, variant_index: int
     ) -> None:
         self._manifest = manifest
         self._variant_index = variant_index
-        self._kernel = program.kernel_for(manifest, variant_index)
+        variant = manifest.variants[variant_index]
+        args = {array.name: Arg(array.mode, array.dtype, (0,)) for array in manifest.arrays}
+        args |= {value.name: Arg("value", value.dtype, ()) for value in manifest.values}
+        args |= {name: Arg("value", size_dtype(variant, name), ()) for name in manifest.sizes}
+        passed = {name: args[name] for name in manifest.order(variant)}
+        self._kernel = program.library_kernel(manifest.entry(variant_index), variant.file, passed)
         self._calls: dict[Hashable, Call] = {}
-        self.is_outdated = program.is_outdated
 
     def run(self, job: Job, spool_prefix: str) -> Outcome:
         task = job.task
@@ -161,6 +163,3 @@ class _LibraryKernel:
             task, args=call.arguments(args), global_size=call.global_size, local_size=call.local_size
         )
         return self._kernel.run(job, complete, spool_prefix)
-
-
-_Built = SourceProgram | _AddedFile | _LibraryKernel

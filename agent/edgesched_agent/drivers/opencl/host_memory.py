@@ -5,6 +5,7 @@ the buffer's last page or kills the worker at once, and never corrupts the heap 
 reads get zeros: published stencil kernels read past their arrays' edges, and work everywhere else.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -18,8 +19,7 @@ from edgesched._spec.task import Arg
 from edgesched_agent.child import inputs
 from edgesched_agent.child.job import Job, Produced
 from edgesched_agent.child.outputs import Content
-from edgesched_agent.drivers.opencl.buffer_pool import BufferPool, whole_pages
-from edgesched_agent.drivers.opencl.buffers import Port
+from edgesched_agent.drivers.opencl.buffers import BufferPool, Port
 
 _MARGIN_BYTES = 1 * limits.MIB
 _HUGE_PAGE_BYTES = 2 * limits.MIB
@@ -46,7 +46,8 @@ class _Block:
             flags = mmap.MAP_PRIVATE | _MAP_FIXED
             _check(_libc.mmap(self.address, capacity, _WRITABLE, flags, file_fd, 0) == self.address)
         elif capacity > _HUGE_PAGE_BYTES:
-            _advise_huge_pages(region, capacity)
+            with contextlib.suppress(OSError):  # Linux may be built without them
+                region.madvise(mmap.MADV_HUGEPAGE, _MARGIN_BYTES, capacity)
         self.view = memoryview(region)[_MARGIN_BYTES:-_MARGIN_BYTES]
         self.buffer = cl.Buffer(context, cl.mem_flags.USE_HOST_PTR, hostbuf=self.view)
 
@@ -54,13 +55,6 @@ class _Block:
 def _check(succeeded: bool) -> None:
     if not succeeded:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
-def _advise_huge_pages(region: mmap.mmap, capacity: int) -> None:
-    try:
-        region.madvise(mmap.MADV_HUGEPAGE, _MARGIN_BYTES, capacity)
-    except OSError:  # a kernel built without them
-        return
 
 
 class HostMemory:
@@ -84,7 +78,7 @@ class HostMemory:
         return seen == bytes(block.view[:6]) == b"to fro"
 
     def stage(self, job: Job, arg: Arg, size_bytes: int, is_const: bool, port: Port | None) -> cl.Buffer:
-        capacity = whole_pages(size_bytes)
+        capacity = -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE or mmap.PAGESIZE  # no buffer may be empty
         if arg.ref is not None and arg.mode == "in" and size_bytes >= inputs.MAP_FROM_BYTES:
             with inputs.open_ref(job, arg) as file:
                 self._mapped.append(_Block(self._context, capacity, file.fileno()))

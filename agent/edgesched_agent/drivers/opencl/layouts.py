@@ -15,12 +15,11 @@ from edgesched._spec.structs import Field, Layout, is_struct, layout_of
 from edgesched._spec.task import Arg
 from edgesched._text import quoted
 from edgesched_agent.drivers.opencl.compiler import INTEGER, REAL, UNION, Member
-from edgesched_agent.drivers.opencl.signature import NUMBERS, Parameter
+from edgesched_agent.drivers.opencl.signature import LAYOUTS, NUMBERS, Parameter
 
 Members = Callable[[str, tuple[str, ...]], dict[str, Member]]  # Compiler.members
 
 _ALIKE = {"bool": "int8", "complex64": "float32", "complex128": "float64"}
-_LAYOUTS = {dtype: layout for layout, dtype in NUMBERS.items()}
 _MAX_NAMED = 256
 _NUMBERS_SHOWN = 12
 _ALIGN = " as align=True or pyopencl.tools.match_dtype_to_c_struct gives"
@@ -143,7 +142,7 @@ def _paths(given: Layout, prefix: str = "", start: int = 0) -> Iterator[tuple[st
 
 def _layout(kind: str | Layout) -> str:
     if isinstance(kind, str):
-        return _LAYOUTS.get(_bits(kind), "?" if kind.startswith("S") else "!")
+        return LAYOUTS.get(_bits(kind), "?" if kind.startswith("S") else "!")
     layout = ["." if kind.fields else "?"] * kind.size_bytes
     for field in kind.fields:
         one = _layout(field.type) if field.size_bytes else ""

@@ -1,7 +1,7 @@
 """A program that the driver has built or loaded, and the kernels in it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pyopencl as cl
 from pyopencl import _cl
@@ -15,7 +15,6 @@ from edgesched_agent.drivers.opencl.compiler import Compiler
 from edgesched_agent.drivers.opencl.headers import Headers
 from edgesched_agent.drivers.opencl.kernel import Kernel, Workspace
 from edgesched_agent.drivers.opencl.signature import Parameter
-from edgesched_bitstreams.manifest import Manifest
 
 _KEEP_CONST = """#pragma clang diagnostic error "-Wcast-qual"
 #pragma clang diagnostic error "-Wincompatible-pointer-types"
@@ -51,10 +50,9 @@ class SourceProgram:
             kernel = self._kernels[task.entry] = Kernel(self._workspace, *opened, self._compiler.members)
         return kernel.run(job, task, spool_prefix)
 
-    def kernel_for(self, manifest: Manifest, variant_index: int) -> Kernel:
-        entry, file = manifest.entry(variant_index), manifest.variants[variant_index].file
+    def library_kernel(self, entry: str, file: str, passed: Mapping[str, Arg]) -> Kernel:
+        """`passed` has the mode and dtype of each argument that its manifest gives it."""
         kernel, parameters = self._open(entry, file)
-        passed = signature.passed_by(manifest, variant_index)
         checks.check_manifest(entry, parameters, list(passed.values()), file)
         return Kernel(self._workspace, kernel, parameters, self._compiler.members)
 
@@ -94,17 +92,20 @@ class BinaryProgram:
     def is_outdated(self) -> bool:
         return False
 
-    def kernel_for(self, manifest: Manifest, variant_index: int) -> Kernel:
-        entry, file = manifest.entry(variant_index), manifest.variants[variant_index].file
+    def library_kernel(self, entry: str, file: str, passed: Mapping[str, Arg]) -> Kernel:
+        """Of a binary's kernel, a driver may know no more than the number of arguments."""
         kernel = _create_kernel(self._program, entry, file)
-        passed = signature.passed_by(manifest, variant_index)
         if kernel.num_args != len(passed):
             raise TaskError(
                 "invalid",
                 f"the manifest disagrees with {file}: {entry} takes {kernel.num_args} arguments, "
                 f"but the manifest passes {len(passed)} ({', '.join(passed)})",
             )
-        return Kernel(self._workspace, kernel, signature.assumed_parameters(passed))
+        parameters = [
+            Parameter(name, "private" if arg.mode == "value" else "global", arg.dtype or "", arg.dtype)
+            for name, arg in passed.items()
+        ]
+        return Kernel(self._workspace, kernel, parameters)
 
 
 def _create_kernel(program: _cl._Program, name: str, file: str) -> cl.Kernel:

@@ -1,54 +1,26 @@
-"""What a kernel takes, as its driver and its compiler tell it, or else its manifest."""
+"""What a kernel takes, as its driver and its compiler tell it."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import cast
 
+import numpy as np
 import pyopencl as cl
 from msgspec import Struct, structs
+from pyopencl import cltypes
 
-from edgesched._spec.dtypes import ITEM_BYTES
-from edgesched._spec.task import Arg
 from edgesched_agent.drivers.opencl.compiler import STRUCT, UNION, Compiler
-from edgesched_bitstreams.call import size_dtype
-from edgesched_bitstreams.manifest import Manifest
 
-_SCALARS = {
-    "char": "int8",
-    "uchar": "uint8",
-    "short": "int16",
-    "ushort": "uint16",
-    "int": "int32",
-    "uint": "uint32",
-    "long": "int64",
-    "ulong": "uint64",
-    "half": "float16",
-    "float": "float32",
-    "double": "float64",
-}
-_BUILT_IN = {
-    f"{name}{lanes if lanes > 1 else ''}": (dtype, lanes)
-    for name, dtype in _SCALARS.items()
-    for lanes in (1, 2, 3, 4, 8, 16)
-}
-_SPACES: dict[object, str] = {
-    cl.kernel_arg_address_qualifier.GLOBAL: "global",
-    cl.kernel_arg_address_qualifier.CONSTANT: "constant",
-    cl.kernel_arg_address_qualifier.LOCAL: "local",
-    cl.kernel_arg_address_qualifier.PRIVATE: "private",
+_BUILT_IN = re.compile(r"(u?(?:char|short|int|long)|half|float|double)(2|3|4|8|16)?")
+_SPACES = {
+    getattr(cl.kernel_arg_address_qualifier, space.upper()): space
+    for space in ("global", "constant", "local", "private")
 }
 _QUALIFIERS = re.compile(r"\b(?:__)?(?:global|constant|local|private|const|volatile|restrict)\b|\*")
 _OPAQUE = re.compile(r"image[123]d\w*_t|sampler_t|queue_t")
-# By their layouts, as `Compiler.types` gives them.
-NUMBERS = {
-    "b": "int8",
-    "h-": "int16",
-    "i---": "int32",
-    "q-------": "int64",
-    "e-": "float16",
-    "f---": "float32",
-    "d-------": "float64",
-}
+# Dtypes by their layouts, as `Compiler.types` gives them: "float32" for "f---".
+NUMBERS = {code.ljust(np.dtype(code).itemsize, "-"): np.dtype(code).name for code in "bhiqefd"}
+LAYOUTS = {dtype: layout for layout, dtype in NUMBERS.items()}
 
 
 class Parameter(Struct, frozen=True):
@@ -81,39 +53,20 @@ def read_parameters(kernel: cl.Kernel, keeps_const: bool) -> list[Parameter]:
         is_const = space == "constant" or (
             keeps_const and bool(qualifiers & cl.kernel_arg_type_qualifier.CONST)
         )
-        opaque = space == "global" and "*" not in spelled
+        opaque = (space == "global" and "*" not in spelled) or bool(_OPAQUE.fullmatch(type_name))
         parameter = Parameter(name, space, type_name, is_const=is_const, opaque=opaque)
-        parameters.append(_as_type(parameter, type_name.replace("unsigned ", "u")))
+        parameters.append(_described(parameter))
     return parameters
 
 
-def passed_by(manifest: Manifest, variant_index: int) -> dict[str, Arg]:
-    """The mode and dtype of everything that the variant's kernel is passed, by name and in its order."""
-    variant = manifest.variants[variant_index]
-    args = {array.name: Arg(array.mode, array.dtype, (0,)) for array in manifest.arrays}
-    args |= {value.name: Arg("value", value.dtype, ()) for value in manifest.values}
-    args |= {name: Arg("value", size_dtype(variant, name), ()) for name in manifest.sizes}
-    return {name: args[name] for name in manifest.order(variant)}
-
-
-def assumed_parameters(passed: Mapping[str, Arg]) -> list[Parameter]:
-    """For a binary, of whose kernels a driver may know no more than the number of arguments."""
-    return [
-        Parameter(name, "private" if arg.mode == "value" else "global", arg.dtype or "", arg.dtype)
-        for name, arg in passed.items()
-    ]
-
-
-def _as_type(parameter: Parameter, type_name: str) -> Parameter:
-    if _OPAQUE.fullmatch(type_name):
-        return structs.replace(parameter, opaque=True)
-    if type_name not in _BUILT_IN:
+def _described(parameter: Parameter) -> Parameter:
+    """With its layout, if its type is built in. Any other takes a question to the compiler."""
+    if not (built_in := _BUILT_IN.fullmatch(parameter.type_name.replace("unsigned ", "u"))):
         return parameter
-    dtype, lanes = _BUILT_IN[type_name]
-    size_bytes = ITEM_BYTES[dtype] * (4 if lanes == 3 else lanes)
-    number = next(layout for layout, known in NUMBERS.items() if known == dtype.removeprefix("u"))
-    layout = (number * lanes).ljust(size_bytes, ".")
-    return structs.replace(parameter, dtype=dtype, lanes=lanes, size_bytes=size_bytes, layout=layout)
+    dtype, lanes = np.dtype(getattr(cltypes, built_in[1])), int(built_in[2] or 1)
+    size_bytes = dtype.itemsize * (4 if lanes == 3 else lanes)
+    layout = (LAYOUTS[dtype.name.removeprefix("u")] * lanes).ljust(size_bytes, ".")
+    return structs.replace(parameter, dtype=dtype.name, lanes=lanes, size_bytes=size_bytes, layout=layout)
 
 
 def resolve(
