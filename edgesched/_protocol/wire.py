@@ -466,6 +466,10 @@ class Located(Struct, frozen=True):
     holding: Holding
     holders: tuple[Holder, ...]
 
+    @property
+    def source(self) -> Source:
+        return Source(self.holding.digest, self.holding.size_bytes, self.holders)
+
 
 class ListData(_Tagged, frozen=True):
     """Answered with `DataView`s."""

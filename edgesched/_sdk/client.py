@@ -206,9 +206,7 @@ class Client:
             raise TaskError("invalid", f"ttl_s must be a positive number of seconds, not {ttl_s!r}")
         content = to_content(value)
         what = Upload(len(content.data), content.dtype, content.shape, "stored", ttl_s)
-        holding, _ = await transfers.upload(
-            self.connection, transfers.MemoryFile(content.data), what, node, int(copies)
-        )
+        holding, _ = await transfers.upload(self.connection, content.read, what, node, int(copies))
         return Ref(holding.ref)
 
     async def get(self, ref: str) -> Any:
@@ -224,9 +222,11 @@ class Client:
             what = Upload(
                 len(content.data), content.dtype, content.shape, purpose, limits.RETENTION_S, pending.id
             )
-            file, copies = transfers.MemoryFile(content.data), 2 if builder.durable else 1
+            copies = 2 if builder.durable else 1
             async with self._moving:
-                holding, _ = await transfers.upload(self.connection, file, what, copies=copies, patient=True)
+                holding, _ = await transfers.upload(
+                    self.connection, content.read, what, copies=copies, patient=True
+                )
             arg["ref"] = holding.ref
             builder.moved.append(holding.ref)
         builder.large = []
@@ -272,7 +272,7 @@ class Client:
         pending.report = report
         # The coordinator deletes those of a task that it took. After a conflict they may be that task's.
         if report.state == "rejected" and code != "conflict" and pending.builder and pending.builder.moved:
-            self._in_background(self._discard(pending.builder.moved), None)
+            self._in_background(transfers.discard(self.connection, pending.builder.moved), None)
         if report.error:
             error = error_of(report.error, report.exit_code)
             if report.repeated:
@@ -327,13 +327,6 @@ class Client:
             repeated=report.repeated,
         )
         self._end(pending, result)
-
-    async def _discard(self, refs: list[str]) -> None:
-        for ref in refs:
-            try:
-                await self.delete(ref)
-            except (TaskError, Unreachable) as error:
-                log.debug("%s is left to expire: %s", ref, error)
 
     def _end(self, pending: PendingTask, outcome: Result | Exception) -> None:
         if pending.outcome is None:

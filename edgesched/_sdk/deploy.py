@@ -14,7 +14,7 @@ from edgesched._errors import TaskError
 from edgesched._protocol.views import ModelView
 from edgesched._protocol.wire import DeployModel
 from edgesched._sdk.connection import Connection
-from edgesched._sdk.staging import staged
+from edgesched._sdk.transfers import staged
 from edgesched._spec.models import ModelFile, Version
 from edgesched._spec.onnx_files import external_files, graph_in
 from edgesched._spec.schema import new_id

@@ -72,6 +72,9 @@ class Content(NamedTuple):
     shape: tuple[int, ...]
     data: memoryview  # flat bytes
 
+    def read(self, size: int, offset: int) -> bytes:
+        return bytes(self.data[offset : offset + size])
+
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """A struct's is its layout. Raises TaskError."""

@@ -3,13 +3,13 @@
 import ssl
 import time
 from collections.abc import Callable
+from contextlib import closing
 
 from edgesched._errors import Code, TaskError
 from edgesched._protocol.data import is_made_up
-from edgesched._protocol.wire import Download, Located, Preparing, Ready, Source
+from edgesched._protocol.wire import Download, Located, Ready, Source
 from edgesched._transport.blob_stream import Progress, receive_blob
 from edgesched._transport.dial import dial
-from edgesched._transport.link import LinkClosed
 
 
 async def fetch_blob(
@@ -27,14 +27,12 @@ async def fetch_blob(
     code: Code = "data_lost"
     expected = None if is_made_up(source.digest) else source.digest  # else the holder tells what it saved
     for holder in source.holders:
-        link = None
         try:
-            link = await dial(holder.addresses, context, Download(source.digest, ref))
-            while not isinstance(answer := await link.receive(), Ready):
-                if not isinstance(answer, Preparing):
-                    raise LinkClosed(f"expected Ready, got {type(answer).__name__}")
-            began = time.perf_counter()
-            sha256 = await receive_blob(link, start(), source.size_bytes, expected, progress)
+            with closing(await dial(holder.addresses, context, Download(source.digest, ref))) as link:
+                while not isinstance(await link.receive(), Ready):
+                    pass  # it says `Preparing`
+                began = time.perf_counter()
+                sha256 = await receive_blob(link, start(), source.size_bytes, expected, progress)
         except (ConnectionError, TaskError) as error:
             if isinstance(error, BrokenPipeError):
                 raise  # the writer's: a link that breaks is a LinkClosed
@@ -43,18 +41,15 @@ async def fetch_blob(
             problems.append(f"{holder.node}: {error.message if isinstance(error, TaskError) else error}")
         else:
             return holder.node, (time.perf_counter() - began) * 1000, sha256
-        finally:
-            if link:
-                link.close()
     raise TaskError(code, f"no node could supply {ref} ({'; '.join(problems) or 'none holds it'})")
 
 
 async def fetch_whole(context: ssl.SSLContext, located: Located) -> bytearray:
-    holding, data = located.holding, bytearray()
+    data = bytearray()
 
     def start() -> Callable[[bytes], object]:
         data.clear()
         return data.extend
 
-    await fetch_blob(context, Source(holding.digest, holding.size_bytes, located.holders), holding.ref, start)
+    await fetch_blob(context, located.source, located.holding.ref, start)
     return data

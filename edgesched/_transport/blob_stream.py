@@ -10,28 +10,25 @@ from edgesched._spec import limits
 from edgesched._transport.link import Link, LinkClosed
 
 Progress = Callable[[int], None]  # called with the bytes moved so far
+ReadAt = Callable[[int, int], bytes]  # given a size and an offset, as `os.pread` is
 _CHUNKS_AHEAD = 2
 
 
 async def send_blob(
-    link: Link,
-    read: Callable[[int], bytes],
-    size_bytes: int,
-    digest: str | None = None,
-    progress: Progress | None = None,
+    link: Link, read: ReadAt, size_bytes: int, digest: str | None = None, progress: Progress | None = None
 ) -> None:
     """Without a digest, it is worked out on the way."""
     checksum = hashlib.sha256()
 
-    def take(count: int) -> bytes:
-        data = read(count)
+    def take(count: int, offset: int) -> bytes:
+        data = read(count, offset)
         if digest is None:
             checksum.update(data)
         return data
 
     sent = 0
     while sent < size_bytes:
-        data = await asyncio.to_thread(take, min(limits.CHUNK_BYTES, size_bytes - sent))
+        data = await asyncio.to_thread(take, min(limits.CHUNK_BYTES, size_bytes - sent), sent)
         if not data:
             raise TaskError("data_lost", f"the data ended after {sent:,} of {size_bytes:,} bytes")
         link.send(Chunk(data))

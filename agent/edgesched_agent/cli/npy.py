@@ -1,49 +1,26 @@
 """numpy's .npy files, read and written without holding the array in memory."""
 
 import io
+import os
 import tokenize
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from edgesched._protocol.wire import Upload
-from edgesched._sdk.transfers import Readable
 from edgesched._sdk.values import dtype_name, element_type, to_content
 from edgesched._spec.dtypes import size_bytes
+from edgesched._transport.blob_stream import ReadAt
 
 
-class _AfterHeader:
-    def __init__(self, file: BinaryIO, header_bytes: int) -> None:
-        self._file = file
-        self._header_bytes = header_bytes
-
-    def seek(self, offset: int, /) -> int:
-        return self._file.seek(self._header_bytes + offset) - self._header_bytes
-
-    def read(self, size: int, /) -> bytes:
-        return self._file.read(size)
+def _read_converted(array: np.ndarray[Any, Any], size: int, offset: int) -> bytes:
+    """Of a Fortran-ordered or big-endian array, in C order and little endian."""
+    first, skip = divmod(offset, array.itemsize)
+    return to_content(array.flat[first : first + size // array.itemsize + 2]).read(size, skip)
 
 
-class _Converted:
-    """A Fortran-ordered or big-endian array, read in C order and little endian."""
-
-    def __init__(self, array: np.ndarray[Any, Any]) -> None:
-        self._array = array
-        self._at = 0
-
-    def seek(self, offset: int, /) -> int:
-        self._at = offset
-        return offset
-
-    def read(self, size: int, /) -> bytes:
-        first, skip = divmod(self._at, self._array.itemsize)
-        elements = self._array.flat[first : first + size // self._array.itemsize + 2]
-        part = bytes(to_content(elements).data[skip : skip + size])
-        self._at += len(part)
-        return part
-
-
-def open_array(file: BinaryIO, ttl_s: float | None) -> tuple[Readable, Upload]:
+def open_array(file: BinaryIO, ttl_s: float | None) -> tuple[ReadAt, Upload]:
     """The elements as the mesh stores them. Raises ValueError, or TaskError for a dtype that it has not."""
     try:
         array = np.lib.format.open_memmap(f"/proc/self/fd/{file.fileno()}", mode="r")
@@ -51,8 +28,8 @@ def open_array(file: BinaryIO, ttl_s: float | None) -> tuple[Readable, Upload]:
         raise ValueError(f"not a whole .npy file of numbers ({str(error)[:200]})") from None
     what = Upload(array.nbytes, dtype_name(array.dtype), array.shape, "stored", ttl_s)
     if array.flags.c_contiguous and array.dtype == array.dtype.newbyteorder("<"):
-        return _AfterHeader(file, array.offset), what
-    return _Converted(array), what
+        return lambda size, offset: os.pread(file.fileno(), size, array.offset + offset), what
+    return partial(_read_converted, array), what
 
 
 def header(dtype: str, shape: tuple[int, ...]) -> bytes:

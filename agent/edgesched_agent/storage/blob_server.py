@@ -1,8 +1,10 @@
 """Answers uploads, downloads and bandwidth samples."""
 
 import asyncio
+import os
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from edgesched._errors import TaskError
 from edgesched._protocol.data import Holding, make_ref
@@ -37,7 +39,7 @@ async def serve_download(link: Link, request: Download, store: BlobStore, servic
             raise TaskError("data_lost", f"it cannot read its copy: {error.strerror}") from None
         with file:
             link.send(Ready())
-            await send_blob(link, file.read, size_bytes, store.sha256(request.digest))
+            await send_blob(link, partial(os.pread, file.fileno()), size_bytes, store.sha256(request.digest))
         if service and request.ref:
             store.cache.was_read(request.ref)
 
@@ -86,5 +88,5 @@ async def serve_upload(
 async def serve_sample(link: Link, request: Sample) -> None:
     link.send(Ready())
     await link.expect(Ready)  # the peer has timed its pings
-    await send_blob(link, bytes, min(request.size_bytes, 16 * limits.MIB))
+    await send_blob(link, lambda size, _: bytes(size), min(request.size_bytes, 16 * limits.MIB))
     await asyncio.wait([link.closed], timeout=5)

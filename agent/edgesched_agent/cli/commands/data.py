@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import PurePath
 from typing import BinaryIO
 
@@ -13,13 +14,14 @@ from rich.text import Text
 from edgesched._protocol.data import Holding
 from edgesched._protocol.records import DEFAULT_ACCOUNT
 from edgesched._protocol.views import DataView
-from edgesched._protocol.wire import DeleteData, ListData, Upload
+from edgesched._protocol.wire import DeleteData, ListData, Locate, Located, Upload
 from edgesched._sdk import transfers
 from edgesched._sdk.connection import Connection
 from edgesched._spec import values
 from edgesched._spec.dtypes import without_struct
 from edgesched._text import duration_text, size_text
-from edgesched._transport.blob_fetch import fetch_whole
+from edgesched._transport.blob_fetch import fetch_blob, fetch_whole
+from edgesched._transport.blob_stream import ReadAt
 from edgesched_agent.cli import completion, files, terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.interrupts import run_interruptibly
@@ -84,10 +86,10 @@ def put(client: Client, file: str, node: str | None, copies: int, ttl_s: float |
     client.confirm(_json_fields(holding) | {"nodes": nodes, "ttl_s": ttl_s}, holding.ref)
 
 
-def _content(name: str, file: BinaryIO, ttl_s: float | None) -> tuple[transfers.Readable, Upload]:
+def _content(name: str, file: BinaryIO, ttl_s: float | None) -> tuple[ReadAt, Upload]:
     if not _is_npy(name):
         size_bytes = os.fstat(file.fileno()).st_size
-        return file, Upload(size_bytes, "bytes", (size_bytes,), "stored", ttl_s)
+        return partial(os.pread, file.fileno()), Upload(size_bytes, "bytes", (size_bytes,), "stored", ttl_s)
     from edgesched_agent.cli import npy
 
     try:
@@ -121,7 +123,7 @@ def get(client: Client, ref: str, file: str | None, output: str | None) -> None:
 async def _download(client: Client, ref: str, name: str) -> Holding:
     with files.whole_or_nothing(name) as file:
         async with client.connect() as connection:
-            located = await transfers.locate(connection, ref)
+            located = await connection.call(Locate(ref), Located)
             header = _npy_header(located.holding) if _is_npy(name) else b""
             if located.holding.dtype == "json":
                 file.write(_as_json(bytes(await fetch_whole(connection.context, located)), ref))
@@ -134,7 +136,7 @@ async def _download(client: Client, ref: str, name: str) -> Holding:
                 return file.write
 
             with terminal.progress_bar(PurePath(name).name, located.holding.size_bytes) as progress:
-                await transfers.download(connection, located, start, progress)
+                await fetch_blob(connection.context, located.source, located.holding.ref, start, progress)
     return located.holding
 
 

@@ -8,7 +8,7 @@ import click
 from edgesched._protocol.views import KernelView
 from edgesched._protocol.wire import AddKernel, ListKernels, RemoveKernel
 from edgesched._sdk.connection import Connection
-from edgesched._sdk.staging import staged
+from edgesched._sdk.transfers import staged
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.commands import kernel_check
