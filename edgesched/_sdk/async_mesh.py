@@ -26,21 +26,20 @@ def connect_async(
 
 
 class AsyncTask:
-    def __init__(
-        self, mesh: "AsyncMesh", task_id: str, builder: TaskBuilder | None, patient: bool = False
-    ) -> None:
-        self.id = task_id
+    def __init__(self, mesh: "AsyncMesh", pending: PendingTask) -> None:
+        self.id = pending.id
         self._mesh = mesh
+        self._pending = pending
         self._ended = asyncio.Event()
-        self._pending = PendingTask(task_id, builder, self._ended.set, patient)
-        mesh._client.start(self._pending)
+        pending.on_end = self._ended.set
+        mesh._client.start(pending)
 
     def __repr__(self) -> str:
         return f"<edgesched.AsyncTask {self.id}>"
 
     @property
     def repeated(self) -> bool:
-        return self._mesh._unchecked_client.is_repeated(self._pending)
+        return self._pending.repeated
 
     def done(self) -> bool:
         return self._ended.is_set()
@@ -139,11 +138,10 @@ class AsyncMesh:
             await self._client.close(gently=gently)
 
     async def submit(self, task: Mapping[str, Any]) -> AsyncTask:
-        builder = TaskBuilder(task)
-        return AsyncTask(self, builder.id, builder)
+        return AsyncTask(self, PendingTask.of(TaskBuilder(task)))
 
     async def task(self, id: str) -> AsyncTask:
-        return AsyncTask(self, id, None)
+        return AsyncTask(self, PendingTask(id))
 
     def map(self, tasks: Iterable[Mapping[str, Any]], max_in_flight: int = 64) -> _Results:
         if max_in_flight < 1:
@@ -193,8 +191,7 @@ class AsyncMesh:
     async def _map(self, tasks: Iterable[Mapping[str, Any]], max_in_flight: int) -> AsyncIterator[Result]:
         window: deque[AsyncTask] = deque()
         for task in tasks:
-            builder = TaskBuilder(task)
-            window.append(AsyncTask(self, builder.id, builder, patient=True))
+            window.append(AsyncTask(self, PendingTask.of(TaskBuilder(task), patient=True)))
             if len(window) >= max_in_flight:
                 yield await window.popleft().result()
         while window:

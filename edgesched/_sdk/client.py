@@ -5,7 +5,8 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import msgspec
 
@@ -15,7 +16,7 @@ from edgesched._protocol.data import Purpose
 from edgesched._protocol.wire import Cancel, DeleteData, Describe, Ended, Reply, Submit, Upload, Watch
 from edgesched._routing.router import Router
 from edgesched._sdk import transfers
-from edgesched._sdk.connection import CLOSED, FOR_EVER_S, OUTAGE_S, Connection
+from edgesched._sdk.connection import CLOSED, FOR_EVER_S, OUTAGE_S, Connection, OpenRequest
 from edgesched._sdk.logs import Event, LogReader, Missing, Text
 from edgesched._sdk.target import Target
 from edgesched._sdk.task_builder import TaskBuilder
@@ -30,39 +31,29 @@ _OVERLOAD_PAUSE_S = 0.05
 _RESENT_AT_ONCE = 256
 
 
+@dataclass(slots=True, eq=False)
 class PendingTask:
     """One task, from the client's side. `outcome` is set, once, before `on_end` is called."""
 
-    __slots__ = (
-        "answered",
-        "builder",
-        "id",
-        "is_first",
-        "may_have_expired",
-        "number",
-        "on_end",
-        "outcome",
-        "patient",
-        "report",
-        "sending",
-    )
+    id: str
+    builder: TaskBuilder | None = None  # None: it was sent before, and is only asked for
+    is_first: bool = False  # so that the mesh says if it knows the id
+    patient: bool = False  # it is sent again while the mesh is overloaded
+    on_end: Callable[[], None] = lambda: None
+    outcome: Result | Exception | None = None
+    report: Report | None = None
+    request: OpenRequest | None = None  # its latest
+    sending: asyncio.Task[None] | None = None
 
-    def __init__(
-        self, task_id: str, builder: TaskBuilder | None, on_end: Callable[[], None], patient: bool
-    ) -> None:
-        """A `patient` task is sent again while the mesh is overloaded."""
-        self.patient = patient
-        self.id = task_id
-        self.builder = builder
-        # A drawn id is known only if a forked child has sent this very task.
-        self.is_first = builder is not None and builder.is_named
-        self.may_have_expired = False  # and so must only be asked for: to send it again could run it again
-        self.number = -1  # of its latest request
-        self.on_end = on_end
-        self.outcome: Result | Exception | None = None
-        self.report: Report | None = None
-        self.answered: asyncio.Future[None] | None = None  # made only if someone waits for it
-        self.sending: asyncio.Task[None] | None = None
+    @classmethod
+    def of(cls, builder: TaskBuilder, *, patient: bool = False) -> Self:
+        """The mesh knows a drawn id only if a forked child has sent this very task, which is no repeat."""
+        return cls(builder.id, builder, builder.is_named, patient)
+
+    @property
+    def repeated(self) -> bool:
+        request = self.request  # first: the loop's thread clears it once there is a report
+        return self.report.repeated if self.report else bool(request and request.is_repeated)
 
     def result(self) -> Result:
         assert self.outcome is not None
@@ -91,35 +82,24 @@ class Client:
             if gently:
                 await self.connection.flush(self._held)
         finally:
-            await self._close()
-
-    async def _close(self) -> None:
-        await self.router.close()
-        await self.connection.close()
-        await self._background.close()
+            await self.router.close()
+            await self.connection.close()
+            await self._background.close()
 
     def start(self, pending: PendingTask) -> None:
         builder = pending.builder
-        if self._held and (builder is None or builder.needed):
-            # It may name a task whose inputs are still on their way, and must not overtake that.
-            self._hold(pending, self._start_after(pending, set(self._held)))
-        else:
-            self._start(pending)
-
-    def _start(self, pending: PendingTask) -> None:
-        builder = pending.builder
+        # It may name a task whose inputs are still on their way, and must not overtake that.
+        earlier = list(self._held) if builder is None or builder.needed else []
         if not (isinstance(pending.id, str) and pending.id.isascii() and len(pending.id) <= 255):
             self._end(pending, TaskError("invalid", f"id {quoted(pending.id)} must be {ID_RULE}"))
-        elif builder is None or pending.may_have_expired:
-            self._request(Watch(self.connection.next_number(), pending.id), pending)
-        elif builder.error:
+        elif builder and builder.error:
             self._end(pending, builder.error)
-        elif builder.large:
-            self._hold(pending, self._move_inputs(pending, builder))
+        elif earlier or (builder and builder.large):
+            pending.sending = self._in_background(self._send_later(pending, earlier), pending)
+            self._held.add(pending.sending)
+            pending.sending.add_done_callback(self._held.discard)
         else:
-            self._request(
-                Submit(self.connection.next_number(), pending.id, builder.body, pending.is_first), pending
-            )
+            self._send(pending)
 
     async def accepted(self, pending: PendingTask, timeout_s: float | None) -> None:
         """Asks only when the caller does, so that the usual submit and result need no third message."""
@@ -129,17 +109,17 @@ class Client:
                 if pending.sending:
                     await self.connection.wait(pending.sending, outage_s)
                 if pending.outcome is None and pending.report is None:
-                    await self._ask_state(pending, outage_s)
-        except TimeoutError:
-            raise TimeoutError(f"task {pending.id} was not accepted within {timeout_s:g} s") from None
-        if isinstance(pending.outcome, Exception) and (
-            pending.report is None or pending.report.state == "rejected"
-        ):
+                    await self.connection.call_long(Describe(pending.id), Report, outage_s)
+        except (TimeoutError, TaskError, Unreachable) as error:
+            if pending.outcome is None and pending.report is None:  # or its own answer has come, and decides
+                if isinstance(error, TimeoutError):
+                    raise TimeoutError(f"task {pending.id} was not accepted within {timeout_s:g} s") from None
+                raise
+        is_taken = pending.report is not None and pending.report.state != "rejected"
+        if isinstance(pending.outcome, Exception) and not is_taken:
             raise pending.outcome
-        self.connection.note_accepted(pending.number)
-
-    def is_repeated(self, pending: PendingTask) -> bool:
-        return pending.report.repeated if pending.report else pending.number in self.connection.repeated
+        if pending.request:
+            pending.request.is_accepted = True
 
     def _say_repeated(self, task_id: str) -> None:
         """Only the first is a warning: a program that resumes its work may send thousands."""
@@ -158,23 +138,6 @@ class Client:
             raise Unreachable(
                 f"{error}. Task {pending.id} may still run; its handle can wait again"
             ) from None
-
-    async def _ask_state(self, pending: PendingTask, outage_s: float) -> None:
-        """Returns once the coordinator reports the task, or the task's own answer comes."""
-        question = asyncio.create_task(self.connection.call_long(Describe(pending.id), Report, outage_s))
-        answer = pending.answered = pending.answered or asyncio.get_running_loop().create_future()
-        either: list[asyncio.Future[Any]] = [question, answer]
-        try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            question.cancel()
-        if (
-            question.done()
-            and not question.cancelled()
-            and (error := question.exception())
-            and not answer.done()
-        ):
-            raise error
 
     async def cancel(self, pending: PendingTask) -> bool:
         if pending.sending:
@@ -216,13 +179,20 @@ class Client:
     async def delete(self, ref: str) -> None:
         await self.connection.call(DeleteData(str(ref)), str)
 
-    async def _move_inputs(self, pending: PendingTask, builder: TaskBuilder) -> None:
+    async def _send_later(self, pending: PendingTask, earlier: list[asyncio.Task[None]]) -> None:
+        if earlier:
+            await asyncio.wait(earlier)
+        if pending.builder and pending.builder.large:
+            await self._move_inputs(pending.builder)
+        self._send(pending)
+
+    async def _move_inputs(self, builder: TaskBuilder) -> None:
+        purpose: Purpose = "input" if builder.durable else "scratch"
+        copies = 2 if builder.durable else 1
         for arg, content in builder.large:
-            purpose: Purpose = "input" if builder.durable else "scratch"
             what = Upload(
-                len(content.data), content.dtype, content.shape, purpose, limits.RETENTION_S, pending.id
+                len(content.data), content.dtype, content.shape, purpose, limits.RETENTION_S, builder.id
             )
-            copies = 2 if builder.durable else 1
             async with self._moving:
                 holding, _ = await transfers.upload(
                     self.connection, content.read, what, copies=copies, patient=True
@@ -231,29 +201,21 @@ class Client:
             builder.moved.append(holding.ref)
         builder.large = []
         builder.encode()
-        self._start(pending)
 
-    async def _start_after(self, pending: PendingTask, earlier: set[asyncio.Task[None]]) -> None:
-        await asyncio.wait(earlier)
-        if pending.builder and pending.builder.large and not pending.builder.error:
-            await self._move_inputs(pending, pending.builder)
-        else:
-            self._start(pending)
-
-    def _hold(self, pending: PendingTask, sending: Coroutine[Any, Any, None]) -> None:
-        pending.sending = self._in_background(sending, pending)
-        self._held.add(pending.sending)
-        pending.sending.add_done_callback(self._held.discard)
-
-    def _request(self, message: Submit | Watch, pending: PendingTask) -> None:
+    def _send(self, pending: PendingTask) -> None:
         def on_answer(answer: Ended | Reply | Exception) -> None:
             if isinstance(answer, Ended):
                 self._on_report(pending, answer.report)
             elif isinstance(answer, Exception):
                 self._end(pending, answer)
 
-        pending.number = message.number
-        self.connection.request(message, on_answer)
+        number, builder = self.connection.next_number(), pending.builder
+        message = (
+            Submit(number, pending.id, builder.body, pending.is_first)
+            if builder
+            else Watch(number, pending.id)
+        )
+        pending.request = self.connection.request(message, on_answer)
 
     def _on_report(self, pending: PendingTask, report: Report) -> None:
         code = report.error.code if report.error else None
@@ -266,13 +228,13 @@ class Client:
         if pending.patient and report.state == "rejected" and (code == "overloaded" or early):
             self._once_refused.add(pending.id)
             if not self._refused:
-                self._in_background(self._resend_refused(), None)
+                self._background.start(self._resend_refused())
             self._refused.append(pending)
             return
         pending.report = report
         # The coordinator deletes those of a task that it took. After a conflict they may be that task's.
         if report.state == "rejected" and code != "conflict" and pending.builder and pending.builder.moved:
-            self._in_background(transfers.discard(self.connection, pending.builder.moved), None)
+            self._background.start(transfers.discard(self.connection, pending.builder.moved))
         if report.error:
             error = error_of(report.error, report.exit_code)
             if report.repeated:
@@ -288,10 +250,10 @@ class Client:
             while self._refused:
                 await asyncio.sleep(_OVERLOAD_PAUSE_S)
                 for _ in range(min(len(self._refused), _RESENT_AT_ONCE)):
-                    self._start(self._refused.popleft())
+                    self._send(self._refused.popleft())
         except asyncio.CancelledError:
             while self._refused:
-                self._start(self._refused.popleft())  # the connection is closed, so this ends it
+                self._send(self._refused.popleft())  # the connection is closed, so this ends it
             raise
 
     async def _fetch_outputs(self, pending: PendingTask, report: Report) -> None:
@@ -331,21 +293,17 @@ class Client:
     def _end(self, pending: PendingTask, outcome: Result | Exception) -> None:
         if pending.outcome is None:
             pending.outcome = outcome
-            pending.builder = None
+            pending.builder = pending.request = None
             if pending.patient:
                 self._once_refused.discard(pending.id)
-            if pending.answered:
-                pending.answered.set_result(None)
             pending.on_end()
 
-    def _in_background(
-        self, work: Coroutine[Any, Any, None], pending: PendingTask | None
-    ) -> asyncio.Task[None]:
+    def _in_background(self, work: Coroutine[Any, Any, None], pending: PendingTask) -> asyncio.Task[None]:
         """Runs work in the background. If it fails, so does the task."""
 
         def on_done(task: asyncio.Task[None]) -> None:
             error = Unreachable(CLOSED) if task.cancelled() else task.exception()
-            if pending and isinstance(error, Exception):
+            if isinstance(error, Exception):
                 self._end(pending, error)
 
         return self._background.start(work, on_done)

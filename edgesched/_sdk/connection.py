@@ -6,7 +6,8 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Sized
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -39,29 +40,42 @@ T = TypeVar("T")
 OnAnswer = Callable[[Ended | Reply | Exception], None]
 
 
+@dataclass(slots=True)
+class OpenRequest:
+    """A request that has had no answer yet."""
+
+    message: Submit | Watch | Call
+    on_answer: OnAnswer
+    is_accepted: bool = False  # a task that is known to be in the mesh's care
+    is_repeated: bool = False  # a task whose id the mesh already knew
+
+
 class Connection:
+    """Use it with `async with`, or `open` and `close` it."""
+
     def __init__(self, target: Target, timeout_s: float) -> None:
         self.target = target
         self.context = target.credential.context()
         self.next_number = itertools.count().__next__
-        self.on_routes: Callable[[Routes], None] | None = None
-        self.on_repeated: Callable[[str], None] | None = None  # given the id
-        self.repeated: set[int] = set()  # of the unanswered, the tasks whose ids the mesh already knew
+        self.on_routes: Callable[[Routes], None] = lambda routes: None
+        self.on_repeated: Callable[[str], None] = lambda task_id: None
         self._timeout_s = timeout_s
         self._lost_at = 0.0  # when it last had a coordinator
-        self._link: Link | None = None
+        self.link: Link | None = None
         self._attached = asyncio.Event()
         self._search: CoordinatorSearch | None = None
-        self._unanswered: dict[int, tuple[Submit | Watch | Call, OnAnswer]] = {}
+        self._unanswered: dict[int, OpenRequest] = {}
         self._unsent: deque[int] = deque()  # the numbers of requests that wait for room on the link
-        self._accepted: set[int] = set()  # of the unanswered, the tasks known to be in the mesh's care
         self._has_unsent = asyncio.Event()
         self._ended_by: Exception | None = None
         self._attaching: asyncio.Task[None] | None = None
 
-    @property
-    def link(self) -> Link | None:
-        return self._link
+    async def __aenter__(self) -> Self:
+        await self.open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     async def open(self) -> None:
         self._attaching = asyncio.create_task(self._keep_attached())
@@ -83,16 +97,18 @@ class Connection:
             self._attaching.cancel()
             await asyncio.wait([self._attaching])
 
-    def request(self, message: Submit | Watch | Call, on_answer: OnAnswer) -> None:
+    def request(self, message: Submit | Watch | Call, on_answer: OnAnswer) -> OpenRequest:
+        request = OpenRequest(message, on_answer)
         if self._ended_by:
-            return on_answer(self._ended_by)
-        self._unanswered[message.number] = (message, on_answer)
-        if self._link and self._link.has_room and not self._unsent:
-            self._link.send(message)
+            on_answer(self._ended_by)
+            return request
+        self._unanswered[message.number] = request
+        if self.link and self.link.has_room and not self._unsent:
+            self.link.send(message)
         else:
             self._unsent.append(message.number)
             self._has_unsent.set()
-        return None
+        return request
 
     async def flush(self, held: Sized) -> None:
         """Returns once the coordinator has read every task, also those `held` back while their inputs move.
@@ -100,15 +116,17 @@ class Connection:
         Raises Unreachable if there is no coordinator for too long.
         """
         absent_s = 0.0
-        while held or self._has_unconfirmed_task():
+        while held or any(
+            isinstance(one.message, Submit) and not one.is_accepted for one in self._unanswered.values()
+        ):
             if absent_s >= self._timeout_s:
                 raise self._unreachable()
-            if self._link and not (held or self._unsent):
+            if self.link and not (held or self._unsent):
                 with contextlib.suppress(LinkClosed):
-                    await self._link.round_trip()
+                    await self.link.round_trip()
                     return
             await asyncio.sleep(0.02)
-            absent_s = 0.0 if self._link else absent_s + 0.02
+            absent_s = 0.0 if self.link else absent_s + 0.02
 
     async def call(self, request: Request, kind: type[T], timeout_s: float | None = None) -> T:
         try:  # the coordinator would close the link on a malformed request, and on each resend of it
@@ -120,9 +138,9 @@ class Connection:
         self.request(Call(number, request), answer.set_result)
         try:
             await asyncio.wait([answer], timeout=timeout_s or self._timeout_s)
-            if not answer.done() and self._link and timeout_s is None:
+            if not answer.done() and self.link and timeout_s is None:
                 # The coordinator is only slow, unless it has frozen and its silence is yet to be noticed.
-                either = [answer, self._link.closed]
+                either = [answer, self.link.closed]
                 await asyncio.wait(either, timeout=_SLOW_S, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._unanswered.pop(number, None)
@@ -154,20 +172,10 @@ class Connection:
 
         Raises Unreachable once it has been without a coordinator for too long.
         """
-        absent_s = 0.0 if self._link else time.monotonic() - max(since, self._lost_at)
+        absent_s = 0.0 if self.link else time.monotonic() - max(since, self._lost_at)
         if (left_s := max(outage_s, self._timeout_s, _FAILOVER_S) - absent_s) <= 0:
             raise self._unreachable()
         return min(left_s, FOR_EVER_S)
-
-    def note_accepted(self, number: int) -> None:
-        if number in self._unanswered:
-            self._accepted.add(number)
-
-    def _has_unconfirmed_task(self) -> bool:
-        requests = (request for request, _ in self._unanswered.values())
-        return any(
-            isinstance(request, Submit) and request.number not in self._accepted for request in requests
-        )
 
     def _unreachable(self) -> Unreachable:
         problem = search.problem() if (search := self._search) else "the coordinator does not answer"
@@ -179,7 +187,7 @@ class Connection:
             while not self._ended_by:
                 self._search = CoordinatorSearch(self.target, self.context, remembered)
                 link, attached = await self._search.run()
-                self._link, self._search, remembered = link, None, attached.peers
+                self.link, self._search, remembered = link, None, attached.peers
                 self._attached.set()
                 self._unsent = deque(self._unanswered)
                 sender = asyncio.create_task(self._send_unsent(link))
@@ -189,7 +197,7 @@ class Connection:
                         link.beat(_SILENCE_S)
                 finally:
                     self._lost_at = time.monotonic()
-                    self._link = None
+                    self.link = None
                     sender.cancel()
                     link.close()
                     self._note_sent()
@@ -199,9 +207,8 @@ class Connection:
     def _note_sent(self) -> None:
         """The next coordinator may know these tasks from this very client."""
         for number in self._unanswered.keys() - set(self._unsent):
-            message, on_answer = self._unanswered[number]
-            if isinstance(message, Submit):
-                self._unanswered[number] = (replace(message, is_first=False), on_answer)
+            if isinstance((sent := self._unanswered[number]).message, Submit):
+                sent.message = replace(sent.message, is_first=False)
 
     async def _send_unsent(self, link: Link) -> None:
         """As fast as the coordinator reads: a backlog may be far larger than a link's buffer."""
@@ -209,7 +216,7 @@ class Connection:
             while True:
                 while self._unsent:
                     if waiting := self._unanswered.get(self._unsent.popleft()):
-                        link.send(waiting[0])
+                        link.send(waiting.message)
                     await link.drain(timeout_s=None)
                 self._has_unsent.clear()
                 await self._has_unsent.wait()
@@ -217,25 +224,22 @@ class Connection:
     def _on_message(self, message: Message) -> None:
         if isinstance(message, Ended | Reply):
             if waiting := self._unanswered.pop(message.number, None):
-                self._accepted.discard(message.number)
-                if message.number in self.repeated and isinstance(message, Ended):
-                    self.repeated.remove(message.number)
+                if waiting.is_repeated and isinstance(message, Ended):
                     message = replace(message, report=replace(message.report, repeated=True))
-                waiting[1](message)
+                waiting.on_answer(message)
         elif isinstance(message, Repeated):
-            if (waiting := self._unanswered.get(message.number)) and isinstance(waiting[0], Submit):
-                self.repeated.add(message.number)
-                if self.on_repeated:
-                    self.on_repeated(waiting[0].id)
-        elif isinstance(message, Routes) and self.on_routes:
+            if (waiting := self._unanswered.get(message.number)) and isinstance(waiting.message, Submit):
+                waiting.is_repeated = True
+                self.on_repeated(waiting.message.id)
+        elif isinstance(message, Routes):
             self.on_routes(message)
         elif isinstance(message, Refused):
-            self._end(TaskError(message.failure.code, message.failure.message))
+            self._end(error_of(message.failure))
 
     def _end(self, error: Exception) -> None:
         if self._ended_by is None:
             self._ended_by = error
             self._attached.set()
             unanswered, self._unanswered = self._unanswered, {}
-            for _, on_answer in unanswered.values():
-                on_answer(error)
+            for waiting in unanswered.values():
+                waiting.on_answer(error)

@@ -33,27 +33,24 @@ def connect(
 class _Watch:
     """A task, as one session follows it."""
 
-    __slots__ = ("pending", "session", "unfinished")
-
-    def __init__(self, session: Session, task_id: str, builder: TaskBuilder | None, patient: bool) -> None:
+    def __init__(self, session: Session, pending: PendingTask) -> None:
         self.session = session
+        self.pending = pending
         self.unfinished = threading.Lock()  # several times cheaper than an Event
         self.unfinished.acquire()
-        self.pending = PendingTask(task_id, builder, self.unfinished.release, patient)
+        pending.on_end = self.unfinished.release
+        if pending.outcome is None:
+            session.hand_over(session.client.start, pending)
 
 
 class Task:
     """A submitted task."""
 
-    def __init__(
-        self, mesh: "Mesh", task_id: str, builder: TaskBuilder | None, patient: bool = False
-    ) -> None:
-        self.id = task_id
-        self._sessions = mesh._sessions
+    def __init__(self, sessions: Sessions, pending: PendingTask) -> None:
+        self.id = pending.id
+        self._sessions = sessions
         self._made_at = time.monotonic()
-        session = self._sessions.current()
-        self._watch = _Watch(session, task_id, builder, patient)
-        session.hand_over(session.client.start, self._watch.pending)
+        self._watch = _Watch(sessions.current(), pending)
 
     def __repr__(self) -> str:
         return f"<edgesched.Task {self.id}>"
@@ -61,7 +58,7 @@ class Task:
     @property
     def repeated(self) -> bool:
         """Whether its id was sent before, so that nothing was run now. Known once it is accepted."""
-        return self._watch.session.client.is_repeated(self._watch.pending)
+        return self._watch.pending.repeated
 
     def done(self) -> bool:
         return self._watch.pending.outcome is not None or self._here().pending.outcome is not None
@@ -79,9 +76,8 @@ class Task:
             since, watch = time.monotonic(), self._here()
             watch.session.check_may_wait()
             while watch.pending.outcome is None:
-                if watch.unfinished.acquire(
-                    timeout=watch.session.client.patience_s(watch.pending, since, timeout)
-                ):
+                patience_s = watch.session.client.patience_s(watch.pending, since, timeout)
+                if watch.unfinished.acquire(timeout=patience_s):
                     watch.unfinished.release()
         return watch.pending.result()
 
@@ -99,14 +95,11 @@ class Task:
         """A forked child sends a new task again, as after a failover: its parent may not have sent it yet."""
         session, watch = self._sessions.current(), self._watch
         if watch.session is not session:
-            inherited = watch.pending
-            watch = _Watch(session, self.id, inherited.builder, inherited.patient)
-            watch.pending.outcome, watch.pending.report = inherited.outcome, inherited.report
-            watch.pending.is_first = False
-            watch.pending.may_have_expired = time.monotonic() - self._made_at > OUTAGE_S
-            if inherited.outcome is None:
-                session.hand_over(session.client.start, watch.pending)
-            self._watch = watch
+            old = watch.pending
+            # Once the mesh may have forgotten the task, to send it again could run it again.
+            builder = old.builder if time.monotonic() - self._made_at <= OUTAGE_S else None
+            new = PendingTask(self.id, builder, patient=old.patient, outcome=old.outcome, report=old.report)
+            watch = self._watch = _Watch(session, new)
         return watch
 
 
@@ -128,12 +121,11 @@ class Mesh:
 
     def submit(self, task: Mapping[str, Any]) -> Task:
         """Returns at once. A refusal is raised by the handle's `accepted` or `result`."""
-        builder = TaskBuilder(task)
-        return Task(self, builder.id, builder)
+        return Task(self._sessions, PendingTask.of(TaskBuilder(task)))
 
     def task(self, id: str) -> Task:
         """The handle of a task that this service submitted earlier."""
-        return Task(self, id, None)
+        return Task(self._sessions, PendingTask(id))
 
     def map(self, tasks: Iterable[Mapping[str, Any]], max_in_flight: int = 64) -> Iterator[Result]:
         """Yields results in order. Waits where the mesh is overloaded; raises at a task that failed."""
@@ -141,8 +133,7 @@ class Mesh:
             raise ValueError("max_in_flight must be at least 1")
         window: deque[Task] = deque()
         for task in tasks:
-            builder = TaskBuilder(task)
-            window.append(Task(self, builder.id, builder, patient=True))
+            window.append(Task(self._sessions, PendingTask.of(TaskBuilder(task), patient=True)))
             if len(window) >= max_in_flight:
                 yield window.popleft().result()
         while window:

@@ -164,7 +164,7 @@ class Splitter:
 
     async def _part(self, rows: range, device: ForecastView | None) -> list[tuple[range, Result]]:
         builder, ended = await self._build(TaskBuilder, rows, device), asyncio.Event()
-        pending = PendingTask(builder.id, builder, ended.set, patient=True)
+        pending = PendingTask(builder.id, builder, patient=True, on_end=ended.set)
         self._client.start(pending)
         since = time.monotonic()
         try:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -37,14 +37,8 @@ class Client:
         except ValueError as error:
             raise BadInput(str(error)) from None
 
-    @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[Connection]:
-        connection = Connection(self.target(), _PATIENCE_S)
-        await connection.open()
-        try:
-            yield connection
-        finally:
-            await connection.close()
+    def connect(self) -> Connection:
+        return Connection(self.target(), _PATIENCE_S)
 
     def run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Connects, and does the work until it ends or the user interrupts it."""

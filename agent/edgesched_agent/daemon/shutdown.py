@@ -106,9 +106,8 @@ class Handover:
         from edgesched._sdk.target import find_target
 
         wait_s = _ETCD_WAIT_S if self.settings.etcd else _COORDINATOR_WAIT_S
-        connection, told = Connection(find_target(self.settings.state_dir), wait_s), False
-        await connection.open()
-        try:
+        told = False
+        async with Connection(find_target(self.settings.state_dir), wait_s) as connection:
             while True:
                 status = await connection.call(GetStatus(), StatusView)
                 drain = next((view.drain for view in status.nodes if view.name == self.name), None)
@@ -121,5 +120,3 @@ class Handover:
                     told, what = True, ", and for ".join(drain.waiting_for)
                     log.info("waiting up to %.0f s for %s; a second signal stops at once", limit_s, what)
                 await asyncio.sleep(_ASK_AGAIN_S)
-        finally:
-            await connection.close()

@@ -89,10 +89,6 @@ class Viewers:
         """On a connection of its own, so that an agent which nobody looks at holds none."""
         if not self._uplink.coordinator:
             raise TaskError("lost", "this agent has no coordinator")
-        connection = Connection(Target(self._operator, (self._uplink.coordinator,)), _PATIENCE_S)
-        await connection.open()
-        try:
+        async with Connection(Target(self._operator, (self._uplink.coordinator,)), _PATIENCE_S) as connection:
             answer = await connection.call(request, object, _PATIENCE_S)
-        finally:
-            await connection.close()
         return None if answer is None else msgspec.convert(answer, Overview)

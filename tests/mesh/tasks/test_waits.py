@@ -54,7 +54,7 @@ def work(n):
     return mesh.get(mesh.put(n))
 
 work(1)
-link = mesh._client.connection._link
+link = mesh._client.connection.link
 for ending in ("close", "exit", "forget", "untouched"):
     held = mesh.submit({"function": "hold", "args": [sys.argv[1], ending]})
     if (child := os.fork()) == 0:
@@ -72,7 +72,7 @@ for ending in ("close", "exit", "forget", "untouched"):
     print(len(Path(sys.argv[1], ending + ".started").read_text().split()))
 with multiprocessing.get_context("fork").Pool(2) as pool:
     assert pool.map(work, range(4)) == [0, 1, 2, 3]
-print(mesh._client.connection._link is link)
+print(mesh._client.connection.link is link)
 """
 
 

@@ -134,25 +134,22 @@ async def _run(client: Client, task: Task, body: bytes, wait_s: float | None, st
         if task.account:
             await warn_if_unlisted(connection, task.account)
         answer: _Answer = asyncio.get_running_loop().create_future()
-        number, connection.on_repeated = connection.next_number(), _say_repeated
-        connection.request(Submit(number, task_id, body, is_first=True), answer.set_result)
-
-        def is_repeated() -> bool:
-            ended = answer.result() if answer.done() else None
-            return number in connection.repeated or (isinstance(ended, Ended) and ended.report.repeated)
-
+        connection.on_repeated = _say_repeated
+        sent = connection.request(
+            Submit(connection.next_number(), task_id, body, is_first=True), answer.set_result
+        )
         try:
             report = await _wait(connection, task_id, answer, 0 if streamed else wait_s)
             # After a conflict, the logs under that id are another task's.
             if streamed and report.state != "rejected":
-                report = await _stream(connection, report, wait_s, narrate=not is_repeated())
+                report = await _stream(connection, report, wait_s, narrate=not sent.is_repeated)
         except Unreachable as error:
             raise Unreachable(f"{error}. Task {task_id} may still run") from None
         except (asyncio.CancelledError, OSError):  # a closed pipe ends a local command too
             if not answer.done():
                 await _cancel(connection, task_id)
             raise
-        report = msgspec.structs.replace(report, repeated=is_repeated())
+        report = msgspec.structs.replace(report, repeated=sent.is_repeated)
         return await _with_large_outputs(connection, report) if client.as_json else report
 
 
