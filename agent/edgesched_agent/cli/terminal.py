@@ -68,34 +68,25 @@ def show_json(value: object) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, size_bytes: int) -> Iterator[Callable[[int], None] | None]:
-    """Yields what to call with the bytes moved so far; None unless stderr is a terminal."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import progress
+def progress_bar(title: str, total: float, *, is_guess: bool = False) -> Iterator[Callable[[float], None]]:
+    """Yields what to call with the amount done, which shows if stderr is a terminal.
 
-    with progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        redirect_stdout=False,
-    ) as bar:
-        task = bar.add_task(printable(title)[:24], total=size_bytes)
-        yield lambda moved: bar.update(task, completed=moved)
-
-
-@contextlib.contextmanager
-def share_bar(title: str, likely_total: float) -> Iterator[Callable[[float], None]]:
-    """For work whose end is a guess. It shows only on a terminal, and goes when the work is done."""
+    The total is in bytes. With `is_guess` it is in any unit, and the bar goes when the work is done.
+    """
     if not sys.stderr.isatty():
         yield lambda done: None
         return
-    from rich.progress import Progress
+    from rich import progress
 
-    with Progress(console=Console(stderr=True), redirect_stdout=False, transient=True) as bar:
-        task = bar.add_task(title, total=1.0)
-        yield lambda done: bar.update(task, completed=min(0.99, done / likely_total))
+    in_bytes = (progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn())
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        *([progress.TaskProgressColumn()] if is_guess else in_bytes),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+        transient=is_guess,
+    ) as bar:
+        task = bar.add_task(printable(title)[:24], total=total)
+        yield lambda done: bar.update(task, completed=min(done, 0.99 * total) if is_guess else done)

@@ -83,10 +83,7 @@ def simulate(
     given = given or {"": PolicyFile(Policy())}
     _refuse_clashes([path for one in given.values() for path in one.forecast_files], outputs)
     tariffs = {name: Tariffs(one.policy, one.start_s) for name, one in given.items()}
-    _warn_of(
-        {name: [*one.warnings, *input_warnings(rows, hosts, tariffs[name])] for name, one in given.items()},
-        warn,
-    )
+    _warn_of({n: [*one.warnings, *input_warnings(rows, hosts, tariffs[n])] for n, one in given.items()}, warn)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that drafts are removed
     with contextlib.ExitStack() as stack:
         # Opened first, as a path that cannot be written should not cost a whole simulation.
@@ -128,8 +125,10 @@ def _named(paths: Sequence[str]) -> dict[str, str]:
 
 
 def _play(rows: list[JobRow], hosts: list[NodeRow], tariffs: Tariffs, until_s: float) -> Replay:
-    likely_s = min(until_s, _likely_end_s(rows, sum(host.devices for host in hosts)))
-    with terminal.share_bar("Simulating", likely_s) as progress:
+    devices = max(1, sum(host.devices for host in hosts))
+    work_s = sum(row.devices * row.duration_s for row in rows if row.devices <= devices) / devices
+    likely_s = max(1.0, work_s, *(row.submit_s + row.duration_s for row in rows))
+    with terminal.progress_bar("Simulating", min(until_s, likely_s), is_guess=True) as progress:
         return replay(rows, hosts, tariffs, until_s, progress)
 
 
@@ -162,8 +161,3 @@ def _refuse_clashes(inputs: list[str | None], outputs: list[str | None]) -> None
             if (path := os.path.realpath(name)) in taken:
                 raise BadInput(f"{name} is also an input or the other output, which would be overwritten")
             taken.add(path)
-
-
-def _likely_end_s(rows: list[JobRow], devices: int) -> float:
-    work_s = sum(row.devices * row.duration_s for row in rows if row.devices <= devices) / max(1, devices)
-    return max(1.0, work_s, *(row.submit_s + row.duration_s for row in rows))

@@ -14,7 +14,7 @@ from edgesched_agent.cli.simulation.summary import (
     time_text,
     work_done,
 )
-from edgesched_agent.cli.table import Column, table
+from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.terminal import plain, prose
 
 ALL = "(all)"
@@ -30,15 +30,11 @@ class Line(NamedTuple):
 def comparison_lines(policies: Sequence[Figures]) -> list[Text]:
     columns = [Column("ACCOUNT", shrinks_to=12), Column("FIGURE")]
     columns += [Column(one.policy, right=True) for one in policies]
-    lines = []
+    lines: list[list[Cell]] = []
     for account, section in sections(policies):
         for title, cells, best in section:
-            marked = (
-                plain(f"* {cell}", "green") if n == best else plain(cell) for n, cell in enumerate(cells)
-            )
-            lines.append(
-                [plain(account, "bold" if title == section[0].title else "dim"), plain(title), *marked]
-            )
+            marked = (plain(f"* {cell}", "green") if n == best else cell for n, cell in enumerate(cells))
+            lines.append([plain(account, "bold" if title == section[0].title else "dim"), title, *marked])
     return [*table(columns, lines), *prose(plain(legend(policies), "dim"))]
 
 
@@ -88,9 +84,8 @@ def _lines(by_policy: list[_Cells]) -> list[Line]:
     for title in dict.fromkeys(title for cells in by_policy for title in cells):
         cells = [own.get(title) for own in by_policy]
         if any(cell not in (None, "0") for cell in cells):
-            lines.append(
-                Line(title, ["-" if cell is None else str(cell) for cell in cells], _shortest(cells))
-            )
+            texts = ["-" if cell is None else str(cell) for cell in cells]
+            lines.append(Line(title, texts, _shortest(cells)))
     return lines
 
 

@@ -14,7 +14,7 @@ from edgesched._spec.policy import HOUR_S, Policy
 from edgesched_agent.cli.simulation.load import Load
 from edgesched_coordinator.fairshare.engine.accounts import Accounts, Branch
 from edgesched_coordinator.fairshare.engine.replay import JobRow, Replay, Stretch, is_debug
-from edgesched_coordinator.state.tariffs import Tariffs
+from edgesched_coordinator.state.tariffs import Bill, Tariffs
 
 _UNLISTED = "(unlisted)"
 _PERIODS = 240  # of a timeline
@@ -123,11 +123,8 @@ def figures_of(
     name: str = "",
     ran_out: bool = False,
 ) -> Figures:
-    policy, end_s, histories = (
-        tariffs.policy,
-        replayed.end_s,
-        _histories(rows, replayed, tariffs.policy, ran_out),
-    )
+    policy, end_s = tariffs.policy, replayed.end_s
+    histories = _histories(rows, replayed, policy, ran_out)
     tree = Accounts(policy, devices, 0.0)
     by_leaf, by_size, by_account = defaultdict(list), defaultdict(list), defaultdict(list)
     debug = [job for job in histories if is_debug(job.row, policy)]
@@ -187,20 +184,17 @@ def timeline_of(
     """Up to `end_s`, which is above 0."""
     period_s = end_s / _PERIODS
     by_account: dict[str, Load] = defaultdict(Load)
-    # Each kind of tariff has one node that stands for it.
-    kinds = {tariffs.of(node): node for node in devices_by_node}
-    kind_of = {node: kinds[tariffs.of(node)] for node in devices_by_node}
-    by_kind = {kind: Load() for kind in kinds.values()}
+    by_tariff = {tariffs.of(node): Load() for node in devices_by_node}
     for one in replayed.stretches:
         load = by_account[one.row.account.partition("/")[0]]
         for node, devices in one.nodes:
             load.add(one.start_s, one.end_s, devices)
-            by_kind[kind_of[node]].add(one.start_s, one.end_s, devices)
+            by_tariff[tariffs.of(node)].add(one.start_s, one.end_s, devices)
     kwh, grams, emitted = 0.0, [0.0] * _PERIODS, [0.0] * _PERIODS
-    for kind, load in by_kind.items():
-        count = sum(devices for node, devices in devices_by_node.items() if kind_of[node] == kind)
+    for tariff, load in by_tariff.items():
+        count = sum(devices for node, devices in devices_by_node.items() if tariffs.of(node) == tariff)
         for index, busy in enumerate(load.means(end_s, _PERIODS)):
-            bill = tariffs.bill(tariffs.of(kind), index * period_s, (index + 1) * period_s)
+            bill = tariffs.bill(tariff, index * period_s, (index + 1) * period_s)
             kwh += count * bill.energy_kwh / _PERIODS
             grams[index] += count * bill.carbon_g
             emitted[index] += busy * bill.carbon_g * HOUR_S / period_s
@@ -220,10 +214,8 @@ def _histories(rows: Iterable[JobRow], replayed: Replay, policy: Policy, ran_out
     histories = []
     for row in rows:
         if row.id not in unplaceable and (ran_out or row.submit_s < replayed.end_s or row.id in stretches):
-            own, is_too_long = (
-                stretches[row.id],
-                is_debug(row, policy) and row.duration_s > policy.debug_runtime_s,
-            )
+            own = stretches[row.id]
+            is_too_long = is_debug(row, policy) and row.duration_s > policy.debug_runtime_s
             is_cut_short = is_too_long and any(one.finished for one in own)
             histories.append(_JobHistory(row, own, max(replayed.end_s, row.submit_s), is_cut_short))
     return histories
@@ -246,30 +238,17 @@ def _outcome(histories: list[_JobHistory], ran_out: bool) -> Outcome:
 
 def _usage(leaf: Branch, histories: list[_JobHistory], tariffs: Tariffs) -> SimulatedUsage:
     """It is owed, at each moment, the smaller of its budget and what its unfinished jobs ask for."""
-    asked, hours, kwh, cost, carbon_g = Load(), [0.0, 0.0], 0.0, 0.0, 0.0
+    asked, hours, bill = Load(), [0.0, 0.0], Bill(0.0, 0.0, 0.0)
     for job in histories:
         asked.add(job.row.submit_s, job.left_at, job.row.devices)
         for one in job.stretches:
             for node, devices in one.nodes:
                 hours[one.allocated] += devices * (one.end_s - one.start_s) / HOUR_S
-                bill = tariffs.bill(tariffs.of(node), one.start_s, one.end_s)
-                kwh += devices * bill.energy_kwh
-                cost += devices * bill.cost
-                carbon_g += devices * bill.carbon_g
-    owed = asked.device_s(leaf.budget) / HOUR_S
-    received = min(owed, sum(hours))
-    return SimulatedUsage(
-        leaf.name,
-        leaf.budget,
-        hours[True],
-        hours[False],
-        owed,
-        received,
-        kwh,
-        cost,
-        carbon_g,
-        asked.device_s(math.inf) / HOUR_S,
-    )
+                each = tariffs.bill(tariffs.of(node), one.start_s, one.end_s)
+                bill = Bill(*(total + devices * part for total, part in zip(bill, each, strict=True)))
+    owed, asked_hours = (asked.device_s(most) / HOUR_S for most in (leaf.budget, math.inf))
+    got = min(owed, sum(hours))
+    return SimulatedUsage(leaf.name, leaf.budget, hours[True], hours[False], owed, got, *bill, asked_hours)
 
 
 def _rolled_up(tree: Accounts, own: dict[Branch, SimulatedUsage], policy: Policy) -> list[SimulatedUsage]:
@@ -280,12 +259,9 @@ def _rolled_up(tree: Accounts, own: dict[Branch, SimulatedUsage], policy: Policy
             if branch is tree.branches[branch.name] or not branch.name:
                 parts[branch.name].append(usage)
     names = sorted(policy.accounts, key=_path)
-    rest = [_sum(_name_of_root(policy), tree.leaf("").budget, parts[""])] if parts[""] else []
+    root = _UNLISTED if policy.accounts else DEFAULT_ACCOUNT
+    rest = [_sum(root, tree.leaf("").budget, parts[""])] if parts[""] else []
     return [_sum(name, tree.branches[name].budget, parts[name]) for name in names] + rest
-
-
-def _name_of_root(policy: Policy) -> str:
-    return _UNLISTED if policy.accounts else DEFAULT_ACCOUNT
 
 
 def _path(account: str) -> list[str]:
@@ -294,9 +270,7 @@ def _path(account: str) -> list[str]:
 
 def _sum(name: str, budget: float, parts: list[SimulatedUsage]) -> SimulatedUsage:
     amounts = SimulatedUsage.__struct_fields__[2:]
-    return SimulatedUsage(
-        name, budget, *(math.fsum(getattr(one, field) for one in parts) for field in amounts)
-    )
+    return SimulatedUsage(name, budget, *(math.fsum(getattr(one, key) for one in parts) for key in amounts))
 
 
 def _waits(waits: list[_Wait], endless_s: float | None) -> Waits:
@@ -304,10 +278,8 @@ def _waits(waits: list[_Wait], endless_s: float | None) -> Waits:
     least = sorted(one.seconds if one.is_over or endless_s is None else endless_s for one in waits)
     most = sorted(one.seconds if one.is_over else math.inf for one in waits)
     ranks = {"p50_s": len(waits) // 2, "p90_s": int(0.9 * len(waits)), "max_s": -1}
-    p50_s, p90_s, max_s = (least[rank] for rank in ranks.values())
-    return Waits(
-        len(waits), p50_s, p90_s, max_s, tuple(key for key, n in ranks.items() if least[n] < most[n])
-    )
+    at_least = tuple(key for key, rank in ranks.items() if least[rank] < most[rank])
+    return Waits(len(waits), **{key: least[rank] for key, rank in ranks.items()}, at_least=at_least)
 
 
 def _ratio(part: float, whole: float) -> float | None:
