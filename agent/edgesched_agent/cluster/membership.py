@@ -1,16 +1,15 @@
-"""A member's side of the link to its coordinator: joins, then hands each message to the part it is for."""
+"""Drives the member's core over one link to a coordinator, and does the I/O that it asks for."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from edgesched._background import BackgroundTasks
 from edgesched._protocol import wire
 from edgesched._transport.link import HEARTBEAT_S, Link
-from edgesched_agent.cluster.ledger_holder import Requests, hold_ledger
 from edgesched_agent.node.advertiser import Advertiser
 from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.uplink import Uplink
@@ -20,35 +19,35 @@ from edgesched_agent.runner.runner import Runner
 from edgesched_agent.serving.node_serving import NodeServing
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
-from edgesched_agent.storage.ledger_file import LedgerFile
+from edgesched_agent.storage.ledger_file import LedgerDamaged, LedgerFile, LedgerUnwritable
 from edgesched_agent.storage.record_store import RecordStore
+from edgesched_coordinator.node.ledger_holder import (
+    Disconnect,
+    DiskJob,
+    LedgerHolder,
+    ReadPage,
+    Reopen,
+    Unreadable,
+    Unwritable,
+    Write,
+)
+from edgesched_coordinator.node.member import Beat, Effect, Ending, Joined, Member, Transfer
 
 log = logging.getLogger(__name__)
 
-_WELCOME_WAIT_S = 5.0
 _QUEUED_PROBES = 8
-OnEpoch = Callable[[int], None]
-
-
-@dataclass(frozen=True)
-class Ending:
-    """How a link to a coordinator ended."""
-
-    was_welcomed: bool = False
-    successor: wire.Addresses = ()  # where the coordinator sent this node
 
 
 @dataclass
 class _Session:
     """What lasts only as long as one link."""
 
+    member: Member
     link: Link
-    on_epoch: OnEpoch
-    owes_records: bool  # its Join had only their digest
-    successor: wire.Addresses = ()
+    coordinator: wire.Addresses
     copies: BackgroundTasks = field(default_factory=BackgroundTasks)
     probes: asyncio.Queue[wire.Measure] = field(default_factory=lambda: asyncio.Queue(_QUEUED_PROBES))
-    for_ledger: Requests = field(default_factory=asyncio.Queue)
+    disk_jobs: asyncio.Queue[DiskJob] = field(default_factory=asyncio.Queue)
 
 
 @dataclass(frozen=True)
@@ -66,109 +65,89 @@ class Membership:
     warn: Warn
 
     async def run(
-        self,
-        send_join: Callable[[wire.Join, list[wire.Running]], Link],
-        coordinator: wire.Addresses,
-        on_epoch: OnEpoch,
+        self, send_join: Callable[[wire.Join, list[wire.Running]], Link], coordinator: wire.Addresses
     ) -> Ending:
-        """Returns when the link ends. Raises TaskError if the coordinator refuses this node."""
-        running = self.runner.attempts.report(time.monotonic())
-        link = send_join(join := self._join(len(running)), running)
+        """Returns when the link ends."""
+        runner, now = self.runner, time.monotonic()
+        member = Member(self.node.profile.name, self.records, self.store.cache, runner, self.serving, now)
+        link = send_join(
+            *member.join(self.advertiser.advert(), runner.pool.warm(), runner.device_cache.inventory(), now)
+        )
         self.uplink.opened(link)  # in the same turn of the loop, so that no change falls in between
-        session = _Session(link, on_epoch, owes_records=join.members_digest is not None)
+        session = _Session(member, link, coordinator)
         try:
-            answer = await link.receive(timeout_s=_WELCOME_WAIT_S)
-            self._on_message(session, answer)
-            if isinstance(answer, wire.Welcome):
-                self._welcomed(answer, coordinator)
-                await self._serve(session)
-            return Ending(isinstance(answer, wire.Welcome), session.successor)
+            await self._serve(session)
         finally:
             link.close()
             self.uplink.closed()
-            self.runner.disown()
+            ending = member.leave()
             session.copies.cancel()
-
-    def _join(self, running: int) -> wire.Join:
-        inventory = self.store.cache.inventory(time.monotonic())
-        records, roll = self.records.registry.summary()
-        return wire.Join(
-            self.advertiser.advert(),
-            self.records.epoch,
-            records,
-            inventory.holdings,
-            inventory.blobs,
-            tuple(self.runner.pool.warm()),
-            running,
-            self.runner.attempts.seen(),
-            self.runner.device_cache.inventory(),
-            self.serving.reports(),
-            roll,
-            dict(self.runner.attempts.reservations.holds),
-        )
-
-    def _welcomed(self, welcome: wire.Welcome, coordinator: wire.Addresses) -> None:
-        if by_another := welcome.coordinator != self.node.profile.name:
-            mesh = self.node.token.mesh
-            log.info(
-                "joined the mesh %r; %s coordinates (epoch %d)", mesh, welcome.coordinator, welcome.epoch
-            )
-        self.store.cache.needed = frozenset()  # the last coordinator's list held until now
-        self.uplink.welcomed(coordinator, by_another=by_another)
-        self.meter.rejoined()
+        if ending.was_welcomed and not ending.successor:
+            log.warning("lost the coordinator: %s", link.closed.result())
+        return ending
 
     async def _serve(self, session: _Session) -> None:
-        link = session.link
-        link.listen(partial(self._on_message, session))
+        session.link.listen(partial(self._on_message, session))
         async with asyncio.TaskGroup() as group:
             background = BackgroundTasks(group)
             background.start(self._measure_links(session))
-            background.start(hold_ledger(self.ledger, link, session.for_ledger, self.warn))
-            while not (await asyncio.wait([link.closed], timeout=HEARTBEAT_S))[0]:
-                link.beat()
+            background.start(self._work_on_ledger(session))
+            while not (await asyncio.wait([session.link.closed], timeout=HEARTBEAT_S))[0]:
+                self._carry_out(session, session.member.beat(time.monotonic()))
             background.cancel()
-        if not session.successor:
-            log.warning("lost the coordinator: %s", link.closed.result())
 
     def _on_message(self, session: _Session, message: wire.Message) -> None:
-        match message:
-            case wire.Assign():
-                self.runner.assign(message)
-            case wire.Stop(attempt):
-                self.runner.stop(attempt)
-            case wire.Preempt(attempt, grace_s, protected):
-                self.runner.preempt(attempt, grace_s, protected=protected)
-            case wire.Commit() | wire.More() | wire.Release():
-                session.for_ledger.put_nowait(message)
-            case wire.Settled(attempts):
-                self.runner.attempts.settle(attempts)
-            case wire.Records(records):
-                self.records.merge(records)
-                if session.owes_records and (unknown := self.records.registry.nodes_beyond(records)):
-                    session.link.send(wire.Records(unknown))
-                session.owes_records = False
-            case wire.Discard(ref, digest):
-                self.store.cache.discard(ref, digest)
-            case wire.Prefetch():
-                self.runner.prefetcher.hint(message)
-            case wire.Needed(digests):
-                self.store.cache.needed = frozenset(digests)
-            case wire.Host():
-                self.serving.replicas.host(message)
-            case wire.Retire(replica):
-                self.serving.replicas.retire(replica)
-            case wire.Routes():
-                self.serving.take_routes(message)
-            case wire.Keep():
-                session.copies.start(self.fetcher.keep(message))
-            case wire.Measure() if not session.probes.full():
-                session.probes.put_nowait(message)
-            case wire.Welcome(_, epoch):
-                session.on_epoch(epoch)
-                self.records.see_epoch(epoch)
-            case wire.Moved(addresses):
-                session.successor = addresses
-                session.link.close("the coordinator stepped down")
+        if effects := session.member.received(message):
+            self._carry_out(session, effects)
+
+    def _carry_out(self, session: _Session, effects: Sequence[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case wire.Message():
+                    session.link.send(effect)
+                case Write() | ReadPage() | Reopen():
+                    session.disk_jobs.put_nowait(effect)
+                case Beat():
+                    session.link.beat()
+                case Transfer(wire.Prefetch() as prefetch):
+                    self.runner.prefetcher.hint(prefetch)
+                case Transfer(wire.Keep() as keep):
+                    session.copies.start(self.fetcher.keep(keep))
+                case Transfer(wire.Measure() as measure) if not session.probes.full():
+                    session.probes.put_nowait(measure)
+                case Joined(welcome, by_another):
+                    if by_another:
+                        joined = "joined the mesh %r; %s coordinates (epoch %d)"
+                        log.info(joined, self.node.token.mesh, welcome.coordinator, welcome.epoch)
+                    self.uplink.welcomed(session.coordinator, by_another=by_another)
+                    self.meter.rejoined()
+                case Unreadable(problem):
+                    self.warn("unreadable ledger", problem)
+                case Unwritable(problem):
+                    log.warning("this node %s", problem or "can write its ledger again")
+                case Disconnect(reason):
+                    session.link.abort(reason)
+
+    async def _work_on_ledger(self, session: _Session) -> None:
+        while True:
+            self._carry_out(session, await self._do(await session.disk_jobs.get(), session.member.ledger))
+
+    async def _do(self, job: DiskJob, holder: LedgerHolder) -> Sequence[Effect]:
+        try:
+            match job:
+                case Write(wire.Commit(_, rows, drops)):
+                    await self.ledger.commit(rows, drops)
+                case Write():
+                    await self.ledger.clear()
+                case ReadPage(start):
+                    return holder.read(*await self.ledger.page(start))
+                case Reopen():
+                    return holder.reopened(await self.ledger.open(), time.monotonic())
+        except LedgerDamaged:
+            return holder.damaged()
+        except LedgerUnwritable as error:
+            return holder.failed(str(error), time.monotonic())
+        return holder.written()
 
     async def _measure_links(self, session: _Session) -> None:
         while True:

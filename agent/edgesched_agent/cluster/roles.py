@@ -3,32 +3,24 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
-from edgesched._errors import TaskError
+from edgesched._errors import error_of
 from edgesched._protocol.wire import Addresses, Join, PeerStatus, Running
 from edgesched._transport.dial import connect, greet
 from edgesched._transport.link import Link
 from edgesched_agent.cluster.leader.leader import Leader, OutsideLedger
-from edgesched_agent.cluster.membership import Ending, Membership, OnEpoch
+from edgesched_agent.cluster.membership import Membership
 from edgesched_agent.cluster.peers import Peers
 from edgesched_agent.node.local import LocalNode
-from edgesched_coordinator.cluster.election import RETRY_S
+from edgesched_coordinator.node.member import Ending
 
 log = logging.getLogger(__name__)
 
-LISTEN_S = 0.5  # for peers, before a new agent may coordinate: mDNS answers come in about 50 ms
-_NAME_WAIT_S = 3.0  # longer than the coordinator takes to miss this node's previous run
-_NAME_RETRY_S = 0.2
-
 OnGroup = Callable[[frozenset[str], int], None]  # given the members' boots, and the epoch that a new one saw
 MakeLeader = Callable[[int, OnGroup, OutsideLedger | None], Leader]  # given the epoch first
-
-
-class NameTaken(Exception):
-    pass
 
 
 class ElectionBackend(Protocol):
@@ -56,36 +48,33 @@ class Roles:
         self._membership = membership
         self._make_leader = make_leader
 
-    async def follow(self, peer: Addresses, on_epoch: OnEpoch) -> Ending:
+    async def follow(self, peer: Addresses) -> Ending:
         """Returns when the link to that coordinator has ended, or could not be made. Raises NameTaken."""
-        give_up_at = time.monotonic() + _NAME_WAIT_S
-        while True:
+
+        async def join() -> Ending:
             try:
                 link = await connect(peer, self._node.context, self._peers.backlog_s)
-                return await self._membership.run(partial(_send_join, link), peer, on_epoch)
             except ConnectionError as error:
                 log.debug("cannot join the coordinator: %s", error)
                 return Ending()
-            except TaskError as error:
-                if error.code != "conflict":
-                    self._peers.refused(peer, error)
-                    return Ending()
-                if time.monotonic() >= give_up_at:
-                    raise NameTaken(error.message) from None
-            await asyncio.sleep(_NAME_RETRY_S)
+            return await self._membership.run(partial(_send_join, link), peer)
 
-    async def lead(
-        self, epoch: int, on_epoch: OnEpoch, on_group: OnGroup, ledger: OutsideLedger | None = None
-    ) -> None:
+        ending = await _keep_joining(join, coordinating=False)
+        if ending.refusal:
+            self._peers.refused(peer, error_of(ending.refusal))
+        return ending
+
+    async def lead(self, epoch: int, on_group: OnGroup, ledger: OutsideLedger | None = None) -> None:
         """Coordinates until cancelled, with this node as a member like any other."""
         log.info("coordinating the mesh %r (epoch %d)", self._node.token.mesh, epoch)
         leader = self.leader = self._make_leader(epoch, on_group, ledger)
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(leader.run())
-                while True:  # again only if an internal error broke the link
-                    await self._membership.run(leader.admit_own, self._node.profile.addresses, on_epoch)
-                    await asyncio.sleep(RETRY_S)
+                await _keep_joining(
+                    lambda: self._membership.run(leader.admit_own, self._node.profile.addresses),
+                    coordinating=True,
+                )
         finally:
             self.step_down(())
 
@@ -94,6 +83,15 @@ class Roles:
         if self.leader:
             self.leader.close(successor)
             self.leader = None
+
+
+async def _keep_joining(join: Callable[[], Awaitable[Ending]], *, coordinating: bool) -> Ending:
+    began_at = time.monotonic()
+    while True:
+        ending = await join()
+        if (pause_s := ending.rejoin_in_s(time.monotonic() - began_at, coordinating=coordinating)) is None:
+            return ending
+        await asyncio.sleep(pause_s)
 
 
 def _send_join(link: Link, join: Join, running: list[Running]) -> Link:

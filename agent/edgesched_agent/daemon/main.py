@@ -10,7 +10,6 @@ import uvloop
 from edgesched._background import BackgroundTasks
 from edgesched._state_dir import IDENTITY_FILE, StateError
 from edgesched._transport.link import on_loop_error
-from edgesched_agent.cluster.roles import NameTaken
 from edgesched_agent.config.settings import AgentError, Settings
 from edgesched_agent.config.tls import load_certificate
 from edgesched_agent.daemon.environment import settle_process
@@ -21,6 +20,7 @@ from edgesched_agent.daemon.wiring import run_node
 from edgesched_agent.mqtt.broker.site import SiteBroker
 from edgesched_agent.storage.formats import refuse_newer
 from edgesched_agent.storage.identity import claim_folder, settle_identity, spare_name
+from edgesched_coordinator.node.member import NameTaken
 
 log = logging.getLogger(__name__)
 

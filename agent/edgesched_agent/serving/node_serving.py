@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from edgesched._protocol.wire import Routes
+from edgesched._protocol.wire import Host, Routes
 from edgesched._spec.models import Replica, usable_routings
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.node.local import LocalNode
@@ -52,6 +52,12 @@ class NodeServing:
 
     def reports(self) -> tuple[Replica, ...]:
         return self._replicas.reports() if self._replicas else ()
+
+    def host(self, host: Host) -> None:
+        self.replicas.host(host)
+
+    def retire(self, replica: str) -> None:
+        self.replicas.retire(replica)
 
     def take_routes(self, routes: Routes) -> None:
         """A new coordinator may not have heard of a model's replicas yet: then the last routes stand."""

@@ -1,7 +1,6 @@
 """This node's copy of the mesh's records, kept on disk."""
 
 import asyncio
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -12,6 +11,7 @@ from edgesched._protocol.records import Record
 from edgesched._state_dir import FORMAT, StateDamaged, read_state, write_state
 from edgesched_agent.node.warnings import Warn, log_only
 from edgesched_coordinator.cluster.registry import Registry
+from edgesched_coordinator.node.records import NodeRecords
 
 RECORDS_FILE = "records.json"
 _RETRY_S = 5.0
@@ -36,27 +36,14 @@ def knows_others(folder: Path) -> bool:
     return len(registry.profiles()) > 1 or bool(registry.services())
 
 
-class RecordStore:
+class RecordStore(NodeRecords):
     def __init__(self, folder: Path, warn: Warn = log_only) -> None:
         self._path = folder / RECORDS_FILE
         self._warn = warn
         self._saved = self._load()
-        self.registry = Registry(self._saved.records)
-        self.epoch = self._saved.epoch
-        self.watchers: list[Callable[[tuple[Record, ...]], None]] = []  # told of each batch of news
         self._changed = asyncio.Event()
         self._saving = asyncio.Lock()
-
-    def merge(self, records: Iterable[Record]) -> None:
-        if news := self.registry.merge(records):
-            self._changed.set()
-            for watcher in self.watchers:
-                watcher(news)
-
-    def see_epoch(self, epoch: int) -> None:
-        if epoch > self.epoch:
-            self.epoch = epoch
-            self._changed.set()
+        super().__init__(self._saved.records, self._saved.epoch, self._changed.set)
 
     async def save(self) -> None:
         """Writes only if something changed: SD cards wear out."""

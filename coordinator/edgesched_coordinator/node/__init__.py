@@ -1,1 +1,5 @@
-"""An agent's own decisions, which the daemon and the fault simulator both drive."""
+"""An agent's own decisions, which the daemon and the fault simulator both drive.
+
+Each core takes events and the time, and returns effects for its caller to carry out. Start at `roles`, which
+says when to follow and when to coordinate. `member` and `leader` are the two ends of the link between them.
+"""

@@ -222,7 +222,7 @@ def test_an_agent_that_is_stopped_while_it_steps_down_does_stop(etcd, tmp_path):
         node.profile.configure_mock(name="a", boot="boot", addresses=())
         stepping_down, terms = asyncio.Event(), []
 
-        async def lead(epoch, on_epoch, on_group, ledger):
+        async def lead(epoch, on_group, ledger):
             terms.append(epoch)
             assert len(terms) == 1, "it went on after it was stopped"
             await election._lease.give_up()

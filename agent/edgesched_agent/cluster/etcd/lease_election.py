@@ -13,12 +13,13 @@ from edgesched_agent.cluster.etcd.client import EtcdClient, EtcdError
 from edgesched_agent.cluster.etcd.lease import Claimant, Deposed, Lease, MeshKeys
 from edgesched_agent.cluster.etcd.ledger import EtcdLedger
 from edgesched_agent.cluster.peers import Peers
-from edgesched_agent.cluster.roles import LISTEN_S, Roles
+from edgesched_agent.cluster.roles import Roles
 from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.uplink import Uplink
 from edgesched_agent.node.warnings import Warn
 from edgesched_agent.storage.record_store import RecordStore
 from edgesched_coordinator.cluster.election import PROBE_S
+from edgesched_coordinator.node.roles import LISTEN_S
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +97,7 @@ class LeaseElection:
             if self._lease:  # etcd renews every lease when it gets its quorum back
                 await self._lease.give_up()
         elif holder and not self._following:
-            self._following = group.create_task(self._roles.follow(holder.addresses, lambda epoch: None))
+            self._following = group.create_task(self._roles.follow(holder.addresses))
 
     async def _pause(self) -> None:
         jitter = random.uniform(0.5, 1.5)
@@ -144,7 +145,7 @@ class LeaseElection:
                 group.create_task(self._watch_members())
                 ledger = EtcdLedger(lease, self._records, await self._client.majority())
                 await ledger.read_records()
-                await self._roles.lead(lease.epoch, lambda epoch: None, self._on_group, ledger)
+                await self._roles.lead(lease.epoch, self._on_group, ledger)
         except* (Deposed, EtcdError) as errors:
             cause: BaseException = errors
             while isinstance(cause, BaseExceptionGroup):

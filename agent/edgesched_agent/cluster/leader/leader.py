@@ -1,38 +1,43 @@
-"""Hands the scheduler its events and the time, and carries out its effects."""
+"""Drives the coordinator's core: hands it events and the time, and carries out its effects."""
 
 import asyncio
 import logging
-import math
 import secrets
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from itertools import count
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from edgesched._errors import TaskError
 from edgesched._protocol import wire
-from edgesched._protocol.advert import Profile
-from edgesched._protocol.records import ETCD, Member, Record, Service, Value
+from edgesched._protocol.records import ETCD, Record, Service, Value
 from edgesched._transport.link import HEARTBEAT_S, Link, LinkClosed
 from edgesched_agent.cluster.leader.local_link import link_pair
-from edgesched_agent.cluster.leader.watchers import Watcher, Watchers
 from edgesched_agent.mqtt.gateway.coordinator import Coordinator
 from edgesched_agent.mqtt.gateway.gateway import Gateway
 from edgesched_agent.node import task_log
 from edgesched_agent.node.local import LocalNode
+from edgesched_agent.process.timer import Alarm
 from edgesched_agent.storage.record_store import RecordStore
 from edgesched_coordinator import events
-from edgesched_coordinator.cluster.registry import MANY_NODES
-from edgesched_coordinator.effects import Announce, Answer, Broadcast, Effect, Open, Publish, Send
+from edgesched_coordinator.effects import Announce, Answer, Broadcast, Open, Publish, Send
+from edgesched_coordinator.node.leader import (
+    Dropped,
+    Effect,
+    GroupChanged,
+    HealthChanged,
+    Ping,
+    ServicesChanged,
+    Term,
+)
+from edgesched_coordinator.node.watchers import Watcher
 from edgesched_coordinator.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _SAVE_S = 30.0
-_PINGED_EACH_BEAT = 128  # of more members, each is pinged every second beat: it is most of the idle work
 
 
 class OutsideLedger(Protocol):
@@ -62,7 +67,6 @@ class Leader:
         """`restarted`: this agent has followed no other coordinator since it started."""
         self.node = node
         self.registry = records.registry
-        self.epoch = epoch
         self.scheduler = Scheduler(
             node.profile.name,
             records.registry,
@@ -72,22 +76,28 @@ class Leader:
             wall_s=time.time(),
             etcd_copies=ledger.copies if ledger else 0,
         )
+        self._term: Term[Link] = Term(node.profile, records, self.scheduler, epoch)
         self.opened = asyncio.Event()  # once it may serve clients
-        self.closed = False
-        self.members: dict[str, Profile] = {}
+        self.members = self._term.members
         self.clients: set[Link] = set()
-        self.watchers = Watchers()
+        self.watchers = self._term.watchers
         self._records = records
         self._ledger = ledger
         self._on_group = on_group
-        self._links: dict[str, Link] = {}  # of the members
-        self._untold: list[Record] = []  # news that the members get with the next heartbeat
+        self._links = self._term.links
         self._asked: dict[events.Request[Any], asyncio.Future[Answer]] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = math.inf
+        self._alarm = Alarm(partial(self.handle, events.Wake()))
         self.gateway = make_gateway(self)
         records.watchers.append(self._on_records)
+
+    @property
+    def epoch(self) -> int:
+        return self._term.epoch
+
+    @property
+    def closed(self) -> bool:
+        return self._term.closed
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -95,21 +105,19 @@ class Leader:
             if self._ledger:
                 group.create_task(self._ledger.run(partial(self._on_member_message, ETCD)))
             try:
-                for beat in count():
+                while True:
                     await asyncio.sleep(HEARTBEAT_S)
-                    self._beat(beat)
+                    self._beat()
             finally:
                 self.close(())
 
     def close(self, successor: wire.Addresses) -> None:
         if not self.closed:
-            self.closed = True
+            self._carry_out(self._term.close(successor))
             self.opened.set()  # so that no one waits for it
             self._records.watchers.remove(self._on_records)
-            if self._timer:
-                self._timer.cancel()
+            self._alarm.cancel()
             for link in (*self._links.values(), *self.clients):
-                link.send(wire.Moved(successor))
                 link.close("the coordinator stepped down")
             # Whoever made any other request is cancelled with its link, or with the gateway.
             self._carry_out([Answer(one) for one in self._asked if isinstance(one, events.AwaitNodes)])
@@ -117,7 +125,7 @@ class Leader:
     # Events in
 
     def handle(self, event: events.Event) -> None:
-        self._carry_out(self.scheduler.handle(event, time.monotonic()))
+        self._carry_out(self._term.handle(event, time.monotonic()))
 
     async def ask(self, request: events.Request[T]) -> T:
         """Returns the scheduler's answer, or raises its refusal."""
@@ -139,10 +147,7 @@ class Leader:
         self, request: events.Submit | events.Watch | events.Cancel, name: Hashable, watcher: Watcher
     ) -> None:
         """Makes the request, and calls back with each state of its task up to the end. Raises its refusal."""
-        answer, *effects = self.scheduler.handle(request, time.monotonic())
-        assert isinstance(answer, Answer)
-        if not answer.error:
-            self.watchers.add(request.key, name, watcher, answer.value)
+        answer, effects = self._term.watch(request, name, watcher, time.monotonic())
         self._carry_out(effects)
         if answer.error:
             raise answer.error
@@ -152,26 +157,16 @@ class Leader:
         if not self.closed:
             await self.ask(events.AwaitNodes())
 
-    def _beat(self, beat: int) -> None:
-        self._tell_records()
-        for name, link in list(self._links.items()):
+    def _beat(self) -> None:
+        for link in self._links.values():
             link.beat()
-            if len(self._links) <= _PINGED_EACH_BEAT or hash(name) % 2 == beat % 2:
-                self._ping(name, link)
         for link in self.clients:
             link.reassure()
-        self.handle(events.Tick(time.time()))
-
-    def _ping(self, name: str, link: Link) -> None:
-        link.ping(lambda rtt_ms: self.handle(events.Pinged(name, rtt_ms)))
-
-    def _wake(self) -> None:
-        self._timer, self._timer_at = None, math.inf
-        self.handle(events.Wake())
+        self._carry_out(self._term.beat(time.monotonic(), time.time()))
 
     # Effects out
 
-    def _carry_out(self, effects: list[Effect]) -> None:
+    def _carry_out(self, effects: Iterable[Effect]) -> None:
         for effect in effects:
             match effect:
                 case Send(node, message):
@@ -189,15 +184,21 @@ class Leader:
                     for link in (*self._links.values(), *self.clients):
                         link.send(message)
                 case Publish(value):
-                    self._record(value)
+                    self._term.publish(value)
                 case Open():
                     self.opened.set()
-        if (due := self.scheduler.wake_at) < self._timer_at and not self.closed:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_at = due
-            # The loop's timers count whole milliseconds, and one that fires early would spin.
-            self._timer = asyncio.get_running_loop().call_later(due - time.monotonic() + 0.001, self._wake)
+                case Ping(node):
+                    self._links[node].ping(partial(self._on_pong, node))
+                case Dropped(node, dropped):
+                    dropped.abort("it connected again")
+                    log.warning("%s left: %s", node, dropped.closed.result())
+                case GroupChanged(boots, epoch):
+                    self._on_group(boots, epoch)
+                case HealthChanged():
+                    self.gateway.health_changed()
+                case ServicesChanged():
+                    self.gateway.services_changed()
+        self._alarm.set(self._term.wake_at)
 
     # Members
 
@@ -207,31 +208,19 @@ class Leader:
         return theirs
 
     def admit(self, link: Link, join: wire.Join, running: Sequence[wire.Running]) -> None:
+        """Raises TaskError if the node may not join."""
+        self._carry_out(self._term.admit(link, join, running, time.monotonic()))
         profile = join.advert.profile
         name = profile.name
-        _check_joiner(profile, self.node.profile, self.members.get(name))
-        if earlier := self._links.get(name):
-            earlier.abort("it connected again")
-            self._on_left(name, earlier)
-        self._records.merge(join.records)
-        self._remember(profile)
-        self._links[name], self.members[name] = link, profile
-        link.send(wire.Welcome(self.node.profile.name, self.epoch))
-        link.send(wire.Records(self.registry.records_for(join.members_digest)))
-        link.send(self.scheduler.routes())
-        self._ping(name, link)
-        self.handle(events.NodeJoined(join, running))
-        link.closed.add_done_callback(lambda _: self._on_left(name, link))
+        link.closed.add_done_callback(
+            lambda _: self._carry_out(self._term.left(name, link, time.monotonic()))
+        )
         link.listen(partial(self._on_member_message, name))
         if name != self.node.profile.name:
             log.info("%s joined, from %s", name, profile.addresses[0])
-        self._group_changed(join.epoch)
 
     def raise_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-        for link in self._links.values():
-            link.send(wire.Welcome(self.node.profile.name, epoch))
-        self.gateway.health_changed()
+        self._carry_out(self._term.raise_epoch(epoch))
 
     async def heard_by_all(self) -> None:
         """Returns once each member has handled all that was sent to it, or has left."""
@@ -240,28 +229,11 @@ class Leader:
             if isinstance(answer, BaseException) and not isinstance(answer, LinkClosed):
                 raise answer
 
-    def _on_left(self, name: str, link: Link) -> None:
-        if self._links.get(name) is link and not self.closed:
-            del self._links[name], self.members[name]
-            log.warning("%s left: %s", name, link.closed.result())
-            self.handle(events.NodeLeft(name))
-            self._group_changed(0)
-
-    def _group_changed(self, epoch: int) -> None:
-        self.gateway.health_changed()
-        self._on_group(frozenset(profile.boot for profile in self.members.values()), epoch)
-
     def _on_member_message(self, name: str, message: wire.Message) -> None:
-        if isinstance(message, wire.Records):
-            self._records.merge(message.records)
-        elif isinstance(message, wire.Outcomes):
-            self.handle(events.CallsEnded(message))
-        else:
-            self.handle(events.Received(name, message))
-            if isinstance(message, wire.Changed):
-                self.members[name] = message.advert.profile
-                self._remember(message.advert.profile)
-                self.gateway.health_changed()
+        self._carry_out(self._term.received(name, message, time.monotonic()))
+
+    def _on_pong(self, name: str, rtt_ms: float) -> None:
+        self.handle(events.Pinged(name, rtt_ms))
 
     # Records
 
@@ -271,7 +243,7 @@ class Leader:
 
     async def publish(self, value: Value) -> None:
         """Returns once the record is on this node's disk, and in force on every member and the broker."""
-        self._record(value)
+        self._term.publish(value)
         if self._ledger:
             await self._ledger.save_records()
         await self.heard_by_all()
@@ -285,39 +257,5 @@ class Leader:
             problem = f"the change is in force, but the coordinator cannot save it: {cause}"
             raise TaskError("too_large", problem) from None
 
-    def _remember(self, profile: Profile) -> None:
-        if self.registry.profile(profile.name) != profile:
-            self._record(Member(profile.name, profile))
-
-    def _record(self, value: Value) -> None:
-        self._records.merge([self.registry.draft(value, self.node.profile.name)])
-
-    def _tell_records(self) -> None:
-        if self._untold:
-            message, self._untold = wire.Records(tuple(self._untold)), []
-            for link in self._links.values():
-                link.send(message)
-
     def _on_records(self, news: tuple[Record, ...]) -> None:
-        self._untold += news
-        are_arrivals = all(isinstance(record.value, Member) and record.value.profile for record in news)
-        if not (are_arrivals and len(self._links) > MANY_NODES):  # or each would cost a write to every node
-            self._tell_records()
-        for value in (record.value for record in news):
-            if isinstance(value, Service):
-                self.gateway.services_changed()
-            elif isinstance(value, Member) and value.name in self.members:
-                self._remember(self.members[value.name])  # an old record, from a node that was away
-            else:
-                self.handle(events.Recorded(value))
-        self.gateway.health_changed()
-
-
-def _check_joiner(profile: Profile, own: Profile, namesake: Profile | None) -> None:
-    """Raises TaskError unless the node may join. `namesake` is the member of that name, if there is one."""
-    if profile.etcd != own.etcd:
-        raise TaskError("invalid", "either every node of a mesh has --etcd, or none has")
-    if namesake and namesake.boot != profile.boot:
-        raise TaskError("conflict", f"the node at {namesake.addresses[0]} is already named {profile.name!r}")
-    if profile.name == own.name and profile.boot != own.boot:
-        raise TaskError("conflict", f"the coordinator is already named {profile.name!r}")
+        self._carry_out(self._term.recorded(news, time.monotonic()))

@@ -25,8 +25,10 @@ class Coordinator(Protocol):
     scheduler: Scheduler  # for queries
     registry: Registry
     members: dict[str, Profile]
-    epoch: int
     opened: asyncio.Event
+
+    @property
+    def epoch(self) -> int: ...
 
     def handle(self, event: Event) -> None: ...
 
