@@ -5,8 +5,10 @@ import contextlib
 import functools
 import logging
 import os
+import shutil
 import signal
 import stat
+import subprocess
 
 import aiomqtt
 import psutil
@@ -57,13 +59,8 @@ class Site:
         """
         will = [will_topic, "will"] if will_topic else []
         flags = 0xC0 | (0x04 if will else 0) | (0 if client_id else 0x02)
-        body = (
-            text("MQTT")
-            + bytes([4, flags, 0, keepalive_s])
-            + b"".join(map(text, [client_id, *will, user, password]))
-        )
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        writer.write(header(0x10, len(body)) + body)
+        writer.write(connect(flags, client_id, *will, user, password, keepalive_s=keepalive_s))
         assert await reader.readexactly(4) == bytes([0x20, 2, resumed, 0])
         return reader, writer
 
@@ -84,6 +81,10 @@ def packet(kind, body):
     return header(kind, len(body)) + body
 
 
+def connect(flags, *fields, keepalive_s=0):
+    return packet(0x10, text("MQTT") + bytes([4, flags, 0, keepalive_s]) + b"".join(map(text, fields)))
+
+
 async def next_packet(reader):
     """The first byte and the body of a short packet."""
     kind, length = await reader.readexactly(2)
@@ -93,6 +94,14 @@ async def next_packet(reader):
 async def closed(reader):
     with contextlib.suppress(ConnectionResetError):
         await reader.read()
+
+
+async def answer_to(data, reader, writer):
+    """The first bytes, or none if the broker hangs up instead."""
+    with contextlib.closing(writer), contextlib.suppress(ConnectionResetError):
+        writer.write(data)
+        return await reader.read(4)
+    return b""
 
 
 async def receive_until(client, last_payload):
@@ -396,6 +405,21 @@ async def test_what_waits_for_an_absent_service_is_bounded(site):
 
 
 @running
+async def test_long_topics_count_towards_that_bound_so_a_full_session_can_be_resumed(site):
+    if site.broker.kind == "mosquitto":
+        pytest.skip("Mosquitto counts only payloads, and sends a few at a time")
+    async with site.service("cam", identifier="away", clean_session=False) as cam:
+        await cam.subscribe(P + "results/cam/#", qos=1)
+    size = MIB // 4
+    async with site.node() as node:
+        for _ in range(rules.QUEUED_BYTES // size):
+            await node.publish(P + "results/cam/" + "x" * 60_000, bytes(size), qos=1)
+        reader, writer = await site.bare("cam", "cam-password", client_id="away", resumed=True)
+        await reader.readexactly(rules.QUEUED_BYTES - MIB)
+        writer.close()
+
+
+@running
 async def test_malformed_packets_end_only_their_connection(site):
     async with site.node() as node:
         await node.subscribe(P + "health", qos=1)
@@ -410,6 +434,95 @@ async def test_malformed_packets_end_only_their_connection(site):
         writer.close()
         await node.publish(P + "health", b"end", qos=1)
         assert await receive_until(node, b"end") == []
+
+
+@running
+async def test_a_packet_that_breaks_the_protocol_ends_its_connection_and_reaches_no_one(site):
+    def topic(end):
+        name = f"{P}infer/cam/".encode() + end
+        return len(name).to_bytes(2) + name
+
+    broken = {
+        "a topic that is not UTF-8": packet(0x30, topic(b"\xff") + b"payload"),
+        "a long one": packet(0x30, topic(b"\xff" * 60_000) + b"payload"),
+        "a NUL in a topic": packet(0x30, topic(b"a\0b")),
+        "a wildcard in a topic": packet(0x30, topic(b"+")),
+        "an empty topic": packet(0x30, text("")),
+        "QoS 3": packet(0x36, topic(b"a") + b"\0\1"),
+        "packet id 0": packet(0x32, topic(b"a") + b"\0\0"),
+        "a SUBSCRIBE with wrong flags": packet(0x80, b"\0\1" + topic(b"a") + b"\1"),
+        "a SUBSCRIBE with no filter": packet(0x82, b"\0\1"),
+        "a SUBSCRIBE that is cut short": packet(0x82, b"\0\1" + topic(b"a") + b"\1" + topic(b"b")),
+        "a SUBSCRIBE for QoS 3": packet(0x82, b"\0\1" + topic(b"a") + b"\3"),
+        "a filter that is not UTF-8": packet(0x82, b"\0\1" + topic(b"\xff") + b"\1"),
+        "an UNSUBSCRIBE with no filter": packet(0xA2, b"\0\1"),
+        "a PUBREL with wrong flags": packet(0x60, b"\0\1"),
+        "a second CONNECT": connect(0xC2, "", "cam", "cam-password"),
+    }
+    async with site.node() as node:
+        await node.subscribe(P + "#", qos=1)
+        answered = [
+            name
+            for name, data in broken.items()
+            if await answer_to(data + packet(0xC0, b""), *await site.bare("cam", "cam-password"))
+        ]
+        assert answered == []
+        await node.publish(P + "health", b"end", qos=1)
+        assert await receive_until(node, b"end") == []
+
+
+@running
+async def test_a_login_that_breaks_the_protocol_is_not_accepted(site):
+    async def answer(flags, *fields):
+        streams = await asyncio.open_connection("127.0.0.1", site.port)
+        return await answer_to(connect(flags, *fields, "cam", "cam-password"), *streams)
+
+    assert await answer(0xC0, "") == b"\x20\2\0\2"  # a session to keep needs a client id
+    assert await answer(0xC3, "id") == b""  # the reserved flag
+    assert await answer(0xDE, "id", P + "cancel/cam", "will") == b""  # a will with QoS 3
+    assert await answer(0xC6, "id", P + "infer/cam/#", "will") == b""
+    assert await answer(0xC6, "id", P + "infer/cam/a\0b", "will") == b""
+
+
+@running
+async def test_filters_that_overlap_bring_a_message_once(site):
+    async with site.node() as node, site.service("cam") as cam:
+        await cam.subscribe([(P + "results/cam/+", 1), (P + "results/cam/#", 1), ("#", 1)])
+        await node.publish(P + "results/cam/1", b"x", qos=1)
+        await node.publish(P + "health", b"end", qos=1)
+        assert await receive_until(cam, b"end") == [("results/cam/1", b"x", False)]
+
+
+@running
+async def test_a_revoked_service_leaves_no_will(site):
+    reader, writer = await site.bare("cam", "cam-password", will_topic=P + "submit/cam")
+    async with site.node() as node:
+        await node.subscribe(P + "submit/+", qos=1)
+        await site.broker.set_services({"cam": hash_password("new")})
+        await closed(reader)
+        writer.close()
+        await node.publish(P + "submit/x", b"end", qos=1)
+        assert await receive_until(node, b"end") == []
+
+
+@running
+async def test_mosquittos_own_clients_trade_retained_and_qos_2_messages(site):
+    if not shutil.which("mosquitto_sub"):
+        pytest.skip("Mosquitto's clients are not installed")
+
+    async def run(program, user, password, *options):
+        login = ["-h", "127.0.0.1", "-p", str(site.port), "-u", user, "-P", password, "-q", "2"]
+        child = await asyncio.create_subprocess_exec(program, *login, *options, stdout=subprocess.PIPE)
+        output, _ = await child.communicate()
+        assert child.returncode == 0
+        return output.decode()
+
+    session = ["mosquitto_sub", "cam", "cam-password", "-c", "-i", "one", "-t", P + "#", "-F", "%r %p"]
+    publish = ["mosquitto_pub", NODE_USER, NODE_PASSWORD, "-t"]
+    await run(*session, "-E")
+    await run(*publish, P + "results/cam2/1", "-m", "another's", "-r")
+    await run(*publish, P + "results/cam/1", "-m", "größe", "-r")
+    assert await run(*session, "-C", "2") == "0 größe\n1 größe\n"  # as it waited, and as it is retained
 
 
 @running

@@ -61,7 +61,7 @@ class Session:
     def send(self, message: Message) -> None:
         packet = PublishPacket.build(message.topic, message.payload, None, False, message.qos, message.retain)
         if message.qos:
-            kept_bytes = 0 if self.is_clean else len(message.payload)
+            kept_bytes = 0 if self.is_clean else _size_bytes(packet)
             is_full = len(self._unacknowledged) >= rules.QUEUED_MESSAGES
             if is_full or self._queued_bytes + kept_bytes > rules.QUEUED_BYTES:
                 return
@@ -74,7 +74,7 @@ class Session:
 
     def acknowledged(self, packet_id: int) -> None:
         if packet := self._unacknowledged.pop(packet_id, None):
-            self._queued_bytes -= len(packet.data)
+            self._queued_bytes -= _size_bytes(packet)
 
     def resume(self) -> None:
         for packet in self._unacknowledged.values():
@@ -84,6 +84,11 @@ class Session:
         if self.connection:
             self.connection.write(packet)
             packet.dup_flag = True
+
+
+def _size_bytes(packet: Any) -> int:
+    """With its headers, so that all that a session keeps fits what a connection may fall behind by."""
+    return len(packet.data) + len(packet.topic_name.encode()) + 9
 
 
 class Router:
@@ -148,17 +153,20 @@ class Router:
 
     def publish(self, sender: Session, message: Message) -> None:
         topic = message.topic
-        if "#" in topic or "+" in topic or not rules.may_publish(self._mesh, sender.user, topic):
+        if not rules.may_publish(self._mesh, sender.user, topic):
             return
         if message.retain and message.payload:
             self._retained[topic] = message
         elif message.retain:
             self._retained.pop(topic, None)
+        granted: dict[Session, int] = {}  # one copy each, however many of its filters match
         for subscribers in self._matcher.iter_match(topic):
             for session, qos in subscribers.items():
-                is_bridge = session.connection is not None and session.connection.is_bridge
-                if not (is_bridge and session is sender):
-                    self._deliver(session, message, qos, retain=message.retain and is_bridge)
+                granted[session] = max(qos, granted.get(session, 0))
+        for session, qos in granted.items():
+            is_bridge = session.connection is not None and session.connection.is_bridge
+            if not (is_bridge and session is sender):
+                self._deliver(session, message, qos, retain=message.retain and is_bridge)
 
     def _deliver(self, session: Session, message: Message, qos: int, retain: bool) -> None:
         if rules.may_receive(self._mesh, session.user, message.topic):
