@@ -28,7 +28,6 @@ import numpy.random  # now, before the worker may become another user
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # how to read it, and how to write it
 
-_ENVIRON = os.environ
 _SIGNALS = sorted(map(int, signal.valid_signals()))
 _RLIMITS = sorted({number for name, number in vars(resource).items() if name.startswith("RLIMIT_")})
 _LIBC = ctypes.PyDLL(None)  # with libm, which Python is linked to
@@ -78,7 +77,7 @@ _SETTINGS: tuple[_Setting, ...] = (
     (sys.getrecursionlimit, sys.setrecursionlimit),
     (lambda: tuple(map(resource.getrlimit, _RLIMITS)), _set_rlimits),
     (_working_directory, os.chdir),
-    (_ENVIRON._data.copy, _set_environment),  # type: ignore[attr-defined]  # `os.environ.copy` is slow
+    (os.environ._data.copy, _set_environment),  # type: ignore[attr-defined]  # `os.environ.copy` is slow
     (_umask, os.umask),
     _list_in_sys("path"),
     _list_in_sys("argv"),
@@ -107,10 +106,11 @@ class _Generator:
     A seed that a call sets ends with the call. Only watching can tell a seed from a draw.
     """
 
+    is_importing = False  # a seed then lasts
+
     def __init__(self, module: ModuleType, getter: str, setter: str) -> None:
         self._get, self._set = getattr(module, getter), getattr(module, setter)
         self._interrupted: Any = None  # the state that a call's seed replaced
-        self.is_importing = False
         for name in ("seed", setter):
             self._watch(module, name)
 
@@ -181,12 +181,15 @@ def _with_change(saved: Any, before: Any, after: Any) -> Any:
 
 
 class ProcessState:
+    """The process as it is now, to go back to."""
+
     def __init__(self) -> None:
         self._generators = _generators()
         self._settings = [read() for read, _ in _SETTINGS]
         self._decimal = decimal.getcontext().copy()
         self._floating_point = ctypes.create_string_buffer(_FENV_BYTES)  # rounding, and flushing to zero
         _LIBC.fegetenv(self._floating_point)
+        self._modes = _LIBC.fegetround(), bool(sys.float_info.min / 2)  # the same, without the status flags
         self._names = {module: _Names(module) for _, module in _shared_modules()}
         self._near = {builtins, sys, os}
 
@@ -201,13 +204,11 @@ class ProcessState:
     def importing(self) -> Iterator[None]:
         """A module is imported once, so what that does to the process lasts, even in a call."""
         before = ProcessState()
-        for generator in self._generators:
-            generator.is_importing = True
+        _Generator.is_importing = True
         try:
             yield
         finally:
-            for generator in self._generators:
-                generator.is_importing = False
+            _Generator.is_importing = False
             self._take_change(before, ProcessState())  # if it failed too: the modules that it imported stay
 
     def _take_change(self, before: "ProcessState", after: "ProcessState") -> None:
@@ -217,6 +218,8 @@ class ProcessState:
         ]
         if repr(before._decimal) != repr(after._decimal):
             self._decimal = after._decimal
+        if before._modes != after._modes:
+            self._floating_point = after._floating_point
         for module, new in after._names.items():
             if (names := self._names.setdefault(module, new)) is not new and module in before._names:
                 names.saved = _with_change(names.saved, before._names[module].saved, new.saved)

@@ -9,7 +9,6 @@ import functools
 import io
 import os
 import site
-import stat
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
@@ -54,7 +53,7 @@ class Sources:
         self._installed = tuple(f"{folder}/" for folder in folders)
         self._folders = {folder: _stamp(folder) for folder in folders}
         self._stamps: dict[str, _Stamp] = {}
-        self._each_call: list[str] = []
+        self._each_call: set[str] = set()
         self._data: set[str] = set()  # those that are not modules
         self._written: set[str] = set()
         self._is_loading = False
@@ -93,9 +92,9 @@ class Sources:
                     self._drop(path)
 
     def changed(self) -> list[str]:
-        paths, started = self._each_call, monotonic()
-        if is_sweep := started >= self._sweep_at or self._was_installed_to():
-            paths = list(self._stamps)
+        started = monotonic()
+        is_sweep = started >= self._sweep_at or self._was_installed_to()
+        paths = list(self._stamps if is_sweep else self._each_call)
         changed = [path for path in paths if (now := _stamp(path)) != self._stamps.get(path, now)]
         if is_sweep:  # asked again, it must find the same
             self._sweep_at = 0 if changed else started + max(_SWEEP_S, (monotonic() - started) / _SWEEP_SHARE)
@@ -142,13 +141,12 @@ class Sources:
         if path not in self._stamps:
             self._stamps[path] = _stamp(path)
             if not path.startswith(self._installed) and len(self._each_call) < _CHECKED_EACH_CALL:
-                self._each_call.append(path)
+                self._each_call.add(path)
 
     def _drop(self, path: str) -> None:
         self._stamps.pop(path, None)
         self._data.discard(path)
-        if path in self._each_call:
-            self._each_call.remove(path)
+        self._each_call.discard(path)
 
 
 def _absolute(path: Any) -> str:
@@ -168,7 +166,5 @@ def _stamp(path: str) -> _Stamp:
 
 
 def _may_be_file(path: str) -> bool:
-    try:
-        return not path.startswith(_NOT_FILES) and stat.S_ISREG(os.stat(path).st_mode)  # noqa: PTH116
-    except (OSError, ValueError):
-        return True  # it may appear
+    """One that is missing may appear."""
+    return not path.startswith(_NOT_FILES) and (os.path.isfile(path) or not os.path.exists(path))  # noqa: PTH110, PTH113

@@ -138,6 +138,16 @@ def test_what_an_import_in_a_call_did_stays_and_what_the_call_did_does_not(folde
         assert got == ("mm", True, 2, "raise", 2, stream.random(), *calls_own)
 
 
+def test_a_rounding_mode_that_the_import_set_holds_for_every_call(folder, new_rig):
+    (folder / "app.py").write_text(
+        "import ctypes\n"
+        "[ctypes.CDLL(None).fesetround(mode) for mode in (0xC00, 0xC00000)]\n"
+        "def f(): return (float('1') / 10).hex()"
+    )
+    rig = new_rig({"f": "app:f"})
+    assert rig.values(call("f")) == rig.values(call("f")) == ["0x1.9999999999999p-4"]
+
+
 def test_a_patch_to_a_module_that_only_the_function_imports_is_undone(folder, new_rig):
     (folder / "app.py").write_text("def f():\n    import math\n    math.pi += 1\n    return int(math.pi)")
     rig = new_rig({"f": "app:f"})
