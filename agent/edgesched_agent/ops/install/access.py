@@ -10,7 +10,7 @@ from edgesched_agent.ops.install import layout
 from edgesched_agent.ops.install.system import System
 from edgesched_agent.ops.user import User
 
-_NOBODY = 65534
+_NOBODY = User(65534, 65534, [])
 _PRIVATE = (Path("/tmp"), Path("/var/tmp"))
 _ELSEWHERE = (
     "Install edgesched where every user can read it, with the system's Python: "
@@ -55,5 +55,4 @@ def _is_private(path: Path) -> bool:
 
 def _succeeds(system: System, *argv: str) -> bool:
     """As the service's user, or as nobody until there is one. Without root it cannot be tried, and passes."""
-    uid, gid = system.service_ids() or (_NOBODY, _NOBODY)
-    return os.geteuid() != 0 or User(uid, gid, os.getgrouplist(layout.USER, gid)).can_run(*argv)
+    return os.geteuid() != 0 or (system.service_user() or _NOBODY).can_run(*argv)

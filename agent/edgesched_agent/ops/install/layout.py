@@ -14,6 +14,7 @@ ENVIRONMENT = SETTINGS_DIR / "environment"
 STATE_DIR = Path("/var/lib/edgesched")
 HOME = Path("/var/cache/edgesched")  # drivers keep their compiled programs there
 UNIT = Path("/etc/systemd/system") / UNIT_NAME
+DROP_INS = Path(f"{UNIT}.d")
 ENABLING_LINK = UNIT.parent / "multi-user.target.wants" / UNIT_NAME
 SYSUSERS = Path("/etc/sysusers.d/edgesched.conf")
 COMMAND_LINK = Path("/usr/local/bin/edgesched")

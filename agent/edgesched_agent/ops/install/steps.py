@@ -20,9 +20,7 @@ def install(system: System, configured: Configured) -> None:
     settings = configured.settings
     unit_text = unit.unit_text(settings, device_groups(system), configured.text)
     if settings.state_dir == layout.STATE_LINK:
-        raise BadInput(
-            f"--state-dir: {layout.STATE_LINK} is only a link to the state folder; name the folder"
-        )
+        raise BadInput(f"--state-dir: {layout.STATE_LINK} is only a link; name the folder itself")
     folder = system.follow(settings.state_dir)
     if other := foreign_name(system.path(folder)):  # it would be given to the service's user
         raise BadInput(f"--state-dir: {settings.state_dir} holds {quoted(other)}; name a new or empty folder")
@@ -31,7 +29,7 @@ def install(system: System, configured: Configured) -> None:
 
     os.umask(0o022)  # the service must be able to enter the folders that are made here
     system.write(layout.SYSUSERS, unit.SYSUSERS)
-    if system.service_ids() is None and (os.geteuid() == 0 or system.dry_run):
+    if system.service_user() is None and (os.geteuid() == 0 or system.dry_run):
         system.run("systemd-sysusers", f"--root={system.root}", layout.SYSUSERS.name)
     if system.root == Path("/"):  # only now is there a group to give the files to
         _fail_or_warn(system, "\n".join(access.file_problems(system, settings)))
@@ -65,10 +63,8 @@ def uninstall(system: System, *, purge: bool) -> Path:
     if is_loaded:
         system.run("systemctl", "daemon-reload")
     if purge:
-        drop_ins = Path(f"{layout.UNIT}.d")
-        for path in dict.fromkeys(
-            (folder, state_dir, layout.HOME, layout.SETTINGS_DIR, layout.SYSUSERS, drop_ins)
-        ):
+        own = (layout.HOME, layout.SETTINGS_DIR, layout.SYSUSERS, layout.DROP_INS)
+        for path in dict.fromkeys((folder, state_dir, *own)):
             system.remove(path)
         if system.path(layout.COMMAND_LINK).is_symlink():
             system.remove(layout.COMMAND_LINK)

@@ -4,20 +4,15 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
-from typing import NamedTuple
 
 from edgesched._state_dir import sync_path
 from edgesched_agent.config.escaping import say
 from edgesched_agent.config.exits import Failed
 from edgesched_agent.ops.install import layout
+from edgesched_agent.ops.user import User
 from edgesched_agent.process.children import inherited_environment
 
 _MOST_LINKS = 8
-
-
-class Ids(NamedTuple):
-    uid: int
-    gid: int
 
 
 class System:
@@ -55,9 +50,10 @@ class System:
         rows = (line.split(":") for line in (self.read(Path("/etc", database)) or "").splitlines())
         return {row[0]: row for row in rows if len(row) >= 4}
 
-    def service_ids(self) -> Ids | None:
-        row = self.rows_of("passwd").get(layout.USER)
-        return Ids(int(row[2]), int(row[3])) if row else None
+    def service_user(self) -> User | None:
+        if row := self.rows_of("passwd").get(layout.USER):
+            return User(int(row[2]), int(row[3]), os.getgrouplist(layout.USER, int(row[3])))
+        return None
 
     def announce(self, action: str) -> bool:
         """Returns whether to go through with it."""
@@ -79,8 +75,8 @@ class System:
                 for line in text.splitlines():
                     say(f"    {line}".rstrip())
         if not self.dry_run:
-            if secret and (ids := self.service_ids()) and os.geteuid() == 0:
-                os.chown(target, 0, ids.gid)
+            if secret and (user := self.service_user()) and os.geteuid() == 0:
+                os.chown(target, 0, user.gid)
             target.chmod(mode)
 
     def link(self, path: Path, to: Path) -> None:
@@ -95,9 +91,9 @@ class System:
         folder = self.path(path)
         if not folder.exists() and self.announce(f"make {folder}"):
             folder.mkdir(0o700, parents=True)
-        ids = self.service_ids()
-        if ids and os.geteuid() == 0 and folder.exists() and folder.stat().st_uid != ids.uid:
-            self.run("chown", "-R", "--no-dereference", f"{ids.uid}:{ids.gid}", str(folder))
+        user = self.service_user()
+        if user and os.geteuid() == 0 and folder.exists() and folder.stat().st_uid != user.uid:
+            self.run("chown", "-R", "--no-dereference", f"{user.uid}:{user.gid}", str(folder))
 
     def remove(self, path: Path) -> None:
         target = self.path(path)

@@ -39,14 +39,14 @@ Type=notify
 # CUDA would run a setuid program to make NVIDIA's device files, which NoNewPrivileges forbids. These make
 # the control file, one for each card, those of unified memory, and those of MIG slices.
 {nvidia_files}
-ExecStart={python} -P -m edgesched_agent agent --config {config}
+ExecStart={python} -P -m edgesched_agent agent --config {layout.CONFIG}
 SyslogIdentifier=edgesched
-User={user}
-Group={user}
+User={layout.USER}
+Group={layout.USER}
 SupplementaryGroups={groups}
-WorkingDirectory={settings_dir}
-EnvironmentFile=-{environment}
-CacheDirectory={home}
+WorkingDirectory={layout.SETTINGS_DIR}
+EnvironmentFile=-{layout.ENVIRONMENT}
+CacheDirectory={layout.HOME.name}
 CacheDirectoryMode=0700
 
 Restart=always
@@ -104,11 +104,7 @@ def unit_text(settings: Settings, groups: Sequence[str], config: str) -> str:
             f"ExecStartPre=-+/bin/sh -c 'test ! -x {program} || {script}'"
             for program, script in _NVIDIA_FILES
         ),
-        config=layout.CONFIG,
-        user=layout.USER,
-        settings_dir=layout.SETTINGS_DIR,
-        environment=layout.ENVIRONMENT,
-        home=layout.HOME.name,
+        layout=layout,
     )
 
 
