@@ -73,6 +73,9 @@ class _AsJson:
         return line.encode() + b"\n"
 
 
+_Filter = _TerminalFilter | _Prefixer | _AsJson
+
+
 class _Writer:
     """Writes on a thread that nobody waits for, so that Ctrl-C works while a pipe is full."""
 
@@ -110,9 +113,7 @@ class CommandOutput:
         self._as_json = as_json
         self._writer = _Writer()
         self._on_terminal = {stream: os.isatty(stream) for stream in _STREAMS}
-        self._filters: dict[
-            tuple[int, int], list[_TerminalFilter | _Prefixer | _AsJson]
-        ] = {}  # by rank and stream
+        self._filters: dict[tuple[int, int], list[_Filter]] = {}  # by rank and stream
         self._mid_line = False  # where stderr goes
         self._ran = False
         self._told = ""
@@ -156,9 +157,7 @@ class CommandOutput:
         for stream in _STREAMS:
             if (rank, stream) in self._filters:
                 await self._show(rank, stream, b"", final=True)
-            filters: list[_TerminalFilter | _Prefixer | _AsJson] = (
-                [_TerminalFilter()] if self._on_terminal[stream] else []
-            )
+            filters: list[_Filter] = [_TerminalFilter()] if self._on_terminal[stream] else []
             if self._all_ranks and len(nodes) > 1:
                 filters.append(_Prefixer(b"[%d] " % rank))
             self._filters[rank, stream] = [_AsJson(rank, stream)] if self._as_json else filters

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
@@ -19,7 +18,6 @@ from edgesched_agent.config.exits import Failed
 _PATIENCE_S = 0.5
 _TASKS = 200
 T = TypeVar("T")
-Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
 def offer_paths(command: click.Command) -> None:
@@ -43,13 +41,9 @@ def nodes(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     return [name for name in names if name.startswith(typed) and is_name(name)]
 
 
-def task_ids(*, live: bool = False) -> Completer:
-    def complete(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
-        tasks = _ask(context, ListTasks(_TASKS, live), list[TaskView]) or []
-        ids = dict.fromkeys(task.id for task in tasks)
-        return [one for one in ids if one.startswith(typed) and is_task_id(one)]
-
-    return complete
+def task_ids(context: click.Context, _: click.Parameter, typed: str, *, live: bool = False) -> list[str]:
+    ids = dict.fromkeys(task.id for task in _ask(context, ListTasks(_TASKS, live), list[TaskView]) or [])
+    return [one for one in ids if one.startswith(typed) and is_task_id(one)]
 
 
 def _ask(context: click.Context, request: Request, kind: type[T]) -> T | None:

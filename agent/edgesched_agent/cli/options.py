@@ -1,22 +1,19 @@
 """Options and argument types that several commands share."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import click
 
 from edgesched._text import NAME_RULE, is_account, is_name, quoted
 from edgesched_agent.config.escaping import printable
+from edgesched_agent.config.exits import errors_in
+from edgesched_agent.config.values import as_path
 
 
 def _or_the_roots(context: click.Context, _: click.Parameter, given: str | None) -> str | None:
-    before_the_command: str | None = context.find_root().params["state_dir"]
-    if not (folder := given or before_the_command):
-        return None
-    try:
-        return str(Path(folder).expanduser())
-    except RuntimeError:
-        raise click.BadParameter(f"{quoted(folder)} starts with the home of an unknown user") from None
+    folder = given or context.find_root().params["state_dir"]
+    with errors_in("--state-dir"):
+        return str(as_path(folder)) if folder else None
 
 
 state_dir_option = click.option(

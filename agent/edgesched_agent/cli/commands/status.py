@@ -1,10 +1,10 @@
 """`edgesched status`."""
 
 import asyncio
-import contextlib
 import sys
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import Callable
+from functools import partial
 
 import click
 from rich.text import Text
@@ -16,7 +16,7 @@ from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.views.status import status_lines
-from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.escaping import remark
 
 _REFRESH_S = 1.0
 
@@ -29,48 +29,41 @@ def status(client: Client, watch: bool) -> None:
     if not watch:
         client.show(client.ask(GetStatus(), StatusView), status_lines)
     elif sys.stdout.isatty() and not client.as_json and not terminal.stdout.is_dumb_terminal:
-        run_interruptibly(_redraw(client))
+        _redraw(client)
     else:
-        run_interruptibly(_append(client))
+        show = partial(client.show, lines=lambda status: [*status_lines(status), Text()])
+        run_interruptibly(_watch(client, show, remark))
 
 
-async def _refreshes(client: Client) -> AsyncGenerator[StatusView | Unreachable, None]:
+async def _watch(client: Client, show: Callable[[StatusView], None], tell: Callable[[str], None]) -> None:
+    """Shows each status, and tells why while there is none."""
     while True:
         try:
             async with client.connect() as connection:
                 while True:
-                    yield await connection.call(GetStatus(), StatusView)
+                    show(await connection.call(GetStatus(), StatusView))
                     await asyncio.sleep(_REFRESH_S)
         except Unreachable as error:
-            yield error
+            tell(f"{error}; still trying")
             await asyncio.sleep(_REFRESH_S)
 
 
-async def _append(client: Client) -> None:
-    async with contextlib.aclosing(_refreshes(client)) as refreshes:
-        async for status in refreshes:
-            if isinstance(status, Unreachable):
-                remark(f"{status}; still trying")
-            else:
-                client.show(status, status_lines)
-                if not client.as_json:
-                    say("")
-
-
-async def _redraw(client: Client) -> None:
+def _redraw(client: Client) -> None:
     from rich.live import Live
 
     last: list[Text] = []
+
+    def show(status: StatusView) -> None:
+        last[:] = status_lines(status)
+        live.update(_screenful(last), refresh=True)
+
+    def tell(trouble: str) -> None:
+        top = terminal.prose(terminal.plain(trouble, "bold red"))
+        live.update(_screenful([*top, Text(), *(Text(line.plain, "dim") for line in last)]), refresh=True)
+
     with Live(Text("Connecting...", "dim"), console=terminal.stdout, screen=True, auto_refresh=False) as live:
         live.refresh()
-        async with contextlib.aclosing(_refreshes(client)) as refreshes:
-            async for status in refreshes:
-                if isinstance(status, Unreachable):
-                    top = terminal.prose(terminal.plain(f"{status}; still trying", "bold red"))
-                    lines = [*top, Text(), *(Text(line.plain, "dim") for line in last)]
-                else:
-                    lines = last = status_lines(status)
-                live.update(_screenful(lines), refresh=True)
+        run_interruptibly(_watch(client, show, tell))
 
 
 def _screenful(lines: list[Text]) -> Text:

@@ -1,5 +1,7 @@
 """`edgesched tasks`, `explain`, `logs` and `cancel`."""
 
+from functools import partial
+
 import click
 from rich.text import Text
 
@@ -88,7 +90,7 @@ def _row(task: TaskView, with_service: bool) -> list[Cell]:
 
 
 @click.command("explain")
-@click.argument("task_id", metavar="ID", type=word, shell_complete=completion.task_ids())
+@click.argument("task_id", metavar="ID", type=word, shell_complete=completion.task_ids)
 @client_options
 def explain(client: Client, task_id: str) -> None:
     """Say why a task went where it did, or why it waits.
@@ -99,7 +101,7 @@ def explain(client: Client, task_id: str) -> None:
 
 
 @click.command("logs")
-@click.argument("task_id", metavar="ID", type=word, shell_complete=completion.task_ids())
+@click.argument("task_id", metavar="ID", type=word, shell_complete=completion.task_ids)
 @click.option("--follow", "-f", is_flag=True, help="Go on until the task ends. Ctrl-C leaves it running.")
 @click.option(
     "--rank", metavar="N", type=click.IntRange(0), help="Of a multi-node job, only this node, counted from 0."
@@ -126,7 +128,7 @@ def logs(client: Client, task_id: str, follow: bool, rank: int | None) -> None:
 
 
 @click.command("cancel")
-@click.argument("task_id", metavar="ID", type=word, shell_complete=completion.task_ids(live=True))
+@click.argument("task_id", metavar="ID", type=word, shell_complete=partial(completion.task_ids, live=True))
 @client_options
 def cancel(client: Client, task_id: str) -> None:
     """Stop a task that waits or runs.
