@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from edgesched._protocol.wire import Explain, GetStatus
 from edgesched._sdk.client import Client, PendingTask
-from edgesched._sdk.deploy import ModelPath, as_printed, deploy
+from edgesched._sdk.deploy import ModelPath, deploy
 from edgesched._sdk.model import AsyncModel
 from edgesched._sdk.split import Split, Splitter, TaskFor
 from edgesched._sdk.target import Peers, StateDir, Target, find_target
@@ -176,8 +176,8 @@ class AsyncMesh:
         needs: Mapping[str, Any] | None = None,
         batch: bool = False,
     ) -> dict[str, Any]:
-        work = deploy(self._client.connection, name, file, replicas, pre, post, needs, batch)
-        return as_printed(await work)
+        options = {"replicas": replicas, "pre": pre, "post": post, "needs": needs, "batch": batch}
+        return await deploy(self._client.connection, name, file, options)
 
     def model(self, name: str) -> AsyncModel:
         return AsyncModel(name, lambda: self._client.router)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from edgesched._errors import TaskError
 from edgesched._protocol.views import ModelView
@@ -31,49 +32,37 @@ async def deploy(
     connection: Connection,
     name: str,
     file: ModelPath,
-    replicas: int | None,
-    pre: str | None,
-    post: str | None,
-    needs: Mapping[str, Any] | None,
-    batch: bool,
+    options: Mapping[str, Any],
     progress: Callable[[int], AbstractContextManager[Progress | None]] = lambda size_bytes: nullcontext(),
-) -> ModelView:
-    """Returns once it serves. `progress` is given the size of the files."""
-    _check_options(replicas, batch, pre=pre, post=post)
-    where = _needs(needs or {})
+) -> dict[str, Any]:
+    """Returns a `ModelView`'s fields, once it serves. `options` are the keywords of `Mesh.deploy`.
+
+    `progress` is given the size of the files.
+    """
+    version = _version(options)
     path, files = await asyncio.to_thread(_files, Path(file))
-    version = Version(
-        token=new_id(), files=files, replicas=replicas, pre=pre, post=post, needs=where, batch=batch
-    )
+    request = DeployModel(name, replace(version, files=files))
     paths = {one.digest: path.parent / one.path for one in files[1:]} | {files[0].digest: path}
     with progress(sum({one.digest: one.size_bytes for one in files}.values())) as report:
         async with staged(connection, paths, report):
-            return await connection.call_long(DeployModel(name, version), ModelView)
+            return await connection.call_long(request, dict[str, Any])
 
 
-def as_printed(model: ModelView) -> dict[str, Any]:
-    return msgspec.json.decode(msgspec.json.encode(model), type=dict[str, Any])
-
-
-def _check_options(replicas: object, batch: object, **functions: object) -> None:
-    if type(batch) is not bool:
-        raise TaskError("invalid", f"batch must be True or False, not {quoted(batch)}")
-    if replicas is not None and type(replicas) is not int:
-        raise TaskError("invalid", f"replicas must be a whole number, not {quoted(replicas)}")
-    for option, name in functions.items():
-        if name is not None and not (isinstance(name, str) and name):
-            rule = "the name of a function that agents have (agent --function NAME=module:callable)"
-            raise TaskError("invalid", f"{option} must be {rule}, not {quoted(name)}")
-
-
-def _needs(given: Mapping[str, Any]) -> Needs:
-    if unknown := sorted(map(str, given.keys() - set(_PLACES))):
+def _version(options: Mapping[str, Any]) -> Version:
+    """With no files yet."""
+    needs = dict(options["needs"] or {})
+    if unknown := sorted(map(str, needs.keys() - set(_PLACES))):
         raise TaskError("invalid", f"a model's needs may have {', '.join(_PLACES)}, but not {unknown[0]!r}")
+    if isinstance(device_type := needs.get("device_type"), str):
+        needs["device_type"] = device_type.lower()
+    for option in ("pre", "post"):
+        if (name := options[option]) is not None and not (isinstance(name, str) and name):
+            rule = "the name of a function that agents have (agent --function NAME=module:callable)"
+            raise TaskError("invalid", f"{option}: expected {rule}, got {quoted(name)}")
     try:
-        needs = msgspec.convert(dict(given), Needs)
+        return msgspec.convert({**options, "needs": needs, "token": new_id(), "files": ()}, Version)
     except msgspec.ValidationError as error:
-        raise TaskError("invalid", validation_message(error, Needs, "needs", noun="field")) from None
-    return msgspec.structs.replace(needs, device_type=needs.device_type and needs.device_type.lower())
+        raise TaskError("invalid", validation_message(error, Version, noun="field")) from None
 
 
 def _files(path: Path) -> tuple[Path, tuple[ModelFile, ...]]:

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from edgesched._protocol.wire import Explain, GetStatus
 from edgesched._sdk.client import Client, PendingTask
 from edgesched._sdk.connection import OUTAGE_S
-from edgesched._sdk.deploy import ModelPath, as_printed, deploy
+from edgesched._sdk.deploy import ModelPath, deploy
 from edgesched._sdk.model import Model
 from edgesched._sdk.session import Session, Sessions
 from edgesched._sdk.split import Split, Splitter, TaskFor
@@ -186,8 +186,8 @@ class Mesh:
         batch: bool = False,
     ) -> dict[str, Any]:
         """Deploys an ONNX file, and returns once it serves, with what `model deploy --json` prints."""
-        work = deploy(self._client.connection, name, file, replicas, pre, post, needs, batch)
-        return as_printed(self._run(work))
+        options = {"replicas": replicas, "pre": pre, "post": post, "needs": needs, "batch": batch}
+        return self._run(deploy(self._client.connection, name, file, options))
 
     def model(self, name: str) -> Model:
         """The handle of a deployed model. Its requests go straight to the replicas."""

@@ -81,7 +81,7 @@ def test_a_corrupt_model_fails_at_deploy_and_the_old_version_serves_on(trio, mes
     "option", [{"replicas": "2"}, {"replicas": 2.0}, {"pre": len}, {"post": ""}, {"batch": "no"}]
 )
 def test_a_wrong_option_is_named(mesh, tmp_path, option):
-    with pytest.raises(edgesched.TaskError, match=f"invalid: {next(iter(option))} must be"):
+    with pytest.raises(edgesched.TaskError, match=f"invalid: {next(iter(option))}: expected"):
         mesh.deploy("wrong", models.scaler(tmp_path / "m.onnx", 2), **option)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from functools import partial
 
 import click
+import msgspec
 
 from edgesched._errors import TaskError, Unreachable
 from edgesched._protocol.views import ModelView, StatusView
@@ -91,8 +92,8 @@ def deploy(
         raise BadInput(f"--label: {error}") from None
 
     async def run(connection: Connection) -> ModelView:
-        bar = partial(terminal.progress_bar, name)
-        work = deploy_model(connection, name, file, replicas, pre, post, needs, batch, bar)
+        options = {"replicas": replicas, "pre": pre, "post": post, "needs": needs, "batch": batch}
+        work = deploy_model(connection, name, file, options, partial(terminal.progress_bar, name))
         return await _telling_of_waits(connection, name, work)
 
     _show(client, client.run(run))
@@ -128,7 +129,7 @@ def remove(client: Client, name: str) -> None:
     client.confirm({"name": name, "removed": True}, f"Removed {name}")
 
 
-async def _telling_of_waits(connection: Connection, name: str, work: Awaitable[ModelView]) -> ModelView:
+async def _telling_of_waits(connection: Connection, name: str, work: Awaitable[object]) -> ModelView:
     """Prints why a version is not loading yet, which `status` knows."""
     change, told = asyncio.ensure_future(work), set()
     try:
@@ -138,7 +139,7 @@ async def _telling_of_waits(connection: Connection, name: str, work: Awaitable[M
                     if text.startswith(f"model {name}: its new version") and text not in told:
                         told.add(text)
                         remark(text)
-        return change.result()
+        return msgspec.convert(change.result(), ModelView)
     finally:
         change.cancel()
         await asyncio.wait([change])
