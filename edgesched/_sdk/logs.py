@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError, Unreachable
-from edgesched._protocol.wire import Addresses, End, LocateLogs, LogPlace, LogPlaces, Printed, ReadLog, Ready
+from edgesched._protocol.wire import Addresses, End, LocateLogs, LogPlace, LogPlaces, Printed, ReadLog
 from edgesched._sdk.connection import OUTAGE_S, Connection
 from edgesched._spec.task import Report
 from edgesched._text import quoted
@@ -50,14 +52,14 @@ class Delayed(NamedTuple):
 Event = Text | Missing | Began | Waits | Preempted | Delayed
 
 
+@dataclass
 class _Position:
     """How far one member's log of one attempt has been read."""
 
-    def __init__(self, place: LogPlace, rank: int) -> None:
-        self.place = place
-        self.rank = rank
-        self.node = place.members[rank].node
-        self.offset = 0
+    place: LogPlace
+    rank: int
+    node: str
+    offset: int = 0
 
     def __str__(self) -> str:
         return f"the log {f'of rank {self.rank} ' * (len(self.place.members) > 1)}on {self.node}"
@@ -89,17 +91,13 @@ class LogReader:
         """Returns once the task has ended, and all that it printed is told."""
         self._follow = True
         ranks = await self._ranks(rank)
-        readers = [
-            asyncio.create_task(self._follow_rank(one, reports_causes=one == ranks[0])) for one in ranks
-        ]
         self._preemptions = self._places.preemptions
-        tasks = [*readers, asyncio.create_task(self._keep_located())]
+        work = [self._follow_rank(one, reports_causes=one == ranks[0]) for one in ranks]
+        background = BackgroundTasks()
         try:
-            await asyncio.gather(*tasks)
+            await asyncio.gather(*map(background.start, [*work, self._keep_located()]))
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await background.close()
         return self._places.report
 
     async def _ranks(self, rank: int | None) -> range:
@@ -166,7 +164,7 @@ class LogReader:
         return self._follow and not self._places.report.final and latest == [place.attempt]
 
     async def _read_attempt(self, place: LogPlace, rank: int) -> None:
-        at = _Position(place, rank)
+        at = _Position(place, rank, place.members[rank].node)
         await self._on_event(Began(rank, tuple(member.node for member in place.members)))
         while True:
             may_go_on, offset = self._may_go_on(place), at.offset
@@ -194,20 +192,30 @@ class LogReader:
         """Tells what one connection brings, and returns why that ended early."""
         follow, places = self._is_followed(at), self._places
         request = ReadLog(places.service, places.report.id or "", at.place.attempt, at.offset, follow)
-        async with contextlib.aclosing(self._receive(at.node, request)) as answers:
-            async for answer in answers:
-                if not isinstance(answer, Printed):
-                    return answer
-                self._absent_since.pop(at.node, None)
-                if (dropped := answer.offset - len(answer.data) - at.offset) > 0:
-                    why = f"{dropped:,} bytes of {at} were dropped: it grew too long, or the disk failed"
-                    await self._on_event(Missing(why, False))
-                if answer.data:
-                    await self._on_event(Text(at.rank, answer.stream, answer.data))
-                at.offset = answer.offset
-                if follow and not self._is_followed(at):
-                    return LinkClosed("it has left the mesh")
+        try:
+            link = await dial(self._addresses.get(at.node, ()), self._connection.context, request)
+        except ConnectionError as error:
+            return error
+        try:
+            while not isinstance(answer := await link.receive(_SILENCE_S), End):
+                if isinstance(answer, Printed):
+                    await self._tell(at, answer)
+                    if follow and not self._is_followed(at):
+                        return LinkClosed("it has left the mesh")
+        except (TaskError, LinkClosed) as error:  # not a failure of `on_event`, such as a broken pipe
+            return error
+        finally:
+            link.close()
         return None
+
+    async def _tell(self, at: _Position, printed: Printed) -> None:
+        self._absent_since.pop(at.node, None)
+        if (dropped := printed.offset - len(printed.data) - at.offset) > 0:
+            why = f"{dropped:,} bytes of {at} were dropped: it grew too long, or the disk failed"
+            await self._on_event(Missing(why, False))
+        if printed.data:
+            await self._on_event(Text(at.rank, printed.stream, printed.data))
+        at.offset = printed.offset
 
     def _is_followed(self, at: _Position) -> bool:
         """On a node that is cut off, an attempt may run on beside its successor."""
@@ -215,21 +223,3 @@ class LogReader:
 
     def _is_up(self, node: str) -> bool:
         return any(one.node == node and one.addresses for at in self._places.attempts for one in at.members)
-
-    async def _receive(
-        self, node: str, request: ReadLog
-    ) -> AsyncGenerator[Printed | TaskError | ConnectionError, None]:
-        """Failures are yielded, so that none is confused with one of `on_event`, such as a broken pipe."""
-        link = None
-        try:
-            link = await dial(self._addresses.get(node, ()), self._connection.context, request)
-            while not isinstance(message := await link.receive(_SILENCE_S), End):
-                if isinstance(message, Printed):
-                    yield message
-                elif not isinstance(message, Ready):
-                    raise LinkClosed(f"expected Printed, got {type(message).__name__}")
-        except (TaskError, ConnectionError) as error:
-            yield error
-        finally:
-            if link:
-                link.close()
