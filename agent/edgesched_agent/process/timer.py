@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 _LONGEST_TIMER_S = 3600.0
+_TICK_S = 0.001  # the loop's timers count whole milliseconds, and one that fires early would spin
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float) -> None:
@@ -21,37 +22,39 @@ class Timer:
     """A deadline that is cheap to move: the loop's timer is replaced only if it would ring too late."""
 
     def __init__(self, on_ring: Callable[[], None]) -> None:
+        self.due = math.inf
         self._on_ring = on_ring
-        self._loop = asyncio.get_running_loop()
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_due = self._due = math.inf
+        self._handle: asyncio.TimerHandle | None = None
+        self._handle_due = math.inf
 
     @property
     def is_set(self) -> bool:
-        return self._timer is not None
+        return self.due < math.inf
 
     def set(self, delay_s: float) -> None:
-        now = monotonic()
-        self._due = now + delay_s
-        if self._due < self._timer_due:
-            self._start_timer(now)
+        self.set_at(monotonic() + delay_s)
+
+    def set_at(self, due: float) -> None:
+        if due < self._handle_due:
+            self.cancel()
+            now = monotonic()
+            self._handle_due = min(due, now + _LONGEST_TIMER_S)
+            self._handle = asyncio.get_running_loop().call_later(
+                self._handle_due - now + _TICK_S, self._check
+            )
+        self.due = due
 
     def cancel(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer, self._timer_due = None, math.inf
-
-    def _start_timer(self, now: float) -> None:
-        self.cancel()
-        self._timer_due = min(self._due, now + _LONGEST_TIMER_S)
-        self._timer = self._loop.call_later(self._timer_due - now, self._check)
+        if self._handle:
+            self._handle.cancel()
+        self.due = self._handle_due = math.inf
 
     def _check(self) -> None:
-        now = monotonic()
-        if now < self._due:
-            self._start_timer(now)
+        due = self.due
+        self.cancel()
+        if monotonic() < due:
+            self.set_at(due)
         else:
-            self.cancel()
             self._on_ring()
 
 
@@ -59,22 +62,8 @@ class Alarm:
     """Wakes a core at its `wake_at`. Only an earlier time moves it, so it may ring with nothing due."""
 
     def __init__(self, on_ring: Callable[[], None]) -> None:
-        self._on_ring = on_ring
-        self._timer: asyncio.TimerHandle | None = None
-        self._at = math.inf
+        self._timer = Timer(on_ring)
+        self.cancel = self._timer.cancel
 
     def set(self, at: float) -> None:
-        if at < self._at:
-            self.cancel()
-            self._at = at
-            # The loop's timers count whole milliseconds, and one that fires early would spin.
-            self._timer = asyncio.get_running_loop().call_later(at - monotonic() + 0.001, self._ring)
-
-    def cancel(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer, self._at = None, math.inf
-
-    def _ring(self) -> None:
-        self._timer, self._at = None, math.inf
-        self._on_ring()
+        self._timer.set_at(min(at, self._timer.due))
