@@ -27,21 +27,17 @@ _REAP_S = 2.0
 _STREAM_BYTES = 64 * 1024  # as asyncio's own
 
 
-async def spawn_module(
-    module: str, *args: str, environment: Mapping[str, str] | None = None, **options: Any
-) -> Process:
-    """Run a module as `python -P -u -m` would. `environment` is added to the agent's, or to `inherited`.
+async def spawn_module(module: str, *args: str, **options: Any) -> Process:
+    """Run a module as `python -P -u -m` would. Raises OSError.
 
-    `options` are those of subprocess.Popen; stdin is /dev/null unless they say otherwise. Raises OSError.
+    `options` are those of `_spawn`, and of subprocess.Popen; stdin is /dev/null unless they say otherwise.
     """
-    return await _spawn(["module", module, *args], environment, **options)
+    return await _spawn(["module", module, *args], **options)
 
 
-async def spawn_program(
-    argv: Sequence[str], *, environment: Mapping[str, str] | None = None, **options: Any
-) -> Process:
+async def spawn_program(argv: Sequence[str], **options: Any) -> Process:
     """Run any program, as spawn_module runs a module. One that cannot start exits with 127."""
-    return await _spawn(["program", *argv], environment, **options)
+    return await _spawn(["program", *argv], **options)
 
 
 def inherited_environment() -> dict[str, str]:
@@ -50,7 +46,7 @@ def inherited_environment() -> dict[str, str]:
 
 async def _spawn(
     target: Sequence[str],
-    environment: Mapping[str, str] | None,
+    environment: Mapping[str, str] | None = None,  # is added to the agent's, or else to `inherited`
     pass_fds: Sequence[int] = (),
     inherited: Mapping[str, str] | None = None,
     **options: Any,
@@ -85,19 +81,12 @@ async def _spawn(
     return asyncio.subprocess.Process(transport, protocol, loop)
 
 
-async def stop(process: Process, grace_s: float = 0.0) -> None:
-    """End a child and its process group, and reap it. With a grace time, SIGTERM comes first."""
+async def stop(process: Process) -> None:
+    """Kill a child and its process group, and reap it."""
     import asyncio
     import logging
 
-    try:
-        if grace_s > 0:
-            _signal_group(process, signal.SIGTERM)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(grace_s):
-                    await process.wait()
-    finally:
-        kill(process)
+    kill(process)
     try:
         async with asyncio.timeout(_REAP_S):
             await process.wait()
@@ -108,15 +97,11 @@ async def stop(process: Process, grace_s: float = 0.0) -> None:
 
 
 def kill(process: Process) -> None:
-    """End a child and its process group, without waiting."""
-    _signal_group(process, signal.SIGKILL)
-
-
-def _signal_group(process: Process, number: int) -> None:
+    """Kill a child and its process group, without waiting."""
     # Once the child is reaped, its id may be someone else's.
     if process.returncode is None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, number)
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def exit_text(returncode: int) -> str:

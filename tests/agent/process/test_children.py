@@ -1,6 +1,5 @@
 import json
 import os
-import signal
 import subprocess
 import sys
 from asyncio.subprocess import PIPE
@@ -58,17 +57,16 @@ def test_a_child_dies_with_a_parent_that_is_killed(kind, tmp_path):
         assert parent.stdout.read() == b""  # the child held the pipe open too
 
 
-@pytest.mark.parametrize(("trap", "ending"), [("", signal.SIGTERM), ("trap '' TERM;", signal.SIGKILL)])
-def test_stop_asks_first_and_ends_the_whole_group(trap, ending):
+def test_stop_ends_the_whole_group():
     async def scenario():
-        script = f"{trap} (echo up; sleep 30; echo on) & wait"
+        script = "trap '' TERM; (echo up; sleep 30; echo on) & wait"
         child = await children.spawn_program(["sh", "-c", script], stdout=PIPE)
         await child.stdout.readline()
-        await children.stop(child, grace_s=0.1 if trap else 30)
+        await children.stop(child)
         assert await child.stdout.read() == b""
         return child.returncode
 
-    assert children.exit_text(uvloop.run(scenario())) == f"was killed by {ending.name}"
+    assert children.exit_text(uvloop.run(scenario())) == "was killed by SIGKILL"
 
 
 def test_a_missing_program_says_so():
