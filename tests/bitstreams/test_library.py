@@ -12,7 +12,7 @@ from edgesched_bitstreams.manifest import from_json
 
 def test_reading_a_folder_needs_no_numpy():
     code = (
-        "import sys; from edgesched_bitstreams import folder, library, trial;"
+        "import sys; from edgesched_bitstreams import folder, library;"
         "folder.read_folder(library.folder_of('fir'));"
         "print(*library.kernel_names(), 'numpy' in sys.modules)"
     )

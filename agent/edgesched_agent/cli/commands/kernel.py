@@ -11,7 +11,6 @@ from edgesched._sdk.connection import Connection
 from edgesched._sdk.transfers import staged
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.commands import kernel_check
 from edgesched_agent.cli.options import json_option, word
 from edgesched_agent.cli.views.kernels import added_lines, binary_lines, library_lines
 from edgesched_agent.config.escaping import remark, say
@@ -28,7 +27,23 @@ def kernel() -> None:
     """The kernel library: add to it, list it, and inspect FPGA binaries."""
 
 
-kernel.add_command(kernel_check.check)
+@kernel.command("check")
+@click.argument("name", metavar="NAME_OR_DIR")
+@click.option("--binary", metavar="FILE", help="Try this build of the kernel's FPGA source.")
+@click.option("--raw", is_flag=True, help="FILE is a driver's own binary, which cannot be inspected.")
+@click.option("--device", metavar="ID", help="Try only this device, such as fpga0.")
+@json_option
+def check(name: str, binary: str | None, raw: bool, device: str | None, as_json: bool) -> None:
+    """Run a kernel on this box's devices, and compare it with its reference.py.
+
+    It tries each route by which data reaches a device. It needs no mesh, and reprograms the boards.
+    It succeeds only if a board passed and nothing failed.
+    """
+    if raw and not binary:
+        raise BadInput("--raw describes the file of --binary")
+    from edgesched_agent.cli.kernel_check import check_kernel  # it loads numpy and the worker pool
+
+    check_kernel(name, binary, raw, device, as_json)
 
 
 @kernel.command("add")

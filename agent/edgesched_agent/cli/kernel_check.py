@@ -1,11 +1,10 @@
-"""`edgesched kernel check`."""
+"""The work of `edgesched kernel check`: picks this box's devices, and gives a verdict on each."""
 
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-import click
 from msgspec import Struct, structs
 
 from edgesched._protocol.kernels import Kernel
@@ -14,10 +13,9 @@ from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.probe import probe_devices
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.interrupts import run_interruptibly
-from edgesched_agent.cli.kernel_selftest import Trial
-from edgesched_agent.cli.options import json_option
+from edgesched_agent.cli.kernel_selftest import Selftest
 from edgesched_agent.cli.table import Column, table
-from edgesched_agent.config.escaping import remark
+from edgesched_agent.config.escaping import printable_lines, remark
 from edgesched_agent.config.exits import BadInput, Failed
 from edgesched_agent.drivers.loader import driver_class
 from edgesched_agent.workers.pool import WorkerPool
@@ -56,20 +54,7 @@ class _Finding(Struct, frozen=True):
     routes: dict[str, str] = {}  # the verdict for each way in which data reached the device
 
 
-@click.command("check")
-@click.argument("kernel", metavar="NAME_OR_DIR")
-@click.option("--binary", metavar="FILE", help="Try this build of the kernel's FPGA source.")
-@click.option("--raw", is_flag=True, help="FILE is a driver's own binary, which cannot be inspected.")
-@click.option("--device", metavar="ID", help="Try only this device, such as fpga0.")
-@json_option
-def check(kernel: str, binary: str | None, raw: bool, device: str | None, as_json: bool) -> None:
-    """Run a kernel on this box's devices, and compare it with its reference.py.
-
-    It tries each route by which data reaches a device. It needs no mesh, and reprograms the boards.
-    It succeeds only if a board passed and nothing failed.
-    """
-    if raw and not binary:
-        raise BadInput("--raw describes the file of --binary")
+def check_kernel(kernel: str, binary: str | None, raw: bool, device: str | None, as_json: bool) -> None:
     shipped = kernel in library.kernel_names() or ("/" not in kernel and not Path(kernel).exists())
     if shipped and Path(kernel).is_dir():
         remark(f"Checking the shipped {kernel}. For the folder here, say ./{kernel}")
@@ -127,7 +112,7 @@ async def _try(path: Path, folder: Folder, local: LocalDevice, pool: WorkerPool,
     if (index := folder.kernel.variant_for(device)) is None:
         return structs.replace(finding, reason=_why_unsuited(folder.kernel, local))
     attempts = []
-    async for attempt in Trial(path, folder, index, device, pool, scratch).attempts():
+    async for attempt in Selftest(path, folder, index, device, pool, scratch).attempts():
         attempts.append(attempt)
         if attempt.outcome.failure:
             break
@@ -150,9 +135,7 @@ async def _try(path: Path, folder: Folder, local: LocalDevice, pool: WorkerPool,
 def _why_unsuited(kernel: Kernel, local: LocalDevice) -> str:
     if not local.device.is_board:
         return f"no variant is for a {local.device.type}"
-    boards = [
-        board for variant in kernel.variants if variant.device_type == "fpga" for board in variant.boards
-    ]
+    boards = [board for one in kernel.variants if one.device_type == "fpga" for board in one.boards]
     if not boards:
         return "the kernel has no binary; build its FPGA source, and give the result as --binary"
     return f"its binaries are for {' or '.join(boards)}, but this board is {quoted(local.device.board)}"
@@ -180,7 +163,7 @@ def _show(findings: Sequence[_Finding]) -> None:
         )
         for finding in findings
     ]
-    reasons = [f"{finding.device}: {finding.reason}" for finding in findings if finding.reason]
-    terminal.show(
-        [*table(_COLUMNS, rows), *(line for text in reasons for line in terminal.plain_lines(text))]
-    )
+    terminal.show(table(_COLUMNS, rows))
+    for finding in findings:
+        if finding.reason:
+            print(printable_lines(f"{finding.device}: {finding.reason}"), flush=True)
