@@ -116,24 +116,24 @@ async def run_node(
 
     # HTTP. Before the election is built, or the import would use up the time in which it listens for peers.
     if ports.http:
-        from edgesched_agent.http import logins, open_inference, server, viewers
+        from edgesched_agent.http import logins, open_inference, overviews, server
         from edgesched_agent.http.metrics.node import add_node
         from edgesched_agent.http.metrics.route import Metrics
         from edgesched_agent.http.metrics.totals import Totals
         from edgesched_agent.http.page.routes import Page
 
-        login = logins.Logins(records.registry)
+        login = logins.Logins(records.registry, lambda: serving.is_briefed)
         records.watchers.append(login.cut_revoked)
         operator = parse_credential(identity.operator_credential)
-        viewer = viewers.Viewers(node, operator, uplink, records.registry, serving, login)
+        overview = overviews.Overviews(node, operator, uplink, records.registry)
         totals = Totals(identity.name, records.registry, serving.reports)
         meter.usage_watchers.append(totals.count_use)
         serving.replicas.traffic_watchers.append(totals.count_requests)
         own_metrics = partial(add_node, node.token.mesh, advertiser, uplink, runner, serving)
         routes = [
-            *open_inference.OpenInference(records.registry, uplink, serving, login).routes(),
-            *Metrics(identity.name, own_metrics, totals, viewer).routes(),
-            *Page(viewer).routes(),
+            *open_inference.OpenInference(records.registry, uplink, serving.router, login).routes(),
+            *Metrics(identity.name, own_metrics, totals, login, overview).routes(),
+            *Page(login, overview).routes(),
         ]
         log.info("%s serves HTTP on port %d", identity.name, node.profile.http_port)
 

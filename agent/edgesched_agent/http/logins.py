@@ -7,9 +7,10 @@ done once per service, off the loop; from then on the token is looked up.
 import asyncio
 import base64
 import hashlib
-from collections.abc import Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from weakref import WeakValueDictionary
+
+from aiohttp import web
 
 from edgesched._errors import TaskError
 from edgesched._protocol.records import Record, Service
@@ -18,17 +19,36 @@ from edgesched_agent.mqtt.broker.passwords import verify_password
 from edgesched_coordinator.cluster.registry import Registry
 
 _TRIES_A_TURN = 64  # on a thread, which goes on even if the client has left
-connection: ContextVar[asyncio.Transport | None] = ContextVar("connection", default=None)  # of this request
 
 
 class Logins:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, is_briefed: Callable[[], bool]) -> None:
+        self._is_briefed = is_briefed
         self._registry = registry
-        self._known: dict[bytes, Service] = {}  # by the password's digest; one entry per service
+        self._known: dict[bytes, Service] = {}  # by the password's digest; one for each service
         self._users: dict[asyncio.Transport, Service] = {}  # the last on each connection: a proxy's has many
         self._searching = asyncio.Lock()
         # Addresses take turns to search, so that one's wrong tokens do not keep another waiting.
         self._turns: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
+
+    async def caller(self, request: web.Request) -> Service:
+        """Raises TaskError."""
+        authorization = request.headers.get("Authorization", "")
+        try:
+            service = await self.service(authorization, request.remote)
+        except TaskError as error:
+            raise self.unless_early(error) if authorization else error from None
+        if transport := request.transport:
+            if len(self._users) >= 2 * limits.CONNECTIONS:
+                self._users = {other: user for other, user in self._users.items() if not other.is_closing()}
+            self._users[transport] = service
+        return service
+
+    def unless_early(self, error: TaskError) -> TaskError:
+        """An agent that has just started may lack the records of a service, a model or a version."""
+        if self._is_briefed():
+            return error
+        return TaskError("lost", "this agent has not reached a coordinator since it started; try again")
 
     async def service(self, authorization: str, address: str | None) -> Service:
         """Raises TaskError."""
@@ -42,10 +62,6 @@ class Logins:
             service = self._learn(key, _owner(password, [named]))
         if service is None or name not in (None, service.name) or not self._stands(service):
             raise TaskError("forbidden", "that is not the password of a service, or it was revoked")
-        if transport := connection.get():
-            if len(self._users) >= 2 * limits.CONNECTIONS:
-                self._users = {other: user for other, user in self._users.items() if not other.is_closing()}
-            self._users[transport] = service
         return service
 
     def cut_revoked(self, news: tuple[Record, ...]) -> None:

@@ -5,8 +5,8 @@ from aiohttp import web
 
 from edgesched import __version__
 from edgesched._errors import TaskError
-from edgesched._protocol.records import Service
 from edgesched._routing.request import Answer, Request, now_ms
+from edgesched._routing.router import Router
 from edgesched._spec.limits import KIB, MIB
 from edgesched._spec.models import Model, Version
 from edgesched._text import quoted, suggestion
@@ -18,7 +18,6 @@ from edgesched_agent.http.metadata import model_config, model_metadata
 from edgesched_agent.http.server import Refusal, json_reply
 from edgesched_agent.node.task_parsing import QUICK_BYTES
 from edgesched_agent.node.uplink import Uplink
-from edgesched_agent.serving.node_serving import NodeServing
 from edgesched_coordinator.cluster.registry import Registry
 
 _QUICK_BINARY_BYTES = 4 * MIB  # which is only copied
@@ -36,11 +35,10 @@ class _IndexRequest(msgspec.Struct):
 
 
 class OpenInference:
-    def __init__(self, registry: Registry, uplink: Uplink, serving: NodeServing, logins: Logins) -> None:
+    def __init__(self, registry: Registry, uplink: Uplink, router: Router, logins: Logins) -> None:
         self._registry = registry
         self._uplink = uplink
-        self._serving = serving
-        self._router = serving.router
+        self._router = router
         self._logins = logins
         self._bodies = Bodies()
 
@@ -79,22 +77,22 @@ class OpenInference:
         return json_reply({"name": name, "ready": ready}, 200 if ready else 503)
 
     async def _server(self, request: web.Request) -> web.Response:
-        await self._caller(request)
+        await self._logins.caller(request)
         extensions = ["binary_tensor_data", "model_configuration"]
         return json_reply({"name": "edgesched", "version": __version__, "extensions": extensions})
 
     async def _metadata(self, request: web.Request) -> web.Response:
-        await self._caller(request)
+        await self._logins.caller(request)
         if request.path == "/v2/models/stats" and not self._registry.value(Model, "stats"):
             raise Refusal(400, _NO_STATISTICS)
         return json_reply(model_metadata(*self._find(request)))
 
     async def _config(self, request: web.Request) -> web.Response:
-        await self._caller(request)
+        await self._logins.caller(request)
         return json_reply(model_config(*self._find(request)))
 
     async def _index(self, request: web.Request) -> web.Response:
-        await self._caller(request)
+        await self._logins.caller(request)
         with self._bodies.room() as hold:
             body = await self._bodies.read(request, hold)
         try:
@@ -112,7 +110,7 @@ class OpenInference:
 
     async def _infer(self, request: web.Request) -> web.Response:
         arrived_ms = now_ms()
-        service = await self._caller(request)
+        service = await self._logins.caller(request)
         name, version = self._find(request)
         with self._router.outcomes.counting(name), self._bodies.room() as hold:
             asked = await self._parse(request, await self._bodies.read(request, hold))
@@ -155,22 +153,10 @@ class OpenInference:
             headers["Content-Encoding"] = coding
         return web.Response(body=body, headers=headers)
 
-    async def _caller(self, request: web.Request) -> Service:
-        try:
-            return await self._logins.service(request.headers.get("Authorization", ""), request.remote)
-        except TaskError as error:
-            raise self._unless_early(error) from None
-
     def _models(self) -> list[Model]:
         return sorted(
             (model for model in self._registry.values(Model) if model.versions), key=lambda m: m.name
         )
-
-    def _unless_early(self, error: TaskError) -> TaskError:
-        """An agent that has just started may lack the records of a service, a model or a version."""
-        if self._serving.is_briefed:
-            return error
-        return TaskError("lost", "this agent has not reached a coordinator since it started; try again")
 
     def _find(self, request: web.Request, hint: bool = True) -> tuple[str, Version]:
         """The model that the path names. A `hint` names the others, so it is not for strangers."""
@@ -179,11 +165,11 @@ class OpenInference:
         if model is None or not model.versions:
             others = [known.name for known in self._models()] if hint else []
             problem = f"there is no model {quoted(name)}{suggestion(name, others)}"
-            raise self._unless_early(TaskError("not_found", problem))
+            raise self._logins.unless_early(TaskError("not_found", problem))
         version, wanted = model.versions[0], request.match_info.get("version")
         if wanted not in (None, str(version.number)):
             problem = f"{name!r} serves version {version.number}, not {quoted(wanted)}"
-            raise self._unless_early(TaskError("not_found", problem))
+            raise self._logins.unless_early(TaskError("not_found", problem))
         return name, version
 
 

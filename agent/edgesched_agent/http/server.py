@@ -16,7 +16,6 @@ from edgesched._text import quoted
 from edgesched._transport.link import STALL_TIMEOUT_S
 from edgesched_agent.config.tls import HANDSHAKE_S
 from edgesched_agent.http import limits
-from edgesched_agent.http.logins import connection
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +109,6 @@ class _Gate(asyncio.Protocol):
 
 @web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    connection.set(request.transport)
     try:
         return await handler(request)
     except TaskError as error:

@@ -48,7 +48,7 @@ async def serving():
 
     routes = SimpleNamespace(has_replica=lambda name: False)
     router = SimpleNamespace(infer=infer, routes=routes, outcomes=OutcomeCounter())
-    api = OpenInference(registry, Uplink(), SimpleNamespace(router=router), logins.Logins(registry))
+    api = OpenInference(registry, Uplink(), router, logins.Logins(registry, lambda: True))
     with socket.create_server(("127.0.0.1", 0)) as sock:
         url = f"http://127.0.0.1:{sock.getsockname()[1]}"
         background.start(serve(sock, api.routes()))
@@ -104,7 +104,7 @@ def test_wrong_tokens_keep_nobody_else_waiting(monkeypatch):
     for n in range(100):
         add(registry, service(f"s{n}", f"p{n}"))
     monkeypatch.setattr(logins, "verify_password", lambda *both: tried.append(1) or verify_password(*both))
-    checker = logins.Logins(registry)
+    checker = logins.Logins(registry, lambda: True)
 
     async def story():
         flood = [asyncio.create_task(checker.service(f"Bearer wrong{n}", "flooder")) for n in range(200)]

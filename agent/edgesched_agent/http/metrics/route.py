@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from aiohttp import web
 from prometheus_client import ProcessCollector
@@ -9,31 +10,31 @@ from prometheus_client.exposition import generate_latest
 
 from edgesched._errors import TaskError
 from edgesched._protocol.overview import Overview
+from edgesched_agent.http.logins import Logins
 from edgesched_agent.http.metrics.mesh import add_mesh
 from edgesched_agent.http.metrics.scrape import Scrape
 from edgesched_agent.http.metrics.totals import Totals
-from edgesched_agent.http.viewers import Viewers
+from edgesched_agent.http.overviews import Overviews
 
 _HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8", "Cache-Control": "no-store"}
+_PROCESS = ProcessCollector(registry=None)
 
 
+@dataclass
 class Metrics:
-    def __init__(
-        self, name: str, add_node: Callable[[Scrape], None], totals: Totals, viewers: Viewers
-    ) -> None:
-        self._name = name
-        self._add_node = add_node
-        self._totals = totals
-        self._viewers = viewers
-        self._process = ProcessCollector(registry=None)
+    _name: str
+    _add_node: Callable[[Scrape], None]
+    _totals: Totals
+    _logins: Logins
+    _overviews: Overviews
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/metrics", self._scrape)]
 
     async def _scrape(self, request: web.Request) -> web.Response:
-        viewer = await self._viewers.service(request)
+        viewer = await self._logins.caller(request)
         try:
-            overview = await self._viewers.overview(viewer, as_reporter=True)
+            overview = await self._overviews.get(viewer, as_reporter=True)
         except TaskError:  # the node's own figures are wanted most when the mesh is in trouble
             overview = None
         scrape = Scrape()
@@ -47,4 +48,4 @@ class Metrics:
         """Off the loop: a large mesh has thousands of series."""
         if overview:
             add_mesh(scrape, overview)
-        return generate_latest(scrape) + generate_latest(self._process)
+        return generate_latest(scrape) + generate_latest(_PROCESS)

@@ -8,7 +8,8 @@ import msgspec
 from aiohttp import web
 
 from edgesched._errors import TaskError
-from edgesched_agent.http.viewers import Viewers
+from edgesched_agent.http.logins import Logins
+from edgesched_agent.http.overviews import Overviews
 
 _FILTER_CHARACTERS = 256
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -26,8 +27,9 @@ _CHALLENGE = _HEADERS | {"WWW-Authenticate": "Bearer"}
 
 
 class Page:
-    def __init__(self, viewers: Viewers) -> None:
-        self._viewers = viewers
+    def __init__(self, logins: Logins, overviews: Overviews) -> None:
+        self._logins = logins
+        self._overviews = overviews
         self._files = {
             file.name: file.read_bytes()
             for file in files("edgesched_agent.http.page").joinpath("static").iterdir()
@@ -43,7 +45,7 @@ class Page:
     async def _index(self, request: web.Request) -> web.Response:
         """The same either way: with no login it shows its form."""
         try:
-            await self._viewers.service(request)
+            await self._logins.caller(request)
         except TaskError:
             return self._file("index.html", 401, _CHALLENGE)
         return self._file("index.html")
@@ -55,13 +57,13 @@ class Page:
 
     async def _overview(self, request: web.Request) -> web.Response:
         try:
-            viewer = await self._viewers.service(request)
+            viewer = await self._logins.caller(request)
         except TaskError as error:
             if error.code != "forbidden":
                 raise
             return web.json_response({"error": str(error)}, status=401, headers=_CHALLENGE)
         words = request.query.get("filter", "")[:_FILTER_CHARACTERS]
-        body = msgspec.json.encode(await self._viewers.overview(viewer, words))
+        body = msgspec.json.encode(await self._overviews.get(viewer, words))
         return web.Response(body=body, content_type="application/json", headers=_HEADERS)
 
     def _file(self, name: str, status: int = 200, headers: Mapping[str, str] = _HEADERS) -> web.Response:

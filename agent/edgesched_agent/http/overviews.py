@@ -1,12 +1,9 @@
-"""Who is looking at the status page or the metrics, and what the coordinator has for them."""
+"""Asks the coordinator for what the status page and the metrics show."""
 
 import asyncio
 from dataclasses import dataclass
-from time import monotonic
-from typing import NamedTuple
 
 import msgspec
-from aiohttp import web
 
 from edgesched._errors import TaskError, Unreachable
 from edgesched._protocol.overview import Overview
@@ -15,66 +12,39 @@ from edgesched._protocol.wire import GetOverview
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.target import Target
 from edgesched._security.credential import Credential
-from edgesched_agent.http.logins import Logins
 from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.uplink import Uplink
-from edgesched_agent.serving.node_serving import NodeServing
 from edgesched_coordinator.cluster.registry import Registry
 
 _FRESH_S = 1.0  # however many look, the coordinator is asked this often for each service and filter
 _PATIENCE_S = 3.0  # well within a scrape's default timeout
 
 
-class _Answer(NamedTuple):
-    at: float
-    overview: Overview | None
-
-
 @dataclass
-class Viewers:
+class Overviews:
     _node: LocalNode
     _operator: Credential
     _uplink: Uplink
     _registry: Registry
-    _serving: NodeServing
-    _logins: Logins
 
     def __post_init__(self) -> None:
-        self._answers: dict[tuple[Service, bool, str], _Answer] = {}
+        self._answers: dict[tuple[Service, GetOverview], Overview | None] = {}
         self._asking = asyncio.Lock()
 
-    async def service(self, request: web.Request) -> Service:
-        """Raises TaskError."""
-        authorization = request.headers.get("Authorization", "")
-        try:
-            return await self._logins.service(authorization, request.remote)
-        except TaskError:
-            if self._serving.is_briefed or not authorization:
-                raise
-            raise TaskError("lost", "this agent has not reached a coordinator since it started") from None
-
-    async def overview(
-        self, viewer: Service, words: str = "", *, as_reporter: bool = False
-    ) -> Overview | None:
+    async def get(self, viewer: Service, words: str = "", *, as_reporter: bool = False) -> Overview | None:
         """With the tasks that have these `words`. Raises TaskError.
 
         None only `as_reporter`, if another node gives the mesh's metrics.
         """
         if as_reporter and self._coordinator_reports():
             return None
-        key = (viewer, as_reporter, words)
+        request = GetOverview(viewer.name, self._node.profile.name if as_reporter else None, words)
         try:
             async with asyncio.timeout(_PATIENCE_S), self._asking:
-                self._answers = {
-                    k: one for k, one in self._answers.items() if monotonic() - one.at < _FRESH_S
-                }
-                if key not in self._answers:
-                    request = GetOverview(
-                        viewer.name, self._node.profile.name if as_reporter else None, words
-                    )
-                    overview = await self._ask(request)
-                    self._answers[key] = _Answer(monotonic(), overview)
-                return self._answers[key].overview
+                if (key := (viewer, request)) not in self._answers:
+                    self._answers[key] = await self._ask(request)
+                    asyncio.get_running_loop().call_later(_FRESH_S, self._answers.pop, key)
+                return self._answers[key]
         except (TimeoutError, Unreachable):
             raise TaskError("lost", "the coordinator does not answer") from None
 
