@@ -49,7 +49,6 @@ class Executor(ABC):
         """Whether a job would go as it would in a new worker. If not, it gets one."""
         return True
 
-    @staticmethod
-    def move_data(request: DataRequest) -> DataReply:
+    def move_data(self, request: DataRequest) -> DataReply:
         """Called on a second thread, and only for a kind with the trait `on_device`."""
         return DataReply(Failure("invalid", "this kind of task keeps no data on its device"))

@@ -17,6 +17,7 @@ from edgesched_agent.child.job import Job, Outcome
 from edgesched_agent.child.messages import (
     Building,
     Built,
+    DataReply,
     DataRequest,
     Reply,
     Request,
@@ -97,9 +98,8 @@ class _Server:
         receive, decode = receiver(connection), msgpack.Decoder(DataRequest).decode
         while True:
             request = decode(receive())
-            # Not sooner: by now, the main thread has imported it.
-            executor: type[Executor] = pkgutil.resolve_name(self._setup.executor)
-            connection.sendall(frame(executor.move_data(request)))
+            closed = DataReply(Failure("crashed", "the device is not open yet"))
+            connection.sendall(frame(self._executor.move_data(request) if self._executor else closed))
 
 
 def main() -> None:

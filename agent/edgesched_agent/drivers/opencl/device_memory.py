@@ -12,7 +12,7 @@ from edgesched_agent.child import inputs
 from edgesched_agent.child.job import Job, Produced, can_stay_unsaved
 from edgesched_agent.child.outputs import Content
 from edgesched_agent.drivers.opencl.buffers import BufferPool, Port, new_buffer
-from edgesched_agent.drivers.opencl.resident_buffers import HELD
+from edgesched_agent.drivers.opencl.resident_buffers import ResidentBuffers
 
 _ZERO = bytes(4)
 _SPARE_SHARE = 32  # spares come out of the headroom that the agent leaves
@@ -29,7 +29,7 @@ class DeviceMemory:
         # With a single wait, only the device can tell the kernel's time from the copies'.
         self.queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self.to_device_bytes = self.from_device_bytes = 0
-        HELD.context, HELD.is_board = context, is_board
+        self.resident = ResidentBuffers(context, is_board)
         self._spares: BufferPool[cl.Buffer] = BufferPool(context.devices[0].global_mem_size // _SPARE_SHARE)
         self._in_use: dict[int, tuple[int, cl.Buffer, Port | None]] = {}  # by id, with its capacity
         self._read: dict[str, tuple[cl.Buffer, int]] = {}  # the job's blobs, by digest
@@ -37,7 +37,7 @@ class DeviceMemory:
         self._copies: list[cl.Event] = []  # pyopencl waits for a copy as soon as its event is dropped
 
     def stage(self, job: Job, arg: Arg, size_bytes: int, is_const: bool, port: Port | None) -> cl.Buffer:
-        HELD.port = port
+        self.resident.port = port
         residence = job.residence
         if arg.mode == "out":
             buffer = self._take(size_bytes, port)
@@ -45,7 +45,7 @@ class DeviceMemory:
         elif residence is None or (digest := residence.digests.get(arg.ref or "")) is None:
             buffer = self._upload(job, arg, size_bytes, port)
         else:
-            blob = self._read.get(digest) or HELD.blobs.get(digest)
+            blob = self._read.get(digest) or self.resident.blobs.get(digest)
             buffer, _ = self._read[digest] = blob or (self._upload(job, arg, size_bytes, port), size_bytes)
             if arg.mode == "inout" or not is_const:
                 original, buffer = buffer, self._take(size_bytes, port)
@@ -73,7 +73,7 @@ class DeviceMemory:
             if made.digest is not None and output.size_bytes:
                 self._read.setdefault(made.digest, (output.buffer, output.size_bytes))
         for digest, blob in self._read.items():
-            if HELD.blobs.setdefault(digest, blob) is blob:
+            if self.resident.blobs.setdefault(digest, blob) is blob:
                 self._in_use.pop(id(blob[0]), None)
 
     def release(self) -> None:
@@ -83,7 +83,7 @@ class DeviceMemory:
         self.to_device_bytes = self.from_device_bytes = 0
 
     def recover(self) -> bool:
-        if not HELD.blobs:
+        if not self.resident.blobs:
             return False
         try:
             self.queue.finish()
@@ -95,7 +95,7 @@ class DeviceMemory:
 
     def forget_image(self) -> None:
         """A board refuses a new image while a buffer or a kernel of the last one lives."""
-        HELD.port = None
+        self.resident.port = None
         self._spares.clear()
 
     def _take(self, size_bytes: int, port: Port | None) -> cl.Buffer:

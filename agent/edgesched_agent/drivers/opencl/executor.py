@@ -15,14 +15,13 @@ from edgesched_agent.child import inputs
 from edgesched_agent.child.executor import Executor, Program, Warmup
 from edgesched_agent.child.files import FILES
 from edgesched_agent.child.job import Job, Outcome
-from edgesched_agent.child.messages import Setup
+from edgesched_agent.child.messages import DataReply, DataRequest, Setup
 from edgesched_agent.drivers.opencl import stack
 from edgesched_agent.drivers.opencl.device import OpenCLDevice
 from edgesched_agent.drivers.opencl.device_memory import DeviceMemory
 from edgesched_agent.drivers.opencl.host_memory import HostMemory
 from edgesched_agent.drivers.opencl.kernel import Memory, Workspace
 from edgesched_agent.drivers.opencl.programs import BinaryProgram, SourceProgram
-from edgesched_agent.drivers.opencl.resident_buffers import HELD
 from edgesched_bitstreams import library
 from edgesched_bitstreams.binaries import check_variant
 from edgesched_bitstreams.call import Call, check_call, size_dtype
@@ -33,8 +32,6 @@ _MAX_KERNELS = 64  # of one file, counting each version of a manifest
 
 
 class OpenCLExecutor(Executor):
-    move_data = staticmethod(HELD.do)
-
     def __init__(self, setup: Setup, warmup: Warmup) -> None:
         super().__init__(setup, warmup)
         is_cpu = setup.device.device.type == "cpu"
@@ -49,6 +46,10 @@ class OpenCLExecutor(Executor):
 
     def is_current(self) -> bool:
         return not self._workspace.is_tainted
+
+    def move_data(self, request: DataRequest) -> DataReply:
+        assert isinstance(self._memory, DeviceMemory)
+        return self._memory.resident.do(request)
 
     def load(self, job: Job) -> Program:
         (built, run), has_run = self._build(job), False

@@ -5,6 +5,7 @@ The agent decides what comes and goes. A held buffer is never written to.
 
 import hashlib
 import mmap
+from functools import cached_property
 from typing import Any
 
 import pyopencl as cl
@@ -23,12 +24,11 @@ _READ_BYTES = 8 * limits.MIB
 class ResidentBuffers:
     """Two threads use it. Each step on the dict is atomic, and a buffer lives while either refers to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: cl.Context, is_board: bool) -> None:
         self.blobs: dict[str, tuple[cl.Buffer, int]] = {}  # by digest, with its size in bytes
-        self.context: cl.Context | None = None
-        self.is_board = False
         self.port: Port | None = None  # the last that a job used
-        self._queue: cl.CommandQueue | None = None
+        self._context = context
+        self._is_board = is_board
 
     def do(self, request: DataRequest) -> DataReply:
         try:
@@ -46,15 +46,13 @@ class ResidentBuffers:
             return DataReply(Failure("overloaded", f"the node cannot write to its disk: {error.strerror}"))
         return DataReply()
 
-    def _own_queue(self) -> cl.CommandQueue:
-        if self.context is None:
-            raise ValueError("the device is not open yet")
-        self._queue = self._queue or cl.CommandQueue(self.context)
-        return self._queue
+    @cached_property
+    def _queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self._context)
 
     def _own_port(self) -> Port | None:
         """Any bank will do for a blob, which jobs only copy. A running job's kernel must be left alone."""
-        if not self.is_board:
+        if not self._is_board:
             return None
         if (port := self.port) is None:
             raise ValueError("the board has run nothing yet")
@@ -62,11 +60,10 @@ class ResidentBuffers:
         return Port(cl.Kernel(program._get_prg(), port.kernel.function_name), port.position)
 
     def _load(self, digest: str, path: str) -> None:
-        queue = self._own_queue()
         with open(path, "rb", opener=FILES.opener) as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        buffer = new_buffer(queue, buffer_bytes(len(content)), self._own_port())
-        _cl._enqueue_write_buffer(queue, buffer, content, 0, None, False).wait()
+        buffer = new_buffer(self._queue, buffer_bytes(len(content)), self._own_port())
+        _cl._enqueue_write_buffer(self._queue, buffer, content, 0, None, False).wait()
         self.blobs[digest] = buffer, len(content)
 
     def _save(self, digest: str, path: str) -> str:
@@ -75,10 +72,7 @@ class ResidentBuffers:
         with open(path, "wb", opener=FILES.opener) as file:
             for offset in range(0, size_bytes, _READ_BYTES):
                 part = room[: size_bytes - offset]
-                _cl._enqueue_read_buffer(self._own_queue(), buffer, part, offset, None, False).wait()
+                _cl._enqueue_read_buffer(self._queue, buffer, part, offset, None, False).wait()
                 checksum.update(part)
                 file.write(part)
         return checksum.hexdigest()
-
-
-HELD = ResidentBuffers()  # a worker serves one device
