@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import logging
 import ssl
-from contextlib import suppress
 from dataclasses import dataclass
 
 import aiomqtt
@@ -13,10 +12,9 @@ import msgspec
 from edgesched._protocol.advert import Advert
 from edgesched._security.token import Token
 from edgesched_agent.config.settings import Settings
-from edgesched_agent.mqtt.broker.client import node_client
+from edgesched_agent.mqtt.broker.client import node_client, reconnecting
 from edgesched_agent.mqtt.broker.rules import topic_prefix
-from edgesched_agent.mqtt.broker.site import SiteBroker, pauses_s
-from edgesched_agent.mqtt.broker.site_client import Denied, SiteClient
+from edgesched_agent.mqtt.broker.site import Denied, SiteBroker, SiteClient
 from edgesched_agent.node.advertiser import Advertiser
 from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.uplink import Uplink
@@ -56,7 +54,7 @@ def _signature(packed: bytes, token: Token) -> bytes:
     return hmac.digest(token.derive("advert"), packed, "sha256")
 
 
-@dataclass(frozen=True)
+@dataclass
 class AdvertPublisher:
     settings: Settings
     node: LocalNode
@@ -64,71 +62,56 @@ class AdvertPublisher:
     advertiser: Advertiser
     warn: Warn
 
+    def __post_init__(self) -> None:
+        self._topic = f"{topic_prefix(self.node.token.mesh)}nodes/{self.node.profile.name}"
+        self._will = aiomqtt.Will(self._topic, b"", qos=1, retain=True)
+        self._reaches_coordinator = self._has_warned = False
+
     async def run(self) -> None:
         """The link carries the adverts whenever the coordinator may not get them by MQTT."""
-        is_published = asyncio.Event()
-        topic = f"{topic_prefix(self.node.token.mesh)}nodes/{self.node.profile.name}"
-        will = aiomqtt.Will(topic, b"", qos=1, retain=True)
         async with asyncio.TaskGroup() as group:
-            group.create_task(
-                self._to_site_broker(will)
-                if self.settings.broker
-                else self._through_proxy(will, is_published)
-            )
+            publish = self._to_site_broker if self.settings.broker else self._through_proxy
+            group.create_task(reconnecting(publish))
             while True:
                 await asyncio.sleep(ADVERT_S)
-                if not is_published.is_set():
+                if not self._reaches_coordinator:
                     self.advertiser.send_now()
 
-    async def _through_proxy(self, will: aiomqtt.Will, connected: asyncio.Event) -> None:
+    async def _through_proxy(self) -> None:
         """Publishes through this node's own MQTT port, as a service would."""
         host = "127.0.0.1" if self.settings.bind == "0.0.0.0" else self.settings.bind
-        port, tls, pauses = self.node.profile.mqtt_port, None, pauses_s()
+        port, tls = self.node.profile.mqtt_port, None
         if self.settings.tls_cert:  # this very process holds the port, whatever names its certificate has
             tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-        while await self.uplink.joined.wait():
-            try:
-                async with node_client(host, port, self.node.broker_password, will, tls=tls) as client:
-                    connected.set()
-                    pauses = pauses_s()
-                    try:
-                        while True:
-                            await client.publish(will.topic, self._signed(), retain=True)
-                            await asyncio.sleep(ADVERT_S)
-                    except asyncio.CancelledError:
-                        # A clean goodbye sends no will.
-                        with suppress(aiomqtt.MqttError):
-                            await client.publish(will.topic, b"", retain=True, timeout=0.5)
-                        raise
-            except aiomqtt.MqttError as error:
-                log.debug("cannot advertise: %s", error)
-            connected.clear()
-            await asyncio.sleep(next(pauses))
+        await self.uplink.joined.wait()
+        try:
+            async with node_client(host, port, self.node.broker_password, self._will, tls=tls) as client:
+                self._reaches_coordinator = True
+                while True:
+                    await client.publish(self._topic, self._signed(), retain=True)
+                    await asyncio.sleep(ADVERT_S)
+        finally:
+            self._reaches_coordinator = False
 
-    async def _to_site_broker(self, will: aiomqtt.Will) -> None:
+    async def _to_site_broker(self) -> None:
         """Also how each node learns, before it has to coordinate, whether it can use the site's broker."""
-        broker, pauses = SiteBroker(self.settings), pauses_s()
-        problem = None
-        while True:
-            is_connected = False
-            try:
-                async with SiteClient(broker, self.node.profile.name, will) as client:
-                    is_connected = True
-                    await client.listen([will.topic], own=True)
-                    while True:
-                        await _round_trip(client, will.topic, self._signed())
-                        if problem:
-                            log.info("the broker at %s works again", broker.server)
-                            self.warn("broker", None)
-                            problem, pauses = None, pauses_s()
-                        await asyncio.sleep(ADVERT_S)
-            except aiomqtt.MqttError as error:
-                problem = (
-                    "the connection was lost" if is_connected and not isinstance(error, Denied) else error
-                )
-                self.warn("broker", f"cannot use the broker at {broker.server}: {problem}")
-            await asyncio.sleep(next(pauses))
+        broker, is_connected = SiteBroker(self.settings), False
+        try:
+            async with SiteClient(broker, self.node.profile.name, self._will) as client:
+                is_connected = True
+                await client.listen([self._topic], own=True)
+                while True:
+                    await _round_trip(client, self._topic, self._signed())
+                    if self._has_warned:
+                        log.info("the broker at %s works again", broker.server)
+                        self.warn("broker", None)
+                        self._has_warned = False
+                    await asyncio.sleep(ADVERT_S)
+        except aiomqtt.MqttError as error:
+            problem = "the connection was lost" if is_connected and not isinstance(error, Denied) else error
+            self.warn("broker", f"cannot use the broker at {broker.server}: {problem}")
+            self._has_warned = True
 
     def _signed(self) -> bytes:
         return sign_advert(self.advertiser.advert(), self.node.token)

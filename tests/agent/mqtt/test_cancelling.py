@@ -29,7 +29,7 @@ async def silent_broker():
 def test_a_cancellation_that_meets_the_brokers_answer_is_not_lost():
     async def race():
         async with silent_broker() as client, client:
-            waiting = asyncio.create_task(client.subscribe("topic"))
+            waiting = asyncio.create_task(client.listen(["topic"]))
             await asyncio.sleep(0)
             client.paho.on_subscribe(client.paho, None, 1, [], None)
             waiting.cancel()
@@ -48,11 +48,21 @@ def test_silence_is_still_an_mqtt_error():
     asyncio.run(wait())
 
 
-@pytest.mark.parametrize("fault", ["fails", "hangs"])
-def test_a_cancellation_outlives_a_goodbye_that(fault):
+def test_leaving_ends_the_waits_for_answers_that_will_never_come():
+    async def leave():
+        async with silent_broker() as client:
+            async with client:
+                waiting = asyncio.create_task(client.publish("topic", b"", qos=1, timeout=3600))
+                await asyncio.sleep(0)
+            with pytest.raises(aiomqtt.MqttError):
+                await waiting
+
+    asyncio.run(leave())
+
+
+def test_a_cancellation_outlives_leaving_a_silent_broker():
     async def leave(client):
         async with client:
-            client.paho.disconnect = client.hang_up if fault == "fails" else lambda: None
             asyncio.current_task().cancel()
             await asyncio.Future()
 

@@ -20,7 +20,9 @@ from edgesched_agent.mqtt.broker import rules
 from edgesched_agent.mqtt.broker.client import node_client
 from edgesched_agent.mqtt.broker.mosquitto import find_mosquitto
 from edgesched_agent.mqtt.broker.passwords import hash_password
-from edgesched_agent.mqtt.broker.supervisor import NODE_USER, Broker
+from edgesched_agent.mqtt.broker.rules import NODE_USER
+from edgesched_agent.mqtt.broker.supervisor import Broker
+from edgesched_agent.node.warnings import log_only
 
 P = "edgesched/v1/site/"
 NODE_PASSWORD = "node-password"
@@ -31,10 +33,10 @@ def hashes(*names):
 
 
 class Site:
-    def __init__(self, kind, folder):
+    def __init__(self, folder):
         self.folder = folder
         self.services = hashes("cam", "cam2")
-        self.broker = Broker("site", folder, NODE_PASSWORD, self.services, kind)
+        self.broker = Broker("site", folder, NODE_PASSWORD, log_only)
         self.port = 0
 
     def node(self, **options):
@@ -115,22 +117,25 @@ async def receive_until(client, last_payload):
 
 
 async def assert_refused(client):
-    with pytest.raises(aiomqtt.MqttCodeError, match="Not authorized"):
+    with pytest.raises(aiomqtt.MqttError, match="Not authorized"):
         async with client:
             pass
 
 
 @pytest.fixture(params=["mosquitto", "amqtt"])
-def site(request, tmp_path):
+def site(request, tmp_path, monkeypatch):
     if request.param == "mosquitto" and not find_mosquitto():
         pytest.skip("Mosquitto is not installed")
-    return Site(request.param, tmp_path / "a folder")
+    if request.param == "amqtt":
+        monkeypatch.setattr("edgesched_agent.mqtt.broker.mosquitto.find_mosquitto", lambda: None)
+    return Site(tmp_path / "a folder")
 
 
 def running(scenario):
     @functools.wraps(scenario)
     def test(site, **fixtures):
         async def main():
+            await site.broker.set_services(site.services)
             supervising = asyncio.create_task(site.broker.run())
             try:
                 async with asyncio.timeout(60):
@@ -308,6 +313,9 @@ async def test_a_nodes_will_clears_its_advert_unless_it_leaves_politely(site):
         await watcher.subscribe(P + "nodes/+", qos=1)
         async with advertiser("polite") as node:
             await node.publish(P + "nodes/polite", b"advert", qos=1, retain=True)
+            node.paho.disconnect()
+            with pytest.raises(aiomqtt.MqttError):
+                await anext(node.messages)
         async with advertiser("dead") as node:
             await node.publish(P + "nodes/dead", b"advert", qos=1, retain=True)
             node.hang_up()

@@ -9,21 +9,19 @@ import uvloop
 
 from edgesched_agent.mqtt.broker import supervisor
 from edgesched_agent.mqtt.broker.client import node_client
-from edgesched_agent.mqtt.broker.passwords import hash_password
 from edgesched_agent.mqtt.broker.supervisor import Broker
+from edgesched_agent.node.warnings import Warnings, log_only
 
 
 def test_a_bare_path_means_no_mosquitto(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert Broker("site", tmp_path, "password", {}).kind == "amqtt"
-    with pytest.raises(FileNotFoundError, match="mosquitto is not on PATH"):
-        Broker("site", tmp_path, "password", {}, "mosquitto")
+    assert Broker("site", tmp_path, "password", log_only).kind == "amqtt"
 
 
 @pytest.mark.skipif(not Path("/usr/sbin/mosquitto").exists(), reason="needs Debian's Mosquitto")
 def test_an_ordinary_users_path_finds_debians_mosquitto(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
-    assert Broker("site", tmp_path, "password", {}).kind == "mosquitto"
+    assert Broker("site", tmp_path, "password", log_only).kind == "mosquitto"
 
 
 def test_a_mosquitto_that_never_comes_up_gives_way_to_amqtt(tmp_path, monkeypatch, caplog):
@@ -31,7 +29,7 @@ def test_a_mosquitto_that_never_comes_up_gives_way_to_amqtt(tmp_path, monkeypatc
     broken.write_text("#!/bin/sh\necho 'Error: Unknown configuration variable' >&2\nexit 3\n")
     broken.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    broker = Broker("site", tmp_path / "broker", "password", {})
+    broker = Broker("site", tmp_path / "broker", "password", log_only)
     assert broker.kind == "mosquitto"
 
     async def scenario():
@@ -48,7 +46,8 @@ def test_a_mosquitto_that_never_comes_up_gives_way_to_amqtt(tmp_path, monkeypatc
 
 def test_a_frozen_broker_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_CHECK_AGAIN_S", 0.05)
-    broker = Broker("site", tmp_path, "password", {})
+    warnings = Warnings()
+    broker = Broker("site", tmp_path, "password", warnings.warn)
 
     async def scenario():
         async with asyncio.timeout(60), asyncio.TaskGroup() as tasks:
@@ -57,23 +56,14 @@ def test_a_frozen_broker_is_replaced(tmp_path, monkeypatch):
             with monkeypatch.context() as patch:
                 patch.setattr(supervisor, "_CONFIRM_TIMEOUT_S", 0.2)
                 broker._process.send_signal(signal.SIGSTOP)
-                while not broker.problem:
+                while not warnings.shown():
                     await asyncio.sleep(0.01)
-            assert "took no login" in broker.problem
+            assert "took no login" in warnings.shown()[0]
             async with node_client("127.0.0.1", await broker.port(), "password"):
-                assert broker.problem is None
+                assert not warnings.shown()
             supervising.cancel()
 
     uvloop.run(scenario())
-
-
-@pytest.mark.parametrize(
-    ("services", "cause"),
-    [({"@node": hash_password("x")}, "service name"), ({"cam": "x\n@node:y"}, "malformed password hash")],
-)
-def test_nothing_but_names_and_hashes_reaches_the_password_file(tmp_path, services, cause):
-    with pytest.raises(ValueError, match=cause):
-        Broker("site", tmp_path, "password", services)
 
 
 def test_a_client_cancelled_while_it_connects_hangs_up():

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import json
 import shutil
@@ -7,7 +8,13 @@ import numpy as np
 import psutil
 import pytest
 
+from edgesched._errors import TaskError
+from edgesched._protocol.records import Service
+from edgesched._protocol.wire import AddService
+from edgesched._sdk.connection import Connection
+from edgesched._sdk.target import find_target
 from edgesched._spec.task import REPEATED
+from edgesched_agent.mqtt.broker.passwords import hash_password
 from tests.support.harness import Site, wait_for
 from tests.support.mesh import MqttService, hold_task, one_output_task, scale_task, started
 
@@ -171,3 +178,17 @@ def test_a_killed_broker_is_replaced(pair, service):
     service.await_event("ready")
     assert service.run(scale_task())["outputs"] == ANSWER
     wait_for(lambda: "starting it again" in pair["a"].log)
+
+
+@pytest.mark.parametrize(
+    ("name", "password_hash", "cause"),
+    [("@node", hash_password("x"), "service name"), ("cam", "x\n@node:y", "hash is malformed")],
+    ids=["name", "hash"],
+)
+def test_nothing_but_names_and_hashes_reaches_the_password_file(pair, name, password_hash, cause):
+    async def add():
+        async with Connection(find_target(pair["a"].state_dir), 30) as connection:
+            await connection.call(AddService(Service(name, "default", (), "1", password_hash)), object)
+
+    with pytest.raises(TaskError, match=cause):
+        asyncio.run(add())

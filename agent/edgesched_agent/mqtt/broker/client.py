@@ -8,7 +8,9 @@ import secrets
 import socket
 import ssl
 import threading
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from random import uniform
 from typing import Any, Self
 
 import aiomqtt
@@ -17,18 +19,23 @@ from aiomqtt.exceptions import MqttConnectError
 from edgesched_agent.mqtt.broker.rules import NODE_USER
 
 _ANSWER_S = 10.0
-_GOODBYE_S = 1.0
+_FIRST_PAUSE_S = 0.1
+_LAST_PAUSE_S = 2.0
+_STEADY_S = 2.0  # a connection that lasted this long is made again at once
 # The libraries log each failed try and each late answer, where the agent warns once.
 _SILENT = logging.getLogger(f"{__name__}.paho")
 _SILENT.setLevel(logging.CRITICAL)
+log = logging.getLogger(__name__)
 
 
 class Client(aiomqtt.Client):
-    """For one connection: enter it once, and make another to reconnect.
+    """For one connection: enter it once, and make another to reconnect. Leaving it sends its will.
 
     It connects and disconnects through paho's public interface. aiomqtt's own way leaves the connection
     open when it is cancelled, and holds one of the loop's threads for as long as a dead broker is tried.
     """
+
+    answer_s = _ANSWER_S  # for the broker to acknowledge a request
 
     def __init__(self, host: str, port: int, *, keepalive_s: int, in_flight: int, **options: Any) -> None:
         """Publishes beyond `in_flight` wait their turn, in order."""
@@ -40,7 +47,7 @@ class Client(aiomqtt.Client):
         self._target = (host, port, keepalive_s)
         self._event_loop = asyncio.get_running_loop()
         self._accepted: asyncio.Future[None] = asyncio.Future()
-        self._ended = asyncio.Event()
+        self._waits: set[asyncio.Timeout] = set()  # for acknowledgements
         self._is_abandoned = False
         # With PySocks installed, paho would send even a loopback connection to whatever mqtt_proxy names.
         paho._get_proxy = lambda: None  # type: ignore[method-assign]
@@ -57,30 +64,30 @@ class Client(aiomqtt.Client):
         except BaseException as error:
             self.hang_up()
             if isinstance(error, OSError | ValueError | aiomqtt.MqttError):
-                raise self.failure(error) from None
+                raise aiomqtt.MqttError(self.cause(error)) from None
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        """A goodbye that fails must not take the place of a cancellation, nor hold it up."""
-        try:
-            self.paho.disconnect()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_GOODBYE_S):
-                    await self._ended.wait()
-        finally:
-            self.hang_up()
+        self.hang_up()
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(0)
 
     async def publish(self, *args: Any, timeout: float | None = None, **options: Any) -> None:
-        async with _answered_within(timeout):
+        async with self._answered_within(timeout or self.answer_s):
             await super().publish(*args, **options)
 
-    async def subscribe(self, *args: Any, timeout: float | None = None, **options: Any) -> Any:
-        async with _answered_within(timeout):
-            return await super().subscribe(*args, **options)
+    async def listen(self, topics: Sequence[str]) -> None:
+        async with self._answered_within(self.answer_s):
+            await self.subscribe([(topic, 1) for topic in topics])
+
+    async def retain(self, topic: str, payload: bytes, for_s: int) -> None:
+        """`for_s` is for a broker that outlives its clients, which the mesh's own does not."""
+        await self.publish(topic, payload, 1, True)
 
     def hang_up(self) -> None:
-        """Ends the connection with no goodbye, so that the broker sends the will."""
+        """Ends the connection with no goodbye, so that the broker sends the will, and cannot hold this up."""
         self._is_abandoned, self.paho.on_message = True, None
         if isinstance(connection := self.paho.socket(), socket.socket):
             with contextlib.suppress(OSError):  # it has ended already
@@ -89,9 +96,20 @@ class Client(aiomqtt.Client):
     def prepare(self) -> None:
         """Called before connecting, on a thread that may block."""
 
-    def failure(self, error: Exception) -> aiomqtt.MqttError:
-        """What to raise when connecting has failed."""
-        return error if isinstance(error, aiomqtt.MqttError) else aiomqtt.MqttError(repr(error))
+    def cause(self, error: Exception) -> str:
+        """Why connecting failed, and what to do."""
+        return str(error) or repr(error)
+
+    @contextlib.asynccontextmanager
+    async def _answered_within(self, timeout_s: float) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(timeout_s) as wait:
+                self._waits.add(wait)
+                yield
+        except TimeoutError:
+            raise aiomqtt.MqttError("it does not answer") from None
+        finally:
+            self._waits.discard(wait)
 
     def _connect(self) -> None:
         try:
@@ -118,7 +136,6 @@ class Client(aiomqtt.Client):
 
     def _lost(self, *_: Any) -> None:
         self._fail(ConnectionResetError())
-        self._ended.set()
         # `messages` raises either way. Told of a failure, aiomqtt has asyncio log it if no one is reading.
         self._tell_disconnected(self.paho, None, None, 0, None)
 
@@ -130,13 +147,19 @@ class Client(aiomqtt.Client):
         self._event_loop.call_soon_threadsafe(watch)
 
 
-@contextlib.asynccontextmanager
-async def _answered_within(timeout_s: float | None) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(None if timeout_s == math.inf else timeout_s or _ANSWER_S):
-            yield
-    except TimeoutError:
-        raise aiomqtt.MqttError("it does not answer") from None
+async def reconnecting(use_connection: Callable[[], Awaitable[None]]) -> None:
+    """Calls it again whenever it ends or loses its broker. The pauses differ, to spread the nodes out."""
+    pause_s = _FIRST_PAUSE_S
+    while True:
+        began = time.monotonic()
+        try:
+            await use_connection()
+        except aiomqtt.MqttError as error:
+            log.debug("lost the broker: %s", error)
+        if time.monotonic() - began > _STEADY_S:
+            pause_s = _FIRST_PAUSE_S
+        await asyncio.sleep(uniform(pause_s / 2, pause_s))
+        pause_s = min(2 * pause_s, _LAST_PAUSE_S)
 
 
 def node_client(
@@ -147,7 +170,6 @@ def node_client(
     *,
     tls: ssl.SSLContext | None = None,
     retain_as_published: bool = False,
-    queue_type: type[asyncio.Queue[aiomqtt.Message]] | None = None,
 ) -> Client:
     """A client for the mesh's own broker.
 
@@ -165,7 +187,6 @@ def node_client(
         identifier=secrets.token_hex(11),
         will=will,
         tls_context=tls,
-        queue_type=queue_type,
     )
     if retain_as_published:
         client.paho.enable_bridge_mode()

@@ -1,22 +1,30 @@
-"""The site's own broker: how to log in there, and why that failed."""
+"""The site's own broker: how to log in there, why that failed, and a client for it."""
 
+import secrets
 import socket
 import ssl
-from collections.abc import Iterator
-from random import uniform
+from collections.abc import Sequence
 from urllib.parse import quote
 
 import aiomqtt
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
+from paho.mqtt.reasoncodes import ReasonCode
+from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from edgesched._spec.limits import KIB
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.config.tls import read_lasting, read_pem
+from edgesched_agent.mqtt.broker.client import Client
 
-_FIRST_PAUSE_S = 0.1
-_LAST_PAUSE_S = 2.0
 _LOGIN_REFUSED = (0x86, 0x87)  # MQTT 5's reason codes
 _WRONG_VERSION = 0x84
 ACL_ADVICE = "give it the rules that `edgesched service acl` prints"
+
+
+class Denied(aiomqtt.MqttError):
+    def __init__(self, topic: str) -> None:
+        super().__init__(f"its ACL denies the agents {topic}; {ACL_ADVICE}")
 
 
 class SiteBroker:
@@ -63,14 +71,53 @@ class SiteBroker:
             raise ValueError(f"--broker-ca {self._ca}: its certificate is damaged") from None
         return context
 
+
+class SiteClient(Client):
+    """An MQTT 5 connection to a broker that may be far away, frozen or set up wrongly."""
+
+    answer_s = 5.0
+
+    def __init__(self, broker: SiteBroker, node: str, will: aiomqtt.Will | None = None) -> None:
+        super().__init__(
+            broker.server.host,
+            broker.server.port,
+            keepalive_s=10,
+            in_flight=20,  # what Mosquitto takes by default; EMQX takes 32
+            # The broker's log names the node, and no other client can guess the id and so evict it.
+            identifier=f"edgesched-{node}-{secrets.token_hex(8)}",
+            protocol=aiomqtt.ProtocolVersion.V5,
+            will=will,
+        )
+        self._broker = broker
+
+    def prepare(self) -> None:
+        if user := self._broker.server.user:
+            self.paho.username_pw_set(user, self._broker.password())
+        if context := self._broker.context():
+            self.paho.tls_set_context(context)
+
+    async def listen(self, topics: Sequence[str], *, own: bool = False) -> None:
+        """Live messages keep their retain flag. This client's come back only with `own`."""
+        options = SubscribeOptions(qos=1, noLocal=not own, retainAsPublished=True)
+        async with self._answered_within(self.answer_s):
+            codes = await self.subscribe([(topic, options) for topic in topics])
+        for topic, code in zip(topics, codes, strict=False):
+            if isinstance(code, ReasonCode) and code.is_failure:
+                raise Denied(topic)
+
+    async def retain(self, topic: str, payload: bytes, for_s: int) -> None:
+        """A broker that restarts sends no wills, and may have saved what they would have cleared."""
+        properties = Properties(PacketTypes.PUBLISH)  # type: ignore[no-untyped-call]
+        properties.MessageExpiryInterval = for_s
+        await self.publish(topic, payload, 1, True, properties)
+
     def cause(self, error: Exception) -> str:
-        """Why connecting failed, and what to do."""
         match error:
             case ssl.SSLCertVerificationError():
                 fix = "check --broker-ca, the host name in --broker, and this box's clock"
                 return f"its certificate is not trusted ({error.verify_message.rstrip('.')}); {fix}"
             case ssl.SSLError() | ConnectionResetError():
-                other = "mqtt://" if self.server.tls else "mqtts://"
+                other = "mqtt://" if self._broker.server.tls else "mqtts://"
                 return f"it hung up before the login; check the port, and whether it takes {other}"
             case socket.gaierror():
                 return "its host name is not found"
@@ -83,11 +130,3 @@ class SiteBroker:
             case aiomqtt.MqttCodeError() if error.rc == _WRONG_VERSION:
                 return "it does not speak MQTT 5"
         return str(error)
-
-
-def pauses_s() -> Iterator[float]:
-    """Between tries to connect. They differ, so that nodes do not all come back at once."""
-    pause_s = _FIRST_PAUSE_S
-    while True:
-        yield uniform(pause_s / 2, pause_s)
-        pause_s = min(2 * pause_s, _LAST_PAUSE_S)

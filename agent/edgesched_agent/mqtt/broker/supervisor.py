@@ -14,16 +14,14 @@ from asyncio.subprocess import PIPE, STDOUT, Process
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
 
-from edgesched._text import NAME_RULE, is_name, quoted
 from edgesched_agent.mqtt.broker import mosquitto
-from edgesched_agent.mqtt.broker.passwords import hash_password, is_password_hash
+from edgesched_agent.mqtt.broker.passwords import hash_password
 from edgesched_agent.mqtt.broker.rules import NODE_USER, PASSWORD_FILE
+from edgesched_agent.node.warnings import Warn
 from edgesched_agent.process import children
+from edgesched_agent.process.timer import wait_for_event
 from edgesched_agent.process.users import temporary_folder
-
-__all__ = ["NODE_USER", "Broker"]
 
 log = logging.getLogger(__name__)
 
@@ -36,32 +34,19 @@ _CHECK_AGAIN_S = 10.0
 
 
 class Broker:
-    def __init__(
-        self,
-        mesh: str,
-        folder: Path,
-        node_password: str,
-        services: Mapping[str, str],
-        kind: Literal["auto", "mosquitto", "amqtt"] = "auto",
-    ) -> None:
-        """`services` maps each name to its password's hash."""
-        if not is_name(mesh):
-            raise ValueError(f"mesh name {quoted(mesh)} must be {NAME_RULE}")
-        self._mosquitto = None if kind == "amqtt" else mosquitto.find_mosquitto()
-        if kind == "mosquitto" and self._mosquitto is None:
-            raise FileNotFoundError("mosquitto is not on PATH; install it, or use the amqtt broker")
-        self._may_fall_back = kind == "auto"
-        self.problem: str | None = None  # why the last process ended, until the next one serves
-        self._failures = 0  # since one last served
+    def __init__(self, mesh: str, folder: Path, node_password: str, warn: Warn) -> None:
+        self._mosquitto = mosquitto.find_mosquitto()
+        self._warn = warn
+        self._failures = 0  # since a process last served
         self._mesh = mesh
         self._home = self._folder = folder
         self._node_hash = hash_password(node_password)
-        self._services = _checked(services)
+        self._services: dict[str, str] = {}
         self._process: Process | None = None
         self._port = 0
         self._listening = asyncio.Event()
         self._changed = asyncio.Event()
-        self._waiting: list[asyncio.Event] = []  # callers of set_services, oldest first
+        self._in_force = asyncio.Event()  # the process has the latest services, or has ended
 
     @property
     def kind(self) -> str:
@@ -74,18 +59,18 @@ class Broker:
         return self._port
 
     async def set_services(self, services: Mapping[str, str]) -> None:
-        """Return once no login works, and no connection is open, but with one of these passwords."""
-        self._services = _checked(services)
+        """Returns once no login works, and no connection is open, but with one of these password hashes."""
+        self._services = dict(services)
         if self._process is not None:  # else the next one starts with them
-            in_force = asyncio.Event()
-            self._waiting.append(in_force)
+            self._in_force.clear()
             self._changed.set()
-            await in_force.wait()
+            await self._in_force.wait()
 
     async def run(self) -> None:
         try:
             await self._keep_running()
         finally:
+            self._warn("own broker", None)
             if self._folder != self._home:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -98,14 +83,13 @@ class Broker:
             except OSError as error:
                 reason = f"could not start: {error}"
             self._failures += 1
-            self.problem = f"the {self.kind} broker {reason}"
+            self._warn("own broker", f"MQTT is down: the {self.kind} broker {reason}; starting it again")
             if time.monotonic() - started > 2 * _LAST_BACKOFF_S:
                 backoff_s = _FIRST_BACKOFF_S
-            log.warning("%s; starting it again in %.2f s", self.problem, backoff_s)
-            if self._mosquitto and self._may_fall_back and self._failures >= _MOSQUITTO_TRIES:
+            if self._mosquitto and self._failures >= _MOSQUITTO_TRIES:
                 # Too old for this configuration, say, or confined by AppArmor.
                 log.warning("%s does not come up: using amqtt instead", self._mosquitto)
-                self._mosquitto = self.problem = None
+                self._mosquitto = None
             await asyncio.sleep(backoff_s)
             backoff_s = min(2 * backoff_s, _LAST_BACKOFF_S)
 
@@ -138,7 +122,7 @@ class Broker:
                 await children.stop(process)  # it has nothing to save, so it needs no grace
             finally:
                 self._process = None
-                self._release(len(self._waiting))
+                self._in_force.set()
 
     async def _spawn(self, port: int) -> Process:
         options = {"cwd": self._folder, "stdout": PIPE, "stderr": STDOUT}
@@ -152,32 +136,22 @@ class Broker:
         """Keep the process up to date with the services. Returns only to say why that failed."""
         try:
             await _confirm(port, check_password)
-            self.problem, self._failures = None, 0
+            self._failures = 0
+            self._warn("own broker", None)
             while True:
-                self._changed.clear()
-                callers = len(self._waiting)
-                if services != self._services:
+                while services != self._services:
                     services = self._services
                     check_password = self._write_passwords(services)
                     await _confirm(port, check_password, reload=process)
-                self._release(callers)
-                if not self._changed.is_set():
-                    self._port = port
-                    self._listening.set()
-                    try:
-                        async with asyncio.timeout(_CHECK_AGAIN_S):
-                            await self._changed.wait()
-                    except TimeoutError:
-                        await _confirm(port, check_password)  # it may have frozen
+                self._port = port
+                self._listening.set()
+                self._in_force.set()
+                await wait_for_event(self._changed, _CHECK_AGAIN_S)
+                await _confirm(port, check_password)  # it may have frozen
         except TimeoutError:
             return f"took no login within {_CONFIRM_TIMEOUT_S:.0f} s"
         except OSError as error:
             return f"could not be given its passwords: {error}"
-
-    def _release(self, callers: int) -> None:
-        for in_force in self._waiting[:callers]:
-            in_force.set()
-        del self._waiting[:callers]
 
     def _write_files(self, port: int, services: Mapping[str, str]) -> str:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -193,15 +167,6 @@ class Broker:
         lines = "".join(f"{user}:{password_hash}\n" for user, password_hash in users.items())
         _write_private(self._folder / PASSWORD_FILE, lines)
         return check_password
-
-
-def _checked(services: Mapping[str, str]) -> dict[str, str]:
-    for name, password_hash in services.items():
-        if not is_name(name):
-            raise ValueError(f"service name {quoted(name)} must be {NAME_RULE}")
-        if not is_password_hash(password_hash):
-            raise ValueError(f"service {quoted(name)} has a malformed password hash")
-    return dict(services)
 
 
 def _free_port() -> int:

@@ -2,11 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
-import aiomqtt
 from msgspec.structs import replace
 
 from edgesched._background import BackgroundTasks
@@ -19,7 +17,7 @@ from edgesched._text import ID_RULE, size_text
 from edgesched_agent.mqtt.gateway.coordinator import Coordinator, LocalAgent
 from edgesched_agent.mqtt.gateway.payloads import encode_report, with_outputs_fetched
 from edgesched_agent.mqtt.gateway.raw_inference import RawInference
-from edgesched_agent.mqtt.gateway.subscription import OnMessage, Subscription
+from edgesched_agent.mqtt.gateway.subscription import Message, Subscription
 from edgesched_agent.node.task_parsing import parse_any
 from edgesched_coordinator import events
 from edgesched_coordinator.tasks.permissions import account_for
@@ -28,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _NO_ID = "_"
 _QUICK_VALUE_BYTES = 64 * limits.KIB
+_MOST_BACKLOG_BYTES = 32 * limits.MIB
 _MOST_UNSENT = limits.WAITING_TASKS
 _MOST_UNSENT_BYTES = 64 * limits.MIB
 
@@ -38,39 +37,59 @@ class ClientSession:
         coordinator: Coordinator,
         agent: LocalAgent,
         service: Service,
-        subscribe: Callable[[Sequence[str], OnMessage], Subscription],
+        subscribe: Callable[[Sequence[str], Callable[[Message], None]], Subscription],
         is_outranked: Callable[[], bool],
     ) -> None:
-        self.service = service
+        self._service = service
+        self._background = BackgroundTasks()
         topics = [f"{verb}/{service.name}" for verb in ("submit", "fetch", "cancel")]
-        self.subscription = subscribe([*topics, f"infer/{service.name}/#"], self._on_message)
-        self._raw = RawInference(agent.router, service.name, self.subscription, self._start)
-        self.subscription.on_arrival = self._on_arrival
+        self.subscription = subscribe([*topics, f"infer/{service.name}/#"], self._on_arrival)
+        self._raw = RawInference(agent.router, service.name, self.subscription, self._background.start)
         self.subscription.on_ready.append(self._raw.drop_all)
-        self.subscription.on_excess = self._shed
         self._coordinator = coordinator
         self._context = agent.node.context
         self._is_outranked = is_outranked
         settings = agent.settings
         self._is_doubted = settings.broker is not None and not settings.trust_broker
-        self._background = BackgroundTasks()
-        self._unsent_bytes = 0
+        self._backlog: asyncio.Queue[Message] = asyncio.Queue()
+        self._backlog_bytes = self._unsent_bytes = 0
         self._fetching = asyncio.Semaphore(2)
 
     async def run(self) -> None:
         try:
-            await self.subscription.run()
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self.subscription.run())
+                group.create_task(self._read_backlog())
         finally:
             self._raw.drop_all()
             self._background.cancel()
 
-    def _on_arrival(self, topic: str, message: aiomqtt.Message) -> bool:
-        return self._is_outranked() or self._raw.take(topic, message)
+    def _on_arrival(self, message: Message) -> None:
+        if self._is_outranked():
+            return
+        if message.topic.startswith("infer/"):  # these never wait behind tasks
+            self._raw.take(message)
+        elif self._backlog_bytes > _MOST_BACKLOG_BYTES:
+            self._shed(message)
+        else:
+            self._backlog_bytes += _weight(message)
+            self._backlog.put_nowait(message)
 
-    async def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
+    async def _read_backlog(self) -> None:
+        await self._coordinator.opened.wait()
+        while True:
+            message = await self._backlog.get()
+            self._backlog_bytes -= _weight(message)
+            try:
+                await self._on_message(message)
+            except Exception:
+                log.exception("a message on %s failed inside the agent", message.topic)
+            await asyncio.sleep(0)  # a burst must not hold up the heartbeats
+
+    async def _on_message(self, message: Message) -> None:
         if self._ignores(message):
             return
-        verb, payload = topic.partition("/")[0], bytes(message.payload)
+        verb, payload = message.topic.partition("/")[0], message.payload
         binary = is_msgpack(payload)
         try:
             if verb == "submit":
@@ -78,20 +97,20 @@ class ClientSession:
             elif (task_id := readable_id(payload)) is None:
                 raise TaskError("invalid", f'expected {{"id": ...}}, with an id of {ID_RULE}')
             else:
-                self._start(self._recall(task_id, binary, cancel=verb == "cancel"))
+                self._background.start(self._recall(task_id, binary, cancel=verb == "cancel"))
         except TaskError as error:
             self._reject(readable_id(payload), error, binary)
 
-    def _shed(self, topic: str, message: aiomqtt.Message) -> None:
+    def _shed(self, message: Message) -> None:
         """Refuses a task unread. One that is already accepted gets no reply, rather than a false one."""
-        if self._ignores(message) or not topic.startswith("submit/"):
+        if self._ignores(message) or not message.topic.startswith("submit/"):
             return
-        task_id = readable_id(payload := bytes(message.payload))
-        if task_id is None or not self._coordinator.scheduler.knows((self.service.name, task_id)):
-            problem = f"the service {self.service.name!r} publishes faster than the coordinator can read"
-            self._reject(task_id, TaskError("overloaded", problem), is_msgpack(payload))
+        task_id = readable_id(message.payload)
+        if task_id is None or not self._coordinator.scheduler.knows((self._service.name, task_id)):
+            problem = f"the service {self._service.name!r} publishes faster than the coordinator can read"
+            self._reject(task_id, TaskError("overloaded", problem), is_msgpack(message.payload))
 
-    def _ignores(self, message: aiomqtt.Message) -> bool:
+    def _ignores(self, message: Message) -> bool:
         """A retained task would run again at each restart. One past the bounds will be sent again."""
         return (
             message.retain
@@ -104,15 +123,15 @@ class ClientSession:
         task = await parse_any(payload, drawn_id)
         if self._is_doubted:
             self._refuse_code(task)
-        request = events.Submit(self.service, task)
+        request = events.Submit(self._service, task)
         topic_id = _NO_ID if task.id == drawn_id else task.id
         self._follow(request, topic_id, binary, repeated=self._coordinator.scheduler.knows(request.key))
 
     def _refuse_code(self, task: Task) -> None:
         """Whoever runs the site's broker can publish in any service's name."""
-        account_for(self.service, task)
+        account_for(self._service, task)
         try:
-            account_for(replace(self.service, rights=()), task)
+            account_for(replace(self._service, rights=()), task)
         except TaskError:
             raise TaskError(
                 "forbidden",
@@ -122,7 +141,7 @@ class ClientSession:
 
     async def _recall(self, task_id: str, binary: bool, *, cancel: bool) -> None:
         try:
-            key = await self._coordinator.ask(events.FindTask(self.service, task_id))
+            key = await self._coordinator.ask(events.FindTask(self._service, task_id))
             self._follow(events.Cancel(key) if cancel else events.Watch(key), task_id, binary)
         except TaskError as error:
             self._reject(task_id, error, binary)
@@ -148,13 +167,13 @@ class ClientSession:
         self._reply(task_id or _NO_ID, Report(task_id, "rejected", error=failure_of(error)), binary)
 
     def _reply(self, topic_id: str, report: Report, binary: bool) -> None:
-        self._start(self._send(f"results/{self.service.name}/{topic_id}", report, binary))
+        self._background.start(self._send(f"results/{self._service.name}/{topic_id}", report, binary))
 
     async def _send(self, topic: str, report: Report, binary: bool) -> None:
         if any(output.data is None and not output.kept for output in report.outputs):
             async with self._fetching:
                 await self._coordinator.ask(events.AwaitData([out.ref for out in report.outputs if out.ref]))
-                locate = partial(self._coordinator.scheduler.locate, self.service, client_node=None)
+                locate = partial(self._coordinator.scheduler.locate, self._service, client_node=None)
                 whole = await with_outputs_fetched(report, locate, self._context)
                 await self._publish(topic, await self._encoded(whole, report, binary))
         else:
@@ -185,10 +204,6 @@ class ClientSession:
         finally:
             self._unsent_bytes -= len(payload)
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        self._background.start(work, _log_failure)
 
-
-def _log_failure(task: asyncio.Task[None]) -> None:
-    if not task.cancelled() and (error := task.exception()):
-        log.error("a reply failed inside the agent", exc_info=error)
+def _weight(message: Message) -> int:
+    return len(message.payload) + limits.KIB  # the objects around it

@@ -2,17 +2,21 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import aiomqtt
 import msgspec
 
 from edgesched._protocol.records import Service
+from edgesched_agent.mqtt.broker.client import Client
+from edgesched_agent.mqtt.broker.rules import topic_prefix
 from edgesched_agent.mqtt.gateway.client_session import ClientSession
 from edgesched_agent.mqtt.gateway.coordinator import Coordinator, LocalAgent
-from edgesched_agent.mqtt.gateway.subscription import OnMessage, Queue, Subscription
+from edgesched_agent.mqtt.gateway.subscription import Message, Subscription
 
 _NAMES_SHOWN = 5
+_HEALTH_KEPT_S = 60
 
 
 class Gateway(ABC):
@@ -39,7 +43,7 @@ class Gateway(ABC):
         return False
 
     @abstractmethod
-    async def client(self, subscription: Subscription, queue: Queue) -> aiomqtt.Client:
+    async def client(self, subscription: Subscription) -> Client:
         """For one connection, once that is worth trying."""
 
     @abstractmethod
@@ -79,22 +83,14 @@ class Gateway(ABC):
     async def _keep_broker(self) -> None: ...
 
     @abstractmethod
-    async def _publish_health(self, payload: bytes) -> None: ...
+    def _on_message(self, message: Message) -> None: ...
 
-    @abstractmethod
-    async def _on_message(self, topic: str, message: aiomqtt.Message) -> None: ...
-
-    def _subscribe(self, topics: Sequence[str], on_message: OnMessage) -> Subscription:
-        mesh, opened = self._agent.node.token.mesh, self._coordinator.opened
-        subscription = Subscription(mesh, topics, on_message, self.client, opened)
-        subscription.on_ready.append(self._progress.set)
-        return subscription
+    def _subscribe(self, topics: Sequence[str], on_message: Callable[[Message], None]) -> Subscription:
+        prefix, opened = topic_prefix(self._agent.node.token.mesh), self._coordinator.opened
+        return Subscription(prefix, topics, on_message, self.client, opened, [self._progress.set])
 
     def _subscriptions(self) -> list[Subscription]:
-        return [
-            self._own,
-            *(session.subscription for session, _ in self._sessions.values()),
-        ]
+        return [self._own, *(session.subscription for session, _ in self._sessions.values())]
 
     async def _until_reading(self) -> None:
         """Returns once every current service's topics are being read."""
@@ -125,9 +121,10 @@ class Gateway(ABC):
         while await self._health_changed.wait():
             self._health_changed.clear()
             self._compare_brokers()
-            await self._publish_health(
-                msgspec.json.encode(coordinator.scheduler.health(mesh, coordinator.epoch))
-            )
+            if (client := self._own.client) and not self.is_outranked:
+                health = msgspec.json.encode(coordinator.scheduler.health(mesh, coordinator.epoch))
+                with suppress(aiomqtt.MqttError):  # it is sent again on the next connection
+                    await client.retain(self._own.prefix + "health", health, _HEALTH_KEPT_S)
 
     def _compare_brokers(self) -> None:
         node = self._agent.node

@@ -6,13 +6,12 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import aiomqtt
 import msgspec
 
 from edgesched._errors import TaskError
 from edgesched._spec import limits
 from edgesched._text import quoted, size_text
-from edgesched_agent.mqtt.gateway.subscription import Subscription
+from edgesched_agent.mqtt.gateway.subscription import Message, Subscription
 
 if TYPE_CHECKING:
     from edgesched._routing.request import Answer
@@ -43,7 +42,7 @@ class RawInference:
         router: "Callable[[], Router]",
         service: str,
         subscription: Subscription,
-        start: Callable[[Coroutine[Any, Any, None]], None],
+        start: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
         """`start` runs work in the background."""
         self._router = router
@@ -54,15 +53,11 @@ class RawInference:
         self._running = self._running_bytes = self._unsent = self._unsent_bytes = 0
         self._retained: set[str] | None = None  # topics to clear; None while no sweep runs
 
-    def take(self, topic: str, message: aiomqtt.Message) -> bool:
-        """Whether the message was one of these. They never wait behind tasks, and keep their order."""
-        if not topic.startswith("infer/"):
-            return False
+    def take(self, message: Message) -> None:
         if message.retain:
-            self._clear(topic)
+            self._clear(message.topic)
         elif self._unsent < _MOST_UNSENT and self._unsent_bytes < _MOST_BYTES:
-            self._request(topic, bytes(message.payload))
-        return True
+            self._request(message.topic, message.payload)
 
     def drop_all(self) -> None:
         """Their clients have lost the broker and will send again, so a late reply would be one too many."""

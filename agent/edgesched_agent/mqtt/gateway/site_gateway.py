@@ -9,17 +9,14 @@ import msgspec
 
 from edgesched._errors import TaskError
 from edgesched._protocol.records import Service
-from edgesched_agent.mqtt.broker.rules import topic_prefix
-from edgesched_agent.mqtt.broker.site import SiteBroker
-from edgesched_agent.mqtt.broker.site_client import SiteClient
+from edgesched_agent.mqtt.broker.site import SiteBroker, SiteClient
 from edgesched_agent.mqtt.gateway.coordinator import Coordinator, LocalAgent
 from edgesched_agent.mqtt.gateway.gateway import Gateway
 from edgesched_agent.mqtt.gateway.other_coordinators import CLAIM_S, Claim, OtherCoordinators
-from edgesched_agent.mqtt.gateway.subscription import Queue, Subscription
+from edgesched_agent.mqtt.gateway.subscription import Message, Subscription
 
 _CLAIMS = "coordinators"
 _HEALTH_AGAIN_S = 20.0
-_HEALTH_KEPT_S = 60
 _SESSIONS_WAIT_S = 2.0
 
 
@@ -37,13 +34,13 @@ class SiteGateway(Gateway):
     def is_outranked(self) -> bool:
         return self._rivals.outranked
 
-    async def client(self, subscription: Subscription, queue: Queue) -> aiomqtt.Client:
-        node, will = self._agent.node, None
+    async def client(self, subscription: Subscription) -> SiteClient:
+        will = None
         if subscription is self._own:
-            will = aiomqtt.Will(topic_prefix(node.token.mesh) + "health", b"", qos=1, retain=True)
+            will = aiomqtt.Will(subscription.prefix + "health", b"", qos=1, retain=True)
         else:
             await self._own.ready.wait()  # one connection is enough to try a broker that is down
-        return SiteClient(self._broker, node.profile.name, will, queue)
+        return SiteClient(self._broker, self._agent.node.profile.name, will)
 
     async def port(self) -> int:
         raise TaskError("invalid", f"the coordinator uses the broker at {self._broker.server}")
@@ -69,20 +66,16 @@ class SiteGateway(Gateway):
                 if self._rivals or time.monotonic() - health_at > _HEALTH_AGAIN_S:
                     health_at = time.monotonic()
                     self.health_changed()
-                await self._own.hint(_CLAIMS, msgspec.json.encode(self._claim()))
+                await self._own.publish(_CLAIMS, msgspec.json.encode(self._claim()), qos=0)
                 await asyncio.sleep(CLAIM_S)
         finally:
             self._agent.warn("rival", None)
             self._agent.warn("broker acl", None)
 
-    async def _publish_health(self, payload: bytes) -> None:
-        if isinstance(client := self._own.client, SiteClient) and not self.is_outranked:
-            with suppress(aiomqtt.MqttError):  # it is sent again on the next connection
-                await client.retain(self._own.prefix + "health", payload, _HEALTH_KEPT_S)
-
-    async def _on_message(self, topic: str, message: aiomqtt.Message) -> None:
+    def _on_message(self, message: Message) -> None:
+        topic = message.topic
         if topic == _CLAIMS and not message.retain:
-            self._rivals.heard(bytes(message.payload), time.monotonic())
+            self._rivals.heard(message.payload, time.monotonic())
             self._review()
         elif topic == "health" and not message.payload:  # the will of another, or of an earlier connection
             self._rivals.forget()

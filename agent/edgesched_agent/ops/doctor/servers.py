@@ -11,8 +11,7 @@ from edgesched_agent.config.settings import DEFAULT_MESH, AgentError
 from edgesched_agent.config.values import Server
 from edgesched_agent.mqtt.broker.mosquitto import find_mosquitto
 from edgesched_agent.mqtt.broker.rules import topic_prefix
-from edgesched_agent.mqtt.broker.site import ACL_ADVICE, SiteBroker
-from edgesched_agent.mqtt.broker.site_client import SiteClient
+from edgesched_agent.mqtt.broker.site import ACL_ADVICE, SiteBroker, SiteClient
 from edgesched_agent.ops.doctor.context import CheckContext, operator_of
 from edgesched_agent.ops.doctor.finding import Finding, failure, from_message, ok, warning
 
