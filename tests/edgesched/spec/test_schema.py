@@ -134,6 +134,12 @@ def test_a_bad_argument_is_named(encode, fields, cause):
         argument(encode, **fields)
 
 
+def test_a_function_takes_no_local_memory():
+    written = {"function": "f", "args": [{"mode": "local", "dtype": "int8", "shape": [1]}]}
+    with pytest.raises(TaskError, match="mode local is for kernels"):
+        parse_task(json.dumps(written).encode(), "t")
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [

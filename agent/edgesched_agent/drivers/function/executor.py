@@ -53,8 +53,6 @@ class FunctionExecutor(Executor):
 
 
 def _argument(job: Job, index: int, arg: Arg) -> Any:
-    if arg.mode == "local":
-        raise TaskError("invalid", f"args[{index}] has mode local, which only a kernel takes")
     if arg.dtype == "bytes":
         return inputs.read(job, arg)
     if arg.dtype == "json":

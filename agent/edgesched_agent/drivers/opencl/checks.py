@@ -135,8 +135,6 @@ def check_sizes(
 ) -> tuple[int, ...] | None:
     """The local size to launch with: the kernel's own, if it requires one."""
     device = driver.device
-    if not 1 <= len(global_size) <= 3 or min(global_size) < 0:
-        raise TaskError("invalid", f"global_size {list(global_size)} must be 1 to 3 sizes, none negative")
     if math.prod(global_size) >= 2 ** (device.address_bits - 1):
         raise TaskError("invalid", f"global_size {list(global_size)} is more than {driver.name} can count")
     required = tuple(kernel.get_work_group_info(cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE, device))
@@ -144,11 +142,9 @@ def check_sizes(
         if not any(required):
             return None
         local_size = required[: len(global_size)]
-    if len(local_size) != len(global_size):
-        problem = f"must have as many dimensions as global_size {list(global_size)}"
-    elif any(required) and (*local_size, 1, 1)[:3] != required:
+    if any(required) and (*local_size, 1, 1)[:3] != required:
         problem = f"differs from the kernel's reqd_work_group_size {list(required)}"
-    elif any(part < 1 or whole % part for whole, part in zip(global_size, local_size, strict=True)):
+    elif any(whole % part for whole, part in zip(global_size, local_size, strict=True)):
         problem = f"must divide global_size {list(global_size)}"
     # Not the kernel's own limit: some drivers launch larger work groups than they report.
     elif math.prod(local_size) > device.max_work_group_size:

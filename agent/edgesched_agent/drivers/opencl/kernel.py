@@ -133,11 +133,10 @@ class Kernel:
         return outcome
 
     def _plan(self, task: Task) -> _Plan:
-        work_items = math.prod(task.global_size or ())
+        assert task.global_size is not None  # a task with source has one, and the library works it out
+        work_items = math.prod(task.global_size)
         checks.check_arguments(task.entry, self._parameters, task.args, self._members, work_items)
         checks.check_memory(self._driver, task.entry, self._parameters, task.args, self._own_local_bytes)
-        if task.global_size is None:
-            raise TaskError("invalid", f"{task.entry} needs a global_size")
         local_size = checks.check_sizes(self._driver, self._kernel, task.global_size, task.local_size)
         sizes_bytes = [
             (arg.mode == "value" and parameter.size_bytes) or inputs.size_bytes(arg)

@@ -92,7 +92,6 @@ def test_an_exception_comes_with_the_functions_own_frames(calls):
 
 def test_bad_arguments_are_refused(calls, tmp_path):
     calls.fails(call("echo", given(b"{", "json")), "invalid", "args[0] is not JSON")
-    calls.fails(call("echo", Arg("local", "int8", (1,))), "invalid", "local")
     task, paths = call("echo", Arg("in", "int8", (5,), ref="r")), {"r": str(tmp_path / "blob")}
     calls.fails(task, "data_lost", "cannot read r", paths=paths)
     (tmp_path / "blob").write_bytes(b"1234")

@@ -164,10 +164,8 @@ REFUSALS = {
     "buffer for local": (task("sums", (8,), *SUMS, SUMS[0]), "takes mode local"),
     "empty local": (task("sums", (8,), *SUMS, Arg("local", "int32", (0,))), "at least one element"),
     "much local": (task("sums", (8,), *SUMS, Arg("local", "int32", (1 << 28,))), "bytes of local memory"),
-    "no global_size": (task("scale", None, X, out(4), K), "needs a global_size"),
     "vast global_size": (task("scale", (1 << 40, 1 << 40), X, out(4), K), "can count"),
     "uneven groups": (task("scale", (4,), X, out(4), K, local_size=(3,)), "[3] must divide global_size [4]"),
-    "group dimensions": (task("scale", (4,), X, out(4), K, local_size=(2, 2)), "as many dimensions"),
     "large group": (task("scale", (1 << 20,), X, out(4), K, local_size=(1 << 20,)), "work items of a group"),
     "required group": (
         task("grid", (4,), out(4, "int32"), local_size=(4,)),
