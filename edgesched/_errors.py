@@ -37,6 +37,9 @@ class Failure(Struct, frozen=True):
         return self.code in _RETRYABLE
 
 
+STOPPED = Failure("cancelled", "the attempt was stopped")
+
+
 class TaskError(Exception):
     """The mesh refused or failed a task, or a request about tasks, data or services."""
 

@@ -31,7 +31,7 @@ def unrest(site: Site, clients: Sequence[Client]) -> Violation | None:
         if client.unanswered:
             return Violation("quiet", f"{client.name} has no answer to requests {sorted(client.unanswered)}")
     for name, agent in site.agents.items():
-        if agent.runner.attempts.report(0.0) or inside.cluster.nodes[name].attempts:
+        if agent.runner.active or agent.runner.attempts.report(0.0) or inside.cluster.nodes[name].attempts:
             return Violation("bounded", f"attempts on {name} are never forgotten")
     return _disagreement(site, inside, leaders[0].process.now)
 

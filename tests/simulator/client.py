@@ -102,6 +102,8 @@ class Client:
         task = replace(task, account=choice(ACCOUNTS), min_runtime_s=choice((0.0, 0.0, 0.2, 1.0)))
         if task.args or chance(0.25):
             return replace(task, needs=replace(task.needs, device_type="gpu")) if chance(0.6) else task
+        # One account may be capped at two devices, and a larger gang would rightly wait for ever.
+        largest = 2 if task.account == ACCOUNTS[0] else min(3, len(self._site.names))
         is_gang = len(self._site.names) > 1 and chance(0.3)
         needs = Needs(device_type="gpu", count=1.0 if is_gang else choice((0.5, 1.0, 1.0, 2.0)))
         return replace(
@@ -109,7 +111,8 @@ class Client:
             kind="command",
             argv=("f",),
             needs=needs if chance(0.85) else Needs(),
-            gang_size=1 + is_gang,
+            gang_size=choice((2, largest)) if is_gang else 1,
+            timeout_s=1.0 if chance(0.05) else task.timeout_s,
             retries=choice((0, 0, 0, 1)),
             durable=chance(0.93),
         )

@@ -1,252 +1,150 @@
-"""A command's members, as the agent's `commands/leader.py` and `follower.py` play them. A gang is of two."""
+"""Carries out what a real member of a gang decides, with made-up processes and links."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from edgesched._errors import Failure
-from edgesched._protocol.commands import Checkpoint, Exit
-from edgesched._protocol.wire import Assign, Begin, Finished, Message, Ready, Stop
-from edgesched._spec.task import Timings
+from edgesched._errors import STOPPED, Failure, TaskError
+from edgesched._protocol.commands import Checkpoint
+from edgesched._protocol.wire import Assign, Finished, JoinGang
+from edgesched_coordinator.node import gang
+from edgesched_coordinator.node import gang_effects as do
 from tests.simulator.network import HEARTBEAT_S, Link
+from tests.simulator.site import Site
+from tests.simulator.store import Store
+from tests.simulator.timeline import Alarm, Process
 
 if TYPE_CHECKING:
     from tests.simulator.agent import Agent
-    from tests.simulator.runner import Runner
 
-# As in the agent's `commands/gang.py`. A test holds them equal.
-MUSTER_S = 20.0
-SILENCE_S = 15.0
-STOPPED = Failure("cancelled", "the attempt was stopped")
-_PREEMPTED = Failure("cancelled", "the attempt was preempted")
-_UNMUSTERED = Failure("lost", "the gang did not come together")
-_PARTED = Failure("lost", "the link within the gang ended")
 _NO_CHECKPOINT = Failure("data_lost", "cannot restore the checkpoint")
-_FAILURES = (*[None] * 14, Failure("crashed", "it was killed"), Failure("exited", "it exited with 1"))
+_ENDS = (
+    *[gang.End(None, 0)] * 14,
+    gang.End(Failure("crashed", "it was killed"), 137),
+    gang.End(Failure("exited", "it exited with 1"), 1),
+)
 _WORK_S = (0.05, 0.5, 1.5, 3.0)
+_DISK_S = (0.0, 0.0, 0.02, 0.3)  # to unpack or pack a checkpoint
 _EXIT_S = (0.001, 0.05, 0.5)
 
 
-class Member:
-    """One node's processes. A checkpoint's size counts the attempts that led to it."""
+class Command:
+    """One node's part. A checkpoint's size counts the attempts that led to it."""
 
-    def __init__(self, runner: Runner, assign: Assign) -> None:
+    def __init__(
+        self, site: Site, process: Process, store: Store, assign: Assign, report: Callable[[Finished], None]
+    ) -> None:
         assert assign.launch is not None
-        self._runner, self._assign, self._launch = runner, assign, assign.launch
-        self._site, self._process, self._random = runner.site, runner.process, runner.site.timeline.random
-        self._progress = assign.launch.checkpoint.size_bytes if assign.launch.checkpoint else 0
-        self._link: Link | None = None
-        self._is_ready = self._has_begun = self._has_ended = self._is_over = False
-        self._failure: Failure | None = None
-        self._process.after(3 * self._site.network.delay_s(), self._prepare)
+        self._site, self._process, self._store, self._report = site, process, store, report
+        self._assign, self._launch, self._random = assign, assign.launch, site.timeline.random
+        self._sources = [assign.launch.checkpoint] if assign.launch.checkpoint else []
+        self._progress = sum(source.size_bytes for source in self._sources)
+        self._member: Any = gang.member_of(assign, store.cache)
+        self._alarm = Alarm(process, partial(self._tell, self._member.wake))
+        self._links: dict[int, Link] = {}  # by rank
+        self._is_running = self._is_over = False
+        self._tell(self._member.start)
 
-    def _prepare(self) -> None:
-        self._is_ready = self._runner.store.gather(self._assign)
-        if self._is_ready:
-            self._step()
+    def stop(self) -> None:
+        self._tell(self._member.stop)
+
+    def preempt(self, grace_s: float, protected: bool) -> None:
+        self._tell(self._member.preempt, grace_s, protected)
+
+    def serve(self, link: Link, rank: int) -> None:
+        try:
+            self._member.admit(rank)
+        except TaskError:
+            link.close()
         else:
-            self._end(_NO_CHECKPOINT)
+            self._talk(link, rank)
 
-    def _begin(self) -> None:
-        self._has_begun = True
-        work_s = self._random.choice(_WORK_S) / (1 + self._progress)
-        work_s = self._site.durations_s.get(self._assign.task.id, work_s)
-        self._process.after(work_s, self._end, self._random.choice(_FAILURES))
+    def _tell(self, event: Callable[..., list[do.Effect]], *args: object) -> None:
+        for effect in event(*args, self._process.now):
+            self._carry_out(effect)
+        self._alarm.set(self._member.wake_at)
 
-    def _signal(self, why: Failure = STOPPED) -> None:
-        self._process.after(self._random.choice(_EXIT_S) * self._has_begun, self._end, why)
+    def _carry_out(self, effect: do.Effect) -> None:
+        site, member, random = self._site, self._member, self._random
+        match effect:
+            case do.Dial():
+                site.dial(self._process, self._launch.members[0].node, self._dialled)
+            case do.Prepare():
+                self._store.need(self._assign.attempt, self._sources)
+                self._after(3 * site.network.delay_s() + random.choice(_DISK_S), self._prepare)
+            case do.ChooseAddress():
+                self._tell(member.address_chosen, dict.fromkeys((0, *self._links), self._process.host), 0)
+            case do.Run():
+                self._run()
+            case do.Terminate() if self._is_running:
+                self._after(random.choice(_EXIT_S), self._exit, gang.End(STOPPED, 143))
+            case do.Save():
+                self._after(random.choice(_DISK_S), self._save)
+            case do.Flush():
+                self._after(2 * site.network.delay_s(), self._tell, member.flushed)
+            case do.Send(rank, message):
+                self._links[rank].send(message)
+            case do.Report(finished):
+                self._is_over = True
+                for link in self._links.values():
+                    link.close()
+                self._report(finished)
 
-    def _end(self, failure: Failure | None) -> None:
-        if not self._has_ended:
-            self._has_ended, self._failure = True, failure
-            self._step()
+    def _after(self, delay_s: float, step: Callable[..., None], *args: object) -> None:
+        """A step that is still under way at the report is abandoned."""
+        self._process.after(delay_s, lambda: self._is_over or step(*args))
 
-    def _save(self) -> Checkpoint:
-        packed = Checkpoint(f"{self._assign.attempt:030x}{self._launch.rank:02x}", self._progress + 1)
-        self._runner.store.save(packed)
-        return packed
+    def _dialled(self, agent: Agent | None) -> None:
+        if self._is_over:
+            return
+        if agent is None:
+            self._tell(self._member.dial_failed, "no answer")
+            return
+        near, far = self._site.network.connect(self._process, agent.process)
+        self._tell(self._member.connected)
+        self._talk(near, 0)
+        agent.runner.serve_peer(far, JoinGang(self._assign.attempt, self._launch.rank))
 
-    def _use(self, link: Link) -> None:
-        self._link, link.on_message, link.on_close = link, self._hear, self._parted
+    def _talk(self, link: Link, rank: int) -> None:
+        self._links[rank] = link
+        link.on_message = partial(self._tell, self._member.received, rank)
         for message in link.unread:
-            self._hear(message)
+            link.on_message(message)
+        on_close = partial(self._tell, self._member.disconnected, rank, "closed")
         if link.closed:
-            self._parted()
-        self._beat(link)
-        self._step()
+            on_close()
+        else:
+            link.on_close = on_close
+            self._beat(link)
 
     def _beat(self, link: Link) -> None:
         if not link.closed:
-            link.beat(timeout_s=SILENCE_S)
+            link.beat(timeout_s=gang.SILENCE_S)
             self._process.after(HEARTBEAT_S, self._beat, link)
 
-    def _finished(self, failure: Failure | None, checkpoints: tuple[Checkpoint | None, ...] = ()) -> Finished:
-        number, refused = self._assign.attempt, failure is _UNMUSTERED
-        exit = Exit(int(failure is not None) if self._has_begun else None, checkpoints)
-        preempted, failure = failure is _PREEMPTED, None if refused else failure
-        return Finished(number, (), failure, Timings(), refused, preempted=preempted, exit=exit)
+    def _prepare(self) -> None:
+        if is_ready := self._store.gather(self._sources, self._assign.task.id):
+            self._site.judge.member_ready(self._assign)
+        self._store.need(self._assign.attempt, ())
+        self._tell(self._member.prepared, None if is_ready else _NO_CHECKPOINT)
 
-    def _report(self, finished: Finished) -> None:
-        self._is_over = True
-        if self._link:
-            self._link.close()
-        self._runner.report(finished)
+    def _run(self) -> None:
+        self._is_running = True
+        self._site.judge.member_started(self._assign)
+        work_s = self._random.choice(_WORK_S) / (1 + self._progress)
+        work_s = self._site.durations_s.get(self._assign.task.id, work_s)
+        self._after(0.0, self._tell, self._member.started)
+        self._after(work_s, self._exit, self._random.choice(_ENDS))
 
-    def _step(self) -> None:
-        raise NotImplementedError
+    def _exit(self, end: gang.End) -> None:
+        if self._is_running:
+            self._is_running = False
+            self._site.judge.member_exited(self._assign, end.failure)
+            self._tell(self._member.exited, end)
 
-    def _hear(self, message: Message) -> None:
-        raise NotImplementedError
-
-    def _parted(self) -> None:
-        raise NotImplementedError
-
-
-class Leader(Member):
-    def __init__(self, runner: Runner, assign: Assign) -> None:
-        super().__init__(runner, assign)
-        self._is_alone = len(self._launch.members) == 1
-        self._cause: Failure | None = None
-        self._other_is_ready, self._other_has_ended = self._is_alone, False
-        self._other_has_saved = self._is_abandoned = False
-        self._other_failure: Failure | None = None
-        self._checkpoints: list[Checkpoint | None] = [None] * len(self._launch.members)
-        if not self._is_alone:
-            self._process.after(MUSTER_S, self._call_the_roll)
-
-    def stop(self) -> None:
-        self._is_abandoned = True
-        self._halt(STOPPED)
-        self._step()
-
-    def preempt(self) -> None:
-        self._halt(_PREEMPTED)
-
-    def serve(self, link: Link) -> None:
-        if self._cause or self._link:
-            link.close()
-        else:
-            self._use(link)
-
-    def _call_the_roll(self) -> None:
-        if self._link is None:
-            self._halt(_UNMUSTERED)
-
-    def _halt(self, cause: Failure) -> None:
-        self._cause = self._cause or cause
-        if self._link:
-            self._link.send(Stop(self._assign.attempt))
-        self._signal()
-
-    def _hear(self, message: Message) -> None:
-        if not isinstance(message, Finished):
-            self._other_is_ready = True
-        elif self._other_has_ended and message.exit:
-            self._other_has_saved, self._checkpoints[1] = True, message.exit.checkpoints[1]
-        else:
-            self._other_ended(message.failure)
-        self._step()
-
-    def _parted(self) -> None:
-        self._other_has_saved = True
-        if not (self._other_has_ended or self._has_begun):
-            self._halt(_UNMUSTERED)
-        if not self._other_has_ended:
-            self._other_ended(_PARTED)
-        self._step()
-
-    def _other_ended(self, failure: Failure | None) -> None:
-        self._other_has_ended, self._other_failure = True, failure
-        if failure:
-            self._halt(failure)
-
-    def _step(self) -> None:
-        if self._is_over:
-            return
-        if self._has_ended:
-            if self._failure and not self._cause:
-                self._halt(self._failure)
-            if self._is_abandoned and not self._other_has_ended:
-                self._other_has_ended, self._other_failure = True, STOPPED
-            if self._link is None or self._other_has_ended:
-                self._conclude()
-        elif self._is_ready and self._other_is_ready and not (self._has_begun or self._cause):
-            self._site.judge.started(self._assign)
-            if self._link:
-                self._site.timeline.note("gang started", self._process.name, self._assign.task.id)
-                self._link.send(Begin(self._process.host, 0))
-            self._begin()
-
-    def _conclude(self) -> None:
-        failure = self._verdict()
-        may_be_retried = failure and failure.code in ("crashed", "lost") and self._assign.task.retries
-        if (failure is _PREEMPTED or may_be_retried) and self._has_begun and not self._is_abandoned:
-            if self._checkpoints[0] is None:
-                self._checkpoints[0] = self._save()
-                if self._link:
-                    self._link.send(Ready())
-            if self._link and not self._other_has_saved:
-                return
-        self._report(self._finished(failure, tuple(self._checkpoints)))
-
-    def _verdict(self) -> Failure | None:
-        ends = (self._failure, self._other_failure)
-        if self._cause is _UNMUSTERED or (STOPPED in ends and self._cause in (_PREEMPTED, STOPPED)):
-            return self._cause
-        return min((one for one in ends if one), key=lambda one: one == STOPPED, default=None)
-
-
-class Follower(Member):
-    def __init__(self, runner: Runner, assign: Assign) -> None:
-        super().__init__(runner, assign)
-        self._give_up_at = self._process.now + MUSTER_S
-        self._said_ready = self._said_ended = self._is_stopping = self._is_abandoned = False
-        self._dialled(None)
-
-    def stop(self) -> None:
-        self._is_abandoned = True
-        self._signal(_PARTED if self._has_begun else STOPPED)
-        self._step()
-
-    def _dialled(self, agent: Agent | None) -> None:
-        if agent and not self._is_abandoned:
-            near, far = self._site.network.connect(self._process, agent.process)
-            agent.runner.serve_muster(far, self._assign.attempt)
-            self._use(near)
-        elif self._is_abandoned or self._process.now >= self._give_up_at:
-            self._report(self._finished(_UNMUSTERED))
-        else:
-            dial = partial(self._site.dial, self._process, self._launch.members[0].node, self._dialled)
-            self._process.after(self._random.choice((0.0, 0.25)), dial)
-
-    def _hear(self, message: Message) -> None:
-        if isinstance(message, Begin):
-            if not (self._has_ended or self._is_abandoned):
-                self._begin()
-        elif isinstance(message, Stop):
-            self._is_stopping = True
-            self._signal()
-        elif self._link and not self._is_over:
-            finished = self._finished(self._failure, (None, self._save() if self._has_begun else None))
-            self._link.send(finished)
-            self._report(finished)
-
-    def _parted(self) -> None:
-        self._is_abandoned = True
-        self._signal(_PARTED if self._has_begun else STOPPED)
-        self._step()
-
-    def _step(self) -> None:
-        if self._is_over or self._link is None:
-            return
-        if self._has_ended:
-            never_ran = not self._has_begun and self._failure == STOPPED and not self._is_stopping
-            if not (never_ran or self._said_ended):
-                self._said_ended = True
-                self._link.send(self._finished(self._failure))
-            if never_ran or self._is_abandoned:
-                self._report(self._finished(self._failure))
-        elif self._is_ready and not self._said_ready:
-            self._said_ready = True
-            self._link.send(Ready())
+    def _save(self) -> None:
+        packed = Checkpoint(f"{self._assign.attempt:030x}{self._launch.rank:02x}", self._progress + 1)
+        self._store.save(packed)
+        self._tell(self._member.saved, packed)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from edgesched._errors import Failure
 from edgesched._protocol.wire import Assign, Commit, Finished, Row
 from edgesched_coordinator.ledger.rows import Key, read
 from tests.simulator.disk import Disk
@@ -56,6 +57,8 @@ class Judge:
         self._starts: dict[Key, list[Dispatch]] = {}
         self._recorded: dict[Key, set[int]] = {}  # the attempts that any row has named
         self._forked: set[Key] = set()  # both sides of a partition have run these
+        self._ready: set[tuple[int, int]] = set()  # of commands: attempts, each with a rank
+        self._succeeded: set[tuple[int, int]] = set()
 
     def order(self, row: Row) -> Order:
         if (order := self._orders.get(row.body)) is None:
@@ -120,13 +123,32 @@ class Judge:
             self.timeline.note("resumed from a checkpoint", dispatch.node, key[1])
         starts.append(dispatch)
 
+    def member_ready(self, assign: Assign) -> None:
+        self._ready.add((assign.attempt, _rank(assign)))
+
+    def member_started(self, assign: Assign) -> None:
+        if missing := _ranks_not_in(self._ready, assign):
+            raise Violation("gangs start together", f"{assign.task.id} starts without the ranks {missing}")
+        if _rank(assign) == 0:
+            self.timeline.note(f"gang of {assign.task.gang_size} started", assign.device, assign.task.id)
+            self.started(assign)
+
+    def member_exited(self, assign: Assign, failure: Failure | None) -> None:
+        if failure is None:
+            self._succeeded.add((assign.attempt, _rank(assign)))
+
     def ended(self, assign: Assign, finished: Finished) -> None:
+        claims_success = assign.launch and not (_rank(assign) or finished.failure or finished.refused)
+        if claims_success and (missing := _ranks_not_in(self._succeeded, assign)):
+            raise Violation(
+                "gangs succeed together", f"{assign.task.id} succeeds without the ranks {missing}"
+            )
         if not finished.preempted:
             return
         self.timeline.note(f"{assign.task.kind} preempted", assign.device, assign.task.id)
         if dispatch := self.dispatches.get(assign.attempt):
             dispatch.preempted_at = self.timeline.now
-            if finished.exit and (packed := finished.exit.checkpoints[0]):
+            if finished.exit and finished.exit.checkpoints and (packed := finished.exit.checkpoints[0]):
                 dispatch.progress = packed.size_bytes
 
     def lost(self, key: Key, coordinator: str, nodes: Collection[str]) -> None:
@@ -178,3 +200,11 @@ class Judge:
             return False
         troubled = self._troubled_since(first.decided_at)
         return second.name in troubled or troubled.issuperset(first.copies)
+
+
+def _rank(assign: Assign) -> int:
+    return assign.launch.rank if assign.launch else 0
+
+
+def _ranks_not_in(members: set[tuple[int, int]], assign: Assign) -> list[int]:
+    return [rank for rank in range(assign.task.gang_size) if (assign.attempt, rank) not in members]

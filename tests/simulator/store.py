@@ -1,10 +1,10 @@
 """A node's blobs: the real `BlobCache`, over files that are only names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.data import Holding, Purpose
-from edgesched._protocol.wire import Assign, Keep, Message, Source, StoreChanged
+from edgesched._protocol.wire import Keep, Message, Source, StoreChanged
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.data.replication import checkpoint_file
 from tests.simulator.site import Site
@@ -34,57 +34,54 @@ class Store:
         self._files: set[str] = set()
         self._users: dict[int, set[str]] = {}  # attempt: the digests that it needs
         self._send: Callable[[Message], None] = lambda change: None
-        self._cache = BlobCache(site.timeline.random.choice((0, _BLOB_BYTES)), self._on_change)
+        self.cache = BlobCache(site.timeline.random.choice((0, _BLOB_BYTES)), self._on_change)
         for holding in self._disk.holdings.values():
-            self._cache.add(holding.digest, holding.size_bytes)
-            self._cache.hold(holding, process.now)
+            self.cache.add(holding.digest, holding.size_bytes)
+            self.cache.hold(holding, process.now)
         self._send = send
 
     def inventory(self) -> StoreChanged:
-        return self._cache.inventory(self._process.now)
+        return self.cache.inventory(self._process.now)
 
-    def pin(self, assign: Assign) -> None:
-        if sources := _sources(assign):
-            self._users[assign.attempt] = {source.digest for source in sources}
-            self._cache.pin(self._users[assign.attempt])
-
-    def unpin(self, assign: Assign) -> None:
-        if assign.attempt in self._users:
-            self._cache.unpin(self._users.pop(assign.attempt), self._process.now)
+    def need(self, attempt: int, sources: Iterable[Source]) -> None:
+        """These must not be evicted, until the next call for the attempt. Pinning them is the cores' job."""
+        self._users[attempt] = {source.digest for source in sources}
+        if not self._users[attempt]:
+            del self._users[attempt]
 
     def discard(self, ref: str, digest: str) -> None:
-        self._cache.discard(ref, digest)
+        self.cache.discard(ref, digest)
 
-    def gather(self, assign: Assign) -> bool:
-        """Whether all the attempt's blobs are here now."""
-        return all(self._fetch(source, assign.task.id) for source in _sources(assign))
+    def gather(self, sources: Iterable[Source], purpose: str) -> bool:
+        """Whether all are here now."""
+        return all(self._fetch(source, purpose) for source in sources)
 
     def save(self, packed: Checkpoint) -> None:
         self._hold(checkpoint_file(packed).holding)
 
     def keep(self, keep: Keep) -> None:
-        self._cache.pin({keep.source.digest})
+        self.cache.pin({keep.source.digest})
         if self._fetch(keep.source, "a second copy"):
             self._hold(keep.holding)
-        self._cache.unpin({keep.source.digest}, self._process.now)
+        self.cache.unpin({keep.source.digest}, self._process.now)
 
     def _hold(self, holding: Holding) -> None:
-        self._cache.pin({holding.digest})
-        if not self._cache.use(holding.digest):
-            self._cache.add(holding.digest, holding.size_bytes)
-        self._disk.holdings[holding.ref] = holding
-        self._cache.hold(holding, self._process.now)
-        self._cache.unpin({holding.digest}, self._process.now)
+        self.cache.pin({holding.digest})
+        if not self.cache.use(holding.digest):
+            self.cache.add(holding.digest, holding.size_bytes)
+        holding = self._disk.holdings[holding.ref] = self.cache.to_hold(holding, self._process.now)
+        self.cache.hold(holding, self._process.now)
+        self.cache.unpin({holding.digest}, self._process.now)
 
     def _fetch(self, source: Source, purpose: str) -> bool:
-        if self._cache.use(source.digest):
+        if self.cache.use(source.digest):
             return True
         site, here = self._site, self._process.host
         agents = (site.agents.get(h.node) for h in source.holders if site.network.can_dial(here, h.node))
         if not any(agent and source.digest in agent.runner.store._files for agent in agents):
             return False
         site.timeline.note("blob fetched", here, purpose)
-        self._cache.add(source.digest, source.size_bytes)
+        self.cache.add(source.digest, source.size_bytes)
         return True
 
     def _on_change(self, change: StoreChanged) -> None:
@@ -99,8 +96,3 @@ class Store:
             self._site.timeline.note("blob evicted", self._disk.name)
             self._files.remove(digest)
         self._send(change)
-
-
-def _sources(assign: Assign) -> list[Source]:
-    checkpoint = assign.launch.checkpoint if assign.launch else None
-    return [*assign.sources.values(), *([checkpoint] if checkpoint else [])]

@@ -14,6 +14,8 @@ import pytest
 from edgesched_coordinator.ledger.recovery import Recovery
 from edgesched_coordinator.lifecycle import adoption, membership
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
+from edgesched_coordinator.node import gang
+from edgesched_coordinator.tasks.attempts import TaskAttempts
 from edgesched_coordinator.tasks.dispatch_history import DispatchHistory
 from tests.simulator.scenario import KNOWN_FAILURE, play
 
@@ -98,8 +100,8 @@ def tell_attempts_apart_by_their_nodes(patch):
 
 
 def forget_rivals_at_any_preemption(patch):
-    real = Lifecycle.requeue
-    patch.setattr(Lifecycle, "requeue", lambda *args, has_begun: real(*args, has_begun=True))
+    real = TaskAttempts.note_preemption
+    patch.setattr(TaskAttempts, "note_preemption", lambda self, has_begun: real(self, has_begun=True))
 
 
 def ignore_an_adopted_attempts_checkpoint(patch):
@@ -129,3 +131,10 @@ def test_without_its_fix_half_a_gang_is_sent(monkeypatch):
     monkeypatch.setattr(Lifecycle, "block", lambda *_: None)
     monkeypatch.setattr(Lifecycle, "pause", lambda *_: None)
     assert "VIOLATION whole gangs" in play(SCENARIOS["gang_member_leaves_during_the_write"])
+
+
+def test_without_its_fix_a_stopped_gang_keeps_its_gpu_for_a_silent_member(monkeypatch):
+    monkeypatch.setattr(gang.Leader, "_waits_for", lambda _, ranks: bool(ranks))
+    while_silent, _, _ = play(SCENARIOS["stopped_gang_has_a_silent_member"]).partition("\nheal\n")
+    assert "client: gang cancelled" in transcript(while_silent)
+    assert "next starts on a" not in transcript(while_silent)

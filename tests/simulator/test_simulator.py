@@ -11,23 +11,28 @@ from msgspec.structs import replace
 
 from edgesched._protocol.wire import Release
 from edgesched._transport import link
-from edgesched_agent.drivers.base import RENDEZVOUS_S
-from edgesched_agent.drivers.command import gang
 from edgesched_coordinator.cluster import election
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger import recovery, replication, rows
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle import adoption, dispatch
+from edgesched_coordinator.node import gang
 from edgesched_coordinator.state.capacity import Reservations
 from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.tasks.attempts import Preassignment, TaskAttempts
-from tests.simulator import command, network
+from tests.simulator import network
 from tests.simulator.history import replay_command, run
 from tests.simulator.timeline import Violation
 
 SEEDS = range(320)
-OF_SHARED_SITES = ("resumes", "outlives failover", "whole gangs")
+OF_SHARED_SITES = (
+    "resumes",
+    "outlives failover",
+    "whole gangs",
+    "gangs start together",
+    "gangs succeed together",
+)
 MUST_OCCUR = [
     *("fault: kill", "fault: power cut", "fault: power cut of all nodes", "fault: disk destroyed"),
     *("fault: partition", "fault: one-way partition", "fault: firewall", "fault: connection reset"),
@@ -36,7 +41,8 @@ MUST_OCCUR = [
     *("failover", "adoption", "groups merged", "two results merged", "refusal", "release", "withdrawn"),
     *("result expired", "told overloaded", "told lost", "told cancelled", "told dependency_failed"),
     *("told conflict", "input discarded", "policy applied", "drain", "undrain", "calm history"),
-    *("gang started", "command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
+    *("gang of 2 started", "gang of 3 started", "told timeout"),
+    *("command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
     "booked attempt sent",
 ]
 
@@ -69,7 +75,6 @@ def test_the_replay_command_prints_a_trace():
 
 def test_simulated_heartbeats_keep_the_real_times():
     assert (network.HEARTBEAT_S, network.FAILURE_TIMEOUT_S) == (link.HEARTBEAT_S, link.FAILURE_TIMEOUT_S)
-    assert (command.MUSTER_S, command.SILENCE_S) == (RENDEZVOUS_S, gang.SILENCE_S)
 
 
 def acknowledge_at_one_copy(patch):
@@ -161,6 +166,21 @@ def plan_as_if_nothing_were_held(patch):
     patch.setattr(Node, "add", add)
 
 
+def begin_once_any_rank_is_ready(patch):
+    real = gang.Leader.received
+
+    def received(self, rank, message, now):
+        self._ready |= self._joined
+        return real(self, rank, message, now)
+
+    patch.setattr(gang.Leader, "received", received)
+
+
+def wait_for_no_other_rank(patch):
+    patch.setattr(gang.Leader, "_waits_for", lambda *_: False)
+    patch.setattr(gang, "verdict", lambda ends, cause: (ends[0], None))
+
+
 @pytest.mark.parametrize(
     ("plant", "check"),
     [
@@ -179,6 +199,8 @@ def plan_as_if_nothing_were_held(patch):
         (take_a_preempted_attempt_for_one_that_is_missing, "outlives failover"),
         (send_every_member_the_part_of_rank_0, "whole gangs"),
         (plan_as_if_nothing_were_held, "no refusal in calm"),
+        (begin_once_any_rank_is_ready, "gangs start together"),
+        (wait_for_no_other_rank, "gangs succeed together"),
     ],
 )
 def test_a_planted_bug_is_caught(plant, check, monkeypatch):

@@ -7,8 +7,6 @@ from edgesched._protocol.kernels import Choice
 from edgesched._spec import limits
 from edgesched._spec.task import Task
 
-STOPPED = Failure("cancelled", "the attempt was stopped")
-
 
 def can_stay_unsaved(keep: bool, size_bytes: int) -> bool:
     return keep and size_bytes > limits.INLINE_BYTES

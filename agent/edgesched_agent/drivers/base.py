@@ -25,8 +25,6 @@ from edgesched_agent.workers.pool import WorkerPool
 if TYPE_CHECKING:
     from edgesched._routing.router import Router
 
-RENDEZVOUS_S = 20.0  # for every member of a gang to reach rank 0. Getting ready may then take any time
-
 
 class DriverContext(NamedTuple):
     """The parts of the agent that a driver may use."""
@@ -59,7 +57,7 @@ class Driver(ABC):
 
     @abstractmethod
     def start(self, assign: Assign) -> None:
-        """Prepares and runs an attempt whose capacity is reserved.
+        """Prepares and runs an attempt whose capacity is reserved, and whose inputs are pinned.
 
         Call `report` exactly once for it, with what was measured, and not before this returns.
         """
@@ -69,12 +67,15 @@ class Driver(ABC):
         """Ends an attempt that has not been reported yet, and is no longer wanted."""
 
     @abstractmethod
-    def preempt(self, number: int, grace_s: float, *, protected: bool) -> None:
-        """Ends it within the grace time, to be run again. If `protected`, after its minimum runtime."""
-
-    @abstractmethod
     async def close(self) -> None:
         """The agent is stopping. Ends every attempt."""
+
+    def preempt(self, number: int, grace_s: float, *, protected: bool) -> None:
+        """Only for a `batch` kind, which may take the grace time, after its minimum runtime if `protected`.
+
+        An attempt of any other kind is stopped when its grace time is over.
+        """
+        self.stop(number)
 
     async def serve_peer(self, link: Link, opening: JoinGang) -> None:
         """Talks to another node that has a part in the same attempt. Raises TaskError."""

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from edgesched._background import BackgroundTasks
-from edgesched._errors import Failure, TaskError
+from edgesched._errors import STOPPED, Failure, TaskError
 from edgesched._protocol.data import Holding, make_ref
 from edgesched._protocol.wire import Assign, Finished, Served
 from edgesched._spec import limits
 from edgesched._spec.dtypes import size_bytes
 from edgesched._spec.task import Output, Timings
-from edgesched_agent.child.job import STOPPED, Outcome, Produced
+from edgesched_agent.child.job import Outcome, Produced
 from edgesched_agent.drivers.base import Driver, DriverContext, Workers
 from edgesched_agent.node import task_log
 from edgesched_agent.staging.staged_job import delete_files
@@ -33,7 +33,6 @@ class Call:
     queue_ms: float = 0.0  # at a replica
     served: Served | None = None
     stopped: bool = False
-    preempted: bool = False
 
 
 class CallDriver(Driver):
@@ -51,18 +50,10 @@ class CallDriver(Driver):
         self.run(call)
 
     def stop(self, number: int) -> None:
-        call = self._calls[number]
-        cancel, call.cancel, call.stopped = call.cancel, None, True
-        if cancel:
-            cancel()
-
-    def preempt(self, number: int, grace_s: float, *, protected: bool) -> None:
-        def end_grace() -> None:
-            if (call := self._calls.get(number)) and not call.stopped:
-                call.preempted = True
-                self.stop(number)
-
-        asyncio.get_running_loop().call_later(grace_s, end_grace)
+        if call := self._calls.get(number):  # it may have ended with another that was just stopped
+            cancel, call.cancel, call.stopped = call.cancel, None, True
+            if cancel:
+                cancel()
 
     async def close(self) -> None:
         await self.background.close()
@@ -92,10 +83,7 @@ class CallDriver(Driver):
         timings = Timings(call.queue_ms, transfer_ms, outcome.warmup_ms, outcome.run_ms)
         bus_bytes = outcome.to_device_bytes + outcome.from_device_bytes
         bus_ms = outcome.transfer_ms if bus_bytes else 0.0
-        preempted = call.preempted and failure == STOPPED  # or it ended by itself, at the last moment
-        self.report(
-            Finished(number, outputs, failure, timings, False, bus_bytes, bus_ms, call.served, preempted)
-        )
+        self.report(Finished(number, outputs, failure, timings, False, bus_bytes, bus_ms, call.served))
 
     async def store_outputs(self, assign: Assign, outcome: Outcome) -> tuple[Output, ...]:
         """Those that are not inline become blobs."""

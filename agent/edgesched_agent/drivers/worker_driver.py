@@ -4,10 +4,11 @@ import math
 import time
 from functools import partial
 
+from edgesched._errors import STOPPED
 from edgesched._protocol.wire import Assign
 from edgesched._spec import limits
 from edgesched._spec.task import Output
-from edgesched_agent.child.job import STOPPED, Job, Outcome
+from edgesched_agent.child.job import Job, Outcome
 from edgesched_agent.drivers.call_driver import Call, CallDriver
 from edgesched_agent.staging.staged_job import StagedJob
 from edgesched_agent.storage.lineage import Order
@@ -55,15 +56,14 @@ class WorkerDriver(CallDriver, Runtime):
         blobs = {ref: source.digest for ref, source in assign.sources.items()}
         order = Order(assign.account, assign.device, assign.task, assign.program, assign.kernel, blobs)
         staged = StagedJob(order, pool, store, cache)
-        with store.pinned(*blobs.values()):
-            for ref, source in assign.sources.items():
-                if not store.is_unsaved(source.digest):
-                    await self.context.fetcher.gather(ref, source)
-            gathered_ms = (time.perf_counter() - began) * 1000
-            async with writeback.promised(order) as names:
-                outcome = await (staged.run_plainly(math.inf) if no_room else staged.run(names))
-                call.gathered_ms, call.cancel = gathered_ms + staged.moving_ms, None
-                outputs = await self.store_outputs(assign, outcome)
+        for ref, source in assign.sources.items():
+            if not store.is_unsaved(source.digest):
+                await self.context.fetcher.gather(ref, source)
+        gathered_ms = (time.perf_counter() - began) * 1000
+        async with writeback.promised(order) as names:
+            outcome = await (staged.run_plainly(math.inf) if no_room else staged.run(names))
+            call.gathered_ms, call.cancel = gathered_ms + staged.moving_ms, None
+            outputs = await self.store_outputs(assign, outcome)
         self.finish(call, outcome, outputs)
         if assign.device in cache.memories and cache.is_crowded(assign.device):
             self.background.start(cache.make_room(assign.device))

@@ -2,42 +2,40 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Sequence
+from time import monotonic
 
 from edgesched._errors import TaskError
 from edgesched._protocol.advert import DeviceState
 from edgesched._protocol.wire import Assign, Finished, JoinGang, Warmth
 from edgesched._spec.kinds import KINDS
-from edgesched._spec.task import Timings
-from edgesched._transport.link import Link
+from edgesched._transport.link import HEARTBEAT_S, Link
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.drivers import base
 from edgesched_agent.drivers.base import Driver, DriverContext, Workers
 from edgesched_agent.drivers.loader import driver_class, has_leftovers
 from edgesched_agent.node import task_log
+from edgesched_agent.process.timer import Alarm
 from edgesched_agent.runner.metering import NodeMeter
 from edgesched_agent.staging.device_cache import DeviceCache
 from edgesched_agent.staging.prefetch import Prefetcher
 from edgesched_agent.staging.writeback import Writeback
 from edgesched_agent.workers.pool import WorkerPool
-from edgesched_coordinator.node.attempts import Attempts
+from edgesched_coordinator.node import attempts
 
 _LAST_SAVES_S = 10.0  # what is still unsaved after this has its recipe
-_LOOK_AGAIN_S = 0.02
 
 
 class Runner:
-    """`Attempts` decides what to admit and what to report. This carries it out."""
+    """`Attempts` decides what to admit, to stop and to report. This carries it out."""
 
     def __init__(self, context: DriverContext, devices: Sequence[LocalDevice], meter: NodeMeter) -> None:
         settings, profile, store = context.settings, context.node.profile, context.store
         self._context = context
         self._meter = meter
         self._send = context.uplink.send
-        self._active: dict[int, Assign] = {}
         self._drivers: dict[str, Driver] = {}  # by kind
-        self.attempts = Attempts(profile)
+        self.attempts = attempts.Attempts(profile, store.cache)
+        self._alarm = Alarm(lambda: self._carry_out_timed(self.attempts.wake(monotonic())))
         reserved_bytes = self.attempts.reservations.device_bytes
         self.device_cache = cache = DeviceCache(profile.devices, store, reserved_bytes, self._send)
         self.pool = pool = WorkerPool(
@@ -53,7 +51,7 @@ class Runner:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._active)
+        return self.attempts.is_busy
 
     def set_devices(self, devices: Sequence[LocalDevice]) -> None:
         self.pool.set_devices(devices)
@@ -61,42 +59,32 @@ class Runner:
             part.set_devices([local.device for local in devices])
 
     def assign(self, assign: Assign) -> None:
-        if not self.attempts.admit(assign, time.monotonic()):
-            self._send(Finished(assign.attempt, (), None, Timings(), refused=True))
-            self._report_warmth()
-            return
-        self._active[assign.attempt] = assign
-        self._meter.began(assign)
-        task_log.started(assign)
-        self._driver(assign.task.kind).start(assign)
+        self._carry_out(self.attempts.assign(assign, monotonic()))
 
     def stop(self, number: int) -> None:
-        self.attempts.stop(number)
-        if assign := self._active.get(number):
-            self._driver(assign.task.kind).stop(number)
+        self._carry_out(self.attempts.stop(number))
 
     def preempt(self, number: int, grace_s: float, *, protected: bool = False) -> None:
-        """Unlike after `stop`, its end is still news, to this coordinator or the next."""
-        if assign := self._active.get(number):
-            self._driver(assign.task.kind).preempt(number, grace_s, protected=protected)
+        self._carry_out_timed(self.attempts.preempt(number, grace_s, protected, monotonic()))
 
     async def serve_peer(self, link: Link, opening: JoinGang) -> None:
-        """Another member of a gang calls. It may have been assigned its part before this node was."""
-        due = time.monotonic() + base.RENDEZVOUS_S
-        while opening.attempt not in self._active and not link.closed.done() and time.monotonic() < due:
+        """Another member of a gang calls."""
+        answer: asyncio.Future[Assign | None] = asyncio.get_running_loop().create_future()
+        self._carry_out_timed(self.attempts.peer_called(answer, opening.attempt, monotonic()))
+        while not (answer.done() or link.closed.done()):
             link.reassure()
-            await asyncio.sleep(_LOOK_AGAIN_S)
-        if (assign := self._active.get(opening.attempt)) is None:
+            await asyncio.wait([answer], timeout=HEARTBEAT_S)
+        if not answer.done() or (assign := answer.result()) is None:
             raise TaskError("not_found", "this node has no part in that attempt")
         await self._driver(assign.task.kind).serve_peer(link, opening)
 
     def disown(self) -> None:
-        """The coordinator is gone. Durable tasks run on, for the next one to adopt."""
+        """The coordinator is gone."""
         self.prefetcher.cancel()
-        for number in self.attempts.coordinator_lost():
-            self.stop(number)
+        self._carry_out(self.attempts.coordinator_lost())
 
     async def close(self) -> None:
+        self._alarm.cancel()
         await self.prefetcher.close()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_SAVES_S):
@@ -125,14 +113,33 @@ class Runner:
         return self._drivers[kind]
 
     def _report(self, finished: Finished) -> None:
-        assign = self._active.pop(finished.attempt)
-        self._meter.ended(assign)
-        if self.attempts.finish(finished, time.monotonic()):
-            self._send(finished)
-        task_log.ended(assign, finished)
-        # The coordinator took the program to be warm from the moment that it assigned the task.
-        if (finished.failure or finished.timings.warmup) and not assign.task.traits.batch:
-            self._report_warmth()
+        self._carry_out(self.attempts.finish(finished, monotonic()))
+
+    def _carry_out(self, effects: list[attempts.Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case attempts.StartAttempt():
+                    self._meter.began(assign := effect.assign)
+                    task_log.started(assign)
+                    self._driver(assign.task.kind).start(assign)
+                case Finished():
+                    self._send(effect)
+                case attempts.RecordEnd():
+                    self._meter.ended(effect.assign)
+                    task_log.ended(effect.assign, effect.finished)
+                case attempts.ReportWarmth():
+                    self._report_warmth()
+                case attempts.StopAttempt(assign):
+                    self._driver(assign.task.kind).stop(assign.attempt)
+                case attempts.PreemptJob(assign, grace_s, protected):
+                    self._driver(assign.task.kind).preempt(assign.attempt, grace_s, protected=protected)
+                case attempts.AnswerPeer(asyncio.Future() as answer, answered):
+                    answer.set_result(answered)
+
+    def _carry_out_timed(self, effects: list[attempts.Effect]) -> None:
+        """For the events that may set a timer. A warm task meets none of them."""
+        self._carry_out(effects)
+        self._alarm.set(self.attempts.wake_at)
 
     def _report_warmth(self) -> None:
         self._send(Warmth(tuple(self.pool.warm())))

@@ -162,12 +162,8 @@ class BlobStore:
             await asyncio.shield(writing)
 
     async def hold(self, holding: Holding) -> None:
-        """Gives a pinned blob a ref. Of two lifetimes for one ref, the longer counts."""
-        if known := self.cache.holding(holding.ref, time.monotonic()):
-            if known.ttl_s is None or (holding.ttl_s is not None and known.ttl_s > holding.ttl_s):
-                holding = known
-        elif self.cache.is_full:
-            raise TaskError("too_large", f"the node already holds its limit of {limits.HOLDINGS:,} refs")
+        """Gives a pinned blob a ref. Raises TaskError."""
+        holding = self.cache.to_hold(holding, time.monotonic())
         if holding.is_synced:
             with _disk_errors():
                 if not self.is_unsaved(holding.digest):

@@ -11,9 +11,9 @@ from typing import NamedTuple, Protocol
 
 from msgspec import DecodeError, msgpack, structs
 
-from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._errors import STOPPED, Failure, TaskError, failure_of
 from edgesched._protocol.advert import Warm
-from edgesched_agent.child.job import STOPPED, Job, Outcome
+from edgesched_agent.child.job import Job, Outcome
 from edgesched_agent.child.messages import Building, Built, Reply, Request, Setup, frame, job_prefix
 from edgesched_agent.process.channel import Channel
 from edgesched_agent.process.timer import Timer

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from edgesched._errors import TaskError
 from edgesched._protocol.data import Holding
 from edgesched._protocol.wire import StoreChanged
 from edgesched._spec import limits
@@ -43,6 +44,7 @@ class BlobCache:
         `on_unwanted` hears of a blob that has lost its last ref, and stays only while it is pinned.
         """
         self.needed: frozenset[str] = frozenset()  # by waiting tasks, and so not to be evicted
+        self.protected_refs: Counter[str] = Counter()  # `discard` leaves these, to be asked for again
         self._on_unwanted = on_unwanted
         self._cache_bytes = cache_bytes
         self._on_change = on_change
@@ -51,10 +53,6 @@ class BlobCache:
         self._pins: Counter[str] = Counter()
         self._total_bytes = 0
         self._next_expiry = math.inf
-
-    @property
-    def is_full(self) -> bool:
-        return len(self._held) >= limits.HOLDINGS
 
     def inventory(self, now: float) -> StoreChanged:
         return StoreChanged(tuple(held.as_of(now) for held in self._held.values()), tuple(self._blobs))
@@ -91,6 +89,15 @@ class BlobCache:
             self._total_bytes += size_bytes
             self._on_change(StoreChanged(blobs=(digest,)))
 
+    def to_hold(self, holding: Holding, now: float) -> Holding:
+        """What to store for a new holding: of two lifetimes for one ref, the longer. Raises TaskError."""
+        if known := self.holding(holding.ref, now):
+            is_longer = known.ttl_s is None or (holding.ttl_s is not None and known.ttl_s > holding.ttl_s)
+            return known if is_longer else holding
+        if len(self._held) >= limits.HOLDINGS:
+            raise TaskError("too_large", f"the node already holds its limit of {limits.HOLDINGS:,} refs")
+        return holding
+
     def hold(self, holding: Holding, now: float) -> None:
         """Gives a blob that is here a ref."""
         expires_at = math.inf if holding.ttl_s is None else now + holding.ttl_s
@@ -121,6 +128,8 @@ class BlobCache:
 
     def discard(self, ref: str, digest: str) -> None:
         """Drops a ref, and its blob or a cached copy of it, once no other ref or task needs that."""
+        if ref in self.protected_refs:
+            return
         if held := self._held.pop(ref, None):
             del self._blobs[held.holding.digest].refs[ref]
             self._on_change(StoreChanged(gone_refs=(ref,)))

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from edgesched._errors import TaskError
+from edgesched._errors import STOPPED, TaskError
 from edgesched._protocol.wire import Hold, Prefetch, Source
-from edgesched_agent.child.job import STOPPED
 from edgesched_agent.staging import writeback
 from edgesched_agent.workers.worker import Timeouts
 from tests.agent.drivers.opencl.test_boards import OTHER, PAIR, binary_folder

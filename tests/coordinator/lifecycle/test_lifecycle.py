@@ -9,6 +9,7 @@ from edgesched._protocol.wire import Finished, Stop
 from edgesched._spec import limits
 from edgesched._spec.task import Output, Timings
 from edgesched_coordinator.cluster.registry import Registry
+from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S
 from edgesched_coordinator.node.attempts import Attempts
@@ -159,11 +160,11 @@ def test_an_attempt_that_its_node_never_got_spends_no_retry(admitted, later):
     stage = Stage()
     stage.submit("t", retries=0, needs={"node": "c"})
     assign = stage.take_over("b")["t"]
-    agent = Attempts(profile_of("c"))
+    agent = Attempts(profile_of("c"), BlobCache(0, lambda change: None))
     # Earlier attempts of the same coordinator fill the agent's memory; later ones push this one out of it.
     numbers = range(assign.attempt, assign.attempt + later + 1) if admitted else range(-later, assign.attempt)
     for number in numbers:
-        agent.admit(replace(assign, attempt=number), 0)
+        agent.assign(replace(assign, attempt=number), 0)
         agent.finish(Finished(number, (), None, Timings()), 0)
     stage.join("b"), stage.join("c", seen=agent.seen())
     stage.wait(1)

@@ -1,6 +1,7 @@
 """The `command` kind: any program, on one node or as a gang on several. Start at `driver.py`.
 
-Each node's part is a `Member`, whose processes run under `shim.py`.
+`edgesched_coordinator.node.gang` decides what each node does, and `gang.py` carries that out. A node's own
+folders and processes are a `LocalCommand`, and run under `shim.py`.
 """
 
 STATE_FOLDER = "commands"

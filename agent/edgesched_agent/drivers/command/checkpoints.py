@@ -1,9 +1,7 @@
 """Moves a checkpoint between a command's folder and the node's store."""
 
 import asyncio
-import contextlib
 import json
-import time
 from asyncio.subprocess import PIPE
 from collections.abc import Callable
 from pathlib import Path
@@ -19,20 +17,13 @@ from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_coordinator.data.replication import checkpoint_file
 
-_LOOK_AGAIN_S = 0.02
 
-
-async def restore(
-    source: Source, folder: Path, user: User | None, store: BlobStore, fetcher: BlobFetcher
-) -> None:
-    """Raises TaskError."""
+async def restore(source: Source, folder: Path, user: User | None, fetcher: BlobFetcher) -> None:
+    """Pin the blob first. Raises TaskError."""
     try:
-        with store.pinned(source.digest):
-            path = await fetcher.gather(
-                checkpoint_file(Checkpoint(source.digest, source.size_bytes)).ref, source
-            )
-            with path.open("rb") as file:
-                await _run("unpack", folder, file, user)
+        path = await fetcher.gather(checkpoint_file(Checkpoint(source.digest, source.size_bytes)).ref, source)
+        with path.open("rb") as file:
+            await _run("unpack", folder, file, user)
     except TaskError as error:
         code = "overloaded" if error.code == "too_large" else error.code  # another node may have room
         raise TaskError(code, f"cannot restore the checkpoint: {error.message}") from None
@@ -61,18 +52,6 @@ async def save(
         more = f" and {skipped - 1:,} more" if skipped > 1 else ""
         note(f"the checkpoint leaves out {first[0]!r}{more}: it holds files, folders and links within itself")
     return packed
-
-
-async def hold_until(done: Callable[[], bool], packed: Checkpoint | None, store: BlobStore) -> None:
-    """The coordinator sweeps a checkpoint that no task names, as none does until all ranks have packed."""
-    with store.pinned(*([packed.digest] if packed else [])):
-        while True:
-            if packed and not store.cache.holding(checkpoint_file(packed).ref, time.monotonic()):
-                with contextlib.suppress(TaskError):  # the next attempt will say that it is missing
-                    await store.hold(checkpoint_file(packed).holding)
-            if done():
-                return
-            await asyncio.sleep(_LOOK_AGAIN_S)
 
 
 async def _run(verb: str, folder: Path, file: IO[bytes], user: User | None) -> bytes:

@@ -38,13 +38,12 @@ class ModelDriver(CallDriver):
     async def _forward(self, call: Call) -> None:
         assign, context, began = call.assign, self.context, time.monotonic()
         due = None if assign.budget_ms is None else began + assign.budget_ms / 1000
-        with context.store.pinned(*(source.digest for source in assign.sources.values())):
-            paths = {ref: await context.fetcher.gather(ref, one) for ref, one in assign.sources.items()}
-            call.gathered_ms = (time.monotonic() - began) * 1000
-            try:
-                answer = await _ask(assign, paths, context, due)
-            except TaskError as error:
-                return self.finish(call, Outcome(failure=failure_of(error)))
+        paths = {ref: await context.fetcher.gather(ref, one) for ref, one in assign.sources.items()}
+        call.gathered_ms = (time.monotonic() - began) * 1000
+        try:
+            answer = await _ask(assign, paths, context, due)
+        except TaskError as error:
+            return self.finish(call, Outcome(failure=failure_of(error)))
         call.cancel, call.queue_ms = None, answer.queue_ms
         call.served = Served(answer.node, answer.device, answer.version)
         outcome = await _outcome_of(answer, context.store.spool)

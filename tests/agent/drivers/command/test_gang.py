@@ -5,9 +5,8 @@ import sys
 
 import psutil
 
-from edgesched_agent.drivers import base
-from edgesched_agent.drivers.command import gang
 from edgesched_coordinator.data.replication import checkpoint_file
+from edgesched_coordinator.node import gang
 
 MEET = """
 import os, socket, time
@@ -44,7 +43,7 @@ def test_members_meet_at_the_master_address_whoever_is_assigned_first(bench):
 
 
 def test_nothing_starts_unless_all_come(bench, monkeypatch):
-    monkeypatch.setattr(base, "RENDEZVOUS_S", 0.3)
+    monkeypatch.setattr(gang, "RENDEZVOUS_S", 0.3)
     headless, short = (bench.start("echo ran", on="abc", ranks=ranks) for ranks in ([1], [0, 1]))
     assert short.end().refused and headless.end(1) and short.end(1)
     assert "did not report" in short.text(2)
@@ -113,8 +112,8 @@ def test_a_crash_is_retried_with_every_checkpoint(bench):
 
 def test_the_loss_of_a_link_stops_both_sides(bench):
     attempt = running(bench, SAVE + WAIT, retries=1)
-    leader = bench.stations[0].runner._drivers["command"]._parts[attempt.number]
-    bench.call(leader._others[1].link.abort, "cut")
+    leader = bench.stations[0].runner._drivers["command"]._shells[attempt.number]
+    bench.call(leader._links[1].abort, "cut")
     assert [attempt.end(rank).failure.code for rank in (0, 1)] == ["lost", "lost"]
     assert attempt.end().exit.checkpoints[0] and attempt.end(1).exit.checkpoints[1]
 
@@ -122,8 +121,8 @@ def test_the_loss_of_a_link_stops_both_sides(bench):
 def test_a_silent_member_is_lost(bench, monkeypatch):
     attempt = running(bench, WAIT)
     monkeypatch.setattr(gang, "SILENCE_S", 0.5)
-    leader = bench.stations[0].runner._drivers["command"]._parts[attempt.number]
-    bench.call(leader._others[1].link.hold)
+    leader = bench.stations[0].runner._drivers["command"]._shells[attempt.number]
+    bench.call(leader._links[1].hold)
     assert "rank 1 on b: the link to it ended: silent" in attempt.end().failure.message
 
 

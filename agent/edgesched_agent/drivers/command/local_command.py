@@ -1,17 +1,15 @@
 """This node's part in one attempt of a command: its folders, its processes and its log."""
 
 import asyncio
+import contextlib
 import logging
-import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
-from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._errors import STOPPED, Failure, TaskError, failure_of
 from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.wire import Assign, Begin
 from edgesched._text import size_text
 from edgesched_agent.capacity.local_device import LocalDevice
-from edgesched_agent.child.job import STOPPED
 from edgesched_agent.drivers.base import DriverContext
 from edgesched_agent.drivers.command import cgroup, checkpoints, folders
 from edgesched_agent.drivers.command.environment import environment_of
@@ -19,102 +17,70 @@ from edgesched_agent.drivers.command.process_tree import ProcessTree
 from edgesched_agent.drivers.command.shim_messages import Ending, Plan
 from edgesched_agent.process import children
 from edgesched_agent.process.users import User, find_user, run_as
+from edgesched_coordinator.node.gang import End
 
 log = logging.getLogger(__name__)
 
-_LOADING_S = 0.1  # so that a program which runs for just its minimum runtime can finish
 
-
-class End(NamedTuple):
-    failure: Failure | None  # STOPPED, if it did not end by itself
-    code: int | None = None  # None if it never ran
-
-
-class Member:
+class LocalCommand:
     def __init__(self, assign: Assign, context: DriverContext, devices: Mapping[str, LocalDevice]) -> None:
         assert assign.launch is not None
         self.assign, self.launch, self.context = assign, assign.launch, context
-        self.prepare_ms = self.run_ms = 0.0
         self._devices = devices
         self._log = context.logs.open(assign, self._hold)
         self._mid_line = False
         self._user: User | None = None
         self._folders: folders.Folders | None = None
-        self._restoring: asyncio.Task[None] | None = None
+        self._restoring: asyncio.Timeout | None = None  # made to expire, to end a restore
         self._tree: ProcessTree | None = None
-        self._stopped_for: Failure | None = None
-        self._protected_until: float | None = None  # known once it runs
-        self._awaits_protection: Callable[[], None] | None = None
+        self._is_terminated = False
 
     def note(self, text: str) -> None:
         """A line of ours among what the command printed."""
         start = "\n" if self._mid_line else ""
         self._write(2, f"{start}edgesched: {text}\n".encode(errors="backslashreplace"))
 
-    def stop(self, grace_s: float | None = None, why: Failure = STOPPED) -> None:
+    def terminate(self, grace_s: float | None) -> None:
         """At any stage. Without a grace time, it has the policy's."""
-        self._stopped_for = self._stopped_for or why
-        if self._restoring:
-            self._restoring.cancel()
+        self._is_terminated = True
+        if self._restoring and not self._restoring.expired():
+            self._restoring.reschedule(0)
         if self._tree:
             self._tree.stop(self.context.records.registry.policy().grace_s if grace_s is None else grace_s)
 
-    def after_protection(self, then: Callable[[], None]) -> None:
-        """The coordinator counts from its decision, but a checkpoint or a gang may be slow to gather."""
-        if self._protected_until is None:
-            self._awaits_protection = then
-        else:
-            asyncio.get_running_loop().call_later(self._protected_until - time.monotonic(), then)
-
-    async def prepare(self) -> End | None:
-        """None once it is ready to run."""
-        context, began = self.context, time.monotonic()
+    async def prepare(self) -> Failure | None:
+        context = self.context
         try:
             if name := run_as(context.records.registry.policy(), self.assign.account):
                 self._user = await asyncio.to_thread(find_user, name)
             self._folders = folders.Folders(context.settings.state_dir, self._user)
             await asyncio.to_thread(self._folders.make)
-            if (source := self.launch.checkpoint) and not self._stopped_for:
-                self._restoring = asyncio.create_task(
-                    checkpoints.restore(
-                        source, self._folders.checkpoint, self._user, context.store, context.fetcher
-                    )
-                )
-                await self._restoring
-        except asyncio.CancelledError:
-            if not self._stopped_for:
-                raise
+            if (source := self.launch.checkpoint) and not self._is_terminated:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None) as self._restoring:
+                        await checkpoints.restore(
+                            source, self._folders.checkpoint, self._user, context.fetcher
+                        )
         except TaskError as error:
             self.note(error.message)
-            return End(failure_of(error))
-        self.prepare_ms = (time.monotonic() - began) * 1000
-        return End(STOPPED) if self._stopped_for else None
-
-    async def run(self, begin: Begin) -> End:
-        if self._stopped_for:
-            return End(STOPPED)
-        task, began = self.assign.task, time.monotonic()
-        self._tree = ProcessTree(self._plan(begin), self._write, self._on_start)
-        running = asyncio.create_task(self._tree.run())
-        try:
-            # uvloop's timers cannot be infinite.
-            if not (await asyncio.wait([running], timeout=min(task.timeout_s, 1e9)))[0]:
-                limit = "the limit for debug work," if task.debug else "its timeout_s of"
-                self.stop(
-                    why=Failure("timeout", f"{task.entry} ran for longer than {limit} {task.timeout_s:g} s")
-                )
-            return self._end_of(await running)
-        except TaskError as error:
-            self.note(error.message)
-            return End(failure_of(error))
+            return failure_of(error)
         finally:
-            running.cancel()
-            self.run_ms = (time.monotonic() - began) * 1000
+            self._restoring = None
+        return None
+
+    async def run(self, begin: Begin, on_start: Callable[[], None]) -> End:
+        if self._is_terminated:
+            return End(STOPPED)
+        self._tree = ProcessTree(self._plan(begin), self._write, on_start)
+        try:
+            return self._end_of(await self._tree.run())
+        except TaskError as error:
+            self.note(error.message)
+            return End(failure_of(error))
 
     async def save_checkpoint(self) -> Checkpoint | None:
         """None leaves the next attempt the checkpoint that this one had."""
-        if self._tree is None or self._folders is None:
-            return None
+        assert self._folders is not None
         had_one = self.launch.checkpoint is not None
         try:
             return await checkpoints.save(
@@ -132,11 +98,6 @@ class Member:
         self._log.close()
         if self._folders is not None:
             await asyncio.to_thread(folders.remove, self._folders.entry)
-
-    def _on_start(self) -> None:
-        self._protected_until = time.monotonic() + self.assign.terms.protected_s + _LOADING_S
-        if self._awaits_protection:
-            self.after_protection(self._awaits_protection)
 
     def _hold(self, is_held: bool) -> None:
         if self._tree:
@@ -160,7 +121,7 @@ class Member:
         task, returncode = self.assign.task, ending.returncode
         code = returncode if returncode >= 0 else 128 - returncode
         if ending.was_stopped:
-            return End(self._stopped_for, code)
+            return End(STOPPED, code)
         if ending.problem:
             problem = f"on node {self.context.node.profile.name}, {ending.problem}"
             self.note(problem)
