@@ -18,8 +18,8 @@ from edgesched._text import quoted, suggestion
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import json_option, state_dir_option
-from edgesched_agent.config.escaping import remark
-from edgesched_agent.config.exits import BadInput
+from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.exits import errors_in
 
 _PATIENCE_S = 4.5  # longer than a failover
 T = TypeVar("T")
@@ -32,10 +32,8 @@ class Client:
     as_json: bool
 
     def target(self) -> Target:
-        try:
+        with errors_in(""):
             return find_target(self.state_dir, peer=",".join(self.peers))
-        except ValueError as error:
-            raise BadInput(str(error)) from None
 
     def connect(self) -> Connection:
         return Connection(self.target(), _PATIENCE_S)
@@ -61,9 +59,13 @@ class Client:
         else:
             terminal.show(lines(value))
 
-    def confirm(self, value: object, sentence: str) -> None:
-        """As `show`, for a result that takes one sentence."""
-        self.show(value, lambda _: [terminal.plain(sentence)])
+    def confirm(self, value: object, *lines: str) -> None:
+        """As `show`, for a result that is plain text."""
+        if self.as_json:
+            terminal.show_json(value)
+        else:
+            for line in lines:
+                say(line)
 
 
 def client_options(command: Callable[..., None]) -> Callable[..., None]:

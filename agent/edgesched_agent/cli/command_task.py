@@ -1,7 +1,6 @@
 """The options of `run -- CMD`, turned into the body that the coordinator reads."""
 
 import json
-import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,20 +12,11 @@ from edgesched._errors import TaskError
 from edgesched._spec import limits
 from edgesched._text import quoted
 from edgesched_agent.cli import completion
+from edgesched_agent.cli.options import gpu_model_option, label_option
 from edgesched_agent.config.quantities import parse_duration, parse_size
 from edgesched_agent.config.values import parse_labels
 
 _NEEDS = ("count", "device_model", "cpus", "memory_bytes", "node", "labels")
-
-
-def _amount(text: str) -> float:
-    try:
-        amount = float(text)
-    except ValueError:
-        amount = math.nan
-    if not 0 <= amount <= 1e6:
-        raise ValueError(f"{quoted(text)} is not a number from 0 to 1,000,000")
-    return amount
 
 
 def _duration_or_zero(text: str) -> float:
@@ -42,14 +32,13 @@ def _variable(text: str) -> tuple[str, str]:
 
 _OPTIONS = (
     click.option(
-        "--gpus", "count", metavar="N", type=_amount, help="GPUs on each node. Below 1, a share of one."
+        "--gpus",
+        "count",
+        metavar="N",
+        type=click.FloatRange(0),
+        help="GPUs on each node. Below 1, a share of one.",
     ),
-    click.option(
-        "--gpu-model",
-        "device_model",
-        metavar="MODEL",
-        help="Use only GPUs of this model: A100, or 'A100|L4'.",
-    ),
+    gpu_model_option,
     click.option(
         "--gang",
         "gang_size",
@@ -57,16 +46,10 @@ _OPTIONS = (
         type=click.IntRange(1, limits.GANG_SIZE),
         help="Start on this many nodes at once.",
     ),
-    click.option("--cpus", metavar="N", type=_amount, help="CPU cores on each node."),
+    click.option("--cpus", metavar="N", type=click.FloatRange(0), help="CPU cores on each node."),
     click.option("--memory", "memory_bytes", metavar="SIZE", type=parse_size, help="Memory limit, as 8GiB."),
     click.option("--node", metavar="NAME", shell_complete=completion.nodes, help="Run only on this node."),
-    click.option(
-        "--label",
-        "labels",
-        metavar="K=V",
-        multiple=True,
-        help="Run only on nodes with this label. May be repeated.",
-    ),
+    label_option,
     click.option(
         "--cwd", metavar="DIR", help="The working directory, on the node. Default: a scratch folder."
     ),

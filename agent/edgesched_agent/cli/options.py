@@ -20,6 +20,16 @@ state_dir_option = click.option(
     "--state-dir", metavar="DIR", callback=_or_the_roots, help="The local agent's state folder."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+label_option = click.option(
+    "--label",
+    "labels",
+    metavar="K=V",
+    multiple=True,
+    help="Run only on nodes with this label. May be repeated.",
+)
+gpu_model_option = click.option(
+    "--gpu-model", "device_model", metavar="MODEL", help="Use only GPUs of this model: A100, or 'A100|L4'."
+)
 
 
 def checked(test: Callable[[str], bool], rule: str) -> Callable[[str], str]:

@@ -51,7 +51,7 @@ def test_each_option_reaches_its_field(monkeypatch, tmp_path):
         ("python train.py", "after `--`"),
         ("task.json -- ls", "one task file"),
         ("--retries 0 task.json", "--retries is for"),
-        ("--gpus nan -- ls", "not a number"),
+        ("--gpus nan -- ls", "expected a finite number"),
         ("--gpus 1.5 -- ls", "whole number"),
         ("--min-runtime 0parsecs -- ls", "'0parsecs' is not a duration"),
         ("--env NOT_SET_ANYWHERE -- ls", "not set"),

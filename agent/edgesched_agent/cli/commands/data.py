@@ -27,7 +27,7 @@ from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.options import word
 from edgesched_agent.cli.table import Cell, Column, table
-from edgesched_agent.config.exits import BadInput
+from edgesched_agent.config.exits import BadInput, errors_in
 from edgesched_agent.config.quantities import parse_duration
 
 _COLUMNS = (
@@ -92,10 +92,8 @@ def _content(name: str, file: BinaryIO, ttl_s: float | None) -> tuple[ReadAt, Up
         return partial(os.pread, file.fileno()), Upload(size_bytes, "bytes", (size_bytes,), "stored", ttl_s)
     from edgesched_agent.cli import npy
 
-    try:
+    with errors_in(name):
         return npy.open_array(file, ttl_s)
-    except ValueError as error:
-        raise BadInput(f"{name}: {error}") from None
 
 
 @data.command("get")
@@ -116,8 +114,7 @@ def get(client: Client, ref: str, file: str | None, output: str | None) -> None:
     if name == "-" and client.as_json:
         raise click.UsageError("--json needs a FILE, or the report would mix with the data")
     holding = run_interruptibly(_download(client, ref, name))
-    if client.as_json:
-        terminal.show_json(_json_fields(holding) | {"file": os.fsencode(name).decode(errors="replace")})
+    client.confirm(_json_fields(holding) | {"file": os.fsencode(name).decode(errors="replace")})
 
 
 async def _download(client: Client, ref: str, name: str) -> Holding:

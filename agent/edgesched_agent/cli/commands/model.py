@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 import click
 import msgspec
@@ -17,10 +18,10 @@ from edgesched._spec import limits
 from edgesched._spec.schema import new_id
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
-from edgesched_agent.cli.options import plain_name, word
+from edgesched_agent.cli.options import gpu_model_option, label_option, plain_name, word
 from edgesched_agent.cli.views.models import deployed_lines, list_lines
 from edgesched_agent.config.escaping import remark
-from edgesched_agent.config.exits import BadInput
+from edgesched_agent.config.exits import errors_in
 from edgesched_agent.config.values import parse_labels
 
 _LOOK_S = 2.0
@@ -52,51 +53,28 @@ def model() -> None:
     type=word,
     help="A function that turns the outputs into the reply to such a request.",
 )
-@click.option(
-    "--label",
-    "labels",
-    metavar="K=V",
-    multiple=True,
-    help="Run only on nodes with this label. May be repeated.",
-)
+@label_option
 @click.option("--device-type", metavar="TYPE", type=word, help="Run only on this type of device: cpu or gpu.")
-@click.option("--gpu-model", metavar="MODEL", help="Use only GPUs of this model: A100, or 'A100|L4'.")
+@gpu_model_option
 @click.option(
     "--batch",
     is_flag=True,
     help="Run waiting requests as one. Only if each output row depends on its own input row alone.",
 )
 @client_options
-def deploy(
-    client: Client,
-    name: str,
-    file: str,
-    replicas: int | None,
-    pre: str | None,
-    post: str | None,
-    labels: tuple[str, ...],
-    device_type: str | None,
-    gpu_model: str | None,
-    batch: bool,
-) -> None:
+def deploy(client: Client, name: str, file: str, labels: tuple[str, ...], **options: Any) -> None:
     """Deploy an ONNX file, with any external weights, and return once it serves.
 
     FILE may also be a folder that has model.onnx, onnx/model.onnx, or just one ONNX file.
     A version that is already deployed serves until the new one does, and goes on serving if this one fails.
     """
-    try:
-        needs = {"labels": parse_labels(list(labels)), "device_type": device_type}
-        if gpu_model is not None:
-            needs |= {"device_type": device_type or "gpu", "device_model": gpu_model}
-    except ValueError as error:
-        raise BadInput(f"--label: {error}") from None
-
-    async def run(connection: Connection) -> ModelView:
-        options = {"replicas": replicas, "pre": pre, "post": post, "needs": needs, "batch": batch}
-        work = deploy_model(connection, name, file, options, partial(terminal.progress_bar, name))
-        return await _telling_of_waits(connection, name, work)
-
-    _show(client, client.run(run))
+    needs = {key: options.pop(key) for key in ("device_type", "device_model")}
+    if needs["device_model"] is not None:
+        needs["device_type"] = needs["device_type"] or "gpu"
+    with errors_in("--label"):
+        needs["labels"] = parse_labels(labels)
+    options["needs"], bar = needs, partial(terminal.progress_bar, name)
+    _change(client, name, lambda connection: deploy_model(connection, name, file, options, bar))
 
 
 @model.command("list")
@@ -112,12 +90,7 @@ def list_models(client: Client) -> None:
 @client_options
 def rollback(client: Client, name: str) -> None:
     """Go back to the version before, and drop the present one."""
-
-    async def run(connection: Connection) -> ModelView:
-        work = connection.call_long(RollBackModel(name, new_id()), ModelView)
-        return await _telling_of_waits(connection, name, work)
-
-    _show(client, client.run(run))
+    _change(client, name, lambda connection: connection.call_long(RollBackModel(name, new_id()), ModelView))
 
 
 @model.command("remove")
@@ -145,7 +118,9 @@ async def _telling_of_waits(connection: Connection, name: str, work: Awaitable[o
         await asyncio.wait([change])
 
 
-def _show(client: Client, model: ModelView) -> None:
+def _change(client: Client, name: str, change: Callable[[Connection], Awaitable[object]]) -> None:
+    """Deploys a version or rolls one back, and prints the model that results."""
+    model = client.run(lambda connection: _telling_of_waits(connection, name, change(connection)))
     client.show(model, deployed_lines)
     if model.problem:
         remark(f"warning: it has {len(model.replicas)} of {model.replicas_wanted} replicas: {model.problem}")

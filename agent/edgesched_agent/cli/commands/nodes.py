@@ -9,11 +9,11 @@ import click
 from edgesched._protocol.views import DataView, NodeView, StatusView
 from edgesched._protocol.wire import ForgetNode, GetStatus, ListData, SetDrain
 from edgesched._sdk.connection import Connection
-from edgesched_agent.cli import completion, terminal
+from edgesched_agent.cli import completion
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.options import word
 from edgesched_agent.cli.views.drains import drain_lines, drain_report, waiting_text
-from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.escaping import remark
 from edgesched_agent.config.exits import Failed
 
 _POLL_S = 0.5
@@ -34,13 +34,10 @@ def drain(client: Client, node: str, wait: bool) -> None:
     checkpoints move to other nodes. Stored data stays.
     """
     view, refs = client.run(lambda connection: _drain(connection, node, wait))
-    if client.as_json:
-        terminal.show_json(drain_report(node, view) | {"only_copies": refs})
-        return
-    for line in (*drain_lines(view), *(f"    {ref}" for ref in refs[:_REFS_SHOWN])):
-        say(line)
+    lines = [*drain_lines(view), *(f"    {ref}" for ref in refs[:_REFS_SHOWN])]
     if len(refs) > _REFS_SHOWN:
-        say(f"    and {len(refs) - _REFS_SHOWN:,} more, which --json lists")
+        lines.append(f"    and {len(refs) - _REFS_SHOWN:,} more, which --json lists")
+    client.confirm(drain_report(node, view) | {"only_copies": refs}, *lines)
 
 
 async def _drain(connection: Connection, name: str, wait: bool) -> tuple[NodeView, list[str]]:

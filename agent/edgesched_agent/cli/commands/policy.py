@@ -6,7 +6,6 @@ import click
 
 from edgesched._protocol.usage import PolicyView
 from edgesched._protocol.wire import ApplyPolicy, GetPolicy
-from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.simulation.warnings import forecast_warnings, policy_warnings
 from edgesched_agent.config.escaping import remark
@@ -41,12 +40,9 @@ def apply(client: Client, file: str) -> None:
 def show(client: Client) -> None:
     """Print the mesh's policy, as a file that can be applied again."""
     view = client.ask(GetPolicy(), PolicyView)
-    if client.as_json:
-        terminal.show_json(_json_fields(view))
-    else:
-        devices = _count(view.devices, "device")
-        remarks = {name: f"now {round(budget, 2):g} of {devices}" for name, budget in view.budgets.items()}
-        print(policy_toml(view.policy, remarks), flush=True)
+    devices = _count(view.devices, "device")
+    remarks = {name: f"now {round(budget, 2):g} of {devices}" for name, budget in view.budgets.items()}
+    client.confirm(_json_fields(view), *policy_toml(view.policy, remarks).split("\n"))
 
 
 def _json_fields(view: PolicyView) -> dict[str, object]:

@@ -134,7 +134,7 @@ async def _run(client: Client, task: Task, body: bytes, wait_s: float | None, st
         if task.account:
             await warn_if_unlisted(connection, task.account)
         answer: _Answer = asyncio.get_running_loop().create_future()
-        connection.on_repeated = _say_repeated
+        connection.on_repeated = lambda _: remark(f"Task {task_id}: {REPEATED}")
         sent = connection.request(
             Submit(connection.next_number(), task_id, body, is_first=True), answer.set_result
         )
@@ -151,10 +151,6 @@ async def _run(client: Client, task: Task, body: bytes, wait_s: float | None, st
             raise
         report = msgspec.structs.replace(report, repeated=sent.is_repeated)
         return await _with_large_outputs(connection, report) if client.as_json else report
-
-
-def _say_repeated(task_id: str) -> None:
-    remark(f"Task {task_id}: {REPEATED}")
 
 
 async def _stream(
@@ -180,29 +176,23 @@ async def _wait(connection: Connection, task_id: str, answer: _Answer, timeout_s
     heard_at = time.monotonic()
     deadline = math.inf if timeout_s is None else heard_at + timeout_s
     told = ""
-    while True:
-        await asyncio.wait([answer], timeout=max(0, min(_ASK_EVERY_S, deadline - time.monotonic())))
-        if answer.done():
-            return _ended(answer)
+    while not (await asyncio.wait([answer], timeout=min(_ASK_EVERY_S, deadline - time.monotonic())))[0]:
         try:
             report = await connection.call(Describe(task_id), Report)
         except (TaskError, Unreachable) as error:
             if answer.done():  # a rejection is answered before the question is
-                return _ended(answer)
+                break
             if isinstance(error, TaskError) or time.monotonic() >= min(deadline, heard_at + OUTAGE_S):
                 raise
             news = f"{error}; still trying"
         else:
             if answer.done():
-                return _ended(answer)
+                break
             if (heard_at := time.monotonic()) >= deadline:
                 return report
             news = f"Task {task_id} waits: {report.reason}" if report.reason else told
         if news != told:
             remark(told := news)
-
-
-def _ended(answer: _Answer) -> Report:
     if isinstance(ended := answer.result(), Exception):
         raise ended
     assert isinstance(ended, Ended)

@@ -18,7 +18,7 @@ from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options, warn_if_unlisted
 from edgesched_agent.cli.options import account_name, checked, plain_name, word
 from edgesched_agent.cli.table import Column, table
-from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.escaping import remark
 from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.stored_token import read_token
 from edgesched_agent.config.values import Server, as_broker
@@ -82,10 +82,7 @@ def add(client: Client, name: str, account: str, allow: tuple[str, ...]) -> None
     if contact and is_loopback(contact.bind):
         credential = msgspec.structs.replace(credential, loopback=True)
     login = {"username": name, "password": password, "credential": credential.text()}
-    if client.as_json:
-        terminal.show_json(msgspec.structs.asdict(added) | login)
-    else:
-        terminal.show(_welcome(service, login, status, target.node))
+    client.confirm(msgspec.structs.asdict(added) | login, *_welcome(service, login, status, target.node))
 
 
 def _rights(allow: tuple[str, ...]) -> tuple[Right, ...]:
@@ -100,7 +97,7 @@ def _site_broker(status: StatusView) -> Server | None:
     return as_broker(status.broker) if "://" in status.broker else None
 
 
-def _welcome(service: Service, login: dict[str, str], status: StatusView, here: str | None) -> list[Text]:
+def _welcome(service: Service, login: dict[str, str], status: StatusView, here: str | None) -> list[str]:
     if server := _site_broker(status):
         way = [
             f"Over MQTT, once the broker at {server} has this user. For Mosquitto, put this line in its",
@@ -115,7 +112,7 @@ def _welcome(service: Service, login: dict[str, str], status: StatusView, here: 
         server = Server(split_address(nearest.address)[0], nearest.mqtt_port, nearest.tls)
         way = ["Over MQTT, through any agent:"]
     rights = f", allowed {' and '.join(service.rights)}" if service.rights else ""
-    lines = [
+    return [
         f"Added the service {service.name}, of account {service.account}{rights}.",
         "Its password and credential are shown only now.",
         "",
@@ -128,7 +125,6 @@ def _welcome(service: Service, login: dict[str, str], status: StatusView, here: 
         f"    -t 'edgesched/v1/{status.mesh}/results/{service.name}/#'",
         f"Tasks go to the topic edgesched/v1/{status.mesh}/submit/{service.name}",
     ]
-    return [terminal.plain(line) for line in lines]
 
 
 @service.command("list")
@@ -150,14 +146,9 @@ def _service_lines(services: list[ServiceView]) -> list[Text]:
 @client_options
 def revoke(client: Client, name: str) -> None:
     """Revoke a service's password and credential for good."""
-
-    async def ask(connection: Connection) -> tuple[StatusView, ServiceView]:
-        status = await connection.call(GetStatus(), StatusView)
-        return status, await connection.call(RevokeService(name), ServiceView)
-
-    status, service = client.run(ask)
-    client.confirm(service, f"Revoked {service.name}")
-    if broker := _site_broker(status):
+    broker = _site_broker(client.ask(GetStatus(), StatusView))
+    client.confirm(client.ask(RevokeService(name), ServiceView), f"Revoked {name}")
+    if broker:
         remark(
             f"The mesh no longer reads its topics. Remove its user from the broker at {broker} too: until "
             "then it can stay connected there, and its password would work for a new service of that name."
@@ -184,12 +175,7 @@ def _is_user(text: str) -> bool:
     type=checked(_is_user, "printable, with no space at either end"),
     help=f"Whom agents log in as; may be repeated. Default: the coordinator's user, or {_USUAL_USER}.",
 )
-@click.option(
-    "--mesh",
-    metavar="NAME",
-    type=plain_name,
-    help="The mesh's name. No agent is then asked.",
-)
+@click.option("--mesh", metavar="NAME", type=plain_name, help="The mesh's name. No agent is then asked.")
 @client_options
 def acl(client: Client, form: str, users: tuple[str, ...], mesh: str | None) -> None:
     """Print the access rules for the site's own broker.
@@ -205,8 +191,4 @@ def acl(client: Client, form: str, users: tuple[str, ...], mesh: str | None) -> 
         users = (_USUAL_USER,)
         remark(f"These rules are for agents that log in as {_USUAL_USER}; --user names another.")
     rules = _ACL_FORMATS[form](mesh, users)
-    if client.as_json:
-        terminal.show_json({"format": form, "mesh": mesh, "users": users, "acl": rules})
-    else:
-        for line in rules.splitlines():
-            say(line)
+    client.confirm({"format": form, "mesh": mesh, "users": users, "acl": rules}, *rules.splitlines())

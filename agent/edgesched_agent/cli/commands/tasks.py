@@ -20,7 +20,7 @@ from edgesched_agent.cli.command_output import CommandOutput
 from edgesched_agent.cli.options import word
 from edgesched_agent.cli.table import Cell, Column, table
 from edgesched_agent.cli.views.explanation import explanation_lines
-from edgesched_agent.config.escaping import remark, say
+from edgesched_agent.config.escaping import remark
 from edgesched_agent.config.exits import Failed
 from edgesched_agent.config.quantities import ms_text
 
@@ -136,9 +136,7 @@ def cancel(client: Client, task_id: str) -> None:
     Where several services have that id, write SERVICE/ID.
     """
     report = client.ask(Cancel(task_id), Report)
-    if client.as_json:
-        terminal.show_json(present(report))
     if report.state != "cancelled":
+        client.confirm(present(report))
         raise Failed(f"task {report.id} has already {report.state}")
-    if not client.as_json:
-        say(f"Task {report.id} cancelled")
+    client.confirm(present(report), f"Task {report.id} cancelled")

@@ -6,7 +6,6 @@ import click
 
 from edgesched._protocol.usage import PolicyView, UsageView
 from edgesched._protocol.wire import GetPolicy, GetUsage
-from edgesched._sdk.connection import Connection
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.options import account_name
@@ -27,10 +26,7 @@ def _time(text: str) -> float:
 @click.option("--until", metavar="TIME", type=_time, help="The end, written likewise. Default: now.")
 @click.option("--by", type=click.Choice(UNITS, case_sensitive=False), help="A row for each such period.")
 @click.option(
-    "--account",
-    metavar="ACCOUNT",
-    type=account_name,
-    help="Only this account, and those within it.",
+    "--account", metavar="ACCOUNT", type=account_name, help="Only this account, and those within it."
 )
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @client_options
@@ -46,16 +42,9 @@ def usage(
     if as_csv and client.as_json:
         raise BadInput("give --json or --csv, not both")
     until_s = time.time() if until is None else until
-    given = () if since is None else edges(since, until_s, by)
-
-    async def ask(connection: Connection) -> UsageView:
-        edges_s = given
-        if since is None and (until is not None or by):
-            window_s = (await connection.call(GetPolicy(), PolicyView)).policy.window_s
-            edges_s = edges(until_s - window_s, until_s, by)
-        return await connection.call(GetUsage(edges_s, account), UsageView)
-
-    view = client.run(ask)
+    if since is None and (until is not None or by):
+        since = until_s - client.ask(GetPolicy(), PolicyView).policy.window_s
+    view = client.ask(GetUsage(() if since is None else edges(since, until_s, by), account), UsageView)
     if client.as_json:
         terminal.show_json(view)
     elif as_csv:
