@@ -1,7 +1,7 @@
 """One argument as users write it, checked and turned into an `Arg`."""
 
 import base64
-import binascii
+import contextlib
 import math
 from itertools import chain
 from typing import Annotated, Any, TypeVar, get_args
@@ -23,16 +23,7 @@ _FLAT = list[float | int | bool | str]
 _FLAT_FROM_JSON = msgspec.json.Decoder(_FLAT)
 _FLAT_FROM_MSGPACK = msgspec.msgpack.Decoder(_FLAT)
 _RAW_ARGS = Annotated[list[Raw], Meta(max_length=limits.ARGS)]
-_INTEGERS = (
-    "global_size",
-    "local_size",
-    "retries",
-    "priority",
-    "gang_size",
-    "shape",
-    "memory_bytes",
-    "device_memory_bytes",
-)
+_RAW_FIELDS = Annotated[dict[str, Raw], Meta(max_length=64)]  # more than a task can have
 
 
 class WrittenArg(Struct, forbid_unknown_fields=True):
@@ -54,29 +45,30 @@ def read_fields(text: bytes | Raw, kind: type[_Fields], binary: bool) -> _Fields
     except msgspec.ValidationError as error:
         if "got `float`" not in str(error):
             raise
-        fields = codec.decode(codec.encode(_with_integers(Raw(text), codec)), type=kind)
+        fields = codec.decode(codec.encode(_with_integers(text, codec)), type=kind)
     return fields
 
 
-def _with_integers(text: Raw, codec: Any, name: str = "") -> Any:
-    """The fields, with users' own data unread. A part of the wrong form is left for the parser to name."""
-    try:
-        if name == "args":
-            return [_with_integers(arg, codec, "arg") for arg in codec.decode(text, type=_RAW_ARGS)]
-        if name in ("", "arg", "needs"):
-            fields = codec.decode(text, type=dict[str, Raw])
-            inner = ("args", "needs") if not name else ()
-            return fields | {
-                key: _with_integers(fields[key], codec, key) for key in fields.keys() & {*inner, *_INTEGERS}
-            }
-        return json_text.whole_numbers(codec.decode(text, type=list[int | float] | int | float))
-    except msgspec.ValidationError:
-        return text
+def _with_integers(text: bytes | Raw, codec: Any, *, is_inner: bool = False) -> dict[str, Any]:
+    """The fields, with users' own data unread. One of the wrong form is left for the parser to name."""
+    fields: dict[str, Any] = codec.decode(text, type=_RAW_FIELDS)
+    for name, part in fields.items():
+        with contextlib.suppress(msgspec.ValidationError):
+            if name == "args" and not is_inner:
+                args = codec.decode(part, type=_RAW_ARGS)
+                fields[name] = [_with_integers(arg, codec, is_inner=True) for arg in args]
+            elif name == "needs" and not is_inner:
+                fields[name] = _with_integers(part, codec, is_inner=True)
+            elif name != "data":
+                fields[name] = json_text.whole_numbers(
+                    codec.decode(part, type=list[int | float] | float | int)
+                )
+    return fields
 
 
 def check_argument(written: WrittenArg, where: str, form: str, binary: bool) -> Arg:
     """`form` is the kind's trait `arguments`."""
-    mode = _MODES.get(written.mode) or _MODES.get(written.mode.lower())
+    mode = _MODES.get(written.mode.lower())
     if mode is None:
         raise _invalid(where, f"unknown mode {quoted(written.mode)}{suggestion(written.mode, _MODES)}")
     dtype = written.dtype and (written.dtype if is_struct(written.dtype) else written.dtype.lower())
@@ -150,7 +142,7 @@ def _raw_bytes(written: WrittenArg, where: str, binary: bool) -> bytes | None:
     if written.base64 is not None:
         try:
             return base64.b64decode("".join(written.base64.split()), validate=True)
-        except (binascii.Error, ValueError) as error:
+        except ValueError as error:
             raise _invalid(where, f"base64 is malformed: {error}") from None
     return msgspec.msgpack.decode(written.data, type=bytes) if is_raw(written, binary) else None
 
