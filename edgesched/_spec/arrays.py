@@ -30,11 +30,13 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(object) if name == "string" else _PLAIN[name]
 
 
-def narrowed(dtype: str, doubles: bytes, where: str) -> bytes:
-    """float64 numbers rounded to a narrow dtype, a whole byte or two for each. Raises TaskError."""
+def from_numbers(dtype: str, numbers: list[Any], where: str) -> Array:
+    """A flat array. Raises TaskError for a number that the dtype would change, other than by rounding."""
+    if dtype not in NARROW:
+        return np.frombuffer(dtypes.pack(dtype, numbers, where), dtype)
     import ml_dtypes
 
-    exact, kind = np.frombuffer(doubles, "<f8"), numpy_dtype(dtype)
+    exact, kind = from_numbers("float64", numbers, where), numpy_dtype(dtype)
     with np.errstate(invalid="ignore", over="ignore"):
         rounded = exact.astype(kind)
         result = rounded.astype(float)
@@ -46,7 +48,7 @@ def narrowed(dtype: str, doubles: bytes, where: str) -> bytes:
         fits |= (float(limits.min) <= exact) & (exact <= float(limits.max))
     if not fits.all():
         raise TaskError("invalid", f"{where}: {exact[fits.argmin()]:g} does not fit {dtype}")
-    return rounded.tobytes()
+    return rounded
 
 
 def plain_name(dtype: np.dtype[Any]) -> str | None:

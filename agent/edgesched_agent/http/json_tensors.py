@@ -53,9 +53,9 @@ def read_data(text: bytes, dtype: str, shape: tuple[int, ...], where: str) -> by
 def _pack(dtype: str, numbers: list[Any], where: str) -> bytes:
     if dtype in dtypes.ITEM_BYTES:
         return dtypes.pack(dtype, numbers, where)
-    from edgesched._spec.arrays import narrowed
+    from edgesched._spec.arrays import from_numbers
 
-    return narrowed(dtype, dtypes.pack("float64", numbers, where), where)
+    return from_numbers(dtype, numbers, where).tobytes()
 
 
 def _unpack(dtype: str, data: bytes, count: int) -> list[Any]:

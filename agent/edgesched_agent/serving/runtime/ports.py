@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from edgesched._errors import TaskError
-from edgesched._spec import dtypes
-from edgesched._spec.arrays import NARROW, Array, dtype_name, from_tensor, numpy_dtype
+from edgesched._spec.arrays import Array, dtype_name, from_numbers, from_tensor
 from edgesched._spec.models import Port, Signature, Tensor
 from edgesched._spec.tensors import DTYPES
 from edgesched._text import quoted
@@ -139,13 +138,4 @@ def _array(value: Any, dtype: str, where: str) -> Array:
         if kinds - {str}:
             raise TaskError("invalid", f"{where} holds something other than strings")
         return nested
-    wide = "float64" if dtype in NARROW else dtype
-    array = np.frombuffer(dtypes.pack(wide, items, where), wide).reshape(nested.shape)
-    if dtype not in NARROW:
-        return array
-    with np.errstate(all="ignore"):
-        narrow = array.astype(numpy_dtype(dtype))
-    back = narrow.astype(wide)
-    if not np.all(back == array if "int" in dtype else np.isfinite(back) == np.isfinite(array)):
-        raise TaskError("invalid", f"{where} holds a number that does not fit {dtype}")
-    return narrow
+    return from_numbers(dtype, items, where).reshape(nested.shape)
