@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
@@ -56,45 +57,32 @@ class Bodies:
         if coding not in ("", "identity", *_WINDOW_BITS):
             raise Refusal(415, f"the Content-Encoding {quoted(coding)} is not supported; use gzip or deflate")
         _check_size(request.content_length or 0)
-        chunks, size_bytes = [], 0
-        inflater = _Inflater(coding) if coding in _WINDOW_BITS else None
+        stream = zlib.decompressobj(_WINDOW_BITS[coding]) if coding in _WINDOW_BITS else None
+        parts, sent_bytes, size_bytes = [], 0, 0
         while chunk := await _next_chunk(request):
-            _check_size(size_bytes := size_bytes + len(chunk))
-            if inflater is None:
-                hold(len(chunk))
-                chunks.append(chunk)
-                continue
-            inflater.unread = chunk
-            while inflater.unread:
-                chunks.append(await self.work(size_bytes <= _QUICK_DEFLATED_BYTES, inflater.more))
-                hold(len(chunks[-1]))
-        if inflater:
-            inflater.check_ended()
-        return await self.work(sum(map(len, chunks)) <= 4 * CHUNK_BYTES, lambda: b"".join(chunks))
+            _check_size(sent_bytes := sent_bytes + len(chunk))
+            while chunk:
+                part, chunk = chunk, b""
+                if stream:
+                    quick = sent_bytes <= _QUICK_DEFLATED_BYTES
+                    part, chunk = await self.work(quick, partial(_inflate, stream, part, coding))
+                _check_size(size_bytes := size_bytes + len(part))
+                hold(len(part))
+                parts.append(part)
+        if stream and not stream.eof:
+            raise TaskError("invalid", f"the body's {coding} data is cut short")
+        return await self.work(size_bytes <= 4 * CHUNK_BYTES, lambda: b"".join(parts))
 
 
-class _Inflater:
-    def __init__(self, coding: str) -> None:
-        self.unread = b""
-        self._coding = coding
-        self._stream = zlib.decompressobj(_WINDOW_BITS[coding])
-        self._size_bytes = 0
-
-    def more(self) -> bytes:
-        try:
-            data = self._stream.decompress(self.unread, CHUNK_BYTES)
-        except zlib.error as error:
-            raise TaskError("invalid", f"the body is not {self._coding} data: {error}") from None
-        if self._stream.unused_data:
-            raise TaskError("invalid", f"the body goes on after the end of its {self._coding} data")
-        self.unread = self._stream.unconsumed_tail
-        self._size_bytes += len(data)
-        _check_size(self._size_bytes)
-        return data
-
-    def check_ended(self) -> None:
-        if not self._stream.eof:
-            raise TaskError("invalid", f"the body's {self._coding} data is cut short")
+def _inflate(stream: "zlib._Decompress", data: bytes, coding: str) -> tuple[bytes, bytes]:
+    """At most a chunk, and the data that is still to be inflated."""
+    try:
+        part = stream.decompress(data, CHUNK_BYTES)
+    except zlib.error as error:
+        raise TaskError("invalid", f"the body is not {coding} data: {error}") from None
+    if stream.unused_data:
+        raise TaskError("invalid", f"the body goes on after the end of its {coding} data")
+    return part, stream.unconsumed_tail
 
 
 def wanted_coding(accept_encoding: str) -> str | None:
