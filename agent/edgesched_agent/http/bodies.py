@@ -16,7 +16,6 @@ from edgesched._spec.limits import CHUNK_BYTES
 from edgesched._text import quoted, size_text
 from edgesched._transport.link import STALL_TIMEOUT_S
 from edgesched_agent.http import limits
-from edgesched_agent.http.server import Refusal
 
 T = TypeVar("T")
 Hold = Callable[[int], None]
@@ -55,7 +54,8 @@ class Bodies:
     async def read(self, request: web.Request, hold: Hold) -> bytes:
         coding = request.headers.get("Content-Encoding", "").strip().lower()
         if coding not in ("", "identity", *_WINDOW_BITS):
-            raise Refusal(415, f"the Content-Encoding {quoted(coding)} is not supported; use gzip or deflate")
+            problem = f"the Content-Encoding {quoted(coding)} is not supported; use gzip or deflate"
+            raise web.HTTPUnsupportedMediaType(text=problem)
         _check_size(request.content_length or 0)
         stream = zlib.decompressobj(_WINDOW_BITS[coding]) if coding in _WINDOW_BITS else None
         parts, sent_bytes, size_bytes = [], 0, 0
@@ -107,7 +107,7 @@ async def _next_chunk(request: web.Request) -> bytes:
         async with asyncio.timeout(STALL_TIMEOUT_S):
             return await content.readany()
     except TimeoutError:
-        raise Refusal(408, f"no more of the body came for {STALL_TIMEOUT_S:.0f} s") from None
+        raise web.HTTPRequestTimeout(text=f"no more of the body came for {STALL_TIMEOUT_S:.0f} s") from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise TaskError("invalid", "the body's chunks are malformed or cut short") from None
 

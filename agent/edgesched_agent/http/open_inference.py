@@ -15,7 +15,7 @@ from edgesched_agent.http.infer_reply import write_reply
 from edgesched_agent.http.infer_request import JSON_LENGTH, Asked, json_size, parse_request
 from edgesched_agent.http.logins import Logins
 from edgesched_agent.http.metadata import model_config, model_metadata
-from edgesched_agent.http.server import Refusal, json_reply
+from edgesched_agent.http.server import json_reply
 from edgesched_agent.node.task_parsing import QUICK_BYTES
 from edgesched_agent.node.uplink import Uplink
 from edgesched_coordinator.cluster.registry import Registry
@@ -84,7 +84,7 @@ class OpenInference:
     async def _metadata(self, request: web.Request) -> web.Response:
         await self._logins.caller(request)
         if request.path == "/v2/models/stats" and not self._registry.value(Model, "stats"):
-            raise Refusal(400, _NO_STATISTICS)
+            raise web.HTTPBadRequest(text=_NO_STATISTICS)
         return json_reply(model_metadata(*self._find(request)))
 
     async def _config(self, request: web.Request) -> web.Response:
@@ -175,6 +175,6 @@ class OpenInference:
 
 def _refused(path: str, reason: str) -> web.RouteDef:
     async def refuse(request: web.Request) -> web.Response:
-        raise Refusal(400, reason)
+        raise web.HTTPBadRequest(text=reason)
 
     return web.route("*", path, refuse)

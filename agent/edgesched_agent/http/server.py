@@ -34,14 +34,6 @@ _HEADERS = {401: {"WWW-Authenticate": 'Bearer, Basic realm="edgesched"'}, 503: {
 _LAST_ANSWERS_S = 1.0
 
 
-class Refusal(Exception):
-    """For the statuses that no error code stands for."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 def json_reply(value: object, status: int = 200) -> web.Response:
     body = msgspec.json.encode(value)
     return web.Response(
@@ -113,8 +105,6 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return await handler(request)
     except TaskError as error:
         return json_reply({"error": str(error)}, _STATUSES.get(error.code, 500))
-    except Refusal as error:
-        return json_reply({"error": f"invalid: {error}"}, error.status)
     except web.HTTPNotFound:
         return json_reply({"error": f"not_found: there is no route {quoted(request.path)}"}, 404)
     except web.HTTPMethodNotAllowed as error:
@@ -122,6 +112,8 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         reply = json_reply({"error": f"invalid: {quoted(request.path)} takes {allowed}"}, 405)
         reply.headers["Allow"] = error.headers["Allow"]
         return reply
+    except web.HTTPClientError as error:  # for the statuses that no error code stands for
+        return json_reply({"error": f"invalid: {error.text}"}, error.status)
     except ConnectionError:
         raise
     except Exception:
