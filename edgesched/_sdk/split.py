@@ -17,7 +17,7 @@ from edgesched._protocol.wire import Forecast
 from edgesched._sdk.client import Client, PendingTask
 from edgesched._sdk.connection import OUTAGE_S
 from edgesched._sdk.split_sizes import Speed, divide
-from edgesched._sdk.task_builder import TaskBuilder, TaskOutline
+from edgesched._sdk.task_builder import TaskBuilder
 from edgesched._sdk.values import Result
 
 TaskFor = Callable[..., Mapping[str, Any]]
@@ -116,12 +116,12 @@ class Splitter:
     def _widened(self, rows: range) -> slice:
         return slice(max(0, rows.start - self._overlap), min(self._rows, rows.stop + self._overlap))
 
-    async def _build(self, kind: type[TaskBuilder], rows: range, device: ForecastView | None) -> TaskBuilder:
+    async def _build(self, rows: range, device: ForecastView | None, outline: bool = False) -> TaskBuilder:
         def build() -> TaskBuilder:
             task = self._task_for(*(array[self._widened(rows)] for array in self._arrays))
             if device and isinstance(task, Mapping) and isinstance(needs := task.get("needs") or {}, Mapping):
                 task = {**task, "needs": {**needs, **device.needs}}
-            built = kind(task)
+            built = TaskBuilder(task, outline=outline)
             if task.get("id") is not None:
                 raise ValueError("a task of split must have no id, since each part needs its own")
             if built.keeps:
@@ -135,7 +135,7 @@ class Splitter:
     ) -> dict[str, ForecastView]:
         rows = min(self._rows, steps * self._step)
         first = (self._rows - rows) // 2  # a piece in the middle has overlap on both sides
-        outline = await self._build(TaskOutline, range(first, first + rows), device)
+        outline = await self._build(range(first, first + rows), device, outline=True)
         if outline.error:
             raise outline.error
         try:
@@ -163,7 +163,7 @@ class Splitter:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def _part(self, rows: range, device: ForecastView | None) -> list[tuple[range, Result]]:
-        builder, ended = await self._build(TaskBuilder, rows, device), asyncio.Event()
+        builder, ended = await self._build(rows, device), asyncio.Event()
         pending = PendingTask(builder.id, builder, patient=True, on_end=ended.set)
         self._client.start(pending)
         since = time.monotonic()

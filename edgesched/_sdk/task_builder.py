@@ -1,5 +1,6 @@
 """A task as the SDK's caller gives it, with arrays in it, made ready to send."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,8 @@ _TAKE_VALUES = [traits.program_field for traits in KINDS.values() if traits.argu
 class TaskBuilder:
     """Holds its own copy of every array, so the caller may reuse them as soon as `submit` returns."""
 
-    def __init__(self, task: Mapping[str, Any]) -> None:
+    def __init__(self, task: Mapping[str, Any], *, outline: bool = False) -> None:
+        """An `outline` has the shapes of its arrays and not their content, to ask how long it would take."""
         if not isinstance(task, Mapping):
             raise TypeError(f"a task is a dict, not a {type(task).__name__}")
         self.fields = dict(task)
@@ -42,6 +44,7 @@ class TaskBuilder:
         self.error: TaskError | None = None  # reported by the handle, as the mesh's own refusals are
         self._takes_values = any(task.get(field) is not None for field in _TAKE_VALUES)
         self._inline_bytes = 0
+        self._outline = outline
         try:
             if isinstance(args := task.get("args"), list | tuple):
                 self.fields["args"] = [self._argument(arg, f"args[{i}]") for i, arg in enumerate(args)]
@@ -114,14 +117,19 @@ class TaskBuilder:
             self._place(arg, content)
         elif isinstance(data, bytes | bytearray | memoryview):
             self._place(arg, to_content(bytes(data)))
-        if arg.get("mode") in ("out", "inout"):
-            self.keeps = self.keeps or arg.get("keep") is True
+        self.keeps |= arg.get("keep") is True
         return arg
 
     def _place(self, arg: dict[str, Any], content: Content) -> None:
-        _describe(arg, content)
+        if arg.get("dtype") is None:
+            arg["dtype"] = content.dtype
+        if arg["dtype"] == content.dtype and arg.get("shape") is None:
+            arg["shape"] = content.shape
         size = len(content.data)
-        if size > limits.INLINE_BYTES or self._inline_bytes + size > limits.INLINE_TOTAL_BYTES:
+        if self._outline and arg.get("mode") != "value":
+            del arg["data"]
+            arg["ref"] = f"data-{secrets.token_hex(16)}"
+        elif size > limits.INLINE_BYTES or self._inline_bytes + size > limits.INLINE_TOTAL_BYTES:
             del arg["data"]
             self.large.append((arg, content._replace(data=memoryview(bytes(content.data)))))
         else:
@@ -129,32 +137,8 @@ class TaskBuilder:
             arg["data"] = bytes(content.data)
 
 
-class TaskOutline(TaskBuilder):
-    """A task with the shapes of its arrays and not their content, to ask how long it would take."""
-
-    def __init__(self, task: Mapping[str, Any]) -> None:
-        self._arrays = 0
-        super().__init__(task)
-
-    def _place(self, arg: dict[str, Any], content: Content) -> None:
-        if arg.get("mode") == "value":
-            return super()._place(arg, content)
-        _describe(arg, content)
-        del arg["data"]
-        self._arrays += 1
-        arg["ref"] = f"data-{self._arrays:032x}"
-        return None
-
-
 def _is_numbers(data: Any) -> bool:
     return (type(data) is np.ndarray or isinstance(data, np.generic)) and data.dtype.kind in "biufUO"
-
-
-def _describe(arg: dict[str, Any], content: Content) -> None:
-    if arg.get("dtype") is None:
-        arg["dtype"] = content.dtype
-    if arg["dtype"] == content.dtype and arg.get("shape") is None:
-        arg["shape"] = content.shape
 
 
 def _as_fields(given: Any) -> dict[str, Any]:
