@@ -79,7 +79,11 @@ def test_results_and_logs_are_kept_and_waiting_tasks_give_the_same(opened):
         assert outcome(again) == shown["ended"][name] and again.repeated, name
     assert mesh.task("chained").result(60).outputs == [3]
     resumes = mesh.task("resumes")
-    assert resumes.result(60).exit_code == 0 and resumes.logs().stdout == b"began\nresumed\n"
+    assert resumes.result(60).exit_code == 0
+    # The release preempted it once. It has no minimum runtime, so the waiting tasks may preempt it again.
+    preemptions = mesh.explain("resumes")["task"]["preemptions"]
+    logs = [b"began\n" + b"resumed\n" * runs for runs in range(1, preemptions + 1)]
+    assert resumes.logs().stdout in logs
 
 
 def test_data_is_read_and_an_unsaved_output_is_made_again(opened):
