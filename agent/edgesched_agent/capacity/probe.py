@@ -16,7 +16,6 @@ from edgesched_agent.capacity.host import cpu_model, host_size
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.nvml import NvidiaGpu
 from edgesched_agent.capacity.opencl_icds import Icd, find_drivers
-from edgesched_agent.capacity.probe_child import Report
 from edgesched_agent.capacity.visibility import CUDA
 from edgesched_agent.process import children
 
@@ -105,7 +104,7 @@ class Prober:
         """A board is never probed twice, since that opens it under the task that holds it."""
         offered, _ = self._offers.get(key := repr(driver), ([], []))
         if not offered or (afresh and all(local.device.type == "gpu" for local in offered)):
-            answer = await _ask("probe_child", list(driver.environment), driver.environment, Report)
+            answer = await _ask("probe_child", list(driver.environment), driver.environment, _Offer)
             found, problems = ([], [answer]) if isinstance(answer, str) else answer
             if len(found) >= len(offered):
                 warnings = [f"OpenCL driver {driver.source} {problem}" for problem in problems]

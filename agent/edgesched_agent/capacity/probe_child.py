@@ -8,41 +8,32 @@ import os
 import struct
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID
 
 import msgspec
+import pyopencl as cl
+from pyopencl import _cl
 
 from edgesched._protocol.advert import Device
 from edgesched_agent.capacity.local_device import PCI_VENDORS, LocalDevice, OpenCLAddress, vendor_named
 from edgesched_agent.capacity.visibility import CUDA, agents_list
 
-if TYPE_CHECKING:
-    import pyopencl
-
-_CPU, _GPU, _ACCELERATOR = 2, 4, 8
 _FPGA_WORDS = ("fpga", "xilinx", "altera")
-_HOST_UNIFIED_MEMORY = 0x1035
-_PCI_KHR = 0x410F
-_PCI_BUS_NV, _PCI_SLOT_NV, _PCI_DOMAIN_NV = 0x4008, 0x4009, 0x400A
-_TOPOLOGY_AMD, _TOPOLOGY_IS_PCI_AMD = 0x4037, 1
-_BOARD_NAME_AMD, _UUID_KHR = 0x4038, 0x106A
-_VENDOR_ID = 0x1001
+_INFO = cl.device_info
+_PCI_KHR, _UUID_KHR = 0x410F, 0x106A  # queries that pyopencl does not know
+_TOPOLOGY_IS_PCI_AMD = 1
 _PORTABLE_DRIVERS = ("clover", "rusticl", "portable computing language", "clvk")
-_NO_PLATFORM, _NO_DEVICE = -1001, -1
 _XRT_HINT = "set XILINX_XRT to the folder whose lib/ holds XRT's libraries, such as /opt/xilinx/xrt"
-
-
-Report = tuple[list[LocalDevice], list[str]]  # each problem continues "OpenCL driver X ..."
 
 
 def device_type(type_bits: int, description: str) -> str:
     # A simulator such as Oclgrind sets every bit, and runs on the CPU.
-    if type_bits & _CPU:
+    if type_bits & cl.device_type.CPU:
         return "cpu"
-    if type_bits & _GPU:
+    if type_bits & cl.device_type.GPU:
         return "gpu"
-    if type_bits & _ACCELERATOR and any(word in description.lower() for word in _FPGA_WORDS):
+    if type_bits & cl.device_type.ACCELERATOR and any(word in description.lower() for word in _FPGA_WORDS):
         return "fpga"
     return "accelerator"
 
@@ -52,15 +43,14 @@ def board_name(device_name: str) -> str:
     return " ".join(device_name.partition(" : ")[0].split()) or "unnamed"
 
 
-def _report() -> Report:
-    import pyopencl
-
+def _report() -> tuple[list[LocalDevice], list[str]]:
+    """The devices, and problems that each continue "OpenCL driver X ..."."""
     found, problems = [], []
     environment = {name: os.environ[name] for name in sys.argv[1:]}
     try:
-        platforms = pyopencl.get_platforms()
-    except pyopencl.Error as error:
-        if error.code != _NO_PLATFORM:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        if error.code != cl.status_code.PLATFORM_NOT_FOUND_KHR:
             raise
         return [], ["did not load, or found no hardware"]
     except RuntimeError as error:  # XRT throws through the loader
@@ -70,8 +60,8 @@ def _report() -> Report:
     for platform_index, platform in enumerate(platforms):
         try:
             devices = platform.get_devices()
-        except pyopencl.Error as error:
-            if error.code != _NO_DEVICE:
+        except cl.Error as error:
+            if error.code != cl.status_code.DEVICE_NOT_FOUND:
                 problems.append(f"could not list its devices: {error}")
             continue
         is_makers = platform.name.casefold() not in _PORTABLE_DRIVERS
@@ -82,28 +72,24 @@ def _report() -> Report:
                     found.append(_describe(platform, device, address))
                 else:
                     problems.append(f"says that {device.name.strip()} is not available")
-            except pyopencl.Error as error:
+            except cl.Error as error:
                 problems.append(f"could not describe its device {index}: {error}")
     return found, problems
 
 
-def _is_available(device: "pyopencl.Device") -> bool:
-    import pyopencl
-
-    if device.available or not device.type & _ACCELERATOR:
+def _is_available(device: cl.Device) -> bool:
+    if device.available or not device.type & cl.device_type.ACCELERATOR:
         return bool(device.available)
     try:
-        context = pyopencl.Context([device])  # XRT calls a board available only while it is open
-    except pyopencl.Error:
+        context = cl.Context([device])  # XRT calls a board available only while it is open
+    except cl.Error:
         return False
     return bool(context.devices[0].available)
 
 
-def _describe(
-    platform: "pyopencl.Platform", device: "pyopencl.Device", address: OpenCLAddress
-) -> LocalDevice:
+def _describe(platform: cl.Platform, device: cl.Device, address: OpenCLAddress) -> LocalDevice:
     kind = device_type(device.type, f"{platform.name} {platform.vendor} {device.name}")
-    unified = _query(device, _HOST_UNIFIED_MEMORY, "I")  # deprecated, so newer drivers may refuse it
+    unified = _query(device, _INFO.HOST_UNIFIED_MEMORY, "I")  # deprecated, so newer drivers may refuse it
     if platform.name == "Xilinx" and os.uname().machine == "x86_64":
         unified = None  # XRT claims it for every board, but one in a PC is across the bus
     name = " ".join(device.name.split() or platform.name.split())
@@ -125,13 +111,13 @@ def _describe(
     return LocalDevice(described, address, pci_address)
 
 
-def _vendor(device: "pyopencl.Device", model: str) -> str:
-    (vendor_id,) = _query(device, _VENDOR_ID, "I") or (0,)
+def _vendor(device: cl.Device, model: str) -> str:
+    (vendor_id,) = _query(device, _INFO.VENDOR_ID, "I") or (0,)
     driver = Path(os.environ["OCL_ICD_VENDORS"]).stem
     return vendor_named(model) or PCI_VENDORS.get(vendor_id) or vendor_named(driver)
 
 
-def _nvidia_uuid(device: "pyopencl.Device", address: OpenCLAddress) -> str | None:
+def _nvidia_uuid(device: cl.Device, address: OpenCLAddress) -> str | None:
     """It matches the card with NVML's, and selects it on a box whose NVML does not answer."""
     if slices := [name for name in agents_list(CUDA)[address.device :][:1] if name.startswith("MIG-")]:
         return slices[0]
@@ -140,33 +126,30 @@ def _nvidia_uuid(device: "pyopencl.Device", address: OpenCLAddress) -> str | Non
     return f"GPU-{UUID(bytes=uuid[0])}" if uuid and any(uuid[0]) else None
 
 
-def _amd_model(device: "pyopencl.Device") -> str:
+def _amd_model(device: cl.Device) -> str:
     """ROCm names a device for its instruction set, such as "gfx90a"."""
     has_query = "cl_amd_device_attribute_query" in device.extensions
-    text = _query(device, _BOARD_NAME_AMD, "256s") if has_query else None
+    text = _query(device, _INFO.BOARD_NAME_AMD, "256s") if has_query else None
     return " ".join(text[0].rstrip(b"\0").decode(errors="replace").split()) if text else ""
 
 
-def _pci_address(device: "pyopencl.Device") -> str | None:
+def _pci_address(device: cl.Device) -> str | None:
     extensions = device.extensions.split()
     parts = _query(device, _PCI_KHR, "4I") if "cl_khr_pci_bus_info" in extensions else None
     if parts is None and "cl_nv_device_attribute_query" in extensions:
-        bus, slot, domain = (
-            _query(device, name, "I") for name in (_PCI_BUS_NV, _PCI_SLOT_NV, _PCI_DOMAIN_NV)
-        )
+        names = _INFO.PCI_BUS_ID_NV, _INFO.PCI_SLOT_ID_NV, _INFO.PCI_DOMAIN_ID_NV
+        bus, slot, domain = (_query(device, name, "I") for name in names)
         if bus and slot:
             parts = (domain[0] if domain else 0, bus[0], slot[0] >> 3, slot[0] & 7)
     if parts is None and "cl_amd_device_attribute_query" in extensions:
-        topology = _query(device, _TOPOLOGY_AMD, "I17x3B")
+        topology = _query(device, _INFO.TOPOLOGY_AMD, "I17x3B")
         if topology and topology[0] == _TOPOLOGY_IS_PCI_AMD:
             parts = (0, *topology[1:])
     return "{:04x}:{:02x}:{:02x}.{:x}".format(*parts) if parts else None
 
 
-def _query(device: "pyopencl.Device", name: int, layout: str) -> tuple[Any, ...] | None:
-    """clGetDeviceInfo itself, since pyopencl does not know cl_khr_pci_bus_info. None if it is refused."""
-    from pyopencl import _cl
-
+def _query(device: cl.Device, name: int, layout: str) -> tuple[Any, ...] | None:
+    """clGetDeviceInfo itself, which takes any query. None if it is refused."""
     get_info = ctypes.CDLL(_cl.__file__).clGetDeviceInfo  # found in the loader that it links to
     value = ctypes.create_string_buffer(struct.calcsize(layout))
     status = get_info(ctypes.c_void_p(device.int_ptr), name, ctypes.c_size_t(len(value)), value, None)
