@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import pyopencl as cl
 
-from edgesched._errors import TaskError, failure_of
+from edgesched._errors import TaskError
 from edgesched._spec.dtypes import ITEM_BYTES, describe
 from edgesched._spec.task import Arg
 from edgesched._text import size_text
 from edgesched_agent.child.inputs import size_bytes
 from edgesched_agent.drivers.opencl import layouts
-from edgesched_agent.drivers.opencl.compiler import Member
+from edgesched_agent.drivers.opencl.compiler import Compiler
 from edgesched_agent.drivers.opencl.device import OpenCLDevice
 from edgesched_agent.drivers.opencl.signature import Parameter
 
@@ -23,17 +23,12 @@ _MODES = {
 }
 
 
-def no_members(_name: str, _paths: tuple[str, ...]) -> dict[str, Member]:
-    """Where there is no source to ask."""
-    return {}
-
-
 def check_arguments(
     entry: str,
     parameters: Sequence[Parameter],
     args: Sequence[Arg],
-    members: layouts.Members = no_members,
-    work_items: int = 0,
+    compiler: Compiler | None,
+    work_items: int,
 ) -> None:
     for parameter in parameters:
         if parameter.opaque:
@@ -49,7 +44,7 @@ def check_arguments(
             f"{len(parameters)} argument{'' if len(parameters) == 1 else 's'}, but was given {len(args)}",
         )
     for index, (parameter, arg) in enumerate(zip(parameters, args, strict=True)):
-        if wanted := _mismatch(parameter, arg, members, work_items):
+        if wanted := _mismatch(parameter, arg, compiler, work_items):
             raise TaskError(
                 "invalid",
                 f"args[{index}] of {entry} is `{parameter.declaration()}`, which takes {wanted}, "
@@ -66,19 +61,19 @@ def check_manifest(entry: str, parameters: Sequence[Parameter], passed: Sequence
         for one in parameters
     ]
     try:
-        check_arguments(entry, bare, passed)
+        check_arguments(entry, bare, passed, None, 0)
     except TaskError as error:
-        problem = failure_of(error).message.replace("was given", "the manifest passes")
+        problem = error.message.replace("was given", "the manifest passes")
         raise TaskError("invalid", f"the manifest disagrees with {file}: {problem}") from None
 
 
-def _mismatch(parameter: Parameter, arg: Arg, members: layouts.Members, work_items: int) -> str | None:
+def _mismatch(parameter: Parameter, arg: Arg, compiler: Compiler | None, work_items: int) -> str | None:
     """What the parameter takes, if the argument is not that."""
     if arg.mode not in _MODES[parameter.space]:
         return "mode " + " or ".join(_MODES[parameter.space])
     if arg.dtype == "json":
         return f"dtype {parameter.dtype or 'bytes'}"
-    if wanted := layouts.mismatch(parameter, arg, members, work_items):
+    if wanted := layouts.mismatch(parameter, arg, compiler, work_items):
         return wanted
     given_bytes = size_bytes(arg)
     if arg.mode in ("local", "value") and not given_bytes:

@@ -39,9 +39,10 @@ class Headers:
         self._source = source.encode(errors="replace")
         folders, forced = self._read_options(options)
         wanted = [(name, ".") for name in forced] + self._named_in(self._source, ".")
-        seen, expanded, room_bytes = set(), set[tuple[str, str]](), _MAX_BYTES
-        while self.are_known and (wanted := wanted or self._expand(expanded)):
+        seen, searched, room_bytes = set(), set[tuple[str, str]](), _MAX_BYTES
+        while self.are_known and (wanted := wanted or list(self._named_by_macros() - searched)):
             name, home = wanted.pop()
+            searched.add((name, home))
             for path in {str(Path(folder, name)) for folder in (home, ".", *folders)} - self._contents.keys():
                 content = self._contents[path] = _read(path)
                 # Resolved, so that a header which names itself as `../d/a.h` leads nowhere new.
@@ -75,8 +76,7 @@ class Headers:
                 self._by_macro.add((macro.decode(), home))
         return named
 
-    def _expand(self, expanded: set[tuple[str, str]]) -> list[tuple[str, str]]:
-        """The headers that macros stand for, apart from those in `expanded`, to which it adds them."""
+    def _named_by_macros(self) -> set[tuple[str, str]]:
         named = set()
         for macro, home in self._by_macro:
             for body in self._macros.get(macro, ()):
@@ -84,9 +84,7 @@ class Headers:
                     named.add((found[1] or found[2] or found[3], home))
                 else:
                     self.are_known = False
-        named -= expanded
-        expanded |= named
-        return list(named)
+        return named
 
     def _read_options(self, options: Sequence[str]) -> tuple[list[str], list[str]]:
         """The folders to search, and the files that are included with no directive."""

@@ -17,8 +17,8 @@ from edgesched_agent.child.job import Job, Outcome, Produced
 from edgesched_agent.child.outputs import Content, produce
 from edgesched_agent.drivers.opencl import checks
 from edgesched_agent.drivers.opencl.buffers import Port
+from edgesched_agent.drivers.opencl.compiler import Compiler
 from edgesched_agent.drivers.opencl.device import OpenCLDevice
-from edgesched_agent.drivers.opencl.layouts import Members
 from edgesched_agent.drivers.opencl.signature import Parameter
 
 _MAX_PLANS = 256
@@ -77,19 +77,15 @@ class _Plan(NamedTuple):
 
 class Kernel:
     def __init__(
-        self,
-        workspace: Workspace,
-        kernel: cl.Kernel,
-        parameters: list[Parameter],
-        members: Members = checks.no_members,
+        self, workspace: Workspace, kernel: cl.Kernel, parameters: list[Parameter], compiler: Compiler | None
     ) -> None:
-        self._workspace = workspace
+        """A binary's has no `compiler` to ask about its structs."""
         self._driver = driver = workspace.driver
         self._memory = workspace.memory
         self._warmup = workspace.warmup
         self._kernel = kernel
         self._parameters = parameters
-        self._members = members
+        self._compiler = compiler
         # Read now: later, these would count the `local` arguments of the last launch.
         info = cl.kernel_work_group_info
         self._own_local_bytes = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, driver.device)
@@ -135,7 +131,7 @@ class Kernel:
     def _plan(self, task: Task) -> _Plan:
         assert task.global_size is not None  # a task with source has one, and the library works it out
         work_items = math.prod(task.global_size)
-        checks.check_arguments(task.entry, self._parameters, task.args, self._members, work_items)
+        checks.check_arguments(task.entry, self._parameters, task.args, self._compiler, work_items)
         checks.check_memory(self._driver, task.entry, self._parameters, task.args, self._own_local_bytes)
         local_size = checks.check_sizes(self._driver, self._kernel, task.global_size, task.local_size)
         sizes_bytes = [

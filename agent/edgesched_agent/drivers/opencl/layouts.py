@@ -7,17 +7,15 @@ a byte that may stand for anything.
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 
 from edgesched._spec.dtypes import ITEM_BYTES, size_bytes
 from edgesched._spec.structs import Field, Layout, is_struct, layout_of
 from edgesched._spec.task import Arg
 from edgesched._text import quoted
-from edgesched_agent.drivers.opencl.compiler import INTEGER, REAL, UNION, Member
+from edgesched_agent.drivers.opencl.compiler import INTEGER, REAL, UNION, Compiler
 from edgesched_agent.drivers.opencl.signature import LAYOUTS, NUMBERS, Parameter
-
-Members = Callable[[str, tuple[str, ...]], dict[str, Member]]  # Compiler.members
 
 _ALIKE = {"bool": "int8", "complex64": "float32", "complex128": "float64"}
 _MAX_NAMED = 256
@@ -25,13 +23,13 @@ _NUMBERS_SHOWN = 12
 _ALIGN = " as align=True or pyopencl.tools.match_dtype_to_c_struct gives"
 
 
-def mismatch(parameter: Parameter, arg: Arg, members: Members, work_items: int) -> str | None:
+def mismatch(parameter: Parameter, arg: Arg, compiler: Compiler | None, work_items: int) -> str | None:
     """What the parameter takes, if the array is not that. Raw bytes suit any."""
     assert arg.dtype is not None and arg.shape is not None
     if arg.dtype == "bytes":
         return None
     if is_struct(arg.dtype):
-        return _struct_mismatch(parameter, layout_of(arg.dtype), arg.mode == "value", members)
+        return _struct_mismatch(parameter, layout_of(arg.dtype), arg.mode == "value", compiler)
     if parameter.is_struct and (parameter.layout is None or _is_raw(parameter, arg.dtype, arg.shape)):
         is_whole = not size_bytes(arg.dtype, arg.shape) % (parameter.size_bytes or 1)
         return None if is_whole or arg.mode == "value" else f"whole structs of {parameter.size_bytes} bytes"
@@ -86,7 +84,9 @@ def _rows_fit(shape: tuple[int, ...], parameter: Parameter, stride: int, work_it
     return bool(row % lanes) or count == work_items * stride
 
 
-def _struct_mismatch(parameter: Parameter, given: Layout, by_value: bool, members: Members) -> str | None:
+def _struct_mismatch(
+    parameter: Parameter, given: Layout, by_value: bool, compiler: Compiler | None
+) -> str | None:
     size = parameter.size_bytes
     if size is None or not given.fields:
         return None
@@ -98,7 +98,8 @@ def _struct_mismatch(parameter: Parameter, given: Layout, by_value: bool, member
         return _describe(parameter) + _ALIGN * (parameter.is_struct and not given.aligned)
     layout = _layout(given)
     named = _named(given) if parameter.is_struct else {}
-    for path, info in members(parameter.type_name, tuple(named)).items() if named else ():
+    members = compiler.members(parameter.type_name, tuple(named)) if compiler and named else {}
+    for path, info in members.items():
         start, end = info.offset, info.offset + info.size_bytes
         if path not in named:  # the struct spells out padding that the array leaves as a gap
             layout = layout[:start] + layout[start:end].replace(".", "?") + layout[end:]

@@ -47,14 +47,14 @@ class SourceProgram:
         task = job.task
         if (kernel := self._kernels.get(task.entry)) is None:
             opened = self._open(task.entry, "the source", task.args)
-            kernel = self._kernels[task.entry] = Kernel(self._workspace, *opened, self._compiler.members)
+            kernel = self._kernels[task.entry] = Kernel(self._workspace, *opened, self._compiler)
         return kernel.run(job, task, spool_prefix)
 
     def library_kernel(self, entry: str, file: str, passed: Mapping[str, Arg]) -> Kernel:
         """`passed` has the mode and dtype of each argument that its manifest gives it."""
         kernel, parameters = self._open(entry, file)
         checks.check_manifest(entry, parameters, list(passed.values()), file)
-        return Kernel(self._workspace, kernel, parameters, self._compiler.members)
+        return Kernel(self._workspace, kernel, parameters, self._compiler)
 
     def _cache_key(self) -> tuple[str, ...]:
         """An option that keeps a driver's cache from giving a build of other headers."""
@@ -105,7 +105,7 @@ class BinaryProgram:
             Parameter(name, "private" if arg.mode == "value" else "global", arg.dtype or "", arg.dtype)
             for name, arg in passed.items()
         ]
-        return Kernel(self._workspace, kernel, parameters)
+        return Kernel(self._workspace, kernel, parameters, None)
 
 
 def _create_kernel(program: _cl._Program, name: str, file: str) -> cl.Kernel:
