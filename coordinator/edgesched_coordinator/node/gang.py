@@ -15,7 +15,9 @@ A command on one node is a gang of one. Every member goes down this table, and s
     saved       wait for every checkpoint               wait for the link's end
     done        report, and end the links               report
 
-An event only records what has happened. `_advance` then takes the member as far down as it can go.
+Each public method is an event, and notes what has happened. `_advance` then takes the member as far down the
+table as it can go. `stop` means that the attempt is no longer wanted; `disconnected`, that a link has ended
+or been silent for SILENCE_S.
 """
 
 import math
@@ -80,13 +82,6 @@ class Member(ABC):
     def wake_at(self) -> float:
         return math.inf if self._phase == "done" else min(self._timers.values(), default=math.inf)
 
-    @abstractmethod
-    def start(self, now: float) -> list[Effect]: ...
-
-    @abstractmethod
-    def stop(self, now: float) -> list[Effect]:
-        """The attempt is no longer wanted."""
-
     def preempt(self, grace_s: float, protected: bool, now: float) -> list[Effect]:
         """A `protected` command first has its minimum runtime, counted from when it really began."""
         if protected:
@@ -141,18 +136,8 @@ class Member(ABC):
         return self._step(now)
 
     @abstractmethod
-    def received(self, rank: int, message: Message, now: float) -> list[Effect]: ...
-
-    @abstractmethod
-    def disconnected(self, rank: int, reason: str, now: float) -> list[Effect]:
-        """The link to that rank has ended, or has been silent for SILENCE_S."""
-
-    @abstractmethod
     def _advance(self) -> None:
         """Leaves each phase whose wait is over."""
-
-    @abstractmethod
-    def _preempt(self, grace_s: float) -> None: ...
 
     @abstractmethod
     def _end(self, end: End) -> None:
@@ -181,6 +166,9 @@ class Member(ABC):
         self._phase, self._timed_from, self._has_begun = "running", now, True
         self._timers[self._time_out] = now + self._assign.task.timeout_s
         self._emit(do.Run(begin))
+
+    def _preempt(self, grace_s: float) -> None:
+        self._terminate(STOPPED, grace_s)
 
     def _time_out(self) -> None:
         task = self._assign.task
@@ -403,9 +391,6 @@ class Follower(Member):
             self._report(self._outcome)
         if self._phase == "saved" and self._link_has_ended:
             self._report(self._outcome)
-
-    def _preempt(self, grace_s: float) -> None:
-        self._terminate(STOPPED, grace_s)
 
     def _end(self, end: End) -> None:
         self._phase, self._outcome = "ended", end

@@ -1,4 +1,4 @@
-"""What a member of a gang asks its node to do. Each names the method of `gang.Member` that answers it."""
+"""What a member of a gang asks its node to do. Each names the event in `gang` that answers it."""
 
 from msgspec import Struct
 
