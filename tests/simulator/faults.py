@@ -23,6 +23,7 @@ class Faults:
             *self._of_one_node,
             *(self._kill, self._split, self._split, self._one_way, self._wall, self._reset, self._loss),
             *(self._blackout, self._slow_disk, self._full_disk, self._destroy),
+            *(self._failing_disk, self._damage),
         ]
 
     def strike(self) -> None:
@@ -137,3 +138,24 @@ class Faults:
         disk = self._site.disks[name]
         disk.full = True
         self._lasts("full disk", [name], seconds, lambda: setattr(disk, "full", False))
+
+    def _failing_disk(self, name: str, seconds: float) -> None:
+        """With a reset, so that the node may have to offer its ledger meanwhile."""
+        disk = self._site.disks[name]
+        disk.failing = True
+        self._lasts("failing disk", [name], seconds, lambda: setattr(disk, "failing", False))
+        self._reset(name, 0.0)
+
+    def _damage(self, name: str, _: float) -> None:
+        """The ledger's next use finds rows lost. That counts as the one loss that two copies allow for."""
+        disk = self._site.disks[name]
+
+        def lose_rows() -> None:
+            lost = Disk(self._timeline, name)
+            lost.rows = {key: disk.rows.pop(key) for key in list(disk.rows) if self._timeline.chance(0.5)}
+            self._site.judge.disks.append(lost)
+            self._site.judge.trouble([name], self._timeline.now)
+
+        if not self.destroyed:
+            self.destroyed, disk.damage = True, lose_rows
+            self._lasts("damaged ledger", [name], 0.0, lambda: None)

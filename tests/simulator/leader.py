@@ -1,27 +1,32 @@
-"""A coordinator's agent, as `cluster/leader/` has it. Clients are told `accepted` too, as over MQTT."""
+"""Drives the coordinator's core over simulated links. Clients are told `accepted` too, as over MQTT."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._errors import TaskError, failure_of
 from edgesched._protocol import wire
-from edgesched._protocol.advert import Profile
-from edgesched._protocol.records import Member, Record, Service, Value
+from edgesched._protocol.records import Record, Service, Value
 from edgesched._spec.task import Report, Task
 from edgesched_coordinator import events
-from edgesched_coordinator.data.replication import FileReplication, checkpoint_files
-from edgesched_coordinator.effects import Announce, Answer, Effect, Open, Publish, Send
-from edgesched_coordinator.ledger.rows import Key
+from edgesched_coordinator.effects import Announce, Answer, Broadcast, Open, Publish, Send
+from edgesched_coordinator.node.leader import (
+    Dropped,
+    Effect,
+    GroupChanged,
+    HealthChanged,
+    Ping,
+    ServicesChanged,
+    Term,
+)
 from edgesched_coordinator.scheduler import Scheduler
-from edgesched_coordinator.tasks.state import TaskState
-from edgesched_coordinator.views.explain import told_report
 from tests.simulator.network import Link
+from tests.simulator.timeline import Alarm
 from tests.simulator.witness import Witness
 
 if TYPE_CHECKING:
@@ -34,197 +39,147 @@ _decode_task = msgspec.msgpack.Decoder(Task).decode
 class Leader:
     def __init__(self, agent: Agent, epoch: int) -> None:
         self._agent = agent
-        self._process = agent.process
-        self._epoch = epoch
+        self._process = process = agent.process
         self.scheduler = Scheduler(
             agent.name,
-            agent.registry,
-            agent.process.now,
+            agent.records.registry,
+            process.now,
             restarted=not agent.has_followed,
             first_number=agent.site.timeline.random.getrandbits(30) * 1000,
+            wall_s=agent.wall_s,
         )
-        # This copy stores checkpoints on its own schedule, and its judge knows no rows of usage.
-        self.scheduler._files.tick = self.scheduler._owed.tick = lambda *args: []
-        self.inside = self.scheduler._sources
         self.is_open = False
-        self._effects: list[Effect] = []
-        self.members: dict[str, Link] = {}
-        self._file_replication = FileReplication(self.inside.cluster, agent.process.now)
-        self._profiles: dict[str, Profile] = {}
-        self._witness = Witness(agent.site.judge, agent.process, self.inside, self.members)
-        self._watchers: dict[Key, dict[tuple[Link, int], None]] = {}
+        self._term: Term[Link] = Term(agent.profile, agent.records, self.scheduler, epoch)
+        self.members = self._term.links
+        self._witness = Witness(agent.site.judge, process, self.scheduler, self.members)
+        self.inside = self._witness.inside
         self._clients: list[Link] = []
         self._unattached: list[Link] = []
-        self._finding: list[Callable[[], None]] = []
-        self._timer_at = math.inf
-        self._closed = False
-
-    def tick(self) -> None:
-        for link in self.members.values():
-            link.beat(pinging=True)
-        self._handle(events.Tick(self._process.now))
-        self._flush()
-        for file in checkpoint_files(self.inside.table):
-            for send in self._file_replication.secure(file, self._process.now):
-                self.members[send.node].send(send.message)
-        finding, self._finding = self._finding, []
-        for again in finding:
-            again()
+        self._asked: dict[events.Request[Any], Callable[[Answer], None]] = {}
+        self._alarm = Alarm(process, partial(self.handle, events.Wake()))
+        agent.records.watchers.append(self._on_records)
 
     def close(self, successor: wire.Addresses) -> None:
-        self._closed = True
-        for link in (*self.members.values(), *self._clients):
-            link.send(wire.Moved(successor))
+        self._carry_out(self._term.close(successor))
+        self._agent.records.watchers.remove(self._on_records)
+        self._alarm.cancel()
+        for link in (*self.members.values(), *self._clients, *self._unattached):
             link.close()
 
+    def handle(self, event: events.Event) -> None:
+        self._carry_out(self._term.handle(event, self._process.now))
+
+    def ask(self, request: events.Request[Any], then: Callable[[Answer], None]) -> None:
+        """Calls back with the scheduler's answer, unless the term ends first."""
+        self._asked[request] = then
+        self.handle(request)
+
+    def beat(self) -> None:
+        for link in self.members.values():
+            link.beat(pinging=True)
+        self._carry_out(self._term.beat(self._process.now, self._agent.wall_s))
+
     def raise_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
-        for link in self.members.values():
-            link.send(wire.Welcome(self._agent.name, epoch))
-
-    # Members
-
-    def admit(self, link: Link, join: wire.Join, running: list[wire.Running]) -> None:
-        agent, profile = self._agent, join.advert.profile
-        name = profile.name
-        if earlier := self.members.get(name):
-            if self._profiles[name].boot != profile.boot:
-                agent.site.timeline.note("name still taken", agent.name, name)
-                link.send(wire.Refused(Failure("conflict", "the name is taken")))
-                link.close()
-                return
-            earlier.abort()
-            self._on_left(name, earlier)
-        agent.merge(join.records)
-        self._remember(profile)
-        self.members[name], self._profiles[name] = link, profile
-        link.send(wire.Welcome(agent.name, self._epoch))
-        link.send(wire.Records(agent.registry.records()))
-        self._witness.joined(name, running)
-        self._handle(events.NodeJoined(join, running))
-        link.on_close = partial(self._on_left, name, link)
-        link.on_message = partial(self._on_member_message, name)
-        self._group_changed(join.epoch)
-
-    def on_records(self, news: tuple[Record, ...]) -> None:
-        for link in self.members.values():
-            link.send(wire.Records(news))
-        for value in (record.value for record in news):
-            if isinstance(value, Member | Service) and value.name in self.members:
-                self._remember(self._profiles[value.name])
-            elif not isinstance(value, Service):
-                self._handle(events.Recorded(value))
-        self._flush()
-
-    def _on_left(self, name: str, link: Link) -> None:
-        if self.members.get(name) is link and not self._closed:
-            del self.members[name], self._profiles[name]
-            self._agent.site.timeline.note("node left", self._agent.name, name)
-            self._handle(events.NodeLeft(name))
-            self._group_changed(0)
-
-    def _group_changed(self, epoch: int) -> None:
-        self._flush()
-        boots = frozenset(profile.boot for profile in self._profiles.values())
-        self._agent.apply(self._agent.election.group_changed(boots, epoch))
-
-    def _on_member_message(self, name: str, message: wire.Message) -> None:
-        if isinstance(message, wire.Offer):
-            self._witness.offered(message.rows)
-        self._handle(events.Received(name, message))
-        self._flush()
-
-    def _remember(self, profile: Profile) -> None:
-        if self._agent.registry.profile(profile.name) != profile:
-            self.record(Member(profile.name, profile))
+        self._carry_out(self._term.raise_epoch(epoch))
 
     def record(self, value: Value) -> None:
-        self._agent.merge((self._agent.registry.draft(value, self._agent.name),))
+        self._term.publish(value)
+
+    def admit(self, link: Link, join: wire.Join, running: list[wire.Running]) -> None:
+        term, process, name = self._term, self._process, join.advert.profile.name
+        self._carry_out(term.admit(link, join, running, process.now))
+        link.on_close = lambda: self._carry_out(term.left(name, link, process.now))
+        link.on_message = lambda message: self._carry_out(term.received(name, message, process.now))
+
+    def _on_records(self, news: tuple[Record, ...]) -> None:
+        self._carry_out(self._term.recorded(news, self._process.now))
+
+    def _carry_out(self, effects: Iterable[Effect]) -> None:
+        agent = self._agent
+        for effect in effects:
+            match effect:
+                case Send(node, message):
+                    if link := self.members.get(node):
+                        if isinstance(message, wire.Assign):
+                            self._witness.dispatched(node, message)
+                        link.send(message)
+                case Ping(node):  # heartbeats are not sent as events, so its answer comes at once
+                    if self.members[node].is_answered(pinging=True):
+                        self.handle(events.Pinged(node, agent.site.network.rtt_ms))
+                case Announce(service, report):
+                    self._witness.announced(key := (service, report.id or ""), report)
+                    self._term.watchers.tell(key, report)
+                case Answer(request):
+                    self._process.after(0.0, self._answered, self._asked.pop(request), effect)
+                case Broadcast(message):
+                    for link in (*self.members.values(), *self._clients):
+                        link.send(message)
+                case Publish(value):
+                    self._term.publish(value)
+                case Open():
+                    self.is_open = True
+                    self._process.after(0.0, self._serve_clients)
+                case Dropped(node, link):
+                    link.abort()
+                    agent.site.timeline.note("node left", agent.name, node)
+                case GroupChanged(boots, epoch):
+                    agent.carry_out(agent.roles.group_changed(boots, epoch))
+                case HealthChanged() | ServicesChanged():
+                    pass  # for the MQTT gateway, which is not simulated
+                case _:
+                    raise NotImplementedError(effect)
+        self._witness.flushed()
+        self._alarm.set(self._term.wake_at)
+
+    def _answered(self, then: Callable[[Answer], None], answer: Answer) -> None:
+        if not self._term.closed:
+            then(answer)
 
     # Clients
 
     def attach(self, link: Link, service: Service) -> None:
         link.on_message = partial(self._on_request, link, service)
-        self._clients.append(link)
         self._unattached.append(link)
-        self._flush()
+        self._serve_clients()
+
+    def _serve_clients(self) -> None:
+        while self._unattached and self.is_open:
+            self._clients.append(link := self._unattached.pop())
+            link.send(wire.Attached(()))
+            link.send(self.scheduler.routes())
 
     def _on_request(self, link: Link, service: Service, request: Request) -> None:
-        if link.closed:
-            return
-        scheduler, now = self.scheduler, self._process.now
-        if isinstance(request, wire.Call):
-            assert isinstance(request.request, wire.Cancel)
-            task_id = request.request.id
-        else:
-            task_id = request.id
+        def found(task_id: str, kind: type[events.Watch | events.Cancel], answer: Answer) -> None:
+            if answer.error:
+                _reject(link, request.number, task_id, answer.error)
+            elif not link.closed:
+                self._watch(link, request.number, kind(answer.value))
+
+        match request:
+            case wire.Submit():
+                self._watch(link, request.number, events.Submit(service, _decode_task(request.body)))
+            case wire.Watch(id=task_id):
+                self.ask(events.FindTask(service, task_id), partial(found, task_id, events.Watch))
+            case wire.Call(request=wire.Cancel(task_id)):
+                self.ask(events.FindTask(service, task_id), partial(found, task_id, events.Cancel))
+
+    def _watch(self, link: Link, number: int, request: events.Submit | events.Watch | events.Cancel) -> None:
+        now, is_new = self._process.now, isinstance(request, events.Submit)
         try:
-            if isinstance(request, wire.Submit):
-                spec = _decode_task(request.body)
-                with self._witness.submitting(service.name, spec):
-                    scheduler.check_room((service.name, task_id))
-                    self._handle(events.Submit(service, spec))
-                task = self.inside.table.find(service.name, task_id, now)
-            else:
-                task = self.inside.table.find(service.name, task_id, now)
-                if isinstance(request, wire.Call):
-                    self._handle(events.Cancel(task.key))
-            self._watch(task, link, request.number)
+            with self._witness.submitting(request.key[0], request.spec) if is_new else nullcontext():
+                if is_new:
+                    self.scheduler.check_room(request.key)
+                answer, effects = self._term.watch(
+                    request, (link, number), lambda report: link.send(wire.Ended(number, report)), now
+                )
+                if answer.value:
+                    self._witness.repeated(request.key, answer.value)
+                self._carry_out(effects)
+                if answer.error:
+                    raise answer.error
         except TaskError as error:
-            if not isinstance(request, wire.Submit) and self.inside.ledger.expects_rows(now):
-                self._finding.append(partial(self._on_request, link, service, request))
-            else:
-                link.send(wire.Ended(request.number, Report(task_id, "rejected", error=failure_of(error))))
-                self._flush()
+            _reject(link, number, request.key[1], error)
 
-    def _watch(self, task: TaskState, link: Link, number: int) -> None:
-        if (report := told_report(task)) and not report.final:
-            self._witness.repeated(task, report)
-            link.send(wire.Ended(number, report))
-        self._handle(events.Watch(task.key))
-        self._watchers.setdefault(task.key, {})[link, number] = None
-        self._flush()
-        if task.ledger.told and task.report and task.key in self._watchers:
-            self._witness.repeated(task, task.report)
-            self._tell(task.key, task.report)
 
-    def _tell(self, key: Key, report: Report) -> None:
-        for link, number in self._watchers.pop(key, {}) if report.final else self._watchers.get(key, {}):
-            link.send(wire.Ended(number, report))
-
-    # Effects
-
-    def _handle(self, event: events.Event) -> None:
-        """Raises a refusal. Other effects wait for `_flush`."""
-        effects = self.scheduler.handle(event, self._process.now)
-        self._effects += effects
-        if effects and isinstance(answer := effects[0], Answer) and answer.error:
-            raise answer.error
-
-    def _flush(self) -> None:
-        effects, self._effects = self._effects, []
-        self.is_open |= Open() in effects
-        for effect in effects:
-            if isinstance(effect, Send):
-                if link := self.members.get(effect.node):
-                    if isinstance(effect.message, wire.Assign):
-                        self._witness.dispatched(effect.node, effect.message)
-                    link.send(effect.message)
-            elif isinstance(effect, Announce):
-                key = (effect.service, effect.report.id or "")
-                self._witness.announced(key, effect.report)
-                self._tell(key, effect.report)
-            elif isinstance(effect, Publish):
-                self.record(effect.value)
-        self._witness.flushed()
-        while self._unattached and self.is_open:
-            self._unattached.pop().send(wire.Attached(()))
-        if (due := self.scheduler.wake_at) < self._timer_at:
-            self._timer_at = due
-            self._process.after(max(0.0, due - self._process.now) + 0.001, self._wake, due)
-
-    def _wake(self, due: float) -> None:
-        if due == self._timer_at and not self._closed:
-            self._timer_at = math.inf
-            self._handle(events.Wake())
-            self._flush()
+def _reject(link: Link, number: int, task_id: str, error: TaskError) -> None:
+    link.send(wire.Ended(number, Report(task_id, "rejected", error=failure_of(error))))

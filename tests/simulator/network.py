@@ -27,6 +27,10 @@ class Network:
         self.links: dict[Link, None] = {}
         self.deliver: Callable[[Link, object], None] = Link.receive  # a scenario may hold a message back
 
+    @property
+    def rtt_ms(self) -> float:
+        return 2000 * self.latency_s
+
     def delay_s(self) -> float:
         delay_s = self.latency_s * (0.5 + self.timeline.random.random())
         if self.loss and self.timeline.chance(self.loss):
@@ -108,16 +112,19 @@ class Link:
             end._severed = True
             end.process.after(self._network.timeline.random.choice((0.0, 0.01, 0.4)), end.abort)
 
-    def beat(self, *, pinging: bool = False, timeout_s: float = FAILURE_TIMEOUT_S) -> None:
+    def is_answered(self, *, pinging: bool) -> bool:
         """The end that is `pinging` hears only answers, which need both directions."""
         peer, cut = self.peer, self._network.cut
         here, there = self.process.host, peer.process.host
         blocked = cut and ((there, here) in cut or (pinging and (here, there) in cut))
-        if peer.process.running and not (blocked or peer.closed):
+        return peer.process.running and not (blocked or peer.closed)
+
+    def beat(self, *, pinging: bool = False, timeout_s: float = FAILURE_TIMEOUT_S) -> None:
+        if self.is_answered(pinging=pinging):
             self._silent_beats = 0
         self._silent_beats += 1
         if self._silent_beats * HEARTBEAT_S > timeout_s and not self.closed:
-            self._network.timeline.note("silence", self.process.name, f"from {peer.process.name}")
+            self._network.timeline.note("silence", self.process.name, f"from {self.peer.process.name}")
             self.abort()
 
     def receive(self, message: object) -> None:

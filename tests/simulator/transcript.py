@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from edgesched._protocol import wire
 from edgesched_coordinator.ledger.rows import read
+from edgesched_coordinator.usage.records import USAGE_SERVICE
 
 
 def describe(message: object) -> str | None:
@@ -26,6 +27,8 @@ def describe(message: object) -> str | None:
             return "join " + " ".join(
                 f"{one.assign.task.id}{'(ended)' * bool(one.finished)}" for one in running
             )
+        case wire.Routes(()) | wire.Measure() | wire.Measured():
+            return None
         case wire.Records() | wire.StoreChanged() | wire.Keep() | wire.More():
             return None
     return repr(message)
@@ -34,6 +37,9 @@ def describe(message: object) -> str | None:
 def _rows(rows: Iterable[wire.Row]) -> str:
     texts = []
     for row in rows:
+        if row.service == USAGE_SERVICE:
+            texts.append("usage")
+            continue
         record = read(row)
         state = record.report.state if record.report else f"live@{record.node or '-'}"
         texts.append(f"{row.id}:{state}/{record.dispatches}{'p' * record.history.preemptions}")

@@ -4,12 +4,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from edgesched._errors import TaskError
-from edgesched._protocol.wire import Assign, Row, Running
+from edgesched._protocol.wire import Assign, Offer, Row, Running
 from edgesched._spec import limits
 from edgesched._spec.task import Report, Task
+from edgesched_coordinator import events
+from edgesched_coordinator.effects import Effect
 from edgesched_coordinator.ledger.rows import Key, read
-from edgesched_coordinator.tasks.state import TaskState
-from edgesched_coordinator.views.sources import Sources
+from edgesched_coordinator.scheduler import Scheduler
+from edgesched_coordinator.usage.records import USAGE_SERVICE
 from tests.simulator.judge import ACCEPTED, Dispatch, Judge, Order
 from tests.simulator.timeline import Process, Violation
 
@@ -26,26 +28,42 @@ class _Expiries(list[Key]):
 
 
 class Witness:
-    def __init__(self, judge: Judge, process: Process, inside: Sources, members: Collection[str]) -> None:
+    def __init__(
+        self, judge: Judge, process: Process, scheduler: Scheduler, members: Collection[str]
+    ) -> None:
         self._judge = judge
         self._process = process
-        self._inside = inside
+        self.inside = scheduler._sources  # only checks may look in here
         self._members = members
         self._ended: dict[Key, Order] = {}  # results that it has given, or been offered
         self._heard_of: dict[Key, dict[int, float]] = {}  # others' attempts, with when it heard of each
         self._unsent: set[tuple[int, str]] = set()  # the attempts and nodes that gangs still lack
         self._given: set[Key] = set()
         self._offered: set[Key] = set()
-        inside.table.expired = _Expiries(self)
+        self.inside.table.expired = _Expiries(self)
+        self._overhear(scheduler)
 
-    def joined(self, name: str, running: list[Running]) -> None:
+    def _overhear(self, scheduler: Scheduler) -> None:
+        """From now on it sees each event before the scheduler does."""
+        handle = scheduler.handle
+
+        def overheard(event: events.Event, now: float) -> list[Effect]:
+            if isinstance(event, events.NodeJoined):
+                self.joined(event.running)
+            elif isinstance(event, events.Received) and isinstance(event.message, Offer):
+                self.offered([row for row in event.message.rows if row.service != USAGE_SERVICE])
+            return handle(event, now)
+
+        scheduler.handle = overheard
+
+    def joined(self, running: Collection[Running]) -> None:
         for one in running:
             key = (one.assign.service, one.assign.task.id)
             if not (one.assign.launch and one.assign.launch.rank):
                 self._heard_of.setdefault(key, {}).setdefault(one.assign.attempt, self._process.now)
             self._judge.timeline.counts["ended attempt reported" if one.finished else "adoption"] += 1
 
-    def offered(self, rows: tuple[Row, ...]) -> None:
+    def offered(self, rows: Collection[Row]) -> None:
         for row in rows:
             key, order = (row.service, row.id), self._judge.order(row)
             self._offered.add(key)
@@ -59,7 +77,7 @@ class Witness:
     @contextmanager
     def submitting(self, service: str, spec: Task) -> Iterator[None]:
         """A merge may bring more tasks than the limit, but a service may add none then."""
-        table, key = self._inside.table, (service, spec.id)
+        table, key = self.inside.table, (service, spec.id)
         offered = self._offered - self._judge.expired
         known = (table.rank(key) is not None) or key in self._offered
         live = sum(name == key[0] and not task.report for (name, _), task in table.tasks.items())
@@ -77,7 +95,7 @@ class Witness:
             raise Violation("bounded", f"{key[1]} was taken on with {live} tasks unfinished")
 
     def expiring(self, key: Key) -> None:
-        kept = self._inside.table.newest(key[0], 1000, False, self._process.now)
+        kept = self.inside.table.newest(key[0], 1000, False, self._process.now)
         if sum(task.report is not None for task in kept) < limits.FINISHED_TASKS:
             raise Violation("nothing lost", f"the result of {key[1]} expired while there was room")
         self._judge.timeline.note("result expired", self._process.name, key[1])
@@ -89,9 +107,10 @@ class Witness:
         else:
             self._told(key, report, max(report.copies, self._copies_due()))
 
-    def repeated(self, task: TaskState, report: Report) -> None:
+    def repeated(self, key: Key, report: Report) -> None:
         """It answers from what it announced before."""
-        self._told(task.key, report, task.ledger.copies or 1)
+        task = self.inside.table.get(key, self._process.now)
+        self._told(key, report, (task and task.ledger.copies) or 1)
 
     def dispatched(self, node: str, assign: Assign) -> None:
         judge, key = self._judge, (assign.service, assign.task.id)
@@ -110,7 +129,7 @@ class Witness:
             return
         order = Order(0, assign.dispatches)
         judge.acknowledged("dispatched", key, order, self._copies_due())
-        started_at = self._inside.cluster.nodes[node].attempts[assign.attempt].started_at
+        started_at = self.inside.cluster.nodes[node].attempts[assign.attempt].started_at
         if started_at == self._process.now and assign.attempts == 1:  # it waited for no commit
             judge.timeline.counts["booked attempt sent"] += 1
         known = frozenset(number for number, at in self._heard_of.get(key, {}).items() if at <= started_at)
@@ -129,7 +148,7 @@ class Witness:
 
     def _told(self, key: Key, report: Report, copies: int) -> None:
         judge, now = self._judge, self._process.now
-        row = self._inside.table.row(key, now)
+        row = self.inside.table.row(key, now)
         if key not in judge.durable or key in judge.expired:
             return
         if row is None:

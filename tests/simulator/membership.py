@@ -1,0 +1,57 @@
+"""Drives the member's core over one simulated link."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from edgesched._protocol import wire
+from edgesched._protocol.advert import Advert, Load
+from edgesched_coordinator.node.ledger_holder import Disconnect, ReadPage, Reopen, Unreadable, Write
+from edgesched_coordinator.node.member import Beat, Effect, Joined, Member, Transfer
+from tests.simulator.network import Link
+
+if TYPE_CHECKING:
+    from tests.simulator.agent import Agent
+
+
+class Membership:
+    def __init__(self, agent: Agent, link: Link) -> None:
+        runner = agent.runner
+        self.member = Member(
+            agent.name, agent.records, runner.store.cache, runner, agent.serving, agent.process.now
+        )
+        self.link = link
+        self._agent = agent
+        link.on_message = self._on_message
+
+    def join(self) -> tuple[wire.Join, list[wire.Running]]:
+        return self.member.join(Advert(self._agent.profile, Load()), (), (), self._agent.process.now)
+
+    def beat(self) -> None:
+        self._carry_out(self.member.beat(self._agent.process.now))
+
+    def _on_message(self, message: wire.Message) -> None:
+        self._carry_out(self.member.received(message))
+        self._agent.site.judge.ledger_queue(self._agent.name, self.member.ledger.waiting)
+
+    def _carry_out(self, effects: Sequence[Effect]) -> None:
+        agent, link = self._agent, self.link
+        for effect in () if link.closed else effects:
+            match effect:
+                case Beat():
+                    link.beat()
+                case wire.Message():
+                    link.send(effect)
+                case Write() | ReadPage() | Reopen():
+                    agent.ledger.do(effect, self.member.ledger, self._carry_out)
+                case Transfer(wire.Keep() as keep):
+                    agent.runner.store.keep(keep)
+                case Transfer(wire.Measure(peer)) if agent.site.network.can_dial(agent.name, peer.node):
+                    link.send(wire.Measured(peer.node, agent.site.network.rtt_ms, None))
+                case Joined(_, by_another):
+                    agent.has_followed |= by_another
+                case Unreadable(str()):
+                    agent.site.timeline.counts["ledger unreadable"] += 1
+                case Disconnect():
+                    link.abort()
