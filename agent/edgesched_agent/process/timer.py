@@ -66,4 +66,5 @@ class Alarm:
         self.cancel = self._timer.cancel
 
     def set(self, at: float) -> None:
-        self._timer.set_at(min(at, self._timer.due))
+        if at < self._timer.due:
+            self._timer.set_at(at)
