@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from edgesched._errors import Failure
 from edgesched._protocol.wire import Assign, Commit, Finished, Row
+from edgesched_coordinator.data.replication import checkpoint_file
 from edgesched_coordinator.ledger.rows import Key, read
 from tests.simulator.disk import Disk
 from tests.simulator.timeline import Timeline, Violation
@@ -173,10 +174,12 @@ class Judge:
             raise Violation("no refusal in calm", f"{name} has no room for {assign.task.id}")
 
     def ref_dropped(self, name: str, ref: str) -> None:
+        if any(disk.holdings[ref].purpose == "deployed" for disk in self.disks if ref in disk.holdings):
+            return self._file_dropped(name, ref)
         key = self.inputs.get(ref)
         if key is None or (key in self.durable and key not in self.expired and not self.copies(key, _ENDED)):
             raise Violation("blobs kept", f"{name} dropped {ref}, which is stored or needed")
-        self.timeline.note("input discarded", name, key[1])
+        return self.timeline.note("input discarded", name, key[1])
 
     def stepped_down(self, name: str, successor: str) -> None:
         self.timeline.note("groups merged", name, f"into {successor}'s")
@@ -190,6 +193,17 @@ class Judge:
     def trouble(self, names: Collection[str], until: float) -> None:
         for name in names:
             self.troubled_until[name] = max(self.troubled_until[name], until)
+
+    def _file_dropped(self, name: str, ref: str) -> None:
+        """The checkpoint of an unfinished task must stay on two other disks."""
+        self.timeline.note("file swept", name)
+        if sum(ref in disk.holdings for disk in self.disks if disk.name != name) >= 2:
+            return
+        rows = sorted((row for disk in self.disks for row in disk.rows.values()), key=self.order)
+        for key, row in {(row.service, row.id): row for row in rows}.items():
+            refs = [checkpoint_file(packed).ref for packed in read(row).history.checkpoints if packed]
+            if ref in refs and not self.order(row).state and key not in self.expired:
+                raise Violation("blobs kept", f"{name} dropped the checkpoint of {key[1]}")
 
     def _troubled_since(self, at: float) -> set[str]:
         return {name for name, until in self.troubled_until.items() if until + _REGROUP_S > at}

@@ -40,17 +40,11 @@ class Store:
             self.cache.hold(holding, process.now)
         self._send = send
 
-    def inventory(self) -> StoreChanged:
-        return self.cache.inventory(self._process.now)
-
     def need(self, attempt: int, sources: Iterable[Source]) -> None:
         """These must not be evicted, until the next call for the attempt. Pinning them is the cores' job."""
         self._users[attempt] = {source.digest for source in sources}
         if not self._users[attempt]:
             del self._users[attempt]
-
-    def discard(self, ref: str, digest: str) -> None:
-        self.cache.discard(ref, digest)
 
     def gather(self, sources: Iterable[Source], purpose: str) -> bool:
         """Whether all are here now."""

@@ -18,6 +18,7 @@ from edgesched_coordinator.ledger import recovery, replication, rows
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle import adoption, dispatch
 from edgesched_coordinator.node import gang
+from edgesched_coordinator.node.ledger_holder import LedgerHolder
 from edgesched_coordinator.state.capacity import Reservations
 from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.tasks.attempts import Preassignment, TaskAttempts
@@ -37,6 +38,8 @@ MUST_OCCUR = [
     *("fault: kill", "fault: power cut", "fault: power cut of all nodes", "fault: disk destroyed"),
     *("fault: partition", "fault: one-way partition", "fault: firewall", "fault: connection reset"),
     *("fault: stall", "fault: suspend", "fault: slow disk", "fault: full disk", "wrong wall clock", "flap"),
+    *("fault: failing disk", "ledger unreadable", "fault: damaged ledger", "ledger salvaged"),
+    *("name still taken", "usage written"),
     *("packet resent", "probe vanished", "unsynced write dropped", "write failed", "blob evicted"),
     *("failover", "adoption", "groups merged", "two results merged", "refusal", "release", "withdrawn"),
     *("result expired", "told overloaded", "told lost", "told cancelled", "told dependency_failed"),
@@ -181,6 +184,20 @@ def wait_for_no_other_rank(patch):
     patch.setattr(gang, "verdict", lambda ends, cause: (ends[0], None))
 
 
+def answer_a_failed_write_as_synced(patch):
+    real = LedgerHolder.written
+    patch.setattr(LedgerHolder, "written", lambda self, problem=None: real(self))
+
+
+def take_an_unreadable_ledger_for_empty(patch):
+    real = LedgerHolder.failed
+
+    def failed(self, *args):
+        return real(self, *args) if self._next_page is None else self.read([], None)
+
+    patch.setattr(LedgerHolder, "failed", failed)
+
+
 @pytest.mark.parametrize(
     ("plant", "check"),
     [
@@ -189,6 +206,8 @@ def wait_for_no_other_rank(patch):
         (release_before_the_holders_catch_up, "released safely"),
         (let_a_later_attempt_beat_a_result, "never reopens"),
         (keep_the_first_of_two_results, "merge laws"),
+        (answer_a_failed_write_as_synced, "synced first"),
+        (take_an_unreadable_ledger_for_empty, "never reopens"),
         (rerun_with_no_retry_left, "starts once"),
         (admit_anything, "not overcommitted"),
         (ignore_pins, "blobs kept"),

@@ -26,13 +26,16 @@ def knowing(names):
 
 
 def term_of(known):
-    return Term(profile_of("a"), known, Scheduler("a", known.registry, 0.0, restarted=True, first_number=0), 1)
+    return Term(
+        profile_of("a"), known, Scheduler("a", known.registry, 0.0, restarted=True, first_number=0), 1
+    )
 
 
 def joining(profile, known=None):
     cache = BlobCache(0, lambda change: None)
     runner = SimpleNamespace(attempts=Attempts(profile, cache), disown=lambda: None)
-    member = Member(profile.name, known or knowing([]), cache, runner, SimpleNamespace(reports=tuple), 0.0)
+    serving = SimpleNamespace(reports=tuple, take_routes=lambda routes: None)
+    member = Member(profile.name, known or knowing([]), cache, runner, serving, 0.0)
     return member, member.join(Advert(profile, Load()), (), (), 0.0)[0]
 
 

@@ -1,7 +1,15 @@
 """What a member does with its ledger, on a disk that works, fails or is damaged."""
 
 from edgesched._protocol.wire import Commit, Committed, More, Offer, Release, Row
-from edgesched_coordinator.node.ledger_holder import Disconnect, LedgerHolder, ReadPage, Reopen, Unreadable, Unwritable, Write
+from edgesched_coordinator.node.ledger_holder import (
+    Disconnect,
+    LedgerHolder,
+    ReadPage,
+    Reopen,
+    Unreadable,
+    Unwritable,
+    Write,
+)
 
 ROW = Row("S", "t", b"\0", 0.0, b"body")
 COMMIT = Commit(1, (ROW,), ())
