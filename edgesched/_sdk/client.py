@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Self
@@ -72,8 +71,8 @@ class Client:
         self._repeats_level = logging.WARNING
         self._background = BackgroundTasks()
         self._held: set[asyncio.Task[None]] = set()  # what is still to be done for tasks not sent yet
-        self._refused: deque[PendingTask] = deque()  # patient ones
-        self._once_refused: set[str] = set()  # their ids, until they end
+        self._once_refused: set[str] = set()  # the ids of patient tasks, until they end
+        self._resending = asyncio.Semaphore(_RESENT_AT_ONCE)
         self._moving = asyncio.Semaphore(4)
 
     async def close(self, *, gently: bool) -> None:
@@ -227,9 +226,7 @@ class Client:
         )
         if pending.patient and report.state == "rejected" and (code == "overloaded" or early):
             self._once_refused.add(pending.id)
-            if not self._refused:
-                self._background.start(self._resend_refused())
-            self._refused.append(pending)
+            self._in_background(self._resend(pending), pending)
             return
         pending.report = report
         # The coordinator deletes those of a task that it took. After a conflict they may be that task's.
@@ -245,16 +242,10 @@ class Client:
         else:
             self._succeed(pending, report, {})
 
-    async def _resend_refused(self) -> None:
-        try:
-            while self._refused:
-                await asyncio.sleep(_OVERLOAD_PAUSE_S)
-                for _ in range(min(len(self._refused), _RESENT_AT_ONCE)):
-                    self._send(self._refused.popleft())
-        except asyncio.CancelledError:
-            while self._refused:
-                self._send(self._refused.popleft())  # the connection is closed, so this ends it
-            raise
+    async def _resend(self, pending: PendingTask) -> None:
+        async with self._resending:
+            await asyncio.sleep(_OVERLOAD_PAUSE_S)
+        self._send(pending)
 
     async def _fetch_outputs(self, pending: PendingTask, report: Report) -> None:
         fetched = {}

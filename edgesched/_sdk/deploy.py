@@ -12,14 +12,12 @@ import msgspec
 from msgspec.structs import replace
 
 from edgesched._errors import TaskError
-from edgesched._protocol.views import ModelView
 from edgesched._protocol.wire import DeployModel
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.transfers import staged
 from edgesched._spec.models import ModelFile, Version
 from edgesched._spec.onnx_files import external_files, graph_in
 from edgesched._spec.schema import new_id
-from edgesched._spec.task import Needs
 from edgesched._spec.validation import validation_message
 from edgesched._text import quoted
 from edgesched._transport.blob_stream import Progress

@@ -115,8 +115,8 @@ def _locations(data: mmap.mmap, kind: str, span: range, depth: int) -> Iterator[
     wanted = [field for field in fields(data, span) if field[0] in (_EXTERNAL_DATA, _DATA_LOCATION)]
     if (_DATA_LOCATION, _EXTERNAL) in wanted:
         told = {}
-        for entry in (value for _, value in wanted if isinstance(value, range)):
-            pair = {n: data[at.start : at.stop] for n, at in fields(data, entry) if isinstance(at, range)}
+        for place in (value for _, value in wanted if isinstance(value, range)):
+            pair = {n: data[at.start : at.stop] for n, at in fields(data, place) if isinstance(at, range)}
             told[pair.get(1)] = pair.get(2, b"")
         if b"location" in told:
             yield (

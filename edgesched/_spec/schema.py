@@ -168,8 +168,8 @@ def _check(written: WrittenTask, default_id: str, binary: bool) -> Task:
         raise TaskError("invalid", f"account {quoted(written.account)} must be names joined by '/'")
     kind = _kind(written)
     traits = KINDS[kind]
-    entry = _check_argv(written) if traits.arguments == "argv" else getattr(written, traits.program_field)
-    if entry is None:
+    program = _check_argv(written) if traits.arguments == "argv" else getattr(written, traits.program_field)
+    if program is None:
         raise TaskError("invalid", f"a task of kind {kind} needs the field {traits.program_field!r}")
     global_size, local_size = _ranges(written)
     if written.source is not None and len(written.source) > limits.SOURCE_BYTES:
@@ -193,7 +193,7 @@ def _check(written: WrittenTask, default_id: str, binary: bool) -> Task:
     return Task(
         id=written.id or default_id,
         kind=kind,
-        entry=entry,
+        entry=program,
         source=written.source and written.source.removeprefix("\ufeff"),
         options=_options(written.options),
         global_size=global_size,
