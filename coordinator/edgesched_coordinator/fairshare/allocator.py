@@ -262,7 +262,7 @@ class Allocator:
         else:
             del self._placeholders[task]
             slot, demand = places[0]
-            if slot.fits(demand):  # only the account knows of device memory
+            if slot.fits(demand):  # the account has the last word
                 yield self._placement.start_on(task, slot, now)
         self._granted = None
         if run not in live.members:  # it turned out to have to wait

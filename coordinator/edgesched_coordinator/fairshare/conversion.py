@@ -29,7 +29,7 @@ class _Constraints:
 
 def host_of(node: Node) -> Host:
     """Its devices are the node's accelerators, in their order. It has what the holds in the account leave."""
-    slots, held = node.accelerators, set(node.reservations.held_bytes)
+    slots, held = node.accelerators, dict(node.reservations.held_bytes)
 
     @lru_cache(_MOST_CONSTRAINTS)
     def usable(where: Hashable) -> tuple[int, ...] | None:
@@ -46,7 +46,10 @@ def host_of(node: Node) -> Host:
     def dislike_ms(where: Hashable) -> float:
         return preference_ms(where.task, node) if isinstance(where, _Constraints) else 0.0
 
-    room = Room([WHOLE] * len(slots), node.profile.cpus * 1000, node.reservations.task_memory_bytes)
+    device_bytes = [slot.device.memory_bytes - held.get(slot.device.id, 0) for slot in slots]
+    room = Room(
+        [WHOLE] * len(slots), node.profile.cpus * 1000, node.reservations.task_memory_bytes, device_bytes
+    )
     return Host(node.name, room, usable, dislike_ms, tuple(full_model(slot.device) for slot in slots))
 
 
@@ -108,6 +111,7 @@ def shape_on(slots: Collection[Slot], demand: Demand, members: int = 1) -> Shape
         max(one.node.reservations.on_host(one.device.id, demand) for one in slots),
         frozenset(slots),
         0.0 if slot.is_accelerator else demand.count * slot.node.profile.cpus,
+        device_bytes=demand.device_memory_bytes if slot.is_accelerator else 0,
     )
 
 

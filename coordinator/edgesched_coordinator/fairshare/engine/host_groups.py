@@ -23,7 +23,7 @@ class HostGroups:
         self._count += 1
         order, room = self._places[host][1] if host in self._places else self._count, host.room
         self.drop(host)
-        state = (room.millicpus, room.memory_bytes, *room.shares)
+        state = (room.millicpus, room.memory_bytes, *room.shares, *room.device_bytes)
         self._places[host] = state, order
         insort(self._groups.setdefault(host.models, {}).setdefault(state, []), (order, host), key=_by_order)
 

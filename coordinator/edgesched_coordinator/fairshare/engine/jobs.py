@@ -25,6 +25,7 @@ class Shape(NamedTuple):
     cores: float = 0.0  # that it keeps busy, if it does not reserve them
     host: str | None = None  # the only one that `where` may suit, if that is known
     model: str | None = None  # of device, if `where` asks for one, as `matches_model` takes it
+    device_bytes: int = 0  # of the memory of each of its devices
 
     @property
     def size(self) -> float:
@@ -76,25 +77,35 @@ class Claimant:
 class Room:
     """What is free on a host. While victims stop, what is promised to their successor makes it negative."""
 
-    __slots__ = ("memory_bytes", "millicpus", "shares")
+    __slots__ = ("device_bytes", "memory_bytes", "millicpus", "shares")
 
-    def __init__(self, shares: Sequence[int], millicpus: int, memory_bytes: int) -> None:
+    def __init__(
+        self, shares: Sequence[int], millicpus: int, memory_bytes: int, device_bytes: Sequence[int] = ()
+    ) -> None:
+        """`device_bytes` is needed only for shapes that take any."""
+        self.device_bytes = list(device_bytes)
         self.shares = list(shares)
         self.millicpus = millicpus
         self.memory_bytes = memory_bytes
 
     def copy(self) -> Room:
-        return Room(self.shares, self.millicpus, self.memory_bytes)
+        return Room(self.shares, self.millicpus, self.memory_bytes, self.device_bytes)
 
     def fits(self, shape: Shape, usable: Sequence[int]) -> bool:
         if shape.millicpus > max(self.millicpus, 0) or shape.memory_bytes > max(self.memory_bytes, 0):
             return False
-        shares, share = self.shares, shape.share
-        return len([index for index in usable if shares[index] >= share]) >= shape.devices
+        return len(self.able(shape, usable)) >= shape.devices
+
+    def able(self, shape: Shape, usable: Sequence[int]) -> list[int]:
+        """Those of the devices that have room for it."""
+        shares, share, needed = self.shares, shape.share, shape.device_bytes
+        return [i for i in usable if shares[i] >= share and (not needed or self.device_bytes[i] >= needed)]
 
     def add(self, shape: Shape, devices: Sequence[int], sign: int = 1) -> None:
         for index in devices:
             self.shares[index] += sign * shape.share
+            if shape.device_bytes:
+                self.device_bytes[index] += sign * shape.device_bytes
         self.millicpus += sign * shape.millicpus
         self.memory_bytes += sign * shape.memory_bytes
 

@@ -71,6 +71,8 @@ class Packer:
             room, usable = host.room, host.usable(where)
             if usable is None:
                 continue
+            if shape.device_bytes:  # which the key leaves out
+                usable = tuple(room.able(shape, usable))
             try:
                 choice = choices[
                     key := (room.millicpus, room.memory_bytes, usable, host.models, *room.shares)
@@ -96,7 +98,7 @@ class Packer:
         shares = room.shares
         if not any(self._mix):  # no job has asked for a model
             models = ()
-        able = sorted((index for index in usable if shares[index] >= shape.share), key=shares.__getitem__)
+        able = sorted(room.able(shape, usable), key=shares.__getitem__)
         choices: list[tuple[int, ...]]
         if shape.devices == 1:
             unlike = {(shares[index], models and models[index]): index for index in reversed(able)}
