@@ -85,8 +85,7 @@ class ReplicaPlanner:
         for group in self.groups.values():
             group.wanted = group.version.replicas or DEFAULT_REPLICAS
             awaited, group.pending = group.pending, []
-            if not gathering:
-                sends += self._fill(group, awaited, now)
+            sends += self._fill(group, awaited, gathering, now)
             sends += self._trim(group, now)
             sends += self._drain(group)
         if self.groups and now >= self._move_at and not gathering:
@@ -112,7 +111,9 @@ class ReplicaPlanner:
         self._asked = {
             id_: (placed, hold)
             for id_, (placed, hold) in self._asked.items()
-            if id_ not in reported and cluster.nodes.get(placed.node.name) is placed.node
+            if id_ not in reported
+            and id_ not in placed.node.holds
+            and cluster.nodes.get(placed.node.name) is placed.node
         }
         for node in cluster.nodes.values():
             if node.reservations.holds is not node.holds:
@@ -139,20 +140,27 @@ class ReplicaPlanner:
                 if replica.run_ms is not None:
                     group.run_ms[placed.site.device.name] = replica.run_ms
 
-    def _fill(self, group: Group, awaited: list[Candidate], now: float) -> Iterator[Send]:
-        """Starts the replicas that it lacks. `awaited` are the sites that the last plan reserved for it."""
+    def _fill(self, group: Group, awaited: list[Candidate], gathering: bool, now: float) -> Iterator[Send]:
+        """Starts the replicas that it lacks. `awaited` are the sites that the last plan reserved for it.
+
+        While the members are `gathering`, it only reserves: one may yet bring the replica, or its files.
+        """
         version, cluster = group.version, self._cluster
         group.problem = group.stuck = None
+        if (
+            version.replicas is None
+            and not gathering
+            and len({one.node for one in group.staying}) < group.wanted
+        ):
+            able = sum(bool(is_open(node) and sites_on(node, version)) for node in cluster.nodes.values())
+            group.wanted = max(1, min(DEFAULT_REPLICAS, able or len(group.placed)))
         if len(group.staying) >= group.wanted or now < group.retry_at:
             return
         if self._is_unproven(group) and self._failed_nodes(group) >= _FAILURES_TO_GIVE_UP:
             group.problem = group.last_failure
             return
-        if version.replicas is None:
-            able = sum(bool(is_open(node) and sites_on(node, version)) for node in cluster.nodes.values())
-            group.wanted = max(1, min(DEFAULT_REPLICAS, able or len(group.placed)))
         while len(taken := [one.site for one in group.staying] + group.pending) < group.wanted:
-            if not all(cluster.catalog.copies(file.digest) for file in version.files):
+            if not gathering and not all(cluster.catalog.copies(file.digest) for file in version.files):
                 group.fall_short(Failure("data_lost", "no node that is up has the model's files"))
                 return
             sites = self._sites(group, cluster.nodes.values(), now)
@@ -160,20 +168,20 @@ class ReplicaPlanner:
             if version.replicas is None:  # a second on the same node would guard against little
                 sites = [site for site in sites if all(site.node is not other.node for other in taken)]
             free, busy = _by_room(group, sites, awaited)
-            if free:
+            if gathering:
+                if not (free or busy):
+                    return
+                _reserve(group, min(free or busy, key=rank))
+            elif free:
                 yield self._host(group, min(free, key=rank))
             elif busy:
-                self._reserve(group, min(busy, key=lambda site: (site not in awaited, rank(site))))
+                site = min(busy, key=lambda site: (site not in awaited, rank(site)))
+                why = why_no_room(site, group.hold_on(site))
+                group.fall_short(Failure("overloaded", f"it waits for room: {why}"))
+                _reserve(group, site)
             else:
                 group.fall_short(group.last_failure or Failure("unplaceable", self._why_nowhere(group)))
                 return
-
-    def _reserve(self, group: Group, site: Candidate) -> None:
-        """From now on no task takes the room that it waits for, so a stream of them cannot starve it."""
-        hold = group.hold_on(site)
-        group.fall_short(Failure("overloaded", f"it waits for room: {why_no_room(site, hold)}"))
-        group.pending.append(site)
-        _add_hold(site.node, f"{group.version.token}/{len(group.pending)}", hold)
 
     def _why_nowhere(self, group: Group) -> str:
         why = f"no node can take a replica: {why_nowhere(self._cluster.nodes.values(), group.version)}"
@@ -353,7 +361,6 @@ class ReplicaPlanner:
 
     def _retire(self, placed: Placed) -> Send:
         self._retired.add(placed.replica.id)
-        self._asked.pop(placed.replica.id, None)
         return Send(placed.node.name, Retire(placed.replica.id))
 
 
@@ -370,6 +377,12 @@ def _by_room(
         elif site in awaited or not why_no_room(site, hold):  # measured use lags behind work that has ended
             free.append(site)
     return free, busy
+
+
+def _reserve(group: Group, site: Candidate) -> None:
+    """From now on no task takes the room that it waits for, so a stream of them cannot starve it."""
+    group.pending.append(site)
+    _add_hold(site.node, f"{group.version.token}/{len(group.pending)}", group.hold_on(site))
 
 
 def _add_hold(node: Node, key: str, hold: Hold) -> None:

@@ -310,6 +310,59 @@ def test_a_new_coordinator_knows_the_holds_before_it_places_a_command():
     assert "the model m holds a/gpu0" in mesh.why("t")
 
 
+def test_a_new_coordinator_reserves_for_a_waiting_replica_before_it_places_a_command():
+    mesh = Mesh("abc", gpus=1)
+    for name in ("first", "queued"):
+        mesh.add(name, 99, needs={"node": "a"})
+    mesh.deploy("m", needs=Needs(device_id="a/gpu0"))
+    mesh.take_over("a")
+    mesh.held["a"].release("a/gpu0", mesh.starts["first"][0].assign.demand)
+    for name in "ab":  # the first command has ended meanwhile, and c is still expected
+        Stage.join(mesh, name, blobs=("digest",), **mesh.options)
+    assert mesh.is_open and not mesh.serves("m")
+    mesh.run(2)
+    assert mesh.serves("m") == ["a/gpu0"] and not mesh.starts["queued"]
+
+
+def test_a_replica_that_is_retired_before_it_is_reported_still_holds_its_gpu():
+    mesh = Mesh(gpus=1)
+    mesh.deploy("other", needs=Needs(device_type="cpu"))
+    version = Version(token="t", files=(ModelFile("m", "digest", 1),), needs=ON_GPU)
+    mesh._record(versions.with_version({}, "m", version))
+    mesh.add("t", 1)
+    mesh.report = lambda *_: None  # its reports are on their way
+    mesh.remove("m")
+    mesh.run(1)
+    assert not mesh.starts["t"]
+
+
+@pytest.mark.parametrize(("protected_s", "stopped"), [(0, ["large"]), (10, [])])
+def test_a_kernel_that_is_short_of_device_memory_stops_only_what_has_that_memory(protected_s, stopped):
+    mesh = Mesh(gpus=1)
+    mesh.apply(accounts={"big": 0.1, "small": 0.9}, window_s=200, max_min_runtime_s=10)
+    half = {"kind": "opencl", "gpus": 0.5}
+    large = half | {"needs": {"device_memory_bytes": 6 * GIB}}
+    mesh.add("large", 99, account="big", min_runtime_s=protected_s, **large)
+    mesh.run(1)
+    mesh.add("little", 99, account="big", min_runtime_s=0, **half)
+    mesh.add("owed", 99, account="small", min_runtime_s=5, **large)
+    mesh.run(5)
+    assert mesh.preempted == stopped and mesh.is_running("owed") == bool(stopped)
+
+
+def test_a_drain_that_cuts_a_move_short_leaves_no_second_replica_on_a_lone_node():
+    mesh = Mesh(gpus=1)
+    mesh.add("t", 2)
+    group = mesh.deploy("m", needs=Needs(), replicas=None)
+    while not group.move:
+        mesh.run(0.25)
+        assert mesh.now < 110
+    mesh.drain("a")
+    mesh.drain("a", False)
+    mesh.run(5)
+    assert mesh.serves("m") == ["a/gpu0"]
+
+
 def check_arbiter(mesh):
     """What it takes to be free is what the accounts have free, but for room promised to a job."""
     live = mesh.inside.life.allocator.live
@@ -318,6 +371,9 @@ def check_arbiter(mesh):
         account = node.reservations
         assert host.room.shares == [
             round(1000 * (1 - account.count[one.device.id])) for one in node.accelerators
+        ]
+        assert host.room.device_bytes == [
+            one.device.memory_bytes - account.device_bytes(one.device.id) for one in node.accelerators
         ]
         assert host.whole.memory_bytes == account.task_memory_bytes
 
