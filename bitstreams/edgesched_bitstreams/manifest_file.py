@@ -5,9 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from edgesched._spec.documents import parse_toml
+from edgesched._spec.documents import parse_toml, validation_message
 from edgesched._spec.limits import KIB
-from edgesched._spec.validation import validation_message
 from edgesched_bitstreams.files import invalid_input, read_text
 from edgesched_bitstreams.manifest import Manifest
 

@@ -15,10 +15,10 @@ from edgesched._errors import TaskError
 from edgesched._protocol.wire import DeployModel
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.transfers import staged
+from edgesched._spec.documents import validation_message
 from edgesched._spec.models import ModelFile, Version
 from edgesched._spec.onnx_files import external_files, graph_in
 from edgesched._spec.schema import new_id
-from edgesched._spec.validation import validation_message
 from edgesched._text import quoted
 from edgesched._transport.blob_stream import Progress
 

@@ -14,10 +14,9 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from edgesched._spec.documents import parse_toml, read_text, with_plain_keys
+from edgesched._spec.documents import parse_toml, read_text, validation_message, with_plain_keys
 from edgesched._spec.limits import MIB
 from edgesched._spec.policy import DAY_S, HOUR_S, Account, Forecast, Policy, Power
-from edgesched._spec.validation import validation_message
 from edgesched._text import NAME_RULE, duration_text, is_account, quoted
 from edgesched_agent.config.exits import errors_in
 from edgesched_agent.config.policy.forecast_file import MOST_VALUE, ForecastFile, least_value, read_forecast
