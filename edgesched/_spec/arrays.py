@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from edgesched._errors import TaskError
 from edgesched._spec import dtypes, values
+from edgesched._spec.dtypes import DTYPES, ITEM_BITS, pack_strings, tensor_bytes, unpack_strings
 from edgesched._spec.models import Tensor
-from edgesched._spec.tensors import DTYPES, ITEM_BITS, pack_strings, tensor_bytes, unpack_strings
 from edgesched._text import quoted, suggestion
 
 Array = NDArray[Any]

@@ -1,8 +1,13 @@
-"""Element types, and lists of numbers to and from raw bytes. No numpy: the agent does this too."""
+"""Element types, and lists of numbers or strings to and from raw bytes. No numpy: the agent does this too.
+
+Any task takes the dtypes of ITEM_BYTES. A model's tensors also have ONNX's narrow ones, packed as ONNX packs
+them; `string`, where each element is behind its length as four bytes; `json`, for maps; and `sequence`, a
+msgpack list of tensors.
+"""
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from edgesched._errors import TaskError
@@ -35,6 +40,21 @@ ITEM_BYTES = {
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _BATCH = 1 << 16
 _DEVICE_PAGE_BYTES = 4096
+# The narrow ones are named as in ml_dtypes.
+ITEM_BITS = {name: 8 * size for name, size in ITEM_BYTES.items() if name not in ("bytes", "json")} | {
+    "bfloat16": 16,
+    "float8_e4m3fn": 8,
+    "float8_e4m3fnuz": 8,
+    "float8_e5m2": 8,
+    "float8_e5m2fnuz": 8,
+    "float8_e8m0fnu": 8,
+    "float4_e2m1fn": 4,
+    "int4": 4,
+    "uint4": 4,
+    "int2": 2,
+    "uint2": 2,
+}
+DTYPES = (*ITEM_BITS, "string", "json", "sequence")
 
 
 def item_bytes(dtype: str) -> int:
@@ -115,3 +135,24 @@ def json_number(value: Any) -> Any:
     if not isinstance(value, float) or math.isfinite(value):
         return value
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def tensor_bytes(dtype: str, shape: Iterable[int]) -> int | None:
+    """None for a dtype whose elements vary in size."""
+    return -(-math.prod(shape) * ITEM_BITS[dtype] // 8) if dtype in ITEM_BITS else None
+
+
+def pack_strings(strings: Iterable[bytes]) -> bytes:
+    return b"".join(part for string in strings for part in (len(string).to_bytes(4, "little"), string))
+
+
+def unpack_strings(data: bytes, where: str) -> list[bytes]:
+    strings: list[bytes] = []
+    at = 0
+    while at < len(data):
+        start = at + 4
+        at = start + int.from_bytes(data[at:start], "little")
+        if at > len(data):
+            raise TaskError("invalid", f"{where}: string {len(strings)} is cut short")
+        strings.append(data[start:at])
+    return strings

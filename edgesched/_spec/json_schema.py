@@ -4,8 +4,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from edgesched._spec import dtypes as _dtypes
-from edgesched._spec import tensors
+from edgesched._spec.dtypes import DTYPES, ITEM_BYTES
 from edgesched._spec.kinds import KINDS, Traits
 from edgesched._spec.schema import PARSED_TASK
 from edgesched._spec.task import Mode
@@ -85,7 +84,7 @@ def task_schema() -> Schema:
 
     fields = argument["properties"]
     fields["mode"]["enum"] = list(get_args(Mode))
-    fields["dtype"]["enum"] = [*dict.fromkeys((*_dtypes.ITEM_BYTES, *tensors.DTYPES)), None]
+    fields["dtype"]["enum"] = [*dict.fromkeys((*ITEM_BYTES, *DTYPES)), None]
     fields["ref"]["pattern"] = f"^({REF_PATTERN})$"
     contents = [{"required": ["data"]}, _given("base64"), _given("ref")]
     argument["allOf"] = [
@@ -126,9 +125,9 @@ def _of_kind(kind: str, traits: Traits) -> Schema:
 def _arguments_of(traits: Traits) -> Schema:
     if traits.arguments == "values":
         modes = {"enum": ["in", "out", "value"]}
-        return {"items": {"properties": {"mode": modes, "dtype": {"enum": [*_dtypes.ITEM_BYTES, None]}}}}
+        return {"items": {"properties": {"mode": modes, "dtype": {"enum": [*ITEM_BYTES, None]}}}}
     if traits.arguments == "buffers":
-        dtypes = [dtype for dtype in _dtypes.ITEM_BYTES if dtype != "json"]
+        dtypes = [dtype for dtype in ITEM_BYTES if dtype != "json"]
         typed = {
             "properties": {"dtype": {"enum": [*dtypes, None]}},
             "anyOf": [_given("dtype"), _given("ref")],

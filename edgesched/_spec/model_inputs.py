@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from edgesched._errors import TaskError
 from edgesched._spec import dtypes, limits, values
 from edgesched._spec.arguments import WrittenArg, check_argument, decode_any, flatten, is_raw, read_fields
+from edgesched._spec.dtypes import DTYPES
 from edgesched._spec.task import Arg, Input
-from edgesched._spec.tensors import DTYPES
 from edgesched._text import quoted, suggestion
 
 _MAP_STARTS = frozenset({*range(0x80, 0x90), 0xDE, 0xDF})

@@ -13,7 +13,7 @@ Outcome = Literal["answered", "missed", "failed"]
 
 
 class Tensor(Struct, frozen=True, array_like=True, gc=False):
-    """`data` is little endian, in C order. tensors.py has the dtypes, and how each lies."""
+    """`data` is little endian, in C order. dtypes.py has the dtypes, and how each lies."""
 
     name: str
     dtype: str

@@ -31,7 +31,7 @@ class Input(Struct, frozen=True, array_like=True, gc=False):
     """Names one of a model task's arguments. A dtype or shape here is the tensor's, where that is raw."""
 
     name: str
-    dtype: str | None = None  # of tensors.DTYPES
+    dtype: str | None = None  # of dtypes.DTYPES
     shape: tuple[int, ...] | None = None
 
 

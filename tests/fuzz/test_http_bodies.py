@@ -4,7 +4,7 @@ import math
 import pytest
 
 from edgesched._errors import TaskError
-from edgesched._spec.tensors import tensor_bytes, unpack_strings
+from edgesched._spec.dtypes import tensor_bytes, unpack_strings
 from edgesched_agent.http.infer_reply import write_reply
 from edgesched_agent.http.infer_request import json_size, parse_request
 from tests.fuzz.mutation import draws, garbled, reshaped

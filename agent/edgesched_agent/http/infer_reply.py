@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import msgspec
 
 from edgesched._errors import TaskError
+from edgesched._spec.dtypes import pack_strings
 from edgesched._spec.models import Tensor
-from edgesched._spec.tensors import pack_strings
 from edgesched._text import quoted, size_text
 from edgesched_agent.http import limits
 from edgesched_agent.http.datatypes import datatype_of

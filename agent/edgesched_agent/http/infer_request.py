@@ -12,9 +12,9 @@ from msgspec import Meta, Raw, Struct
 
 from edgesched._errors import TaskError
 from edgesched._spec import limits as _limits
+from edgesched._spec.dtypes import tensor_bytes
 from edgesched._spec.json_text import has_not_finite, quote_not_finite, whole_numbers
 from edgesched._spec.models import Tensor
-from edgesched._spec.tensors import tensor_bytes
 from edgesched._text import quoted, size_text
 from edgesched_agent.http import limits
 from edgesched_agent.http.datatypes import dtype_of

@@ -13,10 +13,10 @@ import msgspec
 
 from edgesched._errors import TaskError
 from edgesched._spec import dtypes
+from edgesched._spec.dtypes import ITEM_BITS, pack_strings, unpack_strings
 from edgesched._spec.json_text import by_strings, slice_end
 from edgesched._spec.limits import KIB
 from edgesched._spec.models import Tensor
-from edgesched._spec.tensors import ITEM_BITS, pack_strings, unpack_strings
 from edgesched._text import quoted
 
 _SLICE_ITEMS = 16 * KIB

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from edgesched._protocol.wire import Infer
 from edgesched._spec import limits
-from edgesched._spec.tensors import ITEM_BITS
+from edgesched._spec.dtypes import ITEM_BITS
 from edgesched_agent.serving.queue import Queue
 from edgesched_agent.serving.request import QueuedRequest
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from edgesched._errors import TaskError
+from edgesched._spec.dtypes import ITEM_BITS
 from edgesched._spec.models import Tensor
-from edgesched._spec.tensors import ITEM_BITS
 from edgesched_agent.http import limits
 from edgesched_agent.http.bodies import wanted_coding
 from edgesched_agent.http.datatypes import datatype_of

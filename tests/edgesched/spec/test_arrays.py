@@ -7,8 +7,8 @@ from onnx import numpy_helper
 
 from edgesched import TaskError
 from edgesched._spec.arrays import from_tensor, numpy_dtype, to_json, to_tensor
+from edgesched._spec.dtypes import ITEM_BITS
 from edgesched._spec.models import Tensor
-from edgesched._spec.tensors import ITEM_BITS
 from edgesched._spec.values import Unfit
 
 

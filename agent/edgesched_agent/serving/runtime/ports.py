@@ -8,8 +8,8 @@ import numpy as np
 
 from edgesched._errors import TaskError
 from edgesched._spec.arrays import Array, dtype_name, from_numbers, from_tensor
+from edgesched._spec.dtypes import DTYPES
 from edgesched._spec.models import Port, Signature, Tensor
-from edgesched._spec.tensors import DTYPES
 from edgesched._text import quoted
 
 _DTYPES = {name.replace("_", ""): name for name in DTYPES} | {"float": "float32", "double": "float64"}

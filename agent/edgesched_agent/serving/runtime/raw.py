@@ -7,8 +7,8 @@ from typing import Any
 
 from edgesched._errors import TaskError
 from edgesched._spec.arrays import to_json, to_tensor
+from edgesched._spec.dtypes import ITEM_BITS, pack_strings, tensor_bytes
 from edgesched._spec.models import Port, Tensor
-from edgesched._spec.tensors import ITEM_BITS, pack_strings, tensor_bytes
 from edgesched._spec.values import Unfit, scalar
 from edgesched_agent.child.user_code import UserCode
 from edgesched_agent.serving.messages import Load

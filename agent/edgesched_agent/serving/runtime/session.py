@@ -11,8 +11,8 @@ from onnxruntime import OrtValue
 from edgesched._errors import TaskError
 from edgesched._spec import limits
 from edgesched._spec.arrays import NARROW, Array, from_tensor, to_tensor
+from edgesched._spec.dtypes import tensor_bytes
 from edgesched._spec.models import Port, Tensor
-from edgesched._spec.tensors import tensor_bytes
 from edgesched._text import quoted
 from edgesched_agent.serving.messages import Load
 from edgesched_agent.serving.runtime.batches import Batcher
