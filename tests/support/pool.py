@@ -17,14 +17,14 @@ WAIT_S = 100
 
 
 class Rig:
-    def __init__(self, device, spool, functions=None, **options):
+    def __init__(self, device, spool, functions=None):
         self.device = device
         self.spool = spool
         self.loop = uvloop.new_event_loop()
         self.errors = []
         self.loop.set_exception_handler(lambda _, context: self.errors.append(context))
         self.cooled = asyncio.Event()
-        self.pool = WorkerPool([device], functions or {}, spool, driver_class, self.cooled.set, **options)
+        self.pool = WorkerPool([device], functions or {}, spool, driver_class, self.cooled.set)
 
     def start(self, task, *, account="lab", paths=None, device_id=None):
         """The run, and a future of its outcome. A second call of `done` shows up in `errors`."""

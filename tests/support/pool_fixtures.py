@@ -68,8 +68,8 @@ def new_rig(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     rigs = []
 
-    def new_rig(functions=FUNCTIONS, device=NO_OPENCL, **options):
-        rigs.append(Rig(device, tmp_path / "spool", functions, **options))
+    def new_rig(functions=FUNCTIONS, device=NO_OPENCL):
+        rigs.append(Rig(device, tmp_path / "spool", functions))
         return rigs[-1]
 
     yield new_rig

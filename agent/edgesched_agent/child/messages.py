@@ -26,7 +26,6 @@ class Setup(Struct, frozen=True):
     device: LocalDevice
     functions: dict[str, str]
     working_directory: str
-    spool_prefix: str  # the start of the path of every file that this worker writes
     max_programs: int
     user: str | None = None  # the policy's run_as; then its last socket leads to an FdBroker
 
@@ -41,7 +40,7 @@ class Setup(Struct, frozen=True):
 
 class Request(Struct, array_like=True, gc=False):
     job: Job
-    serial: int
+    spool_prefix: str  # starts the path of each file that it writes, so the pool can clean up after a kill
 
 
 class Building(Struct, array_like=True, tag=0):
@@ -53,7 +52,7 @@ class Building(Struct, array_like=True, tag=0):
 class Built(Struct, array_like=True, tag=1):
     """The task's own time starts now."""
 
-    programs: frozenset[str] | None = None  # all that the worker holds, if that may have changed
+    programs: frozenset[str]  # all that the worker holds
 
 
 class Reply(Struct, array_like=True, tag=2, gc=False):
@@ -93,8 +92,3 @@ def frame(message: Struct) -> bytearray:
     _encode_into(message, data, LENGTH.size)
     LENGTH.pack_into(data, 0, len(data) - LENGTH.size)
     return data
-
-
-def job_prefix(spool_prefix: str, serial: int) -> str:
-    """Both sides know a job's file names, so the pool can clean up after a worker that it killed."""
-    return f"{spool_prefix}-{serial}-"

@@ -23,7 +23,6 @@ from edgesched_agent.child.messages import (
     Request,
     Setup,
     frame,
-    job_prefix,
 )
 from edgesched_agent.child.startup import exit_after, receiver, sendable, start, switch_user
 
@@ -56,7 +55,7 @@ class _Server:
             if (program := self._programs.get(job.program)) is None:
                 program = self._load(job)
             self._programs.move_to_end(job.program)
-            return Reply(program(job, job_prefix(self._setup.spool_prefix, request.serial)))
+            return Reply(program(job, request.spool_prefix))
         except NoRoom as error:
             failure, is_broken, no_room = failure_of(error), error.is_broken, True
         except TaskError as error:
@@ -70,8 +69,7 @@ class _Server:
         return Reply(Outcome(failure=sendable(failure), no_room=no_room), is_broken)
 
     def _load(self, job: Job) -> Program:
-        self._send(frame(Building()))
-        try:
+        with self._warmup():
             if self._executor is None:
                 executor_class = pkgutil.resolve_name(self._setup.executor)
                 if self._setup.user:  # before the driver, or any code of the account's, is loaded
@@ -82,8 +80,6 @@ class _Server:
             program = self._programs[job.program] = self._executor.load(job)
             if len(self._programs) > self._setup.max_programs:
                 self._programs.popitem(last=False)
-        finally:
-            self._send(frame(Built(frozenset(self._programs))))
         return program
 
     @contextlib.contextmanager
@@ -92,7 +88,7 @@ class _Server:
         try:
             yield
         finally:
-            self._send(frame(Built()))
+            self._send(frame(Built(frozenset(self._programs))))
 
     def _move_data(self, connection: socket.socket) -> None:
         receive, decode = receiver(connection), msgpack.Decoder(DataRequest).decode
@@ -102,10 +98,5 @@ class _Server:
             connection.sendall(frame(self._executor.move_data(request) if self._executor else closed))
 
 
-def main() -> None:
-    sockets = start()
-    exit_after(lambda: _Server(sockets).serve())
-
-
 if __name__ == "__main__":
-    main()
+    exit_after(lambda: _Server(start()).serve())

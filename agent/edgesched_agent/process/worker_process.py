@@ -1,12 +1,12 @@
 """A worker's operating-system process: its start, its environment and its end."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
 
+from edgesched._errors import Failure
 from edgesched._spec import limits
 from edgesched_agent.process import children, priority
 from edgesched_agent.process.users import for_another_user
@@ -26,23 +26,17 @@ class Process:
         self,
         sockets: Sequence[socket.socket],
         environment: Mapping[str, str],
-        on_exit: Callable[[int | OSError], None],
+        on_exit: Callable[[int | Failure], None],
         module: str,
         *,
         changes_user: bool = False,
     ) -> None:
-        """Raises OSError. `on_exit` gets the return code of the reaped process, or why it never started."""
+        """`on_exit` gets the return code, or why it never started. Keep the sockets open until `kill`."""
+        self.gives_way = self._killed = False
         self._child: asyncio.subprocess.Process | None = None
-        self.gives_way = False
-        self._module = module
-        self._inherited = for_another_user(os.environ) if changes_user else None
-        self._killed = False
         self._on_exit = on_exit
-        # Copies, because the caller may close its own before the spawn.
-        with contextlib.ExitStack() as copies:
-            descriptors = [copies.enter_context(each.dup()).fileno() for each in sockets]
-            self._life = asyncio.create_task(self._live(descriptors, copies.pop_all(), environment))
-        self._life.add_done_callback(self._report)
+        self._inherited = for_another_user(os.environ) if changes_user else None
+        self._life = asyncio.create_task(self._live(module, [each.fileno() for each in sockets], environment))
 
     def kill(self) -> None:
         """Kills the worker and whatever it started."""
@@ -56,31 +50,32 @@ class Process:
             priority.give_way(self._child)
         self.gives_way = True
 
-    async def _live(
-        self, descriptors: list[int], copies: contextlib.ExitStack, environment: Mapping[str, str]
-    ) -> int | OSError:
-        malloc = {name: value for name, value in _MALLOC.items() if name not in os.environ}
+    async def _live(self, module: str, descriptors: list[int], environment: Mapping[str, str]) -> None:
+        if self._killed:  # so its sockets may be closed. Otherwise the fork comes in this same turn
+            self._on_exit(-signal.SIGKILL)
+            return
+        malloc = {name: os.environ.get(name, value) for name, value in _MALLOC.items()}
         try:
-            with copies:
-                self._child = await children.spawn_module(
-                    self._module,
-                    *map(str, descriptors),
-                    environment={**malloc, **environment},
-                    inherited=self._inherited,
-                    stdout=_STDERR,  # the agent's own output may be read by a program
-                    pass_fds=descriptors,
-                )
+            self._child = await children.spawn_module(
+                module,
+                *map(str, descriptors),
+                environment={**malloc, **environment},
+                inherited=self._inherited,
+                stdout=_STDERR,  # the agent's own output may be read by a program
+                pass_fds=descriptors,
+            )
         except OSError as error:
-            return error
+            self._on_exit(unstarted(error))
+            return
         if self._killed:
             self.kill()
         elif self.gives_way:
             priority.give_way(self._child)
-        return await self._child.wait()
+        self._on_exit(await self._child.wait())
 
-    def _report(self, life: asyncio.Task[int | OSError]) -> None:
-        if not life.cancelled():  # only a loop that is closing cancels it
-            self._on_exit(life.result())
+
+def unstarted(error: OSError) -> Failure:
+    return Failure("crashed", f"could not start a worker: {error}")
 
 
 def describe_exit(returncode: int, fault: str) -> str:
@@ -95,7 +90,5 @@ def describe_exit(returncode: int, fault: str) -> str:
         signal.SIGFPE: "an integer division by zero",
         signal.SIGKILL: "the node running out of memory",
     }
-    cause = causes.get(-returncode)
-    return f"the worker {children.exit_text(returncode)}" + (
-        f"; the likely cause is {cause}" if cause else ""
-    )
+    hint = f"; the likely cause is {causes[-returncode]}" if -returncode in causes else ""
+    return f"the worker {children.exit_text(returncode)}{hint}"

@@ -8,9 +8,8 @@ from msgspec import DecodeError, msgpack
 from edgesched._errors import Failure, error_of
 from edgesched_agent.child.messages import frame
 from edgesched_agent.process.channel import Channel
-from edgesched_agent.process.worker_process import Process, describe_exit
+from edgesched_agent.process.worker_process import Process, describe_exit, unstarted
 from edgesched_agent.serving.messages import Load, Loaded, NotLoaded, Ran, Run, Warming
-from edgesched_agent.workers.worker import unstarted
 
 LOAD_S = 600.0
 WARM_UP_S = 60.0
@@ -37,12 +36,8 @@ class ReplicaWorker:
         try:
             self._channel = Channel(self._on_message)
         except OSError as error:
-            raise unstarted(error) from error
-        try:
-            self._process = Process([self._channel.far_end], environment, self._on_exit, _MODULE)
-        except OSError as error:
-            self._channel.close()
-            raise unstarted(error) from error
+            raise error_of(unstarted(error)) from error
+        self._process = Process([self._channel.far_end], environment, self._on_exit, _MODULE)
 
     @property
     def has_unread_answer(self) -> bool:
@@ -101,11 +96,10 @@ class ReplicaWorker:
         else:
             self._loaded.set_result(message)
 
-    def _on_exit(self, ending: int | OSError) -> None:
+    def _on_exit(self, ending: int | Failure) -> None:
         self.reaped.set_result(None)
         if not self.ended.done():
             self._channel.read_rest()  # why it could not load, or that it had begun to warm up
-        if isinstance(ending, OSError):
-            self.kill(Failure("crashed", unstarted(ending).message))
-        else:
-            self.kill(Failure("crashed", describe_exit(ending, _FAULT)))
+        self.kill(
+            ending if isinstance(ending, Failure) else Failure("crashed", describe_exit(ending, _FAULT))
+        )

@@ -148,9 +148,6 @@ class DeviceCache:
                 if not memory.occupancy.is_in_use(worker, digest):
                     self._drop(worker, [digest])
 
-    def has_unsaved(self, worker: Worker) -> bool:
-        return any(map(self._store.is_unsaved, self._digests(worker)))
-
     async def save_all(self, worker: Worker | None = None) -> None:
         """The newest first: once it is saved, the deleted blobs that it was made from need not be."""
         everywhere = (digest for memory in self.memories.values() for digest in memory.occupancy.digests())

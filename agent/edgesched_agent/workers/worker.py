@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +16,7 @@ from msgspec import DecodeError, msgpack, structs
 from edgesched._errors import STOPPED, Failure, TaskError, failure_of
 from edgesched._protocol.advert import Warm
 from edgesched_agent.child.job import Job, Outcome
-from edgesched_agent.child.messages import Building, Built, Reply, Request, Setup, frame, job_prefix
+from edgesched_agent.child.messages import Building, Built, Reply, Request, Setup, frame
 from edgesched_agent.process.channel import Channel
 from edgesched_agent.process.timer import Timer
 from edgesched_agent.process.worker_process import Process
@@ -25,6 +27,9 @@ from edgesched_agent.workers.side_channel import SideChannel
 
 log = logging.getLogger(__name__)
 
+IDLE_S = 300.0
+BUILD_S = 60.0
+REPROGRAM_S = 120.0
 # A process stuck inside a driver can outlive SIGKILL.
 _KILL_WAIT_S = 5.0
 _MAIN = "edgesched_agent.child.worker_main"
@@ -54,6 +59,7 @@ class Run:
 
     job: Job
     group: Group
+    module: str | None  # of its function
     done: Callable[[Outcome], None]
     staging: Staging | None
     gate: Gate | None  # if its device has replicas
@@ -77,11 +83,6 @@ class Run:
             self.halt()
 
 
-class Timeouts(NamedTuple):
-    idle_s: float
-    load_s: float
-
-
 class Owner(Protocol):
     def on_idle(self, worker: "Worker") -> None: ...
     def on_programs(self, worker: "Worker", before: frozenset[str]) -> None: ...
@@ -91,55 +92,47 @@ class Owner(Protocol):
     def dispatch(self, run: Run, *, again: bool = False) -> None: ...
 
 
-def unstarted(error: OSError) -> TaskError:
-    return TaskError("crashed", f"could not start a worker: {error}")
-
-
 class Worker:
     def __init__(
         self,
         owner: Owner,
-        group: Group,
+        first: Run,
         runtime: type[Runtime],
         setup: Setup,
         environment: dict[str, str],
-        timeouts: Timeouts,
+        spool: Path,
     ) -> None:
-        """Raises OSError."""
-        self.group = group
+        """It will serve runs of the same group and module as the `first`. Raises OSError."""
+        self.group, self.module = first.group, first.module
         self.programs: frozenset[str] = frozenset()
         self.run: Run | None = None
         self.retiring = self.dying = self.is_stuck = False
         self.side: SideChannel | None = None
         self.user, self.environment = setup.user, environment
-        self.is_outdated = False  # its user or its variables would now be others
         self._fd_broker: FdBroker | None = None
         self._owner = owner
         self._runtime = runtime
         self._setup = setup
-        self._timeouts = timeouts
-        self._serial = 0
-        self.module: str | None = None  # of its functions
+        self._serial = 0  # of the last job that it was sent
+        self._spool_stem = str(spool / os.urandom(8).hex())
         self._preparing: asyncio.Task[Job] | None = None
         self._timer = Timer(self._on_timer)
         self._channel = Channel(self._on_message)
         try:
-            sockets = [self._channel.far_end]
             if setup.keeps_data:
-                self.side = SideChannel(self._on_side_late, self._on_side_corrupt)
-                sockets.append(self.side.far_end)
+                self.side = SideChannel(self._on_side_late, self._on_corrupt)
             if setup.user:
                 self._fd_broker = FdBroker(self._may_open)
-                sockets.append(self._fd_broker.far_end)
-            self.process = Process(sockets, environment, self._on_exit, _MAIN, changes_user=bool(setup.user))
         except OSError:
             self._close_sockets()
             raise
+        sockets = [end.far_end for end in (self._channel, self.side, self._fd_broker) if end]
+        self.process = Process(sockets, environment, self._on_exit, _MAIN, changes_user=bool(setup.user))
         self._channel.send(frame(setup))
 
     @property
     def is_idle(self) -> bool:
-        return self.run is None and not (self.retiring or self.dying or self.is_outdated)
+        return self.run is None and not (self.retiring or self.dying)
 
     @property
     def is_reprogramming(self) -> bool:
@@ -152,14 +145,8 @@ class Worker:
     def warm(self) -> list[Warm]:
         return [Warm(self.group.device, self.group.account, program) for program in self.programs]
 
-    def suits(self, run: Run) -> bool:
-        return self.group == run.group and self.module == self._module_of(run)
-
-    def _module_of(self, run: Run) -> str | None:
-        return self._runtime.module_of(run.job.task, self._setup.functions)
-
     def start(self, run: Run) -> None:
-        self.run, self.module = run, self._module_of(run)
+        self.run = run
         if run.staging is None and run.gate is None:
             self._send(run)
         else:
@@ -178,11 +165,9 @@ class Worker:
             self._set_programs(frozenset())
 
     def _close_sockets(self) -> None:
-        self._channel.close()
-        if self.side is not None:
-            self.side.close()
-        if self._fd_broker is not None:
-            self._fd_broker.close()
+        for end in (self._channel, self.side, self._fd_broker):
+            if end:
+                end.close()
 
     def _may_open(self, path: str, writing: bool) -> bool:
         if self.side is not None and self.side.needs(path, writing):
@@ -191,9 +176,11 @@ class Worker:
             self._is_output(path) if writing else path in self.run.job.paths.values()
         )
 
+    def _spool_prefix(self) -> str:
+        return f"{self._spool_stem}-{self._serial}-"
+
     def _is_output(self, path: str) -> bool:
-        prefix = job_prefix(self._setup.spool_prefix, self._serial)
-        return path.startswith(prefix) and path.removeprefix(prefix).isdecimal()
+        return path.startswith(prefix := self._spool_prefix()) and path.removeprefix(prefix).isdecimal()
 
     def _set_programs(self, programs: frozenset[str]) -> None:
         before, self.programs = self.programs, programs
@@ -201,7 +188,7 @@ class Worker:
 
     def _send(self, run: Run) -> None:
         self._serial += 1
-        self._channel.send(frame(Request(run.job, self._serial)))
+        self._channel.send(frame(Request(run.job, self._spool_prefix())))
         run.halt = self.kill
         if run.job.program in self.programs:
             self._timer.set(run.job.task.timeout_s)
@@ -237,12 +224,12 @@ class Worker:
         self.run = run.halt = None
         if not self.dying:
             # Idle before `done`, which may well start the next job.
-            self._timer.set(self._timeouts.idle_s)
+            self._timer.set(math.inf if self._setup.drives_board else IDLE_S)  # an image loads slowly
             self._owner.on_idle(self)
         run.done(outcome)
 
     def _load_limit_s(self, run: Run) -> float:
-        return max(self._timeouts.load_s, run.job.task.timeout_s)
+        return max(REPROGRAM_S if self._setup.drives_board else BUILD_S, run.job.task.timeout_s)
 
     def _allow_build(self, run: Run) -> None:
         if run.building_since is None:
@@ -255,8 +242,8 @@ class Worker:
             return
         try:
             message = _decode(data)
-        except DecodeError as error:
-            run.stop(Failure("crashed", f"the worker sent a corrupt message: {error}"))
+        except DecodeError:
+            self._on_corrupt()
             return
         if isinstance(message, Reply):
             self._on_reply(run, message)
@@ -264,8 +251,7 @@ class Worker:
             run.launched = message.launched
             self._allow_build(run)
         else:
-            if message.programs is not None:
-                self._set_programs(message.programs)
+            self._set_programs(message.programs)
             if run.building_since is not None:
                 run.warmup_s += monotonic() - run.building_since
                 run.building_since = None
@@ -294,7 +280,7 @@ class Worker:
         if self.run is None or self._preparing is not None:
             self.kill()
 
-    def _on_side_corrupt(self) -> None:
+    def _on_corrupt(self) -> None:
         if self.run is not None:
             self.run.stop(Failure("crashed", "the worker sent a corrupt message"))
         self.kill()
@@ -318,11 +304,11 @@ class Worker:
             return f"reprogramming {self.group.device} for {task.entry} did not finish within {limit_s:g} s"
         return f"{task.entry} was not built or imported within {limit_s:g} s"
 
-    def _on_exit(self, ending: int | OSError) -> None:
+    def _on_exit(self, ending: int | Failure) -> None:
         run, self.is_stuck = self.run, False
         if run is not None and run.failure is None:
-            if isinstance(ending, OSError):
-                run.failure = failure_of(unstarted(ending))
+            if isinstance(ending, Failure):
+                run.failure = ending
             elif self._preparing is not None:
                 pass  # `_on_prepared` finds it another worker
             elif self._serial > 1 and not self._channel.delivered():
@@ -350,7 +336,7 @@ class Worker:
             self._hand_back(run, Outcome(failure=run.failure, warmup_ms=warmup_ms, no_room=run.no_room))
 
     def _delete_outputs(self) -> None:
-        prefix = Path(job_prefix(self._setup.spool_prefix, self._serial))
+        prefix = Path(self._spool_prefix())
         # A disk that refuses this must not also cost the job its outcome.
         with contextlib.suppress(OSError):
             for path in prefix.parent.glob(prefix.name + "*"):

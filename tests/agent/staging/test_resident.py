@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from edgesched._errors import STOPPED, TaskError
 from edgesched._protocol.wire import Hold, Prefetch, Source
 from edgesched_agent.staging import writeback
-from edgesched_agent.workers.worker import Timeouts
 from tests.agent.drivers.opencl.test_boards import OTHER, PAIR, binary_folder
 from tests.support.accelerators import Accelerators, Board, Gpu
 from tests.support.built_kernels import job_for, run_job
@@ -148,7 +147,7 @@ def test_a_kept_output_is_read_back_only_when_asked_for_and_deleting_frees_it(so
 
 def test_a_task_waits_for_the_memory_of_a_blob_that_is_still_being_dropped(solo, driver, monkeypatch):
     (kept,) = chain(solo, x := solo.put(X), 1)
-    side = solo.runner.pool.living()[0].side._channel
+    side = solo.workers()[0].side._channel
     send = side.send
     monkeypatch.setattr(side, "send", lambda frame: solo.loop.call_later(0.3, send, frame))
     solo.delete(x), solo.delete(kept)
@@ -215,12 +214,12 @@ def test_data_that_cannot_be_made_again_is_lost_and_says_why(new_solo, driver):
     assert solo.end(solo.start(peek(kept))).failure.code == "data_lost"
 
 
-def test_a_retiring_worker_and_a_stopping_agent_save_first(new_solo, driver):
+def test_a_retiring_worker_and_a_stopping_agent_save_first(new_solo, driver, monkeypatch):
     solo = new_solo()
-    solo.runner.pool._timeouts = Timeouts(idle_s=0.05, load_s=60)
+    monkeypatch.setattr("edgesched_agent.workers.worker.IDLE_S", 0.05)
     (first,) = chain(solo, solo.put(X), 1)
     solo.until(lambda: solo.where(first) == "gone")
-    solo.runner.pool._timeouts = Timeouts(idle_s=60, load_s=60)
+    monkeypatch.setattr("edgesched_agent.workers.worker.IDLE_S", 60)
     (second,) = chain(solo, first, 1)
     solo.close()
     solo = new_solo()
@@ -321,8 +320,10 @@ def test_a_board_saves_before_it_is_reprogrammed_or_changes_hands(new_solo, driv
     assert not driver.events("refusal")
 
 
-def test_a_board_s_jobs_take_turns_in_one_worker_that_stays(probed, driver, images, tmp_path):
-    rig = Rig(probed[1][BOARD], tmp_path, idle_s=0, max_idle=0)
+def test_a_board_s_jobs_take_turns_in_one_worker_that_stays(probed, driver, images, tmp_path, monkeypatch):
+    monkeypatch.setattr("edgesched_agent.workers.worker.IDLE_S", 0)
+    rig = Rig(probed[1][BOARD], tmp_path)
+    rig.pool.max_idle = 0
     turns = [
         (images[0], "lab"),
         (images[1], "lab"),
@@ -351,8 +352,9 @@ def test_a_board_s_jobs_take_turns_in_one_worker_that_stays(probed, driver, imag
         rig.close()
 
 
-def test_a_reprogramming_that_hangs_times_out(probed, driver, images, tmp_path):
-    rig = Rig(probed[1][BOARD], tmp_path, reprogram_s=0.2)
+def test_a_reprogramming_that_hangs_times_out(probed, driver, images, tmp_path, monkeypatch):
+    monkeypatch.setattr("edgesched_agent.workers.worker.REPROGRAM_S", 0.2)
+    rig = Rig(probed[1][BOARD], tmp_path)
     try:
         assert run_job(rig, images[0]).failure is None
         driver.change(BOARD, hangs=True)

@@ -15,6 +15,7 @@ from edgesched._protocol.advert import Warm
 from edgesched._spec.task import program_key
 from edgesched_agent.capacity.local_device import OpenCLAddress
 from edgesched_agent.child.job import Job
+from edgesched_agent.workers import pool, worker
 from tests.support.pool import WAIT_S, as_json, call, given, kernel, out
 
 SPIN = "__kernel void spin(volatile __global int *x) { while (x[0]) x[1]++; }"
@@ -131,7 +132,8 @@ def test_starting_and_building_do_not_count_against_the_timeout(new_rig, device,
 def test_an_import_that_hangs_ends_too(new_rig, tmp_path, monkeypatch):
     (tmp_path / "hangs.py").write_text("import signal\nsignal.pause()")
     monkeypatch.chdir(tmp_path)
-    rig = new_rig({"f": "hangs:f"}, build_s=0.6)
+    monkeypatch.setattr(worker, "BUILD_S", 0.6)
+    rig = new_rig({"f": "hangs:f"})
     rig.fails(call("f", timeout_s=0.1), "timeout", "not built or imported within 0.6 s")
 
 
@@ -159,12 +161,13 @@ def test_a_worker_that_died_while_idle_does_not_fail_the_next_job(new_rig, size_
     assert rig.wait(future).outputs[0].data == b"%d" % size_bytes
 
 
-def test_an_idle_worker_exits(new_rig):
-    rig = new_rig(idle_s=0.05)
-    worker = psutil.Process(rig.values(call("pid"))[0])
+def test_an_idle_worker_exits(new_rig, monkeypatch):
+    monkeypatch.setattr(worker, "IDLE_S", 0.05)
+    rig = new_rig()
+    (pid,) = rig.values(call("pid"))
     rig.wait(rig.cooled.wait())
     assert rig.pool.warm() == []
-    rig.wait(asyncio.to_thread(_wait_for_exit, worker.pid))
+    rig.wait(asyncio.to_thread(_wait_for_exit, pid))
 
 
 def _wait_for_exit(pid):
@@ -172,8 +175,10 @@ def _wait_for_exit(pid):
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
 
 
-def test_idle_workers_and_their_programs_are_bounded(new_rig):
-    rig = new_rig(max_idle=1, max_programs=2)
+def test_idle_workers_and_their_programs_are_bounded(new_rig, monkeypatch):
+    monkeypatch.setattr(pool, "MAX_PROGRAMS", 2)
+    rig = new_rig()
+    rig.pool.max_idle = 1
     for name in ("pid", "echo", "pid", "loop_id"):
         rig.values(call(name))
     rig.wait(rig.cooled.wait())

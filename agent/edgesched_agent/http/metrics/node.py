@@ -30,7 +30,7 @@ def add_node(
     gauge("node_temperature_celsius", "The host's temperature.", load.temperature_c)
     gauge("node_disk_free_bytes", "Free space for the state folder.", load.disk_free_bytes)
 
-    attempts, workers = runner.attempts, runner.pool.living()
+    attempts, workers = runner.attempts, runner.pool.living
     assigns = (one.assign for one in attempts.report(time.monotonic()) if not one.finished)
     running = Counter(device for one in assigns for device in (one.device, *one.demand.others))
     gauge("node_cpus_reserved", "The cores that tasks hold.", attempts.reservations.cpus)

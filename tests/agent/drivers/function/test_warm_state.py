@@ -157,7 +157,8 @@ def test_a_patch_to_a_module_that_only_the_function_imports_is_undone(folder, ne
 def test_more_modules_than_the_limit_of_idle_workers_all_stay_warm(folder, new_rig):
     for name in "ab":
         (folder / f"{name}.py").write_text("import itertools\nf = itertools.count().__next__")
-    rig = new_rig({"a": "a:f", "b": "b:f"}, max_idle=1)
+    rig = new_rig({"a": "a:f", "b": "b:f"})
+    rig.pool.max_idle = 1
     assert [rig.values(call(name))[0] for name in "ababab"] == [0, 0, 1, 1, 2, 2]
 
 
