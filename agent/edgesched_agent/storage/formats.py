@@ -44,7 +44,7 @@ def refuse_newer(folder: Path) -> None:
 def _formats(folder: Path) -> Iterator[tuple[Path, int, int]]:
     readers = (
         *((pattern, stored_format, _state_dir.FORMAT) for pattern in _JSON_FILES),
-        (ledger_file.LEDGER_FILE, lambda path: examine(path).format, ledger_file.FORMAT),
+        (ledger_file.LEDGER_FILE, lambda path: examine(path)[0], ledger_file.FORMAT),
         ("logs/*/*", segments.stored_format, segments.FORMAT),
     )
     for pattern, read, known in readers:

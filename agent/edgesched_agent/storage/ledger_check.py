@@ -6,7 +6,6 @@ and then deletes the log. The layouts are those of sqlite.org/fileformat.html.
 
 import contextlib
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,20 +15,15 @@ _LOG_HEADER = struct.Struct(">IIII8sII")
 _FRAME_HEADER = struct.Struct(">II8sII")
 
 
-@dataclass(frozen=True)
-class Findings:
-    format: int  # SQLite's user_version; 0 where there is none to read
-    log_is_damaged: bool
-
-
-def examine(path: Path) -> Findings:
+def examine(path: Path) -> tuple[int, bool]:
+    """The format (SQLite's user_version, or 0 if there is none to read), and whether the log is damaged."""
     first_page, damaged = b"", False
     with contextlib.suppress(FileNotFoundError), Path(f"{path}-wal").open("rb") as log:
         first_page, damaged = _read_log(log)
     if not first_page:
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             first_page = file.read(100)
-    return Findings(int.from_bytes(first_page[60:64]) if first_page.startswith(_MAGIC) else 0, damaged)
+    return int.from_bytes(first_page[60:64]) if first_page.startswith(_MAGIC) else 0, damaged
 
 
 def _read_log(log: BinaryIO) -> tuple[bytes, bool]:

@@ -87,12 +87,12 @@ class LedgerFile:
             return f"cannot open its ledger: {error}"
         return None
 
-    async def pages(self) -> AsyncIterator[tuple[list[Row], bool]]:
-        """Every row, a page at a time, and whether that page is the last."""
+    async def rows(self) -> AsyncIterator[Row]:
         after: int | None = 0
         while after is not None:
             rows, after = await self.page(after)
-            yield rows, after is None
+            for row in rows:
+                yield row
 
     async def page(self, after: int) -> tuple[list[Row], int | None]:
         """Some rows, and where the next page starts, if there is one. The first starts at 0."""
@@ -105,7 +105,7 @@ class LedgerFile:
         await self._do(lambda db: self._commit(db, rows, drops))
 
     async def clear(self) -> None:
-        await self._do(self._clear)
+        await self._do(lambda db: db.executescript("DELETE FROM tasks; PRAGMA incremental_vacuum;"))
 
     async def close(self) -> None:
         await asyncio.get_running_loop().run_in_executor(self._thread, self._disconnect)
@@ -152,10 +152,10 @@ class LedgerFile:
         return db
 
     def _connect(self) -> sqlite3.Connection:
-        findings = examine(self._path)
-        if findings.format > FORMAT:
-            raise StateError(too_new(self._path, findings.format, FORMAT))
-        if findings.log_is_damaged:
+        stored_format, log_is_damaged = examine(self._path)
+        if stored_format > FORMAT:
+            raise StateError(too_new(self._path, stored_format, FORMAT))
+        if log_is_damaged:
             raise sqlite3.DatabaseError("its write-ahead log fails a checksum")
         os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
         db = sqlite3.connect(self._path, isolation_level=None)
@@ -225,9 +225,6 @@ class LedgerFile:
                 db.execute("UPDATE clock SET seconds = ?", (now,))
         if now - self._clock_saved_s >= _CLOCK_STEP_S:
             self._clock_saved_s = now
-
-    def _clear(self, db: sqlite3.Connection) -> None:
-        db.executescript("DELETE FROM tasks; PRAGMA incremental_vacuum;")
 
     def _salvage(self, db: sqlite3.Connection) -> str:
         """Nothing else is written until this has succeeded, so it can start over at any point."""

@@ -162,7 +162,7 @@ def test_logs_go_when_the_node_has_too_many_or_they_are_old(tmp_path, monkeypatc
     [
         (lambda data: data[:-20], b"one", "end is missing"),
         (lambda data: data.replace(b"two", b"twx"), b"one", "end is missing"),
-        (lambda data: data.replace(b"log-1", b"log-2"), b"", "later version"),
+        (lambda data: data.replace(b"log-1", b"lug-1"), b"", "end is missing"),
     ],
 )
 def test_a_damaged_log_gives_what_is_sound_and_says_so(tmp_path, damage, kept, cause):

@@ -54,7 +54,7 @@ async def _move(settings: Settings, identity: Identity, records: RecordStore, fi
         renewing = asyncio.create_task(lease.keep(lambda: claimant, lambda problem: None))
         try:
             ledger, tasks = EtcdLedger(lease, records, 0), 0
-            ranks = {(row.service, row.id): row.rank async for rows, _ in file.pages() for row in rows}
+            ranks = {(row.service, row.id): row.rank async for row in file.rows()}
             await ledger.read_records()
             async for rows in ledger.rows():
                 news = [row for row in rows if supersedes(row.rank, ranks.get((row.service, row.id), b""))]

@@ -109,7 +109,7 @@ class Logs:
     async def _save(self, name: str, writer: LogWriter) -> None:
         appender, room_bytes = writer.appender, self._room_bytes()
         if writer.backlog or (appender.size_bytes > room_bytes and appender.can_shrink):
-            pieces = writer.oldest(_TURN_BYTES)
+            pieces = writer.after(0, _TURN_BYTES)
             writer.note_stored(await asyncio.to_thread(appender.append, pieces, room_bytes))
             if writer.backlog and not appender.failing:
                 self._written.set()

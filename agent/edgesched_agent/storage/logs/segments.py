@@ -155,9 +155,7 @@ class Cursor:
     def _read_segment(self, start: int, offset: int) -> list[Piece]:
         pieces: list[Piece] = []
         with (self._folder / str(start)).open("rb") as file:
-            if (magic := file.read(len(_MAGIC))) != _MAGIC:
-                if magic.startswith(_NAME) and len(magic) == len(_MAGIC):
-                    raise TaskError("data_lost", "a later version of edgesched wrote it")
+            if file.read(len(_MAGIC)) != _MAGIC:
                 return []
             file.seek(self._positions.get(start, len(_MAGIC)))
             while piece := _read_piece(file):

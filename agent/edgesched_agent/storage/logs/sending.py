@@ -7,7 +7,7 @@ from pathlib import Path
 from edgesched._errors import TaskError
 from edgesched._protocol.wire import End, Printed, ReadLog, Ready
 from edgesched._transport.link import STALL_TIMEOUT_S, Link
-from edgesched_agent.storage.logs.segments import CLOSED, Cursor, Piece
+from edgesched_agent.storage.logs.segments import CLOSED, PIECE_BYTES, Cursor, Piece
 from edgesched_agent.storage.logs.writer import LogWriter
 
 _BEAT_S = 1.0
@@ -41,7 +41,7 @@ async def _next_pieces(cursor: Cursor, writer: LogWriter | None, offset: int) ->
         if writer is None or (writer.closed and stored == writer.end):
             raise TaskError("data_lost", "its end is missing: the agent died, or its disk failed")
         return [Piece(1, stored, b"")]  # what was saved is gone, but more may come
-    if pieces := writer.after(offset):
+    if pieces := writer.after(offset, PIECE_BYTES):
         return pieces
     if writer.closed:
         return [Piece(CLOSED, offset, b"")]

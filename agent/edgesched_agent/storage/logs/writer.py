@@ -41,18 +41,11 @@ class LogWriter:
     def close(self) -> None:
         self.write(CLOSED, b"\n")
 
-    def after(self, offset: int) -> list[Piece]:
-        """The next pieces of the backlog that end past the offset."""
+    def after(self, offset: int, size_bytes: int) -> list[Piece]:
+        """The next pieces of the backlog that end past the offset, until they have about that size."""
         first = bisect_right(self.backlog, offset, key=lambda piece: piece.end)
-        return self._from(first, PIECE_BYTES)
-
-    def oldest(self, size_bytes: int) -> list[Piece]:
-        return self._from(0, size_bytes)
-
-    def _from(self, first: int, size_bytes: int) -> list[Piece]:
-        pieces = islice(self.backlog, first, None)
         until = self.backlog[first].start + size_bytes if first < len(self.backlog) else 0
-        return list(takewhile(lambda piece: piece.start < until, pieces))
+        return list(takewhile(lambda piece: piece.start < until, islice(self.backlog, first, None)))
 
     def note_stored(self, offset: int) -> None:
         self.stored = offset
