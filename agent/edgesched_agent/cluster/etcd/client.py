@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import re
+import ssl
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 import grpc
 from aetcd import rpc
 
 from edgesched._spec import limits
-from edgesched_agent.cluster.etcd.credentials import read_pems
 from edgesched_agent.config.settings import AgentError, Settings
+from edgesched_agent.config.tls import load_certificate, read_pem
 from edgesched_agent.config.values import Server
 
 ANSWER_S = 1.5
@@ -53,15 +55,11 @@ _CAUSES = {
 
 
 class EtcdError(Exception):
-    pass
+    """Unless it is `Unavailable`, etcd answered, and said no."""
 
 
 class Unavailable(EtcdError):
     """No member answered. A write may still take effect."""
-
-
-class Refusal(EtcdError):
-    """etcd answered, and said no."""
 
 
 class _Member:
@@ -76,13 +74,17 @@ class _Member:
         self.kv, self.leases = rpc.KVStub(self.channel), rpc.LeaseStub(self.channel)
         self.cluster = rpc.ClusterStub(self.channel)
 
+    async def renew(self, request: Any, **options: Any) -> None:
+        async for _ in self.leases.LeaseKeepAlive(iter([request]), **options):
+            pass
+
 
 class EtcdClient:
     """Each call tries every member once, from the last that answered, so it must be safe to repeat."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._pems = read_pems(settings)
+        self._pems = _read_pems(settings)
         self._members = self._connect()
         self._first = 0
 
@@ -110,14 +112,7 @@ class EtcdClient:
         await self._call(lambda member: member.leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease))
 
     async def renew(self, lease: int) -> None:
-        async def once(member: _Member, request: Any, **options: Any) -> None:
-            async for _ in member.leases.LeaseKeepAlive(iter([request]), **options):
-                pass
-
-        await self._call(
-            lambda member: lambda request, **options: once(member, request, **options),
-            rpc.LeaseKeepAliveRequest(ID=lease),
-        )
+        await self._call(lambda member: member.renew, rpc.LeaseKeepAliveRequest(ID=lease))
 
     async def majority(self) -> int:
         """How many members have a write by the time that it is acknowledged."""
@@ -152,16 +147,38 @@ class EtcdClient:
                 answer = await method(members[index])(request, timeout=timeout_s, metadata=_NEEDS_LEADER)
             except grpc.aio.AioRpcError as error:
                 if error.code() in _REFUSALS or _FULL in (error.details() or ""):
-                    raise Refusal(f"etcd refuses: {_cause(error)}") from None
+                    raise EtcdError(f"etcd refuses: {_cause(error)}") from None
                 causes[index] = f"{members[index].name}: {_cause(error)}"
             else:
                 self._first = index
                 return answer
         with contextlib.suppress(AgentError):  # the files are half replaced
-            if (pems := read_pems(self._settings)) != self._pems:
+            if (pems := _read_pems(self._settings)) != self._pems:
                 self._pems = pems
                 self._members = self._connect()
         raise Unavailable(f"etcd is unreachable ({'; '.join(causes[index] for index in sorted(causes))})")
+
+
+def _read_pems(settings: Settings) -> list[bytes | None]:
+    """The authority, key and certificate. Raises AgentError, where gRPC would only fail to connect."""
+    authority, certificate, key = settings.etcd_ca, settings.etcd_cert, settings.etcd_key
+    if not any(server.tls for server in settings.etcd):
+        if authority or certificate:
+            raise AgentError("--etcd-ca and --etcd-cert need https:// URLs in --etcd", 2)
+        return []
+    if not all(server.tls for server in settings.etcd):
+        raise AgentError("--etcd mixes http:// and https:// URLs, so tasks could travel unencrypted", 2)
+    files = (
+        ("--etcd-ca", authority or ssl.get_default_verify_paths().cafile, "CERTIFICATE"),
+        ("--etcd-key", key, "PRIVATE KEY"),
+        ("--etcd-cert", certificate, "CERTIFICATE"),
+    )
+    try:
+        if certificate and key:
+            load_certificate(certificate, key, "--etcd")
+        return [read_pem(flag, Path(path), kind).encode() if path else None for flag, path, kind in files]
+    except ValueError as error:
+        raise AgentError(str(error), 2) from None
 
 
 def _cause(error: Any) -> str:

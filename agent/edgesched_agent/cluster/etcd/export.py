@@ -42,10 +42,8 @@ async def _move(settings: Settings, identity: Identity, records: RecordStore, fi
     keys = MeshKeys(client, parse_credential(identity.node_credential).fingerprint)
     claimant, give_up_at = Claimant(identity.name, secrets.token_hex(8), ()), time.monotonic() + TTL_S + 2
     try:
-        while (
-            holder := await keys.read_holder()
-        ) and time.monotonic() < give_up_at:  # a killed one's lease lingers
-            await asyncio.sleep(0.2)
+        while (holder := await keys.read_holder()) and time.monotonic() < give_up_at:
+            await asyncio.sleep(0.2)  # a killed one's lease lingers
         if keys.is_new:
             raise AgentError("this etcd has nothing of this mesh; check --etcd, or pass --abandon", 2)
         if holder or not (lease := await keys.claim(claimant, records.epoch)):

@@ -38,7 +38,7 @@ class EtcdLedger:
         self._stored: dict[bytes, Record] = {}
         self._unsaved: dict[bytes, Record] = {}
         self._commit: Commit | None = None
-        self._savers: list[asyncio.Future[str | None]] = []
+        self._next_write: asyncio.Future[str | None] = asyncio.Future()  # gives its problem, if any
         self._wake = asyncio.Event()
 
     async def read_records(self) -> None:
@@ -69,10 +69,8 @@ class EtcdLedger:
 
     async def save_records(self) -> None:
         """Returns once etcd has all that this node has."""
-        saved: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        self._savers.append(saved)
         self._wake.set()
-        if problem := await saved:
+        if problem := await asyncio.shield(self._next_write):
             raise TaskError("overloaded", f"the change is in force, but is not stored yet: {problem}")
 
     async def run(self, tell: Callable[[Message], None]) -> None:
@@ -85,12 +83,9 @@ class EtcdLedger:
             tell(Offer((), last=True))
             while True:
                 await wait_for_event(self._wake, _RETRY_S if self._unsaved else _CLOCK_S)
-                commit, self._commit, savers = self._commit, None, len(self._savers)
-                problem = await self._write(commit)
-                for saved in self._savers[:savers]:
-                    if not saved.done():
-                        saved.set_result(problem)
-                del self._savers[:savers]
+                commit, self._commit = self._commit, None
+                written, self._next_write = self._next_write, asyncio.Future()
+                written.set_result(problem := await self._write(commit))
                 if commit:
                     tell(Committed(commit.number, problem and f"cannot be written: {problem}"))
                 await self._lease.compact()
