@@ -8,6 +8,8 @@ their id, and would evict each other for ever.
 import asyncio
 import secrets
 
+from paho.mqtt.properties import VariableByteIntegers
+
 from edgesched._spec import limits
 
 _CONNECT = 0x10
@@ -35,7 +37,7 @@ async def read_login(reader: asyncio.StreamReader) -> bytes:
         body = _with_own_id(await reader.readexactly(length))
     except asyncio.IncompleteReadError:
         raise BadLogin("the client left before its login") from None
-    return bytes([_CONNECT]) + _encode_length(len(body)) + body
+    return bytes([_CONNECT, *VariableByteIntegers.encode(len(body))]) + body  # type: ignore[no-untyped-call]
 
 
 def _with_own_id(body: bytes) -> bytes:
@@ -73,11 +75,6 @@ def _session_expiry_s(properties: bytes) -> int:
         if kind == _USER_PROPERTY:
             fields.text()
     return 0
-
-
-def _encode_length(length: int) -> bytes:
-    more, low = divmod(length, 0x80)
-    return bytes([low | 0x80]) + _encode_length(more) if more else bytes([low])
 
 
 class _Fields:

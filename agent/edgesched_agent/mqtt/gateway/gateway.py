@@ -23,9 +23,9 @@ class Gateway(ABC):
     def __init__(self, coordinator: Coordinator, agent: LocalAgent, topics: Sequence[str]) -> None:
         self._coordinator = coordinator
         self._agent = agent
+        self._is_outranked = False  # what services publish is for another coordinator to read
         self._progress = asyncio.Event()  # a subscription has become ready, or the services current
         self._own = self._subscribe(topics, self._on_message)
-        self._own.on_ready.append(self.health_changed)
         self._sessions: dict[Service, tuple[ClientSession, asyncio.Task[None]]] = {}
         self._on_this_broker: set[str] = set()  # nodes seen there, by whatever address they know it
         self._services_changed = asyncio.Event()
@@ -37,11 +37,6 @@ class Gateway(ABC):
     def kind(self) -> str:
         """The broker, as `status` names it."""
 
-    @property
-    def is_outranked(self) -> bool:
-        """Whether what services publish is for another coordinator to read."""
-        return False
-
     @abstractmethod
     async def client(self, subscription: Subscription) -> Client:
         """For one connection, once that is worth trying."""
@@ -50,12 +45,9 @@ class Gateway(ABC):
     async def port(self) -> int:
         """Where nodes' MQTT ports lead, once every service can log in, and a task published would be read."""
 
-    @abstractmethod
     async def in_force(self) -> None:
-        """Returns once MQTT follows the current services, as far as that is up to the mesh."""
-
-    def _on_session_ready(self) -> None:  # noqa: B027 - on its own broker, the service has reconnected too
-        """A service's session has a new connection."""
+        """Returns once the broker follows the current services, as far as that is up to the mesh."""
+        await self._services_current.wait()
 
     def health_changed(self) -> None:
         self._health_changed.set()
@@ -87,7 +79,11 @@ class Gateway(ABC):
 
     def _subscribe(self, topics: Sequence[str], on_message: Callable[[Message], None]) -> Subscription:
         prefix, opened = topic_prefix(self._agent.node.token.mesh), self._coordinator.opened
-        return Subscription(prefix, topics, on_message, self.client, opened, [self._progress.set])
+        return Subscription(prefix, topics, on_message, self.client, opened, [self._on_ready])
+
+    def _on_ready(self) -> None:
+        self._progress.set()
+        self.health_changed()  # a service that stayed connected, and missed replies, then asks again
 
     def _subscriptions(self) -> list[Subscription]:
         return [self._own, *(session.subscription for session, _ in self._sessions.values())]
@@ -107,9 +103,8 @@ class Gateway(ABC):
             self._sessions.pop(service)[1].cancel()
         for service in services - self._sessions.keys():
             session = ClientSession(
-                self._coordinator, self._agent, service, self._subscribe, lambda: self.is_outranked
+                self._coordinator, self._agent, service, self._subscribe, lambda: self._is_outranked
             )
-            session.subscription.on_ready.append(self._on_session_ready)
             self._sessions[service] = (session, group.create_task(session.run()))
         await self._admit(services)
         if not self._services_changed.is_set():
@@ -121,7 +116,7 @@ class Gateway(ABC):
         while await self._health_changed.wait():
             self._health_changed.clear()
             self._compare_brokers()
-            if (client := self._own.client) and not self.is_outranked:
+            if (client := self._own.client) and not self._is_outranked:
                 health = msgspec.json.encode(coordinator.scheduler.health(mesh, coordinator.epoch))
                 with suppress(aiomqtt.MqttError):  # it is sent again on the next connection
                     await client.retain(self._own.prefix + "health", health, _HEALTH_KEPT_S)

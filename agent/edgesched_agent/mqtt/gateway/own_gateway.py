@@ -29,10 +29,6 @@ class OwnGateway(Gateway):
         await self._until_reading()
         return await self._broker.port()
 
-    async def in_force(self) -> None:
-        """A broker that is down admits no one, and new clients are held until their service is read."""
-        await self._services_current.wait()
-
     async def _admit(self, services: list[Service]) -> None:
         await self._broker.set_services({service.name: service.password_hash for service in services})
 

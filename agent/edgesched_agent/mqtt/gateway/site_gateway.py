@@ -24,15 +24,11 @@ class SiteGateway(Gateway):
     def __init__(self, coordinator: Coordinator, agent: LocalAgent) -> None:
         super().__init__(coordinator, agent, ["nodes/+", "health", _CLAIMS])
         self._broker = SiteBroker(agent.settings)
-        self._rivals = OtherCoordinators()
+        self._others = OtherCoordinators()
 
     @property
     def kind(self) -> str:
         return self._broker.url
-
-    @property
-    def is_outranked(self) -> bool:
-        return self._rivals.outranked
 
     async def client(self, subscription: Subscription) -> SiteClient:
         will = None
@@ -46,14 +42,10 @@ class SiteGateway(Gateway):
         raise TaskError("invalid", f"the coordinator uses the broker at {self._broker.server}")
 
     async def in_force(self) -> None:
-        await self._services_current.wait()
+        await super().in_force()
         if self._own.ready.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._until_reading(), _SESSIONS_WAIT_S)
-
-    def _on_session_ready(self) -> None:
-        """Its service may have stayed connected, and missed replies: `health` tells it to ask again."""
-        self.health_changed()
 
     async def _admit(self, services: list[Service]) -> None:
         """The site's operator does that."""
@@ -63,7 +55,7 @@ class SiteGateway(Gateway):
         try:
             while True:
                 self._review()
-                if self._rivals or time.monotonic() - health_at > _HEALTH_AGAIN_S:
+                if self._others or time.monotonic() - health_at > _HEALTH_AGAIN_S:
                     health_at = time.monotonic()
                     self.health_changed()
                 await self._own.publish(_CLAIMS, msgspec.json.encode(self._claim()), qos=0)
@@ -75,10 +67,10 @@ class SiteGateway(Gateway):
     def _on_message(self, message: Message) -> None:
         topic = message.topic
         if topic == _CLAIMS and not message.retain:
-            self._rivals.heard(message.payload, time.monotonic())
+            self._others.heard(message.payload, time.monotonic())
             self._review()
         elif topic == "health" and not message.payload:  # the will of another, or of an earlier connection
-            self._rivals.forget()
+            self._others.forget()
             self._review()
             self.health_changed()
         elif topic.startswith("nodes/") and message.payload:  # the advert itself came by the link
@@ -98,9 +90,9 @@ class SiteGateway(Gateway):
         )
 
     def _review(self) -> None:
-        was_outranked = self.is_outranked
-        self._agent.warn("rival", self._rivals.review(self._claim(), time.monotonic()))
-        if was_outranked and not self.is_outranked:
+        self._agent.warn("rival", self._others.review(self._claim(), time.monotonic()))
+        was_outranked, self._is_outranked = self._is_outranked, self._others.outranked
+        if was_outranked and not self._is_outranked:
             self.health_changed()
         denial = next((each.denial for each in self._subscriptions() if each.denial), None)
         self._agent.warn("broker acl", denial and f"cannot use the broker at {self._broker.server}: {denial}")
