@@ -125,8 +125,9 @@ def _made_anew(cache: Path) -> bool:
 class Environment:
     """Keeps this process's variables, which its children inherit, on folders that can be used."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, warn: Warn) -> None:
         self._settings = settings
+        self._warn = warn
         self._given = dict(os.environ)
         self._findings = Findings({}, [], {})
         self._working_folder = ""
@@ -138,13 +139,12 @@ class Environment:
             async with asyncio.timeout(_STUCK_S):
                 findings, was_deleted = await self._look_on_thread()
         except (OSError, RuntimeError) as error:  # such as no room for a thread, which must not end the agent
-            self._findings.problems["stuck"] = (
-                "the disk of the home, temporary or working folder does not answer, so tasks may hang"
-                if isinstance(error, TimeoutError)
-                else f"the agent's folders could not be looked at: {error}"
-            )
+            cause = str(error) or "the disk of the home, temporary or working folder does not answer"
+            self._warn("stuck", f"the agent's folders could not be looked at, so tasks may hang: {cause}")
             return False
         before = self._findings
+        for topic in ("stuck", *before.problems, *findings.problems):
+            self._warn(topic, findings.problems.get(topic))
         for note in findings.notes:
             if note not in before.notes:
                 log.info("%s", note)
@@ -155,16 +155,11 @@ class Environment:
         self._findings = findings
         return was_deleted or findings.variables != before.variables
 
-    async def run(self, warn: Warn, renew_workers: Callable[[], None]) -> None:
+    async def run(self, renew_workers: Callable[[], None]) -> None:
         while True:
-            shown = dict(self._findings.problems)
-            for topic, problem in shown.items():
-                warn(topic, problem)
             await asyncio.sleep(_AGAIN_S)
             if await self.review():
                 renew_workers()
-            for topic in shown.keys() - self._findings.problems.keys():
-                warn(topic, None)
 
     def _look(self) -> tuple[Findings, bool]:
         findings = survey(self._settings, self._given, make=True)

@@ -30,7 +30,7 @@ async def sample_load(sensors: Sensors, advertiser: Advertiser, store: BlobStore
     while True:
         await asyncio.sleep(ADVERT_S)
         store.cache.expire(time.monotonic())
-        advertiser.set_load(await sensors.read())
+        advertiser.load = await sensors.read()
 
 
 async def stay_reachable(

@@ -71,7 +71,7 @@ async def run_node(
     warn = warnings.warn
 
     # What this node is and has.
-    environment = Environment(settings)
+    environment = Environment(settings, warn)
     await environment.review()  # before any driver is loaded
     watch = DeviceWatch(identity.name, settings.devices)
     await watch.start()
@@ -184,7 +184,7 @@ async def run_node(
         for close in (sensors.close, ledger.close, records.close, runner.close):  # called in reverse
             closing.push_async_callback(close)
         await ledger.open()
-        advertiser.set_load(await sensors.read())
+        advertiser.load = await sensors.read()
         gc.freeze()  # what the imports made lives for ever, and need not be scanned
         gc.set_threshold(_YOUNG_OBJECTS)
         closing.enter_context(signals.after(handover.run))
@@ -203,7 +203,7 @@ async def run_node(
             group.create_task(logs.run())
             group.create_task(records.keep_saved())
             group.create_task(health.run())
-            group.create_task(environment.run(warn, runner.pool.renew_kernel_workers))
+            group.create_task(environment.run(runner.pool.renew_kernel_workers))
             group.create_task(sample_load(sensors, advertiser, store))
             group.create_task(stay_reachable(settings, link_port, node, advertiser, records, warn))
 

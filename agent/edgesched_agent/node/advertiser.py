@@ -1,6 +1,9 @@
 """Makes this node's advert: its profile, load and health, as the coordinator is told them."""
 
 from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
 
 from edgesched._protocol.advert import LEAVING, Advert, DeviceState, Load
 from edgesched._protocol.wire import Changed, Message
@@ -20,7 +23,7 @@ class Advertiser:
         self._warnings = warnings
         self._device_states = device_states
         self._send = send
-        self._load = Load()
+        self.load = Load()
         self._faults: tuple[str, ...] = ()
         self._is_leaving = False
         self._sequence = 0
@@ -28,17 +31,14 @@ class Advertiser:
     def advert(self) -> Advert:
         self._sequence += 1
         warnings, faults = self._warnings.shown(), self._faults + (LEAVING,) * self._is_leaving
-        return Advert(self._node.profile, self._load, self._sequence, warnings, self._device_states(), faults)
+        return Advert(self._node.profile, self.load, self._sequence, warnings, self._device_states(), faults)
 
     def send_now(self) -> None:
         self._send(Changed(self.advert()))
 
-    def update_profile(self, **fields: object) -> None:
-        self._node.update_profile(**fields)
+    def update_profile(self, **fields: Any) -> None:
+        self._node.profile = replace(self._node.profile, **fields)
         self.send_now()
-
-    def set_load(self, load: Load) -> None:
-        self._load = load
 
     def set_faults(self, faults: tuple[str, ...]) -> None:
         if faults != self._faults:

@@ -1,9 +1,5 @@
 """Who this node is."""
 
-from typing import Any
-
-from msgspec.structs import replace
-
 from edgesched._protocol.advert import Profile
 from edgesched._security.credential import parse_credential
 from edgesched._security.token import parse_token
@@ -19,6 +15,3 @@ class LocalNode:
         self.context = self.credential.context()  # for calling other nodes
         self.broker_password = self.token.derive("broker").hex()
         self.profile = profile
-
-    def update_profile(self, **fields: Any) -> None:
-        self.profile = replace(self.profile, **fields)

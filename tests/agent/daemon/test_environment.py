@@ -23,7 +23,7 @@ def test_a_moment_with_no_room_for_a_thread_is_only_a_warning(tmp_path, monkeypa
 
     async def main():
         running = asyncio.create_task(
-            environment.Environment(Settings(state_dir=tmp_path)).run(warn, lambda: None)
+            environment.Environment(Settings(state_dir=tmp_path), warn).run(lambda: None)
         )
         while None not in told and not running.done():
             await asyncio.sleep(0.01)
