@@ -1,1 +1,1 @@
-"""What nodes send and store: messages, records and views. Start at wire.py."""
+"""What nodes send and store: messages, records and views. Start at wire/."""

@@ -1,0 +1,79 @@
+"""Where data lies, and the streams that carry it or a log, each on a connection of its own."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from edgesched._protocol.data import Holding, Purpose
+from edgesched._protocol.wire.base import Addresses, Count, Message, Opening
+
+
+class Holder(Struct, frozen=True, array_like=True):
+    node: str
+    addresses: Addresses
+
+
+class Source(Struct, frozen=True, array_like=True):
+    digest: str
+    size_bytes: int
+    holders: tuple[Holder, ...]  # the nearest first
+
+
+class Tunnel(Opening, frozen=True):
+    """Opens a connection from a node's MQTT port to the broker: `Ready`, then `Chunk`s both ways."""
+
+
+class Download(Opening, frozen=True):
+    """Answered by `Ready`, `Chunk`s and `End`. A service must give a ref that its account holds."""
+
+    digest: str
+    ref: str | None = None
+
+
+class Upload(Opening, frozen=True):
+    """Answered by `Ready`; then `Chunk`s and `End`, answered by `Stored`."""
+
+    size_bytes: Count
+    dtype: str
+    shape: Annotated[tuple[Count, ...], Meta(max_length=64)]
+    purpose: Purpose
+    ttl_s: Annotated[float, Meta(gt=0, le=1e12)] | None
+    salt: str = ""
+
+
+class Sample(Opening, frozen=True):
+    """Like a download, of zeros, to measure the link."""
+
+    size_bytes: Count
+
+
+class ReadLog(Opening, frozen=True):
+    """Answered by `Ready`, `Printed`s and `End`. With `follow`, the end is that of the attempt."""
+
+    service: str
+    id: str
+    attempt: int
+    offset: Count = 0  # as the last `Printed` gave it
+    follow: bool = False
+
+
+class Printed(Message, frozen=True):
+    stream: int  # 1: stdout, 2: stderr
+    data: bytes
+    offset: int  # from which to go on
+
+
+class Preparing(Message, frozen=True):
+    """Sent now and then before a download's `Ready`, while the blob is read back or made again."""
+
+
+class Chunk(Message, frozen=True):
+    data: bytes
+
+
+class End(Message, frozen=True):
+    digest: str
+
+
+class Stored(Message, frozen=True):
+    holding: Holding

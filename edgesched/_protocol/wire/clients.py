@@ -1,0 +1,240 @@
+"""A client and the coordinator. Each request has a number, which its answer repeats."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from edgesched._errors import Failure
+from edgesched._protocol.data import Holding
+from edgesched._protocol.kernels import Kernel
+from edgesched._protocol.records import Service
+from edgesched._protocol.wire.base import Addresses, Count, Message, Opening, Tagged
+from edgesched._protocol.wire.blobs import Holder, Source
+from edgesched._spec.models import Version
+from edgesched._spec.policy import Policy
+from edgesched._spec.task import Report
+
+
+class Attach(Opening, frozen=True):
+    node: str | None  # the node that the client runs on, if it knows
+
+
+class Attached(Message, frozen=True):
+    peers: tuple[Addresses, ...]  # where to look after a failover
+
+
+class Submit(Message, frozen=True):
+    number: int
+    id: str  # used if the body has none
+    body: bytes
+    is_first: bool = False  # the client has not sent this request before, so a known id is an earlier task's
+
+
+class Repeated(Message, frozen=True):
+    """Follows a first `Submit` at once if its id was known. `Ended` will be that of the earlier task."""
+
+    number: int
+
+
+class Watch(Message, frozen=True):
+    number: int
+    id: str
+
+
+class Ended(Message, frozen=True):
+    number: int
+    report: Report
+
+
+class GetStatus(Tagged, frozen=True):
+    """Answered with a `StatusView`."""
+
+
+class GetOverview(Tagged, frozen=True):
+    """From an agent, for its status page or its metrics."""
+
+    viewer: str  # the service that it will be shown to
+    reporter: str | None = None  # answer None, unless this node is the one to give the mesh's metrics
+    filter: str = ""  # also give the tasks that have this text
+
+
+class ListTasks(Tagged, frozen=True):
+    limit: Count
+    live_only: bool = False
+
+
+class Describe(Tagged, frozen=True):
+    id: str
+
+
+class Explain(Tagged, frozen=True):
+    id: str
+
+
+class Cancel(Tagged, frozen=True):
+    id: str
+
+
+class ChooseHolders(Tagged, frozen=True):
+    node: str | None
+    copies: int
+    size_bytes: Count
+    or_fewer: bool = False
+
+
+class Locate(Tagged, frozen=True):
+    ref: str
+
+
+class Located(Struct, frozen=True):
+    holding: Holding
+    holders: tuple[Holder, ...]
+
+    @property
+    def source(self) -> Source:
+        return Source(self.holding.digest, self.holding.size_bytes, self.holders)
+
+
+class ListData(Tagged, frozen=True):
+    """Answered with `DataView`s."""
+
+
+class DeleteData(Tagged, frozen=True):
+    ref: str
+
+
+class AddService(Tagged, frozen=True):
+    service: Service
+
+
+class RevokeService(Tagged, frozen=True):
+    name: str
+
+
+class ListServices(Tagged, frozen=True):
+    """Answered with `ServiceView`s."""
+
+
+class ForgetNode(Tagged, frozen=True):
+    name: str
+
+
+class AddKernel(Tagged, frozen=True):
+    """Its files must be in the mesh already, under any ref."""
+
+    kernel: Kernel
+
+
+class RemoveKernel(Tagged, frozen=True):
+    name: str
+
+
+class ListKernels(Tagged, frozen=True):
+    """Answered with `KernelView`s."""
+
+
+class Forecast(Tagged, frozen=True):
+    """How long would each device take? The task's arrays have shapes and no content."""
+
+    body: bytes
+
+
+class DeployModel(Tagged, frozen=True):
+    """Its files must be in the mesh already, under any ref."""
+
+    name: str
+    version: Version
+
+
+class RollBackModel(Tagged, frozen=True):
+    name: str
+    token: str
+
+
+class RemoveModel(Tagged, frozen=True):
+    name: str
+    token: str
+
+
+class ListModels(Tagged, frozen=True):
+    """Answered with `ModelView`s."""
+
+
+class LocateLogs(Tagged, frozen=True):
+    id: str
+
+
+class LogPlace(Struct, frozen=True):
+    attempt: int
+    members: tuple[Holder, ...]  # by rank; one that is down has no addresses
+
+
+class LogPlaces(Struct, frozen=True):
+    service: str
+    report: Report  # the task's state, which is final only once its service may be told so
+    gang_size: int
+    attempts: tuple[LogPlace, ...]  # the latest last
+    preemptions: int = 0
+
+
+class ApplyPolicy(Tagged, frozen=True):
+    policy: Policy
+
+
+class GetPolicy(Tagged, frozen=True):
+    """Answered with a `PolicyView`."""
+
+
+class GetUsage(Tagged, frozen=True):
+    """Periods lie between these times of the wall clock. With none, there is one: the policy's window."""
+
+    edges_s: Annotated[tuple[float, ...], Meta(max_length=1024)] = ()
+    account: str | None = None  # only this one, and those within it
+
+
+class SetDrain(Tagged, frozen=True):
+    node: str
+    draining: bool
+
+
+# Sent inside a `Call`. A union, so that mypy checks that the coordinator answers each.
+Request = (
+    GetStatus
+    | ListTasks
+    | Describe
+    | Explain
+    | Cancel
+    | ChooseHolders
+    | Locate
+    | ListData
+    | DeleteData
+    | AddService
+    | RevokeService
+    | ListServices
+    | ForgetNode
+    | AddKernel
+    | RemoveKernel
+    | ListKernels
+    | Forecast
+    | DeployModel
+    | RollBackModel
+    | RemoveModel
+    | ListModels
+    | LocateLogs
+    | ApplyPolicy
+    | GetPolicy
+    | GetUsage
+    | SetDrain
+    | GetOverview
+)
+
+
+class Call(Message, frozen=True):
+    number: int
+    request: Request
+
+
+class Reply(Message, frozen=True):
+    number: int
+    value: Any = None
+    failure: Failure | None = None
