@@ -1,5 +1,6 @@
 """A replica's worker process, spoken to as its agent would."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -19,7 +20,7 @@ CPU = Device("a/cpu0", "cpu", "cpu", 0)
 
 def load_of(path, **fields):
     defaults = {"device": CPU, "providers": ("CPU",), "cache": "", "threads": 1, "pre": None, "post": None}
-    return Load(model="m", path=str(path), working_directory=str(ROOT), **defaults | fields)
+    return Load(model="m", path=str(path), **defaults | fields)
 
 
 def work_of(inputs, outputs=()):
@@ -36,6 +37,10 @@ def values_of(done):
 
 class Worker:
     def __init__(self, path, environment=None, **fields):
+        environment = dict(environment or os.environ)
+        environment["PYTHONPATH"] = f"{ROOT}:{environment.get('PYTHONPATH', '')}".rstrip(
+            ":"
+        )  # for pre and post
         self._socket, theirs = socket.socketpair()
         with theirs:
             argv = [sys.executable, "-m", "edgesched_agent.serving.runtime.main", str(theirs.fileno())]

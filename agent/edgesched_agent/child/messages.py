@@ -25,7 +25,6 @@ class Setup(Struct, frozen=True):
     on_device: bool  # the kind's trait
     device: LocalDevice
     functions: dict[str, str]
-    working_directory: str
     max_programs: int
     user: str | None = None  # the policy's run_as; then its last socket leads to an FdBroker
 

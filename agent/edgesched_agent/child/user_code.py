@@ -13,6 +13,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import CoroutineType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -30,10 +31,10 @@ _SUMMARY_CHARACTERS = 2000
 class UserCode:
     """There is one in a process."""
 
-    def __init__(self, working_directory: str) -> None:
+    def __init__(self) -> None:
         self._runner: Runner | None = None
-        if working_directory:
-            _add_to_path(working_directory)
+        with contextlib.suppress(OSError):  # the agent's working directory, unless that has been deleted
+            _add_to_path(str(Path.cwd()))
         self._sources = Sources()
         self._state, self._state_before = ProcessState(), ProcessState()
         self._is_restored = True

@@ -21,7 +21,6 @@ class Load(Struct, frozen=True, tag=True, kw_only=True):
     threads: int
     pre: str | None  # "module:callable"
     post: str | None
-    working_directory: str
     batch: bool = False
     warm_up: bool = True
 

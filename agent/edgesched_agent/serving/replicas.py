@@ -26,7 +26,6 @@ from edgesched_agent.serving.server import Server
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.workers.inference_priority import InferencePriority
-from edgesched_agent.workers.pool import working_directory
 from edgesched_coordinator.node.replicas import (
     Close,
     Effect,
@@ -202,7 +201,6 @@ class Replicas:
             threads=threads,
             pre=self._function(host.version.pre),
             post=self._function(host.version.post),
-            working_directory=working_directory(),
             batch=host.version.batch,
         )
 

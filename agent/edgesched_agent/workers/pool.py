@@ -233,15 +233,7 @@ class WorkerPool:
         if (local := self.devices.get(device_id)) is None:
             raise TaskError("unplaceable", f"this node has no device {device_id}")
         runtime, user = self._runtime_of(kind), run_as(self._policy, account)
-        setup = Setup(
-            runtime.executor,
-            KINDS[kind].on_device,
-            local,
-            self._functions,
-            working_directory(),
-            MAX_PROGRAMS,
-            user,
-        )
+        setup = Setup(runtime.executor, KINDS[kind].on_device, local, self._functions, MAX_PROGRAMS, user)
         try:
             worker = Worker(self, run, runtime, setup, self._variables(run.group), self._spool)
         except OSError as error:
@@ -254,10 +246,3 @@ class WorkerPool:
     def _report_cooled(self) -> None:
         if not self._closed:
             self._on_cooled()
-
-
-def working_directory() -> str:
-    try:
-        return str(Path.cwd())
-    except OSError:  # deleted under the agent, which is no reason to stop running kernels
-        return ""

@@ -25,7 +25,7 @@ from edgesched_agent.child.user_code import UserCode
 class FunctionExecutor(Executor):
     def __init__(self, setup: Setup, warmup: Warmup) -> None:
         super().__init__(setup, warmup)
-        self._code = UserCode(setup.working_directory)
+        self._code = UserCode()
         self._last: object = None  # the function that was called last
 
     def load(self, job: Job) -> Program:

@@ -72,7 +72,6 @@ async def _run_model(local: LocalDevice, devices: Sequence[LocalDevice], provide
             threads=1,
             pre=None,
             post=None,
-            working_directory=folder,
         )
         worker = ReplicaWorker(device_variables([local], devices))
         try:

@@ -21,7 +21,7 @@ class RawCodec:
         self._targets = {name: target for name, target in (("pre", load.pre), ("post", load.post)) if target}
         self._functions: dict[str, Callable[..., Any]] = {}
         if self._targets:
-            self._code = UserCode(load.working_directory)
+            self._code = UserCode()
             self._load()
 
     def _load(self) -> None:
