@@ -225,6 +225,13 @@ class Script:
     def free_disk(self, node: str) -> None:
         self._site.disks[node].full = False
 
+    def fail_disk(self, node: str) -> None:
+        """Its ledger can be neither read nor written."""
+        self._site.disks[node].failing = True
+
+    def mend_disk(self, node: str) -> None:
+        self._site.disks[node].failing = False
+
     # Time
 
     def wait(self, seconds: str) -> None:

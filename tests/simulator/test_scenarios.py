@@ -15,6 +15,7 @@ from edgesched_coordinator.ledger.recovery import Recovery
 from edgesched_coordinator.lifecycle import adoption, membership
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.node import gang
+from edgesched_coordinator.node.ledger_holder import LedgerHolder
 from edgesched_coordinator.tasks.attempts import TaskAttempts
 from edgesched_coordinator.tasks.dispatch_history import DispatchHistory
 from tests.simulator.scenario import KNOWN_FAILURE, play
@@ -138,3 +139,13 @@ def test_without_its_fix_a_stopped_gang_keeps_its_gpu_for_a_silent_member(monkey
     while_silent, _, _ = play(SCENARIOS["stopped_gang_has_a_silent_member"]).partition("\nheal\n")
     assert "client: gang cancelled" in transcript(while_silent)
     assert "next starts on a" not in transcript(while_silent)
+
+
+def test_a_node_that_takes_an_unreadable_ledger_for_empty_loses_a_result(monkeypatch):
+    real = LedgerHolder.failed
+
+    def failed(self, *args):
+        return real(self, *args) if self._next_page is None else self.read([], None)
+
+    monkeypatch.setattr(LedgerHolder, "failed", failed)
+    assert "VIOLATION never reopens" in play(SCENARIOS["unreadable_ledger_holds_a_result"])
