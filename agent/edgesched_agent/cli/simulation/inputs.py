@@ -81,9 +81,8 @@ class _ListTable(CsvTable):
         text, unit = self.text(row, column), self._units.get(column, 1)
         amount = math.inf
         if column.endswith("_s") and (clock := _CLOCK.fullmatch(text)):
-            amount = sum(
-                int(n) * size for n, size in zip(clock.groups("0"), (86400, 3600, 60, 1), strict=True)
-            )
+            days, hours, minutes, seconds = map(int, clock.groups("0"))
+            amount = ((days * 24 + hours) * 60 + minutes) * 60 + seconds
         elif text[-1:].isalpha():
             with contextlib.suppress(ValueError):  # then it is refused as a number
                 amount = parse_duration(text, may_be_zero=True) if column.endswith("_s") else parse_size(text)
@@ -102,10 +101,8 @@ def _table(
             raise ValueError("it has no rows below its header")
         yield table
     if unread := table.unread():
-        others = set(table.names) - known
-        near = [
-            one for one in sorted(known.difference(table.names)) if get_close_matches(one, others, 1, 0.65)
-        ]
+        others, absent = set(table.names) - known, sorted(known.difference(table.names))
+        near = [one for one in absent if get_close_matches(one, others, 1, 0.65)]
         warn(f"{label}: {unread}" + (f"; did you mean {' and '.join(map(repr, near))}?" if near else ""))
     marked = [row.number for row in table.rows if row.cells[0].startswith(("#", "//"))]
     if 0 < len(marked) < len(table.rows):
@@ -120,9 +117,7 @@ def _named_rows(table: CsvTable, column: str) -> Iterator[tuple[Row, str]]:
         if seen.setdefault(name, row.number) != row.number:
             raise table.fault(row, column, f"{quoted(name)} is also in row {seen[name]}")
         if row is table.rows[-1] and len(seen) > 1 and _TOTAL.fullmatch(name):
-            raise table.fault(
-                row, column, f"{quoted(name)} looks like a row of sums; delete it, or rename it"
-            )
+            raise table.fault(row, column, f"{quoted(name)} looks like a row of sums; delete or rename it")
         yield row, name
 
 

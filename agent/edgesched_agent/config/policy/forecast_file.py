@@ -79,18 +79,15 @@ def read_forecast(folder: Path, key: str, options: ForecastOptions) -> ForecastF
 def _table(name: str) -> CsvTable:
     """The header may be missing, or have a row of units below it."""
     table = CsvTable(name, _likeness, _BYTES, _ROWS)
-    cells = [cell for cell in table.header.cells if cell]
+    header = table.header.cells
+    cells = [cell for cell in header if cell]
     is_numeric = any(map(is_number, cells)) or all(re.match(r"\W*\d", cell) for cell in cells)
     if is_numeric and not any(map(_is_time, table.names)):
         table.rows.insert(0, table.header)
-        table.retitle(
-            [str(number) if cell else "" for number, cell in enumerate(table.header.cells, start=1)]
-        )
+        table.retitle([str(number) if cell else "" for number, cell in enumerate(header, start=1)])
     elif table.rows and not any(re.match(r"\W*\d|.*\d{4}", cell) for cell in table.rows[0].cells):
-        units = table.rows.pop(0).cells + [""] * len(table.names)
-        table.retitle(
-            [f"{title} {unit}".strip() for title, unit in zip(table.header.cells, units, strict=False)]
-        )
+        units = table.rows.pop(0).cells + [""] * len(header)
+        table.retitle([f"{title} {unit}".strip() for title, unit in zip(header, units, strict=False)])
     if not table.rows:
         raise ValueError("it has no rows below its header")
     return table
@@ -168,6 +165,5 @@ def _scale(table: CsvTable, value: str, key: str) -> float:
     try:
         return scale(" ".join([title, *units]), key)
     except ValueError as error:
-        raise table.column_fault(
-            value, "".join(f"in {quoted(unit)} " for unit in units) + str(error)
-        ) from None
+        stated = "".join(f"in {quoted(unit)} " for unit in units)
+        raise table.column_fault(value, f"{stated}{error}") from None

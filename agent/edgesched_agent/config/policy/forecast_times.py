@@ -92,6 +92,7 @@ class TimeColumn:
         self._texts = [" ".join(table.text(row, name)[:100] for name in names).strip() for row in table.rows]
         stated = _ZONE_IN_TITLE.search(" ".join(map(table.title, names)))
         self._zone_text = stated[0] if stated else ""
+        self._zones = [""] * len(self._texts)  # that each row itself ends in
 
     def read(self) -> Times:
         words = re.sub(r"of_(?:the_)?day|(?:half|quarter)_hours?", "", self._name).split("_")
@@ -105,7 +106,7 @@ class TimeColumn:
                 return Times([number / per_second for number in numbers], "1970")
         if unit_s in (None, DAY_S) and 36_526 <= first < 73_051 and last - first <= 731:  # 2000 to 2100
             moments = [_SERIAL_EPOCH + timedelta(minutes=round(days * 1440)) for days in numbers]
-            return self._dated(moments, [""] * len(moments))
+            return self._dated(moments)
         unit_s = unit_s or self._unstated_unit_s(numbers)
         if last * unit_s >= UNIX_TIME_S:
             raise self._fault(numbers.index(last), "is too late for a time from the start, and not Unix time")
@@ -114,7 +115,7 @@ class TimeColumn:
             return Times(seconds, "the start")
         if unit_s == HOUR_S and sorted(numbers) == [*range(1, 25)]:
             self._warn("hour 1 is read as starting at 01:00; if it ends then, count the hours from 0")
-        return self._daily(seconds, [""] * len(seconds))
+        return self._daily(seconds)
 
     def _unstated_unit_s(self, numbers: list[float]) -> float:
         distinct, last = set(numbers), max(numbers)
@@ -122,10 +123,8 @@ class TimeColumn:
             return HOUR_S
         least_s = HOUR_S if len(distinct) < 24 else DAY_S / 4  # a week in minutes ends within it
         if len(distinct) > 1 and (last < least_s or last - min(numbers) < 60 * (len(distinct) - 1)):
-            problem = f"as seconds, the whole forecast would last {last - min(numbers):g} s"
-            raise self._table.column_fault(
-                self._name, f"has no unit, and {problem}; name it hour, minute or time_s"
-            )
+            problem = f"has no unit, and as seconds, the whole forecast would last {last - min(numbers):g} s"
+            raise self._table.column_fault(self._name, f"{problem}; name it hour, minute or time_s")
         if len(distinct) > 1 and last < DAY_S / 4:
             self._warn(f"the column {self._name} is read as seconds; name it time_s if so, or else minute")
         return 1.0
@@ -140,17 +139,15 @@ class TimeColumn:
                 raise self._fault(index, f"is not a {kind}, as the first row's is")
         ends = {index: self._stamp(index, period[1]) for index, period in enumerate(periods) if period[1:]}
         clocks = {stamp.clock_s % DAY_S for stamp in stamps}
-        zones = [
-            ends[n].zone if n in ends and not stamp.zone else stamp.zone for n, stamp in enumerate(stamps)
-        ]
+        self._zones = [stamp.zone or ends.get(index, stamp).zone for index, stamp in enumerate(stamps)]
         if not stamps[0].date:
             for index, end in ends.items():
                 if not {end.clock_s % DAY_S, (end.clock_s + 60) % DAY_S} & clocks:
                     raise self._fault(index, "ends when no row starts; the rows must cover the whole day")
-            return self._daily([stamp.clock_s for stamp in stamps], zones)
+            return self._daily([stamp.clock_s for stamp in stamps])
         days = self._days([stamp.date for stamp in stamps])
         moments = [day + timedelta(seconds=stamp.clock_s) for day, stamp in zip(days, stamps, strict=True)]
-        return self._dated(moments, zones)
+        return self._dated(moments)
 
     def _stamp(self, index: int, text: str) -> _Stamp:
         if not text:
@@ -161,9 +158,8 @@ class TimeColumn:
             return _Stamp(text, 0.0, "")
         hours, half = int(clock[1]), (clock[4] or "").lower()
         seconds = (hours % 12 + 12 * (half == "p") if half else hours) * HOUR_S
-        if (seconds := seconds + int(clock[2] or 0) * 60 + float(clock[3] or 0)) > DAY_S or (
-            half and hours > 12
-        ):
+        seconds += int(clock[2] or 0) * 60 + float(clock[3] or 0)
+        if seconds > DAY_S or (half and hours > 12):
             raise self._fault(index, "is not a time of day")
         return _Stamp(text[: clock.start()].rstrip(" ,Tt_"), seconds, text[clock.end() :].strip(" ()[]"))
 
@@ -185,57 +181,47 @@ class TimeColumn:
         for other in others:
             if len(other) == len(days) and other != days:
                 index = next(n for n, day in enumerate(days) if day != other[n])
-                problem = f"may be {days[index]:%d %B} or {other[index]:%d %B}"
-                raise self._fault(
-                    index, f"{problem}; write it as YYYY-MM-DD, or set day_first to true or false"
-                )
+                fix = "write it as YYYY-MM-DD, or set day_first to true or false"
+                raise self._fault(index, f"may be {days[index]:%d %B} or {other[index]:%d %B}; {fix}")
         return days
 
-    def _dated(self, moments: list[datetime], zones: list[str]) -> Times:
+    def _dated(self, moments: list[datetime]) -> Times:
         """When clocks go back an hour comes twice, and the order of the rows tells which is which."""
         seconds, seen = [0.0] * len(moments), set()
         for index in range(len(moments))[:: 1 if moments[0] <= moments[-1] else -1]:
-            moment, zone = moments[index], self._zone(index, zones[index])
+            moment, zone = moments[index], self._zone(index)
             seconds[index] = moment.replace(tzinfo=zone, fold=moment in seen).timestamp()
             seen.add(moment)
         return Times(seconds, "1970")
 
-    def _daily(self, clocks_s: list[float], zones: list[str]) -> Times:
+    def _daily(self, clocks_s: list[float]) -> Times:
         seconds = []
         for index, clock_s in enumerate(clocks_s):
-            if (offset := self._zone(index, zones[index]).utcoffset(None)) is None:
-                problem = (
-                    'repeats every day, so it needs a fixed offset; set time_zone to one, such as "+01:00"'
-                )
-                raise self._fault(index, problem)
+            if (offset := self._zone(index).utcoffset(None)) is None:
+                fix = 'set time_zone to one, such as "+01:00"'
+                raise self._fault(index, f"repeats every day, so it needs a fixed offset; {fix}")
             seconds.append((clock_s - offset.total_seconds()) % DAY_S)
         return Times(seconds, "midnight")
 
-    def _zone(self, index: int, own: str) -> tzinfo:
-        if own and (zone := zone_of(own)):
+    def _zone(self, index: int) -> tzinfo:
+        if (own := self._zones[index]) and (zone := zone_of(own)):
             return zone
         if own and not re.fullmatch(r"[A-Z]{2,5}", own):
             raise self._fault(index, f"ends in {quoted(own)}, which is not a time zone")
         if self._given_zone:
             return self._given_zone
         if not (stated := own or self._zone_text):
-            if (
-                index == 0
-                and (above := _ZONE_IN_TITLE.search(self._table.heading))
-                and zone_of(above[0]) != UTC
-            ):
-                self._warn(
-                    f"times are read as UTC, though {quoted(above[0])} is above the header; {_SET_ZONE}"
-                )
+            above = _ZONE_IN_TITLE.search(self._table.heading) if index == 0 else None
+            if above and zone_of(name := above[0]) != UTC:
+                self._warn(f"times are read as UTC, though {quoted(name)} is above the header; {_SET_ZONE}")
             return UTC
         if zone := zone_of(stated) or zone_of(self._zone_text if own in self._zone_text else ""):
             return zone
         raise self._fault(index, f"is in the time zone {quoted(stated)}, which is not exact; {_SET_ZONE}")
 
     def _fault(self, index: int, problem: str) -> ValueError:
-        return self._table.fault(
-            self._table.rows[index], self._name, f"{quoted(self._texts[index])} {problem}"
-        )
+        row, text = self._table.rows[index], self._texts[index]
+        return self._table.fault(row, self._name, f"{quoted(text)} {problem}")
 
 
 @lru_cache(maxsize=64)
