@@ -5,7 +5,7 @@ Each question is a constant added to the source. A kernel added after them copie
 
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -59,20 +59,18 @@ class Compiler:
         self._text = text
         self._answers: dict[_Question, bytes | None] = {}  # None: the compiler refuses it
 
-    def types(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, Type]:
-        """Each name comes with the paths that `members` will be asked for, so that one build usually answers
-        everything. A type that is not complete has a size of 0.
+    def types(self, names: Sequence[str]) -> dict[str, Type]:
+        """One build usually answers for them all. A type that is not complete has a size of 0.
 
         A layout has a character for each byte: the `struct` module's code where a number starts, "-" for the
         rest of that number, and "." for padding.
         """
         questions = []
-        for name, paths in wanted.items():
+        for name in names:
             questions += [_type_info(name), _is_sampler(name), *_ones(name, _USUAL_BYTES)]
-            questions += self._member_info(name, paths).values()
         self._ask(questions)
         types = {}
-        for name in wanted:
+        for name in names:
             info, is_sampler = self._ask([_type_info(name), _is_sampler(name)])
             _, size_bytes, kind = _read_info(info or bytes(12))
             layout = None
@@ -84,19 +82,14 @@ class Compiler:
 
     def members(self, name: str, paths: Sequence[str]) -> dict[str, Member]:
         """Of those paths, such as `corners[0].x`, that the struct has; and of members named as padding."""
-        questions = self._member_info(name, paths)
-        answers = zip(questions, self._ask(list(questions.values())), strict=True)
-        return {path: _read_info(answer) for path, answer in answers if answer}
-
-    def _member_info(self, name: str, paths: Sequence[str]) -> dict[str, _Question]:
-        if not paths:
-            return {}
         words = {word.decode() for word in re.findall(rb"[A-Za-z_]\w*", self._text)}
-        return {
+        questions = {
             path: _info(f"__builtin_offsetof({name}, {path})", f"(({name} *)0)->{path}")
             for path in (*paths, *sorted(filter(_PADDING.fullmatch, words)))
             if words.issuperset(path.replace("[0]", "").split("."))
         }
+        answers = zip(questions, self._ask(list(questions.values())), strict=True)
+        return {path: _read_info(answer) for path, answer in answers if answer}
 
     def _ask(self, questions: Sequence[_Question]) -> list[bytes | None]:
         """Builds only for those that are new, and again without any that the compiler refuses."""

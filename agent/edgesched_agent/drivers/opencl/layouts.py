@@ -7,7 +7,7 @@ a byte that may stand for anything.
 import math
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import accumulate, islice
 
 from edgesched._spec.dtypes import ITEM_BYTES, size_bytes
@@ -46,15 +46,6 @@ def mismatch(parameter: Parameter, arg: Arg, compiler: Compiler | None, work_ite
     if stride == parameter.lanes:
         return f"elements of {stride} {parameter.dtype}: shape [N, {stride}], or a multiple of {stride}"
     return f"{parameter.lanes} {parameter.dtype} padded to {stride} for each element: shape [N, {stride}]"
-
-
-def member_paths(parameters: Sequence[Parameter], args: Sequence[Arg]) -> dict[str, list[str]]:
-    """By type, the members that `mismatch` will ask about."""
-    return {
-        parameter.type_name: list(_named(layout_of(arg.dtype)))
-        for parameter, arg in zip(parameters, args, strict=False)
-        if arg.dtype and is_struct(arg.dtype)
-    }
 
 
 def _bits(dtype: str) -> str:
@@ -97,7 +88,7 @@ def _struct_mismatch(
     if given.size_bytes != size:
         return _describe(parameter) + _ALIGN * (parameter.is_struct and not given.aligned)
     layout = _layout(given)
-    named = _named(given) if parameter.is_struct else {}
+    named = dict(islice(_paths(given), _MAX_NAMED)) if parameter.is_struct else {}
     members = compiler.members(parameter.type_name, tuple(named)) if compiler and named else {}
     for path, info in members.items():
         start, end = info.offset, info.offset + info.size_bytes
@@ -125,10 +116,6 @@ def _kind(field: Field) -> int | None:
     if not isinstance(field.type, str) or field.shape:
         return None
     return REAL if "float" in field.type else INTEGER if "int" in field.type else None
-
-
-def _named(given: Layout) -> dict[str, tuple[int, Field]]:
-    return dict(islice(_paths(given), _MAX_NAMED))
 
 
 def _paths(given: Layout, prefix: str = "", start: int = 0) -> Iterator[tuple[str, tuple[int, Field]]]:

@@ -10,7 +10,7 @@ from edgesched._errors import TaskError
 from edgesched._spec.task import Arg
 from edgesched._text import quoted, suggestion
 from edgesched_agent.child.job import Job, Outcome
-from edgesched_agent.drivers.opencl import checks, layouts, signature
+from edgesched_agent.drivers.opencl import checks, signature
 from edgesched_agent.drivers.opencl.compiler import Compiler
 from edgesched_agent.drivers.opencl.headers import Headers
 from edgesched_agent.drivers.opencl.kernel import Kernel, Workspace
@@ -46,7 +46,7 @@ class SourceProgram:
     def run(self, job: Job, spool_prefix: str) -> Outcome:
         task = job.task
         if (kernel := self._kernels.get(task.entry)) is None:
-            opened = self._open(task.entry, "the source", task.args)
+            opened = self._open(task.entry, "the source")
             kernel = self._kernels[task.entry] = Kernel(self._workspace, *opened, self._compiler)
         return kernel.run(job, task, spool_prefix)
 
@@ -72,7 +72,7 @@ class SourceProgram:
         except TaskError:
             return None
 
-    def _open(self, name: str, file: str, args: Sequence[Arg] = ()) -> tuple[cl.Kernel, list[Parameter]]:
+    def _open(self, name: str, file: str) -> tuple[cl.Kernel, list[Parameter]]:
         kernel = _create_kernel(self._program, name, file)
         try:
             parameters = signature.read_parameters(kernel, self._keeps_const)
@@ -81,7 +81,7 @@ class SourceProgram:
                 self._program = self._workspace.driver.build_afresh(self._source, self._options)
             kernel = cl.Kernel(self._program, name)
             parameters = signature.read_parameters(kernel, self._keeps_const)
-        return kernel, signature.resolve(self._compiler, parameters, layouts.member_paths(parameters, args))
+        return kernel, signature.resolve(self._compiler, parameters)
 
 
 class BinaryProgram:

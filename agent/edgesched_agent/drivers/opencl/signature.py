@@ -1,7 +1,6 @@
 """What a kernel takes, as its driver and its compiler tell it."""
 
 import re
-from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -69,12 +68,10 @@ def _described(parameter: Parameter) -> Parameter:
     return structs.replace(parameter, dtype=dtype.name, lanes=lanes, size_bytes=size_bytes, layout=layout)
 
 
-def resolve(
-    compiler: Compiler, parameters: list[Parameter], paths: Mapping[str, Sequence[str]]
-) -> list[Parameter]:
+def resolve(compiler: Compiler, parameters: list[Parameter]) -> list[Parameter]:
     """Finds what typedefs stand for and how structs are laid out, as far as the compiler will say."""
     names = [one.type_name for one in parameters if not (one.dtype or one.opaque or one.type_name == "void")]
-    types = compiler.types({name: paths.get(name, ()) for name in names})
+    types = compiler.types(names)
 
     def resolved(parameter: Parameter) -> Parameter:
         if (found := types.get(parameter.type_name)) is None:
