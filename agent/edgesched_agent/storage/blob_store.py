@@ -57,9 +57,7 @@ class BlobStore:
         self, folder: Path, cache_bytes: int, report: Callable[[StoreChanged], None] = lambda _: None
     ) -> None:
         self._report = report
-        self.unwanted_watchers: list[
-            Callable[[str], None]
-        ] = []  # told of each blob that is unwanted, or gone
+        self.unwanted_watchers: list[Callable[[str], None]] = []  # told of each blob that may go, or has
         self.save: Callable[[str], Awaitable[None]] | None = None  # gives an unsaved blob its file
         self.recipes: dict[str, Recipe] = {}  # of the unsaved blobs, by name
         folder = folder.absolute()  # workers are given these paths, and a function may change directory

@@ -175,15 +175,9 @@ class ClientSession:
                 await self._coordinator.ask(events.AwaitData([out.ref for out in report.outputs if out.ref]))
                 locate = partial(self._coordinator.scheduler.locate, self._service, client_node=None)
                 whole = await with_outputs_fetched(report, locate, self._context)
-                await self._publish(topic, await self._encoded(whole, report, binary))
+                await self._publish(topic, whole, report, binary)
         else:
-            await self._publish(topic, await self._encoded(report, report, binary))
-
-    async def _encoded(self, whole: Report, with_refs: Report, binary: bool) -> bytes:
-        """A large value is listed part by part, which would hold up the coordinator."""
-        if sum(len(out.data or b"") for out in whole.outputs if out.dtype == "json") > _QUICK_VALUE_BYTES:
-            return await asyncio.to_thread(self._encode, whole, with_refs, binary)
-        return self._encode(whole, with_refs, binary)
+            await self._publish(topic, report, report, binary)
 
     def _encode(self, whole: Report, with_refs: Report, binary: bool) -> bytes:
         limit = self.subscription.payload_bytes
@@ -197,7 +191,11 @@ class ClientSession:
         failed = replace(whole, state="failed", outputs=(), error=Failure("too_large", problem))
         return encode_report(failed, failed, binary, limit)
 
-    async def _publish(self, topic: str, payload: bytes) -> None:
+    async def _publish(self, topic: str, whole: Report, with_refs: Report, binary: bool) -> None:
+        encode = partial(self._encode, whole, with_refs, binary)
+        # A large value is listed part by part, which would hold up the coordinator.
+        value_bytes = sum(len(out.data or b"") for out in whole.outputs if out.dtype == "json")
+        payload = await asyncio.to_thread(encode) if value_bytes > _QUICK_VALUE_BYTES else encode()
         self._unsent_bytes += len(payload)
         try:
             await self.subscription.publish(topic, payload)

@@ -1,0 +1,51 @@
+"""What a service's session does with more messages than it can read."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+from edgesched._protocol.records import Service
+from edgesched._spec.limits import KIB
+from edgesched_agent.config.settings import Settings
+from edgesched_agent.mqtt.gateway import client_session
+from edgesched_agent.mqtt.gateway.coordinator import LocalAgent
+from edgesched_agent.mqtt.gateway.subscription import Message, Subscription
+
+
+def test_a_full_backlog_refuses_new_tasks_and_keeps_the_order_of_the_rest(tmp_path, monkeypatch):
+    monkeypatch.setattr(client_session, "_MOST_BACKLOG_BYTES", 2 * KIB)
+
+    async def story():
+        submitted, replies = asyncio.Queue(), asyncio.Queue()
+        coordinator = SimpleNamespace(
+            opened=asyncio.Event(),
+            scheduler=SimpleNamespace(knows=lambda key: key == ("cam", "known")),
+            watch=lambda request, *_: submitted.put_nowait(request.key[1]),
+        )
+
+        def subscribe(topics, on_message):
+            subscription = Subscription("", topics, on_message, lambda _: asyncio.Future(), None, [])
+            subscription.publish = lambda topic, payload: replies.put(json.loads(payload))
+            return subscription
+
+        def submit(task_id):
+            task = json.dumps({"id": task_id, "function": "f"}).encode()
+            session.subscription.on_message(Message("submit/cam", task, False))
+
+        agent = LocalAgent(SimpleNamespace(context=None), Settings(state_dir=tmp_path), None, None)
+        service = Service("cam", "default", (), "1", "")
+        session = client_session.ClientSession(coordinator, agent, service, subscribe, lambda: False)
+        async with asyncio.timeout(30), asyncio.TaskGroup() as group:
+            running = group.create_task(session.run())
+            for task_id in ("one", "two", "known", "excess"):
+                submit(task_id)
+            refusal = await replies.get()
+            assert (refusal["id"], refusal["error"]["code"]) == ("excess", "overloaded")
+            assert submitted.empty()
+            coordinator.opened.set()
+            assert [await submitted.get(), await submitted.get()] == ["one", "two"]
+            submit("later")
+            assert await submitted.get() == "later" and replies.empty()
+            running.cancel()
+
+    asyncio.run(story())
