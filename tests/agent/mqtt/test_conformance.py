@@ -428,6 +428,20 @@ async def test_long_topics_count_towards_that_bound_so_a_full_session_can_be_res
 
 
 @running
+async def test_a_services_subscriptions_are_bounded_until_it_ends_them(site):
+    if site.broker.kind == "mosquitto":
+        pytest.skip("Mosquitto has no such bound")
+    async with site.service("cam") as cam, site.service("cam2") as other:
+        batches = [[f"{batch}-{number}" + "/" * 199 for number in range(500)] for batch in range(3)]
+        codes = [code for batch in batches for code in await cam.subscribe([(one, 1) for one in batch])]
+        assert not codes[1000].is_failure and codes[-1].is_failure
+        assert not (await other.subscribe(batches[2][-1]))[0].is_failure
+        await cam.unsubscribe(batches[0])
+        assert not (await cam.subscribe(batches[2][-1]))[0].is_failure
+    assert await answer_to(header(0x82, MIB), *await site.bare("cam", "cam-password")) == b""
+
+
+@running
 async def test_malformed_packets_end_only_their_connection(site):
     async with site.node() as node:
         await node.subscribe(P + "health", qos=1)

@@ -26,7 +26,7 @@ from edgesched_agent.mqtt.broker.amqtt_router import Connection, Message, Router
 from edgesched_agent.mqtt.broker.passwords import verify_password
 from edgesched_agent.mqtt.broker.rules import PASSWORD_FILE
 
-_CONNECT_BYTES = MIB // 4
+_REQUEST_BYTES = MIB // 4  # of any packet but a PUBLISH
 _CONNECT_TIMEOUT_S = 30.0
 _MQTT_3_1_1 = 4
 _BRIDGE_BIT = 0x80
@@ -54,7 +54,7 @@ class _Server:
 
     async def _serve(self, reader: asyncio.StreamReader, transport: asyncio.WriteTransport) -> int | None:
         """Serves a connection to its end, or returns the CONNACK code that refuses it."""
-        fixed, body = await _read_packet(reader, _CONNECT_BYTES, _CONNECT_TIMEOUT_S)
+        fixed, body = await _read_packet(reader, 0, _CONNECT_TIMEOUT_S)
         if fixed.packet_type != mqtt.CONNECT:
             raise MQTTError("the first packet is not a CONNECT")
         header = await ConnectVariableHeader.from_stream(BufferReader(body), fixed)
@@ -125,13 +125,16 @@ class _Server:
 
 
 async def _read_packet(
-    stream: asyncio.StreamReader, limit_bytes: int, silence_s: float | None
+    stream: asyncio.StreamReader, publish_bytes: int, silence_s: float | None
 ) -> tuple[Any, bytes]:
     """The fixed header and the rest. A packet that is too large is refused unread."""
     async with asyncio.timeout(silence_s):
         fixed = await mqtt.MQTTFixedHeader.from_stream(stream)
-    if fixed is None or (missing := fixed.remaining_length) >= limit_bytes:
-        raise MQTTError("the packet is cut short, or too large")
+    if fixed is None:
+        raise EOFError
+    missing = fixed.remaining_length
+    if missing >= (publish_bytes if fixed.packet_type == mqtt.PUBLISH else _REQUEST_BYTES):
+        raise MQTTError("the packet is too large")
     parts = []
     while missing:
         async with asyncio.timeout(silence_s):

@@ -9,6 +9,7 @@ replayed retained message, so a service could write and read other services' top
 import asyncio
 import itertools
 import re
+from collections import Counter
 from typing import Any, NamedTuple
 
 from amqtt.mqtt.connack import CONNECTION_ACCEPTED, ConnackPacket
@@ -16,10 +17,12 @@ from amqtt.mqtt.publish import PublishPacket
 from paho.mqtt.client import topic_matches_sub
 from paho.mqtt.matcher import MQTTMatcher
 
+from edgesched._spec.limits import MIB
 from edgesched_agent.mqtt.broker import rules
 
 _FILTER = re.compile(r"(?=.)((\+|[^/+#]*)/){0,200}(#|\+|[^/+#]*)", re.DOTALL)  # as deep as Mosquitto's
 _REFUSED = 0x80
+_FILTER_BYTES = 64 * MIB  # of memory, for all the subscriptions of one user
 
 
 class Message(NamedTuple):
@@ -91,6 +94,11 @@ def _size_bytes(packet: Any) -> int:
     return len(packet.data) + len(packet.topic_name.encode()) + 9
 
 
+def _filter_bytes(topic_filter: str) -> int:
+    """The matcher makes an object of each level."""
+    return len(topic_filter) + 256 * topic_filter.count("/") + 512
+
+
 class Router:
     def __init__(self, mesh: str) -> None:
         # Keyed by user too, so that a client id can evict or resume no other user's session.
@@ -98,6 +106,7 @@ class Router:
         self._mesh = mesh
         self._subscribers: dict[str, dict[Session, int]] = {}  # by filter, with the QoS granted
         self._matcher = MQTTMatcher()  # the same, looked up by topic
+        self._filter_bytes: Counter[str] = Counter()  # by user
         self._retained: dict[str, Message] = {}
 
     def connect(self, user: str, client_id: str, is_clean: bool, connection: Connection) -> Session:
@@ -130,8 +139,13 @@ class Router:
 
     def subscribe(self, session: Session, topic_filter: str, qos: int) -> int:
         """Returns the SUBACK code. As on Mosquitto, any filter is allowed, and each message is checked."""
-        if not _FILTER.fullmatch(topic_filter):
+        added_bytes = 0 if topic_filter in session.filters else _filter_bytes(topic_filter)
+        if (
+            not _FILTER.fullmatch(topic_filter)
+            or self._filter_bytes[session.user] + added_bytes > _FILTER_BYTES
+        ):
             return _REFUSED
+        self._filter_bytes[session.user] += added_bytes
         session.filters.add(topic_filter)
         subscribers = self._matcher[topic_filter] = self._subscribers.setdefault(topic_filter, {})
         subscribers[session] = min(qos, 1)
@@ -140,6 +154,7 @@ class Router:
     def unsubscribe(self, session: Session, topic_filter: str) -> None:
         if topic_filter in session.filters:
             session.filters.remove(topic_filter)
+            self._filter_bytes[session.user] -= _filter_bytes(topic_filter)
             del self._subscribers[topic_filter][session]
             if not self._subscribers[topic_filter]:
                 del self._subscribers[topic_filter], self._matcher[topic_filter]
