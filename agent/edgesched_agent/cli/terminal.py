@@ -8,7 +8,7 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from edgesched_agent.config.escaping import printable, printable_lines
+from edgesched_agent.config.escaping import printable
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 
@@ -28,10 +28,6 @@ _STATE_STYLES = {
 
 def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
-
-
-def plain_lines(text: str, style: str = "") -> list[Text]:
-    return [Text(line, style) for line in printable_lines(text).split("\n")]
 
 
 def state_text(state: str) -> Text:

@@ -29,7 +29,7 @@ def test_each_option_reaches_its_field(monkeypatch, tmp_path):
     flags += " --id x --account v/i --priority -1 --min-runtime 0s --defer 1h --retries 4 -- ls --help --"
     params = parsed(flags).params
     argv = params.pop("argv")
-    others = ("files", "detach", "state_dir", "peer", "as_json")
+    others = ("files", "detach", "schema", "state_dir", "peer", "as_json")
     task = parse_task(command_body(argv, {k: v for k, v in params.items() if k not in others}), "")
     assert task.needs == Needs("gpu", count=2, memory_bytes=2**30, cpus=1.5, node="a", labels={"z": "n"})
     assert (task.argv, task.cwd) == (("ls", "--help", "--"), str(tmp_path / "sub"))

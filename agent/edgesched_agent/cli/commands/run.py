@@ -42,14 +42,6 @@ class _Run(click.Command):
         return rest
 
 
-def _print_schema(context: click.Context, _: click.Parameter, asked: bool) -> None:
-    if asked and not context.resilient_parsing:
-        from edgesched._spec.json_schema import task_schema
-
-        print(msgspec.json.format(msgspec.json.encode(task_schema())).decode())
-        context.exit()
-
-
 @click.command("run", cls=_Run)
 @click.argument("files", metavar="TASK.json | -- CMD ...", nargs=-1)
 @click.option("--detach", is_flag=True, help="Print the task's id once it is accepted, and leave.")
@@ -60,14 +52,7 @@ def _print_schema(context: click.Context, _: click.Parameter, asked: bool) -> No
     type=parse_duration,
     help="Stop CMD once it has run this long, such as 30s. With a file, only stop waiting.",
 )
-@click.option(
-    "--schema",
-    is_flag=True,
-    is_eager=True,
-    expose_value=False,
-    callback=_print_schema,
-    help="Print the JSON Schema of a task, and leave.",
-)
+@click.option("--schema", is_flag=True, help="Print the JSON Schema of a task, and leave.")
 @command_options
 @client_options
 def run(
@@ -75,6 +60,7 @@ def run(
     files: tuple[str, ...],
     argv: list[str] | None,
     detach: bool,
+    schema: bool,
     timeout_s: float | None,
     **options: Any,
 ) -> None:
@@ -84,6 +70,11 @@ def run(
     exit code becomes this one's. The options from --gpus to --retries are for CMD, but --gpu-model is for
     a file too. Ctrl-C cancels the task.
     """
+    if schema:
+        from edgesched._spec.json_schema import task_schema
+
+        print(msgspec.json.format(msgspec.json.encode(task_schema())).decode())
+        return
     _check_usage(files, argv, options)
     body, streamed = b"", False
     try:

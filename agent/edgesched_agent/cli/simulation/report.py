@@ -3,19 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from edgesched_agent.cli.simulation import comparison
+from edgesched_agent.cli.simulation import comparison, summary
 from edgesched_agent.cli.simulation.figures import Figures, Timeline, Waits
 from edgesched_agent.cli.simulation.plots import COLOURS, STYLE, Bar, bars, escaped, stacked
-from edgesched_agent.cli.simulation.summary import (
-    BUDGET_COLUMNS,
-    BUDGET_LEGEND,
-    WAIT_COLUMNS,
-    WAIT_LEGEND,
-    budget_cells,
-    overview,
-    spans,
-    wait_rows,
-)
 from edgesched_agent.cli.table import Column
 
 _HEAD = """<!doctype html>
@@ -64,26 +54,25 @@ def report_html(
 
 
 def _alone(figures: Figures) -> Iterator[str]:
-    items = "".join(f"<dt>{name}</dt><dd>{escaped(text)}</dd>" for name, text in overview(figures))
+    items = "".join(f"<dt>{name}</dt><dd>{escaped(text)}</dd>" for name, text in summary.overview(figures))
     yield f"<dl>{items}</dl>"
     if not figures.by_account:
         return
-    yield _accounts("Waits", WAIT_COLUMNS, wait_rows(figures), WAIT_LEGEND)
+    yield _accounts("Waits", summary.WAIT_COLUMNS, summary.wait_rows(figures), summary.WAIT_LEGEND)
     waits = {account: _bars(one.wait, figures) for account, one in figures.by_account.items()}
     yield _longest("Waits by account", ("median", "p90"), waits)
     by_size = {_sizes(most): one for most, one in figures.wait_by_devices.items()}
     by_size |= {"debug work": figures.debug_wait} if figures.debug_wait else {}
     waits = {f"{name} ({one.jobs:,})": _bars(one, figures) for name, one in by_size.items()}
     yield bars("Waits by job size (and number of jobs)", ("median", "p90"), waits)
-    yield _accounts("Budgets", BUDGET_COLUMNS, [*map(budget_cells, figures.accounts)], BUDGET_LEGEND)
-    if hours := {
-        one.account: [
-            (amount, f"{amount:,.1f} h")
-            for amount in (one.asked_hours, one.owed_hours, one.allocated_hours + one.unallocated_hours)
-        ]
-        for one in figures.accounts
-        if one.asked_hours
-    }:
+    budgets = [*map(summary.budget_cells, figures.accounts)]
+    yield _accounts("Budgets", summary.BUDGET_COLUMNS, budgets, summary.BUDGET_LEGEND)
+    hours = {}
+    for one in figures.accounts:
+        if one.asked_hours:
+            amounts = (one.asked_hours, one.owed_hours, one.allocated_hours + one.unallocated_hours)
+            hours[one.account] = [(amount, f"{amount:,.1f} h") for amount in amounts]
+    if hours:
         yield _longest("Hours asked for, owed and received", ("asked for", "owed", "received"), hours)
 
 
@@ -115,29 +104,23 @@ def _over_time(timelines: Mapping[str, Timeline], end_s: float, devices: int) ->
     for timeline in timelines.values():
         hours.update({account: round(sum(means)) for account, means in timeline.devices.items()})
     accounts = sorted(hours) if len(hours) <= len(COLOURS) else [name for name, _ in hours.most_common()]
-    dirty = {policy: one for policy, one in timelines.items() if one.carbon_g_per_kwh}
-    plots = {
-        f"Devices in use, of {devices:,}": {
-            policy: _largest(one, accounts) for policy, one in timelines.items() if accounts
-        },
-        "Carbon in the power": {
-            policy: {"g of CO2 a kWh": one.carbon_g_per_kwh} for policy, one in dirty.items()
-        },
-        "Carbon emitted": {
-            policy: {"kg of CO2 an hour": [grams / 1000 for grams in one.carbon_g_per_hour]}
-            for policy, one in dirty.items()
-        },
-    }
-    for index, (title, by_policy) in enumerate(plots.items()):
+
+    def plots(title: str, by_policy: dict[str, dict[str, list[float]]], most: float = 0) -> Iterator[str]:
         tops = [sum(values) for series in by_policy.values() for values in zip(*series.values(), strict=True)]
         for policy, series in by_policy.items():
-            most = max(tops) if index else devices
-            yield stacked(title + f": {policy}" * (len(timelines) > 1), series, end_s, most)
+            yield stacked(title + f": {policy}" * (len(timelines) > 1), series, end_s, most or max(tops))
+
+    in_use = {policy: _largest(one, accounts) for policy, one in timelines.items() if accounts}
+    yield from plots(f"Devices in use, of {devices:,}", in_use, devices)
+    dirty = [(policy, one) for policy, one in timelines.items() if one.carbon_g_per_kwh]
+    yield from plots("Carbon in the power", {n: {"g of CO2 a kWh": one.carbon_g_per_kwh} for n, one in dirty})
+    kilograms = {policy: [grams / 1000 for grams in one.carbon_g_per_hour] for policy, one in dirty}
+    yield from plots("Carbon emitted", {n: {"kg of CO2 an hour": each} for n, each in kilograms.items()})
 
 
 def _bars(waits: Waits, figures: Figures) -> list[Bar]:
     """The median and the p90."""
-    return [(span.least_s, str(span)) for span in spans(waits, figures)[:2]]
+    return [(span.least_s, str(span)) for span in summary.spans(waits, figures)[:2]]
 
 
 def _longest(title: str, names: Sequence[str], groups: dict[str, list[Bar]]) -> str:

@@ -4,7 +4,8 @@ from rich.text import Text
 
 from edgesched._protocol.views import CandidateView, Exclusion, Explanation
 from edgesched_agent.cli.table import Cell, Column, table
-from edgesched_agent.cli.terminal import plain, plain_lines, prose, state_text
+from edgesched_agent.cli.terminal import plain, prose, state_text
+from edgesched_agent.config.escaping import printable_lines
 
 _DEVICES_NAMED = 8
 
@@ -12,7 +13,7 @@ _DEVICES_NAMED = 8
 def explanation_lines(explanation: Explanation) -> list[Text]:
     task = explanation.task
     lines = [plain(f"Task {task.id} ({task.kind} {task.name}): ") + state_text(task.state)]
-    lines += [line for text in plain_lines(explanation.summary) for line in prose(text)]
+    lines += prose(Text(printable_lines(explanation.summary)))
     if explanation.candidates:
         lines += [Text(), *_candidates(explanation.candidates)]
     if explanation.excluded:
