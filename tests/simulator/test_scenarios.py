@@ -149,3 +149,8 @@ def test_a_node_that_takes_an_unreadable_ledger_for_empty_loses_a_result(monkeyp
 
     monkeypatch.setattr(LedgerHolder, "failed", failed)
     assert "VIOLATION never reopens" in play(SCENARIOS["unreadable_ledger_holds_a_result"])
+
+
+def test_a_sweep_that_overlooks_checkpoints_is_caught(monkeypatch):
+    monkeypatch.setattr("edgesched_coordinator.scheduler.checkpoint_files", lambda _: ())
+    assert "VIOLATION blobs kept" in play(SCENARIOS["checkpoint_outlasts_the_sweeps"])
