@@ -70,7 +70,7 @@ class Costs:
         kind = _kind(task, device)
         figure = self.figures.get((self._programs.program(task, device), device.name))
         figure = figure or self.figures.get((kind, device.name))
-        guess_ms = _REPROGRAM_GUESS_MS if kind == "board" else task.spec.traits.warmup_ms
+        guess_ms = _REPROGRAM_GUESS_MS if kind == "board" else task.traits.warmup_ms
         return figure.ms if figure else guess_ms
 
     def bus_ms(self, device: Device, size_bytes: int) -> float:
@@ -105,7 +105,7 @@ class Costs:
         curve = self.curve_for(key, (program, device.name), _is_accelerated(task, device))
         if curve.observe(device.id, work_of(task), timings.run, now, clean=clean):
             self._note(key)
-            if task.spec.traits.on_device:  # a function's time may be all waiting
+            if task.traits.on_device:  # a function's time may be all waiting
                 self._compare(self.kernels[key], curve, device.name, work_of(task))
 
     def curve_for(self, kernel: Key, where: Key, accelerated: bool) -> Curve:
@@ -158,7 +158,7 @@ class Costs:
 
 
 def work_of(task: TaskState) -> int:
-    least = _LEAST_VALUES_WORK if task.spec.traits.arguments == "values" else _LEAST_WORK
+    least = _LEAST_VALUES_WORK if task.traits.arguments == "values" else _LEAST_WORK
     return min(max(task.bound.work, least), MOST_WORK)
 
 
@@ -169,11 +169,11 @@ def _put(table: dict[K, V], key: K, value: V, most: int) -> None:
 
 
 def _kind(task: TaskState, device: Device) -> str:
-    return "board" if task.spec.traits.on_device and device.is_board else task.spec.kind
+    return "board" if task.traits.on_device and device.is_board else task.spec.kind
 
 
 def _is_accelerated(task: TaskState, device: Device) -> bool:
-    return task.spec.traits.on_device and device.type != "cpu"
+    return task.traits.on_device and device.type != "cpu"
 
 
 def _ms_per_work(accelerated: bool) -> float:

@@ -116,7 +116,7 @@ class PrefetchHints:
     def _prefetch(self, task: TaskState, slot: Slot, blobs: Iterable[Holding], now: float) -> None:
         cluster, node, device = self._cluster, slot.node, slot.device
         copies = cluster.catalog.copies
-        on_device = task.spec.traits.on_device and not device.shares_host_memory
+        on_device = task.traits.on_device and not device.shares_host_memory
         inputs, files = {}, []
         for held in (held for held in blobs if copies(held.digest)):
             if on_device and held.digest not in slot.resident:

@@ -71,7 +71,7 @@ class LiveArbiter:
             return
         terms, task = first.terms, first.task
         job = job_of(task, shape_on([first.slot], first.demand, len(members)), self._priorities.policy)
-        job.placeholder = not task.spec.traits.batch
+        job.placeholder = not task.traits.batch
         allocations = tuple(allocation_of(member, self.hosts[member.slot.node.name]) for member in members)
         run = Run(
             job,

@@ -65,7 +65,7 @@ def hold_reason(allocator: Allocator, task: TaskState) -> str | None:
     cluster = allocator.cluster
     causes: list[str] = []
     for node in (node for node in cluster.nodes.values() if node.reservations.holds and not node.draining):
-        if not task.spec.traits.batch:
+        if not task.traits.batch:
             slots = (slot for slot in slots_for(task, node) if not mismatch(task, slot, cluster.programs))
             devices = [slot.device for slot in slots if not shortfall(task, slot)]
         else:
@@ -105,7 +105,7 @@ def _advice(allocator: Allocator, arbiter: Arbiter, job: Job) -> list[str]:
 
 def queue_reason(allocator: Allocator, task: TaskState, now: float) -> str:
     """What its account's standing adds, for a kernel or function."""
-    if not allocator.policy.accounts or task.spec.traits.forwarded:
+    if not allocator.policy.accounts or task.traits.forwarded:
         return ""
     if cap_reason(allocator, task, now):
         return ""
@@ -114,7 +114,7 @@ def queue_reason(allocator: Allocator, task: TaskState, now: float) -> str:
 
 def cap_reason(allocator: Allocator, task: TaskState, now: float) -> str | None:
     """Of a kernel or function that a cap keeps waiting, whether or not a device is free."""
-    if task.phase not in ("queued", "parked") or task.spec.traits.forwarded or task.spec.traits.batch:
+    if task.phase not in ("queued", "parked") or task.traits.forwarded or task.traits.batch:
         return None
     if not allocator.priorities.pools.devices.capped:
         return None

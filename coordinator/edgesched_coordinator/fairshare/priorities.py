@@ -98,7 +98,7 @@ class Priorities:
     def _standing(self, branch: Branch, debug: bool, now: float) -> tuple[tuple[float, ...], str]:
         if debug and branch.may_jump(1, self.policy.debug_runtime_s, now):
             return (-1,), branch.name
-        return (branch.turn(now), branch.name) if self.policy.accounts else Share.LEVEL
+        return (branch.turn(now), branch.name) if self._cluster.tariffs.policy.accounts else Share.LEVEL
 
 
 def _terms(min_runtime_s: float, policy: Policy, *, jumped: bool = False) -> Terms:

@@ -24,8 +24,8 @@ class Announcer:
             if report and self._table.rank(task.key) not in (rank, None):
                 return  # superseded while it was being written
             task.ledger.copies, task.ledger.told = copies, task.ledger.told or report is not None
-            accepted = Report(task.spec.id, "accepted", reason=waiting_reason(task), copies=copies)
-            self._emit(Announce(task.service.name, report or accepted))
+            told = report or Report(task.spec.id, "accepted", reason=waiting_reason(task), copies=copies)
+            self._emit(Announce(task.service.name, told))
 
         task.ledger.confirming = True
         self.once_recorded(task, announce, unchanged=unchanged)

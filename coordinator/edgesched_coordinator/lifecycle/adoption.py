@@ -184,7 +184,7 @@ def _note_rival(task: TaskState, theirs: TaskState) -> None:
     if task.spec.retries == 0:
         task.attempts.sent.compare(attempts.sent, attempts.dispatches)
     # An adopted gang knows only its ranks that have joined.
-    if task.phase == "running" and task.spec.traits.batch:
+    if task.phase == "running" and task.traits.batch:
         _take_checkpoints(task, attempts.history.checkpoints, attempts.dispatches, theirs.ledger.fingerprint)
 
 

@@ -41,7 +41,7 @@ def _assignment(attempt: Attempt, launch: Launch | None, cluster: ClusterState, 
             pick.variant.digest, pick.variant.size_bytes, node, cluster, now
         )
     budget_ms = None
-    if task.spec.traits.forwarded and task.spec.deadline_ms is not None:
+    if task.traits.forwarded and task.spec.deadline_ms is not None:
         budget_ms = task.spec.deadline_ms - (now - task.submitted_at) * 1000
     return Assign(
         attempt.number,

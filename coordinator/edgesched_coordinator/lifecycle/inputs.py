@@ -82,9 +82,8 @@ class Inputs:
         ]
 
     def lacks_checkpoint(self, task: TaskState) -> bool:
-        return any(
-            one and not self._cluster.catalog.copies(one.digest) for one in task.attempts.history.checkpoints
-        )
+        saved = task.attempts.history.checkpoints
+        return bool(saved) and any(one and not self._cluster.catalog.copies(one.digest) for one in saved)
 
     def delete(self, holding: Holding) -> None:
         for node in sorted(self._cluster.catalog.copies(holding.digest)):

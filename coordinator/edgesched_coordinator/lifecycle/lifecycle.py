@@ -96,7 +96,7 @@ class Lifecycle:
         """The "kernel" or "replica" that tasks require under this name has changed. Running tasks go on."""
         for task in list(self._table.tasks.values()):
             spec = task.spec
-            named = spec.entry == name and spec.traits.requires == requires and spec.source is None
+            named = spec.entry == name and task.traits.requires == requires and spec.source is None
             if named and task.phase not in ("running", "done") and not task.attempts.sent.node:
                 self.requeue(task, now)
         self.placement.nodes_changed()
@@ -211,7 +211,7 @@ class Lifecycle:
         self._finish(task, report, now)
         self._table.retire(task, row or to_row(task, now), now)
         code = report.error.code if report.error else None
-        if spec.traits.forwarded and code not in _NEVER_ASKED:
+        if task.traits.forwarded and code not in _NEVER_ASKED:
             self._cluster.outcomes[spec.entry][outcome_of(code)] += 1
         self.confirm(task)
         self.discard_inputs(task, spec)
@@ -255,7 +255,7 @@ class Lifecycle:
         self._cluster.failed_on.pop(task, None)
         task.graph.earlier.clear()
         task.attempts.sent.close()
-        if task.spec.traits.batch:
+        if task.traits.batch:
             task.attempts.history = replace(task.attempts.history, checkpoints=())
         if task.graph.dependents:
             self._changed.append(task)
@@ -263,10 +263,10 @@ class Lifecycle:
     def _queue(self, task: TaskState, now: float) -> None:
         if (is_first := not task.attempts.queued_at) or task.attempts.dispatches:
             task.attempts.queued_at = now
-        if task.spec.traits.batch:
+        if task.traits.batch:
             transitions.take(task, "ready")
             return self.allocator.add(task, now)
-        if is_first and task.spec.defer_s and not task.spec.traits.forwarded:
+        if is_first and task.spec.defer_s and not task.traits.forwarded:
             task.attempts.held_until = self.allocator.held_until(task, now)
         if now < task.attempts.held_until:
             return self.pause(task, task.attempts.held_until)

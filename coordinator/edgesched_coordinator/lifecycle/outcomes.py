@@ -42,7 +42,7 @@ class Outcomes:
             self._life.dispatcher.stop_followers(attempt, now)
             self._conclude(task, attempt, finished, now)
             # What the next attempt needs of this one must not go with a coordinator.
-            if must_record := not task.report and (finished.preempted or task.spec.traits.batch):
+            if must_record := not task.report and (finished.preempted or task.traits.batch):
                 task.attempts.dispatches += 1
                 self._life.confirm(task)
         elif finished.refused:  # the rest of its gang would wait for it in vain
@@ -68,7 +68,7 @@ class Outcomes:
             node.settled.clear()
 
     def _conclude(self, task: TaskState, attempt: Attempt, finished: Finished, now: float) -> None:
-        slot, failure, is_batch = attempt.slot, finished.failure, task.spec.traits.batch
+        slot, failure, is_batch = attempt.slot, finished.failure, task.traits.batch
         failed_on = self._cluster.failed_on.get(task, ())
         waited_ms = max(0.0, attempt.started_at - task.submitted_at) * 1000
         timings = replace(finished.timings, queue=waited_ms + finished.timings.queue)

@@ -90,13 +90,13 @@ def measure(task: TaskState) -> None:
     task.bound.inline_bytes, task.bound.inline_buffer_bytes = inline, inline_buffers
     task.bound.output_bytes, task.bound.kept_bytes = outputs, kept
     task.bound.work = max(math.prod(spec.global_size or (1,)), largest // 4)
-    if spec.traits.on_device:
+    if task.traits.on_device:
         task.bound.largest_bytes = largest and buffer_bytes(largest)
         device_bytes = max(allocated, needs.device_memory_bytes)
         task.bound.demand = Demand(needs.count or 1.0, device_bytes, needs.cpus or 0.0, needs.memory_bytes)
-    elif spec.traits.forwarded:
+    elif task.traits.forwarded:
         task.bound.demand = Demand(0.0, 0, 0.0, 0, min(1 + buffers // _PLACE_BYTES, MODEL_PLACES))
-    elif spec.traits.batch:  # in thousandths, as the arbiter counts
+    elif task.traits.batch:  # in thousandths, as the arbiter counts
         count = (
             max(1, math.floor(min(needs.count or 1, 1) * 1000 + 1e-6)) / 1000
             if asks_for_devices(needs)

@@ -59,7 +59,7 @@ class CriticalPaths:
 
     def _typical_ms(self, task: TaskState) -> float:
         """The harmonic mean over the models of device, since the quick ones do most of the work."""
-        if task.spec.traits.batch:  # nothing predicts its time
+        if task.traits.batch:  # nothing predicts its time
             return _HANDOVER_MS
         if task.ledger.recovered and task.phase == "blocked":
             binding.measure(task)

@@ -41,24 +41,25 @@ class Exploration:
         best = ranked[0][0]
         if task.spec.deadline_ms is not None:
             return None
-        free = [(other, slot) for other, slot in ranked[1:] if slot.is_free(task, now)]
-        if found := self._warming(task, best, free, now):
+        if found := self._warming(task, best, ranked[1:], now):
             return found
         if best.terms_ms["run"] < WORTH_MS or task.graph.dependents:  # they would all wait for the trial
             return None
         most_ms = best.total_ms + max(_MOST_LOSS_MS, 2 * best.total_ms)
+        most_run_ms, model = task.spec.timeout_s * 1000 / 2, ranked[0][1].device.name
         safe = [
             (other, slot)
-            for other, slot in free
-            if other.total_ms - other.terms_ms["warmup"] <= most_ms
-            and other.terms_ms["run"] < task.spec.timeout_s * 1000 / 2
+            for other, slot in ranked[1:]
+            if other.total_ms - other.terms_ms["warmup"] <= most_ms and other.terms_ms["run"] < most_run_ms
         ]
-        others = [(other, slot) for other, slot in safe if slot.device.name != ranked[0][1].device.name]
+        others = [
+            (other, slot) for other, slot in safe if slot.device.name != model and slot.is_free(task, now)
+        ]
         return self._trial(task, best, others) or self._retrial(task, best, safe, now)
 
-    def _warming(self, task: TaskState, best: Score, free: Ranked, now: float) -> Detour | None:
-        for other, slot in free:
-            if warmup_ms := other.terms_ms["warmup"]:
+    def _warming(self, task: TaskState, best: Score, others: Ranked, now: float) -> Detour | None:
+        for other, slot in others:
+            if (warmup_ms := other.terms_ms["warmup"]) and slot.is_free(task, now):
                 evicting = slot.board is not None and slot.board.is_in_demand(now)
                 gain_ms = best.total_ms - (other.total_ms - warmup_ms * (1 + evicting))
                 queue_ms = best.terms_ms["queue"]
@@ -94,9 +95,13 @@ class Exploration:
         """Of the devices that only their run time rules out, the one that has been left alone longest."""
         stale = []
         for other, slot in safe:
-            curve = self._cluster.costs.curve(task, slot.device)
             rest_ms = other.total_ms - other.terms_ms["warmup"] - other.terms_ms["run"]
-            if curve and rest_ms < best.total_ms < rest_ms + other.terms_ms["run"] * 0.8:
+            could_win = rest_ms < best.total_ms < rest_ms + other.terms_ms["run"] * 0.8
+            if (
+                could_win
+                and slot.is_free(task, now)
+                and (curve := self._cluster.costs.curve(task, slot.device))
+            ):
                 pace = curve.paces.get(slot.device.id)
                 if now - (ran_at := pace.ran_at if pace else curve.ran_at) >= STALE_S:
                     stale.append((ran_at, other, slot, pace is not None and pace.factor > 1.5))

@@ -52,14 +52,14 @@ def _unwanted(task: TaskState, slot: Slot) -> str | None:
 
 def needs_card(task: TaskState, nodes: Collection[Node]) -> bool:
     """A program that was written for a card, and gets an integrated GPU, falls back to the CPU in silence."""
-    if task.spec.traits.reserves != "cores" or not task.bound.demand.count:
+    if task.traits.reserves != "cores" or not task.bound.demand.count:
         return False
     needs = task.spec.needs
     return needs.device_type in (None, "gpu") and any(
         device.type == "gpu" and not device.is_integrated and not unwanted(needs, device, node.profile)
         for node in nodes
         if needs.node in (None, node.name)
-        and (task.spec.traits.requires != "function" or task.spec.entry in node.profile.functions)
+        and (task.traits.requires != "function" or task.spec.entry in node.profile.functions)
         for device in node.profile.devices
     )
 
@@ -109,7 +109,7 @@ def unknown_model(needs: Needs, nodes: Collection[Node]) -> TaskError | None:
 
 def mismatch(task: TaskState, slot: Slot, programs: Programs) -> str | None:
     """Why this is the wrong kind of place, whatever the task's size."""
-    requires = task.spec.traits.requires
+    requires = task.traits.requires
     if requires == "replica":  # what the task needs is asked of the replica's device, not of this slot
         return _lacks_replica(task, slot.node)
     if why := _unwanted(task, slot):

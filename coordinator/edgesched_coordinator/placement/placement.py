@@ -52,9 +52,9 @@ class Placement:
     def refusal(self, task: TaskState) -> TaskError | None:
         """None if any known node, up or down, could run the task."""
         cluster = self._cluster
-        if task.spec.traits.forwarded:
+        if task.traits.forwarded:
             return model_refusal(task.spec, cluster.nodes.values(), cluster.models)
-        if task.spec.traits.batch:
+        if task.traits.batch:
             return command_refusal(task, cluster.nodes.values())
         if any(shortfall(task, slot) is None for slot in self.queues.of(task).slots):
             return None
@@ -86,7 +86,7 @@ class Placement:
         task.queue.scores, task.queue.motive = (), None
 
     def reorder(self, task: TaskState, order: tuple[float, ...]) -> None:
-        waits = task.phase in ("queued", "parked") and not task.spec.traits.batch
+        waits = task.phase in ("queued", "parked") and not task.traits.batch
         if waits:
             self._take_out(task)
         task.queue.order = order
@@ -119,10 +119,10 @@ class Placement:
         for task in waiting:
             self._enqueue(task)
 
-    def next_in_line(self, depth: int) -> Iterator[TaskState]:
+    def next_in_line(self, depth: int) -> list[TaskState]:
         """Each service's first `depth` tasks on each slot, and the first of each queue."""
-        yield from (task for line in _lines(self._parked_slots) for task in line[:depth])
-        yield from (task for queue in self.queues.busy if (task := queue.head()))
+        parked = [task for line in _lines(self._parked_slots) for task in line[:depth]]
+        return parked + [task for queue in self.queues.busy if (task := queue.head())]
 
     def devices_asked(self) -> defaultdict[str, float]:
         """Roughly how many accelerators each account's waiting tasks could use."""
@@ -199,9 +199,7 @@ class Placement:
             for queue in queues:
                 if (task := queue.head()) is None:
                     del busy[queue]
-                elif has_room(queue, task, now) or (
-                    may_preassign(task) and self._has_room_ahead(queue, task, now)
-                ):
+                elif has_room(queue, task, now) or self._has_room_ahead(queue, task, now):
                     heads[queue] = task
             if not heads:
                 return
@@ -212,7 +210,7 @@ class Placement:
 
     def _has_room_ahead(self, queue: TaskQueue, task: TaskState, now: float) -> bool:
         """With many slots, enough commits are under way without preassignments."""
-        if len(queue.slots) > CANDIDATES or self.queues.gate:
+        if len(queue.slots) > CANDIDATES or not may_preassign(task) or self.queues.gate:
             return False
         slots = [slot for slot in queue.slots if slot.takes_work]
         parked = sum([len(slot.parked.get(task.queue.share, ())) for slot in slots])
@@ -268,7 +266,7 @@ class Placement:
     def _pass_over(self, task: TaskState, slot: Slot, now: float) -> Generator[Decision, None, bool]:
         """Gives a free board to a later task that needs no reprogramming, if one may have it."""
         assert slot.board is not None
-        if not task.spec.traits.on_device or slot.board.image in (None, self._cluster.image(task, slot)):
+        if not task.traits.on_device or slot.board.image in (None, self._cluster.image(task, slot)):
             return False
         while slot.fits(task.bound.demand):
             queues = [queue for queue in self.queues.busy if slot in queue.slots]
@@ -285,7 +283,7 @@ class Placement:
         return True
 
     def _start(self, task: TaskState, slot: Slot, now: float) -> StartTask:
-        if slot.board and task.spec.traits.on_device:
+        if slot.board and task.traits.on_device:
             best, *others = task.queue.scores
             if others and not best.terms_ms["warmup"]:
                 slot.board.saved_ms += max(0.0, others[0].total_ms - best.total_ms)

@@ -17,12 +17,11 @@ _SHORT_MS = 5.0
 
 def may_preassign(task: TaskState) -> bool:
     """If the node is lost with the coordinator, that counts as a try. So the task must have some."""
-    spec = task.spec
     return (
         task.ledger.durable
         and not (task.attempts.dispatches or task.bound.blobs or task.graph.dependents)
-        and spec.retries >= limits.DEFAULT_RETRIES
-        and spec.traits.preassignable
+        and task.spec.retries >= limits.DEFAULT_RETRIES
+        and task.traits.preassignable
     )
 
 

@@ -26,9 +26,12 @@ class TaskQueue:
     waiting: list[tuple[tuple[float, ...], int, TaskState]] = field(default_factory=list)  # a heap
 
     def head(self) -> TaskState | None:
-        while self.waiting and self.waiting[0][1] != self.waiting[0][2].queue.ticket:  # it has left
-            heapq.heappop(self.waiting)
-        return self.waiting[0][2] if self.waiting else None
+        while self.waiting:
+            _, ticket, task = self.waiting[0]
+            if ticket == task.queue.ticket:
+                return task
+            heapq.heappop(self.waiting)  # it has left
+        return None
 
 
 class TaskQueues:
@@ -85,7 +88,9 @@ class TaskQueues:
 
     def has_room(self, queue: TaskQueue, task: TaskState, now: float) -> bool:
         """With every node down it has, so that the task is found to be stranded."""
-        slots = self._index.slots(queue.indexed & self._index.vacant) if queue.indexed else queue.slots
+        slots: Iterable[Slot] = queue.slots
+        if queue.indexed:
+            slots = self._index.slots(vacant) if (vacant := queue.indexed & self._index.vacant) else ()
         if gate := self.gate:
             is_open = any(slot.is_open(task, now) and gate(task, slot, now) for slot in _able(task, slots))
             return is_open or not any(_able(task, queue.slots))
@@ -215,5 +220,8 @@ def _able(task: TaskState, slots: Iterable[Slot]) -> Iterator[Slot]:
         for slot in slots
         if slot.takes_work
         and shortfall(task, slot) is None
-        and not slot.node.reservations.blocked_by(slot.device.id, task.bound.demand)
+        and not (
+            (account := slot.node.reservations).holds
+            and account.blocked_by(slot.device.id, task.bound.demand)
+        )
     )

@@ -116,7 +116,7 @@ def _overlap_ms(task: TaskState, slot: Slot, cluster: ClusterState, now: float) 
 
 
 def _transfer(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
-    links, node, on_device = cluster.links, slot.node.name, task.spec.traits.on_device
+    links, node, on_device = cluster.links, slot.node.name, task.traits.on_device
     total_ms = links.message_ms(node, task.bound.inline_bytes)
     if task.bound.blobs:
         blobs = {held.digest: held for held in task.bound.blobs.values()}.values()
@@ -176,7 +176,7 @@ def _penalty(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> 
     if load and load.temperature_c is not None and load.temperature_c > _HOT_C:
         # A hot device throttles: at 100 C it counts as half as fast.
         total_ms += _run(task, slot, cluster, now) * (load.temperature_c - _HOT_C) / 20
-    if slot.board and slot.board.is_in_demand(now) and task.spec.traits.on_device:
+    if slot.board and slot.board.is_in_demand(now) and task.traits.on_device:
         total_ms += _warmup(task, slot, cluster, now)  # the present image will have to be loaded again
     if (tariffs := cluster.tariffs).is_weighed:
         share = task.bound.demand.cpus / slot.node.profile.cpus if slot.host else task.bound.demand.count

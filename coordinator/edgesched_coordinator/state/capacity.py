@@ -42,21 +42,23 @@ class Reservations:
         return 1.0 if device_id in self._boards and demand.count else demand.count
 
     def fits(self, device_id: str, demand: Demand) -> bool:
-        device = self._devices.get(device_id)
+        if (device := self._devices.get(device_id)) is None:
+            return False
         if demand.places:  # inference goes ahead of whatever else holds the node
-            return device is not None and self.places + demand.places <= MODEL_PLACES
+            return self.places + demand.places <= MODEL_PLACES
+        if (
+            self.count[device_id] + self.share(device_id, demand) > 1 + _SLACK
+            or self.cpus + demand.cpus > self._profile.cpus + _SLACK
+            or (demand.others and any(self.count.get(other, 1) for other in demand.others))
+            or (demand.exclusive and self.held_bytes.keys() & {device_id, *demand.others})
+        ):
+            return False
+        # Holds may outgrow the memory, and a task that needs none still fits then.
         on_device = demand.device_memory_bytes
-        host_left = self._profile.memory_bytes - self.held_host_bytes - self._host_bytes
-        return (
-            device is not None
-            and self.count[device_id] + self.share(device_id, demand) <= 1 + _SLACK
-            and not (demand.others and any(self.count.get(other, 1) for other in demand.others))
-            and self.cpus + demand.cpus <= self._profile.cpus + _SLACK
-            and not (demand.exclusive and self.held_bytes.keys() & {device_id, *demand.others})
-            # Holds may outgrow the memory, and a task that needs none still fits then.
-            and (not (on_host := self.on_host(device_id, demand)) or on_host <= host_left)
-            and (not on_device or on_device <= device.memory_bytes - self.device_bytes(device_id))
-        )
+        if on_device and on_device > device.memory_bytes - self.device_bytes(device_id):
+            return False
+        on_host = demand.memory_bytes + on_device * device.shares_host_memory
+        return not on_host or on_host + self._host_bytes + self.held_host_bytes <= self._profile.memory_bytes
 
     @property
     def free_cpus(self) -> float:
@@ -116,27 +118,26 @@ class Reservations:
             self.on_host(device_id, demand) > 0 and self.on_host(their_device_id, theirs) > memory_left
         )
 
-    def take(self, device_id: str, demand: Demand) -> None:
-        self._add(device_id, demand, 1)
-
-    def release(self, device_id: str, demand: Demand) -> None:
-        self._add(device_id, demand, -1)
-
-    def _add(self, device_id: str, demand: Demand, sign: int) -> None:
+    def take(self, device_id: str, demand: Demand, sign: int = 1) -> None:
         self.count[device_id] += sign * self.share(device_id, demand)
         for other in demand.others:
             self.count[other] = float(sign > 0)
-        for held in (device_id, *demand.others) if demand.exclusive else ():
-            self.exclusive[held] += sign
+        if demand.exclusive:
+            for held in (device_id, *demand.others):
+                self.exclusive[held] += sign
         self.cpus += sign * demand.cpus
         self.places += sign * demand.places
-        self._device_bytes[device_id] += sign * demand.device_memory_bytes
-        self._host_bytes += sign * self.on_host(device_id, demand)
+        if demand.device_memory_bytes or demand.memory_bytes:
+            self._device_bytes[device_id] += sign * demand.device_memory_bytes
+            self._host_bytes += sign * self.on_host(device_id, demand)
         # Rounding errors must not add up over millions of tasks.
         if self.count[device_id] < _SLACK:
             self.count[device_id] = 0.0
         if self.cpus < _SLACK:
             self.cpus = 0.0
+
+    def release(self, device_id: str, demand: Demand) -> None:
+        self.take(device_id, demand, sign=-1)
 
     def on_host(self, device_id: str, demand: Demand | Hold) -> int:
         shared = self._devices[device_id].shares_host_memory

@@ -19,6 +19,9 @@ class Path:
     bytes_per_ms: float | None = None
 
 
+_UNMEASURED = Path()
+
+
 class Links:
     def __init__(self, coordinator: str) -> None:
         self.coordinator = coordinator
@@ -40,9 +43,8 @@ class Links:
     def rtt_ms(self, one: str, other: str) -> float:
         if one == other:
             return 0.0
-        path = self.paths.get(_pair(one, other))
-        if path and path.rtt_ms is not None:
-            return path.rtt_ms
+        if (rtt_ms := self.paths.get(_pair(one, other), _UNMEASURED).rtt_ms) is not None:
+            return rtt_ms
         if self.coordinator in (one, other):
             return DEFAULT_RTT_MS
         return self.rtt_ms(one, self.coordinator) + self.rtt_ms(self.coordinator, other)
@@ -51,14 +53,16 @@ class Links:
         """The time that these bytes occupy the link."""
         if one == other:
             return 0.0
-        path = self.paths.get(_pair(one, other))
-        return size_bytes / ((path and path.bytes_per_ms) or DEFAULT_BYTES_PER_MS)
+        path = self.paths.get(_pair(one, other), _UNMEASURED)
+        return size_bytes / (path.bytes_per_ms or DEFAULT_BYTES_PER_MS)
 
     def message_ms(self, node: str, size_bytes: int) -> float:
         """One way, between a node and the coordinator."""
         if node == self.coordinator:
             return 0.0
-        return self.rtt_ms(node, self.coordinator) / 2 + self.carry_ms(node, self.coordinator, size_bytes)
+        path = self.paths.get(_pair(node, self.coordinator), _UNMEASURED)
+        rtt_ms = DEFAULT_RTT_MS if path.rtt_ms is None else path.rtt_ms
+        return rtt_ms / 2 + size_bytes / (path.bytes_per_ms or DEFAULT_BYTES_PER_MS)
 
     def fetch_ms(self, one: str, other: str, size_bytes: int) -> float:
         """A blob comes on a new connection: TCP, TLS and the request take a round trip each."""

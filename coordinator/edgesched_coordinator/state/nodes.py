@@ -39,7 +39,7 @@ class Attempt:
 
     @property
     def is_batch(self) -> bool:
-        return self.task.spec.traits.batch
+        return self.task.traits.batch
 
     def remaining_ms(self, now: float) -> float:
         """Once overdue, an attempt is expected to take as long again as it has so far."""

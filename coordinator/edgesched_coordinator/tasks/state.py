@@ -17,7 +17,9 @@ from edgesched._protocol.advert import Device
 from edgesched._protocol.data import Holding
 from edgesched._protocol.records import Service
 from edgesched._protocol.wire import Demand
+from edgesched._spec.kinds import Traits
 from edgesched._spec.task import Report, Task, program_key
+from edgesched_coordinator.events import Key
 from edgesched_coordinator.tasks.attempts import TaskAttempts
 
 Phase = Literal["blocked", "queued", "parked", "stranded", "running", "done"]  # see transitions.py
@@ -103,6 +105,8 @@ class TaskState:
     account: str
     submitted_at: float
     client_node: str | None
+    key: Key = field(init=False)
+    traits: Traits = field(init=False)
     program: str = field(init=False)
 
     # Owned by placement/binding.py, which also puts data into the spec, and drops it at the end.
@@ -122,11 +126,8 @@ class TaskState:
     ended_at: float = 0.0
 
     def __post_init__(self) -> None:
-        self.program = program_key(self.spec)
-
-    @property
-    def key(self) -> tuple[str, str]:
-        return self.service.name, self.spec.id
+        self.key = self.service.name, self.spec.id
+        self.traits, self.program = self.spec.traits, program_key(self.spec)
 
     @property
     def device(self) -> Device | None:
@@ -146,13 +147,13 @@ def waiting_reason(task: TaskState) -> str | None:
         return "held until power is cleaner or cheaper"
     if task.phase == "blocked":
         return "waiting for a node to come back with its data, or to make room"
-    if task.spec.traits.batch:
+    if task.traits.batch:
         return (
             "preempted, and waiting for another turn"
             if task.attempts.history.preemptions
             else "waiting for its turn"
         )
-    if task.spec.traits.forwarded:
+    if task.traits.forwarded:
         if task.phase == "stranded":
             return f"waiting for a replica of {task.spec.entry} that it may use"
         return f"every node with a replica of {task.spec.entry} has its fill of model tasks"

@@ -94,7 +94,7 @@ def with_cause(sources: Sources, task: TaskState, report: Report, now: float) ->
 
 def devices_of(task: TaskState, report: Report) -> list[str]:
     """All that it holds, or held at its end. Which replica has a model task is known only from its answer."""
-    if report.device is None or (task.spec.traits.forwarded and report.state != "succeeded"):
+    if report.device is None or (task.traits.forwarded and report.state != "succeeded"):
         return []
     return list(task.attempts.history.devices or [report.device])
 

@@ -17,7 +17,9 @@ from edgesched_coordinator.tasks.state import TaskState
 ROOT = Path(edgesched_coordinator.__file__).parent
 NOBODY = "nobody"
 OWNERS = {
-    **dict.fromkeys(["service", "account", "submitted_at", "client_node", "program"], NOBODY),
+    **dict.fromkeys(
+        ["service", "account", "submitted_at", "client_node", "key", "traits", "program"], NOBODY
+    ),
     **dict.fromkeys(["spec", "bound"], "placement/binding.py"),
     "queue": "placement/",
     "ledger": "ledger/",
