@@ -1,5 +1,6 @@
 """All that the scheduler asks its agent to do. Effects are carried out in the order given."""
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -48,3 +49,4 @@ class Open(Struct, frozen=True):
 
 
 Effect = Send | Broadcast | Announce | Answer | Publish | Open
+Emit = Callable[[Effect], None]

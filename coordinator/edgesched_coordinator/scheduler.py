@@ -18,14 +18,12 @@ from edgesched_coordinator.costs.persistence import CostRecords
 from edgesched_coordinator.data.replication import FileReplication, checkpoint_files
 from edgesched_coordinator.deployments.controller import Deployments
 from edgesched_coordinator.effects import Answer, Effect, Open, Publish, Send
-from edgesched_coordinator.fairshare.priorities import Priorities
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.recovery import RETURN_S
-from edgesched_coordinator.ledger.table import Table
+from edgesched_coordinator.lifecycle import inputs, outcomes
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S, Members
-from edgesched_coordinator.lifecycle.outcomes import Outcomes
 from edgesched_coordinator.requests import waits
 from edgesched_coordinator.requests.pending import PendingRequests
 from edgesched_coordinator.requests.staging import Staging
@@ -35,7 +33,6 @@ from edgesched_coordinator.state.links import Links
 from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.state.tariffs import Tariffs
 from edgesched_coordinator.usage.owed import OwedMeter
-from edgesched_coordinator.usage.store import UsageStore
 from edgesched_coordinator.views.queries import Queries
 from edgesched_coordinator.views.sources import Sources
 
@@ -62,33 +59,30 @@ class Scheduler(Queries):
         self._wall_offset_s = wall_s - now
         self._cluster = cluster = _recorded_cluster(name, registry, self._wall_offset_s)
         cluster.expect(cluster.nodes, now + (RETURN_S if restarted else RETURN_WAIT_S))
-        self._table = table = Table()
-        self._usage = usage = UsageStore()
-        self._owed = OwedMeter(usage, f"owed-{first_number:016x}", now, wall_s)
+        self._ledger = ledger = Ledger(
+            name, registry, emit, now, restarted=restarted, etcd_copies=etcd_copies
+        )
+        self._owed = OwedMeter(ledger.usage, f"owed-{first_number:016x}", now, wall_s)
         self._costs = CostRecords(cluster.costs)
         for learned in registry.values(Learned):
             self._costs.read(learned)
-        self._ledger = ledger = Ledger(name, registry, table, usage, emit, now, restarted, etcd_copies)
-        self._life = life = Lifecycle(
-            cluster, Priorities(cluster, usage, now), table, ledger.replication, emit, first_number
-        )
-        self._adoption = Adoption(cluster, table, ledger.recovery, life, ledger.replication, emit)
-        self._outcomes = Outcomes(cluster, life, ledger.replication, emit)
-        self._members = Members(cluster, life, self._adoption, self._outcomes, fenced=etcd_copies > 0)
+        self._life = life = Lifecycle(cluster, ledger, emit, first_number, now)
+        self._adoption = Adoption(life)
+        self._members = Members(life, self._adoption)
         self._deployments = Deployments(cluster, emit, life.allocator, first_number, now)
         self._files = FileReplication(cluster, now)
         self._staging = Staging(cluster, self._files, self._deployments, emit)
-        self._tasks = TaskRequests(cluster, table, life, self._adoption, ledger, self._advance, self._write)
+        self._tasks = TaskRequests(life, self._adoption, self._advance, self._write)
         self._pending = PendingRequests(emit)
         # Until the scheduler is open, what members say waits here: only the ledger can tell what it means.
         self._deferred: list[Callable[[float], None]] | None = []
-        super().__init__(Sources(cluster, table, life, ledger, usage, self._deployments, now))
+        super().__init__(Sources(cluster, ledger.table, life, ledger, self._deployments, now))
 
     @property
     def wake_at(self) -> float:
         """When to hand it `Wake`. Any event may change this."""
         due = min(self._life.wake_at, self._ledger.replication.wake_at, self._pending.wake_at)
-        return due if self._deferred is None else min(due, self._ledger.opens_by)
+        return due if self._deferred is None else min(due, self._ledger.wait.wake_at)
 
     def handle(self, event: events.Event, now: float) -> list[Effect]:
         """`now` is in seconds, on a clock that never goes back."""
@@ -145,10 +139,10 @@ class Scheduler(Queries):
             case events.Cancel(key):
                 self._effects.insert(0, Answer(request, self._tasks.cancel(key, now)))
             case events.DeleteData(service, ref):
-                self._life.inputs.delete(self._life.inputs.look_up(service, ref))
+                self._life.delete_data([inputs.look_up(cluster, service, ref)])
                 self._effects.insert(0, Answer(request))
             case events.FindTask(service, task_id):
-                start(request, waits.for_task(self._table, ledger, service, task_id, now))
+                start(request, waits.for_task(ledger, service, task_id, now))
             case events.AwaitNodes():
                 start(request, waits.for_nodes(cluster, now))
             case events.AwaitMembers():
@@ -156,10 +150,10 @@ class Scheduler(Queries):
             case events.AwaitData(refs):
                 start(request, waits.for_nodes(cluster, now, lambda: all(map(cluster.catalog.holding, refs))))
             case events.AwaitUsage():
-                start(request, waits.for_usage(self._usage, ledger, allocator.policy.window_s, now))
+                start(request, waits.for_usage(ledger, allocator.policy.window_s, now))
             case events.SaveUsage():
                 self._owed.count(allocator.owed(), allocator.policy.window_s, now)
-                start(request, waits.save_usage(self._usage, ledger, now))
+                start(request, waits.save_usage(ledger, now))
                 self._write(now)
             case events.Stage():
                 start(request, self._staging.stage(request, now))
@@ -176,7 +170,7 @@ class Scheduler(Queries):
                 self._restore(now)
             case wire.Used(rows):
                 for row in rows:
-                    self._usage.merge(row, now)
+                    self._ledger.usage.merge(row, now)
             case _:
                 if isinstance(message, wire.Hosting):
                     self._deployments.count_traffic(message, now)
@@ -212,16 +206,18 @@ class Scheduler(Queries):
 
     def _tick(self, wall_s: float, now: float) -> None:
         cluster, window_s = self._cluster, self._life.allocator.policy.window_s
-        self._table.expire(now)
+        self._ledger.table.expire(now)
         self._owed.tick(self._life.allocator.owed, window_s, now, wall_s)
         self._ledger.write_usage(window_s, now)
         if self._deferred is None:
             self._life.tick(now)
             self._effects += map(Publish, self._costs.due(now))
-            self._effects += self._files.tick(checkpoint_files(self._table), self._staging.files(), now)
+            self._effects += self._files.tick(
+                checkpoint_files(self._ledger.table), self._staging.files(), now
+            )
             self._deployments.is_stale |= bool(self._deployments.planner.groups)
         for node in cluster.nodes.values():
-            self._outcomes.tell_settled(node)
+            outcomes.tell_settled(self._life, node)
         if probe := cluster.links.next_probe(now):
             one, other = (cluster.nodes.get(name) for name in probe[:2])
             if one and other and one.up and other.up:
@@ -245,7 +241,7 @@ class Scheduler(Queries):
     def _advance(self, now: float) -> None:
         """Does all that can be done now: opens, plans replicas, places tasks and writes the ledger."""
         if self._deferred is not None:
-            if not self._ledger.has_heard_enough(now):
+            if not self._ledger.wait.is_complete(self._ledger.replication.offering, now):
                 return self._ledger.replication.send(now)
             deferred, self._deferred = self._deferred, None
             self._adoption.restore(now, patient=self._ledger.expects_rows(now))
@@ -258,8 +254,8 @@ class Scheduler(Queries):
         return self._write(now)
 
     def _write(self, now: float) -> None:
-        while self._table.expired:
-            self._ledger.replication.spread(self._table.expired.pop())
+        while self._ledger.table.expired:
+            self._ledger.replication.spread(self._ledger.table.expired.pop())
         self._ledger.replication.send(now, self._life.dispatcher.may_gather)
 
 

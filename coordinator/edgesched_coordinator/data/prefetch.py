@@ -1,12 +1,12 @@
 """Tells nodes what waiting tasks will want: data to move early, and outputs that must not be evicted."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from edgesched._protocol.data import Holding
 from edgesched._protocol.wire import Needed, Prefetch
 from edgesched._spec.task import Report
-from edgesched_coordinator.effects import Effect, Send
+from edgesched_coordinator.effects import Emit, Send
 from edgesched_coordinator.placement.lookahead import places_of
 from edgesched_coordinator.placement.placement import Placement
 from edgesched_coordinator.placement.score import send_for
@@ -20,7 +20,7 @@ _AT_ONCE = 64  # while no more refs than this are named, a new one does not wait
 
 
 class PrefetchHints:
-    def __init__(self, cluster: ClusterState, placement: Placement, emit: Callable[[Effect], None]) -> None:
+    def __init__(self, cluster: ClusterState, placement: Placement, emit: Emit) -> None:
         self._cluster = cluster
         self._placement = placement
         self._emit = emit

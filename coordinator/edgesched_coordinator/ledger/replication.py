@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from edgesched._protocol.records import ETCD
 from edgesched._protocol.wire import Commit, Committed, Release, Row
 from edgesched._spec import limits
-from edgesched_coordinator.effects import Effect, Send
+from edgesched_coordinator.effects import Emit, Send
 from edgesched_coordinator.ledger.rows import Key
 
 HOLDERS = 3
@@ -60,7 +60,7 @@ class Replication:
         self,
         row_of: Callable[[Key, float], Row | None],
         all_keys: Callable[[], Iterable[Key]],
-        emit: Callable[[Effect], None],
+        emit: Emit,
         alone_from: float,
     ) -> None:
         """Before `alone_from`, a lone node waits for company rather than settle for one copy."""
@@ -246,7 +246,7 @@ class EtcdReplication(Replication):
         self,
         row_of: Callable[[Key, float], Row | None],
         all_keys: Callable[[], Iterable[Key]],
-        emit: Callable[[Effect], None],
+        emit: Emit,
         copies: int,
     ) -> None:
         super().__init__(row_of, all_keys, emit, alone_from=0.0)

@@ -1,18 +1,14 @@
 """Takes on other coordinators' work: the tasks that recovery finds, and the attempts that nodes still run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from edgesched._errors import Failure
 from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.wire import Row, Running, Stop
-from edgesched_coordinator.effects import Effect, Send
-from edgesched_coordinator.ledger.recovery import Recovery
-from edgesched_coordinator.ledger.replication import Replication
+from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger.rows import Key, TaskRecord, from_record, from_row, is_final
-from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S, Lifecycle
 from edgesched_coordinator.placement import binding
-from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Attempt, Node, command_ms
 from edgesched_coordinator.tasks import transitions
 from edgesched_coordinator.tasks.attempts import TaskAttempts
@@ -22,21 +18,9 @@ ADOPTION_WAIT_S = 1.0  # for a node to report an attempt, before the task is run
 
 
 class Adoption:
-    def __init__(
-        self,
-        cluster: ClusterState,
-        table: Table,
-        recovery: Recovery,
-        life: Lifecycle,
-        replication: Replication,
-        emit: Callable[[Effect], None],
-    ) -> None:
-        self._cluster = cluster
-        self._table = table
-        self._recovery = recovery
-        self._life = life
-        self._replication = replication
-        self._emit = emit
+    def __init__(self, life: Lifecycle) -> None:
+        self._life, self._cluster = life, life.cluster
+        self._table, self._recovery = life.ledger.table, life.ledger.recovery
         self._unlinked: dict[TaskState, list[str]] = {}  # restored tasks, and the unknown ones that they need
 
     def merge(self, row: Row, now: float) -> bool:
@@ -51,10 +35,10 @@ class Adoption:
                 self._life.end(task, theirs.report, now, row)
             elif is_news:
                 self._catch_up(task, theirs.attempts, now)
-        elif is_news and is_final(row) and self._replication.is_open(key):
+        elif is_news and is_final(row) and self._life.ledger.replication.is_open(key):
             winner = self._table.get(key, now)
             if winner:  # in place of the result that was on its way to its service
-                self._life.confirm(winner)
+                self._life.ledger.confirm(winner)
         return is_news
 
     def restore(self, now: float, *, patient: bool) -> None:
@@ -132,7 +116,7 @@ class Adoption:
         is_another = task.ledger.fingerprint != assign.fingerprint
         if task.report or is_another or (not succeeded and (superseded or stale)):
             if end is None:
-                self._emit(Send(node.name, Stop(assign.attempt)))
+                self._life.emit(Send(node.name, Stop(assign.attempt)))
             return
         self._life.block(task, now)
         self._life.placement.forget_choice(task)
@@ -145,7 +129,7 @@ class Adoption:
         binding.take_spec(task, assign.task)
         transitions.take(task, "adopt")
         self._life.dispatcher.attach(task, attempt)
-        self._life.confirm(task)
+        self._life.ledger.confirm(task)
 
     def _catch_up(self, task: TaskState, theirs: TaskAttempts, now: float) -> None:
         """With a later row. If that tells of a preemption, the attempt that was awaited is over."""

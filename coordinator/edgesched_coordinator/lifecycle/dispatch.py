@@ -1,12 +1,13 @@
 """Starts and stops attempts. One is sent to its nodes only once the ledger has it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from edgesched._protocol.wire import Preempt, Stop
 from edgesched_coordinator.data.prefetch import PrefetchHints
-from edgesched_coordinator.effects import Effect, Send
+from edgesched_coordinator.effects import Emit, Send
 from edgesched_coordinator.fairshare.allocator import Allocator
-from edgesched_coordinator.ledger.announcements import Announcer
+from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.lifecycle.assignment import assignments
 from edgesched_coordinator.placement.decisions import Place
 from edgesched_coordinator.placement.placement import Placement
@@ -18,25 +19,16 @@ from edgesched_coordinator.tasks.attempts import Preassignment
 from edgesched_coordinator.tasks.state import TaskState
 
 
+@dataclass
 class Dispatcher:
-    def __init__(
-        self,
-        cluster: ClusterState,
-        placement: Placement,
-        allocator: Allocator,
-        hints: PrefetchHints,
-        announcer: Announcer,
-        emit: Callable[[Effect], None],
-        next_number: Callable[[], int],
-    ) -> None:
-        self._cluster = cluster
-        self._placement = placement
-        self._allocator = allocator
-        self._hints = hints
-        self._announcer = announcer
-        self._emit = emit
-        self._next_number = next_number
-        self._unrecorded: dict[Attempt, Preempt | None] = {}  # each with what is to follow it at once
+    _cluster: ClusterState
+    _placement: Placement
+    _allocator: Allocator
+    _hints: PrefetchHints
+    _ledger: Ledger
+    _emit: Emit
+    _next_number: Callable[[], int]
+    _unrecorded: dict[Attempt, Preempt | None] = field(default_factory=dict)  # each with what follows at once
 
     def may_gather(self, now: float) -> bool:
         """Whether a commit can wait to grow, with no device the idler for it."""
@@ -67,7 +59,7 @@ class Dispatcher:
         attempts, mark = task.attempts, (slot.node.profile.boot, self._next_number())
         attempts.dispatches += 1
         attempts.preassignment = Preassignment(slot.node.name, mark, attempts.dispatches, self._cluster.era)
-        self._announcer.once_recorded(task, attempts.preassignment.recorded)
+        self._ledger.once_recorded(task, attempts.preassignment.recorded)
 
     def attach(self, task: TaskState, attempt: Attempt) -> None:
         """Makes an attempt, which its node already counts, the one that a running task waits for."""
@@ -139,4 +131,4 @@ class Dispatcher:
         if preassignment:
             preassignment.once_recorded(send)
         else:
-            self._announcer.once_recorded(task, send)
+            self._ledger.once_recorded(task, send)

@@ -6,25 +6,24 @@ should start or stop, and has the dispatcher do it.
 
 import heapq
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import count
 
 from msgspec.structs import replace
 
 from edgesched._errors import Failure, TaskError, failure_of
-from edgesched._protocol.wire import Row
+from edgesched._protocol.data import Holding
+from edgesched._protocol.wire import Discard, Row
 from edgesched._spec.models import outcome_of
-from edgesched._spec.task import Report, State, Task, Timings
+from edgesched._spec.task import Report, State, Task
 from edgesched_coordinator.data.prefetch import PrefetchHints
-from edgesched_coordinator.effects import Announce, Effect
+from edgesched_coordinator.effects import Announce, Emit, Send
 from edgesched_coordinator.fairshare.allocator import Allocator
 from edgesched_coordinator.fairshare.priorities import Priorities
-from edgesched_coordinator.ledger.announcements import Announcer
-from edgesched_coordinator.ledger.replication import Replication
+from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import to_row
-from edgesched_coordinator.ledger.table import Table
+from edgesched_coordinator.lifecycle import inputs
 from edgesched_coordinator.lifecycle.dispatch import Dispatcher
-from edgesched_coordinator.lifecycle.inputs import Inputs
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.placement.critical_path import STEPS_A_TICK, STEPS_AN_EVENT, CriticalPaths
 from edgesched_coordinator.placement.decisions import Decision, Preassign, PreemptAttempt, StartJob, StartTask
@@ -42,31 +41,19 @@ _RERUN_AFTER = frozenset({"crashed", "lost", "data_lost", "overloaded"})
 
 
 class Lifecycle:
-    def __init__(
-        self,
-        cluster: ClusterState,
-        priorities: Priorities,
-        table: Table,
-        replication: Replication,
-        emit: Callable[[Effect], None],
-        first: int,
-    ) -> None:
+    def __init__(self, cluster: ClusterState, ledger: Ledger, emit: Emit, first: int, now: float) -> None:
         """Attempts are numbered from `first`, which must be far from any other coordinator's."""
+        self.cluster, self.ledger, self.emit = cluster, ledger, emit
         self.next_number = count(first).__next__
-        announcer = Announcer(table, replication, emit)
-        self.confirm, self.once_recorded = announcer.confirm, announcer.once_recorded
+        priorities = Priorities(cluster, ledger.usage, now)
         self.placement = Placement(cluster, priorities.share_of)
         self.allocator = Allocator(cluster, priorities, self.placement)
         self.hints = PrefetchHints(cluster, self.placement, emit)
         self.dispatcher = Dispatcher(
-            cluster, self.placement, self.allocator, self.hints, announcer, emit, self.next_number
+            cluster, self.placement, self.allocator, self.hints, ledger, emit, self.next_number
         )
-        self.inputs = Inputs(cluster, self.placement, emit)
         self._paths = CriticalPaths(cluster, self.placement)
-        self._cluster = cluster
-        self._table = table
-        self._replication = replication
-        self._emit = emit
+        self._table, self._replication = ledger.table, ledger.replication
         self._paused: dict[TaskState, float] = {}  # blocked tasks, and when to look at them again
         self._resume_at = math.inf
         self._deadlines: list[tuple[float, float, TaskState]] = []
@@ -104,7 +91,7 @@ class Lifecycle:
     def admit(
         self, task: TaskState, earlier: Iterable[TaskState], now: float, *, ready: bool = False
     ) -> None:
-        """Accepts a blocked task, which needs the `earlier` ones. `ready` is from `Inputs.check`."""
+        """Accepts a blocked task, which needs the `earlier` ones. `ready` is from `inputs.check`."""
         self._table.add(task)
         if task.spec.deadline_ms is not None:
             if len(self._deadlines) > 2 * self._table.live + 1024:
@@ -161,7 +148,7 @@ class Lifecycle:
 
     def block(self, task: TaskState, now: float) -> None:
         """Takes an unfinished task from wherever it runs or waits."""
-        if attempt := self._cluster.running.pop(task, None):
+        if attempt := self.cluster.running.pop(task, None):
             self.dispatcher.let_go(attempt, now)
         self.placement.remove(task)
         self.allocator.remove(task, now)
@@ -175,35 +162,16 @@ class Lifecycle:
         self.block(task, now)
         self._changed.append(task)
 
-    def retry(
-        self,
-        task: TaskState,
-        failure: Failure,
-        now: float,
-        timings: Timings | None = None,
-        exit_code: int | None = None,
-    ) -> None:
-        """After an attempt that is over."""
+    def retry(self, task: TaskState, failure: Failure, now: float) -> bool:
+        """After an attempt that is over. Returns False, for the caller to fail it, if it may not run again."""
         task.attempts.sent.close()
-        if failure.code in _RERUN_AFTER and task.attempts.count <= task.spec.retries:
+        if may_rerun := failure.code in _RERUN_AFTER and task.attempts.count <= task.spec.retries:
             self.requeue(task, now)
-        else:
-            self.fail(task, failure, now, timings=timings, exit_code=exit_code)
+        return may_rerun
 
-    def fail(
-        self,
-        task: TaskState,
-        failure: Failure,
-        now: float,
-        state: State = "failed",
-        timings: Timings | None = None,
-        exit_code: int | None = None,
-    ) -> None:
+    def fail(self, task: TaskState, failure: Failure, now: float, state: State = "failed") -> None:
         if task.report is None:
-            device = task.attempts.device.id if task.attempts.device else None
-            node = device and device.partition("/")[0]
-            report = Report(task.spec.id, state, node, device, task.attempts.starts, (), timings, failure)
-            self.end(task, replace(report, exit_code=exit_code), now)
+            self.end(task, task.report_as(state, failure), now)
 
     def end(self, task: TaskState, report: Report, now: float, row: Row | None = None) -> None:
         """`row` is given where another coordinator ended it."""
@@ -212,19 +180,23 @@ class Lifecycle:
         self._table.retire(task, row or to_row(task, now), now)
         code = report.error.code if report.error else None
         if task.traits.forwarded and code not in _NEVER_ASKED:
-            self._cluster.outcomes[spec.entry][outcome_of(code)] += 1
-        self.confirm(task)
+            self.cluster.outcomes[spec.entry][outcome_of(code)] += 1
+        self.ledger.confirm(task)
         self.discard_inputs(task, spec)
 
     def discard_inputs(self, task: TaskState, spec: Task) -> None:
-        """Deletes the arrays that the SDK moved for a task, once its end is safe."""
+        """Deletes the arrays that the SDK moved for this task alone, once its end is safe."""
+        held = [one for arg in spec.args if arg.ref and (one := self.cluster.catalog.holding(arg.ref))]
+        if moved := [
+            h for h in held if h.purpose in ("input", "scratch") and task.service.reaches(h.account)
+        ]:
+            self.ledger.once_recorded(task, lambda copies: self.delete_data(moved))
 
-        def discard(copies: int) -> None:
-            for holding in moved:
-                self.inputs.delete(holding)
-
-        if moved := self.inputs.moved_for(task, spec):
-            self.once_recorded(task, discard)
+    def delete_data(self, holdings: Iterable[Holding]) -> None:
+        for holding in holdings:
+            for node in sorted(self.cluster.catalog.copies(holding.digest)):
+                self.emit(Send(node, Discard(holding.ref, holding.digest)))
+            self.cluster.catalog.drop_ref(holding.ref)
 
     def withdraw(self, task: TaskState, failure: Failure, now: float) -> None:
         """Rejects a task that was never accepted, and leaves its id free."""
@@ -232,7 +204,7 @@ class Lifecycle:
         self._finish(task, report, now)
         self._table.remove(task)
         self._replication.abandon(task.key)
-        self._emit(Announce(task.service.name, report))
+        self.emit(Announce(task.service.name, report))
 
     def _carry_out(self, decisions: Iterable[Decision], now: float) -> None:
         """Each is done before the next is made, since it changes what is free."""
@@ -252,7 +224,7 @@ class Lifecycle:
         transitions.end(task, report, now)
         binding.drop_payload(task)
         self.hints.ended(task)
-        self._cluster.failed_on.pop(task, None)
+        self.cluster.failed_on.pop(task, None)
         task.graph.earlier.clear()
         task.attempts.sent.close()
         if task.traits.batch:
@@ -279,10 +251,10 @@ class Lifecycle:
         if task.attempts.sent.node:
             return self._give_up(task, task.attempts.sent.node, now)
         try:
-            if self.inputs.check(task, now, accepted=True):
+            if inputs.check(self.cluster, self.placement, task, now, accepted=True):
                 self._queue(task, now)
             else:
-                self.pause(task, self.inputs.awaited_until(task))
+                self.pause(task, inputs.awaited_until(self.cluster, task))
         except TaskError as error:
             # A node's records reach its disk apart from its ledger, so a crash may leave them behind it.
             if error.code in ("unplaceable", "not_found") and now < task.attempts.fits_by:
@@ -293,14 +265,16 @@ class Lifecycle:
 
     def _give_up(self, task: TaskState, name: str, now: float) -> None:
         """The node of its last attempt did not come back in time, or came back without it."""
-        node = self._cluster.nodes.get(name)
+        node = self.cluster.nodes.get(name)
         # Late word of its end would be too late: it undoes neither `lost` for a preempted task, nor the
         # failure of those that need this one.
         if node and node.up and task.ledger.durable and task.attempts.count > task.spec.retries:
             until = task.attempts.sent.awaited_until(node.profile.boot, now + LOST_AFTER_S)
             if now < until or self._replication.offering:
                 return self.pause(task, max(until, now + _OFFER_PAUSE_S))
-        return self.retry(task, Failure("lost", f"the node {name} was lost while it ran"), now)
+        if not self.retry(task, lost := Failure("lost", f"the node {name} was lost while it ran"), now):
+            self.fail(task, lost, now)
+        return None
 
     def _pass_on(self, earlier: TaskState, task: TaskState, now: float) -> None:
         report = earlier.report
@@ -324,9 +298,9 @@ class Lifecycle:
 
     def _may_start(self, task: TaskState, slot: Slot, now: float) -> bool:
         """If not, the task is blocked again."""
-        cluster, attempts = self._cluster, task.attempts
+        cluster, attempts = self.cluster, task.attempts
         gone = task.bound.blobs and any(cluster.catalog.holding(ref) is None for ref in task.bound.blobs)
-        lacks_checkpoint = self.inputs.lacks_checkpoint(task)
+        lacks_checkpoint = inputs.lacks_checkpoint(cluster, task)
         if gone or lacks_checkpoint or not cluster.has_file(task, slot.device):  # lost while it waited
             transitions.take(task, "block")
             attempts.fits_by = max(attempts.fits_by, now + LOST_AFTER_S * lacks_checkpoint)

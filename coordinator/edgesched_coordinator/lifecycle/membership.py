@@ -3,25 +3,12 @@
 from collections.abc import Sequence
 
 from edgesched._errors import failure_of
+from edgesched._protocol import wire
 from edgesched._protocol.advert import Advert, Profile
-from edgesched._protocol.wire import (
-    Changed,
-    Finished,
-    Hosting,
-    Join,
-    Measured,
-    Message,
-    Resident,
-    Running,
-    Seen,
-    StoreChanged,
-    Warmth,
-)
 from edgesched_coordinator.cluster.registry import MANY_NODES
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
-from edgesched_coordinator.lifecycle.outcomes import Outcomes
-from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.lifecycle.outcomes import attempt_ended
 from edgesched_coordinator.state.nodes import Change, Node
 from edgesched_coordinator.tasks.attempts import TERM_SPAN
 
@@ -30,17 +17,10 @@ _VOUCH_S = 1.5  # after this long, as across a stall, a node may have left unnot
 
 
 class Members:
-    def __init__(
-        self, cluster: ClusterState, life: Lifecycle, adoption: Adoption, outcomes: Outcomes, *, fenced: bool
-    ) -> None:
-        """`fenced`: once there is a later coordinator, this one can start nothing."""
-        self._fenced = fenced
-        self._cluster = cluster
-        self._life = life
-        self._adoption = adoption
-        self._outcomes = outcomes
+    def __init__(self, life: Lifecycle, adoption: Adoption) -> None:
+        self._life, self._cluster, self._adoption = life, life.cluster, adoption
 
-    def join(self, join: Join, running: Sequence[Running], joined_at: float, now: float) -> None:
+    def join(self, join: wire.Join, running: Sequence[wire.Running], joined_at: float, now: float) -> None:
         node = Node(join.advert.profile, join.advert)
         node.replicas = {replica.id: replica for replica in join.replicas}
         node.holds = join.holds
@@ -48,7 +28,7 @@ class Members:
         old, self._cluster.nodes[node.name] = self._cluster.nodes.get(node.name), node
         self._cluster.era += 1
         self._cluster.stop_expecting(node.name)
-        self._cluster.catalog.update(node.name, StoreChanged(join.holdings, join.blobs), now)
+        self._cluster.catalog.update(node.name, wire.StoreChanged(join.holdings, join.blobs), now)
         node.set_warm(join.warm)
         for resident in join.resident:
             node.set_resident(resident)
@@ -58,11 +38,12 @@ class Members:
         for one in running:
             self._adoption.adopt(node, one, now)
             if one.finished:
-                self._outcomes.finished(node, one.finished, now)
+                attempt_ended(self._life, node, one.finished, now)
         self._life.allocator.adopted(node, now)
         waiting = self._life.paused_for(node.name)
         # What a node has seen holds for this moment only: later, it may have left for another coordinator.
-        if join.seen and (self._fenced or now - joined_at < _VOUCH_S):
+        # But with a quorum, this one can start nothing once there is another.
+        if join.seen and (self._life.ledger.replication.needs_quorum or now - joined_at < _VOUCH_S):
             for task in waiting:
                 boot, number = task.attempts.sent.mark or ("", 0)
                 if boot == node.profile.boot and _never_saw(join.seen, number):
@@ -112,25 +93,25 @@ class Members:
                 if refusal := self._life.placement.refusal(task):
                     self._life.fail(task, failure_of(refusal), now)
 
-    def hear(self, name: str, message: Message, now: float) -> None:
+    def hear(self, name: str, message: wire.Message, now: float) -> None:
         match message:
-            case Finished():
-                self._outcomes.finished(self._cluster.nodes[name], message, now)
-            case StoreChanged():
+            case wire.Finished():
+                attempt_ended(self._life, self._cluster.nodes[name], message, now)
+            case wire.StoreChanged():
                 self._cluster.catalog.update(name, message, now)
-            case Warmth(warm):
+            case wire.Warmth(warm):
                 self._cluster.nodes[name].set_warm(warm)
-            case Resident():
+            case wire.Resident():
                 self._cluster.nodes[name].set_resident(message)
-            case Hosting(replicas):
+            case wire.Hosting(replicas):
                 node = self._cluster.nodes[name]
                 node.holds = message.holds
                 before, node.replicas = node.serving(), {replica.id: replica for replica in replicas}
                 if node.serving() != before:
                     self._life.placement.nodes_changed(only=self._change(node, node))
-            case Measured(peer, rtt_ms, bytes_per_ms):
+            case wire.Measured(peer, rtt_ms, bytes_per_ms):
                 self._cluster.links.observe(name, peer, rtt_ms, bytes_per_ms)
-            case Changed(advert):
+            case wire.Changed(advert):
                 self.advertised(advert, now)
 
     def advertised(self, advert: Advert, now: float) -> None:
@@ -157,6 +138,6 @@ class Members:
         return Change(old, new) if len(self._cluster.nodes) > MANY_NODES else None
 
 
-def _never_saw(seen: Seen, number: int) -> bool:
+def _never_saw(seen: wire.Seen, number: int) -> bool:
     is_forgotten = any(0 <= last - number < TERM_SPAN for last in seen.forgotten_up_to)
     return number not in seen.recent and not is_forgotten

@@ -5,11 +5,11 @@ be sooner: any event may have brought what it waits for. It returns its answer, 
 """
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any, TypeVar
 
 from edgesched._errors import TaskError
-from edgesched_coordinator.effects import Answer, Effect
+from edgesched_coordinator.effects import Answer, Emit
 from edgesched_coordinator.events import Request
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ _PAUSE_S = 0.02  # between reviews, so that a burst of events costs one
 
 
 class PendingRequests:
-    def __init__(self, emit: Callable[[Effect], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         self.wake_at = math.inf
         self._emit = emit
         self._waits: dict[Request[Any], Wait[Any]] = {}

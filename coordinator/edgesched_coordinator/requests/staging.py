@@ -1,6 +1,7 @@
 """Readies a kernel or a model before its record is published. What serves now goes on serving meanwhile."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from edgesched._spec.models import Model, Signature
 from edgesched._text import size_text
 from edgesched_coordinator.data.replication import File, FileReplication, kernel_files, version_files
 from edgesched_coordinator.deployments.controller import Deployments
-from edgesched_coordinator.effects import Effect
+from edgesched_coordinator.effects import Emit
 from edgesched_coordinator.events import Request, Stage
 from edgesched_coordinator.requests.pending import NEXT_EVENT, Wait
 from edgesched_coordinator.requests.waits import for_nodes, until
@@ -22,19 +23,13 @@ _ROOM_S = 5.0  # for a full node to empty its cache, and to say so
 _LOAD_S = 1800.0  # agents give up on one replica sooner; this bounds the tries on several
 
 
+@dataclass
 class Staging:
-    def __init__(
-        self,
-        cluster: ClusterState,
-        file_replication: FileReplication,
-        deployments: Deployments,
-        emit: Callable[[Effect], None],
-    ) -> None:
-        self._cluster = cluster
-        self._file_replication = file_replication
-        self._deployments = deployments
-        self._emit = emit
-        self._staged: dict[Request[Any], Kernel | Model] = {}
+    _cluster: ClusterState
+    _file_replication: FileReplication
+    _deployments: Deployments
+    _emit: Emit
+    _staged: dict[Request[Any], Kernel | Model] = field(default_factory=dict)
 
     def files(self) -> Iterator[File]:
         """Those that must be kept, though no record names them yet."""

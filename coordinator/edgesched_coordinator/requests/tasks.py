@@ -10,39 +10,24 @@ from edgesched._protocol.records import Service
 from edgesched._spec import limits
 from edgesched._spec.task import Report, Task
 from edgesched._text import quoted, size_text, suggestion
-from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import Key
-from edgesched_coordinator.ledger.table import Table
+from edgesched_coordinator.lifecycle import inputs
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.placement import binding
-from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.tasks.permissions import account_for
 from edgesched_coordinator.tasks.state import Durability, Graph, Queueing, TaskState
 from edgesched_coordinator.views.explain import known_task, told_report
 
+_Step = Callable[[float], None]
 _encode = msgspec.msgpack.Encoder(order="sorted").encode
 
 
 class TaskRequests:
-    def __init__(
-        self,
-        cluster: ClusterState,
-        table: Table,
-        life: Lifecycle,
-        adoption: Adoption,
-        ledger: Ledger,
-        advance: Callable[[float], None],
-        write: Callable[[float], None],
-    ) -> None:
+    def __init__(self, life: Lifecycle, adoption: Adoption, advance: _Step, write: _Step) -> None:
         """`advance` places tasks and then writes the ledger; `write` does only the second."""
-        self._cluster = cluster
-        self._table = table
-        self._life = life
-        self._adoption = adoption
-        self._ledger = ledger
-        self._advance = advance
-        self._write = write
+        self._life, self._ledger, self._table = life, life.ledger, life.ledger.table
+        self._adoption, self._advance, self._write = adoption, advance, write
 
     def submit(self, service: Service, spec: Task, client_node: str | None, now: float) -> Report | None:
         """Raises TaskError to reject the task, and then keeps nothing."""
@@ -63,11 +48,11 @@ class TaskRequests:
         earlier = [self._prerequisite(service, name, now) for name in sorted(awaited)]
         ledger = Durability(fingerprint, len(packed), spec.durable)
         task = TaskState(service, account, now, client_node, spec, Queueing(order), ledger, Graph(awaited))
-        ready = self._life.inputs.check(task, now)
+        ready = inputs.check(self._life.cluster, self._life.placement, task, now)
         self._life.admit(task, earlier, now, ready=ready)
         self._life.advance(now)
         if not task.ledger.confirming:
-            self._life.confirm(task)
+            self._ledger.confirm(task)
         self._write(now)
         return None
 
@@ -96,7 +81,7 @@ class TaskRequests:
     def _confirm(self, task: TaskState, now: float) -> None:
         """Sees to it that the task's state is announced, if it is not yet one to rely on."""
         if not task.ledger.confirming:
-            self._life.confirm(task, unchanged=task.report is not None)
+            self._ledger.confirm(task, unchanged=task.report is not None)
         self._advance(now)
 
     def _check_new(self, service: Service, spec: Task, size_bytes: int) -> None:
@@ -106,8 +91,8 @@ class TaskRequests:
         self._table.check_room(service.name, size_bytes)
         if spec.durable and self._ledger.replication.is_stuck():
             raise TaskError("overloaded", self._stuck_text())
-        if spec.near is not None and spec.near not in self._cluster.nodes:
-            hint = suggestion(spec.near, self._cluster.nodes)
+        if spec.near is not None and spec.near not in self._life.cluster.nodes:
+            hint = suggestion(spec.near, self._life.cluster.nodes)
             raise TaskError("invalid", f"near: there is no node {quoted(spec.near)}{hint}")
 
     def _prerequisite(self, service: Service, task_id: str, now: float) -> TaskState:

@@ -7,12 +7,10 @@ from edgesched._errors import TaskError
 from edgesched._protocol.records import Service
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import Key
-from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S
 from edgesched_coordinator.requests.pending import NEXT_EVENT, Wait
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.usage.records import USAGE_SERVICE, report_every_s
-from edgesched_coordinator.usage.store import UsageStore
 
 _GATHER_S = 1.0  # after an election, for the members to join
 _OFFERS_S = 5.0
@@ -41,24 +39,24 @@ def for_members(cluster: ClusterState, elected_at: float, now: float) -> Wait[fl
     return for_nodes(cluster, now, latest=elected_at + _GATHER_S)
 
 
-def for_task(table: Table, ledger: Ledger, service: Service, task_id: str, now: float) -> Wait[Key]:
+def for_task(ledger: Ledger, service: Service, task_id: str, now: float) -> Wait[Key]:
     while True:
         try:
-            return table.find(service.name, task_id, now).key
+            return ledger.table.find(service.name, task_id, now).key
         except TaskError as error:
             if error.code != "not_found" or not ledger.expects_rows(now):
                 raise
         now = yield NEXT_EVENT
 
 
-def for_usage(usage: UsageStore, ledger: Ledger, window_s: float, now: float) -> Wait[None]:
+def for_usage(ledger: Ledger, window_s: float, now: float) -> Wait[None]:
     now = yield from until(lambda: not ledger.replication.offering, now + _OFFERS_S, now)
     # Only a node that has reported lately can be holding anything back.
-    yield from until(bool, usage.changed_at + report_every_s(window_s) + _TRANSIT_S, now)
+    yield from until(bool, ledger.usage.changed_at + report_every_s(window_s) + _TRANSIT_S, now)
 
 
-def save_usage(usage: UsageStore, ledger: Ledger, now: float) -> Wait[None]:
-    record_ids = usage.take_unsaved(now)
+def save_usage(ledger: Ledger, now: float) -> Wait[None]:
+    record_ids = ledger.usage.take_unsaved(now)
     saved: list[int] = []
     for record_id in record_ids:
         ledger.replication.write((USAGE_SERVICE, record_id), saved.append)

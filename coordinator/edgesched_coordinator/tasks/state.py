@@ -13,12 +13,13 @@ from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
+from edgesched._errors import Failure
 from edgesched._protocol.advert import Device
 from edgesched._protocol.data import Holding
 from edgesched._protocol.records import Service
 from edgesched._protocol.wire import Demand
 from edgesched._spec.kinds import Traits
-from edgesched._spec.task import Report, Task, program_key
+from edgesched._spec.task import Report, State, Task, Timings, program_key
 from edgesched_coordinator.events import Key
 from edgesched_coordinator.tasks.attempts import TaskAttempts
 
@@ -133,6 +134,12 @@ class TaskState:
     def device(self) -> Device | None:
         """Where it runs or is parked."""
         return self.attempts.device or self.queue.parked_on
+
+    def report_as(self, state: State, error: Failure | None = None, timings: Timings | None = None) -> Report:
+        """With the node and device of its attempt, if it has one."""
+        device = self.attempts.device.id if self.attempts.device else None
+        node = device and device.partition("/")[0]
+        return Report(self.spec.id, state, node, device, self.attempts.starts, (), timings, error)
 
 
 def waiting_reason(task: TaskState) -> str | None:

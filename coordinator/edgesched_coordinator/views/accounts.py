@@ -27,7 +27,11 @@ def usage_report(
 ) -> Callable[[], UsageView]:
     """For one account and those under it, or for all. With no edges, the period is the policy's window."""
     allocator = sources.life.allocator
-    records, budgets, window_s = sources.usage.records(), allocator.budgets(), allocator.policy.window_s
+    records, budgets, window_s = (
+        sources.ledger.usage.records(),
+        allocator.budgets(),
+        allocator.policy.window_s,
+    )
     edges = edges_s or (wall_s - window_s, wall_s)
 
     def is_shown(name: str) -> bool:

@@ -63,19 +63,8 @@ def told_report(task: TaskState) -> Report | None:
 
 
 def _live_report(task: TaskState) -> Report:
-    copies = task.ledger.copies or 0
-    if device := task.attempts.device:
-        return Report(
-            task.spec.id,
-            "running",
-            device.id.partition("/")[0],
-            device.id,
-            task.attempts.starts,
-            copies=copies,
-        )
-    return Report(
-        task.spec.id, "accepted", attempts=task.attempts.starts, reason=waiting_reason(task), copies=copies
-    )
+    report = task.report_as("running" if task.attempts.device else "accepted")
+    return replace(report, reason=waiting_reason(task), copies=task.ledger.copies or 0)
 
 
 def with_cause(sources: Sources, task: TaskState, report: Report, now: float) -> Report:

@@ -17,6 +17,7 @@ from edgesched._text import quoted, suggestion
 from edgesched_coordinator.data import locations
 from edgesched_coordinator.deployments import versions
 from edgesched_coordinator.ledger.rows import Key
+from edgesched_coordinator.lifecycle import inputs
 from edgesched_coordinator.views import accounts, explain, kernels, models, run_times, status
 from edgesched_coordinator.views.sources import Sources
 
@@ -62,7 +63,7 @@ class Queries:
     def forecast(
         self, service: Service, spec: Task, client_node: str | None, now: float
     ) -> list[views.ForecastView]:
-        look_up = partial(self._sources.life.inputs.look_up, service)
+        look_up = partial(inputs.look_up, self._sources.cluster, service)
         return run_times.forecast(self._sources.cluster, service, spec, look_up, client_node, now)
 
     # Data
@@ -71,7 +72,7 @@ class Queries:
         return status.data_views(self._sources.cluster, service, now)
 
     def locate(self, service: Service, ref: str, client_node: str | None) -> wire.Located:
-        holding = self._sources.life.inputs.look_up(service, ref)
+        holding = inputs.look_up(self._sources.cluster, service, ref)
         return locations.locate(self._sources.cluster, holding, client_node)
 
     def output_ref(self, key: Key, index: int, now: float) -> str | None:

@@ -7,7 +7,6 @@ from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.state.cluster_state import ClusterState
-from edgesched_coordinator.usage.store import UsageStore
 
 
 class Sources(NamedTuple):
@@ -15,6 +14,5 @@ class Sources(NamedTuple):
     table: Table
     life: Lifecycle
     ledger: Ledger
-    usage: UsageStore
     deployments: Deployments
     since: float  # when this coordinator was elected
