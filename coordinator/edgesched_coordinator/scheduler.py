@@ -206,15 +206,13 @@ class Scheduler(Queries):
 
     def _tick(self, wall_s: float, now: float) -> None:
         cluster, window_s = self._cluster, self._life.allocator.policy.window_s
-        self._ledger.table.expire(now)
+        self._table.expire(now)
         self._owed.tick(self._life.allocator.owed, window_s, now, wall_s)
         self._ledger.write_usage(window_s, now)
         if self._deferred is None:
             self._life.tick(now)
             self._effects += map(Publish, self._costs.due(now))
-            self._effects += self._files.tick(
-                checkpoint_files(self._ledger.table), self._staging.files(), now
-            )
+            self._effects += self._files.tick(checkpoint_files(self._table), self._staging.files(), now)
             self._deployments.is_stale |= bool(self._deployments.planner.groups)
         for node in cluster.nodes.values():
             outcomes.tell_settled(self._life, node)
@@ -254,8 +252,8 @@ class Scheduler(Queries):
         return self._write(now)
 
     def _write(self, now: float) -> None:
-        while self._ledger.table.expired:
-            self._ledger.replication.spread(self._ledger.table.expired.pop())
+        while self._table.expired:
+            self._ledger.replication.spread(self._table.expired.pop())
         self._ledger.replication.send(now, self._life.dispatcher.may_gather)
 
 

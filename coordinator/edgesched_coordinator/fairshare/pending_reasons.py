@@ -12,16 +12,22 @@ from edgesched_coordinator.fairshare.engine.jobs import Claimant, Host, Job, Run
 from edgesched_coordinator.fairshare.engine.precedence import free_at
 from edgesched_coordinator.fairshare.engine.preemption import clear_at
 from edgesched_coordinator.fairshare.engine.reservations import may_use
-from edgesched_coordinator.placement.feasibility import (
-    command_lack,
-    could_take,
-    mismatch,
-    shortfall,
-    slots_for,
-)
+from edgesched_coordinator.placement.feasibility import command_lack, could_take, misfit, slots_for
 from edgesched_coordinator.tasks.state import TaskState
 
 _HOLDS_NAMED = 4
+
+
+def cause(allocator: Allocator, task: TaskState, now: float) -> str | None:
+    """What keeps a task waiting, if that is a replica, a cap, or for a command anything at all."""
+    if task.phase == "stranded":
+        return _hold_reason(allocator, task)
+    if task.traits.batch:
+        return command_reason(allocator, task, now, advise=False)
+    may_be_capped = allocator.priorities.pools.devices.capped and not task.traits.forwarded
+    if may_be_capped and task.phase in ("queued", "parked"):
+        return _cap(_branch_of(allocator, task, now), task.bound.demand.count, now)
+    return None
 
 
 def command_reason(allocator: Allocator, task: TaskState, now: float, *, advise: bool) -> str | None:
@@ -41,7 +47,7 @@ def command_reason(allocator: Allocator, task: TaskState, now: float, *, advise:
         return f"It starts within {grace}, after the preemption of {_tasks(len(claim.awaited))}."
     hosts = arbiter.starter.queue_heads.suiting(shape)
     if (able := len(hosts)) < shape.members:
-        return hold_reason(allocator, task) or (
+        return _hold_reason(allocator, task) or (
             f"It needs {shape.members} of the nodes that suit it, and {able} can take work: the others are "
             "down or draining. Start or undrain one, and it can run."
         )
@@ -60,23 +66,18 @@ def command_reason(allocator: Allocator, task: TaskState, now: float, *, advise:
     return " ".join(filter(None, parts))
 
 
-def hold_reason(allocator: Allocator, task: TaskState) -> str | None:
+def _hold_reason(allocator: Allocator, task: TaskState) -> str | None:
     """Names the replicas in the way of a task that has nowhere to go."""
     cluster = allocator.cluster
     causes: list[str] = []
     for node in (node for node in cluster.nodes.values() if node.reservations.holds and not node.draining):
         if not task.traits.batch:
-            slots = (slot for slot in slots_for(task, node) if not mismatch(task, slot, cluster.programs))
-            devices = [slot.device for slot in slots if not shortfall(task, slot)]
+            devices = [s.device for s in slots_for(task, node) if not misfit(task, s, cluster.programs)]
+        elif command_lack(task, node.profile):
+            continue
         else:
-            devices = (
-                []
-                if command_lack(task, node.profile)
-                else could_take(task, node.profile) or [node.slots[0].device]
-            )
-        causes += filter(
-            None, (node.reservations.blocked_by(device.id, task.bound.demand) for device in devices)
-        )
+            devices = could_take(task, node.profile) or [node.slots[0].device]
+        causes += filter(None, (node.reservations.blocked_by(one.id, task.bound.demand) for one in devices))
     if not causes:
         return None
     named = "; ".join(list(dict.fromkeys(causes))[:_HOLDS_NAMED])
@@ -104,21 +105,10 @@ def _advice(allocator: Allocator, arbiter: Arbiter, job: Job) -> list[str]:
 
 
 def queue_reason(allocator: Allocator, task: TaskState, now: float) -> str:
-    """What its account's standing adds, for a kernel or function."""
-    if not allocator.policy.accounts or task.traits.forwarded:
-        return ""
-    if cap_reason(allocator, task, now):
+    """What its account's standing adds, for a kernel or function that no cap keeps waiting."""
+    if not allocator.policy.accounts or task.traits.forwarded or cause(allocator, task, now):
         return ""
     return _standing(_branch_of(allocator, task, now), task.spec.min_runtime_s, now)
-
-
-def cap_reason(allocator: Allocator, task: TaskState, now: float) -> str | None:
-    """Of a kernel or function that a cap keeps waiting, whether or not a device is free."""
-    if task.phase not in ("queued", "parked") or task.traits.forwarded or task.traits.batch:
-        return None
-    if not allocator.priorities.pools.devices.capped:
-        return None
-    return _cap(_branch_of(allocator, task, now), task.bound.demand.count, now)
 
 
 def _branch_of(allocator: Allocator, task: TaskState, now: float) -> Branch:

@@ -73,11 +73,14 @@ class Table:
             self._remember(task)
         return task
 
+    def known(self, key: Key, now: float) -> TaskState:
+        if task := self.get(key, now):
+            return task
+        raise TaskError("not_found", f"the coordinator knows no task {quoted(key[1])}")
+
     def find(self, service: str, task_id: str, now: float) -> TaskState:
         """The operator may name any service's task, as SERVICE/ID or by an id that only one uses."""
-        if task := self.get((service, task_id), now):
-            return task
-        if service == OPERATOR:
+        if service == OPERATOR and not self.get((service, task_id), now):
             owner, _, bare = task_id.rpartition("/")
             owners = [owner] if owner else sorted(self._services)
             found = [task for name in owners if (task := self.get((name, bare), now))]
@@ -86,7 +89,7 @@ class Table:
             if found:
                 choices = ", ".join(f"{task.service.name}/{bare}" for task in found[:8])
                 raise TaskError("conflict", f"several services have a task {quoted(bare)}: {choices}")
-        raise TaskError("not_found", f"the coordinator knows no task {quoted(task_id)}")
+        return self.known((service, task_id), now)
 
     def newest(self, service: str, limit: int, live_only: bool, now: float) -> list[TaskState]:
         names = list(self._services) if service == OPERATOR else [service]

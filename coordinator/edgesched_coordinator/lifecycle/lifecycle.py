@@ -163,7 +163,7 @@ class Lifecycle:
         self._changed.append(task)
 
     def retry(self, task: TaskState, failure: Failure, now: float) -> bool:
-        """After an attempt that is over. Returns False, for the caller to fail it, if it may not run again."""
+        """After an attempt that is over. Returns whether it runs again; if not, the caller fails it."""
         task.attempts.sent.close()
         if may_rerun := failure.code in _RERUN_AFTER and task.attempts.count <= task.spec.retries:
             self.requeue(task, now)

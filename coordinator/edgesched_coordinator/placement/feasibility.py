@@ -71,7 +71,7 @@ def unwanted(needs: Needs, device: Device, profile: Profile) -> str | None:
         return f"is not the device {quoted(needs.device_id)}"
     if needs.device_type not in (None, device.type):
         return f"is not of type {quoted(needs.device_type)}"
-    if needs.device_model is not None and not _is_model(device, needs.device_model):
+    if needs.device_model is not None and not matches_model(needs.device_model, full_model(device)):
         has = f"is {quoted(device.model)}" if device.model else "names no model"
         return f"{has}, and the task needs the model {quoted(needs.device_model)}"
     for key, value in needs.labels.items():
@@ -85,16 +85,12 @@ def full_model(device: Device) -> str:
     return f"{device.vendor} {device.model}"
 
 
-def _is_model(device: Device, wanted: str) -> bool:
-    return matches_model(wanted, full_model(device))
-
-
 def unknown_model(needs: Needs, nodes: Collection[Node]) -> TaskError | None:
     """The error for a `device_model` that no device of these nodes is."""
     if needs.device_model is None:
         return None
     devices = [one for node in nodes for one in node.profile.devices if needs.device_type in (None, one.type)]
-    if any(_is_model(device, needs.device_model) for device in devices):
+    if any(matches_model(needs.device_model, full_model(device)) for device in devices):
         return None
     accelerators = [device for device in devices if device.type != "cpu"]
     models = sorted({device.model for device in accelerators or devices if device.model})
@@ -105,6 +101,11 @@ def unknown_model(needs: Needs, nodes: Collection[Node]) -> TaskError | None:
         known += ". A declared device has the model that its agent gives it, as in --device gpu:2:A100"
     problem = f"no known {needs.device_type or 'device'} is of the model {quoted(needs.device_model)}"
     return TaskError("unplaceable", f"{problem}; the mesh has {known}")
+
+
+def misfit(task: TaskState, slot: Slot, programs: Programs) -> str | None:
+    """Why the slot could never run the task: it is of the wrong kind, or too small."""
+    return mismatch(task, slot, programs) or shortfall(task, slot)
 
 
 def mismatch(task: TaskState, slot: Slot, programs: Programs) -> str | None:
@@ -234,13 +235,10 @@ def command_refusal(task: TaskState, nodes: Collection[Node]) -> TaskError | Non
             lacks[node.name] = why
         elif (able := able + 1) >= size:
             return None
-    opening = f"a gang of {size} needs as many nodes, and {able} could take a member"
     reasons = [f"{name} {why}" for name, why in sorted(lacks.items())[:4]]
-    text = (
-        "; ".join([opening, *reasons])
-        if size > 1
-        else f"no known node can run this task: {'; '.join(reasons)}"
-    )
+    text = f"no known node can run this task: {'; '.join(reasons)}"
+    if size > 1:
+        text = "; ".join([f"a gang of {size} needs as many nodes, and {able} could take a member", *reasons])
     return unknown_model(task.spec.needs, nodes) or TaskError("unplaceable", text)
 
 

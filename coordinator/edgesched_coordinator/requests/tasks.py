@@ -17,7 +17,7 @@ from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.tasks.permissions import account_for
 from edgesched_coordinator.tasks.state import Durability, Graph, Queueing, TaskState
-from edgesched_coordinator.views.explain import known_task, told_report
+from edgesched_coordinator.views.explain import told_report
 
 _Step = Callable[[float], None]
 _encode = msgspec.msgpack.Encoder(order="sorted").encode
@@ -57,11 +57,11 @@ class TaskRequests:
         return None
 
     def watch(self, key: Key, now: float) -> Report | None:
-        self._confirm(task := known_task(self._table, key, now), now)
+        self._confirm(task := self._table.known(key, now), now)
         return told_report(task)
 
     def cancel(self, key: Key, now: float) -> Report | None:
-        task = known_task(self._table, key, now)
+        task = self._table.known(key, now)
         self._life.fail(task, Failure("cancelled", "the task was cancelled"), now, "cancelled")
         self._confirm(task, now)
         return told_report(task)

@@ -1,11 +1,10 @@
 """How far the emptying of a node has come."""
 
-from functools import cached_property
+from collections import defaultdict
 
-from edgesched._protocol.data import Holding
 from edgesched._protocol.views import DrainView, ModelView
 from edgesched._text import size_text
-from edgesched_coordinator.data.replication import File, checkpoint_files, deployed_files
+from edgesched_coordinator.data.replication import checkpoint_files, deployed_files
 from edgesched_coordinator.deployments.candidates import is_open
 from edgesched_coordinator.fairshare.live_arbiter import protected_until
 from edgesched_coordinator.state.nodes import Attempt, Node
@@ -14,83 +13,55 @@ from edgesched_coordinator.views.sources import Sources
 _DATA = {"stored": "stored item", "result": "task output", "input": "task input"}
 
 
-class Progress:
-    """Of one moment. It costs nothing unless a node is draining."""
+def drain_views(sources: Sources, models: list[ModelView], now: float) -> dict[str, DrainView]:
+    """By node, of those that are draining."""
+    cluster, catalog = sources.cluster, sources.cluster.catalog
+    nodes = [node for node in cluster.nodes.values() if node.draining or node.name in cluster.drains]
+    if not nodes:
+        return {}
+    ready = {name for name, node in cluster.nodes.items() if is_open(node)}
+    # What no ready node holds: the files that the mesh copies, and the data that it does not.
+    files = {
+        noun: {file.ref: file for file in kept if ready.isdisjoint(catalog.holders(file.ref))}.values()
+        for noun, kept in (
+            ("checkpoint", checkpoint_files(sources.table)),
+            ("deployed file", deployed_files(cluster)),
+        )
+    }
+    data: defaultdict[tuple[str, str], list[int]] = defaultdict(list)  # sizes, by node and purpose
+    for holding in catalog.listing(now):
+        if ready.isdisjoint(holders := catalog.holders(holding.ref)):
+            for name in holders:
+                data[name, holding.purpose].append(holding.size_bytes)
 
-    def __init__(self, sources: Sources, models: list[ModelView], now: float) -> None:
-        self._sources = sources
-        self._cluster = sources.cluster
-        self._models = models
-        self._now = now
-
-    def view(self, node: Node) -> DrainView | None:
-        by_operator = node.name in self._cluster.drains
-        if not (by_operator or node.draining):
-            return None
+    def view(node: Node) -> DrainView:
         waiting_for = [f"{_count(len(node.attempts), 'task')} to end"] if node.attempts else []
-        stuck = {
-            (
-                model.name,
-                replica.device,
-            ): f"a replica of {model.name}, which cannot move: {replica.cannot_move}"
-            for model in self._models
-            for replica in model.replicas
-            if replica.node == node.name and replica.cannot_move
-        }
+        own = [(model.name, one) for model in models for one in model.replicas if one.node == node.name]
+        stuck = {(name, one.device): one.cannot_move for name, one in own if one.cannot_move}
         moving = {one.model for one in node.replicas.values() if (one.model, one.device) not in stuck}
         waiting_for += [f"a replica of {name} to move" for name in sorted(moving)]
-        left_behind = list(stuck.values())
-        for noun, files in self._files.items():
-            if sizes := [file.size_bytes for file in files if self._is_only_on(node, file)]:
-                if self._has_open_node:
-                    waiting_for.append(f"another node to copy {_amount(sizes, noun)}")
-                else:
-                    left_behind.append(f"{_amount(sizes, noun)}, with no ready node to take a copy")
-        if left_behind and any(until > self._now for until in self._others_expected(node)):
+        left_behind = [f"a replica of {name}, which cannot move: {why}" for (name, _), why in stuck.items()]
+        for noun, exposed in files.items():
+            sizes = [file.size_bytes for file in exposed if node.name in catalog.copies(file.digest)]
+            if sizes and ready:
+                waiting_for.append(f"another node to copy {_amount(sizes, noun)}")
+            elif sizes:
+                left_behind.append(f"{_amount(sizes, noun)}, with no ready node to take a copy")
+        if left_behind and any(until > now for name, until in cluster.expected.items() if name != node.name):
             waiting_for.append("nodes that were up a moment ago to return")
         for purpose, noun in _DATA.items():
-            if sizes := [
-                one.size_bytes for one in self._exposed.get(node.name, ()) if one.purpose == purpose
-            ]:
+            if sizes := data[node.name, purpose]:
                 left_behind.append(f"{_amount(sizes, noun)} that no ready node holds")
         protected_to = max(map(_stopped_at, node.attempts.values()), default=0.0)
         return DrainView(
-            by_operator=by_operator,
+            by_operator=node.name in cluster.drains,
             faults=list(node.faults),
             waiting_for=waiting_for,
-            protected_s=round(max(0.0, protected_to - self._now), 1),
+            protected_s=round(max(0.0, protected_to - now), 1),
             left_behind=left_behind,
         )
 
-    def _others_expected(self, node: Node) -> list[float]:
-        return [until for name, until in self._cluster.expected.items() if name != node.name]
-
-    def _is_only_on(self, node: Node, file: File) -> bool:
-        catalog = self._cluster.catalog
-        return node.name in catalog.copies(file.digest) and not self._is_safe(file.ref)
-
-    def _is_safe(self, ref: str) -> bool:
-        return any(is_open(self._cluster.nodes[name]) for name in self._cluster.catalog.holders(ref))
-
-    @cached_property
-    def _has_open_node(self) -> bool:
-        return any(map(is_open, self._cluster.nodes.values()))
-
-    @cached_property
-    def _files(self) -> dict[str, list[File]]:
-        checkpoints = checkpoint_files(self._sources.table)
-        kinds = {"checkpoint": checkpoints, "deployed file": deployed_files(self._cluster)}
-        return {noun: list({file.ref: file for file in files}.values()) for noun, files in kinds.items()}
-
-    @cached_property
-    def _exposed(self) -> dict[str, list[Holding]]:
-        """By node, what only draining nodes hold."""
-        exposed: dict[str, list[Holding]] = {}
-        for holding in self._cluster.catalog.listing(self._now):
-            if not self._is_safe(holding.ref):
-                for name in self._cluster.catalog.holders(holding.ref):
-                    exposed.setdefault(name, []).append(holding)
-        return exposed
+    return {node.name: view(node) for node in nodes}
 
 
 def _stopped_at(attempt: Attempt) -> float:

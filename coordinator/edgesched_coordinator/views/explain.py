@@ -4,22 +4,15 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from edgesched._errors import TaskError
 from edgesched._protocol.views import CandidateView, Exclusion, Explanation, TaskView
 from edgesched._spec.kinds import KINDS
 from edgesched._spec.task import Report
 from edgesched._text import duration_text, quoted
-from edgesched_coordinator.fairshare.pending_reasons import (
-    cap_reason,
-    command_reason,
-    hold_reason,
-    queue_reason,
-)
-from edgesched_coordinator.ledger.rows import Key
-from edgesched_coordinator.ledger.table import Table
+from edgesched_coordinator.fairshare import pending_reasons
 from edgesched_coordinator.placement import feasibility
 from edgesched_coordinator.placement.score import TERMS
-from edgesched_coordinator.state.nodes import Attempt
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.nodes import Attempt, Slot
 from edgesched_coordinator.tasks.state import Motive, Score, TaskState, waiting_reason
 from edgesched_coordinator.views.sources import Sources
 
@@ -44,36 +37,23 @@ _MOTIVES = {
 }
 
 
-def known_task(table: Table, key: Key, now: float) -> TaskState:
-    if task := table.get(key, now):
-        return task
-    raise TaskError("not_found", f"the coordinator knows no task {quoted(key[1])}")
-
-
 def report_of(task: TaskState) -> Report:
     """As the coordinator sees it, which may be a moment ahead of the ledger."""
-    return task.report or _live_report(task)
-
-
-def told_report(task: TaskState) -> Report | None:
-    """What its service may rely on. None until the ledger has the task."""
-    if task.ledger.told:
+    if task.report:
         return task.report
-    return None if task.ledger.copies is None or task.report else _live_report(task)
-
-
-def _live_report(task: TaskState) -> Report:
     report = task.report_as("running" if task.attempts.device else "accepted")
     return replace(report, reason=waiting_reason(task), copies=task.ledger.copies or 0)
 
 
+def told_report(task: TaskState) -> Report | None:
+    """What its service may rely on. None until the ledger has the task."""
+    is_safe = task.ledger.told if task.report else task.ledger.copies is not None
+    return report_of(task) if is_safe else None
+
+
 def with_cause(sources: Sources, task: TaskState, report: Report, now: float) -> Report:
     """For a task that fair share or a replica keeps waiting, says what is in its way."""
-    sharing = sources.life.allocator
-    if task.phase == "stranded":
-        cause = hold_reason(sharing, task)
-    else:
-        cause = command_reason(sharing, task, now, advise=False) or cap_reason(sharing, task, now)
+    cause = pending_reasons.cause(sources.life.allocator, task, now)
     if report.reason and cause:
         report = replace(report, reason=cause[0].lower() + cause[1:].removesuffix("."))
     if report.reason and (model := task.spec.needs.device_model):  # or idle GPUs beside it would puzzle
@@ -81,25 +61,20 @@ def with_cause(sources: Sources, task: TaskState, report: Report, now: float) ->
     return report
 
 
-def devices_of(task: TaskState, report: Report) -> list[str]:
-    """All that it holds, or held at its end. Which replica has a model task is known only from its answer."""
-    if report.device is None or (task.traits.forwarded and report.state != "succeeded"):
-        return []
-    return list(task.attempts.history.devices or [report.device])
-
-
 def task_views(sources: Sources, tasks: Iterable[TaskState], now: float) -> list[TaskView]:
     views, causes = [], max(_LEAST_CAUSES, _MOST_LOOKS // max(1, len(sources.cluster.nodes)))
     for task in tasks:
-        report = report_of(task)
-        if task.phase in ("queued", "parked", "stranded") and (causes := causes - 1) >= 0:
-            report = with_cause(sources, task, report, now)
-        views.append(_view(task, sources.cluster.running.get(task), report, now))
+        explained = task.phase in ("queued", "parked", "stranded") and (causes := causes - 1) >= 0
+        views.append(_view(sources, task, now, explained=explained))
     return views
 
 
-def _view(task: TaskState, attempt: Attempt | None, report: Report, now: float) -> TaskView:
-    error = report.error
+def _view(sources: Sources, task: TaskState, now: float, *, explained: bool) -> TaskView:
+    report = with_cause(sources, task, report_of(task), now) if explained else report_of(task)
+    error, attempt = report.error, sources.cluster.running.get(task)
+    devices = []  # all that it holds, or held at its end. A model task's is known only from its answer
+    if report.device and (report.state == "succeeded" or not task.traits.forwarded):
+        devices = list(task.attempts.history.devices or [report.device])
     return TaskView(
         id=task.spec.id,
         service=task.service.name,
@@ -109,7 +84,7 @@ def _view(task: TaskState, attempt: Attempt | None, report: Report, now: float) 
         state=report.state,
         node=report.node,
         device=report.device,
-        devices=devices_of(task, report),
+        devices=devices,
         share=1.0 if task.device and task.device.is_board else min(1.0, task.spec.needs.count or 1.0),
         attempts=report.attempts,
         age_s=round(now - task.submitted_at, 3),
@@ -124,16 +99,14 @@ def _view(task: TaskState, attempt: Attempt | None, report: Report, now: float) 
 
 def explain(sources: Sources, task: TaskState, now: float) -> Explanation:
     """A placed task shows the scores that decided; one that still waits its turn, those of this moment."""
-    view = _view(
-        task, sources.cluster.running.get(task), with_cause(sources, task, report_of(task), now), now
-    )
-    if KINDS[view.kind].batch:
+    view, cluster = _view(sources, task, now, explained=True), sources.cluster
+    if task.traits.batch:
         return _explain_command(sources, task, view, now)
     scores = task.queue.scores
     if task.phase == "queued":
         scores = [score for score, _ in sources.life.placement.rank(task, now)]
     chosen = view.device or (task.device.id if task.device else None)
-    if KINDS[view.kind].forwarded and chosen and scores:  # the report names the replica, not who asked it
+    if task.traits.forwarded and chosen and scores:  # the report names the replica, not who asked it
         chosen = scores[0].device
     candidates = [
         CandidateView(
@@ -146,33 +119,35 @@ def explain(sources: Sources, task: TaskState, now: float) -> Explanation:
         for score in sorted(scores)
     ]
     scored = {score.device for score in scores}
-    excluded = []
-    for _, node in sorted(sources.cluster.nodes.items()):
-        for slot in feasibility.slots_for(task, node):
-            why = feasibility.mismatch(task, slot, sources.cluster.programs) or feasibility.shortfall(
-                task, slot
-            )
-            if why is None and not sources.cluster.has_file(task, slot.device):
-                why = "needs a file of the kernel that no node which is up holds"
-            if why is None and (held := node.reservations.blocked_by(slot.device.id, task.bound.demand)):
-                why = f"has no room for it, as {held}"
-            if why is None and slot.quarantine.is_aside(now):
-                why = "is set aside, because tasks keep dying on it"
-            if why is None and node.up and not slot.takes_work:
-                why = "is on a node that is draining"
-            if slot.device.id not in scored and (why or not node.up):
-                excluded.append(Exclusion(device=slot.device.id, why=why or "is on a node that is down"))
+    slots = (slot for _, node in sorted(cluster.nodes.items()) for slot in feasibility.slots_for(task, node))
+    excluded = [
+        Exclusion(device=slot.device.id, why=why)
+        for slot in slots
+        if slot.device.id not in scored and (why := _exclusion(task, slot, cluster, now))
+    ]
     summary = _summary(view, scores, task.queue.motive) + _board_note(sources, view, scores) + _failure(view)
     if task.phase in ("queued", "parked"):
-        summary = f"{summary} {queue_reason(sources.life.allocator, task, now)}".rstrip()
+        summary = f"{summary} {pending_reasons.queue_reason(sources.life.allocator, task, now)}".rstrip()
     return Explanation(
         task=view, summary=summary, candidates=candidates, excluded=excluded[:_MOST_EXCLUSIONS]
     )
 
 
+def _exclusion(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> str | None:
+    if why := feasibility.misfit(task, slot, cluster.programs):
+        return why
+    if not cluster.has_file(task, slot.device):
+        return "needs a file of the kernel that no node which is up holds"
+    if held := slot.node.reservations.blocked_by(slot.device.id, task.bound.demand):
+        return f"has no room for it, as {held}"
+    if slot.quarantine.is_aside(now):
+        return "is set aside, because tasks keep dying on it"
+    return None if slot.takes_work else f"is on a node that is {'draining' if slot.node.up else 'down'}"
+
+
 def _explain_command(sources: Sources, task: TaskState, view: TaskView, now: float) -> Explanation:
     """Packing places a command, so it has no scores."""
-    if reason := command_reason(sources.life.allocator, task, now, advise=True):
+    if reason := pending_reasons.command_reason(sources.life.allocator, task, now, advise=True):
         summary = f"{'It was preempted, and waits' if view.preemptions else 'It has not started'}. {reason}"
     elif view.device is None:
         summary = _summary(view, [], None)

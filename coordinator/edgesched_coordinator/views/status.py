@@ -1,33 +1,27 @@
-"""The mesh and its data, as `status` and `data list` show them."""
+"""The mesh, its data and its kernels, as `status`, `data list` and `kernel list` show them."""
 
 from collections import Counter
 from typing import Literal
 
+from msgspec.structs import asdict
+
+from edgesched._protocol import views
 from edgesched._protocol.advert import DeviceLoad, DeviceState
+from edgesched._protocol.kernels import Kernel
 from edgesched._protocol.records import Service
-from edgesched._protocol.views import (
-    DataView,
-    DeviceView,
-    DrainView,
-    LinkView,
-    ModelView,
-    NodeView,
-    QueueView,
-    StatusView,
-)
 from edgesched._spec.dtypes import without_struct
-from edgesched_coordinator.deployments.candidates import is_open
+from edgesched_coordinator.data.replication import kernel_files
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Node
-from edgesched_coordinator.views.drains import Progress
+from edgesched_coordinator.views.drains import drain_views
 from edgesched_coordinator.views.sources import Sources
 
 _NAMED = 4
 
 
 def status_view(
-    sources: Sources, mesh: str, epoch: int, broker: str, models: list[ModelView], now: float
-) -> StatusView:
+    sources: Sources, mesh: str, epoch: int, broker: str, models: list[views.ModelView], now: float
+) -> views.StatusView:
     cluster, ended = sources.cluster, sources.table.ended
     nodes = [node for _, node in sorted(cluster.nodes.items())]
     stored: Counter[str] = Counter()
@@ -35,22 +29,22 @@ def status_view(
         if holding.purpose == "stored":
             stored.update(dict.fromkeys(cluster.catalog.holders(holding.ref), holding.size_bytes))
     running = len(cluster.running)
-    progress = Progress(sources, models, now)
-    return StatusView(
+    drains = drain_views(sources, models, now)
+    return views.StatusView(
         mesh=mesh,
         coordinator=cluster.links.coordinator,
         epoch=epoch,
         broker=broker,
-        nodes=[_node_view(node, cluster, stored[node.name], progress.view(node)) for node in nodes],
+        nodes=[_node_view(node, cluster, stored[node.name], drains.get(node.name)) for node in nodes],
         links=[
-            LinkView(
+            views.LinkView(
                 nodes=pair,
                 rtt_ms=round(cluster.links.rtt_ms(*pair), 3),
                 bytes_per_s=path.bytes_per_ms and round(path.bytes_per_ms * 1000),
             )
             for pair, path in sorted(cluster.links.paths.items())
         ],
-        queue=QueueView(
+        queue=views.QueueView(
             waiting=sources.table.live - running,
             running=running,
             succeeded=ended["succeeded"],
@@ -104,7 +98,7 @@ def _mixed_versions(nodes: list[Node]) -> list[str]:
     return [f"the nodes run different versions of edgesched ({'; '.join(groups)}); finish the upgrade"]
 
 
-def _state(node: Node, drain: DrainView | None) -> Literal["ready", "draining", "drained", "down"]:
+def _state(node: Node, drain: views.DrainView | None) -> Literal["ready", "draining", "drained", "down"]:
     if not node.up:
         return "down"
     if drain is None:
@@ -112,7 +106,9 @@ def _state(node: Node, drain: DrainView | None) -> Literal["ready", "draining", 
     return "draining" if drain.waiting_for else "drained"
 
 
-def _node_view(node: Node, cluster: ClusterState, stored_bytes: int, drain: DrainView | None) -> NodeView:
+def _node_view(
+    node: Node, cluster: ClusterState, stored_bytes: int, drain: views.DrainView | None
+) -> views.NodeView:
     profile, load = node.profile, node.load
     running = Counter(
         device for one in node.attempts.values() for device in (one.slot.device.id, *one.demand.others)
@@ -122,10 +118,9 @@ def _node_view(node: Node, cluster: ClusterState, stored_bytes: int, drain: Drai
     replicas = [replica for replica in node.replicas.values() if replica.state != "failed"]
     devices = []
     for device in profile.devices:
-        used = load.devices.get(device.id, DeviceLoad())
         state = node.states.get(device.id, DeviceState())
         devices.append(
-            DeviceView(
+            views.DeviceView(
                 id=device.id,
                 type=device.type,
                 name=device.name,
@@ -140,23 +135,17 @@ def _node_view(node: Node, cluster: ClusterState, stored_bytes: int, drain: Drai
                 replicas=sorted({replica.model for replica in replicas if replica.device == device.id}),
                 held_bytes=held_bytes.get(device.id, 0),
                 queued=sum(len(q) for s in node.slots if s.device.id == device.id for q in s.parked.values()),
-                load_percent=used.load_percent,
-                memory_used_bytes=used.memory_used_bytes,
-                temperature_c=used.temperature_c,
                 board=device.board if device.is_board else None,
-                image=state.image,
                 image_kernels=sorted(
                     kernel.name
                     for kernel in cluster.kernels.values()
                     if state.image and any(variant.digest == state.image for variant in kernel.variants)
                 ),
-                reprogrammings=state.reprogrammings,
-                resident_bytes=state.resident_bytes,
-                to_device_bytes=state.to_device_bytes,
-                from_device_bytes=state.from_device_bytes,
+                **asdict(load.devices.get(device.id, DeviceLoad())),
+                **asdict(state),
             )
         )
-    return NodeView(
+    return views.NodeView(
         name=node.name,
         state=_state(node, drain),
         version=profile.version,
@@ -179,40 +168,15 @@ def _node_view(node: Node, cluster: ClusterState, stored_bytes: int, drain: Drai
     )
 
 
-def reporter(cluster: ClusterState) -> str | None:
-    """The one node whose metrics include the mesh's, so that scraping all of them counts nothing twice."""
-    serving = [name for name, node in cluster.nodes.items() if node.up and node.profile.http_port]
-    return min(serving, key=lambda name: (name != cluster.links.coordinator, name), default=None)
-
-
-def health(cluster: ClusterState, mesh: str, epoch: int) -> dict[str, object]:
-    """What the `health` topic holds: any service may read it."""
-    up = [node for node in cluster.nodes.values() if node.up]
-    capacity: dict[str, dict[str, int]] = {}
-    for device in (device for node in up if is_open(node) for device in node.profile.devices):
-        sums = capacity.setdefault(device.type, {"devices": 0, "memory_bytes": 0})
-        sums["devices"] += 1
-        sums["memory_bytes"] += device.memory_bytes
-    return {
-        "mesh": mesh,
-        "coordinator": cluster.links.coordinator,
-        "epoch": epoch,
-        "nodes_up": len(up),
-        "nodes_down": len(cluster.nodes) - len(up),
-        "nodes_draining": sum(node.draining for node in up),
-        "capacity": capacity,
-    }
-
-
-def data_views(cluster: ClusterState, service: Service, now: float) -> list[DataView]:
+def data_views(cluster: ClusterState, service: Service, now: float) -> list[views.DataView]:
     """What was put or kept. Arrays in transit for one task are not the user's to manage."""
-    views = []
+    found = []
     for holding in cluster.catalog.listing(now):
         if holding.purpose == "stored" and service.reaches(holding.account):
             holders = cluster.catalog.holders(holding.ref)
             dtype, shape = without_struct(holding.dtype, holding.shape)
-            views.append(
-                DataView(
+            found.append(
+                views.DataView(
                     ref=holding.ref,
                     account=holding.account,
                     size_bytes=holding.size_bytes,
@@ -224,4 +188,24 @@ def data_views(cluster: ClusterState, service: Service, now: float) -> list[Data
                     ttl_s=holding.ttl_s and round(holding.ttl_s, 1),
                 )
             )
-    return views
+    return found
+
+
+def variant_views(cluster: ClusterState, kernel: Kernel) -> list[views.VariantView]:
+    devices = [one for _, node in sorted(cluster.nodes.items()) if node.up for one in node.profile.devices]
+    found = []
+    for index, (variant, file) in enumerate(zip(kernel.variants, kernel_files(kernel), strict=True)):
+        holders, copies = cluster.catalog.holders(file.ref), cluster.catalog.copies(variant.digest)
+        found.append(
+            views.VariantView(
+                device_type=variant.device_type,
+                boards=list(variant.boards),
+                binary=variant.binary,
+                size_bytes=variant.size_bytes,
+                sha256=variant.digest,
+                nodes=holders,
+                cached_on=sorted(copies.difference(holders)),
+                devices=[device.id for device in devices if copies and kernel.variant_for(device) == index],
+            )
+        )
+    return found

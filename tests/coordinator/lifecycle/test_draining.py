@@ -6,9 +6,7 @@ from edgesched._protocol.wire import ChooseHolders, Finished, StoreChanged
 from edgesched._spec.schema import parse_task
 from edgesched._spec.task import Timings
 from edgesched_coordinator import events
-from edgesched_coordinator.data.locations import choose_holders
 from edgesched_coordinator.data.replication import checkpoint_file
-from edgesched_coordinator.views.status import health
 from tests.support.scheduler import Stage
 
 PACKED = Checkpoint("c" * 64, 2048)
@@ -69,10 +67,10 @@ def test_new_data_avoids_a_draining_node_unless_it_is_named_or_needed():
 
     def chosen(node, copies):
         request = ChooseHolders(size_bytes=1, node=node, copies=copies)
-        return [holder.node for holder in choose_holders(stage.cluster, request, "b")]
+        return [holder.node for holder in stage.scheduler.choose_holders(request, "b")]
 
     assert (chosen(None, 1), chosen("b", 1), chosen(None, 2)) == (["a"], ["b"], ["a", "b"])
-    assert health(stage.cluster, "m", 1)["capacity"]["cpu"]["devices"] == 1
+    assert stage.scheduler.health("m", 1)["capacity"]["cpu"]["devices"] == 1
 
 
 def test_a_drained_node_that_is_down_says_both():
