@@ -9,7 +9,7 @@ from edgesched._spec.task import Report
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.effects import Announce, Emit, Publish, Send
 from edgesched_coordinator.ledger.recovery import Recovery, RecoveryWait
-from edgesched_coordinator.ledger.replication import EtcdReplication, OnSafe, Replication
+from edgesched_coordinator.ledger.replication import OnSafe, Replication
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.tasks.state import TaskState, waiting_reason
@@ -25,13 +25,9 @@ class Ledger:
     ) -> None:
         self.table, self.usage = Table(), UsageStore()
         self.recovery = Recovery(self.table)
-        self.replication: Replication
-        if etcd_copies:
-            self.replication = EtcdReplication(self._row, self._keys, emit, etcd_copies)
-        else:
-            has_peers = any(profile.name != name for profile in registry.profiles())
-            alone_from = now + _SECOND_NODE_WAIT_S if has_peers else 0.0
-            self.replication = Replication(self._row, self._keys, emit, alone_from)
+        has_peers = any(profile.name != name for profile in registry.profiles())
+        alone_from = now + _SECOND_NODE_WAIT_S if has_peers and not etcd_copies else 0.0
+        self.replication = Replication(self._row, self._keys, emit, alone_from, etcd_copies)
         self._emit = emit
         self._recorded_holders = registry.holders()
         self.wait = RecoveryWait(ETCD if etcd_copies else name, registry.holders(), restarted, now)
@@ -54,7 +50,7 @@ class Ledger:
     def once_recorded(self, task: TaskState, then: OnSafe, *, unchanged: bool = False) -> None:
         if task.ledger.durable:
             self.replication.write(task.key, then, unchanged=unchanged)
-        elif self.replication.needs_quorum:
+        elif self.replication.etcd_copies:  # so that a deposed coordinator can start and announce nothing
             self.replication.write(task.key, lambda copies: then(0), unchanged=unchanged)
         else:
             then(0)

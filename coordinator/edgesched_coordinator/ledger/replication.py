@@ -54,24 +54,27 @@ class _Holder:
 
 
 class Replication:
-    needs_quorum = False  # whether even a task that is not durable waits for a commit
-
     def __init__(
         self,
         row_of: Callable[[Key, float], Row | None],
         all_keys: Callable[[], Iterable[Key]],
         emit: Emit,
-        alone_from: float,
+        alone_from: float = 0.0,
+        etcd_copies: int = 0,
     ) -> None:
-        """Before `alone_from`, a lone node waits for company rather than settle for one copy."""
-        self.offering: set[str] = set()
-        self.holders: dict[str, _Holder] = {}
+        """Before `alone_from`, a lone node waits for company rather than settle for one copy.
+
+        With `etcd_copies`, etcd is the one holder. What nodes offer then moves there, and is released.
+        """
+        self.etcd_copies = etcd_copies
+        self.holders = {ETCD: _Holder({})} if etcd_copies else {}
+        self.offering = set(self.holders)
         self._row_of = row_of
         self._all_keys = all_keys
         self._emit = emit
         self._alone_from = alone_from
         self._members: dict[str, None] = {}
-        self._enough = COPIES  # holders
+        self._enough = 1 if etcd_copies else COPIES  # holders
         self._gathers_until = math.inf
         self._open: dict[Key, _Write] = {}
         self._to_release: dict[str, dict[Key, None]] = {}  # nodes that are no holders, and their rows
@@ -86,6 +89,8 @@ class Replication:
 
     def is_stuck(self) -> bool:
         """Whether too few nodes can write for anything to be accepted."""
+        if self.etcd_copies:
+            return bool(self.problems())
         return len(self._members) - len(self.problems()) < min(COPIES, len(self._members))
 
     def write(self, key: Key, then: OnSafe, *, unchanged: bool = False) -> None:
@@ -209,15 +214,12 @@ class Replication:
                 if write.outdated:
                     self.spread(key)
                 for then in write.then:
-                    then(self._copies(write))
-
-    def _copies(self, write: _Write) -> int:
-        return len(write.synced)
+                    then(self.etcd_copies or len(write.synced))
 
     def _appoint(self) -> None:
-        """The longest-standing members, with a spare for each holder that cannot write."""
+        """The longest-standing members, with a spare for each holder that cannot write. None for etcd."""
         for name in self._members:
-            if len(self.holders) - len(self.problems()) >= HOLDERS:
+            if self.etcd_copies or len(self.holders) - len(self.problems()) >= HOLDERS:
                 break
             if name not in self.holders:
                 # What it offered may have expired since, and must then be dropped.
@@ -235,30 +237,3 @@ class Replication:
                 if not any(holder.awaits_any(self._to_release[name]) for holder in healthy.values()):
                     del self._to_release[name]
                     self._emit(Send(name, Release()))
-
-
-class EtcdReplication(Replication):
-    """etcd is the one holder. What nodes offer, from before the mesh had it, moves there and is released."""
-
-    needs_quorum = True
-
-    def __init__(
-        self,
-        row_of: Callable[[Key, float], Row | None],
-        all_keys: Callable[[], Iterable[Key]],
-        emit: Emit,
-        copies: int,
-    ) -> None:
-        super().__init__(row_of, all_keys, emit, alone_from=0.0)
-        self._enough, self._majority = 1, copies
-        self.holders[ETCD] = _Holder({})
-        self.offering.add(ETCD)
-
-    def is_stuck(self) -> bool:
-        return bool(self.problems())
-
-    def _copies(self, write: _Write) -> int:
-        return self._majority
-
-    def _appoint(self) -> None:
-        """No node stands in for it."""

@@ -42,8 +42,8 @@ class Members:
         self._life.allocator.adopted(node, now)
         waiting = self._life.paused_for(node.name)
         # What a node has seen holds for this moment only: later, it may have left for another coordinator.
-        # But with a quorum, this one can start nothing once there is another.
-        if join.seen and (self._life.ledger.replication.needs_quorum or now - joined_at < _VOUCH_S):
+        # But with etcd, this one can start nothing once there is another.
+        if join.seen and (self._life.ledger.replication.etcd_copies or now - joined_at < _VOUCH_S):
             for task in waiting:
                 boot, number = task.attempts.sent.mark or ("", 0)
                 if boot == node.profile.boot and _never_saw(join.seen, number):
