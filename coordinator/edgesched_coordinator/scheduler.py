@@ -19,7 +19,7 @@ from edgesched_coordinator.data.replication import FileReplication, checkpoint_f
 from edgesched_coordinator.deployments.controller import Deployments
 from edgesched_coordinator.effects import Answer, Effect, Open, Publish, Send
 from edgesched_coordinator.ledger.ledger import Ledger
-from edgesched_coordinator.ledger.recovery import RETURN_S
+from edgesched_coordinator.ledger.recovery import GATHER_S, RETURN_S
 from edgesched_coordinator.lifecycle import inputs, outcomes
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
@@ -146,7 +146,7 @@ class Scheduler(Queries):
             case events.AwaitNodes():
                 start(request, waits.for_nodes(cluster, now))
             case events.AwaitMembers():
-                start(request, waits.for_members(cluster, self._sources.since, now))
+                start(request, waits.for_nodes(cluster, now, latest=self._sources.since + GATHER_S))
             case events.AwaitData(refs):
                 start(request, waits.for_nodes(cluster, now, lambda: all(map(cluster.catalog.holding, refs))))
             case events.AwaitUsage():

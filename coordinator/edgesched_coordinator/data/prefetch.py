@@ -120,12 +120,12 @@ class PrefetchHints:
         inputs, files = {}, []
         for held in (held for held in blobs if copies(held.digest)):
             if on_device and held.digest not in slot.resident:
-                inputs[held.ref] = send_for(held.digest, held.size_bytes, node, cluster, now)
+                inputs[held.ref] = send_for(held, node, cluster, now)
             elif node.name not in copies(held.digest):
-                files.append(send_for(held.digest, held.size_bytes, node, cluster, now))
+                files.append(send_for(held, node, cluster, now))
         if (pick := cluster.programs.pick(task, device)) and cluster.has_file(task, device):
             variant = pick.variant
             if node.name not in copies(variant.digest):
-                files.append(send_for(variant.digest, variant.size_bytes, node, cluster, now))
+                files.append(send_for(variant, node, cluster, now))
         if inputs or files:
             self._emit(Send(node.name, Prefetch(device.id, task.account, inputs, tuple(files))))

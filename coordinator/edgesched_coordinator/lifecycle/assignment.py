@@ -18,12 +18,9 @@ def assignments(leader: Attempt, cluster: ClusterState, now: float) -> list[Assi
     task, members = leader.task, (leader, *leader.followers)
     holders, assigns = tuple(member.slot.node.holder() for member in members), []
     for rank, (member, packed) in enumerate(zip_longest(members, task.attempts.history.checkpoints)):
-        checkpoint = (
-            send_for(packed.digest, packed.size_bytes, member.slot.node, cluster, now) if packed else None
-        )
-        assigns.append(
-            _assignment(member, Launch(rank, holders, task.attempts.starts, checkpoint), cluster, now)
-        )
+        checkpoint = send_for(packed, member.slot.node, cluster, now) if packed else None
+        launch = Launch(rank, holders, task.attempts.starts, checkpoint)
+        assigns.append(_assignment(member, launch, cluster, now))
     return assigns
 
 
@@ -32,14 +29,9 @@ def _assignment(attempt: Attempt, launch: Launch | None, cluster: ClusterState, 
     spec = task.spec
     if spec.debug:
         spec = replace(spec, timeout_s=limit_s(spec, cluster.tariffs.policy))
-    found = {
-        ref: send_for(held.digest, held.size_bytes, node, cluster, now)
-        for ref, held in task.bound.blobs.items()
-    }
+    found = {ref: send_for(held, node, cluster, now) for ref, held in task.bound.blobs.items()}
     if pick := cluster.programs.pick(task, device):
-        found[pick.variant.digest] = send_for(
-            pick.variant.digest, pick.variant.size_bytes, node, cluster, now
-        )
+        found[pick.variant.digest] = send_for(pick.variant, node, cluster, now)
     budget_ms = None
     if task.traits.forwarded and task.spec.deadline_ms is not None:
         budget_ms = task.spec.deadline_ms - (now - task.submitted_at) * 1000

@@ -97,18 +97,10 @@ def measure(task: TaskState) -> None:
     elif task.traits.forwarded:
         task.bound.demand = Demand(0.0, 0, 0.0, 0, min(1 + buffers // _PLACE_BYTES, MODEL_PLACES))
     elif task.traits.batch:  # in thousandths, as the arbiter counts
-        count = (
-            max(1, math.floor(min(needs.count or 1, 1) * 1000 + 1e-6)) / 1000
-            if asks_for_devices(needs)
-            else 0
-        )
-        task.bound.demand = Demand(
-            count,
-            0,
-            math.ceil(_cpus(needs, count) * 1000 - 1e-6) / 1000,
-            needs.memory_bytes,
-            exclusive=count > 0,
-        )
+        thousandths = max(1, math.floor(min(needs.count or 1, 1) * 1000 + 1e-6))
+        count = thousandths / 1000 if asks_for_devices(needs) else 0
+        cpus = math.ceil(_cpus(needs, count) * 1000 - 1e-6) / 1000
+        task.bound.demand = Demand(count, 0, cpus, needs.memory_bytes, exclusive=count > 0)
     else:
         count = (needs.count or 1.0) if names_device(needs) else 0.0
         memory_bytes = max(buffers, needs.memory_bytes)

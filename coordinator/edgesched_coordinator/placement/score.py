@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.data import Holding
+from edgesched._protocol.kernels import Variant
 from edgesched._protocol.wire import Source
 from edgesched._spec import limits
 from edgesched_coordinator.state.cluster_state import ClusterState
@@ -28,48 +30,40 @@ class Consumer(NamedTuple):
     places: list[tuple[Slot, float]]  # each with how much longer it takes there than at its best
 
 
+Blob = Holding | Variant | Checkpoint
 Ranked = list[tuple[Score, Slot]]  # the best first
 
 
-def sources(digest: str, size_bytes: int, node: str, cluster: ClusterState) -> list[str]:
+def source(digest: str, size_bytes: int, node: str, cluster: ClusterState) -> Source:
     """The nodes to fetch a blob from, the quickest first."""
     copies = cluster.catalog.copies(digest)
-    ranked = sorted(copies, key=lambda holder: (cluster.links.fetch_ms(holder, node, size_bytes), holder))
-    return ranked[:_HOLDERS_TRIED]
+    names = sorted(copies, key=lambda name: (cluster.links.fetch_ms(name, node, size_bytes), name))
+    return Source(digest, size_bytes, tuple(cluster.nodes[name].holder() for name in names[:_HOLDERS_TRIED]))
 
 
-def source(digest: str, size_bytes: int, node: str, cluster: ClusterState) -> Source:
-    names = sources(digest, size_bytes, node, cluster)
-    return Source(digest, size_bytes, tuple(cluster.nodes[name].holder() for name in names))
-
-
-def send_for(digest: str, size_bytes: int, node: Node, cluster: ClusterState, now: float) -> Source:
+def send_for(blob: Blob, node: Node, cluster: ClusterState, now: float) -> Source:
     """Where the node is to fetch a blob from. From now on, the blob counts as on its way there."""
-    if node.name not in cluster.catalog.copies(digest):
-        node.incoming[digest] = now + _arrival_ms(digest, size_bytes, node, cluster, now) / 1000
+    if node.name not in cluster.catalog.copies(blob.digest):
+        node.incoming[blob.digest] = now + _arrival_ms(blob, node, cluster, now) / 1000
         if len(node.incoming) > _MOST_INCOMING:
             del node.incoming[next(iter(node.incoming))]
-    return source(digest, size_bytes, node.name, cluster)
+    return source(blob.digest, blob.size_bytes, node.name, cluster)
 
 
-def _fetch_ms(
-    digest: str, size_bytes: int, holder: str, node: Node, cluster: ClusterState, now: float
-) -> float:
-    if holder != node.name and now < (due_at := node.incoming.get(digest, -math.inf)) + _LATE_S:
-        return max(0.0, due_at - now) * 1000
-    cluster.links.want(holder, node.name, size_bytes)
-    total_ms = cluster.links.fetch_ms(holder, node.name, size_bytes)
-    for slot in cluster.nodes[holder].slots:
-        if slot.resident.get(digest) is False:  # it must be read back first
-            return total_ms + cluster.costs.bus_ms(slot.device, size_bytes)
-    return total_ms
-
-
-def _arrival_ms(digest: str, size_bytes: int, node: Node, cluster: ClusterState, now: float) -> float:
+def _arrival_ms(blob: Blob, node: Node, cluster: ClusterState, now: float) -> float:
     """Until a blob is on the node's disk."""
-    is_here = node.name in cluster.catalog.copies(digest)
-    holders = [node.name] if is_here else sources(digest, size_bytes, node.name, cluster)
-    return _fetch_ms(digest, size_bytes, holders[0], node, cluster, now) if holders else 0.0
+    links, total_ms, holder = cluster.links, 0.0, node.name
+    if not (copies := cluster.catalog.copies(blob.digest)):
+        return 0.0
+    if node.name not in copies:
+        if now < (due_at := node.incoming.get(blob.digest, -math.inf)) + _LATE_S:
+            return max(0.0, due_at - now) * 1000
+        total_ms, holder = min((links.fetch_ms(name, node.name, blob.size_bytes), name) for name in copies)
+        links.want(holder, node.name, blob.size_bytes)
+    for slot in cluster.nodes[holder].slots:
+        if slot.resident.get(blob.digest) is False:  # it must be read back first
+            return total_ms + cluster.costs.bus_ms(slot.device, blob.size_bytes)
+    return total_ms
 
 
 def input_ms(held: Holding, slot: Slot, cluster: ClusterState, now: float, *, resident: bool) -> float:
@@ -77,7 +71,7 @@ def input_ms(held: Holding, slot: Slot, cluster: ClusterState, now: float, *, re
     if resident and held.digest in slot.resident:
         return 0.0
     bus_ms = cluster.costs.bus_ms(slot.device, held.size_bytes) if resident else 0.0
-    return bus_ms + _arrival_ms(held.digest, held.size_bytes, slot.node, cluster, now)
+    return bus_ms + _arrival_ms(held, slot.node, cluster, now)
 
 
 def handover_ms(size_bytes: int, origin: Slot, slot: Slot, cluster: ClusterState) -> float:
@@ -123,14 +117,11 @@ def _transfer(task: TaskState, slot: Slot, cluster: ClusterState, now: float) ->
         if blobs_ms := sum(input_ms(held, slot, cluster, now, resident=on_device) for held in blobs):
             total_ms += max(0.0, blobs_ms - _overlap_ms(task, slot, cluster, now))
     if cluster.kernels and (pick := cluster.programs.pick(task, slot.device)):
-        total_ms += _arrival_ms(pick.variant.digest, pick.variant.size_bytes, slot.node, cluster, now)
+        total_ms += _arrival_ms(pick.variant, slot.node, cluster, now)
     if not slot.device.shares_host_memory:
         # A kept output stays on the device. What a function moves is its own affair.
-        moved = (
-            task.bound.inline_buffer_bytes + task.bound.output_bytes
-            if on_device
-            else task.bound.demand.device_memory_bytes
-        )
+        copied_bytes = task.bound.inline_buffer_bytes + task.bound.output_bytes
+        moved = copied_bytes if on_device else task.bound.demand.device_memory_bytes
         total_ms += cluster.costs.bus_ms(slot.device, moved) + on_device * cluster.costs.trip_ms(slot.device)
     return total_ms
 

@@ -12,7 +12,6 @@ from edgesched_coordinator.requests.pending import NEXT_EVENT, Wait
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.usage.records import USAGE_SERVICE, report_every_s
 
-_GATHER_S = 1.0  # after an election, for the members to join
 _OFFERS_S = 5.0
 _TRANSIT_S = 0.02  # for a node's report to arrive
 _SAVE_S = 1.0  # a ledger that cannot be written must not hold up a report
@@ -33,10 +32,6 @@ def for_nodes(
     while not is_over() and now < (due := min(latest, cluster.expects_nodes_until())):
         now = yield due
     return now
-
-
-def for_members(cluster: ClusterState, elected_at: float, now: float) -> Wait[float]:
-    return for_nodes(cluster, now, latest=elected_at + _GATHER_S)
 
 
 def for_task(ledger: Ledger, service: Service, task_id: str, now: float) -> Wait[Key]:
