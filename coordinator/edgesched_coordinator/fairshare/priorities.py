@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from operator import add
 
 from edgesched._protocol.wire import Terms
 from edgesched._spec.policy import Policy
@@ -75,14 +76,9 @@ class Priorities:
         self._read_at = now + min(max(window_s / _STEPS, _READ_S[0]), _READ_S[1])
         self.pools.average(*self._capacity.mean(now))
         used: dict[Branch, list[list[float]]] = {}
-        for past in self._usage.history(window_s, _STEPS, now):
-            for branch in self.pools.leaf(past.account, on_cpu=past.on_cpu).path:
-                if branch not in used:
-                    used[branch] = [[0.0] * _STEPS for _ in range(3)]
-                received, charged, debug = used[branch]
-                received[past.step] += past.received_s
-                charged[past.step] += past.charged_s
-                debug[past.step] += past.debug_s
+        for (account, on_cpu), own in self._usage.history(window_s, _STEPS, now).items():
+            for branch in self.pools.leaf(account, on_cpu=on_cpu).path:
+                used[branch] = list(map(_added, used[branch], own)) if branch in used else own
         return bool([branch for branch, steps_s in used.items() if branch.top_up(steps_s, now)])
 
     def budgets(self) -> dict[str, float]:
@@ -99,6 +95,10 @@ class Priorities:
         if debug and branch.may_jump(1, self.policy.debug_runtime_s, now):
             return (-1,), branch.name
         return (branch.turn(now), branch.name) if self._cluster.tariffs.policy.accounts else Share.LEVEL
+
+
+def _added(steps_s: list[float], more_s: list[float]) -> list[float]:
+    return list(map(add, steps_s, more_s))
 
 
 def _terms(min_runtime_s: float, policy: Policy, *, jumped: bool = False) -> Terms:

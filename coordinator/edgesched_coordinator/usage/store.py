@@ -9,7 +9,7 @@ from edgesched._protocol.wire import Row
 from edgesched._spec.limits import MIB
 from edgesched._spec.policy import DAY_S
 from edgesched_coordinator.usage.records import Dated, read_record
-from edgesched_coordinator.usage.window import Past, Window
+from edgesched_coordinator.usage.window import History, Window
 
 KEPT_S = 400 * DAY_S
 MOST_RECORDS = 50_000
@@ -74,7 +74,7 @@ class UsageStore:
             self._saved_at = now
         return unsaved
 
-    def history(self, window_s: float, steps: int, now: float) -> list[Past]:
+    def history(self, window_s: float, steps: int, now: float) -> History:
         """Of the window that ends now."""
         return self._counted(window_s, now).history(steps, now)
 

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from msgspec import Raw
 
@@ -13,24 +12,16 @@ _BUCKETS = 64
 _NOTHING_S = 1e-6  # what rounding may leave, when a slice is taken out again
 
 _Sums = defaultdict[tuple[str, bool], list[float]]  # by account and pool: received, charged, debug
-
-
-class Past(NamedTuple):
-    """One account's use of one pool, in device seconds or core seconds, over a stretch of time."""
-
-    account: str  # as its tasks named it
-    on_cpu: bool
-    step: int  # which of the window's equal steps, from 0, the oldest
-    received_s: float
-    charged_s: float  # the part that was allocated
-    debug_s: float  # the part that jumped the queue
+# For each account, as its tasks named it, and whether on cores: the seconds that it received, those of them
+# that were allocated, and those that jumped the queue. Each is by step of the window, the oldest first.
+History = dict[tuple[str, bool], list[list[float]]]
 
 
 class Window:
     def __init__(self, length_s: float) -> None:
         self.length_s = length_s
         self._bucket_s = length_s / _BUCKETS
-        self._buckets: defaultdict[int, _Sums] = defaultdict(_no_sums)
+        self._buckets: defaultdict[int, _Sums] = defaultdict(lambda: defaultdict(lambda: [0.0, 0.0, 0.0]))
         self._from = -math.inf  # where the oldest bucket starts
 
     def slide(self, now: float) -> None:
@@ -48,25 +39,18 @@ class Window:
             if dated and dated.began_at + dated.record.length_s > self._from:
                 self._count(dated.began_at, dated.record.slices[same:], sign)
 
-    def history(self, steps: int, now: float) -> list[Past]:
+    def history(self, steps: int, now: float) -> History:
         since, step_s = now - self.length_s, self.length_s / steps
-        by_step: defaultdict[int, _Sums] = defaultdict(_no_sums)
+        used: History = defaultdict(lambda: [[0.0] * steps for _ in range(3)])
         for number, bucket in self._buckets.items():
             end = min(now, (number + 1) * self._bucket_s)
             start = min(number * self._bucket_s, end - _NOTHING_S)
             for step, part in _parts(start - since, end - since, step_s, 0.0):
-                sums = by_step[min(step, steps - 1)]
-                for key, (received_s, charged_s, debug_s) in bucket.items():
-                    own = sums[key]
-                    own[0] += part * received_s
-                    own[1] += part * charged_s
-                    own[2] += part * debug_s
-        return [
-            Past(*key, step, received_s, max(0.0, charged_s), max(0.0, debug_s))
-            for step in sorted(by_step)
-            for key, (received_s, charged_s, debug_s) in by_step[step].items()
-            if received_s > _NOTHING_S
-        ]
+                for key, sums in bucket.items():
+                    if part * sums[0] > _NOTHING_S:
+                        for by_step, seconds in zip(used[key], sums, strict=True):
+                            by_step[min(step, steps - 1)] += part * max(0.0, seconds)
+        return used
 
     def _count(self, began_at: float, slices: Sequence[Raw], sign: float) -> None:
         for one in read_slices(slices):
@@ -81,10 +65,6 @@ class Window:
                             sums[1] += seconds
                         if line.jumped:
                             sums[2] += seconds
-
-
-def _no_sums() -> _Sums:
-    return defaultdict(lambda: [0.0, 0.0, 0.0])
 
 
 def _parts(start: float, end: float, width: float, earliest: float) -> list[tuple[int, float]]:

@@ -36,8 +36,8 @@ def store_of(*sent):
 
 def received(store, window_s, now):
     sums = Counter()
-    for past in store.history(window_s, 16, now):
-        sums[past.account] += past.received_s
+    for (account, _), (received_s, _, _) in store.history(window_s, 16, now).items():
+        sums[account] += sum(received_s)
     return dict(sums)
 
 
@@ -64,9 +64,7 @@ def test_rows_in_any_order_and_any_number_of_times_count_once(seed):
 def test_use_leaves_the_window_as_it_slides():
     lines = [line("x", 1, jumped=True), line("x", 3, allocated=False), line("x", 8, on_cpu=True)]
     store = store_of(reports("a", [*lines, line("x", 50, OWED)], 0, 64, 1, 64))
-    first, second = (past for past in store.history(64, 2, 64) if not past.on_cpu)
-    assert first[2:] == pytest.approx((0, 128, 32, 32))
-    assert second[2:] == pytest.approx((1, 128, 32, 32))
+    assert store.history(64, 2, 64)["x", False] == [pytest.approx([each_s] * 2) for each_s in (128, 32, 32)]
     assert received(store, 64, 112.5) == pytest.approx({"x": 15.5 * 12})
     assert received(store, 64, 129) == {}
     assert received(store, 1000, 129) == pytest.approx({"x": 64 * 12})
