@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from edgesched._protocol.advert import Advert, Device, Load, Profile, Warm
 from edgesched._protocol.wire import Demand, Hold, Holder, Resident, Terms
 from edgesched._spec import limits
+from edgesched._spec.kinds import KINDS
 from edgesched._spec.models import Replica
 from edgesched._spec.task import Task
 from edgesched_coordinator.state.boards import Board, Image
@@ -275,9 +276,10 @@ class Node:
             self.index.warmth_changed(self)
 
     def warm_up(self, slot: Slot, account: str, program: str) -> None:
-        if program.startswith("command:"):
+        traits = KINDS.get(program.partition(":")[0])  # a kernel's program may be named by a hash instead
+        if traits and traits.batch:
             return
-        if slot.board and not program.startswith("function:"):
+        if slot.board and (traits is None or traits.on_device):
             if slot.board.image:
                 self.warm.discard((slot.device.id, *slot.board.image))
             slot.board.image = (account, program)

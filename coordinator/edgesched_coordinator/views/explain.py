@@ -211,7 +211,8 @@ def _summary(view: TaskView, scores: Sequence[Score], motive: Motive | None) -> 
         return f"{opening}, the only device that could take it."
     best, other = scores[:2]
     gains = {name: other.terms_ms[name] - best.terms_ms[name] for name in TERMS}
-    edges = " and ".join(_EDGES[name] for name, gain in gains.items() if gain >= 0.8 * max(gains.values()))
+    decisive = [name for name, gain in gains.items() if gain >= 0.8 * max(gains.values())]
+    edges = " and ".join(_EDGES.get(name, f"its {name} term is lower") for name in decisive)
     ours, theirs = round(best.total_ms, 3), round(other.total_ms, 3)  # as the candidates have them
     figures = f"{ours:,.2f} ms predicted, against {theirs:,.2f} ms on {other.device}"
     if other.total_ms - best.total_ms < 0.005:

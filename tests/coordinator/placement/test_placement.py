@@ -11,6 +11,7 @@ from edgesched._protocol.wire import Measure
 from edgesched_coordinator import events
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
 from edgesched_coordinator.placement.queues import CANDIDATES
+from edgesched_coordinator.placement.score import TERMS
 from tests.support.scheduler import GIB, Stage, profile_of
 
 MIB = 1 << 20
@@ -284,3 +285,10 @@ def test_a_task_that_needs_the_disk_avoids_a_full_one_and_is_rerun_after_one():
     stage.finish("busy")
     stage.finish("t", failure=Failure("overloaded", "no room"))
     assert stage.device("t") == "a/cpu0"
+
+
+def test_a_new_score_term_needs_only_its_row_to_decide_and_to_be_explained(monkeypatch):
+    monkeypatch.setitem(TERMS, "distance", lambda task, slot, cluster, now: 50.0 * (slot.node.name != "c"))
+    stage = Stage()
+    assert stage.submit("t") == "c/cpu0"
+    assert "because its distance term is lower" in stage.explain("t").summary
