@@ -123,8 +123,10 @@ def test_every_field_has_an_owner():
 
 
 def test_no_module_writes_what_it_does_not_own():
-    sources = {str(path.relative_to(ROOT)): path.read_text() for path in ROOT.rglob("*.py")}
-    for path in Path(edgesched_agent.__file__).parent.rglob("*.py"):
+    above = [*ROOT.glob("node/**/*.py"), *Path(edgesched_agent.__file__).parent.rglob("*.py")]
+    paths = (path for path in ROOT.rglob("*.py") if path not in above)
+    sources = {str(path.relative_to(ROOT)): path.read_text() for path in paths}
+    for path in above:  # these have other things with a `report`
         if "TaskState" in (source := path.read_text()):
             sources[str(path)] = source
     assert [one for name, source in sources.items() for one in trespasses(name, source)] == []
