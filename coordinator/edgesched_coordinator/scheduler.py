@@ -103,8 +103,8 @@ class Scheduler(Queries):
                 self._cluster.links.observe(self._cluster.links.coordinator, node, rtt_ms)
             case events.Advertised(advert):
                 self._members.advertised(advert, now)
-            case events.CallsEnded(outcomes):
-                self._deployments.count_outcomes(outcomes)
+            case events.CallsEnded(counts):
+                self._deployments.count_outcomes(counts)
             case events.NodeJoined(join, running):
                 self._deployments.is_stale = True
                 self._ledger.replication.joined(join.advert.profile.name)

@@ -6,12 +6,14 @@ With no accounts in the policy and no command, there is no arbiter, and a task p
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from edgesched._protocol.wire import Terms
 from edgesched._spec.policy import Policy
 from edgesched_coordinator.cluster.registry import MANY_NODES
 from edgesched_coordinator.fairshare import conversion
+from edgesched_coordinator.fairshare.engine.accounts import Branch
 from edgesched_coordinator.fairshare.engine.allocation import Start
 from edgesched_coordinator.fairshare.engine.jobs import Job, Run, Shape
 from edgesched_coordinator.fairshare.live_arbiter import LiveArbiter, protected_until
@@ -35,7 +37,7 @@ class Allocator:
         self.cluster = cluster
         self._placement = placement
         self._placeholders: dict[TaskState, Job] = {}
-        self._entries: dict[Job, TaskState] = {}
+        self._tasks: dict[Job, TaskState] = {}
         self._wide_shapes: dict[Hashable, Shape] = {}  # of placeholders with many slots, for a tick
         self._granted: Run | None = None  # while it is being started
         self._stale = True
@@ -43,14 +45,14 @@ class Allocator:
 
     @property
     def policy(self) -> Policy:
-        return self.priorities.policy
+        return self.cluster.tariffs.policy
 
     @property
     def wake_at(self) -> float:
         return self.live.arbiter.wake_at if self.live else math.inf
 
     def budgets(self) -> dict[str, float]:
-        return self.priorities.budgets()
+        return {name: branch.budget for name, branch in self.priorities.pools.devices.branches.items()}
 
     def owed(self) -> dict[str, float]:
         """The devices that each account's own work is owed at this moment."""
@@ -61,21 +63,21 @@ class Allocator:
             for attempt in node.attempts.values():
                 if attempt.slot.is_accelerator:
                     asked[attempt.task.account] += attempt.demand.count + len(attempt.demand.others)
-        return self.priorities.owed(asked)
+        by_leaf: defaultdict[Branch, float] = defaultdict(float)
+        for account, devices in asked.items():
+            by_leaf[self.priorities.pools.devices.leaf(account)] += devices
+        return {leaf.name: min(leaf.budget, devices) for leaf, devices in by_leaf.items()}
 
     def changed(self, now: float, *, policy: bool = False, only: Change | None = None) -> None:
         """The nodes, or the policy, are not as they were. With `only`, no other node is looked at."""
+        self._stale, self._wide_shapes = True, {}
         if only:
-            self._stale, self._wide_shapes = True, {}
             self._placement.nodes_changed(only=only)
             if self.live:
                 self.live.renew(only.new, now)
                 self._reshape_placeholders(self.live, only, now)
             return
-        if self.live:
-            self.live.close(now)
-        self.live = self._placement.queues.gate = None
-        self._stale, self._wide_shapes = True, {}
+        self._close(now)
         if policy:
             self.priorities.reset(now)
         self._placement.nodes_changed(policy=policy)
@@ -104,12 +106,12 @@ class Allocator:
         """A command."""
         live = self._live(now)
         self.jobs[task] = job = conversion.job_of(task, conversion.command_shape(task), self.policy)
-        self._entries[job] = task
+        self._tasks[job] = task
         live.arbiter.submit(job, now)
 
     def remove(self, task: TaskState, now: float) -> None:
         if job := self.jobs.pop(task, None) or self._placeholders.pop(task, None):
-            del self._entries[job]
+            del self._tasks[job]
             if self.live:
                 self.live.arbiter.withdraw(job, now)
 
@@ -168,10 +170,14 @@ class Allocator:
         if self._has_long_runs:
             self._live(now)
         elif self.live and not (self.policy.accounts or self.jobs or self._placeholders):
-            self.live.close(now)
-            self.live = self._placement.queues.gate = None
+            self._close(now)
         if self.priorities.read_usage(now) and self.live:
             self.live.arbiter.invalidate()
+
+    def _close(self, now: float) -> None:
+        if self.live:
+            self.live.close(now)
+        self.live = self._placement.queues.gate = None
 
     def _live(self, now: float) -> LiveArbiter:
         if self.live is None:
@@ -181,8 +187,8 @@ class Allocator:
             self.jobs = {
                 task: conversion.job_of(task, job.shape, self.policy) for task, job in self.jobs.items()
             }
-            self._entries = {job: task for task, job in self.jobs.items()}
-            for job in self._entries:
+            self._tasks = {job: task for task, job in self.jobs.items()}
+            for job in self._tasks:
                 self.live.arbiter.submit(job, now)
         return self.live
 
@@ -193,19 +199,20 @@ class Allocator:
 
     def _update_placeholders(self, live: LiveArbiter, now: float) -> None:
         heads = dict.fromkeys(self._placement.next_in_line(1) if self.jobs or self._has_long_runs else ())
+        claims, parked = live.arbiter.starter.claims, self.cluster.parked
         for task, job in list(self._placeholders.items()):
-            if job in live.arbiter.starter.claims and task.phase in ("queued", "parked"):
+            if job in claims and task.phase in ("queued", "parked"):
                 continue  # even if its victim has queued again, ahead of it
-            has_moved = (slot := self.cluster.slot_of(task)) and job.shape.where != frozenset([slot])
+            has_moved = (slot := parked.get(task)) and job.shape.where != frozenset([slot])
             if task not in heads or has_moved or (job.passive and now - job.arrived_at >= _PATIENT_S):
                 self.remove(task, now)
         for task in heads:
-            if task in self._placeholders or task.spec.traits.forwarded:
+            if task in self._placeholders or task.traits.forwarded:
                 continue
             if shape := self._placeholder_shape(task, now):
                 job = self._placeholders[task] = conversion.job_of(task, shape, self.policy)
                 job.placeholder, job.passive, job.defer_s = True, now - job.arrived_at < _PATIENT_S, 0.0
-                self._entries[job] = task
+                self._tasks[job] = task
                 live.arbiter.submit(job, now)
 
     def _placeholder_shape(self, task: TaskState, now: float) -> Shape | None:
@@ -251,7 +258,7 @@ class Allocator:
                     yield PreemptAttempt(attempt)
 
     def _start(self, live: LiveArbiter, run: Run, now: float) -> Iterator[Decision]:
-        task = self._entries.pop(run.job)
+        task = self._tasks.pop(run.job)
         places = [
             conversion.place_of(task, self.cluster.nodes[host.name], devices)
             for host, devices in run.allocations

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 
 from msgspec.structs import replace
@@ -18,13 +17,11 @@ from edgesched_coordinator.tasks.state import TaskState
 _MOST_CONSTRAINTS = 256  # that a host remembers its answer to
 
 
-@dataclass(frozen=True, slots=True)
-class _Constraints:
-    """A command's `where`. Any other task's is the set of slots that it waits for."""
+class _Constraints(tuple[Hashable, ...]):
+    """A command's `where`: equal for those that ask for the same. Any other task's is a set of slots."""
 
-    key: Hashable
     needs_card: bool
-    task: Task = field(compare=False)
+    task: Task
 
 
 def host_of(node: Node) -> Host:
@@ -88,8 +85,9 @@ def command_shape(task: TaskState) -> Shape:
     tables = (needs.labels, spec.prefer, spec.avoid)
     devices = math.ceil(needs.count or 1) if demand.count else 0
     kind = (needs.device_type, needs.device_model, needs.device_id, needs.device_memory_bytes)
-    key = (*kind, needs.node, min(devices, 2))
-    where = _Constraints((*key, *(frozenset(table.items()) for table in tables)), task.bound.needs_card, spec)
+    key = (*kind, needs.node, min(devices, 2), task.bound.needs_card)
+    where = _Constraints((*key, *[frozenset(table.items()) for table in tables]))
+    where.needs_card, where.task = task.bound.needs_card, spec
     share = round(demand.count * WHOLE) or WHOLE
     millicpus = round(demand.cpus * 1000)
     model = needs.device_model if devices else None

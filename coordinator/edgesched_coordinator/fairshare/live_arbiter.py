@@ -73,15 +73,8 @@ class LiveArbiter:
         job = job_of(task, shape_on([first.slot], first.demand, len(members)), self._priorities.policy)
         job.placeholder = not task.traits.batch
         allocations = tuple(allocation_of(member, self.hosts[member.slot.node.name]) for member in members)
-        run = Run(
-            job,
-            self.arbiter.branch_of(job),
-            allocations,
-            terms.allocated,
-            terms.jumped,
-            first.started_at,
-            set(),
-        )
+        branch = self.arbiter.branch_of(job)
+        run = Run(job, branch, allocations, terms.allocated, terms.jumped, first.started_at, set())
         run.started_at, run.stopping = first.started_at, first.preempted
         self.arbiter.adopt(run, now)
         self.note(run, members)

@@ -1,6 +1,5 @@
 """How each account stands under the policy in force, and so whose waiting task is next."""
 
-from collections.abc import Mapping
 from functools import partial
 from operator import add
 
@@ -80,16 +79,6 @@ class Priorities:
             for branch in self.pools.leaf(account, on_cpu=on_cpu).path:
                 used[branch] = list(map(_added, used[branch], own)) if branch in used else own
         return bool([branch for branch, steps_s in used.items() if branch.top_up(steps_s, now)])
-
-    def budgets(self) -> dict[str, float]:
-        return {name: branch.budget for name, branch in self.pools.devices.branches.items()}
-
-    def owed(self, asked: Mapping[str, float]) -> dict[str, float]:
-        by_leaf: dict[Branch, float] = {}
-        for account, devices in asked.items():
-            leaf = self.pools.devices.leaf(account)
-            by_leaf[leaf] = by_leaf.get(leaf, 0.0) + devices
-        return {leaf.name: min(leaf.budget, devices) for leaf, devices in by_leaf.items()}
 
     def _standing(self, branch: Branch, debug: bool, now: float) -> tuple[tuple[float, ...], str]:
         if debug and branch.may_jump(1, self.policy.debug_runtime_s, now):
