@@ -301,6 +301,8 @@ class Node:
 
 def preference_ms(spec: Task, node: Node) -> float:
     """What a node's labels add to the score, where they go against `prefer` and `avoid`."""
+    if not (spec.prefer or spec.avoid):
+        return 0.0
     labels = node.profile.labels
     unmet = sum(labels.get(key) != value for key, value in spec.prefer.items())
     unmet += sum(labels.get(key) == value for key, value in spec.avoid.items())

@@ -146,6 +146,8 @@ class Arbiter:
 
         Backfill, and a job that would split an empty host, let the next jobs of level accounts go first.
         """
+        if not queues:
+            return False
         jumps, earlier = queues is self._debug, deque[Branch]()
         for branch in in_turn(queues, now):
             while earlier and self.starter.idle and is_owed_more(earlier[0], branch, now):

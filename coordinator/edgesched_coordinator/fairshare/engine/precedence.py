@@ -50,8 +50,8 @@ def may_stop(claimant: Claimant, run: Run, policy: Policy, now: float) -> bool:
     if ours.name == theirs.name:
         if bool(job.min_runtime_s) != bool(run.job.min_runtime_s):
             return bool(job.min_runtime_s)
-        is_later = run.job.priority < job.priority or (
-            run.job.order > job.order and run.chosen_at >= job.arrived_at
+        is_later = run.job.order > job.order and (
+            run.chosen_at >= job.arrived_at or run.job.priority < job.priority
         )
         return is_later and run.job.shape.size < job.shape.size
     if not run.allocated and ours.allocates(job.min_runtime_s, now) and _would_not_return(run, claimant, now):
