@@ -1,6 +1,7 @@
 """The workers of one node: started on demand, kept warm, killed when late and replaced when dead."""
 
 import asyncio
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -45,7 +46,7 @@ class WorkerPool:
         tracker: DataTracker | None = None,
     ) -> None:
         """`runtime_of` is given a kind. `on_cooled` is called when a program is no longer loaded."""
-        self._runtime_of = runtime_of
+        self._runtime_of = functools.cache(runtime_of)
         self._tracker = tracker
         self.boards: dict[str, Board] = {}
         cpus = [local.device.id for local in devices if local.device.type == "cpu"]

@@ -113,6 +113,7 @@ class Worker:
         self._owner = owner
         self._runtime = runtime
         self._setup = setup
+        self._idle_s = math.inf if setup.drives_board else IDLE_S  # an image may take a minute to load again
         self._serial = 0  # of the last job that it was sent
         self._spool_stem = str(spool / os.urandom(8).hex())
         self._preparing: asyncio.Task[Job] | None = None
@@ -224,7 +225,7 @@ class Worker:
         self.run = run.halt = None
         if not self.dying:
             # Idle before `done`, which may well start the next job.
-            self._timer.set(math.inf if self._setup.drives_board else IDLE_S)  # an image loads slowly
+            self._timer.set(self._idle_s)
             self._owner.on_idle(self)
         run.done(outcome)
 
