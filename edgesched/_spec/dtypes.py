@@ -35,11 +35,6 @@ ITEM_BYTES = {
     name: struct.calcsize("<" + code) * (2 if name.startswith("complex") else 1)
     for name, code in _CODES.items()
 } | {"bytes": 1, "json": 1}
-
-# JSON has no literal for these, so they are strings, both ways.
-_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-_BATCH = 1 << 16
-_DEVICE_PAGE_BYTES = 4096
 # The narrow ones are named as in ml_dtypes.
 ITEM_BITS = {name: 8 * size for name, size in ITEM_BYTES.items() if name not in ("bytes", "json")} | {
     "bfloat16": 16,
@@ -55,6 +50,11 @@ ITEM_BITS = {name: 8 * size for name, size in ITEM_BYTES.items() if name not in 
     "uint2": 2,
 }
 DTYPES = (*ITEM_BITS, "string", "json", "sequence")
+
+# JSON has no literal for these, so they are strings, both ways.
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_BATCH = 1 << 16
+_DEVICE_PAGE_BYTES = 4096
 
 
 def item_bytes(dtype: str) -> int:

@@ -71,8 +71,8 @@ def interfaces() -> dict[str, list[str]]:
 
     down = {name for name, state in psutil.net_if_stats().items() if not state.isup}
     return {
-        name: [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
-        for name, entries in psutil.net_if_addrs().items()
+        name: [one.address for one in found if one.family in (socket.AF_INET, socket.AF_INET6)]
+        for name, found in psutil.net_if_addrs().items()
         if name not in down
     }
 

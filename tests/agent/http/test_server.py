@@ -89,6 +89,24 @@ def test_a_body_is_bounded_once_inflated_and_when_chunked(monkeypatch):
     asyncio.run(asyncio.wait_for(story(), 30))
 
 
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (BODY, "is not gzip data"),
+        (gzip.compress(BODY)[:-4], "cut short"),
+        (gzip.compress(BODY) + b"x", "goes on"),
+    ],
+    ids=["plain", "short", "long"],
+)
+def test_a_body_that_is_not_one_whole_gzip_stream_is_refused(body, words):
+    async def story():
+        async with serving() as (session, _):
+            reply = await session.post("/v2/models/m/infer", data=body, headers={"Content-Encoding": "gzip"})
+            assert reply.status == 400 and words in (await reply.json())["error"]
+
+    asyncio.run(asyncio.wait_for(story(), 30))
+
+
 def test_a_model_with_no_replica_is_not_ready():
     async def story():
         async with serving() as (session, _):

@@ -72,7 +72,7 @@ class Scripted:
                 self.withdrawn.append(number)
 
 
-class Stage:
+class Caller:
     def __init__(self):
         self.router, self.agents = Router(CREDENTIAL.context(), None), []
 
@@ -109,23 +109,23 @@ async def until(condition):
 
 
 @pytest.fixture
-def play():
-    """Runs a coroutine function on a stage. No callback may raise, and no request may be left over."""
+def run_caller():
+    """Runs a coroutine function with a `Caller`. No callback may raise, and no request may be left over."""
 
-    async def run(scene):
-        stage, faults = Stage(), []
+    async def run(scenario):
+        caller, faults = Caller(), []
         asyncio.get_running_loop().set_exception_handler(lambda _, fault: faults.append(fault))
         try:
-            await asyncio.wait_for(scene(stage), 40)
+            await asyncio.wait_for(scenario(caller), 40)
             assert not (
-                faults or stage.router._inflight or stage.router.routes.waiting or stage.router._bytes
+                faults or caller.router._inflight or caller.router.routes.waiting or caller.router._bytes
             )
         finally:
-            await stage.router.close()
-            for agent in stage.agents:
+            await caller.router.close()
+            for agent in caller.agents:
                 agent.die()
 
-    return lambda scene: uvloop.run(run(scene))
+    return lambda scenario: uvloop.run(run(scenario))
 
 
 @pytest.mark.parametrize(
@@ -141,47 +141,47 @@ def play():
         (["deadline_missed"] * 2, [1, 1, 0], "deadline_missed"),
     ],
 )
-def test_which_failures_are_tried_elsewhere(play, codes, asked, outcome):
-    @play
-    async def _(stage):
-        agents = await stage.serve(*[*map(failing, codes), echo, echo][:3])
-        stage.spend_the_budget()
+def test_which_failures_are_tried_elsewhere(run_caller, codes, asked, outcome):
+    @run_caller
+    async def _(caller):
+        agents = await caller.serve(*[*map(failing, codes), echo, echo][:3])
+        caller.spend_the_budget()
         try:
-            got = (await stage.ask(deadline_ms=LONG_MS)).node
+            got = (await caller.ask(deadline_ms=LONG_MS)).node
         except TaskError as error:
             got = error.code
         assert (got, [len(agent.asked) for agent in agents]) == (outcome, asked)
 
 
-def test_a_slow_request_is_copied_and_the_loser_withdrawn(play):
-    @play
-    async def _(stage):
-        a, _ = await stage.serve(silent, echo)
-        assert (await stage.ask()).node == "b"
+def test_a_slow_request_is_copied_and_the_loser_withdrawn(run_caller):
+    @run_caller
+    async def _(caller):
+        a, _ = await caller.serve(silent, echo)
+        assert (await caller.ask()).node == "b"
         await until(lambda: a.withdrawn)
         assert a.withdrawn == [a.asked[0].number]
 
 
-def test_a_long_run_is_neither_death_nor_copied_beyond_the_budget(play, monkeypatch):
+def test_a_long_run_is_neither_death_nor_copied_beyond_the_budget(run_caller, monkeypatch):
     monkeypatch.setattr(connections, "_DEAD_S", 0.5)
 
-    @play
-    async def _(stage):
-        a, b = await stage.serve(silent, echo)
-        stage.spend_the_budget()
-        asking = stage.ask()
+    @run_caller
+    async def _(caller):
+        a, b = await caller.serve(silent, echo)
+        caller.spend_the_budget()
+        asking = caller.ask()
         await asyncio.sleep(1.0)
         a.links[0].send(echo(a.asked[0]))
         assert ((await asking).node, len(a.links), b.asked) == ("a", 1, [])
 
 
 @pytest.mark.parametrize("fault", ["dead", "frozen", "frozen worker"])
-def test_a_lost_replicas_request_needs_no_budget(play, fault):
-    @play
-    async def _(stage):
-        a, _ = await stage.serve(silent, echo)
-        stage.spend_the_budget()
-        asking = stage.ask(deadline_ms=LONG_MS if fault == "frozen worker" else None)
+def test_a_lost_replicas_request_needs_no_budget(run_caller, fault):
+    @run_caller
+    async def _(caller):
+        a, _ = await caller.serve(silent, echo)
+        caller.spend_the_budget()
+        asking = caller.ask(deadline_ms=LONG_MS if fault == "frozen worker" else None)
         await until(lambda: a.asked)
         if fault == "dead":
             a.die()
@@ -190,12 +190,12 @@ def test_a_lost_replicas_request_needs_no_budget(play, fault):
         assert (await asking).node == "b"
 
 
-def test_the_replica_decides_and_no_answer_comes_after_the_deadline(play):
-    @play
-    async def _(stage):
-        (a,) = await stage.serve(silent)
+def test_the_replica_decides_and_no_answer_comes_after_the_deadline(run_caller):
+    @run_caller
+    async def _(caller):
+        (a,) = await caller.serve(silent)
         outcomes = []
-        stage.router.start(Request("m", raw=b"x", deadline_ms=50), outcomes.append)  # its run takes 100
+        caller.router.start(Request("m", raw=b"x", deadline_ms=50), outcomes.append)  # its run takes 100
         await until(lambda: outcomes and a.withdrawn)
         assert 0 < a.asked[0].budget_ms < 50
         a.links[0].send(echo(a.asked[0]))
@@ -203,157 +203,157 @@ def test_the_replica_decides_and_no_answer_comes_after_the_deadline(play):
         assert [outcome.code for outcome in outcomes] == ["deadline_missed"]
 
 
-def test_a_passed_over_replica_gets_a_copy_that_nobody_waits_for(play):
-    @play
-    async def _(stage):
-        _, b = await stage.serve(echo, silent)
-        stage.router.routes.find(Request("m")).estimates[1].sent_at -= 60_000
-        assert (await stage.ask(deadline_ms=LONG_MS)).node == "a"
+def test_a_passed_over_replica_gets_a_copy_that_nobody_waits_for(run_caller):
+    @run_caller
+    async def _(caller):
+        _, b = await caller.serve(echo, silent)
+        caller.router.routes.find(Request("m")).estimates[1].sent_at -= 60_000
+        assert (await caller.ask(deadline_ms=LONG_MS)).node == "a"
         await until(lambda: b.asked)
         assert b.asked[0].budget_ms is None  # so it yields to others, and is never counted as a miss
 
 
-def test_a_request_waits_for_a_node_to_return_but_not_for_ever(play, monkeypatch):
-    @play
-    async def _(stage):
-        (a,) = await stage.serve(echo)
+def test_a_request_waits_for_a_node_to_return_but_not_for_ever(run_caller, monkeypatch):
+    @run_caller
+    async def _(caller):
+        (a,) = await caller.serve(echo)
         a.die()
-        assert (await stage.error(deadline_ms=30)).code == "deadline_missed"
-        asking = stage.ask()
-        await until(lambda: stage.router.routes.waiting)
+        assert (await caller.error(deadline_ms=30)).code == "deadline_missed"
+        asking = caller.ask()
+        await until(lambda: caller.router.routes.waiting)
         await a.listen(a.port)
         assert (await asking).node == "a"
         a.die()
         monkeypatch.setattr(inflight, "_PATIENCE_MS", 200)
-        error = await stage.error()
+        error = await caller.error()
         assert error.code == "lost"
         assert "no replica of model 'm' answers" in error.message
         a.refusal = Failure("forbidden", "revoked")
         await a.listen(a.port)
-        assert (await stage.error(deadline_ms=LONG_MS)).code == "forbidden"
+        assert (await caller.error(deadline_ms=LONG_MS)).code == "forbidden"
 
 
-def test_a_request_may_be_kept_to_some_devices(play):
-    @play
-    async def _(stage):
-        a, b = await stage.serve(echo, echo)
+def test_a_request_may_be_kept_to_some_devices(run_caller):
+    @run_caller
+    async def _(caller):
+        a, b = await caller.serve(echo, echo)
         b.route = Route("b", "a", "a/gpu1", a.route.addresses, 100 * a.run_ms)  # a slower replica beside a's
-        stage.tell(a, b)
-        assert (await stage.ask(node="a")).device == "cpu"
-        assert (await stage.ask(node="a", devices=frozenset({"a/gpu1"}))).device == "a/gpu1"
+        caller.tell(a, b)
+        assert (await caller.ask(node="a")).device == "cpu"
+        assert (await caller.ask(node="a", devices=frozenset({"a/gpu1"}))).device == "a/gpu1"
 
 
-def test_routes_are_awaited_kept_and_replaced(play):
-    @play
-    async def _(stage):
-        early = stage.ask()
-        await until(lambda: stage.router.routes.waiting)
-        a, b = await stage.serve(echo, echo)
+def test_routes_are_awaited_kept_and_replaced(run_caller):
+    @run_caller
+    async def _(caller):
+        early = caller.ask()
+        await until(lambda: caller.router.routes.waiting)
+        a, b = await caller.serve(echo, echo)
         await early
-        assert "did you mean 'm'" in (await stage.error(model="M")).message
-        assert (await stage.error(version=2)).code == "not_found"
-        assert (await stage.ask(node="b")).node == "b"
-        stage.tell()
-        assert (await stage.ask(node="a")).node == "a"
-        stage.tell(b)  # as a new coordinator would, before `a` has rejoined
+        assert "did you mean 'm'" in (await caller.error(model="M")).message
+        assert (await caller.error(version=2)).code == "not_found"
+        assert (await caller.ask(node="b")).node == "b"
+        caller.tell()
+        assert (await caller.ask(node="a")).node == "a"
+        caller.tell(b)  # as a new coordinator would, before `a` has rejoined
         b.script = failing("lost")
-        assert ((await stage.ask()).node, len(b.asked) > 1) == ("a", True)
+        assert ((await caller.ask()).node, len(b.asked) > 1) == ("a", True)
         b.script = echo
-        stage.tell(version=2)
+        caller.tell(version=2)
         await until(a.links[0].closed.done)
-        asking = stage.ask()
-        await until(lambda: stage.router.routes.waiting)
-        stage.tell(b, version=2)
+        asking = caller.ask()
+        await until(lambda: caller.router.routes.waiting)
+        caller.tell(b, version=2)
         assert (await asking).node == "b"
-        stage.router.update(Routes(()))
-        assert (await stage.error()).code == "not_found"
+        caller.router.update(Routes(()))
+        assert (await caller.error()).code == "not_found"
 
 
-def test_the_last_routes_soon_do_not_count_as_replicas(play, monkeypatch):
+def test_the_last_routes_soon_do_not_count_as_replicas(run_caller, monkeypatch):
     monkeypatch.setattr(routes, "_REJOIN_MS", 50.0)
 
-    @play
-    async def _(stage):
-        (a,) = await stage.serve(echo)
-        stage.tell()
-        await until(lambda: not stage.router.routes.has_replica("m"))
-        assert (await stage.ask()).node == "a"
-        stage.tell(a)
-        assert stage.router.routes.has_replica("m")
-        stage.tell(version=2)
-        assert not stage.router.routes.has_replica("m")
+    @run_caller
+    async def _(caller):
+        (a,) = await caller.serve(echo)
+        caller.tell()
+        await until(lambda: not caller.router.routes.has_replica("m"))
+        assert (await caller.ask()).node == "a"
+        caller.tell(a)
+        assert caller.router.routes.has_replica("m")
+        caller.tell(version=2)
+        assert not caller.router.routes.has_replica("m")
 
 
-def test_an_unused_models_links_are_closed(play, monkeypatch):
+def test_an_unused_models_links_are_closed(run_caller, monkeypatch):
     monkeypatch.setattr(routes, "_SWEEP_S", 0.05)
 
-    @play
-    async def _(stage):
-        (a,) = await stage.serve(echo)
+    @run_caller
+    async def _(caller):
+        (a,) = await caller.serve(echo)
         monkeypatch.setattr(routes, "_UNUSED_MS", 0)
         await until(a.links[0].closed.done)
-        assert (await stage.ask()).node == "a"
+        assert (await caller.ask()).node == "a"
 
 
-def test_a_request_may_exceed_the_usual_frame_and_limits_refuse(play, monkeypatch):
+def test_a_request_may_exceed_the_usual_frame_and_limits_refuse(run_caller, monkeypatch):
     monkeypatch.setattr(limits, "FRAME_BYTES", 2 * limits.MIB)
     monkeypatch.setattr(limits, "INFERENCE_BYTES", 6 * limits.MIB)
     monkeypatch.setattr(router, "OPEN_REQUESTS", 1)
 
-    @play
-    async def _(stage):
-        (a,) = await stage.serve(echo)
+    @run_caller
+    async def _(caller):
+        (a,) = await caller.serve(echo)
         inputs = (Tensor("x", "uint8", (5_000_000,), random.Random(1).randbytes(5_000_000)),)
-        assert (await stage.ask(inputs=inputs, raw=None)).outputs == inputs
-        assert (await stage.error(inputs=inputs * 2)).code == "too_large"
+        assert (await caller.ask(inputs=inputs, raw=None)).outputs == inputs
+        assert (await caller.error(inputs=inputs * 2)).code == "too_large"
         a.script = silent
-        asking = stage.ask()
-        assert (await stage.error()).code == "overloaded"
+        asking = caller.ask()
+        assert (await caller.error()).code == "overloaded"
         asking.cancel()
         await until(lambda: a.withdrawn)
 
 
-def test_a_full_replica_is_spared_the_requests_that_it_has_said_it_would_refuse(play, monkeypatch):
+def test_a_full_replica_is_spared_the_requests_that_it_has_said_it_would_refuse(run_caller, monkeypatch):
     monkeypatch.setattr(choice, "_FULL_MS", LONG_MS)
     full = Failure("deadline_missed", "as scripted")
 
-    async def story(stage):
-        (agent,) = await stage.serve(
+    async def scenario(caller):
+        (agent,) = await caller.serve(
             lambda request: Inferred(request.number, 1, failure=full, short_ms=LONG_MS)
         )
         for _ in range(5):
-            assert (await stage.error(deadline_ms=LONG_MS)).code == "deadline_missed"
+            assert (await caller.error(deadline_ms=LONG_MS)).code == "deadline_missed"
         assert len(agent.asked) == 1
         agent.script = echo
-        await stage.ask(deadline_ms=3 * LONG_MS)
-        await stage.ask(deadline_ms=LONG_MS / 3)
-        await stage.ask(deadline_ms=LONG_MS, raw=b"another size")
-        await stage.ask()
+        await caller.ask(deadline_ms=3 * LONG_MS)
+        await caller.ask(deadline_ms=LONG_MS / 3)
+        await caller.ask(deadline_ms=LONG_MS, raw=b"another size")
+        await caller.ask()
         assert len(agent.asked) == 5
 
-    play(story)
+    run_caller(scenario)
 
 
-def test_after_a_crash_a_request_asks_to_run_alone(play):
-    @play
-    async def _(stage):
-        first, second = await stage.serve(failing("crashed"), echo)
-        await stage.ask()
+def test_after_a_crash_a_request_asks_to_run_alone(run_caller):
+    @run_caller
+    async def _(caller):
+        first, second = await caller.serve(failing("crashed"), echo)
+        await caller.ask()
         assert (first.asked[0].alone, second.asked[0].alone) == (False, True)
 
 
 @pytest.mark.parametrize("deadline_ms", [None, 1e-6])
-def test_a_failed_request_is_freed_without_the_garbage_collector(play, deadline_ms):
-    @play
-    async def _(stage):
-        await stage.serve(failing("invalid"))
+def test_a_failed_request_is_freed_without_the_garbage_collector(run_caller, deadline_ms):
+    @run_caller
+    async def _(caller):
+        await caller.serve(failing("invalid"))
         payload = bytes(1000)
         before = sys.getrefcount(payload)
         gc.disable()
         try:
             for _ in range(10):
                 with contextlib.suppress(TaskError):
-                    await stage.router.infer(Request("m", raw=payload, deadline_ms=deadline_ms))
+                    await caller.router.infer(Request("m", raw=payload, deadline_ms=deadline_ms))
             await asyncio.sleep(0)
             assert sys.getrefcount(payload) == before
         finally:

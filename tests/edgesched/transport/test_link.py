@@ -92,17 +92,17 @@ def test_each_end_keeps_to_its_own_limit_on_a_message():
     asyncio.run(main())
 
 
-def test_announcing_a_long_frame_claims_little_memory_and_an_empty_inbox_keeps_none():
-    inbox = FrameBuffer()
-    inbox.room(LENGTH.size)[: LENGTH.size] = LENGTH.pack(left := limits.FRAME_BYTES)
-    inbox.filled(LENGTH.size)
-    assert inbox.take() is None and len(inbox.room(100_000)) <= 2 * limits.MIB
+def test_announcing_a_long_frame_claims_little_memory_and_an_empty_buffer_keeps_none():
+    buffer = FrameBuffer()
+    buffer.room(LENGTH.size)[: LENGTH.size] = LENGTH.pack(left := limits.FRAME_BYTES)
+    buffer.filled(LENGTH.size)
+    assert buffer.take() is None and len(buffer.room(100_000)) <= 2 * limits.MIB
     tracemalloc.start()
     try:
         while left:
-            inbox.filled(count := len(inbox.room(left)))
+            buffer.filled(count := len(buffer.room(left)))
             left -= count
-        assert len(inbox.take()) == limits.FRAME_BYTES
+        assert len(buffer.take()) == limits.FRAME_BYTES
         assert tracemalloc.get_traced_memory()[0] < 100_000
     finally:
         tracemalloc.stop()
