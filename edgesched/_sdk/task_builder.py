@@ -10,10 +10,10 @@ import numpy as np
 from edgesched._errors import TaskError
 from edgesched._sdk.values import Content, Ref, dtype_name, plain, to_content
 from edgesched._spec import limits
+from edgesched._spec.arguments import input_place
 from edgesched._spec.arrays import plain_name, to_tensor
 from edgesched._spec.dtypes import DTYPES, ITEM_BYTES, can_be_read_as, describe
 from edgesched._spec.kinds import KINDS
-from edgesched._spec.model_inputs import input_place
 from edgesched._spec.schema import new_id
 from edgesched._text import quoted, size_text, suggestion
 

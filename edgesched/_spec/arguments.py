@@ -1,4 +1,4 @@
-"""One argument as users write it, checked and turned into an `Arg`."""
+"""An argument, or a model's input, as users write it: checked and turned into an `Arg`."""
 
 import base64
 import contextlib
@@ -8,11 +8,13 @@ from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
+from msgspec.structs import replace
 
 from edgesched._errors import TaskError
 from edgesched._spec import dtypes, json_text, limits, values
+from edgesched._spec.dtypes import DTYPES
 from edgesched._spec.structs import is_struct
-from edgesched._spec.task import Arg, Mode
+from edgesched._spec.task import Arg, Input, Mode
 from edgesched._text import is_data_ref, quoted, size_text, split_output_ref, suggestion
 
 _Fields = TypeVar("_Fields", bound=Struct)
@@ -24,6 +26,7 @@ _FLAT_FROM_JSON = msgspec.json.Decoder(_FLAT)
 _FLAT_FROM_MSGPACK = msgspec.msgpack.Decoder(_FLAT)
 _RAW_ARGS = Annotated[list[Raw], Meta(max_length=limits.ARGS)]
 _RAW_FIELDS = Annotated[dict[str, Raw], Meta(max_length=64)]  # more than a task can have
+_MAP_STARTS = frozenset({*range(0x80, 0x90), 0xDE, 0xDF})
 
 
 class WrittenArg(Struct, forbid_unknown_fields=True):
@@ -34,6 +37,10 @@ class WrittenArg(Struct, forbid_unknown_fields=True):
     base64: str | None = None
     ref: str | None = None
     keep: bool = False
+
+    @property
+    def dimensions(self) -> tuple[int, ...] | None:
+        return (self.shape,) if isinstance(self.shape, int) else self.shape
 
 
 def read_fields(text: bytes | Raw, kind: type[_Fields], binary: bool) -> _Fields:
@@ -80,7 +87,7 @@ def check_argument(written: WrittenArg, where: str, form: str, binary: bool) -> 
         raise _invalid(where, f"mode {mode} is for kernels; a function's outputs are what it returns")
     if written.keep and mode not in ("out", "inout"):
         raise _invalid(where, f"only an output can be kept, and this has mode {mode}")
-    shape = (written.shape,) if isinstance(written.shape, int) else written.shape
+    shape = written.dimensions
     item_bytes = max(16, dtypes.item_bytes(dtype or "bytes"))
     if shape is not None and item_bytes * math.prod(shape) >= 2**63:
         raise TaskError("too_large", f"{where}: shape {list(shape)} is larger than any memory")
@@ -133,7 +140,7 @@ def _invalid(where: str, problem: str) -> TaskError:
     return TaskError("invalid", f"{where}: {problem}")
 
 
-def is_raw(written: WrittenArg, binary: bool) -> bool:
+def _is_raw(written: WrittenArg, binary: bool) -> bool:
     """Of one that has data or base64."""
     return written.base64 is not None or (binary and memoryview(written.data)[0] in _MSGPACK_BIN)
 
@@ -144,13 +151,13 @@ def _raw_bytes(written: WrittenArg, where: str, binary: bool) -> bytes | None:
             return base64.b64decode("".join(written.base64.split()), validate=True)
         except ValueError as error:
             raise _invalid(where, f"base64 is malformed: {error}") from None
-    return msgspec.msgpack.decode(written.data, type=bytes) if is_raw(written, binary) else None
+    return msgspec.msgpack.decode(written.data, type=bytes) if _is_raw(written, binary) else None
 
 
 def _from_values(data: Raw, dtype: str, where: str, binary: bool) -> tuple[bytes, tuple[int, ...]]:
     """Raw bytes from a list, a nested list or a lone value, with the shape that it was written in."""
     if dtype == "json":
-        text = values.encode(decode_any(data, where, binary), where, limits.NESTING)
+        text = values.encode(_decode_any(data, where, binary), where, limits.NESTING)
         if not (binary or values.is_extended(text)):
             text = bytes(data)
         return text, (len(text),)
@@ -158,7 +165,7 @@ def _from_values(data: Raw, dtype: str, where: str, binary: bool) -> tuple[bytes
         numbers: list[Any] = (_FLAT_FROM_MSGPACK if binary else _FLAT_FROM_JSON).decode(data)
         shape: tuple[int, ...] = (len(numbers),)
     except msgspec.ValidationError:
-        value = decode_any(data, where, binary)
+        value = _decode_any(data, where, binary)
         if dtype == "bytes" and isinstance(value, str):
             text = value.encode()
             return text, (len(text),)
@@ -169,7 +176,7 @@ def _from_values(data: Raw, dtype: str, where: str, binary: bool) -> tuple[bytes
     return raw, shape
 
 
-def decode_any(data: Raw, where: str, binary: bool) -> Any:
+def _decode_any(data: Raw, where: str, binary: bool) -> Any:
     if binary:
         if len(data) > limits.NESTED_MSGPACK_BYTES:
             limit = size_text(limits.NESTED_MSGPACK_BYTES)
@@ -202,3 +209,56 @@ def flatten(value: Any, where: str) -> tuple[list[Any], tuple[int, ...]]:
             raise _invalid(where, f"data is ragged: its lists at depth {len(shape)} differ in length")
         level = list(chain.from_iterable(level))
     return level, tuple(shape)
+
+
+def read_input(given: Raw, binary: bool) -> WrittenArg:
+    """An object has the fields of an argument. Anything else is its `data`."""
+    first = memoryview(given)[0]
+    is_object = first in _MAP_STARTS if binary else first == ord("{")
+    return read_fields(given, WrittenArg, binary) if is_object else WrittenArg(data=given)
+
+
+def check_input(name: str, written: WrittenArg, binary: bool) -> tuple[Input, Arg]:
+    """What has no plain dtype travels as `json` if it is listed, and as `bytes` if it is raw."""
+    where = input_place(name)
+    if written.mode.lower() != "in":
+        raise _invalid(where, "a model's input has no mode but in")
+    dtype = written.dtype and written.dtype.lower()
+    if dtype in dtypes.ITEM_BYTES and dtype != "bytes":
+        return Input(name), check_argument(written, where, "inputs", binary)
+    if dtype not in (None, "bytes", *DTYPES):
+        raise _invalid(where, f"unknown dtype {quoted(dtype)}{suggestion(dtype or '', DTYPES)}")
+    shape = written.dimensions
+    arg = check_argument(replace(written, dtype=None, shape=None), where, "inputs", binary)
+    if arg.ref is not None or _is_raw(written, binary):
+        return Input(name, None if dtype == "bytes" else dtype, shape), arg
+    if binary or shape is not None or values.is_extended(arg.data or b""):
+        value = _as_listed(_decode_any(written.data, where, binary), where)
+        text = values.encode(value if shape is None else _nested(value, shape, where), where)
+        arg = Arg("in", "json", (len(text),), text)
+    return Input(name), arg
+
+
+def input_place(name: str) -> str:
+    return f"inputs[{quoted(name)}]"
+
+
+def _as_listed(value: Any, where: str) -> Any:
+    """As the elements of a tensor are listed in JSON."""
+    if isinstance(value, list):
+        return [_as_listed(item, where) for item in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise _invalid(where, "a listed string must be UTF-8") from None
+    return dtypes.json_number(value)
+
+
+def _nested(value: Any, shape: tuple[int, ...], where: str) -> Any:
+    level, listed = flatten(value, where)
+    if len(level) != math.prod(shape) or (len(listed) > 1 and listed != shape):
+        raise _invalid(where, f"data is listed as {list(listed)}, but shape is {list(shape)}")
+    if values.count_rows(shape) > limits.JSON_CONTAINERS:
+        raise TaskError("too_large", f"{where}: shape {list(shape)} has too many rows; give a dtype")
+    return values.nest(level, shape)

@@ -11,10 +11,16 @@ from msgspec import Meta, Raw, Struct
 
 from edgesched._errors import TaskError
 from edgesched._spec import json_text, limits
-from edgesched._spec.arguments import WrittenArg, check_argument, read_fields
+from edgesched._spec.arguments import (
+    WrittenArg,
+    check_argument,
+    check_input,
+    input_place,
+    read_fields,
+    read_input,
+)
 from edgesched._spec.documents import validation_message
 from edgesched._spec.kinds import KINDS
-from edgesched._spec.model_inputs import check_input, input_place, read_input
 from edgesched._spec.task import NO_NEEDS, Arg, Input, Labels, Needs, Task
 from edgesched._text import ID_RULE, is_account, is_task_id, quoted, size_text, suggestion
 

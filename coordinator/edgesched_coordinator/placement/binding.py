@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from edgesched._errors import TaskError
 from edgesched._protocol.data import Holding
 from edgesched._protocol.wire import Demand
-from edgesched._spec.arguments import fit_shape
+from edgesched._spec.arguments import fit_shape, input_place
 from edgesched._spec.dtypes import buffer_bytes, can_be_read_as, describe, size_bytes
 from edgesched._spec.limits import MESSAGE_BYTES, MIB
-from edgesched._spec.model_inputs import input_place
 from edgesched._spec.task import Arg, Input, Needs, Report, Task
 from edgesched._text import size_text, split_output_ref
 from edgesched_coordinator.placement.feasibility import asks_for_devices, names_device, needs_card

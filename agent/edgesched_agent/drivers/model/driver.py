@@ -14,8 +14,8 @@ from edgesched._errors import TaskError, failure_of
 from edgesched._protocol.wire import Assign, Served
 from edgesched._routing.request import Answer, Request
 from edgesched._spec import limits
+from edgesched._spec.arguments import input_place
 from edgesched._spec.dtypes import ITEM_BITS, ITEM_BYTES, unpack_strings
-from edgesched._spec.model_inputs import input_place
 from edgesched._spec.models import Model, Tensor
 from edgesched._spec.structs import is_struct
 from edgesched._spec.task import NO_NEEDS, Arg, Input
