@@ -37,3 +37,15 @@ class BackgroundTasks:
             await asyncio.wait(self._running, timeout=grace_s)
         self.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
+
+
+async def until_first(*works: Coroutine[Any, Any, Any]) -> None:
+    """Runs them all until one ends, and raises what that one raised."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -135,6 +135,12 @@ class AwaitData(Request[object], frozen=True):
     refs: Sequence[str]
 
 
+class AwaitHandover(Request[None], frozen=True):
+    """Waits until the node is drained, or drains with no other node ready to take anything."""
+
+    node: str
+
+
 class AwaitUsage(Request[None], frozen=True):
     """Waits until the nodes have had time to report all that was used so far."""
 

@@ -149,6 +149,8 @@ class Scheduler(Queries):
                 start(request, waits.for_nodes(cluster, now, latest=self._sources.since + GATHER_S))
             case events.AwaitData(refs):
                 start(request, waits.for_nodes(cluster, now, lambda: all(map(cluster.catalog.holding, refs))))
+            case events.AwaitHandover(node):
+                start(request, waits.for_handover(lambda now: self.has_handed_over(node, now), now))
             case events.AwaitUsage():
                 start(request, waits.for_usage(ledger, allocator.policy.window_s, now))
             case events.SaveUsage():

@@ -99,6 +99,8 @@ class Membership:
     def _on_message(self, session: _Session, message: wire.Message) -> None:
         if effects := session.member.received(message):
             self._carry_out(session, effects)
+        elif isinstance(message, wire.Settled):
+            self.runner.progress.set()
 
     def _carry_out(self, session: _Session, effects: Sequence[Effect]) -> None:
         for effect in effects:

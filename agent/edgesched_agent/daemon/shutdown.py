@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from edgesched._background import BackgroundTasks
+from edgesched._background import BackgroundTasks, until_first
 from edgesched._errors import TaskError, Unreachable
-from edgesched._protocol.views import StatusView
-from edgesched._protocol.wire import GetStatus
+from edgesched._protocol.views import DrainView, StatusView
+from edgesched._protocol.wire import AwaitHandover, GetStatus
 from edgesched._transport.link import LinkClosed
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.daemon.systemd import notify
@@ -28,7 +28,6 @@ _HANDOVER_S = 30.0  # after the policy's grace: for checkpoints to be packed and
 _CLOSING_S = 30.0  # what stopping the agent's parts may take after that
 _COORDINATOR_WAIT_S = 3.0  # longer than a failover
 _ETCD_WAIT_S = 8.0  # the same with etcd, where a dead coordinator's lease must end first
-_ASK_AGAIN_S = 0.1
 
 
 class StopSignals:
@@ -90,7 +89,8 @@ class Handover:
                         await self.uplink.announced()  # so whatever it was assigned has arrived
                 holdings = self.store.cache.inventory(time.monotonic()).holdings
                 if self._has_tasks() or self.serving.hosts_replicas or holdings:
-                    await self._until_drained(limit_s)
+                    wait_s = _ETCD_WAIT_S if self.settings.etcd else _COORDINATOR_WAIT_S
+                    await until_first(self._until_drained(limit_s, wait_s), self._until_abandoned(wait_s))
         except TimeoutError:
             log.warning("stopping, although not all was handed over in time")
         except (Unreachable, LinkClosed, TaskError) as error:
@@ -100,23 +100,31 @@ class Handover:
         """That includes a result that the ledger may not have yet."""
         return bool(self.runner.attempts.report(time.monotonic())) or self.runner.is_busy
 
-    async def _until_drained(self, limit_s: float) -> None:
-        """Only the coordinator knows where copies and replicas are, so ask it, as `drain --wait` does."""
+    async def _until_drained(self, limit_s: float, wait_s: float) -> None:
+        """Only the coordinator knows where copies and replicas are, so ask it, as a client."""
         from edgesched._sdk.connection import Connection
         from edgesched._sdk.target import find_target
 
-        wait_s = _ETCD_WAIT_S if self.settings.etcd else _COORDINATOR_WAIT_S
-        told = False
         async with Connection(find_target(self.settings.state_dir), wait_s) as connection:
+            drain = self._drain_in(await connection.call(GetStatus(), StatusView))
+            if drain and (what := ", and for ".join(drain.waiting_for)):
+                log.info("waiting up to %.0f s for %s; a second signal stops at once", limit_s, what)
             while True:
-                status = await connection.call(GetStatus(), StatusView)
-                drain = next((view.drain for view in status.nodes if view.name == self.name), None)
-                others_ready = any(view.state == "ready" for view in status.nodes)
-                if drain and not self._has_tasks() and not (drain.waiting_for and others_ready):
-                    for what in drain.left_behind if others_ready else ():
-                        log.warning("until this node is back, the mesh is without %s", what)
-                    return
-                if drain and drain.waiting_for and not told:
-                    told, what = True, ", and for ".join(drain.waiting_for)
-                    log.info("waiting up to %.0f s for %s; a second signal stops at once", limit_s, what)
-                await asyncio.sleep(_ASK_AGAIN_S)
+                status = await connection.call(AwaitHandover(self.name), StatusView, limit_s)
+                if not self._has_tasks():
+                    break
+                while self._has_tasks():  # and then ask again: one may leave a checkpoint to copy
+                    self.runner.progress.clear()
+                    await self.runner.progress.wait()
+        if (drain := self._drain_in(status)) and any(view.state == "ready" for view in status.nodes):
+            for what in drain.left_behind:
+                log.warning("until this node is back, the mesh is without %s", what)
+
+    def _drain_in(self, status: StatusView) -> DrainView | None:
+        return next((view.drain for view in status.nodes if view.name == self.name), None)
+
+    async def _until_abandoned(self, wait_s: float) -> None:
+        """Raises LinkClosed once this node has had no coordinator for that long."""
+        while True:
+            await self.uplink.wait_joined(wait_s)
+            await self.uplink.left.wait()

@@ -5,10 +5,9 @@ import logging
 import socket
 import ssl
 from asyncio import StreamReader, StreamWriter
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
 
-from edgesched._background import BackgroundTasks
+from edgesched._background import BackgroundTasks, until_first
 from edgesched._errors import TaskError
 from edgesched._protocol.wire import Chunk, Ready, Tunnel
 from edgesched._spec import limits
@@ -71,7 +70,7 @@ class MqttProxy:
             if link := self._uplink.link:
                 # A frozen coordinator keeps its sockets open, so its loss must close the client.
                 lost = asyncio.wait([link.closed])
-                await _until_first(self._forward(login, reader, writer), lost)
+                await until_first(self._forward(login, reader, writer), lost)
         except (OSError, TaskError) as error:
             log.debug("an MQTT client's way to the broker ended: %r", error)
         finally:
@@ -82,7 +81,7 @@ class MqttProxy:
             broker_reader, broker_writer = await _open_broker(broker_port)
             try:
                 await _write(broker_writer, login)
-                await _until_first(_copy(reader, broker_writer), _copy(broker_reader, writer))
+                await until_first(_copy(reader, broker_writer), _copy(broker_reader, writer))
             finally:
                 broker_writer.close()
         else:
@@ -124,7 +123,7 @@ async def _relay(link: Link, reader: StreamReader, writer: StreamWriter) -> None
         while isinstance(chunk := await link.receive(timeout_s=None), Chunk):
             await _write(writer, chunk.data)
 
-    await _until_first(into_link(), out_of_link())
+    await until_first(into_link(), out_of_link())
 
 
 async def _copy(reader: StreamReader, writer: StreamWriter) -> None:
@@ -137,15 +136,3 @@ async def _write(writer: StreamWriter, data: bytes) -> None:
         raise ConnectionResetError("the other side has closed")
     writer.write(data)
     await writer.drain()
-
-
-async def _until_first(*works: Coroutine[Any, Any, Any]) -> None:
-    """Runs them all until one ends, and raises what that one raised."""
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

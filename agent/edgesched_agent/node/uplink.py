@@ -15,6 +15,7 @@ class Uplink:
         self.link: Link | None = None  # from the moment that Join is sent
         self.coordinator: Addresses = ()  # once it has said Welcome
         self.joined = asyncio.Event()  # likewise
+        self.left = asyncio.Event()  # since it last joined
         self.has_followed = False  # another agent has been its coordinator, since this one started
 
     def send(self, message: Message) -> None:
@@ -22,13 +23,16 @@ class Uplink:
         if self.link:
             self.link.send(message)
 
-    async def announced(self) -> None:
-        """Returns once a coordinator has read all that this node has sent or would say on joining."""
+    async def wait_joined(self, timeout_s: float) -> None:
         try:
-            async with asyncio.timeout(_JOIN_WAIT_S):
+            async with asyncio.timeout(timeout_s):
                 await self.joined.wait()
         except TimeoutError:
             raise LinkClosed("this node has no coordinator") from None
+
+    async def announced(self) -> None:
+        """Returns once a coordinator has read all that this node has sent or would say on joining."""
+        await self.wait_joined(_JOIN_WAIT_S)
         if self.link is None:
             raise LinkClosed("this node lost its coordinator")
         await self.link.round_trip()
@@ -40,7 +44,9 @@ class Uplink:
         self.coordinator = coordinator
         self.has_followed |= by_another
         self.joined.set()
+        self.left.clear()
 
     def closed(self) -> None:
         self.link, self.coordinator = None, ()
         self.joined.clear()
+        self.left.set()

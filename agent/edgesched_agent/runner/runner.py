@@ -33,6 +33,7 @@ class Runner:
         self._context = context
         self._meter = meter
         self._send = context.uplink.send
+        self.progress = asyncio.Event()  # an attempt has ended, or its result is in the ledger
         self._drivers: dict[str, Driver] = {}  # by kind
         self.attempts = attempts.Attempts(profile, store.cache)
         self._alarm = Alarm(lambda: self._carry_out_timed(self.attempts.wake(monotonic())))
@@ -114,6 +115,7 @@ class Runner:
 
     def _report(self, finished: Finished) -> None:
         self._carry_out(self.attempts.finish(finished, monotonic()))
+        self.progress.set()
 
     def _carry_out(self, effects: list[attempts.Effect]) -> None:
         for effect in effects:

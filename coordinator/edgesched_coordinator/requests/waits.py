@@ -12,6 +12,7 @@ from edgesched_coordinator.requests.pending import NEXT_EVENT, Wait
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.usage.records import USAGE_SERVICE, report_every_s
 
+_HANDOVER_PAUSE_S = 0.1  # a look at a drain reads every task and ref, so a burst of events gets one
 _OFFERS_S = 5.0
 _TRANSIT_S = 0.02  # for a node's report to arrive
 _SAVE_S = 1.0  # a ledger that cannot be written must not hold up a report
@@ -42,6 +43,12 @@ def for_task(ledger: Ledger, service: Service, task_id: str, now: float) -> Wait
             if error.code != "not_found" or not ledger.expects_rows(now):
                 raise
         now = yield NEXT_EVENT
+
+
+def for_handover(is_over: Callable[[float], bool], now: float) -> Wait[None]:
+    while not is_over(now):
+        earliest = now + _HANDOVER_PAUSE_S
+        now = yield from until(bool, earliest, (yield NEXT_EVENT))
 
 
 def for_usage(ledger: Ledger, window_s: float, now: float) -> Wait[None]:

@@ -21,6 +21,7 @@ from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.lifecycle import inputs
 from edgesched_coordinator.usage.report import statement
 from edgesched_coordinator.views import explain, models, run_times, status
+from edgesched_coordinator.views.drains import drain_views
 from edgesched_coordinator.views.sources import Sources
 
 if TYPE_CHECKING:
@@ -159,6 +160,14 @@ class Queries:
 
     def status(self, mesh: str, epoch: int, broker: str, now: float) -> views.StatusView:
         return status.status_view(self._sources, mesh, epoch, broker, self.models(now), now)
+
+    def has_handed_over(self, name: str, now: float) -> bool:
+        """Whether the node drains, and waiting would move nothing more off it."""
+        nodes = self._cluster.nodes
+        if not ((node := nodes.get(name)) and node.up and node.draining):
+            return False
+        drain = drain_views(self._sources, self.models(now), now)[name]
+        return not (drain.waiting_for and any(map(is_open, nodes.values())))
 
     def health(self, mesh: str, epoch: int) -> dict[str, object]:
         """What the `health` topic holds: any service may read it."""

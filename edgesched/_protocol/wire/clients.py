@@ -197,6 +197,12 @@ class SetDrain(Tagged, frozen=True):
     draining: bool
 
 
+class AwaitHandover(Tagged, frozen=True):
+    """Answered with a `StatusView`, once nothing more can move off this draining node."""
+
+    node: str
+
+
 # Sent inside a `Call`. A union, so that mypy checks that the coordinator answers each.
 Request = (
     GetStatus
@@ -225,6 +231,7 @@ Request = (
     | GetPolicy
     | GetUsage
     | SetDrain
+    | AwaitHandover
     | GetOverview
 )
 

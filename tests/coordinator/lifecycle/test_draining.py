@@ -78,3 +78,25 @@ def test_a_drained_node_that_is_down_says_both():
     drain(stage, "b")
     stage.leave("b")
     assert (view(stage, "b").state, view(stage, "b").drain.by_operator) == ("down", True)
+
+
+def test_a_handover_ends_when_the_last_copy_is_made():
+    stage = with_checkpoint_on_b()
+    stage.handle(request := events.AwaitHandover("b"))
+    stage.wait(1)
+    assert request not in stage.answers
+    stage.hear("a", StoreChanged((HOLDING,)))
+    stage.wait(0.2)
+    assert stage.answers[request].error is None
+
+
+def test_a_handover_waits_for_the_drain_to_begin_but_not_for_a_node_to_take_its_work():
+    stage = with_checkpoint_on_b()
+    requests = [events.AwaitHandover(name) for name in "ab"]
+    for request in requests:
+        stage.handle(request)
+    stage.wait(1)
+    assert stage.answers.keys().isdisjoint(requests)
+    drain(stage, "a")
+    stage.wait(0.2)
+    assert stage.answers.keys() >= set(requests)

@@ -57,6 +57,19 @@ def test_a_stopping_coordinator_hands_over_its_command_its_replica_and_its_role(
         assert status["coordinator"] == "b" and not any("versions" in text for text in status["warnings"])
 
 
+def test_a_stopping_node_gives_up_its_handover_when_no_coordinator_is_left(site):
+    a, b = site.add("a"), site.add("b", "--no-coordinate")
+    site.ready()
+    with a.connect() as mesh:
+        mesh.submit(hold_task(site.folder, "held", needs={"node": "b"}))
+        started(site.folder, "held")
+    b.process.terminate()
+    wait_for(lambda: "waiting up to" in b.log)
+    a.end(signal.SIGKILL)
+    wait_for(lambda: not b.alive)
+    assert b.process.returncode == 0 and "stopping with no handover" in b.log
+
+
 def test_a_lone_service_reports_its_life_and_resumes_its_work_after_a_restart(site):
     heard = []
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as manager:

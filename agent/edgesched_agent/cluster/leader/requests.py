@@ -30,6 +30,7 @@ _OPERATOR_ONLY = {
     **dict.fromkeys((wire.DeployModel, wire.RollBackModel, wire.RemoveModel), "change models"),
     wire.ApplyPolicy: "apply a policy",
     wire.SetDrain: "drain or undrain a node",
+    wire.AwaitHandover: "wait for a node to hand over its work",
     wire.ForgetNode: "forget a node",
     wire.GetOverview: "see the mesh as another service does",
 }
@@ -234,6 +235,9 @@ class _Client:
                 return await reports.usage(leader, service, request)
             case wire.SetDrain(node=name, draining=draining):
                 return await changes.set_drain(leader, name, draining)
+            case wire.AwaitHandover(name):
+                await leader.ask(events.AwaitHandover(name))
+                return reports.status(leader)
             case wire.ForgetNode(name):
                 return await changes.forget_node(leader, name)
 
