@@ -14,6 +14,7 @@ from tests.simulator.leader import Leader
 from tests.simulator.membership import Membership
 from tests.simulator.network import HEARTBEAT_S, Link
 from tests.simulator.runner import Runner
+from tests.simulator.serving import Serving
 from tests.simulator.site import Site
 from tests.simulator.timeline import Alarm, Process
 
@@ -21,14 +22,6 @@ _ANSWER_S = 3.0
 _RESTART_S = 1.0
 _DATE_S = 1.8e9
 _GIB = 1 << 30
-
-
-class _NoReplicas:
-    def take_routes(self, routes: wire.Routes) -> None:
-        """No model is deployed, so they are empty."""
-
-    def reports(self) -> tuple[()]:
-        return ()
 
 
 class Agent:
@@ -39,11 +32,13 @@ class Agent:
         self.process = process = Process(timeline, name, name)
         self.disk = disk = site.disks[name]
         self._date_s = _DATE_S + self._wall_clock_error_s()
-        self.profile = profile = _profile(name, self.wall_s, timeline.now, site.gpus[name])
+        self.profile = profile = _profile(
+            name, self.wall_s, timeline.now, site.gpus[name], site.gpu_bytes[name]
+        )
         self.records = NodeRecords(disk.records, disk.epoch, self._save_soon)
         self.ledger = Ledger(process, disk, site.judge.disk_changed)
         self.runner = Runner(site, process, profile, self.send)
-        self.serving = _NoReplicas()
+        self.serving = Serving(site, process, profile, self.runner, self.send)
         self.leader: Leader | None = None
         self.has_followed = False
         named = [(other,) for other in site.names]
@@ -217,7 +212,7 @@ class Agent:
             self.process.after(pause_s, self._join, self._role, peer)
 
 
-def _profile(name: str, started_at: float, now: float, gpus: int) -> Profile:
+def _profile(name: str, started_at: float, now: float, gpus: int, gpu_bytes: int) -> Profile:
     return Profile(
         name=name,
         boot=f"{name}@{now:.6f}",
@@ -230,7 +225,11 @@ def _profile(name: str, started_at: float, now: float, gpus: int) -> Profile:
         memory_bytes=4 * _GIB,
         devices=(
             Device(f"{name}/cpu0", "cpu", "Cortex", 4 * _GIB),
-            *(Device(f"{name}/gpu{index}", "gpu", "gpu", 0) for index in range(gpus)),
+            *(
+                Device(f"{name}/gpu{index}", "gpu", "gpu", gpu_bytes, opencl=True, vendor="nvidia")
+                for index in range(gpus)
+            ),
         ),
         functions=("f",),
+        providers=("CUDA", "CPU"),
     )

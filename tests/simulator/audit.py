@@ -14,13 +14,21 @@ from tests.simulator.site import Site
 from tests.simulator.timeline import Violation
 
 
-def unrest(site: Site, clients: Sequence[Client]) -> Violation | None:
-    """What is not yet as it should be in the end. It becomes a violation if it lasts."""
+def disunity(site: Site) -> Violation | None:
+    """None once every node is a member of one coordinator."""
     leaders = [agent for agent in site.agents.values() if agent.leader]
     leader = leaders[0].leader if len(leaders) == 1 else None
     if leader is None or len(leader.members) < len(site.names):
         groups = {agent.name: sorted(agent.leader.members) for agent in leaders if agent.leader}
         return Violation("one coordinator", f"the groups are {groups}")
+    return None
+
+
+def unrest(site: Site, clients: Sequence[Client]) -> Violation | None:
+    """What is not yet as it should be in the end. It becomes a violation if it lasts."""
+    if violation := disunity(site):
+        return violation
+    ((leader, now),) = [(agent.leader, agent.process.now) for agent in site.agents.values() if agent.leader]
     inside = leader.inside
     if not leader.is_open or inside.ledger.replication.offering:
         return Violation("quiet", "the takeover does not end")
@@ -33,7 +41,7 @@ def unrest(site: Site, clients: Sequence[Client]) -> Violation | None:
     for name, agent in site.agents.items():
         if agent.runner.active or agent.runner.attempts.report(0.0) or inside.cluster.nodes[name].attempts:
             return Violation("bounded", f"attempts on {name} are never forgotten")
-    return _disagreement(site, inside, leaders[0].process.now)
+    return _disagreement(site, inside, now)
 
 
 def _disagreement(site: Site, inside: Sources, now: float) -> Violation | None:

@@ -15,7 +15,7 @@ from tests.simulator.agent import Agent
 from tests.simulator.leader import Request
 from tests.simulator.network import HEARTBEAT_S, Link
 from tests.simulator.operator import ACCOUNTS
-from tests.simulator.site import Site
+from tests.simulator.site import MODELS, Site
 from tests.simulator.timeline import Process
 
 _SILENCE_S = 2.0
@@ -29,7 +29,7 @@ class Client:
         self.unanswered: dict[int, Request] = {}
         self._site = site
         self._data = data  # shared with the other clients
-        self._service = Service(service, "default", ("command",), serial="", password_hash="")
+        self._service = Service(service, "default", ("command", "source"), serial="", password_hash="")
         self._process = Process(site.timeline, host or site.timeline.random.choice(site.names), name)
         self._sent = 0  # requests, which are numbered by it
         self._ids: list[str] = []
@@ -63,7 +63,10 @@ class Client:
             self._send(wire.Watch(self._sent, timeline.random.choice(self._ids)))
         else:
             task = self._draw_task(f"{self.name}{self._sent}")
-            self.submit(self._contending(task) if self._site.shared and task.id != "twin" else task)
+            if self._site.shared and task.id != "twin":
+                task = self._contending(task)
+                task = self._beside_replicas(task) if self._site.models else task
+            self.submit(task)
 
     def _send(self, request: Request) -> None:
         self.unanswered[self._sent] = request
@@ -116,6 +119,17 @@ class Client:
             retries=choice((0, 0, 0, 1)),
             durable=chance(0.93),
         )
+
+    def _beside_replicas(self, task: Task) -> Task:
+        """The task, or in its place a kernel that needs a GPU's memory or a call of a model."""
+        chance, choice = self._site.timeline.chance, self._site.timeline.random.choice
+        if task.args or task.gang_size > 1 or chance(0.5):
+            return task
+        if chance(0.3):
+            return replace(task, kind="model", entry=choice(MODELS), argv=(), needs=Needs())
+        memory_bytes = choice((40, 140, 280)) << 20
+        needs = Needs(device_type="gpu", count=choice((0.25, 0.5, 1.0)), device_memory_bytes=memory_bytes)
+        return replace(task, kind="opencl", source="kernel", global_size=(1,), argv=(), needs=needs)
 
     def _search(self) -> None:
         if self._link or self._searching or not self.unanswered:

@@ -6,28 +6,31 @@ from contextlib import contextmanager
 
 from edgesched._spec import limits
 from tests.simulator.agent import Agent
-from tests.simulator.audit import check_merging, check_promises, unrest
+from tests.simulator.audit import check_merging, check_promises, disunity, unrest
 from tests.simulator.client import Client
+from tests.simulator.deployer import Deployer
 from tests.simulator.faults import Faults
 from tests.simulator.operator import Operator
-from tests.simulator.site import Site
+from tests.simulator.replica_checks import unsettled
+from tests.simulator.site import MODELS, Site
 from tests.simulator.store import stock
-from tests.simulator.timeline import Timeline
+from tests.simulator.timeline import Timeline, Violation
 
 _STORM_S = 8.0
 _HEALING_S = 150.0  # a task may wait 60 s for a holder of the ledger, and 60 s more for its node
 _LOOK_S = 0.5
+_LINGER_S = 65.0  # for replicas to change their threads, and to be moved nearer their callers
 
 
 def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
     """Returns how often each fault and path occurred. Raises Violation, or what the real code raised.
 
-    Odd seeds share GPUs among commands and accounts, and one in 16 is brisk.
+    Odd seeds share GPUs among commands and accounts, and half of those deploy models. One in 16 is brisk.
     """
     timeline = Timeline(seed, trace)
     random = timeline.random
     names = "abcde"[: random.choice((1, 2, 2, 3, 3, 3, 4, 4, 5, 5))]
-    site = Site(timeline, names, shared=seed % 2 == 1, brisk=seed % 16 == 6)
+    site = Site(timeline, names, shared=seed % 2 == 1, brisk=seed % 16 == 6, models=seed % 4 == 3)
     timeline.note(f"{len(site.names)} nodes", "")
     waiting, finished = random.choice((3, 6, 100)), random.choice((4, 100, 100, 100))
     with small_limits(100 if site.brisk else waiting, finished):
@@ -35,12 +38,23 @@ def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
         for name in site.names:
             timeline.at(random.uniform(0.0, 0.1), None, Agent, site, name)
         await_quiet(site, [])
+        deployer = Deployer(site)
+        if site.models and timeline.chance(0.7):
+            deployer.deploy(MODELS[0])
+            deployer.deploy(random.choice(MODELS))
+            timeline.run_until(timeline.now + 2.0)
         clients = [Client(site, name, random.choice("ST"), data) for name in "xyz"[: random.randint(1, 3)]]
         faults = Faults(site)
         _plan(site, clients, faults)
+        for _ in range(random.randint(3, 12) if site.models else 0):
+            timeline.at(timeline.now + _STORM_S * random.random() ** 1.5, None, deployer.act)
+        site.is_stormy = True
         timeline.run_until(timeline.now + _STORM_S)
         timeline.run_until(max(timeline.now, faults.over_at))
         timeline.note("healed", "")
+        site.is_stormy = False
+        if site.models:
+            _settle_models(site, deployer)
         await_quiet(site, clients)
         check_promises(site, destroyed=faults.destroyed)
     check_merging(site.judge)
@@ -61,7 +75,8 @@ def _plan(site: Site, clients: list[Client], faults: Faults) -> None:
             operator.apply_policy()
         for _ in range(random.randint(0, 6)):
             timeline.at(max(timeline.now, random.choice(moments) - random.random() ** 3), None, operator.act)
-    if site.shared and timeline.chance(0.1):
+    if site.shared and timeline.chance(0.3 if site.models else 0.1):
+        site.judge.is_calm = True
         timeline.note("calm history", "")
     elif len(site.names) > 1 and timeline.chance(0.1):
         site.judge.protected = next(name for name, agent in site.agents.items() if agent.leader)
@@ -80,13 +95,33 @@ def _plan(site: Site, clients: list[Client], faults: Faults) -> None:
         timeline.at(when, None, random.choice(clients).act)
 
 
+def _settle_models(site: Site, deployer: Deployer) -> None:
+    """The models are judged as they are, and then removed, since a task may wait for their GPUs for ever."""
+
+    def unrest_of_models() -> Violation | None:
+        return disunity(site) or deployer.unfinished() or unsettled(site)
+
+    _await(site, unrest_of_models)
+    nodes = [agent.serving.replicas.values() for agent in site.agents.values()]
+    share_cores = any(sum(one.device.type == "cpu" for one in replicas) > 1 for replicas in nodes)
+    if site.timeline.chance(0.4 if share_cores else 0.05):
+        site.timeline.run_until(site.timeline.now + _LINGER_S)
+        _await(site, unrest_of_models)
+    deployer.remove_all()
+    _await(site, unrest_of_models)
+
+
 def await_quiet(site: Site, clients: list[Client]) -> None:
+    _await(site, lambda: unrest(site, clients))
+
+
+def _await(site: Site, find_unrest: Callable[[], Violation | None]) -> None:
     timeline = site.timeline
     give_up_at = timeline.now + _HEALING_S
     while True:
         Operator(site).undrain_all()
         timeline.run_until(timeline.now + _LOOK_S)
-        if (violation := unrest(site, clients)) is None:
+        if (violation := find_unrest()) is None:
             return
         if timeline.now >= give_up_at:
             raise violation

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from edgesched._errors import Failure
-from edgesched._protocol.wire import Assign, Commit, Finished, Row
+from edgesched._protocol.wire import Assign, Commit, Finished, Host, Row
 from edgesched_coordinator.data.replication import checkpoint_file
 from edgesched_coordinator.ledger.rows import Key, read
 from tests.simulator.disk import Disk
@@ -54,6 +54,7 @@ class Judge:
         self.troubled_until: dict[str, float] = {disk.name: -math.inf for disk in disks}
         self.crashed_at: dict[str, float] = {}
         self.protected: str | None = None  # a coordinator that no fault touches
+        self.is_calm = False  # no fault will strike, and no replica's worker will die
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
         self._recorded: dict[Key, set[int]] = {}  # the attempts that any row has named
@@ -103,6 +104,7 @@ class Judge:
                     )
 
     def started(self, assign: Assign) -> None:
+        self.timeline.counts[f"{assign.task.kind} task run"] += 1
         if assign.task.retries or not assign.task.durable:
             return
         key, dispatch = (assign.service, assign.task.id), self.dispatches[assign.attempt]
@@ -172,6 +174,11 @@ class Judge:
         self.timeline.note("refusal", name, assign.task.id)
         if not self._troubled_since(self.timeline.now):
             raise Violation("no refusal in calm", f"{name} has no room for {assign.task.id}")
+
+    def replica_refused(self, name: str, host: Host) -> None:
+        self.timeline.note("replica refused", name, host.model)
+        if self.is_calm:
+            raise Violation("no refusal in calm", f"{name} has no room for a replica of {host.model}")
 
     def ref_dropped(self, name: str, ref: str) -> None:
         if any(disk.holdings[ref].purpose == "deployed" for disk in self.disks if ref in disk.holdings):

@@ -75,6 +75,7 @@ class Runner:
     def _start(self, assign: Assign) -> None:
         self.active[assign.attempt] = assign
         self._check_room()
+        self._site.processes_changed(self._profile.name)
         if assign.launch:
             command = Command(self._site, self._process, self.store, assign, self._report)
             self._commands[assign.attempt] = command

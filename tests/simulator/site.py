@@ -8,29 +8,50 @@ from typing import TYPE_CHECKING
 from tests.simulator.disk import Disk
 from tests.simulator.judge import Judge
 from tests.simulator.network import Network
+from tests.simulator.replica_checks import check_devices, check_still_served
+from tests.simulator.serving import Build
 from tests.simulator.timeline import Process, Timeline
 
 if TYPE_CHECKING:
     from tests.simulator.agent import Agent
 
+MODELS = "mmnno"  # to draw from
 _DIAL_TIMEOUT_S = 3.0
 _SYN_AGAIN_S = 1.0
 
 
 class Site:
-    def __init__(self, timeline: Timeline, names: str, *, shared: bool, brisk: bool) -> None:
-        """A `shared` site has GPUs, commands and an operator. A `brisk` one has runs of short tasks."""
+    def __init__(
+        self, timeline: Timeline, names: str, *, shared: bool, brisk: bool, models: bool = False
+    ) -> None:
+        """A `shared` site has GPUs, commands and an operator. A `brisk` one has runs of short tasks.
+
+        A shared site with `models` has replicas and kernels too, and its GPUs have little memory.
+        """
         self.timeline = timeline
         self.names = list(names)
         self.shared = shared
         self.brisk = brisk
         self.gpus = {name: timeline.random.choice((1, 1, 2)) if shared else 0 for name in names}
+        self.models = models
+        self.gpu_bytes = {
+            name: timeline.random.choice((300, 600, 900)) << 20 if models else 0 for name in names
+        }
+        self.builds: dict[str, Build] = {}  # by the token of a version
+        self.is_stormy = False  # while it is, loads fail and replicas' workers die by chance
         self.network = Network(timeline)
         self.disks = {name: Disk(timeline, name) for name in names}
         self.agents: dict[str, Agent] = {}  # those that live
         self.dark: set[str] = set()  # hosts without power, which do not even refuse a connection
         self.durations_s: dict[str, float] = {}  # by task id, where a scenario sets how long attempts run
         self.judge = Judge(timeline, list(self.disks.values()))
+
+    def processes_changed(self, name: str) -> None:
+        """On this node, a task or a replica has started or stopped, or routes have come."""
+        if self.models:
+            check_devices(self, self.agents[name])
+            if self.judge.is_calm:
+                check_still_served(self)
 
     def dial(self, caller: Process, name: str, then: Callable[[Agent | None], None]) -> None:
         """Calls back with the agent that took the connection, or None once it is refused or times out."""

@@ -40,6 +40,9 @@ class Store:
             self.cache.hold(holding, process.now)
         self._send = send
 
+    def has(self, digest: str) -> bool:
+        return digest in self._files
+
     def need(self, attempt: int, sources: Iterable[Source]) -> None:
         """These must not be evicted, until the next call for the attempt. Pinning them is the cores' job."""
         self._users[attempt] = {source.digest for source in sources}
@@ -51,15 +54,15 @@ class Store:
         return all(self._fetch(source, purpose) for source in sources)
 
     def save(self, packed: Checkpoint) -> None:
-        self._hold(checkpoint_file(packed).holding)
+        self.hold(checkpoint_file(packed).holding)
 
     def keep(self, keep: Keep) -> None:
         self.cache.pin({keep.source.digest})
         if self._fetch(keep.source, "a second copy"):
-            self._hold(keep.holding)
+            self.hold(keep.holding)
         self.cache.unpin({keep.source.digest}, self._process.now)
 
-    def _hold(self, holding: Holding) -> None:
+    def hold(self, holding: Holding) -> None:
         self.cache.pin({holding.digest})
         if not self.cache.use(holding.digest):
             self.cache.add(holding.digest, holding.size_bytes)
@@ -72,7 +75,7 @@ class Store:
             return True
         site, here = self._site, self._process.host
         agents = (site.agents.get(h.node) for h in source.holders if site.network.can_dial(here, h.node))
-        if not any(agent and source.digest in agent.runner.store._files for agent in agents):
+        if not any(agent and agent.runner.store.has(source.digest) for agent in agents):
             return False
         site.timeline.note("blob fetched", here, purpose)
         self.cache.add(source.digest, source.size_bytes)

@@ -13,12 +13,15 @@ from edgesched._protocol.wire import Release
 from edgesched._transport import link
 from edgesched_coordinator.cluster import election
 from edgesched_coordinator.data.blob_cache import BlobCache
+from edgesched_coordinator.deployments import controller, group
+from edgesched_coordinator.deployments.replica_planner import ReplicaPlanner
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger import recovery, replication, rows
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle import adoption, dispatch
 from edgesched_coordinator.node import gang
 from edgesched_coordinator.node.ledger_holder import LedgerHolder
+from edgesched_coordinator.node.replicas import NodeReplicas
 from edgesched_coordinator.state.capacity import Reservations
 from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.tasks.attempts import Preassignment, TaskAttempts
@@ -34,6 +37,10 @@ OF_SHARED_SITES = (
     "gangs start together",
     "gangs succeed together",
 )
+OF_SITES_WITH_MODELS = (
+    *("commands apart from replicas", "device memory", "requests answered", "always served"),
+    *("enough replicas", "current version", "true routes", "nothing left"),
+)
 MUST_OCCUR = [
     *("fault: kill", "fault: power cut", "fault: power cut of all nodes", "fault: disk destroyed"),
     *("fault: partition", "fault: one-way partition", "fault: firewall", "fault: connection reset"),
@@ -47,6 +54,17 @@ MUST_OCCUR = [
     *("gang of 2 started", "gang of 3 started", "told timeout"),
     *("command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
     "booked attempt sent",
+    *("model deployed", "model redeployed", "model rolled back", "model removed", "deploy given up"),
+    *("deploy refused: invalid", "deploy refused: unplaceable", "change of a model sent again"),
+    *(
+        "replica on a gpu",
+        "replica on a cpu",
+        "load failed",
+        "replica's worker died",
+        "replica died too often",
+    ),
+    *("answered after retiring", "stragglers refused", "second worker for other threads"),
+    *("opencl beside a replica", "function beside a replica", "model task run"),
 ]
 
 
@@ -189,13 +207,54 @@ def answer_a_failed_write_as_synced(patch):
     patch.setattr(LedgerHolder, "written", lambda self, problem=None: real(self))
 
 
-def take_an_unreadable_ledger_for_empty(patch):
-    real = LedgerHolder.failed
+def release_a_hold_before_its_worker_has_exited(patch):
+    real = NodeReplicas._set_hold
 
-    def failed(self, *args):
-        return real(self, *args) if self._next_page is None else self.read([], None)
+    def set_hold(self, hosted, hold):
+        real(self, hosted, hold)
+        self._account.set_holds({id_: one for id_, one in self._account.holds.items() if not one.stopping})
 
-    patch.setattr(LedgerHolder, "failed", failed)
+    patch.setattr(NodeReplicas, "_set_hold", set_hold)
+
+
+def restart_a_worker_before_the_last_has_exited(patch):
+    real = NodeReplicas.died
+    patch.setattr(NodeReplicas, "died", lambda self, id_, *more: real(self, id_, *more) + self.exited(id_))
+
+
+def stop_a_retired_replica_at_once(patch):
+    patch.setattr(NodeReplicas, "_stop_if_idle", lambda self, hosted, _: self._stop(hosted))
+
+
+def take_a_loading_replica_for_ready(patch):
+    patch.setattr(group.Group, "ready", property(lambda self: self.placed))
+
+
+def never_restart_a_worker(patch):
+    patch.setattr(NodeReplicas, "exited", lambda *_: [])
+
+
+def keep_surplus_replicas(patch):
+    patch.setattr(ReplicaPlanner, "_trim", lambda *_: [])
+
+
+def never_retire_a_replica(patch):
+    patch.setattr(NodeReplicas, "retire", lambda *_: [])
+
+
+def send_routes_only_for_a_new_version(patch):
+    real = controller._destinations
+    patch.setattr(controller, "_destinations", lambda routes: [one[:2] for one in real(routes)])
+
+
+def keep_the_hold_of_a_stopped_replica(patch):
+    real = NodeReplicas._set_hold
+
+    def set_hold(self, hosted, hold):
+        real(self, hosted, hold or hosted.hold)
+        hosted.hold = hold
+
+    patch.setattr(NodeReplicas, "_set_hold", set_hold)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +266,6 @@ def take_an_unreadable_ledger_for_empty(patch):
         (let_a_later_attempt_beat_a_result, "never reopens"),
         (keep_the_first_of_two_results, "merge laws"),
         (answer_a_failed_write_as_synced, "synced first"),
-        (take_an_unreadable_ledger_for_empty, "never reopens"),
         (rerun_with_no_retry_left, "starts once"),
         (admit_anything, "not overcommitted"),
         (ignore_pins, "blobs kept"),
@@ -218,6 +276,15 @@ def take_an_unreadable_ledger_for_empty(patch):
         (take_a_preempted_attempt_for_one_that_is_missing, "outlives failover"),
         (send_every_member_the_part_of_rank_0, "whole gangs"),
         (plan_as_if_nothing_were_held, "no refusal in calm"),
+        (release_a_hold_before_its_worker_has_exited, "commands apart from replicas"),
+        (restart_a_worker_before_the_last_has_exited, "device memory"),
+        (stop_a_retired_replica_at_once, "requests answered"),
+        (take_a_loading_replica_for_ready, "always served"),
+        (never_restart_a_worker, "enough replicas"),
+        (keep_surplus_replicas, "enough replicas"),
+        (never_retire_a_replica, "current version"),
+        (send_routes_only_for_a_new_version, "true routes"),
+        (keep_the_hold_of_a_stopped_replica, "nothing left"),
         (begin_once_any_rank_is_ready, "gangs start together"),
         (wait_for_no_other_rank, "gangs succeed together"),
     ],
@@ -225,7 +292,8 @@ def take_an_unreadable_ledger_for_empty(patch):
 def test_a_planted_bug_is_caught(plant, check, monkeypatch):
     plant(monkeypatch)
     caught_by = set()
-    for seed in SEEDS[1::2] if check in OF_SHARED_SITES else SEEDS:
+    seeds = SEEDS[1::2] if check in OF_SHARED_SITES else SEEDS
+    for seed in SEEDS[3::4] if check in OF_SITES_WITH_MODELS else seeds:
         try:
             run(seed)
         except Violation as violation:

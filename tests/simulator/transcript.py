@@ -19,6 +19,16 @@ def describe(message: object) -> str | None:
         case wire.Finished():
             ending = "refused" if message.refused else message.failure.code if message.failure else "success"
             return f"attempt {message.attempt} ended: {'preempted' if message.preempted else ending}"
+        case wire.Host(replica, _, version, device):
+            return f"host {replica[-4:]} of {version.token} on {device}"
+        case wire.Retire(replica):
+            return f"retire {replica[-4:]}"
+        case wire.Hosting(replicas):
+            states = (f"{one.id[-4:]}:{one.state}" for one in replicas)
+            return f"hosting [{' '.join(states)}] holds [{' '.join(key[-4:] for key in message.holds)}]"
+        case wire.Routes(models):
+            routes = (f"{one.model}:{one.version}@{[route.device for route in one.routes]}" for one in models)
+            return f"routes {' '.join(routes)}" if models else None
         case wire.Submit():
             return f"submit {message.id}"
         case wire.Ended(_, report):
