@@ -49,3 +49,8 @@ async def until_first(*works: Coroutine[Any, Any, Any]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def first_error(error: BaseException) -> BaseException:
+    """What ended a task group, however many groups lie around it."""
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import uvloop
 
-from edgesched._background import BackgroundTasks
+from edgesched._background import BackgroundTasks, first_error
 from edgesched._state_dir import IDENTITY_FILE, StateError
 from edgesched._transport.link import on_loop_error
 from edgesched_agent.config.settings import AgentError, Settings
@@ -71,7 +71,7 @@ async def _run_named(settings: Settings, signals: StopSignals) -> None:
                 # Before Python 3.13, a task whose TaskGroup has failed counts as cancelling ever after.
                 await asyncio.create_task(run_node(settings, identity, ports, signals, founding=founding))
             except ExceptionGroup as group:
-                error = _first(group)
+                error = first_error(group)
                 if isinstance(error, AgentError):
                     raise error from None
                 if not isinstance(error, NameTaken):
@@ -82,7 +82,3 @@ async def _run_named(settings: Settings, signals: StopSignals) -> None:
                     raise asyncio.CancelledError from None
                 name = spare_name(identity.name)
                 log.warning("%s; this node is now %r", error, name)
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -6,6 +6,7 @@ import random
 import time
 from dataclasses import dataclass
 
+from edgesched._background import first_error
 from edgesched._protocol.records import ETCD
 from edgesched._protocol.wire import Addresses, Leadership, PeerStatus
 from edgesched_agent.cluster.backend_conflict import BackendConflict
@@ -147,10 +148,7 @@ class LeaseElection:
                 await ledger.read_records()
                 await self._roles.lead(lease.epoch, self._on_group, ledger)
         except* (Deposed, EtcdError) as errors:
-            cause: BaseException = errors
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
-            log.warning("no longer coordinating: %s", cause)
+            log.warning("no longer coordinating: %s", first_error(errors))
         finally:
             self._warn("etcd's members", None)
             await lease.give_up()

@@ -41,7 +41,7 @@ class OtherCoordinators:
         self._claims.clear()
 
     def review(self, own: Claim, now: float) -> str | None:
-        """Settles `outranked`, and returns a warning if there is a rival."""
+        """Settles `outranked`, and returns a warning if there is another coordinator."""
         self._claims = {
             boot: (claim, at) for boot, (claim, at) in self._claims.items() if now - at < _SILENCE_S
         }

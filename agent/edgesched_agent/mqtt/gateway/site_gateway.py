@@ -61,7 +61,7 @@ class SiteGateway(Gateway):
                 await self._own.publish(_CLAIMS, msgspec.json.encode(self._claim()), qos=0)
                 await asyncio.sleep(CLAIM_S)
         finally:
-            self._agent.warn("rival", None)
+            self._agent.warn("other coordinator", None)
             self._agent.warn("broker acl", None)
 
     def _on_message(self, message: Message) -> None:
@@ -90,7 +90,7 @@ class SiteGateway(Gateway):
         )
 
     def _review(self) -> None:
-        self._agent.warn("rival", self._others.review(self._claim(), time.monotonic()))
+        self._agent.warn("other coordinator", self._others.review(self._claim(), time.monotonic()))
         was_outranked, self._is_outranked = self._is_outranked, self._others.outranked
         if was_outranked and not self._is_outranked:
             self.health_changed()
