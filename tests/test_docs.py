@@ -50,3 +50,15 @@ def test_the_pages_that_the_source_names_exist():
     source = "".join(path.read_text() for package in packages for path in (ROOT / package).rglob("*.py"))
     named = set(re.findall(r"docs/[\w/-]+\.md", source))
     assert named and named - set(PAGES) == set()
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/contributing.md"])
+def test_the_paths_named_exist(page):
+    paths = re.findall(
+        r"`((?:agent|bitstreams|coordinator|edgesched|tests)/[\w./]*)`", (ROOT / page).read_text()
+    )
+    in_full = {path: re.sub(r"^(\w+)/", r"\1/edgesched_\1/", path) for path in paths}
+    assert paths
+    assert [
+        path for path in paths if not (ROOT / path).exists() and not (ROOT / in_full[path]).exists()
+    ] == []
