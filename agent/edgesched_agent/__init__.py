@@ -1,1 +1,1 @@
-"""The daemon and its I/O: devices, workers, stores, the broker and the command line. All private."""
+"""The daemon and the command line: all the I/O, and all private. Start at `daemon/wiring.py`."""

@@ -1,1 +1,1 @@
-"""Decisions: events and the time go in, effects come out. No I/O and no clock. All private."""
+"""Decisions, with no I/O and no clock, all private. Start at `scheduler.py`; an agent's own are in `node/`."""

@@ -1,4 +1,4 @@
-"""What an agent and a replica's worker say to each other, framed as in `workers.messages`.
+"""What an agent and a replica's worker say to each other, framed as in `child.messages`.
 
 The agent sends a `Load`, and then one request at a time. Each has one answer.
 """
