@@ -1,1 +1,1 @@
-"""Decisions, with no I/O and no clock, all private. Start at `scheduler.py`; an agent's own are in `node/`."""
+"""Decisions, with no I/O or clock. All private. Start at `scheduler.py`; an agent's own are in `node/`."""
