@@ -81,8 +81,9 @@ def churn(site, tasks, every_s, per_s, seed=1):
         handles = [later.task(result.id) for result in results]
         for number, (result, handle) in enumerate(zip(results, handles, strict=True)):
             check_sum(number, result)
-            check_sum(number, handle.result(60))
-            assert (handle.result().node, handle.result().timings_ms) == (result.node, result.timings_ms)
+            check_sum(number, again := handle.result(60))
+            told = [(one.node, one.timings_ms) for one in (result, again)]
+            assert told[0] == told[1], (number, told)
     assert len(results) == tasks
     return {
         "kills": len(kills),
