@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
-from edgesched._errors import error_of
+from edgesched._errors import TaskError, error_of, failure_of
 from edgesched._protocol.wire import Addresses, Join, PeerStatus, Running
 from edgesched._transport.dial import connect, greet
 from edgesched._transport.link import Link
@@ -57,7 +57,11 @@ class Roles:
             except ConnectionError as error:
                 log.debug("cannot join the coordinator: %s", error)
                 return Ending()
-            return await self._membership.run(partial(_send_join, link), peer)
+            try:
+                return await self._membership.run(partial(_send_join, link), peer)
+            except TaskError as error:  # the Join is too large to send
+                link.close()
+                return Ending(refusal=failure_of(error))
 
         ending = await _keep_joining(join, coordinating=False)
         if ending.refusal:
