@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import socket
+import struct
 
 import aiomqtt
 import pytest
+import uvloop
 
 from edgesched_agent.mqtt.broker.client import node_client
 
@@ -37,6 +40,31 @@ def test_a_cancellation_that_meets_the_brokers_answer_is_not_lost():
             assert waiting.cancelled()
 
     asyncio.run(race())
+
+
+def test_a_reset_behind_unread_messages_ends_the_connection(caplog):
+    async def reset(listener):
+        loop = asyncio.get_running_loop()
+        client = node_client("127.0.0.1", listener.getsockname()[1], "")
+        async with asyncio.timeout(10):
+            entering = asyncio.create_task(client.__aenter__())
+            broker, _ = await loop.sock_accept(listener)
+            await loop.sock_recv(broker, 1024)
+            broker.send(b"\x20\x02\x00\x00")
+            await entering
+            broker.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            broker.send(b"\x32\x05\x00\x01t\x00\x01" * 3)  # at QoS 1, so that the client writes too
+            broker.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            broker.close()
+            with pytest.raises(aiomqtt.MqttError):
+                async for _ in client.messages:
+                    pass
+        assert client.paho.socket() is None
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        uvloop.run(reset(listener))
+    assert not caplog.records
 
 
 def test_silence_is_still_an_mqtt_error():

@@ -55,6 +55,8 @@ class Client(aiomqtt.Client):
         self._tell_disconnected: Any = paho.on_disconnect
         paho.on_connect, paho.on_disconnect = self._answered, self._lost
         paho.on_socket_register_write = self._wants_write
+        self._read_some = paho.loop_read
+        paho.loop_read = self._read  # type: ignore[method-assign, assignment]
 
     async def __aenter__(self) -> Self:
         threading.Thread(target=self._connect, daemon=True).start()
@@ -138,6 +140,17 @@ class Client(aiomqtt.Client):
         self._fail(ConnectionResetError())
         # `messages` raises either way. Told of a failure, aiomqtt has asyncio log it if no one is reading.
         self._tell_disconnected(self.paho, None, None, 0, None)
+
+    def _read(self) -> None:
+        """After a reset, uvloop calls this once and stops watching, however many packets are unread."""
+        self._read_some()
+        connection = self.paho.socket()
+        if isinstance(connection, socket.socket) and connection.getsockopt(
+            socket.SOL_SOCKET, socket.SO_ERROR
+        ):
+            self.hang_up()
+            while self.paho.socket():  # paho closes it on reading its end
+                self._read_some()
 
     def _wants_write(self, paho: Any, userdata: Any, connection: Any) -> None:
         def watch() -> None:
