@@ -18,8 +18,6 @@ from edgesched_agent.serving.worker import STOPPED, ReplicaWorker
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.1
-
 
 class HostedReplica:
     def __init__(self, host: Host, server: Server, environment: Callable[[], Mapping[str, str]]) -> None:
@@ -50,8 +48,6 @@ class HostedReplica:
                     raise
                 await self._after_fatal_warm_up(load, worker.warming, error.message)
             else:
-                if self.worker:
-                    self.steps.start(self._let_finish(self.worker))
                 self.worker, self.threads = worker, load.threads
                 self.server.attach(worker, loaded)
                 return loaded
@@ -80,11 +76,6 @@ class HostedReplica:
         self._workers = [worker for worker in self._workers if not worker.reaped.done()]
         self._workers.append(ReplicaWorker(self._environment()))
         return self._workers[-1]
-
-    async def _let_finish(self, old: ReplicaWorker) -> None:
-        while self.server.is_using(old) and not old.ended.done():
-            await asyncio.wait([old.ended], timeout=_POLL_S)
-        old.kill(STOPPED)
 
     async def _after_fatal_warm_up(self, load: Load, provider: str, cause: str) -> None:
         """The CPU tells whether the made-up inputs were at fault. Raises TaskError if no provider is left."""

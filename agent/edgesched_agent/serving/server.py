@@ -18,7 +18,7 @@ from edgesched_agent.serving.meter import Meter
 from edgesched_agent.serving.queue import Queue, Refusal
 from edgesched_agent.serving.request import QueuedRequest
 from edgesched_agent.serving.run_times import RunTimes
-from edgesched_agent.serving.worker import BUILD_S, ReplicaWorker
+from edgesched_agent.serving.worker import BUILD_S, STOPPED, ReplicaWorker
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +67,10 @@ class Server:
     def is_idle(self) -> bool:
         return self._queue.is_idle
 
-    def is_using(self, worker: ReplicaWorker) -> bool:
-        return self._running is not None and self._running[0] is worker
-
     def attach(self, worker: ReplicaWorker, loaded: Loaded) -> None:
-        """It takes over from the next turn on."""
+        """It takes over from the next turn on. The one before is stopped once it runs nothing."""
+        if self._worker and not (self._running and self._running[0] is self._worker):
+            self._worker.kill(STOPPED)
         self._worker, self.has_answered = worker, False
         self._may_compile = loaded.provider in _COMPILERS
         worker.on_ran = partial(self._on_ran, worker)
@@ -81,7 +80,7 @@ class Server:
     def detach(self, worker: ReplicaWorker, why: Failure) -> None:
         """The worker has ended. What it ran fails, and if none takes over, the rest may go elsewhere."""
         now, refusals = monotonic(), []
-        if self._running and self.is_using(worker):
+        if self._running and self._running[0] is worker:
             turn, failure = self._running[1], why
             if turn.is_bundle and why.code == "timeout":  # only one of them hung: each is sent again, alone
                 failure = Failure("crashed", why.message)
@@ -169,6 +168,8 @@ class Server:
         for ticket, result in zip(turn.tickets, ran.results, strict=True):
             self._answer(ticket, result, started, run_ms, now)
             self._on_served(ticket.request, busy_s)
+        if worker is not self._worker:
+            worker.kill(STOPPED)
 
     def _learn(self, turn: Turn, ran: Ran, held_s: float, now: float) -> None:
         was_measuring, self._is_measuring = self._is_measuring, False

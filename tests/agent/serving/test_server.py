@@ -72,3 +72,19 @@ def test_a_run_that_may_be_compiling_is_not_taken_for_hung_nor_a_first_run_for_u
         assert (await asyncio.wait_for(worker.ended, 5)).code == "timeout"
 
     uvloop.run(main())
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_replaced_worker_is_stopped_as_soon_as_it_has_answered(is_running):
+    async def main():
+        (replica, old), answers = serving("CPU"), []
+        if is_running:
+            replica.submit(Infer(0, "r", None, SCALAR), None, answers.append)
+        replica.attach(new := Puppet(), Loaded(Signature(), "CPU", None))
+        if is_running:
+            assert not old.ended.done()
+            old.on_ran(Ran((Done(),), 0.1))
+            assert [answer.failure for answer in answers] == [None]
+        assert old.ended.done() and not new.ended.done()
+
+    uvloop.run(main())
