@@ -159,7 +159,7 @@ class Costs:
 
 def work_of(task: TaskState) -> int:
     least = _LEAST_VALUES_WORK if task.traits.arguments == "values" else _LEAST_WORK
-    return min(max(task.bound.work, least), MOST_WORK)
+    return least if task.bound.work < least else min(task.bound.work, MOST_WORK)
 
 
 def _put(table: dict[K, V], key: K, value: V, most: int) -> None:

@@ -91,9 +91,11 @@ class TaskQueues:
         slots: Iterable[Slot] = queue.slots
         if queue.indexed:
             slots = self._index.slots(vacant) if (vacant := queue.indexed & self._index.vacant) else ()
-        if gate := self.gate:
-            is_open = any(slot.is_open(task, now) and gate(task, slot, now) for slot in _able(task, slots))
-            return is_open or not any(_able(task, queue.slots))
+        if self.gate:
+            for slot in _able(task, slots):
+                if slot.is_open(task, now) and self.gate(task, slot, now):
+                    return True
+            return not any(_able(task, queue.slots))
         for slot in slots:
             if slot.takes_work and slot.is_open(task, now):
                 return True

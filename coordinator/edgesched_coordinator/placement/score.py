@@ -29,6 +29,10 @@ class Consumer(NamedTuple):
     size_bytes: int
     places: list[tuple[Slot, float]]  # each with how much longer it takes there than at its best
 
+    def wait_ms(self, origin: Slot, cluster: ClusterState) -> float:
+        """What it loses, at best, if the outputs are made there."""
+        return min(ms + handover_ms(self.size_bytes, origin, place, cluster) for place, ms in self.places)
+
 
 Blob = Holding | Variant | Checkpoint
 Ranked = list[tuple[Score, Slot]]  # the best first
@@ -97,25 +101,22 @@ def _queue(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> fl
     return wait_ms
 
 
-def _overlap_ms(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
+def _inputs_ms(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
     """The next task's inputs move while the present one runs, but no faster while its own are moving."""
-    if slot.fits(task.bound.demand) or not slot.is_next(task, now):
-        return 0.0
-    running = (
-        attempt for attempt in slot.node.attempts.values() if attempt.slot is slot and not attempt.is_batch
-    )
-    return min(
-        (min(a.remaining_ms(now), cluster.costs.run_ms(a.task, slot.device)) for a in running), default=0.0
-    )
+    blobs = {held.digest: held for held in task.bound.blobs.values()}.values()
+    total_ms = sum(input_ms(held, slot, cluster, now, resident=task.traits.on_device) for held in blobs)
+    if not total_ms or slot.fits(task.bound.demand) or not slot.is_next(task, now):
+        return total_ms
+    running = (one for one in slot.node.attempts.values() if one.slot is slot and not one.is_batch)
+    overlaps_ms = (min(one.remaining_ms(now), cluster.costs.run_ms(one.task, slot.device)) for one in running)
+    return max(0.0, total_ms - min(overlaps_ms, default=0.0))
 
 
 def _transfer(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> float:
     links, node, on_device = cluster.links, slot.node.name, task.traits.on_device
     total_ms = links.message_ms(node, task.bound.inline_bytes)
     if task.bound.blobs:
-        blobs = {held.digest: held for held in task.bound.blobs.values()}.values()
-        if blobs_ms := sum(input_ms(held, slot, cluster, now, resident=on_device) for held in blobs):
-            total_ms += max(0.0, blobs_ms - _overlap_ms(task, slot, cluster, now))
+        total_ms += _inputs_ms(task, slot, cluster, now)
     if cluster.kernels and (pick := cluster.programs.pick(task, slot.device)):
         total_ms += _arrival_ms(pick.variant, slot.node, cluster, now)
     if not slot.device.shares_host_memory:
@@ -142,11 +143,7 @@ def _reply(
     links, node, size = cluster.links, slot.node.name, task.bound.output_bytes
     handed_ms = 0.0
     for consumer in consumers:
-        ways_ms = (
-            later_ms + handover_ms(consumer.size_bytes, slot, place, cluster)
-            for place, later_ms in consumer.places
-        )
-        handed_ms += min(ways_ms) / len(consumers)
+        handed_ms += consumer.wait_ms(slot, cluster) / len(consumers)
     if (near := task.spec.near) is not None:
         links.want(node, near, size)
         return handed_ms + links.rtt_ms(node, near) + links.carry_ms(node, near, size)
@@ -192,5 +189,7 @@ def score(
     terms = TERMS
     if consumers:
         terms = {**TERMS, "reply": partial(_reply, consumers=consumers)}
-    terms_ms = {name: term(task, slot, cluster, now) for name, term in terms.items()}
+    terms_ms = {}
+    for name, term in terms.items():
+        terms_ms[name] = term(task, slot, cluster, now)
     return Score(sum(terms_ms.values()), slot.device.id, terms_ms)

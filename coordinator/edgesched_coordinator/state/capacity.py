@@ -49,10 +49,12 @@ class Reservations:
         if (
             self.count[device_id] + self.share(device_id, demand) > 1 + _SLACK
             or self.cpus + demand.cpus > self._profile.cpus + _SLACK
-            or (demand.others and any(self.count.get(other, 1) for other in demand.others))
             or (demand.exclusive and self.held_bytes.keys() & {device_id, *demand.others})
         ):
             return False
+        for other in demand.others:
+            if self.count.get(other, 1):
+                return False
         # Holds may outgrow the memory, and a task that needs none still fits then.
         on_device = demand.device_memory_bytes
         if on_device and on_device > device.memory_bytes - self.device_bytes(device_id):

@@ -159,6 +159,10 @@ class Slot:
 
     def _until_room_ms(self, demand: Demand, now: float) -> float:
         held, ended, wait_ms = self.node.reservations, [], 0.0
+        if demand.count == 1 and not held.holds:  # if a like attempt has the device, only its end helps
+            for attempt in self.node.attempts.values():
+                if attempt.slot is self and attempt.demand == demand:
+                    return attempt.remaining_ms(now)
         attempts = sorted(self.node.attempts.values(), key=lambda attempt: attempt.remaining_ms(now))
         if attempts and attempts[0].slot is self and attempts[0].demand == demand:
             return attempts[0].remaining_ms(now)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
@@ -39,7 +39,7 @@ class Share:
     standing: Callable[[float], Standing] | None = None  # of its account, at a time; None is level
 
 
-class Score(NamedTuple):
+class Score(Struct, frozen=True, order=True, gc=False):
     """A task's predicted time on one device."""
 
     total_ms: float
