@@ -198,6 +198,8 @@ class Allocator:
         return [slot for slot in slots if slot.is_accelerator] or slots
 
     def _update_placeholders(self, live: LiveArbiter, now: float) -> None:
+        if not self._placeholders and self._placement.is_empty:
+            return
         heads = dict.fromkeys(self._placement.next_in_line(1) if self.jobs or self._has_long_runs else ())
         claims, parked = live.arbiter.starter.claims, self.cluster.parked
         for task, job in list(self._placeholders.items()):

@@ -46,13 +46,13 @@ class Dispatcher:
 
     def start_job(self, task: TaskState, places: Sequence[Place], now: float) -> None:
         number, terms = self._next_number(), self._allocator.terms(task, places[0][0], now)
-        leader, *followers = (
+        leader, *followers = [
             Attempt(number, task, slot, demand, now, command_ms(task.spec), task.program, terms)
             for slot, demand in places
-        )
+        ]
         leader.followers = tuple(followers)
-        devices = (one for slot, demand in places for one in (slot.device.id, *demand.others))
-        task.attempts.note_run(number, (slot.node.name for slot, _ in places), devices)
+        devices = [one for slot, demand in places for one in (slot.device.id, *demand.others)]
+        task.attempts.note_run(number, [slot.node.name for slot, _ in places], devices)
         self._dispatch(leader, now)
 
     def preassign(self, task: TaskState, slot: Slot) -> None:

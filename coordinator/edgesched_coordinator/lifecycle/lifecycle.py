@@ -299,7 +299,7 @@ class Lifecycle:
     def _may_start(self, task: TaskState, slot: Slot, now: float) -> bool:
         """If not, the task is blocked again."""
         cluster, attempts = self.cluster, task.attempts
-        gone = task.bound.blobs and any(cluster.catalog.holding(ref) is None for ref in task.bound.blobs)
+        gone = not all(map(cluster.catalog.holding, task.bound.blobs))
         lacks_checkpoint = inputs.lacks_checkpoint(cluster, task)
         if gone or lacks_checkpoint or not cluster.has_file(task, slot.device):  # lost while it waited
             transitions.take(task, "block")

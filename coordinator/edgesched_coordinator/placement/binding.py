@@ -24,8 +24,8 @@ _PLACE_BYTES = 4 * MIB
 
 def prerequisites(spec: Task) -> set[str]:
     """The ids of the tasks that must succeed first."""
-    outputs = (split_output_ref(arg.ref) for arg in spec.args if arg.ref)
-    return {*spec.after, *(output[0] for output in outputs if output)}
+    makers = {output[0] for arg in spec.args if arg.ref and (output := split_output_ref(arg.ref))}
+    return makers.union(spec.after)
 
 
 def bind_output(task: TaskState, report: Report) -> None:

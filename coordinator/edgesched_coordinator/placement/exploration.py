@@ -97,13 +97,11 @@ class Exploration:
         for other, slot in safe:
             rest_ms = other.total_ms - other.terms_ms["warmup"] - other.terms_ms["run"]
             could_win = rest_ms < best.total_ms < rest_ms + other.terms_ms["run"] * 0.8
-            if (
-                could_win
-                and slot.is_free(task, now)
-                and (curve := self._cluster.costs.curve(task, slot.device))
-            ):
+            if could_win and (curve := self._cluster.costs.curve(task, slot.device)):
                 pace = curve.paces.get(slot.device.id)
-                if now - (ran_at := pace.ran_at if pace else curve.ran_at) >= STALE_S:
+                if now - (ran_at := pace.ran_at if pace else curve.ran_at) >= STALE_S and slot.is_free(
+                    task, now
+                ):
                     stale.append((ran_at, other, slot, pace is not None and pace.factor > 1.5))
         if not stale:
             return None
