@@ -166,7 +166,7 @@ class Allocator:
             if attempt.slot.node.draining and now >= protected_until(attempt):
                 yield PreemptAttempt(attempt)
         stoppable = (a for a in attempts if self.policy.accounts or not a.terms.allocated)
-        self._has_long_runs = any(a.is_batch or now - a.started_at > _LONG_S for a in stoppable)
+        self._has_long_runs = any(a.task.traits.batch or now - a.started_at > _LONG_S for a in stoppable)
         if self._has_long_runs:
             self._live(now)
         elif self.live and not (self.policy.accounts or self.jobs or self._placeholders):

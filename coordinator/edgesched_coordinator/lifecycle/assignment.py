@@ -13,7 +13,7 @@ from edgesched_coordinator.state.nodes import Attempt
 
 def assignments(leader: Attempt, cluster: ClusterState, now: float) -> list[Assign]:
     """One for each member, by rank."""
-    if not leader.is_batch:
+    if not leader.task.traits.batch:
         return [_assignment(leader, None, cluster, now)]
     task, members = leader.task, (leader, *leader.followers)
     holders, assigns = tuple(member.slot.node.holder() for member in members), []

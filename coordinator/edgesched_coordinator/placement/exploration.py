@@ -5,7 +5,6 @@ by not going there is added up, and one is sent once that sum exceeds what it lo
 """
 
 from collections.abc import Hashable
-from typing import NamedTuple
 
 from edgesched_coordinator.costs.curves import STALE_S
 from edgesched_coordinator.costs.model import work_of
@@ -23,11 +22,7 @@ _RETRIAL_SHARE = 0.01  # of the time of the tasks that passed a device by
 _SLOWED_RETRIAL_SHARE = 0.05
 _MOST_KEYS = 4096
 
-
-class Detour(NamedTuple):
-    score: Score
-    slot: Slot
-    motive: Motive
+Detour = tuple[Score, Slot, Motive]
 
 
 class Exploration:
@@ -67,7 +62,7 @@ class Exploration:
                     gain_ms, queue_ms = gain_ms - queue_ms, 0.0
                 if gain_ms > (0.0 if queue_ms else max(WORTH_MS, best.total_ms / 10)):
                     paid = self._accrue("warming", task, slot, gain_ms, warmup_ms * (1 + evicting))
-                    return Detour(other, slot, "warming") if paid else None
+                    return (other, slot, "warming") if paid else None
         return None
 
     def _trial(self, task: TaskState, best: Score, safe: Ranked) -> Detour | None:
@@ -88,7 +83,7 @@ class Exploration:
                 if len(self._trials) >= _MOST_KEYS:
                     del self._trials[next(iter(self._trials))]
                 self._trials[key] = self._trials.get(key, 0) + 1
-                return Detour(other, slot, "trial")
+                return (other, slot, "trial")
         return None
 
     def _retrial(self, task: TaskState, best: Score, safe: Ranked, now: float) -> Detour | None:
@@ -108,7 +103,7 @@ class Exploration:
         _, other, slot, slowed = min(stale, key=lambda one: one[:2])
         gain_ms = best.total_ms * (_SLOWED_RETRIAL_SHARE if slowed else _RETRIAL_SHARE)
         paid = self._accrue("retrial", task, slot, gain_ms, other.total_ms - best.total_ms)
-        return Detour(other, slot, "retrial") if paid else None
+        return (other, slot, "retrial") if paid else None
 
     def _accrue(self, motive: Motive, task: TaskState, slot: Slot, gain_ms: float, price_ms: float) -> bool:
         """Whether the regret now pays the price, less what a board's present image has saved meanwhile."""

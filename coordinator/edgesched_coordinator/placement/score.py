@@ -107,7 +107,7 @@ def _inputs_ms(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -
     total_ms = sum(input_ms(held, slot, cluster, now, resident=task.traits.on_device) for held in blobs)
     if not total_ms or slot.fits(task.bound.demand) or not slot.is_next(task, now):
         return total_ms
-    running = (one for one in slot.node.attempts.values() if one.slot is slot and not one.is_batch)
+    running = (one for one in slot.node.attempts.values() if one.slot is slot and not one.task.traits.batch)
     overlaps_ms = (min(one.remaining_ms(now), cluster.costs.run_ms(one.task, slot.device)) for one in running)
     return max(0.0, total_ms - min(overlaps_ms, default=0.0))
 

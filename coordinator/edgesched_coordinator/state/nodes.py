@@ -38,10 +38,6 @@ class Attempt:
     sent: bool = False  # a durable task's is sent only once the ledger has it
     shared: bool = False  # another ran on its device meanwhile, so its time says little
 
-    @property
-    def is_batch(self) -> bool:
-        return self.task.traits.batch
-
     def remaining_ms(self, now: float) -> float:
         """Once overdue, an attempt is expected to take as long again as it has so far."""
         elapsed_ms = (now - self.started_at) * 1000

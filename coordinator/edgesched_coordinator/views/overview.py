@@ -93,8 +93,9 @@ def _overview(
 
     found_live = [task for task in found if not task.report]
     found_failed = [task for task in found if task.report and task.report.state == "failed"]
+    own_running = (task for task in running if _sees(viewer, task.service.name))
     unfinished = {
-        *heapq.nsmallest(_SHOWN, (e for e in running if _sees(viewer, e.service.name)), key=_submitted_at),
+        *heapq.nsmallest(_SHOWN, own_running, key=_submitted_at),
         *islice(heapq.merge(*map(_waiting, own), key=_submitted_at), _SHOWN),
         *heapq.nsmallest(_FOUND, found_live, key=_submitted_at),
     }
