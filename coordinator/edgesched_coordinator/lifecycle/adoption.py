@@ -99,6 +99,7 @@ class Adoption:
         attempt = Attempt(
             assign.attempt, task, slot, assign.demand, started_at, expected_ms, assign.program, assign.terms
         )
+        attempt.waited_ms = assign.waited_ms
         node.add(attempt).sent = True
         if launch and launch.checkpoint:
             checkpoint = Checkpoint(launch.checkpoint.digest, launch.checkpoint.size_bytes)

@@ -52,4 +52,5 @@ def _assignment(attempt: Attempt, launch: Launch | None, cluster: ClusterState, 
         budget_ms,
         attempt.terms,
         launch,
+        attempt.waited_ms,
     )

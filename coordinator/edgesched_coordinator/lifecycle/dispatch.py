@@ -114,6 +114,7 @@ class Dispatcher:
         transitions.take(task, "start")
         self.attach(task, attempt)
         self._allocator.began(members, now)
+        attempt.waited_ms = max(0.0, now - task.submitted_at) * 1000
         task.attempts.count += 1
         task.attempts.dispatches += preassignment is None
         assigns = assignments(attempt, self._cluster, now)

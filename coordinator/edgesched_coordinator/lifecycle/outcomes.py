@@ -58,8 +58,7 @@ def tell_settled(life: Lifecycle, node: Node) -> None:
 def _conclude(life: Lifecycle, task: TaskState, attempt: Attempt, finished: Finished, now: float) -> None:
     slot, failure, is_batch = attempt.slot, finished.failure, task.traits.batch
     failed_on = life.cluster.failed_on.get(task, ())
-    waited_ms = max(0.0, attempt.started_at - task.submitted_at) * 1000
-    timings = replace(finished.timings, queue=waited_ms + finished.timings.queue)
+    timings = replace(finished.timings, queue=attempt.waited_ms + finished.timings.queue)
     exit_code = finished.exit.code if finished.exit else None
     if finished.exit and any(finished.exit.checkpoints):
         task.attempts.note_checkpoints(finished.exit.checkpoints)

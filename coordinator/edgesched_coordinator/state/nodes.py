@@ -34,6 +34,7 @@ class Attempt:
     program: str
     terms: Terms
     followers: tuple[Attempt, ...] = ()  # of a gang's rank 0: the other ranks, which have its number
+    waited_ms: float = 0.0  # by its task, from its submission to this start
     preempted: bool = False
     sent: bool = False  # a durable task's is sent only once the ledger has it
     shared: bool = False  # another ran on its device meanwhile, so its time says little

@@ -128,6 +128,7 @@ class Assign(Message, frozen=True):
     budget_ms: float | None = None  # what is left of a model task's deadline
     terms: Terms = Terms()
     launch: Launch | None = None
+    waited_ms: float = 0.0  # so that every coordinator makes the same result of this attempt
 
 
 class Prefetch(Message, frozen=True):

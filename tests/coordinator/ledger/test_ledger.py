@@ -5,8 +5,9 @@ from msgspec.structs import replace
 
 from edgesched._errors import Failure, TaskError
 from edgesched._protocol.advert import Advert, Load
-from edgesched._protocol.wire import Join, Offer, Running
+from edgesched._protocol.wire import Finished, Join, Offer, Running
 from edgesched._spec import limits
+from edgesched._spec.task import Timings
 from edgesched_coordinator import events
 from edgesched_coordinator.ledger.recovery import GATHER_S, RETURN_S
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
@@ -94,6 +95,28 @@ def test_a_result_is_kept_through_a_failover_until_retention_ends():
     with pytest.raises(TaskError, match="not_found"):
         stage.task("t")
     assert ids_on(stage, "b") == ids_on(stage, "c") == []
+
+
+def test_two_coordinators_make_the_same_result_of_one_attempt():
+    """The first one's row may return with its node, and win the tie against the one that the service has."""
+    stage = Stage("abc")
+    stage.submit("first")
+    stage.submit("t", needs={"node": "b"}, after=["first"])
+    stage.wait(0.25)
+    stage.finish("first")
+    assign = stage.running["t"][1]
+    stage.slow |= {"b", "c"}
+    stage.wait(0.25)
+    stage.finish("t")
+    untold = stage.task("t").report
+    assert untold.timings_ms.queue == 250 and "t" not in stage.reports
+
+    stage.take_over("b")
+    stage.slow.clear()
+    stage.wait(0.5)
+    stage.join("b", running=[Running(assign, 249.0, Finished(assign.attempt, (), None, Timings(run=0.1)))])
+    stage.join("c")
+    assert stage.reports["t"] == untold
 
 
 def test_a_result_that_expires_while_it_is_being_written_leaves_every_disk():
