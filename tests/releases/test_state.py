@@ -112,7 +112,7 @@ def test_the_release_would_refuse_the_folder_now_and_its_clients_would_not(opene
         for name in ("identity", "contact", "records", f"refs/{ref}")
     }
     assert formats == {"identity": 1, "contact": 1, "records": 2, f"refs/{ref}": 2}
-    assert examine(agent.state_dir / "ledger.sqlite").format == 2
+    assert examine(agent.state_dir / "ledger.sqlite")[0] == 2
 
 
 def test_every_field_of_the_records_and_the_learned_costs_are_read(archive, tmp_path):
