@@ -1,3 +1,5 @@
+"""A model's `pre` function that makes its worker sleep or die on request."""
+
 import os
 import signal
 import time
