@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from edgesched._protocol.advert import Warm
 from edgesched._protocol.commands import Exit
 from edgesched._protocol.records import Rules, Service
-from edgesched._protocol.wire import Assign, Finished, Warmth
+from edgesched._protocol.wire import Assign, Finished, WarmPrograms
 from edgesched._spec.policy import Account, Policy
 from edgesched._spec.task import Timings, program_key
 from edgesched_coordinator import events
@@ -55,7 +55,7 @@ class Mesh(Stage):
         for node in self.cluster.nodes.values():
             program = program_key(self._task)
             warm = [Warm(slot.device.id, name, program) for slot in node.accelerators for name in accounts]
-            self.hear(node.name, Warmth(tuple(warm)))
+            self.hear(node.name, WarmPrograms(tuple(warm)))
         self._ids, self._is_idle = count(), queued is None
         for _ in range(0 if queued is None else nodes * GPUS + queued):
             self._submit()

@@ -1,6 +1,6 @@
 """A node that runs nothing, and is otherwise to a coordinator what an agent is. One process holds a thousand.
 
-It joins over TLS, offers and commits rows, answers heartbeats and standings, and publishes signed adverts
+It joins over TLS, offers and commits rows, answers heartbeats and elections, and publishes signed adverts
 through a tunnel to the broker. It knows only the agents that it is given, and never claims.
 """
 
@@ -105,14 +105,14 @@ class StandIn:
                     await self._follow(await self._seek())
                 await asyncio.sleep(self._stagger_s)
 
-    def _standing(self) -> PeerStatus:
+    def _status(self) -> PeerStatus:
         own = self._profile
         return PeerStatus(own.boot, own.started_at, False, own.addresses, self._epoch, None, self.leader)
 
     async def _answer(self, link: Link) -> None:
         with suppress(ConnectionError):
             opening = decode_opening((await link.expect(Hello)).opening)
-            link.send(self._standing() if isinstance(opening, PeerStatus) else Moved(self.leader))
+            link.send(self._status() if isinstance(opening, PeerStatus) else Moved(self.leader))
         link.close()
 
     async def _seek(self) -> Addresses:
@@ -121,7 +121,7 @@ class StandIn:
         while True:
             for agent in self._crowd.agents:
                 with suppress(ConnectionError):
-                    link = await dial(agent, self._crowd.context, self._standing(), self._crowd.backlog_s)
+                    link = await dial(agent, self._crowd.context, self._status(), self._crowd.backlog_s)
                     try:
                         if (await link.expect(PeerStatus)).term:
                             return agent

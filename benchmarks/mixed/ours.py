@@ -142,5 +142,5 @@ class Ours:
                 for (other, name), program in self._programs.items()
                 if node_of(other) == node and name in world.warm[other]
             ]
-            news.append(wire.Warmth(tuple(warm)))
+            news.append(wire.WarmPrograms(tuple(warm)))
         self._hear(node, *news)

@@ -13,7 +13,7 @@ from edgesched._routing.routes import ModelInUse, RouteTable
 
 Done = Callable[[Answer | TaskError], None]
 
-_PATIENCE_MS = 10_000.0  # without a deadline, for a usable route
+_TIMEOUT_MS = 10_000.0  # without a deadline, for a usable route
 _AGAIN_MS = 50.0
 _CRASHES = 2  # the request itself may be what kills them
 _next_number = itertools.count().__next__
@@ -243,7 +243,7 @@ class InFlightRequest:
         else:
             self._problem = "no coordinator has said where it runs"
         if self.deadline == math.inf:
-            self._give_up_at = min(self._give_up_at, now + _PATIENCE_MS)
+            self._give_up_at = min(self._give_up_at, now + _TIMEOUT_MS)
         if now >= self._give_up_at:
             raise TaskError("lost", f"no replica of model {self.request.model!r} answers: {self._problem}")
         self._routes.waiting[self.go] = None

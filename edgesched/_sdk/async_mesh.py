@@ -51,9 +51,9 @@ class AsyncTask:
     async def result(self, timeout: float | None = None) -> Result:
         since = time.monotonic()
         while not self._ended.is_set():
-            patience_s = self._mesh._client.patience_s(self._pending, since, timeout)
+            wait_limit_s = self._mesh._client.wait_limit_s(self._pending, since, timeout)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience_s):
+                async with asyncio.timeout(wait_limit_s):
                     await self._ended.wait()
         return self._pending.result()
 

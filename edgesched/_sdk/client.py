@@ -125,14 +125,14 @@ class Client:
         log.log(self._repeats_level, "task %s: %s", task_id, REPEATED)
         self._repeats_level = logging.INFO
 
-    def patience_s(self, pending: PendingTask, since: float, timeout_s: float | None) -> float:
+    def wait_limit_s(self, pending: PendingTask, since: float, timeout_s: float | None) -> float:
         """How long to wait for its end before asking again. Raises when the wait is over."""
         if timeout_s is not None:
             if (left_s := since + timeout_s - time.monotonic()) > 0:
                 return min(left_s, FOR_EVER_S)
             raise TimeoutError(f"task {pending.id} did not end within {timeout_s:g} s")
         try:
-            return self.connection.patience_s(since, OUTAGE_S)
+            return self.connection.wait_limit_s(since, OUTAGE_S)
         except Unreachable as error:
             raise Unreachable(
                 f"{error}. Task {pending.id} may still run; its handle can wait again"

@@ -165,9 +165,9 @@ class Connection:
         """Waits as long as there is a coordinator, and through a failover or `outage_s` without one."""
         since = time.monotonic()
         while not work.done():
-            await asyncio.wait([work], timeout=self.patience_s(since, outage_s))
+            await asyncio.wait([work], timeout=self.wait_limit_s(since, outage_s))
 
-    def patience_s(self, since: float, outage_s: float) -> float:
+    def wait_limit_s(self, since: float, outage_s: float) -> float:
         """How long a wait that began at `since` may go on before it asks again. Any thread may ask.
 
         Raises Unreachable once it has been without a coordinator for too long.

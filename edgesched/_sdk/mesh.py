@@ -76,8 +76,8 @@ class Task:
             since, watch = time.monotonic(), self._here()
             watch.session.check_may_wait()
             while watch.pending.outcome is None:
-                patience_s = watch.session.client.patience_s(watch.pending, since, timeout)
-                if watch.unfinished.acquire(timeout=patience_s):
+                wait_limit_s = watch.session.client.wait_limit_s(watch.pending, since, timeout)
+                if watch.unfinished.acquire(timeout=wait_limit_s):
                     watch.unfinished.release()
         return watch.pending.result()
 

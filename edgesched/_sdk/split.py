@@ -173,7 +173,7 @@ class Splitter:
                     async with asyncio.timeout(_CHECK_S):
                         await ended.wait()
                 except TimeoutError:
-                    self._client.connection.patience_s(since, OUTAGE_S)
+                    self._client.connection.wait_limit_s(since, OUTAGE_S)
                     if (
                         device
                         and not await self._forecast(1, device, or_none=True)

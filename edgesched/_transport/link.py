@@ -171,7 +171,7 @@ class Link(asyncio.BufferedProtocol):
         self.send(Ping(self._ping_number))
         self.flush()
 
-    def reassure(self) -> None:
+    def send_heartbeat(self) -> None:
         """A sign of life that asks for no answer."""
         self.send(Pong(0))
 
@@ -188,7 +188,7 @@ class Link(asyncio.BufferedProtocol):
     def beat(self, timeout_s: float = FAILURE_TIMEOUT_S) -> None:
         """Call every HEARTBEAT_S. Silence is counted in calls, so a stall of our own is not the peer's."""
         if self._incoming:  # the peer's pings are stuck behind a long frame, so it would hear nothing
-            self.reassure()
+            self.send_heartbeat()
         self._silent_beats += 1
         if self._silent_beats * HEARTBEAT_S > timeout_s:
             self.abort(f"silent for {timeout_s:g} s")

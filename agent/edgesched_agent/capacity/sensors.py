@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PATIENCE_S = 0.25  # a slower figure goes into the next reading
+_TIMEOUT_S = 0.25  # a slower figure goes into the next reading
 _FRESH_S = 10.0
 
 
@@ -59,7 +59,7 @@ class Sensors:
             *self._cards.values(),
         ]
         if started := [self._readings.start(sensor.refresh()) for sensor in sensors if not sensor.is_busy]:
-            await asyncio.wait(started, timeout=_PATIENCE_S)
+            await asyncio.wait(started, timeout=_TIMEOUT_S)
         cpu_percent, memory_used_bytes = self._host.value or (0.0, 0)
         host = DeviceLoad(cpu_percent, memory_used_bytes, self._heat.value)
         loads = {

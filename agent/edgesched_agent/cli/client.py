@@ -21,7 +21,7 @@ from edgesched_agent.cli.options import json_option, state_dir_option
 from edgesched_agent.config.escaping import remark, say
 from edgesched_agent.config.exits import errors_in
 
-_PATIENCE_S = 4.5  # longer than a failover
+_TIMEOUT_S = 4.5  # longer than a failover
 T = TypeVar("T")
 
 
@@ -36,7 +36,7 @@ class Client:
             return find_target(self.state_dir, peer=",".join(self.peers))
 
     def connect(self) -> Connection:
-        return Connection(self.target(), _PATIENCE_S)
+        return Connection(self.target(), _TIMEOUT_S)
 
     def run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Connects, and does the work until it ends or the user interrupts it."""

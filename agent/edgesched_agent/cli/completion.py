@@ -15,7 +15,7 @@ from edgesched._text import is_name, is_task_id
 from edgesched_agent.cli.client import Client
 from edgesched_agent.config.exits import Failed
 
-_PATIENCE_S = 0.5
+_TIMEOUT_S = 0.5
 _TASKS = 200
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ def _ask(context: click.Context, request: Request, kind: type[T]) -> T | None:
     client = Client(context.params.get("state_dir"), context.params.get("peer") or (), as_json=False)
 
     async def ask() -> T:
-        async with asyncio.timeout(_PATIENCE_S), client.connect() as connection:
+        async with asyncio.timeout(_TIMEOUT_S), client.connect() as connection:
             return await connection.call(request, kind)
 
     try:

@@ -17,7 +17,7 @@ from edgesched_agent.node.uplink import Uplink
 from edgesched_coordinator.cluster.registry import Registry
 
 _FRESH_S = 1.0  # however many look, the coordinator is asked this often for each service and filter
-_PATIENCE_S = 3.0  # well within a scrape's default timeout
+_TIMEOUT_S = 3.0  # well within a scrape's default timeout
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Overviews:
             return None
         request = GetOverview(viewer.name, self._node.profile.name if as_reporter else None, words)
         try:
-            async with asyncio.timeout(_PATIENCE_S), self._asking:
+            async with asyncio.timeout(_TIMEOUT_S), self._asking:
                 if (key := (viewer, request)) not in self._answers:
                     self._answers[key] = await self._ask(request)
                     asyncio.get_running_loop().call_later(_FRESH_S, self._answers.pop, key)
@@ -59,6 +59,6 @@ class Overviews:
         """On a connection of its own, so that an agent which nobody looks at holds none."""
         if not self._uplink.coordinator:
             raise TaskError("lost", "this agent has no coordinator")
-        async with Connection(Target(self._operator, (self._uplink.coordinator,)), _PATIENCE_S) as connection:
-            answer = await connection.call(request, object, _PATIENCE_S)
+        async with Connection(Target(self._operator, (self._uplink.coordinator,)), _TIMEOUT_S) as connection:
+            answer = await connection.call(request, object, _TIMEOUT_S)
         return None if answer is None else msgspec.convert(answer, Overview)

@@ -7,7 +7,7 @@ from time import monotonic
 
 from edgesched._errors import TaskError
 from edgesched._protocol.advert import DeviceState
-from edgesched._protocol.wire import Assign, Finished, JoinGang, Warmth
+from edgesched._protocol.wire import Assign, Finished, JoinGang, WarmPrograms
 from edgesched._spec.kinds import KINDS
 from edgesched._transport.link import HEARTBEAT_S, Link
 from edgesched_agent.capacity.local_device import LocalDevice
@@ -40,10 +40,10 @@ class Runner:
         reserved_bytes = self.attempts.reservations.device_bytes
         self.device_cache = cache = DeviceCache(profile.devices, store, reserved_bytes, self._send)
         self.pool = pool = WorkerPool(
-            devices, settings.functions, store.spool, driver_class, self._report_warmth, tracker=cache
+            devices, settings.functions, store.spool, driver_class, self._report_warm_programs, tracker=cache
         )
         self.prefetcher = Prefetcher(pool, store, context.fetcher, cache)
-        self._workers = Workers(pool, cache, Writeback(pool, store, cache, self._report_warmth))
+        self._workers = Workers(pool, cache, Writeback(pool, store, cache, self._report_warm_programs))
         pool.set_policy(context.records.registry.policy())
         context.records.watchers.append(lambda _: pool.set_policy(context.records.registry.policy()))
         for kind in KINDS:
@@ -73,7 +73,7 @@ class Runner:
         answer: asyncio.Future[Assign | None] = asyncio.get_running_loop().create_future()
         self._carry_out_timed(self.attempts.peer_called(answer, opening.attempt, monotonic()))
         while not (answer.done() or link.closed.done()):
-            link.reassure()
+            link.send_heartbeat()
             await asyncio.wait([answer], timeout=HEARTBEAT_S)
         if not answer.done() or (assign := answer.result()) is None:
             raise TaskError("not_found", "this node has no part in that attempt")
@@ -129,8 +129,8 @@ class Runner:
                 case attempts.RecordEnd():
                     self._meter.ended(effect.assign)
                     task_log.ended(effect.assign, effect.finished)
-                case attempts.ReportWarmth():
-                    self._report_warmth()
+                case attempts.ReportWarmPrograms():
+                    self._report_warm_programs()
                 case attempts.StopAttempt(assign):
                     self._driver(assign.task.kind).stop(assign.attempt)
                 case attempts.PreemptJob(assign, grace_s, protected):
@@ -143,5 +143,5 @@ class Runner:
         self._carry_out(effects)
         self._alarm.set(self.attempts.wake_at)
 
-    def _report_warmth(self) -> None:
-        self._send(Warmth(tuple(self.pool.warm())))
+    def _report_warm_programs(self) -> None:
+        self._send(WarmPrograms(tuple(self.pool.warm())))

@@ -22,13 +22,13 @@ _SHORT_S = _BUNDLE_S / 4
 
 
 class Turn(NamedTuple):
-    tickets: tuple[QueuedRequest, ...]
+    requests: tuple[QueuedRequest, ...]
     cost_s: float
     is_batch: bool = False
 
     @property
     def is_bundle(self) -> bool:
-        return not self.is_batch and len(self.tickets) > 1
+        return not self.is_batch and len(self.requests) > 1
 
 
 def next_turn(first: QueuedRequest, queue: Queue, now: float, may_join: bool) -> Turn:
@@ -45,13 +45,13 @@ def _batch(first: QueuedRequest, queue: Queue, now: float) -> Turn | None:
     for size in _SIZES:
         if size > len(alike) + 1:
             continue
-        tickets = (first, *alike[: size - 1])
-        cost_s = sum([one.timing.mean_s for one in tickets])
-        is_small = cost_s <= _LONGEST_S and sum([one.size_bytes for one in tickets]) <= _BYTES
-        if is_small and queue.allows(first, tickets[1:], cost_s, now):
-            for one in tickets[1:]:
+        requests = (first, *alike[: size - 1])
+        cost_s = sum([one.timing.mean_s for one in requests])
+        is_small = cost_s <= _LONGEST_S and sum([one.size_bytes for one in requests]) <= _BYTES
+        if is_small and queue.allows(first, requests[1:], cost_s, now):
+            for one in requests[1:]:
                 queue.remove(one)
-            return Turn(tickets, cost_s, is_batch=True)
+            return Turn(requests, cost_s, is_batch=True)
     return None
 
 

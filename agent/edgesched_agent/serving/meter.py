@@ -15,17 +15,17 @@ class Meter:
         self._latencies: Counter[int] = Counter()
         self._callers: Counter[str] = Counter()
 
-    def count(self, ticket: QueuedRequest, failure: Failure | None, now: float) -> None:
+    def count(self, queued: QueuedRequest, failure: Failure | None, now: float) -> None:
         if failure is None:
             self._answered += 1
-            self._missed += now > ticket.deadline
-            self._latencies[latency_bucket((now - ticket.arrived) * 1000)] += 1
+            self._missed += now > queued.deadline
+            self._latencies[latency_bucket((now - queued.arrived) * 1000)] += 1
         elif failure.code == "deadline_missed":
             self._missed += 1
         else:
             self._failed += 1
-        if ticket.caller and (ticket.caller in self._callers or len(self._callers) < _CALLERS):
-            self._callers[ticket.caller] += 1
+        if queued.caller and (queued.caller in self._callers or len(self._callers) < _CALLERS):
+            self._callers[queued.caller] += 1
 
     def traffic(self, replica: str) -> Traffic:
         return Traffic(

@@ -15,7 +15,7 @@ from edgesched_agent.serving.request import QueuedRequest
 
 REQUESTS = 4096  # that one service may have waiting
 BYTES = limits.INFERENCE_BYTES
-PATIENCE_S = 0.5  # this often, one request with no deadline is given a place among those that have one
+PROMOTE_EVERY_S = 0.5  # this often, one request with no deadline is given a place among those that have one
 _WAIT_ERROR = 1.1  # a newcomer must make it even if those ahead of it take this much longer
 _DISPLACED = 32  # for one newcomer
 _TIGHTEST_FOR_S = 10.0
@@ -34,11 +34,11 @@ class _Share:
 class Queue:
     def __init__(self) -> None:
         self._timed: list[QueuedRequest] = []  # by `due`
-        self._patient: dict[
+        self._untimed: dict[
             str, deque[QueuedRequest]
         ] = {}  # with no deadline, by service, in the order of turns
         self._shares: dict[str, _Share] = {}
-        self._timed_s = self._patient_s = 0.0
+        self._timed_s = self._untimed_s = 0.0
         self._running_until: float | None = None  # as predicted
         self._promote_at = 0.0
         self._tightest = (math.inf, 0.0)  # a budget, and when it was seen
@@ -51,64 +51,64 @@ class Queue:
         return self._running_until is None and not self._shares
 
     def backlog_s(self, now: float) -> float:
-        return self._running_s(now) + self._timed_s + self._patient_s
+        return self._running_s(now) + self._timed_s + self._untimed_s
 
-    def add(self, ticket: QueuedRequest, now: float) -> Sequence[Refusal]:
+    def add(self, queued: QueuedRequest, now: float) -> Sequence[Refusal]:
         """Returns those refused: this one, or some of a service that has more than its share."""
-        service = ticket.request.service
+        service = queued.request.service
         share = self._shares.get(service)
-        if share and (share.count >= REQUESTS or share.size_bytes + ticket.size_bytes > BYTES):
+        if share and (share.count >= REQUESTS or share.size_bytes + queued.size_bytes > BYTES):
             waiting = f"{share.count:,} requests ({size_text(share.size_bytes)})"
             message = f"the service {quoted(service)} already has {waiting} waiting for this replica"
-            return [(ticket, Failure("overloaded", message))]
-        if ticket.deadline == math.inf:
-            if not self._patient:
-                self._promote_at = max(self._promote_at, now + PATIENCE_S)
-            self._patient.setdefault(service, deque()).append(ticket)
-            self._count(ticket, 1)
+            return [(queued, Failure("overloaded", message))]
+        if queued.deadline == math.inf:
+            if not self._untimed:
+                self._promote_at = max(self._promote_at, now + PROMOTE_EVERY_S)
+            self._untimed.setdefault(service, deque()).append(queued)
+            self._count(queued, 1)
             return ()
-        if ticket.deadline - now <= self._tightest_s(now):
-            self._tightest = (ticket.deadline - now, now)
-        if self.is_idle and now + ticket.timing.usual_s <= ticket.deadline:
-            self._insert(ticket, 0)
+        if queued.deadline - now <= self._tightest_s(now):
+            self._tightest = (queued.deadline - now, now)
+        if self.is_idle and now + queued.timing.usual_s <= queued.deadline:
+            self._insert(queued, 0)
             return ()
-        return self._admit(ticket, now)
+        return self._admit(queued, now)
 
-    def remove(self, ticket: QueuedRequest) -> None:
-        if not ticket.is_queued:
+    def remove(self, queued: QueuedRequest) -> None:
+        if not queued.is_queued:
             return
-        if ticket.due < math.inf:
-            self._timed.remove(ticket)
+        if queued.due < math.inf:
+            self._timed.remove(queued)
         else:
-            line = self._patient[ticket.request.service]
-            line.remove(ticket)
+            line = self._untimed[queued.request.service]
+            line.remove(queued)
             if not line:
-                del self._patient[ticket.request.service]
-        self._count(ticket, -1)
+                del self._untimed[queued.request.service]
+        self._count(queued, -1)
 
     def clear(self) -> list[QueuedRequest]:
-        tickets = [*self._timed, *chain.from_iterable(self._patient.values())]
-        for ticket in tickets:
-            self.remove(ticket)
+        requests = [*self._timed, *chain.from_iterable(self._untimed.values())]
+        for queued in requests:
+            self.remove(queued)
         self.finish()
-        return tickets
+        return requests
 
     def take(self, now: float) -> tuple[QueuedRequest | None, list[Refusal]]:
         """Whose turn it is, and those before it that can no longer make it."""
-        if self._timed and self._patient and now >= self._promote_at:
+        if self._timed and self._untimed and now >= self._promote_at:
             self._promote(now)
         dropped: list[Refusal] = []
         while self._timed:
-            self.remove(ticket := self._timed[0])
-            margin_s = ticket.margin_s if self._timed else 0.0  # with nobody behind it, it is worth a try
-            if now + ticket.timing.usual_s + margin_s <= ticket.deadline:
-                return ticket, dropped
-            waited = f"it waited {_ms(now - ticket.arrived)}"
-            dropped.append(_missed(ticket, f"{waited}, and takes {_ms(ticket.timing.usual_s + margin_s)}"))
-        return (self._take_patient(now) if self._patient else None), dropped
+            self.remove(queued := self._timed[0])
+            margin_s = queued.margin_s if self._timed else 0.0  # with nobody behind it, it is worth a try
+            if now + queued.timing.usual_s + margin_s <= queued.deadline:
+                return queued, dropped
+            waited = f"it waited {_ms(now - queued.arrived)}"
+            dropped.append(_missed(queued, f"{waited}, and takes {_ms(queued.timing.usual_s + margin_s)}"))
+        return (self._take_untimed(now) if self._untimed else None), dropped
 
     def upcoming(self) -> Iterator[QueuedRequest]:
-        return chain(self._timed, *self._patient.values())
+        return chain(self._timed, *self._untimed.values())
 
     def allows(
         self, first: QueuedRequest, others: Sequence[QueuedRequest], cost_s: float, now: float
@@ -144,39 +144,39 @@ class Queue:
         budget_s, seen_at = self._tightest
         return budget_s if now - seen_at < _TIGHTEST_FOR_S else math.inf
 
-    def _admit(self, ticket: QueuedRequest, now: float) -> list[Refusal]:
+    def _admit(self, queued: QueuedRequest, now: float) -> list[Refusal]:
         line, total_s = self._timed, self._timed_s
         displaced: list[QueuedRequest] = []
         while True:
-            at = bisect_right(line, ticket.due, key=_due)
+            at = bisect_right(line, queued.due, key=_due)
             ahead_s = total_s if at == len(line) else sum([one.cost_s for one in islice(line, at)])
             wait_s = self._running_s(now) + ahead_s
-            short_s = now + wait_s * _WAIT_ERROR + ticket.cost_s + ticket.margin_s - ticket.deadline
+            short_s = now + wait_s * _WAIT_ERROR + queued.cost_s + queued.margin_s - queued.deadline
             if short_s > 0:
-                takes = _ms(ticket.cost_s + ticket.margin_s)
+                takes = _ms(queued.cost_s + queued.margin_s)
                 late, why = at - 1, f"it would wait {_ms(wait_s * _WAIT_ERROR)}, and takes {takes}"
-            elif (late := _first_made_late(line, at, now + wait_s, ticket.cost_s)) < len(line):
-                why = f"it takes {_ms(ticket.cost_s)}, which would make a request that came before it late"
+            elif (late := _first_made_late(line, at, now + wait_s, queued.cost_s)) < len(line):
+                why = f"it takes {_ms(queued.cost_s)}, which would make a request that came before it late"
             else:
                 break
-            if (surplus := self._surplus(ticket, line, late, displaced)) is None:
+            if (surplus := self._surplus(queued, line, late, displaced)) is None:
                 if 0 < at == len(line):  # an idle replica must go on hearing of requests, to time them again
-                    ticket.short_s = short_s
-                return [_missed(ticket, why)]
+                    queued.short_s = short_s
+                return [_missed(queued, why)]
             displaced.append(surplus)
             line, total_s = [one for one in line if one is not surplus], total_s - surplus.cost_s
         for one in displaced:
             self.remove(one)
-        self._insert(ticket, at)
+        self._insert(queued, at)
         unfair = "its service had more than its share of the replica's queue, and another needed the room"
         return [(one, Failure("overloaded", unfair)) for one in displaced]
 
     def _surplus(
-        self, ticket: QueuedRequest, line: list[QueuedRequest], last: int, gone: list[QueuedRequest]
+        self, queued: QueuedRequest, line: list[QueuedRequest], last: int, gone: list[QueuedRequest]
     ) -> QueuedRequest | None:
         """The latest request, up to `last`, of the service with the most, if it would still have more."""
-        own = self._shares.get(ticket.request.service)
-        own_s = ticket.cost_s + (own.timed_s if own else 0.0)
+        own = self._shares.get(queued.request.service)
+        own_s = queued.cost_s + (own.timed_s if own else 0.0)
         if len(gone) >= _DISPLACED or len(self._shares) == bool(own):
             return None
         held_s = {service: share.timed_s for service, share in self._shares.items()}
@@ -190,41 +190,41 @@ class Queue:
                 return one if held_s[greedy] - one.cost_s >= own_s else None
         return None
 
-    def _take_patient(self, now: float) -> QueuedRequest:
-        service = next(iter(self._patient))
-        line = self._patient[service] = self._patient.pop(service)
-        self.remove(ticket := line[0])
-        self._promote_at = now + max(PATIENCE_S, 4 * ticket.timing.mean_s)
-        return ticket
+    def _take_untimed(self, now: float) -> QueuedRequest:
+        service = next(iter(self._untimed))
+        line = self._untimed[service] = self._untimed.pop(service)
+        self.remove(queued := line[0])
+        self._promote_at = now + max(PROMOTE_EVERY_S, 4 * queued.timing.mean_s)
+        return queued
 
     def _promote(self, now: float) -> None:
         """To the first place where it makes nobody late."""
-        ticket = self._take_patient(now)
-        ticket.cost_s = ticket.timing.mean_s
-        at, end = 0, now + ticket.cost_s
+        queued = self._take_untimed(now)
+        queued.cost_s = queued.timing.mean_s
+        at, end = 0, now + queued.cost_s
         for index, one in enumerate(self._timed):
             end += one.cost_s
             if end + one.margin_s > one.deadline:
                 at = index + 1
-        ticket.due = self._timed[at - 1].due if at else min(now, self._timed[0].due)
-        self._insert(ticket, at)
+        queued.due = self._timed[at - 1].due if at else min(now, self._timed[0].due)
+        self._insert(queued, at)
 
-    def _insert(self, ticket: QueuedRequest, at: int) -> None:
-        self._timed.insert(at, ticket)
-        self._count(ticket, 1)
+    def _insert(self, queued: QueuedRequest, at: int) -> None:
+        self._timed.insert(at, queued)
+        self._count(queued, 1)
 
-    def _count(self, ticket: QueuedRequest, sign: int) -> None:
-        service = ticket.request.service
+    def _count(self, queued: QueuedRequest, sign: int) -> None:
+        service = queued.request.service
         if (share := self._shares.get(service)) is None:
             share = self._shares[service] = _Share()
-        ticket.is_queued = sign > 0
+        queued.is_queued = sign > 0
         share.count += sign
-        share.size_bytes += sign * ticket.size_bytes
-        if ticket.due < math.inf:
-            share.timed_s += sign * ticket.cost_s
-            self._timed_s = self._timed_s + sign * ticket.cost_s if self._timed else 0.0
+        share.size_bytes += sign * queued.size_bytes
+        if queued.due < math.inf:
+            share.timed_s += sign * queued.cost_s
+            self._timed_s = self._timed_s + sign * queued.cost_s if self._timed else 0.0
         else:
-            self._patient_s = self._patient_s + sign * ticket.cost_s if self._patient else 0.0
+            self._untimed_s = self._untimed_s + sign * queued.cost_s if self._untimed else 0.0
         if not share.count:
             del self._shares[service]
 
@@ -239,9 +239,9 @@ def _first_made_late(line: list[QueuedRequest], start: int, end: float, delay_s:
     return len(line)
 
 
-def _missed(ticket: QueuedRequest, why: str) -> Refusal:
-    budget = _ms(ticket.deadline - ticket.arrived)
-    return ticket, Failure("deadline_missed", f"the request had {budget} left at the replica; {why}")
+def _missed(queued: QueuedRequest, why: str) -> Refusal:
+    budget = _ms(queued.deadline - queued.arrived)
+    return queued, Failure("deadline_missed", f"the request had {budget} left at the replica; {why}")
 
 
 def _ms(seconds: float) -> str:

@@ -84,15 +84,15 @@ class Server:
             turn, failure = self._running[1], why
             if turn.is_bundle and why.code == "timeout":  # only one of them hung: each is sent again, alone
                 failure = Failure("crashed", why.message)
-            refusals = [(ticket, failure) for ticket in turn.tickets]
-            for ticket, _ in refusals:
-                self._on_served(ticket.request, (now - self._running[2]) / len(refusals))
+            refusals = [(queued, failure) for queued in turn.requests]
+            for queued, _ in refusals:
+                self._on_served(queued.request, (now - self._running[2]) / len(refusals))
             self._running, self._is_measuring = None, False
             self._queue.finish()
         if worker is self._worker:
             self._worker = None
             lost = Failure("lost", f"the replica stopped before this request's turn: {why.message}")
-            refusals += [(ticket, lost) for ticket in self._queue.clear()]
+            refusals += [(queued, lost) for queued in self._queue.clear()]
         if self._running is None:
             self._alarm.cancel()
             self._advance(now)
@@ -102,14 +102,14 @@ class Server:
         self, request: Infer, caller: str | None, done: Callable[[Inferred], None]
     ) -> Callable[[], None]:
         now = self.active_at = monotonic()
-        ticket = QueuedRequest(request, caller, done, self._run_times, now)
-        if refusals := self._queue.add(ticket, now):
+        queued = QueuedRequest(request, caller, done, self._run_times, now)
+        if refusals := self._queue.add(queued, now):
             self._call_soon(self._refuse, refusals)
         if self._running is None and self._queue:
             self._advance(now)
         elif self._running is None:
-            self._measure_again(ticket, now)
-        return partial(self._withdraw, ticket)
+            self._measure_again(queued, now)
+        return partial(self._withdraw, queued)
 
     def started_meter(self) -> Meter:
         if self.meter is None:
@@ -117,20 +117,20 @@ class Server:
             self._on_traffic()
         return self.meter
 
-    def _withdraw(self, ticket: QueuedRequest) -> None:
-        if ticket.is_queued:
-            self._queue.remove(ticket)
-            ticket.done = None
-            if (now := monotonic()) >= ticket.deadline:
-                self.started_meter().count(ticket, Failure("deadline_missed", "its caller gave up"), now)
+    def _withdraw(self, queued: QueuedRequest) -> None:
+        if queued.is_queued:
+            self._queue.remove(queued)
+            queued.done = None
+            if (now := monotonic()) >= queued.deadline:
+                self.started_meter().count(queued, Failure("deadline_missed", "its caller gave up"), now)
 
     def _measure_again(self, refused: QueuedRequest, now: float) -> None:
         """Now and then, an idle replica runs a request that it has refused, only to time it."""
         budget_s = refused.deadline - now
         if budget_s > 0 and now >= self._measure_at and refused.timing.is_in_doubt(budget_s, now):
             self._is_measuring = True
-            ticket = QueuedRequest(refused.request, None, None, self._run_times, now)
-            self._start(Turn((ticket,), ticket.cost_s), now)
+            queued = QueuedRequest(refused.request, None, None, self._run_times, now)
+            self._start(Turn((queued,), queued.cost_s), now)
 
     def _advance(self, now: float) -> None:
         first, dropped = self._queue.take(now)
@@ -145,14 +145,14 @@ class Server:
         assert self._worker is not None
         self._running = (self._worker, turn, now)
         self._queue.start(turn.cost_s, now)
-        works = [Work(one.request.inputs, one.request.raw, one.request.outputs) for one in turn.tickets]
+        works = [Work(one.request.inputs, one.request.raw, one.request.outputs) for one in turn.requests]
         self._worker.run(Run(tuple(works), turn.is_batch))
         self._alarm.set(HUNG_S)
         self._on_busy(True)
 
     def _on_ran(self, worker: ReplicaWorker, ran: Ran) -> None:
         running = self._running
-        if running is None or running[0] is not worker or len(ran.results) != len(running[1].tickets):
+        if running is None or running[0] is not worker or len(ran.results) != len(running[1].requests):
             worker.kill(Failure("crashed", "the worker sent an answer that nobody asked for"))
             return
         _, turn, started = running
@@ -161,13 +161,13 @@ class Server:
         self._queue.finish()
         self._learn(turn, ran, now - started, now)
         self._advance(now)  # first, so that the worker need not wait for the callers
-        busy_s = (now - started) / len(turn.tickets)
+        busy_s = (now - started) / len(turn.requests)
         # Of a bundle, each spends the others' time waiting.
-        run_ms = ran.run_ms if turn.is_batch else ran.run_ms / len(turn.tickets)
+        run_ms = ran.run_ms if turn.is_batch else ran.run_ms / len(turn.requests)
         started += (ran.run_ms - run_ms) / 1000
-        for ticket, result in zip(turn.tickets, ran.results, strict=True):
-            self._answer(ticket, result, started, run_ms, now)
-            self._on_served(ticket.request, busy_s)
+        for queued, result in zip(turn.requests, ran.results, strict=True):
+            self._answer(queued, result, started, run_ms, now)
+            self._on_served(queued.request, busy_s)
         if worker is not self._worker:
             worker.kill(STOPPED)
 
@@ -178,9 +178,9 @@ class Server:
         if ran.unbatchable:
             self.unbatchable, self._may_join = ran.unbatchable, False
         if ran.was_joined:
-            self.largest_batch = max(self.largest_batch, len(turn.tickets))
+            self.largest_batch = max(self.largest_batch, len(turn.requests))
         if not turn.is_batch and not any(result.failure for result in ran.results):
-            timing, held_s = turn.tickets[0].timing, held_s / len(turn.tickets)
+            timing, held_s = turn.requests[0].timing, held_s / len(turn.requests)
             has_run, timing.has_run = timing.has_run, True
             if not (has_run or self._is_on_cpu):
                 return  # a GPU compiles or tunes for a new shape, which says nothing of later runs
@@ -190,24 +190,24 @@ class Server:
 
     def _refuse(self, refusals: Iterable[Refusal]) -> None:
         now = monotonic()
-        for ticket, failure in refusals:
-            self._answer(ticket, Done(failure=failure), now, 0.0, now)
+        for queued, failure in refusals:
+            self._answer(queued, Done(failure=failure), now, 0.0, now)
 
-    def _answer(self, ticket: QueuedRequest, result: Done, started: float, run_ms: float, now: float) -> None:
-        done, ticket.done = ticket.done, None
+    def _answer(self, queued: QueuedRequest, result: Done, started: float, run_ms: float, now: float) -> None:
+        done, queued.done = queued.done, None
         if done is None:
             return
-        self.started_meter().count(ticket, result.failure, now)
+        self.started_meter().count(queued, result.failure, now)
         answer = Inferred(
-            ticket.request.number,
+            queued.request.number,
             self.version,
             result.outputs,
             result.raw,
             result.failure,
-            (started - ticket.arrived) * 1000,
+            (started - queued.arrived) * 1000,
             run_ms,
             self._queue.backlog_s(now) * 1000,
-            ticket.short_s * 1000,
+            queued.short_s * 1000,
         )
         try:
             done(answer)
@@ -218,10 +218,10 @@ class Server:
         if self._running is None:
             return
         (worker, turn, started), now = self._running, monotonic()
-        is_known = not turn.is_batch and all(ticket.timing.is_measured for ticket in turn.tickets)
+        is_known = not turn.is_batch and all(queued.timing.is_measured for queued in turn.requests)
         hung_at = max(
             started + max(_HUNG_TIMES * turn.cost_s, 0.0 if is_known else _HUNG_IF_NEW_S),
-            (min if turn.is_bundle else max)(ticket.deadline for ticket in turn.tickets) + HUNG_S,
+            (min if turn.is_bundle else max)(queued.deadline for queued in turn.requests) + HUNG_S,
         )
         others_wait = turn.is_bundle or bool(self._queue) or self.active_at > started  # or came, and gave up
         if worker.ended.done():

@@ -37,7 +37,7 @@ _CLAIM_STAGGER, _MOST_CLAIM_STAGGER_S = 25, 20.0
 
 
 class Ask(Struct, frozen=True):
-    """Trade standings with the peer, then call `answered`."""
+    """Exchange statuses with the peer, then call `answered`."""
 
     peer: Addresses
 
@@ -68,7 +68,7 @@ class _Peer:
     boot: str | None = None
     asked_at: float | None = None  # while the question is open
     heard_at: float = -math.inf  # of the last answer or failure, since this search began
-    standing: PeerStatus | None = None
+    status: PeerStatus | None = None
 
 
 def stagger_s(seniors: int) -> float:
@@ -131,7 +131,7 @@ class Election:
         self._candidates: frozenset[Addresses] = frozenset()
         self._probe_from = now
 
-    def standing(self, now: float) -> PeerStatus:
+    def status(self, now: float) -> PeerStatus:
         self._notice_stall(now)
         nodes = 1 if now < self._doubt_until else len(self._group | {self._boot})
         term = Leadership(self._since_epoch, nodes) if self.role == "leading" else None
@@ -147,7 +147,7 @@ class Election:
             del self._peers[next(reversed(self._peers))]
         known = self._peers.setdefault(peer, _Peer())
         if boot is not None and boot != known.boot:
-            known.boot, known.heard_at, known.standing = boot, -math.inf, None
+            known.boot, known.heard_at, known.status = boot, -math.inf, None
 
     def tick(self, now: float) -> list[Effect]:
         """Call at least every TICK_S, and every RETRY_S while seeking."""
@@ -157,15 +157,15 @@ class Election:
         return self._probe(now) if self.role == "leading" else []
 
     def asked_by(self, other: PeerStatus, now: float) -> list[Effect]:
-        """Call after answering with `standing`, so that both sides compare the same two."""
+        """Call after answering with `status`, so that both sides compare the same two."""
         if other.boot == self._boot:
             return []
         self.learn(other.addresses, other.boot)
         effects: list[Effect] = []
         if peer := self._peers.get(other.addresses):
             if other.term is None:
-                peer.heard_at, peer.standing = now, other
-            elif self.role == "leading" and _outranks(self.standing(now), other):
+                peer.heard_at, peer.status = now, other
+            elif self.role == "leading" and _outranks(self.status(now), other):
                 effects += self._rise_above(other.epoch)
             else:
                 # That it reaches us does not mean that we reach it: ask before following.
@@ -178,7 +178,7 @@ class Election:
         peer = self._peers.get(addresses)
         if peer is None:
             return []
-        peer.asked_at, peer.heard_at, peer.standing = None, now, other
+        peer.asked_at, peer.heard_at, peer.status = None, now, other
         if other is None:
             return self.tick(now)
         peer.boot = other.boot
@@ -191,7 +191,7 @@ class Election:
             return self.tick(now)
         if self.role == "seeking":
             return [self._follow(addresses)]
-        if _outranks(self.standing(now), other):
+        if _outranks(self.status(now), other):
             return self._rise_above(other.epoch)
         return [StepDown(other.addresses), self._follow(addresses)]
 
@@ -211,7 +211,7 @@ class Election:
         if self.role != "following":
             return []
         for peer in self._peers.values():
-            peer.heard_at, peer.standing = -math.inf, None
+            peer.heard_at, peer.status = -math.inf, None
         self._candidates = frozenset(candidates)
         for candidate in reversed(candidates) if len(self._peers) > CANDIDATES else ():
             self._ask_first(candidate)
@@ -239,9 +239,9 @@ class Election:
         others = {key: peer for key, peer in self._peers.items() if peer.boot != self._boot}
         if self._is_senior and self.coordinates:  # the rest are holding back, and will come to it
             likely = self._candidates.union(islice(others, CANDIDATES))
-            others = {key: peer for key, peer in others.items() if key in likely or peer.standing}
+            others = {key: peer for key, peer in others.items() if key in likely or peer.status}
         waited_s, patience_s = now - self._seeking_since, self._patience_s()
-        in_the_way = [key for key, peer in others.items() if self._in_the_way(peer.standing)]
+        in_the_way = [key for key, peer in others.items() if self._in_the_way(peer.status)]
         unheard = [key for key, peer in others.items() if peer.heard_at == -math.inf]
         awaited = [key for key in unheard if not self._is_overdue(others[key], now)]
         settled = not awaited and not in_the_way
@@ -325,8 +325,8 @@ class Election:
 def _outranks(one: PeerStatus, other: PeerStatus) -> bool:
     """The larger group; then the older term, so that a node that was cut off alone never wins a tie."""
 
-    def rank(standing: PeerStatus) -> tuple[int, int, float, str]:
-        assert standing.term is not None
-        return (-standing.term.nodes, standing.term.since_epoch, standing.started_at, standing.boot)
+    def rank(status: PeerStatus) -> tuple[int, int, float, str]:
+        assert status.term is not None
+        return (-status.term.nodes, status.term.since_epoch, status.started_at, status.boot)
 
     return rank(one) < rank(other)

@@ -151,7 +151,7 @@ class Allocator:
         if (live := self.live) is None:
             yield from self._placement.place(now)
             return
-        if self.jobs:  # what has come free goes by the accounts' standing, whatever the kind
+        if self.jobs:  # what has come free goes by the accounts' order, whatever the kind
             self._update_placeholders(live, now)
             yield from self._decide(live, now)
         self._placement.queues.gate = live.allows if live.is_strict else None

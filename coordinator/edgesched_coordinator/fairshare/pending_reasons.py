@@ -12,7 +12,7 @@ from edgesched_coordinator.fairshare.engine.jobs import Claimant, Host, Job, Run
 from edgesched_coordinator.fairshare.engine.precedence import free_at
 from edgesched_coordinator.fairshare.engine.preemption import clear_at
 from edgesched_coordinator.fairshare.engine.reservations import may_use
-from edgesched_coordinator.placement.feasibility import command_lack, could_take, misfit, slots_for
+from edgesched_coordinator.placement.feasibility import command_lack, could_take, slots_for, why_unfit
 from edgesched_coordinator.tasks.state import TaskState
 
 _HOLDS_NAMED = 4
@@ -60,7 +60,7 @@ def command_reason(allocator: Allocator, task: TaskState, now: float, *, advise:
         names = ", ".join(host.name for host in reservation.hosts[:8])
         outlook = _outlook(claimant, reservation.hosts, allocator.policy, now)
         return f"Room is being cleared for it on {names}. {outlook}".rstrip()
-    parts = [_room(claimant, hosts, allocator.policy, now), _standing(branch, job.min_runtime_s, now)]
+    parts = [_room(claimant, hosts, allocator.policy, now), _usage(branch, job.min_runtime_s, now)]
     if advise:
         parts += _advice(allocator, arbiter, job)
     return " ".join(filter(None, parts))
@@ -72,7 +72,7 @@ def _hold_reason(allocator: Allocator, task: TaskState) -> str | None:
     causes: list[str] = []
     for node in (node for node in cluster.nodes.values() if node.reservations.holds and not node.draining):
         if not task.traits.batch:
-            devices = [s.device for s in slots_for(task, node) if not misfit(task, s, cluster.programs)]
+            devices = [s.device for s in slots_for(task, node) if not why_unfit(task, s, cluster.programs)]
         elif command_lack(task, node.profile):
             continue
         else:
@@ -105,10 +105,10 @@ def _advice(allocator: Allocator, arbiter: Arbiter, job: Job) -> list[str]:
 
 
 def queue_reason(allocator: Allocator, task: TaskState, now: float) -> str:
-    """What its account's standing adds, for a kernel or function that no cap keeps waiting."""
+    """What its account's usage adds, for a kernel or function that no cap keeps waiting."""
     if not allocator.policy.accounts or task.traits.forwarded or cause(allocator, task, now):
         return ""
-    return _standing(_branch_of(allocator, task, now), task.spec.min_runtime_s, now)
+    return _usage(_branch_of(allocator, task, now), task.spec.min_runtime_s, now)
 
 
 def _branch_of(allocator: Allocator, task: TaskState, now: float) -> Branch:
@@ -130,14 +130,14 @@ def _cap(branch: Branch, size: float, now: float) -> str | None:
     )
 
 
-def _standing(branch: Branch, min_runtime_s: float, now: float) -> str:
+def _usage(branch: Branch, min_runtime_s: float, now: float) -> str:
     if not min_runtime_s:
         return "It takes only idle time; with a min_runtime_s above 0, it could claim its account's share."
     if len(branch.path) == 1:
         return ""
     if not branch.budget:
         return "The policy gives its account no budget, so it runs only on what the others leave idle."
-    used = f"The account {branch.name or 'default'} has had {branch.standing(now).received:.0%} of its budget"
+    used = f"The account {branch.name or 'default'} has had {branch.usage(now).received:.0%} of its budget"
     if branch.received.devices:
         used += ", counting what it now holds"
     if branch.is_within_budget(now):

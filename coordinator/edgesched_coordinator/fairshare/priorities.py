@@ -49,7 +49,7 @@ class Priorities:
         key = (task.service.name, branch, debug)
         if (share := self._shares.get(key)) is None:
             share = self._shares[key] = Share(
-                standing=partial(self._standing, branch, debug) if branch else None
+                account_order=partial(self._account_order, branch, debug) if branch else None
             )
         return share
 
@@ -80,7 +80,7 @@ class Priorities:
                 used[branch] = list(map(_added, used[branch], own)) if branch in used else own
         return bool([branch for branch, steps_s in used.items() if branch.top_up(steps_s, now)])
 
-    def _standing(self, branch: Branch, debug: bool, now: float) -> tuple[tuple[float, ...], str]:
+    def _account_order(self, branch: Branch, debug: bool, now: float) -> tuple[tuple[float, ...], str]:
         if debug and branch.may_jump(1, self.policy.debug_runtime_s, now):
             return (-1,), branch.name
         return (branch.turn(now), branch.name) if self._cluster.tariffs.policy.accounts else Share.LEVEL

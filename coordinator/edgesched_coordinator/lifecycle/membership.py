@@ -99,7 +99,7 @@ class Members:
                 attempt_ended(self._life, self._cluster.nodes[name], message, now)
             case wire.StoreChanged():
                 self._cluster.catalog.update(name, message, now)
-            case wire.Warmth(warm):
+            case wire.WarmPrograms(warm):
                 self._cluster.nodes[name].set_warm(warm)
             case wire.Resident():
                 self._cluster.nodes[name].set_resident(message)

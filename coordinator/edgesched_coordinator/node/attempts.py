@@ -44,7 +44,7 @@ class RecordEnd(Struct, frozen=True):
     finished: Finished
 
 
-class ReportWarmth(Struct, frozen=True):
+class ReportWarmPrograms(Struct, frozen=True):
     """Say which programs are loaded. The coordinator took one to be, from when it assigned the task."""
 
 
@@ -56,7 +56,7 @@ class AnswerPeer(Struct, frozen=True):
 
 
 # A `Finished` is to be sent to the coordinator.
-Effect = StartAttempt | StopAttempt | PreemptJob | RecordEnd | ReportWarmth | AnswerPeer | Finished
+Effect = StartAttempt | StopAttempt | PreemptJob | RecordEnd | ReportWarmPrograms | AnswerPeer | Finished
 
 
 class _Attempt(Struct):
@@ -89,7 +89,7 @@ class Attempts:
 
     def assign(self, assign: Assign, now: float) -> list[Effect]:
         if not self.reservations.fits(assign.device, assign.demand):
-            return [Finished(assign.attempt, (), None, Timings(), refused=True), ReportWarmth()]
+            return [Finished(assign.attempt, (), None, Timings(), refused=True), ReportWarmPrograms()]
         self.reservations.take(assign.device, assign.demand)
         if assign.sources:
             self._blobs.pin(source.digest for source in assign.sources.values())
@@ -117,7 +117,7 @@ class Attempts:
         effects: list[Effect] = [] if attempt.is_disowned else [finished]
         effects.append(RecordEnd(assign, finished))
         if (finished.failure or finished.timings.warmup) and not assign.task.traits.batch:
-            effects.append(ReportWarmth())
+            effects.append(ReportWarmPrograms())
         return effects
 
     def stop(self, number: int) -> list[Effect]:

@@ -58,7 +58,7 @@ class PeerRoles:
         records.watchers.append(self._learn_members)
 
     def status(self, now: float) -> PeerStatus:
-        return self._current().standing(now)
+        return self._current().status(now)
 
     def learn(self, peer: Addresses, boot: str, now: float) -> None:
         self._election.learn(peer, boot)

@@ -11,18 +11,18 @@ from edgesched_coordinator.costs.model import work_of
 from edgesched_coordinator.placement.score import Ranked
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Slot
-from edgesched_coordinator.tasks.state import Motive, Score, TaskState
+from edgesched_coordinator.tasks.state import Basis, Score, TaskState
 
 WORTH_MS = 1.0  # a task that runs for less has too little to gain from any other device
 _TRIALS = 3  # of one kernel on one model, for each eightfold range of sizes
 _HOPED_SPEEDUP = 10.0  # over a guess
 _CAUTION = 4.0  # a guess may as well be too low, so a trial is priced at this many more runs
 _MOST_LOSS_MS = 5000.0  # or twice the task's best time, if that is more
-_RETRIAL_SHARE = 0.01  # of the time of the tasks that passed a device by
-_SLOWED_RETRIAL_SHARE = 0.05
+_RECHECK_SHARE = 0.01  # of the time of the tasks that passed a device by
+_SLOWED_RECHECK_SHARE = 0.05
 _MOST_KEYS = 4096
 
-Detour = tuple[Score, Slot, Motive]
+Explored = tuple[Score, Slot, Basis]
 
 
 class Exploration:
@@ -31,12 +31,12 @@ class Exploration:
         self._regrets: dict[Hashable, tuple[float, float]] = {}  # each with its slot's `saved_ms` by then
         self._trials: dict[Hashable, int] = {}
 
-    def detour(self, task: TaskState, ranked: Ranked, now: float) -> Detour | None:
+    def explore(self, task: TaskState, ranked: Ranked, now: float) -> Explored | None:
         """Call once for a task."""
         best = ranked[0][0]
         if task.spec.deadline_ms is not None:
             return None
-        if found := self._warming(task, best, ranked[1:], now):
+        if found := self._warm_up(task, best, ranked[1:], now):
             return found
         if best.terms_ms["run"] < WORTH_MS or task.graph.dependents:  # they would all wait for the trial
             return None
@@ -50,9 +50,9 @@ class Exploration:
         others = [
             (other, slot) for other, slot in safe if slot.device.name != model and slot.is_free(task, now)
         ]
-        return self._trial(task, best, others) or self._retrial(task, best, safe, now)
+        return self._trial(task, best, others) or self._recheck(task, best, safe, now)
 
-    def _warming(self, task: TaskState, best: Score, others: Ranked, now: float) -> Detour | None:
+    def _warm_up(self, task: TaskState, best: Score, others: Ranked, now: float) -> Explored | None:
         for other, slot in others:
             if (warmup_ms := other.terms_ms["warmup"]) and slot.is_free(task, now):
                 evicting = slot.board is not None and slot.board.is_in_demand(now)
@@ -61,11 +61,11 @@ class Exploration:
                 if evicting:  # a queue soon passes, and is no reason to take a board from others
                     gain_ms, queue_ms = gain_ms - queue_ms, 0.0
                 if gain_ms > (0.0 if queue_ms else max(WORTH_MS, best.total_ms / 10)):
-                    paid = self._accrue("warming", task, slot, gain_ms, warmup_ms * (1 + evicting))
-                    return (other, slot, "warming") if paid else None
+                    paid = self._accrue("warm_up", task, slot, gain_ms, warmup_ms * (1 + evicting))
+                    return (other, slot, "warm_up") if paid else None
         return None
 
-    def _trial(self, task: TaskState, best: Score, safe: Ranked) -> Detour | None:
+    def _trial(self, task: TaskState, best: Score, safe: Ranked) -> Explored | None:
         work = work_of(task)
         for other, slot in safe:
             curve = self._cluster.costs.curve(task, slot.device)
@@ -86,7 +86,7 @@ class Exploration:
                 return (other, slot, "trial")
         return None
 
-    def _retrial(self, task: TaskState, best: Score, safe: Ranked, now: float) -> Detour | None:
+    def _recheck(self, task: TaskState, best: Score, safe: Ranked, now: float) -> Explored | None:
         """Of the devices that only their run time rules out, the one that has been left alone longest."""
         stale = []
         for other, slot in safe:
@@ -101,13 +101,13 @@ class Exploration:
         if not stale:
             return None
         _, other, slot, slowed = min(stale, key=lambda one: one[:2])
-        gain_ms = best.total_ms * (_SLOWED_RETRIAL_SHARE if slowed else _RETRIAL_SHARE)
-        paid = self._accrue("retrial", task, slot, gain_ms, other.total_ms - best.total_ms)
-        return (other, slot, "retrial") if paid else None
+        gain_ms = best.total_ms * (_SLOWED_RECHECK_SHARE if slowed else _RECHECK_SHARE)
+        paid = self._accrue("recheck", task, slot, gain_ms, other.total_ms - best.total_ms)
+        return (other, slot, "recheck") if paid else None
 
-    def _accrue(self, motive: Motive, task: TaskState, slot: Slot, gain_ms: float, price_ms: float) -> bool:
+    def _accrue(self, basis: Basis, task: TaskState, slot: Slot, gain_ms: float, price_ms: float) -> bool:
         """Whether the regret now pays the price, less what a board's present image has saved meanwhile."""
-        key = (motive, slot.device.id, task.account, self._program(task, slot))
+        key = (basis, slot.device.id, task.account, self._program(task, slot))
         board = slot.board
         rival = board is not None and board.image != (task.account, key[3])
         saved_ms = board.saved_ms if board and rival else 0.0

@@ -103,7 +103,7 @@ def unknown_model(needs: Needs, nodes: Collection[Node]) -> TaskError | None:
     return TaskError("unplaceable", f"{problem}; the mesh has {known}")
 
 
-def misfit(task: TaskState, slot: Slot, programs: Programs) -> str | None:
+def why_unfit(task: TaskState, slot: Slot, programs: Programs) -> str | None:
     """Why the slot could never run the task: it is of the wrong kind, or too small."""
     return mismatch(task, slot, programs) or shortfall(task, slot)
 

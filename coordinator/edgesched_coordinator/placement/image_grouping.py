@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from edgesched_coordinator.placement.feasibility import mismatch, shortfall
-from edgesched_coordinator.state.boards import PATIENCE, PATIENCE_WITH_OTHERS
+from edgesched_coordinator.state.boards import OTHERS_OVERTAKE, OVERTAKE
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Slot, turn
 from edgesched_coordinator.tasks.state import Share, TaskState
@@ -15,14 +15,14 @@ _DEADLINES_WEIGHED = 64
 class ImageGrouping:
     def __init__(self, cluster: ClusterState) -> None:
         self._cluster = cluster
-        self._hurried: dict[TaskState, None] = {}  # unfinished tasks with a deadline that a board might run
+        self._timed: dict[TaskState, None] = {}  # unfinished tasks with a deadline that a board might run
 
     def note(self, task: TaskState) -> None:
         if task.spec.deadline_ms is not None and self._cluster.programs.added(task.spec):
-            self._hurried[task] = None
+            self._timed[task] = None
 
     def forget(self, task: TaskState) -> None:
-        self._hurried.pop(task, None)
+        self._timed.pop(task, None)
 
     def stand_in(
         self, task: TaskState, slot: Slot, heads: Iterable[TaskState], waiting: int, now: float
@@ -38,33 +38,32 @@ class ImageGrouping:
             )
         load_ms = cluster.costs.warmup_ms(task, slot.device)
         passed_ms = 0.0 if task.queue.passed_at is None else (now - task.queue.passed_at) * 1000
-        mates = [
+        candidates = [
             other
             for other in rivals
             if cluster.image(other, slot) == board.image
             and other.queue.order[0] == urgency[other.queue.share]
-            and passed_ms
-            < load_ms * (PATIENCE if other.queue.share is task.queue.share else PATIENCE_WITH_OTHERS)
+            and passed_ms < load_ms * (OVERTAKE if other.queue.share is task.queue.share else OTHERS_OVERTAKE)
             and shortfall(other, slot) is None
             and slot.fits(other.bound.demand)
         ]
-        if not mates:
+        if not candidates:
             return None
-        mate = min(mates, key=lambda other: turn(other, now))
+        overtaker = min(candidates, key=lambda other: turn(other, now))
         # At worst, a task that is passed over then waits for a reprogramming each way, and for all others.
-        needed_ms = 2 * load_ms + (waiting + 1) * cluster.costs.run_ms(mate, slot.device)
-        return None if self._is_anyone_late(slot, mate, load_ms, needed_ms, now) else mate
+        needed_ms = 2 * load_ms + (waiting + 1) * cluster.costs.run_ms(overtaker, slot.device)
+        return None if self._is_anyone_late(slot, overtaker, load_ms, needed_ms, now) else overtaker
 
     def _is_anyone_late(
-        self, slot: Slot, mate: TaskState, load_ms: float, needed_ms: float, now: float
+        self, slot: Slot, overtaker: TaskState, load_ms: float, needed_ms: float, now: float
     ) -> bool:
         """Whether an earlier task needs the reprogramming now, to meet a deadline that it still can."""
         cluster = self._cluster
-        for other in islice(self._hurried, _DEADLINES_WEIGHED):
+        for other in islice(self._timed, _DEADLINES_WEIGHED):
             if (
                 (other.phase == "queued" or cluster.parked.get(other) is slot)
-                and turn(other, now) < turn(mate, now)
-                and cluster.image(other, slot) != cluster.image(mate, slot)
+                and turn(other, now) < turn(overtaker, now)
+                and cluster.image(other, slot) != cluster.image(overtaker, slot)
                 and mismatch(other, slot, cluster.programs) is None
             ):
                 left_ms = (other.spec.deadline_ms or 0.0) - (now - other.submitted_at) * 1000

@@ -30,7 +30,7 @@ from edgesched_coordinator.tasks.state import Share, TaskState
 
 _REVIEWED = 8  # parked tasks, from each end of a line
 _REVIEW_S = (0.005, 0.25)  # the least and the most between reviews
-_RECOST_S = 0.002  # for each parked task, between reviews of them all
+_RESCORE_S = 0.002  # for each parked task, between reviews of them all
 _by_score = itemgetter(0)
 
 
@@ -47,7 +47,7 @@ class Placement:
         self._share_of = share_of
         self._turns = 0  # that the service last served had before
         self._revision = 0  # of the costs, when all parked tasks were last reviewed
-        self._recost_at = 0.0
+        self._rescore_at = 0.0
 
     def refusal(self, task: TaskState) -> TaskError | None:
         """None if any known node, up or down, could run the task."""
@@ -83,7 +83,7 @@ class Placement:
 
     def forget_choice(self, task: TaskState) -> None:
         """It runs where another coordinator put it."""
-        task.queue.scores, task.queue.motive = (), None
+        task.queue.scores, task.queue.basis = (), None
 
     def reorder(self, task: TaskState, order: tuple[float, ...]) -> None:
         waits = task.phase in ("queued", "parked") and not task.traits.batch
@@ -137,7 +137,7 @@ class Placement:
     def start_on(self, task: TaskState, slot: Slot, now: float) -> StartTask:
         """Starts a waiting task on the slot that fair share has given it."""
         self._take_out(task)
-        task.queue.scores, task.queue.motive = [score(task, slot, self._cluster, now)], "allotted"
+        task.queue.scores, task.queue.basis = [score(task, slot, self._cluster, now)], "fair_share"
         return self._start(task, slot, now)
 
     def place(self, now: float) -> Iterator[Decision]:
@@ -164,9 +164,9 @@ class Placement:
         """Lets parked tasks move, now that the waits they chose may have grown."""
         self.review_at = math.inf
         lines = _lines(self._parked_slots)
-        if self._revision != self._cluster.costs.revision and now >= self._recost_at:
+        if self._revision != self._cluster.costs.revision and now >= self._rescore_at:
             tasks = list(chain(*lines))  # they all chose by costs that have proved wrong
-            self._revision, self._recost_at = self._cluster.costs.revision, now + len(tasks) * _RECOST_S
+            self._revision, self._rescore_at = self._cluster.costs.revision, now + len(tasks) * _RESCORE_S
         else:
             tasks = list(dict.fromkeys(chain.from_iterable(q[:_REVIEWED] + q[-_REVIEWED:] for q in lines)))
         flowing = {slot for slot in self._parked_slots if is_flowing(slot, now)}
@@ -242,12 +242,12 @@ class Placement:
             return
         best, slot = ranked[0]
         is_free = slot is offered or slot.is_free(task, now)
-        task.queue.motive = "grouped" if slot is offered else None
-        may_detour = not task.queue.weighed and slot is not offered
-        if may_detour and (not is_free or best.terms_ms["run"] >= WORTH_MS):
+        task.queue.basis = "same_image" if slot is offered else None
+        may_explore = not task.queue.weighed and slot is not offered
+        if may_explore and (not is_free or best.terms_ms["run"] >= WORTH_MS):
             task.queue.weighed = True  # each task counts once
-            if detour := self._trials.detour(task, ranked, now):
-                best, slot, task.queue.motive = detour
+            if explored := self._trials.explore(task, ranked, now):
+                best, slot, task.queue.basis = explored
                 is_free = True
         task.queue.scores = [best] + [other for other, _ in ranked[:8] if other is not best]
         if is_free and slot.board and offered is None:
@@ -256,7 +256,7 @@ class Placement:
             yield self._start(task, slot, now)
         else:
             transitions.take(task, "park")
-            self._cluster.parked[task], task.queue.parked_on, task.queue.motive = slot, slot.device, None
+            self._cluster.parked[task], task.queue.parked_on, task.queue.basis = slot, slot.device, None
             taken = slot.share_taken(task.bound.demand)
             task.queue.parked_ms = busy_ms(task, slot, best, self._cluster) * taken
             slot.park(task, self._cluster.image(task, slot))
@@ -272,12 +272,12 @@ class Placement:
             queues = [queue for queue in self.queues.busy if slot in queue.slots]
             heads = [head for queue in queues if (head := queue.head())]
             waiting = sum(len(queue.waiting) for queue in queues) + sum(map(len, slot.parked.values()))
-            if (mate := self._grouping.stand_in(task, slot, heads, waiting, now)) is None:
+            if (overtaker := self._grouping.stand_in(task, slot, heads, waiting, now)) is None:
                 return False
-            if self.queues.gate and not self.queues.gate(mate, slot, now):
+            if self.queues.gate and not self.queues.gate(overtaker, slot, now):
                 return False
-            self._take_out(mate)
-            yield from self._decide(mate, now, offered=slot)
+            self._take_out(overtaker)
+            yield from self._decide(overtaker, now, offered=slot)
         if task.queue.passed_at is None:
             task.queue.passed_at = now
         return True
@@ -288,7 +288,7 @@ class Placement:
             if others and not best.terms_ms["warmup"]:
                 slot.board.saved_ms += max(0.0, others[0].total_ms - best.total_ms)
             slot.board.used_at = now + (best.terms_ms["warmup"] + best.terms_ms["run"]) / 1000
-        if task.queue.motive != "grouped":
+        if task.queue.basis != "same_image":
             self._turns = max(self._turns, task.queue.share.turns)
         task.queue.share.turns += 1
         return StartTask(task, slot)

@@ -9,8 +9,8 @@ from edgesched_coordinator.tasks.state import Share, TaskState
 Image = tuple[str, str]  # (account, program): accounts share no worker, and so no loaded image
 
 # How many reprogramming times the next task in line may be passed over for.
-PATIENCE = 10.0
-PATIENCE_WITH_OTHERS = 1.0  # in favour of another service's tasks
+OVERTAKE = 10.0
+OTHERS_OVERTAKE = 1.0  # in favour of another service's tasks
 _DEMAND_S = 10.0  # an image that ran this recently is taken to be wanted again
 
 
@@ -61,9 +61,9 @@ class Board:
             elif other == self.image:
                 present_ms += group.total_ms
             elif image != self.image and group.tasks[0].queue.order < task.queue.order:
-                wait_ms += load_ms + min(group.total_ms, PATIENCE * load_ms)
+                wait_ms += load_ms + min(group.total_ms, OVERTAKE * load_ms)
         passed_ms = 0.0 if task.queue.passed_at is None else (now - task.queue.passed_at) * 1000
-        return wait_ms + min(present_ms, max(0.0, PATIENCE * load_ms - passed_ms))
+        return wait_ms + min(present_ms, max(0.0, OVERTAKE * load_ms - passed_ms))
 
 
 def _order(task: TaskState) -> tuple[float, ...]:

@@ -16,7 +16,7 @@ from edgesched._spec.task import Task
 from edgesched_coordinator.state.boards import Board, Image
 from edgesched_coordinator.state.capacity import MODEL_PLACES, Reservations
 from edgesched_coordinator.state.quarantine import Quarantine
-from edgesched_coordinator.tasks.state import Share, Standing, TaskState
+from edgesched_coordinator.tasks.state import AccountOrder, Share, TaskState
 
 PREFERENCE_MS = 2000.0  # more than most builds take, so a preferred node wins even when it is cold
 
@@ -174,15 +174,15 @@ class Slot:
         return wait_ms
 
 
-def turn(task: TaskState, now: float) -> tuple[Standing, float, int, str, tuple[float, ...]]:
+def turn(task: TaskState, now: float) -> tuple[AccountOrder, float, int, str, tuple[float, ...]]:
     """The order of waiting tasks. Services take turns, so that one's flood delays no other.
 
-    Under a policy, their accounts' standing comes before that, and then the priority.
+    Under a policy, their accounts' order comes before that, and then the priority.
     """
     share = task.queue.share
-    standing = share.standing(now) if share.standing else Share.LEVEL
-    priority = 0 if standing is Share.LEVEL else task.queue.order[0]
-    return standing, priority, share.turns, task.service.name, task.queue.order
+    account_order = share.account_order(now) if share.account_order else Share.LEVEL
+    priority = 0 if account_order is Share.LEVEL else task.queue.order[0]
+    return account_order, priority, share.turns, task.service.name, task.queue.order
 
 
 def _position(queue: list[TaskState], task: TaskState) -> int:
@@ -191,7 +191,7 @@ def _position(queue: list[TaskState], task: TaskState) -> int:
 
 class NodeIndex(Protocol):
     def room_changed(self, node: Node) -> None: ...
-    def warmth_changed(self, node: Node) -> None: ...
+    def warm_programs_changed(self, node: Node) -> None: ...
 
 
 class Node:
@@ -274,7 +274,7 @@ class Node:
         for attempt in self.attempts.values():
             self.warm_up(attempt.slot, attempt.task.account, attempt.program)
         if self.index:
-            self.index.warmth_changed(self)
+            self.index.warm_programs_changed(self)
 
     def warm_up(self, slot: Slot, account: str, program: str) -> None:
         traits = KINDS.get(program.partition(":")[0])  # a kernel's program may be named by a hash instead
@@ -287,7 +287,7 @@ class Node:
         if (key := (slot.device.id, account, program)) not in self.warm:
             self.warm.add(key)
             if self.index:
-                self.index.warmth_changed(self)
+                self.index.warm_programs_changed(self)
 
     def set_resident(self, change: Resident) -> None:
         for slot in self.slots:

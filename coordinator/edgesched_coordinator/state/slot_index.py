@@ -13,7 +13,7 @@ _MOST_PREFERENCES = 256
 
 
 class SlotIndex:
-    """Of the nodes that it was given. They keep it up to date with their room and warmth."""
+    """Of the nodes that it was given. They keep it up to date with their room and warm programs."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.vacant = 0  # those that have any room
@@ -71,7 +71,7 @@ class SlotIndex:
             if slot.has_room() != bool(self.vacant & (bit := self._bits[slot])):
                 self.vacant ^= bit
 
-    def warmth_changed(self, node: Node) -> None:
+    def warm_programs_changed(self, node: Node) -> None:
         programs, own = {(account, program) for _, account, program in node.warm}, self.set_of(node.slots)
         for key in programs ^ self._programs.get(node, set()):
             if chosen := self.warm.pop(key, 0) ^ own:
@@ -85,4 +85,4 @@ class SlotIndex:
             self.by_model[slot.device.name] |= bit
         node.index = self
         self.room_changed(node)
-        self.warmth_changed(node)
+        self.warm_programs_changed(node)

@@ -25,18 +25,18 @@ from edgesched_coordinator.tasks.attempts import TaskAttempts
 
 Phase = Literal["blocked", "queued", "parked", "stranded", "running", "done"]  # see transitions.py
 # Why a task did not simply wait its turn for the device with the best score.
-Motive = Literal["warming", "trial", "retrial", "grouped", "allotted"]
-Standing = tuple[tuple[float, ...], str]  # the lowest goes first; and the account's name
+Basis = Literal["warm_up", "trial", "recheck", "same_image", "fair_share"]
+AccountOrder = tuple[tuple[float, ...], str]  # the lowest goes first; and the account's name
 
 
 @dataclass(slots=True, eq=False)
 class Share:
-    """A service's turns at the devices. Of those that stand level, the one with the fewest is next."""
+    """A service's turns at the devices. Of those that are level, the one with the fewest is next."""
 
-    LEVEL: ClassVar[Standing] = ((0,), "")
+    LEVEL: ClassVar[AccountOrder] = ((0,), "")
 
     turns: int = 0
-    standing: Callable[[float], Standing] | None = None  # of its account, at a time; None is level
+    account_order: Callable[[float], AccountOrder] | None = None  # of its account, at a time; None is level
 
 
 class Score(Struct, frozen=True, order=True, gc=False):
@@ -82,7 +82,7 @@ class Queueing(Struct, eq=False):
     parked_on: Device | None = None
     parked_ms: float = 0.0  # how long it will keep that device from the tasks behind it
     scores: Sequence[Score] = ()  # the best first
-    motive: Motive | None = None
+    basis: Basis | None = None
     weighed: bool = False  # whether it has counted towards a warm-up or a trial
     passed_at: float | None = None  # when a later task first took a board ahead of it
 

@@ -13,7 +13,7 @@ from edgesched_coordinator.placement import feasibility
 from edgesched_coordinator.placement.score import TERMS
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Attempt, Slot
-from edgesched_coordinator.tasks.state import Motive, Score, TaskState, waiting_reason
+from edgesched_coordinator.tasks.state import Basis, Score, TaskState, waiting_reason
 from edgesched_coordinator.views.sources import Sources
 
 _MOST_EXCLUSIONS = 32
@@ -28,12 +28,12 @@ _EDGES = {
     "reply": "the result has a shorter way to whoever wants it",
     "penalty": "it suits the task's preferences, is cooler, has cheaper power, or takes no board from others",
 }
-_MOTIVES = {
-    "warming": ": earlier tasks had lost more time on {best}, or queueing for it, than a warm-up takes",
+_BASES = {
+    "warm_up": ": earlier tasks had lost more time on {best}, or queueing for it, than a warm-up takes",
     "trial": " as a trial, though {best} scored better: its time for this kernel and size was a guess",
-    "retrial": " as a trial, though {best} scored better: it had not run this lately, and may be quicker now",
-    "grouped": ", ahead of its turn, because the board held its image",
-    "allotted": ", which came free when it was its account's turn",
+    "recheck": " as a trial, though {best} scored better: it had not run this lately, and may be quicker now",
+    "same_image": ", ahead of its turn, because the board held its image",
+    "fair_share": ", which came free when it was its account's turn",
 }
 
 
@@ -125,7 +125,7 @@ def explain(sources: Sources, task: TaskState, now: float) -> Explanation:
         for slot in slots
         if slot.device.id not in scored and (why := _exclusion(task, slot, cluster, now))
     ]
-    summary = _summary(view, scores, task.queue.motive) + _board_note(sources, view, scores) + _failure(view)
+    summary = _summary(view, scores, task.queue.basis) + _board_note(sources, view, scores) + _failure(view)
     if task.phase in ("queued", "parked"):
         summary = f"{summary} {pending_reasons.queue_reason(sources.life.allocator, task, now)}".rstrip()
     return Explanation(
@@ -134,7 +134,7 @@ def explain(sources: Sources, task: TaskState, now: float) -> Explanation:
 
 
 def _exclusion(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -> str | None:
-    if why := feasibility.misfit(task, slot, cluster.programs):
+    if why := feasibility.why_unfit(task, slot, cluster.programs):
         return why
     if not cluster.has_file(task, slot.device):
         return "needs a file of the kernel that no node which is up holds"
@@ -192,7 +192,7 @@ def _board_note(sources: Sources, view: TaskView, scores: Sequence[Score]) -> st
     return ""
 
 
-def _summary(view: TaskView, scores: Sequence[Score], motive: Motive | None) -> str:
+def _summary(view: TaskView, scores: Sequence[Score], basis: Basis | None) -> str:
     if view.reason:
         return f"It has not started: {view.reason}."
     if view.device is None:
@@ -205,8 +205,8 @@ def _summary(view: TaskView, scores: Sequence[Score], motive: Motive | None) -> 
         if view.state == "running":
             return f"The node {node} has handed it to a replica of {view.name}."
         return f"{opening}. The node {node} took it, and chose a replica of {view.name} for it."
-    if motive:
-        return f"{opening}{_MOTIVES[motive].format(best=min(scores).device)}."
+    if basis:
+        return f"{opening}{_BASES[basis].format(best=min(scores).device)}."
     if len(scores) == 1:
         return f"{opening}, the only device that could take it."
     best, other = scores[:2]

@@ -32,7 +32,7 @@ def forecast(
     binding.measure(task)
     binding.rule_out(task, cluster)
     slots = [slot for node in cluster.nodes.values() for slot in feasibility.slots_for(task, node)]
-    slots = [slot for slot in slots if not feasibility.misfit(task, slot, cluster.programs)]
+    slots = [slot for slot in slots if not feasibility.why_unfit(task, slot, cluster.programs)]
     if not slots:
         raise feasibility.refusal(task, cluster.nodes.values(), cluster.programs)
     views, sender = [], client_node or cluster.links.coordinator

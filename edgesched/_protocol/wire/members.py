@@ -244,7 +244,7 @@ class Used(Message, frozen=True):
     rows: tuple[Row, ...]
 
 
-class Warmth(Message, frozen=True):
+class WarmPrograms(Message, frozen=True, tag="Warmth"):
     warm: tuple[Warm, ...]
 
 

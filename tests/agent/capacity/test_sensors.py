@@ -50,7 +50,7 @@ def write_tree(root, files):
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
     monkeypatch.setattr(sysfs, "SYSFS", tmp_path)
-    monkeypatch.setattr(sensors, "_PATIENCE_S", 60)
+    monkeypatch.setattr(sensors, "_TIMEOUT_S", 60)
     return tmp_path
 
 
@@ -105,7 +105,7 @@ def test_a_board_is_read_from_its_thermal_zone_and_a_broken_sensor_is_logged_onc
 
 
 def test_a_stuck_sensor_holds_one_thread_and_costs_only_its_own_figure(tree, monkeypatch):
-    monkeypatch.setattr(sensors, "_PATIENCE_S", 0.01)
+    monkeypatch.setattr(sensors, "_TIMEOUT_S", 0.01)
     write_tree(tree, {"bus/pci/devices/good/gpu_busy_percent": 5, "bus/pci/devices/stuck/vendor": "0x1002"})
     os.mkfifo(stuck := tree / "bus/pci/devices/stuck/gpu_busy_percent")
     card_load, threads = sysfs.card_load, []
@@ -163,7 +163,7 @@ def test_a_failing_nvml_is_ended_and_reported(tree, monkeypatch, caplog, init, t
 def test_a_real_nvidia_gpu_is_found_and_tells_its_load(tmp_path, monkeypatch):
     (tmp_path / "nvidia.icd").write_text("libnvidia-opencl.so.1\n")
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
-    monkeypatch.setattr(sensors, "_PATIENCE_S", 60)
+    monkeypatch.setattr(sensors, "_TIMEOUT_S", 60)
     devices, warnings = uvloop.run(probe_devices("a", []))
     assert warnings == []
     card = next(local for local in devices if local.device.type == "gpu")

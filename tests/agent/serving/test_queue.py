@@ -7,7 +7,7 @@ from edgesched._protocol.wire import Infer
 from edgesched._spec.models import Tensor
 from edgesched_agent.serving import queue as queue_module
 from edgesched_agent.serving.batching import next_turn
-from edgesched_agent.serving.queue import PATIENCE_S, REQUESTS, Queue
+from edgesched_agent.serving.queue import PROMOTE_EVERY_S, REQUESTS, Queue
 from edgesched_agent.serving.request import QueuedRequest
 from edgesched_agent.serving.run_times import RunTimes
 
@@ -18,9 +18,9 @@ class Desk:
     def __init__(self):
         self.queue, self.run_times, self.now, self.count = Queue(), RunTimes(), 0.0, 0
         self.refused = {}
-        self.ticket().timing.add(0.01, 0.0)
+        self.queued().timing.add(0.01, 0.0)
 
-    def ticket(self, budget_ms=None, service="cam", width=4, **fields):
+    def queued(self, budget_ms=None, service="cam", width=4, **fields):
         self.count += 1
         data = self.count.to_bytes(width, "little")
         request = Infer(
@@ -29,19 +29,19 @@ class Desk:
         return QueuedRequest(request, None, None, self.run_times, self.now)
 
     def add(self, *args, **options):
-        ticket = self.ticket(*args, **options)
-        self.refused.update(self.queue.add(ticket, self.now))
-        return ticket
+        queued = self.queued(*args, **options)
+        self.refused.update(self.queue.add(queued, self.now))
+        return queued
 
     def take(self):
-        ticket, dropped = self.queue.take(self.now)
+        queued, dropped = self.queue.take(self.now)
         self.refused.update(dropped)
-        return ticket
+        return queued
 
     def run_one(self):
-        ticket = self.take()
+        queued = self.take()
         self.now += 0.01
-        return ticket
+        return queued
 
     def run_all(self):
         return list(iter(self.run_one, None))
@@ -68,8 +68,8 @@ def test_what_cannot_make_it_is_refused_at_once_with_the_figures(bench):
         "deadline_missed",
         "the request had 8.0 ms left at the replica; it would wait 0.0 ms, and takes 10.4 ms",
     )
-    tickets = [bench.add(50) for _ in range(6)]
-    assert [ticket in bench.refused for ticket in tickets] == [False] * 4 + [True] * 2
+    requests = [bench.add(50) for _ in range(6)]
+    assert [queued in bench.refused for queued in requests] == [False] * 4 + [True] * 2
     assert bench.queue.backlog_s(bench.now) == pytest.approx(0.04)
 
 
@@ -94,13 +94,13 @@ def test_an_overdue_run_is_expected_to_go_on(bench):
 
 
 def test_requests_with_no_deadline_are_served_under_overload_and_make_nobody_late(bench):
-    patient, served = [bench.add(service="batch") for _ in range(3)], []
-    while bench.now < 5 * PATIENCE_S:
+    untimed, served = [bench.add(service="batch") for _ in range(3)], []
+    while bench.now < 5 * PROMOTE_EVERY_S:
         for _ in range(3):
             bench.add(100)
         served.append(bench.run_one())
         assert bench.now <= served[-1].deadline
-    assert [ticket for ticket in served if ticket in patient] == patient
+    assert [queued for queued in served if queued in untimed] == untimed
     assert not any("waited" in failure.message for failure in bench.refused.values())
 
 
@@ -109,15 +109,15 @@ def test_a_backlog_with_no_deadlines_holds_up_no_other_service(bench):
         bench.add(service="flood")
     assert not bench.refused
     assert bench.refused[bench.add(service="flood")].code == "overloaded"
-    patient, urgent = bench.add(), bench.add(20)
+    untimed, urgent = bench.add(), bench.add(20)
     first = [bench.run_one() for _ in range(3)]
-    assert (first[0], first[2]) == (urgent, patient)
+    assert (first[0], first[2]) == (urgent, untimed)
 
 
 def test_a_service_is_bounded_by_bytes(bench, monkeypatch):
     monkeypatch.setattr(queue_module, "BYTES", 1000)
-    tickets = [bench.add(width=400) for _ in range(3)] + [bench.add(service="other", width=400)]
-    assert list(bench.refused) == [tickets[2]]
+    requests = [bench.add(width=400) for _ in range(3)] + [bench.add(service="other", width=400)]
+    assert list(bench.refused) == [requests[2]]
 
 
 @pytest.mark.parametrize("budget_ms", [30, 100, 150])
@@ -139,27 +139,27 @@ def test_each_request_has_one_end_and_none_is_late(bench, seed):
     for _ in range(2000):
         if (step := draw.random()) < 0.6:
             added.append(bench.add(draw.choice([None, 15, 40, 200, 5000]), draw.choice("aab")))
-        elif step < 0.65 and added and (ticket := draw.choice(added)).is_queued:
-            bench.queue.remove(ticket)
-            ended.append(ticket)
-        elif ticket := bench.run_one():
-            assert bench.now <= ticket.deadline + 1e-9
-            ended.append(ticket)
+        elif step < 0.65 and added and (queued := draw.choice(added)).is_queued:
+            bench.queue.remove(queued)
+            ended.append(queued)
+        elif queued := bench.run_one():
+            assert bench.now <= queued.deadline + 1e-9
+            ended.append(queued)
     ended += [*bench.queue.clear(), *bench.refused]
-    assert sorted(ended, key=lambda ticket: ticket.request.number) == added
+    assert sorted(ended, key=lambda queued: queued.request.number) == added
     assert (bench.queue.is_idle, bench.queue.backlog_s(bench.now)) == (True, 0)
 
 
 def test_a_huge_request_does_not_change_what_small_ones_are_thought_to_take(bench):
-    bench.ticket(width=1_000_000).timing.add(10.0, bench.now)
+    bench.queued(width=1_000_000).timing.add(10.0, bench.now)
     assert bench.add(1000, width=1_000_000) in bench.refused
     assert bench.add(20) not in bench.refused
-    assert bench.ticket(width=8).cost_s == pytest.approx(0.01, rel=0.01)
-    assert bench.ticket(width=500_000).cost_s == pytest.approx(5, rel=0.01)
+    assert bench.queued(width=8).cost_s == pytest.approx(0.01, rel=0.01)
+    assert bench.queued(width=500_000).cost_s == pytest.approx(5, rel=0.01)
 
 
 def test_the_margin_is_the_recent_tail_and_one_stall_is_forgiven(bench):
-    timing = bench.ticket().timing
+    timing = bench.queued().timing
     for held_s in [*[0.01] * 20, 5.0, 0.014, 0.01]:
         timing.add(held_s, bench.now)
     assert (timing.usual_s, timing.spread_s) == (0.01, pytest.approx(0.004))
@@ -183,8 +183,8 @@ class Batcher(Desk):
 def test_requests_are_joined_only_if_that_was_asked_for_and_they_have_been_timed():
     for waiting, size in [(1, 1), (2, 2), (7, 4), (50, 32)]:
         turn = Batcher().turn(waiting)
-        assert (len(turn.tickets), turn.is_batch) == (size, size > 1)
-        assert len(Batcher(may_join=False).turn(waiting).tickets) == 1
+        assert (len(turn.requests), turn.is_batch) == (size, size > 1)
+        assert len(Batcher(may_join=False).turn(waiting).requests) == 1
     assert not Batcher().turn(width=8).is_batch
 
 
@@ -192,9 +192,9 @@ def test_a_batch_risks_no_deadline_and_joins_only_like_shapes():
     batcher = Batcher()
     assert not batcher.turn(budget_ms=35).is_batch
     batcher.now += 60
-    batcher.ticket(width=8).timing.add(0.01, 0.0)
+    batcher.queued(width=8).timing.add(0.01, 0.0)
     first, other, like = batcher.add(), batcher.add(width=8), batcher.add()
-    assert batcher.turn(waiting=0).tickets == (first, like)
+    assert batcher.turn(waiting=0).requests == (first, like)
     assert batcher.left == [other]
     batcher.add(2010.5)  # by its turn, it has time for itself alone
     assert not batcher.turn().is_batch
@@ -211,28 +211,28 @@ def test_a_refusal_says_how_much_later_the_deadline_had_to_be(bench):
 def brisk():
     """Its model cannot be batched, and takes 0.25 ms at a width of 8."""
     batcher = Batcher(may_join=False)
-    batcher.ticket(width=8).timing.add(0.00025, 0.0)
+    batcher.queued(width=8).timing.add(0.00025, 0.0)
     return batcher
 
 
 def test_short_requests_go_to_the_worker_together_for_2_ms_at_most(brisk):
     turn = brisk.turn(waiting=20, width=8)
-    assert (turn.is_batch, len(turn.tickets), len(brisk.left)) == (False, 8, 12)
-    assert len(brisk.turn(waiting=20).tickets) == 1
+    assert (turn.is_batch, len(turn.requests), len(brisk.left)) == (False, 8, 12)
+    assert len(brisk.turn(waiting=20).requests) == 1
 
 
 @pytest.mark.parametrize("other", [{}, {"width": 8, "alone": True}])
 def test_a_bundle_overtakes_no_one_and_takes_no_suspect(brisk, other):
     first, second, _, _ = brisk.add(width=8), brisk.add(width=8), brisk.add(**other), brisk.add(width=8)
-    assert brisk.turn(waiting=0).tickets == (first, second)
-    assert len(brisk.turn(waiting=3, width=8, alone=True).tickets) == 1
+    assert brisk.turn(waiting=0).requests == (first, second)
+    assert len(brisk.turn(waiting=3, width=8, alone=True).requests) == 1
 
 
 def test_a_bundle_risks_no_deadline(brisk):
     tight = brisk.add(1, width=8)
     for _ in range(7):
         brisk.add(width=8)
-    assert next_turn(brisk.take(), brisk.queue, brisk.now, may_join=False).tickets == (tight,)
+    assert next_turn(brisk.take(), brisk.queue, brisk.now, may_join=False).requests == (tight,)
 
 
 def test_a_request_that_saw_a_crash_joins_no_batch():

@@ -95,8 +95,8 @@ class Story:
             else:
                 self._do(name, agent.lost(self.now, joined=False))
         elif self._reaches(name, other):
-            answer = self.agents[other].standing(self.now)
-            self._do(other, self.agents[other].asked_by(agent.standing(self.now), self.now))
+            answer = self.agents[other].status(self.now)
+            self._do(other, self.agents[other].asked_by(agent.status(self.now), self.now))
             self._do(name, agent.answered(effect.peer, answer, self.now))
         else:
             self._do(name, agent.answered(effect.peer, None, self.now))

@@ -224,7 +224,7 @@ def test_a_request_waits_for_a_node_to_return_but_not_for_ever(run_caller, monke
         await a.listen(a.port)
         assert (await asking).node == "a"
         a.die()
-        monkeypatch.setattr(inflight, "_PATIENCE_MS", 200)
+        monkeypatch.setattr(inflight, "_TIMEOUT_MS", 200)
         error = await caller.error()
         assert error.code == "lost"
         assert "no replica of model 'm' answers" in error.message

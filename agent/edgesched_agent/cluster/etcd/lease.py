@@ -19,7 +19,7 @@ FORMAT = 1
 TTL_S = 4
 _RENEW_S = 0.5
 _RETRY_S = 0.1
-_WRITE_PATIENCE_S = 10.0
+_WRITE_TIMEOUT_S = 10.0
 _COMPACT_BYTES = 128 * limits.MIB
 _OPERATION_BYTES = 256  # about what etcd's history spends on one, beside its key and value
 _HEAD = struct.Struct(">QQdQ")
@@ -169,7 +169,7 @@ class Lease:
 
     async def _transact_patiently(self, conditions: list[Any], operations: list[Any]) -> None:
         """Rides out an election within etcd."""
-        give_up_at = time.monotonic() + _WRITE_PATIENCE_S
+        give_up_at = time.monotonic() + _WRITE_TIMEOUT_S
         while True:
             try:
                 return await self._transact(conditions, operations)

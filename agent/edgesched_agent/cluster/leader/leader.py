@@ -161,7 +161,7 @@ class Leader:
         for link in self._links.values():
             link.beat()
         for link in self.clients:
-            link.reassure()
+            link.send_heartbeat()
         self._carry_out(self._term.beat(time.monotonic(), time.time()))
 
     # Effects out

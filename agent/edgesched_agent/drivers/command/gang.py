@@ -99,7 +99,7 @@ class GangShell:
         link.listen(lambda message: self.carry_out(self.member.received(rank, message, monotonic())))
         try:
             while not (await asyncio.wait([link.closed], timeout=HEARTBEAT_S))[0]:
-                link.reassure()
+                link.send_heartbeat()
                 link.beat(gang.SILENCE_S)
         finally:
             link.close("rank 0's agent is stopping")  # otherwise it has its reason, or all is over

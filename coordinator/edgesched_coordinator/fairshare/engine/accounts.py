@@ -15,13 +15,13 @@ from edgesched_coordinator.fairshare.engine.meter import Meter
 LOOK_AHEAD = 1 / 40
 _MOST_ARREARS = 0.25  # of a window's budget, either way
 DEBUG_SHARE = 0.1  # of an account's budget, that may jump the queue
-_FRESH = 1 / 1000  # of a window: how long a standing holds, while nothing starts or ends
+_FRESH = 1 / 1000  # of a window: how long `usage` is cached, while nothing starts or ends
 # Shares of a cap on hours, with the grace time counted. The gap keeps work from being stopped as it starts.
 _CAP_STARTS, _CAP_STOPS = 0.98, 0.995
 _CAP_RESUMES = 0.8  # once it has stopped work, which would otherwise go on in runs of minutes
 
 
-class Standing(NamedTuple):
+class BudgetUsage(NamedTuple):
     """Shares of an account's budget."""
 
     charged: float
@@ -51,7 +51,7 @@ class Branch:
         ]
         self.has_hit_cap = False  # on hours, and has not yet fallen back far enough to resume
         self._fresh_until = -math.inf
-        self._standing = Standing(0.0, 0.0)
+        self._usage = BudgetUsage(0.0, 0.0)
         self._behind, self._behind_at = 0.0, now
         self._turn_until = -math.inf
         self._turn: tuple[float, ...] = ()
@@ -59,14 +59,14 @@ class Branch:
         if parent:
             parent.children.append(self)
 
-    def standing(self, now: float) -> Standing:
+    def usage(self, now: float) -> BudgetUsage:
         if now >= self._fresh_until:
             self._fresh_until = self._step_at(now) + _FRESH * self._window_s
-            self._standing = Standing(self._ratio(self.charged, now), self._ratio(self.received, now))
-        return self._standing
+            self._usage = BudgetUsage(self._ratio(self.charged, now), self._ratio(self.received, now))
+        return self._usage
 
     def is_within_budget(self, now: float) -> bool:
-        return self.budget >= self.path[0].budget or self.standing(now).charged < 1
+        return self.budget >= self.path[0].budget or self.usage(now).charged < 1
 
     def allocates(self, min_runtime_s: float, now: float) -> bool:
         """Whether work that starts now is charged and protected."""
@@ -75,7 +75,7 @@ class Branch:
     def turn(self, now: float) -> tuple[float, ...]:
         """The lowest is next: the furthest behind; if none is, at each level the one that has had least."""
         if now >= self._turn_until:
-            own, levels = self.standing(now), [one.standing(now).received for one in self.path[1:]]
+            own, levels = self.usage(now), [one.usage(now).received for one in self.path[1:]]
             self._served = own.received - self._arrears(self._step_at(now))
             self._turn = (min(1.0, self._served), own.received >= 1, own.charged >= 1, *levels)
             self._turn_until = min([one._fresh_until for one in self.path[1:] or self.path])

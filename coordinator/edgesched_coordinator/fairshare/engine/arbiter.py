@@ -95,7 +95,7 @@ class Arbiter:
         self._is_stale = self._is_stale or bool(run.branch.capped)
 
     def invalidate(self) -> None:
-        """The standings have changed, through no event that this arbiter has seen."""
+        """The accounts' usage has changed, through no event that this arbiter has seen."""
         self._is_stale = True
 
     def ended(self, run: Run, now: float, *, requeue: bool) -> None:
@@ -209,7 +209,7 @@ class Arbiter:
         if kept <= 0 or shape.devices <= self.starter.idle - kept or not root.debug.used_s(now):
             return False
         is_small = 0 < shape.devices < self._widest and shape.members == 1
-        is_short = branch.is_behind(now) and branch.standing(now).received < _SHORT
+        is_short = branch.is_behind(now) and branch.usage(now).received < _SHORT
         return is_small and not (claimant.jumps or is_short)
 
     def _serve_capped(self, now: float) -> bool:

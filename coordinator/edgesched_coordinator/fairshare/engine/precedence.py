@@ -9,7 +9,7 @@ from edgesched._spec.policy import Policy
 from edgesched_coordinator.fairshare.engine.accounts import Branch
 from edgesched_coordinator.fairshare.engine.jobs import Claimant, Run
 
-_LEVEL = 0.2  # two accounts are level while their standings differ by less than this share
+_LEVEL = 0.2  # two accounts are level while their usage differs by less than this share
 _LEAST_PROTECTED_S = 0.1
 
 
@@ -28,7 +28,7 @@ def is_owed_more(one: Branch, other: Branch, now: float) -> bool:
     ours, theirs = next(
         ((a, b) for a, b in zip(one.path, other.path, strict=False) if a.name != b.name), (one, other)
     )
-    return ours.standing(now).received < (1 - _LEVEL) * theirs.standing(now).received
+    return ours.usage(now).received < (1 - _LEVEL) * theirs.usage(now).received
 
 
 def goes_before(one: Claimant, other: Claimant, now: float) -> bool:
@@ -92,7 +92,7 @@ def _has_passed(run: Run, claimant: Claimant) -> bool:
 def _has_had_more(run: Run, claimant: Claimant, now: float) -> bool:
     """Whether the claimant's account is still owed more with the devices, so they cannot swing back."""
     ours, theirs = claimant.branch, run.branch
-    if not ours.is_behind(now) or (not claimant.job.min_runtime_s and theirs.standing(now).received <= 1):
+    if not ours.is_behind(now) or (not claimant.job.min_runtime_s and theirs.usage(now).received <= 1):
         return False
     moved = max(claimant.job.shape.size, run.job.shape.size)
     return theirs.served(now, -moved) - ours.served(now, moved) > _margin(theirs, now)
@@ -100,4 +100,4 @@ def _has_had_more(run: Run, claimant: Claimant, now: float) -> bool:
 
 def _margin(ahead: Branch, now: float) -> float:
     """Relative, so that an account that has used nothing is level with no account that has."""
-    return _LEVEL * min(1.0, ahead.standing(now).received)
+    return _LEVEL * min(1.0, ahead.usage(now).received)

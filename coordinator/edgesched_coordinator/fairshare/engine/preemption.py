@@ -21,7 +21,7 @@ def cost_of(run: Run, now: float) -> float:
     if run.stopping:
         return 0.0
     hours = (now - (run.started_at or 0.0)) / 3600
-    owed = 8 * max(0.0, 1 - run.branch.standing(now).received)
+    owed = 8 * max(0.0, 1 - run.branch.usage(now).received)
     return 1 + owed + run.job.shape.size / 2 + 0.5 * run.allocated + 0.1 * hours / (hours + 1)
 
 

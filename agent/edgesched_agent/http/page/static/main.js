@@ -7,7 +7,7 @@ import { forgetTrends, noteTrends, sections } from "./sections.js";
 const REFRESH_MS = 2000;
 const RETRY_MS = 1000;
 const TYPING_MS = 250;
-const PATIENCE_MS = 5000;
+const TIMEOUT_MS = 5000;
 const OTHERS_OFFERED = 5;
 const PASSWORD = "edgesched password";
 
@@ -35,7 +35,7 @@ async function ask(filter) {
   const headers = kept[PASSWORD] ? { Authorization: `Bearer ${kept[PASSWORD]}` } : {};
   try {
     const query = filter && `?${new URLSearchParams({ filter })}`;
-    const reply = await fetch(`page/overview${query}`, { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+    const reply = await fetch(`page/overview${query}`, { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
     if (reply.status === 401) return { refused: true };
     const body = await reply.json();
     return reply.ok ? { overview: body } : { problem: body.error.replace(/^\w+: /, "") };
@@ -140,7 +140,7 @@ byId("filter").addEventListener("input", () => {
 // A tab that nobody sees costs the coordinator nothing.
 document.addEventListener("visibilitychange", () => {
   if (document.hidden || !latest) return;
-  if (Date.now() - latest.at > PATIENCE_MS) showFreshness("this tab was in the background");
+  if (Date.now() - latest.at > TIMEOUT_MS) showFreshness("this tab was in the background");
   refresh();
 });
 refresh();

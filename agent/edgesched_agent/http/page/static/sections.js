@@ -5,7 +5,7 @@ import { celsius, duration, milliseconds, number, percent, size } from "./quanti
 
 const TREND_POINTS = 60;
 const WARNINGS_SHOWN = 20;
-const TAKEOVER_SHOWN_S = 600;
+const FAILOVER_SHOWN_S = 600;
 const DEVICES_SHOWN = 16;
 const TONES = {
   ready: "good",
@@ -60,7 +60,7 @@ function summary({ status }) {
 }
 
 function recovery({ coordinator, epoch, queue }) {
-  if (epoch < 2 || queue.counted_s === null || queue.counted_s > TAKEOVER_SHOWN_S) return [];
+  if (epoch < 2 || queue.counted_s === null || queue.counted_s > FAILOVER_SHOWN_S) return [];
   const when = `${coordinator} took over as coordinator ${duration(queue.counted_s)} ago`;
   return [`${when}. The counts of ended tasks and of requests started again from 0 then.`];
 }
