@@ -55,7 +55,7 @@ def mqtt_call(service: MqttService, **fields: Any) -> Call:
 
 
 def round_trips(calls: dict[str, Call]) -> None:
-    """Interleaved, so that a busy spell of the machine falls on all alike. The first is the yardstick."""
+    """Interleaved, so that a busy period of the machine falls on all alike. The first is the yardstick."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(ROUNDS + 1):
         for name, call in calls.items():
@@ -122,7 +122,7 @@ def main() -> None:
                     "SDK, on the coordinator's node": sdk_call(mesh, **here, **fleeting),
                     "SDK, on another node": sdk_call(mesh, **there, **fleeting),
                     "SDK, on another node, durable": sdk_call(mesh, **there),
-                    "MQTT JSON, through another node's door": mqtt_call(service, **here, **fleeting),
+                    "MQTT JSON, through another node": mqtt_call(service, **here, **fleeting),
                 }
             )
             print("\nTasks per second, 64 in flight")

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from tests.mesh.tasks.test_split import churn
-from tests.support.accelerators import Accelerators, Board, Cpu, Gpu
+from tests.support.devices.accelerators import Accelerators, Board, Cpu, Gpu
+from tests.support.devices.kernels import scaling, scaling_kernel
 from tests.support.harness import Site
-from tests.support.kernels import scaling, scaling_kernel
 
 TASKS = 200
 REPROGRAM_S = 1.6

@@ -29,7 +29,7 @@ from edgesched._spec.policy import Account, Policy
 from edgesched._spec.task import Timings, program_key
 from edgesched_coordinator import events
 from edgesched_coordinator.effects import Answer, Send
-from tests.support.scheduler import Stage, task_of
+from tests.support.scheduler import FakeMesh, task_of
 
 GPUS = 2
 ACCOUNTS = {"big": Account(share=0.75), "small": Account(share=0.25)}
@@ -40,7 +40,7 @@ LONG_S = 2.0  # the first tasks have run for this long, so fair share weighs sto
 TARGET = 3
 
 
-class Mesh(Stage):
+class Mesh(FakeMesh):
     def __init__(self, kind: str, nodes: int, queued: int | None) -> None:
         """With no queue, it is idle."""
         self.assigned: deque[tuple[str, Assign]] = deque()

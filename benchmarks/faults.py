@@ -17,9 +17,9 @@ import psutil
 import edgesched
 from benchmarks.parts import run_parts
 from tests.support import drills
-from tests.support import network as networks
 from tests.support.harness import Site
 from tests.support.mesh import MqttService
+from tests.support.system import network as networks
 
 SATURATED_S = 600
 OVERLOAD_S = 60

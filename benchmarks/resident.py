@@ -13,10 +13,10 @@ import numpy as np
 
 import edgesched
 from tests.mesh.tasks.test_resident import step
-from tests.support.accelerators import Accelerators, Gpu
+from tests.support.devices.accelerators import Accelerators, Gpu
 from tests.support.harness import Site
 from tests.support.pool import kernel, out
-from tests.support.runner import Solo
+from tests.support.runner import SingleNode
 
 LINKS, CHAIN_BYTES = 10, 64_000_000
 FRAMES, FRAME_BYTES = 12, 32_000_000
@@ -61,28 +61,28 @@ def chains(folder: Path, gpu: Gpu) -> None:
             )
 
 
-def stream_s(solo: Solo, *, hints: bool) -> float:
-    frames = [solo.put(np.full(FRAME_BYTES // 4, number, np.uint32)) for number in range(FRAMES)]
+def stream_s(node: SingleNode, *, hints: bool) -> float:
+    frames = [node.put(np.full(FRAME_BYTES // 4, number, np.uint32)) for number in range(FRAMES)]
     began = time.perf_counter()
     for number, frame in enumerate(frames):
-        attempt = solo.start(kernel(CHURN, "churn", (1,), frame, out(1, "uint32")))
+        attempt = node.start(kernel(CHURN, "churn", (1,), frame, out(1, "uint32")))
         if hints:
-            solo.hint(*frames[number + 1 : number + 2])
-        solo.outputs(attempt)
+            node.hint(*frames[number + 1 : number + 2])
+        node.outputs(attempt)
     elapsed_s = time.perf_counter() - began
     for frame in frames:
-        solo.delete(frame)
+        node.delete(frame)
     return elapsed_s
 
 
 def overlap(folder: Path, gpu: Gpu) -> None:
     box = Accelerators(folder / "box", gpu)
-    solo = Solo(box.probe()[0], folder / "state")
+    node = SingleNode(box.probe()[0], folder / "state")
     try:
-        stream_s(solo, hints=False)  # starts the worker, and compiles
-        rounds = [(stream_s(solo, hints=False), stream_s(solo, hints=True)) for _ in range(3)]
+        stream_s(node, hints=False)  # starts the worker, and compiles
+        rounds = [(stream_s(node, hints=False), stream_s(node, hints=True)) for _ in range(3)]
     finally:
-        solo.close()
+        node.close()
     plain_s, hinted_s = np.median(rounds, axis=0)
     run_ms = np.median([event.end - event.start for event in box.events(0, "run")]) * 1000
     print(f"{FRAMES} tasks on one agent, each with {FRAME_BYTES / 1e6:g} MB in and {run_ms:.0f} ms of work")

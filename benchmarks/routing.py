@@ -19,7 +19,7 @@ from benchmarks.parts import run_parts
 from edgesched._routing.request import Request
 from tests.support import models
 from tests.support.harness import Site
-from tests.support.inference_drills import FUNCTIONS, RUN_MS, SLOWER, Upsets
+from tests.support.inference_drills import FUNCTIONS, RUN_MS, SLOWER, ReplicaFaults
 
 STREAM_S = 6.0
 ROUND_ROBIN_PER_S = 3 * 1000 / (RUN_MS * SLOWER)  # the most that it can sustain
@@ -91,7 +91,7 @@ def slow_replica(site: Site) -> None:
 
 
 def faults(site: Site) -> None:
-    load = Upsets(site).run(deadline_ms=1000, per_s=200, between=50)
+    load = ReplicaFaults(site).run(deadline_ms=1000, per_s=200, between=50)
     for (phase, kind), times_ms in load.times_ms.items():
         print(f"  {phase:34} {kind:4} {len(times_ms):5,} requests, the slowest {max(times_ms):4.0f} ms")
     total = sum(map(len, load.times_ms.values()))

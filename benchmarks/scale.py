@@ -22,16 +22,16 @@ import uvloop
 
 import edgesched
 from benchmarks.parts import run_parts
-from benchmarks.stand_in import Crowd
+from benchmarks.stand_in import StandInGroup
 from edgesched._state_dir import IDENTITY_FILE, Identity, read_state
 from edgesched._transport.link import on_loop_error
 from edgesched_agent.storage.record_store import RecordStore
-from tests.support import network as networks
 from tests.support.harness import Agent, Site
+from tests.support.system import network as networks
 
 SCALE = float(os.environ.get("EDGESCHED_SCALE", "1"))
 SETTLE_S, IDLE_S = 4, 10
-PATIENCE_S = 120
+TIMEOUT_S = 120
 ARRIVING = 32  # stand-ins at once: they share one core, where real nodes have their own
 LINEAR = 1.5  # the most by which idle traffic for each node may grow, from the first step to the last
 HEADER = "  nodes  to form  its CPU     idle B/s  per node  idle CPU     memory"
@@ -62,14 +62,14 @@ def sent_bytes(agent: Agent, interface: str) -> int:
 
 
 async def until(condition: Callable[[], bool], what: str) -> None:
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         await asyncio.sleep(0.02)
 
 
 async def all_ready(mesh: edgesched.AsyncMesh, nodes: int) -> dict:
-    async with asyncio.timeout(PATIENCE_S):
+    async with asyncio.timeout(TIMEOUT_S):
         while True:
             status = await mesh.status()
             if sum(node["state"] == "ready" for node in status["nodes"]) == nodes:
@@ -109,18 +109,18 @@ async def fail_over(
 ) -> None:
     first, second, *_ = site.agents.values()
     task = {"function": "echo", "args": [{"data": 7}], "needs": {"node": second.name}}
-    before = await (await mesh.submit(task)).result(PATIENCE_S)
+    before = await (await mesh.submit(task)).result(TIMEOUT_S)
     print(f"  links dropped by the coordinator so far: {first.log.count(' left: ')}")
     cpu_s = {name: usage(agent)[0] for name, agent in site.agents.items()}
     began = time.monotonic()
     first.process.kill()
-    assert list((await (await mesh.submit(task)).result(PATIENCE_S)).outputs) == list(before.outputs) == [7]
+    assert list((await (await mesh.submit(task)).result(TIMEOUT_S)).outputs) == list(before.outputs) == [7]
     result_s = time.monotonic() - began
     await until(returned, "the nodes to return")
-    heir = site[(await all_ready(mesh, nodes - 1))["coordinator"]]
+    elected = site[(await all_ready(mesh, nodes - 1))["coordinator"]]
     print(
         f"  SIGKILL to a durable result: {result_s:.2f} s; to all {nodes - 1:,} ready: "
-        f"{time.monotonic() - began:.2f} s, for {usage(heir)[0] - cpu_s[heir.name]:.1f} s of the heir's CPU"
+        f"{time.monotonic() - began:.2f} s, for {usage(elected)[0] - cpu_s[elected.name]:.1f} s of its CPU"
     )
 
 
@@ -133,7 +133,7 @@ def agents(site: Site) -> None:
         return sum(sent_bytes(agent, "eth0") for agent in site.agents.values())
 
     async def run(first: Agent) -> None:
-        async with edgesched.connect_async(state_dir=first.state_dir, timeout=PATIENCE_S) as mesh:
+        async with edgesched.connect_async(state_dir=first.state_dir, timeout=TIMEOUT_S) as mesh:
             per_node = [await step(mesh, first, nodes, grow(nodes), traffic) for nodes in steps]
             await fail_over(site, mesh, steps[-1])
             check_linear(per_node)
@@ -150,7 +150,7 @@ def agents(site: Site) -> None:
 
 
 def stand_ins(site: Site) -> None:
-    async def grow(crowd: Crowd, count: int) -> None:
+    async def grow(crowd: StandInGroup, count: int) -> None:
         def arriving() -> int:
             return len(crowd.members) - crowd.following(crowd.agents[0])
 
@@ -165,9 +165,9 @@ def stand_ins(site: Site) -> None:
         await until(lambda: bool(RecordStore(first.state_dir).registry.profiles()), "the records")
         model = RecordStore(first.state_dir).registry.profiles()[0]
         identity = read_state(first.state_dir / IDENTITY_FILE, Identity)
-        crowd = Crowd(identity, model, [(first.address,), (second.address,)])
+        crowd = StandInGroup(identity, model, [(first.address,), (second.address,)])
         try:
-            async with edgesched.connect_async(state_dir=second.state_dir, timeout=PATIENCE_S) as mesh:
+            async with edgesched.connect_async(state_dir=second.state_dir, timeout=TIMEOUT_S) as mesh:
                 per_node, traffic = [], partial(sent_bytes, first, "lo")
                 for count in sizes(250, 500, 1000):
                     per_node.append(await step(mesh, first, count + 2, grow(crowd, count), traffic))

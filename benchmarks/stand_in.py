@@ -47,7 +47,7 @@ _CONNECT, _PUBLISH_RETAINED = 0x10, 0x31
 _LOGIN = b"\x04\xee\x00\x1e"  # MQTT 3.1.1; a user, a password, a retained will and a clean session; 30 s
 
 
-class Crowd:
+class StandInGroup:
     """What stand-ins share. That includes the records, of which real nodes each have an equal copy."""
 
     def __init__(self, identity: Identity, model: Profile, agents: Sequence[Addresses]) -> None:
@@ -73,7 +73,7 @@ class Crowd:
 
 
 class StandIn:
-    def __init__(self, crowd: Crowd, name: str) -> None:
+    def __init__(self, crowd: StandInGroup, name: str) -> None:
         self.leader: Addresses = ()
         self._crowd = crowd
         self._epoch = self._sequence = 0
@@ -191,7 +191,7 @@ def _texts(*texts: str) -> bytes:
 
 
 def _packet(kind: int, body: bytes) -> Chunk:
-    """An MQTT library would need a socket of its own, and a door for each stand-in."""
+    """An MQTT library would need a socket of its own, and an MQTT port for each stand-in."""
     header, left = bytearray([kind]), len(body)
     while left > 127:
         header.append(left & 127 | 128)

@@ -16,8 +16,8 @@ import pytest
 
 from bundle import build
 from edgesched._security.token import new_token
-from tests.support import booted, network
 from tests.support.harness import ROOT, wait_for
+from tests.support.system import booted, network
 
 pytestmark = pytest.mark.timeout(400)
 SYSTEM_PYTHON = "/usr/bin/python3"  # a virtual environment's may lie where no other user can read

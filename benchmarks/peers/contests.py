@@ -1,4 +1,4 @@
-"""The comparisons. The contenders take turns, so that a slow spell of the machine falls on all alike."""
+"""The comparisons. The contenders take turns, so that a slow period of the machine falls on all alike."""
 
 import statistics
 import time

@@ -7,7 +7,7 @@ import pytest
 
 from edgesched._errors import TaskError
 from edgesched_bitstreams.binaries import inspect_file
-from tests.support.fpga_binaries import UUID, aocx, bit, xclbin
+from tests.support.devices.fpga_binaries import UUID, aocx, bit, xclbin
 
 KERNELS = {"scale": ["float* x", "unsigned long n"], "idle": []}
 WHOLE = {"xclbin": xclbin(), "aocx": aocx(), "aocx of 64 bits": aocx(bits=64), "bit": bit()}

@@ -13,7 +13,7 @@ from edgesched_bitstreams.binaries import check_variant
 from edgesched_bitstreams.folder import read_folder
 from edgesched_bitstreams.manifest import from_json
 from edgesched_bitstreams.trial import sample_call
-from tests.support.fpga_binaries import aocx, bit, xclbin
+from tests.support.devices.fpga_binaries import aocx, bit, xclbin
 
 HLS = {"vadd": ["void* a", "unsigned long n", "void* b", "void* out"]}
 HLS_KEYS = 'entry = "vadd"\nargs = ["a", "n", "b", "out"]\ndtypes = { n = "uint64" }'

@@ -6,7 +6,7 @@ from edgesched._protocol.kernels import Variant
 from edgesched._protocol.wire import Keep
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.views.queries import Queries
-from tests.support.scheduler import Stage
+from tests.support.scheduler import FakeMesh
 
 
 def public(names):
@@ -14,13 +14,13 @@ def public(names):
 
 
 def test_all_but_handle_and_wake_at_are_queries():
-    assert public(dir(Stage().scheduler)) - public(dir(Queries)) == {"handle", "wake_at"}
+    assert public(dir(FakeMesh().scheduler)) - public(dir(Queries)) == {"handle", "wake_at"}
     assert all(inspect.isfunction(getattr(Scheduler, name)) for name in public(dir(Queries)))
 
 
 def test_ticks_alone_have_the_files_of_a_kernel_stored_on_two_nodes():
-    stage = Stage()
-    stage.add_kernel("k", Variant(digest="digest", size_bytes=10, device_type="cpu"))
-    assert not stage.told(Keep)
-    stage.wait(1)
-    assert len({node for node, _ in stage.told(Keep)}) == 2
+    mesh = FakeMesh()
+    mesh.add_kernel("k", Variant(digest="digest", size_bytes=10, device_type="cpu"))
+    assert not mesh.told(Keep)
+    mesh.wait(1)
+    assert len({node for node, _ in mesh.told(Keep)}) == 2

@@ -13,7 +13,7 @@ from edgesched_bitstreams.manifest import from_json, to_json
 from edgesched_bitstreams.manifest_file import read_manifest
 from tests.fuzz.mutation import draws, garbled, reshaped
 from tests.fuzz.test_parsers import fuzz
-from tests.support.fpga_binaries import aocx, bit, xclbin
+from tests.support.devices.fpga_binaries import aocx, bit, xclbin
 
 MANIFESTS = [
     tomllib.loads((library.folder_of(name) / "manifest.toml").read_text()) for name in library.kernel_names()

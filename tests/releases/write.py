@@ -18,7 +18,7 @@ import numpy as np
 
 import edgesched
 from tests.support import models
-from tests.support.accelerators import Accelerators, Cpu, Gpu
+from tests.support.devices.accelerators import Accelerators, Cpu, Gpu
 from tests.support.harness import ROOT, Site, wait_for
 
 HERE = Path(__file__).parent

@@ -11,9 +11,9 @@ from edgesched._protocol import wire
 from edgesched._protocol.data import Holding
 from edgesched._protocol.records import Service
 from edgesched._spec.task import Arg, Needs, Task
-from tests.simulator.agent import Agent
-from tests.simulator.leader import Request
 from tests.simulator.network import HEARTBEAT_S, Link
+from tests.simulator.node.agent import Agent
+from tests.simulator.node.leader import Request
 from tests.simulator.operator import ACCOUNTS
 from tests.simulator.site import MODELS, Site
 from tests.simulator.timeline import Process
@@ -46,7 +46,7 @@ class Client:
     def submit(self, task: Task) -> None:
         self._ids.append(task.id)
         if task.durable:
-            self._site.judge.durable.add((self._service.name, task.id))
+            self._site.checker.durable.add((self._service.name, task.id))
         needs = f"retries={task.retries} durable={task.durable} after={task.after} args={len(task.args)}"
         self._site.timeline.note("task", self.name, f"{task.id} {task.kind} {needs}")
         self._send(wire.Submit(self._sent, task.id, msgspec.msgpack.encode(task)))
@@ -85,7 +85,7 @@ class Client:
         data = [choice(self._data)] if chance(0.3) else []
         if data and data[0].purpose == "input":
             self._data.remove(data[0])
-            self._site.judge.inputs[data[0].ref] = (self._service.name, task_id)
+            self._site.checker.inputs[data[0].ref] = (self._service.name, task_id)
         node = choice(self._site.names) if chance(0.15) else None
         return Task(
             task_id,

@@ -11,8 +11,8 @@ from edgesched._spec.task import Needs
 from edgesched_coordinator import events
 from edgesched_coordinator.data.replication import version_files
 from edgesched_coordinator.effects import Answer
-from tests.simulator.leader import Leader
-from tests.simulator.serving import Build
+from tests.simulator.node.leader import Leader
+from tests.simulator.node.serving import Build
 from tests.simulator.site import MODELS, Site
 from tests.simulator.timeline import Violation
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Callable
 
-from tests.simulator.agent import Agent
-from tests.simulator.disk import Disk
 from tests.simulator.network import Path
+from tests.simulator.node.agent import Agent
+from tests.simulator.node.disk import Disk
 from tests.simulator.site import Site
 
 _DURATIONS_S = (0.05, 0.3, 1.0, 2.0, 3.0, 4.5)
@@ -42,7 +42,7 @@ class Faults:
     def _lasts(self, what: str, names: list[str], seconds: float, end: Callable[[], object]) -> None:
         until = self._timeline.now + seconds
         self._timeline.note(f"fault: {what}", "".join(names), f"for {seconds:.2f} s")
-        self._site.judge.trouble(names, until)
+        self._site.checker.trouble(names, until)
         self._timeline.at(until, None, end)
         self.over_at = max(self.over_at, until)
 
@@ -68,7 +68,7 @@ class Faults:
             self.destroyed = True
             self._crash("disk destroyed", name, seconds, power=True)
             site.disks[name] = Disk(self._timeline, name)
-            site.judge.disks.append(site.disks[name])
+            site.checker.disks.append(site.disks[name])
 
     def _stall(self, name: str, seconds: float, *, suspended: bool = False) -> None:
         if (agent := self._site.agents.get(name)) and agent.process.running:
@@ -81,7 +81,9 @@ class Faults:
     def _cut(self, what: str, side: list[str], paths: list[Path], seconds: float) -> None:
         if paths:
             self._site.network.cut.update(paths)
-            self._site.judge.trouble({name for path in paths for name in path}, self._timeline.now + seconds)
+            self._site.checker.trouble(
+                {name for path in paths for name in path}, self._timeline.now + seconds
+            )
             self._lasts(what, side, seconds, lambda: self._site.network.mend(paths))
 
     def _outward(self, side: list[str]) -> list[Path]:
@@ -114,7 +116,7 @@ class Faults:
             network.walled -= paths
 
         network.walled += paths
-        self._site.judge.trouble(self._site.names, self._timeline.now + seconds)
+        self._site.checker.trouble(self._site.names, self._timeline.now + seconds)
         self._lasts("firewall", [name], seconds, lift)
         self._reset(name, 0.0)
 
@@ -153,8 +155,8 @@ class Faults:
         def lose_rows() -> None:
             lost = Disk(self._timeline, name)
             lost.rows = {key: disk.rows.pop(key) for key in list(disk.rows) if self._timeline.chance(0.5)}
-            self._site.judge.disks.append(lost)
-            self._site.judge.trouble([name], self._timeline.now)
+            self._site.checker.disks.append(lost)
+            self._site.checker.trouble([name], self._timeline.now)
 
         if not self.destroyed:
             self.destroyed, disk.damage = True, lose_rows

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from edgesched._spec import limits
-from tests.simulator.agent import Agent
-from tests.simulator.audit import check_merging, check_promises, disunity, unrest
+from tests.simulator.checks.audit import check_merging, check_promises, divided, unconverged
+from tests.simulator.checks.replicas import unsettled
 from tests.simulator.client import Client
 from tests.simulator.deployer import Deployer
 from tests.simulator.faults import Faults
+from tests.simulator.node.agent import Agent
+from tests.simulator.node.store import stock
 from tests.simulator.operator import Operator
-from tests.simulator.replica_checks import unsettled
 from tests.simulator.site import MODELS, Site
-from tests.simulator.store import stock
 from tests.simulator.timeline import Timeline, Violation
 
 _STORM_S = 8.0
@@ -57,7 +57,7 @@ def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
             _settle_models(site, deployer)
         await_quiet(site, clients)
         check_promises(site, destroyed=faults.destroyed)
-    check_merging(site.judge)
+    check_merging(site.checker)
     timeline.counts["events"] = timeline.events
     return timeline.counts
 
@@ -76,11 +76,11 @@ def _plan(site: Site, clients: list[Client], faults: Faults) -> None:
         for _ in range(random.randint(0, 6)):
             timeline.at(max(timeline.now, random.choice(moments) - random.random() ** 3), None, operator.act)
     if site.shared and timeline.chance(0.3 if site.models else 0.1):
-        site.judge.is_calm = True
+        site.checker.is_calm = True
         timeline.note("calm history", "")
     elif len(site.names) > 1 and timeline.chance(0.1):
-        site.judge.protected = next(name for name, agent in site.agents.items() if agent.leader)
-        victim = random.choice([name for name in site.names if name != site.judge.protected])
+        site.checker.protected = next(name for name, agent in site.agents.items() if agent.leader)
+        victim = random.choice([name for name in site.names if name != site.checker.protected])
         for moment in moments:
             timeline.at(moment, None, faults.flap, victim)
     else:
@@ -98,30 +98,30 @@ def _plan(site: Site, clients: list[Client], faults: Faults) -> None:
 def _settle_models(site: Site, deployer: Deployer) -> None:
     """The models are judged as they are, and then removed, since a task may wait for their GPUs for ever."""
 
-    def unrest_of_models() -> Violation | None:
-        return disunity(site) or deployer.unfinished() or unsettled(site)
+    def unconverged_of_models() -> Violation | None:
+        return divided(site) or deployer.unfinished() or unsettled(site)
 
-    _await(site, unrest_of_models)
+    _await(site, unconverged_of_models)
     nodes = [agent.serving.replicas.values() for agent in site.agents.values()]
     share_cores = any(sum(one.device.type == "cpu" for one in replicas) > 1 for replicas in nodes)
     if site.timeline.chance(0.4 if share_cores else 0.05):
         site.timeline.run_until(site.timeline.now + _LINGER_S)
-        _await(site, unrest_of_models)
+        _await(site, unconverged_of_models)
     deployer.remove_all()
-    _await(site, unrest_of_models)
+    _await(site, unconverged_of_models)
 
 
 def await_quiet(site: Site, clients: list[Client]) -> None:
-    _await(site, lambda: unrest(site, clients))
+    _await(site, lambda: unconverged(site, clients))
 
 
-def _await(site: Site, find_unrest: Callable[[], Violation | None]) -> None:
+def _await(site: Site, find_unconverged: Callable[[], Violation | None]) -> None:
     timeline = site.timeline
     give_up_at = timeline.now + _HEALING_S
     while True:
         Operator(site).undrain_all()
         timeline.run_until(timeline.now + _LOOK_S)
-        if (violation := find_unrest()) is None:
+        if (violation := find_unconverged()) is None:
             return
         if timeline.now >= give_up_at:
             raise violation

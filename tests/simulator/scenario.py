@@ -9,7 +9,7 @@ In a file in `scenarios/`, `#` begins a comment, and the lines indented under a 
         client: t accepted
 
 The commands are the public methods of `Script`. Half a second passes after each, unless the next is `until`.
-The judge watches throughout, and the last command, `settle`, audits the end.
+The checker watches throughout, and the last command, `settle`, audits the end.
 
     python -m tests.simulator.scenario FILE             prints the file, with the transcript that it gives now
     python -m tests.simulator.scenario --trace FILE     prints every message too
@@ -27,12 +27,12 @@ from edgesched._protocol import wire
 from edgesched._protocol.records import Drain
 from edgesched._spec import limits
 from edgesched._spec.task import Needs, Task
-from tests.simulator.agent import Agent
-from tests.simulator.audit import check_promises
+from tests.simulator.checks.audit import check_promises
+from tests.simulator.checks.checker import Checker
 from tests.simulator.client import Client
 from tests.simulator.history import await_quiet, small_limits
-from tests.simulator.judge import Judge
 from tests.simulator.network import Link
+from tests.simulator.node.agent import Agent
 from tests.simulator.operator import Operator
 from tests.simulator.site import Site
 from tests.simulator.timeline import Timeline, Violation
@@ -41,7 +41,7 @@ KNOWN_FAILURE = "# Known failure: "  # then the line that goes wrong. The transc
 _INDENT = "    "
 _PAUSE_S = 0.5
 _STEP_S = 0.1
-_PATIENCE_S = 150.0
+_TIMEOUT_S = 150.0
 
 
 class _NoChance(random.Random):
@@ -62,8 +62,8 @@ class _NoChance(random.Random):
         return next(self._numbers) % (1 << bits)
 
 
-class _Narrator(Judge):
-    """A judge that also keeps the transcript."""
+class _Narrator(Checker):
+    """A checker that also keeps the transcript."""
 
     def __init__(self, site: Site) -> None:
         super().__init__(site.timeline, list(site.disks.values()))
@@ -112,7 +112,7 @@ class Script:
         self._timeline = Timeline(0, trace)
         self._timeline.random = _NoChance()
         self._site = site = Site(self._timeline, names, shared=True, brisk=False)
-        self._narrator = site.judge = _Narrator(site)
+        self._narrator = site.checker = _Narrator(site)
         site.network.deliver = self._deliver
         self._clients: list[Client] = []
         self._holds: dict[tuple[str, str], type] = {}  # by path, the type of message that begins the hold
@@ -243,7 +243,7 @@ class Script:
 
     def until(self, *words: str) -> None:
         """Waits for a line of the transcript that begins with these words."""
-        give_up_at = self._timeline.now + _PATIENCE_S
+        give_up_at = self._timeline.now + _TIMEOUT_S
         while not any(line.startswith(" ".join(words)) for line in self._narrator.lines):
             if self._timeline.now > give_up_at:
                 raise Violation("until", "it never happened")

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tests.simulator.disk import Disk
-from tests.simulator.judge import Judge
+from tests.simulator.checks.checker import Checker
+from tests.simulator.checks.replicas import check_devices, check_still_served
 from tests.simulator.network import Network
-from tests.simulator.replica_checks import check_devices, check_still_served
-from tests.simulator.serving import Build
+from tests.simulator.node.disk import Disk
+from tests.simulator.node.serving import Build
 from tests.simulator.timeline import Process, Timeline
 
 if TYPE_CHECKING:
-    from tests.simulator.agent import Agent
+    from tests.simulator.node.agent import Agent
 
 MODELS = "mmnno"  # to draw from
 _DIAL_TIMEOUT_S = 3.0
@@ -44,13 +44,13 @@ class Site:
         self.agents: dict[str, Agent] = {}  # those that live
         self.dark: set[str] = set()  # hosts without power, which do not even refuse a connection
         self.durations_s: dict[str, float] = {}  # by task id, where a scenario sets how long attempts run
-        self.judge = Judge(timeline, list(self.disks.values()))
+        self.checker = Checker(timeline, list(self.disks.values()))
 
     def processes_changed(self, name: str) -> None:
         """On this node, a task or a replica has started or stopped, or routes have come."""
         if self.models:
             check_devices(self, self.agents[name])
-            if self.judge.is_calm:
+            if self.checker.is_calm:
                 check_still_served(self)
 
     def dial(self, caller: Process, name: str, then: Callable[[Agent | None], None]) -> None:

@@ -53,7 +53,7 @@ MUST_OCCUR = [
     *("told conflict", "input discarded", "policy applied", "drain", "undrain", "calm history"),
     *("gang of 2 started", "gang of 3 started", "told timeout"),
     *("command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
-    "booked attempt sent",
+    "preassigned attempt sent",
     *("model deployed", "model redeployed", "model rolled back", "model removed", "deploy given up"),
     *("deploy refused: invalid", "deploy refused: unplaceable", "change of a model sent again"),
     *(
@@ -141,7 +141,7 @@ def ignore_pins(patch):
     patch.setattr(BlobCache, "pin", lambda *_: None)
 
 
-def let_the_newer_reign_win(patch):
+def let_the_newer_term_win(patch):
     def outranks(one, other):
         return (one.term.since_epoch, one.boot) > (other.term.since_epoch, other.boot)
 
@@ -269,7 +269,7 @@ def keep_the_hold_of_a_stopped_replica(patch):
         (rerun_with_no_retry_left, "starts once"),
         (admit_anything, "not overcommitted"),
         (ignore_pins, "blobs kept"),
-        (let_the_newer_reign_win, "not displaced"),
+        (let_the_newer_term_win, "not displaced"),
         (never_look_for_other_groups, "one coordinator"),
         (take_any_number_of_tasks, "bounded"),
         (lose_checkpoints_with_the_coordinator, "resumes"),

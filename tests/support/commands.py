@@ -33,7 +33,7 @@ WAIT_S = 30
 _numbers = itertools.count(1)
 
 
-class Station:
+class CommandNode:
     """One node, with what it told the coordinator and what its commands printed."""
 
     def __init__(self, folder, name, identity):
@@ -82,47 +82,47 @@ class Station:
 
 
 class Attempt:
-    def __init__(self, bench, stations, task, checkpoints, gpus):
+    def __init__(self, harness, nodes, task, checkpoints, gpus):
         self.number = next(_numbers)
-        self._bench, self._stations = bench, stations
+        self._harness, self._nodes = harness, nodes
         self._task, self._checkpoints, self._gpus = task, checkpoints, gpus
 
     def assign(self, rank):
-        station, task = self._stations[rank], self._task
-        members = tuple(one.holder for one in self._stations)
+        node, task = self._nodes[rank], self._task
+        members = tuple(one.holder for one in self._nodes)
         source = None
         if self._checkpoints and (packed := self._checkpoints[rank]):
-            source = Source(packed.digest, packed.size_bytes, tuple(s.holder for s in self._bench.stations))
+            source = Source(packed.digest, packed.size_bytes, tuple(s.holder for s in self._harness.nodes))
         launch = Launch(rank, members, 2 if self._checkpoints else 1, source) if task.argv else None
-        devices = [f"{station.holder.node}/{id}" for id in self._gpus or ["cpu0"]]
+        devices = [f"{node.holder.node}/{id}" for id in self._gpus or ["cpu0"]]
         demand = Demand(1 if self._gpus else 0, 0, 1, 0, others=tuple(devices[1:]))
         assign = Assign(
             self.number, "s", "lab", devices[0], demand, "p", task, {}, "lab", b"", 1, 1, launch=launch
         )
-        self._bench.call(station.runner.assign, replace(assign, terms=Terms(protected_s=task.min_runtime_s)))
+        self._harness.call(node.runner.assign, replace(assign, terms=Terms(protected_s=task.min_runtime_s)))
 
     def preempt(self, grace_s, **options):
-        self._bench.call(lambda: self._stations[0].runner.preempt(self.number, grace_s, **options))
+        self._harness.call(lambda: self._nodes[0].runner.preempt(self.number, grace_s, **options))
 
     def stop(self):
-        for station in self._stations:
-            self._bench.call(station.runner.stop, self.number)
+        for node in self._nodes:
+            self._harness.call(node.runner.stop, self.number)
 
     def text(self, stream=1, rank=0):
-        return self._stations[rank].printed[self.number][stream].decode()
+        return self._nodes[rank].printed[self.number][stream].decode()
 
     def first_line(self, rank=0):
-        self._bench.until(lambda: "\n" in self.text(1, rank))
+        self._harness.until(lambda: "\n" in self.text(1, rank))
         return self.text(1, rank).splitlines()[0]
 
     def end(self, rank=0):
-        return self._bench.until(lambda: self._stations[rank].finished.get(self.number))
+        return self._harness.until(lambda: self._nodes[rank].finished.get(self.number))
 
 
-class Bench:
+class CommandHarness:
     def __init__(self, folder, identity, loop):
         self._loop = loop
-        self.stations = [self.call(Station, folder, name, identity) for name in "abc"]
+        self.nodes = [self.call(CommandNode, folder, name, identity) for name in "abc"]
 
     def call(self, function, *args):
         async def call():
@@ -143,28 +143,28 @@ class Bench:
         return self.wait(poll())
 
     def apply(self, **fields):
-        for records in (station.context.records for station in self.stations):
+        for records in (node.context.records for node in self.nodes):
             self.call(records.merge, [records.registry.draft(Rules(Policy(**fields)), "a")])
 
     def start(self, script=None, *, on="a", ranks=None, checkpoints=(), gpus=(), **fields):
         """`on` names a node for each rank. Only `ranks` are assigned yet, if given."""
         fields |= {"argv": ["sh", "-c", script]} if script else {}
-        stations = [self.stations["abc".index(name)] for name in on]
-        attempt = Attempt(self, stations, parse_task(json.dumps(fields).encode(), "t"), checkpoints, gpus)
+        nodes = [self.nodes["abc".index(name)] for name in on]
+        attempt = Attempt(self, nodes, parse_task(json.dumps(fields).encode(), "t"), checkpoints, gpus)
         for rank in range(len(on)) if ranks is None else ranks:
             attempt.assign(rank)
         return attempt
 
 
 @contextlib.contextmanager
-def new_bench(folder, identity):
+def new_harness(folder, identity):
     errors = []
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         runner.get_loop().set_exception_handler(lambda _, context: errors.append(context))
-        bench = Bench(folder, identity, runner.get_loop())
+        harness = CommandHarness(folder, identity, runner.get_loop())
         try:
-            yield bench
+            yield harness
         finally:
-            for station in bench.stations:
-                bench.wait(station.runner.close())
+            for node in harness.nodes:
+                harness.wait(node.runner.close())
     assert not errors

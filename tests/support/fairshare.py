@@ -1,4 +1,4 @@
-"""A stage whose nodes run what they are sent for a set time, and admit it as agents do."""
+"""A fake mesh whose nodes run what they are sent for a set time, and admit it as agents do."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from edgesched._spec.policy import Account, Policy
 from edgesched._spec.task import Timings
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.state.capacity import Reservations
-from tests.support.scheduler import Stage, profile_of
+from tests.support.scheduler import FakeMesh, profile_of
 
 GPU = {"device_type": "gpu"}
 TICK_S = 0.25
@@ -25,7 +25,7 @@ class Ran(NamedTuple):
     start: float
 
 
-class RunningStage(Stage):
+class RunningMesh(FakeMesh):
     def __init__(self, names="ab", gpus=2, **options):
         self.left_s = {}  # by task id: a preempted task keeps its progress
         self.held = {}  # by node

@@ -15,7 +15,7 @@ import edgesched
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "edgesched_agent"]
 FUNCTIONS = [
-    f"--function={name}=tests.support.functions:{name}"
+    f"--function={name}=tests.support.user_code.functions:{name}"
     for name in ("echo", "pid", "hold", "hold_rows", "fail", "size", "nap")
 ]
 

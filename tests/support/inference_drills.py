@@ -118,34 +118,34 @@ class Load:
             self._counts[index] += 1
 
 
-class Upsets:
-    """`a` coordinates at first, `b` and `c` host the replicas, and `door` serves HTTP and is left alone."""
+class ReplicaFaults:
+    """`a` coordinates at first, `b` and `c` host the replicas, and `proxy` serves HTTP and is left alone."""
 
     def __init__(self, site):
         self.site = site
         site.add("a")
         for name in "bc":
             site.add(name, "--label=hosts=yes")
-        site.add("door", "--no-coordinate", "--http-port=0")
+        site.add("proxy", "--no-coordinate", "--http-port=0")
         status = site.ready()
         assert status["coordinator"] == "a"
-        self._port = next(node["http_port"] for node in status["nodes"] if node["name"] == "door")
-        self._password = site["door"].add_service("camera")["password"]
+        self._port = next(node["http_port"] for node in status["nodes"] if node["name"] == "proxy")
+        self._password = site["proxy"].add_service("camera")["password"]
 
     def run(self, deadline_ms, per_s, between):
         """Returns the load, with its failures and times. Each caller asks `between` times between faults."""
-        with self.site["door"].connect() as self._mesh, self.site["door"].connect() as caller:
+        with self.site["proxy"].connect() as self._mesh, self.site["proxy"].connect() as caller:
             self._deploy(1)
             sdk, web = sdk_caller(caller, deadline_ms), http_caller(self._port, self._password, deadline_ms)
             with Load([("SDK", sdk), ("HTTP", web)] * 2, per_s) as self._load:
                 self._load.go_on(between)
-                for phase, upset in self._upsets().items():
+                for phase, upset in self._faults().items():
                     self._load.phase = phase
                     upset()
                     self._load.go_on(between)
         return self._load
 
-    def _upsets(self):
+    def _faults(self):
         return {
             "kill each worker": self._kill_workers,
             "redeploy": lambda: self._switch(2, lambda: self._deploy(2)),
@@ -161,7 +161,7 @@ class Upsets:
         self._mesh.deploy("scale", path, needs={"labels": {"hosts": "yes"}})
 
     def _roll_back(self):
-        done = self.site["door"].cli("model", "rollback", "scale")
+        done = self.site["proxy"].cli("model", "rollback", "scale")
         assert done.returncode == 0, done.stderr
 
     def _switch(self, version, change):

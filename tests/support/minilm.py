@@ -28,12 +28,12 @@ def plain_onnxruntime(path):
 
 
 @contextlib.contextmanager
-def ways(site, door):
+def ways(site, through):
     """By name: functions from the inputs to the output. The model must be deployed as `minilm`."""
-    login = site[door].add_service("reader")
-    node = next(node for node in site.ready()["nodes"] if node["name"] == door)
+    login = site[through].add_service("reader")
+    node = next(node for node in site.ready()["nodes"] if node["name"] == through)
     with (
-        site[door].connect() as mesh,
+        site[through].connect() as mesh,
         MqttService(node["mqtt_port"], login) as mqtt,
         contextlib.closing(http.client.HTTPConnection("127.0.0.1", node["http_port"], timeout=60)) as web,
     ):

@@ -16,7 +16,7 @@ from edgesched_agent.workers.pool import WorkerPool
 WAIT_S = 100
 
 
-class Rig:
+class PoolHarness:
     def __init__(self, device, spool, functions=None):
         self.device = device
         self.spool = spool

@@ -9,9 +9,9 @@ from msgspec import structs
 from edgesched._protocol.advert import Device
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.probe import probe_devices
-from tests.support import worker_functions
 from tests.support.harness import ROOT
-from tests.support.pool import Rig
+from tests.support.pool import PoolHarness
+from tests.support.user_code import worker_functions
 
 FUNCTIONS = {
     name: f"{worker_functions.__name__}:{name}" for name in vars(worker_functions) if not name.startswith("_")
@@ -48,9 +48,9 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="module")
 def kernels(request, tmp_path_factory):
     """A pool that stays warm between tests."""
-    rig = Rig(request.param, tmp_path_factory.mktemp("spool"))
-    yield rig
-    rig.close()
+    harness = PoolHarness(request.param, tmp_path_factory.mktemp("spool"))
+    yield harness
+    harness.close()
 
 
 @pytest.fixture(scope="module")
@@ -58,20 +58,20 @@ def calls(tmp_path_factory):
     """A pool for functions, on a node without OpenCL, that stays warm between tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(ROOT)
-        rig = Rig(NO_OPENCL, tmp_path_factory.mktemp("spool"), FUNCTIONS)
-        yield rig
-        rig.close()
+        harness = PoolHarness(NO_OPENCL, tmp_path_factory.mktemp("spool"), FUNCTIONS)
+        yield harness
+        harness.close()
 
 
 @pytest.fixture
-def new_rig(tmp_path, monkeypatch):
+def new_harness(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    rigs = []
+    harnesses = []
 
-    def new_rig(functions=FUNCTIONS, device=NO_OPENCL):
-        rigs.append(Rig(device, tmp_path / "spool", functions))
-        return rigs[-1]
+    def new_harness(functions=FUNCTIONS, device=NO_OPENCL):
+        harnesses.append(PoolHarness(device, tmp_path / "spool", functions))
+        return harnesses[-1]
 
-    yield new_rig
-    for rig in rigs:
-        rig.close()
+    yield new_harness
+    for harness in harnesses:
+        harness.close()

@@ -26,7 +26,7 @@ from edgesched_agent.storage.record_store import RecordStore
 WAIT_S = 60
 
 
-class Solo:
+class SingleNode:
     def __init__(self, local, folder, cache_bytes=1 << 30):
         folder.mkdir(exist_ok=True)
         self.folder, self.device = folder, local.device.id

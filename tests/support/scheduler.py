@@ -75,7 +75,7 @@ def profile_of(
     )
 
 
-class Stage:
+class FakeMesh:
     def __init__(self, names="abc", **options):
         self.now = 100.0
         self.scheduler = Scheduler("a", Registry(), self.now, restarted=True, first_number=1)

@@ -1,5 +1,5 @@
 /* An OpenCL driver that only describes devices: one for each way of giving a PCI address, and an FPGA. */
-#include "../../support/icd.h"
+#include "../../support/devices/icd.h"
 
 static struct device { void **dispatch; uint64_t type; const char *name, *extensions; uint32_t unified; } devices[] = {
     {dispatch, 4, " Integrated  GPU ", "cl_khr_pci_bus_info", 1},

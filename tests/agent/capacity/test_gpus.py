@@ -11,7 +11,7 @@ from edgesched_agent.capacity.local_device import LocalDevice, OpenCLAddress
 from edgesched_agent.capacity.nvml import Nvml
 from edgesched_agent.capacity.visibility import AMD_OPENCL, CUDA, HIP, ROCR, ZE, device_variables
 from tests.agent.capacity.test_sensors import write_tree
-from tests.support.gpu_drivers import IRIS, GpuBox, amd, mig_slice, nvidia
+from tests.support.devices.gpu_drivers import IRIS, GpuBox, amd, mig_slice, nvidia
 
 A100, T4, OTHER_T4 = nvidia("NVIDIA A100-SXM4-80GB", 9), nvidia("Tesla T4", 3), nvidia("Tesla T4", 4)
 

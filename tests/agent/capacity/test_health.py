@@ -13,8 +13,8 @@ from edgesched_agent.capacity.health import IN_A_ROW, Health
 from edgesched_agent.capacity.sensors import Sensors
 from edgesched_agent.config.settings import Settings
 from tests.agent.capacity.test_sensors import MADE_UP_NVML, gpu, write_tree
-from tests.support.disks import needs_mounts, small_disk
 from tests.support.harness import is_gone, wait_for
+from tests.support.system.disks import needs_mounts, small_disk
 
 CARD = "bus/pci/devices/0000:3a:00.0"
 

@@ -14,7 +14,7 @@ from edgesched_agent.cli.simulation.summary import overview
 from edgesched_coordinator.fairshare.engine.replay import JobRow, NodeRow, replay
 from edgesched_coordinator.state.tariffs import Tariffs
 from tests.agent.cli.test_simulate import simulate
-from tests.support.browser import chromium
+from tests.support.system.browser import chromium
 
 TEAMS = "".join(f"b{n},0,big,1,7200,3600,0\n" for n in range(80))
 TEAMS += "".join(f"s{n},{3600 * n},small,1,7200,3600,0\n" for n in range(1, 17))

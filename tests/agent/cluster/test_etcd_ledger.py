@@ -21,7 +21,7 @@ from edgesched_agent.cluster.etcd.ledger import EtcdLedger
 from edgesched_agent.config.settings import AgentError, Settings
 from edgesched_agent.config.values import as_etcd
 from edgesched_agent.storage.record_store import RecordStore
-from tests.support.etcd import Etcd, certificates
+from tests.support.system.etcd import Etcd, certificates
 
 QUICK = ("--heartbeat-interval=20", "--election-timeout=100")
 

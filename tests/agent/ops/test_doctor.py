@@ -19,9 +19,9 @@ from edgesched_agent.capacity import sysfs
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.ops.doctor import devices, disk, multicast
 from edgesched_agent.ops.doctor.context import gather_context
-from tests.support import network
-from tests.support.disks import needs_mounts, small_disk
 from tests.support.harness import COMMAND, Site, clean_environment
+from tests.support.system import network
+from tests.support.system.disks import needs_mounts, small_disk
 
 BY_FIREWALL = "this box's firewall drops mDNS on its way"
 needs_root = pytest.mark.skipif(not network.available(), reason="namespaces and other users need root")

@@ -9,8 +9,8 @@ import uvloop
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.ops.doctor.context import gather_context
 from edgesched_agent.ops.doctor.models import check_models
-from tests.support.gpu_drivers import GpuBox, nvidia
-from tests.support.gpu_runtime import GpuRuntime
+from tests.support.devices.gpu_drivers import GpuBox, nvidia
+from tests.support.devices.gpu_runtime import GpuRuntime
 from tests.support.harness import Site, clean_environment
 
 

@@ -7,9 +7,9 @@ import pytest
 from edgesched_agent.config.sources import resolve
 from edgesched_agent.ops.doctor import certificates, servers
 from edgesched_agent.ops.doctor.context import gather_context
-from tests.support import etcd, network
 from tests.support.harness import wait_for
-from tests.support.site_broker import SiteMosquitto, certify, free_port
+from tests.support.system import etcd, network
+from tests.support.system.site_broker import SiteMosquitto, certify, free_port
 
 
 def context(folder, **flags):

@@ -17,7 +17,7 @@ CARBON = Forecast((0, HOUR_S), (100, 300), daily=True)
 POLICY = Policy(power=(Power(nodes="*", watts=500, price_per_hour=Forecast((0,), (2,)), carbon=CARBON),))
 
 
-class Bench:
+class MeterHarness:
     def __init__(self, folder, monkeypatch, *types):
         self.now, self.sent = 0.0, []
         monkeypatch.setattr(metering, "monotonic", lambda: self.now)
@@ -50,21 +50,21 @@ class Bench:
 
 
 def test_each_kind_is_counted_in_its_pool_and_billed_at_the_time(tmp_path, monkeypatch):
-    bench = Bench(tmp_path, monkeypatch, "cpu", "gpu")
-    bench.begin("two", "command", "a/gpu0", Demand(1, 0, 4, 0, others=("a/gpu1",)), jumped=True)
-    half = bench.begin("half", "opencl", "a/gpu0", Demand(0.5, 0, 0, 0), allocated=False)
-    bench.begin("kernel", "opencl", "a/cpu0", Demand(0.25, 0, 0, 0))
-    bench.begin("function", "function", "a/cpu0", Demand(0, 0, 3, 0))
-    bench.begin("asker", "model", "a/cpu0", Demand(0, 0, 0, 0, 1))
-    bench.an_hour_later()
-    bench.meter.ended(half)
-    bench.meter.served(Infer(1, "r", None, service="cam"), "a/gpu0", 4, HOUR_S / 4)
-    bench.meter.served(Infer(2, "r", None, service="operator"), "a/cpu0", 4, HOUR_S / 4)
-    bench.an_hour_later()
-    bench.meter.rejoined()
+    harness = MeterHarness(tmp_path, monkeypatch, "cpu", "gpu")
+    harness.begin("two", "command", "a/gpu0", Demand(1, 0, 4, 0, others=("a/gpu1",)), jumped=True)
+    half = harness.begin("half", "opencl", "a/gpu0", Demand(0.5, 0, 0, 0), allocated=False)
+    harness.begin("kernel", "opencl", "a/cpu0", Demand(0.25, 0, 0, 0))
+    harness.begin("function", "function", "a/cpu0", Demand(0, 0, 3, 0))
+    harness.begin("asker", "model", "a/cpu0", Demand(0, 0, 0, 0, 1))
+    harness.an_hour_later()
+    harness.meter.ended(half)
+    harness.meter.served(Infer(1, "r", None, service="cam"), "a/gpu0", 4, HOUR_S / 4)
+    harness.meter.served(Infer(2, "r", None, service="operator"), "a/cpu0", 4, HOUR_S / 4)
+    harness.an_hour_later()
+    harness.meter.rejoined()
     assert {
         name: (one.allocated_hours, one.unallocated_hours, one.debug_hours, one.core_hours, one.carbon_g)
-        for name, one in bench.usage().items()
+        for name, one in harness.usage().items()
     } == {
         "two": (4, 0, 4, 0, 400),
         "half": (0, 0.5, 0, 0, 25),
@@ -73,16 +73,16 @@ def test_each_kind_is_counted_in_its_pool_and_billed_at_the_time(tmp_path, monke
         "vision": (0.25, 0, 0, 0, 37.5),
         "default": (0, 0, 0, 1, 0),
     }
-    assert (bench.usage()["two"].energy_kwh, bench.usage()["two"].cost) == (2, 8)
+    assert (harness.usage()["two"].energy_kwh, harness.usage()["two"].cost) == (2, 8)
 
 
 def test_a_node_with_no_accelerator_bills_its_cores_and_is_silent_when_idle(tmp_path, monkeypatch):
-    bench = Bench(tmp_path, monkeypatch, "cpu")
-    bench.an_hour_later()
-    assign = bench.begin("x", "function", "a/cpu0", Demand(0, 0, 2, 0))
-    bench.now += HOUR_S
-    bench.meter.ended(assign)
-    bench.an_hour_later()
-    bench.an_hour_later()
-    assert len(bench.sent) == 1
-    assert bench.usage()["x"].cost == pytest.approx(0.5)
+    harness = MeterHarness(tmp_path, monkeypatch, "cpu")
+    harness.an_hour_later()
+    assign = harness.begin("x", "function", "a/cpu0", Demand(0, 0, 2, 0))
+    harness.now += HOUR_S
+    harness.meter.ended(assign)
+    harness.an_hour_later()
+    harness.an_hour_later()
+    assert len(harness.sent) == 1
+    assert harness.usage()["x"].cost == pytest.approx(0.5)

@@ -30,13 +30,13 @@ from edgesched_agent.workers.pool import WorkerPool
 from edgesched_coordinator.node import replicas as core
 from edgesched_coordinator.state.capacity import Reservations
 from tests.support import models
-from tests.support.gpu_runtime import GpuRuntime
+from tests.support.devices.gpu_runtime import GpuRuntime
 from tests.support.pool import call
 from tests.support.scheduler import profile_of
 
 DEVICES = [LocalDevice(Device(f"a/{kind}0", kind, kind, 0)) for kind in ("cpu", "gpu")]
 COMMAND = Demand(0.5, 0, 0, 0, exclusive=True)
-FUNCTIONS = {"obey": "tests.support.obedient_worker:obey", "pid": "os:getpid"}
+FUNCTIONS = {"obey": "tests.support.user_code.obedient_worker:obey", "pid": "os:getpid"}
 
 
 async def until(condition):

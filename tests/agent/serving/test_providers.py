@@ -8,7 +8,7 @@ from onnx.helper import make_node
 from edgesched._protocol.advert import Device
 from edgesched._protocol.providers import providers_for
 from tests.support import models
-from tests.support.gpu_runtime import GpuRuntime
+from tests.support.devices.gpu_runtime import GpuRuntime
 from tests.support.replica_worker import CPU, Worker
 
 GPU = Device("a/gpu0", "gpu", "card", 0)

@@ -12,7 +12,7 @@ from edgesched_agent.serving.request import QueuedRequest
 from edgesched_agent.serving.run_times import RunTimes
 
 
-class Desk:
+class QueueHarness:
     """A queue with a clock, where a request of the usual shape is known to take 10 ms."""
 
     def __init__(self):
@@ -48,124 +48,124 @@ class Desk:
 
 
 @pytest.fixture
-def bench():
-    return Desk()
+def harness():
+    return QueueHarness()
 
 
-def test_the_earliest_deadline_goes_first_and_none_goes_last(bench):
+def test_the_earliest_deadline_goes_first_and_none_goes_last(harness):
     none, late, soon, equal = (
-        bench.add(),
-        bench.add(500),
-        bench.add(100),
-        bench.add(100),
+        harness.add(),
+        harness.add(500),
+        harness.add(100),
+        harness.add(100),
     )
-    assert bench.run_all() == [soon, equal, late, none]
-    assert bench.queue.is_idle
+    assert harness.run_all() == [soon, equal, late, none]
+    assert harness.queue.is_idle
 
 
-def test_what_cannot_make_it_is_refused_at_once_with_the_figures(bench):
-    assert bench.refused[bench.add(8)] == Failure(
+def test_what_cannot_make_it_is_refused_at_once_with_the_figures(harness):
+    assert harness.refused[harness.add(8)] == Failure(
         "deadline_missed",
         "the request had 8.0 ms left at the replica; it would wait 0.0 ms, and takes 10.4 ms",
     )
-    requests = [bench.add(50) for _ in range(6)]
-    assert [queued in bench.refused for queued in requests] == [False] * 4 + [True] * 2
-    assert bench.queue.backlog_s(bench.now) == pytest.approx(0.04)
+    requests = [harness.add(50) for _ in range(6)]
+    assert [queued in harness.refused for queued in requests] == [False] * 4 + [True] * 2
+    assert harness.queue.backlog_s(harness.now) == pytest.approx(0.04)
 
 
-def test_a_newcomer_may_not_make_an_admitted_request_late(bench):
-    admitted = [bench.add(49) for _ in range(4)]
-    assert "came before it late" in bench.refused[bench.add(20)].message
-    assert bench.run_all() == admitted
+def test_a_newcomer_may_not_make_an_admitted_request_late(harness):
+    admitted = [harness.add(49) for _ in range(4)]
+    assert "came before it late" in harness.refused[harness.add(20)].message
+    assert harness.run_all() == admitted
 
 
-def test_one_that_can_no_longer_make_it_is_dropped_at_its_turn(bench):
-    doomed, safe = bench.add(30), bench.add(300)
-    bench.now += 0.025
-    assert bench.run_all() == [safe]
-    assert "it waited 25.0 ms" in bench.refused[doomed].message
+def test_one_that_can_no_longer_make_it_is_dropped_at_its_turn(harness):
+    doomed, safe = harness.add(30), harness.add(300)
+    harness.now += 0.025
+    assert harness.run_all() == [safe]
+    assert "it waited 25.0 ms" in harness.refused[doomed].message
 
 
-def test_an_overdue_run_is_expected_to_go_on(bench):
-    bench.queue.start(0.01, bench.now)
-    assert bench.add(50) not in bench.refused
-    bench.now += 1
-    assert bench.add(50) in bench.refused
+def test_an_overdue_run_is_expected_to_go_on(harness):
+    harness.queue.start(0.01, harness.now)
+    assert harness.add(50) not in harness.refused
+    harness.now += 1
+    assert harness.add(50) in harness.refused
 
 
-def test_requests_with_no_deadline_are_served_under_overload_and_make_nobody_late(bench):
-    untimed, served = [bench.add(service="batch") for _ in range(3)], []
-    while bench.now < 5 * PROMOTE_EVERY_S:
+def test_requests_with_no_deadline_are_served_under_overload_and_make_nobody_late(harness):
+    untimed, served = [harness.add(service="batch") for _ in range(3)], []
+    while harness.now < 5 * PROMOTE_EVERY_S:
         for _ in range(3):
-            bench.add(100)
-        served.append(bench.run_one())
-        assert bench.now <= served[-1].deadline
+            harness.add(100)
+        served.append(harness.run_one())
+        assert harness.now <= served[-1].deadline
     assert [queued for queued in served if queued in untimed] == untimed
-    assert not any("waited" in failure.message for failure in bench.refused.values())
+    assert not any("waited" in failure.message for failure in harness.refused.values())
 
 
-def test_a_backlog_with_no_deadlines_holds_up_no_other_service(bench):
+def test_a_backlog_with_no_deadlines_holds_up_no_other_service(harness):
     for _ in range(REQUESTS):
-        bench.add(service="flood")
-    assert not bench.refused
-    assert bench.refused[bench.add(service="flood")].code == "overloaded"
-    untimed, urgent = bench.add(), bench.add(20)
-    first = [bench.run_one() for _ in range(3)]
+        harness.add(service="flood")
+    assert not harness.refused
+    assert harness.refused[harness.add(service="flood")].code == "overloaded"
+    untimed, urgent = harness.add(), harness.add(20)
+    first = [harness.run_one() for _ in range(3)]
     assert (first[0], first[2]) == (urgent, untimed)
 
 
-def test_a_service_is_bounded_by_bytes(bench, monkeypatch):
+def test_a_service_is_bounded_by_bytes(harness, monkeypatch):
     monkeypatch.setattr(queue_module, "BYTES", 1000)
-    requests = [bench.add(width=400) for _ in range(3)] + [bench.add(service="other", width=400)]
-    assert list(bench.refused) == [requests[2]]
+    requests = [harness.add(width=400) for _ in range(3)] + [harness.add(service="other", width=400)]
+    assert list(harness.refused) == [requests[2]]
 
 
 @pytest.mark.parametrize("budget_ms", [30, 100, 150])
-def test_a_flood_with_deadlines_does_not_shut_out_another_service(bench, budget_ms):
+def test_a_flood_with_deadlines_does_not_shut_out_another_service(harness, budget_ms):
     modest, served = [], []
     for turn in range(200):
         for _ in range(10):
-            bench.add(100, "flood")
+            harness.add(100, "flood")
         if turn % 4 == 0:
-            modest.append(bench.add(budget_ms))
-        served.append(bench.run_one())
-        assert bench.now <= served[-1].deadline
-    assert set(modest) <= {*served, *bench.run_all()}
+            modest.append(harness.add(budget_ms))
+        served.append(harness.run_one())
+        assert harness.now <= served[-1].deadline
+    assert set(modest) <= {*served, *harness.run_all()}
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_each_request_has_one_end_and_none_is_late(bench, seed):
+def test_each_request_has_one_end_and_none_is_late(harness, seed):
     draw, added, ended = random.Random(seed), [], []
     for _ in range(2000):
         if (step := draw.random()) < 0.6:
-            added.append(bench.add(draw.choice([None, 15, 40, 200, 5000]), draw.choice("aab")))
+            added.append(harness.add(draw.choice([None, 15, 40, 200, 5000]), draw.choice("aab")))
         elif step < 0.65 and added and (queued := draw.choice(added)).is_queued:
-            bench.queue.remove(queued)
+            harness.queue.remove(queued)
             ended.append(queued)
-        elif queued := bench.run_one():
-            assert bench.now <= queued.deadline + 1e-9
+        elif queued := harness.run_one():
+            assert harness.now <= queued.deadline + 1e-9
             ended.append(queued)
-    ended += [*bench.queue.clear(), *bench.refused]
+    ended += [*harness.queue.clear(), *harness.refused]
     assert sorted(ended, key=lambda queued: queued.request.number) == added
-    assert (bench.queue.is_idle, bench.queue.backlog_s(bench.now)) == (True, 0)
+    assert (harness.queue.is_idle, harness.queue.backlog_s(harness.now)) == (True, 0)
 
 
-def test_a_huge_request_does_not_change_what_small_ones_are_thought_to_take(bench):
-    bench.queued(width=1_000_000).timing.add(10.0, bench.now)
-    assert bench.add(1000, width=1_000_000) in bench.refused
-    assert bench.add(20) not in bench.refused
-    assert bench.queued(width=8).cost_s == pytest.approx(0.01, rel=0.01)
-    assert bench.queued(width=500_000).cost_s == pytest.approx(5, rel=0.01)
+def test_a_huge_request_does_not_change_what_small_ones_are_thought_to_take(harness):
+    harness.queued(width=1_000_000).timing.add(10.0, harness.now)
+    assert harness.add(1000, width=1_000_000) in harness.refused
+    assert harness.add(20) not in harness.refused
+    assert harness.queued(width=8).cost_s == pytest.approx(0.01, rel=0.01)
+    assert harness.queued(width=500_000).cost_s == pytest.approx(5, rel=0.01)
 
 
-def test_the_margin_is_the_recent_tail_and_one_stall_is_forgiven(bench):
-    timing = bench.queued().timing
+def test_the_margin_is_the_recent_tail_and_one_stall_is_forgiven(harness):
+    timing = harness.queued().timing
     for held_s in [*[0.01] * 20, 5.0, 0.014, 0.01]:
-        timing.add(held_s, bench.now)
+        timing.add(held_s, harness.now)
     assert (timing.usual_s, timing.spread_s) == (0.01, pytest.approx(0.004))
 
 
-class Batcher(Desk):
+class Batcher(QueueHarness):
     def __init__(self, may_join=True):
         super().__init__()
         self.may_join = may_join
@@ -200,11 +200,11 @@ def test_a_batch_risks_no_deadline_and_joins_only_like_shapes():
     assert not batcher.turn().is_batch
 
 
-def test_a_refusal_says_how_much_later_the_deadline_had_to_be(bench):
-    assert bench.add(8).short_s == 0
-    refused = [bench.add(50) for _ in range(6)][-1]
-    assert bench.add(50 + 900 * refused.short_s) in bench.refused
-    assert bench.add(51 + 1000 * refused.short_s) not in bench.refused
+def test_a_refusal_says_how_much_later_the_deadline_had_to_be(harness):
+    assert harness.add(8).short_s == 0
+    refused = [harness.add(50) for _ in range(6)][-1]
+    assert harness.add(50 + 900 * refused.short_s) in harness.refused
+    assert harness.add(51 + 1000 * refused.short_s) not in harness.refused
 
 
 @pytest.fixture

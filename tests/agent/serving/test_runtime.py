@@ -25,7 +25,7 @@ from tests.support.replica_worker import Worker, load_of, values_of, work_of
 FLOAT, INT64, STRING = TensorProto.FLOAT, TensorProto.INT64, TensorProto.STRING
 ROWS = (FLOAT, ["n", 4])
 X = np.array([[1, 2, 3, 4]], np.float32)
-FUNCTIONS = "tests.support.raw_functions"
+FUNCTIONS = "tests.support.user_code.raw_functions"
 
 
 class Local:

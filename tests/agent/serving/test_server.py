@@ -13,7 +13,7 @@ from edgesched_agent.serving.messages import Done, Loaded, Ran
 SCALAR = (Tensor("x", "uint8", (), b"1"),)
 
 
-class Puppet:
+class FakeWorker:
     has_unread_answer = False
 
     def __init__(self):
@@ -24,7 +24,7 @@ class Puppet:
 
 def serving(provider):
     replica = server.Server(Version(token="t", files=()), provider == "CPU", bool, bool, lambda *_: None)
-    replica.attach(worker := Puppet(), Loaded(Signature(), provider, None))
+    replica.attach(worker := FakeWorker(), Loaded(Signature(), provider, None))
     return replica, worker
 
 
@@ -80,7 +80,7 @@ def test_a_replaced_worker_is_stopped_as_soon_as_it_has_answered(is_running):
         (replica, old), answers = serving("CPU"), []
         if is_running:
             replica.submit(Infer(0, "r", None, SCALAR), None, answers.append)
-        replica.attach(new := Puppet(), Loaded(Signature(), "CPU", None))
+        replica.attach(new := FakeWorker(), Loaded(Signature(), "CPU", None))
         if is_running:
             assert not old.ended.done()
             old.on_ran(Ran((Done(),), 0.1))

@@ -20,7 +20,7 @@ from edgesched_agent.storage.ledger_file import (
     LedgerFile,
     LedgerUnwritable,
 )
-from tests.support.disks import needs_mounts, small_disk
+from tests.support.system.disks import needs_mounts, small_disk
 
 LOG_FILE = f"{LEDGER_FILE}-wal"
 

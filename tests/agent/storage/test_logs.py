@@ -15,7 +15,7 @@ from edgesched._spec import limits
 from edgesched._transport.link import Link
 from edgesched_agent.storage.logs import archive, segments
 from edgesched_agent.storage.logs.archive import Logs
-from tests.support.disks import needs_mounts, small_disk
+from tests.support.system.disks import needs_mounts, small_disk
 
 KIB = 1024
 

@@ -1,1 +1,1 @@
-from tests.support.pool_fixtures import new_rig, pytest_generate_tests  # noqa: F401
+from tests.support.pool_fixtures import new_harness, pytest_generate_tests  # noqa: F401

@@ -14,13 +14,13 @@ from edgesched_coordinator.deployments import versions
 from edgesched_coordinator.deployments.candidates import estimated_hold
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.views.models import model_view
-from tests.support.fairshare import RunningStage
-from tests.support.scheduler import GIB, Stage
+from tests.support.fairshare import RunningMesh
+from tests.support.scheduler import GIB, FakeMesh
 
 ON_GPU = Needs(device_type="gpu")
 
 
-class Mesh(RunningStage):
+class Mesh(RunningMesh):
     """Its GPUs have 8 GiB. A replica is ready, or has stopped, at the next `run`."""
 
     def __init__(self, names="a", gpus=2, **options):
@@ -306,7 +306,7 @@ def test_a_new_coordinator_knows_the_holds_before_it_places_a_command():
     mesh.add("t", 1)
     holds = dict(mesh.held["a"].holds)
     mesh.take_over("a")
-    Stage.join(mesh, "a", holds=holds, replicas=tuple(mesh.replicas["a"].values()), **mesh.options)
+    FakeMesh.join(mesh, "a", holds=holds, replicas=tuple(mesh.replicas["a"].values()), **mesh.options)
     assert "the model m holds a/gpu0" in mesh.why("t")
 
 
@@ -318,7 +318,7 @@ def test_a_new_coordinator_reserves_for_a_waiting_replica_before_it_places_a_com
     mesh.take_over("a")
     mesh.held["a"].release("a/gpu0", mesh.starts["first"][0].assign.demand)
     for name in "ab":  # the first command has ended meanwhile, and c is still expected
-        Stage.join(mesh, name, blobs=("digest",), **mesh.options)
+        FakeMesh.join(mesh, name, blobs=("digest",), **mesh.options)
     assert mesh.is_open and not mesh.serves("m")
     mesh.run(2)
     assert mesh.serves("m") == ["a/gpu0"] and not mesh.starts["queued"]

@@ -7,7 +7,7 @@ import pytest
 from edgesched._errors import TaskError
 from edgesched._protocol.records import Service
 from edgesched._spec.policy import Account, Forecast, Power
-from tests.support.fairshare import RunningStage
+from tests.support.fairshare import RunningMesh
 
 KINDS = ("command", "function", "opencl")
 
@@ -16,7 +16,7 @@ KINDS = ("command", "function", "opencl")
 @pytest.mark.parametrize("big", KINDS)
 @pytest.mark.parametrize(("window_s", "runs_s"), [(5, 0.5), (7 * 86400, 0.5), (10, 0.1)])
 def test_saturating_accounts_get_their_shares_whatever_their_kinds(big, small, window_s, runs_s):
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(window_s)
     for number in range(170):
         mesh.add(f"s{number}", runs_s * 1.3, kind=small, account="small", priority=9, durable=False)
@@ -30,7 +30,7 @@ def test_saturating_accounts_get_their_shares_whatever_their_kinds(big, small, w
 
 @pytest.mark.parametrize("kind", ["command", "function"])
 def test_cores_are_shared_in_the_same_proportions(kind):
-    mesh = RunningStage(gpus=0)
+    mesh = RunningMesh(gpus=0)
     mesh.apply(5)
     for number in range(150):
         for account in ("small", "big"):
@@ -42,7 +42,7 @@ def test_cores_are_shared_in_the_same_proportions(kind):
 
 
 def test_long_jobs_are_preempted_into_their_shares():
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(10, grace_s=0.05)
     for account in ("small", "big"):
         for number in range(4):
@@ -59,7 +59,7 @@ def test_long_jobs_are_preempted_into_their_shares():
 @pytest.mark.parametrize("owner", KINDS)
 @pytest.mark.parametrize("policy", [False, True])
 def test_unallocated_work_yields_and_spends_no_retry(idler, owner, policy):
-    mesh = RunningStage("a", gpus=1)
+    mesh = RunningMesh("a", gpus=1)
     if policy:
         mesh.apply()
     mesh.add("idler", 100, kind=idler, min_runtime_s=0, retries=0, account="small")
@@ -72,7 +72,7 @@ def test_unallocated_work_yields_and_spends_no_retry(idler, owner, policy):
 
 
 def test_a_function_with_no_retry_is_never_run_twice_to_make_room():
-    mesh = RunningStage("a", gpus=1)
+    mesh = RunningMesh("a", gpus=1)
     mesh.apply(accounts={"big": 1.0})
     mesh.add("once", 30, kind="function", retries=0, account="nobody")
     mesh.run(2)
@@ -83,7 +83,7 @@ def test_a_function_with_no_retry_is_never_run_twice_to_make_room():
 
 
 def test_allocated_work_is_safe_for_its_minimum_runtime():
-    mesh = RunningStage("a", gpus=1)
+    mesh = RunningMesh("a", gpus=1)
     mesh.apply()
     mesh.add("first", 100, account="small", min_runtime_s=8)
     mesh.run(1)
@@ -95,7 +95,7 @@ def test_allocated_work_is_safe_for_its_minimum_runtime():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cap_on_devices_holds_for_every_kind(kind):
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(accounts={"few": Account(max_devices=1)})
     for number in range(4):
         mesh.add(f"t{number}", 2, kind=kind, account="few/within")
@@ -106,7 +106,7 @@ def test_a_cap_on_devices_holds_for_every_kind(kind):
 
 @pytest.mark.parametrize("kind", ["command", "function"])
 def test_a_cap_on_hours_stops_even_protected_work(kind):
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(1000, accounts={"few": Account(max_device_hours=36 / 3600)})
     mesh.add("one", 100, kind=kind, account="few")
     mesh.add("two", 100, kind=kind, account="few")
@@ -117,7 +117,7 @@ def test_a_cap_on_hours_stops_even_protected_work(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_debug_work_jumps_the_queue_and_is_cut_short(kind):
-    mesh = RunningStage("a", gpus=1)
+    mesh = RunningMesh("a", gpus=1)
     mesh.apply(7 * 86400, debug_runtime_s=5)
     for number in range(3):
         mesh.add(f"t{number}", 10, kind=kind, account="big", retries=0)
@@ -129,7 +129,7 @@ def test_debug_work_jumps_the_queue_and_is_cut_short(kind):
 
 @pytest.mark.parametrize("kind", ["command", "function"])
 def test_a_chain_of_debug_work_gains_little(kind):
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(20, debug_runtime_s=1)
     for number in range(250):
         mesh.add(f"d{number}", 0.9, kind=kind, account="small", debug=True, durable=False)
@@ -141,7 +141,7 @@ def test_a_chain_of_debug_work_gains_little(kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("policy", [False, True])
 def test_a_gang_is_not_starved_by_a_stream_of_small_tasks(kind, policy):
-    mesh = RunningStage()
+    mesh = RunningMesh()
     if policy:
         mesh.apply()
     for number in range(200):
@@ -155,7 +155,7 @@ def test_a_gang_is_not_starved_by_a_stream_of_small_tasks(kind, policy):
 
 
 def test_a_gang_takes_nothing_until_all_of_it_fits():
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.add("long", 50, gpus=2)
     mesh.add("gang", 1, gpus=2, gang_size=2)
     mesh.add("short", 1, timeout_s=2)
@@ -166,7 +166,7 @@ def test_a_gang_takes_nothing_until_all_of_it_fits():
 
 
 def test_a_queue_for_cores_keeps_no_gpu_idle():
-    mesh = RunningStage("a")
+    mesh = RunningMesh("a")
     for number in range(4):
         mesh.add(f"cores{number}", 100, gpus=0)
     mesh.add("gpu", 1)
@@ -174,7 +174,7 @@ def test_a_queue_for_cores_keeps_no_gpu_idle():
 
 
 def test_packing_keeps_a_node_whole():
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.add("one", 10)
     mesh.add("two", 10)
     mesh.add("whole", 10, gpus=2)
@@ -182,7 +182,7 @@ def test_packing_keeps_a_node_whole():
 
 
 def test_a_command_goes_where_it_prefers():
-    mesh = RunningStage("a")
+    mesh = RunningMesh("a")
     mesh.join("b", gpus=2, labels={"zone": "b"})
     mesh.add("one", 10)
     mesh.add("two", 10, prefer={"zone": "b"})
@@ -200,16 +200,16 @@ def test_a_command_goes_where_it_prefers():
 )
 def test_a_command_that_fits_nowhere_is_refused(fields, message):
     with pytest.raises(TaskError, match=message):
-        RunningStage().add("t", 1, **fields)
+        RunningMesh().add("t", 1, **fields)
 
 
 def test_a_command_takes_a_right():
     with pytest.raises(TaskError, match="--allow command"):
-        RunningStage().add("t", 1, service=Service("cam", "default", ("source",), "", ""))
+        RunningMesh().add("t", 1, service=Service("cam", "default", ("source",), "", ""))
 
 
 def test_a_drain_waits_for_protection_and_then_requeues():
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.add("kept", 100, needs={"node": "a"}, min_runtime_s=20)
     mesh.add("moved", 100, min_runtime_s=0)
     mesh.drain("a")
@@ -225,7 +225,7 @@ def test_a_drain_waits_for_protection_and_then_requeues():
 
 
 def test_power_is_weighed_in_the_score():
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(accounts={}, power=(Power(nodes="a", watts=300), Power(nodes="b", watts=30)), ms_per_joule=1e6)
     mesh.add("kernel", 1, kind="opencl")
     mesh.add("command", 1)
@@ -233,7 +233,7 @@ def test_power_is_weighed_in_the_score():
 
 
 def test_a_negative_price_draws_work_but_is_no_negative_time():
-    mesh = RunningStage()
+    mesh = RunningMesh()
     prices = tuple(
         Power(nodes=node, price_per_hour=Forecast((0,), (x,))) for node, x in (("a", 1), ("b", -1))
     )
@@ -246,7 +246,7 @@ def test_a_negative_price_draws_work_but_is_no_negative_time():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_deferred_work_waits_for_clean_power_and_is_not_late(kind):
-    mesh = RunningStage("a", gpus=1)
+    mesh = RunningMesh("a", gpus=1)
     mesh.apply(accounts={}, power=(Power(nodes="*", watts=300, carbon=Forecast((0, 50), (500, 100))),))
     mesh.add("patient", 1, kind=kind, defer_s=100, min_runtime_s=5)
     mesh.add("hurried", 1, kind=kind, defer_s=10, min_runtime_s=5)
@@ -258,7 +258,7 @@ def test_deferred_work_waits_for_clean_power_and_is_not_late(kind):
 @pytest.mark.parametrize("seed", range(12))
 def test_any_mix_finishes_and_overcommits_no_node(seed):
     """`RunningStage` fails on an assignment that an agent would refuse."""
-    draw, mesh, names = random.Random(seed), RunningStage("abc"), []
+    draw, mesh, names = random.Random(seed), RunningMesh("abc"), []
     for number in range(120):
         step = draw.random()
         if step < 0.03:
@@ -296,7 +296,7 @@ def test_any_mix_finishes_and_overcommits_no_node(seed):
 
 @pytest.mark.parametrize(("gpus", "min_runtime_s"), [(2, 1), (4, 1), (2, 0)])
 def test_endless_commands_keep_their_shares_window_after_window(gpus, min_runtime_s):
-    mesh = RunningStage(gpus=gpus)
+    mesh = RunningMesh(gpus=gpus)
     mesh.apply(10, grace_s=0.05)
     for account in ("small", "big"):
         for number in range(8):
@@ -316,7 +316,7 @@ def test_endless_commands_keep_their_shares_window_after_window(gpus, min_runtim
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("debug", [False, True])
 def test_a_node_cleared_for_one_team_goes_to_another_whose_turn_it_is(kind, debug):
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(7 * 86400)
     for number in range(20):
         mesh.add(f"whole{number}", 10, gpus=2, account="big")
@@ -329,7 +329,7 @@ def test_a_node_cleared_for_one_team_goes_to_another_whose_turn_it_is(kind, debu
 
 @pytest.mark.parametrize("min_runtime_s", [0, 0.2])
 def test_equal_commands_of_an_account_run_one_after_the_other(min_runtime_s):
-    mesh = RunningStage("a", gpus=1)
+    mesh = RunningMesh("a", gpus=1)
     mesh.apply(5)
     for name in ("first", "second"):
         mesh.add(name, 30, account="small", min_runtime_s=min_runtime_s)
@@ -340,7 +340,7 @@ def test_equal_commands_of_an_account_run_one_after_the_other(min_runtime_s):
 @pytest.mark.parametrize("policy", [False, True])
 @pytest.mark.parametrize("kind", ["command", "function"])
 def test_a_wait_is_told_by_the_timeouts_of_the_work_ahead(policy, kind):
-    mesh = RunningStage("a", gpus=1)
+    mesh = RunningMesh("a", gpus=1)
     if policy:
         mesh.apply(7 * 86400)
     mesh.add("running", 1000, kind=kind, timeout_s=50, min_runtime_s=3600, account="big")
@@ -353,7 +353,7 @@ def test_a_wait_is_told_by_the_timeouts_of_the_work_ahead(policy, kind):
 
 
 def test_a_wait_for_one_device_keeps_no_other_on_its_node_idle():
-    mesh = RunningStage("a")
+    mesh = RunningMesh("a")
     for name in ("first", "second"):
         mesh.add(name, 10, needs={"device_id": "a/gpu0"})
     mesh.add("any", 1)
@@ -374,7 +374,7 @@ def test_a_wait_for_one_device_keeps_no_other_on_its_node_idle():
     ids=["commands", "timeouts", "functions", "unstoppable"],
 )
 def test_a_task_for_a_whole_gpu_is_not_starved_by_a_stream_of_halves(stream, whole, account, policy):
-    mesh = RunningStage("a", gpus=1)
+    mesh = RunningMesh("a", gpus=1)
     if policy:
         mesh.apply(7 * 86400)
     for runs_s in (3, 4):
@@ -389,7 +389,7 @@ def test_a_task_for_a_whole_gpu_is_not_starved_by_a_stream_of_halves(stream, who
 
 @pytest.mark.parametrize("policy", [False, True])
 def test_long_work_that_is_not_in_its_way_lets_no_short_work_starve_a_wide_job(policy):
-    mesh = RunningStage("a", gpus=3)
+    mesh = RunningMesh("a", gpus=3)
     if policy:
         mesh.apply(7 * 86400)
     mesh.add("long", 1000, account="big", needs={"device_id": "a/gpu0"})
@@ -403,7 +403,7 @@ def test_long_work_that_is_not_in_its_way_lets_no_short_work_starve_a_wide_job(p
 
 
 def test_a_preempted_command_stops_nothing_that_started_while_it_ran():
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(1000)
     mesh.add("wide", 100, gpus=2, account="big", min_runtime_s=1)
     mesh.run(2)
@@ -417,7 +417,7 @@ def test_a_preempted_command_stops_nothing_that_started_while_it_ran():
 @pytest.mark.parametrize("policy", [False, True])
 @pytest.mark.parametrize("kind", ["function", "opencl"])
 def test_a_preempted_task_does_not_take_back_the_device_that_it_was_stopped_for(kind, policy):
-    mesh = RunningStage("a", gpus=1)
+    mesh = RunningMesh("a", gpus=1)
     if policy:
         mesh.apply(7 * 86400)
     mesh.add("idler", 100, kind=kind, min_runtime_s=0, account="big")

@@ -4,7 +4,7 @@ from edgesched._protocol.records import ETCD
 from edgesched._protocol.wire import Commit, Committed, Offer, Release, Row, Seen
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger.replication import Replication
-from tests.support.scheduler import Stage
+from tests.support.scheduler import FakeMesh
 
 ROW = Row("camera", "one", b"1", 0.0, b"body")
 KEY = ("camera", "one")
@@ -34,11 +34,11 @@ def test_a_node_keeps_its_rows_until_etcd_has_them_and_never_stands_in_for_it():
 
 
 def test_an_attempt_that_was_never_sent_is_made_again_however_long_etcd_takes_to_read():
-    stage = Stage()
-    stage.submit("t", retries=0, needs={"node": "c"})
-    stage.disks = {ETCD: stage.disks["a"]}
-    stage.take_over("b", etcd_copies=2)
-    stage.join("b"), stage.join("c", seen=Seen(frozenset(), ()))
-    stage.wait(5)
-    stage.hear(ETCD, Offer(tuple(stage.disks[ETCD].values()), last=True))
-    assert stage.running["t"][1].attempts == 1
+    mesh = FakeMesh()
+    mesh.submit("t", retries=0, needs={"node": "c"})
+    mesh.disks = {ETCD: mesh.disks["a"]}
+    mesh.take_over("b", etcd_copies=2)
+    mesh.join("b"), mesh.join("c", seen=Seen(frozenset(), ()))
+    mesh.wait(5)
+    mesh.hear(ETCD, Offer(tuple(mesh.disks[ETCD].values()), last=True))
+    assert mesh.running["t"][1].attempts == 1

@@ -9,110 +9,110 @@ from edgesched._spec.task import Timings
 from edgesched_coordinator.ledger.rows import from_row, to_row
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
 from edgesched_coordinator.tasks.attempts import TaskAttempts
-from tests.support.scheduler import Stage
+from tests.support.scheduler import FakeMesh
 
 CHECKPOINT = Checkpoint("c" * 32, 10)
 
 
 def test_commands_and_functions_may_wait_for_each_other():
-    stage = Stage()
-    stage.submit("first", argv=["x"])
-    stage.submit("second", function="f", after=["first"])
-    stage.submit("third", argv=["x"], after=["second"])
+    mesh = FakeMesh()
+    mesh.submit("first", argv=["x"])
+    mesh.submit("second", function="f", after=["first"])
+    mesh.submit("third", argv=["x"], after=["second"])
     for task_id in ("first", "second", "third"):
-        assert list(stage.running) == [task_id]
-        stage.finish(task_id)
-    assert stage.reports["third"].state == "succeeded"
+        assert list(mesh.running) == [task_id]
+        mesh.finish(task_id)
+    assert mesh.reports["third"].state == "succeeded"
 
 
 def test_an_attempt_is_not_sent_to_the_node_whose_leaving_completes_its_write():
-    stage = Stage("ab")
-    stage.slow.add("b")
-    stage.submit("t", argv=["x"], retries=0, needs={"node": "b"})
-    stage.leave("b")
-    assert not stage.running
-    stage.slow.clear()
-    stage.join("b")
-    stage.wait(0.1)
-    assert stage.running["t"][1].attempts == 1
+    mesh = FakeMesh("ab")
+    mesh.slow.add("b")
+    mesh.submit("t", argv=["x"], retries=0, needs={"node": "b"})
+    mesh.leave("b")
+    assert not mesh.running
+    mesh.slow.clear()
+    mesh.join("b")
+    mesh.wait(0.1)
+    assert mesh.running["t"][1].attempts == 1
 
 
 @pytest.mark.parametrize("is_offered", [True, False])
 def test_word_of_a_preemption_on_the_other_side_of_a_partition_is_waited_for(is_offered):
-    stage = Stage()
-    stage.submit("t", argv=["x"], retries=0, needs={"node": "c"})
-    before = dict(stage.disks["b"])
-    assign = stage.running.pop("t")[1]
-    stage.hear("c", Finished(assign.attempt, (), Failure("cancelled", ""), Timings(), preempted=True))
-    stage.hear("c", Finished(stage.running.pop("t")[1].attempt, (), None, Timings(), refused=True))
-    stage.disks |= {"b": before, "c": {}}
-    stage.take_over("b")
-    stage.join("b"), stage.join("c")
-    stage.wait(5)
-    assert not (stage.reports or stage.running)
+    mesh = FakeMesh()
+    mesh.submit("t", argv=["x"], retries=0, needs={"node": "c"})
+    before = dict(mesh.disks["b"])
+    assign = mesh.running.pop("t")[1]
+    mesh.hear("c", Finished(assign.attempt, (), Failure("cancelled", ""), Timings(), preempted=True))
+    mesh.hear("c", Finished(mesh.running.pop("t")[1].attempt, (), None, Timings(), refused=True))
+    mesh.disks |= {"b": before, "c": {}}
+    mesh.take_over("b")
+    mesh.join("b"), mesh.join("c")
+    mesh.wait(5)
+    assert not (mesh.reports or mesh.running)
     if is_offered:
-        stage.join("a")
-        stage.wait(2)
-        assert stage.running["t"][1].launch.ordinal == 2
+        mesh.join("a")
+        mesh.wait(2)
+        assert mesh.running["t"][1].launch.ordinal == 2
     else:
-        stage.wait(LOST_AFTER_S)
-        assert stage.code("t") == "lost"
+        mesh.wait(LOST_AFTER_S)
+        assert mesh.code("t") == "lost"
 
 
 @pytest.mark.parametrize("comes_back", [True, False])
 def test_a_checkpoint_that_is_out_of_reach_is_tried_for_a_while(comes_back):
-    stage = Stage()
-    stage.submit("t", argv=["x"], retries=0)
-    stage.hear("c", StoreChanged(blobs=(CHECKPOINT.digest,)))
+    mesh = FakeMesh()
+    mesh.submit("t", argv=["x"], retries=0)
+    mesh.hear("c", StoreChanged(blobs=(CHECKPOINT.digest,)))
 
     def end(code, ending, **more):
-        node, assign = stage.running.pop("t")
-        stage.hear(node, Finished(assign.attempt, (), Failure(code, ""), Timings(), exit=ending, **more))
+        node, assign = mesh.running.pop("t")
+        mesh.hear(node, Finished(assign.attempt, (), Failure(code, ""), Timings(), exit=ending, **more))
 
     end("cancelled", Exit(143, (CHECKPOINT,)), preempted=True)
     end("data_lost", Exit())
-    stage.wait(2 if comes_back else LOST_AFTER_S)
-    launch = stage.running["t"][1].launch
+    mesh.wait(2 if comes_back else LOST_AFTER_S)
+    launch = mesh.running["t"][1].launch
     assert (launch.ordinal, launch.checkpoint.digest) == (2, CHECKPOINT.digest)
     if comes_back:
-        stage.finish("t")
-        assert stage.reports["t"].state == "succeeded"
+        mesh.finish("t")
+        assert mesh.reports["t"].state == "succeeded"
     else:
         end("data_lost", Exit())
-        assert stage.code("t") == "data_lost"
+        assert mesh.code("t") == "data_lost"
 
 
-def end_attempt(stage, node, assign, exit, *, code="cancelled", preempted=False):
-    stage.running.pop(assign.task.id, None)
-    stage.hear(
+def end_attempt(mesh, node, assign, exit, *, code="cancelled", preempted=False):
+    mesh.running.pop(assign.task.id, None)
+    mesh.hear(
         node, Finished(assign.attempt, (), Failure(code, ""), Timings(), preempted=preempted, exit=exit)
     )
 
 
 def test_an_adopted_attempt_is_not_its_own_rival_once_it_is_preempted():
-    stage = Stage("abcd")
-    stage.submit("t", argv=["x"], retries=0, needs={"node": "d"})
-    _, assign = stage.running["t"]
-    ((key, sent),) = stage.disks["a"].items()
-    unsent = from_row(sent, 0, stage.now)
+    mesh = FakeMesh("abcd")
+    mesh.submit("t", argv=["x"], retries=0, needs={"node": "d"})
+    _, assign = mesh.running["t"]
+    ((key, sent),) = mesh.disks["a"].items()
+    unsent = from_row(sent, 0, mesh.now)
     unsent.attempts = TaskAttempts()
-    stage.disks = {"a": {key: sent}, "b": {key: to_row(unsent, stage.now)}}
-    stage.take_over("b")
-    stage.join("b")
-    stage.join("c")
-    stage.wait(3)
-    stage.join("a")
-    stage.join("d", running=[Running(assign=assign, elapsed_ms=10.0, finished=None)])
-    end_attempt(stage, "d", assign, Exit(), preempted=True)
-    stage.wait(2)
-    assert "t" in stage.running and "t" not in stage.reports
+    mesh.disks = {"a": {key: sent}, "b": {key: to_row(unsent, mesh.now)}}
+    mesh.take_over("b")
+    mesh.join("b")
+    mesh.join("c")
+    mesh.wait(3)
+    mesh.join("a")
+    mesh.join("d", running=[Running(assign=assign, elapsed_ms=10.0, finished=None)])
+    end_attempt(mesh, "d", assign, Exit(), preempted=True)
+    mesh.wait(2)
+    assert "t" in mesh.running and "t" not in mesh.reports
 
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("row", ["stale", "late"])
 def test_an_adopted_gang_keeps_every_rank_s_checkpoint(row, order):
-    stage, members = Stage("abcde"), {}
-    carry_out = stage.carry_out
+    mesh, members = FakeMesh("abcde"), {}
+    carry_out = mesh.carry_out
 
     def note_members(effect):
         if isinstance(assign := getattr(effect, "message", None), Assign):
@@ -121,26 +121,26 @@ def test_an_adopted_gang_keeps_every_rank_s_checkpoint(row, order):
 
     def end_gang(exit, **how):
         leader, follower = members.pop(0), members.pop(1)
-        end_attempt(stage, *follower, Exit(143))
-        end_attempt(stage, *leader, exit, **how)
-        stage.wait(2)
+        end_attempt(mesh, *follower, Exit(143))
+        end_attempt(mesh, *leader, exit, **how)
+        mesh.wait(2)
 
-    stage.carry_out = note_members
+    mesh.carry_out = note_members
     packed = tuple(Checkpoint(digit * 32, 10) for digit in "1234")
     blobs = tuple(one.digest for one in packed)
-    stage.submit("t", argv=["x"], retries=2, gang_size=2)
+    mesh.submit("t", argv=["x"], retries=2, gang_size=2)
     for node in "abcde":
-        stage.hear(node, StoreChanged(blobs=blobs))
+        mesh.hear(node, StoreChanged(blobs=blobs))
     end_gang(Exit(143, packed[:2]), preempted=True)
-    stale = dict(stage.disks["a"])
+    stale = dict(mesh.disks["a"])
     end_gang(Exit(143, packed[2:]), preempted=True)
 
     running = {node: [Running(assign=one, elapsed_ms=10.0, finished=None)] for node, one in members.values()}
     successor, *others = (node for node in "abcde" if node not in running)
-    stage.disks = {successor: stale} if row == "stale" else {others[0]: stage.disks["a"]}
-    stage.take_over(successor)
+    mesh.disks = {successor: stale} if row == "stale" else {others[0]: mesh.disks["a"]}
+    mesh.take_over(successor)
     for node in (successor, *list(running)[::order], *others):
-        stage.join(node, running=running.get(node, ()), blobs=blobs)
-    stage.wait(3)
+        mesh.join(node, running=running.get(node, ()), blobs=blobs)
+    mesh.wait(3)
     end_gang(Exit(137), code="crashed")
     assert tuple(members[rank][1].launch.checkpoint.digest for rank in (0, 1)) == blobs[2:]

@@ -33,8 +33,8 @@ from edgesched_coordinator.placement import feasibility, queues
 from edgesched_coordinator.placement.feasibility import slots_for
 from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.state.tariffs import Tariffs
-from tests.support.fairshare import RunningStage
-from tests.support.scheduler import Stage, profile_of
+from tests.support.fairshare import RunningMesh
+from tests.support.scheduler import FakeMesh, profile_of
 
 NAMES = ["a", *(f"n{number}" for number in range(39))]
 DRAIN = Record(1, "a", Drain("n1", True))
@@ -45,31 +45,31 @@ def member(name, counter=1):
 
 
 def test_each_of_many_devices_is_found_when_it_is_the_only_free_one():
-    stage = Stage(NAMES, gpus=1)
+    mesh = FakeMesh(NAMES, gpus=1)
     gpu = {"needs": {"device_type": "gpu"}}
-    devices = [stage.submit(f"t{number}", **gpu) for number in range(len(NAMES))]
-    while len(stage.running) < len(NAMES):  # some chose to wait for a node that is nearer
-        stage.wait(1)
-    assert len({stage.device(task_id) for task_id in stage.running}) == len(devices)
+    devices = [mesh.submit(f"t{number}", **gpu) for number in range(len(NAMES))]
+    while len(mesh.running) < len(NAMES):  # some chose to wait for a node that is nearer
+        mesh.wait(1)
+    assert len({mesh.device(task_id) for task_id in mesh.running}) == len(devices)
     for number in reversed(range(len(NAMES))):
-        assert stage.submit(f"next{number}", **gpu) is None
-        freed = stage.device(f"t{number}")
-        stage.wait(5)
-        stage.finish(f"t{number}")
-        assert stage.device(f"next{number}") == freed
+        assert mesh.submit(f"next{number}", **gpu) is None
+        freed = mesh.device(f"t{number}")
+        mesh.wait(5)
+        mesh.finish(f"t{number}")
+        assert mesh.device(f"next{number}") == freed
 
 
 def test_the_one_warm_or_preferred_node_among_many_is_seen():
-    stage = Stage(NAMES, warm=False)
-    stage.submit("cold")
-    stage.cancel("cold")
-    stage.join("warm")
-    stage.join("liked", warm=False, labels={"room": "7"})
-    assert stage.submit("one") == "warm/cpu0"
-    assert stage.submit("two", prefer={"room": "7"}) == "liked/cpu0"
+    mesh = FakeMesh(NAMES, warm=False)
+    mesh.submit("cold")
+    mesh.cancel("cold")
+    mesh.join("warm")
+    mesh.join("liked", warm=False, labels={"room": "7"})
+    assert mesh.submit("one") == "warm/cpu0"
+    assert mesh.submit("two", prefer={"room": "7"}) == "liked/cpu0"
 
 
-def test_a_shortlist_of_hosts_gives_the_seats_that_all_would():
+def test_a_shortlist_of_hosts_gives_the_allocations_that_all_would():
     chance, packer, alike = random.Random(1), Packer(Tariffs(NO_POLICY)), HostGroups()
     usable, dislike_ms = [(0, 1), (0, 1), (1,), None], [0.0, 0.0, 5.0]
     hosts = [
@@ -194,37 +194,37 @@ def test_a_junior_that_has_found_a_live_senior_asks_no_further():
 
 def after_a_failover_of_a_thousand():
     """The old coordinator and the most junior node each ran a task, and the junior holds data."""
-    stage = Stage(["a", "b", "c", "junior"])
+    mesh = FakeMesh(["a", "b", "c", "junior"])
     for name in ("a", "junior"):
-        stage.submit(name, near=name)
-    ref = stage.store("junior", 4 << 20)
-    nodes = stage.cluster.nodes
+        mesh.submit(name, near=name)
+    ref = mesh.store("junior", 4 << 20)
+    nodes = mesh.cluster.nodes
     nodes |= {f"n{number}": Node(profile_of(f"n{number}")) for number in range(996)}
     nodes["junior"].profile = replace(nodes["junior"].profile, started_at=1)
-    running = stage.take_over("b")
+    running = mesh.take_over("b")
     assert [assign.device for assign in running.values()] == ["a/cpu0", "junior/cpu0"]
-    stage.join("b")
-    stage.join("c")
-    return stage, running, ref
+    mesh.join("b")
+    mesh.join("c")
+    return mesh, running, ref
 
 
 def test_the_task_of_a_node_that_holds_back_is_not_run_again():
-    stage, running, _ = after_a_failover_of_a_thousand()
-    stage.wait(ADOPTION_WAIT_S + 0.1)
-    assert list(stage.running) == ["a"]
-    stage.wait(stagger_s(999))
-    assert list(stage.running) == ["a"]
-    stage.join("junior", running=[Running(running["junior"], 10_000, None)])
-    assert stage.cluster.running[stage.task("junior")].number == running["junior"].attempt
+    mesh, running, _ = after_a_failover_of_a_thousand()
+    mesh.wait(ADOPTION_WAIT_S + 0.1)
+    assert list(mesh.running) == ["a"]
+    mesh.wait(stagger_s(999))
+    assert list(mesh.running) == ["a"]
+    mesh.join("junior", running=[Running(running["junior"], 10_000, None)])
+    assert mesh.cluster.running[mesh.task("junior")].number == running["junior"].attempt
 
 
 def test_the_data_of_a_node_that_holds_back_is_waited_for():
-    stage, _, ref = after_a_failover_of_a_thousand()
-    stage.submit("reader", function="f", args=[{"ref": ref}])
-    stage.wait(stagger_s(999) + 1)
-    assert "reader" not in stage.reports
-    stage.wait(60)
-    assert stage.code("reader") == "data_lost"
+    mesh, _, ref = after_a_failover_of_a_thousand()
+    mesh.submit("reader", function="f", args=[{"ref": ref}])
+    mesh.wait(stagger_s(999) + 1)
+    assert "reader" not in mesh.reports
+    mesh.wait(60)
+    assert mesh.code("reader") == "data_lost"
 
 
 def registry_of(profiles, holders):
@@ -268,7 +268,7 @@ def test_the_first_that_may_coordinate_do_not_hold_back_behind_those_that_may_no
 
 
 def saturated(kind, accounts):
-    mesh = RunningStage(NAMES, gpus=1)
+    mesh = RunningMesh(NAMES, gpus=1)
     if accounts:
         mesh.apply()
     for number in range(len(NAMES) + 6):
@@ -298,7 +298,7 @@ def test_a_join_or_a_departure_looks_at_no_other_node(kind, accounts, monkeypatc
 
 
 def test_a_pinned_command_weighs_only_its_node(monkeypatch):
-    mesh, seen, unwanted = RunningStage(NAMES, gpus=1), set(), feasibility.unwanted
+    mesh, seen, unwanted = RunningMesh(NAMES, gpus=1), set(), feasibility.unwanted
     monkeypatch.setattr(feasibility, "unwanted", lambda *args: seen.add(args[2].name) or unwanted(*args))
     for task_id in ("first", "second"):
         mesh.add(task_id, 1, needs={"node": "n9"}, retries=1, durable=False)
@@ -311,7 +311,7 @@ def test_a_pinned_command_weighs_only_its_node(monkeypatch):
 
 
 def test_a_gang_that_returns_node_by_node_is_one_run():
-    mesh = RunningStage(NAMES, gpus=1)
+    mesh = RunningMesh(NAMES, gpus=1)
     mesh.apply()
     mesh.add("gang", 1000, gang_size=2)
     mesh.run(1)
@@ -319,7 +319,7 @@ def test_a_gang_that_returns_node_by_node_is_one_run():
     for ran in gang:
         mesh.leave(ran.node)
     for ran in gang:
-        Stage.join(mesh, ran.node, gpus=1, running=[Running(ran.assign, 1000, None)])
+        FakeMesh.join(mesh, ran.node, gpus=1, running=[Running(ran.assign, 1000, None)])
     check_arbiter(mesh.inside)
     assert any(len(run.allocations) == 2 for run in mesh.inside.life.allocator.live.members)
 
@@ -340,20 +340,20 @@ def check_queues(inside):
 
 
 def check_arbiter(inside):
-    if mesh := inside.life.allocator.live:
-        up, starter = [node for node in inside.cluster.nodes.values() if node.up], mesh.arbiter.starter
-        assert sorted(host.name for host in mesh.arbiter.hosts) == sorted(node.name for node in up)
-        held = [attempt for members in mesh.members.values() for attempt in members]
+    if live := inside.life.allocator.live:
+        up, starter = [node for node in inside.cluster.nodes.values() if node.up], live.arbiter.starter
+        assert sorted(host.name for host in live.arbiter.hosts) == sorted(node.name for node in up)
+        held = [attempt for members in live.members.values() for attempt in members]
         assert Counter(held) == Counter(attempt for node in up for attempt in node.attempts.values())
-        assert set(starter.runs) == {*mesh.members, *starter.claims.values()}
+        assert set(starter.runs) == {*live.members, *starter.claims.values()}
         assert {allocation.host for run in starter.runs for allocation in run.allocations} <= set(
-            mesh.arbiter.hosts
+            live.arbiter.hosts
         )
         devices = sum(run.job.shape.size for run in starter.runs if run.job.shape.devices)
         assert inside.life.allocator.priorities.pools.devices.root.received.devices == pytest.approx(devices)
 
 
-class Watched(RunningStage):
+class Watched(RunningMesh):
     def carry_out(self, effect):
         if isinstance(effect, Send) and isinstance(effect.message, Assign):
             node = self.cluster.nodes[effect.node]

@@ -5,7 +5,7 @@ import pytest
 from edgesched._protocol.records import OPERATOR_SERVICE
 from edgesched_coordinator import events
 from edgesched_coordinator.effects import Answer
-from tests.support.scheduler import Stage, task_of
+from tests.support.scheduler import FakeMesh, task_of
 
 KEY = ("operator", "t")
 
@@ -24,28 +24,28 @@ def submit(**fields):
     ],
 )
 def test_a_refusal_is_the_only_effect_and_changes_no_task(request_, code):
-    stage = Stage()
-    stage.submit("t")
-    (answer,) = stage.scheduler.handle(request_, stage.now)
+    mesh = FakeMesh()
+    mesh.submit("t")
+    (answer,) = mesh.scheduler.handle(request_, mesh.now)
     assert answer.request is request_ and answer.error.code == code
-    assert [view.id for view in stage.scheduler.tasks(OPERATOR_SERVICE, 10, True, stage.now)] == ["t"]
+    assert [view.id for view in mesh.scheduler.tasks(OPERATOR_SERVICE, 10, True, mesh.now)] == ["t"]
 
 
 def test_the_answer_comes_before_the_announcement_that_it_may_lead_to():
-    stage = Stage()
+    mesh = FakeMesh()
     request = submit(durable=False)
-    answer, *others = stage.scheduler.handle(request, stage.now)
+    answer, *others = mesh.scheduler.handle(request, mesh.now)
     assert answer == Answer(request) and "Announce" in [type(effect).__name__ for effect in others]
 
 
 def test_a_state_is_given_only_once_the_ledger_has_it():
-    stage = Stage()
-    stage.slow |= {"b", "c"}
-    stage.handle(submit())
-    assert stage.handle(events.Watch(KEY)).value is None
-    stage.sync("b")
-    assert stage.handle(submit()).value.state == "running"
-    stage.slow.add("b")
-    assert stage.handle(events.Cancel(KEY)).value is None
-    stage.sync("b")
-    assert stage.handle(events.Watch(KEY)).value.state == "cancelled"
+    mesh = FakeMesh()
+    mesh.slow |= {"b", "c"}
+    mesh.handle(submit())
+    assert mesh.handle(events.Watch(KEY)).value is None
+    mesh.sync("b")
+    assert mesh.handle(submit()).value.state == "running"
+    mesh.slow.add("b")
+    assert mesh.handle(events.Cancel(KEY)).value is None
+    mesh.sync("b")
+    assert mesh.handle(events.Watch(KEY)).value.state == "cancelled"

@@ -13,39 +13,39 @@ from edgesched_coordinator.tasks.attempts import TaskAttempts
 from edgesched_coordinator.tasks.state import TaskState
 from edgesched_coordinator.views.explain import task_views
 from edgesched_coordinator.views.overview import _search
-from tests.support.fairshare import RunningStage
-from tests.support.scheduler import Stage
+from tests.support.fairshare import RunningMesh
+from tests.support.scheduler import FakeMesh
 
 OPS = Service("ops", "default", ("monitor",), "", "")
 BIG, SMALL = (Service(name, name, ("command", "source"), "", "") for name in ("big", "small"))
 GANG = ["a/gpu0", "a/gpu1", "b/gpu0", "b/gpu1"]
 
 
-def status(stage):
-    return stage.scheduler.status("mesh", 1, "amqtt", stage.now)
+def status(mesh):
+    return mesh.scheduler.status("mesh", 1, "amqtt", mesh.now)
 
 
-def overview(stage, viewer=OPS, words=""):
-    search = stage.scheduler.overview(viewer, words, stage.now)
+def overview(mesh, viewer=OPS, words=""):
+    search = mesh.scheduler.overview(viewer, words, mesh.now)
     while search.step():
         pass
-    return search.result(status(stage), stage.now)
+    return search.result(status(mesh), mesh.now)
 
 
-def devices(stage):
-    return {device.id: device for node in status(stage).nodes for device in node.devices}
+def devices(mesh):
+    return {device.id: device for node in status(mesh).nodes for device in node.devices}
 
 
-def listed(stage, task_id):
-    return task_views(stage.inside, [stage.task(task_id)], stage.now)[0]
+def listed(mesh, task_id):
+    return task_views(mesh.inside, [mesh.task(task_id)], mesh.now)[0]
 
 
-def failures(stage, viewer=OPS, words=""):
-    return {one.task.id: one.task.error["message"] for one in overview(stage, viewer, words).failed}
+def failures(mesh, viewer=OPS, words=""):
+    return {one.task.id: one.task.error["message"] for one in overview(mesh, viewer, words).failed}
 
 
 def test_a_gang_is_shown_on_all_its_devices_while_it_runs_and_after():
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.add("gang", 5, gpus=2, gang_size=2)
     assert [name for name, device in devices(mesh).items() if device.running] == GANG
     assert listed(mesh, "gang").devices == GANG and ", ".join(GANG) in mesh.why("gang")
@@ -60,7 +60,7 @@ def test_a_gang_is_shown_on_all_its_devices_while_it_runs_and_after():
 
 @pytest.mark.parametrize("is_recorded", [True, False])
 def test_an_adopted_gang_keeps_its_devices(monkeypatch, is_recorded):
-    mesh = RunningStage()
+    mesh = RunningMesh()
     with monkeypatch.context() as patch:
         if not is_recorded:  # as in the rows of an earlier release
             patch.setattr(TaskAttempts, "note_devices", lambda *_: None)
@@ -68,19 +68,19 @@ def test_an_adopted_gang_keeps_its_devices(monkeypatch, is_recorded):
     mesh.take_over("b")
     for name in "ba":
         running = [Running(ran.assign, 0, None) for ran in mesh.active.values() if ran.node == name]
-        Stage.join(mesh, name, gpus=2, running=running)
+        FakeMesh.join(mesh, name, gpus=2, running=running)
     assert [(task.state, task.devices) for task in overview(mesh).tasks] == [("running", GANG)]
 
 
 def test_shares_of_a_gpu_and_the_cores_that_go_with_them_are_shown():
-    mesh = RunningStage("a")
+    mesh = RunningMesh("a")
     mesh.add("quarter", 5, kind="function", gpus=0.25, needs={"cpus": 1.5})
     task, shown = listed(mesh, "quarter"), devices(mesh)
     assert (task.share, shown[task.device].reserved, shown["a/cpu0"].cpus_reserved) == (0.25, 0.25, 1.5)
 
 
 def test_the_page_gives_the_reason_why_a_task_can_never_start():
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(accounts={"small": Account(share=0.5, max_devices=1)})
     mesh.add("wide", 5, gpus=2, account="small")
     for name in ("first", "second"):
@@ -93,7 +93,7 @@ def test_the_page_gives_the_reason_why_a_task_can_never_start():
 
 
 def test_a_team_counts_all_its_jobs_and_reads_only_its_own():
-    mesh = RunningStage("a")
+    mesh = RunningMesh("a")
     mesh.apply(window_s=3600)
     mesh.add("secret-running", 500, gpus=2, service=BIG)
     mesh.add("secret-waiting", 500, gpus=2, service=BIG)
@@ -112,35 +112,35 @@ def test_a_team_counts_all_its_jobs_and_reads_only_its_own():
 
 
 def test_the_filter_finds_tasks_that_the_page_leaves_out():
-    stage = Stage("a")
+    mesh = FakeMesh("a")
     for number in range(200):
-        stage.submit(f"Job-{number}", function="f")
-        stage.wait(0.01)
-    assert "Job-199" not in [task.id for task in overview(stage).tasks]
-    seen = overview(stage, words="job-199")
+        mesh.submit(f"Job-{number}", function="f")
+        mesh.wait(0.01)
+    assert "Job-199" not in [task.id for task in overview(mesh).tasks]
+    seen = overview(mesh, words="job-199")
     assert (seen.tasks[-1].id, seen.more_found) == ("Job-199", False)
-    assert overview(stage, words="waiting").more_found
+    assert overview(mesh, words="waiting").more_found
 
 
 def test_failures_are_found_by_their_cause_outlive_a_failover_and_expire():
-    stage = Stage("ab")
+    mesh = FakeMesh("ab")
     for number in range(20):
-        stage.submit(f"t{number}", function="f")
-        stage.finish(f"t{number}", failure=Failure("raised", f"No Disk {number}.\n  File secret.py"))
-        stage.wait(1)
-    stage.submit("fine", function="f")
-    stage.finish("fine")
-    assert list(failures(stage).items()) == [(f"t{n}", f"No Disk {n}.") for n in range(19, 7, -1)]
-    assert "t2" in failures(stage, words="no disk 2.") and "t2" not in failures(stage, words="secret")
-    stage.take_over("b")
+        mesh.submit(f"t{number}", function="f")
+        mesh.finish(f"t{number}", failure=Failure("raised", f"No Disk {number}.\n  File secret.py"))
+        mesh.wait(1)
+    mesh.submit("fine", function="f")
+    mesh.finish("fine")
+    assert list(failures(mesh).items()) == [(f"t{n}", f"No Disk {n}.") for n in range(19, 7, -1)]
+    assert "t2" in failures(mesh, words="no disk 2.") and "t2" not in failures(mesh, words="secret")
+    mesh.take_over("b")
     for name in "ba":
-        stage.join(name)
-    stage.wait(7)
-    assert (status(stage).queue.failed, status(stage).queue.counted_s) == (0, 7)
-    assert len(failures(stage, words="raised")) == 20
-    assert "No Disk 2." in stage.explain("t2").summary
-    stage.wait(limits.RETENTION_S)
-    assert failures(stage) == {}
+        mesh.join(name)
+    mesh.wait(7)
+    assert (status(mesh).queue.failed, status(mesh).queue.counted_s) == (0, 7)
+    assert len(failures(mesh, words="raised")) == 20
+    assert "No Disk 2." in mesh.explain("t2").summary
+    mesh.wait(limits.RETENTION_S)
+    assert failures(mesh) == {}
 
 
 @pytest.mark.parametrize(
@@ -152,27 +152,27 @@ def test_failures_are_found_by_their_cause_outlive_a_failover_and_expire():
     ],
 )
 def test_a_monitor_can_neither_read_nor_search_what_an_error_quotes(code, message, shown):
-    stage = Stage("a")
-    stage.submit("root", function="f", retries=0)
-    stage.submit("next", function="f", after=["root"])
-    stage.finish("root", failure=Failure(code, message))
-    assert failures(stage) == {"root": shown, "next": f"the task 'root', which it needs, ended as {code}"}
-    assert b"hunter2" not in msgspec.json.encode(overview(stage))
-    assert not any(_search(stage.inside, OPS, "hunter2", stage.now))
-    assert failures(stage, stage.task("root").service)["root"] == message
+    mesh = FakeMesh("a")
+    mesh.submit("root", function="f", retries=0)
+    mesh.submit("next", function="f", after=["root"])
+    mesh.finish("root", failure=Failure(code, message))
+    assert failures(mesh) == {"root": shown, "next": f"the task 'root', which it needs, ended as {code}"}
+    assert b"hunter2" not in msgspec.json.encode(overview(mesh))
+    assert not any(_search(mesh.inside, OPS, "hunter2", mesh.now))
+    assert failures(mesh, mesh.task("root").service)["root"] == message
 
 
 def test_a_poll_does_not_look_at_every_waiting_task(monkeypatch):
-    stage, looked_at = Stage("a"), set()
+    mesh, looked_at = FakeMesh("a"), set()
     for number in range(1000):
-        stage.submit(f"t{number}", function="f", durable=False)
+        mesh.submit(f"t{number}", function="f", durable=False)
 
     def look(task, name):
         looked_at.add(id(task))
         return object.__getattribute__(task, name)
 
     monkeypatch.setattr(TaskState, "__getattribute__", look, raising=False)
-    seen = overview(stage)
+    seen = overview(mesh)
     assert len(seen.tasks) + seen.more_tasks == 1000 and len(seen.tasks) <= len(looked_at) < 30
 
 
@@ -186,9 +186,9 @@ def forget(mesh, name):
 
 
 @pytest.mark.parametrize("age_s", [0, 200])
-@pytest.mark.parametrize("lose", [RunningStage.drain, RunningStage.leave, forget])
+@pytest.mark.parametrize("lose", [RunningMesh.drain, RunningMesh.leave, forget])
 def test_the_budget_spent_does_not_jump_when_a_node_goes(lose, age_s):
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(window_s=100, accounts={"big": 0.5})
     mesh.wait(age_s)
     mesh.add("job", 20, gpus=2, account="big")
@@ -201,7 +201,7 @@ def test_the_budget_spent_does_not_jump_when_a_node_goes(lose, age_s):
 
 
 def test_a_drain_does_not_put_an_account_over_its_budget():
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(window_s=100, accounts={"big": 0.5})
     mesh.add("job", 70, gpus=2, account="big")
     mesh.run(71)
@@ -211,7 +211,7 @@ def test_a_drain_does_not_put_an_account_over_its_budget():
 
 
 def test_a_node_that_joins_adds_to_the_budget_from_then_on():
-    mesh = RunningStage()
+    mesh = RunningMesh()
     mesh.apply(window_s=100, accounts={"big": 0.5})
     mesh.wait(200)
     mesh.add("job", 20, gpus=2, account="big")

@@ -8,9 +8,9 @@ import pytest
 from tests.mesh.cluster.test_stopping import RESUMES
 from tests.mesh.tasks.test_usage import run, seconds, usage
 from tests.support import drills
-from tests.support.etcd import Etcd
 from tests.support.harness import Site, wait_for
 from tests.support.mesh import MqttService, hold_task, refusal, release, started
+from tests.support.system.etcd import Etcd
 
 
 @pytest.fixture(scope="module", params=["built in", "etcd"])

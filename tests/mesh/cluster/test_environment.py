@@ -13,9 +13,9 @@ import socks  # noqa: F401 - paho heeds mqtt_proxy only where this is installed
 
 import edgesched
 from tests.support import models
-from tests.support.disks import needs_mounts
 from tests.support.harness import ROOT, is_gone, wait_for
 from tests.support.mesh import MqttService
+from tests.support.system.disks import needs_mounts
 
 MESH = f"m{secrets.token_hex(4)}"  # a namesake in another test would be warned of
 # So that root heeds a file's mode, as any user must.

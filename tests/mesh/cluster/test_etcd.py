@@ -5,10 +5,10 @@ import contextlib
 import pytest
 
 import edgesched
-from tests.support import network as networks
-from tests.support.etcd import Etcd
 from tests.support.harness import wait_for
 from tests.support.mesh import hold_task, refusal, release, started
+from tests.support.system import network as networks
+from tests.support.system.etcd import Etcd
 
 
 def echo(number, **more):

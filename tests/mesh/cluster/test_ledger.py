@@ -8,9 +8,9 @@ import pytest
 
 import edgesched
 from tests.support import drills
-from tests.support import network as networks
 from tests.support.harness import wait_for
 from tests.support.mesh import MqttService, hold_task, refusal, release, started
+from tests.support.system import network as networks
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
@@ -95,8 +95,8 @@ def test_map_waits_at_the_bound_and_keeps_a_chain_in_order(site):
 
 
 def test_a_node_whose_workers_keep_dying_is_set_aside(site):
-    site.add("a", "--function=fragile=tests.support.functions:die")
-    site.add("b", "--function=fragile=tests.support.functions:pid", "--label=second=choice")
+    site.add("a", "--function=fragile=tests.support.user_code.functions:die")
+    site.add("b", "--function=fragile=tests.support.user_code.functions:pid", "--label=second=choice")
     site.ready()
     with site["a"].connect() as mesh:
         task = {"function": "fragile", "avoid": {"second": "choice"}}

@@ -15,11 +15,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.mesh.test_manual import blocks
 from tests.support import models
-from tests.support.accelerators import Accelerators, Board
-from tests.support.browser import chromium, sign_in
+from tests.support.devices.accelerators import Accelerators, Board
+from tests.support.devices.kernels import scaling, scaling_kernel
 from tests.support.harness import ROOT, Site, wait_for
-from tests.support.kernels import scaling, scaling_kernel
 from tests.support.mesh import refusal
+from tests.support.system.browser import chromium, sign_in
 
 SERVERS = ROOT / ".tools/servers/usr/bin"
 MANUAL = "docs/guides/monitor.md"

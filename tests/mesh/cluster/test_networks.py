@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from tests.mesh.test_manual import blocks
-from tests.support import network as networks
 from tests.support.harness import wait_for
 from tests.support.mesh import scale_task
+from tests.support.system import network as networks
 
 pytestmark = pytest.mark.skipif(not networks.available(), reason="network namespaces need root")
 

@@ -7,10 +7,10 @@ import signal
 import psutil
 import pytest
 
-from tests.support import network
 from tests.support.harness import wait_for
 from tests.support.mesh import MqttService, hold_task, release, scale_task, started
-from tests.support.site_broker import SiteMosquitto, certify
+from tests.support.system import network
+from tests.support.system.site_broker import SiteMosquitto, certify
 
 ECHO = {"function": "echo", "args": [{"data": 7}]}
 

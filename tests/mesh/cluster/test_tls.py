@@ -14,7 +14,7 @@ from edgesched_agent.config.tls import load_certificate
 from edgesched_agent.mqtt.broker.rules import NODE_USER
 from tests.support.harness import COMMAND, Site, clean_environment, wait_for
 from tests.support.mesh import MqttService
-from tests.support.site_broker import certify
+from tests.support.system.site_broker import certify
 
 
 @pytest.fixture(scope="module")

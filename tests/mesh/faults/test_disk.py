@@ -5,9 +5,9 @@ import time
 
 import edgesched
 from edgesched_agent.mqtt.adverts import ADVERT_S
-from tests.support.disks import needs_mounts, small_disk
 from tests.support.harness import wait_for
 from tests.support.mesh import MqttService, hold_task, refusal, release, started
+from tests.support.system.disks import needs_mounts, small_disk
 
 
 def echo(value, **more):

@@ -8,14 +8,14 @@ import pytest
 
 import edgesched
 from edgesched._transport.link import FAILURE_TIMEOUT_S
-from tests.support import network as networks
 from tests.support.harness import Site, wait_for
 from tests.support.mesh import MqttService, hold_task, release, started
+from tests.support.system import network as networks
 
 pytestmark = pytest.mark.skipif(not networks.available(), reason="network namespaces need root")
 
 
-class Campus:
+class NetworkedSite:
     """Agents on hosts of their own, each with a client beside it."""
 
     def __init__(self, network, site, stack):
@@ -34,8 +34,8 @@ class Campus:
         def agreed():
             seen = [self.clients[host].status() for host in hosts]
             ready = [[node["name"] for node in one["nodes"] if node["state"] == "ready"] for one in seen]
-            one_reign = len({(one["coordinator"], one["epoch"]) for one in seen}) == 1
-            return one_reign and ready == [hosts] * len(hosts) and seen[0]
+            one_term = len({(one["coordinator"], one["epoch"]) for one in seen}) == 1
+            return one_term and ready == [hosts] * len(hosts) and seen[0]
 
         return wait_for(agreed, f"{hosts} to be one group", timeout_s=60)
 
@@ -53,7 +53,7 @@ class Campus:
 @contextlib.contextmanager
 def empty_campus(folder):
     with networks.Network() as network, Site(folder) as site, contextlib.ExitStack() as stack:
-        yield Campus(network, site, stack)
+        yield NetworkedSite(network, site, stack)
 
 
 @pytest.fixture

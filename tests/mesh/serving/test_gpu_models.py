@@ -5,8 +5,8 @@ import pytest
 
 import edgesched
 from tests.support import models
-from tests.support.gpu_drivers import IRIS, GpuBox, mig_slice, nvidia
-from tests.support.gpu_runtime import GpuRuntime
+from tests.support.devices.gpu_drivers import IRIS, GpuBox, mig_slice, nvidia
+from tests.support.devices.gpu_runtime import GpuRuntime
 from tests.support.harness import Site
 
 A100 = nvidia("NVIDIA A100", bus=3, mig=True)

@@ -3,8 +3,8 @@
 import subprocess
 
 from tests.support import models
-from tests.support.gpu_drivers import GpuBox, nvidia
-from tests.support.gpu_runtime import GpuRuntime
+from tests.support.devices.gpu_drivers import GpuBox, nvidia
+from tests.support.devices.gpu_runtime import GpuRuntime
 from tests.support.harness import COMMAND, Site, wait_for
 
 GIB = 1 << 30

@@ -7,10 +7,10 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.support.accelerators import Accelerators, Board, Cpu
-from tests.support.gpu_drivers import IRIS, GpuBox, nvidia
+from tests.support.devices.accelerators import Accelerators, Board, Cpu
+from tests.support.devices.gpu_drivers import IRIS, GpuBox, nvidia
+from tests.support.devices.kernels import scaling, scaling_kernel
 from tests.support.harness import Site, clean_environment, wait_for
-from tests.support.kernels import scaling, scaling_kernel
 
 A100, T4 = nvidia("NVIDIA A100-SXM4-80GB", 9), nvidia("Tesla T4", 3)
 ECHO = ("--", "sh", "-c", "echo $EDGESCHED_DEVICES $CUDA_VISIBLE_DEVICES")

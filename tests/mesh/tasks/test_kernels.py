@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import edgesched
-from tests.support.accelerators import Accelerators, Board, Cpu
-from tests.support.disks import needs_mounts, small_disk
+from tests.support.devices.accelerators import Accelerators, Board, Cpu
+from tests.support.devices.kernels import scaling, scaling_kernel
 from tests.support.harness import Site, wait_for
-from tests.support.kernels import scaling, scaling_kernel
+from tests.support.system.disks import needs_mounts, small_disk
 
 X = np.arange(100, dtype=np.float32)
 ON_BOARD = {"device_type": "fpga"}

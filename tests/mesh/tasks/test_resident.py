@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import edgesched
-from tests.support.accelerators import Accelerators, Gpu
+from tests.support.devices.accelerators import Accelerators, Gpu
 from tests.support.harness import Site, wait_for
 
 SOURCE = """

@@ -47,8 +47,8 @@ else:
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("pair")) as site:
-        site.add("a", "--device=gpu:2", "--function=sign=tests.support.functions:sign")
-        site.add("b", "--device=gpu:2", "--function=sign=tests.support.functions:sign")
+        site.add("a", "--device=gpu:2", "--function=sign=tests.support.user_code.functions:sign")
+        site.add("b", "--device=gpu:2", "--function=sign=tests.support.user_code.functions:sign")
         site.ready()
         applied = site["a"].cli("policy", "apply", "-", input=POLICY)
         assert applied.returncode == 0, applied.stderr

@@ -8,7 +8,7 @@ import pytest
 
 import edgesched
 from edgesched._sdk.split import joined
-from tests.support.accelerators import Accelerators, Cpu, Gpu
+from tests.support.devices.accelerators import Accelerators, Cpu, Gpu
 from tests.support.harness import Site, wait_for
 
 SOURCE = """

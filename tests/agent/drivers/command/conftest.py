@@ -3,7 +3,7 @@ import uvloop
 
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.storage.identity import settle_identity
-from tests.support.commands import new_bench
+from tests.support.commands import new_harness
 
 
 @pytest.fixture(scope="session")
@@ -12,8 +12,8 @@ def identity(tmp_path_factory):
 
 
 @pytest.fixture
-def bench(tmp_path, identity, caplog):
-    with new_bench(tmp_path, identity) as bench:
-        yield bench
+def harness(tmp_path, identity, caplog):
+    with new_harness(tmp_path, identity) as harness:
+        yield harness
     assert not [record for record in caplog.get_records("call") if record.exc_info]
     assert not list(tmp_path.glob("*/commands/*"))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.disks import needs_mounts
+from tests.support.system.disks import needs_mounts
 
 TRUE = Path("/bin/true").read_bytes()
 LOADER = re.search(rb"/lib[\w/]*/ld-[\w.-]+", TRUE)[0]

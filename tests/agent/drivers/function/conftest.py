@@ -1,1 +1,1 @@
-from tests.support.pool_fixtures import calls, new_rig  # noqa: F401
+from tests.support.pool_fixtures import calls, new_harness  # noqa: F401

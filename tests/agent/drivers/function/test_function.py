@@ -106,16 +106,16 @@ def test_printing_and_reading_disturb_nothing(calls):
     assert calls.values(call("chatter")) == [""]
 
 
-def test_a_function_that_cannot_be_loaded_says_why(new_rig):
-    module = "tests.support.worker_functions"
-    rig = new_rig(
+def test_a_function_that_cannot_be_loaded_says_why(new_harness):
+    module = "tests.support.user_code.worker_functions"
+    harness = new_harness(
         {"absent": "no_such_module:f", "typo": f"{module}:ecko", "number": f"{module}:NOT_CALLABLE"}
     )
-    rig.fails(call("absent"), "build_failed", "No module named 'no_such_module'")
-    rig.fails(call("typo"), "build_failed", "ecko")
-    rig.fails(call("number"), "build_failed", "not callable")
-    rig.fails(call("nunber"), "invalid", "did you mean 'number'")
-    assert rig.pool.warm() == []
+    harness.fails(call("absent"), "build_failed", "No module named 'no_such_module'")
+    harness.fails(call("typo"), "build_failed", "ecko")
+    harness.fails(call("number"), "build_failed", "not callable")
+    harness.fails(call("nunber"), "invalid", "did you mean 'number'")
+    assert harness.pool.warm() == []
 
 
 def test_kept_and_large_outputs_become_files(calls):
@@ -137,8 +137,8 @@ def test_kept_and_large_outputs_become_files(calls):
     ("fatal", "code", "words"),
     [(False, "overloaded", "disk has no room for output 1"), (True, "crashed", "SIGXFSZ")],
 )
-def test_a_failed_job_leaves_no_files_and_spares_earlier_ones(new_rig, fatal, code, words):
-    rig = new_rig()
-    (earlier,) = rig.run(call("pid", KEEP)).outputs
-    rig.fails(call("outgrow_the_disk", value(fatal), KEEP, KEEP), code, words)
-    assert list(rig.spool.iterdir()) == [Path(earlier.path)]
+def test_a_failed_job_leaves_no_files_and_spares_earlier_ones(new_harness, fatal, code, words):
+    harness = new_harness()
+    (earlier,) = harness.run(call("pid", KEEP)).outputs
+    harness.fails(call("outgrow_the_disk", value(fatal), KEEP, KEEP), code, words)
+    assert list(harness.spool.iterdir()) == [Path(earlier.path)]

@@ -10,7 +10,7 @@ import pytest
 from tests.support import models
 from tests.support.harness import Site
 from tests.support.mesh import refusal
-from tests.support.pool import Rig, as_json, call
+from tests.support.pool import PoolHarness, as_json, call
 from tests.support.pool_fixtures import NO_OPENCL
 from tests.support.replica_worker import Worker
 
@@ -74,14 +74,14 @@ def own(tmp_path_factory):
     (folder / "other.py").write_text(MODULE + "random.seed(5); np.random.seed(5)")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        rig = Rig(NO_OPENCL, tmp_path_factory.mktemp("spool"), FUNCTIONS)
-        yield rig
-        rig.close()
+        harness = PoolHarness(NO_OPENCL, tmp_path_factory.mktemp("spool"), FUNCTIONS)
+        yield harness
+        harness.close()
 
 
-def run(rig, code, expression, function="run"):
+def run(harness, code, expression, function="run"):
     """What the expression gives after the code, and how many calls the module has had."""
-    return rig.values(call(function, as_json(code), as_json(expression)))
+    return harness.values(call(function, as_json(code), as_json(expression)))
 
 
 @pytest.mark.parametrize("function", ["run", "run_async"])
@@ -117,14 +117,14 @@ def test_the_numbers_that_an_import_seeded_run_on_whatever_seeds_calls_set(own):
 
 
 @pytest.mark.parametrize("function", ["run", "run_async"])
-def test_what_an_import_in_a_call_did_stays_and_what_the_call_did_does_not(folder, new_rig, function):
+def test_what_an_import_in_a_call_did_stays_and_what_the_call_did_does_not(folder, new_harness, function):
     (folder / "own.py").write_text(MODULE)
     (folder / "late.py").write_text(
         "import decimal, math, os, random, sys, numpy as np\n"
         "os.environ['UNIT'] = 'mm'; sys.path.append('/vendor'); decimal.getcontext().prec = 2\n"
         "np.seterr(divide='raise'); math.e = 2; random.seed(5)"
     )
-    rig, stream = new_rig(FUNCTIONS), random.Random(5)
+    harness, stream = new_harness(FUNCTIONS), random.Random(5)
     around = "os.environ['MINE'] = '1'; sys.path.append('/mine'); math.pi = 3; np.seterr(over='raise')"
     seen = (
         "os.getenv('UNIT'), '/vendor' in sys.path, decimal.getcontext().prec, np.geterr()['divide'], math.e,"
@@ -134,32 +134,32 @@ def test_what_an_import_in_a_call_did_stays_and_what_the_call_did_does_not(folde
         (f"{around}; import late", ("1", True, "raise", 30)),
         ("import late", (None, False, "warn", 31)),
     ):
-        got = eval(run(rig, code, seen, function)[0])
+        got = eval(run(harness, code, seen, function)[0])
         assert got == ("mm", True, 2, "raise", 2, stream.random(), *calls_own)
 
 
-def test_a_rounding_mode_that_the_import_set_holds_for_every_call(folder, new_rig):
+def test_a_rounding_mode_that_the_import_set_holds_for_every_call(folder, new_harness):
     (folder / "app.py").write_text(
         "import ctypes\n"
         "[ctypes.CDLL(None).fesetround(mode) for mode in (0xC00, 0xC00000)]\n"
         "def f(): return (float('1') / 10).hex()"
     )
-    rig = new_rig({"f": "app:f"})
-    assert rig.values(call("f")) == rig.values(call("f")) == ["0x1.9999999999999p-4"]
+    harness = new_harness({"f": "app:f"})
+    assert harness.values(call("f")) == harness.values(call("f")) == ["0x1.9999999999999p-4"]
 
 
-def test_a_patch_to_a_module_that_only_the_function_imports_is_undone(folder, new_rig):
+def test_a_patch_to_a_module_that_only_the_function_imports_is_undone(folder, new_harness):
     (folder / "app.py").write_text("def f():\n    import math\n    math.pi += 1\n    return int(math.pi)")
-    rig = new_rig({"f": "app:f"})
-    assert [rig.values(call("f")) for _ in range(2)] == [[4], [4]]
+    harness = new_harness({"f": "app:f"})
+    assert [harness.values(call("f")) for _ in range(2)] == [[4], [4]]
 
 
-def test_more_modules_than_the_limit_of_idle_workers_all_stay_warm(folder, new_rig):
+def test_more_modules_than_the_limit_of_idle_workers_all_stay_warm(folder, new_harness):
     for name in "ab":
         (folder / f"{name}.py").write_text("import itertools\nf = itertools.count().__next__")
-    rig = new_rig({"a": "a:f", "b": "b:f"})
-    rig.pool.max_idle = 1
-    assert [rig.values(call(name))[0] for name in "ababab"] == [0, 0, 1, 1, 2, 2]
+    harness = new_harness({"a": "a:f", "b": "b:f"})
+    harness.pool.max_idle = 1
+    assert [harness.values(call(name))[0] for name in "ababab"] == [0, 0, 1, 1, 2, 2]
 
 
 def test_one_function_cannot_patch_another(own):
@@ -193,7 +193,7 @@ def f(*_):
 
 
 @pytest.fixture
-def folder(tmp_path, new_rig, monkeypatch):
+def folder(tmp_path, new_harness, monkeypatch):
     (tmp_path / "package").mkdir()
     files = {"edited.py": EDITED, "package/helper.py": "N = 1", "setting.json": "1"}
     files |= {"late.py": "N = 1 * int(open('late.txt').read())", "late.txt": "1"}
@@ -231,9 +231,11 @@ def check_edits(folder, ask, refusal):
     assert [ask(), ask()] == [[2, 3, 2, 4, 1], [2, 3, 2, 4, 2]]
 
 
-def test_a_function_follows_the_files_that_it_was_made_from(folder, new_rig):
-    rig = new_rig({"f": "edited:f"})
-    check_edits(folder, lambda: rig.values(call("f"))[0], lambda: rig.fails(call("f"), "build_failed"))
+def test_a_function_follows_the_files_that_it_was_made_from(folder, new_harness):
+    harness = new_harness({"f": "edited:f"})
+    check_edits(
+        folder, lambda: harness.values(call("f"))[0], lambda: harness.fails(call("f"), "build_failed")
+    )
 
 
 def test_so_does_a_models_post_while_its_replica_stays_loaded(folder):
@@ -258,30 +260,30 @@ def test_what_pre_does_to_the_process_reaches_neither_post_nor_the_next_request(
         assert [worker.infer(b"") for _ in range(2)] == [b"[2.0,null]"] * 2
 
 
-def test_a_release_that_is_swapped_by_a_link_is_followed(folder, new_rig, monkeypatch):
+def test_a_release_that_is_swapped_by_a_link_is_followed(folder, new_harness, monkeypatch):
     for number in "12":
         (folder / number).mkdir()
         (folder / number / "app.py").write_text(f"def f(): return {number}")
     monkeypatch.setenv("PYTHONPATH", f"{folder / 'current'}:{os.environ.get('PYTHONPATH', '')}".rstrip(":"))
-    rig = new_rig({"f": "app:f"})
+    harness = new_harness({"f": "app:f"})
     for number in "12":
         (folder / "current").unlink(missing_ok=True)
         (folder / "current").symlink_to(number)
-        assert rig.values(call("f")) == [int(number)]
+        assert harness.values(call("f")) == [int(number)]
 
 
-def test_an_installed_package_that_is_upgraded_is_followed(folder, new_rig, monkeypatch):
+def test_an_installed_package_that_is_upgraded_is_followed(folder, new_harness, monkeypatch):
     monkeypatch.setenv("PYTHONUSERBASE", str(folder / "user"))
     packages = folder / f"user/lib/python3.{sys.version_info.minor}/site-packages"
     (packages / "library").mkdir(parents=True)
     (folder / "app.py").write_text(
         f"import sys; sys.path.append({str(packages)!r})\nimport library\ndef f(): return library.N"
     )
-    rig = new_rig({"f": "app:f"})
+    harness = new_harness({"f": "app:f"})
     for number in (1, 10):
         (packages / "library/__init__.py").write_text(f"N = {number}")
         (packages / f"library-{number}.dist-info").mkdir()
-        assert rig.values(call("f")) == rig.values(call("f")) == [number]
+        assert harness.values(call("f")) == harness.values(call("f")) == [number]
 
 
 def test_a_replica_starts_again_for_an_upgraded_package_and_loses_no_request(folder, monkeypatch):
@@ -301,7 +303,7 @@ def test_a_replica_starts_again_for_an_upgraded_package_and_loses_no_request(fol
         assert mesh.model("m").call(bytes(16)) == b"10"
 
 
-def test_a_file_that_appears_or_that_numpy_read_counts_but_the_imports_own_log_does_not(folder, new_rig):
+def test_a_file_that_appears_or_that_numpy_read_counts_but_the_imports_own_log_does_not(folder, new_harness):
     (folder / "app.py").write_text(
         "import numpy as np\n"
         "CALLS, N = [], float(np.loadtxt('input.txt'))\n"
@@ -312,9 +314,9 @@ def test_a_file_that_appears_or_that_numpy_read_counts_but_the_imports_own_log_d
         "def f():\n    CALLS.append(LOG.write('called\\n'))\n    return N, len(CALLS)"
     )
     (folder / "log.txt").touch()
-    rig = new_rig({"f": "app:f"})
-    assert [rig.values(call("f")) for _ in range(2)] == [[1, 1], [1, 2]]
+    harness = new_harness({"f": "app:f"})
+    assert [harness.values(call("f")) for _ in range(2)] == [[1, 1], [1, 2]]
     edit(folder / "input.txt", "1", "2")
-    assert rig.values(call("f")) == [2, 1]
+    assert harness.values(call("f")) == [2, 1]
     (folder / "override.txt").write_text("3")
-    assert rig.values(call("f")) == [3, 1]
+    assert harness.values(call("f")) == [3, 1]

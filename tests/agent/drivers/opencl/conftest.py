@@ -1,1 +1,1 @@
-from tests.support.pool_fixtures import kernels, new_rig, pytest_generate_tests  # noqa: F401
+from tests.support.pool_fixtures import kernels, new_harness, pytest_generate_tests  # noqa: F401

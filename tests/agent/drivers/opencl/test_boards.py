@@ -10,10 +10,10 @@ from msgspec import structs
 from edgesched._spec.task import program_key
 from edgesched_agent.child.job import Job
 from edgesched_bitstreams.manifest_file import MANIFEST
-from tests.support.accelerators import Accelerators, Board, Cpu, pocl_binary
-from tests.support.built_kernels import add_binary, fpga_source, job_for, run_job
+from tests.support.devices.accelerators import Accelerators, Board, Cpu, pocl_binary
+from tests.support.devices.built_kernels import add_binary, fpga_source, job_for, run_job
 from tests.support.harness import COMMAND, clean_environment
-from tests.support.pool import Rig, decode, given, kernel, out, value
+from tests.support.pool import PoolHarness, decode, given, kernel, out, value
 
 CPU, BOARD = 0, 1
 X = np.arange(100, dtype=np.float32)
@@ -61,14 +61,14 @@ def call(folder, *more, **fields):
     return job_for(folder, [given(X), out(100), *more], **fields)
 
 
-def answer(rig, job):
-    outcome = run_job(rig, job)
+def answer(harness, job):
+    outcome = run_job(harness, job)
     assert outcome.failure is None, outcome.failure
     return decode(outcome.outputs[0]).tolist()
 
 
-def refusal(rig, job, code="invalid"):
-    failure = run_job(rig, job).failure
+def refusal(harness, job, code="invalid"):
+    failure = run_job(harness, job).failure
     assert failure and failure.code == code, failure
     return failure.message
 
@@ -79,22 +79,25 @@ def box(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def rigs(box, tmp_path_factory):
-    rigs = [Rig(local, tmp_path_factory.mktemp("spool")) for local in box.probe()]
-    yield rigs
-    for rig in rigs:
-        rig.close()
+def harnesses(box, tmp_path_factory):
+    harnesses = [PoolHarness(local, tmp_path_factory.mktemp("spool")) for local in box.probe()]
+    yield harnesses
+    for harness in harnesses:
+        harness.close()
 
 
-def test_the_probe_names_the_board(rigs):
-    assert [(rig.device.device.id, rig.device.device.board, rig.device.device.is_board) for rig in rigs] == [
+def test_the_probe_names_the_board(harnesses):
+    assert [
+        (harness.device.device.id, harness.device.device.board, harness.device.device.is_board)
+        for harness in harnesses
+    ] == [
         ("a/cpu0", "", False),
         ("a/fpga0", "Alpha", True),
     ]
 
 
-def test_a_board_is_reprogrammed_for_another_image_and_not_for_another_kernel(box, rigs, tmp_path):
-    board = rigs[BOARD]
+def test_a_board_is_reprogrammed_for_another_image_and_not_for_another_kernel(box, harnesses, tmp_path):
+    board = harnesses[BOARD]
     twice, thrice = call(binary_folder(tmp_path / "a")), call(binary_folder(tmp_path / "b", OTHER))
     shift = call(binary_folder(tmp_path / "c", **SHIFT), value(0.5, "float32"))
     assert answer(board, thrice) == (3 * X).tolist()
@@ -108,8 +111,8 @@ def test_a_board_is_reprogrammed_for_another_image_and_not_for_another_kernel(bo
     assert len({load.pid for load in loads}) == 1 and box.count(BOARD, "refusal") == 0
 
 
-def test_what_is_wrong_for_a_board_never_reaches_its_driver(box, rigs, tmp_path):
-    board, before = rigs[BOARD], box.events(BOARD)
+def test_what_is_wrong_for_a_board_never_reaches_its_driver(box, harnesses, tmp_path):
+    board, before = harnesses[BOARD], box.events(BOARD)
     source = kernel(PAIR, "twice", (1,), given(X), out(100), value(100, "int32"))
     shipped = structs.replace(source, entry="vector_add", source=None)
     for task in (source, shipped):
@@ -125,8 +128,8 @@ def test_what_is_wrong_for_a_board_never_reaches_its_driver(box, rigs, tmp_path)
     assert box.events(BOARD) == before
 
 
-def test_a_loaded_image_holds_each_call_to_its_own_manifest(rigs, tmp_path):
-    board, right = rigs[BOARD], binary_folder(tmp_path / "right")
+def test_a_loaded_image_holds_each_call_to_its_own_manifest(harnesses, tmp_path):
+    board, right = harnesses[BOARD], binary_folder(tmp_path / "right")
     assert answer(board, call(right)) == (2 * X).tolist()
     assert "it is for beta" in refusal(board, call(binary_folder(tmp_path / "foreign", board="beta")))
     miscounted = refusal(board, call(binary_folder(tmp_path / "count", entry="shift")))
@@ -139,18 +142,18 @@ def test_a_loaded_image_holds_each_call_to_its_own_manifest(rigs, tmp_path):
     assert answer(board, call(right)) == (2 * X).tolist()
 
 
-def test_a_binary_that_the_driver_refuses_leaves_the_board_usable(rigs, tmp_path):
+def test_a_binary_that_the_driver_refuses_leaves_the_board_usable(harnesses, tmp_path):
     fields = {"raw": True, "device_type": "fpga", "board": "alpha", "single_work_item": True}
     junk = add_binary(interface(tmp_path / "junk"), b"no program at all" * 10, **fields)
-    assert "refuses image.bin" in refusal(rigs[BOARD], call(junk), "build_failed")
-    assert rigs[BOARD].pool.warm() == []
-    assert answer(rigs[BOARD], call(binary_folder(tmp_path / "right"))) == (2 * X).tolist()
+    assert "refuses image.bin" in refusal(harnesses[BOARD], call(junk), "build_failed")
+    assert harnesses[BOARD].pool.warm() == []
+    assert answer(harnesses[BOARD], call(binary_folder(tmp_path / "right"))) == (2 * X).tolist()
 
 
-def test_a_cpu_runs_added_source_and_binaries(rigs, tmp_path):
-    assert answer(rigs[CPU], call(source_folder(tmp_path / "source", PAIR))) == (2 * X).tolist()
+def test_a_cpu_runs_added_source_and_binaries(harnesses, tmp_path):
+    assert answer(harnesses[CPU], call(source_folder(tmp_path / "source", PAIR))) == (2 * X).tolist()
     binary = binary_folder(tmp_path / "binary", OTHER, device_type="cpu", devices=["*"])
-    assert answer(rigs[CPU], call(binary)) == (3 * X).tolist()
+    assert answer(harnesses[CPU], call(binary)) == (3 * X).tolist()
 
 
 @pytest.mark.parametrize(
@@ -161,9 +164,9 @@ def test_a_cpu_runs_added_source_and_binaries(rigs, tmp_path):
         ("__global float *x, __global float *y, __global int *n", "the manifest passes mode value"),
     ],
 )
-def test_a_manifest_that_disagrees_with_its_source_is_blamed(rigs, tmp_path, parameters, problem):
+def test_a_manifest_that_disagrees_with_its_source_is_blamed(harnesses, tmp_path, parameters, problem):
     message = refusal(
-        rigs[CPU], call(source_folder(tmp_path / "k", f"__kernel void twice({parameters}) {{}}"))
+        harnesses[CPU], call(source_folder(tmp_path / "k", f"__kernel void twice({parameters}) {{}}"))
     )
     assert message.startswith("the manifest disagrees with twice.cl") and problem in message
 

@@ -6,7 +6,7 @@ from pyopencl import cltypes
 
 from edgesched._sdk.values import to_content
 from edgesched._spec.task import Arg
-from tests.support.pool import Rig, kernel, out
+from tests.support.pool import PoolHarness, kernel, out
 
 DECLARATIONS = """
 #define MEMBER(type, name) type name;
@@ -163,10 +163,10 @@ WRONG = {
 
 
 @pytest.fixture(scope="module")
-def rig(device, tmp_path_factory):
-    rig = Rig(device, tmp_path_factory.mktemp("spool"))
-    yield rig
-    rig.close()
+def harness(device, tmp_path_factory):
+    harness = PoolHarness(device, tmp_path_factory.mktemp("spool"))
+    yield harness
+    harness.close()
 
 
 def reading(name, array):
@@ -175,16 +175,16 @@ def reading(name, array):
 
 
 @pytest.mark.parametrize(("name", "array", "expected"), RIGHT.values(), ids=RIGHT)
-def test_a_right_layout_is_read_rightly(rig, name, array, expected):
-    assert rig.values(reading(name, array)) == [expected]
+def test_a_right_layout_is_read_rightly(harness, name, array, expected):
+    assert harness.values(reading(name, array)) == [expected]
 
 
 @pytest.mark.parametrize(("name", "array", "words"), WRONG.values(), ids=WRONG)
-def test_a_wrong_layout_is_refused(rig, name, array, words):
-    rig.fails(reading(name, array), "invalid", f"`__global {name} *", words)
+def test_a_wrong_layout_is_refused(harness, name, array, words):
+    harness.fails(reading(name, array), "invalid", f"`__global {name} *", words)
 
 
-def test_the_number_of_work_items_tells_whether_a_flat_array_is_padded(rig):
+def test_the_number_of_work_items_tells_whether_a_flat_array_is_padded(harness):
     source = """__kernel void k(__global const float3 *p, __global float *o) {
         o[get_global_id(0)] = p[get_global_id(0)].z;
     }"""
@@ -192,11 +192,11 @@ def test_the_number_of_work_items_tells_whether_a_flat_array_is_padded(rig):
     def over(items, array):
         return kernel(source, "k", (items,), passed(array), out(items))
 
-    assert rig.values(over(3, counting(12)))[0].tolist() == [2, 6, 10]
-    rig.fails(over(4, counting(12)), "invalid", "padded to 4")
-    rig.fails(over(11, counting(36)), "invalid", "padded to 4")  # the steps between 12 points
-    rig.fails(over(3, counting(4, 3)), "invalid", "padded to 4")
-    rig.fails(over(8, counting(3, 8)), "invalid", "padded to 4")  # a row for each of x, y and z
+    assert harness.values(over(3, counting(12)))[0].tolist() == [2, 6, 10]
+    harness.fails(over(4, counting(12)), "invalid", "padded to 4")
+    harness.fails(over(11, counting(36)), "invalid", "padded to 4")  # the steps between 12 points
+    harness.fails(over(3, counting(4, 3)), "invalid", "padded to 4")
+    harness.fails(over(8, counting(3, 8)), "invalid", "padded to 4")  # a row for each of x, y and z
 
 
 MODES = (
@@ -207,8 +207,8 @@ MODES = (
 )
 
 
-def test_outputs_local_memory_and_values_follow_the_same_rules(rig):
-    (made,) = rig.values(kernel(SOURCE, "modes", (1,), *MODES))
+def test_outputs_local_memory_and_values_follow_the_same_rules(harness):
+    (made,) = harness.values(kernel(SOURCE, "modes", (1,), *MODES))
     assert made[1, :3].tolist() == [1, 2, 3]
     for index, wrong in (
         (0, out((4, 3), "int32")),
@@ -219,4 +219,4 @@ def test_outputs_local_memory_and_values_follow_the_same_rules(rig):
         (3, passed(cltypes.make_int3(0, 0, 3), "value")),
     ):
         args = [*MODES[:index], wrong, *MODES[index + 1 :]]
-        rig.fails(kernel(SOURCE, "modes", (1,), *args), "invalid", f"args[{index}]")
+        harness.fails(kernel(SOURCE, "modes", (1,), *args), "invalid", f"args[{index}]")

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from edgesched_bitstreams.call import check_call
 from edgesched_bitstreams.library import folder_of, kernel_names, load
 from edgesched_bitstreams.trial import sample_call
-from tests.support.pool import Rig, given, kernel, out, value
+from tests.support.pool import PoolHarness, given, kernel, out, value
 
 # In the order of each manifest's sizes. The largest pass the tiles and strips of the FPGA sources.
 AWKWARD = {
@@ -36,16 +36,16 @@ def noise(*shape):
 
 @pytest.fixture(scope="module")
 def cpu(cpu_device, tmp_path_factory):
-    rig = Rig(cpu_device, tmp_path_factory.mktemp("spool"))
-    yield rig
-    rig.close()
+    harness = PoolHarness(cpu_device, tmp_path_factory.mktemp("spool"))
+    yield harness
+    harness.close()
 
 
-def holds_to_numpy(rig, name, task_of):
+def holds_to_numpy(harness, name, task_of):
     for sizes in [(), *AWKWARD[name]]:
         stated = dict(zip(load(name)[0].sizes, sizes, strict=False))
         args, expected, tolerance = sample_call(folder_of(name), stated)
-        for found, wanted in zip(rig.values(task_of(args)), expected, strict=True):
+        for found, wanted in zip(harness.values(task_of(args)), expected, strict=True):
             assert found.shape == wanted.shape
             assert_allclose(found, wanted, tolerance, tolerance, err_msg=str(stated))
 

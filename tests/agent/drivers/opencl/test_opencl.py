@@ -48,8 +48,8 @@ def task(entry, global_size, *args, **fields):
     return kernel(SOURCE, entry, global_size, *args, **fields)
 
 
-def check_scale(rig):
-    assert_array_equal(rig.values(task("scale", (4,), X, out(4), K)), [[2.5, 5, 7.5, 10]])
+def check_scale(harness):
+    assert_array_equal(harness.values(task("scale", (4,), X, out(4), K)), [[2.5, 5, 7.5, 10]])
 
 
 def test_a_kernel_runs_and_is_then_warm(kernels):
@@ -218,15 +218,17 @@ def test_a_wild_write_fails_its_own_task_only(kernels):
     check_scale(kernels)
 
 
-def test_a_wild_write_in_a_first_launch_is_not_blamed_on_the_compiler(new_rig, device):
-    new_rig(device=device).fails(poke(1 << 44), "crashed", "out-of-bounds")
+def test_a_wild_write_in_a_first_launch_is_not_blamed_on_the_compiler(new_harness, device):
+    new_harness(device=device).fails(poke(1 << 44), "crashed", "out-of-bounds")
 
 
-def test_on_a_cpu_a_near_miss_is_harmless_or_fatal_at_once(new_rig, cpu_device):
-    rig = new_rig(device=cpu_device)
+def test_on_a_cpu_a_near_miss_is_harmless_or_fatal_at_once(new_harness, cpu_device):
+    harness = new_harness(device=cpu_device)
     for at in range(4, 1024, 3):
-        assert_array_equal(rig.values(poke(at)), np.zeros((2, 4)))
+        assert_array_equal(harness.values(poke(at)), np.zeros((2, 4)))
     for at in (-1, 1021, 100_000):
-        assert rig.values(task("peek", (1,), given([5], "int32"), out(1, "int32"), value(at, "int64"))) == [0]
-    rig.fails(poke(-1), "crashed", "SIGSEGV")
-    rig.fails(poke(100_000), "crashed", "SIGSEGV")
+        assert harness.values(
+            task("peek", (1,), given([5], "int32"), out(1, "int32"), value(at, "int64"))
+        ) == [0]
+    harness.fails(poke(-1), "crashed", "SIGSEGV")
+    harness.fails(poke(100_000), "crashed", "SIGSEGV")

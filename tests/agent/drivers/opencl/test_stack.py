@@ -21,11 +21,13 @@ def task(entry, items, local_size=None, at=0):
     return kernel(SOURCE, entry, (items,), *args, local_size=local_size)
 
 
-def test_large_private_arrays_run_and_only_an_overflow_is_called_one(new_rig, cpu_device):
-    rig = new_rig(device=cpu_device)
+def test_large_private_arrays_run_and_only_an_overflow_is_called_one(new_harness, cpu_device):
+    harness = new_harness(device=cpu_device)
     for local_size in (None, (4096,)):  # 32 MiB
-        np.testing.assert_array_equal(rig.values(task("large", 8192, local_size)), [np.arange(8192) + 3])
-    assert "stack" not in rig.fails(task("large", 4096, (4096,), at=1 << 44), "crashed", "out-of-bounds")
-    message = rig.fails(task("vast", 4096, (4096,)), "crashed", "overflowed the stack", "smaller local_size")
+        np.testing.assert_array_equal(harness.values(task("large", 8192, local_size)), [np.arange(8192) + 3])
+    assert "stack" not in harness.fails(task("large", 4096, (4096,), at=1 << 44), "crashed", "out-of-bounds")
+    message = harness.fails(
+        task("vast", 4096, (4096,)), "crashed", "overflowed the stack", "smaller local_size"
+    )
     assert "out-of-bounds" not in message
-    np.testing.assert_array_equal(rig.values(task("vast", 8, (4,))), [np.arange(8) + 3])
+    np.testing.assert_array_equal(harness.values(task("vast", 8, (4,))), [np.arange(8) + 3])

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from edgesched._spec.task import Arg, program_key
 from edgesched_agent.child.job import Job, Residence
 from edgesched_agent.drivers.opencl.headers import Headers
-from tests.support.built_kernels import job_for, run_job
+from tests.support.devices.built_kernels import job_for, run_job
 from tests.support.pool import decode, kernel, out
 
 BODY = "\n__kernel void k(__global int *o) { o[0] = GAIN; }"
@@ -70,8 +70,8 @@ def test_what_is_no_header_costs_nothing(tmp_path):
     assert not Headers(f'#include "{tmp_path}/pipe"\n#include "/dev/zero"', []).have_changed()
 
 
-def test_a_kernel_follows_its_headers_and_is_warm_meanwhile(new_rig, device, tmp_path):
-    rig, first, second = new_rig(device=device), tmp_path / "first/gain.h", tmp_path / "second/gain.h"
+def test_a_kernel_follows_its_headers_and_is_warm_meanwhile(new_harness, device, tmp_path):
+    harness, first, second = new_harness(device=device), tmp_path / "first/gain.h", tmp_path / "second/gain.h"
     options = (f"-I{first.parent}", f"-I{second.parent}")
     named = kernel("#include <gain.h>" + BODY, "k", (1,), out(1, "int32"), options=options)
     by_macro = replace(named, source="#define NAME <gain.h>\n#include NAME" + BODY)
@@ -81,19 +81,19 @@ def test_a_kernel_follows_its_headers_and_is_warm_meanwhile(new_rig, device, tmp
     added = job_for(tmp_path, [out(1, "int32")])
     for gain in (1, 2):
         set_gain(second, gain)
-        assert rig.values(named) == rig.values(by_macro) == rig.values(computed) == [gain]
-        assert decode(run_job(rig, added).outputs[0]) == gain
-    assert rig.run(named).warmup_ms == rig.run(by_macro).warmup_ms == 0
+        assert harness.values(named) == harness.values(by_macro) == harness.values(computed) == [gain]
+        assert decode(run_job(harness, added).outputs[0]) == gain
+    assert harness.run(named).warmup_ms == harness.run(by_macro).warmup_ms == 0
     set_gain(first, 1)
-    assert rig.values(named) == [1]
+    assert harness.values(named) == [1]
     first.unlink(), second.unlink()
-    rig.fails(named, "build_failed", "gain.h")
+    harness.fails(named, "build_failed", "gain.h")
     set_gain(second, 2)
-    assert rig.values(named) == [2]
+    assert harness.values(named) == [2]
 
 
-def test_a_programs_variables_start_afresh(new_rig, cpu_device):
-    rig = new_rig(device=cpu_device)
+def test_a_programs_variables_start_afresh(new_harness, cpu_device):
+    harness = new_harness(device=cpu_device)
     counting = kernel(
         "__global int calls = 0;\n#define GAIN ++calls" + BODY,
         "k",
@@ -101,13 +101,13 @@ def test_a_programs_variables_start_afresh(new_rig, cpu_device):
         out(1, "int32"),
         options=("-cl-std=CL2.0",),
     )
-    assert rig.values(counting) == rig.values(counting) == [1]
+    assert harness.values(counting) == harness.values(counting) == [1]
     static = "int next(const int by) { static int calls; return calls += by; }\n#define GAIN next(1)"
     inner = replace(counting, source=static + BODY)
-    assert rig.values(inner) == rig.values(inner) == [1]
+    assert harness.values(inner) == harness.values(inner) == [1]
     table = replace(counting, source="static const int gains[] = {4, 5};\n#define GAIN gains[1]" + BODY)
-    assert rig.values(table) == [5]
-    assert rig.run(table).warmup_ms == 0
+    assert harness.values(table) == [5]
+    assert harness.run(table).warmup_ms == 0
 
 
 @pytest.mark.parametrize("write", ["((__global int *)x)[0]++", "bump(x)"])

@@ -12,12 +12,12 @@ from edgesched._protocol.wire import Assign, Finished, JoinGang
 from edgesched_coordinator.node import gang
 from edgesched_coordinator.node import gang_effects as do
 from tests.simulator.network import HEARTBEAT_S, Link
+from tests.simulator.node.store import Store
 from tests.simulator.site import Site
-from tests.simulator.store import Store
 from tests.simulator.timeline import Alarm, Process
 
 if TYPE_CHECKING:
-    from tests.simulator.agent import Agent
+    from tests.simulator.node.agent import Agent
 
 _NO_CHECKPOINT = Failure("data_lost", "cannot restore the checkpoint")
 _ENDS = (
@@ -126,13 +126,13 @@ class Command:
 
     def _prepare(self) -> None:
         if is_ready := self._store.gather(self._sources, self._assign.task.id):
-            self._site.judge.member_ready(self._assign)
+            self._site.checker.member_ready(self._assign)
         self._store.need(self._assign.attempt, ())
         self._tell(self._member.prepared, None if is_ready else _NO_CHECKPOINT)
 
     def _run(self) -> None:
         self._is_running = True
-        self._site.judge.member_started(self._assign)
+        self._site.checker.member_started(self._assign)
         work_s = self._random.choice(_WORK_S) / (1 + self._progress)
         work_s = self._site.durations_s.get(self._assign.task.id, work_s)
         self._after(0.0, self._tell, self._member.started)
@@ -141,7 +141,7 @@ class Command:
     def _exit(self, end: gang.End) -> None:
         if self._is_running:
             self._is_running = False
-            self._site.judge.member_exited(self._assign, end.failure)
+            self._site.checker.member_exited(self._assign, end.failure)
             self._tell(self._member.exited, end)
 
     def _save(self) -> None:

@@ -10,8 +10,8 @@ from edgesched_coordinator.deployments.candidates import estimated_hold
 from tests.simulator.timeline import Violation
 
 if TYPE_CHECKING:
-    from tests.simulator.agent import Agent
-    from tests.simulator.serving import FakeReplica
+    from tests.simulator.node.agent import Agent
+    from tests.simulator.node.serving import FakeReplica
     from tests.simulator.site import Site
 
 
@@ -89,7 +89,7 @@ def _miscount(site: Site, version: Version, own: list[FakeReplica]) -> str | Non
     if len(own) == wanted:
         return None
     has_files = any(agent.runner.store.has(version.files[0].digest) for agent in site.agents.values())
-    if has_files or len(site.judge.disks) == len(site.names):  # only the loss of a disk may lose them
+    if has_files or len(site.checker.disks) == len(site.names):  # only the loss of a disk may lose them
         for agent in site.agents.values():
             if version.replicas or not any(one in own for one in agent.serving.replicas.values()):
                 for device in (

@@ -25,12 +25,12 @@ from edgesched_coordinator.node.leader import (
     Term,
 )
 from edgesched_coordinator.scheduler import Scheduler
+from tests.simulator.checks.observer import Observer
 from tests.simulator.network import Link
 from tests.simulator.timeline import Alarm
-from tests.simulator.witness import Witness
 
 if TYPE_CHECKING:
-    from tests.simulator.agent import Agent
+    from tests.simulator.node.agent import Agent
 
 Request = wire.Submit | wire.Watch | wire.Call
 _decode_task = msgspec.msgpack.Decoder(Task).decode
@@ -51,8 +51,8 @@ class Leader:
         self.is_open = False
         self._term: Term[Link] = Term(agent.profile, agent.records, self.scheduler, epoch)
         self.members = self._term.links
-        self._witness = Witness(agent.site.judge, process, self.scheduler, self.members)
-        self.inside = self._witness.inside
+        self._observer = Observer(agent.site.checker, process, self.scheduler, self.members)
+        self.inside = self._observer.inside
         self._clients: list[Link] = []
         self._unattached: list[Link] = []
         self._asked: dict[events.Request[Any], Callable[[Answer], None]] = {}
@@ -101,13 +101,13 @@ class Leader:
                 case Send(node, message):
                     if link := self.members.get(node):
                         if isinstance(message, wire.Assign):
-                            self._witness.dispatched(node, message)
+                            self._observer.dispatched(node, message)
                         link.send(message)
                 case Ping(node):  # heartbeats are not sent as events, so its answer comes at once
                     if self.members[node].is_answered(pinging=True):
                         self.handle(events.Pinged(node, agent.site.network.rtt_ms))
                 case Announce(service, report):
-                    self._witness.announced(key := (service, report.id or ""), report)
+                    self._observer.announced(key := (service, report.id or ""), report)
                     self._term.watchers.tell(key, report)
                 case Answer(request):
                     self._process.after(0.0, self._answered, self._asked.pop(request), effect)
@@ -128,7 +128,7 @@ class Leader:
                     pass  # for the MQTT gateway, which is not simulated
                 case _:
                     raise NotImplementedError(effect)
-        self._witness.flushed()
+        self._observer.flushed()
         self._alarm.set(self._term.wake_at)
 
     def _answered(self, then: Callable[[Answer], None], answer: Answer) -> None:
@@ -166,14 +166,14 @@ class Leader:
     def _watch(self, link: Link, number: int, request: events.Submit | events.Watch | events.Cancel) -> None:
         now, is_new = self._process.now, isinstance(request, events.Submit)
         try:
-            with self._witness.submitting(request.key[0], request.spec) if is_new else nullcontext():
+            with self._observer.submitting(request.key[0], request.spec) if is_new else nullcontext():
                 if is_new:
                     self.scheduler.check_room(request.key)
                 answer, effects = self._term.watch(
                     request, (link, number), lambda report: link.send(wire.Ended(number, report)), now
                 )
                 if answer.value:
-                    self._witness.repeated(request.key, answer.value)
+                    self._observer.repeated(request.key, answer.value)
                 self._carry_out(effects)
                 if answer.error:
                     raise answer.error

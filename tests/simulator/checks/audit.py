@@ -8,13 +8,13 @@ from edgesched_coordinator.ledger.recovery import Recovery
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.views.sources import Sources
+from tests.simulator.checks.checker import Checker
 from tests.simulator.client import Client
-from tests.simulator.judge import Judge
 from tests.simulator.site import Site
 from tests.simulator.timeline import Violation
 
 
-def disunity(site: Site) -> Violation | None:
+def divided(site: Site) -> Violation | None:
     """None once every node is a member of one coordinator."""
     leaders = [agent for agent in site.agents.values() if agent.leader]
     leader = leaders[0].leader if len(leaders) == 1 else None
@@ -24,14 +24,14 @@ def disunity(site: Site) -> Violation | None:
     return None
 
 
-def unrest(site: Site, clients: Sequence[Client]) -> Violation | None:
+def unconverged(site: Site, clients: Sequence[Client]) -> Violation | None:
     """What is not yet as it should be in the end. It becomes a violation if it lasts."""
-    if violation := disunity(site):
+    if violation := divided(site):
         return violation
     ((leader, now),) = [(agent.leader, agent.process.now) for agent in site.agents.values() if agent.leader]
     inside = leader.inside
     if not leader.is_open or inside.ledger.replication.offering:
-        return Violation("quiet", "the takeover does not end")
+        return Violation("quiet", "recovery does not end")
     if inside.table.live:
         live = {key[1]: task.phase for key, task in inside.table.tasks.items() if not task.report}
         return Violation("quiet", f"tasks do not finish: {live}")
@@ -60,27 +60,27 @@ def _disagreement(site: Site, inside: Sources, now: float) -> Violation | None:
 
 
 def check_promises(site: Site, *, destroyed: bool) -> None:
-    """Call once there is no unrest."""
-    judge = site.judge
+    """Call once the mesh has converged."""
+    checker = site.checker
     ((table, now),) = [(a.leader.inside.table, a.process.now) for a in site.agents.values() if a.leader]
-    for key, promises in judge.promises.items():
+    for key, promises in checker.promises.items():
         row = table.row(key, now)
         for order, copies in promises.items():
-            if key in judge.expired or (destroyed and copies < 2):
+            if key in checker.expired or (destroyed and copies < 2):
                 continue
-            if row is None or judge.order(row) < order:
+            if row is None or checker.order(row) < order:
                 raise Violation("nothing lost", f"{key[1]} is {'older than promised' if row else 'gone'}")
-            if order.state and judge.order(row) > order:
+            if order.state and checker.order(row) > order:
                 site.timeline.counts["returned result superseded"] += 1
     services = [service for service, _ in table.durable_keys()]
     if any(services.count(service) > limits.FINISHED_TASKS for service in services):
         raise Violation("bounded", "more results are kept than the limit")
 
 
-def check_merging(judge: Judge) -> None:
+def check_merging(checker: Checker) -> None:
     """Merges every row that this history wrote, in different orders and groupings."""
-    rows, random = list(judge.versions.values()), judge.timeline.random
-    greatest = {(row.service, row.id): judge.order(row) for row in sorted(rows, key=judge.order)}
+    rows, random = list(checker.versions.values()), checker.timeline.random
+    greatest = {(row.service, row.id): checker.order(row) for row in sorted(rows, key=checker.order)}
     random.shuffle(rows)
     cut = random.randint(0, len(rows))
     ways = {
@@ -89,7 +89,7 @@ def check_merging(judge: Judge) -> None:
         "in two groups": [*_merged(rows[cut:]).values(), *_merged(rows[:cut]).values()],
     }
     for way, offered in ways.items():
-        if {key: judge.order(row) for key, row in _merged(offered).items()} != greatest:
+        if {key: checker.order(row) for key, row in _merged(offered).items()} != greatest:
             raise Violation("merge laws", f"rows merged {way} do not give the greatest of each task")
 
 

@@ -14,7 +14,7 @@ from edgesched_coordinator.node import replicas as core
 from tests.simulator.timeline import Alarm, Process, Violation
 
 if TYPE_CHECKING:
-    from tests.simulator.runner import Runner
+    from tests.simulator.node.runner import Runner
     from tests.simulator.site import Site
 
 _LOAD_S = (0.01, 0.05, 0.3, 1.0, 3.0)
@@ -84,7 +84,7 @@ class Serving:
     def host(self, host: Host) -> None:
         self._carry_out(effects := self.core.host(host, self._devices.get(host.device)))
         if effects and host.replica not in self.replicas:
-            self._site.judge.replica_refused(self._process.name, host)
+            self._site.checker.replica_refused(self._process.name, host)
 
     def retire(self, replica: str) -> None:
         if (one := self.replicas.get(replica)) and self._site.timeline.chance(0.4):
@@ -163,7 +163,7 @@ class Serving:
         self._carry_out(self.core.loaded(one.host.replica, found, self._process.now))
         if self._site.timeline.chance(0.3):
             self._request(one)
-        if not self._site.judge.is_calm and self._is_unlucky(one.build.frailty):
+        if not self._site.checker.is_calm and self._is_unlucky(one.build.frailty):
             self._after(one, self._choice((0.01, 0.2, 2.0)), self._die, one.serving)
 
     def _die(self, one: FakeReplica, worker: object) -> None:

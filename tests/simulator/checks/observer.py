@@ -12,26 +12,26 @@ from edgesched_coordinator.effects import Effect
 from edgesched_coordinator.ledger.rows import Key, read
 from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.usage.records import USAGE_SERVICE
-from tests.simulator.judge import ACCEPTED, Dispatch, Judge, Order
+from tests.simulator.checks.checker import ACCEPTED, Checker, Dispatch, Order
 from tests.simulator.timeline import Process, Violation
 
 
 class _Expiries(list[Key]):
     """Stands in for the table's list, which the scheduler empties before anyone else could look."""
 
-    def __init__(self, witness: "Witness") -> None:
-        self._witness = witness
+    def __init__(self, observer: "Observer") -> None:
+        self._observer = observer
 
     def append(self, key: Key) -> None:
-        self._witness.expiring(key)
+        self._observer.expiring(key)
         super().append(key)
 
 
-class Witness:
+class Observer:
     def __init__(
-        self, judge: Judge, process: Process, scheduler: Scheduler, members: Collection[str]
+        self, checker: Checker, process: Process, scheduler: Scheduler, members: Collection[str]
     ) -> None:
-        self._judge = judge
+        self._checker = checker
         self._process = process
         self.inside = scheduler._sources  # only checks may look in here
         self._members = members
@@ -61,15 +61,15 @@ class Witness:
             key = (one.assign.service, one.assign.task.id)
             if not (one.assign.launch and one.assign.launch.rank):
                 self._heard_of.setdefault(key, {}).setdefault(one.assign.attempt, self._process.now)
-            self._judge.timeline.counts["ended attempt reported" if one.finished else "adoption"] += 1
+            self._checker.timeline.counts["ended attempt reported" if one.finished else "adoption"] += 1
 
     def offered(self, rows: Collection[Row]) -> None:
         for row in rows:
-            key, order = (row.service, row.id), self._judge.order(row)
+            key, order = (row.service, row.id), self._checker.order(row)
             self._offered.add(key)
             if order.state:
                 if self._ended.get(key, order) != order:
-                    self._judge.timeline.note("two results merged", self._process.name, row.id)
+                    self._checker.timeline.note("two results merged", self._process.name, row.id)
                 self._ended[key] = max(order, self._ended.get(key, order))
             elif order.dispatches and (sent_as := read(row).sent_as):
                 self._heard_of.setdefault(key, {}).setdefault(sent_as[1], self._process.now)
@@ -78,7 +78,7 @@ class Witness:
     def submitting(self, service: str, spec: Task) -> Iterator[None]:
         """A merge may bring more tasks than the limit, but a service may add none then."""
         table, key = self.inside.table, (service, spec.id)
-        offered = self._offered - self._judge.expired
+        offered = self._offered - self._checker.expired
         known = (table.rank(key) is not None) or key in self._offered
         live = sum(name == key[0] and not task.report for (name, _), task in table.tasks.items())
         try:
@@ -98,12 +98,12 @@ class Witness:
         kept = self.inside.table.newest(key[0], 1000, False, self._process.now)
         if sum(task.report is not None for task in kept) < limits.FINISHED_TASKS:
             raise Violation("nothing lost", f"the result of {key[1]} expired while there was room")
-        self._judge.timeline.note("result expired", self._process.name, key[1])
-        self._judge.expired.add(key)
+        self._checker.timeline.note("result expired", self._process.name, key[1])
+        self._checker.expired.add(key)
 
     def announced(self, key: Key, report: Report) -> None:
         if report.state == "rejected":
-            self._judge.timeline.note("withdrawn", self._process.name, key[1])
+            self._checker.timeline.note("withdrawn", self._process.name, key[1])
         else:
             self._told(key, report, max(report.copies, self._copies_due()))
 
@@ -113,7 +113,7 @@ class Witness:
         self._told(key, report, (task and task.ledger.copies) or 1)
 
     def dispatched(self, node: str, assign: Assign) -> None:
-        judge, key = self._judge, (assign.service, assign.task.id)
+        checker, key = self._checker, (assign.service, assign.task.id)
         self._check_not_below(key, ACCEPTED)
         launch = assign.launch
         if launch and launch.rank:
@@ -128,16 +128,16 @@ class Witness:
         if not assign.task.durable:
             return
         order = Order(0, assign.dispatches)
-        judge.acknowledged("dispatched", key, order, self._copies_due())
+        checker.acknowledged("dispatched", key, order, self._copies_due())
         started_at = self.inside.cluster.nodes[node].attempts[assign.attempt].started_at
         if started_at == self._process.now and assign.attempts == 1:  # it waited for no commit
-            judge.timeline.counts["booked attempt sent"] += 1
+            checker.timeline.counts["preassigned attempt sent"] += 1
         known = frozenset(number for number, at in self._heard_of.get(key, {}).items() if at <= started_at)
-        decided_at = judge.timeline.now - (self._process.now - started_at)
-        copies = [name for name in judge.copies(key, order) if name in self._members]
+        decided_at = checker.timeline.now - (self._process.now - started_at)
+        copies = [name for name in checker.copies(key, order) if name in self._members]
         dispatch = Dispatch(self, self._process.name, node, decided_at, known, copies, assign.attempt)
         dispatch.progress = launch.checkpoint.size_bytes if launch and launch.checkpoint else 0
-        judge.dispatches[assign.attempt] = dispatch
+        checker.dispatches[assign.attempt] = dispatch
 
     def flushed(self) -> None:
         if self._unsent:
@@ -147,9 +147,9 @@ class Witness:
         return min(2, len(self._members))
 
     def _told(self, key: Key, report: Report, copies: int) -> None:
-        judge, now = self._judge, self._process.now
+        checker, now = self._checker, self._process.now
         row = self.inside.table.row(key, now)
-        if key not in judge.durable or key in judge.expired:
+        if key not in checker.durable or key in checker.expired:
             return
         if row is None:
             raise Violation("synced first", f"{key[1]} was {report.state}, and has no row")
@@ -157,20 +157,20 @@ class Witness:
             raise Violation("never reopens", f"{key[1]} is {report.state} after its result was given")
         order = ACCEPTED
         if report.final:
-            order = judge.order(row)
+            order = checker.order(row)
             if report.error and report.error.code == "unplaceable":
                 raise Violation("nothing lost", f"{key[1]} was accepted, and then found unplaceable")
             if (record := read(row)).report != report:
                 raise Violation("one result", f"{key[1]} was told a result that is not the one in the ledger")
             runs = record.history.runs
             if runs and report.error and report.error.code == "lost" and key not in self._ended:
-                judge.lost(key, self._process.name, runs[-1].nodes)
+                checker.lost(key, self._process.name, runs[-1].nodes)
             self._check_not_below(key, order)
             self._ended[key] = order
             self._given.add(key)
-        judge.acknowledged(report.state, key, order, copies)
-        judge.timeline.counts[f"acknowledged with {'one copy' if copies == 1 else 'two copies'}"] += 1
+        checker.acknowledged(report.state, key, order, copies)
+        checker.timeline.counts[f"acknowledged with {'one copy' if copies == 1 else 'two copies'}"] += 1
 
     def _check_not_below(self, key: Key, order: Order) -> None:
-        if order < self._ended.get(key, order) and key not in self._judge.expired:
+        if order < self._ended.get(key, order) and key not in self._checker.expired:
             raise Violation("never reopens", f"{self._process.name} went back on the result of {key[1]}")

@@ -3,7 +3,7 @@
 import hashlib
 
 import edgesched
-from tests.support.accelerators import pocl_binary
+from tests.support.devices.accelerators import pocl_binary
 
 _SOURCE = """
 __kernel void {name}(__global const float *x, __global float *y, int n) {{

@@ -9,12 +9,12 @@ from edgesched_coordinator.cluster.election import Ask, Follow, Lead, StepDown
 from edgesched_coordinator.node.member import Ending, NameTaken
 from edgesched_coordinator.node.records import NodeRecords
 from edgesched_coordinator.node.roles import Effect, PeerRoles, RaiseEpoch
-from tests.simulator.disk import Ledger
-from tests.simulator.leader import Leader
-from tests.simulator.membership import Membership
 from tests.simulator.network import HEARTBEAT_S, Link
-from tests.simulator.runner import Runner
-from tests.simulator.serving import Serving
+from tests.simulator.node.disk import Ledger
+from tests.simulator.node.leader import Leader
+from tests.simulator.node.membership import Membership
+from tests.simulator.node.runner import Runner
+from tests.simulator.node.serving import Serving
 from tests.simulator.site import Site
 from tests.simulator.timeline import Alarm, Process
 
@@ -36,7 +36,7 @@ class Agent:
             name, self.wall_s, timeline.now, site.gpus[name], site.gpu_bytes[name]
         )
         self.records = NodeRecords(disk.records, disk.epoch, self._save_soon)
-        self.ledger = Ledger(process, disk, site.judge.disk_changed)
+        self.ledger = Ledger(process, disk, site.checker.disk_changed)
         self.runner = Runner(site, process, profile, self.send)
         self.serving = Serving(site, process, profile, self.runner, self.send)
         self.leader: Leader | None = None
@@ -60,7 +60,7 @@ class Agent:
     def crash(self, *, power: bool) -> None:
         self.ledger.crash()
         self.process.end()
-        self.site.judge.crashed_at[self.name] = self.site.timeline.now
+        self.site.checker.crashed_at[self.name] = self.site.timeline.now
         del self.site.agents[self.name]
         if power:
             self.site.dark.add(self.name)
@@ -92,7 +92,7 @@ class Agent:
                 case RaiseEpoch(epoch):
                     self.leader.raise_epoch(epoch)
                 case StepDown(successor):
-                    self.site.judge.stepped_down(self.name, successor[0])
+                    self.site.checker.stepped_down(self.name, successor[0])
                     self.leader.close(successor)
                     self.leader = None
         self._alarm.set(self.roles.wake_at)
@@ -203,7 +203,7 @@ class Agent:
         except NameTaken:  # the agent exits, and its service manager starts it again
             timeline.note("gave up its name", self.name)
             self.crash(power=False)
-            self.site.judge.trouble([self.name], timeline.now + _RESTART_S)
+            self.site.checker.trouble([self.name], timeline.now + _RESTART_S)
             timeline.at(timeline.now + _RESTART_S, None, Agent, self.site, self.name)
             return
         if pause_s is None:

@@ -84,7 +84,7 @@ class Store:
     def _on_change(self, change: StoreChanged) -> None:
         self._files.update(change.blobs)
         for ref in change.gone_refs:
-            self._site.judge.ref_dropped(self._disk.name, ref)
+            self._site.checker.ref_dropped(self._disk.name, ref)
             del self._disk.holdings[ref]
         for digest in change.gone_blobs:
             held = any(holding.digest == digest for holding in self._disk.holdings.values())

@@ -54,12 +54,12 @@ def job_for(folder, args, variant=-1, **fields):
     return Job(task, chosen.program, paths, Choice(read.kernel.manifest, index, chosen.digest))
 
 
-def run_job(rig, job):
-    """The outcome, on the device of a tests.support.pool.Rig."""
+def run_job(harness, job):
+    """The outcome, on the device of a tests.support.pool.PoolHarness."""
 
     async def run():
-        done = rig.loop.create_future()
-        rig.pool.run(job, rig.device.device.id, "lab", done.set_result)
+        done = harness.loop.create_future()
+        harness.pool.run(job, harness.device.device.id, "lab", done.set_result)
         return await done
 
-    return rig.wait(run())
+    return harness.wait(run())

@@ -9,7 +9,7 @@ from edgesched._errors import Failure
 from edgesched._protocol.wire import Assign, Commit, Finished, Host, Row
 from edgesched_coordinator.data.replication import checkpoint_file
 from edgesched_coordinator.ledger.rows import Key, read
-from tests.simulator.disk import Disk
+from tests.simulator.node.disk import Disk
 from tests.simulator.timeline import Timeline, Violation
 
 _STATES = (None, "failed", "cancelled", "succeeded")
@@ -41,7 +41,7 @@ class Dispatch:
     progress: int = 0  # of the checkpoint that it began with, and then of the one that it left
 
 
-class Judge:
+class Checker:
     def __init__(self, timeline: Timeline, disks: list[Disk]) -> None:
         self.timeline = timeline
         self.disks = disks  # a destroyed one stays, as it was: it is the loss that two copies allow for

@@ -12,7 +12,7 @@ from edgesched_coordinator.node.member import Beat, Effect, Joined, Member, Tran
 from tests.simulator.network import Link
 
 if TYPE_CHECKING:
-    from tests.simulator.agent import Agent
+    from tests.simulator.node.agent import Agent
 
 
 class Membership:
@@ -33,7 +33,7 @@ class Membership:
 
     def _on_message(self, message: wire.Message) -> None:
         self._carry_out(self.member.received(message))
-        self._agent.site.judge.ledger_queue(self._agent.name, self.member.ledger.waiting)
+        self._agent.site.checker.ledger_queue(self._agent.name, self.member.ledger.waiting)
 
     def _carry_out(self, effects: Sequence[Effect]) -> None:
         agent, link = self._agent, self.link

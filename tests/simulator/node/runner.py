@@ -7,10 +7,10 @@ from edgesched._protocol.advert import Profile
 from edgesched._protocol.wire import Assign, Finished, JoinGang, Message
 from edgesched._spec.task import Output, Timings
 from edgesched_coordinator.node import attempts
-from tests.simulator.command import Command
 from tests.simulator.network import Link
+from tests.simulator.node.command import Command
+from tests.simulator.node.store import Store
 from tests.simulator.site import Site
-from tests.simulator.store import Store
 from tests.simulator.timeline import Alarm, Process, Violation
 
 _RUN_S = (0.002, 0.02, 0.2, 0.8, 2.5)
@@ -36,7 +36,7 @@ class Runner:
     def assign(self, assign: Assign) -> None:
         self._carry_out(self.attempts.assign(assign, self._process.now))
         if assign.attempt not in self.active:
-            self._site.judge.refused(self._profile.name, assign)
+            self._site.checker.refused(self._profile.name, assign)
 
     def stop(self, number: int) -> None:
         self._carry_out(self.attempts.stop(number))
@@ -59,7 +59,7 @@ class Runner:
                 case Finished():
                     self._send(effect)
                 case attempts.RecordEnd(assign, finished):
-                    self._site.judge.ended(assign, finished)
+                    self._site.checker.ended(assign, finished)
                 case attempts.StopAttempt(assign) if assign.launch:
                     self._commands[assign.attempt].stop()
                 case attempts.StopAttempt(assign):
@@ -80,7 +80,7 @@ class Runner:
             command = Command(self._site, self._process, self.store, assign, self._report)
             self._commands[assign.attempt] = command
             return
-        self._site.judge.started(assign)
+        self._site.checker.started(assign)
         self.store.need(assign.attempt, assign.sources.values())
         self._process.after(3 * self._site.network.delay_s() if assign.sources else 0.0, self._run, assign)
 
