@@ -24,6 +24,7 @@ from edgesched_coordinator.lifecycle import inputs, outcomes
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S, Members
+from edgesched_coordinator.lifecycle.outcomes import attempt_ended
 from edgesched_coordinator.requests import waits
 from edgesched_coordinator.requests.pending import PendingRequests
 from edgesched_coordinator.requests.staging import Staging
@@ -87,8 +88,8 @@ class Scheduler(Queries):
     def handle(self, event: events.Event, now: float) -> list[Effect]:
         """`now` is in seconds, on a clock that never goes back."""
         match event:
-            case events.Received(node, message):
-                self._received(node, message, now)
+            case events.Received():
+                self._received(event.node, event.message, now)
             case events.Request():
                 try:
                     self._request(event, now)
@@ -162,11 +163,14 @@ class Scheduler(Queries):
 
     def _received(self, node: str, message: wire.Message, now: float) -> None:
         match message:
-            case wire.Committed(problem=problem):
+            case wire.Finished() if self._deferred is None and not message.exit:  # by far the most common
+                attempt_ended(self._life, self._cluster.nodes[node], message, now)
+                self._advance(now)
+            case wire.Committed():
                 self._ledger.replication.committed(node, message, now)
-                if problem:
+                if message.problem:
                     self._tasks.withdraw_if_stuck(now)
-                (self._advance if problem else self._write)(now)  # a commit frees no device
+                (self._advance if message.problem else self._write)(now)  # a commit frees no device
             case wire.Offer():
                 self._ledger.merge(node, message, self._adoption.merge, now)
                 self._restore(now)

@@ -68,6 +68,7 @@ MUST_OCCUR = [
 ]
 
 
+@pytest.mark.timeout(400)  # hundreds of histories, beside other tests
 def test_a_quick_batch_passes_and_meets_every_fault_and_path():
     totals = Counter()
     for seed in SEEDS:

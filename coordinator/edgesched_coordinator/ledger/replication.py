@@ -81,8 +81,11 @@ class Replication:
 
     @property
     def wake_at(self) -> float:
-        retries = [h.retry_at for h in self.holders.values() if h.problem and h.in_flight is None]
-        return min([self._alone_from or math.inf, self._gathers_until, *retries])
+        due = min(self._alone_from or math.inf, self._gathers_until)
+        for holder in self.holders.values():
+            if holder.problem and holder.in_flight is None:
+                due = min(due, holder.retry_at)
+        return due
 
     def problems(self) -> dict[str, str]:
         return {name: holder.problem for name, holder in self.holders.items() if holder.problem}

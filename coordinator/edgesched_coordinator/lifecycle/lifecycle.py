@@ -210,8 +210,8 @@ class Lifecycle:
         """Each is done before the next is made, since it changes what is free."""
         for decision in decisions:
             match decision:
-                case StartTask(task, slot) if self._may_start(task, slot, now):
-                    self.dispatcher.start(task, slot, now)
+                case StartTask() if self._may_start(decision.task, decision.slot, now):
+                    self.dispatcher.start(decision.task, decision.slot, now)
                 case StartJob(task, places) if self._may_start(task, places[0][0], now):
                     self.dispatcher.start_job(task, places, now)
                 case Preassign(task, slot):

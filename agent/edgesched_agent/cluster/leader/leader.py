@@ -169,14 +169,14 @@ class Leader:
     def _carry_out(self, effects: Iterable[Effect]) -> None:
         for effect in effects:
             match effect:
-                case Send(node, message):
-                    if link := self._links.get(node):
-                        link.send(message)
-                    elif self._ledger and node == ETCD:
-                        self._ledger.send(message)
-                case Announce(service, report):
-                    self.watchers.tell((service, report.id or ""), report)
-                    task_log.announced(service, report)
+                case Send():
+                    if link := self._links.get(effect.node):
+                        link.send(effect.message)
+                    elif self._ledger and effect.node == ETCD:
+                        self._ledger.send(effect.message)
+                case Announce():
+                    self.watchers.tell((effect.service, effect.report.id or ""), effect.report)
+                    task_log.announced(effect.service, effect.report)
                 case Answer(request):
                     if (answered := self._asked.get(request)) and not answered.done():
                         answered.set_result(effect)
