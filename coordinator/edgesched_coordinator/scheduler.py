@@ -133,8 +133,9 @@ class Scheduler(Queries):
         cluster, ledger, start = self._cluster, self._ledger, self._pending.start
         allocator = self._life.allocator
         match request:
-            case events.Submit(service, spec, client_node):
-                self._effects.insert(0, Answer(request, self._tasks.submit(service, spec, client_node, now)))
+            case events.Submit():
+                known = self._tasks.submit(request.service, request.spec, request.client_node, now)
+                self._effects.insert(0, Answer(request, known))
             case events.Watch(key):
                 self._effects.insert(0, Answer(request, self._tasks.watch(key, now)))
             case events.Cancel(key):

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from edgesched._errors import TaskError
-from edgesched._sdk.values import Content, Ref, dtype_name, plain, to_content
+from edgesched._sdk.values import ARRAY, TEXT, Content, Ref, dtype_name, plain, to_content
 from edgesched._spec import limits
 from edgesched._spec.arguments import input_place
 from edgesched._spec.arrays import plain_name, to_tensor
@@ -18,7 +18,8 @@ from edgesched._spec.schema import new_id
 from edgesched._text import quoted, size_text, suggestion
 
 _encode = msgspec.msgpack.Encoder(enc_hook=plain).encode
-_ARRAY = np.ndarray | np.generic
+_MAPPING = (dict, Mapping)  # a dict is much quicker to recognise
+_LIST = (list, tuple)
 _TAKE_VALUES = [traits.program_field for traits in KINDS.values() if traits.arguments == "values"]
 
 
@@ -27,7 +28,7 @@ class TaskBuilder:
 
     def __init__(self, task: Mapping[str, Any], *, outline: bool = False) -> None:
         """An `outline` has the shapes of its arrays and not their content, to ask how long it would take."""
-        if not isinstance(task, Mapping):
+        if not isinstance(task, _MAPPING):
             raise TypeError(f"a task is a dict, not a {type(task).__name__}")
         self.fields = dict(task)
         given = task.get("id")
@@ -37,7 +38,7 @@ class TaskBuilder:
         self.moved: list[str] = []  # the refs that they were given
         self.durable = task.get("durable") is not False
         after = task.get("after")
-        self.needed = [str(name) for name in after] if isinstance(after, list | tuple) else []  # task ids
+        self.needed = [str(name) for name in after] if isinstance(after, _LIST) else []  # task ids
         self.keeps = False  # any output
         self.body = b""
         self.error: TaskError | None = None  # reported by the handle, as the mesh's own refusals are
@@ -45,9 +46,9 @@ class TaskBuilder:
         self._inline_bytes = 0
         self._outline = outline
         try:
-            if isinstance(args := task.get("args"), list | tuple):
+            if isinstance(args := task.get("args"), _LIST):
                 self.fields["args"] = [self._argument(arg, f"args[{i}]") for i, arg in enumerate(args)]
-            if isinstance(inputs := task.get("inputs"), Mapping):
+            if (inputs := task.get("inputs")) is not None and isinstance(inputs, Mapping):
                 self.fields["inputs"] = {name: self._input(name, given) for name, given in inputs.items()}
             if not self.large:
                 self.encode()
@@ -70,10 +71,10 @@ class TaskBuilder:
         self.fields = {}
 
     def _input(self, name: str, given: Any) -> Any:
-        arg = {"data": given} if isinstance(given, _ARRAY) else _as_fields(given)
+        arg = {"data": given} if isinstance(given, ARRAY) else _as_fields(given)
         data, dtype = arg.get("data"), arg.get("dtype")
         is_sequence = isinstance(data, list) and bool(data) and isinstance(data[0], np.ndarray)
-        if is_sequence or (isinstance(data, _ARRAY) and not plain_name(data.dtype)):
+        if is_sequence or (isinstance(data, ARRAY) and not plain_name(data.dtype)):
             tensor = to_tensor(name, data)
             dtype = tensor.dtype
             arg |= {"data": tensor.data, "shape": arg.get("shape", tensor.shape)}
@@ -106,15 +107,15 @@ class TaskBuilder:
                 arg["shape"] = (*np.atleast_1d(shape).tolist(), *element.shape)
         if dtype == "json" and "data" in arg and not isinstance(data, bytes):
             self._place(arg, to_content(plain(data) if _is_numbers(data) else data, where))
-        elif self._takes_values and dtype is None and "data" in arg and not isinstance(data, _ARRAY):
+        elif self._takes_values and dtype is None and "data" in arg and not isinstance(data, ARRAY):
             self._place(arg, to_content(data, where, limits.NESTING))
-        elif isinstance(data, _ARRAY):
+        elif isinstance(data, ARRAY):
             content = to_content(data, where)
             if dtype is not None and not can_be_read_as(content.dtype, dtype):
                 problem = f"dtype is {describe(dtype)}, but the array holds {describe(content.dtype)}"
                 raise TaskError("invalid", f"{where}: {problem}")
             self._place(arg, content)
-        elif isinstance(data, bytes | bytearray | memoryview):
+        elif data is not None and isinstance(data, bytes | bytearray | memoryview):
             self._place(arg, to_content(bytes(data)))
         self.keeps |= arg.get("keep") is True
         return arg
@@ -141,12 +142,12 @@ def _is_numbers(data: Any) -> bool:
 
 
 def _as_fields(given: Any) -> dict[str, Any]:
-    if isinstance(given, Mapping):
+    if isinstance(given, _MAPPING):
         return dict(given)
     if isinstance(given, Ref):
         return {"ref": given}
     # pyopencl's vectors and structs are numpy arrays of no dimensions.
-    if isinstance(given, _ARRAY) and given.ndim == 0 and not isinstance(given, str | bytes):
+    if isinstance(given, ARRAY) and given.ndim == 0 and not isinstance(given, TEXT):
         return {"mode": "value", "data": given}
     return {"data": given}
 

@@ -67,6 +67,11 @@ def local(shape: int | Sequence[int], dtype: DTypeLike = "bytes") -> dict[str, A
     return {"mode": "local", "dtype": dtype, "shape": shape}
 
 
+# Made once, as `|` costs more than the check that it is for.
+ARRAY = np.ndarray | np.generic
+TEXT = str | bytes
+
+
 class Content(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
@@ -92,7 +97,7 @@ def element_type(name: str) -> np.dtype[Any]:
 
 def to_content(value: Any, where: str = "the value", levels: int = limits.VALUE_NESTING) -> Content:
     """Arrays and bytes are not copied where they can be sent as they are. Raises TaskError."""
-    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
+    if isinstance(value, ARRAY) and not isinstance(value, TEXT):
         try:
             name = dtype_name((array := values.unwrapped(value)).dtype)
         except values.Unfit as unfit:
@@ -132,7 +137,7 @@ def from_output(output: Output, data: bytes | bytearray) -> Any:
 
 def plain(value: Any) -> Any:
     """For encoders: numpy's numbers and arrays, and Refs, as plain Python."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
+    if isinstance(value, ARRAY) and value.dtype.kind not in "mM":
         return value.tolist()
     if isinstance(value, str):
         return str.__str__(value)

@@ -78,9 +78,11 @@ def check_argument(written: WrittenArg, where: str, form: str, binary: bool) -> 
     mode = _MODES.get(written.mode.lower())
     if mode is None:
         raise _invalid(where, f"unknown mode {quoted(written.mode)}{suggestion(written.mode, _MODES)}")
-    dtype = written.dtype and (written.dtype if is_struct(written.dtype) else written.dtype.lower())
+    dtype = written.dtype
     if dtype is not None and dtype not in dtypes.ITEM_BYTES and not is_struct(dtype):
-        raise _invalid(where, f"unknown dtype {quoted(dtype)}{suggestion(dtype, dtypes.ITEM_BYTES)}")
+        dtype = dtype.lower()
+        if dtype not in dtypes.ITEM_BYTES:
+            raise _invalid(where, f"unknown dtype {quoted(dtype)}{suggestion(dtype, dtypes.ITEM_BYTES)}")
     if form == "buffers" and dtype == "json":
         raise _invalid(where, "a kernel cannot take dtype json")
     if form == "values" and mode in ("local", "inout"):
@@ -88,8 +90,8 @@ def check_argument(written: WrittenArg, where: str, form: str, binary: bool) -> 
     if written.keep and mode not in ("out", "inout"):
         raise _invalid(where, f"only an output can be kept, and this has mode {mode}")
     shape = written.dimensions
-    item_bytes = max(16, dtypes.item_bytes(dtype or "bytes"))
-    if shape is not None and item_bytes * math.prod(shape) >= 2**63:
+    item_bytes = dtypes.item_bytes(dtype or "bytes")
+    if shape is not None and max(16, item_bytes) * math.prod(shape) >= 2**63:
         raise TaskError("too_large", f"{where}: shape {list(shape)} is larger than any memory")
 
     contents = bool(written.data) + (written.base64 is not None) + (written.ref is not None)
@@ -124,16 +126,16 @@ def check_argument(written: WrittenArg, where: str, form: str, binary: bool) -> 
 def fit_shape(dtype: str, shape: tuple[int, ...] | None, size_bytes: int, where: str) -> tuple[int, ...]:
     """The shape of content of this size: the given one if it fits, or else flat."""
     count, spare = divmod(size_bytes, dtypes.item_bytes(dtype))
+    if shape is None or dtype == "json":
+        shape = (count,)
+    if not spare and math.prod(shape) == count:
+        return shape
     name = "struct" if is_struct(dtype) else dtype
     if spare:
         raise _invalid(where, f"{size_bytes} bytes are not a whole number of {name} elements")
-    if shape is None or dtype == "json":
-        return (count,)
-    if math.prod(shape) != count:
-        raise _invalid(
-            where, f"shape {list(shape)} needs {math.prod(shape)} {name} elements, but the data has {count}"
-        )
-    return shape
+    raise _invalid(
+        where, f"shape {list(shape)} needs {math.prod(shape)} {name} elements, but the data has {count}"
+    )
 
 
 def _invalid(where: str, problem: str) -> TaskError:

@@ -181,7 +181,7 @@ def _check(written: WrittenTask, default_id: str, binary: bool) -> Task:
     if written.source is not None and len(written.source) > limits.SOURCE_BYTES:
         raise TaskError("too_large", f"source is over the limit of {size_text(limits.SOURCE_BYTES)}")
     needs = written.needs
-    if needs.device_type is not None:
+    if needs.device_type is not None and not needs.device_type.islower():
         needs = msgspec.structs.replace(needs, device_type=needs.device_type.lower())
     inputs: tuple[Input, ...] = ()
     if traits.arguments == "inputs":

@@ -35,10 +35,11 @@ class Ledger:
     def confirm(self, task: TaskState, *, unchanged: bool = False) -> None:
         """Has a task's state announced to its service, once the ledger has it."""
         report = task.report
-        rank = report and self.table.rank(task.key)
+        is_written = task.ledger.durable or self.replication.etcd_copies
+        rank = self.table.rank(task.key) if report and is_written else None
 
         def announce(copies: int) -> None:
-            if report and self.table.rank(task.key) not in (rank, None):
+            if report and is_written and self.table.rank(task.key) not in (rank, None):
                 return  # superseded while it was being written
             task.ledger.copies, task.ledger.told = copies, task.ledger.told or report is not None
             told = report or Report(task.spec.id, "accepted", reason=waiting_reason(task), copies=copies)

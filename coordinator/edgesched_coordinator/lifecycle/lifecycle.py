@@ -186,10 +186,12 @@ class Lifecycle:
 
     def discard_inputs(self, task: TaskState, spec: Task) -> None:
         """Deletes the arrays that the SDK moved for this task alone, once its end is safe."""
-        held = [one for arg in spec.args if arg.ref and (one := self.cluster.catalog.holding(arg.ref))]
-        if moved := [
-            h for h in held if h.purpose in ("input", "scratch") and task.service.reaches(h.account)
-        ]:
+        moved = []
+        for arg in spec.args:
+            held = self.cluster.catalog.holding(arg.ref) if arg.ref else None
+            if held and held.purpose in ("input", "scratch") and task.service.reaches(held.account):
+                moved.append(held)
+        if moved:
             self.ledger.once_recorded(task, lambda copies: self.delete_data(moved))
 
     def delete_data(self, holdings: Iterable[Holding]) -> None:

@@ -24,8 +24,11 @@ _PLACE_BYTES = 4 * MIB
 
 def prerequisites(spec: Task) -> set[str]:
     """The ids of the tasks that must succeed first."""
-    makers = {output[0] for arg in spec.args if arg.ref and (output := split_output_ref(arg.ref))}
-    return makers.union(spec.after)
+    ids = set(spec.after)
+    for arg in spec.args:
+        if arg.ref and (output := split_output_ref(arg.ref)):
+            ids.add(output[0])
+    return ids
 
 
 def bind_output(task: TaskState, report: Report) -> None:
@@ -79,7 +82,7 @@ def measure(task: TaskState) -> None:
         if arg.mode != "value":
             buffers += size
             allocated += buffer_bytes(size)
-            largest = max(largest, size)
+            largest = size if size > largest else largest
             if arg.data is not None:
                 inline_buffers += size
         if arg.keep:

@@ -56,8 +56,9 @@ class Placement:
             return model_refusal(task.spec, cluster.nodes.values(), cluster.models)
         if task.traits.batch:
             return command_refusal(task, cluster.nodes.values())
-        if any(shortfall(task, slot) is None for slot in self.queues.of(task).slots):
-            return None
+        for slot in self.queues.of(task).slots:
+            if shortfall(task, slot) is None:
+                return None
         return refusal(task, cluster.nodes.values(), cluster.programs)
 
     def lacks_file(self, task: TaskState) -> bool:
@@ -142,11 +143,13 @@ class Placement:
 
     def place(self, now: float) -> Iterator[Decision]:
         """Starts or parks every task that a slot with room could take."""
-        yield from self._drain(now)
+        if self.queues.busy:
+            yield from self._drain(now)
         for slot in list(self._parked_slots):
             while slot.parked and slot.is_free(task := slot.head(now), now):
                 self._unpark(task)
-                yield from self._preassign_next(slot, task.queue.share)
+                if following := self._next_to_preassign(slot, task.queue.share):
+                    yield Preassign(following, slot)
                 preassignment = task.attempts.preassigned_to(slot.node.name, self._cluster.era)
                 if preassignment and not (self.queues.gate or slot.quarantine.is_aside(now)):
                     yield self._start(task, slot, now)
@@ -212,10 +215,13 @@ class Placement:
         """With many slots, enough commits are under way without preassignments."""
         if len(queue.slots) > CANDIDATES or not may_preassign(task) or self.queues.gate:
             return False
-        slots = [slot for slot in queue.slots if slot.takes_work]
-        parked = sum([len(slot.parked.get(task.queue.share, ())) for slot in slots])
-        return parked < AHEAD * len(slots) and any(
-            is_short(task, slot.device, self._cluster.costs) and is_flowing(slot, now) for slot in slots
+        room = 0
+        for slot in queue.slots:
+            if slot.takes_work:
+                room += AHEAD - len(slot.parked.get(task.queue.share, ()))
+        return room > 0 and any(
+            slot.takes_work and is_flowing(slot, now) and is_short(task, slot.device, self._cluster.costs)
+            for slot in queue.slots
         )
 
     def _is_settled(self, task: TaskState, slot: Slot, now: float) -> bool:
@@ -225,12 +231,13 @@ class Placement:
             or (may_preassign(task) and is_short(task, slot.device, self._cluster.costs))
         )
 
-    def _preassign_next(self, slot: Slot, share: Share) -> Iterator[Decision]:
+    def _next_to_preassign(self, slot: Slot, share: Share) -> TaskState | None:
         """The last of those that are soon to start there."""
         if (line := slot.parked.get(share)) and may_preassign(task := line[min(len(line), AHEAD) - 1]):
             is_soon = task.queue.scores[0].terms_ms["queue"] <= SOON_MS
             if is_soon and is_short(task, slot.device, self._cluster.costs) and not self.queues.gate:
-                yield Preassign(task, slot)
+                return task
+        return None
 
     def _decide(self, task: TaskState, now: float, offered: Slot | None = None) -> Iterator[Decision]:
         """`offered` is a free board that the task may have out of turn."""
@@ -261,7 +268,8 @@ class Placement:
             task.queue.parked_ms = busy_ms(task, slot, best, self._cluster) * taken
             slot.park(task, self._cluster.image(task, slot))
             self._parked_slots[slot] = None
-            yield from self._preassign_next(slot, task.queue.share)
+            if following := self._next_to_preassign(slot, task.queue.share):
+                yield Preassign(following, slot)
 
     def _pass_over(self, task: TaskState, slot: Slot, now: float) -> Generator[Decision, None, bool]:
         """Gives a free board to a later task that needs no reprogramming, if one may have it."""

@@ -32,5 +32,7 @@ def is_short(task: TaskState, device: Device, costs: Costs) -> bool:
 
 def is_flowing(slot: Slot, now: float) -> bool:
     """Whether those that wait there still have reason to."""
-    attempts = slot.node.attempts.values()
-    return any(one.slot is slot and (now - one.started_at) * 1000 < SOON_MS for one in attempts)
+    for attempt in slot.node.attempts.values():
+        if attempt.slot is slot and (now - attempt.started_at) * 1000 < SOON_MS:
+            return True
+    return False

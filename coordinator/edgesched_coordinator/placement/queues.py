@@ -47,7 +47,8 @@ class TaskQueues:
         self._moves = count(1)
 
     def of(self, task: TaskState) -> TaskQueue:
-        key = task.queue.key = task.queue.key or queue_key(task)
+        if (key := task.queue.key) is None:
+            key = task.queue.key = queue_key(task)
         queue = self._queues.get(key)
         if queue is None:
             if len(self._queues) > len(self.busy) + _IDLE_QUEUES:

@@ -45,7 +45,7 @@ class TaskRequests:
         self._check_new(service, spec, len(packed))
         order = (-spec.priority, now, self._life.next_number())
         awaited = binding.prerequisites(spec)
-        earlier = [self._prerequisite(service, name, now) for name in sorted(awaited)]
+        earlier = [self._prerequisite(service, name, now) for name in sorted(awaited)] if awaited else []
         ledger = Durability(fingerprint, len(packed), spec.durable)
         task = TaskState(service, account, now, client_node, spec, Queueing(order), ledger, Graph(awaited))
         ready = inputs.check(self._life.cluster, self._life.placement, task, now)

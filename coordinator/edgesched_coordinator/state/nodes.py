@@ -5,6 +5,8 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from edgesched._protocol.advert import Advert, Device, Load, Profile, Warm
@@ -19,6 +21,8 @@ from edgesched_coordinator.state.quarantine import Quarantine
 from edgesched_coordinator.tasks.state import AccountOrder, Share, TaskState
 
 PREFERENCE_MS = 2000.0  # more than most builds take, so a preferred node wins even when it is cold
+_order = attrgetter("queue.order")
+_parked_ms = attrgetter("queue.parked_ms")
 
 
 @dataclass(slots=True, eq=False)
@@ -103,8 +107,10 @@ class Slot:
         return True
 
     def head(self, now: float) -> TaskState:
-        heads = [queue[0] for queue in self.parked.values()]
-        return heads[0] if len(heads) == 1 else min(heads, key=lambda task: turn(task, now))
+        if len(self.parked) == 1:
+            (queue,) = self.parked.values()
+            return queue[0]
+        return min((queue[0] for queue in self.parked.values()), key=partial(turn, now=now))
 
     def has_room(self) -> bool:
         held = self.node.reservations
@@ -149,9 +155,9 @@ class Slot:
             # Services take turns, so another's queue counts only as far as this task is deep in its own.
             count = ahead if share is task.queue.share else ahead + (turn(queue[0], now) < turn(task, now))
             if count * 2 < len(queue):
-                wait_ms += sum(other.queue.parked_ms for other in queue[:count])
+                wait_ms += sum(map(_parked_ms, queue[:count]))
             else:
-                wait_ms += self._parked_ms[share] - sum(other.queue.parked_ms for other in queue[count:])
+                wait_ms += self._parked_ms[share] - sum(map(_parked_ms, queue[count:]))
         return wait_ms
 
     def _until_room_ms(self, demand: Demand, now: float) -> float:
@@ -186,7 +192,7 @@ def turn(task: TaskState, now: float) -> tuple[AccountOrder, float, int, str, tu
 
 
 def _position(queue: list[TaskState], task: TaskState) -> int:
-    return bisect_left(queue, task.queue.order, key=lambda other: other.queue.order)
+    return bisect_left(queue, task.queue.order, key=_order)
 
 
 class NodeIndex(Protocol):
@@ -277,6 +283,9 @@ class Node:
             self.index.warm_programs_changed(self)
 
     def warm_up(self, slot: Slot, account: str, program: str) -> None:
+        key = (slot.device.id, account, program)
+        if key in self.warm and not slot.board:
+            return
         traits = KINDS.get(program.partition(":")[0])  # a kernel's program may be named by a hash instead
         if traits and traits.batch:
             return
@@ -284,7 +293,7 @@ class Node:
             if slot.board.image:
                 self.warm.discard((slot.device.id, *slot.board.image))
             slot.board.image = (account, program)
-        if (key := (slot.device.id, account, program)) not in self.warm:
+        if key not in self.warm:
             self.warm.add(key)
             if self.index:
                 self.index.warm_programs_changed(self)
