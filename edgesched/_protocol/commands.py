@@ -8,6 +8,22 @@ class Checkpoint(Struct, frozen=True, array_like=True):
 
     digest: str
     size_bytes: int
+    attempt: int = 0  # that saved it; 0 for one that its task began with
+    dispatches: int = 0  # the task's, with that attempt
+    serial: int = 0  # rises within the attempt
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.dispatches, self.serial
+
+
+class RankCheckpoint(Struct, frozen=True, array_like=True):
+    """A checkpoint, and whose it is. Part of a stored format."""
+
+    service: str
+    id: str
+    rank: int
+    saved: Checkpoint
 
 
 class Exit(Struct, frozen=True):
@@ -29,8 +45,9 @@ class AttemptHistory(Struct, frozen=True, omit_defaults=True):
 
     preemptions: int = 0
     runs: tuple[AttemptNodes, ...] = field(default=(), name="stints")  # the latest last
-    checkpoints: tuple[Checkpoint | None, ...] = ()  # by rank
+    checkpoints: tuple[Checkpoint | None, ...] = ()  # by rank: the newest that the task is known to have had
     devices: tuple[str, ...] = ()  # all that the latest attempt held, by rank
+    copied: tuple[Checkpoint | None, ...] = ()  # by rank: the newest that had two copies
 
 
 NO_HISTORY = AttemptHistory()

@@ -8,15 +8,19 @@ from typing import Literal
 
 from msgspec import Struct
 
+from edgesched._protocol.commands import RankCheckpoint
+
 # stored: from `put` or `keep`; survives a restart.
 # input: an array that the SDK moved for one task, and deletes when that ends; survives a restart.
 # scratch: the same for a task that is not durable.
 # output: a result too large to inline; may be evicted once its service had the chance to read it.
 # result: the same for a durable task; survives a restart.
 # deployed: a file of a kernel or model, which the coordinator keeps on two nodes; survives a restart.
-Purpose = Literal["stored", "input", "scratch", "output", "result", "deployed"]
+# checkpoint: of a command, which the coordinator keeps on two nodes until a newer one is; survives a restart.
+Purpose = Literal["stored", "input", "scratch", "output", "result", "deployed", "checkpoint"]
 
 _MADE = "made-"
+SNAPSHOT = "folder-"  # before the SHA-256 of a manifest. Such a blob's size counts the folder's files too
 
 
 class Holding(Struct, frozen=True):
@@ -29,6 +33,7 @@ class Holding(Struct, frozen=True):
     purpose: Purpose = "stored"
     ttl_s: float | None = None  # time left when this was sent; None: until deleted
     checksum: str | None = None  # of a blob with a made-up name, once it has been saved
+    checkpoint: RankCheckpoint | None = None
 
     @property
     def sha256(self) -> str | None:
@@ -37,7 +42,7 @@ class Holding(Struct, frozen=True):
 
     @property
     def is_synced(self) -> bool:
-        return self.purpose in ("stored", "input", "result", "deployed")
+        return self.purpose in ("stored", "input", "result", "deployed", "checkpoint")
 
     @property
     def is_evictable(self) -> bool:
@@ -50,6 +55,19 @@ def make_name(random: bytes) -> str:
 
 def is_made_up(digest: str) -> bool:
     return digest.startswith(_MADE)
+
+
+def is_snapshot(digest: str) -> bool:
+    return digest.startswith(SNAPSHOT)
+
+
+def checkpoint_holding(owned: RankCheckpoint) -> Holding:
+    """No account has that name, so no service can read or delete it."""
+    account, digest, size_bytes = "(checkpoint)", owned.saved.digest, owned.saved.size_bytes
+    ref = make_ref(
+        account, digest, "bytes", (), repr((owned.service, owned.id, owned.rank, owned.saved.order))
+    )
+    return Holding(ref, account, digest, size_bytes, "bytes", (size_bytes,), "checkpoint", checkpoint=owned)
 
 
 def make_ref(account: str, digest: str, dtype: str, shape: tuple[int, ...], salt: str) -> str:

@@ -9,12 +9,14 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from edgesched._errors import TaskError
+from edgesched._protocol.data import is_snapshot
 from edgesched._protocol.wire import Keep, Measure, Measured, Ready, Sample, Source
 from edgesched._spec import limits
 from edgesched._transport.blob_fetch import fetch_blob
 from edgesched._transport.blob_stream import receive_blob
 from edgesched._transport.dial import dial
 from edgesched_agent.storage.blob_store import BlobStore
+from edgesched_agent.storage.snapshots.store import Snapshots
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ _PINGS = 3
 
 class BlobFetcher:
     def __init__(self, store: BlobStore, context: ssl.SSLContext, report: Callable[[Measured], None]) -> None:
+        self.snapshots = Snapshots(store, context)
         self._store = store
         self._context = context
         self._report = report
@@ -34,7 +37,11 @@ class BlobFetcher:
         while (path := await self._store.checked_path(source.digest)) is None:
             async with self._fetching.setdefault(source.digest, asyncio.Lock()):
                 if self._store.path(source.digest) is None:
-                    await self._fetch(ref, source)
+                    await (
+                        self.snapshots.fetch(source)
+                        if is_snapshot(source.digest)
+                        else self._fetch(ref, source)
+                    )
         return path
 
     async def keep(self, request: Keep) -> None:

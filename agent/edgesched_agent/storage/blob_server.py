@@ -60,6 +60,8 @@ async def serve_upload(
     link: Link, request: Upload, store: BlobStore, service: Service, announced: Callable[[], Awaitable[None]]
 ) -> None:
     """`announced` returns once the coordinator knows all that the store reported."""
+    if request.purpose == "checkpoint":
+        raise TaskError("invalid", "only a command can save a checkpoint")
     if request.dtype not in ITEM_BYTES and not is_struct(request.dtype):
         raise TaskError("invalid", f"unknown dtype {quoted(request.dtype)}")
     shape = fit_shape(request.dtype, request.shape, request.size_bytes, "the data")

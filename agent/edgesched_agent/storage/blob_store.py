@@ -22,7 +22,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from edgesched._errors import TaskError
-from edgesched._protocol.data import Holding, is_made_up
+from edgesched._protocol.data import SNAPSHOT, Holding, is_made_up, is_snapshot
 from edgesched._protocol.wire import StoreChanged
 from edgesched._spec import limits
 from edgesched._state_dir import FORMAT, StateError, read_state, sync_path, write_state
@@ -79,7 +79,7 @@ class BlobStore:
 
     def sha256(self, digest: str) -> str:
         """Of a blob that has its file."""
-        return self._checksums.get(digest, digest)
+        return self._checksums.get(digest, digest.removeprefix(SNAPSHOT))
 
     async def checked_path(self, digest: str) -> Path | None:
         """For a task, which reads it with no checksum. A blob from before this start is checked once.
@@ -130,7 +130,7 @@ class BlobStore:
         with _disk_errors():
             size_bytes = path.stat().st_size
             if self.cache.use(digest):
-                if await asyncio.to_thread(_digest_of, target) == digest:
+                if await asyncio.to_thread(_digest_of, target) == self.sha256(digest):
                     return path.unlink()
                 await asyncio.to_thread(sync_path, path)  # it mends a copy that refs may rely on
             path.replace(target)
@@ -247,7 +247,9 @@ class BlobStore:
         for holding in (saved.as_of_now() for saved in holdings.values() if saved):
             if self.is_unsaved(holding.digest):
                 self._hold(holding)
-            elif sizes.get(holding.digest) == holding.size_bytes:
+            elif (size := sizes.get(holding.digest)) == holding.size_bytes or (
+                size and is_snapshot(holding.digest)
+            ):
                 self._unchecked.add(holding.digest)
                 self.cache.add(holding.digest, holding.size_bytes)
                 self._hold(holding)

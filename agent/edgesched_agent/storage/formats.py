@@ -6,16 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from edgesched import _state_dir
+from edgesched._protocol.data import SNAPSHOT
 from edgesched._state_dir import CONTACT_FILE, IDENTITY_FILE, StateError, stored_format, too_new
 from edgesched_agent.storage import ledger_file
 from edgesched_agent.storage.ledger_check import examine
 from edgesched_agent.storage.logs import segments
 from edgesched_agent.storage.record_store import RECORDS_FILE
+from edgesched_agent.storage.snapshots import manifest
 
 # Files that were set aside as damaged are left out: nothing in them can be believed.
-_JSON_FILES = (IDENTITY_FILE, CONTACT_FILE, RECORDS_FILE, "refs/*.json", "recipes/*.json")
+_JSON_FILES = (IDENTITY_FILE, CONTACT_FILE, RECORDS_FILE, "refs/*.json", "recipes/*.json", "attempts/*.json")
 # Every folder that an agent makes there must be named here, or `install` and `uninstall` will refuse it.
-DATA_FOLDERS = ("blobs", "commands", "logs", "recipes", "refs", "spool")
+DATA_FOLDERS = ("attempts", "blobs", "commands", "logs", "pieces", "recipes", "refs", "spool")
 SPARE_TMP, SPARE_KERNEL_CACHE = "tmp", "kernel-cache"  # for when the usual ones cannot be used
 _FOLDERS = {*DATA_FOLDERS, SPARE_TMP, SPARE_KERNEL_CACHE, "broker"}
 _FILES = re.compile(
@@ -45,6 +47,7 @@ def _formats(folder: Path) -> Iterator[tuple[Path, int, int]]:
     readers = (
         *((pattern, stored_format, _state_dir.FORMAT) for pattern in _JSON_FILES),
         (ledger_file.LEDGER_FILE, lambda path: examine(path)[0], ledger_file.FORMAT),
+        (f"blobs/{SNAPSHOT}*", manifest.stored_format, manifest.FORMAT),
         ("logs/*/*", segments.stored_format, segments.FORMAT),
     )
     for pattern, read, known in readers:

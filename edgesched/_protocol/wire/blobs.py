@@ -30,6 +30,12 @@ class Download(Opening, frozen=True):
     ref: str | None = None
 
 
+class ReadSnapshot(Opening, frozen=True):
+    """Answered like a download, of the manifest. Then a `Chunk` of pieces' names gets a `Chunk` for each."""
+
+    digest: str
+
+
 class Upload(Opening, frozen=True):
     """Answered by `Ready`; then `Chunk`s and `End`, answered by `Stored`."""
 
@@ -55,6 +61,35 @@ class ReadLog(Opening, frozen=True):
     attempt: int
     offset: Count = 0  # as the last `Printed` gave it
     follow: bool = False
+
+
+class CopyLogs(Opening, frozen=True):
+    """Answered by `Ready`. Then each `LogsHeld` or `LogPart` is answered by a `LogsHeld`."""
+
+
+class LogsHeld(Message, frozen=True):
+    """By a log's name, the size of each of its segments. As a question, it names logs with no segments."""
+
+    sizes: dict[str, dict[int, int]]
+
+
+class LogPart(Message, frozen=True):
+    """Bytes of one segment of a log, for the node that keeps its second copy."""
+
+    name: str
+    origin: str  # the node that ran the command
+    age_s: float
+    segments: tuple[int, ...]  # all that the log now has
+    segment: int
+    position: int
+    data: bytes
+
+
+class Neighbours(Message, frozen=True):
+    """From the coordinator: the nearest nodes that take copies of logs, in the circle of all nodes' names."""
+
+    before: Holder | None
+    after: Holder | None
 
 
 class Printed(Message, frozen=True):

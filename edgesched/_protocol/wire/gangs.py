@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.wire.base import Message, Opening
 from edgesched._protocol.wire.blobs import Holder, Source
 
@@ -13,6 +14,7 @@ class Launch(Struct, frozen=True):
     members: tuple[Holder, ...]  # by rank
     ordinal: int  # of the attempt, from 1
     checkpoint: Source | None = None
+    saved: Checkpoint | None = None  # which one that is
 
 
 class JoinGang(Opening, frozen=True, tag="Muster"):
