@@ -19,6 +19,7 @@ from edgesched._protocol.wire import (
 )
 from edgesched._routing.choice import PathEstimate
 from edgesched._spec import limits
+from edgesched._transport.addresses import join_address
 from edgesched._transport.dial import dial
 from edgesched._transport.link import Link
 
@@ -143,6 +144,9 @@ class RemoteConnection(NodeConnection):
             pause_s = min(2 * pause_s, _REDIAL_S[1])
 
     def set_addresses(self, addresses: Addresses) -> None:
+        if self._link and addresses != self._addresses:
+            if join_address(*self._link.info("peername")[:2]) not in addresses:
+                self._link.abort("its address has changed")  # or it would take seconds to seem dead
         self._addresses = addresses
         self._addresses_set.set()
 

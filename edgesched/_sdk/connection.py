@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from edgesched._errors import TaskError, Unreachable, error_of
 from edgesched._protocol.wire import (
-    Addresses,
+    Attached,
     Call,
     Ended,
     Message,
@@ -182,12 +182,12 @@ class Connection:
         return Unreachable(f"cannot reach the mesh {self.target.credential.mesh!r}: {problem}")
 
     async def _keep_attached(self) -> None:
-        remembered: tuple[Addresses, ...] = ()
         try:
             while not self._ended_by:
-                self._search = CoordinatorSearch(self.target, self.context, remembered)
+                self._search = CoordinatorSearch(self.target, self.context)
                 link, attached = await self._search.run()
-                self.link, self._search, remembered = link, None, attached.peers
+                self.link, self._search = link, None
+                self._on_message(attached)
                 self._attached.set()
                 self._unsent = deque(self._unanswered)
                 sender = asyncio.create_task(self._send_unsent(link))
@@ -233,6 +233,8 @@ class Connection:
                 self.on_repeated(waiting.message.id)
         elif isinstance(message, Routes):
             self.on_routes(message)
+        elif isinstance(message, Attached):
+            self.target.learned[:] = message.peers
         elif isinstance(message, Refused):
             self._end(error_of(message.failure))
 

@@ -23,10 +23,9 @@ _AT_ONCE = 16
 class CoordinatorSearch:
     """One search, over once it has found the coordinator."""
 
-    def __init__(self, target: Target, context: ssl.SSLContext, remembered: tuple[Addresses, ...]) -> None:
+    def __init__(self, target: Target, context: ssl.SSLContext) -> None:
         self._target = target
         self._context = context
-        self._remembered = remembered
         self._seen: dict[Addresses, None] = {}
         self._asking: set[Addresses] = set()
         self._problems: dict[Addresses, str] = {}
@@ -70,7 +69,7 @@ class CoordinatorSearch:
         known = [*self._target.peers]
         if contact := self._target.contact():
             known += [contact.addresses, *contact.peers]
-        return list(dict.fromkeys([*known, *self._seen, *self._remembered]))
+        return list(dict.fromkeys([*known, *self._seen, *self._target.learned]))
 
     async def _ask(self, peer: Addresses, follow: bool = True) -> None:
         self._asking.add(peer)

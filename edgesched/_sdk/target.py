@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from edgesched._errors import Unreachable
 from edgesched._protocol.wire import Addresses
 from edgesched._security.credential import Credential, parse_credential
 from edgesched._state_dir import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, local_state_dir, read_state
-from edgesched._transport.addresses import join_address, split_address
+from edgesched._transport.addresses import is_loopback, join_address, split_address
 
 StateDir = str | os.PathLike[str] | None
 Peers = str | Sequence[str] | None
@@ -21,20 +21,24 @@ class Target:
     peers: tuple[Addresses, ...]
     folder: Path | None = None
     node: str | None = None
+    # Where a coordinator last said that its nodes are. Later connections, and forked children, start from it.
+    learned: list[Addresses] = field(default_factory=list, compare=False)
 
     def contact(self) -> Contact | None:
         """Read anew each time: the local agent may have restarted on other ports."""
         return read_state(self.folder / CONTACT_FILE, Contact) if self.folder else None
 
     def mdns_bind(self) -> str | None:
-        """The interface to browse on. None where the caller named the peers."""
-        if self.peers:
+        """The interface to browse on. None where the caller named the peers, until they have led to the mesh."""
+        if self.peers and not self.learned:
             return None
         if contact := self.contact():
             return contact.bind
         if self.folder:
             return None  # its agent has not said yet where it listens
-        return os.environ.get("EDGESCHED_BIND") or ("127.0.0.1" if self.credential.loopback else "0.0.0.0")
+        hosts = [split_address(address)[0] for peer in self.learned for address in peer]
+        on_loopback = self.credential.loopback or (hosts and all(map(is_loopback, hosts)))
+        return os.environ.get("EDGESCHED_BIND") or ("127.0.0.1" if on_loopback else "0.0.0.0")
 
 
 def find_target(state_dir: StateDir = None, credential: str | None = None, peer: Peers = None) -> Target:

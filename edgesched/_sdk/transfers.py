@@ -104,5 +104,12 @@ async def discard(connection: Connection, refs: Iterable[str]) -> None:
 async def read_all(
     connection: Connection, ref: str, timeout_s: float | None = None
 ) -> tuple[Holding, bytearray]:
+    """If no holder can supply it, it is asked of any that have moved or taken a copy meanwhile."""
     located = await connection.call(Locate(str(ref)), Located, timeout_s)
-    return located.holding, await fetch_whole(connection.context, located)
+    while True:
+        try:
+            return located.holding, await fetch_whole(connection.context, located)
+        except TaskError:
+            tried, located = located.holders, await connection.call(Locate(str(ref)), Located, timeout_s)
+            if set(located.holders) <= set(tried):
+                raise

@@ -161,11 +161,14 @@ class _Endpoint:
             if own:
                 self.zeroconf.registry.async_add(_service_info(own))
         if now >= self._next_repeat:
-            if self._repeats < _QUESTIONS:
+            if own is None:  # it browses only while it needs an answer, and what it has heard may be stale
+                self._ask(urgent=True)
+            elif self._repeats < _QUESTIONS:
                 self._ask(urgent=self._repeats == 0)
             for info in self.zeroconf.registry.async_get_service_infos():
                 self.zeroconf.async_send(self.zeroconf.generate_service_broadcast(info, None))
-            self._next_repeat = now + min(_FIRST_REPEAT_S * 2 ** min(self._repeats, 16), _LAST_REPEAT_S)
+            longest_s = _LAST_REPEAT_S if own else _POLL_S
+            self._next_repeat = now + min(_FIRST_REPEAT_S * 2 ** min(self._repeats, 16), longest_s)
             self._repeats += 1
         return self._next_repeat - now
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from edgesched._errors import Unreachable
 from edgesched._protocol.views import StatusView
-from edgesched._protocol.wire import GetStatus
+from edgesched._protocol.wire import Addresses, GetStatus
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.interrupts import run_interruptibly
@@ -37,9 +37,13 @@ def status(client: Client, watch: bool) -> None:
 
 async def _watch(client: Client, show: Callable[[StatusView], None], tell: Callable[[str], None]) -> None:
     """Shows each status, and tells why while there is none."""
+    learned: list[Addresses] = []
     while True:
         try:
-            async with client.connect() as connection:
+            connection = client.connect()
+            connection.target.learned[:] = learned
+            learned = connection.target.learned
+            async with connection:
                 while True:
                     show(await connection.call(GetStatus(), StatusView))
                     await asyncio.sleep(_REFRESH_S)

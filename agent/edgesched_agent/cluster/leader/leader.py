@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _SAVE_S = 30.0
+_PEERS_TOLD = 16
 
 
 class OutsideLedger(Protocol):
@@ -81,6 +83,7 @@ class Leader:
         self.members = self._term.members
         self.clients: set[Link] = set()
         self.watchers = self._term.watchers
+        self._peers_told = wire.Attached(())
         self._records = records
         self._ledger = ledger
         self._on_group = on_group
@@ -196,6 +199,7 @@ class Leader:
                     self._on_group(boots, epoch)
                 case HealthChanged():
                     self.gateway.health_changed()
+                    self._tell_peers()
                 case ServicesChanged():
                     self.gateway.services_changed()
         self._alarm.set(self._term.wake_at)
@@ -218,6 +222,19 @@ class Leader:
         link.listen(partial(self._on_member_message, name))
         if name != self.node.profile.name:
             log.info("%s joined, from %s", name, profile.addresses[0])
+
+    def peers(self) -> wire.Attached:
+        """Where clients should look after a failover: at the members, and then at nodes that are down."""
+        peers = list(islice(self.members.values(), _PEERS_TOLD))
+        if len(peers) < _PEERS_TOLD:
+            peers += [one for one in self.registry.profiles() if one.name not in self.members]
+        return wire.Attached(tuple(peer.addresses for peer in peers[:_PEERS_TOLD]))
+
+    def _tell_peers(self) -> None:
+        if (peers := self.peers()) != self._peers_told:
+            self._peers_told = peers
+            for link in self.clients:
+                link.send(peers)
 
     def raise_epoch(self, epoch: int) -> None:
         self._carry_out(self._term.raise_epoch(epoch))
