@@ -18,6 +18,7 @@ Code = Literal[
     "timeout",
     "deadline_missed",
     "cancelled",
+    "preempted",
     "lost",
     "data_lost",
     "dependency_failed",

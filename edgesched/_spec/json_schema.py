@@ -30,6 +30,7 @@ _TASK = {
     "timeout_s": "The limit on one run. Default: 300; none for a command.",
     "deadline_ms": "The limit from submission to result.",
     "retries": "Reruns after a crash or a lost node. Default: 2; 0 for a command.",
+    "requeue": "Whether it runs again after it is preempted. If false, it fails instead. Default: true.",
     "durable": "False skips the ledger: the task is faster, and dies with the coordinator.",
     "account": "Who pays: the service's own account, or one below it.",
     "priority": "Of one account's waiting tasks, a higher one goes first.",

@@ -51,6 +51,7 @@ class WrittenTask(Struct, forbid_unknown_fields=True):
     timeout_s: _Duration | None = None
     deadline_ms: _Duration | None = None
     retries: Annotated[int, Meta(ge=0, le=limits.RETRIES)] | None = None
+    requeue: bool = True
     durable: bool = True
     account: _Name | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = 0
@@ -214,6 +215,7 @@ def _check(written: WrittenTask, default_id: str, binary: bool) -> Task:
         timeout_s=_DEFAULTS.timeout_s if timeout_s == _DEFAULTS.timeout_s else timeout_s,
         deadline_ms=written.deadline_ms,
         retries=retries,
+        requeue=written.requeue,
         durable=written.durable,
         account=written.account,
         priority=written.priority,

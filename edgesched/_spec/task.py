@@ -78,6 +78,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
     env: dict[str, str] = {}
     cwd: str | None = None
     gang_size: int = 1
+    requeue: bool = True  # after a preemption
 
     @property
     def traits(self) -> Traits:

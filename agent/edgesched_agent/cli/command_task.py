@@ -85,6 +85,7 @@ _OPTIONS = (
         type=click.IntRange(0, limits.RETRIES),
         help="How often to run it again after a crash or the loss of a node. Default: 0.",
     ),
+    click.option("--no-requeue", is_flag=True, help="If it is preempted, fail instead of running it again."),
 )
 
 
@@ -102,6 +103,8 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 def command_body(argv: list[str], options: dict[str, Any]) -> bytes:
     """Raises TaskError, as the coordinator would."""
     task = {"kind": "command", "argv": argv} | given(options)
+    if task.pop("no_requeue", False):
+        task["requeue"] = False
     if "env" in task:
         task["env"] = dict(options["env"])  # the last stands, as with env(1)
     if options["cwd"]:

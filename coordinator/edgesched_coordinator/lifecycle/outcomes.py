@@ -15,6 +15,7 @@ from edgesched_coordinator.tasks.state import TaskState
 _REFUSAL_PAUSE_S = 0.05
 _RESTORE_PAUSE_S = 1.0
 _SETTLED_AT_ONCE_BYTES = 64 * limits.KIB  # until it is told, the agent holds all of a task
+_NOT_REQUEUED = Failure("preempted", "it was preempted, and had asked not to be run again")
 _CAPPED = Failure(
     "forbidden", "it was stopped, as its account has had its max_device_hours, and it has no retry"
 )
@@ -71,6 +72,8 @@ def _conclude(life: Lifecycle, task: TaskState, attempt: Attempt, finished: Fini
         task.attempts.undo()
         life.block(task, now)
         life.pause(task, now + (_RESTORE_PAUSE_S if unrestored else _REFUSAL_PAUSE_S))
+    elif finished.preempted and not task.spec.requeue and (exit_code is not None or not is_batch):
+        life.end(task, replace(task.report_as("failed", _NOT_REQUEUED, timings), exit_code=exit_code), now)
     elif finished.preempted and is_preemptible(task.spec):
         task.attempts.note_preemption(has_begun=not is_batch or exit_code is not None)
         life.requeue(task, now)

@@ -67,8 +67,8 @@ def run(
     """Run a task from a file, or a command.
 
     A file is JSON or TOML; `-` reads stdin. Its result is printed. A command's output is streamed, and its
-    exit code becomes this one's. The options from --gpus to --retries are for CMD, but --gpu-model is for
-    a file too. Ctrl-C cancels the task.
+    exit code becomes this one's. The options from --gpus to --no-requeue are for CMD, but --gpu-model is
+    for a file too. Ctrl-C cancels the task.
     """
     if schema:
         from edgesched._spec.json_schema import task_schema
