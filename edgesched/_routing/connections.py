@@ -144,9 +144,9 @@ class RemoteConnection(NodeConnection):
             pause_s = min(2 * pause_s, _REDIAL_S[1])
 
     def set_addresses(self, addresses: Addresses) -> None:
-        if self._link and addresses != self._addresses:
-            if join_address(*self._link.info("peername")[:2]) not in addresses:
-                self._link.abort("its address has changed")  # or it would take seconds to seem dead
+        link = self._link if addresses != self._addresses else None
+        if link and join_address(*link.info("peername")[:2]) not in addresses:
+            link.abort("its address has changed")  # or it would take seconds to seem dead
         self._addresses = addresses
         self._addresses_set.set()
 

@@ -29,7 +29,7 @@ class Target:
         return read_state(self.folder / CONTACT_FILE, Contact) if self.folder else None
 
     def mdns_bind(self) -> str | None:
-        """The interface to browse on. None where the caller named the peers, until they have led to the mesh."""
+        """The interface to browse on. None until the peers that the caller named have led to the mesh."""
         if self.peers and not self.learned:
             return None
         if contact := self.contact():
