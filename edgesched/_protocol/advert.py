@@ -45,7 +45,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     kernels: tuple[str, ...] = ()
     providers: tuple[str, ...] = ()  # of onnxruntime, such as "CUDA" and "CPU"; none without it
     http_port: int | None = None
-    tls: bool = False  # on its MQTT and HTTP ports
+    tls: bool = False  # its MQTT and HTTP ports have the site's certificate, and speak only TLS
     broker: str = ""  # "host:port" of the site's, if it uses that; its `mqtt_port` is then 0
     etcd: bool = False
 

@@ -12,7 +12,7 @@ from edgesched._spec.policy import Policy
 ETCD = "(etcd)"  # as a holder of the ledger; no node can have this name
 OPERATOR = "operator"
 DEFAULT_ACCOUNT = "default"
-Right = Literal["source", "command", "monitor"]
+Right = Literal["source", "command", "monitor", "plaintext"]
 
 
 class Service(Struct, frozen=True, tag="service"):

@@ -53,7 +53,7 @@ class NodeView(Struct, kw_only=True):
     address: str
     mqtt_port: int  # 0 with the site's broker
     http_port: int | None = None
-    tls: bool = False  # on those two ports
+    tls: bool = False  # those two ports have the site's certificate, and speak only TLS
     providers: list[str] = []  # of onnxruntime
     labels: dict[str, str]
     functions: list[str]

@@ -36,11 +36,8 @@ def mint(token: Token, role: str, name: str, serial: str = "") -> Credential:
     )
 
 
-def _certify(
-    subject: x509.Name, key: Ed25519PublicKey, issuer: x509.Name, signer: Ed25519PrivateKey
-) -> bytes:
-    authority = subject == issuer
-    usage = x509.KeyUsage(
+def key_usage(*, authority: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
         digital_signature=not authority,
         key_cert_sign=authority,
         content_commitment=False,
@@ -51,6 +48,12 @@ def _certify(
         encipher_only=False,
         decipher_only=False,
     )
+
+
+def _certify(
+    subject: x509.Name, key: Ed25519PublicKey, issuer: x509.Name, signer: Ed25519PrivateKey
+) -> bytes:
+    authority = subject == issuer
     return (
         x509.CertificateBuilder()
         .subject_name(subject)
@@ -61,7 +64,7 @@ def _certify(
         .not_valid_before(datetime(1969, 1, 1, tzinfo=UTC))
         .not_valid_after(datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC))
         .add_extension(x509.BasicConstraints(ca=authority, path_length=0 if authority else None), True)
-        .add_extension(usage, True)
+        .add_extension(key_usage(authority=authority), True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False)
         .sign(signer, None)

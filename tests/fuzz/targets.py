@@ -158,7 +158,7 @@ async def check_login(stream):
         reader = asyncio.StreamReader()
         reader.feed_data(data)
         reader.feed_eof()
-        return await read_login(reader), await reader.read()
+        return (await read_login(reader)).packet, await reader.read()
 
     try:
         login, _ = await read(stream)

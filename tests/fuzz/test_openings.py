@@ -25,6 +25,7 @@ REQUESTS = [
     *(wire.GetStatus(), wire.ListTasks(5), wire.ListData(), wire.ListServices()),
     *(wire.Describe("a"), wire.Explain("a"), wire.Cancel("a"), wire.Locate("a/0"), wire.DeleteData(REF)),
     *(wire.ChooseHolders("a", 1, 4), wire.ForgetNode("a"), wire.RevokeService("camera")),
+    wire.ChangeRights("camera", ("source",), ("monitor",)),
     wire.AddService(Service("more", "default", (), "1", "hash")),
 ]
 TALKS = [

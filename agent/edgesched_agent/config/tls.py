@@ -1,4 +1,4 @@
-"""The site's certificate, which the MQTT port and HTTP present."""
+"""The site's certificate, which --tls-cert has the MQTT port and HTTP present."""
 
 import logging
 import os
@@ -13,8 +13,6 @@ from edgesched._spec.limits import MIB
 from edgesched_agent.config.settings import Settings
 
 log = logging.getLogger(__name__)
-
-HANDSHAKE_S = 10.0
 
 
 def read_lasting(path: Path, limit_bytes: int) -> str:
@@ -36,7 +34,7 @@ def read_pem(flag: str, path: Path, kind: str) -> str:
 
 
 @contextmanager
-def _in_memory(pem: str) -> Iterator[str]:
+def in_memory(pem: str) -> Iterator[str]:
     """A path to it. `ssl` takes a certificate and its key only from files, and the key must reach no disk."""
     with os.fdopen(os.memfd_create("pem"), "w") as file:
         file.write(pem)
@@ -53,7 +51,7 @@ def load_certificate(cert: Path, key: Path, flag: str = "--tls") -> ssl.SSLConte
     chain, secret = read_pem(f"{flag}-cert", cert, "CERTIFICATE"), read_pem(f"{flag}-key", key, "PRIVATE KEY")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        with _in_memory(chain) as chain_path, _in_memory(secret) as secret_path:
+        with in_memory(chain) as chain_path, in_memory(secret) as secret_path:
             context.load_cert_chain(chain_path, secret_path, no_passphrase)
     except OSError as error:
         reason = getattr(error, "reason", None)

@@ -41,7 +41,10 @@ from edgesched_agent.mqtt.gateway.own_gateway import OwnGateway
 from edgesched_agent.mqtt.gateway.site_gateway import SiteGateway
 from edgesched_agent.mqtt.proxy import MqttProxy
 from edgesched_agent.node.advertiser import Advertiser
+from edgesched_agent.node.certificate import NodeCertificate
 from edgesched_agent.node.local import LocalNode
+from edgesched_agent.node.plain_logins import PlainRefusals
+from edgesched_agent.node.public_port import PublicPort
 from edgesched_agent.node.uplink import Uplink
 from edgesched_agent.node.warnings import Warnings
 from edgesched_agent.runner.metering import NodeMeter
@@ -114,6 +117,11 @@ async def run_node(
             part.set_devices(devices)
         advertiser.update_profile(devices=tuple(local.device for local in devices))
 
+    # What the MQTT and HTTP ports share.
+    tls = NodeCertificate(node, warn).context, server_context(settings, warn)
+    refusals = PlainRefusals(records.registry, warn)
+    records.watchers.append(refusals.review)
+
     # HTTP. Before the election is built, or the import would use up the time in which it listens for peers.
     if ports.http:
         from edgesched_agent.http import logins, open_inference, overviews, server
@@ -122,7 +130,7 @@ async def run_node(
         from edgesched_agent.http.metrics.totals import Totals
         from edgesched_agent.http.page.routes import Page
 
-        login = logins.Logins(records.registry, lambda: serving.is_briefed)
+        login = logins.Logins(records.registry, refusals, lambda: serving.is_briefed)
         records.watchers.append(login.cut_revoked)
         operator = parse_credential(identity.operator_credential)
         overview = overviews.Overviews(node, operator, uplink, records.registry)
@@ -171,7 +179,15 @@ async def run_node(
         identity.name, uplink, advertiser, store, logs, runner, serving, roles, election, services
     )
     listener = Listener(node, dispatcher.serve, warn)
-    proxy = MqttProxy(node, uplink, lambda: roles.leader.gateway.port if roles.leader else None, warn)
+    proxy = MqttProxy(
+        node,
+        uplink,
+        records.registry,
+        refusals,
+        lambda: roles.leader.gateway.port if roles.leader else None,
+        warn,
+    )
+    records.watchers.append(proxy.cut_denied)
     handover = Handover(settings, identity.name, records.registry, uplink, advertiser, store, runner, serving)
 
     async def listen() -> None:
@@ -194,9 +210,9 @@ async def run_node(
             group.create_task(election.run())
             group.create_task(listen())
             if ports.mqtt:
-                group.create_task(proxy.run(ports.mqtt, server_context(settings, warn)))
+                group.create_task(proxy.run(PublicPort(ports.mqtt, *tls)))
             if ports.http:
-                group.create_task(server.serve(ports.http, routes, server_context(settings, warn)))
+                group.create_task(server.serve(PublicPort(ports.http, *tls), routes))
             group.create_task(discovery.run(peers.announcement))
             group.create_task(AdvertPublisher(settings, node, uplink, advertiser, warn).run())
             group.create_task(meter.run())

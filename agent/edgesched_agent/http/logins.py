@@ -16,15 +16,23 @@ from edgesched._errors import TaskError
 from edgesched._protocol.records import Record, Service
 from edgesched_agent.http import limits
 from edgesched_agent.mqtt.broker.passwords import verify_password
+from edgesched_agent.node.plain_logins import ADVICE, PlainRefusals, allows_plain
+from edgesched_agent.node.public_port import exposed_peer
 from edgesched_coordinator.cluster.registry import Registry
 
 _TRIES_A_TURN = 64  # on a thread, which goes on even if the client has left
 
 
+class NeedsTls(Exception):
+    def __init__(self) -> None:
+        super().__init__(f"a login from the network needs TLS (https://): {ADVICE}")
+
+
 class Logins:
-    def __init__(self, registry: Registry, is_briefed: Callable[[], bool]) -> None:
+    def __init__(self, registry: Registry, refusals: PlainRefusals, is_briefed: Callable[[], bool]) -> None:
         self._is_briefed = is_briefed
         self._registry = registry
+        self._refusals = refusals
         self._known: dict[bytes, Service] = {}  # by the password's digest; one for each service
         self._users: dict[asyncio.Transport, Service] = {}  # the last on each connection: a proxy's has many
         self._searching = asyncio.Lock()
@@ -32,12 +40,19 @@ class Logins:
         self._turns: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
 
     async def caller(self, request: web.Request) -> Service:
-        """Raises TaskError."""
-        authorization = request.headers.get("Authorization", "")
+        """Raises TaskError, or NeedsTls."""
+        authorization, exposed = request.headers.get("Authorization", ""), exposed_client(request)
         try:
             service = await self.service(authorization, request.remote)
         except TaskError as error:
-            raise self.unless_early(error) if authorization else error from None
+            if not exposed or (authorization and not self._is_briefed()):
+                raise self.unless_early(error) if authorization else error from None
+            if authorization:
+                self._refusals.add(None, "HTTP", exposed)
+            raise NeedsTls from None
+        if exposed and not allows_plain(service):
+            self._refusals.add(service, "HTTP", exposed)
+            raise NeedsTls
         if transport := request.transport:
             if len(self._users) >= 2 * limits.CONNECTIONS:
                 self._users = {other: user for other, user in self._users.items() if not other.is_closing()}
@@ -60,22 +75,28 @@ class Logins:
                 service = self._known.get(key) or self._learn(key, await self._search(password))
         elif service is None and name and (named := self._registry.service(name)):
             service = self._learn(key, _owner(password, [named]))
-        if service is None or name not in (None, service.name) or not self._stands(service):
+        service = self._current(service)
+        if service is None or name not in (None, service.name):
             raise TaskError("forbidden", "that is not the password of a service, or it was revoked")
         return service
 
     def cut_revoked(self, news: tuple[Record, ...]) -> None:
-        """Their requests are withdrawn with their connections."""
+        """Also the plain connections of those denied `plaintext`. Their requests are withdrawn."""
         if any(isinstance(record.value, Service) for record in news):
-            for transport in [other for other, user in self._users.items() if not self._stands(user)]:
-                del self._users[transport]
-                transport.abort()
+            for transport, user in list(self._users.items()):
+                current = self._current(user)
+                if current is None or (exposed_peer(transport) and not allows_plain(current)):
+                    del self._users[transport]
+                    transport.abort()
 
-    def _stands(self, service: Service) -> bool:
-        return not service.revoked and self._registry.service(service.name) == service
+    def _current(self, service: Service | None) -> Service | None:
+        """With the rights that it has now. None if its password no longer works."""
+        if service and (known := self._registry.service(service.name)) and not known.revoked:
+            return known if known.password_hash == service.password_hash else None
+        return None
 
     def _learn(self, key: bytes, service: Service | None) -> Service | None:
-        if service and self._stands(service):
+        if service and self._current(service):
             self._known = {k: known for k, known in self._known.items() if known.name != service.name}
             self._known[key] = service
         return service
@@ -87,6 +108,11 @@ class Logins:
             if found := await asyncio.to_thread(_owner, password, others[start : start + _TRIES_A_TURN]):
                 return found
         return None
+
+
+def exposed_client(request: web.Request) -> str | None:
+    """Its address, if the request crossed a network in the clear."""
+    return exposed_peer(request.transport) if request.transport else request.remote
 
 
 def _owner(password: str, services: Sequence[Service]) -> Service | None:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-import ssl
 from collections.abc import Iterable
 
 import msgspec
@@ -14,8 +13,9 @@ from aiohttp.typedefs import Handler
 from edgesched._errors import Code, TaskError
 from edgesched._text import quoted
 from edgesched._transport.link import STALL_TIMEOUT_S
-from edgesched_agent.config.tls import HANDSHAKE_S
 from edgesched_agent.http import limits
+from edgesched_agent.http.logins import NeedsTls
+from edgesched_agent.node.public_port import PublicPort
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +41,7 @@ def json_reply(value: object, status: int = 200) -> web.Response:
     )
 
 
-async def serve(
-    sock: socket.socket, routes: Iterable[web.RouteDef], tls: ssl.SSLContext | None = None
-) -> None:
+async def serve(port: PublicPort, routes: Iterable[web.RouteDef]) -> None:
     """A handler is cancelled when its client disconnects."""
     log.addFilter(_is_our_fault)
     app = web.Application(middlewares=[_errors_as_json])
@@ -62,19 +60,8 @@ async def serve(
         handlers = runner.server
         assert handlers
         # Connections inherit this. It drops a client that has stopped reading its reply.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_TIMEOUT_S * 1000))
-        loop = asyncio.get_running_loop()
-        server = await loop.create_server(
-            lambda: _Gate(handlers),
-            sock=sock,
-            backlog=1024,
-            ssl=tls,
-            ssl_handshake_timeout=HANDSHAKE_S if tls else None,
-        )
-        try:
-            await asyncio.Future()
-        finally:
-            server.close()
+        port.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_TIMEOUT_S * 1000))
+        await port.serve(lambda: _Gate(handlers))
     finally:
         await runner.cleanup()
 
@@ -105,6 +92,8 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return await handler(request)
     except TaskError as error:
         return json_reply({"error": str(error)}, _STATUSES.get(error.code, 500))
+    except NeedsTls as error:  # to a 401, a browser or curl would answer with a password
+        return json_reply({"error": f"forbidden: {error}"}, 403)
     except web.HTTPNotFound:
         return json_reply({"error": f"not_found: there is no route {quoted(request.path)}"}, 404)
     except web.HTTPMethodNotAllowed as error:

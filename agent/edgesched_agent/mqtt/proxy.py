@@ -2,22 +2,24 @@
 
 import asyncio
 import logging
-import socket
-import ssl
 from asyncio import StreamReader, StreamWriter
 from collections.abc import Awaitable, Callable
 
 from edgesched._background import BackgroundTasks, until_first
 from edgesched._errors import TaskError
+from edgesched._protocol.records import Record
 from edgesched._protocol.wire import Chunk, Ready, Tunnel
 from edgesched._spec import limits
 from edgesched._transport.dial import dial
 from edgesched._transport.link import Link
-from edgesched_agent.config.tls import HANDSHAKE_S
-from edgesched_agent.mqtt.login import read_login
+from edgesched_agent.mqtt.broker.passwords import verify_password
+from edgesched_agent.mqtt.login import Login, read_login
 from edgesched_agent.node.local import LocalNode
+from edgesched_agent.node.plain_logins import ADVICE, PlainRefusals, allows_plain
+from edgesched_agent.node.public_port import PublicPort, exposed_peer
 from edgesched_agent.node.uplink import Uplink
 from edgesched_agent.node.warnings import Warn
+from edgesched_coordinator.cluster.registry import Registry
 
 log = logging.getLogger(__name__)
 
@@ -30,29 +32,35 @@ BrokerPort = Callable[[], Awaitable[int]]
 
 class MqttProxy:
     def __init__(
-        self, node: LocalNode, uplink: Uplink, own_broker: Callable[[], BrokerPort | None], warn: Warn
+        self,
+        node: LocalNode,
+        uplink: Uplink,
+        registry: Registry,
+        refusals: PlainRefusals,
+        own_broker: Callable[[], BrokerPort | None],
+        warn: Warn,
     ) -> None:
         """`own_broker` gives None unless this agent coordinates."""
         self._node = node
         self._uplink = uplink
+        self._registry = registry
+        self._refusals = refusals
         self._own_broker = own_broker
         self._warn = warn
         self._clients = BackgroundTasks()
+        self._exposed: dict[StreamWriter, str] = {}  # the users of plain connections from the network
 
-    async def run(self, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
-        server = await asyncio.start_server(
-            self._on_client,
-            sock=sock,
-            limit=_READ_BYTES,
-            backlog=1024,
-            ssl=tls,
-            ssl_handshake_timeout=HANDSHAKE_S if tls else None,
-        )
+    async def run(self, port: PublicPort) -> None:
         try:
-            await asyncio.Future()
+            await port.serve(lambda: asyncio.StreamReaderProtocol(StreamReader(_READ_BYTES), self._on_client))
         finally:
-            server.close()
             await self._clients.close()
+
+    def cut_denied(self, news: tuple[Record, ...]) -> None:
+        """Ends the plain connections of services that may no longer have one."""
+        for writer, user in self._exposed.items():
+            if not allows_plain(self._registry.service(user)):
+                writer.transport.abort()
 
     def _on_client(self, reader: StreamReader, writer: StreamWriter) -> None:
         if len(self._clients) >= MOST_CLIENTS:
@@ -62,19 +70,32 @@ class MqttProxy:
         self._clients.start(self._serve(reader, writer))
 
     async def _serve(self, reader: StreamReader, writer: StreamWriter) -> None:
+        address = exposed_peer(writer.transport)
         try:
             async with asyncio.timeout(_LOGIN_WAIT_S):
                 login = await read_login(reader)
             async with asyncio.timeout(_ROUTE_WAIT_S):
                 await self._uplink.joined.wait()
-            if link := self._uplink.link:
+            if address and not self._admit_plain(login, address, writer):
+                await _write(writer, login.refusal(f"a login from the network needs TLS: {ADVICE}"))
+            elif link := self._uplink.link:
                 # A frozen coordinator keeps its sockets open, so its loss must close the client.
                 lost = asyncio.wait([link.closed])
-                await until_first(self._forward(login, reader, writer), lost)
+                await until_first(self._forward(login.packet, reader, writer), lost)
         except (OSError, TaskError) as error:
             log.debug("an MQTT client's way to the broker ended: %r", error)
         finally:
+            self._exposed.pop(writer, None)
             writer.close()
+
+    def _admit_plain(self, login: Login, address: str, writer: StreamWriter) -> bool:
+        service = self._registry.service(login.user)
+        if allows_plain(service):  # the broker checks the password
+            self._exposed[writer] = login.user
+            return True
+        is_its = service and not service.revoked and verify_password(login.password, service.password_hash)
+        self._refusals.add(service if is_its else None, "MQTT", address)
+        return False
 
     async def _forward(self, login: bytes, reader: StreamReader, writer: StreamWriter) -> None:
         if broker_port := self._own_broker():

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import msgspec
 
@@ -14,6 +14,7 @@ from edgesched._protocol.records import (
     Holders,
     Member,
     Record,
+    Right,
     Rules,
     Service,
     Value,
@@ -23,6 +24,7 @@ from edgesched._text import NAME_RULE, is_account, is_name, quoted, suggestion
 
 V = TypeVar("V", bound=Value)
 MANY_NODES = 32  # past this, their records are not repeated to those who have them
+_REVOCATION_STEP = 1_000_000  # so that no changes of rights on the other side of a split outrank it
 
 
 class Registry:
@@ -77,7 +79,8 @@ class Registry:
     def draft(self, value: Value, writer: str) -> Record:
         """The record that would replace the present one."""
         known = self._records.get((type(value), value.name))
-        return Record(known.counter + 1 if known else 1, writer, value)
+        step = _REVOCATION_STEP if isinstance(value, Service) and value.revoked else 1
+        return Record(known.counter + step if known else 1, writer, value)
 
     def values(self, kind: type[V]) -> list[V]:
         return [record.value for record in self._records.values() if isinstance(record.value, kind)]
@@ -131,17 +134,39 @@ class Registry:
             raise TaskError("invalid", f"the account {quoted(service.account)} must be names joined by '/'")
         if service.name == OPERATOR:
             raise TaskError("conflict", f"{OPERATOR!r} is the name that clients of a state folder go by")
+        _check_rights(service)
         known = self.service(service.name)
         if known and not known.revoked and known != service:
             raise TaskError("conflict", f"the service {service.name!r} exists; revoke it to issue it anew")
 
     def revoked(self, name: str) -> Service:
         """The named service as it will be once revoked."""
+        return msgspec.structs.replace(self._named(name), revoked=True)
+
+    def with_rights(self, name: str, allow: Iterable[Right], deny: Iterable[Right]) -> Service:
+        """The named service as it will be with its rights changed."""
+        if (service := self._named(name)).revoked:
+            raise TaskError("conflict", f"the service {name!r} was revoked; add it again")
+        held = {*service.rights, *allow}.difference(deny)
+        changed = msgspec.structs.replace(service, rights=tuple(r for r in get_args(Right) if r in held))
+        _check_rights(changed)
+        return changed
+
+    def _named(self, name: str) -> Service:
         service = self.service(name)
         if service is None:
             hint = suggestion(name, (known.name for known in self.services()))
             raise TaskError("not_found", f"there is no service {quoted(name)}{hint}")
-        return msgspec.structs.replace(service, revoked=True)
+        return service
+
+
+def _check_rights(service: Service) -> None:
+    if "plaintext" in service.rights and (others := [r for r in service.rights if r != "plaintext"]):
+        raise TaskError(
+            "invalid",
+            f"the service {service.name!r} cannot have both plaintext and {', '.join(others)}: anyone on the "
+            "network may read a password that is sent without TLS. Use two services",
+        )
 
 
 def _rank(record: Record) -> tuple[int, str, bytes]:

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from edgesched._errors import Failure
 from edgesched._protocol.data import Holding
 from edgesched._protocol.kernels import Kernel
-from edgesched._protocol.records import Service
+from edgesched._protocol.records import Right, Service
 from edgesched._protocol.wire.base import Addresses, Count, Message, Opening, Tagged
 from edgesched._protocol.wire.blobs import Holder, Source
 from edgesched._spec.models import Version
@@ -109,6 +109,16 @@ class AddService(Tagged, frozen=True):
 
 class RevokeService(Tagged, frozen=True):
     name: str
+
+
+class ChangeRights(Tagged, frozen=True):
+    name: str
+    allow: tuple[Right, ...] = ()
+    deny: tuple[Right, ...] = ()
+
+
+class GetAuthority(Tagged, frozen=True):
+    """Answered with the PEM certificate that MQTT and HTTPS clients trust."""
 
 
 class ListServices(Tagged, frozen=True):
@@ -216,6 +226,8 @@ Request = (
     | DeleteData
     | AddService
     | RevokeService
+    | ChangeRights
+    | GetAuthority
     | ListServices
     | ForgetNode
     | AddKernel

@@ -19,7 +19,10 @@ from edgesched_agent.http import limits, logins
 from edgesched_agent.http.open_inference import OpenInference
 from edgesched_agent.http.server import serve
 from edgesched_agent.mqtt.broker.passwords import hash_password, verify_password
+from edgesched_agent.node.plain_logins import PlainRefusals
+from edgesched_agent.node.public_port import PublicPort
 from edgesched_agent.node.uplink import Uplink
+from edgesched_agent.node.warnings import log_only
 from edgesched_coordinator.cluster.registry import Registry
 
 BODY = b'{"inputs": []}'
@@ -48,10 +51,12 @@ async def serving():
 
     routes = SimpleNamespace(has_replica=lambda name: False)
     router = SimpleNamespace(infer=infer, routes=routes, outcomes=OutcomeCounter())
-    api = OpenInference(registry, Uplink(), router, logins.Logins(registry, lambda: True))
+    api = OpenInference(
+        registry, Uplink(), router, logins.Logins(registry, PlainRefusals(registry, log_only), lambda: True)
+    )
     with socket.create_server(("127.0.0.1", 0)) as sock:
         url = f"http://127.0.0.1:{sock.getsockname()[1]}"
-        background.start(serve(sock, api.routes()))
+        background.start(serve(PublicPort(sock, None), api.routes()))
         try:
             async with aiohttp.ClientSession(url, headers={"Authorization": "Bearer secret"}) as session:
                 yield session, events
@@ -122,7 +127,7 @@ def test_wrong_tokens_keep_nobody_else_waiting(monkeypatch):
     for n in range(100):
         add(registry, service(f"s{n}", f"p{n}"))
     monkeypatch.setattr(logins, "verify_password", lambda *both: tried.append(1) or verify_password(*both))
-    checker = logins.Logins(registry, lambda: True)
+    checker = logins.Logins(registry, PlainRefusals(registry, log_only), lambda: True)
 
     async def story():
         flood = [asyncio.create_task(checker.service(f"Bearer wrong{n}", "flooder")) for n in range(200)]

@@ -10,6 +10,7 @@ from edgesched_agent.config.settings import Settings
 from edgesched_agent.mqtt.gateway import client_session
 from edgesched_agent.mqtt.gateway.coordinator import LocalAgent
 from edgesched_agent.mqtt.gateway.subscription import Message, Subscription
+from edgesched_coordinator.cluster.registry import Registry
 
 
 def test_a_full_backlog_refuses_new_tasks_and_keeps_the_order_of_the_rest(tmp_path, monkeypatch):
@@ -18,6 +19,7 @@ def test_a_full_backlog_refuses_new_tasks_and_keeps_the_order_of_the_rest(tmp_pa
     async def story():
         submitted, replies = asyncio.Queue(), asyncio.Queue()
         coordinator = SimpleNamespace(
+            registry=Registry(),
             opened=asyncio.Event(),
             scheduler=SimpleNamespace(knows=lambda key: key == ("cam", "known")),
             watch=lambda request, *_: submitted.put_nowait(request.key[1]),

@@ -272,6 +272,7 @@ def test_connections_are_bounded(served):
     with ExitStack() as held, selectors.DefaultSelector() as selector:
         for _ in range(limits.CONNECTIONS + 1):
             sock = held.enter_context(socket.create_connection(("127.0.0.1", served.port), 30))
+            sock.send(b"G")  # until then, the port cannot tell whether to answer with TLS
             selector.register(sock, selectors.EVENT_READ)
         refused = selector.select(30)
         assert 0 < len(refused) < 32 and b" 503 " in refused[0][0].fileobj.recv(64)

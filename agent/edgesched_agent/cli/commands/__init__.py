@@ -9,6 +9,7 @@ COMMANDS = {
     "demo": "demo",
     "agent": "agent",
     "token": "agent",
+    "ca": "ca",
     "status": "status",
     "run": "run",
     "tasks": "tasks",

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from edgesched._protocol.records import DEFAULT_ACCOUNT, Right, Service
 from edgesched._protocol.views import ServiceView, StatusView
-from edgesched._protocol.wire import AddService, GetStatus, ListServices, RevokeService
+from edgesched._protocol.wire import AddService, ChangeRights, GetStatus, ListServices, RevokeService
 from edgesched._sdk.connection import Connection
 from edgesched._text import quoted, suggestion
 from edgesched._transport.addresses import is_loopback, split_address
@@ -32,7 +32,7 @@ _USUAL_USER = "edgesched"
 
 @click.group("service")
 def service() -> None:
-    """Give services their credentials; list and revoke them; print a broker's rules for them."""
+    """Give services their credentials and rights; list and revoke them; print a broker's rules for them."""
 
 
 @service.command("add")
@@ -46,10 +46,11 @@ def service() -> None:
 )
 @click.option(
     "--allow",
-    metavar="source,command,monitor",
+    metavar="RIGHT,...",
     multiple=True,
     help="Extra rights: source, to send OpenCL source; command, to run commands; monitor, to see "
-    "every account on the status page and in metrics.",
+    "every account on the status page and in metrics; or else plaintext, to log in from the network "
+    "without TLS.",
 )
 @client_options
 def add(client: Client, name: str, account: str, allow: tuple[str, ...]) -> None:
@@ -60,7 +61,7 @@ def add(client: Client, name: str, account: str, allow: tuple[str, ...]) -> None
     from edgesched._security.certificates import mint
     from edgesched_agent.mqtt.broker.passwords import hash_password
 
-    rights = _rights(allow)
+    rights = _rights(allow, "--allow: ")
     target = client.target()
     if target.folder is None:
         raise BadInput("a credential cannot add services: run this on a node, with --state-dir")
@@ -85,11 +86,11 @@ def add(client: Client, name: str, account: str, allow: tuple[str, ...]) -> None
     client.confirm(msgspec.structs.asdict(added) | login, *_welcome(service, login, status, target.node))
 
 
-def _rights(allow: tuple[str, ...]) -> tuple[Right, ...]:
+def _rights(allow: tuple[str, ...], where: str = "") -> tuple[Right, ...]:
     asked = ",".join(allow).lower().replace(",", " ").split()
     for right in asked:
         if right not in _RIGHTS:
-            raise BadInput(f"--allow: unknown right {quoted(right)}{suggestion(right, _RIGHTS)}")
+            raise BadInput(f"{where}unknown right {quoted(right)}{suggestion(right, _RIGHTS)}")
     return tuple(right for right in _RIGHTS if right in asked)
 
 
@@ -98,7 +99,10 @@ def _site_broker(status: StatusView) -> Server | None:
 
 
 def _welcome(service: Service, login: dict[str, str], status: StatusView, here: str | None) -> list[str]:
+    from edgesched._security.public_authority import is_local_address
+
     if server := _site_broker(status):
+        trust = " --cafile ca.pem" * server.tls
         way = [
             f"Over MQTT, once the broker at {server} has this user. For Mosquitto, put this line in its",
             "password file, in place of any other of that name, and reload it:",
@@ -110,7 +114,14 @@ def _welcome(service: Service, login: dict[str, str], status: StatusView, here: 
             status.nodes, key=lambda node: (not node.mqtt_port, node.state != "ready", node.name != here)
         )
         server = Server(split_address(nearest.address)[0], nearest.mqtt_port, nearest.tls)
-        way = ["Over MQTT, through any agent:"]
+        way, trust = ["Over MQTT, through any agent:"], " --cafile ca.pem"
+        if is_loopback(server.host) and not server.tls:
+            trust = ""
+        elif not server.tls:
+            way.append("  edgesched ca > ca.pem")
+            if not is_local_address(server.host):
+                way.append("  # No certificate names a public address. --insecure skips only that check.")
+                trust += " --insecure"
     rights = f", allowed {' and '.join(service.rights)}" if service.rights else ""
     return [
         f"Added the service {service.name}, of account {service.account}{rights}.",
@@ -120,7 +131,7 @@ def _welcome(service: Service, login: dict[str, str], status: StatusView, here: 
         "",
         "The SDK and this command read the credential from EDGESCHED_CREDENTIAL.",
         *way,
-        f"  mosquitto_sub -h {shlex.quote(server.host)} -p {server.port}{' --cafile ca.pem' * server.tls} \\",
+        f"  mosquitto_sub -h {shlex.quote(server.host)} -p {server.port}{trust} \\",
         f"    -u {service.name} -P {login['password']} \\",
         f"    -t 'edgesched/v1/{status.mesh}/results/{service.name}/#'",
         f"Tasks go to the topic edgesched/v1/{status.mesh}/submit/{service.name}",
@@ -139,6 +150,34 @@ def _service_lines(services: list[ServiceView]) -> list[Text]:
     states = {False: terminal.state_text("active"), True: terminal.state_text("revoked")}
     rows = [(one.name, one.account, ",".join(one.allow) or "-", states[one.revoked]) for one in services]
     return table(_COLUMNS, rows)
+
+
+@service.command("allow")
+@click.argument("name", type=word)
+@click.argument("rights", metavar="RIGHT...", nargs=-1, required=True)
+@client_options
+def allow_rights(client: Client, name: str, rights: tuple[str, ...]) -> None:
+    """Give a service rights: source, command or monitor; or else plaintext."""
+    _change_rights(client, ChangeRights(name, allow=_rights(rights)))
+
+
+@service.command("deny")
+@click.argument("name", type=word)
+@click.argument("rights", metavar="RIGHT...", nargs=-1, required=True)
+@client_options
+def deny_rights(client: Client, name: str, rights: tuple[str, ...]) -> None:
+    """Take rights from a service, on its open connections too. Its accepted tasks go on."""
+    _change_rights(client, request := ChangeRights(name, deny=_rights(rights)))
+    if "plaintext" in request.deny:
+        remark("If its password has crossed the network in the clear, revoke the service and add it again.")
+
+
+def _change_rights(client: Client, request: ChangeRights) -> None:
+    if not (request.allow or request.deny):
+        raise BadInput(f"name a right: {', '.join(_RIGHTS)}")
+    changed = client.ask(request, ServiceView)
+    rights = f"is allowed {' and '.join(changed.allow)}" if changed.allow else "has no extra rights"
+    client.confirm(changed, f"The service {changed.name} {rights}.")
 
 
 @service.command("revoke")

@@ -26,6 +26,12 @@ async def add_service(leader: Leader, service: Service) -> None:
     await leader.publish(service)
 
 
+async def change_rights(leader: Leader, request: wire.ChangeRights) -> Service:
+    await leader.ask(events.AwaitMembers())
+    await leader.publish(service := leader.registry.with_rights(request.name, request.allow, request.deny))
+    return service
+
+
 async def add_kernel(leader: Leader, kernel: Kernel) -> None:
     added = added_kernels(leader)
     if not (is_name(kernel.name) and kernel.variants):

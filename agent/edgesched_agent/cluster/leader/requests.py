@@ -17,6 +17,7 @@ from edgesched._text import ID_RULE, is_data_ref, is_task_id, quoted, split_outp
 from edgesched._transport.link import Link
 from edgesched_agent.cluster.leader import changes, reports
 from edgesched_agent.cluster.leader.leader import Leader
+from edgesched_agent.node.certificate import authority_pem
 from edgesched_agent.node.task_parsing import QUICK_BYTES, parse_any
 from edgesched_coordinator import events
 from edgesched_coordinator.tasks.permissions import require_operator
@@ -25,7 +26,9 @@ _PEERS_TOLD = 16
 _MOST_LISTED = 10_000
 _MOST_PENDING = 100_000
 _OPERATOR_ONLY = {
-    **dict.fromkeys((wire.AddService, wire.RevokeService, wire.ListServices), "manage services"),
+    **dict.fromkeys(
+        (wire.AddService, wire.RevokeService, wire.ChangeRights, wire.ListServices), "manage services"
+    ),
     **dict.fromkeys((wire.AddKernel, wire.RemoveKernel), "change the kernel library"),
     **dict.fromkeys((wire.DeployModel, wire.RollBackModel, wire.RemoveModel), "change models"),
     wire.ApplyPolicy: "apply a policy",
@@ -74,10 +77,15 @@ class _Client:
         self._leader = leader
         self._scheduler = leader.scheduler
         self._link = link
-        self._service = service
+        self._login = service
         self._node = node
         self._watched: dict[int, events.Key] = {}  # by the number of the request
         self._pending = BackgroundTasks(group)
+
+    @property
+    def _service(self) -> Service:
+        """With the rights that it has now."""
+        return self._leader.registry.service(self._login.name) or self._login
 
     def on_message(self, message: wire.Message) -> None:
         if isinstance(message, wire.Submit):
@@ -212,6 +220,11 @@ class _Client:
             case wire.RevokeService(name):
                 await leader.publish(revoked := leader.registry.revoked(name))
                 return reports.service_view(revoked)
+            case wire.ChangeRights():
+                return reports.service_view(await changes.change_rights(leader, request))
+            case wire.GetAuthority():
+                async with leader.lock("authority"):  # one child at a time
+                    return await authority_pem(leader.node.token)
             case wire.ListKernels():
                 return reports.kernel_views(leader)
             case wire.AddKernel(kernel):

@@ -8,7 +8,8 @@ import msgspec
 from aiohttp import web
 
 from edgesched._errors import TaskError
-from edgesched_agent.http.logins import Logins
+from edgesched._transport.addresses import join_address, split_address
+from edgesched_agent.http.logins import Logins, exposed_client
 from edgesched_agent.http.overviews import Overviews
 
 _FILTER_CHARACTERS = 256
@@ -44,6 +45,10 @@ class Page:
 
     async def _index(self, request: web.Request) -> web.Response:
         """The same either way: with no login it shows its form."""
+        if exposed_client(request):
+            if "Authorization" in request.headers:
+                await self._logins.caller(request)  # so that a refusal is told, and shown in `status`
+            return _to_https(request)
         try:
             await self._logins.caller(request)
         except TaskError:
@@ -53,7 +58,7 @@ class Page:
     async def _asset(self, request: web.Request) -> web.Response:
         if (name := request.match_info["name"]) not in self._files:
             raise web.HTTPNotFound
-        return self._file(name)
+        return _to_https(request) if exposed_client(request) else self._file(name)
 
     async def _overview(self, request: web.Request) -> web.Response:
         try:
@@ -71,3 +76,13 @@ class Page:
         return web.Response(
             body=self._files[name], status=status, content_type=kind, charset="utf-8", headers=headers
         )
+
+
+def _to_https(request: web.Request) -> web.Response:
+    """The page's form is never served where what is typed into it would cross a network in the clear."""
+    try:
+        host, port = split_address(request.headers.get("Host", ""), 80)
+    except ValueError:
+        raise TaskError("invalid", "the Host header is malformed; open this page with https://") from None
+    url = f"https://{join_address(host, port)}/"
+    return web.Response(status=307, text=f"Open {url}\n", headers=_HEADERS | {"Location": url})

@@ -44,6 +44,7 @@ class Client(aiomqtt.Client):
         super().__init__(host, port, logger=_SILENT, timeout=math.inf, **options)
         self.paho = paho = self._client  # the one private name of aiomqtt that is used
         self.packet_bytes = math.inf  # the largest that the broker takes
+        self.source = ""  # the address to connect from, if it matters
         self._target = (host, port, keepalive_s)
         self._event_loop = asyncio.get_running_loop()
         self._accepted: asyncio.Future[None] = asyncio.Future()
@@ -116,7 +117,7 @@ class Client(aiomqtt.Client):
     def _connect(self) -> None:
         try:
             self.prepare()
-            self.paho.connect(*self._target)
+            self.paho.connect(*self._target, self.source)
         except Exception as error:  # noqa: BLE001 - raised again to whoever enters
             with contextlib.suppress(RuntimeError):  # the agent has stopped
                 self._event_loop.call_soon_threadsafe(self._fail, error)
@@ -201,6 +202,7 @@ def node_client(
         will=will,
         tls_context=tls,
     )
+    client.source = "127.0.0.1"  # so that it needs no TLS, whichever of this box's addresses `host` is
     if retain_as_published:
         client.paho.enable_bridge_mode()
     return client

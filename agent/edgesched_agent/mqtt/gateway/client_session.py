@@ -40,7 +40,7 @@ class ClientSession:
         subscribe: Callable[[Sequence[str], Callable[[Message], None]], Subscription],
         is_outranked: Callable[[], bool],
     ) -> None:
-        self._service = service
+        self._login = service
         self._background = BackgroundTasks()
         topics = [f"{verb}/{service.name}" for verb in ("submit", "fetch", "cancel")]
         self.subscription = subscribe([*topics, f"infer/{service.name}/#"], self._on_arrival)
@@ -54,6 +54,12 @@ class ClientSession:
         self._backlog: asyncio.Queue[Message] = asyncio.Queue()
         self._backlog_bytes = self._unsent_bytes = 0
         self._fetching = asyncio.Semaphore(2)
+
+    @property
+    def _service(self) -> Service:
+        """With the rights that it has now."""
+        known = self._coordinator.registry.service(self._login.name)
+        return known if known and known.serial == self._login.serial else self._login
 
     async def run(self) -> None:
         try:

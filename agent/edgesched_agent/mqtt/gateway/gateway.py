@@ -26,7 +26,7 @@ class Gateway(ABC):
         self._is_outranked = False  # what services publish is for another coordinator to read
         self._progress = asyncio.Event()  # a subscription has become ready, or the services current
         self._own = self._subscribe(topics, self._on_message)
-        self._sessions: dict[Service, tuple[ClientSession, asyncio.Task[None]]] = {}
+        self._sessions: dict[str, tuple[ClientSession, asyncio.Task[None]]] = {}  # by the service's serial
         self._on_this_broker: set[str] = set()  # nodes seen there, by whatever address they know it
         self._services_changed = asyncio.Event()
         self._services_current = asyncio.Event()
@@ -99,13 +99,13 @@ class Gateway(ABC):
     async def _update_services(self, group: asyncio.TaskGroup) -> None:
         self._services_changed.clear()
         services = [service for service in self._coordinator.registry.services() if not service.revoked]
-        for service in self._sessions.keys() - services:
-            self._sessions.pop(service)[1].cancel()
-        for service in services - self._sessions.keys():
+        for serial in self._sessions.keys() - {service.serial for service in services}:
+            self._sessions.pop(serial)[1].cancel()
+        for service in (service for service in services if service.serial not in self._sessions):
             session = ClientSession(
                 self._coordinator, self._agent, service, self._subscribe, lambda: self._is_outranked
             )
-            self._sessions[service] = (session, group.create_task(session.run()))
+            self._sessions[service.serial] = (session, group.create_task(session.run()))
         await self._admit(services)
         if not self._services_changed.is_set():
             self._services_current.set()

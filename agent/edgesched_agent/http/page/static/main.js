@@ -100,7 +100,7 @@ function otherPages(nodes) {
     .filter(({ host }) => host !== location.host)
     .slice(0, OTHERS_OFFERED)
     .map(({ name, host, tls }) => {
-      const href = `${tls ? "https" : "http"}://${host}/`;
+      const href = `${tls ? "https:" : location.protocol}//${host}/`;
       return Object.assign(element("a", "", name), { href });
     });
 }
