@@ -97,7 +97,7 @@ def _unpack(payload):
 class MqttService:
     """A service that knows only MQTT, on libraries that share no code with the agent's encoders."""
 
-    def __init__(self, port, login, mesh="default", ca=None):
+    def __init__(self, port, login, mesh="default", ca=None, host="127.0.0.1"):
         self.name = login["username"]
         self._prefix = f"edgesched/v1/{mesh}/"
         self._messages = queue.Queue()
@@ -111,7 +111,7 @@ class MqttService:
         client.on_subscribe = lambda *_: self.events.put("ready")
         client.on_disconnect = lambda *_: self.events.put("disconnected")
         client.on_message = lambda _, __, message: self._messages.put(message)
-        client.connect("127.0.0.1", port)
+        client.connect(host, port)
         client.loop_start()
         self.first_event = self.events.get(timeout=30)
 

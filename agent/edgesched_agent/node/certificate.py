@@ -60,8 +60,8 @@ async def _issue(token: Token, *hosts: str) -> str:
                 output, errors = await child.communicate(token.text().encode())
         finally:
             children.kill(child)
-    except OSError as error:
-        cause = error.strerror or f"it took over {_ISSUE_S:.0f} s"
+    except (OSError, RuntimeError) as error:  # uvloop raises the second if the child has already died
+        cause = str(error) or f"it took over {_ISSUE_S:.0f} s"
     else:
         if not child.returncode:
             return output.decode()

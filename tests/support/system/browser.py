@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 from selenium import webdriver
 from selenium.webdriver.common.by import By
@@ -18,11 +19,11 @@ _FLAGS = [
     "--disable-sync",
     "--disable-dev-shm-usage",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
 
-def chromium(profile):
+def chromium(profile, ca=None, hosts=()):
+    """It trusts the authority in the file `ca`. `hosts` are more rules for its resolver."""
     browser, driver = shutil.which("chromium"), shutil.which("chromedriver")
     assert browser and driver, "scripts/setup --dev installs chromium and chromedriver"
     options = webdriver.ChromeOptions()
@@ -30,7 +31,15 @@ def chromium(profile):
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     for flag in [*_FLAGS, f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]:
         options.add_argument(flag)
-    return webdriver.Chrome(options, webdriver.ChromeService(driver))
+    rules = ", ".join([*hosts, "MAP * ~NOTFOUND", "EXCLUDE 127.0.0.1"])
+    options.add_argument(f"--host-resolver-rules={rules}")
+    environment = dict(os.environ)
+    if ca:
+        environment["HOME"] = str(profile)
+        (store := profile / ".pki/nssdb").mkdir(parents=True)
+        for words in (["-N", "--empty-password"], ["-A", "-n", "mesh", "-t", "C,,", "-i", ca]):
+            subprocess.run(["certutil", "-d", f"sql:{store}", *words], check=True)
+    return webdriver.Chrome(options, webdriver.ChromeService(driver, env=environment))
 
 
 def sign_in(browser, password):
