@@ -145,14 +145,26 @@ def test_a_large_value_that_is_cut_short_leaves_the_old_one_and_its_parts_are_sw
     on_keys(etcd.urls, story)
 
 
-def test_history_is_compacted_and_a_full_etcd_says_what_to_do(tmp_path, monkeypatch):
-    monkeypatch.setattr(leases, "_COMPACT_BYTES", MIB // 2)
+def test_the_history_of_etcd_s_other_users_is_kept(tmp_path):
+    async def story(keys):
+        async with holder(await take(keys), tmp_path) as (_, commit):
+            for number in range(33):
+                assert await commit([Row("s", "same", b"1", 0.0, bytes([number]) * 8 * MIB)]) is None
 
+    with Etcd(tmp_path / "etcd", 1, *QUICK) as shared:
+        shared.ctl("put", "theirs", "old"), shared.ctl("put", "theirs", "new")
+        on_keys(shared.urls, story)
+        assert shared.ctl("get", "theirs", "--rev=2").split() == ["theirs", "old"]
+
+
+def test_an_etcd_that_is_compacted_lasts_and_a_full_one_says_what_to_do(tmp_path):
     async def story(keys):
         async with holder(await take(keys), tmp_path) as (_, commit):
             for number in range(80):  # twice the quota
                 assert await commit([Row("s", "same", b"1", 0.0, bytes([number]) * 200_000)]) is None
                 await asyncio.sleep(0.01)  # etcd frees pages in the background
+                if number % 4 == 3:
+                    small.ctl("compact", "--physical", str((await keys.client.range(b"any")).header.revision))
             for number in range(100):
                 if problem := await commit([Row("s", str(number), b"1", 0.0, bytes(MIB))]):
                     return problem

@@ -62,7 +62,11 @@ def test_etcd(tmp_path):
             return [line.partition(":")[0] for line in check(**change)]
 
         urls = f"{cluster.urls[0]},https://127.0.0.1:{free_port()}"
+        wait_for(lambda: levels() == ["ok", "warning"], "the member to serve")
+        assert "has never been compacted" in check()[1]
+        cluster.ctl("put", "any", "thing"), cluster.ctl("compact", "2")
         wait_for(lambda: levels(etcd=urls) == ["ok", "warning"], "one member of two to serve")
+        assert levels() == ["ok"]
         assert "--etcd-cert" in check(etcd_cert=None, etcd_key=None)[0]
         assert "is not the key of" in check(etcd_key=tls / "server.key")[0]
         cluster.kill(1)

@@ -1,6 +1,7 @@
 """What only a mesh on etcd does. test_back_ends.py has what it shares with the built-in back end."""
 
 import contextlib
+import json
 
 import pytest
 
@@ -137,3 +138,17 @@ def test_a_mesh_moves_to_etcd_and_back_with_its_tasks_and_never_has_a_rival(site
     release(tmp_path, "gate")
     with site["b"].connect() as mesh:
         assert [mesh.task(f"echo-{n}").result(60).outputs for n in (1, 2, 3)] == [[1], [2], [3]]
+
+
+def test_status_says_what_a_filling_etcd_needs_until_it_is_compacted(site, tmp_path):
+    with Etcd(tmp_path / "etcd", 1, f"--quota-backend-bytes={8 << 20}") as etcd:
+        site.add("a", etcd.flag)
+        with site["a"].connect() as mesh:
+            assert not warns(mesh, "quota")
+            for _ in range(45):
+                written = json.loads(etcd.ctl("put", "theirs", "x" * 100_000, "--write-out=json"))
+            wait_for(lambda: warns(mesh, "--auto-compaction-retention"), "a warning")
+            assert "of its quota of 8" in site["a"].cli("doctor", etcd.flag).stdout
+            assert mesh.submit(echo(1)).result(30).outputs == [1]
+            etcd.ctl("compact", "--physical", str(written["header"]["revision"]))
+            wait_for(lambda: mesh.submit({"function": "pid"}).result(30) and not warns(mesh, "quota"))

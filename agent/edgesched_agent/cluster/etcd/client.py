@@ -12,6 +12,7 @@ import grpc
 from aetcd import rpc
 
 from edgesched._spec import limits
+from edgesched_agent.cluster.etcd.space import space_warning
 from edgesched_agent.config.settings import AgentError, Settings
 from edgesched_agent.config.tls import load_certificate, read_pem
 from edgesched_agent.config.values import Server
@@ -101,8 +102,19 @@ class EtcdClient:
         timeout_s = ANSWER_S + request.ByteSize() / _SLOWEST_BYTES_PER_S
         return await self._call(lambda member: member.kv.Txn, request, timeout_s)
 
-    async def compact(self, revision: int) -> None:
-        await self._call(lambda member: member.kv.Compact, rpc.CompactionRequest(revision=revision))
+    async def was_ever_compacted(self, key: bytes) -> bool:
+        """Whether the first revision has gone. Any key that this node may read will do."""
+        try:
+            await self._call(lambda member: member.kv.Range, rpc.RangeRequest(key=key, revision=1))
+        except EtcdError as error:
+            if "has been compacted" not in str(error):
+                raise
+            return True
+        return False
+
+    async def space_warning(self) -> str | None:
+        """Of the member in use. Raises OSError if it does not say how full it is."""
+        return await space_warning(self._settings, self._settings.etcd[self._first])
 
     async def grant(self, ttl_s: int) -> int:
         granted = await self._call(lambda member: member.leases.LeaseGrant, rpc.LeaseGrantRequest(TTL=ttl_s))

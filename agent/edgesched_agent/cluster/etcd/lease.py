@@ -11,7 +11,6 @@ import msgspec
 from aetcd import rpc
 
 from edgesched._protocol.wire import Addresses
-from edgesched._spec import limits
 from edgesched_agent.cluster.etcd.client import ANSWER_S, EtcdClient, EtcdError, Unavailable
 from edgesched_agent.config.settings import AgentError
 
@@ -20,9 +19,7 @@ TTL_S = 4
 _RENEW_S = 0.5
 _RETRY_S = 0.1
 _WRITE_TIMEOUT_S = 10.0
-_COMPACT_BYTES = 128 * limits.MIB
-_OPERATION_BYTES = 256  # about what etcd's history spends on one, beside its key and value
-_HEAD = struct.Struct(">QQdQ")
+_HEAD = struct.Struct(">QQd8x")
 
 
 class Deposed(Exception):
@@ -41,7 +38,6 @@ class _Head(NamedTuple):
     epoch: int = 0
     writes: int = 0
     clock_s: float = 0.0
-    written_bytes: int = 0
 
 
 def put(key: bytes, value: bytes, lease: int = 0) -> Any:
@@ -114,8 +110,6 @@ class Lease:
         self._head = head
         self._clock_offset_s = head.clock_s - time.monotonic()
         self._is_ours = rpc.Compare(key=keys.key, target=rpc.Compare.CREATE, create_revision=revision)
-        self._revision = self._mark = revision
-        self._compacted = head.written_bytes // _COMPACT_BYTES
 
     def clock_s(self) -> float:
         """Counts only the time that the mesh has had a coordinator, so no wall clock is trusted."""
@@ -146,20 +140,15 @@ class Lease:
 
     async def write(self, operations: list[Any]) -> None:
         """One at a time. The head keeps a request that timed out from landing after a later one."""
-        size_bytes = sum(one.ByteSize() + _OPERATION_BYTES for one in operations) + _OPERATION_BYTES
-        epoch, writes, _, written_bytes = self._head
-        self._head = _Head(epoch, writes + 1, self.clock_s(), written_bytes + size_bytes)
+        epoch, writes, _ = self._head
+        self._head = _Head(epoch, writes + 1, self.clock_s())
         later = _HEAD.pack(*_Head(epoch, writes + 2))
         key = self.keys.head_key
         in_order = rpc.Compare(key=key, target=rpc.Compare.VALUE, result=rpc.Compare.LESS, value=later)
         await self._transact_patiently([in_order], [*operations, put(key, _HEAD.pack(*self._head))])
 
     async def compact(self) -> None:
-        """By default etcd keeps every old value until its quota is used up. The latest stretch is left."""
-        if (stretch := self._head.written_bytes // _COMPACT_BYTES) > self._compacted:
-            with contextlib.suppress(EtcdError):  # someone else has; or else the next one makes up for it
-                await self._client.compact(self._mark)
-            self._compacted, self._mark = stretch, self._revision
+        """Does nothing: etcd's history belongs to all its users."""
 
     async def give_up(self) -> None:
         """So that the next coordinator need not wait for it to lapse."""
@@ -185,4 +174,3 @@ class Lease:
         )
         if not answer.succeeded:
             raise Deposed("its lease in etcd has ended")
-        self._revision = answer.header.revision

@@ -1,6 +1,7 @@
 """Election by lease: whoever holds the mesh's key in etcd coordinates, and the others join it there."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _SEEK_S = 0.2
 _CHECK_S = 5.0  # that etcd is there, and still names the coordinator that this node follows
+_SPACE_S = 10.0  # between looks at how full etcd is
 _SURVEYED = 32
 _REWORD_S = 10.0  # the causes of an outage come and go, and each change is a line of the log
 
@@ -144,6 +146,7 @@ class LeaseElection:
             async with asyncio.TaskGroup() as group:
                 group.create_task(lease.keep(self._claimant, self._note_outage))
                 group.create_task(self._watch_members())
+                group.create_task(self._watch_space())
                 ledger = EtcdLedger(lease, self._records, await self._client.majority())
                 await ledger.read_records()
                 await self._roles.lead(lease.epoch, self._on_group, ledger)
@@ -151,6 +154,7 @@ class LeaseElection:
             log.warning("no longer coordinating: %s", first_error(errors))
         finally:
             self._warn("etcd's members", None)
+            self._warn("etcd's space", None)
             await lease.give_up()
         # A task group that is ending with an error drops a cancellation, and the agent would never stop.
         if (task := asyncio.current_task()) and task.cancelling():
@@ -162,6 +166,14 @@ class LeaseElection:
             problem = f"not every member of etcd answers ({'; '.join(failing)})"
             self._warn("etcd's members", problem if failing and not self._unreachable else None)
             await asyncio.sleep(PROBE_S)
+
+    async def _watch_space(self) -> None:
+        while True:
+            with contextlib.suppress(
+                OSError
+            ):  # an outage has its own warning, and `doctor` names other causes
+                self._warn("etcd's space", await self._client.space_warning())
+            await asyncio.sleep(_SPACE_S)
 
     def _claimant(self) -> Claimant:
         profile = self._node.profile

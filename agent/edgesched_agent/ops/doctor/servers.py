@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import aiomqtt
 
@@ -14,6 +15,9 @@ from edgesched_agent.mqtt.broker.rules import topic_prefix
 from edgesched_agent.mqtt.broker.site import ACL_ADVICE, SiteBroker, SiteClient
 from edgesched_agent.ops.doctor.context import CheckContext, operator_of
 from edgesched_agent.ops.doctor.finding import Finding, failure, from_message, ok, warning
+
+if TYPE_CHECKING:
+    from edgesched_agent.cluster.etcd.client import EtcdClient
 
 _ECHO_S = 3.0
 _CORRECT_IT = "Correct that setting or file; the agent does not start with it"
@@ -55,22 +59,38 @@ async def check_etcd(context: CheckContext) -> list[Finding]:
         await open_cluster(context.settings).close()  # it connects only when called
     except AgentError as error:
         return [from_message("failure", str(error), _CORRECT_IT)]
-    findings = await asyncio.gather(*(_check_member(context, server) for server in context.settings.etcd))
+    members = await asyncio.gather(*(_check_member(context, server) for server in context.settings.etcd))
+    findings = list(dict.fromkeys(finding for member in members for finding in member))
     if any(finding.level == "ok" for finding in findings):  # so there is a quorum, and agents move on to it
         return [warning(one.message, one.fix) if one.fix else one for one in findings]
     return findings
 
 
-async def _check_member(context: CheckContext, server: Server) -> Finding:
+async def _check_member(context: CheckContext, server: Server) -> list[Finding]:
     if skipped := context.out_of_bounds(server.host):
-        return skipped
+        return [skipped]
     fingerprint = operator_of(context.token).fingerprint if context.token else ""
+    key = f"/edgesched/{fingerprint}/".encode()
     cluster = open_cluster(replace(context.settings, etcd=(server,)))
     try:
-        problems = await cluster.failing_members(f"/edgesched/{fingerprint}/".encode())
+        if problems := await cluster.failing_members(key):
+            fix = "Check that most of etcd's members run, and --etcd and its files"
+            return [from_message("failure", problems[0], fix)]
+        return [ok(f"{server} answers, and has a quorum"), *await _check_space(cluster, server, key)]
     finally:
         await cluster.close()
-    if problems:
-        fix = "Check that most of etcd's members run, and --etcd and its files"
-        return from_message("failure", problems[0], fix)
-    return ok(f"{server} answers, and has a quorum")
+
+
+async def _check_space(cluster: "EtcdClient", server: Server, key: bytes) -> list[Finding]:
+    from edgesched_agent.cluster.etcd.client import EtcdError
+    from edgesched_agent.cluster.etcd.space import COMPACT_IT
+
+    try:
+        if filling := await cluster.space_warning():
+            return [from_message("warning", filling)]
+        if await cluster.was_ever_compacted(key):
+            return []
+    except (OSError, EtcdError) as error:
+        return [warning(f"cannot tell how full {server} is: {error}", "Watch its space quota by other means")]
+    problem = "etcd's history has never been compacted, and will fill its quota"
+    return [warning(problem, f"Unless it is new and has the flag already, {COMPACT_IT}")]
