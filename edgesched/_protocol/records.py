@@ -70,9 +70,15 @@ class Drain(Struct, frozen=True, tag="drain"):
 Value = Service | Member | Holders | Kernel | Model | Learned | Rules | Drain
 
 
-class Record(Struct, frozen=True):
-    """Of two records of one thing, the one with the greater (counter, writer) wins."""
+class Record(Struct, frozen=True, omit_defaults=True):
+    """Of two records of one thing, the one with the greater (counter, writer) wins.
+
+    Services, models, kernels and the policy have the other fields too, and keep changes that were made apart.
+    """
 
     counter: int
     writer: str
     value: Value
+    seen: tuple[tuple[str, int], ...] = ()  # a version vector: each agent run, and its last change's counter
+    ended: tuple[str, ...] = ()  # the serials of a service's earlier credentials
+    concurrent: "tuple[Record, ...]" = ()  # the changes that this one was merged from, the one in force first

@@ -127,6 +127,21 @@ class ModelView(_Requests, kw_only=True):
     warnings: list[str] = []  # where it serves, but not as was meant
 
 
+class ChangeView(Struct, kw_only=True):
+    id: str  # for `edgesched resolve`
+    node: str  # the coordinator that made it
+    summary: str
+
+
+class ConflictView(Struct, kw_only=True):
+    """Changes of one thing that were made on nodes that were apart."""
+
+    kind: str  # model, kernel, policy or service
+    name: str
+    in_force: str
+    changes: list[ChangeView]
+
+
 class StatusView(Struct, kw_only=True):
     mesh: str
     coordinator: str
@@ -137,6 +152,7 @@ class StatusView(Struct, kw_only=True):
     queue: QueueView
     models: list[ModelView] = []
     ledger: list[str] = []  # the nodes that hold it
+    conflicts: list[ConflictView] = []
     warnings: list[str]
 
 

@@ -65,7 +65,7 @@ class Deployer:
         choice = self._random.choice
         file = ModelFile("model.onnx", token.encode().hex().zfill(32), choice((1000, MIB)))
         fails_on = choice((*[()] * 10, ("gpu",), ("gpu", "cpu")))
-        self._site.builds[token] = Build(choice((150, 256)) * MIB, choice((0.1, 0.1, 0.9)), fails_on)
+        self._site.builds[file.digest] = Build(choice((150, 256)) * MIB, choice((0.1, 0.1, 0.9)), fails_on)
         needs = Needs(device_type=choice((None, None, "gpu", "gpu", "cpu")))
         return Version(token=token, files=(file,), needs=needs, replicas=choice((None, None, 1, 1, 2, 3)))
 

@@ -21,15 +21,16 @@ from edgesched._protocol.records import (
 )
 from edgesched._spec.policy import NO_POLICY, Policy
 from edgesched._text import NAME_RULE, is_account, is_name, quoted, suggestion
+from edgesched_coordinator.cluster.concurrent import is_conflict, merged, successor
 
 V = TypeVar("V", bound=Value)
 MANY_NODES = 32  # past this, their records are not repeated to those who have them
-_REVOCATION_STEP = 1_000_000  # so that no changes of rights on the other side of a split outrank it
 
 
 class Registry:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self._records: dict[tuple[type, str], Record] = {}
+        self._conflicts: dict[tuple[type, str], Record] = {}
         self._summary: tuple[tuple[Record, ...], bytes | None] | None = None
         self.merge(records)
 
@@ -42,9 +43,14 @@ class Registry:
         for record in records:
             key = (type(record.value), record.value.name)
             known = self._records.get(key)
-            if known is None or (known != record and _rank(record) > _rank(known)):
-                self._records[key] = record
-                news.append(record)
+            if known == record or (new := merged(known, record) if known else record) == known:
+                continue
+            self._records[key] = new
+            news.append(new)
+            if is_conflict(new):
+                self._conflicts[key] = new
+            else:
+                self._conflicts.pop(key, None)
         if news:
             self._summary = None
         return tuple(news)
@@ -76,11 +82,21 @@ class Registry:
         own = self._records.items()
         return tuple(record for (kind, name), record in own if kind is Member and theirs.get(name) != record)
 
-    def draft(self, value: Value, writer: str) -> Record:
-        """The record that would replace the present one."""
-        known = self._records.get((type(value), value.name))
-        step = _REVOCATION_STEP if isinstance(value, Service) and value.revoked else 1
-        return Record(known.counter + step if known else 1, writer, value)
+    def draft(self, value: Value, writer: str, run: str = "") -> Record:
+        """The record that would replace the present one. `run` tells apart the runs of one agent."""
+        return successor(self._records.get((type(value), value.name)), value, writer, run or writer)
+
+    def conflicts(self) -> list[Record]:
+        """Those with changes that were made apart, and that no one has chosen among."""
+        return list(self._conflicts.values())
+
+    def check_unchanged(self, kind: type[V], name: str, before: V | None) -> None:
+        """For a change that took time to prepare from `before`: it must not replace what it has not seen."""
+        if self.value(kind, name) != before:
+            problem = (
+                f"{name} was changed meanwhile, as by a node that was apart; see `status`, and try again"
+            )
+            raise TaskError("conflict", problem)
 
     def values(self, kind: type[V]) -> list[V]:
         return [record.value for record in self._records.values() if isinstance(record.value, kind)]
@@ -167,7 +183,3 @@ def _check_rights(service: Service) -> None:
             f"the service {service.name!r} cannot have both plaintext and {', '.join(others)}: anyone on the "
             "network may read a password that is sent without TLS. Use two services",
         )
-
-
-def _rank(record: Record) -> tuple[int, str, bytes]:
-    return record.counter, record.writer, msgspec.msgpack.encode(record.value, order="sorted")

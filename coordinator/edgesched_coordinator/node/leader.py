@@ -170,7 +170,7 @@ class Term(Generic[L]):
     # Records
 
     def publish(self, value: Value) -> None:
-        self._records.merge([self._registry.draft(value, self._own.name)])
+        self._records.merge([self._registry.draft(value, self._own.name, self._own.boot)])
 
     def recorded(self, news: tuple[Record, ...], now: float) -> Iterator[Effect]:
         self._untold += news

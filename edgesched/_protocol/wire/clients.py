@@ -187,6 +187,12 @@ class LogPlaces(Struct, frozen=True):
     preemptions: int = 0
 
 
+class ResolveConflict(Tagged, frozen=True):
+    """Answered with the `ConflictView` of what is then in force."""
+
+    change: str
+
+
 class ApplyPolicy(Tagged, frozen=True):
     policy: Policy
 
@@ -239,6 +245,7 @@ Request = (
     | RemoveModel
     | ListModels
     | LocateLogs
+    | ResolveConflict
     | ApplyPolicy
     | GetPolicy
     | GetUsage

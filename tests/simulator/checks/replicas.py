@@ -104,7 +104,7 @@ def _could_load(site: Site, agent: Agent, device: Device, version: Version) -> b
     """A node can only go by the estimate, of this one and of each that it could not measure."""
     if (
         version.needs.device_type not in (None, device.type)
-        or device.type in site.builds[version.token].fails_on
+        or device.type in site.builds[version.files[0].digest].fails_on
     ):
         return False
     used = sum(

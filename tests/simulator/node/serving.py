@@ -100,7 +100,7 @@ class Serving:
         for effect in effects:
             match effect:
                 case core.Fetch(host):
-                    build, number = self._site.builds[host.version.token], host.version.number
+                    build, number = self._site.builds[host.version.files[0].digest], host.version.number
                     one = FakeReplica(host, self._devices[host.device], build, number)
                     self.replicas[host.replica] = one
                     self._store.cache.pin({source.digest for source in host.sources})

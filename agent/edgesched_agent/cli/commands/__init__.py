@@ -21,6 +21,7 @@ COMMANDS = {
     "model": "model",
     "service": "service",
     "policy": "policy",
+    "resolve": "resolve",
     "usage": "usage",
     "drain": "nodes",
     "undrain": "nodes",

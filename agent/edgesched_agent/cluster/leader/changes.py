@@ -7,8 +7,9 @@ from edgesched._errors import TaskError
 from edgesched._protocol import wire
 from edgesched._protocol.kernels import Kernel
 from edgesched._protocol.records import Drain, Member, Rules, Service
-from edgesched._protocol.views import ModelView
+from edgesched._protocol.views import ConflictView, ModelView
 from edgesched._spec import limits
+from edgesched._spec.models import Model
 from edgesched._spec.policy import Policy
 from edgesched._text import NAME_RULE, is_name, quoted, suggestion
 from edgesched_agent.cluster.leader.leader import Leader
@@ -17,6 +18,7 @@ from edgesched_agent.mqtt.broker.passwords import is_password_hash
 from edgesched_bitstreams import library
 from edgesched_bitstreams.manifest import from_json
 from edgesched_coordinator import events
+from edgesched_coordinator.cluster.conflicts import chosen, view_of
 
 
 async def add_service(leader: Leader, service: Service) -> None:
@@ -39,7 +41,8 @@ async def add_kernel(leader: Leader, kernel: Kernel) -> None:
     if kernel.name not in added and len(added) >= limits.KERNELS:
         raise TaskError("too_large", f"the library has its limit of {limits.KERNELS} added kernels")
     from_json(kernel.manifest)
-    await _deploy(leader, kernel)
+    async with leader.lock(f"kernel {kernel.name}"):
+        await _deploy(leader, kernel)
 
 
 async def remove_kernel(leader: Leader, name: str) -> str:
@@ -79,6 +82,20 @@ async def apply_policy(leader: Leader, policy: Policy) -> None:
     await leader.publish(Rules(await asyncio.to_thread(checked)))
 
 
+async def resolve_conflict(leader: Leader, change: str) -> ConflictView:
+    subject = view_of(chosen(leader.registry.conflicts(), change))
+    async with leader.lock(f"{subject.kind} {subject.name}"):
+        value = chosen(leader.registry.conflicts(), change)  # it may have been settled during the wait
+        is_new = value != leader.registry.value(type(value), value.name)
+        if is_new and isinstance(value, Model) and value.versions:  # noqa: SIM114 - `_deploy` takes no union
+            await _deploy(leader, value)
+        elif is_new and isinstance(value, Kernel) and value.variants:
+            await _deploy(leader, value)
+        else:
+            await leader.publish(value)
+    return view_of(value)
+
+
 async def set_drain(leader: Leader, name: str, draining: bool) -> str:
     await leader.ask(events.AwaitMembers())
     if draining or leader.registry.value(Drain, name) != Drain(name, True):  # a forgotten node's may be ended
@@ -97,8 +114,10 @@ async def forget_node(leader: Leader, name: str) -> str:
 
 
 async def _deploy(leader: Leader, value: events.Deployable) -> None:
-    request = events.Stage(value)
+    request, before = events.Stage(value), leader.registry.value(type(value), value.name)
     try:
-        await leader.publish(await leader.ask(request))
+        staged = await leader.ask(request)
+        leader.registry.check_unchanged(type(value), value.name, before)
+        await leader.publish(staged)
     finally:
         leader.handle(events.Release(request))

@@ -17,12 +17,18 @@ from edgesched_agent.cluster.leader.leader import Leader
 from edgesched_bitstreams import library
 from edgesched_bitstreams.manifest import from_json
 from edgesched_coordinator import events
+from edgesched_coordinator.cluster.conflicts import conflict_view, conflict_warning
 
 
-def status(leader: Leader) -> StatusView:
-    return leader.scheduler.status(
+def status(leader: Leader, *, for_operator: bool = False) -> StatusView:
+    """Only the operator is told of other services, and of the whole policy."""
+    view = leader.scheduler.status(
         leader.node.token.mesh, leader.epoch, leader.gateway.kind, time.monotonic()
     )
+    conflicts = map(conflict_view, leader.registry.conflicts())
+    view.conflicts = [one for one in conflicts if for_operator or one.kind in ("model", "kernel")]
+    view.warnings += map(conflict_warning, view.conflicts)
+    return view
 
 
 async def overview(leader: Leader, request: GetOverview) -> Overview | None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError, failure_of
 from edgesched._protocol import wire
-from edgesched._protocol.records import Service
+from edgesched._protocol.records import OPERATOR, Service
 from edgesched._spec.schema import parse_task
 from edgesched._spec.task import Report, Task
 from edgesched._text import ID_RULE, is_data_ref, is_task_id, quoted, split_output_ref
@@ -22,7 +22,6 @@ from edgesched_agent.node.task_parsing import QUICK_BYTES, parse_any
 from edgesched_coordinator import events
 from edgesched_coordinator.tasks.permissions import require_operator
 
-_PEERS_TOLD = 16
 _MOST_LISTED = 10_000
 _MOST_PENDING = 100_000
 _OPERATOR_ONLY = {
@@ -32,21 +31,24 @@ _OPERATOR_ONLY = {
     **dict.fromkeys((wire.AddKernel, wire.RemoveKernel), "change the kernel library"),
     **dict.fromkeys((wire.DeployModel, wire.RollBackModel, wire.RemoveModel), "change models"),
     wire.ApplyPolicy: "apply a policy",
+    wire.ResolveConflict: "resolve a conflict",
     wire.SetDrain: "drain or undrain a node",
     wire.AwaitHandover: "wait for a node to hand over its work",
     wire.ForgetNode: "forget a node",
     wire.GetOverview: "see the mesh as another service does",
 }
 # Just after an election, these wait for the members that are on their way.
-_NEED_MEMBERS = (wire.ListData, wire.DeleteData, wire.ListKernels, wire.ListModels, wire.GetPolicy)
+_NEED_MEMBERS = (
+    *(wire.ListData, wire.DeleteData, wire.ListKernels, wire.ListModels, wire.GetPolicy),
+    *(wire.AddService, wire.RevokeService, wire.AddKernel, wire.RemoveKernel, wire.ResolveConflict),
+)
 
 
 async def serve_client(leader: Leader, link: Link, service: Service, attach: wire.Attach) -> None:
     await leader.opened.wait()
     if leader.closed:
         return
-    peers = sorted(leader.registry.profiles(), key=lambda peer: peer.name not in leader.members)
-    link.send(wire.Attached(tuple(peer.addresses for peer in peers[:_PEERS_TOLD])))
+    link.send(leader.peers())
     link.send(leader.scheduler.routes())
     leader.clients.add(link)
     try:
@@ -176,7 +178,7 @@ class _Client:
         leader, scheduler, service = self._leader, self._scheduler, self._service
         match request:
             case wire.GetStatus():
-                return reports.status(leader)
+                return reports.status(leader, for_operator=service.name == OPERATOR)
             case wire.GetOverview():
                 return await reports.overview(leader, request)
             case wire.ListTasks(limit, live_only):
@@ -244,6 +246,8 @@ class _Client:
             case wire.ApplyPolicy(policy):
                 await changes.apply_policy(leader, policy)
                 return scheduler.policy(service)
+            case wire.ResolveConflict(change):
+                return await changes.resolve_conflict(leader, change)
             case wire.GetUsage():
                 return await reports.usage(leader, service, request)
             case wire.SetDrain(node=name, draining=draining):
