@@ -87,6 +87,7 @@ class Kernel(Struct, frozen=True, tag="kernel"):
     manifest: str  # JSON, with the variants in the same order as here
     variants: tuple[Variant, ...]  # none once removed
     sizes: dict[str, Size] = {}  # those that a variant bounds
+    set_aside: tuple[Variant, ...] = ()  # of changes in conflict with this one, whose files are kept too
 
     def exceeded(self, args: Sequence[Arg]) -> dict[int, str]:
         """The variants that cannot take this call, and why."""

@@ -110,11 +110,17 @@ def _service(services: Sequence[Service], ended: set[str]) -> Service:
     return replace(first, rights=rights, revoked=first.serial in ended)
 
 
+def _kernel(kernels: Sequence[Kernel], ended: set[str]) -> Kernel:
+    return replace(
+        kernels[0], set_aside=tuple(variant for other in kernels[1:] for variant in other.variants)
+    )
+
+
 # The kinds that operators change, and the value of several changes, given the preferred one first.
 _COMBINE: dict[type, Callable[[Sequence[Any], set[str]], Value]] = {
     Service: _service,
     Model: lambda models, _: model_heads(models)[1],
-    Kernel: lambda kernels, _: kernels[0],
+    Kernel: _kernel,
     Rules: lambda rules, _: rules[0],
 }
 

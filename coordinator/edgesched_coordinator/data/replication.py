@@ -72,6 +72,7 @@ def checkpoint_files(table: Table) -> Iterator[File]:
 def deployed_files(cluster: ClusterState) -> Iterator[File]:
     for kernel in cluster.kernels.values():
         yield from kernel_files(kernel)
+        yield from (File(one.digest, one.size_bytes, lambda node: True) for one in kernel.set_aside)
     for model in cluster.models.values():
         for version in model.versions:
             yield from version_files(version)

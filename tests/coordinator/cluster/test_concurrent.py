@@ -12,10 +12,15 @@ from edgesched._protocol.kernels import Kernel
 from edgesched._protocol.records import Record, Rules, Service
 from edgesched._spec.models import Model, ModelFile, Version
 from edgesched._spec.policy import Policy
+from edgesched_bitstreams.folder import read_folder
 from edgesched_coordinator.cluster.concurrent import change_id, merged
 from edgesched_coordinator.cluster.conflicts import chosen, conflict_view, conflict_warning
 from edgesched_coordinator.cluster.registry import Registry
+from edgesched_coordinator.data.replication import deployed_files
 from edgesched_coordinator.deployments import versions
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.links import Links
+from tests.support.devices.kernels import scaling_kernel
 
 CAMERA = Service("camera", "default", ("source", "command"), "s1", "")
 
@@ -152,6 +157,22 @@ def test_a_deploy_outlives_a_removal_until_the_removal_is_chosen():
     assert a.versions() == [(2, "second"), (1, "first")]
     a.resolve("b")
     assert a.versions() == []
+
+
+def test_the_files_of_both_kernels_are_kept_until_one_is_chosen(tmp_path):
+    a, b = split()
+    for node, factor in ((a, 2), (b, 3)):
+        node.write(read_folder(scaling_kernel(tmp_path, "k", factor)).kernel)
+    ours, theirs = (node.value(Kernel, "k").variants[0].digest for node in (a, b))
+
+    def kept():
+        cluster = ClusterState(Links("a"), kernels={"k": a.value(Kernel, "k")})
+        return [file.digest for file in deployed_files(cluster)]
+
+    heal(a, b)
+    assert kept() == [theirs, ours]
+    a.resolve("a")
+    assert kept() == [ours]
 
 
 def test_a_change_that_was_prepared_before_the_merge_is_refused():

@@ -147,9 +147,6 @@ class Lease:
         in_order = rpc.Compare(key=key, target=rpc.Compare.VALUE, result=rpc.Compare.LESS, value=later)
         await self._transact_patiently([in_order], [*operations, put(key, _HEAD.pack(*self._head))])
 
-    async def compact(self) -> None:
-        """Does nothing: etcd's history belongs to all its users."""
-
     async def give_up(self) -> None:
         """So that the next coordinator need not wait for it to lapse."""
         with contextlib.suppress(EtcdError, TimeoutError):

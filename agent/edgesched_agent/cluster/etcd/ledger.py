@@ -88,7 +88,6 @@ class EtcdLedger:
                 written.set_result(problem := await self._write(commit))
                 if commit:
                     tell(Committed(commit.number, problem and f"cannot be written: {problem}"))
-                await self._lease.compact()
         finally:
             self._records.watchers.remove(self._note)
 

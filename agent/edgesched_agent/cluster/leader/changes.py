@@ -86,13 +86,13 @@ async def resolve_conflict(leader: Leader, change: str) -> ConflictView:
     subject = view_of(chosen(leader.registry.conflicts(), change))
     async with leader.lock(f"{subject.kind} {subject.name}"):
         value = chosen(leader.registry.conflicts(), change)  # it may have been settled during the wait
-        is_new = value != leader.registry.value(type(value), value.name)
-        if is_new and isinstance(value, Model) and value.versions:  # noqa: SIM114 - `_deploy` takes no union
-            await _deploy(leader, value)
-        elif is_new and isinstance(value, Kernel) and value.variants:
-            await _deploy(leader, value)
-        else:
-            await leader.publish(value)
+        match value:
+            case Model(versions=(_, *_)) if value != leader.registry.value(Model, value.name):
+                await _deploy(leader, value)
+            case Kernel(variants=(_, *_)):
+                await _deploy(leader, value)
+            case _:
+                await leader.publish(value)
     return view_of(value)
 
 
