@@ -109,7 +109,7 @@ class Scheduler(Queries):
             case events.NodeJoined(join, running):
                 self._deployments.is_stale = True
                 self._ledger.replication.joined(join.advert.profile.name)
-                self._once_open(lambda later: self._members.join(join, running, now, later), now)
+                self._once_open(lambda later: self._members.join(join, running, later), now)
                 self._advance(now)
             case events.NodeLeft(node):
                 self._deployments.is_stale = True
@@ -273,4 +273,6 @@ def _recorded_cluster(name: str, registry: Registry, wall_offset_s: float) -> Cl
         models={model.name: model for model in registry.values(Model)},
         tariffs=Tariffs(registry.policy(), wall_offset_s),
         drains={drain.name for drain in registry.values(Drain) if drain.draining},
+        forgotten={member.name for member in registry.values(Member) if member.profile is None},
+        first_holders=registry.holders(),
     )

@@ -67,8 +67,7 @@ class Faults:
         if not self.destroyed and name in site.agents:
             self.destroyed = True
             self._crash("disk destroyed", name, seconds, power=True)
-            site.disks[name] = Disk(self._timeline, name)
-            site.checker.disks.append(site.disks[name])
+            site.replace_disk(name)
 
     def _stall(self, name: str, seconds: float, *, suspended: bool = False) -> None:
         if (agent := self._site.agents.get(name)) and agent.process.running:
@@ -156,6 +155,8 @@ class Faults:
             lost = Disk(self._timeline, name)
             lost.rows = {key: disk.rows.pop(key) for key in list(disk.rows) if self._timeline.chance(0.5)}
             self._site.checker.disks.append(lost)
+            if self._timeline.chance(0.5):
+                self._site.lose_votes(name)
             self._site.checker.trouble([name], self._timeline.now)
 
         if not self.destroyed:

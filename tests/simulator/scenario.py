@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from edgesched._protocol import wire
-from edgesched._protocol.records import Drain
+from edgesched._protocol.records import Drain, Member
 from edgesched._spec import limits
 from edgesched._spec.task import Needs, Task
 from tests.simulator.checks.audit import check_promises
@@ -163,6 +163,18 @@ class Script:
         for node in nodes:
             Operator(self._site).publish("undrain", Drain(node, False), via)
 
+    def forget(self, node: str) -> None:
+        for agent in list(self._site.agents.values()):
+            if agent.leader:
+                agent.leader.record(Member(node, None))
+
+    def explain(self, task_id: str) -> None:
+        """Why it waits, as each coordinator has it."""
+        for name, agent in self._site.agents.items():
+            if agent.leader:
+                view = agent.leader.scheduler.explain(("S", task_id), agent.process.now).task
+                self._narrator.lines.append(f"{name}: {view.reason or view.state}")
+
     def retain(self, results: str) -> None:
         """Only so many results are kept, so that the next makes the oldest expire."""
         limits.FINISHED_TASKS = int(results)
@@ -218,6 +230,9 @@ class Script:
         held, disk.held = disk.held, None
         for work in held:
             work()
+
+    def wipe_disk(self, node: str) -> None:
+        self._site.replace_disk(node)
 
     def fill_disk(self, node: str) -> None:
         self._site.disks[node].full = True

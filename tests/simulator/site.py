@@ -10,6 +10,7 @@ from tests.simulator.checks.replicas import check_devices, check_still_served
 from tests.simulator.network import Network
 from tests.simulator.node.disk import Disk
 from tests.simulator.node.serving import Build
+from tests.simulator.node.votes import VoteFile
 from tests.simulator.timeline import Process, Timeline
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Site:
         self.is_stormy = False  # while it is, loads fail and replicas' workers die by chance
         self.network = Network(timeline)
         self.disks = {name: Disk(timeline, name) for name in names}
+        self.votes = {name: VoteFile(disk, name) for name, disk in self.disks.items()}
         self.agents: dict[str, Agent] = {}  # those that live
         self.dark: set[str] = set()  # hosts without power, which do not even refuse a connection
         self.durations_s: dict[str, float] = {}  # by task id, where a scenario sets how long attempts run
@@ -52,6 +54,15 @@ class Site:
             check_devices(self, self.agents[name])
             if self.checker.is_calm:
                 check_still_served(self)
+
+    def replace_disk(self, name: str) -> None:
+        self.disks[name] = Disk(self.timeline, name)
+        self.checker.disks.append(self.disks[name])
+        self.lose_votes(name)
+
+    def lose_votes(self, name: str) -> None:
+        self.votes[name] = VoteFile(self.disks[name], f"{self.votes[name].id}'")
+        self.checker.lost_votes.add(name)
 
     def dial(self, caller: Process, name: str, then: Callable[[Agent | None], None]) -> None:
         """Calls back with the agent that took the connection, or None once it is refused or times out."""

@@ -4,20 +4,18 @@ Those that show in one coordinator alone are told in `tests/coordinator` instead
 release in `ledger/test_ledger.py`, and commands in `lifecycle/test_commands.py`.
 """
 
-import math
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
-from edgesched_coordinator.ledger.recovery import Recovery
-from edgesched_coordinator.lifecycle import adoption, membership
+from edgesched._protocol.attempts import Voter
+from edgesched_coordinator.lifecycle import dispatch, votes
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
-from edgesched_coordinator.node import gang
+from edgesched_coordinator.node import gang, voter
 from edgesched_coordinator.node.ledger_holder import LedgerHolder
-from edgesched_coordinator.tasks.attempts import TaskAttempts
-from edgesched_coordinator.tasks.dispatch_history import DispatchHistory
 from tests.simulator.scenario import KNOWN_FAILURE, play
 
 FOLDER = Path(__file__).with_name("scenarios")
@@ -48,7 +46,7 @@ def test_a_scenario_gives_its_transcript(name):
 
 
 def test_rewriting_restores_a_transcript_and_leaves_a_known_failure_alone(tmp_path):
-    text = SCENARIOS["preempted_before_it_began"]
+    text = SCENARIOS["cut_off_node_lacks_the_votes"]
     bare, known = tmp_path / "bare.txt", tmp_path / "known.txt"
     bare.write_text("".join(line for line in text.splitlines(True) if not line.startswith(" ")))
     known.write_text(due := f"{KNOWN_FAILURE}a coordinates\nstart a\n    b coordinates\nsettle\n")
@@ -57,75 +55,44 @@ def test_rewriting_restores_a_transcript_and_leaves_a_known_failure_alone(tmp_pa
     assert (bare.read_text(), known.read_text()) == (text, due)
 
 
-def start_before_the_offers_are_in(patch):
-    real = Lifecycle._may_start
-
-    def may_start(self, *args):
-        with pytest.MonkeyPatch.context() as meanwhile:
-            meanwhile.setattr(self._replication, "offering", set())
-            return real(self, *args)
-
-    patch.setattr(Lifecycle, "_may_start", may_start)
+def let_any_voter_decide(patch):
+    patch.setattr(votes, "is_majority", lambda voters, nodes: bool(nodes))
 
 
-def trust_a_nodes_word_however_old(patch):
-    patch.setattr(membership, "_VOUCH_S", math.inf)
+def grant_every_claim(patch):
+    patch.setattr(voter, "_gives_way", lambda *_: True)
 
 
-def let_one_node_vouch_for_two_rows(patch):
-    real = Recovery.take
-    patch.setattr(Recovery, "take", lambda self: [(row, at, False) for row, at, _ in real(self)])
-
-
-def keep_the_first_of_two_equal_rows(patch):
-    real = Recovery.merge
-
-    def merge(self, row, now):
-        first = self.offered.get(key := (row.service, row.id))
-        is_news = real(self, row, now)
-        if first and not is_news:
-            self.offered[key] = first
-        return is_news
-
-    patch.setattr(Recovery, "merge", merge)
-
-
-def tell_attempts_apart_by_their_nodes(patch):
-    real = DispatchHistory.compare
-
-    def compare(self, theirs, dispatches):
-        if not (theirs.mark and any(boot == theirs.mark[0] for boot, _ in self._known)):
-            real(self, theirs, dispatches)
-
-    patch.setattr(DispatchHistory, "compare", compare)
-
-
-def forget_rivals_at_any_preemption(patch):
-    real = TaskAttempts.note_preemption
-    patch.setattr(TaskAttempts, "note_preemption", lambda self, has_begun: real(self, has_begun=True))
-
-
-def ignore_an_adopted_attempts_checkpoint(patch):
-    patch.setattr(adoption, "_take_checkpoints", lambda *_: None)
+def take_a_new_file_for_the_old(patch):
+    patch.setattr(votes, "Voter", lambda node, *_: Voter(node))
 
 
 @pytest.mark.parametrize(
     ("name", "plant"),
     [
-        ("returning_node_already_ran_the_task", start_before_the_offers_are_in),
-        ("unsent_attempt_was_made_on_the_other_side", start_before_the_offers_are_in),
-        ("frozen_coordinator_has_stale_word", trust_a_nodes_word_however_old),
-        ("two_rows_name_different_attempts", let_one_node_vouch_for_two_rows),
-        ("equal_rows_and_one_tells_of_a_start", keep_the_first_of_two_equal_rows),
-        ("both_sides_chose_the_same_node", tell_attempts_apart_by_their_nodes),
-        ("preempted_before_it_began", forget_rivals_at_any_preemption),
-        ("adopted_attempt_brings_its_checkpoint", ignore_an_adopted_attempts_checkpoint),
+        ("cut_off_node_lacks_the_votes", let_any_voter_decide),
+        ("frozen_coordinator_wakes_alone", let_any_voter_decide),
+        ("voter_refuses_a_second_attempt", grant_every_claim),
+        ("only_voter_loses_its_votes", take_a_new_file_for_the_old),
     ],
 )
 def test_without_its_fix_a_scenario_starts_its_task_again(name, plant, monkeypatch):
     plant(monkeypatch)
     played = play(SCENARIOS[name])
     assert sum(line.startswith("t starts") for line in transcript(played)) == 2, played
+
+
+def test_unless_an_adopted_attempt_brings_its_history_a_preemption_costs_a_try(monkeypatch):
+    real = dispatch.assignments
+    monkeypatch.setattr(
+        dispatch, "assignments", lambda *args: [replace(one, claim=None) for one in real(*args)]
+    )
+    assert "client: t lost" in transcript(play(SCENARIOS["adopted_attempt_brings_its_checkpoint"]))
+
+
+def test_unless_the_voters_are_asked_an_attempt_that_had_no_votes_is_lost(monkeypatch):
+    monkeypatch.setattr(votes.Votes, "may_have_granted", lambda *_: True)
+    assert "client: t lost" in transcript(play(SCENARIOS["attempt_without_votes_spends_no_try"]))
 
 
 def test_without_its_fix_half_a_gang_is_sent(monkeypatch):

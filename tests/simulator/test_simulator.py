@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from edgesched._protocol.wire import Release
+from edgesched._protocol.attempts import Fate
+from edgesched._protocol.commands import NO_HISTORY
+from edgesched._protocol.wire import Claim, Release
 from edgesched._transport import link
 from edgesched_coordinator.cluster import election
 from edgesched_coordinator.data.blob_cache import BlobCache
@@ -18,8 +20,9 @@ from edgesched_coordinator.deployments.replica_planner import ReplicaPlanner
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger import recovery, replication, rows
 from edgesched_coordinator.ledger.table import Table
-from edgesched_coordinator.lifecycle import adoption, dispatch
+from edgesched_coordinator.lifecycle import dispatch, inquiries, votes
 from edgesched_coordinator.node import gang
+from edgesched_coordinator.node.attempts import Attempts
 from edgesched_coordinator.node.ledger_holder import LedgerHolder
 from edgesched_coordinator.node.replicas import NodeReplicas
 from edgesched_coordinator.state.capacity import Reservations
@@ -32,7 +35,6 @@ from tests.simulator.timeline import Violation
 SEEDS = range(320)
 OF_SHARED_SITES = (
     "resumes",
-    "outlives failover",
     "whole gangs",
     "gangs start together",
     "gangs succeed together",
@@ -124,14 +126,16 @@ def keep_the_first_of_two_results(patch):
     patch.setattr(recovery, "supersedes", lambda rank, other: not other[0] and rank > other)
 
 
-def rerun_with_no_retry_left(patch):
-    real = adoption.Adoption.await_node
+def start_without_a_vote(patch):
+    patch.setattr(votes.Votes, "appoint", lambda *_: None)
 
-    def await_node(self, task, *args, **options):
-        task.attempts.sent.close()
-        real(self, task, *args, **options)
 
-    patch.setattr(adoption.Adoption, "await_node", await_node)
+def take_every_attempt_in_doubt_for_unstarted(patch):
+    patch.setattr(Attempts, "fate", lambda *_: Fate.UNSTARTED)
+
+
+def never_ask_a_node_about_an_attempt(patch):
+    patch.setattr(inquiries.Inquiries, "_can_answer", lambda *_: False)
 
 
 def admit_anything(patch):
@@ -158,18 +162,13 @@ def take_any_number_of_tasks(patch):
 
 
 def lose_checkpoints_with_the_coordinator(patch):
-    patch.setattr(adoption, "_take_checkpoints", lambda *_: None)
+    patch.setattr(
+        TaskAttempts, "claim", lambda self: Claim(self.records[-1], self.records[:-1], NO_HISTORY, 0)
+    )
     real = rows._encode
     patch.setattr(
         rows, "_encode", lambda one: real(replace(one, history=replace(one.history, checkpoints=())))
     )
-
-
-def take_a_preempted_attempt_for_one_that_is_missing(patch):
-    def note_preemption(self, has_begun):
-        self.sent.mark = None
-
-    patch.setattr(TaskAttempts, "note_preemption", note_preemption)
 
 
 def send_every_member_the_part_of_rank_0(patch):
@@ -267,14 +266,15 @@ def keep_the_hold_of_a_stopped_replica(patch):
         (let_a_later_attempt_beat_a_result, "never reopens"),
         (keep_the_first_of_two_results, "merge laws"),
         (answer_a_failed_write_as_synced, "synced first"),
-        (rerun_with_no_retry_left, "starts once"),
+        (start_without_a_vote, "starts once"),
+        (take_every_attempt_in_doubt_for_unstarted, "starts once"),
+        (never_ask_a_node_about_an_attempt, "lost for a cause"),
         (admit_anything, "not overcommitted"),
         (ignore_pins, "blobs kept"),
         (let_the_newer_term_win, "not displaced"),
         (never_look_for_other_groups, "one coordinator"),
         (take_any_number_of_tasks, "bounded"),
         (lose_checkpoints_with_the_coordinator, "resumes"),
-        (take_a_preempted_attempt_for_one_that_is_missing, "outlives failover"),
         (send_every_member_the_part_of_rank_0, "whole gangs"),
         (plan_as_if_nothing_were_held, "no refusal in calm"),
         (release_a_hold_before_its_worker_has_exited, "commands apart from replicas"),

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from edgesched._protocol import wire
+from edgesched._protocol.attempts import AttemptRecord
 from edgesched_coordinator.ledger.rows import read
 from edgesched_coordinator.usage.records import USAGE_SERVICE
 
@@ -19,6 +20,10 @@ def describe(message: object) -> str | None:
         case wire.Finished():
             ending = "refused" if message.refused else message.failure.code if message.failure else "success"
             return f"attempt {message.attempt} ended: {'preempted' if message.preempted else ending}"
+        case wire.Vote(number, claim=claim):
+            return f"vote {number} on {_attempts([claim.attempt] if claim else [])}"
+        case wire.Voted(number, _, granted, problem):
+            return f"voted {number} for {problem or _attempts([granted.attempt] if granted else [])}"
         case wire.Host(replica, _, version, device):
             return f"host {replica[-4:]} of {version.token} on {device}"
         case wire.Retire(replica):
@@ -44,6 +49,10 @@ def describe(message: object) -> str | None:
     return repr(message)
 
 
+def _attempts(records: Iterable[AttemptRecord]) -> str:
+    return ",".join(f"{one.node}#{one.number}={one.fate.name.lower()}" for one in records) or "-"
+
+
 def _rows(rows: Iterable[wire.Row]) -> str:
     texts = []
     for row in rows:
@@ -51,6 +60,6 @@ def _rows(rows: Iterable[wire.Row]) -> str:
             texts.append("usage")
             continue
         record = read(row)
-        state = record.report.state if record.report else f"live@{record.node or '-'}"
+        state = record.report.state if record.report else f"live@{_attempts(record.records)}"
         texts.append(f"{row.id}:{state}/{record.dispatches}{'p' * record.history.preemptions}")
     return f"[{' '.join(texts)}]"

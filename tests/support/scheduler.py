@@ -5,6 +5,7 @@ from itertools import count
 import msgspec
 
 from edgesched._protocol.advert import Advert, Device, Load, Profile, Warm
+from edgesched._protocol.attempts import Fate
 from edgesched._protocol.data import Holding
 from edgesched._protocol.kernels import Kernel
 from edgesched._protocol.records import OPERATOR_SERVICE, Holders, Learned, Member, Record
@@ -12,6 +13,8 @@ from edgesched._protocol.wire import (
     Assign,
     Commit,
     Committed,
+    Fence,
+    Fenced,
     Finished,
     Join,
     Measure,
@@ -19,12 +22,14 @@ from edgesched._protocol.wire import (
     Release,
     Stop,
     StoreChanged,
+    Vote,
 )
 from edgesched._spec.schema import parse_task
 from edgesched._spec.task import Timings, program_key
 from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.effects import Announce, Answer, Open, Publish, Send
+from edgesched_coordinator.node import voter
 from edgesched_coordinator.scheduler import Scheduler
 
 GIB = 1 << 30
@@ -83,6 +88,8 @@ class FakeMesh:
         self.full = set()  # nodes whose writes fail
         self.slow = set()  # nodes whose commits wait for `sync`
         self.unsynced = []
+        self.grants = {}  # (node, fingerprint): Claim
+        self.fates = {}  # by attempt, of those that reached their nodes
         self.accepted = {}  # task id: copies
         self.running = {}  # task id: (node, Assign)
         self.reports = {}
@@ -132,7 +139,7 @@ class FakeMesh:
         rtt_ms=0.2,
         running=(),
         disk_free_bytes=64 * GIB,
-        seen=None,
+        vote_file="",
         blobs=(),
         resident=(),
         replicas=(),
@@ -155,7 +162,7 @@ class FakeMesh:
                     (),
                     blobs,
                     tuple(programs),
-                    seen=seen,
+                    vote_file=vote_file,
                     resident=resident,
                     replicas=replicas,
                     holds=holds or {},
@@ -265,6 +272,13 @@ class FakeMesh:
                 self.answers[request] = effect
             case Send(node, Assign() as assign):
                 self.running[assign.task.id] = (node, assign)
+                self.fates[assign.attempt] = Fate.ENDED
+            case Send(node, Vote() as vote):
+                answer = voter.answer(vote, vote.file_id, self.grants.get((node, vote.fingerprint)), 0.0)
+                self.grants[node, vote.fingerprint] = answer.granted
+                self.give(events.Received(node, answer))
+            case Send(node, Fence(attempt)):
+                self.give(events.Received(node, Fenced(attempt, self.fates.get(attempt, Fate.UNSTARTED))))
             case Send(node, Commit()) if node in self.slow:
                 self.unsynced.append(effect)
             case Send(node, Commit() as commit):

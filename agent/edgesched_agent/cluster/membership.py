@@ -21,6 +21,7 @@ from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.ledger_file import LedgerDamaged, LedgerFile, LedgerUnwritable
 from edgesched_agent.storage.record_store import RecordStore
+from edgesched_agent.storage.vote_file import VoteFile
 from edgesched_coordinator.node.ledger_holder import (
     Disconnect,
     DiskJob,
@@ -32,6 +33,7 @@ from edgesched_coordinator.node.ledger_holder import (
     Write,
 )
 from edgesched_coordinator.node.member import Beat, Effect, Ending, Joined, Member, Transfer
+from edgesched_coordinator.node.voter import CastVotes
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class _Session:
     copies: BackgroundTasks = field(default_factory=BackgroundTasks)
     probes: asyncio.Queue[wire.Measure] = field(default_factory=lambda: asyncio.Queue(_QUEUED_PROBES))
     disk_jobs: asyncio.Queue[DiskJob] = field(default_factory=asyncio.Queue)
+    vote_jobs: asyncio.Queue[CastVotes] = field(default_factory=asyncio.Queue)
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Membership:
     advertiser: Advertiser
     records: RecordStore
     ledger: LedgerFile
+    votes: VoteFile
     store: BlobStore
     fetcher: BlobFetcher
     meter: NodeMeter
@@ -70,8 +74,9 @@ class Membership:
         """Returns when the link ends."""
         runner, now = self.runner, time.monotonic()
         member = Member(self.node.profile.name, self.records, self.store.cache, runner, self.serving, now)
+        resident = runner.device_cache.inventory()
         link = send_join(
-            *member.join(self.advertiser.advert(), runner.pool.warm(), runner.device_cache.inventory(), now)
+            *member.join(self.advertiser.advert(), runner.pool.warm(), resident, self.votes.id, now)
         )
         self.uplink.opened(link)  # in the same turn of the loop, so that no change falls in between
         session = _Session(member, link, coordinator)
@@ -92,6 +97,7 @@ class Membership:
             background = BackgroundTasks(group)
             background.start(self._measure_links(session))
             background.start(self._work_on_ledger(session))
+            background.start(self._cast_votes(session))
             while not (await asyncio.wait([session.link.closed], timeout=HEARTBEAT_S))[0]:
                 self._carry_out(session, session.member.beat(time.monotonic()))
             background.cancel()
@@ -109,6 +115,8 @@ class Membership:
                     session.link.send(effect)
                 case Write() | ReadPage() | Reopen():
                     session.disk_jobs.put_nowait(effect)
+                case CastVotes():
+                    session.vote_jobs.put_nowait(effect)
                 case Beat():
                     session.link.beat()
                 case Transfer(wire.Prefetch() as prefetch):
@@ -150,6 +158,11 @@ class Membership:
         except LedgerUnwritable as error:
             return holder.failed(str(error), time.monotonic())
         return holder.written()
+
+    async def _cast_votes(self, session: _Session) -> None:
+        while True:
+            answers = await self.votes.cast((await session.vote_jobs.get()).votes)
+            self._carry_out(session, session.member.votes.cast(answers))
 
     async def _measure_links(self, session: _Session) -> None:
         while True:

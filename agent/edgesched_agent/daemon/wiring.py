@@ -55,6 +55,7 @@ from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.ledger_file import LedgerFile
 from edgesched_agent.storage.logs.archive import Logs
 from edgesched_agent.storage.record_store import RecordStore
+from edgesched_agent.storage.vote_file import VoteFile
 
 if TYPE_CHECKING:
     from edgesched_agent.serving.replicas import Replicas
@@ -85,6 +86,7 @@ async def run_node(
     # What it stores.
     records = RecordStore(settings.state_dir, warn)
     ledger = LedgerFile(settings.state_dir, warn)
+    votes = VoteFile(settings.state_dir)
     store = BlobStore(settings.state_dir, settings.cache_bytes, uplink.send)
     fetcher = BlobFetcher(store, node.context, uplink.send)
     logs = Logs(settings.state_dir)
@@ -154,7 +156,7 @@ async def run_node(
         )
 
     membership = Membership(
-        node, uplink, advertiser, records, ledger, store, fetcher, meter, runner, serving, warn
+        node, uplink, advertiser, records, ledger, votes, store, fetcher, meter, runner, serving, warn
     )
     peers = Peers(node, settings.peers, records, warn)
     roles = Roles(node, peers, membership, make_leader)
@@ -197,9 +199,10 @@ async def run_node(
             await serving.close()  # while HTTP can still answer the requests that this fails
 
     async with AsyncExitStack() as closing:
-        for close in (sensors.close, ledger.close, records.close, runner.close):  # called in reverse
+        for close in (sensors.close, ledger.close, votes.close, records.close, runner.close):  # last first
             closing.push_async_callback(close)
         await ledger.open()
+        await votes.open()
         advertiser.load = await sensors.read()
         gc.freeze()  # what the imports made lives for ever, and need not be scanned
         gc.set_threshold(_YOUNG_OBJECTS)

@@ -8,13 +8,13 @@ import hashlib
 import msgspec
 from msgspec import Struct
 
+from edgesched._protocol.attempts import AttemptRecord, Fate, Voters
 from edgesched._protocol.commands import NO_HISTORY, AttemptHistory
 from edgesched._protocol.records import Service
 from edgesched._protocol.wire import Row
 from edgesched._spec.task import Report, Task
 from edgesched_coordinator.tasks import transitions
 from edgesched_coordinator.tasks.attempts import TaskAttempts
-from edgesched_coordinator.tasks.dispatch_history import DispatchHistory, Mark
 from edgesched_coordinator.tasks.state import Durability, Queueing, TaskState
 
 Key = tuple[str, str]  # (service, id)
@@ -28,12 +28,15 @@ class TaskRecord(Struct, frozen=True, omit_defaults=True):
     task: Task
     client_node: str | None = None
     dispatches: int = 0
-    attempts: int = 0
-    node: str | None = None  # where its last attempt was sent
     report: Report | None = None
     took_s: float = 0.0
-    sent_as: Mark | None = None
     history: AttemptHistory = msgspec.field(default=NO_HISTORY, name="career")
+    records: tuple[AttemptRecord, ...] = ()
+    voters: Voters | None = None
+    # Format 1 has these in place of `records`: the tries spent, and the last one's node, boot and number.
+    attempts: int = 0
+    node: str | None = None
+    sent_as: tuple[str, int] | None = None
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -65,9 +68,6 @@ def rank_of(task: TaskState, body: bytes = b"") -> bytes:
 
 
 def to_row(task: TaskState, now: float) -> Row:
-    attempts, node, mark = task.attempts.count, task.attempts.sent.node, task.attempts.sent.mark
-    if preassignment := task.attempts.preassigned():
-        attempts, node, mark = attempts + 1, preassignment.node, preassignment.mark
     record = TaskRecord(
         task.service.account,
         task.account,
@@ -75,16 +75,27 @@ def to_row(task: TaskState, now: float) -> Row:
         task.spec,
         task.client_node,
         task.attempts.dispatches,
-        attempts,
-        node,
         task.report,
         task.ended_at - task.submitted_at if task.report else 0.0,
-        mark,
         task.attempts.history,
+        task.attempts.records,
+        task.attempts.voters,
     )
     body = _encode(record)
     age_s = now - (task.ended_at if task.report else task.submitted_at)
     return Row(task.service.name, task.spec.id, rank_of(task, body), age_s, body)
+
+
+def attempts_of(record: TaskRecord) -> tuple[AttemptRecord, ...]:
+    """Where the row only counts them, they get numbers that no coordinator gives."""
+    if record.records:
+        return record.records
+    fates = [Fate.PREEMPTED] * record.history.preemptions + [Fate.FAILED] * (
+        record.attempts - bool(record.node)
+    )
+    over = [AttemptRecord(-1 - index, "", "", fate) for index, fate in enumerate(fates)]
+    boot, number = record.sent_as or ("", -1 - len(over))
+    return (*over, AttemptRecord(number, record.node, boot, Fate.SENT)) if record.node else tuple(over)
 
 
 def from_row(row: Row, number: int, now: float) -> TaskState:
@@ -93,7 +104,6 @@ def from_row(row: Row, number: int, now: float) -> TaskState:
 
 
 def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, at: float) -> TaskState:
-    sent = DispatchHistory.from_row(record.node, record.sent_as, record.dispatches)
     task = TaskState(
         service=Service(service, record.service_account, (), serial="", password_hash=""),
         account=record.account,
@@ -102,7 +112,7 @@ def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, 
         spec=record.task,
         queue=Queueing((-record.task.priority, at - record.took_s, number)),
         ledger=Durability(record.fingerprint, size_bytes, recovered=True),
-        attempts=TaskAttempts(record.attempts, record.dispatches, sent, record.history),
+        attempts=TaskAttempts(attempts_of(record), record.dispatches, record.history, record.voters),
     )
     if record.report:
         transitions.end(task, record.report, at)

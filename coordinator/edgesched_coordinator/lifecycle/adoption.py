@@ -1,20 +1,26 @@
 """Takes on other coordinators' work: the tasks that recovery finds, and the attempts that nodes still run."""
 
-from collections.abc import Sequence
+from msgspec.structs import replace
 
 from edgesched._errors import Failure
-from edgesched._protocol.commands import Checkpoint
-from edgesched._protocol.wire import Row, Running, Stop
+from edgesched._protocol.attempts import AttemptRecord, Fate
+from edgesched._protocol.wire import Assign, Finished, Row, Running, Stop
 from edgesched_coordinator.effects import Send
-from edgesched_coordinator.ledger.rows import Key, TaskRecord, from_record, from_row, is_final
+from edgesched_coordinator.ledger.rows import (
+    Key,
+    TaskRecord,
+    attempts_of,
+    from_record,
+    from_row,
+    is_final,
+    read,
+)
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S, Lifecycle
+from edgesched_coordinator.lifecycle.outcomes import fate_of
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.state.nodes import Attempt, Node, command_ms
 from edgesched_coordinator.tasks import transitions
-from edgesched_coordinator.tasks.attempts import TaskAttempts
 from edgesched_coordinator.tasks.state import TaskState
-
-ADOPTION_WAIT_S = 1.0  # for a node to report an attempt, before the task is run again, if it may
 
 
 class Adoption:
@@ -22,19 +28,21 @@ class Adoption:
         self._life, self._cluster = life, life.cluster
         self._table, self._recovery = life.ledger.table, life.ledger.recovery
         self._unlinked: dict[TaskState, list[str]] = {}  # restored tasks, and the unknown ones that they need
+        self._lesser: dict[Key, list[Row]] = {}  # other rows of the tasks that are yet to be restored
 
     def merge(self, row: Row, now: float) -> bool:
         """Takes in an offered row. Returns whether it was news."""
         key = (row.service, row.id)
+        earlier = self._recovery.offered.get(key)
         is_news = self._recovery.merge(row, now)
         if task := self._table.unfinished_task(key):
-            theirs = from_row(row, 0, now)
+            theirs = read(row)
             if not theirs.report:
-                _note_rival(task, theirs)
-            if is_news and theirs.report:
-                self._life.end(task, theirs.report, now, row)
+                self._learn_from(task, theirs, now)
             elif is_news:
-                self._catch_up(task, theirs.attempts, now)
+                self._life.end(task, theirs.report, now, row)
+        elif earlier and earlier[0].body != row.body and not is_final(row):
+            self._lesser.setdefault(key, []).extend((earlier[0], row))
         elif is_news and is_final(row) and self._life.ledger.replication.is_open(key):
             winner = self._table.get(key, now)
             if winner:  # in place of the result that was on its way to its service
@@ -43,16 +51,16 @@ class Adoption:
 
     def restore(self, now: float, *, patient: bool) -> None:
         """Admits the offered tasks. If `patient`, one that needs an unknown task waits for that."""
-        for row, at, is_disputed in self._recovery.take():
+        lesser, self._lesser = self._lesser, {}
+        for row, at, *_ in self._recovery.take():
             task = from_row(row, self._life.next_number(), at)
             task.graph.awaited, task.attempts.fits_by = binding.prerequisites(task.spec), now + LOST_AFTER_S
-            if is_disputed:
-                task.attempts.sent.mark = None
             self._life.admit(task, (), now)
             if task.graph.awaited:
                 self._unlinked[task] = sorted(task.graph.awaited)
-            if task.attempts.sent.node:
-                self.await_node(task, now, task.attempts.count)
+            self._life.miss(task, now)
+            for other in lesser.get(task.key, ()):
+                self._learn_from(task, read(other), now)
         unlinked, self._unlinked = self._unlinked, {}
         for task, task_ids in unlinked.items():
             if unknown := [task_id for task_id in task_ids if not self._link(task, task_id, now)]:
@@ -67,16 +75,11 @@ class Adoption:
         if key in self._recovery.offered:
             self.restore(now, patient=True)
 
-    def await_node(self, task: TaskState, now: float, attempts: int, wait_s: float = ADOPTION_WAIT_S) -> None:
-        """Holds a blocked task back while the node of its last attempt may still report that."""
-        node = self._cluster.nodes.get(task.attempts.sent.node or "")
-        if node and node.up:
-            wait_s = 0.0
-        elif attempts > task.spec.retries:
-            wait_s = LOST_AFTER_S
-        elif node and wait_s:
-            wait_s += self._cluster.late_s.get(node.name, 0.0)
-        self._life.pause(task, now + wait_s)
+    def learn(self, task: TaskState, record: AttemptRecord, now: float) -> None:
+        """A node has said what became of an attempt that is not the one that its task waits for."""
+        if not task.report:
+            self._life.learn(task, [record], now)
+            self._life.review_again(task)
 
     def adopt(self, node: Node, running: Running, now: float) -> None:
         """Counts the attempt against its node. It becomes its task's, unless that has no use for it."""
@@ -87,7 +90,9 @@ class Adoption:
         launch = assign.launch
         is_follower = launch is not None and launch.rank > 0
         if task is None:
-            record = TaskRecord(assign.service_account, assign.account, assign.fingerprint, assign.task)
+            record = TaskRecord(
+                assign.service_account, assign.account, assign.fingerprint, assign.task, voters=assign.voters
+            )
             size_bytes = sum(len(arg.data or b"") for arg in assign.task.args)
             task = from_record(assign.service, record, size_bytes, self._life.next_number(), started_at)
             if not is_follower:
@@ -101,21 +106,19 @@ class Adoption:
         )
         attempt.waited_ms = assign.waited_ms
         node.add(attempt).sent = True
-        if launch and launch.checkpoint:
-            checkpoint = Checkpoint(launch.checkpoint.digest, launch.checkpoint.size_bytes)
-            ranks = [*[None] * launch.rank, checkpoint]
-            _take_checkpoints(task, ranks, assign.dispatches, assign.fingerprint)
+        is_same = task.ledger.fingerprint == assign.fingerprint
+        if is_same and not task.report and (claim := assign.claim) and self._table.unfinished_task(task.key):
+            self._life.learn(task, claim.earlier, now, claim.history, claim.dispatches)
         devices = (assign.device, *assign.demand.others)
         if is_follower:  # it ends when its rank 0 does
             task.attempts.note_devices(assign.attempt, devices)
             return
 
-        end = running.finished
-        succeeded = end is not None and not (end.failure or end.preempted or end.refused)
-        superseded = task in self._cluster.running and self._cluster.running[task].sent
-        stale = end is not None and assign.dispatches < task.attempts.dispatches
-        is_another = task.ledger.fingerprint != assign.fingerprint
-        if task.report or is_another or (not succeeded and (superseded or stale)):
+        end, serial = running.finished, assign.voters.serial if assign.voters else 0
+        made = AttemptRecord(assign.attempt, node.name, node.profile.boot, Fate.SENT, serial)
+        if task.report or not is_same or not self._has_use_for(task, assign, end):
+            if is_same:
+                self.learn(task, replace(made, fate=fate_of(task.spec, end) if end else Fate.ENDED), now)
             if end is None:
                 self._life.emit(Send(node.name, Stop(assign.attempt)))
             return
@@ -123,7 +126,7 @@ class Adoption:
         self._life.placement.forget_choice(task)
         self._recovery.adopted(task)
         task.graph.awaited.clear()
-        task.attempts.count = max(task.attempts.count, assign.attempts)
+        task.attempts.note(made)
         task.attempts.dispatches = max(task.attempts.dispatches, assign.dispatches)
         if launch:
             task.attempts.note_run(assign.attempt, (member.node for member in launch.members), devices)
@@ -132,22 +135,27 @@ class Adoption:
         self._life.dispatcher.attach(task, attempt)
         self._life.ledger.confirm(task)
 
-    def _catch_up(self, task: TaskState, theirs: TaskAttempts, now: float) -> None:
-        """With a later row. If that tells of a preemption, the attempt that was awaited is over."""
-        ours, waits = task.attempts, task.phase != "running"
-        ours.dispatches = theirs.dispatches
-        if waits and (more := theirs.history.preemptions - ours.history.preemptions) >= 0:
-            ours.history = theirs.history
-            if more:
-                self._life.block(task, now)
-                ours.count, ours.sent = theirs.count, theirs.sent
-                self.await_node(task, now, ours.count if ours.sent.node else 0)
-        if theirs.count > ours.count:
-            if waits:
-                self._life.block(task, now)
-                ours.sent.node, ours.sent.mark = theirs.sent.node, theirs.sent.mark
-                self.await_node(task, now, theirs.count)
-            ours.count = theirs.count
+    def _has_use_for(self, task: TaskState, assign: Assign, end: Finished | None) -> bool:
+        """Any success will do. Otherwise the attempt must be the latest, and its end must be news."""
+        if end and not (end.failure or end.preempted or end.refused):
+            return True
+        if (current := self._cluster.running.get(task)) and current.sent:
+            return False
+        if end is None:
+            return True
+        if (known := task.attempts.record(assign.attempt)) and known.fate >= Fate.FAILED:
+            return False
+        earlier = {assign.attempt, *(one.number for one in (assign.claim.earlier if assign.claim else ()))}
+        others = [one for one in task.attempts.records if one.number not in earlier]
+        has_rival = any(Fate.SENT <= one.fate < Fate.UNSTARTED and not one.serial for one in others)
+        return not (has_rival and assign.dispatches < task.attempts.dispatches)
+
+    def _learn_from(self, task: TaskState, theirs: TaskRecord, now: float) -> None:
+        """Even a lesser row may tell of attempts."""
+        if theirs.fingerprint == task.ledger.fingerprint:
+            self._life.learn(task, attempts_of(theirs), now, theirs.history, theirs.dispatches)
+        else:
+            task.attempts.dispatches = max(task.attempts.dispatches, theirs.dispatches)
 
     def _link(self, task: TaskState, task_id: str, now: float) -> bool:
         """Has a restored task wait for one that it needs. Returns False if that is yet to be known."""
@@ -161,24 +169,6 @@ class Adoption:
         else:
             self._life.depend(task, earlier, now)
         return True
-
-
-def _note_rival(task: TaskState, theirs: TaskState) -> None:
-    """Takes what even a lesser row may tell: of a start elsewhere, or of checkpoints."""
-    attempts = theirs.attempts
-    if task.spec.retries == 0:
-        task.attempts.sent.compare(attempts.sent, attempts.dispatches)
-    # An adopted gang knows only its ranks that have joined.
-    if task.phase == "running" and task.traits.batch:
-        _take_checkpoints(task, attempts.history.checkpoints, attempts.dispatches, theirs.ledger.fingerprint)
-
-
-def _take_checkpoints(
-    task: TaskState, by_rank: Sequence[Checkpoint | None], dispatches: int, fingerprint: bytes
-) -> None:
-    """Those that a dispatch began from, unless the task has gone further."""
-    if not task.report and task.ledger.fingerprint == fingerprint and dispatches >= task.attempts.dispatches:
-        task.attempts.note_checkpoints(by_rank)
 
 
 def _waits_for(task: TaskState, other: TaskState) -> bool:

@@ -53,4 +53,6 @@ def _assignment(attempt: Attempt, launch: Launch | None, cluster: ClusterState, 
         attempt.terms,
         launch,
         attempt.waited_ms,
+        task.attempts.claim() if task.attempts.voters or len(task.attempts.records) > 1 else None,
+        task.attempts.voters,
     )

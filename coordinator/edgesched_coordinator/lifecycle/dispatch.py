@@ -1,14 +1,16 @@
-"""Starts and stops attempts. One is sent to its nodes only once the ledger has it."""
+"""Starts and stops attempts. One is sent to its nodes only once the ledger has it, and any vote is won."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from edgesched._protocol.attempts import AttemptRecord, Fate
 from edgesched._protocol.wire import Preempt, Stop
 from edgesched_coordinator.data.prefetch import PrefetchHints
 from edgesched_coordinator.effects import Emit, Send
 from edgesched_coordinator.fairshare.allocator import Allocator
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.lifecycle.assignment import assignments
+from edgesched_coordinator.lifecycle.votes import Poll, Votes
 from edgesched_coordinator.placement.decisions import Place
 from edgesched_coordinator.placement.placement import Placement
 from edgesched_coordinator.placement.score import busy_ms
@@ -28,6 +30,8 @@ class Dispatcher:
     _ledger: Ledger
     _emit: Emit
     _next_number: Callable[[], int]
+    _votes: Votes
+    _outvoted: Callable[[Poll, float], None]
     _unrecorded: dict[Attempt, Preempt | None] = field(default_factory=dict)  # each with what follows at once
 
     def may_gather(self, now: float) -> bool:
@@ -39,8 +43,11 @@ class Dispatcher:
         expected_ms = best.terms_ms["warmup"] + busy_ms(task, slot, best, cluster)
         program, terms = cluster.programs.program(task, slot.device), self._allocator.terms(task, slot, now)
         preassignment = task.attempts.preassigned_to(slot.node.name, cluster.era)
-        task.attempts.preassignment = None
-        number = preassignment.mark[1] if preassignment else self._next_number()
+        if preassignment:
+            task.attempts.preassignment = None
+        else:
+            self.drop_preassignment(task)
+        number = preassignment.number if preassignment else self._next_number()
         attempt = Attempt(number, task, slot, task.bound.demand, now, expected_ms, program, terms)
         self._dispatch(attempt, now, preassignment)
 
@@ -56,17 +63,21 @@ class Dispatcher:
         self._dispatch(leader, now)
 
     def preassign(self, task: TaskState, slot: Slot) -> None:
-        attempts, mark = task.attempts, (slot.node.profile.boot, self._next_number())
+        attempts, node, number = task.attempts, slot.node, self._next_number()
+        attempts.note(AttemptRecord(number, node.name, node.profile.boot, Fate.PLANNED))
         attempts.dispatches += 1
-        attempts.preassignment = Preassignment(slot.node.name, mark, attempts.dispatches, self._cluster.era)
+        attempts.preassignment = Preassignment(node.name, number, attempts.dispatches, self._cluster.era)
         self._ledger.once_recorded(task, attempts.preassignment.recorded)
+
+    def drop_preassignment(self, task: TaskState) -> None:
+        if made := task.attempts.preassignment:
+            task.attempts.preassignment = None
+            task.attempts.set_fate(made.number, Fate.UNSTARTED)
 
     def attach(self, task: TaskState, attempt: Attempt) -> None:
         """Makes an attempt, which its node already counts, the one that a running task waits for."""
         node = attempt.slot.node
         self._cluster.running[task], task.attempts.device = attempt, attempt.slot.device
-        mark = (node.profile.boot, attempt.number)
-        task.attempts.sent.note(node.name, mark, only_once=task.spec.retries == 0)
         self._placement.started(task)
         self._hints.started(task)
         node.warm_up(attempt.slot, task.account, attempt.program)
@@ -105,7 +116,7 @@ class Dispatcher:
             self._emit(Send(attempt.slot.node.name, Stop(attempt.number)))
         else:
             self.drop(attempt, now)
-            attempt.task.attempts.undo()
+            attempt.task.attempts.set_fate(attempt.number, Fate.UNSTARTED)
 
     def _dispatch(self, attempt: Attempt, now: float, preassignment: Preassignment | None = None) -> None:
         task, members = attempt.task, (attempt, *attempt.followers)
@@ -115,7 +126,9 @@ class Dispatcher:
         self.attach(task, attempt)
         self._allocator.began(members, now)
         attempt.waited_ms = max(0.0, now - task.submitted_at) * 1000
-        task.attempts.count += 1
+        node, voters = attempt.slot.node, task.attempts.voters
+        serial = voters.serial if voters else 0
+        task.attempts.note(AttemptRecord(attempt.number, node.name, node.profile.boot, Fate.SENT, serial))
         task.attempts.dispatches += preassignment is None
         assigns = assignments(attempt, self._cluster, now)
         self._unrecorded[attempt] = None
@@ -129,7 +142,27 @@ class Dispatcher:
                 if preempt:
                     self._emit(Send(attempt.slot.node.name, preempt))
 
-        if preassignment:
+        if voters:
+            self._once_granted(attempt, send, now)
+        elif preassignment:
             preassignment.once_recorded(send)
         else:
             self._ledger.once_recorded(task, send)
+
+    def _once_granted(self, attempt: Attempt, send: Callable[[int], None], now: float) -> None:
+        """The vote and the ledger's write go on side by side."""
+        task, awaited = attempt.task, {"ledger", "vote"}
+
+        def done(what: str) -> None:
+            awaited.remove(what)
+            if not awaited:
+                send(0)
+
+        def counted(poll: Poll, now: float) -> None:
+            if poll.is_granted:
+                done("vote")
+            elif self._cluster.running.get(task) is attempt:
+                self._outvoted(poll, now)
+
+        self._ledger.once_recorded(task, lambda copies: done("ledger"))
+        self._votes.ask(task, task.attempts.claim(), counted, now)

@@ -12,6 +12,8 @@ from itertools import count
 from msgspec.structs import replace
 
 from edgesched._errors import Failure, TaskError, failure_of
+from edgesched._protocol.attempts import AttemptRecord
+from edgesched._protocol.commands import NO_HISTORY, AttemptHistory
 from edgesched._protocol.data import Holding
 from edgesched._protocol.wire import Discard, Row
 from edgesched._spec.models import outcome_of
@@ -24,6 +26,9 @@ from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import to_row
 from edgesched_coordinator.lifecycle import inputs
 from edgesched_coordinator.lifecycle.dispatch import Dispatcher
+from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S as LOST_AFTER_S
+from edgesched_coordinator.lifecycle.inquiries import Inquiries, Wait
+from edgesched_coordinator.lifecycle.votes import Poll, Votes
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.placement.critical_path import STEPS_A_TICK, STEPS_AN_EVENT, CriticalPaths
 from edgesched_coordinator.placement.decisions import Decision, Preassign, PreemptAttempt, StartJob, StartTask
@@ -33,11 +38,10 @@ from edgesched_coordinator.state.nodes import Slot
 from edgesched_coordinator.tasks import transitions
 from edgesched_coordinator.tasks.state import TaskState
 
-LOST_AFTER_S = 60.0  # for a node to report an attempt, where no retry is left
-_OFFER_PAUSE_S = 0.05
+ADOPTION_WAIT_S = 1.0  # for a node to report an attempt, before the task is run again, if it may
+_REVOTE_S = 1.0
 _CAUSE_CHARACTERS = 500
 _NEVER_ASKED = frozenset({"cancelled", "dependency_failed"})
-_RERUN_AFTER = frozenset({"crashed", "lost", "data_lost", "overloaded"})
 
 
 class Lifecycle:
@@ -49,8 +53,18 @@ class Lifecycle:
         self.placement = Placement(cluster, priorities.share_of)
         self.allocator = Allocator(cluster, priorities, self.placement)
         self.hints = PrefetchHints(cluster, self.placement, emit)
+        self.votes = votes = Votes(cluster, ledger, emit)
+        self.inquiries = Inquiries(cluster, ledger, votes, emit, self.review_again)
         self.dispatcher = Dispatcher(
-            cluster, self.placement, self.allocator, self.hints, ledger, emit, self.next_number
+            cluster,
+            self.placement,
+            self.allocator,
+            self.hints,
+            ledger,
+            emit,
+            self.next_number,
+            votes,
+            self._outvoted,
         )
         self._paths = CriticalPaths(cluster, self.placement)
         self._table, self._replication = ledger.table, ledger.replication
@@ -84,7 +98,7 @@ class Lifecycle:
         for task in list(self._table.tasks.values()):
             spec = task.spec
             named = spec.entry == name and task.traits.requires == requires and spec.source is None
-            if named and task.phase not in ("running", "done") and not task.attempts.sent.node:
+            if named and task.phase not in ("running", "done"):
                 self.requeue(task, now)
         self.placement.nodes_changed()
 
@@ -93,6 +107,8 @@ class Lifecycle:
     ) -> None:
         """Accepts a blocked task, which needs the `earlier` ones. `ready` is from `inputs.check`."""
         self._table.add(task)
+        if task.spec.retries == 0:
+            self.votes.appoint(task)
         if task.spec.deadline_ms is not None:
             if len(self._deadlines) > 2 * self._table.live + 1024:
                 self._deadlines = sorted(item for item in self._deadlines if not item[2].report)
@@ -100,7 +116,7 @@ class Lifecycle:
             heapq.heappush(self._deadlines, (due, task.queue.order[-1], task))
         if task.bound.blobs or not ready:
             self.hints.note_refs(task)
-        if ready:
+        if ready and not self.lacks_voters(task):
             self._queue(task, now)
         elif not task.graph.awaited:
             self._changed.append(task)
@@ -136,9 +152,13 @@ class Lifecycle:
         self._paused[task] = until
         self._resume_at = min(self._resume_at, until)
 
-    def paused_for(self, node: str) -> list[TaskState]:
-        """Those for which this node's coming or going may matter."""
-        return [task for task in self._paused if task.attempts.sent.node in (None, node)]
+    def resume_waiting(self, name: str, now: float) -> None:
+        """A node has come or gone. One that left before it answered gets the whole time to return."""
+        has_left = (node := self.cluster.nodes.get(name)) is not None and not node.up
+        for task in self._paused if has_left else ():
+            if task.ledger.durable and any(one.node == name for one in task.attempts.in_doubt()):
+                task.attempts.missed_at = now
+        self.resume([task for task in self._paused if task.attempts.waits_for or not has_left])
 
     def resume(self, tasks: list[TaskState]) -> None:
         for task in reversed(tasks):
@@ -155,19 +175,39 @@ class Lifecycle:
         self._paused.pop(task, None)
         if task.phase != "blocked":
             transitions.take(task, "block")
-        task.attempts.device = task.attempts.preassignment = None
+        self.dispatcher.drop_preassignment(task)
+        task.attempts.device = task.attempts.waits_for = None
 
     def requeue(self, task: TaskState, now: float) -> None:
         """Has it go through the checks and the queue again."""
         self.block(task, now)
         self._changed.append(task)
 
-    def retry(self, task: TaskState, failure: Failure, now: float) -> bool:
-        """After an attempt that is over. Returns whether it runs again; if not, the caller fails it."""
-        task.attempts.sent.close()
-        if may_rerun := failure.code in _RERUN_AFTER and task.attempts.count <= task.spec.retries:
+    def miss(self, task: TaskState, now: float, *, patient: bool = True) -> None:
+        """It has attempts in doubt. If `patient`, even a task with tries left gives their nodes a moment."""
+        attempts = task.attempts
+        late_s = max((self.cluster.late_s.get(one.node, 0.0) for one in attempts.in_doubt()), default=0.0)
+        attempts.missed_at, attempts.rerun_at = now, now + (ADOPTION_WAIT_S + late_s) * patient
+
+    def learn(
+        self,
+        task: TaskState,
+        records: Iterable[AttemptRecord],
+        now: float,
+        history: AttemptHistory = NO_HISTORY,
+        dispatches: int = 0,
+    ) -> None:
+        """Takes in another account of an unfinished task's attempts: a row's, a voter's or a node's."""
+        current = self.cluster.running.get(task)
+        others = [one for one in records if not (current and one.number == current.number)]
+        if not task.attempts.merge(others, history, dispatches):
+            return
+        self.miss(task, now)
+        if not (current and current.sent):
             self.requeue(task, now)
-        return may_rerun
+        self.inquiries.ask_about(task)
+        if task.ledger.durable:
+            self._replication.spread(task.key)
 
     def fail(self, task: TaskState, failure: Failure, now: float, state: State = "failed") -> None:
         if task.report is None:
@@ -228,7 +268,6 @@ class Lifecycle:
         self.hints.ended(task)
         self.cluster.failed_on.pop(task, None)
         task.graph.earlier.clear()
-        task.attempts.sent.close()
         if task.traits.batch:
             task.attempts.history = replace(task.attempts.history, checkpoints=())
         if task.graph.dependents:
@@ -250,8 +289,13 @@ class Lifecycle:
         return self.hints.queued(task)
 
     def _unblock(self, task: TaskState, now: float) -> None:
-        if task.attempts.sent.node:
-            return self._give_up(task, task.attempts.sent.node, now)
+        task.attempts.waits_for = None
+        if task.attempts.records or task.attempts.voters:
+            if isinstance(verdict := self.inquiries.review(task, now), Wait):
+                task.attempts.waits_for = verdict.reason
+                return self.pause(task, verdict.until)
+            if verdict:
+                return self.fail(task, verdict, now)
         try:
             if inputs.check(self.cluster, self.placement, task, now, accepted=True):
                 self._queue(task, now)
@@ -265,18 +309,23 @@ class Lifecycle:
                 self.fail(task, failure_of(error), now)
         return None
 
-    def _give_up(self, task: TaskState, name: str, now: float) -> None:
-        """The node of its last attempt did not come back in time, or came back without it."""
-        node = self.cluster.nodes.get(name)
-        # Late word of its end would be too late: it undoes neither `lost` for a preempted task, nor the
-        # failure of those that need this one.
-        if node and node.up and task.ledger.durable and task.attempts.count > task.spec.retries:
-            until = task.attempts.sent.awaited_until(node.profile.boot, now + LOST_AFTER_S)
-            if now < until or self._replication.offering:
-                return self.pause(task, max(until, now + _OFFER_PAUSE_S))
-        if not self.retry(task, lost := Failure("lost", f"the node {name} was lost while it ran"), now):
-            self.fail(task, lost, now)
-        return None
+    def review_again(self, task: TaskState) -> None:
+        if self._paused.pop(task, None) is not None:
+            self._changed.append(task)
+
+    def lacks_voters(self, task: TaskState) -> bool:
+        return task.attempts.voters is not None and self.votes.absent(task.attempts.voters) is not None
+
+    def _outvoted(self, poll: Poll, now: float) -> None:
+        """Its attempt is given up. If the voters tell of no rival that is news, it soon tries again."""
+        task, attempts = poll.task, poll.task.attempts
+        self.block(task, now)
+        self.pause(task, now + _REVOTE_S)
+        attempts.waits_for = f"waiting for a vote on its start: {'; '.join(poll.problems) or 'it was split'}"
+        for claim in filter(None, poll.grants.values()):
+            self.learn(task, (*claim.earlier, claim.attempt), now, claim.history, claim.dispatches)
+        if self.lacks_voters(task):
+            self.requeue(task, now)
 
     def _pass_on(self, earlier: TaskState, task: TaskState, now: float) -> None:
         report = earlier.report
@@ -307,13 +356,9 @@ class Lifecycle:
             transitions.take(task, "block")
             attempts.fits_by = max(attempts.fits_by, now + LOST_AFTER_S * lacks_checkpoint)
             self._changed.append(task)
-        elif task.spec.retries == 0 and task.attempts.sent.rival:
+        elif self.lacks_voters(task):
             transitions.take(task, "block")
-            attempts.count, node = 1, cluster.nodes.get(attempts.sent.follow_rival())
-            self.pause(task, now if node and node.up else now + LOST_AFTER_S)
-        elif task.spec.retries == 0 and task.ledger.durable and self._replication.offering:
-            transitions.take(task, "block")  # another side may have run it meanwhile
-            self.pause(task, now + _OFFER_PAUSE_S)
+            self._changed.append(task)
         return task.phase == "queued"
 
 

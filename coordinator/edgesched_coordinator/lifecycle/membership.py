@@ -1,5 +1,6 @@
 """What it means for the tasks when a node joins, reports, drains or leaves."""
 
+import math
 from collections.abc import Sequence
 
 from edgesched._errors import failure_of
@@ -10,17 +11,15 @@ from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.outcomes import attempt_ended
 from edgesched_coordinator.state.nodes import Change, Node
-from edgesched_coordinator.tasks.attempts import TERM_SPAN
 
 RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a new coordinator began
-_VOUCH_S = 1.5  # after this long, as across a stall, a node may have left unnoticed for another coordinator
 
 
 class Members:
     def __init__(self, life: Lifecycle, adoption: Adoption) -> None:
         self._life, self._cluster, self._adoption = life, life.cluster, adoption
 
-    def join(self, join: wire.Join, running: Sequence[wire.Running], joined_at: float, now: float) -> None:
+    def join(self, join: wire.Join, running: Sequence[wire.Running], now: float) -> None:
         node = Node(join.advert.profile, join.advert)
         node.replicas = {replica.id: replica for replica in join.replicas}
         node.holds = join.holds
@@ -28,6 +27,8 @@ class Members:
         old, self._cluster.nodes[node.name] = self._cluster.nodes.get(node.name), node
         self._cluster.era += 1
         self._cluster.stop_expecting(node.name)
+        self._cluster.forgotten.discard(node.name)
+        self._life.votes.joined(node.name, join.vote_file)
         self._cluster.catalog.update(node.name, wire.StoreChanged(join.holdings, join.blobs), now)
         node.set_warm(join.warm)
         for resident in join.resident:
@@ -40,15 +41,8 @@ class Members:
             if one.finished:
                 attempt_ended(self._life, node, one.finished, now)
         self._life.allocator.adopted(node, now)
-        waiting = self._life.paused_for(node.name)
-        # What a node has seen holds for this moment only: later, it may have left for another coordinator.
-        # But with etcd, this one can start nothing once there is another.
-        if join.seen and (self._life.ledger.replication.etcd_copies or now - joined_at < _VOUCH_S):
-            for task in waiting:
-                boot, number = task.attempts.sent.mark or ("", 0)
-                if boot == node.profile.boot and _never_saw(join.seen, number):
-                    task.attempts.undo()
-        self._life.resume(waiting)
+        self._life.inquiries.node_changed(node.name)
+        self._life.resume_waiting(node.name, now)
 
     def leave(self, name: str, now: float) -> None:
         gone = self._cluster.nodes[name]
@@ -67,10 +61,11 @@ class Members:
                 if attempt.sent:
                     del self._cluster.running[task]  # it may run on, and be adopted when its node returns
                 self._life.block(task, now)
-                if task.attempts.sent.node and task.ledger.durable:
-                    self._adoption.await_node(task, now, task.attempts.count, wait_s=0.0)
-                else:
-                    self._life.pause(task, now)
+                # Nothing can bring back the attempt of a task that is not durable.
+                self._life.miss(task, now if task.ledger.durable else -math.inf, patient=False)
+                self._life.pause(task, now)
+        self._life.votes.left(name, now)
+        self._review_waiting(name, now)
         self._life.wake(now)
 
     def know(self, name: str, profile: Profile | None, now: float) -> None:
@@ -79,15 +74,18 @@ class Members:
             return
         if profile is None:
             self._cluster.nodes.pop(name, None)
+            self._cluster.forgotten.add(name)
             self._cluster.stop_expecting(name)
         else:
             self._cluster.nodes[name] = Node(profile)
+            self._cluster.forgotten.discard(name)
             if node is None:  # as when two groups merge, and its members are on their way
                 self._cluster.expect([name], now + RETURN_WAIT_S)
         change = self._change(node, self._cluster.nodes[name]) if profile else None
         self._life.placement.nodes_changed(only=change)
         if profile is None:
-            self._life.resume(self._life.paused_for(name))
+            self._life.inquiries.node_changed(name)
+            self._review_waiting(name, now)
             self._life.advance(now)
             for task in [*self._life.placement.stranded, *self._life.allocator.jobs]:
                 if refusal := self._life.placement.refusal(task):
@@ -97,6 +95,11 @@ class Members:
         match message:
             case wire.Finished():
                 attempt_ended(self._life, self._cluster.nodes[name], message, now)
+            case wire.Voted():
+                self._life.votes.voted(name, message, now)
+            case wire.Fenced():
+                if answer := self._life.inquiries.answered(name, message):
+                    self._adoption.learn(*answer, now)
             case wire.StoreChanged():
                 self._cluster.catalog.update(name, message, now)
             case wire.WarmPrograms(warm):
@@ -130,14 +133,20 @@ class Members:
             node.set_draining(draining)
             self._life.allocator.changed(now, only=self._change(node, node))
 
+    def _review_waiting(self, name: str, now: float) -> None:
+        """A node has left, or is forgotten. Reviews the tasks that wait for it, or that it votes on."""
+        life = self._life
+        for task in list(life.ledger.table.tasks.values()) if name in life.votes.named else ():
+            if task.attempts.voters and not task.report:
+                if life.votes.strike_forgotten(task):
+                    life.ledger.replication.spread(task.key)
+                if task.phase not in ("blocked", "running") and life.lacks_voters(task):
+                    life.requeue(task, now)
+        life.resume_waiting(name, now)
+
     def _must_drain(self, node: Node) -> bool:
         return node.name in self._cluster.drains or bool(node.faults)
 
     def _change(self, old: Node | None, new: Node) -> Change | None:
         """None in a small mesh, where it costs little to decide everything afresh."""
         return Change(old, new) if len(self._cluster.nodes) > MANY_NODES else None
-
-
-def _never_saw(seen: wire.Seen, number: int) -> bool:
-    is_forgotten = any(0 <= last - number < TERM_SPAN for last in seen.forgotten_up_to)
-    return number not in seen.recent and not is_forgotten

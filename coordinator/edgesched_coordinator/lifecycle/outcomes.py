@@ -3,9 +3,10 @@
 from msgspec.structs import replace
 
 from edgesched._errors import Failure
+from edgesched._protocol.attempts import Fate
 from edgesched._protocol.wire import Finished, Settled
 from edgesched._spec import limits
-from edgesched._spec.task import Report
+from edgesched._spec.task import Report, Task
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.fairshare.conversion import is_preemptible
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S, Lifecycle
@@ -15,6 +16,7 @@ from edgesched_coordinator.tasks.state import TaskState
 _REFUSAL_PAUSE_S = 0.05
 _RESTORE_PAUSE_S = 1.0
 _SETTLED_AT_ONCE_BYTES = 64 * limits.KIB  # until it is told, the agent holds all of a task
+_RERUN_AFTER = frozenset({"crashed", "lost", "data_lost", "overloaded"})
 _NOT_REQUEUED = Failure("preempted", "it was preempted, and had asked not to be run again")
 _CAPPED = Failure(
     "forbidden", "it was stopped, as its account has had its max_device_hours, and it has no retry"
@@ -50,6 +52,15 @@ def attempt_ended(life: Lifecycle, node: Node, finished: Finished, now: float) -
         settle()
 
 
+def fate_of(spec: Task, finished: Finished) -> Fate:
+    never_ran = finished.exit is not None and finished.exit.code is None
+    if finished.refused or (finished.preempted and never_ran):
+        return Fate.UNSTARTED
+    if finished.preempted:
+        return Fate.PREEMPTED if spec.requeue and is_preemptible(spec) else Fate.ENDED
+    return Fate.FAILED if finished.failure and finished.failure.code in _RERUN_AFTER else Fate.ENDED
+
+
 def tell_settled(life: Lifecycle, node: Node) -> None:
     if node.settled:
         life.emit(Send(node.name, Settled(tuple(node.settled))))
@@ -68,17 +79,18 @@ def _conclude(life: Lifecycle, task: TaskState, attempt: Attempt, finished: Fini
     if unrestored and not task.attempts.restores_by:
         task.attempts.restores_by = now + LOST_AFTER_S
         task.attempts.fits_by = max(task.attempts.fits_by, task.attempts.restores_by)
-    if finished.refused or (unrestored and now < task.attempts.restores_by):
-        task.attempts.undo()
+    is_put_off = finished.refused or (unrestored and now < task.attempts.restores_by)
+    fate = Fate.UNSTARTED if is_put_off else fate_of(task.spec, finished)
+    task.attempts.set_fate(attempt.number, fate)
+    if is_put_off:
         life.block(task, now)
         life.pause(task, now + (_RESTORE_PAUSE_S if unrestored else _REFUSAL_PAUSE_S))
-    elif finished.preempted and not task.spec.requeue and (exit_code is not None or not is_batch):
-        life.end(task, replace(task.report_as("failed", _NOT_REQUEUED, timings), exit_code=exit_code), now)
-    elif finished.preempted and is_preemptible(task.spec):
-        task.attempts.note_preemption(has_begun=not is_batch or exit_code is not None)
+    elif fate >= Fate.PREEMPTED:
+        task.attempts.restores_by = 0.0
         life.requeue(task, now)
     elif finished.preempted:
-        life.end(task, task.report_as("failed", _CAPPED, timings), now)
+        report = task.report_as("failed", _CAPPED if task.spec.requeue else _NOT_REQUEUED, timings)
+        life.end(task, replace(report, exit_code=exit_code), now)
     elif failure is None:
         if not is_batch:
             life.cluster.costs.observe(
@@ -98,5 +110,7 @@ def _conclude(life: Lifecycle, task: TaskState, attempt: Attempt, finished: Fini
         if is_suspect and not (slot.for_models or is_batch) and slot not in failed_on:
             life.cluster.failed_on[task] = (*failed_on, slot)
             slot.quarantine.strike(now)
-        if not life.retry(task, failure, now):
+        if fate == Fate.FAILED and task.attempts.count <= task.spec.retries:
+            life.requeue(task, now)
+        else:
             life.end(task, replace(task.report_as("failed", failure, timings), exit_code=exit_code), now)

@@ -1,7 +1,7 @@
 """A node's side of its attempts: which it admits, when it stops them, and what it tells the coordinator."""
 
 import math
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Hashable
 
 from msgspec import Struct
@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from edgesched._errors import STOPPED
 from edgesched._protocol.advert import Profile
-from edgesched._protocol.wire import Assign, Finished, Running, Seen
+from edgesched._protocol.attempts import Fate
+from edgesched._protocol.wire import Assign, Finished, Running
 from edgesched._spec.task import Timings
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.node import gang
@@ -73,8 +74,8 @@ class Attempts:
         self._blobs = blobs
         self._running: dict[int, _Attempt] = {}
         self._unsettled: dict[int, Running] = {}  # finished, but perhaps not in the ledger yet
-        self._recent: deque[int] = deque()
-        self._forgotten_up_to: list[int] = []
+        self._recent: OrderedDict[int, Fate] = OrderedDict()
+        self._forgotten_up_to: list[int] = []  # for each coordinator, the highest that `_recent` has dropped
         self._grace_ends: dict[int, float] = {}  # by attempt
         self._callers: dict[Hashable, tuple[int, float]] = {}  # the attempt that each awaits, and until when
 
@@ -94,9 +95,9 @@ class Attempts:
         if assign.sources:
             self._blobs.pin(source.digest for source in assign.sources.values())
         self._running[assign.attempt] = _Attempt(assign, now)
-        self._recent.append(assign.attempt)
+        self._recent[assign.attempt] = Fate.ENDED
         if len(self._recent) > _RECENT:
-            dropped, forgotten = self._recent.popleft(), self._forgotten_up_to
+            dropped, forgotten = self._recent.popitem(last=False)[0], self._forgotten_up_to
             if forgotten and abs(dropped - forgotten[-1]) < TERM_SPAN:
                 forgotten[-1] = max(forgotten[-1], dropped)
             else:
@@ -112,6 +113,8 @@ class Attempts:
         # It may have ended by itself at the last moment. A command's gang has made its own judgement.
         if attempt.is_preempted and finished.failure == STOPPED and not finished.exit:
             finished = replace(finished, preempted=True)
+        if finished.refused:
+            self._recent[assign.attempt] = Fate.UNSTARTED
         if assign.task.durable and not attempt.is_stopped:
             self._unsettled[assign.attempt] = Running(assign, (now - attempt.started_at) * 1000, finished)
         effects: list[Effect] = [] if attempt.is_disowned else [finished]
@@ -124,6 +127,7 @@ class Attempts:
         if (attempt := self._running.get(number)) is None:
             return []
         attempt.is_stopped = True
+        self._recent[number] = Fate.STOPPED
         return [StopAttempt(attempt.assign)]
 
     def preempt(self, number: int, grace_s: float, protected: bool, now: float) -> list[Effect]:
@@ -172,9 +176,10 @@ class Attempts:
         ]
         return [*self._unsettled.values(), *running]
 
-    def seen(self) -> Seen:
-        """Lets the next coordinator tell an attempt that was recorded but never started."""
-        return Seen(frozenset(self._recent), tuple(self._forgotten_up_to))
+    def fate(self, number: int) -> Fate:
+        """Of an attempt that was meant for this run of the agent, over a link that has ended."""
+        is_forgotten = any(0 <= last - number < TERM_SPAN for last in self._forgotten_up_to)
+        return self._recent.get(number, Fate.ENDED if is_forgotten else Fate.UNSTARTED)
 
     def _answer_peers(self, now: float) -> list[Effect]:
         effects: list[Effect] = []

@@ -187,7 +187,9 @@ class Member(ABC):
             self._phase = "done"
 
     def _finished(self, end: End) -> Finished:
-        ranks, refused = range(len(self._launch.members)), end.failure is _INCOMPLETE
+        is_lost = end.failure is not None and end.failure.code == "lost"
+        refused = end.failure is _INCOMPLETE or (is_lost and not (self._has_begun or self._launch.rank))
+        ranks = range(len(self._launch.members))
         return Finished(
             self._assign.attempt,
             (),

@@ -18,6 +18,7 @@ from edgesched_coordinator.node import ledger_holder
 from edgesched_coordinator.node.attempts import Attempts
 from edgesched_coordinator.node.ledger_holder import Disconnect, LedgerHolder
 from edgesched_coordinator.node.records import NodeRecords
+from edgesched_coordinator.node.voter import CastVotes, VoteQueue
 
 _WELCOME_WAIT_S = 5.0
 _NAME_WAIT_S = 3.0  # longer than the coordinator takes to miss this node's previous run
@@ -68,7 +69,7 @@ class Beat(Struct, frozen=True):
     """Count a heartbeat on the link, which ends if the coordinator has been silent for too many."""
 
 
-Effect = Joined | Transfer | Beat | wire.Records | ledger_holder.Effect
+Effect = Joined | Transfer | Beat | CastVotes | wire.Message | ledger_holder.Effect
 
 
 class NameTaken(Exception):
@@ -98,6 +99,7 @@ class Member:
         self, name: str, records: NodeRecords, cache: BlobCache, runner: Runner, serving: Serving, now: float
     ) -> None:
         self.ledger = LedgerHolder()
+        self.votes = VoteQueue()
         self._name = name
         self._records = records
         self._cache = cache
@@ -108,7 +110,12 @@ class Member:
         self._owes_records = False  # its Join had only their digest
 
     def join(
-        self, advert: Advert, warm: Sequence[Warm], resident: tuple[wire.Resident, ...], now: float
+        self,
+        advert: Advert,
+        warm: Sequence[Warm],
+        resident: tuple[wire.Resident, ...],
+        vote_file: str,
+        now: float,
     ) -> tuple[wire.Join, list[wire.Running]]:
         """The messages that open the link. They tell all of this node's state, and later ones the changes."""
         attempts = self._runner.attempts
@@ -123,7 +130,7 @@ class Member:
             inventory.blobs,
             tuple(warm),
             len(running),
-            attempts.seen(),
+            vote_file,
             resident,
             self._serving.reports(),
             members_digest,
@@ -139,6 +146,10 @@ class Member:
                 return self.ledger.received(message)
             case wire.Settled(attempts):
                 self._runner.attempts.settle(attempts)
+            case wire.Vote():
+                return self.votes.received(message)
+            case wire.Fence(attempt):
+                return [wire.Fenced(attempt, self._runner.attempts.fate(attempt))]
             case wire.Stop(attempt):
                 self._runner.stop(attempt)
             case wire.Preempt(attempt, grace_s, protected):

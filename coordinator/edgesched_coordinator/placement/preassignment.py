@@ -1,7 +1,7 @@
 """Which waiting tasks have their first attempt recorded early, so that no device idles through a commit.
 
 A preassigned task keeps its turn, and may still start elsewhere, with a commit of its own. To the
-next coordinator, the preassignment is an attempt that was recorded and perhaps never sent.
+next coordinator, the preassignment spends a try only if its node says that it was sent.
 """
 
 from edgesched._protocol.advert import Device
@@ -16,7 +16,7 @@ _SHORT_MS = 5.0
 
 
 def may_preassign(task: TaskState) -> bool:
-    """If the node is lost with the coordinator, that counts as a try. So the task must have some."""
+    """If the node is lost with the coordinator, it may have run uncounted. So the task must bear reruns."""
     return (
         task.ledger.durable
         and not (task.attempts.dispatches or task.bound.blobs or task.graph.dependents)

@@ -33,6 +33,8 @@ class ClusterState:
     late_s: dict[str, float] = field(default_factory=dict)  # of those: how much of that is for holding back
     tariffs: Tariffs = field(default_factory=lambda: Tariffs(NO_POLICY))  # and with them, the policy
     drains: set[str] = field(default_factory=set)  # the nodes that an operator has drained
+    forgotten: set[str] = field(default_factory=set)  # the nodes that an operator has forgotten
+    first_holders: tuple[str, ...] = ()  # of the ledger, as the records had them when this coordinator began
     # By model: how its requests have ended.
     outcomes: defaultdict[str, Counter[Outcome]] = field(default_factory=lambda: defaultdict(Counter))
     era: int = 0  # rises whenever a node joins or leaves
@@ -47,6 +49,9 @@ class ClusterState:
 
     def slot_of(self, task: TaskState) -> Slot | None:
         return attempt.slot if (attempt := self.running.get(task)) else self.parked.get(task)
+
+    def down(self) -> list[str]:
+        return sorted(name for name, node in self.nodes.items() if not node.up)
 
     def image(self, task: TaskState, slot: Slot) -> Image:
         return task.account, self.programs.program(task, slot.device)

@@ -1,19 +1,22 @@
-"""A task's attempts: those that are over, the present one, and when the next may start."""
+"""A task's attempts: what became of each, the present one, and when the next may start."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from edgesched._protocol.advert import Device
+from edgesched._protocol.attempts import AttemptRecord, Fate, Voters
 from edgesched._protocol.commands import NO_HISTORY, AttemptHistory, AttemptNodes, Checkpoint
+from edgesched._protocol.wire import Claim
 from edgesched._spec import limits
-from edgesched_coordinator.tasks.dispatch_history import DispatchHistory, Mark
 
 # Coordinators number attempts upwards from random starts, which are further apart than this.
 TERM_SPAN = 1 << 40
+_UNSTARTED_KEPT = 16  # a node may refuse many. One that is forgotten here can be asked about again
 
 
 @dataclass(slots=True, eq=False)
@@ -21,7 +24,7 @@ class Preassignment:
     """A first attempt that is recorded while its task still waits."""
 
     node: str
-    mark: Mark
+    number: int
     dispatches: int  # the task's, with this one
     era: int  # in a later one, its row may have fewer copies than are due
     _copies: int | None = None
@@ -40,10 +43,10 @@ class Preassignment:
 
 
 class TaskAttempts(Struct, eq=False):
-    count: int = 0  # but for those that were preempted
-    dispatches: int = 0  # never falls, as `count` does when one turns out not to have started
-    sent: DispatchHistory = field(default_factory=DispatchHistory)
+    records: tuple[AttemptRecord, ...] = ()  # of every attempt that any coordinator is known to have made
+    dispatches: int = 0  # never falls, and so ranks the task's rows
     history: AttemptHistory = NO_HISTORY
+    voters: Voters | None = None  # see lifecycle/votes.py
     device: Device | None = None  # while it is running
     preassignment: Preassignment | None = None
     queued_at: float = 0.0  # when it first could have started
@@ -51,9 +54,71 @@ class TaskAttempts(Struct, eq=False):
     fits_by: float = 0.0  # until then, the node that it was accepted for may be one that is not known yet
     restores_by: float = 0.0  # once its checkpoint could not be fetched: until when that is tried again
 
+    # While an attempt is in doubt: since when, and until when even a task with a try left waits for its node.
+    missed_at: float = 0.0
+    rerun_at: float = 0.0
+    poll: Literal["due", "open", "done"] = "due"  # of its voters, before it is called lost
+    waits_for: str | None = None  # why its earlier attempts or its voters keep it blocked
+
+    @property
+    def count(self) -> int:
+        """The tries that it has spent, or may have. Of rivals for one vote, only one can have started."""
+        spent, rivals = 0, set()
+        for one in self.records:
+            if Fate.SENT <= one.fate <= Fate.FAILED:
+                if one.serial:
+                    rivals.add(one.serial)
+                else:
+                    spent += 1
+        return spent + len(rivals)
+
     @property
     def starts(self) -> int:
         return self.count + self.history.preemptions
+
+    def in_doubt(self) -> list[AttemptRecord]:
+        return [one for one in self.records if one.fate <= Fate.SENT]
+
+    def record(self, number: int) -> AttemptRecord | None:
+        for one in self.records:
+            if one.number == number:
+                return one
+        return None
+
+    def claim(self) -> Claim:
+        """Of the attempt that has just been made."""
+        return Claim(self.records[-1], self.records[:-1], self.history, self.dispatches)
+
+    def note(self, record: AttemptRecord) -> None:
+        """This coordinator makes or adopts the attempt."""
+        self.records = (*[one for one in self.records if one.number != record.number], record)
+
+    def set_fate(self, number: int, fate: Fate) -> None:
+        self.records = tuple(
+            [replace(one, fate=fate) if one.number == number else one for one in self.records]
+        )
+        if fate >= Fate.PREEMPTED:
+            self._tidy()
+
+    def merge(
+        self, records: Iterable[AttemptRecord], history: AttemptHistory = NO_HISTORY, dispatches: int = 0
+    ) -> bool:
+        """With another account of the task's attempts. Returns whether that told of any anew."""
+        known = {one.number: one for one in self.records}
+        news = [one for one in records if one.number not in known or one.fate > known[one.number].fate]
+        self.records = tuple((known | {one.number: one for one in news}).values())
+        ours = self.history
+        is_later = (history.preemptions, dispatches) > (ours.preemptions, self.dispatches)
+        older, newer = (ours, history) if is_later and not self.device else (history, ours)
+        runs = (*[run for run in older.runs if run not in newer.runs], *newer.runs)[-limits.LOGGED_ATTEMPTS :]
+        self.history = replace(newer, runs=runs, checkpoints=ours.checkpoints)
+        if is_later:
+            self.note_checkpoints(history.checkpoints)
+        self.dispatches = max(self.dispatches, dispatches)
+        self._tidy()
+        if news and self.poll == "done":
+            self.poll = "due"
+        return bool(news)
 
     def preassigned(self) -> Preassignment | None:
         """None if a row from another coordinator has overtaken it."""
@@ -84,17 +149,12 @@ class TaskAttempts(Struct, eq=False):
         pairs = zip_longest(by_rank, self.history.checkpoints)
         self.history = replace(self.history, checkpoints=tuple([new or old for new, old in pairs]))
 
-    def note_preemption(self, *, has_begun: bool) -> None:
-        """It spends no retry. Once the task has begun here, no rival's start matters."""
-        self.count, self.restores_by = self.count - 1, 0.0
-        self.history = replace(self.history, preemptions=self.history.preemptions + 1)
-        self.sent.close()
-        if has_begun:
-            self.sent = DispatchHistory.from_row(None, None, self.dispatches)
-
-    def undo(self) -> None:
-        """The last one turns out never to have started."""
-        self.count -= 1
-        self.sent.close()
-        if self.history.runs:
-            self.history = replace(self.history, runs=self.history.runs[:-1], devices=())
+    def _tidy(self) -> None:
+        """Brings the history into line with the records."""
+        unstarted = [one.number for one in self.records if one.fate == Fate.UNSTARTED]
+        preemptions = sum(one.fate == Fate.PREEMPTED for one in self.records)
+        runs = tuple([run for run in self.history.runs if run.attempt not in unstarted])
+        devices = self.history.devices if runs[-1:] == self.history.runs[-1:] else ()
+        self.history = replace(self.history, preemptions=preemptions, runs=runs, devices=devices)
+        if forgotten := unstarted[:-_UNSTARTED_KEPT]:
+            self.records = tuple([one for one in self.records if one.number not in forgotten])

@@ -148,8 +148,8 @@ def waiting_reason(task: TaskState) -> str | None:
         return None
     if task.graph.awaited:
         return f"waiting for {', '.join(sorted(task.graph.awaited)[:4])} to succeed"
-    if task.phase == "blocked" and task.attempts.sent.node:
-        return f"waiting for {task.attempts.sent.node}, which was running it, to come back"
+    if task.phase == "blocked" and task.attempts.waits_for:
+        return task.attempts.waits_for
     if task.phase == "blocked" and task.attempts.held_until:
         return "held until power is cleaner or cheaper"
     if task.phase == "blocked":

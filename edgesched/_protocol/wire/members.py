@@ -6,6 +6,7 @@ from msgspec import Meta, Struct, field
 
 from edgesched._errors import Failure
 from edgesched._protocol.advert import Advert, Warm
+from edgesched._protocol.attempts import Voters
 from edgesched._protocol.commands import Exit
 from edgesched._protocol.data import Holding
 from edgesched._protocol.kernels import Choice
@@ -13,6 +14,7 @@ from edgesched._protocol.records import Record
 from edgesched._protocol.wire.base import Addresses, Message, Opening
 from edgesched._protocol.wire.blobs import Holder, Source
 from edgesched._protocol.wire.gangs import Launch
+from edgesched._protocol.wire.votes import Claim
 from edgesched._spec.models import Replica, Traffic, Version
 from edgesched._spec.task import Output, Task, Timings
 
@@ -33,14 +35,6 @@ class PeerStatus(Opening, Message, frozen=True, tag="Standing"):
     term: Leadership | None = None  # set on a coordinator
     leader: Addresses = ()  # set on a follower
     etcd: bool = False
-
-
-class Seen(Struct, frozen=True):
-    """The attempts that an agent has been sent since it started."""
-
-    recent: frozenset[int]
-    # For each coordinator, the highest that has dropped out of `recent`.
-    forgotten_up_to: tuple[int, ...] = field(name="floors")
 
 
 class Resident(Message, frozen=True):
@@ -70,7 +64,7 @@ class Join(Opening, frozen=True):
     blobs: tuple[str, ...]
     warm: tuple[Warm, ...]
     running: int = 0  # this many `Running` follow at once
-    seen: Seen | None = None
+    vote_file: str = ""  # its id, if it can be read
     resident: tuple[Resident, ...] = ()
     replicas: tuple[Replica, ...] = ()
     members_digest: bytes | None = None  # in a large mesh, in place of the records of nodes
@@ -129,6 +123,8 @@ class Assign(Message, frozen=True):
     terms: Terms = Terms()
     launch: Launch | None = None
     waited_ms: float = 0.0  # so that every coordinator makes the same result of this attempt
+    claim: Claim | None = None  # left out for a first attempt that needs no vote
+    voters: Voters | None = None
 
 
 class Prefetch(Message, frozen=True):

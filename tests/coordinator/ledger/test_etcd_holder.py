@@ -1,7 +1,7 @@
 """The ledger's rules where etcd is its one holder."""
 
 from edgesched._protocol.records import ETCD
-from edgesched._protocol.wire import Commit, Committed, Offer, Release, Row, Seen
+from edgesched._protocol.wire import Commit, Committed, Offer, Release, Row
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger.replication import Replication
 from tests.support.scheduler import FakeMesh
@@ -38,7 +38,8 @@ def test_an_attempt_that_was_never_sent_is_made_again_however_long_etcd_takes_to
     mesh.submit("t", retries=0, needs={"node": "c"})
     mesh.disks = {ETCD: mesh.disks["a"]}
     mesh.take_over("b", etcd_copies=2)
-    mesh.join("b"), mesh.join("c", seen=Seen(frozenset(), ()))
+    mesh.fates.clear()
+    mesh.join("b"), mesh.join("c")
     mesh.wait(5)
     mesh.hear(ETCD, Offer(tuple(mesh.disks[ETCD].values()), last=True))
     assert mesh.running["t"][1].attempts == 1

@@ -4,8 +4,10 @@ import pytest
 
 from edgesched._errors import Failure
 from edgesched._protocol.commands import Checkpoint, Exit
+from edgesched._protocol.records import Member
 from edgesched._protocol.wire import Assign, Finished, Running, StoreChanged
 from edgesched._spec.task import Timings
+from edgesched_coordinator import events
 from edgesched_coordinator.ledger.rows import from_row, to_row
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
 from edgesched_coordinator.tasks.attempts import TaskAttempts
@@ -41,11 +43,12 @@ def test_an_attempt_is_not_sent_to_the_node_whose_leaving_completes_its_write():
 def test_word_of_a_preemption_on_the_other_side_of_a_partition_is_waited_for(is_offered):
     mesh = FakeMesh()
     mesh.submit("t", argv=["x"], retries=0, needs={"node": "c"})
-    before = dict(mesh.disks["b"])
+    before, granted = dict(mesh.disks["b"]), dict(mesh.grants)
     assign = mesh.running.pop("t")[1]
     mesh.hear("c", Finished(assign.attempt, (), Failure("cancelled", ""), Timings(), preempted=True))
     mesh.hear("c", Finished(mesh.running.pop("t")[1].attempt, (), None, Timings(), refused=True))
     mesh.disks |= {"b": before, "c": {}}
+    mesh.grants = granted  # the voters have not heard of it either
     mesh.take_over("b")
     mesh.join("b"), mesh.join("c")
     mesh.wait(5)
@@ -56,6 +59,8 @@ def test_word_of_a_preemption_on_the_other_side_of_a_partition_is_waited_for(is_
         assert mesh.running["t"][1].launch.ordinal == 2
     else:
         mesh.wait(LOST_AFTER_S)
+        assert not mesh.reports
+        mesh.handle(events.Recorded(Member("a", None)))
         assert mesh.code("t") == "lost"
 
 

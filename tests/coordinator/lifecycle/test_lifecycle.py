@@ -4,10 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from edgesched._errors import Failure, TaskError
-from edgesched._protocol.records import Record, Service
+from edgesched._protocol.records import Member, Record, Service
 from edgesched._protocol.wire import Finished, Stop
 from edgesched._spec import limits
 from edgesched._spec.task import Output, Timings
+from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
@@ -164,11 +165,13 @@ def test_an_attempt_that_its_node_never_got_spends_no_retry(admitted, later):
     for number in numbers:
         agent.assign(replace(assign, attempt=number), 0)
         agent.finish(Finished(number, (), None, Timings()), 0)
-    mesh.join("b"), mesh.join("c", seen=agent.seen())
+    mesh.fates[assign.attempt] = agent.fate(assign.attempt)
+    mesh.join("b"), mesh.join("c")
     mesh.wait(1)
     if admitted:  # so some coordinator has recorded its end
-        assert not mesh.reports
-        mesh.wait(LOST_AFTER_S)
+        mesh.wait(2 * LOST_AFTER_S)
+        assert not mesh.reports and "edgesched forget a" in mesh.explain("t").summary
+        mesh.handle(events.Recorded(Member("a", None)))
         assert not mesh.running and mesh.code("t") == "lost"
     else:
         assert mesh.running["t"][1].attempts == 1

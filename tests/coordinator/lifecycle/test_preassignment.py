@@ -2,7 +2,8 @@
 
 import pytest
 
-from edgesched._protocol.wire import Commit, Seen
+from edgesched._protocol.attempts import Fate
+from edgesched._protocol.wire import Commit, Running
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger.replication import GATHER_S
 from edgesched_coordinator.ledger.rows import read
@@ -24,7 +25,7 @@ def busy(run_ms=1.0):
 
 def recorded(mesh, task_id):
     record = read(mesh.disks["c"]["operator", task_id])
-    return record.attempts, record.node
+    return len(record.records), record.records[-1].node if record.records else None
 
 
 def test_a_preassigned_task_starts_with_no_commit_in_between():
@@ -34,7 +35,10 @@ def test_a_preassigned_task_starts_with_no_commit_in_between():
     mesh.slow.update("abc")
     mesh.finish("first")
     assign = mesh.running["next"][1]
-    assert (assign.attempts, assign.attempt) == (1, read(mesh.disks["c"]["operator", "next"]).sent_as[1])
+    assert (assign.attempts, assign.attempt) == (
+        1,
+        read(mesh.disks["c"]["operator", "next"]).records[0].number,
+    )
 
 
 def test_a_preassignment_counts_only_once_two_nodes_have_it():
@@ -111,7 +115,21 @@ def test_after_a_failover_a_preassignment_that_its_node_never_saw_costs_no_try()
     mesh.submit("next", retries=2, **ON_B)
     first = mesh.take_over("b")["first"]
     for name in "bca":
-        mesh.join(name, seen=Seen(frozenset([first.attempt]), ()))
+        mesh.join(name, running=[Running(first, 0, None)] if name == "b" else ())
     mesh.wait(2)
     mesh.finish("first")
     assert mesh.running["next"][1].attempts == 1
+
+
+@pytest.mark.parametrize("was_sent", [False, True])
+def test_a_preassignment_whose_node_went_with_the_coordinator_counts_only_if_that_says_it_ran(was_sent):
+    mesh = busy()
+    mesh.submit("next", retries=2, **ON_B)
+    (planned,) = read(mesh.disks["c"]["operator", "next"]).records
+    mesh.fates |= {planned.number: Fate.ENDED} if was_sent else {}
+    mesh.take_over("c")
+    mesh.join("c"), mesh.join("a")
+    mesh.wait(5)
+    assert mesh.explain("next").task.attempts == 0
+    mesh.join("b")
+    assert mesh.explain("next").task.attempts - ("next" in mesh.running) == was_sent

@@ -36,7 +36,7 @@ def joining(profile, known=None):
     runner = SimpleNamespace(attempts=Attempts(profile, cache), disown=lambda: None)
     serving = SimpleNamespace(reports=tuple, take_routes=lambda routes: None)
     member = Member(profile.name, known or knowing([]), cache, runner, serving, 0.0)
-    return member, member.join(Advert(profile, Load()), (), (), 0.0)[0]
+    return member, member.join(Advert(profile, Load()), (), (), "", 0.0)[0]
 
 
 def admit(term, link, profile):

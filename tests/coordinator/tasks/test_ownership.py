@@ -11,7 +11,7 @@ import pytest
 
 import edgesched_agent
 import edgesched_coordinator
-from edgesched_coordinator.tasks import attempts, dispatch_history
+from edgesched_coordinator.tasks import attempts
 from edgesched_coordinator.tasks.state import TaskState
 
 ROOT = Path(edgesched_coordinator.__file__).parent
@@ -55,7 +55,7 @@ def assigning_methods(module):
     }
 
 
-ATTEMPT_WRITES = assigning_methods(attempts) | assigning_methods(dispatch_history)
+ATTEMPT_WRITES = assigning_methods(attempts)
 
 
 def path_of(node, aliases):
@@ -146,9 +146,9 @@ def test_no_module_writes_what_it_does_not_own():
         ("task.queue.share.turns += 1", "placement/"),
         ("other.ledger.told = True", "ledger/"),
         ("task.graph.earlier.append(other)", "lifecycle/"),
-        ("task.attempts.undo()", "lifecycle/"),
-        ("task.attempts.sent.close()", "lifecycle/"),
-        ("ours, size = task.attempts, 0; ours.count = 1", "lifecycle/"),
+        ("task.attempts.merge(records)", "lifecycle/"),
+        ("task.attempts.set_fate(1, fate)", "lifecycle/"),
+        ("ours, size = task.attempts, 0; ours.dispatches = 1", "lifecycle/"),
         ("del self._cluster.running[task]", "lifecycle/"),
     ],
 )

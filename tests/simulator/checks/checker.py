@@ -1,14 +1,17 @@
 """Holds the mesh to what it has promised, by looking at every disk and device at once."""
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from edgesched._errors import Failure
+from edgesched._protocol.attempts import Fate
 from edgesched._protocol.wire import Assign, Commit, Finished, Host, Row
 from edgesched_coordinator.data.replication import checkpoint_file
-from edgesched_coordinator.ledger.rows import Key, read
+from edgesched_coordinator.ledger.rows import Key, TaskRecord, read
+from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S
 from tests.simulator.node.disk import Disk
 from tests.simulator.timeline import Timeline, Violation
 
@@ -30,13 +33,8 @@ _ENDED = Order(1)
 
 @dataclass(slots=True)
 class Dispatch:
-    coordinator: object
-    name: str  # the coordinator's
     node: str
-    decided_at: float
-    known: frozenset[int]  # the attempts of the task that its coordinator had been told of
-    copies: list[str]
-    number: int
+    admission: object  # the task's body and voters, which differ if a client has sent its id anew
     preempted_at: float | None = None
     progress: int = 0  # of the checkpoint that it began with, and then of the one that it left
 
@@ -52,13 +50,16 @@ class Checker:
         self.versions: dict[bytes, Row] = {}  # every row that any disk has had
         self.dispatches: dict[int, Dispatch] = {}
         self.troubled_until: dict[str, float] = {disk.name: -math.inf for disk in disks}
-        self.crashed_at: dict[str, float] = {}
+        self._troubled_from: dict[str, float] = {}  # without a break
+        self.dead_boots: set[str] = set()
+        self.lost_votes: set[str] = set()  # nodes
+        self.admissions: Counter[Key] = Counter()  # how many coordinators took each id for a new one
         self.protected: str | None = None  # a coordinator that no fault touches
         self.is_calm = False  # no fault will strike, and no replica's worker will die
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
-        self._recorded: dict[Key, set[int]] = {}  # the attempts that any row has named
-        self._forked: set[Key] = set()  # both sides of a partition have run these
+        self._forked: set[Key] = set()  # sent anew, and started as each of the two
+        self._broken_gangs: set[Key] = set()  # a member was lost after they had begun
         self._ready: set[tuple[int, int]] = set()  # of commands: attempts, each with a rank
         self._succeeded: set[tuple[int, int]] = set()
 
@@ -88,8 +89,6 @@ class Checker:
         for key, old in before.items():
             if (new := disk.rows.get(key)) and new.body not in self.versions:
                 self.versions[new.body] = new
-                if mark := read(new).sent_as:
-                    self._recorded.setdefault(key, set()).add(mark[1])
             if old is None or key in self.expired or (new and self.order(new) >= self.order(old)):
                 continue
             if new and self.order(old).state:
@@ -109,17 +108,14 @@ class Checker:
             return
         key, dispatch = (assign.service, assign.task.id), self.dispatches[assign.attempt]
         starts = self._starts.setdefault(key, [])
-        # Once both sides of a partition have run it, either may resume what it has preempted.
-        is_free = key in self.expired or (key in self._forked and any(one.preempted_at for one in starts))
-        for other in () if is_free else starts:
-            first, second = sorted((other, dispatch), key=lambda one: one.decided_at)
+        for other in () if key in self.expired or key in self._forked else starts:
             if other.preempted_at is not None and other.progress <= dispatch.progress:
                 continue
-            if self._were_apart(first, second):
+            if self.admissions[key] > 1 and other.admission != dispatch.admission:
                 self._forked.add(key)
-                self.timeline.note("second start across a partition", second.node, key[1])
+                self.timeline.note("second start of an id sent anew", dispatch.node, key[1])
             elif other.preempted_at is None:
-                raise Violation("starts once", f"{key[1]} started on {first.node} and on {second.node}")
+                raise Violation("starts once", f"{key[1]} started on {other.node} and on {dispatch.node}")
             else:
                 raise Violation("resumes", f"{key[1]} lacks the checkpoint that it left on {other.node}")
         if dispatch.progress:
@@ -146,6 +142,8 @@ class Checker:
             raise Violation(
                 "gangs succeed together", f"{assign.task.id} succeeds without the ranks {missing}"
             )
+        if finished.failure and finished.failure.code == "lost" and finished.timings.run:
+            self._broken_gangs.add((assign.service, assign.task.id))
         if not finished.preempted:
             return
         self.timeline.note(f"{assign.task.kind} preempted", assign.device, assign.task.id)
@@ -154,21 +152,17 @@ class Checker:
             if finished.exit and finished.exit.checkpoints and (packed := finished.exit.checkpoints[0]):
                 dispatch.progress = packed.size_bytes
 
-    def lost(self, key: Key, coordinator: str, nodes: Collection[str]) -> None:
-        """`nodes` are those of the last attempt that the ledger tells of."""
-        starts = self._starts.get(key)
-        if not starts or key in self._forked or key in self.expired:
-            return
-        if not all(one.preempted_at for one in starts):
-            return
-        last = starts[-1]
-        if self._recorded.get(key, set()) <= {one.number for one in starts}:
-            has_cause = self.crashed_at.get(last.node, -math.inf) > last.decided_at
-        else:  # another attempt was recorded, and no node could say in time that it never began
-            has_cause = not self._troubled_since(last.decided_at).isdisjoint((coordinator, *nodes))
-        if not has_cause:
-            raise Violation("outlives failover", f"{key[1]} was preempted, and is lost for no cause")
-        self.timeline.note("lost after a preemption", coordinator, key[1])
+    def lost(self, key: Key, record: TaskRecord) -> None:
+        """Only if it may have started on a node that then died or stayed away, or lost its record of that."""
+        suspects = [one for one in record.records if Fate.SENT <= one.fate <= Fate.FAILED]
+        if any(one.boot in self.dead_boots or self._stayed_away(one.node) for one in suspects):
+            return None
+        if record.voters and record.voters.members[0].node in self.lost_votes:
+            return self.timeline.note("lost with its votes", "", key[1])
+        went_with_a_disk = {disk.name for disk in self.disks[len(self.troubled_until) :]}
+        if key not in self._broken_gangs and not any(one.node in went_with_a_disk for one in suspects):
+            raise Violation("lost for a cause", f"{key[1]} is lost, and no node that may have run it is")
+        return None
 
     def refused(self, name: str, assign: Assign) -> None:
         self.timeline.note("refusal", name, assign.task.id)
@@ -199,6 +193,8 @@ class Checker:
 
     def trouble(self, names: Collection[str], until: float) -> None:
         for name in names:
+            if self.troubled_until[name] + _REGROUP_S < self.timeline.now:
+                self._troubled_from[name] = self.timeline.now
             self.troubled_until[name] = max(self.troubled_until[name], until)
 
     def _file_dropped(self, name: str, ref: str) -> None:
@@ -215,12 +211,9 @@ class Checker:
     def _troubled_since(self, at: float) -> set[str]:
         return {name for name, until in self.troubled_until.items() if until + _REGROUP_S > at}
 
-    def _were_apart(self, first: Dispatch, second: Dispatch) -> bool:
-        """Whether a fault kept the second coordinator from every node that had the first dispatch on disk."""
-        if first.coordinator is second.coordinator or first.number in second.known:
-            return False
-        troubled = self._troubled_since(first.decided_at)
-        return second.name in troubled or troubled.issuperset(first.copies)
+    def _stayed_away(self, name: str) -> bool:
+        until = min(self.timeline.now, self.troubled_until[name] + _REGROUP_S)
+        return until - self._troubled_from.get(name, math.inf) >= LOST_AFTER_S
 
 
 def _rank(assign: Assign) -> int:

@@ -36,7 +36,6 @@ class Observer:
         self.inside = scheduler._sources  # only checks may look in here
         self._members = members
         self._ended: dict[Key, Order] = {}  # results that it has given, or been offered
-        self._heard_of: dict[Key, dict[int, float]] = {}  # others' attempts, with when it heard of each
         self._unsent: set[tuple[int, str]] = set()  # the attempts and nodes that gangs still lack
         self._given: set[Key] = set()
         self._offered: set[Key] = set()
@@ -58,9 +57,6 @@ class Observer:
 
     def joined(self, running: Collection[Running]) -> None:
         for one in running:
-            key = (one.assign.service, one.assign.task.id)
-            if not (one.assign.launch and one.assign.launch.rank):
-                self._heard_of.setdefault(key, {}).setdefault(one.assign.attempt, self._process.now)
             self._checker.timeline.counts["ended attempt reported" if one.finished else "adoption"] += 1
 
     def offered(self, rows: Collection[Row]) -> None:
@@ -71,8 +67,6 @@ class Observer:
                 if self._ended.get(key, order) != order:
                     self._checker.timeline.note("two results merged", self._process.name, row.id)
                 self._ended[key] = max(order, self._ended.get(key, order))
-            elif order.dispatches and (sent_as := read(row).sent_as):
-                self._heard_of.setdefault(key, {}).setdefault(sent_as[1], self._process.now)
 
     @contextmanager
     def submitting(self, service: str, spec: Task) -> Iterator[None]:
@@ -91,6 +85,7 @@ class Observer:
                     "nothing lost", f"{spec.id} is rejected despite the ledger: {error}"
                 ) from None
             raise
+        self._checker.admissions[key] += not known
         if not known and live >= limits.WAITING_TASKS:
             raise Violation("bounded", f"{key[1]} was taken on with {live} tasks unfinished")
 
@@ -132,10 +127,7 @@ class Observer:
         started_at = self.inside.cluster.nodes[node].attempts[assign.attempt].started_at
         if started_at == self._process.now and assign.attempts == 1:  # it waited for no commit
             checker.timeline.counts["preassigned attempt sent"] += 1
-        known = frozenset(number for number, at in self._heard_of.get(key, {}).items() if at <= started_at)
-        decided_at = checker.timeline.now - (self._process.now - started_at)
-        copies = [name for name in checker.copies(key, order) if name in self._members]
-        dispatch = Dispatch(self, self._process.name, node, decided_at, known, copies, assign.attempt)
+        dispatch = Dispatch(node, (assign.fingerprint, assign.voters))
         dispatch.progress = launch.checkpoint.size_bytes if launch and launch.checkpoint else 0
         checker.dispatches[assign.attempt] = dispatch
 
@@ -162,9 +154,8 @@ class Observer:
                 raise Violation("nothing lost", f"{key[1]} was accepted, and then found unplaceable")
             if (record := read(row)).report != report:
                 raise Violation("one result", f"{key[1]} was told a result that is not the one in the ledger")
-            runs = record.history.runs
-            if runs and report.error and report.error.code == "lost" and key not in self._ended:
-                checker.lost(key, self._process.name, runs[-1].nodes)
+            if report.error and report.error.code == "lost" and not record.task.retries:
+                checker.lost(key, record)
             self._check_not_below(key, order)
             self._ended[key] = order
             self._given.add(key)

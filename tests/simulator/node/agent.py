@@ -60,7 +60,7 @@ class Agent:
     def crash(self, *, power: bool) -> None:
         self.ledger.crash()
         self.process.end()
-        self.site.checker.crashed_at[self.name] = self.site.timeline.now
+        self.site.checker.dead_boots.add(self.profile.boot)
         del self.site.agents[self.name]
         if power:
             self.site.dark.add(self.name)

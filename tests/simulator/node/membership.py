@@ -9,6 +9,7 @@ from edgesched._protocol import wire
 from edgesched._protocol.advert import Advert, Load
 from edgesched_coordinator.node.ledger_holder import Disconnect, ReadPage, Reopen, Unreadable, Write
 from edgesched_coordinator.node.member import Beat, Effect, Joined, Member, Transfer
+from edgesched_coordinator.node.voter import CastVotes
 from tests.simulator.network import Link
 
 if TYPE_CHECKING:
@@ -26,7 +27,10 @@ class Membership:
         link.on_message = self._on_message
 
     def join(self) -> tuple[wire.Join, list[wire.Running]]:
-        return self.member.join(Advert(self._agent.profile, Load()), (), (), self._agent.process.now)
+        agent = self._agent
+        return self.member.join(
+            Advert(agent.profile, Load()), (), (), agent.site.votes[agent.name].id, agent.process.now
+        )
 
     def beat(self) -> None:
         self._carry_out(self.member.beat(self._agent.process.now))
@@ -34,6 +38,9 @@ class Membership:
     def _on_message(self, message: wire.Message) -> None:
         self._carry_out(self.member.received(message))
         self._agent.site.checker.ledger_queue(self._agent.name, self.member.ledger.waiting)
+
+    def _cast(self, answers: list[wire.Voted]) -> None:
+        self._carry_out(self.member.votes.cast(answers))
 
     def _carry_out(self, effects: Sequence[Effect]) -> None:
         agent, link = self._agent, self.link
@@ -45,6 +52,8 @@ class Membership:
                     link.send(effect)
                 case Write() | ReadPage() | Reopen():
                     agent.ledger.do(effect, self.member.ledger, self._carry_out)
+                case CastVotes(votes):
+                    agent.site.votes[agent.name].cast(agent.process, votes, self._cast)
                 case Transfer(wire.Keep() as keep):
                     agent.runner.store.keep(keep)
                 case Transfer(wire.Measure(peer)) if agent.site.network.can_dial(agent.name, peer.node):
