@@ -84,6 +84,7 @@ class MqttProxy:
                 await until_first(self._forward(login.packet, reader, writer), lost)
         except (OSError, TaskError) as error:
             log.debug("an MQTT client's way to the broker ended: %r", error)
+            error.__traceback__ = None  # the reader keeps it, and that cycle would keep TLS's buffers
         finally:
             self._exposed.pop(writer, None)
             writer.close()
