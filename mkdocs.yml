@@ -25,6 +25,7 @@ nav:
       - guides/models.md
       - guides/mqtt.md
       - guides/http.md
+      - guides/tls.md
       - guides/budgets.md
       - guides/simulate.md
       - guides/monitor.md

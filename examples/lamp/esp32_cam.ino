@@ -3,14 +3,21 @@
 
 #include <PubSubClient.h>
 #include <WiFi.h>
+#include <WiFiClientSecure.h>
 #include <esp_camera.h>
 
 const char *WIFI_NAME = "...", *WIFI_PASSWORD = "...";
-const char *AGENT = "192.0.2.10", *PASSWORD = "...";  // any agent; from `edgesched service add camera`
+const IPAddress AGENT(192, 168, 1, 20);  // any agent
+const char *PASSWORD = "...";            // from `edgesched service add camera`
+// From `edgesched ca`.
+const char *AUTHORITY = R"(-----BEGIN CERTIFICATE-----
+...
+-----END CERTIFICATE-----
+)";
 const char *REQUESTS = "edgesched/v1/default/infer/camera/lamp/press-4";
 const char *REPLIES = "edgesched/v1/default/results/camera/press-4";
 
-WiFiClient network;
+WiFiClientSecure network;
 PubSubClient mqtt(network);  // its 256-byte buffer holds any reply; the picture is streamed past it
 bool answered;
 
@@ -33,14 +40,18 @@ void setup() {
   camera.jpeg_quality = 12, camera.fb_count = 1;
   ESP_ERROR_CHECK(esp_camera_init(&camera));
   WiFi.begin(WIFI_NAME, WIFI_PASSWORD);
+  network.setCACert(AUTHORITY);
   mqtt.setServer(AGENT, 1883).setCallback(onReply);
 }
 
 void loop() {
   delay(1000);
   if (!mqtt.connected()) {  // as after a failover
-    if (WiFi.status() != WL_CONNECTED || !mqtt.connect("press-4", "camera", PASSWORD)) return;
-    network.setNoDelay(true);
+    if (WiFi.status() != WL_CONNECTED) return;
+    network.stop();
+    // Every node's certificate has this name. mbedTLS 2 cannot check an address.
+    if (!network.connect(AGENT, 1883, "edgesched.internal", AUTHORITY, nullptr, nullptr)) return;
+    if (!mqtt.connect("press-4", "camera", PASSWORD)) return;
     mqtt.subscribe(REPLIES);
   }
   camera_fb_t *frame = esp_camera_fb_get();

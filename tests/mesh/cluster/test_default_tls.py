@@ -208,6 +208,11 @@ def test_a_node_bound_to_one_address_still_advertises_through_its_mqtt_port(lan)
     assert "a: refused" not in warnings(lan)
 
 
+def test_a_site_s_broker_without_tls_is_warned_of(lan, site):
+    site.add("alone", f"--broker=mqtt://{lan.hosts['client']}")
+    wait_for(lambda: any("in the clear" in text for text in site.ready()["warnings"]))
+
+
 @contextmanager
 def website(token, name, folder):
     """Its port. It has a certificate for that name, made with the authority's key."""

@@ -125,6 +125,7 @@ def test_prometheus_scrapes_every_node_and_counts_nothing_twice(watched, tmp_pat
         config = config.replace(f"{name}:8000", f"127.0.0.1:{watched.ports[node]}")
     (tmp_path / "prometheus.yml").write_text("global: {scrape_interval: 1s}\n" + config)
     (tmp_path / "edgesched-password").write_text(watched.ops + "\n")
+    (tmp_path / "edgesched-ca.pem").write_text(watched.site["a"].cli("ca").stdout)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
