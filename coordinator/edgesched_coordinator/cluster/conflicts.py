@@ -20,7 +20,7 @@ def view_of(value: Value, changes: Iterable[ChangeView] = ()) -> ConflictView:
 
 def conflict_view(record: Record) -> ConflictView:
     changes = (
-        ChangeView(id=change_id(change), node=change.writer, summary=_summary(value) + _note(change, value))
+        ChangeView(id=change_id(change), node=change.writer, summary=_choice_summary(change.value, value))
         for change, value in zip(record.concurrent, _choices(record), strict=True)
     )
     return view_of(record.value, changes)
@@ -64,13 +64,12 @@ def _choices(record: Record) -> list[Value]:
     ]
 
 
-def _note(change: Record, value: Value) -> str:
-    if isinstance(change.value, Model) and isinstance(value, Model) and value.versions:
-        number = change.value.versions[0].number
-        return f", which served there as version {number}" * (number != value.versions[0].number)
-    if isinstance(change.value, Service) and value != change.value:
-        return " by another change"
-    return ""
+def _choice_summary(made: Value, choice: Value) -> str:
+    if isinstance(made, Service) and made != choice:
+        return f"{_summary(made)}, which another change revoked"
+    if isinstance(made, Model) and isinstance(choice, Model) and made.versions[:1] != choice.versions[:1]:
+        return f"{_summary(choice)}, which served there as version {made.versions[0].number}"
+    return _summary(choice)
 
 
 def _summary(value: Value) -> str:
