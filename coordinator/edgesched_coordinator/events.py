@@ -119,6 +119,7 @@ class FindTask(Request[Key], frozen=True):
 
     service: Service
     task_id: str
+    is_accepted: bool = False  # then it is not refused while any node is away
 
 
 class AwaitNodes(Request[object], frozen=True):

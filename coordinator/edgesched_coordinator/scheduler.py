@@ -143,8 +143,9 @@ class Scheduler(Queries):
             case events.DeleteData(service, ref):
                 self._life.delete_data([inputs.look_up(cluster, service, ref)])
                 self._effects.insert(0, Answer(request))
-            case events.FindTask(service, task_id):
-                start(request, waits.for_task(ledger, service, task_id, now))
+            case events.FindTask(service, task_id, is_accepted):
+                may_come = cluster.down if is_accepted else bool
+                start(request, waits.for_task(ledger, service, task_id, now, may_come))
             case events.AwaitNodes():
                 start(request, waits.for_nodes(cluster, now))
             case events.AwaitMembers():

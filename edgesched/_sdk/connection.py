@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from edgesched._errors import TaskError, Unreachable, error_of
 from edgesched._protocol.wire import (
+    Accepted,
     Attached,
     Call,
     Ended,
@@ -231,6 +232,9 @@ class Connection:
             if (waiting := self._unanswered.get(message.number)) and isinstance(waiting.message, Submit):
                 waiting.is_repeated = True
                 self.on_repeated(waiting.message.id)
+        elif isinstance(message, Accepted):
+            if (waiting := self._unanswered.get(message.number)) and isinstance(waiting.message, Submit):
+                waiting.message = Watch(message.number, waiting.message.id, is_accepted=True)
         elif isinstance(message, Routes):
             self.on_routes(message)
         elif isinstance(message, Attached):

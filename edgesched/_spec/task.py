@@ -84,6 +84,11 @@ class Task(Struct, frozen=True, omit_defaults=True):
     def traits(self) -> Traits:
         return KINDS[self.kind]
 
+    @property
+    def starts_once(self) -> bool:
+        """Whether it is promised to, once accepted, unless it is preempted."""
+        return self.retries == 0 and self.durable
+
 
 def program_key(task: Task) -> str:
     """Names what a worker must build or import before it can run the task."""

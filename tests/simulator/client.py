@@ -33,6 +33,7 @@ class Client:
         self._process = Process(site.timeline, host or site.timeline.random.choice(site.names), name)
         self._sent = 0  # requests, which are numbered by it
         self._ids: list[str] = []
+        self._start_once: set[int] = set()  # requests that are never sent again once they are accepted
         self._link: Link | None = None
         self._attached = self._searching = self._beating = False
         # An SDK waits on for the result. An MQTT service stops at `accepted`, and only the ledger has it.
@@ -49,6 +50,8 @@ class Client:
             self._site.checker.durable.add((self._service.name, task.id))
         needs = f"retries={task.retries} durable={task.durable} after={task.after} args={len(task.args)}"
         self._site.timeline.note("task", self.name, f"{task.id} {task.kind} {needs}")
+        if task.starts_once:
+            self._start_once.add(self._sent)
         self._send(wire.Submit(self._sent, task.id, msgspec.msgpack.encode(task)))
 
     def cancel(self, task_id: str) -> None:
@@ -168,6 +171,8 @@ class Client:
             report = message.report
             if self.unanswered.pop(message.number, None) and report.final:
                 self._site.timeline.counts[f"told {report.error.code if report.error else 'succeeded'}"] += 1
+        elif isinstance(message, wire.Ended) and message.number in self._start_once & self.unanswered.keys():
+            self.unanswered[message.number] = wire.Watch(message.number, message.report.id, is_accepted=True)
 
     def _beat_soon(self) -> None:
         if self.unanswered and not self._beating:

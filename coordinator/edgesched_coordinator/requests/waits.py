@@ -35,12 +35,14 @@ def for_nodes(
     return now
 
 
-def for_task(ledger: Ledger, service: Service, task_id: str, now: float) -> Wait[Key]:
+def for_task(
+    ledger: Ledger, service: Service, task_id: str, now: float, may_come: Callable[[], object] = bool
+) -> Wait[Key]:
     while True:
         try:
             return ledger.table.find(service.name, task_id, now).key
         except TaskError as error:
-            if error.code != "not_found" or not ledger.expects_rows(now):
+            if error.code != "not_found" or not (ledger.expects_rows(now) or may_come()):
                 raise
         now = yield NEXT_EVENT
 

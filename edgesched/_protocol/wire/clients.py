@@ -36,9 +36,16 @@ class Repeated(Message, frozen=True):
     number: int
 
 
+class Accepted(Message, frozen=True):
+    """Says so of a durable task with no retries. It must not be sent again, since it could start twice."""
+
+    number: int
+
+
 class Watch(Message, frozen=True):
     number: int
     id: str
+    is_accepted: bool = False  # so a coordinator that does not know it waits for the nodes that are away
 
 
 class Ended(Message, frozen=True):

@@ -159,7 +159,10 @@ class Leader:
             case wire.Submit():
                 self._watch(link, request.number, events.Submit(service, _decode_task(request.body)))
             case wire.Watch(id=task_id):
-                self.ask(events.FindTask(service, task_id), partial(found, task_id, events.Watch))
+                self.ask(
+                    events.FindTask(service, task_id, request.is_accepted),
+                    partial(found, task_id, events.Watch),
+                )
             case wire.Call(request=wire.Cancel(task_id)):
                 self.ask(events.FindTask(service, task_id), partial(found, task_id, events.Cancel))
 

@@ -22,6 +22,7 @@ from edgesched_agent.node.task_parsing import QUICK_BYTES, parse_any
 from edgesched_coordinator import events
 from edgesched_coordinator.tasks.permissions import require_operator
 
+_SOUGHT = "waiting for the nodes that hold its record; `edgesched status` shows which are down"
 _MOST_LISTED = 10_000
 _MOST_PENDING = 100_000
 _OPERATOR_ONLY = {
@@ -82,6 +83,9 @@ class _Client:
         self._login = service
         self._node = node
         self._watched: dict[int, events.Key] = {}  # by the number of the request
+        self._sought: set[str] = (
+            set()
+        )  # the ids of tasks that another coordinator accepted, until they are found
         self._pending = BackgroundTasks(group)
 
     @property
@@ -93,6 +97,8 @@ class _Client:
         if isinstance(message, wire.Submit):
             self._submit(message)
         elif isinstance(message, wire.Watch):
+            if message.is_accepted and not self._scheduler.knows((self._service.name, message.id)):
+                self._sought.add(message.id)
             self._later(self._watch(message))
         elif isinstance(message, wire.Call):
             self._later(self._reply(message))
@@ -134,22 +140,26 @@ class _Client:
     def _submit_parsed(self, message: wire.Submit, spec: Task) -> None:
         request = events.Submit(self._service, spec, self._node)
         if not (message.is_first and self._scheduler.knows(request.key)):
-            return self._follow(message.number, request)
+            return self._follow(message.number, request, once=spec.starts_once)
         self._leader.watch(request, (self._link, message.number), lambda report: None)  # it may be refused
         self._link.send(wire.Repeated(message.number))
-        return self._follow(message.number, events.Watch(request.key))
+        return self._follow(message.number, events.Watch(request.key), once=spec.starts_once)
 
     async def _watch(self, message: wire.Watch) -> None:
         try:
             self._follow(message.number, events.Watch(await self._find(message.id)))
         except TaskError as error:
             self._reject(message, error)
+        finally:
+            self._sought.discard(message.id)
 
-    def _follow(self, number: int, request: events.Submit | events.Watch) -> None:
+    def _follow(self, number: int, request: events.Submit | events.Watch, *, once: bool = False) -> None:
         def tell(report: Report) -> None:
             if report.final:
                 self._watched.pop(number, None)
                 self._link.send(wire.Ended(number, report))
+            elif once:
+                self._link.send(wire.Accepted(number))
 
         if len(self._watched) >= _MOST_PENDING:
             raise TaskError("overloaded", f"this connection already waits for {_MOST_PENDING:,} results")
@@ -183,6 +193,8 @@ class _Client:
                 return await reports.overview(leader, request)
             case wire.ListTasks(limit, live_only):
                 return scheduler.tasks(service, min(limit, _MOST_LISTED), live_only, time.monotonic())
+            case wire.Describe(task_id) if task_id in self._sought:
+                return Report(task_id, "accepted", reason=_SOUGHT)
             case wire.Describe(task_id):
                 return replace(await self._described(await self._find(task_id)), outputs=())
             case wire.Explain(task_id):
@@ -259,7 +271,7 @@ class _Client:
                 return await changes.forget_node(leader, name)
 
     async def _find(self, task_id: str) -> events.Key:
-        return await self._leader.ask(events.FindTask(self._service, task_id))
+        return await self._leader.ask(events.FindTask(self._service, task_id, task_id in self._sought))
 
     async def _report(self, request: events.Watch | events.Cancel) -> Report:
         """The task's state, as soon as that is one to rely on."""
