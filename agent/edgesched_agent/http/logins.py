@@ -25,7 +25,8 @@ _TRIES_A_TURN = 64  # on a thread, which goes on even if the client has left
 
 class NeedsTls(Exception):
     def __init__(self) -> None:
-        super().__init__(f"a login from the network needs TLS (https://): {ADVICE}")
+        needed = "https://, or the password of a service with the right plaintext"
+        super().__init__(f"a login from the network needs {needed}: {ADVICE}")
 
 
 class Logins:
