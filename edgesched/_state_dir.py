@@ -24,12 +24,27 @@ class StateDamaged(StateError):
     """It was read, and makes no sense."""
 
 
+class TokenOffer(Struct, frozen=True):
+    """A token that is ready to be switched to. The fields become the `Identity`'s."""
+
+    token: str
+    node_credential: str
+    operator_credential: str
+    retired: tuple[str, ...]
+    trusted: tuple[str, ...]
+
+
 class Identity(Struct, frozen=True, kw_only=True):
     format: int = 1
     token: str
     name: str
     node_credential: str
     operator_credential: str
+    # Since format 2, which a node writes once it has met a rotation of the token.
+    retired: tuple[str, ...] = ()  # the marks of the tokens that it has given up
+    trusted: tuple[str, ...] = ()  # the keys, under the last token, of all who got this one with it
+    offers: tuple[TokenOffer, ...] = ()
+    is_left_out: bool = False  # its token was replaced, and it did not get the new one
 
 
 class Contact(Struct, frozen=True, kw_only=True):

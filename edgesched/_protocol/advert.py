@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from edgesched._keys import Keys
+
 
 class Device(Struct, frozen=True):
     id: str  # "a/gpu0"
@@ -48,6 +50,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     tls: bool = False  # its MQTT and HTTP ports have the site's certificate, and speak only TLS
     broker: str = ""  # "host:port" of the site's, if it uses that; its `mqtt_port` is then 0
     etcd: bool = False
+    keys: Keys | None = None  # these change with the token
 
 
 class DeviceLoad(Struct, frozen=True):

@@ -56,7 +56,7 @@ class Connection:
 
     def __init__(self, target: Target, timeout_s: float) -> None:
         self.target = target
-        self.context = target.credential.context()
+        self.context = target.context()
         self.next_number = itertools.count().__next__
         self.on_routes: Callable[[Routes], None] = lambda routes: None
         self.on_repeated: Callable[[str], None] = lambda task_id: None
@@ -196,6 +196,7 @@ class Connection:
                     link.listen(self._on_message)
                     while not (await asyncio.wait([link.closed], timeout=HEARTBEAT_S))[0]:
                         link.beat(_SILENCE_S)
+                        self.context.refresh()  # a coordinator that was revoked need not say so
                 finally:
                     self._lost_at = time.monotonic()
                     self.link = None

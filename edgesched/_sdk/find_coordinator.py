@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import ssl
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,7 @@ from edgesched._protocol.wire import Addresses, Attach, Attached, Moved
 from edgesched._sdk.target import Target
 from edgesched._transport.dial import WrongMesh, dial
 from edgesched._transport.link import Link
+from edgesched._transport.renewable import RenewableContext
 
 if TYPE_CHECKING:
     from edgesched._transport.discovery import Announcement
@@ -23,7 +23,7 @@ _AT_ONCE = 16
 class CoordinatorSearch:
     """One search, over once it has found the coordinator."""
 
-    def __init__(self, target: Target, context: ssl.SSLContext) -> None:
+    def __init__(self, target: Target, context: RenewableContext) -> None:
         self._target = target
         self._context = context
         self._seen: dict[Addresses, None] = {}
@@ -40,7 +40,8 @@ class CoordinatorSearch:
         try:
             while not self._found.done():
                 known = self._known()
-                if self._target.peers and self._foreign.issuperset(known):
+                may_follow = self._target.folder and self._target.learned  # its agent, to a new token
+                if self._target.peers and self._foreign.issuperset(known) and not may_follow:
                     raise TaskError("forbidden", self.problem())
                 idle = [peer for peer in known if peer not in self._asking]
                 if idle and len(self._asking) < _AT_ONCE:
@@ -63,6 +64,8 @@ class CoordinatorSearch:
         problems = list(dict.fromkeys(self._problems.values()))[:4]
         if self._saw_same_name:
             problems.append("a mesh of that name is on this network, but this credential is for another")
+        if (self._foreign or self._saw_same_name) and not self._target.folder:
+            problems.append("if the token was rotated, `edgesched service credential NAME` prints a new one")
         return "; ".join(problems) or "no agent answered on mDNS; if multicast is blocked, name one as a peer"
 
     def _known(self) -> list[Addresses]:
@@ -111,7 +114,7 @@ class CoordinatorSearch:
             await Discovery(bind, self._on_seen).run()
 
     def _on_seen(self, announcement: "Announcement") -> None:
-        if announcement.fingerprint == self._target.credential.fingerprint:
+        if announcement.fingerprint == self._context.credential.fingerprint:
             self._seen[announcement.addresses] = None
         elif announcement.mesh == self._target.credential.mesh:
             self._saw_same_name = True

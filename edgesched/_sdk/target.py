@@ -1,5 +1,6 @@
 """Which mesh a client means, and where to start looking for it."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from edgesched._protocol.wire import Addresses
 from edgesched._security.credential import Credential, parse_credential
 from edgesched._state_dir import CONTACT_FILE, IDENTITY_FILE, Contact, Identity, local_state_dir, read_state
 from edgesched._transport.addresses import is_loopback, join_address, split_address
+from edgesched._transport.renewable import RenewableContext
 
 StateDir = str | os.PathLike[str] | None
 Peers = str | Sequence[str] | None
@@ -23,6 +25,29 @@ class Target:
     node: str | None = None
     # Where a coordinator last said that its nodes are. Later connections, and forked children, start from it.
     learned: list[Addresses] = field(default_factory=list, compare=False)
+
+    def context(self) -> RenewableContext:
+        """With a state folder, it follows that folder's agent to each new token."""
+        context, read_at = RenewableContext(self.credential), None
+        if self.folder is None:
+            return context
+        path = self.folder / IDENTITY_FILE
+
+        def refresh() -> None:
+            nonlocal read_at
+            with contextlib.suppress(OSError, ValueError):  # the credential in hand may still work
+                stat = path.stat()
+                if (stamp := (stat.st_ino, stat.st_mtime_ns, stat.st_size)) != read_at:
+                    identity, read_at = read_state(path, Identity), stamp
+                    if (
+                        identity
+                        and identity.retired
+                        and identity.operator_credential != context.credential.text()
+                    ):
+                        context.renew(parse_credential(identity.operator_credential), identity.trusted)
+
+        context.refresh = refresh
+        return context
 
     def contact(self) -> Contact | None:
         """Read anew each time: the local agent may have restarted on other ports."""

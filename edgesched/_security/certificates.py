@@ -1,10 +1,12 @@
 """Issues certificates from the authority that a join token derives.
 
-An agent runs this as a child (token in, two credentials out), to keep `cryptography` out of its memory.
+An agent runs this as a child (token and marks in, two credentials out), to keep `cryptography` out of its
+memory.
 """
 
 import hashlib
 import sys
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from cryptography import x509
@@ -16,7 +18,8 @@ from edgesched._security.credential import Credential
 from edgesched._security.token import Token, parse_token
 
 
-def mint(token: Token, role: str, name: str, serial: str = "") -> Credential:
+def mint(token: Token, role: str, name: str, serial: str = "", marks: Sequence[str] = ()) -> Credential:
+    """`marks` are those of `rotation`."""
     signer = Ed25519PrivateKey.from_private_bytes(token.derive("authority"))
     fingerprint = hashlib.sha256(signer.public_key().public_bytes_raw()).hexdigest()[:32]
     issuer = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"edgesched {fingerprint}")])
@@ -31,7 +34,7 @@ def mint(token: Token, role: str, name: str, serial: str = "") -> Credential:
         mesh=token.mesh,
         fingerprint=fingerprint,
         authority=_certify(issuer, signer.public_key(), issuer, signer),
-        certificate=_certify(subject, key.public_key(), issuer, signer),
+        certificate=_certify(subject, key.public_key(), issuer, signer, marks),
         key=key.private_bytes(Encoding.DER, PrivateFormat.PKCS8, NoEncryption()),
     )
 
@@ -51,10 +54,14 @@ def key_usage(*, authority: bool) -> x509.KeyUsage:
 
 
 def _certify(
-    subject: x509.Name, key: Ed25519PublicKey, issuer: x509.Name, signer: Ed25519PrivateKey
+    subject: x509.Name,
+    key: Ed25519PublicKey,
+    issuer: x509.Name,
+    signer: Ed25519PrivateKey,
+    marks: Sequence[str] = (),
 ) -> bytes:
     authority = subject == issuer
-    return (
+    builder = (
         x509.CertificateBuilder()
         .subject_name(subject)
         .issuer_name(issuer)
@@ -67,12 +74,15 @@ def _certify(
         .add_extension(key_usage(authority=authority), True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False)
-        .sign(signer, None)
-        .public_bytes(Encoding.DER)
     )
+    if marks:
+        names = [x509.UniformResourceIdentifier(f"edgesched:{mark}") for mark in marks]
+        builder = builder.add_extension(x509.SubjectAlternativeName(names), False)
+    return builder.sign(signer, None).public_bytes(Encoding.DER)
 
 
 if __name__ == "__main__":
-    _token = parse_token(sys.stdin.read())
-    print(mint(_token, "node", "node").text())
+    _text, *_marks = sys.stdin.read().split()
+    _token = parse_token(_text)
+    print(mint(_token, "node", "node", marks=_marks).text())
     print(mint(_token, "service", "operator").text())

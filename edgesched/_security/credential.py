@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from edgesched._keys import Keys, key_of
+
 _PREFIX = "edgesched-credential-1."
 
 
@@ -54,6 +56,10 @@ def parse_credential(text: str) -> Credential:
     except (ValueError, msgspec.DecodeError, ssl.SSLError):
         raise ValueError("the credential is damaged or cut short; copy the whole line") from None
     return credential
+
+
+def keys_of(node: Credential, operator: Credential) -> Keys:
+    return Keys(node.fingerprint, key_of(node.certificate), key_of(operator.certificate))
 
 
 class Peer(NamedTuple):

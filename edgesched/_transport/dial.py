@@ -1,9 +1,11 @@
 """Opens a link to an agent."""
 
 import asyncio
+import contextlib
 import os
 import ssl
 from collections.abc import Sequence
+from typing import Any, cast
 
 import msgspec
 
@@ -11,6 +13,7 @@ from edgesched._protocol.wire import PROTOCOL, Hello, Opening
 from edgesched._security.credential import peer_of
 from edgesched._transport.addresses import split_address
 from edgesched._transport.link import Link
+from edgesched._transport.renewable import RenewableContext
 from edgesched._version import __version__
 
 DIAL_TIMEOUT_S = 3.0
@@ -79,4 +82,33 @@ async def _connect(address: str, context: ssl.SSLContext, timeout_s: float) -> L
     if peer_of(link.info("peercert")).role != "node":
         link.abort("not a node")
         raise WrongMesh(f"{address} holds a service's credential, not a node's")
+    if isinstance(context, RenewableContext):
+        context.track(link)
     return link
+
+
+async def certificate_at(addresses: Sequence[str]) -> bytes:
+    """What an agent shows to any caller, unverified. Empty if it does not answer."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    shown: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+
+    class Reader(asyncio.Protocol):
+        def connection_made(self, transport: asyncio.BaseTransport) -> None:
+            if not shown.done():
+                shown.set_result(transport.get_extra_info("ssl_object").getpeercert(binary_form=True))
+            cast(asyncio.Transport, transport).abort()
+
+    async def call(address: str) -> None:
+        with contextlib.suppress(OSError):
+            host, port = split_address(address)
+            await shown.get_loop().create_connection(Reader, host, port, ssl=context, server_hostname="")
+
+    calls = asyncio.gather(*map(call, addresses))
+    try:
+        either: list[asyncio.Future[Any]] = [shown, calls]
+        await asyncio.wait(either, timeout=DIAL_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        calls.cancel()
+        await asyncio.gather(calls, return_exceptions=True)
+    return shown.result() if shown.done() else b""

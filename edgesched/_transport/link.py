@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import ssl
 import time
 from collections import deque
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any, Literal, TypeVar, cast, get_args
 import msgspec
 
 from edgesched._errors import Failure, TaskError, error_of
+from edgesched._keys import key_of
 from edgesched._protocol.wire import Hello, Message, Ping, Pong, Refused, decode_message
 from edgesched._spec import limits
 from edgesched._text import size_text
@@ -72,6 +74,8 @@ class Link(asyncio.BufferedProtocol):
         self._ping_number = 0
         self._silent_beats = 0
         self._closing = False
+        self.tls_context: ssl.SSLContext | None = None
+        self.peer_key = ""
         self.received_bytes = 0
         self.frame_bytes = limits.FRAME_BYTES  # the longest message, either way
         self.closed: asyncio.Future[str] = self._loop.create_future()  # with the reason
@@ -214,6 +218,8 @@ class Link(asyncio.BufferedProtocol):
         self._transport = cast(asyncio.Transport, transport)
         # Now, since a transport that is closing forgets them.
         self._info = {name: transport.get_extra_info(name) for name in get_args(_Info)}
+        if tls := transport.get_extra_info("ssl_object"):
+            self.tls_context, self.peer_key = tls.context, key_of(tls.getpeercert(binary_form=True))
         if self._on_open:
             self._on_open(self)
 

@@ -65,7 +65,7 @@ class CommandNode:
         uplink.opened(self)
         uplink.welcomed((), by_another=True)
         roles = SimpleNamespace(leader=None)
-        dispatcher = Dispatcher(name, uplink, None, store, logs, self.runner, None, roles, None, None)
+        dispatcher = Dispatcher(name, uplink, None, store, logs, self.runner, None, roles, None, None, None)
         self.listening = asyncio.create_task(Listener(node, dispatcher.serve, log_only).run(self.socket))
 
     def send(self, message):

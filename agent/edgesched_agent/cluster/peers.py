@@ -3,26 +3,32 @@
 import logging
 from collections.abc import Callable, Sequence
 
+from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError
 from edgesched._protocol.records import Record
 from edgesched._protocol.wire import Addresses, PeerStatus
 from edgesched._transport.dial import WrongMesh, dial
 from edgesched._transport.discovery import Announcement
+from edgesched_agent.cluster.keyring import Keyring
 from edgesched_agent.config.settings import AgentError
 from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.warnings import Warn
 from edgesched_agent.storage.record_store import RecordStore
-from edgesched_coordinator.cluster.election import backlog_s
+from edgesched_coordinator.cluster.election import ASKS_AT_ONCE, backlog_s
 
 log = logging.getLogger(__name__)
 
 
 class Peers:
-    def __init__(self, node: LocalNode, named: Sequence[str], records: RecordStore, warn: Warn) -> None:
+    def __init__(
+        self, node: LocalNode, named: Sequence[str], records: RecordStore, keyring: Keyring, warn: Warn
+    ) -> None:
         self.named: list[Addresses] = [(address,) for address in named]  # by --peer
         self._node = node
         self._registry = records.registry
+        self._keyring = keyring
         self._warn = warn
+        self._examining = BackgroundTasks()
         self._foreign: set[Addresses] = set()  # those of the named that have another token
         records.watchers.append(self._on_records)
 
@@ -38,6 +44,7 @@ class Peers:
             link = await dial(peer, self._node.context, own, self.backlog_s)
             answer = await link.receive(timeout_s=3 + self.backlog_s)
         except WrongMesh as error:
+            await self._keyring.examine(peer)
             warning = self._wrong_token(peer, error)
         except TaskError as error:
             self.refused(peer, error)
@@ -65,12 +72,22 @@ class Peers:
     def on_announcement(self, learn: Callable[[Addresses, str], None], seen: Announcement) -> None:
         if seen.fingerprint == self._node.credential.fingerprint:
             learn(seen.addresses, seen.boot)
-        elif seen.mesh == self._node.token.mesh and self._is_alone() and seen.addresses:
-            self._warn(
-                "namesake",
-                f"ignoring another mesh named {seen.mesh!r} on this network: its token is not this "
-                "node's. To join it, start this node with what `edgesched token` prints there",
-            )
+        elif seen.mesh == self._node.token.mesh and seen.addresses:
+            if len(self._examining) < ASKS_AT_ONCE:  # it may be a peer with a new token and a new address
+                self._examining.start(self._keyring.examine(seen.addresses))
+            if self._is_alone() and not self._has_rotated():
+                self._warn(
+                    "namesake",
+                    f"ignoring another mesh named {seen.mesh!r} on this network: its token is not this "
+                    "node's. To join it, start this node with what `edgesched token` prints there",
+                )
+
+    async def close(self) -> None:
+        await self._examining.close()
+
+    def _has_rotated(self) -> bool:
+        """Then a peer with another token is no sign of a mistyped one."""
+        return bool(self._node.identity.retired) or self._node.identity.is_left_out
 
     def _is_alone(self) -> bool:
         return all(known.name == self._node.profile.name for known in self._registry.profiles())
@@ -80,7 +97,7 @@ class Peers:
             self._warn("namesake", None)
 
     def _wrong_token(self, peer: Addresses, error: WrongMesh) -> str | None:
-        if peer not in self.named:
+        if peer not in self.named or self._has_rotated():
             return None  # a remembered address that another mesh has since taken
         self._foreign.add(peer)
         problem = (

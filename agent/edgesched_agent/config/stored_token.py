@@ -7,13 +7,18 @@ from edgesched._security.token import Token, parse_token
 from edgesched._state_dir import IDENTITY_FILE, Identity, StateError, read_state
 
 
-def read_token(state_dir: Path) -> Token:
+def read_identity(state_dir: Path) -> Identity:
     identity = read_state(state_dir / IDENTITY_FILE, Identity)
     if identity is None:
         raise Unreachable(
             f"no agent has run with the state folder {state_dir}. "
             "Start one with `edgesched agent`, or name its folder with --state-dir"
         )
+    return identity
+
+
+def read_token(state_dir: Path) -> Token:
+    identity = read_identity(state_dir)
     try:
         return parse_token(identity.token)
     except ValueError as error:

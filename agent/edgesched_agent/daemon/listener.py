@@ -19,6 +19,8 @@ from edgesched._protocol.wire import PROTOCOL, Hello, Opening, decode_opening
 from edgesched._security.credential import Peer, peer_of
 from edgesched._text import quoted
 from edgesched._transport.link import Link
+from edgesched._transport.renewable import REPLACED, RenewableContext
+from edgesched_agent.cluster.keyring import Keyring
 from edgesched_agent.cluster.leader.requests import serve_client
 from edgesched_agent.cluster.roles import ElectionBackend, Roles
 from edgesched_agent.mqtt.proxy import serve_tunnel
@@ -31,6 +33,7 @@ from edgesched_agent.runner.runner import Runner
 from edgesched_agent.serving.node_serving import NodeServing
 from edgesched_agent.storage.blob_server import serve_download, serve_sample, serve_upload
 from edgesched_agent.storage.blob_store import BlobStore
+from edgesched_agent.storage.identity import HOW_TO_REJOIN, LEFT_OUT
 from edgesched_agent.storage.logs.archive import Logs
 from edgesched_agent.storage.record_store import RecordStore
 from edgesched_coordinator.ledger.recovery import RETURN_S
@@ -39,6 +42,8 @@ from edgesched_coordinator.tasks.permissions import require_operator
 log = logging.getLogger(__name__)
 
 _REFUSAL_SHOWN_S = 10.0  # a node that was refused asks again well within this
+# These outlast a rotation, if their caller got the new token too: work would be lost with them.
+_LASTING = (wire.JoinGang, wire.Download, wire.Upload, wire.OfferToken)
 
 
 class Listener:
@@ -51,6 +56,9 @@ class Listener:
         self._serve = serve
         self._warn = warn
         self._refusal_expiry = Timer(lambda: warn("incompatible", None))
+        self._context = RenewableContext(node.credential, server=True)
+        self._brief: set[Link] = set()  # all but the lasting
+        node.token_watchers.append(self._renew)
 
     async def run(self, sock: socket.socket) -> None:
         handlers = BackgroundTasks()
@@ -61,7 +69,7 @@ class Listener:
         server = await asyncio.get_running_loop().create_server(
             lambda: Link(on_open),
             sock=sock,
-            ssl=self._node.credential.context(server=True),
+            ssl=self._context,
             ssl_handshake_timeout=10,
             ssl_shutdown_timeout=30,
             backlog=1024,
@@ -72,8 +80,16 @@ class Listener:
             server.close()
             await handlers.close()
 
+    def _renew(self) -> None:
+        node = self._node
+        self._context.renew(node.credential, node.identity.trusted)
+        for link in self._brief:
+            link.abort(REPLACED)
+
     async def _handle(self, link: Link) -> None:
+        self._brief.add(link)
         try:
+            self._context.track(link)
             peer = peer_of(link.info("peercert"))
             hello = await link.expect(Hello)
             if hello.protocol != PROTOCOL:
@@ -82,6 +98,10 @@ class Listener:
                 opening = decode_opening(hello.opening)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise TaskError("invalid", f"a malformed request: {error}") from None
+            if isinstance(opening, _LASTING):
+                self._brief.remove(link)
+            if self._node.identity.is_left_out and link.peer_key != self._node.keys.node:
+                raise TaskError("overloaded", f"{self._node.profile.name}: {LEFT_OUT}. {HOW_TO_REJOIN}")
             await self._serve(link, opening, peer)
         except TaskError as error:
             link.refuse(failure_of(error))
@@ -90,6 +110,7 @@ class Listener:
         except Exception:
             log.exception("a connection failed inside the agent")
         finally:
+            self._brief.discard(link)
             link.close()
 
     def _incompatible(self, link: Link, peer: Peer, hello: Hello) -> TaskError:
@@ -153,6 +174,7 @@ class Dispatcher:
     roles: Roles
     election: ElectionBackend
     logins: ServiceLogins
+    keyring: Keyring
 
     def serve(self, link: Link, opening: Opening, peer: Peer) -> Awaitable[None]:
         return (
@@ -172,6 +194,10 @@ class Dispatcher:
                 await self.runner.serve_peer(link, opening)
             case wire.Inference():
                 await self._for_caller(link, opening, None)
+            case wire.GetRoster():
+                link.send(self.keyring.roster())
+            case wire.OfferToken():
+                await self.keyring.serve_offer(link, opening, lambda: self.roles.leader is not None)
             case wire.Join() if leader:
                 running = [await link.expect(wire.Running) for _ in range(opening.running)]
                 if not leader.closed:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from edgesched import __version__
 from edgesched._protocol.advert import Profile
-from edgesched._security.credential import parse_credential
 from edgesched._state_dir import Identity
 from edgesched._transport.discovery import Discovery
 from edgesched_agent.capacity.health import Health
@@ -21,11 +20,13 @@ from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.sensors import Sensors
 from edgesched_agent.capacity.watch import DeviceWatch, listed
 from edgesched_agent.cluster.backend_conflict import BackendConflict
+from edgesched_agent.cluster.keyring import Keyring
 from edgesched_agent.cluster.leader.leader import Leader, OutsideLedger
 from edgesched_agent.cluster.membership import Membership
 from edgesched_agent.cluster.peer_election import PeerElection
 from edgesched_agent.cluster.peers import Peers
 from edgesched_agent.cluster.roles import ElectionBackend, OnGroup, Roles
+from edgesched_agent.cluster.token_election import TokenElection
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.config.tls import server_context
 from edgesched_agent.daemon.environment import Environment
@@ -134,8 +135,7 @@ async def run_node(
 
         login = logins.Logins(records.registry, refusals, lambda: serving.is_briefed)
         records.watchers.append(login.cut_revoked)
-        operator = parse_credential(identity.operator_credential)
-        overview = overviews.Overviews(node, operator, uplink, records.registry)
+        overview = overviews.Overviews(node, uplink, records.registry)
         totals = Totals(identity.name, records.registry, serving.reports)
         meter.usage_watchers.append(totals.count_use)
         serving.replicas.traffic_watchers.append(totals.count_requests)
@@ -158,27 +158,30 @@ async def run_node(
     membership = Membership(
         node, uplink, advertiser, records, ledger, votes, store, fetcher, meter, runner, serving, warn
     )
-    peers = Peers(node, settings.peers, records, warn)
+    keyring = Keyring(node, settings.state_dir, records, warn)
+    peers = Peers(node, settings.peers, records, keyring, warn)
     roles = Roles(node, peers, membership, make_leader)
     conflict = BackendConflict(uplink, records, warn, has_etcd=bool(settings.etcd))
-    election: ElectionBackend
-    if settings.etcd:
+
+    def make_election(founding: bool) -> ElectionBackend:
+        if not settings.etcd:
+            return PeerElection(node, records, peers, roles, conflict, founding=founding)
         from edgesched_agent.cluster.etcd import open_cluster
 
         client = open_cluster(settings)
         from edgesched_agent.cluster.etcd.lease_election import LeaseElection
 
-        election = LeaseElection(
-            client, node, uplink, records, peers, roles, conflict, warn, founding=founding
+        return LeaseElection(
+            client, node, uplink, records, keyring, peers, roles, conflict, warn, founding=founding
         )
-    else:
-        election = PeerElection(node, records, peers, roles, conflict, founding=founding)
+
+    election = TokenElection(node, roles, make_election, founding=founding)
     discovery = Discovery(settings.bind, partial(peers.on_announcement, election.learn))
 
     # Who may call it, and how it stops.
     services = ServiceLogins(records)
     dispatcher = Dispatcher(
-        identity.name, uplink, advertiser, store, logs, runner, serving, roles, election, services
+        identity.name, uplink, advertiser, store, logs, runner, serving, roles, election, services, keyring
     )
     listener = Listener(node, dispatcher.serve, warn)
     proxy = MqttProxy(
@@ -199,7 +202,14 @@ async def run_node(
             await serving.close()  # while HTTP can still answer the requests that this fails
 
     async with AsyncExitStack() as closing:
-        for close in (sensors.close, ledger.close, votes.close, records.close, runner.close):  # last first
+        for close in (
+            sensors.close,
+            ledger.close,
+            votes.close,
+            records.close,
+            peers.close,
+            runner.close,
+        ):  # last first
             closing.push_async_callback(close)
         await ledger.open()
         await votes.open()

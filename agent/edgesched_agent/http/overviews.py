@@ -11,7 +11,6 @@ from edgesched._protocol.records import Service
 from edgesched._protocol.wire import GetOverview
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.target import Target
-from edgesched._security.credential import Credential
 from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.uplink import Uplink
 from edgesched_coordinator.cluster.registry import Registry
@@ -23,7 +22,6 @@ _TIMEOUT_S = 3.0  # well within a scrape's default timeout
 @dataclass
 class Overviews:
     _node: LocalNode
-    _operator: Credential
     _uplink: Uplink
     _registry: Registry
 
@@ -59,6 +57,8 @@ class Overviews:
         """On a connection of its own, so that an agent which nobody looks at holds none."""
         if not self._uplink.coordinator:
             raise TaskError("lost", "this agent has no coordinator")
-        async with Connection(Target(self._operator, (self._uplink.coordinator,)), _TIMEOUT_S) as connection:
+        async with Connection(
+            Target(self._node.operator, (self._uplink.coordinator,)), _TIMEOUT_S
+        ) as connection:
             answer = await connection.call(request, object, _TIMEOUT_S)
         return None if answer is None else msgspec.convert(answer, Overview)

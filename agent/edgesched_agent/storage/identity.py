@@ -10,8 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from edgesched._security import rotation
 from edgesched._security.token import Token, new_token, parse_token
-from edgesched._state_dir import CONTACT_FILE, IDENTITY_FILE, Identity, read_state, write_state
+from edgesched._state_dir import CONTACT_FILE, IDENTITY_FILE, Identity, TokenOffer, read_state, write_state
 from edgesched_agent.config.log_format import name_node
 from edgesched_agent.config.settings import DEFAULT_MESH, AgentError, Settings
 from edgesched_agent.process import children
@@ -21,6 +24,11 @@ from edgesched_agent.storage.record_store import RECORDS_FILE, knows_others
 log = logging.getLogger(__name__)
 
 LOCK_FILE = "lock"
+LEFT_OUT = "the mesh's token was replaced without this node, so it takes no work"
+HOW_TO_REJOIN = (
+    "Unless it was revoked, run `edgesched token` on a node of the mesh, and give what it prints to "
+    "`edgesched token --rejoin` here, or start this agent with it. The node keeps its data"
+)
 
 
 @contextmanager
@@ -44,23 +52,28 @@ async def settle_identity(settings: Settings, name: str | None = None) -> Identi
     """`name` overrides the stored one."""
     folder = settings.state_dir
     stored = read_state(folder / IDENTITY_FILE, Identity)
-    stored_token = parse_token(stored.token) if stored else None
-    token = settings.token or stored_token or new_token(settings.mesh or DEFAULT_MESH)
+    token = token_to_use(settings.token, stored) or new_token(settings.mesh or DEFAULT_MESH)
     if settings.mesh not in (None, token.mesh):
         log.warning("the token is of the mesh %r; --mesh makes a separate one, %r", token.mesh, settings.mesh)
         token = Token(settings.mesh or token.mesh, token.secret)
     name = name or settings.name or (stored.name if stored else _host_name())
     name_node(name)
 
-    if stored and stored_token == token:
-        credentials = [stored.node_credential, stored.operator_credential]
+    relation = rotation.compare(token, stored) if stored else "foreign"
+    if stored and settings.token and rotation.compare(settings.token, stored) == "earlier":
+        log.info("the token that this agent was given has been replaced; it uses the newer one that it has")
+    if stored and relation == "later":
+        identity = replace(rotation.switched(stored, await make_offer(token, stored, ())), name=name)
+    elif stored and relation == "same" and name == stored.name:
+        identity = stored
+    elif stored and relation == "same":  # it may be a copy of another node's disk, and needs its own keys
+        node, operator = await _make_credentials(token, stored.retired)
+        identity = replace(stored, name=name, node_credential=node, operator_credential=operator, offers=())
     else:
-        if stored_token:
-            _start_over(folder, stored_token)
-        credentials = await _make_credentials(token)
-    identity = Identity(
-        token=token.text(), name=name, node_credential=credentials[0], operator_credential=credentials[1]
-    )
+        if stored:
+            _start_over(folder, parse_token(stored.token))
+        node, operator = await _make_credentials(token, ())
+        identity = Identity(token=token.text(), name=name, node_credential=node, operator_credential=operator)
     if identity != stored:
         write_state(folder / IDENTITY_FILE, identity)
     if not stored and not settings.token:
@@ -71,6 +84,19 @@ async def settle_identity(settings: Settings, name: str | None = None) -> Identi
             folder,
         )
     return identity
+
+
+def token_to_use(given: Token | None, stored: Identity | None) -> Token | None:
+    """A rotation changes the state folder, and no config file or unit, so these may name an old token."""
+    if stored and (given is None or rotation.compare(given, stored) == "earlier"):
+        return parse_token(stored.token)
+    return given
+
+
+async def make_offer(token: Token, identity: Identity, trusted: tuple[str, ...]) -> TokenOffer:
+    retired = rotation.retired_by(token, identity)
+    node, operator = await _make_credentials(token, retired)
+    return TokenOffer(token.text(), node, operator, retired, trusted)
 
 
 def is_committed(folder: Path) -> bool:
@@ -99,12 +125,14 @@ def _start_over(folder: Path, stored: Token) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-async def _make_credentials(token: Token) -> list[str]:
+async def _make_credentials(token: Token, retired: tuple[str, ...]) -> list[str]:
     pipe = asyncio.subprocess.PIPE
     child = await children.spawn_module(
         "edgesched._security.certificates", stdin=pipe, stdout=pipe, stderr=pipe
     )
-    output, errors = await child.communicate(token.text().encode())
+    output, errors = await child.communicate(
+        " ".join((token.text(), *rotation.marks(token, retired))).encode()
+    )
     if child.returncode:
         raise AgentError(f"cannot make this node's certificate: {errors.decode(errors='replace')[-500:]}")
     return output.decode().split()

@@ -1,12 +1,14 @@
 """This node's copy of the mesh's records, kept on disk."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 from msgspec import Struct
 
+from edgesched._keys import Keys
 from edgesched._protocol.records import Record
 from edgesched._state_dir import FORMAT, StateDamaged, read_state, write_state
 from edgesched_agent.node.warnings import Warn, log_only
@@ -21,6 +23,7 @@ class _Saved(Struct, kw_only=True):
     format: int = FORMAT
     epoch: int = 0
     records: tuple[Record, ...] = ()
+    pins: dict[str, Keys] = {}
 
 
 def damaged_name(path: Path) -> Path:
@@ -44,11 +47,17 @@ class RecordStore(NodeRecords):
         self._changed = asyncio.Event()
         self._saving = asyncio.Lock()
         super().__init__(self._saved.records, self._saved.epoch, self._changed.set)
+        self.pins = self._saved.pins  # each node's keys, as this one first saw them. They are never merged.
+
+    def pin(self, pins: Mapping[str, Keys]) -> None:
+        if pins:
+            self.pins = {**self.pins, **pins}
+            self._changed.set()
 
     async def save(self) -> None:
         """Writes only if something changed: SD cards wear out."""
         async with self._saving:
-            current = _Saved(epoch=self.epoch, records=self.registry.records())
+            current = _Saved(epoch=self.epoch, records=self.registry.records(), pins=self.pins)
             if current != self._saved:
                 await asyncio.to_thread(write_state, self._path, current)
                 self._saved = current

@@ -8,7 +8,7 @@ The function has the command's name, with `_` for `-`. Its help becomes the manu
 COMMANDS = {
     "demo": "demo",
     "agent": "agent",
-    "token": "agent",
+    "token": "token",
     "ca": "ca",
     "status": "status",
     "run": "run",

@@ -1,23 +1,18 @@
-"""`edgesched agent`, `token` and `leave-etcd`. Whatever this imports stays in every agent's memory."""
+"""`edgesched agent` and `leave-etcd`. Whatever this imports stays in every agent's memory."""
 
 import asyncio
-import json
 import logging
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
 import click
 
-from edgesched._state_dir import local_state_dir
-from edgesched_agent.cli.options import json_option, state_dir_option
 from edgesched_agent.config.escaping import without_secrets
 from edgesched_agent.config.exits import FAILED, BadInput
 from edgesched_agent.config.log_format import name_node, start_logging
 from edgesched_agent.config.settings import SETTINGS, AgentError, Setting
 from edgesched_agent.config.sources import resolve
-from edgesched_agent.config.stored_token import read_token
 
 log = logging.getLogger(__name__)
 
@@ -65,15 +60,6 @@ def agent(config: str | None, **flags: object) -> None:
     except Exception:
         log.exception("the agent failed")
         sys.exit(FAILED)
-
-
-@click.command("token")
-@state_dir_option
-@json_option
-def token(state_dir: str | None, as_json: bool) -> None:
-    """Print the join token. Whoever has it has every right in the mesh."""
-    stored = read_token(Path(state_dir) if state_dir else local_state_dir())
-    print(json.dumps({"mesh": stored.mesh, "token": stored.text()}) if as_json else stored.text())
 
 
 @click.command("leave-etcd", params=setting_options(("state_dir", "etcd")))

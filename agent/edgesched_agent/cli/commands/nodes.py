@@ -6,11 +6,13 @@ import time
 
 import click
 
+from edgesched._errors import TaskError
 from edgesched._protocol.views import DataView, NodeView, StatusView
 from edgesched._protocol.wire import ForgetNode, GetStatus, ListData, SetDrain
 from edgesched._sdk.connection import Connection
 from edgesched_agent.cli import completion
 from edgesched_agent.cli.client import Client, client_options
+from edgesched_agent.cli.commands.token import replace_token
 from edgesched_agent.cli.options import word
 from edgesched_agent.cli.views.drains import drain_lines, drain_report, waiting_text
 from edgesched_agent.config.escaping import remark
@@ -94,8 +96,29 @@ def undrain(client: Client, node: str) -> None:
 
 @click.command("forget")
 @click.argument("node", type=word, shell_complete=completion.nodes)
+@click.option(
+    "--revoke", is_flag=True, help="Shut it out, up or down, by giving all other nodes a new token."
+)
+@click.option("--force", is_flag=True, help="With --revoke: go on though most nodes would be left out.")
 @client_options
-def forget(client: Client, node: str) -> None:
+def forget(client: Client, node: str, revoke: bool, force: bool) -> None:
     """Drop a node that is down for good, so that no task waits for it."""
+    if revoke:
+        return _revoke(client, node, force)
     client.ask(ForgetNode(node), str)
-    client.confirm({"node": node, "forgotten": True}, f"Forgot {node}")
+    return client.confirm({"node": node, "forgotten": True}, f"Forgot {node}")
+
+
+def _revoke(client: Client, node: str, force: bool) -> None:
+    _, report, lines = replace_token(client, node, force=force, dry_run=False)
+    is_forgotten = False
+    try:
+        client.ask(ForgetNode(node), str)
+        is_forgotten = True
+    except TaskError as error:
+        if error.code != "not_found":
+            raise
+        is_forgotten = True  # earlier
+    finally:  # it is shut out in any case, and the operator must learn who has the token
+        done = f"Revoked and forgot {node}." if is_forgotten else f"Revoked {node}; now `forget` it."
+        client.confirm({"node": node, "forgotten": is_forgotten, "revoked": True} | report, done, *lines)

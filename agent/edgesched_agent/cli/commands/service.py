@@ -16,6 +16,7 @@ from edgesched._text import quoted, suggestion
 from edgesched._transport.addresses import is_loopback, split_address
 from edgesched_agent.cli import terminal
 from edgesched_agent.cli.client import Client, client_options, warn_if_unlisted
+from edgesched_agent.cli.commands.token import credential as new_credential
 from edgesched_agent.cli.options import account_name, checked, plain_name, word
 from edgesched_agent.cli.table import Column, table
 from edgesched_agent.config.escaping import remark
@@ -33,6 +34,9 @@ _USUAL_USER = "edgesched"
 @click.group("service")
 def service() -> None:
     """Give services their credentials and rights; list and revoke them; print a broker's rules for them."""
+
+
+service.add_command(new_credential)
 
 
 @service.command("add")

@@ -5,7 +5,7 @@ import secrets
 import time
 
 from edgesched._protocol.records import Holders
-from edgesched._security.credential import parse_credential
+from edgesched._security.rotation import origin_of
 from edgesched._state_dir import IDENTITY_FILE, Identity, read_state
 from edgesched_agent.cluster.etcd import open_cluster
 from edgesched_agent.config.settings import AgentError, Settings
@@ -39,7 +39,7 @@ async def _move(settings: Settings, identity: Identity, records: RecordStore, fi
     from edgesched_agent.cluster.etcd.lease import TTL_S, Claimant, Deposed, MeshKeys
     from edgesched_agent.cluster.etcd.ledger import EtcdLedger
 
-    keys = MeshKeys(client, parse_credential(identity.node_credential).fingerprint)
+    keys = MeshKeys(client, origin_of(identity))
     claimant, give_up_at = Claimant(identity.name, secrets.token_hex(8), ()), time.monotonic() + TTL_S + 2
     try:
         while (holder := await keys.read_holder()) and time.monotonic() < give_up_at:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -58,16 +58,19 @@ class MeshKeys:
     def __init__(self, client: EtcdClient, fingerprint: str) -> None:
         self.client = client
         self.prefix = f"/edgesched/{fingerprint}/".encode()
-        self.key, self.head_key, self.format_key = (
-            self.prefix + name for name in (b"coordinator", b"head", b"format")
+        self.key, self.head_key, self.format_key, self._token_key = (
+            self.prefix + name for name in (b"coordinator", b"head", b"format", b"token")
         )
+        # Of the latest token: its generation, and marks that tell nothing of its secret.
+        self.generation, self.marks, self._token_revision = 0, b"", 0
         self.is_new = True  # etcd has nothing of this mesh
         self._head, self._head_revision = _Head(), 0
 
     async def read_holder(self) -> Claimant | None:
         """Raises AgentError if the keys are not ones that this release can read."""
-        answer = await self.client.transact([], [_get(self.format_key), _get(self.key), _get(self.head_key)])
-        version, holder, head = (next(iter(one.response_range.kvs), None) for one in answer.responses)
+        keys = (self.format_key, self.key, self.head_key, self._token_key)
+        answer = await self.client.transact([], [_get(key) for key in keys])
+        version, holder, head, token = (next(iter(one.response_range.kvs), None) for one in answer.responses)
         where = f"the keys under {self.prefix.decode()} in etcd"
         try:
             if version and (found := int(version.value)) > FORMAT:
@@ -77,9 +80,21 @@ class MeshKeys:
             self.is_new = version is None
             self._head = _Head(*_HEAD.unpack(head.value)) if head else _Head()
             self._head_revision = head.mod_revision if head else 0
+            generation, _, self.marks = (token.value if token else b"0").partition(b" ")
+            self.generation, self._token_revision = int(generation), token.mod_revision if token else 0
             return msgspec.json.decode(holder.value, type=Claimant) if holder else None
         except (ValueError, struct.error, msgspec.DecodeError) as error:
             raise AgentError(f"{where} were changed by something else: {error}") from None
+
+    async def replace_token(self, generation: int, marks: Sequence[str]) -> None:
+        """After a `read_holder`. Deposes the holder, which has an earlier token."""
+        value = " ".join((str(generation), *marks)).encode()
+        await self.client.transact(
+            [self._token_is_as_read()], [put(self._token_key, value), delete(self.key)]
+        )
+
+    def _token_is_as_read(self) -> Any:
+        return rpc.Compare(key=self._token_key, target=rpc.Compare.MOD, mod_revision=self._token_revision)
 
     async def claim(self, claimant: Claimant, epoch_seen: int) -> "Lease | None":
         """After a `read_holder` that found no one. None if another was quicker."""
@@ -89,6 +104,7 @@ class MeshKeys:
             [
                 rpc.Compare(key=self.key, target=rpc.Compare.CREATE, create_revision=0),
                 rpc.Compare(key=self.head_key, target=rpc.Compare.MOD, mod_revision=self._head_revision),
+                self._token_is_as_read(),
             ],
             [
                 put(self.key, msgspec.json.encode(claimant), number),

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from edgesched._background import first_error
 from edgesched._protocol.records import ETCD
 from edgesched._protocol.wire import Addresses, Leadership, PeerStatus
+from edgesched._security import rotation
 from edgesched_agent.cluster.backend_conflict import BackendConflict
 from edgesched_agent.cluster.etcd.client import EtcdClient, EtcdError
 from edgesched_agent.cluster.etcd.lease import Claimant, Deposed, Lease, MeshKeys
 from edgesched_agent.cluster.etcd.ledger import EtcdLedger
+from edgesched_agent.cluster.keyring import Keyring
 from edgesched_agent.cluster.peers import Peers
 from edgesched_agent.cluster.roles import Roles
 from edgesched_agent.node.local import LocalNode
@@ -38,6 +40,7 @@ class LeaseElection:
     _node: LocalNode
     _uplink: Uplink
     _records: RecordStore
+    _keyring: Keyring
     _peers: Peers
     _roles: Roles
     _conflict: BackendConflict
@@ -45,7 +48,7 @@ class LeaseElection:
     founding: bool
 
     def __post_init__(self) -> None:
-        self._keys = MeshKeys(self._client, self._node.credential.fingerprint)
+        self._keys = MeshKeys(self._client, self._node.origin)
         self._claim_from = time.monotonic() + (0.0 if self.founding else LISTEN_S)
         self._seen: dict[Addresses, None] = {}  # the latest last
         self._nodes = 1
@@ -85,6 +88,8 @@ class LeaseElection:
 
     async def _step(self, group: asyncio.TaskGroup) -> None:
         node, holder = self._node, await self._keys.read_holder()
+        if not await self._has_latest_token():
+            return
         if self._following and (self._following.done() or holder != self._holder):
             self._following.cancel()
             await asyncio.wait([self._following])
@@ -102,6 +107,18 @@ class LeaseElection:
         elif holder and not self._following:
             self._following = group.create_task(self._roles.follow(holder.addresses))
 
+    async def _has_latest_token(self) -> bool:
+        """If not, either etcd or this node is told of the other's."""
+        keys, token, identity = self._keys, self._node.token, self._node.identity
+        if keys.generation < token.generation:
+            await keys.replace_token(token.generation, rotation.marks(token, identity.retired))
+        elif keys.generation and not rotation.shows(keys.marks, token, "used"):
+            after = rotation.after_seeing(identity, keys.marks)
+            await self._keyring.take(rotation.left_out(identity) if after == identity else after)
+        else:
+            return True
+        return False
+
     async def _pause(self) -> None:
         jitter = random.uniform(0.5, 1.5)
         await asyncio.sleep(_SEEK_S * jitter * (3 if self._unreachable else 1))
@@ -117,7 +134,7 @@ class LeaseElection:
         known = (profile.addresses for profile in self._records.registry.profiles())
         peers = dict.fromkeys([*self._peers.named, *reversed(self._seen), *known])
         answers = await asyncio.gather(*map(self._ask, list(peers)[:_SURVEYED]))
-        if await self._keys.read_holder():
+        if await self._keys.read_holder() or not await self._has_latest_token():
             return False
         rivals = [
             f"the node at {one.addresses[0]} has a coordinator that this node's etcd does not name. "

@@ -19,6 +19,8 @@ from edgesched_bitstreams.manifest import from_json
 from edgesched_coordinator import events
 from edgesched_coordinator.cluster.conflicts import conflict_view, conflict_warning
 
+_NAMED = 8
+
 
 def status(leader: Leader, *, for_operator: bool = False) -> StatusView:
     """Only the operator is told of other services, and of the whole policy."""
@@ -28,7 +30,20 @@ def status(leader: Leader, *, for_operator: bool = False) -> StatusView:
     conflicts = map(conflict_view, leader.registry.conflicts())
     view.conflicts = [one for one in conflicts if for_operator or one.kind in ("model", "kernel")]
     view.warnings += map(conflict_warning, view.conflicts)
+    view.warnings += _left_out_warnings(leader)
     return view
+
+
+def _left_out_warnings(leader: Leader) -> list[str]:
+    known, own = leader.registry.profiles() if leader.node.token.generation else (), leader.node.keys
+    behind = sorted(one.name for one in known if not one.keys or one.keys.authority != own.authority)
+    if not behind:
+        return []
+    more = f" and {len(behind) - _NAMED:,} more" * (len(behind) > _NAMED)
+    return [
+        f"the token was replaced without {', '.join(behind[:_NAMED])}{more}. If that is still yours, "
+        "give it what `edgesched token` prints, with `edgesched token --rejoin` there; or `forget` it"
+    ]
 
 
 async def overview(leader: Leader, request: GetOverview) -> Overview | None:

@@ -86,7 +86,7 @@ class SiteGateway(Gateway):
             self._coordinator.epoch,
             node.profile.boot,
             node.profile.name,
-            node.credential.fingerprint,
+            node.origin,
         )
 
     def _review(self) -> None:

@@ -21,7 +21,7 @@ from edgesched_agent.config.settings import Settings
 from edgesched_agent.ops.doctor.finding import Finding, warning
 from edgesched_agent.ops.install import layout
 from edgesched_agent.ops.user import User
-from edgesched_agent.storage.identity import LOCK_FILE
+from edgesched_agent.storage.identity import LOCK_FILE, token_to_use
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class CheckContext:
 
     @property
     def token(self) -> Token | None:
-        return self.settings.token or self.stored_token
+        return token_to_use(self.settings.token, self.identity if self.stored_token else None)
 
     def out_of_bounds(self, host: str) -> Finding | None:
         if is_loopback(self.settings.bind) and not is_loopback(host):

@@ -2,17 +2,20 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 
 from edgesched._errors import TaskError
 from edgesched._protocol.wire import Addresses, Attach, Changed, Inspect, Message, Opening
-from edgesched._security.token import Token
+from edgesched._security.rotation import after_seeing, compare
+from edgesched._security.token import Token, parse_token
+from edgesched._state_dir import Identity
 from edgesched._transport.addresses import split_address
-from edgesched._transport.dial import WrongMesh, dial
+from edgesched._transport.dial import WrongMesh, certificate_at, dial
 from edgesched._transport.discovery import Announcement
 from edgesched_agent.ops.doctor.context import CheckContext, operator_of
 from edgesched_agent.ops.doctor.finding import Finding, failure, ok, warning
-from edgesched_agent.storage.identity import LOCK_FILE, is_committed
+from edgesched_agent.storage.identity import HOW_TO_REJOIN, LEFT_OUT, LOCK_FILE, is_committed
 from edgesched_agent.storage.record_store import knows_others
 
 _COPY_IT = "Run `edgesched token` on a node of that mesh, and give what it prints as --token or --token-file"
@@ -31,7 +34,13 @@ def check_token(context: CheckContext) -> list[Finding]:
         return [warning(problem, _JOIN_IT)]
     if token is None:
         return [ok("none is given, so the agent will found a new mesh")]
-    if stored and stored != token and is_committed(folder):
+    identity = context.identity if stored else None
+    relation = compare(token, identity) if identity else None
+    if identity and relation == "same" and identity.is_left_out:
+        return [failure(LEFT_OUT, HOW_TO_REJOIN)]
+    if relation == "later":
+        return [ok(f"it is a newer token of the mesh {token.mesh!r}, which the agent takes when it starts")]
+    if stored and relation == "foreign" and is_committed(folder):
         problem = f"the token is wrong for {folder}, which belongs to a mesh ({stored.mesh!r}) with another"
         return [failure(problem, "Leave out the token to stay in that mesh, or use another --state-dir")]
     fingerprint = operator_of(token).fingerprint
@@ -50,8 +59,10 @@ def check_token(context: CheckContext) -> list[Finding]:
 
 async def with_agents_answer(context: CheckContext) -> CheckContext:
     """Asks the running agent about itself. Its --device then need not be repeated."""
-    if not (context.pid and context.contact and context.stored_token):
+    if not (context.identity and context.contact and context.stored_token):
         return context
+    if not context.pid:
+        return await _with_peers_marks(context, context.identity, context.contact.peers)
     try:
         answer = await _greet(context.contact.addresses, context.stored_token, Inspect())
     except (OSError, ValueError, TaskError) as error:
@@ -60,6 +71,16 @@ async def with_agents_answer(context: CheckContext) -> CheckContext:
     declared = [one for one in devices if one.type != "cpu" and not (one.opencl or one.identity)]
     given = context.settings.devices or tuple((one.type, 1, one.model) for one in declared)
     return replace(context, answer=answer, settings=replace(context.settings, devices=given))
+
+
+async def _with_peers_marks(
+    context: CheckContext, identity: Identity, peers: Sequence[Addresses]
+) -> CheckContext:
+    """A node that has not run since a rotation is yet to learn of it."""
+    near = [peer for peer in peers if not any(context.out_of_bounds(split_address(one)[0]) for one in peer)]
+    for certificate in await asyncio.gather(*map(certificate_at, near)):
+        identity = after_seeing(identity, certificate)
+    return replace(context, identity=identity, stored_token=parse_token(identity.token))
 
 
 def check_agent(context: CheckContext) -> list[Finding]:
@@ -71,6 +92,8 @@ def check_agent(context: CheckContext) -> list[Finding]:
         return [failure(problem, "Restart the agent, with the mesh's token if it has other nodes")]
     if answer is None or context.identity is None:
         return [ok(f"it is starting, as pid {context.pid}")]
+    if context.identity.is_left_out:
+        return [warning(f"{agent} is running, and waits for the mesh's new token", HOW_TO_REJOIN)]
     if isinstance(answer, TaskError):
         return [warning(f"{agent} refuses: {answer.message}", "Restart it after an upgrade")]
     if isinstance(answer, Exception):

@@ -9,17 +9,18 @@ from getpass import getpass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from edgesched._security.rotation import compare
 from edgesched._security.token import Token, new_token
 from edgesched._state_dir import IDENTITY_FILE
 from edgesched_agent.config import values
 from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.settings import DEFAULT_MESH, SETTINGS, Settings
 from edgesched_agent.config.sources import read_config, resolve
-from edgesched_agent.config.stored_token import read_token
+from edgesched_agent.config.stored_token import read_identity, read_token
 from edgesched_agent.config.toml_text import toml_pairs
 from edgesched_agent.ops.install import layout
 from edgesched_agent.ops.install.system import System
-from edgesched_agent.storage.identity import is_committed
+from edgesched_agent.storage.identity import is_committed, token_to_use
 
 _HEADING = "# The agent's settings. After a change, run `sudo edgesched install` again.\n"
 _PATHS = {setting.key for setting in SETTINGS if setting.check is values.as_path}
@@ -83,11 +84,12 @@ def _absolute(path: Path) -> Path:
 
 def _settle_token(system: System, settings: Settings) -> tuple[Token, bool]:
     folder = system.path(system.follow(settings.state_dir))
-    stored = read_token(folder) if (folder / IDENTITY_FILE).exists() else None
-    token = settings.token or stored
+    identity = read_identity(folder) if (folder / IDENTITY_FILE).exists() else None
+    stored, token = read_token(folder) if identity else None, token_to_use(settings.token, identity)
     if token is None:
         return new_token(settings.mesh or DEFAULT_MESH), True
-    if settings.mesh not in (None, token.mesh) or (stored not in (None, token) and is_committed(folder)):
+    is_foreign = identity and compare(token, identity) == "foreign"
+    if settings.mesh not in (None, token.mesh) or (is_foreign and is_committed(folder)):
         raise BadInput(
             f"{folder} belongs to a mesh ({(stored or token).mesh!r}) with another token or name. "
             "To move this box to another mesh, first run `sudo edgesched uninstall --purge`"
