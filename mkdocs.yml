@@ -30,6 +30,7 @@ nav:
       - guides/simulate.md
       - guides/monitor.md
       - guides/drain.md
+      - guides/rotate.md
       - guides/upgrade.md
       - guides/site-broker.md
       - guides/etcd.md

@@ -18,6 +18,7 @@ from edgesched_coordinator.tasks.programs import Programs
 from tests.releases import write
 from tests.releases.write import as_json, outcome, run, tasks
 from tests.support.harness import Site, wait_for
+from tests.support.rotation import done
 
 RELEASES = sorted(write.HERE.glob("*.zip"))
 # What depends on the moment, or is counted afresh by each coordinator. `reason` is a sentence.
@@ -58,6 +59,12 @@ def opened(archive, tmp_path_factory):
             run(agent, "undrain", "a")
             yield agent, mesh, shown, lists
         assert "damaged" not in agent.log
+
+
+@pytest.fixture
+def site(tmp_path):
+    with Site(tmp_path) as site:
+        yield site
 
 
 def test_the_lists_show_all_that_they_did(opened):
@@ -113,6 +120,21 @@ def test_the_release_would_refuse_the_folder_now_and_its_clients_would_not(opene
     }
     assert formats == {"identity": 1, "contact": 1, "records": 2, f"refs/{ref}": 2}
     assert examine(agent.state_dir / "ledger.sqlite")[0] == 2
+
+
+def test_its_token_can_be_rotated(archive, site):
+    shown = unpack(archive, site.folder)
+    agent = write.start(site)
+    wait_for(lambda: "listens on" in agent.log or not agent.alive)
+    old = agent.token
+    with agent.connect() as mesh:
+        assert old != done(agent, "token", "--rotate")["token"] == agent.token
+        assert stored_format(agent.state_dir / "identity.json") == 2
+        assert outcome(mesh.task("model")) == shown["ended"]["model"]
+    renewed = done(agent, "service", "credential", "camera")["credential"]
+    assert renewed != shown["credentials"]["camera"]
+    edgesched.connect(credential=renewed, peer=agent.address, timeout=30).close()
+    assert "revoked" in agent.cli("service", "credential", "retired").stderr
 
 
 def test_every_field_of_the_records_and_the_learned_costs_are_read(archive, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import signal
 from contextlib import closing
 
 import pytest
@@ -135,6 +136,23 @@ def test_the_last_node_revokes_the_peer_that_it_names_and_again(site):
     with b.connect() as mesh:
         assert mesh.submit(ECHO).result(30).outputs == [7]
         assert mesh.status()["warnings"] == []
+
+
+def test_two_sides_that_both_rotated_are_joined_again_with_all_their_work(site):
+    site.start("a", "b")
+    a, b = site.agents.values()
+    for side, other in ((a, b), (b, a)):
+        other.process.send_signal(signal.SIGSTOP)
+        side.process.send_signal(signal.SIGCONT)
+        assert names(done(side, "token", "--rotate")) == [side.name]
+        with side.connect() as mesh:
+            assert mesh.submit(ECHO | {"id": side.name}).result(30).outputs == [7]
+    a.process.send_signal(signal.SIGCONT)
+    await_ready(a, "a")
+    assert "replaced without b" in a.cli("status").stdout
+    done(b, "token", "--rejoin", input=a.token)
+    with a.connect() as mesh:
+        assert [mesh.task(name).result(30).outputs for name in "ab"] == [[7], [7]]
 
 
 class Rotations(ReplicaFaults):
