@@ -50,6 +50,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     tls: bool = False  # its MQTT and HTTP ports have the site's certificate, and speak only TLS
     broker: str = ""  # "host:port" of the site's, if it uses that; its `mqtt_port` is then 0
     etcd: bool = False
+    confines_by: tuple[str, ...] = ()  # "namespaces" and "landlock", as far as its kernel has them
+    cannot_confine: str = ""  # why it refuses the code that services send, if it does
     keys: Keys | None = None  # these change with the token
 
 

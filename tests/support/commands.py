@@ -11,7 +11,7 @@ import uvloop
 from msgspec.structs import replace
 
 from edgesched._protocol.advert import Device, Profile
-from edgesched._protocol.records import Rules
+from edgesched._protocol.records import OPERATOR, Rules
 from edgesched._protocol.wire import Assign, Demand, Finished, Holder, Launch, Source, Terms
 from edgesched._spec.policy import Policy
 from edgesched._spec.schema import parse_task
@@ -59,7 +59,9 @@ class CommandNode:
         store, logs = BlobStore(folder / name, settings.cache_bytes), Logs(folder / name)
         logs.open = self._open_log
         fetcher, meter = BlobFetcher(store, node.context, self.send), NodeMeter(profile, records, self.send)
-        self.context = DriverContext(settings, node, uplink, records, store, fetcher, logs, router=None)
+        self.context = DriverContext(
+            settings, node, uplink, records, store, fetcher, logs, router=None, confiner=None
+        )
         self.runner = Runner(self.context, local, meter)
         self.finished, self.printed = {}, {}
         uplink.opened(self)
@@ -97,7 +99,7 @@ class Attempt:
         devices = [f"{node.holder.node}/{id}" for id in self._gpus or ["cpu0"]]
         demand = Demand(1 if self._gpus else 0, 0, 1, 0, others=tuple(devices[1:]))
         assign = Assign(
-            self.number, "s", "lab", devices[0], demand, "p", task, {}, "lab", b"", 1, 1, launch=launch
+            self.number, OPERATOR, "lab", devices[0], demand, "p", task, {}, "lab", b"", 1, 1, launch=launch
         )
         self._harness.call(node.runner.assign, replace(assign, terms=Terms(protected_s=task.min_runtime_s)))
 

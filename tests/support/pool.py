@@ -1,7 +1,9 @@
 """Drives a real pool from synchronous tests."""
 
 import asyncio
+import functools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,20 @@ from edgesched._spec import values as _values
 from edgesched._spec.task import Arg, Task, program_key
 from edgesched_agent.child.job import Job
 from edgesched_agent.drivers.loader import driver_class
+from edgesched_agent.process.confinement.node import Confiner, find_means
 from edgesched_agent.workers.pool import WorkerPool
 
 WAIT_S = 100
+
+
+@functools.cache
+def _means():
+    with ThreadPoolExecutor() as threads:  # this one may have a loop
+        return threads.submit(uvloop.run, find_means(None)).result()
+
+
+def confiner(state_dir):
+    return Confiner(_means(), state_dir, (), (), "")
 
 
 class PoolHarness:
@@ -24,15 +37,19 @@ class PoolHarness:
         self.errors = []
         self.loop.set_exception_handler(lambda _, context: self.errors.append(context))
         self.cooled = asyncio.Event()
-        self.pool = WorkerPool([device], functions or {}, spool, driver_class, self.cooled.set)
+        self.pool = WorkerPool(
+            [device], functions or {}, spool, driver_class, self.cooled.set, confiner=confiner(spool.parent)
+        )
 
-    def start(self, task, *, account="lab", paths=None, device_id=None):
+    def start(self, task, *, account="lab", paths=None, device_id=None, is_confined=False):
         """The run, and a future of its outcome. A second call of `done` shows up in `errors`."""
 
         async def start():
             future = self.loop.create_future()
             job = Job(task, program_key(task), paths or {})
-            run = self.pool.run(job, device_id or self.device.device.id, account, future.set_result)
+            run = self.pool.run(
+                job, device_id or self.device.device.id, account, future.set_result, is_confined=is_confined
+            )
             assert not future.done()
             return run, future
 

@@ -9,9 +9,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import uvloop
+from msgspec.structs import replace
 
 from edgesched._protocol.advert import Profile
 from edgesched._protocol.data import Holding, make_ref
+from edgesched._protocol.records import OPERATOR
 from edgesched._protocol.wire import Assign, Demand, Finished, Prefetch, Resident, Source
 from edgesched._spec.dtypes import size_bytes
 from edgesched._spec.task import Arg, program_key
@@ -22,6 +24,7 @@ from edgesched_agent.runner.runner import Runner
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.record_store import RecordStore
+from edgesched_agent.workers.worker import Group
 
 WAIT_S = 60
 
@@ -49,7 +52,9 @@ class SingleNode:
         fetcher = BlobFetcher(self.store, None, self.sent.append)
         records, uplink = RecordStore(folder), SimpleNamespace(send=self.sent.append)
         node, settings = SimpleNamespace(profile=profile), Settings(state_dir=folder)
-        context = DriverContext(settings, node, uplink, records, self.store, fetcher, logs=None, router=None)
+        context = DriverContext(
+            settings, node, uplink, records, self.store, fetcher, logs=None, router=None, confiner=None
+        )
         self.runner = Runner(context, [local], NodeMeter(profile, records, lambda message: None))
         self._numbers = itertools.count(1)
 
@@ -106,8 +111,8 @@ class SingleNode:
         buffers = sum(size_bytes(arg.dtype, arg.shape) for arg in task.args if arg.mode != "value")
         number, demand = next(self._numbers), Demand(count, max(buffers, reserve_bytes), 0, 0)
         program, kernel = (like.program, like.kernel) if like else (program_key(task), None)
-        rest = (program, task, sources, account, b"", 1, 1, kernel)
-        self.call(self.runner.assign, Assign(number, f"s{number}", account, self.device, demand, *rest))
+        rest = (program, replace(task, id=f"t{number}"), sources, account, b"", 1, 1, kernel)
+        self.call(self.runner.assign, Assign(number, OPERATOR, account, self.device, demand, *rest))
         return number
 
     def finished(self, number):
@@ -129,7 +134,7 @@ class SingleNode:
         self.call(self.runner.prefetcher.hint, Prefetch(self.device, "lab", self._sources(args)))
 
     def workers(self):
-        return self.runner.pool.workers(("lab", "opencl", self.device))
+        return self.runner.pool.workers(Group("lab", "opencl", self.device))
 
     def state(self):
         return self.runner.states()[self.device]

@@ -1,4 +1,4 @@
-"""Opens the agent's files in a worker: directly, or through an `FdBroker` if it runs as another user."""
+"""Opens the agent's files in a worker: directly or, if it is confined or another user, by an `FdBroker`."""
 
 import contextlib
 import errno
@@ -13,6 +13,7 @@ from pathlib import Path
 class Files:
     def __init__(self) -> None:
         self.fd_broker: socket.socket | None = None
+        self.agent_hashes = False  # the outputs, which nothing here then needs the digests of
         self._asking = threading.Lock()  # data requests run on a second thread
 
     def opener(self, path: str, flags: int) -> int:

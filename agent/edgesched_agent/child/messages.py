@@ -4,13 +4,16 @@ The pool sends one Setup, then a Request at a time. A warm worker answers with a
 On a second socket, a worker that keeps data on its device answers each DataRequest with a DataReply.
 """
 
-from msgspec import Struct, msgpack
+from typing import Annotated
+
+from msgspec import Meta, Struct, msgpack
 
 from edgesched._errors import Failure
 from edgesched._protocol.advert import Device
 from edgesched._transport.framing import LENGTH
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.child.job import Job, Outcome
+from edgesched_agent.process.confinement import Confinement
 
 _encode_into = msgpack.Encoder().encode_into
 
@@ -26,7 +29,13 @@ class Setup(Struct, frozen=True):
     device: LocalDevice
     functions: dict[str, str]
     max_programs: int
-    user: str | None = None  # the policy's run_as; then its last socket leads to an FdBroker
+    user: str | None = None  # the policy's run_as
+    confinement: Confinement | None = None
+
+    @property
+    def has_fd_broker(self) -> bool:
+        """Then its last socket leads to that."""
+        return bool(self.user or self.confinement)
 
     @property
     def drives_board(self) -> bool:
@@ -83,7 +92,7 @@ DataRequest = Load | Save | Drop
 
 class DataReply(Struct, array_like=True):
     failure: Failure | None = None
-    sha256: str = ""  # of what was saved
+    sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{0,64}\Z")] = ""  # of what was saved
 
 
 def frame(message: Struct) -> bytearray:

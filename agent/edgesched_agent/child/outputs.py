@@ -24,7 +24,8 @@ def produce(outputs: Iterable[_AnyOutput], spool_prefix: str) -> tuple[Produced,
             produced.append(Produced(dtype, shape, None, None, content, keep))
         elif keep or len(content) > limits.INLINE_BYTES or len(content) > room:
             path = _spool(content, spool_prefix, len(produced))
-            produced.append(Produced(dtype, shape, None, path, hashlib.sha256(content).hexdigest(), keep))
+            digest = "" if FILES.agent_hashes else hashlib.sha256(content).hexdigest()
+            produced.append(Produced(dtype, shape, None, path, digest, keep))
         else:
             room -= len(content)
             produced.append(Produced(dtype, shape, bytes(content)))

@@ -22,14 +22,17 @@ def start() -> list[socket.socket]:
     """The sockets whose descriptors are the program's arguments."""
     sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
     del sys.argv[1:]
-    # Only this process may speak to the pool, not one that a function starts.
-    for each in sockets:
-        each.set_inheritable(False)
-        os.register_at_fork(after_in_child=each.close)
     # Tasks crash workers routinely, and dumps of them would fill a small disk.
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     offer_to_oom_killer()
     return sockets
+
+
+def keep_from_children(sockets: list[socket.socket]) -> None:
+    """Only this process may speak to the pool, not one that a function starts."""
+    for each in sockets:
+        each.set_inheritable(False)
+        os.register_at_fork(after_in_child=each.close)
 
 
 def switch_user(name: str) -> None:

@@ -1,6 +1,7 @@
 """A worker's main program: read a job, run it, answer."""
 
 import contextlib
+import os
 import pkgutil
 import socket
 import threading
@@ -24,7 +25,16 @@ from edgesched_agent.child.messages import (
     Setup,
     frame,
 )
-from edgesched_agent.child.startup import exit_after, receiver, sendable, start, switch_user
+from edgesched_agent.child.startup import (
+    exit_after,
+    keep_from_children,
+    receiver,
+    sendable,
+    start,
+    switch_user,
+)
+from edgesched_agent.process.confinement import Confinement
+from edgesched_agent.process.users import find_user
 
 
 class _Server:
@@ -34,10 +44,24 @@ class _Server:
         self._setup = msgpack.decode(self._receive(), type=Setup)
         self._executor: Executor | None = None
         self._programs: OrderedDict[str, Program] = OrderedDict()
-        if self._setup.user:
+        self._refusal: TaskError | None = None
+        if self._setup.has_fd_broker:
             FILES.fd_broker = sockets[-1]
+        if self._setup.confinement:
+            self._confine(self._setup.confinement)
+        keep_from_children(sockets)
         if self._setup.keeps_data:
             threading.Thread(target=exit_after, args=[lambda: self._move_data(sockets[1])]).start()
+
+    def _confine(self, confinement: Confinement) -> None:
+        from edgesched_agent.process.confinement.child import enter
+
+        try:
+            enter(confinement, find_user(self._setup.user) if self._setup.user else None)
+            os.chdir(confinement.home)
+        except TaskError as error:
+            self._refusal = WorkerBroken(error.code, error.message)
+        FILES.agent_hashes = not self._setup.keeps_data
 
     def serve(self) -> None:
         decode = msgpack.Decoder(Request).decode
@@ -71,9 +95,13 @@ class _Server:
     def _load(self, job: Job) -> Program:
         with self._warmup():
             if self._executor is None:
+                if self._refusal:
+                    raise self._refusal
                 executor_class = pkgutil.resolve_name(self._setup.executor)
-                if self._setup.user:  # before the driver, or any code of the account's, is loaded
-                    switch_user(self._setup.user)
+                if self._setup.user and not self._setup.confinement:
+                    switch_user(
+                        self._setup.user
+                    )  # before the driver, or any code of the account's, is loaded
                 self._executor = executor_class(self._setup, self._warmup)
             if self._setup.drives_board:
                 self._programs.clear()

@@ -116,9 +116,25 @@ class Settings:
     log_level: str = _setting(
         "info", values.one_of(*_LOG_LEVELS), "LEVEL", "debug, info (default), warning or error."
     )
+    config_file: str | None = field(
+        default=None, compare=False
+    )  # that they were read from; not itself a setting
+
+    def secret_files(self) -> list[Path]:
+        """All that they name, but for certificates."""
+        named = {**vars(self), "config_file": self.config_file and Path(self.config_file)}
+        return [
+            path.absolute()
+            for key, path in named.items()
+            if isinstance(path, Path) and not key.endswith(("_ca", "_cert"))
+        ]
 
 
-SETTINGS = tuple(Setting(one.name, _KEYS.get(one.name, one.name), **one.metadata) for one in fields(Settings))
+SETTINGS = tuple(
+    Setting(one.name, _KEYS.get(one.name, one.name), **one.metadata)
+    for one in fields(Settings)
+    if one.metadata
+)
 
 
 class AgentError(Failed):

@@ -41,7 +41,7 @@ def resolve(flags: Mapping[str, object], variables: Mapping[str, str], config: s
         with errors_in(fields["token_file"]):
             fields["token"] = values.as_token(documents.read_text(str(fields["token_file"]), 4 * limits.KIB))
     fields["state_dir"] = (fields.get("state_dir") or default_state_dir()).absolute()
-    settings = Settings(**fields)
+    settings = Settings(**fields, config_file=config)
     ports = {"--port": settings.port, "--mqtt-port": settings.mqtt_port, "--http-port": settings.http_port}
     for one, other in combinations(ports, 2):
         if ports[one] and ports[one] == ports[other]:

@@ -48,6 +48,8 @@ from edgesched_agent.node.plain_logins import PlainRefusals
 from edgesched_agent.node.public_port import PublicPort
 from edgesched_agent.node.uplink import Uplink
 from edgesched_agent.node.warnings import Warnings
+from edgesched_agent.process.confinement import Means
+from edgesched_agent.process.confinement.node import Confiner, find_means
 from edgesched_agent.runner.metering import NodeMeter
 from edgesched_agent.runner.runner import Runner
 from edgesched_agent.serving.node_serving import NodeServing
@@ -79,8 +81,15 @@ async def run_node(
     environment = Environment(settings, warn)
     await environment.review()  # before any driver is loaded
     watch = DeviceWatch(identity.name, settings.devices)
-    await watch.start()
-    node = LocalNode(identity, _profile(settings, identity.name, started_at, ports, watch.devices))
+    _, means = await asyncio.gather(watch.start(), find_means(settings.token))
+    confiner = Confiner(
+        means,
+        settings.state_dir,
+        settings.secret_files(),
+        settings.functions.values(),
+        settings.health_check or "",
+    )
+    node = LocalNode(identity, _profile(settings, identity.name, started_at, ports, watch.devices, means))
     sensors = Sensors(watch.devices, settings.state_dir)
     uplink = Uplink()
 
@@ -110,7 +119,9 @@ async def run_node(
 
     meter = NodeMeter(node.profile, records, uplink.send)
     serving = NodeServing(node, uplink, make_replicas)
-    context = DriverContext(settings, node, uplink, records, store, fetcher, logs, lambda: serving.router)
+    context = DriverContext(
+        settings, node, uplink, records, store, fetcher, logs, lambda: serving.router, confiner
+    )
     runner = Runner(context, watch.devices, meter)
     advertiser = Advertiser(node, warnings, runner.states, uplink.send)
     health = Health(settings, watch.devices, sensors, advertiser.set_faults)
@@ -238,7 +249,12 @@ async def run_node(
 
 
 def _profile(
-    settings: Settings, name: str, started_at: float, ports: Ports, devices: Sequence[LocalDevice]
+    settings: Settings,
+    name: str,
+    started_at: float,
+    ports: Ports,
+    devices: Sequence[LocalDevice],
+    means: Means,
 ) -> Profile:
     cpus, memory_bytes = host_size()
     profile = Profile(
@@ -257,6 +273,8 @@ def _profile(
         tls=settings.tls_cert is not None,
         broker=str(settings.broker or ""),
         etcd=bool(settings.etcd),
+        confines_by=means.names,
+        cannot_confine=means.lack,
         **offers(settings),
     )
     mqtt = (

@@ -14,6 +14,7 @@ from edgesched._transport.link import Link
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.uplink import Uplink
+from edgesched_agent.process.confinement.node import Confiner
 from edgesched_agent.staging.device_cache import DeviceCache
 from edgesched_agent.staging.writeback import Writeback
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
@@ -37,6 +38,7 @@ class DriverContext(NamedTuple):
     fetcher: BlobFetcher
     logs: Logs
     router: "Callable[[], Router]"  # made when first needed
+    confiner: Confiner
 
 
 class Workers(NamedTuple):

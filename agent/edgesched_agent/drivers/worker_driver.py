@@ -13,6 +13,7 @@ from edgesched_agent.drivers.call_driver import Call, CallDriver
 from edgesched_agent.staging.staged_job import StagedJob
 from edgesched_agent.storage.lineage import Order
 from edgesched_agent.workers.runtime import Runtime
+from edgesched_coordinator.tasks.permissions import is_confined
 
 
 class WorkerDriver(CallDriver, Runtime):
@@ -24,7 +25,8 @@ class WorkerDriver(CallDriver, Runtime):
             self.start_step(call, self._run_staged(call))
         else:
             job = Job(assign.task, assign.program, {}, assign.kernel)
-            run = self.workers.pool.run(job, assign.device, assign.account, partial(self._ran, call))
+            done, confined = partial(self._ran, call), is_confined(assign.service, assign.task)
+            run = self.workers.pool.run(job, assign.device, assign.account, done, is_confined=confined)
             call.cancel = run.stop
 
     def _touches_device_cache(self, assign: Assign) -> bool:
@@ -54,7 +56,10 @@ class WorkerDriver(CallDriver, Runtime):
         assign, began, store = call.assign, time.perf_counter(), self.context.store
         pool, cache, writeback = self.workers
         blobs = {ref: source.digest for ref, source in assign.sources.items()}
-        order = Order(assign.account, assign.device, assign.task, assign.program, assign.kernel, blobs)
+        confined = is_confined(assign.service, assign.task)
+        order = Order(
+            assign.account, assign.device, assign.task, assign.program, assign.kernel, blobs, confined
+        )
         staged = StagedJob(order, pool, store, cache)
         for ref, source in assign.sources.items():
             if not store.is_unsaved(source.digest):

@@ -12,6 +12,8 @@ import struct
 from asyncio.subprocess import Process
 from pathlib import Path
 
+import psutil
+
 _GROUP_NICE = 10  # a tenth of the usual weight: at 19, any other program on the box would starve the tasks
 _SLICE_NS = 100_000_000  # from Linux 6.12, whoever has a shorter slice preempts it at once
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274, "riscv64": 274}  # glibc has no wrapper before 2.41
@@ -22,12 +24,19 @@ def give_way(process: Process) -> None:
     """The threads and children that it starts later do too. Where the kernel refuses, nothing changes."""
     if process.returncode is not None:  # its id may be someone else's
         return
-    with contextlib.suppress(OSError):
-        for thread in Path(f"/proc/{process.pid}/task").iterdir():
+    _idle(process.pid)
+    _lower_group(process, _TRIES)
+
+
+def _idle(pid: int) -> None:
+    """With its descendants, since a confined worker is its process's grandchild."""
+    with contextlib.suppress(OSError, psutil.Error):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
             _lengthen_slice(int(thread.name))
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
-    _lower_group(process, _TRIES)
+        for child in psutil.Process(pid).children():
+            _idle(child.pid)
 
 
 def _lengthen_slice(thread: int) -> None:

@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 
 _PASSED_ON = re.compile(
     r"PATH|LD_LIBRARY_PATH|PYTHON(PATH|HOME)|LANG|TZ|TMPDIR|\w+_NUM_THREADS|MALLOC_\w+"
-    r"|(LC|CUDA|NVIDIA|NCCL|GLOO|ROCM|ROCR|HIP|HSA|ZE|OCL|OPENCL|PYOPENCL|POCL|CL|XILINX|XCL)_\w+"
+    r"|(LC|CUDA|NVIDIA|NCCL|GLOO|ROCM|ROCR|HIP|HSA|ZE|OCL|OPENCL|PYOPENCL|POCL|CL|XILINX|XCL|XRT)_\w+"
+    r"|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|(?i:(https?|all|no)_proxy)|PIP_(INDEX_URL|CERT)"
 )
+_LOGIN = re.compile(r"(^[^/]*|://[^/]*)@")  # in a URL
 _UNDER_SYSTEMD = ". As a service, it needs AmbientCapabilities=CAP_SETUID in `systemctl edit edgesched`"
 
 
@@ -48,8 +50,12 @@ class User(NamedTuple):
 
 
 def for_another_user(agents: Mapping[str, str]) -> dict[str, str]:
-    """Of the agent's variables, only those that find programs and drivers: any other may be a secret."""
-    passed = {name: value for name, value in agents.items() if _PASSED_ON.fullmatch(name)}
+    """Of the agent's variables, those that find programs, drivers and the network: others may be secret."""
+    passed = {
+        name: value
+        for name, value in agents.items()
+        if _PASSED_ON.fullmatch(name) and not _LOGIN.search(value)
+    }
     passed.pop("POCL_CACHE_DIR", None)  # it holds code, so each user needs their own
     return passed
 

@@ -1,9 +1,11 @@
 """A worker's operating-system process: its start, its environment and its end."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
+from asyncio.subprocess import PIPE, STDOUT
 from collections.abc import Callable, Mapping, Sequence
 
 from edgesched._errors import Failure
@@ -30,12 +32,14 @@ class Process:
         module: str,
         *,
         changes_user: bool = False,
+        is_confined: bool = False,
     ) -> None:
         """`on_exit` gets the return code, or why it never started. Keep the sockets open until `kill`."""
         self.gives_way = self._killed = False
         self._child: asyncio.subprocess.Process | None = None
         self._on_exit = on_exit
-        self._inherited = for_another_user(os.environ) if changes_user else None
+        self._inherited = for_another_user(os.environ) if changes_user or is_confined else None
+        self._is_confined = is_confined
         self._life = asyncio.create_task(self._live(module, [each.fileno() for each in sockets], environment))
 
     def kill(self) -> None:
@@ -61,7 +65,9 @@ class Process:
                 *map(str, descriptors),
                 environment={**malloc, **environment},
                 inherited=self._inherited,
-                stdout=_STDERR,  # the agent's own output may be read by a program
+                # The agent's own output may be read by a program, and its stderr may be a terminal.
+                stdout=PIPE if self._is_confined else _STDERR,
+                stderr=STDOUT if self._is_confined else None,
                 pass_fds=descriptors,
             )
         except OSError as error:
@@ -71,6 +77,10 @@ class Process:
             self.kill()
         elif self.gives_way:
             priority.give_way(self._child)
+        # The pipe's end also tells that the worker itself is gone, and not only the process that started it.
+        while self._child.stdout and (printed := await self._child.stdout.read(64 * limits.KIB)):
+            with contextlib.suppress(OSError):
+                os.write(_STDERR, printed)
         self._on_exit(await self._child.wait())
 
 

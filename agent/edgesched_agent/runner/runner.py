@@ -40,7 +40,13 @@ class Runner:
         reserved_bytes = self.attempts.reservations.device_bytes
         self.device_cache = cache = DeviceCache(profile.devices, store, reserved_bytes, self._send)
         self.pool = pool = WorkerPool(
-            devices, settings.functions, store.spool, driver_class, self._report_warm_programs, tracker=cache
+            devices,
+            settings.functions,
+            store.spool,
+            driver_class,
+            self._report_warm_programs,
+            cache,
+            context.confiner,
         )
         self.prefetcher = Prefetcher(pool, store, context.fetcher, cache)
         self._workers = Workers(pool, cache, Writeback(pool, store, cache, self._report_warm_programs))

@@ -79,6 +79,9 @@ class Prefetcher:
             held = sum(memory.occupancy.size_bytes(worker, source.digest) for source in hint.inputs.values())
             return held, worker.run is not None
 
-        groups = [Group(hint.account, kind, hint.device) for kind in KINDS if KINDS[kind].on_device]
+        kinds = [kind for kind in KINDS if KINDS[kind].on_device]
+        groups = [
+            Group(hint.account, kind, hint.device, confined) for kind in kinds for confined in (False, True)
+        ]
         workers = [worker for group in groups for worker in self._pool.workers(group) if worker.programs]
         return max(workers, key=rank, default=None)

@@ -17,7 +17,7 @@ from edgesched_agent.staging.device_cache import DeviceCache
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.lineage import Order
 from edgesched_agent.workers.pool import WorkerPool
-from edgesched_agent.workers.worker import Worker
+from edgesched_agent.workers.worker import Group, Worker
 
 
 def delete_files(outcome: Outcome) -> None:
@@ -104,7 +104,10 @@ class StagedJob:
             self._note(outcome)  # at once: the worker may be about to retire
             ended.set_result(outcome)
 
-        run = self._pool.run(self._job, order.device, order.account, done, self if self._memory else None)
+        staging = self if self._memory else None
+        run = self._pool.run(
+            self._job, order.device, order.account, done, staging, is_confined=order.is_confined
+        )
         try:
             return await asyncio.shield(ended)
         except asyncio.CancelledError:
@@ -118,7 +121,8 @@ class StagedJob:
         if residence is None or ref not in residence.digests or not self._store.is_unsaved(order.blobs[ref]):
             return False
         holder = self._device_cache.holder(order.blobs[ref])
-        return holder is not None and holder.group == (order.account, order.task.kind, order.device)
+        group = Group(order.account, order.task.kind, order.device, order.is_confined)
+        return holder is not None and holder.group == group
 
     async def _path(self, ref: str) -> str:
         if (path := await self._store.checked_path(self._order.blobs[ref])) is None:

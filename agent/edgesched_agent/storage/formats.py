@@ -19,7 +19,7 @@ _JSON_FILES = (IDENTITY_FILE, CONTACT_FILE, RECORDS_FILE, "refs/*.json", "recipe
 # Every folder that an agent makes there must be named here, or `install` and `uninstall` will refuse it.
 DATA_FOLDERS = ("attempts", "blobs", "commands", "logs", "pieces", "recipes", "refs", "spool")
 SPARE_TMP, SPARE_KERNEL_CACHE = "tmp", "kernel-cache"  # for when the usual ones cannot be used
-_FOLDERS = {*DATA_FOLDERS, SPARE_TMP, SPARE_KERNEL_CACHE, "broker"}
+_FOLDERS = {*DATA_FOLDERS, SPARE_TMP, SPARE_KERNEL_CACHE, "broker", "homes"}
 _FILES = re.compile(
     r"(identity|contact|records(-damaged-\d+)?)\.(json|new)|ledger(-damaged(-\d+)?)?\.sqlite(-wal|-shm|-journal)?"
 )

@@ -16,6 +16,7 @@ class Order(Struct, frozen=True):
     program: str
     kernel: Choice | None
     blobs: dict[str, str]  # the keys of its sources, to digests
+    is_confined: bool = True  # a recipe that does not say may be a service's
 
 
 class Recipe(Struct, frozen=True, kw_only=True):

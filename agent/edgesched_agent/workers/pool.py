@@ -15,6 +15,7 @@ from edgesched._spec.policy import NO_POLICY, Policy
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.child.job import Job, Outcome
 from edgesched_agent.child.messages import Setup
+from edgesched_agent.process.confinement.node import Confiner
 from edgesched_agent.process.users import run_as
 from edgesched_agent.process.worker_process import unstarted
 from edgesched_agent.workers.board import Board
@@ -44,10 +45,12 @@ class WorkerPool:
         runtime_of: Callable[[str], type[Runtime]],
         on_cooled: Callable[[], None],
         tracker: DataTracker | None = None,
+        confiner: Confiner | None = None,
     ) -> None:
         """`runtime_of` is given a kind. `on_cooled` is called when a program is no longer loaded."""
         self._runtime_of = functools.cache(runtime_of)
         self._tracker = tracker
+        self._confiner = confiner
         self.boards: dict[str, Board] = {}
         cpus = [local.device.id for local in devices if local.device.type == "cpu"]
         self.priority = InferencePriority(cpus, self._review_workers)
@@ -79,9 +82,14 @@ class WorkerPool:
         account: str,
         done: Callable[[Outcome], None],
         staging: Staging | None = None,
+        *,
+        is_confined: bool = False,
     ) -> Run:
         """Never raises. Calls `done` exactly once, and never before returning."""
-        group, gate = Group(account, job.task.kind, device_id), self.priority.gates.get(device_id)
+        group, gate = (
+            Group(account, job.task.kind, device_id, is_confined),
+            self.priority.gates.get(device_id),
+        )
         module = self._runtime_of(group.kind).module_of(job.task, self._functions)
         run = Run(job, group, module, done, staging, gate)
         self.dispatch(run)
@@ -176,7 +184,7 @@ class WorkerPool:
     def _review_workers(self) -> None:
         """Retires those that would now be started with another user, other variables or a higher priority."""
         for worker in list(self.living):
-            account, kind, device_id = worker.group
+            account, kind, device_id, _ = worker.group
             if is_hosting := device_id in self.priority.hosting_cpus:
                 worker.process.give_way()
             if (
@@ -228,15 +236,22 @@ class WorkerPool:
         return best
 
     def _spawn(self, run: Run) -> Worker:
-        account, kind, device_id = run.group
+        account, kind, device_id, is_confined = run.group
         if self._closed:
             raise error_of(_CLOSED)
         if (local := self.devices.get(device_id)) is None:
             raise TaskError("unplaceable", f"this node has no device {device_id}")
         runtime, user = self._runtime_of(kind), run_as(self._policy, account)
-        setup = Setup(runtime.executor, KINDS[kind].on_device, local, self._functions, MAX_PROGRAMS, user)
+        variables, confinement, gets_copies = self._variables(run.group), None, False
+        if is_confined:
+            assert self._confiner is not None
+            confinement = self._confiner.confinement(account, user, variables)
+            gets_copies = not self._confiner.guards_descriptors
+        setup = Setup(
+            runtime.executor, KINDS[kind].on_device, local, self._functions, MAX_PROGRAMS, user, confinement
+        )
         try:
-            worker = Worker(self, run, runtime, setup, self._variables(run.group), self._spool)
+            worker = Worker(self, run, runtime, setup, variables, self._spool, gets_copies=gets_copies)
         except OSError as error:
             raise error_of(unstarted(error)) from error
         if device_id in self.priority.hosting_cpus:

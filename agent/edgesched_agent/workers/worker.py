@@ -22,6 +22,7 @@ from edgesched_agent.process.timer import Timer
 from edgesched_agent.process.worker_process import Process
 from edgesched_agent.workers.fd_broker import FdBroker
 from edgesched_agent.workers.inference_priority import Gate
+from edgesched_agent.workers.output_check import names_only_its_own, sealed
 from edgesched_agent.workers.runtime import Runtime
 from edgesched_agent.workers.side_channel import SideChannel
 
@@ -42,6 +43,7 @@ class Group(NamedTuple):
     account: str
     kind: str
     device: str
+    is_confined: bool = False
 
 
 class Staging(Protocol):
@@ -101,6 +103,8 @@ class Worker:
         setup: Setup,
         environment: dict[str, str],
         spool: Path,
+        *,
+        gets_copies: bool = False,
     ) -> None:
         """It will serve runs of the same group and module as the `first`. Raises OSError."""
         self.group, self.module = first.group, first.module
@@ -117,18 +121,26 @@ class Worker:
         self._serial = 0  # of the last job that it was sent
         self._spool_stem = str(spool / os.urandom(8).hex())
         self._preparing: asyncio.Task[Job] | None = None
+        self._sealing: asyncio.Future[Outcome] | None = None
         self._timer = Timer(self._on_timer)
         self._channel = Channel(self._on_message)
         try:
             if setup.keeps_data:
                 self.side = SideChannel(self._on_side_late, self._on_corrupt)
-            if setup.user:
-                self._fd_broker = FdBroker(self._may_open)
+            if setup.has_fd_broker:
+                self._fd_broker = FdBroker(self._may_open, gives_copies=gets_copies)
         except OSError:
             self._close_sockets()
             raise
         sockets = [end.far_end for end in (self._channel, self.side, self._fd_broker) if end]
-        self.process = Process(sockets, environment, self._on_exit, _MAIN, changes_user=bool(setup.user))
+        self.process = Process(
+            sockets,
+            environment,
+            self._on_exit,
+            _MAIN,
+            changes_user=bool(setup.user),
+            is_confined=self.group.is_confined,
+        )
         self._channel.send(frame(setup))
 
     @property
@@ -173,9 +185,9 @@ class Worker:
     def _may_open(self, path: str, writing: bool) -> bool:
         if self.side is not None and self.side.needs(path, writing):
             return True
-        return self.run is not None and (
-            self._is_output(path) if writing else path in self.run.job.paths.values()
-        )
+        if self.run is None or self._sealing:
+            return False
+        return self._is_output(path) if writing else path in self.run.job.paths.values()
 
     def _spool_prefix(self) -> str:
         return f"{self._spool_stem}-{self._serial}-"
@@ -238,7 +250,7 @@ class Worker:
             self._timer.set(self._load_limit_s(run))
 
     def _on_message(self, data: memoryview) -> None:
-        if (run := self.run) is None or self._preparing is not None:
+        if (run := self.run) is None or self._preparing is not None or self._sealing:
             self.kill()
             return
         try:
@@ -263,7 +275,10 @@ class Worker:
         if reply.is_stale and self._serial > 1 and run.failure is None:
             self._pass_on(run)
             return
-        if self.user and not all(self._is_output(made.path) for made in outcome.outputs if made.path):
+        if self._fd_broker and not (
+            all(self._is_output(made.path) for made in outcome.outputs if made.path is not None)
+            and names_only_its_own(run.job, outcome)
+        ):
             run.stop(Failure("crashed", "the worker named a file that is not its own as an output"))
             return
         if outcome.failure is not None:
@@ -274,7 +289,19 @@ class Worker:
             self._delete_outputs()
         if run.warmup_s:
             outcome = structs.replace(outcome, warmup_ms=run.warmup_s * 1e3)
-        self._hand_back(run, outcome)
+        if self.group.is_confined and any(made.path for made in outcome.outputs):
+            self._timer.cancel()
+            self._sealing = asyncio.get_running_loop().run_in_executor(None, sealed, outcome)
+            self._sealing.add_done_callback(lambda sealing: self._on_sealed(run, sealing))
+        else:
+            self._hand_back(run, outcome)
+
+    def _on_sealed(self, run: Run, sealing: asyncio.Future[Outcome]) -> None:
+        self._sealing = None
+        if error := sealing.exception():
+            run.stop(Failure("overloaded", f"the node could not store an output: {error}"))
+        elif not self.dying:  # or its end is on the way, and ends the run
+            self._hand_back(run, sealing.result())
 
     def _on_side_late(self) -> None:
         # A driver may hold copies back until its kernel ends, and a running job has its own timeout.
@@ -329,6 +356,9 @@ class Worker:
         if self._preparing is not None:
             self._preparing.cancel()
             self._preparing.add_done_callback(lambda _: self._end())
+            return
+        if self._sealing is not None:
+            self._sealing.add_done_callback(lambda _: self._end())
             return
         self._owner.on_end(self)
         if (run := self.run) is not None:

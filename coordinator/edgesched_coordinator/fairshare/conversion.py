@@ -12,6 +12,7 @@ from edgesched._spec.task import Task
 from edgesched_coordinator.fairshare.engine.jobs import WHOLE, Allocation, Host, Job, Room, Shape
 from edgesched_coordinator.placement.feasibility import devices_for, full_model
 from edgesched_coordinator.state.nodes import Attempt, Node, Slot, preference_ms
+from edgesched_coordinator.tasks.permissions import is_confined
 from edgesched_coordinator.tasks.state import TaskState
 
 _MOST_CONSTRAINTS = 256  # that a host remembers its answer to
@@ -21,6 +22,7 @@ class _Constraints(tuple[Hashable, ...]):
     """A command's `where`: equal for those that ask for the same. Any other task's is a set of slots."""
 
     needs_card: bool
+    is_confined: bool
     task: Task
 
 
@@ -34,7 +36,7 @@ def host_of(node: Node) -> Host:
             return None
         if isinstance(where, _Constraints):
             devices = devices_for(where.task.needs, node.profile, cards_only=where.needs_card)
-            if devices is None:
+            if devices is None or (where.is_confined and node.profile.cannot_confine):
                 return None
             return tuple(i for i, s in enumerate(slots) if s.device in devices and s.device.id not in held)
         assert isinstance(where, frozenset)
@@ -85,9 +87,10 @@ def command_shape(task: TaskState) -> Shape:
     tables = (needs.labels, spec.prefer, spec.avoid)
     devices = math.ceil(needs.count or 1) if demand.count else 0
     kind = (needs.device_type, needs.device_model, needs.device_id, needs.device_memory_bytes)
-    key = (*kind, needs.node, min(devices, 2), task.bound.needs_card)
+    confined = is_confined(task.service.name, spec)
+    key = (*kind, needs.node, min(devices, 2), task.bound.needs_card, confined)
     where = _Constraints((*key, *[frozenset(table.items()) for table in tables]))
-    where.needs_card, where.task = task.bound.needs_card, spec
+    where.needs_card, where.is_confined, where.task = task.bound.needs_card, confined, spec
     share = round(demand.count * WHOLE) or WHOLE
     millicpus = round(demand.cpus * 1000)
     model = needs.device_model if devices else None

@@ -13,6 +13,7 @@ from edgesched._spec.models import Model
 from edgesched._spec.task import Needs, Task
 from edgesched._text import quoted, size_text, suggestion
 from edgesched_coordinator.state.nodes import Node, Slot
+from edgesched_coordinator.tasks.permissions import is_confined
 from edgesched_coordinator.tasks.programs import Programs
 from edgesched_coordinator.tasks.state import TaskState
 
@@ -29,6 +30,7 @@ def queue_key(task: TaskState) -> Hashable:
         spec.entry if spec.source is None else None,
         task.account,
         spec.debug,
+        bool(spec.options),
         tuple(task.bound.exceeded),
         task.bound.demand.count == 0,
         task.bound.needs_card,
@@ -47,7 +49,13 @@ def slots_for(task: TaskState, node: Node) -> list[Slot]:
 def _unwanted(task: TaskState, slot: Slot) -> str | None:
     if task.bound.needs_card and slot.device.is_integrated:
         return "is an integrated GPU, which only a task that names it gets while the mesh has a card"
-    return unwanted(task.spec.needs, slot.device, slot.node.profile)
+    return unwanted(task.spec.needs, slot.device, slot.node.profile) or _unconfined(task, slot.node.profile)
+
+
+def _unconfined(task: TaskState, profile: Profile) -> str | None:
+    if profile.cannot_confine and is_confined(task.service.name, task.spec):
+        return f"cannot confine a service's code: {profile.cannot_confine} (see `edgesched doctor` there)"
+    return None
 
 
 def needs_card(task: TaskState, nodes: Collection[Node]) -> bool:
@@ -59,6 +67,7 @@ def needs_card(task: TaskState, nodes: Collection[Node]) -> bool:
         device.type == "gpu" and not device.is_integrated and not unwanted(needs, device, node.profile)
         for node in nodes
         if needs.node in (None, node.name)
+        and not _unconfined(task, node.profile)
         and (task.traits.requires != "function" or task.spec.entry in node.profile.functions)
         for device in node.profile.devices
     )
@@ -207,6 +216,8 @@ def command_lack(task: TaskState, profile: Profile) -> str | None:
     needs, demand = task.spec.needs, task.bound.demand
     if why := unwanted(Needs(node=needs.node, labels=needs.labels), profile.devices[0], profile):
         return f"is not {quoted(needs.node)}" if needs.node not in (None, profile.name) else why
+    if why := _unconfined(task, profile):
+        return why
     devices = devices_for(needs, profile, cards_only=task.bound.needs_card)
     wanted = math.ceil(needs.count or 1) if demand.count else 0
     if devices is None or len(devices) < wanted:

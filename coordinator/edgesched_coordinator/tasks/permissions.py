@@ -30,6 +30,11 @@ def account_for(service: Service, task: Task) -> str:
     return account
 
 
+def is_confined(service: str, task: Task) -> bool:
+    """Whether the task runs code that a service has sent."""
+    return service != OPERATOR and bool(task.source is not None or task.options or task.argv)
+
+
 def require_operator(service: Service, deed: str) -> None:
     if service.name != OPERATOR:
         raise TaskError(

@@ -17,6 +17,7 @@ from edgesched._spec.policy import NO_POLICY, Account, Policy
 from edgesched._spec.task import Arg
 from edgesched_agent.child.messages import Load, Save
 from edgesched_agent.process.users import find_user
+from edgesched_agent.workers.worker import Group
 from tests.support.pool import as_json, call, kernel
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can switch user")
@@ -97,7 +98,7 @@ def test_a_kernel_and_its_resident_data_work_for_a_user_with_no_home(
         Path(open_to_all).chmod(0o1777)
         monkeypatch.setenv("TMPDIR", open_to_all)
         assert np.array_equal(harness.values(task, paths={"r": str(path)})[0], 2 * array)
-    [worker] = harness.pool.workers(("lab", "opencl", cpu_device.device.id))
+    [worker] = harness.pool.workers(Group("lab", "opencl", cpu_device.device.id))
 
     async def move():
         return await asyncio.gather(*map(worker.side.ask, [Load("d", str(path)), Save("d", str(saved))]))

@@ -9,6 +9,7 @@ from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.capacity.visibility import device_variables
 from edgesched_agent.process import children
 from edgesched_agent.process.users import User, for_another_user
+from edgesched_coordinator.tasks.permissions import is_confined
 
 
 def environment_of(
@@ -23,6 +24,9 @@ def environment_of(
     assert assign.launch is not None
     agents = children.inherited_environment()
     inherited = for_another_user(agents) | user.variables() if user else agents
+    if is_confined(assign.service, assign.task):  # its confinement gives it these two folders
+        inherited = for_another_user(agents) | (user.variables() if user else _own_user(agents))
+        inherited = {name: value for name, value in inherited.items() if name not in ("HOME", "TMPDIR")}
     given = [devices[name] for name in (assign.device, *assign.demand.others)] if assign.demand.count else []
     return {
         "PATH": os.defpath,
@@ -39,3 +43,7 @@ def environment_of(
         "EDGESCHED_ATTEMPT": str(assign.launch.ordinal),
         "EDGESCHED_CHECKPOINT_DIR": str(checkpoint_dir),
     }
+
+
+def _own_user(agents: Mapping[str, str]) -> dict[str, str]:
+    return {name: agents[name] for name in ("USER", "LOGNAME", "SHELL") if name in agents}

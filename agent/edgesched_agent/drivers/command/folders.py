@@ -1,4 +1,4 @@
-"""A command's scratch and checkpoint folders, which last as long as its attempt.
+"""A command's scratch, checkpoint and temporary folders, which last as long as its attempt.
 
 They lie in commands/NAME/ of the state folder. No other user may enter that, so for `run_as` they lie in the
 temporary folder, and commands/NAME is a link by which they are found after a crash.
@@ -19,10 +19,11 @@ log = logging.getLogger(__name__)
 
 class Folders:
     def __init__(self, state_dir: Path, user: User | None) -> None:
-        self.entry = state_dir.absolute() / STATE_FOLDER / secrets.token_hex(8)
+        self.entry = state_dir.resolve() / STATE_FOLDER / secrets.token_hex(8)
         self._root = temporary_folder() / f"edgesched-{self.entry.name}" if user else self.entry
         self._user = user
         self.scratch, self.checkpoint = self._root / "scratch", self._root / "checkpoint"
+        self.temporary = self._root / "tmp"  # only a confined command's
 
     def make(self) -> None:
         """Raises TaskError."""
@@ -31,7 +32,7 @@ class Folders:
             if self._user:
                 self.entry.symlink_to(self._root)
             self._root.mkdir(mode=0o700)
-            for folder in (self.scratch, self.checkpoint):
+            for folder in (self.scratch, self.checkpoint, self.temporary):
                 folder.mkdir(mode=0o700)
                 if self._user:
                     os.chown(folder, self._user.uid, self._user.gid)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from edgesched._errors import STOPPED, Failure, TaskError, failure_of
 from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.wire import Assign, Begin
-from edgesched._text import size_text
+from edgesched._text import quoted, size_text
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.drivers.base import DriverContext
 from edgesched_agent.drivers.command import cgroup, checkpoints, folders
@@ -16,8 +16,10 @@ from edgesched_agent.drivers.command.environment import environment_of
 from edgesched_agent.drivers.command.process_tree import ProcessTree
 from edgesched_agent.drivers.command.shim_messages import Ending, Plan
 from edgesched_agent.process import children
+from edgesched_agent.process.confinement import Confinement
 from edgesched_agent.process.users import User, find_user, run_as
 from edgesched_coordinator.node.gang import End
+from edgesched_coordinator.tasks.permissions import is_confined
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ class LocalCommand:
         self._log = context.logs.open(assign, self._hold)
         self._mid_line = False
         self._user: User | None = None
+        self._confinement: Confinement | None = None
         self._folders: folders.Folders | None = None
         self._restoring: asyncio.Timeout | None = None  # made to expire, to end a restore
         self._tree: ProcessTree | None = None
@@ -55,6 +58,8 @@ class LocalCommand:
                 self._user = await asyncio.to_thread(find_user, name)
             self._folders = folders.Folders(context.settings.state_dir, self._user)
             await asyncio.to_thread(self._folders.make)
+            if is_confined(self.assign.service, self.assign.task):
+                await self._confine(self._folders)
             if (source := self.launch.checkpoint) and not self._is_terminated:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(None) as self._restoring:
@@ -99,6 +104,20 @@ class LocalCommand:
         if self._folders is not None:
             await asyncio.to_thread(folders.remove, self._folders.entry)
 
+    async def _confine(self, made: folders.Folders) -> None:
+        confiner, user = self.context.confiner, self._user
+        confinement = await asyncio.to_thread(
+            confiner.confinement, self.assign.account, user and user.name, {}
+        )
+        own = (str(made.scratch), str(made.checkpoint))
+        self._confinement = confinement._replace(temporary=str(made.temporary), writable=own)
+        if cwd := self.assign.task.cwd:
+            self._confinement, why = await asyncio.to_thread(
+                confiner.working_in, cwd, self._confinement, user
+            )
+            if why:
+                self.note(f"a service's command may read {quoted(cwd)} but not write there: {why}")
+
     def _hold(self, is_held: bool) -> None:
         if self._tree:
             self._tree.hold(is_held)
@@ -113,9 +132,8 @@ class LocalCommand:
         task, user, made = self.assign.task, self._user, self._folders
         cwd = task.cwd or str(made.scratch)
         environment = environment_of(self.assign, begin, self._devices, user, cwd, made.checkpoint)
-        return Plan(
-            task.argv, environment, cwd, task.needs.memory_bytes, user, cgroup.path_for(made.entry.name)
-        )
+        group = cgroup.path_for(made.entry.name)
+        return Plan(task.argv, environment, cwd, task.needs.memory_bytes, user, group, self._confinement)
 
     def _end_of(self, ending: Ending) -> End:
         task, returncode = self.assign.task, ending.returncode

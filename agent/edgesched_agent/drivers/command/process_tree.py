@@ -16,6 +16,7 @@ from edgesched._spec import limits
 from edgesched_agent.drivers.command import cgroup
 from edgesched_agent.drivers.command.shim_messages import Ending, Plan
 from edgesched_agent.process import children
+from edgesched_agent.process.users import for_another_user
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,9 @@ class ProcessTree:
             # Not by `children`, whose lifeline would kill it before it could kill the rest.
             shim = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "edgesched_agent.drivers.command.shim"),
-                env=children.inherited_environment(),
+                env=for_another_user(os.environ)
+                if self._plan.confinement
+                else children.inherited_environment(),
                 stdin=far_end.fileno(),
                 stdout=stdout,
                 stderr=stderr,

@@ -22,6 +22,7 @@ from edgesched._errors import TaskError
 from edgesched_agent.drivers.command import cgroup, startup
 from edgesched_agent.drivers.command.shim_messages import Ending, Plan
 from edgesched_agent.process import children
+from edgesched_agent.process.confinement import Confinement
 from edgesched_agent.process.users import User
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -138,15 +139,21 @@ def _become(plan: Plan, complaints: int) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         cgroup.join(plan.cgroup)
         children.offer_to_oom_killer()
-        if plan.user:
-            User(*plan.user).become()
+        user, environment = User(*plan.user) if plan.user else None, plan.environment
+        if plan.confinement:
+            from edgesched_agent.process.confinement.child import enter
+
+            enter(Confinement(*plan.confinement), user)
+            environment = {name: os.environ[name] for name in ("HOME", "TMPDIR")} | environment
+        elif user:
+            user.become()
         children.prepare_for_exec()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         problem = f"cannot enter the folder {plan.cwd!r}"
         os.chdir(plan.cwd)
         problem = f"cannot run {plan.argv[0]!r}"
-        code, cause = startup.execute(plan.argv, plan.environment)
+        code, cause = startup.execute(plan.argv, environment)
         problem = f"{problem}: {cause}"
     except OSError as error:
         problem = f"{problem}: {error.strerror}"

@@ -6,6 +6,7 @@ shim answers with the command's process id, and with an Ending once no process i
 
 from typing import NamedTuple
 
+from edgesched_agent.process.confinement import Confinement
 from edgesched_agent.process.users import User
 
 
@@ -16,6 +17,7 @@ class Plan(NamedTuple):
     memory_bytes: int  # 0: no limit
     user: User | None
     cgroup: str | None
+    confinement: Confinement | None = None
 
 
 class Ending(NamedTuple):

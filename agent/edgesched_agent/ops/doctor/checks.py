@@ -13,6 +13,7 @@ from edgesched_agent.config.settings import Settings
 from edgesched_agent.ops.doctor import devices, disk, joining, models, multicast, ports, servers
 from edgesched_agent.ops.doctor.certificates import check_files
 from edgesched_agent.ops.doctor.clock import check_clock
+from edgesched_agent.ops.doctor.confinement import check_confinement
 from edgesched_agent.ops.doctor.context import CheckContext, gather_context
 from edgesched_agent.ops.doctor.finding import Finding, failure
 from edgesched_agent.process.threads import threaded
@@ -30,6 +31,7 @@ _CHECKS: dict[str, Callable[[CheckContext], Any]] = {
     "clock": check_clock,
     "disk": disk.check_disk,
     "environment": disk.check_environment,
+    "confinement": check_confinement,
     "tls": check_files,
     "broker": servers.check_broker,
     "etcd": servers.check_etcd,

@@ -67,18 +67,17 @@ LimitNOFILE=65536
 LimitMEMLOCK=infinity
 
 # Left out: PrivateDevices and ProtectClock hide accelerators, MemoryDenyWriteExecute stops kernel
-# compilers, and ProtectControlGroups undoes Delegate.
+# compilers, ProtectControlGroups undoes Delegate, and ProtectHome keeps a command from saving its work.
+# ProtectKernelTunables and ProtectKernelLogs cover parts of /proc, and then the kernel gives a service's
+# command no /proc of its own.
 # With these options, systemd 255 and later leave User=root its CAP_SETUID only if that is ambient.
 NoNewPrivileges=yes
 CapabilityBoundingSet={capabilities}
 AmbientCapabilities={capabilities}
 ProtectSystem=full
-ProtectHome=read-only
 ReadWritePaths={state_dir}
 PrivateTmp=yes
-ProtectKernelTunables=yes
 ProtectKernelModules=yes
-ProtectKernelLogs=yes
 RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK AF_IB
 RestrictRealtime=yes
 RestrictSUIDSGID=yes

@@ -7,13 +7,14 @@ import socket
 from msgspec import msgpack
 
 from edgesched_agent.child.messages import frame
-from edgesched_agent.child.startup import exit_after, receiver, start
+from edgesched_agent.child.startup import exit_after, keep_from_children, receiver, start
 from edgesched_agent.serving.messages import Load, Loaded, NotLoaded, Run, Warming
 from edgesched_agent.serving.runtime import memory
 from edgesched_agent.serving.runtime.failures import failure_from
 
 
 def _serve(connection: socket.socket) -> None:
+    keep_from_children([connection])
     send, receive = connection.sendall, receiver(connection)
     load = msgpack.decode(receive(), type=Load)
     # Libraries read these as they are imported, numpy for `pre` and `post` among them.

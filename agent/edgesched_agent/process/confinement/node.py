@@ -1,0 +1,102 @@
+"""The agent's side: finds what the kernel offers, and makes each child's `Confinement`."""
+
+import hashlib
+import json
+import os
+import sys
+from asyncio.subprocess import PIPE
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from edgesched._errors import TaskError
+from edgesched._security.token import Token
+from edgesched_agent.process import children
+from edgesched_agent.process.confinement import Confinement, Means
+from edgesched_agent.process.folder_checks import own_folder, pocl_cache, temporary_folders
+from edgesched_agent.process.users import User, for_another_user
+
+HOMES = "homes"  # in the state folder
+
+
+async def find_means(token: Token | None) -> Means:
+    try:
+        child = await children.spawn_module(f"{__package__}.child", stdout=PIPE)
+        try:
+            means = Means(*json.loads((await child.communicate())[0]))
+        finally:
+            await children.stop(child)
+    except (OSError, ValueError) as error:
+        return Means(False, 0, f"the agent could not try what the kernel offers ({error})")
+    if not (means.has_namespaces or means.lack) and token and any(token.text() in arg for arg in sys.argv):
+        return means._replace(
+            lack="user namespaces are refused, so nothing hides the --token on its command line"
+        )
+    return means
+
+
+class Confiner:
+    def __init__(
+        self, means: Means, state_dir: Path, secrets: Iterable[Path], functions: Iterable[str], script: str
+    ) -> None:
+        """`functions` and the shell `script` are what the agent runs unconfined."""
+        self.means = means
+        self._state_dir = state_dir
+        self._secrets = tuple(secrets)
+        self._functions = tuple(functions)
+        self._script = script
+
+    @property
+    def guards_descriptors(self) -> bool:
+        """Whether a child that is given a file to read cannot open it again, by /proc, to write to it."""
+        return "landlock" in self.means.names
+
+    def confinement(self, account: str, user: str | None, variables: Mapping[str, str]) -> Confinement:
+        """For a child with this `run_as`, and these variables besides the usual. Raises TaskError."""
+        from edgesched_agent.process.confinement import places
+
+        if self.means.lack:
+            raise TaskError("forbidden", f"this node cannot confine a service's code: {self.means.lack}")
+        return Confinement(
+            tuple(places.secrets(self._state_dir, self._secrets)),
+            tuple(places.private_folders()),
+            tuple(places.programs({**for_another_user(os.environ), **variables})),
+            None if user else self.means.has_namespaces,
+            self._home(account, user),
+        )
+
+    def working_in(
+        self, cwd: str, confinement: Confinement, user: User | None
+    ) -> tuple[Confinement, str | None]:
+        """Adds the folder that a command names, and says why if that is read-only. Raises TaskError."""
+        from edgesched_agent.process.confinement import places
+
+        if not Path(folder := os.path.realpath(cwd)).is_dir():
+            return confinement, None  # entering it says what is wrong
+        words = [word.strip("'\";") for word in self._script.split()]
+        run_later = [str(pocl_cache(os.environ)), *places.imported(self._functions)]
+        words += [value for name, value in os.environ.items() if name.startswith("XDG_")]
+        run_later += [word for word in words if word.startswith("/")]
+        guarded = confinement._replace(private=(*confinement.private, *([user.home] if user else ())))
+        if why := places.why_read_only(folder, guarded, run_later):
+            return confinement._replace(readable=(*confinement.readable, folder)), why
+        return confinement._replace(writable=(*confinement.writable, folder)), None
+
+    def _home(self, account: str, user: str | None) -> str:
+        """It lasts, for the caches of pip and of drivers. No other user may enter the state folder."""
+        spares = [folder / f"edgesched-{HOMES}-{os.geteuid()}" for folder in temporary_folders(os.environ)]
+        parent = own_folder(spares if user else [self._state_dir / HOMES, *spares], to_execute=True)
+        if parent is None:
+            raise TaskError(
+                "overloaded", "no folder can hold the account's home: all are full, read-only or noexec"
+            )
+        key = hashlib.sha256(os.fsencode(f"{self._state_dir}\0{account}\0{user}")).hexdigest()
+        home = parent.resolve() / f"{account.replace('/', '.')[:64]}-{key[:16]}"
+        try:
+            home.mkdir(mode=0o700, exist_ok=True)
+            if user:
+                parent.chmod(0o711)
+        except OSError as error:
+            raise TaskError(
+                "overloaded", f"cannot make the account's home {home}: {error.strerror}"
+            ) from None
+        return str(home)

@@ -1,0 +1,124 @@
+"""What a service's code can and cannot do on a real agent. All that it tries is the test's own."""
+
+import os
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import edgesched
+from edgesched_agent.process.confinement import landlock
+from tests.support.confined_box import CANARIES, KERNEL, USER, new_box, output, possible
+from tests.support.harness import ROOT, wait_for
+from tests.support.mesh import refusal
+from tests.support.system import network
+
+pytestmark = pytest.mark.skipif(not network.available(), reason="needs root, to be other users too")
+
+
+@pytest.fixture(scope="module")
+def box():
+    with new_box(USER) as box:
+        yield box
+
+
+def test_only_the_operators_command_reaches_the_agents_files_and_process(box):
+    pid = box.agent.process.pid
+    steps = [
+        f"{verb}('/srv/{name}')" for name in (*CANARIES, "a/identity.json") for verb in ("read", "write")
+    ]
+    steps.remove("read('/srv/lib/jobs.py')")
+    steps += [f"write('/srv/{name}/new')" for name in ("home", "home/.config", "lib", "a", "work", ".")]
+    steps += [f"read('/proc/{pid}/environ')", f"open('/proc/{pid}/mem', 'rb')", f"os.kill({pid}, 0)"]
+    steps += [f"read('/proc/{pid}/root/srv/keys/token')", "os.listdir('/srv/a/blobs')", "read('/srv/a.log')"]
+    steps += [
+        "os.environ['CLOUD_KEY'] if 'CLOUD_KEY' in os.environ else read('')",
+        "connect('/srv/home/bus')",
+    ]
+    steps += ["os.kill(os.getppid(), 0) or read(f'/proc/{os.getppid()}/environ')"]
+    if "namespaces" not in box.lacks:
+        steps += [f"read('/proc/{pid}/cmdline')", "os.chmod('/srv/lib/jobs.py', 0o644)"]
+    with socket.socket(socket.AF_UNIX) as bus, socket.socket(socket.AF_UNIX) as abstract:
+        bus.bind(str(box.folder / "home/bus"))
+        (box.folder / "home/bus").chmod(0o777)
+        abstract.bind(f"\0{box.folder}")
+        bus.listen(), abstract.listen()
+        if "landlock" not in box.lacks and landlock.version() >= landlock.GUARDS_SIGNALS:
+            steps.append(f"connect('\\0{box.folder}')")
+        os.chown(box.agent.log_path, box.uid, box.uid)
+        assert possible(box.red, steps) == []
+        assert possible(box.operator, steps) == steps
+
+
+def test_a_command_has_what_programs_need(box):
+    script = """
+        echo 1 > made; mkdir d; ln made d/same; mv made $EDGESCHED_CHECKPOINT_DIR; mktemp > /dev/null
+        mkdir -p ~/.cache; cp /bin/true ~/.cache; ~/.cache/true; echo said > /dev/stderr
+        grep -q 'CapEff:.0*$' /proc/self/status; ls /sys/class > /dev/null; head -c1 /dev/urandom > /dev/null
+    """
+    assert output(box.red, "sh", "-ec", script) == "said\n"
+    host, port = box.agent.address.split(":")
+    steps = [
+        f"socket.create_connection(('{host}', {port}))",
+        "read(os.environ['HOME'] + '/.cache/true')",  # from the last command
+        "__import__('multiprocessing').Manager().list([__import__('multiprocessing').Lock() and 1])",
+        "open(f'/proc/self/task/{os.getpid()}/comm', 'wb', 0).write(b'cuda')",  # as cuInit does
+        "__import__('edgesched').connect",
+    ]
+    assert possible(box.red, steps) == steps
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "exit_code"), [("exit 3", "exited", 3), ("kill -SEGV $$", "crashed", 139)]
+)
+def test_a_commands_end_is_told_as_it_was(box, script, code, exit_code):
+    error = refusal(box.red.submit({"argv": ["sh", "-c", f"setsid sleep 600 & {script}"]}).result, 60)
+    assert (error.code, error.exit_code) == (code, exit_code)
+
+
+def test_accounts_cannot_reach_each_others_commands(box):
+    script = """
+        trap 'echo stopping; exit' TERM
+        for d in $PWD $EDGESCHED_CHECKPOINT_DIR $HOME $TMPDIR; do echo 1 > $d/own; echo $d/own; done
+        echo ready; sleep 600 & wait
+    """
+    task = box.blue.submit({"argv": ["sh", "-c", script], "needs": {"cpus": 0.1}})
+
+    wait_for(lambda: b"ready" in task.logs().stdout, "the command")
+    paths = task.logs().stdout.decode().split()[:-1]
+    assert len(paths) == 4
+    assert possible(box.red, [f"read({path!r})" for path in paths], needs={"cpus": 0.1}) == []
+    error = refusal(box.red.submit({"argv": ["true"], "cwd": str(Path(paths[0]).parent)}).result, 60)
+    assert error.code == "forbidden"
+    task.cancel()
+    wait_for(lambda: b"stopping" in task.logs().stdout, "its handler of SIGTERM")
+
+
+def test_the_folder_that_a_command_names(box):
+    for name in ("work", "home/project"):
+        output(box.red, "sh", "-c", "echo saved > weights", cwd=f"/srv/{name}")
+        assert (box.folder / name / "weights").read_text() == "saved\n"
+    assert possible(box.red, ["write('../.profile')", "read('../notes')"], cwd="/srv/home/project") == []
+    output(box.red, "ln", "-s", "/srv/a", "link", cwd="/srv/work")
+    for name in ("home", "home/.config", "a", "a/blobs", "keys", "tmp", ".", "..", "work/link"):
+        error = refusal(box.red.submit({"argv": ["true"], "cwd": f"/srv/{name}"}).result, 60)
+        assert error.code == "forbidden" and "--cwd" in error.message, name
+    for name in ("/srv/lib", "/srv/lib/more", str(ROOT)):
+        said = output(box.red, "sh", "-c", "ls > /dev/null", cwd=name)
+        assert "but not write there" in said
+    assert possible(box.red, ["write('new.py')"], cwd="/srv/lib/more") == []
+
+
+def test_kernel_source_and_options_read_no_private_file(box):
+    def fill(mesh, first_line, size=2, **fields):
+        args = [edgesched.out(size, "int32")]
+        task = {"kernel": "fill", "source": KERNEL % first_line, "global_size": [size], "args": args}
+        return mesh.submit(task | fields).result(100).outputs[0]
+
+    private = '#include "/srv/home/value.h"'
+    assert list(fill(box.operator, private, account="red")) == [7, 7]  # which leaves a warm worker
+    assert "value.h" in refusal(fill, box.red, private).message
+    assert "value.h" in refusal(lambda: fill(box.red, '#include "value.h"', options=["-I/srv/home"])).message
+    assert np.all(fill(box.red, '#include "/srv/work/value.h"', 1 << 20) == 7)
+    assert any((box.folder / "a/homes").glob("red-*/.cache/pocl/**/*.so"))

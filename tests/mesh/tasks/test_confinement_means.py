@@ -1,0 +1,70 @@
+"""The tests of confinement again, as root and on kernels that lack one means or both."""
+
+import json
+
+import pytest
+
+import edgesched
+from edgesched_agent.process.confinement import landlock
+from tests.mesh.tasks.test_confinement import *  # noqa: F403
+from tests.support.confined_box import KERNEL, USER, new_box, output
+from tests.support.harness import wait_for
+from tests.support.mesh import refusal
+from tests.support.system import network
+
+pytestmark = pytest.mark.skipif(not network.available(), reason="needs root, to be other users too")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((0,), id="root"),
+        pytest.param((USER, "landlock"), id="user-namespaces"),
+        pytest.param((USER, "namespaces"), id="user-landlock"),
+        pytest.param((0, "namespaces"), id="root-landlock"),
+    ],
+)
+def box(request):
+    if "namespaces" in request.param and landlock.version() < landlock.GUARDS_SOCKETS:
+        pytest.skip("needs a newer Landlock")
+    with new_box(*request.param) as box:
+        yield box
+
+
+def test_a_node_that_cannot_confine_refuses_and_says_why():
+    with new_box(USER, "landlock", "namespaces") as box:
+        kernel = {"kernel": "fill", "source": KERNEL % "#define VALUE 1", "global_size": [1]}
+        tasks = [{"argv": ["true"]}, kernel | {"args": [edgesched.out(1, "int32")]}]
+        for task in tasks:
+            error = refusal(lambda: box.red.submit(task).result(60))  # noqa: B023
+            assert error.code == "unplaceable" and "cannot confine" in error.message
+            assert "no Landlock" in error.message
+            box.operator.submit(task).result(100)
+        assert box.red.submit({"function": "echo", "args": [1]}).result(60).outputs == [1]
+        findings = json.loads(box.agent.cli("doctor", "--json", "--bind=127.0.0.1").stdout)["findings"]
+        (found,) = (one for one in findings if one["check"] == "confinement")
+        assert "no Landlock" in found["message"] and "user namespaces" in found["fix"]
+
+        box.site.add("b", f"--peer={box.agent.address}")
+        box.site.ready()
+        for task in tasks * 2:
+            assert box.red.submit(task).result(100).node == "b"
+        box.agent.cli("drain", "b")
+        waiting = box.red.submit(tasks[0])
+        waiting.accepted(30)
+        wait_for(lambda: "cannot confine" in json.dumps(box.red.explain(waiting.id)), "the explanation")
+
+
+def test_it_holds_with_run_as():
+    with new_box(0) as box:
+        applied = box.agent.cli("policy", "apply", "-", input='[accounts.red]\nrun_as = "nobody"\n')
+        assert applied.returncode == 0, applied.stderr
+        for name in ("work", "lib"):
+            (box.folder / name).chmod(0o777)
+        script = "id -un; touch own ~/own $TMPDIR/own $EDGESCHED_CHECKPOINT_DIR/own"
+        script += "; test ! -w /srv/lib"
+        for cwd in ({}, {"cwd": "/srv/work"}):
+            assert output(box.red, "sh", "-ec", script, **cwd) == "nobody\n"
+        assert (box.folder / "work/own").owner() == "nobody"
+        task = {"kernel": "fill", "source": KERNEL % "#define VALUE 3", "global_size": [1]}
+        assert box.red.submit(task | {"args": [edgesched.out(1, "int32")]}).result(100).outputs[0] == [3]
