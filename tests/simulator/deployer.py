@@ -41,6 +41,11 @@ class Deployer:
     def deploy(self, name: str) -> None:
         self._change(wire.DeployModel(name, self._draw_version(self._token(name))))
 
+    def deploy_if_split(self) -> None:
+        """Called often, so that each side of a split may get a version of one model."""
+        if len(self._leaders()) > 1 and MODELS[0] not in self._open:
+            self.deploy(MODELS[0])
+
     def remove_all(self) -> None:
         for leader in self._leaders():
             for name, model in list(leader.inside.cluster.models.items()):
@@ -112,16 +117,22 @@ class Deployer:
             self._end(change, leader, "change of a model already made")
         elif model.versions:
             self._staged[change.name] = stage = events.Stage(model)
-            leader.ask(stage, partial(self._publish, change, leader))
+            before = leader.registry.value(Model, model.name)
+            leader.ask(stage, partial(self._publish, change, leader, before))
         else:
             leader.record(model)
             self._end(change, leader, "model removed")
 
-    def _publish(self, change: Change, leader: Leader, answer: Answer) -> None:
+    def _publish(self, change: Change, leader: Leader, before: Model | None, answer: Answer) -> None:
         if not self._is_open(change, leader):
             return
         if answer.error:
             self._end(change, leader, f"deploy refused: {answer.error.code}", answer.error.message)
+            return
+        try:
+            leader.registry.check_unchanged(Model, change.name, before)
+        except TaskError:
+            self._end(change, leader, "deploy overtaken by a merge")
             return
         leader.record(answer.value)
         deployed = "model redeployed" if len(answer.value.versions) > 1 else "model deployed"

@@ -48,14 +48,18 @@ def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
         _plan(site, clients, faults)
         for _ in range(random.randint(3, 12) if site.models else 0):
             timeline.at(timeline.now + _STORM_S * random.random() ** 1.5, None, deployer.act)
+        for step in range(32 if site.models else 0):
+            timeline.at(timeline.now + _STORM_S * step / 32, None, deployer.deploy_if_split)
         site.is_stormy = True
         timeline.run_until(timeline.now + _STORM_S)
         timeline.run_until(max(timeline.now, faults.over_at))
         timeline.note("healed", "")
         site.is_stormy = False
+        site.changes.note_held(agent.records.registry for agent in site.agents.values())
         if site.models:
             _settle_models(site, deployer)
         await_quiet(site, clients)
+        _check_changes(site)
         check_promises(site, destroyed=faults.destroyed)
     check_merging(site.checker)
     timeline.counts["events"] = timeline.events
@@ -75,6 +79,8 @@ def _plan(site: Site, clients: list[Client], faults: Faults) -> None:
             operator.apply_policy()
         for _ in range(random.randint(0, 6)):
             timeline.at(max(timeline.now, random.choice(moments) - random.random() ** 3), None, operator.act)
+        for _ in range(random.choice((0, 6, 6))):
+            timeline.at(timeline.now + random.uniform(0.0, _STORM_S), None, operator.change_service)
     if site.shared and timeline.chance(0.3 if site.models else 0.1):
         site.checker.is_calm = True
         timeline.note("calm history", "")
@@ -107,8 +113,14 @@ def _settle_models(site: Site, deployer: Deployer) -> None:
     if site.timeline.chance(0.4 if share_cores else 0.05):
         site.timeline.run_until(site.timeline.now + _LINGER_S)
         _await(site, unconverged_of_models)
+    _check_changes(site)
     deployer.remove_all()
     _await(site, unconverged_of_models)
+
+
+def _check_changes(site: Site) -> None:
+    for agent in site.agents.values():
+        site.changes.check(agent.records.registry)
 
 
 def await_quiet(site: Site, clients: list[Client]) -> None:

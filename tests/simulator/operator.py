@@ -1,6 +1,8 @@
-"""An operator, who applies policies and drains nodes at whichever coordinator answers."""
+"""An operator, who applies policies, changes a service and drains nodes at whichever coordinator answers."""
 
-from edgesched._protocol.records import Drain, Rules
+from msgspec.structs import replace
+
+from edgesched._protocol.records import Drain, Rules, Service
 from edgesched._spec.policy import Account, Policy
 from tests.simulator.site import Site
 
@@ -36,13 +38,26 @@ class Operator:
         )
         self.publish("policy applied", Rules(policy))
 
+    def change_service(self) -> None:
+        """At every coordinator, so that the sides of a split disagree."""
+        for agent in list(self._site.agents.values()):
+            if not (agent.leader and agent.process.running):
+                continue
+            known = agent.leader.registry.service("spare")
+            rights = self._random.choice(((), ("source",), ("command",), ("source", "command")))
+            if known is None or known.revoked:
+                service = Service("spare", "default", rights, f"{self._random.getrandbits(64):x}", "")
+            else:
+                service = replace(known, rights=rights, revoked=self._site.timeline.chance(0.3))
+            self.publish("service changed", service, via=agent.name)
+
     def undrain_all(self) -> None:
         """An earlier word to undrain may have found no coordinator, or have lost in a merge."""
         for agent in list(self._site.agents.values()):
             for name in sorted(agent.leader.inside.cluster.drains) if agent.leader else ():
                 self.publish("undrain", Drain(name, False))
 
-    def publish(self, what: str, value: Rules | Drain, via: str | None = None) -> None:
+    def publish(self, what: str, value: Rules | Drain | Service, via: str | None = None) -> None:
         """At any coordinator, or only at the one on the node `via`."""
         agents = [agent for name, agent in self._site.agents.items() if via in (None, name)]
         if leaders := [agent.leader for agent in agents if agent.leader and agent.process.running]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tests.simulator.checks.changes import ChangeHistory
 from tests.simulator.checks.checker import Checker
 from tests.simulator.checks.replicas import check_devices, check_still_served
 from tests.simulator.network import Network
@@ -38,7 +39,7 @@ class Site:
         self.gpu_bytes = {
             name: timeline.random.choice((300, 600, 900)) << 20 if models else 0 for name in names
         }
-        self.builds: dict[str, Build] = {}  # by the token of a version
+        self.builds: dict[str, Build] = {}  # by the digest of a version's file
         self.is_stormy = False  # while it is, loads fail and replicas' workers die by chance
         self.network = Network(timeline)
         self.disks = {name: Disk(timeline, name) for name in names}
@@ -46,6 +47,7 @@ class Site:
         self.agents: dict[str, Agent] = {}  # those that live
         self.dark: set[str] = set()  # hosts without power, which do not even refuse a connection
         self.durations_s: dict[str, float] = {}  # by task id, where a scenario sets how long attempts run
+        self.changes = ChangeHistory(timeline)
         self.checker = Checker(timeline, list(self.disks.values()))
 
     def processes_changed(self, name: str) -> None:

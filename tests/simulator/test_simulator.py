@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 from edgesched._protocol.attempts import Fate
 from edgesched._protocol.commands import NO_HISTORY
+from edgesched._protocol.records import Service
 from edgesched._protocol.wire import Claim, Release
+from edgesched._spec.models import Model
 from edgesched._transport import link
-from edgesched_coordinator.cluster import election
+from edgesched_coordinator.cluster import concurrent, election, registry
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.deployments import controller, group
 from edgesched_coordinator.deployments.replica_planner import ReplicaPlanner
@@ -34,6 +36,7 @@ from tests.simulator.timeline import Violation
 
 SEEDS = range(320)
 OF_SHARED_SITES = (
+    *("changes kept", "no false conflict", "stays revoked"),
     "resumes",
     "whole gangs",
     "gangs start together",
@@ -56,6 +59,7 @@ MUST_OCCUR = [
     *("gang of 2 started", "gang of 3 started", "told timeout"),
     *("command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
     "preassigned attempt sent",
+    *("conflict of a model", "conflict of a service"),
     *("model deployed", "model redeployed", "model rolled back", "model removed", "deploy given up"),
     *("deploy refused: invalid", "deploy refused: unplaceable", "change of a model sent again"),
     *(
@@ -257,9 +261,30 @@ def keep_the_hold_of_a_stopped_replica(patch):
     patch.setattr(NodeReplicas, "_set_hold", set_hold)
 
 
+def keep_only_the_greater_of_two_changes(patch):
+    patch.setattr(registry, "merged", lambda *both: max(both, key=concurrent._rank))
+
+
+def keep_only_the_versions_of_one_side(patch):
+    patch.setitem(concurrent._COMBINE, Model, lambda models, _: models[0])
+
+
+def take_the_rights_of_one_side(patch):
+    patch.setitem(concurrent._COMBINE, Service, lambda services, _: services[0])
+
+
+def take_another_writer_s_change_for_a_conflict(patch):
+    real = concurrent._replaces
+    patch.setattr(concurrent, "_replaces", lambda one, other: one.writer == other.writer and real(one, other))
+
+
 @pytest.mark.parametrize(
     ("plant", "check"),
     [
+        (keep_only_the_greater_of_two_changes, "changes kept"),
+        (keep_only_the_versions_of_one_side, "changes kept"),
+        (take_the_rights_of_one_side, "stays revoked"),
+        (take_another_writer_s_change_for_a_conflict, "no false conflict"),
         (acknowledge_at_one_copy, "synced first"),
         (trust_a_preassignment_before_it_is_synced, "synced first"),
         (release_before_the_holders_catch_up, "released safely"),

@@ -48,6 +48,7 @@ class Leader:
             first_number=agent.site.timeline.random.getrandbits(30) * 1000,
             wall_s=agent.wall_s,
         )
+        self.registry = agent.records.registry
         self.is_open = False
         self._term: Term[Link] = Term(agent.profile, agent.records, self.scheduler, epoch)
         self.members = self._term.links
@@ -83,7 +84,10 @@ class Leader:
         self._carry_out(self._term.raise_epoch(epoch))
 
     def record(self, value: Value) -> None:
+        changes = self._agent.site.changes
+        replaced = changes.knows(self.registry, value)
         self._term.publish(value)
+        changes.made(self.registry, value, replaced)
 
     def admit(self, link: Link, join: wire.Join, running: list[wire.Running]) -> None:
         term, process, name = self._term, self._process, join.advert.profile.name
