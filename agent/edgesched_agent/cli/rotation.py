@@ -6,8 +6,7 @@ The token goes straight to each node. The coordinator has no part in it: it may 
 import asyncio
 import resource
 import time
-from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from edgesched._security.token import Token, parse_token
 from edgesched._state_dir import CONTACT_FILE, Contact, Identity, read_state
 from edgesched._text import quoted, suggestion
 from edgesched._transport.dial import WrongMesh, certificate_at, connect, greet
-from edgesched._transport.link import Link
+from edgesched._transport.link import FAILURE_TIMEOUT_S, Link
 from edgesched_agent.config.exits import BadInput, Failed
 from edgesched_agent.config.stored_token import read_identity
 from edgesched_agent.storage.identity import HOW_TO_REJOIN, LEFT_OUT
@@ -73,9 +72,7 @@ async def rotate(folder: Path, revoked: str | None, *, force: bool, dry_run: boo
             plan.token = parse_token(plan.identity.token).successor(rotation.origin_of(plan.identity))
             coordinators = await _offer(plan, plan.token, force)
             _check_reach(plan, revoked, force)
-            # A coordinator that saw its members leave would run their tasks again.
             await _switch(plan, coordinators)
-            await _switch(plan, plan.links.keys() - coordinators)
             if len(plan.unconfirmed) == len(plan.links):
                 raise Failed("no node said that it has switched to the new token; run this again")
     return plan
@@ -187,12 +184,22 @@ async def _offer(plan: Rotation, token: Token, force: bool) -> set[str]:
     return coordinators
 
 
-async def _switch(plan: Rotation, names: Iterable[str]) -> None:
-    async def tell(name: str) -> None:
+async def _switch(plan: Rotation, coordinators: set[str]) -> None:
+    """A coordinator goes first, or it would see its members leave and run their tasks again.
+
+    They do not wait for its disk, or they would have the time to elect another.
+    """
+    for name in coordinators:
         plan.links[name].send(wire.Ready())
+        with suppress(ConnectionError, TimeoutError):
+            await asyncio.wait_for(plan.links[name].round_trip(), FAILURE_TIMEOUT_S)
+
+    async def tell(name: str) -> None:
+        if name not in coordinators:
+            plan.links[name].send(wire.Ready())
         try:
             await plan.links[name].receive(_SWITCH_S)
         except (ConnectionError, TaskError):
             plan.unconfirmed.append(name)
 
-    await asyncio.gather(*map(tell, names))
+    await asyncio.gather(*map(tell, plan.links))

@@ -60,7 +60,8 @@ class Keyring:
     async def examine(self, peer: wire.Addresses) -> None:
         """For a peer that is under another authority, which may be that of this mesh's next token."""
         if not self._node.identity.is_left_out:
-            await self.take(rotation.after_seeing(self._node.identity, await certificate_at(peer)))
+            certificate = await certificate_at(peer)  # the identity may change meanwhile
+            await self.take(rotation.after_seeing(self._node.identity, certificate))
 
     async def take(self, identity: Identity) -> None:
         if identity != self._node.identity:

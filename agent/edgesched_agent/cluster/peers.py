@@ -73,7 +73,9 @@ class Peers:
         if seen.fingerprint == self._node.credential.fingerprint:
             learn(seen.addresses, seen.boot)
         elif seen.mesh == self._node.token.mesh and seen.addresses:
-            if len(self._examining) < ASKS_AT_ONCE:  # it may be a peer with a new token and a new address
+            known = self._registry.profile(seen.name)
+            # It may have a new token too, and the election would look for it where it was.
+            if known and set(known.addresses) != set(seen.addresses) and len(self._examining) < ASKS_AT_ONCE:
                 self._examining.start(self._keyring.examine(seen.addresses))
             if self._is_alone() and not self._has_rotated():
                 self._warn(

@@ -101,6 +101,8 @@ class Listener:
             if isinstance(opening, _LASTING):
                 self._brief.remove(link)
             if self._node.identity.is_left_out and link.peer_key != self._node.keys.node:
+                if peer.role == "node":  # a refusal would stay among its warnings
+                    raise ConnectionError(LEFT_OUT)
                 raise TaskError("overloaded", f"{self._node.profile.name}: {LEFT_OUT}. {HOW_TO_REJOIN}")
             await self._serve(link, opening, peer)
         except TaskError as error:

@@ -109,7 +109,8 @@ def test_a_rotation_that_is_cut_short_ends_on_one_token(site):
         assert {a.token, b.token, c.token} == {old}
         with closing(await offer(b)) as plan:
             c.kill()
-            await rotation._switch(plan, ["a"])
+            plan.links["a"].send(wire.Ready())
+            await plan.links["a"].expect(wire.Ready)
         return plan.token.text()
 
     new = asyncio.run(cut_short())
