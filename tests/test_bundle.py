@@ -138,21 +138,52 @@ def test_one_command_makes_a_box_with_no_network_a_node(bundle, tmp_path):
         )
         assert hidden.returncode == 1 and "cannot run /root/venv/bin/python" in hidden.stderr
 
+        _commands_save_their_work_in_home(box)
         assert "systemctl start" in box.output("edgesched install --dry-run") and main_pid() == pid
         box.output(NVIDIA)
+        # This box covers parts of its /proc, and so far the kernel has given commands none of their own.
+        box.output("mkdir -m 700 /run/whole; mkdir /run/whole/proc; mount -t proc proc /run/whole/proc")
         box.output(f"kill -9 {pid}")
         wait_for(lambda: main_pid() not in (pid, "0"), "the restart")
         wait_for(lambda: box.run("systemctl is-active edgesched").returncode == 0, "readiness")
         made = ["-c=255", "-c=0 -c=3", "-u -c=0", "-f /proc/driver/nvidia/capabilities/gpu3/mig/gi1/access"]
         assert box.output("cat /run/nvidia-files").splitlines() == [f"root {one}" for one in made]
+        assert "confined by namespaces" in box.run("edgesched doctor").stdout
+        _a_service_is_confined(box)
 
         override = re.search(r"```ini\n(.*?)```", (ROOT / "docs/guides/install.md").read_text(), re.DOTALL)[1]
         box.output(
             "cd /etc/systemd/system; mkdir edgesched.service.d; cat > edgesched.service.d/a.conf", override
         )
         box.output("systemctl daemon-reload; systemctl restart edgesched")
+        assert "confined by namespaces" in box.run("edgesched doctor").stdout
+        box.output("chown -R root /home/ann")
+        _a_service_is_confined(box)
         box.output("edgesched policy apply -", '[accounts.lab]\nrun_as = "nobody"\n')
         seen = box.output("edgesched run --account lab -- sh -c 'id -un; grep -E Cap[PEA] /proc/self/status'")
         assert seen.split()[::2] == ["nobody", *["0" * 16] * 3]
         assert "Kept" in box.output("edgesched uninstall; test -s /var/lib/edgesched/identity.json")
         assert box.output("journalctl -t edgesched -n 1").endswith("stopped\n") and main_pid() == "0"
+
+
+def _commands_save_their_work_in_home(box):
+    box.output(
+        "mkdir -p /home/ann/project; edgesched service add lab --allow command,source --json > /run/login"
+    )
+    train = 'cd /home/ann/project; edgesched run --cwd "$PWD" -- touch weights'
+    assert "setfacl -R -m u:edgesched:rwX /home/ann/project" in box.run(train).stderr
+    box.output(f"chown edgesched /home/ann/project; {train}; test -e weights")
+    if "refuses services'" not in box.run("edgesched doctor").stdout:
+        _a_service_is_confined(box)
+
+
+def _a_service_is_confined(box):
+    credential = json.loads(box.output("cat /run/login"))["credential"]
+    run = f"EDGESCHED_CREDENTIAL={credential} EDGESCHED_PEER=127.0.0.1:7420 edgesched run"
+    secrets = "/var/lib/edgesched/identity.json /etc/edgesched/token /etc/edgesched/agent.toml /etc/shadow"
+    script = (
+        f"cat {secrets} /var/cache/edgesched/x; touch /var/cache/edgesched/y; echo saved | tee ~/x result"
+    )
+    assert box.output(f"{run} --cwd /home/ann/project -- sh -c '{script}'") == "saved\n"
+    box.output("rm /home/ann/project/result; test ! -e /var/cache/edgesched/y")
+    assert json.loads(box.output(f"{run} --json -", json.dumps(KERNEL)))["outputs"][0]["data"] == [2, 4]

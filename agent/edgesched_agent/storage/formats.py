@@ -21,7 +21,8 @@ DATA_FOLDERS = ("attempts", "blobs", "commands", "logs", "pieces", "recipes", "r
 SPARE_TMP, SPARE_KERNEL_CACHE = "tmp", "kernel-cache"  # for when the usual ones cannot be used
 _FOLDERS = {*DATA_FOLDERS, SPARE_TMP, SPARE_KERNEL_CACHE, "broker", "homes"}
 _FILES = re.compile(
-    r"(identity|contact|records(-damaged-\d+)?)\.(json|new)|ledger(-damaged(-\d+)?)?\.sqlite(-wal|-shm|-journal)?"
+    r"(identity|contact|records(-damaged-\d+)?)\.(json|new)"
+    r"|(ledger|votes)(-damaged(-\d+)?)?\.sqlite(-wal|-shm|-journal)?"
 )
 
 

@@ -1,6 +1,8 @@
 """The tests of confinement again, as root and on kernels that lack one means or both."""
 
 import json
+import os
+import sys
 
 import pytest
 
@@ -55,8 +57,28 @@ def test_a_node_that_cannot_confine_refuses_and_says_why():
         wait_for(lambda: "cannot confine" in json.dumps(box.red.explain(waiting.id)), "the explanation")
 
 
-def test_it_holds_with_run_as():
+def test_a_gang_is_confined_on_each_node_and_its_members_meet(site):
+    site.start("a", "b")
+    script = f"""
+import glob, os, socket, time
+assert not glob.glob("{site.folder}/*/identity.json")
+address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+if os.environ["NODE_RANK"] == "0":
+    print(socket.create_server(address).accept()[0].recv(9).decode())
+else:
+    while (link := socket.socket()).connect_ex(address):
+        time.sleep(0.05)
+    link.send(b"met")
+"""
+    login = site["a"].add_service("lab", "--allow", "command")
+    with edgesched.connect(credential=login["credential"], peer=site["a"].address) as mesh:
+        assert output(mesh, sys.executable, "-c", script, gang_size=2, timeout_s=50) == "met\n"
+
+
+def test_it_holds_with_run_as_and_for_root_in_another_users_state_folder():
     with new_box(0) as box:
+        os.chown(box.folder / "a", USER, USER)
+        assert output(box.blue, "sh", "-ec", "touch own ~/own; test ! -e /srv/a; id -un") == "root\n"
         applied = box.agent.cli("policy", "apply", "-", input='[accounts.red]\nrun_as = "nobody"\n')
         assert applied.returncode == 0, applied.stderr
         for name in ("work", "lib"):

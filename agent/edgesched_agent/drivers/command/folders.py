@@ -18,9 +18,10 @@ log = logging.getLogger(__name__)
 
 
 class Folders:
-    def __init__(self, state_dir: Path, user: User | None) -> None:
+    def __init__(self, state_dir: Path, user: User | None, *, outside: bool = False) -> None:
+        """They lie `outside` also for a command of the agent's user, if it may not enter the state folder."""
         self.entry = state_dir.resolve() / STATE_FOLDER / secrets.token_hex(8)
-        self._root = temporary_folder() / f"edgesched-{self.entry.name}" if user else self.entry
+        self._root = temporary_folder() / f"edgesched-{self.entry.name}" if user or outside else self.entry
         self._user = user
         self.scratch, self.checkpoint = self._root / "scratch", self._root / "checkpoint"
         self.temporary = self._root / "tmp"  # only a confined command's
@@ -29,7 +30,7 @@ class Folders:
         """Raises TaskError."""
         try:
             self.entry.parent.mkdir(mode=0o700, exist_ok=True)
-            if self._user:
+            if self._root != self.entry:
                 self.entry.symlink_to(self._root)
             self._root.mkdir(mode=0o700)
             for folder in (self.scratch, self.checkpoint, self.temporary):

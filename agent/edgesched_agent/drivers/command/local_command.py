@@ -11,7 +11,7 @@ from edgesched._protocol.wire import Assign, Begin
 from edgesched._text import quoted, size_text
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.drivers.base import DriverContext
-from edgesched_agent.drivers.command import cgroup, checkpoints, folders
+from edgesched_agent.drivers.command import STATE_FOLDER, cgroup, checkpoints, folders
 from edgesched_agent.drivers.command.environment import environment_of
 from edgesched_agent.drivers.command.process_tree import ProcessTree
 from edgesched_agent.drivers.command.shim_messages import Ending, Plan
@@ -56,9 +56,14 @@ class LocalCommand:
         try:
             if name := run_as(context.records.registry.policy(), self.assign.account):
                 self._user = await asyncio.to_thread(find_user, name)
-            self._folders = folders.Folders(context.settings.state_dir, self._user)
+            state_dir, confined = (
+                context.settings.state_dir,
+                is_confined(self.assign.service, self.assign.task),
+            )
+            outside = confined and not context.confiner.reaches(state_dir / STATE_FOLDER)
+            self._folders = folders.Folders(state_dir, self._user, outside=outside)
             await asyncio.to_thread(self._folders.make)
-            if is_confined(self.assign.service, self.assign.task):
+            if confined:
                 await self._confine(self._folders)
             if (source := self.launch.checkpoint) and not self._is_terminated:
                 with contextlib.suppress(TimeoutError):

@@ -6,10 +6,12 @@ enough to kill them all: the end of the socket on its stdin tells it that the ag
 
 import contextlib
 import ctypes
+import getpass
 import json
 import math
 import os
 import select
+import shlex
 import signal
 import socket
 import time
@@ -61,6 +63,8 @@ class _Shim:
         cgroup.remove(plan.cgroup)
         assert self._returncode is not None
         problem = os.read(problems, 4096).decode(errors="replace")
+        if self._returncode > 0 and not (problem or plan.user or os.access(plan.cwd, os.W_OK)):
+            _suggest_access(plan.cwd)
         self._say(Ending(self._returncode, self._was_stopped, self._excess_bytes, problem))
 
     def _supervise(self, plan: Plan, main: int) -> None:
@@ -162,6 +166,17 @@ def _become(plan: Plan, complaints: int) -> NoReturn:
     finally:
         os.write(complaints, problem.encode(errors="replace")[-4096:])
         os._exit(code)
+
+
+def _suggest_access(cwd: str) -> None:
+    """Under the service, commands run as another user than whoever sent them."""
+    with contextlib.suppress(OSError, KeyError):
+        if Path(cwd).is_relative_to("/home"):
+            user = getpass.getuser()
+            fix = shlex.join(["setfacl", "-R", "-m", f"u:{user}:rwX", cwd])
+            os.write(
+                2, os.fsencode(f"edgesched: the user {user} may not write to the --cwd; to let it: {fix}\n")
+            )
 
 
 def _signal_all(*numbers: int) -> None:

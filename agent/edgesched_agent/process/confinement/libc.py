@@ -10,7 +10,8 @@ def call(name: str, *args: int | str | bytes | None) -> int:
     words = (os.fsencode(arg) if isinstance(arg, str) else arg for arg in args)
     result: int = _LIBC[name](*(ctypes.c_long(word) if isinstance(word, int) else word for word in words))
     if result < 0:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number), name)
+        texts = [arg for arg in args if isinstance(arg, str)]
+        raise OSError(number := ctypes.get_errno(), os.strerror(number), " ".join([name, *texts[:2]]))
     return result
 
 

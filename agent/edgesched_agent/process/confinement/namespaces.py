@@ -41,7 +41,7 @@ def enter(grants: Iterable[Grant], temporary: str | None) -> None:
 
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the grandchild
     heard, told = os.pipe()
-    if first := os.fork():
+    if first := _fork():
         os.close(told)
         _end_alike(first, heard)
     _mount_processes(is_root=uid == 0)
@@ -50,7 +50,7 @@ def enter(grants: Iterable[Grant], temporary: str | None) -> None:
     call("pivot_root", ".", ".")
     call("umount2", ".", _DETACH)
     os.chdir("/")
-    if main := os.fork():
+    if main := _fork():
         _reap(main, told)
     os.close(heard)
     os.close(told)
@@ -95,6 +95,15 @@ def _mount_processes(*, is_root: bool) -> None:
 
 def _make_read_only(path: str, flags: int) -> None:
     syscall(_MOUNT_SETATTR, _AT_CWD, path, flags, _READ_ONLY, len(_READ_ONLY))
+
+
+def _fork() -> int:
+    """The child gets the signals that wait, such as a request to stop."""
+    waiting = signal.sigpending()
+    if (child := os.fork()) == 0:
+        for number in waiting:
+            os.kill(os.getpid(), number)
+    return child
 
 
 def _reap(main: int, told: int) -> NoReturn:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import stat
 import sys
 from asyncio.subprocess import PIPE
 from collections.abc import Iterable, Mapping
@@ -50,6 +51,11 @@ class Confiner:
         """Whether a child that is given a file to read cannot open it again, by /proc, to write to it."""
         return "landlock" in self.means.names
 
+    def reaches(self, folder: Path) -> bool:
+        """Whether a child can get at a folder of the agent's. Confined, root cannot enter another user's."""
+        found = [path.stat() for path in (folder, *folder.parents) if path.exists()]
+        return os.geteuid() != 0 or all(one.st_uid == 0 or one.st_mode & stat.S_IXOTH for one in found)
+
     def confinement(self, account: str, user: str | None, variables: Mapping[str, str]) -> Confinement:
         """For a child with this `run_as`, and these variables besides the usual. Raises TaskError."""
         from edgesched_agent.process.confinement import places
@@ -84,7 +90,8 @@ class Confiner:
     def _home(self, account: str, user: str | None) -> str:
         """It lasts, for the caches of pip and of drivers. No other user may enter the state folder."""
         spares = [folder / f"edgesched-{HOMES}-{os.geteuid()}" for folder in temporary_folders(os.environ)]
-        parent = own_folder(spares if user else [self._state_dir / HOMES, *spares], to_execute=True)
+        usual = [] if user or not self.reaches(self._state_dir / HOMES) else [self._state_dir / HOMES]
+        parent = own_folder([*usual, *spares], to_execute=True)
         if parent is None:
             raise TaskError(
                 "overloaded", "no folder can hold the account's home: all are full, read-only or noexec"
