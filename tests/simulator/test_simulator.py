@@ -32,6 +32,7 @@ from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.tasks.attempts import Preassignment, TaskAttempts
 from tests.simulator import network
 from tests.simulator.history import replay_command, run
+from tests.simulator.scenario import play
 from tests.simulator.timeline import Violation
 
 SEEDS = range(320)
@@ -132,10 +133,6 @@ def keep_the_first_of_two_results(patch):
 
 def start_without_a_vote(patch):
     patch.setattr(votes.Votes, "appoint", lambda *_: None)
-
-
-def take_every_attempt_in_doubt_for_unstarted(patch):
-    patch.setattr(Attempts, "fate", lambda *_: Fate.UNSTARTED)
 
 
 def never_ask_a_node_about_an_attempt(patch):
@@ -292,7 +289,6 @@ def take_another_writer_s_change_for_a_conflict(patch):
         (keep_the_first_of_two_results, "merge laws"),
         (answer_a_failed_write_as_synced, "synced first"),
         (start_without_a_vote, "starts once"),
-        (take_every_attempt_in_doubt_for_unstarted, "starts once"),
         (never_ask_a_node_about_an_attempt, "lost for a cause"),
         (admit_anything, "not overcommitted"),
         (ignore_pins, "blobs kept"),
@@ -327,3 +323,10 @@ def test_a_planted_bug_is_caught(plant, check, monkeypatch):
                 return
             caught_by.add(violation.check)
     pytest.fail(f"the check {check!r} never failed; these did: {sorted(caught_by)}")
+
+
+def test_a_node_that_calls_every_attempt_in_doubt_unstarted_is_caught(monkeypatch):
+    """Too few seeds lead there."""
+    monkeypatch.setattr(Attempts, "fate", lambda *_: Fate.UNSTARTED)
+    story = Path(__file__).with_name("scenarios") / "node_is_asked_before_it_offers_the_result.txt"
+    assert "VIOLATION starts once" in play(story.read_text())
