@@ -1,4 +1,4 @@
-"""A command with no retries starts at most once, through freezes and splits. One with retries counts its runs."""
+"""A command with no retries starts at most once, whatever the network does. Any task counts its runs."""
 
 import contextlib
 import json
