@@ -8,7 +8,7 @@ from pathlib import Path
 from edgesched import _state_dir
 from edgesched._protocol.data import SNAPSHOT
 from edgesched._state_dir import CONTACT_FILE, IDENTITY_FILE, StateError, stored_format, too_new
-from edgesched_agent.storage import ledger_file
+from edgesched_agent.storage import ledger_file, vote_file
 from edgesched_agent.storage.ledger_check import examine
 from edgesched_agent.storage.logs import segments
 from edgesched_agent.storage.record_store import RECORDS_FILE
@@ -48,6 +48,7 @@ def _formats(folder: Path) -> Iterator[tuple[Path, int, int]]:
     readers = (
         *((pattern, stored_format, _state_dir.FORMAT) for pattern in _JSON_FILES),
         (ledger_file.LEDGER_FILE, lambda path: examine(path)[0], ledger_file.FORMAT),
+        (vote_file.VOTES_FILE, lambda path: examine(path)[0], vote_file.FORMAT),
         (f"blobs/{SNAPSHOT}*", manifest.stored_format, manifest.FORMAT),
         ("logs/*/*", segments.stored_format, segments.FORMAT),
     )
