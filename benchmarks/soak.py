@@ -2,10 +2,10 @@
 
 Usage: .venv/bin/python -m benchmarks.soak [--minutes 30]     Exits with 1 if anything grew.
 
-Retention is told from a leak by filling it first. One service submits all the work, and is given its full
-count of retained results before the clock starts, so each new result pushes an old one out. Memory, file
-descriptors and disk must then be level from the second quarter of the run to the last. Only commands' logs
-cannot be filled, as they stay for a day: they are counted apart, against the number of commands.
+The coordinator's memory of results is told from a leak by filling it first: one service submits all the
+work, and each new result then pushes an old one out. Memory and file descriptors must be level from the
+second quarter of the run to the last. Durable results and commands' logs stay on disk for a day, so the
+disk is judged against the number of those.
 """
 
 import argparse
@@ -36,6 +36,7 @@ MIB = 2**20
 # What may come and go by chance: an allocator's arena or two, a transfer under way, SQLite's log.
 SLACK = {"MiB": 2.0, "fds": 2, "processes": 0, "disk MiB": 2.0}
 LOG_MIB = 16 / 1024  # for each command: a few blocks
+ROUND_MIB = 2 / 1024  # the durable results of a round
 POLICY = '[fairshare]\nwindow = "1m"\n[accounts.soak]\nbudget = "60%"\n[accounts.other]\nbudget = "40%"\n'
 Sample = Counter[tuple[str, str]]  # by what was measured, and the unit
 
@@ -55,9 +56,9 @@ def check(number: int, task: dict, result: edgesched.Result) -> None:
         assert list(result.outputs) == [number], (number, result)
 
 
-def fill_retention(mesh: edgesched.Mesh) -> None:
+def fill_memory(mesh: edgesched.Mesh) -> None:
     def work():
-        return ((n, task) for n in range(limits.FINISHED_TASKS // 4 + 1) for task in small_tasks(n))
+        return ((n, task) for n in range(limits.FINISHED_TASKS // 2 + 1) for task in small_tasks(n))
 
     for (number, task), result in zip(work(), mesh.map(task for _, task in work()), strict=True):
         check(number, task, result)
@@ -116,7 +117,7 @@ def cpu_s(site: Site) -> float:
     return total_s
 
 
-def judge(samples: list[Sample], commands: int) -> bool:
+def judge(samples: list[Sample], rounds: int) -> bool:
     """Prints the medians of the second quarter and of the last. Returns whether all is level."""
     quarter = max(1, len(samples) // 4)
     rows, grown = defaultdict(list), []
@@ -125,7 +126,9 @@ def judge(samples: list[Sample], commands: int) -> bool:
             statistics.median_low(one[what, unit] for one in part)
             for part in (samples[quarter : 2 * quarter], samples[-quarter:])
         )
-        allowed = LOG_MIB * (commands / len(NODES) / 2 + 1) if what.endswith(" logs") else SLACK[unit]
+        allowed = SLACK[unit] + ROUND_MIB * rounds / 2 * what.endswith(" state")
+        if what.endswith(" logs"):
+            allowed = LOG_MIB * (rounds / COMMAND_EVERY / len(NODES) + 1)  # in two copies
         if late - early > allowed:
             grown.append(f"{what} ({unit})")
         if max(early, late) > (unit == "processes"):
@@ -153,9 +156,9 @@ def soak(site: Site, minutes: float) -> bool:
         MqttService(site.mqtt_port(NODES[1]), login) as service,
     ):
         began = time.monotonic()
-        fill_retention(mesh)
+        fill_memory(mesh)
         print(
-            f"filled retention with {limits.FINISHED_TASKS:,} results in {time.monotonic() - began:.0f} s",
+            f"filled the memory of results in {time.monotonic() - began:.0f} s",
             flush=True,
         )
         samples, rounds, began, began_cpu_s = [], 0, time.monotonic(), cpu_s(site)
@@ -169,7 +172,7 @@ def soak(site: Site, minutes: float) -> bool:
     print(
         f"{minutes:g} min, {rounds:,} rounds, all answers right, {cores:.0%} of a core, {elections} elections"
     )
-    return judge(samples, rounds // COMMAND_EVERY + 1)
+    return judge(samples, rounds)
 
 
 def main() -> None:

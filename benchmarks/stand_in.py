@@ -29,6 +29,7 @@ from edgesched._protocol.wire import (
     Ready,
     Records,
     Release,
+    Released,
     Tunnel,
     Welcome,
     decode_opening,
@@ -163,6 +164,7 @@ class StandIn:
                 link.send(Committed(number))
             case Release():
                 self._rows.clear()
+                link.send(Released())
 
     async def _advertise(self) -> None:
         token = self._crowd.token

@@ -23,6 +23,7 @@ Code = Literal[
     "data_lost",
     "dependency_failed",
     "not_found",
+    "expired",
 ]
 
 _RETRYABLE = frozenset({"overloaded", "lost"})

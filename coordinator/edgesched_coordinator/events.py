@@ -53,6 +53,13 @@ class CallsEnded(Struct, frozen=True):
     outcomes: Outcomes
 
 
+class ResultsRead(Struct, frozen=True):
+    """A service says that it has these tasks' results."""
+
+    service: str
+    ids: Sequence[str]
+
+
 class Recorded(Struct, frozen=True):
     """The records that every node holds now say this."""
 
@@ -85,12 +92,20 @@ class Release(Struct, frozen=True):
     request: Request[Any]
 
 
-class Submit(Request[Report | None], frozen=True):
-    """Answered as `Watch` is. The answer for a new task is None."""
+class Submitted(Struct, frozen=True):
+    key: Key  # to watch. It is not the one that was sent if the task has been renamed
+    fingerprint: bytes
+    repeated: bool = False  # the id was known
+    known: Report | None = None  # as `Watch` answers
+
+
+class Submit(Request[Submitted], frozen=True):
+    """A service's are answered in order, each ahead of all that is `Announce`d of its task."""
 
     service: Service
     spec: Task
     client_node: str | None = None
+    is_fresh: bool = False  # its id is random and was never sent before, so no disk need be asked
 
     @property
     def key(self) -> Key:
@@ -115,11 +130,21 @@ class DeleteData(Request[None], frozen=True):
 
 
 class FindTask(Request[Key], frozen=True):
-    """Refused as `not_found` only once no holder of the ledger may still bring the task."""
+    """Brings the task into memory, where it stays for a moment, for `Watch`, `Cancel` and the queries.
+
+    Refused as `not_found` only once no holder of the ledger may still bring it.
+    """
 
     service: Service
     task_id: str
-    is_accepted: bool = False  # then it is not refused while any node is away
+    accepted_as: bytes = b""  # its fingerprint. Then it is not refused while any node is away
+
+
+class FindLatest(Request[None], frozen=True):
+    """Brings into memory the newest results that the service may see, as `FindTask` does."""
+
+    service: Service
+    limit: int
 
 
 class AwaitNodes(Request[object], frozen=True):
@@ -166,6 +191,7 @@ Event = (
     | Advertised
     | Pinged
     | CallsEnded
+    | ResultsRead
     | Recorded
     | Tick
     | Wake

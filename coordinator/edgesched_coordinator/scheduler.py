@@ -4,7 +4,7 @@
 read. The constructor lists the coordinator's parts, and `handle` says which of them each event goes to.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from edgesched._errors import TaskError
@@ -22,10 +22,12 @@ from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.recovery import GATHER_S, RETURN_S
 from edgesched_coordinator.lifecycle import inputs, outcomes
 from edgesched_coordinator.lifecycle.adoption import Adoption
+from edgesched_coordinator.lifecycle.arrivals import Arrivals
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S, Members
 from edgesched_coordinator.lifecycle.outcomes import attempt_ended
 from edgesched_coordinator.requests import waits
+from edgesched_coordinator.requests.finding import Finding
 from edgesched_coordinator.requests.pending import PendingRequests
 from edgesched_coordinator.requests.staging import Staging
 from edgesched_coordinator.requests.tasks import TaskRequests
@@ -61,7 +63,7 @@ class Scheduler(Queries):
         self._cluster = cluster = _recorded_cluster(name, registry, self._wall_offset_s)
         cluster.expect(cluster.nodes, now + (RETURN_S if restarted else RETURN_WAIT_S))
         self._ledger = ledger = Ledger(
-            name, registry, emit, now, restarted=restarted, etcd_copies=etcd_copies
+            name, registry, emit, now, restarted=restarted, etcd_copies=etcd_copies, first_number=first_number
         )
         self._owed = OwedMeter(ledger.usage, f"owed-{first_number:016x}", now, wall_s)
         self._costs = CostRecords(cluster.costs)
@@ -70,11 +72,13 @@ class Scheduler(Queries):
         self._life = life = Lifecycle(cluster, ledger, emit, first_number, now)
         self._adoption = Adoption(life)
         self._members = Members(life, self._adoption)
+        self._arrivals = Arrivals(ledger)
         self._deployments = Deployments(cluster, emit, life.allocator, first_number, now)
         self._files = FileReplication(cluster, now)
         self._staging = Staging(cluster, self._files, self._deployments, emit)
-        self._tasks = TaskRequests(life, self._adoption, self._advance, self._write)
+        self._tasks = TaskRequests(life, self._adoption, self._effects, self._advance, self._write)
         self._pending = PendingRequests(emit)
+        self._finding = Finding(life, self._tasks.submissions, self._pending)
         # Until the scheduler is open, what members say waits here: only the ledger can tell what it means.
         self._deferred: list[Callable[[float], None]] | None = []
         super().__init__(Sources(cluster, ledger.table, life, ledger, self._deployments, now))
@@ -82,7 +86,7 @@ class Scheduler(Queries):
     @property
     def wake_at(self) -> float:
         """When to hand it `Wake`. Any event may change this."""
-        due = min(self._life.wake_at, self._ledger.replication.wake_at, self._pending.wake_at)
+        due = min(self._life.wake_at, self._ledger.wake_at, self._pending.wake_at)
         return due if self._deferred is None else min(due, self._ledger.wait.wake_at)
 
     def handle(self, event: events.Event, now: float) -> list[Effect]:
@@ -97,7 +101,8 @@ class Scheduler(Queries):
                     self._effects.insert(0, Answer(event, error=error))
             case events.Wake():
                 self._life.wake(now)
-                self._advance(now)
+                self._ledger.review(now)
+                self._restore(now)
             case events.Tick(wall_s):
                 self._tick(wall_s, now)
             case events.Pinged(node, rtt_ms):
@@ -106,16 +111,19 @@ class Scheduler(Queries):
                 self._members.advertised(advert, now)
             case events.CallsEnded(counts):
                 self._deployments.count_outcomes(counts)
+            case events.ResultsRead(service, ids):
+                self._ledger.results.mark_read((service, task_id) for task_id in ids)
+                self._write(now)
             case events.NodeJoined(join, running):
                 self._deployments.is_stale = True
-                self._ledger.replication.joined(join.advert.profile.name)
-                self._once_open(lambda later: self._members.join(join, running, later), now)
+                self._ledger.replication.joined(name := join.advert.profile.name)
+                self._from_node(name, lambda now: self._members.join(join, running, now), now, running)
                 self._advance(now)
             case events.NodeLeft(node):
                 self._deployments.is_stale = True
                 # Its leaving may complete a write, which must not then send an attempt that was meant for it.
-                self._once_open(lambda now: self._members.leave(node, now), now)
-                self._ledger.replication.left(node)
+                self._from_node(node, lambda now: self._members.leave(node, now), now)
+                self._ledger.left(node, now)
                 self._advance(now)
                 self._restore(now)
             case events.Recorded():
@@ -125,6 +133,8 @@ class Scheduler(Queries):
                 self._staging.release(request)
                 self._advance(now)
         self._pending.review(now)
+        if self._ledger.lookups.is_busy:
+            self._write(now)
         effects = self._effects[:]
         self._effects.clear()
         return effects
@@ -134,8 +144,7 @@ class Scheduler(Queries):
         allocator = self._life.allocator
         match request:
             case events.Submit():
-                known = self._tasks.submit(request.service, request.spec, request.client_node, now)
-                self._effects.insert(0, Answer(request, known))
+                self._tasks.submissions.add(request, now)
             case events.Watch(key):
                 self._effects.insert(0, Answer(request, self._tasks.watch(key, now)))
             case events.Cancel(key):
@@ -143,9 +152,10 @@ class Scheduler(Queries):
             case events.DeleteData(service, ref):
                 self._life.delete_data([inputs.look_up(cluster, service, ref)])
                 self._effects.insert(0, Answer(request))
-            case events.FindTask(service, task_id, is_accepted):
-                may_come = cluster.down if is_accepted else bool
-                start(request, waits.for_task(ledger, service, task_id, now, may_come))
+            case events.FindTask():
+                start(request, self._finding.task(request, now))
+            case events.FindLatest():
+                start(request, self._finding.latest(request, now))
             case events.AwaitNodes():
                 start(request, waits.for_nodes(cluster, now))
             case events.AwaitMembers():
@@ -165,17 +175,23 @@ class Scheduler(Queries):
 
     def _received(self, node: str, message: wire.Message, now: float) -> None:
         match message:
-            case wire.Finished() if self._deferred is None and not message.exit:  # by far the most common
+            case wire.Finished() if self._deferred is None and not (message.exit or self._arrivals.waiting):
+                # By far the most common, so it takes the shortest way.
                 attempt_ended(self._life, self._cluster.nodes[node], message, now)
                 self._advance(now)
             case wire.Committed():
-                self._ledger.replication.committed(node, message, now)
+                self._ledger.committed(node, message, now)
                 if message.problem:
                     self._tasks.withdraw_if_stuck(now)
                 (self._advance if message.problem else self._write)(now)  # a commit frees no device
             case wire.Offer():
-                self._ledger.merge(node, message, self._adoption.merge, now)
+                self._ledger.offered(node, message, now)
                 self._restore(now)
+            case wire.Found():
+                self._ledger.found(node, message, now)
+                self._restore(now)
+            case wire.Released():
+                self._ledger.replication.released(node, message, now)
             case wire.Used(rows):
                 for row in rows:
                     self._ledger.usage.merge(row, now)
@@ -184,7 +200,7 @@ class Scheduler(Queries):
                     self._deployments.count_traffic(message, now)
                 elif isinstance(message, wire.Finished) and message.exit:
                     self._deployments.command_ended()
-                self._once_open(lambda now: self._members.hear(node, message, now), now)
+                self._from_node(node, lambda now: self._members.hear(node, message, now), now)
                 self._advance(now)
 
     def _recorded(self, event: events.Recorded, now: float) -> None:
@@ -214,7 +230,8 @@ class Scheduler(Queries):
 
     def _tick(self, wall_s: float, now: float) -> None:
         cluster, window_s = self._cluster, self._life.allocator.policy.window_s
-        self._table.expire(now)
+        self._ledger.results.tick(now)
+        self._finding.tick()
         self._owed.tick(self._life.allocator.owed, window_s, now, wall_s)
         self._ledger.write_usage(window_s, now)
         if self._deferred is None:
@@ -238,6 +255,11 @@ class Scheduler(Queries):
         else:
             self._deferred.append(step)
 
+    def _from_node(
+        self, node: str, step: Callable[[float], None], now: float, running: Sequence[wire.Running] = ()
+    ) -> None:
+        self._once_open(lambda now: self._arrivals.take(node, step, running, now), now)
+
     def _restore(self, now: float) -> None:
         """Takes on the tasks that nodes have offered from their ledgers, and advances."""
         if self._deferred is None and not self._ledger.replication.offering:
@@ -248,7 +270,7 @@ class Scheduler(Queries):
         """Does all that can be done now: opens, plans replicas, places tasks and writes the ledger."""
         if self._deferred is not None:
             if not self._ledger.wait.is_complete(self._ledger.replication.offering, now):
-                return self._ledger.replication.send(now)
+                return self._ledger.send(now)
             deferred, self._deferred = self._deferred, None
             self._adoption.restore(now, patient=self._ledger.expects_rows(now))
             for step in deferred:
@@ -260,9 +282,7 @@ class Scheduler(Queries):
         return self._write(now)
 
     def _write(self, now: float) -> None:
-        while self._table.expired:
-            self._ledger.replication.spread(self._table.expired.pop())
-        self._ledger.replication.send(now, self._life.dispatcher.may_gather)
+        self._ledger.send(now, self._life.dispatcher.may_gather)
 
 
 def _recorded_cluster(name: str, registry: Registry, wall_offset_s: float) -> ClusterState:

@@ -37,8 +37,10 @@ class PendingTask:
     id: str
     builder: TaskBuilder | None = None  # None: it was sent before, and is only asked for
     is_first: bool = False  # so that the mesh says if it knows the id
+    is_fresh: bool = False  # its id has just been drawn, and is yet to be sent
     patient: bool = False  # it is sent again while the mesh is overloaded
     on_end: Callable[[], None] = lambda: None
+    on_read: Callable[[str], None] | None = None  # called with its id, when the program takes the result
     outcome: Result | Exception | None = None
     report: Report | None = None
     request: OpenRequest | None = None  # its latest
@@ -47,7 +49,7 @@ class PendingTask:
     @classmethod
     def of(cls, builder: TaskBuilder, *, patient: bool = False) -> Self:
         """The mesh knows a drawn id only if a forked child has sent this very task, which is no repeat."""
-        return cls(builder.id, builder, builder.is_named, patient)
+        return cls(builder.id, builder, builder.is_named, not (builder.is_named or builder.large), patient)
 
     @property
     def repeated(self) -> bool:
@@ -58,6 +60,9 @@ class PendingTask:
         assert self.outcome is not None
         if isinstance(self.outcome, Exception):
             raise self.outcome
+        if on_read := self.on_read:
+            self.on_read = None
+            on_read(self.id)
         return self.outcome
 
 
@@ -210,10 +215,11 @@ class Client:
 
         number, builder = self.connection.next_number(), pending.builder
         message = (
-            Submit(number, pending.id, builder.body, pending.is_first)
+            Submit(number, pending.id, builder.body, pending.is_first, pending.is_fresh)
             if builder
             else Watch(number, pending.id)
         )
+        pending.is_fresh = False
         pending.request = self.connection.request(message, on_answer)
 
     def _on_report(self, pending: PendingTask, report: Report) -> None:
@@ -279,6 +285,8 @@ class Client:
             exit_code=report.exit_code,
             repeated=report.repeated,
         )
+        if sum([len(output.data) for output in report.outputs if output.data]) > limits.SMALL_OUTPUT_BYTES:
+            pending.on_read = self.connection.read.append
         self._end(pending, result)
 
     def _end(self, pending: PendingTask, outcome: Result | Exception) -> None:

@@ -18,6 +18,7 @@ from edgesched._protocol.wire import (
     Attached,
     Call,
     Ended,
+    HaveRead,
     Message,
     Refused,
     Repeated,
@@ -68,6 +69,7 @@ class Connection:
         self._unanswered: dict[int, OpenRequest] = {}
         self._unsent: deque[int] = deque()  # the numbers of requests that wait for room on the link
         self._has_unsent = asyncio.Event()
+        self.read: deque[str] = deque()  # ids of results that the program has taken. Any thread may add
         self._ended_by: Exception | None = None
         self._attaching: asyncio.Task[None] | None = None
 
@@ -93,6 +95,7 @@ class Connection:
             raise
 
     async def close(self) -> None:
+        self._send_read()
         self._end(Unreachable(CLOSED))
         if self._attaching:
             self._attaching.cancel()
@@ -107,6 +110,8 @@ class Connection:
         if self.link and self.link.has_room and not self._unsent:
             self.link.send(message)
         else:
+            if isinstance(message, Submit):  # while it waits, a forked child may send it too
+                request.message = replace(message, is_fresh=False)
             self._unsent.append(message.number)
             self._has_unsent.set()
         return request
@@ -196,6 +201,7 @@ class Connection:
                     link.listen(self._on_message)
                     while not (await asyncio.wait([link.closed], timeout=HEARTBEAT_S))[0]:
                         link.beat(_SILENCE_S)
+                        self._send_read()
                         self.context.refresh()  # a coordinator that was revoked need not say so
                 finally:
                     self._lost_at = time.monotonic()
@@ -206,11 +212,15 @@ class Connection:
         except Exception as error:  # noqa: BLE001 - whoever waits, now or later, is given it
             self._end(error)
 
+    def _send_read(self) -> None:
+        if self.link and self.read:
+            self.link.send(HaveRead(tuple([self.read.popleft() for _ in range(len(self.read))])))
+
     def _note_sent(self) -> None:
         """The next coordinator may know these tasks from this very client."""
         for number in self._unanswered.keys() - set(self._unsent):
             if isinstance((sent := self._unanswered[number]).message, Submit):
-                sent.message = replace(sent.message, is_first=False)
+                sent.message = replace(sent.message, is_first=False, is_fresh=False)
 
     async def _send_unsent(self, link: Link) -> None:
         """As fast as the coordinator reads: a backlog may be far larger than a link's buffer."""
@@ -235,7 +245,7 @@ class Connection:
                 self.on_repeated(waiting.message.id)
         elif isinstance(message, Accepted):
             if (waiting := self._unanswered.get(message.number)) and isinstance(waiting.message, Submit):
-                waiting.message = Watch(message.number, waiting.message.id, is_accepted=True)
+                waiting.message = Watch(message.number, waiting.message.id, message.fingerprint)
         elif isinstance(message, Routes):
             self.on_routes(message)
         elif isinstance(message, Attached):

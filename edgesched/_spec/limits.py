@@ -34,8 +34,14 @@ INFERENCE_FRAME_BYTES = INFERENCE_BYTES + MIB  # with its names and shapes
 
 WAITING_TASKS = 10_000  # per service
 WAITING_BYTES = 256 * MIB  # per service
-FINISHED_TASKS = 50_000  # per service
-FINISHED_BYTES = 128 * MIB  # per service
+FINISHED_TASKS = 50_000  # per service, of those that are not durable
+FINISHED_BYTES = 32 * MIB  # the same
+SMALL_OUTPUT_BYTES = 1 * KIB  # a result's inline outputs are stored apart if they are larger
+READ_RESULT_BYTES = 1024 * MIB  # per service, of such outputs once they have been read
+CACHED_RESULTS = 2_000  # durable ones, in the coordinator's memory
+CACHED_RESULT_BYTES = 16 * MIB
+CACHED_FAILURES = 1_000  # per service, beside those: the status page searches them
+LOOKED_UP_KEYS = 500  # in one query
 EXPLAINED_TASKS = 2_000  # the latest finished, whose scores are kept
 RETENTION_S = 24 * 3600.0
 

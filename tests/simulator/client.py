@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from functools import partial
 
 import msgspec
@@ -13,6 +14,7 @@ from edgesched._protocol.records import Service
 from edgesched._spec.task import Arg, Needs, Task
 from tests.simulator.network import HEARTBEAT_S, Link
 from tests.simulator.node.agent import Agent
+from tests.simulator.node.disk import TWIN
 from tests.simulator.node.leader import Request
 from tests.simulator.operator import ACCOUNTS
 from tests.simulator.site import MODELS, Site
@@ -33,11 +35,14 @@ class Client:
         self._process = Process(site.timeline, host or site.timeline.random.choice(site.names), name)
         self._sent = 0  # requests, which are numbered by it
         self._ids: list[str] = []
-        self._start_once: set[int] = set()  # requests that are never sent again once they are accepted
+        self._start_once: dict[int, Task] = {}  # requests that are never sent again once they are accepted
+        self._submitted: list[Task] = []
+        self._have_outputs: set[str] = set()
         self._link: Link | None = None
         self._attached = self._searching = self._beating = False
         # An SDK waits on for the result. An MQTT service stops at `accepted`, and only the ledger has it.
         self._waits = site.timeline.chance(0.6)
+        self._reads = site.timeline.chance(0.7)
         self._durable_share = site.timeline.random.choice((0.4, 0.9, 1.0, 1.0))
 
     def act(self) -> None:
@@ -46,12 +51,15 @@ class Client:
 
     def submit(self, task: Task) -> None:
         self._ids.append(task.id)
+        if task.kind == "function":
+            self._have_outputs.add(task.id)
         if task.durable:
             self._site.checker.durable.add((self._service.name, task.id))
         needs = f"retries={task.retries} durable={task.durable} after={task.after} args={len(task.args)}"
         self._site.timeline.note("task", self.name, f"{task.id} {task.kind} {needs}")
         if task.starts_once:
-            self._start_once.add(self._sent)
+            self._start_once[self._sent] = task
+        self._submitted.append(task)
         self._send(wire.Submit(self._sent, task.id, msgspec.msgpack.encode(task)))
 
     def cancel(self, task_id: str) -> None:
@@ -64,9 +72,12 @@ class Client:
             self.cancel(timeline.random.choice(self._ids[-3:]))
         elif self._ids and timeline.chance(0.1):
             self._send(wire.Watch(self._sent, timeline.random.choice(self._ids)))
+        elif self._ids and timeline.chance(0.06):  # as a program does that resumes its work
+            task = timeline.random.choice(self._submitted)
+            self._send(wire.Submit(self._sent, task.id, msgspec.msgpack.encode(task)))
         else:
             task = self._draw_task(f"{self.name}{self._sent}")
-            if self._site.shared and task.id != "twin":
+            if self._site.shared and task.id != TWIN:
                 task = self._contending(task)
                 task = self._beside_replicas(task) if self._site.models else task
             self.submit(task)
@@ -82,7 +93,7 @@ class Client:
     def _draw_task(self, task_id: str) -> Task:
         chance, choice = self._site.timeline.chance, self._site.timeline.random.choice
         if chance(0.07):  # a service's mistake: one id for several bodies
-            return Task("twin", "function", "f", priority=choice((0, 1)))
+            return Task(TWIN, "function", "f", priority=choice((0, 1)))
         if self._site.brisk and chance(0.85):
             return Task(task_id, "function", "f")
         data = [choice(self._data)] if chance(0.3) else []
@@ -90,11 +101,14 @@ class Client:
             self._data.remove(data[0])
             self._site.checker.inputs[data[0].ref] = (self._service.name, task_id)
         node = choice(self._site.names) if chance(0.15) else None
+        refs = [holding.ref for holding in data]
+        if (earlier := choice(self._ids[-4:] or [""])) in self._have_outputs and chance(0.3):
+            refs.append(f"{earlier}/0")
         return Task(
             task_id,
             "function",
             "f",
-            args=tuple(Arg("in", None, None, ref=holding.ref) for holding in data),
+            args=tuple(Arg("in", None, None, ref=ref) for ref in refs),
             needs=Needs(count=choice((None, 0.25, 0.5, 0.6, 1.0)), node=node),
             after=(choice(self._ids[-2:]),) if self._ids and chance(0.25) else (),
             deadline_ms=800.0 if chance(0.05) else None,
@@ -171,8 +185,16 @@ class Client:
             report = message.report
             if self.unanswered.pop(message.number, None) and report.final:
                 self._site.timeline.counts[f"told {report.error.code if report.error else 'succeeded'}"] += 1
-        elif isinstance(message, wire.Ended) and message.number in self._start_once & self.unanswered.keys():
-            self.unanswered[message.number] = wire.Watch(message.number, message.report.id, is_accepted=True)
+                if report.state == "succeeded" and self._reads:
+                    self._site.checker.read.add((self._service.name, report.id))
+                    link.send(wire.HaveRead((report.id,)))
+        elif (
+            isinstance(message, wire.Ended)
+            and message.number in self._start_once.keys() & self.unanswered.keys()
+        ):
+            task = self._start_once[message.number]
+            fingerprint = hashlib.sha256(msgspec.msgpack.encode(task, order="sorted")).digest()
+            self.unanswered[message.number] = wire.Watch(message.number, task.id, fingerprint)
 
     def _beat_soon(self) -> None:
         if self.unanswered and not self._beating:

@@ -153,7 +153,12 @@ class Faults:
 
         def lose_rows() -> None:
             lost = Disk(self._timeline, name)
-            lost.rows = {key: disk.rows.pop(key) for key in list(disk.rows) if self._timeline.chance(0.5)}
+            lost.is_real = False
+            for table in (disk.ledger.tasks, disk.ledger.results):
+                for key in [key for key in table if self._timeline.chance(0.5)]:
+                    del table[key]
+                    disk.ledger.read.pop(key, None)
+            lost.rows = {key: row for key, row in disk.index().items() if row}
             self._site.checker.disks.append(lost)
             if self._timeline.chance(0.5):
                 self._site.lose_votes(name)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from unittest.mock import patch
 
 from edgesched._spec import limits
 from tests.simulator.checks.audit import check_merging, check_promises, divided, unconverged
@@ -32,8 +33,11 @@ def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
     names = "abcde"[: random.choice((1, 2, 2, 3, 3, 3, 4, 4, 5, 5))]
     site = Site(timeline, names, shared=seed % 2 == 1, brisk=seed % 16 == 6, models=seed % 4 == 3)
     timeline.note(f"{len(site.names)} nodes", "")
-    waiting, finished = random.choice((3, 6, 100)), random.choice((4, 100, 100, 100))
-    with small_limits(100 if site.brisk else waiting, finished):
+    waiting, cached = random.choice((3, 6, 100)), random.choice((1, 1, 4, 100))
+    if timeline.chance(0.2):
+        for disk in site.disks.values():
+            disk.ledger.size_bytes = random.choice((15_000, 30_000))
+    with small_limits(100 if site.brisk else waiting, cached):
         data = stock(site)
         for name in site.names:
             timeline.at(random.uniform(0.0, 0.1), None, Agent, site, name)
@@ -140,11 +144,13 @@ def _await(site: Site, find_unconverged: Callable[[], Violation | None]) -> None
 
 
 @contextmanager
-def small_limits(waiting: int, finished: int) -> Iterator[None]:
+def small_limits(waiting: int, cached: int) -> Iterator[None]:
     """So that a dozen tasks reach them. Timers keep their real lengths."""
-    usual = limits.WAITING_TASKS, limits.FINISHED_TASKS
-    limits.WAITING_TASKS, limits.FINISHED_TASKS = waiting, finished
-    try:
+    small = {
+        "WAITING_TASKS": waiting,
+        "CACHED_RESULTS": cached,
+        "CACHED_FAILURES": cached,
+        "FINISHED_TASKS": 4 * cached,
+    }
+    with patch.multiple(limits, **small):
         yield
-    finally:
-        limits.WAITING_TASKS, limits.FINISHED_TASKS = usual

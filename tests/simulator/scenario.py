@@ -175,10 +175,6 @@ class Script:
                 view = agent.leader.scheduler.explain(("S", task_id), agent.process.now).task
                 self._narrator.lines.append(f"{name}: {view.reason or view.state}")
 
-    def retain(self, results: str) -> None:
-        """Only so many results are kept, so that the next makes the oldest expire."""
-        limits.FINISHED_TASKS = int(results)
-
     # Faults
 
     def start(self, *nodes: str) -> None:
@@ -293,7 +289,7 @@ def play(text: str, trace: Callable[[str], None] | None = None) -> str:
     if commands[-1] != "settle":
         raise ValueError("a scenario must end with settle")
     script, played = Script("".join(sorted(names)), trace), []
-    with small_limits(limits.WAITING_TASKS, limits.FINISHED_TASKS):
+    with small_limits(limits.WAITING_TASKS, limits.CACHED_RESULTS):
         for line, command, following in zip(lines, commands, [*commands[1:], ""], strict=True):
             played.append(line)
             if not command:

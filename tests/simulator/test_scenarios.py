@@ -112,7 +112,7 @@ def test_a_node_that_takes_an_unreadable_ledger_for_empty_loses_a_result(monkeyp
     real = LedgerHolder.failed
 
     def failed(self, *args):
-        return real(self, *args) if self._next_page is None else self.read([], None)
+        return real(self, *args) if self._next_page is None else self.read([], None, False)
 
     monkeypatch.setattr(LedgerHolder, "failed", failed)
     assert "VIOLATION never reopens" in play(SCENARIOS["unreadable_ledger_holds_a_result"])

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from edgesched._protocol.attempts import Fate
 from edgesched._protocol.commands import NO_HISTORY
 from edgesched._protocol.records import Service
-from edgesched._protocol.wire import Claim, Release
+from edgesched._protocol.wire import Claim, Committed, Release
 from edgesched._spec.models import Model
 from edgesched._transport import link
 from edgesched_coordinator.cluster import concurrent, election, registry
@@ -21,12 +21,17 @@ from edgesched_coordinator.deployments import controller, group
 from edgesched_coordinator.deployments.replica_planner import ReplicaPlanner
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger import recovery, replication, rows
+from edgesched_coordinator.ledger.ledger import Ledger
+from edgesched_coordinator.ledger.lookups import Lookups
+from edgesched_coordinator.ledger.repair import Repair
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle import dispatch, inquiries, votes
 from edgesched_coordinator.node import gang
 from edgesched_coordinator.node.attempts import Attempts
 from edgesched_coordinator.node.ledger_holder import LedgerHolder
 from edgesched_coordinator.node.replicas import NodeReplicas
+from edgesched_coordinator.placement import binding
+from edgesched_coordinator.requests.submissions import Submissions
 from edgesched_coordinator.state.capacity import Reservations
 from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.tasks.attempts import Preassignment, TaskAttempts
@@ -54,8 +59,17 @@ MUST_OCCUR = [
     *("fault: failing disk", "ledger unreadable", "fault: damaged ledger", "ledger salvaged"),
     *("name still taken", "usage written"),
     *("packet resent", "probe vanished", "unsynced write dropped", "write failed", "blob evicted"),
-    *("failover", "adoption", "groups merged", "two results merged", "refusal", "release", "withdrawn"),
-    *("result expired", "told overloaded", "told lost", "told cancelled", "told dependency_failed"),
+    *("failover", "adoption", "groups merged", "result copied", "refusal", "release", "withdrawn"),
+    *(
+        "result evicted",
+        "payload dropped",
+        "out of room",
+        "large output passed on",
+        "told overloaded",
+        "told lost",
+        "told cancelled",
+        "told dependency_failed",
+    ),
     *("told conflict", "input discarded", "policy applied", "drain", "undrain", "calm history"),
     *("gang of 2 started", "gang of 3 started", "told timeout"),
     *("command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
@@ -115,12 +129,43 @@ def trust_a_preassignment_before_it_is_synced(patch):
 
 
 def release_before_the_holders_catch_up(patch):
-    def release(self):
-        for name in sorted(self._to_release.keys() - self.offering):
-            del self._to_release[name]
+    def release(self, may_release, now):
+        for name in sorted(self.to_release.keys() - self.offering):
+            del self.to_release[name]
             self._emit(Send(name, Release()))
+        return []
 
-    patch.setattr(replication.Replication, "_release", release)
+    patch.setattr(replication.Replication, "release", release)
+
+
+def release_before_results_are_copied(patch):
+    patch.setattr(Repair, "may_release", lambda *_: True)
+
+
+def forget_an_id_with_its_result(patch):
+    patch.setattr(Submissions, "_look_up", lambda self, one, keys, now: self._looked_up(one, None, now))
+
+
+def ask_one_holder_before_repair_has_settled(patch):
+    patch.setattr(Lookups, "_one_will_do", lambda self: bool(self._repair.complete))
+
+
+def drop_unread_results_to_make_room(patch):
+    real = replication.Replication.write
+
+    def write(self, key, *more):
+        real(self, key, *more)
+        self.mark_read(key)
+
+    patch.setattr(replication.Replication, "write", write)
+
+
+def drop_one_of_two_tasks_with_one_id(patch):
+    patch.setattr(Ledger, "_move", lambda *_: None)
+
+
+def send_a_task_without_the_outputs_that_it_names(patch):
+    patch.setattr(binding, "with_outputs", lambda spec, reports: spec)
 
 
 def let_a_later_attempt_beat_a_result(patch):
@@ -204,8 +249,12 @@ def wait_for_no_other_rank(patch):
 
 
 def answer_a_failed_write_as_synced(patch):
-    real = LedgerHolder.written
-    patch.setattr(LedgerHolder, "written", lambda self, problem=None: real(self))
+    real = LedgerHolder._refuse
+
+    def refuse(self, problem):
+        return [Committed(one.number) if isinstance(one, Committed) else one for one in real(self, problem)]
+
+    patch.setattr(LedgerHolder, "_refuse", refuse)
 
 
 def release_a_hold_before_its_worker_has_exited(patch):
@@ -285,6 +334,12 @@ def take_another_writer_s_change_for_a_conflict(patch):
         (acknowledge_at_one_copy, "synced first"),
         (trust_a_preassignment_before_it_is_synced, "synced first"),
         (release_before_the_holders_catch_up, "released safely"),
+        (release_before_results_are_copied, "released safely"),
+        (forget_an_id_with_its_result, "id stays taken"),
+        (ask_one_holder_before_repair_has_settled, "never reopens"),
+        (drop_unread_results_to_make_room, "unread kept"),
+        (drop_one_of_two_tasks_with_one_id, "nothing lost"),
+        (send_a_task_without_the_outputs_that_it_names, "inputs bound"),
         (let_a_later_attempt_beat_a_result, "never reopens"),
         (keep_the_first_of_two_results, "merge laws"),
         (answer_a_failed_write_as_synced, "synced first"),

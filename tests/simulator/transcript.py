@@ -13,8 +13,11 @@ def describe(message: object) -> str | None:
     match message:
         case wire.Offer(rows, last):
             return f"offer{'' if last else ' (part)'} {_rows(rows)}"
-        case wire.Commit(number, rows, drops):
-            return f"commit {number} {_rows(rows)}" + "".join(f" drop {task_id}" for _, task_id in drops)
+        case wire.Commit(number, rows, drops, copies):
+            dropped = "".join(f" drop {task_id}" for _, task_id in drops)
+            return f"commit {number} {_rows(rows)}{dropped}" + (f" copies {_rows(copies)}" if copies else "")
+        case wire.Found(number, None, rows) if rows:
+            return f"found {number} {_rows(rows)}"
         case wire.Assign():
             return f"assign {message.task.id} to {message.device} as attempt {message.attempt}"
         case wire.Finished():

@@ -19,7 +19,9 @@ from edgesched._protocol.wire import (
     Join,
     Measure,
     Offer,
+    Query,
     Release,
+    Released,
     Stop,
     StoreChanged,
     Vote,
@@ -31,6 +33,7 @@ from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.effects import Announce, Answer, Open, Publish, Send
 from edgesched_coordinator.node import voter
 from edgesched_coordinator.scheduler import Scheduler
+from tests.support.memory_ledger import MemoryLedger
 
 GIB = 1 << 30
 KERNEL = {"kernel": "k", "source": "...", "global_size": [4]}
@@ -84,7 +87,7 @@ class FakeMesh:
     def __init__(self, names="abc", **options):
         self.now = 100.0
         self.scheduler = Scheduler("a", Registry(), self.now, restarted=True, first_number=1)
-        self.disks = {}  # node: its rows by key
+        self.disks = {}  # node: its MemoryLedger, or before it joins its rows by key
         self.full = set()  # nodes whose writes fail
         self.slow = set()  # nodes whose commits wait for `sync`
         self.unsynced = []
@@ -170,10 +173,14 @@ class FakeMesh:
                 running,
             )
         )
-        rows = tuple(self.disks.setdefault(name, {}).values())
-        self.give(events.Received(name, Offer(rows, last=True)))
+        self.give(events.Received(name, self.offer(name)))
         self.running |= {one.assign.task.id: (name, one.assign) for one in running if not one.finished}
         self.collect()
+
+    def offer(self, name):
+        if not isinstance(disk := self.disks.get(name, {}), MemoryLedger):
+            disk = self.disks[name] = MemoryLedger(disk.values(), self.now)
+        return Offer(tuple(disk.offer(self.now)), True, bool(disk.results))
 
     def leave(self, name):
         self.running = {task_id: at for task_id, at in self.running.items() if at[0] != name}
@@ -225,8 +232,13 @@ class FakeMesh:
             self.handle(events.Wake())
         self.now = end
         self.handle(events.Tick(end))
+        for disk in self.disks.values():
+            if isinstance(disk, MemoryLedger):
+                disk.tidy(end)
 
     def task(self, task_id):
+        self.handle(request := events.FindTask(OPERATOR_SERVICE, task_id))
+        self.handle(events.Release(request))
         return self.table.find("operator", task_id, self.now)
 
     def explain(self, task_id):
@@ -251,7 +263,7 @@ class FakeMesh:
         self.slow.discard(name)
         for effect in [effect for effect in self.unsynced if effect.node == name]:
             self.unsynced.remove(effect)
-            self._commit(name, effect.message)
+            self.carry_out(effect)
         self.collect()
 
     def collect(self):
@@ -279,12 +291,15 @@ class FakeMesh:
                 self.give(events.Received(node, answer))
             case Send(node, Fence(attempt)):
                 self.give(events.Received(node, Fenced(attempt, self.fates.get(attempt, Fate.UNSTARTED))))
-            case Send(node, Commit()) if node in self.slow:
+            case Send(node, Commit() | Query()) if node in self.slow:
                 self.unsynced.append(effect)
+            case Send(node, Query() as query):
+                self.give(events.Received(node, self.disks[node].answer(query, self.now)))
             case Send(node, Commit() as commit):
                 self._commit(node, commit)
             case Send(node, Release()):
                 self.disks[node].clear()
+                self.give(events.Received(node, Released()))
             case Send(_, Measure() | Stop()):
                 self.sent.append(effect)
             case Send():
@@ -298,9 +313,6 @@ class FakeMesh:
         self.give(events.Recorded(value))
 
     def _commit(self, node, commit):
-        if node not in self.full:
-            self.disks[node] |= {(row.service, row.id): row for row in commit.rows}
-            for key in commit.drops:
-                self.disks[node].pop(key, None)
-        problem = "has a full disk" if node in self.full else None
-        self.give(events.Received(node, Committed(commit.number, problem)))
+        failure = Committed(commit.number, "has a full disk")
+        answer = failure if node in self.full else self.disks[node].commit(commit, self.now)
+        self.give(events.Received(node, answer))

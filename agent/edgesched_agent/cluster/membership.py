@@ -26,8 +26,10 @@ from edgesched_coordinator.node.ledger_holder import (
     Disconnect,
     DiskJob,
     LedgerHolder,
+    Read,
     ReadPage,
     Reopen,
+    Tidy,
     Unreadable,
     Unwritable,
     Write,
@@ -113,7 +115,7 @@ class Membership:
             match effect:
                 case wire.Message():
                     session.link.send(effect)
-                case Write() | ReadPage() | Reopen():
+                case Write() | Read() | ReadPage() | Tidy() | Reopen():
                     session.disk_jobs.put_nowait(effect)
                 case CastVotes():
                     session.vote_jobs.put_nowait(effect)
@@ -145,10 +147,15 @@ class Membership:
     async def _do(self, job: DiskJob, holder: LedgerHolder) -> Sequence[Effect]:
         try:
             match job:
-                case Write(wire.Commit(_, rows, drops)):
-                    await self.ledger.commit(rows, drops)
+                case Write(wire.Commit() as commit):
+                    return holder.written(await self.ledger.commit(commit))
                 case Write():
                     await self.ledger.clear()
+                    return holder.written(wire.Released())
+                case Read(query):
+                    return holder.found(await self.ledger.answer(query))
+                case Tidy():
+                    return holder.tidied(await self.ledger.tidy())
                 case ReadPage(start):
                     return holder.read(*await self.ledger.page(start))
                 case Reopen():
@@ -157,7 +164,6 @@ class Membership:
             return holder.damaged()
         except LedgerUnwritable as error:
             return holder.failed(str(error), time.monotonic())
-        return holder.written()
 
     async def _cast_votes(self, session: _Session) -> None:
         while True:

@@ -9,19 +9,20 @@ import os
 import shutil
 import sqlite3
 import time
-import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-from edgesched._protocol.wire import Row
+from edgesched._protocol.wire import Commit, Committed, Found, Query, Row
 from edgesched._spec import limits
 from edgesched._state_dir import StateError, sync_path, too_new
 from edgesched_agent.node.warnings import Warn, log_only
+from edgesched_agent.storage import result_tables
 from edgesched_agent.storage.ledger_check import examine
 from edgesched_agent.storage.record_store import damaged_name
+from edgesched_agent.storage.result_tables import checksum
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +35,23 @@ _PAGE_BYTES = limits.MIB
 _STATEMENT_ROWS = 32
 _STATEMENT_BYTES = 64 * limits.KIB  # each cached statement keeps a copy of its last values
 _CLOCK_STEP_S = 1.0  # it is saved no more often, as that writes another page
+_CHECKED_SEGMENTS = 32  # the newest, at the start. The other results are checked as they are read
+_CHECKED_BYTES = 64 * limits.MIB  # a smaller file is checked whole
+_RESERVE_BYTES = 16 * limits.MIB  # of the disk, that a large ledger leaves: even a delete needs room
+_IDLE_PAGES = 4096  # of a file that has shrunk, which are kept for use again
 T = TypeVar("T")
 
+# `tasks` has the unfinished tasks and the usage records. In format 1 it had the results too, and those are
+# offered like the rest, which makes the coordinator store them as results.
 # `at` is by the ledger's own clock, which counts only the time that its agent has run. So no wall clock
 # is trusted, and a result never expires early.
-_SCHEMA = f"""
-BEGIN;
+_SCHEMA = """
 CREATE TABLE tasks (
     service TEXT NOT NULL, id TEXT NOT NULL, rank BLOB NOT NULL, at REAL NOT NULL, body BLOB NOT NULL,
     checksum INTEGER NOT NULL, UNIQUE (service, id)
 );
 CREATE TABLE clock (seconds REAL NOT NULL);
 INSERT INTO clock VALUES (0);
-PRAGMA user_version = {FORMAT};
-COMMIT;
 """
 _SELECT = "SELECT rowid, service, id, rank, at, body, checksum FROM tasks WHERE rowid > ? ORDER BY rowid"
 _REPLACING = (
@@ -77,9 +81,11 @@ class LedgerFile:
         self._db: sqlite3.Connection | None = None
         self._clock_offset_s = -time.monotonic()
         self._clock_saved_s = -math.inf
+        self._has_result_tables = False  # a file of format 1 gets them with its first write
+        self._full: tuple[str, ...] = ()
 
     async def open(self) -> str | None:
-        """Checks the whole file, and returns why it cannot be used. Raises StateError for a newer format."""
+        """Checks the file, and returns why it cannot be used. Raises StateError for a newer format."""
         try:
             with contextlib.suppress(LedgerDamaged):  # it has been replaced
                 await self._do(self._verify, patient=True)
@@ -90,22 +96,40 @@ class LedgerFile:
     async def rows(self) -> AsyncIterator[Row]:
         after: int | None = 0
         while after is not None:
-            rows, after = await self.page(after)
+            rows, after, _ = await self.page(after)
             for row in rows:
                 yield row
 
-    async def page(self, after: int) -> tuple[list[Row], int | None]:
-        """Some rows, and where the next page starts, if there is one. The first starts at 0."""
+    async def page(self, after: int) -> tuple[list[Row], int | None, bool]:
+        """Some rows to offer; where the next page starts, if anywhere; and whether there are results."""
         if not (self._db or self._unsalvaged.exists() or (self._path.exists() and self._path.stat().st_size)):
-            return [], None  # it could not be made
-        return await self._do(lambda db: self._page(db, after))
+            return [], None, False  # it could not be made
+        return await self._do(lambda db: (*self._page(db, after), self._has_results(db)))
 
-    async def commit(self, rows: Sequence[Row], drops: Sequence[tuple[str, str]]) -> None:
+    async def commit(self, commit: Commit) -> Committed:
         """Returns once it is synced to disk."""
-        await self._do(lambda db: self._commit(db, rows, drops))
+        return await self._do(lambda db: self._commit(db, commit))
+
+    async def answer(self, query: Query) -> Found:
+        def read(db: sqlite3.Connection) -> Found:
+            if self._has_result_tables:
+                return result_tables.answer(db, query, self._clock())
+            return Found(query.number, answered=limits.LOOKED_UP_KEYS)
+
+        return await self._do(read)
+
+    async def tidy(self) -> bool:
+        """Drops some results whose time is up, or shrinks the file. Returns whether there may be more."""
+        return self._has_result_tables and await self._do(self._tidy)
 
     async def clear(self) -> None:
-        await self._do(lambda db: db.executescript("DELETE FROM tasks; PRAGMA incremental_vacuum;"))
+        def drop_all(db: sqlite3.Connection) -> None:
+            tables = "".join(f"DROP TABLE IF EXISTS {name};" for name in result_tables.TABLES)
+            _run_script(db, f"DELETE FROM tasks; {tables}")
+            self._has_result_tables, self._full = False, ()
+            db.executescript("PRAGMA incremental_vacuum")
+
+        await self._do(drop_all, patient=True)
 
     async def close(self) -> None:
         await asyncio.get_running_loop().run_in_executor(self._thread, self._disconnect)
@@ -115,8 +139,12 @@ class LedgerFile:
         hung = LedgerUnwritable(f"the disk has not answered for {HUNG_S:g} s")
         if self._overdue and not self._overdue.done():
             raise hung
-        job = self._thread.submit(self._guarded, work)
         try:
+            if late := self._overdue:  # no one waited to hear of any damage that it found
+                self._overdue = None
+                if isinstance(damage := late.exception(), LedgerDamaged):
+                    raise damage
+            job = self._thread.submit(self._guarded, work)
             async with asyncio.timeout(None if patient else HUNG_S):
                 return await asyncio.wrap_future(job)
         except TimeoutError:
@@ -170,11 +198,12 @@ class LedgerFile:
             db.execute("PRAGMA cache_size = -512")
             db.execute("PRAGMA temp_store = MEMORY")  # a statement of many rows has a journal of its own
             if found == 0:
-                db.executescript(_SCHEMA)
+                _run_script(db, _SCHEMA + result_tables.SCHEMA)
                 sync_path(self._path.parent)
             (seconds,) = db.execute("SELECT coalesce(max(seconds), 0) FROM clock").fetchone()
             if not isinstance(seconds, int | float):
                 raise sqlite3.DatabaseError("its clock is not a number")
+            self._has_result_tables = bool(db.execute("PRAGMA table_info(results)").fetchall())
         except BaseException:
             db.close()
             raise
@@ -190,11 +219,20 @@ class LedgerFile:
         return time.monotonic() + self._clock_offset_s
 
     def _verify(self, db: sqlite3.Connection) -> None:
-        if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        """In a time that does not grow with the results."""
+        query = "SELECT DISTINCT segment FROM segments ORDER BY at DESC LIMIT ?"
+        segments = db.execute(query, (_CHECKED_SEGMENTS,)).fetchall() if self._has_result_tables else []
+        is_small = len(segments) < _CHECKED_SEGMENTS and self._path.stat().st_size < _CHECKED_BYTES
+        if (verdict := db.execute(f"PRAGMA quick_check({1 if is_small else 'tasks'})").fetchone()[0]) != "ok":
             raise sqlite3.DatabaseError(verdict)
         after: int | None = 0
         while after is not None:
             _, after = self._page(db, after)
+        for (segment,) in segments:
+            result_tables.check(db, segment, whole=is_small)
+
+    def _has_results(self, db: sqlite3.Connection) -> bool:
+        return self._has_result_tables and bool(db.execute("SELECT 1 FROM segments LIMIT 1").fetchone())
 
     def _page(self, db: sqlite3.Connection, after: int) -> tuple[list[Row], int | None]:
         rows, size_bytes = [], 0
@@ -208,30 +246,62 @@ class LedgerFile:
                     return rows, number
         return rows, None
 
-    def _commit(self, db: sqlite3.Connection, rows: Sequence[Row], drops: Sequence[tuple[str, str]]) -> None:
+    def _commit(self, db: sqlite3.Connection, commit: Commit) -> Committed:
         """In few statements: around each, this thread and the loop's trade the interpreter several times."""
-        now = self._clock()
+        if not self._has_result_tables:  # until the first write, a full disk can be read
+            _run_script(db, result_tables.SCHEMA)
+            self._has_result_tables = True
+        now, ended = self._clock(), [row for row in commit.rows if row.number]
+        drops, results = [*commit.drops, *[(row.service, row.id) for row in ended]], [*ended, *commit.copies]
+        is_due = now - self._clock_saved_s >= _CLOCK_STEP_S
         with db:
             db.execute("BEGIN")
-            if self._clock_saved_s == -math.inf:  # the first write: until then, a full disk can be read
-                db.execute(f"PRAGMA user_version = {FORMAT}")
             for start in range(0, len(drops), _STATEMENT_ROWS):
                 keys = drops[start : start + _STATEMENT_ROWS]
                 matches = " OR ".join(["service = ? AND id = ?"] * len(keys))
                 db.execute(f"DELETE FROM tasks WHERE {matches}", list(chain.from_iterable(keys)))
-            for start in range(0, len(rows), _STATEMENT_ROWS):
-                _insert(db, rows[start : start + _STATEMENT_ROWS], now)
-            if now - self._clock_saved_s >= _CLOCK_STEP_S:
+            for rows in _statements([row for row in commit.rows if not row.number]):
+                _insert(db, rows, now)
+            for rows in _statements(results):
+                result_tables.insert(db, rows, now)
+            if commit.read:
+                result_tables.mark_read(db, commit.read)
+            if is_due or commit.read or any(row.payload for row in results):
+                self._full = result_tables.make_room(db, self._free_bytes(db))
+            if is_due:
                 db.execute("UPDATE clock SET seconds = ?", (now,))
-        if now - self._clock_saved_s >= _CLOCK_STEP_S:
+        if is_due:
             self._clock_saved_s = now
+        return Committed(commit.number, None, self._full, result_tables.clashes(db, commit.copies))
+
+    def _free_bytes(self, db: sqlite3.Connection) -> int:
+        """On the disk and in the file. Raises OSError if the ledger has filled the disk to its reserve."""
+        query = "SELECT * FROM pragma_page_size, pragma_page_count, pragma_freelist_count"
+        page_bytes, pages, free_pages = db.execute(query).fetchone()
+        free_bytes: int = shutil.disk_usage(self._path.parent).free + page_bytes * free_pages
+        if free_bytes < _RESERVE_BYTES < page_bytes * pages // 4:
+            self._clock_saved_s = -math.inf  # so that the next commit looks again
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return free_bytes
+
+    def _tidy(self, db: sqlite3.Connection) -> bool:
+        with db:
+            db.execute("BEGIN")
+            if result_tables.expire(db, self._clock()):
+                return True
+        if is_slack := bool(db.execute("PRAGMA freelist_count").fetchone()[0] > 2 * _IDLE_PAGES):
+            db.executescript(f"PRAGMA incremental_vacuum({_IDLE_PAGES})")
+        return is_slack
 
     def _salvage(self, db: sqlite3.Connection) -> str:
         """Nothing else is written until this has succeeded, so it can start over at any point."""
         try:
-            for rows in _sound_rows(self._unsalvaged):
-                self._commit(db, rows, ())
-            (saved,) = db.execute("SELECT count(*) FROM tasks").fetchone()
+            for rows in _sound_rows(self._unsalvaged, _SELECT, _task_rows):
+                self._commit(db, Commit(0, rows, ()))
+            for rows in _sound_rows(self._unsalvaged, result_tables.SELECT_ALL, result_tables.sound_rows):
+                self._commit(db, Commit(0, (), (), rows))
+            query = "SELECT count(*) + (SELECT count(*) FROM results) FROM tasks"
+            (saved,) = db.execute(query).fetchone()
             Path(f"{self._unsalvaged}-shm").unlink(missing_ok=True)
             _move(self._unsalvaged, aside := damaged_name(self._path))
         except BaseException:
@@ -240,12 +310,24 @@ class LedgerFile:
         return f"the ledger was damaged ({self._cause}); {saved} tasks were saved, and it is now {aside.name}"
 
 
+def _run_script(db: sqlite3.Connection, statements: str) -> None:
+    """As one transaction, which leaves the file in today's format."""
+    with db:
+        db.executescript(f"BEGIN; {statements} PRAGMA user_version = {FORMAT};")
+
+
+def _statements(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
+    """The rows in groups, each for one statement."""
+    for start in range(0, len(rows), _STATEMENT_ROWS):
+        group = rows[start : start + _STATEMENT_ROWS]
+        if sum([len(row.body) for row in group]) > _STATEMENT_BYTES:
+            yield from ([row] for row in group)
+        else:
+            yield group
+
+
 def _insert(db: sqlite3.Connection, rows: Sequence[Row], now: float) -> None:
-    if len(rows) > 1 and sum([len(row.body) for row in rows]) > _STATEMENT_BYTES:
-        for row in rows:
-            _insert(db, [row], now)
-        return
-    values = [(row.service, row.id, row.rank, now - row.age_s, row.body, _checksum(row)) for row in rows]
+    values = [(row.service, row.id, row.rank, now - row.age_s, row.body, checksum(row)) for row in rows]
     places = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(values))
     db.execute(f"INSERT INTO tasks VALUES {places} {_REPLACING}", list(chain.from_iterable(values)))
 
@@ -261,35 +343,38 @@ def _code(error: Exception) -> int:
     return int(getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)) & 0xFF
 
 
-def _checksum(row: Row) -> int:
-    return zlib.crc32(row.body, zlib.crc32(f"{row.service}/{row.id}".encode() + row.rank))
-
-
 def _checked(cursor: sqlite3.Cursor, now: float) -> Iterator[tuple[int, Row | None]]:
-    for number, service, task_id, rank, at, body, checksum in cursor:
+    for number, service, task_id, rank, at, body, stated in cursor:
         try:
             row = Row(service, task_id, rank, max(0.0, now - at), body)
-            yield number, row if _checksum(row) == checksum else None
+            yield number, row if checksum(row) == stated else None
         except TypeError:  # damage changed a column's type
             yield number, None
 
 
-def _sound_rows(path: Path) -> Iterator[list[Row]]:
+def _task_rows(cursor: sqlite3.Cursor, now: float) -> Iterator[Row]:
+    return (row for _, row in _checked(cursor, now) if row)
+
+
+def _sound_rows(
+    path: Path, select: str, read: Callable[[sqlite3.Cursor, float], Iterator[Row]]
+) -> Iterator[tuple[Row, ...]]:
     """From the start up to a page that cannot be read, then from the end. For retention they count as new."""
     rows: list[Row] = []
-    for query in (_SELECT, f"{_SELECT} DESC"):
+    size_bytes = 0
+    for query in (select, f"{select} DESC"):
         try:
             with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
                 db.text_factory = lambda text: text.decode(errors="replace")
-                for _, row in _checked(db.execute(query, (0,)), -math.inf):
-                    rows += [row] if row else []
-                    if len(rows) >= 100:
-                        yield rows
-                        rows = []
+                for row in read(db.execute(query, (0,)), -math.inf):
+                    rows.append(row)
+                    if (size_bytes := size_bytes + row.size_bytes) >= _PAGE_BYTES:
+                        yield tuple(rows)
+                        rows, size_bytes = [], 0
             break
         except _SQLITE_ERRORS as error:
             # Even to read, SQLite makes an index file.
             if _code(error) == sqlite3.SQLITE_IOERR and shutil.disk_usage(path.parent).free < limits.MIB:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
             log.warning("cannot read further in %s: %s", path, error)
-    yield rows
+    yield tuple(rows)

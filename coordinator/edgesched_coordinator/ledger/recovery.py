@@ -23,10 +23,14 @@ class Recovery:
         self._table = table
         # Unfinished tasks wait here until the offers are in: a later row may say that one has ended.
         self.offered: dict[Key, tuple[Row, float]] = {}
-        self._disputed: set[Key] = set()  # those of them that two coordinators each sent somewhere
 
     def rank(self, key: Key) -> bytes | None:
         return self.offered[key][0].rank if key in self.offered else self._table.rank(key)
+
+    def fingerprint(self, key: Key, now: float) -> bytes | None:
+        if key in self.offered:
+            return read(self.offered[key][0]).fingerprint
+        return task.ledger.fingerprint if (task := self._table.get(key, now)) else None
 
     def row(self, key: Key, now: float) -> Row | None:
         if key not in self.offered:
@@ -38,16 +42,15 @@ class Recovery:
         yield from self.offered
         yield from self._table.durable_keys()
 
-    def merge(self, row: Row, now: float) -> bool:
-        """Returns whether the row was news. If so, and the task is live, the caller must update that."""
+    def merge(self, row: Row, now: float, copies: int = 0) -> bool:
+        """Returns whether the row was news. If so, and the task is live, the caller must update that.
+
+        `copies` is for a result that is safe already.
+        """
         key = (row.service, row.id)
         known, live = self.rank(key), self._table.unfinished_task(key)
         if live:
             live.ledger.recovered = live.ledger.durable = True
-        elif key in self.offered and row.rank == known and row.body != self.offered[key][0].body:
-            self._disputed.add(key)
-            if read(row).node:  # of equals, the one that may have started must stand
-                self.offered[key] = (row, now)
         if known is not None and not supersedes(row.rank, known):
             return False
         if not is_final(row):
@@ -55,17 +58,14 @@ class Recovery:
                 self.offered[key] = (row, now)
         elif row.age_s > limits.RETENTION_S:
             return False
-        elif live:
-            live.ledger.fingerprint = read(row).fingerprint
-        else:
+        elif not live:
             self.offered.pop(key, None)
-            self._table.keep_result(row, now)
+            self._table.keep_result(row, now, copies=copies)
         return True
 
-    def take(self) -> list[tuple[Row, float, bool]]:
-        """Empties `offered`, the oldest first: each row, when it came, and whether it is disputed."""
-        rows = [(row, at, key in self._disputed) for key, (row, at) in self.offered.items()]
-        self.offered, self._disputed = {}, set()
+    def take(self) -> list[tuple[Row, float]]:
+        """Empties `offered`, the oldest first: each row, and when it came."""
+        rows, self.offered = self.offered.values(), {}
         return sorted(rows, key=lambda one: one[1] - one[0].age_s)
 
     def adopted(self, task: TaskState) -> None:
@@ -87,12 +87,17 @@ class RecoveryWait:
         # the missing one may have gone on alone.
         self._spare = 0 if restarted or len(self._missing) < 2 else 1
         self._offered: set[str] = set()
-        self._since = now
+        self._since, self._returns_by = now, now + RETURN_S
         self.wake_at = now + GATHER_S  # when to ask `is_complete` again
 
     def expect(self, holders: Iterable[str]) -> None:
         """A node that joined knows of these holders."""
         self._missing |= set(holders) - self._offered
+
+    def lost(self, name: str, now: float) -> None:
+        """A node has left that may have results which no other member has."""
+        self._offered.discard(name)
+        self._missing, self._spare, self._returns_by = self.missing(now) | {name}, 0, now + RETURN_S
 
     def offered(self, name: str) -> None:
         self._offered.add(name)
@@ -100,7 +105,7 @@ class RecoveryWait:
 
     def missing(self, now: float) -> set[str]:
         """The holders that may yet return with rows that no other has."""
-        return self._missing if len(self._missing) > self._spare and now < self._since + RETURN_S else set()
+        return self._missing if len(self._missing) > self._spare and now < self._returns_by else set()
 
     def is_complete(self, offering: Collection[str], now: float) -> bool:
         since = self._since

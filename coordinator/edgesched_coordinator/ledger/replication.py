@@ -3,14 +3,15 @@
 A holder has one commit in flight. What changes meanwhile is noted by key and goes in its next, so commits
 group themselves, and a slow disk costs no memory and holds up no one. A holder is written to only after it
 has offered all that it had. From then on the coordinator's row is never the lesser, and simply replaces its.
+Results that have left the coordinator's memory reach a holder through `repair.py`.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from edgesched._protocol.records import ETCD
-from edgesched._protocol.wire import Commit, Committed, Release, Row
+from edgesched._protocol.wire import Commit, Committed, Release, Released, Row
 from edgesched._spec import limits
 from edgesched_coordinator.effects import Emit, Send
 from edgesched_coordinator.ledger.rows import Key
@@ -19,6 +20,7 @@ HOLDERS = 3
 COPIES = 2
 RETRY_S = 1.0
 GATHER_S = 0.004  # between commits, while nothing is in a hurry: a commit costs far more than a row
+_ROOM_S = 5.0  # between looks at a disk on which some service has no room
 _GROUP_ROWS = 256
 _GROUP_BYTES = limits.MIB
 
@@ -30,7 +32,6 @@ class _Write:
     then: list[OnSafe]
     row: Row | None = None  # made when first sent, so that changes in quick succession cost one
     synced: set[str] = field(default_factory=set)
-    held_by: frozenset[str] = frozenset()  # holders that had this very row before
     outdated: bool = False  # the task's row has changed or gone since `row` was made
 
 
@@ -38,19 +39,26 @@ class _Write:
 class _Holder:
     backlog: dict[Key, None]  # what it lacks, and no one waits for
     urgent: dict[Key, None] = field(default_factory=dict)
+    unfinished: set[Key] = field(default_factory=set)  # the tasks that it may have such a row of
     number: int = 0
     in_flight: list[tuple[Key, _Write | None]] | None = None
+    ended: list[Key] = field(default_factory=list)  # the `unfinished` that the commit in flight removes
     catching_up: bool = False  # whether the commit in flight has any of the backlog
     problem: str | None = None
     retry_at: float = 0.0
     sent_at: float = -math.inf
+    copies: tuple[Row, ...] = ()  # from repair, until they are synced
+    copies_sent: tuple[Row, ...] = ()
+    read: dict[Key, None] = field(default_factory=dict)
+    full: tuple[str, ...] = ()
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self.urgent or self.backlog or self.copies or self.read)
 
     def awaits_any(self, keys: dict[Key, None]) -> bool:
         in_flight = (key for key, _ in self.in_flight or ())
         return not (keys.keys().isdisjoint(in_flight) and keys.keys().isdisjoint(self.urgent.keys()))
-
-    def lacks(self, key: Key) -> bool:
-        return key in self.backlog or key in self.urgent or any(key == k for k, _ in self.in_flight or ())
 
 
 class Replication:
@@ -74,18 +82,24 @@ class Replication:
         self._emit = emit
         self._alone_from = alone_from
         self._members: dict[str, None] = {}
-        self._enough = 1 if etcd_copies else COPIES  # holders
+        self.enough = 1 if etcd_copies else COPIES  # holders
         self._gathers_until = math.inf
         self._open: dict[Key, _Write] = {}
-        self._to_release: dict[str, dict[Key, None]] = {}  # nodes that are no holders, and their rows
+        self.to_release: dict[str, dict[Key, None]] = {}  # nodes that are no holders, and their rows
+        self._release_at: dict[str, float] = {}  # of those that have been told: when to tell them again
 
     @property
     def wake_at(self) -> float:
         due = min(self._alone_from or math.inf, self._gathers_until)
         for holder in self.holders.values():
-            if holder.problem and holder.in_flight is None:
+            if (holder.problem or holder.full) and holder.in_flight is None:
                 due = min(due, holder.retry_at)
         return due
+
+    @property
+    def needed(self) -> int:
+        """How many disks must have a row for it to be safe."""
+        return 1 if len(self._members) == 1 and not self._alone_from else self.enough
 
     def problems(self) -> dict[str, str]:
         return {name: holder.problem for name, holder in self.holders.items() if holder.problem}
@@ -96,14 +110,46 @@ class Replication:
             return bool(self.problems())
         return len(self._members) - len(self.problems()) < min(COPIES, len(self._members))
 
-    def write(self, key: Key, then: OnSafe, *, unchanged: bool = False) -> None:
-        """Calls back once the task's row, as it is now or later, is safe."""
+    def lacking_room(self, service: str) -> list[str]:
+        """The holders on which the service's results have used up their room, if too few others have any."""
+        full = [
+            name for name, holder in self.holders.items() if service in holder.full and not holder.problem
+        ]
+        return full if full and len(self.holders) - len(self.problems()) - len(full) < self.needed else []
+
+    def write(self, key: Key, then: OnSafe, synced: Collection[str] = ()) -> None:
+        """Calls back once the task's row, as it is now or later, is safe. Some nodes may have `synced` it."""
         earlier = self._open.get(key)
-        write = self._open[key] = _Write([*earlier.then, then] if earlier else [then])
-        if unchanged and not earlier:
-            write.held_by = frozenset(name for name, holder in self.holders.items() if not holder.lacks(key))
+        self._open[key] = _Write([*earlier.then, then] if earlier else [then], None, set(synced))
         for holder in self.holders.values():
             holder.urgent[key] = None
+
+    def give_up(self, key: Key) -> list[str]:
+        """A safe result can no longer be sent. Returns the holders that were yet to get it."""
+        lacking = []
+        for name, holder in self.holders.items():
+            if key in holder.urgent or key in holder.backlog:
+                lacking.append(name)
+                if key not in holder.unfinished and key not in self._open:  # so it has no row to drop
+                    holder.urgent.pop(key, None)
+                    holder.backlog.pop(key, None)
+        return lacking
+
+    def mark_read(self, key: Key) -> None:
+        """A holder that misses this keeps the payload for longer."""
+        for holder in self.holders.values():
+            if not holder.problem and len(holder.read) < limits.WAITING_TASKS:
+                holder.read[key] = None
+
+    def copy(self, name: str, rows: tuple[Row, ...]) -> None:
+        self.holders[name].copies = rows
+
+    def is_copying(self, name: str) -> bool:
+        return name in self.holders and bool(self.holders[name].copies)
+
+    def stop_copying(self) -> None:
+        for holder in self.holders.values():
+            holder.copies = ()
 
     def is_open(self, key: Key) -> bool:
         return key in self._open
@@ -119,6 +165,16 @@ class Replication:
         for holder in self.holders.values():
             holder.backlog[key] = None
 
+    def changed(self, key: Key) -> None:
+        """Another coordinator's row of the task has taken the place of this one's."""
+        if key in self._open:  # the row that was being written is now the lesser
+            self.write(key, lambda copies: None)
+        self.spread(key)
+
+    def has_results(self, name: str) -> None:
+        if name not in self.holders:
+            self.to_release.setdefault(name, {})
+
     def joined(self, name: str) -> None:
         self._members[name] = None
         self.offering.add(name)
@@ -127,20 +183,23 @@ class Replication:
     def left(self, name: str) -> None:
         del self._members[name]
         self.offering.discard(name)
-        self._to_release.pop(name, None)
+        self.to_release.pop(name, None)
+        self._release_at.pop(name, None)
         self.holders.pop(name, None)
         self._appoint()
         self._settle(list(self._open))
 
     def offered(self, name: str, key: Key, *, news: bool, current: bool) -> None:
         """A node has a row of this task: one that changed the coordinator's, or is the same, or neither."""
-        if news and key in self._open:  # the row that was being written is now the lesser
-            self.write(key, lambda copies: None)
-        if news or key in self._open:
+        if news:
+            self.changed(key)
+        elif key in self._open:
             self.spread(key)
         if (holder := self.holders.get(name)) is None:
-            self._to_release.setdefault(name, {})[key] = None
-        elif current:
+            self.to_release.setdefault(name, {})[key] = None
+            return
+        holder.unfinished.add(key)
+        if current:
             holder.backlog.pop(key, None)
         else:
             holder.backlog[key] = None
@@ -150,15 +209,15 @@ class Replication:
         if holder is None or holder.in_flight is None or answer.number != holder.number:
             return
         sent, holder.in_flight, holder.catching_up = holder.in_flight, None, False
-        holder.problem = answer.problem
+        holder.problem, holder.full, holder.retry_at = answer.problem, answer.full, now + _ROOM_S
+        if holder.copies is holder.copies_sent and not answer.problem:
+            holder.copies = ()
+        holder.copies_sent = ()
         if answer.problem:
             holder.retry_at = now + RETRY_S
             for key, write in sent:
-                if write and name in write.held_by:  # a full disk must not lock away the results on it
-                    write.synced.add(name)
-                else:
-                    (holder.urgent if write else holder.backlog)[key] = None
-            self._settle([key for key, write in sent if write])
+                (holder.urgent if write else holder.backlog)[key] = None
+            holder.unfinished.update(holder.ended)
             self._appoint()
             return
         for _, write in sent:
@@ -173,18 +232,40 @@ class Replication:
             self._alone_from = 0.0
             self._settle(list(self._open))
         for name, holder in self.holders.items():
-            due = now >= holder.retry_at if holder.problem else holder.urgent or holder.backlog
+            due = not holder.problem and holder.is_due
+            due = due or (bool(holder.problem or holder.full) and now >= holder.retry_at)
             if due and holder.in_flight is None and name not in self.offering:
                 if now < holder.sent_at + GATHER_S and may_gather(now):
                     self._gathers_until = min(self._gathers_until, holder.sent_at + GATHER_S)
                 else:
                     self._emit(Send(name, self._next_commit(holder, now)))
-        if self._to_release:
-            self._release()
+
+    def release(self, may_release: Callable[[str], bool], now: float) -> list[str]:
+        """Tells nodes that are no holders to empty their ledgers once the holders have caught up."""
+        healthy = {name: holder for name, holder in self.holders.items() if not holder.problem}
+        if len(healthy) < self.enough or not self.offering.isdisjoint(healthy):
+            return []
+        if any(holder.backlog or holder.catching_up for holder in healthy.values()):
+            return []
+        released = []
+        for name in filter(may_release, sorted(self.to_release.keys() - self.offering)):
+            # A former holder's row may have been counted as a copy, in place of a slow holder's.
+            is_due = now >= self._release_at.get(name, now)
+            if is_due and not any(holder.awaits_any(self.to_release[name]) for holder in healthy.values()):
+                self._release_at[name] = math.inf
+                self._emit(Send(name, Release()))
+                released.append(name)
+        return released
+
+    def released(self, name: str, answer: Released, now: float) -> None:
+        if answer.problem:
+            self._release_at[name] = now + _ROOM_S
+        else:
+            self.to_release.pop(name, None)
 
     def _next_commit(self, holder: _Holder, now: float) -> Commit:
         sent: list[tuple[Key, _Write | None]] = []
-        rows, drops, size_bytes = [], [], 0
+        rows, drops, size_bytes, holder.ended = [], [], 0, []
         for keys in (holder.urgent, holder.backlog):
             taken: list[Key] = []
             for key in keys:
@@ -196,20 +277,27 @@ class Replication:
                 else:
                     row = self._row_of(key, now)
                 sent.append((key, write))
+                if row and not row.number:
+                    holder.unfinished.add(key)
+                elif key in holder.unfinished:
+                    holder.unfinished.remove(key)
+                    holder.ended.append(key)
                 if row:
                     rows.append(row)
-                    size_bytes += len(row.body)
+                    size_bytes += row.size_bytes
                 else:
                     drops.append(key)
             for key in taken:
                 del keys[key]
             holder.catching_up = bool(taken)  # the backlog's turn is the last
         holder.number += 1
-        holder.in_flight, holder.sent_at = sent, now
-        return Commit(holder.number, tuple(rows), tuple(drops))
+        holder.in_flight, holder.sent_at, holder.copies_sent = sent, now, holder.copies
+        read, holder.read = holder.read, {key: None for key in holder.read if key in holder.urgent}
+        read_now = tuple([key for key in read if key not in holder.read])  # a mark must follow its result
+        return Commit(holder.number, tuple(rows), tuple(drops), holder.copies, read_now)
 
     def _settle(self, keys: list[Key]) -> None:
-        needed = 1 if len(self._members) == 1 and not self._alone_from else self._enough
+        needed = self.needed
         for key in keys:
             write = self._open.get(key)
             if write and len(write.synced) >= needed:
@@ -226,17 +314,6 @@ class Replication:
                 break
             if name not in self.holders:
                 # What it offered may have expired since, and must then be dropped.
-                backlog = dict.fromkeys(self._all_keys()) | self._to_release.pop(name, {})
-                self.holders[name] = _Holder(backlog, dict.fromkeys(self._open))
-
-    def _release(self) -> None:
-        """A node that is no holder may drop its rows once the holders have caught up."""
-        healthy = {name: holder for name, holder in self.holders.items() if not holder.problem}
-        if len(healthy) < self._enough or not self.offering.isdisjoint(healthy):
-            return
-        if not any(holder.backlog or holder.catching_up for holder in healthy.values()):
-            for name in sorted(self._to_release.keys() - self.offering):
-                # A former holder's row may have been counted as a copy, in place of a slow holder's.
-                if not any(holder.awaits_any(self._to_release[name]) for holder in healthy.values()):
-                    del self._to_release[name]
-                    self._emit(Send(name, Release()))
+                offered = self.to_release.pop(name, {})
+                backlog = dict.fromkeys(self._all_keys()) | offered
+                self.holders[name] = _Holder(backlog, dict.fromkeys(self._open), set(offered))

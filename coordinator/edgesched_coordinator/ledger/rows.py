@@ -18,7 +18,8 @@ from edgesched_coordinator.tasks.attempts import TaskAttempts
 from edgesched_coordinator.tasks.state import Durability, Queueing, TaskState
 
 Key = tuple[str, str]  # (service, id)
-_STATE_RANKS = {"failed": 1, "cancelled": 2, "succeeded": 3}
+FAILED = 1  # the first byte of its rank
+_STATE_RANKS = {"failed": FAILED, "cancelled": 2, "succeeded": 3}
 
 
 class TaskRecord(Struct, frozen=True, omit_defaults=True):
@@ -52,7 +53,7 @@ def is_final(row: Row) -> bool:
 
 
 def has_failed(rank: bytes) -> bool:
-    return rank[0] == _STATE_RANKS["failed"]
+    return rank[0] == FAILED
 
 
 def supersedes(rank: bytes, other: bytes) -> bool:

@@ -1,57 +1,43 @@
-"""Every task that the coordinator knows, with the bounds on how many."""
+"""Every task that the coordinator has in memory, with the bounds on how many."""
 
 import heapq
 import math
-from bisect import bisect_left, insort
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import partial
-
-from msgspec import Struct
+from dataclasses import dataclass
 
 from edgesched._errors import TaskError
 from edgesched._protocol.records import OPERATOR
-from edgesched._protocol.wire import Row
+from edgesched._protocol.wire import ANY_SERVICE, Row
 from edgesched._spec import limits
 from edgesched._text import quoted, size_text
-from edgesched_coordinator.ledger.rows import Key, from_row, has_failed, rank_of, to_row
+from edgesched_coordinator.ledger.result_cache import Result, ResultCache
+from edgesched_coordinator.ledger.rows import Key, from_row, rank_of, to_row
 from edgesched_coordinator.tasks.state import TaskState
-
-
-class _Result(Struct, frozen=True, order=True, gc=False):
-    """Packed, and out of the garbage collector's sight, since there are many. Ordered by age."""
-
-    ended_at: float
-    id: str
-    rank: bytes
-    body: bytes
-    durable: bool
 
 
 @dataclass(slots=True)
 class _ServiceTasks:
-    """One service's tasks."""
+    """One service's unfinished tasks."""
 
     live: int = 0
     live_bytes: int = 0
-    results: dict[str, _Result] = field(default_factory=dict)
-    result_bytes: int = 0
-    by_age: list[_Result] = field(default_factory=list)  # a heap, which may hold superseded ones too
-    failures: list[_Result] = field(default_factory=list)  # those of its results that failed, by age
 
-    def drop(self, result: _Result) -> None:
-        del self.results[result.id]
-        self.result_bytes -= len(result.body)
-        if has_failed(result.rank):
-            del self.failures[bisect_left(self.failures, result)]
+
+def keys_named(service: str, task_id: str) -> list[Key]:
+    """What to look up before `Table.find`."""
+    if service != OPERATOR:
+        return [(service, task_id)]
+    owner, _, bare = task_id.rpartition("/")
+    return [(owner or ANY_SERVICE, bare)]
 
 
 class Table:
-    def __init__(self) -> None:
+    def __init__(self, first_number: int = 1) -> None:
+        self.cache = ResultCache(first_number)
         self.tasks: dict[Key, TaskState] = {}  # the unfinished, and the latest finished with their scores
         self.ended: Counter[str] = Counter()  # by state
-        self.expired: list[Key] = []  # results that the ledger has yet to drop
+        self._results = self.cache.results
         self._services: dict[str, _ServiceTasks] = {}
         self._recent: deque[TaskState] = deque()
         self._recent_bytes = 0
@@ -67,9 +53,10 @@ class Table:
         return task if (task := self.tasks.get(key)) and not task.report else None
 
     def get(self, key: Key, now: float) -> TaskState | None:
-        if (task := self.tasks.get(key)) is None and (result := self._result(key)):
-            task = from_row(_row(key[0], result, now), 0, now)
-            task.ledger.size_bytes, task.ledger.durable = len(result.body), result.durable
+        """A durable task that has ended may be on disk alone. See `Lookups.find`."""
+        if (task := self.tasks.get(key)) is None and (result := self._results.get(key)):
+            task = from_row(result.row_at(now), 0, now)
+            task.ledger.durable = result.durable
             self._remember(task)
         return task
 
@@ -82,7 +69,7 @@ class Table:
         """The operator may name any service's task, as SERVICE/ID or by an id that only one uses."""
         if service == OPERATOR and not self.get((service, task_id), now):
             owner, _, bare = task_id.rpartition("/")
-            owners = [owner] if owner else sorted(self._services)
+            owners = [owner] if owner else sorted({*self._services, *(key[0] for key in self._results)})
             found = [task for name in owners if (task := self.get((name, bare), now))]
             if len(found) == 1:
                 return found[0]
@@ -92,12 +79,18 @@ class Table:
         return self.known((service, task_id), now)
 
     def newest(self, service: str, limit: int, live_only: bool, now: float) -> list[TaskState]:
-        names = list(self._services) if service == OPERATOR else [service]
-        found = [e for (name, _), e in self.tasks.items() if name in names and not (live_only and e.report)]
-        for name in () if live_only else names:
-            for result in heapq.nlargest(limit, self._of(name).results.values()):
-                if (name, result.id) not in self.tasks:
-                    found.append(from_row(_row(name, result, now), 0, now))
+        found = [
+            task
+            for (name, _), task in self.tasks.items()
+            if service in (name, OPERATOR) and not (live_only and task.report)
+        ]
+        others = (
+            one
+            for key, one in self._results.items()
+            if service in (key[0], OPERATOR) and key not in self.tasks
+        )
+        for result in () if live_only else heapq.nlargest(limit, others, key=lambda one: one.ended_at):
+            found.append(from_row(result.row_at(now), 0, now))
         return heapq.nlargest(limit, found, key=lambda task: (task.submitted_at, task.queue.order[-1]))
 
     def unfinished(self) -> Mapping[tuple[str, str], Collection[TaskState]]:
@@ -107,30 +100,22 @@ class Table:
         self._unsorted.clear()
         return self._unfinished
 
-    def failures(self, now: float) -> dict[str, Iterator[Row]]:
-        """By service, the latest first. They may be read while the table changes."""
-        return {
-            name: map(partial(_row, name, now=now), own.failures[::-1])
-            for name, own in self._services.items()
-        }
-
     def rank(self, key: Key) -> bytes | None:
-        if result := self._result(key):
-            return result.rank
+        if result := self._results.get(key):
+            return result.row.rank
         return rank_of(task) if (task := self.unfinished_task(key)) else None
 
     def row(self, key: Key, now: float) -> Row | None:
-        """What the ledger should hold for this task, if anything."""
-        if result := self._result(key):
-            return _row(key[0], result, now) if result.durable else None
+        """What to write to the ledger for this task, if anything. A result that is not whole is safe."""
+        if result := self._results.get(key):
+            return result.row_at(now) if result.durable and result.row.payload is not None else None
         task = self.tasks.get(key)
         return to_row(task, now) if task and task.ledger.durable else None
 
     def durable_keys(self) -> Iterator[Key]:
         """The unfinished first: they matter most."""
         yield from (key for key, task in self.tasks.items() if task.ledger.durable and not task.report)
-        for name, own in self._services.items():
-            yield from ((name, result.id) for result in own.results.values() if result.durable)
+        yield from (key for key, result in self._results.items() if result.durable)
 
     def check_room(self, service: str, size_bytes: int) -> None:
         own = self._of(service)
@@ -165,47 +150,24 @@ class Table:
         if not self._unfinished[owner]:
             del self._unfinished[owner]
 
-    def retire(self, task: TaskState, row: Row, now: float) -> None:
+    def retire(self, task: TaskState, row: Row, now: float, copies: int = 0) -> None:
         assert task.report is not None
         self.remove(task)
         self.ended[task.report.state] += 1
-        self.keep_result(row, now, durable=task.ledger.durable)
+        self.cache.keep(row, now, durable=task.ledger.durable, copies=copies)
         task.ledger.size_bytes = len(row.body)
         self._remember(task)
 
-    def keep_result(self, row: Row, now: float, *, durable: bool = True) -> None:
-        """Keeps a result, in place of any other with its id."""
-        own = self._of(row.service)
-        if earlier := own.results.get(row.id):
-            own.drop(earlier)
-            self.tasks.pop((row.service, row.id), None)
-        result = own.results[row.id] = _Result(now - row.age_s, row.id, row.rank, row.body, durable)
-        own.result_bytes += len(row.body)
-        heapq.heappush(own.by_age, result)
-        if has_failed(row.rank):
-            insort(own.failures, result)
-        self._trim(row.service, own, now)
+    def keep_result(self, row: Row, now: float, *, copies: int = 0) -> Result:
+        """In place of any other result with its id."""
+        self.tasks.pop((row.service, row.id), None)
+        return self.cache.keep(row, now, copies=copies)
 
-    def expire(self, now: float) -> None:
-        for name, own in self._services.items():
-            self._trim(name, own, now)
-
-    def _trim(self, service: str, own: _ServiceTasks, now: float) -> None:
-        while own.by_age and (
-            len(own.results) > limits.FINISHED_TASKS
-            or own.result_bytes > limits.FINISHED_BYTES
-            or now - own.by_age[0].ended_at > limits.RETENTION_S
-        ):
-            result = heapq.heappop(own.by_age)
-            if own.results.get(result.id) is result:
-                own.drop(result)
-                self.tasks.pop((service, result.id), None)
-                if result.durable:
-                    self.expired.append((service, result.id))
+    def forget_ended(self, key: Key) -> None:
+        """Call as its result leaves the cache."""
+        self.tasks.pop(key, None)
 
     def _remember(self, task: TaskState) -> None:
-        if self._result(task.key) is None:
-            return
         self.tasks[task.key] = task
         self._recent.append(task)
         self._recent_bytes += task.ledger.size_bytes
@@ -217,10 +179,3 @@ class Table:
 
     def _of(self, service: str) -> _ServiceTasks:
         return self._services.get(service) or self._services.setdefault(service, _ServiceTasks())
-
-    def _result(self, key: Key) -> _Result | None:
-        return own.results.get(key[1]) if (own := self._services.get(key[0])) else None
-
-
-def _row(service: str, result: _Result, now: float) -> Row:
-    return Row(service, result.id, result.rank, now - result.ended_at, result.body)

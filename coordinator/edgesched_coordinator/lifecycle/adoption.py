@@ -1,5 +1,7 @@
 """Takes on other coordinators' work: the tasks that recovery finds, and the attempts that nodes still run."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from edgesched._errors import Failure
@@ -27,48 +29,55 @@ class Adoption:
     def __init__(self, life: Lifecycle) -> None:
         self._life, self._cluster = life, life.cluster
         self._table, self._recovery = life.ledger.table, life.ledger.recovery
-        self._unlinked: dict[TaskState, list[str]] = {}  # restored tasks, and the unknown ones that they need
+        self._unlinked: dict[TaskState, list[Key]] = {}  # restored tasks, and those that they need
         self._lesser: dict[Key, list[Row]] = {}  # other rows of the tasks that are yet to be restored
+        life.ledger.merge_task = self.merge
 
-    def merge(self, row: Row, now: float) -> bool:
+    def merge(self, row: Row, now: float, copies: int = 0) -> bool:
         """Takes in an offered row. Returns whether it was news."""
         key = (row.service, row.id)
         earlier = self._recovery.offered.get(key)
-        is_news = self._recovery.merge(row, now)
+        is_news = self._recovery.merge(row, now, copies)
         if task := self._table.unfinished_task(key):
             theirs = read(row)
             if not theirs.report:
                 self._learn_from(task, theirs, now)
             elif is_news:
-                self._life.end(task, theirs.report, now, row)
+                self._life.end(task, theirs.report, now, row, copies)
         elif earlier and earlier[0].body != row.body and not is_final(row):
             self._lesser.setdefault(key, []).extend((earlier[0], row))
         elif is_news and is_final(row) and self._life.ledger.replication.is_open(key):
             winner = self._table.get(key, now)
             if winner:  # in place of the result that was on its way to its service
-                self._life.ledger.confirm(winner)
+                self._life.ledger.confirm(winner, now)
         return is_news
 
     def restore(self, now: float, *, patient: bool) -> None:
         """Admits the offered tasks. If `patient`, one that needs an unknown task waits for that."""
         lesser, self._lesser = self._lesser, {}
-        for row, at, *_ in self._recovery.take():
+        needing = []
+        for row, at in self._recovery.take():
             task = from_row(row, self._life.next_number(), at)
             task.graph.awaited, task.attempts.fits_by = binding.prerequisites(task.spec), now + LOST_AFTER_S
             self._life.admit(task, (), now)
-            if task.graph.awaited:
-                self._unlinked[task] = sorted(task.graph.awaited)
+            if keys := [(row.service, task_id) for task_id in sorted(task.graph.awaited)]:
+                needing.append((task, keys))
             self._life.miss(task, now)
             for other in lesser.get(task.key, ()):
                 self._learn_from(task, read(other), now)
+        for task, keys in needing:
+            self._table.cache.pin(keys)  # so a node that comes with results is asked too
+            self._life.ledger.lookups.find(keys, partial(self._looked_up, task, keys), now)
         unlinked, self._unlinked = self._unlinked, {}
-        for task, task_ids in unlinked.items():
-            if unknown := [task_id for task_id in task_ids if not self._link(task, task_id, now)]:
-                if patient:
-                    self._unlinked[task] = unknown
-                else:
-                    gone = f"the task {unknown[0]!r}, which it needs, was not durable or has expired"
-                    self._life.fail(task, Failure("dependency_failed", gone), now)
+        for task, keys in unlinked.items():
+            unknown = [key for key in keys if not self._link(task, key[1], now)]
+            if unknown and patient:
+                self._unlinked[task] = keys
+                continue
+            self._table.cache.unpin(keys)
+            if unknown:
+                gone = f"the task {unknown[0][1]!r}, which it needs, was not durable or has expired"
+                self._life.fail(task, Failure("dependency_failed", gone), now)
 
     def claim(self, key: Key, now: float) -> None:
         """Restores a task before the offers are in, because a service or a node names it."""
@@ -85,6 +94,9 @@ class Adoption:
         """Counts the attempt against its node. It becomes its task's, unless that has no use for it."""
         assign = running.assign
         key, started_at = (assign.service, assign.task.id), now - running.elapsed_ms / 1000
+        if self._recovery.fingerprint(key, now) not in (None, assign.fingerprint):
+            key = self._life.ledger.rename(key, assign.fingerprint)
+            assign = replace(assign, task=replace(assign.task, id=key[1]))
         self.claim(key, now)
         task = self._table.get(key, now)
         launch = assign.launch
@@ -133,7 +145,7 @@ class Adoption:
         binding.take_spec(task, assign.task)
         transitions.take(task, "adopt")
         self._life.dispatcher.attach(task, attempt)
-        self._life.ledger.confirm(task)
+        self._life.ledger.confirm(task, now)
 
     def _has_use_for(self, task: TaskState, assign: Assign, end: Finished | None) -> bool:
         """Any success will do. Otherwise the attempt must be the latest, and its end must be news."""
@@ -157,9 +169,14 @@ class Adoption:
         else:
             task.attempts.dispatches = max(task.attempts.dispatches, theirs.dispatches)
 
+    def _looked_up(self, task: TaskState, keys: list[Key], problem: str | None, now: float) -> None:
+        self._unlinked[task] = keys
+
     def _link(self, task: TaskState, task_id: str, now: float) -> bool:
         """Has a restored task wait for one that it needs. Returns False if that is yet to be known."""
         if task.report or task_id not in task.graph.awaited:
+            return True
+        if any(earlier.spec.id == task_id for earlier in task.graph.earlier):
             return True
         if (earlier := self._table.get((task.service.name, task_id), now)) is None:
             return False

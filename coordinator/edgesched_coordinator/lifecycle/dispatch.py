@@ -3,14 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from edgesched._errors import Failure
 from edgesched._protocol.attempts import AttemptRecord, Fate
-from edgesched._protocol.wire import Preempt, Stop
+from edgesched._protocol.wire import Assign, Preempt, Stop
+from edgesched._spec.task import Report
 from edgesched_coordinator.data.prefetch import PrefetchHints
 from edgesched_coordinator.effects import Emit, Send
 from edgesched_coordinator.fairshare.allocator import Allocator
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.lifecycle.assignment import assignments
 from edgesched_coordinator.lifecycle.votes import Poll, Votes
+from edgesched_coordinator.placement import binding
 from edgesched_coordinator.placement.decisions import Place
 from edgesched_coordinator.placement.placement import Placement
 from edgesched_coordinator.placement.score import busy_ms
@@ -32,6 +37,7 @@ class Dispatcher:
     _next_number: Callable[[], int]
     _votes: Votes
     _outvoted: Callable[[Poll, float], None]
+    _lacks_output: Callable[[TaskState, Failure, float], None]
     _unrecorded: dict[Attempt, Preempt | None] = field(default_factory=dict)  # each with what follows at once
 
     def may_gather(self, now: float) -> bool:
@@ -133,6 +139,25 @@ class Dispatcher:
         assigns = assignments(attempt, self._cluster, now)
         self._unrecorded[attempt] = None
 
+        def loaded(reports: dict[str, Report] | Failure, now: float) -> None:
+            if self._cluster.running.get(task) is not attempt:
+                return
+            if isinstance(reports, Failure):
+                self._lacks_output(task, reports, now)
+            else:
+                whole = [replace(one, task=binding.with_outputs(one.task, reports)) for one in assigns]
+                self._record_and_send(attempt, whole, preassignment, now)
+
+        if task in self._ledger.results.named:
+            self._ledger.results.load_named(task, loaded, now)
+        else:
+            self._record_and_send(attempt, assigns, preassignment, now)
+
+    def _record_and_send(
+        self, attempt: Attempt, assigns: list[Assign], preassignment: Preassignment | None, now: float
+    ) -> None:
+        task, members = attempt.task, (attempt, *attempt.followers)
+
         def send(copies: int) -> None:
             preempt = self._unrecorded.pop(attempt, None)
             if self._cluster.running.get(task) is attempt:
@@ -142,7 +167,7 @@ class Dispatcher:
                 if preempt:
                     self._emit(Send(attempt.slot.node.name, preempt))
 
-        if voters:
+        if task.attempts.voters:
             self._once_granted(attempt, send, now)
         elif preassignment:
             preassignment.once_recorded(send)

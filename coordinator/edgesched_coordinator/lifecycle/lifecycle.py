@@ -22,6 +22,7 @@ from edgesched_coordinator.data.prefetch import PrefetchHints
 from edgesched_coordinator.effects import Announce, Emit, Send
 from edgesched_coordinator.fairshare.allocator import Allocator
 from edgesched_coordinator.fairshare.priorities import Priorities
+from edgesched_coordinator.ledger import payloads
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import to_row
 from edgesched_coordinator.lifecycle import inputs
@@ -40,6 +41,7 @@ from edgesched_coordinator.tasks.state import TaskState
 
 ADOPTION_WAIT_S = 1.0  # for a node to report an attempt, before the task is run again, if it may
 _REVOTE_S = 1.0
+_RELOAD_S = 1.0
 _CAUSE_CHARACTERS = 500
 _NEVER_ASKED = frozenset({"cancelled", "dependency_failed"})
 
@@ -65,6 +67,7 @@ class Lifecycle:
             self.next_number,
             votes,
             self._outvoted,
+            self._lacks_output,
         )
         self._paths = CriticalPaths(cluster, self.placement)
         self._table, self._replication = ledger.table, ledger.replication
@@ -213,15 +216,19 @@ class Lifecycle:
         if task.report is None:
             self.end(task, task.report_as(state, failure), now)
 
-    def end(self, task: TaskState, report: Report, now: float, row: Row | None = None) -> None:
-        """`row` is given where another coordinator ended it."""
+    def end(
+        self, task: TaskState, report: Report, now: float, row: Row | None = None, copies: int = 0
+    ) -> None:
+        """`row` is given where another coordinator ended it, with its `copies` if it is safe."""
         spec = task.spec
+        report, payload = (report, ()) if row else payloads.split(report)
         self._finish(task, report, now)
-        self._table.retire(task, row or to_row(task, now), now)
+        row = row or to_row(task, now)
+        self._table.retire(task, replace(row, payload=payload) if payload else row, now, copies)
         code = report.error.code if report.error else None
         if task.traits.forwarded and code not in _NEVER_ASKED:
             self.cluster.outcomes[spec.entry][outcome_of(code)] += 1
-        self.ledger.confirm(task)
+        self.ledger.confirm(task, now)
         self.discard_inputs(task, spec)
 
     def discard_inputs(self, task: TaskState, spec: Task) -> None:
@@ -266,6 +273,7 @@ class Lifecycle:
         transitions.end(task, report, now)
         binding.drop_payload(task)
         self.hints.ended(task)
+        self.ledger.results.let_go(task)
         self.cluster.failed_on.pop(task, None)
         task.graph.earlier.clear()
         if task.traits.batch:
@@ -327,6 +335,14 @@ class Lifecycle:
         if self.lacks_voters(task):
             self.requeue(task, now)
 
+    def _lacks_output(self, task: TaskState, failure: Failure, now: float) -> None:
+        """An earlier task's output could not be loaded for its attempt."""
+        if failure.retryable and (self.ledger.expects_rows(now) or self._replication.problems()):
+            self.block(task, now)
+            self.pause(task, now + _RELOAD_S)
+        else:
+            self.fail(task, replace(failure, code="data_lost") if failure.retryable else failure, now)
+
     def _pass_on(self, earlier: TaskState, task: TaskState, now: float) -> None:
         report = earlier.report
         assert report is not None
@@ -335,7 +351,8 @@ class Lifecycle:
         if report.error:
             return self.fail(task, _dependency_failure(earlier.spec.id, report.error), now)
         try:
-            binding.bind_output(task, report)
+            if binding.bind_output(task, report):
+                self.ledger.results.keep_for(task, earlier.key, now)
         except TaskError as error:
             return self.fail(task, failure_of(error), now)
         task.graph.awaited.remove(earlier.spec.id)

@@ -35,7 +35,7 @@ def attempt_ended(life: Lifecycle, node: Node, finished: Finished, now: float) -
         # What the next attempt needs of this one must not go with a coordinator.
         if must_record := not task.report and (finished.preempted or task.traits.batch):
             task.attempts.dispatches += 1
-            life.ledger.confirm(task)
+            life.ledger.confirm(task, now)
     elif finished.refused:  # the rest of its gang would wait for it in vain
         life.dispatcher.preempt(attempt, now)
     if not task.ledger.durable:

@@ -86,7 +86,7 @@ class Term(Generic[L]):
 
     def watch(
         self,
-        request: events.Submit | events.Watch | events.Cancel,
+        request: events.Watch | events.Cancel,
         name: Hashable,
         watcher: Watcher,
         now: float,

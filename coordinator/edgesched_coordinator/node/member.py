@@ -142,7 +142,7 @@ class Member:
         match message:
             case wire.Assign():
                 self._runner.assign(message)
-            case wire.Commit() | wire.More() | wire.Release():
+            case wire.Commit() | wire.Query() | wire.More() | wire.Release():
                 return self.ledger.received(message)
             case wire.Settled(attempts):
                 self._runner.attempts.settle(attempts)

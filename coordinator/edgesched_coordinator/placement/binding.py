@@ -1,7 +1,7 @@
 """Ties a task's refs to real data, and works out how large the task is. Only this module changes a spec."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -31,10 +31,13 @@ def prerequisites(spec: Task) -> set[str]:
     return ids
 
 
-def bind_output(task: TaskState, report: Report) -> None:
-    """Puts a finished task's outputs, or their refs, where this task names them."""
+def bind_output(task: TaskState, report: Report) -> bool:
+    """Puts a finished task's outputs, or their refs, where this task names them.
+
+    One that is stored apart only gives its type, until `with_outputs`. Returns whether any is.
+    """
     spec = task.spec
-    args, inputs = list(spec.args), list(spec.inputs)
+    args, inputs, is_apart = list(spec.args), list(spec.inputs), False
     for index, arg in enumerate(args):
         named = split_output_ref(arg.ref) if arg.ref else None
         if named is None or named[0] != report.id:
@@ -45,21 +48,40 @@ def bind_output(task: TaskState, report: Report) -> None:
         output = report.outputs[named[1]]
         size = size_bytes(output.dtype, output.shape)
         typed = _typed(arg, index, spec, output.dtype, output.shape, size)
-        args[index] = replace(typed, data=output.data, ref=output.ref)
+        if output.data is None and output.ref is None:
+            args[index], is_apart = typed, True
+        else:
+            args[index] = replace(typed, data=output.data, ref=output.ref)
         if inputs and output.tensor and inputs[index].shape is None:
             inputs[index] = Input(
                 inputs[index].name, inputs[index].dtype or output.tensor[0], output.tensor[1]
             )
-    if sum(len(arg.data or b"") for arg in args) > MESSAGE_BYTES:
+    if (
+        sum(size_bytes(a.dtype, a.shape) for a in args if a.dtype and a.shape is not None and _is_inline(a))
+        > MESSAGE_BYTES
+    ):
         limit = size_text(MESSAGE_BYTES)
         raise TaskError("too_large", f"with the outputs that it names, the task is over {limit}; keep them")
     after = tuple(name for name in spec.after if name != report.id)
     task.spec = replace(spec, args=tuple(args), inputs=tuple(inputs), after=after)
+    return is_apart
+
+
+def with_outputs(spec: Task, reports: Mapping[str, Report]) -> Task:
+    """As a node runs it: with the data of the outputs that it names. `reports` are whole, by id."""
+
+    def filled(arg: Arg) -> Arg:
+        named = split_output_ref(arg.ref) if arg.ref else None
+        return replace(arg, data=reports[named[0]].outputs[named[1]].data, ref=None) if named else arg
+
+    return replace(spec, args=tuple(map(filled, spec.args)))
 
 
 def bind_data(task: TaskState, look_up: Callable[[str], Holding]) -> None:
     """Gives each stored input its dtype and shape. `look_up` raises for a ref that cannot be had."""
-    task.bound.blobs = {arg.ref: look_up(arg.ref) for arg in task.spec.args if arg.ref}
+    task.bound.blobs = {
+        arg.ref: look_up(arg.ref) for arg in task.spec.args if arg.ref and not _is_inline(arg)
+    }
     if task.bound.blobs:
         spec = task.spec
         args = list(spec.args)
@@ -77,13 +99,13 @@ def measure(task: TaskState) -> None:
         if arg.dtype is None or arg.shape is None or arg.mode == "local":
             continue
         size = size_bytes(arg.dtype, arg.shape)
-        if arg.data is not None:
+        if is_inline := _is_inline(arg):
             inline += size
         if arg.mode != "value":
             buffers += size
             allocated += buffer_bytes(size)
             largest = size if size > largest else largest
-            if arg.data is not None:
+            if is_inline:
                 inline_buffers += size
         if arg.keep:
             kept += size
@@ -128,6 +150,11 @@ def drop_payload(task: TaskState) -> None:
     """A task that has ended keeps no arguments and no source."""
     spec = task.spec
     task.spec = replace(spec, args=(), inputs=(), options=(), argv=(), env={}, source=spec.source and "-")
+
+
+def _is_inline(arg: Arg) -> bool:
+    """Whether it will travel inside the task. An output that is not bound yet may."""
+    return arg.data is not None or (arg.ref is not None and "/" in arg.ref)
 
 
 def _cpus(needs: Needs, devices: float) -> float:

@@ -32,6 +32,11 @@ class PendingRequests:
     def drop(self, request: Request[Any]) -> None:
         self._waits.pop(request, None)
 
+    def wake(self, request: Request[Any], now: float) -> None:
+        """What it waits for has come, so it need not wait for the next review."""
+        if request in self._waits:
+            self._resume(request, now)
+
     def review(self, now: float) -> None:
         """Call after each event."""
         if not self._waits:

@@ -1,70 +1,44 @@
-"""Submits, watches and cancels tasks for services. Each returns what the service may rely on, if anything."""
+"""Submits, watches and cancels tasks for services. Each gives what the service may rely on, if anything."""
 
-import hashlib
 from collections.abc import Callable
-
-import msgspec
 
 from edgesched._errors import Failure, TaskError
 from edgesched._protocol.records import Service
 from edgesched._spec import limits
 from edgesched._spec.task import Report, Task
 from edgesched._text import quoted, size_text, suggestion
+from edgesched_coordinator.effects import Answer, Effect
+from edgesched_coordinator.events import Submitted
+from edgesched_coordinator.ledger.clashes import other_key
+from edgesched_coordinator.ledger.payloads import has_payload
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.lifecycle import inputs
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
-from edgesched_coordinator.placement import binding
+from edgesched_coordinator.requests.submissions import Submission, Submissions
 from edgesched_coordinator.tasks.permissions import account_for
 from edgesched_coordinator.tasks.state import Durability, Graph, Queueing, TaskState
 from edgesched_coordinator.views.explain import told_report
 
 _Step = Callable[[float], None]
-_encode = msgspec.msgpack.Encoder(order="sorted").encode
 
 
 class TaskRequests:
-    def __init__(self, life: Lifecycle, adoption: Adoption, advance: _Step, write: _Step) -> None:
+    def __init__(
+        self, life: Lifecycle, adoption: Adoption, effects: list[Effect], advance: _Step, write: _Step
+    ) -> None:
         """`advance` places tasks and then writes the ledger; `write` does only the second."""
+        self.submissions = Submissions(life.ledger, self._answer)
         self._life, self._ledger, self._table = life, life.ledger, life.ledger.table
-        self._adoption, self._advance, self._write = adoption, advance, write
-
-    def submit(self, service: Service, spec: Task, client_node: str | None, now: float) -> Report | None:
-        """Raises TaskError to reject the task, and then keeps nothing."""
-        packed = _encode(spec)
-        fingerprint = hashlib.sha256(packed).digest()
-        if known := self._claim((service.name, spec.id), now):
-            self._confirm(known, now)
-            if known.ledger.fingerprint != fingerprint:
-                raise TaskError("conflict", f"the id {spec.id!r} already names a task with another body")
-            if known.report:
-                self._life.discard_inputs(known, spec)
-                self._advance(now)
-            return told_report(known)
-        account = account_for(service, spec)
-        self._check_new(service, spec, len(packed))
-        order = (-spec.priority, now, self._life.next_number())
-        awaited = binding.prerequisites(spec)
-        earlier = [self._prerequisite(service, name, now) for name in sorted(awaited)] if awaited else []
-        ledger = Durability(fingerprint, len(packed), spec.durable)
-        task = TaskState(service, account, now, client_node, spec, Queueing(order), ledger, Graph(awaited))
-        ready = inputs.check(self._life.cluster, self._life.placement, task, now)
-        self._life.admit(task, earlier, now, ready=ready)
-        self._life.advance(now)
-        if not task.ledger.confirming:
-            self._ledger.confirm(task)
-        self._write(now)
-        return None
+        self._adoption, self._effects, self._advance, self._write = adoption, effects, advance, write
 
     def watch(self, key: Key, now: float) -> Report | None:
-        self._confirm(task := self._table.known(key, now), now)
-        return told_report(task)
+        return self._confirm(self._table.known(key, now), now)
 
     def cancel(self, key: Key, now: float) -> Report | None:
         task = self._table.known(key, now)
         self._life.fail(task, Failure("cancelled", "the task was cancelled"), now, "cancelled")
-        self._confirm(task, now)
-        return told_report(task)
+        return self._confirm(task, now)
 
     def withdraw_if_stuck(self, now: float) -> None:
         """If the ledger cannot be written, rejects the tasks that wait to be accepted."""
@@ -74,15 +48,60 @@ class TaskRequests:
                 if task.ledger.copies is None and not (task.ledger.recovered or task.report):
                     self._life.withdraw(task, failure, now)
 
+    def _answer(self, submission: Submission, now: float) -> None:
+        """The answer goes ahead of all that is announced of the task."""
+        place = len(self._effects)
+        try:
+            answer = Answer(submission.request, self._submit(submission, now))
+        except TaskError as error:
+            answer = Answer(submission.request, error=error)
+        self._effects.insert(place, answer)
+
+    def _submit(self, submission: Submission, now: float) -> Submitted:
+        """Raises TaskError to reject the task, and then keeps nothing."""
+        request, awaited = submission.request, submission.awaited
+        service, spec, key = request.service, request.spec, request.key
+        if known := self._claim(key, now):
+            return self._repeat(known, submission, now)
+        account = account_for(service, spec)
+        if submission.problem and (spec.durable or awaited):
+            raise TaskError("overloaded", f"the ids of earlier tasks cannot be checked: {submission.problem}")
+        self._check_new(service, spec, submission.size_bytes)
+        order = (-spec.priority, now, self._life.next_number())
+        earlier = [self._prerequisite(service, name, now) for name in sorted(awaited)] if awaited else []
+        ledger = Durability(submission.fingerprint, submission.size_bytes, spec.durable)
+        task = TaskState(
+            service, account, now, request.client_node, spec, Queueing(order), ledger, Graph(awaited)
+        )
+        ready = inputs.check(self._life.cluster, self._life.placement, task, now)
+        self._life.admit(task, earlier, now, ready=ready)
+        self._life.advance(now)
+        if not task.ledger.confirming:
+            self._ledger.confirm(task, now)
+        self._write(now)
+        return Submitted(key, submission.fingerprint)
+
+    def _repeat(self, known: TaskState, submission: Submission, now: float) -> Submitted:
+        spec = submission.request.spec
+        if known.ledger.fingerprint != submission.fingerprint:
+            if not (other := self._claim(other_key(known.key, submission.fingerprint), now)):
+                raise TaskError("conflict", f"the id {spec.id!r} already names a task with another body")
+            known = other
+        if known.report:
+            self._life.discard_inputs(known, spec)
+        return Submitted(known.key, submission.fingerprint, True, self._confirm(known, now))
+
     def _claim(self, key: Key, now: float) -> TaskState | None:
         self._adoption.claim(key, now)
         return self._table.get(key, now)
 
-    def _confirm(self, task: TaskState, now: float) -> None:
-        """Sees to it that the task's state is announced, if it is not yet one to rely on."""
-        if not task.ledger.confirming:
-            self._ledger.confirm(task, unchanged=task.report is not None)
+    def _confirm(self, task: TaskState, now: float) -> Report | None:
+        """The task's state, if that is at hand and one to rely on. Otherwise it will be announced."""
+        is_in_part = task.report is not None and has_payload(task.report)
+        if not task.ledger.confirming or (is_in_part and task.ledger.told):
+            self._ledger.confirm(task, now)
         self._advance(now)
+        return None if is_in_part else told_report(task)
 
     def _check_new(self, service: Service, spec: Task, size_bytes: int) -> None:
         if size_bytes > limits.MESSAGE_BYTES + limits.KIB:  # numbers may grow from their text
@@ -91,6 +110,12 @@ class TaskRequests:
         self._table.check_room(service.name, size_bytes)
         if spec.durable and self._ledger.replication.is_stuck():
             raise TaskError("overloaded", self._stuck_text())
+        if spec.durable and (full := self._ledger.replication.lacking_room(service.name)):
+            raise TaskError(
+                "overloaded",
+                f"the unread results of the service {service.name!r} have used up their room on the disk of "
+                f"{' and '.join(full)}; read them, free some of that disk, or wait until they expire",
+            )
         if spec.near is not None and spec.near not in self._life.cluster.nodes:
             hint = suggestion(spec.near, self._life.cluster.nodes)
             raise TaskError("invalid", f"near: there is no node {quoted(spec.near)}{hint}")

@@ -3,10 +3,7 @@
 import math
 from collections.abc import Callable
 
-from edgesched._errors import TaskError
-from edgesched._protocol.records import Service
 from edgesched_coordinator.ledger.ledger import Ledger
-from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S
 from edgesched_coordinator.requests.pending import NEXT_EVENT, Wait
 from edgesched_coordinator.state.cluster_state import ClusterState
@@ -33,18 +30,6 @@ def for_nodes(
     while not is_over() and now < (due := min(latest, cluster.expects_nodes_until())):
         now = yield due
     return now
-
-
-def for_task(
-    ledger: Ledger, service: Service, task_id: str, now: float, may_come: Callable[[], object] = bool
-) -> Wait[Key]:
-    while True:
-        try:
-            return ledger.table.find(service.name, task_id, now).key
-        except TaskError as error:
-            if error.code != "not_found" or not (ledger.expects_rows(now) or may_come()):
-                raise
-        now = yield NEXT_EVENT
 
 
 def for_handover(is_over: Callable[[float], bool], now: float) -> Wait[None]:

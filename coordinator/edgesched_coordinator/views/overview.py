@@ -134,7 +134,7 @@ def _waiting(queue: Iterable[TaskState]) -> Iterator[TaskState]:
 
 
 def _failures(sources: Sources, viewer: Service, now: float) -> list[Iterator[Row]]:
-    return [rows for service, rows in sources.table.failures(now).items() if _sees(viewer, service)]
+    return [rows for service, rows in sources.table.cache.failures(now).items() if _sees(viewer, service)]
 
 
 def _text(task: TaskState, viewer: Service) -> str:

@@ -35,16 +35,16 @@ class Queries:
     # Tasks
 
     def knows(self, key: Key) -> bool:
-        """Counts a task that a node has offered from its ledger, and that is not taken on yet."""
-        return self._sources.ledger.recovery.rank(key) is not None
+        """Of the tasks in memory, which the older results are not."""
+        return self._sources.ledger.lookups.knows(key)
 
-    def check_room(self, key: Key) -> None:
+    def check_room(self, key: Key, *, is_fresh: bool) -> None:
         """Refuses a new task of a service that is at its limit, so that it need not be parsed."""
-        if not self.knows(key):
+        if (is_fresh or not self._sources.ledger.repair.is_needed) and not self.knows(key):
             self._table.check_room(key[0], 0)
 
     def report(self, key: Key, now: float) -> Report | None:
-        """What the task's service may rely on. None until the ledger has that."""
+        """What the task's service may rely on. None until the ledger has that. Large outputs have no data."""
         return explain.told_report(task) if (task := self._table.get(key, now)) else None
 
     def with_cause(self, key: Key, report: Report, now: float) -> Report:

@@ -69,6 +69,7 @@ def _warnings(sources: Sources, nodes: list[Node], now: float) -> list[str]:
         for group in planner.groups.values()
         if group.version is planner.candidates.get(group.model) and group.pending and group.problem
     ]
+    warnings += sources.ledger.warnings()
     if sources.ledger.replication.is_stuck():
         warnings.append("too few nodes can write the ledger, so durable tasks are refused")
     warnings += [

@@ -15,6 +15,7 @@ from edgesched._protocol.wire.blobs import *
 from edgesched._protocol.wire.clients import *
 from edgesched._protocol.wire.gangs import *
 from edgesched._protocol.wire.inference import *
+from edgesched._protocol.wire.ledger import *
 from edgesched._protocol.wire.members import *
 from edgesched._protocol.wire.rotation import *
 from edgesched._protocol.wire.votes import *

@@ -28,6 +28,7 @@ class Submit(Message, frozen=True):
     id: str  # used if the body has none
     body: bytes
     is_first: bool = False  # the client has not sent this request before, so a known id is an earlier task's
+    is_fresh: bool = False  # nor any other with this id, which it has just drawn
 
 
 class Repeated(Message, frozen=True):
@@ -40,17 +41,24 @@ class Accepted(Message, frozen=True):
     """Says so of a durable task with no retries. It must not be sent again, since it could start twice."""
 
     number: int
+    fingerprint: bytes  # of its body, which tells it from another task that is given its id across a split
 
 
 class Watch(Message, frozen=True):
     number: int
     id: str
-    is_accepted: bool = False  # so a coordinator that does not know it waits for the nodes that are away
+    accepted_as: bytes = b""  # from `Accepted`. A coordinator that lacks it waits for the nodes that are away
 
 
 class Ended(Message, frozen=True):
     number: int
     report: Report
+
+
+class HaveRead(Message, frozen=True):
+    """The program has taken these tasks' results, so their large outputs may make room for others."""
+
+    ids: tuple[str, ...]
 
 
 class GetStatus(Tagged, frozen=True):

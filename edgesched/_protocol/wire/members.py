@@ -1,8 +1,6 @@
 """The election, and a member and its coordinator: joining, attempts, the ledger, data and replicas."""
 
-from typing import Annotated
-
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
 
 from edgesched._errors import Failure
 from edgesched._protocol.advert import Advert, Warm
@@ -14,6 +12,7 @@ from edgesched._protocol.records import Record
 from edgesched._protocol.wire.base import Addresses, Message, Opening
 from edgesched._protocol.wire.blobs import Holder, Source
 from edgesched._protocol.wire.gangs import Launch
+from edgesched._protocol.wire.ledger import Row
 from edgesched._protocol.wire.votes import Claim
 from edgesched._spec.models import Replica, Traffic, Version
 from edgesched._spec.task import Output, Task, Timings
@@ -194,44 +193,6 @@ class Settled(Message, frozen=True):
     """The ends of these attempts are recorded."""
 
     attempts: tuple[int, ...]
-
-
-class Row(Struct, frozen=True, array_like=True, gc=False):
-    """One task in the ledger. Of two rows of a task, the one with the greater rank wins."""
-
-    service: str
-    id: str
-    rank: Annotated[bytes, Meta(min_length=1)]
-    age_s: float  # since it ended, or else since it was submitted: clocks differ, durations do not
-    body: bytes
-
-
-class Offer(Message, frozen=True):
-    """Part of a node's ledger. A node offers all of it on every connection, a part for each `More`."""
-
-    rows: tuple[Row, ...]
-    last: bool
-
-
-class More(Message, frozen=True):
-    """Asks for the next `Offer`."""
-
-
-class Commit(Message, frozen=True):
-    number: int
-    rows: tuple[Row, ...]
-    drops: tuple[tuple[str, str], ...]  # (service, id)
-
-
-class Committed(Message, frozen=True):
-    """Sent once the commit is synced to disk, or has failed."""
-
-    number: int
-    problem: str | None = None
-
-
-class Release(Message, frozen=True):
-    """The holders have all that this node offered, so it may empty its ledger."""
 
 
 class Used(Message, frozen=True):

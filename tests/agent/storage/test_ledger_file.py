@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from edgesched._protocol.wire import Row
+from edgesched._protocol.wire import Commit, Row
 from edgesched._state_dir import StateError
 from edgesched_agent.storage import ledger_file
 from edgesched_agent.storage.ledger_file import (
@@ -46,10 +46,13 @@ class Opened:
     def __getattr__(self, name):
         return lambda *args: asyncio.run(getattr(self._ledger, name)(*args))
 
+    def commit(self, rows, drops=(), **more):
+        return asyncio.run(self._ledger.commit(Commit(1, tuple(rows), tuple(drops), **more)))
+
     def pages(self):
         pages, after = [], 0
         while after is not None:
-            rows, after = self.page(after)
+            rows, after, _ = self.page(after)
             pages.append(rows)
         return pages
 

@@ -19,17 +19,17 @@ def test_a_node_keeps_its_rows_until_etcd_has_them_and_never_stands_in_for_it():
     replication.write(KEY, safe.append)
     replication.offering -= {"a", "b"}
     replication.send(0.0)
-    assert sent == []  # etcd has yet to say what it holds
+    assert replication.release(bool, 0.0) == sent == []  # etcd has yet to say what it holds
 
     replication.offering.discard(ETCD)
     replication.send(0.0)
     replication.committed(ETCD, Committed(1, "is full"), 0.0)
     replication.send(5.0)
-    assert replication.is_stuck() and safe == []
+    assert replication.is_stuck() and replication.release(bool, 5.0) == safe == []
     assert [(one.node, type(one.message)) for one in sent] == [(ETCD, Commit)] * 2
 
     replication.committed(ETCD, Committed(2), 5.0)
-    replication.send(5.0)
+    replication.release(bool, 5.0)
     assert safe == [3] and sent[2:] == [Send("a", Release())]
 
 

@@ -5,13 +5,14 @@ from msgspec.structs import replace
 
 from edgesched._errors import Failure, TaskError
 from edgesched._protocol.advert import Advert, Load
-from edgesched._protocol.wire import Finished, Join, Offer, Running
+from edgesched._protocol.wire import Commit, Finished, Join, Offer, Running
 from edgesched._spec import limits
 from edgesched._spec.task import Timings
 from edgesched_coordinator import events
 from edgesched_coordinator.ledger.recovery import GATHER_S, RETURN_S
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
 from edgesched_coordinator.state.quarantine import FIRST_REST_S, STRIKES
+from tests.support.memory_ledger import MemoryLedger
 from tests.support.scheduler import FakeMesh, profile_of
 
 CRASH = Failure("crashed", "the worker died")
@@ -26,13 +27,17 @@ def rows_of(mesh, *task_ids):
 
 
 def begin_offer(mesh, name, rows):
-    mesh.disks.setdefault(name, {})
+    mesh.disks.setdefault(name, MemoryLedger())
     mesh.handle(events.NodeJoined(Join(Advert(profile_of(name), Load()), 0, (), (), (), ()), ()))
     offer(mesh, name, rows, last=False)
 
 
 def offer(mesh, name, rows, *, last):
-    mesh.handle(events.Received(name, Offer(rows, last)))
+    """The results among the rows are only on its disk."""
+    mesh.offer(name)
+    mesh.disks[name].commit(Commit(0, rows, ()), mesh.now)
+    unfinished = tuple(row for row in rows if not row.number)
+    mesh.hear(name, Offer(unfinished, last, bool(mesh.disks[name].results)))
 
 
 def other_side():
@@ -126,21 +131,8 @@ def test_a_result_that_expires_while_it_is_being_written_leaves_every_disk():
     mesh.finish("t")
     mesh.wait(limits.RETENTION_S + 1)
     mesh.sync("b")
+    mesh.wait(limits.RETENTION_S + 1)
     assert ids_on(mesh, "a") == ids_on(mesh, "b") == []
-
-
-def test_a_new_holder_drops_what_expired_since_it_offered():
-    mesh = FakeMesh()
-    mesh.submit("t")
-    mesh.finish("t")
-    mesh.disks["d"] = dict(mesh.disks["a"])
-    mesh.slow.add("c")
-    mesh.wait(limits.RETENTION_S + 1)
-    mesh.join("d")  # not released, since c has not caught up
-    mesh.wait(limits.RETENTION_S + 1)
-    assert ids_on(mesh, "d") == ["t"]
-    mesh.leave("c")
-    assert ids_on(mesh, "d") == []
 
 
 def test_a_node_is_released_only_once_the_holders_have_its_rows():
@@ -168,21 +160,19 @@ def test_a_former_holder_is_not_released_while_its_copy_is_one_of_the_two():
     assert ids_on(mesh, "b") == []
 
 
-def test_a_result_that_expires_and_is_offered_again_while_being_written_is_still_announced(monkeypatch):
+def test_a_result_that_another_node_brings_is_announced_once_it_is_on_two_disks():
     other = FakeMesh("a")
     other.submit("t")
     other.finish("t")
     (result,) = rows_of(other, "t")
-    monkeypatch.setattr(limits, "FINISHED_TASKS", 1)
     mesh = FakeMesh("ab")
-    mesh.submit("newer")
-    mesh.finish("newer")
     mesh.submit("t")
-    mesh.slow.add("b")
-    begin_offer(mesh, "c", (replace(result, age_s=10.0),))
-    mesh.wait(1)
-    offer(mesh, "c", (result,), last=False)  # by another clock, it is the newest
-    mesh.sync("b")
+    mesh.full.update("ab")
+    mesh.disks["c"] = MemoryLedger([result], mesh.now)
+    mesh.join("c")
+    assert "t" not in mesh.reports
+    mesh.full.clear()
+    mesh.wait(2)
     assert mesh.reports["t"].state == "succeeded"
 
 

@@ -124,9 +124,8 @@ def test_data_is_lost_only_once_its_node_stays_away(returns):
         assert mesh.code("t") == "data_lost"
 
 
-def test_each_service_has_its_own_bound_and_results_are_kept_within_theirs(monkeypatch):
+def test_each_service_has_its_own_bound_and_its_results_are_kept_for_their_time(monkeypatch):
     monkeypatch.setattr(limits, "WAITING_TASKS", 3)
-    monkeypatch.setattr(limits, "FINISHED_TASKS", 2)
     mesh = FakeMesh("a")
     for name in "xyz":
         mesh.submit(name)
@@ -135,7 +134,7 @@ def test_each_service_has_its_own_bound_and_results_are_kept_within_theirs(monke
     for name in "xyz":
         mesh.wait(1)
         mesh.finish(name)
-    assert sorted(task_id for _, task_id in mesh.disks["a"]) == ["other", "y", "z"]
+    assert sorted(task_id for _, task_id in mesh.disks["a"]) == ["other", "x", "y", "z"]
     mesh.wait(limits.RETENTION_S + 1)
     assert list(mesh.disks["a"]) == list(mesh.table.tasks) == [("camera", "other")]
 

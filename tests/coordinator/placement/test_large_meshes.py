@@ -28,7 +28,7 @@ from edgesched_coordinator.fairshare.conversion import host_of
 from edgesched_coordinator.fairshare.engine.host_groups import HostGroups
 from edgesched_coordinator.fairshare.engine.jobs import WHOLE, Host, Room, Shape
 from edgesched_coordinator.fairshare.engine.packing import Packer
-from edgesched_coordinator.lifecycle.adoption import ADOPTION_WAIT_S
+from edgesched_coordinator.lifecycle.lifecycle import ADOPTION_WAIT_S
 from edgesched_coordinator.placement import feasibility, queues
 from edgesched_coordinator.placement.feasibility import slots_for
 from edgesched_coordinator.state.nodes import Node

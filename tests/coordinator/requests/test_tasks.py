@@ -4,7 +4,6 @@ import pytest
 
 from edgesched._protocol.records import OPERATOR_SERVICE
 from edgesched_coordinator import events
-from edgesched_coordinator.effects import Answer
 from tests.support.scheduler import FakeMesh, task_of
 
 KEY = ("operator", "t")
@@ -35,7 +34,9 @@ def test_the_answer_comes_before_the_announcement_that_it_may_lead_to():
     mesh = FakeMesh()
     request = submit(durable=False)
     answer, *others = mesh.scheduler.handle(request, mesh.now)
-    assert answer == Answer(request) and "Announce" in [type(effect).__name__ for effect in others]
+    assert (answer.request, answer.error) == (request, None) and "Announce" in [
+        type(effect).__name__ for effect in others
+    ]
 
 
 def test_a_state_is_given_only_once_the_ledger_has_it():
@@ -44,7 +45,7 @@ def test_a_state_is_given_only_once_the_ledger_has_it():
     mesh.handle(submit())
     assert mesh.handle(events.Watch(KEY)).value is None
     mesh.sync("b")
-    assert mesh.handle(submit()).value.state == "running"
+    assert mesh.handle(submit()).value.known.state == "running"
     mesh.slow.add("b")
     assert mesh.handle(events.Cancel(KEY)).value is None
     mesh.sync("b")

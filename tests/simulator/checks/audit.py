@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Sequence
 
 from edgesched._protocol.wire import Row
-from edgesched._spec import limits
 from edgesched_coordinator.ledger.recovery import Recovery
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.ledger.table import Table
+from edgesched_coordinator.usage.records import USAGE_SERVICE
 from edgesched_coordinator.views.sources import Sources
 from tests.simulator.checks.checker import Checker
 from tests.simulator.client import Client
+from tests.simulator.node.disk import TWIN, identity_of
 from tests.simulator.site import Site
 from tests.simulator.timeline import Violation
+from tests.support.memory_ledger import key_of
 
 
 def divided(site: Site) -> Violation | None:
@@ -45,41 +47,59 @@ def unconverged(site: Site, clients: Sequence[Client]) -> Violation | None:
 
 
 def _disagreement(site: Site, inside: Sources, now: float) -> Violation | None:
-    ledger = {key: inside.table.row(key, now) for key in inside.table.durable_keys()}
-    bodies = {key: row.body for key, row in ledger.items() if row}
-    whole = 0
-    for name, disk in site.disks.items():
-        held = {key: row.body for key, row in disk.rows.items()}
-        whole += held == bodies
-        if held and held != bodies and not disk.missed_release:
-            ids = sorted(key[1] for key in held.keys() | bodies.keys() if held.get(key) != bodies.get(key))
-            return Violation("one result", f"{name} and the coordinator differ on {ids}")
-    if whole < min(3, len(site.names)):
-        return Violation("one result", f"only {whole} nodes have the ledger")
+    """Three nodes must have the same results, which the coordinator agrees with, and the others none."""
+    held = {name: disk.ledger for name, disk in site.disks.items() if disk.rows}
+    results = {name: ledger.results.keys() for name, ledger in held.items()}
+    if (
+        held
+        and len(held) != min(3, len(site.names))
+        and held.keys() != inside.ledger.replication.holders.keys()
+    ):
+        return Violation("one result", f"the ledger is on {sorted(held)}")
+    for name, ledger in held.items():
+        if unfinished := [key[1] for key in ledger.tasks if key[0] != USAGE_SERVICE]:
+            return Violation("one result", f"{name} has {unfinished} as unfinished")
+        if any(results[name] != theirs for theirs in results.values()):
+            return Violation("one result", f"{name} differs from another holder")
+    for ledger in list(held.values())[:1]:
+        for key, result in inside.table.cache.results.items():
+            ours = identity_of(result.row)
+            ranks = [
+                row.rank
+                for row, _ in ledger.results.values()
+                if key_of(row) == key and identity_of(row) == ours
+            ]
+            is_lost = not ranks and result.copies == 1 and result.row.payload is None  # with its one disk
+            if result.durable and not is_lost and result.row.rank != max(ranks, default=None):
+                return Violation("one result", f"the holders and the coordinator differ on {key[1]}")
+        found = {identity_of(ledger[key]) for key in ledger if key[1].startswith(TWIN)}
+        for row, _ in ledger.results.values():
+            if row.id == TWIN and identity_of(row) not in found:
+                return Violation("both kept", f"no id leads to {identity_of(row)[1]}")
     return None
 
 
 def check_promises(site: Site, *, destroyed: bool) -> None:
     """Call once the mesh has converged."""
     checker = site.checker
-    ((table, now),) = [(a.leader.inside.table, a.process.now) for a in site.agents.values() if a.leader]
+    rows = max((disk.rows for disk in site.disks.values()), key=len)
     for key, promises in checker.promises.items():
-        row = table.row(key, now)
+        row = rows.get(key)
         for order, copies in promises.items():
-            if key in checker.expired or (destroyed and copies < 2):
+            if destroyed and copies < 2:
                 continue
             if row is None or checker.order(row) < order:
                 raise Violation("nothing lost", f"{key[1]} is {'older than promised' if row else 'gone'}")
             if order.state and checker.order(row) > order:
                 site.timeline.counts["returned result superseded"] += 1
-    services = [service for service, _ in table.durable_keys()]
-    if any(services.count(service) > limits.FINISHED_TASKS for service in services):
-        raise Violation("bounded", "more results are kept than the limit")
 
 
 def check_merging(checker: Checker) -> None:
     """Merges every row that this history wrote, in different orders and groupings."""
-    rows, random = list(checker.versions.values()), checker.timeline.random
+    rows, random = (
+        [row for row in checker.versions.values() if not row.id.startswith(TWIN)],
+        checker.timeline.random,
+    )
     greatest = {(row.service, row.id): checker.order(row) for row in sorted(rows, key=checker.order)}
     random.shuffle(rows)
     cut = random.randint(0, len(rows))

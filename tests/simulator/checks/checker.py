@@ -10,9 +10,10 @@ from edgesched._errors import Failure
 from edgesched._protocol.attempts import Fate
 from edgesched._protocol.wire import Assign, Commit, Finished, Host, Row
 from edgesched_coordinator.data.replication import checkpoint_file
+from edgesched_coordinator.ledger.payloads import has_payload
 from edgesched_coordinator.ledger.rows import Key, TaskRecord, read
 from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S
-from tests.simulator.node.disk import Disk
+from tests.simulator.node.disk import Disk, identity_of
 from tests.simulator.timeline import Timeline, Violation
 
 _STATES = (None, "failed", "cancelled", "succeeded")
@@ -46,7 +47,7 @@ class Checker:
         self.promises: dict[Key, dict[Order, int]] = {}  # what was acknowledged, and with how many copies
         self.durable: set[Key] = set()  # as the clients asked
         self.inputs: dict[str, Key] = {}  # refs that were moved for one task
-        self.expired: set[Key] = set()  # nothing is promised of these any more
+        self.read: set[Key] = set()  # the results that a client has taken
         self.versions: dict[bytes, Row] = {}  # every row that any disk has had
         self.dispatches: dict[int, Dispatch] = {}
         self.troubled_until: dict[str, float] = {disk.name: -math.inf for disk in disks}
@@ -70,12 +71,14 @@ class Checker:
             order = self._orders[row.body] = Order(state, record.dispatches, row.rank[-8:] if state else b"")
         return order
 
+    def disks_now(self) -> list[Disk]:
+        """Without those that were destroyed, and the rows that damage took."""
+        return list({disk.name: disk for disk in self.disks if disk.is_real}.values())
+
     def copies(self, key: Key, least: Order) -> list[str]:
         return [disk.name for disk in self.disks if (row := disk.rows.get(key)) and self.order(row) >= least]
 
     def acknowledged(self, what: str, key: Key, order: Order, copies: int) -> None:
-        if key in self.expired:
-            return
         if len(found := self.copies(key, order)) < copies:
             raise Violation(
                 "synced first", f"{key[1]} was {what} with {copies} copies due, and is on {found}"
@@ -89,7 +92,9 @@ class Checker:
         for key, old in before.items():
             if (new := disk.rows.get(key)) and new.body not in self.versions:
                 self.versions[new.body] = new
-            if old is None or key in self.expired or (new and self.order(new) >= self.order(old)):
+            if new and new.number and not new.payload and has_payload(read(new).report):
+                self._payload_dropped(disk, new)
+            if old is None or (new and self.order(new) >= self.order(old)):
                 continue
             if new and self.order(old).state:
                 raise Violation(
@@ -108,7 +113,7 @@ class Checker:
             return
         key, dispatch = (assign.service, assign.task.id), self.dispatches[assign.attempt]
         starts = self._starts.setdefault(key, [])
-        for other in () if key in self.expired or key in self._forked else starts:
+        for other in () if key in self._forked else starts:
             if other.preempted_at is not None and other.progress <= dispatch.progress:
                 continue
             if self.admissions[key] > 1 and other.admission != dispatch.admission:
@@ -178,7 +183,7 @@ class Checker:
         if any(disk.holdings[ref].purpose == "deployed" for disk in self.disks if ref in disk.holdings):
             return self._file_dropped(name, ref)
         key = self.inputs.get(ref)
-        if key is None or (key in self.durable and key not in self.expired and not self.copies(key, _ENDED)):
+        if key is None or (key in self.durable and not self.copies(key, _ENDED)):
             raise Violation("blobs kept", f"{name} dropped {ref}, which is stored or needed")
         return self.timeline.note("input discarded", name, key[1])
 
@@ -197,15 +202,22 @@ class Checker:
                 self._troubled_from[name] = self.timeline.now
             self.troubled_until[name] = max(self.troubled_until[name], until)
 
+    def _payload_dropped(self, disk: Disk, row: Row) -> None:
+        self.timeline.note("payload dropped", disk.name, row.id)
+        if (row.service, row.id) not in self.read:
+            raise Violation(
+                "unread kept", f"{disk.name} dropped the outputs of {row.id}, which no one has read"
+            )
+
     def _file_dropped(self, name: str, ref: str) -> None:
         """The checkpoint of an unfinished task must stay on two other disks."""
         self.timeline.note("file swept", name)
         if sum(ref in disk.holdings for disk in self.disks if disk.name != name) >= 2:
             return
         rows = sorted((row for disk in self.disks for row in disk.rows.values()), key=self.order)
-        for key, row in {(row.service, row.id): row for row in rows}.items():
+        for key, row in {identity_of(row): row for row in rows}.items():
             refs = [checkpoint_file(packed).ref for packed in read(row).history.checkpoints if packed]
-            if ref in refs and not self.order(row).state and key not in self.expired:
+            if ref in refs and not self.order(row).state:
                 raise Violation("blobs kept", f"{name} dropped the checkpoint of {key[1]}")
 
     def _troubled_since(self, at: float) -> set[str]:

@@ -1,114 +1,113 @@
 """Watches one coordinator: what it was told, and what it then says to services and nodes."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from edgesched._errors import TaskError
-from edgesched._protocol.wire import Assign, Offer, Row, Running
+from edgesched._protocol.wire import Assign, Running
 from edgesched._spec import limits
-from edgesched._spec.task import Report, Task
+from edgesched._spec.task import Report
 from edgesched_coordinator import events
 from edgesched_coordinator.effects import Effect
+from edgesched_coordinator.ledger import payloads
+from edgesched_coordinator.ledger.result_cache import Result
 from edgesched_coordinator.ledger.rows import Key, read
+from edgesched_coordinator.requests.submissions import Submission
 from edgesched_coordinator.scheduler import Scheduler
-from edgesched_coordinator.usage.records import USAGE_SERVICE
 from tests.simulator.checks.checker import ACCEPTED, Checker, Dispatch, Order
+from tests.simulator.network import Link
+from tests.simulator.node.disk import TWIN, identity, identity_of
 from tests.simulator.timeline import Process, Violation
 
-
-class _Expiries(list[Key]):
-    """Stands in for the table's list, which the scheduler empties before anyone else could look."""
-
-    def __init__(self, observer: "Observer") -> None:
-        self._observer = observer
-
-    def append(self, key: Key) -> None:
-        self._observer.expiring(key)
-        super().append(key)
+_REOPEN_S = 6.0  # for a node to notice that its disk works again
 
 
 class Observer:
     def __init__(
-        self, checker: Checker, process: Process, scheduler: Scheduler, members: Collection[str]
+        self, checker: Checker, process: Process, scheduler: Scheduler, members: Mapping[str, Link]
     ) -> None:
         self._checker = checker
         self._process = process
         self.inside = scheduler._sources  # only checks may look in here
         self._members = members
-        self._ended: dict[Key, Order] = {}  # results that it has given, or been offered
+        self._ended: dict[Key, Order] = {}  # results that it has given, and still has in memory
         self._unsent: set[tuple[int, str]] = set()  # the attempts and nodes that gangs still lack
-        self._given: set[Key] = set()
-        self._offered: set[Key] = set()
-        self.inside.table.expired = _Expiries(self)
+        self._evicted: dict[Key, Result] = {}  # an event may both announce a result and evict it
         self._overhear(scheduler)
 
     def _overhear(self, scheduler: Scheduler) -> None:
         """From now on it sees each event before the scheduler does."""
-        handle = scheduler.handle
+        handle, forget_ended = scheduler.handle, self.inside.table.forget_ended
+        submissions = scheduler._tasks.submissions
+        decide = submissions._decide
 
         def overheard(event: events.Event, now: float) -> list[Effect]:
             if isinstance(event, events.NodeJoined):
                 self.joined(event.running)
-            elif isinstance(event, events.Received) and isinstance(event.message, Offer):
-                self.offered([row for row in event.message.rows if row.service != USAGE_SERVICE])
             return handle(event, now)
 
-        scheduler.handle = overheard
+        def evicted(key: Key) -> None:
+            self._checker.timeline.counts["result evicted"] += 1
+            self._evicted[key] = result = self.inside.table.cache.results[key]
+            self._ended.pop(identity_of(result.row), None)
+            forget_ended(key)
+
+        def decided(submission: Submission, now: float) -> None:
+            with self._submitting(submission):
+                decide(submission, now)
+
+        scheduler.handle, self.inside.table.forget_ended, submissions._decide = overheard, evicted, decided
 
     def joined(self, running: Collection[Running]) -> None:
         for one in running:
             self._checker.timeline.counts["ended attempt reported" if one.finished else "adoption"] += 1
 
-    def offered(self, rows: Collection[Row]) -> None:
-        for row in rows:
-            key, order = (row.service, row.id), self._checker.order(row)
-            self._offered.add(key)
-            if order.state:
-                if self._ended.get(key, order) != order:
-                    self._checker.timeline.note("two results merged", self._process.name, row.id)
-                self._ended[key] = max(order, self._ended.get(key, order))
-
     @contextmanager
-    def submitting(self, service: str, spec: Task) -> Iterator[None]:
+    def _submitting(self, submission: Submission) -> Iterator[None]:
         """A merge may bring more tasks than the limit, but a service may add none then."""
-        table, key = self.inside.table, (service, spec.id)
-        offered = self._offered - self._checker.expired
-        known = (table.rank(key) is not None) or key in self._offered
+        table, key = self.inside.table, submission.request.key
+        known = self.inside.ledger.lookups.knows(key)
         live = sum(name == key[0] and not task.report for (name, _), task in table.tasks.items())
-        try:
-            yield
-        except TaskError as error:
-            needed = {(service, task_id) for task_id in spec.after}
-            unknown = error.message.startswith("the task needs") and needed <= offered
-            if unknown or (key in offered and error.code != "conflict"):
-                raise Violation(
-                    "nothing lost", f"{spec.id} is rejected despite the ledger: {error}"
-                ) from None
-            raise
-        self._checker.admissions[key] += not known
-        if not known and live >= limits.WAITING_TASKS:
+        yield
+        if known or not self.inside.ledger.lookups.knows(key):
+            return
+        self._checker.admissions[key] += 1
+        if self._within_reach(identity(key, submission.fingerprint)).state:
+            raise Violation("id stays taken", f"{key[1]} was taken on anew, though a member has its result")
+        if live >= limits.WAITING_TASKS:
             raise Violation("bounded", f"{key[1]} was taken on with {live} tasks unfinished")
 
-    def expiring(self, key: Key) -> None:
-        kept = self.inside.table.newest(key[0], 1000, False, self._process.now)
-        if sum(task.report is not None for task in kept) < limits.FINISHED_TASKS:
-            raise Violation("nothing lost", f"the result of {key[1]} expired while there was room")
-        self._checker.timeline.note("result expired", self._process.name, key[1])
-        self._checker.expired.add(key)
+    def refused(self, key: Key, needed: Collection[str], error: TaskError) -> None:
+        """`needed` are the ids that the request could not do without."""
+        self._checker.timeline.counts["out of room"] += "used up their room" in error.message
+        is_of_a_task = error.message.startswith(("the task needs", "the coordinator knows no task"))
+        if (
+            error.code == "not_found"
+            and is_of_a_task
+            and all(self._within_reach((key[0], one)).state for one in needed)
+        ):
+            raise Violation("nothing lost", f"{key[1]} is refused despite the ledger: {error}")
 
     def announced(self, key: Key, report: Report) -> None:
-        if report.state == "rejected":
-            self._checker.timeline.note("withdrawn", self._process.name, key[1])
-        else:
+        if report.state != "rejected":
             self._told(key, report, max(report.copies, self._copies_due()))
+        elif report.error.code == "expired" and key not in self._checker.read:
+            raise Violation("unread kept", f"{key[1]} has expired, and no one has read it")
+        elif "cannot be made durable" in report.error.message:
+            self._checker.timeline.note("withdrawn", self._process.name, key[1])
 
     def repeated(self, key: Key, report: Report) -> None:
         """It answers from what it announced before."""
-        task = self.inside.table.get(key, self._process.now)
-        self._told(key, report, (task and task.ledger.copies) or 1)
+        self._told(key, report, 1)
 
     def dispatched(self, node: str, assign: Assign) -> None:
-        checker, key = self._checker, (assign.service, assign.task.id)
+        checker, key = self._checker, identity((assign.service, assign.task.id), assign.fingerprint)
+        for arg in assign.task.args:
+            if arg.ref and "/" in arg.ref:
+                raise Violation("inputs bound", f"{key[1]} is sent without the data of {arg.ref}")
+            checker.timeline.counts["large output passed on"] += (
+                len(arg.data or b"") > limits.SMALL_OUTPUT_BYTES
+            )
         self._check_not_below(key, ACCEPTED)
         launch = assign.launch
         if launch and launch.rank:
@@ -139,29 +138,51 @@ class Observer:
         return min(2, len(self._members))
 
     def _told(self, key: Key, report: Report, copies: int) -> None:
-        checker, now = self._checker, self._process.now
-        row = self.inside.table.row(key, now)
-        if key not in checker.durable or key in checker.expired:
+        checker, table = self._checker, self.inside.table
+        result = table.cache.results.get(key) or (None if key in table.tasks else self._evicted.get(key))
+        row = result.row if result else table.row(key, self._process.now)
+        if key not in checker.durable and not key[1].startswith(TWIN):
             return
         if row is None:
             raise Violation("synced first", f"{key[1]} was {report.state}, and has no row")
-        if key in self._given and not report.final:
+        key, order = identity_of(row), ACCEPTED
+        if key in self._ended and not report.final:
             raise Violation("never reopens", f"{key[1]} is {report.state} after its result was given")
-        order = ACCEPTED
         if report.final:
             order = checker.order(row)
             if report.error and report.error.code == "unplaceable":
                 raise Violation("nothing lost", f"{key[1]} was accepted, and then found unplaceable")
-            if (record := read(row)).report != report:
+            brief, payload = payloads.split(report)
+            stored = [disk.rows[key].payload for disk in checker.disks if key in disk.rows]
+            if (record := read(row)).report != brief or (payload and payload not in [row.payload, *stored]):
                 raise Violation("one result", f"{key[1]} was told a result that is not the one in the ledger")
             if report.error and report.error.code == "lost" and not record.task.retries:
                 checker.lost(key, record)
             self._check_not_below(key, order)
-            self._ended[key] = order
-            self._given.add(key)
+            if (row.service, row.id) in table.cache.results:
+                self._ended[key] = order
+            if key in checker.promises and order in checker.promises[key]:  # it is only told again
+                copies = 1
         checker.acknowledged(report.state, key, order, copies)
         checker.timeline.counts[f"acknowledged with {'one copy' if copies == 1 else 'two copies'}"] += 1
 
     def _check_not_below(self, key: Key, order: Order) -> None:
-        if order < self._ended.get(key, order) and key not in self._checker.expired:
+        if order < self._ended.get(key, order) or order < self._within_reach(key):
             raise Violation("never reopens", f"{self._process.name} went back on the result of {key[1]}")
+
+    def _within_reach(self, key: Key) -> Order:
+        """The greatest result of the task on the sound disks of members that have made their offers."""
+        checker, offering = self._checker, self.inside.ledger.replication.offering
+        orders = [
+            order
+            for disk in checker.disks_now()
+            if self._follows(disk.name) and disk.name not in offering and (row := disk.rows.get(key))
+            if (order := checker.order(row)).state and disk.failed_at + _REOPEN_S < checker.timeline.now
+        ]
+        return max(orders, default=ACCEPTED)
+
+    def _follows(self, name: str) -> bool:
+        """A node that this coordinator takes for a member may have left for another."""
+        return (
+            (link := self._members.get(name)) is not None and not link.peer.closed and link.peer.process.alive
+        )

@@ -1,32 +1,67 @@
 """What outlives an agent: its ledger, its records and its stored data."""
 
+import math
 from collections.abc import Callable
 
 from edgesched._protocol.data import Holding
 from edgesched._protocol.records import Record
-from edgesched._protocol.wire import Commit, Release, Row
-from edgesched_coordinator.ledger.rows import Key
-from edgesched_coordinator.node.ledger_holder import DiskJob, Effect, LedgerHolder, ReadPage, Write
+from edgesched._protocol.wire import Commit, Committed, Release, Released, Row
+from edgesched_coordinator.ledger.clashes import other_key
+from edgesched_coordinator.ledger.rows import Key, read
+from edgesched_coordinator.node.ledger_holder import (
+    DiskJob,
+    Effect,
+    LedgerHolder,
+    Read,
+    ReadPage,
+    Reopen,
+    Write,
+)
 from edgesched_coordinator.usage.records import USAGE_SERVICE
 from tests.simulator.timeline import Process, Timeline
+from tests.support.memory_ledger import MemoryLedger
+
+TWIN = "twin"  # the id that clients give to different tasks
+
+
+def identity(key: Key, fingerprint: bytes) -> Key:
+    """What checks know a task by, whether or not it has been renamed."""
+    return other_key((key[0], TWIN), fingerprint) if key[1].startswith(TWIN) else key
+
+
+def identity_of(row: Row) -> Key:
+    key = (row.service, row.id)
+    return identity(key, read(row).fingerprint) if row.id.startswith(TWIN) else key
 
 
 class Disk:
     def __init__(self, timeline: Timeline, name: str) -> None:
         self.name = name
-        self.rows: dict[Key, Row] = {}  # of tasks; synced ones only
-        self.usage: dict[Key, Row] = {}  # the other rows, of which nothing is promised
+        self.ledger = MemoryLedger()  # what is synced
+        self.ledger.answer_keys = timeline.random.choice((2, 100))
+        self.rows: dict[Key, Row] = {}  # the greatest that it has of each task, by `identity`
+        self.failed_at = -math.inf  # when it last could not be read
         self.records: tuple[Record, ...] = ()
         self.epoch = 0
         self.holdings: dict[str, Holding] = {}
+        self.is_real = True
         self.full = False
         self.failing = False  # every read and write is an I/O error
         self.damage: Callable[[], None] | None = None  # what the next use of the ledger will find
         self.sync_s = self.usual_sync_s = timeline.random.choice((0.001, 0.005, 0.04))
         self.clock_s = 0.0  # counts only the time that an agent has run, as of the last commit
-        self.stamps: dict[Key, float] = {}
-        self.missed_release = False
         self.held: list[Callable[[], None]] | None = None  # while a scenario holds it: the work that waits
+
+    def index(self) -> dict[Key, Row | None]:
+        """Brings `rows` up to date. Returns those that have changed, as they were."""
+        before, rows = self.rows, {}
+        for row, _ in (*self.ledger.tasks.values(), *self.ledger.results.values()):
+            if row.service != USAGE_SERVICE and (
+                (key := identity_of(row)) not in rows or row.rank > rows[key].rank
+            ):
+                rows[key] = row
+        self.rows = rows
+        return {key: before.get(key) for key in rows | before if before.get(key) is not rows.get(key)}
 
 
 OnChange = Callable[[Disk, dict[Key, Row | None], bool], None]  # the rows as they were; whether by a release
@@ -74,8 +109,9 @@ class Ledger:
         disk, now, is_write = self._disk, self._process.now, isinstance(job, Write)
         if is_write:
             request = self._unsynced.pop(0)
-            disk.missed_release |= isinstance(request, Release)  # until it is applied
-        if not isinstance(job, Write | ReadPage):
+        if disk.failing:
+            disk.failed_at = self._process.timeline.now
+        if isinstance(job, Reopen):
             return holder.reopened("cannot open its ledger: disk I/O error" if disk.failing else None, now)
         if disk.failing or (disk.full and is_write):
             self._process.timeline.note("write failed" if is_write else "read failed", disk.name)
@@ -86,37 +122,26 @@ class Ledger:
             disk.damage = None
             return holder.damaged()
         if is_write:
-            self._apply(request)
-            return holder.written()
-        return holder.read(*self._read(job.start))
+            return holder.written(self._apply(request))
+        if isinstance(job, Read):
+            self._process.timeline.counts[f"asked {type(job.query.question).__name__}"] += 1
+            return holder.found(disk.ledger.answer(job.query, now + self._offset_s))
+        if not isinstance(job, ReadPage):
+            disk.ledger.tidy(now + self._offset_s)
+            return holder.tidied(False)
+        end = job.start + self._page_rows
+        rows = disk.ledger.offer(now + self._offset_s)[job.start : end]
+        return holder.read(rows, end if len(rows) == self._page_rows else None, bool(disk.ledger.results))
 
-    def _read(self, start: int) -> tuple[tuple[Row, ...], int | None]:
-        disk, now_s, end = self._disk, self._process.now + self._offset_s, start + self._page_rows
-        rows = tuple(
-            Row(row.service, row.id, row.rank, max(0.0, now_s - disk.stamps[key]), row.body)
-            for key, row in list((disk.usage | disk.rows).items())[start:end]
-        )
-        return rows, end if len(rows) == self._page_rows else None
-
-    def _apply(self, request: Commit | Release) -> None:
-        disk = self._disk
-        before: dict[Key, Row | None]
+    def _apply(self, request: Commit | Release) -> Committed | Released:
+        disk, counts = self._disk, self._process.timeline.counts
         if isinstance(request, Release):
-            before, disk.rows, disk.usage, disk.missed_release = dict(disk.rows), {}, {}, False
+            disk.ledger.clear()
+            answer = Released()
         else:
             disk.clock_s = self._process.now + self._offset_s
-            before = {}
-            changes = [(key, None) for key in request.drops]
-            changes += [((row.service, row.id), row) for row in request.rows]
-            for key, row in changes:
-                if key[0] == USAGE_SERVICE:
-                    self._process.timeline.counts["usage written"] += 1
-                    rows = disk.usage
-                else:
-                    before.setdefault(key, disk.rows.get(key))
-                    rows = disk.rows
-                if row is None:
-                    rows.pop(key, None)
-                else:
-                    rows[key], disk.stamps[key] = row, disk.clock_s - row.age_s
-        self._on_change(disk, before, isinstance(request, Release))
+            answer = disk.ledger.commit(request, disk.clock_s)
+            counts["usage written"] += any(row.service == USAGE_SERVICE for row in request.rows)
+            counts["result copied"] += len(request.copies)
+        self._on_change(disk, disk.index(), isinstance(request, Release))
+        return answer

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +23,7 @@ from edgesched_coordinator.node.leader import (
     ServicesChanged,
     Term,
 )
+from edgesched_coordinator.placement.binding import prerequisites
 from edgesched_coordinator.scheduler import Scheduler
 from tests.simulator.checks.observer import Observer
 from tests.simulator.network import Link
@@ -113,6 +113,8 @@ class Leader:
                 case Announce(service, report):
                     self._observer.announced(key := (service, report.id or ""), report)
                     self._term.watchers.tell(key, report)
+                case Answer(events.Submit() as request):
+                    self._asked.pop(request)(effect)
                 case Answer(request):
                     self._process.after(0.0, self._answered, self._asked.pop(request), effect)
                 case Broadcast(message):
@@ -155,37 +157,54 @@ class Leader:
     def _on_request(self, link: Link, service: Service, request: Request) -> None:
         def found(task_id: str, kind: type[events.Watch | events.Cancel], answer: Answer) -> None:
             if answer.error:
+                self._observer.refused((service.name, task_id), [task_id], answer.error)
                 _reject(link, request.number, task_id, answer.error)
             elif not link.closed:
                 self._watch(link, request.number, kind(answer.value))
 
         match request:
+            case wire.HaveRead(ids):
+                self.handle(events.ResultsRead(service.name, ids))
             case wire.Submit():
-                self._watch(link, request.number, events.Submit(service, _decode_task(request.body)))
+                self._submit(link, request.number, events.Submit(service, _decode_task(request.body)))
             case wire.Watch(id=task_id):
                 self.ask(
-                    events.FindTask(service, task_id, request.is_accepted),
+                    events.FindTask(service, task_id, request.accepted_as),
                     partial(found, task_id, events.Watch),
                 )
             case wire.Call(request=wire.Cancel(task_id)):
                 self.ask(events.FindTask(service, task_id), partial(found, task_id, events.Cancel))
 
-    def _watch(self, link: Link, number: int, request: events.Submit | events.Watch | events.Cancel) -> None:
-        now, is_new = self._process.now, isinstance(request, events.Submit)
+    def _submit(self, link: Link, number: int, request: events.Submit) -> None:
+        def answered(answer: Answer) -> None:
+            if answer.error:
+                self._observer.refused(request.key, prerequisites(request.spec), answer.error)
+                return _reject(link, number, request.spec.id, answer.error)
+            key, known = answer.value.key, answer.value.known
+            if known:
+                self._observer.repeated(key, known)
+            return self._term.watchers.add(key, (link, number), partial(_tell, link, number), known)
+
         try:
-            with self._observer.submitting(request.key[0], request.spec) if is_new else nullcontext():
-                if is_new:
-                    self.scheduler.check_room(request.key)
-                answer, effects = self._term.watch(
-                    request, (link, number), lambda report: link.send(wire.Ended(number, report)), now
-                )
-                if answer.value:
-                    self._observer.repeated(request.key, answer.value)
-                self._carry_out(effects)
-                if answer.error:
-                    raise answer.error
+            self.scheduler.check_room(request.key, is_fresh=False)
         except TaskError as error:
-            _reject(link, number, request.key[1], error)
+            return answered(Answer(request, error=error))
+        return self.ask(request, answered)
+
+    def _watch(self, link: Link, number: int, request: events.Watch | events.Cancel) -> None:
+        answer, effects = self._term.watch(
+            request, (link, number), partial(_tell, link, number), self._process.now
+        )
+        if answer.value:
+            self._observer.repeated(request.key, answer.value)
+        self._carry_out(effects)
+        if answer.error:
+            self._observer.refused(request.key, [request.key[1]], answer.error)
+            _reject(link, number, request.key[1], answer.error)
+
+
+def _tell(link: Link, number: int, report: Report) -> None:
+    link.send(wire.Ended(number, report))
 
 
 def _reject(link: Link, number: int, task_id: str, error: TaskError) -> None:

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 
 from edgesched._protocol import wire
 from edgesched._protocol.advert import Advert, Load
-from edgesched_coordinator.node.ledger_holder import Disconnect, ReadPage, Reopen, Unreadable, Write
+from edgesched_coordinator.node.ledger_holder import (
+    Disconnect,
+    Read,
+    ReadPage,
+    Reopen,
+    Tidy,
+    Unreadable,
+    Write,
+)
 from edgesched_coordinator.node.member import Beat, Effect, Joined, Member, Transfer
 from edgesched_coordinator.node.voter import CastVotes
 from tests.simulator.network import Link
@@ -50,7 +58,7 @@ class Membership:
                     link.beat()
                 case wire.Message():
                     link.send(effect)
-                case Write() | ReadPage() | Reopen():
+                case Write() | Read() | ReadPage() | Tidy() | Reopen():
                     agent.ledger.do(effect, self.member.ledger, self._carry_out)
                 case CastVotes(votes):
                     agent.site.votes[agent.name].cast(agent.process, votes, self._cast)

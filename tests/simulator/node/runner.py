@@ -109,7 +109,8 @@ class Runner:
 
     def _finish(self, number: int, failure: Failure | None, run_s: float = 0.0) -> None:
         if number in self.active:
-            outputs = () if failure else (Output("bytes", (8,), number.to_bytes(8)),)  # no two attempts agree
+            data = number.to_bytes(8) * (1 if self.active[number].task.id[-1] in "0369" else 256)
+            outputs = () if failure else (Output("bytes", (len(data),), data),)  # no two attempts agree
             self._report(Finished(number, outputs, failure, Timings(run=run_s * 1000)))
 
     def _report(self, finished: Finished) -> None:

@@ -5,6 +5,7 @@ import secrets
 import time
 
 from edgesched._protocol.records import Holders
+from edgesched._protocol.wire import Commit
 from edgesched._security.rotation import origin_of
 from edgesched._state_dir import IDENTITY_FILE, Identity, read_state
 from edgesched_agent.cluster.etcd import open_cluster
@@ -56,7 +57,7 @@ async def _move(settings: Settings, identity: Identity, records: RecordStore, fi
             await ledger.read_records()
             async for rows in ledger.rows():
                 news = [row for row in rows if supersedes(row.rank, ranks.get((row.service, row.id), b""))]
-                await file.commit(news, ())
+                await file.commit(Commit(0, tuple(news), ()))
                 tasks += sum(row.service != USAGE_SERVICE for row in rows)
             records.see_epoch(lease.epoch)
             await _take_charge(records, identity.name)

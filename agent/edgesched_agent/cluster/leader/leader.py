@@ -88,7 +88,7 @@ class Leader:
         self._ledger = ledger
         self._on_group = on_group
         self._links = self._term.links
-        self._asked: dict[events.Request[Any], asyncio.Future[Answer]] = {}
+        self._asked: dict[events.Request[Any], Callable[[Answer], None]] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._alarm = Alarm(partial(self.handle, events.Wake()))
         self.gateway = make_gateway(self)
@@ -132,7 +132,8 @@ class Leader:
 
     async def ask(self, request: events.Request[T]) -> T:
         """Returns the scheduler's answer, or raises its refusal."""
-        answered = self._asked[request] = asyncio.get_running_loop().create_future()
+        answered: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._asked[request] = lambda answer: None if answered.done() else answered.set_result(answer)
         try:
             self.handle(request)
             answer = await answered
@@ -140,15 +141,18 @@ class Leader:
             self.handle(events.Release(request))
             raise
         finally:
-            del self._asked[request]
+            self._asked.pop(request, None)
         if answer.error:
             raise answer.error
         value: T = answer.value
         return value
 
-    def watch(
-        self, request: events.Submit | events.Watch | events.Cancel, name: Hashable, watcher: Watcher
-    ) -> None:
+    def submit(self, request: events.Submit, then: Callable[[Answer], None]) -> None:
+        """Calls back, perhaps at once. A watcher that is added then misses nothing."""
+        self._asked[request] = then
+        self.handle(request)
+
+    def watch(self, request: events.Watch | events.Cancel, name: Hashable, watcher: Watcher) -> None:
         """Makes the request, and calls back with each state of its task up to the end. Raises its refusal."""
         answer, effects = self._term.watch(request, name, watcher, time.monotonic())
         self._carry_out(effects)
@@ -181,8 +185,8 @@ class Leader:
                     self.watchers.tell((effect.service, effect.report.id or ""), effect.report)
                     task_log.announced(effect.service, effect.report)
                 case Answer(request):
-                    if (answered := self._asked.get(request)) and not answered.done():
-                        answered.set_result(effect)
+                    if then := self._asked.pop(request, None):
+                        then(effect)
                 case Broadcast(message):
                     for link in (*self._links.values(), *self.clients):
                         link.send(message)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from edgesched_agent.cluster.leader.leader import Leader
 from edgesched_agent.node.certificate import authority_pem
 from edgesched_agent.node.task_parsing import QUICK_BYTES, parse_any
 from edgesched_coordinator import events
+from edgesched_coordinator.effects import Answer
 from edgesched_coordinator.tasks.permissions import require_operator
 
 _SOUGHT = "waiting for the nodes that hold its record; `edgesched status` shows which are down"
@@ -83,9 +85,7 @@ class _Client:
         self._login = service
         self._node = node
         self._watched: dict[int, events.Key] = {}  # by the number of the request
-        self._sought: set[str] = (
-            set()
-        )  # the ids of tasks that another coordinator accepted, until they are found
+        self._sought: dict[str, bytes] = {}  # what another coordinator accepted, until it is found
         self._pending = BackgroundTasks(group)
 
     @property
@@ -97,11 +97,13 @@ class _Client:
         if isinstance(message, wire.Submit):
             self._submit(message)
         elif isinstance(message, wire.Watch):
-            if message.is_accepted and not self._scheduler.knows((self._service.name, message.id)):
-                self._sought.add(message.id)
+            if message.accepted_as:
+                self._sought[message.id] = message.accepted_as
             self._later(self._watch(message))
         elif isinstance(message, wire.Call):
             self._later(self._reply(message))
+        elif isinstance(message, wire.HaveRead):
+            self._leader.handle(events.ResultsRead(self._service.name, message.ids))
         elif isinstance(message, wire.Outcomes):
             self._leader.handle(events.CallsEnded(message))
 
@@ -121,7 +123,8 @@ class _Client:
         try:
             if not is_task_id(message.id):
                 raise TaskError("invalid", f"id {quoted(message.id)} must be {ID_RULE}")
-            self._scheduler.check_room((self._service.name, message.id))  # so that a flood is cheap to refuse
+            # So that a flood is cheap to refuse.
+            self._scheduler.check_room((self._service.name, message.id), is_fresh=message.is_fresh)
             if len(message.body) <= QUICK_BYTES:
                 self._submit_parsed(message, parse_task(message.body, message.id))
             else:
@@ -138,33 +141,45 @@ class _Client:
         self._link.go_on()
 
     def _submit_parsed(self, message: wire.Submit, spec: Task) -> None:
-        request = events.Submit(self._service, spec, self._node)
-        if not (message.is_first and self._scheduler.knows(request.key)):
-            return self._follow(message.number, request, once=spec.starts_once)
-        self._leader.watch(request, (self._link, message.number), lambda report: None)  # it may be refused
-        self._link.send(wire.Repeated(message.number))
-        return self._follow(message.number, events.Watch(request.key), once=spec.starts_once)
+        self._check_watched()
+        is_fresh = message.is_fresh and spec.id == message.id
+        request = events.Submit(self._service, spec, self._node, is_fresh)
+        self._leader.submit(request, partial(self._submitted, message, spec.starts_once))
+
+    def _submitted(self, message: wire.Submit, starts_once: bool, answer: Answer) -> None:
+        if answer.error:
+            return self._reject(message, answer.error)
+        submitted: events.Submitted = answer.value
+        if submitted.repeated and message.is_first:
+            self._link.send(wire.Repeated(message.number))
+        if not self._link.closed.done():
+            self._watched[number := message.number] = submitted.key
+            tell = partial(self._tell, number, submitted.fingerprint if starts_once else b"")
+            self._leader.watchers.add(submitted.key, (self._link, number), tell, submitted.known)
+        return None
 
     async def _watch(self, message: wire.Watch) -> None:
         try:
-            self._follow(message.number, events.Watch(await self._find(message.id)))
+            key, number = await self._find(message.id), message.number
+            self._check_watched()
+            self._watched[number] = key
+            self._leader.watch(events.Watch(key), (self._link, number), partial(self._tell, number, b""))
         except TaskError as error:
             self._reject(message, error)
         finally:
-            self._sought.discard(message.id)
+            self._sought.pop(message.id, None)
 
-    def _follow(self, number: int, request: events.Submit | events.Watch, *, once: bool = False) -> None:
-        def tell(report: Report) -> None:
-            if report.final:
-                self._watched.pop(number, None)
-                self._link.send(wire.Ended(number, report))
-            elif once:
-                self._link.send(wire.Accepted(number))
-
+    def _check_watched(self) -> None:
         if len(self._watched) >= _MOST_PENDING:
             raise TaskError("overloaded", f"this connection already waits for {_MOST_PENDING:,} results")
-        self._watched[number] = request.key
-        self._leader.watch(request, (self._link, number), tell)
+
+    def _tell(self, number: int, fingerprint: bytes, report: Report) -> None:
+        """With a `fingerprint`, the client is told of the task's acceptance too."""
+        if report.final:
+            self._watched.pop(number, None)
+            self._link.send(wire.Ended(number, report))
+        elif fingerprint:
+            self._link.send(wire.Accepted(number, fingerprint))
 
     def _reject(self, message: wire.Submit | wire.Watch, error: TaskError) -> None:
         self._watched.pop(message.number, None)
@@ -192,8 +207,12 @@ class _Client:
             case wire.GetOverview():
                 return await reports.overview(leader, request)
             case wire.ListTasks(limit, live_only):
+                if not live_only:
+                    await leader.ask(events.FindLatest(service, min(limit, _MOST_LISTED)))
                 return scheduler.tasks(service, min(limit, _MOST_LISTED), live_only, time.monotonic())
-            case wire.Describe(task_id) if task_id in self._sought:
+            case wire.Describe(task_id) if task_id in self._sought and not scheduler.knows(
+                (service.name, task_id)
+            ):
                 return Report(task_id, "accepted", reason=_SOUGHT)
             case wire.Describe(task_id):
                 return replace(await self._described(await self._find(task_id)), outputs=())
@@ -271,7 +290,7 @@ class _Client:
                 return await changes.forget_node(leader, name)
 
     async def _find(self, task_id: str) -> events.Key:
-        return await self._leader.ask(events.FindTask(self._service, task_id, task_id in self._sought))
+        return await self._leader.ask(events.FindTask(self._service, task_id, self._sought.get(task_id, b"")))
 
     async def _report(self, request: events.Watch | events.Cancel) -> Report:
         """The task's state, as soon as that is one to rely on."""
@@ -281,6 +300,8 @@ class _Client:
             while not (report := await announced.get()).final:
                 if current := self._scheduler.report(request.key, time.monotonic()):
                     return current
+            if report.state == "rejected":  # its outputs may have expired, and none are needed here
+                return self._scheduler.report(request.key, time.monotonic()) or report
             return report
         finally:
             self._leader.watchers.remove(request.key, announced)

@@ -14,7 +14,7 @@ QUEUED_BYTES = 256 * MIB
 SESSION_HOURS = 1
 
 # Below the prefix. %u is the service's name, as in a Mosquitto ACL.
-_SERVICE_WRITES = ("submit/%u", "fetch/%u", "cancel/%u", "infer/%u/#")
+_SERVICE_WRITES = ("submit/%u", "fetch/%u", "cancel/%u", "ack/%u", "infer/%u/#")
 _SERVICE_READS = ("results/%u/#", "health")
 
 

@@ -20,6 +20,7 @@ from edgesched_agent.mqtt.gateway.raw_inference import RawInference
 from edgesched_agent.mqtt.gateway.subscription import Message, Subscription
 from edgesched_agent.node.task_parsing import parse_any
 from edgesched_coordinator import events
+from edgesched_coordinator.effects import Answer
 from edgesched_coordinator.tasks.permissions import account_for
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class ClientSession:
     ) -> None:
         self._login = service
         self._background = BackgroundTasks()
-        topics = [f"{verb}/{service.name}" for verb in ("submit", "fetch", "cancel")]
+        topics = [f"{verb}/{service.name}" for verb in ("submit", "fetch", "cancel", "ack")]
         self.subscription = subscribe([*topics, f"infer/{service.name}/#"], self._on_arrival)
         self._raw = RawInference(agent.router, service.name, self.subscription, self._background.start)
         self.subscription.on_ready.append(self._raw.drop_all)
@@ -102,6 +103,8 @@ class ClientSession:
                 await self._submit(payload, binary)
             elif (task_id := readable_id(payload)) is None:
                 raise TaskError("invalid", f'expected {{"id": ...}}, with an id of {ID_RULE}')
+            elif verb == "ack":
+                self._coordinator.handle(events.ResultsRead(self._service.name, [task_id]))
             else:
                 self._background.start(self._recall(task_id, binary, cancel=verb == "cancel"))
         except TaskError as error:
@@ -129,9 +132,24 @@ class ClientSession:
         task = await parse_any(payload, drawn_id)
         if self._is_doubted:
             self._refuse_code(task)
-        request = events.Submit(self._service, task)
-        topic_id = _NO_ID if task.id == drawn_id else task.id
-        self._follow(request, topic_id, binary, repeated=self._coordinator.scheduler.knows(request.key))
+        request = events.Submit(self._service, task, is_fresh=task.id == drawn_id)
+        self._coordinator.submit(
+            request, partial(self._submitted, None if request.is_fresh else task.id, binary)
+        )
+
+    def _submitted(self, task_id: str | None, binary: bool, answer: Answer) -> None:
+        if answer.error:
+            return self._reject(task_id, answer.error, binary)
+        submitted: events.Submitted = answer.value
+        topic_id, repeated = task_id or _NO_ID, submitted.repeated
+
+        def tell(report: Report) -> None:
+            """Only the next reply says `repeated`: a later one also answers whoever sent the task first."""
+            nonlocal repeated
+            self._reply(topic_id, replace(report, repeated=repeated), binary)
+            repeated = False
+
+        return self._coordinator.watchers.add(submitted.key, (topic_id, binary), tell, submitted.known)
 
     def _refuse_code(self, task: Task) -> None:
         """Whoever runs the site's broker can publish in any service's name."""
@@ -148,26 +166,10 @@ class ClientSession:
     async def _recall(self, task_id: str, binary: bool, *, cancel: bool) -> None:
         try:
             key = await self._coordinator.ask(events.FindTask(self._service, task_id))
-            self._follow(events.Cancel(key) if cancel else events.Watch(key), task_id, binary)
+            request = events.Cancel(key) if cancel else events.Watch(key)
+            self._coordinator.watch(request, (task_id, binary), partial(self._reply, task_id, binary=binary))
         except TaskError as error:
             self._reject(task_id, error, binary)
-
-    def _follow(
-        self,
-        request: events.Submit | events.Watch | events.Cancel,
-        topic_id: str,
-        binary: bool,
-        *,
-        repeated: bool = False,
-    ) -> None:
-        """Only the next reply says `repeated`: a later one also answers whoever sent the task first."""
-
-        def tell(report: Report) -> None:
-            nonlocal repeated
-            self._reply(topic_id, replace(report, repeated=repeated), binary)
-            repeated = False
-
-        self._coordinator.watch(request, (topic_id, binary), tell)
 
     def _reject(self, task_id: str | None, error: TaskError, binary: bool) -> None:
         self._reply(task_id or _NO_ID, Report(task_id, "rejected", error=failure_of(error)), binary)

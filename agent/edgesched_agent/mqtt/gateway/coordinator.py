@@ -10,7 +10,9 @@ from edgesched_agent.config.settings import Settings
 from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.warnings import Warn
 from edgesched_coordinator.cluster.registry import Registry
+from edgesched_coordinator.effects import Answer
 from edgesched_coordinator.events import Cancel, Event, Request, Submit, Watch
+from edgesched_coordinator.node.watchers import Watchers
 from edgesched_coordinator.scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class Coordinator(Protocol):
     registry: Registry
     members: dict[str, Profile]
     opened: asyncio.Event
+    watchers: Watchers
 
     @property
     def epoch(self) -> int: ...
@@ -34,9 +37,9 @@ class Coordinator(Protocol):
 
     async def ask(self, request: Request[T]) -> T: ...
 
-    def watch(
-        self, request: Submit | Watch | Cancel, name: Hashable, watcher: Callable[[Report], None]
-    ) -> None: ...
+    def submit(self, request: Submit, then: Callable[[Answer], None]) -> None: ...
+
+    def watch(self, request: Watch | Cancel, name: Hashable, watcher: Callable[[Report], None]) -> None: ...
 
 
 class LocalAgent(NamedTuple):

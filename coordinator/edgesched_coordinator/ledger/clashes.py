@@ -1,0 +1,22 @@
+"""Two tasks under one id, as both sides of a partition may accept. The one that is met second is renamed."""
+
+import msgspec
+from msgspec.structs import replace
+
+from edgesched._protocol.wire import Row
+from edgesched_coordinator.ledger.rows import Key, read
+
+_STEM_CHARACTERS = 115  # with the suffix, the longest id
+
+
+def other_key(key: Key, fingerprint: bytes) -> Key:
+    """Every coordinator gives the task the same new id."""
+    return key[0], f"{key[1][:_STEM_CHARACTERS]}.{fingerprint.hex()[:12]}"
+
+
+def renamed(row: Row) -> Row:
+    record = read(row)
+    _, new_id = other_key((row.service, row.id), record.fingerprint)
+    report = record.report and replace(record.report, id=new_id)
+    body = msgspec.msgpack.encode(replace(record, task=replace(record.task, id=new_id), report=report))
+    return replace(row, id=new_id, body=body, number=0, is_read=False)

@@ -1,0 +1,88 @@
+"""Keeps each service's submissions in order while the disks are asked whether their ids are taken."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+
+from edgesched._errors import TaskError
+from edgesched._spec import limits
+from edgesched_coordinator.events import Submit
+from edgesched_coordinator.ledger.clashes import other_key
+from edgesched_coordinator.ledger.ledger import Ledger
+from edgesched_coordinator.ledger.rows import Key
+from edgesched_coordinator.placement import binding
+
+_encode = msgspec.msgpack.Encoder(order="sorted").encode
+
+
+class Submission(msgspec.Struct, eq=False):
+    request: Submit
+    size_bytes: int
+    fingerprint: bytes
+    awaited: set[str]  # the ids of the tasks that it needs
+    keys: list[Key] = []  # that have been asked for
+    is_ready: bool = False
+    problem: str | None = None  # why the disks could not say
+
+
+@dataclass(slots=True)
+class _Queue:
+    waiting: deque[Submission] = field(default_factory=deque)
+    size_bytes: int = 0
+
+
+class Submissions:
+    def __init__(self, ledger: Ledger, decide: Callable[[Submission, float], None]) -> None:
+        """`decide` is called once memory has all that there is of the tasks that a submission names."""
+        self._ledger, self._cache, self._decide = ledger, ledger.table.cache, decide
+        self._queues: dict[str, _Queue] = {}
+
+    def is_waiting(self, key: Key) -> bool:
+        queue = self._queues.get(key[0]) if key in self._cache.pins else None
+        return queue is not None and any(one.request.spec.id == key[1] for one in reversed(queue.waiting))
+
+    def add(self, request: Submit, now: float) -> None:
+        """Raises TaskError if too many wait."""
+        packed, service = _encode(request.spec), request.service.name
+        one = Submission(
+            request, len(packed), hashlib.sha256(packed).digest(), binding.prerequisites(request.spec)
+        )
+        is_plain = request.is_fresh and not one.awaited
+        if (is_plain or not self._ledger.repair.is_needed) and service not in self._queues:
+            return self._decide(one, now)
+        queue = self._queues.setdefault(service, _Queue())
+        if len(queue.waiting) >= limits.WAITING_TASKS or queue.size_bytes > limits.WAITING_BYTES:
+            raise TaskError(
+                "overloaded", f"the service {service!r} sends tasks faster than their ids can be checked"
+            )
+        queue.waiting.append(one)
+        queue.size_bytes += one.size_bytes
+        one.keys = [request.key, *[(service, task_id) for task_id in sorted(one.awaited)]]
+        self._cache.pin(one.keys)
+        return self._look_up(one, one.keys[request.is_fresh :], now)
+
+    def _look_up(self, one: Submission, keys: list[Key], now: float) -> None:
+        one.is_ready = False
+        self._ledger.lookups.find(keys, partial(self._looked_up, one), now, patient=False)
+
+    def _looked_up(self, ready: Submission, problem: str | None, now: float) -> None:
+        ready.is_ready, ready.problem = True, ready.problem or problem
+        queue = self._queues[service := ready.request.service.name]
+        while queue.waiting and (one := queue.waiting[0]).is_ready:
+            key = one.request.key
+            has_another_body = self._ledger.recovery.fingerprint(key, now) not in (None, one.fingerprint)
+            if has_another_body and (other := other_key(key, one.fingerprint)) not in one.keys:
+                one.keys.append(other)
+                self._cache.pin([other])
+                return self._look_up(one, [other], now)
+            queue.waiting.popleft()
+            queue.size_bytes -= one.size_bytes
+            self._decide(one, now)
+            self._cache.unpin(one.keys)
+        if not queue.waiting:
+            del self._queues[service]
+        return None
