@@ -28,6 +28,7 @@ from edgesched_coordinator.cluster.election import backlog_s
 from edgesched_coordinator.cluster.registry import Registry
 
 _SETTLE_S = 4.0  # for nodes that are still switching after the last rotation
+_PATIENCE_S = 3.0  # beyond the usual for a call: a node that is only busy should not be left out
 _STORE_S = 30.0  # a small board takes seconds to make its certificates
 _SWITCH_S = 10.0
 _UNCHANGED = "The token is unchanged"
@@ -44,6 +45,7 @@ class Rotation:
     unconfirmed: list[str] = field(default_factory=list)  # they have it, and did not say that they switched
     token: Token | None = None
     is_settled: bool = True
+    unpinned: list[str] = field(default_factory=list)  # they have this token, and have not joined under it
     is_behind: bool = False  # a peer has given up this node's token
 
     def leave_out(self, name: str, reason: str) -> None:
@@ -67,6 +69,11 @@ async def rotate(folder: Path, revoked: str | None, *, force: bool, dry_run: boo
     with closing(plan):
         if (plan.is_behind or plan.identity.is_left_out) and not force:
             raise Failed(f"{LEFT_OUT}. {HOW_TO_REJOIN}. If no node has the new token any more, pass --force")
+        if plan.unpinned and not force:
+            raise Failed(
+                f"this node has yet to learn the key of {', '.join(sorted(plan.unpinned))}. {_UNCHANGED}. "
+                "Run this again once `edgesched status` shows that as ready, or pass --force to leave it out"
+            )
         _check_reach(plan, revoked, force)
         if not dry_run:
             plan.token = parse_token(plan.identity.token).successor(rotation.origin_of(plan.identity))
@@ -125,10 +132,11 @@ async def _survey(folder: Path, revoked: str | None) -> Rotation:
     if contact := read_state(folder / CONTACT_FILE, Contact):
         addresses[identity.name] = contact.addresses
     context = parse_credential(identity.node_credential).context()
+    more_s = _PATIENCE_S + backlog_s(len(addresses))
 
     async def reach(name: str) -> None:
         try:
-            link = plan.links[name] = await connect(addresses[name], context, backlog_s(len(addresses)))
+            link = plan.links[name] = await connect(addresses[name], context, more_s)
         except WrongMesh:
             shown = await certificate_at(addresses[name])
             plan.is_behind |= rotation.shows(shown, parse_token(identity.token), "retired")
@@ -137,8 +145,11 @@ async def _survey(folder: Path, revoked: str | None) -> Rotation:
         except ConnectionError as error:
             plan.leave_out(name, f"it does not answer ({error})")
         else:
-            if problem := rotation.objection(name, link.peer_key, pins, revoked):
-                plan.is_settled &= name in pins and pins[name].authority == pins[identity.name].authority
+            if name not in pins or pins[name].authority != pins[identity.name].authority:
+                plan.is_settled = False
+                plan.unpinned.append(name)
+                plan.leave_out(name, "this node has yet to learn its key")
+            elif problem := rotation.objection(name, link.peer_key, pins, revoked):
                 plan.leave_out(name, problem)
 
     await asyncio.gather(*map(reach, addresses))

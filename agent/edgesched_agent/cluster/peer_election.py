@@ -60,7 +60,7 @@ class PeerElection:
 
     def answer(self, other: PeerStatus) -> PeerStatus:
         own = self._status()
-        if self._conflict.accepts(own, other):
+        if self._running and self._conflict.accepts(own, other):  # or the core's effects would be lost
             self._apply(self._core.asked_by(other, time.monotonic()))
         return own
 

@@ -1,11 +1,18 @@
 import asyncio
 import socket
+from types import SimpleNamespace
+
+from msgspec.structs import replace
 
 from edgesched._protocol.advert import Profile
+from edgesched._protocol.wire import Leadership, PeerStatus
 from edgesched._security import rotation
+from edgesched_agent.cluster.backend_conflict import BackendConflict
 from edgesched_agent.cluster.keyring import Keyring
+from edgesched_agent.cluster.peer_election import PeerElection
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.node.local import LocalNode
+from edgesched_agent.node.uplink import Uplink
 from edgesched_agent.node.warnings import log_only
 from edgesched_agent.storage.identity import settle_identity
 from edgesched_agent.storage.record_store import RecordStore
@@ -36,3 +43,23 @@ def test_a_slow_peer_does_not_undo_what_a_quick_one_has_shown(tmp_path):
         return node.identity
 
     assert asyncio.run(story()).is_left_out
+
+
+def test_an_election_that_is_asked_before_it_runs_still_asks_that_peer(tmp_path):
+    """As the one under a new token is, while the last one winds down."""
+
+    async def story():
+        asked, records = asyncio.Queue(), RecordStore(tmp_path)
+        peers = SimpleNamespace(named=[], ask=lambda peer, own: asked.put(peer))
+        conflict = BackendConflict(Uplink(), records, log_only, has_etcd=False)
+        node = SimpleNamespace(profile=replace(PROFILE, coordinates=False))
+        election = PeerElection(node, records, peers, None, conflict, founding=False)
+        election.learn(("peer:1",), "other")
+        election.answer(PeerStatus("other", 0, True, ("peer:1",), 1, Leadership(1, 1)))
+        running = asyncio.create_task(election.run())
+        try:
+            return await asyncio.wait_for(asked.get(), 5)
+        finally:
+            running.cancel()
+
+    assert asyncio.run(story()) == ("peer:1",)
