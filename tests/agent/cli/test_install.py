@@ -102,6 +102,19 @@ def test_uninstall_keeps_data_and_another_mesh_is_refused_until_a_purge(root):
     assert not (root / "srv/mesh").exists() and not list(root.rglob("edgesched*"))
 
 
+def test_installing_again_after_a_rotation_takes_the_newer_token(root):
+    first = new_token("site").successor("ab" * 16)
+    second, third = first.successor(first.origin), first.successor(first.origin).successor(first.origin)
+    run(root, install, "--state-dir=/srv/mesh", f"--token={first.text()}")
+    identity = _state_dir.Identity(token=second.text(), name="a", node_credential="", operator_credential="")
+    _state_dir.write_state(root / "srv/mesh/identity.json", identity)
+    (root / "srv/mesh/refs").mkdir()
+    (root / "srv/mesh/refs/x.json").write_text('{"format": 1}')
+    for flags, token in (((), second), ((f"--token={third.text()}",), third)):
+        run(root, install, *flags)
+        assert (root / "etc/edgesched/token").read_text() == token.text() + "\n"
+
+
 def test_a_folder_with_other_files_is_neither_taken_nor_deleted(root):
     (root / "srv").mkdir()
     run(root, install, "--state-dir=/srv", f"--token={TOKEN}")
