@@ -9,7 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from edgesched._protocol.wire import Commit, Row
+from edgesched._protocol.wire import Commit, More, Query, Row
 from edgesched._spec.limits import MIB
 from edgesched_agent.cluster.etcd import lease as leases
 from edgesched_agent.cluster.etcd import open_cluster
@@ -63,20 +63,32 @@ async def values(folder):
 
 
 @contextlib.asynccontextmanager
-async def holder(lease, folder):
-    """What it offers, and a way to commit."""
-    ledger, told, rows = EtcdLedger(lease, RecordStore(folder), 1), asyncio.Queue(), []
+async def serving(lease, folder):
+    """The pages that it offers, and a way to send it a commit or a question."""
+    ledger, told, offers = EtcdLedger(lease, RecordStore(folder), 1), asyncio.Queue(), []
 
-    async def commit(rows=(), drops=()):
-        ledger.send(Commit(1, tuple(rows), tuple(drops)))
-        return (await told.get()).problem
+    async def ask(request):
+        ledger.send(request if isinstance(request, Commit | More) else Query(1, request))
+        return await told.get()
 
     async with asyncio.TaskGroup() as group:
         running = group.create_task(ledger.run(told.put_nowait))
-        while not (offer := await told.get()).last:
-            rows += offer.rows
-        yield rows, commit
+        offers.append(await told.get())
+        while not offers[-1].last:
+            offers.append(await ask(More()))
+        yield offers, ask
         running.cancel()
+
+
+@contextlib.asynccontextmanager
+async def holder(lease, folder):
+    """What it offers, and a way to commit."""
+    async with serving(lease, folder) as (offers, ask):
+
+        async def commit(rows=(), drops=()):
+            return (await ask(Commit(1, tuple(rows), tuple(drops)))).problem
+
+        yield [row for offer in offers for row in offer.rows], commit
 
 
 def test_rows_past_etcd_s_limits_come_back_whole_with_their_ages_and_leave_nothing_behind(etcd, tmp_path):
@@ -176,10 +188,10 @@ def test_an_etcd_that_is_compacted_lasts_and_a_full_one_says_what_to_do(tmp_path
 
 def test_keys_of_a_newer_format_are_refused(etcd):
     async def story(keys):
-        await keys.client.transact([], [put(keys.format_key, b"2")])
+        await keys.client.transact([], [put(keys.format_key, b"3")])
         await keys.read_holder()
 
-    with pytest.raises(AgentError, match="format 2, from a newer edgesched"):
+    with pytest.raises(AgentError, match="format 3, from a newer edgesched"):
         on_keys(etcd.urls, story)
 
 
@@ -230,7 +242,7 @@ def test_a_missing_aetcd_is_named(monkeypatch):
 def test_an_agent_that_is_stopped_while_it_steps_down_does_stop(etcd, tmp_path):
     async def story(keys):
         node, uplink, records = Mock(), Mock(has_followed=True), RecordStore(tmp_path)
-        node.credential.fingerprint = secrets.token_hex(8)
+        node.origin, node.token.generation = secrets.token_hex(8), 0
         node.profile.configure_mock(name="a", boot="boot", addresses=())
         stepping_down, terms = asyncio.Event(), []
 
@@ -249,7 +261,7 @@ def test_an_agent_that_is_stopped_while_it_steps_down_does_stop(etcd, tmp_path):
                 await asyncio.sleep(0.05)
 
         election = LeaseElection(
-            keys.client, node, uplink, records, Mock(), Mock(lead=lead), Mock(), Mock(), founding=True
+            keys.client, node, uplink, records, Mock(), Mock(), Mock(lead=lead), Mock(), Mock(), founding=True
         )
         running = asyncio.create_task(election.run())
         async with asyncio.timeout(30):

@@ -3,13 +3,20 @@
 import contextlib
 import json
 
+import msgspec
 import pytest
 
 import edgesched
+from edgesched._spec import limits
+from edgesched_agent.cluster.etcd.chunked_values import ChunkedValues
+from edgesched_agent.cluster.etcd.lease import MeshKeys, put
+from tests.agent.cluster.test_etcd_ledger import on_keys, take
 from tests.support.harness import wait_for
-from tests.support.mesh import hold_task, refusal, release, started
+from tests.support.mesh import MqttService, hold_task, refusal, release, started
 from tests.support.system import network as networks
 from tests.support.system.etcd import Etcd
+
+LARGE = "x" * 400_000
 
 
 def echo(number, **more):
@@ -18,6 +25,27 @@ def echo(number, **more):
 
 def warns(mesh, text):
     return any(text in warning for warning in mesh.status()["warnings"])
+
+
+def store_format_1(etcd, prefix, outputs):
+    """Each result is a row among the tasks, with its outputs in it."""
+    rows, pack = {}, msgspec.msgpack.encode
+    for task_id, value in outputs.items():
+        output = ["json", [len(data := json.dumps(value).encode())], data, None, False, None, None]
+        record = {"service_account": "default", "account": "default", "fingerprint": bytes(32), "attempts": 1}
+        record["task"] = {"id": task_id, "kind": "function", "entry": "echo"}
+        record["report"] = [task_id, "succeeded", "a", "a/cpu0", 1, [output]]
+        rows[f"operator/{task_id}".encode()] = pack(
+            ["operator", task_id, b"\3" + bytes(12), 0.0, pack(record)]
+        )
+
+    async def story(keys):
+        lease = await take(keys := MeshKeys(keys.client, prefix.split("/")[2]))
+        await ChunkedValues(lease, "tasks").write(rows)
+        await lease.write([put(keys.format_key, b"1")])
+        await lease.give_up()
+
+    on_keys(etcd.urls, story)
 
 
 def test_a_member_may_hang_or_die_and_every_node_s_disk_may_be_lost(site, tmp_path):
@@ -46,6 +74,64 @@ def test_a_member_may_hang_or_die_and_every_node_s_disk_may_be_lost(site, tmp_pa
         with edgesched.connect(credential=login["credential"], peer=site["b"].address) as service:
             assert service.submit(echo(7)).result(30).outputs == [7]
         site["b"].kill()
+
+
+def test_more_results_than_the_coordinator_remembers_outlast_it_and_keep_their_ids(site, tmp_path):
+    count = limits.CACHED_RESULTS + 500
+    with Etcd(tmp_path / "etcd", 1) as etcd:
+        site.add("a", etcd.flag)
+        site.ready()
+        with site["a"].connect() as mesh:
+            large = mesh.submit(echo("large", args=[LARGE])).result(30)
+            for task in [mesh.submit(echo(number)) for number in range(count)]:
+                task.result(120)
+        with site["a"].connect() as mesh:
+            assert mesh.task("echo-0").result(30).outputs == [0]
+        assert not any("/echo-" in key for key in etcd.list_keys() if "/tasks/" in key)
+        site["a"].kill()
+        with site.add("b", etcd.flag).connect() as mesh:  # with an empty disk
+            assert mesh.submit(echo("large", args=[LARGE])).result(60).outputs == large.outputs
+            assert refusal(mesh.submit(echo(1, args=[2])).result, 30).code == "conflict"
+            assert refusal(mesh.task("never").result, 30).code == "not_found"
+            assert f"echo-{count - 1}" in site["b"].cli("tasks", "--json").stdout
+            for number in range(0, count, 7):
+                assert mesh.task(f"echo-{number}").result(30).outputs == [number]
+        site["b"].kill()
+
+
+def test_a_service_that_reads_nothing_is_refused_before_etcd_is_full_and_loses_nothing(site, tmp_path):
+    text = {"dtype": "json", "data": LARGE}
+    with Etcd(tmp_path / "etcd", 1, f"--quota-backend-bytes={32 << 20}") as etcd:
+        site.add("a", etcd.flag)
+        site.ready()
+        with MqttService(site.mqtt_port("a"), site["a"].add_service("camera")) as service:
+            for number in range(80):
+                if (report := service.run(echo(number, args=[text])))["state"] != "succeeded":
+                    break
+        assert number > 10 and "room" in report["error"]["message"], report
+        assert etcd.ctl("alarm", "list") == ""
+        with site["a"].connect() as mesh:
+            assert mesh.submit(echo("other")).result(30).outputs == ["other"]
+            assert mesh.task("camera/echo-0").result(30).outputs == [LARGE]
+        site["a"].kill()
+
+
+def test_the_results_that_format_1_kept_among_the_tasks_are_stored_anew(site, tmp_path):
+    with Etcd(tmp_path / "etcd", 1) as etcd:
+        site.add("a", etcd.flag)
+        site.ready()
+        site["a"].end()
+        prefix = next(key for key in etcd.list_keys() if key.endswith("/format")).removesuffix("format")
+        store_format_1(etcd, prefix, {f"echo-{number}": number for number in range(600)} | {"large": LARGE})
+        site["a"].start()
+        wait_for(lambda: not etcd.list_keys(prefix + "tasks/operator/"), "the results to move")
+        assert etcd.ctl("get", prefix + "format", "--print-value-only").strip() == "2"
+        site["a"].end()
+        site["a"].start()
+        with site["a"].connect() as mesh:
+            assert mesh.task("large").result(30).outputs == [LARGE]
+            assert all(mesh.task(f"echo-{n}").result(30).outputs == [n] for n in range(600))
+        site["a"].kill()
 
 
 def test_a_node_that_is_stopped_during_a_failover_finishes_its_task_first(site, tmp_path):
@@ -111,6 +197,7 @@ def test_a_mesh_moves_to_etcd_and_back_with_its_tasks_and_never_has_a_rival(site
         site.start("a", "b")
         with site["a"].connect() as mesh:
             mesh.submit(echo(1)).result(30)
+            mesh.submit(echo(4, args=[LARGE])).result(30)
             assert mesh.submit(hold_task(tmp_path, "gate", id="gate", retries=9)).accepted(30)
             assert mesh.submit(echo(2, after=["gate"])).accepted(30)
         early = restart("b", etcd.flag)
@@ -119,8 +206,10 @@ def test_a_mesh_moves_to_etcd_and_back_with_its_tasks_and_never_has_a_rival(site
         with restart("a", etcd.flag).connect() as mesh:
             wait_for(lambda: mesh.status()["ledger"] == ["(etcd)"], "the move")
             assert mesh.task("echo-1").result(30).outputs == [1]
+            assert mesh.task("echo-4").result(30).outputs == [LARGE]
             assert mesh.submit(echo(3, after=["gate"])).accepted(30)
         wait_for(lambda: any(key.endswith("/echo-2") for key in etcd.list_keys()), "the waiting task to move")
+        wait_for(lambda: sum("/results/" in key for key in etcd.list_keys()) == 3, "the results to move")
 
         stranger = site.add("c", f"--peer={site['a'].address}")
         assert stranger.process.wait(30) == 2
@@ -131,13 +220,14 @@ def test_a_mesh_moves_to_etcd_and_back_with_its_tasks_and_never_has_a_rival(site
         left_out = restart("b")
         wait_for(lambda: "so it will not coordinate" in left_out.log, "b to hold back")
         left = site["a"].cli("leave-etcd", etcd.flag)
-        assert "Moved 4 tasks" in left.stdout, left.stderr
+        assert "Moved 5 tasks" in left.stdout, left.stderr
         assert [key.rpartition("/")[2] for key in etcd.list_keys()] == ["format", "head"]
     restart("a")
     assert site.ready()["coordinator"] == "a"
     release(tmp_path, "gate")
     with site["b"].connect() as mesh:
         assert [mesh.task(f"echo-{n}").result(60).outputs for n in (1, 2, 3)] == [[1], [2], [3]]
+        assert mesh.task("echo-4").result(30).outputs == [LARGE]
 
 
 def test_status_says_what_a_filling_etcd_needs_until_it_is_compacted(site, tmp_path):

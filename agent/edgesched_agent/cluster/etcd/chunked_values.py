@@ -4,9 +4,10 @@ A large value's parts are written first, under a name that no earlier write used
 switches to them, and drops the old ones, in one transaction.
 """
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from itertools import count
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import msgspec
 
@@ -14,11 +15,12 @@ from edgesched._spec import limits
 from edgesched_agent.cluster.etcd.lease import Lease, delete, put
 from edgesched_agent.config.settings import AgentError
 
-_PART_BYTES = 256 * limits.KIB
+PART_BYTES = 256 * limits.KIB
 _REQUEST_BYTES = limits.MIB
-_REQUEST_OPERATIONS = 120
+REQUEST_OPERATIONS = 120
 _PAGE_KEYS = 256
 T = TypeVar("T")
+Step = list[Any]  # operations that must share a transaction
 
 
 class _Stored(msgspec.Struct, array_like=True):
@@ -35,10 +37,61 @@ def beyond(prefix: bytes) -> bytes:
     return prefix[:-1] + b"0"
 
 
+def key_name(*words: str) -> bytes:
+    return "/".join([quote(word, safe="") for word in words]).encode()
+
+
+def decoded(decode: Callable[[bytes], T], found: Any) -> T:
+    try:
+        return decode(found.value)
+    except msgspec.DecodeError as error:
+        raise _damaged(found.key, str(error)) from None
+
+
+async def pages(lease: Lease, prefix: bytes, *, keys_only: bool = False) -> AsyncIterator[Any]:
+    start = prefix
+    while True:
+        page = await lease.keys.client.range(start, beyond(prefix), limit=_PAGE_KEYS, keys_only=keys_only)
+        yield page.kvs
+        if not page.more:
+            return
+        start = page.kvs[-1].key + b"\0"
+
+
+def put_parts(prefix: bytes, value: bytes, start: int = 0) -> list[Step]:
+    starts = range(start, len(value), PART_BYTES)
+    return [[put(prefix + b"%010d" % at, value[at : at + PART_BYTES])] for at in starts]
+
+
+async def read_parts(lease: Lease, prefix: bytes, expected: int, owner: bytes) -> list[bytes]:
+    parts = [found.value async for page in pages(lease, prefix) for found in page]
+    if len(parts) != expected:
+        await lease.confirm()  # a successor may have replaced them
+        raise _damaged(owner, f"{len(parts)} of its {expected} parts are there")
+    return parts
+
+
+async def write_steps(lease: Lease, steps: Iterable[Step]) -> None:
+    """In order, in as few transactions as will do."""
+    request: dict[bytes, Any] = {}  # by key: etcd refuses to put one twice in a transaction
+    size_bytes = 0
+    for step in steps:
+        step_bytes = sum(operation.ByteSize() for operation in step)
+        if size_bytes + step_bytes > _REQUEST_BYTES or len(request) + len(step) > REQUEST_OPERATIONS:
+            await lease.write(list(request.values()))
+            request, size_bytes = {}, 0
+        for operation in step:
+            request[operation.request_put.key or operation.request_delete_range.key] = operation
+        size_bytes += step_bytes
+    if request:
+        await lease.write(list(request.values()))
+
+
 class ChunkedValues:
+    """Values that change. It remembers their names, so they must be few."""
+
     def __init__(self, lease: Lease, name: str) -> None:
         self._lease = lease
-        self._client = lease.keys.client
         self._values = lease.keys.prefix + f"{name}/".encode()
         self._parts = lease.keys.prefix + f"{name}-parts/".encode()
         self._held: set[bytes] = set()  # the names that etcd may have
@@ -48,7 +101,7 @@ class ChunkedValues:
     async def read(self, decode: Callable[[bytes], T]) -> AsyncIterator[list[T]]:
         """Every value, a page at a time. Read them all before writing."""
         in_use = set()
-        async for page in self._pages(self._values):
+        async for page in pages(self._lease, self._values):
             values = []
             for found in page:
                 name = found.key.removeprefix(self._values)
@@ -62,48 +115,36 @@ class ChunkedValues:
                     self._large.add(name)
                     in_use.add(self._parts_of(name, stored.edition))
             yield values
-        async for page in self._pages(self._parts, keys_only=True):
+        async for page in pages(self._lease, self._parts, keys_only=True):
             # A coordinator died between the parts and their value.
             for stray in {found.key.rpartition(b"/")[0] + b"/" for found in page} - in_use:
                 await self._lease.write([delete(stray, beyond(stray))])
 
-    async def write(self, changes: Mapping[bytes, bytes | None]) -> bool:
+    async def write(self, changes: Mapping[bytes, bytes | None], first: Iterable[Step] = ()) -> bool:
         """None drops a value. Each change is atomic, but not all together. Returns whether any was needed."""
-        request: list[Any] = []
-        size_bytes = 0
-        for name, value in changes.items():
-            for step in self._steps(name, value):
-                step_bytes = sum(operation.ByteSize() for operation in step)
-                if size_bytes + step_bytes > _REQUEST_BYTES or len(request) + len(step) > _REQUEST_OPERATIONS:
-                    await self._lease.write(request)
-                    request, size_bytes = [], 0
-                request += step
-                size_bytes += step_bytes
-        if request:
-            await self._lease.write(request)
+        steps = [*first, *(step for name, value in changes.items() for step in self._steps(name, value))]
+        await write_steps(self._lease, steps)
         for name, value in changes.items():
             if value is None:
                 self._held.discard(name)
-            if value is None or len(value) <= _PART_BYTES:
+            if value is None or len(value) <= PART_BYTES:
                 self._large.discard(name)
-        return bool(request)
+        return bool(steps)
 
     async def clear(self) -> None:
         await self._lease.write([delete(prefix, beyond(prefix)) for prefix in (self._values, self._parts)])
 
-    def _steps(self, name: bytes, value: bytes | None) -> list[list[Any]]:
-        """The operations of one step must share a transaction."""
+    def _steps(self, name: bytes, value: bytes | None) -> list[Step]:
         key, edition = self._values + name, b"%016x%016x" % (self._lease.epoch, next(self._editions))
         new_parts = self._parts_of(name, edition)
         old_parts = [delete(self._parts + name + b"/", new_parts)] if name in self._large else []
         if value is None:
             return [[delete(key), *old_parts]] if name in self._held else []
-        starts = range(_PART_BYTES, len(value), _PART_BYTES)
+        steps = put_parts(new_parts, value, PART_BYTES)
         self._held.add(name)
-        if starts:
+        if steps:
             self._large.add(name)
-        stored = _Stored(value[:_PART_BYTES], edition if starts else b"", len(starts))
-        steps = [[put(new_parts + b"%010d" % at, value[at : at + _PART_BYTES])] for at in starts]
+        stored = _Stored(value[:PART_BYTES], edition if steps else b"", len(steps))
         return [*steps, [put(key, msgspec.msgpack.encode(stored)), *old_parts]]
 
     def _parts_of(self, name: bytes, edition: bytes) -> bytes:
@@ -112,22 +153,8 @@ class ChunkedValues:
     async def _whole(self, name: bytes, stored: _Stored) -> bytes:
         if not stored.parts:
             return stored.start
-        parts = [
-            found.value async for page in self._pages(self._parts_of(name, stored.edition)) for found in page
-        ]
-        if len(parts) != stored.parts:
-            await self._lease.confirm()  # a successor may have replaced them
-            raise _damaged(self._values + name, f"{len(parts)} of its {stored.parts} parts are there")
-        return b"".join([stored.start, *parts])
-
-    async def _pages(self, prefix: bytes, *, keys_only: bool = False) -> AsyncIterator[Any]:
-        start = prefix
-        while True:
-            page = await self._client.range(start, beyond(prefix), limit=_PAGE_KEYS, keys_only=keys_only)
-            yield page.kvs
-            if not page.more:
-                return
-            start = page.kvs[-1].key + b"\0"
+        prefix, key = self._parts_of(name, stored.edition), self._values + name
+        return b"".join([stored.start, *await read_parts(self._lease, prefix, stored.parts, key)])
 
 
 def _damaged(key: bytes, cause: str) -> AgentError:

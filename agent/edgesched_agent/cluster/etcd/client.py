@@ -12,7 +12,7 @@ import grpc
 from aetcd import rpc
 
 from edgesched._spec import limits
-from edgesched_agent.cluster.etcd.space import space_warning
+from edgesched_agent.cluster.etcd import space
 from edgesched_agent.config.settings import AgentError, Settings
 from edgesched_agent.config.tls import load_certificate, read_pem
 from edgesched_agent.config.values import Server
@@ -84,6 +84,7 @@ class EtcdClient:
     """Each call tries every member once, from the last that answered, so it must be safe to repeat."""
 
     def __init__(self, settings: Settings) -> None:
+        self.free_bytes = space.NO_QUOTA  # as `space_warning` last found it, less what was written since
         self._settings = settings
         self._pems = _read_pems(settings)
         self._members = self._connect()
@@ -114,7 +115,10 @@ class EtcdClient:
 
     async def space_warning(self) -> str | None:
         """Of the member in use. Raises OSError if it does not say how full it is."""
-        return await space_warning(self._settings, self._settings.etcd[self._first])
+        server = self._settings.etcd[self._first]
+        used, quota = await space.measure(self._settings, server)
+        self.free_bytes = space.free_bytes(used, quota)
+        return space.space_warning(server, used, quota)
 
     async def grant(self, ttl_s: int) -> int:
         granted = await self._call(lambda member: member.leases.LeaseGrant, rpc.LeaseGrantRequest(TTL=ttl_s))

@@ -12,7 +12,7 @@ from edgesched_agent.cluster.etcd import open_cluster
 from edgesched_agent.config.settings import AgentError, Settings
 from edgesched_agent.storage.ledger_file import LedgerDamaged, LedgerFile, LedgerUnwritable
 from edgesched_agent.storage.record_store import RecordStore
-from edgesched_coordinator.ledger.rows import supersedes
+from edgesched_coordinator.ledger.rows import Key, supersedes
 from edgesched_coordinator.usage.records import USAGE_SERVICE
 
 
@@ -52,17 +52,21 @@ async def _move(settings: Settings, identity: Identity, records: RecordStore, fi
             raise AgentError(f"{who} still coordinates; stop every agent of the mesh first", 2)
         renewing = asyncio.create_task(lease.keep(lambda: claimant, lambda problem: None))
         try:
-            ledger, tasks = EtcdLedger(lease, records, 0), 0
+            ledger, tasks = EtcdLedger(lease, records, 0), set[Key]()
             ranks = {(row.service, row.id): row.rank async for row in file.rows()}
             await ledger.read_records()
             async for rows in ledger.rows():
                 news = [row for row in rows if supersedes(row.rank, ranks.get((row.service, row.id), b""))]
                 await file.commit(Commit(0, tuple(news), ()))
-                tasks += sum(row.service != USAGE_SERVICE for row in rows)
+                tasks.update((row.service, row.id) for row in rows if row.service != USAGE_SERVICE)
+            await ledger.results.load()
+            async for rows in ledger.results.all():
+                await file.commit(Commit(0, (), (), rows))
+                tasks.update((row.service, row.id) for row in rows)
             records.see_epoch(lease.epoch)
             await _take_charge(records, identity.name)
             await ledger.erase()
-            return tasks
+            return len(tasks)
         finally:
             renewing.cancel()
             await asyncio.gather(renewing, return_exceptions=True)  # if it was deposed, `erase` has said so

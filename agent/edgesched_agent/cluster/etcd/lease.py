@@ -14,11 +14,12 @@ from edgesched._protocol.wire import Addresses
 from edgesched_agent.cluster.etcd.client import ANSWER_S, EtcdClient, EtcdError, Unavailable
 from edgesched_agent.config.settings import AgentError
 
-FORMAT = 1
+FORMAT = 2
 TTL_S = 4
 _RENEW_S = 0.5
 _RETRY_S = 0.1
 _WRITE_TIMEOUT_S = 10.0
+_REVISION_BYTES = 64  # that etcd stores with each change
 _HEAD = struct.Struct(">QQd8x")
 
 
@@ -48,8 +49,8 @@ def delete(key: bytes, end: bytes = b"") -> Any:
     return rpc.RequestOp(request_delete_range=rpc.DeleteRangeRequest(key=key, range_end=end))
 
 
-def _get(key: bytes) -> Any:
-    return rpc.RequestOp(request_range=rpc.RangeRequest(key=key))
+def get(key: bytes, end: bytes = b"") -> Any:
+    return rpc.RequestOp(request_range=rpc.RangeRequest(key=key, range_end=end))
 
 
 class MeshKeys:
@@ -69,7 +70,7 @@ class MeshKeys:
     async def read_holder(self) -> Claimant | None:
         """Raises AgentError if the keys are not ones that this release can read."""
         keys = (self.format_key, self.key, self.head_key, self._token_key)
-        answer = await self.client.transact([], [_get(key) for key in keys])
+        answer = await self.client.transact([], [get(key) for key in keys])
         version, holder, head, token = (next(iter(one.response_range.kvs), None) for one in answer.responses)
         where = f"the keys under {self.prefix.decode()} in etcd"
         try:
@@ -154,6 +155,10 @@ class Lease:
         """Returns once a quorum has said that this is still the coordinator. Nothing is written."""
         await self._transact_patiently([], [])
 
+    async def read(self, ranges: list[Any]) -> list[Any]:
+        """The keys and values that each finds."""
+        return [one.response_range.kvs for one in await self._transact_patiently([], ranges)]
+
     async def write(self, operations: list[Any]) -> None:
         """One at a time. The head keeps a request that timed out from landing after a later one."""
         epoch, writes, _ = self._head
@@ -161,7 +166,9 @@ class Lease:
         later = _HEAD.pack(*_Head(epoch, writes + 2))
         key = self.keys.head_key
         in_order = rpc.Compare(key=key, target=rpc.Compare.VALUE, result=rpc.Compare.LESS, value=later)
-        await self._transact_patiently([in_order], [*operations, put(key, _HEAD.pack(*self._head))])
+        operations = [*operations, put(key, _HEAD.pack(*self._head))]
+        await self._transact_patiently([in_order], operations)
+        self._client.free_bytes -= sum(operation.ByteSize() + _REVISION_BYTES for operation in operations)
 
     async def give_up(self) -> None:
         """So that the next coordinator need not wait for it to lapse."""
@@ -169,7 +176,7 @@ class Lease:
             async with asyncio.timeout(ANSWER_S):
                 await self._client.revoke(self._number)
 
-    async def _transact_patiently(self, conditions: list[Any], operations: list[Any]) -> None:
+    async def _transact_patiently(self, conditions: list[Any], operations: list[Any]) -> Any:
         """Rides out an election within etcd."""
         give_up_at = time.monotonic() + _WRITE_TIMEOUT_S
         while True:
@@ -180,10 +187,9 @@ class Lease:
                     raise
             await asyncio.sleep(_RETRY_S)
 
-    async def _transact(self, conditions: list[Any], operations: list[Any]) -> None:
+    async def _transact(self, conditions: list[Any], operations: list[Any]) -> Any:
         # A member would answer a transaction with no operations by itself, without asking a quorum.
-        answer = await self._client.transact(
-            [self._is_ours, *conditions], operations or [_get(self.keys.key)]
-        )
+        answer = await self._client.transact([self._is_ours, *conditions], operations or [get(self.keys.key)])
         if not answer.succeeded:
             raise Deposed("its lease in etcd has ended")
+        return answer.responses

@@ -11,15 +11,26 @@ from edgesched_agent.config.settings import Settings
 from edgesched_agent.config.values import Server
 
 COMPACT_IT = "start etcd with --auto-compaction-retention=5m"
+NO_QUOTA = 2**62
 _ANSWER_S = 1.5
 _GAUGES = ("etcd_mvcc_db_total_size_in_use_in_bytes", "etcd_server_quota_backend_bytes")
 
 
-async def space_warning(settings: Settings, server: Server) -> str | None:
-    """Once the member has used half its quota. Raises OSError if it does not say."""
+async def measure(settings: Settings, server: Server) -> tuple[int, int]:
+    """The bytes that the member uses, and its quota. Raises OSError if it does not say."""
     metrics = await asyncio.to_thread(_read_metrics, settings, server)
     used, quota = (_gauge(metrics, name) for name in _GAUGES)
-    if not 0 < quota <= 2 * used:  # a negative quota is none
+    return used, quota if quota > 0 else NO_QUOTA
+
+
+def free_bytes(used: int, quota: int) -> int:
+    """For results. A quarter is left for tasks that are under way, and for history."""
+    return quota * 3 // 4 - used
+
+
+def space_warning(server: Server, used: int, quota: int) -> str | None:
+    """Once the member has used half its quota."""
+    if 2 * used < quota:
         return None
     return (
         f"etcd at {server} has used {size_text(used)} of its quota of {size_text(quota)}, and tasks are "
