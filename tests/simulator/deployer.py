@@ -3,6 +3,8 @@
 from functools import partial
 from itertools import count
 
+from msgspec.structs import replace
+
 from edgesched._errors import TaskError
 from edgesched._protocol import wire
 from edgesched._spec.limits import MIB
@@ -18,6 +20,7 @@ from tests.simulator.timeline import Violation
 
 Change = wire.DeployModel | wire.RollBackModel | wire.RemoveModel
 _AGAIN_S = 0.5
+_ON_BOTH_SIDES = "p"
 
 
 class Deployer:
@@ -27,6 +30,7 @@ class Deployer:
         self._tokens = count()
         self._open: dict[str, tuple[Change, Leader | None]] = {}  # by model: one change at a time, and where
         self._staged: dict[str, events.Stage[Model]] = {}
+        self._split: list[Leader] = []  # those that `deploy_if_split` has been to
 
     def unfinished(self) -> Violation | None:
         return Violation("quiet", f"the changes of {sorted(self._open)} do not end") if self._open else None
@@ -42,9 +46,15 @@ class Deployer:
         self._change(wire.DeployModel(name, self._draw_version(self._token(name))))
 
     def deploy_if_split(self) -> None:
-        """Called often, so that each side of a split may get a version of one model."""
-        if len(self._leaders()) > 1 and MODELS[0] not in self._open:
-            self.deploy(MODELS[0])
+        """Called often. Each side of a split gets a version of one model, which loads at once."""
+        leaders = self._leaders()
+        untried = [leader for leader in leaders if leader not in self._split]
+        if len(leaders) > 1 and untried and _ON_BOTH_SIDES not in self._open:
+            drawn = self._draw_version(self._token(_ON_BOTH_SIDES))
+            version = replace(drawn, needs=Needs(device_type="cpu"), replicas=1)
+            self._site.builds[version.files[0].digest] = Build(150 * MIB, 0.1, ())
+            self._split.append(untried[0])
+            self._change(wire.DeployModel(_ON_BOTH_SIDES, version), untried[0])
 
     def remove_all(self) -> None:
         for leader in self._leaders():
@@ -55,10 +65,10 @@ class Deployer:
     def _token(self, name: str) -> str:
         return f"{name}{next(self._tokens)}"
 
-    def _change(self, change: Change) -> None:
+    def _change(self, change: Change, first: Leader | None = None) -> None:
         if change.name not in self._open:
             self._open[change.name] = change, None
-            self._follow(change)
+            self._follow(change, first)
         else:
             self._site.timeline.at(self._site.timeline.now + _AGAIN_S, None, self._change_if_stormy, change)
 
@@ -81,7 +91,7 @@ class Deployer:
     def _is_open(self, change: Change, leader: Leader | None) -> bool:
         return self._open.get(change.name) == (change, leader)
 
-    def _follow(self, change: Change) -> None:
+    def _follow(self, change: Change, first: Leader | None = None) -> None:
         """Like the CLI, it sends the change again when its coordinator is gone."""
         ours, leader = self._open.get(change.name, (None, None))
         if ours is not change:
@@ -96,7 +106,7 @@ class Deployer:
             if leader:
                 timeline.note("change of a model sent again", "operator", change.name)
             self._staged.pop(change.name, None)
-            self._open[change.name] = change, (leader := self._random.choice(leaders))
+            self._open[change.name] = change, (leader := first or self._random.choice(leaders))
             self._upload(change, leader)
             leader.ask(events.AwaitMembers(), partial(self._begin, change, leader))
 
