@@ -6,6 +6,7 @@ Usage: .venv/bin/python -m benchmarks.resident [--bus-mb-per-s 1000]
 import argparse
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,9 @@ __kernel void churn(__global const uint *x, __global uint *y) {
 }"""
 
 
-def resident_chain(mesh: edgesched.Mesh, x: Any) -> Any:
+def resident_chain(mesh: edgesched.Mesh, x: Any, *, durable: bool) -> Any:
     for _ in range(LINKS):
-        (x,) = mesh.submit(step(x, CHAIN_BYTES // 4)).result(300).outputs
+        (x,) = mesh.submit(step(x, CHAIN_BYTES // 4, durable=durable)).result(300).outputs
     return mesh.get(x)
 
 
@@ -49,7 +50,11 @@ def chains(folder: Path, gpu: Gpu) -> None:
         x = np.arange(CHAIN_BYTES // 4, dtype=np.int32)
         mesh.submit(step(x + 999, x.size)).result(300)  # starts the worker, and compiles
         print(f"A chain of {LINKS} kernels over {CHAIN_BYTES / 1e6:g} MB, from the client and back to it")
-        for name, chain in (("resident", resident_chain), ("through the client", chain_through_client)):
+        for name, chain in (
+            ("kept, not durable", partial(resident_chain, durable=False)),
+            ("kept, durable", partial(resident_chain, durable=True)),
+            ("through the client", chain_through_client),
+        ):
             start = x + len(box.events())
             written, read, began = box.bytes(0, "write"), box.bytes(0, "read"), time.perf_counter()
             answer = chain(mesh, start)

@@ -125,8 +125,18 @@ class Cancel(Request[Report | None], frozen=True):
 
 
 class DeleteData(Request[None], frozen=True):
+    """Answered once the deletion would outlast a failover, and the return of a holder."""
+
     service: Service
     ref: str
+
+
+class AwaitCopies(Request[list[str]], frozen=True):
+    """Answered with its holders, once this version of the data may be acknowledged."""
+
+    service: Service
+    ref: str
+    version: int
 
 
 class FindTask(Request[Key], frozen=True):
@@ -156,7 +166,7 @@ class AwaitMembers(Request[object], frozen=True):
 
 
 class AwaitData(Request[object], frozen=True):
-    """Waits as `AwaitNodes` does, but only until some node holds each ref."""
+    """Waits until some node holds each ref, for as long as one that may hold it is given to return."""
 
     refs: Sequence[str]
 

@@ -15,18 +15,20 @@ from edgesched._spec.models import Model
 from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.costs.persistence import CostRecords
-from edgesched_coordinator.data.replication import FileReplication, checkpoint_files
+from edgesched_coordinator.data.deletion import Tombstones
+from edgesched_coordinator.data.replication import checkpoint_files
 from edgesched_coordinator.deployments.controller import Deployments
 from edgesched_coordinator.effects import Answer, Effect, Open, Publish, Send
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.recovery import GATHER_S, RETURN_S
-from edgesched_coordinator.lifecycle import inputs, outcomes
+from edgesched_coordinator.lifecycle import outcomes
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.arrivals import Arrivals
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S, Members
 from edgesched_coordinator.lifecycle.outcomes import attempt_ended
 from edgesched_coordinator.requests import waits
+from edgesched_coordinator.requests.data import DataRequests
 from edgesched_coordinator.requests.finding import Finding
 from edgesched_coordinator.requests.pending import PendingRequests
 from edgesched_coordinator.requests.staging import Staging
@@ -61,6 +63,7 @@ class Scheduler(Queries):
         self._emit = emit = self._effects.append
         self._wall_offset_s = wall_s - now
         self._cluster = cluster = _recorded_cluster(name, registry, self._wall_offset_s)
+        cluster.since = now
         cluster.expect(cluster.nodes, now + (RETURN_S if restarted else RETURN_WAIT_S))
         self._ledger = ledger = Ledger(
             name, registry, emit, now, restarted=restarted, etcd_copies=etcd_copies, first_number=first_number
@@ -74,8 +77,9 @@ class Scheduler(Queries):
         self._members = Members(life, self._adoption)
         self._arrivals = Arrivals(ledger)
         self._deployments = Deployments(cluster, emit, life.allocator, first_number, now)
-        self._files = FileReplication(cluster, now)
-        self._staging = Staging(cluster, self._files, self._deployments, emit)
+        self._tombstones = Tombstones(cluster, life.copies, now)
+        self._data = DataRequests(cluster, life.copies, self._tombstones)
+        self._staging = Staging(cluster, life.copies, self._deployments)
         self._tasks = TaskRequests(life, self._adoption, self._effects, self._advance, self._write)
         self._pending = PendingRequests(emit)
         self._finding = Finding(life, self._tasks.submissions, self._pending)
@@ -150,8 +154,9 @@ class Scheduler(Queries):
             case events.Cancel(key):
                 self._effects.insert(0, Answer(request, self._tasks.cancel(key, now)))
             case events.DeleteData(service, ref):
-                self._life.delete_data([inputs.look_up(cluster, service, ref)])
-                self._effects.insert(0, Answer(request))
+                start(request, self._data.delete(service, ref, now))
+            case events.AwaitCopies(service, ref, version):
+                start(request, self._data.copies(service, ref, version, now))
             case events.FindTask():
                 start(request, self._finding.task(request, now))
             case events.FindLatest():
@@ -161,7 +166,7 @@ class Scheduler(Queries):
             case events.AwaitMembers():
                 start(request, waits.for_nodes(cluster, now, latest=self._sources.since + GATHER_S))
             case events.AwaitData(refs):
-                start(request, waits.for_nodes(cluster, now, lambda: all(map(cluster.catalog.holding, refs))))
+                start(request, self._data.arrival(refs, now))
             case events.AwaitHandover(node):
                 start(request, waits.for_handover(lambda now: self.has_handed_over(node, now), now))
             case events.AwaitUsage():
@@ -237,7 +242,9 @@ class Scheduler(Queries):
         if self._deferred is None:
             self._life.tick(now)
             self._effects += map(Publish, self._costs.due(now))
-            self._effects += self._files.tick(checkpoint_files(self._table), self._staging.files(), now)
+            self._life.copies.tick(checkpoint_files(self._table), self._staging.files(), now)
+            self._tombstones.tick(now)
+            outcomes.review_outputs(self._life, now)
             self._deployments.is_stale |= bool(self._deployments.planner.groups)
         for node in cluster.nodes.values():
             outcomes.tell_settled(self._life, node)

@@ -7,6 +7,7 @@ import hashlib
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from edgesched._protocol.commands import RankCheckpoint
 
@@ -17,13 +18,16 @@ from edgesched._protocol.commands import RankCheckpoint
 # result: the same for a durable task; survives a restart.
 # deployed: a file of a kernel or model, which the coordinator keeps on two nodes; survives a restart.
 # checkpoint: of a command, which the coordinator keeps on two nodes until a newer one is; survives a restart.
-Purpose = Literal["stored", "input", "scratch", "output", "result", "deployed", "checkpoint"]
+# deleted: a tombstone, which says that a ref was deleted. It has no content, and survives a restart.
+Purpose = Literal["stored", "input", "scratch", "output", "result", "deployed", "checkpoint", "deleted"]
 
+COPIES = 2
+NO_BLOB = ""  # the digest of a tombstone
 _MADE = "made-"
 SNAPSHOT = "folder-"  # before the SHA-256 of a manifest. Such a blob's size counts the folder's files too
 
 
-class Holding(Struct, frozen=True):
+class Holding(Struct, frozen=True, omit_defaults=True, gc=False):
     ref: str
     account: str
     digest: str
@@ -33,6 +37,10 @@ class Holding(Struct, frozen=True):
     purpose: Purpose = "stored"
     ttl_s: float | None = None  # time left when this was sent; None: until deleted
     checksum: str | None = None  # of a blob with a made-up name, once it has been saved
+    copies: int = COPIES
+    version: int = 0  # greater for each `put` or change. A tombstone's is the last one that it deletes
+    home: str | None = None  # the node that it was put on, which never gives up its copy as surplus
+    was_read: bool = False  # of a result
     checkpoint: RankCheckpoint | None = None
 
     @property
@@ -42,11 +50,43 @@ class Holding(Struct, frozen=True):
 
     @property
     def is_synced(self) -> bool:
-        return self.purpose in ("stored", "input", "result", "deployed", "checkpoint")
+        return self.purpose not in ("scratch", "output")
 
     @property
     def is_evictable(self) -> bool:
-        return self.purpose in ("output", "result")
+        return self.purpose == "output" or self.was_read
+
+    @property
+    def copies_due(self) -> int:
+        """How many the mesh keeps up. What is only on a device is not read back just to be copied."""
+        if not self.is_synced or self.was_read:
+            return 0
+        return 1 if self.sha256 is None else self.copies
+
+
+def merged(known: Holding, new: Holding) -> Holding:
+    """Of two holdings of one ref, the later. Putting data again never shortens its life or costs a copy."""
+    earlier, later = (new, known) if new.version < known.version else (known, new)
+    if later.purpose != "stored" and later.version != earlier.version:
+        return later
+    ttl_s = None if known.ttl_s is None or new.ttl_s is None else max(known.ttl_s, new.ttl_s)
+    copies, checksum = max(known.copies, new.copies), known.checksum or new.checksum
+    return replace(later, ttl_s=ttl_s, copies=copies, checksum=checksum)
+
+
+def tombstone(deleted: Holding) -> Holding:
+    """It has a third copy, as the ledger does: it is small, and is needed when a node is already away."""
+    ref = tombstone_ref(deleted.ref)
+    version = deleted.version + (deleted.purpose == "result")  # which may be being read just now
+    return Holding(ref, deleted.account, NO_BLOB, 0, "bytes", (0,), "deleted", copies=3, version=version)
+
+
+def tombstone_ref(ref: str) -> str:
+    return "deleted-" + ref.removeprefix("data-")
+
+
+def deleted_ref(ref_of_tombstone: str) -> str:
+    return "data-" + ref_of_tombstone.removeprefix("deleted-")
 
 
 def make_name(random: bytes) -> str:

@@ -142,6 +142,27 @@ class ConflictView(Struct, kw_only=True):
     changes: list[ChangeView]
 
 
+class ShortageView(Struct, kw_only=True):
+    """Data of one kind that has fewer copies than it should."""
+
+    kind: str  # "stored", "result", "input", "deployed" or "checkpoint"
+    copies: int  # on nodes that are up
+    copies_wanted: int
+    count: int
+    size_bytes: int
+    refs: list[str]  # a few of them
+    down: list[str]  # the nodes that have, or had, its other copies
+
+
+class LossView(Struct, kw_only=True):
+    """What no other node holds."""
+
+    is_known: bool  # False if the node has not been up under this coordinator
+    count: int
+    size_bytes: int
+    data: list[dict[str, str | int]]  # ref, kind, account and size_bytes, of the first thousand
+
+
 class StatusView(Struct, kw_only=True):
     mesh: str
     coordinator: str
@@ -153,6 +174,7 @@ class StatusView(Struct, kw_only=True):
     models: list[ModelView] = []
     ledger: list[str] = []  # the nodes that hold it
     conflicts: list[ConflictView] = []
+    short_of_copies: list[ShortageView] = []
     warnings: list[str]
 
 
@@ -207,6 +229,7 @@ class DataView(Struct, kw_only=True):
     nodes: list[str]  # that hold it
     cached_on: list[str]  # that have a copy for now
     ttl_s: float | None
+    copies_wanted: int = 1
 
 
 class ServiceView(Struct, kw_only=True):

@@ -155,7 +155,7 @@ class AsyncMesh:
         return await Splitter(self._client, task_for, arrays, step, overlap).run()
 
     async def put(
-        self, value: Any, *, node: str | None = None, copies: int = 1, ttl_s: float | None = None
+        self, value: Any, *, node: str | None = None, copies: int | None = None, ttl_s: float | None = None
     ) -> Ref:
         return await self._client.put(value, node, copies, ttl_s)
 

@@ -168,12 +168,14 @@ class Client:
         await LogReader(self.connection, pending.id, keep).read(rank)
         return Logs(bytes(streams[1]), bytes(streams[2]), missing)
 
-    async def put(self, value: Any, node: str | None, copies: int, ttl_s: float | None) -> Ref:
+    async def put(self, value: Any, node: str | None, copies: int | None, ttl_s: float | None) -> Ref:
         if ttl_s is not None and not 0 < ttl_s <= 1e12:
             raise TaskError("invalid", f"ttl_s must be a positive number of seconds, not {ttl_s!r}")
         content = to_content(value)
         what = Upload(len(content.data), content.dtype, content.shape, "stored", ttl_s)
-        holding, _ = await transfers.upload(self.connection, content.read, what, node, int(copies))
+        holding, _ = await transfers.upload(
+            self.connection, content.read, what, node, None if copies is None else int(copies)
+        )
         return Ref(holding.ref)
 
     async def get(self, ref: str) -> Any:
@@ -181,7 +183,7 @@ class Client:
         return from_content(holding.dtype, holding.shape, data)
 
     async def delete(self, ref: str) -> None:
-        await self.connection.call(DeleteData(str(ref)), str)
+        await self.connection.call_long(DeleteData(str(ref)), str)
 
     async def _send_later(self, pending: PendingTask, earlier: list[asyncio.Task[None]]) -> None:
         if earlier:
@@ -192,15 +194,12 @@ class Client:
 
     async def _move_inputs(self, builder: TaskBuilder) -> None:
         purpose: Purpose = "input" if builder.durable else "scratch"
-        copies = 2 if builder.durable else 1
         for arg, content in builder.large:
             what = Upload(
                 len(content.data), content.dtype, content.shape, purpose, limits.RETENTION_S, builder.id
             )
             async with self._moving:
-                holding, _ = await transfers.upload(
-                    self.connection, content.read, what, copies=copies, patient=True
-                )
+                holding, _ = await transfers.upload(self.connection, content.read, what, patient=True)
             arg["ref"] = holding.ref
             builder.moved.append(holding.ref)
         builder.large = []
@@ -258,7 +257,7 @@ class Client:
         for output in report.outputs:
             if output.ref is not None and not output.kept:
                 async with self._moving:
-                    _, fetched[output.ref] = await transfers.read_all(self.connection, output.ref, FOR_EVER_S)
+                    fetched[output.ref] = await transfers.read_output(self.connection, output.ref, FOR_EVER_S)
         self._succeed(pending, report, fetched)
 
     def _succeed(self, pending: PendingTask, report: Report, fetched: dict[str, bytearray]) -> None:

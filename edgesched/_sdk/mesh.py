@@ -164,7 +164,9 @@ class Mesh:
         """
         return self._run(Splitter(self._client, task_for, arrays, step, overlap).run())
 
-    def put(self, value: Any, *, node: str | None = None, copies: int = 1, ttl_s: float | None = None) -> Ref:
+    def put(
+        self, value: Any, *, node: str | None = None, copies: int | None = None, ttl_s: float | None = None
+    ) -> Ref:
         """Stores an array, bytes or a JSON value: on `node`, or else on this client's."""
         return self._run(self._client.put(value, node, copies, ttl_s))
 

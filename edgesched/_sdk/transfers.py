@@ -2,19 +2,38 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping
+import ssl
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from edgesched._errors import TaskError, Unreachable
-from edgesched._protocol.data import Holding
-from edgesched._protocol.wire import ChooseHolders, DeleteData, Holder, Locate, Located, Ready, Stored, Upload
+from edgesched._protocol.data import COPIES, Holding
+from edgesched._protocol.wire import (
+    AwaitCopies,
+    ChooseHolders,
+    DeleteData,
+    Holder,
+    Locate,
+    Located,
+    Ready,
+    Stored,
+    Upload,
+    UploadTo,
+)
 from edgesched._sdk.connection import FOR_EVER_S, Connection
+from edgesched._spec import limits
 from edgesched._spec.schema import new_id
-from edgesched._transport.blob_fetch import fetch_whole
+from edgesched._transport.blob_fetch import HolderAway, fetch_whole
 from edgesched._transport.blob_stream import Progress, ReadAt, send_blob
 from edgesched._transport.dial import dial
+
+T = TypeVar("T")
 
 _UPLOAD_TRIES = 8
 _PATIENT_TRIES = 120  # a node that the coordinator reaches and this client cannot is given up at last
@@ -27,28 +46,39 @@ async def upload(
     read: ReadAt,
     what: Upload,
     node: str | None = None,
-    copies: int = 1,
+    copies: int | None = None,
     progress: Progress | None = None,
     *,
     patient: bool = False,
 ) -> tuple[Holding, list[str]]:
-    """Stores data on `copies` nodes, and names them. Progress counts every copy.
+    """Sends data to one node, waits until the mesh has copied it, and names its holders.
 
-    A `patient` upload waits through an outage, as a task's handle does.
+    With no `copies`, there are two, or one while only one node is up. A `patient` upload waits through an
+    outage, as a task's handle does.
     """
-    problem, wanted = "", ChooseHolders(node, copies, what.size_bytes, or_fewer=what.purpose == "input")
+    what = replace(what, copies=COPIES if copies is None else copies, home=node)
+    problem, wanted = "", ChooseHolders(node, what.copies, what.size_bytes, or_fewer=copies is None)
+    outage_s = FOR_EVER_S if patient else None
     for _ in range(_PATIENT_TRIES if patient else _UPLOAD_TRIES):
-        holders = await connection.call(wanted, list[Holder], FOR_EVER_S if patient else None)
+        target, began = await connection.call(wanted, UploadTo, outage_s), time.monotonic()
         try:
-            for done, holder in enumerate(holders):
-                holding = await _upload_to(
-                    connection, holder, read, what, _after(done * what.size_bytes, progress)
-                )
+            sent = replace(what, version=target.version)
+            holding = await _upload_to(connection, target.holder, read, sent, progress)
         except ConnectionError as error:
-            problem = f"{holder.node}: {error}"
+            problem = f"{target.holder.node}: {error}"
             await asyncio.sleep(_RETRY_S)
-        else:
-            return holding, [holder.node for holder in holders]
+            continue
+        if not holding.is_synced:
+            return holding, [target.holder.node]
+        try:
+            copied = AwaitCopies(holding.ref, target.version)
+            return holding, await connection.call_long(copied, list[str], outage_s or 0.0)
+        except TaskError as error:
+            if error.code not in ("data_lost", "not_found"):
+                raise
+            if what.ttl_s is not None and time.monotonic() - began >= what.ttl_s:
+                return holding, []
+            problem, wanted = f"{target.holder.node}: {error.message}", replace(wanted, ref=holding.ref)
     raise Unreachable(f"cannot store the data on {problem}")
 
 
@@ -101,15 +131,35 @@ async def discard(connection: Connection, refs: Iterable[str]) -> None:
                 await connection.call(DeleteData(ref), str)
 
 
-async def read_all(
-    connection: Connection, ref: str, timeout_s: float | None = None
-) -> tuple[Holding, bytearray]:
-    """If no holder can supply it, it is asked of any that have moved or taken a copy meanwhile."""
-    located = await connection.call(Locate(str(ref)), Located, timeout_s)
+async def download(
+    connection: Connection,
+    ref: str,
+    fetch: Callable[[ssl.SSLContext, Located], Awaitable[T]],
+    outage_s: float = 0.0,
+) -> tuple[Holding, T]:
+    """Has `fetch` get the data from its holders, and again while one of them may be restarting."""
+    give_up_at = None
     while True:
+        located = await connection.call_long(Locate(str(ref)), Located, outage_s)
         try:
-            return located.holding, await fetch_whole(connection.context, located)
-        except TaskError:
-            tried, located = located.holders, await connection.call(Locate(str(ref)), Located, timeout_s)
-            if set(located.holders) <= set(tried):
+            return located.holding, await fetch(connection.context, located)
+        except HolderAway:
+            give_up_at = give_up_at or time.monotonic() + limits.DATA_WAIT_S
+            if time.monotonic() >= give_up_at:
                 raise
+        await asyncio.sleep(_RETRY_S)
+
+
+async def read_all(connection: Connection, ref: str, outage_s: float = 0.0) -> tuple[Holding, bytearray]:
+    return await download(connection, ref, fetch_whole, outage_s)
+
+
+async def read_output(connection: Connection, ref: str, outage_s: float = 0.0) -> bytearray:
+    """Of a task that has succeeded, so the ref was there once."""
+    try:
+        return (await read_all(connection, ref, outage_s))[1]
+    except TaskError as error:
+        if error.code != "not_found":
+            raise
+        problem = "it was read before and then evicted, or was deleted, or its time is up"
+        raise TaskError("expired", f"the task succeeded, but its output {ref} is gone: {problem}") from None

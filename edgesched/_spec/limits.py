@@ -47,7 +47,10 @@ RETENTION_S = 24 * 3600.0
 
 SPARE_DISK_BYTES = 64 * MIB  # that blobs leave for the ledger, and for the rest of the box
 HOLDINGS = 100_000  # refs on one node
-UNREAD_OUTPUT_S = 600.0  # a large output is safe from eviction this long, or until it is read
+TOMBSTONES = 50_000  # deletions that wait for a node that is down
+TOMBSTONES_KEPT = 1000  # the latest deletions are remembered even when no node is down
+DATA_WAIT_S = 60.0  # for a node to come back with data that no other has
+UNREAD_OUTPUT_S = 600.0  # before the unread output of a task that is not durable may be evicted
 
 DEFAULT_TIMEOUT_S = 300.0
 DEFAULT_RETRIES = 2

@@ -12,6 +12,10 @@ from edgesched._transport.blob_stream import Progress, receive_blob
 from edgesched._transport.dial import dial
 
 
+class HolderAway(TaskError):
+    """A node that may have the blob could not be reached, or has just given its copy up. Ask again."""
+
+
 async def fetch_blob(
     context: ssl.SSLContext,
     source: Source,
@@ -23,7 +27,7 @@ async def fetch_blob(
 
     `start` is called before each holder is tried, and returns where to write from the top.
     """
-    problems = []
+    problems, kind = [], TaskError
     code: Code = "data_lost"
     expected = None if is_made_up(source.digest) else source.digest  # else the holder tells what it saved
     for holder in source.holders:
@@ -38,10 +42,12 @@ async def fetch_blob(
                 raise  # the writer's: a link that breaks is a LinkClosed
             if isinstance(error, TaskError) and error.code == "overloaded":
                 code = error.code  # it has the data, but no room to save it
+            if isinstance(error, ConnectionError) or error.code == "not_found":
+                kind = HolderAway
             problems.append(f"{holder.node}: {error.message if isinstance(error, TaskError) else error}")
         else:
             return holder.node, (time.perf_counter() - began) * 1000, sha256
-    raise TaskError(code, f"no node could supply {ref} ({'; '.join(problems) or 'none holds it'})")
+    raise kind(code, f"no node could supply {ref} ({'; '.join(problems) or 'none holds it'})")
 
 
 async def fetch_whole(context: ssl.SSLContext, located: Located) -> bytearray:

@@ -9,6 +9,7 @@ from edgesched._spec import limits
 from tests.simulator.checks.audit import check_merging, check_promises, divided, unconverged
 from tests.simulator.checks.replicas import unsettled
 from tests.simulator.client import Client
+from tests.simulator.data_user import DataUser
 from tests.simulator.deployer import Deployer
 from tests.simulator.faults import Faults
 from tests.simulator.node.agent import Agent
@@ -103,6 +104,12 @@ def _plan(site: Site, clients: list[Client], faults: Faults) -> None:
         if timeline.chance(0.25):
             when = timeline.now + random.uniform(0.0, _STORM_S)
         timeline.at(when, None, random.choice(clients).act)
+    if not site.shared and not site.brisk:
+        user = DataUser(site)
+        clients.append(user.client)
+        for _ in range(random.randint(0, 20)):
+            lead_s = random.choice((0.01, 0.3, -1.0, -2.5)) * random.random()
+            timeline.at(max(timeline.now, random.choice(moments) - lead_s), None, user.act)
 
 
 def _settle_models(site: Site, deployer: Deployer) -> None:

@@ -11,12 +11,14 @@ from msgspec.structs import replace
 
 from edgesched._protocol.attempts import Fate
 from edgesched._protocol.commands import NO_HISTORY
+from edgesched._protocol.data import deleted_ref
 from edgesched._protocol.records import Service
 from edgesched._protocol.wire import Claim, Committed, Release
 from edgesched._spec.models import Model
 from edgesched._transport import link
 from edgesched_coordinator.cluster import concurrent, election, registry
 from edgesched_coordinator.data.blob_cache import BlobCache
+from edgesched_coordinator.data.replication import Replication
 from edgesched_coordinator.deployments import controller, group
 from edgesched_coordinator.deployments.replica_planner import ReplicaPlanner
 from edgesched_coordinator.effects import Send
@@ -26,6 +28,8 @@ from edgesched_coordinator.ledger.lookups import Lookups
 from edgesched_coordinator.ledger.repair import Repair
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle import dispatch, inquiries, votes
+from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
+from edgesched_coordinator.lifecycle.outputs import UncopiedOutputs
 from edgesched_coordinator.node import gang
 from edgesched_coordinator.node.attempts import Attempts
 from edgesched_coordinator.node.ledger_holder import LedgerHolder
@@ -75,6 +79,8 @@ MUST_OCCUR = [
     *("command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
     "preassigned attempt sent",
     *("conflict of a model", "conflict of a service"),
+    *("data acknowledged with 2 copies", "deleted while a holder was down", "put again after a deletion"),
+    "output passed on",
     *("model deployed", "model redeployed", "model rolled back", "model removed", "deploy given up"),
     *("deploy refused: invalid", "deploy refused: unplaceable", "change of a model sent again"),
     *(
@@ -324,6 +330,42 @@ def take_another_writer_s_change_for_a_conflict(patch):
     patch.setattr(concurrent, "_replaces", lambda one, other: one.writer == other.writer and real(one, other))
 
 
+def give_a_result_before_its_output_is_copied(patch):
+    patch.setattr(UncopiedOutputs, "checked", lambda self, attempt, finished, now: finished)
+
+
+def acknowledge_a_put_at_one_copy(patch):
+    real = Replication.ensure
+    patch.setattr(Replication, "ensure", lambda self, held, *more: real(self, held, *more) or bool(held.home))
+
+
+def never_replace_a_lost_copy(patch):
+    patch.setattr(Replication, "_repair", lambda *_: None)
+
+
+def delete_with_no_tombstone(patch):
+    def ensure(self, held, *more, real=Replication.ensure):
+        if held.purpose != "deleted":
+            return real(self, held, *more)
+        self.discard(self._catalog.known(deleted_ref(held.ref), more[1]))
+        return True
+
+    patch.setattr(Replication, "ensure", ensure)
+
+
+def drop_a_copy_that_is_not_surplus(patch):
+    def review(self, files, now, real=Replication.review):
+        real(self, files, now)
+        for ref in list(self._catalog.refs("result")):
+            self._drop(self._catalog.known(ref, now), self._catalog.holders(ref)[1:])
+
+    patch.setattr(Replication, "review", review)
+
+
+def pass_on_an_output_before_it_is_recorded(patch):
+    patch.setattr(Lifecycle, "_must_await_record", lambda *_: False)
+
+
 @pytest.mark.parametrize(
     ("plant", "check"),
     [
@@ -331,6 +373,12 @@ def take_another_writer_s_change_for_a_conflict(patch):
         (keep_only_the_versions_of_one_side, "changes kept"),
         (take_the_rights_of_one_side, "stays revoked"),
         (take_another_writer_s_change_for_a_conflict, "no false conflict"),
+        (give_a_result_before_its_output_is_copied, "copied first"),
+        (acknowledge_a_put_at_one_copy, "copied first"),
+        (never_replace_a_lost_copy, "copies replaced"),
+        (delete_with_no_tombstone, "stays deleted"),
+        (drop_a_copy_that_is_not_surplus, "data kept"),
+        (pass_on_an_output_before_it_is_recorded, "one content"),
         (acknowledge_at_one_copy, "synced first"),
         (trust_a_preassignment_before_it_is_synced, "synced first"),
         (release_before_the_holders_catch_up, "released safely"),

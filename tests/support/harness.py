@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "edgesched_agent"]
 FUNCTIONS = [
     f"--function={name}=tests.support.user_code.functions:{name}"
-    for name in ("echo", "pid", "hold", "hold_rows", "fail", "size", "nap")
+    for name in ("echo", "pid", "hold", "hold_rows", "fail", "size", "nap", "zeros")
 ]
 
 

@@ -13,10 +13,12 @@ from edgesched._protocol.wire import (
     Assign,
     Commit,
     Committed,
+    Discard,
     Fence,
     Fenced,
     Finished,
     Join,
+    Keep,
     Measure,
     Offer,
     Query,
@@ -143,6 +145,7 @@ class FakeMesh:
         running=(),
         disk_free_bytes=64 * GIB,
         vote_file="",
+        holdings=(),
         blobs=(),
         resident=(),
         replicas=(),
@@ -162,7 +165,7 @@ class FakeMesh:
                     Advert(profile, Load(disk_free_bytes=disk_free_bytes)),
                     0,
                     (),
-                    (),
+                    holdings,
                     blobs,
                     tuple(programs),
                     vote_file=vote_file,
@@ -191,6 +194,18 @@ class FakeMesh:
         holding = Holding(f"data-{digest}", "default", digest, size_bytes, "bytes", (size_bytes,), purpose)
         self.cluster.catalog.update(node, StoreChanged((holding,)), self.now)
         return holding.ref
+
+    def copy(self, deaf=()):
+        """The nodes keep and discard what they were told to. Returns their names."""
+        sends = [sent for sent in self.messages if isinstance(sent.message, Keep | Discard)]
+        self.messages = [sent for sent in self.messages if not isinstance(sent.message, Keep | Discard)]
+        for sent in sends:
+            match sent.message:
+                case Keep(holding) if sent.node not in deaf:
+                    self.hear(sent.node, StoreChanged((holding,)))
+                case Discard(ref, digest):
+                    self.hear(sent.node, StoreChanged(gone_refs=(ref,), gone_blobs=(digest,)))
+        return sorted(sent.node for sent in sends)
 
     def add_kernel(self, name, *variants, node="a"):
         """With no variants, removes it."""

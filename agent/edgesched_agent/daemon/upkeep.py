@@ -27,10 +27,13 @@ _CONTACT_PEERS = 16
 
 async def sample_load(sensors: Sensors, advertiser: Advertiser, store: BlobStore) -> None:
     """Expired data goes first, so that the free disk space counts it."""
-    while True:
-        await asyncio.sleep(ADVERT_S)
-        store.cache.expire(time.monotonic())
-        advertiser.load = await sensors.read()
+    try:
+        while True:
+            await asyncio.sleep(ADVERT_S)
+            store.cache.expire(time.monotonic())
+            advertiser.load = await sensors.read()
+    finally:
+        store.save_clock()
 
 
 async def stay_reachable(

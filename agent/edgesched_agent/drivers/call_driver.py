@@ -15,6 +15,7 @@ from edgesched._protocol.wire import Assign, Finished, Served
 from edgesched._spec import limits
 from edgesched._spec.dtypes import size_bytes
 from edgesched._spec.task import Output, Timings
+from edgesched._transport.blob_fetch import HolderAway
 from edgesched_agent.child.job import Outcome, Produced
 from edgesched_agent.drivers.base import Driver, DriverContext, Workers
 from edgesched_agent.node import task_log
@@ -33,6 +34,7 @@ class Call:
     queue_ms: float = 0.0  # at a replica
     served: Served | None = None
     stopped: bool = False
+    lacked_input: bool = False
 
 
 class CallDriver(Driver):
@@ -65,6 +67,7 @@ class CallDriver(Driver):
             if step.cancelled():
                 self.finish(call, Outcome(failure=STOPPED))
             elif isinstance(error := step.exception(), TaskError):
+                call.lacked_input = isinstance(error, HolderAway)
                 # A full disk is this node's trouble, not the task's: another node may run it.
                 code = "overloaded" if error.code == "too_large" else error.code
                 self.finish(call, Outcome(failure=Failure(code, error.message)))
@@ -83,11 +86,16 @@ class CallDriver(Driver):
         timings = Timings(call.queue_ms, transfer_ms, outcome.warmup_ms, outcome.run_ms)
         bus_bytes = outcome.to_device_bytes + outcome.from_device_bytes
         bus_ms = outcome.transfer_ms if bus_bytes else 0.0
-        self.report(Finished(number, outputs, failure, timings, False, bus_bytes, bus_ms, call.served))
+        served, lacked = call.served, call.lacked_input
+        self.report(
+            Finished(number, outputs, failure, timings, False, bus_bytes, bus_ms, served, lacked_input=lacked)
+        )
 
     async def store_outputs(self, assign: Assign, outcome: Outcome) -> tuple[Output, ...]:
         """Those that are not inline become blobs."""
         try:
+            if any(made.digest is None or made.path for made in outcome.outputs):
+                await self.context.store.observe(source.digest for source in assign.sources.values())
             await self.workers.writeback.save_if_costly(outcome)
             return tuple([await self._output(assign, i, made) for i, made in enumerate(outcome.outputs)])
         finally:
@@ -96,7 +104,7 @@ class CallDriver(Driver):
     async def _output(self, assign: Assign, index: int, made: Produced) -> Output:
         if made.digest is None:
             return Output(made.dtype, made.shape, made.data)
-        store, salt = self.context.store, f"output/{assign.service}/{assign.task.id}/{index}"
+        store, salt = self.context.store, f"output/{assign.service}/{assign.task.id}/{assign.attempt}/{index}"
         holding = Holding(
             ref=make_ref(assign.account, made.digest, made.dtype, made.shape, salt),
             account=assign.account,
@@ -109,6 +117,7 @@ class CallDriver(Driver):
         )
         with store.pinned(made.digest):
             if made.path is not None:
+                store.make_room(holding.size_bytes, holding.size_bytes)
                 await store.adopt(Path(made.path), made.digest)
             await store.hold(holding)
         return Output(made.dtype, made.shape, ref=holding.ref, kept=made.keep)

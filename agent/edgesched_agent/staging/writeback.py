@@ -73,6 +73,9 @@ class Writeback:
         await self._remaking.close()
 
     def _recipe(self, order: Order) -> Recipe | None:
+        """None for a task whose outputs must be on disk when it ends, or that may not run again."""
+        if order.task.durable or not order.task.retries:
+            return None
         if not order.task.traits.on_device or order.device not in self._device_cache.memories:
             return None
         args = order.task.args
@@ -95,6 +98,13 @@ class Writeback:
     async def _remake(self, name: str) -> None:
         if (recipe := self._store.recipes.get(name)) is None:
             return
+        if name in self._store.observed:
+            self._store.cache.remove(name)
+            raise TaskError(
+                "data_lost",
+                f"an output of task {quoted(recipe.order.task.id)} was held only by {recipe.order.device}, "
+                "whose worker is gone; a later task has used it, and making it again might give other bytes",
+            )
         order = replace(recipe.order, device=self._device_now(recipe.order.device))
         with self._store.pinned(*recipe.names, *order.blobs.values()):
             for digest in order.blobs.values():

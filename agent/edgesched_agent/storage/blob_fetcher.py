@@ -8,9 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from edgesched._errors import TaskError
-from edgesched._protocol.data import is_snapshot
-from edgesched._protocol.wire import Keep, Measure, Measured, Ready, Sample, Source
+from msgspec.structs import replace
+
+from edgesched._errors import TaskError, failure_of
+from edgesched._protocol.data import NO_BLOB, is_snapshot
+from edgesched._protocol.wire import Keep, Measure, Measured, Message, NotKept, Ready, Sample, Source
 from edgesched._spec import limits
 from edgesched._transport.blob_fetch import fetch_blob
 from edgesched._transport.blob_stream import receive_blob
@@ -25,7 +27,7 @@ _PINGS = 3
 
 
 class BlobFetcher:
-    def __init__(self, store: BlobStore, context: ssl.SSLContext, report: Callable[[Measured], None]) -> None:
+    def __init__(self, store: BlobStore, context: ssl.SSLContext, report: Callable[[Message], None]) -> None:
         self.snapshots = Snapshots(store, context)
         self._store = store
         self._context = context
@@ -45,13 +47,18 @@ class BlobFetcher:
         return path
 
     async def keep(self, request: Keep) -> None:
-        """Takes a copy of a deployed file. Unless the store reports it, the coordinator asks elsewhere."""
+        """Takes a copy. The store reports it, or else this says why not."""
+        holding, began = request.holding, time.monotonic()
         try:
-            with self._store.pinned(request.source.digest):
-                await self.gather(request.holding.ref, request.source)
-                await self._store.hold(request.holding)
+            with self._store.pinned(holding.digest):
+                if holding.digest != NO_BLOB:
+                    await self.gather(holding.ref, request.source)
+                if holding.ttl_s is not None:  # so that it expires with the other copies
+                    holding = replace(holding, ttl_s=holding.ttl_s - (time.monotonic() - began))
+                await self._store.hold(holding)
         except TaskError as error:
-            log.warning("cannot keep a copy of a deployed file: %s", error.message)
+            log.warning("cannot keep a copy of %s: %s", holding.ref, error.message)
+            self._report(NotKept(holding.ref, failure_of(error)))
 
     async def measure(self, request: Measure) -> None:
         size_bytes = _SAMPLE_BYTES if request.bandwidth else 0

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from edgesched._errors import TaskError
@@ -29,7 +30,7 @@ async def serve_download(link: Link, request: Download, store: BlobStore, servic
         holding is not None and holding.digest == request.digest and service.reaches(holding.account)
     )
     with store.pinned(request.digest):
-        if allowed and store.is_unsaved(request.digest):
+        if allowed and store.needs_work(request.digest):
             await _await_saving(link, store, request.digest)
         if (path := store.path(request.digest) if allowed else None) is None:
             raise TaskError("not_found", "it does not hold that data")
@@ -40,12 +41,13 @@ async def serve_download(link: Link, request: Download, store: BlobStore, servic
         with file:
             link.send(Ready())
             await send_blob(link, partial(os.pread, file.fileno()), size_bytes, store.sha256(request.digest))
-        if service and request.ref:
-            store.cache.was_read(request.ref)
+        if service and (read := store.cache.was_read(request.ref or "", time.monotonic())):
+            with suppress(TaskError):  # it then stays for its whole time
+                await store.hold(read)
 
 
 async def _await_saving(link: Link, store: BlobStore, name: str) -> None:
-    """That may mean waiting for a device, and for longer than a silent link is trusted."""
+    """That may mean waiting for a device or checking a file, for longer than a silent link is trusted."""
     saving = asyncio.create_task(store.checked_path(name))
     try:
         while not (await asyncio.wait([saving], timeout=_PREPARING_S))[0]:
@@ -64,6 +66,8 @@ async def serve_upload(
         raise TaskError("invalid", "only a command can save a checkpoint")
     if request.dtype not in ITEM_BYTES and not is_struct(request.dtype):
         raise TaskError("invalid", f"unknown dtype {quoted(request.dtype)}")
+    if request.purpose not in ("stored", "input", "scratch"):
+        raise TaskError("invalid", f"data cannot be uploaded as {quoted(request.purpose)}")
     shape = fit_shape(request.dtype, request.shape, request.size_bytes, "the data")
     with store.new_file(request.size_bytes) as path:
         with path.open("wb") as file:
@@ -79,6 +83,9 @@ async def serve_upload(
             shape=shape,
             purpose=request.purpose,
             ttl_s=request.ttl_s,
+            copies=request.copies,
+            version=request.version,
+            home=request.home,
         )
         with store.pinned(digest):
             await store.adopt(path, digest)

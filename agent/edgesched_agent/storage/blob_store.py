@@ -2,6 +2,7 @@
 
 blobs/DIGEST is the content. refs/REF.json is a holding, written after its blob is synced, so a blob with no
 such file may be torn and is removed at start. spool/ has files still being written.
+refs/clock has how long agents had run on this store when the last one stopped.
 
 A blob with a made-up name is recipes/NAME.json while it is unsaved, and then blobs/NAME.SHA256. A recipe is
 written after the blobs that it reads are synced, and pins them.
@@ -13,6 +14,7 @@ import logging
 import secrets
 import shutil
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,34 +24,33 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from edgesched._errors import TaskError
-from edgesched._protocol.data import SNAPSHOT, Holding, is_made_up, is_snapshot
+from edgesched._protocol.data import NO_BLOB, SNAPSHOT, Holding, is_made_up, is_snapshot
 from edgesched._protocol.wire import StoreChanged
 from edgesched._spec import limits
 from edgesched._state_dir import FORMAT, StateError, read_state, sync_path, write_state
 from edgesched._text import size_text
 from edgesched_agent.storage.lineage import Recipe
-from edgesched_coordinator.data.blob_cache import BlobCache
+from edgesched_coordinator.data.blob_cache import BlobCache, time_left
 
 log = logging.getLogger(__name__)
 
-_CLOCK_WAS_SET_AFTER = 1_750_000_000  # mid 2025
+_CLOCK_FILE = "clock"
 T = TypeVar("T")
 
 
 class _SavedHolding(Struct, kw_only=True):
     format: int = FORMAT
     holding: Holding
-    saved_at: float  # by the wall clock, the only one that runs while the box is off
+    clock_s: float = 0.0  # the store's own, when this was saved
 
-    def as_of_now(self) -> Holding:
-        """A box with no clock battery boots in 1970. Data must not expire for that, nor live for decades."""
-        if self.holding.ttl_s is None or self.saved_at < _CLOCK_WAS_SET_AFTER:
-            return self.holding
-        return replace(self.holding, ttl_s=self.holding.ttl_s - max(0.0, time.time() - self.saved_at))
+
+class _SavedClock(Struct, kw_only=True):
+    format: int = FORMAT
+    clock_s: float
 
 
 def holds_data(folder: Path) -> bool:
-    return any((folder / "refs").glob("*.json"))
+    return any((folder / "refs").glob("data-*.json"))
 
 
 class BlobStore:
@@ -60,6 +61,7 @@ class BlobStore:
         self.unwanted_watchers: list[Callable[[str], None]] = []  # told of each blob that may go, or has
         self.save: Callable[[str], Awaitable[None]] | None = None  # gives an unsaved blob its file
         self.recipes: dict[str, Recipe] = {}  # of the unsaved blobs, by name
+        self.observed: set[str] = set()  # the unsaved blobs that must not be made again
         folder = folder.absolute()  # workers are given these paths, and a function may change directory
         self.spool = folder / "spool"
         self.cache = BlobCache(cache_bytes, self._on_change, self._on_unwanted)
@@ -69,6 +71,7 @@ class BlobStore:
         self._checksums: dict[str, str] = {}  # of saved blobs with made-up names
         self._unchecked: set[str] = set()  # blobs from before this start
         self._writing = asyncio.Lock()
+        self._clock_offset_s = 0.0
         self._load()
 
     def path(self, digest: str) -> Path | None:
@@ -76,6 +79,10 @@ class BlobStore:
 
     def is_unsaved(self, digest: str) -> bool:
         return digest in self.recipes
+
+    def needs_work(self, digest: str) -> bool:
+        """Whether `checked_path` has more to do than `path`."""
+        return self.is_unsaved(digest) or digest in self._unchecked
 
     def sha256(self, digest: str) -> str:
         """Of a blob that has its file."""
@@ -103,14 +110,18 @@ class BlobStore:
         finally:
             self.cache.unpin(digests, time.monotonic())
 
+    def make_room(self, size_bytes: int, written_bytes: int = 0) -> None:
+        """Empties the cache if need be. Raises TaskError. `written_bytes` of it are in the spool already."""
+        if self._room_bytes() + written_bytes < size_bytes:
+            self.cache.trim(0, time.monotonic())
+            if (room := self._room_bytes() + written_bytes) < size_bytes:
+                need, free = size_text(size_bytes), size_text(max(room, 0))
+                raise TaskError("too_large", f"the data is {need}, and the node's disk has room for {free}")
+
     @contextmanager
     def new_file(self, size_bytes: int) -> Iterator[Path]:
         """A path in the spool with room for this much. A full disk, now or later, is a TaskError."""
-        if self._room_bytes() < size_bytes:
-            self.cache.trim(0, time.monotonic())
-            if (room := self._room_bytes()) < size_bytes:
-                need, free = size_text(size_bytes), size_text(max(room, 0))
-                raise TaskError("too_large", f"the data is {need}, and the node's disk has room for {free}")
+        self.make_room(size_bytes)
         path = self.spool / secrets.token_hex(8)
         try:
             with _disk_errors():
@@ -159,16 +170,50 @@ class BlobStore:
         with _disk_errors():
             await asyncio.shield(writing)
 
+    async def observe(self, digests: Iterable[str]) -> None:
+        """Call before anything that was computed from these blobs leaves their device.
+
+        A kernel need not be deterministic, so none of them that is unsaved may be made again after that.
+        """
+        names, front = set[str](), list(digests)
+        while front:
+            if (recipe := self.recipes.get(name := front.pop())) and name not in names:
+                names.add(name)
+                front += recipe.order.blobs.values()
+        if names:
+            self.observed |= names
+            with _disk_errors():
+                for name in names:
+                    (self._recipe_dir / f"{name}.json").unlink(missing_ok=True)
+                await asyncio.to_thread(sync_path, self._recipe_dir)
+
     async def hold(self, holding: Holding) -> None:
         """Gives a pinned blob a ref. Raises TaskError."""
-        holding = self.cache.to_hold(holding, time.monotonic())
-        if holding.is_synced:
+        if not holding.is_synced:
+            return self._hold(self.cache.to_hold(holding, time.monotonic()))
+        protected = self.cache.protected_refs
+        protected[holding.ref] += 1  # or dropping an earlier version could take this one's file
+        try:
             with _disk_errors():
-                if not self.is_unsaved(holding.digest):
+                if holding.digest != NO_BLOB and not self.is_unsaved(holding.digest):
                     await asyncio.to_thread(sync_path, self._file(holding.digest))
                 async with self._writing:
+                    holding = self.cache.to_hold(holding, time.monotonic())
                     await asyncio.to_thread(self._save, holding)
-        self._hold(holding)
+                    return self._hold(holding)
+        finally:
+            protected -= Counter([holding.ref])
+
+    def save_clock(self) -> None:
+        """For the next agent on this store, if anything here is to expire."""
+        if any(holding.ttl_s is not None for holding in self.cache.inventory(time.monotonic()).holdings):
+            try:
+                write_state(self._ref_dir / _CLOCK_FILE, _SavedClock(clock_s=self._clock_s()))
+            except OSError as error:
+                log.warning("stored data will expire late, as the disk fails: %s", error.strerror)
+
+    def _clock_s(self) -> float:
+        return time.monotonic() + self._clock_offset_s
 
     def _hold(self, holding: Holding) -> None:
         self.cache.hold(replace(holding, checksum=self._checksums.get(holding.digest)), time.monotonic())
@@ -178,6 +223,8 @@ class BlobStore:
         return self._blob_dir / (f"{digest}.{checksum}" if checksum else digest)
 
     async def _adopt_named(self, path: Path, name: str, sha256: str) -> None:
+        if recipe := self.recipes.get(name):
+            await self.observe(recipe.order.blobs.values())
         with _disk_errors():
             size_bytes = path.stat().st_size
             await asyncio.to_thread(sync_path, path)
@@ -204,6 +251,7 @@ class BlobStore:
             write_state(self._recipe_dir / f"{name}.json", recipe)
 
     def _drop_recipe(self, name: str) -> None:
+        self.observed.discard(name)
         if recipe := self.recipes.pop(name, None):
             _remove(self._recipe_dir / f"{name}.json")
             self.cache.unpin(recipe.order.blobs.values(), time.monotonic())
@@ -213,7 +261,8 @@ class BlobStore:
             _remove(self._ref_dir / f"{ref}.json")
         self._report(change)
         for digest in change.gone_blobs:
-            _remove(self._file(digest))
+            if digest != NO_BLOB:
+                _remove(self._file(digest))
             self._checksums.pop(digest, None)
             self._on_unwanted(digest)
             self._drop_recipe(digest)
@@ -227,9 +276,15 @@ class BlobStore:
 
     def _save(self, holding: Holding) -> None:
         sync_path(self._blob_dir)
-        write_state(
-            self._ref_dir / f"{holding.ref}.json", _SavedHolding(holding=holding, saved_at=time.time())
-        )
+        saved = _SavedHolding(holding=holding, clock_s=self._clock_s())
+        write_state(self._ref_dir / f"{holding.ref}.json", saved)
+
+    def _read_clock_s(self) -> float:
+        try:
+            saved = read_state(self._ref_dir / _CLOCK_FILE, _SavedClock)
+        except StateError:
+            saved = None
+        return saved.clock_s if saved else 0.0
 
     def _load(self) -> None:
         if self.spool.exists():
@@ -244,8 +299,12 @@ class BlobStore:
                 _remove(self._recipe_dir / f"{name}.json")
             elif recipe is not None:
                 self._add_unsaved(name, recipe)
-        for holding in (saved.as_of_now() for saved in holdings.values() if saved):
-            if self.is_unsaved(holding.digest):
+        readable = [saved for saved in holdings.values() if saved]
+        readable.sort(key=lambda saved: saved.holding.purpose == "deleted")  # after what they cover
+        clock_s = max([self._read_clock_s(), *(saved.clock_s for saved in readable)])
+        self._clock_offset_s = clock_s - time.monotonic()
+        for holding in (time_left(saved.holding, saved.clock_s, clock_s) for saved in readable):
+            if holding.digest == NO_BLOB or self.is_unsaved(holding.digest):
                 self._hold(holding)
             elif (size := sizes.get(holding.digest)) == holding.size_bytes or (
                 size and is_snapshot(holding.digest)
@@ -262,7 +321,7 @@ class BlobStore:
             self.cache.add(digest, sizes[digest])
         if all(recipes.values()) and all(holdings.values()):
             for digest in sizes.keys() - self._unchecked:
-                self._file(digest).unlink()
+                self._file(digest).unlink(missing_ok=True)
                 self._checksums.pop(digest, None)
             for digest in (*self.recipes, *needed):
                 self.cache.disown(digest)

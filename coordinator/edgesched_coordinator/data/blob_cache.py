@@ -8,9 +8,19 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from edgesched._errors import TaskError
-from edgesched._protocol.data import Holding
+from edgesched._protocol.data import NO_BLOB, Holding, deleted_ref, merged
 from edgesched._protocol.wire import StoreChanged
 from edgesched._spec import limits
+
+
+def time_left(holding: Holding, saved_at_s: float, clock_s: float) -> Holding:
+    """A holding that was saved earlier, by a clock that counts only the time that the node's agent has run.
+
+    The date is never used: a box may boot with any, and data must not expire for that.
+    """
+    if holding.ttl_s is None:
+        return holding
+    return replace(holding, ttl_s=holding.ttl_s - max(0.0, clock_s - saved_at_s))
 
 
 @dataclass(slots=True)
@@ -29,6 +39,7 @@ class _Held:
 class _Blob:
     size_bytes: int
     refs: dict[str, None] = field(default_factory=dict)
+    firm_refs: int = 0  # those that are not evictable
     unwanted: bool = False  # it goes with its last pin
 
 
@@ -48,20 +59,22 @@ class BlobCache:
         self._on_unwanted = on_unwanted
         self._cache_bytes = cache_bytes
         self._on_change = on_change
-        self._blobs: dict[str, _Blob] = {}  # the least recently used first
+        self._blobs: dict[str, _Blob] = {}
+        self._evictable: dict[str, _Blob] = {}  # those with no firm ref, the least recently used first
         self._held: dict[str, _Held] = {}
         self._pins: Counter[str] = Counter()
-        self._total_bytes = 0
+        self._evictable_bytes = 0
         self._next_expiry = math.inf
 
     def inventory(self, now: float) -> StoreChanged:
-        return StoreChanged(tuple(held.as_of(now) for held in self._held.values()), tuple(self._blobs))
+        cached = tuple(digest for digest, blob in self._evictable.items() if not blob.refs)
+        return StoreChanged(tuple(held.as_of(now) for held in self._held.values()), cached)
 
     def use(self, digest: str) -> bool:
         """Whether the blob is here. If so, it is now the most recently used."""
-        if (blob := self._blobs.pop(digest, None)) is not None:
-            self._blobs[digest] = blob
-        return blob is not None
+        if (blob := self._evictable.pop(digest, None)) is not None:
+            self._evictable[digest] = blob
+        return digest in self._blobs
 
     def holding(self, ref: str, now: float) -> Holding | None:
         return held.as_of(now) if (held := self._held.get(ref)) else None
@@ -82,31 +95,39 @@ class BlobCache:
     def add(self, digest: str, size_bytes: int) -> None:
         """`size_bytes` is what it takes on the disk, which changes when an unsaved blob is saved."""
         if self.use(digest):
-            self._total_bytes += size_bytes - self._blobs[digest].size_bytes
+            if digest in self._evictable:
+                self._evictable_bytes += size_bytes - self._blobs[digest].size_bytes
             self._blobs[digest].size_bytes = size_bytes
         else:
-            self._blobs[digest] = _Blob(size_bytes)
-            self._total_bytes += size_bytes
+            self._blobs[digest] = self._evictable[digest] = _Blob(size_bytes)
+            self._evictable_bytes += size_bytes
             self._on_change(StoreChanged(blobs=(digest,)))
 
     def to_hold(self, holding: Holding, now: float) -> Holding:
-        """What to store for a new holding: of two lifetimes for one ref, the longer. Raises TaskError."""
+        """What to store for a new holding, given the one that is here. Raises TaskError."""
         if known := self.holding(holding.ref, now):
-            is_longer = known.ttl_s is None or (holding.ttl_s is not None and known.ttl_s > holding.ttl_s)
-            return known if is_longer else holding
-        if len(self._held) >= limits.HOLDINGS:
+            return merged(known, holding)
+        spare = limits.TOMBSTONES_KEPT if holding.purpose == "deleted" else 0  # so a full node can delete
+        if len(self._held) >= limits.HOLDINGS + spare:
             raise TaskError("too_large", f"the node already holds its limit of {limits.HOLDINGS:,} refs")
         return holding
 
     def hold(self, holding: Holding, now: float) -> None:
-        """Gives a blob that is here a ref."""
+        """Gives a blob that is here a ref. A tombstone needs no blob, and drops what it covers."""
+        ref, digest = holding.ref, holding.digest
         expires_at = math.inf if holding.ttl_s is None else now + holding.ttl_s
-        evictable_at = now + limits.UNREAD_OUTPUT_S if holding.is_evictable else math.inf
-        self._held[holding.ref] = _Held(holding, expires_at, evictable_at)
-        self._blobs[holding.digest].refs[holding.ref] = None
-        self._blobs[holding.digest].unwanted = False
+        evictable_at = now + limits.UNREAD_OUTPUT_S if holding.purpose == "output" else -math.inf
+        if digest == NO_BLOB and digest not in self._blobs:
+            self.add(digest, 0)
+        self._unhold(ref)
+        self._held[ref] = _Held(holding, expires_at, evictable_at)
+        self._blobs[digest].refs[ref] = None
+        self._blobs[digest].unwanted = False
+        self._count_ref(holding, 1)
         self._next_expiry = min(self._next_expiry, expires_at)
         self._on_change(StoreChanged(holdings=(holding,)))
+        if holding.purpose == "deleted" and (deleted := self._held.get(deleted_ref(ref))):
+            self.discard(deleted.holding.ref, deleted.holding.digest, holding.version)
 
     def set_checksum(self, digest: str, sha256: str, now: float) -> None:
         """For a blob with a made-up name, whose content is now known."""
@@ -122,16 +143,22 @@ class BlobCache:
         """Of those that no ref holds."""
         return sum(blob.size_bytes for blob in map(self._blobs.get, digests) if blob and not blob.refs)
 
-    def was_read(self, ref: str) -> None:
-        if (held := self._held.get(ref)) and held.holding.is_evictable:
-            held.evictable_at = -math.inf
+    def was_read(self, ref: str, now: float) -> Holding | None:
+        """A service has read it. Returns the holding to store in its place, if there is one."""
+        if (held := self._held.get(ref)) is None:
+            return None
+        held.evictable_at, holding = -math.inf, held.as_of(now)
+        if holding.purpose != "result" or holding.was_read:
+            return None
+        return replace(holding, was_read=True, version=holding.version + 1)
 
-    def discard(self, ref: str, digest: str) -> None:
-        """Drops a ref, and its blob or a cached copy of it, once no other ref or task needs that."""
-        if ref in self.protected_refs:
+    def discard(self, ref: str, digest: str, version: float = math.inf) -> None:
+        """Drops a ref up to a version, and its blob or a cached copy once no other ref or task needs that."""
+        held = self._held.get(ref)
+        if ref in self.protected_refs or (held and held.holding.version > version):
             return
-        if held := self._held.pop(ref, None):
-            del self._blobs[held.holding.digest].refs[ref]
+        if held:
+            self._unhold(ref)
             self._on_change(StoreChanged(gone_refs=(ref,)))
         self.disown(digest)
 
@@ -147,7 +174,8 @@ class BlobCache:
     def remove(self, digest: str) -> None:
         """Drops a blob and its refs, needed or not."""
         if blob := self._blobs.pop(digest, None):
-            self._total_bytes -= blob.size_bytes
+            if self._evictable.pop(digest, None):
+                self._evictable_bytes -= blob.size_bytes
             for ref in blob.refs:
                 del self._held[ref]
             self._on_change(StoreChanged(gone_refs=tuple(blob.refs), gone_blobs=(digest,)))
@@ -160,11 +188,11 @@ class BlobCache:
 
     def trim(self, limit_bytes: int, now: float) -> None:
         """Evicts cached blobs until they fit the limit, or only pinned ones are left."""
-        if self._total_bytes <= limit_bytes:
+        if self._evictable_bytes <= limit_bytes:
             return
         cached = [
             (digest, blob.size_bytes)
-            for digest, blob in self._blobs.items()
+            for digest, blob in self._evictable.items()
             if all(self._held[ref].evictable_at <= now for ref in blob.refs)
         ]
         excess = sum(size_bytes for _, size_bytes in cached) - limit_bytes
@@ -172,3 +200,19 @@ class BlobCache:
             if excess > 0 and digest not in self._pins and digest not in self.needed:
                 excess -= size_bytes
                 self.remove(digest)
+
+    def _unhold(self, ref: str) -> None:
+        if held := self._held.pop(ref, None):
+            del self._blobs[held.holding.digest].refs[ref]
+            self._count_ref(held.holding, -1)
+
+    def _count_ref(self, holding: Holding, change: int) -> None:
+        if holding.is_evictable:
+            return
+        blob = self._blobs[holding.digest]
+        blob.firm_refs += change
+        if not blob.firm_refs:
+            self._evictable[holding.digest] = blob
+            self._evictable_bytes += blob.size_bytes
+        elif self._evictable.pop(holding.digest, None):
+            self._evictable_bytes -= blob.size_bytes

@@ -1,34 +1,58 @@
-"""Keeps two copies of each deployed file and checkpoint, on nodes that suit it, and drops the rest."""
+"""Keeps as many copies of each holding as it is due, on nodes that suit it, and drops the rest.
 
+A holding says itself how many copies it wants, and for how long. Only the files of kernels, models and
+checkpoints are instead kept for as long as a record names them.
+"""
+
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import NamedTuple
 
+from edgesched._errors import Failure, TaskError
 from edgesched._protocol.commands import Checkpoint
-from edgesched._protocol.data import Holding, make_ref
+from edgesched._protocol.data import NO_BLOB, Holding, make_ref
 from edgesched._protocol.kernels import Kernel
-from edgesched._protocol.wire import Discard, Keep
+from edgesched._protocol.wire import Discard, Keep, NotKept, Source, StoreChanged
 from edgesched._spec import limits
 from edgesched._spec.models import Version
-from edgesched_coordinator.deployments.candidates import is_open, sites_on
-from edgesched_coordinator.effects import Send
+from edgesched._text import size_text
+from edgesched_coordinator.deployments.candidates import sites_on
+from edgesched_coordinator.effects import Emit, Send
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.placement.score import source
+from edgesched_coordinator.state.catalog import Group, Spread
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Node
 
-COPIES = 2
 _OWNER = "(deployed)"  # no account has this name, so no service can read or delete the files
+_NAMED_ELSEWHERE = ("deployed", "checkpoint")  # whoever names these asks for their copies
 _REVIEW_S = 1.0
 _SWEEP_S = 60.0  # a file outlives its record by one sweep, for the attempts that still fetch it
 _PATIENCE_S = 5.0
-_SLOWEST_BYTES_PER_S = 1e6
+_SLOW_BYTES_PER_S = 1e6  # a copy that is slower is asked of another node too
+_SLOWEST_BYTES_PER_S = 1e5
+_GIVE_UP_S = 45.0
+_ROOM_S = 5.0  # for a full node to find room
+_RETURN_S = 5.0  # for a second node to be back, before one copy is taken to be enough
+_AGAIN_S = 1.0  # before a node that refused is asked again
+_FULL_REST_S = 15.0  # a full node is spared repairs this long
+_REPAIRS_AT_ONCE = 4  # to one node
+_REFS_A_REVIEW = 512
+_DROPS_A_SWEEP = 10_000
+
+Suits = Callable[[Node], bool]
+
+
+def _any_node(node: Node) -> bool:
+    return True
 
 
 class File(NamedTuple):
     digest: str
     size_bytes: int
-    suits: Callable[[Node], bool]
+    suits: Suits
 
     @property
     def ref(self) -> str:
@@ -39,11 +63,6 @@ class File(NamedTuple):
         return Holding(
             self.ref, _OWNER, self.digest, self.size_bytes, "bytes", (self.size_bytes,), "deployed"
         )
-
-    @property
-    def patience_s(self) -> float:
-        """For one node to take a copy."""
-        return _PATIENCE_S + self.size_bytes / _SLOWEST_BYTES_PER_S
 
 
 def kernel_files(kernel: Kernel) -> Iterator[File]:
@@ -60,7 +79,7 @@ def version_files(version: Version) -> Iterator[File]:
 
 
 def checkpoint_file(packed: Checkpoint) -> File:
-    return File(packed.digest, packed.size_bytes, lambda node: True)
+    return File(packed.digest, packed.size_bytes, _any_node)
 
 
 def checkpoint_files(table: Table) -> Iterator[File]:
@@ -78,93 +97,281 @@ def deployed_files(cluster: ClusterState) -> Iterator[File]:
             yield from version_files(version)
 
 
-class FileReplication:
-    def __init__(self, cluster: ClusterState, now: float) -> None:
-        self._cluster = cluster
-        self._asked: dict[str, dict[str, float]] = {}  # ref, node: until when it may be fetching
+@dataclass(slots=True)
+class _Asked:
+    until: float  # it is not asked again before then
+    refusal: Failure | None = None  # of the last request that it answered
+    is_copying: bool = True
+
+
+class Replication:
+    def __init__(self, cluster: ClusterState, emit: Emit, now: float) -> None:
+        self._cluster, self._catalog, self._emit = cluster, cluster.catalog, emit
+        self._asked: dict[str, dict[str, _Asked]] = {}  # by ref and node
+        self._copying: Counter[str] = Counter()  # by node
+        self._rests_until: dict[str, float] = {}  # by node
+        self._backlog: deque[str] = deque()  # refs to repair, as earlier copies arrive
         self._unwanted: set[str] = set()  # refs, at the last sweep
         self._review_at = now + _REVIEW_S
         self._sweep_at = now + _SWEEP_S
+        self._gathered_at = now + _RETURN_S + max(cluster.late_s.values(), default=0.0)
 
-    def holders(self, file: File) -> list[str]:
-        return self._cluster.catalog.holders(file.ref)
+    def is_safe(self, holding: Holding) -> bool:
+        """Whether it has the copies that it is due, as far as the nodes that are up can give them."""
+        have, nodes = self._current(holding), self._up()
+        due = min(holding.copies_due, 2) if holding.purpose == "deleted" else holding.copies_due
+        asked = self._asked.get(holding.ref, {})
+        excused = [name for name, one in asked.items() if one.refusal and self._drains(name)]
+        staying = [node.name for node in nodes if not node.draining]
+        return len(have) >= min(due, max(1, len(nodes) - len(excused))) and sum(
+            name in have for name in staying
+        ) >= min(due, len(staying))
 
-    def is_safe(self, file: File) -> bool:
-        eligible = self._eligible()
-        return len(eligible.keys() & self.holders(file)) >= min(COPIES, len(eligible))
+    def ensure(self, holding: Holding, since: float, now: float, suits: Suits = _any_node) -> bool:
+        """Whether it may be acknowledged. If not, asks for copies: call again after later events.
 
-    def lacking_room(self, file: File) -> list[str]:
-        """The nodes whose disks are too full for the file, if too few others are up to make it safe."""
-        eligible = self._eligible()
-        full = sorted(name for name, node in eligible.items() if self._is_full(file, node))
-        return full if len(eligible) - len(full) < min(COPIES, len(eligible)) else []
+        Raises TaskError once the wait that began at `since` is hopeless.
+        """
+        if self.is_safe(holding):
+            is_alone = len(self._current(holding)) < min(holding.copies_due, 2)
+            return not (is_alone and now < min(since + _RETURN_S, self._cluster.expects_nodes_until()))
+        if holding.digest != NO_BLOB and not self._catalog.copies(holding.digest):
+            raise TaskError("data_lost", "the node that took the data was lost before it was copied")
+        self._ask(holding, suits, self._up(), now)
+        asked, have = self._asked.get(holding.ref, {}), self._current(holding)
+        refusals = {name: one.refusal for name, one in sorted(asked.items()) if one.refusal}
+        full = {name for name, refusal in refusals.items() if refusal.code == "too_large"}
+        lacks_room = all(node.name in full or node.name in have for node in self._up())
+        if now - since > (_ROOM_S if lacks_room else _GIVE_UP_S + holding.size_bytes / _SLOWEST_BYTES_PER_S):
+            why = "; ".join(f"{name}: {refusal.message}" for name, refusal in islice(refusals.items(), 4))
+            problem = f"{size_text(holding.size_bytes)} could not be stored on enough nodes"
+            raise TaskError("overloaded", f"{problem} ({why or 'they do not answer'})")
+        return False
 
-    def secure(self, file: File, now: float) -> list[Send]:
-        """Asks for the copies that are missing. One that does not come in time is asked of another node."""
-        cluster, holders = self._cluster, self.holders(file)
-        staying = sum(not cluster.nodes[name].draining for name in holders)
-        if staying >= COPIES or not cluster.catalog.copies(file.digest):
-            self._asked.pop(file.ref, None)
-            return []
-        eligible = self._eligible()
-        holders = [name for name in holders if name in eligible]
-        asked = self._asked.setdefault(file.ref, {})
-        for name in holders:
-            asked.pop(name, None)
-        others = [node for name, node in eligible.items() if name not in holders]
-        idle = [node for node in others if asked.get(node.name, 0.0) <= now]
-        idle.sort(key=lambda node: (asked.get(node.name, 0.0), self._unfitness(file, node)))
-        sends = []
-        for node in idle[: max(0, COPIES - len(holders) - (len(others) - len(idle)))]:
-            asked[node.name] = now + file.patience_s
-            found = source(file.digest, file.size_bytes, node.name, cluster)
-            sends.append(Send(node.name, Keep(file.holding, found)))
-        return sends
+    def secure(self, holding: Holding, now: float, suits: Suits = _any_node) -> None:
+        """Asks for the copies that are missing."""
+        if self._catalog.copies(holding.digest):
+            self._ask(holding, suits, self._up(), now)
 
-    def tick(self, checkpoints: Iterable[File], staged: Iterable[File], now: float) -> list[Send]:
+    def discard(self, holding: Holding) -> None:
+        """Has the nodes that are up drop it, with no tombstone."""
+        asked = self._asked.get(holding.ref, ())
+        for node in sorted(self._catalog.copies(holding.digest).union(asked)):
+            self._emit(Send(node, Discard(holding.ref, holding.digest, holding.version)))
+            self._answered(holding.ref, node)
+        self._catalog.drop_ref(holding.ref)
+
+    # Events
+
+    def reported(self, node: str, change: StoreChanged, now: float) -> None:
+        """Call once the catalog has the change."""
+        undeleted, self._catalog.undeleted = self._catalog.undeleted, []
+        for name, discard in undeleted:
+            self._emit(Send(name, discard))
+        if self._asked:
+            for holding in change.holdings:
+                self._answered(holding.ref, node)
+            self._repair(now)
+
+    def refused(self, node: str, message: NotKept, now: float) -> None:
+        if node in self._asked.get(message.ref, ()):
+            self._answered(message.ref, node)
+            self._asked.setdefault(message.ref, {})[node] = _Asked(now + _AGAIN_S, message.failure, False)
+            self._rests_until[node] = now + (_FULL_REST_S if message.failure.code == "too_large" else 0.0)
+
+    def left(self, node: str) -> None:
+        for ref in list(self._asked):
+            self._answered(ref, node)
+        self._rests_until.pop(node, None)
+
+    def tick(self, checkpoints: Iterable[File], staged: Iterable[File], now: float) -> None:
         """`staged` files are to be kept too, though no record names them yet."""
         if now < self._review_at:
-            return []
+            return
         self._review_at, checkpoints = now + _REVIEW_S, list(checkpoints)
         # A new checkpoint has but one copy, so it waits for no absent node.
-        sends = [send for file in checkpoints for send in self.secure(file, now)]
-        return sends + self.review(chain(staged, deployed_files(self._cluster), checkpoints), now)
+        for file in checkpoints:
+            self.secure(file.holding, now, file.suits)
+        self.review(chain(staged, deployed_files(self._cluster), checkpoints), now)
 
-    def review(self, files: Iterable[File], now: float) -> list[Send]:
-        """`files` are all that are to be kept."""
+    def review(self, files: Iterable[File], now: float) -> None:
+        """`files` are all that records name."""
+        self._time_out(now)
+        self._find_short(now)
+        self._repair(now)
         if now < self._cluster.expects_nodes_until():  # a holder that is only restarting needs no replacement
-            return []
+            return
         wanted = {file.ref: file for file in files}
-        sends = [send for file in wanted.values() for send in self.secure(file, now)]
+        for file in wanted.values():
+            self.secure(file.holding, now, file.suits)
         if now >= self._sweep_at:
             self._sweep_at = now + _SWEEP_S
-            sends += self._sweep(wanted, now)
-        return sends
+            self._sweep(wanted, now)
 
-    def _sweep(self, wanted: dict[str, File], now: float) -> Iterator[Send]:
-        cluster, before = self._cluster, self._unwanted
-        held = [holding for holding in cluster.catalog.listing(now) if holding.purpose == "deployed"]
-        self._unwanted = {holding.ref for holding in held} - wanted.keys()
-        self._asked = {ref: asked for ref, asked in self._asked.items() if ref in wanted}
-        for holding in held:
-            names = cluster.catalog.holders(holding.ref)
-            if file := wanted.get(holding.ref):
-                ranked = sorted((self._unfitness(file, cluster.nodes[name]), name) for name in names)
-                names = [name for _, name in ranked[COPIES:]]
-            elif holding.ref not in before:
-                continue
-            yield from (Send(name, Discard(holding.ref, holding.digest)) for name in names)
+    # Asking for copies
 
-    def _eligible(self) -> dict[str, Node]:
-        """The nodes whose copies count: those that drain do only if there is no other."""
-        up = {name: node for name, node in self._cluster.nodes.items() if node.up}
-        return {name: node for name, node in up.items() if is_open(node)} or up
+    def _find_short(self, now: float) -> None:
+        """Takes turns through the refs that lack copies, so that one that cannot be copied holds up none."""
+        nodes, expected = self._up(), self._cluster.expected
+        staying = {node.name for node in nodes if not node.draining}
+        # A holder that is only restarting needs no replacement. Nor may one that is yet to join.
+        returning = {name for name, until in expected.items() if now < until}
 
-    def _is_full(self, file: File, node: Node) -> bool:
-        has_room = node.load.disk_free_bytes >= file.size_bytes + limits.SPARE_DISK_BYTES
-        return not has_room and node.name not in self._cluster.catalog.copies(file.digest)
+        def is_short(spread: Spread) -> bool:
+            up, due = self._catalog.up(spread.holders), spread.copies_due
+            if not up or spread.purpose in _NAMED_ELSEWHERE:
+                return False
+            lacking = len(up) < min(due, len(nodes)) or len(up & staying) < min(due, len(staying))
+            return bool(up & spread.outdated) or (lacking and returning.isdisjoint(spread.holders))
 
-    def _unfitness(self, file: File, node: Node) -> tuple[bool, bool, bool, bool, int, str]:
-        lacks = node.name not in self._cluster.catalog.copies(file.digest)
-        is_full = self._is_full(file, node)
-        return node.draining, is_full, not file.suits(node), lacks, -node.load.disk_free_bytes, node.name
+        self._backlog.clear()
+        if returning <= self._catalog.seen or now >= self._gathered_at:
+            groups = [group for spread, group in self._catalog.groups.items() if is_short(spread)]
+            for group in groups:
+                self._backlog += _next_refs(group, _REFS_A_REVIEW // len(groups) + 1)
+
+    def _repair(self, now: float) -> None:
+        nodes = self._up() if self._backlog else []
+        while self._backlog:
+            free = [node for node in nodes if self._has_time(node, now)]
+            if not free or sum(self._copying.values()) >= _REPAIRS_AT_ONCE * len(nodes):
+                return
+            holding = self._catalog.known(self._backlog[0], now)
+            if holding and self._catalog.holding(holding.ref) and _lasts(holding):
+                has_asked = self._ask(holding, _any_node, nodes, now, among=free)
+                if not has_asked and self._is_busy(holding):
+                    return
+            self._backlog.popleft()
+
+    def _is_busy(self, holding: Holding) -> bool:
+        """Whether a node that lacks it will have time for it once a copy under way has arrived."""
+        have = self._current(holding)
+        return holding.ref not in self._asked and any(
+            count >= _REPAIRS_AT_ONCE and name not in have for name, count in self._copying.items()
+        )
+
+    def _has_time(self, node: Node, now: float) -> bool:
+        return self._copying[node.name] < _REPAIRS_AT_ONCE and now >= self._rests_until.get(node.name, 0.0)
+
+    def _ask(
+        self, holding: Holding, suits: Suits, nodes: list[Node], now: float, among: list[Node] | None = None
+    ) -> bool:
+        """Asks for the copies that are missing, and returns whether it sent anything.
+
+        A copy that does not come in time is asked of another node. One that drains is asked last.
+        """
+        asked, holders = self._asked.get(holding.ref, {}), self._catalog.holders(holding.ref)
+        have = {*holders, *(name for name, one in asked.items() if one.is_copying and now < one.until)}
+        current, due = self._current(holding), holding.copies_due
+        idle = [
+            node
+            for node in (nodes if among is None else among)
+            if node.name not in current and (node.name not in asked or asked[node.name].until <= now)
+        ]
+        chosen = [node for node in idle if node.name in holders]
+        others = [node for node in idle if node.name not in holders]
+        others.sort(
+            key=lambda node: (
+                node.draining,
+                asked[node.name].until if node.name in asked else 0.0,
+                self._unfitness(holding, suits, node),
+            )
+        )
+        for node in others:
+            enough = len(have) if node.draining else sum(not self._drains(name) for name in have)
+            if enough >= due:
+                break
+            have.add(node.name)
+            chosen.append(node)
+        for node in chosen:
+            self._send(holding, node.name, now)
+        return bool(chosen)
+
+    def _send(self, holding: Holding, node: str, now: float) -> None:
+        before = self._asked.setdefault(holding.ref, {}).get(node)
+        self._copying[node] += not (before and before.is_copying)
+        until = now + _PATIENCE_S + holding.size_bytes / _SLOW_BYTES_PER_S
+        self._asked[holding.ref][node] = _Asked(until, before.refusal if before else None)
+        found = Source(NO_BLOB, 0, ())
+        if holding.digest != NO_BLOB:
+            found = source(holding.digest, holding.size_bytes, node, self._cluster)
+        self._emit(Send(node, Keep(holding, found)))
+
+    def _answered(self, ref: str, node: str) -> None:
+        if (asked := self._asked.get(ref)) and (one := asked.pop(node, None)):
+            self._copying[node] -= one.is_copying
+            if not asked:
+                del self._asked[ref]
+
+    def _time_out(self, now: float) -> None:
+        late = [
+            (ref, node)
+            for ref, asked in self._asked.items()
+            for node, one in asked.items()
+            if now > one.until + _GIVE_UP_S
+        ]
+        for ref, node in late:
+            self._answered(ref, node)
+
+    # Dropping copies
+
+    def _sweep(self, files: dict[str, File], now: float) -> None:
+        catalog, before = self._catalog, self._unwanted
+        self._unwanted = set(catalog.refs("deployed")) - files.keys()
+        for ref in sorted(before & self._unwanted):
+            if holding := catalog.holding(ref):
+                self._drop(holding, catalog.holders(ref))
+        spare = (
+            ref
+            for spread, group in catalog.groups.items()
+            if 0 < spread.copies_due < len(catalog.up(spread.holders))
+            and not catalog.up(spread.outdated)
+            and spread.purpose != "checkpoint"
+            for ref in group.refs
+        )
+        for ref in list(islice(spare, _DROPS_A_SWEEP)):
+            holding, suits = catalog.holding(ref), files[ref].suits if ref in files else _any_node
+            assert holding is not None
+            nodes = [self._cluster.nodes[name] for name in catalog.holders(ref)]
+            ranked = sorted((node.draining, self._unfitness(holding, suits, node)) for node in nodes)
+            self._drop(holding, [rank[-1] for _, rank in ranked[holding.copies_due :]])
+
+    def _drop(self, holding: Holding, names: list[str]) -> None:
+        for name in names:
+            self._emit(Send(name, Discard(holding.ref, holding.digest, holding.version)))
+            if holding.purpose != "deployed":  # a node may decline to drop a checkpoint
+                self._catalog.drop_holder(holding.ref, name)
+
+    def _up(self) -> list[Node]:
+        return [node for node in self._cluster.nodes.values() if node.up]
+
+    def _drains(self, name: str) -> bool:
+        return self._cluster.nodes[name].draining
+
+    def _current(self, holding: Holding) -> frozenset[str]:
+        """The nodes that are up, and hold this version or a later one."""
+        spread, known = self._catalog.spread(holding.ref), self._catalog.holding(holding.ref)
+        if spread is None or known is None or known.version < holding.version:
+            return frozenset()
+        return self._catalog.up(spread.holders - spread.outdated)
+
+    def _unfitness(
+        self, holding: Holding, suits: Suits, node: Node
+    ) -> tuple[bool, bool, bool, bool, int, int, str]:
+        lacks, free_bytes = node.name not in self._catalog.copies(holding.digest), node.load.disk_free_bytes
+        is_full = lacks and free_bytes < holding.size_bytes + limits.SPARE_DISK_BYTES
+        is_away_from_home, copying = node.name != holding.home, self._copying[node.name]
+        return is_full, is_away_from_home, not suits(node), lacks, copying, -free_bytes, node.name
+
+
+def _lasts(holding: Holding) -> bool:
+    """Copies expire moments apart, and the last must not be copied again."""
+    return holding.ttl_s is None or holding.ttl_s > _REVIEW_S
+
+
+def _next_refs(group: Group, count: int) -> list[str]:
+    """The first of the group, which go to its end."""
+    refs = list(islice(group.refs, count))
+    for ref in refs:
+        group.refs[ref] = group.refs.pop(ref)
+    return refs

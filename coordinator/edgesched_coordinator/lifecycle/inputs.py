@@ -3,6 +3,7 @@
 from edgesched._errors import TaskError
 from edgesched._protocol.data import Holding
 from edgesched._protocol.records import Service
+from edgesched._spec import limits
 from edgesched._text import quoted
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.placement.placement import Placement
@@ -19,10 +20,34 @@ def look_up(cluster: ClusterState, service: Service, ref: str) -> Holding:
     holding = cluster.catalog.holding(ref)
     if holding and service.reaches(holding.account):
         return holding
-    if down := sorted(name for name, node in cluster.nodes.items() if not node.up):
+    known = cluster.catalog.known(ref, 0.0)
+    if (known is None or service.reaches(known.account)) and (down := _may_hold(cluster, ref)):
         names = ", ".join(down[:8])
         raise TaskError("data_lost", f"no node that is up holds {quoted(ref)}; down: {names}")
     raise TaskError("not_found", f"there is no data {quoted(ref)}; it may have expired or been deleted")
+
+
+def data_awaited_until(cluster: ClusterState, ref: str) -> float:
+    """Until when a node that is restarting may bring the ref back. 0 if there is no need to wait."""
+    catalog = cluster.catalog
+    if catalog.holding(ref):
+        return 0.0
+    left_at = [
+        catalog.away.get(name, cluster.since) + cluster.late_s.get(name, 0.0) + limits.DATA_WAIT_S
+        for name in _may_hold(cluster, ref)
+    ]
+    is_deleted = catalog.spread(ref) is None and catalog.deleted_up_to(ref) >= 0
+    return max([0.0 if is_deleted else cluster.expects_nodes_until(), *left_at])
+
+
+def _may_hold(cluster: ClusterState, ref: str) -> list[str]:
+    """The nodes that are down, and held the ref when they left or have not been seen by this coordinator."""
+    catalog = cluster.catalog
+    if spread := catalog.spread(ref):
+        return sorted(spread.holders)
+    if catalog.deleted_up_to(ref) >= 0:
+        return []
+    return sorted(name for name, node in cluster.nodes.items() if not node.up and name not in catalog.seen)
 
 
 def check(
@@ -31,7 +56,7 @@ def check(
     """Whether a blocked task can be queued. Raises TaskError if it never could."""
 
     def find(ref: str) -> Holding:
-        if cluster.catalog.holding(ref) is None and now < cluster.expects_nodes_until():
+        if now < data_awaited_until(cluster, ref):
             raise _NotYet
         return look_up(cluster, task.service, ref)
 
@@ -63,7 +88,8 @@ def check(
 
 def awaited_until(cluster: ClusterState, task: TaskState) -> float:
     """How long a task that is not ready waits for a node to come back with what it lacks."""
-    return max(cluster.expects_nodes_until(), task.attempts.fits_by * lacks_checkpoint(cluster, task))
+    data = (data_awaited_until(cluster, arg.ref) for arg in task.spec.args if arg.ref)
+    return max(cluster.expects_nodes_until(), task.attempts.fits_by * lacks_checkpoint(cluster, task), *data)
 
 
 def lacks_checkpoint(cluster: ClusterState, task: TaskState) -> bool:

@@ -15,11 +15,12 @@ from edgesched._errors import Failure, TaskError, failure_of
 from edgesched._protocol.attempts import AttemptRecord
 from edgesched._protocol.commands import NO_HISTORY, AttemptHistory
 from edgesched._protocol.data import Holding
-from edgesched._protocol.wire import Discard, Row
+from edgesched._protocol.wire import Row
 from edgesched._spec.models import outcome_of
 from edgesched._spec.task import Report, State, Task
 from edgesched_coordinator.data.prefetch import PrefetchHints
-from edgesched_coordinator.effects import Announce, Emit, Send
+from edgesched_coordinator.data.replication import Replication
+from edgesched_coordinator.effects import Announce, Emit
 from edgesched_coordinator.fairshare.allocator import Allocator
 from edgesched_coordinator.fairshare.priorities import Priorities
 from edgesched_coordinator.ledger import payloads
@@ -29,6 +30,7 @@ from edgesched_coordinator.lifecycle import inputs
 from edgesched_coordinator.lifecycle.dispatch import Dispatcher
 from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S as LOST_AFTER_S
 from edgesched_coordinator.lifecycle.inquiries import Inquiries, Wait
+from edgesched_coordinator.lifecycle.outputs import UncopiedOutputs
 from edgesched_coordinator.lifecycle.votes import Poll, Votes
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.placement.critical_path import STEPS_A_TICK, STEPS_AN_EVENT, CriticalPaths
@@ -57,6 +59,8 @@ class Lifecycle:
         self.hints = PrefetchHints(cluster, self.placement, emit)
         self.votes = votes = Votes(cluster, ledger, emit)
         self.inquiries = Inquiries(cluster, ledger, votes, emit, self.review_again)
+        self.copies = Replication(cluster, emit, now)
+        self.outputs = UncopiedOutputs(cluster, self.copies)
         self.dispatcher = Dispatcher(
             cluster,
             self.placement,
@@ -243,9 +247,7 @@ class Lifecycle:
 
     def delete_data(self, holdings: Iterable[Holding]) -> None:
         for holding in holdings:
-            for node in sorted(self.cluster.catalog.copies(holding.digest)):
-                self.emit(Send(node, Discard(holding.ref, holding.digest)))
-            self.cluster.catalog.drop_ref(holding.ref)
+            self.copies.discard(holding)
 
     def withdraw(self, task: TaskState, failure: Failure, now: float) -> None:
         """Rejects a task that was never accepted, and leaves its id free."""
@@ -348,6 +350,8 @@ class Lifecycle:
         assert report is not None
         if task.report or earlier.spec.id not in task.graph.awaited:
             return None
+        if self._must_await_record(earlier, task):
+            return self.ledger.once_recorded(earlier, lambda copies: self._pass_on_later(earlier, task))
         if report.error:
             return self.fail(task, _dependency_failure(earlier.spec.id, report.error), now)
         try:
@@ -363,6 +367,16 @@ class Lifecycle:
             task.graph.earlier.clear()
             self._changed.append(task)
         return None
+
+    def _must_await_record(self, earlier: TaskState, task: TaskState) -> bool:
+        """Until its result is recorded, another run may give other outputs. A durable reader waits anyway."""
+        is_unrecorded = earlier.ledger.durable and not earlier.ledger.told
+        return is_unrecorded and not task.ledger.durable and self._replication.is_open(earlier.key)
+
+    def _pass_on_later(self, earlier: TaskState, task: TaskState) -> None:
+        earlier.graph.dependents.append(task)
+        self._changed.append(earlier)
+        self._resume_at = 0.0
 
     def _may_start(self, task: TaskState, slot: Slot, now: float) -> bool:
         """If not, the task is blocked again."""

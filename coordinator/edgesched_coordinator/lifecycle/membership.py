@@ -9,7 +9,7 @@ from edgesched._protocol.advert import Advert, Profile
 from edgesched_coordinator.cluster.registry import MANY_NODES
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
-from edgesched_coordinator.lifecycle.outcomes import attempt_ended
+from edgesched_coordinator.lifecycle.outcomes import attempt_ended, review_outputs
 from edgesched_coordinator.state.nodes import Change, Node
 
 RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a new coordinator began
@@ -29,7 +29,9 @@ class Members:
         self._cluster.stop_expecting(node.name)
         self._cluster.forgotten.discard(node.name)
         self._life.votes.joined(node.name, join.vote_file)
-        self._cluster.catalog.update(node.name, wire.StoreChanged(join.holdings, join.blobs), now)
+        inventory = wire.StoreChanged(join.holdings, join.blobs)
+        self._cluster.catalog.joined(node.name, inventory, now)
+        self._life.copies.reported(node.name, inventory, now)
         node.set_warm(join.warm)
         for resident in join.resident:
             node.set_resident(resident)
@@ -49,7 +51,8 @@ class Members:
         self._cluster.nodes[name] = Node(gone.profile)
         self._cluster.era += 1
         self._cluster.expect([name], now + RETURN_WAIT_S)
-        self._cluster.catalog.drop_node(name)
+        self._cluster.catalog.left(name, now)
+        self._life.copies.left(name)
         self._cluster.links.drop_node(name)
         self._life.allocator.changed(now, only=self._change(gone, self._cluster.nodes[name]))
         for attempt in list(gone.attempts.values()):
@@ -74,6 +77,7 @@ class Members:
             return
         if profile is None:
             self._cluster.nodes.pop(name, None)
+            self._cluster.catalog.forget(name)
             self._cluster.forgotten.add(name)
             self._cluster.stop_expecting(name)
         else:
@@ -102,6 +106,10 @@ class Members:
                     self._adoption.learn(*answer, now)
             case wire.StoreChanged():
                 self._cluster.catalog.update(name, message, now)
+                self._life.copies.reported(name, message, now)
+                review_outputs(self._life, now)
+            case wire.NotKept():
+                self._life.copies.refused(name, message, now)
             case wire.WarmPrograms(warm):
                 self._cluster.nodes[name].set_warm(warm)
             case wire.Resident():

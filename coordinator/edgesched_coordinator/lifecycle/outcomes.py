@@ -26,6 +26,12 @@ _CAPPED = Failure(
 def attempt_ended(life: Lifecycle, node: Node, finished: Finished, now: float) -> None:
     if (attempt := node.attempts.get(finished.attempt)) is None:
         return
+    for output in finished.outputs:
+        if output.ref:
+            if (checked := life.outputs.checked(attempt, finished, now)) is None:
+                return
+            finished = checked
+            break
     life.dispatcher.drop(attempt, now)
     task, must_record = attempt.task, False
     if life.cluster.running.get(task) is attempt:
@@ -61,6 +67,12 @@ def fate_of(spec: Task, finished: Finished) -> Fate:
     return Fate.FAILED if finished.failure and finished.failure.code in _RERUN_AFTER else Fate.ENDED
 
 
+def review_outputs(life: Lifecycle, now: float) -> None:
+    """Ends the attempts whose outputs now have their copies, or never will."""
+    for node, finished in life.outputs.to_review():
+        attempt_ended(life, node, finished, now)
+
+
 def tell_settled(life: Lifecycle, node: Node) -> None:
     if node.settled:
         life.emit(Send(node.name, Settled(tuple(node.settled))))
@@ -74,8 +86,9 @@ def _conclude(life: Lifecycle, task: TaskState, attempt: Attempt, finished: Fini
     exit_code = finished.exit.code if finished.exit else None
     if finished.exit and any(finished.exit.checkpoints):
         task.attempts.note_checkpoints(finished.exit.checkpoints)
-    # A checkpoint that was out of reach cost no start, and its holder may be back in a moment.
+    # A checkpoint or an input that was out of reach cost no start, and its holder may be back in a moment.
     unrestored = is_batch and exit_code is None and failure is not None and failure.code == "data_lost"
+    unrestored |= finished.lacked_input
     if unrestored and not task.attempts.restores_by:
         task.attempts.restores_by = now + LOST_AFTER_S
         task.attempts.fits_by = max(task.attempts.fits_by, task.attempts.restores_by)

@@ -159,8 +159,8 @@ class Member:
                 owed, self._owes_records = self._owes_records, False
                 if owed and (unknown := self._records.registry.nodes_beyond(records)):
                     return [wire.Records(unknown)]
-            case wire.Discard(ref, digest):
-                self._cache.discard(ref, digest)
+            case wire.Discard(ref, digest, version):
+                self._cache.discard(ref, digest, version)
             case wire.Needed(digests):
                 self._cache.needed = frozenset(digests)
             case wire.Keep() | wire.Prefetch() | wire.Measure():

@@ -9,26 +9,21 @@ from msgspec.structs import replace
 from edgesched._errors import TaskError, error_of
 from edgesched._protocol.kernels import Kernel
 from edgesched._spec.models import Model, Signature
-from edgesched._text import size_text
-from edgesched_coordinator.data.replication import File, FileReplication, kernel_files, version_files
+from edgesched_coordinator.data.replication import File, Replication, kernel_files, version_files
 from edgesched_coordinator.deployments.controller import Deployments
-from edgesched_coordinator.effects import Emit
 from edgesched_coordinator.events import Request, Stage
 from edgesched_coordinator.requests.pending import NEXT_EVENT, Wait
 from edgesched_coordinator.requests.waits import for_nodes, until
 from edgesched_coordinator.state.cluster_state import ClusterState
 
-_NODES_TRIED = 3
-_ROOM_S = 5.0  # for a full node to empty its cache, and to say so
 _LOAD_S = 1800.0  # agents give up on one replica sooner; this bounds the tries on several
 
 
 @dataclass
 class Staging:
     _cluster: ClusterState
-    _file_replication: FileReplication
+    _replication: Replication
     _deployments: Deployments
-    _emit: Emit
     _staged: dict[Request[Any], Kernel | Model] = field(default_factory=dict)
 
     def files(self) -> Iterator[File]:
@@ -49,20 +44,10 @@ class Staging:
 
     def _store(self, file: File, now: float) -> Wait[float]:
         """Some node must have the file already."""
-        catalog, replication = self._cluster.catalog, self._file_replication
-        began = now = yield from for_nodes(self._cluster, now, lambda: catalog.copies(file.digest))
-        had_room = False
-        while not replication.is_safe(file):
-            if not catalog.copies(file.digest):
-                raise TaskError("data_lost", "the node that took the files was lost; try again")
-            full = replication.lacking_room(file)
-            had_room = had_room or not full  # a copy on its way uses up the room that it needs
-            if now - began > (_NODES_TRIED * file.patience_s if had_room else _ROOM_S):
-                why = f"the disk is too full on {', '.join(full)}" if full else "their logs may say why"
-                size = size_text(file.size_bytes)
-                raise TaskError("overloaded", f"a file of {size} could not be stored on two nodes: {why}")
-            for send in replication.secure(file, now):
-                self._emit(send)
+        since = now = yield from for_nodes(
+            self._cluster, now, lambda: self._cluster.catalog.copies(file.digest)
+        )
+        while not self._replication.ensure(file.holding, since, now, file.suits):
             now = yield NEXT_EVENT
         return now
 

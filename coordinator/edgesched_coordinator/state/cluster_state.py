@@ -37,6 +37,7 @@ class ClusterState:
     first_holders: tuple[str, ...] = ()  # of the ledger, as the records had them when this coordinator began
     # By model: how its requests have ended.
     outcomes: defaultdict[str, Counter[Outcome]] = field(default_factory=lambda: defaultdict(Counter))
+    since: float = 0.0  # when this coordinator was elected
     era: int = 0  # rises whenever a node joins or leaves
     parked: dict[TaskState, Slot] = field(default_factory=dict)  # owned by placement/
     # Owned by lifecycle/: the attempt that each running task waits for, and the slots where it has died.

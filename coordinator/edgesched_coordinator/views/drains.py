@@ -1,16 +1,16 @@
 """How far the emptying of a node has come."""
 
-from collections import defaultdict
+from collections import Counter
 
 from edgesched._protocol.views import DrainView, ModelView
-from edgesched._text import size_text
 from edgesched_coordinator.data.replication import checkpoint_files, deployed_files
 from edgesched_coordinator.deployments.candidates import is_open
 from edgesched_coordinator.fairshare.live_arbiter import protected_until
 from edgesched_coordinator.state.nodes import Attempt, Node
+from edgesched_coordinator.views.copies import NOUNS, amount
 from edgesched_coordinator.views.sources import Sources
 
-_DATA = {"stored": "stored item", "result": "task output", "input": "task input"}
+_DATA = ("stored", "result", "input")
 
 
 def drain_views(sources: Sources, models: list[ModelView], now: float) -> dict[str, DrainView]:
@@ -20,7 +20,7 @@ def drain_views(sources: Sources, models: list[ModelView], now: float) -> dict[s
     if not nodes:
         return {}
     ready = {name for name, node in cluster.nodes.items() if is_open(node)}
-    # What no ready node holds: the files that the mesh copies, and the data that it does not.
+    # The files that no ready node holds.
     files = {
         noun: {file.ref: file for file in kept if ready.isdisjoint(catalog.holders(file.ref))}.values()
         for noun, kept in (
@@ -28,11 +28,15 @@ def drain_views(sources: Sources, models: list[ModelView], now: float) -> dict[s
             ("deployed file", deployed_files(cluster)),
         )
     }
-    data: defaultdict[tuple[str, str], list[int]] = defaultdict(list)  # sizes, by node and purpose
-    for holding in catalog.listing(now):
-        if ready.isdisjoint(holders := catalog.holders(holding.ref)):
-            for name in holders:
-                data[name, holding.purpose].append(holding.size_bytes)
+    counts: Counter[tuple[str, str]] = Counter()  # by node and purpose, of the data that is yet to move
+    sizes_bytes: Counter[tuple[str, str]] = Counter()
+    for spread, group in catalog.groups.items():
+        for name in catalog.up(spread.holders) - ready:
+            # An agent that only stops will be back, so it need not wait for more than one copy elsewhere.
+            due = min(spread.copies_due, len(ready) if name in cluster.drains and ready else 1)
+            if len(spread.holders & ready) < due:
+                counts[name, spread.purpose] += len(group.refs)
+                sizes_bytes[name, spread.purpose] += group.size_bytes
 
     def view(node: Node) -> DrainView:
         waiting_for = [f"{_count(len(node.attempts), 'task')} to end"] if node.attempts else []
@@ -47,11 +51,15 @@ def drain_views(sources: Sources, models: list[ModelView], now: float) -> dict[s
                 waiting_for.append(f"another node to copy {_amount(sizes, noun)}")
             elif sizes:
                 left_behind.append(f"{_amount(sizes, noun)}, with no ready node to take a copy")
+        for purpose in _DATA:
+            if count := counts[node.name, purpose]:
+                what = amount(count, sizes_bytes[node.name, purpose], NOUNS[purpose])
+                if ready:
+                    waiting_for.append(f"another node to copy {what}")
+                else:
+                    left_behind.append(f"{what} that no ready node holds")
         if left_behind and any(until > now for name, until in cluster.expected.items() if name != node.name):
             waiting_for.append("nodes that were up a moment ago to return")
-        for purpose, noun in _DATA.items():
-            if sizes := data[node.name, purpose]:
-                left_behind.append(f"{_amount(sizes, noun)} that no ready node holds")
         protected_to = max(map(_stopped_at, node.attempts.values()), default=0.0)
         return DrainView(
             by_operator=node.name in cluster.drains,
@@ -74,4 +82,4 @@ def _count(number: int, noun: str) -> str:
 
 
 def _amount(sizes_bytes: list[int], noun: str) -> str:
-    return f"{_count(len(sizes_bytes), noun)} ({size_text(sum(sizes_bytes))})"
+    return amount(len(sizes_bytes), sum(sizes_bytes), noun)

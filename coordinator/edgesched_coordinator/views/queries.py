@@ -20,12 +20,14 @@ from edgesched_coordinator.deployments.candidates import is_open
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.lifecycle import inputs
 from edgesched_coordinator.usage.report import statement
-from edgesched_coordinator.views import explain, models, run_times, status
+from edgesched_coordinator.views import copies, explain, models, run_times, status
 from edgesched_coordinator.views.drains import drain_views
 from edgesched_coordinator.views.sources import Sources
 
 if TYPE_CHECKING:
     from edgesched_coordinator.views.overview import OverviewSearch
+
+_TERM_MS_BITS = 40
 
 
 class Queries:
@@ -91,10 +93,8 @@ class Queries:
         names.sort(key=lambda name: self._cluster.links.fetch_ms(name, reader, holding.size_bytes))
         return wire.Located(holding, tuple(self._cluster.nodes[name].holder() for name in names))
 
-    def output_ref(self, key: Key, index: int, now: float) -> str | None:
-        """None unless the task has ended, and kept that output."""
-        report = self._table.known(key, now).report
-        return report.outputs[index].ref if report and index < len(report.outputs) else None
+    def is_deleted(self, ref: str) -> bool:
+        return self._cluster.catalog.deleted_up_to(ref) >= 0
 
     def choose_holders(self, request: wire.ChooseHolders, client_node: str | None) -> list[wire.Holder]:
         """The named node or else the client's, then those with the most room. Draining nodes come last."""
@@ -120,6 +120,15 @@ class Queries:
             )
         )
         return [node.holder() for node in up[: request.copies]]
+
+    def next_version(self, epoch: int, ref: str | None, now: float) -> int:
+        """For data that is put now: greater than that of any earlier `put`, under any earlier coordinator."""
+        version = (epoch << _TERM_MS_BITS) + int((now - self._sources.since) * 1000)
+        return max(version, self._cluster.catalog.deleted_up_to(ref) + 1 if ref else 0)
+
+    def losses(self, node: str, now: float) -> views.LossView:
+        self.check_node(node)
+        return copies.losses(self._cluster, node, now)
 
     # Kernels and models
 

@@ -13,6 +13,7 @@ from edgesched._spec.dtypes import without_struct
 from edgesched_coordinator.data.replication import kernel_files
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Node
+from edgesched_coordinator.views.copies import shortage_text, shortages
 from edgesched_coordinator.views.drains import drain_views
 from edgesched_coordinator.views.sources import Sources
 
@@ -25,9 +26,10 @@ def status_view(
     cluster, ended = sources.cluster, sources.table.ended
     nodes = [node for _, node in sorted(cluster.nodes.items())]
     stored: Counter[str] = Counter()
-    for holding in cluster.catalog.listing(now):
-        if holding.purpose == "stored":
-            stored.update(dict.fromkeys(cluster.catalog.holders(holding.ref), holding.size_bytes))
+    for spread, group in cluster.catalog.groups.items():
+        if spread.purpose == "stored":
+            stored.update(dict.fromkeys(cluster.catalog.up(spread.holders), group.size_bytes))
+    short = shortages(cluster)
     running = len(cluster.running)
     drains = drain_views(sources, models, now)
     return views.StatusView(
@@ -54,7 +56,9 @@ def status_view(
         ),
         ledger=sorted(sources.ledger.replication.holders),
         models=models,
+        short_of_copies=short,
         warnings=_warnings(sources, nodes, now)
+        + [shortage_text(view) for view in short]
         + [f"model {m.name}: {text}" for m in models for text in (m.problem, *m.warnings) if text],
     )
 
@@ -187,6 +191,7 @@ def data_views(cluster: ClusterState, service: Service, now: float) -> list[view
                     nodes=holders,
                     cached_on=sorted(cluster.catalog.copies(holding.digest).difference(holders)),
                     ttl_s=holding.ttl_s and round(holding.ttl_s, 1),
+                    copies_wanted=holding.copies,
                 )
             )
     return found

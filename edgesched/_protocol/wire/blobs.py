@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from edgesched._protocol.data import Holding, Purpose
+from edgesched._protocol.data import COPIES, Holding, Purpose
 from edgesched._protocol.wire.base import Addresses, Count, Message, Opening
 
 
@@ -45,6 +45,9 @@ class Upload(Opening, frozen=True):
     purpose: Purpose
     ttl_s: Annotated[float, Meta(gt=0, le=1e12)] | None
     salt: str = ""
+    copies: Annotated[int, Meta(ge=1, le=1000)] = COPIES
+    version: Annotated[int, Meta(ge=0, le=1 << 62)] = 0  # from `UploadTo`
+    home: Annotated[str, Meta(max_length=64)] | None = None
 
 
 class Sample(Opening, frozen=True):

@@ -95,6 +95,27 @@ class ChooseHolders(Tagged, frozen=True):
     copies: int
     size_bytes: Count
     or_fewer: bool = False
+    ref: str | None = None  # on a second try, what the data turned out to be
+
+
+class UploadTo(Struct, frozen=True):
+    """The answer to `ChooseHolders`. The mesh makes the other copies."""
+
+    holder: Holder
+    version: int
+
+
+class AwaitCopies(Tagged, frozen=True):
+    """Answered with the names of the holders, once what was uploaded has its copies."""
+
+    ref: str
+    version: int
+
+
+class ListLosses(Tagged, frozen=True):
+    """Answered with a `LossView`: the data that the mesh has only on this node."""
+
+    node: str
 
 
 class Locate(Tagged, frozen=True):
@@ -242,6 +263,8 @@ Request = (
     | Explain
     | Cancel
     | ChooseHolders
+    | AwaitCopies
+    | ListLosses
     | Locate
     | ListData
     | DeleteData

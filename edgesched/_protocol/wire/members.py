@@ -148,6 +148,13 @@ class Keep(Message, frozen=True):
     source: Source
 
 
+class NotKept(Message, frozen=True):
+    """Answers a `Keep` that failed. One that succeeds is answered by `StoreChanged`."""
+
+    ref: str
+    failure: Failure
+
+
 class Stop(Message, frozen=True):
     attempt: int
 
@@ -179,6 +186,7 @@ class Finished(Message, frozen=True):
     served: Served | None = None
     preempted: bool = False
     exit: Exit | None = None  # of a command
+    lacked_input: bool = False  # its holder could not be reached, and nothing ran
 
 
 class Running(Message, frozen=True):
@@ -217,6 +225,7 @@ class StoreChanged(Message, frozen=True, tag="Stocked"):
 class Discard(Message, frozen=True):
     ref: str
     digest: str
+    version: int = 0  # a later one stays
 
 
 class Measure(Message, frozen=True):

@@ -35,7 +35,7 @@ __kernel void spin(__global const float *x, __global volatile float *y) { while 
 
 
 def task(entry, *args, items=N):
-    return kernel(SOURCE, entry, (items,), *args)
+    return kernel(SOURCE, entry, (items,), *args, durable=False)
 
 
 def step(x):
@@ -201,6 +201,25 @@ def test_what_a_dead_worker_held_is_made_again_even_from_deleted_inputs(node, dr
     assert len(files(node, "blobs")) == 2 and not files(node, "recipes") and not files(node, "spool")
 
 
+@pytest.mark.parametrize("by_a_download", [True, False])
+def test_an_output_that_has_been_used_is_never_made_again(new_node, driver, by_a_download):
+    node = new_node()
+    first, second, third = chain(node, node.put(X), 3)
+    node.get(second) if by_a_download else node.run(peek(second))
+    crash(node, driver)
+    runs = len(driver.events("run"))
+    with pytest.raises(TaskError, match=r"data_lost: .* might give other bytes"):
+        node.get(first)
+    assert len(driver.events("run")) == runs
+    assert len(files(node, "recipes")) == 1 and node.holding(third).sha256 is None
+
+
+@pytest.mark.parametrize("fields", [{"durable": True}, {"retries": 0}])
+def test_an_output_is_saved_at_once_if_its_task_is_durable_or_may_not_run_again(node, fields):
+    (kept,) = node.run(replace(step(node.put(X)), **fields))
+    assert node.holding(kept).sha256 == hashlib.sha256(X + 1).hexdigest() and not files(node, "recipes")
+
+
 def test_data_that_cannot_be_made_again_is_lost_and_says_why(new_node, driver):
     node = new_node()
     (kept,) = chain(node, node.put(X), 1)
@@ -300,7 +319,9 @@ def test_a_board_saves_before_it_is_reprogrammed_or_changes_hands(new_node, driv
     node = new_node(BOARD)
 
     def run(image, x, **options):
-        return node.run(replace(image.task, args=(x, out(N, keep=True))), like=image, **options)[0]
+        return node.run(
+            replace(image.task, args=(x, out(N, keep=True)), durable=False), like=image, **options
+        )[0]
 
     twice, thrice = images
     four = run(twice, run(twice, node.put(X)))
@@ -388,7 +409,7 @@ def test_a_board_is_not_reprogrammed_under_a_copy_of_deleted_data(new_node, driv
     node = new_node(BOARD)
     twice, thrice = images
     x = node.put(X)
-    (kept,) = node.run(replace(twice.task, args=(x, out(N, keep=True))), like=twice)
+    (kept,) = node.run(replace(twice.task, args=(x, out(N, keep=True)), durable=False), like=twice)
     node.delete(x)
     driver.change(BOARD, bytes_per_s=2 * SIZE)
     digest = node.holding(kept).digest

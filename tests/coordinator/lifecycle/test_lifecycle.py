@@ -12,7 +12,6 @@ from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
-from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S
 from edgesched_coordinator.node.attempts import Attempts
 from tests.support.scheduler import FakeMesh, profile_of
 
@@ -111,17 +110,27 @@ def test_a_failure_runs_down_a_long_chain():
 @pytest.mark.parametrize("returns", [True, False])
 def test_data_is_lost_only_once_its_node_stays_away(returns):
     mesh = FakeMesh()
-    assert mesh.submit("t", args=[{"ref": mesh.store("c", 1 << 25)}]) == "c/cpu0"
+    ref = mesh.store("c", 1 << 25)
+    assert mesh.submit("t", args=[{"ref": ref}]) == "c/cpu0"
+    holding = mesh.cluster.catalog.holding(ref)
     mesh.leave("c")
-    mesh.wait(RETURN_WAIT_S - 1)
+    mesh.wait(limits.DATA_WAIT_S - 1)
     assert not mesh.reports
     if returns:
-        mesh.store("c", 1 << 25)
-        mesh.join("c")
+        mesh.join("c", holdings=(holding,))
         assert mesh.device("t") == "c/cpu0"
     else:
         mesh.wait(2)
         assert mesh.code("t") == "data_lost"
+
+
+def test_an_input_whose_holder_did_not_answer_spends_no_try():
+    mesh = FakeMesh()
+    mesh.submit("t", args=[{"ref": mesh.store("c", 10)}], needs={"node": "b"}, retries=0)
+    mesh.finish("t", failure=Failure("data_lost", "c does not answer"), lacked_input=True)
+    mesh.wait(2)
+    mesh.finish("t")
+    assert (mesh.reports["t"].state, mesh.reports["t"].attempts) == ("succeeded", 1)
 
 
 def test_each_service_has_its_own_bound_and_its_results_are_kept_for_their_time(monkeypatch):

@@ -15,6 +15,7 @@ def out(size_bytes, **more):
 def produce(mesh, task_id, node, size_bytes, purpose="stored"):
     ref = mesh.store(node, size_bytes, purpose)
     mesh.finish(task_id, outputs=(Output("bytes", (size_bytes,), ref=ref, kept=purpose == "stored"),))
+    mesh.copy()
     return ref
 
 
@@ -83,9 +84,9 @@ def test_an_input_sets_off_while_its_reader_waits_for_other_tasks():
 
 def test_a_large_output_is_needed_until_the_task_that_names_it_ends():
     mesh = FakeMesh("ab")
-    mesh.submit("first", args=[out(8 * MIB)], needs={"node": "b"})
+    mesh.submit("first", args=[out(8 * MIB)], needs={"node": "b"}, durable=False)
     mesh.submit("second", args=[{"ref": "first/0"}])
-    ref = produce(mesh, "first", "b", 8 * MIB, "result")
+    ref = produce(mesh, "first", "b", 8 * MIB, "output")
     mesh.finish("second")
     mesh.wait(1)
     assert [needed.digests for node, needed in mesh.told(Needed) if node == "b"] == [(ref[5:],), ()]

@@ -52,8 +52,11 @@ def test_a_drain_moves_replicas_and_tasks_and_outlasts_its_coordinator(site):
         ended = draining.result()
     assert ended.returncode == 0 and "1 task to end" in ended.stderr and "is stopped in" in ended.stderr
     report = json.loads(ended.stdout)
-    assert report["state"] == "drained" and report["only_copies"] == [str(ref)]
-    assert report["drain"]["left_behind"] == ["1 stored item (16 B) that no ready node holds"]
+    assert report["state"] == "drained" and report["only_copies"] == []
+    assert report["drain"]["left_behind"] == []
+    assert [
+        (data["ref"], data["nodes"][0]) for data in json.loads(a.cli("data", "list", "--json").stdout)
+    ] == [(ref, "a")]
 
     a.kill(), b.kill()
     b.start(), a.start()

@@ -65,7 +65,7 @@ def test_a_box_from_1970_founds_a_mesh_and_its_clock_may_jump(site, tmp_path):
     switch_off(site["a"])
 
 
-def test_a_stored_ttl_across_boots_with_and_without_the_time(site, tmp_path):
+def test_no_date_at_boot_ends_a_time_to_live(site, tmp_path):
     clock = Clock(tmp_path / "clock", "2030-01-01")
     site.add("a", environment=clock.environment)
 
@@ -82,6 +82,6 @@ def test_a_stored_ttl_across_boots_with_and_without_the_time(site, tmp_path):
         day, week = mesh.put(b"day", ttl_s=DAY_S), mesh.put(b"week", ttl_s=7 * DAY_S)
         assert reboot("1970-01-01") == {day: 1, week: 7}
         blind = mesh.put(b"stored in 1970", ttl_s=DAY_S)
-        assert reboot("2030-01-03") == {week: 5, blind: 1}
+        assert reboot("2090-01-01") == reboot("2030-01-03") == {day: 1, week: 7, blind: 1}
         assert mesh.task("early").result(60).outputs == [1]
     switch_off(site["a"])

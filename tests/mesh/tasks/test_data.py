@@ -54,7 +54,7 @@ def test_tasks_go_to_their_data_unless_its_node_is_busy(mesh):
     small = mesh.put(np.ones(4, np.float32))
     for node in "abc":
         mesh.submit(ends_task(small, 4, needs={"node": node})).result(60)
-    ref = mesh.put(np.arange(COUNT, dtype=np.float32), node="c")
+    ref = mesh.put(np.arange(COUNT, dtype=np.float32), node="c", copies=1)
     results = [mesh.submit(ends_task(ref, COUNT)).result(60) for _ in range(20)]
     assert [(result.node, result.outputs[0][0]) for result in results] == [("c", COUNT - 1)] * 20
     assert "the inputs reach it sooner" in mesh.explain(results[-1].id)["summary"]
@@ -97,17 +97,15 @@ def test_the_cache_is_bounded_and_stored_data_outlives_a_restart(site):
     site.add("b", "--cache-size=5MiB")
     site.ready()
     with site["a"].connect() as mesh:
-        own = mesh.put(np.ones(6 << 20, np.uint8), node="b")
+        own = mesh.put(np.ones(6 << 20, np.uint8), node="b", copies=1)
         for size in (2 << 20, (2 << 20) + 1, (2 << 20) + 2, 9 << 20):
-            ref = mesh.put(np.zeros(size, np.uint8), node="a")
+            ref = mesh.put(np.zeros(size, np.uint8), node="a", copies=1)
             assert mesh.submit({"function": "size", "args": [ref], "needs": {"node": "b"}}).result(
                 60
             ).outputs == [size]
             assert 6 << 20 in blob_sizes(site["b"]) and sum(blob_sizes(site["b"])) <= (6 + 5) << 20
 
         site["b"].kill()
-        error = refusal(mesh.submit({"function": "size", "args": [own]}).result, 60)
-        assert error.code == "data_lost" and "down: b" in error.message
         site["b"].start()
         site.ready()
         assert mesh.get(own).sum() == 6 << 20

@@ -6,6 +6,7 @@ import pytest
 import edgesched
 from tests.support.devices.accelerators import Accelerators, Gpu
 from tests.support.harness import Site, wait_for
+from tests.support.mesh import blob_sizes
 
 SOURCE = """
 __kernel void next(__global const int *x, __global int *y) { y[get_global_id(0)] = x[get_global_id(0)] + 1; }
@@ -17,6 +18,7 @@ SMALL = np.arange(1 << 19, dtype=np.int32)
 def step(x, items, entry="next", needs=(), **fields):
     args = [x, edgesched.out(items, "int32", keep=True)]
     needs = {"device_type": "gpu", **dict(needs)}
+    fields = {"durable": False, **fields}
     return {"kernel": entry, "source": SOURCE, "global_size": [items], "args": args, "needs": needs, **fields}
 
 
@@ -58,6 +60,15 @@ def test_a_chain_of_ten_kernels_moves_64_mb_to_the_device_once_and_back_once(box
     for ref in (source, *refs):
         mesh.delete(ref)
     wait_for(lambda: not any((pair["b"].state_dir / "recipes").iterdir()), "the recipes to go")
+
+
+def test_a_durable_chain_is_uploaded_once_and_each_link_is_copied_before_it_is_given(box, pair, mesh):
+    x = np.arange(600_001, dtype=np.int32)
+    before, ref = (box.bytes(0, "write"), box.bytes(0, "read")), mesh.put(x, node="b")
+    for link in (1, 2):
+        (ref,) = mesh.submit(step(ref, x.size, durable=True)).result(60).outputs
+        assert blob_sizes(pair["a"]).count(x.nbytes) == 1 + link
+    assert (box.bytes(0, "write") - before[0], box.bytes(0, "read") - before[1]) == (x.nbytes, 2 * x.nbytes)
 
 
 def test_halves_run_at_once_the_next_input_moves_meanwhile_and_a_cancel_loses_no_data(box, mesh):

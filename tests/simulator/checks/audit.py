@@ -43,7 +43,7 @@ def unconverged(site: Site, clients: Sequence[Client]) -> Violation | None:
     for name, agent in site.agents.items():
         if agent.runner.active or agent.runner.attempts.report(0.0) or inside.cluster.nodes[name].attempts:
             return Violation("bounded", f"attempts on {name} are never forgotten")
-    return _disagreement(site, inside, now)
+    return site.checker.data.unsettled(site.disks) or _disagreement(site, inside, now)
 
 
 def _disagreement(site: Site, inside: Sources, now: float) -> Violation | None:

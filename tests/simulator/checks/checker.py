@@ -13,6 +13,7 @@ from edgesched_coordinator.data.replication import checkpoint_file
 from edgesched_coordinator.ledger.payloads import has_payload
 from edgesched_coordinator.ledger.rows import Key, TaskRecord, read
 from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S
+from tests.simulator.checks.data import DataChecks
 from tests.simulator.node.disk import Disk, identity_of
 from tests.simulator.timeline import Timeline, Violation
 
@@ -57,6 +58,8 @@ class Checker:
         self.admissions: Counter[Key] = Counter()  # how many coordinators took each id for a new one
         self.protected: str | None = None  # a coordinator that no fault touches
         self.is_calm = False  # no fault will strike, and no replica's worker will die
+        self.drained: set[str] = set()  # at any time
+        self.data = DataChecks(self)
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
         self._forked: set[Key] = set()  # sent anew, and started as each of the two
@@ -109,6 +112,7 @@ class Checker:
 
     def started(self, assign: Assign) -> None:
         self.timeline.counts[f"{assign.task.kind} task run"] += 1
+        self.data.started(assign)
         if assign.task.retries or not assign.task.durable:
             return
         key, dispatch = (assign.service, assign.task.id), self.dispatches[assign.attempt]
@@ -171,7 +175,7 @@ class Checker:
 
     def refused(self, name: str, assign: Assign) -> None:
         self.timeline.note("refusal", name, assign.task.id)
-        if not self._troubled_since(self.timeline.now):
+        if not self.troubled_since(self.timeline.now):
             raise Violation("no refusal in calm", f"{name} has no room for {assign.task.id}")
 
     def replica_refused(self, name: str, host: Host) -> None:
@@ -182,6 +186,9 @@ class Checker:
     def ref_dropped(self, name: str, ref: str) -> None:
         if any(disk.holdings[ref].purpose == "deployed" for disk in self.disks if ref in disk.holdings):
             return self._file_dropped(name, ref)
+        holding = next(disk.holdings[ref] for disk in self.disks if ref in disk.holdings)
+        if holding.purpose != "input" or len(self.data.holders(ref)) > 2:
+            return self.data.dropped(name, holding)
         key = self.inputs.get(ref)
         if key is None or (key in self.durable and not self.copies(key, _ENDED)):
             raise Violation("blobs kept", f"{name} dropped {ref}, which is stored or needed")
@@ -220,7 +227,7 @@ class Checker:
             if ref in refs and not self.order(row).state:
                 raise Violation("blobs kept", f"{name} dropped the checkpoint of {key[1]}")
 
-    def _troubled_since(self, at: float) -> set[str]:
+    def troubled_since(self, at: float) -> set[str]:
         return {name for name, until in self.troubled_until.items() if until + _REGROUP_S > at}
 
     def _stayed_away(self, name: str) -> bool:

@@ -91,6 +91,7 @@ class Observer:
     def announced(self, key: Key, report: Report) -> None:
         if report.state != "rejected":
             self._told(key, report, max(report.copies, self._copies_due()))
+            self._checker.data.announced(report, self._process.name)
         elif report.error.code == "expired" and key not in self._checker.read:
             raise Violation("unread kept", f"{key[1]} has expired, and no one has read it")
         elif "cannot be made durable" in report.error.message:

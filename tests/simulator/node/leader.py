@@ -10,7 +10,7 @@ import msgspec
 
 from edgesched._errors import TaskError, failure_of
 from edgesched._protocol import wire
-from edgesched._protocol.records import Record, Service, Value
+from edgesched._protocol.records import Drain, Record, Service, Value
 from edgesched._spec.task import Report, Task
 from edgesched_coordinator import events
 from edgesched_coordinator.effects import Announce, Answer, Broadcast, Open, Publish, Send
@@ -60,6 +60,10 @@ class Leader:
         self._alarm = Alarm(process, partial(self.handle, events.Wake()))
         agent.records.watchers.append(self._on_records)
 
+    @property
+    def epoch(self) -> int:
+        return self._term.epoch
+
     def close(self, successor: wire.Addresses) -> None:
         self._carry_out(self._term.close(successor))
         self._agent.records.watchers.remove(self._on_records)
@@ -86,6 +90,8 @@ class Leader:
     def record(self, value: Value) -> None:
         changes = self._agent.site.changes
         replaced = changes.knows(self.registry, value)
+        if isinstance(value, Drain):
+            self._agent.site.checker.drained.add(value.name)
         self._term.publish(value)
         changes.made(self.registry, value, replaced)
 

@@ -9,7 +9,7 @@ from edgesched._spec.task import Output, Timings
 from edgesched_coordinator.node import attempts
 from tests.simulator.network import Link
 from tests.simulator.node.command import Command
-from tests.simulator.node.store import Store
+from tests.simulator.node.store import LARGE, Store
 from tests.simulator.site import Site
 from tests.simulator.timeline import Alarm, Process, Violation
 
@@ -80,7 +80,8 @@ class Runner:
             command = Command(self._site, self._process, self.store, assign, self._report)
             self._commands[assign.attempt] = command
             return
-        self._site.checker.started(assign)
+        if not assign.sources:
+            self._site.checker.started(assign)
         self.store.need(assign.attempt, assign.sources.values())
         self._process.after(3 * self._site.network.delay_s() if assign.sources else 0.0, self._run, assign)
 
@@ -97,6 +98,8 @@ class Runner:
         if assign.attempt not in self.active:
             return
         if self.store.gather(assign.sources.values(), assign.task.id):
+            if assign.sources:
+                self._site.checker.started(assign)
             run_s, failure = self._random.choice(_RUN_S), self._random.choice(_FAILURES)
             if self._site.brisk:
                 run_s = min(run_s, 0.004)
@@ -105,12 +108,15 @@ class Runner:
             run_s = self._site.durations_s.get(assign.task.id, run_s)
             self._process.after(run_s, self._finish, assign.attempt, failure, run_s)
         else:
-            self._finish(assign.attempt, Failure("data_lost", "no holder answers"))
+            away = Failure("data_lost", "no holder answers")
+            self._report(Finished(assign.attempt, (), away, Timings(), lacked_input=True))
 
     def _finish(self, number: int, failure: Failure | None, run_s: float = 0.0) -> None:
         if number in self.active:
             data = number.to_bytes(8) * (1 if self.active[number].task.id[-1] in "0369" else 256)
             outputs = () if failure else (Output("bytes", (len(data),), data),)  # no two attempts agree
+            if outputs and self.active[number].task.id.startswith(LARGE):
+                outputs = (self.store.make_output(self.active[number]),)
             self._report(Finished(number, outputs, failure, Timings(run=run_s * 1000)))
 
     def _report(self, finished: Finished) -> None:

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterable
 
+from edgesched._errors import Failure
 from edgesched._protocol.commands import Checkpoint
-from edgesched._protocol.data import Holding, Purpose
-from edgesched._protocol.wire import Keep, Message, Source, StoreChanged
+from edgesched._protocol.data import NO_BLOB, Holding, Purpose
+from edgesched._protocol.wire import Assign, Keep, Message, NotKept, Source, StoreChanged
+from edgesched._spec.task import Output
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.data.replication import checkpoint_file
 from tests.simulator.site import Site
 from tests.simulator.timeline import Process, Violation
 
-_BLOB_BYTES = 1000
+BLOB_BYTES = 1000
+LARGE = "large"  # begins the id of a task whose output is a blob
 
 
 def stock(site: Site) -> list[Holding]:
@@ -19,9 +22,11 @@ def stock(site: Site) -> list[Holding]:
     for number in range(5):
         digest = f"{number:032x}"
         purpose: Purpose = "stored" if number < 3 else "input"
-        holding = Holding(f"data-{digest}", "default", digest, _BLOB_BYTES, "bytes", (_BLOB_BYTES,), purpose)
+        holding = Holding(f"data-{digest}", "default", digest, BLOB_BYTES, "bytes", (BLOB_BYTES,), purpose)
         for name in (random.choice(site.names), random.choice(site.names)):
             site.disks[name].holdings[holding.ref] = holding
+        if purpose == "stored":
+            site.checker.data.promised[holding.ref] = len(site.checker.data.holders(holding.ref))
         holdings.append(holding)
     return holdings
 
@@ -34,8 +39,8 @@ class Store:
         self._files: set[str] = set()
         self._users: dict[int, set[str]] = {}  # attempt: the digests that it needs
         self._send: Callable[[Message], None] = lambda change: None
-        self.cache = BlobCache(site.timeline.random.choice((0, _BLOB_BYTES)), self._on_change)
-        for holding in self._disk.holdings.values():
+        self.cache = BlobCache(site.timeline.random.choice((0, BLOB_BYTES)), self._on_change)
+        for holding in sorted(self._disk.holdings.values(), key=lambda one: one.purpose == "deleted"):
             self.cache.add(holding.digest, holding.size_bytes)
             self.cache.hold(holding, process.now)
         self._send = send
@@ -56,11 +61,28 @@ class Store:
     def save(self, packed: Checkpoint) -> None:
         self.hold(checkpoint_file(packed).holding)
 
+    def make_output(self, assign: Assign) -> Output:
+        """No two attempts make the same content."""
+        site, digest, shape = self._site, f"{assign.attempt:032x}", (BLOB_BYTES,)
+        is_kept, ref = site.timeline.chance(0.5), f"data-{digest}"
+        purpose: Purpose = "stored" if is_kept else "result"
+        site.checker.data.made[ref] = (assign.service, assign.task.id), site.timeline.now, self._disk.name
+        self.hold(Holding(ref, assign.account, digest, BLOB_BYTES, "bytes", shape, purpose, 86_400.0))
+        return Output("bytes", shape, ref=ref, kept=is_kept)
+
     def keep(self, keep: Keep) -> None:
-        self.cache.pin({keep.source.digest})
-        if self._fetch(keep.source, "a second copy"):
-            self.hold(keep.holding)
-        self.cache.unpin({keep.source.digest}, self._process.now)
+        self._process.after(2 * self._site.network.delay_s() + self._disk.sync_s, self._keep, keep)
+
+    def _keep(self, keep: Keep) -> None:
+        holding = keep.holding
+        self.cache.pin({holding.digest})
+        if self._disk.full:
+            self._send(NotKept(holding.ref, Failure("too_large", "the disk is full")))
+        elif holding.digest == NO_BLOB or self._fetch(keep.source, "a second copy"):
+            self.hold(holding)
+        else:
+            self._send(NotKept(holding.ref, Failure("data_lost", "no holder answers")))
+        self.cache.unpin({holding.digest}, self._process.now)
 
     def hold(self, holding: Holding) -> None:
         self.cache.pin({holding.digest})

@@ -36,6 +36,10 @@ def size(value):
     return len(value)
 
 
+def zeros(count):
+    return bytes(count)
+
+
 def nap(seconds):
     time.sleep(seconds)
 

@@ -1,6 +1,7 @@
 """`edgesched data`."""
 
 import os
+import ssl
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +15,7 @@ from rich.text import Text
 from edgesched._protocol.data import Holding
 from edgesched._protocol.records import DEFAULT_ACCOUNT
 from edgesched._protocol.views import DataView
-from edgesched._protocol.wire import DeleteData, ListData, Locate, Located, Upload
+from edgesched._protocol.wire import DeleteData, ListData, Located, Upload
 from edgesched._sdk import transfers
 from edgesched._sdk.connection import Connection
 from edgesched._spec import values
@@ -59,8 +60,7 @@ def data() -> None:
     "--copies",
     metavar="N",
     type=click.IntRange(1, 1000),
-    default=1,
-    help="How many nodes keep a copy. Default: 1.",
+    help="How many nodes keep a copy. Default: 2, or 1 until a second node is up.",
 )
 @click.option(
     "--ttl",
@@ -70,14 +70,14 @@ def data() -> None:
     help="Delete it after this long, such as 12h. Default: keep it.",
 )
 @client_options
-def put(client: Client, file: str, node: str | None, copies: int, ttl_s: float | None) -> None:
+def put(client: Client, file: str, node: str | None, copies: int | None, ttl_s: float | None) -> None:
     """Store a file, and print its ref.
 
     A .npy file keeps its dtype and shape; any other is stored as bytes. `-` reads stdin.
     """
 
     async def upload(connection: Connection) -> tuple[Holding, list[str]]:
-        with terminal.progress_bar(PurePath(file).name, what.size_bytes * copies) as progress:
+        with terminal.progress_bar(PurePath(file).name, what.size_bytes) as progress:
             return await transfers.upload(connection, source, what, node, copies, progress)
 
     with files.seekable_source(file) as opened:
@@ -119,12 +119,13 @@ def get(client: Client, ref: str, file: str | None, output: str | None) -> None:
 
 async def _download(client: Client, ref: str, name: str) -> Holding:
     with files.whole_or_nothing(name) as file:
-        async with client.connect() as connection:
-            located = await connection.call(Locate(ref), Located)
-            header = _npy_header(located.holding) if _is_npy(name) else b""
-            if located.holding.dtype == "json":
-                file.write(_as_json(bytes(await fetch_whole(connection.context, located)), ref))
-                return located.holding
+
+        async def fetch(context: ssl.SSLContext, located: Located) -> None:
+            holding = located.holding
+            header = _npy_header(holding) if _is_npy(name) else b""
+            if holding.dtype == "json":
+                file.write(_as_json(bytes(await fetch_whole(context, located)), ref))
+                return
 
             def start() -> Callable[[bytes], object]:
                 file.seek(0)
@@ -132,9 +133,11 @@ async def _download(client: Client, ref: str, name: str) -> Holding:
                 file.write(header)
                 return file.write
 
-            with terminal.progress_bar(PurePath(name).name, located.holding.size_bytes) as progress:
-                await fetch_blob(connection.context, located.source, located.holding.ref, start, progress)
-    return located.holding
+            with terminal.progress_bar(PurePath(name).name, holding.size_bytes) as progress:
+                await fetch_blob(context, located.source, holding.ref, start, progress)
+
+        async with client.connect() as connection:
+            return (await transfers.download(connection, ref, fetch))[0]
 
 
 def _as_json(value: bytes, ref: str) -> bytes:

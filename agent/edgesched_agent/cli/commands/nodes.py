@@ -7,9 +7,10 @@ import time
 import click
 
 from edgesched._errors import TaskError
-from edgesched._protocol.views import DataView, NodeView, StatusView
-from edgesched._protocol.wire import ForgetNode, GetStatus, ListData, SetDrain
+from edgesched._protocol.views import DataView, LossView, NodeView, StatusView
+from edgesched._protocol.wire import ForgetNode, GetStatus, ListData, ListLosses, SetDrain
 from edgesched._sdk.connection import Connection
+from edgesched._text import size_text
 from edgesched_agent.cli import completion
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.commands.token import replace_token
@@ -32,8 +33,8 @@ _REFS_SHOWN = 10
 def drain(client: Client, node: str, wait: bool) -> None:
     """Empty a node for maintenance, and give it no work until `undrain`.
 
-    Tasks run to the end of their minimum runtime, and are then requeued. Replicas, deployed files and
-    checkpoints move to other nodes. Stored data stays.
+    Tasks run to the end of their minimum runtime, and are then requeued. Replicas, deployed files,
+    checkpoints and stored data move to other nodes.
     """
     view, refs = client.run(lambda connection: _drain(connection, node, wait))
     lines = [*drain_lines(view), *(f"    {ref}" for ref in refs[:_REFS_SHOWN])]
@@ -100,17 +101,32 @@ def undrain(client: Client, node: str) -> None:
     "--revoke", is_flag=True, help="Shut it out, up or down, by giving all other nodes a new token."
 )
 @click.option("--force", is_flag=True, help="With --revoke: go on though most nodes would be left out.")
+@click.option("--dry-run", is_flag=True, help="Only name the data that no other node holds.")
 @client_options
-def forget(client: Client, node: str, revoke: bool, force: bool) -> None:
-    """Drop a node that is down for good, so that no task waits for it."""
-    if revoke:
+def forget(client: Client, node: str, revoke: bool, force: bool, dry_run: bool) -> None:
+    """Drop a node that is down for good, so that no task waits for it.
+
+    It names the data that no other node holds, which is lost unless the node returns.
+    """
+    if revoke and not dry_run:
         return _revoke(client, node, force)
-    client.ask(ForgetNode(node), str)
-    return client.confirm({"node": node, "forgotten": True}, f"Forgot {node}")
+    lost = client.ask(ListLosses(node), LossView)
+    if not dry_run:
+        client.ask(ForgetNode(node), str)
+    lines = _loss_lines(node, lost) if dry_run else [f"Forgot {node}", *_loss_lines(node, lost)]
+    report = {"node": node, "forgotten": not dry_run, "lost": lost}
+    return client.confirm(report, *(lines or [f"{node} holds no data that other nodes lack"]))
 
 
 def _revoke(client: Client, node: str, force: bool) -> None:
+    try:
+        lost = client.ask(ListLosses(node), LossView)
+    except TaskError as error:
+        if error.code != "not_found":
+            raise
+        lost = LossView(is_known=True, count=0, size_bytes=0, data=[])  # it was forgotten earlier
     _, report, lines = replace_token(client, node, force=force, dry_run=False)
+    report, lines = report | {"lost": lost}, [*lines, *_loss_lines(node, lost)]
     is_forgotten = False
     try:
         client.ask(ForgetNode(node), str)
@@ -122,3 +138,13 @@ def _revoke(client: Client, node: str, force: bool) -> None:
     finally:  # it is shut out in any case, and the operator must learn who has the token
         done = f"Revoked and forgot {node}." if is_forgotten else f"Revoked {node}; now `forget` it."
         client.confirm({"node": node, "forgotten": is_forgotten, "revoked": True} | report, done, *lines)
+
+
+def _loss_lines(node: str, lost: LossView) -> list[str]:
+    if not lost.is_known:
+        return [f"{node} has not been up under this coordinator, so data that only it holds cannot be named"]
+    if not lost.count:
+        return []
+    lines = [f"Only {node} holds this data ({size_text(lost.size_bytes)}), which is lost without it:"]
+    lines += (f"    {one['ref']}  {one['kind']}, of {one['account']}" for one in lost.data[:_REFS_SHOWN])
+    return lines + [f"    and {lost.count - _REFS_SHOWN:,} more; see --json"] * (lost.count > _REFS_SHOWN)

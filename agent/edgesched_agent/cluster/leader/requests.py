@@ -228,23 +228,24 @@ class _Client:
                     service, await parse_any(body, "sketch"), self._node, time.monotonic()
                 )
             case wire.ChooseHolders():
-                try:
-                    return scheduler.choose_holders(request, self._node)
-                except TaskError as error:
-                    if error.code != "unplaceable":
-                        raise
-                await leader.settled()
-                return scheduler.choose_holders(request, self._node)
+                holder = (await self._holders(request))[0]
+                return wire.UploadTo(
+                    holder, scheduler.next_version(leader.epoch, request.ref, time.monotonic())
+                )
+            case wire.AwaitCopies(ref, version):
+                return await leader.ask(events.AwaitCopies(service, ref, version))
+            case wire.ListLosses(name):
+                require_operator(service, "forget a node")
+                return scheduler.losses(name, time.monotonic())
             case wire.Locate(ref):
                 return await self._locate(ref)
             case wire.ListData():
                 return scheduler.data(service, time.monotonic())
             case wire.DeleteData(ref):
-                holding = (await self._locate(ref)).holding
-                await leader.ask(events.DeleteData(service, holding.ref))
-                if holding.purpose == "stored":
+                await leader.ask(events.DeleteData(service, stored := await self._stored_ref(ref)))
+                if scheduler.is_deleted(stored):
                     await leader.heard_by_all()
-                return holding.ref
+                return stored
             case wire.ListServices():
                 return list(map(reports.service_view, leader.registry.services()))
             case wire.AddService(added):
@@ -309,13 +310,31 @@ class _Client:
     async def _described(self, key: events.Key) -> Report:
         return self._scheduler.with_cause(key, await self._report(events.Watch(key)), time.monotonic())
 
+    async def _holders(self, request: wire.ChooseHolders) -> list[wire.Holder]:
+        try:
+            return self._scheduler.choose_holders(request, self._node)
+        except TaskError as error:
+            if error.code != "unplaceable":
+                raise
+        await self._leader.settled()
+        return self._scheduler.choose_holders(request, self._node)
+
     async def _locate(self, ref: str) -> wire.Located:
+        await self._leader.ask(events.AwaitData([stored := await self._stored_ref(ref)]))
+        try:
+            return self._scheduler.locate(self._service, stored, self._node)
+        except TaskError as error:
+            if error.code == "not_found" and stored != ref and not self._scheduler.is_deleted(stored):
+                raise TaskError("expired", f"the output {ref} is no longer kept") from None
+            raise
+
+    async def _stored_ref(self, ref: str) -> str:
+        """`TASK/0` names an output only once the result is recorded, as until then a rerun may differ."""
         if output := split_output_ref(ref):
-            stored = self._scheduler.output_ref(await self._find(output[0]), output[1], time.monotonic())
-            if stored is None:
+            outputs = (await self._report(events.Watch(await self._find(output[0])))).outputs
+            if output[1] >= len(outputs) or (stored := outputs[output[1]].ref) is None:
                 raise TaskError("not_found", f"{ref} is not a kept output; read it from the task's result")
-            ref = stored
-        elif not is_data_ref(ref):
+            return stored
+        if not is_data_ref(ref):
             raise TaskError("not_found", f"there is no data {quoted(ref)}: a ref is data- and 32 hex digits")
-        await self._leader.ask(events.AwaitData([ref]))
-        return self._scheduler.locate(self._service, ref, self._node)
+        return ref

@@ -20,6 +20,7 @@ def add_mesh(scrape: Scrape, overview: Overview) -> None:
         scrape.counter("mesh_tasks_ended", "Tasks that ended under this coordinator.", count, state=state)
     scrape.gauge("mesh_longest_wait_seconds", "The age of the oldest waiting task.", overview.longest_wait_s)
     _add_nodes(scrape, status)
+    _add_shortages(scrape, status)
     for budget in overview.budgets:
         _add_budget(scrape, budget)
     for model in status.models:
@@ -39,6 +40,15 @@ def _add_nodes(scrape: Scrape, status: StatusView) -> None:
             devices[device.type] += node.state == "ready"
     for kind, count in devices.items():
         scrape.gauge("mesh_devices", "Devices on ready nodes.", count, type=kind)
+
+
+def _add_shortages(scrape: Scrape, status: StatusView) -> None:
+    short = status.short_of_copies
+    meaning = "Refs with fewer copies than they should have, on nodes that are up."
+    scrape.gauge("mesh_data_short_of_copies", meaning, sum(one.count for one in short))
+    scrape.gauge("mesh_data_short_of_copies_bytes", "Their size.", sum(one.size_bytes for one in short))
+    meaning = "Refs that only nodes which are down hold."
+    scrape.gauge("mesh_data_unavailable", meaning, sum(one.count for one in short if not one.copies))
 
 
 def _add_budget(scrape: Scrape, budget: Budget) -> None:

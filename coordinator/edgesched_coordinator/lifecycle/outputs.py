@@ -1,0 +1,44 @@
+"""Holds back the success of a durable task until its large and kept outputs have their copies.
+
+Its attempt keeps its device meanwhile, so outputs are made no faster than they can be copied.
+"""
+
+from msgspec.structs import replace
+
+from edgesched._errors import TaskError, failure_of
+from edgesched._protocol.wire import Finished
+from edgesched_coordinator.data.replication import Replication
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.state.nodes import Attempt, Node
+
+
+class UncopiedOutputs:
+    def __init__(self, cluster: ClusterState, replication: Replication) -> None:
+        self._cluster, self._replication = cluster, replication
+        self.waiting: dict[Attempt, tuple[Finished, float]] = {}  # each with when it ended
+
+    def checked(self, attempt: Attempt, finished: Finished, now: float) -> Finished | None:
+        """The end to act on, which is a failure if the copies cannot be made. None while it waits."""
+        catalog, since = self._cluster.catalog, self.waiting.pop(attempt, (finished, now))[1]
+        if not attempt.task.ledger.durable or self._cluster.running.get(attempt.task) is not attempt:
+            return finished
+        refs = [output.ref for output in finished.outputs if output.ref]
+        holdings = [held for ref in refs if (held := catalog.known(ref, now))]
+        try:
+            is_safe = [self._replication.ensure(holding, since, now) for holding in holdings]
+        except TaskError as error:
+            for holding in holdings:
+                self._replication.discard(holding)
+            failure = replace(failure_of(error), message=f"its output of {error.message}")
+            return replace(finished, outputs=(), failure=failure)
+        if all(is_safe):
+            return finished
+        self.waiting[attempt] = finished, since
+        return None
+
+    def to_review(self) -> list[tuple[Node, Finished]]:
+        """A node that has left reports its attempt again when it returns."""
+        nodes = self._cluster.nodes
+        for attempt in [one for one in self.waiting if nodes.get(one.slot.node.name) is not one.slot.node]:
+            del self.waiting[attempt]
+        return [(attempt.slot.node, finished) for attempt, (finished, _) in self.waiting.items()]
