@@ -45,6 +45,7 @@ nav:
       - concepts/inference.md
       - concepts/fair-share.md
       - concepts/security.md
+      - concepts/confinement.md
   - Reference:
       - reference/cli.md
       - reference/settings.md

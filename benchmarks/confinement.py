@@ -17,9 +17,9 @@ def fill(size: int) -> dict[str, Any]:
 
 
 WORK = {
-    "a command": ({"argv": ["true"]}, 30),
-    "a warm kernel": (fill(16), 2000),
-    "a warm kernel with an output of 4 MiB": (fill(1 << 20), 60),
+    "a command": ({"argv": ["true"]}, 20),
+    "a warm kernel": (fill(16), 1000),
+    "a warm kernel with an output of 4 MiB": (fill(1 << 20), 30),
 }
 
 

@@ -104,9 +104,15 @@ def test_the_folder_that_a_command_names(box):
     for name in ("home", "home/.config", "a", "a/blobs", "keys", "tmp", ".", "..", "work/link"):
         error = refusal(box.red.submit({"argv": ["true"], "cwd": f"/srv/{name}"}).result, 60)
         assert error.code == "forbidden" and "--cwd" in error.message, name
-    for name in ("/srv/lib", "/srv/lib/more", str(ROOT)):
+    (box.folder / "home/dotfiles").mkdir()
+    (box.folder / "home/.bashrc").symlink_to("dotfiles/bashrc")
+    for name in ("/srv/lib", "/srv/home/dotfiles", str(ROOT)):
         said = output(box.red, "sh", "-c", "ls > /dev/null", cwd=name)
         assert "but not write there" in said
+    if "namespaces" not in box.lacks:
+        output(box.operator, "mkdir", "/srv/work/.git")
+        steps = ["write('.git/config')", "os.rename('.git', 'aside')", "os.listdir('.git')"]
+        assert possible(box.red, steps, cwd="/srv/work") == steps[2:]
     assert possible(box.red, ["write('new.py')"], cwd="/srv/lib/more") == []
 
 

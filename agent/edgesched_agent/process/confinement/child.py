@@ -9,7 +9,7 @@ from pathlib import Path
 
 from edgesched._errors import TaskError
 from edgesched_agent.process.confinement import GUARDS_FILES, Confinement, Means, landlock, namespaces
-from edgesched_agent.process.confinement.grants import Grant, listed
+from edgesched_agent.process.confinement.grants import Grant, is_within, listed
 from edgesched_agent.process.confinement.libc import call
 from edgesched_agent.process.users import User
 
@@ -51,7 +51,9 @@ def enter(confinement: Confinement, user: User | None) -> None:
         else:
             # CUDA must name its threads in /proc, but root could change the kernel's settings there.
             own = f"/proc/{os.getpid()}" if os.geteuid() == 0 else "/proc"
-            grants += [Grant("/proc", "read"), Grant(own, "use"), Grant("/dev/shm", "share")]
+            grants += [Grant("/proc", "read"), Grant(own, "use")]
+            if not any(is_within(path, ["/dev/shm"]) for path in (*confinement.secrets, confinement.home)):
+                grants.append(Grant("/dev/shm", "share"))
             grants += [Grant(confinement.temporary, "write")] if confinement.temporary else []
         call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         if means.landlock >= GUARDS_FILES:

@@ -65,7 +65,8 @@ def listed(confinement: Confinement) -> list[Grant]:
             tops.append(path)
     grants = [Grant(path, "read") for top in tops for path in _without(top, hidden)]
     grants += [Grant(path, "use") for path in (*_devices("/dev"), *_DRIVERS_SOCKETS)]
-    grants += [Grant(path, "read", True) for path in confinement.readable if is_within(path, private)]
+    covered = [*private, *confinement.writable]  # any other is listed above, without its secrets
+    grants += [Grant(path, "read", True) for path in confinement.readable if is_within(path, covered)]
     return grants + [Grant(path, "write", True) for path in (confinement.home, *confinement.writable)]
 
 

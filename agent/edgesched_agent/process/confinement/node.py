@@ -85,7 +85,10 @@ class Confiner:
         guarded = confinement._replace(private=(*confinement.private, *([user.home] if user else ())))
         if why := places.why_read_only(folder, guarded, run_later):
             return confinement._replace(readable=(*confinement.readable, folder)), why
-        return confinement._replace(writable=(*confinement.writable, folder)), None
+        # git runs what its hooks and settings say, at its user's next `git status`.
+        git = [path for path in [f"{folder}/.git"] if os.path.lexists(path)]
+        readable, writable = (*confinement.readable, *git), (*confinement.writable, folder)
+        return confinement._replace(readable=readable, writable=writable), None
 
     def _home(self, account: str, user: str | None) -> str:
         """It lasts, for the caches of pip and of drivers. No other user may enter the state folder."""

@@ -23,6 +23,8 @@ _SYSTEM = ("/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/sbin", "/usr")
 _SYSTEM_FOR_ROOT = ("/nix", "/opt", "/snap", "/var")  # any other user writes there only by an admin's leave
 # What the programs of a `bin` folder need, as a venv, conda and pyenv lay them out.
 _BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg", "envs", "versions", "version")
+# In a home. Many people keep these in a repository, and link to them.
+_START_UP = (".*", ".config/*", ".config/systemd/user/*", ".ssh/*", ".local/bin/*", "bin/*")
 
 
 def homes() -> list[str]:
@@ -79,7 +81,14 @@ def why_read_only(folder: str, confinement: Confinement, run_later: Iterable[str
         return "it belongs to the system"
     if any(part.startswith(".") or part == "bin" for part in Path(folder).parts):
         return "hidden folders and `bin` hold settings and programs"
-    given = {*confinement.programs, *run_later} - {"/", *confinement.private}
+    tops = (Path(folder), *Path(folder).parents[:-1])
+    if any(os.path.lexists(top / name) for top in tops for name in ("pyvenv.cfg", "conda-meta")):
+        return "it is an installation of Python"
+    linked = (path for home in homes() for pattern in _START_UP for path in Path(home).glob(pattern))
+    given = {*confinement.programs, *run_later, *(str(path) for path in linked if path.is_symlink())} - {
+        "/",
+        *confinement.private,
+    }
     for path in sorted({*given, *_real(given)}):
         if is_within(folder, [path]) or is_within(path, [folder]):
             return f"the agent or its user runs what is in {quoted(path)}"
