@@ -106,6 +106,7 @@ class Submit(Request[Submitted], frozen=True):
     spec: Task
     client_node: str | None = None
     is_fresh: bool = False  # its id is random and was never sent before, so no disk need be asked
+    resumes: Key | None = None  # the failed command whose checkpoints it begins with
 
     @property
     def key(self) -> Key:

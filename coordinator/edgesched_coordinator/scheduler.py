@@ -15,8 +15,9 @@ from edgesched._spec.models import Model
 from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.costs.persistence import CostRecords
+from edgesched_coordinator.data.checkpoints import Checkpoints
 from edgesched_coordinator.data.deletion import Tombstones
-from edgesched_coordinator.data.replication import checkpoint_files
+from edgesched_coordinator.data.log_ring import LogRing
 from edgesched_coordinator.deployments.controller import Deployments
 from edgesched_coordinator.effects import Answer, Effect, Open, Publish, Send
 from edgesched_coordinator.ledger.ledger import Ledger
@@ -81,6 +82,7 @@ class Scheduler(Queries):
         self._data = DataRequests(cluster, life.copies, self._tombstones)
         self._staging = Staging(cluster, life.copies, self._deployments)
         self._tasks = TaskRequests(life, self._adoption, self._effects, self._advance, self._write)
+        self._checkpoints, self._log_ring = Checkpoints(cluster, ledger, life.copies), LogRing(cluster)
         self._pending = PendingRequests(emit)
         self._finding = Finding(life, self._tasks.submissions, self._pending)
         # Until the scheduler is open, what members say waits here: only the ledger can tell what it means.
@@ -241,8 +243,10 @@ class Scheduler(Queries):
         self._ledger.write_usage(window_s, now)
         if self._deferred is None:
             self._life.tick(now)
+            self._checkpoints.tick(now)
+            self._effects += self._log_ring.tick()
             self._effects += map(Publish, self._costs.due(now))
-            self._life.copies.tick(checkpoint_files(self._table), self._staging.files(), now)
+            self._life.copies.tick(self._staging.files(), now)
             self._tombstones.tick(now)
             outcomes.review_outputs(self._life, now)
             self._deployments.is_stale |= bool(self._deployments.planner.groups)

@@ -1,4 +1,4 @@
-"""Reads a command's logs from the nodes that ran it, attempt after attempt, each byte once."""
+"""Reads a command's logs from the nodes that ran it or have a copy, attempt after attempt, each byte once."""
 
 import asyncio
 import contextlib
@@ -60,6 +60,7 @@ class _Position:
     rank: int
     node: str
     offset: int = 0
+    has_copy: bool = False  # another node has given all that it has of it
 
     def __str__(self) -> str:
         return f"the log {f'of rank {self.rank} ' * (len(self.place.members) > 1)}on {self.node}"
@@ -168,7 +169,7 @@ class LogReader:
         await self._on_event(Began(rank, tuple(member.node for member in place.members)))
         while True:
             may_go_on, offset = self._may_go_on(place), at.offset
-            if (error := await self._relay(at)) is None:
+            if (error := await self._relay_any(at)) is None:
                 return None
             if isinstance(error, TaskError):
                 if error.code not in ("not_found", "data_lost"):
@@ -176,24 +177,46 @@ class LogReader:
                 if error.code == "not_found" and not self._is_listed(place):
                     return None  # the node refused it
                 if error.code == "data_lost" or not may_go_on:  # else its Assign is on the way
-                    return await self._on_event(Missing(f"{at} is incomplete: {error.message}", False))
+                    why = "its node lost it, and its copy has no end" if at.has_copy else error.message
+                    why = error.message if error.code == "data_lost" else why
+                    return await self._on_event(Missing(f"{at} is incomplete: {why}", False))
             elif at.offset > offset:
                 continue  # a node hangs up on a reader that pauses for long
             else:
                 absent_s = time.monotonic() - self._absent_since.setdefault(at.node, time.monotonic())
                 why = f"{at} cannot be read: {error if self._is_up(at.node) else 'the node is down'}"
                 if not self._follow or (absent_s > _ABSENCE_S and not may_go_on):
-                    return await self._on_event(Missing(why, True))
+                    if at.has_copy:
+                        why = f"{at} may lack its last lines: that node is away, and this is its copy"
+                    return await self._on_event(Missing(why, not at.has_copy))
                 if absent_s > _ABSENCE_S:
                     await self._on_event(Delayed(why))
             await asyncio.sleep(_LATEST_S / 4)
 
-    async def _relay(self, at: _Position) -> TaskError | ConnectionError | None:
+    async def _relay_any(self, at: _Position) -> TaskError | ConnectionError | None:
+        """From the node that ran it, or from a copy. Returns why the first could not give it all."""
+        if not (is_up := self._is_up(at.node)) and await self._relay_copies(at):
+            return None
+        error = await self._relay(at, self._addresses.get(at.node, ()), follow=self._is_followed(at))
+        is_early = isinstance(error, TaskError) and error.code == "not_found" and self._may_go_on(at.place)
+        return None if error and is_up and not is_early and await self._relay_copies(at) else error
+
+    async def _relay_copies(self, at: _Position) -> bool:
+        """Whether one had its end."""
+        for holder in self._places.copies.get(at.node, ()):
+            if (error := await self._relay(at, holder.addresses, follow=False)) is None:
+                return True
+            at.has_copy |= isinstance(error, TaskError) and error.code == "data_lost"
+        return False
+
+    async def _relay(
+        self, at: _Position, addresses: Addresses, *, follow: bool
+    ) -> TaskError | ConnectionError | None:
         """Tells what one connection brings, and returns why that ended early."""
-        follow, places = self._is_followed(at), self._places
+        places = self._places
         request = ReadLog(places.service, places.report.id or "", at.place.attempt, at.offset, follow)
         try:
-            link = await dial(self._addresses.get(at.node, ()), self._connection.context, request)
+            link = await dial(addresses, self._connection.context, request)
         except ConnectionError as error:
             return error
         try:

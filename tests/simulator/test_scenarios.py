@@ -118,6 +118,9 @@ def test_a_node_that_takes_an_unreadable_ledger_for_empty_loses_a_result(monkeyp
     assert "VIOLATION never reopens" in play(SCENARIOS["unreadable_ledger_holds_a_result"])
 
 
-def test_a_sweep_that_overlooks_checkpoints_is_caught(monkeypatch):
-    monkeypatch.setattr("edgesched_coordinator.scheduler.checkpoint_files", lambda _: ())
-    assert "VIOLATION blobs kept" in play(SCENARIOS["checkpoint_outlasts_the_sweeps"])
+def test_dropping_a_checkpoint_that_is_needed_is_caught(monkeypatch):
+    monkeypatch.setattr(
+        "edgesched_coordinator.data.checkpoints.Checkpoints._older",
+        lambda self, key, _: list(self._cluster.catalog.checkpoints.get(key, {}).values()),
+    )
+    assert "VIOLATION checkpoint kept" in play(SCENARIOS["checkpoint_outlasts_the_sweeps"])

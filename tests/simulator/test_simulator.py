@@ -17,6 +17,7 @@ from edgesched._protocol.wire import Claim, Committed, Release
 from edgesched._spec.models import Model
 from edgesched._transport import link
 from edgesched_coordinator.cluster import concurrent, election, registry
+from edgesched_coordinator.data import checkpoints
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.data.replication import Replication
 from edgesched_coordinator.deployments import controller, group
@@ -47,7 +48,7 @@ from tests.simulator.timeline import Violation
 SEEDS = range(320)
 OF_SHARED_SITES = (
     *("changes kept", "no false conflict", "stays revoked"),
-    "resumes",
+    *("resumes", "checkpoint copied", "checkpoint kept", "never goes back"),
     "whole gangs",
     "gangs start together",
     "gangs succeed together",
@@ -79,6 +80,7 @@ MUST_OCCUR = [
     *("command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
     "preassigned attempt sent",
     *("conflict of a model", "conflict of a service"),
+    *("checkpoint recorded", "checkpoint dropped", "checkpoint left on disk"),
     *("data acknowledged with 2 copies", "deleted while a holder was down", "put again after a deletion"),
     "output passed on",
     *("model deployed", "model redeployed", "model rolled back", "model removed", "deploy given up"),
@@ -211,6 +213,40 @@ def never_look_for_other_groups(patch):
 
 def take_any_number_of_tasks(patch):
     patch.setattr(Table, "check_room", lambda *_: None)
+
+
+def record_a_checkpoint_that_has_one_copy(patch):
+    real = Replication.is_safe
+    patch.setattr(Replication, "is_safe", lambda self, one: bool(one.checkpoint) or real(self, one))
+
+
+def drop_a_checkpoint_before_the_next_is_copied(patch):
+    real = checkpoints.Checkpoints._review_live
+
+    def review(self, task, now):
+        self._drop(self._older(task.key, checkpoints.newest(self._cluster, task)))
+        real(self, task, now)
+
+    patch.setattr(checkpoints.Checkpoints, "_review_live", review)
+
+
+def drop_the_checkpoint_of_a_failed_task(patch):
+    def review(self, key, ended, now):
+        self._drop(checkpoints._held(self._cluster, key))
+
+    patch.setattr(checkpoints.Checkpoints, "_review_ended", review)
+
+
+def resume_only_from_what_an_attempt_reported(patch):
+    real = TaskAttempts.note_copied
+
+    def note_copied(self, by_rank):
+        had = self.history.checkpoints
+        real(self, by_rank)
+        self.history = replace(self.history, checkpoints=had)
+
+    patch.setattr(TaskAttempts, "note_copied", note_copied)
+    patch.setattr(checkpoints, "newest", lambda cluster, task: task.attempts.history.checkpoints)
 
 
 def lose_checkpoints_with_the_coordinator(patch):
@@ -398,6 +434,10 @@ def pass_on_an_output_before_it_is_recorded(patch):
         (let_the_newer_term_win, "not displaced"),
         (never_look_for_other_groups, "one coordinator"),
         (take_any_number_of_tasks, "bounded"),
+        (record_a_checkpoint_that_has_one_copy, "checkpoint copied"),
+        (drop_a_checkpoint_before_the_next_is_copied, "checkpoint kept"),
+        (drop_the_checkpoint_of_a_failed_task, "checkpoint kept"),
+        (resume_only_from_what_an_attempt_reported, "never goes back"),
         (lose_checkpoints_with_the_coordinator, "resumes"),
         (send_every_member_the_part_of_rank_0, "whole gangs"),
         (plan_as_if_nothing_were_held, "no refusal in calm"),

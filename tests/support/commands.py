@@ -56,7 +56,7 @@ class CommandNode:
         settings = Settings(state_dir=folder / name, bind="127.0.0.1", functions={"eval": "builtins:eval"})
         local = [LocalDevice(one, selector=one.id[-1] if one.type == "gpu" else "") for one in devices]
         node, uplink, records = LocalNode(identity, profile), Uplink(), RecordStore(folder / name)
-        store, logs = BlobStore(folder / name, settings.cache_bytes), Logs(folder / name)
+        store, logs = BlobStore(folder / name, settings.cache_bytes), Logs(folder / name, node)
         logs.open = self._open_log
         fetcher, meter = BlobFetcher(store, node.context, self.send), NodeMeter(profile, records, self.send)
         self.context = DriverContext(
@@ -67,7 +67,9 @@ class CommandNode:
         uplink.opened(self)
         uplink.welcomed((), by_another=True)
         roles = SimpleNamespace(leader=None)
-        dispatcher = Dispatcher(name, uplink, None, store, logs, self.runner, None, roles, None, None, None)
+        dispatcher = Dispatcher(
+            name, uplink, None, store, fetcher.snapshots, logs, self.runner, None, roles, None, None, None
+        )
         self.listening = asyncio.create_task(Listener(node, dispatcher.serve, log_only).run(self.socket))
 
     def send(self, message):
@@ -80,7 +82,9 @@ class CommandNode:
 
     def _open_log(self, assign, hold):
         streams = self.printed[assign.attempt] = {1: bytearray(), 2: bytearray()}
-        return SimpleNamespace(write=lambda stream, data: streams[stream].extend(data), close=lambda: None)
+        return SimpleNamespace(
+            write=lambda stream, data: streams[stream].extend(data), close=lambda: None, backlog=(), name=""
+        )
 
 
 class Attempt:

@@ -20,6 +20,7 @@ from edgesched_agent.serving.node_serving import NodeServing
 from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.ledger_file import LedgerDamaged, LedgerFile, LedgerUnwritable
+from edgesched_agent.storage.logs.archive import Logs
 from edgesched_agent.storage.record_store import RecordStore
 from edgesched_agent.storage.vote_file import VoteFile
 from edgesched_coordinator.node.ledger_holder import (
@@ -65,6 +66,7 @@ class Membership:
     votes: VoteFile
     store: BlobStore
     fetcher: BlobFetcher
+    logs: Logs
     meter: NodeMeter
     runner: Runner
     serving: NodeServing
@@ -125,6 +127,8 @@ class Membership:
                     self.runner.prefetcher.hint(prefetch)
                 case Transfer(wire.Keep() as keep):
                     session.copies.start(self.fetcher.keep(keep))
+                case Transfer(wire.Neighbours() as neighbours):
+                    self.logs.set_neighbours(neighbours)
                 case Transfer(wire.Measure() as measure) if not session.probes.full():
                     session.probes.put_nowait(measure)
                 case Joined(welcome, by_another):

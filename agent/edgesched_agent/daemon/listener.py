@@ -36,6 +36,7 @@ from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.identity import HOW_TO_REJOIN, LEFT_OUT
 from edgesched_agent.storage.logs.archive import Logs
 from edgesched_agent.storage.record_store import RecordStore
+from edgesched_agent.storage.snapshots.store import Snapshots
 from edgesched_coordinator.ledger.recovery import RETURN_S
 from edgesched_coordinator.tasks.permissions import require_operator
 
@@ -170,6 +171,7 @@ class Dispatcher:
     uplink: Uplink
     advertiser: Advertiser
     store: BlobStore
+    snapshots: Snapshots
     logs: Logs
     runner: Runner
     serving: NodeServing
@@ -190,6 +192,10 @@ class Dispatcher:
                 link.send(self.election.answer(opening))
             case wire.Download():
                 await serve_download(link, opening, self.store, None)
+            case wire.ReadSnapshot():
+                await self.snapshots.serve(link, opening)
+            case wire.CopyLogs():
+                await self.logs.take_copies(link)
             case wire.Sample():
                 await serve_sample(link, opening)
             case wire.JoinGang():

@@ -99,7 +99,7 @@ async def run_node(
     votes = VoteFile(settings.state_dir)
     store = BlobStore(settings.state_dir, settings.cache_bytes, uplink.send)
     fetcher = BlobFetcher(store, node.context, uplink.send)
-    logs = Logs(settings.state_dir)
+    logs = Logs(settings.state_dir, node)
 
     # What runs tasks and answers inference requests.
     def make_replicas() -> "Replicas":
@@ -167,7 +167,7 @@ async def run_node(
         )
 
     membership = Membership(
-        node, uplink, advertiser, records, ledger, votes, store, fetcher, meter, runner, serving, warn
+        node, uplink, advertiser, records, ledger, votes, store, fetcher, logs, meter, runner, serving, warn
     )
     keyring = Keyring(node, settings.state_dir, records, warn)
     peers = Peers(node, settings.peers, records, keyring, warn)
@@ -192,7 +192,18 @@ async def run_node(
     # Who may call it, and how it stops.
     services = ServiceLogins(records)
     dispatcher = Dispatcher(
-        identity.name, uplink, advertiser, store, logs, runner, serving, roles, election, services, keyring
+        identity.name,
+        uplink,
+        advertiser,
+        store,
+        fetcher.snapshots,
+        logs,
+        runner,
+        serving,
+        roles,
+        election,
+        services,
+        keyring,
     )
     listener = Listener(node, dispatcher.serve, warn)
     proxy = MqttProxy(
@@ -223,6 +234,7 @@ async def run_node(
         ):  # last first
             closing.push_async_callback(close)
         await ledger.open()
+        await runner.recovered()
         await votes.open()
         advertiser.load = await sensors.read()
         gc.freeze()  # what the imports made lives for ever, and need not be scanned
@@ -241,6 +253,7 @@ async def run_node(
             group.create_task(AdvertPublisher(settings, node, uplink, advertiser, warn).run())
             group.create_task(meter.run())
             group.create_task(logs.run())
+            group.create_task(fetcher.snapshots.run())
             group.create_task(records.keep_saved())
             group.create_task(health.run())
             group.create_task(environment.run(runner.pool.renew_kernel_workers))

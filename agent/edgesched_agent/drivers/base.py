@@ -72,6 +72,9 @@ class Driver(ABC):
     async def close(self) -> None:
         """The agent is stopping. Ends every attempt."""
 
+    async def recovered(self) -> None:  # noqa: B027
+        """Returns once what an earlier run of the agent left is in the store."""
+
     def preempt(self, number: int, grace_s: float, *, protected: bool) -> None:
         """Only for a `batch` kind, which may take the grace time, after its minimum runtime if `protected`.
 

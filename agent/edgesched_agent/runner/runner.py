@@ -22,6 +22,7 @@ from edgesched_agent.staging.writeback import Writeback
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched_coordinator.node import attempts
 
+_RECOVERY_S = 3.0  # a larger checkpoint is reported after the node has joined
 _LAST_SAVES_S = 10.0  # what is still unsaved after this has its recipe
 
 
@@ -59,6 +60,13 @@ class Runner:
     @property
     def is_busy(self) -> bool:
         return self.attempts.is_busy
+
+    async def recovered(self) -> None:
+        """So that the coordinator hears of a recovered checkpoint when it hears that its attempt is over."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RECOVERY_S):
+                for driver in self._drivers.values():
+                    await driver.recovered()
 
     def set_devices(self, devices: Sequence[LocalDevice]) -> None:
         self.pool.set_devices(devices)

@@ -1,7 +1,7 @@
 """Keeps as many copies of each holding as it is due, on nodes that suit it, and drops the rest.
 
-A holding says itself how many copies it wants, and for how long. Only the files of kernels, models and
-checkpoints are instead kept for as long as a record names them.
+A holding says itself how many copies it wants, and for how long. Only the files of kernels and models are
+instead kept for as long as a record names them, and checkpoints as `checkpoints` decides.
 """
 
 from collections import Counter, deque
@@ -11,7 +11,6 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from edgesched._errors import Failure, TaskError
-from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.data import NO_BLOB, Holding, make_ref
 from edgesched._protocol.kernels import Kernel
 from edgesched._protocol.wire import Discard, Keep, NotKept, Source, StoreChanged
@@ -20,7 +19,6 @@ from edgesched._spec.models import Version
 from edgesched._text import size_text
 from edgesched_coordinator.deployments.candidates import sites_on
 from edgesched_coordinator.effects import Emit, Send
-from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.placement.score import source
 from edgesched_coordinator.state.catalog import Group, Spread
 from edgesched_coordinator.state.cluster_state import ClusterState
@@ -76,16 +74,6 @@ def version_files(version: Version) -> Iterator[File]:
     return (
         File(one.digest, one.size_bytes, lambda node: bool(sites_on(node, version))) for one in version.files
     )
-
-
-def checkpoint_file(packed: Checkpoint) -> File:
-    return File(packed.digest, packed.size_bytes, _any_node)
-
-
-def checkpoint_files(table: Table) -> Iterator[File]:
-    """Of the unfinished tasks."""
-    for task in table.tasks.values():
-        yield from map(checkpoint_file, filter(None, task.attempts.history.checkpoints))
 
 
 def deployed_files(cluster: ClusterState) -> Iterator[File]:
@@ -184,15 +172,12 @@ class Replication:
             self._answered(ref, node)
         self._rests_until.pop(node, None)
 
-    def tick(self, checkpoints: Iterable[File], staged: Iterable[File], now: float) -> None:
+    def tick(self, staged: Iterable[File], now: float) -> None:
         """`staged` files are to be kept too, though no record names them yet."""
         if now < self._review_at:
             return
-        self._review_at, checkpoints = now + _REVIEW_S, list(checkpoints)
-        # A new checkpoint has but one copy, so it waits for no absent node.
-        for file in checkpoints:
-            self.secure(file.holding, now, file.suits)
-        self.review(chain(staged, deployed_files(self._cluster), checkpoints), now)
+        self._review_at = now + _REVIEW_S
+        self.review(chain(staged, deployed_files(self._cluster)), now)
 
     def review(self, files: Iterable[File], now: float) -> None:
         """`files` are all that records name."""

@@ -65,6 +65,8 @@ def rank_of(task: TaskState, body: bytes = b"") -> bytes:
     """A final state beats a live one, then the later attempt wins, then a hash. `body` is a final one's."""
     state = _STATE_RANKS[task.report.state] if task.report else 0
     tail = hashlib.blake2b(body, digest_size=8).digest() if state else task.ledger.fingerprint[:8]
+    if not state and (copied := task.attempts.history.copied):  # it rises with each that is recorded
+        tail += sum((one.dispatches << 32) + one.serial + 1 for one in copied if one).to_bytes(12)
     return bytes([state]) + task.attempts.dispatches.to_bytes(4) + tail
 
 

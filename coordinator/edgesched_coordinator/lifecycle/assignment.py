@@ -5,6 +5,7 @@ from itertools import zip_longest
 from msgspec.structs import replace
 
 from edgesched._protocol.wire import Assign, Launch
+from edgesched_coordinator.data import checkpoints
 from edgesched_coordinator.fairshare.conversion import limit_s
 from edgesched_coordinator.placement.score import send_for
 from edgesched_coordinator.state.cluster_state import ClusterState
@@ -17,9 +18,9 @@ def assignments(leader: Attempt, cluster: ClusterState, now: float) -> list[Assi
         return [_assignment(leader, None, cluster, now)]
     task, members = leader.task, (leader, *leader.followers)
     holders, assigns = tuple(member.slot.node.holder() for member in members), []
-    for rank, (member, packed) in enumerate(zip_longest(members, task.attempts.history.checkpoints)):
+    for rank, (member, packed) in enumerate(zip_longest(members, checkpoints.newest(cluster, task))):
         checkpoint = send_for(packed, member.slot.node, cluster, now) if packed else None
-        launch = Launch(rank, holders, task.attempts.starts, checkpoint)
+        launch = Launch(rank, holders, task.attempts.starts, checkpoint, packed)
         assigns.append(_assignment(member, launch, cluster, now))
     return assigns
 

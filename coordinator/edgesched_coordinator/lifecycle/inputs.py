@@ -5,10 +5,14 @@ from edgesched._protocol.data import Holding
 from edgesched._protocol.records import Service
 from edgesched._spec import limits
 from edgesched._text import quoted
+from edgesched_coordinator.data import checkpoints
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.placement.placement import Placement
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.tasks.state import TaskState
+
+_CHECKPOINT_PAUSE_S = 5.0
+_OTHER_RANKS_S = 30.0
 
 
 class _NotYet(Exception):
@@ -79,8 +83,14 @@ def check(
             return False
         name = quoted(task.spec.entry)
         raise TaskError("data_lost", f"no node that is up holds the file of the kernel {name}; add it again")
-    if ready and lacks_checkpoint(cluster, task):
+    if ready and checkpoints.is_lacking(cluster, task):
         if now < awaited_until(cluster, task):
+            return False
+        if checkpoints.fall_back(cluster, task):
+            return True
+        # Both its holders may be well, beyond a partition, and a failure here would stop the task there too.
+        if any(task.attempts.history.copied) and not all(node.up for node in cluster.nodes.values()):
+            task.attempts.fits_by = now + _CHECKPOINT_PAUSE_S
             return False
         raise TaskError("data_lost", "no node that is up holds the task's checkpoint")
     return ready
@@ -89,9 +99,18 @@ def check(
 def awaited_until(cluster: ClusterState, task: TaskState) -> float:
     """How long a task that is not ready waits for a node to come back with what it lacks."""
     data = (data_awaited_until(cluster, arg.ref) for arg in task.spec.args if arg.ref)
-    return max(cluster.expects_nodes_until(), task.attempts.fits_by * lacks_checkpoint(cluster, task), *data)
+    return max(
+        cluster.expects_nodes_until(), task.attempts.fits_by * checkpoints.is_lacking(cluster, task), *data
+    )
 
 
-def lacks_checkpoint(cluster: ClusterState, task: TaskState) -> bool:
-    saved = task.attempts.history.checkpoints
-    return bool(saved) and any(one and not cluster.catalog.copies(one.digest) for one in saved)
+def awaits_other_ranks(cluster: ClusterState, task: TaskState, now: float) -> bool:
+    """Whether members of its last gang, which may have lost rank 0, could still be saving checkpoints."""
+    attempts = task.attempts
+    nodes = (cluster.nodes.get(name) for run in attempts.history.runs[-1:] for name in run.nodes[1:])
+    if any(one.task is task for node in nodes if node for one in node.attempts.values()):
+        attempts.ranks_by = attempts.ranks_by or now + _OTHER_RANKS_S
+        if now < attempts.ranks_by:
+            return True
+    attempts.ranks_by = 0.0
+    return False

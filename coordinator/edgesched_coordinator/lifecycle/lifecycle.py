@@ -18,6 +18,7 @@ from edgesched._protocol.data import Holding
 from edgesched._protocol.wire import Row
 from edgesched._spec.models import outcome_of
 from edgesched._spec.task import Report, State, Task
+from edgesched_coordinator.data import checkpoints
 from edgesched_coordinator.data.prefetch import PrefetchHints
 from edgesched_coordinator.data.replication import Replication
 from edgesched_coordinator.effects import Announce, Emit
@@ -44,6 +45,7 @@ from edgesched_coordinator.tasks.state import TaskState
 ADOPTION_WAIT_S = 1.0  # for a node to report an attempt, before the task is run again, if it may
 _REVOTE_S = 1.0
 _RELOAD_S = 1.0
+_RANKS_PAUSE_S = 0.1
 _CAUSE_CHARACTERS = 500
 _NEVER_ASKED = frozenset({"cancelled", "dependency_failed"})
 
@@ -226,6 +228,8 @@ class Lifecycle:
         """`row` is given where another coordinator ended it, with its `copies` if it is safe."""
         spec = task.spec
         report, payload = (report, ()) if row else payloads.split(report)
+        if report.state == "failed" and task.traits.batch and not row:
+            report = checkpoints.with_hint(self.cluster, task, report)
         self._finish(task, report, now)
         row = row or to_row(task, now)
         self._table.retire(task, replace(row, payload=payload) if payload else row, now, copies)
@@ -278,8 +282,8 @@ class Lifecycle:
         self.ledger.results.let_go(task)
         self.cluster.failed_on.pop(task, None)
         task.graph.earlier.clear()
-        if task.traits.batch:
-            task.attempts.history = replace(task.attempts.history, checkpoints=())
+        if task.traits.batch and report.state != "failed":
+            task.attempts.history = replace(task.attempts.history, checkpoints=(), copied=())
         if task.graph.dependents:
             self._changed.append(task)
 
@@ -382,7 +386,7 @@ class Lifecycle:
         """If not, the task is blocked again."""
         cluster, attempts = self.cluster, task.attempts
         gone = not all(map(cluster.catalog.holding, task.bound.blobs))
-        lacks_checkpoint = inputs.lacks_checkpoint(cluster, task)
+        lacks_checkpoint = checkpoints.is_lacking(cluster, task)
         if gone or lacks_checkpoint or not cluster.has_file(task, slot.device):  # lost while it waited
             transitions.take(task, "block")
             attempts.fits_by = max(attempts.fits_by, now + LOST_AFTER_S * lacks_checkpoint)
@@ -390,6 +394,9 @@ class Lifecycle:
         elif self.lacks_voters(task):
             transitions.take(task, "block")
             self._changed.append(task)
+        elif task.spec.gang_size > 1 and inputs.awaits_other_ranks(cluster, task, now):
+            transitions.take(task, "block")
+            self.pause(task, now + _RANKS_PAUSE_S)
         return task.phase == "queued"
 
 

@@ -10,7 +10,7 @@ A command on one node is a gang of one. Every member goes down this table, and s
     starting    choose the address, and say Begin
     running     at any failure, say Stop or Preempt     stop when told, or when the link ends
     ended       wait for every Finished, and judge      say Finished, and wait for Ready or the link's end
-    saving      if it is to run again: say Ready, save  save
+    saving      unless it succeeded: say Ready, save    save
     flushing                                            then say Finished again, with the checkpoint
     saved       wait for every checkpoint               wait for the link's end
     done        report, and end the links               report
@@ -22,7 +22,6 @@ or been silent for SILENCE_S.
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Literal, NamedTuple
@@ -32,7 +31,6 @@ from edgesched._protocol.commands import Checkpoint, Exit
 from edgesched._protocol.wire import Assign, Begin, Finished, Message, Preempt, Ready, Stop
 from edgesched._spec.task import Timings
 from edgesched_coordinator.data.blob_cache import BlobCache
-from edgesched_coordinator.data.replication import checkpoint_file
 from edgesched_coordinator.node import gang_effects as do
 from edgesched_coordinator.node.gang_effects import Effect
 
@@ -128,8 +126,6 @@ class Member(ABC):
     def saved(self, packed: Checkpoint | None, now: float) -> list[Effect]:
         """None leaves the next attempt the checkpoint that this one had."""
         self._phase, self._checkpoints[self._launch.rank] = "saved", packed
-        if packed:  # the coordinator discards one that no task names, as none does until rank 0 reports
-            self._blobs.protected_refs[checkpoint_file(packed).ref] += 1
         if self._launch.rank:  # rank 0's report must not overtake this node's word that it has the file
             self._phase = "flushing"
             self._emit(do.Flush())
@@ -181,8 +177,6 @@ class Member(ABC):
 
     def _report(self, end: End) -> None:
         if self._phase != "done":
-            if packed := self._checkpoints.get(self._launch.rank):
-                self._blobs.protected_refs -= Counter([checkpoint_file(packed).ref])
             self._emit(do.Report(self._finished(end)))
             self._phase = "done"
 
@@ -281,9 +275,7 @@ class Leader(Member):
         end, blamed = verdict(self._ends, self._cause)
         if end.failure and blamed is not None and self._others:
             end = End(Failure(end.failure.code, f"{self._name(blamed)}: {end.failure.message}"), end.code)
-        may_be_retried = end.failure and end.failure.code in ("crashed", "lost") and self._assign.task.retries
-        will_resume = (end.failure is _PREEMPTED or may_be_retried) and self._has_begun
-        if will_resume and not (self._is_unwanted or self._is_closing):
+        if end.failure and self._has_begun and not (self._is_unwanted or self._is_closing):
             self._phase, self._outcome = "saving", end
             self._tell_all(Ready())
             self._emit(do.Save())
@@ -376,7 +368,7 @@ class Follower(Member):
     def disconnected(self, rank: int, reason: str, now: float) -> list[Effect]:
         self._link_has_ended = True
         is_lost = self._phase in ("preparing", "ready", "running")  # or rank 0 closed it, as all is over
-        self._decide(must_save=is_lost and self._assign.task.retries > 0)
+        self._decide(must_save=self._has_begun and (is_lost or self._outcome.failure is not None))
         if is_lost and not self._was_told_to_stop:
             problem = f"the link to {self._name(0)} ended: {reason}"
             self._emit(do.Note(f"stopping, because {problem}"))

@@ -30,7 +30,7 @@ class Terminate(Struct, frozen=True):
 
 
 class Save(Struct, frozen=True):
-    """Pack the checkpoint folder into the node's store. Then `saved`."""
+    """Save the checkpoint folder into the node's store. Then `saved`."""
 
 
 class Flush(Struct, frozen=True):

@@ -60,9 +60,9 @@ class Joined(Struct, frozen=True):
 
 
 class Transfer(Struct, frozen=True):
-    """Fetch this data from another node, or measure the link to it."""
+    """Fetch this data from another node, measure the link to it, or send it the logs."""
 
-    request: wire.Keep | wire.Prefetch | wire.Measure
+    request: wire.Keep | wire.Prefetch | wire.Measure | wire.Neighbours
 
 
 class Beat(Struct, frozen=True):
@@ -163,7 +163,7 @@ class Member:
                 self._cache.discard(ref, digest, version)
             case wire.Needed(digests):
                 self._cache.needed = frozenset(digests)
-            case wire.Keep() | wire.Prefetch() | wire.Measure():
+            case wire.Keep() | wire.Prefetch() | wire.Measure() | wire.Neighbours():
                 return [Transfer(message)]
             case wire.Host():
                 self._serving.host(message)

@@ -147,8 +147,10 @@ def take_spec(task: TaskState, spec: Task) -> None:
 
 
 def drop_payload(task: TaskState) -> None:
-    """A task that has ended keeps no arguments and no source."""
+    """A task that has ended keeps no arguments and no source. A command that failed may be retried."""
     spec = task.spec
+    if task.traits.batch and task.report and task.report.state == "failed":
+        return
     task.spec = replace(spec, args=(), inputs=(), options=(), argv=(), env={}, source=spec.source and "-")
 
 

@@ -7,6 +7,7 @@ from edgesched._protocol.records import Service
 from edgesched._spec import limits
 from edgesched._spec.task import Report, Task
 from edgesched._text import quoted, size_text, suggestion
+from edgesched_coordinator.data.checkpoints import to_resume
 from edgesched_coordinator.effects import Answer, Effect
 from edgesched_coordinator.events import Submitted
 from edgesched_coordinator.ledger.clashes import other_key
@@ -73,6 +74,9 @@ class TaskRequests:
         task = TaskState(
             service, account, now, request.client_node, spec, Queueing(order), ledger, Graph(awaited)
         )
+        if request.resumes:
+            failed = self._table.known(request.resumes, now)
+            task.attempts.note_checkpoints(to_resume(self._life.cluster, failed))
         ready = inputs.check(self._life.cluster, self._life.placement, task, now)
         self._life.admit(task, earlier, now, ready=ready)
         self._life.advance(now)

@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
+from edgesched._protocol.commands import RankCheckpoint
 from edgesched._protocol.data import Holding, Purpose, deleted_ref, merged, tombstone_ref
 from edgesched._protocol.wire import Discard, StoreChanged
 
@@ -50,6 +51,7 @@ class Catalog:
         self.away: dict[str, float] = {}  # the nodes that have left, and when
         self.undeleted: list[tuple[str, Discard]] = []  # copies of deleted data, for their nodes to drop
         self.seen: set[str] = set()  # the nodes whose stores are known
+        self.checkpoints: dict[tuple[str, str], dict[str, RankCheckpoint]] = {}  # by task and ref
         self._entries: dict[str, _Entry] = {}
         self._copies: dict[str, Names] = {}  # by digest, caches included
         self._has_tombstones = False
@@ -97,6 +99,10 @@ class Catalog:
     def drop_ref(self, ref: str) -> None:
         if entry := self._entries.pop(ref, None):
             self._leave_group(entry)
+            if owned := entry.holding.checkpoint:
+                del self.checkpoints[key := (owned.service, owned.id)][ref]
+                if not self.checkpoints[key]:
+                    del self.checkpoints[key]
 
     # Queries
 
@@ -142,6 +148,8 @@ class Catalog:
             return
         if (entry := self._entries.get(ref)) is None:
             self._entries[ref] = _Entry(holding, now, self._join_group(holding, self._plus(_NONE, node)))
+            if owned := holding.checkpoint:
+                self.checkpoints.setdefault((owned.service, owned.id), {})[ref] = owned
         else:
             known, (_, _, holders, outdated) = entry.holding, entry.group.spread
             if holding.version < known.version:

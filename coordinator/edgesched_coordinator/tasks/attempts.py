@@ -1,6 +1,6 @@
 """A task's attempts: what became of each, the present one, and when the next may start."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
@@ -53,6 +53,7 @@ class TaskAttempts(Struct, eq=False):
     held_until: float = 0.0  # for cleaner or cheaper power
     fits_by: float = 0.0  # until then, the node that it was accepted for may be one that is not known yet
     restores_by: float = 0.0  # once its checkpoint could not be fetched: until when that is tried again
+    ranks_by: float = 0.0  # until when it waits for the members of its last gang to end
 
     # While an attempt is in doubt: since when, and until when even a task with a try left waits for its node.
     missed_at: float = 0.0
@@ -111,7 +112,8 @@ class TaskAttempts(Struct, eq=False):
         is_later = (history.preemptions, dispatches) > (ours.preemptions, self.dispatches)
         older, newer = (ours, history) if is_later and not self.device else (history, ours)
         runs = (*[run for run in older.runs if run not in newer.runs], *newer.runs)[-limits.LOGGED_ATTEMPTS :]
-        self.history = replace(newer, runs=runs, checkpoints=ours.checkpoints)
+        self.history = replace(newer, runs=runs, checkpoints=ours.checkpoints, copied=ours.copied)
+        self.note_copied(history.copied)
         if is_later:
             self.note_checkpoints(history.checkpoints)
         self.dispatches = max(self.dispatches, dispatches)
@@ -145,9 +147,13 @@ class TaskAttempts(Struct, eq=False):
             self.history = replace(self.history, devices=tuple(held))
 
     def note_checkpoints(self, by_rank: Iterable[Checkpoint | None]) -> None:
-        """A rank with None keeps the one that it had."""
-        pairs = zip_longest(by_rank, self.history.checkpoints)
-        self.history = replace(self.history, checkpoints=tuple([new or old for new, old in pairs]))
+        self.history = replace(self.history, checkpoints=_newer(by_rank, self.history.checkpoints))
+
+    def note_copied(self, by_rank: Sequence[Checkpoint | None]) -> None:
+        """These have two copies."""
+        if any(by_rank):
+            self.history = replace(self.history, copied=_newer(by_rank, self.history.copied))
+            self.note_checkpoints(by_rank)
 
     def _tidy(self) -> None:
         """Brings the history into line with the records."""
@@ -158,3 +164,11 @@ class TaskAttempts(Struct, eq=False):
         self.history = replace(self.history, preemptions=preemptions, runs=runs, devices=devices)
         if forgotten := unstarted[:-_UNSTARTED_KEPT]:
             self.records = tuple([one for one in self.records if one.number not in forgotten])
+
+
+def _newer(
+    new: Iterable[Checkpoint | None], old: Iterable[Checkpoint | None]
+) -> tuple[Checkpoint | None, ...]:
+    """Of each rank."""
+    pairs = zip_longest(new, old)
+    return tuple([one if one and not (had and had.order > one.order) else had for one, had in pairs])

@@ -3,7 +3,8 @@
 from collections import Counter
 
 from edgesched._protocol.views import DrainView, ModelView
-from edgesched_coordinator.data.replication import checkpoint_files, deployed_files
+from edgesched_coordinator.data.checkpoints import kept_holdings
+from edgesched_coordinator.data.replication import deployed_files
 from edgesched_coordinator.deployments.candidates import is_open
 from edgesched_coordinator.fairshare.live_arbiter import protected_until
 from edgesched_coordinator.state.nodes import Attempt, Node
@@ -24,8 +25,8 @@ def drain_views(sources: Sources, models: list[ModelView], now: float) -> dict[s
     files = {
         noun: {file.ref: file for file in kept if ready.isdisjoint(catalog.holders(file.ref))}.values()
         for noun, kept in (
-            ("checkpoint", checkpoint_files(sources.table)),
-            ("deployed file", deployed_files(cluster)),
+            ("checkpoint", kept_holdings(cluster)),
+            ("deployed file", (file.holding for file in deployed_files(cluster))),
         )
     }
     counts: Counter[tuple[str, str]] = Counter()  # by node and purpose, of the data that is yet to move

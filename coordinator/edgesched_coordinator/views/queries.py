@@ -15,10 +15,12 @@ from edgesched._protocol.usage import PolicyView, UsageView
 from edgesched._spec.models import Model
 from edgesched._spec.task import Report, Task
 from edgesched._text import quoted, suggestion
+from edgesched_coordinator.data.log_ring import copy_holders
 from edgesched_coordinator.deployments import versions
 from edgesched_coordinator.deployments.candidates import is_open
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.lifecycle import inputs
+from edgesched_coordinator.tasks.retry import retried
 from edgesched_coordinator.usage.report import statement
 from edgesched_coordinator.views import copies, explain, models, run_times, status
 from edgesched_coordinator.views.drains import drain_views
@@ -61,6 +63,9 @@ class Queries:
         newest = self._table.newest(service.name, limit, live_only, now)
         return explain.task_views(self._sources, newest, now)
 
+    def retried(self, key: Key, new_id: str | None, now: float) -> Task:
+        return retried(self._table.known(key, now), new_id)
+
     def log_places(self, key: Key, report: Report, now: float) -> wire.LogPlaces:
         task = self._table.known(key, now)
         spec, history = task.spec, task.attempts.history
@@ -73,7 +78,8 @@ class Queries:
             return node.holder() if node and node.up else wire.Holder(name, ())
 
         places = tuple(wire.LogPlace(run.attempt, tuple(map(holder, run.nodes))) for run in history.runs)
-        return wire.LogPlaces(task.service.name, report, spec.gang_size, places, history.preemptions)
+        copies = copy_holders(self._cluster, {name for run in history.runs for name in run.nodes})
+        return wire.LogPlaces(task.service.name, report, spec.gang_size, places, history.preemptions, copies)
 
     def forecast(
         self, service: Service, spec: Task, client_node: str | None, now: float

@@ -206,6 +206,13 @@ class ListModels(Tagged, frozen=True):
     """Answered with `ModelView`s."""
 
 
+class Retry(Tagged, frozen=True):
+    """Answered with the `Report` of the new task."""
+
+    id: str
+    new_id: str | None = None
+
+
 class LocateLogs(Tagged, frozen=True):
     id: str
 
@@ -221,6 +228,7 @@ class LogPlaces(Struct, frozen=True):
     gang_size: int
     attempts: tuple[LogPlace, ...]  # the latest last
     preemptions: int = 0
+    copies: dict[str, tuple[Holder, ...]] = {}  # by node: where else to look for its logs
 
 
 class ResolveConflict(Tagged, frozen=True):
@@ -283,6 +291,7 @@ Request = (
     | RemoveModel
     | ListModels
     | LocateLogs
+    | Retry
     | ResolveConflict
     | ApplyPolicy
     | GetPolicy

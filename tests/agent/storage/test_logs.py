@@ -26,7 +26,7 @@ def assign(attempt=1):
 
 @contextlib.asynccontextmanager
 async def running(folder):
-    logs = Logs(folder)
+    logs = Logs(folder, node=None)
     async with asyncio.timeout(30), asyncio.TaskGroup() as group:
         saving = group.create_task(logs.run())
         await asyncio.sleep(0)
@@ -115,7 +115,7 @@ def test_a_burst_that_outruns_the_disk_is_saved_whole(tmp_path, monkeypatch):
             writer.write(1, data)
             writer.close()
             await until(lambda: not writer.backlog)
-            return await read(Logs(tmp_path))
+            return await read(Logs(tmp_path, node=None))
 
     assert text(asyncio.run(story())) == data
 
@@ -172,12 +172,12 @@ def test_a_damaged_log_gives_what_is_sound_and_says_so(tmp_path, damage, kept, c
         writer.write(1, b"one")  # as commands do, while their agent stops
         writer.write(2, b"two")
         writer.close()
-        assert text(await read(Logs(tmp_path))) == b"onetwo"
+        assert text(await read(Logs(tmp_path, node=None))) == b"onetwo"
         (path,) = tmp_path.glob("logs/*/*")
         path.write_bytes(damage(path.read_bytes()))
         printed = []
         with pytest.raises(TaskError, match=cause):
-            await read(Logs(tmp_path), into=printed)
+            await read(Logs(tmp_path, node=None), into=printed)
         assert text(printed) == kept
 
     asyncio.run(story())
@@ -213,7 +213,7 @@ def test_on_a_full_disk_the_end_waits_in_memory_until_there_is_room(tmp_path, mo
             meanwhile = text(await read(logs))
             disk.free()
             await until(lambda: not writer.backlog)
-        assert text(await read(Logs(disk.folder))) == meanwhile
+        assert text(await read(Logs(disk.folder, node=None))) == meanwhile
         return meanwhile
 
     with small_disk(tmp_path / "disk") as disk:

@@ -1,16 +1,16 @@
 """When a node counts as drained, and what avoids it meanwhile."""
 
-from edgesched._protocol.commands import Checkpoint, Exit
+from edgesched._protocol.commands import Checkpoint, Exit, RankCheckpoint
+from edgesched._protocol.data import checkpoint_holding
 from edgesched._protocol.records import OPERATOR_SERVICE, Drain
 from edgesched._protocol.wire import ChooseHolders, Finished, StoreChanged
 from edgesched._spec.schema import parse_task
 from edgesched._spec.task import Timings
 from edgesched_coordinator import events
-from edgesched_coordinator.data.replication import checkpoint_file
 from tests.support.scheduler import FakeMesh
 
 PACKED = Checkpoint("c" * 64, 2048)
-HOLDING = checkpoint_file(PACKED).holding
+HOLDING = checkpoint_holding(RankCheckpoint("operator", "t", 0, PACKED))
 
 
 def drain(mesh, *names):

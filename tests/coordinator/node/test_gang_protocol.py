@@ -9,7 +9,6 @@ from edgesched._protocol.commands import Checkpoint
 from edgesched._protocol.wire import Assign, Begin, Demand, Holder, Launch, Ready, Source, Stop, Terms
 from edgesched._spec.task import Task
 from edgesched_coordinator.data.blob_cache import BlobCache
-from edgesched_coordinator.data.replication import checkpoint_file
 from edgesched_coordinator.node import gang
 from edgesched_coordinator.node import gang_effects as do
 
@@ -68,7 +67,8 @@ def test_a_timeout_counts_from_the_start_and_outlasts_a_later_reason():
     leader = running_alone(timeout_s=3)
     assert leader.wake(3.9) == [] and leader.wake(4) == [do.Terminate(None)]
     leader.preempt(1, False, 4)
-    finished = leader.exited(gang.End(STOPPED, 143), 5)[-1].finished
+    assert leader.exited(gang.End(STOPPED, 143), 5)[-1] == do.Save()
+    finished = leader.saved(None, 5)[-1].finished
     assert (finished.failure.code, finished.preempted, finished.timings.run) == ("timeout", False, 4000)
 
 
@@ -86,20 +86,20 @@ def test_a_stopping_agent_reports_though_its_processes_never_end():
     assert leader.stop(9) == []
 
 
-def test_a_followers_checkpoint_cannot_be_discarded_until_rank_0_has_reported():
-    blobs, file = BlobCache(0, lambda change: None), checkpoint_file(PACKED)
-    follower = member(1, 2, blobs)
+def test_a_follower_saves_when_it_is_told_and_reports_once_the_coordinator_knows():
+    follower = member(1, 2)
     follower.connected(0), follower.prepared(None, 0), follower.received(0, Begin("a", 9), 0)
     follower.received(0, Stop(7), 1), follower.exited(gang.End(STOPPED, 143), 1)
     assert follower.received(0, Ready(), 1) == [do.Save()]
-    blobs.add(file.digest, file.size_bytes), blobs.hold(file.holding, 1)
     assert follower.saved(PACKED, 1) == [do.Flush()]
     assert follower.flushed(1)[0].message.exit.checkpoints == (None, PACKED)
-    blobs.discard(file.ref, file.digest)
-    assert blobs.holding(file.ref, 1)
-    follower.disconnected(0, "closed", 2)
-    blobs.discard(file.ref, file.digest)
-    assert not blobs.use(file.digest)
+
+
+def test_a_follower_that_fails_for_want_of_rank_0_still_saves():
+    follower = member(1, 2)
+    follower.connected(0), follower.prepared(None, 0), follower.received(0, Begin("a", 9), 0)
+    follower.exited(gang.End(Failure("exited", "connection reset"), 1), 1)
+    assert follower.disconnected(0, "closed", 2) == [do.Save()]
 
 
 @pytest.mark.parametrize("failure", [None, Failure("crashed", "the agent failed")])

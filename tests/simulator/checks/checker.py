@@ -9,12 +9,12 @@ from typing import NamedTuple
 from edgesched._errors import Failure
 from edgesched._protocol.attempts import Fate
 from edgesched._protocol.wire import Assign, Commit, Finished, Host, Row
-from edgesched_coordinator.data.replication import checkpoint_file
 from edgesched_coordinator.ledger.payloads import has_payload
 from edgesched_coordinator.ledger.rows import Key, TaskRecord, read
 from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S
+from tests.simulator.checks.checkpoints import CheckpointChecks
 from tests.simulator.checks.data import DataChecks
-from tests.simulator.node.disk import Disk, identity_of
+from tests.simulator.node.disk import Disk
 from tests.simulator.timeline import Timeline, Violation
 
 _STATES = (None, "failed", "cancelled", "succeeded")
@@ -60,6 +60,7 @@ class Checker:
         self.is_calm = False  # no fault will strike, and no replica's worker will die
         self.drained: set[str] = set()  # at any time
         self.data = DataChecks(self)
+        self.checkpoints = CheckpointChecks(self)
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
         self._forked: set[Key] = set()  # sent anew, and started as each of the two
@@ -93,6 +94,8 @@ class Checker:
         if released:
             self.timeline.note("release", disk.name)
         for key, old in before.items():
+            if key in disk.rows:
+                self.checkpoints.row_written(disk, key, disk.rows[key])
             if (new := disk.rows.get(key)) and new.body not in self.versions:
                 self.versions[new.body] = new
             if new and new.number and not new.payload and has_payload(read(new).report):
@@ -185,8 +188,10 @@ class Checker:
 
     def ref_dropped(self, name: str, ref: str) -> None:
         if any(disk.holdings[ref].purpose == "deployed" for disk in self.disks if ref in disk.holdings):
-            return self._file_dropped(name, ref)
+            return self.timeline.note("file swept", name)
         holding = next(disk.holdings[ref] for disk in self.disks if ref in disk.holdings)
+        if holding.checkpoint:
+            return None
         if holding.purpose != "input" or len(self.data.holders(ref)) > 2:
             return self.data.dropped(name, holding)
         key = self.inputs.get(ref)
@@ -215,17 +220,6 @@ class Checker:
             raise Violation(
                 "unread kept", f"{disk.name} dropped the outputs of {row.id}, which no one has read"
             )
-
-    def _file_dropped(self, name: str, ref: str) -> None:
-        """The checkpoint of an unfinished task must stay on two other disks."""
-        self.timeline.note("file swept", name)
-        if sum(ref in disk.holdings for disk in self.disks if disk.name != name) >= 2:
-            return
-        rows = sorted((row for disk in self.disks for row in disk.rows.values()), key=self.order)
-        for key, row in {identity_of(row): row for row in rows}.items():
-            refs = [checkpoint_file(packed).ref for packed in read(row).history.checkpoints if packed]
-            if ref in refs and not self.order(row).state:
-                raise Violation("blobs kept", f"{name} dropped the checkpoint of {key[1]}")
 
     def troubled_since(self, at: float) -> set[str]:
         return {name for name, until in self.troubled_until.items() if until + _REGROUP_S > at}

@@ -111,6 +111,13 @@ class Observer:
             )
         self._check_not_below(key, ACCEPTED)
         launch = assign.launch
+        if (
+            launch
+            and assign.task.durable
+            and (made := self.inside.cluster.nodes[node].attempts.get(assign.attempt))
+        ):
+            decided_at = checker.timeline.now - (self._process.now - made.started_at)
+            checker.checkpoints.dispatched(assign, self._process.name, decided_at)
         if launch and launch.rank:
             if (assign.attempt, node) not in self._unsent:
                 raise Violation("whole gangs", f"{node} is sent a part of {key[1]} that has no rank 0")

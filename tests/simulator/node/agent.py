@@ -64,6 +64,8 @@ class Agent:
         del self.site.agents[self.name]
         if power:
             self.site.dark.add(self.name)
+        else:
+            self.runner.killed()
         for link in [link for link in self.site.network.links if link.process is self.process]:
             if power:
                 link.vanish()

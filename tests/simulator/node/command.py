@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from edgesched._errors import STOPPED, Failure, TaskError
-from edgesched._protocol.commands import Checkpoint
+from edgesched._protocol.commands import Checkpoint, RankCheckpoint
 from edgesched._protocol.wire import Assign, Finished, JoinGang
 from edgesched_coordinator.node import gang
 from edgesched_coordinator.node import gang_effects as do
@@ -27,6 +27,7 @@ _ENDS = (
 )
 _WORK_S = (0.05, 0.5, 1.5, 3.0)
 _DISK_S = (0.0, 0.0, 0.02, 0.3)  # to unpack or pack a checkpoint
+_SAVE_EVERY_S, _SAVES_WHILE_RUNNING = 0.7, 3
 _EXIT_S = (0.001, 0.05, 0.5)
 
 
@@ -45,6 +46,7 @@ class Command:
         self._alarm = Alarm(process, partial(self._tell, self._member.wake))
         self._links: dict[int, Link] = {}  # by rank
         self._is_running = self._is_over = False
+        self._serial = 0
         self._tell(self._member.start)
 
     def stop(self) -> None:
@@ -52,6 +54,12 @@ class Command:
 
     def preempt(self, grace_s: float, protected: bool) -> None:
         self._tell(self._member.preempt, grace_s, protected)
+
+    def killed(self) -> None:
+        """With its agent, which finds the folder when it starts again."""
+        if self._is_running and self._serial:
+            self._store.save(self._next_checkpoint(), at_next_start=True)
+            self._site.timeline.note("checkpoint left on disk", self._process.host, self._assign.task.id)
 
     def serve(self, link: Link, rank: int) -> None:
         try:
@@ -136,6 +144,8 @@ class Command:
         work_s = self._random.choice(_WORK_S) / (1 + self._progress)
         work_s = self._site.durations_s.get(self._assign.task.id, work_s)
         self._after(0.0, self._tell, self._member.started)
+        if self._assign.task.id not in self._site.durations_s:  # a scenario says when to save
+            self._after(_SAVE_EVERY_S, self._save_while_running)
         self._after(work_s, self._exit, self._random.choice(_ENDS))
 
     def _exit(self, end: gang.End) -> None:
@@ -145,6 +155,17 @@ class Command:
             self._tell(self._member.exited, end)
 
     def _save(self) -> None:
-        packed = Checkpoint(f"{self._assign.attempt:030x}{self._launch.rank:02x}", self._progress + 1)
-        self._store.save(packed)
-        self._tell(self._member.saved, packed)
+        self._store.save(owned := self._next_checkpoint())
+        self._tell(self._member.saved, owned.saved)
+
+    def _save_while_running(self) -> None:
+        if self._is_running:
+            self._store.save(self._next_checkpoint())
+            if self._serial < _SAVES_WHILE_RUNNING:
+                self._after(_SAVE_EVERY_S, self._save_while_running)
+
+    def _next_checkpoint(self) -> RankCheckpoint:
+        assign, rank, self._serial = self._assign, self._launch.rank, self._serial + 1
+        digest = f"{assign.attempt:028x}{rank:02x}{self._serial:02x}"
+        saved = Checkpoint(digest, self._progress + 1, assign.attempt, assign.dispatches, self._serial)
+        return RankCheckpoint(assign.service, assign.task.id, rank, saved)

@@ -48,6 +48,10 @@ class Runner:
         link.on_message = link.unread.append
         self._carry_out(self.attempts.peer_called((link, opening.rank), opening.attempt, self._process.now))
 
+    def killed(self) -> None:
+        for command in self._commands.values():
+            command.killed()
+
     def disown(self) -> None:
         self._carry_out(self.attempts.coordinator_lost())
 

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable
 
 from edgesched._errors import Failure
-from edgesched._protocol.commands import Checkpoint
-from edgesched._protocol.data import NO_BLOB, Holding, Purpose
+from edgesched._protocol.commands import RankCheckpoint
+from edgesched._protocol.data import NO_BLOB, Holding, Purpose, checkpoint_holding
 from edgesched._protocol.wire import Assign, Keep, Message, NotKept, Source, StoreChanged
 from edgesched._spec.task import Output
 from edgesched_coordinator.data.blob_cache import BlobCache
-from edgesched_coordinator.data.replication import checkpoint_file
 from tests.simulator.site import Site
 from tests.simulator.timeline import Process, Violation
 
@@ -58,8 +57,12 @@ class Store:
         """Whether all are here now."""
         return all(self._fetch(source, purpose) for source in sources)
 
-    def save(self, packed: Checkpoint) -> None:
-        self.hold(checkpoint_file(packed).holding)
+    def save(self, owned: RankCheckpoint, *, at_next_start: bool = False) -> None:
+        self._site.checker.checkpoints.saved(owned)
+        if at_next_start:
+            self._disk.holdings[checkpoint_holding(owned).ref] = checkpoint_holding(owned)
+        else:
+            self.hold(checkpoint_holding(owned))
 
     def make_output(self, assign: Assign) -> Output:
         """No two attempts make the same content."""
@@ -107,7 +110,8 @@ class Store:
         self._files.update(change.blobs)
         for ref in change.gone_refs:
             self._site.checker.ref_dropped(self._disk.name, ref)
-            del self._disk.holdings[ref]
+            if owned := self._disk.holdings.pop(ref).checkpoint:
+                self._site.checker.checkpoints.dropped(self._disk.name, owned)
         for digest in change.gone_blobs:
             held = any(holding.digest == digest for holding in self._disk.holdings.values())
             if held or any(digest in digests for digests in self._users.values()):

@@ -16,6 +16,7 @@ COMMANDS = {
     "explain": "tasks",
     "logs": "tasks",
     "cancel": "tasks",
+    "retry": "tasks",
     "data": "data",
     "kernel": "kernel",
     "model": "model",

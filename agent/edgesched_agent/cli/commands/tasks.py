@@ -1,13 +1,14 @@
-"""`edgesched tasks`, `explain`, `logs` and `cancel`."""
+"""`edgesched tasks`, `explain`, `logs`, `cancel` and `retry`."""
 
 from functools import partial
 
 import click
 from rich.text import Text
 
+from edgesched._errors import error_of
 from edgesched._protocol.records import OPERATOR
 from edgesched._protocol.views import Explanation, TaskView
-from edgesched._protocol.wire import Cancel, Explain, ListTasks
+from edgesched._protocol.wire import Cancel, Explain, ListTasks, Retry
 from edgesched._sdk.connection import Connection
 from edgesched._sdk.logs import LogReader
 from edgesched._spec.kinds import KINDS
@@ -140,3 +141,24 @@ def cancel(client: Client, task_id: str) -> None:
         client.confirm(present(report))
         raise Failed(f"task {report.id} has already {report.state}")
     client.confirm(present(report), f"Task {report.id} cancelled")
+
+
+@click.command("retry")
+@click.argument("task_id", metavar="ID", type=word, shell_complete=completion.task_ids)
+@click.option(
+    "--id", "new_id", metavar="NEW", type=word, help="The new task's id. Default: ID-retry1, and so on."
+)
+@client_options
+def retry(client: Client, task_id: str, new_id: str | None) -> None:
+    """Run a failed command again, from its checkpoint if it has one.
+
+    It becomes a new task. Asking twice runs it once. Where several services have that id, write SERVICE/ID.
+    """
+    report = client.ask(Retry(task_id, new_id), Report)
+    if report.state == "rejected" and report.error:
+        raise error_of(report.error)
+    if report.final:
+        line = f"Task {task_id} has run again as {report.id}, whose state is {report.state}"
+    else:
+        line = f"Task {task_id} runs again as {report.id}; `edgesched logs -f {report.id}` follows it"
+    client.confirm(present(report), line)

@@ -220,6 +220,8 @@ class _Client:
                 return scheduler.explain(await self._find(task_id), time.monotonic())
             case wire.Cancel(task_id):
                 return await self._report(events.Cancel(await self._find(task_id)))
+            case wire.Retry(task_id, new_id):
+                return await self._retry(await self._find(task_id), new_id)
             case wire.LocateLogs(task_id):
                 key = await self._find(task_id)
                 return scheduler.log_places(key, await self._described(key), time.monotonic())
@@ -292,6 +294,17 @@ class _Client:
 
     async def _find(self, task_id: str) -> events.Key:
         return await self._leader.ask(events.FindTask(self._service, task_id, self._sought.get(task_id, b"")))
+
+    async def _retry(self, key: events.Key, new_id: str | None) -> Report:
+        """Whoever asks, it runs as the service that sent it, with the rights that this has now."""
+        if new_id is not None and not is_task_id(new_id):
+            raise TaskError("invalid", f"id {quoted(new_id)} must be {ID_RULE}")
+        spec, owner = self._scheduler.retried(key, new_id, time.monotonic()), self._service
+        if key[0] != owner.name:
+            known = self._leader.registry.service(key[0])
+            owner = self._leader.registry.authorise(key[0], known.serial if known else "")
+        submitted = await self._leader.ask(events.Submit(owner, spec, self._node, resumes=key))
+        return await self._report(events.Watch(submitted.key))
 
     async def _report(self, request: events.Watch | events.Cancel) -> Report:
         """The task's state, as soon as that is one to rely on."""

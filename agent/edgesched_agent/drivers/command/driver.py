@@ -1,6 +1,5 @@
 """The commands that this node has a part in."""
 
-import asyncio
 from collections.abc import Callable
 from time import monotonic
 
@@ -8,24 +7,27 @@ from edgesched._background import BackgroundTasks
 from edgesched._protocol.wire import Assign, Finished, JoinGang
 from edgesched._transport.link import Link
 from edgesched_agent.drivers.base import Driver, DriverContext, Workers
-from edgesched_agent.drivers.command import STATE_FOLDER, folders
 from edgesched_agent.drivers.command.gang import GangShell
 from edgesched_agent.drivers.command.local_command import LocalCommand
+from edgesched_agent.drivers.command.recovery import Recovery
 
 _CLOSE_S = 10.0  # members report sooner than this, which leaves time to remove their folders
 
 
 class CommandDriver(Driver):
     def __init__(self, context: DriverContext, workers: Workers, report: Callable[[Finished], None]) -> None:
-        """Removes what an earlier run of the agent left."""
+        """Recovers what an earlier run of the agent left."""
         super().__init__(context, workers, report)
         self._shells: dict[int, GangShell] = {}  # by attempt; admission bounds it
         self._background = BackgroundTasks()
-        for left in list(context.settings.state_dir.glob(f"{STATE_FOLDER}/*")):
-            self._background.start(asyncio.to_thread(folders.remove, left))
+        self._recovery = Recovery(context)
+        self._background.start(self._recovery.run())
+
+    async def recovered(self) -> None:
+        await self._recovery.finished()
 
     def start(self, assign: Assign) -> None:
-        shell = GangShell(LocalCommand(assign, self.context, self.workers.pool.devices))
+        shell = GangShell(LocalCommand(assign, self.context, self.workers.pool.devices, self._recovery))
         self._shells[assign.attempt] = shell
         self._background.start(shell.until_done(self._report))
         shell.carry_out(shell.member.start(monotonic()))
@@ -44,7 +46,7 @@ class CommandDriver(Driver):
 
     async def close(self) -> None:
         for shell in self._shells.values():
-            shell.carry_out(shell.member.close(monotonic()))
+            shell.close()
         await self._background.close(_CLOSE_S)
 
     def _report(self, finished: Finished) -> None:

@@ -33,12 +33,19 @@ class GangShell:
 
     async def until_done(self, report: Callable[[Finished], None]) -> None:
         try:
-            report(await self._finished)
+            finished = await self._finished
+            await self._local.end_log()
+            report(finished)
         finally:
             for link in self._links.values():
                 link.close()
             await self._steps.close()
             await self._local.close()
+
+    def close(self) -> None:
+        """The agent is stopping."""
+        self._local.agent_is_stopping = True
+        self.carry_out(self.member.close(monotonic()))
 
     async def serve(self, link: Link, rank: int) -> None:
         if not isinstance(self.member, gang.Leader):

@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
+from edgesched._background import BackgroundTasks
 from edgesched._errors import STOPPED, Failure, TaskError, failure_of
-from edgesched._protocol.commands import Checkpoint
-from edgesched._protocol.wire import Assign, Begin
+from edgesched._protocol.commands import Checkpoint, RankCheckpoint
+from edgesched._protocol.wire import Assign, Begin, Source
 from edgesched._text import quoted, size_text
 from edgesched_agent.capacity.local_device import LocalDevice
 from edgesched_agent.drivers.base import DriverContext
-from edgesched_agent.drivers.command import STATE_FOLDER, cgroup, checkpoints, folders
+from edgesched_agent.drivers.command import STATE_FOLDER, cgroup, folders, recovery
+from edgesched_agent.drivers.command.checkpoints import CheckpointFolder
 from edgesched_agent.drivers.command.environment import environment_of
 from edgesched_agent.drivers.command.process_tree import ProcessTree
 from edgesched_agent.drivers.command.shim_messages import Ending, Plan
@@ -21,11 +24,17 @@ from edgesched_agent.process.users import User, find_user, run_as
 from edgesched_coordinator.node.gang import End
 from edgesched_coordinator.tasks.permissions import is_confined
 
-log = logging.getLogger(__name__)
+_LAST_SAVE_S = 4.0  # of an agent that stops. A folder that takes longer is left for its next start
 
 
 class LocalCommand:
-    def __init__(self, assign: Assign, context: DriverContext, devices: Mapping[str, LocalDevice]) -> None:
+    def __init__(
+        self,
+        assign: Assign,
+        context: DriverContext,
+        devices: Mapping[str, LocalDevice],
+        left: recovery.Recovery,
+    ) -> None:
         assert assign.launch is not None
         self.assign, self.launch, self.context = assign, assign.launch, context
         self._devices = devices
@@ -37,6 +46,12 @@ class LocalCommand:
         self._restoring: asyncio.Timeout | None = None  # made to expire, to end a restore
         self._tree: ProcessTree | None = None
         self._is_terminated = False
+        saved = Checkpoint("", 0, assign.attempt, assign.dispatches)
+        self._whose = RankCheckpoint(assign.service, assign.task.id, self.launch.rank, saved)
+        self._left = left
+        self._checkpoint: CheckpointFolder | None = None
+        self._saving = BackgroundTasks()
+        self.agent_is_stopping = False
 
     def note(self, text: str) -> None:
         """A line of ours among what the command printed."""
@@ -65,12 +80,13 @@ class LocalCommand:
             await asyncio.to_thread(self._folders.make)
             if confined:
                 await self._confine(self._folders)
-            if (source := self.launch.checkpoint) and not self._is_terminated:
+            self._checkpoint = CheckpointFolder(
+                self._folders.checkpoint, self._whose, self._user, context, self.note
+            )
+            if not self._is_terminated:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(None) as self._restoring:
-                        await checkpoints.restore(
-                            source, self._folders.checkpoint, self._user, context.fetcher
-                        )
+                        await self._restore(self._checkpoint)
         except TaskError as error:
             self.note(error.message)
             return failure_of(error)
@@ -81,33 +97,60 @@ class LocalCommand:
     async def run(self, begin: Begin, on_start: Callable[[], None]) -> End:
         if self._is_terminated:
             return End(STOPPED)
+        self._saving.start(self._keep_saved())
         self._tree = ProcessTree(self._plan(begin), self._write, on_start)
         try:
-            return self._end_of(await self._tree.run())
+            end = self._end_of(await self._tree.run())
         except TaskError as error:
             self.note(error.message)
-            return End(failure_of(error))
+            end = End(failure_of(error))
+        if self.launch.rank:  # the gang's result will not wait for this node's own report
+            await self.context.logs.copied(self._log)
+        return end
 
     async def save_checkpoint(self) -> Checkpoint | None:
         """None leaves the next attempt the checkpoint that this one had."""
-        assert self._folders is not None
-        had_one = self.launch.checkpoint is not None
-        try:
-            return await checkpoints.save(
-                self._folders.checkpoint, self._user, self.context.store, self.note, even_empty=had_one
-            )
-        except TaskError as error:
-            instead = "the one before" if had_one else "an empty folder"
-            self.note(
-                f"the checkpoint was not saved: {error.message}; the next attempt starts from {instead}"
-            )
-            log.warning("the checkpoint of task %s was not saved: %s", self.assign.task.id, error.message)
-            return None
+        assert self._checkpoint is not None
+        await self._saving.close()
+        return await self._checkpoint.save_last()
+
+    async def end_log(self) -> None:
+        """Returns once another node has all of it."""
+        self._log.close()
+        await self.context.logs.copied(self._log)
 
     async def close(self) -> None:
         self._log.close()
+        await self._saving.close()
+        try:
+            if self.agent_is_stopping and self._tree:
+                async with asyncio.timeout(_LAST_SAVE_S):
+                    await self.save_checkpoint()
+        except TimeoutError:
+            return
+        if self._checkpoint:
+            self._checkpoint.build_on(None)
         if self._folders is not None:
-            await asyncio.to_thread(folders.remove, self._folders.entry)
+            await asyncio.to_thread(recovery.remove, self._folders.entry)
+
+    async def _restore(self, folder: CheckpointFolder) -> None:
+        if own := await self._left.newer(self._whose, self.launch.saved):
+            await folder.restore(Source(own.digest, own.size_bytes, ()))
+        elif self.launch.checkpoint:
+            await folder.restore(self.launch.checkpoint)
+
+    async def _keep_saved(self) -> None:
+        assert self._folders is not None and self._checkpoint is not None
+        entry, folder, path = self._folders.entry, self._checkpoint, str(self._folders.checkpoint)
+        noted = recovery.AttemptFile(boot=recovery.boot_id(), whose=self._whose, folder=path, user=self._user)
+        recovery.write(entry, noted)
+
+        def on_look(is_being_written: bool) -> None:
+            nonlocal noted
+            if (is_torn := is_being_written and folder.has_earlier) != noted.is_torn:
+                recovery.write(entry, noted := replace(noted, is_torn=is_torn))
+
+        await folder.keep_saved(on_look)
 
     async def _confine(self, made: folders.Folders) -> None:
         confiner, user = self.context.confiner, self._user

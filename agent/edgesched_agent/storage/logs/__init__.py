@@ -1,1 +1,1 @@
-"""What commands print, kept on the node that ran them. Start at `archive`."""
+"""What commands print, kept on the node that ran them and on one other. Start at `archive`."""

@@ -1,4 +1,4 @@
-"""Every log of this node: saves them, finds them for readers, and deletes the old."""
+"""Every log of this node: saves them, takes others' copies, serves readers, and deletes the old."""
 
 import asyncio
 import contextlib
@@ -11,11 +11,14 @@ from typing import NamedTuple
 
 from edgesched._errors import TaskError
 from edgesched._protocol.records import OPERATOR, Service
-from edgesched._protocol.wire import Assign, ReadLog
+from edgesched._protocol.wire import Assign, LogPart, LogsHeld, Neighbours, ReadLog, Ready
 from edgesched._spec import limits
 from edgesched._transport.link import Link
+from edgesched_agent.node.local import LocalNode
 from edgesched_agent.process.timer import wait_for_event
-from edgesched_agent.storage.logs.segments import measure
+from edgesched_agent.storage.logs import copying
+from edgesched_agent.storage.logs.copier import PATIENCE_S, LogCopier
+from edgesched_agent.storage.logs.segments import measure, room_taken
 from edgesched_agent.storage.logs.sending import send_log
 from edgesched_agent.storage.logs.writer import LogWriter
 
@@ -26,6 +29,8 @@ _UNSAVED_LOGS = 256  # closed ones, which wait in memory for room on the disk
 _GROUP_S = 0.01  # a trickle of lines is saved at most this often
 _RETRY_S = 1.0
 _EXPIRE_S = 600.0
+_SORT_S = 1.0
+_IDLE_LINK_S = 600.0
 _ASSIGN_WAIT_S = 1.0
 _CLOCK_WAS_SET_S = 1.6e9  # a file dated before 2020 is from a box that did not know the time
 
@@ -33,6 +38,7 @@ _CLOCK_WAS_SET_S = 1.6e9  # a file dated before 2020 is from a box that did not 
 class _Kept(NamedTuple):
     size_bytes: int
     closed_at: float
+    origin: str | None = None  # of a copy: the node that ran the command
 
 
 def _name(service: str, task_id: str, attempt: int) -> str:
@@ -41,11 +47,14 @@ def _name(service: str, task_id: str, attempt: int) -> str:
 
 
 class Logs:
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, node: LocalNode) -> None:
         self._folder = state_dir / "logs"
+        self._copier = LogCopier(self._folder, node, self._about)
         self._live: dict[str, LogWriter] = {}  # open, or not all saved
         self._kept: dict[str, _Kept] = {}  # the oldest first
         self._kept_bytes = 0
+        self._sort_at: float | None = None  # once copies of old logs have upset that order
+        self._saved, self._is_awaited = asyncio.Event(), asyncio.Event()
         self._written = asyncio.Event()
         self._opened = asyncio.Event()
         self._stopped = False
@@ -59,12 +68,25 @@ class Logs:
         self._opened.clear()
         return writer
 
+    async def copied(self, writer: LogWriter) -> None:
+        """Returns once another node has all that was written, or none can take it."""
+        with contextlib.suppress(TimeoutError):
+            while writer.backlog and not (writer.appender.failing or self._stopped):
+                self._is_awaited.set()
+                async with asyncio.timeout(PATIENCE_S):
+                    await self._saved.wait()
+        await self._copier.copied(writer.name)
+
+    def set_neighbours(self, neighbours: Neighbours) -> None:
+        self._copier.set_neighbours(neighbours, (*self._live, *reversed(self._kept)))
+
     async def run(self) -> None:
         try:
             if self._folder.is_dir():
                 for name, kept in await asyncio.to_thread(self._find):
-                    if name not in self._live:
+                    if name not in self._live and name not in self._kept:
                         self._keep(name, kept)
+                self._copier.offer(reversed(self._kept))
             while True:
                 for name, writer in list(self._live.items()):
                     await self._save(name, writer)
@@ -74,6 +96,21 @@ class Logs:
             self._stopped = True
             for writer in self._live.values():
                 self._on_write(writer)
+            self._saved.set()
+            await self._copier.close()
+
+    async def take_copies(self, link: Link) -> None:
+        link.send(Ready())
+        while True:
+            match message := await link.receive(_IDLE_LINK_S):
+                case LogPart(name) if name.isalnum() and name not in self._live:
+                    link.send(LogsHeld({name: await self._take_part(message)}))
+                case LogPart(name):
+                    link.send(LogsHeld({name: {}}))
+                case LogsHeld(asked):
+                    link.send(
+                        LogsHeld(await asyncio.to_thread(self._sizes, list(filter(str.isalnum, asked))))
+                    )
 
     async def serve(self, link: Link, request: ReadLog, service: Service) -> None:
         if service.name not in (OPERATOR, request.service):
@@ -87,6 +124,28 @@ class Logs:
             if name not in self._live and name not in self._kept:
                 raise TaskError("not_found", "the attempt never started there, or its log has been deleted")
         await send_log(link, request, self._folder / name, self._live.get(name))
+
+    async def _take_part(self, part: LogPart) -> copying.Sizes:
+        try:
+            sizes = await asyncio.to_thread(copying.write_part, self._folder / part.name, part)
+        except OSError as error:
+            raise TaskError("too_large", f"it cannot write to its disk: {error.strerror}") from None
+        if sizes:
+            self._forget(part.name)
+            self._keep(
+                part.name, _Kept(room_taken(sizes.values()), time.monotonic() - part.age_s, part.origin)
+            )
+            self._copier.changed(part.name, part.origin)
+            self._written.set()
+        return sizes
+
+    def _sizes(self, names: list[str]) -> dict[str, copying.Sizes]:
+        return {name: copying.sizes_of(self._folder / name) for name in names}
+
+    def _about(self, name: str) -> tuple[str | None, float] | None:
+        if kept := self._kept.get(name):
+            return kept.origin, time.monotonic() - kept.closed_at
+        return (None, 0.0) if name in self._live else None
 
     def _on_write(self, writer: LogWriter) -> None:
         if self._stopped:  # this is the last output of commands that end with the agent
@@ -111,6 +170,9 @@ class Logs:
         if writer.backlog or (appender.size_bytes > room_bytes and appender.can_shrink):
             pieces = writer.after(0, _TURN_BYTES)
             writer.note_stored(await asyncio.to_thread(appender.append, pieces, room_bytes))
+            self._copier.changed(name)
+            self._saved.set()
+            self._saved.clear()
             if writer.backlog and not appender.failing:
                 self._written.set()
         self._bound(writer)
@@ -121,8 +183,8 @@ class Logs:
         writers = self._live.values()
         failing = any(writer.appender.failing for writer in writers)
         if failing or sum(writer.backlog_bytes for writer in writers) < 64 * limits.KIB:
-            await asyncio.sleep(_GROUP_S)
-        await wait_for_event(self._written, _RETRY_S if failing else _EXPIRE_S)
+            await wait_for_event(self._is_awaited, _GROUP_S)
+        await wait_for_event(self._written, _RETRY_S if failing or self._sort_at else _EXPIRE_S)
 
     def _retire(self, name: str, writer: LogWriter) -> None:
         if self._live.get(name) is writer:
@@ -130,6 +192,8 @@ class Logs:
             self._keep(name, _Kept(writer.appender.size_bytes, time.monotonic()))
 
     def _keep(self, name: str, kept: _Kept) -> None:
+        if self._kept and kept.closed_at < self._kept[next(reversed(self._kept))].closed_at - _SORT_S:
+            self._sort_at = self._sort_at or time.monotonic() + _SORT_S
         self._kept[name] = kept
         self._kept_bytes += kept.size_bytes
 
@@ -141,8 +205,15 @@ class Logs:
         unsaved = [(name, one) for name, one in self._live.items() if one.closed and one.appender.failing]
         for name, writer in unsaved[:-_UNSAVED_LOGS]:
             self._retire(name, writer)
+        if self._sort_at:
+            if time.monotonic() < self._sort_at:
+                return
+            self._kept, self._sort_at = (
+                dict(sorted(self._kept.items(), key=lambda one: one[1].closed_at)),
+                None,
+            )
         room_bytes = limits.NODE_LOG_BYTES - sum(one.appender.size_bytes for one in self._live.values())
-        while self._kept:
+        while self._kept and not self._sort_at:
             name, oldest = next(iter(self._kept.items()))
             fits = self._kept_bytes <= room_bytes and len(self._kept) <= limits.NODE_LOGS
             if fits and time.monotonic() - oldest.closed_at < limits.RETENTION_S:
@@ -157,5 +228,7 @@ class Logs:
             with contextlib.suppress(OSError):
                 size_bytes, written_s = measure(folder)
                 age_s = max(0.0, time.time() - written_s) if written_s > _CLOCK_WAS_SET_S else 0.0
-                found.append((folder.name, _Kept(size_bytes, time.monotonic() - age_s)))
+                found.append(
+                    (folder.name, _Kept(size_bytes, time.monotonic() - age_s, copying.origin_of(folder)))
+                )
         return sorted(found, key=lambda one: one[1].closed_at)

@@ -61,6 +61,16 @@ def measure(folder: Path) -> tuple[int, float]:
     return sum(max(stat.st_size, _BLOCK_BYTES) for stat in stats), max(stat.st_mtime for stat in stats)
 
 
+def check_room(folder: Path, size_bytes: int) -> None:
+    disk = shutil.disk_usage(folder)
+    if disk.free - size_bytes < min(limits.SPARE_DISK_BYTES, disk.total // 8):
+        raise OSError(errno.ENOSPC, "the disk is nearly full")
+
+
+def room_taken(sizes: Iterable[int]) -> int:
+    return sum(sizes) + 2 * _BLOCK_BYTES
+
+
 class Appender:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -108,9 +118,7 @@ class Appender:
         if not self._sizes:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder.parent.mkdir(0o700, exist_ok=True)
-        disk = shutil.disk_usage(self._folder.parent)
-        if disk.free - len(data) < min(limits.SPARE_DISK_BYTES, disk.total // 8):
-            raise OSError(errno.ENOSPC, "the disk is nearly full")
+        check_room(self._folder.parent, len(data))
         self._folder.mkdir(0o700, exist_ok=True)
         start = next(reversed(self._sizes), None)
         if start is None or self._sizes[start] >= SEGMENT_BYTES:

@@ -14,6 +14,7 @@ _OVERHEAD_BYTES = 160  # what Python takes for a piece, besides its data
 
 class LogWriter:
     def __init__(self, folder: Path, on_write: Callable[[], None], hold: Callable[[bool], None]) -> None:
+        self.name = folder.name
         self.appender = Appender(folder)
         self.backlog: deque[Piece] = deque()
         self.backlog_bytes = 0

@@ -5,7 +5,6 @@ import sys
 
 import psutil
 
-from edgesched_coordinator.data.replication import checkpoint_file
 from edgesched_coordinator.node import gang
 
 MEET = """
@@ -77,18 +76,6 @@ def test_each_rank_resumes_from_its_own_checkpoint_even_one_that_had_ended(harne
     second = harness.start(script, on="ca", checkpoints=first.end().exit.checkpoints)
     assert second.end().failure is None
     assert (second.text(), second.text(rank=1)) == ("0\n", "1\n")
-
-
-def test_a_checkpoint_stays_held_while_a_slower_member_packs(harness):
-    attempt = running(harness, SAVE + WAIT)
-    cache, slow = harness.nodes[0].context.store.cache, harness.nodes[1].context.uplink.joined
-    slow.clear()
-    attempt.preempt(30)
-    [holding] = harness.until(lambda: cache.inventory(0).holdings)
-    harness.call(cache.discard, holding.ref, holding.digest)  # no task names it yet
-    harness.call(slow.set)
-    assert checkpoint_file(attempt.end().exit.checkpoints[0]).ref == holding.ref
-    assert cache.holding(holding.ref, 0) and harness.nodes[0].context.store.path(holding.digest).exists()
 
 
 def test_a_stop_does_not_wait_for_a_slower_member_to_pack(harness):

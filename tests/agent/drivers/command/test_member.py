@@ -11,10 +11,11 @@ import psutil
 import pytest
 
 from edgesched._spec.policy import Account
-from edgesched_agent.drivers.command import archive, cgroup
+from edgesched_agent.drivers.command import cgroup
 from edgesched_agent.storage.logs import archive as log_archive
 from edgesched_agent.storage.logs.archive import Logs
 from edgesched_agent.storage.logs.segments import Cursor
+from edgesched_agent.storage.snapshots.folder import LIMIT_BYTES
 from tests.support.commands import new_harness
 from tests.support.harness import is_gone
 
@@ -131,15 +132,14 @@ def test_a_preempted_command_resumes_on_another_node(harness):
     assert (second.end().failure, second.text()) == (None, "7\n2\n")
 
 
-def test_a_crash_keeps_a_checkpoint_only_for_a_retry(harness):
-    script = "touch $EDGESCHED_CHECKPOINT_DIR/a; kill -9 $$"
-    once, again = harness.start(script), harness.start(script, retries=1)
-    assert not once.end().exit.checkpoints
-    assert again.end().exit.checkpoints[0].size_bytes
+@pytest.mark.parametrize(("end", "is_kept"), [("kill -9 $$", True), ("exit 1", True), ("exit 0", False)])
+def test_any_failure_keeps_a_checkpoint(harness, end, is_kept):
+    attempt = harness.start(f"touch $EDGESCHED_CHECKPOINT_DIR/a; {end}")
+    assert any(attempt.end().exit.checkpoints) == is_kept
 
 
 def test_a_checkpoint_over_the_limit_is_refused_aloud(harness):
-    script = f"truncate -s {archive.LIMIT_BYTES} $EDGESCHED_CHECKPOINT_DIR/a; " + ON_TERM.format("exit 0")
+    script = f"truncate -s {LIMIT_BYTES + 1} $EDGESCHED_CHECKPOINT_DIR/a; " + ON_TERM.format("exit 0")
     attempt = harness.start(script)
     attempt.first_line()
     attempt.preempt(30)

@@ -1,0 +1,211 @@
+"""Which of the checkpoints that nodes hold a command resumes from, and which of them are kept.
+
+A node saves one whenever it sees fit, and its holding says whose it is. Once that has two copies, the task's
+row records it, and only then are the older ones dropped. No attempt starts from before the recorded one.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
+
+from msgspec.structs import replace
+
+from edgesched._errors import TaskError
+from edgesched._protocol.commands import Checkpoint, RankCheckpoint
+from edgesched._protocol.data import Holding, checkpoint_holding
+from edgesched._spec import limits
+from edgesched._spec.task import Report
+from edgesched._text import quoted
+from edgesched_coordinator.data.replication import Replication
+from edgesched_coordinator.ledger.ledger import Ledger
+from edgesched_coordinator.ledger.rows import Key
+from edgesched_coordinator.state.cluster_state import ClusterState
+from edgesched_coordinator.tasks.state import TaskState
+
+_REVIEW_S = 0.5
+_RECHECK_S = 60.0  # whether an ended task's result is still kept
+
+ByRank = tuple[Checkpoint | None, ...]
+
+
+def newest(cluster: ClusterState, task: TaskState) -> ByRank:
+    """What its next attempt starts from: the newest within reach, unless it is known to have had a newer."""
+    known = task.attempts.history.checkpoints
+    if not cluster.catalog.checkpoints.get(task.key):
+        return known
+    pairs = zip_longest(known, _within_reach(cluster, task))
+    return tuple(found if found and (not had or found.order >= had.order) else had for had, found in pairs)
+
+
+def is_lacking(cluster: ClusterState, task: TaskState) -> bool:
+    if not task.attempts.history.checkpoints:
+        return False
+    return any(one and not cluster.catalog.copies(one.digest) for one in newest(cluster, task))
+
+
+def fall_back(cluster: ClusterState, task: TaskState) -> bool:
+    """Gives up those that were lost before they had two copies, if every rank then has an earlier one."""
+    history, found = task.attempts.history, _within_reach(cluster, task)
+    if is_whole := all(one or not had for had, one in zip_longest(history.checkpoints, found)):
+        task.attempts.history = replace(history, checkpoints=found)
+    return is_whole
+
+
+def to_resume(cluster: ClusterState, failed: TaskState) -> ByRank:
+    """For a new task that goes on where this one failed. Raises TaskError."""
+    found, own = _within_reach(cluster, failed), _own(cluster, failed)
+    if any(saved and not one for saved, one in zip(own, found, strict=True)):
+        raise TaskError("data_lost", f"no node that is up holds the checkpoint of {quoted(failed.spec.id)}")
+    return tuple(one and Checkpoint(one.digest, one.size_bytes) for one in found) if any(found) else ()
+
+
+def with_hint(cluster: ClusterState, task: TaskState, report: Report) -> Report:
+    """The report of a command that has failed, which says how to resume it if that can be done."""
+    if report.error is None or report.error.code == "data_lost" or not any(_own(cluster, task)):
+        return report
+    hint = f"`edgesched retry {task.spec.id}` resumes it from its checkpoint"
+    return replace(report, error=replace(report.error, message=f"{report.error.message}; {hint}"))
+
+
+def kept_holdings(cluster: ClusterState) -> Iterator[Holding]:
+    """The newest of each rank, which a node that drains must hand over."""
+    for key in cluster.catalog.checkpoints:
+        held = [one for one in _held(cluster, key) if cluster.catalog.copies(one.saved.digest)]
+        held.sort(key=lambda one: one.saved.order)
+        yield from map(checkpoint_holding, {one.rank: one for one in held}.values())
+
+
+def _held(cluster: ClusterState, key: Key) -> list[RankCheckpoint]:
+    return list(cluster.catalog.checkpoints.get(key, {}).values())
+
+
+def _own(cluster: ClusterState, task: TaskState) -> list[list[Checkpoint]]:
+    """By rank, the oldest first, from the recorded one on. Any others are of a task that had its id."""
+    history, by_rank = task.attempts.history, []
+    attempts, held = {run.attempt for run in history.runs}, defaultdict(list)
+    for owned in _held(cluster, task.key):
+        if owned.saved.attempt in attempts:
+            held[owned.rank].append(owned.saved)
+    for rank, had, recorded in zip_longest(range(task.spec.gang_size), history.checkpoints, history.copied):
+        by_order = {one.order: one for one in (*held[rank], had, recorded) if one}
+        by_rank.append([by_order[at] for at in sorted(by_order) if not recorded or at >= recorded.order])
+    return by_rank
+
+
+def _within_reach(cluster: ClusterState, task: TaskState) -> ByRank:
+    copies = cluster.catalog.copies
+    return tuple(
+        next((one for one in saved[::-1] if copies(one.digest)), None) for saved in _own(cluster, task)
+    )
+
+
+@dataclass
+class _Ended:
+    """What is known of a task that has checkpoints, and is not live."""
+
+    since: float
+    recheck_at: float = 0.0
+    failed: TaskState | None = None
+
+
+class Checkpoints:
+    def __init__(self, cluster: ClusterState, ledger: Ledger, copies: Replication) -> None:
+        self._cluster, self._ledger, self._copies = cluster, ledger, copies
+        self._ended: dict[Key, _Ended] = {}
+        self._recording: dict[Key, TaskState] = {}
+        self._review_at = 0.0
+
+    def tick(self, now: float) -> None:
+        if now < self._review_at:
+            return
+        self._review_at, table, held = now + _REVIEW_S, self._ledger.table, self._cluster.catalog.checkpoints
+        live = {
+            key: task
+            for key, task in table.tasks.items()
+            if not task.report and (key in held or task.attempts.history.checkpoints)
+        }
+        self._recording = {key: task for key, task in self._recording.items() if live.get(key) is task}
+        for task in live.values():
+            self._review_live(task, now)
+        self._ended = {key: self._ended.get(key) or _Ended(now) for key in held if key not in live}
+        for key, ended in self._ended.items():
+            self._review_ended(key, ended, now)
+        if self._cluster.drains:  # also those of tasks that are not known, or the drain would never end
+            for holding in kept_holdings(self._cluster):
+                if all(
+                    self._cluster.nodes[name].draining
+                    for name in self._cluster.catalog.copies(holding.digest)
+                ):
+                    self._copies.secure(holding, now)
+
+    def _review_live(self, task: TaskState, now: float) -> None:
+        safe, history = self._secure(task, now), task.attempts.history
+        is_news = any(new and new != old for new, old in zip_longest(safe, history.copied))
+        if task.key in self._recording or not (is_news or self._older(task.key, safe)):
+            return
+
+        def recorded(copies: int) -> None:
+            self._recording.pop(task.key, None)
+            self._drop(self._older(task.key, self._still_safe(task, safe)))
+
+        task.attempts.note_copied(safe)
+        self._recording[task.key] = task
+        self._ledger.once_recorded(task, recorded)
+
+    def _review_ended(self, key: Key, ended: _Ended, now: float) -> None:
+        if now >= ended.recheck_at and not self._ledger.replication.is_open(key):
+            ended.recheck_at = math.inf
+            self._ledger.lookups.find([key], partial(self._looked_up, key, ended), now)
+        if ended.failed:
+            self._drop(self._older(key, self._secure(ended.failed, now)))
+
+    def _looked_up(self, key: Key, ended: _Ended, problem: str | None, now: float) -> None:
+        task, ended.recheck_at, ended.failed = self._ledger.table.get(key, now), now + _RECHECK_S, None
+        if task and task.report and task.report.state == "failed":
+            ended.since, ended.failed = now, task
+        elif task.report if task else not problem and self._is_forgotten(now - ended.since, now):
+            self._drop(_held(self._cluster, key))
+            ended.recheck_at = now
+
+    def _is_forgotten(self, unknown_s: float, now: float) -> bool:
+        """While a node is away, the task may be in a ledger that this coordinator has not seen."""
+        is_whole = all(node.up for node in self._cluster.nodes.values()) and not self._ledger.expects_rows(
+            now
+        )
+        return unknown_s >= (_RECHECK_S if is_whole else limits.RETENTION_S)
+
+    def _secure(self, task: TaskState, now: float) -> ByRank:
+        """Asks for copies, and returns the newest of each rank that has them."""
+        catalog, safe = self._cluster.catalog, []
+        for rank, saved in enumerate(_own(self._cluster, task)):
+            holdings = {one: _holding(task, rank, one) for one in saved if catalog.copies(one.digest)}
+            # A node that has an earlier one needs only what has changed.
+            have = {name for one in saved for name in catalog.copies(one.digest)}
+            done = [one for one, holding in holdings.items() if self._copies.is_safe(holding)]
+            safe.append(done[-1] if done else None)
+            # One at a time, the oldest first, or a command that saves often would never have one copied.
+            due = [one for one in holdings if not done or one.order > done[-1].order]
+            if due:
+                self._copies.secure(holdings[due[0]], now, lambda node: node.name in have)  # noqa: B023
+        return tuple(safe)
+
+    def _still_safe(self, task: TaskState, safe: ByRank) -> ByRank:
+        return tuple(
+            one if one and self._copies.is_safe(_holding(task, rank, one)) else None
+            for rank, one in enumerate(safe)
+        )
+
+    def _older(self, key: Key, safe: ByRank) -> list[RankCheckpoint]:
+        newer = {rank: one.order for rank, one in enumerate(safe) if one}
+        return [one for one in _held(self._cluster, key) if one.saved.order < newer.get(one.rank, (0, 0))]
+
+    def _drop(self, checkpoints: list[RankCheckpoint]) -> None:
+        for one in checkpoints:
+            self._copies.discard(checkpoint_holding(one))
+
+
+def _holding(task: TaskState, rank: int, saved: Checkpoint) -> Holding:
+    return checkpoint_holding(RankCheckpoint(*task.key, rank, saved))

@@ -1,0 +1,164 @@
+"""Which checkpoint a command resumes from, and which are kept."""
+
+import pytest
+
+from edgesched._errors import Failure, TaskError
+from edgesched._protocol.commands import Checkpoint, Exit, RankCheckpoint
+from edgesched._protocol.data import Holding, checkpoint_holding
+from edgesched._protocol.records import OPERATOR_SERVICE
+from edgesched._protocol.wire import Discard, Finished, Keep, Neighbours, StoreChanged
+from edgesched._spec import limits
+from edgesched._spec.task import Timings
+from edgesched_coordinator import events
+from edgesched_coordinator.ledger.rows import read
+from tests.support.scheduler import FakeMesh
+
+KEY = ("operator", "t")
+
+
+def running(names="abc", **fields):
+    mesh = FakeMesh(names)
+    mesh.submit("t", argv=["train"], env={"SEED": "7"}, **fields)
+    return mesh
+
+
+def save(mesh, serial, nodes):
+    assign = mesh.running["t"][1]
+    saved = Checkpoint(f"{serial:032x}", 10, assign.attempt, assign.dispatches, serial)
+    holding = checkpoint_holding(RankCheckpoint(*KEY, 0, saved))
+    for node in nodes:
+        mesh.hear(node, StoreChanged((holding,)))
+    mesh.wait(1)
+    return holding
+
+
+def end(mesh, failure, *saved):
+    node, assign = mesh.running.pop("t")
+    exit = Exit(1, tuple(one.checkpoint.saved for one in saved))
+    mesh.hear(node, Finished(assign.attempt, (), failure, Timings(), exit=exit))
+
+
+def dropped(mesh):
+    return {message.digest for _, message in mesh.told(Discard)}
+
+
+def resumes_from(mesh, task_id="t"):
+    return mesh.running[task_id][1].launch.checkpoint.digest
+
+
+def test_the_one_before_stays_until_the_next_is_copied_and_recorded():
+    mesh = running()
+    first, second = save(mesh, 1, "ac"), save(mesh, 2, "a")
+    assert [(node, keep.holding) for node, keep in mesh.told(Keep)] == [("c", second)]
+    mesh.slow |= set("abc")
+    save(mesh, 2, "c")
+    assert not dropped(mesh)
+    for node in "abc":
+        mesh.sync(node)
+    assert dropped(mesh) == {first.digest}
+    assert read(mesh.disks["b"][KEY]).history.copied == (second.checkpoint.saved,)
+
+
+def test_one_that_went_with_its_node_gives_way_to_the_recorded_one():
+    mesh = running(retries=1)
+    first, last = save(mesh, 1, "ac"), save(mesh, 2, "b")
+    mesh.leave("b")
+    end(mesh, Failure("crashed", ""), last)
+    mesh.wait(70)
+    assert resumes_from(mesh) == first.digest
+
+
+def test_a_task_waits_for_the_holders_of_its_recorded_checkpoint():
+    mesh = running("abcde", retries=1)
+    save(mesh, 1, "c")  # a node that missed its deletion
+    recorded = save(mesh, 2, "de")
+    save(mesh, 1, "c")
+    mesh.leave("d"), mesh.leave("e")
+    end(mesh, Failure("crashed", ""))
+    for _ in range(10):
+        mesh.wait(60)
+    assert not mesh.running and not mesh.reports
+    mesh.join("e", blobs=(recorded.digest,))
+    mesh.wait(6)
+    assert resumes_from(mesh) == recorded.digest
+
+
+def test_a_failed_task_keeps_its_checkpoint_for_as_long_as_its_result():
+    mesh = running()
+    saved = save(mesh, 1, "ab")
+    end(mesh, Failure("timeout", "too long"))
+    assert mesh.reports["t"].error.message == "too long; `edgesched retry t` resumes it from its checkpoint"
+    mesh.wait(1), mesh.wait(limits.RETENTION_S - 100)
+    assert not dropped(mesh)
+    for _ in range(5):
+        mesh.wait(61)
+    assert dropped(mesh) == {saved.digest}
+
+
+def test_a_retry_has_the_command_and_holds_the_checkpoint_as_its_own():
+    mesh = running()
+    saved = save(mesh, 1, "ab")
+    with pytest.raises(TaskError, match="has not ended"):
+        mesh.scheduler.retried(KEY, None, mesh.now)
+    end(mesh, Failure("exited", ""))
+    spec = mesh.scheduler.retried(KEY, None, mesh.now)
+    assert (spec.id, spec.argv, spec.env) == ("t-retry1", ("train",), {"SEED": "7"})
+    mesh.handle(events.Submit(OPERATOR_SERVICE, spec, None, resumes=KEY))
+    mesh.wait(1)
+    assert resumes_from(mesh, spec.id) == saved.digest
+    assert sorted((node, keep.holding.checkpoint.id) for node, keep in mesh.told(Keep)) == [
+        ("a", spec.id),
+        ("b", spec.id),
+    ]
+    mesh.finish(spec.id, failure=Failure("exited", ""))
+    assert mesh.scheduler.retried(("operator", spec.id), None, mesh.now).id == "t-retry2"
+
+
+def test_a_retry_never_starts_from_nothing_in_place_of_a_checkpoint():
+    mesh = running("abcd")
+    save(mesh, 1, "cd")
+    end(mesh, Failure("exited", ""))
+    mesh.leave("c"), mesh.leave("d")
+    spec = mesh.scheduler.retried(KEY, None, mesh.now)
+    with pytest.raises(TaskError, match="no node that is up holds the checkpoint"):
+        mesh.handle(events.Submit(OPERATOR_SERVICE, spec, None, resumes=KEY))
+
+
+def test_what_an_earlier_task_with_the_id_left_is_not_used():
+    mesh = FakeMesh()
+    mesh.hear(
+        "a", StoreChanged((checkpoint_holding(RankCheckpoint(*KEY, 0, Checkpoint("d", 1, 999, 5, 5))),))
+    )
+    mesh.submit("t", argv=["train"])
+    assert mesh.running["t"][1].launch.checkpoint is None
+
+
+def test_one_of_the_first_format_is_held_anew_under_its_task_s_name():
+    mesh = running(retries=1)
+    mesh.hear("c", StoreChanged((Holding("data-old", "(deployed)", "d", 1, "bytes", (1,), "deployed"),)))
+    node, assign = mesh.running.pop("t")
+    ended = Finished(
+        assign.attempt, (), Failure("crashed", ""), Timings(), exit=Exit(1, (Checkpoint("d", 1),))
+    )
+    mesh.hear(node, ended)
+    mesh.wait(1)
+    asked = {node: keep.holding.checkpoint.id for node, keep in mesh.told(Keep)}
+    assert len(asked) == 2 and asked["c"] == "t"
+
+
+def test_logs_go_to_the_next_node_that_is_up():
+    mesh = FakeMesh()
+
+    def told():
+        mesh.messages.clear()
+        mesh.wait(1)
+        return {node: one.after and one.before.node + one.after.node for node, one in mesh.told(Neighbours)}
+
+    assert told() == {"a": "cb", "b": "ac", "c": "ba"}
+    assert told() == {}
+    mesh.leave("b")
+    assert told() == {"a": "cc", "c": "aa"}
+    mesh.leave("c"), mesh.join("c")  # its disk may be empty
+    assert told() == {"a": "cc", "c": "aa"}
+    mesh.leave("c")
+    assert told() == {"a": None}
