@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import subprocess
-import sys
 import time
 
 import numpy as np
@@ -16,12 +15,7 @@ from tests.support.system import network as networks
 
 pytestmark = pytest.mark.skipif(not networks.available(), reason="network namespaces need root")
 X = np.ones((1, 4), np.float32)
-PRINT_TWICE = """
-import os, sys, time
-print("before", flush=True)
-while not os.path.exists(sys.argv[1]): time.sleep(0.05)
-print("after")
-"""
+PRINT_TIMES = "for _ in $(seq 200); do date +%s; sleep 0.5; done"
 
 
 @pytest.fixture
@@ -86,7 +80,7 @@ def test_every_node_changes_address_while_the_client_is_cut_off(network, site, t
     for host in "ab":
         network.add_agent(site, host, "--port=7420")
     text, peer = credential(network, site, "a"), network.addresses["a"]
-    command = [sys.executable, "-c", PRINT_TWICE, str(tmp_path / "go")]
+    command = ["sh", "-c", PRINT_TIMES]
     with contextlib.ExitStack() as stack:
         with network.inside("a"):
             operator = stack.enter_context(site["a"].connect())
@@ -98,7 +92,7 @@ def test_every_node_changes_address_while_the_client_is_cut_off(network, site, t
             logs = stack.enter_context(following_logs(task.id, text, peer))
         ref = mesh.put(np.arange(100_000, dtype=np.float32))
         assert mesh.model("double").infer({"x": X})["y"][0, 0] == 2
-        assert logs.readline() == "before\n"
+        assert logs.readline().strip().isdigit()
 
         network.unplug("client")
         network.set_address("a", "10.77.1.101"), network.set_address("b", "10.77.1.102")
@@ -109,8 +103,8 @@ def test_every_node_changes_address_while_the_client_is_cut_off(network, site, t
         assert ready(mesh) == ["a", "b"]
         assert mesh.model("double").infer({"x": X}, deadline_ms=3000)["y"][0, 0] == 2
         assert mesh.get(ref)[-1] == 99_999
-        (tmp_path / "go").touch()
-        assert logs.read().endswith("after\n")
+        mended_at = time.time()
+        assert any(int(line) > mended_at for line in logs)
 
 
 def test_a_replica_and_a_holder_of_data_are_followed_as_they_move(network, site, tmp_path):
