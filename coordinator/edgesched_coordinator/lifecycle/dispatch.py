@@ -176,12 +176,14 @@ class Dispatcher:
 
     def _once_granted(self, attempt: Attempt, send: Callable[[int], None], now: float) -> None:
         """The vote and the ledger's write go on side by side."""
-        task, awaited = attempt.task, {"ledger", "vote"}
+        task, awaited, era = attempt.task, {"ledger", "vote"}, self._cluster.era
 
         def done(what: str) -> None:
             awaited.remove(what)
-            if not awaited:
+            if not awaited and era == self._cluster.era:
                 send(0)
+            elif not awaited:  # the row may have fewer copies than are now due
+                self._ledger.once_recorded(task, send)
 
         def counted(poll: Poll, now: float) -> None:
             if poll.is_granted:

@@ -5,7 +5,7 @@ import pytest
 from edgesched._errors import Failure
 from edgesched._protocol.commands import Checkpoint, Exit
 from edgesched._protocol.records import Member
-from edgesched._protocol.wire import Assign, Finished, Running, StoreChanged
+from edgesched._protocol.wire import Assign, Finished, Running, StoreChanged, Vote
 from edgesched._spec.task import Timings
 from edgesched_coordinator import events
 from edgesched_coordinator.ledger.rows import from_row, to_row
@@ -149,3 +149,19 @@ def test_an_adopted_gang_keeps_every_rank_s_checkpoint(row, order):
     mesh.wait(3)
     end_gang(Exit(137), code="crashed")
     assert tuple(members[rank][1].launch.checkpoint.digest for rank in (0, 1)) == blobs[2:]
+
+
+def test_an_attempt_whose_vote_outlasts_a_join_is_recorded_on_the_new_node_too():
+    mesh, votes = FakeMesh("a"), []
+    carry_out = mesh.carry_out
+    mesh.carry_out = lambda one: (
+        votes.append if isinstance(getattr(one, "message", None), Vote) else carry_out
+    )(one)
+    mesh.submit("t", argv=["x"], retries=0)
+    mesh.slow.add("b")
+    mesh.join("b")
+    carry_out(*votes)
+    mesh.collect()
+    assert not mesh.running
+    mesh.sync("b")
+    assert list(mesh.running) == ["t"]
