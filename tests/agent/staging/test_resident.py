@@ -228,7 +228,7 @@ def test_data_that_cannot_be_made_again_is_lost_and_says_why(new_node, driver):
     with files(node, "blobs")[0].open("r+b") as file:
         file.write(b"rot!")
     node = new_node()
-    with pytest.raises(TaskError, match=r"data_lost: .* task 't' .* making it again failed: .* damaged"):
+    with pytest.raises(TaskError, match=r"data_lost: .* task 't1' .* making it again failed: .* damaged"):
         node.get(kept)
     assert node.end(node.start(peek(kept))).failure.code == "data_lost"
 
