@@ -151,6 +151,11 @@ class Script:
         how = {"retries": int(retries), "gang_size": int(gang), "durable": True, "min_runtime_s": 0.0}
         self._clients[-1].submit(Task(task_id, "command", "f", argv=("f",), needs=needs, **how))
 
+    def save(self, task_id: str) -> None:
+        """Each of its ranks saves a checkpoint, and runs on."""
+        for agent in self._site.agents.values():
+            agent.runner.save(task_id)
+
     def cancel(self, task_id: str) -> None:
         self._clients[-1].cancel(task_id)
 

@@ -12,6 +12,8 @@ import pytest
 from msgspec.structs import replace
 
 from edgesched._protocol.attempts import Voter
+from edgesched_coordinator.data import checkpoints
+from edgesched_coordinator.ledger import rows
 from edgesched_coordinator.lifecycle import dispatch, votes
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.node import gang, voter
@@ -124,3 +126,19 @@ def test_dropping_a_checkpoint_that_is_needed_is_caught(monkeypatch):
         lambda self, key, _: list(self._cluster.catalog.checkpoints.get(key, {}).values()),
     )
     assert "VIOLATION checkpoint kept" in play(SCENARIOS["checkpoint_outlasts_the_sweeps"])
+
+
+def test_a_resume_that_overlooks_the_recorded_checkpoint_is_caught(monkeypatch):
+    monkeypatch.setattr("edgesched_coordinator.data.checkpoints.newest", lambda *_: ())
+    assert "VIOLATION never goes back" in play(SCENARIOS["recorded_checkpoint_outlives_its_node"])
+
+
+def test_losing_checkpoints_with_the_coordinator_is_caught(monkeypatch):
+    real = rows._encode
+
+    def encode(record):
+        return real(replace(record, history=replace(record.history, checkpoints=(), copied=())))
+
+    monkeypatch.setattr(rows, "_encode", encode)
+    monkeypatch.setattr(checkpoints, "_held", lambda *_: [])
+    assert "VIOLATION resumes" in play(SCENARIOS["checkpoint_outlives_the_coordinator"])

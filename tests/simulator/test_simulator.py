@@ -7,13 +7,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
 
 from edgesched._protocol.attempts import Fate
-from edgesched._protocol.commands import NO_HISTORY
 from edgesched._protocol.data import deleted_ref
 from edgesched._protocol.records import Service
-from edgesched._protocol.wire import Claim, Committed, Release
+from edgesched._protocol.wire import Committed, Release
 from edgesched._spec.models import Model
 from edgesched._transport import link
 from edgesched_coordinator.cluster import concurrent, election, registry
@@ -23,7 +21,7 @@ from edgesched_coordinator.data.replication import Replication
 from edgesched_coordinator.deployments import controller, group
 from edgesched_coordinator.deployments.replica_planner import ReplicaPlanner
 from edgesched_coordinator.effects import Send
-from edgesched_coordinator.ledger import recovery, replication, rows
+from edgesched_coordinator.ledger import recovery, replication
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.lookups import Lookups
 from edgesched_coordinator.ledger.repair import Repair
@@ -39,7 +37,7 @@ from edgesched_coordinator.placement import binding
 from edgesched_coordinator.requests.submissions import Submissions
 from edgesched_coordinator.state.capacity import Reservations
 from edgesched_coordinator.state.nodes import Node
-from edgesched_coordinator.tasks.attempts import Preassignment, TaskAttempts
+from edgesched_coordinator.tasks.attempts import Preassignment
 from tests.simulator import network
 from tests.simulator.history import replay_command, run
 from tests.simulator.scenario import play
@@ -48,7 +46,7 @@ from tests.simulator.timeline import Violation
 SEEDS = range(320)
 OF_SHARED_SITES = (
     *("changes kept", "no false conflict", "stays revoked"),
-    *("resumes", "checkpoint copied", "checkpoint kept", "never goes back"),
+    *("checkpoint copied", "checkpoint kept"),
     "whole gangs",
     "gangs start together",
     "gangs succeed together",
@@ -237,28 +235,6 @@ def drop_the_checkpoint_of_a_failed_task(patch):
     patch.setattr(checkpoints.Checkpoints, "_review_ended", review)
 
 
-def resume_only_from_what_an_attempt_reported(patch):
-    real = TaskAttempts.note_copied
-
-    def note_copied(self, by_rank):
-        had = self.history.checkpoints
-        real(self, by_rank)
-        self.history = replace(self.history, checkpoints=had)
-
-    patch.setattr(TaskAttempts, "note_copied", note_copied)
-    patch.setattr(checkpoints, "newest", lambda cluster, task: task.attempts.history.checkpoints)
-
-
-def lose_checkpoints_with_the_coordinator(patch):
-    patch.setattr(
-        TaskAttempts, "claim", lambda self: Claim(self.records[-1], self.records[:-1], NO_HISTORY, 0)
-    )
-    real = rows._encode
-    patch.setattr(
-        rows, "_encode", lambda one: real(replace(one, history=replace(one.history, checkpoints=())))
-    )
-
-
 def send_every_member_the_part_of_rank_0(patch):
     real = dispatch.assignments
     patch.setattr(dispatch, "assignments", lambda one, *more: real(one, *more)[:1] * (1 + len(one.followers)))
@@ -437,8 +413,6 @@ def pass_on_an_output_before_it_is_recorded(patch):
         (record_a_checkpoint_that_has_one_copy, "checkpoint copied"),
         (drop_a_checkpoint_before_the_next_is_copied, "checkpoint kept"),
         (drop_the_checkpoint_of_a_failed_task, "checkpoint kept"),
-        (resume_only_from_what_an_attempt_reported, "never goes back"),
-        (lose_checkpoints_with_the_coordinator, "resumes"),
         (send_every_member_the_part_of_rank_0, "whole gangs"),
         (plan_as_if_nothing_were_held, "no refusal in calm"),
         (release_a_hold_before_its_worker_has_exited, "commands apart from replicas"),

@@ -55,6 +55,9 @@ class Command:
     def preempt(self, grace_s: float, protected: bool) -> None:
         self._tell(self._member.preempt, grace_s, protected)
 
+    def save(self) -> None:
+        self._store.save(self._next_checkpoint())
+
     def killed(self) -> None:
         """With its agent, which finds the folder when it starts again."""
         if self._is_running and self._serial:
@@ -160,7 +163,7 @@ class Command:
 
     def _save_while_running(self) -> None:
         if self._is_running:
-            self._store.save(self._next_checkpoint())
+            self.save()
             if self._serial < _SAVES_WHILE_RUNNING:
                 self._after(_SAVE_EVERY_S, self._save_while_running)
 

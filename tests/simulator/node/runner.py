@@ -48,6 +48,11 @@ class Runner:
         link.on_message = link.unread.append
         self._carry_out(self.attempts.peer_called((link, opening.rank), opening.attempt, self._process.now))
 
+    def save(self, task_id: str) -> None:
+        for number, command in self._commands.items():
+            if self.active[number].task.id == task_id:
+                command.save()
+
     def killed(self) -> None:
         for command in self._commands.values():
             command.killed()
