@@ -38,7 +38,9 @@ def resident_chain(mesh: edgesched.Mesh, x: Any, *, durable: bool) -> Any:
 def chain_through_client(mesh: edgesched.Mesh, x: Any) -> Any:
     for _ in range(LINKS):
         (x,) = (
-            mesh.submit(step(x, x.size) | {"args": [x, edgesched.out(x.size, "int32")]}).result(300).outputs
+            mesh.submit(step(x, x.size, durable=True) | {"args": [x, edgesched.out(x.size, "int32")]})
+            .result(300)
+            .outputs
         )
         x = x + 1  # or the node would know the content, and still have it on the device
     return x - LINKS
@@ -48,12 +50,12 @@ def chains(folder: Path, gpu: Gpu) -> None:
     box = Accelerators(folder / "box", gpu)
     with Site(folder / "site") as site, site.add("a", environment=box.environment).connect() as mesh:
         x = np.arange(CHAIN_BYTES // 4, dtype=np.int32)
-        mesh.submit(step(x + 999, x.size)).result(300)  # starts the worker, and compiles
+        mesh.submit(step(x + 999, x.size, durable=True)).result(300)  # starts the worker, and compiles
         print(f"A chain of {LINKS} kernels over {CHAIN_BYTES / 1e6:g} MB, from the client and back to it")
         for name, chain in (
-            ("kept, not durable", partial(resident_chain, durable=False)),
             ("kept, durable", partial(resident_chain, durable=True)),
             ("through the client", chain_through_client),
+            ("kept, not durable", partial(resident_chain, durable=False)),  # last: it leaves outputs unsaved
         ):
             start = x + len(box.events())
             written, read, began = box.bytes(0, "write"), box.bytes(0, "read"), time.perf_counter()

@@ -106,7 +106,9 @@ def moving(folder: Path) -> Iterator[dict[str, Any]]:
         site.add("a")
         site.add("b", "--cache-size=0")
         site.ready()
-        ref = site["a"].cli("data", "put", write_blob(folder / "blob"), "--node=a").stdout.strip()
+        ref = (
+            site["a"].cli("data", "put", write_blob(folder / "blob"), "--node=a", "--copies=1").stdout.strip()
+        )
         (folder / "blob").unlink()
 
         def peaks_mib() -> list[float]:

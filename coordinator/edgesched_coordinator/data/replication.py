@@ -111,9 +111,8 @@ class Replication:
         asked = self._asked.get(holding.ref, {})
         excused = [name for name, one in asked.items() if one.refusal and self._drains(name)]
         staying = [node.name for node in nodes if not node.draining]
-        return len(have) >= min(due, max(1, len(nodes) - len(excused))) and sum(
-            name in have for name in staying
-        ) >= min(due, len(staying))
+        has_enough = len(have) >= min(due, max(1, len(nodes) - len(excused)))
+        return has_enough and len(have.intersection(staying)) >= min(due, len(staying))
 
     def ensure(self, holding: Holding, since: float, now: float, suits: Suits = _any_node) -> bool:
         """Whether it may be acknowledged. If not, asks for copies: call again after later events.

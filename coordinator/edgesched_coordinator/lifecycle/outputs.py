@@ -25,11 +25,13 @@ class UncopiedOutputs:
         refs = [output.ref for output in finished.outputs if output.ref]
         holdings = [held for ref in refs if (held := catalog.known(ref, now))]
         try:
+            if len(holdings) < len(refs):  # as when an earlier coordinator gave up on copying it
+                raise TaskError("data_lost", "its node no longer holds it")
             is_safe = [self._replication.ensure(holding, since, now) for holding in holdings]
         except TaskError as error:
             for holding in holdings:
                 self._replication.discard(holding)
-            failure = replace(failure_of(error), message=f"its output of {error.message}")
+            failure = replace(failure_of(error), message=f"its output is not stored: {error.message}")
             return replace(finished, outputs=(), failure=failure)
         if all(is_safe):
             return finished

@@ -112,6 +112,13 @@ def test_with_no_room_for_a_second_copy_the_new_output_is_refused_and_dropped():
     assert "b" in [node for node, discard in mesh.told(Discard) if discard.ref == ref]
 
 
+def test_no_success_is_given_with_an_output_that_is_gone():
+    mesh = FakeMesh("ab")
+    mesh.submit("t", retries=0)
+    mesh.finish("t", outputs=(Output("bytes", (4 << 20,), ref="data-" + "0" * 32),))
+    assert mesh.code("t") == "data_lost"
+
+
 def test_repairs_go_a_few_at_a_time_and_each_arrival_starts_the_next():
     mesh = FakeMesh("a")
     refs = [mesh.store("a", size) for size in range(1, 101)]
