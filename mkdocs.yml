@@ -39,6 +39,7 @@ nav:
   - Concepts:
       - concepts/mesh.md
       - concepts/tasks.md
+      - concepts/results.md
       - concepts/placement.md
       - concepts/data.md
       - concepts/workers.md

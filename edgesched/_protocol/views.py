@@ -173,6 +173,7 @@ class StatusView(Struct, kw_only=True):
     queue: QueueView
     models: list[ModelView] = []
     ledger: list[str] = []  # the nodes that hold it
+    copying_results: list[str] = []  # those of them that are yet to have every result
     conflicts: list[ConflictView] = []
     short_of_copies: list[ShortageView] = []
     warnings: list[str]

@@ -110,7 +110,7 @@ def clashes(db: sqlite3.Connection, rows: Sequence[Row]) -> tuple[Key, ...]:
     ids = msgspec.json.encode([row.id for row in rows]).decode()
     among = "id IN (SELECT value FROM json_each(?))"
     query = f"SELECT service, id FROM results WHERE {among} GROUP BY 1, 2 HAVING min(rank) < max(rank)"
-    return tuple(db.execute(query, (ids,)))
+    return tuple(sorted({(row.service, row.id) for row in rows}.intersection(db.execute(query, (ids,)))))
 
 
 def make_room(db: sqlite3.Connection, free_bytes: int) -> tuple[str, ...]:

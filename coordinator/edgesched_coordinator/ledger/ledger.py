@@ -79,14 +79,17 @@ class Ledger:
         def announce(copies: int) -> None:
             task.ledger.copies = copies
             accepted = Report(task.spec.id, "accepted", reason=waiting_reason(task), copies=copies)
-            self._emit(Announce(task.service.name, accepted))
+            if not task.ledger.told:  # as a result that a lookup has found is, at once
+                self._emit(Announce(task.service.name, accepted))
 
         return self.once_recorded(task, announce)
 
     def once_recorded(self, task: TaskState, then: OnSafe) -> None:
         if task.ledger.durable:
             self.replication.write(task.key, then)
-        elif self.replication.etcd_copies:  # so that a deposed coordinator can start and announce nothing
+        elif self.replication.etcd_copies or (task.graph.dependents and self._is_behind()):
+            # So that a deposed coordinator can start nothing; or so that outputs come no faster than the
+            # disks take those that wait for their readers.
             self.replication.write(task.key, lambda copies: then(0))
         else:
             then(0)
@@ -119,7 +122,7 @@ class Ledger:
                 self.repair.forget(name)
                 self.repair.review(now)
         if self.lookups.is_busy:
-            self.lookups.send(now, cache.unsaved_bytes < limits.CACHED_RESULT_BYTES or replication.is_stuck())
+            self.lookups.send(now, not self._is_behind())
         replication.send(now, may_gather)
 
     def review(self, now: float) -> None:
@@ -262,6 +265,10 @@ class Ledger:
                 self.replication.write(new, lambda copies: None)  # ahead of whatever replaces the old row
 
         self.lookups.find([new], merge, now)
+
+    def _is_behind(self) -> bool:
+        """Whether results should wait to come into memory, as so many there are yet to be written."""
+        return self.table.cache.unsaved_bytes > limits.CACHED_RESULT_BYTES and not self.replication.is_stuck()
 
     def _knows(self, key: Key) -> bool:
         return key in self.table.tasks or key in self.table.cache.results or key in self.recovery.offered

@@ -45,6 +45,11 @@ class Repair:
             return self.complete | self.unmerged
         return self._keepers | (self._replication.holders.keys() - self._replication.offering)
 
+    def behind(self) -> list[str]:
+        """The holders that may lack some results."""
+        complete = self.complete if self.is_settled else set()
+        return sorted(self._replication.holders.keys() - complete) if self.is_needed else []
+
     def has_results(self, name: str) -> None:
         if name not in self._keepers:
             self._keepers.add(name)

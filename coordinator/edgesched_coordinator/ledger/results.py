@@ -147,9 +147,10 @@ class Results:
     def _announce_loaded(self, key: Key, problem: str | None, now: float) -> None:
         task, result = self._table.get(key, now), self._cache.results.get(key)
         if task and result and result.row.payload is not None:
-            self.announce(task, now)
-        else:
-            self._tell(key, _out_of_reach(key, problem))
+            return self.announce(task, now)
+        if task:
+            task.ledger.confirming = False  # so that the next to ask has it tried again
+        return self._tell(key, _out_of_reach(key, problem))
 
     def _tell(self, key: Key, whole: Report | Failure) -> None:
         report = whole if isinstance(whole, Report) else Report(key[1], "rejected", error=whole)

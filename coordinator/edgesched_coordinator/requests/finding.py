@@ -32,7 +32,7 @@ class Finding:
 
     def task(self, request: FindTask, now: float) -> Wait[Key]:
         own = (request.service.name, request.task_id)
-        keys = [] if self._lookups.knows(own) else keys_named(*own)
+        keys = [own] if self._lookups.knows(own) else keys_named(*own)
         if request.accepted_as:
             keys.append(other_key(own, request.accepted_as))
         self._table.cache.pin(keys)  # so a node that comes meanwhile is asked too

@@ -55,6 +55,7 @@ def status_view(
             counted_s=round(now - sources.since, 1),
         ),
         ledger=sorted(sources.ledger.replication.holders),
+        copying_results=sources.ledger.repair.behind(),
         models=models,
         short_of_copies=short,
         warnings=_warnings(sources, nodes, now)

@@ -30,9 +30,9 @@ class Disk:
 
 
 @contextmanager
-def small_disk(folder):
+def small_disk(folder, size_mib=_SIZE_MIB):
     folder.mkdir(parents=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={_SIZE_MIB}m,mode=700", "tmpfs", folder], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size_mib}m,mode=700", "tmpfs", folder], check=True)
     try:
         yield Disk(folder)
     finally:

@@ -32,6 +32,14 @@ def fail(message):
     raise ValueError(message)
 
 
+def filled(number, size_bytes):
+    return number.to_bytes(4) * (size_bytes // 4)
+
+
+def total(*parts):
+    return sum(int.from_bytes(part[-4:]) for part in parts)
+
+
 def size(value):
     return len(value)
 

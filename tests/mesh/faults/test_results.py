@@ -1,0 +1,115 @@
+"""No unread result is lost and no id is forgotten, however many there are."""
+
+import base64
+import contextlib
+import json
+
+import pytest
+
+from edgesched._spec import limits
+from tests.support import result_drills
+from tests.support.harness import Site, wait_for
+from tests.support.mesh import MqttService, refusal
+from tests.support.result_drills import MB, filled_task, is_filled, map_and_reduce, peak_mib
+from tests.support.system import network as networks
+from tests.support.system.disks import needs_mounts, small_disk
+
+
+def send_unread(mesh, numbers):
+    """Returns once they have ended."""
+    for number in numbers:
+        mesh.submit(filled_task(number)).accepted()
+    mesh.submit({"function": "pid", "after": [f"r{number}" for number in numbers]}).result(120)
+
+
+def test_unread_results_and_their_ids_outlast_the_cache_a_failover_and_a_new_holder(site):
+    result_drills.start(site, "abc")
+    with site["b"].connect() as mesh:
+        send_unread(mesh, range(150))  # more than the coordinator once kept
+        tasks = (
+            {"id": f"s{n}", "function": "echo", "args": [{"data": n}]}
+            for n in range(limits.CACHED_RESULTS + 9)
+        )
+        first, *_ = mesh.map(tasks)
+        site["a"].kill()
+        site.add("d", *result_drills.FLAGS)
+        size = (site["b"].state_dir / "ledger.sqlite").stat().st_size
+        wait_for(
+            lambda: "d" in mesh.status()["ledger"] and not mesh.status()["copying_results"], timeout_s=90
+        )
+        assert (site["d"].state_dir / "ledger.sqlite").stat().st_size > 0.9 * size
+    for name in "bc":
+        site[name].kill()
+    with site["d"].connect() as mesh:
+        assert all(is_filled(number, mesh.task(f"r{number}").result(60)) for number in range(150))
+        again = mesh.submit({"id": "s0", "function": "echo", "args": [{"data": 0}]}).result(60)
+        assert again.repeated and again.timings_ms == first.timings_ms
+        assert refusal(mesh.submit({"id": "s1", "function": "pid"}).result, 60).code == "conflict"
+    assert len(json.loads(site["d"].cli("tasks", "--limit=3000", "--json").stdout)) == 150 + 1 + 2009
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_outputs_that_wait_for_their_readers_are_not_in_the_coordinator_s_memory(site, tmp_path, durable):
+    result_drills.start(site, "ab")
+    with site["b"].connect() as mesh:
+        map_and_reduce(mesh, tmp_path, 250, durable=durable)
+    assert peak_mib(site["a"]) < 250
+
+
+@needs_mounts
+def test_a_service_is_refused_before_it_loses_a_result_and_one_that_it_has_read_expires(site):
+    with small_disk(site.folder / "a", 160):
+        result_drills.start(site, "a")
+        login = site["a"].add_service("camera")
+        with MqttService(site.mqtt_port("a"), login) as service, site["a"].connect() as mesh:
+            count = next(n for n in range(160) if service.run(filled_task(n))["state"] != "succeeded")
+            assert count > 70 and "used up their room" in service.run(filled_task(count))["error"]["message"]
+            assert "camera is refused new tasks" in site["a"].cli("status").stdout
+            for number in range(count):
+                service.send("fetch", {"id": f"r{number}"})
+                data = base64.b64decode(service.final()[1]["outputs"][0]["base64"])
+                assert data == number.to_bytes(4) * (MB // 4)
+                service.send("ack", {"id": f"r{number}"})
+            wait_for(lambda: service.run(filled_task(count))["state"] == "succeeded")
+            service.send("fetch", {"id": "r0"})
+            assert service.final()[1]["error"]["code"] == "expired"
+            assert service.run(filled_task(0))["error"]["code"] == "expired"  # so it did not run again
+            assert "succeeded" in site["a"].cli("explain", "camera/r0").stdout
+
+            # The SDK says by itself which it has read, so it can go on for ever.
+            results = mesh.map(map(filled_task, range(300)), max_in_flight=4)
+            assert all(is_filled(number, result) for number, result in enumerate(results))
+            assert refusal(mesh.task("r0").result, 60).code == "expired"
+        site["a"].kill()
+
+
+@pytest.mark.skipif(not networks.available(), reason="network namespaces need root")
+def test_two_tasks_that_get_one_id_across_a_split_are_both_kept(tmp_path):
+    def states(mesh):
+        return sorted(node["state"] for node in mesh.status()["nodes"])
+
+    def task(host):
+        return {"id": "twin", "function": "echo", "args": [{"data": host * 2000}]}
+
+    with networks.Network() as network, Site(tmp_path / "site") as site, contextlib.ExitStack() as stack:
+        clients = {}
+        for host in "ab":
+            network.add(host)
+            network.add_agent(site, host)
+            with network.inside(host):
+                clients[host] = stack.enter_context(site[host].connect())
+        mesh = clients["a"]
+        wait_for(lambda: states(mesh) == ["ready", "ready"])
+        network.unplug("b")
+        for host, client in clients.items():
+            wait_for(lambda client=client: states(client) == ["down", "ready"])
+            assert client.submit(task(host)).result(60).outputs == [host * 2000]
+        network.mend("b")
+        (warning,) = wait_for(
+            lambda: [one for one in mesh.status()["warnings"] if "twin" in one], timeout_s=90
+        )
+        both = [mesh.task(task_id).result(60).outputs[0][0] for task_id in ("twin", warning.split()[-1])]
+        assert sorted(both) == ["a", "b"]
+        for host in "ab":
+            again = mesh.submit(task(host)).result(60)
+            assert again.repeated and again.outputs == [host * 2000]
