@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from edgesched._spec import limits
-from tests.simulator.checks.audit import check_merging, check_promises, divided, unconverged
+from tests.simulator.checks.audit import check_counts, check_merging, check_promises, divided, unconverged
 from tests.simulator.checks.replicas import unsettled
 from tests.simulator.client import Client
 from tests.simulator.data_user import DataUser
@@ -66,6 +66,7 @@ def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
         await_quiet(site, clients)
         _check_changes(site)
         check_promises(site, destroyed=faults.destroyed)
+        check_counts(site)
     check_merging(site.checker)
     timeline.counts["events"] = timeline.events
     return timeline.counts

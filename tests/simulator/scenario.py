@@ -27,7 +27,7 @@ from edgesched._protocol import wire
 from edgesched._protocol.records import Drain, Member
 from edgesched._spec import limits
 from edgesched._spec.task import Needs, Task
-from tests.simulator.checks.audit import check_promises
+from tests.simulator.checks.audit import check_counts, check_promises
 from tests.simulator.checks.checker import Checker
 from tests.simulator.client import Client
 from tests.simulator.history import await_quiet, small_limits
@@ -269,6 +269,7 @@ class Script:
         """Undrains every node, waits for one coordinator and no work left, and audits the ledger."""
         await_quiet(self._site, self._clients)
         check_promises(self._site, destroyed=False)
+        check_counts(self._site)
 
     def _troubled(self) -> set[str]:
         site = self._site

@@ -190,6 +190,14 @@ def never_ask_a_node_about_an_attempt(patch):
     patch.setattr(inquiries.Inquiries, "_can_answer", lambda *_: False)
 
 
+def count_only_the_winning_sides_runs(patch):
+    patch.setattr(Ledger, "replace_result", lambda *_: None)
+
+
+def take_every_attempt_in_doubt_for_a_run(patch):
+    patch.setattr(Attempts, "fate", lambda *_: Fate.FAILED)
+
+
 def admit_anything(patch):
     patch.setattr(Reservations, "fits", lambda *_: True)
 
@@ -405,6 +413,8 @@ def pass_on_an_output_before_it_is_recorded(patch):
         (answer_a_failed_write_as_synced, "synced first"),
         (start_without_a_vote, "starts once"),
         (never_ask_a_node_about_an_attempt, "lost for a cause"),
+        (count_only_the_winning_sides_runs, "runs counted"),
+        (take_every_attempt_in_doubt_for_a_run, "no try for nothing"),
         (admit_anything, "not overcommitted"),
         (ignore_pins, "blobs kept"),
         (let_the_newer_term_win, "not displaced"),

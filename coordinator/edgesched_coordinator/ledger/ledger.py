@@ -26,7 +26,7 @@ from edgesched_coordinator.ledger.recovery import Recovery, RecoveryWait
 from edgesched_coordinator.ledger.repair import Repair
 from edgesched_coordinator.ledger.replication import OnSafe, Replication
 from edgesched_coordinator.ledger.results import Results
-from edgesched_coordinator.ledger.rows import Key, read
+from edgesched_coordinator.ledger.rows import Key, is_final, read
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.tasks.state import TaskState, waiting_reason
 from edgesched_coordinator.usage.records import USAGE_SERVICE
@@ -58,6 +58,8 @@ class Ledger:
         self.results = Results(self.table, self.replication, self.repair, self.lookups, emit)
         # Takes in another coordinator's row, and says whether it was news. `Adoption` puts its own here.
         self.merge_task: Callable[[Row, float, int], bool] = self.recovery.merge
+        # Is given each row that has lost to a result. `Adoption` sets it too.
+        self.on_rival: Callable[[Row, float], None] = lambda row, now: None
         self.renamed: dict[Key, Key] = {}  # the new keys of tasks whose id another had too, and the old
         self._moved: set[tuple[Key, bytes]] = set()  # the old keys and ranks of those tasks' results
         self._emit = emit
@@ -97,6 +99,10 @@ class Ledger:
     def expects_rows(self, now: float) -> bool:
         """Whether a task that is unknown now may yet be offered."""
         return bool(self.replication.offering or self.wait.missing(now))
+
+    def replace_result(self, row: Row, now: float) -> None:
+        """By a whole one that outranks it."""
+        self._merge(row, set(), now)
 
     def rename(self, key: Key, fingerprint: bytes) -> Key:
         """The key for a task whose id another task has."""
@@ -243,10 +249,17 @@ class Ledger:
             self._move(row, now)
             return False
         is_safe, was_known = len(held_by) >= self.replication.needed, self._knows(key)
+        result = self.table.cache.results.get(key)
+        ours = result.row if result else self.recovery.row(key, now) if is_final(row) else None
         if is_news := self.merge_task(row, now, is_safe * (self.replication.etcd_copies or len(held_by))):
+            if result and result.durable:
+                self.results.give_up(key)
+                self.repair.review(now)
             if was_known:
                 self.replication.changed(key)
             self.results.save(key, held_by)
+        if ours and ours.rank != row.rank:
+            self.on_rival(ours if is_news else row, now)
         return is_news
 
     def _clashes(self, row: Row, now: float) -> bool:

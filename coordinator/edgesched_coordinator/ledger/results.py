@@ -129,14 +129,18 @@ class Results:
                 return self._renew(key, None, now)
             self._table.forget_ended(key)
             if result.durable:
-                repair.is_needed = True
-                for name in self._replication.give_up(key):
-                    repair.missed(name)
+                self.give_up(key)
             return None
 
         self._cache.trim(evict)
         if (version, was_needed) != (repair.version, repair.is_needed):
             repair.review(now)
+
+    def give_up(self, key: Key) -> None:
+        """A durable result leaves memory, or is replaced there. Holders that lack it must copy it."""
+        self._repair.is_needed = True
+        for name in self._replication.give_up(key):
+            self._repair.missed(name)
 
     def _saved(self, key: Key, result: Result, then: OnSafe | None, copies: int) -> None:
         if self._cache.results.get(key) is result:

@@ -7,6 +7,7 @@ import hashlib
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from edgesched._protocol.attempts import AttemptRecord, Fate, Voters
 from edgesched._protocol.commands import NO_HISTORY, AttemptHistory
@@ -64,10 +65,14 @@ def supersedes(rank: bytes, other: bytes) -> bool:
 def rank_of(task: TaskState, body: bytes = b"") -> bytes:
     """A final state beats a live one, then the later attempt wins, then a hash. `body` is a final one's."""
     state = _STATE_RANKS[task.report.state] if task.report else 0
-    tail = hashlib.blake2b(body, digest_size=8).digest() if state else task.ledger.fingerprint[:8]
+    tail = _hash(body) if state else task.ledger.fingerprint[:8]
     if not state and (copied := task.attempts.history.copied):  # it rises with each that is recorded
         tail += sum((one.dispatches << 32) + one.serial + 1 for one in copied if one).to_bytes(12)
     return bytes([state]) + task.attempts.dispatches.to_bytes(4) + tail
+
+
+def _hash(body: bytes) -> bytes:
+    return hashlib.blake2b(body, digest_size=8).digest()
 
 
 def to_row(task: TaskState, now: float) -> Row:
@@ -87,6 +92,13 @@ def to_row(task: TaskState, now: float) -> Row:
     body = _encode(record)
     age_s = now - (task.ended_at if task.report else task.submitted_at)
     return Row(task.service.name, task.spec.id, rank_of(task, body), age_s, body)
+
+
+def amended(row: Row, record: TaskRecord) -> Row:
+    """A new result with this record, which outranks the row."""
+    dispatches = record.dispatches + 1
+    body = _encode(replace(record, dispatches=dispatches))
+    return replace(row, rank=row.rank[:1] + dispatches.to_bytes(4) + _hash(body), body=body, number=0)
 
 
 def attempts_of(record: TaskRecord) -> tuple[AttemptRecord, ...]:

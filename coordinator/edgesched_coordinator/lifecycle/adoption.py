@@ -1,6 +1,7 @@
 """Takes on other coordinators' work: the tasks that recovery finds, and the attempts that nodes still run."""
 
 from functools import partial
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from edgesched_coordinator.ledger.rows import (
 )
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S, Lifecycle
 from edgesched_coordinator.lifecycle.outcomes import fate_of
+from edgesched_coordinator.lifecycle.recount import count_rival, recount
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.state.nodes import Attempt, Node, command_ms
 from edgesched_coordinator.tasks import transitions
@@ -31,7 +33,7 @@ class Adoption:
         self._table, self._recovery = life.ledger.table, life.ledger.recovery
         self._unlinked: dict[TaskState, list[Key]] = {}  # restored tasks, and those that they need
         self._lesser: dict[Key, list[Row]] = {}  # other rows of the tasks that are yet to be restored
-        life.ledger.merge_task = self.merge
+        life.ledger.merge_task, life.ledger.on_rival = self.merge, partial(count_rival, life)
 
     def merge(self, row: Row, now: float, copies: int = 0) -> bool:
         """Takes in an offered row. Returns whether it was news."""
@@ -59,12 +61,19 @@ class Adoption:
         for row, at in self._recovery.take():
             task = from_row(row, self._life.next_number(), at)
             task.graph.awaited, task.attempts.fits_by = binding.prerequisites(task.spec), now + LOST_AFTER_S
+            others = [read(other) for other in lesser.pop(task.key, ())]
+            recorded = task.attempts.voters or next((one.voters for one in others if one.voters), None)
+            task.attempts.voters = recorded
             self._life.admit(task, (), now)
+            if task.attempts.voters != recorded:
+                self._life.ledger.replication.spread(task.key)
             if keys := [(row.service, task_id) for task_id in sorted(task.graph.awaited)]:
                 needing.append((task, keys))
             self._life.miss(task, now)
-            for other in lesser.get(task.key, ()):
-                self._learn_from(task, read(other), now)
+            for other in others:
+                self._learn_from(task, other, now)
+        for row in chain.from_iterable(lesser.values()):
+            count_rival(self._life, row, now)
         for task, keys in needing:
             self._table.cache.pin(keys)  # so a node that comes with results is asked too
             self._life.ledger.lookups.find(keys, partial(self._looked_up, task, keys), now)
@@ -86,7 +95,9 @@ class Adoption:
 
     def learn(self, task: TaskState, record: AttemptRecord, now: float) -> None:
         """A node has said what became of an attempt that is not the one that its task waits for."""
-        if not task.report:
+        if task.report:
+            recount(self._life.ledger, task.key, task.ledger.fingerprint, [record], now)
+        else:
             self._life.learn(task, [record], now)
             self._life.review_again(task)
 

@@ -70,11 +70,15 @@ class Inquiries:
         current, planned = self._cluster.running.get(task), task.attempts.preassignment
         own = (current and current.number, planned and planned.number)
         for record in task.attempts.in_doubt():
-            if record.number not in own and (self._can_answer(record) or self._is_away(record)):
-                questions = self._questions.setdefault(record.node, {})
-                if record.number not in questions and self._can_answer(record):
-                    self._emit(Send(record.node, Fence(record.number)))
-                questions[record.number] = (task, record)
+            if record.number not in own:
+                self.ask(task, record)
+
+    def ask(self, task: TaskState, record: AttemptRecord) -> None:
+        if self._can_answer(record) or self._is_away(record):
+            questions = self._questions.setdefault(record.node, {})
+            if record.number not in questions and self._can_answer(record):
+                self._emit(Send(record.node, Fence(record.number)))
+            questions[record.number] = (task, record)
 
     def answered(self, node: str, answer: Fenced) -> tuple[TaskState, AttemptRecord] | None:
         """The task, and what is now known of its attempt. None if the node has since said that it runs."""

@@ -16,6 +16,7 @@ from edgesched._spec import limits
 
 # Coordinators number attempts upwards from random starts, which are further apart than this.
 TERM_SPAN = 1 << 40
+_SPENT = frozenset({Fate.SENT, Fate.ENDED, Fate.STOPPED, Fate.FAILED})
 _UNSTARTED_KEPT = 16  # a node may refuse many. One that is forgotten here can be asked about again
 
 
@@ -64,9 +65,11 @@ class TaskAttempts(Struct, eq=False):
     @property
     def count(self) -> int:
         """The tries that it has spent, or may have. Of rivals for one vote, only one can have started."""
+        if len(self.records) == 1:  # by far the most common
+            return int(self.records[0].fate in _SPENT)
         spent, rivals = 0, set()
         for one in self.records:
-            if Fate.SENT <= one.fate <= Fate.FAILED:
+            if one.fate in _SPENT:
                 if one.serial:
                     rivals.add(one.serial)
                 else:
@@ -92,7 +95,8 @@ class TaskAttempts(Struct, eq=False):
 
     def note(self, record: AttemptRecord) -> None:
         """This coordinator makes or adopts the attempt."""
-        self.records = (*[one for one in self.records if one.number != record.number], record)
+        others = self.records and tuple([one for one in self.records if one.number != record.number])
+        self.records = (*others, record)
 
     def set_fate(self, number: int, fate: Fate) -> None:
         self.records = tuple(

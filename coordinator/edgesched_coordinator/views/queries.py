@@ -170,7 +170,8 @@ class Queries:
     # The mesh
 
     def check_node(self, name: str) -> None:
-        if name not in (nodes := self._cluster.nodes):
+        """A task may wait for a voter that the mesh no longer has a record of."""
+        if name not in (nodes := self._cluster.nodes) and name not in self._sources.life.votes.named:
             raise TaskError("not_found", f"there is no node {quoted(name)}{suggestion(name, nodes)}")
 
     def status(self, mesh: str, epoch: int, broker: str, now: float) -> views.StatusView:

@@ -102,18 +102,21 @@ def test_a_client_on_the_side_without_the_record_waits_and_does_not_send_its_tas
 
 
 @needs_root
-def test_a_task_with_retries_runs_on_both_sides_and_its_result_counts_both(tmp_path):
+def test_tasks_with_retries_run_on_both_sides_and_their_results_count_both(tmp_path):
     with campus(tmp_path, "ab") as (network, clients):
-        task = command(clients["a"], tmp_path, "t", until_released(tmp_path), retries=2)
-        wait_for(lambda: starts(tmp_path, "t"))
+        wait = until_released(tmp_path)
+        command(clients["a"], tmp_path, "keeps-b-busy", wait, needs={"node": "b"})
+        names = [command(clients["a"], tmp_path, name, wait, retries=2).id for name in ("begun", "queued")]
+        wait_for(lambda: starts(tmp_path, "begun"))
         network.unplug("b")
-        wait_for(lambda: len(starts(tmp_path, "t")) == 2)
+        wait_for(lambda: all(ready(mesh) == host for host, mesh in clients.items()))
         (tmp_path / "go").touch()
-        task.result(30), clients["b"].task("t").result(30)
+        assert [mesh.task("queued").result(30).attempts for mesh in clients.values()] == [1, 1]
+        assert [mesh.task("begun").result(30).attempts for mesh in clients.values()] == [1, 2]
         network.mend("b")
         wait_for(lambda: ready(clients["a"]) == ready(clients["b"]) == "ab")
-        assert starts(tmp_path, "t") == ["1", "2"]
-        wait_for(lambda: clients["a"].task("t").result(30).attempts == 2)
+        assert [starts(tmp_path, name) for name in names] == [["1", "2"], ["1", "1"]]
+        wait_for(lambda: [clients["a"].task(name).result(30).attempts for name in names] == [2, 2])
 
 
 def test_of_two_nodes_the_other_waits_says_why_and_is_released_by_forget(tmp_path):

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from edgesched._protocol.attempts import Fate
 from edgesched._protocol.wire import Row
 from edgesched_coordinator.ledger.recovery import Recovery
-from edgesched_coordinator.ledger.rows import Key
+from edgesched_coordinator.ledger.rows import Key, read
 from edgesched_coordinator.ledger.table import Table
+from edgesched_coordinator.tasks.attempts import TaskAttempts
 from edgesched_coordinator.usage.records import USAGE_SERVICE
 from edgesched_coordinator.views.sources import Sources
 from tests.simulator.checks.checker import Checker
@@ -92,6 +94,25 @@ def check_promises(site: Site, *, destroyed: bool) -> None:
                 raise Violation("nothing lost", f"{key[1]} is {'older than promised' if row else 'gone'}")
             if order.state and checker.order(row) > order:
                 site.timeline.counts["returned result superseded"] += 1
+
+
+def check_counts(site: Site) -> None:
+    """Once all have met, a result counts every run that its task had, unless a crash has hidden one."""
+    checker = site.checker
+    results: dict[Key, list[Row]] = {}
+    for row, _ in max((disk.ledger.results for disk in site.disks.values()), key=len).values():
+        results.setdefault(identity_of(row), []).append(row)
+    for key, rows in results.items():
+        # Whoever looks a task up merges the results that the two sides gave it.
+        attempts, runs = TaskAttempts(), checker.runs[key]
+        for row in rows:
+            attempts.merge(read(row).records)
+        spent = {one.number for one in attempts.records if Fate.SENT < one.fate < Fate.UNSTARTED}
+        if not spent <= checker.taken_on:
+            raise Violation("no try for nothing", f"{key[1]} has spent a try that no node began")
+        is_whole = not checker.dead_boots and len(checker.disks) == len(site.names)
+        if is_whole and key in checker.durable and attempts.starts < runs:
+            raise Violation("runs counted", f"{key[1]} ran {runs} times, and counts {attempts.starts}")
 
 
 def check_merging(checker: Checker) -> None:

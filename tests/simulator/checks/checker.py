@@ -12,9 +12,10 @@ from edgesched._protocol.wire import Assign, Commit, Finished, Host, Row
 from edgesched_coordinator.ledger.payloads import has_payload
 from edgesched_coordinator.ledger.rows import Key, TaskRecord, read
 from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S
+from edgesched_coordinator.lifecycle.outcomes import fate_of
 from tests.simulator.checks.checkpoints import CheckpointChecks
 from tests.simulator.checks.data import DataChecks
-from tests.simulator.node.disk import Disk
+from tests.simulator.node.disk import Disk, identity
 from tests.simulator.timeline import Timeline, Violation
 
 _STATES = (None, "failed", "cancelled", "succeeded")
@@ -63,6 +64,8 @@ class Checker:
         self.checkpoints = CheckpointChecks(self)
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
+        self.taken_on: set[int] = set()  # the attempts that a node admitted, and did not give back unstarted
+        self.runs: Counter[Key] = Counter()
         self._forked: set[Key] = set()  # sent anew, and started as each of the two
         self._broken_gangs: set[Key] = set()  # a member was lost after they had begun
         self._ready: set[tuple[int, int]] = set()  # of commands: attempts, each with a rank
@@ -115,6 +118,7 @@ class Checker:
 
     def started(self, assign: Assign) -> None:
         self.timeline.counts[f"{assign.task.kind} task run"] += 1
+        self.runs[identity((assign.service, assign.task.id), assign.fingerprint)] += 1
         self.data.started(assign)
         if assign.task.retries or not assign.task.durable:
             return
@@ -133,6 +137,10 @@ class Checker:
         if dispatch.progress:
             self.timeline.note("resumed from a checkpoint", dispatch.node, key[1])
         starts.append(dispatch)
+
+    def admitted(self, assign: Assign) -> None:
+        if not _rank(assign):
+            self.taken_on.add(assign.attempt)
 
     def member_ready(self, assign: Assign) -> None:
         self._ready.add((assign.attempt, _rank(assign)))
@@ -156,6 +164,8 @@ class Checker:
             )
         if finished.failure and finished.failure.code == "lost" and finished.timings.run:
             self._broken_gangs.add((assign.service, assign.task.id))
+        if not _rank(assign) and fate_of(assign.task, finished) == Fate.UNSTARTED:
+            self.taken_on.remove(assign.attempt)
         if not finished.preempted:
             return
         self.timeline.note(f"{assign.task.kind} preempted", assign.device, assign.task.id)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from edgesched._errors import TaskError
-from edgesched._protocol.wire import Assign, Running
+from edgesched._protocol.wire import Assign, Row, Running
 from edgesched._spec import limits
 from edgesched._spec.task import Report
 from edgesched_coordinator import events
@@ -33,6 +33,7 @@ class Observer:
         self._ended: dict[Key, Order] = {}  # results that it has given, and still has in memory
         self._unsent: set[tuple[int, str]] = set()  # the attempts and nodes that gangs still lack
         self._evicted: dict[Key, Result] = {}  # an event may both announce a result and evict it
+        self._recounted: dict[Key, Result] = {}  # or both announce it and replace it
         self._overhear(scheduler)
 
     def _overhear(self, scheduler: Scheduler) -> None:
@@ -44,6 +45,7 @@ class Observer:
         def overheard(event: events.Event, now: float) -> list[Effect]:
             if isinstance(event, events.NodeJoined):
                 self.joined(event.running)
+            self._recounted.clear()
             return handle(event, now)
 
         def evicted(key: Key) -> None:
@@ -51,6 +53,15 @@ class Observer:
             self._evicted[key] = result = self.inside.table.cache.results[key]
             self._ended.pop(identity_of(result.row), None)
             forget_ended(key)
+
+        keep_result = self.inside.table.keep_result
+
+        def kept(row: Row, now: float, copies: int = 0) -> Result:
+            if earlier := self.inside.table.cache.results.get(key := (row.service, row.id)):
+                self._recounted[key] = earlier
+            return keep_result(row, now, copies=copies)
+
+        self.inside.table.keep_result = kept
 
         def decided(submission: Submission, now: float) -> None:
             with self._submitting(submission):
@@ -148,6 +159,8 @@ class Observer:
     def _told(self, key: Key, report: Report, copies: int) -> None:
         checker, table = self._checker, self.inside.table
         result = table.cache.results.get(key) or (None if key in table.tasks else self._evicted.get(key))
+        if (earlier := self._recounted.get(key)) and read(earlier.row).report.attempts == report.attempts:
+            result = result if result and read(result.row).report.attempts == report.attempts else earlier
         row = result.row if result else table.row(key, self._process.now)
         if key not in checker.durable and not key[1].startswith(TWIN):
             return

@@ -83,6 +83,7 @@ class Runner:
 
     def _start(self, assign: Assign) -> None:
         self.active[assign.attempt] = assign
+        self._site.checker.admitted(assign)
         self._check_room()
         self._site.processes_changed(self._profile.name)
         if assign.launch:
