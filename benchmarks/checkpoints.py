@@ -55,7 +55,7 @@ def _copy(site: Site, count: int, size_bytes: int) -> None:
     with site["a"].connect() as mesh:
         mesh.submit({"argv": argv, "cwd": str(site.folder), "needs": {"node": "a"}})
         had: set[str] = set()
-        for serial, what in ((1, f"{count:,} files of {size_bytes:,} bytes"), (2, "1% of one file changed")):
+        for serial, what in ((1, f"{count:,} x {size_bytes:,} bytes"), (2, "1% of one file changed")):
             wait_for((site.folder / str(serial)).exists, "the command to save", 300)
             began, slowest_s, rss_bytes = time.monotonic(), 0.0, 0
             while len(copies(site, serial=serial)) < 2:

@@ -12,7 +12,7 @@ import os
 import shutil
 import ssl
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -103,11 +103,13 @@ class Snapshots:
             with path.open("rb") as file:
                 await send_blob(link, partial(os.pread, file.fileno()), path.stat().st_size)
             while isinstance(wanted := await link.receive(_READER_PAUSE_S), Chunk):
-                for name in manifest.split(wanted.data):
-                    if (data := await asyncio.to_thread(read_piece, self.pieces, name)) is None:
-                        self._store.cache.remove(request.digest)  # so that a good copy replaces it
-                        raise TaskError("data_lost", "its copy is damaged")
-                    link.send(Chunk(data))
+                names = manifest.split(wanted.data)
+                while pieces := await asyncio.to_thread(self._read_some, names):
+                    for data in pieces:
+                        if data is None:
+                            self._store.cache.remove(request.digest)  # so that a good copy replaces it
+                            raise TaskError("data_lost", "its copy is damaged")
+                        link.send(Chunk(data))
                     await link.drain()
 
     async def _receive(self, link: Link, source: Source, draft: Path) -> None:
@@ -121,8 +123,13 @@ class Snapshots:
         with self._store.new_file(size_bytes):  # refuses at once what cannot fit
             for at in range(0, len(missing), _BATCH * manifest.NAME_BYTES):
                 link.send(Chunk(names := missing[at : at + _BATCH * manifest.NAME_BYTES]))
+                pieces: dict[str, bytes] = {}
                 for name in map(bytes.hex, manifest.split(names)):
-                    await asyncio.to_thread(_write, draft / name, (await link.expect(Chunk)).data, name)
+                    pieces[name] = (await link.expect(Chunk)).data
+                    if sum(map(len, pieces.values())) >= manifest.PIECE_BYTES:
+                        await asyncio.to_thread(_write_pieces, draft, pieces)
+                        pieces = {}
+                await asyncio.to_thread(_write_pieces, draft, pieces)
                 await asyncio.to_thread(self._take_pieces, draft)
         link.send(End(""))
 
@@ -130,6 +137,14 @@ class Snapshots:
         """From now on, no sweep takes a piece that its manifest names."""
         async with self._sweeping:
             self._arriving.add(draft / MANIFEST_FILE)
+
+    def _read_some(self, names: Iterator[bytes]) -> list[bytes | None]:
+        """Small ones together, since each turn of a thread takes longer than reading one."""
+        pieces, size_bytes = [], 0
+        while size_bytes < manifest.PIECE_BYTES and (name := next(names, None)):
+            pieces.append(data := read_piece(self.pieces, name))
+            size_bytes += len(data or b"")
+        return pieces
 
     def _missing(self, path: Path) -> tuple[bytes, int]:
         """Their names, and their size."""
@@ -165,6 +180,11 @@ class Snapshots:
                 with contextlib.suppress(FileNotFoundError, ValueError):
                     if bytes.fromhex(piece.name) not in needed:
                         Path(piece.path).unlink()
+
+
+def _write_pieces(draft: Path, pieces: dict[str, bytes]) -> None:
+    for name, data in pieces.items():
+        _write(draft / name, data, name)
 
 
 def _write(path: Path, data: bytes | bytearray, sha256: str) -> None:
