@@ -32,15 +32,15 @@ KERNEL = "%s\n__kernel void fill(__global int *x) { x[get_global_id(0)] = VALUE;
 
 
 @contextlib.contextmanager
-def new_box(uid, *lacks):
-    """An agent whose secrets lie outside its home, with a service in each of two accounts."""
+def new_box(uid, *lacks, accounts=("red", "blue")):
+    """An agent whose secrets lie outside its home, with a service in each account."""
     folder, token = Path(tempfile.mkdtemp()), new_token("site").text()
     for name in CANARIES:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(token if name == "keys/token" else "# canary\n")
-    for name in ("work", "home/project", "home/.config", "lib/more"):
+    for name in ("work", "own", "home/project", "home/.config", "lib/more"):
         (folder / name).mkdir()
-    for name in ("home/value.h", "work/value.h"):
+    for name in ("home/value.h", "work/value.h", "lib/value.h"):
         (folder / name).write_text("#define VALUE 7\n")
     for path in (folder, *folder.rglob("*")):
         os.chown(path, uid, uid)
@@ -54,7 +54,7 @@ def new_box(uid, *lacks):
             )
             box = SimpleNamespace(folder=folder, site=site, agent=agent, lacks=lacks, uid=uid)
             box.operator = stack.enter_context(agent.connect())
-            for name in ("red", "blue"):
+            for name in accounts:
                 login = agent.add_service(name, "--account", name, "--allow", "command,source")
                 mesh = edgesched.connect(credential=login["credential"], peer=agent.address)
                 setattr(box, name, stack.enter_context(mesh))

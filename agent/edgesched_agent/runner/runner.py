@@ -50,7 +50,8 @@ class Runner:
             context.confiner,
         )
         self.prefetcher = Prefetcher(pool, store, context.fetcher, cache)
-        self._workers = Workers(pool, cache, Writeback(pool, store, cache, self._report_warm_programs))
+        writeback = Writeback(pool, store, cache, context.records, self._report_warm_programs)
+        self._workers = Workers(pool, cache, writeback)
         pool.set_policy(context.records.registry.policy())
         context.records.watchers.append(lambda _: pool.set_policy(context.records.registry.policy()))
         for kind in KINDS:

@@ -20,8 +20,10 @@ from edgesched_agent.staging.device_cache import DeviceCache
 from edgesched_agent.staging.staged_job import StagedJob, delete_files
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.lineage import Order, Recipe
+from edgesched_agent.storage.record_store import RecordStore
 from edgesched_agent.storage.single_flight import SingleFlight
 from edgesched_agent.workers.pool import WorkerPool
+from edgesched_coordinator.tasks.permissions import is_confined
 
 MAX_DEPTH = 32
 MAX_RECIPES = 1024
@@ -34,8 +36,14 @@ _NO_ROOM = ("overloaded", "too_large")  # on the disk or the device: the node's 
 
 class Writeback:
     def __init__(
-        self, pool: WorkerPool, store: BlobStore, device_cache: DeviceCache, on_remade: Callable[[], None]
+        self,
+        pool: WorkerPool,
+        store: BlobStore,
+        device_cache: DeviceCache,
+        records: RecordStore,
+        on_remade: Callable[[], None],
     ) -> None:
+        self._records = records
         self._pool = pool
         self._store = store
         self._device_cache = device_cache
@@ -106,6 +114,8 @@ class Writeback:
                 "whose worker is gone; a later task has used it, and making it again might give other bytes",
             )
         order = replace(recipe.order, device=self._device_now(recipe.order.device))
+        if recipe.format == 1:  # it does not say who sent it
+            order = replace(order, is_confined=self._may_be_a_services(order))
         with self._store.pinned(*recipe.names, *order.blobs.values()):
             for digest in order.blobs.values():
                 await self.save(digest)
@@ -126,6 +136,14 @@ class Writeback:
                     ) from error
                 finally:
                     self._on_remade()
+
+    def _may_be_a_services(self, order: Order) -> bool:
+        return any(
+            "source" in service.rights
+            and service.reaches(order.account)
+            and is_confined(service.name, order.task)
+            for service in self._records.registry.services()
+        )
 
     async def _run(self, order: Order, names: tuple[str, ...]) -> None:
         buffers = [arg for arg in order.task.args if arg.mode in ("in", "out", "inout")]

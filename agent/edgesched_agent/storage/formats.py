@@ -15,13 +15,21 @@ from edgesched_agent.storage.record_store import RECORDS_FILE
 from edgesched_agent.storage.snapshots import manifest
 
 # Files that were set aside as damaged are left out: nothing in them can be believed.
-_JSON_FILES = (IDENTITY_FILE, CONTACT_FILE, RECORDS_FILE, "refs/*.json", "recipes/*.json", "attempts/*.json")
+_JSON_FILES = (
+    IDENTITY_FILE,
+    CONTACT_FILE,
+    RECORDS_FILE,
+    "owners.json",
+    "refs/*.json",
+    "recipes/*.json",
+    "attempts/*.json",
+)
 # Every folder that an agent makes there must be named here, or `install` and `uninstall` will refuse it.
 DATA_FOLDERS = ("attempts", "blobs", "commands", "logs", "pieces", "recipes", "refs", "spool")
 SPARE_TMP, SPARE_KERNEL_CACHE = "tmp", "kernel-cache"  # for when the usual ones cannot be used
 _FOLDERS = {*DATA_FOLDERS, SPARE_TMP, SPARE_KERNEL_CACHE, "broker", "homes"}
 _FILES = re.compile(
-    r"(identity|contact|records(-damaged-\d+)?)\.(json|new)"
+    r"(identity|contact|owners|records(-damaged-\d+)?)\.(json|new)"
     r"|(ledger|votes)(-damaged(-\d+)?)?\.sqlite(-wal|-shm|-journal)?"
 )
 

@@ -16,7 +16,7 @@ class Order(Struct, frozen=True):
     program: str
     kernel: Choice | None
     blobs: dict[str, str]  # the keys of its sources, to digests
-    is_confined: bool = False  # a recipe that does not say has run unconfined before
+    is_confined: bool = False  # format 1 does not say
 
 
 class Recipe(Struct, frozen=True, kw_only=True):

@@ -1,16 +1,20 @@
 """Data that stays on a modelled GPU or board, and boards' turns. The counts are the driver's own."""
 
 import hashlib
+import json
 import os
 import signal
 
+import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from edgesched._errors import STOPPED, TaskError
+from edgesched._protocol.records import Record, Service
 from edgesched._protocol.wire import Hold, Prefetch, Source
 from edgesched_agent.staging import writeback
+from edgesched_agent.storage.record_store import RECORDS_FILE
 from tests.agent.drivers.opencl.test_boards import OTHER, PAIR, binary_folder
 from tests.support.devices.accelerators import Accelerators, Board, Gpu
 from tests.support.devices.built_kernels import job_for, run_job
@@ -218,6 +222,25 @@ def test_an_output_that_has_been_used_is_never_made_again(new_node, driver, by_a
 def test_an_output_is_saved_at_once_if_its_task_is_durable_or_may_not_run_again(node, fields):
     (kept,) = node.run(replace(step(node.put(X)), **fields))
     assert node.holding(kept).sha256 == hashlib.sha256(X + 1).hexdigest() and not files(node, "recipes")
+
+
+@pytest.mark.parametrize(("account", "is_confined"), [("lab", True), ("other", False)])
+def test_a_released_recipe_is_confined_if_a_service_could_have_sent_it(
+    new_node, driver, account, is_confined
+):
+    node = new_node()
+    (kept,) = chain(node, node.put(X), 1)
+    crash(node, driver)
+    node.close()
+    recipe = json.loads((path := files(node, "recipes")[0]).read_bytes())
+    del recipe["order"]["is_confined"]
+    path.write_text(json.dumps(recipe | {"format": 1}))
+    service = Record(1, "a", Service("camera", account, ("source",), "", "", revoked=True))
+    (node.folder / RECORDS_FILE).write_bytes(msgspec.json.encode({"format": 2, "records": [service]}))
+    node, asked = new_node(), []
+    run = node.runner.pool.run  # the modelled GPU's files are out of a confined worker's reach
+    node.runner.pool.run = lambda *args, is_confined: asked.append(is_confined) or run(*args)
+    assert np.array_equal(node.get(kept), X + 1) and asked == [is_confined]
 
 
 def test_data_that_cannot_be_made_again_is_lost_and_says_why(new_node, driver):

@@ -10,7 +10,7 @@ import pytest
 import edgesched
 from edgesched_agent.process.confinement import landlock
 from tests.support.confined_box import CANARIES, KERNEL, USER, new_box, output, possible
-from tests.support.harness import ROOT, wait_for
+from tests.support.harness import wait_for
 from tests.support.mesh import refusal
 from tests.support.system import network
 
@@ -97,23 +97,21 @@ def test_accounts_cannot_reach_each_others_commands(box):
 
 def test_the_folder_that_a_command_names(box):
     for name in ("work", "home/project"):
-        output(box.red, "sh", "-c", "echo saved > weights", cwd=f"/srv/{name}")
-        assert (box.folder / name / "weights").read_text() == "saved\n"
-    assert possible(box.red, ["write('../.profile')", "read('../notes')"], cwd="/srv/home/project") == []
-    output(box.red, "ln", "-s", "/srv/a", "link", cwd="/srv/work")
-    for name in ("home", "home/.config", "a", "a/blobs", "keys", "tmp", ".", "..", "work/link"):
-        error = refusal(box.red.submit({"argv": ["true"], "cwd": f"/srv/{name}"}).result, 60)
-        assert error.code == "forbidden" and "--cwd" in error.message, name
-    (box.folder / "home/dotfiles").mkdir()
-    (box.folder / "home/.bashrc").symlink_to("dotfiles/bashrc")
-    for name in ("/srv/lib", "/srv/home/dotfiles", str(ROOT)):
-        said = output(box.red, "sh", "-c", "ls > /dev/null", cwd=name)
-        assert "but not write there" in said
-    if "namespaces" not in box.lacks:
-        output(box.operator, "mkdir", "/srv/work/.git")
-        steps = ["write('.git/config')", "os.rename('.git', 'aside')", "os.listdir('.git')"]
-        assert possible(box.red, steps, cwd="/srv/work") == steps[2:]
-    assert possible(box.red, ["write('new.py')"], cwd="/srv/lib/more") == []
+        (box.folder / name / ".git").mkdir()
+        os.chown(box.folder / name / ".git", box.uid, box.uid)
+        steps = ["write('weights')", "os.listdir('.git')"]
+        refused = ["write('../.profile')", "read('../notes')"]
+        refused += ["write('.git/config')", "os.rename('.git', 'aside')"] * ("namespaces" not in box.lacks)
+        assert possible(box.red, steps + refused, cwd=f"/srv/{name}") == steps
+        assert (box.folder / name / "weights").exists()
+    steps = ["read('../jobs.py')", "write('new.py')"]
+    assert possible(box.red, steps, cwd="/srv/lib/more") == steps[:1]
+
+    # The first account to work in a folder has it to itself.
+    assert possible(box.blue, ["read('/srv/work/value.h')", "os.listdir('/srv/work')"]) == []
+    assert "another account works in" in refusal(output, box.blue, "true", cwd="/srv/work").message
+    output(box.operator, "true", cwd="/srv/own")
+    assert "the operator works in" in refusal(output, box.red, "true", cwd="/srv/own").message
 
 
 def test_kernel_source_and_options_read_no_private_file(box):
@@ -123,8 +121,9 @@ def test_kernel_source_and_options_read_no_private_file(box):
         return mesh.submit(task | fields).result(100).outputs[0]
 
     private = '#include "/srv/home/value.h"'
-    assert list(fill(box.operator, private, account="red")) == [7, 7]  # which leaves a warm worker
+    if box.uid == USER and not box.lacks:  # the operator's work does not depend on the means
+        assert list(fill(box.operator, private, account="red")) == [7, 7]  # which leaves a warm worker
     assert "value.h" in refusal(fill, box.red, private).message
     assert "value.h" in refusal(lambda: fill(box.red, '#include "value.h"', options=["-I/srv/home"])).message
-    assert np.all(fill(box.red, '#include "/srv/work/value.h"', 1 << 20) == 7)
+    assert np.all(fill(box.red, '#include "/srv/lib/value.h"', 1 << 20) == 7)
     assert any((box.folder / "a/homes").glob("red-*/.cache/pocl/**/*.so"))

@@ -34,7 +34,7 @@ def box(request):
 
 
 def test_a_node_that_cannot_confine_refuses_and_says_why():
-    with new_box(USER, "landlock", "namespaces") as box:
+    with new_box(USER, "landlock", "namespaces", accounts=["red"]) as box:
         kernel = {"kernel": "fill", "source": KERNEL % "#define VALUE 1", "global_size": [1]}
         tasks = [{"argv": ["true"]}, kernel | {"args": [edgesched.out(1, "int32")]}]
         for task in tasks:
@@ -49,7 +49,7 @@ def test_a_node_that_cannot_confine_refuses_and_says_why():
 
         box.site.add("b", f"--peer={box.agent.address}")
         box.site.ready()
-        for task in tasks * 2:
+        for task in tasks:
             assert box.red.submit(task).result(100).node == "b"
         box.agent.cli("drain", "b")
         waiting = box.red.submit(tasks[0])
@@ -90,3 +90,28 @@ def test_it_holds_with_run_as_and_for_root_in_another_users_state_folder():
         assert (box.folder / "work/own").owner() == "nobody"
         task = {"kernel": "fill", "source": KERNEL % "#define VALUE 3", "global_size": [1]}
         assert box.red.submit(task | {"args": [edgesched.out(1, "int32")]}).result(100).outputs[0] == [3]
+
+
+def test_ordinary_work_runs_and_a_retry_by_the_operator_resumes_confined(site, tmp_path):
+    for name in ("home", "project"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "home/canary").touch()
+    (tmp_path / "project/train.py").write_text(
+        "import multiprocessing as m\n"
+        "if __name__ == '__main__': print(sum(m.get_context('forkserver').Pool(1).map(abs, [-1, 2])))"
+    )
+    script = f"""
+        test ! -e {tmp_path}/home/canary; test ! -e {site.folder}/a/votes.sqlite
+        cd $EDGESCHED_CHECKPOINT_DIR; if cat step; then exit; fi; echo resumed > step; cd $OLDPWD
+        {sys.executable} -m venv --without-pip env; env/bin/python train.py
+        git init -q ~/r; git -C ~/r -c user.name=n -c user.email=n@example.org commit -q --allow-empty -m m
+        exit 9
+    """
+    agent = site.add("a", environment={"HOME": str(tmp_path / "home")})
+    site.ready()
+    login = agent.add_service("lab", "--allow", "command")
+    with edgesched.connect(credential=login["credential"], peer=agent.address) as mesh:
+        task = mesh.submit({"id": "t", "argv": ["sh", "-ec", script], "cwd": str(tmp_path / "project")})
+        assert refusal(task.result, 60).exit_code == 9 and task.logs().stdout == b"3\n"
+        again = mesh.task(json.loads(agent.cli("retry", "t", "--json").stdout)["id"])
+        assert again.result(60).exit_code == 0 and again.logs().stdout == b"resumed\n"

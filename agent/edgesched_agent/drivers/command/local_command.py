@@ -80,6 +80,10 @@ class LocalCommand:
             await asyncio.to_thread(self._folders.make)
             if confined:
                 await self._confine(self._folders)
+            elif cwd := self.assign.task.cwd:
+                await asyncio.to_thread(
+                    context.confiner.operator_works_in, cwd, self.assign.account, self._user
+                )
             self._checkpoint = CheckpointFolder(
                 self._folders.checkpoint, self._whose, self._user, context, self.note
             )
@@ -161,7 +165,7 @@ class LocalCommand:
         self._confinement = confinement._replace(temporary=str(made.temporary), writable=own)
         if cwd := self.assign.task.cwd:
             self._confinement, why = await asyncio.to_thread(
-                confiner.working_in, cwd, self._confinement, user
+                confiner.working_in, cwd, self.assign.account, self._confinement, user
             )
             if why:
                 self.note(f"a service's command may read {quoted(cwd)} but not write there: {why}")

@@ -31,4 +31,6 @@ def _finding(names: tuple[str, ...], lack: str) -> Finding:
         "services' code is confined by landlock alone, so it can list processes, change the modes of "
         "files that the agent's user owns, and before Linux 6.12 signal the agent"
     )
+    if "seccomp" in names:
+        problem += ". It can make no Unix socket, which multiprocessing's managers and PyTorch's loaders need"
     return warning(problem, _ALLOW_NAMESPACES)

@@ -2,9 +2,10 @@
 
 The agent's `node.Confiner` makes a `Confinement`, and any child that is given it calls `child.enter`. That
 lists the paths which the child may use (`grants`), and has the kernel hold it to them by both its means:
-`namespaces` and `landlock`. Either is enough.
+`namespaces` and `landlock`. Either is enough, though an older Landlock may need `seccomp` beside it.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 GUARDS_FILES = 3  # the first version of Landlock that will do: before Linux 6.2, any file could be truncated
@@ -16,10 +17,12 @@ class Means(NamedTuple):
     has_namespaces: bool
     landlock: int  # the version of its interface, or 0
     lack: str = ""  # why these are not enough, if they are not
+    needs_seccomp: bool = False  # to close a socket that would start programs
 
     @property
     def names(self) -> tuple[str, ...]:
-        return ("namespaces",) * self.has_namespaces + ("landlock",) * (self.landlock >= GUARDS_FILES)
+        names = ("namespaces",) * self.has_namespaces + ("landlock",) * (self.landlock >= GUARDS_FILES)
+        return names + ("seccomp",) * self.needs_seccomp
 
 
 class Confinement(NamedTuple):
@@ -35,3 +38,7 @@ class Confinement(NamedTuple):
     temporary: str | None = None
     readable: tuple[str, ...] = ()  # folders of its own, with no link in their paths
     writable: tuple[str, ...] = ()  # likewise
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)

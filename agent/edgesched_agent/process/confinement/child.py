@@ -8,8 +8,16 @@ import sys
 from pathlib import Path
 
 from edgesched._errors import TaskError
-from edgesched_agent.process.confinement import GUARDS_FILES, Confinement, Means, landlock, namespaces
-from edgesched_agent.process.confinement.grants import Grant, is_within, listed
+from edgesched_agent.process.confinement import (
+    GUARDS_FILES,
+    Confinement,
+    Means,
+    is_within,
+    landlock,
+    namespaces,
+    seccomp,
+)
+from edgesched_agent.process.confinement.grants import Grant, listed
 from edgesched_agent.process.confinement.libc import call
 from edgesched_agent.process.users import User
 
@@ -17,8 +25,7 @@ _PR_SET_NO_NEW_PRIVS = 38
 _NO_CAPABILITIES = struct.pack("Ii", 0x20080522, 0), bytes(24)
 # Each runs a program for whoever may connect to it, outside any confinement.
 _LAUNCHERS = (
-    "/run/user/{uid}/bus",
-    "/run/user/{uid}/systemd/private",
+    "/run/user/{uid}",  # the session's bus, its systemd and others
     "/run/systemd/private",
     "/run/docker.sock",
     "/run/containerd/containerd.sock",
@@ -58,6 +65,8 @@ def enter(confinement: Confinement, user: User | None) -> None:
         call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         if means.landlock >= GUARDS_FILES:
             landlock.restrict(grants)
+        if means.needs_seccomp:
+            seccomp.refuse_unix_sockets()
         call("capset", *_NO_CAPABILITIES)
     except OSError as error:
         raise TaskError("crashed", f"could not confine the service's code: {error}") from None
@@ -93,6 +102,8 @@ def _with_landlock(refusal: str) -> Means:
     elif known < landlock.GUARDS_SOCKETS:
         paths = (Path(path.format(uid=os.geteuid())) for path in _LAUNCHERS)
         if launcher := next((path for path in paths if os.access(path, os.W_OK)), None):
+            if seccomp.is_offered():
+                return Means(False, known, needs_seccomp=True)
             lack = f"its Landlock cannot close {launcher}, which would start any program"
     return Means(False, known, lack and f"user namespaces {refusal}, and {lack}")
 

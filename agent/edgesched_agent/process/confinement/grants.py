@@ -13,7 +13,7 @@ import stat
 from collections.abc import Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from edgesched_agent.process.confinement import Confinement
+from edgesched_agent.process.confinement import Confinement, is_within
 
 # "use" writes to devices and sockets, and makes no files. "share" is "write" without seeing others' names.
 Access = Literal["read", "use", "write", "share"]
@@ -41,10 +41,6 @@ class Grant(NamedTuple):
     path: str  # with no link in it, unless it is that link
     access: Access
     is_needed: bool = False  # any other may be missing
-
-
-def is_within(path: str, folders: Iterable[str]) -> bool:
-    return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
 
 
 def listed(confinement: Confinement) -> list[Grant]:

@@ -1,22 +1,24 @@
 """The agent's side: finds what the kernel offers, and makes each child's `Confinement`."""
 
+import contextlib
 import hashlib
 import json
 import os
 import stat
-import sys
 from asyncio.subprocess import PIPE
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from edgesched._errors import TaskError
+from edgesched._protocol.records import DEFAULT_ACCOUNT
 from edgesched._security.token import Token
 from edgesched_agent.process import children
 from edgesched_agent.process.confinement import Confinement, Means
+from edgesched_agent.process.confinement.owners import OPERATORS, Owners
 from edgesched_agent.process.folder_checks import own_folder, pocl_cache, temporary_folders
 from edgesched_agent.process.users import User, for_another_user
 
-HOMES = "homes"  # in the state folder
+HOMES, OWNERS_FILE = "homes", "owners.json"  # in the state folder
 
 
 async def find_means(token: Token | None) -> Means:
@@ -28,11 +30,27 @@ async def find_means(token: Token | None) -> Means:
             await children.stop(child)
     except (OSError, ValueError) as error:
         return Means(False, 0, f"the agent could not try what the kernel offers ({error})")
-    if not (means.has_namespaces or means.lack) and token and any(token.text() in arg for arg in sys.argv):
+    if not (means.has_namespaces or means.lack) and token and not _hide_from_process_list(token.text()):
         return means._replace(
-            lack="user namespaces are refused, so nothing hides the --token on its command line"
+            lack="user namespaces are refused, so nothing hides the --token on the command line of the "
+            "program that started the agent: use --token-file"
         )
     return means
+
+
+def _hide_from_process_list(secret: str) -> bool:
+    """Overwrites it in this process's arguments. False if they, or those of a parent, still show it."""
+    import psutil
+
+    with contextlib.suppress(OSError), Path("/proc/self/mem").open("r+b", buffering=0) as memory:
+        memory.seek(int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[45]))  # arg_start
+        memory.write(Path("/proc/self/cmdline").read_bytes().replace(secret.encode(), b"x" * len(secret)))
+    processes = (own := psutil.Process(), *own.parents())
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if any(secret in word for word in process.cmdline()):
+                return False
+    return True
 
 
 class Confiner:
@@ -45,6 +63,7 @@ class Confiner:
         self._secrets = tuple(secrets)
         self._functions = tuple(functions)
         self._script = script
+        self._owners = Owners(state_dir / OWNERS_FILE)
 
     @property
     def guards_descriptors(self) -> bool:
@@ -58,37 +77,60 @@ class Confiner:
 
     def confinement(self, account: str, user: str | None, variables: Mapping[str, str]) -> Confinement:
         """For a child with this `run_as`, and these variables besides the usual. Raises TaskError."""
-        from edgesched_agent.process.confinement import places
-
         if self.means.lack:
             raise TaskError("forbidden", f"this node cannot confine a service's code: {self.means.lack}")
-        return Confinement(
-            tuple(places.secrets(self._state_dir, self._secrets)),
-            tuple(places.private_folders()),
-            tuple(places.programs({**for_another_user(os.environ), **variables})),
-            None if user else self.means.has_namespaces,
-            self._home(account, user),
+        common = self._common(variables)
+        return common._replace(
+            secrets=(*common.secrets, *self._owners.hidden_from(account)),
+            has_namespaces=None if user else self.means.has_namespaces,
+            home=self._home(account, user),
         )
 
     def working_in(
-        self, cwd: str, confinement: Confinement, user: User | None
+        self, cwd: str, account: str, confinement: Confinement, user: User | None
     ) -> tuple[Confinement, str | None]:
         """Adds the folder that a command names, and says why if that is read-only. Raises TaskError."""
-        from edgesched_agent.process.confinement import places
-
         if not Path(folder := os.path.realpath(cwd)).is_dir():
             return confinement, None  # entering it says what is wrong
-        words = [word.strip("'\";") for word in self._script.split()]
-        run_later = [str(pocl_cache(os.environ)), *places.imported(self._functions)]
-        words += [value for name, value in os.environ.items() if name.startswith("XDG_")]
-        run_later += [word for word in words if word.startswith("/")]
-        guarded = confinement._replace(private=(*confinement.private, *([user.home] if user else ())))
-        if why := places.why_read_only(folder, guarded, run_later):
+        self._owners.check(folder, account)
+        if why := self._take(folder, account, confinement, user):
             return confinement._replace(readable=(*confinement.readable, folder)), why
         # git runs what its hooks and settings say, at its user's next `git status`.
         git = [path for path in [f"{folder}/.git"] if os.path.lexists(path)]
         readable, writable = (*confinement.readable, *git), (*confinement.writable, folder)
         return confinement._replace(readable=readable, writable=writable), None
+
+    def operator_works_in(self, cwd: str, account: str, user: User | None) -> None:
+        """Unless the folder has an owner, services can no longer change what the operator runs there."""
+        owner = OPERATORS if account == DEFAULT_ACCOUNT else account
+        with contextlib.suppress(TaskError):  # the operator may work anywhere
+            if Path(folder := os.path.realpath(cwd)).is_dir():
+                self._take(folder, owner, self._common({}), user)
+
+    def _take(self, folder: str, owner: str, confinement: Confinement, user: User | None) -> str | None:
+        """Or says why it is read-only. A folder that cannot be written to is left for all to read."""
+        from edgesched_agent.process.confinement import places
+
+        words = [word.strip("'\";") for word in self._script.split()]
+        run_later = [str(pocl_cache(os.environ)), *places.imported(self._functions)]
+        words += [value for name, value in os.environ.items() if name.startswith("XDG_")]
+        run_later += [word for word in words if word.startswith("/")]
+        guarded = confinement._replace(private=(*confinement.private, *([user.home] if user else ())))
+        if not (why := places.why_read_only(folder, guarded, run_later)) and os.access(folder, os.W_OK):
+            self._owners.take(folder, owner)
+        return why
+
+    def _common(self, variables: Mapping[str, str]) -> Confinement:
+        """What does not depend on the account."""
+        from edgesched_agent.process.confinement import places
+
+        return Confinement(
+            tuple(places.secrets(self._state_dir, self._secrets)),
+            tuple(places.private_folders()),
+            tuple(places.programs({**for_another_user(os.environ), **variables})),
+            has_namespaces=None,
+            home="",
+        )
 
     def _home(self, account: str, user: str | None) -> str:
         """It lasts, for the caches of pip and of drivers. No other user may enter the state folder."""

@@ -12,8 +12,7 @@ import edgesched_agent
 from edgesched._errors import TaskError
 from edgesched._state_dir import IDENTITY_FILE, SERVICE_STATE_LINK
 from edgesched._text import quoted
-from edgesched_agent.process.confinement import Confinement
-from edgesched_agent.process.confinement.grants import is_within
+from edgesched_agent.process.confinement import Confinement, is_within
 from edgesched_agent.process.folder_checks import pocl_cache, temporary_folders
 
 # They hold sockets, and the mail, logs and jobs of users.
@@ -97,7 +96,7 @@ def why_read_only(folder: str, confinement: Confinement, run_later: Iterable[str
 
 def _why_closed(folder: str, confinement: Confinement) -> str | None:
     path = Path(folder)
-    if any(is_within(other, [folder]) for other in confinement.private):
+    if any(is_within(other, [folder]) for other in (*confinement.private, "/home", *_owners_home(path))):
         return "is or holds a home, temporary or system folder"
     if (
         is_within(folder, confinement.secrets)
@@ -121,6 +120,14 @@ def _why_closed(folder: str, confinement: Confinement) -> str | None:
     if is_within(folder, (*_KERNEL, *_CLOSED)) and not is_within(folder, ("/dev/shm", "/run/media")):
         return "belongs to the system"
     return None
+
+
+def _owners_home(folder: Path) -> list[str]:
+    """Whoever lets the agent's user into a home also lets it at the start-up files."""
+    try:
+        return _real([pwd.getpwuid(folder.stat().st_uid).pw_dir])
+    except (KeyError, OSError):
+        return []
 
 
 def _real(paths: Iterable[str]) -> list[str]:
