@@ -118,7 +118,7 @@ class Scheduler(Queries):
             case events.CallsEnded(counts):
                 self._deployments.count_outcomes(counts)
             case events.ResultsRead(service, ids):
-                self._ledger.results.mark_read((service, task_id) for task_id in ids)
+                self._tasks.mark_read([(service, task_id) for task_id in ids], now)
                 self._write(now)
             case events.NodeJoined(join, running):
                 self._deployments.is_stale = True

@@ -234,6 +234,9 @@ class Client:
             self._in_background(self._resend(pending), pending)
             return
         pending.report = report
+        if pending.builder and report.id and report.id != pending.id and report.state != "rejected":
+            self._once_refused.discard(pending.id)
+            pending.id = report.id  # another task had its id, across a split
         # The coordinator deletes those of a task that it took. After a conflict they may be that task's.
         if report.state == "rejected" and code != "conflict" and pending.builder and pending.builder.moved:
             self._background.start(transfers.discard(self.connection, pending.builder.moved))
@@ -284,7 +287,8 @@ class Client:
             exit_code=report.exit_code,
             repeated=report.repeated,
         )
-        if sum([len(output.data) for output in report.outputs if output.data]) > limits.SMALL_OUTPUT_BYTES:
+        inline_bytes = sum([len(output.data) for output in report.outputs if output.data])
+        if fetched or inline_bytes > limits.SMALL_OUTPUT_BYTES:
             pending.on_read = self.connection.read.append
         self._end(pending, result)
 

@@ -95,7 +95,7 @@ class Connection:
             raise
 
     async def close(self) -> None:
-        self._send_read()
+        self.send_read()
         self._end(Unreachable(CLOSED))
         if self._attaching:
             self._attaching.cancel()
@@ -201,7 +201,7 @@ class Connection:
                     link.listen(self._on_message)
                     while not (await asyncio.wait([link.closed], timeout=HEARTBEAT_S))[0]:
                         link.beat(_SILENCE_S)
-                        self._send_read()
+                        self.send_read()
                         self.context.refresh()  # a coordinator that was revoked need not say so
                 finally:
                     self._lost_at = time.monotonic()
@@ -212,9 +212,10 @@ class Connection:
         except Exception as error:  # noqa: BLE001 - whoever waits, now or later, is given it
             self._end(error)
 
-    def _send_read(self) -> None:
+    def send_read(self) -> None:
         if self.link and self.read:
             self.link.send(HaveRead(tuple([self.read.popleft() for _ in range(len(self.read))])))
+            self.link.flush()
 
     def _note_sent(self) -> None:
         """The next coordinator may know these tasks from this very client."""

@@ -99,11 +99,12 @@ class Session:
             self._loop.close()
 
     def _at_exit(self) -> None:
-        """Of a program that never closes its mesh: its last requests are yet to be counted."""
+        """Of a program that never closes its mesh: its last requests are yet to be counted, and its reads."""
         if self._owner == _process():
             reported = threading.Event()
             with contextlib.suppress(Unreachable):
                 self.hand_over(self.client.router.outcomes.report)
+                self.hand_over(self.client.connection.send_read)
                 self.hand_over(reported.set)
                 reported.wait(_EXIT_S)
 

@@ -41,6 +41,7 @@ READ_RESULT_BYTES = 1024 * MIB  # per service, of such outputs once they have be
 CACHED_RESULTS = 2_000  # durable ones, in the coordinator's memory
 CACHED_RESULT_BYTES = 16 * MIB
 CACHED_FAILURES = 1_000  # per service, beside those: the status page searches them
+LOADED_RESULTS = 4  # large ones at once, for a client that is behind. The rest wait on disk
 LOOKED_UP_KEYS = 500  # in one query
 EXPLAINED_TASKS = 2_000  # the latest finished, whose scores are kept
 RETENTION_S = 24 * 3600.0

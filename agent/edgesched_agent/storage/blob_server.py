@@ -4,7 +4,6 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 
 from edgesched._errors import TaskError
@@ -41,9 +40,8 @@ async def serve_download(link: Link, request: Download, store: BlobStore, servic
         with file:
             link.send(Ready())
             await send_blob(link, partial(os.pread, file.fileno()), size_bytes, store.sha256(request.digest))
-        if service and (read := store.cache.was_read(request.ref or "", time.monotonic())):
-            with suppress(TaskError):  # it then stays for its whole time
-                await store.hold(read)
+        if service:
+            store.cache.was_read(request.ref or "")
 
 
 async def _await_saving(link: Link, store: BlobStore, name: str) -> None:

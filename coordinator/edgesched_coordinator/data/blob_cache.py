@@ -143,14 +143,10 @@ class BlobCache:
         """Of those that no ref holds."""
         return sum(blob.size_bytes for blob in map(self._blobs.get, digests) if blob and not blob.refs)
 
-    def was_read(self, ref: str, now: float) -> Holding | None:
-        """A service has read it. Returns the holding to store in its place, if there is one."""
-        if (held := self._held.get(ref)) is None:
-            return None
-        held.evictable_at, holding = -math.inf, held.as_of(now)
-        if holding.purpose != "result" or holding.was_read:
-            return None
-        return replace(holding, was_read=True, version=holding.version + 1)
+    def was_read(self, ref: str) -> None:
+        """A service has fetched it. That is enough to evict it only if its task is not durable."""
+        if held := self._held.get(ref):
+            held.evictable_at = -math.inf
 
     def discard(self, ref: str, digest: str, version: float = math.inf) -> None:
         """Drops a ref up to a version, and its blob or a cached copy once no other ref or task needs that."""

@@ -14,6 +14,11 @@ def other_key(key: Key, fingerprint: bytes) -> Key:
     return key[0], f"{key[1][:_STEM_CHARACTERS]}.{fingerprint.hex()[:12]}"
 
 
+def former_id(task_id: str) -> str:
+    """Its id before, if it was renamed."""
+    return task_id.rpartition(".")[0]
+
+
 def renamed(row: Row) -> Row:
     record = read(row)
     _, new_id = other_key((row.service, row.id), record.fingerprint)

@@ -56,6 +56,7 @@ class ResultCache:
     def __init__(self, first_number: int = 1) -> None:
         """`first_number` must be far from any other coordinator's."""
         self.results: dict[Key, Result] = {}
+        self.services: set[str] = set()  # that have had any
         self.pins: Counter[Key] = Counter()
         self.unsaved_bytes = 0
         self.is_over = False  # whether to `trim`
@@ -74,6 +75,7 @@ class ResultCache:
         if durable and not row.number:
             row = replace(row, number=self._next_number(row, now))
         result = self.results[key] = Result(row, now - row.age_s, durable, copies)
+        self.services.add(row.service)
         if has_failed(row.rank):
             insort(self._failures.setdefault(row.service, []), result, key=_by_age)
         if result.is_unsaved:
@@ -115,7 +117,7 @@ class ResultCache:
         """The keys of results here that a key stands for, if its service may be any."""
         if key[0] != ANY_SERVICE:
             return [key] if key in self.results else []
-        return [one for one in self.results if one[1] == key[1]]
+        return [(name, key[1]) for name in sorted(self.services) if (name, key[1]) in self.results]
 
     def trim(self, on_evict: Callable[[Key, Result], None]) -> None:
         """`on_evict` may keep the result anew, so that it is written."""

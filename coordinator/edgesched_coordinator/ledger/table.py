@@ -69,7 +69,7 @@ class Table:
         """The operator may name any service's task, as SERVICE/ID or by an id that only one uses."""
         if service == OPERATOR and not self.get((service, task_id), now):
             owner, _, bare = task_id.rpartition("/")
-            owners = [owner] if owner else sorted({*self._services, *(key[0] for key in self._results)})
+            owners = [owner] if owner else sorted({*self._services, *self.cache.services})
             found = [task for name in owners if (task := self.get((name, bare), now))]
             if len(found) == 1:
                 return found[0]

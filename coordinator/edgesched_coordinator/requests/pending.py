@@ -16,6 +16,7 @@ T = TypeVar("T")
 Wait = Generator[float, float, T]
 NEXT_EVENT = math.inf  # for a wait with no deadline of its own; a tick is never far off
 _PAUSE_S = 0.02  # between reviews, so that a burst of events costs one
+_PAUSE_FOR_EACH_S = 50e-6  # or, with many waiting, one review would follow another and starve the rest
 
 
 class PendingRequests:
@@ -41,8 +42,8 @@ class PendingRequests:
         """Call after each event."""
         if not self._waits:
             self.wake_at = math.inf
-        elif now < self._reviewed_at + _PAUSE_S:
-            self.wake_at = self._reviewed_at + _PAUSE_S
+        elif now < (due := self._reviewed_at + max(_PAUSE_S, len(self._waits) * _PAUSE_FOR_EACH_S)):
+            self.wake_at = due
         else:
             self._reviewed_at, self.wake_at = now, math.inf
             for request in list(self._waits):

@@ -1,6 +1,9 @@
 """Submits, watches and cancels tasks for services. Each gives what the service may rely on, if anything."""
 
 from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
 
 from edgesched._errors import Failure, TaskError
 from edgesched._protocol.records import Service
@@ -40,6 +43,19 @@ class TaskRequests:
         task = self._table.known(key, now)
         self._life.fail(task, Failure("cancelled", "the task was cancelled"), now, "cancelled")
         return self._confirm(task, now)
+
+    def mark_read(self, keys: list[Key], now: float) -> None:
+        """Their service has these results, so their large outputs may make room, inline or blobs."""
+        self._ledger.results.mark_read(keys)
+        for key in keys:
+            self._ledger.lookups.find([key], partial(self._mark_blobs_read, key), now, patient=False)
+
+    def _mark_blobs_read(self, key: Key, problem: str | None, now: float) -> None:
+        task = self._table.get(key, now)
+        for output in task.report.outputs if task and task.report else ():
+            held = self._life.cluster.catalog.known(output.ref, now) if output.ref else None
+            if held and held.purpose == "result" and not held.was_read:
+                self._life.copies.secure(replace(held, was_read=True, version=held.version + 1), now)
 
     def withdraw_if_stuck(self, now: float) -> None:
         """If the ledger cannot be written, rejects the tasks that wait to be accepted."""

@@ -51,6 +51,11 @@ class Queries:
         """What the task's service may rely on. None until the ledger has that. Large outputs have no data."""
         return explain.told_report(task) if (task := self._table.get(key, now)) else None
 
+    def has_stored_payload(self, key: Key) -> bool:
+        """Whether it has ended with large outputs that are safe on disk, and so can be loaded later."""
+        result = self._table.cache.results.get(key)
+        return result is not None and result.durable and result.copies > 0 and result.row.payload != ()
+
     def with_cause(self, key: Key, report: Report, now: float) -> Report:
         """Adds what keeps the task waiting."""
         task = self._table.get(key, now)

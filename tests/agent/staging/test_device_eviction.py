@@ -52,7 +52,7 @@ def test_an_output_that_a_waiting_task_needs_is_not_evicted():
     for digest in "ab":
         cache.add(digest, 10)
         cache.hold(Holding(f"data-{digest}", "lab", digest, 10, "bytes", (10,), "output"), 0)
-        cache.was_read(f"data-{digest}", 0)
+        cache.was_read(f"data-{digest}")
     cache.needed = frozenset("a")
     cache.trim(0, 1)
     assert [holding.digest for holding in cache.inventory(1).holdings] == ["a"]

@@ -17,9 +17,10 @@ def cache_with(holding):
 
 def test_a_durable_result_is_evicted_only_once_it_has_been_read():
     cache = cache_with(RESULT)
+    cache.was_read("data-1")  # the SDK fetches it before the program asks
     cache.trim(0, 86_000.0)
     assert cache.use("one")
-    cache.hold(cache.was_read("data-1", 86_000.0), 86_000.0)
+    cache.hold(replace(RESULT, was_read=True, version=1), 86_000.0)
     cache.trim(0, 86_000.0)
     assert not cache.use("one")
 

@@ -9,6 +9,7 @@ from edgesched._protocol.wire import StoreChanged
 from edgesched_coordinator import events
 from edgesched_coordinator.ledger.recovery import GATHER_S, RETURN_S
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S
+from edgesched_coordinator.requests.pending import NEXT_EVENT, PendingRequests
 from tests.support.scheduler import FakeMesh
 
 
@@ -93,3 +94,16 @@ def test_what_accounts_are_owed_is_counted_up_to_the_moment_of_saving():
     (period,) = mesh.scheduler.usage(None, (), mesh.now, mesh.now)().periods
     assert period.total.owed_hours * 3600 == pytest.approx(2.5)
     assert any(service == "(usage)" for service, _ in mesh.disks["b"])
+
+
+def test_the_more_requests_wait_the_less_often_they_are_all_reviewed():
+    def wait():
+        while True:
+            reviews.append((yield NEXT_EVENT))
+
+    requests, reviews = PendingRequests(print), []
+    for _ in range(10_000):
+        requests.start(events.AwaitNodes(), wait())
+    for step in range(40):  # a second of events, each as long as a review of so many takes
+        requests.review(step * 0.025)
+    assert 10_000 < len(reviews) <= 30_000

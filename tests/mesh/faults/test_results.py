@@ -1,11 +1,14 @@
 """No unread result is lost and no id is forgotten, however many there are."""
 
+import asyncio
 import base64
 import contextlib
 import json
+import time
 
 import pytest
 
+import edgesched
 from edgesched._spec import limits
 from tests.support import result_drills
 from tests.support.harness import Site, wait_for
@@ -56,6 +59,21 @@ def test_outputs_that_wait_for_their_readers_are_not_in_the_coordinator_s_memory
     assert peak_mib(site["a"]) < 250
 
 
+def test_results_wait_on_disk_for_a_client_that_is_slow_to_take_them(site):
+    async def read(ask):
+        async with edgesched.connect_async(state_dir=site["a"].state_dir) as mesh:
+            tasks = [await ask(mesh, number) for number in range(250)]
+            await asyncio.sleep(0.05)
+            time.sleep(3)
+            assert all([is_filled(number, await task.result(60)) for number, task in enumerate(tasks)])
+
+    result_drills.start(site, "a")
+    for _ in ("as they end", "sent again, as after a failover"):
+        asyncio.run(read(lambda mesh, number: mesh.submit(filled_task(number))))
+    asyncio.run(read(lambda mesh, number: mesh.task(f"r{number}")))
+    assert peak_mib(site["a"]) < 150
+
+
 @needs_mounts
 def test_a_service_is_refused_before_it_loses_a_result_and_one_that_it_has_read_expires(site):
     with small_disk(site.folder / "a", 160):
@@ -92,7 +110,7 @@ def test_two_tasks_that_get_one_id_across_a_split_are_both_kept(tmp_path):
         return {"id": "twin", "function": "echo", "args": [{"data": host * 2000}]}
 
     with networks.Network() as network, Site(tmp_path / "site") as site, contextlib.ExitStack() as stack:
-        clients = {}
+        clients, commands = {}, {}
         for host in "ab":
             network.add(host)
             network.add_agent(site, host)
@@ -104,6 +122,8 @@ def test_two_tasks_that_get_one_id_across_a_split_are_both_kept(tmp_path):
         for host, client in clients.items():
             wait_for(lambda client=client: states(client) == ["down", "ready"])
             assert client.submit(task(host)).result(60).outputs == [host * 2000]
+            commands[host] = client.submit({"id": "pair", "argv": ["sh", "-c", f"echo {host}; sleep 300"]})
+            wait_for(lambda host=host: commands[host].accepted() and commands[host].logs().stdout)
         network.mend("b")
         (warning,) = wait_for(
             lambda: [one for one in mesh.status()["warnings"] if "twin" in one], timeout_s=90
@@ -113,3 +133,10 @@ def test_two_tasks_that_get_one_id_across_a_split_are_both_kept(tmp_path):
         for host in "ab":
             again = mesh.submit(task(host)).result(60)
             assert again.repeated and again.outputs == [host * 2000]
+            assert mesh.task(again.id).result(60).outputs == again.outputs
+
+        wait_for(lambda: any("pair" in one for one in mesh.status()["warnings"]))
+        for host, handle in commands.items():
+            wait_for(lambda host=host, handle=handle: handle.logs().stdout == f"{host}\n".encode())
+        for handle in commands.values():
+            assert handle.cancel() and refusal(handle.result, 60).code == "cancelled"

@@ -146,7 +146,15 @@ def test_an_unread_output_is_never_evicted_and_one_that_was_read_expires(site):
     login = site["a"].add_service("camera")
     with site["a"].connect() as mesh, MqttService(site.mqtt_port("a"), login) as service:
         (unread,) = service.run({"function": "zeros", "args": [{"data": 17 << 20}]})["outputs"]
+        wait_for(mesh.submit({"id": "untaken", "function": "zeros", "args": [3 << 20]}).done)  # it is fetched
+        service.run({"id": "acked", "function": "zeros", "args": [{"data": 4 << 20}]})
+        service.send("ack", {"id": "acked"})
+        wait_for(lambda: not on_disk(site, 4 << 20), "what MQTT acknowledged to be evicted")
         assert mesh.submit({"id": "read", "function": "zeros", "args": [2 << 20]}).result(60).outputs
         wait_for(lambda: not on_disk(site, 2 << 20), "both copies of what was read to be evicted")
         assert refusal(mesh.task("read").result, 60).code == refusal(mesh.get, "read/0").code == "expired"
         assert on_disk(site, 17 << 20) == ["a", "b"] and mesh.get(unread["ref"]) == bytes(17 << 20)
+        assert on_disk(site, 3 << 20) == ["a", "b"] and mesh.task("untaken").result(60).outputs
+        (path := site.folder / "task.json").write_text('{"function": "zeros", "args": [{"data": 2500000}]}')
+        site["a"].cli("run", str(path), "--json")
+        wait_for(lambda: not on_disk(site, 2_500_000), "what the command line printed to be evicted")

@@ -22,7 +22,7 @@ class DataChecks:
         self._checker = checker
         self.promised: dict[str, int] = {}  # by ref: the copies that it had when it was acknowledged
         self.deleted: dict[str, tuple[int, int]] = {}  # by ref: up to which version, and on how many disks
-        self.released: set[str] = set()  # a user has asked to delete these
+        self.released: set[str] = set()  # a user has asked to delete these, or has read them
         self.made: dict[str, tuple[Key, float, str]] = {}  # outputs, by ref: of which task, when and where
 
     def holders(self, ref: str) -> list[str]:
@@ -68,6 +68,8 @@ class DataChecks:
         """Call before the disk lets go of it."""
         if holding.version <= self.deleted.get(holding.ref, (-1, 0))[0]:
             return
+        if holding.purpose == "result" and self.made[holding.ref][0] in self._checker.read:
+            self.released.add(holding.ref)  # a result's blob joins the cache once its service has read it
         left = [other for other in self.holders(holding.ref) if other != name]
         if len(left) < self.promised.get(holding.ref, 0) and holding.ref not in self.released:
             raise Violation("data kept", f"{name} dropped {holding.ref}, and left it on {left}")

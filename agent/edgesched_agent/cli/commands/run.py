@@ -141,7 +141,10 @@ async def _run(client: Client, task: Task, body: bytes, wait_s: float | None, st
                 await _cancel(connection, task_id)
             raise
         report = msgspec.structs.replace(report, repeated=sent.is_repeated)
-        return await _with_large_outputs(connection, report) if client.as_json else report
+        if client.as_json and report.outputs:  # only JSON shows them whole
+            report = await _with_large_outputs(connection, report)
+            connection.read.append(str(report.id))
+        return report
 
 
 async def _stream(

@@ -12,7 +12,8 @@ from weakref import WeakValueDictionary
 
 from edgesched._errors import TaskError
 from edgesched._protocol import wire
-from edgesched._protocol.records import ETCD, Record, Service, Value
+from edgesched._protocol.records import ETCD, OPERATOR_SERVICE, Record, Service, Value
+from edgesched._spec.task import Report
 from edgesched._transport.link import HEARTBEAT_S, Link, LinkClosed
 from edgesched_agent.cluster.leader.local_link import link_pair
 from edgesched_agent.mqtt.gateway.coordinator import Coordinator
@@ -158,6 +159,18 @@ class Leader:
         self._carry_out(effects)
         if answer.error:
             raise answer.error
+
+    async def result(self, key: events.Key) -> Report:
+        """Of a task that has ended, with its outputs. Raises TaskError."""
+        await self.ask(events.FindTask(OPERATOR_SERVICE, "/".join(key)))
+        announced: asyncio.Queue[Report] = asyncio.Queue()
+        self.watch(events.Watch(key), announced, announced.put_nowait)
+        try:
+            while not (report := await announced.get()).final:
+                pass
+            return report
+        finally:
+            self.watchers.remove(key, announced)
 
     async def settled(self) -> None:
         """Waits, for as long as they may take to return, for the nodes that were up a moment ago."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,11 @@ from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError, failure_of
 from edgesched._protocol import wire
 from edgesched._protocol.records import OPERATOR, Service
+from edgesched._spec import limits
 from edgesched._spec.schema import parse_task
 from edgesched._spec.task import Report, Task
 from edgesched._text import ID_RULE, is_data_ref, is_task_id, quoted, split_output_ref
-from edgesched._transport.link import Link
+from edgesched._transport.link import Link, LinkClosed
 from edgesched_agent.cluster.leader import changes, reports
 from edgesched_agent.cluster.leader.leader import Leader
 from edgesched_agent.node.certificate import authority_pem
@@ -86,6 +88,8 @@ class _Client:
         self._node = node
         self._watched: dict[int, events.Key] = {}  # by the number of the request
         self._sought: dict[str, bytes] = {}  # what another coordinator accepted, until it is found
+        self._renamed: dict[str, str] = {}  # the new ids of its tasks whose id another task had
+        self._loading = asyncio.Semaphore(limits.LOADED_RESULTS)
         self._pending = BackgroundTasks(group)
 
     @property
@@ -103,7 +107,8 @@ class _Client:
         elif isinstance(message, wire.Call):
             self._later(self._reply(message))
         elif isinstance(message, wire.HaveRead):
-            self._leader.handle(events.ResultsRead(self._service.name, message.ids))
+            ids = [self._renamed.get(task_id, task_id) for task_id in message.ids]
+            self._leader.handle(events.ResultsRead(self._service.name, ids))
         elif isinstance(message, wire.Outcomes):
             self._leader.handle(events.CallsEnded(message))
 
@@ -150,11 +155,15 @@ class _Client:
         if answer.error:
             return self._reject(message, answer.error)
         submitted: events.Submitted = answer.value
+        if submitted.key[1] == message.id:
+            self._renamed.pop(message.id, None)
+        elif submitted.repeated:
+            self._renamed[message.id] = submitted.key[1]
         if submitted.repeated and message.is_first:
             self._link.send(wire.Repeated(message.number))
         if not self._link.closed.done():
             self._watched[number := message.number] = submitted.key
-            tell = partial(self._tell, number, submitted.fingerprint if starts_once else b"")
+            tell = partial(self._tell, number, submitted.key, submitted.fingerprint if starts_once else b"")
             self._leader.watchers.add(submitted.key, (self._link, number), tell, submitted.known)
         return None
 
@@ -162,8 +171,13 @@ class _Client:
         try:
             key, number = await self._find(message.id), message.number
             self._check_watched()
-            self._watched[number] = key
-            self._leader.watch(events.Watch(key), (self._link, number), partial(self._tell, number, b""))
+            if message.accepted_as and key[1] != message.id:
+                self._renamed[message.id] = key[1]
+            if self._scheduler.has_stored_payload(key):
+                self._later(self._send_stored(number, key))
+            else:
+                self._watched[number], tell = key, partial(self._tell, number, key, b"")
+                self._leader.watch(events.Watch(key), (self._link, number), tell)
         except TaskError as error:
             self._reject(message, error)
         finally:
@@ -173,13 +187,27 @@ class _Client:
         if len(self._watched) >= _MOST_PENDING:
             raise TaskError("overloaded", f"this connection already waits for {_MOST_PENDING:,} results")
 
-    def _tell(self, number: int, fingerprint: bytes, report: Report) -> None:
+    def _tell(self, number: int, key: events.Key, fingerprint: bytes, report: Report) -> None:
         """With a `fingerprint`, the client is told of the task's acceptance too."""
         if report.final:
             self._watched.pop(number, None)
-            self._link.send(wire.Ended(number, report))
+            if not self._link.has_room and self._scheduler.has_stored_payload(key):
+                self._later(self._send_stored(number, key))
+            else:
+                self._link.send(wire.Ended(number, report))
         elif fingerprint:
             self._link.send(wire.Accepted(number, fingerprint))
+
+    async def _send_stored(self, number: int, key: events.Key) -> None:
+        """Loads a large result only when the link has room for it."""
+        with suppress(LinkClosed):
+            async with self._loading:
+                await self._link.drain(timeout_s=None)
+                try:
+                    report = await self._leader.result(key)
+                except TaskError as error:
+                    report = Report(key[1], "rejected", error=failure_of(error))
+                self._link.send(wire.Ended(number, report))
 
     def _reject(self, message: wire.Submit | wire.Watch, error: TaskError) -> None:
         self._watched.pop(message.number, None)
@@ -293,7 +321,9 @@ class _Client:
                 return await changes.forget_node(leader, name)
 
     async def _find(self, task_id: str) -> events.Key:
-        return await self._leader.ask(events.FindTask(self._service, task_id, self._sought.get(task_id, b"")))
+        if not (accepted_as := self._sought.get(task_id, b"")):
+            task_id = self._renamed.get(task_id, task_id)
+        return await self._leader.ask(events.FindTask(self._service, task_id, accepted_as))
 
     async def _retry(self, key: events.Key, new_id: str | None) -> Report:
         """Whoever asks, it runs as the service that sent it, with the rights that this has now."""
@@ -307,7 +337,10 @@ class _Client:
         return await self._report(events.Watch(submitted.key))
 
     async def _report(self, request: events.Watch | events.Cancel) -> Report:
-        """The task's state, as soon as that is one to rely on."""
+        """The task's state, as soon as that is one to rely on. Large outputs may lack their data."""
+        known = self._scheduler.report(request.key, time.monotonic())
+        if known and known.final and isinstance(request, events.Watch):  # so nothing is loaded
+            return known
         announced: asyncio.Queue[Report] = asyncio.Queue()
         self._leader.watch(request, announced, announced.put_nowait)
         try:

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _NO_ID = "_"
 _QUICK_VALUE_BYTES = 64 * limits.KIB
 _MOST_BACKLOG_BYTES = 32 * limits.MIB
+_BEHIND_BYTES = 4 * limits.MIB  # unsent; then large results wait on disk
 _MOST_UNSENT = limits.WAITING_TASKS
 _MOST_UNSENT_BYTES = 64 * limits.MIB
 
@@ -55,6 +56,8 @@ class ClientSession:
         self._backlog: asyncio.Queue[Message] = asyncio.Queue()
         self._backlog_bytes = self._unsent_bytes = 0
         self._fetching = asyncio.Semaphore(2)
+        self._loading = asyncio.Semaphore(limits.LOADED_RESULTS)
+        self._unloaded: set[tuple[events.Key, str, bool]] = set()  # results that wait for their turn
 
     @property
     def _service(self) -> Service:
@@ -146,7 +149,7 @@ class ClientSession:
         def tell(report: Report) -> None:
             """Only the next reply says `repeated`: a later one also answers whoever sent the task first."""
             nonlocal repeated
-            self._reply(topic_id, replace(report, repeated=repeated), binary)
+            self._tell(submitted.key, topic_id, binary, replace(report, repeated=repeated))
             repeated = False
 
         return self._coordinator.watchers.add(submitted.key, (topic_id, binary), tell, submitted.known)
@@ -166,18 +169,42 @@ class ClientSession:
     async def _recall(self, task_id: str, binary: bool, *, cancel: bool) -> None:
         try:
             key = await self._coordinator.ask(events.FindTask(self._service, task_id))
-            request = events.Cancel(key) if cancel else events.Watch(key)
-            self._coordinator.watch(request, (task_id, binary), partial(self._reply, task_id, binary=binary))
+            if self._coordinator.scheduler.has_stored_payload(key):
+                await self._send_stored(key, task_id, binary, repeated=False)
+            else:
+                request = events.Cancel(key) if cancel else events.Watch(key)
+                self._coordinator.watch(request, (task_id, binary), partial(self._tell, key, task_id, binary))
         except TaskError as error:
             self._reject(task_id, error, binary)
+
+    def _tell(self, key: events.Key, topic_id: str, binary: bool, report: Report) -> None:
+        is_behind = report.final and self._unsent_bytes > _BEHIND_BYTES
+        if is_behind and self._coordinator.scheduler.has_stored_payload(key):
+            self._background.start(self._send_stored(key, topic_id, binary, repeated=report.repeated))
+        else:
+            self._reply(topic_id, report, binary)
+
+    async def _send_stored(self, key: events.Key, topic_id: str, binary: bool, *, repeated: bool) -> None:
+        """Loads large results no faster than the broker takes them. One that waits answers all who ask."""
+        if (key, topic_id, binary) in self._unloaded:
+            return
+        self._unloaded.add((key, topic_id, binary))
+        async with self._loading:
+            self._unloaded.remove((key, topic_id, binary))
+            try:
+                report = replace(await self._coordinator.result(key), repeated=repeated)
+            except TaskError as error:
+                report = Report(key[1], "rejected", error=failure_of(error))
+            await self._send(topic_id, report, binary)
 
     def _reject(self, task_id: str | None, error: TaskError, binary: bool) -> None:
         self._reply(task_id or _NO_ID, Report(task_id, "rejected", error=failure_of(error)), binary)
 
     def _reply(self, topic_id: str, report: Report, binary: bool) -> None:
-        self._background.start(self._send(f"results/{self._service.name}/{topic_id}", report, binary))
+        self._background.start(self._send(topic_id, report, binary))
 
-    async def _send(self, topic: str, report: Report, binary: bool) -> None:
+    async def _send(self, topic_id: str, report: Report, binary: bool) -> None:
+        topic = f"results/{self._service.name}/{topic_id}"
         if any(output.data is None and not output.kept for output in report.outputs):
             async with self._fetching:
                 await self._coordinator.ask(events.AwaitData([out.ref for out in report.outputs if out.ref]))

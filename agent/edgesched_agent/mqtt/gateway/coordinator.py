@@ -11,7 +11,7 @@ from edgesched_agent.node.local import LocalNode
 from edgesched_agent.node.warnings import Warn
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.effects import Answer
-from edgesched_coordinator.events import Cancel, Event, Request, Submit, Watch
+from edgesched_coordinator.events import Cancel, Event, Key, Request, Submit, Watch
 from edgesched_coordinator.node.watchers import Watchers
 from edgesched_coordinator.scheduler import Scheduler
 
@@ -40,6 +40,8 @@ class Coordinator(Protocol):
     def submit(self, request: Submit, then: Callable[[Answer], None]) -> None: ...
 
     def watch(self, request: Watch | Cancel, name: Hashable, watcher: Callable[[Report], None]) -> None: ...
+
+    async def result(self, key: Key) -> Report: ...
 
 
 class LocalAgent(NamedTuple):

@@ -21,6 +21,7 @@ from edgesched_agent.storage.logs.copier import PATIENCE_S, LogCopier
 from edgesched_agent.storage.logs.segments import measure, room_taken
 from edgesched_agent.storage.logs.sending import send_log
 from edgesched_agent.storage.logs.writer import LogWriter
+from edgesched_coordinator.ledger.clashes import former_id
 
 _BACKLOG_BYTES = 32 * limits.MIB  # in memory, over all logs; then commands pause, unless the disk has failed
 _BURST_BYTES = limits.LOG_BYTES  # the same for what no pause holds back: the last output of many commands
@@ -115,7 +116,9 @@ class Logs:
     async def serve(self, link: Link, request: ReadLog, service: Service) -> None:
         if service.name not in (OPERATOR, request.service):
             raise TaskError("forbidden", f"the service {service.name!r} may read only its own logs")
-        name = _name(request.service, request.id, request.attempt)
+        name = _name(request.service, former_id(request.id), request.attempt)
+        if name not in self._live and name not in self._kept:
+            name = _name(request.service, request.id, request.attempt)
         if name not in self._live and not await asyncio.to_thread((self._folder / name).is_dir):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ASSIGN_WAIT_S * request.follow):
