@@ -15,7 +15,6 @@ from edgesched._spec.models import Model
 from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.costs.persistence import CostRecords
-from edgesched_coordinator.data.checkpoints import Checkpoints
 from edgesched_coordinator.data.deletion import Tombstones
 from edgesched_coordinator.data.log_ring import LogRing
 from edgesched_coordinator.deployments.controller import Deployments
@@ -25,6 +24,7 @@ from edgesched_coordinator.ledger.recovery import GATHER_S, RETURN_S
 from edgesched_coordinator.lifecycle import outcomes
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.arrivals import Arrivals
+from edgesched_coordinator.lifecycle.checkpoints import Checkpoints
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S, Members
 from edgesched_coordinator.lifecycle.outcomes import attempt_ended

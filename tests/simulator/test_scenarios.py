@@ -12,9 +12,8 @@ import pytest
 from msgspec.structs import replace
 
 from edgesched._protocol.attempts import Voter
-from edgesched_coordinator.data import checkpoints
 from edgesched_coordinator.ledger import rows
-from edgesched_coordinator.lifecycle import dispatch, votes
+from edgesched_coordinator.lifecycle import checkpoints, dispatch, votes
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.node import gang, voter
 from edgesched_coordinator.node.ledger_holder import LedgerHolder
@@ -122,14 +121,14 @@ def test_a_node_that_takes_an_unreadable_ledger_for_empty_loses_a_result(monkeyp
 
 def test_dropping_a_checkpoint_that_is_needed_is_caught(monkeypatch):
     monkeypatch.setattr(
-        "edgesched_coordinator.data.checkpoints.Checkpoints._older",
+        "edgesched_coordinator.lifecycle.checkpoints.Checkpoints._older",
         lambda self, key, _: list(self._cluster.catalog.checkpoints.get(key, {}).values()),
     )
     assert "VIOLATION checkpoint kept" in play(SCENARIOS["checkpoint_outlasts_the_sweeps"])
 
 
 def test_a_resume_that_overlooks_the_recorded_checkpoint_is_caught(monkeypatch):
-    monkeypatch.setattr("edgesched_coordinator.data.checkpoints.newest", lambda *_: ())
+    monkeypatch.setattr("edgesched_coordinator.lifecycle.checkpoints.newest", lambda *_: ())
     assert "VIOLATION never goes back" in play(SCENARIOS["recorded_checkpoint_outlives_its_node"])
 
 

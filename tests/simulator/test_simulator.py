@@ -15,7 +15,6 @@ from edgesched._protocol.wire import Committed, Release
 from edgesched._spec.models import Model
 from edgesched._transport import link
 from edgesched_coordinator.cluster import concurrent, election, registry
-from edgesched_coordinator.data import checkpoints
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.data.replication import Replication
 from edgesched_coordinator.deployments import controller, group
@@ -26,7 +25,7 @@ from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.lookups import Lookups
 from edgesched_coordinator.ledger.repair import Repair
 from edgesched_coordinator.ledger.table import Table
-from edgesched_coordinator.lifecycle import dispatch, inquiries, votes
+from edgesched_coordinator.lifecycle import checkpoints, dispatch, inquiries, votes
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.outputs import UncopiedOutputs
 from edgesched_coordinator.node import gang

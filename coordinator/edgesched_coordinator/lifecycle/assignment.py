@@ -5,8 +5,8 @@ from itertools import zip_longest
 from msgspec.structs import replace
 
 from edgesched._protocol.wire import Assign, Launch
-from edgesched_coordinator.data import checkpoints
 from edgesched_coordinator.fairshare.conversion import limit_s
+from edgesched_coordinator.lifecycle import checkpoints
 from edgesched_coordinator.placement.score import send_for
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Attempt

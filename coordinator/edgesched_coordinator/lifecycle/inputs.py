@@ -5,7 +5,7 @@ from edgesched._protocol.data import Holding
 from edgesched._protocol.records import Service
 from edgesched._spec import limits
 from edgesched._text import quoted
-from edgesched_coordinator.data import checkpoints
+from edgesched_coordinator.lifecycle import checkpoints
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.placement.placement import Placement
 from edgesched_coordinator.state.cluster_state import ClusterState

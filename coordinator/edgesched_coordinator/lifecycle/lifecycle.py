@@ -18,7 +18,6 @@ from edgesched._protocol.data import Holding
 from edgesched._protocol.wire import Row
 from edgesched._spec.models import outcome_of
 from edgesched._spec.task import Report, State, Task
-from edgesched_coordinator.data import checkpoints
 from edgesched_coordinator.data.prefetch import PrefetchHints
 from edgesched_coordinator.data.replication import Replication
 from edgesched_coordinator.effects import Announce, Emit
@@ -27,7 +26,7 @@ from edgesched_coordinator.fairshare.priorities import Priorities
 from edgesched_coordinator.ledger import payloads
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import to_row
-from edgesched_coordinator.lifecycle import inputs
+from edgesched_coordinator.lifecycle import checkpoints, inputs
 from edgesched_coordinator.lifecycle.dispatch import Dispatcher
 from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S as LOST_AFTER_S
 from edgesched_coordinator.lifecycle.inquiries import Inquiries, Wait

@@ -10,7 +10,6 @@ from edgesched._protocol.records import Service
 from edgesched._spec import limits
 from edgesched._spec.task import Report, Task
 from edgesched._text import quoted, size_text, suggestion
-from edgesched_coordinator.data.checkpoints import to_resume
 from edgesched_coordinator.effects import Answer, Effect
 from edgesched_coordinator.events import Submitted
 from edgesched_coordinator.ledger.clashes import other_key
@@ -18,6 +17,7 @@ from edgesched_coordinator.ledger.payloads import has_payload
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.lifecycle import inputs
 from edgesched_coordinator.lifecycle.adoption import Adoption
+from edgesched_coordinator.lifecycle.checkpoints import inherit
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.requests.submissions import Submission, Submissions
 from edgesched_coordinator.tasks.permissions import account_for
@@ -91,8 +91,7 @@ class TaskRequests:
             service, account, now, request.client_node, spec, Queueing(order), ledger, Graph(awaited)
         )
         if request.resumes:
-            failed = self._table.known(request.resumes, now)
-            task.attempts.note_checkpoints(to_resume(self._life.cluster, failed))
+            inherit(self._life.cluster, task, self._table.known(request.resumes, now))
         ready = inputs.check(self._life.cluster, self._life.placement, task, now)
         self._life.admit(task, earlier, now, ready=ready)
         self._life.advance(now)

@@ -3,10 +3,10 @@
 from collections import Counter
 
 from edgesched._protocol.views import DrainView, ModelView
-from edgesched_coordinator.data.checkpoints import kept_holdings
 from edgesched_coordinator.data.replication import deployed_files
 from edgesched_coordinator.deployments.candidates import is_open
 from edgesched_coordinator.fairshare.live_arbiter import protected_until
+from edgesched_coordinator.lifecycle.checkpoints import kept_holdings
 from edgesched_coordinator.state.nodes import Attempt, Node
 from edgesched_coordinator.views.copies import NOUNS, amount
 from edgesched_coordinator.views.sources import Sources

@@ -54,12 +54,13 @@ def fall_back(cluster: ClusterState, task: TaskState) -> bool:
     return is_whole
 
 
-def to_resume(cluster: ClusterState, failed: TaskState) -> ByRank:
-    """For a new task that goes on where this one failed. Raises TaskError."""
+def inherit(cluster: ClusterState, task: TaskState, failed: TaskState) -> None:
+    """Has a new task go on where that one failed. Raises TaskError."""
     found, own = _within_reach(cluster, failed), _own(cluster, failed)
     if any(saved and not one for saved, one in zip(own, found, strict=True)):
         raise TaskError("data_lost", f"no node that is up holds the checkpoint of {quoted(failed.spec.id)}")
-    return tuple(one and Checkpoint(one.digest, one.size_bytes) for one in found) if any(found) else ()
+    if any(found):
+        task.attempts.note_checkpoints(one and Checkpoint(one.digest, one.size_bytes) for one in found)
 
 
 def with_hint(cluster: ClusterState, task: TaskState, report: Report) -> Report:
