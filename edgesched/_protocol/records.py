@@ -73,7 +73,7 @@ Value = Service | Member | Holders | Kernel | Model | Learned | Rules | Drain
 class Record(Struct, frozen=True, omit_defaults=True):
     """Of two records of one thing, the one with the greater (counter, writer) wins.
 
-    Services, models, kernels and the policy have the other fields too, and keep changes that were made apart.
+    What an operator changes has the other fields too, and keeps changes that were made apart.
     """
 
     counter: int

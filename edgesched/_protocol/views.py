@@ -136,7 +136,7 @@ class ChangeView(Struct, kw_only=True):
 class ConflictView(Struct, kw_only=True):
     """Changes of one thing that were made on nodes that were apart."""
 
-    kind: str  # model, kernel, policy or service
+    kind: str  # model, kernel, policy, service or drain
     name: str
     in_force: str
     changes: list[ChangeView]

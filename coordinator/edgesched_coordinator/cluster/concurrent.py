@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from edgesched._protocol.kernels import Kernel
-from edgesched._protocol.records import Record, Rules, Service, Value
+from edgesched._protocol.records import Drain, Record, Rules, Service, Value
 from edgesched._spec.models import Model, Version
 
 
@@ -122,6 +122,7 @@ _COMBINE: dict[type, Callable[[Sequence[Any], set[str]], Value]] = {
     Model: lambda models, _: model_heads(models)[1],
     Kernel: _kernel,
     Rules: lambda rules, _: rules[0],
+    Drain: lambda drains, _: drains[0],
 }
 
 

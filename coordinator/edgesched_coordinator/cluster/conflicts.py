@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from edgesched._errors import TaskError
 from edgesched._protocol.kernels import Kernel
-from edgesched._protocol.records import Record, Rules, Service, Value
+from edgesched._protocol.records import Drain, Record, Rules, Service, Value
 from edgesched._protocol.views import ChangeView, ConflictView
 from edgesched._spec.models import Model
 from edgesched._text import quoted, size_text
@@ -26,11 +26,14 @@ def conflict_view(record: Record) -> ConflictView:
     return view_of(record.value, changes)
 
 
+def subject_of(view: ConflictView) -> str:
+    return {"policy": "policy", "drain": f"node {view.name}"}.get(view.kind, f"{view.kind} {view.name}")
+
+
 def conflict_warning(view: ConflictView) -> str:
-    subject = "the policy" if view.kind == "policy" else f"the {view.kind} {view.name}"
     choices = "; ".join(f"{one.id} from {one.node}, {one.summary}" for one in view.changes)
     return (
-        f"{subject} was changed on nodes that were apart, and is now {view.in_force}. "
+        f"the {subject_of(view)} was changed on nodes that were apart, and is now {view.in_force}. "
         f"Choose a change with `edgesched resolve ID`: {choices}"
     )
 
@@ -84,6 +87,8 @@ def _summary(value: Value) -> str:
         case Service():
             rights = " and ".join(value.rights) or "no extra rights"
             return f"credential {value.serial[:8]} of account {value.account} with {rights}"
+        case Drain(draining=draining):
+            return "drained" if draining else "undrained"
         case Rules(policy):
             shares = {name: one.share or one.hours for name, one in policy.accounts.items()}
             accounts = [f"{name}={share:g}" if share else name for name, share in shares.items()]

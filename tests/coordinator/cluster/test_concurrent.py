@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from edgesched._errors import TaskError
 from edgesched._protocol.kernels import Kernel
-from edgesched._protocol.records import Record, Rules, Service
+from edgesched._protocol.records import Drain, Record, Rules, Service
 from edgesched._spec.models import Model, ModelFile, Version
 from edgesched._spec.policy import Policy
 from edgesched_bitstreams.folder import read_folder
@@ -69,6 +69,8 @@ def change_at_random(node, draw, kind):
             node.write(undo(node.models(), "m", token)) if undo else node.deploy(token)
         except TaskError:
             node.deploy(token)
+    elif kind is Drain:
+        node.write(Drain("n", draw.random() < 0.5))
     elif kind is not Service:
         node.write(Kernel("k", token, ()) if kind is Kernel else Rules(Policy(grace_s=draw.randrange(3))))
     elif service is None or service.revoked:
@@ -78,7 +80,7 @@ def change_at_random(node, draw, kind):
         node.write(draw.choice((node.revoked("camera"), replace(service, rights=rights))))
 
 
-@pytest.mark.parametrize("kind", [Model, Service, Kernel, Rules])
+@pytest.mark.parametrize("kind", [Model, Service, Kernel, Rules, Drain])
 def test_merging_obeys_its_laws_and_undoes_no_revocation(kind):
     conflicts = 0
     for seed in range(40):
@@ -184,6 +186,17 @@ def test_a_change_that_was_prepared_before_the_merge_is_refused():
     heal(a, b)
     with pytest.raises(TaskError, match="meanwhile"):
         a.check_unchanged(Model, "m", before)
+
+
+def test_a_drain_that_loses_to_an_undrain_is_told_of_and_may_be_chosen():
+    a, b = split()
+    a.write(Drain("n", True)), b.write(Drain("n", False))
+    heal(a, b)
+    warning = conflict_warning(conflict_view(*a.conflicts()))
+    assert "the node n was changed on nodes that were apart, and is now undrained" in warning
+    a.resolve("a")
+    heal(a, b)
+    assert b.value(Drain, "n").draining and not b.conflicts()
 
 
 def test_the_same_change_on_both_sides_is_no_conflict():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from edgesched._protocol.records import Record, Rules, Service, Value
+from edgesched._protocol.records import Drain, Record, Rules, Service, Value
 from edgesched._spec.models import Model
 from edgesched_coordinator.cluster.registry import Registry
 from tests.simulator.timeline import Timeline, Violation
@@ -25,7 +25,7 @@ class ChangeHistory:
 
     def made(self, registry: Registry, value: Value, replaced: set[int]) -> None:
         """Call once the value is published."""
-        if isinstance(value, Model | Rules | Service):
+        if isinstance(value, Model | Rules | Service | Drain):
             (record,) = (one for one in registry.records() if _subject(one.value) == _subject(value))
             self._made.append(max(record.concurrent or (record,), key=lambda change: change.counter))
             self._saw.append(replaced.union(*(self._saw[index] for index in replaced)))
@@ -67,7 +67,7 @@ class ChangeHistory:
         return {
             _subject(record.value): {self._made.index(change) for change in record.concurrent or (record,)}
             for record in registry.records()
-            if isinstance(record.value, Model | Rules | Service)
+            if isinstance(record.value, Model | Rules | Service | Drain)
         }
 
 

@@ -6,6 +6,7 @@ from edgesched._protocol.views import ConflictView
 from edgesched._protocol.wire import ResolveConflict
 from edgesched_agent.cli.client import Client, client_options
 from edgesched_agent.cli.options import word
+from edgesched_coordinator.cluster.conflicts import subject_of
 
 
 @click.command("resolve")
@@ -17,5 +18,4 @@ def resolve(client: Client, change: str) -> None:
     `status` lists them, each with its ID. The others are dropped, but a model keeps them as earlier versions.
     """
     view = client.run(lambda connection: connection.call_long(ResolveConflict(change), ConflictView))
-    subject = "The policy" if view.kind == "policy" else f"The {view.kind} {view.name}"
-    client.confirm(view, f"{subject} is now {view.in_force}")
+    client.confirm(view, f"The {subject_of(view)} is now {view.in_force}")
