@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from edgesched._transport.link import on_loop_error
+
 _CLEAN_UP_S = 3.0
 T = TypeVar("T")
 
@@ -18,6 +20,7 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
 
     async def supervise() -> T:
         loop = asyncio.get_running_loop()
+        loop.set_exception_handler(on_loop_error)
         task = asyncio.ensure_future(work)
 
         def interrupt(number: int) -> None:

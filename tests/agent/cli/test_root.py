@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 import edgesched
 from edgesched._security.token import new_token
 from edgesched_agent.cli.commands import COMMANDS
+from edgesched_agent.cli.interrupts import run_interruptibly
 from edgesched_agent.cli.root import _edgesched
 from tests.support.harness import COMMAND, clean_environment
 
@@ -87,6 +89,16 @@ def test_the_agent_command_loads_no_client_library():
         "edgesched._sdk",
         "edgesched_agent.config.policy",
     }
+
+
+def test_a_node_that_resets_a_connection_causes_no_traceback(caplog):
+    async def report():
+        for error in ("unable to perform operation on <TCPTransport>; the handler is closed", "a real fault"):
+            context = {"message": error, "exception": RuntimeError(error), "transport": None}
+            asyncio.get_running_loop().call_exception_handler(context)
+
+    run_interruptibly(report())
+    assert "a real fault" in caplog.text and "is closed" not in caplog.text
 
 
 def test_a_suspended_command_loses_none_of_its_output():
