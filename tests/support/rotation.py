@@ -2,20 +2,41 @@
 
 import asyncio
 import contextlib
+import io
 import json
+import subprocess
+from unittest import mock
+
+import pytest
 
 import edgesched
 from edgesched._protocol import wire
 from edgesched._security.certificates import mint
 from edgesched._security.token import parse_token
 from edgesched._transport.dial import connect, greet
-from tests.support.harness import wait_for
+from edgesched_agent.cli import main
+from tests.support.harness import clean_environment, wait_for
 
 ECHO = {"function": "echo", "args": [7]}
 
 
+def cli(agent, *args, input=""):
+    """As `agent.cli`, but in this process, which has done the imports already."""
+    streams = {"stdin": io.StringIO(input), "stdout": io.StringIO(), "stderr": io.StringIO()}
+    with (
+        mock.patch.dict(
+            "os.environ", clean_environment(EDGESCHED_STATE_DIR=str(agent.state_dir)), clear=True
+        ),
+        mock.patch.multiple("sys", argv=["edgesched", *args], **streams),
+        pytest.raises(SystemExit) as end,
+    ):
+        main()
+    printed = streams["stdout"].getvalue(), streams["stderr"].getvalue()
+    return subprocess.CompletedProcess(args, end.value.code, *printed)
+
+
 def done(agent, *args, **options):
-    result = agent.cli(*args, "--json", **options)
+    result = cli(agent, *args, "--json", **options)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 

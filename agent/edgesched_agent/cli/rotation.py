@@ -20,7 +20,7 @@ from edgesched._security.token import Token, parse_token
 from edgesched._state_dir import CONTACT_FILE, Contact, Identity, read_state
 from edgesched._text import quoted, suggestion
 from edgesched._transport.dial import WrongMesh, certificate_at, connect, greet
-from edgesched._transport.link import FAILURE_TIMEOUT_S, Link
+from edgesched._transport.link import FAILURE_TIMEOUT_S, STALL_TIMEOUT_S, Link
 from edgesched_agent.config.exits import BadInput, Failed
 from edgesched_agent.config.stored_token import read_identity
 from edgesched_agent.storage.identity import HOW_TO_REJOIN, LEFT_OUT
@@ -132,7 +132,8 @@ async def _survey(folder: Path, revoked: str | None) -> Rotation:
     if contact := read_state(folder / CONTACT_FILE, Contact):
         addresses[identity.name] = contact.addresses
     context = parse_credential(identity.node_credential).context()
-    more_s = _PATIENCE_S + backlog_s(len(addresses))
+    # Nodes hang up on a silent link, so those that answer cannot wait for long for one that does not.
+    more_s = min(_PATIENCE_S + backlog_s(len(addresses)), STALL_TIMEOUT_S / 2)
 
     async def reach(name: str) -> None:
         try:

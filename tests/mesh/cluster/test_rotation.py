@@ -1,5 +1,9 @@
 """`token --rotate` and `forget --revoke` on a running mesh. test_rotation_faults.py has what can go wrong."""
 
+import ssl
+from contextlib import closing
+from http.client import HTTPSConnection
+
 import pytest
 
 import edgesched
@@ -10,10 +14,22 @@ from tests.support.mesh import MqttService, hold_task, release, started
 from tests.support.rotation import ECHO, accepts, await_left_out, done, names, secrets_in
 
 
+def over_https(port, ca, login):
+    """The status of a request that the node passes on to the coordinator."""
+    context = ssl.create_default_context(cafile=ca)
+    with closing(HTTPSConnection("127.0.0.1", port, timeout=30, context=context)) as web:
+        web.request("GET", "/page/overview", headers={"Authorization": f"Bearer {login['password']}"})
+        return web.getresponse().status
+
+
 def test_a_coordinator_that_is_up_is_revoked_and_the_work_goes_on(site, tmp_path):
     site.start("a")
-    a, b, c = site["a"], site.add("b", "--label=kept=yes"), site.add("c", "--label=kept=yes")
-    old, login, port = a.token, a.add_service("camera"), site.mqtt_port("b")
+    a, b, c = site["a"], site.add("b", "--label=kept=yes", "--http-port=0"), site.add("c", "--label=kept=yes")
+    old, login = a.token, done(a, "service", "add", "camera")
+    port, web = next((n["mqtt_port"], n["http_port"]) for n in site.ready()["nodes"] if n["name"] == "b")
+    old_ca, new_ca = tmp_path / "old.pem", tmp_path / "new.pem"
+    old_ca.write_text(done(a, "ca")["certificate"])
+    assert over_https(web, old_ca, login) == 200
     loop = f"echo >> {tmp_path}/gang$NODE_RANK; until [ -e {tmp_path}/held.go ]; do sleep 0.05; done"
     gang = {
         "kind": "command",
@@ -48,7 +64,12 @@ def test_a_coordinator_that_is_up_is_revoked_and_the_work_goes_on(site, tmp_path
     await_left_out(a)
     assert secrets_in(site.folder, b.token) == ["b/identity.json", "c/identity.json"]
     as_node = {"username": NODE_USER, "password": parse_token(old).derive("broker").hex()}
-    with MqttService(port, as_node) as revoked, MqttService(port, login) as camera:
+    assert report["need_certificate_of"] == ["b", "c"]
+    new_ca.write_text(done(c, "ca")["certificate"])
+    assert over_https(web, new_ca, login) == 200
+    with pytest.raises(ssl.SSLCertVerificationError):
+        over_https(web, old_ca, login)
+    with MqttService(port, as_node) as revoked, MqttService(port, login, ca=new_ca) as camera:
         assert revoked.first_event != "ready"
         assert camera.run({"function": "echo", "args": [{"data": 7}]})["state"] == "succeeded"
     with pytest.raises(edgesched.TaskError, match="service credential"):

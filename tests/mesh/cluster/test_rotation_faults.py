@@ -13,11 +13,12 @@ from edgesched._security.rotation import origin_of
 from edgesched._security.token import new_token, parse_token
 from edgesched._transport.dial import connect, dial
 from edgesched_agent.cli import rotation
+from edgesched_agent.cli.commands import token as token_command
 from edgesched_agent.config.exits import Failed
 from tests.support.harness import wait_for
 from tests.support.inference_drills import ReplicaFaults
 from tests.support.mesh import MqttService, hold_task, release, started
-from tests.support.rotation import ECHO, accepts, await_left_out, await_ready, done, names, secrets_in
+from tests.support.rotation import ECHO, accepts, await_left_out, await_ready, cli, done, names, secrets_in
 from tests.support.system.etcd import Etcd
 from tests.support.system.site_broker import SiteMosquitto
 
@@ -49,9 +50,10 @@ def test_nodes_that_were_off_are_told_and_rejoin_with_their_data(site):
     await_left_out(c)
     refused = c.cli("run", "--", "true")
     assert refused.returncode and "token --rejoin" in refused.stderr
-    assert "token --rejoin" in c.cli("token", "--rotate").stderr
+    assert "token --rejoin" in cli(c, "token", "--rotate").stderr
     assert not accepts(c, old)
-    assert "another mesh" in c.cli("token", "--rejoin", input=new_token("default").text()).stderr
+    assert all("out of date" in cli(c, command).stderr for command in ("token", "ca"))
+    assert "another mesh" in cli(c, "token", "--rejoin", input=new_token("default").text()).stderr
     done(c, "token", "--rejoin", input=a.token)
     site.add("d")  # with the new token
     b.kill()
@@ -60,7 +62,7 @@ def test_nodes_that_were_off_are_told_and_rejoin_with_their_data(site):
     with c.connect() as mesh:
         assert bytes(mesh.get(ref)) == b"kept"
         assert not [warning for warning in mesh.status()["warnings"] if "token" in warning]
-    assert "older" in c.cli("token", "--rejoin", input=old).stderr
+    assert "older" in cli(c, "token", "--rejoin", input=old).stderr
     assert names(done(c, "token", "--rotate")) == ["a", "b", "c", "d"]
 
 
@@ -125,11 +127,17 @@ def test_the_last_node_revokes_the_peer_that_it_names_and_again(site):
     a = site.start("a")["a"]
     b = site.add("b", f"--peer={a.address}")
     site.ready()
-    assert "another node" in b.cli("forget", "b", "--revoke").stderr
-    assert "no node" in b.cli("forget", "x", "--revoke").stderr
+    assert "another node" in cli(b, "forget", "b", "--revoke").stderr
+    assert "no node" in cli(b, "forget", "x", "--revoke").stderr
+    assert "goes with --revoke" in cli(b, "forget", "a", "--force").stderr
     tokens = {b.token}
-    for _ in range(2):
-        assert done(b, "forget", "a", "--revoke")["forgotten"]
+    with b.connect() as mesh:
+        ref = mesh.put(b"only here", node="a", copies=1)
+    foreseen = cli(b, "forget", "a", "--revoke", "--dry-run").stdout
+    assert "would go to:\n  b at" in foreseen and ref in foreseen and {b.token} == tokens
+    for lost in ([ref], []):
+        report = done(b, "forget", "a", "--revoke")
+        assert report["forgotten"] and [one["ref"] for one in report["lost"]["data"]] == lost
         tokens.add(b.token)
     assert len(tokens) == 3
     await_left_out(a)
@@ -139,7 +147,22 @@ def test_the_last_node_revokes_the_peer_that_it_names_and_again(site):
         assert mesh.status()["warnings"] == []
 
 
-def test_two_sides_that_both_rotated_are_joined_again_with_all_their_work(site):
+def test_a_node_is_revoked_though_there_is_no_coordinator(site, monkeypatch):
+    monkeypatch.setattr(token_command, "_REFORM_S", 0)
+    monkeypatch.setattr("edgesched_agent.cli.client._TIMEOUT_S", 0.5)
+    a, b = site.add("a"), site.add("b", "--no-coordinate")
+    site.ready()
+    a.kill()
+    revoked = cli(b, "forget", "a", "--revoke")
+    assert revoked.returncode == 3 and "Revoked a; now `forget` it" in revoked.stdout
+    assert "only a holds cannot be named" in revoked.stdout
+    assert not accepts(b, a.token)
+
+
+def test_two_sides_that_both_rotated_are_joined_again_with_all_their_work(site, monkeypatch):
+    # As in a very large mesh, whose other nodes must not be kept waiting for a silent one.
+    monkeypatch.setattr(rotation, "backlog_s", lambda _: 40.0)
+    monkeypatch.setattr(rotation, "STALL_TIMEOUT_S", 1.0)
     site.start("a", "b")
     a, b = site.agents.values()
     for side, other in ((a, b), (b, a)):
@@ -179,7 +202,7 @@ def test_with_etcd_the_ledger_stays_and_old_tokens_cannot_take_the_lease(site, t
             mesh.submit(hold_task(tmp_path, "held", id="held", needs={"node": "b"}))
             assert mesh.submit(ECHO | {"id": "queued", "after": ["held"]}).accepted(30)
         started(tmp_path, "held")
-        assert "--etcd-cert" in b.cli("forget", "a", "--revoke").stdout
+        assert "--etcd-cert" in cli(b, "forget", "a", "--revoke").stdout
         await_left_out(a)
         release(tmp_path, "held")
         with b.connect() as mesh:
@@ -203,7 +226,7 @@ def test_with_the_site_s_broker_services_go_on_and_its_password_is_named(site, t
         b = site.add("b", *broker.flags)
         site.ready()
         with MqttService(broker.port, broker.admit(a, "camera"), ca=broker.ca) as camera:
-            assert "--broker-password-file" in b.cli("forget", "a", "--revoke").stdout
+            assert "--broker-password-file" in cli(b, "forget", "a", "--revoke").stdout
             await_left_out(a)
             task = {"id": "one", "function": "echo", "args": [{"data": 7}]}
             wait_for(

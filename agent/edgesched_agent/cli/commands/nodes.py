@@ -6,7 +6,7 @@ import time
 
 import click
 
-from edgesched._errors import TaskError
+from edgesched._errors import TaskError, Unreachable
 from edgesched._protocol.views import DataView, LossView, NodeView, StatusView
 from edgesched._protocol.wire import ForgetNode, GetStatus, ListData, ListLosses, SetDrain
 from edgesched._sdk.connection import Connection
@@ -17,7 +17,7 @@ from edgesched_agent.cli.commands.token import replace_token
 from edgesched_agent.cli.options import word
 from edgesched_agent.cli.views.drains import drain_lines, drain_report, waiting_text
 from edgesched_agent.config.escaping import remark
-from edgesched_agent.config.exits import Failed
+from edgesched_agent.config.exits import BadInput, Failed
 
 _POLL_S = 0.5
 _REMIND_S = 60.0
@@ -101,15 +101,19 @@ def undrain(client: Client, node: str) -> None:
     "--revoke", is_flag=True, help="Shut it out, up or down, by giving all other nodes a new token."
 )
 @click.option("--force", is_flag=True, help="With --revoke: go on though most nodes would be left out.")
-@click.option("--dry-run", is_flag=True, help="Only name the data that no other node holds.")
+@click.option(
+    "--dry-run", is_flag=True, help="Only name the data that would be lost, and who would get a token."
+)
 @client_options
 def forget(client: Client, node: str, revoke: bool, force: bool, dry_run: bool) -> None:
     """Drop a node that is down for good, so that no task waits for it.
 
     It names the data that no other node holds, which is lost unless the node returns.
     """
-    if revoke and not dry_run:
-        return _revoke(client, node, force)
+    if revoke:
+        return _revoke(client, node, force, dry_run)
+    if force:
+        raise BadInput("--force goes with --revoke")
     lost = client.ask(ListLosses(node), LossView)
     if not dry_run:
         client.ask(ForgetNode(node), str)
@@ -118,15 +122,18 @@ def forget(client: Client, node: str, revoke: bool, force: bool, dry_run: bool) 
     return client.confirm(report, *(lines or [f"{node} holds no data that other nodes lack"]))
 
 
-def _revoke(client: Client, node: str, force: bool) -> None:
+def _revoke(client: Client, node: str, force: bool, dry_run: bool) -> None:
     try:
         lost = client.ask(ListLosses(node), LossView)
-    except TaskError as error:
-        if error.code != "not_found":
-            raise
-        lost = LossView(is_known=True, count=0, size_bytes=0, data=[])  # it was forgotten earlier
-    _, report, lines = replace_token(client, node, force=force, dry_run=False)
-    report, lines = report | {"lost": lost}, [*lines, *_loss_lines(node, lost)]
+        losses = _loss_lines(node, lost)
+    except (TaskError, Unreachable) as error:  # the coordinator may be that node, so it has no say in this
+        was_forgotten = isinstance(error, TaskError) and error.code == "not_found"
+        lost = LossView(is_known=was_forgotten, count=0, size_bytes=0, data=[])
+        losses = [] if was_forgotten else [f"Data that only {node} holds cannot be named: {error}"]
+    _, report, lines = replace_token(client, node, force=force, dry_run=dry_run)
+    report, lines = {"node": node, "revoked": not dry_run, "lost": lost} | report, [*lines, *losses]
+    if dry_run:
+        return client.confirm(report | {"forgotten": False}, *lines)
     is_forgotten = False
     try:
         client.ask(ForgetNode(node), str)
@@ -137,7 +144,8 @@ def _revoke(client: Client, node: str, force: bool) -> None:
         is_forgotten = True  # earlier
     finally:  # it is shut out in any case, and the operator must learn who has the token
         done = f"Revoked and forgot {node}." if is_forgotten else f"Revoked {node}; now `forget` it."
-        client.confirm({"node": node, "forgotten": is_forgotten, "revoked": True} | report, done, *lines)
+        client.confirm(report | {"forgotten": is_forgotten}, done, *lines)
+    return None
 
 
 def _loss_lines(node: str, lost: LossView) -> list[str]:

@@ -57,8 +57,14 @@ def token(
         for line in () if as_json else lines:
             remark(line)
     else:
-        stored = read_token(folder)
+        stored = token_to_show(folder)
         client.confirm({"mesh": stored.mesh, "token": stored.text()}, stored.text())
+
+
+def token_to_show(folder: Path) -> Token:
+    if read_identity(folder).is_left_out:
+        remark("warning: this is out of date, as the token was replaced without this node; ask another")
+    return read_token(folder)
 
 
 def replace_token(
