@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from ipaddress import ip_address, ip_network
+from ipaddress import ip_address
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -19,13 +19,9 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from edgesched._security.certificates import key_usage
+from edgesched._security.local_names import ANY_NODE, DOMAINS, NETWORKS, is_local
 from edgesched._security.token import Token, parse_token
 
-ANY_NODE = "edgesched.internal"  # in every node's certificate, for clients that reach it by some other name
-# A constraint permits all names below it too, so a bare host name cannot be one: think of a node named "dev".
-_DOMAINS = ("local", "internal", "home.arpa", "lan", "localdomain")
-_IPV4 = ("10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16")
-_NETWORKS = tuple(map(ip_network, (*_IPV4, "::1/128", "fc00::/7", "fe80::/10")))
 _HOST_NAME = re.compile(r"(?=.{1,200}$)([a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?(\.(?!$)|$))+")
 _P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 
@@ -33,8 +29,8 @@ _P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 def authority_pem(token: Token) -> str:
     """The same bytes wherever they are made."""
     key, name = _authority(token)
-    permitted: list[x509.GeneralName] = [x509.DNSName(domain) for domain in ("localhost", *_DOMAINS)]
-    permitted += map(x509.IPAddress, _NETWORKS)
+    permitted: list[x509.GeneralName] = [x509.DNSName(domain) for domain in ("localhost", *DOMAINS)]
+    permitted += map(x509.IPAddress, NETWORKS)
     return _signed(
         _draft(name, key.public_key(), name, key, serial=1)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), True)
@@ -60,19 +56,14 @@ def server_pem(token: Token, names: Sequence[x509.GeneralName]) -> str:
     return certificate + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
 
 
-def is_local_address(address: str) -> bool:
-    """Whether the authority may vouch for it."""
-    return any(ip_address(address) in network for network in _NETWORKS)
-
-
 def local_names(host_names: Iterable[str], addresses: Iterable[str]) -> list[x509.GeneralName]:
     """Those of a node that the authority may vouch for. A single other one would void its certificate."""
     names = [ANY_NODE, "localhost"]
     for host in filter(_HOST_NAME.fullmatch, map(str.lower, host_names)):
-        names += [f"{host.partition('.')[0]}.{domain}" for domain in _DOMAINS]
-        if host.endswith(tuple(f".{domain}" for domain in _DOMAINS)):
+        names += [f"{host.partition('.')[0]}.{domain}" for domain in DOMAINS]
+        if host.endswith(tuple(f".{domain}" for domain in DOMAINS)):
             names.append(host)
-    local = dict.fromkeys(map(ip_address, filter(is_local_address, addresses)))
+    local = dict.fromkeys(map(ip_address, filter(is_local, addresses)))
     return [*map(x509.DNSName, dict.fromkeys(names)), *map(x509.IPAddress, local)]
 
 

@@ -24,6 +24,7 @@ from edgesched_agent.config.tls import in_memory
 from edgesched_agent.mqtt.broker.rules import NODE_USER
 from tests.support.harness import ROOT, Site, clean_environment, wait_for
 from tests.support.mesh import MqttService
+from tests.support.rotation import cli, done
 from tests.support.system import network as networks
 from tests.support.system.browser import chromium, sign_in
 
@@ -53,6 +54,10 @@ def run(*argv):
     return subprocess.run(list(map(str, argv)), capture_output=True, text=True, timeout=60, check=False)
 
 
+def add_service(lan, *words):
+    return done(lan["a"], "service", "add", *words)
+
+
 def mqtt_service(lan, node, login, ca=None):
     return MqttService(lan.nodes[node]["mqtt_port"], login, ca=ca, host=lan.hosts[node])
 
@@ -75,14 +80,16 @@ def warnings(lan):
 
 
 def test_the_authority_is_the_same_on_each_node_and_with_only_a_credential(lan):
-    environment = clean_environment(EDGESCHED_CREDENTIAL=lan["a"].add_service("remote")["credential"])
-    asked = lan["a"].cli("ca", "--peer", lan["a"].address, env=environment).stdout
+    environment = clean_environment(EDGESCHED_CREDENTIAL=add_service(lan, "remote")["credential"])
+    printed = lan["a"].cli("ca", "--peer", lan["a"].address, env=environment)
+    assert "edgesched.internal" in printed.stderr
+    asked = printed.stdout
     assert asked == json.loads(lan["b"].cli("ca", "--json").stdout)["certificate"] == lan.ca.read_text()
     assert asked.startswith("-----BEGIN CERTIFICATE-----\n")
 
 
 def test_paho_mosquitto_and_curl_trust_each_node(lan):
-    login = lan["a"].add_service("secure")
+    login = add_service(lan, "secure")
     for name, node in lan.nodes.items():
         host, port = lan.hosts[name], node["http_port"]
         with mqtt_service(lan, name, login, lan.ca) as service:
@@ -122,7 +129,7 @@ def test_mbedtls_trusts_a_node_whatever_its_clock_says(lan, tmp_path):
     run("cc", source, "-o", client, "-lmbedtls", "-lmbedx509", "-lmbedcrypto").check_returncode()
     argv = [client, lan.ca, lan.hosts["b"], lan.nodes["b"]["mqtt_port"]]
     for date in ("1970-01-01 00:00:05", "2099-01-01 00:00:00"):
-        assert (done := run("faketime", date, *argv, "edgesched.internal")).returncode == 0, done.stdout
+        assert (shaken := run("faketime", date, *argv, "edgesched.internal")).returncode == 0, shaken.stdout
     assert "handshake" in run(*argv, "a.local").stdout
 
 
@@ -139,14 +146,14 @@ def test_a_new_address_verifies_and_a_public_one_does_by_name(lan):
 
 
 def test_the_commands_that_service_add_prints_use_tls(lan, tmp_path):
-    printed = lan["a"].cli("service", "add", "reader").stdout.replace("\\\n", "")
+    printed = cli(lan["a"], "service", "add", "reader").stdout.replace("\\\n", "")
     fetch, subscribe = (line.strip() for line in printed.splitlines() if line.startswith("  "))
     assert fetch == "edgesched ca > ca.pem"
     subprocess.run([*shlex.split(subscribe), "-E"], cwd=lan.folder, check=True, timeout=30)
 
 
 def test_plain_logins_from_the_network_are_refused_with_the_fix_and_shown(lan):
-    old, scraper = lan["a"].add_service("old-camera"), lan["a"].add_service("scraper", "--allow=monitor")
+    old, scraper = add_service(lan, "old-camera"), add_service(lan, "scraper", "--allow=monitor")
     node = {"username": NODE_USER, "password": parse_token(lan["a"].token).derive("broker").hex()}
     for login in (old, node, {"username": "\x1b[2J<b>stranger", "password": "x"}):
         with mqtt_service(lan, "b", login) as service:
@@ -176,14 +183,14 @@ def test_plain_logins_from_the_network_are_refused_with_the_fix_and_shown(lan):
 
     with lan.network.inside("b"), MqttService(lan.nodes["b"]["mqtt_port"], old) as service:
         assert service.run(ECHO)["state"] == "succeeded"
-    lan["a"].cli("service", "allow", "old-camera", "plaintext").check_returncode()
+    cli(lan["a"], "service", "allow", "old-camera", "plaintext").check_returncode()
     wait_for(lambda: "old-camera" not in warnings(lan))
 
 
 def test_plaintext_works_until_it_is_denied_and_comes_with_no_other_right(lan):
-    login = lan["a"].add_service("lamp", "--allow=plaintext")
+    login = add_service(lan, "lamp", "--allow=plaintext")
     for words in (("allow", "lamp", "command"), ("add", "both", "--allow=plaintext,source")):
-        refused = lan["a"].cli("service", *words)
+        refused = cli(lan["a"], "service", *words)
         assert refused.returncode == 2 and "cannot have both plaintext and" in refused.stderr
     with mqtt_service(lan, "b", login | {"password": "wrong"}) as wrong:
         assert wrong.first_event == "Not authorized"
@@ -194,7 +201,7 @@ def test_plaintext_works_until_it_is_denied_and_comes_with_no_other_right(lan):
     ):
         assert plain.run(ECHO)["state"] == secure.final()[1]["state"] == "succeeded"
         assert get(web, "/v2", login)[0] == 200
-        lan["a"].cli("service", "deny", "lamp", "plaintext").check_returncode()
+        cli(lan["a"], "service", "deny", "lamp", "plaintext").check_returncode()
         assert web.sock.recv(1) == b""
         plain.await_event("Not authorized")
         assert secure.run(ECHO)["state"] == "succeeded" and secure.events.empty()
@@ -231,11 +238,15 @@ def website(token, name, folder):
 
 
 def test_a_browser_is_led_to_https_and_trusts_the_authority_for_local_names_alone(lan, tmp_path):
-    login, place = lan["a"].add_service("viewer"), f"{lan.hosts['b']}:{lan.nodes['b']['http_port']}"
+    login, place = add_service(lan, "viewer"), f"{lan.hosts['b']}:{lan.nodes['b']['http_port']}"
     with plain_http(lan) as web:
         for path in ("/", "/page/index.html"):
             assert get(web, path)[1]["Location"] == f"https://{place}/"
         assert get(web, "/", Host="a/b@c")[0] == 400
+        assert get(web, "/", Host="B.local:8000")[1]["Location"].lower() == "https://b.local:8000/"
+        for unlisted in ("b", PUBLIC):
+            status, _, text = get(web, "/", Host=f"{unlisted}:8000")
+            assert status == 403 and "https://edgesched.internal:8000/" in text
     rules = [
         f"EXCLUDE {lan.hosts['b']}",
         *(f"MAP {name} 127.0.0.1" for name in ("example.com", "x.local", PUBLIC)),

@@ -12,6 +12,7 @@ from edgesched._protocol.records import DEFAULT_ACCOUNT, Right, Service
 from edgesched._protocol.views import ServiceView, StatusView
 from edgesched._protocol.wire import AddService, ChangeRights, GetStatus, ListServices, RevokeService
 from edgesched._sdk.connection import Connection
+from edgesched._security.local_names import is_local
 from edgesched._text import quoted, suggestion
 from edgesched._transport.addresses import is_loopback, split_address
 from edgesched_agent.cli import terminal
@@ -103,8 +104,6 @@ def _site_broker(status: StatusView) -> Server | None:
 
 
 def _welcome(service: Service, login: dict[str, str], status: StatusView, here: str | None) -> list[str]:
-    from edgesched._security.public_authority import is_local_address
-
     if server := _site_broker(status):
         trust = " --cafile ca.pem" * server.tls
         way = [
@@ -123,7 +122,7 @@ def _welcome(service: Service, login: dict[str, str], status: StatusView, here: 
             trust = ""
         elif not server.tls:
             way.append("  edgesched ca > ca.pem")
-            if not is_local_address(server.host):
+            if not is_local(server.host):
                 way.append("  # No certificate names a public address. --insecure skips only that check.")
                 trust += " --insecure"
     rights = f", allowed {' and '.join(service.rights)}" if service.rights else ""

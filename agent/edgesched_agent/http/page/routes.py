@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from edgesched._errors import TaskError
+from edgesched._security.local_names import ANY_NODE, WHICH_VERIFY, is_local
 from edgesched._transport.addresses import join_address, split_address
 from edgesched_agent.http.logins import Logins, exposed_client
 from edgesched_agent.http.overviews import Overviews
@@ -84,5 +85,9 @@ def _to_https(request: web.Request) -> web.Response:
         host, port = split_address(request.headers.get("Host", ""), 80)
     except ValueError:
         raise TaskError("invalid", "the Host header is malformed; open this page with https://") from None
+    if not is_local(host):  # a browser would show only that it cannot trust the site
+        way = f"For a browser, put that name in the hosts file and open https://{ANY_NODE}:{port}/"
+        text = f"Open this page with https://, trusting what `edgesched ca` prints.\n{WHICH_VERIFY}\n{way}\n"
+        return web.Response(status=403, text=text, headers=_HEADERS)
     url = f"https://{join_address(host, port)}/"
     return web.Response(status=307, text=f"Open {url}\n", headers=_HEADERS | {"Location": url})
