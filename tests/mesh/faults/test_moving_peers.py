@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import edgesched
+from edgesched._transport import dial
 from tests.support import models
 from tests.support.harness import COMMAND, Site, clean_environment, wait_for
 from tests.support.system import network as networks
@@ -61,6 +62,20 @@ def test_every_node_is_replaced_where_multicast_does_not_reach(network, site):
         child.start()
         child.join()
         assert child.exitcode == 0
+
+
+def test_a_host_name_is_resolved_anew_where_multicast_does_not_reach(network, site, monkeypatch):
+    network.add("client", subnet=2), network.add("a")
+    network.add_agent(site, "a", "--port=7420")
+    text, split = credential(network, site, "a"), dial.split_address
+    # In place of the site's DNS, as late as can be: uvloop calls the C library's resolver.
+    monkeypatch.setattr(
+        dial, "split_address", lambda at: split(at.replace("mesh.test", network.addresses["a"]))
+    )
+    with network.inside("client"), edgesched.connect(credential=text, peer="mesh.test") as mesh:
+        assert ready(mesh) == ["a"]
+        network.set_address("a", "10.77.1.101")
+        assert ready(mesh) == ["a"]
 
 
 @contextlib.contextmanager
