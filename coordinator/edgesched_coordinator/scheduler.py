@@ -237,7 +237,7 @@ class Scheduler(Queries):
 
     def _tick(self, wall_s: float, now: float) -> None:
         cluster, window_s = self._cluster, self._life.allocator.policy.window_s
-        self._ledger.results.tick(now)
+        self._ledger.tick(now)
         self._finding.tick()
         self._owed.tick(self._life.allocator.owed, window_s, now, wall_s)
         self._ledger.write_usage(window_s, now)

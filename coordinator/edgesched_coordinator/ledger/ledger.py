@@ -62,6 +62,7 @@ class Ledger:
         self.on_rival: Callable[[Row, float], None] = lambda row, now: None
         self.renamed: dict[Key, Key] = {}  # the new keys of tasks whose id another had too, and the old
         self._moved: set[tuple[Key, bytes]] = set()  # the old keys and ranks of those tasks' results
+        self._contested: set[Key] = set()  # old keys whose other task has yet to end
         self._emit = emit
         self._query_numbers = count(1)
         self._offers: dict[str, Offer] = {}  # each node's page that waits for a lookup
@@ -139,7 +140,7 @@ class Ledger:
     def left(self, node: str, now: float) -> None:
         had_more = node in self.repair.sources() and self.repair.is_needed
         self._offers.pop(node, None)
-        self.repair.forget(node)
+        self.repair.left(node)
         self.lookups.forget(node)
         self.replication.left(node)
         if had_more and not self.repair.complete:
@@ -162,13 +163,21 @@ class Ledger:
 
     def offered(self, node: str, offer: Offer, now: float) -> None:
         """A page is taken in only once it is known which of its tasks have ended."""
+        self.repair.offered(node, has_results=offer.has_results)
         if offer.has_results:
-            self.repair.has_results(node)
             self.replication.has_results(node)
         self._offers[node] = offer
         keys = [(row.service, row.id) for row in offer.rows if row.service != USAGE_SERVICE]
         keys = [key for key in keys if not (key in self.recovery.offered or self.table.unfinished_task(key))]
         self.lookups.compare(keys, partial(self._merge_offer, node, offer), now)
+
+    def tick(self, now: float) -> None:
+        self.results.tick(now)
+        for key in sorted(self._contested):
+            result = self.table.cache.results.get(key)
+            if result.copies if result else not self._knows(key):
+                self._contested.remove(key)
+                self.lookups.compare([key], lambda problem, now: None, now)
 
     def write_usage(self, window_s: float, now: float) -> None:
         for record_id in self.usage.due(window_s, now):
@@ -224,10 +233,12 @@ class Ledger:
         results = [(row, nodes) for row, nodes in results if row.age_s <= limits.RETENTION_S]
         # The greatest first. Of equals, one that still has its payload, and will have it longest.
         results.sort(key=lambda one: (one[0].rank, one[0].payload != (), -one[0].age_s), reverse=True)
+        if results:
+            self._make_way(results[0][0], now)
         seen = set()
         for row, _ in results:
             key = (row.service, row.id)
-            if row.rank in seen or (key, row.rank) in self._moved:
+            if row.rank in seen or ((key, row.rank) in self._moved and self._clashes(row, now)):
                 continue
             seen.add(row.rank)
             nodes = set().union(*(others for same, others in results if same.rank == row.rank))
@@ -241,6 +252,14 @@ class Ledger:
             if not self._merge(row, nodes, now) and not is_settled:
                 self.results.seen(row, nodes, is_short=is_short)
         return True
+
+    def _make_way(self, greatest: Row, now: float) -> None:
+        """Of two tasks with one id that have both ended, the greater keeps it, whichever was met first."""
+        known = self.table.cache.results.get(key := (greatest.service, greatest.id))
+        if known and known.copies and known.row.rank < greatest.rank and self._clashes(greatest, now):
+            self.results.give_up(key)
+            self.table.forget_ended(key)
+            self.table.cache.drop(key)
 
     def _merge(self, row: Row, held_by: set[str], now: float) -> bool:
         """Returns whether the row was news. A result that too few disks have is written."""
@@ -272,6 +291,8 @@ class Ledger:
         new = self.rename(old := (row.service, row.id), read(row).fingerprint)
         if row.number:
             self._moved.add((old, row.rank))
+            if not ((known := self.table.cache.results.get(old)) and known.copies):
+                self._contested.add(old)
 
         def merge(problem: str | None, now: float) -> None:
             if self._merge(renamed(row), set(), now):

@@ -115,7 +115,7 @@ class Lookups:
     def review(self, now: float) -> None:
         """Calls back those who have their answers. Call it after `found`, and at `wake_at`."""
         batch, repair = self._batch, self._repair
-        if batch is None or batch.version != repair.version:
+        if batch is None or batch.version != repair.version or not batch.answers:
             return
         sound = {name: found for name, found in batch.answers.items() if not found.problem}
         if not (sound and self._one_will_do()) and not batch.answers.keys() >= repair.sources():
@@ -145,9 +145,7 @@ class Lookups:
         names = sorted(
             self._repair.sources(), key=lambda name: (name in self._asked, name != self._name, name)
         )
-        if not names:
-            self.wake_at = now
-        elif self._one_will_do() and now < batch.hedge_at and not batch.answers:
+        if self._one_will_do() and now < batch.hedge_at and not batch.answers:
             names, self.wake_at = [] if batch.numbers else names[:1], batch.hedge_at
         for name in names:
             if name not in batch.numbers and name not in self._asked:

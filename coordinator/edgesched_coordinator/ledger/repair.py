@@ -28,6 +28,7 @@ class Repair:
         self._replication = replication
         self._ask = ask
         self._keepers: set[str] = set()  # members that came with results, until they are released
+        self._heard: set[str] = set()  # members that have begun their offers
         self._round: Generator[None, Found, None] | None = None
         self._taking_part: set[str] = set()
         self._on_course: set[str] = set()  # the round's holders that have missed nothing since it began
@@ -43,15 +44,16 @@ class Repair:
         """The nodes that have, between them, every result of every member."""
         if self.complete:
             return self.complete | self.unmerged
-        return self._keepers | (self._replication.holders.keys() - self._replication.offering)
+        return self._keepers | (self._replication.holders.keys() & self._heard)
 
     def behind(self) -> list[str]:
         """The holders that may lack some results."""
         complete = self.complete if self.is_settled else set()
         return sorted(self._replication.holders.keys() - complete) if self.is_needed else []
 
-    def has_results(self, name: str) -> None:
-        if name not in self._keepers:
+    def offered(self, name: str, *, has_results: bool) -> None:
+        self._heard.add(name)
+        if has_results and name not in self._keepers:
             self._keepers.add(name)
             self.unmerged.add(name)
             self.is_needed, self.is_settled = True, False
@@ -61,6 +63,10 @@ class Repair:
         return name not in self._keepers or (
             name not in self.unmerged and len(self.complete) >= self._replication.enough
         )
+
+    def left(self, name: str) -> None:
+        self._heard.discard(name)
+        self.forget(name)
 
     def forget(self, name: str) -> None:
         """The node has left, or is emptying its ledger."""

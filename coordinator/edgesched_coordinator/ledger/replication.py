@@ -300,7 +300,8 @@ class Replication:
         needed = self.needed
         for key in keys:
             write = self._open.get(key)
-            if write and len(write.synced) >= needed:
+            # A coordinator that is left alone must be able to read back what it calls safe.
+            if write and len(write.synced) >= needed and not write.synced.isdisjoint(self.holders):
                 del self._open[key]
                 if write.outdated:
                     self.spread(key)

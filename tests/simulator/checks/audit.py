@@ -51,7 +51,9 @@ def unconverged(site: Site, clients: Sequence[Client]) -> Violation | None:
 def _disagreement(site: Site, inside: Sources, now: float) -> Violation | None:
     """Three nodes must have the same results, which the coordinator agrees with, and the others none."""
     held = {name: disk.ledger for name, disk in site.disks.items() if disk.rows}
-    results = {name: ledger.results.keys() for name, ledger in held.items()}
+    results = {
+        name: {(key_of(row), row.rank) for row, _ in one.results.values()} for name, one in held.items()
+    }
     if (
         held
         and len(held) != min(3, len(site.names))

@@ -78,6 +78,10 @@ class Checker:
             order = self._orders[row.body] = Order(state, record.dispatches, row.rank[-8:] if state else b"")
         return order
 
+    def is_read(self, key: Key) -> bool:
+        """It may have been read before it was renamed."""
+        return key in self.read or (key[0], key[1].partition(".")[0]) in self.read
+
     def disks_now(self) -> list[Disk]:
         """Without those that were destroyed, and the rows that damage took."""
         return list({disk.name: disk for disk in self.disks if disk.is_real}.values())
@@ -226,7 +230,7 @@ class Checker:
 
     def _payload_dropped(self, disk: Disk, row: Row) -> None:
         self.timeline.note("payload dropped", disk.name, row.id)
-        if (row.service, row.id) not in self.read:
+        if not self.is_read((row.service, row.id)):
             raise Violation(
                 "unread kept", f"{disk.name} dropped the outputs of {row.id}, which no one has read"
             )

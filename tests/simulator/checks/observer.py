@@ -103,7 +103,7 @@ class Observer:
         if report.state != "rejected":
             self._told(key, report, max(report.copies, self._copies_due()))
             self._checker.data.announced(report, self._process.name)
-        elif report.error.code == "expired" and key not in self._checker.read:
+        elif report.error.code == "expired" and not self._checker.is_read(key):
             raise Violation("unread kept", f"{key[1]} has expired, and no one has read it")
         elif "cannot be made durable" in report.error.message:
             self._checker.timeline.note("withdrawn", self._process.name, key[1])
@@ -167,7 +167,7 @@ class Observer:
         if row is None:
             raise Violation("synced first", f"{key[1]} was {report.state}, and has no row")
         key, order = identity_of(row), ACCEPTED
-        if key in self._ended and not report.final:
+        if key in self._ended and not (report.final or key[1].startswith(TWIN)):
             raise Violation("never reopens", f"{key[1]} is {report.state} after its result was given")
         if report.final:
             order = checker.order(row)
@@ -188,6 +188,8 @@ class Observer:
         checker.timeline.counts[f"acknowledged with {'one copy' if copies == 1 else 'two copies'}"] += 1
 
     def _check_not_below(self, key: Key, order: Order) -> None:
+        if key[1].startswith(TWIN):  # each side of a split may have renamed another, so it may have two ids
+            return
         if order < self._ended.get(key, order) or order < self._within_reach(key):
             raise Violation("never reopens", f"{self._process.name} went back on the result of {key[1]}")
 
