@@ -28,6 +28,7 @@ from edgesched_agent.storage.blob_fetcher import BlobFetcher
 from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.logs.archive import Logs
 from edgesched_agent.storage.record_store import RecordStore
+from tests.support.pool import confiner
 
 WAIT_S = 30
 _numbers = itertools.count(1)
@@ -60,7 +61,15 @@ class CommandNode:
         logs.open = self._open_log
         fetcher, meter = BlobFetcher(store, node.context, self.send), NodeMeter(profile, records, self.send)
         self.context = DriverContext(
-            settings, node, uplink, records, store, fetcher, logs, router=None, confiner=None
+            settings,
+            node,
+            uplink,
+            records,
+            store,
+            fetcher,
+            logs,
+            router=None,
+            confiner=confiner(folder / name),
         )
         self.runner = Runner(self.context, local, meter)
         self.finished, self.printed = {}, {}
