@@ -214,7 +214,9 @@ class LogReader:
     ) -> TaskError | ConnectionError | None:
         """Tells what one connection brings, and returns why that ended early."""
         places = self._places
-        request = ReadLog(places.service, places.report.id or "", at.place.attempt, at.offset, follow)
+        request = ReadLog(
+            places.service, places.report.id or "", at.place.attempt, at.offset, follow, at.rank, at.node
+        )
         try:
             link = await dial(addresses, self._connection.context, request)
         except ConnectionError as error:

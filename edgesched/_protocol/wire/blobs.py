@@ -64,6 +64,8 @@ class ReadLog(Opening, frozen=True):
     attempt: int
     offset: Count = 0  # as the last `Printed` gave it
     follow: bool = False
+    rank: int = 0
+    node: str = ""  # that ran that rank
 
 
 class CopyLogs(Opening, frozen=True):

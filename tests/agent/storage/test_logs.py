@@ -20,13 +20,15 @@ from tests.support.system.disks import needs_mounts, small_disk
 KIB = 1024
 
 
-def assign(attempt=1):
-    return SimpleNamespace(service="cam", task=SimpleNamespace(id=".."), attempt=attempt)
+def assign(attempt=1, rank=0):
+    return SimpleNamespace(
+        service="cam", task=SimpleNamespace(id=".."), attempt=attempt, launch=SimpleNamespace(rank=rank)
+    )
 
 
 @contextlib.asynccontextmanager
 async def running(folder):
-    logs = Logs(folder, node=None)
+    logs = Logs(folder, SimpleNamespace(profile=SimpleNamespace(name="a")))
     async with asyncio.timeout(30), asyncio.TaskGroup() as group:
         saving = group.create_task(logs.run())
         await asyncio.sleep(0)
@@ -220,3 +222,21 @@ def test_on_a_full_disk_the_end_waits_in_memory_until_there_is_room(tmp_path, mo
         kept = asyncio.run(story(disk))
     assert kept.replace(b"\0", b"") == b"startend"
     assert 32 * KIB < len(kept) < 64 * KIB
+
+
+def test_each_rank_has_its_own_log_and_a_released_one_is_found_by_its_node(tmp_path):
+    async def main():
+        async with running(tmp_path) as logs:
+            for rank in (0, 1):
+                writer = logs.open(assign(rank=rank))
+                writer.write(1, b"%d" % rank)
+                writer.close()
+            await until(lambda: not logs._live)
+            assert [text(await read(logs, rank=rank, node="ab"[rank])) for rank in (0, 1)] == [b"0", b"1"]
+            assert text(await read(logs, rank=2, node="a")) == b"0"
+            with pytest.raises(TaskError, match="not_found"):
+                await read(logs, rank=2, node="c")
+            name = archive._name("cam", "..", 1)
+            assert logs._takes(name, "a") and not logs._takes(name, "b")
+
+    asyncio.run(main())

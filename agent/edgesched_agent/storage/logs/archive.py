@@ -42,14 +42,16 @@ class _Kept(NamedTuple):
     origin: str | None = None  # of a copy: the node that ran the command
 
 
-def _name(service: str, task_id: str, attempt: int) -> str:
+def _name(service: str, task_id: str, attempt: int, rank: int = 0) -> str:
     """An id may be `..`, and a disk may ignore letter case."""
-    return hashlib.sha256(repr((service, task_id, attempt)).encode()).hexdigest()[:32]
+    key = (service, task_id, attempt, rank) if rank else (service, task_id, attempt)
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 class Logs:
     def __init__(self, state_dir: Path, node: LocalNode) -> None:
         self._folder = state_dir / "logs"
+        self._node = node
         self._copier = LogCopier(self._folder, node, self._about)
         self._live: dict[str, LogWriter] = {}  # open, or not all saved
         self._kept: dict[str, _Kept] = {}  # the oldest first
@@ -62,7 +64,9 @@ class Logs:
 
     def open(self, assign: Assign, hold: Callable[[bool], None] = lambda _: None) -> LogWriter:
         """Call as soon as the attempt is admitted. `hold` is told whether to pause it. Never raises."""
-        name = _name(assign.service, assign.task.id, assign.attempt)
+        name = _name(
+            assign.service, assign.task.id, assign.attempt, assign.launch.rank if assign.launch else 0
+        )
         self._forget(name)
         writer = self._live[name] = LogWriter(self._folder / name, lambda: self._on_write(writer), hold)
         self._opened.set()
@@ -104,7 +108,7 @@ class Logs:
         link.send(Ready())
         while True:
             match message := await link.receive(_IDLE_LINK_S):
-                case LogPart(name) if name.isalnum() and name not in self._live:
+                case LogPart(name) if name.isalnum() and self._takes(name, message.origin):
                     link.send(LogsHeld({name: await self._take_part(message)}))
                 case LogPart(name):
                     link.send(LogsHeld({name: {}}))
@@ -116,9 +120,14 @@ class Logs:
     async def serve(self, link: Link, request: ReadLog, service: Service) -> None:
         if service.name not in (OPERATOR, request.service):
             raise TaskError("forbidden", f"the service {service.name!r} may read only its own logs")
-        name = _name(request.service, former_id(request.id), request.attempt)
+        name = _name(request.service, former_id(request.id), request.attempt, request.rank)
         if name not in self._live and name not in self._kept:
-            name = _name(request.service, request.id, request.attempt)
+            name = _name(request.service, request.id, request.attempt, request.rank)
+        if (
+            request.rank
+            and self._origin(unranked := _name(request.service, request.id, request.attempt)) == request.node
+        ):
+            name = unranked  # release 0.1.0 gave every rank's log one name
         if name not in self._live and not await asyncio.to_thread((self._folder / name).is_dir):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ASSIGN_WAIT_S * request.follow):
@@ -127,6 +136,14 @@ class Logs:
             if name not in self._live and name not in self._kept:
                 raise TaskError("not_found", "the attempt never started there, or its log has been deleted")
         await send_log(link, request, self._folder / name, self._live.get(name))
+
+    def _origin(self, name: str) -> str | None:
+        """The node that ran the command of a kept log."""
+        return (kept.origin or self._node.profile.name) if (kept := self._kept.get(name)) else None
+
+    def _takes(self, name: str, origin: str) -> bool:
+        """A copy never goes over another node's log."""
+        return name not in self._live and self._origin(name) in (None, origin)
 
     async def _take_part(self, part: LogPart) -> copying.Sizes:
         try:
