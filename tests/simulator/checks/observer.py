@@ -33,7 +33,7 @@ class Observer:
         self._ended: dict[Key, Order] = {}  # results that it has given, and still has in memory
         self._unsent: set[tuple[int, str]] = set()  # the attempts and nodes that gangs still lack
         self._evicted: dict[Key, Result] = {}  # an event may both announce a result and evict it
-        self._recounted: dict[Key, Result] = {}  # or both announce it and replace it
+        self._recounted: dict[Key, list[Result]] = {}  # or both announce it and replace it
         self._overhear(scheduler)
 
     def _overhear(self, scheduler: Scheduler) -> None:
@@ -45,7 +45,6 @@ class Observer:
         def overheard(event: events.Event, now: float) -> list[Effect]:
             if isinstance(event, events.NodeJoined):
                 self.joined(event.running)
-            self._recounted.clear()
             return handle(event, now)
 
         def evicted(key: Key) -> None:
@@ -58,7 +57,7 @@ class Observer:
 
         def kept(row: Row, now: float, copies: int = 0) -> Result:
             if earlier := self.inside.table.cache.results.get(key := (row.service, row.id)):
-                self._recounted[key] = earlier
+                self._recounted.setdefault(key, []).append(earlier)
             return keep_result(row, now, copies=copies)
 
         self.inside.table.keep_result = kept
@@ -159,8 +158,11 @@ class Observer:
     def _told(self, key: Key, report: Report, copies: int) -> None:
         checker, table = self._checker, self.inside.table
         result = table.cache.results.get(key) or (None if key in table.tasks else self._evicted.get(key))
-        if (earlier := self._recounted.get(key)) and read(earlier.row).report.attempts == report.attempts:
-            result = result if result and read(result.row).report.attempts == report.attempts else earlier
+        if result and read(result.row).report.attempts != report.attempts:
+            earlier = reversed(self._recounted.get(key, ()))
+            result = next(
+                (one for one in earlier if read(one.row).report.attempts == report.attempts), result
+            )
         row = result.row if result else table.row(key, self._process.now)
         if key not in checker.durable and not key[1].startswith(TWIN):
             return
