@@ -210,8 +210,10 @@ class Ledger:
             self.replication.offered(node, key, news=news, current=is_current)
         if not offer.last:
             return self._emit(Send(node, More()))
-        cache = self.table.cache
-        keys = list(dict.fromkeys(chain(self.recovery.keys(), cache.pins))) if offer.has_results else []
+        # The node is not written to before its renamed tasks are taken in: they would be overwritten.
+        keys = [key for key in self.renamed if key in self.table.cache.pins]
+        if offer.has_results:
+            keys = list(dict.fromkeys(chain(self.recovery.keys(), self.table.cache.pins)))
         self.lookups.compare(keys, partial(self._end_offer, node, offer), now)
         return None
 
