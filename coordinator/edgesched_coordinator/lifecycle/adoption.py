@@ -20,7 +20,7 @@ from edgesched_coordinator.ledger.rows import (
 )
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S, Lifecycle
 from edgesched_coordinator.lifecycle.outcomes import fate_of
-from edgesched_coordinator.lifecycle.recount import count_rival, recount
+from edgesched_coordinator.lifecycle.recount import count_rival, learn_fate
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.state.nodes import Attempt, Node, command_ms
 from edgesched_coordinator.tasks import transitions
@@ -93,14 +93,6 @@ class Adoption:
         if key in self._recovery.offered:
             self.restore(now, patient=True)
 
-    def learn(self, task: TaskState, record: AttemptRecord, now: float) -> None:
-        """A node has said what became of an attempt that is not the one that its task waits for."""
-        if task.report:
-            recount(self._life.ledger, task.key, task.ledger.fingerprint, [record], now)
-        else:
-            self._life.learn(task, [record], now)
-            self._life.review_again(task)
-
     def adopt(self, node: Node, running: Running, now: float) -> None:
         """Counts the attempt against its node. It becomes its task's, unless that has no use for it."""
         assign = running.assign
@@ -141,7 +133,9 @@ class Adoption:
         made = AttemptRecord(assign.attempt, node.name, node.profile.boot, Fate.SENT, serial)
         if task.report or not is_same or not self._has_use_for(task, assign, end):
             if is_same:
-                self.learn(task, replace(made, fate=fate_of(task.spec, end) if end else Fate.ENDED), now)
+                learn_fate(
+                    self._life, task, replace(made, fate=fate_of(task.spec, end) if end else Fate.ENDED), now
+                )
             if end is None:
                 self._life.emit(Send(node.name, Stop(assign.attempt)))
             return

@@ -42,7 +42,7 @@ class Inquiries:
     ) -> None:
         """`wake` has a task that waits reviewed again."""
         self._cluster, self._replication, self._votes = cluster, ledger.replication, votes
-        self._emit, self._wake = emit, wake
+        self._emit, self._wake, self._holders = emit, wake, ledger.wait
         self._questions: dict[str, dict[int, tuple[TaskState, AttemptRecord]]] = {}  # by node and attempt
 
     def review(self, task: TaskState, now: float) -> Wait | Failure | None:
@@ -63,7 +63,7 @@ class Inquiries:
             return Wait(math.inf, reason + _way_out(absent[0]))
         names = ", ".join(one.node for one in attempts.voters.members)
         gone = Failure("lost", f"it may have started: too many of its voters ({names}) have lost their votes")
-        return self._for_offers(now) or gone
+        return self._for_offers(now) or self._for_holders(task, now) or gone
 
     def ask_about(self, task: TaskState) -> None:
         """Asks the node of each attempt in doubt, now or when it returns. Not of one that is made here."""
@@ -124,7 +124,7 @@ class Inquiries:
                 return Wait(math.inf, reason + _way_out(unheard[0])) if unheard else Wait(lost_at, reason)
         if last.fate == Fate.STOPPED:
             return Failure("cancelled", f"it was stopped on {last.node}, by a coordinator that was then lost")
-        return Failure("lost", f"the node {last.node} was lost while it ran")
+        return self._for_holders(task, now) or Failure("lost", f"the node {last.node} was lost while it ran")
 
     def _polled(self, dead: set[int], poll: Poll, now: float) -> None:
         """`dead` are the attempts that could no longer start when the voters were asked."""
@@ -150,6 +150,14 @@ class Inquiries:
         if not self._replication.offering:
             return None
         return Wait(now + _OFFER_PAUSE_S, "waiting for the nodes to say whether it has ended")
+
+    def _for_holders(self, task: TaskState, now: float) -> Wait | None:
+        """One that is away may have its result, or know that it never started."""
+        lost_at, missing = task.attempts.missed_at + LOST_AFTER_S, self._holders.missing(now)
+        away = sorted(missing - self._cluster.forgotten)
+        if not (away and now < lost_at and task.ledger.durable):
+            return None
+        return Wait(lost_at, f"waiting for {' or '.join(away)}, which may know what became of it")
 
     def _can_answer(self, record: AttemptRecord) -> bool:
         node = self._cluster.nodes.get(record.node)

@@ -10,6 +10,7 @@ from edgesched_coordinator.cluster.registry import MANY_NODES
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.outcomes import attempt_ended, review_outputs
+from edgesched_coordinator.lifecycle.recount import learn_fate
 from edgesched_coordinator.state.nodes import Change, Node
 
 RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a new coordinator began
@@ -103,7 +104,7 @@ class Members:
                 self._life.votes.voted(name, message, now)
             case wire.Fenced():
                 if answer := self._life.inquiries.answered(name, message):
-                    self._adoption.learn(*answer, now)
+                    learn_fate(self._life, *answer, now)
             case wire.StoreChanged():
                 self._cluster.catalog.update(name, message, now)
                 self._life.copies.reported(name, message, now)

@@ -10,6 +10,23 @@ from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import Key, amended, attempts_of, read
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.tasks.attempts import TaskAttempts
+from edgesched_coordinator.tasks.state import TaskState
+
+
+def learn_fate(life: Lifecycle, task: TaskState, record: AttemptRecord, now: float) -> None:
+    """A node has said what became of an attempt that is not the one that its task waits for."""
+    if task.report:
+        task.attempts.merge([record])
+        recount(life.ledger, task.key, task.ledger.fingerprint, [record], now)
+    else:
+        life.learn(task, [record], now)
+        life.review_again(task)
+
+
+def uncount(life: Lifecycle, task: TaskState, node: str, number: int, now: float) -> None:
+    """An attempt that its task had given up has ended without starting. Only rank 0 can say so."""
+    if task.ledger.durable and (record := task.attempts.record(number)) and record.node == node:
+        learn_fate(life, task, replace(record, fate=Fate.UNSTARTED), now)
 
 
 def count_rival(life: Lifecycle, row: Row, now: float) -> None:

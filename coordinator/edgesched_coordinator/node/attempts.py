@@ -15,7 +15,7 @@ from edgesched._spec.task import Timings
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.node import gang
 from edgesched_coordinator.state.capacity import Reservations
-from edgesched_coordinator.tasks.attempts import TERM_SPAN
+from edgesched_coordinator.tasks.attempts import TERM_SPAN, is_unstarted
 
 _RECENT = 1024
 
@@ -113,7 +113,7 @@ class Attempts:
         # It may have ended by itself at the last moment. A command's gang has made its own judgement.
         if attempt.is_preempted and finished.failure == STOPPED and not finished.exit:
             finished = replace(finished, preempted=True)
-        if finished.refused:
+        if is_unstarted(finished):
             self._recent[assign.attempt] = Fate.UNSTARTED
         if assign.task.durable and not attempt.is_stopped:
             self._unsettled[assign.attempt] = Running(assign, (now - attempt.started_at) * 1000, finished)

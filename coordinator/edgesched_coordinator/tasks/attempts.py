@@ -11,13 +11,18 @@ from msgspec.structs import replace
 from edgesched._protocol.advert import Device
 from edgesched._protocol.attempts import AttemptRecord, Fate, Voters
 from edgesched._protocol.commands import NO_HISTORY, AttemptHistory, AttemptNodes, Checkpoint
-from edgesched._protocol.wire import Claim
+from edgesched._protocol.wire import Claim, Finished
 from edgesched._spec import limits
 
 # Coordinators number attempts upwards from random starts, which are further apart than this.
 TERM_SPAN = 1 << 40
 _SPENT = frozenset({Fate.SENT, Fate.ENDED, Fate.STOPPED, Fate.FAILED})
 _UNSTARTED_KEPT = 16  # a node may refuse many. One that is forgotten here can be asked about again
+
+
+def is_unstarted(finished: Finished) -> bool:
+    never_ran = finished.exit is not None and finished.exit.code is None
+    return finished.refused or (finished.preempted and never_ran)
 
 
 @dataclass(slots=True, eq=False)

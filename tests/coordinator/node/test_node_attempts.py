@@ -5,7 +5,8 @@ import math
 import pytest
 
 from edgesched._errors import STOPPED
-from edgesched._protocol.wire import Assign, Demand, Finished
+from edgesched._protocol.attempts import Fate
+from edgesched._protocol.wire import Assign, Demand, Exit, Finished
 from edgesched._spec.task import Task, Timings
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.node.attempts import AnswerPeer, Attempts, RecordEnd, StartAttempt, StopAttempt
@@ -40,6 +41,12 @@ def test_a_call_that_is_stopped_within_its_grace_is_no_news(attempts):
     attempts.assign(assign(1), 0), attempts.preempt(1, 2, False, 0), attempts.stop(1)
     assert attempts.wake(2) == []
     assert not attempts.finish(ended(1), 3)[0].preempted and attempts.report(3) == []
+
+
+def test_a_command_that_is_preempted_before_it_begins_never_started(attempts):
+    attempts.assign(assign(1), 0)
+    attempts.finish(Finished(1, (), STOPPED, Timings(), preempted=True, exit=Exit(None, ())), 1)
+    assert attempts.fate(1) == Fate.UNSTARTED
 
 
 def test_only_wanted_durable_attempts_outlive_the_coordinator(attempts):

@@ -10,9 +10,10 @@ from edgesched._errors import Failure
 from edgesched._protocol.attempts import Fate
 from edgesched._protocol.wire import Assign, Commit, Finished, Host, Row
 from edgesched_coordinator.ledger.payloads import has_payload
-from edgesched_coordinator.ledger.rows import Key, TaskRecord, read
+from edgesched_coordinator.ledger.rows import Key, read
 from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S
 from edgesched_coordinator.lifecycle.outcomes import fate_of
+from edgesched_coordinator.tasks.attempts import TaskAttempts
 from tests.simulator.checks.checkpoints import CheckpointChecks
 from tests.simulator.checks.data import DataChecks
 from tests.simulator.node.disk import Disk, identity
@@ -65,6 +66,7 @@ class Checker:
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
         self.taken_on: set[int] = set()  # the attempts that a node admitted, and did not give back unstarted
+        self.stopped: set[int] = set()  # attempts that a coordinator gave up while their nodes held them
         self.runs: Counter[Key] = Counter()
         self._forked: set[Key] = set()  # sent anew, and started as each of the two
         self._broken_gangs: set[Key] = set()  # a member was lost after they had begun
@@ -168,7 +170,11 @@ class Checker:
             )
         if finished.failure and finished.failure.code == "lost" and finished.timings.run:
             self._broken_gangs.add((assign.service, assign.task.id))
-        if not _rank(assign) and fate_of(assign.task, finished) == Fate.UNSTARTED:
+        # No later coordinator hears how a stopped attempt ended, so it may stay counted.
+        is_given_back = (
+            fate_of(assign.task, finished) == Fate.UNSTARTED and assign.attempt not in self.stopped
+        )
+        if is_given_back and not _rank(assign):
             self.taken_on.remove(assign.attempt)
         if not finished.preempted:
             return
@@ -178,7 +184,7 @@ class Checker:
             if finished.exit and finished.exit.checkpoints and (packed := finished.exit.checkpoints[0]):
                 dispatch.progress = packed.size_bytes
 
-    def lost(self, key: Key, record: TaskRecord) -> None:
+    def lost(self, key: Key, record: TaskAttempts) -> None:
         """Only if it may have started on a node that then died or stayed away, or lost its record of that."""
         suspects = [one for one in record.records if Fate.SENT <= one.fate <= Fate.FAILED]
         if any(one.boot in self.dead_boots or self._stayed_away(one.node) for one in suspects):

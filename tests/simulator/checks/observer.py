@@ -14,6 +14,7 @@ from edgesched_coordinator.ledger.result_cache import Result
 from edgesched_coordinator.ledger.rows import Key, read
 from edgesched_coordinator.requests.submissions import Submission
 from edgesched_coordinator.scheduler import Scheduler
+from edgesched_coordinator.tasks.state import TaskState
 from tests.simulator.checks.checker import ACCEPTED, Checker, Dispatch, Order
 from tests.simulator.network import Link
 from tests.simulator.node.disk import TWIN, identity, identity_of
@@ -61,6 +62,17 @@ class Observer:
             return keep_result(row, now, copies=copies)
 
         self.inside.table.keep_result = kept
+
+        end = scheduler._life.end
+
+        def ended(task: TaskState, report: Report, now: float, row: Row | None = None, *copies: int) -> None:
+            """A verdict is judged as it is made, since news that comes later may amend its row."""
+            is_lost = report.error and report.error.code == "lost"
+            if is_lost and not row and task.ledger.durable and not task.spec.retries:
+                self._checker.lost(task.key, task.attempts)
+            end(task, report, now, row, *copies)
+
+        scheduler._life.end = ended
 
         def decided(submission: Submission, now: float) -> None:
             with self._submitting(submission):
@@ -177,10 +189,8 @@ class Observer:
                 raise Violation("nothing lost", f"{key[1]} was accepted, and then found unplaceable")
             brief, payload = payloads.split(report)
             stored = [disk.rows[key].payload for disk in checker.disks if key in disk.rows]
-            if (record := read(row)).report != brief or (payload and payload not in [row.payload, *stored]):
+            if read(row).report != brief or (payload and payload not in [row.payload, *stored]):
                 raise Violation("one result", f"{key[1]} was told a result that is not the one in the ledger")
-            if report.error and report.error.code == "lost" and not record.task.retries:
-                checker.lost(key, record)
             self._check_not_below(key, order)
             if (row.service, row.id) in table.cache.results:
                 self._ended[key] = order

@@ -39,6 +39,8 @@ class Runner:
             self._site.checker.refused(self._profile.name, assign)
 
     def stop(self, number: int) -> None:
+        if (assign := self.active.get(number)) and not (assign.launch and assign.launch.rank):
+            self._site.checker.stopped.add(number)
         self._carry_out(self.attempts.stop(number))
 
     def preempt(self, number: int, grace_s: float, *, protected: bool = False) -> None:
