@@ -168,8 +168,8 @@ class Ledger:
             self.replication.has_results(node)
         self._offers[node] = offer
         keys = [(row.service, row.id) for row in offer.rows if row.service != USAGE_SERVICE]
-        keys = [key for key in keys if not (key in self.recovery.offered or self.table.unfinished_task(key))]
-        self.lookups.compare(keys, partial(self._merge_offer, node, offer), now)
+        asked = [key for key in keys if not (key in self.recovery.offered or self.table.unfinished_task(key))]
+        self.lookups.compare(keys, partial(self._merge_offer, node, offer), now, only=asked)
 
     def tick(self, now: float) -> None:
         self.results.tick(now)

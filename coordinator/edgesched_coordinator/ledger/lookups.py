@@ -78,9 +78,12 @@ class Lookups:
         """
         self._want(self.lacks(keys), False, _Lookup(keys, 0, then, patient), now)
 
-    def compare(self, keys: Collection[Key], then: Then, now: float) -> None:
-        """As `find`, but it asks even of the tasks that are in memory."""
-        self._want(keys if self._repair.is_needed else (), False, _Lookup(keys, 0, then, True), now)
+    def compare(
+        self, keys: Collection[Key], then: Then, now: float, only: Collection[Key] | None = None
+    ) -> None:
+        """As `find`, but it asks even of the tasks that are in memory: of all, or `only` of these."""
+        asked = keys if only is None else only
+        self._want(asked if self._repair.is_needed else (), False, _Lookup(keys, 0, then, True), now)
 
     def load(self, key: Key, then: Then, now: float) -> None:
         """As `find`, with the payload."""
