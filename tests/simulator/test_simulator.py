@@ -45,7 +45,7 @@ from tests.simulator.timeline import Violation
 SEEDS = range(320)
 OF_SHARED_SITES = (
     *("changes kept", "no false conflict", "stays revoked"),
-    *("checkpoint copied", "checkpoint kept"),
+    *("checkpoint copied", "checkpoint kept", "failure copied"),
     "whole gangs",
     "gangs start together",
     "gangs succeed together",
@@ -77,7 +77,7 @@ MUST_OCCUR = [
     *("command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
     "preassigned attempt sent",
     *("conflict of a model", "conflict of a service"),
-    *("checkpoint recorded", "checkpoint dropped", "checkpoint left on disk"),
+    *("checkpoint recorded", "checkpoint dropped", "checkpoint left on disk", "failed with a checkpoint"),
     *("data acknowledged with 2 copies", "deleted while a holder was down", "put again after a deletion"),
     "output passed on",
     *("model deployed", "model redeployed", "model rolled back", "model removed", "deploy given up"),
@@ -223,6 +223,10 @@ def take_any_number_of_tasks(patch):
 def record_a_checkpoint_that_has_one_copy(patch):
     real = Replication.is_safe
     patch.setattr(Replication, "is_safe", lambda self, one: bool(one.checkpoint) or real(self, one))
+
+
+def fail_a_command_before_its_checkpoint_is_copied(patch):
+    patch.setattr(checkpoints, "ensure", lambda *_: True)
 
 
 def drop_a_checkpoint_before_the_next_is_copied(patch):
@@ -420,6 +424,7 @@ def pass_on_an_output_before_it_is_recorded(patch):
         (never_look_for_other_groups, "one coordinator"),
         (take_any_number_of_tasks, "bounded"),
         (record_a_checkpoint_that_has_one_copy, "checkpoint copied"),
+        (fail_a_command_before_its_checkpoint_is_copied, "failure copied"),
         (drop_a_checkpoint_before_the_next_is_copied, "checkpoint kept"),
         (drop_the_checkpoint_of_a_failed_task, "checkpoint kept"),
         (send_every_member_the_part_of_rank_0, "whole gangs"),

@@ -19,13 +19,14 @@ from edgesched._protocol.data import Holding, checkpoint_holding
 from edgesched._spec import limits
 from edgesched._spec.task import Report
 from edgesched._text import quoted
-from edgesched_coordinator.data.replication import Replication
+from edgesched_coordinator.data.replication import Replication, Suits
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.tasks.state import TaskState
 
 _REVIEW_S = 0.5
+_REJOIN_S = 5.0  # for the node of another rank to find a new coordinator
 _RECHECK_S = 60.0  # whether an ended task's result is still kept
 
 ByRank = tuple[Checkpoint | None, ...]
@@ -52,6 +53,19 @@ def fall_back(cluster: ClusterState, task: TaskState) -> bool:
     if is_whole := all(one or not had for had, one in zip_longest(history.checkpoints, found)):
         task.attempts.history = replace(history, checkpoints=found)
     return is_whole
+
+
+def ensure(
+    cluster: ClusterState, copies: Replication, task: TaskState, last: ByRank, since: float, now: float
+) -> bool:
+    """Whether those that a failing task leaves are safe, as `Replication.ensure`. It has just saved `last`."""
+    held, is_safe = cluster.catalog.copies, True
+    for rank, (saved, new) in enumerate(zip_longest(_own(cluster, task), last)):
+        if new and not held(new.digest) and now < min(since + _REJOIN_S, cluster.expects_nodes_until()):
+            is_safe = False
+        elif found := [one for one in saved if held(one.digest)]:
+            is_safe &= copies.ensure(_holding(task, rank, found[-1]), since, now, _has_any(cluster, found))
+    return is_safe
 
 
 def inherit(cluster: ClusterState, task: TaskState, failed: TaskState) -> None:
@@ -183,14 +197,12 @@ class Checkpoints:
         catalog, safe = self._cluster.catalog, []
         for rank, saved in enumerate(_own(self._cluster, task)):
             holdings = {one: _holding(task, rank, one) for one in saved if catalog.copies(one.digest)}
-            # A node that has an earlier one needs only what has changed.
-            have = {name for one in saved for name in catalog.copies(one.digest)}
             done = [one for one, holding in holdings.items() if self._copies.is_safe(holding)]
             safe.append(done[-1] if done else None)
             # One at a time, the oldest first, or a command that saves often would never have one copied.
             due = [one for one in holdings if not done or one.order > done[-1].order]
             if due:
-                self._copies.secure(holdings[due[0]], now, lambda node: node.name in have)  # noqa: B023
+                self._copies.secure(holdings[due[0]], now, _has_any(self._cluster, saved))
         return tuple(safe)
 
     def _still_safe(self, task: TaskState, safe: ByRank) -> ByRank:
@@ -206,6 +218,11 @@ class Checkpoints:
     def _drop(self, checkpoints: list[RankCheckpoint]) -> None:
         for one in checkpoints:
             self._copies.discard(checkpoint_holding(one))
+
+
+def _has_any(cluster: ClusterState, saved: list[Checkpoint]) -> Suits:
+    """A node that has an earlier one needs only what has changed."""
+    return lambda node: any(node.name in cluster.catalog.copies(one.digest) for one in saved)
 
 
 def _holding(task: TaskState, rank: int, saved: Checkpoint) -> Holding:

@@ -26,12 +26,11 @@ _CAPPED = Failure(
 def attempt_ended(life: Lifecycle, node: Node, finished: Finished, now: float) -> None:
     if (attempt := node.attempts.get(finished.attempt)) is None:
         return
-    for output in finished.outputs:
-        if output.ref:
-            if (checked := life.outputs.checked(attempt, finished, now)) is None:
-                return
-            finished = checked
-            break
+    if _leaves_data(attempt.task, finished):
+        if (checked := life.outputs.checked(attempt, finished, now)) is None:
+            return
+        finished = checked
+    life.outputs.waiting.pop(attempt, None)
     life.dispatcher.drop(attempt, now)
     task, must_record = attempt.task, False
     if life.cluster.running.get(task) is attempt:
@@ -77,6 +76,16 @@ def tell_settled(life: Lifecycle, node: Node) -> None:
     if node.settled:
         life.emit(Send(node.name, Settled(tuple(node.settled))))
         node.settled.clear()
+
+
+def _leaves_data(task: TaskState, finished: Finished) -> bool:
+    """Whether its task ends with it, and the result then names outputs or promises a checkpoint."""
+    if finished.exit is None:
+        return bool(finished.outputs) and any(output.ref for output in finished.outputs)
+    if finished.exit.code is None or not (finished.failure or finished.preempted):
+        return False
+    fate = fate_of(task.spec, finished)
+    return fate == Fate.ENDED or (fate == Fate.FAILED and task.attempts.count > task.spec.retries)
 
 
 def _conclude(life: Lifecycle, task: TaskState, attempt: Attempt, finished: Finished, now: float) -> None:

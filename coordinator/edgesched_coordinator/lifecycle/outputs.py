@@ -1,4 +1,4 @@
-"""Holds back the success of a durable task until its large and kept outputs have their copies.
+"""Holds back a durable task's end until what it leaves has its copies: outputs, or a command's checkpoint.
 
 Its attempt keeps its device meanwhile, so outputs are made no faster than they can be copied.
 """
@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from edgesched._errors import TaskError, failure_of
 from edgesched._protocol.wire import Finished
 from edgesched_coordinator.data.replication import Replication
+from edgesched_coordinator.lifecycle import checkpoints
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Attempt, Node
+from edgesched_coordinator.tasks.state import TaskState
 
 
 class UncopiedOutputs:
@@ -18,10 +20,32 @@ class UncopiedOutputs:
         self.waiting: dict[Attempt, tuple[Finished, float]] = {}  # each with when it ended
 
     def checked(self, attempt: Attempt, finished: Finished, now: float) -> Finished | None:
-        """The end to act on, which is a failure if the copies cannot be made. None while it waits."""
-        catalog, since = self._cluster.catalog, self.waiting.pop(attempt, (finished, now))[1]
+        """The end to act on, which tells of any copy that cannot be made. None while it waits."""
+        since = self.waiting.pop(attempt, (finished, now))[1]
         if not attempt.task.ledger.durable or self._cluster.running.get(attempt.task) is not attempt:
             return finished
+        check = self._with_checkpoints if finished.exit else self._with_outputs
+        if (end := check(attempt.task, finished, since, now)) is None:
+            self.waiting[attempt] = finished, since
+        return end
+
+    def _with_checkpoints(
+        self, task: TaskState, finished: Finished, since: float, now: float
+    ) -> Finished | None:
+        assert finished.exit is not None
+        try:
+            is_safe = checkpoints.ensure(
+                self._cluster, self._replication, task, finished.exit.checkpoints, since, now
+            )
+        except TaskError as error:
+            if failure := finished.failure:
+                message = f"{failure.message}; its checkpoint has only one copy, as {error.message}"
+                return replace(finished, failure=replace(failure, message=message))
+            return finished
+        return finished if is_safe else None
+
+    def _with_outputs(self, task: TaskState, finished: Finished, since: float, now: float) -> Finished | None:
+        catalog = self._cluster.catalog
         refs = [output.ref for output in finished.outputs if output.ref]
         holdings = [held for ref in refs if (held := catalog.known(ref, now))]
         try:
@@ -33,10 +57,7 @@ class UncopiedOutputs:
                 self._replication.discard(holding)
             failure = replace(failure_of(error), message=f"its output is not stored: {error.message}")
             return replace(finished, outputs=(), failure=failure)
-        if all(is_safe):
-            return finished
-        self.waiting[attempt] = finished, since
-        return None
+        return finished if all(is_safe) else None
 
     def to_review(self) -> list[tuple[Node, Finished]]:
         """A node that has left reports its attempt again when it returns."""

@@ -6,7 +6,7 @@ from edgesched._errors import Failure, TaskError
 from edgesched._protocol.commands import Checkpoint, Exit, RankCheckpoint
 from edgesched._protocol.data import Holding, checkpoint_holding
 from edgesched._protocol.records import OPERATOR_SERVICE
-from edgesched._protocol.wire import Discard, Finished, Keep, Neighbours, StoreChanged
+from edgesched._protocol.wire import Discard, Finished, Keep, Neighbours, NotKept, StoreChanged
 from edgesched._spec import limits
 from edgesched._spec.task import Timings
 from edgesched_coordinator import events
@@ -32,10 +32,10 @@ def save(mesh, serial, nodes):
     return holding
 
 
-def end(mesh, failure, *saved):
+def end(mesh, failure, *saved, preempted=False):
     node, assign = mesh.running.pop("t")
     exit = Exit(1, tuple(one.checkpoint.saved for one in saved))
-    mesh.hear(node, Finished(assign.attempt, (), failure, Timings(), exit=exit))
+    mesh.hear(node, Finished(assign.attempt, (), failure, Timings(), exit=exit, preempted=preempted))
 
 
 def dropped(mesh):
@@ -93,6 +93,31 @@ def test_a_failed_task_keeps_its_checkpoint_for_as_long_as_its_result():
     for _ in range(5):
         mesh.wait(61)
     assert dropped(mesh) == {saved.digest}
+
+
+@pytest.mark.parametrize("code", ["exited", "timeout", "crashed", "preempted"])
+def test_a_failure_is_given_only_once_its_checkpoint_has_two_copies(code):
+    mesh = running(requeue=False)
+    end(mesh, Failure(code, ""), save(mesh, 1, "a"), preempted=code == "preempted")
+    mesh.wait(30)
+    assert not mesh.reports
+    mesh.copy()
+    assert mesh.code("t") == code
+
+
+def test_a_command_that_will_run_again_does_not_keep_its_devices_for_a_copy():
+    mesh = running(retries=1)
+    end(mesh, Failure("crashed", ""), last := save(mesh, 1, "a"))
+    assert resumes_from(mesh) == last.digest
+
+
+def test_a_failure_says_so_if_no_node_has_room_for_its_checkpoint():
+    mesh = running("ab")
+    end(mesh, Failure("exited", "it exited"), last := save(mesh, 1, "a"))
+    mesh.hear("b", NotKept(last.ref, Failure("too_large", "no room")))
+    mesh.wait(6)
+    assert mesh.code("t") == "exited" and not dropped(mesh)
+    assert "its checkpoint has only one copy" in mesh.reports["t"].error.message
 
 
 def test_a_retry_has_the_command_and_holds_the_checkpoint_as_its_own():

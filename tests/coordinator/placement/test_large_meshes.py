@@ -221,9 +221,9 @@ def test_the_task_of_a_node_that_holds_back_is_not_run_again():
 def test_the_data_of_a_node_that_holds_back_is_waited_for():
     mesh, _, ref = after_a_failover_of_a_thousand()
     mesh.submit("reader", function="f", args=[{"ref": ref}])
-    mesh.wait(stagger_s(999) + 1)
+    mesh.wait(stagger_s(999) + 60)  # the minute begins once it has had time to come
     assert "reader" not in mesh.reports
-    mesh.wait(60)
+    mesh.wait(stagger_s(999) + 1)
     assert mesh.code("reader") == "data_lost"
 
 

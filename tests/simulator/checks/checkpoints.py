@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from edgesched._protocol.commands import RankCheckpoint
+from edgesched._protocol.commands import Checkpoint, RankCheckpoint
 from edgesched._protocol.wire import Assign, Row
 from edgesched_coordinator.ledger.rows import Key, read
 from tests.simulator.node.disk import Disk
@@ -23,6 +23,7 @@ class CheckpointChecks:
         self._recorded: dict[tuple[Key, int], dict[_Order, dict[str, float]]] = {}  # on which disks, and when
         self._saved_at: dict[tuple[Key, int, _Order], float] = {}
         self._unwanted: set[Key] = set()  # they have succeeded, or were cancelled
+        self._ended: set[Key] = set()
 
     def saved(self, owned: RankCheckpoint) -> None:
         self._saved_at[(owned.service, owned.id), owned.rank, owned.saved.order] = self._checker.timeline.now
@@ -33,6 +34,10 @@ class CheckpointChecks:
         record, timeline = read(row), self._checker.timeline
         if record.report and record.report.state != "failed":
             self._unwanted.add(key)
+        if record.report and key not in self._ended:
+            self._ended.add(key)
+            if record.report.exit_code is not None and self._is_wanted(key):
+                self._failed(key, record.history.checkpoints)
         self._copies.setdefault((key, 0), {})
         for rank, saved in enumerate(record.history.checkpoints):
             if saved:  # it may have but one copy yet
@@ -69,6 +74,18 @@ class CheckpointChecks:
                 troubled = self._troubled_since(min(disks.values()))
                 if knew - troubled and coordinator not in troubled:
                     raise Violation("never goes back", f"{key[1]} starts from before its recorded checkpoint")
+
+    def _failed(self, key: Key, by_rank: tuple[Checkpoint | None, ...]) -> None:
+        """Its result says that it can be resumed."""
+        checker = self._checker
+        for rank, saved in enumerate(by_rank):
+            if saved and not self._troubled_since(self._saved_at[key, rank, saved.order]):
+                holders = self._holders(key, rank, saved.order)
+                checker.timeline.note("failed with a checkpoint", "", key[1])
+                if len(holders) < min(2, len(checker.troubled_until)):
+                    raise Violation(
+                        "failure copied", f"{key[1]} has failed, with its checkpoint on {holders}"
+                    )
 
     def _is_wanted(self, key: Key) -> bool:
         return key not in self._unwanted and self._is_one_task(key)
