@@ -17,6 +17,7 @@ from edgesched._protocol.wire import Discard, Keep, NotKept, Source, StoreChange
 from edgesched._spec import limits
 from edgesched._spec.models import Version
 from edgesched._text import size_text
+from edgesched_coordinator.data.room import accounts_without_room
 from edgesched_coordinator.deployments.candidates import sites_on
 from edgesched_coordinator.effects import Emit, Send
 from edgesched_coordinator.placement.score import source
@@ -95,6 +96,7 @@ class _Asked:
 class Replication:
     def __init__(self, cluster: ClusterState, emit: Emit, now: float) -> None:
         self._cluster, self._catalog, self._emit = cluster, cluster.catalog, emit
+        self.without_room: dict[str, list[str]] = {}  # accounts whose new work is refused, and the full nodes
         self._asked: dict[str, dict[str, _Asked]] = {}  # by ref and node
         self._copying: Counter[str] = Counter()  # by node
         self._rests_until: dict[str, float] = {}  # by node
@@ -180,6 +182,7 @@ class Replication:
 
     def review(self, files: Iterable[File], now: float) -> None:
         """`files` are all that records name."""
+        self.without_room = accounts_without_room(self._cluster)
         self._time_out(now)
         self._find_short(now)
         self._repair(now)

@@ -83,7 +83,7 @@ class TaskRequests:
         account = account_for(service, spec)
         if submission.problem and (spec.durable or awaited):
             raise TaskError("overloaded", f"the ids of earlier tasks cannot be checked: {submission.problem}")
-        self._check_new(service, spec, submission.size_bytes)
+        self._check_new(service, account, spec, submission.size_bytes)
         order = (-spec.priority, now, self._life.next_number())
         earlier = [self._prerequisite(service, name, now) for name in sorted(awaited)] if awaited else []
         ledger = Durability(submission.fingerprint, submission.size_bytes, spec.durable)
@@ -122,7 +122,7 @@ class TaskRequests:
         self._advance(now)
         return None if is_in_part else told_report(task)
 
-    def _check_new(self, service: Service, spec: Task, size_bytes: int) -> None:
+    def _check_new(self, service: Service, account: str, spec: Task, size_bytes: int) -> None:
         if size_bytes > limits.MESSAGE_BYTES + limits.KIB:  # numbers may grow from their text
             size, limit = size_text(size_bytes), size_text(limits.MESSAGE_BYTES)
             raise TaskError("too_large", f"as raw bytes the task is {size}, and the limit is {limit}")
@@ -133,6 +133,12 @@ class TaskRequests:
             raise TaskError(
                 "overloaded",
                 f"the unread results of the service {service.name!r} have used up their room on the disk of "
+                f"{' and '.join(full)}; read them, free some of that disk, or wait until they expire",
+            )
+        if spec.durable and (full := self._life.copies.without_room.get(account, [])):
+            raise TaskError(
+                "overloaded",
+                f"the unread large outputs of the account {account!r} have used up their room on "
                 f"{' and '.join(full)}; read them, free some of that disk, or wait until they expire",
             )
         if spec.near is not None and spec.near not in self._life.cluster.nodes:

@@ -25,6 +25,7 @@ class Spread(NamedTuple):
     copies_due: int
     holders: Names  # those that are away too
     outdated: Names  # those of them that hold an earlier version
+    unread_by: str  # the account, of results that it has yet to read
 
 
 @dataclass(slots=True, eq=False)
@@ -151,7 +152,7 @@ class Catalog:
             if owned := holding.checkpoint:
                 self.checkpoints.setdefault((owned.service, owned.id), {})[ref] = owned
         else:
-            known, (_, _, holders, outdated) = entry.holding, entry.group.spread
+            known, (_, _, holders, outdated, _) = entry.holding, entry.group.spread
             if holding.version < known.version:
                 outdated = self._plus(outdated, node)
             elif holding.version > known.version:
@@ -188,7 +189,8 @@ class Catalog:
         entry.group = self._join_group(entry.holding, holders, outdated)
 
     def _join_group(self, holding: Holding, holders: Names, outdated: Names = _NONE) -> Group:
-        key = (holding.purpose, holding.copies_due, holders, outdated)
+        unread_by = holding.account if holding.purpose == "result" and not holding.was_read else ""
+        key = (holding.purpose, holding.copies_due, holders, outdated, unread_by)
         if (group := self.groups.get(cast(Spread, key))) is None:  # a plain tuple is quicker to make
             group = Group(Spread(*key))
             self.groups[group.spread] = group

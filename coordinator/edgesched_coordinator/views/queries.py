@@ -68,8 +68,8 @@ class Queries:
         newest = self._table.newest(service.name, limit, live_only, now)
         return explain.task_views(self._sources, newest, now)
 
-    def retried(self, key: Key, new_id: str | None, now: float) -> Task:
-        return retried(self._table.known(key, now), new_id)
+    def retried(self, key: Key, new_id: str | None, now: float, node: str | None = None) -> Task:
+        return retried(self._table.known(key, now), new_id, node)
 
     def log_places(self, key: Key, report: Report, now: float) -> wire.LogPlaces:
         task = self._table.known(key, now)

@@ -75,6 +75,10 @@ def _warnings(sources: Sources, nodes: list[Node], now: float) -> list[str]:
         if group.version is planner.candidates.get(group.model) and group.pending and group.problem
     ]
     warnings += sources.ledger.warnings()
+    warnings += [
+        f"{account} is refused new tasks: its unread large outputs have used up their room on {' and '.join(full)}"
+        for account, full in sources.life.copies.without_room.items()
+    ]
     if sources.ledger.replication.is_stuck():
         warnings.append("too few nodes can write the ledger, so durable tasks are refused")
     warnings += [

@@ -211,6 +211,7 @@ class Retry(Tagged, frozen=True):
 
     id: str
     new_id: str | None = None
+    node: str | None = None  # in place of its `needs.node`
 
 
 class LocateLogs(Tagged, frozen=True):

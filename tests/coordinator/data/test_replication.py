@@ -112,6 +112,21 @@ def test_with_no_room_for_a_second_copy_the_new_output_is_refused_and_dropped():
     assert "b" in [node for node, discard in mesh.told(Discard) if discard.ref == ref]
 
 
+@pytest.mark.parametrize("lacks", ["disk", "refs"])
+def test_an_account_whose_unread_outputs_have_used_its_room_is_refused_before_it_runs(lacks, monkeypatch):
+    mesh = FakeMesh("ab", disk_free_bytes=limits.SPARE_DISK_BYTES + ((3 if lacks == "disk" else 5) << 20))
+    if lacks == "refs":
+        monkeypatch.setattr(limits, "HOLDINGS", 1)
+    finish_with_output(mesh)
+    mesh.copy(), after(mesh, 1)
+    with pytest.raises(TaskError, match="unread large outputs of the account 'default' .* on a and b"):
+        mesh.submit("next")
+    assert mesh.submit("other", account="other", function="f")
+    mesh.handle(events.ResultsRead("operator", ["t"]))
+    mesh.copy(), after(mesh, 1)
+    assert mesh.submit("next")
+
+
 def test_no_success_is_given_with_an_output_that_is_gone():
     mesh = FakeMesh("ab")
     mesh.submit("t", retries=0)

@@ -139,6 +139,17 @@ def test_a_retry_has_the_command_and_holds_the_checkpoint_as_its_own():
     assert mesh.scheduler.retried(("operator", spec.id), None, mesh.now).id == "t-retry2"
 
 
+def test_a_retry_can_be_moved_from_the_node_that_it_had_asked_for():
+    mesh = running(needs={"node": "b", "cpus": 2})
+    saved = save(mesh, 1, "bc")
+    end(mesh, Failure("exited", ""))
+    mesh.leave("b")
+    assert mesh.scheduler.retried(KEY, None, mesh.now).needs.node == "b"
+    spec = mesh.scheduler.retried(KEY, None, mesh.now, "a")
+    mesh.handle(events.Submit(OPERATOR_SERVICE, spec, None, resumes=KEY))
+    assert (mesh.device(spec.id), spec.needs.cpus, resumes_from(mesh, spec.id)) == ("a/cpu0", 2, saved.digest)
+
+
 def test_a_retry_never_starts_from_nothing_in_place_of_a_checkpoint():
     mesh = running("abcd")
     save(mesh, 1, "cd")

@@ -37,7 +37,11 @@ class Membership:
     def join(self) -> tuple[wire.Join, list[wire.Running]]:
         agent = self._agent
         return self.member.join(
-            Advert(agent.profile, Load()), (), (), agent.site.votes[agent.name].id, agent.process.now
+            Advert(agent.profile, Load(disk_free_bytes=1 << 36)),
+            (),
+            (),
+            agent.site.votes[agent.name].id,
+            agent.process.now,
         )
 
     def beat(self) -> None:

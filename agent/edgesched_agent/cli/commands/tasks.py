@@ -148,13 +148,16 @@ def cancel(client: Client, task_id: str) -> None:
 @click.option(
     "--id", "new_id", metavar="NEW", type=word, help="The new task's id. Default: ID-retry1, and so on."
 )
+@click.option(
+    "--node", type=word, shell_complete=completion.nodes, help="Run it here, whichever node it had asked for."
+)
 @client_options
-def retry(client: Client, task_id: str, new_id: str | None) -> None:
+def retry(client: Client, task_id: str, new_id: str | None, node: str | None) -> None:
     """Run a failed command again, from its checkpoint if it has one.
 
     It becomes a new task. Asking twice runs it once. Where several services have that id, write SERVICE/ID.
     """
-    report = client.ask(Retry(task_id, new_id), Report)
+    report = client.ask(Retry(task_id, new_id, node), Report)
     if report.state == "rejected" and report.error:
         raise error_of(report.error)
     if report.final:

@@ -248,8 +248,8 @@ class _Client:
                 return scheduler.explain(await self._find(task_id), time.monotonic())
             case wire.Cancel(task_id):
                 return await self._report(events.Cancel(await self._find(task_id)))
-            case wire.Retry(task_id, new_id):
-                return await self._retry(await self._find(task_id), new_id)
+            case wire.Retry(task_id, new_id, node):
+                return await self._retry(await self._find(task_id), new_id, node)
             case wire.LocateLogs(task_id):
                 key = await self._find(task_id)
                 return scheduler.log_places(key, await self._described(key), time.monotonic())
@@ -325,11 +325,12 @@ class _Client:
             task_id = self._renamed.get(task_id, task_id)
         return await self._leader.ask(events.FindTask(self._service, task_id, accepted_as))
 
-    async def _retry(self, key: events.Key, new_id: str | None) -> Report:
+    async def _retry(self, key: events.Key, new_id: str | None, node: str | None) -> Report:
         """Whoever asks, it runs as the service that sent it, with the rights that this has now."""
         if new_id is not None and not is_task_id(new_id):
             raise TaskError("invalid", f"id {quoted(new_id)} must be {ID_RULE}")
-        spec, owner = self._scheduler.retried(key, new_id, time.monotonic()), self._service
+        spec, owner = self._scheduler.retried(key, new_id, time.monotonic(), node), self._service
+        await self._leader.ask(events.AwaitNodes())  # after a failover, one may yet bring the checkpoint
         if key[0] != owner.name:
             known = self._leader.registry.service(key[0])
             owner = self._leader.registry.authorise(key[0], known.serial if known else "")
