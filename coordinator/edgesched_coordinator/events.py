@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from edgesched._protocol.advert import Advert
 from edgesched._protocol.kernels import Kernel
-from edgesched._protocol.records import Drain, Holders, Learned, Member, Rules, Service
+from edgesched._protocol.records import Drain, Holders, Learned, Member, OnlyCopies, Rules, Service
 from edgesched._protocol.wire import Join, Message, Outcomes, Running
 from edgesched._spec.models import Model
 from edgesched._spec.task import Report, Task
@@ -63,7 +63,7 @@ class ResultsRead(Struct, frozen=True):
 class Recorded(Struct, frozen=True):
     """The records that every node holds now say this."""
 
-    value: Member | Holders | Kernel | Model | Learned | Rules | Drain
+    value: Member | Holders | Kernel | Model | Learned | Rules | Drain | OnlyCopies
 
 
 # From the clock

@@ -10,13 +10,14 @@ from typing import Any
 from edgesched._errors import TaskError
 from edgesched._protocol import wire
 from edgesched._protocol.kernels import Kernel
-from edgesched._protocol.records import Drain, Holders, Learned, Member, Rules
+from edgesched._protocol.records import Drain, Holders, Learned, Member, OnlyCopies, Rules
 from edgesched._spec.models import Model
 from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.costs.persistence import CostRecords
 from edgesched_coordinator.data.deletion import Tombstones
 from edgesched_coordinator.data.log_ring import LogRing
+from edgesched_coordinator.data.only_copies import OnlyCopyRecords
 from edgesched_coordinator.deployments.controller import Deployments
 from edgesched_coordinator.effects import Answer, Effect, Open, Publish, Send
 from edgesched_coordinator.ledger.ledger import Ledger
@@ -79,6 +80,7 @@ class Scheduler(Queries):
         self._arrivals = Arrivals(ledger)
         self._deployments = Deployments(cluster, emit, life.allocator, first_number, now)
         self._tombstones = Tombstones(cluster, life.copies, now)
+        self._only_copies = OnlyCopyRecords(cluster, now)
         self._data = DataRequests(cluster, life.copies, self._tombstones)
         self._staging = Staging(cluster, life.copies, self._deployments)
         self._tasks = TaskRequests(life, self._adoption, self._effects, self._advance, self._write)
@@ -217,6 +219,8 @@ class Scheduler(Queries):
                 return self._ledger.holders_recorded(nodes)
             case Learned():
                 return self._costs.read(value)
+            case OnlyCopies(name):
+                cluster.only_copies[name] = value
             case Member(name, profile):
                 self._once_open(lambda now: self._members.know(name, profile, now), now)
             case Kernel(name):
@@ -248,6 +252,7 @@ class Scheduler(Queries):
             self._effects += map(Publish, self._costs.due(now))
             self._life.copies.tick(self._staging.files(), now)
             self._tombstones.tick(now)
+            self._effects += map(Publish, self._only_copies.due(now))
             outcomes.review_outputs(self._life, now)
             self._deployments.is_stale |= bool(self._deployments.planner.groups)
         for node in cluster.nodes.values():
@@ -305,6 +310,7 @@ def _recorded_cluster(name: str, registry: Registry, wall_offset_s: float) -> Cl
         models={model.name: model for model in registry.values(Model)},
         tariffs=Tariffs(registry.policy(), wall_offset_s),
         drains={drain.name for drain in registry.values(Drain) if drain.draining},
+        only_copies={one.name: one for one in registry.values(OnlyCopies)},
         forgotten={member.name for member in registry.values(Member) if member.profile is None},
         first_holders=registry.holders(),
     )

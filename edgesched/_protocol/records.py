@@ -67,7 +67,16 @@ class Drain(Struct, frozen=True, tag="drain"):
     draining: bool
 
 
-Value = Service | Member | Holders | Kernel | Model | Learned | Rules | Drain
+class OnlyCopies(Struct, frozen=True, tag="only_copies"):
+    """The data that a node holds and no other does."""
+
+    name: str
+    count: int = 0
+    size_bytes: int = 0
+    data: tuple[tuple[str, str, str, int], ...] = ()  # the ref, purpose, account and size of the first few
+
+
+Value = Service | Member | Holders | Kernel | Model | Learned | Rules | Drain | OnlyCopies
 
 
 class Record(Struct, frozen=True, omit_defaults=True):

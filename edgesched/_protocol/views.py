@@ -157,7 +157,7 @@ class ShortageView(Struct, kw_only=True):
 class LossView(Struct, kw_only=True):
     """What no other node holds."""
 
-    is_known: bool  # False if the node has not been up under this coordinator
+    is_known: bool  # False if the node has not been up under this coordinator, and this is as last recorded
     count: int
     size_bytes: int
     data: list[dict[str, str | int]]  # ref, kind, account and size_bytes, of the first thousand

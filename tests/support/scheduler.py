@@ -8,7 +8,7 @@ from edgesched._protocol.advert import Advert, Device, Load, Profile, Warm
 from edgesched._protocol.attempts import Fate
 from edgesched._protocol.data import Holding
 from edgesched._protocol.kernels import Kernel
-from edgesched._protocol.records import OPERATOR_SERVICE, Holders, Learned, Member, Record
+from edgesched._protocol.records import OPERATOR_SERVICE, Holders, Learned, Member, OnlyCopies, Record
 from edgesched._protocol.wire import (
     Assign,
     Commit,
@@ -322,6 +322,8 @@ class FakeMesh:
             case Publish(Learned() as learned):
                 self.published.append(learned)
                 self._record(learned)
+            case Publish(OnlyCopies() as only):
+                self._record(only)
 
     def _record(self, value):
         self.registry.merge([self.registry.draft(value, "a")])

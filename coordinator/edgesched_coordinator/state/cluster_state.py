@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from edgesched._protocol.advert import Device
 from edgesched._protocol.kernels import Kernel
+from edgesched._protocol.records import OnlyCopies
 from edgesched._spec.models import Model, Outcome
 from edgesched._spec.policy import NO_POLICY
 from edgesched_coordinator.cluster.election import stagger_s
@@ -33,6 +34,7 @@ class ClusterState:
     late_s: dict[str, float] = field(default_factory=dict)  # of those: how much of that is for holding back
     tariffs: Tariffs = field(default_factory=lambda: Tariffs(NO_POLICY))  # and with them, the policy
     drains: set[str] = field(default_factory=set)  # the nodes that an operator has drained
+    only_copies: dict[str, OnlyCopies] = field(default_factory=dict)  # by node, as last recorded
     forgotten: set[str] = field(default_factory=set)  # the nodes that an operator has forgotten
     first_holders: tuple[str, ...] = ()  # of the ledger, as the records had them when this coordinator began
     # By model: how its requests have ended.

@@ -2,8 +2,10 @@
 
 from itertools import islice
 
+from edgesched._protocol.records import OnlyCopies
 from edgesched._protocol.views import LossView, ShortageView
 from edgesched._text import size_text
+from edgesched_coordinator.data.only_copies import groups_by_only_holder, summary
 from edgesched_coordinator.state.cluster_state import ClusterState
 
 NOUNS = {
@@ -49,24 +51,15 @@ def shortage_text(view: ShortageView) -> str:
     return f"short of copies: {what}, with {view.copies} of {view.copies_wanted} on nodes that are up{down}"
 
 
-def losses(cluster: ClusterState, node: str, now: float) -> LossView:
-    catalog = cluster.catalog
-    groups = [
-        group
-        for spread, group in catalog.groups.items()
-        if spread.holders == {node} and spread.copies_due and spread.purpose in NOUNS
+def losses(cluster: ClusterState, node: str) -> LossView:
+    catalog, found = cluster.catalog, cluster.only_copies.get(node, OnlyCopies(node))
+    if node in catalog.seen:
+        found = summary(catalog, node, groups_by_only_holder(catalog).get(node, []), _LOSSES_NAMED)
+    data: list[dict[str, str | int]] = [
+        {"ref": ref, "kind": kind, "account": account, "size_bytes": size_bytes}
+        for ref, kind, account, size_bytes in found.data
     ]
-    refs = islice((ref for group in groups for ref in group.refs), _LOSSES_NAMED)
-    return LossView(
-        is_known=node in catalog.seen,
-        count=sum(len(group.refs) for group in groups),
-        size_bytes=sum(group.size_bytes for group in groups),
-        data=[
-            {"ref": held.ref, "kind": held.purpose, "account": held.account, "size_bytes": held.size_bytes}
-            for ref in refs
-            if (held := catalog.known(ref, now))
-        ],
-    )
+    return LossView(is_known=node in catalog.seen, count=found.count, size_bytes=found.size_bytes, data=data)
 
 
 def amount(count: int, size_bytes: int, noun: str) -> str:

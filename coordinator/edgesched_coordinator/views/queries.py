@@ -137,9 +137,9 @@ class Queries:
         version = (epoch << _TERM_MS_BITS) + int((now - self._sources.since) * 1000)
         return max(version, self._cluster.catalog.deleted_up_to(ref) + 1 if ref else 0)
 
-    def losses(self, node: str, now: float) -> views.LossView:
+    def losses(self, node: str) -> views.LossView:
         self.check_node(node)
-        return copies.losses(self._cluster, node, now)
+        return copies.losses(self._cluster, node)
 
     # Kernels and models
 

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from edgesched._errors import Failure, TaskError
-from edgesched._protocol.records import OPERATOR_SERVICE, Drain, Member
+from edgesched._protocol.records import OPERATOR_SERVICE, Drain, Member, OnlyCopies
 from edgesched._protocol.wire import Discard, Keep, NotKept, StoreChanged
 from edgesched._spec import limits
 from edgesched._spec.task import Output
@@ -119,7 +119,7 @@ def test_an_account_whose_unread_outputs_have_used_its_room_is_refused_before_it
         monkeypatch.setattr(limits, "HOLDINGS", 1)
     finish_with_output(mesh)
     mesh.copy(), after(mesh, 1)
-    with pytest.raises(TaskError, match="unread large outputs of the account 'default' .* on a and b"):
+    with pytest.raises(TaskError, match=r"unread large outputs of the account 'default' .* on a and b"):
         mesh.submit("next")
     assert mesh.submit("other", account="other", function="f")
     mesh.handle(events.ResultsRead("operator", ["t"]))
@@ -191,6 +191,27 @@ def test_a_forgotten_node_leaves_nothing_in_the_catalog():
     mesh = FakeMesh("ab")
     ref = mesh.store("b", 10)
     mesh.leave("b")
-    assert [one["ref"] for one in mesh.scheduler.losses("b", mesh.now).data] == [ref]
+    assert [one["ref"] for one in mesh.scheduler.losses("b").data] == [ref]
     mesh.handle(events.Recorded(Member("b", None)))
     assert not mesh.cluster.catalog.groups
+
+
+def test_the_next_coordinator_names_what_only_the_last_one_held():
+    mesh = FakeMesh()
+    mesh.store("a", 10)
+    for _ in range(6):
+        after(mesh, 3)
+    assert not mesh.registry.values(OnlyCopies)  # it was copied
+    only = mesh.store("a", 20)
+    mesh.wait(5), mesh.wait(5)
+    records = mesh.registry.records()
+    mesh.wait(5)
+    assert mesh.registry.records() == records
+    mesh.take_over("b")
+    mesh.join("b"), mesh.join("c")
+    mesh.wait(10), mesh.wait(10)
+    lost = mesh.scheduler.losses("a")
+    assert (lost.is_known, lost.size_bytes, [one["ref"] for one in lost.data]) == (False, 20, [only])
+    mesh.join("a")
+    mesh.wait(5)
+    assert mesh.registry.values(OnlyCopies) == [OnlyCopies("a")]

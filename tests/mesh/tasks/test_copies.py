@@ -73,6 +73,17 @@ def test_a_lone_node_s_data_is_copied_to_a_second_and_forget_names_what_has_no_o
         assert refusal(mesh.get, only).code == "not_found"
 
 
+def test_forget_names_what_only_a_dead_coordinator_held(site):
+    site.start("a", "b")
+    with site["b"].connect() as mesh:
+        copied, only = mesh.put(b"on both"), mesh.put(b"on a alone", node="a", copies=1)
+        wait_for(lambda: only.encode() in (site["b"].state_dir / "records.json").read_bytes(), "its record")
+        destroy(site["a"])
+        wait_for(lambda: any(node["state"] == "down" for node in mesh.status()["nodes"]), "it to be missed")
+        said = site["b"].cli("forget", "a").stdout
+        assert only in said and copied not in said
+
+
 def test_deleted_data_does_not_return_with_its_holder_and_can_be_put_again(site):
     site.start("a", "b", "c")
     with site["b"].connect() as mesh:

@@ -149,10 +149,10 @@ def _revoke(client: Client, node: str, force: bool, dry_run: bool) -> None:
 
 
 def _loss_lines(node: str, lost: LossView) -> list[str]:
-    if not lost.is_known:
-        return [f"{node} has not been up under this coordinator, so data that only it holds cannot be named"]
+    caveat = [] if lost.is_known else [f"This is as recorded a few seconds before {node} went down."]
     if not lost.count:
-        return []
+        return caveat and [f"{node} holds no data that other nodes lack", *caveat]
     lines = [f"Only {node} holds this data ({size_text(lost.size_bytes)}), which is lost without it:"]
     lines += (f"    {one['ref']}  {one['kind']}, of {one['account']}" for one in lost.data[:_REFS_SHOWN])
-    return lines + [f"    and {lost.count - _REFS_SHOWN:,} more; see --json"] * (lost.count > _REFS_SHOWN)
+    more = [f"    and {lost.count - _REFS_SHOWN:,} more; see --json"] * (lost.count > _REFS_SHOWN)
+    return lines + more + caveat

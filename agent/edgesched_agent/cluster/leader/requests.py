@@ -266,7 +266,7 @@ class _Client:
                 return await leader.ask(events.AwaitCopies(service, ref, version))
             case wire.ListLosses(name):
                 require_operator(service, "forget a node")
-                return scheduler.losses(name, time.monotonic())
+                return scheduler.losses(name)
             case wire.Locate(ref):
                 return await self._locate(ref)
             case wire.ListData():
