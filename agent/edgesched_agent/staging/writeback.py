@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from edgesched._background import BackgroundTasks
 from edgesched._errors import TaskError
 from edgesched._protocol.data import make_name
 from edgesched._spec import limits
@@ -25,6 +26,7 @@ from edgesched_agent.storage.single_flight import SingleFlight
 from edgesched_agent.workers.pool import WorkerPool
 from edgesched_coordinator.tasks.permissions import is_confined
 
+SAVE_AFTER_S = 30.0  # to twice that. What is kept for so long is saved, so that the mesh can copy it
 MAX_DEPTH = 32
 MAX_RECIPES = 1024
 _MAX_INLINE_BYTES = 32 * limits.MIB  # in all of them
@@ -50,6 +52,7 @@ class Writeback:
         self._on_remade = on_remade
         self._remaking = SingleFlight(self._remake)
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by device
+        self._saving = BackgroundTasks()
         store.save = self.save
 
     @contextlib.asynccontextmanager
@@ -61,6 +64,8 @@ class Writeback:
             try:
                 if recipe:
                     await self._store.promise(recipe)
+                    if not self._saving:
+                        self._saving.start(self._save_old())
                 yield names
             finally:
                 for name in names:
@@ -78,7 +83,16 @@ class Writeback:
             await self._remaking.do(name)
 
     async def close(self) -> None:
+        await self._saving.close()
         await self._remaking.close()
+
+    async def _save_old(self) -> None:
+        while names := list(self._store.recipes):
+            await asyncio.sleep(SAVE_AFTER_S)
+            for name in names:
+                if not self._store.cache.is_unwanted(name):
+                    with contextlib.suppress(TaskError):  # the disk may have room the next time
+                        await self._device_cache.read_back(name)
 
     def _recipe(self, order: Order) -> Recipe | None:
         """None for a task whose outputs must be on disk when it ends, or that may not run again."""

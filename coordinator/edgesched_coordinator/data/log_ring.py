@@ -51,7 +51,8 @@ def copy_holders(cluster: ClusterState, origins: set[str]) -> dict[str, tuple[Ho
         at = bisect_right(up, origin)
         names = [name for name in (*up[at:], *up[:at]) if name != origin]
         names.sort(key=lambda name: cluster.nodes[name].draining)
-        found[origin] = tuple(cluster.nodes[name].holder() for name in names[:_NODES_SEARCHED])
+        before = [name for name in names[_NODES_SEARCHED:] if not cluster.nodes[name].draining][-1:]
+        found[origin] = tuple(cluster.nodes[name].holder() for name in names[:_NODES_SEARCHED] + before)
     return found
 
 

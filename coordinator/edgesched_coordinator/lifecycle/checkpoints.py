@@ -58,7 +58,7 @@ def fall_back(cluster: ClusterState, task: TaskState) -> bool:
 def ensure(
     cluster: ClusterState, copies: Replication, task: TaskState, last: ByRank, since: float, now: float
 ) -> bool:
-    """Whether those that a failing task leaves are safe, as `Replication.ensure`. It has just saved `last`."""
+    """`Replication.ensure`, for those that a failing task leaves. It has just saved `last`."""
     held, is_safe = cluster.catalog.copies, True
     for rank, (saved, new) in enumerate(zip_longest(_own(cluster, task), last)):
         if new and not held(new.digest) and now < min(since + _REJOIN_S, cluster.expects_nodes_until()):

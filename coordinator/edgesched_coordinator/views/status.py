@@ -76,7 +76,7 @@ def _warnings(sources: Sources, nodes: list[Node], now: float) -> list[str]:
     ]
     warnings += sources.ledger.warnings()
     warnings += [
-        f"{account} is refused new tasks: its unread large outputs have used up their room on {' and '.join(full)}"
+        f"{account} is refused new tasks: its unread large outputs fill their room on {' and '.join(full)}"
         for account, full in sources.life.copies.without_room.items()
     ]
     if sources.ledger.replication.is_stuck():

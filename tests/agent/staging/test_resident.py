@@ -284,6 +284,13 @@ def test_recipes_are_bounded_in_depth_number_and_cost(node, driver, monkeypatch)
     assert node.where(*chain(node, links[-1], 1)) == "saved"
 
 
+def test_an_output_that_is_kept_for_long_is_saved_so_that_it_can_be_copied(node, driver, monkeypatch):
+    monkeypatch.setattr(writeback, "SAVE_AFTER_S", 0.05)
+    (kept,) = chain(node, node.put(X), 1)
+    node.until(lambda: node.where(kept) == "saved")
+    assert node.holding(kept).copies_due == 2 and driver.moved() == (1, 1)
+
+
 def test_a_failed_task_leaves_no_recipe(node):
     failure = node.end(
         node.start(task("next", node.put(X), out(N, "int8", keep=True), out(N, keep=True)))

@@ -15,6 +15,7 @@ from tests.support import result_drills
 from tests.support.checkpoints import destroy
 from tests.support.harness import wait_for
 from tests.support.result_drills import MB, filled_task, is_filled
+from tests.support.system.disks import needs_mounts, small_disk
 
 # Its first run saves a checkpoint and fails. `retry` must then find that.
 SAVES = """
@@ -121,3 +122,13 @@ def destroy_during_work(site, victim, seed):
 @pytest.mark.parametrize("victim", ["a", "b"])  # the coordinator, and another
 def test_all_that_was_acknowledged_outlives_any_one_node(site, victim):
     assert destroy_during_work(site, victim, seed=1) >= len(KINDS)
+
+
+@needs_mounts
+def test_a_log_has_a_second_copy_though_the_next_node_has_no_room(site):
+    site.start("a", "b", "c")
+    with small_disk(site["c"].state_dir / "logs") as disk, site["a"].connect() as mesh:
+        disk.fill()
+        mesh.submit({"id": "t", "argv": ["echo", "done"], "needs": {"node": "b"}}).result(60)
+        destroy(site["b"])
+        assert mesh.task("t").logs().stdout == b"done\n"

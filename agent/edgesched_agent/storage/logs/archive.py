@@ -18,7 +18,7 @@ from edgesched_agent.node.local import LocalNode
 from edgesched_agent.process.timer import wait_for_event
 from edgesched_agent.storage.logs import copying
 from edgesched_agent.storage.logs.copier import PATIENCE_S, LogCopier
-from edgesched_agent.storage.logs.segments import measure, room_taken
+from edgesched_agent.storage.logs.segments import measure, room_taken, sync_log
 from edgesched_agent.storage.logs.sending import send_log
 from edgesched_agent.storage.logs.writer import LogWriter
 from edgesched_coordinator.ledger.clashes import former_id
@@ -74,13 +74,14 @@ class Logs:
         return writer
 
     async def copied(self, writer: LogWriter) -> None:
-        """Returns once another node has all that was written, or none can take it."""
+        """Returns once all that was written is synced here, and is on another node if any can take it."""
         with contextlib.suppress(TimeoutError):
             while writer.backlog and not (writer.appender.failing or self._stopped):
                 self._is_awaited.set()
                 async with asyncio.timeout(PATIENCE_S):
                     await self._saved.wait()
-        await self._copier.copied(writer.name)
+        syncing = asyncio.to_thread(sync_log, self._folder / writer.name)
+        await asyncio.gather(syncing, self._copier.copied(writer.name))
 
     def set_neighbours(self, neighbours: Neighbours) -> None:
         self._copier.set_neighbours(neighbours, (*self._live, *reversed(self._kept)))

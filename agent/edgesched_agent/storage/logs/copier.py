@@ -1,7 +1,8 @@
 """Keeps each log that this node has on a second node too.
 
 The coordinator names this node's neighbours. Its own logs go to the one after it, and so do its copies from
-nodes that have left the circle just before it. Other copies are offered back to the one before.
+nodes that have left the circle just before it. Other copies are offered back to the one before, which also
+gets this node's own while the one after takes nothing, as when its disk is full.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ from edgesched_agent.storage.logs.copying import Sizes, next_part
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 10.0  # how long a result waits for a neighbour that takes nothing; a failover is shorter
+PATIENCE_S = 10.0  # before a neighbour that takes nothing is passed over; a failover is shorter
 _GROUP_S = 0.25  # a trickle of lines is sent at most this often
 _RETRY_S, _LATEST_RETRY_S = 0.1, 10.0
 _RECENT_S = 60.0  # an older log that a neighbour drops is one that it has no room for
@@ -42,6 +43,10 @@ class _Neighbour:
         self.sizes: dict[str, Sizes] = {}  # of its copies of those, and of the logs that still grow
         self.has_work, self.is_awaited = asyncio.Event(), asyncio.Event()
         self.heard_at = time.monotonic()  # or, if later, when it was given work after it had none
+
+    @property
+    def is_stalled(self) -> bool:
+        return bool(self.changed or self.unasked) and time.monotonic() >= self.heard_at + PATIENCE_S
 
     def note_change(self, name: str) -> None:
         if not (self.changed or self.unasked):
@@ -71,6 +76,8 @@ class LogCopier:
     def offer(self, names: Iterable[str]) -> None:
         for name in names:
             if (about := self._about(name)) and (neighbour := self._neighbour_for(about[0])):
+                if not (neighbour.changed or neighbour.unasked):
+                    neighbour.heard_at = time.monotonic()
                 neighbour.unasked[name] = None
                 neighbour.has_work.set()
 
@@ -78,25 +85,35 @@ class LogCopier:
         """A copy is passed on only where this node stands in for its origin."""
         if self._after and origin is None:
             self._after.note_change(name)
+            if substitute := self._substitute():
+                substitute.note_change(name)
         elif self._neighbour_for(origin) is self._after:
             self.offer([name])
 
     async def copied(self, name: str) -> None:
-        """Returns once the next node has all that is on disk of one of our logs, or cannot take it."""
+        """Returns once a neighbour has all that is on disk of one of our logs, or neither can take it."""
+        asked = None
         while (after := self._after) and (name in after.changed or name in after.unasked):
-            if after.unasked.pop(name, 1) is None:
-                after.note_change(name)
-            after.is_awaited.set()
-            try:
-                async with asyncio.timeout(after.heard_at + PATIENCE_S - time.monotonic()):
-                    await self._progress.wait()
-            except TimeoutError:
+            to = self._substitute() or after
+            if name in to.unasked or to not in (after, asked):
+                to.note_change(name)
+                to.unasked.pop(name, None)
+            if to.is_stalled or name not in to.changed:
                 return
+            asked = to
+            to.is_awaited.set()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(to.heard_at + PATIENCE_S - time.monotonic()):
+                    await self._progress.wait()
 
     async def close(self) -> None:
         self._before = self._after = None
         self._pulse()
         await self._background.close()
+
+    def _substitute(self) -> _Neighbour | None:
+        before, after = self._before, self._after
+        return before if before and after and after.is_stalled and before.holder != after.holder else None
 
     def _neighbour_for(self, origin: str | None) -> _Neighbour | None:
         if origin is None or self._before is None:

@@ -17,6 +17,7 @@ from typing import BinaryIO, NamedTuple
 
 from edgesched._errors import TaskError
 from edgesched._spec import limits
+from edgesched._state_dir import sync_path
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,13 @@ def measure(folder: Path) -> tuple[int, float]:
     """The room that a log takes, and when it was last written, by the wall clock."""
     stats = [path.stat() for path in (folder, *folder.iterdir())]
     return sum(max(stat.st_size, _BLOCK_BYTES) for stat in stats), max(stat.st_mtime for stat in stats)
+
+
+def sync_log(folder: Path) -> None:
+    """A log that the disk fails to take is no reason to fail its command."""
+    with contextlib.suppress(OSError):
+        for path in (*folder.iterdir(), folder, folder.parent):
+            sync_path(path)
 
 
 def check_room(folder: Path, size_bytes: int) -> None:
