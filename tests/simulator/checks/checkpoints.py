@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tests.simulator.checks.checker import Checker
 
 _Order = tuple[int, int]
+_FAILED = 1  # as `Order.state`
 
 
 class CheckpointChecks:
@@ -29,11 +30,11 @@ class CheckpointChecks:
         self._saved_at[(owned.service, owned.id), owned.rank, owned.saved.order] = self._checker.timeline.now
 
     def row_written(self, disk: Disk, key: Key, row: Row) -> None:
+        if self._checker.order(row).state > _FAILED:  # perhaps on one side of a split, before any checkpoint
+            self._unwanted.add(key)
         if (key, 0) not in self._copies and b"checkpoints" not in row.body:
             return
         record, timeline = read(row), self._checker.timeline
-        if record.report and record.report.state != "failed":
-            self._unwanted.add(key)
         if record.report and key not in self._ended:
             self._ended.add(key)
             if record.report.exit_code is not None and self._is_wanted(key):
