@@ -146,23 +146,29 @@ def test_a_stale_row_does_not_run_an_ended_task_again():
     assert "t" not in mesh.running and mesh.disks["c"]["operator", "t"].number
 
 
-def test_nor_does_one_whose_task_ends_while_its_page_is_looked_up():
+def test_nor_does_one_whose_task_ends_while_its_page_is_looked_up(monkeypatch):
     mesh = FakeMesh("abcd")
     for task_id in ("old", "t"):
         mesh.submit(task_id, function="f", needs={"node": "a"})
     mesh.leave("c")
     mesh.finish("old")
     push_out(mesh)
-    mesh.slow.add("c")
-    mesh.disks["c"].results |= mesh.disks["a"].results  # so that it must be asked
-    mesh.join("c")
-    mesh.finish("t")
-    for task_id in "uvw":
-        mesh.handle(events.Submit(OPERATOR_SERVICE, task_of(task_id), is_fresh=True))
-        mesh.finish(task_id)
-    mesh.sync("c")
-    mesh.wait(RETURN_S + 1)
-    assert not mesh.running
+    queries, carry_out = [], mesh.carry_out
+
+    def hold_queries(effect):
+        (queries.append if isinstance(getattr(effect, "message", None), Query) else carry_out)(effect)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mesh, "carry_out", hold_queries)
+        mesh.join("c")
+        mesh.finish("t")
+        for task_id in "uvw":
+            mesh.handle(events.Submit(OPERATOR_SERVICE, task_of(task_id), is_fresh=True))
+            mesh.finish(task_id)
+    for query in queries:
+        carry_out(query)
+    mesh.wait(1)
+    assert not mesh.running and mesh.table.live == 0
 
 
 def test_listing_and_the_operator_s_search_reach_the_disks():
