@@ -212,8 +212,19 @@ class Checkpoints:
         )
 
     def _older(self, key: Key, safe: ByRank) -> list[RankCheckpoint]:
-        newer = {rank: one.order for rank, one in enumerate(safe) if one}
-        return [one for one in _held(self._cluster, key) if one.saved.order < newer.get(one.rank, (0, 0))]
+        """Not one that has two copies, where the newer must do with one, as when the other node is full."""
+
+        def copies(saved: Checkpoint) -> int:
+            return min(2, len(self._cluster.catalog.copies(saved.digest)))
+
+        newer = dict(enumerate(safe))
+        return [
+            one
+            for one in _held(self._cluster, key)
+            if (new := newer.get(one.rank))
+            and one.saved.order < new.order
+            and copies(one.saved) <= copies(new)
+        ]
 
     def _drop(self, checkpoints: list[RankCheckpoint]) -> None:
         for one in checkpoints:

@@ -5,7 +5,7 @@ import pytest
 from edgesched._errors import Failure, TaskError
 from edgesched._protocol.commands import Checkpoint, Exit, RankCheckpoint
 from edgesched._protocol.data import Holding, checkpoint_holding
-from edgesched._protocol.records import OPERATOR_SERVICE
+from edgesched._protocol.records import OPERATOR_SERVICE, Drain
 from edgesched._protocol.wire import Discard, Finished, Keep, Neighbours, NotKept, StoreChanged
 from edgesched._spec import limits
 from edgesched._spec.task import Timings
@@ -57,6 +57,17 @@ def test_the_one_before_stays_until_the_next_is_copied_and_recorded():
         mesh.sync(node)
     assert dropped(mesh) == {first.digest}
     assert read(mesh.disks["b"][KEY]).history.copied == (second.checkpoint.saved,)
+
+
+def test_one_with_two_copies_is_not_dropped_for_one_that_a_full_draining_node_refuses():
+    mesh = running("ab", needs={"node": "a"})
+    first, second = save(mesh, 1, "ab"), save(mesh, 2, "a")
+    mesh.handle(events.Recorded(Drain("b", True)))
+    mesh.hear("b", NotKept(second.ref, Failure("too_large", "no room")))
+    mesh.wait(1), mesh.wait(1)
+    assert not dropped(mesh)
+    save(mesh, 2, "b")
+    assert dropped(mesh) == {first.digest}
 
 
 def test_one_that_went_with_its_node_gives_way_to_the_recorded_one():
