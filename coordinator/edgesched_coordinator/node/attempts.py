@@ -113,7 +113,7 @@ class Attempts:
         # It may have ended by itself at the last moment. A command's gang has made its own judgement.
         if attempt.is_preempted and finished.failure == STOPPED and not finished.exit:
             finished = replace(finished, preempted=True)
-        if is_unstarted(finished):
+        if is_unstarted(finished) or finished.lacked_input:
             self._recent[assign.attempt] = Fate.UNSTARTED
         if assign.task.durable and not attempt.is_stopped:
             self._unsettled[assign.attempt] = Running(assign, (now - attempt.started_at) * 1000, finished)

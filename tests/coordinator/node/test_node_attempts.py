@@ -43,10 +43,19 @@ def test_a_call_that_is_stopped_within_its_grace_is_no_news(attempts):
     assert not attempts.finish(ended(1), 3)[0].preempted and attempts.report(3) == []
 
 
-def test_a_command_that_is_preempted_before_it_begins_never_started(attempts):
+@pytest.mark.parametrize(
+    ("how", "fate"),
+    [
+        ({"preempted": True, "exit": Exit(None, ())}, Fate.UNSTARTED),
+        ({"lacked_input": True}, Fate.UNSTARTED),
+        ({"preempted": True, "exit": Exit(143, ())}, Fate.ENDED),
+    ],
+)
+def test_a_later_coordinator_is_told_whether_an_attempt_began(attempts, how, fate):
     attempts.assign(assign(1), 0)
-    attempts.finish(Finished(1, (), STOPPED, Timings(), preempted=True, exit=Exit(None, ())), 1)
-    assert attempts.fate(1) == Fate.UNSTARTED
+    attempts.finish(Finished(1, (), STOPPED, Timings(), **how), 1)
+    attempts.settle((1,))
+    assert attempts.fate(1) == fate
 
 
 def test_only_wanted_durable_attempts_outlive_the_coordinator(attempts):
