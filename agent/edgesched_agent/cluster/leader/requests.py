@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -131,7 +131,7 @@ class _Client:
             # So that a flood is cheap to refuse.
             self._scheduler.check_room((self._service.name, message.id), is_fresh=message.is_fresh)
             if len(message.body) <= QUICK_BYTES:
-                self._submit_parsed(message, parse_task(message.body, message.id))
+                self._submit_parsed(message, parse_task(message.body, message.id), lambda: None)
             else:
                 self._link.hold()  # its next task may need this one
                 self._later(self._submit_large(message))
@@ -139,19 +139,25 @@ class _Client:
             self._reject(message, error)
 
     async def _submit_large(self, message: wire.Submit) -> None:
+        """The next waits with the client until this one is decided, since its id may have to be looked up."""
+        decided = asyncio.Event()
         try:
-            self._submit_parsed(message, await parse_any(message.body, message.id))
+            self._submit_parsed(message, await parse_any(message.body, message.id), decided.set)
+            await decided.wait()
         except TaskError as error:
             self._reject(message, error)
         self._link.go_on()
 
-    def _submit_parsed(self, message: wire.Submit, spec: Task) -> None:
+    def _submit_parsed(self, message: wire.Submit, spec: Task, then: Callable[[], None]) -> None:
         self._check_watched()
         is_fresh = message.is_fresh and spec.id == message.id
         request = events.Submit(self._service, spec, self._node, is_fresh)
-        self._leader.submit(request, partial(self._submitted, message, spec.starts_once))
+        self._leader.submit(request, partial(self._submitted, message, spec.starts_once, then))
 
-    def _submitted(self, message: wire.Submit, starts_once: bool, answer: Answer) -> None:
+    def _submitted(
+        self, message: wire.Submit, starts_once: bool, then: Callable[[], None], answer: Answer
+    ) -> None:
+        then()
         if answer.error:
             return self._reject(message, answer.error)
         submitted: events.Submitted = answer.value
