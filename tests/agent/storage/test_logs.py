@@ -148,7 +148,8 @@ def test_logs_go_when_the_node_has_too_many_or_they_are_old(tmp_path, monkeypatc
             await until(lambda: len(list(tmp_path.glob("logs/*"))) == 2)
             with pytest.raises(TaskError, match="deleted"):
                 await read(logs, 1)
-        for attempt, dated_s in ((2, time.time() - limits.RETENTION_S - 1), (3, 5)):  # 3: in 1970
+        for attempt, age_s in ((2, limits.RETENTION_S + 1), (3, 3600)):
+            dated_s = time.time() - age_s
             folder = tmp_path / "logs" / archive._name("cam", "..", attempt)
             for path in (folder, *folder.iterdir()):
                 os.utime(path, (dated_s, dated_s))

@@ -79,9 +79,11 @@ def test_no_date_at_boot_ends_a_time_to_live(site, tmp_path):
 
     with site["a"].connect() as mesh:
         mesh.submit({"id": "early", "function": "echo", "args": [1]}).result(60)
+        mesh.submit({"id": "said", "argv": ["echo", "hello"]}).result(60)
         day, week = mesh.put(b"day", ttl_s=DAY_S), mesh.put(b"week", ttl_s=7 * DAY_S)
         assert reboot("1970-01-01") == {day: 1, week: 7}
         blind = mesh.put(b"stored in 1970", ttl_s=DAY_S)
         assert reboot("2090-01-01") == reboot("2030-01-03") == {day: 1, week: 7, blind: 1}
         assert mesh.task("early").result(60).outputs == [1]
+        assert mesh.task("said").logs().stdout == b"hello\n"
     switch_off(site["a"])

@@ -14,6 +14,7 @@ import edgesched
 from tests.support import result_drills
 from tests.support.checkpoints import destroy
 from tests.support.harness import wait_for
+from tests.support.mesh import refusal
 from tests.support.result_drills import MB, filled_task, is_filled
 from tests.support.system.disks import needs_mounts, small_disk
 
@@ -132,3 +133,14 @@ def test_a_log_has_a_second_copy_though_the_next_node_has_no_room(site):
         mesh.submit({"id": "t", "argv": ["echo", "done"], "needs": {"node": "b"}}).result(60)
         destroy(site["b"])
         assert mesh.task("t").logs().stdout == b"done\n"
+
+
+def test_a_command_that_was_pinned_to_a_destroyed_node_resumes_on_another(site):
+    site.start("a", "b", "c")
+    with site["a"].connect() as mesh:
+        task = mesh.submit({"id": "t", "argv": [sys.executable, "-c", SAVES, "7"], "needs": {"node": "b"}})
+        assert refusal(task.result, 60).code == "exited"
+        destroy(site["b"])
+        assert site["a"].cli("retry", "t", "--node=c").returncode == 0
+        assert (again := mesh.task("t-retry1")).result(60).node == "c"
+        assert again.logs().stdout == b"resumed 7\n"

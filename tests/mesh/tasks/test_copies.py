@@ -1,8 +1,11 @@
 """Stored data and large outputs outlive any one node, and deleted data stays deleted."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import numpy as np
 
@@ -52,7 +55,20 @@ def test_what_is_acknowledged_has_two_copies_and_outlives_one_node_and_then_anot
 
 
 def test_a_lone_node_s_data_is_copied_to_a_second_and_forget_names_what_has_no_other_copy(site):
-    site.start("a")
+    site.add("a", "--http-port=0")
+    port, password = (
+        site.ready()["nodes"][0]["http_port"],
+        site["a"].add_service("ops", "--allow=monitor")["password"],
+    )
+
+    def metrics():
+        with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+            connection.request("GET", "/metrics", headers={"Authorization": f"Bearer {password}"})
+            found = re.findall(
+                r"^edgesched_mesh_data_(\w+)\S* (\S+)", connection.getresponse().read().decode(), re.MULTILINE
+            )
+        return {name: float(value) for name, value in found}
+
     with site["a"].connect() as mesh:
         first = mesh.put(b"from when it was alone")
         assert not mesh.status()["short_of_copies"]
@@ -66,6 +82,8 @@ def test_a_lone_node_s_data_is_copied_to_a_second_and_forget_names_what_has_no_o
             (0, [only], ["b"]),
             (1, [first], ["b"]),
         ]
+        expected = {"short_of_copies": 2, "short_of_copies_bytes": 32, "unavailable": 1}
+        wait_for(lambda: metrics() == expected, "the metrics to say so")
         asked = json.loads(site["a"].cli("forget", "b", "--dry-run", "--json").stdout)
         assert not asked["forgotten"] and [one["ref"] for one in asked["lost"]["data"]] == [only]
         said = site["a"].cli("forget", "b").stdout

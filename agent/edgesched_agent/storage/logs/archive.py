@@ -33,7 +33,6 @@ _EXPIRE_S = 600.0
 _SORT_S = 1.0
 _IDLE_LINK_S = 600.0
 _ASSIGN_WAIT_S = 1.0
-_CLOCK_WAS_SET_S = 1.6e9  # a file dated before 2020 is from a box that did not know the time
 
 
 class _Kept(NamedTuple):
@@ -243,13 +242,19 @@ class Logs:
             await asyncio.to_thread(shutil.rmtree, self._folder / name, ignore_errors=True)
 
     def _find(self) -> list[tuple[str, _Kept]]:
-        """What earlier runs of the agent left."""
-        found = []
+        """What earlier runs of the agent left, the oldest first.
+
+        An agent that runs deletes a log after a day. So a longer gap between the dates of two logs, or before
+        now, is time switched off or a wrong clock, and makes no log older.
+        """
+        dated, found, age_s, later_s = [], [], 0.0, time.time()
         for folder in self._folder.glob("*"):
             with contextlib.suppress(OSError):
                 size_bytes, written_s = measure(folder)
-                age_s = max(0.0, time.time() - written_s) if written_s > _CLOCK_WAS_SET_S else 0.0
-                found.append(
-                    (folder.name, _Kept(size_bytes, time.monotonic() - age_s, copying.origin_of(folder)))
-                )
-        return sorted(found, key=lambda one: one[1].closed_at)
+                dated.append((written_s, folder.name, size_bytes, copying.origin_of(folder)))
+        for written_s, name, size_bytes, origin in sorted(dated, reverse=True):
+            if 0 < (gap_s := later_s - written_s) < limits.RETENTION_S:
+                age_s += gap_s
+            later_s = written_s
+            found.append((name, _Kept(size_bytes, time.monotonic() - age_s, origin)))
+        return found[::-1]
