@@ -10,7 +10,9 @@ from edgesched._spec.task import Report, Task
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.fairshare.conversion import is_preemptible
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S, Lifecycle
+from edgesched_coordinator.lifecycle.recount import uncount
 from edgesched_coordinator.state.nodes import Attempt, Node
+from edgesched_coordinator.tasks.attempts import is_unstarted
 from edgesched_coordinator.tasks.state import TaskState
 
 _REFUSAL_PAUSE_S = 0.05
@@ -41,8 +43,10 @@ def attempt_ended(life: Lifecycle, node: Node, finished: Finished, now: float) -
         if must_record := not task.report and (finished.preempted or task.traits.batch):
             task.attempts.dispatches += 1
             life.ledger.confirm(task, now)
-    elif finished.refused:  # the rest of its gang would wait for it in vain
-        life.dispatcher.preempt(attempt, now)
+    elif is_unstarted(finished) or finished.lacked_input:
+        uncount(life, task, node.name, attempt.number, now)
+        if finished.refused:  # the rest of its gang would wait for it in vain
+            life.dispatcher.preempt(attempt, now)
     if not task.ledger.durable:
         return
 
@@ -58,8 +62,7 @@ def attempt_ended(life: Lifecycle, node: Node, finished: Finished, now: float) -
 
 
 def fate_of(spec: Task, finished: Finished) -> Fate:
-    never_ran = finished.exit is not None and finished.exit.code is None
-    if finished.refused or (finished.preempted and never_ran):
+    if is_unstarted(finished):
         return Fate.UNSTARTED
     if finished.preempted:
         return Fate.PREEMPTED if spec.requeue and is_preemptible(spec) else Fate.ENDED

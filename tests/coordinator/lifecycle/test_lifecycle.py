@@ -183,3 +183,13 @@ def test_an_attempt_that_its_node_never_got_spends_no_retry(admitted, later):
         assert not mesh.running and mesh.code("t") == "lost"
     else:
         assert mesh.running["t"][1].attempts == 1
+
+
+@pytest.mark.parametrize(("refused", "attempts"), [(True, 0), (False, 1)])
+def test_a_cancelled_attempt_is_not_counted_if_its_node_gives_it_back_unstarted(refused, attempts):
+    mesh = FakeMesh()
+    mesh.submit("t", retries=0)
+    node, assign = mesh.running["t"]
+    mesh.cancel("t")
+    mesh.hear(node, Finished(assign.attempt, (), None, Timings(), refused))
+    assert (mesh.task("t").report.state, mesh.task("t").report.attempts) == ("cancelled", attempts)
