@@ -54,7 +54,8 @@ def recount(
         if is_whole and (row := _recounted(results[key].row_at(now), fingerprint, records)):
             ledger.replace_result(row, now)
 
-    if key not in results or _recounted(results[key].row, fingerprint, records):
+    may_undo = any(one.fate == Fate.UNSTARTED for one in records)  # a recount that still waits for its load
+    if may_undo or key not in results or _recounted(results[key].row, fingerprint, records):
         ledger.lookups.load(key, loaded, now)
 
 

@@ -110,7 +110,7 @@ def check_counts(site: Site) -> None:
         for row in rows:
             attempts.merge(read(row).records)
         spent = {one.number for one in attempts.records if Fate.SENT < one.fate < Fate.UNSTARTED}
-        if not spent <= checker.taken_on:
+        if not spent - checker.unheard <= checker.taken_on:
             raise Violation("no try for nothing", f"{key[1]} has spent a try that no node began")
         is_whole = not checker.dead_boots and len(checker.disks) == len(site.names)
         if is_whole and key in checker.durable and attempts.starts < runs:

@@ -66,7 +66,8 @@ class Checker:
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
         self.taken_on: set[int] = set()  # the attempts that a node admitted, and did not give back unstarted
-        self.stopped: set[int] = set()  # attempts that a coordinator gave up while their nodes held them
+        # Attempts that were stopped, and whose nodes then lost the coordinator. No other hears of their ends.
+        self.unheard: set[int] = set()
         self.runs: Counter[Key] = Counter()
         self._forked: set[Key] = set()  # sent anew, and started as each of the two
         self._broken_gangs: set[Key] = set()  # a member was lost after they had begun
@@ -170,11 +171,7 @@ class Checker:
             )
         if finished.failure and finished.failure.code == "lost" and finished.timings.run:
             self._broken_gangs.add((assign.service, assign.task.id))
-        # No later coordinator hears how a stopped attempt ended, so it may stay counted.
-        is_given_back = (
-            fate_of(assign.task, finished) == Fate.UNSTARTED and assign.attempt not in self.stopped
-        )
-        if is_given_back and not _rank(assign):
+        if not _rank(assign) and fate_of(assign.task, finished) == Fate.UNSTARTED:
             self.taken_on.remove(assign.attempt)
         if not finished.preempted:
             return

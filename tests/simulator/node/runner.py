@@ -32,6 +32,7 @@ class Runner:
         self._alarm = Alarm(process, lambda: self._carry_out(self.attempts.wake(process.now)))
         self.active: dict[int, Assign] = {}
         self._commands: dict[int, Command] = {}
+        self.stopped: set[int] = set()
 
     def assign(self, assign: Assign) -> None:
         self._carry_out(self.attempts.assign(assign, self._process.now))
@@ -40,7 +41,7 @@ class Runner:
 
     def stop(self, number: int) -> None:
         if (assign := self.active.get(number)) and not (assign.launch and assign.launch.rank):
-            self._site.checker.stopped.add(number)
+            self.stopped.add(number)
         self._carry_out(self.attempts.stop(number))
 
     def preempt(self, number: int, grace_s: float, *, protected: bool = False) -> None:
@@ -60,6 +61,7 @@ class Runner:
             command.killed()
 
     def disown(self) -> None:
+        self._site.checker.unheard |= self.stopped
         self._carry_out(self.attempts.coordinator_lost())
 
     def _carry_out(self, effects: list[attempts.Effect]) -> None:
