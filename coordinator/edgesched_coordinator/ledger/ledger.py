@@ -82,7 +82,8 @@ class Ledger:
         def announce(copies: int) -> None:
             task.ledger.copies = copies
             accepted = Report(task.spec.id, "accepted", reason=waiting_reason(task), copies=copies)
-            if not task.ledger.told:  # as a result that a lookup has found is, at once
+            # A result that a lookup has found is told at once, and may have taken this task's place.
+            if not (task.ledger.told or self.table.tasks.get(task.key, task).ledger.told):
                 self._emit(Announce(task.service.name, accepted))
 
         return self.once_recorded(task, announce)
