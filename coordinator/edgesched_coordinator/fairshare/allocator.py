@@ -39,7 +39,7 @@ class Allocator:
         self._placeholders: dict[TaskState, Job] = {}
         self._tasks: dict[Job, TaskState] = {}
         self._wide_shapes: dict[Hashable, Shape] = {}  # of placeholders with many slots, for a tick
-        self._granted: Run | None = None  # while it is being started
+        self._granted: Run | None = None  # until its attempt has begun
         self._stale = True
         self._has_long_runs = False
 
@@ -133,6 +133,7 @@ class Allocator:
             return
         if self._granted:
             self.live.note(self._granted, members)
+            self._granted = None
         else:
             self.remove(members[0].task, now)
             self.live.adopt(members, now)
@@ -273,8 +274,8 @@ class Allocator:
             slot, demand = places[0]
             if slot.fits(demand):  # the account has the last word
                 yield self._placement.start_on(task, slot, now)
-        self._granted = None
-        if run not in live.members:  # it turned out to have to wait
+        if self._granted:  # it turned out to have to wait
+            self._granted = None
             live.arbiter.ended(run, now, requeue=False)
 
 

@@ -6,7 +6,7 @@ from edgesched._errors import Failure
 from edgesched._protocol.commands import Checkpoint, Exit
 from edgesched._protocol.records import Member
 from edgesched._protocol.wire import Assign, Finished, Running, StoreChanged, Vote
-from edgesched._spec.task import Timings
+from edgesched._spec.task import Output, Timings
 from edgesched_coordinator import events
 from edgesched_coordinator.ledger.rows import from_row, to_row
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
@@ -165,3 +165,18 @@ def test_an_attempt_whose_vote_outlasts_a_join_is_recorded_on_the_new_node_too()
     assert not mesh.running
     mesh.sync("b")
     assert list(mesh.running) == ["t"]
+
+
+def test_a_task_that_fails_as_it_is_given_its_device_leaves_that_to_the_next(monkeypatch):
+    mesh = FakeMesh("a", gpus=1)
+    on_gpu = {"needs": {"device_type": "gpu"}}
+    mesh.submit("made", function="f")
+    mesh.finish("made", outputs=(Output("bytes", (4096,), bytes(4096)),))
+    mesh.submit("first", argv=["x"], **on_gpu)
+    mesh.submit("reader", function="f", args=[{"ref": "made/0"}], **on_gpu)
+    mesh.wait(1)
+    mesh.submit("next", argv=["x"], **on_gpu)
+    gone = Failure("expired", "its input has made room")
+    monkeypatch.setattr(mesh.inside.ledger.results, "load_named", lambda task, then, now: then(gone, now))
+    mesh.finish("first")
+    assert mesh.code("reader") == "expired" and list(mesh.running) == ["next"]
