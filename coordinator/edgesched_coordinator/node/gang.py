@@ -322,7 +322,7 @@ class Follower(Member):
         super().__init__(assign, blobs)
         self._problem = "no answer"  # with the last try to reach rank 0
         self._must_save: bool | None = None  # the first word on it holds
-        self._was_told_to_stop = self._link_has_ended = False
+        self._was_told_to_stop = self._link_has_ended = self._is_unwanted = False
 
     def start(self, now: float) -> list[Effect]:
         self._timers[self._give_up] = now + RENDEZVOUS_S
@@ -330,6 +330,7 @@ class Follower(Member):
         return self._step(now)
 
     def stop(self, now: float) -> list[Effect]:
+        self._is_unwanted = True  # so a silent rank 0 must not keep the devices from the next task
         self._decide(must_save=False)
         self._terminate(Failure("lost", "it was stopped on its node"))
         return self._step(now)
@@ -383,7 +384,7 @@ class Follower(Member):
             self._emit(do.Save() if self._has_begun else do.Flush())
         if self._phase == "ended" and self._must_save is False:
             self._report(self._outcome)
-        if self._phase == "saved" and self._link_has_ended:
+        if self._phase == "saved" and (self._link_has_ended or self._is_unwanted):
             self._report(self._outcome)
 
     def _end(self, end: End) -> None:

@@ -110,3 +110,12 @@ def test_the_checkpoint_to_restore_is_pinned_only_while_it_prepares(failure):
     assert blobs.use(PACKED.digest)
     leader.failed(failure, 1) if failure else leader.prepared(None, 1)
     assert not blobs.use(PACKED.digest)
+
+
+def test_a_follower_that_is_stopped_finishes_its_save_and_waits_no_longer_for_rank_0():
+    follower = member(1, 2)
+    follower.connected(0), follower.prepared(None, 0), follower.received(0, Begin("a", 9), 0)
+    follower.exited(gang.End(Failure("exited", ""), 1), 1), follower.received(0, Ready(), 1)
+    assert follower.stop(2) == [do.Terminate(None)]
+    assert follower.saved(PACKED, 3) == [do.Flush()]
+    assert isinstance(follower.flushed(3)[-1], do.Report)
