@@ -131,6 +131,12 @@ def _settle_models(site: Site, deployer: Deployer) -> None:
 
 
 def _check_changes(site: Site) -> None:
+    def differ() -> Violation | None:
+        is_agreed = site.changes.agree(agent.records.registry for agent in site.agents.values())
+        return None if is_agreed else Violation("changes kept", "the nodes' records differ")
+
+    if differ():  # a node that has just joined is yet to be sent them
+        _await(site, differ)
     for agent in site.agents.values():
         site.changes.check(agent.records.registry)
 

@@ -179,6 +179,7 @@ def let_a_later_attempt_beat_a_result(patch):
 
 def keep_the_first_of_two_results(patch):
     patch.setattr(recovery, "supersedes", lambda rank, other: not other[0] and rank > other)
+    count_only_the_winning_sides_runs(patch)  # or the recounted result would lose, and be recounted for ever
 
 
 def start_without_a_vote(patch):
@@ -409,7 +410,7 @@ def pass_on_an_output_before_it_is_recorded(patch):
         (forget_an_id_with_its_result, "id stays taken"),
         (ask_one_holder_before_repair_has_settled, "never reopens"),
         (drop_unread_results_to_make_room, "unread kept"),
-        (drop_one_of_two_tasks_with_one_id, "nothing lost"),
+        (drop_one_of_two_tasks_with_one_id, "both kept"),
         (send_a_task_without_the_outputs_that_it_names, "inputs bound"),
         (let_a_later_attempt_beat_a_result, "never reopens"),
         (keep_the_first_of_two_results, "merge laws"),

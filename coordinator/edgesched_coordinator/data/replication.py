@@ -143,7 +143,9 @@ class Replication:
             self._ask(holding, suits, self._up(), now)
 
     def discard(self, holding: Holding) -> None:
-        """Has the nodes that are up drop it, with no tombstone."""
+        """Has the nodes that are up drop it, with no tombstone. What has been put again since is left alone."""
+        if (known := self._catalog.holding(holding.ref)) and known.version > holding.version:
+            return
         asked = self._asked.get(holding.ref, ())
         for node in sorted(self._catalog.copies(holding.digest).union(asked)):
             self._emit(Send(node, Discard(holding.ref, holding.digest, holding.version)))

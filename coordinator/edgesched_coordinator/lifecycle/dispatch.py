@@ -159,6 +159,8 @@ class Dispatcher:
         task, members = attempt.task, (attempt, *attempt.followers)
 
         def send(copies: int) -> None:
+            if task.ledger.durable and copies < self._ledger.replication.needed:  # a second node has come
+                return self._ledger.once_recorded(task, send)
             preempt = self._unrecorded.pop(attempt, None)
             if self._cluster.running.get(task) is attempt:
                 attempt.sent = True
@@ -166,6 +168,7 @@ class Dispatcher:
                     self._emit(Send(member.slot.node.name, assign))
                 if preempt:
                     self._emit(Send(attempt.slot.node.name, preempt))
+            return None
 
         if task.attempts.voters:
             self._once_granted(attempt, send, now)
@@ -176,20 +179,19 @@ class Dispatcher:
 
     def _once_granted(self, attempt: Attempt, send: Callable[[int], None], now: float) -> None:
         """The vote and the ledger's write go on side by side."""
-        task, awaited, era = attempt.task, {"ledger", "vote"}, self._cluster.era
+        task = attempt.task
+        done: dict[str, int] = {}
 
-        def done(what: str) -> None:
-            awaited.remove(what)
-            if not awaited and era == self._cluster.era:
-                send(0)
-            elif not awaited:  # the row may have fewer copies than are now due
-                self._ledger.once_recorded(task, send)
+        def finish(what: str, copies: int = 0) -> None:
+            done[what] = copies
+            if len(done) == 2:
+                send(done["ledger"])
 
         def counted(poll: Poll, now: float) -> None:
             if poll.is_granted:
-                done("vote")
+                finish("vote")
             elif self._cluster.running.get(task) is attempt:
                 self._outvoted(poll, now)
 
-        self._ledger.once_recorded(task, lambda copies: done("ledger"))
+        self._ledger.once_recorded(task, lambda copies: finish("ledger", copies))
         self._votes.ask(task, task.attempts.claim(), counted, now)

@@ -90,14 +90,14 @@ def test_uninstall_keeps_data_and_another_mesh_is_refused_until_a_purge(root):
     identity = _state_dir.Identity(token=TOKEN, name="a", node_credential="", operator_credential="")
     _state_dir.write_state(root / "srv/mesh/identity.json", identity)
     (root / "srv/mesh/refs").mkdir()
-    (root / "srv/mesh/refs/x.json").write_text('{"format": 1}')
+    (root / "srv/mesh/refs/data-x.json").write_text('{"format": 1}')
     before = files(root)
     assert "would remove" in run(root, uninstall, "--purge", "--dry-run")
     with pytest.raises(Failed, match="another token"):
         run(root, install, f"--token={new_token('site').text()}")
     assert files(root) == before
     assert "Kept" in run(root, uninstall)
-    assert not list(root.rglob("edgesched.service")) and (root / "srv/mesh/refs/x.json").exists()
+    assert not list(root.rglob("edgesched.service")) and (root / "srv/mesh/refs/data-x.json").exists()
     assert "not installed" in run(root, uninstall, "--purge")
     assert not (root / "srv/mesh").exists() and not list(root.rglob("edgesched*"))
 
@@ -109,7 +109,7 @@ def test_installing_again_after_a_rotation_takes_the_newer_token(root):
     identity = _state_dir.Identity(token=second.text(), name="a", node_credential="", operator_credential="")
     _state_dir.write_state(root / "srv/mesh/identity.json", identity)
     (root / "srv/mesh/refs").mkdir()
-    (root / "srv/mesh/refs/x.json").write_text('{"format": 1}')
+    (root / "srv/mesh/refs/data-x.json").write_text('{"format": 1}')
     for flags, token in (((), second), ((f"--token={third.text()}",), third)):
         run(root, install, *flags)
         assert (root / "etc/edgesched/token").read_text() == token.text() + "\n"

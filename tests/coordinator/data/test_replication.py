@@ -215,3 +215,11 @@ def test_the_next_coordinator_names_what_only_the_last_one_held():
     mesh.join("a")
     mesh.wait(5)
     assert mesh.registry.values(OnlyCopies) == [OnlyCopies("a")]
+
+
+def test_a_late_discard_leaves_alone_what_was_put_again():
+    mesh = FakeMesh("ab")
+    old = mesh.cluster.catalog.holding(mesh.store("a", 100))
+    mesh.hear("a", StoreChanged((replace(old, version=old.version + 1),)))
+    mesh.inside.life.copies.discard(old)
+    assert mesh.cluster.catalog.holders(old.ref) == ["a"]

@@ -27,7 +27,8 @@ def test_commands_and_replicas_never_share_a_gpu_in_either_order_nor_after_a_fai
             free = device_of(mesh, running)
             assert {free, replica["device"]} == {"b/gpu0", "b/gpu1"}
 
-            blocked = mesh.submit({"argv": ["true"], "needs": {"device_id": replica["device"]}})
+            # With no retries, it would wait for the node that accepted it.
+            blocked = mesh.submit({"argv": ["true"], "needs": {"device_id": replica["device"]}, "retries": 1})
             assert blocked.accepted(30)
             site["a"].kill()
             assert site.ready()["coordinator"] == "b"

@@ -1,6 +1,7 @@
 """Added kernels, through real agents. `b` and `c` have modelled boards."""
 
 import json
+import re
 import signal
 
 import numpy as np
@@ -165,7 +166,7 @@ def test_a_kernel_that_cannot_be_held_twice_is_refused_and_the_full_node_named(s
     with small_disk(site.folder / "b"):  # smaller than what a store leaves spare
         site.start("a", "b")
         refused = site["a"].cli("kernel", "add", scaling_kernel(tmp_path, "roomy", 2))
-        assert refused.returncode == 1 and "the disk is too full on b" in refused.stderr
+        assert refused.returncode == 1 and re.search(r"\(b: .* disk has room for 0 B", refused.stderr)
         assert listed(site["a"], "roomy") is None
 
 

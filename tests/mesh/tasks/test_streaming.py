@@ -1,5 +1,6 @@
 """A command's output, while the mesh changes under it."""
 
+import shutil
 import subprocess
 
 from tests.support.harness import COMMAND, clean_environment, wait_for
@@ -11,6 +12,10 @@ n=0
 while [ $n -lt 6000 ] && [ ! -e "$0/stop" ]; do n=$((n + 1)); echo "$EDGESCHED_ATTEMPT $n"; sleep 0.01; done
 echo "last $n"
 """
+
+
+def _has_first_line(path):
+    return path.is_file() and b"1 1\n" in path.read_bytes()
 
 
 def test_no_line_is_lost_or_repeated_through_a_failover_and_a_preemption(site, tmp_path):
@@ -48,6 +53,14 @@ def test_no_line_is_lost_or_repeated_through_a_failover_and_a_preemption(site, t
     assert lines == expected
 
     site[first].kill()
+    copied = site[second].cli("logs", "count")
+    assert (copied.returncode, copied.stdout) == (0, "".join(lines)), copied.stderr
+    site[second].kill()
+    kept = site[second].state_dir / "logs"
+    (copy,) = {kept / one.relative_to(kept).parts[0] for one in kept.rglob("*") if _has_first_line(one)}
+    shutil.rmtree(copy) if copy.is_dir() else copy.unlink()
+    site[second].start()
+    site.ready()
     partial = site[second].cli("logs", "count")
     assert partial.returncode == 1 and f"the log on {first} cannot be read" in partial.stderr
     assert partial.stdout == "".join(lines[lines.index("2 1\n") :])

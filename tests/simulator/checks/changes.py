@@ -33,6 +33,10 @@ class ChangeHistory:
     def note_held(self, registries: Iterable[Registry]) -> None:
         self._held = {index for one in registries for held in self._latest(one).values() for index in held}
 
+    def agree(self, registries: Iterable[Registry]) -> bool:
+        first, *others = map(self._latest, registries)
+        return all(other == first for other in others)
+
     def check(self, registry: Registry) -> None:
         """Call for each node, once the mesh has converged."""
         latest = self._latest(registry)

@@ -12,6 +12,7 @@ from edgesched._protocol.records import OPERATOR, Service
 from edgesched._protocol.usage import UsageView
 from edgesched._protocol.views import KernelView, ServiceView, StatusView
 from edgesched._protocol.wire import GetOverview, GetUsage
+from edgesched._spec.models import Model
 from edgesched._text import quoted
 from edgesched_agent.cluster.leader.leader import Leader
 from edgesched_bitstreams import library
@@ -27,8 +28,10 @@ def status(leader: Leader, *, for_operator: bool = False) -> StatusView:
     view = leader.scheduler.status(
         leader.node.token.mesh, leader.epoch, leader.gateway.kind, time.monotonic()
     )
-    conflicts = map(conflict_view, leader.registry.conflicts())
-    view.conflicts = [one for one in conflicts if for_operator or one.kind in ("model", "kernel")]
+    shown = (
+        one for one in leader.registry.conflicts() if for_operator or isinstance(one.value, Model | Kernel)
+    )
+    view.conflicts = list(map(conflict_view, shown))
     view.warnings += map(conflict_warning, view.conflicts)
     view.warnings += _left_out_warnings(leader)
     return view
