@@ -298,7 +298,7 @@ class Scheduler(Queries):
         return self._write(now)
 
     def _write(self, now: float) -> None:
-        self._ledger.send(now, self._life.dispatcher.may_gather)
+        self._ledger.send(now, self._life.placement.has_preassigned)
 
 
 def _recorded_cluster(name: str, registry: Registry, wall_offset_s: float) -> ClusterState:

@@ -143,7 +143,7 @@ class Replication:
             self._ask(holding, suits, self._up(), now)
 
     def discard(self, holding: Holding) -> None:
-        """Has the nodes that are up drop it, with no tombstone. What has been put again since is left alone."""
+        """Has the nodes that are up drop it, with no tombstone, unless it has been put again."""
         if (known := self._catalog.holding(holding.ref)) and known.version > holding.version:
             return
         asked = self._asked.get(holding.ref, ())

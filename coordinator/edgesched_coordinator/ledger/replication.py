@@ -19,7 +19,9 @@ from edgesched_coordinator.ledger.rows import Key
 HOLDERS = 3
 COPIES = 2
 RETRY_S = 1.0
-GATHER_S = 0.004  # between commits, while nothing is in a hurry: a commit costs far more than a row
+GATHER_S = 0.006  # between commits, while short tasks stream through: a commit costs far more than a row
+_THIRD_GATHER_S = 0.05
+_PROMPT_S = 0.01
 _ROOM_S = 5.0  # between looks at a disk on which some service has no room
 _GROUP_ROWS = 256
 _GROUP_BYTES = limits.MIB
@@ -47,14 +49,16 @@ class _Holder:
     problem: str | None = None
     retry_at: float = 0.0
     sent_at: float = -math.inf
+    is_prompt: bool = False  # with its last commit
     copies: tuple[Row, ...] = ()  # from repair, until they are synced
     copies_sent: tuple[Row, ...] = ()
     read: dict[Key, None] = field(default_factory=dict)
     full: tuple[str, ...] = ()
 
-    @property
-    def is_due(self) -> bool:
-        return bool(self.urgent or self.backlog or self.copies or self.read)
+    def is_due(self, now: float) -> bool:
+        if not self.problem and (self.urgent or self.backlog or self.copies or self.read):
+            return True
+        return bool(self.problem or self.full) and now >= self.retry_at
 
     def awaits_any(self, keys: dict[Key, None]) -> bool:
         in_flight = (key for key, _ in self.in_flight or ())
@@ -210,6 +214,7 @@ class Replication:
             return
         sent, holder.in_flight, holder.catching_up = holder.in_flight, None, False
         holder.problem, holder.full, holder.retry_at = answer.problem, answer.full, now + _ROOM_S
+        holder.is_prompt = now - holder.sent_at < _PROMPT_S and not answer.problem
         if holder.copies is holder.copies_sent and not answer.problem:
             holder.copies = ()
         holder.copies_sent = ()
@@ -231,14 +236,23 @@ class Replication:
         if self._alone_from and now >= self._alone_from:
             self._alone_from = 0.0
             self._settle(list(self._open))
+        # No write waits for a third holder while the first two are prompt, so its commits may grow.
+        prompt, prompt_until = 0, math.inf
         for name, holder in self.holders.items():
-            due = not holder.problem and holder.is_due
-            due = due or (bool(holder.problem or holder.full) and now >= holder.retry_at)
-            if due and holder.in_flight is None and name not in self.offering:
-                if now < holder.sent_at + GATHER_S and may_gather(now):
-                    self._gathers_until = min(self._gathers_until, holder.sent_at + GATHER_S)
+            if holder.in_flight is None and name not in self.offering and holder.is_due(now):
+                until = holder.sent_at
+                if prompt >= self.enough and not (holder.backlog or holder.copies):
+                    until = min(until + _THIRD_GATHER_S, prompt_until)
+                if until <= now < holder.sent_at + GATHER_S and may_gather(now):
+                    until = holder.sent_at + GATHER_S
+                if now < until:
+                    self._gathers_until = min(self._gathers_until, until)
                 else:
                     self._emit(Send(name, self._next_commit(holder, now)))
+            if holder.is_prompt:
+                prompt += 1
+                if holder.in_flight is not None:
+                    prompt_until = min(prompt_until, holder.sent_at + _PROMPT_S)
 
     def release(self, may_release: Callable[[str], bool], now: float) -> list[str]:
         """Tells nodes that are no holders to empty their ledgers once the holders have caught up."""

@@ -40,10 +40,6 @@ class Dispatcher:
     _lacks_output: Callable[[TaskState, Failure, float], None]
     _unrecorded: dict[Attempt, Preempt | None] = field(default_factory=dict)  # each with what follows at once
 
-    def may_gather(self, now: float) -> bool:
-        """Whether a commit can wait to grow, with no device the idler for it."""
-        return not self._unrecorded and self._placement.has_preassigned(now)
-
     def start(self, task: TaskState, slot: Slot, now: float) -> None:
         cluster, best = self._cluster, task.queue.scores[0]
         expected_ms = best.terms_ms["warmup"] + busy_ms(task, slot, best, cluster)
