@@ -33,6 +33,7 @@ from edgesched._spec.task import Timings, program_key
 from edgesched_coordinator import events
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.effects import Announce, Answer, Open, Publish, Send
+from edgesched_coordinator.ledger.replication import GATHER_S
 from edgesched_coordinator.node import voter
 from edgesched_coordinator.scheduler import Scheduler
 from tests.support.memory_ledger import MemoryLedger
@@ -126,6 +127,11 @@ class FakeMesh:
         """Carries out the effects, and those that follow from them. Raises a refusal."""
         self.give(event)
         self.collect()
+        # An attempt may wait some milliseconds for its commit to grow, and tests should not have to.
+        replication, dispatcher = self.inside.ledger.replication, self.inside.life.dispatcher
+        if dispatcher._unrecorded and replication._gathers_until <= self.now + GATHER_S:
+            self.now = max(self.now, replication._gathers_until)
+            self.handle(events.Wake())
         if isinstance(event, events.Request) and (answer := self.answers.pop(event, None)):
             if answer.error:
                 raise answer.error
@@ -245,7 +251,7 @@ class FakeMesh:
         while self.scheduler.wake_at <= end:
             self.now = max(self.now, self.scheduler.wake_at)
             self.handle(events.Wake())
-        self.now = end
+        self.now = end = max(end, self.now)
         self.handle(events.Tick(end))
         for disk in self.disks.values():
             if isinstance(disk, MemoryLedger):

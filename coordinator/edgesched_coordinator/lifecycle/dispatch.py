@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -152,26 +153,26 @@ class Dispatcher:
     def _record_and_send(
         self, attempt: Attempt, assigns: list[Assign], preassignment: Preassignment | None, now: float
     ) -> None:
-        task, members = attempt.task, (attempt, *attempt.followers)
-
-        def send(copies: int) -> None:
-            if task.ledger.durable and copies < self._ledger.replication.needed:  # a second node has come
-                return self._ledger.once_recorded(task, send)
-            preempt = self._unrecorded.pop(attempt, None)
-            if self._cluster.running.get(task) is attempt:
-                attempt.sent = True
-                for member, assign in zip(members, assigns, strict=True):
-                    self._emit(Send(member.slot.node.name, assign))
-                if preempt:
-                    self._emit(Send(attempt.slot.node.name, preempt))
-            return None
-
+        task, send = attempt.task, partial(self._send, attempt, assigns)
         if task.attempts.voters:
             self._once_granted(attempt, send, now)
         elif preassignment:
             preassignment.once_recorded(send)
         else:
             self._ledger.once_recorded(task, send)
+
+    def _send(self, attempt: Attempt, assigns: list[Assign], copies: int) -> None:
+        task = attempt.task
+        if task.ledger.durable and copies < self._ledger.replication.needed:  # a second node has come
+            return self._ledger.once_recorded(task, partial(self._send, attempt, assigns))
+        preempt = self._unrecorded.pop(attempt, None)
+        if self._cluster.running.get(task) is attempt:
+            attempt.sent = True
+            for member, assign in zip((attempt, *attempt.followers), assigns, strict=True):
+                self._emit(Send(member.slot.node.name, assign))
+            if preempt:
+                self._emit(Send(attempt.slot.node.name, preempt))
+        return None
 
     def _once_granted(self, attempt: Attempt, send: Callable[[int], None], now: float) -> None:
         """The vote and the ledger's write go on side by side."""

@@ -135,6 +135,19 @@ def test_a_result_that_expires_while_it_is_being_written_leaves_every_disk():
     assert ids_on(mesh, "a") == ids_on(mesh, "b") == []
 
 
+def test_a_third_holder_is_written_seldom_unless_another_is_late():
+    mesh = FakeMesh()
+    for task_id in "tu":
+        mesh.submit(task_id)
+    assert ids_on(mesh, "c") == ["t"] and mesh.accepted == {"t": 2, "u": 2}
+    mesh.wait(0.05)
+    assert ids_on(mesh, "c") == ["t", "u"]
+    mesh.slow.add("b")
+    mesh.submit("v")
+    mesh.wait(0.011)
+    assert mesh.accepted["v"] == 2
+
+
 def test_a_node_is_released_only_once_the_holders_have_its_rows():
     first, _ = other_side()
     mesh = FakeMesh()

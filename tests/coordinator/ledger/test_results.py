@@ -96,14 +96,13 @@ def test_a_slow_holder_delays_no_lookup_for_long_and_catches_up_from_the_others(
     assert mesh.reports["t"].outputs == LARGE
     for number in range(20):
         mesh.handle(events.Submit(OPERATOR_SERVICE, task_of(task_id := f"n{number}"), is_fresh=True))
+        mesh.wait(0.02)
         mesh.finish(task_id)
     assert len(mesh.inside.ledger.replication.holders["a"].urgent) <= 3  # so its backlog is bounded
     mesh.sync("a")
     mesh.wait(2)
-    assert (
-        dict(mesh.disks["a"]) == dict(mesh.disks["b"])
-        and not mesh.disks["a"].tasks.keys() - mesh.disks["b"].tasks.keys()
-    )
+    slow, other = mesh.disks["a"], mesh.disks["b"]
+    assert len(slow.results) == 23 and (slow.results.keys(), slow.tasks) == (other.results.keys(), {})
 
 
 def test_a_new_holder_gets_every_result_and_a_former_one_is_released_only_then():

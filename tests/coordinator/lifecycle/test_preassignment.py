@@ -24,7 +24,7 @@ def busy(run_ms=1.0):
 
 
 def recorded(mesh, task_id):
-    record = read(mesh.disks["c"]["operator", task_id])
+    record = read(mesh.disks["a"]["operator", task_id])
     return len(record.records), record.records[-1].node if record.records else None
 
 
@@ -37,7 +37,7 @@ def test_a_preassigned_task_starts_with_no_commit_in_between():
     assign = mesh.running["next"][1]
     assert (assign.attempts, assign.attempt) == (
         1,
-        read(mesh.disks["c"]["operator", "next"]).records[0].number,
+        read(mesh.disks["a"]["operator", "next"]).records[0].number,
     )
 
 
@@ -46,6 +46,7 @@ def test_a_preassignment_counts_only_once_two_nodes_have_it():
     mesh.slow.update("bc")
     mesh.submit("next", **ON_B)
     mesh.finish("first")
+    mesh.wait(0.02)  # for b to be late, so that c is written to
     assert mesh.device("next") is None
     mesh.sync("c")
     assert mesh.device("next") == "b/cpu0"
@@ -98,7 +99,7 @@ def test_commits_gather_only_while_devices_have_preassigned_work():
     carry_out = mesh.carry_out
 
     def count(effect):
-        if isinstance(effect, Send) and effect.node == "c" and isinstance(effect.message, Commit):
+        if isinstance(effect, Send) and effect.node == "b" and isinstance(effect.message, Commit):
             commits.append(len(effect.message.rows))
         carry_out(effect)
 
@@ -125,7 +126,7 @@ def test_after_a_failover_a_preassignment_that_its_node_never_saw_costs_no_try()
 def test_a_preassignment_whose_node_went_with_the_coordinator_counts_only_if_that_says_it_ran(was_sent):
     mesh = busy()
     mesh.submit("next", retries=2, **ON_B)
-    (planned,) = read(mesh.disks["c"]["operator", "next"]).records
+    (planned,) = read(mesh.disks["a"]["operator", "next"]).records
     mesh.fates |= {planned.number: Fate.ENDED} if was_sent else {}
     mesh.take_over("c")
     mesh.join("c"), mesh.join("a")
