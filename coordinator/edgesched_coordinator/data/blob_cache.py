@@ -63,6 +63,7 @@ class BlobCache:
         self._evictable: dict[str, _Blob] = {}  # those with no firm ref, the least recently used first
         self._held: dict[str, _Held] = {}
         self._pins: Counter[str] = Counter()
+        self._disowned: set[str] = set()  # pinned, and yet to arrive
         self._evictable_bytes = 0
         self._next_expiry = math.inf
 
@@ -88,7 +89,10 @@ class BlobCache:
             self._pins[digest] -= 1
             if self._pins[digest] <= 0:
                 del self._pins[digest]
-                if self.is_unwanted(digest):
+                if digest in self._disowned:
+                    self._disowned.remove(digest)
+                    self.disown(digest)
+                elif self.is_unwanted(digest):
                     self.remove(digest)
         self.trim(self._cache_bytes, now)
 
@@ -160,7 +164,9 @@ class BlobCache:
 
     def disown(self, digest: str) -> None:
         """If no ref holds the blob, it is not to stay as a cached copy."""
-        if (blob := self._blobs.get(digest)) and not blob.refs:
+        if (blob := self._blobs.get(digest)) is None and digest in self._pins:
+            self._disowned.add(digest)
+        elif blob and not blob.refs:
             if digest in self._pins:
                 blob.unwanted = True
                 self._on_unwanted(digest)

@@ -1,7 +1,7 @@
 """Tells nodes what waiting tasks will want: data to move early, and outputs that must not be evicted."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from edgesched._protocol.data import Holding
 from edgesched._protocol.wire import Needed, Prefetch
@@ -29,6 +29,7 @@ class PrefetchHints:
         self._changed = False
         self._urgent = False
         self._movers: set[TaskState] = set()  # waiting tasks with blobs or a file, and no hint yet
+        self._hinted: dict[TaskState, set[str]] = {}  # the nodes that were told to fetch a task's data
         self._moved = False  # whether the next in line may have changed
 
     def note_refs(self, task: TaskState) -> None:
@@ -65,7 +66,11 @@ class PrefetchHints:
         self._movers.discard(task)
         self._moved = True
 
+    def hinted(self, task: TaskState) -> Collection[str]:
+        return self._hinted.get(task, ())
+
     def ended(self, task: TaskState) -> None:
+        self._hinted.pop(task, None)
         self._movers.discard(task)
         if task in self._named:
             self._release(task)
@@ -128,4 +133,5 @@ class PrefetchHints:
             if node.name not in copies(variant.digest):
                 files.append(send_for(variant, node, cluster, now))
         if inputs or files:
+            self._hinted.setdefault(task, set()).add(node.name)
             self._emit(Send(node.name, Prefetch(device.id, task.account, inputs, tuple(files))))

@@ -142,12 +142,12 @@ class Replication:
         if self._catalog.copies(holding.digest):
             self._ask(holding, suits, self._up(), now)
 
-    def discard(self, holding: Holding) -> None:
+    def discard(self, holding: Holding, fetching: Iterable[str] = ()) -> None:
         """Has the nodes that are up drop it, with no tombstone, unless it has been put again."""
         if (known := self._catalog.holding(holding.ref)) and known.version > holding.version:
             return
         asked = self._asked.get(holding.ref, ())
-        for node in sorted(self._catalog.copies(holding.digest).union(asked)):
+        for node in sorted(self._catalog.copies(holding.digest).union(asked, fetching)):
             self._emit(Send(node, Discard(holding.ref, holding.digest, holding.version)))
             self._answered(holding.ref, node)
         self._catalog.drop_ref(holding.ref)

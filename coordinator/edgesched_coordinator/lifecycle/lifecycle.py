@@ -6,7 +6,7 @@ should start or stop, and has the dispatcher do it.
 
 import heapq
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import count
 
 from msgspec.structs import replace
@@ -225,7 +225,7 @@ class Lifecycle:
         self, task: TaskState, report: Report, now: float, row: Row | None = None, copies: int = 0
     ) -> None:
         """`row` is given where another coordinator ended it, with its `copies` if it is safe."""
-        spec = task.spec
+        spec, hinted = task.spec, self.hints.hinted(task)
         report, payload = (report, ()) if row else payloads.split(report)
         if report.state == "failed" and task.traits.batch and not row:
             report = checkpoints.with_hint(self.cluster, task, report)
@@ -236,21 +236,24 @@ class Lifecycle:
         if task.traits.forwarded and code not in _NEVER_ASKED:
             self.cluster.outcomes[spec.entry][outcome_of(code)] += 1
         self.ledger.confirm(task, now)
-        self.discard_inputs(task, spec)
+        self.discard_inputs(task, spec, hinted)
 
-    def discard_inputs(self, task: TaskState, spec: Task) -> None:
-        """Deletes the arrays that the SDK moved for this task alone, once its end is safe."""
+    def discard_inputs(self, task: TaskState, spec: Task, hinted: Collection[str] = ()) -> None:
+        """Deletes the arrays that the SDK moved for this task alone, once its end is safe.
+
+        The `hinted` nodes may still be fetching them.
+        """
         moved = []
         for arg in spec.args:
             held = self.cluster.catalog.holding(arg.ref) if arg.ref else None
             if held and held.purpose in ("input", "scratch") and task.service.reaches(held.account):
                 moved.append(held)
         if moved:
-            self.ledger.once_recorded(task, lambda copies: self.delete_data(moved))
+            self.ledger.once_recorded(task, lambda copies: self._delete_data(moved, hinted))
 
-    def delete_data(self, holdings: Iterable[Holding]) -> None:
+    def _delete_data(self, holdings: Iterable[Holding], hinted: Collection[str]) -> None:
         for holding in holdings:
-            self.copies.discard(holding)
+            self.copies.discard(holding, hinted)
 
     def withdraw(self, task: TaskState, failure: Failure, now: float) -> None:
         """Rejects a task that was never accepted, and leaves its id free."""

@@ -31,3 +31,12 @@ def test_a_tombstone_drops_the_versions_that_it_covers_and_no_later_one():
         cache = cache_with(replace(first, version=version))
         cache.hold(tombstone(first), 0.0)
         assert cache.use("one") == stays
+
+
+def test_a_blob_that_is_discarded_on_its_way_does_not_stay_in_the_cache():
+    cache = BlobCache(100, lambda change: None)
+    cache.pin(["one"])
+    cache.discard("data-1", "one")
+    cache.add("one", 10)
+    cache.unpin(["one"], 0.0)
+    assert not cache.use("one")
