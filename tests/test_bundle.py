@@ -167,12 +167,11 @@ def test_one_command_makes_a_box_with_no_network_a_node(bundle, tmp_path):
 
 
 def _commands_save_their_work_in_home(box):
-    box.output(
-        "mkdir -p /home/ann/project; edgesched service add lab --allow command,source --json > /run/login"
-    )
+    box.output("mkdir -p /home/ann/project /home/ann/lab")
+    box.output("edgesched service add lab --allow command,source --json > /run/login")
     train = 'cd /home/ann/project; edgesched run --cwd "$PWD" -- touch weights'
     assert "setfacl -R -m u:edgesched:rwX /home/ann/project" in box.run(train).stderr
-    box.output(f"chown edgesched /home/ann/project; {train}; test -e weights")
+    box.output(f"chown edgesched /home/ann/*; {train}; test -e weights")
     if "refuses services'" not in box.run("edgesched doctor").stdout:
         _a_service_is_confined(box)
 
@@ -184,6 +183,7 @@ def _a_service_is_confined(box):
     script = (
         f"cat {secrets} /var/cache/edgesched/x; touch /var/cache/edgesched/y; echo saved | tee ~/x result"
     )
-    assert box.output(f"{run} --cwd /home/ann/project -- sh -c '{script}'") == "saved\n"
-    box.output("rm /home/ann/project/result; test ! -e /var/cache/edgesched/y")
+    assert "the operator works in" in box.run(f"{run} --cwd /home/ann/project -- true").stderr
+    assert box.output(f"{run} --cwd /home/ann/lab -- sh -c '{script}'") == "saved\n"
+    box.output("rm /home/ann/lab/result; test ! -e /var/cache/edgesched/y")
     assert json.loads(box.output(f"{run} --json -", json.dumps(KERNEL)))["outputs"][0]["data"] == [2, 4]

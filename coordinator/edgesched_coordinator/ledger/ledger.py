@@ -158,7 +158,12 @@ class Ledger:
             self.lookups.compare(answer.clashes, lambda problem, now: None, now)
 
     def found(self, node: str, found: Found, now: float) -> None:
-        if not self.repair.found(node, found, now):
+        if self.repair.found(node, found, now):
+            # Memory may be behind these, if their node could not read them when it was asked.
+            ranks = (((row.service, row.id), row.rank) for row in found.rows)
+            behind = [key for key, rank in ranks if (self.recovery.rank(key) or rank) < rank]
+            self.lookups.compare(behind, lambda problem, now: None, now)
+        else:
             self.lookups.found(node, found, now)
         self.review(now)
 

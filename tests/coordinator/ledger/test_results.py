@@ -4,7 +4,7 @@ import pytest
 
 from edgesched._errors import TaskError
 from edgesched._protocol.records import OPERATOR_SERVICE, Service
-from edgesched._protocol.wire import Query
+from edgesched._protocol.wire import Found, Query
 from edgesched._spec import limits
 from edgesched._spec.task import Output
 from edgesched_coordinator import events
@@ -168,6 +168,20 @@ def test_nor_does_one_whose_task_ends_while_its_page_is_looked_up(monkeypatch):
         carry_out(query)
     mesh.wait(1)
     assert not mesh.running and mesh.table.live == 0
+
+
+def test_a_result_on_a_disk_that_could_not_be_read_ends_its_task_once_it_can(monkeypatch):
+    other, mesh = FakeMesh("a"), FakeMesh()
+    for side in (other, mesh):
+        side.submit("t", function="f")
+    other.finish("t")
+    mesh.disks["d"] = disk = other.disks["a"]
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "answer", lambda query, now: Found(query.number, "cannot read its ledger"))
+        mesh.join("d")
+    assert "t" not in mesh.reports
+    mesh.wait(6)
+    assert mesh.reports["t"].state == "succeeded"
 
 
 def test_listing_and_the_operator_s_search_reach_the_disks():
