@@ -120,6 +120,8 @@ class Repair:
             self.wake_at = self._rests_until
         elif holders and is_due:
             self._taking_part, self._on_course = holders | others, set(holders)
+            if self.complete.isdisjoint(self._taking_part):  # so an unreadable node may have more than these
+                self.unmerged |= self.sources() & self._unreadable.keys()
             self._round = self._run(sorted(holders), sorted(others))
             next(self._round)
 
