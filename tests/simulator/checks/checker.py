@@ -6,9 +6,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from edgesched._errors import Failure
 from edgesched._protocol.attempts import Fate
 from edgesched._protocol.wire import Assign, Commit, Finished, Host, Row
+from edgesched._spec.task import Report
 from edgesched_coordinator.ledger.payloads import has_payload
 from edgesched_coordinator.ledger.rows import Key, read
 from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S
@@ -84,6 +87,12 @@ class Checker:
     def is_read(self, key: Key) -> bool:
         """It may have been read before it was renamed."""
         return key in self.read or (key[0], key[1].partition(".")[0]) in self.read
+
+    def payloads_of(self, key: Key, report: Report) -> list[tuple[bytes, ...] | None]:
+        """Those that disks have had with this result, however it counted its runs."""
+        rows = [*self.versions.values(), *(row for disk in self.disks for row in disk.rows.values())]
+        own = (row for row in rows if row.payload and identity_of(row) == key)
+        return [row.payload for row in own if replace(read(row).report, attempts=report.attempts) == report]
 
     def disks_now(self) -> list[Disk]:
         """Without those that were destroyed, and the rows that damage took."""

@@ -170,11 +170,10 @@ class Observer:
     def _told(self, key: Key, report: Report, copies: int) -> None:
         checker, table = self._checker, self.inside.table
         result = table.cache.results.get(key) or (None if key in table.tasks else self._evicted.get(key))
-        if result and read(result.row).report.attempts != report.attempts:
-            earlier = reversed(self._recounted.get(key, ()))
-            result = next(
-                (one for one in earlier if read(one.row).report.attempts == report.attempts), result
-            )
+        if result and report.final:
+            recent = (result, *reversed(self._recounted.get(key, ())))
+            told = payloads.split(report)[0]
+            result = next((one for one in recent if one.copies and read(one.row).report == told), result)
         row = result.row if result else table.row(key, self._process.now)
         if key not in checker.durable and not key[1].startswith(TWIN):
             return
@@ -188,8 +187,8 @@ class Observer:
             if report.error and report.error.code == "unplaceable":
                 raise Violation("nothing lost", f"{key[1]} was accepted, and then found unplaceable")
             brief, payload = payloads.split(report)
-            stored = [disk.rows[key].payload for disk in checker.disks if key in disk.rows]
-            if read(row).report != brief or (payload and payload not in [row.payload, *stored]):
+            stored = checker.payloads_of(key, brief) if payload and payload != row.payload else [payload]
+            if read(row).report != brief or payload not in stored:
                 raise Violation("one result", f"{key[1]} was told a result that is not the one in the ledger")
             self._check_not_below(key, order)
             if (row.service, row.id) in table.cache.results:
