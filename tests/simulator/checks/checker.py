@@ -19,7 +19,7 @@ from edgesched_coordinator.lifecycle.outcomes import fate_of
 from edgesched_coordinator.tasks.attempts import TaskAttempts
 from tests.simulator.checks.checkpoints import CheckpointChecks
 from tests.simulator.checks.data import DataChecks
-from tests.simulator.node.disk import Disk, identity
+from tests.simulator.node.disk import Disk, identity, identity_of
 from tests.simulator.timeline import Timeline, Violation
 
 _STATES = (None, "failed", "cancelled", "succeeded")
