@@ -13,7 +13,7 @@ from edgesched._protocol.kernels import Kernel
 from edgesched._protocol.records import Drain, Holders, Learned, Member, OnlyCopies, Rules
 from edgesched._spec.models import Model
 from edgesched_coordinator import events
-from edgesched_coordinator.cluster.registry import Registry
+from edgesched_coordinator.cluster.registry import MANY_NODES, Registry
 from edgesched_coordinator.costs.persistence import CostRecords
 from edgesched_coordinator.data.deletion import Tombstones
 from edgesched_coordinator.data.log_ring import LogRing
@@ -125,7 +125,7 @@ class Scheduler(Queries):
             case events.NodeJoined(join, running):
                 self._deployments.is_stale = True
                 self._ledger.replication.joined(name := join.advert.profile.name)
-                self._from_node(name, lambda now: self._members.join(join, running, now), now, running)
+                self._from_node(name, lambda now: self._join(join, running, now), now, running)
                 self._advance(now)
             case events.NodeLeft(node):
                 self._deployments.is_stale = True
@@ -270,6 +270,11 @@ class Scheduler(Queries):
             step(now)
         else:
             self._deferred.append(step)
+
+    def _join(self, join: wire.Join, running: Sequence[wire.Running], now: float) -> None:
+        self._members.join(join, running, now)
+        if len(self._cluster.nodes) <= MANY_NODES:  # or a command could end before its log has anywhere to go
+            self._effects += self._log_ring.tick()
 
     def _from_node(
         self, node: str, step: Callable[[float], None], now: float, running: Sequence[wire.Running] = ()

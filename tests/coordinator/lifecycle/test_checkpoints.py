@@ -197,9 +197,9 @@ def test_logs_go_to_the_next_node_that_is_up():
     mesh = FakeMesh()
 
     def told():
-        mesh.messages.clear()
         mesh.wait(1)
-        return {node: one.after and one.before.node + one.after.node for node, one in mesh.told(Neighbours)}
+        news, mesh.messages = mesh.told(Neighbours), []
+        return {node: one.after and one.before.node + one.after.node for node, one in news}
 
     assert told() == {"a": "cb", "b": "ac", "c": "ba"}
     assert told() == {}
@@ -209,3 +209,7 @@ def test_logs_go_to_the_next_node_that_is_up():
     assert told() == {"a": "cc", "c": "aa"}
     mesh.leave("c")
     assert told() == {"a": None}
+
+
+def test_a_node_is_told_where_its_logs_go_as_it_joins():
+    assert dict(FakeMesh("ab").told(Neighbours))["b"].after.node == "a"
