@@ -24,8 +24,8 @@ from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.recovery import GATHER_S, RETURN_S
 from edgesched_coordinator.lifecycle import outcomes
 from edgesched_coordinator.lifecycle.adoption import Adoption
-from edgesched_coordinator.lifecycle.arrivals import Arrivals
 from edgesched_coordinator.lifecycle.checkpoints import Checkpoints
+from edgesched_coordinator.lifecycle.join_buffer import JoinBuffer
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S, Members
 from edgesched_coordinator.lifecycle.outcomes import attempt_ended
@@ -77,7 +77,7 @@ class Scheduler(Queries):
         self._life = life = Lifecycle(cluster, ledger, emit, first_number, now)
         self._adoption = Adoption(life)
         self._members = Members(life, self._adoption)
-        self._arrivals = Arrivals(ledger)
+        self._join_buffer = JoinBuffer(ledger)
         self._deployments = Deployments(cluster, emit, life.allocator, first_number, now)
         self._tombstones = Tombstones(cluster, life.copies, now)
         self._only_copies = OnlyCopyRecords(cluster, now)
@@ -184,7 +184,9 @@ class Scheduler(Queries):
 
     def _received(self, node: str, message: wire.Message, now: float) -> None:
         match message:
-            case wire.Finished() if self._deferred is None and not (message.exit or self._arrivals.waiting):
+            case wire.Finished() if self._deferred is None and not (
+                message.exit or self._join_buffer.waiting
+            ):
                 # By far the most common, so it takes the shortest way.
                 attempt_ended(self._life, self._cluster.nodes[node], message, now)
                 self._advance(now)
@@ -279,7 +281,7 @@ class Scheduler(Queries):
     def _from_node(
         self, node: str, step: Callable[[float], None], now: float, running: Sequence[wire.Running] = ()
     ) -> None:
-        self._once_open(lambda now: self._arrivals.take(node, step, running, now), now)
+        self._once_open(lambda now: self._join_buffer.take(node, step, running, now), now)
 
     def _restore(self, now: float) -> None:
         """Takes on the tasks that nodes have offered from their ledgers, and advances."""

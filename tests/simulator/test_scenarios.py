@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from edgesched._protocol.attempts import Voter
 from edgesched_coordinator.ledger import rows
-from edgesched_coordinator.lifecycle import checkpoints, dispatch, inquiries, votes
+from edgesched_coordinator.lifecycle import checkpoints, dispatch, reconciler, votes
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.node import gang, voter
 from edgesched_coordinator.node.ledger_holder import LedgerHolder
@@ -85,7 +85,7 @@ def test_without_its_fix_a_scenario_starts_its_task_again(name, plant, monkeypat
 
 def test_unless_an_adopted_attempt_brings_its_history_a_preemption_costs_a_try(monkeypatch):
     real = dispatch.assignments
-    monkeypatch.setattr(inquiries.Inquiries, "_for_holders", lambda *_: None)  # they would bring it later
+    monkeypatch.setattr(reconciler.Reconciler, "_for_holders", lambda *_: None)  # they would bring it later
     monkeypatch.setattr(
         dispatch, "assignments", lambda *args: [replace(one, claim=None) for one in real(*args)]
     )
@@ -98,7 +98,7 @@ def test_unless_the_voters_are_asked_an_attempt_that_had_no_votes_is_lost(monkey
 
 
 def test_unless_it_waits_for_the_holders_a_lone_node_calls_a_task_that_succeeded_lost(monkeypatch):
-    monkeypatch.setattr(inquiries.Inquiries, "_for_holders", lambda *_: None)
+    monkeypatch.setattr(reconciler.Reconciler, "_for_holders", lambda *_: None)
     assert "c: failed" in transcript(play(SCENARIOS["lone_node_waits_before_it_says_lost"]))
 
 

@@ -25,7 +25,7 @@ from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.lookups import Lookups
 from edgesched_coordinator.ledger.repair import Repair
 from edgesched_coordinator.ledger.table import Table
-from edgesched_coordinator.lifecycle import checkpoints, dispatch, inquiries, votes
+from edgesched_coordinator.lifecycle import checkpoints, dispatch, reconciler, votes
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.outputs import UncopiedOutputs
 from edgesched_coordinator.node import gang
@@ -187,7 +187,7 @@ def start_without_a_vote(patch):
 
 
 def never_ask_a_node_about_an_attempt(patch):
-    patch.setattr(inquiries.Inquiries, "_can_answer", lambda *_: False)
+    patch.setattr(reconciler.Reconciler, "_can_answer", lambda *_: False)
 
 
 def count_only_the_winning_sides_runs(patch):

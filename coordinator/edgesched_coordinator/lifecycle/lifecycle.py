@@ -28,9 +28,9 @@ from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import to_row
 from edgesched_coordinator.lifecycle import checkpoints, inputs
 from edgesched_coordinator.lifecycle.dispatch import Dispatcher
-from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S as LOST_AFTER_S
-from edgesched_coordinator.lifecycle.inquiries import Inquiries, Wait
 from edgesched_coordinator.lifecycle.outputs import UncopiedOutputs
+from edgesched_coordinator.lifecycle.reconciler import LOST_AFTER_S as LOST_AFTER_S
+from edgesched_coordinator.lifecycle.reconciler import Reconciler, Wait
 from edgesched_coordinator.lifecycle.votes import Poll, Votes
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.placement.critical_path import STEPS_A_TICK, STEPS_AN_EVENT, CriticalPaths
@@ -59,7 +59,7 @@ class Lifecycle:
         self.allocator = Allocator(cluster, priorities, self.placement)
         self.hints = PrefetchHints(cluster, self.placement, emit)
         self.votes = votes = Votes(cluster, ledger, emit)
-        self.inquiries = Inquiries(cluster, ledger, votes, emit, self.review_again)
+        self.reconciler = Reconciler(cluster, ledger, votes, emit, self.review_again)
         self.copies = Replication(cluster, emit, now)
         self.outputs = UncopiedOutputs(cluster, self.copies)
         self.dispatcher = Dispatcher(
@@ -213,7 +213,7 @@ class Lifecycle:
         self.miss(task, now)
         if not (current and current.sent):
             self.requeue(task, now)
-        self.inquiries.ask_about(task)
+        self.reconciler.ask_about(task)
         if task.ledger.durable:
             self._replication.spread(task.key)
 
@@ -307,7 +307,7 @@ class Lifecycle:
     def _unblock(self, task: TaskState, now: float) -> None:
         task.attempts.waits_for = None
         if task.attempts.records or task.attempts.voters:
-            if isinstance(verdict := self.inquiries.review(task, now), Wait):
+            if isinstance(verdict := self.reconciler.review(task, now), Wait):
                 task.attempts.waits_for = verdict.reason
                 return self.pause(task, verdict.until)
             if verdict:

@@ -44,7 +44,7 @@ class Members:
             if one.finished:
                 attempt_ended(self._life, node, one.finished, now)
         self._life.allocator.adopted(node, now)
-        self._life.inquiries.node_changed(node.name)
+        self._life.reconciler.node_changed(node.name)
         self._life.resume_waiting(node.name, now)
 
     def leave(self, name: str, now: float) -> None:
@@ -89,7 +89,7 @@ class Members:
         change = self._change(node, self._cluster.nodes[name]) if profile else None
         self._life.placement.nodes_changed(only=change)
         if profile is None:
-            self._life.inquiries.node_changed(name)
+            self._life.reconciler.node_changed(name)
             self._review_waiting(name, now)
             self._life.advance(now)
             for task in [*self._life.placement.stranded, *self._life.allocator.jobs]:
@@ -103,7 +103,7 @@ class Members:
             case wire.Voted():
                 self._life.votes.voted(name, message, now)
             case wire.Fenced():
-                if answer := self._life.inquiries.answered(name, message):
+                if answer := self._life.reconciler.answered(name, message):
                     learn_fate(self._life, *answer, now)
             case wire.StoreChanged():
                 self._cluster.catalog.update(name, message, now)

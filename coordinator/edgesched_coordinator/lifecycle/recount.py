@@ -39,7 +39,7 @@ def count_rival(life: Lifecycle, row: Row, now: float) -> None:
     over = {one.number: one for one in sorted(records, key=lambda one: one.fate) if one.fate > Fate.SENT}
     for record in records:
         if record.number not in over:
-            life.inquiries.ask(task, record)
+            life.reconciler.ask(task, record)
     recount(life.ledger, key, theirs.fingerprint, list(over.values()), now)
 
 

@@ -8,7 +8,7 @@ A task's voters are the nodes that hold the ledger when it is accepted. They are
 
 Any two quorums share a voter. So of any two attempts that were sent, one was over before the other was
 granted. Nothing else is needed for safety: a coordinator may be stale, or one of several. How it learns that
-an attempt is over is in `inquiries.py`.
+an attempt is over is in `reconciler.py`.
 """
 
 from collections.abc import Callable, Collection, Iterable

@@ -14,8 +14,8 @@ from edgesched._protocol.wire import Assign, Commit, Finished, Host, Row
 from edgesched._spec.task import Report
 from edgesched_coordinator.ledger.payloads import has_payload
 from edgesched_coordinator.ledger.rows import Key, read
-from edgesched_coordinator.lifecycle.inquiries import LOST_AFTER_S
 from edgesched_coordinator.lifecycle.outcomes import fate_of
+from edgesched_coordinator.lifecycle.reconciler import LOST_AFTER_S
 from edgesched_coordinator.tasks.attempts import TaskAttempts
 from tests.simulator.checks.checkpoints import CheckpointChecks
 from tests.simulator.checks.data import DataChecks

@@ -31,7 +31,7 @@ class Wait(Struct, frozen=True):
     reason: str
 
 
-class Inquiries:
+class Reconciler:
     def __init__(
         self,
         cluster: ClusterState,

@@ -11,7 +11,7 @@ from edgesched_coordinator.ledger.ledger import Ledger
 Step = Callable[[float], None]
 
 
-class Arrivals:
+class JoinBuffer:
     def __init__(self, ledger: Ledger) -> None:
         self.waiting: dict[str, deque[tuple[Step, Sequence[Running]]]] = {}  # by node
         self._ledger = ledger
