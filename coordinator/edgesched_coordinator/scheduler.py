@@ -31,9 +31,9 @@ from edgesched_coordinator.lifecycle.membership import RETURN_WAIT_S, Members
 from edgesched_coordinator.lifecycle.outcomes import attempt_ended
 from edgesched_coordinator.requests import waits
 from edgesched_coordinator.requests.data import DataRequests
-from edgesched_coordinator.requests.finding import Finding
 from edgesched_coordinator.requests.pending import PendingRequests
 from edgesched_coordinator.requests.staging import Staging
+from edgesched_coordinator.requests.task_lookups import TaskLookups
 from edgesched_coordinator.requests.tasks import TaskRequests
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.links import Links
@@ -86,7 +86,7 @@ class Scheduler(Queries):
         self._tasks = TaskRequests(life, self._adoption, self._effects, self._advance, self._write)
         self._checkpoints, self._log_ring = Checkpoints(cluster, ledger, life.copies), LogRing(cluster)
         self._pending = PendingRequests(emit)
-        self._finding = Finding(life, self._tasks.submissions, self._pending)
+        self._task_lookups = TaskLookups(life, self._tasks.submissions, self._pending)
         # Until the scheduler is open, what members say waits here: only the ledger can tell what it means.
         self._deferred: list[Callable[[float], None]] | None = []
         super().__init__(Sources(cluster, ledger.table, life, ledger, self._deployments, now))
@@ -162,9 +162,9 @@ class Scheduler(Queries):
             case events.AwaitCopies(service, ref, version):
                 start(request, self._data.copies(service, ref, version, now))
             case events.FindTask():
-                start(request, self._finding.task(request, now))
+                start(request, self._task_lookups.task(request, now))
             case events.FindLatest():
-                start(request, self._finding.latest(request, now))
+                start(request, self._task_lookups.latest(request, now))
             case events.AwaitNodes():
                 start(request, waits.for_nodes(cluster, now))
             case events.AwaitMembers():
@@ -196,7 +196,7 @@ class Scheduler(Queries):
                     self._tasks.withdraw_if_stuck(now)
                 (self._advance if message.problem else self._write)(now)  # a commit frees no device
             case wire.Offer():
-                self._ledger.offered(node, message, now)
+                self._ledger.offers.offered(node, message, now)
                 self._restore(now)
             case wire.Found():
                 self._ledger.found(node, message, now)
@@ -244,7 +244,7 @@ class Scheduler(Queries):
     def _tick(self, wall_s: float, now: float) -> None:
         cluster, window_s = self._cluster, self._life.allocator.policy.window_s
         self._ledger.tick(now)
-        self._finding.tick()
+        self._task_lookups.tick()
         self._owed.tick(self._life.allocator.owed, window_s, now, wall_s)
         self._ledger.write_usage(window_s, now)
         if self._deferred is None:

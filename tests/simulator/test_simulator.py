@@ -21,8 +21,9 @@ from edgesched_coordinator.deployments import controller, group
 from edgesched_coordinator.deployments.replica_planner import ReplicaPlanner
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger import recovery, replication
-from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.lookups import Lookups
+from edgesched_coordinator.ledger.merging import Merging
+from edgesched_coordinator.ledger.renaming import Renaming
 from edgesched_coordinator.ledger.repair import Repair
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle import checkpoints, dispatch, reconciler, votes
@@ -140,7 +141,7 @@ def release_before_the_holders_catch_up(patch):
             self._emit(Send(name, Release()))
         return []
 
-    patch.setattr(replication.Replication, "release", release)
+    patch.setattr(replication.LedgerReplication, "release", release)
 
 
 def release_before_results_are_copied(patch):
@@ -156,17 +157,17 @@ def ask_one_holder_before_repair_has_settled(patch):
 
 
 def drop_unread_results_to_make_room(patch):
-    real = replication.Replication.write
+    real = replication.LedgerReplication.write
 
     def write(self, key, *more):
         real(self, key, *more)
         self.mark_read(key)
 
-    patch.setattr(replication.Replication, "write", write)
+    patch.setattr(replication.LedgerReplication, "write", write)
 
 
 def drop_one_of_two_tasks_with_one_id(patch):
-    patch.setattr(Ledger, "_move", lambda *_: None)
+    patch.setattr(Renaming, "move", lambda *_: None)
 
 
 def send_a_task_without_the_outputs_that_it_names(patch):
@@ -191,7 +192,7 @@ def never_ask_a_node_about_an_attempt(patch):
 
 
 def count_only_the_winning_sides_runs(patch):
-    patch.setattr(Ledger, "replace_result", lambda *_: None)
+    patch.setattr(Merging, "replace_result", lambda *_: None)
 
 
 def take_every_attempt_in_doubt_for_a_run(patch):

@@ -1,38 +1,27 @@
 """The ledger: its rows, of tasks and of usage, which nodes hold them, and what waits for them."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import chain, count
 
 from edgesched._protocol.records import ETCD, Holders
-from edgesched._protocol.wire import (
-    ANY_SERVICE,
-    Committed,
-    Found,
-    Latest,
-    More,
-    Offer,
-    Query,
-    Question,
-    Row,
-)
+from edgesched._protocol.wire import Committed, Found, Query, Question, Row
 from edgesched._spec import limits
 from edgesched._spec.task import Report
 from edgesched_coordinator.cluster.registry import Registry
 from edgesched_coordinator.effects import Announce, Emit, Publish, Send
-from edgesched_coordinator.ledger.clashes import other_key, renamed
 from edgesched_coordinator.ledger.lookups import Lookups
+from edgesched_coordinator.ledger.merging import Merging
+from edgesched_coordinator.ledger.offers import Offers
 from edgesched_coordinator.ledger.recovery import Recovery, RecoveryWait
 from edgesched_coordinator.ledger.repair import Repair
-from edgesched_coordinator.ledger.replication import OnSafe, Replication
+from edgesched_coordinator.ledger.replication import LedgerReplication, OnSafe
 from edgesched_coordinator.ledger.results import Results
-from edgesched_coordinator.ledger.rows import Key, is_final, read
+from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.tasks.state import TaskState, waiting_reason
 from edgesched_coordinator.usage.records import USAGE_SERVICE
 from edgesched_coordinator.usage.store import UsageStore
 
-_RENAMED_SHOWN = 8
 _SECOND_NODE_WAIT_S = 0.5  # before a coordinator that knows of other nodes settles for one copy
 
 
@@ -52,22 +41,29 @@ class Ledger:
         self.recovery = Recovery(self.table)
         has_peers = any(profile.name != name for profile in registry.profiles())
         alone_from = now + _SECOND_NODE_WAIT_S if has_peers and not etcd_copies else 0.0
-        self.replication = Replication(self._row, self._keys, emit, alone_from, etcd_copies)
+        self.replication = LedgerReplication(self._row, self._keys, emit, alone_from, etcd_copies)
         self.repair = Repair(self.replication, self._ask)
         self.lookups = Lookups(name, self.repair, self.table.cache, self._ask, self._knows, self._take)
         self.results = Results(self.table, self.replication, self.repair, self.lookups, emit)
-        # Takes in another coordinator's row, and says whether it was news. `Adoption` puts its own here.
-        self.merge_task: Callable[[Row, float, int], bool] = self.recovery.merge
-        # Is given each row that has lost to a result. `Adoption` sets it too.
-        self.on_rival: Callable[[Row, float], None] = lambda row, now: None
-        self.renamed: dict[Key, Key] = {}  # the new keys of tasks whose id another had too, and the old
-        self._moved: set[tuple[Key, bytes]] = set()  # the old keys and ranks of those tasks' results
-        self._contested: set[Key] = set()  # old keys whose other task has yet to end
+        self.merging = Merging(
+            self.table, self.recovery, self.replication, self.repair, self.lookups, self.results
+        )
+        self.renaming = self.merging.renaming
+        self.wait = RecoveryWait(ETCD if etcd_copies else name, registry.holders(), restarted, now)
+        self.offers = Offers(
+            self.table,
+            self.usage,
+            self.recovery,
+            self.wait,
+            self.replication,
+            self.repair,
+            self.lookups,
+            self.merging,
+            emit,
+        )
         self._emit = emit
         self._query_numbers = count(1)
-        self._offers: dict[str, Offer] = {}  # each node's page that waits for a lookup
         self._recorded_holders = registry.holders()
-        self.wait = RecoveryWait(ETCD if etcd_copies else name, registry.holders(), restarted, now)
 
     @property
     def wake_at(self) -> float:
@@ -102,23 +98,11 @@ class Ledger:
         """Whether a task that is unknown now may yet be offered."""
         return bool(self.replication.offering or self.wait.missing(now))
 
-    def replace_result(self, row: Row, now: float) -> None:
-        """By a whole one that outranks it."""
-        self._merge(row, set(), now)
-
-    def rename(self, key: Key, fingerprint: bytes) -> Key:
-        """The key for a task whose id another task has."""
-        self.renamed[new := other_key(key, fingerprint)] = key
-        return new
-
     def warnings(self) -> Iterator[str]:
         for service in sorted({name for holder in self.replication.holders.values() for name in holder.full}):
             if nodes := " and ".join(self.replication.lacking_room(service)):
                 yield f"{service} is refused new tasks: its unread results have used up their room on {nodes}"
-        for (_, new_id), (service, old_id) in list(self.renamed.items())[-_RENAMED_SHOWN:]:
-            yield f"two tasks of {service} were given the id {old_id} across a split; one is now {new_id}"
-        if (more := len(self.renamed) - _RENAMED_SHOWN) > 0:
-            yield f"{more:,} more tasks were renamed so; `edgesched tasks` lists them"
+        yield from self.renaming.warnings()
 
     def send(self, now: float, may_gather: Callable[[float], bool] = lambda now: False) -> None:
         """Call after each event."""
@@ -140,7 +124,7 @@ class Ledger:
 
     def left(self, node: str, now: float) -> None:
         had_more = node in self.repair.sources() and self.repair.is_needed
-        self._offers.pop(node, None)
+        self.offers.forget(node)
         self.repair.left(node)
         self.lookups.forget(node)
         self.replication.left(node)
@@ -167,23 +151,9 @@ class Ledger:
             self.lookups.found(node, found, now)
         self.review(now)
 
-    def offered(self, node: str, offer: Offer, now: float) -> None:
-        """A page is taken in only once it is known which of its tasks have ended."""
-        self.repair.offered(node, has_results=offer.has_results)
-        if offer.has_results:
-            self.replication.has_results(node)
-        self._offers[node] = offer
-        keys = [(row.service, row.id) for row in offer.rows if row.service != USAGE_SERVICE]
-        asked = [key for key in keys if not (key in self.recovery.offered or self.table.unfinished_task(key))]
-        self.lookups.compare(keys, partial(self._merge_offer, node, offer), now, only=asked)
-
     def tick(self, now: float) -> None:
         self.results.tick(now)
-        for key in sorted(self._contested):
-            result = self.table.cache.results.get(key)
-            if result.copies if result else not self._knows(key):
-                self._contested.remove(key)
-                self.lookups.compare([key], lambda problem, now: None, now)
+        self.renaming.tick(now)
 
     def write_usage(self, window_s: float, now: float) -> None:
         for record_id in self.usage.due(window_s, now):
@@ -202,111 +172,8 @@ class Ledger:
             self._recorded_holders = holders
             self._emit(Publish(Holders(holders)))
 
-    def _merge_offer(self, node: str, offer: Offer, problem: str | None, now: float) -> None:
-        if self._offers.get(node) is not offer:
-            return None
-        for row in offer.rows:
-            key = (row.service, row.id)
-            if row.service == USAGE_SERVICE:
-                news, rank = self.usage.merge(row, now, offered=True), self.usage.rank(row.id)
-            else:
-                news, rank = self._merge(row, set(), now), self.recovery.rank(key)
-            # A result that is offered was stored in format 1, and must be stored anew.
-            is_current = rank == row.rank and key not in self.table.cache.results
-            self.replication.offered(node, key, news=news, current=is_current)
-        if not offer.last:
-            return self._emit(Send(node, More()))
-        # The node is not written to before its renamed tasks are taken in: they would be overwritten.
-        keys = [key for key in self.renamed if key in self.table.cache.pins]
-        if offer.has_results:
-            keys = list(dict.fromkeys(chain(self.recovery.keys(), self.table.cache.pins)))
-        self.lookups.compare(keys, partial(self._end_offer, node, offer), now)
-        return None
-
-    def _end_offer(self, node: str, offer: Offer, problem: str | None, now: float) -> None:
-        """Whatever is in memory has been compared with the node's results."""
-        if self._offers.get(node) is offer:
-            del self._offers[node]
-            self.replication.offering.discard(node)
-            self.wait.offered(node)
-            self.repair.review(now)
-            if offer.has_results:
-                failures = Latest(ANY_SERVICE, limits.CACHED_FAILURES, True)
-                self.lookups.latest(failures, lambda problem, now: None, now)
-
     def _take(self, results: list[tuple[Row, set[str]]], now: float) -> bool:
-        """See `lookups.Take`."""
-        if self.replication.etcd_copies:
-            results = [(row, nodes & {ETCD}) for row, nodes in results]
-        results = [(row, nodes) for row, nodes in results if row.age_s <= limits.RETENTION_S]
-        # The greatest first. Of equals, one that still has its payload, and will have it longest.
-        results.sort(key=lambda one: (one[0].rank, one[0].payload != (), -one[0].age_s), reverse=True)
-        if results:
-            self._make_way(results[0][0], now)
-        seen = set()
-        for row, _ in results:
-            key = (row.service, row.id)
-            if row.rank in seen or ((key, row.rank) in self._moved and self._clashes(row, now)):
-                continue
-            seen.add(row.rank)
-            nodes = set().union(*(others for same, others in results if same.rank == row.rank))
-            known = self.table.cache.results.get(key)
-            is_settled = known and (
-                known.row.rank > row.rank or (known.is_unsaved and known.row.rank == row.rank)
-            )
-            is_short = len(nodes) < self.replication.needed and not is_settled
-            if row.payload is None and (is_short or self._clashes(row, now)):
-                return False
-            if not self._merge(row, nodes, now) and not is_settled:
-                self.results.seen(row, nodes, is_short=is_short)
-        return True
-
-    def _make_way(self, greatest: Row, now: float) -> None:
-        """Of two tasks with one id that have both ended, the greater keeps it, whichever was met first."""
-        known = self.table.cache.results.get(key := (greatest.service, greatest.id))
-        if known and known.copies and known.row.rank < greatest.rank and self._clashes(greatest, now):
-            self.results.give_up(key)
-            self.table.forget_ended(key)
-            self.table.cache.drop(key)
-
-    def _merge(self, row: Row, held_by: set[str], now: float) -> bool:
-        """Returns whether the row was news. A result that too few disks have is written."""
-        key = (row.service, row.id)
-        if self._clashes(row, now):
-            self._move(row, now)
-            return False
-        is_safe, was_known = len(held_by) >= self.replication.needed, self._knows(key)
-        result = self.table.cache.results.get(key)
-        ours = result.row if result else self.recovery.row(key, now) if is_final(row) else None
-        if is_news := self.merge_task(row, now, is_safe * (self.replication.etcd_copies or len(held_by))):
-            if result and result.durable:
-                self.results.give_up(key)
-                self.repair.review(now)
-            if was_known:
-                self.replication.changed(key)
-            self.results.save(key, held_by)
-        if ours and ours.rank != row.rank:
-            self.on_rival(ours if is_news else row, now)
-        return is_news
-
-    def _clashes(self, row: Row, now: float) -> bool:
-        key = (row.service, row.id)
-        if self.recovery.rank(key) in (None, row.rank):
-            return False
-        return self.recovery.fingerprint(key, now) != read(row).fingerprint
-
-    def _move(self, row: Row, now: float) -> None:
-        new = self.rename(old := (row.service, row.id), read(row).fingerprint)
-        if row.number:
-            self._moved.add((old, row.rank))
-            if not ((known := self.table.cache.results.get(old)) and known.copies):
-                self._contested.add(old)
-
-        def merge(problem: str | None, now: float) -> None:
-            if self._merge(renamed(row), set(), now):
-                self.replication.write(new, lambda copies: None)  # ahead of whatever replaces the old row
-
-        self.lookups.find([new], merge, now)
+        return self.merging.take(results, now)
 
     def _is_behind(self) -> bool:
         """Whether results should wait to come into memory, as so many there are yet to be written."""

@@ -11,14 +11,14 @@ from operator import or_
 
 from edgesched._protocol.wire import SEGMENT_BITS, ByNumber, Found, Held, Question, Survey
 from edgesched._spec import limits
-from edgesched_coordinator.ledger.replication import RETRY_S, Replication
+from edgesched_coordinator.ledger.replication import RETRY_S, LedgerReplication
 
 Ask = Callable[[str, Question], int]  # sends a node a query, and returns its number
 _UNREADABLE_S = 5.0
 
 
 class Repair:
-    def __init__(self, replication: Replication, ask: Ask) -> None:
+    def __init__(self, replication: LedgerReplication, ask: Ask) -> None:
         self.is_needed = False  # whether any disk may have a result that the coordinator's memory has not
         self.complete: set[str] = set()  # holders that have every result, but for those of the `unmerged`
         self.unmerged: set[str] = set()  # members that came with results, which the holders may lack

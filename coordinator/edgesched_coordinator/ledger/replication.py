@@ -65,7 +65,7 @@ class _Holder:
         return not (keys.keys().isdisjoint(in_flight) and keys.keys().isdisjoint(self.urgent.keys()))
 
 
-class Replication:
+class LedgerReplication:
     def __init__(
         self,
         row_of: Callable[[Key, float], Row | None],

@@ -15,7 +15,7 @@ from edgesched_coordinator.effects import Announce, Emit
 from edgesched_coordinator.ledger import payloads
 from edgesched_coordinator.ledger.lookups import Lookups
 from edgesched_coordinator.ledger.repair import Repair
-from edgesched_coordinator.ledger.replication import OnSafe, Replication
+from edgesched_coordinator.ledger.replication import LedgerReplication, OnSafe
 from edgesched_coordinator.ledger.result_cache import Result
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.ledger.table import Table
@@ -26,7 +26,7 @@ _REVIEW_S = 3600.0  # of the results that waiting tasks name
 
 class Results:
     def __init__(
-        self, table: Table, replication: Replication, repair: Repair, lookups: Lookups, emit: Emit
+        self, table: Table, replication: LedgerReplication, repair: Repair, lookups: Lookups, emit: Emit
     ) -> None:
         self._table, self._cache = table, table.cache
         self._replication, self._repair, self._lookups = replication, repair, lookups

@@ -33,7 +33,8 @@ class Adoption:
         self._table, self._recovery = life.ledger.table, life.ledger.recovery
         self._unlinked: dict[TaskState, list[Key]] = {}  # restored tasks, and those that they need
         self._lesser: dict[Key, list[Row]] = {}  # other rows of the tasks that are yet to be restored
-        life.ledger.merge_task, life.ledger.on_rival = self.merge, partial(count_rival, life)
+        merging = life.ledger.merging
+        merging.merge_task, merging.on_rival = self.merge, partial(count_rival, life)
 
     def merge(self, row: Row, now: float, copies: int = 0) -> bool:
         """Takes in an offered row. Returns whether it was news."""
@@ -98,7 +99,7 @@ class Adoption:
         assign = running.assign
         key, started_at = (assign.service, assign.task.id), now - running.elapsed_ms / 1000
         if self._recovery.fingerprint(key, now) not in (None, assign.fingerprint):
-            key = self._life.ledger.rename(key, assign.fingerprint)
+            key = self._life.ledger.renaming.rename(key, assign.fingerprint)
             assign = replace(assign, task=replace(assign.task, id=key[1]))
         self.claim(key, now)
         task = self._table.get(key, now)

@@ -52,7 +52,7 @@ def recount(
     def loaded(problem: str | None, now: float) -> None:
         is_whole = key in results and results[key].durable and results[key].row.payload is not None
         if is_whole and (row := _recounted(results[key].row_at(now), fingerprint, records)):
-            ledger.replace_result(row, now)
+            ledger.merging.replace_result(row, now)
 
     may_undo = any(one.fate == Fate.UNSTARTED for one in records)  # a recount that still waits for its load
     if may_undo or key not in results or _recounted(results[key].row, fingerprint, records):

@@ -3,7 +3,7 @@
 from edgesched._protocol.records import ETCD
 from edgesched._protocol.wire import Commit, Committed, Offer, Release, Row
 from edgesched_coordinator.effects import Send
-from edgesched_coordinator.ledger.replication import Replication
+from edgesched_coordinator.ledger.replication import LedgerReplication
 from tests.support.scheduler import FakeMesh
 
 ROW = Row("camera", "one", b"1", 0.0, b"body")
@@ -12,7 +12,7 @@ KEY = ("camera", "one")
 
 def test_a_node_keeps_its_rows_until_etcd_has_them_and_never_stands_in_for_it():
     sent, safe = [], []
-    replication = Replication(lambda key, now: ROW, list, sent.append, etcd_copies=3)
+    replication = LedgerReplication(lambda key, now: ROW, list, sent.append, etcd_copies=3)
     for name in "ab":
         replication.joined(name)
     replication.offered("a", KEY, news=True, current=True)

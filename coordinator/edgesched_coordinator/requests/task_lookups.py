@@ -19,7 +19,7 @@ from edgesched_coordinator.requests.submissions import Submissions
 _HELD_TICKS = 4  # not a time: a process that stalls must still get to use what was found
 
 
-class Finding:
+class TaskLookups:
     def __init__(self, life: Lifecycle, submissions: Submissions, pending: PendingRequests) -> None:
         self._cluster, self._ledger = life.cluster, life.ledger
         self._table, self._lookups = life.ledger.table, life.ledger.lookups
