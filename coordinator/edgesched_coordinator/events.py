@@ -97,6 +97,7 @@ class Submitted(Struct, frozen=True):
     fingerprint: bytes
     repeated: bool = False  # the id was known
     known: Report | None = None  # as `Watch` answers
+    prerequisites: dict[str, bytes] = {}  # for the client to give if it sends the task again
 
 
 class Submit(Request[Submitted], frozen=True):
@@ -107,6 +108,7 @@ class Submit(Request[Submitted], frozen=True):
     client_node: str | None = None
     is_fresh: bool = False  # its id is random and was never sent before, so no disk need be asked
     resumes: Key | None = None  # the failed command whose checkpoints it begins with
+    prerequisites: dict[str, bytes] = {}  # from `Submitted`, if it is sent again
 
     @property
     def key(self) -> Key:

@@ -24,6 +24,7 @@ from edgesched._protocol.wire import (
     Repeated,
     Reply,
     Request,
+    Resolved,
     Routes,
     Submit,
     Watch,
@@ -244,6 +245,9 @@ class Connection:
             if (waiting := self._unanswered.get(message.number)) and isinstance(waiting.message, Submit):
                 waiting.is_repeated = True
                 self.on_repeated(waiting.message.id)
+        elif isinstance(message, Resolved):
+            if (waiting := self._unanswered.get(message.number)) and isinstance(waiting.message, Submit):
+                waiting.message = replace(waiting.message, prerequisites=message.prerequisites)
         elif isinstance(message, Accepted):
             if (waiting := self._unanswered.get(message.number)) and isinstance(waiting.message, Submit):
                 waiting.message = Watch(message.number, waiting.message.id, message.fingerprint)

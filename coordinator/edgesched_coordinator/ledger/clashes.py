@@ -7,11 +7,13 @@ from edgesched._protocol.wire import Row
 from edgesched_coordinator.ledger.rows import Key, read
 
 _STEM_CHARACTERS = 115  # with the suffix, the longest id
+NAMING_BYTES = 6  # of a fingerprint: enough to tell two tasks of one id apart
+TAKEN = "whose id now names another task, as after a split, and which no node that is up has"
 
 
 def other_key(key: Key, fingerprint: bytes) -> Key:
     """Every coordinator gives the task the same new id."""
-    return key[0], f"{key[1][:_STEM_CHARACTERS]}.{fingerprint.hex()[:12]}"
+    return key[0], f"{key[1][:_STEM_CHARACTERS]}.{fingerprint[:NAMING_BYTES].hex()}"
 
 
 def former_id(task_id: str) -> str:

@@ -25,7 +25,7 @@ class Merging:
         lookups: Lookups,
         results: Results,
     ) -> None:
-        self.renaming = Renaming(table.cache, recovery, replication, lookups, self.merge)
+        self.renaming = Renaming(table.cache, recovery, replication, lookups, results, self.merge)
         # Takes in another coordinator's row, and says whether it was news. `Adoption` puts its own here.
         self.merge_task: Callable[[Row, float, int], bool] = recovery.merge
         # Is given each row that has lost to a result. `Adoption` sets it too.

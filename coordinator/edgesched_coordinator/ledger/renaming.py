@@ -8,6 +8,7 @@ from edgesched_coordinator.ledger.lookups import Lookups
 from edgesched_coordinator.ledger.recovery import Recovery
 from edgesched_coordinator.ledger.replication import LedgerReplication
 from edgesched_coordinator.ledger.result_cache import ResultCache
+from edgesched_coordinator.ledger.results import Results
 from edgesched_coordinator.ledger.rows import Key, read
 
 _SHOWN = 8
@@ -20,11 +21,13 @@ class Renaming:
         recovery: Recovery,
         replication: LedgerReplication,
         lookups: Lookups,
+        results: Results,
         merge: Callable[[Row, float], bool],
     ) -> None:
         self.renamed: dict[Key, Key] = {}  # the new keys of tasks whose id another had too, and the old
+        self.arriving: set[Key] = set()  # the new keys of rows that wait for a lookup
         self._cache, self._recovery, self._replication = cache, recovery, replication
-        self._lookups, self._merge = lookups, merge
+        self._lookups, self._results, self._merge = lookups, results, merge
         self._moved: set[tuple[Key, bytes]] = set()  # the old keys and ranks of those tasks' results
         self._contested: set[Key] = set()  # old keys whose other task has yet to end
 
@@ -33,6 +36,13 @@ class Renaming:
         if self._recovery.rank(key) in (None, row.rank):
             return False
         return self._recovery.fingerprint(key, now) != read(row).fingerprint
+
+    def present_key(self, key: Key, fingerprint: bytes, now: float) -> Key:
+        """Of the task that was accepted under this key, as far as memory tells. Any begins with b""."""
+        if not fingerprint or (self._recovery.fingerprint(key, now) or b"").startswith(fingerprint):
+            return key
+        new = other_key(key, fingerprint)
+        return new if self._lookups.knows(key) or self._lookups.knows(new) else key
 
     def was_moved(self, row: Row, now: float) -> bool:
         return ((row.service, row.id), row.rank) in self._moved and self.clashes(row, now)
@@ -43,16 +53,19 @@ class Renaming:
         return new
 
     def move(self, row: Row, now: float) -> None:
-        new = self.rename(old := (row.service, row.id), read(row).fingerprint)
+        new = self.rename(old := (row.service, row.id), fingerprint := read(row).fingerprint)
         if row.number:
             self._moved.add((old, row.rank))
             if not ((known := self._cache.results.get(old)) and known.copies):
                 self._contested.add(old)
 
         def merge(problem: str | None, now: float) -> None:
+            self.arriving.discard(new)
             if self._merge(renamed(row), now):
                 self._replication.write(new, lambda copies: None)  # ahead of whatever replaces the old row
+            self._results.follow(old, fingerprint, now)
 
+        self.arriving.add(new)
         self._lookups.find([new], merge, now)
 
     def tick(self, now: float) -> None:

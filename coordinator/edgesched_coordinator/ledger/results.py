@@ -13,6 +13,7 @@ from edgesched._spec.task import Report
 from edgesched._text import quoted
 from edgesched_coordinator.effects import Announce, Emit
 from edgesched_coordinator.ledger import payloads
+from edgesched_coordinator.ledger.clashes import other_key
 from edgesched_coordinator.ledger.lookups import Lookups
 from edgesched_coordinator.ledger.repair import Repair
 from edgesched_coordinator.ledger.replication import LedgerReplication, OnSafe
@@ -32,7 +33,7 @@ class Results:
         self._replication, self._repair, self._lookups = replication, repair, lookups
         self._emit = emit
         self._readers: dict[Key, set[TaskState]] = {}  # the unfinished tasks that need each one's payload
-        self.named: dict[TaskState, set[Key]] = {}  # the same, the other way
+        self.named: dict[TaskState, dict[Key, bytes]] = {}  # the same, the other way, with fingerprints
         self._review_at = math.inf
 
     def save(self, key: Key, held_by: Collection[str] = (), then: OnSafe | None = None) -> None:
@@ -63,23 +64,19 @@ class Results:
         self, task: TaskState, then: Callable[[dict[str, Report] | Failure, float], None], now: float
     ) -> None:
         """Calls back, perhaps at once, with the whole reports that were kept for the task, by id."""
-        keys, reports = sorted(self.named[task]), {}
+        named, reports = self.named[task].copy(), {}
         failures: list[Failure] = []
 
-        def loaded(key: Key, problem: str | None, now: float) -> None:
-            earlier, result = self._table.get(key, now), self._cache.results.get(key)
-            whole: Report | Failure = _out_of_reach(key, problem)
-            if earlier and earlier.report and result and result.row.payload is not None:
-                whole = _whole(earlier.report, result.row)
+        def loaded(key: Key, whole: Report | Failure, now: float) -> None:
             if isinstance(whole, Report):
                 reports[key[1]] = whole
             else:
                 failures.append(whole)
-            if len(reports) + len(failures) == len(keys):
+            if len(reports) + len(failures) == len(named):
                 then(failures[0] if failures else reports, now)
 
-        for key in keys:
-            self._lookups.load(key, partial(loaded, key), now)
+        for key in sorted(named):
+            self._load(key, named[key], partial(loaded, key), now)
 
     def seen(self, row: Row, held_by: Collection[str], *, is_short: bool) -> None:
         """A lookup has found a result that memory may have already, perhaps without its payload.
@@ -99,18 +96,22 @@ class Results:
                     result.row = replace(result.row, is_read=True)
                 self._replication.mark_read(key)
 
-    def keep_for(self, task: TaskState, key: Key, now: float) -> None:
-        """Sees to it that a result's payload lasts until the task has ended."""
-        self._readers.setdefault(key, set()).add(task)
-        self.named.setdefault(task, set()).add(key)
-        self._review_at = min(self._review_at, now + _REVIEW_S)
-        self._renew_if_needed(key, None, now)
+    def keep_for(self, task: TaskState, earlier: TaskState, now: float) -> None:
+        """Sees to it that the earlier one's payload lasts until the task has ended."""
+        self.named.setdefault(task, {})[earlier.key] = earlier.ledger.fingerprint
+        self._add_reader(earlier.key, task, now)
+
+    def follow(self, old: Key, fingerprint: bytes, now: float) -> None:
+        """A task has been renamed. Its payload is kept under the new key too."""
+        for task in [one for one in self._readers.get(old, ()) if self.named[one].get(old) == fingerprint]:
+            self._add_reader(other_key(old, fingerprint), task, now)
 
     def let_go(self, task: TaskState) -> None:
-        for key in self.named.pop(task, ()):
-            self._readers[key].remove(task)
-            if not self._readers[key]:
-                del self._readers[key]
+        for named in self.named.pop(task).items() if task in self.named else ():
+            for key in {named[0], other_key(*named)} & self._readers.keys():
+                self._readers[key].discard(task)
+                if not self._readers[key]:
+                    del self._readers[key]
 
     def tick(self, now: float) -> None:
         for key in self._cache.expired(now):
@@ -141,6 +142,33 @@ class Results:
         self._repair.is_needed = True
         for name in self._replication.give_up(key):
             self._repair.missed(name)
+
+    def _add_reader(self, key: Key, task: TaskState, now: float) -> None:
+        self._readers.setdefault(key, set()).add(task)
+        self._review_at = min(self._review_at, now + _REVIEW_S)
+        self._renew_if_needed(key, None, now)
+
+    def _load(
+        self, key: Key, fingerprint: bytes, then: Callable[[Report | Failure, float], None], now: float
+    ) -> None:
+        """The whole report of the task that had this key, even if another has taken that since."""
+        lookups = self._lookups
+
+        def loaded(at: Key, problem: str | None, now: float) -> None:
+            task, result = self._table.get(at, now), self._cache.results.get(at)
+            is_own = task is not None and task.ledger.fingerprint == fingerprint
+            if task and not is_own and at == key:
+                lookups.compare([key], compared, now)  # which renames it, if that is yet to be done
+            elif task and is_own and task.report and result and result.row.payload is not None:
+                then(_whole(task.report, result.row), now)
+            else:
+                then(_out_of_reach(at, problem), now)
+
+        def compared(problem: str | None, now: float) -> None:
+            new = other_key(key, fingerprint)
+            lookups.find([new], lambda _, now: lookups.load(new, partial(loaded, new), now), now)
+
+        lookups.load(key, partial(loaded, key), now)
 
     def _saved(self, key: Key, result: Result, then: OnSafe | None, copies: int) -> None:
         if self._cache.results.get(key) is result:

@@ -16,7 +16,7 @@ from edgesched._protocol.wire import Row
 from edgesched._spec.task import Report, Task
 from edgesched_coordinator.tasks import transitions
 from edgesched_coordinator.tasks.attempts import TaskAttempts
-from edgesched_coordinator.tasks.state import Durability, Queueing, TaskState
+from edgesched_coordinator.tasks.state import Durability, Graph, Queueing, TaskState
 
 Key = tuple[str, str]  # (service, id)
 FAILED = 1  # the first byte of its rank
@@ -35,6 +35,7 @@ class TaskRecord(Struct, frozen=True, omit_defaults=True):
     history: AttemptHistory = msgspec.field(default=NO_HISTORY, name="career")
     records: tuple[AttemptRecord, ...] = ()
     voters: Voters | None = None
+    prerequisites: dict[str, bytes] = {}  # as `Graph.fingerprints`
     # Format 1 has these in place of `records`: the tries spent, and the last one's node, boot and number.
     attempts: int = 0
     node: str | None = None
@@ -88,6 +89,7 @@ def to_row(task: TaskState, now: float) -> Row:
         task.attempts.history,
         task.attempts.records,
         task.attempts.voters,
+        task.graph.fingerprints,
     )
     body = _encode(record)
     age_s = now - (task.ended_at if task.report else task.submitted_at)
@@ -127,6 +129,7 @@ def from_record(service: str, record: TaskRecord, size_bytes: int, number: int, 
         spec=record.task,
         queue=Queueing((-record.task.priority, at - record.took_s, number)),
         ledger=Durability(record.fingerprint, size_bytes, recovered=True),
+        graph=Graph(fingerprints=record.prerequisites),
         attempts=TaskAttempts(attempts_of(record), record.dispatches, record.history, record.voters),
     )
     if record.report:

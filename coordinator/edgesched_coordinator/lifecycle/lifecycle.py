@@ -362,7 +362,7 @@ class Lifecycle:
             return self.fail(task, _dependency_failure(earlier.spec.id, report.error), now)
         try:
             if binding.bind_output(task, report):
-                self.ledger.results.keep_for(task, earlier.key, now)
+                self.ledger.results.keep_for(task, earlier, now)
         except TaskError as error:
             return self.fail(task, failure_of(error), now)
         task.graph.awaited.remove(earlier.spec.id)

@@ -31,6 +31,15 @@ def prerequisites(spec: Task) -> set[str]:
     return ids
 
 
+def rename_prerequisite(task: TaskState, task_id: str, new_id: str) -> None:
+    def renamed(arg: Arg) -> Arg:
+        named = split_output_ref(arg.ref) if arg.ref else None
+        return replace(arg, ref=f"{new_id}/{named[1]}") if named and named[0] == task_id else arg
+
+    after = tuple(new_id if name == task_id else name for name in task.spec.after)
+    task.spec = replace(task.spec, args=tuple(map(renamed, task.spec.args)), after=after)
+
+
 def bind_output(task: TaskState, report: Report) -> bool:
     """Puts a finished task's outputs, or their refs, where this task names them.
 

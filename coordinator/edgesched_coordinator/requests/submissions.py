@@ -11,7 +11,6 @@ import msgspec
 from edgesched._errors import TaskError
 from edgesched._spec import limits
 from edgesched_coordinator.events import Submit
-from edgesched_coordinator.ledger.clashes import other_key
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.placement import binding
@@ -69,16 +68,23 @@ class Submissions:
         one.is_ready = False
         self._ledger.lookups.find(keys, partial(self._looked_up, one), now, patient=False)
 
+    def _new_keys(self, one: Submission, now: float) -> list[Key]:
+        """Where it and the tasks that it needs would be, if other tasks have their ids."""
+        (service, own_id), present_key = one.request.key, self._ledger.renaming.present_key
+        named = [(name, known) for name, known in one.request.prerequisites.items() if name in one.awaited]
+        keys = [
+            present_key((service, name), known, now) for name, known in ((own_id, one.fingerprint), *named)
+        ]
+        return [key for key in keys if key not in one.keys]
+
     def _looked_up(self, ready: Submission, problem: str | None, now: float) -> None:
         ready.is_ready, ready.problem = True, ready.problem or problem
         queue = self._queues[service := ready.request.service.name]
         while queue.waiting and (one := queue.waiting[0]).is_ready:
-            key = one.request.key
-            has_another_body = self._ledger.recovery.fingerprint(key, now) not in (None, one.fingerprint)
-            if has_another_body and (other := other_key(key, one.fingerprint)) not in one.keys:
-                one.keys.append(other)
-                self._cache.pin([other])
-                return self._look_up(one, [other], now)
+            if others := self._new_keys(one, now):
+                one.keys += others
+                self._cache.pin(others)
+                return self._look_up(one, others, now)
             queue.waiting.popleft()
             queue.size_bytes -= one.size_bytes
             self._decide(one, now)

@@ -11,11 +11,11 @@ from edgesched._spec import limits
 from edgesched._spec.task import Report, Task
 from edgesched._text import quoted, size_text, suggestion
 from edgesched_coordinator.effects import Answer, Effect
-from edgesched_coordinator.events import Submitted
-from edgesched_coordinator.ledger.clashes import other_key
+from edgesched_coordinator.events import Submit, Submitted
+from edgesched_coordinator.ledger.clashes import TAKEN, other_key
 from edgesched_coordinator.ledger.payloads import has_payload
 from edgesched_coordinator.ledger.rows import Key
-from edgesched_coordinator.lifecycle import inputs
+from edgesched_coordinator.lifecycle import inputs, prerequisites
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.checkpoints import inherit
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
@@ -85,20 +85,24 @@ class TaskRequests:
             raise TaskError("overloaded", f"the ids of earlier tasks cannot be checked: {submission.problem}")
         self._check_new(service, account, spec, submission.size_bytes)
         order = (-spec.priority, now, self._life.next_number())
-        earlier = [self._prerequisite(service, name, now) for name in sorted(awaited)] if awaited else []
-        ledger = Durability(submission.fingerprint, submission.size_bytes, spec.durable)
+        earlier = (
+            {name: self._prerequisite(request, name, now) for name in sorted(awaited)} if awaited else {}
+        )
+        ledger = Durability(submission.fingerprint, submission.size_bytes, spec.durable, request.is_fresh)
         task = TaskState(
             service, account, now, request.client_node, spec, Queueing(order), ledger, Graph(awaited)
         )
+        for name, other in earlier.items():
+            prerequisites.resolve(task, name, other)
         if request.resumes:
             inherit(self._life.cluster, task, self._table.known(request.resumes, now))
         ready = inputs.check(self._life.cluster, self._life.placement, task, now)
-        self._life.admit(task, earlier, now, ready=ready)
+        self._life.admit(task, earlier.values(), now, ready=ready)
         self._life.advance(now)
         if not task.ledger.confirming:
             self._ledger.confirm(task, now)
         self._write(now)
-        return Submitted(key, submission.fingerprint)
+        return Submitted(key, submission.fingerprint, prerequisites=task.graph.fingerprints)
 
     def _repeat(self, known: TaskState, submission: Submission, now: float) -> Submitted:
         spec = submission.request.spec
@@ -106,9 +110,14 @@ class TaskRequests:
             if not (other := self._claim(other_key(known.key, submission.fingerprint), now)):
                 raise TaskError("conflict", f"the id {spec.id!r} already names a task with another body")
             known = other
+        against = known.graph.fingerprints
+        for name, fingerprint in submission.request.prerequisites.items():
+            if against.get(name, fingerprint) != fingerprint:
+                twice = f"{spec.id!r} was also sent across a split, where {quoted(name)} was another task"
+                raise TaskError("conflict", f"{twice}; send it under a new id")
         if known.report:
             self._life.discard_inputs(known, spec)
-        return Submitted(known.key, submission.fingerprint, True, self._confirm(known, now))
+        return Submitted(known.key, submission.fingerprint, True, self._confirm(known, now), against)
 
     def _claim(self, key: Key, now: float) -> TaskState | None:
         self._adoption.claim(key, now)
@@ -145,10 +154,13 @@ class TaskRequests:
             hint = suggestion(spec.near, self._life.cluster.nodes)
             raise TaskError("invalid", f"near: there is no node {quoted(spec.near)}{hint}")
 
-    def _prerequisite(self, service: Service, task_id: str, now: float) -> TaskState:
-        if task := self._claim((service.name, task_id), now):
+    def _prerequisite(self, request: Submit, task_id: str, now: float) -> TaskState:
+        key, fingerprint = (request.service.name, task_id), request.prerequisites.get(task_id, b"")
+        if task := self._claim(present := self._ledger.renaming.present_key(key, fingerprint, now), now):
             return task
         needs = f"the task needs {quoted(task_id)}"
+        if present != key:
+            raise TaskError("conflict", f"{needs}, {TAKEN}")
         if self._ledger.expects_rows(now):
             raise TaskError("overloaded", f"{needs}, which a returning node may yet bring")
         raise TaskError("not_found", f"{needs}, which was not submitted or has expired")

@@ -66,6 +66,7 @@ class Graph(Struct, eq=False):
     """Its dependencies, both ways."""
 
     awaited: set[str] = set()  # ids of unfinished tasks that it needs
+    fingerprints: dict[str, bytes] = {}  # by id: how those of the tasks that it was accepted against begin
     earlier: list[TaskState] = []  # those that were unfinished, for as long as it waits
     dependents: list[TaskState] = []
 
@@ -93,6 +94,7 @@ class Durability(Struct, eq=False):
     fingerprint: bytes  # of the task as submitted
     size_bytes: int
     durable: bool = True
+    is_fresh: bool = False  # its id was drawn at random, so no other task has it
     recovered: bool = False  # from another coordinator, which may have accepted it
     copies: int | None = None  # set once its service may be told that it is accepted
     told: bool = False  # set once its service may be told how it ended

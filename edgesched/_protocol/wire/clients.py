@@ -29,12 +29,20 @@ class Submit(Message, frozen=True):
     body: bytes
     is_first: bool = False  # the client has not sent this request before, so a known id is an earlier task's
     is_fresh: bool = False  # nor any other with this id, which it has just drawn
+    prerequisites: dict[str, bytes] | None = None  # from `Resolved`
 
 
 class Repeated(Message, frozen=True):
     """Follows a first `Submit` at once if its id was known. `Ended` will be that of the earlier task."""
 
     number: int
+
+
+class Resolved(Message, frozen=True):
+    """Follows a `Submit` that names tasks whose ids others may be given across a split."""
+
+    number: int
+    prerequisites: dict[str, bytes]  # by id: how their fingerprints begin
 
 
 class Accepted(Message, frozen=True):

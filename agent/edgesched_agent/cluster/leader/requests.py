@@ -151,7 +151,7 @@ class _Client:
     def _submit_parsed(self, message: wire.Submit, spec: Task, then: Callable[[], None]) -> None:
         self._check_watched()
         is_fresh = message.is_fresh and spec.id == message.id
-        request = events.Submit(self._service, spec, self._node, is_fresh)
+        request = events.Submit(self._service, spec, self._node, is_fresh, None, message.prerequisites or {})
         self._leader.submit(request, partial(self._submitted, message, spec.starts_once, then))
 
     def _submitted(
@@ -167,6 +167,8 @@ class _Client:
             self._renamed[message.id] = submitted.key[1]
         if submitted.repeated and message.is_first:
             self._link.send(wire.Repeated(message.number))
+        if submitted.prerequisites and not message.prerequisites:
+            self._link.send(wire.Resolved(message.number, submitted.prerequisites))
         if not self._link.closed.done():
             self._watched[number := message.number] = submitted.key
             tell = partial(self._tell, number, submitted.key, submitted.fingerprint if starts_once else b"")
