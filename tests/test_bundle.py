@@ -183,7 +183,7 @@ def _a_service_is_confined(box):
     script = (
         f"cat {secrets} /var/cache/edgesched/x; touch /var/cache/edgesched/y; echo saved | tee ~/x result"
     )
-    assert "the operator works in" in box.run(f"{run} --cwd /home/ann/project -- true").stderr
+    assert "the operator works there" in box.run(f"{run} --cwd /home/ann/project -- true").stderr
     assert box.output(f"{run} --cwd /home/ann/lab -- sh -c '{script}'") == "saved\n"
     box.output("rm /home/ann/lab/result; test ! -e /var/cache/edgesched/y")
     assert json.loads(box.output(f"{run} --json -", json.dumps(KERNEL)))["outputs"][0]["data"] == [2, 4]

@@ -14,6 +14,7 @@ class Account(Struct, frozen=True, omit_defaults=True, kw_only=True):
     max_devices: float | None = None
     max_device_hours: float | None = None
     run_as: str | None = None
+    folders: tuple[str, ...] = ()  # in which its services' commands may write
 
 
 class Forecast(Struct, frozen=True, cache_hash=True):

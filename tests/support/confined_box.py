@@ -40,7 +40,7 @@ def new_box(uid, *lacks, accounts=("red", "blue")):
         (folder / name).write_text(token if name == "keys/token" else "# canary\n")
     for name in ("work", "own", "home/project", "home/.config", "lib/more"):
         (folder / name).mkdir()
-    for name in ("home/value.h", "work/value.h", "lib/value.h"):
+    for name in ("home/value.h", "work/value.h", "lib/value.h", "home/project/value.h"):
         (folder / name).write_text("#define VALUE 7\n")
     for path in (folder, *folder.rglob("*")):
         os.chown(path, uid, uid)
@@ -61,6 +61,11 @@ def new_box(uid, *lacks, accounts=("red", "blue")):
             yield box
     finally:
         shutil.rmtree(folder)
+
+
+def apply_policy(box, text):
+    applied = box.agent.cli("policy", "apply", "-", input=text)
+    assert applied.returncode == 0, applied.stderr
 
 
 def output(mesh, *argv, **fields):

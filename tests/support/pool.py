@@ -10,6 +10,7 @@ import numpy as np
 import uvloop
 
 from edgesched._spec import values as _values
+from edgesched._spec.policy import Policy
 from edgesched._spec.task import Arg, Task, program_key
 from edgesched_agent.child.job import Job
 from edgesched_agent.drivers.loader import driver_class
@@ -26,7 +27,7 @@ def _means():
 
 
 def confiner(state_dir):
-    return Confiner(_means(), state_dir, (), (), "")
+    return Confiner(_means(), state_dir, (), (), "", Policy)
 
 
 class PoolHarness:

@@ -82,13 +82,6 @@ async def run_node(
     await environment.review()  # before any driver is loaded
     watch = DeviceWatch(identity.name, settings.devices)
     _, means = await asyncio.gather(watch.start(), find_means(settings.token))
-    confiner = Confiner(
-        means,
-        settings.state_dir,
-        settings.secret_files(),
-        settings.functions.values(),
-        settings.health_check or "",
-    )
     node = LocalNode(identity, _profile(settings, identity.name, started_at, ports, watch.devices, means))
     sensors = Sensors(watch.devices, settings.state_dir)
     uplink = Uplink()
@@ -117,6 +110,14 @@ async def run_node(
             uplink.send,
         )
 
+    confiner = Confiner(
+        means,
+        settings.state_dir,
+        settings.secret_files(),
+        settings.functions.values(),
+        settings.health_check or "",
+        records.registry.policy,
+    )
     meter = NodeMeter(node.profile, records, uplink.send)
     serving = NodeServing(node, uplink, make_replicas)
     context = DriverContext(

@@ -25,7 +25,9 @@ def read(tmp_path):
 
 def test_the_manual_s_policy_shows_the_defaults(read):
     (text,) = blocks("docs/reference/policy.md", "toml")
-    inspection = Account(share=0.5, max_devices=4, max_device_hours=400, run_as="vision")
+    inspection = Account(
+        share=0.5, max_devices=4, max_device_hours=400, run_as="vision", folders=("/srv/inspection",)
+    )
     price, carbon = Forecast((0,), (0.4,)), Forecast((0,), (250,))
     assert read(text).policy == Policy(
         accounts={"vision": Account(share=0.6), "vision/inspection": inspection},
@@ -75,6 +77,10 @@ def test_shares_that_reach_100_only_on_paper_are_not_over(read):
         ("accounts.a.max_devices=true", "max_devices: expected `float`, got `bool`"),
         ('nodes.a.watts="300"', "nodes.a.watts: expected `float`, got `str`; write it without quotes"),
         ('accounts.a.run_as="a b"', "not the name of a Unix user"),
+        ('accounts.a.folders=["~/work"]', "accounts.a.folders: '~/work' must be a whole path"),
+        ('accounts.a.folders=["/srv/*"]', "must be a whole path"),
+        ('accounts.a.folders="/srv/a"', "accounts.a.folders: expected `array`"),
+        ('accounts.a.folders=["/srv/"]\naccounts.b.folders=["/srv/b"]', "is in, a folder of a; to share"),
         ("[[accounts]]", "accounts: expected `table`, got `array`"),
         ("[acounts]", "did you mean 'accounts'"),
         ('fairshare.window="7 fortnights"', "fairshare.window: '7 fortnights' is not a duration"),

@@ -12,7 +12,8 @@ import pytest
 
 from edgesched._errors import TaskError
 from edgesched._security.token import new_token
-from edgesched_agent.process.confinement import GUARDS_FILES, Means, landlock
+from edgesched._spec.policy import Account, Policy
+from edgesched_agent.process.confinement import GUARDS_FILES, Means, landlock, places
 from edgesched_agent.process.confinement.node import OWNERS_FILE, Confiner
 from edgesched_agent.storage.formats import foreign_name
 from tests.support.confined_box import TRY
@@ -47,9 +48,12 @@ def node(tmp_path, monkeypatch):
     for name, folder in {"HOME": "home", "TMPDIR": "tmp", "PYTHONPATH": "lib"}.items():
         monkeypatch.setenv(name, str(tmp_path / folder))
 
+    accounts = {}
+
     def confiner():
         """A new one each time, as after a restart."""
-        return Confiner(Means(True, 0), tmp_path / "a", [tmp_path / "keys/token"], (), "")
+        policy = Policy(accounts=accounts)
+        return Confiner(Means(True, 0), tmp_path / "a", [tmp_path / "keys/token"], (), "", lambda: policy)
 
     def access(account, name):
         try:
@@ -62,6 +66,7 @@ def node(tmp_path, monkeypatch):
 
     return SimpleNamespace(
         access=access,
+        give=lambda account, name: accounts.update({account: Account(folders=(str(tmp_path / name),))}),
         hides=lambda account, name: str(tmp_path / name) in confiner().confinement(account, None, {}).secrets,
         operator=lambda account, name: confiner().operator_works_in(str(tmp_path / name), account, None),
     )
@@ -103,13 +108,49 @@ def test_a_folder_belongs_to_the_first_account_that_works_in_it(node, tmp_path):
     node.operator("default", "other")
 
 
-def test_the_operators_folder_is_closed_to_services_unless_it_names_their_account(node):
+def test_the_operators_folder_is_closed_to_services_even_of_the_account_that_it_names(node):
     for name in ("work", "home", "/", "lib"):
         node.operator("default", name)
-    assert "the operator works in" in node.access("default", "work/sub") and not node.hides("red", "work")
+    assert "the operator works there" in node.access("default", "work/sub") and not node.hides("red", "work")
     node.operator("red", "other")
-    assert node.hides("blue", "other")
-    assert [node.access("red", name) for name in ("other", "data", "lib")] == ["write", "write", "read"]
+    assert node.hides("blue", "other") and "the operator works there" in node.access("red", "other")
+    assert [node.access("red", name) for name in ("data", "lib")] == ["write", "read"]
+    node.operator("blue", "data/one")
+    assert node.access("red", "data/one") == "write"
+
+
+def test_a_folder_that_holds_something_must_be_given(node, tmp_path, monkeypatch):
+    monkeypatch.setattr(places, "temporary_folders", lambda _: [tmp_path / "tmp"])
+    for name in ("home/project/src", "home/new", "tmp/job/input", "tmp/tmux-1000"):
+        (tmp_path / name).mkdir(parents=True)
+    assert f'`folders = ["{tmp_path}/home/project"]` under `[accounts."red/ann"]`' in node.access(
+        "red/ann", "home/project"
+    )
+    assert "private files" in node.access("red", "tmp/tmux-1000")
+    assert [node.access("red", name) for name in ("work", "home/new", "tmp/job")] == [
+        "read",
+        "write",
+        "write",
+    ]
+    (tmp_path / "home/new/weights").touch()
+    assert node.access("red", "home/new") == "write" and not node.hides("blue", "work")
+
+    node.operator("blue", "work")
+    for name in ("work", "home/project"):
+        node.give("red", name)
+        assert node.access("red", name) == "write" and node.hides("blue", name)
+    assert node.access("blue", "work") == "read"  # so a gift can be taken back
+    node.give("blue", "home/new")
+    assert node.access("blue", "home/new") == "write" and node.hides("red", "home/new")
+
+
+def test_a_gift_follows_no_link_and_neither_opens_nor_hides_programs(node, tmp_path, monkeypatch):
+    monkeypatch.setattr(places, "temporary_folders", lambda _: [tmp_path / "tmp"])
+    (tmp_path / "other/link").symlink_to(tmp_path / "data")
+    node.give("red", "other/link")
+    assert node.access("red", "other/link") == "read"
+    node.give("red", "lib")
+    assert node.access("red", "lib") == "read" and not node.hides("blue", "lib")
 
 
 @pytest.mark.skipif(landlock.version() < GUARDS_FILES, reason="needs Landlock")

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from edgesched._spec.policy import Policy
 from edgesched._spec.task import Arg
 from edgesched_agent.child.messages import Load, Save
 from edgesched_agent.process.confinement.node import Confiner, find_means
@@ -65,7 +66,7 @@ def test_it_cannot_name_anothers_blob_or_file_as_an_output(harness, tmp_path, pa
 def test_it_cannot_change_an_input(harness, tmp_path, has_landlock):
     means = harness.wait(find_means(None))
     harness.pool._confiner = Confiner(
-        means._replace(landlock=means.landlock * has_landlock), tmp_path, (), (), ""
+        means._replace(landlock=means.landlock * has_landlock), tmp_path, (), (), "", Policy
     )
     (blob := tmp_path / "blob").write_bytes(b"{}")
     code = f"""

@@ -9,7 +9,7 @@ import pytest
 
 import edgesched
 from edgesched_agent.process.confinement import landlock
-from tests.support.confined_box import CANARIES, KERNEL, USER, new_box, output, possible
+from tests.support.confined_box import CANARIES, KERNEL, USER, apply_policy, new_box, output, possible
 from tests.support.harness import wait_for
 from tests.support.mesh import refusal
 from tests.support.system import network
@@ -96,6 +96,12 @@ def test_accounts_cannot_reach_each_others_commands(box):
 
 
 def test_the_folder_that_a_command_names(box):
+    steps = ["read('value.h')", "write('value.h')", "write('numpy.py')", "os.remove('value.h')"]
+    assert possible(box.red, steps, cwd="/srv/work") == steps[:1]
+    assert 'folders = ["/srv/work"]' in output(box.red, "true", cwd="/srv/work")
+    assert '[accounts."red"]' in refusal(output, box.red, "true", cwd="/srv/home/project").message
+
+    apply_policy(box, '[accounts.red]\nfolders = ["/srv/work", "/srv/home/project/"]\n[accounts.blue]')
     for name in ("work", "home/project"):
         (box.folder / name / ".git").mkdir()
         os.chown(box.folder / name / ".git", box.uid, box.uid)
@@ -107,11 +113,20 @@ def test_the_folder_that_a_command_names(box):
     steps = ["read('../jobs.py')", "write('new.py')"]
     assert possible(box.red, steps, cwd="/srv/lib/more") == steps[:1]
 
-    # The first account to work in a folder has it to itself.
     assert possible(box.blue, ["read('/srv/work/value.h')", "os.listdir('/srv/work')"]) == []
     assert "another account works in" in refusal(output, box.blue, "true", cwd="/srv/work").message
-    output(box.operator, "true", cwd="/srv/own")
-    assert "the operator works in" in refusal(output, box.red, "true", cwd="/srv/own").message
+    output(box.operator, "true", cwd="/srv/own", account="red")
+    assert possible(box.red, ["write('train.py')"], cwd="/srv/own") == []
+
+
+def test_an_empty_or_temporary_folder_goes_to_the_first_account(box):
+    for name in ("home/empty", "tmp/job", "tmp/job/input"):
+        (box.folder / name).mkdir()
+        os.chown(box.folder / name, box.uid, box.uid)
+    for cwd in ("/srv/home/empty", "/srv/tmp/job"):
+        assert output(box.red, "sh", "-c", "echo 1 > a", cwd=cwd) == ""
+        assert output(box.red, "sh", "-c", "echo 2 >> a; cat a", cwd=cwd) == "1\n2\n"
+        assert "another account works in" in refusal(output, box.blue, "true", cwd=cwd).message
 
 
 def test_kernel_source_and_options_read_no_private_file(box):

@@ -9,7 +9,7 @@ import pytest
 import edgesched
 from edgesched_agent.process.confinement import landlock
 from tests.mesh.tasks.test_confinement import *  # noqa: F403
-from tests.support.confined_box import KERNEL, USER, new_box, output
+from tests.support.confined_box import KERNEL, USER, apply_policy, new_box, output
 from tests.support.harness import wait_for
 from tests.support.mesh import refusal
 from tests.support.system import network
@@ -79,8 +79,7 @@ def test_it_holds_with_run_as_and_for_root_in_another_users_state_folder():
     with new_box(0) as box:
         os.chown(box.folder / "a", USER, USER)
         assert output(box.blue, "sh", "-ec", "touch own ~/own; test ! -e /srv/a; id -un") == "root\n"
-        applied = box.agent.cli("policy", "apply", "-", input='[accounts.red]\nrun_as = "nobody"\n')
-        assert applied.returncode == 0, applied.stderr
+        apply_policy(box, '[accounts.red]\nrun_as = "nobody"\nfolders = ["/srv/work"]\n')
         for name in ("work", "lib"):
             (box.folder / name).chmod(0o777)
         script = "id -un; touch own ~/own $TMPDIR/own $EDGESCHED_CHECKPOINT_DIR/own"

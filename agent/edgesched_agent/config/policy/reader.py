@@ -68,6 +68,7 @@ class _Account(Struct, forbid_unknown_fields=True):
     max_devices: _Amount | None = None
     max_device_hours: _Amount | str | None = None
     run_as: str | None = None
+    folders: Annotated[tuple[Annotated[str, Meta(max_length=4096)], ...], Meta(max_length=64)] = ()
 
 
 class _Nodes(Struct, forbid_unknown_fields=True):
@@ -120,6 +121,7 @@ def _policy(document: dict[str, Any], folder: Path, applied_s: float | None) -> 
         accounts={name: _account(name, file.accounts) for name in file.accounts},
     )
     _check_budgets(policy.accounts)
+    _check_folders(policy.accounts)
     warnings, window = found.warnings, str(fairshare.window)
     if policy.window_s < HOUR_S and re.fullmatch(r"[0-9.]+\s*M?", window):  # days, or months?
         warnings = (f"fairshare.window: {quoted(window)} is read as {policy.window_s:g} s", *warnings)
@@ -158,7 +160,27 @@ def _account(name: str, tables: dict[str, Any]) -> Account:
         given["max_device_hours"] = float(match[1])
     if (user := given["run_as"]) is not None and not _USER.fullmatch(user):
         raise ValueError(f"{place}.run_as: {quoted(user)} is not the name of a Unix user")
+    for folder in given["folders"]:
+        if not folder.startswith("/") or ".." in Path(folder).parts or re.search(r"[\0*]", folder):
+            raise ValueError(f"{place}.folders: {quoted(folder)} must be a whole path, such as /srv/vision")
+    given["folders"] = tuple(str(Path("/", folder.lstrip("/"))) for folder in given["folders"])
     return Account(**given)
+
+
+def _check_folders(accounts: dict[str, Account]) -> None:
+    """An account's folder is hidden from others, so theirs cannot lie in it."""
+    owners = defaultdict(list)
+    for name, account in accounts.items():
+        for folder in account.folders:
+            owners[Path(folder)].append(name)
+    for path, names in owners.items():
+        above = [other for top in (path, *path.parents) for other in owners.get(top, ())]
+        for name, other in product(names, above):
+            if not (Path(name).is_relative_to(other) or Path(other).is_relative_to(name)):
+                problem = f"{quoted(str(path))} is, or is in, a folder of {other}"
+                raise ValueError(
+                    f"accounts.{toml_key(name)}.folders: {problem}; give it to an account above both"
+                )
 
 
 def _check_budgets(accounts: dict[str, Account]) -> None:

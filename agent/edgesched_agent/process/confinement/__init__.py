@@ -42,3 +42,8 @@ class Confinement(NamedTuple):
 
 def is_within(path: str, folders: Iterable[str]) -> bool:
     return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
+
+
+def overlaps(path: str, others: Iterable[str]) -> bool:
+    """Whether it is in one of them or holds one. Accounts are paths too."""
+    return any(is_within(path, [other]) or is_within(other, [path]) for other in others)

@@ -6,15 +6,16 @@ import json
 import os
 import stat
 from asyncio.subprocess import PIPE
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from edgesched._errors import TaskError
-from edgesched._protocol.records import DEFAULT_ACCOUNT
 from edgesched._security.token import Token
+from edgesched._spec.policy import Policy
+from edgesched._text import quoted
 from edgesched_agent.process import children
-from edgesched_agent.process.confinement import Confinement, Means
-from edgesched_agent.process.confinement.owners import OPERATORS, Owners
+from edgesched_agent.process.confinement import Confinement, Means, is_within
+from edgesched_agent.process.confinement.owners import Owners
 from edgesched_agent.process.folder_checks import own_folder, pocl_cache, temporary_folders
 from edgesched_agent.process.users import User, for_another_user
 
@@ -55,7 +56,13 @@ def _hide_from_process_list(secret: str) -> bool:
 
 class Confiner:
     def __init__(
-        self, means: Means, state_dir: Path, secrets: Iterable[Path], functions: Iterable[str], script: str
+        self,
+        means: Means,
+        state_dir: Path,
+        secrets: Iterable[Path],
+        functions: Iterable[str],
+        script: str,
+        policy: Callable[[], Policy],
     ) -> None:
         """`functions` and the shell `script` are what the agent runs unconfined."""
         self.means = means
@@ -63,7 +70,7 @@ class Confiner:
         self._secrets = tuple(secrets)
         self._functions = tuple(functions)
         self._script = script
-        self._owners = Owners(state_dir / OWNERS_FILE)
+        self._owners = Owners(state_dir / OWNERS_FILE, policy)
 
     @property
     def guards_descriptors(self) -> bool:
@@ -80,8 +87,13 @@ class Confiner:
         if self.means.lack:
             raise TaskError("forbidden", f"this node cannot confine a service's code: {self.means.lack}")
         common = self._common(variables)
+        others = [
+            folder
+            for folder in self._owners.hidden_from(account)
+            if not any(is_within(program, [folder]) for program in common.programs)  # all need those
+        ]
         return common._replace(
-            secrets=(*common.secrets, *self._owners.hidden_from(account)),
+            secrets=(*common.secrets, *others),
             has_namespaces=None if user else self.means.has_namespaces,
             home=self._home(account, user),
         )
@@ -92,9 +104,17 @@ class Confiner:
         """Adds the folder that a command names, and says why if that is read-only. Raises TaskError."""
         if not Path(folder := os.path.realpath(cwd)).is_dir():
             return confinement, None  # entering it says what is wrong
-        self._owners.check(folder, account)
-        if why := self._take(folder, account, confinement, user):
+        why_not_its = self._why_not_its(folder, account)
+        why = self._why_read_only(folder, confinement, user)
+        programs = set(confinement.programs) - {"/", *confinement.private}
+        if why_not_its and is_within(folder, confinement.private) and not is_within(folder, programs):
+            raise TaskError(
+                "forbidden", f"a service's command may not work in {quoted(folder)}: {why_not_its}"
+            )
+        if why := why or why_not_its:
             return confinement._replace(readable=(*confinement.readable, folder)), why
+        if os.access(folder, os.W_OK):  # or it is left for all to read
+            self._owners.take(folder, account, is_operator=False)
         # git runs what its hooks and settings say, at its user's next `git status`.
         git = [path for path in [f"{folder}/.git"] if os.path.lexists(path)]
         readable, writable = (*confinement.readable, *git), (*confinement.writable, folder)
@@ -102,13 +122,29 @@ class Confiner:
 
     def operator_works_in(self, cwd: str, account: str, user: User | None) -> None:
         """Unless the folder has an owner, services can no longer change what the operator runs there."""
-        owner = OPERATORS if account == DEFAULT_ACCOUNT else account
+        folder = os.path.realpath(cwd)
         with contextlib.suppress(TaskError):  # the operator may work anywhere
-            if Path(folder := os.path.realpath(cwd)).is_dir():
-                self._take(folder, owner, self._common({}), user)
+            if os.access(f"{folder}/", os.W_OK) and not self._why_read_only(folder, self._common({}), user):
+                self._owners.take(folder, account, is_operator=True)
 
-    def _take(self, folder: str, owner: str, confinement: Confinement, user: User | None) -> str | None:
-        """Or says why it is read-only. A folder that cannot be written to is left for all to read."""
+    def _why_not_its(self, folder: str, account: str) -> str | None:
+        """Someone may run what is in any folder, so a service has only those given to it, and unused ones."""
+        from edgesched_agent.process.confinement import places
+
+        owners = self._owners.check(folder, account)
+        if is_within(folder, (owner.folder for owner in owners if not owner.is_operator)):
+            return None
+        if any(owner.is_operator for owner in owners):
+            cause = "the operator works there"
+        elif not places.is_empty_or_temporary(folder):
+            cause = "it is neither empty nor temporary"
+        else:
+            return None
+        path = json.dumps(folder, ensure_ascii=not folder.isprintable())
+        entry = f'`folders = [{path}]` under `[accounts."{account}"]`'
+        return f"{cause}; the operator can give it to the account with {entry} in the policy"
+
+    def _why_read_only(self, folder: str, confinement: Confinement, user: User | None) -> str | None:
         from edgesched_agent.process.confinement import places
 
         words = [word.strip("'\";") for word in self._script.split()]
@@ -116,9 +152,7 @@ class Confiner:
         words += [value for name, value in os.environ.items() if name.startswith("XDG_")]
         run_later += [word for word in words if word.startswith("/")]
         guarded = confinement._replace(private=(*confinement.private, *([user.home] if user else ())))
-        if not (why := places.why_read_only(folder, guarded, run_later)) and os.access(folder, os.W_OK):
-            self._owners.take(folder, owner)
-        return why
+        return places.why_read_only(folder, guarded, run_later)
 
     def _common(self, variables: Mapping[str, str]) -> Confinement:
         """What does not depend on the account."""

@@ -12,7 +12,7 @@ import edgesched_agent
 from edgesched._errors import TaskError
 from edgesched._state_dir import IDENTITY_FILE, SERVICE_STATE_LINK
 from edgesched._text import quoted
-from edgesched_agent.process.confinement import Confinement, is_within
+from edgesched_agent.process.confinement import Confinement, is_within, overlaps
 from edgesched_agent.process.folder_checks import pocl_cache, temporary_folders
 
 # They hold sockets, and the mail, logs and jobs of users.
@@ -22,6 +22,8 @@ _SYSTEM = ("/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/sbin", "/usr")
 _SYSTEM_FOR_ROOT = ("/nix", "/opt", "/snap", "/var")  # any other user writes there only by an admin's leave
 # What the programs of a `bin` folder need, as a venv, conda and pyenv lay them out.
 _BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg", "envs", "versions", "version")
+# How the names start under which programs keep their sockets and compiled code in a temporary folder.
+_PRIVATE_IN_TEMPORARY = (".", "edgesched-", "tmux-", "ssh-", "nvidia-mps", "torchinductor_")
 # In a home. Many people keep these in a repository, and link to them.
 _START_UP = (".*", ".config/*", ".config/systemd/user/*", ".ssh/*", ".local/bin/*", "bin/*")
 
@@ -67,6 +69,14 @@ def imported(modules: Iterable[str]) -> Iterator[str]:
         yield from (str(Path(folder, name)) for name in names) if is_general else [folder]
 
 
+def is_empty_or_temporary(folder: str) -> bool:
+    """Confined code cannot list a temporary folder, so it knows a name there only if it was told."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        if next(entries, None) is None:
+            return True
+    return is_within(folder, map(str, temporary_folders(os.environ)))
+
+
 def why_read_only(folder: str, confinement: Confinement, run_later: Iterable[str]) -> str | None:
     """Of a command's working folder, by its real path. Raises TaskError if it may not even be read."""
     if why := _why_closed(folder, confinement):
@@ -89,7 +99,7 @@ def why_read_only(folder: str, confinement: Confinement, run_later: Iterable[str
         *confinement.private,
     }
     for path in sorted({*given, *_real(given)}):
-        if is_within(folder, [path]) or is_within(path, [folder]):
+        if overlaps(folder, [path]):
             return f"the agent or its user runs what is in {quoted(path)}"
     return None
 
@@ -98,13 +108,9 @@ def _why_closed(folder: str, confinement: Confinement) -> str | None:
     path = Path(folder)
     if any(is_within(other, [folder]) for other in (*confinement.private, "/home", *_owners_home(path))):
         return "is or holds a home, temporary or system folder"
-    if (
-        is_within(folder, confinement.secrets)
-        or any(is_within(secret, [folder]) for secret in confinement.secrets)
-        or any(
-            all(os.access(one / name, os.F_OK) for name in (IDENTITY_FILE, "lock"))
-            for one in (path, *path.parents)
-        )
+    if overlaps(folder, confinement.secrets) or any(
+        all(os.access(one / name, os.F_OK) for name in (IDENTITY_FILE, "lock"))
+        for one in (path, *path.parents)
     ):
         return "has the agent's own files"
     temporary = temporary_folders(os.environ)
@@ -113,7 +119,7 @@ def _why_closed(folder: str, confinement: Confinement) -> str | None:
         for top in (*temporary, *map(Path, homes()))
         if top in path.parents
     }
-    if any(name.startswith((".", "edgesched-") if top in temporary else ".") for top, name in tops.items()):
+    if any(name.startswith(_PRIVATE_IN_TEMPORARY if top in temporary else ".") for top, name in tops.items()):
         return "has the private files of the agent, its user or another account"
     if is_within(folder, [os.path.realpath(pocl_cache(os.environ))]):
         return "has the agent's compiled kernels"
