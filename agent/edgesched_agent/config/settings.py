@@ -103,6 +103,9 @@ class Settings:
     )
     broker_ca: Path | None = _file("The CA that signed the broker's certificate.")
     broker_password_file: Path | None = _file("A file with the password for --broker.")
+    broker_plaintext: bool = _setting(
+        False, values.as_switch, None, "Send that password to another box without TLS."
+    )
     trust_broker: bool = _setting(
         False, values.as_switch, None, "Let services on --broker send code and commands."
     )

@@ -8,6 +8,7 @@ from typing import Any
 from edgesched._spec import documents, limits
 from edgesched._state_dir import default_state_dir
 from edgesched._text import quoted, suggestion
+from edgesched._transport.addresses import is_loopback
 from edgesched_agent.config import values
 from edgesched_agent.config.exits import BadInput, errors_in
 from edgesched_agent.config.settings import SETTINGS, Settings
@@ -18,6 +19,7 @@ _NEEDS = {
     "tls_key": "tls_cert",
     "broker_ca": "broker",
     "broker_password_file": "broker",
+    "broker_plaintext": "broker",
     "trust_broker": "broker",
     "etcd_ca": "etcd",
     "etcd_cert": "etcd_key",
@@ -48,7 +50,22 @@ def resolve(flags: Mapping[str, object], variables: Mapping[str, str], config: s
             raise BadInput(f"{one} and {other} are both {ports[one]}; each needs its own")
     if settings.token and settings.mesh not in (None, settings.token.mesh):
         raise BadInput(f"the token is for the mesh {settings.token.mesh!r}, not {settings.mesh!r}")
+    _check_plain_broker(settings)
     return settings
+
+
+def _check_plain_broker(settings: Settings) -> None:
+    """As for a service: a plain login from the network takes leave, and then sends no code."""
+    if (broker := settings.broker) is None or broker.tls or is_loopback(broker.host):
+        return
+    fix = "give the broker a TLS port, and use mqtts:// in --broker"
+    if settings.trust_broker:
+        raise BadInput(f"--trust-broker would let anyone on the way to {broker} send commands; {fix}")
+    if settings.broker_password_file and not settings.broker_plaintext:
+        raise BadInput(
+            f"the agents' password, which can act as any service, would go to {broker} in the clear; {fix}. "
+            "If no one else can read that network, add --broker-plaintext"
+        )
 
 
 def read_config(name: str, beside: Path | None = None) -> dict[str, Any]:

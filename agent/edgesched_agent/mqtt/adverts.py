@@ -11,7 +11,6 @@ import msgspec
 
 from edgesched._protocol.advert import Advert
 from edgesched._security.token import Token
-from edgesched._transport.addresses import is_loopback
 from edgesched_agent.config.settings import Settings
 from edgesched_agent.mqtt.broker.client import node_client, reconnecting
 from edgesched_agent.mqtt.broker.rules import topic_prefix
@@ -98,9 +97,6 @@ class AdvertPublisher:
     async def _to_site_broker(self) -> None:
         """Also how each node learns, before it has to coordinate, whether it can use the site's broker."""
         broker, is_connected = SiteBroker(self.settings), False
-        if not (broker.server.tls or is_loopback(broker.server.host)):
-            exposure = f"passwords and tasks go to the broker at {broker.server} in the clear"
-            self.warn("plain broker", f"{exposure}; give it a TLS port, and use mqtts:// in --broker")
         try:
             async with SiteClient(broker, self.node.profile.name, self._will) as client:
                 is_connected = True

@@ -6,7 +6,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from edgesched_agent.config.exits import BadInput
 from edgesched_agent.config.settings import Settings
+from edgesched_agent.config.sources import resolve
 from edgesched_agent.config.values import as_broker
 from edgesched_agent.mqtt.broker.rules import emqx_acl
 from edgesched_agent.mqtt.broker.site import SiteBroker
@@ -29,6 +31,22 @@ def test_settings_that_could_never_work_are_refused(tmp_path, url, field, text, 
     settings = Settings(state_dir=tmp_path, broker=as_broker(url), **{field: tmp_path / "file"})
     with pytest.raises(ValueError, match=cause):
         SiteBroker(settings).check()
+
+
+def test_a_plain_broker_on_another_box_gets_a_password_only_by_leave_and_is_never_trusted():
+    def verdict(url, **flags):
+        try:
+            resolve({"broker": url, **flags}, {}, None)
+        except BadInput as error:
+            return str(error)
+        return "starts"
+
+    plain, login = "mqtt://u@broker.example", {"broker_password_file": "secret"}
+    assert "add --broker-plaintext" in verdict(plain, **login)
+    assert "--trust-broker would" in verdict(plain, broker_plaintext=True, trust_broker=True)
+    assert verdict(plain) == verdict(plain, **login, broker_plaintext=True) == "starts"
+    for url in ("mqtt://u@localhost", "mqtt://u@[::1]", "mqtts://u@broker.example"):
+        assert verdict(url, **login, trust_broker=True) == "starts"
 
 
 def test_a_password_that_could_be_read_only_once_is_refused(tmp_path):
