@@ -8,8 +8,8 @@ DOMAINS = ("local", "internal", "home.arpa", "lan", "localdomain")
 _IPV4 = ("10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16")
 NETWORKS = tuple(map(ip_network, (*_IPV4, "::1/128", "fc00::/7", "fe80::/10")))
 WHICH_VERIFY = (
-    "A node's certificate names its private addresses and HOST.local, but no bare host name or public "
-    f"address. A client that must use one of those can check for the name {ANY_NODE} instead."
+    "A node's private addresses and HOST.local verify. Its bare host name does too, but not in a browser. A "
+    f"client that must use any other name or address can check for the name {ANY_NODE} instead."
 )
 
 

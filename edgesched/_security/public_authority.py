@@ -2,10 +2,11 @@
 
 It is apart from the link's, since browsers and mbedTLS take no Ed25519. Clients keep its certificate for
 years, so nothing in `authority_pem` may change. An agent runs this as a child, to keep `cryptography` out of
-its memory: the token goes in, and out comes the authority or, given hosts, a certificate and its key.
+its memory: the token goes in, and out comes the authority or, given hosts, their `node_pems`.
 """
 
 import hashlib
+import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -41,30 +42,46 @@ def authority_pem(token: Token) -> str:
     )
 
 
-def server_pem(token: Token, names: Sequence[x509.GeneralName]) -> str:
+def node_pems(token: Token, host_names: Sequence[str], addresses: Iterable[str]) -> dict[str, str]:
+    """By the name that a client asks for, with "" for any other.
+
+    The authority cannot permit a bare host name. But OpenSSL and mbedTLS go by the common name of a
+    certificate that lists no names, and do not hold one without a dot against the authority's limits.
+    """
+    bare = {host.partition(".")[0] for host in _valid(host_names)} - {"localhost"}
+    usual = server_pem(token, local_names(host_names, addresses))
+    return {"": usual} | {name: server_pem(token, (), name) for name in bare}
+
+
+def server_pem(token: Token, names: Sequence[x509.GeneralName], common_name: str = "edgesched node") -> str:
     """A certificate for these names, and its new key."""
     signer, issuer = _authority(token)
     key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "edgesched node")])
-    certificate = _signed(
+    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+    draft = (
         _draft(subject, key.public_key(), issuer, signer, x509.random_serial_number())
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), True)
         .add_extension(key_usage(authority=False), True)
-        .add_extension(x509.SubjectAlternativeName(names), False),
-        signer,
     )
-    return certificate + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
+    if names:
+        draft = draft.add_extension(x509.SubjectAlternativeName(names), False)
+    secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    return _signed(draft, signer) + secret.decode()
 
 
 def local_names(host_names: Iterable[str], addresses: Iterable[str]) -> list[x509.GeneralName]:
     """Those of a node that the authority may vouch for. A single other one would void its certificate."""
     names = [ANY_NODE, "localhost"]
-    for host in filter(_HOST_NAME.fullmatch, map(str.lower, host_names)):
+    for host in _valid(host_names):
         names += [f"{host.partition('.')[0]}.{domain}" for domain in DOMAINS]
         if host.endswith(tuple(f".{domain}" for domain in DOMAINS)):
             names.append(host)
     local = dict.fromkeys(map(ip_address, filter(is_local, addresses)))
     return [*map(x509.DNSName, dict.fromkeys(names)), *map(x509.IPAddress, local)]
+
+
+def _valid(host_names: Iterable[str]) -> Iterable[str]:
+    return filter(_HOST_NAME.fullmatch, map(str.lower, host_names))
 
 
 def _authority(token: Token) -> tuple[ec.EllipticCurvePrivateKey, x509.Name]:
@@ -104,5 +121,5 @@ def _signed(draft: x509.CertificateBuilder, signer: ec.EllipticCurvePrivateKey) 
 
 if __name__ == "__main__":
     _token = parse_token(sys.stdin.read())
-    _names = local_names(*(listed.split(",") for listed in sys.argv[1:])) if sys.argv[1:] else None
-    sys.stdout.write(server_pem(_token, _names) if _names else authority_pem(_token))
+    _hosts = [listed.split(",") for listed in sys.argv[1:]]
+    sys.stdout.write(json.dumps(node_pems(_token, *_hosts)) if _hosts else authority_pem(_token))

@@ -1,6 +1,7 @@
 """The certificate that this node shows on its MQTT and HTTP ports, under the mesh's public authority."""
 
 import asyncio
+import json
 import socket
 import ssl
 
@@ -32,16 +33,30 @@ class NodeCertificate:
                 return self._issued[2]
             addresses = {address, "127.0.0.1", *(split_address(own)[0] for own in profile.addresses)}
             try:
-                pem = await _issue(token, f"{profile.name},{socket.gethostname()}", ",".join(addresses))
+                pems = await _issue(token, f"{profile.name},{socket.gethostname()}", ",".join(addresses))
             except TaskError as error:
                 self._warn("tls", f"MQTT and HTTP clients cannot use TLS: {error.message}")
                 raise
             self._warn("tls", None)
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            with in_memory(pem) as path:
-                context.load_cert_chain(path)
+            context = _by_name(json.loads(pems))
             self._issued = token, addresses, context
             return context
+
+
+def _by_name(pems: dict[str, str]) -> ssl.SSLContext:
+    """Shows each client the certificate for the name that it asks for, or else the usual one."""
+    contexts = {name: ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) for name in pems}
+    for name, context in contexts.items():
+        with in_memory(pems[name]) as path:
+            context.load_cert_chain(path)
+    usual = contexts.pop("")
+
+    def on_hello(connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> None:
+        if name and (context := contexts.get(name.lower())):
+            connection.context = context
+
+    usual.sni_callback = on_hello
+    return usual
 
 
 async def authority_pem(token: Token) -> str:

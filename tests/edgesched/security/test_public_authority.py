@@ -15,9 +15,9 @@ from edgesched_agent.config.tls import in_memory
 TOKEN = Token("default", bytes(range(32)))
 
 
-def shake_hands(names, asked, trusted=TOKEN):
+def shake_hands(names, asked, trusted=TOKEN, **subject):
     server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    with in_memory(server_pem(TOKEN, names)) as path:
+    with in_memory(server_pem(TOKEN, names, **subject)) as path:
         server.load_cert_chain(path)
     client = ssl.create_default_context(cadata=authority_pem(trusted))
     client.verify_flags |= ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN  # as from Python 3.13
@@ -52,6 +52,12 @@ def test_local_names_verify_on_a_node_that_has_public_ones_too(asked):
 def test_it_cannot_vouch_for_a_public_name(name):
     with pytest.raises(ssl.SSLCertVerificationError, match="permitted subtree violation"):
         shake_hands([x509.DNSName(name)], name)
+
+
+def test_a_common_name_does_for_a_bare_host_name_and_not_for_a_public_one():
+    assert shake_hands([], "rack-1", common_name="rack-1")
+    with pytest.raises(ssl.SSLCertVerificationError, match="permitted subtree violation"):
+        shake_hands([], "example.com", common_name="example.com")
 
 
 @pytest.mark.parametrize("address", ["203.0.113.5", "172.32.0.1", "2001:db8::1", "::ffff:203.0.113.5"])

@@ -2,10 +2,12 @@
 
 import http.client
 import json
+import select
 import shlex
 import socket
 import ssl
 import subprocess
+import sys
 import threading
 from contextlib import closing, contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -22,7 +24,7 @@ from edgesched._security.public_authority import server_pem
 from edgesched._security.token import parse_token
 from edgesched_agent.config.tls import in_memory
 from edgesched_agent.mqtt.broker.rules import NODE_USER
-from tests.support.harness import ROOT, Site, clean_environment, wait_for
+from tests.support.harness import COMMAND, ROOT, Site, clean_environment, wait_for
 from tests.support.mesh import MqttService
 from tests.support.rotation import cli, done
 from tests.support.system import network as networks
@@ -118,7 +120,7 @@ def test_paho_mosquitto_and_curl_trust_each_node(lan):
             ).check_returncode()
             assert service.final()[1]["state"] == "succeeded"
         curl = ["curl", "-sSf", "--noproxy", "*", "--cacert", lan.ca, "-u", f"secure:{login['password']}"]
-        for known_as in (host, f"{name}.local", "edgesched.internal"):
+        for known_as in (host, name, f"{name}.local", "edgesched.internal"):
             got = run(*curl, "--connect-to", f"::{host}:", f"https://{known_as}:{port}/v2")
             assert "edgesched" in got.stdout, got.stderr
         assert "cryptography" not in str(psutil.Process(lan[name].process.pid).memory_maps())
@@ -130,7 +132,21 @@ def test_mbedtls_trusts_a_node_whatever_its_clock_says(lan, tmp_path):
     argv = [client, lan.ca, lan.hosts["b"], lan.nodes["b"]["mqtt_port"]]
     for date in ("1970-01-01 00:00:05", "2099-01-01 00:00:00"):
         assert (shaken := run("faketime", date, *argv, "edgesched.internal")).returncode == 0, shaken.stdout
-    assert "handshake" in run(*argv, "a.local").stdout
+    assert run(*argv, "b").returncode == 0
+    assert all("handshake" in run(*argv, other).stdout for other in ("a.local", "a"))
+
+
+def test_mosquitto_and_paho_verify_a_node_by_its_own_names_alone(lan, tmp_path):
+    login, port = add_service(lan, "named"), lan.nodes["b"]["mqtt_port"]
+    own = ["b", "B", "b.local", socket.gethostname().partition(".")[0]]
+    (hosts := tmp_path / "hosts").write_text(f"{lan.hosts['b']} {' '.join(own)} a b.example.com\n")
+    with_hosts = ["unshare", "-m", "sh", "-c", f'mount --bind {hosts} /etc/hosts && exec "$@"', "-"]
+    script = "import sys, paho.mqtt.client as m; c = m.Client(m.CallbackAPIVersion.VERSION2)"
+    paho = [sys.executable, "-c", f"{script}; c.tls_set('{lan.ca}'); c.connect(sys.argv[1], {port})"]
+    mosquitto = ["mosquitto_pub", "-p", port, "--cafile", lan.ca, "-u", "named", "-P", login["password"]]
+    for client in (paho, [*mosquitto, "-n", "-t", "edgesched/v1/default/ack/named", "-h"]):
+        names = (*own, "a", "b.example.com")
+        assert [name for name in names if run(*with_hosts, *client, name).returncode == 0] == own
 
 
 def test_a_new_address_verifies_and_a_public_one_does_by_name(lan):
@@ -215,9 +231,19 @@ def test_a_node_bound_to_one_address_still_advertises_through_its_mqtt_port(lan)
     assert "a: refused" not in warnings(lan)
 
 
-def test_a_site_s_broker_without_tls_is_warned_of(lan, site):
-    site.add("alone", f"--broker=mqtt://{lan.hosts['client']}")
-    wait_for(lambda: any("in the clear" in text for text in site.ready()["warnings"]))
+def test_a_password_goes_to_a_site_s_broker_without_tls_only_by_leave(lan, site):
+    (secret := site.folder / "secret").write_text("open sesame")
+    with socket.create_server((lan.hosts["client"], 0)) as broker:
+        flags = [f"--broker=mqtt://agents@{lan.hosts['client']}:{broker.getsockname()[1]}"]
+        flags.append(f"--broker-password-file={secret}")
+        own = [f"--state-dir={site.folder / 'refused'}", "--bind=127.0.0.1", "--port=0"]
+        refused = run(*COMMAND, "agent", *own, *flags)
+        assert refused.returncode == 2 and "mqtts://" in refused.stderr
+        assert not select.select([broker], [], [], 0)[0]
+        site.add("alone", *flags, "--broker-plaintext")
+        broker.settimeout(30)
+        with broker.accept()[0] as agent:
+            assert b"open sesame" in agent.recv(4096)
 
 
 @contextmanager
