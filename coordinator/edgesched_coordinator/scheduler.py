@@ -125,6 +125,7 @@ class Scheduler(Queries):
             case events.NodeJoined(join, running):
                 self._deployments.is_stale = True
                 self._ledger.replication.joined(name := join.advert.profile.name)
+                self._life.votes.joined(name, join.vote_file)  # as a holder, it may be made a voter at once
                 self._from_node(name, lambda now: self._join(join, running, now), now, running)
                 self._advance(now)
             case events.NodeLeft(node):

@@ -1,4 +1,4 @@
-"""The things that go wrong. Each one ends by itself."""
+"""The things that go wrong. Each one ends by itself, but for the loss of a node for good."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -6,15 +6,18 @@ from collections.abc import Callable
 from tests.simulator.network import Path
 from tests.simulator.node.agent import Agent
 from tests.simulator.node.disk import Disk
+from tests.simulator.operator import Operator
 from tests.simulator.site import Site
 
 _DURATIONS_S = (0.05, 0.3, 1.0, 2.0, 3.0, 4.5)
+_FORGET_S = (0.05, 0.5, 1.0)
 
 
 class Faults:
     def __init__(self, site: Site) -> None:
         self.over_at = 0.0
         self.destroyed = False
+        self.gone: str | None = None  # the node that is lost for good, until another box takes its name
         self._site = site
         self._timeline = site.timeline
         self._random = site.timeline.random
@@ -27,10 +30,35 @@ class Faults:
         ]
 
     def strike(self) -> None:
-        """Any fault. Coordinators get more than their share."""
-        leaders = [name for name, agent in self._site.agents.items() if agent.leader]
-        victim = self._random.choice(leaders if leaders and self._timeline.chance(0.5) else self._site.names)
+        """Any fault."""
+        victim = self._victim()
         self._inflict(self._random.choice(self._all), victim)
+
+    def lose_for_good(self) -> None:
+        """An operator then forgets the node, wherever it is still known, and so on both sides of a split."""
+        if agent := self._site.agents.get(name := self._victim()):
+            self._timeline.note("fault: node lost for good", name)
+            self.gone = name
+            agent.crash(power=True)
+            self._site.replace_disk(name)
+            self._keep_forgetting(name)
+
+    def replace_node(self) -> None:
+        name, self.gone = self.gone, None
+        self._timeline.note("forgotten node replaced", name)
+        Agent(self._site, name)
+
+    def _keep_forgetting(self, name: str) -> None:
+        if self.gone:
+            Operator(self._site).forget(name, via=self._victim())
+            again_at = self._timeline.now + self._random.choice(_FORGET_S)
+            self._site.checker.trouble([name], again_at)
+            self._timeline.at(again_at, None, self._keep_forgetting, name)
+
+    def _victim(self) -> str:
+        """Coordinators get more than their share."""
+        leaders = [name for name, agent in self._site.agents.items() if agent.leader]
+        return self._random.choice(leaders if leaders and self._timeline.chance(0.5) else self._site.names)
 
     def flap(self, victim: str) -> None:
         self._timeline.counts["flap"] += 1

@@ -6,7 +6,14 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from edgesched._spec import limits
-from tests.simulator.checks.audit import check_counts, check_merging, check_promises, divided, unconverged
+from tests.simulator.checks.audit import (
+    check_counts,
+    check_merging,
+    check_promises,
+    divided,
+    unconverged,
+    unreleased,
+)
 from tests.simulator.checks.replicas import unsettled
 from tests.simulator.client import Client
 from tests.simulator.data_user import DataUser
@@ -28,6 +35,7 @@ def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
     """Returns how often each fault and path occurred. Raises Violation, or what the real code raised.
 
     Odd seeds share GPUs among commands and accounts, and half of those deploy models. One in 16 is brisk.
+    In one in 7, a node is lost for good and forgotten.
     """
     timeline = Timeline(seed, trace)
     random = timeline.random
@@ -50,7 +58,7 @@ def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
             timeline.run_until(timeline.now + 2.0)
         clients = [Client(site, name, random.choice("ST"), data) for name in "xyz"[: random.randint(1, 3)]]
         faults = Faults(site)
-        _plan(site, clients, faults)
+        _plan(site, clients, faults, forgets=seed % 7 == 5)
         for _ in range(random.randint(3, 12) if site.models else 0):
             timeline.at(timeline.now + _STORM_S * random.random() ** 1.5, None, deployer.act)
         for step in range(32 if site.models else 0):
@@ -61,6 +69,9 @@ def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
         timeline.note("healed", "")
         site.is_stormy = False
         site.changes.note_held(agent.records.registry for agent in site.agents.values())
+        if gone := faults.gone:
+            _await(site, lambda: unreleased(site, gone))
+            faults.replace_node()
         if site.models:
             _settle_models(site, deployer)
         await_quiet(site, clients)
@@ -76,7 +87,7 @@ def replay_command(seed: int) -> str:
     return f"python -m benchmarks.simulate --seed {seed}"
 
 
-def _plan(site: Site, clients: list[Client], faults: Faults) -> None:
+def _plan(site: Site, clients: list[Client], faults: Faults, *, forgets: bool) -> None:
     timeline, random = site.timeline, site.timeline.random
     moments = [timeline.now + random.uniform(0.3, _STORM_S - 0.5) for _ in range(random.randint(2, 12))]
     if site.shared:
@@ -98,6 +109,10 @@ def _plan(site: Site, clients: list[Client], faults: Faults) -> None:
     else:
         for moment in moments:
             timeline.at(moment, None, faults.strike)
+        if forgets and len(site.names) > 1:
+            faults.destroyed = True  # it is the one loss that two copies allow for
+            moments.append(random.choice(moments) + random.choice((0.0, 0.45)))
+            timeline.at(moments[-1], None, faults.lose_for_good)
     for _ in range(random.randint(10, 28)):
         # Most work comes just before a fault, so that the fault finds it half done.
         lead_s = random.choice((0.005, 0.05, 0.3, -0.5)) * random.random()

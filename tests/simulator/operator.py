@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from edgesched._protocol.records import Drain, Rules, Service
+from edgesched._protocol.records import Drain, Member, Rules, Service
 from edgesched._spec.policy import Account, Policy
 from tests.simulator.site import Site
 
@@ -57,7 +57,14 @@ class Operator:
             for name in sorted(agent.leader.inside.cluster.drains) if agent.leader else ():
                 self.publish("undrain", Drain(name, False))
 
-    def publish(self, what: str, value: Rules | Drain | Service, via: str | None = None) -> None:
+    def forget(self, name: str, via: str) -> None:
+        """As the command does, it needs a coordinator that knows of the node and does not see it up."""
+        leader = (agent := self._site.agents.get(via)) and agent.process.running and agent.leader
+        if leader and leader.registry.profile(name) and name not in leader.members:
+            self._site.checker.forgotten.add(name)
+            self.publish("forget", Member(name, None), via)
+
+    def publish(self, what: str, value: Rules | Drain | Member | Service, via: str | None = None) -> None:
         """At any coordinator, or only at the one on the node `via`."""
         agents = [agent for name, agent in self._site.agents.items() if via in (None, name)]
         if leaders := [agent.leader for agent in agents if agent.leader and agent.process.running]:

@@ -24,9 +24,10 @@ from pathlib import Path
 from typing import Any
 
 from edgesched._protocol import wire
-from edgesched._protocol.records import Drain, Member
+from edgesched._protocol.records import Drain
 from edgesched._spec import limits
 from edgesched._spec.task import Needs, Task
+from edgesched_coordinator.ledger.rows import read
 from tests.simulator.checks.audit import check_counts, check_promises
 from tests.simulator.checks.checker import Checker
 from tests.simulator.client import Client
@@ -144,12 +145,15 @@ class Script:
         runs: str = "0.01",
         retries: str = "0",
         gang: str = "1",
+        after: str = "",
     ) -> None:
         """A command that takes a whole GPU on each of its `gang` nodes. Each attempt `runs` for seconds."""
         self._site.durations_s[task_id] = float(runs)
         needs = Needs(device_type="gpu", count=1.0, node=node)
         how = {"retries": int(retries), "gang_size": int(gang), "durable": True, "min_runtime_s": 0.0}
-        self._clients[-1].submit(Task(task_id, "command", "f", argv=("f",), needs=needs, **how))
+        self._clients[-1].submit(
+            Task(task_id, "command", "f", argv=("f",), needs=needs, after=tuple(after.split()), **how)
+        )
 
     def save(self, task_id: str) -> None:
         """Each of its ranks saves a checkpoint, and runs on."""
@@ -169,9 +173,9 @@ class Script:
             Operator(self._site).publish("undrain", Drain(node, False), via)
 
     def forget(self, node: str) -> None:
-        for agent in list(self._site.agents.values()):
-            if agent.leader:
-                agent.leader.record(Member(node, None))
+        """At every coordinator."""
+        for via in list(self._site.agents):
+            Operator(self._site).forget(node, via)
 
     def explain(self, task_id: str) -> None:
         """Why it waits, as each coordinator has it."""
@@ -179,6 +183,11 @@ class Script:
             if agent.leader:
                 view = agent.leader.scheduler.explain(("S", task_id), agent.process.now).task
                 self._narrator.lines.append(f"{name}: {view.reason or view.state}")
+
+    def attempts(self, task_id: str) -> None:
+        """How many its result counts, on the coordinator's disk."""
+        row = next(agent.disk.rows["S", task_id] for agent in self._site.agents.values() if agent.leader)
+        self._narrator.lines.append(f"{task_id}: {read(row).report.attempts}")
 
     # Faults
 

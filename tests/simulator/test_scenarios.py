@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from edgesched._protocol.attempts import Voter
 from edgesched_coordinator.ledger import rows
-from edgesched_coordinator.lifecycle import checkpoints, dispatch, reconciler, votes
+from edgesched_coordinator.lifecycle import checkpoints, dispatch, membership, reconciler, votes
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.node import gang, voter
 from edgesched_coordinator.node.ledger_holder import LedgerHolder
@@ -68,6 +68,15 @@ def take_a_new_file_for_the_old(patch):
     patch.setattr(votes, "Voter", lambda node, *_: Voter(node))
 
 
+def need_no_vote_once_the_voters_are_forgotten(patch):
+    real = votes.Votes.is_quorum
+
+    def is_quorum(self, voters, nodes):
+        return all(one.forgotten for one in voters.members) or real(self, voters, nodes)
+
+    patch.setattr(votes.Votes, "is_quorum", is_quorum)
+
+
 @pytest.mark.parametrize(
     ("name", "plant"),
     [
@@ -75,6 +84,7 @@ def take_a_new_file_for_the_old(patch):
         ("frozen_coordinator_wakes_alone", let_any_voter_decide),
         ("voter_refuses_a_second_attempt", grant_every_claim),
         ("only_voter_loses_its_votes", take_a_new_file_for_the_old),
+        ("every_voter_is_forgotten", need_no_vote_once_the_voters_are_forgotten),
     ],
 )
 def test_without_its_fix_a_scenario_starts_its_task_again(name, plant, monkeypatch):
@@ -100,6 +110,11 @@ def test_unless_the_voters_are_asked_an_attempt_that_had_no_votes_is_lost(monkey
 def test_unless_it_waits_for_the_holders_a_lone_node_calls_a_task_that_succeeded_lost(monkeypatch):
     monkeypatch.setattr(reconciler.Reconciler, "_for_holders", lambda *_: None)
     assert "c: failed" in transcript(play(SCENARIOS["lone_node_waits_before_it_says_lost"]))
+
+
+def test_unless_its_node_tells_the_next_coordinator_an_attempt_that_never_began_counts(monkeypatch):
+    monkeypatch.setattr(membership, "uncount_stopped", lambda *_: None)
+    assert "t: 1" in transcript(play(SCENARIOS["stopped_before_it_begins"]))
 
 
 def test_without_its_fix_half_a_gang_is_sent(monkeypatch):

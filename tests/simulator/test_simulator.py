@@ -60,6 +60,7 @@ MUST_OCCUR = [
     *("fault: partition", "fault: one-way partition", "fault: firewall", "fault: connection reset"),
     *("fault: stall", "fault: suspend", "fault: slow disk", "fault: full disk", "wrong wall clock", "flap"),
     *("fault: failing disk", "ledger unreadable", "fault: damaged ledger", "ledger salvaged"),
+    *("fault: node lost for good", "forget", "forgotten node replaced"),
     *("name still taken", "usage written"),
     *("packet resent", "probe vanished", "unsynced write dropped", "write failed", "blob evicted"),
     *("failover", "adoption", "groups merged", "result copied", "refusal", "release", "withdrawn"),
@@ -185,6 +186,10 @@ def keep_the_first_of_two_results(patch):
 
 def start_without_a_vote(patch):
     patch.setattr(votes.Votes, "appoint", lambda *_: None)
+
+
+def keep_waiting_for_a_forgotten_voter(patch):
+    patch.setattr(votes.Votes, "strike_forgotten", lambda *_: False)
 
 
 def never_ask_a_node_about_an_attempt(patch):
@@ -417,6 +422,7 @@ def pass_on_an_output_before_it_is_recorded(patch):
         (keep_the_first_of_two_results, "merge laws"),
         (answer_a_failed_write_as_synced, "synced first"),
         (start_without_a_vote, "starts once"),
+        (keep_waiting_for_a_forgotten_voter, "forget ends the wait"),
         (never_ask_a_node_about_an_attempt, "lost for a cause"),
         (count_only_the_winning_sides_runs, "runs counted"),
         (take_every_attempt_in_doubt_for_a_run, "no try for nothing"),
@@ -448,6 +454,7 @@ def test_a_planted_bug_is_caught(plant, check, monkeypatch):
     plant(monkeypatch)
     caught_by = set()
     seeds = SEEDS[1::2] if check in OF_SHARED_SITES else SEEDS
+    seeds = range(5, 7 * len(SEEDS), 7) if check == "forget ends the wait" else seeds
     for seed in SEEDS[3::4] if check in OF_SITES_WITH_MODELS else seeds:
         try:
             run(seed)

@@ -7,7 +7,7 @@ from time import monotonic
 
 from edgesched._errors import TaskError
 from edgesched._protocol.advert import DeviceState
-from edgesched._protocol.wire import Assign, Finished, JoinGang, WarmPrograms
+from edgesched._protocol.wire import Assign, Finished, JoinGang, Message, WarmPrograms
 from edgesched._spec.kinds import KINDS
 from edgesched._transport.link import HEARTBEAT_S, Link
 from edgesched_agent.capacity.local_device import LocalDevice
@@ -139,7 +139,7 @@ class Runner:
                     self._meter.began(assign := effect.assign)
                     task_log.started(assign)
                     self._driver(assign.task.kind).start(assign)
-                case Finished():
+                case Message():
                     self._send(effect)
                 case attempts.RecordEnd():
                     self._meter.ended(effect.assign)

@@ -135,8 +135,10 @@ class Adoption:
         if task.report or not is_same or not self._has_use_for(task, assign, end):
             if is_same:
                 learn_fate(
-                    self._life, task, replace(made, fate=fate_of(task.spec, end) if end else Fate.ENDED), now
+                    self._life, task, replace(made, fate=fate_of(task.spec, end)) if end else made, now
                 )
+            if is_same and end is None:  # it may be stopped before it begins
+                self._life.reconciler.ask(task, made)
             if end is None:
                 self._life.emit(Send(node.name, Stop(assign.attempt)))
             return

@@ -10,7 +10,7 @@ from edgesched_coordinator.cluster.registry import MANY_NODES
 from edgesched_coordinator.lifecycle.adoption import Adoption
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.outcomes import attempt_ended, review_outputs
-from edgesched_coordinator.lifecycle.recount import learn_fate
+from edgesched_coordinator.lifecycle.recount import learn_fate, uncount_stopped
 from edgesched_coordinator.state.nodes import Change, Node
 
 RETURN_WAIT_S = 5.0  # how long missing data is waited for, after a node left or a new coordinator began
@@ -29,7 +29,6 @@ class Members:
         self._cluster.era += 1
         self._cluster.stop_expecting(node.name)
         self._cluster.forgotten.discard(node.name)
-        self._life.votes.joined(node.name, join.vote_file)
         inventory = wire.StoreChanged(join.holdings, join.blobs)
         self._cluster.catalog.joined(node.name, inventory, now)
         self._life.copies.reported(node.name, inventory, now)
@@ -105,6 +104,8 @@ class Members:
             case wire.Fenced():
                 if answer := self._life.reconciler.answered(name, message):
                     learn_fate(self._life, *answer, now)
+            case wire.Unstarted():
+                uncount_stopped(self._life, name, message, now)
             case wire.StoreChanged():
                 self._cluster.catalog.update(name, message, now)
                 self._life.copies.reported(name, message, now)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from edgesched._protocol.attempts import AttemptRecord, Fate
-from edgesched._protocol.wire import Row
+from edgesched._protocol.wire import Row, Unstarted
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import Key, amended, attempts_of, read
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
@@ -27,6 +27,15 @@ def uncount(life: Lifecycle, task: TaskState, node: str, number: int, now: float
     """An attempt that its task had given up has ended without starting. Only rank 0 can say so."""
     if task.ledger.durable and (record := task.attempts.record(number)) and record.node == node:
         learn_fate(life, task, replace(record, fate=Fate.UNSTARTED), now)
+
+
+def uncount_stopped(life: Lifecycle, node: str, told: Unstarted, now: float) -> None:
+    """For a result, whoever recorded it. An unfinished task asks about its attempts by itself."""
+    key, boot = (told.service, told.id), life.cluster.nodes[node].profile.boot
+    if not life.ledger.table.unfinished_task(key):
+        recount(
+            life.ledger, key, told.fingerprint, [AttemptRecord(told.attempt, node, boot, Fate.UNSTARTED)], now
+        )
 
 
 def count_rival(life: Lifecycle, row: Row, now: float) -> None:

@@ -9,6 +9,9 @@ A task's voters are the nodes that hold the ledger when it is accepted. They are
 Any two quorums share a voter. So of any two attempts that were sent, one was over before the other was
 granted. Nothing else is needed for safety: a coordinator may be stale, or one of several. How it learns that
 an attempt is over is in `reconciler.py`.
+
+A forgotten voter never votes again. If no majority is left, all the rest make a quorum, and if every voter is
+forgotten, all the nodes of the mesh do. Two such quorums share a node too, whichever side was told to forget.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -88,11 +91,12 @@ class Votes:
 
     def is_quorum(self, voters: Voters, nodes: Collection[str]) -> bool:
         """A majority; or all that remain, once an operator has forgotten so many that none can be had."""
-        if is_majority(voters, nodes):
+        own = [one.node for one in voters.members if not one.forgotten]
+        if is_majority(voters, [node for node in own if node in nodes]):
             return True
         remaining = self._remaining(voters)
-        is_released = any(one.forgotten for one in voters.members) and not is_majority(voters, remaining)
-        return is_released and all(node in nodes for node in remaining)
+        is_released = len(own) < len(voters.members) and not is_majority(voters, remaining.keys() & own)
+        return is_released and bool(remaining) and all(node in nodes for node in remaining)
 
     def absent(self, voters: Voters) -> list[str] | None:
         """None if a quorum is up. Otherwise those to wait for: none, if they have lost their votes."""
@@ -106,7 +110,9 @@ class Votes:
         voters = poll.task.attempts.voters
         assert voters is not None
         deniers = poll.grants.keys() - poll.voters_for(number)
-        return self.is_quorum(voters, [one.node for one in voters.members if one.node not in deniers])
+        # A smaller quorum stands in only for a majority that is gone, and so cannot deny it.
+        others = [one.node for one in voters.members if one.forgotten or one.node not in deniers]
+        return is_majority(voters, others)
 
     def ask(
         self, task: TaskState, claim: Claim | None, then: Callable[[Poll, float], None], now: float
@@ -150,6 +156,8 @@ class Votes:
 
     def _remaining(self, voters: Voters) -> dict[str, Voter]:
         """A node with another file cannot say what it granted, so it never votes on the task again."""
+        if all(one.forgotten for one in voters.members):
+            return {name: Voter(name) for name in sorted(self._cluster.nodes)}
         return {
             one.node: one
             for one in voters.members

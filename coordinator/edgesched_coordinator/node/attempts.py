@@ -1,7 +1,7 @@
 """A node's side of its attempts: which it admits, when it stops them, and what it tells the coordinator."""
 
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable
 
 from msgspec import Struct
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from edgesched._errors import STOPPED
 from edgesched._protocol.advert import Profile
 from edgesched._protocol.attempts import Fate
-from edgesched._protocol.wire import Assign, Finished, Running
+from edgesched._protocol.wire import Assign, Fenced, Finished, Message, Running, Unstarted
 from edgesched._spec.task import Timings
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.node import gang
@@ -18,6 +18,7 @@ from edgesched_coordinator.state.capacity import Reservations
 from edgesched_coordinator.tasks.attempts import TERM_SPAN, is_unstarted
 
 _RECENT = 1024
+_RECENT_UNSTARTED = 64
 
 
 class StartAttempt(Struct, frozen=True):
@@ -56,8 +57,8 @@ class AnswerPeer(Struct, frozen=True):
     assign: Assign | None
 
 
-# A `Finished` is to be sent to the coordinator.
-Effect = StartAttempt | StopAttempt | PreemptJob | RecordEnd | ReportWarmPrograms | AnswerPeer | Finished
+# A message is to be sent to the coordinator.
+Effect = StartAttempt | StopAttempt | PreemptJob | RecordEnd | ReportWarmPrograms | AnswerPeer | Message
 
 
 class _Attempt(Struct):
@@ -66,11 +67,13 @@ class _Attempt(Struct):
     is_preempted: bool = False
     is_stopped: bool = False  # its task no longer wants it, so its end is no news to a later coordinator
     is_disowned: bool = False  # stopped, and the coordinator that knew of it is gone
+    is_fenced: bool = False  # the coordinator waits to hear what becomes of it
 
 
 class Attempts:
     def __init__(self, profile: Profile, blobs: BlobCache) -> None:
         self.reservations = Reservations(profile)
+        self.unstarted: deque[Unstarted] = deque(maxlen=_RECENT_UNSTARTED)  # each new coordinator is told
         self._blobs = blobs
         self._running: dict[int, _Attempt] = {}
         self._unsettled: dict[int, Running] = {}  # finished, but perhaps not in the ledger yet
@@ -113,11 +116,21 @@ class Attempts:
         # It may have ended by itself at the last moment. A command's gang has made its own judgement.
         if attempt.is_preempted and finished.failure == STOPPED and not finished.exit:
             finished = replace(finished, preempted=True)
+        effects: list[Effect] = []
         if is_unstarted(finished) or finished.lacked_input:
             self._recent[assign.attempt] = Fate.UNSTARTED
+            if attempt.is_stopped and assign.task.durable and not (assign.launch and assign.launch.rank):
+                self.unstarted.append(
+                    Unstarted(assign.service, assign.task.id, assign.fingerprint, assign.attempt)
+                )
+                if attempt.is_disowned:
+                    effects.append(self.unstarted[-1])
+        if attempt.is_fenced:
+            effects += self.fence(assign.attempt)
         if assign.task.durable and not attempt.is_stopped:
             self._unsettled[assign.attempt] = Running(assign, (now - attempt.started_at) * 1000, finished)
-        effects: list[Effect] = [] if attempt.is_disowned else [finished]
+        if not attempt.is_disowned:
+            effects.append(finished)
         effects.append(RecordEnd(assign, finished))
         if (finished.failure or finished.timings.warmup) and not assign.task.traits.batch:
             effects.append(ReportWarmPrograms())
@@ -153,6 +166,7 @@ class Attempts:
         """Durable tasks run on, for the next coordinator to adopt. No ledger has the others."""
         effects: list[Effect] = []
         for number, attempt in self._running.items():
+            attempt.is_fenced = False
             if attempt.is_stopped or not attempt.assign.task.durable:
                 attempt.is_disowned = True
                 effects += self.stop(number)
@@ -175,6 +189,13 @@ class Attempts:
             if not attempt.is_disowned
         ]
         return [*self._unsettled.values(), *running]
+
+    def fence(self, number: int) -> list[Fenced]:
+        """The answer to `Fence`, unless that must wait for the attempt's end."""
+        if attempt := self._running.get(number):
+            attempt.is_fenced = True
+            return []
+        return [Fenced(number, self.fate(number))]
 
     def fate(self, number: int) -> Fate:
         """Of an attempt that was meant for this run of the agent, over a link that has ended."""

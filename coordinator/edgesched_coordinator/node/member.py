@@ -149,7 +149,7 @@ class Member:
             case wire.Vote():
                 return self.votes.received(message)
             case wire.Fence(attempt):
-                return [wire.Fenced(attempt, self._runner.attempts.fate(attempt))]
+                return self._runner.attempts.fence(attempt)
             case wire.Stop(attempt):
                 self._runner.stop(attempt)
             case wire.Preempt(attempt, grace_s, protected):
@@ -198,4 +198,5 @@ class Member:
             return ()
         self._ending = Ending(was_welcomed=True)
         self._cache.needed = frozenset()  # the last coordinator's list held until now
-        return [Joined(welcome, welcome.coordinator != self._name), *self.ledger.received(wire.More())]
+        joined = Joined(welcome, welcome.coordinator != self._name)
+        return [joined, *self.ledger.received(wire.More()), *self._runner.attempts.unstarted]

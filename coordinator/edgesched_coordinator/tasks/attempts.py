@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from edgesched._errors import STOPPED
 from edgesched._protocol.advert import Device
 from edgesched._protocol.attempts import AttemptRecord, Fate, Voters
 from edgesched._protocol.commands import NO_HISTORY, AttemptHistory, AttemptNodes, Checkpoint
@@ -21,8 +22,11 @@ _UNSTARTED_KEPT = 16  # a node may refuse many. One that is forgotten here can b
 
 
 def is_unstarted(finished: Finished) -> bool:
-    never_ran = finished.exit is not None and finished.exit.code is None
-    return finished.refused or (finished.preempted and never_ran)
+    if finished.exit is None or finished.exit.code is not None:
+        return finished.refused
+    return (
+        finished.refused or finished.preempted or (finished.failure == STOPPED and not finished.timings.run)
+    )
 
 
 @dataclass(slots=True, eq=False)
@@ -32,7 +36,7 @@ class Preassignment:
     node: str
     number: int
     dispatches: int  # the task's, with this one
-    era: int  # in a later one, its row may have fewer copies than are due
+    era: int  # in a later one, its node may have restarted, or told another coordinator that it never got it
     _copies: int | None = None
     _then: Callable[[int], None] | None = None
 

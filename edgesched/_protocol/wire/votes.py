@@ -39,6 +39,7 @@ class Fence(Message, frozen=True):
     """Asks what became of an attempt that was meant for an earlier link.
 
     A node has one link at a time, and an attempt is sent over no other. So the answer holds for good.
+    One that is still on the node is answered for when it ends, since it may yet turn out not to have begun.
     """
 
     attempt: int
@@ -47,3 +48,12 @@ class Fence(Message, frozen=True):
 class Fenced(Message, frozen=True):
     attempt: int
     fate: Fate
+
+
+class Unstarted(Message, frozen=True):
+    """An attempt was stopped before it began. Its task's result may have counted it."""
+
+    service: str
+    id: str
+    fingerprint: bytes
+    attempt: int

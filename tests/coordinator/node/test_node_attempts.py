@@ -6,7 +6,7 @@ import pytest
 
 from edgesched._errors import STOPPED
 from edgesched._protocol.attempts import Fate
-from edgesched._protocol.wire import Assign, Demand, Exit, Finished
+from edgesched._protocol.wire import Assign, Demand, Exit, Fenced, Finished, Unstarted
 from edgesched._spec.task import Task, Timings
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.node.attempts import AnswerPeer, Attempts, RecordEnd, StartAttempt, StopAttempt
@@ -56,6 +56,16 @@ def test_a_later_coordinator_is_told_whether_an_attempt_began(attempts, how, fat
     attempts.finish(Finished(1, (), STOPPED, Timings(), **how), 1)
     attempts.settle((1,))
     assert attempts.fate(1) == fate
+
+
+@pytest.mark.parametrize(("code", "fate"), [(None, Fate.UNSTARTED), (143, Fate.STOPPED)])
+def test_a_stopped_attempt_is_answered_for_once_it_is_known_whether_it_began(attempts, code, fate):
+    attempts.assign(assign(1), 0), attempts.stop(1), attempts.coordinator_lost()
+    assert attempts.fence(1) == []
+    effects = attempts.finish(Finished(1, (), STOPPED, Timings(), exit=Exit(code, ())), 1)
+    assert Fenced(1, fate) in effects and attempts.fence(1) == [Fenced(1, fate)]
+    told = Unstarted("s", "t1", b"", 1)
+    assert (told in effects) == (told in attempts.unstarted) == (code is None)
 
 
 def test_only_wanted_durable_attempts_outlive_the_coordinator(attempts):

@@ -134,6 +134,28 @@ def test_of_two_nodes_the_other_waits_says_why_and_is_released_by_forget(tmp_pat
         assert_each_ran_once([held], tmp_path)
 
 
+def test_once_its_only_voter_is_forgotten_a_task_needs_every_other_node(tmp_path):
+    with Site(tmp_path / "site") as site:
+        with site.start("a")["a"].connect() as mesh:
+            assert site["a"].cli("drain", "a").returncode == 0
+            command(mesh, tmp_path, "first", until_released(tmp_path))
+            command(mesh, tmp_path, "held", "true", after=["first"])
+        site.add("b")
+        wait_for(lambda: starts(tmp_path, "first"))
+        with site["b"].connect() as mesh:
+            site.add("c")
+            wait_for(lambda: ready(mesh) == "bc")
+            command(mesh, tmp_path, "after-the-join", "true").result(30)
+            site["c"].kill()
+            site["a"].kill()
+            (tmp_path / "go").touch()
+            wait_for(lambda: site["b"].cli("forget", "a").returncode == 0)
+            wait_for(lambda: "`edgesched forget c`" in site["b"].cli("explain", "held").stdout)
+            assert not starts(tmp_path, "held")
+            site["c"].start()
+            assert_each_ran_once([mesh.task("held")], tmp_path)
+
+
 def test_with_no_requeue_a_preempted_command_fails(tmp_path):
     with Site(tmp_path / "site") as site, (agent := site.start("a")["a"]).connect() as mesh:
         for name, flags in {"fails": ["--no-requeue", "--retries=1"], "resumes": []}.items():

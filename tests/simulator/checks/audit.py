@@ -18,13 +18,26 @@ from tests.simulator.timeline import Violation
 from tests.support.memory_ledger import key_of
 
 
-def divided(site: Site) -> Violation | None:
-    """None once every node is a member of one coordinator."""
+def divided(site: Site, absent: int = 0) -> Violation | None:
+    """None once every node but so many is a member of one coordinator."""
     leaders = [agent for agent in site.agents.values() if agent.leader]
     leader = leaders[0].leader if len(leaders) == 1 else None
-    if leader is None or len(leader.members) < len(site.names):
+    if leader is None or len(leader.members) < len(site.names) - absent:
         groups = {agent.name: sorted(agent.leader.members) for agent in leaders if agent.leader}
         return Violation("one coordinator", f"the groups are {groups}")
+    return None
+
+
+def unreleased(site: Site, gone: str) -> Violation | None:
+    """None once the others have all forgotten that node, and no task waits for a vote or an attempt."""
+    if violation := divided(site, absent=1):
+        return violation
+    if any(agent.records.registry.profile(gone) for agent in site.agents.values()):
+        return Violation("forget ends the wait", f"{gone} is not forgotten everywhere")
+    (leader,) = [agent.leader for agent in site.agents.values() if agent.leader]
+    for key, task in leader.inside.table.tasks.items():
+        if task.attempts.waits_for:
+            return Violation("forget ends the wait", f"{key[1]} is {task.attempts.waits_for}")
     return None
 
 
@@ -110,7 +123,7 @@ def check_counts(site: Site) -> None:
         for row in rows:
             attempts.merge(read(row).records)
         spent = {one.number for one in attempts.records if Fate.SENT < one.fate < Fate.UNSTARTED}
-        if not spent - checker.unheard <= checker.taken_on:
+        if not spent <= checker.taken_on:
             raise Violation("no try for nothing", f"{key[1]} has spent a try that no node began")
         is_whole = not checker.dead_boots and len(checker.disks) == len(site.names)
         if is_whole and key in checker.durable and attempts.starts < runs:

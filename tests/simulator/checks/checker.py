@@ -1,7 +1,7 @@
 """Holds the mesh to what it has promised, by looking at every disk and device at once."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,6 +40,7 @@ _ENDED = Order(1)
 
 @dataclass(slots=True)
 class Dispatch:
+    attempt: int
     node: str
     admission: object  # the task's body and voters, which differ if a client has sent its id anew
     preempted_at: float | None = None
@@ -60,6 +61,8 @@ class Checker:
         self._troubled_from: dict[str, float] = {}  # without a break
         self.dead_boots: set[str] = set()
         self.lost_votes: set[str] = set()  # nodes
+        self.forgotten: set[str] = set()  # at any time
+        self.granters: defaultdict[int, set[str]] = defaultdict(set)  # by attempt
         self.admissions: Counter[Key] = Counter()  # how many coordinators took each id for a new one
         self.protected: str | None = None  # a coordinator that no fault touches
         self.is_calm = False  # no fault will strike, and no replica's worker will die
@@ -69,10 +72,8 @@ class Checker:
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
         self.taken_on: set[int] = set()  # the attempts that a node admitted, and did not give back unstarted
-        # Attempts that were stopped, and whose nodes then lost the coordinator. No other hears of their ends.
-        self.unheard: set[int] = set()
         self.runs: Counter[Key] = Counter()
-        self._forked: set[Key] = set()  # sent anew, and started as each of the two
+        self._forked: set[Key] = set()  # started again for a cause that no mesh could help
         self._broken_gangs: set[Key] = set()  # a member was lost after they had begun
         self._ready: set[tuple[int, int]] = set()  # of commands: attempts, each with a rank
         self._succeeded: set[tuple[int, int]] = set()
@@ -146,6 +147,9 @@ class Checker:
             if self.admissions[key] > 1 and other.admission != dispatch.admission:
                 self._forked.add(key)
                 self.timeline.note("second start of an id sent anew", dispatch.node, key[1])
+            elif set() < self.granters[other.attempt] <= self.forgotten:  # the operator's word was false
+                self._forked.add(key)
+                self.timeline.note("second start of what only a forgotten node knew", dispatch.node, key[1])
             elif other.preempted_at is None:
                 raise Violation("starts once", f"{key[1]} started on {other.node} and on {dispatch.node}")
             else:
@@ -195,7 +199,8 @@ class Checker:
         suspects = [one for one in record.records if Fate.SENT <= one.fate <= Fate.FAILED]
         if any(one.boot in self.dead_boots or self._stayed_away(one.node) for one in suspects):
             return None
-        if record.voters and record.voters.members[0].node in self.lost_votes:
+        voters = [one.node for one in record.voters.members if not one.forgotten] if record.voters else []
+        if voters and voters[0] in self.lost_votes:
             return self.timeline.note("lost with its votes", "", key[1])
         went_with_a_disk = {disk.name for disk in self.disks[len(self.troubled_until) :]}
         if key not in self._broken_gangs and not any(one.node in went_with_a_disk for one in suspects):

@@ -156,7 +156,7 @@ class Observer:
         started_at = self.inside.cluster.nodes[node].attempts[assign.attempt].started_at
         if started_at == self._process.now and assign.attempts == 1:  # it waited for no commit
             checker.timeline.counts["preassigned attempt sent"] += 1
-        dispatch = Dispatch(node, (assign.fingerprint, assign.voters))
+        dispatch = Dispatch(assign.attempt, node, (assign.fingerprint, assign.voters))
         dispatch.progress = launch.checkpoint.size_bytes if launch and launch.checkpoint else 0
         checker.dispatches[assign.attempt] = dispatch
 
@@ -184,7 +184,7 @@ class Observer:
             raise Violation("never reopens", f"{key[1]} is {report.state} after its result was given")
         if report.final:
             order = checker.order(row)
-            if report.error and report.error.code == "unplaceable":
+            if report.error and report.error.code == "unplaceable" and not self._needed_forgotten(row):
                 raise Violation("nothing lost", f"{key[1]} was accepted, and then found unplaceable")
             brief, payload = payloads.split(report)
             stored = checker.payloads_of(key, brief) if payload and payload != row.payload else [payload]
@@ -197,6 +197,13 @@ class Observer:
                 copies = 1
         checker.acknowledged(report.state, key, order, copies)
         checker.timeline.counts[f"acknowledged with {'one copy' if copies == 1 else 'two copies'}"] += 1
+
+    def _needed_forgotten(self, row: Row) -> bool:
+        """Whether the nodes that an operator has not forgotten may be too few for the task."""
+        task, forgotten = read(row).task, self._checker.forgotten
+        is_too_wide = task.gang_size > len(self._checker.troubled_until) - len(forgotten)
+        is_large = (task.needs.count or 0) > 1 or bool(task.needs.device_memory_bytes)
+        return bool(forgotten) and (task.needs.node in forgotten or is_too_wide or is_large)
 
     def _check_not_below(self, key: Key, order: Order) -> None:
         if key[1].startswith(TWIN):  # each side of a split may have renamed another, so it may have two ids

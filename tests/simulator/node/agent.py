@@ -61,7 +61,6 @@ class Agent:
         self.ledger.crash()
         self.process.end()
         self.site.checker.dead_boots.add(self.profile.boot)
-        self.site.checker.unheard |= self.runner.stopped
         del self.site.agents[self.name]
         if power:
             self.site.dark.add(self.name)

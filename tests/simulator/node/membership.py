@@ -52,6 +52,8 @@ class Membership:
         self._agent.site.checker.ledger_queue(self._agent.name, self.member.ledger.waiting)
 
     def _cast(self, answers: list[wire.Voted]) -> None:
+        for claim in filter(None, (answer.granted for answer in answers)):
+            self._agent.site.checker.granters[claim.attempt.number].add(self._agent.name)
         self._carry_out(self.member.votes.cast(answers))
 
     def _carry_out(self, effects: Sequence[Effect]) -> None:

@@ -32,7 +32,6 @@ class Runner:
         self._alarm = Alarm(process, lambda: self._carry_out(self.attempts.wake(process.now)))
         self.active: dict[int, Assign] = {}
         self._commands: dict[int, Command] = {}
-        self.stopped: set[int] = set()
 
     def assign(self, assign: Assign) -> None:
         self._carry_out(self.attempts.assign(assign, self._process.now))
@@ -40,8 +39,6 @@ class Runner:
             self._site.checker.refused(self._profile.name, assign)
 
     def stop(self, number: int) -> None:
-        if (assign := self.active.get(number)) and not (assign.launch and assign.launch.rank):
-            self.stopped.add(number)
         self._carry_out(self.attempts.stop(number))
 
     def preempt(self, number: int, grace_s: float, *, protected: bool = False) -> None:
@@ -61,7 +58,6 @@ class Runner:
             command.killed()
 
     def disown(self) -> None:
-        self._site.checker.unheard |= self.stopped
         self._carry_out(self.attempts.coordinator_lost())
 
     def _carry_out(self, effects: list[attempts.Effect]) -> None:
@@ -69,7 +65,7 @@ class Runner:
             match effect:
                 case attempts.StartAttempt(assign):
                     self._start(assign)
-                case Finished():
+                case Message():
                     self._send(effect)
                 case attempts.RecordEnd(assign, finished):
                     self._site.checker.ended(assign, finished)
