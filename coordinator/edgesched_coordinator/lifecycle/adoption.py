@@ -5,7 +5,6 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from edgesched._errors import Failure
 from edgesched._protocol.attempts import AttemptRecord, Fate
 from edgesched._protocol.wire import Assign, Finished, Row, Running, Stop
 from edgesched_coordinator.effects import Send
@@ -20,6 +19,7 @@ from edgesched_coordinator.ledger.rows import (
 )
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S, Lifecycle
 from edgesched_coordinator.lifecycle.outcomes import fate_of
+from edgesched_coordinator.lifecycle.prerequisites import Relinking
 from edgesched_coordinator.lifecycle.recount import count_rival, learn_fate
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.state.nodes import Attempt, Node, command_ms
@@ -31,7 +31,7 @@ class Adoption:
     def __init__(self, life: Lifecycle) -> None:
         self._life, self._cluster = life, life.cluster
         self._table, self._recovery = life.ledger.table, life.ledger.recovery
-        self._unlinked: dict[TaskState, list[Key]] = {}  # restored tasks, and those that they need
+        self._relinking = Relinking(life)
         self._lesser: dict[Key, list[Row]] = {}  # other rows of the tasks that are yet to be restored
         merging = life.ledger.merging
         merging.merge_task, merging.on_rival = self.merge, partial(count_rival, life)
@@ -68,26 +68,16 @@ class Adoption:
             self._life.admit(task, (), now)
             if task.attempts.voters != recorded:
                 self._life.ledger.replication.spread(task.key)
-            if keys := [(row.service, task_id) for task_id in sorted(task.graph.awaited)]:
-                needing.append((task, keys))
+            if task.graph.awaited:
+                needing.append(task)
             self._life.miss(task, now)
             for other in others:
                 self._learn_from(task, other, now)
         for row in chain.from_iterable(lesser.values()):
             count_rival(self._life, row, now)
-        for task, keys in needing:
-            self._table.cache.pin(keys)  # so a node that comes with results is asked too
-            self._life.ledger.lookups.find(keys, partial(self._looked_up, task, keys), now)
-        unlinked, self._unlinked = self._unlinked, {}
-        for task, keys in unlinked.items():
-            unknown = [key for key in keys if not self._link(task, key[1], now)]
-            if unknown and patient:
-                self._unlinked[task] = keys
-                continue
-            self._table.cache.unpin(keys)
-            if unknown:
-                gone = f"the task {unknown[0][1]!r}, which it needs, was not durable or has expired"
-                self._life.fail(task, Failure("dependency_failed", gone), now)
+        for task in needing:
+            self._relinking.look_up(task, now)
+        self._relinking.link(now, patient=patient)
 
     def claim(self, key: Key, now: float) -> None:
         """Restores a task before the offers are in, because a service or a node names it."""
@@ -176,30 +166,3 @@ class Adoption:
             self._life.learn(task, attempts_of(theirs), now, theirs.history, theirs.dispatches)
         else:
             task.attempts.dispatches = max(task.attempts.dispatches, theirs.dispatches)
-
-    def _looked_up(self, task: TaskState, keys: list[Key], problem: str | None, now: float) -> None:
-        self._unlinked[task] = keys
-
-    def _link(self, task: TaskState, task_id: str, now: float) -> bool:
-        """Has a restored task wait for one that it needs. Returns False if that is yet to be known."""
-        if task.report or task_id not in task.graph.awaited:
-            return True
-        if any(earlier.spec.id == task_id for earlier in task.graph.earlier):
-            return True
-        if (earlier := self._table.get((task.service.name, task_id), now)) is None:
-            return False
-        if _waits_for(earlier, task):  # the id was used anew, for a task that comes after this one
-            circle = f"the task {task_id!r}, which it needs, needs it in turn"
-            self._life.fail(task, Failure("dependency_failed", circle), now)
-        else:
-            self._life.depend(task, earlier, now)
-        return True
-
-
-def _waits_for(task: TaskState, other: TaskState) -> bool:
-    seen, front = {other}, [other]
-    while front:
-        later = [one for one in front.pop().graph.dependents if one not in seen]
-        seen.update(later)
-        front += later
-    return task in seen and not task.report

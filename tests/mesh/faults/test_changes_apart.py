@@ -9,10 +9,10 @@ import pytest
 import edgesched
 from tests.support import models
 from tests.support.devices.kernels import scaling, scaling_kernel
-from tests.support.harness import Site, wait_for
-from tests.support.system import network as networks
+from tests.support.harness import wait_for
+from tests.support.split import needs_namespaces, two_hosts
 
-pytestmark = pytest.mark.skipif(not networks.available(), reason="network namespaces need root")
+pytestmark = needs_namespaces
 X = np.ones((1, 4), np.float32)
 
 
@@ -22,10 +22,6 @@ def run(agent, *args):
     return json.loads(done.stdout)
 
 
-def states(mesh):
-    return sorted(node["state"] for node in mesh.status()["nodes"])
-
-
 def in_force(mesh):
     """The model's version, and the factors of the model and the kernel."""
     outputs = mesh.model("m").infer({"x": X})
@@ -33,22 +29,15 @@ def in_force(mesh):
 
 
 def test_both_sides_changes_are_kept_and_either_may_be_chosen(tmp_path):
-    with networks.Network() as network, Site(tmp_path / "site") as site, contextlib.ExitStack() as stack:
-        clients, logins = {}, {}
-        for host in "ab":
-            network.add(host)
-            network.add_agent(site, host)
-            with network.inside(host):
-                clients[host] = stack.enter_context(site[host].connect())
+    with two_hosts(tmp_path) as hosts, contextlib.ExitStack() as stack:
+        network, site, clients, logins = hosts.network, hosts.site, hosts.clients, {}
         mesh = clients["a"]
-        wait_for(lambda: states(mesh) == ["ready", "ready"])
         mesh.deploy("m", models.scaler(tmp_path / "1.onnx", 1))
         with network.inside("a"):
             stolen = site["a"].add_service("stolen")["credential"]
 
-        network.unplug("b")
+        hosts.split()
         for host, factor in (("a", 2), ("b", 3)):
-            wait_for(lambda host=host: states(clients[host]) == ["down", "ready"])
             assert clients[host].deploy("m", models.scaler(tmp_path / f"{host}.onnx", factor))["version"] == 2
             (policy := tmp_path / "policy.toml").write_text(f"[accounts.of-{host}]\nbudget = '50%'\n")
             with network.inside(host):
@@ -60,8 +49,7 @@ def test_both_sides_changes_are_kept_and_either_may_be_chosen(tmp_path):
                     *(["revoke", "stolen"] if host == "a" else ["allow", "stolen", "command"]),
                 )
                 logins[host] = site[host].add_service("twin")["credential"]
-        network.mend("b")
-        wait_for(lambda: states(mesh) == ["ready", "ready"], timeout_s=90)
+        hosts.heal()
 
         stack.enter_context(network.inside("a"))
         conflicts = {one["name"]: one["changes"] for one in mesh.status()["conflicts"]}
@@ -76,7 +64,7 @@ def test_both_sides_changes_are_kept_and_either_may_be_chosen(tmp_path):
         for host in "ab":
             site[host].end()
         site["a"].start(), site["b"].start()
-        wait_for(lambda: states(mesh) == ["ready", "ready"])
+        hosts.await_whole()
         assert (
             site["a"]
             .cli("resolve", *(one["id"] for one in conflicts["stolen"] if one["node"] == "b"))

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import contextlib
 import json
 import time
 
@@ -11,10 +10,10 @@ import pytest
 import edgesched
 from edgesched._spec import limits
 from tests.support import result_drills
-from tests.support.harness import Site, wait_for
-from tests.support.mesh import MqttService, refusal
+from tests.support.harness import wait_for
+from tests.support.mesh import MqttService, hold_task, refusal, release
 from tests.support.result_drills import MB, filled_task, is_filled, map_and_reduce, peak_mib
-from tests.support.system import network as networks
+from tests.support.split import needs_namespaces, two_hosts
 from tests.support.system.disks import needs_mounts, small_disk
 
 
@@ -101,30 +100,19 @@ def test_a_service_is_refused_before_it_loses_a_result_and_one_that_it_has_read_
         site["a"].kill()
 
 
-@pytest.mark.skipif(not networks.available(), reason="network namespaces need root")
+@needs_namespaces
 def test_two_tasks_that_get_one_id_across_a_split_are_both_kept(tmp_path):
-    def states(mesh):
-        return sorted(node["state"] for node in mesh.status()["nodes"])
-
     def task(host):
         return {"id": "twin", "function": "echo", "args": [{"data": host * 2000}]}
 
-    with networks.Network() as network, Site(tmp_path / "site") as site, contextlib.ExitStack() as stack:
-        clients, commands = {}, {}
-        for host in "ab":
-            network.add(host)
-            network.add_agent(site, host)
-            with network.inside(host):
-                clients[host] = stack.enter_context(site[host].connect())
-        mesh = clients["a"]
-        wait_for(lambda: states(mesh) == ["ready", "ready"])
-        network.unplug("b")
-        for host, client in clients.items():
-            wait_for(lambda client=client: states(client) == ["down", "ready"])
+    with two_hosts(tmp_path) as hosts:
+        mesh, commands = hosts.clients["a"], {}
+        hosts.split()
+        for host, client in hosts.clients.items():
             assert client.submit(task(host)).result(60).outputs == [host * 2000]
             commands[host] = client.submit({"id": "pair", "argv": ["sh", "-c", f"echo {host}; sleep 300"]})
             wait_for(lambda host=host: commands[host].accepted() and commands[host].logs().stdout)
-        network.mend("b")
+        hosts.heal()
         (warning,) = wait_for(
             lambda: [one for one in mesh.status()["warnings"] if "twin" in one], timeout_s=90
         )
@@ -140,3 +128,28 @@ def test_two_tasks_that_get_one_id_across_a_split_are_both_kept(tmp_path):
             wait_for(lambda host=host, handle=handle: handle.logs().stdout == f"{host}\n".encode())
         for handle in commands.values():
             assert handle.cancel() and refusal(handle.result, 60).code == "cancelled"
+
+
+@needs_namespaces
+def test_a_task_gets_the_output_of_the_one_that_it_was_accepted_against(tmp_path):
+    little = {"needs": {"cpus": 0.1}}
+    with two_hosts(tmp_path) as hosts:
+        hosts.split()
+        readers = []
+        for host, client in hosts.clients.items():
+            client.submit({"id": "ended", "function": "echo", "args": [{"data": host * 2000}]}).result(60)
+            client.submit(hold_task(tmp_path, host, id="running", **little)).accepted()
+            args = [{"ref": "ended/0"}, {"ref": "running/0"}]
+            for durable in (True, False):  # the one is in the ledger, and the other is only sent again
+                reader = client.submit({"function": "echo", "args": args, "durable": durable})
+                reader.accepted()
+                readers.append((host, reader))
+        with hosts.network.inside("b"), hosts.site["b"].connect() as gone:
+            gone.submit({"id": "unwatched", "function": "echo", "args": args}).accepted()
+        hosts.heal()
+        mesh = hosts.clients["a"]
+        wait_for(lambda: sum("across a split" in one for one in mesh.status()["warnings"]) == 2)
+        for host in "ab":
+            release(tmp_path, host)
+        for host, reader in (*readers, ("b", mesh.task("unwatched"))):
+            assert reader.result(60).outputs == [host * 2000, host]
