@@ -181,6 +181,9 @@ class Client:
             self._attached = True
             for request in self.unanswered.values():
                 link.send(request)
+        elif isinstance(message, wire.Resolved):
+            if isinstance(sent := self.unanswered.get(message.number), wire.Submit):
+                self.unanswered[message.number] = replace(sent, prerequisites=message.prerequisites)
         elif isinstance(message, wire.Ended) and (message.report.final or not self._waits):
             report = message.report
             if self.unanswered.pop(message.number, None) and report.final:

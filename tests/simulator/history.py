@@ -24,6 +24,7 @@ from tests.simulator.node.store import stock
 from tests.simulator.operator import Operator
 from tests.simulator.site import MODELS, Site
 from tests.simulator.timeline import Timeline, Violation
+from tests.simulator.twins import Twins
 
 _STORM_S = 8.0
 _HEALING_S = 150.0  # a task may wait 60 s for a holder of the ledger, and 60 s more for its node
@@ -35,7 +36,7 @@ def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
     """Returns how often each fault and path occurred. Raises Violation, or what the real code raised.
 
     Odd seeds share GPUs among commands and accounts, and half of those deploy models. One in 16 is brisk.
-    In one in 7, a node is lost for good and forgotten.
+    In one in 7, a node is lost for good and forgotten. In one in 4, each side of a split is given one id.
     """
     timeline = Timeline(seed, trace)
     random = timeline.random
@@ -63,6 +64,9 @@ def run(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
             timeline.at(timeline.now + _STORM_S * random.random() ** 1.5, None, deployer.act)
         for step in range(32 if site.models else 0):
             timeline.at(timeline.now + _STORM_S * step / 32, None, deployer.deploy_if_split)
+        twins = Twins(site, clients)
+        for step in range(32 if seed % 8 in (0, 1) else 0):
+            timeline.at(timeline.now + _STORM_S * step / 32, None, twins.submit_if_split)
         site.is_stormy = True
         timeline.run_until(timeline.now + _STORM_S)
         timeline.run_until(max(timeline.now, faults.over_at))

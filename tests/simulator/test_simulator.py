@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from edgesched._protocol.attempts import Fate
 from edgesched._protocol.data import deleted_ref
@@ -25,16 +26,19 @@ from edgesched_coordinator.ledger.lookups import Lookups
 from edgesched_coordinator.ledger.merging import Merging
 from edgesched_coordinator.ledger.renaming import Renaming
 from edgesched_coordinator.ledger.repair import Repair
+from edgesched_coordinator.ledger.results import Results
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle import checkpoints, dispatch, reconciler, votes
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
 from edgesched_coordinator.lifecycle.outputs import UncopiedOutputs
+from edgesched_coordinator.lifecycle.prerequisites import Relinking
 from edgesched_coordinator.node import gang
 from edgesched_coordinator.node.attempts import Attempts
 from edgesched_coordinator.node.ledger_holder import LedgerHolder
 from edgesched_coordinator.node.replicas import NodeReplicas
 from edgesched_coordinator.placement import binding
 from edgesched_coordinator.requests.submissions import Submissions
+from edgesched_coordinator.requests.tasks import TaskRequests
 from edgesched_coordinator.state.capacity import Reservations
 from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.tasks.attempts import Preassignment
@@ -81,7 +85,7 @@ MUST_OCCUR = [
     *("conflict of a model", "conflict of a service"),
     *("checkpoint recorded", "checkpoint dropped", "checkpoint left on disk", "failed with a checkpoint"),
     *("data acknowledged with 2 copies", "deleted while a holder was down", "put again after a deletion"),
-    "output passed on",
+    *("output passed on", "output of a twin passed on"),
     *("model deployed", "model redeployed", "model rolled back", "model removed", "deploy given up"),
     *("deploy refused: invalid", "deploy refused: unplaceable", "change of a model sent again"),
     *(
@@ -169,6 +173,38 @@ def drop_unread_results_to_make_room(patch):
 
 def drop_one_of_two_tasks_with_one_id(patch):
     patch.setattr(Renaming, "move", lambda *_: None)
+
+
+def restore_a_task_s_prerequisites_by_id_alone(patch):
+    real = Relinking.look_up
+
+    def look_up(self, task, now):
+        task.graph.fingerprints.clear()
+        real(self, task, now)
+
+    patch.setattr(Relinking, "look_up", look_up)
+
+
+def accept_a_resent_task_against_whatever_has_the_id(patch):
+    real = TaskRequests._prerequisite
+    patch.setattr(
+        TaskRequests,
+        "_prerequisite",
+        lambda self, one, *more: real(self, replace(one, prerequisites={}), *more),
+    )
+
+
+def load_an_output_from_whatever_has_the_id(patch):
+    real = Results._load
+
+    def load(self, key, fingerprint, then, now):
+        def found(problem, now):
+            task = self._table.get(key, now)
+            real(self, key, task.ledger.fingerprint if task else fingerprint, then, now)
+
+        self._lookups.find([key], found, now)
+
+    patch.setattr(Results, "_load", load)
 
 
 def send_a_task_without_the_outputs_that_it_names(patch):
@@ -417,6 +453,9 @@ def pass_on_an_output_before_it_is_recorded(patch):
         (ask_one_holder_before_repair_has_settled, "never reopens"),
         (drop_unread_results_to_make_room, "unread kept"),
         (drop_one_of_two_tasks_with_one_id, "both kept"),
+        (restore_a_task_s_prerequisites_by_id_alone, "own prerequisite"),
+        (accept_a_resent_task_against_whatever_has_the_id, "own prerequisite"),
+        (load_an_output_from_whatever_has_the_id, "own prerequisite"),
         (send_a_task_without_the_outputs_that_it_names, "inputs bound"),
         (let_a_later_attempt_beat_a_result, "never reopens"),
         (keep_the_first_of_two_results, "merge laws"),

@@ -19,6 +19,7 @@ from edgesched_coordinator.lifecycle.reconciler import LOST_AFTER_S
 from edgesched_coordinator.tasks.attempts import TaskAttempts
 from tests.simulator.checks.checkpoints import CheckpointChecks
 from tests.simulator.checks.data import DataChecks
+from tests.simulator.checks.prerequisites import PrerequisiteChecks
 from tests.simulator.node.disk import Disk, identity, identity_of
 from tests.simulator.timeline import Timeline, Violation
 
@@ -42,7 +43,9 @@ _ENDED = Order(1)
 class Dispatch:
     attempt: int
     node: str
-    admission: object  # the task's body and voters, which differ if a client has sent its id anew
+    admission: tuple[
+        bytes, object
+    ]  # the task's body and voters, which differ if a client has sent its id anew
     preempted_at: float | None = None
     progress: int = 0  # of the checkpoint that it began with, and then of the one that it left
 
@@ -69,6 +72,7 @@ class Checker:
         self.drained: set[str] = set()  # at any time
         self.data = DataChecks(self)
         self.checkpoints = CheckpointChecks(self)
+        self.prerequisites = PrerequisiteChecks(self)
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
         self.taken_on: set[int] = set()  # the attempts that a node admitted, and did not give back unstarted

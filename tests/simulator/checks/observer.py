@@ -90,10 +90,18 @@ class Observer:
         table, key = self.inside.table, submission.request.key
         known = self.inside.ledger.lookups.knows(key)
         live = sum(name == key[0] and not task.report for (name, _), task in table.tasks.items())
+        twin = (
+            self.inside.ledger.recovery.fingerprint((key[0], TWIN), self._process.now)
+            if TWIN in submission.awaited
+            else None
+        )
         yield
         if known or not self.inside.ledger.lookups.knows(key):
             return
         self._checker.admissions[key] += 1
+        request = submission.request
+        if not request.prerequisites and any(arg.ref == f"{TWIN}/0" for arg in request.spec.args):
+            self._checker.prerequisites.accepted(key, twin)
         if self._within_reach(identity(key, submission.fingerprint)).state:
             raise Violation("id stays taken", f"{key[1]} was taken on anew, though a member has its result")
         if live >= limits.WAITING_TASKS:
@@ -132,6 +140,7 @@ class Observer:
                 len(arg.data or b"") > limits.SMALL_OUTPUT_BYTES
             )
         self._check_not_below(key, ACCEPTED)
+        checker.prerequisites.dispatched(assign)
         launch = assign.launch
         if (
             launch

@@ -172,7 +172,8 @@ class Leader:
             case wire.HaveRead(ids):
                 self.handle(events.ResultsRead(service.name, ids))
             case wire.Submit():
-                self._submit(link, request.number, events.Submit(service, _decode_task(request.body)))
+                spec, known = _decode_task(request.body), request.prerequisites or {}
+                self._submit(link, request.number, events.Submit(service, spec, prerequisites=known))
             case wire.Watch(id=task_id):
                 self.ask(
                     events.FindTask(service, task_id, request.accepted_as),
@@ -187,6 +188,8 @@ class Leader:
                 self._observer.refused(request.key, prerequisites(request.spec), answer.error)
                 return _reject(link, number, request.spec.id, answer.error)
             key, known = answer.value.key, answer.value.known
+            if answer.value.prerequisites and not request.prerequisites:
+                link.send(wire.Resolved(number, answer.value.prerequisites))
             if known:
                 self._observer.repeated(key, known)
             return self._term.watchers.add(key, (link, number), partial(_tell, link, number), known)
