@@ -80,7 +80,7 @@ def test_shares_that_reach_100_only_on_paper_are_not_over(read):
         ('accounts.a.folders=["~/work"]', "accounts.a.folders: '~/work' must be a whole path"),
         ('accounts.a.folders=["/srv/*"]', "must be a whole path"),
         ('accounts.a.folders="/srv/a"', "accounts.a.folders: expected `array`"),
-        ('accounts.a.folders=["/srv/"]\naccounts.b.folders=["/srv/b"]', "is in, a folder of a; to share"),
+        ('accounts.a.folders=["/srv/"]\naccounts.b.folders=["/srv/b"]', "is in, a folder of a; give it"),
         ("[[accounts]]", "accounts: expected `table`, got `array`"),
         ("[acounts]", "did you mean 'accounts'"),
         ('fairshare.window="7 fortnights"', "fairshare.window: '7 fortnights' is not a duration"),
