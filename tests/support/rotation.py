@@ -22,7 +22,11 @@ ECHO = {"function": "echo", "args": [7]}
 
 def cli(agent, *args, input=""):
     """As `agent.cli`, but in this process, which has done the imports already."""
-    streams = {"stdin": io.StringIO(input), "stdout": io.StringIO(), "stderr": io.StringIO()}
+    streams = {
+        "stdin": io.TextIOWrapper(io.BytesIO(input.encode())),
+        "stdout": io.StringIO(),
+        "stderr": io.StringIO(),
+    }
     with (
         mock.patch.dict(
             "os.environ", clean_environment(EDGESCHED_STATE_DIR=str(agent.state_dir)), clear=True

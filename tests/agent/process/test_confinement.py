@@ -103,6 +103,8 @@ def test_a_folder_belongs_to_the_first_account_that_works_in_it(node, tmp_path):
     assert foreign_name(tmp_path / "a") is None
     (owners := tmp_path / "a" / OWNERS_FILE).write_text(owners.read_text().replace('"red"', '"blue"'))
     assert node.access("blue", "work") == "write" and node.hides("red", "work")
+    owners.write_text(owners.read_text().replace("services", "service"))
+    assert "unknown field `service`" in node.access("blue", "work")
     owners.write_text("{")
     assert f"{owners} is damaged" in node.access("blue", "work")
     node.operator("default", "other")

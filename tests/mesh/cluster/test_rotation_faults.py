@@ -54,7 +54,7 @@ def test_nodes_that_were_off_are_told_and_rejoin_with_their_data(site):
     assert not accepts(c, old)
     assert all("out of date" in cli(c, command).stderr for command in ("token", "ca"))
     assert "another mesh" in cli(c, "token", "--rejoin", input=new_token("default").text()).stderr
-    done(c, "token", "--rejoin", input=a.token)
+    done(c, "token", "--rejoin", input=f"\ufeff{a.token}\r\n")  # as Windows saves it
     site.add("d")  # with the new token
     b.kill()
     b.start()  # with the old one

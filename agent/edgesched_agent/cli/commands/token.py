@@ -15,6 +15,7 @@ from edgesched._errors import TaskError, Unreachable
 from edgesched._protocol.views import StatusView
 from edgesched._protocol.wire import GetStatus
 from edgesched._security.token import Token, parse_token
+from edgesched._spec.documents import read_text
 from edgesched._state_dir import local_state_dir
 from edgesched._text import quoted, suggestion
 from edgesched._transport.addresses import is_loopback
@@ -29,7 +30,7 @@ from edgesched_agent.config.stored_token import read_identity, read_token
 from edgesched_coordinator.cluster.registry import Registry
 
 _REFORM_S = 20.0
-_TOKEN_CHARACTERS = 4096
+_TOKEN_BYTES = 4096
 
 
 @click.command("token")
@@ -83,9 +84,7 @@ def replace_token(
 
 def _rejoin(client: Client, folder: Path) -> None:
     with errors_in("--rejoin"):
-        new = parse_token(
-            getpass("Join token: ") if sys.stdin.isatty() else sys.stdin.read(_TOKEN_CHARACTERS)
-        )
+        new = parse_token(getpass("Join token: ") if sys.stdin.isatty() else read_text("-", _TOKEN_BYTES))
     try:
         run_interruptibly(rotation.rejoin(folder, new))
     except ConnectionError as error:

@@ -16,7 +16,7 @@ from edgesched._text import quoted
 from edgesched_agent.process.confinement import is_within, overlaps
 
 
-class _File(Struct, frozen=True, kw_only=True):
+class _File(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Real paths, to accounts."""
 
     format: int = FORMAT
