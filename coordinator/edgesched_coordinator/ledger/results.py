@@ -50,7 +50,8 @@ class Results:
         whole, rank = _whole(task.report, result.row), result.row.rank
 
         def tell(copies: int) -> None:
-            if self._table.rank(key) in (rank, None):  # or it was superseded while it was being written
+            # A durable result stays in memory while it is being written, unless another supersedes it.
+            if (latest := self._table.rank(key)) == rank or not (latest or result.durable):
                 task.ledger.copies, task.ledger.told = copies, True
                 self._tell(key, whole)
 

@@ -124,6 +124,22 @@ def test_two_coordinators_make_the_same_result_of_one_attempt():
     assert mesh.reports["t"] == untold
 
 
+def test_a_result_that_is_superseded_while_it_is_being_written_is_not_told(monkeypatch):
+    """Not even once the better one has left memory."""
+    monkeypatch.setattr(limits, "CACHED_RESULTS", 0)
+    other, mesh = FakeMesh("a"), FakeMesh("ab")
+    other.submit("t"), other.finish("t"), mesh.submit("t")
+    mesh.slow.add("b")
+    mesh.finish("t", failure=Failure("raised", "the function raised"))
+    mesh.slow.clear()  # b answers queries again, and its commit still waits
+    for name in "cd":
+        begin_offer(mesh, name, (replace(*rows_of(other, "t"), number=1 << 30),))  # numbered as another's
+    for name in "cd":
+        offer(mesh, name, (), last=True)
+    mesh.sync("b")
+    assert mesh.reports["t"].state == "succeeded"
+
+
 def test_a_result_that_expires_while_it_is_being_written_leaves_every_disk():
     mesh = FakeMesh("ab")
     mesh.submit("t")
