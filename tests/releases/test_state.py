@@ -10,8 +10,8 @@ import pytest
 import edgesched
 from edgesched._protocol.records import Learned
 from edgesched._state_dir import stored_format
-from edgesched_agent.storage.ledger_check import examine
 from edgesched_agent.storage.record_store import RecordStore
+from edgesched_agent.storage.sqlite_files import examine
 from edgesched_coordinator.costs.model import Costs
 from edgesched_coordinator.costs.persistence import CostRecords
 from edgesched_coordinator.tasks.programs import Programs

@@ -9,10 +9,10 @@ from edgesched import _state_dir
 from edgesched._protocol.data import SNAPSHOT
 from edgesched._state_dir import CONTACT_FILE, IDENTITY_FILE, StateError, stored_format, too_new
 from edgesched_agent.storage import ledger_file, vote_file
-from edgesched_agent.storage.ledger_check import examine
 from edgesched_agent.storage.logs import segments
 from edgesched_agent.storage.record_store import RECORDS_FILE
 from edgesched_agent.storage.snapshots import manifest
+from edgesched_agent.storage.sqlite_files import examine
 
 # Files that were set aside as damaged are left out: nothing in them can be believed.
 _JSON_FILES = (

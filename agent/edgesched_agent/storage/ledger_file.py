@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 
 from edgesched._protocol.wire import Commit, Committed, Found, Query, Row
 from edgesched._spec import limits
-from edgesched._state_dir import StateError, sync_path, too_new
+from edgesched._state_dir import sync_path
 from edgesched_agent.node.warnings import Warn, log_only
 from edgesched_agent.storage import result_tables
-from edgesched_agent.storage.ledger_check import examine
 from edgesched_agent.storage.record_store import damaged_name
 from edgesched_agent.storage.result_tables import checksum
+from edgesched_agent.storage.sqlite_files import SQLITE_ERRORS, connect, error_code, is_damage, move
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +58,6 @@ _REPLACING = (
     "ON CONFLICT (service, id) DO UPDATE SET "
     "rank = excluded.rank, at = excluded.at, body = excluded.body, checksum = excluded.checksum"
 )
-# SQLite's complaint may quote a damaged schema, which Python then fails to decode.
-_SQLITE_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)
 
 
 class LedgerDamaged(Exception):
@@ -158,17 +156,16 @@ class LedgerFile:
         try:
             try:
                 return work(self._sound_db())
-            except _SQLITE_ERRORS as error:
-                # A full disk, an I/O error and the like have their own codes. The rest mean damage.
-                if isinstance(error, sqlite3.OperationalError) and _code(error) != sqlite3.SQLITE_ERROR:
+            except SQLITE_ERRORS as error:
+                if not is_damage(error):
                     raise
                 self._disconnect()
                 self._cause = " ".join(str(error).split())[:200]
                 # With a salvage under way, this file has nothing that the earlier one lacks.
-                _move(self._path, damaged_name(self._path) if self._unsalvaged.exists() else self._unsalvaged)
+                move(self._path, damaged_name(self._path) if self._unsalvaged.exists() else self._unsalvaged)
                 raise LedgerDamaged(self._salvage(self._connect())) from None
         except (sqlite3.Error, OSError) as error:
-            full = _code(error) == sqlite3.SQLITE_FULL or getattr(error, "errno", None) == errno.ENOSPC
+            full = error_code(error) == sqlite3.SQLITE_FULL or getattr(error, "errno", None) == errno.ENOSPC
             raise LedgerUnwritable("the disk is full" if full else str(error)) from None
 
     def _sound_db(self) -> sqlite3.Connection:
@@ -180,13 +177,7 @@ class LedgerFile:
         return db
 
     def _connect(self) -> sqlite3.Connection:
-        stored_format, log_is_damaged = examine(self._path)
-        if stored_format > FORMAT:
-            raise StateError(too_new(self._path, stored_format, FORMAT))
-        if log_is_damaged:
-            raise sqlite3.DatabaseError("its write-ahead log fails a checksum")
-        os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
-        db = sqlite3.connect(self._path, isolation_level=None)
+        db = connect(self._path, FORMAT)
         try:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")  # so WAL needs no shared-memory file
             (found,) = db.execute("PRAGMA user_version").fetchone()
@@ -303,7 +294,7 @@ class LedgerFile:
             query = "SELECT count(*) + (SELECT count(*) FROM results) FROM tasks"
             (saved,) = db.execute(query).fetchone()
             Path(f"{self._unsalvaged}-shm").unlink(missing_ok=True)
-            _move(self._unsalvaged, aside := damaged_name(self._path))
+            move(self._unsalvaged, aside := damaged_name(self._path))
         except BaseException:
             self._disconnect()
             raise
@@ -330,17 +321,6 @@ def _insert(db: sqlite3.Connection, rows: Sequence[Row], now: float) -> None:
     values = [(row.service, row.id, row.rank, now - row.age_s, row.body, checksum(row)) for row in rows]
     places = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(values))
     db.execute(f"INSERT INTO tasks VALUES {places} {_REPLACING}", list(chain.from_iterable(values)))
-
-
-def _move(database: Path, to: Path) -> None:
-    for suffix in ("", "-wal"):
-        with contextlib.suppress(FileNotFoundError):
-            Path(f"{database}{suffix}").replace(f"{to}{suffix}")
-    sync_path(to.parent)
-
-
-def _code(error: Exception) -> int:
-    return int(getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)) & 0xFF
 
 
 def _checked(cursor: sqlite3.Cursor, now: float) -> Iterator[tuple[int, Row | None]]:
@@ -372,9 +352,9 @@ def _sound_rows(
                         yield tuple(rows)
                         rows, size_bytes = [], 0
             break
-        except _SQLITE_ERRORS as error:
+        except SQLITE_ERRORS as error:
             # Even to read, SQLite makes an index file.
-            if _code(error) == sqlite3.SQLITE_IOERR and shutil.disk_usage(path.parent).free < limits.MIB:
+            if error_code(error) == sqlite3.SQLITE_IOERR and shutil.disk_usage(path.parent).free < limits.MIB:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
             log.warning("cannot read further in %s: %s", path, error)
     yield tuple(rows)

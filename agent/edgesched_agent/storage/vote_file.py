@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import logging
 import math
-import os
 import secrets
 import sqlite3
 import time
@@ -23,9 +22,9 @@ import msgspec
 from edgesched._protocol.wire import Claim, Vote, Voted
 from edgesched._spec import limits
 from edgesched._state_dir import sync_path
-from edgesched_agent.storage.ledger_check import examine
 from edgesched_agent.storage.ledger_file import HUNG_S
 from edgesched_agent.storage.record_store import damaged_name
+from edgesched_agent.storage.sqlite_files import SQLITE_ERRORS, connect, is_damage, move
 from edgesched_coordinator.node import voter
 
 log = logging.getLogger(__name__)
@@ -84,9 +83,8 @@ class VoteFile:
         try:
             try:
                 return self._cast(self._db or self._connect(), votes)
-            except (sqlite3.DatabaseError, UnicodeDecodeError, TypeError) as error:
-                # A full disk, an I/O error and the like have their own codes. The rest mean damage.
-                if isinstance(error, sqlite3.OperationalError) and _code(error) != sqlite3.SQLITE_ERROR:
+            except (*SQLITE_ERRORS, TypeError) as error:
+                if not is_damage(error):
                     raise
                 self._set_aside(error)
                 return self._cast(self._connect(), votes)
@@ -94,10 +92,7 @@ class VoteFile:
             return voter.failures(votes, self.id, str(error))
 
     def _connect(self) -> sqlite3.Connection:
-        if examine(self._path)[1]:
-            raise sqlite3.DatabaseError("its write-ahead log fails a checksum")
-        os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
-        db = sqlite3.connect(self._path, isolation_level=None)
+        db = connect(self._path, FORMAT)
         try:
             for setting in ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = FULL"):
                 db.execute(f"PRAGMA {setting}")
@@ -141,19 +136,13 @@ class VoteFile:
     def _set_aside(self, error: Exception) -> None:
         self._disconnect()
         self.id, aside = "", damaged_name(self._path)
-        for suffix in ("", "-wal"):
-            with contextlib.suppress(FileNotFoundError):
-                Path(f"{self._path}{suffix}").replace(f"{aside}{suffix}")
+        move(self._path, aside)
         log.warning("%s was damaged (%.200s), and is now %s", VOTES_FILE, error, aside.name)
 
     def _disconnect(self) -> None:
         if self._db:
             self._db.close()
             self._db = None
-
-
-def _code(error: sqlite3.Error) -> int:
-    return int(getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)) & 0xFF
 
 
 def _checksum(service: str, fingerprint: bytes, body: bytes) -> int:

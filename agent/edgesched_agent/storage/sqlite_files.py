@@ -1,18 +1,52 @@
-"""Looks at the ledger's files before SQLite does, since opening them changes them.
+"""What the files of the ledger and of the votes share: opening one, telling damage, and moving one aside.
 
-SQLite takes damage in its write-ahead log for the log's end: it silently drops every later commit,
-and then deletes the log. The layouts are those of sqlite.org/fileformat.html.
+A file is examined before SQLite opens it. SQLite takes damage in its write-ahead log for the log's end:
+it silently drops every later commit, and then deletes the log.
+The layouts are those of sqlite.org/fileformat.html.
 """
 
 import contextlib
+import os
+import sqlite3
 import struct
 from pathlib import Path
 from typing import BinaryIO
 
+from edgesched._state_dir import StateError, sync_path, too_new
+
+# SQLite's complaint may quote a damaged schema, which Python then fails to decode.
+SQLITE_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)
 _MAGIC = b"SQLite format 3\0"
 _WORD_PAIRS = {0x377F0682: "<II", 0x377F0683: ">II"}  # by the log's magic number
 _LOG_HEADER = struct.Struct(">IIII8sII")
 _FRAME_HEADER = struct.Struct(">II8sII")
+
+
+def connect(path: Path, newest_format: int) -> sqlite3.Connection:
+    """Makes the file if there is none. Raises StateError for a newer format."""
+    stored_format, log_is_damaged = examine(path)
+    if stored_format > newest_format:
+        raise StateError(too_new(path, stored_format, newest_format))
+    if log_is_damaged:
+        raise sqlite3.DatabaseError("its write-ahead log fails a checksum")
+    os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+    return sqlite3.connect(path, isolation_level=None)
+
+
+def is_damage(error: Exception) -> bool:
+    """A full disk, an I/O error and the like have their own codes. The rest mean damage."""
+    return not isinstance(error, sqlite3.OperationalError) or error_code(error) == sqlite3.SQLITE_ERROR
+
+
+def error_code(error: Exception) -> int:
+    return int(getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)) & 0xFF
+
+
+def move(database: Path, to: Path) -> None:
+    for suffix in ("", "-wal"):
+        with contextlib.suppress(FileNotFoundError):
+            Path(f"{database}{suffix}").replace(f"{to}{suffix}")
+    sync_path(to.parent)
 
 
 def examine(path: Path) -> tuple[int, bool]:
