@@ -225,7 +225,7 @@ class Scheduler(Queries):
             case OnlyCopies(name):
                 cluster.only_copies[name] = value
             case Member(name, profile):
-                self._once_open(lambda now: self._members.know(name, profile, now), now)
+                self._from_node(name, lambda now: self._members.know(name, profile, now), now)
             case Kernel(name):
                 cluster.kernels[name] = value
                 self._once_open(lambda now: self._life.reconsider("kernel", name, now), now)

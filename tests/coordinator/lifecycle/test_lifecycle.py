@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from edgesched._errors import Failure, TaskError
 from edgesched._protocol.records import Member, Record, Service
-from edgesched._protocol.wire import Finished, Stop
+from edgesched._protocol.wire import Finished, Running, Stop
 from edgesched._spec import limits
 from edgesched._spec.task import Output, Timings
 from edgesched_coordinator import events
@@ -183,6 +183,21 @@ def test_an_attempt_that_its_node_never_got_spends_no_retry(admitted, later):
         assert not mesh.running and mesh.code("t") == "lost"
     else:
         assert mesh.running["t"][1].attempts == 1
+
+
+def test_a_forget_is_not_undone_by_a_join_that_was_still_waiting_for_the_ledger():
+    mesh = FakeMesh()
+    mesh.submit("t", needs={"node": "c"})
+    assign = mesh.running["t"][1]
+    mesh.finish("t")
+    mesh.take_over("b")
+    mesh.join("a"), mesh.join("b"), mesh.wait(2)
+    mesh.slow.update("ab")
+    mesh.join("c", running=[Running(assign, 1.0, None)])
+    mesh.leave("c")
+    mesh.handle(events.Recorded(Member("c", None)))
+    mesh.sync("a"), mesh.sync("b")
+    assert mesh.cluster.forgotten == {"c"} and "c" not in mesh.cluster.nodes
 
 
 @pytest.mark.parametrize(("refused", "attempts"), [(True, 0), (False, 1)])

@@ -151,9 +151,11 @@ class Checker:
             if self.admissions[key] > 1 and other.admission != dispatch.admission:
                 self._forked.add(key)
                 self.timeline.note("second start of an id sent anew", dispatch.node, key[1])
-            elif set() < self.granters[other.attempt] <= self.forgotten:  # the operator's word was false
+            elif any(set() < self.granters[one.attempt] <= self.forgotten for one in (other, dispatch)):
                 self._forked.add(key)
-                self.timeline.note("second start of what only a forgotten node knew", dispatch.node, key[1])
+                self.timeline.note(
+                    "second start, one by the vote of a forgotten node alone", dispatch.node, key[1]
+                )
             elif other.preempted_at is None:
                 raise Violation("starts once", f"{key[1]} started on {other.node} and on {dispatch.node}")
             else:
