@@ -129,8 +129,8 @@ class FakeMesh:
         self.collect()
         # An attempt may wait some milliseconds for its commit to grow, and tests should not have to.
         replication, dispatcher = self.inside.ledger.replication, self.inside.life.dispatcher
-        if dispatcher._unrecorded and replication._gathers_until <= self.now + GATHER_S:
-            self.now = max(self.now, replication._gathers_until)
+        if dispatcher._unrecorded and replication.wake_at <= self.now + GATHER_S:
+            self.now = max(self.now, replication.wake_at)
             self.handle(events.Wake())
         if isinstance(event, events.Request) and (answer := self.answers.pop(event, None)):
             if answer.error:

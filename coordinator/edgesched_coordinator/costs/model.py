@@ -48,7 +48,8 @@ class Costs:
 
     def curve(self, task: TaskState, device: Device) -> Curve | None:
         curves = self.kernels.get((task.program, task.spec.entry))
-        return curves.get((self._programs.program(task, device), device.name)) if curves else None
+        program = self._programs.program(task, device) if self._programs.kernels else task.program
+        return curves.get((program, device.name)) if curves else None
 
     def is_measured(self, task: TaskState, device: Device) -> bool:
         """Whether `run_ms` rests on runs of this kernel on this device or its model, at any size."""
@@ -57,7 +58,7 @@ class Costs:
     def run_ms(self, task: TaskState, device: Device) -> float:
         if (curve := self.curve(task, device)) is None:
             return self._guess_ms(task, device)
-        ms, pace = curve.ms(work := work_of(task)), curve.paces.get(device.id)
+        ms, pace = curve.ms(work := task.bound.work), curve.paces.get(device.id)
         if ms > OVERHEAD_MS and (seen_ms := curve.largest().ms) < OVERHEAD_MS:
             # Scaling up runs that were mostly overhead could rule the device out for good.
             curves = self.kernels[task.program, task.spec.entry].values()
@@ -103,10 +104,10 @@ class Costs:
         clean = not shared and (timings.warmup == 0 or kind == "board")
         key = (task.program, task.spec.entry)
         curve = self.curve_for(key, (program, device.name), _is_accelerated(task, device))
-        if curve.observe(device.id, work_of(task), timings.run, now, clean=clean):
+        if curve.observe(device.id, task.bound.work, timings.run, now, clean=clean):
             self._note(key)
             if task.traits.on_device:  # a function's time may be all waiting
-                self._compare(self.kernels[key], curve, device.name, work_of(task))
+                self._compare(self.kernels[key], curve, device.name, task.bound.work)
 
     def curve_for(self, kernel: Key, where: Key, accelerated: bool) -> Curve:
         """Counts as a use. If the curve is new, the caller must give it a point."""
@@ -121,7 +122,7 @@ class Costs:
 
     def _guess_ms(self, task: TaskState, device: Device) -> float:
         """From the kernel's curve on the most alike of the other models, or else from the size alone."""
-        work, accelerated = work_of(task), _is_accelerated(task, device)
+        work, accelerated = task.bound.work, _is_accelerated(task, device)
         curves = self.kernels.get((task.program, task.spec.entry))
         if not curves:
             return _LAUNCH_MS + work * _ms_per_work(accelerated)
@@ -157,9 +158,10 @@ class Costs:
         self.revision += 1
 
 
-def work_of(task: TaskState) -> int:
+def work_of(task: TaskState, elements: int) -> int:
+    """The size by which its time is predicted."""
     least = _LEAST_VALUES_WORK if task.traits.arguments == "values" else _LEAST_WORK
-    return least if task.bound.work < least else min(task.bound.work, MOST_WORK)
+    return least if elements < least else min(elements, MOST_WORK)
 
 
 def _put(table: dict[K, V], key: K, value: V, most: int) -> None:

@@ -9,6 +9,9 @@ Results that have left the coordinator's memory reach a holder through `repair.p
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
+
+from msgspec import Struct
 
 from edgesched._protocol.records import ETCD
 from edgesched._protocol.wire import Commit, Committed, Release, Released, Row
@@ -29,11 +32,10 @@ _GROUP_BYTES = limits.MIB
 OnSafe = Callable[[int], None]  # given the number of copies
 
 
-@dataclass(slots=True, eq=False)
-class _Write:
+class _Write(Struct, eq=False):
     then: list[OnSafe]
+    synced: set[str]
     row: Row | None = None  # made when first sent, so that changes in quick succession cost one
-    synced: set[str] = field(default_factory=set)
     outdated: bool = False  # the task's row has changed or gone since `row` was made
 
 
@@ -43,7 +45,8 @@ class _Holder:
     urgent: dict[Key, None] = field(default_factory=dict)
     unfinished: set[Key] = field(default_factory=set)  # the tasks that it may have such a row of
     number: int = 0
-    in_flight: list[tuple[Key, _Write | None]] | None = None
+    in_flight: list[Key] | None = None
+    writes: dict[Key, _Write] = field(default_factory=dict)  # those of them that someone waits for
     ended: list[Key] = field(default_factory=list)  # the `unfinished` that the commit in flight removes
     catching_up: bool = False  # whether the commit in flight has any of the backlog
     problem: str | None = None
@@ -55,14 +58,17 @@ class _Holder:
     read: dict[Key, None] = field(default_factory=dict)
     full: tuple[str, ...] = ()
 
-    def is_due(self, now: float) -> bool:
-        if not self.problem and (self.urgent or self.backlog or self.copies or self.read):
-            return True
-        return bool(self.problem or self.full) and now >= self.retry_at
+    def take_read(self) -> tuple[Key, ...]:
+        """The marks that can be sent now: each must follow its result."""
+        if not (read := self.read):
+            return ()
+        self.read = {key: None for key in read if key in self.urgent}
+        return tuple([key for key in read if key not in self.read])
 
     def awaits_any(self, keys: dict[Key, None]) -> bool:
-        in_flight = (key for key, _ in self.in_flight or ())
-        return not (keys.keys().isdisjoint(in_flight) and keys.keys().isdisjoint(self.urgent.keys()))
+        return not (
+            keys.keys().isdisjoint(self.in_flight or ()) and keys.keys().isdisjoint(self.urgent.keys())
+        )
 
 
 class LedgerReplication:
@@ -87,18 +93,10 @@ class LedgerReplication:
         self._alone_from = alone_from
         self._members: dict[str, None] = {}
         self.enough = 1 if etcd_copies else COPIES  # holders
-        self._gathers_until = math.inf
+        self.wake_at = alone_from or math.inf  # when to `send` again
         self._open: dict[Key, _Write] = {}
         self.to_release: dict[str, dict[Key, None]] = {}  # nodes that are no holders, and their rows
         self._release_at: dict[str, float] = {}  # of those that have been told: when to tell them again
-
-    @property
-    def wake_at(self) -> float:
-        due = min(self._alone_from or math.inf, self._gathers_until)
-        for holder in self.holders.values():
-            if (holder.problem or holder.full) and holder.in_flight is None:
-                due = min(due, holder.retry_at)
-        return due
 
     @property
     def needed(self) -> int:
@@ -110,9 +108,9 @@ class LedgerReplication:
 
     def is_stuck(self) -> bool:
         """Whether too few nodes can write for anything to be accepted."""
-        if self.etcd_copies:
-            return bool(self.problems())
-        return len(self._members) - len(self.problems()) < min(COPIES, len(self._members))
+        if not (problems := self.problems()):
+            return False
+        return bool(self.etcd_copies) or len(self._members) - len(problems) < min(COPIES, len(self._members))
 
     def lacking_room(self, service: str) -> list[str]:
         """The holders on which the service's results have used up their room, if too few others have any."""
@@ -124,7 +122,7 @@ class LedgerReplication:
     def write(self, key: Key, then: OnSafe, synced: Collection[str] = ()) -> None:
         """Calls back once the task's row, as it is now or later, is safe. Some nodes may have `synced` it."""
         earlier = self._open.get(key)
-        self._open[key] = _Write([*earlier.then, then] if earlier else [then], None, set(synced))
+        self._open[key] = _Write([*earlier.then, then] if earlier else [then], set(synced))
         for holder in self.holders.values():
             holder.urgent[key] = None
 
@@ -212,7 +210,8 @@ class LedgerReplication:
         holder = self.holders.get(name)
         if holder is None or holder.in_flight is None or answer.number != holder.number:
             return
-        sent, holder.in_flight, holder.catching_up = holder.in_flight, None, False
+        sent, writes = holder.in_flight, holder.writes
+        holder.in_flight, holder.writes, holder.catching_up = None, {}, False
         holder.problem, holder.full, holder.retry_at = answer.problem, answer.full, now + _ROOM_S
         holder.is_prompt = now - holder.sent_at < _PROMPT_S and not answer.problem
         if holder.copies is holder.copies_sent and not answer.problem:
@@ -220,35 +219,39 @@ class LedgerReplication:
         holder.copies_sent = ()
         if answer.problem:
             holder.retry_at = now + RETRY_S
-            for key, write in sent:
-                (holder.urgent if write else holder.backlog)[key] = None
+            for key in sent:
+                (holder.urgent if key in writes else holder.backlog)[key] = None
             holder.unfinished.update(holder.ended)
             self._appoint()
             return
-        for _, write in sent:
-            if write:
-                write.synced.add(name)
-        self._settle([key for key, write in sent if write])
+        for write in writes.values():
+            write.synced.add(name)
+        self._settle(writes)
 
     def send(self, now: float, may_gather: Callable[[float], bool] = lambda now: False) -> None:
         """Call after each event."""
-        self._gathers_until = math.inf
         if self._alone_from and now >= self._alone_from:
             self._alone_from = 0.0
             self._settle(list(self._open))
+        self.wake_at = self._alone_from or math.inf
         # No write waits for a third holder while the first two are prompt, so its commits may grow.
         prompt, prompt_until = 0, math.inf
         for name, holder in self.holders.items():
-            if holder.in_flight is None and name not in self.offering and holder.is_due(now):
+            has_news = holder.urgent or holder.backlog or holder.copies or holder.read
+            will_retry = holder.problem or holder.full
+            is_due = (has_news and not holder.problem) or (will_retry and now >= holder.retry_at)
+            if is_due and holder.in_flight is None and name not in self.offering:
                 until = holder.sent_at
                 if prompt >= self.enough and not (holder.backlog or holder.copies):
                     until = min(until + _THIRD_GATHER_S, prompt_until)
                 if until <= now < holder.sent_at + GATHER_S and may_gather(now):
                     until = holder.sent_at + GATHER_S
                 if now < until:
-                    self._gathers_until = min(self._gathers_until, until)
+                    self.wake_at = min(self.wake_at, until)
                 else:
                     self._emit(Send(name, self._next_commit(holder, now)))
+            if will_retry and holder.in_flight is None:
+                self.wake_at = min(self.wake_at, holder.retry_at)
             if holder.is_prompt:
                 prompt += 1
                 if holder.in_flight is not None:
@@ -278,19 +281,20 @@ class LedgerReplication:
             self.to_release.pop(name, None)
 
     def _next_commit(self, holder: _Holder, now: float) -> Commit:
-        sent: list[tuple[Key, _Write | None]] = []
+        sent: list[Key] = []
         rows, drops, size_bytes, holder.ended = [], [], 0, []
         for keys in (holder.urgent, holder.backlog):
-            taken: list[Key] = []
-            for key in keys:
-                if len(taken) >= _GROUP_ROWS or size_bytes >= _GROUP_BYTES:
+            earlier = len(sent)
+            for key in list(islice(keys, _GROUP_ROWS)) if keys else ():
+                if size_bytes >= _GROUP_BYTES:
                     break
-                taken.append(key)
+                del keys[key]
+                sent.append(key)
                 if write := self._open.get(key):
+                    holder.writes[key] = write
                     row = write.row = write.row or self._row_of(key, now)
                 else:
                     row = self._row_of(key, now)
-                sent.append((key, write))
                 if row and not row.number:
                     holder.unfinished.add(key)
                 elif key in holder.unfinished:
@@ -298,19 +302,15 @@ class LedgerReplication:
                     holder.ended.append(key)
                 if row:
                     rows.append(row)
-                    size_bytes += row.size_bytes
+                    size_bytes += row.size_bytes if row.payload else len(row.body)
                 else:
                     drops.append(key)
-            for key in taken:
-                del keys[key]
-            holder.catching_up = bool(taken)  # the backlog's turn is the last
+            holder.catching_up = len(sent) > earlier  # the backlog's turn is the last
         holder.number += 1
         holder.in_flight, holder.sent_at, holder.copies_sent = sent, now, holder.copies
-        read, holder.read = holder.read, {key: None for key in holder.read if key in holder.urgent}
-        read_now = tuple([key for key in read if key not in holder.read])  # a mark must follow its result
-        return Commit(holder.number, tuple(rows), tuple(drops), holder.copies, read_now)
+        return Commit(holder.number, tuple(rows), tuple(drops), holder.copies, holder.take_read())
 
-    def _settle(self, keys: list[Key]) -> None:
+    def _settle(self, keys: Iterable[Key]) -> None:
         needed = self.needed
         for key in keys:
             write = self._open.get(key)

@@ -13,6 +13,7 @@ from edgesched._spec.dtypes import buffer_bytes, can_be_read_as, describe, size_
 from edgesched._spec.limits import MESSAGE_BYTES, MIB
 from edgesched._spec.task import Arg, Input, Needs, Report, Task
 from edgesched._text import size_text, split_output_ref
+from edgesched_coordinator.costs.model import work_of
 from edgesched_coordinator.placement.feasibility import asks_for_devices, names_device, needs_card
 from edgesched_coordinator.state.capacity import MODEL_PLACES
 from edgesched_coordinator.state.cluster_state import ClusterState
@@ -122,7 +123,7 @@ def measure(task: TaskState) -> None:
             outputs += size
     task.bound.inline_bytes, task.bound.inline_buffer_bytes = inline, inline_buffers
     task.bound.output_bytes, task.bound.kept_bytes = outputs, kept
-    task.bound.work = max(math.prod(spec.global_size or (1,)), largest // 4)
+    task.bound.work = work_of(task, max(math.prod(spec.global_size or (1,)), largest // 4))
     if task.traits.on_device:
         task.bound.largest_bytes = largest and buffer_bytes(largest)
         device_bytes = max(allocated, needs.device_memory_bytes)

@@ -7,7 +7,6 @@ by not going there is added up, and one is sent once that sum exceeds what it lo
 from collections.abc import Hashable
 
 from edgesched_coordinator.costs.curves import STALE_S
-from edgesched_coordinator.costs.model import work_of
 from edgesched_coordinator.placement.score import Ranked
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Slot
@@ -66,7 +65,7 @@ class Exploration:
         return None
 
     def _trial(self, task: TaskState, best: Score, safe: Ranked) -> Explored | None:
-        work = work_of(task)
+        work = task.bound.work
         for other, slot in safe:
             curve = self._cluster.costs.curve(task, slot.device)
             if curve and curve.is_familiar(work):

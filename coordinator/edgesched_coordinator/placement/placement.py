@@ -11,6 +11,7 @@ Nothing is started here. The methods that yield decisions go on once the caller 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 
@@ -206,7 +207,8 @@ class Placement:
                     heads[queue] = task
             if not heads:
                 return
-            task = min(heads.values(), key=lambda head: turn(head, now))
+            tasks = list(heads.values())
+            task = tasks[0] if len(tasks) == 1 else min(tasks, key=partial(turn, now=now))
             task.queue.ticket = 0
             yield from self._decide(task, now)
             queues = list(heads)
@@ -219,10 +221,10 @@ class Placement:
         for slot in queue.slots:
             if slot.takes_work:
                 room += AHEAD - len(slot.parked.get(task.queue.share, ()))
-        return room > 0 and any(
-            slot.takes_work and is_flowing(slot, now) and is_short(task, slot.device, self._cluster.costs)
-            for slot in queue.slots
-        )
+        for slot in queue.slots if room > 0 else ():
+            if slot.takes_work and is_flowing(slot, now) and is_short(task, slot.device, self._cluster.costs):
+                return True
+        return False
 
     def _is_settled(self, task: TaskState, slot: Slot, now: float) -> bool:
         """Moving a task that is preassigned, or soon will be, would cost more than it could gain."""

@@ -46,8 +46,9 @@ class Reservations:
             return False
         if demand.places:  # inference goes ahead of whatever else holds the node
             return self.places + demand.places <= MODEL_PLACES
+        share = self.share(device_id, demand) if self._boards else demand.count
         if (
-            self.count[device_id] + self.share(device_id, demand) > 1 + _SLACK
+            self.count[device_id] + share > 1 + _SLACK
             or self.cpus + demand.cpus > self._profile.cpus + _SLACK
             or (demand.exclusive and self.held_bytes.keys() & {device_id, *demand.others})
         ):

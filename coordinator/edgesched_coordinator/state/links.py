@@ -26,13 +26,17 @@ class Links:
     def __init__(self, coordinator: str) -> None:
         self.coordinator = coordinator
         self.paths: dict[tuple[str, str], Path] = {}
+        self._to_coordinator: dict[str, Path] = {}  # some of those again, by their other end
         self._wanted: dict[tuple[str, str], bool] = {}  # whether bandwidth matters too
         self._probed_at: dict[tuple[tuple[str, str], bool], float] = {}
 
     def observe(self, one: str, other: str, rtt_ms: float | None, bytes_per_ms: float | None = None) -> None:
         if one == other:
             return
-        path = self.paths.setdefault(_pair(one, other), Path())
+        if (path := self.paths.get(pair := _pair(one, other))) is None:
+            path = self.paths[pair] = Path()
+            if self.coordinator in pair:
+                self._to_coordinator[one if other == self.coordinator else other] = path
         if rtt_ms is not None:
             # The smallest recent sample is the link's own delay; the rest of a larger one was a busy process.
             path.samples_ms.append(rtt_ms)
@@ -60,7 +64,7 @@ class Links:
         """One way, between a node and the coordinator."""
         if node == self.coordinator:
             return 0.0
-        path = self.paths.get(_pair(node, self.coordinator), _UNMEASURED)
+        path = self._to_coordinator.get(node, _UNMEASURED)
         rtt_ms = DEFAULT_RTT_MS if path.rtt_ms is None else path.rtt_ms
         return rtt_ms / 2 + size_bytes / (path.bytes_per_ms or DEFAULT_BYTES_PER_MS)
 
@@ -87,6 +91,9 @@ class Links:
     def drop_node(self, node: str) -> None:
         """It may come back on another network."""
         self.paths = {pair: path for pair, path in self.paths.items() if node not in pair}
+        self._to_coordinator = {
+            name: path for name, path in self._to_coordinator.items() if node not in (name, self.coordinator)
+        }
         self._wanted = {pair: both for pair, both in self._wanted.items() if node not in pair}
         self._probed_at = {probe: at for probe, at in self._probed_at.items() if node not in probe[0]}
 

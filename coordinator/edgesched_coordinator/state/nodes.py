@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, insort_left
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple, Protocol
+
+from msgspec import Struct
 
 from edgesched._protocol.advert import Advert, Device, Load, Profile, Warm
 from edgesched._protocol.wire import Demand, Hold, Holder, Resident, Terms
@@ -25,8 +26,7 @@ _order = attrgetter("queue.order")
 _parked_ms = attrgetter("queue.parked_ms")
 
 
-@dataclass(slots=True, eq=False)
-class Attempt:
+class Attempt(Struct, eq=False):
     """Holds its share until the agent says that it is over, even if the task was cancelled before."""
 
     number: int
@@ -92,7 +92,7 @@ class Slot:
 
     def is_free(self, task: TaskState, now: float) -> bool:
         """Whether the task can start now, and take nothing that an earlier one on this node waits for."""
-        if not (self.fits(task.bound.demand) and self.is_next(task, now)):
+        if not self.fits(task.bound.demand) or (self.parked and not self.is_next(task, now)):
             return False
         for other in self.node.slots:
             if (
@@ -120,7 +120,7 @@ class Slot:
 
     def is_open(self, task: TaskState, now: float) -> bool:
         """Whether it has any room that no earlier task waits for."""
-        return self.has_room() and self.is_next(task, now)
+        return self.has_room() and (not self.parked or self.is_next(task, now))
 
     def share_taken(self, demand: Demand) -> float:
         """The part of this slot that a task takes."""
@@ -131,7 +131,7 @@ class Slot:
 
     def park(self, task: TaskState, image: Image) -> None:
         queue = self.parked.setdefault(task.queue.share, [])
-        queue.insert(_position(queue, task), task)
+        insort_left(queue, task, key=_order)
         self._parked_ms[task.queue.share] = self._parked_ms.get(task.queue.share, 0.0) + task.queue.parked_ms
         if self.board:
             self.board.park(task, image)
@@ -140,7 +140,7 @@ class Slot:
         if self.board:
             self.board.unpark(task)
         queue = self.parked[task.queue.share]
-        del queue[_position(queue, task)]
+        del queue[0 if queue[0] is task else _position(queue, task)]
         self._parked_ms[task.queue.share] -= task.queue.parked_ms
         if not queue:
             del self.parked[task.queue.share], self._parked_ms[task.queue.share]

@@ -1,7 +1,6 @@
 """A task's attempts: what became of each, the present one, and when the next may start."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
@@ -29,8 +28,7 @@ def is_unstarted(finished: Finished) -> bool:
     )
 
 
-@dataclass(slots=True, eq=False)
-class Preassignment:
+class Preassignment(Struct, eq=False):
     """A first attempt that is recorded while its task still waits."""
 
     node: str
