@@ -21,9 +21,14 @@ def former_id(task_id: str) -> str:
     return task_id.rpartition(".")[0]
 
 
-def renamed(row: Row) -> Row:
+def second_key(key: Key, fingerprint: bytes) -> Key:
+    """What the task has too, if one coordinator has renamed it and another has not."""
+    former = key[0], former_id(key[1])
+    return former if other_key(former, fingerprint) == key else other_key(key, fingerprint)
+
+
+def renamed(row: Row, new_id: str) -> Row:
     record = read(row)
-    _, new_id = other_key((row.service, row.id), record.fingerprint)
     report = record.report and replace(record.report, id=new_id)
     body = msgspec.msgpack.encode(replace(record, task=replace(record.task, id=new_id), report=report))
     return replace(row, id=new_id, body=body, number=0, is_read=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from edgesched._protocol.records import ETCD
 from edgesched._protocol.wire import Row
 from edgesched._spec import limits
+from edgesched_coordinator.ledger.clashes import renamed
 from edgesched_coordinator.ledger.lookups import Lookups
 from edgesched_coordinator.ledger.recovery import Recovery
 from edgesched_coordinator.ledger.renaming import Renaming
@@ -45,6 +46,10 @@ class Merging:
         seen = set()
         for row, _ in results:
             key = (row.service, row.id)
+            if second_id := self.renaming.unfinished_as(row):
+                if row.payload is None:
+                    return False
+                self.merge(renamed(row, second_id), now)
             if row.rank in seen or self.renaming.was_moved(row, now):
                 continue
             seen.add(row.rank)

@@ -63,6 +63,7 @@ class Offers:
         keys = [key for key in self._merging.renaming.renamed if key in self._table.cache.pins]
         if offer.has_results:
             keys = list(dict.fromkeys(chain(self._recovery.keys(), self._table.cache.pins)))
+        keys += self._merging.renaming.second_keys(keys if offer.has_results else self._recovery.offered)
         self._lookups.compare(keys, partial(self._end_offer, node, offer), now)
         return None
 

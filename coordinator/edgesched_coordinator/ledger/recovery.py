@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from edgesched._protocol.wire import Row
 from edgesched._spec import limits
-from edgesched_coordinator.ledger.rows import Key, is_final, read, supersedes
+from edgesched_coordinator.ledger.rows import Key, fingerprint_in, is_final, read, supersedes
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.tasks.state import TaskState
 
@@ -31,6 +31,12 @@ class Recovery:
         if key in self.offered:
             return read(self.offered[key][0]).fingerprint
         return task.ledger.fingerprint if (task := self._table.get(key, now)) else None
+
+    def unfinished(self, key: Key) -> bytes | None:
+        """How the fingerprint of the task begins, unless it has ended."""
+        if key in self.offered:
+            return fingerprint_in(self.offered[key][0].rank)
+        return task.ledger.fingerprint if (task := self._table.unfinished_task(key)) else None
 
     def row(self, key: Key, now: float) -> Row | None:
         if key not in self.offered:

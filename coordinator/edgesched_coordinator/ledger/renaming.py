@@ -1,9 +1,9 @@
 """Finds the rows whose id another task has, and takes them in under their new ids. See `clashes.py`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from edgesched._protocol.wire import Row
-from edgesched_coordinator.ledger.clashes import other_key, renamed
+from edgesched_coordinator.ledger.clashes import other_key, renamed, second_key
 from edgesched_coordinator.ledger.lookups import Lookups
 from edgesched_coordinator.ledger.recovery import Recovery
 from edgesched_coordinator.ledger.replication import LedgerReplication
@@ -44,6 +44,16 @@ class Renaming:
         new = other_key(key, fingerprint)
         return new if self._lookups.knows(key) or self._lookups.knows(new) else key
 
+    def second_keys(self, keys: Iterable[Key]) -> list[Key]:
+        """Under which the unfinished among these tasks may have ended."""
+        return [second_key(key, known) for key in keys if (known := self._recovery.unfinished(key))]
+
+    def unfinished_as(self, result: Row) -> str | None:
+        """The id, other than the result's, under which its task is still unfinished."""
+        fingerprint = read(result).fingerprint
+        known = self._recovery.unfinished(key := second_key((result.service, result.id), fingerprint))
+        return key[1] if known and fingerprint.startswith(known) else None
+
     def was_moved(self, row: Row, now: float) -> bool:
         return ((row.service, row.id), row.rank) in self._moved and self.clashes(row, now)
 
@@ -61,7 +71,7 @@ class Renaming:
 
         def merge(problem: str | None, now: float) -> None:
             self.arriving.discard(new)
-            if self._merge(renamed(row), now):
+            if self._merge(renamed(row, new[1]), now):
                 self._replication.write(new, lambda copies: None)  # ahead of whatever replaces the old row
             self._results.follow(old, fingerprint, now)
 

@@ -72,6 +72,11 @@ def rank_of(task: TaskState, body: bytes = b"") -> bytes:
     return bytes([state]) + task.attempts.dispatches.to_bytes(4) + tail
 
 
+def fingerprint_in(rank: bytes) -> bytes:
+    """How it begins, from the rank of an unfinished task."""
+    return rank[5:13]
+
+
 def _hash(body: bytes) -> bytes:
     return hashlib.blake2b(body, digest_size=8).digest()
 

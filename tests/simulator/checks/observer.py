@@ -17,7 +17,7 @@ from edgesched_coordinator.scheduler import Scheduler
 from edgesched_coordinator.tasks.state import TaskState
 from tests.simulator.checks.checker import ACCEPTED, Checker, Dispatch, Order
 from tests.simulator.network import Link
-from tests.simulator.node.disk import TWIN, identity, identity_of
+from tests.simulator.node.disk import TWIN, Disk, identity, identity_of
 from tests.simulator.timeline import Process, Violation
 
 _REOPEN_S = 6.0  # for a node to notice that its disk works again
@@ -31,7 +31,9 @@ class Observer:
         self._process = process
         self.inside = scheduler._sources  # only checks may look in here
         self._members = members
-        self._ended: dict[Key, Order] = {}  # results that it has given, and still has in memory
+        self._ended: dict[
+            tuple[Key, str], Order
+        ] = {}  # results that it has given and has in memory, and their ids
         self._unsent: set[tuple[int, str]] = set()  # the attempts and nodes that gangs still lack
         self._evicted: dict[Key, Result] = {}  # an event may both announce a result and evict it
         self._recounted: dict[Key, list[Result]] = {}  # or both announce it and replace it
@@ -51,7 +53,7 @@ class Observer:
         def evicted(key: Key) -> None:
             self._checker.timeline.counts["result evicted"] += 1
             self._evicted[key] = result = self.inside.table.cache.results[key]
-            self._ended.pop(identity_of(result.row), None)
+            self._ended.pop((identity_of(result.row), key[1]), None)
             forget_ended(key)
 
         keep_result = self.inside.table.keep_result
@@ -139,7 +141,7 @@ class Observer:
             checker.timeline.counts["large output passed on"] += (
                 len(arg.data or b"") > limits.SMALL_OUTPUT_BYTES
             )
-        self._check_not_below(key, ACCEPTED)
+        self._check_not_below(key, assign.task.id, ACCEPTED)
         checker.prerequisites.dispatched(assign)
         launch = assign.launch
         if (
@@ -189,7 +191,7 @@ class Observer:
         if row is None:
             raise Violation("synced first", f"{key[1]} was {report.state}, and has no row")
         key, order = identity_of(row), ACCEPTED
-        if key in self._ended and not (report.final or key[1].startswith(TWIN)):
+        if (key, row.id) in self._ended and not report.final:
             raise Violation("never reopens", f"{key[1]} is {report.state} after its result was given")
         if report.final:
             order = checker.order(row)
@@ -199,9 +201,9 @@ class Observer:
             stored = checker.payloads_of(key, brief) if payload and payload != row.payload else [payload]
             if read(row).report != brief or payload not in stored:
                 raise Violation("one result", f"{key[1]} was told a result that is not the one in the ledger")
-            self._check_not_below(key, order)
+            self._check_not_below(key, row.id, order)
             if (row.service, row.id) in table.cache.results:
-                self._ended[key] = order
+                self._ended[key, row.id] = order
             if key in checker.promises and order in checker.promises[key]:  # it is only told again
                 copies = 1
         checker.acknowledged(report.state, key, order, copies)
@@ -214,19 +216,19 @@ class Observer:
         is_large = (task.needs.count or 0) > 1 or bool(task.needs.device_memory_bytes)
         return bool(forgotten) and (task.needs.node in forgotten or is_too_wide or is_large)
 
-    def _check_not_below(self, key: Key, order: Order) -> None:
-        if key[1].startswith(TWIN):  # each side of a split may have renamed another, so it may have two ids
-            return
-        if order < self._ended.get(key, order) or order < self._within_reach(key):
+    def _check_not_below(self, key: Key, task_id: str, order: Order) -> None:
+        """Under this id. Where only one side of a split has renamed a task, it has a result under each."""
+        if order < self._ended.get((key, task_id), order) or order < self._within_reach(key, task_id):
             raise Violation("never reopens", f"{self._process.name} went back on the result of {key[1]}")
 
-    def _within_reach(self, key: Key) -> Order:
+    def _within_reach(self, key: Key, task_id: str = "") -> Order:
         """The greatest result of the task on the sound disks of members that have made their offers."""
         checker, offering = self._checker, self.inside.ledger.replication.offering
         orders = [
             order
             for disk in checker.disks_now()
-            if self._follows(disk.name) and disk.name not in offering and (row := disk.rows.get(key))
+            if self._follows(disk.name) and disk.name not in offering and key in disk.rows
+            for row in (_results(disk, key, task_id) if task_id.startswith(TWIN) else [disk.rows[key]])
             if (order := checker.order(row)).state and disk.failed_at + _REOPEN_S < checker.timeline.now
         ]
         return max(orders, default=ACCEPTED)
@@ -236,3 +238,7 @@ class Observer:
         return (
             (link := self._members.get(name)) is not None and not link.peer.closed and link.peer.process.alive
         )
+
+
+def _results(disk: Disk, key: Key, task_id: str) -> list[Row]:
+    return [row for row, _ in disk.ledger.results.values() if row.id == task_id and identity_of(row) == key]
