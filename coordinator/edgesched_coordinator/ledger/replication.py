@@ -193,9 +193,11 @@ class LedgerReplication:
 
     def offered(self, name: str, key: Key, *, news: bool, current: bool) -> None:
         """A node has a row of this task: one that changed the coordinator's, or is the same, or neither."""
-        if news:
+        write = self._open.get(key)
+        # An unfinished row that is being written may have been overtaken since, as by a voter's answer.
+        if news or (write and write.row and not write.row.number):
             self.changed(key)
-        elif key in self._open:
+        elif write:
             self.spread(key)
         if (holder := self.holders.get(name)) is None:
             self.to_release.setdefault(name, {})[key] = None
