@@ -242,7 +242,7 @@ class Leader(Member):
         match message:
             case Ready():
                 self._ready.add(rank)
-            case Finished(exit=exit) if exit and rank in self._ends:
+            case Finished(exit=exit) if exit and exit.checkpoints:
                 self._done_saving.add(rank)
                 self._checkpoints[rank] = exit.checkpoints[rank]
             case Finished(exit=exit) if exit:

@@ -5,9 +5,20 @@ import math
 import pytest
 
 from edgesched._errors import STOPPED, Failure, TaskError
-from edgesched._protocol.commands import Checkpoint
-from edgesched._protocol.wire import Assign, Begin, Demand, Holder, Launch, Ready, Source, Stop, Terms
-from edgesched._spec.task import Task
+from edgesched._protocol.commands import Checkpoint, Exit
+from edgesched._protocol.wire import (
+    Assign,
+    Begin,
+    Demand,
+    Finished,
+    Holder,
+    Launch,
+    Ready,
+    Source,
+    Stop,
+    Terms,
+)
+from edgesched._spec.task import Task, Timings
 from edgesched_coordinator.data.blob_cache import BlobCache
 from edgesched_coordinator.node import gang
 from edgesched_coordinator.node import gang_effects as do
@@ -119,3 +130,11 @@ def test_a_follower_that_is_stopped_finishes_its_save_and_waits_no_longer_for_ra
     assert follower.stop(2) == [do.Terminate(None)]
     assert follower.saved(PACKED, 3) == [do.Flush()]
     assert isinstance(follower.flushed(3)[-1], do.Report)
+
+
+def test_a_stopped_rank_0_may_hear_of_a_member_s_end_after_its_own_report():
+    leader = member(0, 2)
+    leader.admit(1), leader.prepared(None, 1), leader.received(1, Ready(), 1)
+    leader.address_chosen({0: "a", 1: "b"}, 9, 1), leader.stop(2)
+    assert isinstance(leader.exited(gang.End(STOPPED, 143), 3)[-1], do.Report)
+    assert leader.received(1, Finished(7, (), STOPPED, Timings(), exit=Exit(143)), 4) == []
