@@ -9,6 +9,7 @@ from edgesched._protocol.wire import ChooseHolders
 from edgesched._spec.task import Arg, Task
 from edgesched_coordinator import events
 from edgesched_coordinator.effects import Answer
+from tests.simulator.checks.data import TTL_S
 from tests.simulator.client import Client
 from tests.simulator.node.agent import Agent
 from tests.simulator.node.leader import Leader
@@ -16,7 +17,6 @@ from tests.simulator.node.store import BLOB_BYTES, LARGE
 from tests.simulator.site import Site
 
 _CONTENTS = [f"{number:032x}" for number in range(100, 103)]
-_TTL_S = 86_400.0
 
 
 class DataUser:
@@ -67,7 +67,7 @@ class DataUser:
         if holder is None or holder.disk.full or not holder.process.running:
             return
         version = leader.scheduler.next_version(leader.epoch, ref, coordinator.process.now)
-        how = {"ttl_s": choice((None, _TTL_S)), "copies": wanted.copies, "version": version, "home": node}
+        how = {"ttl_s": choice((None, TTL_S)), "copies": wanted.copies, "version": version, "home": node}
         site.timeline.note("put", node, f"{ref} {how}")
         holder.runner.store.hold(Holding(ref, "default", digest, BLOB_BYTES, "bytes", (BLOB_BYTES,), **how))
         then = partial(self._stored, leader, ref, site.timeline.now, coordinator.name, node, wanted.copies)

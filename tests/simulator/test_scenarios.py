@@ -153,6 +153,11 @@ def test_a_resume_that_overlooks_the_recorded_checkpoint_is_caught(monkeypatch):
     assert "VIOLATION never goes back" in play(SCENARIOS["recorded_checkpoint_outlives_its_node"])
 
 
+def test_failing_a_command_for_a_checkpoint_that_was_never_copied_is_caught(monkeypatch):
+    monkeypatch.setattr(checkpoints, "fall_back", lambda *_: False)
+    assert "VIOLATION falls back" in play(SCENARIOS["preempted_checkpoint_goes_with_its_node"])
+
+
 def test_losing_checkpoints_with_the_coordinator_is_caught(monkeypatch):
     real = rows._encode
 

@@ -16,7 +16,8 @@ from edgesched._protocol.wire import Committed, Release
 from edgesched._spec.models import Model
 from edgesched._transport import link
 from edgesched_coordinator.cluster import concurrent, election, registry
-from edgesched_coordinator.data.blob_cache import BlobCache
+from edgesched_coordinator.data import log_ring
+from edgesched_coordinator.data.blob_cache import BlobCache, StoreClock
 from edgesched_coordinator.data.replication import Replication
 from edgesched_coordinator.deployments import controller, group
 from edgesched_coordinator.deployments.replica_planner import ReplicaPlanner
@@ -30,6 +31,7 @@ from edgesched_coordinator.ledger.results import Results
 from edgesched_coordinator.ledger.table import Table
 from edgesched_coordinator.lifecycle import checkpoints, dispatch, reconciler, votes
 from edgesched_coordinator.lifecycle.lifecycle import Lifecycle
+from edgesched_coordinator.lifecycle.logs import UncopiedLogs
 from edgesched_coordinator.lifecycle.outputs import UncopiedOutputs
 from edgesched_coordinator.lifecycle.prerequisites import Relinking
 from edgesched_coordinator.node import gang
@@ -44,6 +46,7 @@ from edgesched_coordinator.state.nodes import Node
 from edgesched_coordinator.tasks.attempts import Preassignment
 from tests.simulator import network
 from tests.simulator.history import replay_command, run
+from tests.simulator.node.agent import Agent
 from tests.simulator.scenario import play
 from tests.simulator.timeline import Violation
 
@@ -51,6 +54,7 @@ SEEDS = range(320)
 OF_SHARED_SITES = (
     *("changes kept", "no false conflict", "stays revoked"),
     *("checkpoint copied", "checkpoint kept", "failure copied"),
+    *("log copied first", "logs replaced"),
     "whole gangs",
     "gangs start together",
     "gangs succeed together",
@@ -81,7 +85,7 @@ MUST_OCCUR = [
     *("told conflict", "input discarded", "policy applied", "drain", "undrain", "calm history"),
     *("gang of 2 started", "gang of 3 started", "told timeout"),
     *("command preempted", "function preempted", "resumed from a checkpoint", "told exited"),
-    "preassigned attempt sent",
+    *("preassigned attempt sent", "log copied first", "time to live counted"),
     *("conflict of a model", "conflict of a service"),
     *("checkpoint recorded", "checkpoint dropped", "checkpoint left on disk", "failed with a checkpoint"),
     *("data acknowledged with 2 copies", "deleted while a holder was down", "put again after a deletion"),
@@ -266,6 +270,7 @@ def take_any_number_of_tasks(patch):
 def record_a_checkpoint_that_has_one_copy(patch):
     real = Replication.is_safe
     patch.setattr(Replication, "is_safe", lambda self, one: bool(one.checkpoint) or real(self, one))
+    patch.setattr(checkpoints, "_has_two", lambda *_: True)
 
 
 def fail_a_command_before_its_checkpoint_is_copied(patch):
@@ -276,7 +281,8 @@ def drop_a_checkpoint_before_the_next_is_copied(patch):
     real = checkpoints.Checkpoints._review_live
 
     def review(self, task, now):
-        self._drop(self._older(task.key, checkpoints.newest(self._cluster, task)))
+        newest = checkpoints.newest(self._cluster, task)
+        self._drop([one for one in checkpoints._held(self._cluster, task.key) if one.saved not in newest])
         real(self, task, now)
 
     patch.setattr(checkpoints.Checkpoints, "_review_live", review)
@@ -428,6 +434,36 @@ def drop_a_copy_that_is_not_surplus(patch):
     patch.setattr(Replication, "review", review)
 
 
+def count_a_time_to_live_by_the_date(patch):
+    dates_s = []  # at each agent's start
+
+    def wall_clock_error_s(self, real=Agent._wall_clock_error_s):
+        dates_s.append((error_s := real(self)) + self.site.timeline.now)
+        return error_s
+
+    def start(self, stamps_s, now, real=StoreClock.__init__):
+        real(self, dates_s[-1:], now)
+
+    patch.setattr(Agent, "_wall_clock_error_s", wall_clock_error_s)
+    patch.setattr(StoreClock, "__init__", start)
+
+
+def give_a_result_before_its_log_is_copied(patch):
+    patch.setattr(UncopiedLogs, "hold", lambda *_: None)
+
+
+def tell_a_node_its_neighbours_only_once(patch):
+    def tick(self, real=log_ring.LogRing.tick):
+        told = set(self._told)
+        return [send for send in real(self) if send.node not in told]
+
+    patch.setattr(log_ring.LogRing, "tick", tick)
+
+
+def take_a_neighbour_that_joins_anew_to_have_its_copies(patch):
+    patch.setattr(log_ring, "_differ", lambda *_: False)
+
+
 def pass_on_an_output_before_it_is_recorded(patch):
     patch.setattr(Lifecycle, "_must_await_record", lambda *_: False)
 
@@ -444,6 +480,10 @@ def pass_on_an_output_before_it_is_recorded(patch):
         (never_replace_a_lost_copy, "copies replaced"),
         (delete_with_no_tombstone, "stays deleted"),
         (drop_a_copy_that_is_not_surplus, "data kept"),
+        (count_a_time_to_live_by_the_date, "time to live"),
+        (give_a_result_before_its_log_is_copied, "log copied first"),
+        (tell_a_node_its_neighbours_only_once, "logs replaced"),
+        (take_a_neighbour_that_joins_anew_to_have_its_copies, "logs replaced"),
         (pass_on_an_output_before_it_is_recorded, "one content"),
         (acknowledge_at_one_copy, "synced first"),
         (trust_a_preassignment_before_it_is_synced, "synced first"),

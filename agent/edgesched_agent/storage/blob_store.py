@@ -30,7 +30,7 @@ from edgesched._spec import limits
 from edgesched._state_dir import FORMAT, StateError, read_state, sync_path, write_state
 from edgesched._text import size_text
 from edgesched_agent.storage.lineage import Recipe
-from edgesched_coordinator.data.blob_cache import BlobCache, time_left
+from edgesched_coordinator.data.blob_cache import BlobCache, StoreClock
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,6 @@ class BlobStore:
         self._checksums: dict[str, str] = {}  # of saved blobs with made-up names
         self._unchecked: set[str] = set()  # blobs from before this start
         self._writing = asyncio.Lock()
-        self._clock_offset_s = 0.0
         self._load()
 
     def path(self, digest: str) -> Path | None:
@@ -213,7 +212,7 @@ class BlobStore:
                 log.warning("stored data will expire late, as the disk fails: %s", error.strerror)
 
     def _clock_s(self) -> float:
-        return time.monotonic() + self._clock_offset_s
+        return self._clock.stamp_s(time.monotonic())
 
     def _hold(self, holding: Holding) -> None:
         self.cache.hold(replace(holding, checksum=self._checksums.get(holding.digest)), time.monotonic())
@@ -301,9 +300,9 @@ class BlobStore:
                 self._add_unsaved(name, recipe)
         readable = [saved for saved in holdings.values() if saved]
         readable.sort(key=lambda saved: saved.holding.purpose == "deleted")  # after what they cover
-        clock_s = max([self._read_clock_s(), *(saved.clock_s for saved in readable)])
-        self._clock_offset_s = clock_s - time.monotonic()
-        for holding in (time_left(saved.holding, saved.clock_s, clock_s) for saved in readable):
+        now = time.monotonic()
+        self._clock = StoreClock([self._read_clock_s(), *(saved.clock_s for saved in readable)], now)
+        for holding in (self._clock.aged(saved.holding, saved.clock_s, now) for saved in readable):
             if holding.digest == NO_BLOB or self.is_unsaved(holding.digest):
                 self._hold(holding)
             elif (size := sizes.get(holding.digest)) == holding.size_bytes or (

@@ -13,14 +13,24 @@ from edgesched._protocol.wire import StoreChanged
 from edgesched._spec import limits
 
 
-def time_left(holding: Holding, saved_at_s: float, clock_s: float) -> Holding:
-    """A holding that was saved earlier, by a clock that counts only the time that the node's agent has run.
+class StoreClock:
+    """Counts only the time that agents have run on a store. Each saved holding is stamped with it.
 
     The date is never used: a box may boot with any, and data must not expire for that.
     """
-    if holding.ttl_s is None:
-        return holding
-    return replace(holding, ttl_s=holding.ttl_s - max(0.0, clock_s - saved_at_s))
+
+    def __init__(self, stamps_s: Iterable[float], now: float) -> None:
+        """It goes on from the latest stamp on the disk."""
+        self._offset_s = max(stamps_s, default=0.0) - now
+
+    def stamp_s(self, now: float) -> float:
+        return now + self._offset_s
+
+    def aged(self, holding: Holding, stamp_s: float, now: float) -> Holding:
+        """A saved holding, with the time to live that it has left."""
+        if holding.ttl_s is None:
+            return holding
+        return replace(holding, ttl_s=holding.ttl_s - max(0.0, self.stamp_s(now) - stamp_s))
 
 
 @dataclass(slots=True)

@@ -62,6 +62,7 @@ class Ledger:
             emit,
         )
         self._emit = emit
+        self._withheld: set[Key] = set()
         self._query_numbers = count(1)
         self._recorded_holders = registry.holders()
 
@@ -73,6 +74,8 @@ class Ledger:
         """Has a task's state announced to its service, once the ledger has it."""
         task.ledger.confirming = True
         if task.report:
+            if task.key in self._withheld:
+                return self.results.save(task.key)
             return self.results.announce(task, now)
 
         def announce(copies: int) -> None:
@@ -83,6 +86,17 @@ class Ledger:
                 self._emit(Announce(task.service.name, accepted))
 
         return self.once_recorded(task, announce)
+
+    def withhold(self, key: Key) -> None:
+        """The task's result is written, but not announced before `release`."""
+        self._withheld.add(key)
+        self.table.cache.pin([key])
+
+    def release(self, key: Key, now: float) -> None:
+        self._withheld.remove(key)
+        if task := self.table.get(key, now):
+            self.confirm(task, now)
+        self.table.cache.unpin([key])
 
     def once_recorded(self, task: TaskState, then: OnSafe) -> None:
         if task.ledger.durable:

@@ -48,11 +48,34 @@ def is_lacking(cluster: ClusterState, task: TaskState) -> bool:
 
 
 def fall_back(cluster: ClusterState, task: TaskState) -> bool:
-    """Gives up those that were lost before they had two copies, if every rank then has an earlier one."""
+    """Gives up those that were lost before they had two copies, unless a recorded one is lost too.
+
+    Each rank goes on as if its node had died a moment sooner: from an earlier one, or from the start.
+    """
     history, found = task.attempts.history, _within_reach(cluster, task)
-    if is_whole := all(one or not had for had, one in zip_longest(history.checkpoints, found)):
-        task.attempts.history = replace(history, checkpoints=found)
+    needed = (
+        recorded or (had and not had.attempt)  # which the task began with
+        for had, recorded in zip_longest(history.checkpoints, history.copied)
+    )
+    if is_whole := all(one or not is_needed for is_needed, one in zip_longest(needed, found)):
+        task.attempts.history, task.attempts.restores_by = replace(history, checkpoints=found), 0.0
     return is_whole
+
+
+def awaited_until(cluster: ClusterState, task: TaskState) -> float:
+    """Until when a node that is restarting may bring back one that it lacks."""
+    if not is_lacking(cluster, task):
+        return 0.0
+    return max([task.attempts.fits_by, *map(cluster.data_awaited_until, cluster.down())])
+
+
+def copy_last(cluster: ClusterState, copies: Replication, task: TaskState, now: float) -> None:
+    """For a task that is to run again. It frees its devices first: to keep them would make no copy sooner."""
+    if is_lacking(cluster, task):
+        task.attempts.fits_by = max(task.attempts.fits_by, now + _REJOIN_S)
+    for rank, saved in enumerate(_own(cluster, task)):
+        if found := [one for one in saved if cluster.catalog.copies(one.digest)]:
+            copies.secure(_holding(task, rank, found[-1]), now, _has_any(cluster, found))
 
 
 def ensure(
@@ -74,7 +97,7 @@ def inherit(cluster: ClusterState, task: TaskState, failed: TaskState) -> None:
     if any(saved and not one for saved, one in zip(own, found, strict=True)):
         raise TaskError("data_lost", f"no node that is up holds the checkpoint of {quoted(failed.spec.id)}")
     if any(found):
-        task.attempts.note_checkpoints(one and Checkpoint(one.digest, one.size_bytes) for one in found)
+        task.attempts.note_copied([one and Checkpoint(one.digest, one.size_bytes) for one in found])
 
 
 def with_hint(cluster: ClusterState, task: TaskState, report: Report) -> Report:
@@ -157,16 +180,18 @@ class Checkpoints:
                     self._copies.secure(holding, now)
 
     def _review_live(self, task: TaskState, now: float) -> None:
-        safe, history = self._secure(task, now), task.attempts.history
-        is_news = any(new and new != old for new, old in zip_longest(safe, history.copied))
-        if task.key in self._recording or not (is_news or self._older(task.key, safe)):
+        safe, before = self._secure(task, now), task.attempts.history
+        if task.key in self._recording or not any(safe):
+            return
+        task.attempts.note_checkpoints(safe)
+        task.attempts.note_copied([one if one and _has_two(self._cluster, one) else None for one in safe])
+        if task.attempts.history == before and not self._older(task.key, safe):
             return
 
         def recorded(copies: int) -> None:
             self._recording.pop(task.key, None)
             self._drop(self._older(task.key, self._still_safe(task, safe)))
 
-        task.attempts.note_copied(safe)
         self._recording[task.key] = task
         self._ledger.once_recorded(task, recorded)
 
@@ -229,6 +254,11 @@ class Checkpoints:
     def _drop(self, checkpoints: list[RankCheckpoint]) -> None:
         for one in checkpoints:
             self._copies.discard(checkpoint_holding(one))
+
+
+def _has_two(cluster: ClusterState, saved: Checkpoint) -> bool:
+    """One that must do with one copy, as when the other nodes are down or full, may yet be given up."""
+    return len(cluster.catalog.copies(saved.digest)) > 1
 
 
 def _has_any(cluster: ClusterState, saved: list[Checkpoint]) -> Suits:

@@ -3,7 +3,6 @@
 from edgesched._errors import TaskError
 from edgesched._protocol.data import Holding
 from edgesched._protocol.records import Service
-from edgesched._spec import limits
 from edgesched._text import quoted
 from edgesched_coordinator.lifecycle import checkpoints
 from edgesched_coordinator.placement import binding
@@ -36,12 +35,9 @@ def data_awaited_until(cluster: ClusterState, ref: str) -> float:
     catalog = cluster.catalog
     if catalog.holding(ref):
         return 0.0
-    left_at = [
-        catalog.away.get(name, cluster.since) + cluster.late_s.get(name, 0.0) + limits.DATA_WAIT_S
-        for name in _may_hold(cluster, ref)
-    ]
+    waits = map(cluster.data_awaited_until, _may_hold(cluster, ref))
     is_deleted = catalog.spread(ref) is None and catalog.deleted_up_to(ref) >= 0
-    return max([0.0 if is_deleted else cluster.expects_nodes_until(), *left_at])
+    return max([0.0 if is_deleted else cluster.expects_nodes_until(), *waits])
 
 
 def _may_hold(cluster: ClusterState, ref: str) -> list[str]:
@@ -99,9 +95,7 @@ def check(
 def awaited_until(cluster: ClusterState, task: TaskState) -> float:
     """How long a task that is not ready waits for a node to come back with what it lacks."""
     data = (data_awaited_until(cluster, arg.ref) for arg in task.spec.args if arg.ref)
-    return max(
-        cluster.expects_nodes_until(), task.attempts.fits_by * checkpoints.is_lacking(cluster, task), *data
-    )
+    return max(cluster.expects_nodes_until(), checkpoints.awaited_until(cluster, task), *data)
 
 
 def awaits_other_ranks(cluster: ClusterState, task: TaskState, now: float) -> bool:

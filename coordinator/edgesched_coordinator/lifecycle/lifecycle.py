@@ -28,6 +28,7 @@ from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import to_row
 from edgesched_coordinator.lifecycle import checkpoints, inputs
 from edgesched_coordinator.lifecycle.dispatch import Dispatcher
+from edgesched_coordinator.lifecycle.logs import UncopiedLogs
 from edgesched_coordinator.lifecycle.outputs import UncopiedOutputs
 from edgesched_coordinator.lifecycle.reconciler import LOST_AFTER_S as LOST_AFTER_S
 from edgesched_coordinator.lifecycle.reconciler import Reconciler, Wait
@@ -62,6 +63,7 @@ class Lifecycle:
         self.reconciler = Reconciler(cluster, ledger, votes, emit, self.review_again)
         self.copies = Replication(cluster, emit, now)
         self.outputs = UncopiedOutputs(cluster, self.copies)
+        self.logs = UncopiedLogs(cluster, ledger)
         self.dispatcher = Dispatcher(
             cluster,
             self.placement,
@@ -141,6 +143,8 @@ class Lifecycle:
 
     def advance(self, now: float) -> None:
         """Does all that can be done now. A loop, not recursion: a chain of tasks may be long."""
+        if self.logs.waiting:
+            self.logs.review(now)
         while True:
             while self._changed:
                 task = self._changed.pop()
@@ -235,6 +239,8 @@ class Lifecycle:
         code = report.error.code if report.error else None
         if task.traits.forwarded and code not in _NEVER_ASKED:
             self.cluster.outcomes[spec.entry][outcome_of(code)] += 1
+        if task.traits.batch:
+            self.logs.hold(task, now)
         self.ledger.confirm(task, now)
         self.discard_inputs(task, spec, hinted)
 
@@ -386,12 +392,10 @@ class Lifecycle:
 
     def _may_start(self, task: TaskState, slot: Slot, now: float) -> bool:
         """If not, the task is blocked again."""
-        cluster, attempts = self.cluster, task.attempts
+        cluster = self.cluster
         gone = not all(map(cluster.catalog.holding, task.bound.blobs))
-        lacks_checkpoint = checkpoints.is_lacking(cluster, task)
-        if gone or lacks_checkpoint or not cluster.has_file(task, slot.device):  # lost while it waited
-            transitions.take(task, "block")
-            attempts.fits_by = max(attempts.fits_by, now + LOST_AFTER_S * lacks_checkpoint)
+        if gone or checkpoints.is_lacking(cluster, task) or not cluster.has_file(task, slot.device):
+            transitions.take(task, "block")  # it was lost while the task waited
             self._changed.append(task)
         elif self.lacks_voters(task):
             transitions.take(task, "block")

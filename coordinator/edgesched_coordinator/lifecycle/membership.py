@@ -110,6 +110,8 @@ class Members:
                 self._cluster.catalog.update(name, message, now)
                 self._life.copies.reported(name, message, now)
                 review_outputs(self._life, now)
+            case wire.LogCopied(attempt):
+                self._life.logs.copied(name, attempt)
             case wire.NotKept():
                 self._life.copies.refused(name, message, now)
             case wire.WarmPrograms(warm):

@@ -9,6 +9,7 @@ from edgesched._spec import limits
 from edgesched._spec.task import Report, Task
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.fairshare.conversion import is_preemptible
+from edgesched_coordinator.lifecycle import checkpoints
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S, Lifecycle
 from edgesched_coordinator.lifecycle.recount import uncount
 from edgesched_coordinator.state.nodes import Attempt, Node
@@ -39,6 +40,8 @@ def attempt_ended(life: Lifecycle, node: Node, finished: Finished, now: float) -
         del life.cluster.running[task]
         life.dispatcher.stop_followers(attempt, now)
         _conclude(life, task, attempt, finished, now)
+        if finished.exit and any(finished.exit.checkpoints) and not task.report:
+            checkpoints.copy_last(life.cluster, life.copies, task, now)
         # What the next attempt needs of this one must not go with a coordinator.
         if must_record := not task.report and (finished.preempted or task.traits.batch):
             task.attempts.dispatches += 1

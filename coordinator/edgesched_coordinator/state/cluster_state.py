@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from edgesched._protocol.advert import Device
 from edgesched._protocol.kernels import Kernel
 from edgesched._protocol.records import OnlyCopies
+from edgesched._spec import limits
 from edgesched._spec.models import Model, Outcome
 from edgesched._spec.policy import NO_POLICY
 from edgesched_coordinator.cluster.election import stagger_s
@@ -75,6 +76,10 @@ class ClusterState:
     def stop_expecting(self, name: str) -> None:
         self.expected.pop(name, None)
         self.late_s.pop(name, None)
+
+    def data_awaited_until(self, name: str) -> float:
+        """Until when the data of a node that is down is waited for."""
+        return self.catalog.away.get(name, self.since) + self.late_s.get(name, 0.0) + limits.DATA_WAIT_S
 
     def expects_nodes_until(self) -> float:
         """Until then, an answer of "not here" could be wrong."""

@@ -97,6 +97,12 @@ class Neighbours(Message, frozen=True):
     after: Holder | None
 
 
+class LogCopied(Message, frozen=True):
+    """To the coordinator: a stopped command is slow to end, and a second node has what it has printed."""
+
+    attempt: int
+
+
 class Printed(Message, frozen=True):
     stream: int  # 1: stdout, 2: stderr
     data: bytes

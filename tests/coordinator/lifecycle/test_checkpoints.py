@@ -1,6 +1,7 @@
 """Which checkpoint a command resumes from, and which are kept."""
 
 import pytest
+from msgspec.structs import replace
 
 from edgesched._errors import Failure, TaskError
 from edgesched._protocol.commands import Checkpoint, Exit, RankCheckpoint
@@ -77,6 +78,44 @@ def test_one_that_went_with_its_node_gives_way_to_the_recorded_one():
     end(mesh, Failure("crashed", ""), last)
     mesh.wait(70)
     assert resumes_from(mesh) == first.digest
+
+
+@pytest.mark.parametrize("preempted", [True, False])
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_first_one_that_went_with_its_node_is_waited_for_and_then_done_without(preempted, returns):
+    mesh = running(retries=int(not preempted))
+    last = save(mesh, 1, "c")
+    mesh.leave("c")
+    end(mesh, Failure("crashed", ""), last, preempted=preempted)
+    mesh.wait(limits.DATA_WAIT_S - 5)
+    assert not mesh.running and not mesh.reports
+    if returns:
+        mesh.join("c", blobs=(last.digest,))
+    mesh.wait(10)
+    source = mesh.running["t"][1].launch.checkpoint
+    assert (source and source.digest) == (last.digest if returns else None)
+
+
+def test_one_that_had_to_do_with_one_copy_gives_way_to_the_last_that_had_two():
+    mesh = running("ab", retries=1)
+    first, last = save(mesh, 1, "ab"), save(mesh, 2, "b")
+    mesh.handle(events.Recorded(Drain("a", True)))
+    mesh.hear("a", NotKept(last.ref, Failure("too_large", "no room")))
+    mesh.wait(1)
+    assert mesh.task("t").attempts.history.checkpoints == (last.checkpoint.saved,)
+    mesh.leave("b"), mesh.handle(events.Recorded(Drain("a", False)))
+    end(mesh, Failure("crashed", ""))
+    mesh.wait(70)
+    assert resumes_from(mesh) == first.digest
+
+
+def test_the_last_one_is_asked_for_at_once_ahead_of_those_before():
+    mesh = running(retries=1)
+    save(mesh, 1, "a")
+    last = save(mesh, 2, "a")
+    assert last not in [keep.holding for _, keep in mesh.told(Keep)]
+    end(mesh, Failure("crashed", ""), last)
+    assert last in [keep.holding for _, keep in mesh.told(Keep)]
 
 
 def test_a_task_waits_for_the_holders_of_its_recorded_checkpoint():
@@ -169,6 +208,21 @@ def test_a_retry_never_starts_from_nothing_in_place_of_a_checkpoint():
     spec = mesh.scheduler.retried(KEY, None, mesh.now)
     with pytest.raises(TaskError, match="no node that is up holds the checkpoint"):
         mesh.handle(events.Submit(OPERATOR_SERVICE, spec, None, resumes=KEY))
+
+
+def test_nor_does_it_once_it_has_been_accepted():
+    mesh = running("abcd")
+    saved = save(mesh, 1, "cd")
+    end(mesh, Failure("exited", ""))
+    spec = replace(mesh.scheduler.retried(KEY, "again", mesh.now), retries=1)
+    mesh.handle(events.Submit(OPERATOR_SERVICE, spec, None, resumes=KEY))
+    mesh.leave("c"), mesh.leave("d")
+    mesh.finish("again", failure=Failure("crashed", ""))
+    mesh.wait(70), mesh.wait(70)
+    assert not mesh.running
+    mesh.join("d", blobs=(saved.digest,))
+    mesh.wait(6)
+    assert resumes_from(mesh, "again") == saved.digest
 
 
 def test_what_an_earlier_task_with_the_id_left_is_not_used():

@@ -1,6 +1,9 @@
 """The copies that are made of a checkpoint while its command runs."""
 
 import json
+import sys
+
+import pytest
 
 from tests.support.checkpoints import SIZE, copies, destroy, held, logs, pieces, running_on, train
 from tests.support.harness import wait_for
@@ -59,3 +62,50 @@ def test_a_gang_that_loses_rank_0_keeps_every_rank_s_checkpoint(site, tmp_path):
     other = site.coordinator()
     assert logs(other, "t", "--follow", "--rank", "0").endswith(f"resumed 0.1 {SIZE}\n")
     assert logs(other, "t", "--rank", "1").endswith(f"resumed 1.2 {SIZE}\n")
+
+
+# Its first run leaves a step and crashes, and its second goes on from there. Each prints what it finds.
+CRASHES = """
+import os, pathlib, time
+step = pathlib.Path(os.environ["EDGESCHED_CHECKPOINT_DIR"], "step")
+attempt = os.environ["EDGESCHED_ATTEMPT"]
+pathlib.Path(f"found.{attempt}").write_text(step.read_text() if step.exists() else "nothing")
+if attempt == "1":
+    step.write_text("early")
+    for _ in range(3000):
+        if os.path.exists("go"):
+            break
+        time.sleep(0.02)
+    step.write_text("late")
+    os.abort()
+time.sleep(60 * (attempt == "2"))
+"""
+
+
+@pytest.mark.parametrize("last_whole", ["nothing", "early"])
+def test_a_checkpoint_that_goes_before_it_is_copied_gives_way_to_the_last_whole_one(
+    site, tmp_path, last_whole
+):
+    site.start("a", "b", "c")
+    with site["a"].connect() as mesh:
+        for name in "ac":
+            assert site["a"].cli("drain", name).returncode == 0
+        task = mesh.submit({"argv": [sys.executable, "-c", CRASHES], "cwd": str(tmp_path), "retries": 2})
+        wait_for((tmp_path / "found.1").exists, "its start")
+        if last_whole == "early":
+            wait_for(lambda: len(copies(site)) == 2, "a second copy")
+        folders = [site[name].state_dir / "pieces" for name in "ac"]
+        for folder in folders:  # so that no more copies arrive
+            folder.mkdir(exist_ok=True)
+            folder.rename(folder.with_name("aside"))
+            folder.touch()
+        (tmp_path / "go").touch()
+        wait_for((tmp_path / "found.2").exists, "its second run")
+        destroy(site["b"])
+        for folder in folders:
+            folder.unlink()
+            folder.with_name("aside").rename(folder)
+        assert site["a"].cli("undrain", "a").returncode == 0
+        wait_for(lambda: site["a"].cli("forget", "b").returncode == 0, "b to be forgotten")
+        task.result(30)
+    assert (tmp_path / "found.3").read_text() == last_whole

@@ -11,6 +11,7 @@ from edgesched_coordinator.tasks.attempts import TaskAttempts
 from edgesched_coordinator.usage.records import USAGE_SERVICE
 from edgesched_coordinator.views.sources import Sources
 from tests.simulator.checks.checker import Checker
+from tests.simulator.checks.logs import uncopied_log
 from tests.simulator.client import Client
 from tests.simulator.node.disk import TWIN, identity_of
 from tests.simulator.site import Site
@@ -58,7 +59,8 @@ def unconverged(site: Site, clients: Sequence[Client]) -> Violation | None:
     for name, agent in site.agents.items():
         if agent.runner.active or agent.runner.attempts.report(0.0) or inside.cluster.nodes[name].attempts:
             return Violation("bounded", f"attempts on {name} are never forgotten")
-    return site.checker.data.unsettled(site.disks) or _disagreement(site, inside, now)
+    violation = site.checker.data.unsettled(site.disks) or _disagreement(site, inside, now)
+    return violation or uncopied_log(site.disks, inside.cluster)
 
 
 def _disagreement(site: Site, inside: Sources, now: float) -> Violation | None:

@@ -19,6 +19,7 @@ from edgesched_coordinator.lifecycle.reconciler import LOST_AFTER_S
 from edgesched_coordinator.tasks.attempts import TaskAttempts
 from tests.simulator.checks.checkpoints import CheckpointChecks
 from tests.simulator.checks.data import DataChecks
+from tests.simulator.checks.logs import LogChecks
 from tests.simulator.checks.prerequisites import PrerequisiteChecks
 from tests.simulator.node.disk import Disk, identity, identity_of
 from tests.simulator.timeline import Timeline, Violation
@@ -48,6 +49,7 @@ class Dispatch:
     ]  # the task's body and voters, which differ if a client has sent its id anew
     preempted_at: float | None = None
     progress: int = 0  # of the checkpoint that it began with, and then of the one that it left
+    left: str = ""  # the digest of that one
 
 
 class Checker:
@@ -73,6 +75,7 @@ class Checker:
         self.data = DataChecks(self)
         self.checkpoints = CheckpointChecks(self)
         self.prerequisites = PrerequisiteChecks(self)
+        self.logs = LogChecks(self)
         self._orders: dict[bytes, Order] = {}
         self._starts: dict[Key, list[Dispatch]] = {}
         self.taken_on: set[int] = set()  # the attempts that a node admitted, and did not give back unstarted
@@ -148,7 +151,9 @@ class Checker:
         for other in () if key in self._forked else starts:
             if other.preempted_at is not None and other.progress <= dispatch.progress:
                 continue
-            if self.admissions[key] > 1 and other.admission != dispatch.admission:
+            if other.left and self.checkpoints.was_destroyed(other.left):
+                self.timeline.note("checkpoint destroyed", dispatch.node, key[1])
+            elif self.admissions[key] > 1 and other.admission != dispatch.admission:
                 self._forked.add(key)
                 self.timeline.note("second start of an id sent anew", dispatch.node, key[1])
             elif any(set() < self.granters[one.attempt] <= self.forgotten for one in (other, dispatch)):
@@ -198,7 +203,7 @@ class Checker:
         if dispatch := self.dispatches.get(assign.attempt):
             dispatch.preempted_at = self.timeline.now
             if finished.exit and finished.exit.checkpoints and (packed := finished.exit.checkpoints[0]):
-                dispatch.progress = packed.size_bytes
+                dispatch.progress, dispatch.left = packed.size_bytes, packed.digest
 
     def lost(self, key: Key, record: TaskAttempts) -> None:
         """Only if it may have started on a node that then died or stayed away, or lost its record of that."""

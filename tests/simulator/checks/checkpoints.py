@@ -25,6 +25,7 @@ class CheckpointChecks:
         self._saved_at: dict[tuple[Key, int, _Order], float] = {}
         self._unwanted: set[Key] = set()  # they have succeeded, or were cancelled
         self._ended: set[Key] = set()
+        self._dropped: set[str] = set()  # digests
 
     def saved(self, owned: RankCheckpoint) -> None:
         self._saved_at[(owned.service, owned.id), owned.rank, owned.saved.order] = self._checker.timeline.now
@@ -37,6 +38,9 @@ class CheckpointChecks:
         record, timeline = read(row), self._checker.timeline
         if record.report and key not in self._ended:
             self._ended.add(key)
+            error = record.report.error
+            if error and error.code == "data_lost" and not any(record.history.copied):
+                raise Violation("falls back", f"{key[1]} failed for a checkpoint that was never recorded")
             if record.report.exit_code is not None and self._is_wanted(key):
                 self._failed(key, record.history.checkpoints)
         self._copies.setdefault((key, 0), {})
@@ -60,10 +64,16 @@ class CheckpointChecks:
     def dropped(self, name: str, owned: RankCheckpoint) -> None:
         """Call once the disk has lost it."""
         self._checker.timeline.note("checkpoint dropped", name, owned.id)
+        self._dropped.add(owned.saved.digest)
         key = (owned.service, owned.id)
         for order, copies in self._copies.get((key, owned.rank), {}).items():
             if len(holders := self._holders(key, owned.rank, order)) < copies and self._is_wanted(key):
                 raise Violation("checkpoint kept", f"{name} left that of {key[1]} on {holders}")
+
+    def was_destroyed(self, digest: str) -> bool:
+        """With the one disk that ever had it."""
+        held = (holding.digest for disk in self._checker.disks_now() for holding in disk.holdings.values())
+        return digest not in self._dropped and digest not in held
 
     def dispatched(self, assign: Assign, coordinator: str, decided_at: float) -> None:
         """It may go back only if a fault kept its coordinator from every disk that had the record."""

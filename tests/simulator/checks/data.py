@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tests.simulator.checks.checker import Checker
     from tests.simulator.node.disk import Disk
 
+TTL_S = 86_400.0  # of all data that has one
 _DATA = ("stored", "result")
 
 
@@ -63,6 +64,13 @@ class DataChecks:
                     raise Violation(
                         "one content", f"{assign.task.id} reads {key[1]}/0, which no disk records"
                     )
+
+    def held(self, name: str, holding: Holding) -> None:
+        """Whatever the dates, no more of its time to live has gone than the history has taken."""
+        if holding.purpose in _DATA and holding.ttl_s is not None:
+            self._checker.timeline.counts["time to live counted"] += holding.ttl_s < TTL_S
+            if not TTL_S - self._checker.timeline.now <= holding.ttl_s <= TTL_S + 1e-3:
+                raise Violation("time to live", f"{name} gives {holding.ref} {holding.ttl_s:.0f} s")
 
     def dropped(self, name: str, holding: Holding) -> None:
         """Call before the disk lets go of it."""

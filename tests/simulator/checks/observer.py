@@ -180,6 +180,8 @@ class Observer:
 
     def _told(self, key: Key, report: Report, copies: int) -> None:
         checker, table = self._checker, self.inside.table
+        if report.final:
+            checker.logs.result_given(key)
         result = table.cache.results.get(key) or (None if key in table.tasks else self._evicted.get(key))
         if result and report.final:
             recent = (result, *reversed(self._recounted.get(key, ())))

@@ -12,6 +12,7 @@ from edgesched_coordinator.node.roles import Effect, PeerRoles, RaiseEpoch
 from tests.simulator.network import HEARTBEAT_S, Link
 from tests.simulator.node.disk import Ledger
 from tests.simulator.node.leader import Leader
+from tests.simulator.node.logs import Logs
 from tests.simulator.node.membership import Membership
 from tests.simulator.node.runner import Runner
 from tests.simulator.node.serving import Serving
@@ -37,6 +38,7 @@ class Agent:
         )
         self.records = NodeRecords(disk.records, disk.epoch, self._save_soon)
         self.ledger = Ledger(process, disk, site.checker.disk_changed)
+        self.logs = Logs(site, process)
         self.runner = Runner(site, process, profile, self.send)
         self.serving = Serving(site, process, profile, self.runner, self.send)
         self.leader: Leader | None = None

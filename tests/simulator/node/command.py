@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from edgesched._errors import STOPPED, Failure, TaskError
 from edgesched._protocol.commands import Checkpoint, RankCheckpoint
-from edgesched._protocol.wire import Assign, Finished, JoinGang
+from edgesched._protocol.wire import Assign, Finished, JoinGang, LogCopied
 from edgesched_coordinator.node import gang
 from edgesched_coordinator.node import gang_effects as do
 from tests.simulator.network import HEARTBEAT_S, Link
@@ -29,6 +29,7 @@ _WORK_S = (0.05, 0.5, 1.5, 3.0)
 _DISK_S = (0.0, 0.0, 0.02, 0.3)  # to unpack or pack a checkpoint
 _SAVE_EVERY_S, _SAVES_WHILE_RUNNING = 0.7, 3
 _EXIT_S = (0.001, 0.05, 0.5)
+_PROMPT_EXIT_S = 0.5
 
 
 class Command:
@@ -47,9 +48,11 @@ class Command:
         self._links: dict[int, Link] = {}  # by rank
         self._is_running = self._is_over = False
         self._serial = 0
+        site.checker.logs.opened(assign)
         self._tell(self._member.start)
 
     def stop(self) -> None:
+        self._after(_PROMPT_EXIT_S, self._copy_log, LogCopied(self._assign.attempt))
         self._tell(self._member.stop)
 
     def preempt(self, grace_s: float, protected: bool) -> None:
@@ -101,11 +104,18 @@ class Command:
                 self._is_over = True
                 for link in self._links.values():
                     link.close()
+                self._copy_log()
                 self._report(finished)
 
     def _after(self, delay_s: float, step: Callable[..., None], *args: object) -> None:
         """A step that is still under way at the report is abandoned."""
         self._process.after(delay_s, lambda: self._is_over or step(*args))
+
+    def _copy_log(self, then: LogCopied | None = None) -> None:
+        agent = self._site.agents[self._process.host]
+        agent.logs.keep((self._assign.attempt, self._launch.rank), agent.name)
+        if then:
+            agent.send(then)
 
     def _dialled(self, agent: Agent | None) -> None:
         if self._is_over:

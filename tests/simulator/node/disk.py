@@ -44,6 +44,8 @@ class Disk:
         self.records: tuple[Record, ...] = ()
         self.epoch = 0
         self.holdings: dict[str, Holding] = {}
+        self.stamps_s: dict[str, float] = {}  # of those holdings, by the store's clock
+        self.logs: dict[tuple[int, int], str] = {}  # the nodes that they came from
         self.is_real = True
         self.full = False
         self.failing = False  # every read and write is an I/O error

@@ -72,6 +72,8 @@ class Membership:
                     agent.runner.store.keep(keep)
                 case Transfer(wire.Measure(peer)) if agent.site.network.can_dial(agent.name, peer.node):
                     link.send(wire.Measured(peer.node, agent.site.network.rtt_ms, None))
+                case Transfer(wire.Neighbours() as neighbours):
+                    agent.logs.set_neighbours(neighbours)
                 case Joined(_, by_another):
                     agent.has_followed |= by_another
                 case Unreadable(str()):

@@ -7,7 +7,8 @@ from edgesched._protocol.commands import RankCheckpoint
 from edgesched._protocol.data import NO_BLOB, Holding, Purpose, checkpoint_holding
 from edgesched._protocol.wire import Assign, Keep, Message, NotKept, Source, StoreChanged
 from edgesched._spec.task import Output
-from edgesched_coordinator.data.blob_cache import BlobCache
+from edgesched_coordinator.data.blob_cache import BlobCache, StoreClock
+from tests.simulator.checks.data import TTL_S
 from tests.simulator.site import Site
 from tests.simulator.timeline import Process, Violation
 
@@ -39,9 +40,10 @@ class Store:
         self._users: dict[int, set[str]] = {}  # attempt: the digests that it needs
         self._send: Callable[[Message], None] = lambda change: None
         self.cache = BlobCache(site.timeline.random.choice((0, BLOB_BYTES)), self._on_change)
+        self._clock = StoreClock(self._disk.stamps_s.values(), now := process.now)
         for holding in sorted(self._disk.holdings.values(), key=lambda one: one.purpose == "deleted"):
             self.cache.add(holding.digest, holding.size_bytes)
-            self.cache.hold(holding, process.now)
+            self.cache.hold(self._clock.aged(holding, self._disk.stamps_s.get(holding.ref, 0.0), now), now)
         self._send = send
 
     def has(self, digest: str) -> bool:
@@ -70,7 +72,7 @@ class Store:
         is_kept, ref = site.timeline.chance(0.5), f"data-{digest}"
         purpose: Purpose = "stored" if is_kept else "result"
         site.checker.data.made[ref] = (assign.service, assign.task.id), site.timeline.now, self._disk.name
-        self.hold(Holding(ref, assign.account, digest, BLOB_BYTES, "bytes", shape, purpose, 86_400.0))
+        self.hold(Holding(ref, assign.account, digest, BLOB_BYTES, "bytes", shape, purpose, TTL_S))
         return Output("bytes", shape, ref=ref, kept=is_kept)
 
     def keep(self, keep: Keep) -> None:
@@ -92,6 +94,7 @@ class Store:
         if not self.cache.use(holding.digest):
             self.cache.add(holding.digest, holding.size_bytes)
         holding = self._disk.holdings[holding.ref] = self.cache.to_hold(holding, self._process.now)
+        self._disk.stamps_s[holding.ref] = self._clock.stamp_s(self._process.now)
         self.cache.hold(holding, self._process.now)
         self.cache.unpin({holding.digest}, self._process.now)
 
@@ -108,7 +111,10 @@ class Store:
 
     def _on_change(self, change: StoreChanged) -> None:
         self._files.update(change.blobs)
+        for holding in change.holdings:
+            self._site.checker.data.held(self._disk.name, holding)
         for ref in change.gone_refs:
+            self._disk.stamps_s.pop(ref, None)
             self._site.checker.ref_dropped(self._disk.name, ref)
             if owned := self._disk.holdings.pop(ref).checkpoint:
                 self._site.checker.checkpoints.dropped(self._disk.name, owned)

@@ -33,8 +33,7 @@ class CommandDriver(Driver):
         shell.carry_out(shell.member.start(monotonic()))
 
     def stop(self, number: int) -> None:
-        shell = self._shells[number]
-        shell.carry_out(shell.member.stop(monotonic()))
+        self._shells[number].stop()
 
     def preempt(self, number: int, grace_s: float, *, protected: bool) -> None:
         shell = self._shells[number]

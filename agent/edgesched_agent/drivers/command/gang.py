@@ -10,7 +10,7 @@ from typing import Any
 
 from edgesched._background import BackgroundTasks
 from edgesched._errors import Failure, TaskError
-from edgesched._protocol.wire import Begin, Finished, JoinGang
+from edgesched._protocol.wire import Begin, Finished, JoinGang, LogCopied
 from edgesched._transport.addresses import is_loopback
 from edgesched._transport.dial import dial
 from edgesched._transport.link import HEARTBEAT_S, Link
@@ -20,6 +20,8 @@ from edgesched_coordinator.node import gang
 from edgesched_coordinator.node import gang_effects as do
 
 log = logging.getLogger(__name__)
+
+_PROMPT_EXIT_S = 0.5  # a result waits this long for a stopped command's last lines
 
 
 class GangShell:
@@ -41,6 +43,10 @@ class GangShell:
                 link.close()
             await self._steps.close()
             await self._local.close()
+
+    def stop(self) -> None:
+        self._start(self._copy_log())
+        self.carry_out(self.member.stop(monotonic()))
 
     def close(self) -> None:
         """The agent is stopping."""
@@ -134,6 +140,12 @@ class GangShell:
 
     async def _save(self) -> None:
         self.carry_out(self.member.saved(await self._local.save_checkpoint(), monotonic()))
+
+    async def _copy_log(self) -> None:
+        """So that a cancel need not wait out the grace time. The attempt's report makes this needless."""
+        await asyncio.sleep(_PROMPT_EXIT_S)
+        await self._local.copy_log()
+        self._local.context.uplink.send(LogCopied(self._local.assign.attempt))
 
     async def _flush(self) -> None:
         assert isinstance(self.member, gang.Follower)

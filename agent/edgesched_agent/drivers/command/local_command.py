@@ -108,8 +108,8 @@ class LocalCommand:
         except TaskError as error:
             self.note(error.message)
             end = End(failure_of(error))
-        if self.launch.rank:  # the gang's result will not wait for this node's own report
-            await self.context.logs.copied(self._log)
+        if self.launch.rank:  # the coordinator may have lost sight of this node, and not wait for it
+            await self.copy_log()
         return end
 
     async def save_checkpoint(self) -> Checkpoint | None:
@@ -118,10 +118,13 @@ class LocalCommand:
         await self._saving.close()
         return await self._checkpoint.save_last()
 
-    async def end_log(self) -> None:
-        """Returns once another node has all of it."""
-        self._log.close()
+    async def copy_log(self) -> None:
+        """Returns once another node has all that there is of it."""
         await self.context.logs.copied(self._log)
+
+    async def end_log(self) -> None:
+        self._log.close()
+        await self.copy_log()
 
     async def close(self) -> None:
         self._log.close()

@@ -22,6 +22,7 @@ from edgesched._transport.link import Link
 from edgesched_agent.node.local import LocalNode
 from edgesched_agent.process.timer import wait_for_event
 from edgesched_agent.storage.logs.copying import Sizes, next_part
+from edgesched_coordinator.node.log_copies import stands_in
 
 log = logging.getLogger(__name__)
 
@@ -118,9 +119,8 @@ class LogCopier:
     def _neighbour_for(self, origin: str | None) -> _Neighbour | None:
         if origin is None or self._before is None:
             return self._after
-        first, own = self._before.holder.node, self._node.profile.name
-        stands_in = first < origin <= own if first < own else not own < origin <= first
-        return self._after if stands_in else self._before
+        goes_on = stands_in(self._node.profile.name, self._before.holder.node, origin)
+        return self._after if goes_on else self._before
 
     def _pulse(self) -> None:
         self._progress.set()
