@@ -2,6 +2,8 @@
 
 from msgspec import Struct, field
 
+Owner = tuple[str, bytes]  # a task's service and fingerprint. Unlike its id, they outlast a renaming
+
 
 class Checkpoint(Struct, frozen=True, array_like=True):
     """A checkpoint folder, as a blob."""
@@ -24,6 +26,11 @@ class RankCheckpoint(Struct, frozen=True, array_like=True):
     id: str
     rank: int
     saved: Checkpoint
+    fingerprint: bytes  # of its task
+
+    @property
+    def owner(self) -> Owner:
+        return self.service, self.fingerprint
 
 
 class Exit(Struct, frozen=True):

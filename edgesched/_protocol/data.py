@@ -104,9 +104,7 @@ def is_snapshot(digest: str) -> bool:
 def checkpoint_holding(owned: RankCheckpoint) -> Holding:
     """No account has that name, so no service can read or delete it."""
     account, digest, size_bytes = "(checkpoint)", owned.saved.digest, owned.saved.size_bytes
-    ref = make_ref(
-        account, digest, "bytes", (), repr((owned.service, owned.id, owned.rank, owned.saved.order))
-    )
+    ref = make_ref(account, digest, "bytes", (), repr((*owned.owner, owned.rank, owned.saved.order)))
     return Holding(ref, account, digest, size_bytes, "bytes", (size_bytes,), "checkpoint", checkpoint=owned)
 
 

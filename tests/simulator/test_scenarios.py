@@ -148,6 +148,16 @@ def test_dropping_a_checkpoint_that_is_needed_is_caught(monkeypatch):
     assert "VIOLATION checkpoint kept" in play(SCENARIOS["checkpoint_outlasts_the_sweeps"])
 
 
+def test_dropping_the_checkpoint_of_a_renamed_command_is_caught(monkeypatch):
+    def of_its_id(cluster, owner):
+        held = cluster.catalog.checkpoints
+        ids = {one.id for one in held.get(owner, {}).values()}
+        return [one for own in held.values() for one in own.values() if one.id in ids]
+
+    monkeypatch.setattr(checkpoints, "_held", of_its_id)
+    assert "VIOLATION checkpoint kept" in play(SCENARIOS["checkpoint_follows_a_renamed_command"])
+
+
 def test_a_resume_that_overlooks_the_recorded_checkpoint_is_caught(monkeypatch):
     monkeypatch.setattr("edgesched_coordinator.lifecycle.checkpoints.newest", lambda *_: ())
     assert "VIOLATION never goes back" in play(SCENARIOS["recorded_checkpoint_outlives_its_node"])

@@ -282,7 +282,13 @@ def drop_a_checkpoint_before_the_next_is_copied(patch):
 
     def review(self, task, now):
         newest = checkpoints.newest(self._cluster, task)
-        self._drop([one for one in checkpoints._held(self._cluster, task.key) if one.saved not in newest])
+        self._drop(
+            [
+                one
+                for one in checkpoints._held(self._cluster, checkpoints._owner(task))
+                if one.saved not in newest
+            ]
+        )
         real(self, task, now)
 
     patch.setattr(checkpoints.Checkpoints, "_review_live", review)

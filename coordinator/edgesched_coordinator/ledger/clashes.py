@@ -30,5 +30,8 @@ def second_key(key: Key, fingerprint: bytes) -> Key:
 def renamed(row: Row, new_id: str) -> Row:
     record = read(row)
     report = record.report and replace(record.report, id=new_id)
+    if report and (error := report.error):  # it may say how to resume a command
+        message = error.message.replace(f"`edgesched retry {row.id}`", f"`edgesched retry {new_id}`")
+        report = replace(report, error=replace(error, message=message))
     body = msgspec.msgpack.encode(replace(record, task=replace(record.task, id=new_id), report=report))
     return replace(row, id=new_id, body=body, number=0, is_read=False)

@@ -14,12 +14,13 @@ from itertools import zip_longest
 from msgspec.structs import replace
 
 from edgesched._errors import TaskError
-from edgesched._protocol.commands import Checkpoint, RankCheckpoint
+from edgesched._protocol.commands import Checkpoint, Owner, RankCheckpoint
 from edgesched._protocol.data import Holding, checkpoint_holding
 from edgesched._spec import limits
 from edgesched._spec.task import Report
 from edgesched._text import quoted
 from edgesched_coordinator.data.replication import Replication, Suits
+from edgesched_coordinator.ledger.clashes import second_key
 from edgesched_coordinator.ledger.ledger import Ledger
 from edgesched_coordinator.ledger.rows import Key
 from edgesched_coordinator.state.cluster_state import ClusterState
@@ -35,7 +36,7 @@ ByRank = tuple[Checkpoint | None, ...]
 def newest(cluster: ClusterState, task: TaskState) -> ByRank:
     """What its next attempt starts from: the newest within reach, unless it is known to have had a newer."""
     known = task.attempts.history.checkpoints
-    if not cluster.catalog.checkpoints.get(task.key):
+    if not cluster.catalog.checkpoints.get(_owner(task)):
         return known
     pairs = zip_longest(known, _within_reach(cluster, task))
     return tuple(found if found and (not had or found.order >= had.order) else had for had, found in pairs)
@@ -110,21 +111,25 @@ def with_hint(cluster: ClusterState, task: TaskState, report: Report) -> Report:
 
 def kept_holdings(cluster: ClusterState) -> Iterator[Holding]:
     """The newest of each rank, which a node that drains must hand over."""
-    for key in cluster.catalog.checkpoints:
-        held = [one for one in _held(cluster, key) if cluster.catalog.copies(one.saved.digest)]
+    for owner in cluster.catalog.checkpoints:
+        held = [one for one in _held(cluster, owner) if cluster.catalog.copies(one.saved.digest)]
         held.sort(key=lambda one: one.saved.order)
         yield from map(checkpoint_holding, {one.rank: one for one in held}.values())
 
 
-def _held(cluster: ClusterState, key: Key) -> list[RankCheckpoint]:
-    return list(cluster.catalog.checkpoints.get(key, {}).values())
+def _owner(task: TaskState) -> Owner:
+    return task.service.name, task.ledger.fingerprint
+
+
+def _held(cluster: ClusterState, owner: Owner) -> list[RankCheckpoint]:
+    return list(cluster.catalog.checkpoints.get(owner, {}).values())
 
 
 def _own(cluster: ClusterState, task: TaskState) -> list[list[Checkpoint]]:
-    """By rank, the oldest first, from the recorded one on. Any others are of a task that had its id."""
+    """By rank, the oldest first, from the recorded one on. Any others are from when it was sent before."""
     history, by_rank = task.attempts.history, []
     attempts, held = {run.attempt for run in history.runs}, defaultdict(list)
-    for owned in _held(cluster, task.key):
+    for owned in _held(cluster, _owner(task)):
         if owned.saved.attempt in attempts:
             held[owned.rank].append(owned.saved)
     for rank, had, recorded in zip_longest(range(task.spec.gang_size), history.checkpoints, history.copied):
@@ -152,7 +157,7 @@ class _Ended:
 class Checkpoints:
     def __init__(self, cluster: ClusterState, ledger: Ledger, copies: Replication) -> None:
         self._cluster, self._ledger, self._copies = cluster, ledger, copies
-        self._ended: dict[Key, _Ended] = {}
+        self._ended: dict[Owner, _Ended] = {}
         self._recording: dict[Key, TaskState] = {}
         self._review_at = 0.0
 
@@ -163,14 +168,15 @@ class Checkpoints:
         live = {
             key: task
             for key, task in table.tasks.items()
-            if not task.report and (key in held or task.attempts.history.checkpoints)
+            if not task.report and (_owner(task) in held or task.attempts.history.checkpoints)
         }
         self._recording = {key: task for key, task in self._recording.items() if live.get(key) is task}
         for task in live.values():
             self._review_live(task, now)
-        self._ended = {key: self._ended.get(key) or _Ended(now) for key in held if key not in live}
-        for key, ended in self._ended.items():
-            self._review_ended(key, ended, now)
+        owners = set(map(_owner, live.values()))
+        self._ended = {owner: self._ended.get(owner) or _Ended(now) for owner in held if owner not in owners}
+        for owner, ended in self._ended.items():
+            self._review_ended(owner, ended, now)
         if self._cluster.drains:  # also those of tasks that are not known, or the drain would never end
             for holding in kept_holdings(self._cluster):
                 if all(
@@ -185,29 +191,37 @@ class Checkpoints:
             return
         task.attempts.note_checkpoints(safe)
         task.attempts.note_copied([one if one and _has_two(self._cluster, one) else None for one in safe])
-        if task.attempts.history == before and not self._older(task.key, safe):
+        if task.attempts.history == before and not self._older(_owner(task), safe):
             return
 
         def recorded(copies: int) -> None:
             self._recording.pop(task.key, None)
-            self._drop(self._older(task.key, self._still_safe(task, safe)))
+            self._drop(self._older(_owner(task), self._still_safe(task, safe)))
 
         self._recording[task.key] = task
         self._ledger.once_recorded(task, recorded)
 
-    def _review_ended(self, key: Key, ended: _Ended, now: float) -> None:
-        if now >= ended.recheck_at and not self._ledger.replication.is_open(key):
-            ended.recheck_at = math.inf
-            self._ledger.lookups.find([key], partial(self._looked_up, key, ended), now)
+    def _review_ended(self, owner: Owner, ended: _Ended, now: float) -> None:
+        if now >= ended.recheck_at:
+            key = owner[0], _held(self._cluster, owner)[0].id
+            keys = [key, second_key(key, owner[1])]
+            if not any(map(self._ledger.replication.is_open, keys)):
+                ended.recheck_at = math.inf
+                self._ledger.lookups.find(keys, partial(self._looked_up, owner, keys, ended), now)
         if ended.failed:
-            self._drop(self._older(key, self._secure(ended.failed, now)))
+            self._drop(self._older(owner, self._secure(ended.failed, now)))
 
-    def _looked_up(self, key: Key, ended: _Ended, problem: str | None, now: float) -> None:
-        task, ended.recheck_at, ended.failed = self._ledger.table.get(key, now), now + _RECHECK_S, None
+    def _looked_up(
+        self, owner: Owner, keys: list[Key], ended: _Ended, problem: str | None, now: float
+    ) -> None:
+        found = (self._ledger.table.get(key, now) for key in keys)
+        task = next((one for one in found if one and _owner(one) == owner), None)
+        ended.recheck_at, ended.failed = now + _RECHECK_S, None
+        is_unsure = problem or not self._ledger.renaming.arriving.isdisjoint(keys)
         if task and task.report and task.report.state == "failed":
             ended.since, ended.failed = now, task
-        elif task.report if task else not problem and self._is_forgotten(now - ended.since, now):
-            self._drop(_held(self._cluster, key))
+        elif task.report if task else not is_unsure and self._is_forgotten(now - ended.since, now):
+            self._drop(_held(self._cluster, owner))
             ended.recheck_at = now
 
     def _is_forgotten(self, unknown_s: float, now: float) -> bool:
@@ -236,7 +250,7 @@ class Checkpoints:
             for rank, one in enumerate(safe)
         )
 
-    def _older(self, key: Key, safe: ByRank) -> list[RankCheckpoint]:
+    def _older(self, owner: Owner, safe: ByRank) -> list[RankCheckpoint]:
         """Not one that has two copies, where the newer must do with one, as when the other node is full."""
 
         def copies(saved: Checkpoint) -> int:
@@ -245,7 +259,7 @@ class Checkpoints:
         newer = dict(enumerate(safe))
         return [
             one
-            for one in _held(self._cluster, key)
+            for one in _held(self._cluster, owner)
             if (new := newer.get(one.rank))
             and one.saved.order < new.order
             and copies(one.saved) <= copies(new)
@@ -267,4 +281,4 @@ def _has_any(cluster: ClusterState, saved: list[Checkpoint]) -> Suits:
 
 
 def _holding(task: TaskState, rank: int, saved: Checkpoint) -> Holding:
-    return checkpoint_holding(RankCheckpoint(*task.key, rank, saved))
+    return checkpoint_holding(RankCheckpoint(*task.key, rank, saved, task.ledger.fingerprint))

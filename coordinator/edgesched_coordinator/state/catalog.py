@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from edgesched._protocol.commands import RankCheckpoint
+from edgesched._protocol.commands import Owner, RankCheckpoint
 from edgesched._protocol.data import Holding, Purpose, deleted_ref, merged, tombstone_ref
 from edgesched._protocol.wire import Discard, StoreChanged
 
@@ -52,7 +52,7 @@ class Catalog:
         self.away: dict[str, float] = {}  # the nodes that have left, and when
         self.undeleted: list[tuple[str, Discard]] = []  # copies of deleted data, for their nodes to drop
         self.seen: set[str] = set()  # the nodes whose stores are known
-        self.checkpoints: dict[tuple[str, str], dict[str, RankCheckpoint]] = {}  # by task and ref
+        self.checkpoints: dict[Owner, dict[str, RankCheckpoint]] = {}  # by task and ref
         self._entries: dict[str, _Entry] = {}
         self._copies: dict[str, Names] = {}  # by digest, caches included
         self._has_tombstones = False
@@ -101,7 +101,7 @@ class Catalog:
         if entry := self._entries.pop(ref, None):
             self._leave_group(entry)
             if owned := entry.holding.checkpoint:
-                del self.checkpoints[key := (owned.service, owned.id)][ref]
+                del self.checkpoints[key := owned.owner][ref]
                 if not self.checkpoints[key]:
                     del self.checkpoints[key]
 
@@ -150,7 +150,7 @@ class Catalog:
         if (entry := self._entries.get(ref)) is None:
             self._entries[ref] = _Entry(holding, now, self._join_group(holding, self._plus(_NONE, node)))
             if owned := holding.checkpoint:
-                self.checkpoints.setdefault((owned.service, owned.id), {})[ref] = owned
+                self.checkpoints.setdefault(owned.owner, {})[ref] = owned
         else:
             known, (_, _, holders, outdated, _) = entry.holding, entry.group.spread
             if holding.version < known.version:

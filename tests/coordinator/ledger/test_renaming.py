@@ -2,7 +2,7 @@
 
 import pytest
 
-from edgesched._errors import TaskError
+from edgesched._errors import Failure, TaskError
 from edgesched._protocol.records import OPERATOR_SERVICE
 from edgesched._spec.task import Output
 from edgesched_coordinator import events
@@ -97,3 +97,11 @@ def test_a_renamed_task_that_has_ended_is_not_run_again_from_a_row_with_its_old_
     assert [assign.task.priority for _, assign in ours.running.values()] == [0, 0]  # our `t`, and the gate
     again = ours.handle(events.Submit(OPERATOR_SERVICE, task_of("t", function="f", priority=1))).value
     assert again.repeated and ours.reports[again.key[1]].outputs == output(1)
+
+
+def test_a_failure_that_is_renamed_says_to_retry_its_new_id():
+    ours, theirs = sides()
+    theirs.finish("t", failure=Failure("exited", "`edgesched retry t` resumes it"))
+    meet(ours, theirs)
+    ((_, new_id),) = ours.inside.ledger.renaming.renamed
+    assert ours.task(new_id).report.error.message == f"`edgesched retry {new_id}` resumes it"

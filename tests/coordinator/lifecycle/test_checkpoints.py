@@ -26,7 +26,7 @@ def running(names="abc", **fields):
 def save(mesh, serial, nodes):
     assign = mesh.running["t"][1]
     saved = Checkpoint(f"{serial:032x}", 10, assign.attempt, assign.dispatches, serial)
-    holding = checkpoint_holding(RankCheckpoint(*KEY, 0, saved))
+    holding = checkpoint_holding(RankCheckpoint(*KEY, 0, saved, assign.fingerprint))
     for node in nodes:
         mesh.hear(node, StoreChanged((holding,)))
     mesh.wait(1)
@@ -228,7 +228,16 @@ def test_nor_does_it_once_it_has_been_accepted():
 def test_what_an_earlier_task_with_the_id_left_is_not_used():
     mesh = FakeMesh()
     mesh.hear(
-        "a", StoreChanged((checkpoint_holding(RankCheckpoint(*KEY, 0, Checkpoint("d", 1, 999, 5, 5))),))
+        "a",
+        StoreChanged(
+            (
+                checkpoint_holding(
+                    RankCheckpoint(
+                        *KEY, 0, Checkpoint("d", 1, 999, 5, 5), running().task("t").ledger.fingerprint
+                    )
+                ),
+            )
+        ),
     )
     mesh.submit("t", argv=["train"])
     assert mesh.running["t"][1].launch.checkpoint is None

@@ -10,7 +10,10 @@ from edgesched_coordinator import events
 from tests.support.scheduler import FakeMesh
 
 PACKED = Checkpoint("c" * 64, 2048)
-HOLDING = checkpoint_holding(RankCheckpoint("operator", "t", 0, PACKED))
+
+
+def holding(mesh):
+    return checkpoint_holding(RankCheckpoint("operator", "t", 0, PACKED, mesh.task("t").ledger.fingerprint))
 
 
 def drain(mesh, *names):
@@ -34,7 +37,7 @@ def with_checkpoint_on_b():
     assert (before.state, before.drain.waiting_for) == ("draining", ["1 task to end"])
     assert 40 <= before.drain.protected_s <= 50
     mesh.wait(60)
-    mesh.hear("b", StoreChanged((HOLDING,)))
+    mesh.hear("b", StoreChanged((holding(mesh),)))
     number = mesh.running.pop("t")[1].attempt
     mesh.hear("b", Finished(number, (), None, Timings(), preempted=True, exit=Exit(143, (PACKED,))))
     return mesh
@@ -45,7 +48,7 @@ def test_a_node_is_drained_only_once_its_checkpoint_is_held_elsewhere():
     assert view(mesh, "b").drain.waiting_for == ["another node to copy 1 checkpoint (2.0 KiB)"]
     mesh.hear("a", StoreChanged(blobs=(PACKED.digest,)))  # a cache may drop it
     assert view(mesh, "b").state == "draining"
-    mesh.hear("a", StoreChanged((HOLDING,)))
+    mesh.hear("a", StoreChanged((holding(mesh),)))
     assert (view(mesh, "b").state, view(mesh, "b").drain.left_behind) == ("drained", [])
     assert (view(mesh, "a").state, view(mesh, "a").drain) == ("ready", None)
 
@@ -85,7 +88,7 @@ def test_a_handover_ends_when_the_last_copy_is_made():
     mesh.handle(request := events.AwaitHandover("b"))
     mesh.wait(1)
     assert request not in mesh.answers
-    mesh.hear("a", StoreChanged((HOLDING,)))
+    mesh.hear("a", StoreChanged((holding(mesh),)))
     mesh.wait(0.2)
     assert mesh.answers[request].error is None
 

@@ -3,13 +3,14 @@
 import asyncio
 import base64
 import json
+import sys
 import time
 
 import pytest
 
 import edgesched
 from edgesched._spec import limits
-from tests.support import result_drills
+from tests.support import checkpoints, result_drills
 from tests.support.harness import wait_for
 from tests.support.mesh import MqttService, hold_task, refusal, release
 from tests.support.result_drills import MB, filled_task, is_filled, map_and_reduce, peak_mib
@@ -153,3 +154,41 @@ def test_a_task_gets_the_output_of_the_one_that_it_was_accepted_against(tmp_path
             release(tmp_path, host)
         for host, reader in (*readers, ("b", mesh.task("unwatched"))):
             assert reader.result(60).outputs == [host * 2000, host]
+
+
+# Each run adds its argument to the checkpoint. The first then waits to crash, and the second fails.
+APPEND = """
+import os, pathlib, sys, time
+file = pathlib.Path(os.environ["EDGESCHED_CHECKPOINT_DIR"]) / "runs"
+runs = (file.read_text() if file.exists() else "") + sys.argv[1]
+file.write_text(runs)
+print(runs, flush=True)
+for _ in range(6000 * (len(runs) == 1)):
+    if os.path.exists("crash"):
+        os.kill(os.getpid(), 9)
+    time.sleep(0.02)
+sys.exit(len(runs) < 3)
+"""
+
+
+@needs_namespaces
+def test_a_checkpoint_follows_its_command_when_that_is_renamed(tmp_path):
+    with two_hosts(tmp_path) as hosts:
+        hosts.split()
+        mesh, agents, commands = hosts.clients["a"], hosts.site.agents.values(), {}
+        for host, client in hosts.clients.items():
+            task = {"id": "pair", "argv": [sys.executable, "-c", APPEND, host], "cwd": str(tmp_path)}
+            commands[host] = client.submit(task | {"retries": 1, "needs": {"cpus": 0.1}})
+        wait_for(lambda: all(map(checkpoints.held, agents)), "a checkpoint on each side")
+        hosts.heal()
+        (warning,) = wait_for(lambda: [one for one in mesh.status()["warnings"] if "pair" in one])
+        wait_for(lambda: all(len(checkpoints.held(one)) == 2 for one in agents), "two copies of each")
+        (tmp_path / "crash").touch()
+        for handle in commands.values():
+            assert "resumes it from its checkpoint" in refusal(handle.result, 60).message
+        printed = []
+        with hosts.network.inside("a"):
+            for task_id in ("pair", warning.split()[-1]):
+                again = hosts.site["a"].cli("retry", task_id).stdout.partition(";")[0].split()[-1]
+                printed.append(checkpoints.logs(hosts.site["a"], again, "--follow"))
+        assert sorted(printed) == ["aaa\n", "bbb\n"]

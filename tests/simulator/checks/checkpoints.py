@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from edgesched._protocol.commands import Checkpoint, RankCheckpoint
 from edgesched._protocol.wire import Assign, Row
 from edgesched_coordinator.ledger.rows import Key, read
-from tests.simulator.node.disk import Disk
+from tests.simulator.node.disk import Disk, identity
 from tests.simulator.timeline import Violation
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class CheckpointChecks:
         self._dropped: set[str] = set()  # digests
 
     def saved(self, owned: RankCheckpoint) -> None:
-        self._saved_at[(owned.service, owned.id), owned.rank, owned.saved.order] = self._checker.timeline.now
+        self._saved_at[_task_of(owned), owned.rank, owned.saved.order] = self._checker.timeline.now
 
     def row_written(self, disk: Disk, key: Key, row: Row) -> None:
         if self._checker.order(row).state > _FAILED:  # perhaps on one side of a split, before any checkpoint
@@ -65,7 +65,7 @@ class CheckpointChecks:
         """Call once the disk has lost it."""
         self._checker.timeline.note("checkpoint dropped", name, owned.id)
         self._dropped.add(owned.saved.digest)
-        key = (owned.service, owned.id)
+        key = _task_of(owned)
         for order, copies in self._copies.get((key, owned.rank), {}).items():
             if len(holders := self._holders(key, owned.rank, order)) < copies and self._is_wanted(key):
                 raise Violation("checkpoint kept", f"{name} left that of {key[1]} on {holders}")
@@ -78,7 +78,7 @@ class CheckpointChecks:
     def dispatched(self, assign: Assign, coordinator: str, decided_at: float) -> None:
         """It may go back only if a fault kept its coordinator from every disk that had the record."""
         assert assign.launch is not None
-        key, saved = (assign.service, assign.task.id), assign.launch.saved
+        key, saved = identity((assign.service, assign.task.id), assign.fingerprint), assign.launch.saved
         for order, disks in self._recorded.get((key, assign.launch.rank), {}).items():
             if (saved is None or saved.order < order) and self._is_one_task(key):
                 knew = {name for name, at in disks.items() if at < decided_at}
@@ -111,8 +111,12 @@ class CheckpointChecks:
             for disk in self._checker.disks
             if any(
                 (one := holding.checkpoint)
-                and ((one.service, one.id), one.rank) == (key, rank)
+                and (_task_of(one), one.rank) == (key, rank)
                 and one.saved.order >= least
                 for holding in disk.holdings.values()
             )
         ]
+
+
+def _task_of(owned: RankCheckpoint) -> Key:
+    return identity((owned.service, owned.id), owned.fingerprint)

@@ -181,4 +181,4 @@ class Command:
         assign, rank, self._serial = self._assign, self._launch.rank, self._serial + 1
         digest = f"{assign.attempt:028x}{rank:02x}{self._serial:02x}"
         saved = Checkpoint(digest, self._progress + 1, assign.attempt, assign.dispatches, self._serial)
-        return RankCheckpoint(assign.service, assign.task.id, rank, saved)
+        return RankCheckpoint(assign.service, assign.task.id, rank, saved, assign.fingerprint)

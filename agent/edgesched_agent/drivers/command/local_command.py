@@ -47,7 +47,9 @@ class LocalCommand:
         self._tree: ProcessTree | None = None
         self._is_terminated = False
         saved = Checkpoint("", 0, assign.attempt, assign.dispatches)
-        self._whose = RankCheckpoint(assign.service, assign.task.id, self.launch.rank, saved)
+        self._whose = RankCheckpoint(
+            assign.service, assign.task.id, self.launch.rank, saved, assign.fingerprint
+        )
         self._left = left
         self._checkpoint: CheckpointFolder | None = None
         self._saving = BackgroundTasks()

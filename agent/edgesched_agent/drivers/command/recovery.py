@@ -94,8 +94,8 @@ class Recovery:
         folder.build_on(None)
 
 
-def _place(one: RankCheckpoint) -> tuple[str, str, int]:
-    return one.service, one.id, one.rank
+def _place(one: RankCheckpoint) -> tuple[str, bytes, int]:
+    return *one.owner, one.rank
 
 
 def _is_before(one: RankCheckpoint, other: RankCheckpoint) -> bool:
