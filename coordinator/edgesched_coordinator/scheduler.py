@@ -246,6 +246,7 @@ class Scheduler(Queries):
         cluster, window_s = self._cluster, self._life.allocator.policy.window_s
         self._ledger.tick(now)
         self._task_lookups.tick()
+        self._tasks.submissions.tick(now)
         self._owed.tick(self._life.allocator.owed, window_s, now, wall_s)
         self._ledger.write_usage(window_s, now)
         if self._deferred is None:

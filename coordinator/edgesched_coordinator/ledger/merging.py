@@ -41,8 +41,10 @@ class Merging:
         results = [(row, nodes) for row, nodes in results if row.age_s <= limits.RETENTION_S]
         # The greatest first. Of equals, one that still has its payload, and will have it longest.
         results.sort(key=lambda one: (one[0].rank, one[0].payload != (), -one[0].age_s), reverse=True)
-        if results:
-            self._make_way(results[0][0], now)
+        if results and self._takes_the_id(results[0][0], now):
+            if any(row.payload is None for row, _ in results):  # or the id would be free meanwhile
+                return False
+            self._make_way(results[0][0])
         seen = set()
         for row, _ in results:
             key = (row.service, row.id)
@@ -69,13 +71,16 @@ class Merging:
         """By a whole one that outranks it."""
         self.merge(row, now)
 
-    def _make_way(self, greatest: Row, now: float) -> None:
+    def _takes_the_id(self, greatest: Row, now: float) -> bool:
         """Of two tasks with one id that have both ended, the greater keeps it, whichever was met first."""
-        known = self._table.cache.results.get(key := (greatest.service, greatest.id))
-        if known and known.copies and known.row.rank < greatest.rank and self.renaming.clashes(greatest, now):
-            self._results.give_up(key)
-            self._table.forget_ended(key)
-            self._table.cache.drop(key)
+        known = self._table.cache.results.get((greatest.service, greatest.id))
+        is_lesser = known is not None and known.copies > 0 and known.row.rank < greatest.rank
+        return is_lesser and self.renaming.clashes(greatest, now)
+
+    def _make_way(self, greatest: Row) -> None:
+        self._results.give_up(key := (greatest.service, greatest.id))
+        self._table.forget_ended(key)
+        self._table.cache.drop(key)
 
     def merge(self, row: Row, now: float, held_by: Collection[str] = ()) -> bool:
         """Returns whether the row was news. A result that too few disks have is written."""

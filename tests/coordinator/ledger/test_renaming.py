@@ -9,6 +9,7 @@ from edgesched_coordinator import events
 from tests.support.memory_ledger import MemoryLedger
 from tests.support.scheduler import FakeMesh, task_of
 
+KEY = ("operator", "t")
 READER = task_of("reader", function="f", args=[{"ref": "t/0"}], after=["gate"])
 
 
@@ -65,17 +66,42 @@ def test_a_reader_whose_own_task_is_gone_fails_and_says_why():
     ours, theirs = sides()
     ours.finish("t", outputs=output(0))
     send(theirs)
-    del theirs.disks["c"].tasks["operator", "t"]
+    del theirs.disks["c"].tasks[KEY]
     meet(ours, theirs)
     assert ours.code("reader") == "dependency_failed"
     assert "'t', whose id now names another task" in ours.reports["reader"].error.message
 
 
+def test_a_reader_that_is_sent_again_ahead_of_its_side_s_nodes_waits_for_them():
+    ours, theirs = sides()
+    for side, mesh in enumerate((ours, theirs)):
+        mesh.finish("t", outputs=output(side))
+    accepted_against = send(theirs).prerequisites
+    del theirs.disks["c"].tasks["operator", "reader"]
+    ours.handle(events.Submit(OPERATOR_SERVICE, READER, prerequisites=accepted_against))
+    ours.wait(1)
+    meet(ours, theirs)
+    assert side_read(ours) == 1
+
+
+def test_an_id_is_never_free_while_one_result_takes_it_from_another(monkeypatch):
+    ours, theirs = sides()
+    theirs.finish("t", refused=True)
+    for side, mesh in enumerate((ours, theirs)):
+        mesh.wait(2)
+        mesh.finish("t", outputs=output(side))
+    give, known = ours.give, []
+    monkeypatch.setattr(ours, "give", lambda one: (give(one), known.append(ours.scheduler.knows(KEY))))
+    meet(ours, theirs)
+    assert all(known) and ours.task("t").spec.priority == 1
+
+
 def test_a_reader_that_is_sent_again_is_not_taken_for_one_of_the_other_side():
     ours, theirs = sides()
     accepted_against = send(theirs).prerequisites
-    with pytest.raises(TaskError, match="whose id now names another task"):
-        send(ours, accepted_against)
+    ours.handle(again := events.Submit(OPERATOR_SERVICE, READER, prerequisites=accepted_against))
+    ours.wait(6)
+    assert "whose id now names another task" in ours.answers[again].error.message
     send(ours)
     with pytest.raises(TaskError, match="also sent across a split"):
         send(ours, accepted_against)
