@@ -63,7 +63,7 @@ def item_bytes(dtype: str) -> int:
 
 
 def size_bytes(dtype: str, shape: Sequence[int]) -> int:
-    return item_bytes(dtype) * math.prod(shape)
+    return (ITEM_BYTES.get(dtype) or item_bytes(dtype)) * math.prod(shape)
 
 
 def without_struct(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:

@@ -55,9 +55,10 @@ class Costs:
         """Whether `run_ms` rests on runs of this kernel on this device or its model, at any size."""
         return self.curve(task, device) is not None
 
-    def run_ms(self, task: TaskState, device: Device) -> float:
+    def run_ms(self, task: TaskState, device: Device, unmeasured_ms: float | None = None) -> float:
+        """`unmeasured_ms` stands in for a guess."""
         if (curve := self.curve(task, device)) is None:
-            return self._guess_ms(task, device)
+            return self._guess_ms(task, device) if unmeasured_ms is None else unmeasured_ms
         ms, pace = curve.ms(work := task.bound.work), curve.paces.get(device.id)
         if ms > OVERHEAD_MS and (seen_ms := curve.largest().ms) < OVERHEAD_MS:
             # Scaling up runs that were mostly overhead could rule the device out for good.

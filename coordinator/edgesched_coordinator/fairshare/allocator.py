@@ -149,9 +149,9 @@ class Allocator:
             self.priorities.resize(now)
         if self.live is None and (self.jobs or (self.policy.accounts and not self._placement.is_empty)):
             self._live(now)  # no sooner, or a mesh that is forming would make one for each node
-        if (live := self.live) is None:
-            yield from self._placement.place(now)
-            return
+        return self._place_with(self.live, now) if self.live else self._placement.place(now)
+
+    def _place_with(self, live: LiveArbiter, now: float) -> Iterator[Decision]:
         if self.jobs:  # what has come free goes by the accounts' order, whatever the kind
             self._update_placeholders(live, now)
             yield from self._decide(live, now)

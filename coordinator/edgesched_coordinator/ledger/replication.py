@@ -236,6 +236,14 @@ class LedgerReplication:
             self._alone_from = 0.0
             self._settle(list(self._open))
         self.wake_at = self._alone_from or math.inf
+        for one in self.holders.values():
+            if one.in_flight is None and (
+                one.urgent or one.backlog or one.copies or one.read or one.problem or one.full
+            ):
+                self._send_due(now, may_gather)
+                break
+
+    def _send_due(self, now: float, may_gather: Callable[[float], bool]) -> None:
         # No write waits for a third holder while the first two are prompt, so its commits may grow.
         prompt, prompt_until = 0, math.inf
         for name, holder in self.holders.items():

@@ -393,7 +393,7 @@ class Lifecycle:
     def _may_start(self, task: TaskState, slot: Slot, now: float) -> bool:
         """If not, the task is blocked again."""
         cluster = self.cluster
-        gone = not all(map(cluster.catalog.holding, task.bound.blobs))
+        gone = task.bound.blobs and not all(map(cluster.catalog.holding, task.bound.blobs))
         if gone or checkpoints.is_lacking(cluster, task) or not cluster.has_file(task, slot.device):
             transitions.take(task, "block")  # it was lost while the task waited
             self._changed.append(task)

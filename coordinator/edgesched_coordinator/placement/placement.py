@@ -4,6 +4,7 @@ Tasks wait in queues, by service and hard limits, and are scored only when a slo
 room. If the best slot is a busy one, the task is parked there, and adds to the wait of the tasks behind it.
 Nothing is sent to a node before it can start, so a parked task can still move when a forecast proves wrong.
 Short durable tasks are scored and parked a little earlier, so that they can be preassigned.
+A short task that has waited only a moment is not scored again.
 
 Nothing is started here. The methods that yield decisions go on once the caller has carried each out.
 """
@@ -21,7 +22,14 @@ from edgesched_coordinator.placement.exploration import WORTH_MS, Exploration
 from edgesched_coordinator.placement.feasibility import command_refusal, model_refusal, refusal, shortfall
 from edgesched_coordinator.placement.image_grouping import ImageGrouping
 from edgesched_coordinator.placement.lookahead import consumers_of
-from edgesched_coordinator.placement.preassignment import AHEAD, SOON_MS, is_flowing, is_short, may_preassign
+from edgesched_coordinator.placement.preassignment import (
+    AHEAD,
+    SOON_MS,
+    is_flowing,
+    is_short,
+    may_choose_early,
+    may_preassign,
+)
 from edgesched_coordinator.placement.queues import CANDIDATES, TaskQueue, TaskQueues
 from edgesched_coordinator.placement.score import Ranked, busy_ms, score
 from edgesched_coordinator.state.cluster_state import ClusterState
@@ -151,12 +159,14 @@ class Placement:
                 self._unpark(task)
                 if following := self._next_to_preassign(slot, task.queue.share):
                     yield Preassign(following, slot)
-                preassignment = task.attempts.preassigned_to(slot.node.name, self._cluster.era)
-                if preassignment and not (self.queues.gate or slot.quarantine.is_aside(now)):
+                is_preassigned = task.attempts.preassigned_to(slot.node.name, self._cluster.era)
+                stays = is_preassigned or self._is_settled(task, slot, now)
+                if stays and not (self.queues.gate or slot.quarantine.is_aside(now)):
                     yield self._start(task, slot, now)
                 else:  # through its queue, as another slot may be better by now
                     self.queues.push(task)
-                yield from self._drain(now)
+                if self.queues.busy:
+                    yield from self._drain(now)
         if not self._parked_slots:
             self.review_at = math.inf
         elif self.review_at > now + _REVIEW_S[0]:
@@ -207,11 +217,10 @@ class Placement:
                     heads[queue] = task
             if not heads:
                 return
-            tasks = list(heads.values())
-            task = tasks[0] if len(tasks) == 1 else min(tasks, key=partial(turn, now=now))
+            queues = list(heads)
+            task = heads[queues[0]] if len(heads) == 1 else min(heads.values(), key=partial(turn, now=now))
             task.queue.ticket = 0
             yield from self._decide(task, now)
-            queues = list(heads)
 
     def _has_room_ahead(self, queue: TaskQueue, task: TaskState, now: float) -> bool:
         """With many slots, enough commits are under way without preassignments."""
@@ -227,10 +236,10 @@ class Placement:
         return False
 
     def _is_settled(self, task: TaskState, slot: Slot, now: float) -> bool:
-        """Moving a task that is preassigned, or soon will be, would cost more than it could gain."""
+        """Moving a task that is preassigned, or short, would cost more than it could gain."""
         return now - task.attempts.queued_at < _REVIEW_S[1] and (
             task.attempts.preassignment is not None
-            or (may_preassign(task) and is_short(task, slot.device, self._cluster.costs))
+            or (may_choose_early(task) and is_short(task, slot.device, self._cluster.costs))
         )
 
     def _next_to_preassign(self, slot: Slot, share: Share) -> TaskState | None:

@@ -140,7 +140,7 @@ class Slot:
         if self.board:
             self.board.unpark(task)
         queue = self.parked[task.queue.share]
-        del queue[0 if queue[0] is task else _position(queue, task)]
+        del queue[0 if queue[0] is task else bisect_left(queue, task.queue.order, key=_order)]
         self._parked_ms[task.queue.share] -= task.queue.parked_ms
         if not queue:
             del self.parked[task.queue.share], self._parked_ms[task.queue.share]
@@ -150,14 +150,16 @@ class Slot:
         wait_ms = 0.0 if self.fits(task.bound.demand) else self._until_room_ms(task.bound.demand, now)
         if not self.parked or self.board:
             return wait_ms
-        ahead = _position(self.parked.get(task.queue.share, []), task)
+        ahead = bisect_left(self.parked.get(task.queue.share, ()), task.queue.order, key=_order)
         for share, queue in self.parked.items():
             # Services take turns, so another's queue counts only as far as this task is deep in its own.
             count = ahead if share is task.queue.share else ahead + (turn(queue[0], now) < turn(task, now))
             if count * 2 < len(queue):
                 wait_ms += sum(map(_parked_ms, queue[:count]))
-            else:
+            elif count < len(queue):
                 wait_ms += self._parked_ms[share] - sum(map(_parked_ms, queue[count:]))
+            else:
+                wait_ms += self._parked_ms[share]
         return wait_ms
 
     def _until_room_ms(self, demand: Demand, now: float) -> float:
@@ -189,10 +191,6 @@ def turn(task: TaskState, now: float) -> tuple[AccountOrder, float, int, str, tu
     account_order = share.account_order(now) if share.account_order else Share.LEVEL
     priority = 0 if account_order is Share.LEVEL else task.queue.order[0]
     return account_order, priority, share.turns, task.service.name, task.queue.order
-
-
-def _position(queue: list[TaskState], task: TaskState) -> int:
-    return bisect_left(queue, task.queue.order, key=_order)
 
 
 class NodeIndex(Protocol):

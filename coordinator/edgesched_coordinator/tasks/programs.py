@@ -24,9 +24,9 @@ class Programs:
 
     def added(self, spec: Task) -> Kernel | None:
         """The added kernel that the task names. One that was removed leaves its name to the shipped one."""
-        kernel = self.kernels.get(spec.entry)
-        from_library = spec.source is None and spec.traits.requires == "kernel"
-        return kernel if kernel and kernel.variants and from_library else None
+        if spec.source is not None or (kernel := self.kernels.get(spec.entry)) is None:
+            return None
+        return kernel if kernel.variants and spec.traits.requires == "kernel" else None
 
     def exceeded(self, spec: Task) -> dict[int, str]:
         """The variants that a task is beyond, and why. None if that is all of them: its worker says so."""

@@ -3,8 +3,10 @@
 import pytest
 
 from edgesched._protocol.attempts import Fate
+from edgesched._protocol.records import Drain
 from edgesched._protocol.wire import Commit, Running
 from edgesched_coordinator.effects import Send
+from edgesched_coordinator.events import Recorded
 from edgesched_coordinator.ledger.replication import GATHER_S
 from edgesched_coordinator.ledger.rows import read
 from edgesched_coordinator.placement.preassignment import AHEAD
@@ -13,9 +15,9 @@ from tests.support.scheduler import FakeMesh
 ON_B = {"needs": {"node": "b"}}
 
 
-def busy(run_ms=1.0):
+def busy(run_ms=1.0, names="abc"):
     """The kernel's time is known, and b's device has just started one."""
-    mesh = FakeMesh()
+    mesh = FakeMesh(names)
     for _ in range(4):
         mesh.submit(task_id := mesh.fresh_id(), **ON_B)
         mesh.finish(task_id, run_ms=run_ms)
@@ -68,6 +70,22 @@ def test_no_preassignment_for_a_long_task_or_one_with_no_try_to_spare(run_ms, fi
     mesh = busy(run_ms)
     mesh.submit("next", **ON_B, **fields)
     assert recorded(mesh, "next") == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("run_ms", "waited_s", "is_scored_again"), [(1, 0.01, False), (1, 0.3, True), (50, 0.01, True)]
+)
+def test_a_short_task_keeps_the_device_that_it_chose_a_moment_ago(run_ms, waited_s, is_scored_again):
+    mesh = busy(run_ms, "ab")
+    mesh.handle(Recorded(Drain("a", True)))
+    mesh.join("far", rtt_ms=1000)  # it is free, so tasks are scored, but b is worth the wait
+    mesh.submit("next", durable=False)
+    task = mesh.inside.table.tasks["operator", "next"]
+    chosen = task.queue.scores
+    assert task.phase == "parked"
+    mesh.wait(waited_s)
+    mesh.finish("first")
+    assert (mesh.device("next"), task.queue.scores is not chosen) == ("b/cpu0", is_scored_again)
 
 
 def test_no_preassignment_behind_a_task_that_drags_on():
