@@ -34,6 +34,10 @@ class Faults:
         victim = self._victim()
         self._inflict(self._random.choice(self._all), victim)
 
+    def split_for_long(self) -> None:
+        """For long enough that each side can deploy a model."""
+        self._isolate(self._victim(), 2 * _DURATIONS_S[-1])
+
     def lose_for_good(self) -> None:
         """An operator then forgets the node, wherever it is still known, and so on both sides of a split."""
         if agent := self._site.agents.get(name := self._victim()):

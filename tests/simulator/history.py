@@ -105,6 +105,8 @@ def _plan(site: Site, clients: list[Client], faults: Faults, *, forgets: bool) -
     if site.shared and timeline.chance(0.3 if site.models else 0.1):
         site.checker.is_calm = True
         timeline.note("calm history", "")
+    elif site.models and timeline.chance(0.15):
+        faults.split_for_long()
     elif len(site.names) > 1 and timeline.chance(0.1):
         site.checker.protected = next(name for name, agent in site.agents.items() if agent.leader)
         victim = random.choice([name for name in site.names if name != site.checker.protected])
