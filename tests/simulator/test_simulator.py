@@ -466,8 +466,11 @@ def tell_a_node_its_neighbours_only_once(patch):
     patch.setattr(log_ring.LogRing, "tick", tick)
 
 
-def take_a_neighbour_that_joins_anew_to_have_its_copies(patch):
-    patch.setattr(log_ring, "_differ", lambda *_: False)
+def leave_the_last_node_without_a_next(patch):
+    def tick(self, real=log_ring.LogRing.tick):
+        return [one for one in real(self) if not one.message.after or one.message.after.node > one.node]
+
+    patch.setattr(log_ring.LogRing, "tick", tick)
 
 
 def pass_on_an_output_before_it_is_recorded(patch):
@@ -489,7 +492,7 @@ def pass_on_an_output_before_it_is_recorded(patch):
         (count_a_time_to_live_by_the_date, "time to live"),
         (give_a_result_before_its_log_is_copied, "log copied first"),
         (tell_a_node_its_neighbours_only_once, "logs replaced"),
-        (take_a_neighbour_that_joins_anew_to_have_its_copies, "logs replaced"),
+        (leave_the_last_node_without_a_next, "log copied first"),
         (pass_on_an_output_before_it_is_recorded, "one content"),
         (acknowledge_at_one_copy, "synced first"),
         (trust_a_preassignment_before_it_is_synced, "synced first"),
