@@ -5,6 +5,7 @@ switches to them, and drops the old ones, in one transaction.
 """
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from functools import lru_cache
 from itertools import count
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -12,6 +13,7 @@ from urllib.parse import quote
 import msgspec
 
 from edgesched._spec import limits
+from edgesched_agent.cluster.etcd.client import Operation
 from edgesched_agent.cluster.etcd.lease import Lease, delete, put
 from edgesched_agent.config.settings import AgentError
 
@@ -20,7 +22,7 @@ _REQUEST_BYTES = limits.MIB
 REQUEST_OPERATIONS = 120
 _PAGE_KEYS = 256
 T = TypeVar("T")
-Step = list[Any]  # operations that must share a transaction
+Step = list[Operation]  # operations that must share a transaction
 
 
 class _Stored(msgspec.Struct, array_like=True):
@@ -38,7 +40,12 @@ def beyond(prefix: bytes) -> bytes:
 
 
 def key_name(*words: str) -> bytes:
-    return "/".join([quote(word, safe="") for word in words]).encode()
+    return b"/".join(map(_quoted, words))
+
+
+@lru_cache(1024)  # a task's id is in several keys, one soon after another
+def _quoted(word: str) -> bytes:
+    return quote(word, safe="").encode()
 
 
 def decoded(decode: Callable[[bytes], T], found: Any) -> T:
@@ -73,15 +80,15 @@ async def read_parts(lease: Lease, prefix: bytes, expected: int, owner: bytes) -
 
 async def write_steps(lease: Lease, steps: Iterable[Step]) -> None:
     """In order, in as few transactions as will do."""
-    request: dict[bytes, Any] = {}  # by key: etcd refuses to put one twice in a transaction
+    request: dict[bytes, Operation] = {}  # by key: etcd refuses to put one twice in a transaction
     size_bytes = 0
     for step in steps:
-        step_bytes = sum(operation.ByteSize() for operation in step)
+        step_bytes = sum([operation.size_bytes for operation in step])
         if size_bytes + step_bytes > _REQUEST_BYTES or len(request) + len(step) > REQUEST_OPERATIONS:
             await lease.write(list(request.values()))
             request, size_bytes = {}, 0
         for operation in step:
-            request[operation.request_put.key or operation.request_delete_range.key] = operation
+            request[operation.key] = operation
         size_bytes += step_bytes
     if request:
         await lease.write(list(request.values()))
@@ -136,11 +143,12 @@ class ChunkedValues:
 
     def _steps(self, name: bytes, value: bytes | None) -> list[Step]:
         key, edition = self._values + name, b"%016x%016x" % (self._lease.epoch, next(self._editions))
-        new_parts = self._parts_of(name, edition)
-        old_parts = [delete(self._parts + name + b"/", new_parts)] if name in self._large else []
+        old_parts = []
+        if name in self._large:
+            old_parts = [delete(self._parts + name + b"/", self._parts_of(name, edition))]
         if value is None:
             return [[delete(key), *old_parts]] if name in self._held else []
-        steps = put_parts(new_parts, value, PART_BYTES)
+        steps = put_parts(self._parts_of(name, edition), value, PART_BYTES) if len(value) > PART_BYTES else []
         self._held.add(name)
         if steps:
             self._large.add(name)

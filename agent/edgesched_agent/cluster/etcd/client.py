@@ -6,10 +6,11 @@ import re
 import ssl
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 from aetcd import rpc
+from msgspec import Struct
 
 from edgesched._spec import limits
 from edgesched_agent.cluster.etcd import space
@@ -63,6 +64,15 @@ class Unavailable(EtcdError):
     """No member answered. A write may still take effect."""
 
 
+class Operation(Struct, frozen=True):
+    """One of a transaction. It is far cheaper to make and to measure than etcd's own message."""
+
+    kind: Literal["request_put", "request_delete_range", "request_range"]
+    key: bytes
+    fields: dict[str, bytes | int]  # the others of that request
+    size_bytes: int
+
+
 class _Member:
     def __init__(self, server: Server, credentials: Any) -> None:
         self.name = str(server)
@@ -98,8 +108,9 @@ class EtcdClient:
         request = rpc.RangeRequest(key=key, range_end=end, limit=limit, keys_only=keys_only)
         return await self._call(lambda member: member.kv.Range, request, 20 * ANSWER_S if end else ANSWER_S)
 
-    async def transact(self, conditions: list[Any], operations: list[Any]) -> Any:
-        request = rpc.TxnRequest(compare=conditions, success=operations)
+    async def transact(self, conditions: list[Any], operations: list[Operation]) -> Any:
+        success = [{one.kind: {"key": one.key, **one.fields}} for one in operations]
+        request = rpc.TxnRequest(compare=conditions, success=success)
         timeout_s = ANSWER_S + request.ByteSize() / _SLOWEST_BYTES_PER_S
         return await self._call(lambda member: member.kv.Txn, request, timeout_s)
 

@@ -11,7 +11,7 @@ import msgspec
 from aetcd import rpc
 
 from edgesched._protocol.wire import Addresses
-from edgesched_agent.cluster.etcd.client import ANSWER_S, EtcdClient, EtcdError, Unavailable
+from edgesched_agent.cluster.etcd.client import ANSWER_S, EtcdClient, EtcdError, Operation, Unavailable
 from edgesched_agent.config.settings import AgentError
 
 FORMAT = 2
@@ -19,7 +19,7 @@ TTL_S = 4
 _RENEW_S = 0.5
 _RETRY_S = 0.1
 _WRITE_TIMEOUT_S = 10.0
-_REVISION_BYTES = 64  # that etcd stores with each change
+_REVISION_BYTES = 72  # that etcd stores with each change
 _HEAD = struct.Struct(">QQd8x")
 
 
@@ -41,16 +41,16 @@ class _Head(NamedTuple):
     clock_s: float = 0.0
 
 
-def put(key: bytes, value: bytes, lease: int = 0) -> Any:
-    return rpc.RequestOp(request_put=rpc.PutRequest(key=key, value=value, lease=lease))
+def put(key: bytes, value: bytes, lease: int = 0) -> Operation:
+    return Operation("request_put", key, {"value": value, "lease": lease}, len(key) + len(value))
 
 
-def delete(key: bytes, end: bytes = b"") -> Any:
-    return rpc.RequestOp(request_delete_range=rpc.DeleteRangeRequest(key=key, range_end=end))
+def delete(key: bytes, end: bytes = b"") -> Operation:
+    return Operation("request_delete_range", key, {"range_end": end}, len(key) + len(end))
 
 
-def get(key: bytes, end: bytes = b"") -> Any:
-    return rpc.RequestOp(request_range=rpc.RangeRequest(key=key, range_end=end))
+def get(key: bytes, end: bytes = b"") -> Operation:
+    return Operation("request_range", key, {"range_end": end}, len(key) + len(end))
 
 
 class MeshKeys:
@@ -155,11 +155,11 @@ class Lease:
         """Returns once a quorum has said that this is still the coordinator. Nothing is written."""
         await self._transact_patiently([], [])
 
-    async def read(self, ranges: list[Any]) -> list[Any]:
+    async def read(self, ranges: list[Operation]) -> list[Any]:
         """The keys and values that each finds."""
         return [one.response_range.kvs for one in await self._transact_patiently([], ranges)]
 
-    async def write(self, operations: list[Any]) -> None:
+    async def write(self, operations: list[Operation]) -> None:
         """One at a time. The head keeps a request that timed out from landing after a later one."""
         epoch, writes, _ = self._head
         self._head = _Head(epoch, writes + 1, self.clock_s())
@@ -168,7 +168,7 @@ class Lease:
         in_order = rpc.Compare(key=key, target=rpc.Compare.VALUE, result=rpc.Compare.LESS, value=later)
         operations = [*operations, put(key, _HEAD.pack(*self._head))]
         await self._transact_patiently([in_order], operations)
-        self._client.free_bytes -= sum(operation.ByteSize() + _REVISION_BYTES for operation in operations)
+        self._client.free_bytes -= sum([one.size_bytes + _REVISION_BYTES for one in operations])
 
     async def give_up(self) -> None:
         """So that the next coordinator need not wait for it to lapse."""
@@ -176,7 +176,7 @@ class Lease:
             async with asyncio.timeout(ANSWER_S):
                 await self._client.revoke(self._number)
 
-    async def _transact_patiently(self, conditions: list[Any], operations: list[Any]) -> Any:
+    async def _transact_patiently(self, conditions: list[Any], operations: list[Operation]) -> Any:
         """Rides out an election within etcd."""
         give_up_at = time.monotonic() + _WRITE_TIMEOUT_S
         while True:
@@ -187,7 +187,7 @@ class Lease:
                     raise
             await asyncio.sleep(_RETRY_S)
 
-    async def _transact(self, conditions: list[Any], operations: list[Any]) -> Any:
+    async def _transact(self, conditions: list[Any], operations: list[Operation]) -> Any:
         # A member would answer a transaction with no operations by itself, without asking a quorum.
         answer = await self._client.transact([self._is_ours, *conditions], operations or [get(self.keys.key)])
         if not answer.succeeded:

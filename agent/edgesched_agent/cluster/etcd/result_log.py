@@ -5,12 +5,12 @@ changes in the same transaction as its entries.
 """
 
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any
 
 import msgspec
 
 from edgesched._spec import limits
 from edgesched_agent.cluster.etcd.chunked_values import Step, decoded, key_name, pages
+from edgesched_agent.cluster.etcd.client import Operation
 from edgesched_agent.cluster.etcd.lease import Lease, delete, get, put
 
 FAILED, ENDED = "failed", "ended"  # every result is in one of these
@@ -92,7 +92,7 @@ class ResultLog:
     def _key(self, queue: Queue, place: int) -> bytes:
         return self._entries + key_name(queue.service, queue.kind) + b"/%012x" % place
 
-    def _save(self, queue: Queue) -> Any:
+    def _save(self, queue: Queue) -> Operation:
         key = self._ends + key_name(queue.service, queue.kind)
         return put(key, _encode(queue)) if queue.start < queue.end else delete(key)
 
