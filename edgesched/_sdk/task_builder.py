@@ -47,7 +47,9 @@ class TaskBuilder:
         self._outline = outline
         try:
             if isinstance(args := task.get("args"), _LIST):
-                self.fields["args"] = [self._argument(arg, f"args[{i}]") for i, arg in enumerate(args)]
+                self.fields["args"] = [
+                    self._small_array(arg) or self._argument(arg, f"args[{i}]") for i, arg in enumerate(args)
+                ]
             if (inputs := task.get("inputs")) is not None and isinstance(inputs, Mapping):
                 self.fields["inputs"] = {name: self._input(name, given) for name, given in inputs.items()}
             if not self.large:
@@ -91,6 +93,21 @@ class TaskBuilder:
         arg["dtype"], arg["shape"] = dtype, shape
         return arg
 
+    def _small_array(self, given: Any) -> dict[str, Any] | None:
+        """A bare array or scalar that goes inline is by far the most common, so it takes a short way."""
+        if not (type(given) is np.ndarray or isinstance(given, np.number)) or self._outline:
+            return None
+        if not (given.dtype.isnative and (name := plain_name(given.dtype)) and self._has_room(given.nbytes)):
+            return None
+        self._inline_bytes += given.nbytes
+        arg = {"data": given.tobytes(), "dtype": name, "shape": given.shape}
+        return arg if given.ndim else {"mode": "value", **arg}
+
+    def _has_room(self, size_bytes: int) -> bool:
+        return (
+            size_bytes <= limits.INLINE_BYTES and self._inline_bytes + size_bytes <= limits.INLINE_TOTAL_BYTES
+        )
+
     def _argument(self, given: Any, where: str) -> Any:
         arg = _as_fields(given)
         data, dtype, shape = arg.get("data"), arg.get("dtype"), arg.get("shape")
@@ -129,7 +146,7 @@ class TaskBuilder:
         if self._outline and arg.get("mode") != "value":
             del arg["data"]
             arg["ref"] = f"data-{secrets.token_hex(16)}"
-        elif size > limits.INLINE_BYTES or self._inline_bytes + size > limits.INLINE_TOTAL_BYTES:
+        elif not self._has_room(size):
             del arg["data"]
             self.large.append((arg, content._replace(data=memoryview(bytes(content.data)))))
         else:

@@ -24,6 +24,7 @@ _MSGPACK_BIN = (0xC4, 0xC5, 0xC6)
 _FLAT = list[float | int | bool | str]
 _FLAT_FROM_JSON = msgspec.json.Decoder(_FLAT)
 _FLAT_FROM_MSGPACK = msgspec.msgpack.Decoder(_FLAT)
+_BYTES_FROM_MSGPACK = msgspec.msgpack.Decoder(bytes)
 _RAW_ARGS = Annotated[list[Raw], Meta(max_length=limits.ARGS)]
 _RAW_FIELDS = Annotated[dict[str, Raw], Meta(max_length=64)]  # more than a task can have
 _MAP_STARTS = frozenset({*range(0x80, 0x90), 0xDE, 0xDF})
@@ -153,7 +154,7 @@ def _raw_bytes(written: WrittenArg, where: str, binary: bool) -> bytes | None:
             return base64.b64decode("".join(written.base64.split()), validate=True)
         except ValueError as error:
             raise _invalid(where, f"base64 is malformed: {error}") from None
-    return msgspec.msgpack.decode(written.data, type=bytes) if _is_raw(written, binary) else None
+    return _BYTES_FROM_MSGPACK.decode(written.data) if _is_raw(written, binary) else None
 
 
 def _from_values(data: Raw, dtype: str, where: str, binary: bool) -> tuple[bytes, tuple[int, ...]]:

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import math
 import secrets
+from operator import attrgetter
 from typing import Annotated, Any, cast
 
 import msgspec
@@ -93,6 +94,8 @@ _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _MASKED_QUOTES = 40_000  # masking takes a step for each string, and an id must be found quickly
 _DEFAULTS = Task("", "", "")
 _OWNERS = {field: kind for kind, traits in KINDS.items() for field in traits.fields}
+_FOREIGN = {kind: [field for field, owner in _OWNERS.items() if owner != kind] for kind in KINDS}
+_FOREIGN_VALUES = {kind: attrgetter(*fields) for kind, fields in _FOREIGN.items()}
 
 
 def new_id() -> str:
@@ -279,9 +282,9 @@ def _kind(written: WrittenTask) -> str:
     else:
         named = [kind for kind, traits in KINDS.items() if getattr(written, traits.program_field) is not None]
         kind = named[-1] if named else next(iter(KINDS))
-    for field, owner in _OWNERS.items():
-        if owner != kind and getattr(written, field):
-            raise TaskError("invalid", f"the field {field!r} belongs to kind {owner}, not {kind}")
+    if any(_FOREIGN_VALUES[kind](written)):
+        field = next(field for field in _FOREIGN[kind] if getattr(written, field))
+        raise TaskError("invalid", f"the field {field!r} belongs to kind {_OWNERS[field]}, not {kind}")
     return kind
 
 

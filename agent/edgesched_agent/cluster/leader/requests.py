@@ -129,7 +129,7 @@ class _Client:
             if not is_task_id(message.id):
                 raise TaskError("invalid", f"id {quoted(message.id)} must be {ID_RULE}")
             # So that a flood is cheap to refuse.
-            self._scheduler.check_room((self._service.name, message.id), is_fresh=message.is_fresh)
+            self._scheduler.check_room((self._login.name, message.id), is_fresh=message.is_fresh)
             if len(message.body) <= QUICK_BYTES:
                 self._submit_parsed(message, parse_task(message.body, message.id), lambda: None)
             else:
