@@ -81,7 +81,7 @@ async def run_node(
     environment = Environment(settings, warn)
     await environment.review()  # before any driver is loaded
     watch = DeviceWatch(identity.name, settings.devices)
-    _, means = await asyncio.gather(watch.start(), find_means(settings.token))
+    _, means = await asyncio.gather(watch.start(), _means_to_confine(settings))
     node = LocalNode(identity, _profile(settings, identity.name, started_at, ports, watch.devices, means))
     sensors = Sensors(watch.devices, settings.state_dir)
     uplink = Uplink()
@@ -260,6 +260,16 @@ async def run_node(
             group.create_task(environment.run(runner.pool.renew_kernel_workers))
             group.create_task(sample_load(sensors, advertiser, store))
             group.create_task(stay_reachable(settings, link_port, node, advertiser, records, warn))
+
+
+async def _means_to_confine(settings: Settings) -> Means:
+    means = await find_means(settings.token)
+    if settings.etcd:
+        from edgesched_agent.cluster.etcd.login import NO_LOGIN, lacks_login
+
+        if await lacks_login(settings):
+            return means._replace(lack=NO_LOGIN)
+    return means
 
 
 def _profile(

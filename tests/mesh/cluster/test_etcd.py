@@ -14,7 +14,7 @@ from tests.agent.cluster.test_etcd_ledger import on_keys, take
 from tests.support.harness import wait_for
 from tests.support.mesh import MqttService, hold_task, refusal, release, started
 from tests.support.system import network as networks
-from tests.support.system.etcd import Etcd
+from tests.support.system.etcd import Etcd, certificates
 
 LARGE = "x" * 400_000
 
@@ -242,3 +242,31 @@ def test_status_says_what_a_filling_etcd_needs_until_it_is_compacted(site, tmp_p
             assert mesh.submit(echo(1)).result(30).outputs == [1]
             etcd.ctl("compact", "--physical", str(written["header"]["revision"]))
             wait_for(lambda: mesh.submit({"function": "pid"}).result(30) and not warns(mesh, "quota"))
+
+
+@pytest.mark.parametrize("access", ["plain", "certificate ignored", "certificate demanded"])
+def test_a_service_s_code_runs_only_if_etcd_would_refuse_it(site, tmp_path, access):
+    tls = None if access == "plain" else certificates(tmp_path / "tls")
+    with Etcd(tmp_path / "etcd", 1, tls=tls, login=access == "certificate demanded") as etcd:
+        flags = [etcd.flag]
+        if tls:
+            flags += [f"--etcd-ca={tls}/ca.pem", f"--etcd-cert={tls}/node.pem", f"--etcd-key={tls}/node.key"]
+        a = site.add("a", *flags)
+        site.ready()
+        login = a.add_service("trainer", "--allow=command")
+        findings = json.loads(a.cli("doctor", "--json", "--bind=127.0.0.1", *flags).stdout)["findings"]
+        advised = {one["check"] for one in findings if "--client-cert-auth" in (one["fix"] or "")}
+        with (
+            edgesched.connect(credential=login["credential"], peer=a.address) as service,
+            a.connect() as mesh,
+        ):
+            command = service.submit({"argv": ["true"]})
+            if access == "certificate demanded":
+                assert command.result(30).node == "a" and not advised
+            else:
+                error = refusal(command.result, 30)
+                assert error.code == "unplaceable" and "etcd takes clients" in error.message
+                assert advised == {"confinement", "etcd"}
+            assert service.submit(echo(1)).result(30).outputs == [1]
+            assert mesh.submit({"argv": ["true"]}).result(30).node == "a"
+        a.kill()

@@ -25,9 +25,9 @@ def free_ports(count):
 
 
 class Etcd:
-    """`hosts` are (address, command prefix). `tls` is a folder from `certificates`."""
+    """`hosts` are (address, command prefix). `tls` is a folder from `certificates`; `login` demands one."""
 
-    def __init__(self, folder, size=3, *flags, hosts=None, tls=None):
+    def __init__(self, folder, size=3, *flags, hosts=None, tls=None, login=True):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self._hosts = hosts or [("127.0.0.1", ())] * size
@@ -38,7 +38,7 @@ class Etcd:
         self._flags, self._client_flags = list(flags), []
         if tls:
             self._flags += [f"--cert-file={tls}/server.pem", f"--key-file={tls}/server.key"]
-            self._flags += ["--client-cert-auth", f"--trusted-ca-file={tls}/ca.pem"]
+            self._flags += ["--client-cert-auth", f"--trusted-ca-file={tls}/ca.pem"] if login else []
             self._client_flags = [f"--cacert={tls}/ca.pem", f"--cert={tls}/node.pem", f"--key={tls}/node.key"]
         self.flag = "--etcd=" + ",".join(self.urls)
         self.members = {}

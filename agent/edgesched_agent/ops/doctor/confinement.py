@@ -1,6 +1,7 @@
 """Whether this node can confine the code that services send."""
 
 from edgesched._protocol.wire import Changed
+from edgesched_agent.cluster.etcd.login import NO_LOGIN, REQUIRE_LOGIN
 from edgesched_agent.ops.doctor.context import CheckContext
 from edgesched_agent.ops.doctor.finding import Finding, ok, warning
 from edgesched_agent.process.confinement.node import find_means
@@ -24,7 +25,7 @@ async def check_confinement(context: CheckContext) -> list[Finding]:
 def _finding(names: tuple[str, ...], lack: str) -> Finding:
     if lack:
         problem = f"this node refuses services' commands and kernel source: {lack}"
-        return warning(problem, f"{_ALLOW_NAMESPACES}. {_OR_LANDLOCK}")
+        return warning(problem, REQUIRE_LOGIN if lack == NO_LOGIN else f"{_ALLOW_NAMESPACES}. {_OR_LANDLOCK}")
     if "namespaces" in names:
         return ok(f"services' code is confined by {' and '.join(names)}")
     problem = (

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import aiomqtt
 
 from edgesched_agent.cluster.etcd import open_cluster
+from edgesched_agent.cluster.etcd.login import REQUIRE_LOGIN, lacks_login
 from edgesched_agent.config.settings import DEFAULT_MESH, AgentError
 from edgesched_agent.config.values import Server
 from edgesched_agent.mqtt.broker.mosquitto import find_mosquitto
@@ -71,12 +72,16 @@ async def _check_member(context: CheckContext, server: Server) -> list[Finding]:
         return [skipped]
     fingerprint = operator_of(context.token).fingerprint if context.token else ""
     key = f"/edgesched/{fingerprint}/".encode()
-    cluster = open_cluster(replace(context.settings, etcd=(server,)))
+    cluster = open_cluster(settings := replace(context.settings, etcd=(server,)))
     try:
         if problems := await cluster.failing_members(key):
             fix = "Check that most of etcd's members run, and --etcd and its files"
             return [from_message("failure", problems[0], fix)]
-        return [ok(f"{server} answers, and has a quorum"), *await _check_space(cluster, server, key)]
+        findings = [ok(f"{server} answers, and has a quorum"), *await _check_space(cluster, server, key)]
+        if await lacks_login(settings):
+            problem = "etcd takes clients that have no certificate: any of them can run code on the nodes"
+            findings.append(warning(problem, REQUIRE_LOGIN))
+        return findings
     finally:
         await cluster.close()
 
