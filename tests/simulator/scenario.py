@@ -68,6 +68,7 @@ class _Narrator(Checker):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site.timeline, list(site.disks.values()))
+        self.gpus = site.checker.gpus
         self.lines: list[str] = []
         self._told: set[tuple[str, Link | None]] = set()
 

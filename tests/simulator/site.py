@@ -49,6 +49,7 @@ class Site:
         self.durations_s: dict[str, float] = {}  # by task id, where a scenario sets how long attempts run
         self.changes = ChangeHistory(timeline)
         self.checker = Checker(timeline, list(self.disks.values()))
+        self.checker.gpus = {name: (self.gpus[name], self.gpu_bytes[name]) for name in names}
 
     def processes_changed(self, name: str) -> None:
         """On this node, a task or a replica has started or stopped, or routes have come."""

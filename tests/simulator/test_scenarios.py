@@ -77,6 +77,17 @@ def need_no_vote_once_the_voters_are_forgotten(patch):
     patch.setattr(votes.Votes, "is_quorum", is_quorum)
 
 
+def take_a_wiped_voter_for_forgotten(patch):
+    real = votes.Votes.is_quorum
+
+    def is_quorum(self, voters, nodes):
+        rest = self._remaining(voters)
+        members = tuple(replace(one, forgotten=one.node not in rest) for one in voters.members)
+        return real(self, replace(voters, members=members), nodes)
+
+    patch.setattr(votes.Votes, "is_quorum", is_quorum)
+
+
 @pytest.mark.parametrize(
     ("name", "plant"),
     [
@@ -85,6 +96,7 @@ def need_no_vote_once_the_voters_are_forgotten(patch):
         ("voter_refuses_a_second_attempt", grant_every_claim),
         ("only_voter_loses_its_votes", take_a_new_file_for_the_old),
         ("every_voter_is_forgotten", need_no_vote_once_the_voters_are_forgotten),
+        ("one_voter_forgotten_and_one_wiped", take_a_wiped_voter_for_forgotten),
     ],
 )
 def test_without_its_fix_a_scenario_starts_its_task_again(name, plant, monkeypatch):

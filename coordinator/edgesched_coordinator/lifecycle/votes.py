@@ -94,9 +94,9 @@ class Votes:
         own = [one.node for one in voters.members if not one.forgotten]
         if is_majority(voters, [node for node in own if node in nodes]):
             return True
-        remaining = self._remaining(voters)
-        is_released = len(own) < len(voters.members) and not is_majority(voters, remaining.keys() & own)
-        return is_released and bool(remaining) and all(node in nodes for node in remaining)
+        # One that has only lost its votes still counts: nobody has said that it granted nothing.
+        rest = own or self._cluster.nodes
+        return bool(rest) and not is_majority(voters, own) and all(node in nodes for node in rest)
 
     def absent(self, voters: Voters) -> list[str] | None:
         """None if a quorum is up. Otherwise those to wait for: none, if they have lost their votes."""

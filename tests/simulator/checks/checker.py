@@ -47,6 +47,7 @@ class Dispatch:
     admission: tuple[
         bytes, object
     ]  # the task's body and voters, which differ if a client has sent its id anew
+    earlier: Collection[int] = ()  # the attempts that its coordinator knew to have been sent
     preempted_at: float | None = None
     progress: int = 0  # of the checkpoint that it began with, and then of the one that it left
     left: str = ""  # the digest of that one
@@ -67,6 +68,7 @@ class Checker:
         self.dead_boots: set[str] = set()
         self.lost_votes: set[str] = set()  # nodes
         self.forgotten: set[str] = set()  # at any time
+        self.gpus: dict[str, tuple[int, int]] = {}  # by node: how many, and the memory of each
         self.granters: defaultdict[int, set[str]] = defaultdict(set)  # by attempt
         self.admissions: Counter[Key] = Counter()  # how many coordinators took each id for a new one
         self.protected: str | None = None  # a coordinator that no fault touches
@@ -156,7 +158,7 @@ class Checker:
             elif self.admissions[key] > 1 and other.admission != dispatch.admission:
                 self._forked.add(key)
                 self.timeline.note("second start of an id sent anew", dispatch.node, key[1])
-            elif any(set() < self.granters[one.attempt] <= self.forgotten for one in (other, dispatch)):
+            elif self._is_hidden_by_forget(other, dispatch) or self._is_hidden_by_forget(dispatch, other):
                 self._forked.add(key)
                 self.timeline.note(
                     "second start, one by the vote of a forgotten node alone", dispatch.node, key[1]
@@ -168,6 +170,11 @@ class Checker:
         if dispatch.progress:
             self.timeline.note("resumed from a checkpoint", dispatch.node, key[1])
         starts.append(dispatch)
+
+    def _is_hidden_by_forget(self, one: Dispatch, other: Dispatch) -> bool:
+        """Only forgotten nodes voted for the one, and the other's coordinator did not know of it."""
+        is_known = one.attempt in other.earlier and one.preempted_at is None
+        return not is_known and set() < self.granters[one.attempt] <= self.forgotten
 
     def admitted(self, assign: Assign) -> None:
         if not _rank(assign):
@@ -211,7 +218,8 @@ class Checker:
         if any(one.boot in self.dead_boots or self._stayed_away(one.node) for one in suspects):
             return None
         voters = [one.node for one in record.voters.members if not one.forgotten] if record.voters else []
-        if voters and voters[0] in self.lost_votes:
+        is_short = record.voters and len(voters) < len(record.voters.members)  # so it needs all the rest
+        if not self.lost_votes.isdisjoint(voters if is_short else voters[:1]):
             return self.timeline.note("lost with its votes", "", key[1])
         went_with_a_disk = {disk.name for disk in self.disks[len(self.troubled_until) :]}
         if key not in self._broken_gangs and not any(one.node in went_with_a_disk for one in suspects):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from edgesched._errors import TaskError
+from edgesched._protocol.attempts import Fate
 from edgesched._protocol.wire import Assign, Row, Running
 from edgesched._spec import limits
 from edgesched._spec.task import Report
@@ -168,6 +169,8 @@ class Observer:
         if started_at == self._process.now and assign.attempts == 1:  # it waited for no commit
             checker.timeline.counts["preassigned attempt sent"] += 1
         dispatch = Dispatch(assign.attempt, node, (assign.fingerprint, assign.voters))
+        if assign.claim:
+            dispatch.earlier = [one.number for one in assign.claim.earlier if one.fate > Fate.PLANNED]
         dispatch.progress = launch.checkpoint.size_bytes if launch and launch.checkpoint else 0
         checker.dispatches[assign.attempt] = dispatch
 
@@ -214,9 +217,13 @@ class Observer:
     def _needed_forgotten(self, row: Row) -> bool:
         """Whether the nodes that an operator has not forgotten may be too few for the task."""
         task, forgotten = read(row).task, self._checker.forgotten
-        is_too_wide = task.gang_size > len(self._checker.troubled_until) - len(forgotten)
-        is_large = (task.needs.count or 0) > 1 or bool(task.needs.device_memory_bytes)
-        return bool(forgotten) and (task.needs.node in forgotten or is_too_wide or is_large)
+        needs, gpus = task.needs, self._checker.gpus
+        rest = [one for name, one in gpus.items() if name not in forgotten and needs.node in (None, name)]
+        able = sum(
+            (needs.count or 0) <= max(1, count) and needs.device_memory_bytes <= size_bytes
+            for count, size_bytes in rest
+        )
+        return bool(forgotten) and able < task.gang_size
 
     def _check_not_below(self, key: Key, task_id: str, order: Order) -> None:
         """Under this id. Where only one side of a split has renamed a task, it has a result under each."""
