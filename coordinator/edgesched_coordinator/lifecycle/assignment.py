@@ -20,7 +20,8 @@ def assignments(leader: Attempt, cluster: ClusterState, now: float) -> list[Assi
     holders, assigns = tuple(member.slot.node.holder() for member in members), []
     for rank, (member, packed) in enumerate(zip_longest(members, checkpoints.newest(cluster, task))):
         checkpoint = send_for(packed, member.slot.node, cluster, now) if packed else None
-        launch = Launch(rank, holders, task.attempts.starts, checkpoint, packed)
+        fell_back = checkpoints.has_fallen_back(task, rank, packed)
+        launch = Launch(rank, holders, task.attempts.starts, checkpoint, packed, fell_back)
         assigns.append(_assignment(member, launch, cluster, now))
     return assigns
 

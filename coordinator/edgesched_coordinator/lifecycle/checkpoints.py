@@ -60,7 +60,14 @@ def fall_back(cluster: ClusterState, task: TaskState) -> bool:
     )
     if is_whole := all(one or not is_needed for is_needed, one in zip_longest(needed, found)):
         task.attempts.history, task.attempts.restores_by = replace(history, checkpoints=found), 0.0
+        task.attempts.given_up = history.checkpoints
     return is_whole
+
+
+def has_fallen_back(task: TaskState, rank: int, start: Checkpoint | None) -> bool:
+    """Whether that rank has had a newer one than it starts from."""
+    had = task.attempts.given_up[rank : rank + 1]
+    return any(one and (start is None or start.order < one.order) for one in had)
 
 
 def awaited_until(cluster: ClusterState, task: TaskState) -> float:

@@ -61,6 +61,7 @@ class TaskAttempts(Struct, eq=False):
     held_until: float = 0.0  # for cleaner or cheaper power
     fits_by: float = 0.0  # until then, the node that it was accepted for may be one that is not known yet
     restores_by: float = 0.0  # once its checkpoint could not be fetched: until when that is tried again
+    given_up: tuple[Checkpoint | None, ...] = ()  # by rank: the newest that it had when it last fell back
     ranks_by: float = 0.0  # until when it waits for the members of its last gang to end
 
     # While an attempt is in doubt: since when, and until when even a task with a try left waits for its node.

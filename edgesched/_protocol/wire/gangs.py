@@ -15,6 +15,7 @@ class Launch(Struct, frozen=True):
     ordinal: int  # of the attempt, from 1
     checkpoint: Source | None = None
     saved: Checkpoint | None = None  # which one that is
+    fell_back: bool = False  # a newer one was lost before it was copied
 
 
 class JoinGang(Opening, frozen=True, tag="Muster"):

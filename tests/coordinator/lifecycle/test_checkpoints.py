@@ -77,7 +77,10 @@ def test_one_that_went_with_its_node_gives_way_to_the_recorded_one():
     mesh.leave("b")
     end(mesh, Failure("crashed", ""), last)
     mesh.wait(70)
-    assert resumes_from(mesh) == first.digest
+    assert resumes_from(mesh) == first.digest and mesh.running["t"][1].launch.fell_back
+    end(mesh, None, save(mesh, 3, "ac"), preempted=True)
+    mesh.wait(1)
+    assert not mesh.running["t"][1].launch.fell_back
 
 
 @pytest.mark.parametrize("preempted", [True, False])
@@ -94,6 +97,7 @@ def test_a_first_one_that_went_with_its_node_is_waited_for_and_then_done_without
     mesh.wait(10)
     source = mesh.running["t"][1].launch.checkpoint
     assert (source and source.digest) == (last.digest if returns else None)
+    assert mesh.running["t"][1].launch.fell_back != returns
 
 
 def test_one_that_had_to_do_with_one_copy_gives_way_to_the_last_that_had_two():

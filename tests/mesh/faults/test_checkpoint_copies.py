@@ -108,4 +108,6 @@ def test_a_checkpoint_that_goes_before_it_is_copied_gives_way_to_the_last_whole_
         assert site["a"].cli("undrain", "a").returncode == 0
         wait_for(lambda: site["a"].cli("forget", "b").returncode == 0, "b to be forgotten")
         task.result(30)
+        how = b"starts over" if last_whole == "nothing" else b"resumes from an earlier one"
+        assert b"before it was copied, so the command " + how in task.logs().stderr
     assert (tmp_path / "found.3").read_text() == last_whole

@@ -145,7 +145,11 @@ class LocalCommand:
     async def _restore(self, folder: CheckpointFolder) -> None:
         if own := await self._left.newer(self._whose, self.launch.saved):
             await folder.restore(Source(own.digest, own.size_bytes, ()))
-        elif self.launch.checkpoint:
+            return
+        if self.launch.fell_back:
+            how = "resumes from an earlier one" if self.launch.checkpoint else "starts over"
+            self.note(f"the last checkpoint went with its node before it was copied, so the command {how}")
+        if self.launch.checkpoint:
             await folder.restore(self.launch.checkpoint)
 
     async def _keep_saved(self) -> None:
