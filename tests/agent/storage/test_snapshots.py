@@ -5,8 +5,11 @@ import threading
 import pytest
 from msgspec.structs import replace
 
+from edgesched._errors import TaskError
+from edgesched_agent.storage.blob_store import BlobStore
 from edgesched_agent.storage.snapshots import folder, manifest
 from edgesched_agent.storage.snapshots.manifest import MANIFEST_FILE, PIECE_BYTES, Entry
+from edgesched_agent.storage.snapshots.store import Snapshots
 
 
 @pytest.fixture
@@ -166,3 +169,10 @@ def test_a_newer_format_is_named(tmp_path, monkeypatch):
         (tmp_path / "manifest").write_bytes(manifest.encode([]))
     with pytest.raises(ValueError, match="format 2"):
         manifest.read(tmp_path / "manifest")
+
+
+def test_a_piece_that_cannot_be_read_is_refused_to_a_peer_with_its_cause(tmp_path):
+    snapshots = Snapshots(BlobStore(tmp_path, 0), None)
+    snapshots.pieces.touch()
+    with pytest.raises(TaskError, match="its copy cannot be read: Not a directory"):
+        snapshots._read_some(iter([bytes(manifest.NAME_BYTES)]))

@@ -142,7 +142,10 @@ class Snapshots:
         """Small ones together, since each turn of a thread takes longer than reading one."""
         pieces, size_bytes = [], 0
         while size_bytes < manifest.PIECE_BYTES and (name := next(names, None)):
-            pieces.append(data := read_piece(self.pieces, name))
+            try:
+                pieces.append(data := read_piece(self.pieces, name))
+            except OSError as error:  # which may pass, so the copy is kept
+                raise TaskError("data_lost", f"its copy cannot be read: {error.strerror}") from None
             size_bytes += len(data or b"")
         return pieces
 
