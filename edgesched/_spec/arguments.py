@@ -21,6 +21,7 @@ _Fields = TypeVar("_Fields", bound=Struct)
 _Extent = Annotated[int, Meta(ge=0, le=2**62)]
 _MODES: dict[str, Mode] = {mode: mode for mode in get_args(Mode)}
 _MSGPACK_BIN = (0xC4, 0xC5, 0xC6)
+_NUMERIC = frozenset(dtypes.NUMERIC)
 _FLAT = list[float | int | bool | str]
 _FLAT_FROM_JSON = msgspec.json.Decoder(_FLAT)
 _FLAT_FROM_MSGPACK = msgspec.msgpack.Decoder(_FLAT)
@@ -76,6 +77,8 @@ def _with_integers(text: bytes | Raw, codec: Any, *, is_inner: bool = False) -> 
 
 def check_argument(written: WrittenArg, where: str, form: str, binary: bool) -> Arg:
     """`form` is the kind's trait `arguments`."""
+    if binary and (plain := _plain_input(written)):
+        return plain
     mode = _MODES.get(written.mode.lower())
     if mode is None:
         raise _invalid(where, f"unknown mode {quoted(written.mode)}{suggestion(written.mode, _MODES)}")
@@ -122,6 +125,21 @@ def check_argument(written: WrittenArg, where: str, form: str, binary: bool) -> 
         if len(listed) > 1 and listed != shape:
             raise _invalid(where, f"data is nested as {list(listed)}, but shape is {list(shape)}")
     return Arg(mode, dtype, fit_shape(dtype, shape, len(raw), where), raw, keep=written.keep)
+
+
+def _plain_input(written: WrittenArg) -> Arg | None:
+    """An array or scalar as the SDK sends it, if nothing is wrong with it. It is by far the most common."""
+    dtype, shape, data = written.dtype, written.shape, written.data
+    if written.mode not in ("in", "value") or dtype not in _NUMERIC or type(shape) is not tuple or not data:
+        return None
+    if written.keep or written.base64 is not None or written.ref is not None:
+        return None
+    if memoryview(data)[0] not in _MSGPACK_BIN:
+        return None
+    raw = _BYTES_FROM_MSGPACK.decode(data)
+    return (
+        Arg(_MODES[written.mode], dtype, shape, raw) if len(raw) == dtypes.size_bytes(dtype, shape) else None
+    )
 
 
 def fit_shape(dtype: str, shape: tuple[int, ...] | None, size_bytes: int, where: str) -> tuple[int, ...]:
