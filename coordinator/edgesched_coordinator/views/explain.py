@@ -13,7 +13,7 @@ from edgesched_coordinator.placement import feasibility
 from edgesched_coordinator.placement.score import TERMS
 from edgesched_coordinator.state.cluster_state import ClusterState
 from edgesched_coordinator.state.nodes import Attempt, Slot
-from edgesched_coordinator.tasks.state import Basis, Score, TaskState, waiting_reason
+from edgesched_coordinator.tasks.state import Score, TaskState, waiting_reason
 from edgesched_coordinator.views.sources import Sources
 
 _MOST_EXCLUSIONS = 32
@@ -125,7 +125,7 @@ def explain(sources: Sources, task: TaskState, now: float) -> Explanation:
         for slot in slots
         if slot.device.id not in scored and (why := _exclusion(task, slot, cluster, now))
     ]
-    summary = _summary(view, scores, task.queue.basis) + _board_note(sources, view, scores) + _failure(view)
+    summary = _summary(task, view, scores) + _board_note(sources, view, scores) + _failure(view)
     if task.phase in ("queued", "parked"):
         summary = f"{summary} {pending_reasons.queue_reason(sources.life.allocator, task, now)}".rstrip()
     return Explanation(
@@ -148,9 +148,9 @@ def _exclusion(task: TaskState, slot: Slot, cluster: ClusterState, now: float) -
 def _explain_command(sources: Sources, task: TaskState, view: TaskView, now: float) -> Explanation:
     """Packing places a command, so it has no scores."""
     if reason := pending_reasons.command_reason(sources.life.allocator, task, now, advise=True):
-        summary = f"{'It was preempted, and waits' if view.preemptions else 'It has not started'}. {reason}"
+        summary = f"{'It was preempted, and waits' if view.preemptions else _unfinished(task)}. {reason}"
     elif view.device is None:
-        summary = _summary(view, [], None)
+        summary = _summary(task, view, [])
     else:
         where = ", ".join(view.devices[:_DEVICES_NAMED])
         if (more := len(view.devices) - _DEVICES_NAMED) > 0:
@@ -192,11 +192,16 @@ def _board_note(sources: Sources, view: TaskView, scores: Sequence[Score]) -> st
     return ""
 
 
-def _summary(view: TaskView, scores: Sequence[Score], basis: Basis | None) -> str:
+def _unfinished(task: TaskState) -> str:
+    may_have_run = task.attempts.count or task.attempts.waits_for
+    return "It has no result yet" if may_have_run else "It has not started"
+
+
+def _summary(task: TaskState, view: TaskView, scores: Sequence[Score]) -> str:
     if view.reason:
-        return f"It has not started: {view.reason}."
+        return f"{_unfinished(task)}: {view.reason}."
     if view.device is None:
-        return f"It ended as {view.state} while it waited."
+        return f"It ended as {view.state}{', after it had started' if view.attempts else ' while it waited'}."
     opening = f"It {'runs' if view.state == 'running' else 'ran'} on {view.device}"
     if not scores:
         return f"{opening}. Scores are kept only for the present coordinator's latest decisions."
@@ -205,7 +210,7 @@ def _summary(view: TaskView, scores: Sequence[Score], basis: Basis | None) -> st
         if view.state == "running":
             return f"The node {node} has handed it to a replica of {view.name}."
         return f"{opening}. The node {node} took it, and chose a replica of {view.name} for it."
-    if basis:
+    if basis := task.queue.basis:
         return f"{opening}{_BASES[basis].format(best=min(scores).device)}."
     if len(scores) == 1:
         return f"{opening}, the only device that could take it."

@@ -51,7 +51,7 @@ def test_a_task_on_a_lost_node_runs_again_unless_it_may_not(site, tmp_path):
         site["b"].kill()
         release(tmp_path, "again")
         assert (again.result(60).node, again.result().attempts) == ("a", 2)
-        assert "which was running it" in mesh.explain(once.id)["summary"]
+        assert "no result yet: waiting for b, which was running it" in mesh.explain(once.id)["summary"]
 
         waiting = mesh.submit({"function": "pid", "needs": {"node": "b"}})
         waiting.accepted(30)
@@ -59,6 +59,7 @@ def test_a_task_on_a_lost_node_runs_again_unless_it_may_not(site, tmp_path):
         site["b"].start()
         assert waiting.result(60).node == "b"
         assert refusal(once.result, 30).code == "lost"
+        assert "after it had started" in mesh.explain(once.id)["summary"]
 
 
 def test_a_box_with_no_driver_joins_and_runs_functions(site, tmp_path):

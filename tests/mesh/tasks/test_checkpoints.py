@@ -35,3 +35,12 @@ def test_a_log_is_whole_on_another_node_before_its_result_and_a_lost_copy_is_rep
     wait_for(lambda: sizes("a") == sizes("c"), "the lost copy to be replaced")
     destroy(site["c"])
     assert logs(site["a"]) == expected
+
+
+def test_retry_says_how_to_move_a_command_whose_node_is_forgotten(site):
+    site.start("a", "b")
+    assert site["a"].cli("run", "--id=t", "--node=b", "--", "false").returncode == 1
+    destroy(site["b"])
+    wait_for(lambda: site["a"].cli("forget", "b").returncode == 0, "b to be forgotten")
+    assert "give --node" in site["a"].cli("retry", "t").stderr
+    assert site["a"].cli("retry", "t", "--node=a").returncode == 0

@@ -5,7 +5,7 @@ from functools import partial
 import click
 from rich.text import Text
 
-from edgesched._errors import error_of
+from edgesched._errors import TaskError, error_of
 from edgesched._protocol.records import OPERATOR
 from edgesched._protocol.views import Explanation, TaskView
 from edgesched._protocol.wire import Cancel, Explain, ListTasks, Retry
@@ -157,7 +157,12 @@ def retry(client: Client, task_id: str, new_id: str | None, node: str | None) ->
 
     It becomes a new task. Asking twice runs it once. Where several services have that id, write SERVICE/ID.
     """
-    report = client.ask(Retry(task_id, new_id, node), Report)
+    try:
+        report = client.ask(Retry(task_id, new_id, node), Report)
+    except TaskError as error:
+        if error.code != "unplaceable" or node:
+            raise
+        raise TaskError(error.code, f"{error.message}. If it had asked for a node, give --node") from None
     if report.state == "rejected" and report.error:
         raise error_of(report.error)
     if report.final:
