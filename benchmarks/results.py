@@ -1,4 +1,4 @@
-"""Measures what retained results cost the coordinator: memory, failover, and a new holder's copy.
+"""Measures what results and waiting inputs cost the coordinator: memory, failover, and a new holder's copy.
 
 Memory is the peak of its resident set.
 
@@ -18,11 +18,12 @@ from msgspec.structs import replace
 
 from benchmarks.parts import run_parts
 from edgesched._protocol import wire
+from edgesched_agent.daemon.upkeep import TRIM_S
 from edgesched_agent.storage.ledger_file import LEDGER_FILE, LedgerFile
 from edgesched_coordinator.ledger.rows import read
 from tests.support import drills, result_drills
 from tests.support.harness import Site, wait_for
-from tests.support.result_drills import peak_mib
+from tests.support.result_drills import peak_mib, resident_mib
 
 RESULTS = 1_000_000
 RATE_TASKS = 10_000
@@ -107,5 +108,20 @@ def map_reduce(site: Site) -> None:
             print(f"  {count:,} outputs of 1 MB: coordinator {peak_mib(own['a']):.0f} MiB, {took_s:.0f} s")
 
 
+def waiting_inputs(site: Site) -> None:
+    count = 1000
+    with result_drills.start(site, "abc")["c"].connect() as mesh:
+        first = site.coordinator()
+        idle = resident_mib(first)
+        result_drills.block_inputs(mesh, site.folder, count, 200_000)
+        print(f"  {count:,} waiting inputs of 200 KB: coordinator {idle:.0f} to {peak_mib(first):.0f} MiB")
+        first.kill()
+        successor = site.coordinator()
+        result_drills.run_blocked(mesh, site.folder, count)
+        time.sleep(TRIM_S + 1)
+        peak, left = peak_mib(successor), resident_mib(successor)
+        print(f"  its successor {peak:.0f} MiB, and {left:.0f} MiB once they have ended")
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, "part", retained, map_reduce)
+    run_parts(__doc__, "part", retained, map_reduce, waiting_inputs)

@@ -24,8 +24,33 @@ def is_filled(number, result):
 
 
 def peak_mib(agent):
+    return _status_mib(agent, "VmHWM:")
+
+
+def resident_mib(agent):
+    return _status_mib(agent, "VmRSS:")
+
+
+def _status_mib(agent, label):
     status = Path(f"/proc/{agent.process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    return int(status.partition(label)[2].split()[0]) / 1024
+
+
+def block_inputs(mesh, folder, count, size_bytes):
+    """Has so many tasks accepted, each with an inline input, that wait for the task `gate`."""
+    mesh.submit(hold_task(folder, "gate", id="gate", needs={"cpus": 0.1})).accepted(60)
+    for first in range(0, count, 20):
+        inputs = {f"w{n}": n.to_bytes(4) * (size_bytes // 4) for n in range(first, min(count, first + 20))}
+        tasks = [{"id": name, "function": "total", "args": [{"data": data}]} for name, data in inputs.items()]
+        for handle in [mesh.submit(task | {"after": ["gate"]}) for task in tasks]:
+            handle.accepted(60)
+
+
+def run_blocked(mesh, folder, count):
+    """Lets the tasks of `block_inputs` run, and checks that each had its own input."""
+    release(folder, "gate")
+    tasks = [mesh.task(f"w{number}") for number in range(count)]
+    assert [task.result(600).outputs[0] for task in tasks] == list(range(count))
 
 
 def map_and_reduce(mesh, folder, count, **more):

@@ -1,11 +1,15 @@
-"""Keeps up with what changes under a running agent: its load, its addresses, its peers and expiring data."""
+"""Keeps up with what changes under a running agent: its load, memory, addresses, peers and expiring data."""
 
 import asyncio
+import contextlib
 import errno
 import logging
 import time
 from pathlib import Path
 
+import psutil
+
+from edgesched._spec import limits
 from edgesched._state_dir import CONTACT_FILE, Contact, overwrite_state, write_state
 from edgesched._transport.addresses import join_address
 from edgesched_agent.capacity.sensors import Sensors
@@ -23,6 +27,8 @@ from edgesched_agent.storage.record_store import RecordStore
 log = logging.getLogger(__name__)
 
 _CONTACT_PEERS = 16
+TRIM_S = 5.0
+_TRIM_ABOVE_BYTES = 80 * limits.MIB
 
 
 async def sample_load(sensors: Sensors, advertiser: Advertiser, store: BlobStore) -> None:
@@ -34,6 +40,18 @@ async def sample_load(sensors: Sensors, advertiser: Advertiser, store: BlobStore
             advertiser.load = await sensors.read()
     finally:
         store.save_clock()
+
+
+async def return_freed_memory() -> None:
+    """By itself, glibc returns only the top of its heap, so one small block can hold all that is below it."""
+    process = psutil.Process()
+    while True:
+        await asyncio.sleep(TRIM_S)
+        if process.memory_info().rss > _TRIM_ABOVE_BYTES:
+            import ctypes
+
+            with contextlib.suppress(AttributeError):  # another C library
+                ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 async def stay_reachable(

@@ -33,7 +33,7 @@ from edgesched_agent.daemon.environment import Environment
 from edgesched_agent.daemon.listener import Dispatcher, Listener, ServiceLogins
 from edgesched_agent.daemon.ports import Ports, current_addresses
 from edgesched_agent.daemon.shutdown import Handover, StopSignals
-from edgesched_agent.daemon.upkeep import sample_load, stay_reachable
+from edgesched_agent.daemon.upkeep import return_freed_memory, sample_load, stay_reachable
 from edgesched_agent.drivers.base import DriverContext
 from edgesched_agent.drivers.loader import offers
 from edgesched_agent.mqtt.adverts import AdvertPublisher
@@ -259,6 +259,7 @@ async def run_node(
             group.create_task(health.run())
             group.create_task(environment.run(runner.pool.renew_kernel_workers))
             group.create_task(sample_load(sensors, advertiser, store))
+            group.create_task(return_freed_memory())
             group.create_task(stay_reachable(settings, link_port, node, advertiser, records, warn))
 
 

@@ -15,6 +15,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from edgesched._protocol.wire import Commit, Committed, Found, Query, Row
 from edgesched._spec import limits
 from edgesched._state_dir import sync_path
@@ -102,7 +104,10 @@ class LedgerFile:
         """Some rows to offer; where the next page starts, if anywhere; and whether there are results."""
         if not (self._db or self._unsalvaged.exists() or (self._path.exists() and self._path.stat().st_size)):
             return [], None, False  # it could not be made
-        return await self._do(lambda db: (*self._page(db, after), self._has_results(db)))
+        rows, start, has_results = await self._do(lambda db: (*self._page(db, after), self._has_results(db)))
+        # This node's coordinator keeps them all, and frees each as it decodes it. glibc has a heap for each
+        # thread, so only a copy made on this one leaves room that the decoded task can take.
+        return [replace(row, body=bytes(memoryview(row.body))) for row in rows], start, has_results
 
     async def commit(self, commit: Commit) -> Committed:
         """Returns once it is synced to disk."""

@@ -5,6 +5,7 @@ acts on the tasks.
 """
 
 import math
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 
 from edgesched._protocol.wire import Row
@@ -69,10 +70,14 @@ class Recovery:
             self._table.keep_result(row, now, copies=copies)
         return True
 
-    def take(self) -> list[tuple[Row, float]]:
-        """Empties `offered`, the oldest first: each row, and when it came."""
-        rows, self.offered = self.offered.values(), {}
-        return sorted(rows, key=lambda one: one[1] - one[0].age_s)
+    def take(self) -> Iterator[tuple[Row, float]]:
+        """Empties `offered`, the oldest first: each row, and when it came.
+
+        It keeps no row that it has given, or every input would be in memory twice: in its row and its task.
+        """
+        rows = deque(sorted(self.offered.values(), key=lambda one: one[1] - one[0].age_s))
+        self.offered = {}
+        return (rows.popleft() for _ in range(len(rows)))
 
     def adopted(self, task: TaskState) -> None:
         """A node runs it for another coordinator, which may have accepted it."""

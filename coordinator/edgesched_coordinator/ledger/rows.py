@@ -108,6 +108,12 @@ def amended(row: Row, record: TaskRecord) -> Row:
     return replace(row, rank=row.rank[:1] + dispatches.to_bytes(4) + _hash(body), body=body, number=0)
 
 
+def without_inputs(row: Row) -> Row:
+    """For what it tells of attempts. It must not be stored."""
+    record = read(row)
+    return replace(row, body=_encode(replace(record, task=replace(record.task, args=()))))
+
+
 def attempts_of(record: TaskRecord) -> tuple[AttemptRecord, ...]:
     """Where the row only counts them, they get numbers that no coordinator gives."""
     if record.records:

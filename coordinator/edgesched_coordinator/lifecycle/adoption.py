@@ -16,6 +16,7 @@ from edgesched_coordinator.ledger.rows import (
     from_row,
     is_final,
     read,
+    without_inputs,
 )
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S, Lifecycle
 from edgesched_coordinator.lifecycle.outcomes import fate_of
@@ -48,7 +49,7 @@ class Adoption:
             elif is_news:
                 self._life.end(task, theirs.report, now, row, copies)
         elif earlier and earlier[0].body != row.body and not is_final(row):
-            self._lesser.setdefault(key, []).extend((earlier[0], row))
+            self._lesser.setdefault(key, []).extend(map(without_inputs, (earlier[0], row)))
         elif is_news and is_final(row) and self._life.ledger.replication.is_open(key):
             winner = self._table.get(key, now)
             if winner:  # in place of the result that was on its way to its service

@@ -1,5 +1,8 @@
 """The ledger as stories: failovers, late offers, retention, and devices that keep failing."""
 
+import tracemalloc
+
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -10,6 +13,7 @@ from edgesched._spec import limits
 from edgesched._spec.task import Timings
 from edgesched_coordinator import events
 from edgesched_coordinator.ledger.recovery import GATHER_S, RETURN_S
+from edgesched_coordinator.ledger.rows import read
 from edgesched_coordinator.lifecycle.lifecycle import LOST_AFTER_S
 from edgesched_coordinator.state.quarantine import FIRST_REST_S, STRIKES
 from tests.support.memory_ledger import MemoryLedger
@@ -57,6 +61,26 @@ def test_a_task_may_follow_one_whose_offer_is_still_coming_in():
     mesh.submit("next", after=["first"])
     mesh.finish("first")
     assert mesh.device("next")
+
+
+def test_an_offered_row_that_differs_from_another_leaves_no_second_copy_of_its_input():
+    earlier = FakeMesh("a")
+    earlier.submit("busy")
+    earlier.submit("large", args=[{"dtype": "uint8", "data": [7] * 300_000}])
+    (row,) = rows_of(earlier, "large")
+    mesh = FakeMesh("ab")
+    begin_offer(mesh, "c", (row,))
+    begin_offer(mesh, "d", ())
+    tracemalloc.start()
+    try:
+        other = replace(row, body=msgspec.msgpack.encode(replace(read(row), client_node="d")))
+        mesh.hear("d", Offer((other,), True))
+        del other
+        assert tracemalloc.get_traced_memory()[0] < 100_000
+    finally:
+        tracemalloc.stop()
+    offer(mesh, "c", (), last=True)
+    assert mesh.running["large"][1].task.args[0].data == bytes([7]) * 300_000
 
 
 def test_a_resent_task_keeps_its_place_while_the_one_it_needs_is_yet_to_be_offered():

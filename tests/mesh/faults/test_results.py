@@ -13,7 +13,7 @@ from edgesched._spec import limits
 from tests.support import checkpoints, result_drills
 from tests.support.harness import wait_for
 from tests.support.mesh import MqttService, hold_task, refusal, release
-from tests.support.result_drills import MB, filled_task, is_filled, map_and_reduce, peak_mib
+from tests.support.result_drills import MB, filled_task, is_filled, map_and_reduce, peak_mib, resident_mib
 from tests.support.split import needs_namespaces, two_hosts
 from tests.support.system.disks import needs_mounts, small_disk
 
@@ -57,6 +57,18 @@ def test_outputs_that_wait_for_their_readers_are_not_in_the_coordinator_s_memory
     with site["b"].connect() as mesh:
         map_and_reduce(mesh, tmp_path, 250, durable=durable)
     assert peak_mib(site["a"]) < 250
+
+
+def test_a_successor_holds_each_waiting_input_once_and_returns_the_memory(site, tmp_path):
+    result_drills.start(site, "abc")
+    idle_mib, inputs_mib = resident_mib(site["b"]), 150 * MB / limits.MIB
+    with site["c"].connect() as mesh:
+        result_drills.block_inputs(mesh, tmp_path, 300, MB // 2)
+        site["a"].kill()
+        successor = site.coordinator()
+        result_drills.run_blocked(mesh, tmp_path, 300)
+        assert peak_mib(successor) < idle_mib + 1.5 * inputs_mib
+        wait_for(lambda: resident_mib(successor) < idle_mib + inputs_mib / 3, "the memory to be returned")
 
 
 def test_results_wait_on_disk_for_a_client_that_is_slow_to_take_them(site):
