@@ -43,7 +43,7 @@ class Ledger:
         alone_from = now + _SECOND_NODE_WAIT_S if has_peers and not etcd_copies else 0.0
         self.replication = LedgerReplication(self._row, self._keys, emit, alone_from, etcd_copies)
         self.repair = Repair(self.replication, self._ask)
-        self.lookups = Lookups(name, self.repair, self.table.cache, self._ask, self._knows, self._take)
+        self.lookups = Lookups(name, self.repair, self.table, self._ask, self._knows, self._take)
         self.results = Results(self.table, self.replication, self.repair, self.lookups, emit)
         self.merging = Merging(
             self.table, self.recovery, self.replication, self.repair, self.lookups, self.results
@@ -61,7 +61,7 @@ class Ledger:
             self.merging,
             emit,
         )
-        self._emit = emit
+        self._name, self._emit = name, emit
         self._withheld: set[Key] = set()
         self._query_numbers = count(1)
         self._recorded_holders = registry.holders()
@@ -94,6 +94,8 @@ class Ledger:
 
     def release(self, key: Key, now: float) -> None:
         self._withheld.remove(key)
+        if self.replication.needed > 1:  # a second node may have come meanwhile
+            self.results.save_again([key], now)
         if task := self.table.get(key, now):
             self.confirm(task, now)
         self.table.cache.unpin([key])
@@ -142,6 +144,8 @@ class Ledger:
         self.repair.left(node)
         self.lookups.forget(node)
         self.replication.left(node)
+        if node == self._name:  # its ledger may have been damaged
+            self.results.save_again(list(self.table.cache.results), now)
         if had_more and not self.repair.complete:
             self.wait.lost(node, now)
         self.review(now)

@@ -15,8 +15,8 @@ from edgesched._spec import limits
 from edgesched_coordinator.ledger.recovery import RETURN_S
 from edgesched_coordinator.ledger.repair import Ask, Repair
 from edgesched_coordinator.ledger.replication import RETRY_S
-from edgesched_coordinator.ledger.result_cache import ResultCache
 from edgesched_coordinator.ledger.rows import Key
+from edgesched_coordinator.ledger.table import Table
 
 _HEDGE_S = 0.05  # before the other holders are asked too
 _WHOLE_KEYS = 64
@@ -49,7 +49,7 @@ class Lookups:
         self,
         name: str,
         repair: Repair,
-        cache: ResultCache,
+        table: Table,
         ask: Ask,
         knows: Callable[[Key], bool],
         take: Take,
@@ -57,7 +57,7 @@ class Lookups:
         """`name` is the coordinator's own node, which is the nearest. `knows` is of what is in memory."""
         self.is_busy = False
         self.wake_at = math.inf
-        self._name, self._repair, self._cache = name, repair, cache
+        self._name, self._repair, self._table, self._cache = name, repair, table, table.cache
         self._ask, self.knows, self._take = ask, knows, take
         self._wanted: dict[bool, dict[Key, list[_Lookup]]] = {False: {}, True: {}}  # by whether whole
         self._listings: deque[tuple[Latest, Then]] = deque()
@@ -192,6 +192,8 @@ class Lookups:
         for key in keys:
             named = [one for one in by_id.get(key[1], ()) if key[0] in (one[0], ANY_SERVICE)]
             taken = [self._take(list(results[one].values()), now) for one in named]
+            if not named and self._name in sound:
+                self._forget_lost(key)
             lookups = wanted.pop(key)
             if not all(taken):
                 self._wanted[True].setdefault(key, []).extend(lookups)
@@ -208,3 +210,9 @@ class Lookups:
         for lookup in ended:
             lookup.then(lookup.problem, now)
             self._cache.unpin(lookup.keys)
+
+    def _forget_lost(self, key: Key) -> None:
+        """A result whose only copy went with a damaged ledger must not outrank the task's row on another."""
+        if (result := self._cache.results.get(key)) and result.copies == 1 and result.row.payload is None:
+            self._table.forget_ended(key)
+            self._cache.drop(key)

@@ -41,6 +41,14 @@ class Results:
         if (result := self._cache.results.get(key)) and result.is_unsaved:
             self._replication.write(key, partial(self._saved, key, result, then), held_by)
 
+    def save_again(self, keys: Iterable[Key], now: float) -> None:
+        """Those of the results that have only one copy, and are whole here."""
+        for key in () if self._replication.etcd_copies else keys:
+            result = self._cache.results.get(key)
+            if result and result.copies == 1 and result.row.payload is not None:
+                self._cache.keep(result.row_at(now), now)
+                self.save(key)
+
     def announce(self, task: TaskState, now: float) -> None:
         """Tells its service, with all the outputs, once the result is safe."""
         result = self._cache.results[key := task.key]

@@ -305,3 +305,30 @@ def test_a_result_that_could_not_be_read_is_tried_again_for_the_next_to_ask():
     assert mesh.code("t") == "overloaded"
     mesh.disks["a"].results = stored
     assert fetch(mesh, "t").outputs == LARGE
+
+
+def test_a_lone_node_whose_ledger_is_damaged_writes_again_what_is_in_memory():
+    mesh = FakeMesh("a")
+    run(mesh, "s", "t")
+    mesh.leave("a")
+    del mesh.disks["a"]
+    mesh.table.cache._durable._most = 0  # as if other results pushed them out just then
+    mesh.table.cache.is_over = True
+    mesh.join("a")
+    assert fetch(mesh, "s").outputs == fetch(mesh, "t").outputs == LARGE
+
+
+def test_a_task_whose_only_result_is_lost_runs_again_from_another_nodes_row():
+    mesh = FakeMesh("ab")
+    mesh.submit("t", function="f", retries=2, needs={"node": "a"})
+    mesh.leave("b")
+    mesh.finish("t", outputs=LARGE)
+    mesh.table.cache.pin([("operator", "t")])  # as a lookup does, so that it stays without its payload
+    push_out(mesh)
+    mesh.leave("a")
+    del mesh.disks["a"]
+    mesh.join("a")
+    mesh.join("b")
+    mesh.wait(2)
+    mesh.finish("t", outputs=LARGE)
+    assert fetch(mesh, "t").outputs == LARGE

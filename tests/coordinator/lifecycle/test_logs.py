@@ -58,3 +58,16 @@ def test_a_gang_s_success_waits_for_every_rank():
     assert not mesh.reports
     mesh.hear(second, ended(assign.attempt, None))
     assert mesh.reports["t"].state == "succeeded"
+
+
+def test_a_node_that_comes_meanwhile_has_the_result_before_it_is_given():
+    mesh = FakeMesh("a")
+    mesh.submit("t", argv=["train"])
+    attempt = mesh.running["t"][1].attempt
+    mesh.cancel("t")
+    mesh.slow.add("b")
+    mesh.join("b")
+    mesh.hear("a", LogCopied(attempt))
+    assert not mesh.reports
+    mesh.sync("b")
+    assert mesh.code("t") == "cancelled"
