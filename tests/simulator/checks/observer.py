@@ -37,7 +37,7 @@ class Observer:
         ] = {}  # results that it has given and has in memory, and their ids
         self._unsent: set[tuple[int, str]] = set()  # the attempts and nodes that gangs still lack
         self._evicted: dict[Key, Result] = {}  # an event may both announce a result and evict it
-        self._recounted: dict[Key, list[Result]] = {}  # or both announce it and replace it
+        self._replaced: dict[Key, list[Result]] = {}  # or both announce it and replace it
         self._overhear(scheduler)
 
     def _overhear(self, scheduler: Scheduler) -> None:
@@ -57,14 +57,15 @@ class Observer:
             self._ended.pop((identity_of(result.row), key[1]), None)
             forget_ended(key)
 
-        keep_result = self.inside.table.keep_result
+        cache = self.inside.table.cache
+        keep = cache.keep
 
-        def kept(row: Row, now: float, copies: int = 0) -> Result:
-            if earlier := self.inside.table.cache.results.get(key := (row.service, row.id)):
-                self._recounted.setdefault(key, []).append(earlier)
-            return keep_result(row, now, copies=copies)
+        def kept(row: Row, now: float, *, durable: bool = True, copies: int = 0) -> Result:
+            if earlier := cache.results.get(key := (row.service, row.id)):
+                self._replaced.setdefault(key, []).append(earlier)
+            return keep(row, now, durable=durable, copies=copies)
 
-        self.inside.table.keep_result = kept
+        cache.keep = kept
 
         end = scheduler._life.end
 
@@ -187,7 +188,7 @@ class Observer:
             checker.logs.result_given(key)
         result = table.cache.results.get(key) or (None if key in table.tasks else self._evicted.get(key))
         if result and report.final:
-            recent = (result, *reversed(self._recounted.get(key, ())))
+            recent = (result, *reversed(self._replaced.get(key, ())))
             told = payloads.split(report)[0]
             result = next((one for one in recent if one.copies and read(one.row).report == told), result)
         row = result.row if result else table.row(key, self._process.now)
