@@ -125,9 +125,10 @@ class Adoption:
         made = AttemptRecord(assign.attempt, node.name, node.profile.boot, Fate.SENT, serial)
         if task.report or not is_same or not self._has_use_for(task, assign, end):
             if is_same:
-                learn_fate(
-                    self._life, task, replace(made, fate=fate_of(task.spec, end)) if end else made, now
-                )
+                fate = fate_of(task.spec, end) if end else Fate.SENT
+                if fate == Fate.ENDED and not task.report:  # a failure that is passed over gives no result
+                    fate = Fate.FAILED
+                learn_fate(self._life, task, replace(made, fate=fate), now)
             if is_same and end is None:  # it may be stopped before it begins
                 self._life.reconciler.ask(task, made)
             if end is None:

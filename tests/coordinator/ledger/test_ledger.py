@@ -260,6 +260,20 @@ def test_a_refusal_does_not_free_a_task_with_no_retry_that_started_on_the_other_
     assert mesh.device("t") is None and mesh.code("t") == "lost"
 
 
+def test_a_task_is_not_called_lost_for_a_failure_on_the_other_side_that_was_passed_over():
+    other, mesh = FakeMesh("a"), FakeMesh("")
+    mesh.take_over("b")
+    mesh.join("b")
+    for side in (other, mesh):
+        side.submit("t", function="f", retries=0)
+    assign = other.running["t"][1]
+    raised = Finished(assign.attempt, (), Failure("raised", "ValueError"), Timings())
+    mesh.join("a", running=(Running(assign, 1.0, raised),))
+    mesh.finish("t", refused=True)
+    mesh.wait(GATHER_S)
+    assert mesh.code("t") == "crashed"
+
+
 def test_a_task_with_no_retry_is_lost_after_a_minute_of_silence():
     mesh = FakeMesh()
     mesh.submit("t", retries=0, needs={"node": "c"})
