@@ -62,7 +62,9 @@ class Offers:
         # The node is not written to before its renamed tasks are taken in: they would be overwritten.
         keys = [key for key in self._merging.renaming.renamed if key in self._table.cache.pins]
         if offer.has_results:
-            keys = list(dict.fromkeys(chain(self._recovery.keys(), self._table.cache.pins)))
+            # Even a task that is not durable has a stored result, if a durable one has named it.
+            unfinished = (key for key, task in self._table.tasks.items() if not task.report)
+            keys = list(dict.fromkeys(chain(self._recovery.keys(), self._table.cache.pins, unfinished)))
         keys += self._merging.renaming.second_keys(keys if offer.has_results else self._recovery.offered)
         self._lookups.compare(keys, partial(self._end_offer, node, offer), now)
         return None

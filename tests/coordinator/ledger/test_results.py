@@ -332,3 +332,19 @@ def test_a_task_whose_only_result_is_lost_runs_again_from_another_nodes_row():
     mesh.wait(2)
     mesh.finish("t", outputs=LARGE)
     assert fetch(mesh, "t").outputs == LARGE
+
+
+def test_a_stored_result_from_the_other_side_ends_a_task_that_is_not_durable():
+    other, mesh = FakeMesh("a"), FakeMesh("")
+    mesh.take_over("b")
+    mesh.join("b")
+    for side in (other, mesh):
+        side.submit("t", function="f", durable=False)
+    other.submit("reader", function="f", args=[{"ref": "t/0"}])
+    other.finish("t", outputs=LARGE)
+    other.finish("reader")
+    mesh.full.add("b")  # so that it cannot learn of the result by copying it
+    mesh.submit("other", function="f")
+    mesh.disks["a"] = other.disks["a"]
+    mesh.join("a")
+    assert mesh.task("t").report.state == "succeeded"
