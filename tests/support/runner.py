@@ -152,7 +152,7 @@ class SingleNode:
         if not self.loop.is_closed():
             self.wait(self.runner.close())
             self.loop.close()
-        assert not self.errors
+        assert not self.errors, self.errors
 
     def _sources(self, args):
         held = [self.holding(arg) for arg in args if arg.ref]

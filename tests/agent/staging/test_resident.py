@@ -454,7 +454,8 @@ def test_a_board_is_not_reprogrammed_under_a_copy_of_deleted_data(new_node, driv
 
 def test_a_task_that_is_stopped_as_its_allocation_fails_is_not_tried_again(node, driver):
     wide = task("next", given(X[:1]), out(N // 3), items=1)
-    node.run(wide)
+    node.outputs(first := node.start(wide))
+    number = first + 1  # the worker may answer before `start` returns
     driver.change(GPU, memory_bytes=SIZE // 6)
     (worker,) = node.workers()
     kill = worker.kill
@@ -465,6 +466,6 @@ def test_a_task_that_is_stopped_as_its_allocation_fails_is_not_tried_again(node,
         node.runner.stop(number)
 
     worker.kill = kill_and_stop
-    number = node.start(wide)
+    assert node.start(wide) == number
     assert node.end(number).failure == STOPPED and len(driver.events("run")) == 1
     assert driver.events("full")
