@@ -24,6 +24,8 @@ from edgesched_coordinator.tasks.state import TaskState
 
 _REVIEW_S = 3600.0  # of the results that waiting tasks name
 
+_Then = Callable[[Report | Failure, float], None]
+
 
 class Results:
     def __init__(
@@ -85,7 +87,7 @@ class Results:
                 then(failures[0] if failures else reports, now)
 
         for key in sorted(named):
-            self._load(key, named[key], partial(loaded, key), now)
+            self._lookups.load(key, partial(self._loaded, key, key, named[key], partial(loaded, key)), now)
 
     def seen(self, row: Row, held_by: Collection[str], *, is_short: bool) -> None:
         """A lookup has found a result that memory may have already, perhaps without its payload.
@@ -157,27 +159,27 @@ class Results:
         self._review_at = min(self._review_at, now + _REVIEW_S)
         self._renew_if_needed(key, None, now)
 
-    def _load(
-        self, key: Key, fingerprint: bytes, then: Callable[[Report | Failure, float], None], now: float
+    def _loaded(
+        self, key: Key, at: Key, fingerprint: bytes, then: _Then, problem: str | None, now: float
     ) -> None:
-        """The whole report of the task that had this key, even if another has taken that since."""
-        lookups = self._lookups
+        """Gives the whole report of the task that had this key, even if another has taken that since.
 
-        def loaded(at: Key, problem: str | None, now: float) -> None:
-            task, result = self._table.get(at, now), self._cache.results.get(at)
-            is_own = task is not None and task.ledger.fingerprint == fingerprint
-            if task and not is_own and at == key:
-                lookups.compare([key], compared, now)  # which renames it, if that is yet to be done
-            elif task and is_own and task.report and result and result.row.payload is not None:
-                then(_whole(task.report, result.row), now)
-            else:
-                then(_out_of_reach(at, problem), now)
+        Closures that call each other would be a cycle, and keep `then`'s outputs until it was collected.
+        """
+        task, result = self._table.get(at, now), self._cache.results.get(at)
+        is_own = task is not None and task.ledger.fingerprint == fingerprint
+        if task and not is_own and at == key:  # comparing renames it, if that is yet to be done
+            self._lookups.compare([key], partial(self._load_renamed, key, fingerprint, then), now)
+        elif task and is_own and task.report and result and result.row.payload is not None:
+            then(_whole(task.report, result.row), now)
+        else:
+            then(_out_of_reach(at, problem), now)
 
-        def compared(problem: str | None, now: float) -> None:
-            new = other_key(key, fingerprint)
-            lookups.find([new], lambda _, now: lookups.load(new, partial(loaded, new), now), now)
-
-        lookups.load(key, partial(loaded, key), now)
+    def _load_renamed(
+        self, key: Key, fingerprint: bytes, then: _Then, problem: str | None, now: float
+    ) -> None:
+        loaded = partial(self._loaded, key, new := other_key(key, fingerprint), fingerprint, then)
+        self._lookups.find([new], lambda _, now: self._lookups.load(new, loaded, now), now)
 
     def _saved(self, key: Key, result: Result, then: OnSafe | None, copies: int) -> None:
         if self._cache.results.get(key) is result:

@@ -1,12 +1,14 @@
 """Results that have left the coordinator's memory: finding them, copying them, and their room."""
 
+import gc
+
 import pytest
 
 from edgesched._errors import TaskError
 from edgesched._protocol.records import OPERATOR_SERVICE, Service
 from edgesched._protocol.wire import Found, Query
 from edgesched._spec import limits
-from edgesched._spec.task import Output
+from edgesched._spec.task import Output, Report
 from edgesched_coordinator import events
 from edgesched_coordinator.effects import Send
 from edgesched_coordinator.ledger.recovery import RETURN_S
@@ -348,3 +350,20 @@ def test_a_stored_result_from_the_other_side_ends_a_task_that_is_not_durable():
     mesh.disks["a"] = other.disks["a"]
     mesh.join("a")
     assert mesh.task("t").report.state == "succeeded"
+
+
+def test_outputs_that_are_loaded_for_a_task_are_freed_without_the_garbage_collector():
+    mesh = FakeMesh()
+    run(mesh, "t")
+    push_out(mesh)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        mesh.submit("reader", function="f", args=[{"ref": "t/0"}])
+        assert mesh.running["reader"][1].task.args[0].data == DATA
+        gc.collect()
+        held = [one for garbage in gc.garbage for one in gc.get_referents(garbage)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not [one for one in held if isinstance(one, Report)]
