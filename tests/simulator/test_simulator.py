@@ -199,16 +199,13 @@ def accept_a_resent_task_against_whatever_has_the_id(patch):
 
 
 def load_an_output_from_whatever_has_the_id(patch):
-    real = Results._load
+    real = Results._loaded
 
-    def load(self, key, fingerprint, then, now):
-        def found(problem, now):
-            task = self._table.get(key, now)
-            real(self, key, task.ledger.fingerprint if task else fingerprint, then, now)
+    def loaded(self, key, at, fingerprint, then, problem, now):
+        task = self._table.get(at, now)
+        real(self, key, at, task.ledger.fingerprint if task else fingerprint, then, problem, now)
 
-        self._lookups.find([key], found, now)
-
-    patch.setattr(Results, "_load", load)
+    patch.setattr(Results, "_loaded", loaded)
 
 
 def send_a_task_without_the_outputs_that_it_names(patch):
