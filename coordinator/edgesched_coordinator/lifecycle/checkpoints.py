@@ -225,7 +225,9 @@ class Checkpoints:
         task = next((one for one in found if one and _owner(one) == owner), None)
         ended.recheck_at, ended.failed = now + _RECHECK_S, None
         is_unsure = problem or not self._ledger.renaming.arriving.isdisjoint(keys)
-        if task and task.report and task.report.state == "failed":
+        if any(map(self._ledger.replication.is_open, keys)):  # it has ended since, and that may yet be lost
+            ended.recheck_at = now
+        elif task and task.report and task.report.state == "failed":
             ended.since, ended.failed = now, task
         elif task.report if task else not is_unsure and self._is_forgotten(now - ended.since, now):
             self._drop(_held(self._cluster, owner))

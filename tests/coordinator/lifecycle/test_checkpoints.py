@@ -12,6 +12,7 @@ from edgesched._spec import limits
 from edgesched._spec.task import Timings
 from edgesched_coordinator import events
 from edgesched_coordinator.ledger.rows import read
+from edgesched_coordinator.lifecycle.checkpoints import _Ended
 from tests.support.scheduler import FakeMesh
 
 KEY = ("operator", "t")
@@ -280,3 +281,19 @@ def test_logs_go_to_the_next_node_that_is_up():
 
 def test_a_node_is_told_where_its_logs_go_as_it_joins():
     assert dict(FakeMesh("ab").told(Neighbours))["b"].after.node == "a"
+
+
+def test_one_stays_until_a_success_is_recorded_even_if_a_lookup_ends_meanwhile():
+    mesh = running()
+    first = save(mesh, 1, "ac")
+    keeper = mesh.scheduler._checkpoints
+    owner = ("operator", mesh.task("t").ledger.fingerprint)
+    mesh.slow |= set("abc")
+    end(mesh, None)
+    keeper._looked_up(owner, [KEY], _Ended(mesh.now), None, mesh.now)
+    mesh.wait(1)
+    assert not dropped(mesh)
+    for node in "abc":
+        mesh.sync(node)
+    mesh.wait(1)
+    assert dropped(mesh) == {first.digest}
