@@ -239,7 +239,7 @@ class Checker:
     def ref_dropped(self, name: str, ref: str) -> None:
         if any(disk.holdings[ref].purpose == "deployed" for disk in self.disks if ref in disk.holdings):
             return self.timeline.note("file swept", name)
-        holding = next(disk.holdings[ref] for disk in self.disks if ref in disk.holdings)
+        holding = next(disk for disk in self.disks_now() if disk.name == name).holdings[ref]
         if holding.checkpoint:
             return None
         if holding.purpose != "input" or len(self.data.holders(ref)) > 2:
