@@ -82,7 +82,7 @@ class Ledger:
             task.ledger.copies = copies
             accepted = Report(task.spec.id, "accepted", reason=waiting_reason(task), copies=copies)
             # A result that a lookup has found is told at once, and may have taken this task's place.
-            if not (task.ledger.told or self.table.tasks.get(task.key, task).ledger.told):
+            if not task.ledger.told and self.table.tasks.get(task.key) is task:
                 self._emit(Announce(task.service.name, accepted))
 
         return self.once_recorded(task, announce)

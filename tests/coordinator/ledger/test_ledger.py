@@ -164,6 +164,22 @@ def test_a_result_that_is_superseded_while_it_is_being_written_is_not_told(monke
     assert mesh.reports["t"].state == "succeeded"
 
 
+def test_a_task_is_not_called_accepted_once_another_sides_result_has_been_told(monkeypatch):
+    monkeypatch.setattr(limits, "CACHED_RESULTS", 0)  # so that nothing in memory says that it was told
+    other, mesh = FakeMesh("a"), FakeMesh("ab")
+    other.submit("t"), other.finish("t")
+    mesh.slow |= set("ab")
+    mesh.submit("t"), mesh.cancel("t")
+    mesh.slow.clear()  # they answer queries again, and their commits still wait
+    for name in "cd":
+        begin_offer(mesh, name, (replace(*rows_of(other, "t"), number=1 << 30),))
+    for name in "cd":
+        offer(mesh, name, (), last=True)
+    assert mesh.reports["t"].state == "succeeded"
+    mesh.sync("a"), mesh.sync("b")
+    assert "t" not in mesh.accepted
+
+
 def test_a_result_that_expires_while_it_is_being_written_leaves_every_disk():
     mesh = FakeMesh("ab")
     mesh.submit("t")
