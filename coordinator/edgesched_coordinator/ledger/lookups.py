@@ -192,7 +192,7 @@ class Lookups:
         for key in keys:
             named = [one for one in by_id.get(key[1], ()) if key[0] in (one[0], ANY_SERVICE)]
             taken = [self._take(list(results[one].values()), now) for one in named]
-            if not named and self._name in sound:
+            if not (named or problem):
                 self._forget_lost(key)
             lookups = wanted.pop(key)
             if not all(taken):
@@ -212,7 +212,7 @@ class Lookups:
             self._cache.unpin(lookup.keys)
 
     def _forget_lost(self, key: Key) -> None:
-        """A result whose only copy went with a damaged ledger must not outrank the task's row on another."""
+        """A result whose only copy is damaged or unreadable must not make other nodes drop the task's row."""
         if (result := self._cache.results.get(key)) and result.copies == 1 and result.row.payload is None:
             self._table.forget_ended(key)
             self._cache.drop(key)

@@ -320,8 +320,10 @@ def test_a_lone_node_whose_ledger_is_damaged_writes_again_what_is_in_memory():
     assert fetch(mesh, "s").outputs == fetch(mesh, "t").outputs == LARGE
 
 
-def test_a_task_whose_only_result_is_lost_runs_again_from_another_nodes_row():
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_a_task_whose_only_result_is_lost_runs_again_from_another_nodes_row(order):
     mesh = FakeMesh("ab")
+    run(mesh, "earlier")
     mesh.submit("t", function="f", retries=2, needs={"node": "a"})
     mesh.leave("b")
     mesh.finish("t", outputs=LARGE)
@@ -329,8 +331,9 @@ def test_a_task_whose_only_result_is_lost_runs_again_from_another_nodes_row():
     push_out(mesh)
     mesh.leave("a")
     del mesh.disks["a"]
-    mesh.join("a")
-    mesh.join("b")
+    for name in order:
+        mesh.join(name)
+    assert ("operator", "t") in mesh.disks["b"]
     mesh.wait(2)
     mesh.finish("t", outputs=LARGE)
     assert fetch(mesh, "t").outputs == LARGE
